@@ -1,0 +1,1 @@
+//! The parts of the `ringlane` binary. This is not a public API: it changes without notice.
