@@ -1,1 +1,3 @@
 //! The parts of the `ringlane` binary. This is not a public API: it changes without notice.
+
+pub mod schema;
