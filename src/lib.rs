@@ -1,3 +1,4 @@
 //! The parts of the `ringlane` binary. This is not a public API: it changes without notice.
 
+pub mod protocol;
 pub mod schema;

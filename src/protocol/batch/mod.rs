@@ -1,0 +1,110 @@
+//! Record batches in Kafka's format v2: checking, reading and building them.
+
+mod builder;
+mod error;
+mod header;
+mod records;
+mod validate;
+
+use bytes::{BufMut, Bytes};
+
+pub use super::compression::{Compression, MAX_INFLATED_BYTES};
+pub use builder::{BatchBuilder, Producer};
+pub use error::BatchError;
+pub use header::{BatchHeader, HEADER_BYTES, checksum_matches, sequence_after};
+pub use records::{Header, Headers, Record, RecordReader};
+pub use validate::{Rules, validate};
+
+/// A batch whose header can be edited without touching or copying its body.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Batch {
+    pub header: BatchHeader,
+    /// The records, compressed if the header says so.
+    pub body: Bytes,
+}
+
+impl Batch {
+    /// Takes the batch at the start of `bytes`, without checking its checksum or its records.
+    pub fn parse(bytes: &Bytes) -> Result<Self, BatchError> {
+        let header = BatchHeader::parse(bytes)?;
+        if header.size > bytes.len() {
+            return Err(BatchError::Truncated {
+                needed: header.size,
+                present: bytes.len(),
+            });
+        }
+        Ok(Self {
+            header,
+            body: bytes.slice(HEADER_BYTES..header.size),
+        })
+    }
+
+    pub fn checksum_matches(&self) -> bool {
+        self.header.checksum(&self.body) == self.header.crc
+    }
+
+    /// Brings the header's size and checksum up to date after an edit.
+    pub fn seal(&mut self) {
+        self.header.size = HEADER_BYTES + self.body.len();
+        self.header.crc = self.header.checksum(&self.body);
+    }
+
+    pub fn records(&self) -> Result<RecordReader<'_>, BatchError> {
+        RecordReader::new(self)
+    }
+
+    /// This batch with only some of its records, given as their [`Record::raw`] bytes in order.
+    ///
+    /// The offset span, producer and codec stay, as compaction needs. An emptied batch is not
+    /// compressed, and keeps its max timestamp.
+    pub fn retaining(
+        &self,
+        raw_records: &[u8],
+        record_count: i32,
+        max_timestamp: i64,
+    ) -> Result<Self, BatchError> {
+        let mut header = BatchHeader {
+            record_count,
+            ..self.header
+        };
+        if record_count == 0 {
+            header.attributes &= !BatchHeader::COMPRESSION_MASK;
+        } else {
+            header.max_timestamp = max_timestamp;
+        }
+        let mut body = Vec::new();
+        header.compression()?.compress(raw_records, &mut body);
+        let mut batch = Self {
+            header,
+            body: body.into(),
+        };
+        batch.seal();
+        Ok(batch)
+    }
+
+    /// Copies the header and the body together.
+    pub fn to_bytes(&self) -> Bytes {
+        let mut bytes = Vec::with_capacity(HEADER_BYTES + self.body.len());
+        bytes.put_slice(&self.header.to_bytes());
+        bytes.put_slice(&self.body);
+        bytes.into()
+    }
+}
+
+/// The whole batches in `bytes`, unchecked. A cut batch at the end is left out, since a fetch
+/// response may end in one. Nothing follows an error.
+pub fn batches(bytes: &Bytes) -> impl Iterator<Item = Result<Batch, BatchError>> + use<> {
+    let mut rest = Some(bytes.clone());
+    std::iter::from_fn(move || {
+        let mut bytes = rest.take()?;
+        match Batch::parse(&bytes) {
+            Ok(batch) => {
+                bytes::Buf::advance(&mut bytes, batch.header.size);
+                rest = Some(bytes);
+                Some(Ok(batch))
+            }
+            Err(BatchError::Truncated { .. }) => None,
+            Err(error) => Some(Err(error)),
+        }
+    })
+}

@@ -1,0 +1,88 @@
+//! Kafka's compression codecs, in the framings that its clients use.
+
+mod inflater;
+mod lz4;
+mod snappy;
+
+use std::fmt;
+use std::io::Write;
+
+pub(super) use inflater::Inflater;
+
+/// The most that one batch may inflate to: 64 times the default `max.message.bytes`.
+pub const MAX_INFLATED_BYTES: usize = 64 << 20;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Compression {
+    #[default]
+    None = 0,
+    Gzip = 1,
+    Snappy = 2,
+    Lz4 = 3,
+    Zstd = 4,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum InflateError {
+    #[error("the records inflate to more than the {limit} bytes allowed")]
+    TooLarge { limit: usize },
+    #[error("the records are not valid {codec}: {cause}")]
+    Corrupt { codec: Compression, cause: String },
+}
+
+impl Compression {
+    pub const ALL: [Self; 5] = [Self::None, Self::Gzip, Self::Snappy, Self::Lz4, Self::Zstd];
+
+    /// The codec with this number in a batch's attributes.
+    pub fn from_id(id: i16) -> Option<Self> {
+        Self::ALL.get(usize::try_from(id).ok()?).copied()
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::None => "none",
+            Self::Gzip => "gzip",
+            Self::Snappy => "snappy",
+            Self::Lz4 => "lz4",
+            Self::Zstd => "zstd",
+        }
+    }
+
+    /// Appends `plain` to `out`, compressed as Kafka's Java client does it.
+    pub fn compress(self, plain: &[u8], out: &mut Vec<u8>) {
+        let outcome = match self {
+            Self::None => out.write_all(plain),
+            Self::Gzip => {
+                let mut encoder =
+                    flate2::write::GzEncoder::new(out, flate2::Compression::default());
+                encoder.write_all(plain).and_then(|()| encoder.try_finish())
+            }
+            Self::Snappy => snappy::compress(plain, out),
+            Self::Lz4 => lz4::compress(plain, out),
+            Self::Zstd => zstd::bulk::compress(plain, zstd::DEFAULT_COMPRESSION_LEVEL)
+                .and_then(|frame| out.write_all(&frame)),
+        };
+        outcome.expect("compressing into memory cannot fail");
+    }
+
+    fn corrupt(self, cause: impl fmt::Display) -> InflateError {
+        InflateError::Corrupt {
+            codec: self,
+            cause: cause.to_string(),
+        }
+    }
+}
+
+impl fmt::Display for Compression {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(self.name())
+    }
+}
+
+/// The first `len` bytes of `buffer`, which grows if it must but is never cleared.
+fn room(buffer: &mut Vec<u8>, len: usize) -> &mut [u8] {
+    if buffer.len() < len {
+        *buffer = vec![0; len];
+    }
+    &mut buffer[..len]
+}

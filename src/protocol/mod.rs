@@ -1,0 +1,21 @@
+//! Kafka's wire protocol: messages, error codes and record batches, for broker and client alike.
+//!
+//! Nothing here does I/O, and no input can make it panic or allocate beyond a stated bound.
+
+mod api;
+pub mod batch;
+pub mod compression;
+mod declare;
+mod error_code;
+mod frame;
+pub mod messages;
+mod varint;
+mod wire;
+
+pub use api::{ApiKey, Request};
+pub use error_code::ErrorCode;
+pub use frame::{
+    Frame, HeaderError, RequestHeader, decode_embedded, decode_request, decode_response,
+    encode_embedded, encode_request, encode_response,
+};
+pub use wire::{DecodeError, Problem, Records, Wire};
