@@ -1,4 +1,5 @@
 //! The parts of the `ringlane` binary. This is not a public API: it changes without notice.
 
+pub mod config;
 pub mod protocol;
 pub mod schema;

@@ -1,0 +1,29 @@
+//! Settings of the broker, of topics and of groups, and the options of `ringlane serve`.
+//!
+//! `table` declares each setting once. The typed structs, validation, descriptions and
+//! docs/settings.md all follow from it. Settings are stored and passed around as text
+//! ([`Overrides`]), and [`Layers`] turns that text into the structs.
+
+mod describe;
+mod error;
+mod layers;
+#[cfg(test)]
+mod manual;
+mod overrides;
+mod schema;
+mod serve;
+mod sources;
+mod table;
+#[cfg(test)]
+mod tests;
+mod value;
+
+pub use describe::{Description, Synonym};
+pub use error::ConfigError;
+pub use layers::{Layers, Source};
+pub use overrides::{Operation, Overrides};
+pub use schema::Scope;
+pub use serve::{HostPort, ListenerSpec, ServeFlags, Startup};
+pub use sources::StartupError;
+pub use table::{BrokerSettings, GroupSettings, TopicSettings};
+pub use value::{AssignorKind, CleanupPolicy, Kind, MigrationPolicy, TimestampType};

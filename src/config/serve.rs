@@ -1,0 +1,290 @@
+//! The options of `ringlane serve`. Flags beat variables, which beat the file.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+use std::path::PathBuf;
+
+use super::error::quote;
+use super::layers::Layers;
+use super::overrides::Overrides;
+use super::schema::Scope;
+use super::sources::{Sources, StartupError, VARIABLE_PREFIX};
+use super::value::items;
+
+const DEFAULT_DATA_DIR: &str = "./ringlane-data";
+const DEFAULT_LISTEN: &str = "127.0.0.1:9092";
+const DEFAULT_ADMIN_LISTEN: &str = "127.0.0.1:9644";
+/// The size of the kernel's `cpu_set_t`, which pinning uses.
+const MAX_CPUS: usize = 1024;
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct ServeFlags {
+    /// Where data is kept [default: ./ringlane-data]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Address for Kafka clients; repeatable [default: 127.0.0.1:9092]
+    #[arg(long, value_name = "[SCHEME://]HOST:PORT")]
+    listen: Vec<String>,
+    /// Address that clients are told to use: one for each --listen, in the same order
+    #[arg(long, value_name = "HOST:PORT")]
+    advertise: Vec<String>,
+    /// Address for /ready and /metrics [default: 127.0.0.1:9644]
+    #[arg(long, value_name = "HOST:PORT")]
+    admin_listen: Option<String>,
+    /// Number of shards, each a thread [default: one for each CPU]
+    #[arg(long, value_name = "N")]
+    shards: Option<String>,
+    /// CPUs to pin shards to, such as 2-5,8 [default: all that are allowed]
+    #[arg(long, value_name = "LIST")]
+    cpus: Option<String>,
+    /// Ceiling on memory, such as 2GiB [default: 512MiB a shard, at most half of the host's]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<String>,
+    /// This broker's id [default: 1]
+    #[arg(long, value_name = "N")]
+    node_id: Option<String>,
+    /// TOML file of options and settings
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// A broker setting, such as log.retention.hours=24; repeatable
+    #[arg(long, value_name = "NAME=VALUE")]
+    set: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Startup {
+    pub data_dir: PathBuf,
+    /// Never empty.
+    pub listeners: Vec<ListenerSpec>,
+    pub admin_listen: String,
+    pub shards: Option<usize>,
+    /// Ascending, without repeats, never empty.
+    pub cpus: Option<Vec<usize>>,
+    pub memory: Option<u64>,
+    pub node_id: Option<i32>,
+    /// Validated broker settings: the `startup` layer.
+    pub overrides: Overrides,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ListenerSpec {
+    /// `HOST:PORT`, for `ToSocketAddrs`. Port 0 asks for any free port.
+    pub bind: String,
+    pub advertise: Option<HostPort>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostPort {
+    /// An IPv6 address has no brackets here.
+    pub host: String,
+    /// In an advertised address, 0 stands for the port that the listener got.
+    pub port: u16,
+}
+
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(f, "[{}]:{}", self.host, self.port),
+            false => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}
+
+impl ServeFlags {
+    /// Combines the flags with the process's variables and the settings file.
+    pub fn resolve(self) -> Result<Startup, StartupError> {
+        self.resolve_with(std::env::vars_os())
+    }
+
+    pub(super) fn resolve_with(
+        self,
+        environment: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> Result<Startup, StartupError> {
+        let mut sources = self.gather(environment)?;
+        let data_dir = sources.take("data.dir", |text| match text {
+            "" => Err("a path".into()),
+            _ => Ok(PathBuf::from(text)),
+        })?;
+        Ok(Startup {
+            data_dir: self
+                .data_dir
+                .or(data_dir)
+                .unwrap_or(DEFAULT_DATA_DIR.into()),
+            listeners: listeners(&mut sources)?,
+            admin_listen: sources
+                .take("admin.listen", host_port)?
+                .map_or(DEFAULT_ADMIN_LISTEN.into(), |address| address.to_string()),
+            shards: sources.take("shards", |text| number(text, 1, MAX_CPUS))?,
+            cpus: sources.take("cpus", cpu_list)?,
+            memory: sources.take("memory", size)?,
+            node_id: sources.take("node.id", |text| number(text, 0, i32::MAX))?,
+            overrides: broker_settings(&mut sources)?,
+            warnings: sources.warnings,
+        })
+    }
+
+    fn gather(
+        &self,
+        environment: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> Result<Sources, StartupError> {
+        let mut variables: BTreeMap<String, OsString> = environment
+            .into_iter()
+            .filter_map(|(name, value)| Some((name.into_string().ok()?, value)))
+            .filter(|(name, _)| name.starts_with(VARIABLE_PREFIX))
+            .collect();
+        let mut sources = Sources::default();
+        let named_file = variables
+            .remove("RINGLANE_CONFIG")
+            .filter(|path| !path.is_empty());
+        if let Some(path) = self.config.clone().or(named_file.map(PathBuf::from)) {
+            sources.add_file(&path)?;
+        }
+        sources.add_variables(&variables)?;
+        for pair in &self.set {
+            let (name, value) = pair.split_once('=').ok_or_else(|| {
+                StartupError::new("--set", format!("{} is not NAME=VALUE", quote(pair)))
+            })?;
+            sources.add(name, value, "--set")?;
+        }
+        let joined = |list: &[String]| (!list.is_empty()).then(|| list.join(","));
+        for (flag, value) in [
+            ("listen", &joined(&self.listen)),
+            ("advertise", &joined(&self.advertise)),
+            ("admin-listen", &self.admin_listen),
+            ("shards", &self.shards),
+            ("cpus", &self.cpus),
+            ("memory", &self.memory),
+            ("node-id", &self.node_id),
+        ] {
+            if let Some(value) = value {
+                sources.add(flag, value, &format!("--{flag}"))?;
+            }
+        }
+        Ok(sources)
+    }
+}
+
+/// Whatever is left in `sources` once the options are taken.
+fn broker_settings(sources: &mut Sources) -> Result<Overrides, StartupError> {
+    let mut layers = Layers::default();
+    for (name, given) in &sources.given {
+        let setting = &Scope::Broker.rows()[name];
+        setting
+            .check(&given.text)
+            .map_err(|error| StartupError::new(&given.origin, error))?;
+        if !setting.honoured {
+            sources
+                .warnings
+                .push(format!("{name} has no effect. {}", setting.meaning));
+        }
+        layers.startup.insert(name, &given.text);
+    }
+    layers
+        .check_relations(Scope::Broker, &Overrides::new())
+        .map_err(|error| StartupError::new("settings conflict", error))?;
+    Ok(layers.startup)
+}
+
+fn listeners(sources: &mut Sources) -> Result<Vec<ListenerSpec>, StartupError> {
+    let binds = sources
+        .take("listen", |list| match items(list).next() {
+            None => Err("at least one HOST:PORT".into()),
+            Some(_) => items(list)
+                .map(|item| Ok(kafka_address(item)?.to_string()))
+                .collect(),
+        })?
+        .unwrap_or_else(|| vec![DEFAULT_LISTEN.to_owned()]);
+    let advertised = sources.take("advertise", |list| {
+        let addresses: Vec<HostPort> = items(list).map(kafka_address).collect::<Result<_, _>>()?;
+        let is_wildcard = |address: &HostPort| {
+            address
+                .host
+                .parse()
+                .is_ok_and(|ip: IpAddr| ip.is_unspecified())
+        };
+        if addresses.iter().any(is_wildcard) {
+            Err("an address that clients can connect to, not a wildcard".into())
+        } else if addresses.len() != binds.len() {
+            Err(format!(
+                "one address for each listener, of which there are {}",
+                binds.len()
+            ))
+        } else {
+            Ok(addresses)
+        }
+    })?;
+    let mut advertised = advertised.into_iter().flatten();
+    Ok(binds
+        .into_iter()
+        .map(|bind| ListenerSpec {
+            bind,
+            advertise: advertised.next(),
+        })
+        .collect())
+}
+
+fn kafka_address(text: &str) -> Result<HostPort, String> {
+    match text.split_once("://") {
+        None => host_port(text),
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("plaintext") => host_port(rest),
+        Some(_) => Err("HOST:PORT or plaintext://HOST:PORT; no other scheme is supported".into()),
+    }
+}
+
+/// An empty host means every IPv4 interface, as in Kafka's `PLAINTEXT://:9092`.
+fn host_port(text: &str) -> Result<HostPort, String> {
+    let parse = || {
+        let (host, port) = text.rsplit_once(':')?;
+        let in_name = |byte: u8| byte.is_ascii_alphanumeric() || b".-_".contains(&byte);
+        let host = match host.strip_prefix('[') {
+            Some(rest) => rest
+                .strip_suffix(']')
+                .filter(|ip| ip.parse::<Ipv6Addr>().is_ok())?,
+            None if host.is_empty() => "0.0.0.0",
+            None => Some(host).filter(|host| host.len() <= 253 && host.bytes().all(in_name))?,
+        };
+        Some(HostPort {
+            host: host.into(),
+            port: port.parse().ok()?,
+        })
+    };
+    parse()
+        .ok_or_else(|| "HOST:PORT, with a port up to 65535 and an IPv6 address in brackets".into())
+}
+
+fn number<T: std::str::FromStr + PartialOrd + fmt::Display>(
+    text: &str,
+    min: T,
+    max: T,
+) -> Result<T, String> {
+    text.parse()
+        .ok()
+        .filter(|number| (&min..=&max).contains(&number))
+        .ok_or_else(|| format!("a whole number from {min} to {max}"))
+}
+
+fn cpu_list(text: &str) -> Result<Vec<usize>, String> {
+    let parse = || {
+        let mut cpus = BTreeSet::new();
+        for item in items(text) {
+            let (first, last) = item.split_once('-').unwrap_or((item, item));
+            let first = number(first.trim(), 0, MAX_CPUS - 1).ok()?;
+            cpus.extend(first..=number(last.trim(), first, MAX_CPUS - 1).ok()?);
+        }
+        (!cpus.is_empty()).then(|| cpus.into_iter().collect())
+    };
+    parse().ok_or_else(|| {
+        format!("CPU numbers below {MAX_CPUS} and rising ranges of them, such as 2-5,8")
+    })
+}
+
+fn size(text: &str) -> Result<u64, String> {
+    text.parse()
+        .ok()
+        .map(|size: bytesize::ByteSize| size.as_u64())
+        .filter(|bytes| *bytes > 0)
+        .ok_or_else(|| "a size such as 512MiB or 4GiB".into())
+}

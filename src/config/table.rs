@@ -1,0 +1,172 @@
+//! Every setting. A row's name is Kafka's, with underscores for dots. After changing one, run
+//! `UPDATE_DOCS=1 cargo test --lib config` to bring docs/settings.md up to date.
+
+use super::layers::Layers;
+use super::overrides::Overrides;
+use super::schema::Relation::{AtLeast, AtMost, Below};
+use super::schema::{Scope, Setting, settings};
+use super::value::{AssignorKind, CleanupPolicy, Compression, MigrationPolicy, TimestampType};
+
+const MINUTE_MS: i64 = 60_000;
+const HOUR_MS: i64 = 60 * MINUTE_MS;
+
+settings! {
+    /// The broker's own settings. Those that are only defaults for topics or groups are read from
+    /// [`TopicSettings`] and [`GroupSettings`].
+    BrokerSettings in Scope::Broker;
+    honoured {
+        auto_create_topics_enable: bool = "true", "Create a topic when a client first asks for it.", dynamic();
+        delete_topic_enable: bool = "true", "Allow topics to be deleted.", dynamic();
+        num_partitions: i32 = "1", "Partitions of a topic created without a count.", min(1), dynamic();
+        default_replication_factor: i32 = "1", "Replicas of a topic created without a count.", range(1, 32767), dynamic();
+        broker_rack: Option<String>, "The rack that this broker reports to clients.";
+
+        socket_request_max_bytes: i32 = "104857600", "Largest request. A larger one closes its connection.", min(1);
+        connections_max_idle_ms: i64 = "600000", "Close a connection after this long without traffic. Negative: never.";
+        max_connections: i32 = "2147483647", "Most client connections at once.", min(0), dynamic();
+        fetch_max_bytes: i32 = "57671680", "Most record bytes in a fetch response, unless its first batch is larger.", min(1024), dynamic();
+        max_incremental_fetch_session_cache_slots: i32 = "1000", "Most fetch sessions. Further consumers send full requests.", min(0);
+        max_request_partition_size_limit: i32 = "2000", "Most partitions in one page of DescribeTopicPartitions.", min(1);
+        producer_id_expiration_ms: i32 = "86400000", "A partition forgets an idempotent producer after this long without a write from it.", min(1), dynamic();
+        producer_id_expiration_check_interval_ms: i32 = "600000", "How often to look for expired producers.", min(1);
+
+        log_retention_check_interval_ms: i64 = "300000", "How often to look for segments to delete.", min(1), dynamic();
+        log_cleaner_enable: bool = "true", "Run compaction. Without it, compacted and internal topics grow for ever.";
+        log_cleaner_backoff_ms: i64 = "15000", "Pause of compaction when it finds nothing to do.", min(0), dynamic();
+
+        offsets_topic_num_partitions: i32 = "16", "Partitions of `__consumer_offsets`, read when that topic is created.", range(1, 1000);
+        offsets_topic_segment_bytes: i32 = "104857600", "`segment.bytes` of `__consumer_offsets`, read when that topic is created.", min(1024);
+        offsets_retention_minutes: i32 = "10080", "How long offsets outlive their group's last member, or its subscription to their topic.", min(1), dynamic();
+        offsets_retention_check_interval_ms: i64 = "600000", "How often to look for expired offsets and groups.", min(1);
+        offset_metadata_max_bytes: i32 = "4096", "Longest metadata beside a committed offset.", range(0, 32767), dynamic();
+
+        group_initial_rebalance_delay_ms: i32 = "3000", "How long an empty classic group waits for more members before its first rebalance.", min(0), dynamic();
+        group_min_session_timeout_ms: i32 = "6000", "Shortest session timeout that a classic member may ask for.", min(0), must_be(AtMost, "group.max.session.timeout.ms"), dynamic();
+        group_max_session_timeout_ms: i32 = "1800000", "Longest session timeout that a classic member may ask for.", min(1), dynamic();
+        group_max_size: i32 = "10000", "Most members of a classic group.", min(1), dynamic();
+        group_consumer_max_size: i32 = "10000", "Most members of a consumer-protocol group.", min(1), dynamic();
+        group_consumer_assignors: Vec<AssignorKind> = "uniform,range", "Assignors that members may choose. The first is the default.";
+        group_consumer_migration_policy: MigrationPolicy = "bidirectional", "Whether a running group may move to the consumer protocol (upgrade) and back (downgrade).", dynamic();
+        group_consumer_min_session_timeout_ms: i32 = "45000", "Lower bound of `consumer.session.timeout.ms`.", min(1);
+        group_consumer_max_session_timeout_ms: i32 = "60000", "Upper bound of `consumer.session.timeout.ms`.", min(1);
+        group_consumer_min_heartbeat_interval_ms: i32 = "5000", "Lower bound of `consumer.heartbeat.interval.ms`.", min(1);
+        group_consumer_max_heartbeat_interval_ms: i32 = "15000", "Upper bound of `consumer.heartbeat.interval.ms`.", min(1);
+        group_consumer_min_assignment_interval_ms: i32 = "0", "Lower bound of `consumer.assignment.interval.ms`.", min(0);
+        group_consumer_max_assignment_interval_ms: i32 = "15000", "Upper bound of `consumer.assignment.interval.ms`.", min(0);
+    }
+    no effect {
+        "Each shard does all of its own work: see `--shards`." {
+            background_threads: i32 = "10", min(1), dynamic();
+            group_coordinator_threads: i32 = "4", min(1);
+            log_cleaner_threads: i32 = "1", min(0), dynamic();
+            num_io_threads: i32 = "8", min(1), dynamic();
+            num_network_threads: i32 = "3", min(1), dynamic();
+            num_recovery_threads_per_data_dir: i32 = "2", min(1), dynamic();
+            num_replica_fetchers: i32 = "1", min(1), dynamic();
+        }
+        "Buffers and queues are sized from `--memory`." {
+            log_cleaner_dedupe_buffer_size: i64 = "134217728", dynamic();
+            log_cleaner_io_buffer_size: i32 = "524288", min(0), dynamic();
+            offsets_load_buffer_size: i32 = "5242880", min(1);
+            queued_max_request_bytes: i64 = "-1";
+            queued_max_requests: i32 = "500", min(1);
+        }
+        "The kernel sizes socket buffers." {
+            socket_receive_buffer_bytes: i32 = "102400";
+            socket_send_buffer_bytes: i32 = "102400";
+        }
+        "Every write is flushed before it is acknowledged, with no linger timer." {
+            group_coordinator_append_linger_ms: i32 = "-1", min(-1);
+            log_flush_offset_checkpoint_interval_ms: i32 = "60000", min(0);
+            log_flush_scheduler_interval_ms: i64 = "9223372036854775807";
+        }
+        "Background work starts at once and yields to client traffic." {
+            log_cleaner_io_max_bytes_per_second: f64 = "1.7976931348623157E308", dynamic();
+            log_initial_task_delay_ms: i64 = "30000", min(0);
+        }
+        "A single node holds the only replica of each partition." {
+            auto_leader_rebalance_enable: bool = "true";
+            controlled_shutdown_enable: bool = "true";
+            offsets_commit_timeout_ms: i32 = "5000", min(1);
+            offsets_topic_replication_factor: i16 = "1", min(1);
+            replica_fetch_max_bytes: i32 = "1048576", min(0);
+            replica_lag_time_max_ms: i64 = "30000";
+        }
+        "Both the classic and the consumer protocol are always on." {
+            group_coordinator_rebalance_protocols: Vec<String> = "classic,consumer";
+        }
+        "Transactions and share groups are not implemented." {
+            share_coordinator_state_topic_min_isr: i16 = "1", min(1);
+            share_coordinator_state_topic_replication_factor: i16 = "1", min(1);
+            transaction_state_log_min_isr: i32 = "1", min(1);
+            transaction_state_log_replication_factor: i16 = "1", min(1);
+        }
+    }
+}
+
+settings! {
+    TopicSettings in Scope::Topic;
+    honoured {
+        cleanup_policy: CleanupPolicy = "delete", "`delete` drops old segments; `compact` keeps the latest record of each key. Empty: keep everything.", broker("log.cleanup.policy"), dynamic();
+        retention_ms: i64 = "604800000", "Delete a segment once its newest record is this old. -1: never.", min(-1), broker("log.retention.ms"), or_in_units("log.retention.minutes", MINUTE_MS), or_in_units("log.retention.hours", HOUR_MS), dynamic();
+        retention_bytes: i64 = "-1", "Delete a partition's oldest segments while at least this much would remain. Negative: no limit.", broker("log.retention.bytes"), dynamic();
+        segment_bytes: i32 = "1073741824", "Start a new segment at this size.", min(1024), broker("log.segment.bytes"), dynamic();
+        segment_ms: i64 = "604800000", "Start a new segment at this age.", min(1), broker("log.roll.ms"), or_in_units("log.roll.hours", HOUR_MS), dynamic();
+        delete_retention_ms: i64 = "86400000", "How long compaction keeps a tombstone.", min(0), broker("log.cleaner.delete.retention.ms"), dynamic();
+        min_cleanable_dirty_ratio: f64 = "0.5", "Compact once this share of a partition is uncompacted.", range(0, 1), broker("log.cleaner.min.cleanable.ratio"), dynamic();
+        min_compaction_lag_ms: i64 = "0", "Records younger than this are not compacted.", min(0), must_be(AtMost, "max.compaction.lag.ms"), broker("log.cleaner.min.compaction.lag.ms"), dynamic();
+        max_compaction_lag_ms: i64 = "9223372036854775807", "Records older than this are compacted whatever the dirty ratio.", min(1), broker("log.cleaner.max.compaction.lag.ms"), dynamic();
+        max_message_bytes: i32 = "1048588", "Largest record batch, as sent.", min(0), broker("message.max.bytes"), dynamic();
+        max_decompressed_message_bytes: i32 = "2147483639", "Largest record of a compressed batch, once decompressed.", range(1, 2147483639), broker("max.decompressed.message.bytes"), dynamic();
+        message_timestamp_type: TimestampType = "CreateTime", "Whether records carry the producer's time or the broker's.", broker("log.message.timestamp.type"), dynamic();
+        message_timestamp_before_max_ms: i64 = "9223372036854775807", "Refuse a CreateTime this far behind the broker's clock.", min(0), broker("log.message.timestamp.before.max.ms"), dynamic();
+        message_timestamp_after_max_ms: i64 = "3600000", "Refuse a CreateTime this far ahead of the broker's clock.", min(0), broker("log.message.timestamp.after.max.ms"), dynamic();
+        min_insync_replicas: i32 = "1", "In-sync replicas that a write with `acks=all` needs.", min(1), broker("min.insync.replicas"), dynamic();
+    }
+    no effect {
+        "Batches are stored as the producer compressed them." {
+            compression_type: Compression = "producer", broker("compression.type"), dynamic();
+            compression_gzip_level: i32 = "-1", range(-1, 9), broker("compression.gzip.level"), dynamic();
+            compression_lz4_level: i32 = "9", range(1, 17), broker("compression.lz4.level"), dynamic();
+            compression_zstd_level: i32 = "3", range(-131072, 22), broker("compression.zstd.level"), dynamic();
+        }
+        "Every write is flushed before it is acknowledged." {
+            flush_messages: i64 = "9223372036854775807", min(1), broker("log.flush.interval.messages"), dynamic();
+            flush_ms: i64 = "9223372036854775807", min(0), broker("log.flush.interval.ms"), dynamic();
+        }
+        "Storage lays out, indexes and removes its files in its own way." {
+            file_delete_delay_ms: i64 = "60000", min(0), broker("log.segment.delete.delay.ms"), dynamic();
+            index_interval_bytes: i32 = "4096", min(0), broker("log.index.interval.bytes"), dynamic();
+            preallocate: bool = "false", broker("log.preallocate"), dynamic();
+            segment_index_bytes: i32 = "10485760", min(4), broker("log.index.size.max.bytes"), dynamic();
+            segment_jitter_ms: i64 = "0", min(0), broker("log.roll.jitter.ms"), or_in_units("log.roll.jitter.hours", HOUR_MS), dynamic();
+        }
+        "A single node holds the only replica of each partition." {
+            follower_replication_throttled_replicas: Vec<String> = "";
+            leader_replication_throttled_replicas: Vec<String> = "";
+            unclean_leader_election_enable: bool = "false", broker("unclean.leader.election.enable"), dynamic();
+        }
+        "There is no tiered storage: all data is local, under `retention.ms` and `retention.bytes`." {
+            local_retention_bytes: i64 = "-2", min(-2), broker("log.local.retention.bytes"), dynamic();
+            local_retention_ms: i64 = "-2", min(-2), broker("log.local.retention.ms"), dynamic();
+            remote_copy_lag_bytes: i64 = "-1", min(-1), broker("log.remote.copy.lag.bytes"), dynamic();
+            remote_copy_lag_ms: i64 = "0", min(-1), broker("log.remote.copy.lag.ms"), dynamic();
+            remote_log_copy_disable: bool = "false";
+            remote_log_delete_on_disable: bool = "false";
+            remote_storage_enable: bool = "false";
+        }
+        "Share groups are not implemented." {
+            errors_deadletterqueue_group_enable: bool = "false";
+        }
+    }
+}
+
+settings! {
+    GroupSettings in Scope::Group;
+    honoured {
+        consumer_session_timeout_ms: i32 = "45000", "Remove a consumer-protocol member after this long without a heartbeat.", min(1), must_be(AtLeast, "group.consumer.min.session.timeout.ms"), must_be(AtMost, "group.consumer.max.session.timeout.ms"), broker("group.consumer.session.timeout.ms");
+        consumer_heartbeat_interval_ms: i32 = "5000", "How often consumer-protocol members send a heartbeat.", min(1), must_be(AtLeast, "group.consumer.min.heartbeat.interval.ms"), must_be(AtMost, "group.consumer.max.heartbeat.interval.ms"), must_be(Below, "consumer.session.timeout.ms"), broker("group.consumer.heartbeat.interval.ms");
+        consumer_assignment_interval_ms: i32 = "1000", "Least time between two runs of a group's assignor, so that a burst of joins shares one.", min(0), must_be(AtLeast, "group.consumer.min.assignment.interval.ms"), must_be(AtMost, "group.consumer.max.assignment.interval.ms"), broker("group.consumer.assignment.interval.ms"), dynamic();
+    }
+    no effect {}
+}
