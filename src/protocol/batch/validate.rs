@@ -7,8 +7,6 @@ use super::{Batch, BatchError, BatchHeader, Compression, MAX_INFLATED_BYTES, che
 use crate::protocol::compression::{InflateError, Inflater};
 
 const NO_TIMESTAMP: i64 = -1;
-/// A length, attributes, two deltas, two null lengths and a header count.
-const MIN_RECORD_BYTES: usize = 7;
 
 /// What the topic and the request's version demand of a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,7 +94,7 @@ fn check_compressed(
     inflate_budget: &mut usize,
 ) -> Result<i64, BatchError> {
     let limit = MAX_INFLATED_BYTES.min(*inflate_budget);
-    if batch.header.record_count as usize > limit / MIN_RECORD_BYTES {
+    if limit == 0 {
         return Err(InflateError::TooLarge { limit }.into());
     }
     let mut inflater = Inflater::new(codec, batch.body.clone(), limit);
