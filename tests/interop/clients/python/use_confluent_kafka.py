@@ -1,0 +1,67 @@
+"""The driver's operations, done with confluent-kafka."""
+
+import confluent_kafka as ck
+
+from admin_confluent_kafka import administer
+from channel import BackgroundConsumer, receipt
+from librdkafka import translate
+
+__all__ = ["Consumer", "Producer", "administer", "error_code"]
+
+
+def error_code(error):
+    if not isinstance(error, ck.KafkaException):
+        return None
+    cause = error.args[0]
+    if cause.code() == ck.KafkaError._AUTO_OFFSET_RESET and "Offset out of range" in cause.str():
+        return ck.KafkaError.OFFSET_OUT_OF_RANGE
+    # Negative codes are librdkafka's own.
+    return cause.code() if cause.code() > 0 else None
+
+
+class Producer:
+    def __init__(self, bootstrap, settings):
+        self._producer = ck.Producer(translate(bootstrap, settings))
+        self._outcomes = []
+
+    def send(self, topic, timestamp, **fields):
+        index = len(self._outcomes)
+        self._outcomes.append(None)
+
+        def on_delivery(error, message):
+            self._outcomes[index] = (error, message)
+
+        self._producer.produce(topic, timestamp=timestamp or 0, on_delivery=on_delivery, **fields)
+
+    def close(self):
+        self._producer.flush()
+        self._producer.close()
+        for error, _ in self._outcomes:
+            if error:
+                raise ck.KafkaException(error)
+        return [receipt(sent.partition(), sent.offset(), sent.timestamp()[1]) for _, sent in self._outcomes]
+
+
+class Consumer(BackgroundConsumer):
+    error_code = staticmethod(error_code)
+
+    def run(self, bootstrap, settings, topic, offsets):
+        # It insists on a group's name, though it joins none and commits nothing.
+        consumer = ck.Consumer(translate(bootstrap, {"group.id": "unused", "enable.auto.commit": False} | settings))
+        try:
+            consumer.assign([ck.TopicPartition(topic, int(index), offset) for index, offset in offsets.items()])
+            while not self.stopping.is_set():
+                if (message := consumer.poll(0.02)) is not None:
+                    self._emit_message(message)
+        finally:
+            consumer.close()
+
+    def _emit_message(self, message):
+        if message.error():
+            raise ck.KafkaException(message.error())
+        kind, timestamp = message.timestamp()
+        self.emit_record(
+            **{name: getattr(message, name)() for name in ("topic", "partition", "offset", "key", "value", "headers")},
+            timestamp=timestamp,
+            log_append_time=kind == ck.TIMESTAMP_LOG_APPEND_TIME,
+        )

@@ -1,0 +1,100 @@
+"""The fixtures that scenarios ask for, and the closing count."""
+
+import re
+import shutil
+import signal
+import uuid
+
+import pytest
+
+from harness.brokers import Kafka, Ringlane
+from harness.clients import Client
+from harness.paths import LOGS
+from harness.wire import Wire
+
+
+def pytest_addoption(parser):
+    parser.addoption("--broker", action="append", choices=["ringlane", "kafka"], default=[])
+    parser.addoption("--binary", help="the ringlane binary")
+
+
+def pytest_configure():
+    # Unwinding stops the brokers and deletes their data.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    shutil.rmtree(LOGS, ignore_errors=True)
+    LOGS.mkdir(parents=True)
+
+
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("node", metafunc.config.getoption("broker"), indirect=True, scope="session")
+
+
+def pytest_unconfigure(config):
+    stats = config.pluginmanager.get_plugin("terminalreporter").stats
+    failed = {report.nodeid for kind in ("failed", "error") for report in stats.get(kind, [])}
+    passed = {report.nodeid for report in stats.get("passed", [])} - failed
+    if failed:
+        print(f"The logs of brokers and clients are in {LOGS}")
+    print(f"{len(passed)} passed, {len(failed)} failed")
+
+
+@pytest.fixture(scope="session")
+def node(request):
+    """One broker and its data, shared by all scenarios."""
+    node = Kafka() if request.param == "kafka" else Ringlane(request.config.getoption("binary"))
+    yield node
+    node.destroy()
+
+
+@pytest.fixture(autouse=True)
+def broker(node):
+    """The running broker. One that dies fails its scenario, and starts again for the next."""
+    if not node.running:
+        node.start()
+    yield node
+    node.check_alive()
+
+
+@pytest.fixture
+def wire(broker):
+    return Wire(broker.port)
+
+
+@pytest.fixture(scope="session")
+def drivers():
+    drivers = {}
+    yield drivers
+    for driver in drivers.values():
+        driver.kill()
+
+
+@pytest.fixture
+def connect(broker, drivers):
+    """Gives the client of a name. Its process lasts from one scenario to the next."""
+    clients = []
+
+    def connect(name):
+        clients.append(Client(name, broker.address, drivers))
+        return clients[-1]
+
+    yield connect
+    for client in clients:
+        client.close()
+
+
+@pytest.fixture
+def client(request, connect):
+    """The client that `each_client` chose."""
+    return connect(request.param)
+
+
+@pytest.fixture
+def name(request):
+    """A name for a topic or group, which nothing has used and which points to its scenario."""
+    return re.sub(r"[^a-zA-Z0-9]+", "-", request.node.name)[5:120] + uuid.uuid4().hex[:8]
+
+
+@pytest.fixture
+def topic(wire, name):
+    """An empty topic of one partition."""
+    return wire.create_topic(name)

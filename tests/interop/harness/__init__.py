@@ -1,0 +1,5 @@
+"""What scenarios stand on: brokers, clients and a bare connection."""
+
+import pytest
+
+pytest.register_assert_rewrite("harness.errors", "harness.wire")

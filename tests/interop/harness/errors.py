@@ -1,0 +1,39 @@
+"""Kafka's error codes, which every driver reports by number."""
+
+from contextlib import contextmanager
+from enum import IntEnum
+
+import pytest
+
+
+class Code(IntEnum):
+    NONE = 0
+    OFFSET_OUT_OF_RANGE = 1
+    UNKNOWN_TOPIC_OR_PARTITION = 3
+    MESSAGE_TOO_LARGE = 10
+    INVALID_TOPIC_EXCEPTION = 17
+    INVALID_REQUIRED_ACKS = 21
+    TOPIC_ALREADY_EXISTS = 36
+    INVALID_PARTITIONS = 37
+    INVALID_REPLICATION_FACTOR = 38
+    INVALID_CONFIG = 40
+    OUT_OF_ORDER_SEQUENCE_NUMBER = 45
+    INVALID_PRODUCER_EPOCH = 47
+    FETCH_SESSION_ID_NOT_FOUND = 70
+    INVALID_FETCH_SESSION_EPOCH = 71
+
+
+class ClientError(Exception):
+    """What a client raised. `code` is None unless it stands for one of Kafka's errors."""
+
+    def __init__(self, code, message):
+        super().__init__(f"{message} (code {code})")
+        self.code = code
+        self.message = message
+
+
+@contextmanager
+def refused(code):
+    with pytest.raises(ClientError) as caught:
+        yield caught
+    assert caught.value.code == code, caught.value
