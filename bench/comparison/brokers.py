@@ -1,0 +1,130 @@
+"""Both brokers, with the same cores and memory allowance, and with no records at the start of a run."""
+
+import http.client
+import socket
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from .machine import ROOT, ComparisonError, confined, free_ports, wait_for
+
+TOPIC = "compare"
+# Ringlane's --memory, and Kafka's heap. Kafka has the page cache besides.
+MEMORY_MIB = 1024
+
+
+@dataclass(frozen=True)
+class Server:
+    address: str
+    pid: int
+
+
+class Broker(Protocol):
+    name: str
+
+    def emptied(self) -> AbstractContextManager[Server]:
+        """A server that holds no records. What a run writes to it is deleted afterwards."""
+
+
+@contextmanager
+def _serving(name: str, command: list[str], ready: Callable[[], bool]) -> Iterator[int]:
+    """Runs a broker for the length of the block, and gives its process id."""
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+
+        def started() -> bool:
+            if process.poll() is not None:
+                raise ComparisonError(f"{name} exited with status {process.returncode}")
+            try:
+                return ready()
+            except ConnectionError:
+                return False
+
+        try:
+            wait_for(started, f"{name} to start")
+            yield process.pid
+        except ComparisonError as error:
+            log.seek(0)
+            error.add_note(f"The end of {name}'s log:\n{log.read()[-2000:]}")
+            raise
+        finally:
+            process.kill()
+            process.wait()
+
+
+class Ringlane:
+    """Starts afresh for every run: it has no compiler to keep warm."""
+
+    name = "ringlane"
+
+    def __init__(self, binary: Path, parent: Path, cpus: list[int]) -> None:
+        self._command = [*confined(cpus), str(binary), "serve", f"--memory={MEMORY_MIB}MiB"]
+        self._parent = parent
+
+    @contextmanager
+    def emptied(self) -> Iterator[Server]:
+        port, admin_port = free_ports(2)
+
+        def ready() -> bool:
+            with closing(http.client.HTTPConnection("127.0.0.1", admin_port, timeout=60)) as admin:
+                admin.request("GET", "/ready")
+                return admin.getresponse().status == 200
+
+        with tempfile.TemporaryDirectory(dir=self._parent) as directory:
+            flags = [f"--data-dir={directory}", f"--listen=127.0.0.1:{port}", f"--admin-listen=127.0.0.1:{admin_port}"]
+            with _serving("Ringlane", self._command + flags, ready) as pid:
+                yield Server(f"127.0.0.1:{port}", pid)
+
+
+class Kafka:
+    """One JVM serves every run, so that it stays warm. It does not flush."""
+
+    name = "kafka"
+
+    def __init__(self, server: Server, directory: Path) -> None:
+        self._server = server
+        self._data = directory / "data"
+
+    @classmethod
+    @contextmanager
+    def started(cls, parent: Path, cpus: list[int]) -> Iterator["Kafka"]:
+        port, controller_port = free_ports(2)
+        settings = {
+            "num.network.threads": max(3, len(cpus) // 2),
+            "num.io.threads": max(8, len(cpus)),
+            # The kernel's own sizing, as Ringlane has. Kafka's default is a fixed 100 KiB.
+            "socket.send.buffer.bytes": -1,
+            "socket.receive.buffer.bytes": -1,
+            # So that a deleted topic's files go before the next run.
+            "log.initial.task.delay.ms": 0,
+            "log.segment.delete.delay.ms": 200,
+            "auto.create.topics.enable": "false",
+        }
+
+        def ready() -> bool:
+            socket.create_connection(("127.0.0.1", port)).close()
+            return True
+
+        with tempfile.TemporaryDirectory(dir=parent) as directory:
+            command = [*confined(cpus), str(ROOT / "tests/kafka/run"), "--dir", directory, "--heap", f"{MEMORY_MIB}m"]
+            command += ["--port", str(port), "--controller-port", str(controller_port)]
+            for name, value in settings.items():
+                command += ["--set", f"{name}={value}"]
+            with _serving("Kafka", command, ready) as pid:
+                kafka = cls(Server(f"127.0.0.1:{port}", pid), Path(directory))
+                kafka._topics_tool("--list")  # Returns once requests are answered.
+                yield kafka
+
+    @contextmanager
+    def emptied(self) -> Iterator[Server]:
+        yield self._server
+        self._topics_tool("--delete", "--topic", TOPIC)
+        wait_for(lambda: not any(self._data.glob(f"{TOPIC}-*")), "Kafka to delete its topic")
+
+    def _topics_tool(self, *options: str) -> None:
+        command = [str(ROOT / "tests/kafka/tool"), "topics", "--bootstrap-server", self._server.address, *options]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

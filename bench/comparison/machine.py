@@ -1,0 +1,66 @@
+"""The machine's cores, ports and disk, and what a process has used of it."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+class ComparisonError(Exception):
+    """Ends the comparison with a message for its user."""
+
+
+@dataclass(frozen=True)
+class Cores:
+    broker: list[int]
+    generator: list[int]
+
+    @classmethod
+    def divide(cls) -> "Cores":
+        """Half each, unless that would leave a broker just one."""
+        allowed = sorted(os.sched_getaffinity(0))
+        half = len(allowed) // 2
+        return cls(allowed, allowed) if half < 2 else cls(allowed[:half], allowed[half:])
+
+    @property
+    def count(self) -> int:
+        return len({*self.broker, *self.generator})
+
+
+def confined(cpus: list[int]) -> list[str]:
+    """The start of a command that runs on these CPUs and does not outlive this process."""
+    return ["setpriv", "--pdeathsig=KILL", "taskset", "--cpu-list", ",".join(map(str, cpus))]
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as held:
+        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
+def wait_for(condition: Callable[[], bool], what: str, patience_s: int = 120) -> None:
+    deadline = time.monotonic() + patience_s
+    while not condition():
+        if time.monotonic() > deadline:
+            raise ComparisonError(f"waited {patience_s} s for {what}")
+        time.sleep(0.05)
+
+
+def cpu_seconds(pid: int) -> float:
+    """User and system time of all its threads, io_uring's workers among them."""
+    after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(after_name[11]) + int(after_name[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def reset_peak_memory(pid: int) -> None:
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
+def peak_memory_bytes(pid: int) -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM:"))

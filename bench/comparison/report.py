@@ -1,0 +1,113 @@
+"""Turns runs into medians and ratios, as a Markdown table or as JSON."""
+
+import json
+from dataclasses import asdict, dataclass
+from statistics import median
+
+from .runs import Sample
+from .workloads import Measure, Workload
+
+# The generator has half of the cores, to itself or as its fair share. Near all of that, it may be the limit.
+_GENERATOR_SHARE_LIMIT = 0.45
+# An open-loop run that falls this far short of its rate measures a growing queue.
+_KEPT_UP = 0.95
+
+
+@dataclass(frozen=True)
+class Outcome:
+    workload: Workload
+    ringlane: list[Sample]
+    kafka: list[Sample]
+    # Records per second, if the loop was open.
+    rate: int | None = None
+
+
+@dataclass(frozen=True)
+class Summary:
+    median: float
+    # The highest run less the lowest, over the median.
+    spread: float
+    runs: list[float]
+    cpu_s_per_gb: float
+    peak_memory_bytes: int
+    generator_cpu_s_per_gb: float
+    generator_may_be_the_limit: bool
+    fell_behind: bool
+
+    @classmethod
+    def of(cls, samples: list[Sample], rate: int | None, cores: int) -> "Summary":
+        figures = [each.figure for each in samples]
+        return cls(
+            median=median(figures),
+            spread=(max(figures) - min(figures)) / median(figures),
+            runs=figures,
+            cpu_s_per_gb=median(each.cpu_s_per_gb for each in samples),
+            peak_memory_bytes=max(each.peak_memory_bytes for each in samples),
+            generator_cpu_s_per_gb=median(each.generator_cpu_s_per_gb for each in samples),
+            generator_may_be_the_limit=median(each.generator_cores for each in samples)
+            > _GENERATOR_SHARE_LIMIT * cores,
+            fell_behind=rate is not None and median(each.records_per_s for each in samples) < _KEPT_UP * rate,
+        )
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: str
+    measure: Measure
+    # Above 1, Ringlane is ahead.
+    advantage: float
+    ringlane: Summary
+    kafka: Summary
+    rate: int | None
+
+    @classmethod
+    def of(cls, outcome: Outcome, cores: int) -> "Row":
+        ringlane, kafka = (Summary.of(samples, outcome.rate, cores) for samples in (outcome.ringlane, outcome.kafka))
+        measure = outcome.workload.measure
+        advantage = kafka.median / ringlane.median if measure is Measure.P99 else ringlane.median / kafka.median
+        return cls(outcome.workload.name, measure, advantage, ringlane, kafka, outcome.rate)
+
+
+def format_figure(measure: Measure, figure: float) -> str:
+    match measure:
+        case Measure.BYTES:
+            return f"{figure / 1e6:,.0f} MB/s"
+        case Measure.RECORDS:
+            return f"{figure:,.0f} records/s"
+        case Measure.P99:
+            return f"{figure / 1e3:,.2f} ms p99"
+
+
+def as_json(rows: list[Row]) -> str:
+    return json.dumps([asdict(row) | {"measure": row.measure.value} for row in rows], indent=2)
+
+
+def as_table(rows: list[Row]) -> str:
+    table = [["Workload", "Ringlane", "Kafka", "Advantage", "CPU s/GB", "Peak MiB"]]
+    notes = [
+        "Figures are medians; in brackets, the highest run less the lowest. Above 1, Ringlane is ahead.",
+        "CPU and memory are Ringlane's / Kafka's. Kafka's leave out the page cache and its write-back.",
+    ]
+    for row in rows:
+        both = {"Ringlane": row.ringlane, "Kafka": row.kafka}
+        table.append(
+            [
+                row.workload,
+                *(f"{format_figure(row.measure, each.median)} ({each.spread:.0%})" for each in both.values()),
+                f"{row.advantage:.2f}",
+                " / ".join(f"{each.cpu_s_per_gb:.2f}" for each in both.values()),
+                " / ".join(f"{each.peak_memory_bytes / 2**20:.0f}" for each in both.values()),
+            ]
+        )
+        if row.rate is not None:
+            notes.append(f"{row.workload}: offered {row.rate:,} records/s.")
+        for name, each in both.items():
+            if each.generator_may_be_the_limit:
+                notes.append(f"{row.workload}: against {name} the load generator may be the limit; compare CPU per GB.")
+            if each.fell_behind:
+                notes.append(f"{row.workload}: {name} did not keep up with the rate.")
+
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    table.insert(1, ["-" * width for width in widths])
+    lines = ["| " + " | ".join(map(str.ljust, cells, widths)) + " |" for cells in table]
+    return "\n".join([*lines, "", *notes])

@@ -1,0 +1,92 @@
+"""One run: the load generator against one emptied broker, and what both spent on it."""
+
+import json
+import os
+import resource
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import machine
+from .brokers import TOPIC, Broker, Server
+from .machine import ComparisonError
+from .workloads import GB, Measure, Workload
+
+# Sent before the measured records, as a share of them: it opens segments and fills caches and journals.
+_LEAD_IN = 0.2
+# A run takes seconds. This only ends one that is stuck.
+_PATIENCE_S = 300
+
+
+@dataclass(frozen=True)
+class Sample:
+    figure: float
+    records_per_s: float
+    seconds: float
+    cpu_s_per_gb: float
+    peak_memory_bytes: int
+    generator_cpu_s_per_gb: float
+    generator_cores: float
+
+
+@dataclass(frozen=True)
+class Generator:
+    binary: Path
+    cpus: list[int]
+
+    def closed_loop(self, broker: Broker, workload: Workload, wanted_records: float) -> Sample:
+        """As fast as the broker goes. Bounded by a count, since a duration would not bound the disk."""
+        records = int(min(wanted_records, workload.most_records / (1 + _LEAD_IN)))
+        with broker.emptied() as server:
+            self._drive(server, workload, [f"--records={int(records * _LEAD_IN)}", "--warmup=0s"])
+            return self._drive(server, workload, [f"--records={records}", "--warmup=0s"])
+
+    def open_loop(self, broker: Broker, workload: Workload, rate: int, wanted_s: float) -> Sample:
+        milliseconds = int(1000 * min(wanted_s, workload.most_records / rate / (1 + _LEAD_IN)))
+        # Within one start of the generator, so that making connections is not in the percentiles.
+        lead_in_ms = int(milliseconds * _LEAD_IN)
+        flags = [f"--rate={rate}", f"--duration={milliseconds}ms", f"--warmup={lead_in_ms}ms"]
+        with broker.emptied() as server:
+            return self._drive(server, workload, flags, uncounted_records=rate * lead_in_ms // 1000)
+
+    def _drive(self, server: Server, workload: Workload, flags: list[str], uncounted_records: int = 0) -> Sample:
+        command = [str(self.binary), "bench", "--json", f"--bootstrap={server.address}", f"--topic={TOPIC}"]
+        command += workload.flags() + flags
+        # Pages that something else left dirty would be written in this run's time.
+        os.sync()
+        machine.reset_peak_memory(server.pid)
+        started, broker_cpu_s, generator_cpu_s = time.monotonic(), machine.cpu_seconds(server.pid), _children_cpu_s()
+        finished = subprocess.run(
+            machine.confined(self.cpus) + command, capture_output=True, text=True, timeout=_PATIENCE_S, check=False
+        )
+        seconds = time.monotonic() - started
+        if finished.returncode != 0:
+            raise ComparisonError(f"{' '.join(command)} failed:\n{finished.stderr}{finished.stdout}")
+        broker_cpu_s = machine.cpu_seconds(server.pid) - broker_cpu_s
+        generator_cpu_s = _children_cpu_s() - generator_cpu_s
+
+        report = json.loads(finished.stdout)
+        if report["lost"] or report["duplicated"] or report["received"] != report["sent"]:
+            raise ComparisonError(f"{' '.join(command)} did not read back what it wrote:\n{finished.stdout}")
+        figures = {
+            Measure.BYTES: report["bytes_per_s"],
+            Measure.RECORDS: report["records_per_s"],
+            Measure.P99: report["end_to_end_latency_us"]["p99"],
+        }
+        gigabytes = (report["sent"] + uncounted_records) * workload.record_bytes / GB
+        return Sample(
+            figure=figures[workload.measure],
+            records_per_s=report["records_per_s"],
+            seconds=seconds,
+            cpu_s_per_gb=broker_cpu_s / gigabytes,
+            peak_memory_bytes=machine.peak_memory_bytes(server.pid),
+            generator_cpu_s_per_gb=generator_cpu_s / gigabytes,
+            generator_cores=generator_cpu_s / seconds,
+        )
+
+
+def _children_cpu_s() -> float:
+    """Counts only children that have ended, so no running broker."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime

@@ -1,0 +1,70 @@
+"""What is measured, for how long, and how much of the disk it may take."""
+
+from dataclasses import dataclass, replace
+from enum import Enum
+
+GB = 10**9
+# The most that one run may leave in its directory.
+RUN_LIMIT_BYTES = 8 * GB
+# The rest of the limit is for journals, indexes and preallocated space.
+_RECORDS_LIMIT_BYTES = 7 * GB
+# A batch header of 61 bytes, a record's own header and a key: the worst case, one record to a batch.
+_RECORD_OVERHEAD_BYTES = 100
+
+
+class Measure(Enum):
+    BYTES = "bytes/s"
+    RECORDS = "records/s"
+    P99 = "p99 end to end, us"
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    measure: Measure
+    partitions: int
+    producers: int
+    record_bytes: int
+    batch_bytes: int
+    keys: int | None = None
+    consumers: int = 2
+
+    def flags(self) -> list[str]:
+        """Its options for `ringlane bench`."""
+        values = {
+            "partitions": self.partitions,
+            "producers": self.producers,
+            "consumers": self.consumers,
+            "record-size": self.record_bytes,
+            "batch-size": self.batch_bytes,
+            "keys": self.keys,
+            "acks": "all",
+        }
+        return [f"--{name}={value}" for name, value in values.items() if value is not None]
+
+    @property
+    def most_records(self) -> int:
+        """How many fit in one run."""
+        return _RECORDS_LIMIT_BYTES // (self.record_bytes + _RECORD_OVERHEAD_BYTES)
+
+
+BULK = Workload("bulk", Measure.BYTES, partitions=16, producers=4, record_bytes=1024, batch_bytes=128 * 1024)
+WORKLOADS = (
+    BULK,
+    Workload("small", Measure.RECORDS, partitions=16, producers=64, record_bytes=200, batch_bytes=200),
+    Workload("keyed", Measure.BYTES, partitions=200, producers=50, record_bytes=1024, batch_bytes=16384, keys=10**6),
+    # Open loop, at half of what Kafka reached in bulk.
+    replace(BULK, name="latency", measure=Measure.P99),
+)
+
+
+@dataclass(frozen=True)
+class Effort:
+    rounds: int
+    run_s: float
+    # Seconds of load that Kafka gets before each workload, for its compiler.
+    warm_up_s: float
+
+
+QUICK = Effort(rounds=3, run_s=4, warm_up_s=12)
+FULL = Effort(rounds=5, run_s=15, warm_up_s=45)
