@@ -2,4 +2,5 @@
 
 pub mod config;
 pub mod protocol;
+pub mod runtime;
 pub mod schema;

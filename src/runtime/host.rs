@@ -1,0 +1,53 @@
+//! What the host allows this process: processors, memory and descriptors.
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// The CPUs in this process's affinity mask.
+pub fn allowed_cpus() -> Vec<usize> {
+    core_affinity::get_core_ids()
+        .unwrap_or_default()
+        .into_iter()
+        .map(|core| core.id)
+        .collect()
+}
+
+/// How many CPUs can be kept busy, given the affinity mask and any cgroup quota.
+pub fn usable_cpu_count() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// The host's memory, or the cgroup's limit if that is lower.
+pub fn memory_limit() -> Result<u64, sysinfo::Error> {
+    let mut system = sysinfo::System::new()?;
+    system.refresh_memory();
+    let own = sysinfo::Pid::from_u32(std::process::id());
+    system.refresh_processes(sysinfo::ProcessesToUpdate::Some(&[own]), false);
+    let cgroup = system
+        .process(own)
+        .and_then(sysinfo::Process::cgroup_limits);
+    Ok(cgroup
+        .map_or(u64::MAX, |limits| limits.total_memory)
+        .min(system.total_memory()))
+}
+
+/// Raises the soft limit on descriptors to the hard one, and returns the limit now in force.
+pub fn raise_descriptor_limit() -> usize {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    );
+    getrlimit(Resource::Nofile)
+        .current
+        .map_or(usize::MAX, |limit| limit as usize)
+}
+
+pub fn name() -> String {
+    rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned()
+}

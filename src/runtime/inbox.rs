@@ -1,0 +1,46 @@
+//! A thread's inbox. Sending never waits, so two busy threads cannot deadlock. The queue is bounded
+//! by its senders: each message belongs to a request that holds a share of some [`super::Budget`].
+
+use super::{Awaited, ReplyTo, reply_channel};
+
+pub fn inbox<M>() -> (Postbox<M>, Inbox<M>) {
+    let (sender, receiver) = flume::unbounded();
+    (Postbox(sender), Inbox(receiver))
+}
+
+/// The sending end. Messages from one thread arrive in the order sent.
+pub struct Postbox<M>(flume::Sender<M>);
+
+impl<M> Clone for Postbox<M> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<M> Postbox<M> {
+    /// A message to a thread that has stopped is dropped, and with it any reply that it carries.
+    pub fn send(&self, message: M) {
+        let _ = self.0.send(message);
+    }
+
+    /// Sends at once; the reply can be awaited later.
+    pub fn ask<T: Send + 'static>(&self, message: impl FnOnce(ReplyTo<T>) -> M) -> Awaited<T> {
+        let (reply, awaited) = reply_channel();
+        self.send(message(reply));
+        awaited
+    }
+}
+
+pub struct Inbox<M>(flume::Receiver<M>);
+
+impl<M> Inbox<M> {
+    /// `None` once every sender is gone.
+    pub async fn next(&self) -> Option<M> {
+        super::breathe().await;
+        self.0.recv_async().await.ok()
+    }
+
+    pub fn try_next(&self) -> Option<M> {
+        self.0.try_recv().ok()
+    }
+}

@@ -1,0 +1,35 @@
+//! Threads, rings, buffers, deadlines and inboxes. All `unsafe` and all of glommio stay in here.
+//!
+//! Code above this module is ordinary single-threaded async code. In tests the same functions run
+//! on [`sim`], a seeded executor with a fake clock and a disk that loses unflushed writes.
+#![allow(unsafe_code)]
+
+mod budget;
+mod buffer;
+mod direct_disk;
+mod disk;
+mod executor;
+pub mod host;
+mod inbox;
+mod net;
+mod pacing;
+mod reply;
+mod ring;
+mod signal;
+#[cfg(test)]
+pub mod sim;
+#[cfg(test)]
+mod tests;
+mod timer;
+
+pub use budget::{Budget, Charge};
+pub use buffer::{AlignedBuf, BLOCK, block_ceil, block_floor};
+pub use direct_disk::DirectDisk;
+pub use disk::{DirEntry, Disk, File, Flush, Io, Open};
+pub use executor::{StartError, spawn, spawn_background, start_thread};
+pub use inbox::{Inbox, Postbox, inbox};
+pub use net::{Accepted, Listener, Stream};
+pub use pacing::{Load, breathe, load};
+pub use reply::{Awaited, ReplyTo, reply_channel};
+pub use signal::{Gate, GateGuard, Signal};
+pub use timer::{Sleep, now, sleep, sleep_until, timeout, timeout_at, wall_ms};

@@ -1,0 +1,84 @@
+//! TCP sockets on glommio's rings.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::os::fd::{FromRawFd, IntoRawFd};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use futures::{AsyncRead, AsyncWrite};
+use glommio::io::PollableFd;
+
+/// Takes a listener from `std`, since glommio's sets `SO_REUSEPORT` and would share a port in use.
+pub struct Listener(PollableFd<std::net::TcpListener>);
+
+impl Listener {
+    pub fn new(listener: std::net::TcpListener) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        // The kernel lowers this to `net.core.somaxconn`; the default of 128 drops a burst of clients.
+        rustix::net::listen(&listener, i32::MAX)?;
+        Ok(Self(PollableFd::new(listener)?))
+    }
+
+    pub async fn accept(&self) -> io::Result<Accepted> {
+        loop {
+            match self.0.get_ref().accept() {
+                Ok((socket, peer)) => return Ok(Accepted { socket, peer }),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    drop(self.0.readable().await)
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
+
+/// A connection that belongs to no thread yet.
+pub struct Accepted {
+    socket: std::net::TcpStream,
+    pub peer: SocketAddr,
+}
+
+/// A connection on this thread. One task may read while it also writes.
+pub struct Stream(RefCell<glommio::net::TcpStream>);
+
+impl Stream {
+    pub fn new(accepted: Accepted) -> io::Result<Self> {
+        accepted.socket.set_nodelay(true)?;
+        rustix::net::sockopt::set_socket_keepalive(&accepted.socket, true)?;
+        // SAFETY: `into_raw_fd` gives up ownership of an open, connected socket.
+        Ok(Self(RefCell::new(unsafe {
+            glommio::net::TcpStream::from_raw_fd(accepted.socket.into_raw_fd())
+        })))
+    }
+
+    /// `buffer` is not held while waiting, so idle connections can share one.
+    pub fn poll_read(
+        &self,
+        context: &mut Context<'_>,
+        buffer: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut *self.0.borrow_mut()).poll_read(context, buffer)
+    }
+
+    /// Reads into the spare capacity of `buffer`, until it holds at most `limit` bytes.
+    pub async fn read_into(&self, buffer: &mut Vec<u8>, limit: usize) -> io::Result<usize> {
+        let wanted = limit - buffer.len();
+        let spare = &mut buffer.spare_capacity_mut()[..wanted];
+        // SAFETY: any bytes are valid `u8`s once written, and the pinned glommio only hands this
+        // slice to `recv`, without reading it. Zeroing it first would cost a pass over every frame.
+        let spare = unsafe { std::slice::from_raw_parts_mut(spare.as_mut_ptr().cast(), wanted) };
+        let count = poll_fn(|context| self.poll_read(context, spare)).await?;
+        // SAFETY: the kernel wrote `count` bytes, at most `wanted`, at the vector's end.
+        unsafe { buffer.set_len(buffer.len() + count) };
+        Ok(count)
+    }
+
+    /// One `sendmsg`, once the socket has room. Dropping the future sends nothing.
+    pub async fn write(&self, buffers: &[IoSlice<'_>]) -> io::Result<usize> {
+        poll_fn(|context| Pin::new(&mut *self.0.borrow_mut()).poll_write_vectored(context, buffers))
+            .await
+    }
+}

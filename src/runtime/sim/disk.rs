@@ -1,0 +1,460 @@
+//! A disk in memory that keeps only what the [`Disk`] interface promises. A power cut loses,
+//! reorders and tears unflushed writes sector by sector, and undoes unsynced changes of names.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::runtime::{AlignedBuf, BLOCK, DirEntry, Disk, File, Flush, Io, Open, sleep};
+
+const SECTOR: usize = 512;
+
+#[derive(Default)]
+struct Inode {
+    /// What reads see.
+    visible: Vec<u8>,
+    durable: Vec<u8>,
+    unflushed: Vec<Write>,
+    /// Set by emptying the file, which is no more durable than a write.
+    emptied: bool,
+}
+
+struct Write {
+    id: u64,
+    position: usize,
+    bytes: Vec<u8>,
+    completed: bool,
+}
+
+#[derive(Clone)]
+enum Node {
+    Directory,
+    File(Rc<RefCell<Inode>>),
+}
+
+/// Names that change together or not at all.
+type NameChange = Vec<(PathBuf, Option<Node>)>;
+
+#[derive(Default)]
+struct State {
+    names: BTreeMap<PathBuf, Node>,
+    durable_names: BTreeMap<PathBuf, Node>,
+    unsynced: Vec<NameChange>,
+    capacity: u64,
+    last_write_id: u64,
+    bytes_written: u64,
+    bytes_read: u64,
+    ignores_flushes: bool,
+}
+
+#[derive(Clone)]
+pub struct SimDisk(Rc<RefCell<State>>);
+
+fn put(target: &mut Vec<u8>, position: usize, bytes: &[u8]) {
+    if target.len() < position + bytes.len() {
+        target.extend_from_slice(&vec![0; position + bytes.len() - target.len()]);
+    }
+    target[position..position + bytes.len()].copy_from_slice(bytes);
+}
+
+/// Applies none, all or some sectors of a write. A power cut can also leave garbage in them.
+fn tear(target: &mut Vec<u8>, write: &Write, garbage: bool) {
+    let survival = [0.0, 0.5, 0.95, 1.0][fastrand::usize(..4)];
+    for (index, sector) in write.bytes.chunks(SECTOR).enumerate() {
+        if fastrand::f64() < survival {
+            put(target, write.position + index * SECTOR, sector);
+        } else if garbage && fastrand::u8(..16) == 0 {
+            put(
+                target,
+                write.position + index * SECTOR,
+                &[fastrand::u8(..); SECTOR],
+            );
+        }
+    }
+}
+
+fn rename_all(names: &mut BTreeMap<PathBuf, Node>, change: &NameChange) {
+    for (path, node) in change {
+        match node {
+            Some(node) => names.insert(path.clone(), node.clone()),
+            None => names.remove(path),
+        };
+    }
+}
+
+async fn device_delay() {
+    let slowest = if fastrand::u8(..20) == 0 { 20_000 } else { 400 };
+    sleep(Duration::from_micros(fastrand::u64(10..slowest))).await;
+}
+
+impl State {
+    fn change_names(&mut self, change: NameChange) {
+        rename_all(&mut self.names, &change);
+        self.unsynced.push(change);
+    }
+
+    fn children<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = (&'a PathBuf, &'a Node)> {
+        let below = self
+            .names
+            .range(path.to_owned()..)
+            .take_while(move |(name, _)| name.starts_with(path));
+        below.filter(move |(name, _)| name.parent() == Some(path))
+    }
+
+    fn require_directory(&self, path: &Path) -> io::Result<()> {
+        match self.names.get(path) {
+            Some(Node::Directory) => Ok(()),
+            _ => Err(io::Error::new(
+                ErrorKind::NotFound,
+                path.display().to_string(),
+            )),
+        }
+    }
+
+    fn inodes(&self) -> impl Iterator<Item = &Rc<RefCell<Inode>>> {
+        self.names.values().filter_map(|node| match node {
+            Node::File(inode) => Some(inode),
+            Node::Directory => None,
+        })
+    }
+
+    fn used(&self) -> u64 {
+        self.inodes()
+            .map(|inode| inode.borrow().visible.len() as u64)
+            .sum()
+    }
+}
+
+impl SimDisk {
+    /// A disk with one empty directory, `/`.
+    pub fn new(capacity: u64) -> Self {
+        let names = BTreeMap::from([(PathBuf::from("/"), Node::Directory)]);
+        Self(Rc::new(RefCell::new(State {
+            durable_names: names.clone(),
+            names,
+            capacity,
+            ..State::default()
+        })))
+    }
+
+    pub fn set_capacity(&self, capacity: u64) {
+        self.0.borrow_mut().capacity = capacity;
+    }
+
+    /// Makes the disk lie, to show that tests notice a missing flush.
+    pub fn ignore_flushes(&self) {
+        self.0.borrow_mut().ignores_flushes = true;
+    }
+
+    pub fn bytes_written(&self) -> u64 {
+        self.0.borrow().bytes_written
+    }
+
+    pub fn bytes_read(&self) -> u64 {
+        self.0.borrow().bytes_read
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        self.0.borrow().used()
+    }
+
+    pub fn files(&self) -> Vec<PathBuf> {
+        let state = self.0.borrow();
+        state
+            .names
+            .iter()
+            .filter(|(_, node)| matches!(node, Node::File(_)))
+            .map(|(path, _)| path.clone())
+            .collect()
+    }
+
+    /// Changes a file behind its owner's back.
+    pub fn damage<T>(&self, path: &Path, change: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+        let Some(Node::File(inode)) = self.0.borrow().names.get(path).cloned() else {
+            panic!("no file {path:?}")
+        };
+        let mut inode = inode.borrow_mut();
+        let result = change(&mut inode.visible);
+        inode.durable = inode.visible.clone();
+        result
+    }
+
+    /// After kill -9: writes under way land in part, and nothing becomes durable.
+    pub fn process_killed(&self) {
+        for inode in self.0.borrow().inodes() {
+            let Inode {
+                visible, unflushed, ..
+            } = &mut *inode.borrow_mut();
+            for write in unflushed.iter_mut().filter(|write| !write.completed) {
+                tear(visible, write, false);
+                let end = visible.len().min(write.position + write.bytes.len());
+                write.bytes = visible
+                    .get(write.position..end)
+                    .unwrap_or_default()
+                    .to_vec();
+                write.completed = true;
+            }
+        }
+    }
+
+    pub fn power_cut(&self) {
+        let state = &mut *self.0.borrow_mut();
+        for change in std::mem::take(&mut state.unsynced) {
+            if fastrand::bool() {
+                rename_all(&mut state.durable_names, &change);
+            }
+        }
+        state.names.clear();
+        for (path, node) in &state.durable_names {
+            if path
+                .parent()
+                .is_none_or(|parent| state.names.contains_key(parent))
+            {
+                state.names.insert(path.clone(), node.clone());
+            }
+        }
+        state.durable_names = state.names.clone();
+        for inode in state.inodes() {
+            let inode = &mut *inode.borrow_mut();
+            if !inode.emptied && inode.unflushed.is_empty() {
+                continue;
+            }
+            if std::mem::take(&mut inode.emptied) && fastrand::bool() {
+                inode.durable.clear();
+            }
+            fastrand::shuffle(&mut inode.unflushed);
+            for write in inode.unflushed.drain(..) {
+                tear(&mut inode.durable, &write, true);
+            }
+            inode.visible = inode.durable.clone();
+        }
+    }
+
+    fn later<'a, T>(&'a self, act: impl FnOnce(&mut State) -> io::Result<T> + 'a) -> Io<'a, T> {
+        Box::pin(async move {
+            device_delay().await;
+            let result = act(&mut self.0.borrow_mut());
+            // A crash can fall between the effect and the news of it.
+            sleep(Duration::from_micros(20)).await;
+            result
+        })
+    }
+}
+
+impl Disk for SimDisk {
+    fn open<'a>(&'a self, path: &'a Path, how: Open) -> Io<'a, Rc<dyn File>> {
+        self.later(move |state| {
+            state.require_directory(path.parent().unwrap())?;
+            let inode = match state.names.get(path) {
+                Some(Node::File(inode)) => inode.clone(),
+                None if how != Open::Existing => {
+                    let inode = Rc::<RefCell<Inode>>::default();
+                    state.change_names(vec![(path.to_owned(), Some(Node::File(inode.clone())))]);
+                    inode
+                }
+                _ => {
+                    return Err(io::Error::new(
+                        ErrorKind::NotFound,
+                        path.display().to_string(),
+                    ));
+                }
+            };
+            if how == Open::Empty {
+                let mut inode = inode.borrow_mut();
+                inode.visible.clear();
+                inode.unflushed.clear();
+                inode.emptied = !inode.durable.is_empty();
+            }
+            Ok(Rc::new(SimFile {
+                disk: self.clone(),
+                inode,
+            }) as Rc<dyn File>)
+        })
+    }
+
+    fn create_dir<'a>(&'a self, path: &'a Path) -> Io<'a, ()> {
+        self.later(|state| {
+            state.require_directory(path.parent().unwrap())?;
+            if !state.names.contains_key(path) {
+                state.change_names(vec![(path.to_owned(), Some(Node::Directory))]);
+            }
+            Ok(())
+        })
+    }
+
+    fn rename<'a>(&'a self, from: &'a Path, to: &'a Path) -> Io<'a, ()> {
+        assert_eq!(from.parent(), to.parent());
+        self.later(|state| {
+            let node = state.names.get(from).cloned().ok_or(ErrorKind::NotFound)?;
+            state.change_names(vec![(from.to_owned(), None), (to.to_owned(), Some(node))]);
+            Ok(())
+        })
+    }
+
+    fn remove_file<'a>(&'a self, path: &'a Path) -> Io<'a, ()> {
+        self.later(|state| {
+            if state.names.contains_key(path) {
+                state.change_names(vec![(path.to_owned(), None)]);
+            }
+            Ok(())
+        })
+    }
+
+    fn remove_dir<'a>(&'a self, path: &'a Path) -> Io<'a, ()> {
+        self.later(|state| {
+            if state.children(path).next().is_some() {
+                return Err(ErrorKind::DirectoryNotEmpty.into());
+            }
+            state.change_names(vec![(path.to_owned(), None)]);
+            Ok(())
+        })
+    }
+
+    fn sync_dir<'a>(&'a self, path: &'a Path) -> Io<'a, ()> {
+        self.later(move |state| {
+            state.require_directory(path)?;
+            for change in state
+                .unsynced
+                .extract_if(.., |change| change[0].0.parent() == Some(path))
+            {
+                rename_all(&mut state.durable_names, &change);
+            }
+            Ok(())
+        })
+    }
+
+    fn list(&self, path: &Path) -> io::Result<Vec<DirEntry>> {
+        let state = self.0.borrow();
+        state.require_directory(path)?;
+        let describe = |(path, node): (&PathBuf, &Node)| DirEntry {
+            name: path.file_name().unwrap().to_string_lossy().into_owned(),
+            bytes: match node {
+                Node::File(inode) => inode.borrow().visible.len() as u64,
+                Node::Directory => 0,
+            },
+        };
+        Ok(state.children(path).map(describe).collect())
+    }
+
+    fn free_bytes(&self) -> io::Result<u64> {
+        let state = self.0.borrow();
+        Ok(state.capacity.saturating_sub(state.used()))
+    }
+}
+
+struct SimFile {
+    disk: SimDisk,
+    inode: Rc<RefCell<Inode>>,
+}
+
+impl File for SimFile {
+    fn read(&self, position: u64, len: usize, mut buffer: AlignedBuf) -> Io<'_, AlignedBuf> {
+        assert!(
+            [position as usize, len, buffer.len()]
+                .iter()
+                .all(|count| count.is_multiple_of(BLOCK))
+        );
+        self.disk.later(move |state| {
+            let inode = self.inode.borrow();
+            let rest = inode.visible.get(position as usize..).unwrap_or_default();
+            buffer.extend_from_slice(&rest[..len.min(rest.len())]);
+            state.bytes_read += len as u64;
+            Ok(buffer)
+        })
+    }
+
+    fn write(&self, position: u64, blocks: Vec<Bytes>, flush: Flush) -> Io<'_, ()> {
+        let position = position as usize;
+        assert!(position.is_multiple_of(BLOCK));
+        for block in blocks.iter().filter(|block| !block.is_empty()) {
+            assert!(
+                block.len().is_multiple_of(BLOCK) && block.as_ptr().addr().is_multiple_of(BLOCK)
+            );
+        }
+        Box::pin(async move {
+            let bytes = blocks.concat();
+            let end = position + bytes.len();
+            let growth = end.saturating_sub(self.inode.borrow().visible.len()) as u64;
+            if growth > 0 && growth > self.disk.free_bytes()? {
+                device_delay().await;
+                return Err(ErrorKind::StorageFull.into());
+            }
+            let id = {
+                let mut state = self.disk.0.borrow_mut();
+                state.last_write_id += 1;
+                state.bytes_written += bytes.len() as u64;
+                state.last_write_id
+            };
+            {
+                let unflushed = &mut self.inode.borrow_mut().unflushed;
+                let overlaps = |other: &Write| {
+                    other.position < end && position < other.position + other.bytes.len()
+                };
+                assert!(
+                    !unflushed
+                        .iter()
+                        .any(|other| !other.completed && overlaps(other)),
+                    "overlapping writes"
+                );
+                unflushed.push(Write {
+                    id,
+                    position,
+                    bytes,
+                    completed: false,
+                });
+            }
+            let complete = move |state: &mut State| {
+                let inode = &mut *self.inode.borrow_mut();
+                let Some(index) = inode.unflushed.iter().position(|write| write.id == id) else {
+                    return Ok(());
+                };
+                inode.unflushed[index].completed = true;
+                put(&mut inode.visible, position, &inode.unflushed[index].bytes);
+                if flush == Flush::Now && !state.ignores_flushes {
+                    let write = inode.unflushed.remove(index);
+                    if std::mem::take(&mut inode.emptied) {
+                        inode.durable.clear();
+                    }
+                    put(&mut inode.durable, position, &write.bytes);
+                    // An earlier write to the same place can no longer land on top of this one.
+                    for earlier in inode
+                        .unflushed
+                        .iter_mut()
+                        .filter(|earlier| earlier.completed)
+                    {
+                        let (from, to) = (
+                            earlier.position.max(position),
+                            end.min(earlier.position + earlier.bytes.len()),
+                        );
+                        if from < to {
+                            put(
+                                &mut earlier.bytes,
+                                from - earlier.position,
+                                &write.bytes[from - position..to - position],
+                            );
+                        }
+                    }
+                }
+                Ok(())
+            };
+            self.disk.later(complete).await
+        })
+    }
+
+    fn sync(&self) -> Io<'_, ()> {
+        self.disk.later(|state| {
+            if !state.ignores_flushes {
+                let inode = &mut *self.inode.borrow_mut();
+                inode.durable = inode.visible.clone();
+                inode.emptied = false;
+                inode.unflushed.retain(|write| !write.completed);
+            }
+            Ok(())
+        })
+    }
+}

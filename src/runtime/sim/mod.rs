@@ -1,0 +1,179 @@
+//! A seeded executor with a fake clock. One seed decides the order of tasks and every delay, so any
+//! failure replays.
+
+mod disk;
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use futures::future::LocalBoxFuture;
+
+pub use disk::SimDisk;
+
+use super::timer;
+
+const START_WALL_MS: i64 = 1_800_000_000_000;
+/// A test that has not ended after this much simulated time is stuck.
+const PATIENCE: Duration = Duration::from_secs(24 * 3600);
+
+/// The tasks that one crash ends. A task belongs to the process of the task that spawned it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Process(u64);
+
+struct World {
+    rng: fastrand::Rng,
+    started: Instant,
+    elapsed: Duration,
+    tasks: BTreeMap<u64, (Process, Waker, LocalBoxFuture<'static, ()>)>,
+    runnable: Arc<Mutex<Vec<u64>>>,
+    last_id: u64,
+    current: Process,
+}
+
+thread_local! {
+    static WORLD: RefCell<Option<World>> = const { RefCell::new(None) };
+}
+
+fn world<T>(act: impl FnOnce(&mut World) -> T) -> T {
+    WORLD.with_borrow_mut(|world| act(world.as_mut().expect("a simulation is running")))
+}
+
+struct TaskWaker {
+    id: u64,
+    runnable: Arc<Mutex<Vec<u64>>>,
+}
+
+impl Wake for TaskWaker {
+    fn wake(self: Arc<Self>) {
+        self.runnable.lock().unwrap().push(self.id);
+    }
+}
+
+/// Names the seed when a test fails, and clears the thread for the next run.
+struct Run(u64);
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("the simulation failed with seed {}", self.0);
+        }
+        let tasks = world(|world| std::mem::take(&mut world.tasks));
+        drop(tasks);
+        drop(WORLD.take());
+    }
+}
+
+/// Runs `test` to its end, then drops every other task.
+pub fn run(seed: u64, test: impl Future<Output = ()> + 'static) {
+    WORLD.set(Some(World {
+        rng: fastrand::Rng::with_seed(seed),
+        started: Instant::now(),
+        elapsed: Duration::ZERO,
+        tasks: BTreeMap::new(),
+        runnable: Arc::default(),
+        last_id: 0,
+        current: Process(0),
+    }));
+    fastrand::seed(seed);
+    let _run = Run(seed);
+    spawn(test);
+    while world(|world| world.tasks.contains_key(&1)) {
+        if !step() {
+            let next = timer::next_deadline()
+                .expect("deadlock: no task is runnable and none has a deadline");
+            world(|world| {
+                world.elapsed = world.elapsed.max(next - world.started);
+                assert!(world.elapsed < PATIENCE, "the test is stuck");
+            });
+            timer::wake_due(next);
+        }
+    }
+}
+
+/// Polls one runnable task, chosen at random. False if there is none.
+fn step() -> bool {
+    let chosen = world(|world| {
+        let mut runnable = world.runnable.lock().unwrap();
+        let count = runnable.len();
+        (count > 0).then(|| runnable.swap_remove(world.rng.usize(..count)))
+    });
+    let Some(id) = chosen else { return false };
+    if let Some((process, waker, mut task)) = world(|world| world.tasks.remove(&id)) {
+        world(|world| world.current = process);
+        if task
+            .as_mut()
+            .poll(&mut Context::from_waker(&waker))
+            .is_pending()
+        {
+            world(|world| world.tasks.insert(id, (process, waker, task)));
+        }
+    }
+    true
+}
+
+pub(super) fn is_running() -> bool {
+    WORLD.with_borrow(Option::is_some)
+}
+
+pub(super) fn now() -> Option<Instant> {
+    WORLD.with_borrow(|world| world.as_ref().map(|world| world.started + world.elapsed))
+}
+
+pub(super) fn wall_ms() -> Option<i64> {
+    WORLD.with_borrow(|world| {
+        world
+            .as_ref()
+            .map(|world| START_WALL_MS + world.elapsed.as_millis() as i64)
+    })
+}
+
+pub(super) fn spawn(task: impl Future<Output = ()> + 'static) {
+    spawn_in(world(|world| world.current), task);
+}
+
+pub fn spawn_in(process: Process, task: impl Future<Output = ()> + 'static) {
+    world(|world| {
+        world.last_id += 1;
+        let waker = Waker::from(Arc::new(TaskWaker {
+            id: world.last_id,
+            runnable: world.runnable.clone(),
+        }));
+        waker.wake_by_ref();
+        world
+            .tasks
+            .insert(world.last_id, (process, waker, Box::pin(task)));
+    });
+}
+
+pub fn start_process(main: impl Future<Output = ()> + 'static) -> Process {
+    let process = world(|world| Process(world.last_id + 1));
+    spawn_in(process, main);
+    process
+}
+
+/// Ends a process at once, wherever its tasks are.
+pub fn kill(process: Process) {
+    let killed: Vec<_> = world(|world| {
+        world
+            .tasks
+            .extract_if(.., |_, task| task.0 == process)
+            .collect()
+    });
+    drop(killed);
+}
+
+pub(super) async fn maybe_yield() {
+    let mut yielding = world(|world| world.rng.bool());
+    poll_fn(|context| {
+        if std::mem::take(&mut yielding) {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        Poll::Ready(())
+    })
+    .await;
+}

@@ -1,0 +1,170 @@
+//! Clocks and deadlines: one ordered map per thread, behind one timerfd.
+//!
+//! glommio's own timers register again on every poll and are all scanned on every reactor turn.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use futures::future::{Either, select};
+use glommio::io::PollableFd;
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
+    timerfd_settime,
+};
+
+/// Stands in for longer waits, which could overflow an `Instant`.
+const LONGEST_WAIT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+#[derive(Default)]
+struct Deadlines {
+    waiting: BTreeMap<(Instant, u64), Waker>,
+    next_id: u64,
+    alarm: Option<OwnedFd>,
+    /// Most sleeps are dropped early. The alarm is left to ring for nothing, to save a system call.
+    armed_for: Option<Instant>,
+}
+
+thread_local! {
+    static DEADLINES: RefCell<Deadlines> = RefCell::default();
+}
+
+pub fn now() -> Instant {
+    #[cfg(test)]
+    if let Some(now) = super::sim::now() {
+        return now;
+    }
+    Instant::now()
+}
+
+/// Milliseconds since the Unix epoch. It can jump; measure intervals with [`now`].
+pub fn wall_ms() -> i64 {
+    #[cfg(test)]
+    if let Some(now) = super::sim::wall_ms() {
+        return now;
+    }
+    SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .map_or(0, |since| since.as_millis() as i64)
+}
+
+pub(super) fn start() -> io::Result<()> {
+    let alarm = timerfd_create(
+        TimerfdClockId::Monotonic,
+        TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
+    )?;
+    let rung = PollableFd::new(alarm.as_raw_fd())?;
+    DEADLINES.with_borrow_mut(|deadlines| deadlines.alarm = Some(alarm));
+    super::spawn(async move {
+        loop {
+            let _ = rung.readable().await;
+            wake_due(now());
+            DEADLINES.with_borrow_mut(|deadlines| {
+                let next = deadlines.first();
+                deadlines.arm(next);
+            });
+        }
+    });
+    Ok(())
+}
+
+pub(super) fn wake_due(now: Instant) {
+    while let Some(waker) = DEADLINES.with_borrow_mut(|deadlines| {
+        let first = deadlines.waiting.first_entry()?;
+        (first.key().0 <= now).then(|| first.remove())
+    }) {
+        waker.wake();
+    }
+}
+
+#[cfg(test)]
+pub(super) fn next_deadline() -> Option<Instant> {
+    DEADLINES.with_borrow(Deadlines::first)
+}
+
+impl Deadlines {
+    fn first(&self) -> Option<Instant> {
+        self.waiting.first_key_value().map(|((at, _), _)| *at)
+    }
+
+    /// Setting a timerfd also clears its readiness.
+    fn arm(&mut self, at: Option<Instant>) {
+        let Some(alarm) = &self.alarm else { return };
+        // Zero disarms.
+        let wait = at.map_or(Duration::ZERO, |at| {
+            at.saturating_duration_since(now())
+                .max(Duration::from_nanos(1))
+        });
+        let setting = Itimerspec {
+            it_interval: Timespec::default(),
+            it_value: Timespec {
+                tv_sec: wait.as_secs() as i64,
+                tv_nsec: wait.subsec_nanos().into(),
+            },
+        };
+        timerfd_settime(alarm, TimerfdTimerFlags::empty(), &setting)
+            .expect("the timerfd and the time are valid");
+        self.armed_for = at;
+    }
+}
+
+/// Completes at a deadline. Dropping it removes the deadline.
+pub struct Sleep {
+    at: Instant,
+    id: Option<u64>,
+}
+
+pub fn sleep_until(at: Instant) -> Sleep {
+    Sleep { at, id: None }
+}
+
+pub fn sleep(duration: Duration) -> Sleep {
+    sleep_until(now() + duration.min(LONGEST_WAIT))
+}
+
+impl Future for Sleep {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        let at = self.at;
+        if at <= now() {
+            return Poll::Ready(());
+        }
+        DEADLINES.with_borrow_mut(|deadlines| {
+            let id = *self.id.get_or_insert_with(|| {
+                deadlines.next_id += 1;
+                deadlines.next_id
+            });
+            deadlines.waiting.insert((at, id), context.waker().clone());
+            if deadlines.armed_for.is_none_or(|armed| at < armed) {
+                deadlines.arm(Some(at));
+            }
+        });
+        Poll::Pending
+    }
+}
+
+impl Drop for Sleep {
+    fn drop(&mut self) {
+        if let Some(id) = self.id {
+            let _ = DEADLINES
+                .try_with(|deadlines| deadlines.borrow_mut().waiting.remove(&(self.at, id)));
+        }
+    }
+}
+
+/// The future's output, or `None` if the deadline comes first.
+pub async fn timeout_at<T>(deadline: Instant, future: impl Future<Output = T>) -> Option<T> {
+    match select(pin!(future), sleep_until(deadline)).await {
+        Either::Left((output, _)) => Some(output),
+        Either::Right(_) => None,
+    }
+}
+
+pub async fn timeout<T>(limit: Duration, future: impl Future<Output = T>) -> Option<T> {
+    timeout_at(now() + limit.min(LONGEST_WAIT), future).await
+}
