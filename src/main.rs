@@ -1,1 +1,8 @@
-fn main() {}
+//! The `ringlane` binary.
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> std::process::ExitCode {
+    ringlane::cli::run()
+}

@@ -1,0 +1,318 @@
+//! The load generator behind `ringlane bench`. It speaks plain Kafka protocol, on one thread.
+//!
+//! This file owns a run from its topic to its report.
+
+mod alarm;
+mod payload;
+mod reader;
+mod schedule;
+mod tally;
+mod writer;
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use indicatif::ProgressBar;
+use rustix::time::{ClockId, clock_gettime};
+use serde::Serialize;
+use tokio::task::JoinSet;
+
+pub use payload::STAMP_BYTES;
+pub use tally::Percentiles;
+
+use crate::client::{
+    self, Acks, Client, Fetcher, NewTopic, Offsets, Position, Producer, ProducerOptions, Topic,
+    TopicPartition,
+};
+use crate::protocol::ErrorCode;
+use crate::protocol::batch::Compression;
+use payload::Payload;
+use schedule::Schedule;
+use tally::Tally;
+use writer::Writer;
+
+const DEFAULT_PARTITIONS: i32 = 8;
+/// Kafka's default `max.message.bytes`, rounded down.
+const USUAL_BATCH_LIMIT: usize = 1 << 20;
+/// More than the batch's header, the record's framing and its key.
+const BATCH_OVERHEAD_BYTES: usize = 128;
+/// How long an acknowledged record may take to become readable before it counts as lost.
+const READABLE_WITHIN: Duration = Duration::from_secs(5);
+const DRAIN_CHECK_INTERVAL: Duration = Duration::from_millis(20);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Debug)]
+pub struct Workload {
+    /// `None` for a topic of the run's own, which is deleted afterwards.
+    pub topic: Option<String>,
+    pub partitions: Option<i32>,
+    pub producers: usize,
+    pub consumers: usize,
+    pub record_bytes: usize,
+    pub batch_bytes: usize,
+    pub keys: Option<u64>,
+    pub acks: Acks,
+    pub rate: Option<u64>,
+    pub length: Length,
+    pub warmup: Duration,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Length {
+    Records(u64),
+    Duration(Duration),
+}
+
+/// What only consumers can tell is `None` in a run without them.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub topic: String,
+    pub partitions: usize,
+    pub sent: u64,
+    pub received: u64,
+    pub lost: Option<u64>,
+    pub duplicated: u64,
+    pub seconds: f64,
+    pub records_per_s: f64,
+    pub bytes_per_s: f64,
+    pub consumed_records_per_s: Option<f64>,
+    pub produce_latency_us: Percentiles,
+    pub end_to_end_latency_us: Option<Percentiles>,
+    pub cpu_seconds: f64,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Client(#[from] client::Error),
+    #[error("topic {topic:?} already exists with {has} partitions, not {wanted}")]
+    PartitionCount {
+        topic: String,
+        has: usize,
+        wanted: i32,
+    },
+    #[error("the record at offset {offset} in {partition} is not as it was written")]
+    Altered {
+        partition: TopicPartition,
+        offset: i64,
+    },
+    #[error("cannot set a timer: {0}")]
+    Timer(std::io::Error),
+    #[error("interrupted")]
+    Interrupted,
+}
+
+/// What the producers and consumers of a run share.
+struct Run {
+    workload: Workload,
+    start: Instant,
+    start_timestamp_ms: i64,
+    tally: RefCell<Tally>,
+    /// The next offset to be read, by partition.
+    positions: RefCell<Vec<i64>>,
+    interrupted: Cell<bool>,
+}
+
+impl Run {
+    fn now_us(&self) -> u64 {
+        self.start.elapsed().as_micros() as u64
+    }
+
+    fn timestamp_ms(&self, time_us: u64) -> i64 {
+        self.start_timestamp_ms + (time_us / 1000) as i64
+    }
+}
+
+/// Finds or creates the topic of a run.
+pub async fn prepare_topic(client: &Client, workload: &Workload) -> Result<Topic, Error> {
+    let name = workload
+        .topic
+        .clone()
+        .unwrap_or_else(|| format!("bench-{:08x}", fastrand::u32(..)));
+    let largest_batch = workload
+        .batch_bytes
+        .max(workload.record_bytes + BATCH_OVERHEAD_BYTES);
+    let limit = (largest_batch > USUAL_BATCH_LIMIT)
+        .then(|| ("max.message.bytes".to_owned(), largest_batch.to_string()));
+    let new_topic = NewTopic {
+        name: &name,
+        partitions: Some(workload.partitions.unwrap_or(DEFAULT_PARTITIONS)),
+        replication_factor: None,
+        settings: limit.as_slice(),
+    };
+    match client.create_topic(&new_topic, false).await {
+        Err(error) if error.code() != Some(ErrorCode::TOPIC_ALREADY_EXISTS) => {
+            return Err(error.into());
+        }
+        _ => {}
+    }
+    let topic = client.await_topic(&name, false).await?;
+    match workload.partitions {
+        Some(wanted) if wanted as usize != topic.partitions.len() => Err(Error::PartitionCount {
+            topic: name,
+            has: topic.partitions.len(),
+            wanted,
+        }),
+        _ => Ok(topic),
+    }
+}
+
+/// Runs the workload inside a `LocalSet`. The first `interrupt` ends the writing early, and the
+/// second abandons the run.
+pub async fn run(
+    client: &Client,
+    topic: &Topic,
+    workload: &Workload,
+    mut interrupt: impl AsyncFnMut(),
+) -> Result<Report, Error> {
+    let partitions = topic.select(&[])?;
+    let starts = client.offsets(&partitions, Position::End).await?;
+    let options = ProducerOptions {
+        acks: workload.acks,
+        compression: Compression::None,
+        batch_bytes: workload.batch_bytes,
+    };
+    let mut producers = Vec::new();
+    for _ in 0..workload.producers {
+        producers.push(Producer::open(client, topic.clone(), options).await?);
+    }
+    let mut fetchers = Vec::new();
+    for index in 0..workload.consumers.min(partitions.len()) {
+        let share = starts.iter().skip(index).step_by(workload.consumers);
+        let share: Offsets = share
+            .map(|(partition, &offset)| (partition.clone(), offset))
+            .collect();
+        fetchers.push(Fetcher::open(client, &share).await?);
+    }
+
+    let payload = Payload::new(workload.record_bytes);
+    let run = Rc::new(Run {
+        workload: workload.clone(),
+        tally: RefCell::new(Tally::new(workload.warmup.as_micros() as u64)),
+        positions: RefCell::new(starts.into_values().collect()),
+        interrupted: Cell::new(false),
+        start_timestamp_ms: client::timestamp_now(),
+        start: Instant::now(),
+    });
+    let (mut readers, mut writers) = (JoinSet::new(), JoinSet::new());
+    for fetcher in fetchers {
+        let (run, payload) = (run.clone(), payload.clone());
+        readers.spawn_local(async move { reader::read(fetcher, payload, &run).await });
+    }
+    for (index, producer) in producers.into_iter().enumerate() {
+        let schedule = Schedule::new(workload, index as u64);
+        let (run, writer) = (
+            run.clone(),
+            Writer::new(producer, schedule, payload.clone(), partitions.len()),
+        );
+        writers.spawn_local(async move { writer.run(&run).await });
+    }
+
+    let cpu_at_start = Cell::new(cpu_seconds());
+    let finish = async {
+        while let Some(outcome) = writers.join_next().await {
+            outcome.expect("a producer panicked")?;
+        }
+        await_readers(client, &partitions, &run).await
+    };
+    let interruptions = async {
+        interrupt().await;
+        run.interrupted.set(true);
+        interrupt().await;
+    };
+    let progress = ProgressBar::new_spinner();
+    let watch = async {
+        let warmup = tokio::time::timeout(
+            workload.warmup,
+            show_progress(&progress, &run, "warming up"),
+        );
+        let _ = warmup.await;
+        cpu_at_start.set(cpu_seconds());
+        show_progress(&progress, &run, "measuring").await;
+    };
+    let outcome = tokio::select! {
+        outcome = finish => outcome,
+        Some(outcome) = readers.join_next() => outcome.expect("a consumer panicked"),
+        () = interruptions => Err(Error::Interrupted),
+        () = watch => unreachable!("progress is shown until the run ends"),
+    };
+    progress.finish_and_clear();
+    outcome.map(|()| report(topic, &run, cpu_seconds() - cpu_at_start.get()))
+}
+
+/// Waits until the consumers have read every record and the log to its end, where duplicates
+/// would be, or until no more of this run's records arrive.
+async fn await_readers(
+    client: &Client,
+    partitions: &[TopicPartition],
+    run: &Run,
+) -> Result<(), Error> {
+    if run.workload.consumers == 0 {
+        return Ok(());
+    }
+    let written_at_us = run.now_us();
+    let ends = client.offsets(partitions, Position::End).await?;
+    loop {
+        let at_end = ends
+            .values()
+            .zip(run.positions.borrow().iter())
+            .all(|(end, position)| position >= end);
+        let Tally { sent, received, .. } = *run.tally.borrow();
+        let last_news_us = run.tally.borrow().consume.last_us.max(written_at_us);
+        let patience = if at_end {
+            READABLE_WITHIN
+        } else {
+            client.timeout()
+        };
+        if at_end && received == sent
+            || Duration::from_micros(run.now_us() - last_news_us) > patience
+        {
+            return Ok(());
+        }
+        tokio::time::sleep(DRAIN_CHECK_INTERVAL).await;
+    }
+}
+
+/// Draws on standard error, if that is a terminal, for ever.
+async fn show_progress(bar: &ProgressBar, run: &Run, phase: &str) {
+    loop {
+        let Tally { sent, received, .. } = *run.tally.borrow();
+        let seconds = run.start.elapsed().as_secs();
+        let rate = run
+            .tally
+            .borrow()
+            .records_per_second(&run.tally.borrow().produce);
+        bar.set_message(format!(
+            "{seconds} s, {phase}: {sent} sent, {received} received, {rate:.0} records/s"
+        ));
+        bar.tick();
+        tokio::time::sleep(PROGRESS_INTERVAL).await;
+    }
+}
+
+fn cpu_seconds() -> f64 {
+    let time = clock_gettime(ClockId::ProcessCPUTime);
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}
+
+fn report(topic: &Topic, run: &Run, cpu_seconds: f64) -> Report {
+    let tally = run.tally.borrow();
+    let was_read = run.workload.consumers > 0;
+    let records_per_s = tally.records_per_second(&tally.produce);
+    Report {
+        topic: topic.name.clone(),
+        partitions: topic.partitions.len(),
+        sent: tally.sent,
+        received: tally.received,
+        lost: was_read.then(|| tally.sent - tally.received),
+        duplicated: tally.duplicated,
+        seconds: tally.seconds(&tally.produce),
+        records_per_s,
+        bytes_per_s: records_per_s * run.workload.record_bytes as f64,
+        consumed_records_per_s: was_read.then(|| tally.records_per_second(&tally.consume)),
+        produce_latency_us: tally.produce.percentiles(),
+        end_to_end_latency_us: was_read.then(|| tally.consume.percentiles()),
+        cpu_seconds,
+    }
+}

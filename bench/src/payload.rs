@@ -1,0 +1,90 @@
+//! The value of a bench record: a stamp that identifies it, then filler that never changes.
+
+pub const STAMP_BYTES: usize = 16;
+const FIELD_BITS: u32 = 48;
+const FIELD_MASK: u64 = (1 << FIELD_BITS) - 1;
+/// The number of every record of the warm-up.
+const UNCOUNTED: u64 = FIELD_MASK;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    /// From 0, over all producers. `None` in the warm-up.
+    pub number: Option<u64>,
+    /// Since the start of the run.
+    pub due_us: u64,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Reading {
+    Ours(Stamp),
+    /// Written by something else that uses the topic.
+    Foreign,
+    Altered,
+}
+
+#[derive(Clone)]
+pub struct Payload {
+    run_id: u32,
+    value: Vec<u8>,
+}
+
+impl Payload {
+    pub fn new(size: usize) -> Self {
+        let mut value = vec![0; size];
+        fastrand::fill(&mut value);
+        Self {
+            run_id: fastrand::u32(..),
+            value,
+        }
+    }
+
+    pub fn stamped(&mut self, stamp: Stamp) -> &[u8] {
+        let bits = u128::from(self.run_id) << (2 * FIELD_BITS)
+            | u128::from(stamp.number.unwrap_or(UNCOUNTED)) << FIELD_BITS
+            | u128::from(stamp.due_us & FIELD_MASK);
+        self.value[..STAMP_BYTES].copy_from_slice(&bits.to_be_bytes());
+        &self.value
+    }
+
+    pub fn read(&self, value: &[u8]) -> Reading {
+        let Some((stamp, filler)) = value.split_first_chunk() else {
+            return Reading::Foreign;
+        };
+        let bits = u128::from_be_bytes(*stamp);
+        if (bits >> (2 * FIELD_BITS)) as u32 != self.run_id {
+            return Reading::Foreign;
+        }
+        if filler != &self.value[STAMP_BYTES..] {
+            return Reading::Altered;
+        }
+        let number = (bits >> FIELD_BITS) as u64 & FIELD_MASK;
+        Reading::Ours(Stamp {
+            number: (number != UNCOUNTED).then_some(number),
+            due_us: bits as u64 & FIELD_MASK,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn own_foreign_and_altered_values_are_told_apart() {
+        let mut payload = Payload::new(100);
+        for number in [None, Some(0), Some(UNCOUNTED - 1)] {
+            let stamp = Stamp {
+                number,
+                due_us: 123_456_789_012,
+            };
+            let mut value = payload.stamped(stamp).to_vec();
+            assert_eq!(payload.read(&value), Reading::Ours(stamp));
+            assert_eq!(payload.read(&value[..99]), Reading::Altered);
+            value[50] ^= 1;
+            assert_eq!(payload.read(&value), Reading::Altered);
+            value[0] ^= 1;
+            assert_eq!(payload.read(&value), Reading::Foreign);
+        }
+        assert_eq!(payload.read(b"hello"), Reading::Foreign);
+    }
+}

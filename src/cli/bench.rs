@@ -1,0 +1,151 @@
+//! `ringlane bench`: its flags and its report. The load generator itself is under `bench/`.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::{Args, value_parser};
+
+use super::output::{Output, count, fields, optional, table};
+use super::{Interrupts, Outcome, values, warn};
+use crate::bench::{self, Length, Percentiles, Report, STAMP_BYTES, Workload};
+use crate::client::{Acks, Client};
+
+const MAX_BYTES: u64 = 64 << 20;
+const MAX_CLIENTS: i64 = 10_000;
+const MAX_RATE: u64 = 1_000_000_000;
+/// Within what a record's stamp can number.
+const MAX_RECORDS: u64 = 1 << 47;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The topic to create or reuse [default: a new one, deleted afterwards]
+    #[arg(long, value_parser = values::name)]
+    topic: Option<String>,
+    /// The topic's partitions [default: 8, or as the topic has]
+    #[arg(long, value_name = "N", value_parser = value_parser!(i32).range(1..))]
+    partitions: Option<i32>,
+    /// Producers, each with its own connections
+    #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u16).range(1..=MAX_CLIENTS))]
+    producers: u16,
+    /// Consumers, which share the partitions; with 0 nothing is read back
+    #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u16).range(0..=MAX_CLIENTS))]
+    consumers: u16,
+    /// The size of each record's value, at least 16
+    #[arg(long, value_name = "BYTES", default_value = "1024", value_parser = |text: &str| size(text, STAMP_BYTES as u64))]
+    record_size: usize,
+    /// The largest batch; at or under the record size, each record is a batch
+    #[arg(long, value_name = "BYTES", default_value = "131072", value_parser = |text: &str| size(text, 0))]
+    batch_size: usize,
+    /// Give each record one of N keys at random; 0 for none
+    #[arg(long, value_name = "N", default_value = "0")]
+    keys: u64,
+    /// 0, 1 or all; with all, producers are idempotent
+    #[arg(long, default_value = "all", allow_hyphen_values = true, value_parser = values::acks)]
+    acks: Acks,
+    /// Records per second from all producers together [default: as many as the broker takes]
+    #[arg(long, value_name = "PER_S", value_parser = value_parser!(u64).range(1..=MAX_RATE))]
+    rate: Option<u64>,
+    /// Measure this many records, from all producers together
+    #[arg(long, value_name = "N", conflicts_with = "duration", value_parser = value_parser!(u64).range(1..=MAX_RECORDS))]
+    records: Option<u64>,
+    /// Measure for this long
+    #[arg(long, default_value = "10s", value_parser = values::positive_duration)]
+    duration: Duration,
+    /// First write for this long without measuring
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = values::duration)]
+    warmup: Duration,
+}
+
+fn size(text: &str, least: u64) -> Result<usize, String> {
+    let ByteSize(bytes) = text
+        .parse()
+        .map_err(|_| "expected a size, such as 1024 or 16KiB")?;
+    if (least..=MAX_BYTES).contains(&bytes) {
+        Ok(bytes as usize)
+    } else {
+        Err(format!("expected {least} bytes to {} MiB", MAX_BYTES >> 20))
+    }
+}
+
+pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outcome {
+    let workload = Workload {
+        topic: arguments.topic,
+        partitions: arguments.partitions,
+        producers: arguments.producers.into(),
+        consumers: arguments.consumers.into(),
+        record_bytes: arguments.record_size,
+        batch_bytes: arguments.batch_size,
+        keys: Some(arguments.keys).filter(|keys| *keys > 0),
+        acks: arguments.acks,
+        rate: arguments.rate,
+        length: arguments
+            .records
+            .map_or(Length::Duration(arguments.duration), Length::Records),
+        warmup: arguments.warmup,
+    };
+    let topic = bench::prepare_topic(client, &workload).await?;
+    let mut interrupts = Interrupts::catch()?;
+    let outcome = bench::run(client, &topic, &workload, async || interrupts.next().await).await;
+    if workload.topic.is_none() {
+        let deleted = tokio::select! {
+            deleted = client.delete_topic(&topic.name) => deleted.map_err(|error| error.to_string()),
+            () = interrupts.next() => Err("interrupted".to_owned()),
+        };
+        if let Err(cause) = deleted {
+            warn(format!("topic {:?} is left behind: {cause}", topic.name));
+        }
+    }
+    let report = outcome?;
+    output.show(&report, || for_people(&report))?;
+    match (report.lost.unwrap_or(0), report.duplicated) {
+        (0, 0) => Ok(()),
+        (lost, duplicated) => {
+            Err(format!("{} lost and {duplicated} duplicated", count(lost, "record")).into())
+        }
+    }
+}
+
+fn for_people(report: &Report) -> String {
+    let summary = fields([
+        (
+            "Sent",
+            format!(
+                "{} in {:.2} s",
+                count(report.sent, "record"),
+                report.seconds
+            ),
+        ),
+        (
+            "Throughput",
+            format!(
+                "{:.0} records/s, {:.1} MB/s",
+                report.records_per_s,
+                report.bytes_per_s / 1e6
+            ),
+        ),
+        ("Received", report.received.to_string()),
+        ("Lost", optional(report.lost)),
+        ("Duplicated", report.duplicated.to_string()),
+        ("Own CPU", format!("{:.2} s", report.cpu_seconds)),
+    ]);
+    let row = |name: &str,
+               Percentiles {
+                   p50,
+                   p90,
+                   p99,
+                   p999,
+                   max,
+               }| {
+        let [p50, p90, p99, p999, max] =
+            [p50, p90, p99, p999, max].map(|us| format!("{:.3}", us as f64 / 1e3));
+        [name.to_owned(), p50, p90, p99, p999, max]
+    };
+    let end_to_end = report
+        .end_to_end_latency_us
+        .map(|latency| row("end to end", latency));
+    let rows = std::iter::once(row("produce", report.produce_latency_us)).chain(end_to_end);
+    format!(
+        "{summary}\n{}",
+        table(["LATENCY (ms)", "P50", "P90", "P99", "P99.9", "MAX"], rows)
+    )
+}

@@ -1,0 +1,142 @@
+//! Copying records from partitions to standard output, and knowing how far the output has got.
+
+use std::cell::{Cell, RefCell};
+use std::pin::pin;
+
+use tokio::sync::watch;
+
+use super::record_format::Format;
+use super::{Outcome, output};
+use crate::client::{Client, Error, Fetched, Fetcher, Offsets, TopicPartition};
+
+/// Output is written in pieces of about this size, however far a batch inflates.
+const PIECE_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    AtEnd,
+    LimitReached,
+    Stopped,
+}
+
+pub struct Printer {
+    client: Client,
+    format: Format,
+    ends: Option<Offsets>,
+    records_left: Cell<u64>,
+    printed: RefCell<Offsets>,
+    stop: watch::Sender<bool>,
+}
+
+/// Text not yet written, and the offsets that writing it reaches.
+#[derive(Default)]
+struct Piece {
+    text: Vec<u8>,
+    reaches: Vec<(TopicPartition, i64)>,
+}
+
+impl Printer {
+    pub fn new(client: &Client, format: Format, ends: Option<Offsets>, limit: Option<u64>) -> Self {
+        Self {
+            client: client.clone(),
+            format,
+            ends,
+            records_left: Cell::new(limit.unwrap_or(u64::MAX)),
+            printed: RefCell::default(),
+            stop: watch::Sender::new(false),
+        }
+    }
+
+    /// For each partition of the latest [`Printer::print`], the first offset not written out.
+    pub fn printed(&self) -> Offsets {
+        self.printed.borrow().clone()
+    }
+
+    /// Ends the latest [`Printer::print`] once what it has fetched is written.
+    pub fn stop(&self) {
+        self.stop.send_replace(true);
+    }
+
+    pub fn print(&self, starts: Offsets) -> impl Future<Output = Outcome<Ending>> + use<'_> {
+        self.stop.send_replace(false);
+        self.printed.replace(starts);
+        self.copy()
+    }
+
+    async fn copy(&self) -> Outcome<Ending> {
+        let mut unfinished = self.printed();
+        unfinished.retain(|partition, offset| *offset < self.end_of(partition));
+        let mut fetcher = Fetcher::open(&self.client, &unfinished).await?;
+        let mut stop = self.stop.subscribe();
+        let mut closed_pipe = pin!(output::closed_pipe());
+        loop {
+            if self.records_left.get() == 0 {
+                return Ok(Ending::LimitReached);
+            }
+            if self.ends.is_some() && unfinished.is_empty() {
+                return Ok(Ending::AtEnd);
+            }
+            let response = tokio::select! {
+                biased;
+                _ = stop.wait_for(|stop| *stop) => return Ok(Ending::Stopped),
+                error = &mut closed_pipe => return Err(error.into()),
+                response = fetcher.next() => response?,
+            };
+            let mut piece = Piece::default();
+            for fetched in &response {
+                let partition = fetcher.partition(fetched.slot);
+                self.add(partition, fetched, &mut piece).await?;
+                if fetched.next_offset >= self.end_of(partition) {
+                    unfinished.remove(partition);
+                }
+            }
+            self.write(piece).await?;
+        }
+    }
+
+    fn end_of(&self, partition: &TopicPartition) -> i64 {
+        self.ends
+            .as_ref()
+            .map_or(i64::MAX, |ends| ends.get(partition).copied().unwrap_or(0))
+    }
+
+    async fn add(
+        &self,
+        partition: &TopicPartition,
+        fetched: &Fetched,
+        piece: &mut Piece,
+    ) -> Outcome {
+        let unreadable = |cause| Error::BadRecords {
+            subject: partition.to_string(),
+            cause,
+        };
+        let mut until = fetched.next_offset.min(self.end_of(partition));
+        'batches: for batch in &fetched.batches {
+            let mut records = batch.records().map_err(unreadable)?;
+            while let Some(record) = records.next_record().map_err(unreadable)? {
+                if record.offset < fetched.from_offset {
+                    continue;
+                }
+                if record.offset >= until || self.records_left.get() == 0 {
+                    until = until.min(record.offset);
+                    break 'batches;
+                }
+                self.format.print(partition, &record, &mut piece.text)?;
+                self.records_left.update(|left| left - 1);
+                if piece.text.len() >= PIECE_BYTES {
+                    piece.reaches.push((partition.clone(), record.offset + 1));
+                    self.write(std::mem::take(piece)).await?;
+                }
+            }
+        }
+        piece.reaches.push((partition.clone(), until));
+        Ok(())
+    }
+
+    /// Writes on another thread, so that a slow reader does not hold up heartbeats.
+    async fn write(&self, Piece { text, reaches }: Piece) -> Outcome {
+        tokio::task::spawn_blocking(move || output::write(&text)).await??;
+        self.printed.borrow_mut().extend(reaches);
+        Ok(())
+    }
+}

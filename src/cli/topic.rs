@@ -1,0 +1,386 @@
+//! `ringlane topic`.
+
+use base64::prelude::*;
+use clap::{ArgGroup, Args, Subcommand, value_parser};
+use serde::Serialize;
+use serde_json::json;
+
+use super::output::{Output, count, fields, list, optional, table};
+use super::{Outcome, values};
+use crate::client::{Client, Error, NewTopic, Position, Topic, TopicPartition};
+use crate::protocol::ErrorCode;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Create a topic
+    Create(Create),
+    /// List the topics
+    List {
+        /// Include the broker's own topics
+        #[arg(long)]
+        internal: bool,
+    },
+    /// Show a topic's partitions, offsets and settings
+    Describe {
+        #[arg(value_parser = values::name)]
+        topic: String,
+        /// Include the settings that the topic does not set itself
+        #[arg(long)]
+        all_settings: bool,
+    },
+    /// Add partitions, or change settings
+    Alter(Alter),
+    /// Delete a topic and its records
+    Delete {
+        #[arg(value_parser = values::name)]
+        topic: String,
+        /// Succeed if there is no such topic
+        #[arg(long)]
+        if_exists: bool,
+    },
+    /// Delete the records before a position
+    Trim(Trim),
+}
+
+#[derive(Args)]
+pub struct Create {
+    #[arg(value_parser = values::name)]
+    topic: String,
+    /// How many partitions [default: the broker's num.partitions]
+    #[arg(short, long, value_name = "N", value_parser = value_parser!(i32).range(1..))]
+    partitions: Option<i32>,
+    /// How many copies of each [default: the broker's default.replication.factor]
+    #[arg(short, long, value_name = "N", value_parser = value_parser!(i16).range(1..))]
+    replication_factor: Option<i16>,
+    /// A topic setting, such as retention.ms=60000; may be repeated
+    #[arg(long, alias = "config", value_name = "NAME=VALUE", value_parser = values::pair)]
+    set: Vec<(String, String)>,
+    /// Succeed, and change nothing, if the topic exists
+    #[arg(long)]
+    if_not_exists: bool,
+    /// Have the broker check the request, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("change").required(true).multiple(true)))]
+pub struct Alter {
+    #[arg(value_parser = values::name)]
+    topic: String,
+    /// The new, larger, number of partitions
+    #[arg(short, long, group = "change", value_name = "N", value_parser = value_parser!(i32).range(1..))]
+    partitions: Option<i32>,
+    /// A topic setting, such as retention.ms=60000; may be repeated
+    #[arg(long, alias = "config", group = "change", value_name = "NAME=VALUE", value_parser = values::pair)]
+    set: Vec<(String, String)>,
+    /// A setting to return to its default; may be repeated
+    #[arg(long, group = "change", value_name = "NAME")]
+    unset: Vec<String>,
+    /// Have the broker check the request, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+#[derive(Args)]
+pub struct Trim {
+    #[arg(value_parser = values::name)]
+    topic: String,
+    #[arg(long, value_name = "POSITION", allow_hyphen_values = true, value_parser = values::position)]
+    #[arg(help = format!("The first record to keep: {}", values::POSITION_HELP))]
+    before: Position,
+    /// Only these partitions
+    #[arg(short, long, value_name = "N", value_delimiter = ',')]
+    partition: Vec<i32>,
+    /// Show where each partition would start, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub async fn run(command: Command, client: &Client, output: Output) -> Outcome {
+    match command {
+        Command::Create(arguments) => create(arguments, client, output).await,
+        Command::List { internal } => list_topics(internal, client, output).await,
+        Command::Describe {
+            topic,
+            all_settings,
+        } => describe(&topic, all_settings, client, output).await,
+        Command::Alter(arguments) => alter(arguments, client, output).await,
+        Command::Delete { topic, if_exists } => delete(&topic, if_exists, client, output).await,
+        Command::Trim(arguments) => trim(arguments, client, output).await,
+    }
+}
+
+fn replication_factor(topic: &Topic) -> usize {
+    topic
+        .partitions
+        .first()
+        .map_or(0, |partition| partition.replica_nodes.len())
+}
+
+async fn create(arguments: Create, client: &Client, output: Output) -> Outcome {
+    let name = &arguments.topic;
+    let topic = NewTopic {
+        name,
+        partitions: arguments.partitions,
+        replication_factor: arguments.replication_factor,
+        settings: &arguments.set,
+    };
+    let (verb, partitions) = match client.create_topic(&topic, arguments.dry_run).await {
+        Ok(result) if arguments.dry_run => ("Would create", result.num_partitions),
+        Ok(result) => ("Created", result.num_partitions),
+        Err(error)
+            if arguments.if_not_exists && error.code() == Some(ErrorCode::TOPIC_ALREADY_EXISTS) =>
+        {
+            (
+                "Found",
+                client.await_topic(name, false).await?.partitions.len() as i32,
+            )
+        }
+        Err(error) => return Err(error.into()),
+    };
+    let result = json!({ "name": name, "partitions": partitions, "created": verb == "Created" });
+    output.show(&result, || {
+        format!(
+            "{verb} topic {name:?} with {}\n",
+            count(partitions, "partition")
+        )
+    })
+}
+
+#[derive(Serialize)]
+struct Listed {
+    name: String,
+    partitions: usize,
+    replication_factor: usize,
+    internal: bool,
+}
+
+async fn list_topics(internal: bool, client: &Client, output: Output) -> Outcome {
+    let topics = client
+        .topics()
+        .await?
+        .into_iter()
+        .filter(|topic| internal || !topic.internal);
+    let topics: Vec<_> = topics
+        .map(|topic| Listed {
+            partitions: topic.partitions.len(),
+            replication_factor: replication_factor(&topic),
+            internal: topic.internal,
+            name: topic.name,
+        })
+        .collect();
+    output.show(&topics, || {
+        let row = |topic: &Listed| {
+            [
+                topic.name.clone(),
+                topic.partitions.to_string(),
+                topic.replication_factor.to_string(),
+            ]
+        };
+        table(["TOPIC", "PARTITIONS", "REPLICAS"], topics.iter().map(row))
+    })
+}
+
+#[derive(Serialize)]
+struct Described {
+    name: String,
+    id: String,
+    internal: bool,
+    replication_factor: usize,
+    partitions: Vec<Partition>,
+    settings: Vec<Setting>,
+}
+
+/// A partition without a leader has no offsets to show.
+#[derive(Serialize)]
+struct Partition {
+    partition: i32,
+    leader: Option<i32>,
+    replicas: Vec<i32>,
+    in_sync: Vec<i32>,
+    start_offset: Option<i64>,
+    end_offset: Option<i64>,
+}
+
+#[derive(Serialize)]
+struct Setting {
+    name: String,
+    value: Option<String>,
+    source: &'static str,
+}
+
+/// Names the values of Kafka's `ConfigSource`.
+fn source_name(source: i8) -> &'static str {
+    match source {
+        1 => "topic",
+        2 => "broker",
+        3 => "cluster",
+        4 => "start-up",
+        5 => "default",
+        _ => "unknown",
+    }
+}
+
+async fn describe(name: &str, all_settings: bool, client: &Client, output: Output) -> Outcome {
+    let topic = client.topic(name).await?;
+    let led = topic.led_partitions();
+    let starts = client.offsets(&led, Position::Start).await?;
+    let ends = client.offsets(&led, Position::End).await?;
+    let partitions = topic.partitions.iter().map(|partition| {
+        let key = TopicPartition::new(name, partition.partition_index);
+        Partition {
+            partition: partition.partition_index,
+            leader: Some(partition.leader_id).filter(|id| *id >= 0),
+            replicas: partition.replica_nodes.clone(),
+            in_sync: partition.isr_nodes.clone(),
+            start_offset: starts.get(&key).copied(),
+            end_offset: ends.get(&key).copied(),
+        }
+    });
+    let settings = client
+        .topic_settings(name)
+        .await?
+        .into_iter()
+        .map(|setting| Setting {
+            name: setting.name,
+            value: setting.value,
+            source: source_name(setting.config_source),
+        });
+    let described = Described {
+        name: name.to_owned(),
+        // As Kafka's tools print it.
+        id: BASE64_URL_SAFE_NO_PAD.encode(topic.id),
+        internal: topic.internal,
+        replication_factor: replication_factor(&topic),
+        partitions: partitions.collect(),
+        settings: settings
+            .filter(|setting| all_settings || setting.source == "topic")
+            .collect(),
+    };
+    output.show(&described, || described.for_people())
+}
+
+impl Described {
+    fn for_people(&self) -> String {
+        let partitions = self.partitions.iter().map(|partition| {
+            [
+                partition.partition.to_string(),
+                optional(partition.leader),
+                list(&partition.replicas),
+                list(&partition.in_sync),
+                optional(partition.start_offset),
+                optional(partition.end_offset),
+            ]
+        });
+        let mut sections = vec![
+            fields([("Topic", self.name.clone()), ("Id", self.id.clone())]),
+            table(
+                ["PARTITION", "LEADER", "REPLICAS", "IN-SYNC", "START", "END"],
+                partitions,
+            ),
+        ];
+        if !self.settings.is_empty() {
+            let row = |setting: &Setting| {
+                [
+                    setting.name.clone(),
+                    optional(setting.value.as_ref()),
+                    setting.source.to_owned(),
+                ]
+            };
+            sections.push(table(
+                ["SETTING", "VALUE", "SOURCE"],
+                self.settings.iter().map(row),
+            ));
+        }
+        sections.join("\n")
+    }
+}
+
+async fn alter(arguments: Alter, client: &Client, output: Output) -> Outcome {
+    let name = &arguments.topic;
+    let set = arguments
+        .set
+        .into_iter()
+        .map(|(name, value)| (name, Some(value)));
+    let changes: Vec<_> = set
+        .chain(arguments.unset.into_iter().map(|name| (name, None)))
+        .collect();
+    let apply = async |dry_run| -> Outcome {
+        if !changes.is_empty() {
+            client
+                .change_topic_settings(name, &changes, dry_run)
+                .await?;
+        }
+        if let Some(partitions) = arguments.partitions {
+            client.grow_topic(name, partitions, dry_run).await?;
+        }
+        Ok(())
+    };
+    // These are two requests, and a refusal of the second should not leave the first done.
+    apply(true).await?;
+    if !arguments.dry_run {
+        apply(false).await?;
+    }
+    let verb = if arguments.dry_run {
+        "Would alter"
+    } else {
+        "Altered"
+    };
+    output.show(
+        &json!({ "name": name, "altered": !arguments.dry_run }),
+        || format!("{verb} topic {name:?}\n"),
+    )
+}
+
+async fn delete(name: &str, if_exists: bool, client: &Client, output: Output) -> Outcome {
+    let deleted = match client.delete_topic(name).await {
+        Err(Error::NoSuchTopic(_)) if if_exists => false,
+        outcome => outcome.map(|()| true)?,
+    };
+    let verb = if deleted { "Deleted" } else { "Found no" };
+    output.show(&json!({ "name": name, "deleted": deleted }), || {
+        format!("{verb} topic {name:?}\n")
+    })
+}
+
+#[derive(Serialize)]
+struct Trimmed {
+    partition: i32,
+    previous_start_offset: i64,
+    start_offset: i64,
+}
+
+async fn trim(arguments: Trim, client: &Client, output: Output) -> Outcome {
+    let partitions = client
+        .topic(&arguments.topic)
+        .await?
+        .select(&arguments.partition)?;
+    let previous = client.offsets(&partitions, Position::Start).await?;
+    let mut starts = client.offsets_in_log(&partitions, arguments.before).await?;
+    if !arguments.dry_run {
+        starts = client.trim(&starts).await?;
+    }
+    let trimmed: Vec<_> = partitions
+        .iter()
+        .map(|partition| Trimmed {
+            partition: partition.partition,
+            previous_start_offset: previous[partition],
+            start_offset: starts[partition],
+        })
+        .collect();
+    output.show(&trimmed, || {
+        let row = |row: &Trimmed| {
+            [
+                row.partition.into(),
+                row.previous_start_offset,
+                row.start_offset,
+            ]
+            .map(|number: i64| number.to_string())
+        };
+        table(
+            ["PARTITION", "PREVIOUS-START", "START"],
+            trimmed.iter().map(row),
+        )
+    })
+}

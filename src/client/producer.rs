@@ -1,0 +1,438 @@
+//! Writing to one topic: partitioning, batching, pipelining and retries, as Kafka's Java client.
+//!
+//! Each partition's records are acknowledged in the order pushed. With `Acks::All` the producer is
+//! idempotent, so a retry never doubles a record.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::future::poll_fn;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::error::check;
+use super::{Backoff, Client, Connection, Error, Result, Topic, TopicPartition};
+use crate::protocol::ErrorCode;
+use crate::protocol::batch::{self, BatchBuilder, Compression, Header, sequence_after};
+use crate::protocol::messages::*;
+
+/// Brokers recognise a retry of the last five batches.
+const REQUESTS_IN_FLIGHT: usize = 5;
+/// The default of Kafka's `max.request.size`. A first batch may exceed it.
+pub const REQUEST_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Acks {
+    None = 0,
+    Leader = 1,
+    All = -1,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ProducerOptions {
+    pub acks: Acks,
+    pub compression: Compression,
+    /// Before compression. A larger record is a batch of its own.
+    pub batch_bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct NewRecord<'a> {
+    pub timestamp: i64,
+    pub key: Option<&'a [u8]>,
+    pub value: Option<&'a [u8]>,
+    pub headers: &'a [Header<'a>],
+}
+
+/// The oldest `records` of a partition are stored, or with `Acks::None` handed to the socket.
+#[derive(Clone, Copy, Debug)]
+pub struct Acknowledged {
+    pub partition: usize,
+    pub records: usize,
+}
+
+pub struct Producer {
+    client: Client,
+    topic: Topic,
+    options: ProducerOptions,
+    partitions: Vec<Partition>,
+    /// One for each leader, or none after a failure.
+    links: Vec<Link>,
+    backoff: Backoff,
+    reconnect_at: Instant,
+    /// Where records without a key go, and how many bytes have gone there since it was chosen.
+    sticky: (usize, usize),
+    unsent_bytes: usize,
+    unacknowledged_records: usize,
+}
+
+struct Partition {
+    open: BatchBuilder,
+    identity: batch::Producer,
+    /// Finished and unacknowledged batches with their record counts. The first `sent` are in flight.
+    batches: VecDeque<(Bytes, usize)>,
+    sent: usize,
+    /// A broker takes any sequence from a new producer, so the first batch must not be overtaken.
+    may_pipeline: bool,
+    last_batch_bytes: usize,
+    link: usize,
+    is_waiting: bool,
+}
+
+struct Link {
+    connection: Connection,
+    /// The partitions with something to send, in turn.
+    waiting: VecDeque<usize>,
+    /// The partitions of each request in flight, in order of index.
+    requests: VecDeque<Vec<usize>>,
+}
+
+impl Partition {
+    /// Finishes the open batch, and returns its size before and after compression.
+    fn seal(&mut self) -> (usize, usize) {
+        let records = self.open.record_count();
+        self.last_batch_bytes = self.open.size();
+        let batch = self.open.finish(self.identity);
+        if self.identity.id >= 0 {
+            self.identity.base_sequence = sequence_after(self.identity.base_sequence, records);
+        }
+        let sizes = (self.last_batch_bytes, batch.len());
+        self.batches.push_back((batch, records as usize));
+        sizes
+    }
+
+    fn can_send(&self) -> bool {
+        (self.sent < self.batches.len() || !self.open.is_empty())
+            && (self.may_pipeline || self.sent == 0)
+    }
+}
+
+impl Producer {
+    pub async fn open(client: &Client, topic: Topic, options: ProducerOptions) -> Result<Self> {
+        topic.partition(0)?;
+        let identity = match options.acks {
+            Acks::All => client.retry(async || new_identity(client).await).await?,
+            Acks::Leader | Acks::None => batch::Producer::NONE,
+        };
+        let partition = |_| Partition {
+            open: BatchBuilder::new(options.compression),
+            identity,
+            batches: VecDeque::new(),
+            sent: 0,
+            may_pipeline: options.acks != Acks::All,
+            last_batch_bytes: 0,
+            link: 0,
+            is_waiting: false,
+        };
+        let mut producer = Self {
+            client: client.clone(),
+            options,
+            partitions: topic.partitions.iter().map(partition).collect(),
+            links: Vec::new(),
+            backoff: Backoff::new(client.timeout()),
+            reconnect_at: Instant::now(),
+            sticky: (fastrand::usize(..topic.partitions.len()), 0),
+            unsent_bytes: 0,
+            unacknowledged_records: 0,
+            topic,
+        };
+        client.retry(async || producer.connect().await).await?;
+        Ok(producer)
+    }
+
+    /// The bytes that wait for room in a request. The caller bounds them.
+    pub fn unsent_bytes(&self) -> usize {
+        self.unsent_bytes
+    }
+
+    pub fn unacknowledged_records(&self) -> usize {
+        self.unacknowledged_records
+    }
+
+    /// How many more requests the connections could take now.
+    pub fn free_requests(&self) -> usize {
+        self.links
+            .iter()
+            .map(|link| REQUESTS_IN_FLIGHT - link.requests.len())
+            .sum()
+    }
+
+    /// Adds a record to `partition`, or to the one that Kafka's Java client would choose, which is
+    /// returned. Nothing is sent before [`Producer::progress`].
+    pub fn push(&mut self, partition: Option<usize>, record: NewRecord) -> usize {
+        let NewRecord {
+            timestamp,
+            key,
+            value,
+            headers,
+        } = record;
+        let count = self.partitions.len();
+        let index = partition.unwrap_or_else(|| match key {
+            Some(key) => {
+                (murmur2::murmur2(key, murmur2::KAFKA_SEED) & i32::MAX as u32) as usize % count
+            }
+            None => self.sticky.0,
+        });
+        let is_sticky = partition.is_none() && key.is_none();
+        let target = &mut self.partitions[index];
+        let before = if target.open.is_empty() {
+            0
+        } else {
+            target.open.size()
+        };
+        let after = target.open.size_with(timestamp, key, value, headers);
+        if is_sticky
+            && self.sticky.1 > 0
+            && self.sticky.1 + after - before > self.options.batch_bytes
+        {
+            self.sticky = ((index + 1) % count, 0);
+            return self.push(partition, record);
+        }
+        if before > 0 && after > self.options.batch_bytes {
+            self.seal(index);
+            return self.push(partition, record);
+        }
+        if before == 0 {
+            target.open.reserve(target.last_batch_bytes);
+        }
+        target.open.push(timestamp, key, value, headers);
+        if is_sticky {
+            self.sticky.1 += after - before;
+        }
+        self.unsent_bytes += after - before;
+        self.unacknowledged_records += 1;
+        self.offer(index);
+        index
+    }
+
+    /// Sends what it can, and waits until something is acknowledged. Can be cancelled.
+    ///
+    /// After an error, the records not yet acknowledged may or may not be stored.
+    pub async fn progress(&mut self, acknowledged: &mut Vec<Acknowledged>) -> Result<()> {
+        let before = acknowledged.len();
+        while acknowledged.len() == before {
+            let outcome = if self.links.is_empty() {
+                tokio::time::sleep_until(self.reconnect_at).await;
+                self.connect().await
+            } else {
+                poll_fn(|context| self.poll_links(context, acknowledged)).await
+            };
+            match outcome {
+                Ok(()) if acknowledged.len() > before => self.backoff.succeeded(),
+                Ok(()) => {}
+                Err(error) => {
+                    self.disconnect();
+                    self.reconnect_at = Instant::now() + self.backoff.after(error)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn seal(&mut self, index: usize) {
+        let (plain, compressed) = self.partitions[index].seal();
+        self.unsent_bytes = self.unsent_bytes - plain + compressed;
+    }
+
+    /// Puts a partition in line for its leader's next request, if it has something to send.
+    fn offer(&mut self, index: usize) {
+        let partition = &mut self.partitions[index];
+        if !partition.is_waiting
+            && partition.can_send()
+            && let Some(link) = self.links.get_mut(partition.link)
+        {
+            partition.is_waiting = true;
+            link.waiting.push_back(index);
+        }
+    }
+
+    async fn connect(&mut self) -> Result<()> {
+        let topic = self.client.topic_once(&self.topic.name, false).await?;
+        if topic.id != self.topic.id {
+            return Err(Error::TopicReplaced(topic.name));
+        }
+        let mut links = Vec::new();
+        let mut link_of_leader = BTreeMap::new();
+        for (index, partition) in self.partitions.iter_mut().enumerate() {
+            let leader = topic.leader(index as i32)?;
+            partition.link = *link_of_leader.entry(leader).or_insert(links.len());
+            if partition.link == links.len() {
+                let connection = self.client.open(leader).await?;
+                links.push(Link {
+                    connection,
+                    waiting: VecDeque::new(),
+                    requests: VecDeque::new(),
+                });
+            }
+        }
+        self.links = links;
+        (0..self.partitions.len()).for_each(|index| self.offer(index));
+        Ok(())
+    }
+
+    /// Drops every connection, so that all that is unacknowledged is sent again, in order.
+    fn disconnect(&mut self) {
+        self.links.clear();
+        for partition in &mut self.partitions {
+            let in_flight = partition.batches.iter().take(partition.sent);
+            self.unsent_bytes += in_flight.map(|(batch, _)| batch.len()).sum::<usize>();
+            partition.sent = 0;
+            partition.is_waiting = false;
+        }
+    }
+
+    fn poll_links(
+        &mut self,
+        context: &mut Context,
+        acknowledged: &mut Vec<Acknowledged>,
+    ) -> Poll<Result<()>> {
+        let before = acknowledged.len();
+        for link in 0..self.links.len() {
+            while self.links[link].requests.len() < REQUESTS_IN_FLIGHT
+                && !self.links[link].waiting.is_empty()
+            {
+                self.send(link)?;
+            }
+            while !self.links[link].requests.is_empty() {
+                let connection = &mut self.links[link].connection;
+                let answer = match self.options.acks {
+                    Acks::None => connection.poll_flush(context)?.map(|()| None),
+                    _ => connection
+                        .poll_response::<ProduceRequest>(context)?
+                        .map(Some),
+                };
+                let Poll::Ready(response) = answer else { break };
+                self.settle(link, response, acknowledged)?;
+            }
+        }
+        if acknowledged.len() > before {
+            Poll::Ready(Ok(()))
+        } else {
+            Poll::Pending
+        }
+    }
+
+    /// Queues one request, with the oldest unsent batch of as many partitions as fit.
+    fn send(&mut self, link: usize) -> Result<()> {
+        let mut indexes = Vec::new();
+        let mut bytes = 0;
+        while let Some(&index) = self.links[link].waiting.front() {
+            let partition = &self.partitions[index];
+            let sealed = partition.batches.get(partition.sent);
+            bytes += sealed.map_or(partition.open.size(), |(batch, _)| batch.len());
+            if bytes > REQUEST_BYTES && !indexes.is_empty() {
+                break;
+            }
+            if sealed.is_none() {
+                self.seal(index);
+            }
+            self.links[link].waiting.pop_front();
+            indexes.push(index);
+        }
+        let mut partition_data = Vec::with_capacity(indexes.len());
+        for &index in &indexes {
+            let partition = &mut self.partitions[index];
+            let batch = partition.batches[partition.sent].0.clone();
+            partition.sent += 1;
+            partition.is_waiting = false;
+            self.unsent_bytes -= batch.len();
+            partition_data.push(PartitionProduceData {
+                index: index as i32,
+                records: Some(batch),
+            });
+            self.offer(index);
+        }
+        let request = ProduceRequest {
+            transactional_id: None,
+            acks: self.options.acks as i16,
+            timeout_ms: self.client.broker_timeout_ms(),
+            topic_data: vec![TopicProduceData {
+                name: self.topic.name.clone(),
+                topic_id: self.topic.id,
+                partition_data,
+            }],
+        };
+        let link = &mut self.links[link];
+        indexes.sort_unstable();
+        link.requests.push_back(indexes);
+        match self.options.acks {
+            Acks::None => link.connection.enqueue_unanswered(&request).map(drop),
+            _ => link.connection.enqueue(&request, Duration::ZERO),
+        }
+    }
+
+    /// Ends the oldest request. Its batches that were stored count even if others were refused.
+    fn settle(
+        &mut self,
+        link: usize,
+        response: Option<ProduceResponse>,
+        acknowledged: &mut Vec<Acknowledged>,
+    ) -> Result<()> {
+        let indexes = self.links[link].requests.pop_front().unwrap_or_default();
+        let results = response.map(|response| {
+            let topic = response.responses.into_iter().next().unwrap_or_default();
+            let mut results = topic.partition_responses;
+            results.sort_unstable_by_key(|result| result.index);
+            results
+        });
+        let mut outcome = Ok(());
+        for (place, index) in indexes.into_iter().enumerate() {
+            if let Some(results) = &results
+                && let Err(error) = self.verdict(index, results.get(place))
+            {
+                outcome = outcome.and(Err(error));
+                continue;
+            }
+            let partition = &mut self.partitions[index];
+            let (_, records) = partition
+                .batches
+                .pop_front()
+                .expect("the batch is in flight");
+            partition.sent -= 1;
+            partition.may_pipeline = true;
+            self.unacknowledged_records -= records;
+            acknowledged.push(Acknowledged {
+                partition: index,
+                records,
+            });
+            self.offer(index);
+        }
+        outcome
+    }
+
+    fn verdict(&self, index: usize, result: Option<&PartitionProduceResponse>) -> Result<()> {
+        let subject = || TopicPartition::new(&self.topic.name, index as i32).to_string();
+        match result.filter(|result| result.index == index as i32) {
+            None => Err(Error::Unanswered(subject())),
+            Some(result) if result.error_code == ErrorCode::DUPLICATE_SEQUENCE_NUMBER => Ok(()),
+            Some(result) => {
+                let of_record = result
+                    .record_errors
+                    .first()
+                    .and_then(|error| error.batch_index_error_message.as_deref());
+                check(
+                    result.error_code,
+                    of_record.or(result.error_message.as_deref()),
+                    subject,
+                )
+            }
+        }
+    }
+}
+
+async fn new_identity(client: &Client) -> Result<batch::Producer> {
+    let request = InitProducerIdRequest {
+        transactional_id: None,
+        transaction_timeout_ms: i32::MAX,
+        ..Default::default()
+    };
+    let response = client.call_any(&request).await?;
+    check(response.error_code, None, || "a new producer id".to_owned())?;
+    Ok(batch::Producer {
+        id: response.producer_id,
+        epoch: response.producer_epoch,
+        base_sequence: 0,
+        transactional: false,
+    })
+}
