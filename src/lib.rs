@@ -5,6 +5,7 @@ pub mod bench;
 pub mod cli;
 pub mod client;
 pub mod config;
+pub mod coordinator;
 pub mod protocol;
 pub mod runtime;
 pub mod schema;

@@ -7,5 +7,6 @@
     clippy::all,
     clippy::undocumented_unsafe_blocks
 )]
+pub mod group;
 pub mod partition;
 pub mod storage;

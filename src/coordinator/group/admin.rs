@@ -1,0 +1,252 @@
+//! Listing, describing and deleting groups.
+
+use std::collections::BTreeSet;
+
+use super::record::{Name, Partition, Phase, Profile, Record};
+use super::state::Group;
+use super::step::Step;
+use super::{GroupCoordinator, embedded};
+use crate::coordinator::{Catalog, Context};
+use crate::protocol::ErrorCode;
+use crate::protocol::messages::*;
+
+/// Before this version of DescribeGroups, a group that does not exist is Dead but no error.
+const NOT_FOUND_VERSION: i16 = 6;
+/// Without an authorizer everyone may Read, Delete, Describe, DescribeConfigs and AlterConfigs.
+const ALL_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8 | 1 << 10 | 1 << 11;
+
+impl GroupCoordinator {
+    pub(super) fn list(&self, request: &ListGroupsRequest) -> ListGroupsResponse {
+        let filter = |names: &[String]| {
+            let names: BTreeSet<String> = names
+                .iter()
+                .map(|name| name.trim().to_lowercase())
+                .collect();
+            move |name: &str| names.is_empty() || names.contains(&name.to_lowercase())
+        };
+        let (state_fits, type_fits) = (
+            filter(&request.states_filter),
+            filter(&request.types_filter),
+        );
+        let groups = self.groups.iter().map(|(id, group)| ListedGroup {
+            group_id: id.to_string(),
+            protocol_type: group.header().protocol_type.clone(),
+            group_state: state_name(group).into(),
+            group_type: if group.is_consumer() {
+                "consumer"
+            } else {
+                "classic"
+            }
+            .into(),
+        });
+        let groups =
+            groups.filter(|group| state_fits(&group.group_state) && type_fits(&group.group_type));
+        ListGroupsResponse {
+            groups: groups.collect(),
+            ..Default::default()
+        }
+    }
+
+    pub(super) fn describe_classic(
+        &self,
+        version: i16,
+        request: &DescribeGroupsRequest,
+    ) -> DescribeGroupsResponse {
+        let describe = |id: &String| {
+            let mut described = DescribedGroup {
+                group_id: id.clone(),
+                group_state: "Dead".into(),
+                ..Default::default()
+            };
+            match self.find(id, false) {
+                Ok(group) => describe_classic(group, &mut described),
+                Err(message) if version >= NOT_FOUND_VERSION => {
+                    (described.error_code, described.error_message) =
+                        (ErrorCode::GROUP_ID_NOT_FOUND, Some(message));
+                }
+                Err(_) => {}
+            }
+            if request.include_authorized_operations && described.error_code == ErrorCode::NONE {
+                described.authorized_operations = ALL_OPERATIONS;
+            }
+            described
+        };
+        DescribeGroupsResponse {
+            groups: request.groups.iter().map(describe).collect(),
+            ..Default::default()
+        }
+    }
+
+    pub(super) fn describe_consumer(
+        &self,
+        request: &ConsumerGroupDescribeRequest,
+        context: &Context,
+    ) -> ConsumerGroupDescribeResponse {
+        let describe = |id: &String| {
+            let mut described = DescribedConsumerGroup {
+                group_id: id.clone(),
+                ..Default::default()
+            };
+            match self.find(id, true) {
+                _ if id.is_empty() => described.error_code = ErrorCode::INVALID_GROUP_ID,
+                Ok(group) => {
+                    describe_consumer(group, context, &mut described);
+                    if request.include_authorized_operations {
+                        described.authorized_operations = ALL_OPERATIONS;
+                    }
+                }
+                Err(message) => {
+                    (described.error_code, described.error_message) =
+                        (ErrorCode::GROUP_ID_NOT_FOUND, Some(message))
+                }
+            }
+            described
+        };
+        ConsumerGroupDescribeResponse {
+            groups: request.group_ids.iter().map(describe).collect(),
+            ..Default::default()
+        }
+    }
+
+    /// Clients try one describe API and, on GROUP_ID_NOT_FOUND, the other.
+    fn find(&self, id: &str, consumer: bool) -> Result<&Group, String> {
+        // The message must fit a string of the protocol, however long the id.
+        let shown = &id[..id.floor_char_boundary(super::limits::ID_BYTES)];
+        match self.groups.get(id) {
+            Some(group) if group.is_consumer() == consumer => Ok(group),
+            Some(_) => Err(format!(
+                "Group {shown} is not a {} group.",
+                if consumer { "consumer" } else { "classic" }
+            )),
+            None => Err(format!("Group {shown} not found.")),
+        }
+    }
+
+    pub(super) fn delete(
+        &mut self,
+        request: &DeleteGroupsRequest,
+        context: &Context,
+    ) -> DeleteGroupsResponse {
+        let delete = |id: &String| {
+            let error_code = match self.groups.get(id.as_str()) {
+                None => ErrorCode::GROUP_ID_NOT_FOUND,
+                Some(group) if !group.is_idle() => ErrorCode::NON_EMPTY_GROUP,
+                Some(_) => {
+                    self.step(id, context, |step| step.erase_group());
+                    ErrorCode::NONE
+                }
+            };
+            DeletableGroupResult {
+                group_id: id.clone(),
+                error_code,
+                error_message: None,
+            }
+        };
+        DeleteGroupsResponse {
+            results: request.groups_names.iter().map(delete).collect(),
+            ..Default::default()
+        }
+    }
+}
+
+impl Step<'_> {
+    /// Deletes a group that has no members.
+    pub fn erase_group(&mut self) {
+        let offsets = self.group.offsets().iter();
+        let tombstones: Vec<Record> = offsets
+            .flat_map(|(topic, offsets)| {
+                offsets
+                    .keys()
+                    .map(|index| Record::Offset(topic.clone(), *index, None))
+            })
+            .collect();
+        tombstones.into_iter().for_each(|record| self.write(record));
+        self.write(Record::Header(None));
+        self.refuse_all_waiting(ErrorCode::UNKNOWN_MEMBER_ID);
+    }
+}
+
+fn state_name(group: &Group) -> &'static str {
+    let header = group.header();
+    match header.phase {
+        Phase::PreparingRebalance => "PreparingRebalance",
+        Phase::CompletingRebalance => "CompletingRebalance",
+        Phase::Stable => "Stable",
+        Phase::Empty if group.roster.is_empty() => "Empty",
+        // Only a consumer group has members and no phase.
+        Phase::Empty if header.epoch != header.assignment_epoch => "Assigning",
+        Phase::Empty if group.is_settled() => "Stable",
+        Phase::Empty => "Reconciling",
+    }
+}
+
+fn describe_classic(group: &Group, described: &mut DescribedGroup) {
+    let header = group.header();
+    let is_stable = header.phase == Phase::Stable;
+    described.group_state = state_name(group).into();
+    described.protocol_type = header.protocol_type.clone();
+    if is_stable {
+        described.protocol_data = header.protocol_name.clone();
+    }
+    for (id, profile) in group.roster.iter() {
+        let mut member = DescribedGroupMember {
+            member_id: id.to_string(),
+            group_instance_id: profile.instance_id.clone(),
+            client_id: profile.client_id.clone(),
+            client_host: profile.client_host.clone(),
+            ..Default::default()
+        };
+        if is_stable {
+            member.member_metadata = profile.metadata(&header.protocol_name);
+            member.member_assignment = group.classic_assignment(id).cloned().unwrap_or_default();
+        }
+        described.members.push(member);
+    }
+}
+
+fn describe_consumer(group: &Group, context: &Context, described: &mut DescribedConsumerGroup) {
+    let member = |(id, profile): (&Name, &Profile)| {
+        let subscription = profile.subscription.clone().unwrap_or_default();
+        ConsumerGroupMember {
+            member_id: id.to_string(),
+            instance_id: profile.instance_id.clone(),
+            rack_id: profile.rack_id.clone(),
+            member_epoch: group.progress(id).epoch,
+            client_id: profile.client_id.clone(),
+            client_host: profile.client_host.clone(),
+            subscribed_topic_names: subscription.topics.iter().cloned().collect(),
+            subscribed_topic_regex: Some(subscription.regex.clone().unwrap_or_default()),
+            assignment: describe_partitions(group.progress(id).assigned.keys(), context.catalog),
+            target_assignment: describe_partitions(group.target(id), context.catalog),
+            member_type: profile.classic.is_none().into(),
+        }
+    };
+    described.group_state = state_name(group).into();
+    described.group_epoch = group.header().epoch;
+    described.assignment_epoch = group.header().assignment_epoch;
+    described.assignor_name = group
+        .roster
+        .elect_assignor(&context.settings.group_consumer_assignors)
+        .name()
+        .into();
+    described.members = group.roster.iter().map(member).collect();
+}
+
+fn describe_partitions<'a>(
+    partitions: impl IntoIterator<Item = &'a Partition>,
+    catalog: &dyn Catalog,
+) -> DescribedAssignment {
+    let named = |(topic_id, partitions)| {
+        Some(DescribedTopicPartitions {
+            topic_id,
+            topic_name: catalog.topic_by_id(topic_id)?.name.into(),
+            partitions,
+        })
+    };
+    DescribedAssignment {
+        topic_partitions: embedded::by_topic(partitions)
+            .into_iter()
+            .filter_map(named)
+            .collect(),
+    }
+}

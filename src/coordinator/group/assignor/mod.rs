@@ -1,0 +1,75 @@
+//! The assignors of the consumer protocol. Each gives every partition of a subscribed topic to
+//! exactly one of its subscribers, and depends on nothing but its input.
+
+mod range;
+mod uniform;
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use uuid::Uuid;
+
+use super::record::Partitions;
+use super::roster::Topics;
+use crate::config::AssignorKind;
+
+pub struct Candidate<'a> {
+    pub instance_id: Option<&'a str>,
+    pub topics: Topics,
+    /// Its last target.
+    pub current: &'a Partitions,
+}
+
+/// Takes members in order of id, and returns their targets in the same order.
+pub fn assign(kind: AssignorKind, members: &[Candidate]) -> Vec<Partitions> {
+    let pools = pools(members);
+    match kind {
+        AssignorKind::Uniform => uniform::assign(members, &pools),
+        AssignorKind::Range => range::assign(members, &pools),
+    }
+}
+
+/// Topics that have the same subscribers. Most groups have a single pool, so working by pool
+/// costs members plus partitions, not members times topics.
+struct Pool {
+    topics: Vec<(Uuid, i32)>,
+    /// Positions among the candidates, ascending.
+    subscribers: Vec<usize>,
+}
+
+fn pools(members: &[Candidate]) -> Vec<Pool> {
+    let mut positions = BTreeMap::new();
+    let mut subscriptions: Vec<(&Topics, Vec<usize>)> = Vec::new();
+    for (member, candidate) in members.iter().enumerate() {
+        let position = *positions
+            .entry(Rc::as_ptr(&candidate.topics))
+            .or_insert(subscriptions.len());
+        if position == subscriptions.len() {
+            subscriptions.push((&candidate.topics, Vec::new()));
+        }
+        subscriptions[position].1.push(member);
+    }
+    let mut audiences: BTreeMap<(Uuid, i32), Vec<usize>> = BTreeMap::new();
+    for (position, (topics, _)) in subscriptions.iter().enumerate() {
+        for topic in topics.iter() {
+            audiences.entry(*topic).or_default().push(position);
+        }
+    }
+    let mut pooled: BTreeMap<Vec<usize>, Vec<(Uuid, i32)>> = BTreeMap::new();
+    for (topic, audience) in audiences {
+        pooled.entry(audience).or_default().push(topic);
+    }
+    let pool = |(audience, topics): (Vec<usize>, _)| {
+        let mut subscribers: Vec<usize> = audience
+            .iter()
+            .flat_map(|position| &subscriptions[*position].1)
+            .copied()
+            .collect();
+        subscribers.sort_unstable();
+        Pool {
+            topics,
+            subscribers,
+        }
+    };
+    pooled.into_iter().map(pool).collect()
+}

@@ -1,0 +1,271 @@
+//! JoinGroup: who may join, and whether a join starts a rebalance.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use crate::coordinator::Ticket;
+use crate::coordinator::group::call::{Call, Refusal, refused_join};
+use crate::coordinator::group::record::{
+    ClassicTerms, Header, Name, Phase, Profile, Record, Subscription,
+};
+use crate::coordinator::group::state::Timer;
+use crate::coordinator::group::step::Step;
+use crate::coordinator::group::{embedded, limits};
+use crate::protocol::ErrorCode;
+use crate::protocol::messages::{JoinGroupRequest, JoinGroupResponse};
+
+/// From this version a new member is first given an id, so that its retries leave no ghosts.
+const ID_REQUIRED_VERSION: i16 = 4;
+const SKIP_ASSIGNMENT_VERSION: i16 = 9;
+/// How much of a client or instance id goes into a member id.
+const ID_PREFIX_BYTES: usize = 255;
+
+impl Step<'_> {
+    /// `None` means that the call is answered through its ticket.
+    pub fn join(
+        &mut self,
+        ticket: Ticket,
+        call: &Call,
+        request: &JoinGroupRequest,
+    ) -> Result<Option<JoinGroupResponse>, Refusal> {
+        let settings = self.context.settings;
+        if !(settings.group_min_session_timeout_ms..=settings.group_max_session_timeout_ms)
+            .contains(&request.session_timeout_ms)
+        {
+            return Err(ErrorCode::INVALID_SESSION_TIMEOUT.into());
+        }
+        let profile = profile_of(call, request)?;
+        if self.group.is_consumer() && !self.group.roster.is_empty() {
+            return self.join_consumer_group(call, request, profile).map(Some);
+        }
+        let instance_id = request.group_instance_id.as_deref();
+        let is_new = request.member_id.is_empty();
+        if !is_new && !self.group.exists() {
+            return Err(ErrorCode::UNKNOWN_MEMBER_ID.into());
+        }
+        self.check_protocols(&request.protocol_type, &profile)?;
+        let is_promised =
+            instance_id.is_none() && self.group.round.promised.contains(&*request.member_id);
+        let known = match is_new || is_promised {
+            true => self.group.roster.holder(instance_id),
+            false => Some(
+                self.group
+                    .roster
+                    .identify(&request.member_id, instance_id)?,
+            ),
+        };
+        if !self.has_seat_for(known.as_deref()) {
+            if self.remove_classic(&known.unwrap_or_else(|| request.member_id.as_str().into())) {
+                self.rebalance();
+            }
+            return Ok(Some(refused_join("", ErrorCode::GROUP_MAX_SIZE_REACHED)));
+        }
+        self.check_room_for(&profile, known.as_deref())?;
+
+        if !self.group.exists() || self.group.is_consumer() {
+            self.edit_header(|header| {
+                *header = Header {
+                    empty_since_ms: header.empty_since_ms,
+                    ..Header::SIMPLE
+                }
+            });
+        }
+        let member = self.member_id_for(call, request);
+        Ok(match known {
+            Some(earlier) if is_new => {
+                self.replace_static(ticket, call.version, &earlier, member, profile)
+            }
+            Some(_) => self.rejoin(ticket, member, profile),
+            None if Self::must_rejoin_with_id(call, request) => {
+                self.group.round.promised.insert(member.clone());
+                self.set_timer(Timer::Session(member.clone()), request.session_timeout_ms);
+                Some(refused_join(&member, ErrorCode::MEMBER_ID_REQUIRED))
+            }
+            None => {
+                self.group.round.promised.remove(&member);
+                if let Some(delay) = &mut self.group.round.initial_delay {
+                    delay.saw_newcomer = true;
+                }
+                self.edit_header(|header| header.protocol_type.clone_from(&request.protocol_type));
+                self.write_profile(&member, profile);
+                self.await_generation(ticket, member)
+            }
+        })
+    }
+
+    pub fn must_rejoin_with_id(call: &Call, request: &JoinGroupRequest) -> bool {
+        request.member_id.is_empty()
+            && request.group_instance_id.is_none()
+            && call.version >= ID_REQUIRED_VERSION
+    }
+
+    pub fn member_id_for(&mut self, call: &Call, request: &JoinGroupRequest) -> Name {
+        if !request.member_id.is_empty() {
+            return request.member_id.as_str().into();
+        }
+        let prefix = request
+            .group_instance_id
+            .as_ref()
+            .unwrap_or(&call.client_id);
+        format!(
+            "{}-{}",
+            &prefix[..prefix.floor_char_boundary(ID_PREFIX_BYTES)],
+            self.random_id()
+        )
+        .into()
+    }
+
+    /// This check is why the members of a group always have a protocol in common.
+    pub fn check_protocols(&self, protocol_type: &str, profile: &Profile) -> Result<(), Refusal> {
+        let roster = &self.group.roster;
+        let type_fits = match roster.is_empty() {
+            true => !protocol_type.is_empty(),
+            false => protocol_type == self.group.header().protocol_type,
+        };
+        if !type_fits
+            || !profile
+                .protocols()
+                .iter()
+                .any(|(name, _)| roster.all_offer(name))
+        {
+            return Err(ErrorCode::INCONSISTENT_GROUP_PROTOCOL.into());
+        }
+        Ok(())
+    }
+
+    /// During a rebalance the seats go to whoever joins first, since some members will not return.
+    fn has_seat_for(&self, member: Option<&str>) -> bool {
+        let seats = self.context.settings.group_max_size as usize;
+        let joins = &self.group.round.joins;
+        match self.group.header().phase {
+            Phase::PreparingRebalance => {
+                member.is_some_and(|id| joins.contains_key(id)) || joins.len() < seats
+            }
+            _ => member.is_some() || self.group.roster.len() < seats,
+        }
+    }
+
+    fn rejoin(
+        &mut self,
+        ticket: Ticket,
+        member: Name,
+        mut profile: Profile,
+    ) -> Option<JoinGroupResponse> {
+        let earlier = self.group.roster.get(&member)?;
+        let unchanged = earlier.protocols() == profile.protocols();
+        profile.instance_id.clone_from(&earlier.instance_id);
+        let header = self.group.header();
+        // A leader rejoins a stable group when it sees that the topics have changed.
+        let lost_its_reply = match header.phase {
+            Phase::CompletingRebalance => unchanged,
+            Phase::Stable => unchanged && *header.leader != *member,
+            _ => false,
+        };
+        if lost_its_reply {
+            self.renew_session(&member);
+            return Some(self.join_response(&member));
+        }
+        self.write_profile(&member, profile);
+        self.await_generation(ticket, member)
+    }
+
+    /// A static member that restarts takes over its earlier self's place, without a rebalance if
+    /// the group is stable.
+    fn replace_static(
+        &mut self,
+        ticket: Ticket,
+        version: i16,
+        earlier: &Name,
+        member: Name,
+        profile: Profile,
+    ) -> Option<JoinGroupResponse> {
+        let assignment = self.group.classic_assignment(earlier).cloned();
+        let was_leader = *self.group.header().leader == **earlier;
+        self.refuse_waiting(earlier, ErrorCode::FENCED_INSTANCE_ID);
+        self.remove_classic(earlier);
+        self.write_profile(&member, profile);
+        if assignment.is_some() {
+            self.write(Record::ClassicAssignment(member.clone(), assignment));
+        }
+        if was_leader {
+            self.edit_header(|header| header.leader = member.to_string());
+        }
+        let header = self.group.header();
+        if header.phase != Phase::Stable
+            || self.group.roster.elect_protocol() != header.protocol_name
+        {
+            return self.await_generation(ticket, member);
+        }
+        self.renew_session(&member);
+        let mut response = self.join_response(&member);
+        if was_leader && version >= SKIP_ASSIGNMENT_VERSION {
+            response.skip_assignment = true;
+        } else if was_leader {
+            // An older client that knew itself to be the leader would assign, and go unheard.
+            response.leader = earlier.to_string();
+            response.members.clear();
+        }
+        Some(response)
+    }
+
+    fn await_generation(&mut self, ticket: Ticket, member: Name) -> Option<JoinGroupResponse> {
+        self.refuse_waiting(&member, ErrorCode::REBALANCE_IN_PROGRESS);
+        self.renew_session(&member);
+        let joins = &mut self.group.round.joins;
+        joins.insert(member, (joins.len(), ticket));
+        self.rebalance();
+        None
+    }
+}
+
+fn profile_of(call: &Call, request: &JoinGroupRequest) -> Result<Profile, Refusal> {
+    limits::check_member_ids(&request.member_id, request.group_instance_id.as_deref())?;
+    let bytes: usize = request
+        .protocols
+        .iter()
+        .map(|protocol| protocol.name.len() + protocol.metadata.len())
+        .sum();
+    if request.protocols.len() > limits::PROTOCOLS || bytes > limits::MEMBER_BYTES {
+        return Err(ErrorCode::MESSAGE_TOO_LARGE.into());
+    }
+    let mut seen = BTreeSet::new();
+    let distinct = request
+        .protocols
+        .iter()
+        .filter(|protocol| seen.insert(&protocol.name));
+    let mut profile = Profile {
+        instance_id: request.group_instance_id.clone(),
+        client_id: call.client_id.clone(),
+        client_host: call.host(),
+        rebalance_timeout_ms: if call.version == 0 {
+            request.session_timeout_ms
+        } else {
+            request.rebalance_timeout_ms
+        },
+        classic: Some(ClassicTerms {
+            session_timeout_ms: request.session_timeout_ms,
+            // Copied, so as not to keep the buffer that the request arrived in.
+            protocols: distinct
+                .map(|protocol| {
+                    (
+                        protocol.name.clone(),
+                        Bytes::copy_from_slice(&protocol.metadata),
+                    )
+                })
+                .collect(),
+        }),
+        ..Profile::default()
+    };
+    if request.protocol_type == embedded::CONSUMER
+        && let Some((_, subscription)) = embedded::subscription(&profile)
+    {
+        profile.rack_id = subscription.rack_id.filter(|rack| !rack.is_empty());
+        profile.subscription = Some(Rc::new(Subscription {
+            topics: subscription.topics.into_iter().collect(),
+            regex: None,
+        }));
+    }
+    Ok(profile)
+}

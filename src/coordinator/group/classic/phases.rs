@@ -1,0 +1,221 @@
+//! How a classic group moves from phase to phase, and what happens when members are late.
+
+use std::mem;
+
+use super::{InitialDelay, Round};
+use crate::coordinator::group::call::refused_join;
+use crate::coordinator::group::record::{Name, Phase};
+use crate::coordinator::group::state::Timer;
+use crate::coordinator::group::step::Step;
+use crate::coordinator::timers::millis;
+use crate::protocol::ErrorCode;
+use crate::protocol::messages::{JoinGroupResponse, JoinGroupResponseMember, SyncGroupResponse};
+
+impl Step<'_> {
+    /// Starts a rebalance unless one is collecting joins already, and ends it if all have joined.
+    pub fn rebalance(&mut self) {
+        let phase = self.group.header().phase;
+        if phase != Phase::PreparingRebalance {
+            let syncing: Vec<Name> = self.group.round.syncs.keys().cloned().collect();
+            for member in syncing {
+                self.refuse_waiting(&member, ErrorCode::REBALANCE_IN_PROGRESS);
+            }
+            self.group.round.unsynced.clear();
+            self.edit_header(|header| header.phase = Phase::PreparingRebalance);
+            let mut wait_ms = self.rebalance_timeout_ms();
+            if phase == Phase::Empty {
+                let limit = self.context.now + millis(wait_ms);
+                self.group.round.initial_delay = Some(InitialDelay {
+                    limit,
+                    saw_newcomer: false,
+                });
+                wait_ms = self.context.settings.group_initial_rebalance_delay_ms;
+            }
+            self.set_timer(Timer::Phase, wait_ms);
+        }
+        let round = &self.group.round;
+        if round.initial_delay.is_none()
+            && round.promised.is_empty()
+            && round.joins.len() == self.group.roster.len()
+        {
+            self.start_generation();
+        }
+    }
+
+    pub fn end_phase(&mut self) {
+        let now = self.context.now;
+        if self.group.header().phase != Phase::PreparingRebalance {
+            let late = mem::take(&mut self.group.round.unsynced);
+            for member in &late {
+                tracing::info!(group = ?self.id, ?member, "removing a member that did not sync in time");
+                self.remove_classic(member);
+            }
+            if !late.is_empty() {
+                self.rebalance();
+            }
+        } else if let Some(InitialDelay {
+            limit,
+            saw_newcomer: true,
+        }) = self.group.round.initial_delay.take()
+            && now < limit
+        {
+            let deadline =
+                limit.min(now + millis(self.context.settings.group_initial_rebalance_delay_ms));
+            self.group.round.initial_delay = Some(InitialDelay {
+                limit,
+                saw_newcomer: false,
+            });
+            self.group.timers.set(Timer::Phase, deadline);
+        } else {
+            self.start_generation();
+        }
+    }
+
+    /// Goes on with those who have joined. Static members stay until their sessions end.
+    fn start_generation(&mut self) {
+        for member in self.member_ids() {
+            let is_static = self
+                .group
+                .roster
+                .get(&member)
+                .is_some_and(|profile| profile.instance_id.is_some());
+            if !is_static && !self.group.round.joins.contains_key(&member) {
+                tracing::info!(group = ?self.id, ?member, "removing a member that did not rejoin in time");
+                self.remove_classic(&member);
+            }
+        }
+        self.group.timers.cancel(Timer::Phase);
+        if self.group.roster.is_empty() {
+            let now_ms = self.context.wall_ms;
+            return self.edit_header(|header| {
+                header.advance_epoch();
+                (header.phase, header.empty_since_ms) = (Phase::Empty, now_ms);
+                header.protocol_name.clear();
+                header.leader.clear();
+            });
+        }
+        let joins = mem::take(&mut self.group.round.joins);
+        let Some((first, _)) = joins.iter().min_by_key(|(_, (place, _))| *place) else {
+            // Nobody is there to lead. The floor keeps a timeout of zero from spinning.
+            return self.set_timer(Timer::Phase, self.rebalance_timeout_ms().max(1000));
+        };
+        let protocol_name = self.group.roster.elect_protocol();
+        self.edit_header(|header| {
+            header.advance_epoch();
+            (header.phase, header.protocol_name) = (Phase::CompletingRebalance, protocol_name);
+            if !joins.contains_key(&*header.leader) {
+                header.leader = first.to_string();
+            }
+        });
+        for (member, (_, ticket)) in joins {
+            self.answer(ticket, self.join_response(&member));
+            self.renew_session(&member);
+        }
+        self.await_syncs();
+    }
+
+    fn await_syncs(&mut self) {
+        self.group.round.unsynced = self.group.roster.ids().cloned().collect();
+        self.set_timer(Timer::Phase, self.rebalance_timeout_ms());
+    }
+
+    pub(super) fn join_response(&self, member: &str) -> JoinGroupResponse {
+        let header = self.group.header();
+        let members = self
+            .group
+            .roster
+            .iter()
+            .map(|(id, profile)| JoinGroupResponseMember {
+                member_id: id.to_string(),
+                group_instance_id: profile.instance_id.clone(),
+                metadata: profile.metadata(&header.protocol_name),
+            });
+        JoinGroupResponse {
+            generation_id: header.epoch,
+            protocol_type: Some(header.protocol_type.clone()),
+            protocol_name: Some(header.protocol_name.clone()),
+            leader: header.leader.clone(),
+            member_id: member.into(),
+            members: if header.leader == member {
+                members.collect()
+            } else {
+                Vec::new()
+            },
+            ..Default::default()
+        }
+    }
+
+    fn rebalance_timeout_ms(&self) -> i32 {
+        self.group
+            .roster
+            .iter()
+            .map(|(_, profile)| profile.rebalance_timeout_ms)
+            .max()
+            .unwrap_or(0)
+    }
+
+    pub fn expire_classic_session(&mut self, member: &Name) {
+        let round = &self.group.round;
+        // It is the one kept waiting. The answer will renew its session.
+        if round.joins.contains_key(member) || round.syncs.contains_key(member) {
+            return;
+        }
+        if self.group.roster.get(member).is_some() {
+            tracing::info!(group = ?self.id, ?member, "removing a member whose session timed out");
+        }
+        if self.remove_classic(member) {
+            self.rebalance();
+        }
+    }
+
+    /// Removes a member or a promised id, and says whether `rebalance` should follow.
+    pub(super) fn remove_classic(&mut self, member: &Name) -> bool {
+        let was_member = self.group.roster.get(member).is_some();
+        self.refuse_waiting(member, ErrorCode::UNKNOWN_MEMBER_ID);
+        self.group.round.promised.remove(member);
+        self.group.round.unsynced.remove(member);
+        self.erase_member(member);
+        was_member || self.group.header().phase == Phase::PreparingRebalance
+    }
+
+    pub(super) fn refuse_waiting(&mut self, member: &Name, error_code: ErrorCode) {
+        if let Some((_, ticket)) = self.group.round.joins.remove(member) {
+            self.answer(ticket, refused_join(member, error_code));
+        }
+        if let Some(ticket) = self.group.round.syncs.remove(member) {
+            self.answer(
+                ticket,
+                SyncGroupResponse {
+                    error_code,
+                    ..Default::default()
+                },
+            );
+            self.renew_session(member);
+        }
+    }
+
+    /// Answers every waiting call, and drops the round with all timers.
+    pub fn refuse_all_waiting(&mut self, error_code: ErrorCode) {
+        for member in self.member_ids() {
+            self.refuse_waiting(&member, error_code);
+        }
+        self.group.round = Round::default();
+        self.group.timers = Default::default();
+    }
+
+    pub fn resume_classic(&mut self) {
+        match self.group.header().phase {
+            Phase::PreparingRebalance => {
+                // A newcomer may never have learnt its id, and the others would wait out its session.
+                for member in self.member_ids() {
+                    if self.group.classic_assignment(&member).is_none() {
+                        self.set_timer(Timer::Session(member), 0);
+                    }
+                }
+                self.set_timer(Timer::Phase, self.rebalance_timeout_ms());
+            }
+            Phase::CompletingRebalance => self.await_syncs(),
+            Phase::Empty | Phase::Stable => {}
+        }
+    }
+}

@@ -1,0 +1,327 @@
+//! Records as stored. Values are the tables of schema/group.fbs.
+//!
+//! Compaction compares keys byte by byte, and FlatBuffers does not promise the same bytes for the
+//! same data, so keys have a fixed layout:
+//!
+//! ```text
+//! kind: u8 | length of group id: u16 | group id | partition: i32, for offsets | member id or topic
+//! ```
+//!
+//! Numbers are big-endian. Kinds not listed here are free for other sorts of group.
+
+use bytes::Bytes;
+use flatbuffers::{FlatBufferBuilder, InvalidFlatbuffer};
+use uuid::Uuid;
+
+use super::record::*;
+use crate::config::AssignorKind;
+use crate::coordinator::StoredRecord;
+use crate::schema::group as stored;
+
+const HEADER: u8 = 1;
+const PROFILE: u8 = 2;
+const CLASSIC_ASSIGNMENT: u8 = 3;
+const PROGRESS: u8 = 4;
+const TARGET: u8 = 5;
+const OFFSET: u8 = 6;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReplayError {
+    #[error("a group record has a malformed key")]
+    Key,
+    #[error("a group record has a malformed value: {0}")]
+    Value(#[from] InvalidFlatbuffer),
+    #[error("a group record has an unknown {0}; a newer version may have written it")]
+    Unknown(&'static str),
+}
+
+pub fn encode(group_id: &str, record: &Record, builder: &mut FlatBufferBuilder) -> StoredRecord {
+    builder.reset();
+    let (kind, name, root) = match record {
+        Record::Header(header) => (
+            HEADER,
+            "",
+            header
+                .as_ref()
+                .map(|it| pack_header(it).pack(builder).as_union_value()),
+        ),
+        Record::Profile(id, profile) => (
+            PROFILE,
+            &**id,
+            profile
+                .as_ref()
+                .map(|it| pack_profile(it).pack(builder).as_union_value()),
+        ),
+        Record::ClassicAssignment(id, bytes) => {
+            let table = bytes.as_ref().map(|it| stored::ClassicAssignmentT {
+                assignment: it.to_vec(),
+            });
+            (
+                CLASSIC_ASSIGNMENT,
+                &**id,
+                table.map(|it| it.pack(builder).as_union_value()),
+            )
+        }
+        Record::Progress(id, progress) => (
+            PROGRESS,
+            &**id,
+            progress
+                .as_ref()
+                .map(|it| pack_progress(it).pack(builder).as_union_value()),
+        ),
+        Record::Target(id, target) => {
+            let table = target.as_ref().map(|it| stored::MemberTargetT {
+                partitions: it
+                    .iter()
+                    .map(|partition| pack_partition((partition, &0)))
+                    .collect(),
+            });
+            (
+                TARGET,
+                &**id,
+                table.map(|it| it.pack(builder).as_union_value()),
+            )
+        }
+        Record::Offset(topic, _, offset) => (
+            OFFSET,
+            &**topic,
+            offset
+                .as_ref()
+                .map(|it| pack_offset(it).pack(builder).as_union_value()),
+        ),
+    };
+    let id_length = u16::try_from(group_id.len()).expect("group ids are checked on the way in");
+    let mut key = Vec::with_capacity(7 + group_id.len() + name.len());
+    key.push(kind);
+    key.extend(id_length.to_be_bytes());
+    key.extend(group_id.as_bytes());
+    if let Record::Offset(_, partition, _) = record {
+        key.extend(partition.to_be_bytes());
+    }
+    key.extend(name.as_bytes());
+    let value = root.map(|root| {
+        builder.finish_minimal(root);
+        builder.finished_data().to_vec()
+    });
+    StoredRecord { key, value }
+}
+
+pub fn decode<'a>(key: &'a [u8], value: Option<&[u8]>) -> Result<(&'a str, Record), ReplayError> {
+    let (&[kind, high, low], rest) = key.split_first_chunk().ok_or(ReplayError::Key)?;
+    let (group_id, rest) = rest
+        .split_at_checked(u16::from_be_bytes([high, low]).into())
+        .ok_or(ReplayError::Key)?;
+    let text = |bytes| str::from_utf8(bytes).map_err(|_| ReplayError::Key);
+    let record = match kind {
+        HEADER => Record::Header(
+            root::<stored::GroupHeader>(value)?
+                .map(unpack_header)
+                .transpose()?,
+        ),
+        PROFILE => Record::Profile(
+            text(rest)?.into(),
+            root::<stored::MemberProfile>(value)?.map(unpack_profile),
+        ),
+        CLASSIC_ASSIGNMENT => Record::ClassicAssignment(
+            text(rest)?.into(),
+            root::<stored::ClassicAssignment>(value)?
+                .map(|it| Bytes::copy_from_slice(it.assignment().bytes())),
+        ),
+        PROGRESS => Record::Progress(
+            text(rest)?.into(),
+            root::<stored::MemberProgress>(value)?.map(unpack_progress),
+        ),
+        TARGET => Record::Target(
+            text(rest)?.into(),
+            root::<stored::MemberTarget>(value)?.map(|it| {
+                it.partitions()
+                    .iter()
+                    .map(|it| unpack_partition(it).0)
+                    .collect()
+            }),
+        ),
+        OFFSET => {
+            let (partition, topic) = rest.split_first_chunk().ok_or(ReplayError::Key)?;
+            let offset = root::<stored::CommittedOffset>(value)?.map(unpack_offset);
+            Record::Offset(text(topic)?.into(), i32::from_be_bytes(*partition), offset)
+        }
+        _ => return Err(ReplayError::Unknown("kind")),
+    };
+    Ok((text(group_id)?, record))
+}
+
+fn root<'a, T>(value: Option<&'a [u8]>) -> Result<Option<T::Inner>, InvalidFlatbuffer>
+where
+    T: 'a + flatbuffers::Follow<'a> + flatbuffers::Verifiable,
+{
+    value.map(flatbuffers::root::<T>).transpose()
+}
+
+fn pack_header(header: &Header) -> stored::GroupHeaderT {
+    stored::GroupHeaderT {
+        protocol: match header.protocol {
+            Protocol::Classic => stored::GroupProtocol::Classic,
+            Protocol::Consumer => stored::GroupProtocol::Consumer,
+        },
+        epoch: header.epoch,
+        empty_since_ms: header.empty_since_ms,
+        phase: match header.phase {
+            Phase::Empty => stored::ClassicPhase::Empty,
+            Phase::PreparingRebalance => stored::ClassicPhase::PreparingRebalance,
+            Phase::CompletingRebalance => stored::ClassicPhase::CompletingRebalance,
+            Phase::Stable => stored::ClassicPhase::Stable,
+        },
+        protocol_type: header.protocol_type.clone(),
+        protocol_name: header.protocol_name.clone(),
+        leader: header.leader.clone(),
+        assignment_epoch: header.assignment_epoch,
+        topics_hash: header.topics_hash,
+    }
+}
+
+fn unpack_header(header: stored::GroupHeader) -> Result<Header, ReplayError> {
+    Ok(Header {
+        protocol: match header.protocol() {
+            stored::GroupProtocol::Classic => Protocol::Classic,
+            stored::GroupProtocol::Consumer => Protocol::Consumer,
+            _ => return Err(ReplayError::Unknown("protocol")),
+        },
+        epoch: header.epoch(),
+        empty_since_ms: header.empty_since_ms(),
+        phase: match header.phase() {
+            stored::ClassicPhase::Empty => Phase::Empty,
+            stored::ClassicPhase::PreparingRebalance => Phase::PreparingRebalance,
+            stored::ClassicPhase::CompletingRebalance => Phase::CompletingRebalance,
+            stored::ClassicPhase::Stable => Phase::Stable,
+            _ => return Err(ReplayError::Unknown("phase")),
+        },
+        protocol_type: header.protocol_type().into(),
+        protocol_name: header.protocol_name().into(),
+        leader: header.leader().into(),
+        assignment_epoch: header.assignment_epoch(),
+        topics_hash: header.topics_hash(),
+    })
+}
+
+fn pack_profile(profile: &Profile) -> stored::MemberProfileT {
+    let protocol = |(name, metadata): &(String, Bytes)| stored::ClassicProtocolT {
+        name: name.clone(),
+        metadata: metadata.to_vec(),
+    };
+    stored::MemberProfileT {
+        instance_id: profile.instance_id.clone(),
+        rack_id: profile.rack_id.clone(),
+        client_id: profile.client_id.clone(),
+        client_host: profile.client_host.clone(),
+        rebalance_timeout_ms: profile.rebalance_timeout_ms,
+        assignor: profile.assignor.map(|assignor| assignor.name().into()),
+        subscription: profile.subscription.as_ref().map(|it| {
+            Box::new(stored::SubscriptionT {
+                topics: it.topics.iter().cloned().collect(),
+                regex: it.regex.clone(),
+            })
+        }),
+        classic: profile.classic.as_ref().map(|it| {
+            Box::new(stored::ClassicTermsT {
+                session_timeout_ms: it.session_timeout_ms,
+                protocols: it.protocols.iter().map(protocol).collect(),
+            })
+        }),
+    }
+}
+
+fn unpack_profile(profile: stored::MemberProfile) -> Profile {
+    let profile = profile.unpack();
+    Profile {
+        instance_id: profile.instance_id,
+        rack_id: profile.rack_id,
+        client_id: profile.client_id,
+        client_host: profile.client_host,
+        rebalance_timeout_ms: profile.rebalance_timeout_ms,
+        assignor: profile
+            .assignor
+            .as_deref()
+            .and_then(AssignorKind::from_name),
+        subscription: profile.subscription.map(|it| {
+            Subscription {
+                topics: it.topics.into_iter().collect(),
+                regex: it.regex,
+            }
+            .into()
+        }),
+        classic: profile.classic.map(|it| ClassicTerms {
+            session_timeout_ms: it.session_timeout_ms,
+            protocols: it
+                .protocols
+                .into_iter()
+                .map(|it| (it.name, it.metadata.into()))
+                .collect(),
+        }),
+    }
+}
+
+fn pack_progress(progress: &Progress) -> stored::MemberProgressT {
+    stored::MemberProgressT {
+        epoch: progress.epoch,
+        previous_epoch: progress.previous_epoch,
+        waiting: progress.waiting,
+        assigned: progress.assigned.iter().map(pack_partition).collect(),
+        revoking: progress.revoking.iter().map(pack_partition).collect(),
+    }
+}
+
+fn unpack_progress(progress: stored::MemberProgress) -> Progress {
+    Progress {
+        epoch: progress.epoch(),
+        previous_epoch: progress.previous_epoch(),
+        waiting: progress.waiting(),
+        assigned: progress.assigned().iter().map(unpack_partition).collect(),
+        revoking: progress.revoking().iter().map(unpack_partition).collect(),
+    }
+}
+
+fn pack_offset(offset: &Offset) -> stored::CommittedOffsetT {
+    stored::CommittedOffsetT {
+        topic: pack_topic(offset.topic_id),
+        offset: offset.offset,
+        leader_epoch: offset.leader_epoch,
+        metadata: (!offset.metadata.is_empty()).then(|| offset.metadata.to_string()),
+        committed_ms: offset.committed_ms,
+        expires_ms: offset.expires_ms,
+    }
+}
+
+fn unpack_offset(offset: stored::CommittedOffset) -> Offset {
+    Offset {
+        topic_id: unpack_topic(offset.topic()),
+        offset: offset.offset(),
+        leader_epoch: offset.leader_epoch(),
+        metadata: offset.metadata().unwrap_or_default().into(),
+        committed_ms: offset.committed_ms(),
+        expires_ms: offset.expires_ms(),
+    }
+}
+
+fn pack_partition((&(topic, index), &epoch): (&Partition, &i32)) -> stored::PartitionT {
+    stored::PartitionT {
+        topic: pack_topic(topic),
+        index,
+        epoch,
+    }
+}
+
+fn unpack_partition(partition: &stored::Partition) -> (Partition, i32) {
+    (
+        (unpack_topic(partition.topic()), partition.index()),
+        partition.epoch(),
+    )
+}
+
+fn pack_topic(id: Uuid) -> stored::TopicIdT {
+    let (high, low) = id.as_u64_pair();
+    stored::TopicIdT { high, low }
+}
+
+fn unpack_topic(id: &stored::TopicId) -> Uuid {
+    Uuid::from_u64_pair(id.high(), id.low())
+}

@@ -1,0 +1,116 @@
+//! Classic members of a consumer group, during a migration.
+//!
+//! Each rebalances alone: its JoinGroup reports what it owns, its SyncGroup fetches what it may
+//! have, and its Heartbeat is told to rejoin whenever there is a further step to take.
+
+use crate::config::MigrationPolicy;
+use crate::coordinator::group::call::{Call, Refusal, refused_join};
+use crate::coordinator::group::embedded;
+use crate::coordinator::group::record::{Name, Profile};
+use crate::coordinator::group::state::Timer;
+use crate::coordinator::group::step::Step;
+use crate::protocol::ErrorCode;
+use crate::protocol::messages::{
+    JoinGroupRequest, JoinGroupResponse, SyncGroupRequest, SyncGroupResponse,
+};
+
+impl Step<'_> {
+    pub fn join_consumer_group(
+        &mut self,
+        call: &Call,
+        request: &JoinGroupRequest,
+        profile: Profile,
+    ) -> Result<JoinGroupResponse, Refusal> {
+        if self.context.settings.group_consumer_migration_policy == MigrationPolicy::Disabled
+            || profile.subscription.is_none()
+        {
+            return Err(ErrorCode::INCONSISTENT_GROUP_PROTOCOL.into());
+        }
+        self.check_protocols(&request.protocol_type, &profile)?;
+        let instance_id = request.group_instance_id.as_deref();
+        if instance_id.is_some() && !request.member_id.is_empty() {
+            self.group
+                .roster
+                .identify(&request.member_id, instance_id)?;
+        }
+        let member = self.member_id_for(call, request);
+        let earlier = self.find_place(&member, instance_id)?;
+        self.check_room_for(&profile, earlier.as_deref())?;
+        if Self::must_rejoin_with_id(call, request) {
+            return Ok(refused_join(&member, ErrorCode::MEMBER_ID_REQUIRED));
+        }
+
+        let mut protocol_name = favourite_protocol(&profile).to_owned();
+        let owned = embedded::claimed_partitions(&profile, self.context.catalog);
+        self.update_consumer(&member, earlier, profile, Some(&owned));
+        let generation_id = self.group.progress(&member).epoch;
+        if self.may_downgrade() {
+            // It has replaced the last member that spoke the consumer protocol.
+            self.downgrade(!self.group.is_settled());
+            protocol_name.clone_from(&self.group.header().protocol_name);
+        } else {
+            self.group.timers.cancel(Timer::Rebalance(member.clone()));
+            self.expect_rebalance(&member);
+        }
+        Ok(JoinGroupResponse {
+            generation_id,
+            protocol_type: Some(embedded::CONSUMER.into()),
+            protocol_name: Some(protocol_name),
+            member_id: member.to_string(),
+            ..Default::default()
+        })
+    }
+
+    pub fn sync_in_consumer_group(
+        &mut self,
+        member: &Name,
+        request: &SyncGroupRequest,
+    ) -> Result<SyncGroupResponse, Refusal> {
+        let profile = self
+            .group
+            .roster
+            .get(member)
+            .ok_or(ErrorCode::UNKNOWN_MEMBER_ID)?;
+        Self::check_sync_protocol(request, embedded::CONSUMER, favourite_protocol(profile))?;
+        let progress = self.group.progress(member);
+        // One with partitions to give up must hear of that first, whatever has happened since.
+        if progress.epoch != self.group.header().assignment_epoch && progress.revoking.is_empty() {
+            self.expect_rebalance(member);
+            return Err(ErrorCode::REBALANCE_IN_PROGRESS.into());
+        }
+        let assignment =
+            embedded::encode_assignment(profile, progress.assigned.keys(), self.context.catalog);
+        self.group.timers.cancel(Timer::Rebalance(member.clone()));
+        self.renew_session(member);
+        Ok(SyncGroupResponse {
+            protocol_type: request.protocol_type.clone(),
+            protocol_name: request.protocol_name.clone(),
+            assignment,
+            ..Default::default()
+        })
+    }
+
+    pub fn heartbeat_in_consumer_group(&mut self, member: &Name) -> Result<(), Refusal> {
+        self.refresh_targets();
+        let progress = self.group.progress(member);
+        // An eager member stops reading in order to rejoin, so it waits until all of them are free.
+        let all_released = || {
+            let mut target = self.group.target(member).iter();
+            target.all(|partition| {
+                progress.assigned.contains_key(partition) || !self.group.is_owned(partition)
+            })
+        };
+        if progress.epoch != self.group.header().assignment_epoch
+            || !progress.revoking.is_empty()
+            || (progress.waiting && all_released())
+        {
+            self.expect_rebalance(member);
+            return Err(ErrorCode::REBALANCE_IN_PROGRESS.into());
+        }
+        Ok(())
+    }
+}
+
+fn favourite_protocol(profile: &Profile) -> &str {
+    profile.protocols().first().map_or("", |(name, _)| name)
+}

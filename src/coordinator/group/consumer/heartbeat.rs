@@ -1,0 +1,318 @@
+//! ConsumerGroupHeartbeat, with which a member joins, stays and leaves.
+
+use std::rc::Rc;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+
+use crate::config::AssignorKind;
+use crate::coordinator::group::call::{Call, Refusal};
+use crate::coordinator::group::record::{Name, Partitions, Profile, Record, Subscription};
+use crate::coordinator::group::state::Timer;
+use crate::coordinator::group::step::Step;
+use crate::coordinator::group::{embedded, limits, roster};
+use crate::protocol::ErrorCode;
+use crate::protocol::messages::{
+    Assignment, ConsumerGroupHeartbeatRequest as Request,
+    ConsumerGroupHeartbeatResponse as Response, TopicPartitions,
+};
+
+const JOINING: i32 = 0;
+const LEAVING: i32 = -1;
+/// A static member that means to come back, and keeps its partitions until its session ends.
+const AWAY: i32 = -2;
+const UNCHANGED_TIMEOUT: i32 = -1;
+/// A member that waits for partitions learns of them only by asking, so it is told to ask often.
+const WAITING_INTERVAL_MS: i32 = 500;
+
+impl Step<'_> {
+    pub fn consumer_heartbeat(
+        &mut self,
+        call: &Call,
+        request: &Request,
+    ) -> Result<Response, Refusal> {
+        check_form(call.version, request)?;
+        let assignor = request
+            .server_assignor
+            .as_deref()
+            .map(|name| self.find_assignor(name))
+            .transpose()?;
+        let joining = request.member_epoch == JOINING;
+        if !joining && !self.group.is_consumer() {
+            return Err(Refusal::new(
+                ErrorCode::GROUP_ID_NOT_FOUND,
+                format!("There is no consumer group {}.", self.id),
+            ));
+        }
+        if request.member_epoch < JOINING {
+            return self.consumer_leave(request);
+        }
+        let owned: Option<Partitions> = request.topic_partitions.as_ref().map(|topics| {
+            topics
+                .iter()
+                .flat_map(|topic| {
+                    topic
+                        .partitions
+                        .iter()
+                        .map(|index| (topic.topic_id, *index))
+                })
+                .collect()
+        });
+        let (member, earlier) = match joining {
+            true => self.admit(request)?,
+            false => {
+                let member = self
+                    .group
+                    .roster
+                    .identify(&request.member_id, request.instance_id.as_deref())?;
+                self.check_epoch(&member, request.member_epoch, owned.as_ref())?;
+                (member.clone(), Some(member))
+            }
+        };
+        let mut profile = self.updated_profile(earlier.as_deref(), call, request)?;
+        profile.assignor = assignor.or(profile.assignor);
+        self.check_room_for(&profile, earlier.as_deref())?;
+        if !self.group.is_consumer() {
+            self.upgrade()?;
+        }
+
+        let missed_a_reply = request.member_epoch != self.group.progress(&member).epoch;
+        let assignment_changed = self.update_consumer(&member, earlier, profile, owned.as_ref());
+        // Clients repeat every field after an error, when they may have missed an assignment.
+        let is_full = request.rebalance_timeout_ms != UNCHANGED_TIMEOUT
+            && names_a_subscription(request)
+            && owned.is_some();
+        Ok(self.heartbeat_response(&member, is_full || missed_a_reply || assignment_changed))
+    }
+
+    fn heartbeat_response(&self, member: &Name, with_assignment: bool) -> Response {
+        let (header, progress) = (self.group.header(), self.group.progress(member));
+        let mut interval_ms = self
+            .context
+            .catalog
+            .group_settings(self.id)
+            .consumer_heartbeat_interval_ms;
+        if progress.waiting || header.epoch != header.assignment_epoch {
+            interval_ms = interval_ms.min(WAITING_INTERVAL_MS);
+        }
+        Response {
+            member_id: Some(member.to_string()),
+            member_epoch: progress.epoch,
+            heartbeat_interval_ms: interval_ms,
+            assignment: with_assignment.then(|| Assignment {
+                topic_partitions: embedded::by_topic(progress.assigned.keys())
+                    .into_iter()
+                    .map(|(topic_id, partitions)| TopicPartitions {
+                        topic_id,
+                        partitions,
+                    })
+                    .collect(),
+            }),
+            ..Default::default()
+        }
+    }
+
+    fn find_assignor(&self, name: &str) -> Result<AssignorKind, Refusal> {
+        let allowed = &self.context.settings.group_consumer_assignors;
+        AssignorKind::from_name(name)
+            .filter(|assignor| allowed.contains(assignor))
+            .ok_or_else(|| {
+                let names: Vec<&str> = allowed.iter().map(|assignor| assignor.name()).collect();
+                Refusal::new(
+                    ErrorCode::UNSUPPORTED_ASSIGNOR,
+                    format!("The assignor must be one of: {}.", names.join(", ")),
+                )
+            })
+    }
+
+    /// The id of a joining member, and that of the member whose place it takes, which may be itself.
+    fn admit(&mut self, request: &Request) -> Result<(Name, Option<Name>), Refusal> {
+        let member: Name = match request.member_id.as_str() {
+            "" => URL_SAFE_NO_PAD.encode(self.random_id()).into(),
+            chosen => chosen.into(),
+        };
+        let earlier = self.find_place(&member, request.instance_id.as_deref())?;
+        if let Some(holder) = earlier.as_ref().filter(|holder| **holder != member)
+            && self
+                .group
+                .roster
+                .get(holder)
+                .is_some_and(|profile| profile.classic.is_none())
+            && self.group.progress(holder).epoch != AWAY
+        {
+            return Err(Refusal::new(
+                ErrorCode::UNRELEASED_INSTANCE_ID,
+                format!("Member {holder} still holds this instance id."),
+            ));
+        }
+        Ok((member, earlier))
+    }
+
+    /// The previous epoch is good too if the member only missed the reply that advanced it.
+    fn check_epoch(
+        &self,
+        member: &Name,
+        epoch: i32,
+        owned: Option<&Partitions>,
+    ) -> Result<(), Refusal> {
+        let progress = self.group.progress(member);
+        let owns_no_more = || {
+            owned.is_some_and(|owned| {
+                owned
+                    .iter()
+                    .all(|partition| progress.assigned.contains_key(partition))
+            })
+        };
+        if epoch == progress.epoch
+            || (epoch == progress.previous_epoch && progress.epoch != AWAY && owns_no_more())
+        {
+            return Ok(());
+        }
+        let message = format!(
+            "The member's epoch is {}, not {epoch}. It must give up its partitions and rejoin.",
+            progress.epoch
+        );
+        Err(Refusal::new(ErrorCode::FENCED_MEMBER_EPOCH, message))
+    }
+
+    /// A heartbeat leaves out what has not changed.
+    fn updated_profile(
+        &self,
+        earlier: Option<&str>,
+        call: &Call,
+        request: &Request,
+    ) -> Result<Profile, Refusal> {
+        let mut profile = earlier
+            .and_then(|id| self.group.roster.get(id))
+            .cloned()
+            .unwrap_or_default();
+        profile.instance_id = request.instance_id.clone().or(profile.instance_id);
+        profile.rack_id = request.rack_id.clone().or(profile.rack_id);
+        (profile.client_id, profile.client_host, profile.classic) =
+            (call.client_id.clone(), call.host(), None);
+        if request.rebalance_timeout_ms != UNCHANGED_TIMEOUT {
+            profile.rebalance_timeout_ms = request.rebalance_timeout_ms;
+        }
+        if names_a_subscription(request) {
+            let before = profile.subscription.unwrap_or_default();
+            let subscription = Subscription {
+                topics: request.subscribed_topic_names.as_ref().map_or_else(
+                    || before.topics.clone(),
+                    |names| names.iter().cloned().collect(),
+                ),
+                regex: request
+                    .subscribed_topic_regex
+                    .as_ref()
+                    .or(before.regex.as_ref())
+                    .filter(|regex| !regex.is_empty())
+                    .cloned(),
+            };
+            if subscription != *before {
+                self.check_regex(&subscription)?;
+            }
+            profile.subscription = Some(Rc::new(subscription));
+        }
+        Ok(profile)
+    }
+
+    fn check_regex(&self, subscription: &Subscription) -> Result<(), Refusal> {
+        let cause = match subscription.regex.as_deref().map(roster::compile) {
+            // The last line names the fault. Those before it repeat the pattern, which may be long.
+            Some(Err(error)) => error
+                .to_string()
+                .lines()
+                .last()
+                .unwrap_or_default()
+                .trim_start_matches("error: ")
+                .to_owned(),
+            Some(Ok(_)) if !self.group.roster.has_room_for_regex(subscription) => {
+                format!(
+                    "the group has {} different ones already",
+                    limits::REGEXES_PER_GROUP
+                )
+            }
+            _ => return Ok(()),
+        };
+        Err(Refusal::new(
+            ErrorCode::INVALID_REGULAR_EXPRESSION,
+            format!("The subscription's regular expression is refused: {cause}."),
+        ))
+    }
+
+    fn consumer_leave(&mut self, request: &Request) -> Result<Response, Refusal> {
+        let member = self
+            .group
+            .roster
+            .identify(&request.member_id, request.instance_id.as_deref())?;
+        if request.member_epoch == LEAVING {
+            self.remove_consumers(&[member]);
+        } else {
+            let mut progress = self.group.progress(&member).clone();
+            progress.epoch = AWAY;
+            progress.revoking.clear();
+            self.group.timers.cancel(Timer::Rebalance(member.clone()));
+            self.write(Record::Progress(member, Some(progress)));
+        }
+        Ok(Response {
+            member_id: Some(request.member_id.clone()),
+            member_epoch: request.member_epoch,
+            ..Default::default()
+        })
+    }
+}
+
+fn names_a_subscription(request: &Request) -> bool {
+    request.subscribed_topic_names.is_some() || request.subscribed_topic_regex.is_some()
+}
+
+fn check_form(version: i16, request: &Request) -> Result<(), Refusal> {
+    limits::check_member_ids(&request.member_id, request.instance_id.as_deref())?;
+    let is_blank = |text: &str| text.trim().is_empty();
+    let joining = request.member_epoch == JOINING;
+    let name_bytes: usize = request
+        .subscribed_topic_names
+        .iter()
+        .flatten()
+        .map(|name| name.len() + 1)
+        .sum();
+    let faults = [
+        // Only in version 0 does the coordinator choose the id.
+        (
+            is_blank(&request.member_id) && (version > 0 || !joining),
+            "The member id is empty.",
+        ),
+        (
+            request.instance_id.as_deref().is_some_and(is_blank),
+            "The instance id is empty.",
+        ),
+        (
+            request.rack_id.as_deref().is_some_and(is_blank),
+            "The rack id is empty.",
+        ),
+        (
+            joining && request.rebalance_timeout_ms == UNCHANGED_TIMEOUT,
+            "A joining member must give a rebalance timeout.",
+        ),
+        (
+            joining && !request.topic_partitions.as_ref().is_some_and(Vec::is_empty),
+            "A joining member must give an empty list of partitions.",
+        ),
+        (
+            joining && !names_a_subscription(request),
+            "A joining member must give topic names or a regular expression.",
+        ),
+        (
+            request.member_epoch == AWAY && request.instance_id.is_none(),
+            "Only a member with an instance id can leave for a while.",
+        ),
+        (request.member_epoch < AWAY, "The member epoch is below -2."),
+        (
+            name_bytes > limits::MEMBER_BYTES,
+            "The subscribed topic names take more than 1 MiB.",
+        ),
+    ];
+    match faults.into_iter().find(|(found, _)| *found) {
+        Some((_, message)) => Err(Refusal::new(ErrorCode::INVALID_REQUEST, message)),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,79 @@
+//! Moves one member towards its target, so that no partition ever has two owners.
+//!
+//! A member first gives up what is no longer in its target, staying at its epoch meanwhile. Then it
+//! moves to the target's epoch, and takes each new partition as soon as nobody owns it.
+
+use std::collections::BTreeMap;
+
+use crate::coordinator::group::record::{Name, Partition, Partitions, Progress, Record};
+use crate::coordinator::group::state::Timer;
+use crate::coordinator::group::step::Step;
+
+impl Step<'_> {
+    /// Says whether the member's assignment changed. One that does not report what it `owned` is
+    /// taken to own all that it was given.
+    pub(super) fn reconcile(
+        &mut self,
+        member: &Name,
+        resubscribed: bool,
+        owned: Option<&Partitions>,
+    ) -> bool {
+        let holds_any = |partitions: &BTreeMap<Partition, i32>| {
+            partitions
+                .keys()
+                .any(|partition| owned.is_none_or(|owned| owned.contains(partition)))
+        };
+        let epoch = self.group.header().assignment_epoch;
+        let current = self.group.progress(member);
+        if (current.is_settled_at(epoch) && !resubscribed) || holds_any(&current.revoking) {
+            return false;
+        }
+
+        // The target can be older than the subscription.
+        let topics = self.topics_of(member);
+        let is_subscribed =
+            |(topic, _): &&Partition| topics.binary_search_by_key(topic, |(id, _)| *id).is_ok();
+        let wanted: Partitions = self
+            .group
+            .target(member)
+            .iter()
+            .filter(is_subscribed)
+            .copied()
+            .collect();
+        let current = self.group.progress(member);
+        let (kept, unwanted) = current
+            .assigned
+            .iter()
+            .partition(|(partition, _)| wanted.contains(partition));
+        let mut next = Progress {
+            assigned: kept,
+            revoking: unwanted,
+            waiting: false,
+            ..*current
+        };
+        if !holds_any(&next.revoking) {
+            next.revoking.clear();
+            for partition in wanted {
+                if self.group.is_owned(&partition) && current.owned_since(&partition).is_none() {
+                    next.waiting = true;
+                } else {
+                    next.assigned.entry(partition).or_insert(epoch);
+                }
+            }
+            if next.epoch != epoch {
+                (next.previous_epoch, next.epoch) = (next.epoch, epoch);
+            }
+        }
+        if next == *current {
+            return false;
+        }
+
+        let changed = !next.assigned.keys().eq(current.assigned.keys());
+        self.group.timers.cancel(Timer::Rebalance(member.clone()));
+        if !next.revoking.is_empty() {
+            self.expect_rebalance(member);
+        }
+        self.write(Record::Progress(member.clone(), Some(next)));
+        changed
+    }
+}

@@ -1,0 +1,91 @@
+//! Keeps a consumer group's targets in step with its members and their topics.
+
+use crc_fast::{CrcAlgorithm, Digest};
+
+use crate::coordinator::group::assignor::{self, Candidate};
+use crate::coordinator::group::record::{Header, Name, Partitions, Record};
+use crate::coordinator::group::step::Step;
+use crate::coordinator::timers::millis;
+
+impl Step<'_> {
+    /// Costs nothing unless the topics or the group have changed.
+    pub(super) fn refresh_targets(&mut self) {
+        let version = Some(self.shared.topics_version);
+        let is_current = |header: &Header| header.epoch == header.assignment_epoch;
+        if is_current(self.group.header()) && self.group.freshness.topics_version != version {
+            self.group.freshness.topics_version = version;
+            if self.topics_hash() != self.group.header().topics_hash {
+                self.edit_header(Header::advance_epoch);
+            }
+        }
+        if is_current(self.group.header()) {
+            return;
+        }
+        let interval = millis(
+            self.context
+                .catalog
+                .group_settings(self.id)
+                .consumer_assignment_interval_ms,
+        );
+        if self
+            .group
+            .freshness
+            .assigned_at
+            .is_none_or(|at| self.context.now >= at + interval)
+        {
+            self.group.freshness.assigned_at = Some(self.context.now);
+            self.group.freshness.topics_version = version;
+            self.assign();
+        }
+    }
+
+    fn assign(&mut self) {
+        let members = self.member_ids();
+        let topics: Vec<_> = members
+            .iter()
+            .map(|member| self.topics_of(member))
+            .collect();
+        let candidates: Vec<Candidate> = (self.group.roster.iter().zip(topics))
+            .map(|((id, profile), topics)| Candidate {
+                instance_id: profile.instance_id.as_deref(),
+                topics,
+                current: self.group.target(id),
+            })
+            .collect();
+        let kind = self
+            .group
+            .roster
+            .elect_assignor(&self.context.settings.group_consumer_assignors);
+        for (member, target) in members.iter().zip(assignor::assign(kind, &candidates)) {
+            self.write_target(member, target);
+        }
+        let topics_hash = self.topics_hash();
+        self.edit_header(|header| {
+            (header.assignment_epoch, header.topics_hash) = (header.epoch, topics_hash)
+        });
+        tracing::info!(group = ?self.id, epoch = self.group.header().epoch, members = members.len(), "rebalanced");
+    }
+
+    pub fn write_target(&mut self, member: &Name, target: Partitions) {
+        if target != *self.group.target(member) {
+            self.write(Record::Target(
+                member.clone(),
+                Some(target).filter(|target| !target.is_empty()),
+            ));
+        }
+    }
+
+    /// Stored with the targets, so that a change of topics during a restart is noticed too.
+    pub fn topics_hash(&mut self) -> u64 {
+        let mut digest = Digest::new(CrcAlgorithm::Crc64Nvme);
+        for (id, partitions) in self
+            .group
+            .roster
+            .all_topics(self.context.catalog, self.shared.topics_version)
+        {
+            digest.update(id.as_bytes());
+            digest.update(&partitions.to_be_bytes());
+        }
+        digest.finalize()
+    }
+}

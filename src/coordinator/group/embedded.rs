@@ -1,0 +1,84 @@
+//! The subscriptions and assignments that consumers embed in the classic protocol, and conversions
+//! between the forms that a set of partitions takes.
+
+use bytes::Bytes;
+use uuid::Uuid;
+
+use super::record::{Partition, Partitions, Profile};
+use crate::coordinator::Catalog;
+use crate::protocol::messages::{
+    ConsumerProtocolAssignment, ConsumerProtocolSubscription, ConsumerProtocolTopic,
+};
+use crate::protocol::{Wire, decode_embedded, encode_embedded};
+
+/// The protocol type of groups whose members are consumers, as opposed to Connect workers, say.
+pub const CONSUMER: &str = "consumer";
+const NEWEST_VERSION: i16 = 3;
+/// Room for the strings and lists of the largest metadata allowed.
+const DECODED_BYTES: usize = 8 << 20;
+
+pub fn decode<M: Wire>(bytes: &Bytes) -> Option<(i16, M)> {
+    let mut budget = DECODED_BYTES;
+    decode_embedded(bytes, &mut budget)
+        .ok()
+        .filter(|(version, _)| *version >= 0)
+}
+
+/// Consumers send the same topics under each protocol that they offer, so the first will do.
+pub fn subscription(profile: &Profile) -> Option<(i16, ConsumerProtocolSubscription)> {
+    decode(&profile.protocols().first()?.1)
+}
+
+/// What a classic member said that it owned when it last joined.
+pub fn claimed_partitions(profile: &Profile, catalog: &dyn Catalog) -> Partitions {
+    subscription(profile).map_or_else(Partitions::new, |(_, subscription)| {
+        by_id(&subscription.owned_partitions, catalog)
+    })
+}
+
+/// An assignment in a version that the member can read.
+pub fn encode_assignment<'a>(
+    profile: &Profile,
+    partitions: impl IntoIterator<Item = &'a Partition>,
+    catalog: &dyn Catalog,
+) -> Bytes {
+    let named = |(id, partitions)| {
+        Some(ConsumerProtocolTopic {
+            topic: catalog.topic_by_id(id)?.name.into(),
+            partitions,
+        })
+    };
+    let assignment = ConsumerProtocolAssignment {
+        assigned_partitions: by_topic(partitions).into_iter().filter_map(named).collect(),
+        user_data: None,
+    };
+    let version = subscription(profile).map_or(0, |(version, _)| version.min(NEWEST_VERSION));
+    encode_embedded(version, &assignment)
+}
+
+/// Leaves out partitions that do not exist.
+pub fn by_id(topics: &[ConsumerProtocolTopic], catalog: &dyn Catalog) -> Partitions {
+    let mut partitions = Partitions::new();
+    for listed in topics {
+        if let Some(topic) = catalog.topic_by_name(&listed.topic) {
+            let existing = listed
+                .partitions
+                .iter()
+                .filter(|index| topic.has_partition(**index));
+            partitions.extend(existing.map(|index| (topic.id, *index)));
+        }
+    }
+    partitions
+}
+
+/// Takes partitions in order.
+pub fn by_topic<'a>(partitions: impl IntoIterator<Item = &'a Partition>) -> Vec<(Uuid, Vec<i32>)> {
+    let mut topics: Vec<(Uuid, Vec<i32>)> = Vec::new();
+    for &(topic, index) in partitions {
+        match topics.last_mut() {
+            Some((last, indexes)) if *last == topic => indexes.push(index),
+            _ => topics.push((topic, vec![index])),
+        }
+    }
+    topics
+}

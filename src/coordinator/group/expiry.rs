@@ -1,0 +1,141 @@
+//! Sweeps through the groups, a slice each tick, deleting offsets and groups that are of no more use.
+
+use std::ops::Bound;
+use std::time::Instant;
+
+use super::GroupCoordinator;
+use super::record::{Name, Offset, Record};
+use super::step::Step;
+use crate::coordinator::Context;
+use crate::coordinator::timers::millis;
+
+/// A tick stops after the group that takes it past this many groups and offsets looked at.
+const SLICE: usize = 2000;
+/// Lets one sweep serve a burst of topic deletions.
+const DELETION_DELAY_MS: i32 = 1000;
+
+pub struct Sweeps {
+    next_expiry: Instant,
+    next_for_deleted_topics: Option<Instant>,
+    running: Option<Sweep>,
+}
+
+struct Sweep {
+    started: Instant,
+    /// Otherwise it deletes only the offsets of deleted topics.
+    expires: bool,
+    from: Bound<Name>,
+}
+
+impl Sweeps {
+    pub fn new(context: &Context) -> Self {
+        Self {
+            next_expiry: next_expiry(context),
+            next_for_deleted_topics: None,
+            running: None,
+        }
+    }
+
+    pub fn next(&self) -> Instant {
+        match &self.running {
+            Some(sweep) => sweep.started,
+            None => self
+                .next_for_deleted_topics
+                .map_or(self.next_expiry, |at| at.min(self.next_expiry)),
+        }
+    }
+
+    pub fn look_for_deleted_topics(&mut self, now: Instant) {
+        self.next_for_deleted_topics
+            .get_or_insert(now + millis(DELETION_DELAY_MS));
+    }
+
+    fn take_due(&mut self, context: &Context) -> Option<Sweep> {
+        if self.running.is_some() || context.now < self.next() {
+            return self.running.take();
+        }
+        let expires = self.next_expiry <= context.now;
+        if expires {
+            self.next_expiry = next_expiry(context);
+        }
+        self.next_for_deleted_topics = None;
+        Some(Sweep {
+            started: context.now,
+            expires,
+            from: Bound::Unbounded,
+        })
+    }
+}
+
+fn next_expiry(context: &Context) -> Instant {
+    context.now + millis(context.settings.offsets_retention_check_interval_ms)
+}
+
+impl GroupCoordinator {
+    pub(super) fn sweep(&mut self, context: &Context) {
+        let Some(mut sweep) = self
+            .sweeps
+            .as_mut()
+            .and_then(|sweeps| sweeps.take_due(context))
+        else {
+            return;
+        };
+        let mut looked_at = 0;
+        while looked_at < SLICE {
+            let Some((id, group)) = self.groups.range((sweep.from, Bound::Unbounded)).next() else {
+                return;
+            };
+            looked_at += 1 + group
+                .offsets()
+                .values()
+                .map(|offsets| offsets.len())
+                .sum::<usize>();
+            let id = id.clone();
+            self.step(&id, context, |step| step.sweep(sweep.expires));
+            sweep.from = Bound::Excluded(id);
+        }
+        if let Some(sweeps) = &mut self.sweeps {
+            sweeps.running = Some(sweep);
+        }
+    }
+}
+
+impl Step<'_> {
+    fn sweep(&mut self, expires: bool) {
+        let Context {
+            catalog,
+            settings,
+            wall_ms,
+            ..
+        } = *self.context;
+        let subscribed = expires.then(|| self.subscribed_topics()).flatten();
+        let retention_ms = i64::from(settings.offsets_retention_minutes) * 60_000;
+        let empty_since_ms = self.group.header().empty_since_ms;
+        let has_expired = |offset: &Offset| {
+            let by_retention = offset
+                .committed_ms
+                .max(empty_since_ms)
+                .saturating_add(retention_ms);
+            subscribed
+                .as_ref()
+                .is_some_and(|topics| !topics.contains_key(&offset.topic_id))
+                && offset.expires_ms.unwrap_or(by_retention) <= wall_ms
+        };
+        let mut doomed = Vec::new();
+        for (name, offsets) in self.group.offsets() {
+            let topic_id = catalog.topic_by_name(name).map(|topic| topic.id);
+            let useless = offsets
+                .iter()
+                .filter(|(_, offset)| Some(offset.topic_id) != topic_id || has_expired(offset));
+            doomed.extend(useless.map(|(index, _)| Record::Offset(name.clone(), *index, None)));
+        }
+        doomed.into_iter().for_each(|record| self.write(record));
+        if expires
+            && self.group.is_idle()
+            && self.group.offsets().is_empty()
+            && !self.group.round.expects_members()
+        {
+            self.erase_group();
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! Changes a group's protocol while it runs. Members, their profiles and offsets stay as they are.
+
+use std::collections::BTreeMap;
+
+use super::call::Refusal;
+use super::embedded;
+use super::record::{Header, Name, Partitions, Phase, Progress, Protocol, Record};
+use super::step::Step;
+use crate::config::MigrationPolicy;
+use crate::protocol::ErrorCode;
+use crate::protocol::messages::ConsumerProtocolAssignment;
+
+impl Step<'_> {
+    /// Makes a consumer group of a classic one, or of none, because a member of that protocol joins.
+    pub fn upgrade(&mut self) -> Result<(), Refusal> {
+        let assignments = self.read_classic_assignments().map_err(|cause| {
+            let message = format!(
+                "The classic group {} cannot move to the consumer protocol: {cause}.",
+                self.id
+            );
+            Refusal::new(ErrorCode::GROUP_ID_NOT_FOUND, message)
+        })?;
+        self.refuse_all_waiting(ErrorCode::REBALANCE_IN_PROGRESS);
+        let header = self.group.header();
+        // Members keep their generation as their epoch. Zero would mean that they are joining.
+        let epoch = if assignments.is_empty() {
+            1
+        } else {
+            header.epoch.max(1)
+        };
+        let is_unbalanced = !assignments.is_empty() && header.phase != Phase::Stable;
+
+        let mut taken = Partitions::new();
+        let mut take = |partitions: Partitions| -> BTreeMap<_, _> {
+            partitions
+                .into_iter()
+                .filter(|partition| taken.insert(*partition))
+                .map(|partition| (partition, epoch))
+                .collect()
+        };
+        let assignments: Vec<_> = assignments
+            .into_iter()
+            .map(|(member, partitions)| (member, take(partitions)))
+            .collect();
+        for (member, assigned) in assignments {
+            // A cooperative member may still be giving up what the last rebalance took from it.
+            let claimed = self
+                .group
+                .roster
+                .get(&member)
+                .map(|profile| embedded::claimed_partitions(profile, self.context.catalog));
+            let revoking = take(claimed.unwrap_or_default());
+            self.erase_assignments(&member);
+            self.write_target(&member, assigned.keys().copied().collect());
+            self.write(Record::Progress(
+                member,
+                Some(Progress {
+                    epoch,
+                    previous_epoch: epoch,
+                    waiting: false,
+                    assigned,
+                    revoking,
+                }),
+            ));
+        }
+        let topics_hash = self.topics_hash();
+        self.edit_header(|header| {
+            *header = Header {
+                protocol: Protocol::Consumer,
+                protocol_type: embedded::CONSUMER.into(),
+                epoch,
+                assignment_epoch: epoch,
+                topics_hash,
+                empty_since_ms: header.empty_since_ms,
+                ..Header::SIMPLE
+            };
+            if is_unbalanced {
+                header.advance_epoch();
+            }
+        });
+        self.group.freshness = Default::default();
+        self.resume();
+        Ok(())
+    }
+
+    /// Fails with the reason why the group cannot be upgraded.
+    fn read_classic_assignments(&self) -> Result<Vec<(Name, Partitions)>, &'static str> {
+        let roster = &self.group.roster;
+        let policy = self.context.settings.group_consumer_migration_policy;
+        if !roster.is_empty()
+            && !matches!(
+                policy,
+                MigrationPolicy::Bidirectional | MigrationPolicy::Upgrade
+            )
+        {
+            return Err("group.consumer.migration.policy forbids it");
+        }
+        if !roster.knows_all_subscriptions() {
+            return Err("its members are not all consumers");
+        }
+        let read = |member: &Name| {
+            let Some(bytes) = self
+                .group
+                .classic_assignment(member)
+                .filter(|bytes| !bytes.is_empty())
+            else {
+                return Ok(Partitions::new());
+            };
+            let (_, assignment) = embedded::decode::<ConsumerProtocolAssignment>(bytes)
+                .ok_or("an assignment is malformed")?;
+            if assignment.user_data.is_some_and(|data| !data.is_empty()) {
+                return Err("its assignor passes user data, which would be lost");
+            }
+            Ok(embedded::by_id(
+                &assignment.assigned_partitions,
+                self.context.catalog,
+            ))
+        };
+        roster
+            .ids()
+            .map(|member| Ok((member.clone(), read(member)?)))
+            .collect()
+    }
+
+    pub fn may_downgrade(&self) -> bool {
+        let (roster, settings) = (&self.group.roster, self.context.settings);
+        matches!(
+            settings.group_consumer_migration_policy,
+            MigrationPolicy::Bidirectional | MigrationPolicy::Downgrade
+        ) && roster.all_are_classic()
+            && (1..=settings.group_max_size as usize).contains(&roster.len())
+    }
+
+    /// Makes a classic group of a consumer group that has only classic members left.
+    pub fn downgrade(&mut self, must_rebalance: bool) {
+        let catalog = self.context.catalog;
+        let assignments: Vec<_> = (self.group.roster.iter())
+            .map(|(id, profile)| {
+                (
+                    id.clone(),
+                    embedded::encode_assignment(
+                        profile,
+                        self.group.progress(id).assigned.keys(),
+                        catalog,
+                    ),
+                )
+            })
+            .collect();
+        let leader = assignments
+            .first()
+            .map(|(id, _)| id.to_string())
+            .unwrap_or_default();
+        for (member, assignment) in assignments {
+            self.erase_assignments(&member);
+            self.write(Record::ClassicAssignment(member, Some(assignment)));
+        }
+        let protocol_name = self.group.roster.elect_protocol();
+        self.edit_header(|header| {
+            *header = Header {
+                // What every member that has caught up knows as its generation.
+                epoch: header.assignment_epoch,
+                protocol_type: embedded::CONSUMER.into(),
+                phase: Phase::Stable,
+                protocol_name,
+                leader,
+                ..Header::SIMPLE
+            };
+        });
+        self.group.timers = Default::default();
+        self.resume();
+        if must_rebalance {
+            self.rebalance();
+        }
+    }
+}

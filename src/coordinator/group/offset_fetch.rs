@@ -1,0 +1,215 @@
+//! OffsetFetch. Offsets of a topic that has been deleted are never shown, even if its name is back.
+
+use super::GroupCoordinator;
+use super::offsets::{find_topic, stale_epoch_error};
+use super::record::{Offset, Weigh};
+use super::state::Group;
+use crate::coordinator::{Catalog, Context};
+use crate::protocol::ErrorCode;
+use crate::protocol::messages::*;
+
+const GROUP_ERROR_VERSION: i16 = 2;
+pub const MANY_GROUPS_VERSION: i16 = 8;
+/// How far a reply may exceed all that the coordinator holds. Only a request that repeats itself
+/// can exceed that at all.
+const REPEAT_BYTES: usize = 1 << 20;
+
+type Fetched = Result<Vec<OffsetFetchResponseTopics>, ErrorCode>;
+
+impl GroupCoordinator {
+    pub(super) fn fetch_offsets(
+        &self,
+        version: i16,
+        request: &OffsetFetchRequest,
+        context: &Context,
+    ) -> OffsetFetchResponse {
+        let mut reader = Reader {
+            catalog: context.catalog,
+            version,
+            budget: self.held_bytes + REPEAT_BYTES,
+        };
+        let absent = Group::default();
+        response(version, request, |asked| {
+            let group = self.groups.get(asked.group_id.as_str()).unwrap_or(&absent);
+            check_fetcher(group, asked)?;
+            match &asked.topics {
+                Some(topics) => topics
+                    .iter()
+                    .map(|topic| reader.listed(group, topic))
+                    .collect(),
+                None => reader.all(group),
+            }
+        })
+    }
+}
+
+/// Anyone may read offsets, but a member that names itself must be current.
+fn check_fetcher(group: &Group, asked: &OffsetFetchRequestGroup) -> Result<(), ErrorCode> {
+    let member_id = asked.member_id.as_deref().unwrap_or_default();
+    if !group.is_consumer() || (member_id.is_empty() && asked.member_epoch < 0) {
+        return Ok(());
+    }
+    let stale = stale_epoch_error(group, member_id)?;
+    if asked.member_epoch == group.progress(member_id).epoch {
+        Ok(())
+    } else {
+        Err(stale)
+    }
+}
+
+struct Reader<'a> {
+    catalog: &'a dyn Catalog,
+    version: i16,
+    budget: usize,
+}
+
+impl Reader<'_> {
+    fn listed(
+        &mut self,
+        group: &Group,
+        asked: &OffsetFetchRequestTopics,
+    ) -> Result<OffsetFetchResponseTopics, ErrorCode> {
+        let topic = find_topic(self.catalog, self.version, &asked.name, asked.topic_id);
+        let partitions = asked.partition_indexes.iter().map(|&index| match topic {
+            Ok(topic) => match group
+                .offset(topic.name, index)
+                .filter(|offset| offset.topic_id == topic.id)
+            {
+                Some(offset) => self.found(index, offset),
+                None => Ok(missing(index, ErrorCode::NONE)),
+            },
+            Err(ErrorCode::UNKNOWN_TOPIC_ID) => Ok(missing(index, ErrorCode::UNKNOWN_TOPIC_ID)),
+            Err(_) => Ok(missing(index, ErrorCode::NONE)),
+        });
+        Ok(OffsetFetchResponseTopics {
+            name: asked.name.clone(),
+            topic_id: asked.topic_id,
+            partitions: partitions.collect::<Result<_, _>>()?,
+        })
+    }
+
+    fn all(&mut self, group: &Group) -> Fetched {
+        let mut topics = Vec::new();
+        for (name, offsets) in group.offsets() {
+            let Some(topic) = self.catalog.topic_by_name(name) else {
+                continue;
+            };
+            let current = offsets
+                .iter()
+                .filter(|(_, offset)| offset.topic_id == topic.id);
+            let partitions: Vec<_> = current
+                .map(|(index, offset)| self.found(*index, offset))
+                .collect::<Result<_, _>>()?;
+            if !partitions.is_empty() {
+                topics.push(OffsetFetchResponseTopics {
+                    name: name.to_string(),
+                    topic_id: topic.id,
+                    partitions,
+                });
+            }
+        }
+        Ok(topics)
+    }
+
+    fn found(
+        &mut self,
+        partition_index: i32,
+        offset: &Offset,
+    ) -> Result<OffsetFetchResponsePartitions, ErrorCode> {
+        self.budget = self
+            .budget
+            .checked_sub(offset.weight())
+            .ok_or(ErrorCode::INVALID_REQUEST)?;
+        Ok(OffsetFetchResponsePartitions {
+            partition_index,
+            committed_offset: offset.offset,
+            committed_leader_epoch: offset.leader_epoch,
+            metadata: Some(offset.metadata.to_string()),
+            error_code: ErrorCode::NONE,
+        })
+    }
+}
+
+fn missing(partition_index: i32, error_code: ErrorCode) -> OffsetFetchResponsePartitions {
+    OffsetFetchResponsePartitions {
+        partition_index,
+        committed_offset: -1,
+        error_code,
+        ..Default::default()
+    }
+}
+
+/// Builds the response of any version from `fetch`, which sees each group in the newest form.
+pub fn response(
+    version: i16,
+    request: &OffsetFetchRequest,
+    mut fetch: impl FnMut(&OffsetFetchRequestGroup) -> Fetched,
+) -> OffsetFetchResponse {
+    let mut response = OffsetFetchResponse::default();
+    if version >= MANY_GROUPS_VERSION {
+        for asked in &request.groups {
+            let (topics, error_code) = fetch(asked).map_or_else(
+                |error| (Vec::new(), error),
+                |topics| (topics, ErrorCode::NONE),
+            );
+            response.groups.push(OffsetFetchResponseGroup {
+                group_id: asked.group_id.clone(),
+                topics,
+                error_code,
+            });
+        }
+        return response;
+    }
+    let newer = |topic: &OffsetFetchRequestTopic| OffsetFetchRequestTopics {
+        name: topic.name.clone(),
+        partition_indexes: topic.partition_indexes.clone(),
+        ..Default::default()
+    };
+    let asked = OffsetFetchRequestGroup {
+        group_id: request.group_id.clone(),
+        topics: request
+            .topics
+            .as_ref()
+            .map(|topics| topics.iter().map(newer).collect()),
+        ..Default::default()
+    };
+    match fetch(&asked) {
+        Ok(topics) => {
+            response.topics = topics
+                .into_iter()
+                .map(|topic| older(topic.name, topic.partitions))
+                .collect()
+        }
+        Err(error) if version >= GROUP_ERROR_VERSION => response.error_code = error,
+        Err(error) => {
+            let failed = |topic: OffsetFetchRequestTopics| {
+                older(
+                    topic.name,
+                    topic
+                        .partition_indexes
+                        .iter()
+                        .map(|index| missing(*index, error))
+                        .collect(),
+                )
+            };
+            response.topics = asked.topics.into_iter().flatten().map(failed).collect();
+        }
+    }
+    response
+}
+
+fn older(name: String, partitions: Vec<OffsetFetchResponsePartitions>) -> OffsetFetchResponseTopic {
+    let partitions = partitions
+        .into_iter()
+        .map(|partition| OffsetFetchResponsePartition {
+            partition_index: partition.partition_index,
+            committed_offset: partition.committed_offset,
+            committed_leader_epoch: partition.committed_leader_epoch,
+            metadata: partition.metadata,
+            error_code: partition.error_code,
+        });
+    OffsetFetchResponseTopic {
+        name,
+        partitions: partitions.collect(),
+    }
+}

@@ -1,0 +1,281 @@
+//! Committing and deleting offsets, and who may.
+
+use std::collections::BTreeMap;
+
+use uuid::Uuid;
+
+use super::call::Refusal;
+use super::record::{Name, Offset, Partition, Phase, Record, Weigh};
+use super::state::{Group, TOPIC_BYTES};
+use super::step::Step;
+use super::{embedded, limits};
+use crate::coordinator::{Catalog, Context, TopicInfo};
+use crate::protocol::ErrorCode;
+use crate::protocol::messages::*;
+
+/// From this version of OffsetCommit, a client knows the consumer protocol's errors.
+const MEMBER_EPOCH_VERSION: i16 = 9;
+/// From this version of OffsetCommit and OffsetFetch, topics go by id.
+const TOPIC_ID_VERSION: i16 = 10;
+
+/// The offsets of one topic that a commit would store.
+type Commits<'a> = (TopicInfo<'a>, Vec<(i32, Offset)>);
+
+pub fn find_topic<'a>(
+    catalog: &'a dyn Catalog,
+    version: i16,
+    name: &str,
+    id: Uuid,
+) -> Result<TopicInfo<'a>, ErrorCode> {
+    match version >= TOPIC_ID_VERSION {
+        true => catalog.topic_by_id(id).ok_or(ErrorCode::UNKNOWN_TOPIC_ID),
+        false => catalog
+            .topic_by_name(name)
+            .ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION),
+    }
+}
+
+impl Step<'_> {
+    pub fn commit(&mut self, version: i16, request: &OffsetCommitRequest) -> OffsetCommitResponse {
+        let Context {
+            catalog,
+            settings,
+            wall_ms,
+            ..
+        } = *self.context;
+        let expires_ms = (request.retention_time_ms != -1)
+            .then(|| wall_ms.saturating_add(request.retention_time_ms));
+        let mut errors = Vec::new();
+        let mut commits: Vec<Commits> = Vec::new();
+        for listed in &request.topics {
+            let topic = match find_topic(catalog, version, &listed.name, listed.topic_id) {
+                Ok(topic) => topic,
+                Err(error) => {
+                    errors.extend(listed.partitions.iter().map(|_| error));
+                    continue;
+                }
+            };
+            let mut offsets = Vec::with_capacity(listed.partitions.len());
+            for partition in &listed.partitions {
+                let metadata = partition.committed_metadata.as_deref().unwrap_or_default();
+                errors.push(if !topic.has_partition(partition.partition_index) {
+                    ErrorCode::UNKNOWN_TOPIC_OR_PARTITION
+                } else if metadata.encode_utf16().count()
+                    > settings.offset_metadata_max_bytes as usize
+                {
+                    // Kafka counts Java's characters, whatever the setting's name says.
+                    ErrorCode::OFFSET_METADATA_TOO_LARGE
+                } else {
+                    let offset = Offset {
+                        topic_id: topic.id,
+                        offset: partition.committed_offset,
+                        leader_epoch: partition.committed_leader_epoch.max(-1),
+                        metadata: metadata.into(),
+                        committed_ms: wall_ms,
+                        expires_ms,
+                    };
+                    offsets.push((partition.partition_index, offset));
+                    ErrorCode::NONE
+                });
+            }
+            if !offsets.is_empty() {
+                commits.push((topic, offsets));
+            }
+        }
+        let verdict = self
+            .store_commits(version, request, commits)
+            .map_or_else(|refusal| refusal.code, |()| ErrorCode::NONE);
+        commit_response(
+            request,
+            errors.into_iter().map(|error| {
+                if error == ErrorCode::NONE {
+                    verdict
+                } else {
+                    error
+                }
+            }),
+        )
+    }
+
+    fn store_commits(
+        &mut self,
+        version: i16,
+        request: &OffsetCommitRequest,
+        commits: Vec<Commits>,
+    ) -> Result<(), Refusal> {
+        if commits.is_empty() {
+            return Ok(());
+        }
+        let partitions = commits
+            .iter()
+            .flat_map(|(topic, offsets)| offsets.iter().map(|(index, _)| (topic.id, *index)));
+        self.check_committer(version, request, partitions)?;
+        let (mut written, mut growth) = (0, 0);
+        for (topic, offsets) in &commits {
+            let held = self.group.offsets().get(topic.name);
+            growth += if held.is_some() { 0 } else { TOPIC_BYTES };
+            for (index, offset) in offsets {
+                written += self.id.len() + topic.name.len() + offset.weight();
+                growth += offset.weight().saturating_sub(
+                    held.and_then(|held| held.get(index))
+                        .map_or(0, Weigh::weight),
+                );
+            }
+        }
+        if written > limits::WRITE_BYTES || !self.has_room(growth) {
+            return Err(ErrorCode::INVALID_COMMIT_OFFSET_SIZE.into());
+        }
+        if !self.group.exists() {
+            self.edit_header(|_| {});
+        }
+        for (topic, offsets) in commits {
+            let name: Name = topic.name.into();
+            for (index, offset) in offsets {
+                self.write(Record::Offset(name.clone(), index, Some(offset)));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_committer(
+        &mut self,
+        version: i16,
+        request: &OffsetCommitRequest,
+        mut partitions: impl Iterator<Item = Partition>,
+    ) -> Result<(), Refusal> {
+        let epoch = request.generation_id_or_member_epoch;
+        if epoch < 0 && self.group.is_idle() {
+            return Ok(());
+        }
+        if !self.group.exists() {
+            return Err(if version >= MEMBER_EPOCH_VERSION {
+                ErrorCode::GROUP_ID_NOT_FOUND
+            } else {
+                ErrorCode::ILLEGAL_GENERATION
+            }
+            .into());
+        }
+        if !self.group.is_consumer() {
+            let member = self.classic_member(
+                &request.member_id,
+                request.group_instance_id.as_deref(),
+                epoch,
+            )?;
+            if self.group.header().phase == Phase::CompletingRebalance {
+                return Err(ErrorCode::REBALANCE_IN_PROGRESS.into());
+            }
+            self.renew_session(&member);
+            return Ok(());
+        }
+        let stale = stale_epoch_error(self.group, &request.member_id)?;
+        if stale == ErrorCode::STALE_MEMBER_EPOCH && version < MEMBER_EPOCH_VERSION {
+            return Err(ErrorCode::UNSUPPORTED_VERSION.into());
+        }
+        // A commit can cross a heartbeat that advances the epoch. It is still good for partitions
+        // that the member has owned all along (KIP-1251).
+        let progress = self.group.progress(&request.member_id);
+        let owned_then = |partition| {
+            progress
+                .owned_since(&partition)
+                .is_some_and(|since| since <= epoch)
+        };
+        if epoch == progress.epoch || (epoch < progress.epoch && partitions.all(owned_then)) {
+            return Ok(());
+        }
+        Err(stale.into())
+    }
+
+    pub fn delete_offsets(
+        &mut self,
+        request: &OffsetDeleteRequest,
+    ) -> Result<OffsetDeleteResponse, Refusal> {
+        if !self.group.exists() {
+            return Err(ErrorCode::GROUP_ID_NOT_FOUND.into());
+        }
+        if !self.group.is_idle() && self.group.header().protocol_type != embedded::CONSUMER {
+            return Err(ErrorCode::NON_EMPTY_GROUP.into());
+        }
+        let subscribed = self.subscribed_topics();
+        let mut response = OffsetDeleteResponse::default();
+        for listed in &request.topics {
+            let topic = self.context.catalog.topic_by_name(&listed.name);
+            let mut partitions = Vec::with_capacity(listed.partitions.len());
+            for &OffsetDeleteRequestPartition { partition_index } in &listed.partitions {
+                let error_code = match topic.filter(|topic| topic.has_partition(partition_index)) {
+                    None => ErrorCode::UNKNOWN_TOPIC_OR_PARTITION,
+                    Some(topic)
+                        if subscribed
+                            .as_ref()
+                            .is_none_or(|topics| topics.contains_key(&topic.id)) =>
+                    {
+                        ErrorCode::GROUP_SUBSCRIBED_TO_TOPIC
+                    }
+                    Some(_) => ErrorCode::NONE,
+                };
+                if error_code == ErrorCode::NONE
+                    && self.group.offset(&listed.name, partition_index).is_some()
+                {
+                    self.write(Record::Offset(
+                        listed.name.as_str().into(),
+                        partition_index,
+                        None,
+                    ));
+                }
+                partitions.push(OffsetDeleteResponsePartition {
+                    partition_index,
+                    error_code,
+                });
+            }
+            response.topics.push(OffsetDeleteResponseTopic {
+                name: listed.name.clone(),
+                partitions,
+            });
+        }
+        Ok(response)
+    }
+
+    /// `None` if the members might be reading any topic.
+    pub fn subscribed_topics(&mut self) -> Option<BTreeMap<Uuid, i32>> {
+        let roster = &mut self.group.roster;
+        roster
+            .knows_all_subscriptions()
+            .then(|| roster.all_topics(self.context.catalog, self.shared.topics_version))
+    }
+}
+
+/// How a member of a consumer group is told that its epoch is wrong.
+pub fn stale_epoch_error(group: &Group, member_id: &str) -> Result<ErrorCode, ErrorCode> {
+    let profile = group
+        .roster
+        .get(member_id)
+        .ok_or(ErrorCode::UNKNOWN_MEMBER_ID)?;
+    Ok(if profile.classic.is_some() {
+        ErrorCode::ILLEGAL_GENERATION
+    } else {
+        ErrorCode::STALE_MEMBER_EPOCH
+    })
+}
+
+/// Takes an error for each partition of the request, in order.
+pub fn commit_response(
+    request: &OffsetCommitRequest,
+    mut errors: impl Iterator<Item = ErrorCode>,
+) -> OffsetCommitResponse {
+    let topics = request
+        .topics
+        .iter()
+        .map(|topic| OffsetCommitResponseTopic {
+            name: topic.name.clone(),
+            topic_id: topic.topic_id,
+            partitions: (topic.partitions.iter().zip(&mut errors))
+                .map(|(partition, error_code)| OffsetCommitResponsePartition {
+                    partition_index: partition.partition_index,
+                    error_code,
+                })
+                .collect(),
+        });
+    OffsetCommitResponse {
+        topics: topics.collect(),
+        ..Default::default()
+    }
+}

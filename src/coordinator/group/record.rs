@@ -1,0 +1,237 @@
+//! The durable facts about a group. Each record sets one of them, or clears it with `None`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use bytes::Bytes;
+use uuid::Uuid;
+
+use crate::config::AssignorKind;
+
+/// The name of a group, member or topic, shared between the maps that mention it.
+pub type Name = Rc<str>;
+/// A topic id and a partition index.
+pub type Partition = (Uuid, i32);
+pub type Partitions = BTreeSet<Partition>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Record {
+    Header(Option<Header>),
+    Profile(Name, Option<Profile>),
+    /// What the leader of a classic group last gave the member.
+    ClassicAssignment(Name, Option<Bytes>),
+    Progress(Name, Option<Progress>),
+    /// What the assignor of a consumer group wants the member to have.
+    Target(Name, Option<Partitions>),
+    Offset(Name, i32, Option<Offset>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Classic,
+    Consumer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Empty,
+    /// Waiting for every member's JoinGroup.
+    PreparingRebalance,
+    /// Waiting for the leader's SyncGroup.
+    CompletingRebalance,
+    Stable,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Header {
+    pub protocol: Protocol,
+    /// A classic group's generation, or a consumer group's epoch.
+    pub epoch: i32,
+    /// When its last member left. Zero if that never happened.
+    pub empty_since_ms: i64,
+    pub protocol_type: String,
+
+    // Classic groups only.
+    pub phase: Phase,
+    pub protocol_name: String,
+    pub leader: String,
+
+    // Consumer groups only: the epoch and the topics for which the targets were computed.
+    pub assignment_epoch: i32,
+    pub topics_hash: u64,
+}
+
+impl Header {
+    /// A group that has only ever had offsets committed to it.
+    pub const SIMPLE: Self = Self {
+        protocol: Protocol::Classic,
+        epoch: 0,
+        empty_since_ms: 0,
+        protocol_type: String::new(),
+        phase: Phase::Empty,
+        protocol_name: String::new(),
+        leader: String::new(),
+        assignment_epoch: 0,
+        topics_hash: 0,
+    };
+
+    /// Zero and below have meanings of their own, so the count wraps to one.
+    pub fn advance_epoch(&mut self) {
+        self.epoch = self.epoch.checked_add(1).unwrap_or(1);
+    }
+}
+
+/// What a member has said about itself. It is the same in both kinds of group.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Profile {
+    pub instance_id: Option<String>,
+    pub rack_id: Option<String>,
+    pub client_id: String,
+    pub client_host: String,
+    pub rebalance_timeout_ms: i32,
+    pub assignor: Option<AssignorKind>,
+    /// `None` for a classic member whose metadata is not a consumer's.
+    pub subscription: Option<Rc<Subscription>>,
+    /// Present for a member that speaks the classic protocol.
+    pub classic: Option<ClassicTerms>,
+}
+
+impl Profile {
+    /// Names and metadata, most preferred first.
+    pub fn protocols(&self) -> &[(String, Bytes)] {
+        self.classic.as_ref().map_or(&[], |terms| &terms.protocols)
+    }
+
+    pub fn metadata(&self, protocol: &str) -> Bytes {
+        let found = self.protocols().iter().find(|(name, _)| name == protocol);
+        found
+            .map(|(_, metadata)| metadata.clone())
+            .unwrap_or_default()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ClassicTerms {
+    pub session_timeout_ms: i32,
+    /// Never empty, and no name twice.
+    pub protocols: Vec<(String, Bytes)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Subscription {
+    pub topics: BTreeSet<String>,
+    pub regex: Option<String>,
+}
+
+/// How far a member of a consumer group has come towards its target. It owns the partitions of
+/// both maps, each of which gives the epoch at which the member got the partition.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Progress {
+    pub epoch: i32,
+    pub previous_epoch: i32,
+    /// Whether part of its target still belongs to other members.
+    pub waiting: bool,
+    pub assigned: BTreeMap<Partition, i32>,
+    /// What it has been told to give up, and has not yet reported gone.
+    pub revoking: BTreeMap<Partition, i32>,
+}
+
+impl Progress {
+    pub fn owned(&self) -> impl Iterator<Item = &Partition> {
+        self.assigned.keys().chain(self.revoking.keys())
+    }
+
+    pub fn owned_since(&self, partition: &Partition) -> Option<i32> {
+        self.assigned
+            .get(partition)
+            .or(self.revoking.get(partition))
+            .copied()
+    }
+
+    pub fn is_settled_at(&self, epoch: i32) -> bool {
+        self.epoch == epoch && !self.waiting && self.revoking.is_empty()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Offset {
+    /// Tells this topic from an earlier or later one of the same name.
+    pub topic_id: Uuid,
+    pub offset: i64,
+    pub leader_epoch: i32,
+    pub metadata: Box<str>,
+    pub committed_ms: i64,
+    /// Set by clients old enough to choose their own retention.
+    pub expires_ms: Option<i64>,
+}
+
+/// An estimate of the memory that a value takes, with its share of the maps and indexes it is in.
+pub trait Weigh {
+    fn weight(&self) -> usize;
+}
+
+/// A string's header, its allocation's rounding and its part of a tree node that is half full.
+const ENTRY_BYTES: usize = 64;
+
+impl Weigh for Header {
+    fn weight(&self) -> usize {
+        ENTRY_BYTES + self.protocol_type.len() + self.protocol_name.len() + self.leader.len()
+    }
+}
+
+impl Weigh for Subscription {
+    fn weight(&self) -> usize {
+        self.topics
+            .iter()
+            .chain(&self.regex)
+            .map(|text| ENTRY_BYTES + text.len())
+            .sum()
+    }
+}
+
+impl Weigh for Profile {
+    fn weight(&self) -> usize {
+        let texts = [&self.client_id, &self.client_host]
+            .into_iter()
+            .chain(&self.rack_id);
+        // Instance ids and protocol names are keys of indexes too.
+        let indexed = self
+            .instance_id
+            .iter()
+            .chain(self.protocols().iter().map(|(name, _)| name));
+        1024 + texts.map(String::len).sum::<usize>()
+            + indexed
+                .map(|text| 2 * (ENTRY_BYTES + text.len()))
+                .sum::<usize>()
+            + self
+                .protocols()
+                .iter()
+                .map(|(_, metadata)| metadata.len())
+                .sum::<usize>()
+            + self.subscription.as_deref().map_or(0, Weigh::weight)
+    }
+}
+
+impl Weigh for Bytes {
+    fn weight(&self) -> usize {
+        2 * ENTRY_BYTES + self.len()
+    }
+}
+
+impl Weigh for Progress {
+    fn weight(&self) -> usize {
+        512 + 96 * (self.assigned.len() + self.revoking.len())
+    }
+}
+
+impl Weigh for Partitions {
+    fn weight(&self) -> usize {
+        320 + 40 * self.len()
+    }
+}
+
+impl Weigh for Offset {
+    fn weight(&self) -> usize {
+        2 * size_of::<Self>() + self.metadata.len()
+    }
+}

@@ -1,0 +1,202 @@
+//! Which partition a group belongs to, and how a call that names several is split and rejoined.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+
+use super::call::{Call, Reply, Request};
+use super::offset_fetch::MANY_GROUPS_VERSION;
+use crate::protocol::ErrorCode;
+use crate::protocol::messages::{
+    ConsumerGroupDescribeResponse, DeleteGroupsResponse, DescribeGroupsResponse,
+    ListGroupsResponse, OffsetFetchResponse,
+};
+
+/// The partition of `__consumer_offsets` that holds a group, by Kafka's rule: Java's string hash.
+pub fn partition_for(group_id: &str, partitions: i32) -> i32 {
+    let hash = group_id.encode_utf16().fold(0i32, |hash, unit| {
+        hash.wrapping_mul(31).wrapping_add(unit.into())
+    });
+    hash.checked_abs().unwrap_or(0) % partitions
+}
+
+/// Puts the replies to the parts of a call back together.
+#[derive(Debug, Default)]
+pub struct Gather {
+    /// For each group of the call, the part that answers for it.
+    sources: Vec<usize>,
+}
+
+impl Call {
+    /// One call for each partition that must answer, and never none. ListGroups goes to all.
+    pub fn split(mut self, partitions: i32) -> (Vec<(i32, Call)>, Gather) {
+        let group_id = match &mut self.request {
+            Request::JoinGroup(request) => &request.group_id,
+            Request::SyncGroup(request) => &request.group_id,
+            Request::Heartbeat(request) => &request.group_id,
+            Request::LeaveGroup(request) => &request.group_id,
+            Request::ConsumerGroupHeartbeat(request) => &request.group_id,
+            Request::OffsetCommit(request) => &request.group_id,
+            Request::OffsetDelete(request) => &request.group_id,
+            Request::OffsetFetch(request) if self.version < MANY_GROUPS_VERSION => {
+                &request.group_id
+            }
+            Request::OffsetFetch(request) => {
+                let (groups, mut blank) = (mem::take(&mut request.groups), request.clone());
+                return self.deal(
+                    groups,
+                    partitions,
+                    |group| &group.group_id,
+                    |groups| {
+                        blank.groups = groups;
+                        blank.clone().into()
+                    },
+                );
+            }
+            Request::ListGroups(_) => {
+                return (
+                    (0..partitions)
+                        .map(|partition| (partition, self.clone()))
+                        .collect(),
+                    Gather::default(),
+                );
+            }
+            Request::DescribeGroups(request) => {
+                let (ids, mut blank) = (distinct(&mut request.groups), request.clone());
+                return self.deal(
+                    ids,
+                    partitions,
+                    |id| id,
+                    |ids| {
+                        blank.groups = ids;
+                        blank.clone().into()
+                    },
+                );
+            }
+            Request::ConsumerGroupDescribe(request) => {
+                let (ids, mut blank) = (distinct(&mut request.group_ids), request.clone());
+                return self.deal(
+                    ids,
+                    partitions,
+                    |id| id,
+                    |ids| {
+                        blank.group_ids = ids;
+                        blank.clone().into()
+                    },
+                );
+            }
+            Request::DeleteGroups(request) => {
+                let (ids, mut blank) = (distinct(&mut request.groups_names), request.clone());
+                return self.deal(
+                    ids,
+                    partitions,
+                    |id| id,
+                    |ids| {
+                        blank.groups_names = ids;
+                        blank.clone().into()
+                    },
+                );
+            }
+        };
+        (
+            vec![(partition_for(group_id, partitions), self)],
+            Gather::default(),
+        )
+    }
+
+    fn deal<T>(
+        self,
+        groups: Vec<T>,
+        partitions: i32,
+        id: impl Fn(&T) -> &str,
+        mut request_for: impl FnMut(Vec<T>) -> Request,
+    ) -> (Vec<(i32, Call)>, Gather) {
+        if groups.is_empty() {
+            return (vec![(0, self)], Gather::default());
+        }
+        let mut positions = BTreeMap::new();
+        let mut shares: Vec<(i32, Vec<T>)> = Vec::new();
+        let mut gather = Gather::default();
+        for group in groups {
+            let partition = partition_for(id(&group), partitions);
+            let position = *positions.entry(partition).or_insert_with(|| {
+                shares.push((partition, Vec::new()));
+                shares.len() - 1
+            });
+            shares[position].1.push(group);
+            gather.sources.push(position);
+        }
+        let part = |(partition, groups)| {
+            (
+                partition,
+                Call {
+                    request: request_for(groups),
+                    ..self.clone()
+                },
+            )
+        };
+        (shares.into_iter().map(part).collect(), gather)
+    }
+}
+
+/// Takes the ids without repeats, or a few bytes of request could ask for a large group's
+/// description over and over.
+fn distinct(ids: &mut Vec<String>) -> Vec<String> {
+    let mut seen = BTreeSet::new();
+    ids.retain(|id| seen.insert(id.clone()));
+    mem::take(ids)
+}
+
+impl Gather {
+    /// Takes a reply for each part, in the order of the parts. Groups come out in the call's order.
+    pub fn merge(self, mut replies: Vec<Reply>) -> Reply {
+        match replies[0] {
+            _ if replies.len() == 1 => replies.remove(0),
+            Reply::OffsetFetch(_) => self
+                .interleave(replies, |response: &mut OffsetFetchResponse| {
+                    &mut response.groups
+                }),
+            Reply::DescribeGroups(_) => self
+                .interleave(replies, |response: &mut DescribeGroupsResponse| {
+                    &mut response.groups
+                }),
+            Reply::ConsumerGroupDescribe(_) => self
+                .interleave(replies, |response: &mut ConsumerGroupDescribeResponse| {
+                    &mut response.groups
+                }),
+            Reply::DeleteGroups(_) => self
+                .interleave(replies, |response: &mut DeleteGroupsResponse| {
+                    &mut response.results
+                }),
+            _ => merge_lists(replies).into(),
+        }
+    }
+
+    fn interleave<R, T>(self, replies: Vec<Reply>, groups: impl Fn(&mut R) -> &mut Vec<T>) -> Reply
+    where
+        R: Default + TryFrom<Reply> + Into<Reply>,
+    {
+        let mut parts: Vec<_> = replies
+            .into_iter()
+            .map(|reply| mem::take(groups(&mut R::try_from(reply).unwrap_or_default())).into_iter())
+            .collect();
+        let mut merged = R::default();
+        *groups(&mut merged) = self
+            .sources
+            .into_iter()
+            .filter_map(|part| parts[part].next())
+            .collect();
+        merged.into()
+    }
+}
+
+fn merge_lists(replies: Vec<Reply>) -> ListGroupsResponse {
+    let mut merged = ListGroupsResponse::default();
+    for part in replies.into_iter().flat_map(ListGroupsResponse::try_from) {
+        match part.error_code {
+            // Clients ask every broker, and each lists only the partitions that it leads.
+            ErrorCode::NONE | ErrorCode::NOT_COORDINATOR => merged.groups.extend(part.groups),
+            _ => return part,
+        }
+    }
+    merged
+}

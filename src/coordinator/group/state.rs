@@ -1,0 +1,195 @@
+//! One group's state, and the one function that applies a record to it.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
+use bytes::Bytes;
+
+use super::classic::Round;
+use super::consumer::Freshness;
+use super::record::*;
+use super::roster::Roster;
+use crate::coordinator::timers::Timers;
+
+/// The struct itself, and the first node of each map that it uses.
+pub const GROUP_BYTES: usize = 2048;
+/// A topic's entry among the offsets, and the first node of its map.
+pub const TOPIC_BYTES: usize = 1024;
+const TIMER_BYTES: usize = 256;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Timer {
+    /// The member has been silent for too long.
+    Session(Name),
+    /// A member of a consumer group has not done its part of a rebalance.
+    Rebalance(Name),
+    /// A classic group has waited long enough for joins or syncs.
+    Phase,
+}
+
+#[derive(Default)]
+pub struct Group {
+    // Durable: only `apply` changes these.
+    header: Option<Header>,
+    pub roster: Roster,
+    classic_assignments: BTreeMap<Name, Bytes>,
+    progress: BTreeMap<Name, Progress>,
+    targets: BTreeMap<Name, Partitions>,
+    offsets: BTreeMap<Name, BTreeMap<i32, Offset>>,
+    /// How many members own each partition: one, except midway through replaying a compacted log.
+    owners: BTreeMap<Partition, usize>,
+    stored_bytes: usize,
+
+    // Started afresh on load.
+    pub timers: Timers<Timer>,
+    pub round: Round,
+    pub freshness: Freshness,
+}
+
+impl Group {
+    pub fn apply(&mut self, record: Record) {
+        let bytes = &mut self.stored_bytes;
+        match record {
+            Record::Header(header) => {
+                *bytes += header.as_ref().map_or(0, Weigh::weight);
+                *bytes -= self.header.as_ref().map_or(0, Weigh::weight);
+                self.header = header;
+            }
+            Record::Profile(id, profile) => self.roster.set(id, profile),
+            Record::ClassicAssignment(id, assignment) => {
+                drop(put(&mut self.classic_assignments, id, assignment, bytes))
+            }
+            Record::Target(id, target) => drop(put(&mut self.targets, id, target, bytes)),
+            Record::Progress(id, progress) => {
+                for partition in progress.iter().flat_map(Progress::owned) {
+                    *self.owners.entry(*partition).or_default() += 1;
+                }
+                for partition in put(&mut self.progress, id, progress, bytes)
+                    .iter()
+                    .flat_map(Progress::owned)
+                {
+                    count_down(&mut self.owners, *partition);
+                }
+            }
+            Record::Offset(topic, partition, offset) => {
+                let topic_bytes = TOPIC_BYTES + topic.len();
+                let offsets = self.offsets.entry(topic.clone()).or_insert_with(|| {
+                    *bytes += topic_bytes;
+                    BTreeMap::new()
+                });
+                put(offsets, partition, offset, bytes);
+                if offsets.is_empty() {
+                    *bytes -= topic_bytes;
+                    self.offsets.remove(&topic);
+                }
+            }
+        }
+    }
+
+    pub fn exists(&self) -> bool {
+        self.header.is_some()
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.stored_bytes == 0 && self.roster.is_empty()
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        GROUP_BYTES
+            + self.stored_bytes
+            + self.roster.held_bytes()
+            + self.round.held_bytes()
+            + TIMER_BYTES * self.timers.len()
+    }
+
+    /// A group that does not exist reads as an empty classic one.
+    pub fn header(&self) -> &Header {
+        static ABSENT: Header = Header::SIMPLE;
+        self.header.as_ref().unwrap_or(&ABSENT)
+    }
+
+    pub fn is_consumer(&self) -> bool {
+        self.header().protocol == Protocol::Consumer
+    }
+
+    /// No members, and no rebalance under way.
+    pub fn is_idle(&self) -> bool {
+        self.roster.is_empty() && self.header().phase == Phase::Empty
+    }
+
+    pub fn classic_assignment(&self, member: &str) -> Option<&Bytes> {
+        self.classic_assignments.get(member)
+    }
+
+    pub fn stored_progress(&self, member: &str) -> Option<&Progress> {
+        self.progress.get(member)
+    }
+
+    pub fn progress(&self, member: &str) -> &Progress {
+        static NEW: Progress = Progress {
+            epoch: 0,
+            previous_epoch: 0,
+            waiting: false,
+            assigned: BTreeMap::new(),
+            revoking: BTreeMap::new(),
+        };
+        self.stored_progress(member).unwrap_or(&NEW)
+    }
+
+    /// An empty target is not stored.
+    pub fn target(&self, member: &str) -> &Partitions {
+        static EMPTY: Partitions = Partitions::new();
+        self.targets.get(member).unwrap_or(&EMPTY)
+    }
+
+    pub fn is_owned(&self, partition: &Partition) -> bool {
+        self.owners.contains_key(partition)
+    }
+
+    /// Whether every member of a consumer group has exactly its target, and the targets are current.
+    pub fn is_settled(&self) -> bool {
+        let Header {
+            epoch,
+            assignment_epoch,
+            ..
+        } = *self.header();
+        epoch == assignment_epoch
+            && self
+                .roster
+                .ids()
+                .all(|id| self.progress(id).is_settled_at(epoch))
+    }
+
+    pub fn offsets(&self) -> &BTreeMap<Name, BTreeMap<i32, Offset>> {
+        &self.offsets
+    }
+
+    pub fn offset(&self, topic: &str, partition: i32) -> Option<&Offset> {
+        self.offsets.get(topic)?.get(&partition)
+    }
+}
+
+/// Sets or clears an entry, keeping `bytes` in step, and returns what was there.
+fn put<K: Ord, V: Weigh>(
+    map: &mut BTreeMap<K, V>,
+    key: K,
+    value: Option<V>,
+    bytes: &mut usize,
+) -> Option<V> {
+    *bytes += value.as_ref().map_or(0, Weigh::weight);
+    let earlier = match value {
+        Some(value) => map.insert(key, value),
+        None => map.remove(&key),
+    };
+    *bytes -= earlier.as_ref().map_or(0, Weigh::weight);
+    earlier
+}
+
+pub fn count_down<K: Ord>(counts: &mut BTreeMap<K, usize>, key: K) {
+    if let Entry::Occupied(mut count) = counts.entry(key) {
+        *count.get_mut() -= 1;
+        if *count.get() == 0 {
+            count.remove();
+        }
+    }
+}

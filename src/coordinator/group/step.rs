@@ -1,0 +1,216 @@
+//! One call's or timer's work on one group. The handlers of each protocol are methods of [`Step`].
+//!
+//! Records take effect as they are written, so a handler makes every check that can refuse a call
+//! before it writes anything.
+
+use std::time::Instant;
+
+use flatbuffers::FlatBufferBuilder;
+use uuid::Uuid;
+
+use super::call::{Refusal, Reply};
+use super::codec;
+use super::record::{Header, Name, Profile, Record, Weigh};
+use super::roster::Topics;
+use super::state::{GROUP_BYTES, Group, Timer};
+use crate::coordinator::timers::millis;
+use crate::coordinator::{Context, Effects, Ticket};
+use crate::protocol::ErrorCode;
+
+/// What all groups of a coordinator use.
+pub struct Shared {
+    pub effects: Effects<Reply>,
+    /// Changes whenever the topics do.
+    pub topics_version: u64,
+    random: fastrand::Rng,
+    builder: FlatBufferBuilder<'static>,
+    warned_of_memory: Option<Instant>,
+}
+
+impl Shared {
+    pub fn new(seed: u64) -> Self {
+        Self {
+            effects: Effects::default(),
+            topics_version: 0,
+            random: fastrand::Rng::with_seed(seed),
+            builder: FlatBufferBuilder::new(),
+            warned_of_memory: None,
+        }
+    }
+}
+
+pub struct Step<'a> {
+    pub id: &'a str,
+    pub group: &'a mut Group,
+    pub context: &'a Context<'a>,
+    pub shared: &'a mut Shared,
+}
+
+impl<'a> Step<'a> {
+    pub fn new(
+        id: &'a str,
+        group: &'a mut Group,
+        context: &'a Context<'a>,
+        shared: &'a mut Shared,
+    ) -> Self {
+        Self {
+            id,
+            group,
+            context,
+            shared,
+        }
+    }
+
+    pub fn write(&mut self, record: Record) {
+        self.shared
+            .effects
+            .records
+            .push(codec::encode(self.id, &record, &mut self.shared.builder));
+        self.group.apply(record);
+    }
+
+    /// Creates the group if need be.
+    pub fn edit_header(&mut self, edit: impl FnOnce(&mut Header)) {
+        let mut header = self.group.header().clone();
+        edit(&mut header);
+        if !self.group.exists() || header != *self.group.header() {
+            self.write(Record::Header(Some(header)));
+        }
+    }
+
+    pub fn write_profile(&mut self, member: &Name, profile: Profile) {
+        if self.group.roster.get(member) != Some(&profile) {
+            self.write(Record::Profile(member.clone(), Some(profile)));
+        }
+    }
+
+    /// Forgets what a member was given under either protocol.
+    pub fn erase_assignments(&mut self, member: &Name) {
+        if self.group.classic_assignment(member).is_some() {
+            self.write(Record::ClassicAssignment(member.clone(), None));
+        }
+        if self.group.stored_progress(member).is_some() {
+            self.write(Record::Progress(member.clone(), None));
+        }
+        if !self.group.target(member).is_empty() {
+            self.write(Record::Target(member.clone(), None));
+        }
+    }
+
+    pub fn erase_member(&mut self, member: &Name) {
+        self.erase_assignments(member);
+        if self.group.roster.get(member).is_some() {
+            self.write(Record::Profile(member.clone(), None));
+        }
+        self.group.timers.cancel(Timer::Session(member.clone()));
+        self.group.timers.cancel(Timer::Rebalance(member.clone()));
+    }
+
+    pub fn answer(&mut self, ticket: Ticket, reply: impl Into<Reply>) {
+        self.shared.effects.replies.push((ticket, reply.into()));
+    }
+
+    pub fn member_ids(&self) -> Vec<Name> {
+        self.group.roster.ids().cloned().collect()
+    }
+
+    pub fn topics_of(&mut self, member: &str) -> Topics {
+        self.group
+            .roster
+            .topics_of(member, self.context.catalog, self.shared.topics_version)
+    }
+
+    pub fn random_id(&mut self) -> Uuid {
+        uuid::Builder::from_random_bytes(self.shared.random.u128(..).to_be_bytes()).into_uuid()
+    }
+
+    pub fn set_timer(&mut self, timer: Timer, after_ms: i32) {
+        self.group
+            .timers
+            .set(timer, self.context.now + millis(after_ms));
+    }
+
+    pub fn renew_session(&mut self, member: &Name) {
+        let timeout_ms = match self
+            .group
+            .roster
+            .get(member)
+            .map(|profile| &profile.classic)
+        {
+            Some(Some(terms)) => terms.session_timeout_ms,
+            Some(None) => {
+                self.context
+                    .catalog
+                    .group_settings(self.id)
+                    .consumer_session_timeout_ms
+            }
+            None => return,
+        };
+        self.set_timer(Timer::Session(member.clone()), timeout_ms);
+    }
+
+    /// Whether `bytes` more may be held, besides the group itself if it is new.
+    pub fn has_room(&mut self, bytes: usize) -> bool {
+        let fits =
+            bytes + if self.group.exists() { 0 } else { GROUP_BYTES } <= self.context.spare_bytes;
+        let now = self.context.now;
+        if !fits
+            && self
+                .shared
+                .warned_of_memory
+                .is_none_or(|at| now >= at + millis(60_000))
+        {
+            self.shared.warned_of_memory = Some(now);
+            tracing::warn!(group = ?self.id, "groups have used their share of --memory: refusing new members and offsets");
+        }
+        fits
+    }
+
+    /// Refuses a member that is new, or has grown, when memory is short.
+    pub fn check_room_for(
+        &mut self,
+        profile: &Profile,
+        replacing: Option<&str>,
+    ) -> Result<(), Refusal> {
+        let earlier = replacing
+            .and_then(|id| self.group.roster.get(id))
+            .map_or(0, Weigh::weight);
+        if !self.has_room(profile.weight().saturating_sub(earlier)) {
+            return Err(Refusal::new(
+                ErrorCode::GROUP_MAX_SIZE_REACHED,
+                "The broker's memory for groups is used up.",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Starts the timers of a group that was just loaded or has changed protocol.
+    pub fn resume(&mut self) {
+        for member in self.member_ids() {
+            self.renew_session(&member);
+        }
+        if self.group.is_consumer() {
+            self.resume_consumer();
+        } else {
+            self.resume_classic();
+        }
+    }
+
+    pub fn fire_next_timer(&mut self) {
+        match self.group.timers.pop_due(self.context.now) {
+            Some(Timer::Session(member)) if !self.group.is_consumer() => {
+                self.expire_classic_session(&member)
+            }
+            Some(Timer::Session(member)) => {
+                tracing::info!(group = ?self.id, ?member, "removing a member whose session timed out");
+                self.remove_consumers(&[member]);
+            }
+            Some(Timer::Rebalance(member)) => {
+                tracing::info!(group = ?self.id, ?member, "removing a member that did not rebalance in time");
+                self.remove_consumers(&[member]);
+            }
+            Some(Timer::Phase) => self.end_phase(),
+            None => {}
+        }
+    }
+}
