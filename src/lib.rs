@@ -9,3 +9,4 @@ pub mod coordinator;
 pub mod protocol;
 pub mod runtime;
 pub mod schema;
+pub mod storage;

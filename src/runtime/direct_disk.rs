@@ -51,7 +51,12 @@ async fn on_paths(
 }
 
 fn naming(path: &Path, error: io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+    // Running out of descriptors has no kind of its own, and callers need to know that it passes.
+    let kind = match error.raw_os_error() {
+        Some(libc::EMFILE | libc::ENFILE) => io::ErrorKind::ResourceBusy,
+        _ => error.kind(),
+    };
+    io::Error::new(kind, format!("{}: {error}", path.display()))
 }
 
 fn accepting(kind: io::ErrorKind, result: io::Result<usize>) -> io::Result<()> {

@@ -435,6 +435,7 @@ impl ::core::fmt::Debug for SegmentInfo {
             .field("max_timestamp", &self.max_timestamp())
             .field("first_append_ms", &self.first_append_ms())
             .field("last_append_ms", &self.last_append_ms())
+            .field("largest_batch", &self.largest_batch())
             .field("index_entries", &self.index_entries())
             .field("indexed_position", &self.indexed_position())
             .finish()
@@ -494,6 +495,7 @@ impl<'a> SegmentInfo {
         max_timestamp: i64,
         first_append_ms: i64,
         last_append_ms: i64,
+        largest_batch: u32,
         index_entries: u32,
         indexed_position: u64,
     ) -> Self {
@@ -505,6 +507,7 @@ impl<'a> SegmentInfo {
         s.set_max_timestamp(max_timestamp);
         s.set_first_append_ms(first_append_ms);
         s.set_last_append_ms(last_append_ms);
+        s.set_largest_batch(largest_batch);
         s.set_index_entries(index_entries);
         s.set_indexed_position(indexed_position);
         s
@@ -721,7 +724,7 @@ impl<'a> SegmentInfo {
         }
     }
 
-    pub fn index_entries(&self) -> u32 {
+    pub fn largest_batch(&self) -> u32 {
         let mut mem =
             ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
         // Safety:
@@ -737,7 +740,7 @@ impl<'a> SegmentInfo {
         })
     }
 
-    pub fn set_index_entries(&mut self, x: u32) {
+    pub fn set_largest_batch(&mut self, x: u32) {
         let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
         // Safety:
         // Created from a valid Table for this object
@@ -746,6 +749,36 @@ impl<'a> SegmentInfo {
             ::core::ptr::copy_nonoverlapping(
                 &x_le as *const _ as *const u8,
                 self.0[56..].as_mut_ptr(),
+                ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn index_entries(&self) -> u32 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[60..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_index_entries(&mut self, x: u32) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[60..].as_mut_ptr(),
                 ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
         }
@@ -791,6 +824,7 @@ impl<'a> SegmentInfo {
             max_timestamp: self.max_timestamp(),
             first_append_ms: self.first_append_ms(),
             last_append_ms: self.last_append_ms(),
+            largest_batch: self.largest_batch(),
             index_entries: self.index_entries(),
             indexed_position: self.indexed_position(),
         }
@@ -806,6 +840,7 @@ pub struct SegmentInfoT {
     pub max_timestamp: i64,
     pub first_append_ms: i64,
     pub last_append_ms: i64,
+    pub largest_batch: u32,
     pub index_entries: u32,
     pub indexed_position: u64,
 }
@@ -819,6 +854,7 @@ impl SegmentInfoT {
             self.max_timestamp,
             self.first_append_ms,
             self.last_append_ms,
+            self.largest_batch,
             self.index_entries,
             self.indexed_position,
         )

@@ -1,0 +1,293 @@
+//! Makes queued changes durable. Whatever arrived during one commit goes out as the next, so the
+//! disk's own latency is the batching window.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures::StreamExt;
+
+use super::entry::{Append, Change, Entry};
+use super::error::{halt, is_passing};
+use super::journal::Commit;
+use super::log::{Contents, Derived, Log};
+use super::segment::{Segment, SharedSegment};
+use super::store::Store;
+use super::write_behind::{Removal, WRITE_DEPTH};
+use crate::protocol::batch::HEADER_BYTES;
+use crate::runtime::{Signal, block_floor, timeout};
+
+/// A larger write gains no throughput, and holds up the acknowledgements at its front.
+const MAX_COMMIT_BYTES: u64 = 2 << 20;
+const MAX_BULK_BYTES: u64 = 16 << 20;
+/// More than the fields of any entry take.
+const ENTRY_BYTES: u64 = 128;
+/// Idleness after which the last commit is sealed.
+const SEAL_AFTER: Duration = Duration::from_millis(100);
+
+pub(super) struct Queued<S> {
+    pub log: Rc<Log<S>>,
+    pub number: u64,
+    pub change: Change,
+    /// The log's end after the change.
+    pub end_offset: i64,
+    /// The segment that was appended to or sealed, or those that were removed.
+    pub segments: Vec<SharedSegment>,
+}
+
+impl<S> Queued<S> {
+    fn appended_bytes(&self) -> u64 {
+        match &self.change {
+            Change::Append(append) => append.positions.end - append.positions.start,
+            _ => 0,
+        }
+    }
+}
+
+/// Changes in order. Each has a place, which counts from the store's opening.
+pub(super) struct CommitQueue<S> {
+    waiting: RefCell<VecDeque<Queued<S>>>,
+    taken: Cell<u64>,
+    committed: Cell<u64>,
+    is_sealed: Cell<bool>,
+    is_closing: Cell<bool>,
+    arrived: Signal,
+    progressed: Signal,
+}
+
+impl<S> Default for CommitQueue<S> {
+    fn default() -> Self {
+        Self {
+            waiting: RefCell::default(),
+            taken: Cell::new(0),
+            committed: Cell::new(0),
+            is_sealed: Cell::new(false),
+            is_closing: Cell::new(false),
+            arrived: Signal::default(),
+            progressed: Signal::default(),
+        }
+    }
+}
+
+impl<S> CommitQueue<S> {
+    pub fn push(&self, queued: Queued<S>) -> u64 {
+        self.waiting.borrow_mut().push_back(queued);
+        self.arrived.notify();
+        self.end() - 1
+    }
+
+    /// Extends the append at `place` by the log's latest, if it is still waiting and has room.
+    pub fn merge(&self, place: u64, latest: &Append, contents: &Contents<S>) -> bool {
+        let mut waiting = self.waiting.borrow_mut();
+        let queued = place
+            .checked_sub(self.taken.get())
+            .and_then(|index| waiting.get_mut(index as usize));
+        let Some(Queued {
+            change: Change::Append(append),
+            number,
+            end_offset,
+            ..
+        }) = queued
+        else {
+            return false;
+        };
+        let fits = latest.positions.end - append.positions.start <= MAX_COMMIT_BYTES;
+        if fits {
+            (append.positions.end, append.time_ms) = (latest.positions.end, latest.time_ms);
+            (*number, *end_offset) = (contents.change, contents.end_offset);
+        }
+        fits
+    }
+
+    pub async fn drained(&self) {
+        let end = self.end();
+        self.progressed.until(|| self.committed.get() >= end).await;
+    }
+
+    fn end(&self) -> u64 {
+        self.taken.get() + self.waiting.borrow().len() as u64
+    }
+
+    fn is_empty(&self) -> bool {
+        self.waiting.borrow().is_empty()
+    }
+
+    /// The changes of the next commit.
+    fn take(&self, bulk_bytes: u64) -> Vec<Queued<S>> {
+        let mut waiting = self.waiting.borrow_mut();
+        let (mut journaled, mut bulk) = (0, 0);
+        let fits = |queued: &&Queued<S>| {
+            let bytes = queued.appended_bytes();
+            *(if bytes >= bulk_bytes {
+                &mut bulk
+            } else {
+                &mut journaled
+            }) += bytes + ENTRY_BYTES;
+            journaled <= MAX_COMMIT_BYTES && bulk <= MAX_BULK_BYTES
+        };
+        let count = waiting.iter().take_while(fits).count().max(1);
+        self.taken.set(self.taken.get() + count as u64);
+        waiting.drain(..count).collect()
+    }
+}
+
+impl<S: Derived> Store<S> {
+    /// Waits until everything is committed and sealed. Callers have stopped making changes.
+    pub async fn close(&self) {
+        let queue = &self.queue;
+        queue.is_closing.set(true);
+        queue.arrived.notify();
+        queue
+            .progressed
+            .until(|| queue.is_empty() && queue.is_sealed.get())
+            .await;
+    }
+
+    /// Waits until the last commit is sealed, as it is once after opening.
+    pub(super) async fn until_sealed(&self) {
+        self.queue
+            .progressed
+            .until(|| self.queue.is_sealed.get())
+            .await;
+    }
+
+    pub(super) async fn commit_forever(self: Rc<Self>) {
+        let queue = &self.queue;
+        loop {
+            self.journal.seal().await;
+            queue.is_sealed.set(true);
+            queue.progressed.notify();
+            queue.arrived.until(|| !queue.is_empty()).await;
+            queue.is_sealed.set(false);
+            while !queue.is_empty() {
+                self.commit(queue.take(self.limits.bulk_bytes)).await;
+                timeout(
+                    SEAL_AFTER,
+                    queue
+                        .arrived
+                        .until(|| !queue.is_empty() || queue.is_closing.get()),
+                )
+                .await;
+            }
+        }
+    }
+
+    async fn commit(&self, mut changes: Vec<Queued<S>>) {
+        let bulk = changes
+            .iter()
+            .filter(|queued| queued.appended_bytes() >= self.limits.bulk_bytes);
+        let write = async |queued: &Queued<S>| match self
+            .write_segment(&queued.log, &queued.segments[0])
+            .await
+        {
+            Err(error) if !is_passing(&error) => halt(&error),
+            // What did not reach the segment goes through the journal.
+            _ => (),
+        };
+        futures::stream::iter(bulk)
+            .for_each_concurrent(WRITE_DEPTH, |queued| write(queued))
+            .await;
+
+        let bytes = self.journal.commit(encode(&mut changes)).await;
+        {
+            let stats = &mut *self.stats.borrow_mut();
+            stats.commits += 1;
+            stats.journal_bytes += bytes;
+        }
+        changes.into_iter().for_each(|queued| self.complete(queued));
+        self.queue.committed.set(self.queue.taken.get());
+        self.queue.progressed.notify();
+        self.flushed_changed.notify();
+        self.evict_written();
+    }
+
+    fn complete(
+        &self,
+        Queued {
+            log,
+            change,
+            end_offset,
+            segments,
+            ..
+        }: Queued<S>,
+    ) {
+        match change {
+            Change::Create { .. } => {}
+            Change::Append(append) => {
+                segments[0].borrow_mut().committed = append.positions.end;
+                log.contents.borrow_mut().flushed_offset = end_offset;
+                self.consider_writing(&log, &segments[0]);
+                self.flushed.borrow_mut().push(log);
+            }
+            Change::Roll => self.consider_writing(&log, &segments[0]),
+            Change::Trim { .. } | Change::Replace(_) | Change::Delete => {
+                self.remove(Removal {
+                    log,
+                    segments,
+                    ends_log: change == Change::Delete,
+                });
+            }
+        }
+    }
+}
+
+fn encode<S>(changes: &mut [Queued<S>]) -> Commit {
+    let mut bytes = changes.len() * ENTRY_BYTES as usize;
+    for queued in changes.iter_mut() {
+        if let Change::Append(append) = &mut queued.change {
+            let segment = queued.segments[0].borrow();
+            append.written = segment.written.min(block_floor(append.positions.end));
+            append.header_count = written_batches(&segment, append).len() as u32;
+            bytes += append.trailer_bytes();
+        }
+    }
+    let mut commit = Commit::with_capacity(bytes);
+    let mut fields = Vec::with_capacity(ENTRY_BYTES as usize);
+    for Queued {
+        log,
+        number,
+        change,
+        segments,
+        ..
+    } in changes.iter()
+    {
+        fields.clear();
+        Entry {
+            incarnation: log.name.incarnation,
+            number: *number,
+            change: change.clone(),
+        }
+        .encode(&mut fields);
+        commit.push(&fields);
+        if let Change::Append(append) = change {
+            let segment = segments[0].borrow();
+            let headers = written_batches(&segment, append)
+                .map(|position| position..position + HEADER_BYTES as u64);
+            for range in headers.chain([append.carried()]) {
+                segment
+                    .resident
+                    .slices(range)
+                    .for_each(|slice| commit.push(slice));
+            }
+        }
+    }
+    commit
+}
+
+/// The positions of the append's batches that start in the segment's file.
+fn written_batches<'a>(
+    segment: &'a Segment,
+    append: &Append,
+) -> impl ExactSizeIterator<Item = u64> + use<'a> {
+    let batches = &segment.resident.batches;
+    let before =
+        |position: u64| batches.partition_point(|batch| u64::from(batch.position) < position);
+    let start = append.positions.start;
+    let range = if append.written > start {
+        before(start)..before(append.written)
+    } else {
+        0..0
+    };
+    batches.range(range).map(|batch| u64::from(batch.position))
+}

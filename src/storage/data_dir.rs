@@ -1,0 +1,150 @@
+//! The data directory: its layout, and the manifest that names its format and its owner.
+//!
+//! ```text
+//! manifest.json
+//! lock
+//! controller/                the metadata log: a checkpoint and journal files
+//! shards-GENERATION/N/       each shard's checkpoint and journal files
+//! logs/TOPIC-PARTITION-…/    each log's segments and indexes
+//! ```
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::OpenError;
+use super::record_file::read_file;
+use crate::runtime::{AlignedBuf, BLOCK, Disk, Flush, Open};
+
+const FORMAT: u32 = 1;
+const MANIFEST: &str = "manifest.json";
+const MANIFEST_DRAFT: &str = "manifest.draft";
+pub(super) const GENERATION_PREFIX: &str = "shards-";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manifest {
+    format: u32,
+    pub cluster_id: String,
+    pub node_id: i32,
+    /// Tells this directory from a later one of the same node.
+    pub directory_id: Uuid,
+    pub shards: u32,
+    /// Changes whenever the number of shards does.
+    pub generation: u64,
+}
+
+impl Manifest {
+    /// For a directory that has no shards yet.
+    pub fn new(cluster_id: String, node_id: i32) -> Self {
+        Self {
+            format: FORMAT,
+            cluster_id,
+            node_id,
+            directory_id: Uuid::new_v4(),
+            shards: 0,
+            generation: 0,
+        }
+    }
+}
+
+/// Where one shard's store is, and which logs are its.
+#[derive(Clone, Debug)]
+pub struct StorePlace {
+    pub(super) directory: PathBuf,
+    pub(super) logs: PathBuf,
+    shard: u32,
+    shards: u32,
+}
+
+impl StorePlace {
+    pub(super) fn holds(&self, slot: u32) -> bool {
+        slot % self.shards == self.shard
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct DataDir(pub PathBuf);
+
+impl DataDir {
+    pub fn lock(&self) -> PathBuf {
+        self.0.join("lock")
+    }
+
+    pub fn controller(&self) -> PathBuf {
+        self.0.join("controller")
+    }
+
+    pub(super) fn logs(&self) -> PathBuf {
+        self.0.join("logs")
+    }
+
+    pub(super) fn generation(&self, generation: u64) -> PathBuf {
+        self.0.join(format!("{GENERATION_PREFIX}{generation}"))
+    }
+
+    pub fn store(&self, manifest: &Manifest, shard: u32) -> StorePlace {
+        let directory = self.generation(manifest.generation).join(shard.to_string());
+        StorePlace {
+            directory,
+            logs: self.logs(),
+            shard,
+            shards: manifest.shards,
+        }
+    }
+
+    /// `None` if the directory has never been served from.
+    pub async fn read_manifest(&self, disk: &dyn Disk) -> Result<Option<Manifest>, OpenError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        let path = self.0.join(MANIFEST);
+        let Some(text) = read_file(disk, &path).await? else {
+            // The manifest is written before any shard's directory, so these mean that it was lost.
+            let is_used = disk
+                .list(&self.0)?
+                .iter()
+                .any(|entry| entry.name.starts_with(GENERATION_PREFIX));
+            return if is_used {
+                Err(OpenError::damaged(&path, "the file is missing"))
+            } else {
+                Ok(None)
+            };
+        };
+        let damaged = |error| OpenError::damaged(&path, error);
+        let Versioned { format } = serde_json::from_slice(&text).map_err(damaged)?;
+        if format != FORMAT {
+            let directory = self.0.display();
+            let problem = format!(
+                "{directory} is in format {format}, but this version of Ringlane reads format {FORMAT}"
+            );
+            return Err(OpenError::Refused(problem));
+        }
+        // It may be a rename that kill -9 left unsynced.
+        disk.sync_dir(&self.0).await?;
+        serde_json::from_slice(&text).map(Some).map_err(damaged)
+    }
+
+    pub async fn write_manifest(&self, disk: &dyn Disk, manifest: &Manifest) -> io::Result<()> {
+        let mut text = serde_json::to_vec_pretty(manifest)?;
+        // Direct I/O writes whole blocks, and JSON allows trailing spaces.
+        text.resize(BLOCK - 1, b' ');
+        text.push(b'\n');
+        let draft = self.0.join(MANIFEST_DRAFT);
+        let file = disk.open(&draft, Open::Empty).await?;
+        file.write(0, vec![AlignedBuf::padded(&text).freeze()], Flush::Later)
+            .await?;
+        file.sync().await?;
+        disk.rename(&draft, &self.0.join(MANIFEST)).await?;
+        disk.sync_dir(&self.0).await
+    }
+}
+
+/// Makes a directory, durably.
+pub async fn make_directory(disk: &dyn Disk, path: &Path) -> io::Result<()> {
+    disk.create_dir(path).await?;
+    disk.sync_dir(path.parent().expect("it is inside the data directory"))
+        .await
+}

@@ -1,0 +1,149 @@
+//! The entries of a store's journal. Each is one change to one log.
+//!
+//! An entry is its kind, the log's incarnation, the change's number, and then the fields below, all
+//! little-endian. Appends are by far the most of what is written, so this is packed by hand.
+
+use std::ops::Range;
+
+use bytes::{Buf, BufMut, TryGetError};
+use uuid::Uuid;
+
+use super::log::LogKey;
+use crate::protocol::batch::HEADER_BYTES;
+use crate::schema::storage::{SegmentInfo, SegmentInfoT};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Change {
+    Create {
+        key: LogKey,
+        slot: u32,
+    },
+    Append(Append),
+    /// The new segment's id is the change's number.
+    Roll,
+    Trim {
+        start_offset: i64,
+    },
+    /// A compacted segment, whole in its files, takes the place of those that span its offsets.
+    Replace(SegmentInfoT),
+    Delete,
+}
+
+/// Batches for the log's last segment. The entry goes on with the headers of those that start
+/// before `written`, and then with the segment's bytes from there.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Append {
+    pub positions: Range<u64>,
+    /// The segment's file was durable up to here before this entry was committed.
+    pub written: u64,
+    pub header_count: u32,
+    pub time_ms: i64,
+}
+
+impl Append {
+    /// The part of the segment that the entry carries.
+    pub fn carried(&self) -> Range<u64> {
+        self.positions.start.max(self.written)..self.positions.end
+    }
+
+    pub fn headers_bytes(&self) -> usize {
+        self.header_count as usize * HEADER_BYTES
+    }
+
+    /// The bytes that follow the entry's fields.
+    pub fn trailer_bytes(&self) -> usize {
+        self.headers_bytes() + self.carried().count()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Entry {
+    pub incarnation: u64,
+    pub number: u64,
+    pub change: Change,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum EntryError {
+    #[error("an entry is cut short")]
+    Short(#[from] TryGetError),
+    #[error("an entry is of unknown kind {0}")]
+    Kind(u8),
+}
+
+const CREATE: u8 = 1;
+const APPEND: u8 = 2;
+const ROLL: u8 = 3;
+const TRIM: u8 = 4;
+const REPLACE: u8 = 5;
+const DELETE: u8 = 6;
+
+impl Entry {
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        out.put_u8(match self.change {
+            Change::Create { .. } => CREATE,
+            Change::Append(_) => APPEND,
+            Change::Roll => ROLL,
+            Change::Trim { .. } => TRIM,
+            Change::Replace(_) => REPLACE,
+            Change::Delete => DELETE,
+        });
+        out.put_u64_le(self.incarnation);
+        out.put_u64_le(self.number);
+        match &self.change {
+            Change::Create { key, slot } => {
+                out.put_u128_le(key.topic_id.as_u128());
+                out.put_i32_le(key.partition);
+                out.put_u32_le(*slot);
+            }
+            Change::Append(append) => {
+                for position in [append.positions.start, append.positions.end, append.written] {
+                    out.put_u32_le(position as u32);
+                }
+                out.put_u32_le(append.header_count);
+                out.put_i64_le(append.time_ms);
+            }
+            Change::Trim { start_offset } => out.put_i64_le(*start_offset),
+            Change::Replace(segment) => out.put_slice(&segment.pack().0),
+            Change::Roll | Change::Delete => {}
+        }
+    }
+
+    /// Takes an entry's fields off the front of `bytes`.
+    pub fn decode(bytes: &mut &[u8]) -> Result<Self, EntryError> {
+        let kind = bytes.try_get_u8()?;
+        let incarnation = bytes.try_get_u64_le()?;
+        let number = bytes.try_get_u64_le()?;
+        let change = match kind {
+            CREATE => Change::Create {
+                key: LogKey {
+                    topic_id: Uuid::from_u128(bytes.try_get_u128_le()?),
+                    partition: bytes.try_get_i32_le()?,
+                },
+                slot: bytes.try_get_u32_le()?,
+            },
+            APPEND => Change::Append(Append {
+                positions: bytes.try_get_u32_le()?.into()..bytes.try_get_u32_le()?.into(),
+                written: bytes.try_get_u32_le()?.into(),
+                header_count: bytes.try_get_u32_le()?,
+                time_ms: bytes.try_get_i64_le()?,
+            }),
+            ROLL => Change::Roll,
+            TRIM => Change::Trim {
+                start_offset: bytes.try_get_i64_le()?,
+            },
+            REPLACE => {
+                let mut segment = SegmentInfo::default();
+                bytes.try_copy_to_slice(&mut segment.0)?;
+                Change::Replace(segment.unpack())
+            }
+            DELETE => Change::Delete,
+            kind => return Err(EntryError::Kind(kind)),
+        };
+        Ok(Self {
+            incarnation,
+            number,
+            change,
+        })
+    }
+}

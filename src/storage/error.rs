@@ -1,0 +1,83 @@
+//! How storage fails, and which failures pass.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::runtime::sleep;
+
+const RETRY_AFTER: Duration = Duration::from_millis(200);
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("{} is damaged: {problem}", path.display())]
+    Damaged { path: PathBuf, problem: String },
+    /// The directory is sound, but not for this process. Nothing in it was changed.
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl OpenError {
+    pub fn damaged(path: &Path, problem: impl ToString) -> Self {
+        Self::Damaged {
+            path: path.to_owned(),
+            problem: problem.to_string(),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error("the records have been deleted")]
+    Gone,
+    #[error("{0}")]
+    Damaged(String),
+    /// Such as a shortage of descriptors. The same read may succeed later.
+    #[error(transparent)]
+    Unavailable(io::Error),
+}
+
+/// Whether the error is a shortage, after which the disk's contents can still be trusted.
+pub(super) fn is_passing(error: &io::Error) -> bool {
+    use io::ErrorKind::{OutOfMemory, QuotaExceeded, ResourceBusy, StorageFull};
+    matches!(
+        error.kind(),
+        StorageFull | QuotaExceeded | OutOfMemory | ResourceBusy
+    )
+}
+
+/// Stops the process. A failed flush is never retried, since the retry can succeed with data lost.
+pub fn halt(error: &dyn std::fmt::Display) -> ! {
+    if cfg!(test) {
+        panic!("storage failed: {error}");
+    }
+    tracing::error!(%error, "storage failed; stopping, so that a restart recovers from the disk");
+    std::process::exit(1)
+}
+
+/// Waits out a shortage, and halts on any other error.
+pub async fn survive(error: io::Error) {
+    if !is_passing(&error) {
+        halt(&error);
+    }
+    tracing::debug!(%error, "a write has to wait");
+    sleep(RETRY_AFTER).await;
+}
+
+/// Repeats `attempt` until it succeeds.
+pub async fn persist<T>(mut attempt: impl AsyncFnMut() -> io::Result<T>) -> T {
+    let mut reported = false;
+    loop {
+        match attempt().await {
+            Ok(value) => return value,
+            Err(error) => {
+                if is_passing(&error) && !std::mem::replace(&mut reported, true) {
+                    tracing::warn!(%error, "a write has to wait");
+                }
+                survive(error).await;
+            }
+        }
+    }
+}

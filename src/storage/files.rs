@@ -1,0 +1,178 @@
+//! Where logs' files are, and a capped set of them that stay open.
+
+use std::cell::RefCell;
+use std::io;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use super::log::{Log, LogName};
+use crate::runtime::{Disk, File, Open, now};
+use crate::schema::storage::SegmentInfoT;
+
+const CLOSE_AFTER: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Part {
+    Records,
+    Index,
+}
+
+/// One of a segment's two files, within its log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct FileName {
+    base_offset: i64,
+    segment_id: u64,
+    part: Part,
+}
+
+impl FileName {
+    pub fn new(segment: &SegmentInfoT, part: Part) -> Self {
+        Self {
+            base_offset: segment.base_offset,
+            segment_id: segment.id,
+            part,
+        }
+    }
+
+    /// Whether `name` has the form of a segment's file.
+    pub fn is_ours(name: &str) -> bool {
+        let stem = name.strip_suffix(".log").or(name.strip_suffix(".index"));
+        let numbers = stem.and_then(|stem| stem.split_once('-'));
+        numbers.is_some_and(|(base_offset, id)| {
+            base_offset.parse::<i64>().is_ok() && id.parse::<u64>().is_ok()
+        })
+    }
+}
+
+impl std::fmt::Display for FileName {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let extension = if self.part == Part::Records {
+            "log"
+        } else {
+            "index"
+        };
+        write!(
+            formatter,
+            "{:020}-{}.{extension}",
+            self.base_offset, self.segment_id
+        )
+    }
+}
+
+impl LogName {
+    pub fn directory_name(&self) -> String {
+        format!(
+            "{}-{}-{}-{:016x}",
+            self.key.topic_id.simple(),
+            self.key.partition,
+            self.slot,
+            self.incarnation
+        )
+    }
+
+    /// The slot in the name of a log's directory. `None` for any other name.
+    pub fn slot_of(directory_name: &str) -> Option<u32> {
+        let [topic_id, _, slot, _] = directory_name.split('-').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        uuid::Uuid::try_parse(topic_id).ok()?;
+        slot.parse().ok()
+    }
+}
+
+struct OpenFile {
+    file: Rc<dyn File>,
+    used: Instant,
+}
+
+pub(super) struct Files {
+    pub disk: Rc<dyn Disk>,
+    /// The directory of all logs, which shards share.
+    pub root: PathBuf,
+    open: RefCell<FxHashMap<(u64, FileName), OpenFile>>,
+    limit: usize,
+}
+
+impl Files {
+    pub fn new(disk: Rc<dyn Disk>, root: PathBuf, limit: usize) -> Self {
+        Self {
+            disk,
+            root,
+            open: RefCell::default(),
+            limit,
+        }
+    }
+
+    pub fn directory(&self, log: &LogName) -> PathBuf {
+        self.root.join(log.directory_name())
+    }
+
+    pub fn path(&self, log: &LogName, name: FileName) -> PathBuf {
+        self.directory(log).join(name.to_string())
+    }
+
+    pub async fn open(&self, log: &LogName, name: FileName) -> io::Result<Rc<dyn File>> {
+        if let Some(open) = self.open.borrow_mut().get_mut(&(log.incarnation, name)) {
+            open.used = now();
+            return Ok(open.file.clone());
+        }
+        let file = self
+            .disk
+            .open(&self.path(log, name), Open::Existing)
+            .await?;
+        self.keep(log, name, file.clone());
+        Ok(file)
+    }
+
+    /// Opens a file that may not exist yet, and makes its name durable.
+    pub async fn create<S>(
+        &self,
+        log: &Log<S>,
+        name: FileName,
+        how: Open,
+    ) -> io::Result<Rc<dyn File>> {
+        let directory = self.directory(&log.name);
+        if !log.has_directory.get() {
+            self.disk.create_dir(&directory).await?;
+        }
+        let file = self.disk.open(&self.path(&log.name, name), how).await?;
+        self.disk.sync_dir(&directory).await?;
+        if !log.has_directory.get() {
+            self.disk.sync_dir(&self.root).await?;
+            log.has_directory.set(true);
+        }
+        self.keep(&log.name, name, file.clone());
+        Ok(file)
+    }
+
+    pub async fn remove(&self, log: &LogName, name: FileName) -> io::Result<()> {
+        let removal = self.disk.remove_file(&self.path(log, name)).await;
+        self.open.borrow_mut().remove(&(log.incarnation, name));
+        removal
+    }
+
+    pub fn close_idle(&self) {
+        let now = now();
+        self.open
+            .borrow_mut()
+            .retain(|_, open| now - open.used < CLOSE_AFTER);
+    }
+
+    pub fn open_count(&self) -> usize {
+        self.open.borrow().len()
+    }
+
+    fn keep(&self, log: &LogName, name: FileName, file: Rc<dyn File>) {
+        let mut open = self.open.borrow_mut();
+        if open.len() >= self.limit {
+            // Closing a quarter at a time makes finding the least used cheap.
+            let mut uses: Vec<Instant> = open.values().map(|open| open.used).collect();
+            let cutoff = *uses.select_nth_unstable(self.limit / 4).1;
+            open.retain(|_, open| open.used > cutoff);
+        }
+        open.insert((log.incarnation, name), OpenFile { file, used: now() });
+    }
+}

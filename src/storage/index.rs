@@ -1,0 +1,75 @@
+//! The format of a segment's sparse index, which finds a batch by offset or by time.
+//!
+//! The file is checksummed pages of one block. Like the segment it is written in whole blocks, and
+//! the entries after the last whole page live in memory and in checkpoints.
+
+use bytes::{Buf, BufMut, Bytes};
+
+use crate::runtime::{AlignedBuf, BLOCK};
+
+/// A batch gets an entry if it starts this far after the last that did. A lookup reads past at most
+/// this much, and the index is under 0.1% of its segment.
+pub(super) const INTERVAL_BYTES: u64 = 32 << 10;
+const ENTRY_BYTES: usize = 24;
+const CHECKSUM_AT: usize = BLOCK - 4;
+pub(super) const PAGE_ENTRIES: usize = CHECKSUM_AT / ENTRY_BYTES;
+
+/// No field decreases from one entry to the next, so each can be searched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct IndexEntry {
+    pub offset: i64,
+    pub position: u64,
+    /// The largest timestamp of the segment's batches before this one.
+    pub max_timestamp_before: i64,
+}
+
+pub(super) fn encode_entries(entries: &[IndexEntry]) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(entries.len() * ENTRY_BYTES);
+    for entry in entries {
+        bytes.put_i64_le(entry.offset);
+        bytes.put_u64_le(entry.position);
+        bytes.put_i64_le(entry.max_timestamp_before);
+    }
+    bytes
+}
+
+pub(super) fn decode_entries(bytes: &[u8]) -> Vec<IndexEntry> {
+    let decode = |mut fields: &[u8]| IndexEntry {
+        offset: fields.get_i64_le(),
+        position: fields.get_u64_le(),
+        max_timestamp_before: fields.get_i64_le(),
+    };
+    bytes.chunks_exact(ENTRY_BYTES).map(decode).collect()
+}
+
+/// Covers the page's place too, so that a page of another file or position is not believed.
+fn checksum(segment_id: u64, page: usize, contents: &[u8]) -> [u8; 4] {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(&segment_id.to_le_bytes());
+    hasher.update(&(page as u64).to_le_bytes());
+    hasher.update(contents);
+    hasher.finalize().to_le_bytes()
+}
+
+pub(super) fn encode_pages(segment_id: u64, first_page: usize, entries: &[IndexEntry]) -> Bytes {
+    let mut buffer = AlignedBuf::with_capacity(entries.len().div_ceil(PAGE_ENTRIES) * BLOCK);
+    for (page, entries) in (first_page..).zip(entries.chunks(PAGE_ENTRIES)) {
+        let mut contents = encode_entries(entries);
+        contents.resize(CHECKSUM_AT, 0);
+        buffer.extend_from_slice(&contents);
+        buffer.extend_from_slice(&checksum(segment_id, page, &contents));
+    }
+    buffer.freeze()
+}
+
+/// The first `count` entries of a page, or `None` if the page is damaged.
+pub(super) fn decode_page(
+    segment_id: u64,
+    page: usize,
+    block: &[u8],
+    count: usize,
+) -> Option<Vec<IndexEntry>> {
+    let (contents, stored) = block.split_at_checked(CHECKSUM_AT)?;
+    (stored == checksum(segment_id, page, contents))
+        .then(|| decode_entries(&contents[..count * ENTRY_BYTES]))
+}

@@ -1,0 +1,81 @@
+//! The format of one commit: a header, the payload, and zeros up to a whole block.
+
+use bytes::{Buf, BufMut, Bytes};
+
+use crate::runtime::AlignedBuf;
+use crate::schema::storage::JournalPlaceT;
+
+pub(super) const HEADER_BYTES: usize = 32;
+const CHECKED_BYTES: usize = HEADER_BYTES - 4;
+
+/// A payload being gathered for [`super::Journal::commit`].
+pub struct Commit(AlignedBuf);
+
+impl Commit {
+    pub fn with_capacity(payload_bytes: usize) -> Self {
+        let mut buffer = AlignedBuf::with_capacity(HEADER_BYTES + payload_bytes);
+        buffer.extend_zeros(HEADER_BYTES);
+        Self(buffer)
+    }
+
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.0.extend_from_slice(bytes);
+    }
+
+    /// The blocks to write as the commit expected at `place`, and the checksum that the next chains to.
+    pub(super) fn finish(self, place: &JournalPlaceT) -> (Bytes, u32) {
+        let Self(mut buffer) = self;
+        let payload = &buffer[HEADER_BYTES..];
+        let mut header = [0; HEADER_BYTES];
+        let mut fields = &mut header[..];
+        fields.put_u64_le(place.journal_id);
+        fields.put_u64_le(place.sequence);
+        fields.put_u32_le(place.previous_checksum);
+        fields.put_u32_le(payload.len() as u32);
+        fields.put_u32_le(crc32fast::hash(payload));
+        let checksum = crc32fast::hash(&header[..CHECKED_BYTES]);
+        header[CHECKED_BYTES..].copy_from_slice(&checksum.to_le_bytes());
+        buffer.overwrite(0, &header);
+        buffer.pad_to_block();
+        (buffer.freeze(), checksum)
+    }
+}
+
+/// The start of a block, read as a header. It may be anything else.
+pub(super) struct Header {
+    pub journal_id: u64,
+    pub sequence: u64,
+    pub previous_checksum: u32,
+    pub payload_bytes: usize,
+    payload_checksum: u32,
+    pub checksum: u32,
+    /// Whether the fields match `checksum`.
+    pub is_sound: bool,
+}
+
+impl Header {
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let mut fields = bytes.get(..HEADER_BYTES)?;
+        Some(Self {
+            journal_id: fields.get_u64_le(),
+            sequence: fields.get_u64_le(),
+            previous_checksum: fields.get_u32_le(),
+            payload_bytes: fields.get_u32_le() as usize,
+            payload_checksum: fields.get_u32_le(),
+            is_sound: fields == crc32fast::hash(&bytes[..CHECKED_BYTES]).to_le_bytes(),
+            checksum: fields.get_u32_le(),
+        })
+    }
+
+    pub fn belongs_at(&self, place: &JournalPlaceT) -> bool {
+        self.is_sound
+            && (self.journal_id, self.sequence, self.previous_checksum)
+                == (place.journal_id, place.sequence, place.previous_checksum)
+    }
+
+    /// The payload that follows this header in `bytes`, if it is whole.
+    pub fn payload<'a>(&self, bytes: &'a [u8]) -> Option<&'a [u8]> {
+        let payload = bytes.get(HEADER_BYTES..HEADER_BYTES + self.payload_bytes)?;
+        (crc32fast::hash(payload) == self.payload_checksum).then_some(payload)
+    }
+}

@@ -1,0 +1,218 @@
+//! A journal: a chain of commits, each one flushed write, in numbered files that are used again.
+//!
+//! One commit is in flight at a time. So a later commit on disk proves that all before it were
+//! whole, which is how replay tells damage from the torn last write of a crash.
+
+mod commit;
+mod replay;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+pub use commit::Commit;
+
+use super::error::{OpenError, persist, survive};
+use crate::runtime::{AlignedBuf, Disk, File, Flush, Open, Signal};
+use crate::schema::storage::JournalPlaceT;
+
+const FILE_PREFIX: &str = "journal-";
+const ZEROS_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry {
+    /// Whole blocks. A commit that starts a file may make it longer.
+    pub file_bytes: u64,
+    /// At least two.
+    pub max_files: u64,
+}
+
+pub struct Journal {
+    disk: Rc<dyn Disk>,
+    directory: PathBuf,
+    geometry: Geometry,
+    /// Where the next commit to complete is expected.
+    place: RefCell<JournalPlaceT>,
+    current: RefCell<Rc<dyn File>>,
+    /// The file after the current one, once it is ready.
+    next: RefCell<Option<Rc<dyn File>>>,
+    files: RefCell<BTreeSet<u64>>,
+    /// The file in which the latest checkpoint starts replay.
+    needed_from: Cell<u64>,
+    starved: Cell<bool>,
+    changed: Signal,
+}
+
+fn file_path(directory: &Path, number: u64) -> PathBuf {
+    directory.join(format!("{FILE_PREFIX}{number}"))
+}
+
+/// Overwriting blocks is twice as fast as a first write, which must flush the filesystem's own journal.
+async fn make_file(disk: &dyn Disk, path: &Path, bytes: u64) -> io::Result<()> {
+    let file = disk.open(path, Open::Empty).await?;
+    let mut zeros = AlignedBuf::with_capacity(ZEROS_BYTES);
+    zeros.extend_zeros(ZEROS_BYTES);
+    for position in (0..bytes).step_by(ZEROS_BYTES) {
+        let blocks = zeros.view(0..ZEROS_BYTES.min((bytes - position) as usize));
+        file.write(position, vec![blocks], Flush::Later).await?;
+    }
+    file.sync().await
+}
+
+impl Journal {
+    /// Makes an empty journal, and returns the place to open it from.
+    pub async fn format(
+        disk: &dyn Disk,
+        directory: &Path,
+        geometry: Geometry,
+    ) -> io::Result<JournalPlaceT> {
+        for number in 0..2 {
+            make_file(disk, &file_path(directory, number), geometry.file_bytes).await?;
+        }
+        disk.sync_dir(directory).await?;
+        let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+        Ok(JournalPlaceT {
+            journal_id: high ^ low,
+            ..JournalPlaceT::default()
+        })
+    }
+
+    /// Hands the payload of every commit since `from` to `apply`. Damage leaves the files untouched.
+    ///
+    /// The caller must then run [`Self::prepare_files`], and should commit before it acts on what was
+    /// replayed: until then the last commit cannot be told from a torn one.
+    pub async fn open(
+        disk: Rc<dyn Disk>,
+        directory: &Path,
+        geometry: Geometry,
+        from: JournalPlaceT,
+        apply: impl FnMut(&[u8]) -> Result<(), String>,
+    ) -> Result<Self, OpenError> {
+        // A rename that kill -9 left unsynced must not be undone after we have relied on it.
+        disk.sync_dir(directory).await?;
+        let entries = disk.list(directory)?;
+        let files: BTreeSet<u64> = entries
+            .iter()
+            .filter_map(|entry| entry.name.strip_prefix(FILE_PREFIX)?.parse().ok())
+            .collect();
+        let needed_from = from.file;
+        let place = replay::replay(&*disk, directory, &files, from, apply).await?;
+        let current = disk
+            .open(&file_path(directory, place.file), Open::Existing)
+            .await?;
+        Ok(Self {
+            disk,
+            directory: directory.to_owned(),
+            geometry,
+            place: RefCell::new(place),
+            current: RefCell::new(current),
+            next: RefCell::default(),
+            files: RefCell::new(files),
+            needed_from: Cell::new(needed_from),
+            starved: Cell::new(false),
+            changed: Signal::default(),
+        })
+    }
+
+    /// Returns once the commit is durable, with its size on disk. Calls must not overlap.
+    pub async fn commit(&self, commit: Commit) -> u64 {
+        let mut place = self.place();
+        let (blocks, checksum) = commit.finish(&place);
+        let bytes = blocks.len() as u64;
+        let starts_file = place.position > 0 && place.position + bytes > self.geometry.file_bytes;
+        let file = if starts_file {
+            (place.file, place.position) = (place.file + 1, 0);
+            self.changed.until_some(|| self.next.borrow().clone()).await
+        } else {
+            self.current.borrow().clone()
+        };
+        persist(async || {
+            file.write(place.position, vec![blocks.clone()], Flush::Now)
+                .await
+        })
+        .await;
+        self.place.replace(JournalPlaceT {
+            position: place.position + bytes,
+            sequence: place.sequence + 1,
+            previous_checksum: checksum,
+            ..place
+        });
+        if starts_file {
+            self.current.replace(file);
+            self.next.take();
+            self.changed.notify();
+        }
+        bytes
+    }
+
+    /// Commits nothing, which proves to any later replay that the commit before was whole.
+    pub async fn seal(&self) {
+        self.commit(Commit::with_capacity(0)).await;
+    }
+
+    /// Where replay must start to see every commit that has not yet completed.
+    pub fn place(&self) -> JournalPlaceT {
+        self.place.borrow().clone()
+    }
+
+    /// Frees the files before `place`, which a durable checkpoint now replays from.
+    pub fn release_before(&self, place: &JournalPlaceT) {
+        self.needed_from.set(place.file);
+        self.starved.set(false);
+        self.changed.notify();
+    }
+
+    /// Waits until half of the journal is in use, or until it needs a file back.
+    pub async fn until_checkpoint_is_due(&self) {
+        let due = || {
+            let filled = self.place.borrow().file - self.needed_from.get();
+            filled >= self.geometry.max_files / 2 || (filled > 0 && self.starved.get())
+        };
+        self.changed.until(due).await;
+    }
+
+    /// Keeps the next file ready, for ever. A new one is made only while `may_grow` says so.
+    pub async fn prepare_files(&self, may_grow: impl Fn() -> bool) {
+        loop {
+            self.changed
+                .until(|| self.next.borrow().is_none() && !self.starved.get())
+                .await;
+            match self.prepare_next(may_grow()).await {
+                Ok(file) => drop(self.next.replace(file)),
+                Err(error) => survive(error).await,
+            }
+            self.changed.notify();
+        }
+    }
+
+    async fn prepare_next(&self, may_grow: bool) -> io::Result<Option<Rc<dyn File>>> {
+        let number = self.place.borrow().file + 1;
+        let path = file_path(&self.directory, number);
+        let (exists, oldest, count) = {
+            let files = self.files.borrow();
+            (
+                files.contains(&number),
+                files.first().copied().unwrap_or(number),
+                files.len() as u64,
+            )
+        };
+        if !exists {
+            if oldest < self.needed_from.get() {
+                self.disk
+                    .rename(&file_path(&self.directory, oldest), &path)
+                    .await?;
+                self.files.borrow_mut().remove(&oldest);
+            } else if count < 2 || (may_grow && count < self.geometry.max_files) {
+                make_file(&*self.disk, &path, self.geometry.file_bytes).await?;
+            } else {
+                self.starved.set(true);
+                return Ok(None);
+            }
+            self.files.borrow_mut().insert(number);
+        }
+        self.disk.sync_dir(&self.directory).await?;
+        self.disk.open(&path, Open::Existing).await.map(Some)
+    }
+}

@@ -1,0 +1,129 @@
+//! Reading a journal back, and judging how it ends.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::Path;
+
+use bytes::Bytes;
+
+use super::commit::{HEADER_BYTES, Header};
+use super::file_path;
+use crate::runtime::{AlignedBuf, BLOCK, Disk, Flush, Open, block_ceil, breathe};
+use crate::schema::storage::JournalPlaceT;
+use crate::storage::OpenError;
+use crate::storage::record_file::read_file;
+
+/// Torn commits are kept under this many names, so that they cannot pile up.
+const SET_ASIDE_FILES: u64 = 8;
+
+/// Returns the place after the last whole commit.
+pub(super) async fn replay(
+    disk: &dyn Disk,
+    directory: &Path,
+    files: &BTreeSet<u64>,
+    mut place: JournalPlaceT,
+    mut apply: impl FnMut(&[u8]) -> Result<(), String>,
+) -> Result<JournalPlaceT, OpenError> {
+    let path = |number| file_path(directory, number);
+    let Some(mut bytes) = load(disk, &path(place.file)).await? else {
+        return Err(OpenError::damaged(&path(place.file), "the file is missing"));
+    };
+    loop {
+        while let Some((header, payload)) = commit_at(after(&bytes, place.position), &place) {
+            apply(payload).map_err(|problem| OpenError::damaged(&path(place.file), problem))?;
+            place.position += block_ceil((HEADER_BYTES + payload.len()) as u64);
+            place.sequence += 1;
+            place.previous_checksum = header.checksum;
+            breathe().await;
+        }
+        let next = load(disk, &path(place.file + 1)).await?.unwrap_or_default();
+        if commit_at(&next, &place).is_some() {
+            (bytes, place.file, place.position) = (next, place.file + 1, 0);
+            continue;
+        }
+
+        let ends = [after(&bytes, place.position), &next];
+        let mut continues = ends.iter().any(|bytes| has_later_commit(bytes, &place));
+        for &number in files.range(place.file + 2..) {
+            let file = disk.open(&path(number), Open::Existing).await?;
+            continues |= has_later_commit(
+                &file
+                    .read(0, BLOCK, AlignedBuf::with_capacity(BLOCK))
+                    .await?,
+                &place,
+            );
+        }
+        if continues {
+            let JournalPlaceT {
+                sequence, position, ..
+            } = place;
+            let problem = format!(
+                "commit {sequence}, at or after byte {position}, is unreadable, yet later ones exist"
+            );
+            return Err(OpenError::damaged(&path(place.file), problem));
+        }
+        if let Some(torn) = ends.iter().find_map(|bytes| torn_commit(bytes, &place)) {
+            set_aside(disk, directory, place.sequence, torn).await;
+        }
+        return Ok(place);
+    }
+}
+
+async fn load(disk: &dyn Disk, path: &Path) -> io::Result<Option<Bytes>> {
+    let bytes = read_file(disk, path).await?;
+    if bytes.is_some() {
+        // After kill -9 a commit can be readable without being durable.
+        disk.open(path, Open::Existing).await?.sync().await?;
+    }
+    Ok(bytes)
+}
+
+fn after(bytes: &[u8], position: u64) -> &[u8] {
+    bytes.get(position as usize..).unwrap_or_default()
+}
+
+fn commit_at<'a>(bytes: &'a [u8], place: &JournalPlaceT) -> Option<(Header, &'a [u8])> {
+    let header = Header::parse(bytes).filter(|header| header.belongs_at(place))?;
+    let payload = header.payload(bytes)?;
+    Some((header, payload))
+}
+
+fn has_later_commit(bytes: &[u8], place: &JournalPlaceT) -> bool {
+    let mut headers = bytes.chunks(BLOCK).filter_map(Header::parse);
+    headers.any(|header| {
+        header.is_sound && header.journal_id == place.journal_id && header.sequence > place.sequence
+    })
+}
+
+/// What is left of the expected commit, if any of it reached the disk.
+fn torn_commit<'a>(bytes: &'a [u8], place: &JournalPlaceT) -> Option<&'a [u8]> {
+    let header = Header::parse(bytes)?;
+    let is_expected =
+        header.sequence == place.sequence || header.previous_checksum == place.previous_checksum;
+    let length = if header.is_sound {
+        HEADER_BYTES + header.payload_bytes
+    } else {
+        bytes.len()
+    };
+    (place.sequence > 0 && is_expected).then(|| &bytes[..length.min(bytes.len())])
+}
+
+async fn set_aside(disk: &dyn Disk, directory: &Path, sequence: u64, torn: &[u8]) {
+    let path = directory.join(format!("set-aside-{}", sequence % SET_ASIDE_FILES));
+    let save = async {
+        let file = disk.open(&path, Open::Empty).await?;
+        file.write(0, vec![AlignedBuf::padded(torn).freeze()], Flush::Now)
+            .await?;
+        disk.sync_dir(directory).await
+    };
+    match save.await {
+        Ok(()) => tracing::warn!(
+            ?path,
+            sequence,
+            "the last write before a crash was torn, and is set aside"
+        ),
+        Err(error) => {
+            tracing::warn!(%error, sequence, "the last write before a crash was torn, and could not be kept")
+        }
+    }
+}

@@ -1,0 +1,285 @@
+//! One partition's log in memory. Live changes and replay go through the same methods here.
+
+use std::cell::{Cell, Ref, RefCell, RefMut};
+use std::collections::VecDeque;
+
+use uuid::Uuid;
+
+use super::index::IndexEntry;
+use super::segment::{Segment, SharedSegment};
+use crate::protocol::batch::BatchHeader;
+use crate::runtime::Gate;
+use crate::schema::storage::{EpochStartT, SegmentInfoT};
+
+/// State that follows from a log's batches alone. It is checkpointed and recovered with the log.
+pub trait Derived: Default + 'static {
+    fn apply(&mut self, header: &BatchHeader, now_ms: i64);
+    fn encode(&self) -> Vec<u8>;
+    fn decode(bytes: &[u8]) -> Result<Self, String>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LogKey {
+    pub topic_id: Uuid,
+    pub partition: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct LogName {
+    pub key: LogKey,
+    /// Decides which shard holds the log, whatever their number.
+    pub slot: u32,
+    /// Random. It names the log in the journal, and tells it from an earlier one of the same partition.
+    pub incarnation: u64,
+}
+
+/// What retention and compaction need to know of a segment.
+pub type SegmentSummary = SegmentInfoT;
+
+pub struct Log<S> {
+    pub(super) name: LogName,
+    pub(super) contents: RefCell<Contents<S>>,
+    /// Held while its files are written or removed.
+    pub(super) gate: Gate,
+    pub(super) has_directory: Cell<bool>,
+}
+
+pub(super) struct Contents<S> {
+    /// Never empty. Offsets run on from one to the next, and the last takes appends.
+    pub segments: VecDeque<SharedSegment>,
+    pub start_offset: i64,
+    pub end_offset: i64,
+    pub flushed_offset: i64,
+    pub epochs: Vec<EpochStartT>,
+    pub state: S,
+    /// The number of its latest change. The store counts changes across all its logs.
+    pub change: u64,
+    /// The number in the commit queue of an append that the next one may be merged into.
+    pub open_append: Option<u64>,
+    pub damage: Option<String>,
+    /// Where recent reads from disk ended, by segment id, so that the next needs no index.
+    pub cursors: VecDeque<(u64, IndexEntry)>,
+}
+
+impl<S: Derived> Contents<S> {
+    /// An empty log, made by `change`.
+    pub fn new(change: u64) -> Self {
+        Self::restored(
+            change,
+            0,
+            VecDeque::from([Segment::empty(change, 0).shared()]),
+            Vec::new(),
+            S::default(),
+        )
+    }
+
+    pub fn restored(
+        change: u64,
+        start_offset: i64,
+        segments: VecDeque<SharedSegment>,
+        epochs: Vec<EpochStartT>,
+        state: S,
+    ) -> Self {
+        let end_offset = segments
+            .back()
+            .map_or(0, |segment| segment.borrow().info.next_offset);
+        Self {
+            segments,
+            start_offset,
+            end_offset,
+            flushed_offset: end_offset,
+            epochs,
+            state,
+            change,
+            open_append: None,
+            damage: None,
+            cursors: VecDeque::new(),
+        }
+    }
+
+    pub fn active(&self) -> &SharedSegment {
+        self.segments.back().expect("a log always has a segment")
+    }
+
+    /// The segment that holds `offset`, or the last if that is the log's end.
+    pub fn segment_at(&self, offset: i64) -> Option<&SharedSegment> {
+        let after = self
+            .segments
+            .partition_point(|segment| segment.borrow().info.base_offset <= offset);
+        self.segments.get(after.checked_sub(1)?)
+    }
+
+    pub fn note_batch(&mut self, header: &BatchHeader, now_ms: i64) {
+        self.active().borrow_mut().note_batch(header, now_ms);
+        if self
+            .epochs
+            .last()
+            .is_none_or(|last| last.epoch != header.leader_epoch)
+        {
+            self.epochs.push(EpochStartT {
+                epoch: header.leader_epoch,
+                offset: header.base_offset,
+            });
+        }
+        self.end_offset = header.next_offset();
+        self.state.apply(header, now_ms);
+    }
+
+    /// Starts a segment, and returns the one that it seals.
+    pub fn roll(&mut self, id: u64) -> SharedSegment {
+        let sealed = self.active().clone();
+        sealed.borrow_mut().sealed = true;
+        self.segments
+            .push_back(Segment::empty(id, self.end_offset).shared());
+        sealed
+    }
+
+    /// Moves the start forward, and returns the segments that are left behind.
+    pub fn trim(&mut self, start_offset: i64) -> Vec<SharedSegment> {
+        self.start_offset = start_offset;
+        let holds_start = self
+            .segments
+            .partition_point(|segment| segment.borrow().info.base_offset <= start_offset);
+        let removed: Vec<_> = self
+            .segments
+            .drain(..holds_start.saturating_sub(1))
+            .collect();
+        let first_offset = self.segments[0].borrow().info.base_offset;
+        let holds_first = self
+            .epochs
+            .partition_point(|start| start.offset <= first_offset);
+        self.epochs.drain(..holds_first.saturating_sub(1));
+        removed
+    }
+
+    /// Puts `segment` in place of the sealed ones that span its offsets, and returns those.
+    pub fn replace(&mut self, segment: SharedSegment) -> Option<Vec<SharedSegment>> {
+        let SegmentInfoT {
+            base_offset,
+            next_offset,
+            ..
+        } = segment.borrow().info;
+        let starting_at = |offset| {
+            self.segments
+                .binary_search_by_key(&offset, |segment| segment.borrow().info.base_offset)
+                .ok()
+        };
+        let (from, to) = (starting_at(base_offset)?, starting_at(next_offset)?);
+        let removed = self.segments.drain(from..to).collect();
+        self.segments.insert(from, segment);
+        Some(removed)
+    }
+
+    pub fn epoch_at(&self, offset: i64) -> Option<i32> {
+        let after = self.epochs.partition_point(|start| start.offset <= offset);
+        Some(self.epochs[after.checked_sub(1)?].epoch)
+    }
+}
+
+impl<S: Derived> Log<S> {
+    pub(super) fn new(name: LogName, contents: Contents<S>) -> Self {
+        Self {
+            name,
+            contents: RefCell::new(contents),
+            gate: Gate::default(),
+            has_directory: Cell::new(false),
+        }
+    }
+
+    pub fn key(&self) -> LogKey {
+        self.name.key
+    }
+
+    pub fn slot(&self) -> u32 {
+        self.name.slot
+    }
+
+    pub fn start_offset(&self) -> i64 {
+        self.contents.borrow().start_offset
+    }
+
+    /// The offset of the next record. Those before it may not be durable yet.
+    pub fn end_offset(&self) -> i64 {
+        self.contents.borrow().end_offset
+    }
+
+    /// Every record before this offset survives a power cut.
+    pub fn flushed_offset(&self) -> i64 {
+        self.contents.borrow().flushed_offset
+    }
+
+    pub fn state(&self) -> Ref<'_, S> {
+        Ref::map(self.contents.borrow(), |contents| &contents.state)
+    }
+
+    /// For changes that recovery may forget, such as expiry.
+    pub fn state_mut(&self) -> RefMut<'_, S> {
+        RefMut::map(self.contents.borrow_mut(), |contents| &mut contents.state)
+    }
+
+    /// Why the log is offline, if it is.
+    pub fn damage(&self) -> Option<String> {
+        self.contents.borrow().damage.clone()
+    }
+
+    pub(super) fn report_damage(&self, problem: &str) {
+        if self
+            .contents
+            .borrow_mut()
+            .damage
+            .replace(problem.to_owned())
+            .is_none()
+        {
+            let LogKey {
+                topic_id,
+                partition,
+            } = self.key();
+            tracing::error!(%topic_id, partition, problem, "a log is damaged, and its partition is offline");
+        }
+    }
+
+    /// The leader epoch of the record at `offset`, or of the last record if that is past the end.
+    pub fn epoch_at(&self, offset: i64) -> Option<i32> {
+        self.contents.borrow().epoch_at(offset)
+    }
+
+    /// The largest epoch with records that is not above `epoch`, and the offset at which it ends.
+    /// Without one, `epoch` itself, ending where the log's epochs begin.
+    pub fn end_of_epoch(&self, epoch: i32) -> (i32, i64) {
+        let contents = self.contents.borrow();
+        let after = contents
+            .epochs
+            .partition_point(|start| start.epoch <= epoch);
+        let end = contents
+            .epochs
+            .get(after)
+            .map_or(contents.end_offset, |next| {
+                next.offset.max(contents.start_offset)
+            });
+        (
+            after
+                .checked_sub(1)
+                .map_or(epoch, |index| contents.epochs[index].epoch),
+            end,
+        )
+    }
+
+    /// Oldest first. The last takes appends.
+    pub fn segments(&self) -> Vec<SegmentSummary> {
+        self.contents
+            .borrow()
+            .segments
+            .iter()
+            .map(|segment| segment.borrow().info.clone())
+            .collect()
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.contents
+            .borrow()
+            .segments
+            .iter()
+            .map(|segment| segment.borrow().info.bytes)
+            .sum()
+    }
+}

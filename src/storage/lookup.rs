@@ -1,0 +1,303 @@
+//! Searching a segment's index, mending it, and finding records by time.
+
+use super::ReadError;
+use super::files::{FileName, Part};
+use super::index::{self, IndexEntry, PAGE_ENTRIES};
+use super::log::{Derived, Log};
+use super::read::{Want, check_header};
+use super::segment::{NO_TIMESTAMP, Segment, SharedSegment};
+use super::store::Store;
+use crate::protocol::batch::{Batch, HEADER_BYTES};
+use crate::runtime::{AlignedBuf, BLOCK, Flush, Open, breathe};
+
+const SCAN_BYTES: usize = 128 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TimedOffset {
+    pub offset: i64,
+    pub timestamp: i64,
+    pub leader_epoch: i32,
+}
+
+fn start_of(segment: &Segment) -> IndexEntry {
+    IndexEntry {
+        offset: segment.info.base_offset,
+        position: 0,
+        max_timestamp_before: NO_TIMESTAMP,
+    }
+}
+
+fn last_where(entries: &[IndexEntry], holds: &impl Fn(&IndexEntry) -> bool) -> Option<IndexEntry> {
+    entries[..entries.partition_point(holds)].last().copied()
+}
+
+impl<S: Derived> Store<S> {
+    /// The last entry that `holds`, which must be true of a prefix. Without one, the segment's start.
+    pub(super) async fn index_floor(
+        &self,
+        log: &Log<S>,
+        segment: &SharedSegment,
+        holds: impl Fn(&IndexEntry) -> bool,
+    ) -> Result<IndexEntry, ReadError> {
+        if let Some(entry) = last_where(&segment.borrow().index_tail, &holds) {
+            return Ok(entry);
+        }
+        let (mut found, mut pages) = (
+            start_of(&segment.borrow()),
+            0..segment.borrow().index_pages_written,
+        );
+        while !pages.is_empty() {
+            let page = pages.start.midpoint(pages.end);
+            let entries = match self.read_page(log, segment, page).await {
+                Some(entries) => entries,
+                None => {
+                    let entries = self.rebuild_index(log, segment).await?;
+                    return Ok(last_where(&entries, &holds).unwrap_or(found));
+                }
+            };
+            match last_where(&entries, &holds) {
+                Some(entry) if entries.last() != Some(&entry) => return Ok(entry),
+                Some(entry) => (found, pages.start) = (entry, page + 1),
+                None => pages.end = page,
+            }
+        }
+        Ok(found)
+    }
+
+    async fn read_page(
+        &self,
+        log: &Log<S>,
+        segment: &SharedSegment,
+        page: usize,
+    ) -> Option<Vec<IndexEntry>> {
+        let info = segment.borrow().info.clone();
+        let file = self
+            .files
+            .open(&log.name, FileName::new(&info, Part::Index))
+            .await
+            .ok()?;
+        let block = file
+            .read(
+                (page * BLOCK) as u64,
+                BLOCK,
+                AlignedBuf::with_capacity(BLOCK),
+            )
+            .await
+            .ok()?;
+        let count = (info.index_entries as usize - page * PAGE_ENTRIES).min(PAGE_ENTRIES);
+        index::decode_page(info.id, page, &block, count)
+    }
+
+    /// Works the index out from the segment's batches, writes it again, and returns all of it.
+    async fn rebuild_index(
+        &self,
+        log: &Log<S>,
+        segment: &SharedSegment,
+    ) -> Result<Vec<IndexEntry>, ReadError> {
+        let (info, pages) = (
+            segment.borrow().info.clone(),
+            segment.borrow().index_pages_written,
+        );
+        let mut rebuilt = Segment::empty(info.id, info.base_offset);
+        let mut at = start_of(&rebuilt);
+        while at.position < info.bytes {
+            let start = at.position;
+            let window = self
+                .bytes_at(
+                    log,
+                    segment,
+                    start..info.bytes.min(start + SCAN_BYTES as u64),
+                )
+                .await?;
+            loop {
+                let header =
+                    check_header(log, segment, &window[(at.position - start) as usize..], &at)?;
+                rebuilt.note_batch(&header, 0);
+                at.pass(&header);
+                if (at.position - start) as usize + HEADER_BYTES > window.len() {
+                    break;
+                }
+            }
+            rebuilt.resident.batches.clear();
+        }
+
+        let (entries, name) = (rebuilt.index_tail, FileName::new(&info, Part::Index));
+        let _writing = log.gate.enter().await;
+        if !segment.borrow().deleted {
+            let blocks = index::encode_pages(
+                info.id,
+                0,
+                &entries[..entries.len().min(pages * PAGE_ENTRIES)],
+            );
+            let write = async {
+                self.files
+                    .create(log, name, Open::OrCreate)
+                    .await?
+                    .write(0, vec![blocks], Flush::Now)
+                    .await
+            };
+            let outcome = write.await;
+            tracing::warn!(path = ?self.files.path(&log.name, name), ?outcome, "rebuilt an unreadable index");
+        }
+        Ok(entries)
+    }
+
+    /// The first record before `end_offset` whose timestamp is at least `timestamp`.
+    pub async fn find_by_time(
+        &self,
+        log: &Log<S>,
+        timestamp: i64,
+        end_offset: i64,
+    ) -> Result<Option<TimedOffset>, ReadError> {
+        for segment in log
+            .segments()
+            .into_iter()
+            .filter(|segment| segment.max_timestamp >= timestamp)
+        {
+            let from = self
+                .floor_at(log, segment.base_offset, |entry| {
+                    entry.max_timestamp_before < timestamp
+                })
+                .await?;
+            let find = |batch: &Batch, start_offset: i64| {
+                (batch.header.max_timestamp >= timestamp)
+                    .then(|| first_record(batch, timestamp, start_offset))?
+            };
+            if let Some(found) = self
+                .scan(log, from.offset, segment.next_offset.min(end_offset), find)
+                .await?
+            {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The first record with the largest timestamp, of those before `end_offset`.
+    pub async fn find_latest_time(
+        &self,
+        log: &Log<S>,
+        end_offset: i64,
+    ) -> Result<Option<TimedOffset>, ReadError> {
+        let mut largest = NO_TIMESTAMP;
+        for segment in log.segments().into_iter().rev() {
+            if segment.base_offset >= end_offset || segment.max_timestamp <= largest {
+                continue;
+            }
+            let mut from = segment.base_offset;
+            if from >= log.start_offset() {
+                if segment.next_offset <= end_offset {
+                    largest = segment.max_timestamp;
+                    continue;
+                }
+                let floor = self
+                    .floor_at(log, from, |entry| entry.offset <= end_offset)
+                    .await?;
+                (from, largest) = (floor.offset, largest.max(floor.max_timestamp_before));
+            }
+            let note = |batch: &Batch, start_offset: i64| {
+                let has_deleted_records = batch.header.base_offset < start_offset;
+                let visible = if has_deleted_records {
+                    largest_from(batch, start_offset)
+                } else {
+                    batch.header.max_timestamp
+                };
+                largest = largest.max(visible);
+                None::<()>
+            };
+            self.scan(log, from, segment.next_offset.min(end_offset), note)
+                .await?;
+        }
+        if largest < 0 {
+            Ok(None)
+        } else {
+            self.find_by_time(log, largest, end_offset).await
+        }
+    }
+
+    async fn floor_at(
+        &self,
+        log: &Log<S>,
+        offset: i64,
+        holds: impl Fn(&IndexEntry) -> bool,
+    ) -> Result<IndexEntry, ReadError> {
+        match self
+            .with_segment_at(log, offset, async |segment| {
+                self.index_floor(log, segment, &holds).await
+            })
+            .await
+        {
+            Err(ReadError::Gone) => Ok(IndexEntry {
+                offset,
+                position: 0,
+                max_timestamp_before: NO_TIMESTAMP,
+            }),
+            floor => floor,
+        }
+    }
+
+    /// Shows `visit` each batch and the log's start, until it gives a value. Deleted records are passed over.
+    pub async fn scan<T>(
+        &self,
+        log: &Log<S>,
+        mut offset: i64,
+        end_offset: i64,
+        mut visit: impl FnMut(&Batch, i64) -> Option<T>,
+    ) -> Result<Option<T>, ReadError> {
+        loop {
+            offset = offset.max(log.start_offset());
+            if offset >= end_offset {
+                return Ok(None);
+            }
+            let slice = match self
+                .read(
+                    log,
+                    Want {
+                        offset,
+                        end_offset,
+                        max_bytes: SCAN_BYTES,
+                        at_least_one: true,
+                    },
+                )
+                .await
+            {
+                Err(ReadError::Gone) if offset < log.start_offset() => continue,
+                slice => slice?,
+            };
+            for batch in slice.batches() {
+                if let Some(found) = visit(&batch, log.start_offset()) {
+                    return Ok(Some(found));
+                }
+                breathe().await;
+            }
+            offset = slice.next_offset;
+        }
+    }
+}
+
+fn first_record(batch: &Batch, timestamp: i64, start_offset: i64) -> Option<TimedOffset> {
+    let mut records = batch.records().ok()?;
+    while let Some(record) = records.next_record().ok()? {
+        if record.timestamp >= timestamp && record.offset >= start_offset {
+            let leader_epoch = batch.header.leader_epoch;
+            return Some(TimedOffset {
+                offset: record.offset,
+                timestamp: record.timestamp,
+                leader_epoch,
+            });
+        }
+    }
+    None
+}
+
+fn largest_from(batch: &Batch, start_offset: i64) -> i64 {
+    let mut largest = NO_TIMESTAMP;
+    if let Ok(mut records) = batch.records() {
+        while let Ok(Some(record)) = records.next_record() {
+            if record.offset >= start_offset {
+                largest = largest.max(record.timestamp);
+            }
+        }
+    }
+    largest
+}

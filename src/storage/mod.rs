@@ -1,0 +1,38 @@
+//! Logs on disk. Each shard has one [`Store`], which holds the logs of its partitions.
+//!
+//! A change is applied in memory at once and becomes durable when the shard's one journal commits
+//! it. Segment files are written behind, in whole blocks that are never changed afterwards. A
+//! checkpoint describes every log, and lets the journal's older files be used again.
+
+mod cache;
+mod checkpoint;
+mod committer;
+mod data_dir;
+mod entry;
+mod error;
+mod files;
+mod index;
+mod journal;
+mod log;
+mod lookup;
+mod read;
+mod record_file;
+mod recovery;
+mod reshard;
+mod resident;
+mod segment;
+mod space;
+mod store;
+#[cfg(test)]
+mod tests;
+mod write_behind;
+
+pub use data_dir::{DataDir, Manifest, StorePlace, make_directory};
+pub use error::{OpenError, ReadError, halt, persist};
+pub use journal::{Commit, Geometry, Journal};
+pub use log::{Derived, Log, LogKey, SegmentSummary};
+pub use lookup::TimedOffset;
+pub use read::{Plan, Slice, Want};
+pub use record_file::{RecordWriter, read_records};
+pub use space::SpaceClaims;
+pub use store::{Limits, RollRule, Store, StoreStats};

@@ -1,0 +1,290 @@
+//! Opening a store: its checkpoint, then its journal, then a comparison with the files on disk.
+//!
+//! Replay changes memory only and reads no segment. So it takes time in proportion to the journal,
+//! works on a full disk, and can be interrupted at any moment.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use super::cache::Cache;
+use super::data_dir::StorePlace;
+use super::entry::{Append, Change, Entry};
+use super::files::{FileName, Files, Part};
+use super::journal::Journal;
+use super::log::{Contents, Derived, Log, LogName};
+use super::record_file::read_records;
+use super::segment::Segment;
+use super::space::{Space, SpaceClaims};
+use super::store::{Limits, Store};
+use super::{OpenError, checkpoint};
+use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
+use crate::runtime::{BLOCK, Disk, breathe, spawn};
+use crate::schema::storage::ShardCheckpoint;
+
+/// The journal grows by a file only while there is room for this many.
+const GROWTH_HEADROOM: i64 = 16;
+
+struct Replay<S> {
+    logs: FxHashMap<u64, Rc<Log<S>>>,
+    next_change: u64,
+}
+
+impl<S: Derived> Replay<S> {
+    fn apply_commit(&mut self, mut payload: &[u8]) -> Result<(), String> {
+        while !payload.is_empty() {
+            let entry = Entry::decode(&mut payload).map_err(|error| error.to_string())?;
+            let trailer_bytes = if let Change::Append(append) = &entry.change {
+                append.trailer_bytes()
+            } else {
+                0
+            };
+            let trailer = payload
+                .split_off(..trailer_bytes)
+                .ok_or("an append is cut short")?;
+            self.apply(entry, trailer)?;
+        }
+        Ok(())
+    }
+
+    fn apply(
+        &mut self,
+        Entry {
+            incarnation,
+            number,
+            change,
+        }: Entry,
+        trailer: &[u8],
+    ) -> Result<(), String> {
+        self.next_change = self.next_change.max(number + 1);
+        let Some(log) = self.logs.get(&incarnation).cloned() else {
+            // Any other change is to a log that was deleted before the checkpoint.
+            if let Change::Create { key, slot } = change {
+                let log = Log::new(
+                    LogName {
+                        key,
+                        slot,
+                        incarnation,
+                    },
+                    Contents::new(number),
+                );
+                self.logs.insert(incarnation, Rc::new(log));
+            }
+            return Ok(());
+        };
+        let contents = &mut *log.contents.borrow_mut();
+        if number <= contents.change {
+            return Ok(());
+        }
+        contents.change = number;
+        match change {
+            Change::Create { .. } => return Err("a log is created twice".into()),
+            Change::Append(append) => {
+                replay_append(contents, &append, trailer).ok_or("an append does not fit its log")?
+            }
+            Change::Roll => drop(contents.roll(number)),
+            Change::Trim { start_offset } => drop(contents.trim(start_offset)),
+            Change::Replace(info) => {
+                contents
+                    .replace(Segment::stored(info).shared())
+                    .ok_or("a compacted segment does not fit its log")?;
+            }
+            Change::Delete => drop(self.logs.remove(&incarnation)),
+        }
+        Ok(())
+    }
+}
+
+fn replay_append<S: Derived>(
+    contents: &mut Contents<S>,
+    append: &Append,
+    trailer: &[u8],
+) -> Option<()> {
+    let (headers, carried) = trailer.split_at(append.headers_bytes());
+    let mut position = contents.active().borrow().info.bytes;
+    (position == append.positions.start).then_some(())?;
+    {
+        let mut segment = contents.active().borrow_mut();
+        if append.written > segment.written {
+            segment.written = append.written;
+            segment.resident.evict_before(append.written);
+        }
+        segment.resident.push(&[carried], |_, _| ());
+        segment.committed = append.positions.end;
+    }
+    let mut headers = headers.chunks(HEADER_BYTES);
+    while position < append.positions.end {
+        let header = match headers.next() {
+            Some(header) => header,
+            None => carried.get(position.checked_sub(append.carried().start)? as usize..)?,
+        };
+        let header = BatchHeader::parse(header)
+            .ok()
+            .filter(|header| header.base_offset == contents.end_offset)?;
+        contents.note_batch(&header, append.time_ms);
+        position += header.size as u64;
+    }
+    contents.flushed_offset = contents.end_offset;
+    (position == append.positions.end).then_some(())
+}
+
+impl<S: Derived> Store<S> {
+    /// Recovers a store and starts its tasks, which run for as long as the thread does.
+    pub async fn open(
+        disk: Rc<dyn Disk>,
+        place: &StorePlace,
+        limits: Limits,
+        claims: SpaceClaims,
+    ) -> Result<Rc<Self>, OpenError> {
+        let store = Rc::new(Self::recover(disk, place, limits, claims).await?);
+        let journal_owner = store.clone();
+        spawn(async move {
+            let may_grow =
+                || journal_owner.spare_bytes() > GROWTH_HEADROOM * limits.journal.file_bytes as i64;
+            journal_owner.journal.prepare_files(may_grow).await;
+        });
+        spawn(store.clone().commit_forever());
+        spawn(store.clone().write_behind_forever());
+        spawn(store.clone().remove_forever());
+        spawn(store.clone().checkpoint_forever());
+        // Readers will see what was replayed, so it must not be mistaken for a torn write later.
+        store.until_sealed().await;
+        Ok(store)
+    }
+
+    /// Recovers a store that takes no changes, as it has no tasks.
+    pub(super) async fn recover(
+        disk: Rc<dyn Disk>,
+        place: &StorePlace,
+        limits: Limits,
+        claims: SpaceClaims,
+    ) -> Result<Self, OpenError> {
+        let path = checkpoint::path(&place.directory);
+        let records = read_records(&*disk, &path).await?;
+        let damaged = |problem: String| OpenError::damaged(&path, problem);
+        let head = flatbuffers::root::<ShardCheckpoint>(&records[0])
+            .map_err(|error| damaged(error.to_string()))?
+            .unpack();
+        let mut replay = Replay::<S> {
+            logs: FxHashMap::default(),
+            next_change: head.next_change,
+        };
+        let mut checkpoint_bytes = 0;
+        for record in records.into_iter().skip(1) {
+            let log = checkpoint::restore::<S>(&record).map_err(damaged)?;
+            replay.next_change = replay.next_change.max(log.contents.borrow().change + 1);
+            replay.logs.insert(log.name.incarnation, Rc::new(log));
+            checkpoint_bytes += record.len() as u64;
+            breathe().await;
+        }
+        let apply = |payload: &[u8]| replay.apply_commit(payload);
+        let journal = Journal::open(
+            disk.clone(),
+            &place.directory,
+            limits.journal,
+            head.replay_from,
+            apply,
+        )
+        .await?;
+
+        let store = Self {
+            directory: place.directory.clone(),
+            limits,
+            files: Files::new(disk, place.logs.clone(), limits.open_files),
+            journal,
+            logs: RefCell::new(replay.logs),
+            next_change: Cell::new(replay.next_change),
+            queue: Default::default(),
+            flushed: RefCell::default(),
+            flushed_changed: Default::default(),
+            cache: RefCell::new(Cache::new(limits.cache_bytes)),
+            room_freed: Default::default(),
+            due_writes: RefCell::default(),
+            writes_due: Default::default(),
+            removals: RefCell::default(),
+            removals_due: Default::default(),
+            space: Space::new(claims),
+            checkpoint_bytes: Cell::new(checkpoint_bytes),
+            stats: RefCell::default(),
+        };
+        store.sweep(place).await?;
+        store.logs().iter().for_each(|log| store.adopt(log));
+        Ok(store)
+    }
+
+    /// Accounts for what replay left in memory.
+    fn adopt(&self, log: &Rc<Log<S>>) {
+        for segment in &log.contents.borrow().segments {
+            self.stats.borrow_mut().unwritten_bytes += segment.borrow().unwritten_bytes();
+            let (held, is_dirty) = (
+                segment.borrow().resident.capacity(),
+                segment.borrow().is_dirty(),
+            );
+            if held > BLOCK || is_dirty {
+                self.cache.borrow_mut().add(log, segment, u64::MAX, held);
+                self.consider_writing(log, segment);
+            }
+        }
+    }
+
+    /// Removes the files that a crash left behind, and reports those that are missing.
+    async fn sweep(&self, place: &StorePlace) -> io::Result<()> {
+        let disk = &*self.files.disk;
+        let mut logs: FxHashMap<String, Rc<Log<S>>> = self
+            .logs()
+            .into_iter()
+            .map(|log| (log.name.directory_name(), log))
+            .collect();
+        let mut directories = disk.list(&self.files.root)?;
+        directories
+            .retain(|entry| LogName::slot_of(&entry.name).is_some_and(|slot| place.holds(slot)));
+        if !directories.is_empty() {
+            disk.sync_dir(&self.files.root).await?;
+        }
+        for entry in directories {
+            let directory = self.files.root.join(&entry.name);
+            let mut sizes = disk
+                .list(&directory)?
+                .into_iter()
+                .map(|file| (file.name, file.bytes))
+                .collect();
+            let log = logs.remove(&entry.name);
+            if let Some(log) = &log {
+                log.has_directory.set(true);
+                self.check_files(log, &mut sizes);
+            }
+            let (orphans, foreign): (Vec<_>, Vec<_>) =
+                sizes.into_keys().partition(|name| FileName::is_ours(name));
+            for name in orphans {
+                disk.remove_file(&directory.join(name)).await?;
+            }
+            if log.is_none() && foreign.is_empty() {
+                disk.remove_dir(&directory).await?;
+            }
+            breathe().await;
+        }
+        logs.values()
+            .for_each(|log| self.check_files(log, &mut FxHashMap::default()));
+        Ok(())
+    }
+
+    /// Takes the log's own files out of `sizes`.
+    fn check_files(&self, log: &Log<S>, sizes: &mut FxHashMap<String, u64>) {
+        let segments = log.contents.borrow().segments.clone();
+        for segment in segments.iter().map(|segment| segment.borrow()) {
+            sizes.remove(&FileName::new(&segment.info, Part::Index).to_string());
+            let name = FileName::new(&segment.info, Part::Records);
+            let bytes = sizes.remove(&name.to_string()).unwrap_or(0);
+            if bytes < segment.written {
+                let path = self.files.path(&log.name, name);
+                log.report_damage(&format!(
+                    "{} has {bytes} of its {} bytes",
+                    path.display(),
+                    segment.written
+                ));
+            }
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Dealing a directory's logs out to a new number of shards, or to its first.
+//!
+//! Segments stay where they are. A new generation of checkpoints and empty journals is written
+//! beside the old one, and the manifest then switches between them in one step.
+
+use std::io;
+use std::path::Path;
+use std::rc::Rc;
+
+use super::data_dir::{DataDir, GENERATION_PREFIX, Manifest, make_directory};
+use super::journal::Journal;
+use super::log::Derived;
+use super::space::SpaceClaims;
+use super::store::{Limits, Store};
+use super::{OpenError, checkpoint};
+use crate::runtime::{Disk, breathe};
+
+impl DataDir {
+    /// Returns the manifest that the stores of `shards` shards can be opened with.
+    pub async fn arrange_shards<S: Derived>(
+        &self,
+        disk: &Rc<dyn Disk>,
+        mut manifest: Manifest,
+        shards: u32,
+        limits: Limits,
+    ) -> Result<Manifest, OpenError> {
+        self.remove_other_generations(&**disk, &manifest).await?;
+        if manifest.shards != shards {
+            let next = Manifest {
+                shards,
+                generation: manifest.generation + 1,
+                ..manifest.clone()
+            };
+            self.write_generation::<S>(disk, &manifest, &next, limits)
+                .await?;
+            self.write_manifest(&**disk, &next).await?;
+            manifest = next;
+            self.remove_other_generations(&**disk, &manifest).await?;
+        }
+        Ok(manifest)
+    }
+
+    async fn write_generation<S: Derived>(
+        &self,
+        disk: &Rc<dyn Disk>,
+        old: &Manifest,
+        new: &Manifest,
+        limits: Limits,
+    ) -> Result<(), OpenError> {
+        let mut records = vec![Vec::new(); new.shards as usize];
+        let mut next_change = 1;
+        for shard in 0..old.shards {
+            let store = Store::<S>::recover(
+                disk.clone(),
+                &self.store(old, shard),
+                limits,
+                SpaceClaims::default(),
+            )
+            .await?;
+            next_change = next_change.max(store.next_change.get());
+            let mut dirty = Vec::new();
+            for log in store.logs() {
+                records[(log.slot() % new.shards) as usize]
+                    .push(checkpoint::capture(&log, &mut dirty));
+                breathe().await;
+            }
+            store.write_segments(&dirty).await;
+        }
+
+        make_directory(&**disk, &self.logs()).await?;
+        make_directory(&**disk, &self.generation(new.generation)).await?;
+        for (shard, records) in (0..).zip(records) {
+            let directory = self.store(new, shard).directory;
+            make_directory(&**disk, &directory).await?;
+            let replay_from = Journal::format(&**disk, &directory, limits.journal).await?;
+            let path = checkpoint::path(&directory);
+            let mut writer = checkpoint::start(&**disk, &path, replay_from, next_change).await?;
+            for record in records {
+                writer.push(&record).await?;
+            }
+            writer.finish().await?;
+        }
+        Ok(())
+    }
+
+    async fn remove_other_generations(
+        &self,
+        disk: &dyn Disk,
+        manifest: &Manifest,
+    ) -> Result<(), OpenError> {
+        let current = self.generation(manifest.generation);
+        let entries = disk.list(&self.0)?;
+        let is_generation = |name: &str| {
+            name.strip_prefix(GENERATION_PREFIX)
+                .is_some_and(|rest| rest.parse::<u64>().is_ok())
+        };
+        let (kept, others): (Vec<_>, Vec<_>) = entries
+            .iter()
+            .filter(|entry| is_generation(&entry.name))
+            .map(|entry| self.0.join(&entry.name))
+            .partition(|path| *path == current);
+        if manifest.shards > 0 && kept.is_empty() {
+            return Err(OpenError::damaged(&current, "the directory is missing"));
+        }
+        for generation in others {
+            for shard in disk.list(&generation)? {
+                remove_with_files(disk, &generation.join(shard.name)).await?;
+            }
+            disk.remove_dir(&generation).await?;
+        }
+        Ok(())
+    }
+}
+
+async fn remove_with_files(disk: &dyn Disk, directory: &Path) -> io::Result<()> {
+    for file in disk.list(directory)? {
+        disk.remove_file(&directory.join(file.name)).await?;
+    }
+    disk.remove_dir(directory).await
+}

@@ -1,0 +1,184 @@
+//! One segment of a log: what it holds, and how much of that is durable where.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use super::index::{self, INTERVAL_BYTES, IndexEntry, PAGE_ENTRIES};
+use super::resident::{BatchStart, Resident};
+use crate::protocol::batch::BatchHeader;
+use crate::runtime::{AlignedBuf, block_ceil, block_floor};
+use crate::schema::storage::SegmentInfoT;
+
+pub(super) const NO_TIMESTAMP: i64 = -1;
+
+pub(super) type SharedSegment = Rc<RefCell<Segment>>;
+
+pub(super) struct Segment {
+    pub info: SegmentInfoT,
+    /// It takes no more batches, so its last block and index page can be padded and written.
+    pub sealed: bool,
+    /// Its removal is committed. Its files are gone or going, and are not to be made again.
+    pub deleted: bool,
+    /// It is in the write-behind queue.
+    pub write_is_due: bool,
+    /// The whole blocks that are durable in its file.
+    pub written: u64,
+    /// The bytes that recovery would find, and that the committer has no more use for.
+    pub committed: u64,
+    pub resident: Resident,
+    pub index_pages_written: usize,
+    /// The entries after the written pages.
+    pub index_tail: Vec<IndexEntry>,
+}
+
+impl Segment {
+    pub fn empty(id: u64, base_offset: i64) -> Self {
+        let info = SegmentInfoT {
+            id,
+            base_offset,
+            next_offset: base_offset,
+            max_timestamp: NO_TIMESTAMP,
+            ..SegmentInfoT::default()
+        };
+        Self::active(info, &[], Vec::new())
+    }
+
+    /// A segment that is in its files but for the last partial block and page.
+    pub fn active(info: SegmentInfoT, tail: &[u8], index_tail: Vec<IndexEntry>) -> Self {
+        let written = info.bytes - tail.len() as u64;
+        let mut resident = Resident::starting_at(written);
+        resident.push(&[tail], |_, _| ());
+        Self {
+            sealed: false,
+            deleted: false,
+            write_is_due: false,
+            written,
+            committed: info.bytes,
+            resident,
+            index_pages_written: info.index_entries as usize / PAGE_ENTRIES,
+            index_tail,
+            info,
+        }
+    }
+
+    /// A segment that is whole in its files.
+    pub fn stored(info: SegmentInfoT) -> Self {
+        let written = block_ceil(info.bytes);
+        Self {
+            sealed: true,
+            written,
+            resident: Resident::starting_at(written),
+            index_pages_written: (info.index_entries as usize).div_ceil(PAGE_ENTRIES),
+            ..Self::active(info, &[], Vec::new())
+        }
+    }
+
+    pub fn shared(self) -> SharedSegment {
+        Rc::new(RefCell::new(self))
+    }
+
+    /// Accounts for the next batch, whose bytes the caller pushes to `resident`.
+    pub fn note_batch(&mut self, header: &BatchHeader, now_ms: i64) {
+        let info = &mut self.info;
+        let position = info.bytes;
+        if position == 0 {
+            info.first_append_ms = now_ms;
+        }
+        if position - info.indexed_position >= INTERVAL_BYTES {
+            let entry = IndexEntry {
+                offset: header.base_offset,
+                position,
+                max_timestamp_before: info.max_timestamp,
+            };
+            self.index_tail.push(entry);
+            info.index_entries += 1;
+            info.indexed_position = position;
+        }
+        if position >= self.resident.start() {
+            let offset = (header.base_offset - info.base_offset) as u32;
+            self.resident.batches.push_back(BatchStart {
+                offset,
+                position: position as u32,
+            });
+        }
+        info.bytes += header.size as u64;
+        info.next_offset = header.next_offset();
+        info.max_timestamp = info.max_timestamp.max(header.max_timestamp);
+        info.largest_batch = info.largest_batch.max(header.size as u32);
+        info.last_append_ms = now_ms;
+    }
+
+    /// Whether positions and offsets within the segment still fit 32 bits with this batch.
+    pub fn can_address(&self, header: &BatchHeader) -> bool {
+        let largest = i64::from(u32::MAX);
+        header.next_offset() - self.info.base_offset <= largest
+            && self.info.bytes as i64 + header.size as i64 <= largest
+    }
+
+    pub fn unwritten_bytes(&self) -> u64 {
+        if self.deleted {
+            0
+        } else {
+            self.info.bytes.saturating_sub(self.written)
+        }
+    }
+
+    /// Whether there are blocks or pages that can be written now.
+    pub fn is_dirty(&self) -> bool {
+        !self.deleted && (self.writable_end() > self.written || self.writable_entries() > 0)
+    }
+
+    fn writable_end(&self) -> u64 {
+        if self.sealed {
+            block_ceil(self.info.bytes)
+        } else {
+            block_floor(self.info.bytes)
+        }
+    }
+
+    fn writable_entries(&self) -> usize {
+        let count = self.index_tail.len();
+        if self.sealed {
+            count
+        } else {
+            count - count % PAGE_ENTRIES
+        }
+    }
+
+    /// The blocks that go at `written`.
+    pub fn writable_blocks(&self) -> Vec<Bytes> {
+        if self.writable_end() <= self.written {
+            return Vec::new();
+        }
+        let whole = block_floor(self.info.bytes);
+        let mut blocks = self.resident.views(self.written..whole);
+        if self.writable_end() > whole {
+            blocks.push(AlignedBuf::padded(&self.resident.to_vec(whole..self.info.bytes)).freeze());
+        }
+        blocks
+    }
+
+    /// The pages that go after the written ones, and the number of entries in them.
+    pub fn writable_pages(&self) -> Option<(Bytes, usize)> {
+        let count = self.writable_entries();
+        let entries = &self.index_tail[..count];
+        (count > 0).then(|| {
+            (
+                index::encode_pages(self.info.id, self.index_pages_written, entries),
+                count,
+            )
+        })
+    }
+
+    /// Frees the memory before `end`, unless some of it is still needed. Says whether it did.
+    pub fn try_evict(&mut self, end: u64) -> bool {
+        let end = end.min(self.writable_end());
+        let is_spare = self.written >= end && self.committed >= end.min(self.info.bytes);
+        if is_spare && !self.deleted {
+            self.resident.evict_before(end);
+        }
+        is_spare || self.deleted
+    }
+}

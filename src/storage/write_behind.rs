@@ -1,0 +1,200 @@
+//! Writes and removes segments' files, after the journal has made the changes durable.
+
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures::StreamExt;
+
+use super::error::persist;
+use super::files::{FileName, Part};
+use super::index::PAGE_ENTRIES;
+use super::log::{Derived, Log};
+use super::resident::Resident;
+use super::segment::SharedSegment;
+use super::store::Store;
+use crate::runtime::{BLOCK, Flush, Open, block_ceil, timeout};
+
+/// Segment writes in flight at once: enough for the filesystem to flush them together.
+pub(super) const WRITE_DEPTH: usize = 16;
+/// A segment is written when it has this much waiting, or sooner if memory or the journal runs short.
+const WRITE_BYTES: u64 = 1 << 20;
+const TIDY_INTERVAL: Duration = Duration::from_secs(10);
+
+pub(super) struct Removal<S> {
+    pub log: Rc<Log<S>>,
+    pub segments: Vec<SharedSegment>,
+    pub ends_log: bool,
+}
+
+impl<S: Derived> Store<S> {
+    /// Makes every whole block and page that the segment has now durable in its files.
+    pub(super) async fn write_segment(
+        &self,
+        log: &Log<S>,
+        segment: &SharedSegment,
+    ) -> io::Result<()> {
+        let _writing = log.gate.enter().await;
+        if !segment.borrow().is_dirty() {
+            return Ok(());
+        }
+        let (info, position, blocks, first_page, pages) = {
+            let segment = segment.borrow();
+            let (blocks, pages) = (segment.writable_blocks(), segment.writable_pages());
+            (
+                segment.info.clone(),
+                segment.written,
+                blocks,
+                segment.index_pages_written,
+                pages,
+            )
+        };
+        if !blocks.is_empty() {
+            let name = FileName::new(&info, Part::Records);
+            let file = match position {
+                0 => self.files.create(log, name, Open::Empty).await?,
+                // The file of a damaged log may be gone. What the journal holds is kept all the same.
+                _ if log.damage().is_some() => self.files.create(log, name, Open::OrCreate).await?,
+                _ => self.files.open(&log.name, name).await?,
+            };
+            let bytes: u64 = blocks.iter().map(|block| block.len() as u64).sum();
+            file.write(position, blocks, Flush::Now).await?;
+            let (mut segment, stats) = (segment.borrow_mut(), &mut *self.stats.borrow_mut());
+            stats.unwritten_bytes -= segment.unwritten_bytes();
+            segment.written += bytes;
+            stats.unwritten_bytes += segment.unwritten_bytes();
+            stats.segment_bytes += bytes;
+        }
+        if let Some((pages, entries)) = pages {
+            let name = FileName::new(&info, Part::Index);
+            let file = match self.files.open(&log.name, name).await {
+                Ok(file) if first_page > 0 => file,
+                // Pages that went missing are rebuilt when they are next read.
+                _ => self.files.create(log, name, Open::OrCreate).await?,
+            };
+            file.write((first_page * BLOCK) as u64, vec![pages], Flush::Now)
+                .await?;
+            let mut segment = segment.borrow_mut();
+            segment.index_pages_written += entries.div_ceil(PAGE_ENTRIES);
+            segment.index_tail = segment.index_tail.split_off(entries);
+        }
+        Ok(())
+    }
+
+    /// Writes the segments, and waits out a full disk if it must.
+    pub(super) async fn write_segments(&self, segments: &[(Rc<Log<S>>, SharedSegment)]) {
+        let write = async |(log, segment): &(Rc<Log<S>>, SharedSegment)| {
+            persist(async || self.write_segment(log, segment).await).await;
+        };
+        futures::stream::iter(segments)
+            .for_each_concurrent(WRITE_DEPTH, |pair| write(pair))
+            .await;
+    }
+
+    pub(super) fn consider_writing(&self, log: &Rc<Log<S>>, shared: &SharedSegment) {
+        let mut segment = shared.borrow_mut();
+        let is_due = segment.sealed || segment.unwritten_bytes() >= WRITE_BYTES;
+        if is_due && !std::mem::replace(&mut segment.write_is_due, true) {
+            self.due_writes
+                .borrow_mut()
+                .push((log.clone(), shared.clone()));
+            self.writes_due.notify();
+        }
+    }
+
+    pub(super) fn evict_written(&self) {
+        let mut cache = self.cache.borrow_mut();
+        cache.evict_written();
+        self.room_freed.notify();
+        if cache.wants_eviction() {
+            self.writes_due.notify();
+        }
+    }
+
+    pub(super) async fn write_behind_forever(self: Rc<Self>) {
+        loop {
+            let has_work =
+                || !self.due_writes.borrow().is_empty() || self.cache.borrow().wants_eviction();
+            if timeout(TIDY_INTERVAL, self.writes_due.until(has_work))
+                .await
+                .is_none()
+            {
+                self.files.close_idle();
+                // Keeps this store's claim on the disk up to date for the others.
+                self.spare_bytes();
+            }
+            let due = self.due_writes.take();
+            due.iter()
+                .for_each(|(_, segment)| segment.borrow_mut().write_is_due = false);
+            self.write_segments(&due).await;
+
+            self.evict_written();
+            if self.cache.borrow().wants_eviction() {
+                let oldest = self.cache.borrow_mut().take_oldest();
+                let mut segments: Vec<_> = oldest
+                    .iter()
+                    .map(|held| (held.log.clone(), held.segment.clone()))
+                    .collect();
+                segments
+                    .sort_by_key(|(log, segment)| (log.name.incarnation, segment.borrow().info.id));
+                segments.dedup_by(|(_, one), (_, other)| Rc::ptr_eq(one, other));
+                futures::join!(self.write_segments(&segments), self.settled());
+                self.cache.borrow_mut().put_back(oldest);
+                self.room_freed.notify();
+            }
+        }
+    }
+
+    /// Frees the segments' memory, and their files soon after.
+    pub(super) fn remove(&self, removal: Removal<S>) {
+        for segment in &removal.segments {
+            let mut segment = segment.borrow_mut();
+            self.stats.borrow_mut().unwritten_bytes -= segment.unwritten_bytes();
+            segment.deleted = true;
+            segment.resident = Resident::starting_at(block_ceil(segment.info.bytes));
+        }
+        self.removals.borrow_mut().push_back(removal);
+        self.removals_due.notify();
+    }
+
+    /// Removals are not synced: start-up sweeps away whatever a crash brings back.
+    pub(super) async fn remove_forever(self: Rc<Self>) {
+        loop {
+            let Removal {
+                log,
+                segments,
+                ends_log,
+            } = self
+                .removals_due
+                .until_some(|| self.removals.borrow_mut().pop_front())
+                .await;
+            // A write that began before the removal may still be making a file. No later one will.
+            drop(log.gate.enter().await);
+            if !log.has_directory.get() {
+                continue;
+            }
+            let remove = async {
+                for segment in segments {
+                    let info = segment.borrow().info.clone();
+                    self.files
+                        .remove(&log.name, FileName::new(&info, Part::Records))
+                        .await?;
+                    self.files
+                        .remove(&log.name, FileName::new(&info, Part::Index))
+                        .await?;
+                }
+                if ends_log {
+                    self.files
+                        .disk
+                        .remove_dir(&self.files.directory(&log.name))
+                        .await
+                } else {
+                    Ok(())
+                }
+            };
+            if let Err(error) = remove.await {
+                tracing::warn!(%error, "deleted records stay on disk until the next start");
+            }
+        }
+    }
+}
