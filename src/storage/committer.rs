@@ -186,7 +186,7 @@ impl<S: Derived> Store<S> {
             _ => (),
         };
         futures::stream::iter(bulk)
-            .for_each_concurrent(WRITE_DEPTH, |queued| write(queued))
+            .for_each_concurrent(WRITE_DEPTH, write)
             .await;
 
         let bytes = self.journal.commit(encode(&mut changes)).await;

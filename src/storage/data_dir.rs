@@ -25,7 +25,7 @@ pub(super) const GENERATION_PREFIX: &str = "shards-";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
-    format: u32,
+    pub(super) format: u32,
     pub cluster_id: String,
     pub node_id: i32,
     /// Tells this directory from a later one of the same node.

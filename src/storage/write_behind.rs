@@ -87,7 +87,7 @@ impl<S: Derived> Store<S> {
             persist(async || self.write_segment(log, segment).await).await;
         };
         futures::stream::iter(segments)
-            .for_each_concurrent(WRITE_DEPTH, |pair| write(pair))
+            .for_each_concurrent(WRITE_DEPTH, write)
             .await;
     }
 

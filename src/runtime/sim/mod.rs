@@ -155,6 +155,15 @@ pub fn start_process(main: impl Future<Output = ()> + 'static) -> Process {
     process
 }
 
+/// Runs `main` as a process, which ends when it does.
+pub async fn run_process<T: 'static>(main: impl Future<Output = T> + 'static) -> T {
+    let (sender, output) = futures::channel::oneshot::channel();
+    let process = start_process(async move { drop(sender.send(main.await)) });
+    let output = output.await.expect("nothing else ends the process");
+    kill(process);
+    output
+}
+
 /// Ends a process at once, wherever its tasks are.
 pub fn kill(process: Process) {
     let killed: Vec<_> = world(|world| {

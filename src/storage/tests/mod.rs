@@ -1,0 +1,4 @@
+//! Storage on the simulated disk, and once on the real one.
+
+mod basics;
+mod fixture;
