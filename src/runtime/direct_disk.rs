@@ -153,8 +153,10 @@ impl Disk for DirectDisk {
                 bytes: entry.metadata()?.len(),
             })
         };
+        // Shards share a directory, so an entry can be removed between being listed and measured.
+        let remains = |entry: &io::Result<DirEntry>| !matches!(entry, Err(error) if error.kind() == io::ErrorKind::NotFound);
         std::fs::read_dir(path)
-            .and_then(|entries| entries.map(describe).collect())
+            .and_then(|entries| entries.map(describe).filter(remains).collect())
             .map_err(|error| naming(path, error))
     }
 

@@ -5,16 +5,17 @@ extern crate alloc;
 // struct JournalPlace, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct JournalPlace(pub [u8; 40]);
+pub struct JournalPlace(pub [u8; 48]);
 impl Default for JournalPlace {
     fn default() -> Self {
-        Self([0; 40])
+        Self([0; 48])
     }
 }
 impl ::core::fmt::Debug for JournalPlace {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
         f.debug_struct("JournalPlace")
             .field("journal_id", &self.journal_id())
+            .field("file_bytes", &self.file_bytes())
             .field("file", &self.file())
             .field("position", &self.position())
             .field("sequence", &self.sequence())
@@ -70,13 +71,15 @@ impl<'a> JournalPlace {
     #[allow(clippy::too_many_arguments)]
     pub fn new(
         journal_id: u64,
+        file_bytes: u64,
         file: u64,
         position: u64,
         sequence: u64,
         previous_checksum: u32,
     ) -> Self {
-        let mut s = Self([0; 40]);
+        let mut s = Self([0; 48]);
         s.set_journal_id(journal_id);
+        s.set_file_bytes(file_bytes);
         s.set_file(file);
         s.set_position(position);
         s.set_sequence(sequence);
@@ -115,7 +118,8 @@ impl<'a> JournalPlace {
         }
     }
 
-    pub fn file(&self) -> u64 {
+    /// No file of the journal is shorter, unless it is damaged.
+    pub fn file_bytes(&self) -> u64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
         // Safety:
@@ -131,7 +135,7 @@ impl<'a> JournalPlace {
         })
     }
 
-    pub fn set_file(&mut self, x: u64) {
+    pub fn set_file_bytes(&mut self, x: u64) {
         let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
         // Safety:
         // Created from a valid Table for this object
@@ -145,7 +149,7 @@ impl<'a> JournalPlace {
         }
     }
 
-    pub fn position(&self) -> u64 {
+    pub fn file(&self) -> u64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
         // Safety:
@@ -161,7 +165,7 @@ impl<'a> JournalPlace {
         })
     }
 
-    pub fn set_position(&mut self, x: u64) {
+    pub fn set_file(&mut self, x: u64) {
         let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
         // Safety:
         // Created from a valid Table for this object
@@ -175,8 +179,7 @@ impl<'a> JournalPlace {
         }
     }
 
-    /// Of the commit that is expected at this place.
-    pub fn sequence(&self) -> u64 {
+    pub fn position(&self) -> u64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
         // Safety:
@@ -192,7 +195,7 @@ impl<'a> JournalPlace {
         })
     }
 
-    pub fn set_sequence(&mut self, x: u64) {
+    pub fn set_position(&mut self, x: u64) {
         let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
         // Safety:
         // Created from a valid Table for this object
@@ -206,6 +209,37 @@ impl<'a> JournalPlace {
         }
     }
 
+    /// Of the commit that is expected at this place.
+    pub fn sequence(&self) -> u64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[32..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_sequence(&mut self, x: u64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[32..].as_mut_ptr(),
+                ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
     pub fn previous_checksum(&self) -> u32 {
         let mut mem =
             ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -214,7 +248,7 @@ impl<'a> JournalPlace {
         // Which contains a valid value in this slot
         ::flatbuffers::EndianScalar::from_little_endian(unsafe {
             ::core::ptr::copy_nonoverlapping(
-                self.0[32..].as_ptr(),
+                self.0[40..].as_ptr(),
                 mem.as_mut_ptr() as *mut u8,
                 ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
@@ -230,7 +264,7 @@ impl<'a> JournalPlace {
         unsafe {
             ::core::ptr::copy_nonoverlapping(
                 &x_le as *const _ as *const u8,
-                self.0[32..].as_mut_ptr(),
+                self.0[40..].as_mut_ptr(),
                 ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
         }
@@ -239,6 +273,7 @@ impl<'a> JournalPlace {
     pub fn unpack(&self) -> JournalPlaceT {
         JournalPlaceT {
             journal_id: self.journal_id(),
+            file_bytes: self.file_bytes(),
             file: self.file(),
             position: self.position(),
             sequence: self.sequence(),
@@ -250,6 +285,7 @@ impl<'a> JournalPlace {
 #[derive(Debug, Clone, PartialEq, Default)]
 pub struct JournalPlaceT {
     pub journal_id: u64,
+    pub file_bytes: u64,
     pub file: u64,
     pub position: u64,
     pub sequence: u64,
@@ -259,6 +295,7 @@ impl JournalPlaceT {
     pub fn pack(&self) -> JournalPlace {
         JournalPlace::new(
             self.journal_id,
+            self.file_bytes,
             self.file,
             self.position,
             self.sequence,

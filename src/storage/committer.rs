@@ -114,7 +114,7 @@ impl<S> CommitQueue<S> {
     }
 
     /// The changes of the next commit.
-    fn take(&self, bulk_bytes: u64) -> Vec<Queued<S>> {
+    fn take(&self, most_journaled: u64, bulk_bytes: u64) -> Vec<Queued<S>> {
         let mut waiting = self.waiting.borrow_mut();
         let (mut journaled, mut bulk) = (0, 0);
         let fits = |queued: &&Queued<S>| {
@@ -124,7 +124,7 @@ impl<S> CommitQueue<S> {
             } else {
                 &mut journaled
             }) += bytes + ENTRY_BYTES;
-            journaled <= MAX_COMMIT_BYTES && bulk <= MAX_BULK_BYTES
+            journaled <= most_journaled && bulk <= MAX_BULK_BYTES
         };
         let count = waiting.iter().take_while(fits).count().max(1);
         self.taken.set(self.taken.get() + count as u64);
@@ -154,6 +154,7 @@ impl<S: Derived> Store<S> {
 
     pub(super) async fn commit_forever(self: Rc<Self>) {
         let queue = &self.queue;
+        let most_journaled = MAX_COMMIT_BYTES.min(self.journal.file_bytes() / 2);
         loop {
             self.journal.seal().await;
             queue.is_sealed.set(true);
@@ -161,7 +162,8 @@ impl<S: Derived> Store<S> {
             queue.arrived.until(|| !queue.is_empty()).await;
             queue.is_sealed.set(false);
             while !queue.is_empty() {
-                self.commit(queue.take(self.limits.bulk_bytes)).await;
+                self.commit(queue.take(most_journaled, self.limits.bulk_bytes))
+                    .await;
                 timeout(
                     SEAL_AFTER,
                     queue
@@ -189,7 +191,11 @@ impl<S: Derived> Store<S> {
             .for_each_concurrent(WRITE_DEPTH, write)
             .await;
 
-        let bytes = self.journal.commit(encode(&mut changes)).await;
+        let commit = encode(&mut changes);
+        if changes.iter().any(|queued| queued.appended_bytes() > 0) {
+            self.journal.until_room_beyond(&commit).await;
+        }
+        let bytes = self.journal.commit(commit).await;
         {
             let stats = &mut *self.stats.borrow_mut();
             stats.commits += 1;

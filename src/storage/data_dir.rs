@@ -35,7 +35,19 @@ pub struct Manifest {
     pub generation: u64,
 }
 
+/// A wrong number of shards would pass their logs off as leftovers, so the file has a checksum.
+#[derive(Serialize, Deserialize)]
+struct ManifestFile {
+    #[serde(flatten)]
+    manifest: Manifest,
+    checksum: u32,
+}
+
 impl Manifest {
+    fn checksum(&self) -> u32 {
+        crc32fast::hash(&serde_json::to_vec(self).expect("its fields are plain"))
+    }
+
     /// For a directory that has no shards yet.
     pub fn new(cluster_id: String, node_id: i32) -> Self {
         Self {
@@ -122,13 +134,20 @@ impl DataDir {
             );
             return Err(OpenError::Refused(problem));
         }
+        let ManifestFile { manifest, checksum } = serde_json::from_slice(&text).map_err(damaged)?;
+        if checksum != manifest.checksum() {
+            return Err(OpenError::damaged(&path, "it fails its checksum"));
+        }
         // It may be a rename that kill -9 left unsynced.
         disk.sync_dir(&self.0).await?;
-        serde_json::from_slice(&text).map(Some).map_err(damaged)
+        Ok(Some(manifest))
     }
 
     pub async fn write_manifest(&self, disk: &dyn Disk, manifest: &Manifest) -> io::Result<()> {
-        let mut text = serde_json::to_vec_pretty(manifest)?;
+        let mut text = serde_json::to_vec_pretty(&ManifestFile {
+            manifest: manifest.clone(),
+            checksum: manifest.checksum(),
+        })?;
         // Direct I/O writes whole blocks, and JSON allows trailing spaces.
         text.resize(BLOCK - 1, b' ');
         text.push(b'\n');

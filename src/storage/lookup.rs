@@ -179,6 +179,25 @@ impl<S: Derived> Store<S> {
         log: &Log<S>,
         end_offset: i64,
     ) -> Result<Option<TimedOffset>, ReadError> {
+        let layout = || {
+            let ids: Vec<u64> = log.segments().iter().map(|segment| segment.id).collect();
+            (log.start_offset(), ids)
+        };
+        loop {
+            let before = layout();
+            let largest = self.largest_timestamp(log, end_offset).await?;
+            if largest < 0 {
+                return Ok(None);
+            }
+            // That record may be deleted before it is found.
+            let found = self.find_by_time(log, largest, end_offset).await?;
+            if found.is_some() || layout() == before {
+                return Ok(found);
+            }
+        }
+    }
+
+    async fn largest_timestamp(&self, log: &Log<S>, end_offset: i64) -> Result<i64, ReadError> {
         let mut largest = NO_TIMESTAMP;
         for segment in log.segments().into_iter().rev() {
             if segment.base_offset >= end_offset || segment.max_timestamp <= largest {
@@ -208,11 +227,7 @@ impl<S: Derived> Store<S> {
             self.scan(log, from, segment.next_offset.min(end_offset), note)
                 .await?;
         }
-        if largest < 0 {
-            Ok(None)
-        } else {
-            self.find_by_time(log, largest, end_offset).await
-        }
+        Ok(largest)
     }
 
     async fn floor_at(

@@ -158,7 +158,8 @@ impl<S: Derived> Store<S> {
                 .filter(|segment| !segment.borrow().deleted)
                 .ok_or(ReadError::Gone)?;
             match read(&segment).await {
-                Err(_) if segment.borrow().deleted => {}
+                // Its unwritten end was dropped, and the file may hold a lost write's bytes there.
+                _ if segment.borrow().deleted => {}
                 Err(ReadError::Damaged(problem)) => {
                     let path = self.files.path(
                         &log.name,

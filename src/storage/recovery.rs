@@ -30,6 +30,8 @@ const GROWTH_HEADROOM: i64 = 16;
 struct Replay<S> {
     logs: FxHashMap<u64, Rc<Log<S>>>,
     next_change: u64,
+    /// A log created before this change is in the checkpoint, unless it had been deleted.
+    checkpointed_before: u64,
 }
 
 impl<S: Derived> Replay<S> {
@@ -61,7 +63,9 @@ impl<S: Derived> Replay<S> {
         self.next_change = self.next_change.max(number + 1);
         let Some(log) = self.logs.get(&incarnation).cloned() else {
             // Any other change is to a log that was deleted before the checkpoint.
-            if let Change::Create { key, slot } = change {
+            if let Change::Create { key, slot } = change
+                && number >= self.checkpointed_before
+            {
                 let log = Log::new(
                     LogName {
                         key,
@@ -170,6 +174,7 @@ impl<S: Derived> Store<S> {
         let mut replay = Replay::<S> {
             logs: FxHashMap::default(),
             next_change: head.next_change,
+            checkpointed_before: head.next_change,
         };
         let mut checkpoint_bytes = 0;
         for record in records.into_iter().skip(1) {
@@ -223,7 +228,8 @@ impl<S: Derived> Store<S> {
                 segment.borrow().is_dirty(),
             );
             if held > BLOCK || is_dirty {
-                self.cache.borrow_mut().add(log, segment, u64::MAX, held);
+                let end = segment.borrow().resident.start() + held as u64;
+                self.cache.borrow_mut().add(log, segment, end, held);
                 self.consider_writing(log, segment);
             }
         }

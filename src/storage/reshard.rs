@@ -7,11 +7,14 @@ use std::io;
 use std::path::Path;
 use std::rc::Rc;
 
+use futures::StreamExt;
+
 use super::data_dir::{DataDir, GENERATION_PREFIX, Manifest, make_directory};
 use super::journal::Journal;
 use super::log::Derived;
 use super::space::SpaceClaims;
 use super::store::{Limits, Store};
+use super::write_behind::WRITE_DEPTH;
 use super::{OpenError, checkpoint};
 use crate::runtime::{Disk, breathe};
 
@@ -64,7 +67,11 @@ impl DataDir {
                     .push(checkpoint::capture(&log, &mut dirty));
                 breathe().await;
             }
-            store.write_segments(&dirty).await;
+            // On a full disk this fails, so that the operator can start with the old number and delete.
+            let writes = futures::stream::iter(&dirty)
+                .map(|(log, segment)| store.write_segment(log, segment));
+            let outcomes: Vec<_> = writes.buffer_unordered(WRITE_DEPTH).collect().await;
+            outcomes.into_iter().collect::<io::Result<()>>()?;
         }
 
         make_directory(&**disk, &self.logs()).await?;

@@ -171,6 +171,7 @@ impl<S: Derived> Store<S> {
             let number = self.take_number();
             let sealed = log.contents.borrow_mut().roll(number);
             self.cache.borrow_mut().add(log, &sealed, u64::MAX, BLOCK);
+            self.space.take(BLOCK as u64);
             self.enqueue(log, number, Change::Roll, vec![sealed]);
         }
     }

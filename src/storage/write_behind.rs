@@ -13,7 +13,7 @@ use super::log::{Derived, Log};
 use super::resident::Resident;
 use super::segment::SharedSegment;
 use super::store::Store;
-use crate::runtime::{BLOCK, Flush, Open, block_ceil, timeout};
+use crate::runtime::{BLOCK, Flush, Open, block_ceil, now, timeout_at};
 
 /// Segment writes in flight at once: enough for the filesystem to flush them together.
 pub(super) const WRITE_DEPTH: usize = 16;
@@ -53,9 +53,14 @@ impl<S: Derived> Store<S> {
             let name = FileName::new(&info, Part::Records);
             let file = match position {
                 0 => self.files.create(log, name, Open::Empty).await?,
-                // The file of a damaged log may be gone. What the journal holds is kept all the same.
-                _ if log.damage().is_some() => self.files.create(log, name, Open::OrCreate).await?,
-                _ => self.files.open(&log.name, name).await?,
+                _ => match self.files.open(&log.name, name).await {
+                    // What the journal holds is kept all the same, so that other logs can go on.
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                        log.report_damage(&format!("a segment is missing: {error}"));
+                        self.files.create(log, name, Open::OrCreate).await?
+                    }
+                    file => file?,
+                },
             };
             let bytes: u64 = blocks.iter().map(|block| block.len() as u64).sum();
             file.write(position, blocks, Flush::Now).await?;
@@ -112,13 +117,13 @@ impl<S: Derived> Store<S> {
     }
 
     pub(super) async fn write_behind_forever(self: Rc<Self>) {
+        let mut tidy_at = now() + TIDY_INTERVAL;
         loop {
             let has_work =
                 || !self.due_writes.borrow().is_empty() || self.cache.borrow().wants_eviction();
-            if timeout(TIDY_INTERVAL, self.writes_due.until(has_work))
-                .await
-                .is_none()
-            {
+            timeout_at(tidy_at, self.writes_due.until(has_work)).await;
+            if now() >= tidy_at {
+                tidy_at = now() + TIDY_INTERVAL;
                 self.files.close_idle();
                 // Keeps this store's claim on the disk up to date for the others.
                 self.spare_bytes();

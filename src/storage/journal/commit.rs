@@ -22,6 +22,10 @@ impl Commit {
         self.0.extend_from_slice(bytes);
     }
 
+    pub(super) fn bytes(&self) -> u64 {
+        self.0.len() as u64
+    }
+
     /// The blocks to write as the commit expected at `place`, and the checksum that the next chains to.
     pub(super) fn finish(self, place: &JournalPlaceT) -> (Bytes, u32) {
         let Self(mut buffer) = self;

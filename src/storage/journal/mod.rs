@@ -19,11 +19,13 @@ use crate::runtime::{AlignedBuf, Disk, File, Flush, Open, Signal};
 use crate::schema::storage::JournalPlaceT;
 
 const FILE_PREFIX: &str = "journal-";
+const DRAFT: &str = "journal.draft";
 const ZEROS_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Geometry {
-    /// Whole blocks. A commit that starts a file may make it longer.
+    /// Whole blocks. A commit that starts a file may make it longer. A journal keeps the size that
+    /// it was made with, and follows a later geometry by its number of files.
     pub file_bytes: u64,
     /// At least two.
     pub max_files: u64,
@@ -51,14 +53,23 @@ fn file_path(directory: &Path, number: u64) -> PathBuf {
 
 /// Overwriting blocks is twice as fast as a first write, which must flush the filesystem's own journal.
 async fn make_file(disk: &dyn Disk, path: &Path, bytes: u64) -> io::Result<()> {
-    let file = disk.open(path, Open::Empty).await?;
-    let mut zeros = AlignedBuf::with_capacity(ZEROS_BYTES);
-    zeros.extend_zeros(ZEROS_BYTES);
-    for position in (0..bytes).step_by(ZEROS_BYTES) {
-        let blocks = zeros.view(0..ZEROS_BYTES.min((bytes - position) as usize));
-        file.write(position, vec![blocks], Flush::Later).await?;
+    let draft = path.with_file_name(DRAFT);
+    let make = async {
+        let file = disk.open(&draft, Open::Empty).await?;
+        let mut zeros = AlignedBuf::with_capacity(ZEROS_BYTES);
+        zeros.extend_zeros(ZEROS_BYTES);
+        for position in (0..bytes).step_by(ZEROS_BYTES) {
+            let blocks = zeros.view(0..ZEROS_BYTES.min((bytes - position) as usize));
+            file.write(position, vec![blocks], Flush::Later).await?;
+        }
+        file.sync().await?;
+        disk.rename(&draft, path).await
+    };
+    let outcome = make.await;
+    if outcome.is_err() {
+        disk.remove_file(&draft).await?;
     }
-    file.sync().await
+    outcome
 }
 
 impl Journal {
@@ -75,6 +86,7 @@ impl Journal {
         let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
         Ok(JournalPlaceT {
             journal_id: high ^ low,
+            file_bytes: geometry.file_bytes,
             ..JournalPlaceT::default()
         })
     }
@@ -98,7 +110,12 @@ impl Journal {
             .filter_map(|entry| entry.name.strip_prefix(FILE_PREFIX)?.parse().ok())
             .collect();
         let needed_from = from.file;
+        let geometry = Geometry {
+            file_bytes: from.file_bytes,
+            max_files: (geometry.max_files * geometry.file_bytes / from.file_bytes).max(2),
+        };
         let place = replay::replay(&*disk, directory, &files, from, apply).await?;
+        disk.remove_file(&directory.join(DRAFT)).await?;
         let current = disk
             .open(&file_path(directory, place.file), Open::Existing)
             .await?;
@@ -145,6 +162,19 @@ impl Journal {
             self.changed.notify();
         }
         bytes
+    }
+
+    pub(super) fn file_bytes(&self) -> u64 {
+        self.geometry.file_bytes
+    }
+
+    /// Waits until `commit` would leave a quarter of a file free. Freeing a file takes a checkpoint,
+    /// which takes space, so on a full disk that quarter is all there is for deletions and restarts.
+    pub(super) async fn until_room_beyond(&self, commit: &Commit) {
+        let end = self.place.borrow().position + commit.bytes();
+        if end > self.geometry.file_bytes / 4 * 3 {
+            self.changed.until(|| self.next.borrow().is_some()).await;
+        }
     }
 
     /// Commits nothing, which proves to any later replay that the commit before was whole.

@@ -1,7 +1,7 @@
 //! Reading a journal back, and judging how it ends.
 
 use std::collections::BTreeSet;
-use std::io;
+
 use std::path::Path;
 
 use bytes::Bytes;
@@ -25,7 +25,7 @@ pub(super) async fn replay(
     mut apply: impl FnMut(&[u8]) -> Result<(), String>,
 ) -> Result<JournalPlaceT, OpenError> {
     let path = |number| file_path(directory, number);
-    let Some(mut bytes) = load(disk, &path(place.file)).await? else {
+    let Some(mut bytes) = load(disk, &path(place.file), &place).await? else {
         return Err(OpenError::damaged(&path(place.file), "the file is missing"));
     };
     loop {
@@ -36,24 +36,19 @@ pub(super) async fn replay(
             place.previous_checksum = header.checksum;
             breathe().await;
         }
-        let next = load(disk, &path(place.file + 1)).await?.unwrap_or_default();
+        let next = load(disk, &path(place.file + 1), &place)
+            .await?
+            .unwrap_or_default();
         if commit_at(&next, &place).is_some() {
             (bytes, place.file, place.position) = (next, place.file + 1, 0);
             continue;
         }
 
         let ends = [after(&bytes, place.position), &next];
-        let mut continues = ends.iter().any(|bytes| has_later_commit(bytes, &place));
-        for &number in files.range(place.file + 2..) {
-            let file = disk.open(&path(number), Open::Existing).await?;
-            continues |= has_later_commit(
-                &file
-                    .read(0, BLOCK, AlignedBuf::with_capacity(BLOCK))
-                    .await?,
-                &place,
-            );
-        }
-        if continues {
+        // A file is prepared only once the one before it holds a commit.
+        if files.last() > Some(&(place.file + 1))
+            || ends.iter().any(|bytes| has_later_commit(bytes, &place))
+        {
             let JournalPlaceT {
                 sequence, position, ..
             } = place;
@@ -69,13 +64,21 @@ pub(super) async fn replay(
     }
 }
 
-async fn load(disk: &dyn Disk, path: &Path) -> io::Result<Option<Bytes>> {
-    let bytes = read_file(disk, path).await?;
-    if bytes.is_some() {
-        // After kill -9 a commit can be readable without being durable.
-        disk.open(path, Open::Existing).await?.sync().await?;
+async fn load(
+    disk: &dyn Disk,
+    path: &Path,
+    place: &JournalPlaceT,
+) -> Result<Option<Bytes>, OpenError> {
+    let Some(bytes) = read_file(disk, path).await? else {
+        return Ok(None);
+    };
+    if (bytes.len() as u64) < place.file_bytes {
+        let problem = format!("it has {} of its {} bytes", bytes.len(), place.file_bytes);
+        return Err(OpenError::damaged(path, problem));
     }
-    Ok(bytes)
+    // After kill -9 a commit can be readable without being durable.
+    disk.open(path, Open::Existing).await?.sync().await?;
+    Ok(Some(bytes))
 }
 
 fn after(bytes: &[u8], position: u64) -> &[u8] {
