@@ -4,13 +4,14 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::runtime::{AlignedBuf, BLOCK, DirEntry, Disk, File, Flush, Io, Open, sleep};
+use crate::runtime::{AlignedBuf, BLOCK, DirEntry, Disk, File, Flush, Io, Open, block_ceil, sleep};
 
 const SECTOR: usize = 512;
 
@@ -29,6 +30,8 @@ struct Write {
     position: usize,
     bytes: Vec<u8>,
     completed: bool,
+    /// Where later, flushed writes have gone. This one can no longer land there.
+    superseded: Vec<Range<usize>>,
 }
 
 #[derive(Clone)]
@@ -50,6 +53,8 @@ struct State {
     bytes_written: u64,
     bytes_read: u64,
     ignores_flushes: bool,
+    open_files: usize,
+    most_open_files: usize,
 }
 
 #[derive(Clone)]
@@ -66,14 +71,18 @@ fn put(target: &mut Vec<u8>, position: usize, bytes: &[u8]) {
 fn tear(target: &mut Vec<u8>, write: &Write, garbage: bool) {
     let survival = [0.0, 0.5, 0.95, 1.0][fastrand::usize(..4)];
     for (index, sector) in write.bytes.chunks(SECTOR).enumerate() {
+        let position = write.position + index * SECTOR;
+        if write
+            .superseded
+            .iter()
+            .any(|range| range.contains(&position))
+        {
+            continue;
+        }
         if fastrand::f64() < survival {
-            put(target, write.position + index * SECTOR, sector);
+            put(target, position, sector);
         } else if garbage && fastrand::u8(..16) == 0 {
-            put(
-                target,
-                write.position + index * SECTOR,
-                &[fastrand::u8(..); SECTOR],
-            );
+            put(target, position, &[fastrand::u8(..); SECTOR]);
         }
     }
 }
@@ -128,9 +137,26 @@ impl State {
             .map(|inode| inode.borrow().visible.len() as u64)
             .sum()
     }
+
+    fn free(&self) -> u64 {
+        match self.capacity {
+            SimDisk::ENDLESS => SimDisk::ENDLESS,
+            capacity => capacity.saturating_sub(self.used()),
+        }
+    }
+
+    fn require_space(&self) -> io::Result<()> {
+        match self.free() {
+            0 => Err(ErrorKind::StorageFull.into()),
+            _ => Ok(()),
+        }
+    }
 }
 
 impl SimDisk {
+    /// A capacity that is never used up, which saves adding up the files on every write.
+    pub const ENDLESS: u64 = 1 << 50;
+
     /// A disk with one empty directory, `/`.
     pub fn new(capacity: u64) -> Self {
         let names = BTreeMap::from([(PathBuf::from("/"), Node::Directory)]);
@@ -157,6 +183,10 @@ impl SimDisk {
 
     pub fn bytes_read(&self) -> u64 {
         self.0.borrow().bytes_read
+    }
+
+    pub fn most_open_files(&self) -> usize {
+        self.0.borrow().most_open_files
     }
 
     pub fn used_bytes(&self) -> u64 {
@@ -253,6 +283,7 @@ impl Disk for SimDisk {
             let inode = match state.names.get(path) {
                 Some(Node::File(inode)) => inode.clone(),
                 None if how != Open::Existing => {
+                    state.require_space()?;
                     let inode = Rc::<RefCell<Inode>>::default();
                     state.change_names(vec![(path.to_owned(), Some(Node::File(inode.clone())))]);
                     inode
@@ -270,6 +301,8 @@ impl Disk for SimDisk {
                 inode.unflushed.clear();
                 inode.emptied = !inode.durable.is_empty();
             }
+            state.open_files += 1;
+            state.most_open_files = state.most_open_files.max(state.open_files);
             Ok(Rc::new(SimFile {
                 disk: self.clone(),
                 inode,
@@ -281,6 +314,7 @@ impl Disk for SimDisk {
         self.later(|state| {
             state.require_directory(path.parent().unwrap())?;
             if !state.names.contains_key(path) {
+                state.require_space()?;
                 state.change_names(vec![(path.to_owned(), Some(Node::Directory))]);
             }
             Ok(())
@@ -342,14 +376,19 @@ impl Disk for SimDisk {
     }
 
     fn free_bytes(&self) -> io::Result<u64> {
-        let state = self.0.borrow();
-        Ok(state.capacity.saturating_sub(state.used()))
+        Ok(self.0.borrow().free())
     }
 }
 
 struct SimFile {
     disk: SimDisk,
     inode: Rc<RefCell<Inode>>,
+}
+
+impl Drop for SimFile {
+    fn drop(&mut self) {
+        self.disk.0.borrow_mut().open_files -= 1;
+    }
 }
 
 impl File for SimFile {
@@ -381,6 +420,12 @@ impl File for SimFile {
             let end = position + bytes.len();
             let growth = end.saturating_sub(self.inode.borrow().visible.len()) as u64;
             if growth > 0 && growth > self.disk.free_bytes()? {
+                // What fits is written, as by the kernel.
+                let missing = block_ceil(growth - self.disk.free_bytes()?) as usize;
+                if let Some(fits @ 1..) = bytes.len().checked_sub(missing) {
+                    let part = AlignedBuf::padded(&bytes[..fits]).freeze();
+                    self.write(position as u64, vec![part], flush).await?;
+                }
                 device_delay().await;
                 return Err(ErrorKind::StorageFull.into());
             }
@@ -390,11 +435,11 @@ impl File for SimFile {
                 state.bytes_written += bytes.len() as u64;
                 state.last_write_id
             };
+            let overlaps = move |other: &Write| {
+                other.position < end && position < other.position + other.bytes.len()
+            };
             {
                 let unflushed = &mut self.inode.borrow_mut().unflushed;
-                let overlaps = |other: &Write| {
-                    other.position < end && position < other.position + other.bytes.len()
-                };
                 assert!(
                     !unflushed
                         .iter()
@@ -406,6 +451,7 @@ impl File for SimFile {
                     position,
                     bytes,
                     completed: false,
+                    superseded: Vec::new(),
                 });
             }
             let complete = move |state: &mut State| {
@@ -421,23 +467,8 @@ impl File for SimFile {
                         inode.durable.clear();
                     }
                     put(&mut inode.durable, position, &write.bytes);
-                    // An earlier write to the same place can no longer land on top of this one.
-                    for earlier in inode
-                        .unflushed
-                        .iter_mut()
-                        .filter(|earlier| earlier.completed)
-                    {
-                        let (from, to) = (
-                            earlier.position.max(position),
-                            end.min(earlier.position + earlier.bytes.len()),
-                        );
-                        if from < to {
-                            put(
-                                &mut earlier.bytes,
-                                from - earlier.position,
-                                &write.bytes[from - position..to - position],
-                            );
-                        }
+                    for earlier in inode.unflushed.iter_mut().filter(|other| overlaps(other)) {
+                        earlier.superseded.push(position..end);
                     }
                 }
                 Ok(())

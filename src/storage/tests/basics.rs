@@ -6,19 +6,15 @@ use super::fixture::*;
 use crate::protocol::batch::Batch;
 use crate::runtime::sim::{self, SimDisk};
 use crate::runtime::{DirectDisk, Disk, start_thread};
-use crate::storage::{DataDir, RollRule};
+use crate::storage::DataDir;
 
 async fn write(disk: Rc<dyn Disk>, directory: DataDir) -> Vec<Batch> {
     let store = &open_shards(disk, &directory, 1, TINY).await.unwrap()[0];
     let log = store.create(key(0), 1);
-    let rule = RollRule {
-        segment_bytes: 400_000,
-        ..NEVER_ROLL
-    };
     let mut batches = Vec::new();
     for bytes in [10, 5_000, 70_000, 300].repeat(20) {
         store.until_room().await;
-        batches.push(append_bytes(store, &log, bytes, rule));
+        batches.push(append_bytes(store, &log, bytes, roll_at(400_000)));
         store.settled().await;
         assert_eq!(log.flushed_offset(), log.end_offset());
     }
@@ -35,7 +31,7 @@ async fn read_on_two_shards(disk: Rc<dyn Disk>, directory: DataDir) -> Vec<Batch
 #[test]
 fn appended_batches_are_read_back_after_reopening_the_simulated_disk() {
     sim::run(1, async {
-        let (disk, directory) = (SimDisk::new(1 << 30), DataDir("/".into()));
+        let (disk, directory) = (SimDisk::new(1 << 30), root());
         let written = sim::run_process(write(Rc::new(disk.clone()), directory.clone())).await;
         disk.power_cut();
         assert!(read_on_two_shards(Rc::new(disk), directory).await == written);

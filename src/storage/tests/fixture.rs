@@ -1,10 +1,12 @@
 //! Small stores, and batches to put in them.
 
 use std::rc::Rc;
+use std::sync::LazyLock;
 
 use uuid::Uuid;
 
 use crate::protocol::batch::{Batch, BatchBuilder, BatchHeader, Compression, Producer};
+use crate::runtime::sim::{self, SimDisk};
 use crate::runtime::{BLOCK, Disk, wall_ms};
 use crate::storage::*;
 
@@ -71,6 +73,67 @@ pub async fn open_shards(
     futures::future::try_join_all((0..shards).map(open)).await
 }
 
+pub fn root() -> DataDir {
+    DataDir("/".into())
+}
+
+pub async fn open_one(disk: &SimDisk, limits: Limits) -> Result<TestStore, OpenError> {
+    let mut stores = open_shards(Rc::new(disk.clone()), &root(), 1, limits).await?;
+    Ok(stores.remove(0))
+}
+
+/// Runs `main` on a store of one shard, in a process that ends in a power cut.
+pub async fn one_life<T: 'static>(
+    disk: &SimDisk,
+    limits: Limits,
+    main: impl AsyncFnOnce(TestStore) -> T + 'static,
+) -> T {
+    let own = disk.clone();
+    let life = async move { main(open_one(&own, limits).await.unwrap()).await };
+    let output = sim::run_process(life).await;
+    disk.power_cut();
+    output
+}
+
+pub fn sorted_logs(store: &TestStore) -> Vec<TestLog> {
+    let mut logs = store.logs();
+    logs.sort_by_key(|log| log.key());
+    logs
+}
+
+pub fn roll_at(segment_bytes: u64) -> RollRule {
+    RollRule {
+        segment_bytes,
+        ..NEVER_ROLL
+    }
+}
+
+/// Bytes that do not compress, up to a megabyte. They are cut from a pool, which is quick.
+pub fn noise(bytes: usize) -> &'static [u8] {
+    static POOL: LazyLock<Vec<u8>> = LazyLock::new(|| {
+        let mut pool = vec![0; 2 << 20];
+        fastrand::Rng::with_seed(0).fill(&mut pool);
+        pool
+    });
+    &POOL[fastrand::usize(..1 << 20)..][..bytes]
+}
+
+/// Appends what `builder` holds.
+pub fn append_built(
+    store: &TestStore,
+    log: &TestLog,
+    builder: &mut BatchBuilder,
+    producer: Producer,
+    rule: RollRule,
+) -> Batch {
+    let mut batch = Batch::parse(&builder.finish(producer)).unwrap();
+    batch.header.base_offset = log.end_offset();
+    let epoch = log.epoch_at(log.end_offset()).unwrap_or(0);
+    batch.header.leader_epoch = epoch + i32::from(fastrand::u8(..32) == 0);
+    store.append(log, &batch, rule, wall_ms());
+    batch
+}
+
 pub fn key(partition: i32) -> LogKey {
     LogKey {
         topic_id: Uuid::from_u128(7),
@@ -80,14 +143,9 @@ pub fn key(partition: i32) -> LogKey {
 
 /// Appends one record with a random value of `bytes`.
 pub fn append_bytes(store: &TestStore, log: &TestLog, bytes: usize, rule: RollRule) -> Batch {
-    let mut value = vec![0; bytes];
-    fastrand::fill(&mut value);
     let mut builder = BatchBuilder::new(Compression::None);
-    builder.push(wall_ms(), None, Some(&value), &[]);
-    let mut batch = Batch::parse(&builder.finish(Producer::NONE)).unwrap();
-    batch.header.base_offset = log.end_offset();
-    store.append(log, &batch, rule, wall_ms());
-    batch
+    builder.push(wall_ms(), None, Some(noise(bytes)), &[]);
+    append_built(store, log, &mut builder, Producer::NONE, rule)
 }
 
 pub async fn read_all(store: &TestStore, log: &TestLog) -> Result<Vec<Batch>, ReadError> {

@@ -1,0 +1,182 @@
+//! Random work, ended again and again by a power cut or by kill -9. `SEEDS=100..9000` runs more.
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures::channel::oneshot;
+
+use super::fixture::*;
+use super::model::LOST;
+use super::workload::{History, Shape};
+use crate::runtime::sim::{self, SimDisk};
+use crate::runtime::sleep;
+use crate::storage::Limits;
+
+const SMALL_LOGS: Shape = Shape {
+    logs: 6,
+    largest_value: 24_000,
+    segment_bytes: 120_000,
+    removes: true,
+};
+
+/// Segments long enough to fill pages of their index.
+const LONG_LOG: Shape = Shape {
+    logs: 1,
+    largest_value: 120_000,
+    segment_bytes: 12 << 20,
+    removes: false,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Recovering,
+    Resharding,
+    Working,
+}
+
+#[derive(Default)]
+struct Tally {
+    /// By phase.
+    power_cuts: [Cell<u32>; 3],
+    kills: Cell<u32>,
+    checkpoints: Cell<u64>,
+    read_bytes: Cell<u64>,
+}
+
+struct Run {
+    disk: SimDisk,
+    history: History,
+    shape: Shape,
+    phase: Cell<Phase>,
+    tally: Rc<Tally>,
+}
+
+impl Run {
+    async fn start(&self, shards: u32) -> Vec<TestStore> {
+        self.phase.set(Phase::Recovering);
+        let manifest = root().read_manifest(&self.disk).await.unwrap();
+        if manifest.is_some_and(|manifest| manifest.shards != shards) {
+            self.phase.set(Phase::Resharding);
+        }
+        // An operator may change the memory, and so the limits, between any two starts.
+        let mut limits = Limits {
+            cache_bytes: TINY.cache_bytes << fastrand::u8(..3),
+            ..TINY
+        };
+        limits.journal.file_bytes >>= fastrand::u8(..2);
+        limits.journal.max_files = fastrand::u64(2..8);
+        let disk = Rc::new(self.disk.clone());
+        let stores = open_shards(disk, &root(), shards, limits).await.unwrap();
+        self.phase.set(Phase::Working);
+        self.history.recovered(&stores);
+        stores
+    }
+
+    async fn work(&self, stores: &[TestStore], steps: u32) {
+        if fastrand::u8(..3) == 0 {
+            self.history.check_everything().await;
+        }
+        for _ in 0..steps {
+            self.history.step(stores, self.shape).await;
+        }
+        for stats in stores.iter().map(|store| store.stats()) {
+            self.tally.checkpoints.update(|sum| sum + stats.checkpoints);
+            self.tally.read_bytes.update(|sum| sum + stats.read_bytes);
+        }
+    }
+
+    async fn live_and_crash(self: &Rc<Self>, shards: u32, steps: u32) {
+        let (run, (finished, done)) = (self.clone(), oneshot::channel());
+        let process = sim::start_process(async move {
+            run.work(&run.start(shards).await, steps).await;
+            let _ = finished.send(());
+        });
+        let latest_us = if fastrand::u8(..3) == 0 {
+            [15_000, 120_000][fastrand::usize(..2)]
+        } else {
+            // Waiting for the end shows that the work never gets stuck.
+            done.await.unwrap();
+            [1, 1_000, 20_000][fastrand::usize(..3)]
+        };
+        sleep(Duration::from_micros(fastrand::u64(..latest_us))).await;
+        sim::kill(process);
+        self.history.crashed();
+        let is_killed = fastrand::u8(..3) == 0;
+        if is_killed {
+            self.disk.process_killed();
+            self.tally.kills.update(|count| count + 1);
+        }
+        if !is_killed || fastrand::u8(..4) == 0 {
+            self.disk.power_cut();
+            self.tally.power_cuts[self.phase.get() as usize].update(|count| count + 1);
+        }
+    }
+}
+
+fn crash_repeatedly(seed: u64, shape: Shape, steps: u32, tally: &Rc<Tally>, disk_lies: bool) {
+    let run = Rc::new(Run {
+        disk: SimDisk::new(SimDisk::ENDLESS),
+        history: History::default(),
+        shape,
+        phase: Cell::new(Phase::Recovering),
+        tally: tally.clone(),
+    });
+    sim::run(seed, async move {
+        let mut shards = 1;
+        for life in 0..25 {
+            if disk_lies && life == 5 {
+                run.disk.ignore_flushes();
+            }
+            if fastrand::u8(..5) == 0 {
+                shards = fastrand::u32(1..4);
+            }
+            run.live_and_crash(shards, fastrand::u32(..steps)).await;
+        }
+        run.start(shards).await;
+        run.history.check_everything().await;
+    });
+}
+
+fn seeds(usual: Range<u64>) -> Range<u64> {
+    let Ok(range) = std::env::var("SEEDS") else {
+        return usual;
+    };
+    let (from, to) = range.split_once("..").expect("SEEDS is FROM..TO");
+    from.parse().unwrap()..to.parse().unwrap()
+}
+
+#[test]
+fn a_thousand_power_cuts_lose_and_double_nothing() {
+    let tally = Rc::default();
+    for seed in seeds(0..60) {
+        crash_repeatedly(seed, SMALL_LOGS, 120, &tally, false);
+    }
+    let cuts = tally.power_cuts.clone().map(Cell::into_inner);
+    assert!(cuts.iter().sum::<u32>() >= 1000, "{cuts:?}");
+    assert!(cuts.iter().all(|&in_phase| in_phase >= 50), "{cuts:?}");
+    assert!(tally.kills.get() >= 300 && tally.checkpoints.get() >= 1000);
+    assert!(tally.read_bytes.get() >= 50 << 20);
+}
+
+#[test]
+fn power_cuts_leave_the_indexes_of_long_segments_right() {
+    for seed in seeds(0..2) {
+        crash_repeatedly(seed, LONG_LOG, 160, &Rc::default(), false);
+    }
+}
+
+#[test]
+fn the_same_test_fails_on_a_disk_that_ignores_flushes() {
+    let failure = |seed| {
+        // A long life leaves damage that recovery reports. After a short one, only the model can tell.
+        let steps = [120, 6][seed as usize % 2];
+        let test = || crash_repeatedly(seed, SMALL_LOGS, steps, &Rc::default(), true);
+        let panic = std::panic::catch_unwind(test).expect_err("the lie went unnoticed");
+        panic.downcast_ref::<String>().cloned().unwrap_or_default()
+    };
+    let failures: Vec<String> = (0..12).map(failure).collect();
+    let finds_loss = failures.iter().any(|failure| failure.contains(LOST));
+    assert!(finds_loss, "{failures:#?}");
+}

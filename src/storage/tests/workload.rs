@@ -1,0 +1,226 @@
+//! Random changes and reads, each checked against the model while others are under way.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::fixture::*;
+use super::model::{Model, Written};
+use crate::protocol::batch::{BatchBuilder, Compression, Producer};
+use crate::runtime::{sleep, spawn, wall_ms};
+use crate::storage::{Plan, ReadError, Want};
+
+/// How much a run writes.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub logs: usize,
+    pub largest_value: usize,
+    pub segment_bytes: u64,
+    /// Whether logs are rolled, trimmed and deleted too.
+    pub removes: bool,
+}
+
+/// A log of the running process.
+#[derive(Clone)]
+pub struct Live {
+    pub store: TestStore,
+    pub log: TestLog,
+    pub model: Rc<RefCell<Model>>,
+}
+
+/// Everything that outlasts a crash, and the logs that were open until it.
+#[derive(Default)]
+pub struct History {
+    /// By partition.
+    models: RefCell<Vec<Rc<RefCell<Model>>>>,
+    live: RefCell<Vec<Live>>,
+}
+
+impl History {
+    pub fn recovered(&self, stores: &[TestStore]) {
+        let mut found = Vec::new();
+        for (shard, store) in stores.iter().enumerate() {
+            for log in sorted_logs(store) {
+                assert_eq!(log.slot() as usize % stores.len(), shard);
+                let model = self.models.borrow()[log.key().partition as usize].clone();
+                let store = store.clone();
+                found.push(Live { store, log, model });
+            }
+        }
+        for (partition, model) in (0..).zip(self.models.borrow().iter()) {
+            let mut logs = found.iter().filter(|live| live.log.key() == key(partition));
+            let log = logs.next().map(|live| &live.log);
+            model.borrow_mut().recovered(log);
+            assert!(logs.next().is_none(), "a log was doubled");
+        }
+        self.live.replace(found);
+    }
+
+    /// Whatever counted as flushed at this moment may have been acknowledged and read.
+    pub fn crashed(&self) {
+        for Live { log, model, .. } in self.live.take() {
+            model.borrow_mut().promised.end = log.flushed_offset();
+        }
+    }
+
+    pub async fn check_everything(&self) {
+        let live = self.live.borrow().clone();
+        for Live { store, log, model } in live {
+            let batches = read_all(&store, &log).await.unwrap();
+            model.borrow().check_whole(&log, &batches);
+        }
+    }
+
+    pub async fn step(&self, stores: &[TestStore], shape: Shape) {
+        let mut open = self.live.borrow().clone();
+        open.retain(|live| !live.model.borrow().is_deleted);
+        if open.is_empty() || (open.len() < shape.logs && fastrand::u8(..8) == 0) {
+            return self.create(stores);
+        }
+        let live = fastrand::choice(open).unwrap();
+        match fastrand::u8(..100) {
+            0..50 => live.append(shape).await,
+            50..62 => spawn(live.read()),
+            62..68 => spawn(live.look_up()),
+            68..71 if shape.removes => live.store.roll(&live.log),
+            71..75 if shape.removes => live.trim(),
+            75 if shape.removes => live.delete(),
+            76..80 => live.store.settled().await,
+            // Long enough for the journal to be sealed.
+            80 => sleep(Duration::from_millis(150)).await,
+            _ => sleep(Duration::from_micros(fastrand::u64(..1500))).await,
+        }
+    }
+
+    fn create(&self, stores: &[TestStore]) {
+        let slot = fastrand::u32(..12);
+        let store = stores[slot as usize % stores.len()].clone();
+        let log = store.create(key(self.models.borrow().len() as i32), slot);
+        let model = Rc::<RefCell<Model>>::default();
+        self.models.borrow_mut().push(model.clone());
+        let live = Live { store, log, model };
+        live.when_settled(|model| model.promised.exists = true);
+        self.live.borrow_mut().push(live);
+    }
+}
+
+impl Live {
+    fn when_settled(&self, promise: impl FnOnce(&mut Model) + 'static) {
+        let Self { store, model, .. } = self.clone();
+        spawn(async move {
+            store.settled().await;
+            promise(&mut model.borrow_mut());
+        });
+    }
+
+    async fn append(&self, shape: Shape) {
+        self.store.until_room().await;
+        let model = &mut *self.model.borrow_mut();
+        let largest = shape.largest_value >> [0, 2, 5, 8][fastrand::usize(..4)];
+        let mut builder = BatchBuilder::new(Compression::None);
+        for _ in 0..fastrand::u8(1..4) {
+            let written = Written {
+                timestamp: wall_ms() + fastrand::i64(-200..200),
+                key: fastrand::u8(..12),
+                value: (fastrand::u8(..6) > 0).then(|| noise(fastrand::usize(..=largest))),
+            };
+            builder.push(written.timestamp, Some(&[written.key]), written.value, &[]);
+            model.records.push(written);
+        }
+        let rule = roll_at(shape.segment_bytes);
+        let batch = append_built(&self.store, &self.log, &mut builder, Producer::NONE, rule);
+        model.batches.push(batch);
+    }
+
+    fn trim(&self) {
+        let (start, end) = (self.log.start_offset(), self.log.flushed_offset());
+        self.store.trim(&self.log, fastrand::i64(start..=end));
+        self.start_moved();
+    }
+
+    fn start_moved(&self) {
+        let start = self.log.start_offset();
+        self.model.borrow_mut().start = start;
+        self.when_settled(move |model| model.promised.start = model.promised.start.max(start));
+    }
+
+    fn delete(&self) {
+        self.store.delete(&self.log);
+        self.model.borrow_mut().is_deleted = true;
+        self.when_settled(|model| model.promised.is_deleted = true);
+    }
+
+    /// The end of a flushed batch, or the log's start.
+    fn some_end(&self) -> i64 {
+        let model = self.model.borrow();
+        let ends = model.batches.iter().map(|batch| batch.header.next_offset());
+        let end = fastrand::choice(ends).filter(|_| fastrand::bool());
+        end.unwrap_or(i64::MAX)
+            .clamp(self.log.start_offset(), self.log.flushed_offset())
+    }
+
+    async fn read(self) {
+        let end_offset = self.some_end();
+        let mut want = Want {
+            offset: fastrand::i64(self.log.start_offset()..=end_offset),
+            end_offset,
+            max_bytes: [0, 100, 5_000, 70_000, usize::MAX][fastrand::usize(..5)],
+            at_least_one: fastrand::u8(..4) > 0,
+        };
+        for _ in 0..3 {
+            if want.offset < self.log.start_offset() || want.offset >= end_offset {
+                return;
+            }
+            let slice = match self.log.plan(want) {
+                Plan::Resident(slice) => slice,
+                Plan::Stored { .. } => match self.store.read(&self.log, want).await {
+                    Err(ReadError::Gone) => {
+                        let is_trimmed = want.offset < self.log.start_offset();
+                        return assert!(is_trimmed || self.model.borrow().is_deleted);
+                    }
+                    slice => slice.unwrap(),
+                },
+            };
+            let batches: Vec<_> = slice.batches().collect();
+            let sizes: Vec<_> = batches.iter().map(|batch| batch.header.size).collect();
+            assert_eq!(slice.bytes, sizes.iter().sum::<usize>());
+            assert_eq!(slice.first_batch_bytes, *sizes.first().unwrap_or(&0));
+            assert!(slice.bytes <= want.max_bytes || (want.at_least_one && sizes.len() == 1));
+            let Some(last) = batches.last() else {
+                return assert!(!want.at_least_one && slice.next_offset == want.offset);
+            };
+            assert_eq!(slice.next_offset, last.header.next_offset());
+            assert!(batches[0].header.next_offset() > want.offset);
+            assert!(last.header.base_offset < end_offset);
+            let range = want.offset..slice.next_offset.min(end_offset);
+            self.model.borrow().check_read(&self.log, range, &batches);
+            want.offset = slice.next_offset;
+        }
+    }
+
+    async fn look_up(self) {
+        let Self { store, log, model } = &self;
+        let range = log.start_offset()..self.some_end();
+        if range.is_empty() {
+            return;
+        }
+        let near = model.borrow().records[fastrand::i64(range.clone()) as usize].timestamp;
+        let (timestamp, wants_latest) = (near + fastrand::i64(-1..=1), fastrand::u8(..3) == 0);
+        let found = match wants_latest {
+            true => store.find_latest_time(log, range.end).await,
+            false => store.find_by_time(log, timestamp, range.end).await,
+        };
+        let model = model.borrow();
+        if model.is_deleted {
+            return;
+        }
+        let found = found.unwrap();
+        if wants_latest {
+            let latest = found.map_or(0, |found| found.timestamp);
+            model.check_lookup(log, range.clone(), latest, found);
+            model.check_lookup(log, range, latest + 1, None);
+        } else {
+            model.check_lookup(log, range, timestamp, found);
+        }
+    }
+}
