@@ -430,28 +430,6 @@ fn a_mutated_batch_is_either_refused_or_readable() {
 }
 
 #[test]
-fn retaining_keeps_offsets_and_the_codec() {
-    for codec in Compression::ALL {
-        let batch = check(&build(codec, 3)).unwrap();
-        let mut records = batch.records().unwrap();
-        records.next_record().unwrap();
-        let kept = batch
-            .retaining(records.next_record().unwrap().unwrap().raw, 1, NOW + 1)
-            .unwrap();
-        assert_eq!(kept.header.last_offset(), 2);
-        let set = theirs::RecordBatchDecoder::decode(&mut kept.to_bytes()).unwrap();
-        assert_eq!(set.compression as i16, codec as i16);
-        assert_eq!(
-            set.records
-                .iter()
-                .map(|record| record.offset)
-                .collect::<Vec<_>>(),
-            [1]
-        );
-    }
-}
-
-#[test]
 fn a_fetch_may_end_in_a_cut_batch() {
     let two = Bytes::from(build(Compression::None, 1).repeat(2));
     for len in 0..=two.len() {

@@ -53,35 +53,6 @@ impl Batch {
         RecordReader::new(self)
     }
 
-    /// This batch with only some of its records, given as their [`Record::raw`] bytes in order.
-    ///
-    /// The offset span, producer and codec stay, as compaction needs. An emptied batch is not
-    /// compressed, and keeps its max timestamp.
-    pub fn retaining(
-        &self,
-        raw_records: &[u8],
-        record_count: i32,
-        max_timestamp: i64,
-    ) -> Result<Self, BatchError> {
-        let mut header = BatchHeader {
-            record_count,
-            ..self.header
-        };
-        if record_count == 0 {
-            header.attributes &= !BatchHeader::COMPRESSION_MASK;
-        } else {
-            header.max_timestamp = max_timestamp;
-        }
-        let mut body = Vec::new();
-        header.compression()?.compress(raw_records, &mut body);
-        let mut batch = Self {
-            header,
-            body: body.into(),
-        };
-        batch.seal();
-        Ok(batch)
-    }
-
     /// Copies the header and the body together.
     pub fn to_bytes(&self) -> Bytes {
         let mut bytes = Vec::with_capacity(HEADER_BYTES + self.body.len());

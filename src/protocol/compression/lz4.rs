@@ -4,7 +4,6 @@
 //! on which Java consumers fail, and clears 4 MiB for each frame that Go clients write.
 
 use std::hash::Hasher;
-use std::io::{self, Write};
 
 use bytes::{Buf, Bytes};
 use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
@@ -23,12 +22,8 @@ const STORED: u32 = 1 << 31;
 /// Each byte of a match's length adds at most this much output.
 const MAX_RATIO: usize = 255;
 
-pub fn compress(plain: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
-    let mut encoder =
-        FrameEncoder::with_frame_info(FrameInfo::new().block_size(BlockSize::Max64KB), out);
-    encoder.write_all(plain)?;
-    encoder.finish()?;
-    Ok(())
+pub fn encoder(out: &mut Vec<u8>) -> FrameEncoder<&mut Vec<u8>> {
+    FrameEncoder::with_frame_info(FrameInfo::new().block_size(BlockSize::Max64KB), out)
 }
 
 pub struct Blocks {

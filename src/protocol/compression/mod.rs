@@ -1,12 +1,13 @@
 //! Kafka's compression codecs, in the framings that its clients use.
 
+mod deflater;
 mod inflater;
 mod lz4;
 mod snappy;
 
 use std::fmt;
-use std::io::Write;
 
+pub use deflater::Deflater;
 pub(super) use inflater::Inflater;
 
 /// The most that one batch may inflate to: 64 times the default `max.message.bytes`.
@@ -50,19 +51,9 @@ impl Compression {
 
     /// Appends `plain` to `out`, compressed as Kafka's Java client does it.
     pub fn compress(self, plain: &[u8], out: &mut Vec<u8>) {
-        let outcome = match self {
-            Self::None => out.write_all(plain),
-            Self::Gzip => {
-                let mut encoder =
-                    flate2::write::GzEncoder::new(out, flate2::Compression::default());
-                encoder.write_all(plain).and_then(|()| encoder.try_finish())
-            }
-            Self::Snappy => snappy::compress(plain, out),
-            Self::Lz4 => lz4::compress(plain, out),
-            Self::Zstd => zstd::bulk::compress(plain, zstd::DEFAULT_COMPRESSION_LEVEL)
-                .and_then(|frame| out.write_all(&frame)),
-        };
-        outcome.expect("compressing into memory cannot fail");
+        let mut deflater = Deflater::new(self, plain.len(), out);
+        deflater.push(plain);
+        deflater.finish();
     }
 
     fn corrupt(self, cause: impl fmt::Display) -> InflateError {

@@ -13,9 +13,13 @@ const XERIAL_BLOCK_BYTES: usize = 32 << 10;
 /// The densest element copies 64 bytes for 3, so a block that claims more than this is false.
 const MAX_RATIO: usize = 22;
 
-pub fn compress(plain: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
+pub fn start(out: &mut Vec<u8>) {
     out.put_slice(XERIAL_MAGIC);
     out.put_slice(XERIAL_VERSIONS);
+}
+
+/// Appends blocks to what [`start`] began.
+pub fn compress(plain: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
     let mut encoder = snap::raw::Encoder::new();
     for chunk in plain.chunks(XERIAL_BLOCK_BYTES) {
         let block = encoder.compress_vec(chunk)?;
