@@ -456,10 +456,10 @@ impl EpochStartT {
 // struct SegmentInfo, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct SegmentInfo(pub [u8; 72]);
+pub struct SegmentInfo(pub [u8; 80]);
 impl Default for SegmentInfo {
     fn default() -> Self {
-        Self([0; 72])
+        Self([0; 80])
     }
 }
 impl ::core::fmt::Debug for SegmentInfo {
@@ -468,6 +468,7 @@ impl ::core::fmt::Debug for SegmentInfo {
             .field("id", &self.id())
             .field("base_offset", &self.base_offset())
             .field("next_offset", &self.next_offset())
+            .field("records_end", &self.records_end())
             .field("bytes", &self.bytes())
             .field("max_timestamp", &self.max_timestamp())
             .field("first_append_ms", &self.first_append_ms())
@@ -528,6 +529,7 @@ impl<'a> SegmentInfo {
         id: u64,
         base_offset: i64,
         next_offset: i64,
+        records_end: i64,
         bytes: u64,
         max_timestamp: i64,
         first_append_ms: i64,
@@ -536,10 +538,11 @@ impl<'a> SegmentInfo {
         index_entries: u32,
         indexed_position: u64,
     ) -> Self {
-        let mut s = Self([0; 72]);
+        let mut s = Self([0; 80]);
         s.set_id(id);
         s.set_base_offset(base_offset);
         s.set_next_offset(next_offset);
+        s.set_records_end(records_end);
         s.set_bytes(bytes);
         s.set_max_timestamp(max_timestamp);
         s.set_first_append_ms(first_append_ms);
@@ -640,6 +643,37 @@ impl<'a> SegmentInfo {
         }
     }
 
+    /// From this offset on, compaction has left only empty batches.
+    pub fn records_end(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[24..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_records_end(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[24..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
     pub fn bytes(&self) -> u64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -648,7 +682,7 @@ impl<'a> SegmentInfo {
         // Which contains a valid value in this slot
         ::flatbuffers::EndianScalar::from_little_endian(unsafe {
             ::core::ptr::copy_nonoverlapping(
-                self.0[24..].as_ptr(),
+                self.0[32..].as_ptr(),
                 mem.as_mut_ptr() as *mut u8,
                 ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
@@ -664,44 +698,13 @@ impl<'a> SegmentInfo {
         unsafe {
             ::core::ptr::copy_nonoverlapping(
                 &x_le as *const _ as *const u8,
-                self.0[24..].as_mut_ptr(),
+                self.0[32..].as_mut_ptr(),
                 ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
         }
     }
 
     pub fn max_timestamp(&self) -> i64 {
-        let mut mem =
-            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
-        // Safety:
-        // Created from a valid Table for this object
-        // Which contains a valid value in this slot
-        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
-            ::core::ptr::copy_nonoverlapping(
-                self.0[32..].as_ptr(),
-                mem.as_mut_ptr() as *mut u8,
-                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
-            );
-            mem.assume_init()
-        })
-    }
-
-    pub fn set_max_timestamp(&mut self, x: i64) {
-        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
-        // Safety:
-        // Created from a valid Table for this object
-        // Which contains a valid value in this slot
-        unsafe {
-            ::core::ptr::copy_nonoverlapping(
-                &x_le as *const _ as *const u8,
-                self.0[32..].as_mut_ptr(),
-                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
-            );
-        }
-    }
-
-    /// The broker's clock at the first and at the latest append.
-    pub fn first_append_ms(&self) -> i64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
         // Safety:
@@ -717,7 +720,7 @@ impl<'a> SegmentInfo {
         })
     }
 
-    pub fn set_first_append_ms(&mut self, x: i64) {
+    pub fn set_max_timestamp(&mut self, x: i64) {
         let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
         // Safety:
         // Created from a valid Table for this object
@@ -731,7 +734,8 @@ impl<'a> SegmentInfo {
         }
     }
 
-    pub fn last_append_ms(&self) -> i64 {
+    /// The broker's clock at the first and at the latest append.
+    pub fn first_append_ms(&self) -> i64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
         // Safety:
@@ -747,7 +751,7 @@ impl<'a> SegmentInfo {
         })
     }
 
-    pub fn set_last_append_ms(&mut self, x: i64) {
+    pub fn set_first_append_ms(&mut self, x: i64) {
         let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
         // Safety:
         // Created from a valid Table for this object
@@ -761,6 +765,36 @@ impl<'a> SegmentInfo {
         }
     }
 
+    pub fn last_append_ms(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[56..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_last_append_ms(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[56..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
     pub fn largest_batch(&self) -> u32 {
         let mut mem =
             ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -769,7 +803,7 @@ impl<'a> SegmentInfo {
         // Which contains a valid value in this slot
         ::flatbuffers::EndianScalar::from_little_endian(unsafe {
             ::core::ptr::copy_nonoverlapping(
-                self.0[56..].as_ptr(),
+                self.0[64..].as_ptr(),
                 mem.as_mut_ptr() as *mut u8,
                 ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
@@ -785,7 +819,7 @@ impl<'a> SegmentInfo {
         unsafe {
             ::core::ptr::copy_nonoverlapping(
                 &x_le as *const _ as *const u8,
-                self.0[56..].as_mut_ptr(),
+                self.0[64..].as_mut_ptr(),
                 ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
         }
@@ -799,7 +833,7 @@ impl<'a> SegmentInfo {
         // Which contains a valid value in this slot
         ::flatbuffers::EndianScalar::from_little_endian(unsafe {
             ::core::ptr::copy_nonoverlapping(
-                self.0[60..].as_ptr(),
+                self.0[68..].as_ptr(),
                 mem.as_mut_ptr() as *mut u8,
                 ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
@@ -815,7 +849,7 @@ impl<'a> SegmentInfo {
         unsafe {
             ::core::ptr::copy_nonoverlapping(
                 &x_le as *const _ as *const u8,
-                self.0[60..].as_mut_ptr(),
+                self.0[68..].as_mut_ptr(),
                 ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
         }
@@ -830,7 +864,7 @@ impl<'a> SegmentInfo {
         // Which contains a valid value in this slot
         ::flatbuffers::EndianScalar::from_little_endian(unsafe {
             ::core::ptr::copy_nonoverlapping(
-                self.0[64..].as_ptr(),
+                self.0[72..].as_ptr(),
                 mem.as_mut_ptr() as *mut u8,
                 ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
@@ -846,7 +880,7 @@ impl<'a> SegmentInfo {
         unsafe {
             ::core::ptr::copy_nonoverlapping(
                 &x_le as *const _ as *const u8,
-                self.0[64..].as_mut_ptr(),
+                self.0[72..].as_mut_ptr(),
                 ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
         }
@@ -857,6 +891,7 @@ impl<'a> SegmentInfo {
             id: self.id(),
             base_offset: self.base_offset(),
             next_offset: self.next_offset(),
+            records_end: self.records_end(),
             bytes: self.bytes(),
             max_timestamp: self.max_timestamp(),
             first_append_ms: self.first_append_ms(),
@@ -873,6 +908,7 @@ pub struct SegmentInfoT {
     pub id: u64,
     pub base_offset: i64,
     pub next_offset: i64,
+    pub records_end: i64,
     pub bytes: u64,
     pub max_timestamp: i64,
     pub first_append_ms: i64,
@@ -887,6 +923,7 @@ impl SegmentInfoT {
             self.id,
             self.base_offset,
             self.next_offset,
+            self.records_end,
             self.bytes,
             self.max_timestamp,
             self.first_append_ms,
@@ -894,6 +931,403 @@ impl SegmentInfoT {
             self.largest_batch,
             self.index_entries,
             self.indexed_position,
+        )
+    }
+}
+
+/// Offsets that hold tombstones, and the broker's clock when the older records of their keys were gone.
+// struct Tombstones, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Tombstones(pub [u8; 24]);
+impl Default for Tombstones {
+    fn default() -> Self {
+        Self([0; 24])
+    }
+}
+impl ::core::fmt::Debug for Tombstones {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("Tombstones")
+            .field("from", &self.from())
+            .field("to", &self.to())
+            .field("since_ms", &self.since_ms())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Tombstones {}
+impl<'a> ::flatbuffers::Follow<'a> for Tombstones {
+    type Inner = &'a Tombstones;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a Tombstones>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Tombstones {
+    type Inner = &'a Tombstones;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<Tombstones>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for Tombstones {
+    type Output = Tombstones;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const Tombstones as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Tombstones {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> Tombstones {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(from: i64, to: i64, since_ms: i64) -> Self {
+        let mut s = Self([0; 24]);
+        s.set_from(from);
+        s.set_to(to);
+        s.set_since_ms(since_ms);
+        s
+    }
+
+    pub fn from(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[0..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_from(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[0..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn to(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[8..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_to(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[8..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn since_ms(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[16..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_since_ms(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[16..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn unpack(&self) -> TombstonesT {
+        TombstonesT {
+            from: self.from(),
+            to: self.to(),
+            since_ms: self.since_ms(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct TombstonesT {
+    pub from: i64,
+    pub to: i64,
+    pub since_ms: i64,
+}
+impl TombstonesT {
+    pub fn pack(&self) -> Tombstones {
+        Tombstones::new(self.from, self.to, self.since_ms)
+    }
+}
+
+/// What a finished pass of compaction did. It is a journal entry.
+// struct CompactionPass, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct CompactionPass(pub [u8; 48]);
+impl Default for CompactionPass {
+    fn default() -> Self {
+        Self([0; 48])
+    }
+}
+impl ::core::fmt::Debug for CompactionPass {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("CompactionPass")
+            .field("clean_offset", &self.clean_offset())
+            .field("expired_before", &self.expired_before())
+            .field("tombstones", &self.tombstones())
+            .field("joins_since_ms", &self.joins_since_ms())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for CompactionPass {}
+impl<'a> ::flatbuffers::Follow<'a> for CompactionPass {
+    type Inner = &'a CompactionPass;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a CompactionPass>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a CompactionPass {
+    type Inner = &'a CompactionPass;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<CompactionPass>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for CompactionPass {
+    type Output = CompactionPass;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const CompactionPass as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for CompactionPass {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> CompactionPass {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(
+        clean_offset: i64,
+        expired_before: i64,
+        tombstones: &Tombstones,
+        joins_since_ms: i64,
+    ) -> Self {
+        let mut s = Self([0; 48]);
+        s.set_clean_offset(clean_offset);
+        s.set_expired_before(expired_before);
+        s.set_tombstones(tombstones);
+        s.set_joins_since_ms(joins_since_ms);
+        s
+    }
+
+    pub fn clean_offset(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[0..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_clean_offset(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[0..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    /// The tombstones before this offset are gone.
+    pub fn expired_before(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[8..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_expired_before(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[8..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    /// Those that it met for the first time. The range is empty if there were none.
+    pub fn tombstones(&self) -> &Tombstones {
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid struct in this slot
+        unsafe { &*(self.0[16..].as_ptr() as *const Tombstones) }
+    }
+
+    #[allow(clippy::identity_op)]
+    pub fn set_tombstones(&mut self, x: &Tombstones) {
+        self.0[16..16 + 24].copy_from_slice(&x.0)
+    }
+
+    /// They join the latest range if that is no older than this, and it then expires with them.
+    pub fn joins_since_ms(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[40..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_joins_since_ms(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[40..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn unpack(&self) -> CompactionPassT {
+        CompactionPassT {
+            clean_offset: self.clean_offset(),
+            expired_before: self.expired_before(),
+            tombstones: self.tombstones().unpack(),
+            joins_since_ms: self.joins_since_ms(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct CompactionPassT {
+    pub clean_offset: i64,
+    pub expired_before: i64,
+    pub tombstones: TombstonesT,
+    pub joins_since_ms: i64,
+}
+impl CompactionPassT {
+    pub fn pack(&self) -> CompactionPass {
+        CompactionPass::new(
+            self.clean_offset,
+            self.expired_before,
+            &self.tombstones.pack(),
+            self.joins_since_ms,
         )
     }
 }
@@ -927,6 +1361,8 @@ impl<'a> LogCheckpoint<'a> {
     pub const VT_TAIL: ::flatbuffers::VOffsetT = 20;
     pub const VT_INDEX_TAIL: ::flatbuffers::VOffsetT = 22;
     pub const VT_STATE: ::flatbuffers::VOffsetT = 24;
+    pub const VT_CLEAN_OFFSET: ::flatbuffers::VOffsetT = 26;
+    pub const VT_TOMBSTONES: ::flatbuffers::VOffsetT = 28;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -943,9 +1379,13 @@ impl<'a> LogCheckpoint<'a> {
         args: &'args LogCheckpointArgs<'args>,
     ) -> ::flatbuffers::WIPOffset<LogCheckpoint<'bldr>> {
         let mut builder = LogCheckpointBuilder::new(_fbb);
+        builder.add_clean_offset(args.clean_offset);
         builder.add_start_offset(args.start_offset);
         builder.add_change(args.change);
         builder.add_incarnation(args.incarnation);
+        if let Some(x) = args.tombstones {
+            builder.add_tombstones(x);
+        }
         if let Some(x) = args.state {
             builder.add_state(x);
         }
@@ -999,6 +1439,11 @@ impl<'a> LogCheckpoint<'a> {
             let x = self.state();
             x.into_iter().collect()
         };
+        let clean_offset = self.clean_offset();
+        let tombstones = {
+            let x = self.tombstones();
+            x.iter().map(|t| t.unpack()).collect()
+        };
         LogCheckpointT {
             topic_id,
             partition,
@@ -1011,6 +1456,8 @@ impl<'a> LogCheckpoint<'a> {
             tail,
             index_tail,
             state,
+            clean_offset,
+            tombstones,
         }
     }
 
@@ -1158,6 +1605,33 @@ impl<'a> LogCheckpoint<'a> {
                 .unwrap()
         }
     }
+    /// Compaction has mapped the keys before this offset.
+    #[inline]
+    pub fn clean_offset(&self) -> i64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i64>(LogCheckpoint::VT_CLEAN_OFFSET, Some(0))
+                .unwrap()
+        }
+    }
+    /// Oldest first.
+    #[inline]
+    pub fn tombstones(&self) -> ::flatbuffers::Vector<'a, Tombstones> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Tombstones>>>(
+                    LogCheckpoint::VT_TOMBSTONES,
+                    None,
+                )
+                .unwrap()
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for LogCheckpoint<'_> {
@@ -1202,6 +1676,12 @@ impl ::flatbuffers::Verifiable for LogCheckpoint<'_> {
                 Self::VT_STATE,
                 true,
             )?
+            .visit_field::<i64>("clean_offset", Self::VT_CLEAN_OFFSET, false)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Tombstones>>>(
+                "tombstones",
+                Self::VT_TOMBSTONES,
+                true,
+            )?
             .finish();
         Ok(())
     }
@@ -1218,6 +1698,8 @@ pub struct LogCheckpointArgs<'a> {
     pub tail: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub index_tail: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub state: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub clean_offset: i64,
+    pub tombstones: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Tombstones>>>,
 }
 impl<'a> Default for LogCheckpointArgs<'a> {
     #[inline]
@@ -1234,6 +1716,8 @@ impl<'a> Default for LogCheckpointArgs<'a> {
             tail: None,       // required field
             index_tail: None, // required field
             state: None,      // required field
+            clean_offset: 0,
+            tombstones: None, // required field
         }
     }
 }
@@ -1312,6 +1796,21 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LogCheckpointBuilder<'a, 'b, 
             .push_slot_always::<::flatbuffers::WIPOffset<_>>(LogCheckpoint::VT_STATE, state);
     }
     #[inline]
+    pub fn add_clean_offset(&mut self, clean_offset: i64) {
+        self.fbb_
+            .push_slot::<i64>(LogCheckpoint::VT_CLEAN_OFFSET, clean_offset, 0);
+    }
+    #[inline]
+    pub fn add_tombstones(
+        &mut self,
+        tombstones: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Tombstones>>,
+    ) {
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            LogCheckpoint::VT_TOMBSTONES,
+            tombstones,
+        );
+    }
+    #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     ) -> LogCheckpointBuilder<'a, 'b, A> {
@@ -1333,6 +1832,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LogCheckpointBuilder<'a, 'b, 
         self.fbb_
             .required(o, LogCheckpoint::VT_INDEX_TAIL, "index_tail");
         self.fbb_.required(o, LogCheckpoint::VT_STATE, "state");
+        self.fbb_
+            .required(o, LogCheckpoint::VT_TOMBSTONES, "tombstones");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
@@ -1351,6 +1852,8 @@ impl ::core::fmt::Debug for LogCheckpoint<'_> {
         ds.field("tail", &self.tail());
         ds.field("index_tail", &self.index_tail());
         ds.field("state", &self.state());
+        ds.field("clean_offset", &self.clean_offset());
+        ds.field("tombstones", &self.tombstones());
         ds.finish()
     }
 }
@@ -1368,6 +1871,8 @@ pub struct LogCheckpointT {
     pub tail: alloc::vec::Vec<u8>,
     pub index_tail: alloc::vec::Vec<u8>,
     pub state: alloc::vec::Vec<u8>,
+    pub clean_offset: i64,
+    pub tombstones: alloc::vec::Vec<TombstonesT>,
 }
 impl Default for LogCheckpointT {
     fn default() -> Self {
@@ -1383,6 +1888,8 @@ impl Default for LogCheckpointT {
             tail: Default::default(),
             index_tail: Default::default(),
             state: Default::default(),
+            clean_offset: 0,
+            tombstones: Default::default(),
         }
     }
 }
@@ -1422,6 +1929,12 @@ impl LogCheckpointT {
             let x = &self.state;
             _fbb.create_vector(x)
         });
+        let clean_offset = self.clean_offset;
+        let tombstones = Some({
+            let x = &self.tombstones;
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
+            _fbb.create_vector(&w)
+        });
         LogCheckpoint::create(
             _fbb,
             &LogCheckpointArgs {
@@ -1436,6 +1949,8 @@ impl LogCheckpointT {
                 tail,
                 index_tail,
                 state,
+                clean_offset,
+                tombstones,
             },
         )
     }

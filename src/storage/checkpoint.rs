@@ -11,6 +11,7 @@ use std::rc::Rc;
 use flatbuffers::FlatBufferBuilder;
 use uuid::Uuid;
 
+use super::compaction::Progress;
 use super::error::persist;
 use super::index::{self, PAGE_ENTRIES};
 use super::log::{Contents, Derived, Log, LogKey, LogName};
@@ -67,10 +68,7 @@ impl<S: Derived> Store<S> {
         .await?;
         for logs in logs.chunks(LOGS_AT_ONCE) {
             let mut dirty = Vec::new();
-            for log in logs
-                .iter()
-                .filter(|log| self.logs.borrow().contains_key(&log.name.incarnation))
-            {
+            for log in logs.iter().filter(|log| self.holds(log)) {
                 writer.push(&capture(log, &mut dirty)).await?;
                 breathe().await;
             }
@@ -117,6 +115,8 @@ pub(super) fn capture<S: Derived>(
             .to_vec(block_floor(active.info.bytes)..active.info.bytes),
         index_tail: index::encode_entries(&active.index_tail[whole_pages..]),
         state: contents.state.encode(),
+        clean_offset: contents.compaction.clean_offset,
+        tombstones: contents.compaction.tombstones.clone(),
     };
     let mut builder = FlatBufferBuilder::new();
     let root = record.pack(&mut builder);
@@ -147,13 +147,17 @@ pub(super) fn restore<S: Derived>(record: &[u8]) -> Result<Log<S>, String> {
         .map(Segment::shared)
         .collect();
     let state = S::decode(&record.state)?;
-    let contents = Contents::restored(
+    let mut contents = Contents::restored(
         record.change,
         record.start_offset,
         segments,
         record.epochs,
         state,
     );
+    contents.compaction = Progress {
+        clean_offset: record.clean_offset,
+        tombstones: record.tombstones,
+    };
     Ok(Log::new(
         LogName {
             key,

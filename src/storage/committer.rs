@@ -219,7 +219,7 @@ impl<S: Derived> Store<S> {
         }: Queued<S>,
     ) {
         match change {
-            Change::Create { .. } => {}
+            Change::Create { .. } | Change::Compacted(_) => {}
             Change::Append(append) => {
                 segments[0].borrow_mut().committed = append.positions.end;
                 log.contents.borrow_mut().flushed_offset = end_offset;

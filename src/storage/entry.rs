@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::log::LogKey;
 use crate::protocol::batch::HEADER_BYTES;
-use crate::schema::storage::{SegmentInfo, SegmentInfoT};
+use crate::schema::storage::{CompactionPass, CompactionPassT, SegmentInfo, SegmentInfoT};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Change {
@@ -26,6 +26,7 @@ pub(super) enum Change {
     },
     /// A compacted segment, whole in its files, takes the place of those that span its offsets.
     Replace(SegmentInfoT),
+    Compacted(CompactionPassT),
     Delete,
 }
 
@@ -77,6 +78,7 @@ const ROLL: u8 = 3;
 const TRIM: u8 = 4;
 const REPLACE: u8 = 5;
 const DELETE: u8 = 6;
+const COMPACTED: u8 = 7;
 
 impl Entry {
     pub fn encode(&self, out: &mut Vec<u8>) {
@@ -86,6 +88,7 @@ impl Entry {
             Change::Roll => ROLL,
             Change::Trim { .. } => TRIM,
             Change::Replace(_) => REPLACE,
+            Change::Compacted(_) => COMPACTED,
             Change::Delete => DELETE,
         });
         out.put_u64_le(self.incarnation);
@@ -105,6 +108,7 @@ impl Entry {
             }
             Change::Trim { start_offset } => out.put_i64_le(*start_offset),
             Change::Replace(segment) => out.put_slice(&segment.pack().0),
+            Change::Compacted(pass) => out.put_slice(&pass.pack().0),
             Change::Roll | Change::Delete => {}
         }
     }
@@ -136,6 +140,11 @@ impl Entry {
                 let mut segment = SegmentInfo::default();
                 bytes.try_copy_to_slice(&mut segment.0)?;
                 Change::Replace(segment.unpack())
+            }
+            COMPACTED => {
+                let mut pass = CompactionPass::default();
+                bytes.try_copy_to_slice(&mut pass.0)?;
+                Change::Compacted(pass.unpack())
             }
             DELETE => Change::Delete,
             kind => return Err(EntryError::Kind(kind)),

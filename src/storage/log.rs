@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 
 use uuid::Uuid;
 
+use super::compaction::Progress;
 use super::index::IndexEntry;
 use super::segment::{Segment, SharedSegment};
 use crate::protocol::batch::BatchHeader;
@@ -16,6 +17,12 @@ pub trait Derived: Default + 'static {
     fn apply(&mut self, header: &BatchHeader, now_ms: i64);
     fn encode(&self) -> Vec<u8>;
     fn decode(bytes: &[u8]) -> Result<Self, String>;
+
+    /// Whether compaction must keep this batch's header even if none of its records stays, as for
+    /// the last batch of a live producer.
+    fn needs_batch(&self, _header: &BatchHeader) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -56,6 +63,9 @@ pub(super) struct Contents<S> {
     pub change: u64,
     /// The number in the commit queue of an append that the next one may be merged into.
     pub open_append: Option<u64>,
+    pub compaction: Progress,
+    /// The segment that compaction is writing. Whoever takes it from here removes its files.
+    pub draft: Option<SharedSegment>,
     pub damage: Option<String>,
     /// Where recent reads from disk ended, by segment id, so that the next needs no index.
     pub cursors: VecDeque<(u64, IndexEntry)>,
@@ -92,6 +102,8 @@ impl<S: Derived> Contents<S> {
             state,
             change,
             open_append: None,
+            compaction: Progress::default(),
+            draft: None,
             damage: None,
             cursors: VecDeque::new(),
         }
@@ -137,6 +149,7 @@ impl<S: Derived> Contents<S> {
     /// Moves the start forward, and returns the segments that are left behind.
     pub fn trim(&mut self, start_offset: i64) -> Vec<SharedSegment> {
         self.start_offset = start_offset;
+        self.compaction.forget_before(start_offset);
         let holds_start = self
             .segments
             .partition_point(|segment| segment.borrow().info.base_offset <= start_offset);

@@ -1,5 +1,8 @@
 //! Reading batches. Recent ones are slices of the tail cache. Older ones are read into a buffer of
 //! their own, which leaves the cache alone, and are checked before anyone sees them.
+//!
+//! A read passes over the empty batches that compaction leaves. librdkafka takes an answer without
+//! records to mean that its size limit is too small, and in the end reports an error.
 
 use std::io;
 use std::ops::Range;
@@ -29,7 +32,15 @@ pub struct Want {
     pub at_least_one: bool,
 }
 
-/// Whole batches of one segment. The first holds the wanted offset.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Empties {
+    /// Passes over empty batches at the start, unless nothing follows them.
+    Skip,
+    Return,
+}
+
+/// Whole batches of one segment. The first holds the wanted offset, or the next with a record.
+/// If there is none before the wanted end, it is an empty batch that takes the reader there.
 #[derive(Clone, Debug, Default)]
 pub struct Slice {
     pub parts: Vec<Bytes>,
@@ -50,6 +61,15 @@ impl Slice {
         batch::batches(&bytes).map(|batch| batch.expect("a slice holds checked batches"))
     }
 
+    /// A reader that got nothing stays where it was.
+    fn or_empty(self, want: Want) -> Self {
+        if self.bytes > 0 {
+            self
+        } else {
+            Self::empty(want)
+        }
+    }
+
     fn empty(want: Want) -> Self {
         Self {
             next_offset: want.offset,
@@ -68,18 +88,32 @@ pub enum Plan {
 }
 
 impl<S: Derived> Log<S> {
+    /// Moves on from the ends of segments that have no more records.
+    fn past_empty_ends(&self, mut want: Want) -> Want {
+        let contents = self.contents.borrow();
+        while let Some(segment) = contents
+            .segment_at(want.offset)
+            .map(|segment| segment.borrow())
+            && (segment.info.records_end..segment.info.next_offset).contains(&want.offset)
+            && want.offset < want.end_offset - 1
+        {
+            want.offset = segment.info.next_offset.min(want.end_offset - 1);
+        }
+        want
+    }
+
     /// Reads from memory if it can. `want.offset` is within the log.
     pub fn plan(&self, want: Want) -> Plan {
         if want.offset >= want.end_offset || (want.max_bytes < HEADER_BYTES && !want.at_least_one) {
             return Plan::Resident(Slice::empty(want));
         }
-        let contents = self.contents.borrow();
+        let (contents, from) = (self.contents.borrow(), self.past_empty_ends(want));
         let segment = contents
-            .segment_at(want.offset)
+            .segment_at(from.offset)
             .expect("the offset is within the log")
             .borrow();
-        read_resident(&segment, want)
-            .map(Plan::Resident)
+        read_resident(&segment, from)
+            .map(|slice| Plan::Resident(slice.or_empty(want)))
             .unwrap_or_else(|| {
                 let first = if want.at_least_one {
                     segment.info.largest_batch as usize
@@ -135,11 +169,12 @@ fn read_resident(segment: &Segment, want: Want) -> Option<Slice> {
 impl<S: Derived> Store<S> {
     /// Damage takes the log offline.
     pub async fn read(&self, log: &Log<S>, want: Want) -> Result<Slice, ReadError> {
-        self.with_segment_at(log, want.offset, async |segment| match log.plan(want) {
+        let from = log.past_empty_ends(want);
+        let read = self.with_segment_at(log, from.offset, async |segment| match log.plan(from) {
             Plan::Resident(slice) => Ok(slice),
-            Plan::Stored { .. } => self.read_stored(log, segment, want).await,
-        })
-        .await
+            Plan::Stored { .. } => self.read_stored(log, segment, from, Empties::Skip).await,
+        });
+        Ok(read.await?.or_empty(want))
     }
 
     /// Runs `read` on the segment that holds `offset`, and again if that was replaced meanwhile.
@@ -172,11 +207,13 @@ impl<S: Derived> Store<S> {
         }
     }
 
-    async fn read_stored(
+    /// The slice has one part.
+    pub(super) async fn read_stored(
         &self,
         log: &Log<S>,
         segment: &SharedSegment,
         want: Want,
+        empties: Empties,
     ) -> Result<Slice, ReadError> {
         let id = segment.borrow().info.id;
         let cursor = {
@@ -199,9 +236,20 @@ impl<S: Derived> Store<S> {
             .bytes_at(log, segment, at.position..at.position.saturating_add(span))
             .await?;
         let mut window_bytes = window.len();
+        let last_end = want.end_offset.min(segment.borrow().info.next_offset);
         let first = loop {
+            if window.len() < HEADER_BYTES {
+                drop(window);
+                let end = at.position.saturating_add(span.max(INTERVAL_BYTES));
+                window = self.bytes_at(log, segment, at.position..end).await?;
+                window_bytes = window.len();
+            }
             let header = check_header(log, segment, &window, &at)?;
-            if header.next_offset() > want.offset {
+            let is_skipped = empties == Empties::Skip
+                && header.size == HEADER_BYTES
+                && header.next_offset() < last_end
+                && batch::checksum_matches(&window[..HEADER_BYTES]);
+            if header.next_offset() > want.offset && !is_skipped {
                 break header;
             }
             window = window.slice(header.size.min(window.len())..);

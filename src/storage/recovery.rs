@@ -95,6 +95,7 @@ impl<S: Derived> Replay<S> {
                     .replace(Segment::stored(info).shared())
                     .ok_or("a compacted segment does not fit its log")?;
             }
+            Change::Compacted(pass) => contents.compaction.note(&pass),
             Change::Delete => drop(self.logs.remove(&incarnation)),
         }
         Ok(())
@@ -210,6 +211,7 @@ impl<S: Derived> Store<S> {
             writes_due: Default::default(),
             removals: RefCell::default(),
             removals_due: Default::default(),
+            compacting: Default::default(),
             space: Space::new(claims),
             checkpoint_bytes: Cell::new(checkpoint_bytes),
             stats: RefCell::default(),

@@ -39,6 +39,7 @@ impl Segment {
             id,
             base_offset,
             next_offset: base_offset,
+            records_end: base_offset,
             max_timestamp: NO_TIMESTAMP,
             ..SegmentInfoT::default()
         };
@@ -105,6 +106,9 @@ impl Segment {
         }
         info.bytes += header.size as u64;
         info.next_offset = header.next_offset();
+        if header.record_count > 0 {
+            info.records_end = info.next_offset;
+        }
         info.max_timestamp = info.max_timestamp.max(header.max_timestamp);
         info.largest_batch = info.largest_batch.max(header.size as u32);
         info.last_append_ms = now_ms;

@@ -20,7 +20,7 @@ use super::segment::SharedSegment;
 use super::space::{RESERVE_BYTES, Space};
 use super::write_behind::Removal;
 use crate::protocol::batch::Batch;
-use crate::runtime::{BLOCK, Signal};
+use crate::runtime::{BLOCK, Gate, Signal};
 
 /// A log's directory, and the padding of a segment and of its index.
 const CLAIM_PER_LOG: u64 = 3 * BLOCK as u64;
@@ -69,6 +69,7 @@ pub struct StoreStats {
     pub segment_bytes: u64,
     pub read_bytes: u64,
     pub checkpoints: u64,
+    pub compactions: u64,
     pub cache_bytes: u64,
     pub unwritten_bytes: u64,
     pub open_files: u64,
@@ -92,6 +93,7 @@ pub struct Store<S> {
     pub(super) writes_due: Signal,
     pub(super) removals: RefCell<VecDeque<Removal<S>>>,
     pub(super) removals_due: Signal,
+    pub(super) compacting: Gate,
     pub(super) space: Space,
     pub(super) checkpoint_bytes: Cell<u64>,
     pub(super) stats: RefCell<StoreStats>,
@@ -141,8 +143,7 @@ impl<S: Derived> Store<S> {
             .push(&[&header.to_bytes(), &batch.body], allocated);
         contents.note_batch(header, now_ms);
         contents.change = self.take_number();
-        self.space.take(header.size as u64);
-        self.stats.borrow_mut().unwritten_bytes += header.size as u64;
+        self.note_unwritten(header.size);
 
         let positions = start..start + header.size as u64;
         let append = Append {
@@ -196,7 +197,8 @@ impl<S: Derived> Store<S> {
     /// The log must not be changed afterwards.
     pub fn delete(&self, log: &Rc<Log<S>>) {
         self.logs.borrow_mut().remove(&log.name.incarnation);
-        let segments = log.contents.borrow().segments.iter().cloned().collect();
+        let mut segments = Vec::from(log.contents.borrow().segments.clone());
+        segments.extend(log.contents.borrow_mut().draft.take());
         self.enqueue(log, self.take_number(), Change::Delete, segments);
     }
 
@@ -242,6 +244,20 @@ impl<S: Derived> Store<S> {
             open_files: self.files.open_count() as u64,
             ..*self.stats.borrow()
         }
+    }
+
+    /// False once the log is deleted.
+    pub(super) fn holds(&self, log: &Log<S>) -> bool {
+        self.logs.borrow().contains_key(&log.name.incarnation)
+    }
+
+    pub(super) fn is_serving(&self, log: &Log<S>) -> bool {
+        self.holds(log) && log.contents.borrow().damage.is_none()
+    }
+
+    pub(super) fn note_unwritten(&self, bytes: usize) {
+        self.space.take(bytes as u64);
+        self.stats.borrow_mut().unwritten_bytes += bytes as u64;
     }
 
     pub(super) fn take_number(&self) -> u64 {

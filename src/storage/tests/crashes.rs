@@ -19,6 +19,15 @@ const SMALL_LOGS: Shape = Shape {
     largest_value: 24_000,
     segment_bytes: 120_000,
     removes: true,
+    compacts: false,
+};
+
+const COMPACTED_LOGS: Shape = Shape {
+    logs: 2,
+    largest_value: 12_000,
+    segment_bytes: 40_000,
+    removes: true,
+    compacts: true,
 };
 
 /// Segments long enough to fill pages of their index.
@@ -27,6 +36,7 @@ const LONG_LOG: Shape = Shape {
     largest_value: 120_000,
     segment_bytes: 12 << 20,
     removes: false,
+    compacts: false,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +52,7 @@ struct Tally {
     power_cuts: [Cell<u32>; 3],
     kills: Cell<u32>,
     checkpoints: Cell<u64>,
+    compactions: Cell<u64>,
     read_bytes: Cell<u64>,
 }
 
@@ -83,6 +94,7 @@ impl Run {
         }
         for stats in stores.iter().map(|store| store.stats()) {
             self.tally.checkpoints.update(|sum| sum + stats.checkpoints);
+            self.tally.compactions.update(|sum| sum + stats.compactions);
             self.tally.read_bytes.update(|sum| sum + stats.read_bytes);
         }
     }
@@ -94,7 +106,7 @@ impl Run {
             let _ = finished.send(());
         });
         let latest_us = if fastrand::u8(..3) == 0 {
-            [15_000, 120_000][fastrand::usize(..2)]
+            [15_000, 60_000, 120_000][fastrand::usize(..3)]
         } else {
             // Waiting for the end shows that the work never gets stuck.
             done.await.unwrap();
@@ -129,13 +141,31 @@ fn crash_repeatedly(seed: u64, shape: Shape, steps: u32, tally: &Rc<Tally>, disk
             if disk_lies && life == 5 {
                 run.disk.ignore_flushes();
             }
-            if fastrand::u8(..5) == 0 {
+            if fastrand::u8(..4) == 0 {
                 shards = fastrand::u32(1..4);
             }
             run.live_and_crash(shards, fastrand::u32(..steps)).await;
         }
-        run.start(shards).await;
+        let stores = run.start(shards).await;
         run.history.check_everything().await;
+        if shape.compacts {
+            run.history.check_compaction_finishes().await;
+        }
+        sleep(Duration::from_secs(1)).await;
+        let logs = stores.iter().flat_map(|store| store.logs());
+        let segments = logs.flat_map(|log| log.segments());
+        let ids: Vec<_> = segments
+            .map(|segment| format!("-{}.", segment.id))
+            .collect();
+        for path in run
+            .disk
+            .files()
+            .iter()
+            .filter(|path| path.starts_with("/logs"))
+        {
+            let is_in_use = ids.iter().any(|id| path.to_string_lossy().contains(id));
+            assert!(is_in_use, "{path:?} is left over");
+        }
     });
 }
 
@@ -150,7 +180,7 @@ fn seeds(usual: Range<u64>) -> Range<u64> {
 #[test]
 fn a_thousand_power_cuts_lose_and_double_nothing() {
     let tally = Rc::default();
-    for seed in seeds(0..60) {
+    for seed in seeds(0..80) {
         crash_repeatedly(seed, SMALL_LOGS, 120, &tally, false);
     }
     let cuts = tally.power_cuts.clone().map(Cell::into_inner);
@@ -158,6 +188,15 @@ fn a_thousand_power_cuts_lose_and_double_nothing() {
     assert!(cuts.iter().all(|&in_phase| in_phase >= 50), "{cuts:?}");
     assert!(tally.kills.get() >= 300 && tally.checkpoints.get() >= 1000);
     assert!(tally.read_bytes.get() >= 50 << 20);
+}
+
+#[test]
+fn power_cuts_during_compaction_lose_no_latest_value_and_bring_no_key_back() {
+    let tally = Rc::default();
+    for seed in seeds(0..40) {
+        crash_repeatedly(seed, COMPACTED_LOGS, 120, &tally, false);
+    }
+    assert!(tally.compactions.get() >= 400, "{:?}", tally.compactions);
 }
 
 #[test]
@@ -169,14 +208,15 @@ fn power_cuts_leave_the_indexes_of_long_segments_right() {
 
 #[test]
 fn the_same_test_fails_on_a_disk_that_ignores_flushes() {
-    let failure = |seed| {
-        // A long life leaves damage that recovery reports. After a short one, only the model can tell.
-        let steps = [120, 6][seed as usize % 2];
+    let failure = |seed, steps| {
         let test = || crash_repeatedly(seed, SMALL_LOGS, steps, &Rc::default(), true);
         let panic = std::panic::catch_unwind(test).expect_err("the lie went unnoticed");
         panic.downcast_ref::<String>().cloned().unwrap_or_default()
     };
-    let failures: Vec<String> = (0..12).map(failure).collect();
-    let finds_loss = failures.iter().any(|failure| failure.contains(LOST));
-    assert!(finds_loss, "{failures:#?}");
+    for seed in 0..10 {
+        failure(seed, 120);
+    }
+    // Those leave damage that recovery reports. After a short life, sometimes only the model can tell.
+    let finds_loss = (0..300).any(|seed| failure(seed, 6).contains(LOST));
+    assert!(finds_loss);
 }

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::sync::LazyLock;
 
+use bytes::Buf;
 use uuid::Uuid;
 
 use crate::protocol::batch::{Batch, BatchBuilder, BatchHeader, Compression, Producer};
@@ -26,21 +27,52 @@ pub const NEVER_ROLL: RollRule = RollRule {
     segment_ms: i64::MAX,
 };
 
-/// Depends on every batch that was ever appended, and on their order.
+/// Everything is due at once, and nothing is merged.
+pub const EAGER: CompactionRule = CompactionRule {
+    segment_bytes: 0,
+    merge_within_ms: i64::MAX,
+    delete_retention_ms: 0,
+    min_lag_ms: 0,
+    max_lag_ms: i64::MAX,
+    min_dirty_ratio: 0.0,
+};
+
+pub const IDEMPOTENT: Producer = Producer {
+    id: 1,
+    epoch: 0,
+    base_sequence: 0,
+    transactional: false,
+};
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Digest(u64);
+pub struct Digest {
+    /// Depends on every batch that was ever appended, and on their order.
+    hash: u64,
+    /// Where the last batch of [`IDEMPOTENT`] ends.
+    producer_end: i64,
+}
 
 impl Derived for Digest {
     fn apply(&mut self, header: &BatchHeader, _: i64) {
-        self.0 = self.0.wrapping_mul(31).wrapping_add(header.crc.into());
+        self.hash = self.hash.wrapping_mul(31).wrapping_add(header.crc.into());
+        if header.producer_id == IDEMPOTENT.id {
+            self.producer_end = header.next_offset();
+        }
     }
 
     fn encode(&self) -> Vec<u8> {
-        self.0.to_le_bytes().to_vec()
+        [self.hash.to_be_bytes(), self.producer_end.to_be_bytes()].concat()
     }
 
-    fn decode(bytes: &[u8]) -> Result<Self, String> {
-        Ok(Self(u64::from_le_bytes(bytes.try_into().unwrap())))
+    fn decode(mut bytes: &[u8]) -> Result<Self, String> {
+        Ok(Self {
+            hash: bytes.get_u64(),
+            producer_end: bytes.get_i64(),
+        })
+    }
+
+    fn needs_batch(&self, header: &BatchHeader) -> bool {
+        header.producer_id == IDEMPOTENT.id && header.next_offset() == self.producer_end
     }
 }
 
@@ -156,4 +188,26 @@ pub async fn read_all(store: &TestStore, log: &TestLog) -> Result<Vec<Batch>, Re
     };
     store.scan(log, 0, log.flushed_offset(), keep).await?;
     Ok(batches)
+}
+
+/// Seals the log and compacts it until nothing more is due. Returns the number of passes.
+pub async fn compact_fully(
+    store: &TestStore,
+    log: &TestLog,
+    rule: CompactionRule,
+    memory_bytes: usize,
+) -> u32 {
+    store.roll(log);
+    store.settled().await;
+    let mut passes = 0;
+    while log.compaction_need(rule, i64::MAX, wall_ms()).is_some() {
+        store
+            .compact(log, rule, i64::MAX, memory_bytes)
+            .await
+            .unwrap();
+        passes += 1;
+        assert!(passes < 1_000, "compaction makes no progress");
+    }
+    store.settled().await;
+    passes
 }

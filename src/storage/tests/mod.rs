@@ -2,9 +2,11 @@
 
 mod basics;
 mod bounds;
+mod compaction;
 mod crashes;
 mod damage;
 mod fixture;
 mod full_disk;
 mod model;
+mod retention;
 mod workload;

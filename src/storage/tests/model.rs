@@ -73,7 +73,7 @@ impl Model {
     }
 
     /// The offsets in `range` that nothing gives the log a right to drop.
-    fn required(&self, log: &TestLog, range: Range<i64>) -> Vec<i64> {
+    pub fn required(&self, log: &TestLog, range: Range<i64>) -> Vec<i64> {
         let range = range.start.max(log.start_offset())..range.end;
         if !self.is_compacted {
             return range.collect();

@@ -8,7 +8,7 @@ use super::fixture::*;
 use super::model::{Model, Written};
 use crate::protocol::batch::{BatchBuilder, Compression, Producer};
 use crate::runtime::{sleep, spawn, wall_ms};
-use crate::storage::{Plan, ReadError, Want};
+use crate::storage::{CompactionRule, Plan, ReadError, RetentionRule, Want};
 
 /// How much a run writes.
 #[derive(Clone, Copy)]
@@ -18,6 +18,7 @@ pub struct Shape {
     pub segment_bytes: u64,
     /// Whether logs are rolled, trimmed and deleted too.
     pub removes: bool,
+    pub compacts: bool,
 }
 
 /// A log of the running process.
@@ -71,11 +72,24 @@ impl History {
         }
     }
 
+    /// Whatever passes were cut short, compaction must still arrive at exactly the latest values.
+    pub async fn check_compaction_finishes(&self) {
+        let live = self.live.borrow().clone();
+        for Live { store, log, model } in live {
+            compact_fully(&store, &log, EAGER, 1 << 20).await;
+            let batches = read_all(&store, &log).await.unwrap();
+            let (model, range) = (model.borrow(), log.start_offset()..log.end_offset());
+            let mut read = model.check_read(&log, range.clone(), &batches);
+            read.retain(|offset| range.contains(offset));
+            assert_eq!(read, model.required(&log, range));
+        }
+    }
+
     pub async fn step(&self, stores: &[TestStore], shape: Shape) {
         let mut open = self.live.borrow().clone();
         open.retain(|live| !live.model.borrow().is_deleted);
         if open.is_empty() || (open.len() < shape.logs && fastrand::u8(..8) == 0) {
-            return self.create(stores);
+            return self.create(stores, shape);
         }
         let live = fastrand::choice(open).unwrap();
         match fastrand::u8(..100) {
@@ -83,20 +97,27 @@ impl History {
             50..62 => spawn(live.read()),
             62..68 => spawn(live.look_up()),
             68..71 if shape.removes => live.store.roll(&live.log),
-            71..75 if shape.removes => live.trim(),
+            71..75 if shape.compacts && fastrand::u8(..4) > 0 => {}
+            71..73 if shape.removes => live.trim(),
+            73..75 if shape.removes => live.apply_retention(),
             75 if shape.removes => live.delete(),
             76..80 => live.store.settled().await,
             // Long enough for the journal to be sealed.
             80 => sleep(Duration::from_millis(150)).await,
+            81..85 if shape.compacts => spawn(live.compact()),
+            85 if shape.compacts => live.compact().await,
             _ => sleep(Duration::from_micros(fastrand::u64(..1500))).await,
         }
     }
 
-    fn create(&self, stores: &[TestStore]) {
+    fn create(&self, stores: &[TestStore], shape: Shape) {
         let slot = fastrand::u32(..12);
         let store = stores[slot as usize % stores.len()].clone();
         let log = store.create(key(self.models.borrow().len() as i32), slot);
-        let model = Rc::<RefCell<Model>>::default();
+        let model = Rc::new(RefCell::new(Model {
+            is_compacted: shape.compacts,
+            ..Model::default()
+        }));
         self.models.borrow_mut().push(model.clone());
         let live = Live { store, log, model };
         live.when_settled(|model| model.promised.exists = true);
@@ -117,7 +138,9 @@ impl Live {
         self.store.until_room().await;
         let model = &mut *self.model.borrow_mut();
         let largest = shape.largest_value >> [0, 2, 5, 8][fastrand::usize(..4)];
-        let mut builder = BatchBuilder::new(Compression::None);
+        let is_compressed = shape.compacts && fastrand::u8(..4) == 0;
+        let codec = fastrand::choice(Compression::ALL).filter(|_| is_compressed);
+        let mut builder = BatchBuilder::new(codec.unwrap_or_default());
         for _ in 0..fastrand::u8(1..4) {
             let written = Written {
                 timestamp: wall_ms() + fastrand::i64(-200..200),
@@ -128,7 +151,8 @@ impl Live {
             model.records.push(written);
         }
         let rule = roll_at(shape.segment_bytes);
-        let batch = append_built(&self.store, &self.log, &mut builder, Producer::NONE, rule);
+        let producer = [Producer::NONE, IDEMPOTENT][fastrand::usize(..2)];
+        let batch = append_built(&self.store, &self.log, &mut builder, producer, rule);
         model.batches.push(batch);
     }
 
@@ -136,6 +160,34 @@ impl Live {
         let (start, end) = (self.log.start_offset(), self.log.flushed_offset());
         self.store.trim(&self.log, fastrand::i64(start..=end));
         self.start_moved();
+    }
+
+    fn apply_retention(&self) {
+        let rule = RetentionRule {
+            retention_ms: fastrand::bool().then(|| fastrand::i64(0..1_000)),
+            retention_bytes: fastrand::bool().then(|| fastrand::u64(..100_000)),
+            segment_ms: fastrand::i64(1..1_000),
+        };
+        let high_watermark = self.some_end();
+        self.store
+            .apply_retention(&self.log, rule, high_watermark, wall_ms());
+        assert!(self.log.start_offset() <= high_watermark);
+        self.start_moved();
+    }
+
+    async fn compact(self) {
+        let rule = CompactionRule {
+            segment_bytes: fastrand::u64(..100_000),
+            delete_retention_ms: [0, 100][fastrand::usize(..2)],
+            max_lag_ms: [10, i64::MAX][fastrand::usize(..2)],
+            ..EAGER
+        };
+        // The smaller holds fewer keys than there are.
+        let memory_bytes = [0, 1 << 20][fastrand::usize(..2)];
+        let pass = self
+            .store
+            .compact(&self.log, rule, self.some_end(), memory_bytes);
+        pass.await.unwrap();
     }
 
     fn start_moved(&self) {

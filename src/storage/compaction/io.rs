@@ -1,0 +1,67 @@
+//! Compaction's reads, and the pauses that leave the disk to producers.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+
+use super::{CompactError, Pass};
+use crate::protocol::batch::Batch;
+use crate::runtime::{breathe, now, sleep};
+use crate::storage::log::Derived;
+use crate::storage::read::{Empties, Want};
+
+/// Keeps compaction moving when it is the shard that is slow, not the disk.
+const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+
+/// Rests for twice as long as `io` took. So compaction has the disk for a third of the time at
+/// most, and slows down when the disk does.
+pub(super) async fn paced<T>(io: impl Future<Output = T>) -> T {
+    let started = now();
+    let output = io.await;
+    sleep((2 * (now() - started)).min(LONGEST_PAUSE)).await;
+    output
+}
+
+/// Every batch with offsets in a range, checked, empty ones included.
+pub(super) struct Batches<'a, S> {
+    pass: &'a Pass<'a, S>,
+    unread: Range<i64>,
+    window: Bytes,
+}
+
+impl<'a, S: Derived> Batches<'a, S> {
+    pub fn new(pass: &'a Pass<'a, S>, offsets: Range<i64>) -> Self {
+        Self {
+            pass,
+            unread: offsets,
+            window: Bytes::new(),
+        }
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Batch>, CompactError> {
+        breathe().await;
+        if self.window.is_empty() {
+            if self.unread.is_empty() {
+                return Ok(None);
+            }
+            // Even an empty view keeps its buffer.
+            self.window = Bytes::new();
+            let Pass { store, log, .. } = self.pass;
+            let want = Want {
+                offset: self.unread.start,
+                end_offset: self.unread.end,
+                max_bytes: self.pass.io_bytes,
+                at_least_one: true,
+            };
+            let read = store.with_segment_at(log, want.offset, async |segment| {
+                store.read_stored(log, segment, want, Empties::Return).await
+            });
+            let mut slice = paced(read).await?;
+            (self.unread.start, self.window) = (slice.next_offset, slice.parts.remove(0));
+        }
+        let batch = Batch::parse(&self.window)?;
+        self.window.advance(batch.header.size);
+        Ok(Some(batch))
+    }
+}

@@ -1,0 +1,278 @@
+//! Compaction: dropping the records that a later one of the same key has replaced.
+//!
+//! A pass maps the keys after the log's clean offset, as far as memory allows. It then rewrites the
+//! segments up to there, and each new segment takes the place of old ones in one journal entry.
+//! Only after all of them does the clean offset move, and only a tombstone before the clean offset
+//! can expire. So a crash at any step loses work, but no record, and brings no deleted key back.
+
+mod draft;
+mod io;
+mod key_map;
+mod need;
+mod sieve;
+
+use std::ops::Range;
+use std::rc::Rc;
+
+pub(super) use need::Progress;
+
+use self::draft::Draft;
+use self::io::Batches;
+use self::key_map::KeyMap;
+use self::sieve::{Sieve, replaces_others};
+use super::ReadError;
+use super::entry::Change;
+use super::log::{Derived, Log, SegmentSummary};
+use super::store::Store;
+use crate::protocol::batch::{BatchError, HEADER_BYTES};
+use crate::runtime::{BLOCK, breathe, wall_ms};
+use crate::schema::storage::{CompactionPassT, TombstonesT};
+
+/// One read or write keeps the disk from the journal for no longer than a bulk append does.
+const MAX_IO_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub struct CompactionRule {
+    /// Neighbouring segments are merged up to this size,
+    pub segment_bytes: u64,
+    /// if they were appended within this time. Retention waits for a segment's newest record.
+    pub merge_within_ms: i64,
+    pub delete_retention_ms: i64,
+    pub min_lag_ms: i64,
+    pub max_lag_ms: i64,
+    pub min_dirty_ratio: f64,
+}
+
+/// Whichever it is, the log holds every record that it should.
+#[derive(Debug, thiserror::Error)]
+pub enum CompactError {
+    #[error("the disk has no room for a compacted segment")]
+    Full,
+    #[error("compressed again, a segment would be over 4 GiB")]
+    TooLarge,
+    #[error(transparent)]
+    Read(#[from] ReadError),
+    #[error("a batch cannot be read: {0}")]
+    Batch(#[from] BatchError),
+    #[error(transparent)]
+    Write(std::io::Error),
+}
+
+struct Pass<'a, S> {
+    store: &'a Store<S>,
+    log: &'a Rc<Log<S>>,
+    rule: CompactionRule,
+    io_bytes: usize,
+}
+
+impl<S: Derived> Store<S> {
+    /// Makes one pass, if [`Log::compaction_need`] calls for one. A store makes one at a time.
+    ///
+    /// No record at or after `stable_offset` is dropped, or causes another to be. Besides
+    /// `memory_bytes` it holds one batch, as read and as rewritten, and one inflated record.
+    pub async fn compact(
+        &self,
+        log: &Rc<Log<S>>,
+        rule: CompactionRule,
+        stable_offset: i64,
+        memory_bytes: usize,
+    ) -> Result<(), CompactError> {
+        let _only_pass = self.compacting.enter().await;
+        if !self.is_serving(log) {
+            return Ok(());
+        }
+        self.roll_at_age(log, rule.max_lag_ms, wall_ms());
+        let pass = Pass {
+            store: self,
+            log,
+            rule,
+            io_bytes: (memory_bytes / 16).clamp(BLOCK, MAX_IO_BYTES),
+        };
+        let table_bytes = memory_bytes.saturating_sub(4 * pass.io_bytes);
+        match pass.run(stable_offset, table_bytes).await {
+            // Deletion overtook it. The next pass starts from what is left.
+            Err(CompactError::Read(ReadError::Gone)) => Ok(()),
+            outcome => outcome,
+        }
+    }
+}
+
+impl<S: Derived> Pass<'_, S> {
+    async fn run(&self, stable_offset: i64, table_bytes: usize) -> Result<(), CompactError> {
+        let need = self.log.need(self.rule, stable_offset, wall_ms());
+        if need.dirty.is_empty() && need.expired.is_empty() {
+            return Ok(());
+        }
+        let mut keys = KeyMap::new(need.dirty.clone(), table_bytes);
+        let (clean_offset, tombstones) = self.map_keys(&mut keys, need.dirty.clone()).await?;
+        let sieve = Sieve {
+            keys,
+            start_offset: self.log.start_offset(),
+            expired_before: need.expired.end,
+        };
+        let range = match need.dirty.is_empty() {
+            true => need.expired.clone(),
+            false => 0..clean_offset,
+        };
+        self.rewrite_all(&sieve, range).await?;
+
+        if self.store.is_serving(self.log) {
+            let pass = CompactionPassT {
+                clean_offset,
+                expired_before: need.expired.end,
+                tombstones: TombstonesT {
+                    from: tombstones.start,
+                    to: tombstones.end,
+                    since_ms: wall_ms(),
+                },
+                joins_since_ms: need::start_of_step(wall_ms(), self.rule),
+            };
+            self.log.contents.borrow_mut().compaction.note(&pass);
+            let (number, change) = (self.store.take_number(), Change::Compacted(pass));
+            self.store.enqueue(self.log, number, change, Vec::new());
+            self.store.stats.borrow_mut().compactions += 1;
+        }
+        Ok(())
+    }
+
+    /// Returns the offset at which the map ends, and a range that holds the tombstones in it.
+    async fn map_keys(
+        &self,
+        keys: &mut KeyMap,
+        dirty: Range<i64>,
+    ) -> Result<(i64, Range<i64>), CompactError> {
+        let mut tombstones = 0..0;
+        let mut batches = Batches::new(self, dirty.clone());
+        while let Some(batch) = batches.next().await? {
+            let mut records = batch.records()?;
+            while replaces_others(&batch.header)
+                && let Some(record) = records.next_record()?
+            {
+                if let Some(key) = record.key.filter(|_| record.offset >= dirty.start) {
+                    if !keys.try_insert(key, record.offset) {
+                        return Ok((record.offset, tombstones));
+                    }
+                    if record.value.is_none() {
+                        if tombstones.is_empty() {
+                            tombstones.start = record.offset;
+                        }
+                        tombstones.end = record.offset + 1;
+                    }
+                }
+                breathe().await;
+            }
+        }
+        Ok((dirty.end, tombstones))
+    }
+
+    /// Goes on past segments for which there is no room, since later ones may free some.
+    async fn rewrite_all(&self, sieve: &Sieve, mut range: Range<i64>) -> Result<(), CompactError> {
+        let mut outcome = Ok(());
+        while self.store.is_serving(self.log)
+            && let Some(group) = self.next_group(range.clone())
+        {
+            match self.rewrite(sieve, &group).await {
+                Ok(()) => {}
+                Err(CompactError::Full) => outcome = Err(CompactError::Full),
+                Err(CompactError::Read(ReadError::Gone)) => continue,
+                Err(error) => return Err(error),
+            }
+            range.start = group.offsets.end;
+        }
+        outcome
+    }
+
+    /// The first segments with records in `range`, as many as should become one.
+    fn next_group(&self, range: Range<i64>) -> Option<Group> {
+        let contents = self.log.contents.borrow();
+        let start = range.start.max(contents.start_offset);
+        let passed = contents
+            .segments
+            .partition_point(|segment| segment.borrow().info.next_offset <= start);
+        let mut segments = contents
+            .segments
+            .range(passed..)
+            .map(|segment| segment.borrow().info.clone())
+            .take_while(|segment| start.max(segment.base_offset) < range.end);
+        let mut group = Group::of(&segments.next()?);
+        for segment in segments {
+            let span_ms = segment.last_append_ms - group.first_append_ms;
+            if group.bytes + segment.bytes > self.rule.segment_bytes
+                || span_ms > self.rule.merge_within_ms
+            {
+                break;
+            }
+            group.merge(&segment);
+        }
+        Some(group)
+    }
+
+    async fn rewrite(&self, sieve: &Sieve, group: &Group) -> Result<(), CompactError> {
+        if !self.is_worth_rewriting(sieve, group).await? {
+            return Ok(());
+        }
+        let mut draft = Draft::start(self, group)?;
+        let mut batches = Batches::new(self, group.offsets.clone());
+        while let Some(batch) = batches.next().await? {
+            let verdict = sieve.judge(&batch).await?;
+            if verdict.is_empty() && !self.log.state().needs_batch(&batch.header) {
+                draft.skip(&batch.header).await?;
+            } else {
+                draft.push(&verdict.apply(batch).await?).await?;
+            }
+        }
+        draft.finish().await
+    }
+
+    /// Reads only until it knows both that something would change and that the result would fit.
+    /// Finding that out by writing would take the last of the disk from producers.
+    async fn is_worth_rewriting(&self, sieve: &Sieve, group: &Group) -> Result<bool, CompactError> {
+        let (mut changes, mut bytes) = (group.is_merged, group.bytes as i64);
+        let mut batches = Batches::new(self, group.offsets.clone());
+        while !changes || bytes > self.store.spare_bytes_with_reserve() {
+            let Some(batch) = batches.next().await? else {
+                return if changes {
+                    Err(CompactError::Full)
+                } else {
+                    Ok(false)
+                };
+            };
+            let (header, verdict) = (&batch.header, sieve.judge(&batch).await?);
+            changes |= !verdict.is_whole();
+            bytes -= (verdict.dropped_share() * batch.body.len() as f64) as i64;
+            if verdict.is_empty() && !self.log.state().needs_batch(header) {
+                changes |= header.producer_id >= 0;
+                bytes -= HEADER_BYTES as i64;
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// Neighbouring segments that become one.
+struct Group {
+    offsets: Range<i64>,
+    bytes: u64,
+    first_append_ms: i64,
+    last_append_ms: i64,
+    is_merged: bool,
+}
+
+impl Group {
+    fn of(segment: &SegmentSummary) -> Self {
+        Self {
+            offsets: segment.base_offset..segment.next_offset,
+            bytes: segment.bytes,
+            first_append_ms: segment.first_append_ms,
+            last_append_ms: segment.last_append_ms,
+            is_merged: false,
+        }
+    }
+
+    fn merge(&mut self, next: &SegmentSummary) {
+        self.offsets.end = next.next_offset;
+        self.bytes += next.bytes;
+        self.last_append_ms = self.last_append_ms.max(next.last_append_ms);
+        self.is_merged = true;
+    }
+}
