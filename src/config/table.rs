@@ -57,6 +57,7 @@ settings! {
     no effect {
         "Each shard does all of its own work: see `--shards`." {
             background_threads: i32 = "10", min(1), dynamic();
+            group_coordinator_background_threads: i32 = "2", min(1);
             group_coordinator_threads: i32 = "4", min(1);
             log_cleaner_threads: i32 = "1", min(0), dynamic();
             num_io_threads: i32 = "8", min(1), dynamic();
@@ -65,6 +66,7 @@ settings! {
             num_replica_fetchers: i32 = "1", min(1), dynamic();
         }
         "Buffers and queues are sized from `--memory`." {
+            group_coordinator_cached_buffer_max_bytes: i32 = "1048588", min(0);
             log_cleaner_dedupe_buffer_size: i64 = "134217728", dynamic();
             log_cleaner_io_buffer_size: i32 = "524288", min(0), dynamic();
             offsets_load_buffer_size: i32 = "5242880", min(1);
@@ -91,6 +93,12 @@ settings! {
             offsets_topic_replication_factor: i16 = "1", min(1);
             replica_fetch_max_bytes: i32 = "1048576", min(0);
             replica_lag_time_max_ms: i64 = "30000";
+        }
+        "Regular expressions are matched again whenever topics change." {
+            group_consumer_regex_refresh_interval_ms: i32 = "600000", min(1);
+        }
+        "Records of `__consumer_offsets` are not compressed." {
+            offsets_topic_compression_codec: i32 = "0", range(0, 4);
         }
         "Both the classic and the consumer protocol are always on." {
             group_coordinator_rebalance_protocols: Vec<String> = "classic,consumer";
@@ -165,8 +173,12 @@ settings! {
     GroupSettings in Scope::Group;
     honoured {
         consumer_session_timeout_ms: i32 = "45000", "Remove a consumer-protocol member after this long without a heartbeat.", min(1), must_be(AtLeast, "group.consumer.min.session.timeout.ms"), must_be(AtMost, "group.consumer.max.session.timeout.ms"), broker("group.consumer.session.timeout.ms");
-        consumer_heartbeat_interval_ms: i32 = "5000", "How often consumer-protocol members send a heartbeat.", min(1), must_be(AtLeast, "group.consumer.min.heartbeat.interval.ms"), must_be(AtMost, "group.consumer.max.heartbeat.interval.ms"), must_be(Below, "consumer.session.timeout.ms"), broker("group.consumer.heartbeat.interval.ms");
+        consumer_heartbeat_interval_ms: i32 = "5000", "How often consumer-protocol members send a heartbeat. One that is waiting for partitions sends one at least every 500 ms.", min(1), must_be(AtLeast, "group.consumer.min.heartbeat.interval.ms"), must_be(AtMost, "group.consumer.max.heartbeat.interval.ms"), must_be(Below, "consumer.session.timeout.ms"), broker("group.consumer.heartbeat.interval.ms");
         consumer_assignment_interval_ms: i32 = "1000", "Least time between two runs of a group's assignor, so that a burst of joins shares one.", min(0), must_be(AtLeast, "group.consumer.min.assignment.interval.ms"), must_be(AtMost, "group.consumer.max.assignment.interval.ms"), broker("group.consumer.assignment.interval.ms"), dynamic();
     }
-    no effect {}
+    no effect {
+        "Each shard does all of its own work: see `--shards`." {
+            consumer_assignor_offload_enable: bool = "true", broker("group.consumer.assignor.offload.enable"), dynamic();
+        }
+    }
 }
