@@ -19,8 +19,10 @@ impl<K> Default for Timers<K> {
 
 impl<K: Clone + Ord> Timers<K> {
     pub fn set(&mut self, name: K, deadline: Instant) {
-        if let Some(earlier) = self.by_name.insert(name.clone(), deadline) {
-            self.by_time.remove(&(earlier, name.clone()));
+        match self.by_name.insert(name.clone(), deadline) {
+            Some(earlier) if earlier == deadline => return,
+            Some(earlier) => drop(self.by_time.remove(&(earlier, name.clone()))),
+            None => {}
         }
         self.by_time.insert((deadline, name));
     }

@@ -1,11 +1,9 @@
 //! Listing, describing and deleting groups.
 
-use std::collections::BTreeSet;
-
 use super::record::{Name, Partition, Phase, Profile, Record};
 use super::state::Group;
 use super::step::Step;
-use super::{GroupCoordinator, embedded};
+use super::{GroupCoordinator, embedded, limits};
 use crate::coordinator::{Catalog, Context};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
@@ -17,17 +15,10 @@ const ALL_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8 | 1 << 10 | 1 << 11;
 
 impl GroupCoordinator {
     pub(super) fn list(&self, request: &ListGroupsRequest) -> ListGroupsResponse {
-        let filter = |names: &[String]| {
-            let names: BTreeSet<String> = names
-                .iter()
-                .map(|name| name.trim().to_lowercase())
-                .collect();
-            move |name: &str| names.is_empty() || names.contains(&name.to_lowercase())
-        };
-        let (state_fits, type_fits) = (
-            filter(&request.states_filter),
-            filter(&request.types_filter),
-        );
+        let fits =
+            |filter: &[String], name: &str| filter.is_empty() || filter.iter().any(|it| it == name);
+        let mut request = request.clone();
+        tidy_filters(&mut request);
         let groups = self.groups.iter().map(|(id, group)| ListedGroup {
             group_id: id.to_string(),
             protocol_type: group.header().protocol_type.clone(),
@@ -39,8 +30,10 @@ impl GroupCoordinator {
             }
             .into(),
         });
-        let groups =
-            groups.filter(|group| state_fits(&group.group_state) && type_fits(&group.group_type));
+        let groups = groups.filter(|group| {
+            fits(&request.states_filter, &group.group_state)
+                && fits(&request.types_filter, &group.group_type)
+        });
         ListGroupsResponse {
             groups: groups.collect(),
             ..Default::default()
@@ -111,7 +104,7 @@ impl GroupCoordinator {
     /// Clients try one describe API and, on GROUP_ID_NOT_FOUND, the other.
     fn find(&self, id: &str, consumer: bool) -> Result<&Group, String> {
         // The message must fit a string of the protocol, however long the id.
-        let shown = &id[..id.floor_char_boundary(super::limits::ID_BYTES)];
+        let shown = &id[..id.floor_char_boundary(limits::ID_BYTES)];
         match self.groups.get(id) {
             Some(group) if group.is_consumer() == consumer => Ok(group),
             Some(_) => Err(format!(
@@ -127,12 +120,18 @@ impl GroupCoordinator {
         request: &DeleteGroupsRequest,
         context: &Context,
     ) -> DeleteGroupsResponse {
+        let mut written = 0;
         let delete = |id: &String| {
             let error_code = match self.groups.get(id.as_str()) {
                 None => ErrorCode::GROUP_ID_NOT_FOUND,
                 Some(group) if !group.is_idle() => ErrorCode::NON_EMPTY_GROUP,
+                // Clients retry this, and the call stays a write of bounded size.
+                Some(_) if written > limits::WRITE_BYTES => ErrorCode::COORDINATOR_LOAD_IN_PROGRESS,
                 Some(_) => {
+                    let earlier = self.shared.effects.records.len();
                     self.step(id, context, |step| step.erase_group());
+                    let tombstones = &self.shared.effects.records[earlier..];
+                    written += tombstones.iter().map(|it| it.key.len()).sum::<usize>();
                     ErrorCode::NONE
                 }
             };
@@ -163,6 +162,29 @@ impl Step<'_> {
         tombstones.into_iter().for_each(|record| self.write(record));
         self.write(Record::Header(None));
         self.refuse_all_waiting(ErrorCode::UNKNOWN_MEMBER_ID);
+    }
+}
+
+/// Cuts the filters down to a few short names that select the same groups.
+pub fn tidy_filters(request: &mut ListGroupsRequest) {
+    const NAMES: [&str; 8] = [
+        "PreparingRebalance",
+        "CompletingRebalance",
+        "Stable",
+        "Empty",
+        "Assigning",
+        "Reconciling",
+        "classic",
+        "consumer",
+    ];
+    for filter in [&mut request.states_filter, &mut request.types_filter] {
+        if !filter.is_empty() {
+            let is_asked =
+                |name: &&str| filter.iter().any(|it| it.trim().eq_ignore_ascii_case(name));
+            // The blank name selects nothing, whereas a filter without names would select all.
+            let names = NAMES.into_iter().filter(is_asked).chain([""]);
+            *filter = names.map(String::from).collect();
+        }
     }
 }
 
@@ -214,8 +236,8 @@ fn describe_consumer(group: &Group, context: &Context, described: &mut Described
             member_epoch: group.progress(id).epoch,
             client_id: profile.client_id.clone(),
             client_host: profile.client_host.clone(),
-            subscribed_topic_names: subscription.topics.iter().cloned().collect(),
-            subscribed_topic_regex: Some(subscription.regex.clone().unwrap_or_default()),
+            subscribed_topic_names: subscription.names().map(String::from).collect(),
+            subscribed_topic_regex: Some(subscription.regex().unwrap_or_default().into()),
             assignment: describe_partitions(group.progress(id).assigned.keys(), context.catalog),
             target_assignment: describe_partitions(group.target(id), context.catalog),
             member_type: profile.classic.is_none().into(),

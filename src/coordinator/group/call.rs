@@ -104,11 +104,7 @@ impl Call {
         let error_code = refusal.code;
         match &self.request {
             Request::JoinGroup(request) => refused_join(&request.member_id, error_code).into(),
-            Request::SyncGroup(_) => SyncGroupResponse {
-                error_code,
-                ..Default::default()
-            }
-            .into(),
+            Request::SyncGroup(_) => refused_sync(error_code).into(),
             // Sessions start afresh after loading, so a member has no reason to do anything.
             Request::Heartbeat(_) if error_code == ErrorCode::COORDINATOR_LOAD_IN_PROGRESS => {
                 HeartbeatResponse::default().into()
@@ -190,12 +186,7 @@ impl Reply {
     pub fn fail(&mut self, error: ErrorCode) {
         match self {
             Self::JoinGroup(response) => *response = refused_join(&response.member_id, error),
-            Self::SyncGroup(response) => {
-                *response = SyncGroupResponse {
-                    error_code: error,
-                    ..Default::default()
-                }
-            }
+            Self::SyncGroup(response) => *response = refused_sync(error),
             Self::Heartbeat(response) => response.error_code = error,
             Self::LeaveGroup(response) => {
                 *response = LeaveGroupResponse {
@@ -265,6 +256,17 @@ pub(super) fn refused_join(member_id: &str, error_code: ErrorCode) -> JoinGroupR
         error_code,
         member_id: member_id.into(),
         protocol_name: None,
+        ..Default::default()
+    }
+}
+
+pub(super) fn refused_sync(error_code: ErrorCode) -> SyncGroupResponse {
+    SyncGroupResponse {
+        // Java's client dies of the former in this one response. The latter makes it rejoin.
+        error_code: match error_code {
+            ErrorCode::COORDINATOR_LOAD_IN_PROGRESS => ErrorCode::REBALANCE_IN_PROGRESS,
+            other => other,
+        },
         ..Default::default()
     }
 }

@@ -14,6 +14,7 @@ use flatbuffers::{FlatBufferBuilder, InvalidFlatbuffer};
 use uuid::Uuid;
 
 use super::record::*;
+use super::subscription::Subscription;
 use crate::config::AssignorKind;
 use crate::coordinator::StoredRecord;
 use crate::schema::group as stored;
@@ -24,6 +25,9 @@ const CLASSIC_ASSIGNMENT: u8 = 3;
 const PROGRESS: u8 = 4;
 const TARGET: u8 = 5;
 const OFFSET: u8 = 6;
+
+/// The builder's buffer is reused, unless a rare large record has blown it up.
+const KEPT_BUFFER_BYTES: usize = 32 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReplayError {
@@ -103,6 +107,9 @@ pub fn encode(group_id: &str, record: &Record, builder: &mut FlatBufferBuilder) 
         builder.finish_minimal(root);
         builder.finished_data().to_vec()
     });
+    if builder.unfinished_data().len() > KEPT_BUFFER_BYTES {
+        *builder = FlatBufferBuilder::new();
+    }
     StoredRecord { key, value }
 }
 
@@ -217,8 +224,8 @@ fn pack_profile(profile: &Profile) -> stored::MemberProfileT {
         assignor: profile.assignor.map(|assignor| assignor.name().into()),
         subscription: profile.subscription.as_ref().map(|it| {
             Box::new(stored::SubscriptionT {
-                topics: it.topics.iter().cloned().collect(),
-                regex: it.regex.clone(),
+                topics: it.names().map(String::from).collect(),
+                regex: it.regex().map(String::from),
             })
         }),
         classic: profile.classic.as_ref().map(|it| {
@@ -243,11 +250,7 @@ fn unpack_profile(profile: stored::MemberProfile) -> Profile {
             .as_deref()
             .and_then(AssignorKind::from_name),
         subscription: profile.subscription.map(|it| {
-            Subscription {
-                topics: it.topics.into_iter().collect(),
-                regex: it.regex,
-            }
-            .into()
+            Subscription::new(it.topics.iter().map(String::as_str), it.regex.as_deref()).into()
         }),
         classic: profile.classic.map(|it| ClassicTerms {
             session_timeout_ms: it.session_timeout_ms,

@@ -4,7 +4,7 @@ use std::ops::Bound;
 use std::time::Instant;
 
 use super::GroupCoordinator;
-use super::record::{Name, Offset, Record};
+use super::record::{Name, Offset, Phase, Record};
 use super::step::Step;
 use crate::coordinator::Context;
 use crate::coordinator::timers::millis;
@@ -108,6 +108,8 @@ impl Step<'_> {
             wall_ms,
             ..
         } = *self.context;
+        // Midway through a classic rebalance, the roster may lack members that are about to join.
+        let expires = expires && matches!(self.group.header().phase, Phase::Empty | Phase::Stable);
         let subscribed = expires.then(|| self.subscribed_topics()).flatten();
         let retention_ms = i64::from(settings.offsets_retention_minutes) * 60_000;
         let empty_since_ms = self.group.header().empty_since_ms;

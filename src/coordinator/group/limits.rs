@@ -11,8 +11,10 @@ pub const PROTOCOLS: usize = 64;
 /// One member's subscription, or its classic metadata, or its classic assignment. Kafka fits a
 /// whole classic group in this much by default.
 pub const MEMBER_BYTES: usize = 1 << 20;
-/// The records of one commit, or the assignments of one SyncGroup.
+/// The records of one commit or one DeleteGroups, or the assignments of one SyncGroup.
 pub const WRITE_BYTES: usize = 16 << 20;
+/// New groups may not take the last of the memory: this fraction of what is held already.
+pub const RESERVE_DIVISOR: usize = 8;
 /// Each is matched against every topic whenever topics change.
 pub const REGEXES_PER_GROUP: usize = 256;
 pub const COMPILED_REGEX_BYTES: usize = 1 << 20;

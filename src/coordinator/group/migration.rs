@@ -20,6 +20,8 @@ impl Step<'_> {
             );
             Refusal::new(ErrorCode::GROUP_ID_NOT_FOUND, message)
         })?;
+        let partitions = assignments.iter().map(|(_, it)| it.len()).sum();
+        self.check_room(self.group.bytes_to_target(partitions))?;
         self.refuse_all_waiting(ErrorCode::REBALANCE_IN_PROGRESS);
         let header = self.group.header();
         // Members keep their generation as their epoch. Zero would mean that they are joining.

@@ -21,6 +21,9 @@ mod roster;
 mod route;
 mod state;
 mod step;
+mod subscription;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -48,7 +51,6 @@ pub struct GroupCoordinator {
     timers: Timers<Name>,
     /// `None` until loaded.
     sweeps: Option<Sweeps>,
-    held_bytes: usize,
     shared: Shared,
 }
 
@@ -59,7 +61,6 @@ impl GroupCoordinator {
             groups: BTreeMap::new(),
             timers: Timers::default(),
             sweeps: None,
-            held_bytes: 0,
             shared: Shared::new(seed),
         }
     }
@@ -129,7 +130,7 @@ impl GroupCoordinator {
 
     /// An estimate of the memory in use.
     pub fn held_bytes(&self) -> usize {
-        self.held_bytes
+        self.shared.held_bytes
     }
 
     pub fn group_count(&self) -> usize {
@@ -238,9 +239,9 @@ impl GroupCoordinator {
                 group.held_bytes() + id.len()
             }
         };
-        self.held_bytes -= weigh(group);
+        self.shared.held_bytes -= weigh(group);
         let result = work(group, &mut self.shared);
-        self.held_bytes += weigh(group);
+        self.shared.held_bytes += weigh(group);
         match group.timers.next() {
             Some(deadline) => self.timers.set(name, deadline),
             None => self.timers.cancel(name),

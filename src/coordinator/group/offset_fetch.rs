@@ -26,7 +26,7 @@ impl GroupCoordinator {
         let mut reader = Reader {
             catalog: context.catalog,
             version,
-            budget: self.held_bytes + REPEAT_BYTES,
+            budget: self.held_bytes() + REPEAT_BYTES,
         };
         let absent = Group::default();
         response(version, request, |asked| {

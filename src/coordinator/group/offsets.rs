@@ -236,10 +236,10 @@ impl Step<'_> {
 
     /// `None` if the members might be reading any topic.
     pub fn subscribed_topics(&mut self) -> Option<BTreeMap<Uuid, i32>> {
-        let roster = &mut self.group.roster;
-        roster
+        self.group
+            .roster
             .knows_all_subscriptions()
-            .then(|| roster.all_topics(self.context.catalog, self.shared.topics_version))
+            .then(|| self.all_topics())
     }
 }
 

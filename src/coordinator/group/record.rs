@@ -6,6 +6,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use uuid::Uuid;
 
+use super::subscription::Subscription;
 use crate::config::AssignorKind;
 
 /// The name of a group, member or topic, shared between the maps that mention it.
@@ -117,12 +118,6 @@ pub struct ClassicTerms {
     pub protocols: Vec<(String, Bytes)>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Subscription {
-    pub topics: BTreeSet<String>,
-    pub regex: Option<String>,
-}
-
 /// How far a member of a consumer group has come towards its target. It owns the partitions of
 /// both maps, each of which gives the epoch at which the member got the partition.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -172,6 +167,10 @@ pub trait Weigh {
 
 /// A string's header, its allocation's rounding and its part of a tree node that is half full.
 const ENTRY_BYTES: usize = 64;
+/// A partition in a member's target.
+pub const TARGETED_BYTES: usize = 40;
+/// A partition in a member's progress, and in the group's count of owners.
+pub const OWNED_BYTES: usize = 112;
 
 impl Weigh for Header {
     fn weight(&self) -> usize {
@@ -181,11 +180,7 @@ impl Weigh for Header {
 
 impl Weigh for Subscription {
     fn weight(&self) -> usize {
-        self.topics
-            .iter()
-            .chain(&self.regex)
-            .map(|text| ENTRY_BYTES + text.len())
-            .sum()
+        4 * ENTRY_BYTES + self.heap_bytes()
     }
 }
 
@@ -220,13 +215,13 @@ impl Weigh for Bytes {
 
 impl Weigh for Progress {
     fn weight(&self) -> usize {
-        512 + 96 * (self.assigned.len() + self.revoking.len())
+        512 + OWNED_BYTES * (self.assigned.len() + self.revoking.len())
     }
 }
 
 impl Weigh for Partitions {
     fn weight(&self) -> usize {
-        320 + 40 * self.len()
+        320 + TARGETED_BYTES * self.len()
     }
 }
 

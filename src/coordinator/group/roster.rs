@@ -1,15 +1,15 @@
 //! A group's members, with the indexes that keep a join from looking at all of them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use regex::bytes::{Regex, RegexBuilder};
 use uuid::Uuid;
 
 use super::call::Refusal;
 use super::limits;
-use super::record::{Name, Profile, Subscription, Weigh};
+use super::record::{Name, Profile, Weigh};
 use super::state::count_down;
+use super::subscription::Subscription;
 use crate::config::AssignorKind;
 use crate::coordinator::Catalog;
 use crate::protocol::ErrorCode;
@@ -57,7 +57,13 @@ impl Roster {
             self.instances.remove(instance);
         }
         // Adding before subtracting keeps the cache of a subscription that has not changed.
-        if let Some(profile) = profile {
+        if let Some(mut profile) = profile {
+            // Shared, but charged to each member, since descriptions and records repeat it.
+            if let Some(subscription) = &mut profile.subscription
+                && let Some((first, _)) = self.subscriptions.get_key_value(subscription)
+            {
+                *subscription = first.clone();
+            }
             self.index(&id, &profile);
             self.profiles.insert(id.clone(), profile);
         }
@@ -80,7 +86,7 @@ impl Roster {
         }
         if let Some(subscription) = &profile.subscription {
             let subscribers = self.subscriptions.entry(subscription.clone()).or_default();
-            self.regexes += usize::from(subscribers.count == 0 && subscription.regex.is_some());
+            self.regexes += usize::from(subscribers.count == 0 && subscription.regex().is_some());
             subscribers.count += 1;
         }
     }
@@ -104,7 +110,7 @@ impl Roster {
             subscribers.count -= 1;
             if subscribers.count == 0 {
                 self.bytes -= subscribers.cached_bytes();
-                self.regexes -= usize::from(subscription.regex.is_some());
+                self.regexes -= usize::from(subscription.regex().is_some());
                 self.subscriptions.remove(&subscription);
             }
         }
@@ -249,40 +255,31 @@ impl Roster {
         {
             return topics.clone();
         }
-        let named = subscription
-            .topics
-            .iter()
-            .filter_map(|name| catalog.topic_by_name(name));
-        let regex = subscription
-            .regex
-            .as_deref()
-            .and_then(|pattern| compile(pattern).ok());
-        let matched = regex.iter().flat_map(|regex| {
-            catalog
-                .topics()
-                .filter(|topic| regex.is_match(topic.name.as_bytes()))
-        });
-        let topics: BTreeSet<_> = named
-            .chain(matched)
-            .map(|topic| (topic.id, topic.partitions))
-            .collect();
-        let topics: Topics = topics.into_iter().collect();
+        let topics: Topics = subscription.resolve(catalog).into_iter().collect();
         self.bytes -= subscribers.cached_bytes();
         subscribers.topics = Some((version, topics.clone()));
         self.bytes += subscribers.cached_bytes();
         topics
     }
-}
 
-/// A subscription's pattern must match a topic's whole name, which is ASCII.
-pub fn compile(pattern: &str) -> Result<Regex, regex::Error> {
-    let build = |pattern: &str| {
-        RegexBuilder::new(pattern)
-            .unicode(false)
-            .size_limit(limits::COMPILED_REGEX_BYTES)
-            .build()
-    };
-    // Alone first, or a stray parenthesis could pair with those added here.
-    build(pattern)?;
-    build(&format!("^(?:{pattern})$"))
+    /// Frees the caches of what the subscriptions cover.
+    pub fn forget_topics(&mut self) {
+        for subscribers in self.subscriptions.values_mut() {
+            self.bytes -= subscribers.cached_bytes();
+            subscribers.topics = None;
+        }
+    }
+
+    #[cfg(test)]
+    pub fn durable(&self) -> impl std::fmt::Debug {
+        let subscriptions = self.subscriptions.iter();
+        let subscribers: Vec<_> = subscriptions.map(|(key, it)| (key, it.count)).collect();
+        let counts = (
+            &self.protocols,
+            &self.assignors,
+            self.classic_members,
+            self.regexes,
+        );
+        (&self.profiles, &self.instances, subscribers, counts)
+    }
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
+use super::admin::tidy_filters;
 use super::call::{Call, Reply, Request};
 use super::offset_fetch::MANY_GROUPS_VERSION;
 use crate::protocol::ErrorCode;
@@ -52,7 +53,8 @@ impl Call {
                     },
                 );
             }
-            Request::ListGroups(_) => {
+            Request::ListGroups(request) => {
+                tidy_filters(request);
                 return (
                     (0..partitions)
                         .map(|partition| (partition, self.clone()))
@@ -150,6 +152,7 @@ impl Gather {
     /// Takes a reply for each part, in the order of the parts. Groups come out in the call's order.
     pub fn merge(self, mut replies: Vec<Reply>) -> Reply {
         match replies[0] {
+            Reply::ListGroups(_) => merge_lists(replies).into(),
             _ if replies.len() == 1 => replies.remove(0),
             Reply::OffsetFetch(_) => self
                 .interleave(replies, |response: &mut OffsetFetchResponse| {
@@ -167,7 +170,7 @@ impl Gather {
                 .interleave(replies, |response: &mut DeleteGroupsResponse| {
                     &mut response.results
                 }),
-            _ => merge_lists(replies).into(),
+            _ => unreachable!("no other call is split"),
         }
     }
 

@@ -15,6 +15,8 @@ use crate::coordinator::timers::Timers;
 pub const GROUP_BYTES: usize = 2048;
 /// A topic's entry among the offsets, and the first node of its map.
 pub const TOPIC_BYTES: usize = 1024;
+/// The first nodes of the maps of members, which stay allocated after the last has left.
+const MEMBER_MAPS_BYTES: usize = 4096;
 const TIMER_BYTES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,6 +40,8 @@ pub struct Group {
     offsets: BTreeMap<Name, BTreeMap<i32, Offset>>,
     /// How many members own each partition: one, except midway through replaying a compacted log.
     owners: BTreeMap<Partition, usize>,
+    /// How many partitions are in the targets.
+    targeted: usize,
     stored_bytes: usize,
 
     // Started afresh on load.
@@ -59,7 +63,10 @@ impl Group {
             Record::ClassicAssignment(id, assignment) => {
                 drop(put(&mut self.classic_assignments, id, assignment, bytes))
             }
-            Record::Target(id, target) => drop(put(&mut self.targets, id, target, bytes)),
+            Record::Target(id, target) => {
+                self.targeted += target.as_ref().map_or(0, Partitions::len);
+                self.targeted -= put(&mut self.targets, id, target, bytes).map_or(0, |it| it.len());
+            }
             Record::Progress(id, progress) => {
                 for partition in progress.iter().flat_map(Progress::owned) {
                     *self.owners.entry(*partition).or_default() += 1;
@@ -95,8 +102,12 @@ impl Group {
     }
 
     pub fn held_bytes(&self) -> usize {
+        let has_had_members = !self.header().protocol_type.is_empty();
         GROUP_BYTES
+            + MEMBER_MAPS_BYTES * usize::from(has_had_members)
             + self.stored_bytes
+            // Charged ahead, because handing a partition to its member is never refused.
+            + OWNED_BYTES * self.targeted.saturating_sub(self.owners.len())
             + self.roster.held_bytes()
             + self.round.held_bytes()
             + TIMER_BYTES * self.timers.len()
@@ -142,6 +153,11 @@ impl Group {
         self.targets.get(member).unwrap_or(&EMPTY)
     }
 
+    /// What it would add to the memory held if the targets came to have this many partitions.
+    pub fn bytes_to_target(&self, partitions: usize) -> usize {
+        (TARGETED_BYTES + OWNED_BYTES) * partitions.saturating_sub(self.targeted)
+    }
+
     pub fn is_owned(&self, partition: &Partition) -> bool {
         self.owners.contains_key(partition)
     }
@@ -166,6 +182,20 @@ impl Group {
 
     pub fn offset(&self, topic: &str, partition: i32) -> Option<&Offset> {
         self.offsets.get(topic)?.get(&partition)
+    }
+
+    /// For comparing a live group with a replayed one.
+    #[cfg(test)]
+    pub fn durable(&self) -> impl std::fmt::Debug {
+        let assignments = (&self.classic_assignments, &self.progress, &self.targets);
+        let totals = (&self.owners, self.targeted, self.stored_bytes);
+        (
+            &self.header,
+            self.roster.durable(),
+            assignments,
+            &self.offsets,
+            totals,
+        )
     }
 }
 

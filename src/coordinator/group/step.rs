@@ -3,16 +3,17 @@
 //! Records take effect as they are written, so a handler makes every check that can refuse a call
 //! before it writes anything.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use flatbuffers::FlatBufferBuilder;
 use uuid::Uuid;
 
 use super::call::{Refusal, Reply};
-use super::codec;
 use super::record::{Header, Name, Profile, Record, Weigh};
 use super::roster::Topics;
 use super::state::{GROUP_BYTES, Group, Timer};
+use super::{codec, limits};
 use crate::coordinator::timers::millis;
 use crate::coordinator::{Context, Effects, Ticket};
 use crate::protocol::ErrorCode;
@@ -22,6 +23,7 @@ pub struct Shared {
     pub effects: Effects<Reply>,
     /// Changes whenever the topics do.
     pub topics_version: u64,
+    pub held_bytes: usize,
     random: fastrand::Rng,
     builder: FlatBufferBuilder<'static>,
     warned_of_memory: Option<Instant>,
@@ -32,6 +34,7 @@ impl Shared {
         Self {
             effects: Effects::default(),
             topics_version: 0,
+            held_bytes: 0,
             random: fastrand::Rng::with_seed(seed),
             builder: FlatBufferBuilder::new(),
             warned_of_memory: None,
@@ -120,6 +123,13 @@ impl<'a> Step<'a> {
             .topics_of(member, self.context.catalog, self.shared.topics_version)
     }
 
+    /// The ids and partition counts of the topics that any member subscribes to.
+    pub fn all_topics(&mut self) -> BTreeMap<Uuid, i32> {
+        self.group
+            .roster
+            .all_topics(self.context.catalog, self.shared.topics_version)
+    }
+
     pub fn random_id(&mut self) -> Uuid {
         uuid::Builder::from_random_bytes(self.shared.random.u128(..).to_be_bytes()).into_uuid()
     }
@@ -151,8 +161,12 @@ impl<'a> Step<'a> {
 
     /// Whether `bytes` more may be held, besides the group itself if it is new.
     pub fn has_room(&mut self, bytes: usize) -> bool {
-        let fits =
-            bytes + if self.group.exists() { 0 } else { GROUP_BYTES } <= self.context.spare_bytes;
+        // New groups are refused first, so that a flood of them leaves running ones room to grow.
+        let for_the_group = match self.group.exists() {
+            true => 0,
+            false => GROUP_BYTES + self.shared.held_bytes / limits::RESERVE_DIVISOR,
+        };
+        let fits = bytes + for_the_group <= self.context.spare_bytes;
         let now = self.context.now;
         if !fits
             && self
@@ -161,7 +175,7 @@ impl<'a> Step<'a> {
                 .is_none_or(|at| now >= at + millis(60_000))
         {
             self.shared.warned_of_memory = Some(now);
-            tracing::warn!(group = ?self.id, "groups have used their share of --memory: refusing new members and offsets");
+            tracing::warn!(group = ?self.id, "groups have used their share of --memory: refusing what would add to them");
         }
         fits
     }
@@ -175,7 +189,11 @@ impl<'a> Step<'a> {
         let earlier = replacing
             .and_then(|id| self.group.roster.get(id))
             .map_or(0, Weigh::weight);
-        if !self.has_room(profile.weight().saturating_sub(earlier)) {
+        self.check_room(profile.weight().saturating_sub(earlier))
+    }
+
+    pub fn check_room(&mut self, bytes: usize) -> Result<(), Refusal> {
+        if !self.has_room(bytes) {
             return Err(Refusal::new(
                 ErrorCode::GROUP_MAX_SIZE_REACHED,
                 "The broker's memory for groups is used up.",

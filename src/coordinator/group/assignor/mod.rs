@@ -2,6 +2,8 @@
 //! exactly one of its subscribers, and depends on nothing but its input.
 
 mod range;
+#[cfg(test)]
+mod tests;
 mod uniform;
 
 use std::collections::BTreeMap;

@@ -101,6 +101,11 @@ fn hand_out_free(pool: &Pool, kept: &Partitions, holdings: &mut Holdings, loads:
 /// Returns how many partitions it moved. A member that receives never has to give within one call,
 /// since it ends at most one above the lightest.
 fn level(pool: &Pool, holdings: &mut Holdings, loads: &mut [usize]) -> usize {
+    let load = |member: &usize| loads[*member];
+    let lightest = pool.subscribers.iter().map(load).min().unwrap_or(0);
+    if holdings.keys().all(|member| load(member) < lightest + 2) {
+        return 0;
+    }
     let mut takers: BTreeSet<_> = pool
         .subscribers
         .iter()

@@ -7,11 +7,10 @@ use bytes::Bytes;
 
 use crate::coordinator::Ticket;
 use crate::coordinator::group::call::{Call, Refusal, refused_join};
-use crate::coordinator::group::record::{
-    ClassicTerms, Header, Name, Phase, Profile, Record, Subscription,
-};
+use crate::coordinator::group::record::{ClassicTerms, Header, Name, Phase, Profile, Record};
 use crate::coordinator::group::state::Timer;
 use crate::coordinator::group::step::Step;
+use crate::coordinator::group::subscription::Subscription;
 use crate::coordinator::group::{embedded, limits};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::{JoinGroupRequest, JoinGroupResponse};
@@ -262,10 +261,8 @@ fn profile_of(call: &Call, request: &JoinGroupRequest) -> Result<Profile, Refusa
         && let Some((_, subscription)) = embedded::subscription(&profile)
     {
         profile.rack_id = subscription.rack_id.filter(|rack| !rack.is_empty());
-        profile.subscription = Some(Rc::new(Subscription {
-            topics: subscription.topics.into_iter().collect(),
-            regex: None,
-        }));
+        let names = subscription.topics.iter().map(String::as_str);
+        profile.subscription = Some(Rc::new(Subscription::new(names, None)));
     }
     Ok(profile)
 }

@@ -3,13 +3,13 @@
 use std::mem;
 
 use super::{InitialDelay, Round};
-use crate::coordinator::group::call::refused_join;
+use crate::coordinator::group::call::{refused_join, refused_sync};
 use crate::coordinator::group::record::{Name, Phase};
 use crate::coordinator::group::state::Timer;
 use crate::coordinator::group::step::Step;
 use crate::coordinator::timers::millis;
 use crate::protocol::ErrorCode;
-use crate::protocol::messages::{JoinGroupResponse, JoinGroupResponseMember, SyncGroupResponse};
+use crate::protocol::messages::{JoinGroupResponse, JoinGroupResponseMember};
 
 impl Step<'_> {
     /// Starts a rebalance unless one is collecting joins already, and ends it if all have joined.
@@ -183,13 +183,7 @@ impl Step<'_> {
             self.answer(ticket, refused_join(member, error_code));
         }
         if let Some(ticket) = self.group.round.syncs.remove(member) {
-            self.answer(
-                ticket,
-                SyncGroupResponse {
-                    error_code,
-                    ..Default::default()
-                },
-            );
+            self.answer(ticket, refused_sync(error_code));
             self.renew_session(member);
         }
     }

@@ -33,15 +33,15 @@ impl Step<'_> {
             return self.sync_in_consumer_group(&member, request).map(Some);
         }
         let header = self.group.header();
-        Self::check_sync_protocol(request, &header.protocol_type, &header.protocol_name)?;
-        match header.phase {
-            Phase::Empty | Phase::PreparingRebalance => {
-                return Err(ErrorCode::REBALANCE_IN_PROGRESS.into());
-            }
-            Phase::CompletingRebalance if *header.leader == *member => {
-                self.store_assignments(&request.assignments)?
-            }
-            Phase::CompletingRebalance | Phase::Stable => {}
+        // Before the protocol, which is fatal to get wrong and may have changed with a downgrade.
+        if header.phase == Phase::PreparingRebalance {
+            return Err(ErrorCode::REBALANCE_IN_PROGRESS.into());
+        }
+        Self::check_sync_protocol(request, &header.protocol_type, |name| {
+            name == header.protocol_name
+        })?;
+        if header.phase == Phase::CompletingRebalance && *header.leader == *member {
+            self.store_assignments(&request.assignments)?;
         }
         self.group.round.unsynced.remove(&member);
         if self.group.round.unsynced.is_empty() {
@@ -58,13 +58,13 @@ impl Step<'_> {
     pub fn check_sync_protocol(
         request: &SyncGroupRequest,
         protocol_type: &str,
-        protocol_name: &str,
+        name_fits: impl FnOnce(&str) -> bool,
     ) -> Result<(), Refusal> {
-        let differs = |given: &Option<String>, actual: &str| {
-            given.as_ref().is_some_and(|given| given != actual)
-        };
-        if differs(&request.protocol_type, protocol_type)
-            || differs(&request.protocol_name, protocol_name)
+        if request
+            .protocol_type
+            .as_ref()
+            .is_some_and(|given| given != protocol_type)
+            || !request.protocol_name.as_deref().is_none_or(name_fits)
         {
             return Err(ErrorCode::INCONSISTENT_GROUP_PROTOCOL.into());
         }

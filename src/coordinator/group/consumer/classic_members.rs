@@ -44,12 +44,14 @@ impl Step<'_> {
         let owned = embedded::claimed_partitions(&profile, self.context.catalog);
         self.update_consumer(&member, earlier, profile, Some(&owned));
         let generation_id = self.group.progress(&member).epoch;
+        self.group.timers.cancel(Timer::Rebalance(member.clone()));
         if self.may_downgrade() {
-            // It has replaced the last member that spoke the consumer protocol.
-            self.downgrade(!self.group.is_settled());
+            // It has replaced the last member that spoke the consumer protocol. Another that is
+            // between its join and its sync may have been told a protocol that loses the vote.
+            let is_midway = |id: &Name| self.group.timers.is_set(&Timer::Rebalance(id.clone()));
+            self.downgrade(!self.group.is_settled() || self.group.roster.ids().any(is_midway));
             protocol_name.clone_from(&self.group.header().protocol_name);
         } else {
-            self.group.timers.cancel(Timer::Rebalance(member.clone()));
             self.expect_rebalance(&member);
         }
         Ok(JoinGroupResponse {
@@ -71,7 +73,9 @@ impl Step<'_> {
             .roster
             .get(member)
             .ok_or(ErrorCode::UNKNOWN_MEMBER_ID)?;
-        Self::check_sync_protocol(request, embedded::CONSUMER, favourite_protocol(profile))?;
+        // One that joined before an upgrade was told the group's protocol, not its own favourite.
+        let is_offered = |name: &str| profile.protocols().iter().any(|(it, _)| it == name);
+        Self::check_sync_protocol(request, embedded::CONSUMER, is_offered)?;
         let progress = self.group.progress(member);
         // One with partitions to give up must hear of that first, whatever has happened since.
         if progress.epoch != self.group.header().assignment_epoch && progress.revoking.is_empty() {

@@ -7,10 +7,11 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
 use crate::config::AssignorKind;
 use crate::coordinator::group::call::{Call, Refusal};
-use crate::coordinator::group::record::{Name, Partitions, Profile, Record, Subscription};
+use crate::coordinator::group::record::{Name, Partitions, Profile, Record};
 use crate::coordinator::group::state::Timer;
 use crate::coordinator::group::step::Step;
-use crate::coordinator::group::{embedded, limits, roster};
+use crate::coordinator::group::subscription::{self, Subscription};
+use crate::coordinator::group::{embedded, limits};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::{
     Assignment, ConsumerGroupHeartbeatRequest as Request,
@@ -69,7 +70,7 @@ impl Step<'_> {
                 (member.clone(), Some(member))
             }
         };
-        let mut profile = self.updated_profile(earlier.as_deref(), call, request)?;
+        let mut profile = self.updated_profile(&member, call, request)?;
         profile.assignor = assignor.or(profile.assignor);
         self.check_room_for(&profile, earlier.as_deref())?;
         if !self.group.is_consumer() {
@@ -175,17 +176,15 @@ impl Step<'_> {
         Err(Refusal::new(ErrorCode::FENCED_MEMBER_EPOCH, message))
     }
 
-    /// A heartbeat leaves out what has not changed.
+    /// A heartbeat leaves out what has not changed. A static member that has restarted has a new
+    /// id, and so inherits no regular expression or assignor that it no longer asks for.
     fn updated_profile(
         &self,
-        earlier: Option<&str>,
+        member: &str,
         call: &Call,
         request: &Request,
     ) -> Result<Profile, Refusal> {
-        let mut profile = earlier
-            .and_then(|id| self.group.roster.get(id))
-            .cloned()
-            .unwrap_or_default();
+        let mut profile = self.group.roster.get(member).cloned().unwrap_or_default();
         profile.instance_id = request.instance_id.clone().or(profile.instance_id);
         profile.rack_id = request.rack_id.clone().or(profile.rack_id);
         (profile.client_id, profile.client_host, profile.classic) =
@@ -195,17 +194,10 @@ impl Step<'_> {
         }
         if names_a_subscription(request) {
             let before = profile.subscription.unwrap_or_default();
-            let subscription = Subscription {
-                topics: request.subscribed_topic_names.as_ref().map_or_else(
-                    || before.topics.clone(),
-                    |names| names.iter().cloned().collect(),
-                ),
-                regex: request
-                    .subscribed_topic_regex
-                    .as_ref()
-                    .or(before.regex.as_ref())
-                    .filter(|regex| !regex.is_empty())
-                    .cloned(),
+            let regex = request.subscribed_topic_regex.as_deref().or(before.regex());
+            let subscription = match &request.subscribed_topic_names {
+                Some(names) => Subscription::new(names.iter().map(String::as_str), regex),
+                None => Subscription::new(before.names(), regex),
             };
             if subscription != *before {
                 self.check_regex(&subscription)?;
@@ -216,16 +208,9 @@ impl Step<'_> {
     }
 
     fn check_regex(&self, subscription: &Subscription) -> Result<(), Refusal> {
-        let cause = match subscription.regex.as_deref().map(roster::compile) {
-            // The last line names the fault. Those before it repeat the pattern, which may be long.
-            Some(Err(error)) => error
-                .to_string()
-                .lines()
-                .last()
-                .unwrap_or_default()
-                .trim_start_matches("error: ")
-                .to_owned(),
-            Some(Ok(_)) if !self.group.roster.has_room_for_regex(subscription) => {
+        let cause = match subscription.regex().map(subscription::check_regex) {
+            Some(Err(fault)) => fault,
+            Some(Ok(())) if !self.group.roster.has_room_for_regex(subscription) => {
                 format!(
                     "the group has {} different ones already",
                     limits::REGEXES_PER_GROUP

@@ -1,6 +1,9 @@
 //! Keeps a consumer group's targets in step with its members and their topics.
 
+use std::collections::BTreeMap;
+
 use crc_fast::{CrcAlgorithm, Digest};
+use uuid::Uuid;
 
 use crate::coordinator::group::assignor::{self, Candidate};
 use crate::coordinator::group::record::{Header, Name, Partitions, Record};
@@ -40,6 +43,15 @@ impl Step<'_> {
     }
 
     fn assign(&mut self) {
+        let topics = self.all_topics();
+        let topics_hash = hash(&topics);
+        // Dealing the same partitions out afresh is never refused.
+        let partitions = topics.values().map(|count| *count as usize).sum();
+        if topics_hash != self.group.header().topics_hash
+            && !self.has_room(self.group.bytes_to_target(partitions))
+        {
+            return self.group.roster.forget_topics();
+        }
         let members = self.member_ids();
         let topics: Vec<_> = members
             .iter()
@@ -59,7 +71,6 @@ impl Step<'_> {
         for (member, target) in members.iter().zip(assignor::assign(kind, &candidates)) {
             self.write_target(member, target);
         }
-        let topics_hash = self.topics_hash();
         self.edit_header(|header| {
             (header.assignment_epoch, header.topics_hash) = (header.epoch, topics_hash)
         });
@@ -77,15 +88,15 @@ impl Step<'_> {
 
     /// Stored with the targets, so that a change of topics during a restart is noticed too.
     pub fn topics_hash(&mut self) -> u64 {
-        let mut digest = Digest::new(CrcAlgorithm::Crc64Nvme);
-        for (id, partitions) in self
-            .group
-            .roster
-            .all_topics(self.context.catalog, self.shared.topics_version)
-        {
-            digest.update(id.as_bytes());
-            digest.update(&partitions.to_be_bytes());
-        }
-        digest.finalize()
+        hash(&self.all_topics())
     }
+}
+
+fn hash(topics: &BTreeMap<Uuid, i32>) -> u64 {
+    let mut digest = Digest::new(CrcAlgorithm::Crc64Nvme);
+    for (id, partitions) in topics {
+        digest.update(id.as_bytes());
+        digest.update(&partitions.to_be_bytes());
+    }
+    digest.finalize()
 }

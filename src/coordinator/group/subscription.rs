@@ -1,0 +1,111 @@
+//! What a member reads: topics by name, and perhaps by a regular expression.
+
+use std::collections::BTreeSet;
+
+use regex::bytes::{Regex, RegexBuilder};
+use uuid::Uuid;
+
+use super::limits;
+use crate::coordinator::Catalog;
+
+/// Every member keeps one, and may name thousands of topics, so the names share an allocation.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Subscription {
+    /// In order, without repeats or separators.
+    names: Box<str>,
+    name_ends: Box<[u32]>,
+    regex: Option<Box<str>>,
+}
+
+impl Subscription {
+    /// An empty regular expression is none.
+    pub fn new<'a>(names: impl IntoIterator<Item = &'a str>, regex: Option<&str>) -> Self {
+        let mut text = String::new();
+        let name_ends = BTreeSet::from_iter(names)
+            .into_iter()
+            .map(|name| {
+                text.push_str(name);
+                text.len() as u32
+            })
+            .collect();
+        Self {
+            names: text.into(),
+            name_ends,
+            regex: regex.filter(|regex| !regex.is_empty()).map(Box::from),
+        }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let starts = [0].iter().chain(&self.name_ends);
+        (starts.zip(&self.name_ends))
+            .map(|(start, end)| &self.names[*start as usize..*end as usize])
+    }
+
+    pub fn regex(&self) -> Option<&str> {
+        self.regex.as_deref()
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        self.names.len() + size_of_val(&*self.name_ends) + self.regex().map_or(0, str::len)
+    }
+
+    /// The ids and partition counts of the topics that it covers, in order of id.
+    pub fn resolve(&self, catalog: &dyn Catalog) -> BTreeSet<(Uuid, i32)> {
+        let named = self.names().filter_map(|name| catalog.topic_by_name(name));
+        let regex = self.regex().and_then(|pattern| whole_name(pattern).ok());
+        let matched = regex.iter().flat_map(|regex| {
+            catalog
+                .topics()
+                .filter(|topic| regex.is_match(topic.name.as_bytes()))
+        });
+        named
+            .chain(matched)
+            .map(|topic| (topic.id, topic.partitions))
+            .collect()
+    }
+}
+
+/// Fails with the reason why a pattern cannot be used.
+pub fn check_regex(pattern: &str) -> Result<(), String> {
+    // Alone first, or a stray parenthesis could pair with those added around it.
+    let outcome = compile(&unquote(pattern)).and_then(|_| whole_name(pattern));
+    outcome.map(drop).map_err(|error| {
+        // The last line names the fault. Those before it repeat the pattern, which may be long.
+        let text = error.to_string();
+        let fault = text.lines().last().unwrap_or_default();
+        fault
+            .trim_start_matches("error: ")
+            .trim_end_matches('.')
+            .into()
+    })
+}
+
+fn whole_name(pattern: &str) -> Result<Regex, regex::Error> {
+    compile(&format!("^(?:{})$", unquote(pattern)))
+}
+
+/// Topic names are ASCII.
+fn compile(pattern: &str) -> Result<Regex, regex::Error> {
+    RegexBuilder::new(pattern)
+        .unicode(false)
+        .size_limit(limits::COMPILED_REGEX_BYTES)
+        .build()
+}
+
+/// Rewrites `\Q…\E`, which Java's `Pattern.quote` produces and RE2 knows, but `regex` does not.
+fn unquote(mut pattern: &str) -> String {
+    let mut rewritten = String::new();
+    while let Some((before, escaped)) = pattern.split_once('\\') {
+        rewritten.push_str(before);
+        pattern = if let Some(quoted) = escaped.strip_prefix('Q') {
+            let (literal, rest) = quoted.split_once(r"\E").unwrap_or((quoted, ""));
+            rewritten.push_str(&regex::escape(literal));
+            rest
+        } else {
+            let (first, rest) = escaped.split_at(escaped.ceil_char_boundary(1));
+            rewritten.extend(["\\", first]);
+            rest
+        };
+    }
+    rewritten + pattern
+}
