@@ -1,12 +1,19 @@
 //! The parts of the `ringlane` binary. This is not a public API: it changes without notice.
 
+pub mod admin;
 #[path = "../bench/src/mod.rs"]
 pub mod bench;
 pub mod cli;
 pub mod client;
+pub mod cluster;
 pub mod config;
 pub mod coordinator;
+pub mod metrics;
+pub mod node;
+pub mod partition;
 pub mod protocol;
 pub mod runtime;
 pub mod schema;
+pub mod server;
+pub mod shard;
 pub mod storage;

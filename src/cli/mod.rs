@@ -9,6 +9,7 @@ mod output;
 mod printer;
 mod produce;
 mod record_format;
+mod serve;
 mod topic;
 mod values;
 
@@ -34,6 +35,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a broker
+    Serve(crate::config::ServeFlags),
     /// Create, inspect, change and delete topics
     Topic(Nested<topic::Command>),
     /// Inspect, reset and delete consumer groups
@@ -86,6 +89,7 @@ struct ClientOptions {
 
 pub fn run() -> ExitCode {
     let outcome = match Arguments::parse().command {
+        Command::Serve(flags) => serve::run(flags),
         Command::Topic(Nested { command, client }) => client.run(command, topic::run),
         Command::Group(Nested { command, client }) => client.run(command, group::run),
         Command::Cluster(Nested { command, client }) => client.run(command, cluster::run),

@@ -7,6 +7,7 @@
     clippy::all,
     clippy::undocumented_unsafe_blocks
 )]
+pub mod cluster;
 pub mod group;
 pub mod partition;
 pub mod storage;

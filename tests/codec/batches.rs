@@ -14,6 +14,7 @@ use crate::hostile::mutate;
 const NOW: i64 = 1_800_000_000_000;
 const RULES: Rules = Rules {
     max_batch_bytes: 8 << 20,
+    max_inflated_record_bytes: usize::MAX,
     now_ms: NOW,
     log_append_time: false,
     timestamp_before_max_ms: i64::MAX,

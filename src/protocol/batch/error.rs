@@ -40,6 +40,10 @@ pub enum BatchError {
     SurplusRecords(i32),
     #[error("record {index} of the batch has offset delta {offset_delta}")]
     BadOffsetDelta { index: i32, offset_delta: i32 },
+    #[error(
+        "record {index} of the batch inflates to more than max.decompressed.message.bytes, which is {limit}"
+    )]
+    RecordTooLarge { index: i32, limit: usize },
     #[error("record {index} of the batch has no key, which a compacted topic requires")]
     MissingKey { index: i32 },
     #[error(
@@ -82,6 +86,7 @@ impl BatchError {
             | Self::MalformedRecord { .. }
             | Self::SurplusRecords(_)
             | Self::BadOffsetDelta { .. }
+            | Self::RecordTooLarge { .. }
             | Self::MissingKey { .. }
             | Self::Inflate(InflateError::Corrupt { .. }) => ErrorCode::INVALID_RECORD,
         }

@@ -12,6 +12,8 @@ const NO_TIMESTAMP: i64 = -1;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rules {
     pub max_batch_bytes: usize,
+    /// For each record of a compressed batch, once inflated.
+    pub max_inflated_record_bytes: usize,
     pub now_ms: i64,
     pub log_append_time: bool,
     pub timestamp_before_max_ms: i64,
@@ -119,12 +121,17 @@ fn check_records(
             rules.now_ms.saturating_add(rules.timestamp_after_max_ms),
         )
     };
+    let max_record_bytes = match header.compression()? {
+        Compression::None => usize::MAX,
+        _ => rules.max_inflated_record_bytes,
+    };
     let mut max_timestamp = NO_TIMESTAMP;
     for index in 0..header.record_count {
         let Some(Outline {
             timestamp_delta,
             offset_delta,
             has_key,
+            length,
         }) = skim_record(input)
         else {
             return Err(BatchError::MalformedRecord { index });
@@ -133,6 +140,12 @@ fn check_records(
             return Err(BatchError::BadOffsetDelta {
                 index,
                 offset_delta,
+            });
+        }
+        if length > max_record_bytes {
+            return Err(BatchError::RecordTooLarge {
+                index,
+                limit: max_record_bytes,
             });
         }
         if rules.require_keys && !has_key {
@@ -160,6 +173,7 @@ struct Outline {
     timestamp_delta: i64,
     offset_delta: i32,
     has_key: bool,
+    length: usize,
 }
 
 /// Passes over one record. `None` unless its fields fill its stated length exactly.
@@ -181,6 +195,7 @@ fn skim_record(input: &mut impl Input) -> Option<Outline> {
         timestamp_delta,
         offset_delta,
         has_key,
+        length,
     })
 }
 

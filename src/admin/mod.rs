@@ -1,0 +1,133 @@
+//! The admin listener: `/ready` and `/metrics`, one request to a connection.
+
+use std::cell::Cell;
+use std::io::{self, IoSlice};
+use std::rc::Rc;
+use std::time::Duration;
+
+use crate::metrics;
+use crate::runtime::{Accepted, Listener, Postbox, Stream, now, sleep, spawn, timeout, timeout_at};
+use crate::shard::Message;
+
+const MAX_REQUEST_BYTES: usize = 16 << 10;
+pub const MAX_CONNECTIONS: usize = 64;
+/// For a whole exchange, so that silent clients give their places back.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// A shard that takes longer is left out of a scrape.
+const SHARD_PATIENCE: Duration = Duration::from_secs(2);
+const RETRY_AFTER: Duration = Duration::from_millis(20);
+const TEXT: &str = "text/plain; charset=utf-8";
+const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+pub struct Admin {
+    shards: Vec<Postbox<Message>>,
+    pub is_ready: Cell<bool>,
+    connections: Cell<usize>,
+}
+
+impl Admin {
+    pub fn new(shards: Vec<Postbox<Message>>) -> Rc<Self> {
+        Rc::new(Self {
+            shards,
+            is_ready: Cell::new(false),
+            connections: Cell::new(0),
+        })
+    }
+
+    pub async fn serve(self: Rc<Self>, listener: Listener) {
+        loop {
+            let socket = if self.connections.get() < MAX_CONNECTIONS {
+                listener.accept().await.ok()
+            } else {
+                None
+            };
+            let Some(socket) = socket else {
+                sleep(RETRY_AFTER).await;
+                continue;
+            };
+            self.connections.update(|count| count + 1);
+            let admin = self.clone();
+            spawn(async move {
+                timeout(PATIENCE, admin.exchange(socket)).await;
+                admin.connections.update(|count| count - 1);
+            });
+        }
+    }
+
+    async fn exchange(&self, socket: Accepted) -> io::Result<()> {
+        let stream = Stream::new(socket)?;
+        let mut bytes = Vec::with_capacity(MAX_REQUEST_BYTES);
+        let target = loop {
+            if stream.read_into(&mut bytes, MAX_REQUEST_BYTES).await? == 0 {
+                return Ok(());
+            }
+            let mut headers = [httparse::EMPTY_HEADER; 100];
+            let mut request = httparse::Request::new(&mut headers);
+            match request.parse(&bytes) {
+                Ok(httparse::Status::Partial) if bytes.len() < MAX_REQUEST_BYTES => {}
+                Ok(httparse::Status::Complete(_)) => break request.method.zip(request.path),
+                _ => break None,
+            }
+        };
+        let (status, kind, body) = match target {
+            Some(("GET" | "HEAD", path)) => self.get(path.split('?').next().unwrap_or(path)).await,
+            Some(_) => (
+                "405 Method Not Allowed",
+                TEXT,
+                "only GET and HEAD are allowed\n".into(),
+            ),
+            None => (
+                "400 Bad Request",
+                TEXT,
+                "not an HTTP request of at most 16 KiB\n".into(),
+            ),
+        };
+        let head = format!(
+            "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n",
+            body.len()
+        );
+        let response = if matches!(target, Some(("HEAD", _))) {
+            head
+        } else {
+            head + &body
+        };
+        let mut rest = response.as_bytes();
+        while !rest.is_empty() {
+            rest = &rest[stream.write(&[IoSlice::new(rest)]).await?..];
+        }
+        Ok(())
+    }
+
+    async fn get(&self, path: &str) -> (&'static str, &'static str, String) {
+        match path {
+            "/ready" | "/metrics" if !self.is_ready.get() => {
+                ("503 Service Unavailable", TEXT, "not serving\n".into())
+            }
+            "/ready" => ("200 OK", TEXT, "ready\n".into()),
+            "/metrics" => ("200 OK", PROMETHEUS, self.scrape().await),
+            _ => (
+                "404 Not Found",
+                TEXT,
+                "the routes are /ready and /metrics\n".into(),
+            ),
+        }
+    }
+
+    async fn scrape(&self) -> String {
+        let asked: Vec<_> = self
+            .shards
+            .iter()
+            .map(|shard| shard.ask(Message::Metrics))
+            .collect();
+        let (deadline, mut shards) = (now() + SHARD_PATIENCE, Vec::new());
+        for (index, answer) in asked.into_iter().enumerate() {
+            shards.extend(
+                timeout_at(deadline, answer)
+                    .await
+                    .flatten()
+                    .map(|metrics| (index, metrics)),
+            );
+        }
+        metrics::render(shards)
+    }
+}

@@ -1,0 +1,188 @@
+//! The controller's rules: what each petition changes, and what its sender is told.
+
+mod brokers;
+mod placement;
+mod settings;
+mod topics;
+
+use bytes::Bytes;
+
+pub use settings::{ResourceType, names_this_node};
+pub use topics::check_topic_name;
+
+use super::{Image, Petition, Verdict};
+use crate::config::ConfigError;
+use crate::protocol::{ApiKey, ErrorCode, Request, RequestHeader, decode_request, encode_response};
+use crate::schema::cluster::{ChangeT, KafkaFrameT, ProducerIdBlockT, ProducerIdsT, RefusalT};
+
+const PRODUCER_ID_BLOCK: i64 = 1000;
+/// For one admin request. The shard that passed it on has applied a limit of its own.
+const DECODED_BYTES: usize = 64 << 20;
+
+/// Why part of a request is refused.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub code: ErrorCode,
+    pub message: String,
+}
+
+impl Fault {
+    pub fn new(code: ErrorCode, message: impl ToString) -> Self {
+        Self {
+            code,
+            message: message.to_string(),
+        }
+    }
+
+    pub fn unknown_topic() -> Self {
+        Self::new(
+            ErrorCode::UNKNOWN_TOPIC_OR_PARTITION,
+            "The topic does not exist.",
+        )
+    }
+
+    /// The error code and message that Kafka's responses carry for an outcome.
+    pub fn fields<T>(outcome: Result<T, Self>) -> (ErrorCode, Option<String>) {
+        outcome.map_or_else(
+            |fault| (fault.code, Some(fault.message)),
+            |_| (ErrorCode::NONE, None),
+        )
+    }
+}
+
+impl From<ConfigError> for Fault {
+    fn from(error: ConfigError) -> Self {
+        Self::new(
+            if error.is_invalid_request() {
+                ErrorCode::INVALID_REQUEST
+            } else {
+                ErrorCode::INVALID_CONFIG
+            },
+            error,
+        )
+    }
+}
+
+impl From<Fault> for Verdict {
+    fn from(Fault { code, message }: Fault) -> Self {
+        Self::Refusal(Box::new(RefusalT {
+            code: code.0,
+            message,
+        }))
+    }
+}
+
+/// The image as it will be once `changes` commit. Later petitions of a round see earlier ones.
+#[derive(Clone)]
+pub(super) struct Draft {
+    pub image: Image,
+    pub changes: Vec<ChangeT>,
+}
+
+impl Draft {
+    pub fn new(image: &Image) -> Self {
+        Self {
+            image: image.clone(),
+            changes: Vec::new(),
+        }
+    }
+
+    fn write(&mut self, change: ChangeT) {
+        self.image
+            .apply(change.clone(), &mut Vec::new())
+            .expect("the controller writes only changes that apply");
+        self.changes.push(change);
+    }
+
+    /// Runs `decide`, and keeps its changes unless the client asked only for their verdict.
+    fn unless_only_validating<T>(
+        &mut self,
+        validate_only: bool,
+        decide: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        if validate_only {
+            decide(&mut Self::new(&self.image))
+        } else {
+            decide(self)
+        }
+    }
+
+    pub fn decide(&mut self, petition: Petition) -> Verdict {
+        let verdict = match petition {
+            Petition::KafkaFrame(frame) => self.administer(frame.bytes.into()),
+            Petition::Broker(broker) => Ok(self.register(*broker)),
+            Petition::ProducerIdsWanted(_) => {
+                let (start, end) = (
+                    self.image.producer_ids_end,
+                    self.image.producer_ids_end + PRODUCER_ID_BLOCK,
+                );
+                self.write(ChangeT::ProducerIds(Box::new(ProducerIdsT { end })));
+                Ok(Verdict::ProducerIdBlock(Box::new(ProducerIdBlockT {
+                    start,
+                    end,
+                })))
+            }
+            Petition::NONE => Err(malformed("the controller does not know this petition")),
+        };
+        verdict.unwrap_or_else(Verdict::from)
+    }
+
+    fn administer(&mut self, frame: Bytes) -> Result<Verdict, Fault> {
+        let (header, body) = RequestHeader::decode(&frame).map_err(malformed)?;
+        match header.api_key {
+            ApiKey::CreateTopics => self.answer(&header, &body, Self::create_topics),
+            ApiKey::CreatePartitions => self.answer(&header, &body, Self::create_partitions),
+            ApiKey::DeleteTopics => self.answer(&header, &body, |draft, request| {
+                draft.delete_topics(request, header.api_version)
+            }),
+            ApiKey::AlterConfigs => self.answer(&header, &body, Self::replace_settings),
+            ApiKey::IncrementalAlterConfigs => self.answer(&header, &body, Self::alter_settings),
+            other => Err(malformed(format!("the controller does not answer {other}"))),
+        }
+    }
+
+    fn answer<R: Request>(
+        &mut self,
+        header: &RequestHeader,
+        body: &Bytes,
+        decide: impl FnOnce(&mut Self, R) -> R::Response,
+    ) -> Result<Verdict, Fault> {
+        let request =
+            decode_request(body, header.api_version, &mut { DECODED_BYTES }).map_err(malformed)?;
+        let frame = encode_response::<R>(
+            header.correlation_id,
+            header.api_version,
+            &decide(self, request),
+        );
+        Ok(Verdict::KafkaFrame(Box::new(KafkaFrameT {
+            bytes: frame.to_vec().split_off(size_of::<i32>()),
+        })))
+    }
+}
+
+fn malformed(problem: impl ToString) -> Fault {
+    Fault::new(ErrorCode::INVALID_REQUEST, problem)
+}
+
+/// Each item with a distinct key, in order, and whether another item has that key too.
+fn distinct<T, K: Eq + std::hash::Hash>(items: &[T], key: impl Fn(&T) -> K) -> Vec<(&T, bool)> {
+    let mut places = std::collections::HashMap::new();
+    let mut found: Vec<(&T, bool)> = Vec::new();
+    for item in items {
+        match *places.entry(key(item)).or_insert(found.len()) {
+            place if place < found.len() => found[place].1 = true,
+            _ => found.push((item, false)),
+        }
+    }
+    found
+}
+
+fn refuse_repeated(is_repeated: bool, what: &str) -> Result<(), Fault> {
+    if is_repeated {
+        Err(malformed(format!(
+            "The request names this {what} more than once."
+        )))
+    } else {
+        Ok(())
+    }
+}

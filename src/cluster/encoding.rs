@@ -1,0 +1,56 @@
+//! Between the schema's types and bytes, and between its ids and `Uuid`.
+
+use flatbuffers::{FlatBufferBuilder, Follow, Verifiable, VerifierOptions, WIPOffset};
+use uuid::Uuid;
+
+use crate::schema::cluster::{ChangeT, IdT, RecordT, Records, RecordsT};
+
+impl From<Uuid> for IdT {
+    fn from(id: Uuid) -> Self {
+        let (high, low) = id.as_u64_pair();
+        Self { high, low }
+    }
+}
+
+impl From<&IdT> for Uuid {
+    fn from(id: &IdT) -> Self {
+        Self::from_u64_pair(id.high, id.low)
+    }
+}
+
+pub fn to_bytes<T>(pack: impl FnOnce(&mut FlatBufferBuilder<'static>) -> WIPOffset<T>) -> Vec<u8> {
+    let mut builder = FlatBufferBuilder::new();
+    let root = pack(&mut builder);
+    builder.finish_minimal(root);
+    builder.finished_data().to_vec()
+}
+
+/// Tables may share their bytes, so both limits follow the input's size, not a constant.
+pub fn verified<'a, T: Follow<'a> + Verifiable + 'a>(bytes: &'a [u8]) -> Result<T::Inner, String> {
+    let options = VerifierOptions {
+        max_tables: bytes.len() / 4,
+        max_apparent_size: 8 * bytes.len(),
+        ..VerifierOptions::default()
+    };
+    flatbuffers::root_with_opts::<T>(&options, bytes).map_err(|error| error.to_string())
+}
+
+pub fn encode_changes(changes: Vec<ChangeT>) -> Vec<u8> {
+    let records = changes
+        .into_iter()
+        .map(|change| RecordT { change })
+        .collect();
+    to_bytes(|builder| RecordsT { records }.pack(builder))
+}
+
+/// A new leader's first entry is empty.
+pub fn decode_changes(bytes: &[u8]) -> Result<Vec<ChangeT>, String> {
+    if bytes.is_empty() {
+        return Ok(Vec::new());
+    }
+    Ok(verified::<Records>(bytes)?
+        .records()
+        .iter()
+        .map(|record| record.unpack().change)
+        .collect())
+}

@@ -1,0 +1,334 @@
+//! The cluster's metadata at one point of its log. A copy shares all that it does not change.
+
+use std::sync::Arc;
+
+use imbl::{HashMap, OrdMap, Vector};
+use uuid::Uuid;
+
+use super::{Broker, Partition};
+use crate::config::{BrokerSettings, GroupSettings, Layers, Overrides, TopicSettings};
+use crate::schema::cluster::{ChangeT, ProducerIdsT, SettingT, SettingsT, Subject, TopicT};
+
+pub const GROUPS_TOPIC: &str = "__consumer_offsets";
+
+/// Whether only the broker may write to the topic.
+pub fn is_internal(name: &str) -> bool {
+    name == GROUPS_TOPIC
+}
+
+#[derive(Clone, Debug)]
+pub struct Topic {
+    pub id: Uuid,
+    pub name: Arc<str>,
+    pub overrides: Arc<Overrides>,
+    /// As they apply on this node.
+    pub settings: Arc<TopicSettings>,
+    pub partitions: Vector<Arc<Partition>>,
+}
+
+impl Topic {
+    pub fn partition(&self, index: i32) -> Option<&Arc<Partition>> {
+        self.partitions.get(usize::try_from(index).ok()?)
+    }
+}
+
+/// What has been placed on a node.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Usage {
+    pub replicas: u32,
+    pub next_slot: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Image {
+    /// Of the last log entry that it includes.
+    pub index: u64,
+    /// The node that holds this copy, and whose settings it resolves.
+    pub node_id: i32,
+    pub layers: Arc<Layers>,
+    pub settings: Arc<BrokerSettings>,
+    pub brokers: OrdMap<i32, Arc<Broker>>,
+    pub node_overrides: OrdMap<i32, Overrides>,
+    pub group_overrides: OrdMap<String, Overrides>,
+    pub(super) usage: OrdMap<i32, Usage>,
+    pub(super) producer_ids_end: i64,
+    by_name: OrdMap<Arc<str>, Arc<Topic>>,
+    by_id: HashMap<Uuid, Arc<Topic>>,
+    by_metric_name: HashMap<String, Arc<str>>,
+    topic_defaults: Arc<TopicSettings>,
+    group_defaults: Arc<GroupSettings>,
+}
+
+/// Kafka's metrics write periods as underscores, so it refuses names that differ only in those.
+fn metric_name(name: &str) -> String {
+    name.replace('.', "_")
+}
+
+pub(super) fn settings_change(subject: Subject, name: &str, overrides: &Overrides) -> ChangeT {
+    let settings = overrides
+        .iter()
+        .map(|(name, value)| SettingT {
+            name: name.into(),
+            value: value.into(),
+        })
+        .collect();
+    ChangeT::Settings(Box::new(SettingsT {
+        subject,
+        name: name.into(),
+        settings,
+    }))
+}
+
+impl Image {
+    pub fn empty(node_id: i32, startup: Overrides) -> Self {
+        let layers = Layers {
+            startup,
+            ..Layers::default()
+        };
+        Self {
+            index: 0,
+            node_id,
+            settings: Arc::new(layers.broker()),
+            topic_defaults: Arc::new(layers.topic(&Overrides::new())),
+            group_defaults: Arc::new(layers.group(&Overrides::new())),
+            layers: Arc::new(layers),
+            brokers: OrdMap::new(),
+            node_overrides: OrdMap::new(),
+            group_overrides: OrdMap::new(),
+            usage: OrdMap::new(),
+            producer_ids_end: 0,
+            by_name: OrdMap::new(),
+            by_id: HashMap::new(),
+            by_metric_name: HashMap::new(),
+        }
+    }
+
+    pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {
+        self.by_name.get(name)
+    }
+
+    pub fn topic_by_id(&self, id: Uuid) -> Option<&Arc<Topic>> {
+        self.by_id.get(&id)
+    }
+
+    /// In order of name.
+    pub fn topics(&self) -> impl ExactSizeIterator<Item = &Arc<Topic>> {
+        self.by_name.values()
+    }
+
+    pub fn topics_from(&self, name: &str) -> impl Iterator<Item = &Arc<Topic>> {
+        self.by_name
+            .range(Arc::<str>::from(name)..)
+            .map(|(_, topic)| topic)
+    }
+
+    pub(super) fn colliding_name(&self, name: &str) -> Option<&Arc<str>> {
+        self.by_metric_name.get(&metric_name(name))
+    }
+
+    pub fn group_settings(&self, group_id: &str) -> GroupSettings {
+        let own = self.group_overrides.get(group_id);
+        own.map_or_else(
+            || (*self.group_defaults).clone(),
+            |own| self.layers.group(own),
+        )
+    }
+
+    /// Adds the topics that the change touches to `touched`.
+    pub(super) fn apply(&mut self, change: ChangeT, touched: &mut Vec<Uuid>) -> Result<(), String> {
+        match change {
+            ChangeT::Broker(broker) => drop(self.brokers.insert(broker.id, Arc::from(broker))),
+            ChangeT::Topic(topic) => {
+                let name: Arc<str> = topic.name.into();
+                self.by_metric_name.insert(metric_name(&name), name.clone());
+                let (id, settings) = (Uuid::from(&topic.id), self.topic_defaults.clone());
+                self.put(
+                    Topic {
+                        id,
+                        name,
+                        overrides: Arc::default(),
+                        settings,
+                        partitions: Vector::new(),
+                    },
+                    touched,
+                );
+            }
+            ChangeT::TopicRemoval(removal) => {
+                let topic = self.take(Uuid::from(&removal.id))?;
+                self.by_metric_name.remove(&metric_name(&topic.name));
+                topic
+                    .partitions
+                    .iter()
+                    .for_each(|partition| self.count_out(partition));
+                touched.push(topic.id);
+            }
+            ChangeT::Partition(partition) => self.set_partition(Arc::from(partition), touched)?,
+            ChangeT::Settings(settings) => self.set_settings(*settings, touched)?,
+            ChangeT::ProducerIds(ids) => self.producer_ids_end = ids.end,
+            ChangeT::NONE => {
+                return Err("a record is of a kind that this version does not know".into());
+            }
+        }
+        Ok(())
+    }
+
+    fn set_partition(
+        &mut self,
+        partition: Arc<Partition>,
+        touched: &mut Vec<Uuid>,
+    ) -> Result<(), String> {
+        let mut topic = self.take(Uuid::from(&partition.topic))?;
+        for replica in &partition.replicas {
+            let usage = self.usage.entry(replica.node).or_default();
+            usage.replicas += 1;
+            usage.next_slot = usage.next_slot.max(replica.slot.wrapping_add(1));
+        }
+        match partition.index as usize {
+            index if index < topic.partitions.len() => {
+                self.count_out(&topic.partitions.set(index, partition))
+            }
+            index if index == topic.partitions.len() => topic.partitions.push_back(partition),
+            index => {
+                return Err(format!(
+                    "partition {index} of {} is recorded before the one below it",
+                    topic.name
+                ));
+            }
+        }
+        self.put(topic, touched);
+        Ok(())
+    }
+
+    fn count_out(&mut self, partition: &Partition) {
+        for replica in &partition.replicas {
+            self.usage.entry(replica.node).or_default().replicas -= 1;
+        }
+    }
+
+    fn set_settings(
+        &mut self,
+        SettingsT {
+            subject,
+            name,
+            settings,
+        }: SettingsT,
+        touched: &mut Vec<Uuid>,
+    ) -> Result<(), String> {
+        let overrides: Overrides = settings
+            .into_iter()
+            .map(|setting| (setting.name, setting.value))
+            .collect();
+        let mut layers = (*self.layers).clone();
+        match subject {
+            Subject::Topic => {
+                let id = self
+                    .topic(&name)
+                    .ok_or("settings are recorded for an unknown topic")?
+                    .id;
+                let topic = Topic {
+                    overrides: Arc::new(overrides),
+                    ..self.take(id)?
+                };
+                self.put(self.resolved(topic), touched);
+            }
+            Subject::Group if overrides.is_empty() => drop(self.group_overrides.remove(&name)),
+            Subject::Group => drop(self.group_overrides.insert(name, overrides)),
+            Subject::Node => {
+                let node = name
+                    .parse()
+                    .map_err(|_| "settings are recorded for a malformed node id")?;
+                if node == self.node_id {
+                    layers.node = overrides.clone();
+                }
+                self.node_overrides.insert(node, overrides);
+            }
+            Subject::Cluster => layers.cluster = overrides,
+            _ => {
+                return Err(
+                    "settings are recorded for a subject that this version does not know".into(),
+                );
+            }
+        }
+        if layers != *self.layers {
+            self.settings = Arc::new(layers.broker());
+            self.topic_defaults = Arc::new(layers.topic(&Overrides::new()));
+            self.group_defaults = Arc::new(layers.group(&Overrides::new()));
+            self.layers = Arc::new(layers);
+            for topic in self.by_name.clone().values() {
+                self.put(self.resolved((**topic).clone()), touched);
+            }
+        }
+        Ok(())
+    }
+
+    fn resolved(&self, topic: Topic) -> Topic {
+        let settings = match topic.overrides.is_empty() {
+            true => self.topic_defaults.clone(),
+            false => Arc::new(self.layers.topic(&topic.overrides)),
+        };
+        Topic { settings, ..topic }
+    }
+
+    fn take(&mut self, id: Uuid) -> Result<Topic, String> {
+        let topic = self
+            .by_id
+            .remove(&id)
+            .ok_or_else(|| format!("a record names the unknown topic {id}"))?;
+        self.by_name.remove(&topic.name);
+        Ok(Arc::unwrap_or_clone(topic))
+    }
+
+    fn put(&mut self, topic: Topic, touched: &mut Vec<Uuid>) {
+        if touched.last() != Some(&topic.id) {
+            touched.push(topic.id);
+        }
+        let topic = Arc::new(topic);
+        self.by_id.insert(topic.id, topic.clone());
+        self.by_name.insert(topic.name.clone(), topic);
+    }
+
+    /// The changes that lead from an empty image to this one.
+    pub(super) fn changes(&self) -> Vec<ChangeT> {
+        let mut changes = vec![
+            ChangeT::ProducerIds(Box::new(ProducerIdsT {
+                end: self.producer_ids_end,
+            })),
+            settings_change(Subject::Cluster, "", &self.layers.cluster),
+        ];
+        changes.extend(
+            self.brokers
+                .values()
+                .map(|broker| ChangeT::Broker(Box::new((**broker).clone()))),
+        );
+        changes.extend(
+            self.node_overrides
+                .iter()
+                .map(|(node, own)| settings_change(Subject::Node, &node.to_string(), own)),
+        );
+        changes.extend(
+            self.group_overrides
+                .iter()
+                .map(|(group, own)| settings_change(Subject::Group, group, own)),
+        );
+        for topic in self.topics() {
+            changes.push(ChangeT::Topic(Box::new(TopicT {
+                id: topic.id.into(),
+                name: topic.name.to_string(),
+            })));
+            if !topic.overrides.is_empty() {
+                changes.push(settings_change(
+                    Subject::Topic,
+                    &topic.name,
+                    &topic.overrides,
+                ));
+            }
+            changes.extend(
+                topic
+                    .partitions
+                    .iter()
+                    .map(|partition| ChangeT::Partition(Box::new((**partition).clone()))),
+            );
+        }
+        changes
+    }
+}

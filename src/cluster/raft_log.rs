@@ -1,0 +1,348 @@
+//! The controller's Raft log: in memory for `raft` to read, and in a journal with a checkpoint.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use raft::prelude::{ConfState, Entry, HardState, Snapshot};
+use raft::{GetEntriesContext, RaftState, StorageError};
+
+use super::Image;
+use super::encoding::{decode_changes, encode_changes, to_bytes, verified};
+use crate::runtime::{Disk, spawn};
+use crate::schema::cluster::{RaftEntryT, RaftSnapshotT, RaftWrite, RaftWriteT};
+use crate::schema::storage::{JournalPlace, JournalPlaceT};
+use crate::storage::{
+    Commit, Geometry, Journal, OpenError, RecordWriter, make_directory, persist, read_records,
+};
+
+const GEOMETRY: Geometry = Geometry {
+    file_bytes: 1 << 20,
+    max_files: 4,
+};
+
+struct Contents {
+    hard_state: HardState,
+    voters: Vec<u64>,
+    /// The index and term of the entry before the first of `entries`.
+    base: (u64, u64),
+    entries: VecDeque<Entry>,
+    /// The effect of every entry up to its index, which is at least `base`.
+    image: Arc<Image>,
+}
+
+#[derive(Clone)]
+pub(super) struct RaftLog {
+    contents: Rc<RefCell<Contents>>,
+    journal: Rc<Journal>,
+}
+
+fn checkpoint_path(directory: &Path) -> PathBuf {
+    directory.join("checkpoint")
+}
+
+async fn write_checkpoint(
+    disk: &dyn Disk,
+    directory: &Path,
+    replay_from: &JournalPlaceT,
+    state: &RaftWriteT,
+) -> io::Result<u64> {
+    let path = checkpoint_path(directory);
+    let mut writer = RecordWriter::start(disk, &path).await?;
+    writer.push(&replay_from.pack().0).await?;
+    writer
+        .push(&to_bytes(|builder| state.pack(builder)))
+        .await?;
+    writer.finish().await
+}
+
+fn stored(entry: &Entry) -> RaftEntryT {
+    RaftEntryT {
+        term: entry.term,
+        index: entry.index,
+        data: entry.data.to_vec(),
+    }
+}
+
+impl Contents {
+    fn last_index(&self) -> u64 {
+        self.base.0 + self.entries.len() as u64
+    }
+
+    fn term(&self, index: u64) -> Result<u64, StorageError> {
+        match index
+            .checked_sub(self.base.0)
+            .ok_or(StorageError::Compacted)?
+        {
+            0 => Ok(self.base.1),
+            after => Ok(self
+                .entries
+                .get(after as usize - 1)
+                .ok_or(StorageError::Unavailable)?
+                .term),
+        }
+    }
+
+    fn write(&self, snapshot: Option<RaftSnapshotT>, entries: Vec<RaftEntryT>) -> RaftWriteT {
+        let HardState {
+            term, vote, commit, ..
+        } = self.hard_state;
+        RaftWriteT {
+            term,
+            vote,
+            commit,
+            snapshot: snapshot.map(Box::new),
+            entries,
+        }
+    }
+
+    fn snapshot(&self) -> RaftSnapshotT {
+        let index = self.image.index;
+        let term = self.term(index).expect("the image is within the log");
+        RaftSnapshotT {
+            term,
+            index,
+            voters: self.voters.clone(),
+            data: encode_changes(self.image.changes()),
+        }
+    }
+
+    fn replay(&mut self, bytes: &[u8]) -> Result<(), String> {
+        let RaftWriteT {
+            term,
+            vote,
+            commit,
+            snapshot,
+            entries,
+        } = verified::<RaftWrite>(bytes)?.unpack();
+        if let Some(snapshot) = snapshot {
+            let mut image = Image::empty(self.image.node_id, self.image.layers.startup.clone());
+            decode_changes(&snapshot.data)?
+                .into_iter()
+                .try_for_each(|change| image.apply(change, &mut Vec::new()))?;
+            image.index = snapshot.index;
+            (self.image, self.base, self.voters) = (
+                Arc::new(image),
+                (snapshot.index, snapshot.term),
+                snapshot.voters,
+            );
+            self.entries.clear();
+        }
+        self.hard_state = HardState {
+            term,
+            vote,
+            commit: commit.max(self.image.index),
+            ..HardState::default()
+        };
+        let restore = |RaftEntryT { term, index, data }| Entry {
+            term,
+            index,
+            data: data.into(),
+            ..Entry::default()
+        };
+        entries
+            .into_iter()
+            .map(restore)
+            .try_for_each(|entry| self.append(entry))
+    }
+
+    fn append(&mut self, entry: Entry) -> Result<(), String> {
+        if entry.index > self.last_index() + 1 {
+            return Err(format!(
+                "entry {} follows entry {}",
+                entry.index,
+                self.last_index()
+            ));
+        }
+        if entry.index > self.base.0 {
+            self.entries
+                .truncate((entry.index - self.base.0 - 1) as usize);
+            self.entries.push_back(entry);
+        }
+        Ok(())
+    }
+}
+
+impl RaftLog {
+    /// Makes the empty log of a cluster with these voters.
+    pub async fn format(disk: &dyn Disk, directory: &Path, voters: Vec<u64>) -> io::Result<()> {
+        make_directory(disk, directory).await?;
+        let replay_from = Journal::format(disk, directory, GEOMETRY).await?;
+        let snapshot = RaftSnapshotT {
+            term: 1,
+            index: 1,
+            voters,
+            data: Vec::new(),
+        };
+        let state = RaftWriteT {
+            term: 1,
+            commit: 1,
+            snapshot: Some(Box::new(snapshot)),
+            ..RaftWriteT::default()
+        };
+        write_checkpoint(disk, directory, &replay_from, &state)
+            .await
+            .map(drop)
+    }
+
+    /// `empty` gives the node's id and start-up settings.
+    pub async fn open(
+        disk: Rc<dyn Disk>,
+        directory: &Path,
+        empty: Image,
+    ) -> Result<Self, OpenError> {
+        let path = checkpoint_path(directory);
+        let records = read_records(&*disk, &path).await?;
+        let malformed = || OpenError::damaged(&path, "it is not a controller's checkpoint");
+        let [place, state] = &records[..] else {
+            return Err(malformed());
+        };
+        let replay_from = JournalPlace(place[..].try_into().map_err(|_| malformed())?).unpack();
+        let mut contents = Contents {
+            hard_state: HardState::default(),
+            voters: Vec::new(),
+            base: (0, 0),
+            entries: VecDeque::new(),
+            image: Arc::new(empty),
+        };
+        contents
+            .replay(state)
+            .map_err(|problem| OpenError::damaged(&path, problem))?;
+        let replay = |payload: &[u8]| {
+            if payload.is_empty() {
+                Ok(())
+            } else {
+                contents.replay(payload)
+            }
+        };
+        let journal =
+            Rc::new(Journal::open(disk.clone(), directory, GEOMETRY, replay_from, replay).await?);
+
+        let log = Self {
+            contents: Rc::new(RefCell::new(contents)),
+            journal: journal.clone(),
+        };
+        spawn(async move { journal.prepare_files(|| true).await });
+        spawn(log.clone().checkpoint_forever(disk, directory.to_owned()));
+        Ok(log)
+    }
+
+    async fn checkpoint_forever(self, disk: Rc<dyn Disk>, directory: PathBuf) {
+        loop {
+            self.journal.until_checkpoint_is_due().await;
+            let replay_from = self.journal.place();
+            let state = {
+                let contents = &mut *self.contents.borrow_mut();
+                let snapshot = contents.snapshot();
+                contents
+                    .entries
+                    .retain(|entry| entry.index > snapshot.index);
+                contents.base = (snapshot.index, snapshot.term);
+                contents.write(
+                    Some(snapshot),
+                    contents.entries.iter().map(stored).collect(),
+                )
+            };
+            persist(async || write_checkpoint(&*disk, &directory, &replay_from, &state).await)
+                .await;
+            self.journal.release_before(&replay_from);
+        }
+    }
+
+    /// Returns once they are durable. Calls must not overlap.
+    pub async fn save(&self, hard_state: Option<&HardState>, entries: Vec<Entry>) {
+        let write = {
+            let contents = &mut *self.contents.borrow_mut();
+            if let Some(hard_state) = hard_state {
+                contents.hard_state = hard_state.clone();
+            }
+            let write = contents.write(None, entries.iter().map(stored).collect());
+            entries
+                .into_iter()
+                .try_for_each(|entry| contents.append(entry))
+                .expect("raft leaves no gaps");
+            write
+        };
+        let bytes = to_bytes(|builder| write.pack(builder));
+        let mut commit = Commit::with_capacity(bytes.len());
+        commit.push(&bytes);
+        self.journal.commit(commit).await;
+        // Logs are deleted on the strength of this one, so damage to it must never pass for a torn write.
+        self.journal.seal().await;
+    }
+
+    pub fn image(&self) -> Arc<Image> {
+        self.contents.borrow().image.clone()
+    }
+
+    pub fn set_image(&self, image: Arc<Image>) {
+        let contents = &mut *self.contents.borrow_mut();
+        contents.hard_state.commit = contents.hard_state.commit.max(image.index);
+        contents.image = image;
+    }
+
+    pub fn voters(&self) -> Vec<u64> {
+        self.contents.borrow().voters.clone()
+    }
+}
+
+impl raft::Storage for RaftLog {
+    fn initial_state(&self) -> raft::Result<RaftState> {
+        Ok(RaftState::new(
+            self.contents.borrow().hard_state.clone(),
+            ConfState::from((self.voters(), [])),
+        ))
+    }
+
+    fn entries(
+        &self,
+        low: u64,
+        high: u64,
+        max_bytes: impl Into<Option<u64>>,
+        _: GetEntriesContext,
+    ) -> raft::Result<Vec<Entry>> {
+        let contents = self.contents.borrow();
+        let start = low
+            .checked_sub(contents.base.0 + 1)
+            .ok_or(StorageError::Compacted)? as usize;
+        let mut entries = contents
+            .entries
+            .range(start..start + (high - low) as usize)
+            .cloned()
+            .collect();
+        raft::util::limit_size(&mut entries, max_bytes.into());
+        Ok(entries)
+    }
+
+    fn term(&self, index: u64) -> raft::Result<u64> {
+        Ok(self.contents.borrow().term(index)?)
+    }
+
+    fn first_index(&self) -> raft::Result<u64> {
+        Ok(self.contents.borrow().base.0 + 1)
+    }
+
+    fn last_index(&self) -> raft::Result<u64> {
+        Ok(self.contents.borrow().last_index())
+    }
+
+    fn snapshot(&self, _request_index: u64, _to: u64) -> raft::Result<Snapshot> {
+        let RaftSnapshotT {
+            term,
+            index,
+            voters,
+            data,
+        } = self.contents.borrow().snapshot();
+        let mut snapshot = Snapshot {
+            data: data.into(),
+            ..Snapshot::default()
+        };
+        let metadata = snapshot.mut_metadata();
+        (metadata.term, metadata.index) = (term, index);
+        metadata.set_conf_state(ConfState::from((voters, [])));
+        Ok(snapshot)
+    }
+}

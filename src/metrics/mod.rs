@@ -1,0 +1,178 @@
+//! What a shard counts, and its Prometheus form. Each shard counts alone; a scrape asks for a copy.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
+
+const LATENCY_BOUNDS_US: [u64; 14] = [
+    100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000,
+    5_000_000,
+];
+
+#[derive(Clone, Debug, Default)]
+pub struct Latencies {
+    counts: [u64; LATENCY_BOUNDS_US.len() + 1],
+    total: Duration,
+}
+
+impl Latencies {
+    pub fn record(&mut self, latency: Duration) {
+        self.counts
+            [LATENCY_BOUNDS_US.partition_point(|&bound| Duration::from_micros(bound) < latency)] +=
+            1;
+        self.total += latency;
+    }
+}
+
+/// Values by a label. Labels are the broker's own words, never a user's.
+pub type Labelled = BTreeMap<&'static str, u64>;
+
+trait Metric {
+    fn encode(
+        &self,
+        encoder: &mut MetricEncoder,
+        kind: MetricType,
+        shard: usize,
+        label: &str,
+    ) -> fmt::Result;
+}
+
+fn encode_number(mut encoder: MetricEncoder, kind: MetricType, value: u64) -> fmt::Result {
+    match kind {
+        MetricType::Counter => encoder.encode_counter::<NoLabelSet, _, u64>(&value, None),
+        _ => encoder.encode_gauge(&(value as i64)),
+    }
+}
+
+impl Metric for u64 {
+    fn encode(
+        &self,
+        encoder: &mut MetricEncoder,
+        kind: MetricType,
+        shard: usize,
+        _: &str,
+    ) -> fmt::Result {
+        encode_number(encoder.encode_family(&[("shard", shard)])?, kind, *self)
+    }
+}
+
+impl Metric for Duration {
+    fn encode(
+        &self,
+        encoder: &mut MetricEncoder,
+        _: MetricType,
+        shard: usize,
+        _: &str,
+    ) -> fmt::Result {
+        encoder
+            .encode_family(&[("shard", shard)])?
+            .encode_counter::<NoLabelSet, _, u64>(&self.as_secs_f64(), None)
+    }
+}
+
+impl Metric for Labelled {
+    fn encode(
+        &self,
+        encoder: &mut MetricEncoder,
+        kind: MetricType,
+        shard: usize,
+        label: &str,
+    ) -> fmt::Result {
+        let shard = shard.to_string();
+        self.iter().try_for_each(|(&name, &value)| {
+            encode_number(
+                encoder.encode_family(&[("shard", shard.as_str()), (label, name)])?,
+                kind,
+                value,
+            )
+        })
+    }
+}
+
+impl Metric for Latencies {
+    fn encode(
+        &self,
+        encoder: &mut MetricEncoder,
+        _: MetricType,
+        shard: usize,
+        _: &str,
+    ) -> fmt::Result {
+        let bounds = LATENCY_BOUNDS_US
+            .iter()
+            .map(|&bound| bound as f64 / 1e6)
+            .chain([f64::INFINITY]);
+        let buckets: Vec<(f64, u64)> = bounds.zip(self.counts).collect();
+        let (sum, count) = (self.total.as_secs_f64(), self.counts.iter().sum());
+        encoder
+            .encode_family(&[("shard", shard)])?
+            .encode_histogram::<NoLabelSet>(sum, count, &buckets, None)
+    }
+}
+
+macro_rules! metrics {
+    ($($kind:ident $name:ident: $type:ty $([$label:literal])?, $help:literal;)*) => {
+        /// One shard's metrics. Each is published as `ringlane_NAME`, a counter with `_total` added.
+        #[derive(Clone, Debug, Default)]
+        pub struct Metrics {
+            $(#[doc = $help] pub $name: $type,)*
+        }
+
+        impl Collector for Scrape {
+            fn encode(&self, mut descriptors: DescriptorEncoder) -> fmt::Result {
+                $(
+                    let name = concat!("ringlane_", stringify!($name));
+                    let mut encoder = descriptors.encode_descriptor(name, $help, None, MetricType::$kind)?;
+                    for (shard, metrics) in &self.0 {
+                        Metric::encode(&metrics.$name, &mut encoder, MetricType::$kind, *shard, concat!($($label)?))?;
+                    }
+                )*
+                Ok(())
+            }
+        }
+    };
+}
+
+metrics! {
+    Counter produced_bytes: u64, "Bytes of record batches that producers appended.";
+    Counter produced_records: u64, "Records that producers appended.";
+    Counter fetched_bytes: u64, "Bytes of record batches in fetch responses.";
+    Counter refused_batches: Labelled ["error"], "Record batches that were refused, by Kafka's error.";
+    Histogram produce_seconds: Latencies, "From the arrival of a whole produce request until its response is ready.";
+    Counter requests: Labelled ["api"], "Requests received.";
+    Gauge connections: u64, "Open client connections.";
+    Counter dropped_connections: Labelled ["reason"], "Connections that the broker closed.";
+    Gauge partitions: u64, "Replicas that the shard holds.";
+    Gauge offline_partitions: u64, "Replicas that are offline because their storage is damaged.";
+    Gauge groups: u64, "Groups that the shard coordinates.";
+    Gauge producers: u64, "Idempotent producers remembered, counted once for each partition.";
+    Gauge stored_bytes: u64, "Bytes of record batches in the shard's logs.";
+    Gauge unwritten_bytes: u64, "Bytes that are in the journal but not yet in segment files.";
+    Gauge disk_spare_bytes: u64, "Bytes that may be added to the disk before produces are refused.";
+    Counter journal_commits: u64, "Flushed writes to the journal.";
+    Counter journal_written_bytes: u64, "Bytes written to the journal.";
+    Counter segment_written_bytes: u64, "Bytes written to segment files.";
+    Counter segment_read_bytes: u64, "Bytes read from segment files.";
+    Counter checkpoints: u64, "Checkpoints written.";
+    Gauge open_files: u64, "Open segment and index files.";
+    Gauge memory_bytes: Labelled ["pool"], "Memory in use.";
+    Counter busy_seconds: Duration, "Time that the shard's thread spent running tasks.";
+    Counter stalls: u64, "Times that one task held the shard's thread for 100 ms or more.";
+}
+
+/// Each shard's number and metrics.
+#[derive(Debug)]
+struct Scrape(Vec<(usize, Metrics)>);
+
+pub fn render(shards: Vec<(usize, Metrics)>) -> String {
+    let mut registry = Registry::default();
+    registry.register_collector(Box::new(Scrape(shards)));
+    let mut text = String::new();
+    prometheus_client::encoding::text::encode(&mut text, &registry)
+        .expect("a string takes any text");
+    text
+}

@@ -1,0 +1,48 @@
+//! Founds a new data directory, or checks that an old one is this node's.
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use uuid::Uuid;
+
+use crate::cluster::Controller;
+use crate::runtime::Disk;
+use crate::storage::{DataDir, Manifest, OpenError};
+
+const LONE_NODE_ID: i32 = 1;
+/// Ringlane would clear out the first, and the second marks a directory of Kafka's.
+const FOREIGN_NAMES: [&str; 2] = ["logs", "meta.properties"];
+
+pub async fn establish(
+    disk: &dyn Disk,
+    directory: &DataDir,
+    node_id: Option<i32>,
+) -> Result<Manifest, OpenError> {
+    let path = directory.0.display();
+    if let Some(manifest) = directory.read_manifest(disk).await? {
+        return match node_id {
+            Some(given) if given != manifest.node_id => Err(OpenError::Refused(format!(
+                "{path} belongs to node {}, but --node-id is {given}",
+                manifest.node_id
+            ))),
+            _ => Ok(manifest),
+        };
+    }
+    if let Some(foreign) = disk
+        .list(&directory.0)?
+        .iter()
+        .find(|entry| FOREIGN_NAMES.contains(&entry.name.as_str()))
+    {
+        return Err(OpenError::Refused(format!(
+            "{path} holds {:?} but no manifest, so it is not Ringlane's: give --data-dir an empty directory",
+            foreign.name
+        )));
+    }
+    let manifest = Manifest::new(
+        URL_SAFE_NO_PAD.encode(Uuid::new_v4()),
+        node_id.unwrap_or(LONE_NODE_ID),
+    );
+    // The manifest comes last: until it exists, a crash leaves a directory that is founded afresh.
+    Controller::format(disk, &directory.controller(), manifest.directory_id).await?;
+    directory.write_manifest(disk, &manifest).await?;
+    Ok(manifest)
+}

@@ -1,0 +1,88 @@
+//! Divides the host's processors, memory and descriptors among the shards.
+
+use bytesize::ByteSize;
+
+use super::Failure;
+use crate::admin;
+use crate::config::Startup;
+use crate::runtime::host;
+use crate::shard::{MIN_SHARD_BYTES, MemoryPlan};
+use crate::storage::Limits;
+
+const DEFAULT_SHARD_BYTES: u64 = 512 << 20;
+/// A thread's rings, timers and wake-ups, and its journal and checkpoint files.
+const DESCRIPTORS_PER_THREAD: usize = 24;
+const MIN_CONNECTIONS: usize = 16;
+
+pub struct Resources {
+    /// For each shard, the CPU that it is pinned to.
+    pub cpus: Vec<Option<usize>>,
+    pub memory: MemoryPlan,
+    pub store: Limits,
+    pub connections: usize,
+}
+
+impl Resources {
+    pub fn plan(startup: &Startup) -> Result<Self, Failure> {
+        let cpus = choose_cpus(startup)?;
+        let shards = cpus.len();
+        let total = match startup.memory {
+            Some(total) => total,
+            None => (DEFAULT_SHARD_BYTES * shards as u64).min(host::memory_limit()? / 2),
+        };
+        if total < (MIN_SHARD_BYTES * shards) as u64 {
+            let (total, least) = (ByteSize(total), ByteSize(MIN_SHARD_BYTES as u64));
+            return Err(format!("{total} is too little for {shards} shard(s), which need {least} each: raise --memory or lower --shards").into());
+        }
+        let memory = MemoryPlan {
+            total: total as usize,
+            shards,
+        };
+
+        let descriptors = host::raise_descriptor_limit();
+        let open_files = (descriptors / 4 / shards).clamp(8, 4096);
+        let taken =
+            DESCRIPTORS_PER_THREAD * (shards + 2) + admin::MAX_CONNECTIONS + open_files * shards;
+        if descriptors < taken + MIN_CONNECTIONS {
+            return Err(format!("the limit of {descriptors} open files is too low for {shards} shard(s): raise it, or lower --shards").into());
+        }
+        Ok(Self {
+            cpus,
+            memory,
+            store: Limits::new(memory.cache(), open_files),
+            connections: memory.connections().min(descriptors - taken),
+        })
+    }
+}
+
+fn choose_cpus(startup: &Startup) -> Result<Vec<Option<usize>>, Failure> {
+    let (allowed, usable) = (host::allowed_cpus(), host::usable_cpu_count());
+    if let Some(cpu) = startup
+        .cpus
+        .iter()
+        .flatten()
+        .find(|cpu| !allowed.contains(cpu))
+    {
+        return Err(
+            format!("--cpus names CPU {cpu}, but this process may use only {allowed:?}").into(),
+        );
+    }
+    let available = startup.cpus.as_ref().map_or(usable, Vec::len);
+    let shards = startup.shards.unwrap_or(available);
+    if shards > available {
+        tracing::warn!(
+            shards,
+            cpus = available,
+            "there are more shards than CPUs, so they share them"
+        );
+    }
+    let pinned: &[usize] = match &startup.cpus {
+        Some(chosen) => chosen,
+        // Under a cgroup's quota, other containers would pick the same first CPUs.
+        None if shards > usable || usable < allowed.len() => &[],
+        None => &allowed,
+    };
+    Ok((0..shards)
+        .map(|shard| pinned.get(shard % pinned.len().max(1)).copied())
+        .collect())
+}

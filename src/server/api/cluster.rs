@@ -1,0 +1,131 @@
+//! Describing the cluster and this node's disk.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::metadata::endpoint;
+use super::routing::query;
+use super::{CLUSTER_OPERATIONS, operations};
+use crate::protocol::ErrorCode;
+use crate::protocol::messages::*;
+use crate::server::exchange::Exchange;
+use crate::shard::{Answer, Question};
+
+const BROKER_ENDPOINTS: i8 = 1;
+const CONTROLLER_ENDPOINTS: i8 = 2;
+
+pub(super) async fn describe(
+    exchange: &Exchange,
+    request: DescribeClusterRequest,
+) -> DescribeClusterResponse {
+    if request.endpoint_type != BROKER_ENDPOINTS {
+        let is_known = request.endpoint_type == CONTROLLER_ENDPOINTS;
+        return DescribeClusterResponse {
+            error_code: if is_known {
+                ErrorCode::MISMATCHED_ENDPOINT_TYPE
+            } else {
+                ErrorCode::UNSUPPORTED_ENDPOINT_TYPE
+            },
+            error_message: Some("Only brokers have endpoints for clients.".into()),
+            ..Default::default()
+        };
+    }
+    let image = exchange.shard().image();
+    let brokers = image.brokers.values().map(|broker| {
+        let endpoint = endpoint(exchange, broker);
+        DescribeClusterBroker {
+            broker_id: broker.id,
+            host: endpoint.host.clone(),
+            port: endpoint.port.into(),
+            rack: broker.rack.clone(),
+            is_fenced: false,
+        }
+    });
+    DescribeClusterResponse {
+        cluster_id: exchange.shard().node.cluster_id.clone(),
+        controller_id: image.node_id,
+        brokers: brokers.collect(),
+        cluster_authorized_operations: operations(
+            request.include_cluster_authorized_operations,
+            CLUSTER_OPERATIONS,
+        ),
+        ..Default::default()
+    }
+}
+
+pub(super) async fn describe_log_dirs(
+    exchange: &Exchange,
+    request: DescribeLogDirsRequest,
+) -> DescribeLogDirsResponse {
+    let (shard, image) = (exchange.shard(), exchange.shard().image());
+    let wanted: BTreeSet<(&str, i32)> = match &request.topics {
+        Some(topics) => topics
+            .iter()
+            .flat_map(|topic| {
+                topic
+                    .partitions
+                    .iter()
+                    .map(|&index| (topic.topic.as_str(), index))
+            })
+            .collect(),
+        None => image
+            .topics()
+            .flat_map(|topic| {
+                topic
+                    .partitions
+                    .iter()
+                    .map(|partition| (&*topic.name, partition.index))
+            })
+            .collect(),
+    };
+    let answers = query(
+        shard,
+        wanted
+            .iter()
+            .map(|&(topic, index)| (topic, index, -1, Ok(Question::Size))),
+    )
+    .await;
+    let mut topics = BTreeMap::<&str, Vec<_>>::new();
+    for (&(topic, partition_index), answer) in wanted.iter().zip(answers) {
+        if let Ok(Answer::Size(bytes)) = answer {
+            topics
+                .entry(topic)
+                .or_default()
+                .push(DescribeLogDirsPartition {
+                    partition_index,
+                    partition_size: bytes as i64,
+                    ..Default::default()
+                });
+        }
+    }
+    let space = rustix::fs::statvfs(&shard.node.data_dir).ok();
+    let directory = DescribeLogDirsResult {
+        log_dir: shard.node.data_dir.display().to_string(),
+        topics: topics
+            .into_iter()
+            .map(|(name, partitions)| DescribeLogDirsTopic {
+                name: name.into(),
+                partitions,
+            })
+            .collect(),
+        total_bytes: space
+            .as_ref()
+            .map_or(-1, |space| (space.f_blocks * space.f_frsize) as i64),
+        usable_bytes: space.map_or(-1, |space| (space.f_bavail * space.f_frsize) as i64),
+        ..Default::default()
+    };
+    DescribeLogDirsResponse {
+        results: vec![directory],
+        ..Default::default()
+    }
+}
+
+/// On a single node no replica can be on the move. Kafka's topic tool asks all the same.
+pub(super) async fn list_reassignments(
+    _: &Exchange,
+    _: ListPartitionReassignmentsRequest,
+) -> ListPartitionReassignmentsResponse {
+    ListPartitionReassignmentsResponse {
+        error_message: None,
+        ..Default::default()
+    }
+}

@@ -1,0 +1,139 @@
+//! The APIs that the broker serves, and the handler of each.
+
+mod acls;
+mod cluster;
+mod configs;
+mod controller;
+mod fetch;
+mod groups;
+mod metadata;
+mod offsets;
+mod produce;
+mod producers;
+mod routing;
+mod session;
+mod versions;
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+pub(super) use session::Sessions;
+
+use super::Hangup;
+use super::connection::{Peer, Pending};
+use super::exchange::Exchange;
+use crate::protocol::messages::*;
+use crate::protocol::{ApiKey, HeaderError, Request, RequestHeader};
+
+pub(super) struct Started {
+    pub response: Pending,
+    /// Its work is under way, and later requests like it need not wait. Any other does nothing
+    /// until it is polled.
+    pub may_overlap: bool,
+}
+
+macro_rules! served {
+    ($($request:ty => $handler:path,)*) => {
+        /// Each in every version that the codec knows.
+        const SERVED: &[ApiKey] = &[ApiKey::Produce, $(<$request>::KEY,)*];
+
+        fn in_turn(peer: Rc<Peer>, header: RequestHeader, body: Bytes) -> Option<Pending> {
+            match header.api_key {
+                $(<$request>::KEY => Some(Box::pin(async move {
+                    let (exchange, request) = Exchange::open::<$request>(peer, header, body).await?;
+                    exchange.shard().catch_up();
+                    let response = $handler(&exchange, request).await;
+                    Ok(exchange.respond::<$request>(&response))
+                })),)*
+                _ => None,
+            }
+        }
+    };
+}
+
+served! {
+    FetchRequest => fetch::fetch,
+    ListOffsetsRequest => offsets::list,
+    MetadataRequest => metadata::metadata,
+    OffsetCommitRequest => groups::coordinate,
+    OffsetFetchRequest => groups::coordinate,
+    FindCoordinatorRequest => groups::find_coordinator,
+    JoinGroupRequest => groups::coordinate,
+    HeartbeatRequest => groups::coordinate,
+    LeaveGroupRequest => groups::coordinate,
+    SyncGroupRequest => groups::coordinate,
+    DescribeGroupsRequest => groups::coordinate,
+    ListGroupsRequest => groups::coordinate,
+    ApiVersionsRequest => versions::list,
+    CreateTopicsRequest => controller::forward,
+    DeleteTopicsRequest => controller::forward,
+    DeleteRecordsRequest => offsets::delete_records,
+    InitProducerIdRequest => producers::init,
+    OffsetForLeaderEpochRequest => offsets::for_leader_epoch,
+    DescribeAclsRequest => acls::describe,
+    CreateAclsRequest => acls::create,
+    DeleteAclsRequest => acls::delete,
+    DescribeConfigsRequest => configs::describe,
+    AlterConfigsRequest => controller::forward,
+    DescribeLogDirsRequest => cluster::describe_log_dirs,
+    CreatePartitionsRequest => controller::forward,
+    DeleteGroupsRequest => groups::coordinate,
+    IncrementalAlterConfigsRequest => controller::forward,
+    ListPartitionReassignmentsRequest => cluster::list_reassignments,
+    OffsetDeleteRequest => groups::coordinate,
+    DescribeClusterRequest => cluster::describe,
+    DescribeProducersRequest => producers::describe,
+    ConsumerGroupHeartbeatRequest => groups::coordinate,
+    ConsumerGroupDescribeRequest => groups::coordinate,
+    ListConfigResourcesRequest => configs::list_resources,
+    DescribeTopicPartitionsRequest => metadata::describe_partitions,
+}
+
+pub(super) async fn start(peer: &Rc<Peer>, frame: Bytes) -> Result<Started, Hangup> {
+    let (header, body) = match RequestHeader::decode(&frame) {
+        Ok(parts) => parts,
+        Err(HeaderError::UnsupportedVersion {
+            api_key: ApiKey::ApiVersions,
+            correlation_id,
+            ..
+        }) => {
+            let refusal = versions::refuse_version(correlation_id);
+            return Ok(Started {
+                response: Box::pin(async { Ok(refusal) }),
+                may_overlap: false,
+            });
+        }
+        Err(HeaderError::Malformed(error)) => {
+            return Err(Hangup::malformed(format!("in a request's header, {error}")));
+        }
+        Err(error) => return Err(Hangup::because("unsupported", error)),
+    };
+    drop(frame);
+    let api = header.api_key;
+    *peer
+        .server
+        .shard
+        .metrics
+        .borrow_mut()
+        .requests
+        .entry(api.name())
+        .or_default() += 1;
+    let response = match api {
+        ApiKey::Produce => produce::start(peer.clone(), header, body).await?,
+        _ => in_turn(peer.clone(), header, body)
+            .ok_or_else(|| Hangup::because("unsupported", format!("{api} is not supported")))?,
+    };
+    Ok(Started {
+        response,
+        may_overlap: api == ApiKey::Produce,
+    })
+}
+
+/// Without an authorizer, a client may do everything. These are the bits of Kafka's ACL operations.
+fn operations(is_asked: bool, all: i32) -> i32 {
+    if is_asked { all } else { i32::MIN }
+}
+
+const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;

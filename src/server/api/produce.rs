@@ -1,0 +1,176 @@
+//! Produce. Batches are validated on the connection's shard, and appended by their owners.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use super::routing::{Parcels, topic_named, topic_with_id};
+use crate::cluster::{Fault, Topic, is_internal};
+use crate::config::TimestampType;
+use crate::protocol::batch::{self, Batch, MAX_INFLATED_BYTES, Rules};
+use crate::protocol::messages::*;
+use crate::protocol::{ErrorCode, RequestHeader};
+use crate::runtime::{breathe, now, wall_ms};
+use crate::server::Hangup;
+use crate::server::connection::{Peer, Pending};
+use crate::server::exchange::Exchange;
+use crate::server::outgoing::Outgoing;
+use crate::shard::{Acks, Append, Appended, Message};
+
+const FIRST_WITH_ZSTD: i16 = 7;
+const FIRST_WITH_TOPIC_IDS: i16 = 13;
+/// A request's batches may inflate to this many times its size, beyond what one batch may.
+const INFLATION: usize = 64;
+
+pub(super) async fn start(
+    peer: Rc<Peer>,
+    header: RequestHeader,
+    body: Bytes,
+) -> Result<Pending, Hangup> {
+    let arrived = now();
+    let mut inflate_budget = MAX_INFLATED_BYTES + INFLATION * body.len();
+    let (exchange, mut request) = Exchange::open::<ProduceRequest>(peer, header, body).await?;
+    let (shard, version) = (exchange.shard(), exchange.version());
+    let acks = match request.acks {
+        0 => Ok(Acks::None),
+        1 => Ok(Acks::Leader),
+        -1 => Ok(Acks::All),
+        other => Err(Fault::new(
+            ErrorCode::INVALID_REQUIRED_ACKS,
+            format!("acks is {other}; it must be 0, 1 or -1."),
+        )),
+    };
+    shard.catch_up();
+    let (image, now_ms, mut parcels) = (shard.image(), wall_ms(), Parcels::new());
+    for data in &mut request.topic_data {
+        let topic = if version >= FIRST_WITH_TOPIC_IDS {
+            topic_with_id(&image, data.topic_id)
+        } else {
+            topic_named(&image, &data.name)
+        };
+        for partition in &mut data.partition_data {
+            let records = partition.records.take().unwrap_or_default();
+            parcels.push(acks.clone().and_then(|_| {
+                let (topic, route) = topic
+                    .and_then(|topic| Ok((topic, shard.route(topic, partition.index)?)))
+                    .map_err(unexplained)?;
+                let batch = validate(topic, &records, version, now_ms, &mut inflate_budget)?;
+                Ok((route.shard, (route.key, batch)))
+            }));
+            breathe().await;
+        }
+    }
+    let acks = acks.unwrap_or(Acks::All);
+    let posted = parcels.post(shard, |batches, reply| {
+        Message::Append(Append {
+            batches,
+            acks,
+            reply,
+        })
+    });
+
+    Ok(Box::pin(async move {
+        let mut outcomes = posted.outcomes().await;
+        let shard = exchange.shard().clone();
+        let metrics = &mut *shard.metrics.borrow_mut();
+        let mut refusal = None;
+        let mut respond = |partition: PartitionProduceData| {
+            let outcome = outcomes.next().expect("each partition has an outcome");
+            if let Err(fault) = &outcome {
+                *metrics
+                    .refused_batches
+                    .entry(fault.code.name().unwrap_or_default())
+                    .or_default() += 1;
+                refusal = Some(fault.code);
+            }
+            partition_response(partition.index, outcome)
+        };
+        let responses = request.topic_data.into_iter().map(
+            |TopicProduceData {
+                 name,
+                 topic_id,
+                 partition_data,
+             }| TopicProduceResponse {
+                name,
+                topic_id,
+                partition_responses: partition_data.into_iter().map(&mut respond).collect(),
+            },
+        );
+        let response = ProduceResponse {
+            responses: responses.collect(),
+            ..Default::default()
+        };
+        metrics.produce_seconds.record(now() - arrived);
+        match (acks, refusal) {
+            (Acks::None, None) => Ok(Outgoing::default()),
+            // It is the only way to tell this producer.
+            (Acks::None, Some(code)) => Err(Hangup::because(
+                "refused",
+                format!("a produce with acks=0 failed with {code}"),
+            )),
+            _ => Ok(exchange.respond::<ProduceRequest>(&response)),
+        }
+    }))
+}
+
+fn unexplained(code: ErrorCode) -> Fault {
+    Fault::new(code, "")
+}
+
+fn validate(
+    topic: &Topic,
+    records: &Bytes,
+    version: i16,
+    now_ms: i64,
+    inflate_budget: &mut usize,
+) -> Result<Batch, Fault> {
+    if is_internal(&topic.name) {
+        return Err(Fault::new(
+            ErrorCode::INVALID_TOPIC_EXCEPTION,
+            "Only the broker writes to an internal topic.",
+        ));
+    }
+    let settings = &topic.settings;
+    let rules = Rules {
+        max_batch_bytes: settings.max_message_bytes as usize,
+        max_inflated_record_bytes: settings.max_decompressed_message_bytes as usize,
+        now_ms,
+        log_append_time: settings.message_timestamp_type == TimestampType::LogAppendTime,
+        timestamp_before_max_ms: settings.message_timestamp_before_max_ms,
+        timestamp_after_max_ms: settings.message_timestamp_after_max_ms,
+        require_keys: settings.cleanup_policy.compact,
+        allow_zstd: version >= FIRST_WITH_ZSTD,
+    };
+    let batch = batch::validate(records, &rules, inflate_budget)
+        .map_err(|error| Fault::new(error.code(), error))?;
+    if batch.header.is_transactional() {
+        return Err(Fault::new(
+            ErrorCode::INVALID_TXN_STATE,
+            "Transactions are not supported.",
+        ));
+    }
+    Ok(batch)
+}
+
+fn partition_response(index: i32, outcome: Result<Appended, Fault>) -> PartitionProduceResponse {
+    match outcome {
+        Ok(Appended {
+            base_offset,
+            append_time_ms,
+            log_start_offset,
+        }) => PartitionProduceResponse {
+            index,
+            base_offset,
+            log_append_time_ms: append_time_ms,
+            log_start_offset,
+            ..Default::default()
+        },
+        Err(Fault { code, message }) => PartitionProduceResponse {
+            index,
+            error_code: code,
+            base_offset: -1,
+            error_message: Some(message).filter(|message| !message.is_empty()),
+            ..Default::default()
+        },
+    }
+}

@@ -1,0 +1,82 @@
+//! ApiVersions.
+
+use super::SERVED;
+use crate::protocol::messages::*;
+use crate::protocol::{ApiKey, ErrorCode, encode_response};
+use crate::server::exchange::Exchange;
+use crate::server::outgoing::Outgoing;
+
+/// Kafka's features, and the level at which each is served.
+const FEATURES: [(&str, i16); 1] = [("group.version", 1)];
+
+fn advertised(api: ApiKey) -> ApiVersion {
+    let (oldest, newest) = api.versions().into_inner();
+    // Old versions of librdkafka turn compression off unless Produce v0 is listed. Kafka lists it too.
+    ApiVersion {
+        api_key: api.code(),
+        min_version: if api == ApiKey::Produce { 0 } else { oldest },
+        max_version: newest,
+    }
+}
+
+fn is_software_name(text: &str) -> bool {
+    let is_plain = |character: char| character.is_ascii_alphanumeric();
+    text.starts_with(is_plain)
+        && text.ends_with(is_plain)
+        && text
+            .chars()
+            .all(|character| is_plain(character) || ".-".contains(character))
+}
+
+pub(super) async fn list(exchange: &Exchange, request: ApiVersionsRequest) -> ApiVersionsResponse {
+    let (shard, refuse) = (exchange.shard(), |error_code| ApiVersionsResponse {
+        error_code,
+        ..Default::default()
+    });
+    let image = shard.image();
+    let is_named = exchange.version() < 3
+        || (is_software_name(&request.client_software_name)
+            && is_software_name(&request.client_software_version));
+    if !is_named || request.cluster_id.is_some() != (request.node_id != -1) {
+        return refuse(ErrorCode::INVALID_REQUEST);
+    }
+    if request.cluster_id.is_some_and(|expected| {
+        expected != shard.node.cluster_id || request.node_id != image.node_id
+    }) {
+        return refuse(ErrorCode::REBOOTSTRAP_REQUIRED);
+    }
+    ApiVersionsResponse {
+        api_keys: SERVED.iter().copied().map(advertised).collect(),
+        supported_features: FEATURES
+            .map(|(name, level)| SupportedFeatureKey {
+                name: name.into(),
+                min_version: level,
+                max_version: level,
+            })
+            .into(),
+        finalized_features_epoch: image.index as i64,
+        finalized_features: FEATURES
+            .map(|(name, level)| FinalizedFeatureKey {
+                name: name.into(),
+                min_version_level: level,
+                max_version_level: level,
+            })
+            .into(),
+        ..Default::default()
+    }
+}
+
+/// In version 0, which every client can read.
+pub(super) fn refuse_version(correlation_id: i32) -> Outgoing {
+    let response = ApiVersionsResponse {
+        error_code: ErrorCode::UNSUPPORTED_VERSION,
+        api_keys: vec![advertised(ApiKey::ApiVersions)],
+        ..Default::default()
+    };
+    Outgoing {
+        parts: encode_response::<ApiVersionsRequest>(correlation_id, 0, &response)
+            .into_parts()
+            .into(),
+        charges: Vec::new(),
+    }
+}

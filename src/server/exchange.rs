@@ -1,0 +1,105 @@
+//! One request and its response: decoding, encoding, and the memory that both are charged for.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use super::Hangup;
+use super::connection::Peer;
+use super::outgoing::Outgoing;
+use crate::protocol::{Problem, Request, RequestHeader, decode_request, encode_response};
+use crate::runtime::Charge;
+use crate::shard::Shard;
+
+/// Nearly every request decodes within this. A larger one is tried again with more.
+const FIRST_ALLOWANCE: usize = 16 << 10;
+/// A request is charged this many times its decoded size, for the messages and the response it causes.
+const EXPANSION: usize = 4;
+/// What the smallest request holds: its future, its reply channels and the head of its frame.
+const BASE_BYTES: usize = 2 << 10;
+
+pub(super) struct Exchange {
+    pub peer: Rc<Peer>,
+    pub header: RequestHeader,
+    /// The first is the request's own.
+    charges: RefCell<Vec<Charge>>,
+}
+
+impl Exchange {
+    pub async fn open<R: Request>(
+        peer: Rc<Peer>,
+        header: RequestHeader,
+        body: Bytes,
+    ) -> Result<(Self, R), Hangup> {
+        let pool = &peer.server.shard.pools.requests;
+        let limit = (pool.capacity() / 2 / EXPANSION).max(1 << 20);
+        let mut allowance = FIRST_ALLOWANCE;
+        loop {
+            let mut charge = pool.reserve(allowance * EXPANSION).await;
+            let mut left = allowance;
+            match decode_request(&body, header.api_version, &mut left) {
+                Ok(request) => {
+                    charge.resize(
+                        BASE_BYTES + header.client_id.len() + (allowance - left) * EXPANSION,
+                    );
+                    return Ok((
+                        Self {
+                            peer,
+                            header,
+                            charges: RefCell::new(vec![charge]),
+                        },
+                        request,
+                    ));
+                }
+                Err(error) if error.problem == Problem::OverBudget && allowance < limit => {
+                    allowance = limit.min(allowance * 16)
+                }
+                Err(error) => {
+                    return Err(Hangup::malformed(format!(
+                        "in {} v{}, {error}",
+                        header.api_key, header.api_version
+                    )));
+                }
+            }
+        }
+    }
+
+    pub fn shard(&self) -> &Rc<Shard> {
+        &self.peer.server.shard
+    }
+
+    pub fn version(&self) -> i16 {
+        self.header.api_version
+    }
+
+    /// Keeps a charge until the response has been sent.
+    pub fn hold(&self, charge: Charge) {
+        self.charges.borrow_mut().push(charge);
+    }
+
+    /// For a request that will wait long, once whoever keeps it has taken over its memory.
+    pub fn release_request(&self) {
+        self.charges.borrow_mut()[0].resize(0);
+    }
+
+    /// Whether others are waiting for memory that this holds.
+    pub fn is_in_the_way(&self) -> bool {
+        self.charges.borrow().iter().any(Charge::is_wanted)
+    }
+
+    pub fn respond<R: Request>(self, response: &R::Response) -> Outgoing {
+        let frame = encode_response::<R>(
+            self.header.correlation_id,
+            self.header.api_version,
+            response,
+        );
+        let mut charges = self.charges.into_inner();
+        let charged_elsewhere: usize = charges[1..].iter().map(Charge::bytes).sum();
+        charges[0].resize(BASE_BYTES + frame.len().saturating_sub(charged_elsewhere));
+        Outgoing {
+            parts: frame.into_parts().into(),
+            charges,
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Cuts a connection's bytes into frames, within the shard's memory.
+//!
+//! A frame's announced size is reserved only once its head has really arrived. A sender that then
+//! stalls while others wait for that memory is closed.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::task::{Poll, ready};
+use std::time::Instant;
+
+use bytes::{Buf, Bytes};
+
+use super::progress::{CHECK_INTERVAL, Progress};
+use super::{Hangup, Server};
+use crate::runtime::{Charge, Stream, now, timeout};
+use crate::shard::SMALL_FRAME_BYTES;
+
+const PREFIX_BYTES: usize = 4;
+/// An API key, a version and a correlation id.
+const MIN_FRAME_BYTES: usize = 8;
+/// A frame of up to this size needs no reservation of its own.
+const HEAD_BYTES: usize = 32 << 10;
+/// The same, once the pool for heads is used up. Every connection can afford it.
+const SHORT_HEAD_BYTES: usize = 1 << 10;
+
+thread_local! {
+    /// Idle connections all wait to read into this one buffer.
+    static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; HEAD_BYTES].into());
+}
+
+/// Stays charged until the last slice of it is dropped, on whichever shard.
+struct Charged(
+    Vec<u8>,
+    #[expect(dead_code, reason = "held for its drop")] Charge,
+);
+
+impl AsRef<[u8]> for Charged {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+pub(super) struct Frames<'a> {
+    server: &'a Server,
+    stream: &'a Stream,
+    last_active: &'a Cell<Instant>,
+    max_bytes: usize,
+    /// Read, and not yet returned. It starts at a size prefix.
+    pending: Bytes,
+}
+
+impl<'a> Frames<'a> {
+    pub fn new(server: &'a Server, stream: &'a Stream, last_active: &'a Cell<Instant>) -> Self {
+        let setting = server.shard.image().settings.socket_request_max_bytes as usize;
+        Self {
+            server,
+            stream,
+            last_active,
+            max_bytes: setting.min(server.commons.large_frames.capacity()),
+            pending: Bytes::new(),
+        }
+    }
+
+    /// Waits for a whole frame or the head of one, and returns its size for [`Self::take`].
+    pub async fn head(&mut self) -> Result<usize, Hangup> {
+        loop {
+            let size = self.announced_size()?;
+            if let Some(size) = size
+                && self.pending.len() >= (PREFIX_BYTES + size).min(self.allowance())
+            {
+                return Ok(size);
+            }
+            self.read_more().await?;
+        }
+    }
+
+    pub async fn take(&mut self, size: usize) -> Result<Bytes, Hangup> {
+        self.pending.advance(PREFIX_BYTES);
+        if self.pending.len() >= size {
+            let frame = self.pending.split_to(size);
+            if self.pending.is_empty() {
+                self.pending = Bytes::new();
+            }
+            return Ok(frame);
+        }
+        let pool = if size <= SMALL_FRAME_BYTES {
+            &self.server.shard.pools.frames
+        } else {
+            &self.server.commons.large_frames
+        };
+        let charge = pool.reserve(size).await;
+        let mut frame = Vec::with_capacity(size);
+        frame.extend_from_slice(&std::mem::take(&mut self.pending));
+        let mut progress = Progress::default();
+        while frame.len() < size {
+            match timeout(CHECK_INTERVAL, self.stream.read_into(&mut frame, size))
+                .await
+                .transpose()?
+            {
+                Some(0) => return Err(Hangup::Gone),
+                Some(count) => {
+                    progress.note(count);
+                    self.last_active.set(now());
+                }
+                None => {}
+            }
+            if frame.len() < size && progress.is_stalled() && charge.is_wanted() {
+                let detail = format!(
+                    "it stopped after {} of {size} bytes of a request, while others waited for memory",
+                    frame.len()
+                );
+                return Err(Hangup::because("stalled", detail));
+            }
+        }
+        Ok(Bytes::from_owner(Charged(frame, charge)))
+    }
+
+    fn announced_size(&self) -> Result<Option<usize>, Hangup> {
+        let Some(&prefix) = self.pending.first_chunk() else {
+            return Ok(None);
+        };
+        let size = i32::from_be_bytes(prefix);
+        match usize::try_from(size) {
+            Ok(size @ MIN_FRAME_BYTES..) if size <= self.max_bytes => Ok(Some(size)),
+            Ok(MIN_FRAME_BYTES..) => {
+                let detail = format!(
+                    "a request announces {size} bytes, but socket.request.max.bytes and --memory allow {}",
+                    self.max_bytes
+                );
+                Err(Hangup::because("too_large", detail))
+            }
+            _ => Err(Hangup::malformed(format!(
+                "a request announces {size} bytes"
+            ))),
+        }
+    }
+
+    fn allowance(&self) -> usize {
+        if self.server.shard.pools.heads.available() >= HEAD_BYTES {
+            HEAD_BYTES
+        } else {
+            SHORT_HEAD_BYTES
+        }
+    }
+
+    async fn read_more(&mut self) -> Result<(), Hangup> {
+        let read = poll_fn(|context| {
+            SCRATCH.with_borrow_mut(|scratch| {
+                let room = self
+                    .allowance()
+                    .saturating_sub(self.pending.len())
+                    .max(PREFIX_BYTES);
+                let count = ready!(self.stream.poll_read(context, &mut scratch[..room]))?;
+                Poll::Ready(if count == 0 {
+                    Err(Hangup::Gone)
+                } else {
+                    Ok([&self.pending, &scratch[..count]].concat())
+                })
+            })
+        });
+        let bytes = read.await?;
+        let charge = self.server.shard.pools.heads.overdraw(bytes.len());
+        self.pending = Bytes::from_owner(Charged(bytes, charge));
+        self.last_active.set(now());
+        Ok(())
+    }
+}

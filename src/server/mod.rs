@@ -1,0 +1,91 @@
+//! Client connections. Each lives on one shard, which parses its requests, sends one message to each
+//! shard that owns some of their partitions, and writes the responses in the order of the requests.
+
+mod accept;
+mod api;
+mod connection;
+mod exchange;
+mod frames;
+mod outgoing;
+mod progress;
+
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
+use std::rc::Rc;
+
+pub use accept::{Doorway, Incoming};
+
+use crate::runtime::{Budget, Gate, Inbox, spawn};
+use crate::shard::{MemoryPlan, Shard};
+
+/// What the connections of all shards share.
+#[derive(Clone)]
+pub struct Commons {
+    large_frames: Budget,
+    /// One unit for each fetch session.
+    session_slots: Budget,
+}
+
+impl Commons {
+    pub fn new(memory: MemoryPlan, session_slots: usize) -> Self {
+        Self {
+            large_frames: Budget::new(memory.large_frames()),
+            session_slots: Budget::new(session_slots),
+        }
+    }
+}
+
+/// What the connections of one shard share.
+struct Server {
+    shard: Rc<Shard>,
+    commons: Commons,
+    watches_made: Cell<u64>,
+    producer_ids: RefCell<Range<i64>>,
+    /// Held while asking the controller for more producer ids.
+    producer_id_refill: Gate,
+}
+
+/// Why the broker closes a connection.
+#[derive(Debug)]
+enum Hangup {
+    /// The client has closed it already.
+    Gone,
+    /// The reason is a metric's label.
+    Dropped {
+        reason: &'static str,
+        detail: String,
+    },
+}
+
+impl Hangup {
+    fn because(reason: &'static str, detail: impl ToString) -> Self {
+        Self::Dropped {
+            reason,
+            detail: detail.to_string(),
+        }
+    }
+
+    fn malformed(detail: impl ToString) -> Self {
+        Self::because("malformed", detail)
+    }
+}
+
+impl From<std::io::Error> for Hangup {
+    fn from(_: std::io::Error) -> Self {
+        Self::Gone
+    }
+}
+
+/// Serves the connections that are handed to this shard.
+pub async fn serve(shard: Rc<Shard>, commons: Commons, arrivals: Inbox<Incoming>) {
+    let server = Rc::new(Server {
+        shard,
+        commons,
+        watches_made: Cell::new(0),
+        producer_ids: RefCell::new(0..0),
+        producer_id_refill: Gate::default(),
+    });
+    while let Some(incoming) = arrivals.next().await {
+        spawn(connection::run(server.clone(), incoming));
+    }
+}

@@ -1,0 +1,70 @@
+//! Forgetting idempotent producers: when they have long been silent, or when there are too many.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::Shard;
+use super::replica::Replica;
+use crate::runtime::{breathe, sleep, wall_ms};
+
+impl Shard {
+    pub(super) async fn expire_producers(self: Rc<Self>) {
+        loop {
+            let settings = self.image().settings.clone();
+            let cutoff_ms = wall_ms() - i64::from(settings.producer_id_expiration_ms);
+            for replica in self.all_replicas() {
+                self.forget_producers(&replica, cutoff_ms);
+                breathe().await;
+            }
+            sleep(Duration::from_millis(
+                settings.producer_id_expiration_check_interval_ms as u64,
+            ))
+            .await;
+        }
+    }
+
+    /// Past the limit, the quarter that has been silent longest is forgotten.
+    pub(super) fn count_producers(&self, added: usize) {
+        self.producer_count.update(|count| count + added);
+        if added == 0 || self.producer_count.get() <= self.node.memory.producers_per_shard() {
+            return;
+        }
+        let replicas = self.all_replicas();
+        let mut times = Vec::new();
+        for replica in &replicas {
+            times.extend(
+                replica
+                    .log
+                    .state()
+                    .summaries()
+                    .map(|producer| producer.last_append_ms),
+            );
+        }
+        let quarter = times.len() / 4;
+        let newest_forgotten = *times.select_nth_unstable(quarter).1;
+        replicas
+            .iter()
+            .for_each(|replica| self.forget_producers(replica, newest_forgotten + 1));
+        let silent_ms = wall_ms() - newest_forgotten;
+        tracing::warn!(
+            shard = self.index,
+            silent_ms,
+            "forgot the producers that were silent longest; more --memory would keep them"
+        );
+    }
+
+    fn forget_producers(&self, replica: &Replica, cutoff_ms: i64) {
+        if self
+            .replicas
+            .borrow()
+            .get(&replica.log.key())
+            .is_some_and(|hosted| std::ptr::eq(&**hosted, replica))
+        {
+            let mut producers = replica.log.state_mut();
+            let before = producers.count();
+            producers.expire(cutoff_ms);
+            self.producer_count
+                .update(|count| count + producers.count() - before);
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! How `--memory` is shared out. Every user of memory has a pool, so that none can starve another.
+
+use crate::partition::PRODUCER_BYTES;
+use crate::runtime::Budget;
+
+/// Larger frames come out of a pool that all shards share.
+pub const SMALL_FRAME_BYTES: usize = 2 << 20;
+pub const MIN_SHARD_BYTES: usize = 8 << 20;
+/// A replica's bookkeeping and its last partial block stay in memory.
+const BYTES_PER_REPLICA: usize = 24 << 10;
+/// A connection's task and buffers take a tenth of this while it is idle.
+const BYTES_PER_CONNECTION: usize = 32 << 10;
+
+/// The shares add up to less than the whole, which leaves room for replicas and connections.
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryPlan {
+    pub total: usize,
+    pub shards: usize,
+}
+
+impl MemoryPlan {
+    fn of_shard(self, percent: usize) -> usize {
+        self.total / self.shards / 100 * percent
+    }
+
+    pub fn cache(self) -> usize {
+        self.of_shard(28)
+    }
+
+    pub fn large_frames(self) -> usize {
+        (self.of_shard(20) * self.shards).max(SMALL_FRAME_BYTES)
+    }
+
+    pub fn groups(self) -> usize {
+        self.of_shard(8)
+    }
+
+    pub fn cleaner(self) -> usize {
+        self.of_shard(4)
+    }
+
+    pub fn producers_per_shard(self) -> usize {
+        self.of_shard(3) / PRODUCER_BYTES
+    }
+
+    pub fn replicas(self) -> usize {
+        self.total / BYTES_PER_REPLICA
+    }
+
+    pub fn connections(self) -> usize {
+        (self.total / BYTES_PER_CONNECTION).max(2048)
+    }
+}
+
+/// One shard's pools for requests and responses.
+pub struct Pools {
+    /// What is read from a socket before the size of its frame is reserved.
+    pub heads: Budget,
+    pub frames: Budget,
+    /// Decoded requests, and responses without their records.
+    pub requests: Budget,
+    /// Records on their way to consumers.
+    pub fetches: Budget,
+    pub sessions: Budget,
+}
+
+impl Pools {
+    pub fn new(plan: MemoryPlan) -> Self {
+        let pool = |percent| Budget::new(plan.of_shard(percent));
+        Self {
+            heads: pool(4),
+            frames: pool(10),
+            requests: pool(6),
+            fetches: pool(12),
+            sessions: pool(2),
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Everything that one thread can ask of a shard. A message's handler never waits.
+
+use std::sync::Arc;
+
+use crate::cluster::{Fault, Update};
+use crate::coordinator::{Call, Reply};
+use crate::metrics::Metrics;
+use crate::partition::ProducerSummary;
+use crate::protocol::ErrorCode;
+use crate::protocol::batch::Batch;
+use crate::runtime::{Charge, ReplyTo};
+use crate::storage::{LogKey, Slice, TimedOffset};
+
+pub enum Message {
+    Image(Update),
+    Append(Append),
+    Poll(Poll),
+    Unwatch(WatchId),
+    Query(Vec<Query>, ReplyTo<Vec<Result<Answer, ErrorCode>>>),
+    /// For the coordinator of this partition of the groups' topic.
+    Group(i32, Box<Call>, ReplyTo<Reply>),
+    Metrics(ReplyTo<Metrics>),
+    /// Answered once everything is flushed.
+    Stop(ReplyTo<()>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Acks {
+    None,
+    Leader,
+    All,
+}
+
+/// Validated batches of one request. The reply has an outcome for each, in order.
+pub struct Append {
+    pub batches: Vec<(LogKey, Batch)>,
+    pub acks: Acks,
+    pub reply: ReplyTo<Vec<Result<Appended, Fault>>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Appended {
+    pub base_offset: i64,
+    /// -1 unless the topic uses LogAppendTime.
+    pub append_time_ms: i64,
+    pub log_start_offset: i64,
+}
+
+/// Names the partitions of one fetch session on each shard that owns some of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct WatchId {
+    pub shard: usize,
+    pub number: u64,
+}
+
+/// A session's own name for one of its partitions.
+pub type Token = usize;
+
+/// Changes a watch, and asks what it has to report.
+pub struct Poll {
+    pub watch: WatchId,
+    /// Forget all of its partitions first.
+    pub reset: bool,
+    pub forgotten: Vec<Token>,
+    pub updated: Vec<(Token, Wanted)>,
+    pub min_bytes: usize,
+    pub max_bytes: usize,
+    pub now: ReplyTo<Findings>,
+    /// If `now` gets less than `min_bytes`, this is answered when there is more. Else it is dropped.
+    pub later: ReplyTo<Findings>,
+}
+
+/// What a consumer wants of a partition, and what it has been told.
+#[derive(Clone, Copy, Debug)]
+pub struct Wanted {
+    pub key: LogKey,
+    /// Lower turns are served first.
+    pub turn: u64,
+    pub offset: i64,
+    pub max_bytes: usize,
+    pub leader_epoch: i32,
+    pub last_fetched_epoch: i32,
+    pub known: Bounds,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bounds {
+    pub log_start: i64,
+    pub high_watermark: i64,
+}
+
+impl Bounds {
+    pub const UNKNOWN: Self = Self {
+        log_start: -1,
+        high_watermark: -1,
+    };
+}
+
+/// It changes nothing on the shard, so findings may be dropped unread.
+#[derive(Default)]
+pub struct Findings {
+    pub reports: Vec<Report>,
+    /// For the records in `reports`.
+    pub charge: Option<Charge>,
+}
+
+pub struct Report {
+    pub token: Token,
+    pub bounds: Bounds,
+    pub news: News,
+}
+
+pub enum News {
+    Bounds,
+    Records(Slice),
+    /// The consumer has read records that the log does not hold. Its epoch ends at this offset.
+    Diverged {
+        epoch: i32,
+        end_offset: i64,
+    },
+    Failed(ErrorCode),
+}
+
+pub struct Query {
+    pub key: LogKey,
+    /// As the client knows it, or -1.
+    pub leader_epoch: i32,
+    pub question: Question,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Question {
+    Earliest,
+    Latest,
+    FirstAtOrAfter(i64),
+    LargestTimestamp,
+    /// An offset in tiered storage, of which there is none.
+    Tiered,
+    EndOfEpoch(i32),
+    /// Delete the records before this offset, or before the high watermark.
+    Trim(Option<i64>),
+    Size,
+    Producers,
+}
+
+#[derive(Clone, Debug)]
+pub enum Answer {
+    Offset(Option<TimedOffset>),
+    Size(u64),
+    Producers(Arc<[ProducerSummary]>),
+}

@@ -1,0 +1,288 @@
+//! One core's share of the broker: its replicas, their store, and the coordinators that they host.
+//!
+//! Only the shard's own thread touches any of it. Other threads send a [`Message`].
+
+mod append;
+mod cleaner;
+mod expiry;
+mod groups;
+mod hosting;
+mod memory;
+mod message;
+mod queries;
+mod replica;
+mod watch;
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+pub use memory::{MIN_SHARD_BYTES, MemoryPlan, Pools, SMALL_FRAME_BYTES};
+pub use message::*;
+
+use crate::cluster::{ControllerLink, Image, Partition, Topic};
+use crate::metrics::Metrics;
+use crate::partition::Producers;
+use crate::protocol::ErrorCode;
+use crate::runtime::{Awaited, Inbox, Postbox, ReplyTo, Signal, load, reply_channel, spawn};
+use crate::storage::{self, LogKey};
+use groups::GroupHost;
+use replica::Replica;
+use watch::Watch;
+
+pub type Store = storage::Store<Producers>;
+type Log = storage::Log<Producers>;
+
+/// What all the shards of a process share. It never changes.
+pub struct Node {
+    pub cluster_id: String,
+    pub data_dir: PathBuf,
+    pub memory: MemoryPlan,
+    pub shards: Vec<Postbox<Message>>,
+    pub controller: ControllerLink,
+}
+
+/// Where requests for a partition go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub key: LogKey,
+    pub shard: usize,
+}
+
+pub struct Shard {
+    pub index: usize,
+    pub node: Arc<Node>,
+    pub pools: Pools,
+    pub metrics: RefCell<Metrics>,
+    inbox: Inbox<Message>,
+    image: RefCell<Arc<Image>>,
+    image_changed: Signal,
+    /// `None` if its journal or checkpoint is damaged, which takes all its replicas offline.
+    store: Option<Rc<Store>>,
+    replicas: RefCell<FxHashMap<LogKey, Rc<Replica>>>,
+    /// Appends that wait for room in the store, oldest first.
+    backlog: RefCell<VecDeque<Append>>,
+    watches: RefCell<FxHashMap<WatchId, Rc<Watch>>>,
+    /// By partition of the groups' topic.
+    group_hosts: RefCell<FxHashMap<i32, Rc<GroupHost>>>,
+    group_bytes: Cell<usize>,
+    producer_count: Cell<usize>,
+    is_disk_full: Cell<bool>,
+    is_stopping: Cell<bool>,
+}
+
+impl Shard {
+    /// `image` must be no older than any that the store's logs were made from.
+    pub fn start(
+        index: usize,
+        node: Arc<Node>,
+        inbox: Inbox<Message>,
+        store: Option<Rc<Store>>,
+        image: Arc<Image>,
+    ) -> Rc<Self> {
+        let shard = Rc::new(Self {
+            index,
+            pools: Pools::new(node.memory),
+            node,
+            metrics: RefCell::default(),
+            inbox,
+            image: RefCell::new(image),
+            image_changed: Signal::default(),
+            store,
+            replicas: RefCell::default(),
+            backlog: RefCell::default(),
+            watches: RefCell::default(),
+            group_hosts: RefCell::default(),
+            group_bytes: Cell::new(0),
+            producer_count: Cell::new(0),
+            is_disk_full: Cell::new(false),
+            is_stopping: Cell::new(false),
+        });
+        if let Some(store) = &shard.store {
+            shard.adopt_logs(store);
+            spawn(shard.clone().announce_flushes(store.clone()));
+            spawn(shard.clone().expire_producers());
+            shard.start_cleaner(store);
+        }
+        spawn(shard.clone().receive());
+        shard
+    }
+
+    pub fn image(&self) -> Arc<Image> {
+        self.image.borrow().clone()
+    }
+
+    pub async fn until_image(&self, index: u64) {
+        self.image_changed
+            .until(|| self.image.borrow().index >= index)
+            .await;
+    }
+
+    /// Handles the messages that have arrived. After it, the image shows every change that any
+    /// client has been told of.
+    pub fn catch_up(self: &Rc<Self>) {
+        // The bound keeps a stream of messages from holding the thread.
+        std::iter::from_fn(|| self.inbox.try_next())
+            .take(1024)
+            .for_each(|message| self.handle(message));
+    }
+
+    /// A message to this shard is handled before the call returns.
+    pub fn send(self: &Rc<Self>, shard: usize, message: Message) {
+        if shard == self.index {
+            self.handle(message)
+        } else {
+            self.node.shards[shard].send(message)
+        }
+    }
+
+    pub fn ask<T: Send + 'static>(
+        self: &Rc<Self>,
+        shard: usize,
+        message: impl FnOnce(ReplyTo<T>) -> Message,
+    ) -> Awaited<T> {
+        let (reply, awaited) = reply_channel();
+        self.send(shard, message(reply));
+        awaited
+    }
+
+    /// The way to this node's replica of a partition.
+    pub fn route(&self, topic: &Topic, partition: i32) -> Result<Route, ErrorCode> {
+        let placed = topic
+            .partition(partition)
+            .ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)?;
+        let slot = self
+            .slot_of(placed)
+            .ok_or(ErrorCode::NOT_LEADER_OR_FOLLOWER)?;
+        Ok(Route {
+            key: LogKey {
+                topic_id: topic.id,
+                partition,
+            },
+            shard: slot as usize % self.node.shards.len(),
+        })
+    }
+
+    /// What may still be added to the disk before produces are refused.
+    pub fn spare_disk_bytes(&self) -> u64 {
+        self.store
+            .as_ref()
+            .map_or(0, |store| store.spare_bytes().max(0) as u64)
+    }
+
+    fn slot_of(&self, partition: &Partition) -> Option<u32> {
+        let node = self.image.borrow().node_id;
+        partition
+            .replicas
+            .iter()
+            .find(|replica| replica.node == node)
+            .map(|replica| replica.slot)
+    }
+
+    /// The replica, if it is fit to serve, and its store.
+    fn serving(&self, key: LogKey) -> Result<(Rc<Replica>, &Rc<Store>), ErrorCode> {
+        let store = self.store.as_ref().ok_or(ErrorCode::KAFKA_STORAGE_ERROR)?;
+        match self.replicas.borrow().get(&key) {
+            Some(_) if self.is_stopping.get() => Err(ErrorCode::NOT_LEADER_OR_FOLLOWER),
+            Some(replica) => replica.check_online().map(|()| (replica.clone(), store)),
+            None if self.image.borrow().topic_by_id(key.topic_id).is_none() => {
+                Err(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)
+            }
+            None => Err(ErrorCode::NOT_LEADER_OR_FOLLOWER),
+        }
+    }
+
+    fn all_replicas(&self) -> Vec<Rc<Replica>> {
+        self.replicas.borrow().values().cloned().collect()
+    }
+
+    async fn receive(self: Rc<Self>) {
+        while let Some(message) = self.inbox.next().await {
+            self.handle(message);
+        }
+    }
+
+    fn handle(self: &Rc<Self>, message: Message) {
+        match message {
+            Message::Image(update) => self.take_image(update),
+            Message::Append(append) => self.accept(append),
+            Message::Poll(poll) => self.poll(poll),
+            Message::Unwatch(id) => self.unwatch(id),
+            Message::Query(queries, reply) => spawn(self.clone().answer_queries(queries, reply)),
+            Message::Group(partition, call, reply) => {
+                self.call_coordinator(partition, *call, reply)
+            }
+            Message::Metrics(reply) => reply.send(self.measure()),
+            Message::Stop(reply) => {
+                self.is_stopping.set(true);
+                self.stop_coordinators();
+                let store = self.store.clone();
+                spawn(async move {
+                    if let Some(store) = store {
+                        store.close().await;
+                    }
+                    reply.send(());
+                });
+            }
+        }
+    }
+
+    fn measure(&self) -> Metrics {
+        let (stats, load, pools) = (
+            self.store
+                .as_ref()
+                .map(|store| store.stats())
+                .unwrap_or_default(),
+            load(),
+            &self.pools,
+        );
+        let replicas = self.replicas.borrow();
+        let (partitions, offline_partitions) = match self.store {
+            Some(_) => (
+                replicas.len(),
+                replicas
+                    .values()
+                    .filter(|replica| replica.check_online().is_err())
+                    .count(),
+            ),
+            None => (self.placed_here(), self.placed_here()),
+        };
+        let memory = [
+            ("cache", stats.cache_bytes as usize),
+            ("frames", pools.heads.used() + pools.frames.used()),
+            ("requests", pools.requests.used()),
+            ("fetches", pools.fetches.used()),
+            ("sessions", pools.sessions.used()),
+            ("groups", self.group_bytes.get()),
+        ];
+        Metrics {
+            partitions: partitions as u64,
+            offline_partitions: offline_partitions as u64,
+            groups: self.group_count() as u64,
+            producers: self.producer_count.get() as u64,
+            stored_bytes: replicas
+                .values()
+                .map(|replica| replica.log.size_bytes())
+                .sum(),
+            unwritten_bytes: stats.unwritten_bytes,
+            disk_spare_bytes: self.spare_disk_bytes(),
+            journal_commits: stats.commits,
+            journal_written_bytes: stats.journal_bytes,
+            segment_written_bytes: stats.segment_bytes,
+            segment_read_bytes: stats.read_bytes,
+            checkpoints: stats.checkpoints,
+            open_files: stats.open_files,
+            memory_bytes: memory
+                .into_iter()
+                .map(|(pool, bytes)| (pool, bytes as u64))
+                .collect(),
+            busy_seconds: load.busy,
+            stalls: load.stalls,
+            ..self.metrics.borrow().clone()
+        }
+    }
+}

@@ -1,0 +1,351 @@
+//! The owner's side of fetching. A watch holds a session's partitions on this shard, and knows which
+//! of them may have news. So a fetch costs in proportion to its active partitions, not all of them.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use rustc_hash::FxHashMap;
+
+use super::replica::Replica;
+use super::{Bounds, Findings, News, Poll, Report, Shard, Token, Wanted, WatchId};
+use crate::protocol::ErrorCode;
+use crate::runtime::{Charge, ReplyTo, spawn, timeout};
+use crate::storage::{Plan, ReadError, Want};
+
+/// What one report may hold while memory is short. It fits a socket's buffer, so even a consumer
+/// that does not read gives the memory back.
+const RATION_BYTES: usize = 256 << 10;
+/// After this, a consumer that still has no memory is answered without records.
+const MEMORY_PATIENCE: Duration = Duration::from_secs(1);
+const READS_AT_ONCE: usize = 8;
+
+#[derive(Default)]
+pub(super) struct Watch {
+    partitions: RefCell<FxHashMap<Token, Wanted>>,
+    /// By turn. It holds every partition with news, and may hold others.
+    alerted: RefCell<BTreeSet<(u64, Token)>>,
+    max_bytes: Cell<usize>,
+    parked: RefCell<Option<ReplyTo<Findings>>>,
+    /// Count polls and alerts, so that a report that had to wait can tell what happened meanwhile.
+    polls: Cell<u64>,
+    alerts: Cell<u64>,
+}
+
+impl Watch {
+    /// Returns whether a poll is waiting for this.
+    pub fn alert(&self, token: Token) -> bool {
+        self.alerted
+            .borrow_mut()
+            .insert((self.partitions.borrow()[&token].turn, token));
+        self.alerts.update(|alerts| alerts + 1);
+        self.parked.borrow().is_some()
+    }
+}
+
+#[derive(Default)]
+struct Survey {
+    reports: Vec<Report>,
+    /// Records that are on disk, with the place of their report.
+    stored: Vec<(usize, Rc<Replica>, Want)>,
+    bytes: usize,
+    memory: usize,
+}
+
+/// The first reply of a poll leaves the second to be parked, unless it had enough.
+struct Replies {
+    first: ReplyTo<Findings>,
+    second: Option<(ReplyTo<Findings>, usize)>,
+}
+
+impl Shard {
+    pub(super) fn poll(self: &Rc<Self>, poll: Poll) {
+        let watch = self
+            .watches
+            .borrow_mut()
+            .entry(poll.watch)
+            .or_default()
+            .clone();
+        watch.parked.take();
+        watch.polls.update(|polls| polls + 1);
+        watch
+            .max_bytes
+            .set(poll.max_bytes.min(self.pools.fetches.capacity() / 4));
+        if poll.reset {
+            self.forget_all(poll.watch, &watch);
+        }
+        for token in poll.forgotten {
+            let forgotten = watch.partitions.borrow_mut().remove(&token);
+            if let Some(wanted) = forgotten {
+                watch.alerted.borrow_mut().remove(&(wanted.turn, token));
+                self.leave(poll.watch, &wanted);
+            }
+        }
+        for (token, wanted) in poll.updated {
+            if let Some(before) = watch.partitions.borrow_mut().insert(token, wanted) {
+                watch.alerted.borrow_mut().remove(&(before.turn, token));
+                if before.key != wanted.key {
+                    self.leave(poll.watch, &before);
+                }
+            }
+            if let Some(replica) = self.replicas.borrow().get(&wanted.key) {
+                replica
+                    .watchers
+                    .borrow_mut()
+                    .entry(poll.watch)
+                    .or_insert_with(|| (watch.clone(), token));
+            }
+            watch.alert(token);
+        }
+        self.report(
+            &watch,
+            Replies {
+                first: poll.now,
+                second: Some((poll.later, poll.min_bytes)),
+            },
+        );
+    }
+
+    pub(super) fn unwatch(&self, id: WatchId) {
+        if let Some(watch) = self.watches.borrow_mut().remove(&id) {
+            self.forget_all(id, &watch);
+        }
+    }
+
+    fn forget_all(&self, id: WatchId, watch: &Watch) {
+        watch.alerted.borrow_mut().clear();
+        watch
+            .partitions
+            .borrow_mut()
+            .drain()
+            .for_each(|(_, wanted)| self.leave(id, &wanted));
+    }
+
+    fn leave(&self, id: WatchId, wanted: &Wanted) {
+        if let Some(replica) = self.replicas.borrow().get(&wanted.key) {
+            replica.watchers.borrow_mut().remove(&id);
+        }
+    }
+
+    /// Answers the polls that these watches have parked.
+    pub(super) fn report_to(self: &Rc<Self>, woken: Vec<Rc<Watch>>) {
+        for watch in woken {
+            if let Some(first) = watch.parked.take() {
+                self.report(
+                    &watch,
+                    Replies {
+                        first,
+                        second: None,
+                    },
+                );
+            }
+        }
+    }
+
+    fn report(self: &Rc<Self>, watch: &Rc<Watch>, replies: Replies) {
+        let survey = self.survey(watch, watch.max_bytes.get());
+        let pool = &self.pools.fetches;
+        // A quarter of the pool is kept for rations, so that a few slow consumers cannot hold it all.
+        let is_affordable = survey.memory <= RATION_BYTES
+            || survey.memory + pool.capacity() / 4 <= pool.available();
+        let charge = (survey.memory > 0).then(|| {
+            is_affordable
+                .then(|| pool.try_reserve(survey.memory))
+                .flatten()
+        });
+        let seen = (watch.polls.get(), watch.alerts.get());
+        match charge {
+            None => self.deliver(watch, seen, survey, None, replies),
+            Some(charge @ Some(_)) if survey.stored.is_empty() => {
+                self.deliver(watch, seen, survey, charge, replies)
+            }
+            Some(charge) => spawn(self.clone().report_slowly(
+                watch.clone(),
+                seen,
+                charge.map(|charge| (survey, charge)),
+                replies,
+            )),
+        }
+    }
+
+    async fn report_slowly(
+        self: Rc<Self>,
+        watch: Rc<Watch>,
+        seen: (u64, u64),
+        afforded: Option<(Survey, Charge)>,
+        replies: Replies,
+    ) {
+        let (mut survey, mut charge) = match afforded {
+            Some(afforded) => afforded,
+            None => self.survey_on_ration(&watch).await,
+        };
+        let Some(store) = &self.store else { return };
+        let read = async |(place, replica, want): (usize, Rc<Replica>, Want)| {
+            (place, store.read(&replica.log, want).await)
+        };
+        let mut reads = futures::stream::iter(std::mem::take(&mut survey.stored))
+            .map(|stored| read(stored))
+            .buffer_unordered(READS_AT_ONCE);
+        while let Some((place, slice)) = reads.next().await {
+            survey.reports[place].news = match slice {
+                Ok(slice) if slice.bytes == 0 => News::Bounds,
+                Ok(slice) => News::Records(slice),
+                Err(ReadError::Gone) => {
+                    News::Failed(self.why_gone(&watch, survey.reports[place].token))
+                }
+                Err(ReadError::Damaged(_) | ReadError::Unavailable(_)) => {
+                    News::Failed(ErrorCode::KAFKA_STORAGE_ERROR)
+                }
+            };
+        }
+        drop(reads);
+        survey.bytes = survey
+            .reports
+            .iter()
+            .map(|report| {
+                if let News::Records(slice) = &report.news {
+                    slice.bytes
+                } else {
+                    0
+                }
+            })
+            .sum();
+        // A slice keeps a buffer of at most twice its size.
+        charge.resize(charge.bytes().min(2 * survey.bytes));
+        self.deliver(&watch, seen, survey, Some(charge), replies);
+    }
+
+    async fn survey_on_ration(&self, watch: &Watch) -> (Survey, Charge) {
+        let pool = &self.pools.fetches;
+        let ration = watch.max_bytes.get().min(RATION_BYTES);
+        let needed = self.survey(watch, ration).memory;
+        let granted = timeout(MEMORY_PATIENCE, pool.reserve(needed)).await;
+        let mut survey = self.survey(watch, ration);
+        let Some(mut charge) = granted else {
+            survey.stored.clear();
+            survey
+                .reports
+                .iter_mut()
+                .filter(|report| matches!(report.news, News::Records(_)))
+                .for_each(|report| report.news = News::Bounds);
+            return (survey, pool.overdraw(0));
+        };
+        charge.resize(survey.memory);
+        (survey, charge)
+    }
+
+    fn why_gone(&self, watch: &Watch, token: Token) -> ErrorCode {
+        let key = watch
+            .partitions
+            .borrow()
+            .get(&token)
+            .map(|wanted| wanted.key);
+        key.and_then(|key| self.serving(key).err())
+            .unwrap_or(ErrorCode::OFFSET_OUT_OF_RANGE)
+    }
+
+    fn deliver(
+        self: &Rc<Self>,
+        watch: &Rc<Watch>,
+        (polls, alerts): (u64, u64),
+        survey: Survey,
+        charge: Option<Charge>,
+        replies: Replies,
+    ) {
+        replies.first.send(Findings {
+            reports: survey.reports,
+            charge,
+        });
+        let Some((second, min_bytes)) = replies.second else {
+            return;
+        };
+        let was_denied = survey.bytes == 0 && survey.memory > 0;
+        if survey.bytes < min_bytes && !was_denied && watch.polls.get() == polls {
+            watch.parked.replace(Some(second));
+            if watch.alerts.get() != alerts {
+                self.report_to(vec![watch.clone()]);
+            }
+        }
+    }
+
+    fn survey(&self, watch: &Watch, max_bytes: usize) -> Survey {
+        let mut survey = Survey::default();
+        let partitions = watch.partitions.borrow();
+        watch.alerted.borrow_mut().retain(|&(_, token)| {
+            let wanted = &partitions[&token];
+            let (bounds, news) = match self.serving(wanted.key) {
+                Err(code) => (Bounds::UNKNOWN, News::Failed(code)),
+                Ok((replica, _)) => match objection(&replica, wanted) {
+                    Some(news) => (replica.bounds(), news),
+                    None => (
+                        replica.bounds(),
+                        survey.take_records(replica, wanted, max_bytes),
+                    ),
+                },
+            };
+            let has_news = !matches!(news, News::Bounds)
+                || bounds != wanted.known
+                || wanted.offset < bounds.high_watermark;
+            if has_news {
+                survey.reports.push(Report {
+                    token,
+                    bounds,
+                    news,
+                });
+            }
+            has_news
+        });
+        survey
+    }
+}
+
+/// Why the consumer cannot read from where it stands.
+fn objection(replica: &Replica, wanted: &Wanted) -> Option<News> {
+    if let Err(code) = replica.check_epoch(wanted.leader_epoch) {
+        return Some(News::Failed(code));
+    }
+    let out_of_range = Some(News::Failed(ErrorCode::OFFSET_OUT_OF_RANGE));
+    if wanted.offset < replica.log.start_offset() {
+        return out_of_range;
+    }
+    if wanted.last_fetched_epoch >= 0 {
+        match replica.end_of_epoch(wanted.last_fetched_epoch) {
+            None => return out_of_range,
+            Some((epoch, end_offset))
+                if epoch < wanted.last_fetched_epoch || end_offset < wanted.offset =>
+            {
+                return Some(News::Diverged { epoch, end_offset });
+            }
+            Some(_) => {}
+        }
+    }
+    out_of_range.filter(|_| wanted.offset > replica.log.end_offset())
+}
+
+impl Survey {
+    /// Takes what fits. The partition's report must be pushed next.
+    fn take_records(&mut self, replica: Rc<Replica>, wanted: &Wanted, max_bytes: usize) -> News {
+        let want = Want {
+            offset: wanted.offset,
+            end_offset: replica.high_watermark(),
+            max_bytes: wanted.max_bytes.min(max_bytes.saturating_sub(self.bytes)),
+            at_least_one: self.bytes == 0,
+        };
+        match replica.log.plan(want) {
+            Plan::Resident(slice) if slice.bytes == 0 => News::Bounds,
+            Plan::Resident(slice) => {
+                self.bytes += slice.bytes;
+                self.memory += slice.bytes;
+                News::Records(slice)
+            }
+            Plan::Stored { bytes, memory } => {
+                self.bytes += bytes;
+                self.memory += memory;
+                self.stored.push((self.reports.len(), replica, want));
+                News::Bounds
+            }
+        }
+    }
+}
