@@ -261,7 +261,10 @@ fn old_offsets_survive_a_rebalance_that_is_briefly_without_members() {
         host.advance(5000);
     }
     assert_eq!(host.ask(join("")).error_code, ErrorCode::MEMBER_ID_REQUIRED);
+    host.send(join(&a));
     host.ask(leave(&a, None));
+    host.advance(1000);
+    assert_eq!(host.state(), "classic PreparingRebalance");
     host.advance(2 * SESSION_MS);
     assert_eq!(host.offsets().len(), 1);
 }
