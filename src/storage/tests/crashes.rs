@@ -220,3 +220,21 @@ fn the_same_test_fails_on_a_disk_that_ignores_flushes() {
     let finds_loss = (0..300).any(|seed| failure(seed, 6).contains(LOST));
     assert!(finds_loss);
 }
+
+#[test]
+fn a_checkpoint_that_overtakes_a_deletion_never_leaves_two_logs_for_a_partition() {
+    for seed in 0..300 {
+        sim::run(seed, async {
+            let disk = SimDisk::new(SimDisk::ENDLESS);
+            one_life(&disk, TINY, async |store| {
+                let first = store.create(key(0), 0);
+                sleep(Duration::from_micros(1)).await;
+                store.delete(&first);
+                store.create(key(0), 0);
+                store.checkpoint().await.unwrap();
+            })
+            .await;
+            assert_eq!(open_one(&disk, TINY).await.unwrap().logs().len(), 1);
+        });
+    }
+}
