@@ -150,6 +150,12 @@ impl Derived for Producers {
         (producer.epoch, producer.last_append_ms) = (header.producer_epoch, now_ms);
     }
 
+    fn needs_batch(&self, header: &BatchHeader) -> bool {
+        let producer = self.0.get(&header.producer_id);
+        let last = producer.and_then(|producer| producer.batches.last());
+        last.is_some_and(|last| last.base_offset == header.base_offset)
+    }
+
     fn encode(&self) -> Vec<u8> {
         let describe = |(&id, producer): (&i64, &Producer)| {
             stored::Producer::new(
