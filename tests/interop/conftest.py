@@ -4,11 +4,13 @@ import re
 import shutil
 import signal
 import uuid
+from contextlib import ExitStack
 
 import pytest
 
 from harness.brokers import Kafka, Ringlane
 from harness.clients import Client
+from harness.groups import Group
 from harness.paths import LOGS
 from harness.wire import Wire
 
@@ -70,16 +72,15 @@ def drivers():
 
 @pytest.fixture
 def connect(broker, drivers):
-    """Gives the client of a name. Its process lasts from one scenario to the next."""
-    clients = []
+    """Gives the client of a name. Its process lasts from one scenario to the next, unless it is its own."""
+    with ExitStack() as cleanup:
 
-    def connect(name):
-        clients.append(Client(name, broker.address, drivers))
-        return clients[-1]
+        def connect(name, own_process=False):
+            client = Client(name, broker.address, {} if own_process else drivers)
+            cleanup.callback(client.driver.kill if own_process else client.close)
+            return client
 
-    yield connect
-    for client in clients:
-        client.close()
+        yield connect
 
 
 @pytest.fixture
@@ -98,3 +99,9 @@ def name(request):
 def topic(wire, name):
     """An empty topic of one partition."""
     return wire.create_topic(name)
+
+
+@pytest.fixture
+def group(wire, connect, name):
+    """A group without members, and an empty topic for it."""
+    return Group(wire, connect, name)

@@ -12,8 +12,20 @@ from .paths import BUILT, KAFKA, LOGS
 from .waiting import wait_for
 from .wire import Wire
 
-# What both brokers are started with. All else is at its default.
-SETTINGS = {}
+# What both brokers are started with, to shorten their waits. All else is at its default.
+SETTINGS = {
+    "group.initial.rebalance.delay.ms": 0,
+    "group.min.session.timeout.ms": 1000,
+    "group.consumer.assignment.interval.ms": 0,
+    "group.consumer.heartbeat.interval.ms": 200,
+    "group.consumer.min.heartbeat.interval.ms": 100,
+    "group.consumer.min.session.timeout.ms": 1000,
+    "log.cleaner.backoff.ms": 200,
+    "log.initial.task.delay.ms": 0,
+    "log.retention.check.interval.ms": 200,
+    "offsets.retention.check.interval.ms": 500,
+    "offsets.retention.minutes": 1,
+}
 
 
 def free_ports(count):

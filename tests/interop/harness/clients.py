@@ -1,5 +1,6 @@
 """One interface to every client library. Settings go by the Java client's names."""
 
+import itertools
 import uuid
 from collections import namedtuple
 from functools import partial
@@ -14,6 +15,8 @@ from .waiting import PATIENCE_S, wait_for
 CLIENTS = ("java", "franz-go", "confluent-kafka", "kafka-python", "aiokafka", "kcat")
 
 Receipt = namedtuple("Receipt", "partition offset timestamp")
+
+_moments = itertools.count()
 
 
 def each_client(*names, but=()):
@@ -84,6 +87,11 @@ class Consumer:
     def __init__(self, client, arguments):
         self.records = []
         self.error = None
+        # In a group: the (topic, partition) pairs that it has now, and all that it ever had to give up.
+        self.owned = frozenset()
+        self.revoked = []
+        # Each value of `owned`, with a moment that orders it among those of the driver's other consumers.
+        self.changes = []
         self._client = client
         self._id = uuid.uuid4().hex
         client.driver.listeners[self._id] = self._on_event
@@ -93,8 +101,17 @@ class Consumer:
         match message["event"]:
             case "record":
                 self.records.append(Record.from_json(message["data"]))
+            case "assigned":
+                self._own(self.owned | {tuple(each) for each in message["data"]})
+            case "revoked":
+                self.revoked += [tuple(each) for each in message["data"]]
+                self._own(self.owned - {tuple(each) for each in message["data"]})
             case "error":
                 self.error = self.error or ClientError(**message["data"])
+
+    def _own(self, partitions):
+        self.changes.append((next(_moments), partitions))
+        self.owned = partitions
 
     def check(self):
         if self.error:

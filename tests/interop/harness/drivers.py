@@ -21,8 +21,10 @@ def _command(name):
                 *("java", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"),
                 *("-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp", f"{BUILT}/java:{jars}/*", "Driver"),
             ]
-        case "franz-go":
+        case "franz-go" | "sarama":
             return [BUILT / "go-driver", name]
+        case "kafkajs":
+            return ["node", CLIENTS / "node/driver.js"]
         case _:
             return [sys.executable, CLIENTS / "python/driver.py", name]
 

@@ -2,7 +2,7 @@
 
 import socket
 
-from kafka.protocol.admin import CreateTopicsRequest
+from kafka.protocol.admin import CreateTopicsRequest, DescribeConfigsRequest, IncrementalAlterConfigsRequest
 from kafka.protocol.api_header import ResponseClassRegistry
 from kafka.protocol.consumer import FetchRequest, ListOffsetsRequest
 from kafka.protocol.metadata import MetadataRequest
@@ -12,10 +12,11 @@ from kafka.record.memory_records import MemoryRecords
 
 from .errors import Code
 from .records import now_ms
-from .waiting import PATIENCE_S, wait_for
+from .waiting import PATIENCE_S, wait_for, wait_until_equal
 
 CODECS = ("none", "gzip", "snappy", "lz4", "zstd")
 LATEST, EARLIEST, LARGEST_TIMESTAMP = -1, -2, -3
+RESOURCE_TYPES = {"topic": 2, "broker": 4, "group": 32}
 
 
 def batch(records, codec="none", producer_id=-1, epoch=-1, sequence=-1):
@@ -80,6 +81,32 @@ class Wire:
         (found,) = self._list_offsets(topic, [partition], timestamp)
         assert found.error_code == Code.NONE
         return found.offset
+
+    def set_configs(self, kind, resource, configs):
+        Resource = IncrementalAlterConfigsRequest.AlterConfigsResource
+        changes = [
+            Resource.AlterableConfig(name=name, config_operation=0, value=str(value)) for name, value in configs.items()
+        ]
+        wanted = Resource(resource_type=RESOURCE_TYPES[kind], resource_name=resource, configs=changes)
+        (altered,) = self.ask(IncrementalAlterConfigsRequest[1](resources=[wanted])).responses
+        assert altered.error_code == Code.NONE, altered.error_message
+
+        def shown():
+            now = self.configs(kind, resource)
+            return {name: now[name] for name in configs}
+
+        wait_until_equal(shown, {name: str(value) for name, value in configs.items()})
+
+    def configs(self, kind, resource):
+        wanted = DescribeConfigsRequest.DescribeConfigsResource(
+            resource_type=RESOURCE_TYPES[kind], resource_name=resource, configuration_keys=None
+        )
+        (described,) = self.ask(DescribeConfigsRequest[4](resources=[wanted])).results
+        assert described.error_code == Code.NONE, described.error_message
+        return {each.name: each.value for each in described.configs}
+
+    def topic_names(self):
+        return [each.name for each in self.metadata(None).topics]
 
     def init_producer_id(self):
         def granted():

@@ -13,14 +13,10 @@ pytestmark = pytest.mark.short
 each_creator = each_client(but=["kcat"])
 
 
-def exists(wire, name):
-    return name in [each.name for each in wire.metadata(None).topics]
-
-
 def assert_never_created(wire, name):
     # Changes show in order, so once a later topic is there, this one would be too.
     wire.create_topic(f"{name}-later")
-    assert not exists(wire, name)
+    assert name not in wire.topic_names()
 
 
 @each_client()
@@ -72,7 +68,7 @@ def test_created_topic_has_its_partitions_and_settings(client, wire, name):
 @each_client(but=["kcat", "aiokafka"])  # aiokafka insists on counts.
 def test_counts_left_out_take_the_defaults(client, wire, name):
     client.create_topic(topic=name)
-    wait_for(lambda: exists(wire, name), "the topic")
+    wait_for(lambda: name in wire.topic_names(), "the topic")
     assert len(wire.metadata([name]).topics[0].partitions) == 1
 
 

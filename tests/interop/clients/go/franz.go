@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"log"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -51,7 +52,11 @@ func (p *producer) close() ([]object, error) {
 }
 
 func consumeWithFranz(ctx context.Context, r request) error {
-	client, err := newFranzClient(r, franzAssignment(r)...)
+	options := franzSubscription
+	if r.Offsets != nil {
+		options = franzAssignment
+	}
+	client, err := newFranzClient(r, options(r)...)
 	if err != nil {
 		return err
 	}
@@ -76,6 +81,31 @@ func franzAssignment(r request) []kgo.Opt {
 		starts[partition] = kgo.NewOffset().At(offset)
 	}
 	return []kgo.Opt{kgo.ConsumePartitions(map[string]map[int32]kgo.Offset{r.Topic: starts})}
+}
+
+func franzSubscription(r request) []kgo.Opt {
+	report := func(event string) func(context.Context, *kgo.Client, map[string][]int32) {
+		return func(_ context.Context, _ *kgo.Client, topics map[string][]int32) { r.emitPartitions(event, topics) }
+	}
+	options := []kgo.Opt{
+		kgo.ConsumeTopics(r.Topics...),
+		kgo.OnPartitionsAssigned(report("assigned")),
+		kgo.OnPartitionsLost(report("revoked")),
+		kgo.OnPartitionsRevoked(func(ctx context.Context, client *kgo.Client, topics map[string][]int32) {
+			// The default callback, which this one replaces, commits too.
+			if err := client.CommitUncommittedOffsets(context.WithoutCancel(ctx)); err != nil {
+				log.Print("commit on revoking: ", err)
+			}
+			r.emitPartitions("revoked", topics)
+		}),
+	}
+	if r.Pattern != "" {
+		options = append(options, kgo.ConsumeRegex(), kgo.ConsumeTopics(r.Pattern))
+	}
+	if r.Assignor == "range" {
+		options = append(options, kgo.Balancers(kgo.RangeBalancer()))
+	}
+	return options
 }
 
 func fromFranz(got *kgo.Record) record {

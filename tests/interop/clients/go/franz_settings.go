@@ -38,6 +38,7 @@ var franzChoices = map[string][]kgo.Opt{
 	"compression.type=snappy":       {kgo.ProducerBatchCompression(kgo.SnappyCompression())},
 	"compression.type=lz4":          {kgo.ProducerBatchCompression(kgo.Lz4Compression())},
 	"compression.type=zstd":         {kgo.ProducerBatchCompression(kgo.ZstdCompression())},
+	"group.protocol=consumer":       {kgo.ServerSideBalancer()},
 	"auto.offset.reset=none":        {kgo.ConsumeResetOffset(kgo.NoResetOffset())},
 	"auto.offset.reset=earliest":    {kgo.ConsumeResetOffset(kgo.NewOffset().AtStart())},
 }
@@ -55,6 +56,18 @@ func franzOptions(name string, value any) []kgo.Opt {
 		return []kgo.Opt{kgo.FetchMaxBytes(int32(number))}
 	case "max.partition.fetch.bytes":
 		return []kgo.Opt{kgo.FetchMaxPartitionBytes(int32(number))}
+	case "group.id":
+		return []kgo.Opt{kgo.ConsumerGroup(value.(string))}
+	case "group.instance.id":
+		return []kgo.Opt{kgo.InstanceID(value.(string))}
+	case "session.timeout.ms":
+		return []kgo.Opt{kgo.SessionTimeout(milliseconds(value))}
+	case "heartbeat.interval.ms":
+		return []kgo.Opt{kgo.HeartbeatInterval(milliseconds(value))}
+	case "auto.commit.interval.ms":
+		return []kgo.Opt{kgo.AutoCommitInterval(milliseconds(value))}
+	case "metadata.max.age.ms":
+		return []kgo.Opt{kgo.MetadataMinAge(milliseconds(value)), kgo.MetadataMaxAge(milliseconds(value))}
 	}
 	return franzChoices[fmt.Sprintf("%s=%v", name, value)]
 }

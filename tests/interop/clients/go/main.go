@@ -23,7 +23,10 @@ type request struct {
 	Replicas                       int16
 	Configs                        map[string]*string
 	ValidateOnly                   bool `json:"validate_only"`
-	Timestamp                      int64
+	Timestamp, Offset              int64
+	Group, Pattern, Assignor       string
+	Topics                         []string
+	Kind, Resource, How            string
 }
 
 type settings map[string]any
@@ -58,6 +61,16 @@ func write(message object) {
 
 func (r request) emit(event string, data any) {
 	write(object{"consumer": r.Consumer, "event": event, "data": data})
+}
+
+func (r request) emitPartitions(event string, topics map[string][]int32) {
+	pairs := [][]any{}
+	for topic, partitions := range topics {
+		for _, partition := range partitions {
+			pairs = append(pairs, []any{topic, partition})
+		}
+	}
+	r.emit(event, pairs)
 }
 
 func describe(err error) object {
@@ -108,7 +121,10 @@ func (d *driver) startConsumer(r request) {
 }
 
 func main() {
-	consumers := map[string]func(context.Context, request) error{"franz-go": consumeWithFranz}
+	consumers := map[string]func(context.Context, request) error{
+		"franz-go": consumeWithFranz,
+		"sarama":   consumeWithSarama,
+	}
 	d := driver{consume: consumers[os.Args[1]], stoppers: map[string]func(){}}
 	input := json.NewDecoder(os.Stdin)
 	input.DisallowUnknownFields()

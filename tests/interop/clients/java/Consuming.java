@@ -1,16 +1,26 @@
 import com.fasterxml.jackson.databind.JsonNode;
 import java.time.Duration;
 import java.util.Arrays;
+import java.util.Collection;
 import java.util.HashMap;
+import java.util.List;
 import java.util.Map;
+import java.util.regex.Pattern;
 import org.apache.kafka.clients.consumer.CloseOptions;
+import org.apache.kafka.clients.consumer.ConsumerRebalanceListener;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
+import org.apache.kafka.clients.consumer.CooperativeStickyAssignor;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.consumer.RangeAssignor;
+import org.apache.kafka.clients.consumer.SubscriptionPattern;
 import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.serialization.ByteArrayDeserializer;
 
 /** A consumer in a thread of its own, which reports all that it sees as events. */
-final class Consuming {
+final class Consuming implements ConsumerRebalanceListener {
+    private static final Map<String, Class<?>> ASSIGNORS =
+            Map.of("range", RangeAssignor.class, "cooperative-sticky", CooperativeStickyAssignor.class);
+
     private final JsonNode request;
     private final KafkaConsumer<byte[], byte[]> consumer;
     private final Thread thread = new Thread(this::run);
@@ -18,8 +28,11 @@ final class Consuming {
 
     private Consuming(JsonNode request) {
         this.request = request;
-        consumer = new KafkaConsumer<>(
-                Driver.settings(request), new ByteArrayDeserializer(), new ByteArrayDeserializer());
+        var settings = Driver.settings(request);
+        if (request.has("assignor")) {
+            settings.put("partition.assignment.strategy", List.of(ASSIGNORS.get(request.get("assignor").asText())));
+        }
+        consumer = new KafkaConsumer<>(settings, new ByteArrayDeserializer(), new ByteArrayDeserializer());
     }
 
     static Consuming start(JsonNode request) {
@@ -34,17 +47,47 @@ final class Consuming {
     }
 
     private void run() {
+        boolean inGroup = !request.has("offsets");
         try {
-            assign();
+            if (inGroup) {
+                subscribe();
+            } else {
+                assign();
+            }
             while (!stopping) {
                 consumer.poll(Duration.ofMillis(20)).forEach(this::emitRecord);
             }
         } catch (RuntimeException error) {
             emit("error", Driver.describe(error));
         } finally {
-            // An orderly close would sit out the fetch that is waiting at the broker.
-            consumer.close(CloseOptions.timeout(Duration.ZERO));
+            // An orderly close sits out the fetch that is waiting at the broker, but a member must say goodbye.
+            consumer.close(CloseOptions.timeout(inGroup ? Duration.ofSeconds(30) : Duration.ZERO));
         }
+    }
+
+    private void subscribe() {
+        if (request.has("topics")) {
+            consumer.subscribe(request.get("topics").valueStream().map(JsonNode::asText).toList(), this);
+        } else if (request.has("assignor")) {
+            consumer.subscribe(Pattern.compile(request.get("pattern").asText()), this);
+        } else {
+            // In the consumer protocol the broker does the matching.
+            consumer.subscribe(new SubscriptionPattern(request.get("pattern").asText()), this);
+        }
+    }
+
+    @Override
+    public void onPartitionsAssigned(Collection<TopicPartition> partitions) {
+        emitPartitions("assigned", partitions);
+    }
+
+    @Override
+    public void onPartitionsRevoked(Collection<TopicPartition> partitions) {
+        emitPartitions("revoked", partitions);
+    }
+
+    private void emitPartitions(String event, Collection<TopicPartition> partitions) {
+        emit(event, partitions.stream().map(each -> List.of(each.topic(), each.partition())).toList());
     }
 
     private void assign() {

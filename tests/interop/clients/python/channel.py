@@ -36,6 +36,14 @@ def snake_case(settings):
     return {name.replace(".", "_"): value for name, value in settings.items()}
 
 
+def assign(consumer, topic_partition, topic, offsets):
+    """For the consumers of kafka-python and aiokafka."""
+    starts = {topic_partition(topic, int(index)): offset for index, offset in offsets.items()}
+    consumer.assign(list(starts))
+    for partition, offset in starts.items():
+        consumer.seek(partition, offset)
+
+
 class BackgroundConsumer:
     """A subclass supplies `error_code`, and `run`, which polls until `stopping` is set."""
 
@@ -53,6 +61,22 @@ class BackgroundConsumer:
 
     def emit(self, event, data):
         write({"consumer": self._id, "event": event, "data": data})
+
+    def emit_partitions(self, event, partitions):
+        self.emit(event, [[each.topic, each.partition] for each in partitions])
+
+    def listener(self, base):
+        """A rebalance listener for kafka-python or aiokafka, which each insist on their own base class."""
+        emit = self.emit_partitions
+
+        class Listener(base):
+            def on_partitions_assigned(self, assigned):
+                emit("assigned", assigned)
+
+            def on_partitions_revoked(self, revoked):
+                emit("revoked", revoked)
+
+        return Listener()
 
     def emit_record(self, headers, **fields):
         self.emit("record", fields | {"headers": [{"key": key, "value": value} for key, value in headers or ()]})

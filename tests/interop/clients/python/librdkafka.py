@@ -1,6 +1,10 @@
 """Settings for librdkafka, which is inside both confluent-kafka and kcat."""
 
-_NAMES = {"max.request.size": "message.max.bytes", "fetch.max.wait.ms": "fetch.wait.max.ms"}
+_NAMES = {
+    "max.request.size": "message.max.bytes",
+    "fetch.max.wait.ms": "fetch.wait.max.ms",
+    "metadata.max.age.ms": "topic.metadata.refresh.interval.ms",
+}
 
 
 def translate(bootstrap, settings):

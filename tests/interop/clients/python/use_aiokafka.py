@@ -3,10 +3,11 @@
 import asyncio
 import threading
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRebalanceListener, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 
-from channel import BackgroundConsumer, receipt, snake_case
+from channel import BackgroundConsumer, assign, receipt, snake_case
 
 _loop = asyncio.new_event_loop()
 threading.Thread(target=_loop.run_forever, daemon=True).start()
@@ -48,12 +49,15 @@ class Consumer(BackgroundConsumer):
     error_code = staticmethod(error_code)
 
     @_blocking
-    async def run(self, bootstrap, settings, topic, offsets):
-        async with AIOKafkaConsumer(bootstrap_servers=bootstrap, **snake_case(settings)) as consumer:
-            starts = {TopicPartition(topic, int(index)): offset for index, offset in offsets.items()}
-            consumer.assign(list(starts))
-            for partition, offset in starts.items():
-                consumer.seek(partition, offset)
+    async def run(self, bootstrap, settings, topic=None, offsets=None, topics=(), pattern=None, assignor=None):
+        options = snake_case(settings)
+        if assignor:
+            options["partition_assignment_strategy"] = [{"range": RangePartitionAssignor}[assignor]]
+        async with AIOKafkaConsumer(bootstrap_servers=bootstrap, **options) as consumer:
+            if offsets:
+                assign(consumer, TopicPartition, topic, offsets)
+            else:
+                consumer.subscribe(topics, pattern, self.listener(ConsumerRebalanceListener))
             while not self.stopping.is_set():
                 for records in (await consumer.getmany(timeout_ms=20)).values():
                     for record in records:

@@ -45,11 +45,22 @@ class Producer:
 class Consumer(BackgroundConsumer):
     error_code = staticmethod(error_code)
 
-    def run(self, bootstrap, settings, topic, offsets):
-        # It insists on a group's name, though it joins none and commits nothing.
-        consumer = ck.Consumer(translate(bootstrap, {"group.id": "unused", "enable.auto.commit": False} | settings))
+    def run(self, bootstrap, settings, topic=None, offsets=None, topics=None, pattern=None, assignor=None):
+        if offsets:
+            # It insists on a group's name, though it joins none and commits nothing.
+            settings |= {"group.id": "unused", "enable.auto.commit": False}
+        if assignor:
+            settings["partition.assignment.strategy"] = assignor
+        consumer = ck.Consumer(translate(bootstrap, settings))
         try:
-            consumer.assign([ck.TopicPartition(topic, int(index), offset) for index, offset in offsets.items()])
+            if offsets:
+                consumer.assign([ck.TopicPartition(topic, int(index), offset) for index, offset in offsets.items()])
+            else:
+                consumer.subscribe(
+                    topics or [f"^{pattern}"],
+                    on_assign=lambda _, partitions: self.emit_partitions("assigned", partitions),
+                    on_revoke=lambda _, partitions: self.emit_partitions("revoked", partitions),
+                )
             while not self.stopping.is_set():
                 if (message := consumer.poll(0.02)) is not None:
                     self._emit_message(message)

@@ -1,11 +1,15 @@
 """The driver's operations, done with kafka-python."""
 
 import kafka
+from kafka.coordinator.assignors.cooperative_sticky import CooperativeStickyAssignor
+from kafka.coordinator.assignors.range import RangePartitionAssignor
 
 from admin_kafka_python import administer
-from channel import BackgroundConsumer, receipt, snake_case
+from channel import BackgroundConsumer, assign, receipt, snake_case
 
 __all__ = ["Consumer", "Producer", "administer", "error_code"]
+
+_ASSIGNORS = {"range": RangePartitionAssignor, "cooperative-sticky": CooperativeStickyAssignor}
 
 
 def error_code(error):
@@ -33,13 +37,16 @@ class Producer:
 class Consumer(BackgroundConsumer):
     error_code = staticmethod(error_code)
 
-    def run(self, bootstrap, settings, topic, offsets):
-        consumer = kafka.KafkaConsumer(bootstrap_servers=bootstrap, **snake_case(settings))
+    def run(self, bootstrap, settings, topic=None, offsets=None, topics=(), pattern=None, assignor=None):
+        options = snake_case(settings)
+        if assignor:
+            options["partition_assignment_strategy"] = [_ASSIGNORS[assignor]]
+        consumer = kafka.KafkaConsumer(bootstrap_servers=bootstrap, **options)
         try:
-            starts = {kafka.TopicPartition(topic, int(index)): offset for index, offset in offsets.items()}
-            consumer.assign(list(starts))
-            for partition, offset in starts.items():
-                consumer.seek(partition, offset)
+            if offsets:
+                assign(consumer, kafka.TopicPartition, topic, offsets)
+            else:
+                consumer.subscribe(topics, pattern, self.listener(kafka.ConsumerRebalanceListener))
             while not self.stopping.is_set():
                 for records in consumer.poll(timeout_ms=50).values():
                     for record in records:
