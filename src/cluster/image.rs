@@ -57,6 +57,8 @@ pub struct Image {
     by_metric_name: HashMap<String, Arc<str>>,
     topic_defaults: Arc<TopicSettings>,
     group_defaults: Arc<GroupSettings>,
+    /// Of the groups that have overrides.
+    group_settings: OrdMap<String, GroupSettings>,
 }
 
 /// Kafka's metrics write periods as underscores, so it refuses names that differ only in those.
@@ -95,6 +97,7 @@ impl Image {
             brokers: OrdMap::new(),
             node_overrides: OrdMap::new(),
             group_overrides: OrdMap::new(),
+            group_settings: OrdMap::new(),
             usage: OrdMap::new(),
             producer_ids_end: 0,
             by_name: OrdMap::new(),
@@ -127,15 +130,12 @@ impl Image {
     }
 
     pub fn group_settings(&self, group_id: &str) -> GroupSettings {
-        let own = self.group_overrides.get(group_id);
-        own.map_or_else(
-            || (*self.group_defaults).clone(),
-            |own| self.layers.group(own),
-        )
+        let own = self.group_settings.get(group_id);
+        own.unwrap_or(&self.group_defaults).clone()
     }
 
     /// Adds the topics that the change touches to `touched`.
-    pub(super) fn apply(&mut self, change: ChangeT, touched: &mut Vec<Uuid>) -> Result<(), String> {
+    pub(crate) fn apply(&mut self, change: ChangeT, touched: &mut Vec<Uuid>) -> Result<(), String> {
         match change {
             ChangeT::Broker(broker) => drop(self.brokers.insert(broker.id, Arc::from(broker))),
             ChangeT::Topic(topic) => {
@@ -231,8 +231,15 @@ impl Image {
                 };
                 self.put(self.resolved(topic), touched);
             }
-            Subject::Group if overrides.is_empty() => drop(self.group_overrides.remove(&name)),
-            Subject::Group => drop(self.group_overrides.insert(name, overrides)),
+            Subject::Group if overrides.is_empty() => {
+                self.group_settings.remove(&name);
+                self.group_overrides.remove(&name);
+            }
+            Subject::Group => {
+                self.group_settings
+                    .insert(name.clone(), layers.group(&overrides));
+                self.group_overrides.insert(name, overrides);
+            }
             Subject::Node => {
                 let node = name
                     .parse()
@@ -253,6 +260,8 @@ impl Image {
             self.settings = Arc::new(layers.broker());
             self.topic_defaults = Arc::new(layers.topic(&Overrides::new()));
             self.group_defaults = Arc::new(layers.group(&Overrides::new()));
+            let resolve = |(group, own): (&String, _)| (group.clone(), layers.group(own));
+            self.group_settings = self.group_overrides.iter().map(resolve).collect();
             self.layers = Arc::new(layers);
             for topic in self.by_name.clone().values() {
                 self.put(self.resolved((**topic).clone()), touched);

@@ -97,7 +97,7 @@ settings! {
         "Regular expressions are matched again whenever topics change." {
             group_consumer_regex_refresh_interval_ms: i32 = "600000", min(1);
         }
-        "Records of `__consumer_offsets` are not compressed." {
+        "Only the rare large changes in `__consumer_offsets` are compressed, with LZ4." {
             offsets_topic_compression_codec: i32 = "0", range(0, 4);
         }
         "Both the classic and the consumer protocol are always on." {

@@ -56,7 +56,7 @@ pub struct StoredRecord {
 #[derive(Debug)]
 #[must_use]
 pub struct Effects<R> {
-    /// To append all or nothing, after those of earlier effects, whatever `max.message.bytes` says.
+    /// To [`pack`](super::pack) and append after those of earlier effects.
     pub records: Vec<StoredRecord>,
     /// To hold back until these records and all earlier ones are committed.
     pub replies: Vec<(Ticket, R)>,

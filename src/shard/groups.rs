@@ -1,10 +1,16 @@
 //! Hosts a group coordinator on each partition of the groups' topic that this shard leads.
 //!
 //! A coordinator's records go into its partition, and its replies wait until they are committed.
+//! It lives for one leader epoch, and only while its memory is known to match the log. After that
+//! every call that waits is refused, and a new one is loaded if the shard still leads.
+
+#[cfg(test)]
+mod tests;
 
 use std::cell::{Cell, RefCell};
+use std::error::Error;
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 use uuid::Uuid;
@@ -14,12 +20,18 @@ use super::{Shard, Store};
 use crate::cluster::{GROUPS_TOPIC, Image, Topic};
 use crate::config::GroupSettings;
 use crate::coordinator::{
-    Call, Catalog, Context, Effects, GroupCoordinator, Reply, Request, TopicInfo,
+    Call, Catalog, Context, Effects, GroupCoordinator, Reply, TopicInfo, Unpacker, pack,
 };
 use crate::protocol::ErrorCode;
-use crate::protocol::batch::{Batch, BatchBuilder, Compression, Producer};
-use crate::runtime::{ReplyTo, Signal, breathe, now, reply_channel, spawn, timeout_at, wall_ms};
+use crate::protocol::batch::Batch;
+use crate::runtime::{ReplyTo, Signal, breathe, now, spawn, timeout, timeout_at, wall_ms};
 use crate::storage::LogKey;
+
+/// Storage tells nobody when it finds damage, so a host on which calls wait looks this often.
+const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
+/// The pause after a failed load doubles from the first of these to the second.
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LONGEST_RETRY: Duration = Duration::from_secs(300);
 
 pub(super) struct GroupHost {
     replica: Rc<Replica>,
@@ -27,8 +39,13 @@ pub(super) struct GroupHost {
     leader_epoch: i32,
     /// Or the error that calls get instead.
     coordinator: RefCell<Result<GroupCoordinator, ErrorCode>>,
+    /// Set for good once it is unloaded, or a commit has failed.
+    is_over: Cell<bool>,
     held_bytes: Cell<usize>,
+    /// Calls that the coordinator has yet to answer.
     tickets: RefCell<Slab<ReplyTo<Reply>>>,
+    /// The replies of each step that is not yet committed.
+    uncommitted: RefCell<Slab<Vec<(ReplyTo<Reply>, Reply)>>>,
     /// When the host's task will next tick, unless `hurried` is notified.
     alarm: Cell<Option<Instant>>,
     hurried: Signal,
@@ -61,103 +78,115 @@ impl Catalog for Image {
 }
 
 impl GroupHost {
-    fn is_loading(&self) -> bool {
-        matches!(
-            *self.coordinator.borrow(),
-            Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS)
-        )
+    fn new(replica: Rc<Replica>, store: Rc<Store>) -> Self {
+        Self {
+            leader_epoch: replica.leader_epoch(),
+            replica,
+            store,
+            coordinator: RefCell::new(Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS)),
+            is_over: Cell::new(false),
+            held_bytes: Cell::new(0),
+            tickets: RefCell::default(),
+            uncommitted: RefCell::default(),
+            alarm: Cell::new(None),
+            hurried: Signal::default(),
+        }
     }
 
-    /// `None` once the coordinator is gone.
-    fn deadline(&self) -> Option<Option<Instant>> {
-        self.coordinator
-            .borrow()
-            .as_ref()
-            .ok()
-            .map(GroupCoordinator::next_deadline)
+    fn wants_earlier_alarm(&self) -> bool {
+        self.next_alarm()
+            .is_some_and(|next| self.alarm.get().is_none_or(|alarm| next < alarm))
     }
 
-    async fn replay(&self) -> Result<GroupCoordinator, String> {
-        let (committed, outcome) = reply_channel();
-        self.replica.when_committed(|result| committed.send(result));
-        outcome
-            .await
-            .and_then(Result::ok)
-            .ok_or("the partition was lost while loading")?;
+    fn next_alarm(&self) -> Option<Instant> {
+        let deadline = self.coordinator.borrow().as_ref().ok()?.next_deadline();
+        let is_awaited = !self.tickets.borrow().is_empty() || !self.uncommitted.borrow().is_empty();
+        let check = is_awaited.then(|| now() + HEALTH_INTERVAL);
+        deadline.into_iter().chain(check).min()
+    }
 
+    /// Waits until the log is committed to its end. False if it may never be, or the host is over.
+    async fn until_committed(self: &Rc<Self>) -> bool {
+        let outcome = Rc::new(Cell::new(None));
+        let (host, told) = (self.clone(), outcome.clone());
+        self.replica.when_committed(move |committed| {
+            told.set(Some(committed.is_ok()));
+            host.hurried.notify();
+        });
+        let settled = || self.is_over.get().then_some(false).or(outcome.get());
+        self.hurried.until_some(settled).await
+    }
+
+    /// Also returns what must be appended first, if the log ends in the middle of a step.
+    async fn replay(self: &Rc<Self>) -> Result<(GroupCoordinator, Vec<Batch>), Box<dyn Error>> {
+        if !self.until_committed().await {
+            return Err("the end of its log was not committed".into());
+        }
         let mut coordinator = GroupCoordinator::new(fastrand::u64(..));
-        let mut replay = |batch: &Batch| -> Result<(), Box<dyn std::error::Error>> {
-            let mut records = batch.records()?;
-            while let Some(record) = records.next_record()? {
-                coordinator.replay(record.key.unwrap_or_default(), record.value)?;
-            }
-            Ok(())
+        let mut apply = |key: &[u8], value: Option<&[u8]>| -> Result<(), Box<dyn Error>> {
+            Ok(coordinator.replay(key, value)?)
         };
-        let log = &self.replica.log;
+        let (log, mut unpacker) = (&self.replica.log, Unpacker::default());
         let visit = |batch: &Batch, _| {
-            replay(batch)
-                .err()
-                .map(|error| format!("at offset {}: {error}", batch.header.base_offset))
+            if self.is_over.get() {
+                return Some("it was unloaded".into());
+            }
+            let error = unpacker.unpack(batch, &mut apply).err()?;
+            Some(format!("at offset {}: {error}", batch.header.base_offset))
         };
-        let problem = self
-            .store
-            .scan(log, 0, log.end_offset(), visit)
-            .await
-            .map_err(|error| error.to_string())?;
-        problem.map_or(Ok(coordinator), Err)
+        if let Some(problem) = self.store.scan(log, 0, log.end_offset(), visit).await? {
+            return Err(problem.into());
+        }
+        let remainder = unpacker.remainder(wall_ms())?;
+        for batch in &remainder {
+            unpacker.unpack(batch, &mut apply)?;
+        }
+        Ok((coordinator, remainder))
     }
 
-    fn carry_out(&self, Effects { records, replies }: Effects<Reply>) {
-        if !records.is_empty() {
-            let (mut builder, now_ms) = (BatchBuilder::new(Compression::None), wall_ms());
-            records.iter().for_each(|record| {
-                builder.push(now_ms, Some(&record.key), record.value.as_deref(), &[])
-            });
-            let mut batch = Batch::parse(&builder.finish(Producer::NONE))
-                .expect("the builder makes whole batches");
+    /// Appends the batches, and sends the replies once those and all before them are committed.
+    fn commit(self: &Rc<Self>, batches: Vec<Batch>, replies: Vec<(ReplyTo<Reply>, Reply)>) {
+        if batches.is_empty() && replies.is_empty() {
+            return;
+        }
+        let now_ms = wall_ms();
+        for mut batch in batches {
             self.replica.append(&self.store, &mut batch, now_ms);
         }
-        if !replies.is_empty() {
-            let redeem =
-                |(ticket, reply)| (self.tickets.borrow_mut().remove(ticket as usize), reply);
-            let held: Vec<(ReplyTo<Reply>, Reply)> = replies.into_iter().map(redeem).collect();
-            self.replica.when_committed(|committed| {
-                for (asker, mut reply) in held {
-                    if committed.is_err() {
-                        reply.fail(ErrorCode::NOT_COORDINATOR);
-                    }
+        let (host, place) = (self.clone(), self.uncommitted.borrow_mut().insert(replies));
+        self.replica.when_committed(move |committed| {
+            if committed.is_err() {
+                host.is_over.set(true);
+                host.hurried.notify();
+            } else if !host.is_over.get() {
+                let replies = host.uncommitted.borrow_mut().remove(place);
+                for (asker, reply) in replies {
                     asker.send(reply);
                 }
-            });
-        }
+            }
+        });
+    }
+
+    fn carry_out(self: &Rc<Self>, Effects { records, replies }: Effects<Reply>) {
+        let redeem = |(ticket, reply)| (self.tickets.borrow_mut().remove(ticket as usize), reply);
+        let replies = replies.into_iter().map(redeem).collect();
+        self.commit(pack(records, wall_ms()), replies);
     }
 }
 
 impl Shard {
-    pub(super) fn call_coordinator(&self, partition: i32, call: Call, asker: ReplyTo<Reply>) {
-        let host = self.group_hosts.borrow().get(&partition).cloned();
-        let host = host.ok_or(if self.store.is_some() {
-            ErrorCode::NOT_COORDINATOR
-        } else {
-            ErrorCode::COORDINATOR_NOT_AVAILABLE
-        });
-        let ready = host.and_then(|host| {
+    pub(super) fn call_coordinator(
+        self: &Rc<Self>,
+        partition: i32,
+        call: Call,
+        asker: ReplyTo<Reply>,
+    ) {
+        let ready = self.review_host(partition).and_then(|host| {
             host.coordinator.borrow().as_ref().map_err(|code| *code)?;
-            let writes = !matches!(
-                call.request,
-                Request::OffsetFetch(_)
-                    | Request::ListGroups(_)
-                    | Request::DescribeGroups(_)
-                    | Request::ConsumerGroupDescribe(_)
-                    | Request::Heartbeat(_)
-            );
-            let is_stuck = host.replica.check_online().is_err()
-                || (writes && host.store.spare_bytes_with_reserve() < 0);
-            if is_stuck {
-                Err(ErrorCode::COORDINATOR_NOT_AVAILABLE)
-            } else {
-                Ok(host)
+            if call.needs_disk_space() && host.store.spare_bytes_with_reserve() < 0 {
+                return Err(ErrorCode::COORDINATOR_NOT_AVAILABLE);
             }
+            Ok(host)
         });
         match ready {
             Ok(host) => {
@@ -168,6 +197,139 @@ impl Shard {
             }
             Err(code) => asker.send(call.refuse(code)),
         }
+    }
+
+    /// Call after the topics of the image have changed, and the replicas have followed.
+    pub(super) fn update_coordinators(self: &Rc<Self>, topics_were_deleted: bool) {
+        let image = self.image();
+        let count = image
+            .topic(GROUPS_TOPIC)
+            .map_or(0, |it| it.partitions.len());
+        // Hosts outlive the topic's partitions if it has been deleted.
+        let hosted = self
+            .group_hosts
+            .borrow()
+            .keys()
+            .max()
+            .map_or(0, |last| last + 1);
+        for partition in 0..hosted.max(count as i32) {
+            if let Ok(host) = self.review_host(partition) {
+                self.drive(&host, |coordinator, context| {
+                    if topics_were_deleted {
+                        coordinator.topics_deleted(context)
+                    } else {
+                        coordinator.topics_changed()
+                    }
+                    Effects::default()
+                });
+            }
+        }
+    }
+
+    /// Whether a coordinator may run on the replica.
+    fn check_leading(&self, replica: &Replica) -> Result<(), ErrorCode> {
+        let leads = replica.partition.borrow().leader == self.image.borrow().node_id;
+        match replica.check_online() {
+            _ if !leads || self.is_stopping.get() => Err(ErrorCode::NOT_COORDINATOR),
+            Err(ErrorCode::KAFKA_STORAGE_ERROR) => Err(ErrorCode::COORDINATOR_NOT_AVAILABLE),
+            online => online.map_err(|_| ErrorCode::NOT_COORDINATOR),
+        }
+    }
+
+    fn is_current(&self, host: &GroupHost) -> bool {
+        !host.is_over.get()
+            && host.replica.leader_epoch() == host.leader_epoch
+            && self.check_leading(&host.replica).is_ok()
+    }
+
+    /// Unloads the partition's host if its time is up, and starts one if there should be one.
+    fn review_host(self: &Rc<Self>, partition: i32) -> Result<Rc<GroupHost>, ErrorCode> {
+        let host = self.group_hosts.borrow().get(&partition).cloned();
+        match host {
+            Some(host) if self.is_current(&host) => return Ok(host),
+            Some(_) => self.unload(partition),
+            None => {}
+        }
+        let store = self.store.clone();
+        let store = store.ok_or(ErrorCode::COORDINATOR_NOT_AVAILABLE)?;
+        let replica = self.image().topic(GROUPS_TOPIC).and_then(|topic| {
+            let key = LogKey {
+                topic_id: topic.id,
+                partition,
+            };
+            self.replicas.borrow().get(&key).cloned()
+        });
+        let replica = replica.ok_or(ErrorCode::NOT_COORDINATOR)?;
+        self.check_leading(&replica)?;
+        let host = Rc::new(GroupHost::new(replica, store));
+        self.group_hosts
+            .borrow_mut()
+            .insert(partition, host.clone());
+        spawn(self.clone().run_host(partition, host.clone()));
+        Ok(host)
+    }
+
+    async fn run_host(self: Rc<Self>, partition: i32, host: Rc<GroupHost>) {
+        self.load(partition, &host).await;
+        while self.is_current(&host) {
+            self.drive(&host, GroupCoordinator::tick);
+            breathe().await;
+            host.alarm.set(host.next_alarm());
+            let hurried = host
+                .hurried
+                .until(|| host.is_over.get() || host.wants_earlier_alarm());
+            match host.alarm.get() {
+                Some(alarm) => drop(timeout_at(alarm, hurried).await),
+                None => hurried.await,
+            }
+        }
+        // Its successor, if the shard is to have one.
+        let _ = self.review_host(partition);
+    }
+
+    /// Tries until it succeeds, or the host's time is up.
+    async fn load(&self, partition: i32, host: &Rc<GroupHost>) {
+        let mut pause = FIRST_RETRY;
+        while self.is_current(host) {
+            match host.replay().await {
+                _ if !self.is_current(host) => return,
+                Ok((mut coordinator, remainder)) => {
+                    host.commit(remainder, Vec::new());
+                    self.with_context(|context| coordinator.loaded(context));
+                    self.weigh(host, coordinator.held_bytes());
+                    *host.coordinator.borrow_mut() = Ok(coordinator);
+                    return;
+                }
+                Err(problem) => tracing::error!(
+                    partition,
+                    %problem,
+                    "cannot load a partition of {GROUPS_TOPIC}; its groups are unavailable"
+                ),
+            }
+            *host.coordinator.borrow_mut() = Err(ErrorCode::COORDINATOR_NOT_AVAILABLE);
+            timeout(pause, host.hurried.until(|| host.is_over.get())).await;
+            pause = LONGEST_RETRY.min(pause * 2);
+        }
+    }
+
+    fn unload(&self, partition: i32) {
+        const ERROR: ErrorCode = ErrorCode::NOT_COORDINATOR;
+        let Some(host) = self.group_hosts.borrow_mut().remove(&partition) else {
+            return;
+        };
+        host.is_over.set(true);
+        if let Ok(coordinator) = host.coordinator.replace(Err(ERROR)) {
+            let mut tickets = host.tickets.take();
+            for (ticket, reply) in self.with_context(|context| coordinator.unload(ERROR, context)) {
+                tickets.remove(ticket as usize).send(reply);
+            }
+        }
+        for (asker, mut reply) in host.uncommitted.take().drain().flatten() {
+            reply.fail(ERROR);
+            asker.send(reply);
+        }
+        self.weigh(&host, 0);
+        host.hurried.notify();
     }
 
     fn with_context<T>(&self, work: impl FnOnce(&Context) -> T) -> T {
@@ -189,18 +351,14 @@ impl Shard {
     /// Does nothing unless the coordinator is loaded.
     fn drive(
         &self,
-        host: &GroupHost,
+        host: &Rc<GroupHost>,
         step: impl FnOnce(&mut GroupCoordinator, &Context) -> Effects<Reply>,
     ) {
-        let Ok(coordinator) = &mut *host.coordinator.borrow_mut() else {
-            return;
-        };
-        host.carry_out(self.with_context(|context| step(coordinator, context)));
-        self.weigh(host, coordinator.held_bytes());
-        if coordinator
-            .next_deadline()
-            .is_some_and(|deadline| host.alarm.get().is_none_or(|alarm| deadline < alarm))
-        {
+        if let Ok(coordinator) = &mut *host.coordinator.borrow_mut() {
+            host.carry_out(self.with_context(|context| step(coordinator, context)));
+            self.weigh(host, coordinator.held_bytes());
+        }
+        if host.wants_earlier_alarm() {
             host.hurried.notify();
         }
     }
@@ -208,111 +366,6 @@ impl Shard {
     fn weigh(&self, host: &GroupHost, bytes: usize) {
         self.group_bytes
             .update(|total| total + bytes - host.held_bytes.replace(bytes));
-    }
-
-    /// Call after the topics of the image have changed, and the replicas have followed.
-    pub(super) fn update_coordinators(self: &Rc<Self>, topics_were_deleted: bool) {
-        let hosts: Vec<_> = self
-            .group_hosts
-            .borrow()
-            .iter()
-            .map(|(&partition, host)| (partition, host.clone()))
-            .collect();
-        for (partition, host) in hosts {
-            if host.replica.check_online().is_err()
-                || host.replica.leader_epoch() != host.leader_epoch
-            {
-                self.unload(partition);
-            }
-            self.drive(&host, |coordinator, context| {
-                if topics_were_deleted {
-                    coordinator.topics_deleted(context)
-                } else {
-                    coordinator.topics_changed()
-                }
-                Effects::default()
-            });
-        }
-        let image = self.image();
-        let Some((topic, store)) = image.topic(GROUPS_TOPIC).zip(self.store.as_ref()) else {
-            return;
-        };
-        for partition in 0..topic.partitions.len() as i32 {
-            let Some(replica) = self
-                .replicas
-                .borrow()
-                .get(&LogKey {
-                    topic_id: topic.id,
-                    partition,
-                })
-                .cloned()
-            else {
-                continue;
-            };
-            if !self.group_hosts.borrow().contains_key(&partition) {
-                let host = Rc::new(GroupHost {
-                    leader_epoch: replica.leader_epoch(),
-                    replica,
-                    store: store.clone(),
-                    coordinator: RefCell::new(Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS)),
-                    held_bytes: Cell::new(0),
-                    tickets: RefCell::default(),
-                    alarm: Cell::new(None),
-                    hurried: Signal::default(),
-                });
-                self.group_hosts
-                    .borrow_mut()
-                    .insert(partition, host.clone());
-                spawn(self.clone().run_coordinator(partition, host));
-            }
-        }
-    }
-
-    async fn run_coordinator(self: Rc<Self>, partition: i32, host: Rc<GroupHost>) {
-        let replayed = host.replay().await;
-        if !host.is_loading() {
-            return;
-        }
-        *host.coordinator.borrow_mut() = replayed.map_err(|problem| {
-            tracing::error!(
-                partition,
-                problem,
-                "cannot load a partition of {GROUPS_TOPIC}; its groups are unavailable"
-            );
-            ErrorCode::COORDINATOR_NOT_AVAILABLE
-        });
-        self.drive(&host, |coordinator, context| {
-            coordinator.loaded(context);
-            Effects::default()
-        });
-        while let Some(alarm) = host.deadline() {
-            host.alarm.set(alarm);
-            let hurried = host.hurried.until(|| host.deadline() != Some(alarm));
-            match alarm {
-                Some(alarm) => drop(timeout_at(alarm, hurried).await),
-                None => hurried.await,
-            }
-            self.drive(&host, GroupCoordinator::tick);
-            breathe().await;
-        }
-    }
-
-    fn unload(&self, partition: i32) {
-        let Some(host) = self.group_hosts.borrow_mut().remove(&partition) else {
-            return;
-        };
-        if let Ok(coordinator) = host.coordinator.replace(Err(ErrorCode::NOT_COORDINATOR)) {
-            for (ticket, reply) in
-                self.with_context(|context| coordinator.unload(ErrorCode::NOT_COORDINATOR, context))
-            {
-                host.tickets
-                    .borrow_mut()
-                    .remove(ticket as usize)
-                    .send(reply);
-            }
-        }
-        self.weigh(&host, 0);
-        host.hurried.notify();
     }
 
     pub(super) fn stop_coordinators(&self) {

@@ -235,7 +235,7 @@ impl<S: Derived> Log<S> {
         self.contents.borrow().damage.clone()
     }
 
-    pub(super) fn report_damage(&self, problem: &str) {
+    pub(crate) fn report_damage(&self, problem: &str) {
         if self
             .contents
             .borrow_mut()

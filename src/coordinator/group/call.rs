@@ -95,6 +95,25 @@ impl Call {
         self.refuse_with(error.into())
     }
 
+    /// Whether a full disk must refuse it. Members that are in a group may stay or leave: were they
+    /// refused, their sessions would end, and that is written too.
+    pub fn needs_disk_space(&self) -> bool {
+        match &self.request {
+            Request::JoinGroup(_)
+            | Request::SyncGroup(_)
+            | Request::OffsetCommit(_)
+            | Request::OffsetDelete(_)
+            | Request::DeleteGroups(_) => true,
+            Request::ConsumerGroupHeartbeat(request) => request.member_epoch == 0,
+            Request::Heartbeat(_)
+            | Request::LeaveGroup(_)
+            | Request::OffsetFetch(_)
+            | Request::ListGroups(_)
+            | Request::DescribeGroups(_)
+            | Request::ConsumerGroupDescribe(_) => false,
+        }
+    }
+
     /// As Java prints an address, which is what Kafka's tools show.
     pub(super) fn host(&self) -> String {
         format!("/{}", self.client_host.to_canonical())

@@ -7,7 +7,8 @@
 //! kind: u8 | length of group id: u16 | group id | partition: i32, for offsets | member id or topic
 //! ```
 //!
-//! Numbers are big-endian. Kinds not listed here are free for other sorts of group.
+//! Numbers are big-endian. Kind 0 stages large steps (see `batches.rs`). Other kinds not listed
+//! here are free for other sorts of group.
 
 use bytes::Bytes;
 use flatbuffers::{FlatBufferBuilder, InvalidFlatbuffer};
