@@ -6,6 +6,8 @@ mod configs;
 mod controller;
 mod fetch;
 mod groups;
+#[cfg(test)]
+mod manual;
 mod metadata;
 mod offsets;
 mod produce;
