@@ -1,0 +1,4 @@
+//! One broker, through the real binary and its sockets.
+
+mod requests;
+mod support;

@@ -1,0 +1,52 @@
+//! What the tests share: the real binary as a process, and a blocking client for it.
+
+#![allow(
+    dead_code,
+    unused_imports,
+    reason = "each test binary uses a part of it"
+)]
+
+mod broker;
+mod client;
+mod http;
+mod port;
+mod requests;
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+pub use broker::Broker;
+pub use client::Client;
+pub use http::Metrics;
+pub use port::Port;
+pub use requests::*;
+
+/// How long anything may take. Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const BINARY: &str = env!("CARGO_BIN_EXE_ringlane");
+
+/// Asks until there is an answer.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(answer) = attempt() {
+            return answer;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    eventually(what, || holds().then_some(()));
+}
+
+/// A command that the variables of whoever runs the tests do not reach.
+pub fn clean_command(program: &str) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear();
+    command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    command
+}
