@@ -172,7 +172,7 @@ pub fn render(shards: Vec<(usize, Metrics)>) -> String {
     let mut registry = Registry::default();
     registry.register_collector(Box::new(Scrape(shards)));
     let mut text = String::new();
-    prometheus_client::encoding::text::encode(&mut text, &registry)
+    prometheus_client::encoding::prometheus_text::encode(&mut text, &registry)
         .expect("a string takes any text");
     text
 }
