@@ -22,6 +22,7 @@ pub struct Producers(FxHashMap<i64, Producer>);
 struct Producer {
     epoch: i16,
     last_append_ms: i64,
+    next_sequence: i32,
     /// Oldest first, and all of `epoch`.
     batches: Vec<RecentBatchT>,
 }
@@ -49,7 +50,7 @@ pub struct ProducerSummary {
 
 impl Producer {
     fn last_sequence(&self) -> i32 {
-        self.batches.last().map_or(-1, |last| {
+        self.batches.last().map_or(self.next_sequence - 1, |last| {
             sequence_after(last.base_sequence, last.last_offset_delta)
         })
     }
@@ -66,7 +67,7 @@ impl Producers {
         }
         let same_epoch = header.producer_epoch == producer.epoch;
         let expected = if same_epoch {
-            sequence_after(producer.last_sequence(), 1)
+            producer.next_sequence
         } else {
             0
         };
@@ -122,12 +123,12 @@ impl Derived for Producers {
         let fresh = || Producer {
             epoch: header.producer_epoch,
             last_append_ms: now_ms,
+            next_sequence: 0,
             batches: Vec::with_capacity(REMEMBERED_BATCHES),
         };
         let producer = self.0.entry(header.producer_id).or_insert_with(fresh);
         // A break in the sequence means that the producer had expired, which replay does not repeat.
-        if producer.epoch != header.producer_epoch
-            || header.base_sequence != sequence_after(producer.last_sequence(), 1)
+        if producer.epoch != header.producer_epoch || header.base_sequence != producer.next_sequence
         {
             producer.batches.clear();
         }
@@ -148,12 +149,26 @@ impl Derived for Producers {
             last_offset_delta,
         });
         (producer.epoch, producer.last_append_ms) = (header.producer_epoch, now_ms);
+        producer.next_sequence = sequence_after(producer.last_sequence(), 1);
     }
 
+    fn truncate(&mut self, end_offset: i64) {
+        let stays = |batch: &RecentBatchT| {
+            batch.base_offset + i64::from(batch.last_offset_delta) < end_offset
+        };
+        for producer in self.0.values_mut() {
+            let staying = producer.batches.partition_point(stays);
+            if let Some(first) = producer.batches.drain(staying..).next() {
+                producer.next_sequence = first.base_sequence.max(0);
+            }
+        }
+    }
+
+    /// A follower that copies a compacted log must recognise the same retries as its leader.
     fn needs_batch(&self, header: &BatchHeader) -> bool {
+        let is_same = |batch: &RecentBatchT| batch.base_offset == header.base_offset;
         let producer = self.0.get(&header.producer_id);
-        let last = producer.and_then(|producer| producer.batches.last());
-        last.is_some_and(|last| last.base_offset == header.base_offset)
+        producer.is_some_and(|producer| producer.batches.iter().any(is_same))
     }
 
     fn encode(&self) -> Vec<u8> {
@@ -161,6 +176,7 @@ impl Derived for Producers {
             stored::Producer::new(
                 id,
                 producer.last_append_ms,
+                producer.next_sequence,
                 producer.epoch,
                 producer.batches.len() as u8,
             )
@@ -196,6 +212,7 @@ impl Derived for Producers {
                 Producer {
                     epoch: producer.epoch(),
                     last_append_ms: producer.last_append_ms(),
+                    next_sequence: producer.next_sequence(),
                     batches,
                 },
             )
@@ -253,6 +270,41 @@ mod tests {
     }
 
     proptest! {
+        #[test]
+        fn after_a_truncation_the_first_dropped_batch_is_expected_and_the_rest_are_remembered(
+            first in prop_oneof![Just(0), i32::MAX - 100..=i32::MAX],
+            sizes in prop::collection::vec(1..50, 1..10),
+            dropped in 1..=REMEMBERED_BATCHES,
+            into_batch in 0..50i64,
+        ) {
+            let (mut producers, mut sent) = (Producers::default(), Vec::new());
+            let (mut sequence, mut offset) = (first, 0);
+            for records in sizes {
+                let header = batch(0, sequence, records, offset);
+                producers.apply(&header, 1);
+                sent.push(header);
+                (sequence, offset) = (sequence_after(sequence, records), header.next_offset());
+            }
+            let whole = producers.clone();
+            let remembered = &sent[sent.len().saturating_sub(REMEMBERED_BATCHES)..];
+            let (staying, dropped) = remembered.split_at(remembered.len().saturating_sub(dropped));
+            producers.truncate(dropped[0].last_offset().min(dropped[0].base_offset + into_batch));
+            producers = Producers::decode(&producers.encode()).unwrap();
+            for header in staying {
+                let duplicate = Admission::Duplicate { base_offset: header.base_offset, max_timestamp: 5 };
+                prop_assert_eq!(producers.admit(header), duplicate);
+                prop_assert!(producers.needs_batch(header));
+            }
+            for header in &dropped[1..] {
+                prop_assert_eq!(producers.admit(header), OUT_OF_ORDER);
+            }
+            for header in dropped {
+                prop_assert_eq!(producers.admit(header), Admission::New);
+                producers.apply(header, 1);
+            }
+            prop_assert_eq!(producers, whole);
+        }
+
         #[test]
         fn the_last_five_batches_are_recognised_through_wrapping_and_checkpoints(
             first in prop_oneof![Just(0), i32::MAX - 200..=i32::MAX],

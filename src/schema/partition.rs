@@ -243,6 +243,7 @@ impl ::core::fmt::Debug for Producer {
         f.debug_struct("Producer")
             .field("id", &self.id())
             .field("last_append_ms", &self.last_append_ms())
+            .field("next_sequence", &self.next_sequence())
             .field("epoch", &self.epoch())
             .field("batch_count", &self.batch_count())
             .finish()
@@ -294,10 +295,17 @@ impl<'a> ::flatbuffers::Verifiable for Producer {
 
 impl<'a> Producer {
     #[allow(clippy::too_many_arguments)]
-    pub fn new(id: i64, last_append_ms: i64, epoch: i16, batch_count: u8) -> Self {
+    pub fn new(
+        id: i64,
+        last_append_ms: i64,
+        next_sequence: i32,
+        epoch: i16,
+        batch_count: u8,
+    ) -> Self {
         let mut s = Self([0; 24]);
         s.set_id(id);
         s.set_last_append_ms(last_append_ms);
+        s.set_next_sequence(next_sequence);
         s.set_epoch(epoch);
         s.set_batch_count(batch_count);
         s
@@ -364,6 +372,37 @@ impl<'a> Producer {
         }
     }
 
+    /// It outlasts the batches, which truncation can take.
+    pub fn next_sequence(&self) -> i32 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[16..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_next_sequence(&mut self, x: i32) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[16..].as_mut_ptr(),
+                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
     pub fn epoch(&self) -> i16 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i16 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -372,7 +411,7 @@ impl<'a> Producer {
         // Which contains a valid value in this slot
         ::flatbuffers::EndianScalar::from_little_endian(unsafe {
             ::core::ptr::copy_nonoverlapping(
-                self.0[16..].as_ptr(),
+                self.0[20..].as_ptr(),
                 mem.as_mut_ptr() as *mut u8,
                 ::core::mem::size_of::<<i16 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
@@ -388,7 +427,7 @@ impl<'a> Producer {
         unsafe {
             ::core::ptr::copy_nonoverlapping(
                 &x_le as *const _ as *const u8,
-                self.0[16..].as_mut_ptr(),
+                self.0[20..].as_mut_ptr(),
                 ::core::mem::size_of::<<i16 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
         }
@@ -403,7 +442,7 @@ impl<'a> Producer {
         // Which contains a valid value in this slot
         ::flatbuffers::EndianScalar::from_little_endian(unsafe {
             ::core::ptr::copy_nonoverlapping(
-                self.0[18..].as_ptr(),
+                self.0[22..].as_ptr(),
                 mem.as_mut_ptr() as *mut u8,
                 ::core::mem::size_of::<<u8 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
@@ -419,7 +458,7 @@ impl<'a> Producer {
         unsafe {
             ::core::ptr::copy_nonoverlapping(
                 &x_le as *const _ as *const u8,
-                self.0[18..].as_mut_ptr(),
+                self.0[22..].as_mut_ptr(),
                 ::core::mem::size_of::<<u8 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
         }
@@ -429,6 +468,7 @@ impl<'a> Producer {
         ProducerT {
             id: self.id(),
             last_append_ms: self.last_append_ms(),
+            next_sequence: self.next_sequence(),
             epoch: self.epoch(),
             batch_count: self.batch_count(),
         }
@@ -439,12 +479,19 @@ impl<'a> Producer {
 pub struct ProducerT {
     pub id: i64,
     pub last_append_ms: i64,
+    pub next_sequence: i32,
     pub epoch: i16,
     pub batch_count: u8,
 }
 impl ProducerT {
     pub fn pack(&self) -> Producer {
-        Producer::new(self.id, self.last_append_ms, self.epoch, self.batch_count)
+        Producer::new(
+            self.id,
+            self.last_append_ms,
+            self.next_sequence,
+            self.epoch,
+            self.batch_count,
+        )
     }
 }
 

@@ -23,11 +23,12 @@ fn retention_rule(settings: &TopicSettings) -> RetentionRule {
     }
 }
 
-fn compaction_rule(settings: &TopicSettings) -> Option<CompactionRule> {
+fn compaction_rule(settings: &TopicSettings, tombstones_below: i64) -> Option<CompactionRule> {
     settings.cleanup_policy.compact.then(|| CompactionRule {
         segment_bytes: settings.segment_bytes as u64,
         merge_within_ms: retention_rule(settings).retention_ms.unwrap_or(i64::MAX),
         delete_retention_ms: settings.delete_retention_ms,
+        tombstones_below,
         min_lag_ms: settings.min_compaction_lag_ms,
         max_lag_ms: settings.max_compaction_lag_ms,
         min_dirty_ratio: settings.min_cleanable_dirty_ratio,
@@ -36,7 +37,7 @@ fn compaction_rule(settings: &TopicSettings) -> Option<CompactionRule> {
 
 impl Replica {
     fn compaction_need(&self) -> Option<f64> {
-        let rule = compaction_rule(&self.settings.borrow())?;
+        let rule = compaction_rule(&self.settings.borrow(), self.high_watermark())?;
         self.log
             .compaction_need(rule, self.high_watermark(), wall_ms())
     }
@@ -98,7 +99,7 @@ impl Shard {
         let mut failing = FxHashSet::default();
         for (_, replica) in due {
             // The topic may have stopped being compacted during the passes before.
-            let rule = compaction_rule(&replica.settings.borrow());
+            let rule = compaction_rule(&replica.settings.borrow(), replica.high_watermark());
             let Some(rule) = rule.filter(|_| !self.is_stopping.get()) else {
                 continue;
             };

@@ -332,6 +332,7 @@ impl Survey {
             end_offset: replica.high_watermark(),
             max_bytes: wanted.max_bytes.min(max_bytes.saturating_sub(self.bytes)),
             at_least_one: self.bytes == 0,
+            every_batch: false,
         };
         match replica.log.plan(want) {
             Plan::Resident(slice) if slice.bytes == 0 => News::Bounds,

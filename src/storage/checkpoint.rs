@@ -23,9 +23,10 @@ use crate::schema::storage::{JournalPlaceT, LogCheckpoint, LogCheckpointT, Shard
 
 /// Captured before their segments are written. It bounds the memory that a checkpoint takes.
 const LOGS_AT_ONCE: usize = 64;
+pub(super) const NAME: &str = "checkpoint";
 
 pub(super) fn path(directory: &Path) -> PathBuf {
-    directory.join("checkpoint")
+    directory.join(NAME)
 }
 
 /// Starts a checkpoint file. The records of logs follow.

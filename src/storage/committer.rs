@@ -45,6 +45,15 @@ impl<S> Queued<S> {
     }
 }
 
+/// Whether acknowledged changes may be missing. While they may, the journal's end is never marked,
+/// so every later recovery has the same doubt.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Doubt {
+    Held,
+    Clearing,
+    Cleared,
+}
+
 /// Changes in order. Each has a place, which counts from the store's opening.
 pub(super) struct CommitQueue<S> {
     waiting: RefCell<VecDeque<Queued<S>>>,
@@ -52,25 +61,48 @@ pub(super) struct CommitQueue<S> {
     committed: Cell<u64>,
     is_sealed: Cell<bool>,
     is_closing: Cell<bool>,
+    doubt: Cell<Doubt>,
     arrived: Signal,
     progressed: Signal,
 }
 
-impl<S> Default for CommitQueue<S> {
-    fn default() -> Self {
+impl<S> CommitQueue<S> {
+    pub fn new(was_sealed: bool) -> Self {
         Self {
             waiting: RefCell::default(),
             taken: Cell::new(0),
             committed: Cell::new(0),
             is_sealed: Cell::new(false),
             is_closing: Cell::new(false),
+            doubt: Cell::new(if was_sealed {
+                Doubt::Cleared
+            } else {
+                Doubt::Held
+            }),
             arrived: Signal::default(),
             progressed: Signal::default(),
         }
     }
-}
 
-impl<S> CommitQueue<S> {
+    pub fn is_in_doubt(&self) -> bool {
+        self.doubt.get() == Doubt::Held
+    }
+
+    pub fn clear_doubt(&self) {
+        if self.is_in_doubt() {
+            self.doubt.set(Doubt::Clearing);
+            self.arrived.notify();
+        }
+    }
+
+    fn is_clearing(&self) -> bool {
+        self.doubt.get() == Doubt::Clearing
+    }
+
+    fn has_work(&self) -> bool {
+        !self.is_empty() || self.is_clearing()
+    }
+
     pub fn push(&self, queued: Queued<S>) -> u64 {
         self.waiting.borrow_mut().push_back(queued);
         self.arrived.notify();
@@ -102,7 +134,9 @@ impl<S> CommitQueue<S> {
 
     pub async fn drained(&self) {
         let end = self.end();
-        self.progressed.until(|| self.committed.get() >= end).await;
+        self.progressed
+            .until(|| self.committed.get() >= end && !self.is_clearing())
+            .await;
     }
 
     fn end(&self) -> u64 {
@@ -140,7 +174,7 @@ impl<S: Derived> Store<S> {
         queue.arrived.notify();
         queue
             .progressed
-            .until(|| queue.is_empty() && queue.is_sealed.get())
+            .until(|| !queue.has_work() && queue.is_sealed.get())
             .await;
     }
 
@@ -157,18 +191,25 @@ impl<S: Derived> Store<S> {
         let most_journaled = MAX_COMMIT_BYTES.min(self.journal.file_bytes() / 2);
         loop {
             self.journal.seal().await;
+            if queue.is_clearing() || (queue.is_empty() && !queue.is_in_doubt()) {
+                self.journal.mark_end().await;
+                queue.doubt.set(Doubt::Cleared);
+            }
             queue.is_sealed.set(true);
             queue.progressed.notify();
-            queue.arrived.until(|| !queue.is_empty()).await;
+            queue.arrived.until(|| queue.has_work()).await;
             queue.is_sealed.set(false);
             while !queue.is_empty() {
                 self.commit(queue.take(most_journaled, self.limits.bulk_bytes))
                     .await;
+                if queue.is_clearing() {
+                    break;
+                }
                 timeout(
                     SEAL_AFTER,
                     queue
                         .arrived
-                        .until(|| !queue.is_empty() || queue.is_closing.get()),
+                        .until(|| queue.has_work() || queue.is_closing.get()),
                 )
                 .await;
             }
@@ -212,22 +253,34 @@ impl<S: Derived> Store<S> {
         &self,
         Queued {
             log,
+            number,
             change,
             end_offset,
-            segments,
-            ..
+            mut segments,
         }: Queued<S>,
     ) {
+        let moves_end = matches!(change, Change::Append(_) | Change::Truncate { .. });
+        // A later cut has given these offsets another meaning.
+        if moves_end && number >= log.last_cut() {
+            log.contents.borrow_mut().flushed_offset = end_offset;
+            self.flushed.borrow_mut().push(log.clone());
+        }
+        if let Change::Truncate { kept: Some(_), .. } = change {
+            // Its files now belong to the part that stays.
+            self.release(&segments.remove(0));
+        }
         match change {
             Change::Create { .. } | Change::Compacted(_) => {}
             Change::Append(append) => {
                 segments[0].borrow_mut().committed = append.positions.end;
-                log.contents.borrow_mut().flushed_offset = end_offset;
                 self.consider_writing(&log, &segments[0]);
-                self.flushed.borrow_mut().push(log);
             }
             Change::Roll => self.consider_writing(&log, &segments[0]),
-            Change::Trim { .. } | Change::Replace(_) | Change::Delete => {
+            Change::Trim { .. }
+            | Change::Truncate { .. }
+            | Change::Restart { .. }
+            | Change::Replace(_)
+            | Change::Delete => {
                 self.remove(Removal {
                     log,
                     segments,

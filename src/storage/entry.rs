@@ -24,6 +24,16 @@ pub(super) enum Change {
     Trim {
         start_offset: i64,
     },
+    /// The log ends here, in a new segment whose id is the change's number.
+    Truncate {
+        end_offset: i64,
+        /// What stays of the segment that is cut, if anything. It is whole in its files.
+        kept: Option<SegmentInfoT>,
+    },
+    /// The log is emptied. Its new segment's id is the change's number.
+    Restart {
+        start_offset: i64,
+    },
     /// A compacted segment, whole in its files, takes the place of those that span its offsets.
     Replace(SegmentInfoT),
     Compacted(CompactionPassT),
@@ -79,6 +89,14 @@ const TRIM: u8 = 4;
 const REPLACE: u8 = 5;
 const DELETE: u8 = 6;
 const COMPACTED: u8 = 7;
+const TRUNCATE: u8 = 8;
+const RESTART: u8 = 9;
+
+fn take_segment(bytes: &mut &[u8]) -> Result<SegmentInfoT, TryGetError> {
+    let mut segment = SegmentInfo::default();
+    bytes.try_copy_to_slice(&mut segment.0)?;
+    Ok(segment.unpack())
+}
 
 impl Entry {
     pub fn encode(&self, out: &mut Vec<u8>) {
@@ -87,6 +105,8 @@ impl Entry {
             Change::Append(_) => APPEND,
             Change::Roll => ROLL,
             Change::Trim { .. } => TRIM,
+            Change::Truncate { .. } => TRUNCATE,
+            Change::Restart { .. } => RESTART,
             Change::Replace(_) => REPLACE,
             Change::Compacted(_) => COMPACTED,
             Change::Delete => DELETE,
@@ -106,7 +126,16 @@ impl Entry {
                 out.put_u32_le(append.header_count);
                 out.put_i64_le(append.time_ms);
             }
-            Change::Trim { start_offset } => out.put_i64_le(*start_offset),
+            Change::Trim { start_offset } | Change::Restart { start_offset } => {
+                out.put_i64_le(*start_offset)
+            }
+            Change::Truncate { end_offset, kept } => {
+                out.put_i64_le(*end_offset);
+                out.put_u8(kept.is_some().into());
+                if let Some(segment) = kept {
+                    out.put_slice(&segment.pack().0);
+                }
+            }
             Change::Replace(segment) => out.put_slice(&segment.pack().0),
             Change::Compacted(pass) => out.put_slice(&pass.pack().0),
             Change::Roll | Change::Delete => {}
@@ -136,11 +165,17 @@ impl Entry {
             TRIM => Change::Trim {
                 start_offset: bytes.try_get_i64_le()?,
             },
-            REPLACE => {
-                let mut segment = SegmentInfo::default();
-                bytes.try_copy_to_slice(&mut segment.0)?;
-                Change::Replace(segment.unpack())
-            }
+            TRUNCATE => Change::Truncate {
+                end_offset: bytes.try_get_i64_le()?,
+                kept: match bytes.try_get_u8()? {
+                    0 => None,
+                    _ => Some(take_segment(bytes)?),
+                },
+            },
+            RESTART => Change::Restart {
+                start_offset: bytes.try_get_i64_le()?,
+            },
+            REPLACE => Change::Replace(take_segment(bytes)?),
             COMPACTED => {
                 let mut pass = CompactionPass::default();
                 bytes.try_copy_to_slice(&mut pass.0)?;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::log::{Log, LogName};
+use super::log::{Derived, Log, LogName};
 use crate::runtime::{Disk, File, Open, now};
 use crate::schema::storage::SegmentInfoT;
 
@@ -128,7 +128,7 @@ impl Files {
     }
 
     /// Opens a file that may not exist yet, and makes its name durable.
-    pub async fn create<S>(
+    pub async fn create<S: Derived>(
         &self,
         log: &Log<S>,
         name: FileName,
@@ -138,7 +138,16 @@ impl Files {
         if !log.has_directory.get() {
             self.disk.create_dir(&directory).await?;
         }
-        let file = self.disk.open(&self.path(&log.name, name), how).await?;
+        let path = self.path(&log.name, name);
+        let file = match self.disk.open(&path, how).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                log.report_damage(&format!("{} is missing", directory.display()));
+                log.has_directory.set(false);
+                self.disk.create_dir(&directory).await?;
+                self.disk.open(&path, how).await?
+            }
+            file => file?,
+        };
         self.disk.sync_dir(&directory).await?;
         if !log.has_directory.get() {
             self.disk.sync_dir(&self.root).await?;

@@ -70,6 +70,11 @@ pub(super) fn decode_page(
     count: usize,
 ) -> Option<Vec<IndexEntry>> {
     let (contents, stored) = block.split_at_checked(CHECKSUM_AT)?;
-    (stored == checksum(segment_id, page, contents))
-        .then(|| decode_entries(&contents[..count * ENTRY_BYTES]))
+    let entries = (stored == checksum(segment_id, page, contents))
+        .then(|| decode_entries(&contents[..count * ENTRY_BYTES]))?;
+    // A page is short if it was rebuilt after a truncation that a crash then undid.
+    entries
+        .iter()
+        .all(|entry| entry.position > 0)
+        .then_some(entries)
 }

@@ -15,11 +15,13 @@ use crate::schema::storage::{EpochStartT, SegmentInfoT};
 /// State that follows from a log's batches alone. It is checkpointed and recovered with the log.
 pub trait Derived: Default + 'static {
     fn apply(&mut self, header: &BatchHeader, now_ms: i64);
+    /// Forgets the batches that have an offset at or past `end_offset`.
+    fn truncate(&mut self, end_offset: i64);
     fn encode(&self) -> Vec<u8>;
     fn decode(bytes: &[u8]) -> Result<Self, String>;
 
     /// Whether compaction must keep this batch's header even if none of its records stays, as for
-    /// the last batch of a live producer.
+    /// the last batches of a live producer.
     fn needs_batch(&self, _header: &BatchHeader) -> bool {
         false
     }
@@ -61,6 +63,9 @@ pub(super) struct Contents<S> {
     pub state: S,
     /// The number of its latest change. The store counts changes across all its logs.
     pub change: u64,
+    /// The number of the latest change that truncated or restarted it. Work that has waited
+    /// compares this, to learn whether offsets still mean what they did.
+    pub last_cut: u64,
     /// The number in the commit queue of an append that the next one may be merged into.
     pub open_append: Option<u64>,
     pub compaction: Progress,
@@ -101,6 +106,7 @@ impl<S: Derived> Contents<S> {
             epochs,
             state,
             change,
+            last_cut: 0,
             open_append: None,
             compaction: Progress::default(),
             draft: None,
@@ -121,7 +127,17 @@ impl<S: Derived> Contents<S> {
         self.segments.get(after.checked_sub(1)?)
     }
 
+    /// Whether the batch can come next. The first of an empty log may begin before the log's start.
+    pub fn is_continued_by(&self, header: &BatchHeader) -> bool {
+        let is_empty = self.segments[0].borrow().info.bytes == 0;
+        header.base_offset == self.end_offset
+            || (is_empty && (header.base_offset..header.next_offset()).contains(&self.end_offset))
+    }
+
     pub fn note_batch(&mut self, header: &BatchHeader, now_ms: i64) {
+        if header.base_offset < self.end_offset {
+            self.epochs.clear();
+        }
         self.active().borrow_mut().note_batch(header, now_ms);
         if self
             .epochs
@@ -163,6 +179,46 @@ impl<S: Derived> Contents<S> {
             .partition_point(|start| start.offset <= first_offset);
         self.epochs.drain(..holds_first.saturating_sub(1));
         removed
+    }
+
+    /// Moves the end back, starts a segment there, and returns the segments that reached further.
+    /// `kept` is what stays of the first of those.
+    pub fn truncate(
+        &mut self,
+        id: u64,
+        end_offset: i64,
+        kept: Option<SegmentInfoT>,
+    ) -> Vec<SharedSegment> {
+        let stays = |segment: &SharedSegment| {
+            self.start_offset < end_offset && segment.borrow().info.next_offset <= end_offset
+        };
+        let removed = self
+            .segments
+            .split_off(self.segments.partition_point(stays));
+        let added = kept.map(Segment::stored).into_iter();
+        let added = added.chain([Segment::empty(id, end_offset)]);
+        self.segments.extend(added.map(Segment::shared));
+        self.start_offset = self.start_offset.min(end_offset);
+        self.end_offset = end_offset;
+        self.flushed_offset = self.flushed_offset.min(end_offset);
+        self.epochs.retain(|start| start.offset < end_offset);
+        self.state.truncate(end_offset);
+        self.compaction.truncate(end_offset);
+        self.cursors.clear();
+        self.last_cut = id;
+        removed.into()
+    }
+
+    /// Forgets everything, starts a segment at `start_offset`, and returns all the others.
+    pub fn restart(&mut self, id: u64, start_offset: i64) -> Vec<SharedSegment> {
+        let segments = VecDeque::from([Segment::empty(id, start_offset).shared()]);
+        let empty = Self {
+            last_cut: id,
+            draft: self.draft.take(),
+            damage: self.damage.take(),
+            ..Self::restored(id, start_offset, segments, Vec::new(), S::default())
+        };
+        std::mem::replace(self, empty).segments.into()
     }
 
     /// Puts `segment` in place of the sealed ones that span its offsets, and returns those.
@@ -254,6 +310,15 @@ impl<S: Derived> Log<S> {
     /// The leader epoch of the record at `offset`, or of the last record if that is past the end.
     pub fn epoch_at(&self, offset: i64) -> Option<i32> {
         self.contents.borrow().epoch_at(offset)
+    }
+
+    /// The leader epoch of the record before the end, if the log knows it. A trim leaves it known.
+    pub fn last_epoch(&self) -> Option<i32> {
+        Some(self.contents.borrow().epochs.last()?.epoch)
+    }
+
+    pub(super) fn last_cut(&self) -> u64 {
+        self.contents.borrow().last_cut
     }
 
     /// The largest epoch with records that is not above `epoch`, and the offset at which it ends.

@@ -1,5 +1,7 @@
 //! Searching a segment's index, mending it, and finding records by time.
 
+use bytes::{Buf, Bytes};
+
 use super::ReadError;
 use super::files::{FileName, Part};
 use super::index::{self, IndexEntry, PAGE_ENTRIES};
@@ -27,41 +29,77 @@ fn start_of(segment: &Segment) -> IndexEntry {
     }
 }
 
-fn last_where(entries: &[IndexEntry], holds: &impl Fn(&IndexEntry) -> bool) -> Option<IndexEntry> {
-    entries[..entries.partition_point(holds)].last().copied()
+/// The last entry that `holds`, and its number if the first of `entries` is number `before + 1`.
+fn last_where(
+    entries: &[IndexEntry],
+    before: usize,
+    holds: &impl Fn(&IndexEntry) -> bool,
+) -> Option<(usize, IndexEntry)> {
+    let count = entries.partition_point(holds);
+    Some((before + count, *entries[..count].last()?))
 }
 
 impl<S: Derived> Store<S> {
-    /// The last entry that `holds`, which must be true of a prefix. Without one, the segment's start.
-    pub(super) async fn index_floor(
+    /// How many entries `holds` is true of, which must be a prefix, and the last of them. Without
+    /// one, the segment's start.
+    pub(super) async fn search_index(
         &self,
         log: &Log<S>,
         segment: &SharedSegment,
         holds: impl Fn(&IndexEntry) -> bool,
-    ) -> Result<IndexEntry, ReadError> {
-        if let Some(entry) = last_where(&segment.borrow().index_tail, &holds) {
-            return Ok(entry);
+    ) -> Result<(usize, IndexEntry), ReadError> {
+        let mut pages = 0..segment.borrow().index_pages_written;
+        let before_tail = pages.end * PAGE_ENTRIES;
+        if let Some(found) = last_where(&segment.borrow().index_tail, before_tail, &holds) {
+            return Ok(found);
         }
-        let (mut found, mut pages) = (
-            start_of(&segment.borrow()),
-            0..segment.borrow().index_pages_written,
-        );
+        let mut found = (0, start_of(&segment.borrow()));
         while !pages.is_empty() {
             let page = pages.start.midpoint(pages.end);
             let entries = match self.read_page(log, segment, page).await {
                 Some(entries) => entries,
                 None => {
                     let entries = self.rebuild_index(log, segment).await?;
-                    return Ok(last_where(&entries, &holds).unwrap_or(found));
+                    return Ok(last_where(&entries, 0, &holds).unwrap_or(found));
                 }
             };
-            match last_where(&entries, &holds) {
-                Some(entry) if entries.last() != Some(&entry) => return Ok(entry),
-                Some(entry) => (found, pages.start) = (entry, page + 1),
+            match last_where(&entries, page * PAGE_ENTRIES, &holds) {
+                Some(last) if entries.last() != Some(&last.1) => return Ok(last),
+                Some(last) => (found, pages.start) = (last, page + 1),
                 None => pages.end = page,
             }
         }
         Ok(found)
+    }
+
+    /// Accounts in `part` for the batches of `segment` that follow its own and end by `end_offset`.
+    pub(super) async fn retrace(
+        &self,
+        log: &Log<S>,
+        segment: &SharedSegment,
+        part: &mut Segment,
+        end_offset: i64,
+    ) -> Result<(), ReadError> {
+        let mut window = Bytes::new();
+        while part.info.next_offset < end_offset {
+            let at = IndexEntry {
+                offset: part.info.next_offset,
+                position: part.info.bytes,
+                max_timestamp_before: part.info.max_timestamp,
+            };
+            if window.len() < HEADER_BYTES {
+                let range = at.position..at.position + SCAN_BYTES as u64;
+                window = self.bytes_at(log, segment, range).await?;
+                part.resident.batches.clear();
+            }
+            let header = check_header(log, segment, &window, &at)?;
+            if header.next_offset() > end_offset {
+                break;
+            }
+            part.note_batch(&header, 0);
+            window.advance(header.size.min(window.len()));
+        }
+        Ok(())
     }
 
     async fn read_page(
@@ -99,27 +137,8 @@ impl<S: Derived> Store<S> {
             segment.borrow().index_pages_written,
         );
         let mut rebuilt = Segment::empty(info.id, info.base_offset);
-        let mut at = start_of(&rebuilt);
-        while at.position < info.bytes {
-            let start = at.position;
-            let window = self
-                .bytes_at(
-                    log,
-                    segment,
-                    start..info.bytes.min(start + SCAN_BYTES as u64),
-                )
-                .await?;
-            loop {
-                let header =
-                    check_header(log, segment, &window[(at.position - start) as usize..], &at)?;
-                rebuilt.note_batch(&header, 0);
-                at.pass(&header);
-                if (at.position - start) as usize + HEADER_BYTES > window.len() {
-                    break;
-                }
-            }
-            rebuilt.resident.batches.clear();
-        }
+        self.retrace(log, segment, &mut rebuilt, info.next_offset)
+            .await?;
 
         let (entries, name) = (rebuilt.index_tail, FileName::new(&info, Part::Index));
         let _writing = log.gate.enter().await;
@@ -238,7 +257,7 @@ impl<S: Derived> Store<S> {
     ) -> Result<IndexEntry, ReadError> {
         match self
             .with_segment_at(log, offset, async |segment| {
-                self.index_floor(log, segment, &holds).await
+                Ok(self.search_index(log, segment, &holds).await?.1)
             })
             .await
         {
@@ -272,6 +291,7 @@ impl<S: Derived> Store<S> {
                         end_offset,
                         max_bytes: SCAN_BYTES,
                         at_least_one: true,
+                        every_batch: false,
                     },
                 )
                 .await

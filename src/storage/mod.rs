@@ -8,6 +8,7 @@ mod cache;
 mod checkpoint;
 mod committer;
 mod compaction;
+mod copy;
 mod data_dir;
 mod entry;
 mod error;
@@ -19,14 +20,17 @@ mod lookup;
 mod read;
 mod record_file;
 mod recovery;
+mod reset;
 mod reshard;
 mod resident;
 mod retention;
 mod segment;
 mod space;
 mod store;
+mod sweep;
 #[cfg(test)]
 mod tests;
+mod truncation;
 mod write_behind;
 
 pub use compaction::{CompactError, CompactionRule};

@@ -1,7 +1,7 @@
 //! Reading batches. Recent ones are slices of the tail cache. Older ones are read into a buffer of
 //! their own, which leaves the cache alone, and are checked before anyone sees them.
 //!
-//! A read passes over the empty batches that compaction leaves. librdkafka takes an answer without
+//! A consumer's read passes over the empty batches that compaction leaves. librdkafka takes an answer without
 //! records to mean that its size limit is too small, and in the end reports an error.
 
 use std::io;
@@ -25,18 +25,13 @@ const CURSORS: usize = 8;
 #[derive(Clone, Copy, Debug)]
 pub struct Want {
     pub offset: i64,
-    /// No batch from here on is returned. It is at most the log's end.
+    /// No batch from here on is returned. It is at most the log's end, and may be past the flushed offset.
     pub end_offset: i64,
     pub max_bytes: usize,
     /// The first batch is returned even if it is larger than `max_bytes`.
     pub at_least_one: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Empties {
-    /// Passes over empty batches at the start, unless nothing follows them.
-    Skip,
-    Return,
+    /// Empty batches at the start are returned too. Followers need their epochs and producers.
+    pub every_batch: bool,
 }
 
 /// Whole batches of one segment. The first holds the wanted offset, or the next with a record.
@@ -91,9 +86,10 @@ impl<S: Derived> Log<S> {
     /// Moves on from the ends of segments that have no more records.
     fn past_empty_ends(&self, mut want: Want) -> Want {
         let contents = self.contents.borrow();
-        while let Some(segment) = contents
-            .segment_at(want.offset)
-            .map(|segment| segment.borrow())
+        while !want.every_batch
+            && let Some(segment) = contents
+                .segment_at(want.offset)
+                .map(|segment| segment.borrow())
             && (segment.info.records_end..segment.info.next_offset).contains(&want.offset)
             && want.offset < want.end_offset - 1
         {
@@ -133,7 +129,7 @@ impl<S: Derived> Log<S> {
 fn read_resident(segment: &Segment, want: Want) -> Option<Slice> {
     let (info, batches) = (&segment.info, &segment.resident.batches);
     let relative = |offset: i64| offset.min(info.next_offset) - info.base_offset;
-    let first = batches
+    let mut first = batches
         .partition_point(|batch| i64::from(batch.offset) <= relative(want.offset))
         .checked_sub(1)?;
     let visible =
@@ -143,6 +139,10 @@ fn read_resident(segment: &Segment, want: Want) -> Option<Slice> {
             .get(index)
             .map_or(info.bytes, |batch| batch.position.into())
     };
+    let is_empty = |index| position(index + 1) - position(index) == HEADER_BYTES as u64;
+    while !want.every_batch && first + 1 < visible && is_empty(first) {
+        first += 1;
+    }
     let limit = position(first).saturating_add(want.max_bytes as u64);
     let fitting = match info.bytes <= limit {
         true => batches.len(),
@@ -167,17 +167,27 @@ fn read_resident(segment: &Segment, want: Want) -> Option<Slice> {
 }
 
 impl<S: Derived> Store<S> {
-    /// Damage takes the log offline.
+    /// Damage takes the log offline. If truncation takes any of the wanted offsets, all are gone.
     pub async fn read(&self, log: &Log<S>, want: Want) -> Result<Slice, ReadError> {
         let from = log.past_empty_ends(want);
-        let read = self.with_segment_at(log, from.offset, async |segment| match log.plan(from) {
-            Plan::Resident(slice) => Ok(slice),
-            Plan::Stored { .. } => self.read_stored(log, segment, from, Empties::Skip).await,
+        // Records that take the place of truncated ones have another epoch.
+        let last_epoch = || log.epoch_at(want.end_offset - 1);
+        let (last_cut, wanted_epoch) = (log.last_cut(), last_epoch());
+        let read = self.with_segment_at(log, from.offset, async |segment| {
+            let is_replaced = log.last_cut() != last_cut && last_epoch() != wanted_epoch;
+            if is_replaced || want.end_offset > log.end_offset() {
+                return Err(ReadError::Gone);
+            }
+            match log.plan(from) {
+                Plan::Resident(slice) => Ok(slice),
+                Plan::Stored { .. } => self.read_stored(log, segment, from).await,
+            }
         });
         Ok(read.await?.or_empty(want))
     }
 
-    /// Runs `read` on the segment that holds `offset`, and again if that was replaced meanwhile.
+    /// Runs `read` on the segment that holds `offset`, and again if that was replaced or the log was
+    /// cut meanwhile.
     pub(super) async fn with_segment_at<T>(
         &self,
         log: &Log<S>,
@@ -192,7 +202,10 @@ impl<S: Derived> Store<S> {
             let segment = segment
                 .filter(|segment| !segment.borrow().deleted)
                 .ok_or(ReadError::Gone)?;
+            let last_cut = log.last_cut();
             match read(&segment).await {
+                // Its batches were checked against epochs that are no longer theirs.
+                _ if log.last_cut() != last_cut => {}
                 // Its unwritten end was dropped, and the file may hold a lost write's bytes there.
                 _ if segment.borrow().deleted => {}
                 Err(ReadError::Damaged(problem)) => {
@@ -213,7 +226,6 @@ impl<S: Derived> Store<S> {
         log: &Log<S>,
         segment: &SharedSegment,
         want: Want,
-        empties: Empties,
     ) -> Result<Slice, ReadError> {
         let id = segment.borrow().info.id;
         let cursor = {
@@ -226,8 +238,9 @@ impl<S: Derived> Store<S> {
         let (mut at, lead) = match cursor {
             Some((_, at)) => (at, 0),
             None => (
-                self.index_floor(log, segment, |entry| entry.offset <= want.offset)
-                    .await?,
+                self.search_index(log, segment, |entry| entry.offset <= want.offset)
+                    .await?
+                    .1,
                 INTERVAL_BYTES,
             ),
         };
@@ -245,7 +258,7 @@ impl<S: Derived> Store<S> {
                 window_bytes = window.len();
             }
             let header = check_header(log, segment, &window, &at)?;
-            let is_skipped = empties == Empties::Skip
+            let is_skipped = !want.every_batch
                 && header.size == HEADER_BYTES
                 && header.next_offset() < last_end
                 && batch::checksum_matches(&window[..HEADER_BYTES]);

@@ -4,15 +4,15 @@
 //! works on a full disk, and can be interrupted at any moment.
 
 use std::cell::{Cell, RefCell};
-use std::io;
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
 use super::cache::Cache;
+use super::committer::CommitQueue;
 use super::data_dir::StorePlace;
 use super::entry::{Append, Change, Entry};
-use super::files::{FileName, Files, Part};
+use super::files::Files;
 use super::journal::Journal;
 use super::log::{Contents, Derived, Log, LogName};
 use super::record_file::read_records;
@@ -90,6 +90,10 @@ impl<S: Derived> Replay<S> {
             }
             Change::Roll => drop(contents.roll(number)),
             Change::Trim { start_offset } => drop(contents.trim(start_offset)),
+            Change::Truncate { end_offset, kept } => {
+                drop(contents.truncate(number, end_offset, kept))
+            }
+            Change::Restart { start_offset } => drop(contents.restart(number, start_offset)),
             Change::Replace(info) => {
                 contents
                     .replace(Segment::stored(info).shared())
@@ -127,7 +131,7 @@ fn replay_append<S: Derived>(
         };
         let header = BatchHeader::parse(header)
             .ok()
-            .filter(|header| header.base_offset == contents.end_offset)?;
+            .filter(|header| contents.is_continued_by(header))?;
         contents.note_batch(&header, append.time_ms);
         position += header.size as u64;
     }
@@ -199,10 +203,10 @@ impl<S: Derived> Store<S> {
             directory: place.directory.clone(),
             limits,
             files: Files::new(disk, place.logs.clone(), limits.open_files),
+            queue: CommitQueue::new(journal.is_marked()),
             journal,
             logs: RefCell::new(replay.logs),
             next_change: Cell::new(replay.next_change),
-            queue: Default::default(),
             flushed: RefCell::default(),
             flushed_changed: Default::default(),
             cache: RefCell::new(Cache::new(limits.cache_bytes)),
@@ -216,7 +220,7 @@ impl<S: Derived> Store<S> {
             checkpoint_bytes: Cell::new(checkpoint_bytes),
             stats: RefCell::default(),
         };
-        store.sweep(place).await?;
+        store.files.sweep(place, store.logs()).await?;
         store.logs().iter().for_each(|log| store.adopt(log));
         Ok(store)
     }
@@ -233,65 +237,6 @@ impl<S: Derived> Store<S> {
                 let end = segment.borrow().resident.start() + held as u64;
                 self.cache.borrow_mut().add(log, segment, end, held);
                 self.consider_writing(log, segment);
-            }
-        }
-    }
-
-    /// Removes the files that a crash left behind, and reports those that are missing.
-    async fn sweep(&self, place: &StorePlace) -> io::Result<()> {
-        let disk = &*self.files.disk;
-        let mut logs: FxHashMap<String, Rc<Log<S>>> = self
-            .logs()
-            .into_iter()
-            .map(|log| (log.name.directory_name(), log))
-            .collect();
-        let mut directories = disk.list(&self.files.root)?;
-        directories
-            .retain(|entry| LogName::slot_of(&entry.name).is_some_and(|slot| place.holds(slot)));
-        if !directories.is_empty() {
-            disk.sync_dir(&self.files.root).await?;
-        }
-        for entry in directories {
-            let directory = self.files.root.join(&entry.name);
-            let mut sizes = disk
-                .list(&directory)?
-                .into_iter()
-                .map(|file| (file.name, file.bytes))
-                .collect();
-            let log = logs.remove(&entry.name);
-            if let Some(log) = &log {
-                log.has_directory.set(true);
-                self.check_files(log, &mut sizes);
-            }
-            let (orphans, foreign): (Vec<_>, Vec<_>) =
-                sizes.into_keys().partition(|name| FileName::is_ours(name));
-            for name in orphans {
-                disk.remove_file(&directory.join(name)).await?;
-            }
-            if log.is_none() && foreign.is_empty() {
-                disk.remove_dir(&directory).await?;
-            }
-            breathe().await;
-        }
-        logs.values()
-            .for_each(|log| self.check_files(log, &mut FxHashMap::default()));
-        Ok(())
-    }
-
-    /// Takes the log's own files out of `sizes`.
-    fn check_files(&self, log: &Log<S>, sizes: &mut FxHashMap<String, u64>) {
-        let segments = log.contents.borrow().segments.clone();
-        for segment in segments.iter().map(|segment| segment.borrow()) {
-            sizes.remove(&FileName::new(&segment.info, Part::Index).to_string());
-            let name = FileName::new(&segment.info, Part::Records);
-            let bytes = sizes.remove(&name.to_string()).unwrap_or(0);
-            if bytes < segment.written {
-                let path = self.files.path(&log.name, name);
-                log.report_damage(&format!(
-                    "{} has {bytes} of its {} bytes",
-                    path.display(),
-                    segment.written
-                ));
             }
         }
     }

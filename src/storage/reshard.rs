@@ -51,7 +51,7 @@ impl DataDir {
         limits: Limits,
     ) -> Result<(), OpenError> {
         let mut records = vec![Vec::new(); new.shards as usize];
-        let mut next_change = 1;
+        let (mut next_change, mut were_sealed) = (1, true);
         for shard in 0..old.shards {
             let store = Store::<S>::recover(
                 disk.clone(),
@@ -61,6 +61,7 @@ impl DataDir {
             )
             .await?;
             next_change = next_change.max(store.next_change.get());
+            were_sealed &= store.was_sealed();
             let mut dirty = Vec::new();
             for log in store.logs() {
                 records[(log.slot() % new.shards) as usize]
@@ -80,6 +81,9 @@ impl DataDir {
             let directory = self.store(new, shard).directory;
             make_directory(&**disk, &directory).await?;
             let replay_from = Journal::format(&**disk, &directory, limits.journal).await?;
+            if were_sealed {
+                Journal::mark_new(&**disk, &directory, &replay_from).await?;
+            }
             let path = checkpoint::path(&directory);
             let mut writer = checkpoint::start(&**disk, &path, replay_from, next_change).await?;
             for record in records {

@@ -19,7 +19,7 @@ pub(super) struct Segment {
     pub info: SegmentInfoT,
     /// It takes no more batches, so its last block and index page can be padded and written.
     pub sealed: bool,
-    /// Its removal is committed. Its files are gone or going, and are not to be made again.
+    /// Its removal is committed. Its files are not to be written or made again.
     pub deleted: bool,
     /// It is in the write-behind queue.
     pub write_is_due: bool,
@@ -86,6 +86,8 @@ impl Segment {
         let position = info.bytes;
         if position == 0 {
             info.first_append_ms = now_ms;
+            // A follower's log can start in the middle of its first batch.
+            (info.base_offset, info.records_end) = (header.base_offset, header.base_offset);
         }
         if position - info.indexed_position >= INTERVAL_BYTES {
             let entry = IndexEntry {

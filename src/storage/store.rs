@@ -121,7 +121,7 @@ impl<S: Derived> Store<S> {
     /// in memory and on disk.
     pub fn append(&self, log: &Rc<Log<S>>, batch: &Batch, rule: RollRule, now_ms: i64) {
         let header = &batch.header;
-        assert_eq!(header.base_offset, log.end_offset());
+        assert!(log.contents.borrow().is_continued_by(header));
         let is_full = {
             let contents = log.contents.borrow();
             let active = contents.active().borrow();
@@ -202,12 +202,23 @@ impl<S: Derived> Store<S> {
         self.enqueue(log, self.take_number(), Change::Delete, segments);
     }
 
+    /// False if recovery could have taken a damaged last commit for a torn one, so that logs may
+    /// lack records that they acknowledged. It stays so, over restarts, until [`Self::clear_doubt`].
+    pub fn was_sealed(&self) -> bool {
+        !self.queue.is_in_doubt()
+    }
+
+    /// For when the logs have been compared with other replicas.
+    pub fn clear_doubt(&self) {
+        self.queue.clear_doubt();
+    }
+
     /// Waits until every change made so far is durable.
     pub async fn settled(&self) {
         self.queue.drained().await;
     }
 
-    /// Waits for appends to become durable, and returns their logs.
+    /// Waits for appends or truncations to become durable, and returns their logs.
     pub async fn next_flushed(&self) -> Vec<Rc<Log<S>>> {
         self.flushed_changed
             .until_some(|| Some(self.flushed.take()).filter(|logs| !logs.is_empty()))

@@ -150,13 +150,18 @@ impl<S: Derived> Store<S> {
         }
     }
 
+    /// Frees the segment's memory, and ends its use of its files.
+    pub(super) fn release(&self, segment: &SharedSegment) {
+        let mut segment = segment.borrow_mut();
+        self.stats.borrow_mut().unwritten_bytes -= segment.unwritten_bytes();
+        segment.deleted = true;
+        segment.resident = Resident::starting_at(block_ceil(segment.info.bytes));
+    }
+
     /// Frees the segments' memory, and their files soon after.
     pub(super) fn remove(&self, removal: Removal<S>) {
         for segment in &removal.segments {
-            let mut segment = segment.borrow_mut();
-            self.stats.borrow_mut().unwritten_bytes -= segment.unwritten_bytes();
-            segment.deleted = true;
-            segment.resident = Resident::starting_at(block_ceil(segment.info.bytes));
+            self.release(segment);
         }
         self.removals.borrow_mut().push_back(removal);
         self.removals_due.notify();

@@ -20,28 +20,39 @@ pub(super) struct Draft<'a, S: Derived> {
     pass: &'a Pass<'a, S>,
     group: &'a Group,
     segment: SharedSegment,
-    /// For the batches that were dropped since the last that was kept.
+    /// The offsets and epoch of the batches that were dropped since the last that was kept.
     filler: Option<BatchHeader>,
 }
 
-fn filler_for(dropped: &BatchHeader) -> BatchHeader {
-    BatchHeader {
+/// An empty batch of no producer, which only takes up offsets.
+pub(in crate::storage) fn filler(
+    base_offset: i64,
+    last_offset_delta: i32,
+    leader_epoch: i32,
+) -> Batch {
+    let header = BatchHeader {
+        base_offset,
+        size: 0,
+        leader_epoch,
+        crc: 0,
         attributes: 0,
+        last_offset_delta,
         base_timestamp: NO_TIMESTAMP,
         max_timestamp: NO_TIMESTAMP,
         producer_id: Producer::NONE.id,
         producer_epoch: Producer::NONE.epoch,
         base_sequence: Producer::NONE.base_sequence,
         record_count: 0,
-        ..*dropped
-    }
+    };
+    let body = Bytes::new();
+    let mut filler = Batch { header, body };
+    filler.seal();
+    filler
 }
 
 impl<'a, S: Derived> Draft<'a, S> {
     pub fn start(pass: &'a Pass<'a, S>, group: &'a Group) -> Result<Self, CompactError> {
-        if !pass.store.is_serving(pass.log) {
-            return Err(ReadError::Gone.into());
-        }
+        pass.check_log()?;
         let segment = Segment::empty(pass.store.take_number(), group.offsets.start).shared();
         pass.log.contents.borrow_mut().draft = Some(segment.clone());
         Ok(Self {
@@ -61,7 +72,7 @@ impl<'a, S: Derived> Draft<'a, S> {
             filler.last_offset_delta = delta;
         } else {
             self.end_filler().await?;
-            self.filler = Some(filler_for(dropped));
+            self.filler = Some(*dropped);
         }
         Ok(())
     }
@@ -82,7 +93,7 @@ impl<'a, S: Derived> Draft<'a, S> {
         info.first_append_ms = self.group.first_append_ms;
         info.last_append_ms = self.group.last_append_ms;
 
-        self.check_log()?;
+        self.pass.check_log()?;
         let stored = Segment::stored(info.clone()).shared();
         let replaced = log.contents.borrow_mut().replace(stored);
         let replaced = replaced.ok_or(ReadError::Gone)?;
@@ -96,14 +107,16 @@ impl<'a, S: Derived> Draft<'a, S> {
         let Some(header) = self.filler.take() else {
             return Ok(());
         };
-        let body = Bytes::new();
-        let mut filler = Batch { header, body };
-        filler.seal();
-        self.add(&filler).await
+        self.add(&filler(
+            header.base_offset,
+            header.last_offset_delta,
+            header.leader_epoch,
+        ))
+        .await
     }
 
     async fn add(&self, Batch { header, body }: &Batch) -> Result<(), CompactError> {
-        self.check_log()?;
+        self.pass.check_log()?;
         let unwritten = {
             let segment = &mut *self.segment.borrow_mut();
             if segment.info.bytes + header.size as u64 > u32::MAX.into() {
@@ -135,11 +148,6 @@ impl<'a, S: Derived> Draft<'a, S> {
         let segment = &mut *self.segment.borrow_mut();
         segment.resident.evict_before(segment.written);
         Ok(())
-    }
-
-    fn check_log(&self) -> Result<(), ReadError> {
-        let is_serving = self.pass.store.is_serving(self.pass.log);
-        is_serving.then_some(()).ok_or(ReadError::Gone)
     }
 }
 

@@ -9,7 +9,7 @@ use super::{CompactError, Pass};
 use crate::protocol::batch::Batch;
 use crate::runtime::{breathe, now, sleep};
 use crate::storage::log::Derived;
-use crate::storage::read::{Empties, Want};
+use crate::storage::read::Want;
 
 /// Keeps compaction moving when it is the shard that is slow, not the disk.
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
@@ -53,9 +53,11 @@ impl<'a, S: Derived> Batches<'a, S> {
                 end_offset: self.unread.end,
                 max_bytes: self.pass.io_bytes,
                 at_least_one: true,
+                every_batch: true,
             };
             let read = store.with_segment_at(log, want.offset, async |segment| {
-                store.read_stored(log, segment, want, Empties::Return).await
+                self.pass.check_log()?;
+                store.read_stored(log, segment, want).await
             });
             let mut slice = paced(read).await?;
             (self.unread.start, self.window) = (slice.next_offset, slice.parts.remove(0));

@@ -14,6 +14,7 @@ mod sieve;
 use std::ops::Range;
 use std::rc::Rc;
 
+pub(super) use draft::filler;
 pub(super) use need::Progress;
 
 use self::draft::Draft;
@@ -38,6 +39,8 @@ pub struct CompactionRule {
     /// if they were appended within this time. Retention waits for a segment's newest record.
     pub merge_within_ms: i64,
     pub delete_retention_ms: i64,
+    /// No tombstone from this offset on expires. A replica that lacks one would keep its key for ever.
+    pub tombstones_below: i64,
     pub min_lag_ms: i64,
     pub max_lag_ms: i64,
     pub min_dirty_ratio: f64,
@@ -63,6 +66,7 @@ struct Pass<'a, S> {
     log: &'a Rc<Log<S>>,
     rule: CompactionRule,
     io_bytes: usize,
+    last_cut: u64,
 }
 
 impl<S: Derived> Store<S> {
@@ -87,10 +91,11 @@ impl<S: Derived> Store<S> {
             log,
             rule,
             io_bytes: (memory_bytes / 16).clamp(BLOCK, MAX_IO_BYTES),
+            last_cut: log.last_cut(),
         };
         let table_bytes = memory_bytes.saturating_sub(4 * pass.io_bytes);
         match pass.run(stable_offset, table_bytes).await {
-            // Deletion overtook it. The next pass starts from what is left.
+            // Deletion or truncation overtook it. The next pass starts from what is left.
             Err(CompactError::Read(ReadError::Gone)) => Ok(()),
             outcome => outcome,
         }
@@ -98,6 +103,12 @@ impl<S: Derived> Store<S> {
 }
 
 impl<S: Derived> Pass<'_, S> {
+    /// Fails once what the pass has learnt of the log may no longer be true.
+    fn check_log(&self) -> Result<(), ReadError> {
+        let is_same = self.store.is_serving(self.log) && self.log.last_cut() == self.last_cut;
+        is_same.then_some(()).ok_or(ReadError::Gone)
+    }
+
     async fn run(&self, stable_offset: i64, table_bytes: usize) -> Result<(), CompactError> {
         let need = self.log.need(self.rule, stable_offset, wall_ms());
         if need.dirty.is_empty() && need.expired.is_empty() {
@@ -116,7 +127,7 @@ impl<S: Derived> Pass<'_, S> {
         };
         self.rewrite_all(&sieve, range).await?;
 
-        if self.store.is_serving(self.log) {
+        if self.check_log().is_ok() {
             let pass = CompactionPassT {
                 clean_offset,
                 expired_before: need.expired.end,
@@ -168,7 +179,7 @@ impl<S: Derived> Pass<'_, S> {
     /// Goes on past segments for which there is no room, since later ones may free some.
     async fn rewrite_all(&self, sieve: &Sieve, mut range: Range<i64>) -> Result<(), CompactError> {
         let mut outcome = Ok(());
-        while self.store.is_serving(self.log)
+        while self.check_log().is_ok()
             && let Some(group) = self.next_group(range.clone())
         {
             match self.rewrite(sieve, &group).await {

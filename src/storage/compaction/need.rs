@@ -32,6 +32,14 @@ impl Progress {
         }
     }
 
+    pub fn truncate(&mut self, end_offset: i64) {
+        self.clean_offset = self.clean_offset.min(end_offset);
+        self.tombstones.retain_mut(|range| {
+            range.to = range.to.min(end_offset);
+            range.from < range.to
+        });
+    }
+
     pub fn forget_before(&mut self, offset: i64) {
         self.tombstones.retain(|range| range.to > offset);
     }
@@ -91,7 +99,8 @@ impl<S: Derived> Log<S> {
 
         let tombstones = &contents.compaction.tombstones;
         let has_expired = |range: &&TombstonesT| {
-            now_ms.saturating_sub(range.since_ms) >= rule.delete_retention_ms && range.to <= limit
+            now_ms.saturating_sub(range.since_ms) >= rule.delete_retention_ms
+                && range.to <= limit.min(rule.tombstones_below)
         };
         let last = tombstones.iter().take_while(has_expired).last();
         let expired = last.map_or(0..0, |last| tombstones[0].from..last.to);

@@ -2,6 +2,9 @@
 //!
 //! One commit is in flight at a time. So a later commit on disk proves that all before it were
 //! whole, which is how replay tells damage from the torn last write of a crash.
+//!
+//! That cannot vouch for the last commit, and damage can wipe one without a trace. So a journal at
+//! rest may get an end mark, which the next commit overwrites. Finding it proves that none followed.
 
 mod commit;
 mod replay;
@@ -12,13 +15,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use bytes::Bytes;
 pub use commit::Commit;
 
 use super::error::{OpenError, persist, survive};
-use crate::runtime::{AlignedBuf, Disk, File, Flush, Open, Signal};
+use crate::runtime::{AlignedBuf, BLOCK, Disk, File, Flush, Open, Signal};
 use crate::schema::storage::JournalPlaceT;
 
-const FILE_PREFIX: &str = "journal-";
+pub(super) const FILE_PREFIX: &str = "journal-";
 const DRAFT: &str = "journal.draft";
 const ZEROS_BYTES: usize = 256 << 10;
 
@@ -44,11 +48,22 @@ pub struct Journal {
     /// The file in which the latest checkpoint starts replay.
     needed_from: Cell<u64>,
     starved: Cell<bool>,
+    /// The end mark is at `place`.
+    is_marked: Cell<bool>,
     changed: Signal,
 }
 
 fn file_path(directory: &Path, number: u64) -> PathBuf {
     directory.join(format!("{FILE_PREFIX}{number}"))
+}
+
+/// An empty commit under another journal id, so that it is no link of the chain.
+fn end_mark(place: &JournalPlaceT) -> Bytes {
+    let foreign = JournalPlaceT {
+        journal_id: !place.journal_id,
+        ..place.clone()
+    };
+    Commit::with_capacity(0).finish(&foreign).0
 }
 
 /// Overwriting blocks is twice as fast as a first write, which must flush the filesystem's own journal.
@@ -91,6 +106,18 @@ impl Journal {
         })
     }
 
+    /// As [`Self::mark_end`], for a journal that has just been formatted.
+    pub(super) async fn mark_new(
+        disk: &dyn Disk,
+        directory: &Path,
+        place: &JournalPlaceT,
+    ) -> io::Result<()> {
+        let path = file_path(directory, place.file);
+        let file = disk.open(&path, Open::Existing).await?;
+        file.write(place.position, vec![end_mark(place)], Flush::Now)
+            .await
+    }
+
     /// Hands the payload of every commit since `from` to `apply`. Damage leaves the files untouched.
     ///
     /// The caller must then run [`Self::prepare_files`], and should commit before it acts on what was
@@ -114,7 +141,7 @@ impl Journal {
             file_bytes: from.file_bytes,
             max_files: (geometry.max_files * geometry.file_bytes / from.file_bytes).max(2),
         };
-        let place = replay::replay(&*disk, directory, &files, from, apply).await?;
+        let (place, is_marked) = replay::replay(&*disk, directory, &files, from, apply).await?;
         disk.remove_file(&directory.join(DRAFT)).await?;
         let current = disk
             .open(&file_path(directory, place.file), Open::Existing)
@@ -129,16 +156,30 @@ impl Journal {
             files: RefCell::new(files),
             needed_from: Cell::new(needed_from),
             starved: Cell::new(false),
+            is_marked: Cell::new(is_marked),
             changed: Signal::default(),
         })
     }
 
     /// Returns once the commit is durable, with its size on disk. Calls must not overlap.
     pub async fn commit(&self, commit: Commit) -> u64 {
+        // A commit that starts the next file would leave the mark standing.
+        if self.is_marked.take() && !self.fits(commit.bytes()) {
+            self.write(Commit::with_capacity(0)).await;
+        }
+        self.write(commit).await
+    }
+
+    fn fits(&self, bytes: u64) -> bool {
+        let position = self.place.borrow().position;
+        position == 0 || position + bytes <= self.geometry.file_bytes
+    }
+
+    async fn write(&self, commit: Commit) -> u64 {
         let mut place = self.place();
         let (blocks, checksum) = commit.finish(&place);
         let bytes = blocks.len() as u64;
-        let starts_file = place.position > 0 && place.position + bytes > self.geometry.file_bytes;
+        let starts_file = !self.fits(bytes);
         let file = if starts_file {
             (place.file, place.position) = (place.file + 1, 0);
             self.changed.until_some(|| self.next.borrow().clone()).await
@@ -180,6 +221,24 @@ impl Journal {
     /// Commits nothing, which proves to any later replay that the commit before was whole.
     pub async fn seal(&self) {
         self.commit(Commit::with_capacity(0)).await;
+    }
+
+    /// Proves to any later replay that nothing more was committed. It must not overlap a commit.
+    pub(super) async fn mark_end(&self) {
+        if !self.fits(BLOCK as u64) {
+            self.seal().await;
+        }
+        let (place, file) = (self.place(), self.current.borrow().clone());
+        let write = async || {
+            file.write(place.position, vec![end_mark(&place)], Flush::Now)
+                .await
+        };
+        persist(write).await;
+        self.is_marked.set(true);
+    }
+
+    pub(super) fn is_marked(&self) -> bool {
+        self.is_marked.get()
     }
 
     /// Where replay must start to see every commit that has not yet completed.

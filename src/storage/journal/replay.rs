@@ -7,7 +7,7 @@ use std::path::Path;
 use bytes::Bytes;
 
 use super::commit::{HEADER_BYTES, Header};
-use super::file_path;
+use super::{end_mark, file_path};
 use crate::runtime::{AlignedBuf, BLOCK, Disk, Flush, Open, block_ceil, breathe};
 use crate::schema::storage::JournalPlaceT;
 use crate::storage::OpenError;
@@ -16,14 +16,14 @@ use crate::storage::record_file::read_file;
 /// Torn commits are kept under this many names, so that they cannot pile up.
 const SET_ASIDE_FILES: u64 = 8;
 
-/// Returns the place after the last whole commit.
+/// Returns the place after the last whole commit, and whether the end mark is there.
 pub(super) async fn replay(
     disk: &dyn Disk,
     directory: &Path,
     files: &BTreeSet<u64>,
     mut place: JournalPlaceT,
     mut apply: impl FnMut(&[u8]) -> Result<(), String>,
-) -> Result<JournalPlaceT, OpenError> {
+) -> Result<(JournalPlaceT, bool), OpenError> {
     let path = |number| file_path(directory, number);
     let Some(mut bytes) = load(disk, &path(place.file), &place).await? else {
         return Err(OpenError::damaged(&path(place.file), "the file is missing"));
@@ -57,10 +57,11 @@ pub(super) async fn replay(
             );
             return Err(OpenError::damaged(&path(place.file), problem));
         }
-        if let Some(torn) = ends.iter().find_map(|bytes| torn_commit(bytes, &place)) {
+        let is_marked = ends[0].starts_with(&end_mark(&place)[..HEADER_BYTES]);
+        if !is_marked && let Some(torn) = ends.iter().find_map(|bytes| torn_commit(bytes, &place)) {
             set_aside(disk, directory, place.sequence, torn).await;
         }
-        return Ok(place);
+        return Ok((place, is_marked));
     }
 }
 

@@ -347,6 +347,7 @@ fn a_read_from_any_offset_starts_at_a_record_or_goes_to_the_end() {
                 end_offset,
                 max_bytes: 1,
                 at_least_one: true,
+                every_batch: false,
             };
             let slice = store.read(log, want).await.unwrap();
             let first = slice.batches().next().unwrap().header;

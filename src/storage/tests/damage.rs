@@ -69,6 +69,7 @@ async fn is_reported(disk: SimDisk, shards: u32, written: Vec<Vec<Batch>>) -> bo
                     end_offset: offset as i64 + 1,
                     max_bytes: 10_000,
                     at_least_one: true,
+                    every_batch: false,
                 };
                 match store.read(&log, want).await {
                     Ok(slice) => assert!(slice.batches().eq([batch.clone()])),

@@ -32,6 +32,7 @@ pub const EAGER: CompactionRule = CompactionRule {
     segment_bytes: 0,
     merge_within_ms: i64::MAX,
     delete_retention_ms: 0,
+    tombstones_below: i64::MAX,
     min_lag_ms: 0,
     max_lag_ms: i64::MAX,
     min_dirty_ratio: 0.0,
@@ -46,7 +47,7 @@ pub const IDEMPOTENT: Producer = Producer {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Digest {
-    /// Depends on every batch that was ever appended, and on their order.
+    /// Depends on every batch that was ever appended and every truncation, and on their order.
     hash: u64,
     /// Where the last batch of [`IDEMPOTENT`] ends.
     producer_end: i64,
@@ -58,6 +59,10 @@ impl Derived for Digest {
         if header.producer_id == IDEMPOTENT.id {
             self.producer_end = header.next_offset();
         }
+    }
+
+    fn truncate(&mut self, end_offset: i64) {
+        self.hash = self.hash.wrapping_mul(37).wrapping_add(end_offset as u64);
     }
 
     fn encode(&self) -> Vec<u8> {

@@ -218,6 +218,7 @@ impl Live {
             end_offset,
             max_bytes: [0, 100, 5_000, 70_000, usize::MAX][fastrand::usize(..5)],
             at_least_one: fastrand::u8(..4) > 0,
+            every_batch: fastrand::u8(..4) == 0,
         };
         for _ in 0..3 {
             if want.offset < self.log.start_offset() || want.offset >= end_offset {

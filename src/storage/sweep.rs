@@ -1,0 +1,75 @@
+//! Comparing a store's logs with the files on disk, at start-up.
+
+use std::io;
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use super::data_dir::StorePlace;
+use super::files::{FileName, Files, Part};
+use super::log::{Derived, Log, LogName};
+use crate::runtime::breathe;
+
+impl Files {
+    /// Removes the files of this place that `logs` do not name, and reports those that are missing.
+    pub async fn sweep<S: Derived>(
+        &self,
+        place: &StorePlace,
+        logs: Vec<Rc<Log<S>>>,
+    ) -> io::Result<()> {
+        let disk = &*self.disk;
+        let mut logs: FxHashMap<String, Rc<Log<S>>> = logs
+            .into_iter()
+            .map(|log| (log.name.directory_name(), log))
+            .collect();
+        let mut directories = disk.list(&self.root)?;
+        directories
+            .retain(|entry| LogName::slot_of(&entry.name).is_some_and(|slot| place.holds(slot)));
+        if !directories.is_empty() {
+            disk.sync_dir(&self.root).await?;
+        }
+        for entry in directories {
+            let directory = self.root.join(&entry.name);
+            let mut sizes = disk
+                .list(&directory)?
+                .into_iter()
+                .map(|file| (file.name, file.bytes))
+                .collect();
+            let log = logs.remove(&entry.name);
+            if let Some(log) = &log {
+                log.has_directory.set(true);
+                self.check_files(log, &mut sizes);
+            }
+            let (orphans, foreign): (Vec<_>, Vec<_>) =
+                sizes.into_keys().partition(|name| FileName::is_ours(name));
+            for name in orphans {
+                disk.remove_file(&directory.join(name)).await?;
+            }
+            if log.is_none() && foreign.is_empty() {
+                disk.remove_dir(&directory).await?;
+            }
+            breathe().await;
+        }
+        logs.values()
+            .for_each(|log| self.check_files(log, &mut FxHashMap::default()));
+        Ok(())
+    }
+
+    /// Takes the log's own files out of `sizes`.
+    fn check_files<S: Derived>(&self, log: &Log<S>, sizes: &mut FxHashMap<String, u64>) {
+        let segments = log.contents.borrow().segments.clone();
+        for segment in segments.iter().map(|segment| segment.borrow()) {
+            sizes.remove(&FileName::new(&segment.info, Part::Index).to_string());
+            let name = FileName::new(&segment.info, Part::Records);
+            let bytes = sizes.remove(&name.to_string()).unwrap_or(0);
+            if bytes < segment.written {
+                let path = self.path(&log.name, name);
+                log.report_damage(&format!(
+                    "{} has {bytes} of its {} bytes",
+                    path.display(),
+                    segment.written
+                ));
+            }
+        }
+    }
+}
