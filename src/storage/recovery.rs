@@ -19,7 +19,7 @@ use super::record_file::read_records;
 use super::segment::Segment;
 use super::space::{Space, SpaceClaims};
 use super::store::{Limits, Store};
-use super::{OpenError, checkpoint};
+use super::{OpenError, checkpoint, reset};
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
 use crate::runtime::{BLOCK, Disk, breathe, spawn};
 use crate::schema::storage::ShardCheckpoint;
@@ -198,6 +198,7 @@ impl<S: Derived> Store<S> {
             apply,
         )
         .await?;
+        reset::remove_markers(&*disk, &place.directory).await?;
 
         let store = Self {
             directory: place.directory.clone(),

@@ -3,6 +3,8 @@
 //! The old checkpoint goes first and the new one comes last. In between, the store fails to open as
 //! damaged, and another reset takes up the work.
 
+use std::io;
+use std::path::Path;
 use std::rc::Rc;
 
 use super::data_dir::{StorePlace, make_directory};
@@ -14,8 +16,9 @@ use super::{OpenError, checkpoint};
 use crate::runtime::{Disk, Open};
 
 const ASIDE_PREFIX: &str = "damaged-";
-/// Tells the files that an unfinished reset has set aside from those of an earlier one.
-const UNDER_WAY: &str = "resetting";
+/// Empty files that say how far a reset has come, so that the next one keeps what it has set aside.
+const SETTING_ASIDE: &str = "reset-setting-aside";
+const FORMATTING: &str = "reset-formatting";
 
 impl<S: Derived> Store<S> {
     /// Deletes every log of a store that is not open, and sets its journal and checkpoint aside in
@@ -28,7 +31,7 @@ impl<S: Derived> Store<S> {
         let directory = &place.directory;
         make_directory(&**disk, directory).await?;
         disk.sync_dir(directory).await?;
-        set_aside(&**disk, place).await?;
+        set_aside(&**disk, directory).await?;
         // On a full disk, this makes room for the new journal.
         let files = Files::new(disk.clone(), place.logs.clone(), limits.open_files);
         files.sweep::<S>(place, Vec::new()).await?;
@@ -37,8 +40,6 @@ impl<S: Derived> Store<S> {
         let path = checkpoint::path(directory);
         let writer = checkpoint::start(&**disk, &path, replay_from, 1).await?;
         writer.finish().await?;
-        disk.remove_file(&directory.join(UNDER_WAY)).await?;
-        disk.sync_dir(directory).await?;
         tracing::warn!(
             ?directory,
             "a damaged shard starts empty; its journal and checkpoint are kept as {ASIDE_PREFIX}*"
@@ -47,31 +48,57 @@ impl<S: Derived> Store<S> {
     }
 }
 
-async fn set_aside(disk: &dyn Disk, place: &StorePlace) -> std::io::Result<()> {
-    let directory = &place.directory;
+/// Returns once the directory holds no checkpoint and no journal file under its own name.
+async fn set_aside(disk: &dyn Disk, directory: &Path) -> io::Result<()> {
     let listed = disk.list(directory)?;
     let names = || listed.iter().map(|entry| entry.name.as_str());
     let has = |wanted: &str| names().any(|name| name == wanted);
-    let is_resumed = has(UNDER_WAY) && !has(checkpoint::NAME);
-    if !is_resumed {
-        for name in names().filter(|name| name.starts_with(ASIDE_PREFIX)) {
-            disk.remove_file(&directory.join(name)).await?;
-        }
-        disk.sync_dir(directory).await?;
-        disk.open(&directory.join(UNDER_WAY), Open::OrCreate)
-            .await?;
+    let journal = names().filter(|name| name.starts_with(FILE_PREFIX));
+    let old_files = names()
+        .filter(|name| *name == checkpoint::NAME)
+        .chain(journal);
+    if has(FORMATTING) {
+        // They are of the unfinished reset, and empty.
+        return remove_all(disk, directory, old_files).await;
+    }
+    let marker = directory.join(SETTING_ASIDE);
+    if !has(SETTING_ASIDE) {
+        let earlier = names().filter(|name| name.starts_with(ASIDE_PREFIX));
+        remove_all(disk, directory, earlier).await?;
+        disk.open(&marker, Open::OrCreate).await?;
         disk.sync_dir(directory).await?;
     }
-    let checkpoint = names().filter(|name| *name == checkpoint::NAME);
-    for name in checkpoint.chain(names().filter(|name| name.starts_with(FILE_PREFIX))) {
-        let (path, aside) = (directory.join(name), format!("{ASIDE_PREFIX}{name}"));
-        if is_resumed && has(&aside) {
-            // The unfinished reset made it, and it is empty.
-            disk.remove_file(&path).await?;
-        } else {
-            disk.rename(&path, &directory.join(aside)).await?;
-        }
+    for name in old_files {
+        let aside = directory.join(format!("{ASIDE_PREFIX}{name}"));
+        disk.rename(&directory.join(name), &aside).await?;
         disk.sync_dir(directory).await?;
     }
-    Ok(())
+    disk.rename(&marker, &directory.join(FORMATTING)).await?;
+    disk.sync_dir(directory).await
+}
+
+/// For a store that has opened, before it takes any change.
+pub(super) async fn remove_markers(disk: &dyn Disk, directory: &Path) -> io::Result<()> {
+    let mut markers = disk.list(directory)?;
+    markers.retain(|entry| [SETTING_ASIDE, FORMATTING].contains(&entry.name.as_str()));
+    if markers.is_empty() {
+        return Ok(());
+    }
+    remove_all(
+        disk,
+        directory,
+        markers.iter().map(|entry| entry.name.as_str()),
+    )
+    .await
+}
+
+async fn remove_all(
+    disk: &dyn Disk,
+    directory: &Path,
+    names: impl Iterator<Item = &str>,
+) -> io::Result<()> {
+    for name in names {
+        disk.remove_file(&directory.join(name)).await?;
+    }
+    disk.sync_dir(directory).await
 }

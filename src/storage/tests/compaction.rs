@@ -202,6 +202,22 @@ fn a_tombstone_stays_for_its_retention_after_the_pass_that_met_it_even_over_rest
 }
 
 #[test]
+fn a_tombstone_outlives_its_retention_until_every_replica_has_it() {
+    with_log(async |subject| {
+        let below = |tombstones_below| CompactionRule {
+            tombstones_below,
+            ..EAGER
+        };
+        subject.put("a b A |").await;
+        for bound in [0, 1, 2] {
+            assert_eq!(subject.after_pass(below(bound)).await, "b1 A2");
+            assert_eq!(subject.need(below(bound)), None);
+        }
+        assert_eq!(subject.after_pass(below(3)).await, "b1");
+    });
+}
+
+#[test]
 fn the_dirty_ratio_counts_from_a_clean_point_that_survives_restarts_and_checkpoints() {
     with_log(async |mut subject| {
         let rule = CompactionRule {

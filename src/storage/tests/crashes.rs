@@ -1,7 +1,6 @@
 //! Random work, ended again and again by a power cut or by kill -9. `SEEDS=100..9000` runs more.
 
 use std::cell::Cell;
-use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -20,6 +19,7 @@ const SMALL_LOGS: Shape = Shape {
     segment_bytes: 120_000,
     removes: true,
     compacts: false,
+    cuts: false,
 };
 
 const COMPACTED_LOGS: Shape = Shape {
@@ -28,6 +28,7 @@ const COMPACTED_LOGS: Shape = Shape {
     segment_bytes: 40_000,
     removes: true,
     compacts: true,
+    cuts: false,
 };
 
 /// Segments long enough to fill pages of their index.
@@ -37,6 +38,7 @@ const LONG_LOG: Shape = Shape {
     segment_bytes: 12 << 20,
     removes: false,
     compacts: false,
+    cuts: false,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +53,7 @@ struct Tally {
     /// By phase.
     power_cuts: [Cell<u32>; 3],
     kills: Cell<u32>,
+    cuts: Cell<usize>,
     checkpoints: Cell<u64>,
     compactions: Cell<u64>,
     read_bytes: Cell<u64>,
@@ -148,6 +151,7 @@ fn crash_repeatedly(seed: u64, shape: Shape, steps: u32, tally: &Rc<Tally>, disk
         }
         let stores = run.start(shards).await;
         run.history.check_everything().await;
+        run.tally.cuts.update(|sum| sum + run.history.cuts());
         if shape.compacts {
             run.history.check_compaction_finishes().await;
         }
@@ -167,14 +171,6 @@ fn crash_repeatedly(seed: u64, shape: Shape, steps: u32, tally: &Rc<Tally>, disk
             assert!(is_in_use, "{path:?} is left over");
         }
     });
-}
-
-fn seeds(usual: Range<u64>) -> Range<u64> {
-    let Ok(range) = std::env::var("SEEDS") else {
-        return usual;
-    };
-    let (from, to) = range.split_once("..").expect("SEEDS is FROM..TO");
-    from.parse().unwrap()..to.parse().unwrap()
 }
 
 #[test]
@@ -197,6 +193,22 @@ fn power_cuts_during_compaction_lose_no_latest_value_and_bring_no_key_back() {
         crash_repeatedly(seed, COMPACTED_LOGS, 120, &tally, false);
     }
     assert!(tally.compactions.get() >= 400, "{:?}", tally.compactions);
+}
+
+#[test]
+fn power_cuts_around_truncations_and_restarts_leave_each_done_or_undone() {
+    for shape in [SMALL_LOGS, COMPACTED_LOGS] {
+        let tally = Rc::default();
+        for seed in seeds(0..30) {
+            let shape = Shape {
+                cuts: true,
+                logs: 2,
+                ..shape
+            };
+            crash_repeatedly(seed, shape, 120, &tally, false);
+        }
+        assert!(tally.cuts.get() >= 500, "{:?}", tally.cuts);
+    }
 }
 
 #[test]

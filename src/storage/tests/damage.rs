@@ -1,6 +1,6 @@
 //! Files are changed behind a store's back. It must then serve what was written, or say why not.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use super::fixture::*;
 use crate::protocol::batch::Batch;
 use crate::runtime::sim::{self, SimDisk};
 use crate::runtime::{BLOCK, Disk, sleep};
-use crate::storage::{Limits, OpenError, ReadError, Want};
+use crate::storage::{Limits, OpenError, ReadError, Store, Want};
 
 const SHARDS: u32 = 2;
 
@@ -172,4 +172,147 @@ fn a_segment_removed_under_a_running_store_takes_only_its_log_offline() {
         assert!(logs[0].damage().is_some());
         assert_eq!(read_all(&store, &logs[1]).await.unwrap().len(), 2);
     });
+}
+
+#[test]
+fn a_damaged_log_can_be_deleted_and_made_again() {
+    for seed in 0..40 {
+        sim::run(seed, async {
+            let disk = SimDisk::new(SimDisk::ENDLESS);
+            let (own, is_running) = (disk.clone(), fastrand::bool());
+            let spoil = async move || {
+                let path = own.files().into_iter().next().unwrap();
+                match fastrand::u8(..3) {
+                    0 => own.damage(&path, |bytes| bytes[100] ^= 1),
+                    1 => own.damage(&path, |bytes| bytes.clear()),
+                    _ => {
+                        for path in files_in(&own, "/logs") {
+                            own.remove_file(&path).await.unwrap();
+                        }
+                        own.remove_dir(path.parent().unwrap()).await.unwrap();
+                    }
+                }
+            };
+            one_life(&disk, TINY, async |store| {
+                let log = store.create(key(0), 0);
+                append_bytes(&store, &log, 50_000, NEVER_ROLL);
+                store.settled().await;
+            })
+            .await;
+            if !is_running {
+                spoil().await;
+            }
+            let written = one_life(&disk, TINY, async move |store| {
+                let log = store.logs().remove(0);
+                if is_running {
+                    spoil().await;
+                    append_bytes(&store, &log, 50_000, roll_at(0));
+                    store.settled().await;
+                }
+                assert!(read_all(&store, &log).await.is_err() && log.damage().is_some());
+                store.delete(&log);
+                let log = store.create(key(0), 0);
+                let batch = append_bytes(&store, &log, 50_000, NEVER_ROLL);
+                sleep(Duration::from_secs(1)).await;
+                batch
+            });
+            let written = written.await;
+            let store = open_one(&disk, TINY).await.unwrap();
+            let [log] = &store.logs()[..] else {
+                panic!("not one log")
+            };
+            assert_eq!(read_all(&store, log).await.unwrap(), [written]);
+            assert_eq!(files_in(&disk, "/logs").len(), 1);
+        });
+    }
+}
+
+fn files_in(disk: &SimDisk, directory: &str) -> Vec<PathBuf> {
+    let mut files = disk.files();
+    files.retain(|path| path.starts_with(directory));
+    files
+}
+
+/// The checkpoint and the journal files of shard 0 whose names have `prefix`.
+fn store_files(disk: &SimDisk, prefix: &str) -> Vec<(String, Vec<u8>)> {
+    let read = |path: PathBuf| {
+        let name = path.file_name()?.to_str()?.strip_prefix(prefix)?;
+        let is_wanted = name == "checkpoint" || name.starts_with("journal-");
+        is_wanted.then(|| (name.to_owned(), disk.damage(&path, |bytes| bytes.clone())))
+    };
+    files_in(disk, "/shards-1/0")
+        .into_iter()
+        .filter_map(read)
+        .collect()
+}
+
+/// Opens shard 0, which is damaged or has been reset.
+async fn open_or_reset(disk: SimDisk) -> TestStore {
+    let manifest = root().read_manifest(&disk).await.unwrap().unwrap();
+    let (disk, place): (Rc<dyn Disk>, _) = (Rc::new(disk), root().store(&manifest, 0));
+    let open = async || Store::open(disk.clone(), &place, TINY, Default::default()).await;
+    let store: TestStore = match open().await {
+        Err(OpenError::Damaged { .. }) => {
+            Store::<Digest>::reset(&disk, &place, TINY).await.unwrap();
+            open().await.unwrap()
+        }
+        store => store.unwrap(),
+    };
+    assert!(store.logs().is_empty() && !store.was_sealed());
+    store
+}
+
+#[test]
+fn a_reset_that_crashes_anywhere_ends_with_an_empty_store_one_copy_and_other_shards_whole() {
+    for seed in seeds(0..60) {
+        sim::run(seed, async {
+            let disk = SimDisk::new(SimDisk::ENDLESS);
+            let written = sim::run_process(fill(disk.clone())).await;
+            for _ in 0..2 {
+                let checkpoint = Path::new("/shards-1/0/checkpoint");
+                match fastrand::u8(..3) {
+                    0 => disk.remove_file(checkpoint).await.unwrap(),
+                    1 => disk.damage(checkpoint, |bytes| bytes[10] ^= 1),
+                    _ => {
+                        for (name, _) in &store_files(&disk, "")[1..] {
+                            disk.damage(&checkpoint.with_file_name(name), Vec::clear);
+                        }
+                    }
+                }
+                disk.sync_dir(checkpoint.parent().unwrap()).await.unwrap();
+                let damaged = store_files(&disk, "");
+                for _ in 0..8 {
+                    let own = disk.clone();
+                    let process = sim::start_process(async { drop(open_or_reset(own).await) });
+                    crash_within(30_000, process, &disk).await;
+                }
+                let own = disk.clone();
+                sim::run_process(async move {
+                    let store = open_or_reset(own.clone()).await;
+                    let is_of_slot_1 = |path: &PathBuf| path.to_string_lossy().contains("-1-1-");
+                    assert!(files_in(&own, "/logs").iter().all(is_of_slot_1));
+                    append_bytes(&store, &store.create(key(0), 0), 50_000, NEVER_ROLL);
+                    store.close().await;
+                })
+                .await;
+                disk.power_cut();
+                let aside = store_files(&disk, "damaged-");
+                let names = |files: &[(String, Vec<u8>)]| -> Vec<String> {
+                    files.iter().map(|(name, _)| name.clone()).collect()
+                };
+                assert!(
+                    aside == damaged,
+                    "{:?} {:?}",
+                    names(&aside),
+                    names(&damaged)
+                );
+            }
+            let stores = open_shards(Rc::new(disk), &root(), SHARDS, TINY)
+                .await
+                .unwrap();
+            assert_eq!(stores[0].logs()[0].end_offset(), 1);
+            assert!(read_all(&stores[1], &stores[1].logs()[0]).await.unwrap() == written[1]);
+            assert!(stores[1].was_sealed());
+        });
+    }
 }

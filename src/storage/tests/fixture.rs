@@ -1,14 +1,16 @@
 //! Small stores, and batches to put in them.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use bytes::Buf;
 use uuid::Uuid;
 
 use crate::protocol::batch::{Batch, BatchBuilder, BatchHeader, Compression, Producer};
 use crate::runtime::sim::{self, SimDisk};
-use crate::runtime::{BLOCK, Disk, wall_ms};
+use crate::runtime::{BLOCK, Disk, sleep, wall_ms};
 use crate::storage::*;
 
 /// Small enough that a few hundred kilobytes reach every limit.
@@ -84,13 +86,22 @@ impl Derived for Digest {
 pub type TestStore = Rc<Store<Digest>>;
 pub type TestLog = Rc<Log<Digest>>;
 
-/// Starts as the broker does, with every shard on this thread.
 pub async fn open_shards(
     disk: Rc<dyn Disk>,
     directory: &DataDir,
     shards: u32,
     limits: Limits,
 ) -> Result<Vec<TestStore>, OpenError> {
+    open_shards_of(disk, directory, shards, limits).await
+}
+
+/// Starts as the broker does, with every shard on this thread.
+pub async fn open_shards_of<S: Derived>(
+    disk: Rc<dyn Disk>,
+    directory: &DataDir,
+    shards: u32,
+    limits: Limits,
+) -> Result<Vec<Rc<Store<S>>>, OpenError> {
     let manifest = match directory.read_manifest(&*disk).await? {
         Some(manifest) => manifest,
         None => {
@@ -100,7 +111,7 @@ pub async fn open_shards(
         }
     };
     let manifest = directory
-        .arrange_shards::<Digest>(&disk, manifest, shards, limits)
+        .arrange_shards::<S>(&disk, manifest, shards, limits)
         .await?;
     let claims = SpaceClaims::default();
     let open = async |shard| {
@@ -130,6 +141,25 @@ pub async fn one_life<T: 'static>(
     let output = sim::run_process(life).await;
     disk.power_cut();
     output
+}
+
+/// Ends a process by a power cut or by kill -9, at a moment within `latest_us`.
+pub async fn crash_within(latest_us: u64, process: sim::Process, disk: &SimDisk) {
+    sleep(Duration::from_micros(fastrand::u64(..latest_us))).await;
+    sim::kill(process);
+    match fastrand::u8(..3) {
+        0 => disk.process_killed(),
+        _ => disk.power_cut(),
+    }
+}
+
+/// `SEEDS=100..9000` runs others than the usual ones.
+pub fn seeds(usual: Range<u64>) -> Range<u64> {
+    let Ok(range) = std::env::var("SEEDS") else {
+        return usual;
+    };
+    let (from, to) = range.split_once("..").expect("SEEDS is FROM..TO");
+    from.parse().unwrap()..to.parse().unwrap()
 }
 
 pub fn sorted_logs(store: &TestStore) -> Vec<TestLog> {
@@ -185,7 +215,7 @@ pub fn append_bytes(store: &TestStore, log: &TestLog, bytes: usize, rule: RollRu
     append_built(store, log, &mut builder, Producer::NONE, rule)
 }
 
-pub async fn read_all(store: &TestStore, log: &TestLog) -> Result<Vec<Batch>, ReadError> {
+pub async fn read_all<S: Derived>(store: &Store<S>, log: &Log<S>) -> Result<Vec<Batch>, ReadError> {
     let mut batches = Vec::new();
     let keep = |batch: &Batch, _| {
         batches.push(batch.clone());
@@ -196,9 +226,9 @@ pub async fn read_all(store: &TestStore, log: &TestLog) -> Result<Vec<Batch>, Re
 }
 
 /// Seals the log and compacts it until nothing more is due. Returns the number of passes.
-pub async fn compact_fully(
-    store: &TestStore,
-    log: &TestLog,
+pub async fn compact_fully<S: Derived>(
+    store: &Store<S>,
+    log: &Rc<Log<S>>,
     rule: CompactionRule,
     memory_bytes: usize,
 ) -> u32 {

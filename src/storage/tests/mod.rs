@@ -3,10 +3,13 @@
 mod basics;
 mod bounds;
 mod compaction;
+mod copies;
 mod crashes;
 mod damage;
+mod doubt;
 mod fixture;
 mod full_disk;
 mod model;
 mod retention;
+mod truncation;
 mod workload;

@@ -10,13 +10,16 @@ use crate::storage::{Derived, TimedOffset};
 
 pub const LOST: &str = "something acknowledged was lost";
 
+#[derive(Clone, Default)]
 pub struct Written {
     pub timestamp: i64,
     pub key: u8,
     pub value: Option<&'static [u8]>,
+    /// Compaction may have dropped it for a record that was then truncated.
+    pub is_excused: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Promised {
     pub exists: bool,
     pub is_deleted: bool,
@@ -24,7 +27,7 @@ pub struct Promised {
     pub end: i64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Model {
     pub is_compacted: bool,
     pub batches: Vec<Batch>,
@@ -34,9 +37,87 @@ pub struct Model {
     pub start: i64,
     pub is_deleted: bool,
     pub promised: Promised,
+    /// The highest offset that compaction was allowed to reach.
+    pub stable: i64,
+    /// For each truncation or restart, the offset from which records went.
+    pub cuts: Vec<i64>,
+    /// The derived state after the last cut, and the number of batches that it covers.
+    pub at_cut: (Digest, usize),
+    /// What a crash brings back while the last cut is not durable.
+    pub before_cut: Option<Box<Model>>,
+    pub is_truncating: bool,
 }
 
 impl Model {
+    /// The derived state of the batches that start before `end`.
+    fn digest(&self, end: i64) -> Digest {
+        let (mut digest, covered) = self.at_cut;
+        let headers = self.batches[covered..].iter().map(|batch| &batch.header);
+        for header in headers.take_while(|header| header.base_offset < end) {
+            digest.apply(header, 0);
+        }
+        digest
+    }
+
+    fn note_cut(&mut self, flushed: i64, gone_from: i64) {
+        let mut before = self.clone();
+        before.promised.end = flushed;
+        self.before_cut = Some(Box::new(before));
+        self.cuts.push(gone_from);
+    }
+
+    fn batches_before(&self, end: i64) -> usize {
+        let is_before = |batch: &Batch| batch.header.next_offset() <= end;
+        self.batches.partition_point(is_before)
+    }
+
+    /// Checks and follows a truncation that left the log at `end`. It had been flushed to `flushed`.
+    pub fn truncate(&mut self, asked: i64, end: i64, flushed: i64) {
+        let first_gone = self.batches.get(self.batches_before(asked));
+        let expected = first_gone.map_or(asked, |batch| batch.header.base_offset);
+        let expected = expected.max(self.start).min(asked);
+        // A filler goes whole, like any batch, and it may stand for several.
+        assert!(end == expected || (self.is_compacted && (self.start..expected).contains(&end)));
+        for offset in end as usize..expected as usize {
+            let (record, later) = (&self.records[offset], &self.records[offset + 1..]);
+            let is_replaced = later.iter().any(|later| later.key == record.key);
+            assert!(is_replaced || record.value.is_none() || record.is_excused);
+        }
+        let (mut digest, staying) = (self.digest(i64::MAX), self.batches_before(end));
+        self.note_cut(flushed, end);
+        digest.truncate(end);
+        self.at_cut = (digest, staying);
+        self.batches.truncate(staying);
+        let gone = self.records.split_off(end as usize);
+        for (gone, _) in gone.iter().zip(end..self.stable) {
+            for record in &mut self.records {
+                record.is_excused |= record.key == gone.key;
+            }
+        }
+        self.start = self.start.min(end);
+        self.promised.start = self.start;
+    }
+
+    pub fn restart(&mut self, start: i64, flushed: i64) {
+        self.note_cut(flushed, 0);
+        self.at_cut = Default::default();
+        self.batches.clear();
+        self.records = vec![Written::default(); start as usize];
+        (self.start, self.promised.start) = (start, start);
+    }
+
+    /// Whether a cut after the first `known` took any offset before `end`.
+    pub fn is_cut_below(&self, end: i64, known: usize) -> bool {
+        self.cuts[known..].iter().any(|&cut| cut < end)
+    }
+
+    fn could_be(&self, log: &TestLog) -> bool {
+        let (start, end) = (log.start_offset(), log.end_offset());
+        (self.promised.start..=self.start).contains(&start)
+            && end <= self.records.len() as i64
+            && *log.state() == self.digest(end)
+    }
+
     /// Checks what recovery found, which from then on is promised too.
     pub fn recovered(&mut self, log: Option<&TestLog>) {
         let Some(log) = log else {
@@ -44,6 +125,10 @@ impl Model {
             (self.is_deleted, self.promised.is_deleted) = (true, true);
             return;
         };
+        if let Some(before) = self.before_cut.take().filter(|_| !self.could_be(log)) {
+            *self = *before;
+        }
+        self.is_truncating = false;
         let (start, end) = (log.start_offset(), log.end_offset());
         assert!(!self.promised.is_deleted, "{LOST}: a deletion");
         assert!(start >= self.promised.start, "{LOST}: a trim");
@@ -54,15 +139,20 @@ impl Model {
         self.batches.retain(|batch| batch.header.base_offset < end);
         self.records.truncate(end as usize);
         let last = self.batches.last();
-        assert_eq!(last.map_or(0, |batch| batch.header.next_offset()), end);
-        let mut digest = Digest::default();
+        let batches_end = last.map_or(0, |batch| batch.header.next_offset());
+        assert_eq!(
+            (batches_end.max(start), self.records.len() as i64),
+            (end, end)
+        );
+        if start < end {
+            assert_eq!(log.last_epoch(), last.map(|last| last.header.leader_epoch));
+        }
         for Batch { header, .. } in &self.batches {
-            digest.apply(header, 0);
             if header.base_offset >= start {
                 assert_eq!(log.epoch_at(header.base_offset), Some(header.leader_epoch));
             }
         }
-        assert_eq!(*log.state(), digest);
+        assert_eq!(*log.state(), self.digest(end));
         (self.start, self.is_deleted) = (start, false);
         self.promised = Promised {
             exists: true,
@@ -82,7 +172,8 @@ impl Model {
         let latest: FxHashMap<u8, i64> = flushed.map(|(record, at)| (record.key, at)).collect();
         let is_required = |&offset: &i64| {
             let record = &self.records[offset as usize];
-            latest[&record.key] == offset && record.value.is_some()
+            let is_latest = latest.get(&record.key).is_none_or(|&at| at <= offset);
+            is_latest && record.value.is_some() && !record.is_excused
         };
         range.filter(is_required).collect()
     }

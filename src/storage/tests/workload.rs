@@ -1,6 +1,8 @@
 //! Random changes and reads, each checked against the model while others are under way.
 
 use std::cell::RefCell;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -19,6 +21,8 @@ pub struct Shape {
     /// Whether logs are rolled, trimmed and deleted too.
     pub removes: bool,
     pub compacts: bool,
+    /// Whether logs are truncated and restarted.
+    pub cuts: bool,
 }
 
 /// A log of the running process.
@@ -64,6 +68,11 @@ impl History {
         }
     }
 
+    pub fn cuts(&self) -> usize {
+        let models = self.models.borrow();
+        models.iter().map(|model| model.borrow().cuts.len()).sum()
+    }
+
     pub async fn check_everything(&self) {
         let live = self.live.borrow().clone();
         for Live { store, log, model } in live {
@@ -80,7 +89,7 @@ impl History {
             let batches = read_all(&store, &log).await.unwrap();
             let (model, range) = (model.borrow(), log.start_offset()..log.end_offset());
             let mut read = model.check_read(&log, range.clone(), &batches);
-            read.retain(|offset| range.contains(offset));
+            read.retain(|&at| range.contains(&at) && !model.records[at as usize].is_excused);
             assert_eq!(read, model.required(&log, range));
         }
     }
@@ -93,6 +102,7 @@ impl History {
         }
         let live = fastrand::choice(open).unwrap();
         match fastrand::u8(..100) {
+            0..50 if live.model.borrow().is_truncating => sleep(Duration::from_micros(500)).await,
             0..50 => live.append(shape).await,
             50..62 => spawn(live.read()),
             62..68 => spawn(live.look_up()),
@@ -106,6 +116,13 @@ impl History {
             80 => sleep(Duration::from_millis(150)).await,
             81..85 if shape.compacts => spawn(live.compact()),
             85 if shape.compacts => live.compact().await,
+            86..91 if shape.cuts && live.model.borrow().is_truncating => {}
+            86..91 if shape.cuts && live.model.borrow().before_cut.is_some() => {}
+            86..90 if shape.cuts => {
+                live.model.borrow_mut().is_truncating = true;
+                spawn(live.truncate());
+            }
+            90 if shape.cuts => live.restart(),
             _ => sleep(Duration::from_micros(fastrand::u64(..1500))).await,
         }
     }
@@ -146,6 +163,7 @@ impl Live {
                 timestamp: wall_ms() + fastrand::i64(-200..200),
                 key: fastrand::u8(..12),
                 value: (fastrand::u8(..6) > 0).then(|| noise(fastrand::usize(..=largest))),
+                is_excused: false,
             };
             builder.push(written.timestamp, Some(&[written.key]), written.value, &[]);
             model.records.push(written);
@@ -184,16 +202,59 @@ impl Live {
         };
         // The smaller holds fewer keys than there are.
         let memory_bytes = [0, 1 << 20][fastrand::usize(..2)];
-        let pass = self
-            .store
-            .compact(&self.log, rule, self.some_end(), memory_bytes);
+        let (end, stable) = (self.some_end(), self.model.borrow().stable);
+        self.model.borrow_mut().stable = stable.max(end);
+        let pass = self.store.compact(&self.log, rule, end, memory_bytes);
         pass.await.unwrap();
+    }
+
+    async fn truncate(self) {
+        let Self { store, log, model } = &self;
+        let reach = [3, 10, 40, i64::MAX][fastrand::usize(..4)];
+        let lowest = (log.end_offset() - reach)
+            .max(log.start_offset() - 3)
+            .max(0);
+        let asked = fastrand::i64(lowest..=log.end_offset() + 1);
+        let mut end = log.end_offset();
+        let mut truncation = pin!(store.truncate(log, asked));
+        // The model follows at the very moment of the cut, as other tasks compare with it.
+        let outcome = poll_fn(|context| {
+            let (last_cut, flushed) = (log.last_cut(), log.flushed_offset());
+            let outcome = truncation.as_mut().poll(context);
+            if log.last_cut() != last_cut {
+                end = log.end_offset();
+                model.borrow_mut().truncate(asked, end, flushed);
+            }
+            outcome
+        });
+        let outcome = outcome.await;
+        let model = &mut *model.borrow_mut();
+        (model.is_truncating, model.before_cut) = (false, None);
+        if !model.is_deleted {
+            outcome.unwrap();
+            assert!(end <= asked);
+            assert_eq!((log.end_offset(), log.flushed_offset()), (end, end));
+            assert_eq!(log.start_offset(), model.start);
+        }
+    }
+
+    fn restart(&self) {
+        let start = fastrand::i64(0..self.log.end_offset() + 20);
+        let flushed = self.log.flushed_offset();
+        self.store.restart_at(&self.log, start);
+        self.model.borrow_mut().restart(start, flushed);
+        self.when_settled(|model| model.before_cut = None);
     }
 
     fn start_moved(&self) {
         let start = self.log.start_offset();
         self.model.borrow_mut().start = start;
-        self.when_settled(move |model| model.promised.start = model.promised.start.max(start));
+        let cuts = self.model.borrow().cuts.len();
+        self.when_settled(move |model| {
+            if model.cuts.len() == cuts {
+                model.promised.start = model.promised.start.max(start);
+            }
+        });
     }
 
     fn delete(&self) {
@@ -212,7 +273,10 @@ impl Live {
     }
 
     async fn read(self) {
-        let end_offset = self.some_end();
+        // Followers read what is not yet flushed.
+        let end_offset = [self.some_end(), self.log.end_offset()][fastrand::usize(..2)];
+        let cuts = self.model.borrow().cuts.len();
+        let is_cut = || self.model.borrow().is_cut_below(end_offset, cuts);
         let mut want = Want {
             offset: fastrand::i64(self.log.start_offset()..=end_offset),
             end_offset,
@@ -221,7 +285,7 @@ impl Live {
             every_batch: fastrand::u8(..4) == 0,
         };
         for _ in 0..3 {
-            if want.offset < self.log.start_offset() || want.offset >= end_offset {
+            if want.offset < self.log.start_offset() || want.offset >= end_offset || is_cut() {
                 return;
             }
             let slice = match self.log.plan(want) {
@@ -229,7 +293,7 @@ impl Live {
                 Plan::Stored { .. } => match self.store.read(&self.log, want).await {
                     Err(ReadError::Gone) => {
                         let is_trimmed = want.offset < self.log.start_offset();
-                        return assert!(is_trimmed || self.model.borrow().is_deleted);
+                        return assert!(is_trimmed || is_cut() || self.model.borrow().is_deleted);
                     }
                     slice => slice.unwrap(),
                 },
@@ -244,6 +308,7 @@ impl Live {
             };
             assert_eq!(slice.next_offset, last.header.next_offset());
             assert!(batches[0].header.next_offset() > want.offset);
+            assert!(!want.every_batch || batches[0].header.base_offset <= want.offset);
             assert!(last.header.base_offset < end_offset);
             let range = want.offset..slice.next_offset.min(end_offset);
             self.model.borrow().check_read(&self.log, range, &batches);
@@ -259,12 +324,13 @@ impl Live {
         }
         let near = model.borrow().records[fastrand::i64(range.clone()) as usize].timestamp;
         let (timestamp, wants_latest) = (near + fastrand::i64(-1..=1), fastrand::u8(..3) == 0);
+        let cuts = model.borrow().cuts.len();
         let found = match wants_latest {
             true => store.find_latest_time(log, range.end).await,
             false => store.find_by_time(log, timestamp, range.end).await,
         };
         let model = model.borrow();
-        if model.is_deleted {
+        if model.is_deleted || model.is_cut_below(range.end, cuts) {
             return;
         }
         let found = found.unwrap();
