@@ -1,12 +1,17 @@
 //! The admin listener: `/ready` and `/metrics`, one request to a connection.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::io::{self, IoSlice};
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures::future::{AbortHandle, Abortable};
+
 use crate::metrics;
-use crate::runtime::{Accepted, Listener, Postbox, Stream, now, sleep, spawn, timeout, timeout_at};
+use crate::runtime::{
+    Accepted, Budget, Listener, Postbox, Stream, breathe, now, sleep, spawn, timeout, timeout_at,
+};
 use crate::shard::Message;
 
 const MAX_REQUEST_BYTES: usize = 16 << 10;
@@ -22,7 +27,8 @@ const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
 pub struct Admin {
     shards: Vec<Postbox<Message>>,
     pub is_ready: Cell<bool>,
-    connections: Cell<usize>,
+    /// In order of arrival.
+    connections: RefCell<BTreeMap<u64, AbortHandle>>,
 }
 
 impl Admin {
@@ -30,27 +36,34 @@ impl Admin {
         Rc::new(Self {
             shards,
             is_ready: Cell::new(false),
-            connections: Cell::new(0),
+            connections: RefCell::default(),
         })
     }
 
+    /// When every seat is taken the oldest connection loses its own, so silent ones keep no probe out.
     pub async fn serve(self: Rc<Self>, listener: Listener) {
-        loop {
-            let socket = if self.connections.get() < MAX_CONNECTIONS {
-                listener.accept().await.ok()
-            } else {
-                None
-            };
-            let Some(socket) = socket else {
+        // One descriptor is for the connection that waits for a seat.
+        let seats = Budget::new(MAX_CONNECTIONS - 1);
+        for number in 0.. {
+            let Ok(socket) = listener.accept().await else {
                 sleep(RETRY_AFTER).await;
                 continue;
             };
-            self.connections.update(|count| count + 1);
-            let admin = self.clone();
+            if seats.available() == 0
+                && let Some((_, oldest)) = self.connections.borrow_mut().pop_first()
+            {
+                oldest.abort();
+            }
+            let (seat, admin) = (seats.reserve(1).await, self.clone());
+            let (handle, registration) = AbortHandle::new_pair();
+            self.connections.borrow_mut().insert(number, handle);
             spawn(async move {
-                timeout(PATIENCE, admin.exchange(socket)).await;
-                admin.connections.update(|count| count - 1);
+                let exchange = Abortable::new(admin.exchange(socket), registration);
+                timeout(PATIENCE, exchange).await;
+                admin.connections.borrow_mut().remove(&number);
+                drop(seat);
             });
+            breathe().await;
         }
     }
 
