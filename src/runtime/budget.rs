@@ -70,14 +70,19 @@ impl Budget {
         }
     }
 
+    /// How long a waiter for `bytes` lets smaller ones pass. One that gives up sooner can starve.
+    pub fn yields_for(bytes: usize) -> Duration {
+        let kib = u32::try_from(bytes / 1024).unwrap_or(u32::MAX);
+        DELAY_PER_KIB.saturating_mul(kib).min(LONGEST_DELAY)
+    }
+
     /// Waits for room. More than the whole capacity is granted when nothing else is reserved.
     pub async fn reserve(&self, bytes: usize) -> Charge {
         if let Some(charge) = self.try_reserve(bytes) {
             return charge;
         }
         let (reply, granted) = reply_channel();
-        let kib = u32::try_from(bytes / 1024).unwrap_or(u32::MAX);
-        let turn = now() + DELAY_PER_KIB.saturating_mul(kib).min(LONGEST_DELAY);
+        let turn = now() + Self::yields_for(bytes);
         let place = {
             let mut waiters = self.waiters();
             waiters.arrivals += 1;

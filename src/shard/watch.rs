@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::replica::Replica;
 use super::{Bounds, Findings, News, Poll, Report, Shard, Token, Wanted, WatchId};
 use crate::protocol::ErrorCode;
-use crate::runtime::{Charge, ReplyTo, spawn, timeout};
+use crate::runtime::{Budget, Charge, ReplyTo, spawn, timeout};
 use crate::storage::{Plan, ReadError, Want};
 
 /// What one report may hold while memory is short. It fits a socket's buffer, so even a consumer
@@ -221,7 +221,8 @@ impl Shard {
         let pool = &self.pools.fetches;
         let ration = watch.max_bytes.get().min(RATION_BYTES);
         let needed = self.survey(watch, ration).memory;
-        let granted = timeout(MEMORY_PATIENCE, pool.reserve(needed)).await;
+        let patience = MEMORY_PATIENCE + Budget::yields_for(needed).min(10 * MEMORY_PATIENCE);
+        let granted = timeout(patience, pool.reserve(needed)).await;
         let mut survey = self.survey(watch, ration);
         let Some(mut charge) = granted else {
             survey.stored.clear();
