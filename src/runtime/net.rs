@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
-use std::os::fd::{FromRawFd, IntoRawFd};
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -74,6 +74,19 @@ impl Stream {
         // SAFETY: the kernel wrote `count` bytes, at most `wanted`, at the vector's end.
         unsafe { buffer.set_len(buffer.len() + count) };
         Ok(count)
+    }
+
+    /// How much of what was written still waits for the peer to make room. It fails once the peer is gone.
+    pub fn unsent_bytes(&self) -> io::Result<usize> {
+        let (stream, mut bytes) = (self.0.borrow(), 0 as libc::c_int);
+        // SAFETY: the socket is open, and this request writes one `int`, to `bytes`.
+        if unsafe { libc::ioctl(stream.as_raw_fd(), libc::SIOCOUTQNSD as _, &raw mut bytes) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        if bytes > 0 {
+            stream.peer_addr()?;
+        }
+        Ok(bytes as usize)
     }
 
     /// One `sendmsg`, once the socket has room. Dropping the future sends nothing.

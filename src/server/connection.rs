@@ -25,6 +25,9 @@ use crate::runtime::{Signal, Stream, breathe, now, sleep, timeout};
 const MAX_IN_FLIGHT: usize = 1024;
 /// Once no more can be read, requests that were already started get this long to be answered.
 const LAST_RESPONSES: Duration = Duration::from_secs(1);
+/// A little more than the send buffer that Kafka gives a connection.
+const MAX_UNSENT_BYTES: usize = 128 << 10;
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// A response being made. It is polled only when those before it are ready.
 pub(super) type Pending = LocalBoxFuture<'static, Result<Outgoing, Hangup>>;
@@ -44,6 +47,8 @@ struct Connection {
     /// Started, and not yet written.
     in_flight: Cell<usize>,
     written: Signal,
+    /// No more than this is waiting in the socket.
+    most_unsent: Cell<usize>,
     last_active: Cell<Instant>,
 }
 
@@ -70,13 +75,14 @@ pub(super) async fn run(
                 listener,
                 sessions: RefCell::default(),
             });
-            let (queue, in_flight, written) = Default::default();
+            let (queue, in_flight, written, most_unsent) = Default::default();
             Connection {
                 peer,
                 stream,
                 queue,
                 in_flight,
                 written,
+                most_unsent,
                 last_active: Cell::new(now()),
             }
             .serve()
@@ -120,6 +126,21 @@ impl Connection {
         self.written.until(|| self.in_flight.get() <= at_most).await;
     }
 
+    /// A client that has not read its last responses gets no other, which would hold memory while
+    /// it waited for the socket. The kernel has no event for this that leaves writes unlimited.
+    async fn until_caught_up(&self) -> Result<(), Hangup> {
+        let mut pause = Duration::from_millis(1);
+        while self.most_unsent.get() > MAX_UNSENT_BYTES {
+            let unsent = self.stream.unsent_bytes()?;
+            self.most_unsent.set(unsent);
+            if unsent > MAX_UNSENT_BYTES {
+                sleep(pause).await;
+                pause = LONGEST_PAUSE.min(pause + pause / 4);
+            }
+        }
+        Ok(())
+    }
+
     async fn read_requests(&self) -> Result<std::convert::Infallible, Hangup> {
         let mut frames = Frames::new(&self.peer.server, &self.stream, &self.last_active);
         let mut may_overlap = true;
@@ -132,6 +153,7 @@ impl Connection {
             may_overlap = started.may_overlap;
             if !may_overlap {
                 self.until_in_flight(0).await;
+                self.until_caught_up().await?;
             }
             self.queue.borrow_mut().push_back(started.response);
             self.in_flight.update(|count| count + 1);
@@ -157,6 +179,7 @@ impl Connection {
                 outcome = ready.map(|ready| outgoing.extend(ready));
                 count += 1;
             }
+            self.most_unsent.update(|bytes| bytes + outgoing.bytes());
             outgoing.send(&self.stream, &self.last_active).await?;
             outcome?;
             self.in_flight.update(|in_flight| in_flight - count);

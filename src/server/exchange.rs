@@ -8,8 +8,8 @@ use bytes::Bytes;
 use super::Hangup;
 use super::connection::Peer;
 use super::outgoing::Outgoing;
-use crate::protocol::{Problem, Request, RequestHeader, decode_request, encode_response};
-use crate::runtime::Charge;
+use crate::protocol::{ApiKey, Problem, Request, RequestHeader, decode_request, encode_response};
+use crate::runtime::{Budget, Charge};
 use crate::shard::Shard;
 
 /// Nearly every request decodes within this. A larger one is tried again with more.
@@ -18,6 +18,22 @@ const FIRST_ALLOWANCE: usize = 16 << 10;
 const EXPANSION: usize = 4;
 /// What the smallest request holds: its future, its reply channels and the head of its frame.
 const BASE_BYTES: usize = 2 << 10;
+
+/// Records and heartbeats keep flowing while large answers that nobody reads hold the other pool.
+fn pool_for(api: ApiKey, shard: &Shard) -> &Budget {
+    use ApiKey::*;
+    match api {
+        Produce
+        | Fetch
+        | ListOffsets
+        | InitProducerId
+        | OffsetCommit
+        | Heartbeat
+        | ConsumerGroupHeartbeat
+        | ApiVersions => &shard.pools.requests,
+        _ => &shard.pools.inquiries,
+    }
+}
 
 pub(super) struct Exchange {
     pub peer: Rc<Peer>,
@@ -32,7 +48,7 @@ impl Exchange {
         header: RequestHeader,
         body: Bytes,
     ) -> Result<(Self, R), Hangup> {
-        let pool = &peer.server.shard.pools.requests;
+        let pool = pool_for(header.api_key, &peer.server.shard);
         let limit = (pool.capacity() / 2 / EXPANSION).max(1 << 20);
         let mut allowance = FIRST_ALLOWANCE;
         loop {

@@ -6,7 +6,7 @@
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::task::{Poll, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
 
@@ -22,6 +22,8 @@ const MIN_FRAME_BYTES: usize = 8;
 const HEAD_BYTES: usize = 32 << 10;
 /// The same, once the pool for heads is used up. Every connection can afford it.
 const SHORT_HEAD_BYTES: usize = 1 << 10;
+/// Long enough for the reactor to notice bytes that are in the socket already.
+const FIRST_CHECK: Duration = Duration::from_millis(5);
 
 thread_local! {
     /// Idle connections all wait to read into this one buffer.
@@ -88,12 +90,20 @@ impl<'a> Frames<'a> {
         } else {
             &self.server.commons.large_frames
         };
-        let charge = pool.reserve(size).await;
+        let (mut progress, mut interval) = (Progress::default(), CHECK_INTERVAL);
+        let charge = match pool.try_reserve(size) {
+            Some(charge) => charge,
+            None => {
+                // A live sender fills the socket while it queues, so a stalled one shows at once.
+                (progress, interval) = (Progress::since(now()), FIRST_CHECK);
+                pool.reserve(size).await
+            }
+        };
         let mut frame = Vec::with_capacity(size);
         frame.extend_from_slice(&std::mem::take(&mut self.pending));
-        let mut progress = Progress::default();
         while frame.len() < size {
-            match timeout(CHECK_INTERVAL, self.stream.read_into(&mut frame, size))
+            let wait = std::mem::replace(&mut interval, CHECK_INTERVAL);
+            match timeout(wait, self.stream.read_into(&mut frame, size))
                 .await
                 .transpose()?
             {

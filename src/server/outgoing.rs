@@ -26,6 +26,10 @@ impl Outgoing {
         self.charges.extend(next.charges);
     }
 
+    pub fn bytes(&self) -> usize {
+        self.parts.iter().map(Bytes::len).sum()
+    }
+
     pub async fn send(
         mut self,
         stream: &Stream,

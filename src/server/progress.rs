@@ -18,6 +18,13 @@ pub(super) struct Progress {
 }
 
 impl Progress {
+    pub fn since(start: Instant) -> Self {
+        Self {
+            bytes: 0,
+            slow_since: Some(start),
+        }
+    }
+
     pub fn note(&mut self, bytes: usize) {
         self.bytes += bytes;
         if self.bytes >= STEP_BYTES {

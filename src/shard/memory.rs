@@ -59,6 +59,8 @@ pub struct Pools {
     pub frames: Budget,
     /// Decoded requests, and responses without their records.
     pub requests: Budget,
+    /// The same, for requests whose response can be far larger than they are.
+    pub inquiries: Budget,
     /// Records on their way to consumers.
     pub fetches: Budget,
     pub sessions: Budget,
@@ -70,7 +72,8 @@ impl Pools {
         Self {
             heads: pool(4),
             frames: pool(10),
-            requests: pool(6),
+            requests: pool(4),
+            inquiries: pool(3),
             fetches: pool(12),
             sessions: pool(2),
         }

@@ -254,7 +254,7 @@ impl Shard {
         let memory = [
             ("cache", stats.cache_bytes as usize),
             ("frames", pools.heads.used() + pools.frames.used()),
-            ("requests", pools.requests.used()),
+            ("requests", pools.requests.used() + pools.inquiries.used()),
             ("fetches", pools.fetches.used()),
             ("sessions", pools.sessions.used()),
             ("groups", self.group_bytes.get()),

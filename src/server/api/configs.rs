@@ -50,7 +50,7 @@ pub(super) async fn describe(
     exchange: &Exchange,
     request: DescribeConfigsRequest,
 ) -> DescribeConfigsResponse {
-    let (image, pool) = (exchange.shard().image(), &exchange.shard().pools.requests);
+    let (image, pool) = (exchange.shard().image(), &exchange.shard().pools.inquiries);
     let synonym = |Synonym {
                        name,
                        value,
