@@ -24,6 +24,7 @@ pub struct Commons {
     large_frames: Budget,
     /// One unit for each fetch session.
     session_slots: Budget,
+    session_links: api::SessionLinks,
 }
 
 impl Commons {
@@ -31,6 +32,7 @@ impl Commons {
         Self {
             large_frames: Budget::new(memory.large_frames()),
             session_slots: Budget::new(session_slots),
+            session_links: api::SessionLinks::new(memory.shards),
         }
     }
 }
@@ -39,6 +41,7 @@ impl Commons {
 struct Server {
     shard: Rc<Shard>,
     commons: Commons,
+    sessions: api::SessionCache,
     watches_made: Cell<u64>,
     producer_ids: RefCell<Range<i64>>,
     /// Held while asking the controller for more producer ids.
@@ -81,10 +84,12 @@ pub async fn serve(shard: Rc<Shard>, commons: Commons, arrivals: Inbox<Incoming>
     let server = Rc::new(Server {
         shard,
         commons,
+        sessions: api::SessionCache::default(),
         watches_made: Cell::new(0),
         producer_ids: RefCell::new(0..0),
         producer_id_refill: Gate::default(),
     });
+    api::SessionCache::start(&server);
     while let Some(incoming) = arrivals.next().await {
         spawn(connection::run(server.clone(), incoming));
     }

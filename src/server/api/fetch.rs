@@ -8,6 +8,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 
 use super::session::{Changes, Entry, Session, TopicKey};
+use super::session_cache;
 use crate::protocol::messages::*;
 use crate::protocol::{ErrorCode, Records};
 use crate::runtime::{Awaited, now, reply_channel, sleep_until, timeout_at};
@@ -42,10 +43,7 @@ struct Search<'a> {
 pub(super) async fn fetch(exchange: &Exchange, request: FetchRequest) -> FetchResponse {
     let deadline = now() + Duration::from_millis(request.max_wait_ms.max(0) as u64);
     let peer = &exchange.peer;
-    let resumed = peer
-        .sessions
-        .borrow_mut()
-        .resume(&peer.server, &request, exchange.version());
+    let resumed = session_cache::resume(peer, &request, exchange.version()).await;
     let (mut session, is_full) = match resumed {
         Ok(resumed) => resumed,
         Err(error_code) => {
@@ -120,7 +118,7 @@ pub(super) async fn fetch(exchange: &Exchange, request: FetchRequest) -> FetchRe
             .collect(),
         ..Default::default()
     };
-    peer.sessions.borrow_mut().keep(session);
+    session_cache::keep(peer, session);
     response
 }
 

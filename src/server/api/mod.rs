@@ -14,13 +14,14 @@ mod produce;
 mod producers;
 mod routing;
 mod session;
+mod session_cache;
 mod versions;
 
 use std::rc::Rc;
 
 use bytes::Bytes;
 
-pub(super) use session::Sessions;
+pub(super) use session_cache::{SessionCache, SessionLinks, Sessions};
 
 use super::Hangup;
 use super::connection::{Peer, Pending};

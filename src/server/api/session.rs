@@ -1,9 +1,10 @@
 //! Fetch sessions: the partitions that a consumer reads, and what their owners have yet to be told.
 //!
-//! A session belongs to its connection. A fetch outside any session uses one too, filled afresh.
+//! A fetch outside any session uses one too, filled afresh.
 
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use slab::Slab;
 use uuid::Uuid;
@@ -11,22 +12,16 @@ use uuid::Uuid;
 use super::routing::{topic_named, topic_with_id};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::{FetchPartition, FetchRequest};
-use crate::runtime::{Budget, Charge};
+use crate::runtime::Charge;
 use crate::server::Server;
 use crate::shard::{Bounds, Message, Route, Shard, Token, Wanted, WatchId};
 
-const FIRST_WITH_TOPIC_IDS: i16 = 13;
-const NO_SESSION: i32 = 0;
-const OPENING_EPOCH: i32 = 0;
-const CLOSING_EPOCH: i32 = -1;
-/// A client has one for each broker. A proxy may bring more, which then send full requests.
-const SESSIONS_PER_CONNECTION: usize = 8;
-/// One partition of a session, on this shard and on its owner together.
-const PARTITION_BYTES: usize = 512;
+pub(super) const NO_SESSION: i32 = 0;
+pub(super) const OPENING_EPOCH: i32 = 0;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum TopicKey {
-    Name(Rc<str>),
+    Name(Arc<str>),
     Id(Uuid),
 }
 
@@ -59,95 +54,31 @@ pub(super) struct Session {
     pub id: i32,
     pub watch: WatchId,
     pub entries: Slab<Entry>,
+    pub next_epoch: i32,
+    pub has_topic_ids: bool,
+    pub memory: Option<Charge>,
+    pub slot: Option<Charge>,
     shard: Rc<Shard>,
-    next_epoch: i32,
-    has_topic_ids: bool,
     tokens: HashMap<(TopicKey, i32), Token>,
     changed: Vec<Token>,
     next_turn: u64,
     /// The shards that have a watch for it.
     owners: BTreeMap<usize, Owner>,
-    memory: Option<Charge>,
+}
+
+/// What a session takes with it to another shard.
+pub(super) struct Luggage {
+    id: i32,
+    next_epoch: i32,
+    has_topic_ids: bool,
+    entries: Slab<Entry>,
+    tokens: HashMap<(TopicKey, i32), Token>,
+    next_turn: u64,
     slot: Option<Charge>,
 }
 
-#[derive(Default)]
-pub(in crate::server) struct Sessions(Vec<Session>);
-
-/// Unlike `try_reserve`, it never goes past the capacity.
-fn afford(pool: &Budget, amount: usize) -> Option<Charge> {
-    (amount <= pool.available()).then(|| pool.overdraw(amount))
-}
-
-impl Sessions {
-    /// Takes out the request's session, with the request applied to it, and says whether the response
-    /// must list all its partitions.
-    pub(super) fn resume(
-        &mut self,
-        server: &Server,
-        request: &FetchRequest,
-        version: i16,
-    ) -> Result<(Session, bool), ErrorCode> {
-        let has_topic_ids = version >= FIRST_WITH_TOPIC_IDS;
-        let is_full = matches!(request.session_epoch, OPENING_EPOCH | CLOSING_EPOCH);
-        let place = self
-            .0
-            .iter()
-            .position(|session| session.id == request.session_id);
-        let mut session = if is_full {
-            let reused =
-                place.or_else(|| self.0.iter().position(|session| session.id == NO_SESSION));
-            let mut session =
-                reused.map_or_else(|| Session::new(server), |place| self.0.swap_remove(place));
-            session.restart(has_topic_ids);
-            session
-        } else {
-            let place = place
-                .filter(|_| request.session_id != NO_SESSION)
-                .ok_or(ErrorCode::FETCH_SESSION_ID_NOT_FOUND)?;
-            if self.0[place].next_epoch != request.session_epoch {
-                return Err(ErrorCode::INVALID_FETCH_SESSION_EPOCH);
-            }
-            if self.0[place].has_topic_ids != has_topic_ids {
-                return Err(ErrorCode::FETCH_SESSION_TOPIC_ID_ERROR);
-            }
-            self.0.swap_remove(place)
-        };
-        session.next_epoch = session.next_epoch.checked_add(1).unwrap_or(1);
-        session.apply(request);
-
-        session.memory = None;
-        session.memory = afford(
-            &server.shard.pools.sessions,
-            (1 + session.entries.len()) * PARTITION_BYTES,
-        );
-        if session.memory.is_none() && !is_full {
-            return Err(ErrorCode::FETCH_SESSION_ID_NOT_FOUND);
-        }
-        if request.session_epoch == OPENING_EPOCH
-            && session.memory.is_some()
-            && self.0.len() < SESSIONS_PER_CONNECTION
-        {
-            session.slot = afford(&server.commons.session_slots, 1);
-            if session.slot.is_some() {
-                let is_free = |id: &i32| self.0.iter().all(|other| other.id != *id);
-                session.id = std::iter::repeat_with(|| fastrand::i32(1..))
-                    .find(is_free)
-                    .expect("the sequence is endless");
-            }
-        }
-        Ok((session, is_full))
-    }
-
-    pub(super) fn keep(&mut self, session: Session) {
-        if session.memory.is_some() && self.0.iter().all(|other| other.id != session.id) {
-            self.0.push(session);
-        }
-    }
-}
-
 impl Session {
-    fn new(server: &Server) -> Self {
+    pub fn new(server: &Server) -> Self {
         let number = server.watches_made.replace(server.watches_made.get() + 1);
         Self {
             id: NO_SESSION,
@@ -168,7 +99,38 @@ impl Session {
         }
     }
 
-    fn restart(&mut self, has_topic_ids: bool) {
+    pub fn pack(mut self) -> Luggage {
+        Luggage {
+            id: self.id,
+            next_epoch: self.next_epoch,
+            has_topic_ids: self.has_topic_ids,
+            entries: std::mem::take(&mut self.entries),
+            tokens: std::mem::take(&mut self.tokens),
+            next_turn: self.next_turn,
+            slot: self.slot.take(),
+        }
+    }
+
+    /// It has a new watch, so the owners are told of every partition again.
+    pub fn unpack(server: &Server, luggage: Luggage) -> Self {
+        let mut session = Self::new(server);
+        Luggage {
+            id: session.id,
+            next_epoch: session.next_epoch,
+            has_topic_ids: session.has_topic_ids,
+            entries: session.entries,
+            tokens: session.tokens,
+            next_turn: session.next_turn,
+            slot: session.slot,
+        } = luggage;
+        for (token, entry) in &mut session.entries {
+            (entry.route, entry.is_changed) = (None, true);
+            session.changed.push(token);
+        }
+        session
+    }
+
+    pub fn restart(&mut self, has_topic_ids: bool) {
         (self.id, self.next_epoch, self.has_topic_ids, self.slot) =
             (NO_SESSION, OPENING_EPOCH, has_topic_ids, None);
         (self.entries, self.tokens, self.changed) = Default::default();
@@ -183,7 +145,7 @@ impl Session {
         }
     }
 
-    fn apply(&mut self, request: &FetchRequest) {
+    pub fn apply(&mut self, request: &FetchRequest) {
         let has_topic_ids = self.has_topic_ids;
         let key = |name: &str, id| {
             if has_topic_ids {
