@@ -27,7 +27,7 @@ pub fn check_topic_name(name: &str) -> Result<(), Fault> {
         _ if name.len() > MAX_NAME_BYTES => format!("is longer than {MAX_NAME_BYTES} characters"),
         _ => match name.chars().find(|&character| !is_legal(character)) {
             Some(illegal) => format!(
-                "contains {illegal:?}; it may hold only ASCII letters, digits, '.', '_' and '-'"
+                "{name:?} contains {illegal:?}; it may hold only ASCII letters, digits, '.', '_' and '-'"
             ),
             None => return Ok(()),
         },
