@@ -45,7 +45,7 @@ def _serving(name: str, command: list[str], ready: Callable[[], bool]) -> Iterat
                 return False
 
         try:
-            wait_for(started, f"{name} to start")
+            wait_for(started, f"{name} to start", interval_s=0.005)
             yield process.pid
         except ComparisonError as error:
             log.seek(0)
@@ -67,6 +67,17 @@ class Ringlane:
 
     @contextmanager
     def emptied(self) -> Iterator[Server]:
+        with self.directory() as directory, self.serving(directory) as server:
+            yield server
+
+    @contextmanager
+    def directory(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self._parent) as directory:
+            yield Path(directory)
+
+    @contextmanager
+    def serving(self, directory: Path, *settings: str) -> Iterator[Server]:
+        """Starts on whatever the directory holds, and ends with kill -9."""
         port, admin_port = free_ports(2)
 
         def ready() -> bool:
@@ -74,10 +85,10 @@ class Ringlane:
                 admin.request("GET", "/ready")
                 return admin.getresponse().status == 200
 
-        with tempfile.TemporaryDirectory(dir=self._parent) as directory:
-            flags = [f"--data-dir={directory}", f"--listen=127.0.0.1:{port}", f"--admin-listen=127.0.0.1:{admin_port}"]
-            with _serving("Ringlane", self._command + flags, ready) as pid:
-                yield Server(f"127.0.0.1:{port}", pid)
+        flags = [f"--data-dir={directory}", f"--listen=127.0.0.1:{port}", f"--admin-listen=127.0.0.1:{admin_port}"]
+        flags += [f"--set={setting}" for setting in settings]
+        with _serving("Ringlane", self._command + flags, ready) as pid:
+            yield Server(f"127.0.0.1:{port}", pid)
 
 
 class Kafka:
@@ -86,7 +97,7 @@ class Kafka:
     name = "kafka"
 
     def __init__(self, server: Server, directory: Path) -> None:
-        self._server = server
+        self.server = server
         self._data = directory / "data"
 
     @classmethod
@@ -121,10 +132,10 @@ class Kafka:
 
     @contextmanager
     def emptied(self) -> Iterator[Server]:
-        yield self._server
+        yield self.server
         self._topics_tool("--delete", "--topic", TOPIC)
         wait_for(lambda: not any(self._data.glob(f"{TOPIC}-*")), "Kafka to delete its topic")
 
     def _topics_tool(self, *options: str) -> None:
-        command = [str(ROOT / "tests/kafka/tool"), "topics", "--bootstrap-server", self._server.address, *options]
+        command = [str(ROOT / "tests/kafka/tool"), "topics", "--bootstrap-server", self.server.address, *options]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

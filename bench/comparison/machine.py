@@ -2,6 +2,8 @@
 
 import os
 import socket
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -37,18 +39,30 @@ def confined(cpus: list[int]) -> list[str]:
     return ["setpriv", "--pdeathsig=KILL", "taskset", "--cpu-list", ",".join(map(str, cpus))]
 
 
+def output_of(command: list[str], cpus: list[int]) -> str:
+    # A command takes seconds. The timeout only ends one that is stuck.
+    finished = subprocess.run(confined(cpus) + command, capture_output=True, text=True, timeout=300, check=False)
+    if finished.returncode != 0:
+        raise ComparisonError(f"{' '.join(command)} failed:\n{finished.stderr}{finished.stdout}")
+    return finished.stdout
+
+
+def progress(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
 def free_ports(count: int) -> list[int]:
     with ExitStack() as held:
         probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [probe.getsockname()[1] for probe in probes]
 
 
-def wait_for(condition: Callable[[], bool], what: str, patience_s: int = 120) -> None:
+def wait_for(condition: Callable[[], bool], what: str, patience_s: int = 120, interval_s: float = 0.05) -> None:
     deadline = time.monotonic() + patience_s
     while not condition():
         if time.monotonic() > deadline:
             raise ComparisonError(f"waited {patience_s} s for {what}")
-        time.sleep(0.05)
+        time.sleep(interval_s)
 
 
 def cpu_seconds(pid: int) -> float:

@@ -107,7 +107,12 @@ def as_table(rows: list[Row]) -> str:
             if each.fell_behind:
                 notes.append(f"{row.workload}: {name} did not keep up with the rate.")
 
+    return markdown(table, notes)
+
+
+def markdown(table: list[list[str]], notes: list[str]) -> str:
+    """The first row is the heading."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    table.insert(1, ["-" * width for width in widths])
-    lines = ["| " + " | ".join(map(str.ljust, cells, widths)) + " |" for cells in table]
+    rows = [table[0], ["-" * width for width in widths], *table[1:]]
+    lines = ["| " + " | ".join(map(str.ljust, cells, widths)) + " |" for cells in rows]
     return "\n".join([*lines, "", *notes])

@@ -3,7 +3,6 @@
 import json
 import os
 import resource
-import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +14,6 @@ from .workloads import GB, Measure, Workload
 
 # Sent before the measured records, as a share of them: it opens segments and fills caches and journals.
 _LEAD_IN = 0.2
-# A run takes seconds. This only ends one that is stuck.
-_PATIENCE_S = 300
 
 
 @dataclass(frozen=True)
@@ -57,18 +54,14 @@ class Generator:
         os.sync()
         machine.reset_peak_memory(server.pid)
         started, broker_cpu_s, generator_cpu_s = time.monotonic(), machine.cpu_seconds(server.pid), _children_cpu_s()
-        finished = subprocess.run(
-            machine.confined(self.cpus) + command, capture_output=True, text=True, timeout=_PATIENCE_S, check=False
-        )
+        output = machine.output_of(command, self.cpus)
         seconds = time.monotonic() - started
-        if finished.returncode != 0:
-            raise ComparisonError(f"{' '.join(command)} failed:\n{finished.stderr}{finished.stdout}")
         broker_cpu_s = machine.cpu_seconds(server.pid) - broker_cpu_s
         generator_cpu_s = _children_cpu_s() - generator_cpu_s
 
-        report = json.loads(finished.stdout)
+        report = json.loads(output)
         if report["lost"] or report["duplicated"] or report["received"] != report["sent"]:
-            raise ComparisonError(f"{' '.join(command)} did not read back what it wrote:\n{finished.stdout}")
+            raise ComparisonError(f"{' '.join(command)} did not read back what it wrote:\n{output}")
         figures = {
             Measure.BYTES: report["bytes_per_s"],
             Measure.RECORDS: report["records_per_s"],

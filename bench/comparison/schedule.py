@@ -1,11 +1,11 @@
 """The order of runs: warm up, then alternate between the brokers."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import median
 
 from .brokers import Broker
+from .machine import progress
 from .report import Outcome, format_figure
 from .runs import Generator, Sample
 from .workloads import BULK, Effort, Measure, Workload
@@ -45,7 +45,7 @@ class Schedule:
             self._kafka_peaks[BULK] = median(sample.records_per_s for sample in samples)
         rate = int(self._kafka_peaks[BULK] / 2)
 
-        _progress(f"{workload.name}: warming up kafka at {rate:,} records/s")
+        progress(f"{workload.name}: warming up kafka at {rate:,} records/s")
         self.generator.open_loop(self.kafka, workload, rate, self.effort.warm_up_s)
         ringlane, kafka = self._alternate(
             workload, lambda broker: self.generator.open_loop(broker, workload, rate, self.effort.run_s)
@@ -54,7 +54,7 @@ class Schedule:
 
     def _warm_up(self, broker: Broker, workload: Workload, seconds: float) -> float:
         """Loads the broker for about this long, and returns the records per second that it came to."""
-        _progress(f"{workload.name}: warming up {broker.name}")
+        progress(f"{workload.name}: warming up {broker.name}")
         sample = self.generator.closed_loop(broker, workload, _PROBE_RECORDS)
         remaining_s = seconds
         while remaining_s > 0:
@@ -71,11 +71,7 @@ class Schedule:
                 sample = run(broker)
                 samples[broker.name].append(sample)
                 figure = format_figure(workload.measure, sample.figure)
-                _progress(
+                progress(
                     f"{workload.name} {number}/{self.effort.rounds}: {broker.name} {figure} ({sample.seconds:.1f} s)"
                 )
         return samples[self.ringlane.name], samples[self.kafka.name]
-
-
-def _progress(line: str) -> None:
-    print(line, file=sys.stderr)

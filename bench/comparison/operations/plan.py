@@ -1,0 +1,79 @@
+"""How much is measured, with what, and the form of a result."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from ..brokers import Ringlane, Server
+from ..machine import output_of
+from ..workloads import GB
+
+
+@dataclass(frozen=True)
+class Scale:
+    rounds: int
+    members: int
+    partitions: int
+    groups: int
+    commit_s: int
+    cleaned_bytes: int
+    quiet_s: int
+    stored_bytes: tuple[int, int]
+
+    @property
+    def most_bytes(self) -> int:
+        """The largest directory, with its journals and the writes that precede each kill."""
+        return self.stored_bytes[1] * 11 // 10 + GB
+
+
+FULL = Scale(
+    rounds=3,
+    members=200,
+    partitions=2000,
+    groups=100,
+    commit_s=5,
+    cleaned_bytes=5 * GB,
+    quiet_s=10,
+    stored_bytes=(GB, 10 * GB),
+)
+QUICK = Scale(
+    rounds=1,
+    members=10,
+    partitions=100,
+    groups=5,
+    commit_s=1,
+    cleaned_bytes=GB // 10,
+    quiet_s=2,
+    stored_bytes=(GB // 50, GB // 5),
+)
+
+
+@dataclass(frozen=True)
+class Rig:
+    scale: Scale
+    ringlane: Ringlane
+    binary: Path
+    generator_cpus: list[int]
+
+    def command(self, server: Server, line: str) -> list[str]:
+        """A `ringlane` command for the server, from words without spaces."""
+        return [str(self.binary), *line.split(), "--json", f"--bootstrap={server.address}"]
+
+    def run(self, server: Server, line: str) -> str:
+        return output_of(self.command(server, line), self.generator_cpus)
+
+
+@dataclass(frozen=True)
+class Result:
+    """Ringlane's figure beside the one that it is judged by."""
+
+    name: str
+    unit: str
+    runs: list[float]
+    baseline: str
+    baseline_runs: list[float]
+    note: str = ""
+
+    @property
+    def ratio(self) -> float:
+        return median(self.runs) / median(self.baseline_runs)
