@@ -121,7 +121,7 @@ def test_log_dirs_give_each_partitions_size(client, wire, name):
     assert client.partition_sizes(topic=name) == {"0": 0, "1": size}
 
 
-@each_client("java", "franz-go", "confluent-kafka")
+@each_client("java", "franz-go")  # librdkafka drops this error, and gives an empty list.
 def test_acls_cannot_be_described_without_an_authorizer(client):
     with refused(Code.SECURITY_DISABLED):
         client.describe_acls()

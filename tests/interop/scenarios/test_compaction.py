@@ -84,6 +84,43 @@ def test_fetch_and_lookup_in_a_hole_find_the_next_record(connect, wire, name):
     assert (first.offset, first.timestamp) == (6, t0 + 6)
 
 
+def test_every_client_reads_across_long_holes(connect, wire, name):
+    wire.create_topic(name, configs=EAGERLY | {"delete.retention.ms": 0})
+
+    def overwrite(count):
+        # A producer's last batch stays even when it is emptied, so these leave a run of empty batches.
+        for _ in range(count):
+            data = batch([Record(bytes(200), key=b"a")], producer_id=wire.init_producer_id(), epoch=0, sequence=0)
+            assert wire.produce(name, data).error_code == Code.NONE
+
+    survivor, newcomer = Record(b"stays", key=b"b"), Record(b"new", key=b"c")
+    overwrite(400)
+    wire.append(name, [survivor])
+    overwrite(400)
+
+    def values_after_a_tombstone():
+        time.sleep(0.1)
+        wire.append(name, [Record(None, key=b"a")])
+        return [offset for offset, _, value in stored(wire, name) if value]
+
+    wait_until_equal(values_after_a_tombstone, [400])
+    # A broker that seals an idle segment now drops the last tombstone too, and its log ends in the hole.
+    for clock in range(3):
+        let_the_cleaner_pass(wire, wire.create_topic(f"{name}-{clock}", configs=EAGERLY))
+
+    # Small fetches, so that many hold nothing but empty batches.
+    small = {"max.partition.fetch.bytes": 2000}
+    consumers = {(reader, at): connect(reader).assign(name, {0: at}, small) for reader in CLIENTS for at in (0, 500)}
+    for reader in CLIENTS:
+        assert consumers[reader, 0].read(1)[0].offset == 400, reader
+    end = wire.produce(name, batch([newcomer])).base_offset
+
+    def values_read():
+        return {key: each.check() or [it.offset for it in each.records if it.value] for key, each in consumers.items()}
+
+    wait_until_equal(values_read, {(reader, at): [end] if at else [400, end] for reader, at in consumers})
+
+
 def test_tombstone_removes_its_key_and_stays_for_delete_retention_ms(wire, name):
     wire.create_topic(name, configs=EAGERLY)
     brief = wire.create_topic(f"{name}-brief", configs=EAGERLY | {"delete.retention.ms": 200})

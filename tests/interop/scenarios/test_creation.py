@@ -1,14 +1,10 @@
 """Topics come from CreateTopics, or from their first use."""
 
-import pytest
-
 from harness.clients import each_client
 from harness.errors import Code, refused
 from harness.records import Record, numbered, offsets
 from harness.waiting import wait_for
 from harness.wire import batch
-
-pytestmark = pytest.mark.short
 
 each_creator = each_client(but=["kcat"])
 

@@ -10,8 +10,6 @@ from harness.errors import Code, refused
 from harness.records import Record, by_partition, noise, numbered, offsets
 from harness.wire import batches
 
-pytestmark = pytest.mark.short
-
 # Far longer than the harness waits: a fetch that returns at all was not ended by this timer.
 FOREVER_MS = 600_000
 
@@ -117,6 +115,21 @@ def test_fetch_session_remembers_partitions_and_reports_only_changes(wire, name)
     assert follow_up(9).error_code == Code.INVALID_FETCH_SESSION_EPOCH
     assert follow_up(-1).session_id == 0
     assert follow_up(4).error_code == Code.FETCH_SESSION_ID_NOT_FOUND
+
+
+def test_fetch_session_goes_on_over_many_connections(wire, name):
+    # Each request has a connection of its own, so the session meets every thread of the broker.
+    wire.create_topic(name, partitions=4)
+    session = wire.fetch_response(name, dict.fromkeys(range(4), 0), session_epoch=0).session_id
+    moved = {}
+    for epoch in range(1, 13):
+        partition, offset = epoch % 4, (epoch - 1) // 4
+        for _ in range(1 + epoch % 2):
+            wire.metadata([name])
+        wire.append(name, numbered(1), partition)
+        (changed,) = wire.fetch(name, moved, session_id=session, session_epoch=epoch)
+        assert (changed.partition_index, base_offsets([changed])) == (partition, [[offset]])
+        moved = {partition: offset + 1}
 
 
 def test_fetch_out_of_range_fails_without_waiting(wire, topic):

@@ -82,6 +82,7 @@ def test_offsets_go_with_their_topic(connect, group):
     wait_until_equal(group.committed, {})
 
 
+@pytest.mark.slow
 def test_offsets_expire_unless_a_member_is_subscribed(connect, wire, group):
     """Takes a minute, which is the least `offsets.retention.minutes`."""
     admin = connect("franz-go")

@@ -41,6 +41,7 @@ def test_new_member_resumes_where_the_last_stopped(group, style):
     assert by_partition(group.join(style).read(len(later))) == later
 
 
+@pytest.mark.slow
 @each_style(clients=WITH_BOTH_PROTOCOLS, protocols=["eager", "consumer"])
 def test_killed_member_is_dropped_after_its_session(group, connect, wire, style):
     if style.protocol == "consumer":
@@ -99,7 +100,9 @@ def test_pattern_matches_only_its_topics(group, wire, style):
 @each_style(clients=WITH_BOTH_PROTOCOLS, protocols=["consumer"])
 def test_pattern_at_the_broker_takes_in_a_new_topic(group, wire, style):
     wire.create_topic(f"other-{group.topic}")
-    member = group.join(style, NOTICES_TOPICS, pattern=f"{group.topic}.*")
+    # The broker matches whole names, but franz-go puts .* around a pattern.
+    anchor = "^" if style.client == "franz-go" else ""
+    member = group.join(style, NOTICES_TOPICS, pattern=f"{anchor}{group.topic}.*")
     group.assert_serves(member)
     before, share = len(member.records), member.owned
 

@@ -1,13 +1,11 @@
 """An idempotent producer's records are stored once and in order, whatever happens to the broker."""
 
-import pytest
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from harness.clients import CLIENTS, each_client
 from harness.errors import Code
 from harness.records import numbered, offsets
 from harness.wire import batch
-
-pytestmark = pytest.mark.short
 
 IDEMPOTENT = {"enable.idempotence": True}
 
@@ -93,8 +91,15 @@ def test_every_client_produces_and_consumes_through_kill_9(broker, connect, wire
     for _ in range(20):
         send_more(5)
     broker.kill()
-    send_more(20)
-    broker.start()
+    # Java's send blocks once the client has given up on its metadata, until the broker is back.
+    with ThreadPoolExecutor(len(clients)) as pool:
+        more = numbered(20, start=len(sent), size=50)
+        sending = [pool.submit(client.send, topic, more) for topic, client in clients.items()]
+        wait(sending, timeout=1)
+        broker.start()
+        for each in sending:
+            each.result()
+        sent.extend(more)
     send_more(500)
 
     for topic, client in clients.items():

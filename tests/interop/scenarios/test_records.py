@@ -16,7 +16,6 @@ def incompressible(size):
     return noise(size).replace(b"\x1e", b"e").replace(b"\x1f", b"f")
 
 
-@pytest.mark.short
 @each_client()
 def test_every_client_reads_what_it_wrote(client, connect, wire, name):
     wire.create_topic(name, partitions=3)
@@ -33,7 +32,6 @@ def test_every_client_reads_what_it_wrote(client, connect, wire, name):
         assert [(each.partition, each.offset) for each in got] == places, reader
 
 
-@pytest.mark.short
 @pytest.mark.parametrize("acks", [0, 1, "all"])
 @each_client()
 def test_acks(client, wire, topic, acks):
@@ -50,13 +48,11 @@ def test_acks(client, wire, topic, acks):
     assert client.consume(topic, len(sent)) == sent
 
 
-@pytest.mark.short
 def test_other_acks_are_refused(wire, topic):
     assert wire.produce(topic, batch(numbered(1)), acks=2).error_code == Code.INVALID_REQUIRED_ACKS
     assert wire.offset(topic) == 0
 
 
-@pytest.mark.short
 @pytest.mark.parametrize("codec", CODECS)
 def test_codec_of_each_client_is_stored_as_sent_and_read_by_all(connect, wire, topic, codec):
     sent = []
@@ -74,7 +70,6 @@ def test_codec_of_each_client_is_stored_as_sent_and_read_by_all(connect, wire, t
         assert offsets(consumer.records) == list(range(len(sent))), reader
 
 
-@pytest.mark.short
 @each_client()
 def test_headers_keep_their_order_and_repeats(client, topic):
     sent = [
@@ -89,7 +84,6 @@ def test_headers_keep_their_order_and_repeats(client, topic):
     assert client.consume(topic, len(sent)) == sent
 
 
-@pytest.mark.short
 @each_client(but=["kafka-python"])  # It refuses to send one.
 def test_header_value_may_be_null(client, topic):
     sent = [Record(b"value", headers=(("null", None),))]
@@ -97,7 +91,6 @@ def test_header_value_may_be_null(client, topic):
     assert client.consume(topic, 1) == sent
 
 
-@pytest.mark.short
 @each_client()
 def test_null_and_empty_stay_distinct(client, wire, topic):
     every = [Record(key=key, value=value) for key in (None, b"", b"key") for value in (None, b"", b"value")]
@@ -108,7 +101,6 @@ def test_null_and_empty_stay_distinct(client, wire, topic):
     assert client.consume(topic, len(sendable + every)) == sendable + every
 
 
-@pytest.mark.short
 @each_client()
 def test_record_just_under_the_default_limit(client, topic):
     sent = [Record(b"before"), Record(incompressible(990_000)), Record(b"after")]
@@ -124,7 +116,6 @@ def test_record_of_8_mib_where_the_topic_allows_it(client, wire, name):
     assert client.consume(name, 3) == sent
 
 
-@pytest.mark.short
 @pytest.mark.parametrize(
     ("configs", "size"), [({}, 2 * MIB), ({"max.message.bytes": 2000}, 3000)], ids=["default", "set"]
 )
@@ -136,7 +127,6 @@ def test_record_over_max_message_bytes_is_refused(client, wire, name, configs, s
     assert wire.offset(name) == 0
 
 
-@pytest.mark.short
 def test_max_message_bytes_counts_the_batch_as_sent(wire, name):
     fits = batch([Record(noise(1000))])
     wire.create_topic(name, configs={"max.message.bytes": len(fits)})

@@ -6,8 +6,6 @@ from harness.clients import each_client
 from harness.records import Record, now_ms, numbered
 from harness.wire import CODECS, EARLIEST, LARGEST_TIMESTAMP, LATEST
 
-pytestmark = pytest.mark.short
-
 # Recent, so that retention leaves the records alone.
 T0 = now_ms() - 3_600_000
 # Milliseconds after T0, out of order within batches and between them. The largest is at offset 4.

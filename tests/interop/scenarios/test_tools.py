@@ -34,6 +34,7 @@ def table(output):
     return [dict(zip(header, row, strict=False)) for row in rows]
 
 
+@pytest.mark.slow
 def test_topics_tool(tool, wire, name):
     tool(f"topics --create --topic {name} --partitions 2 --config retention.ms=123456789")
     wire.wait_for_topic(name, partitions=2)
@@ -50,6 +51,7 @@ def test_topics_tool(tool, wire, name):
     wait_for(lambda: name not in wire.topic_names(), "the topic to go")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "setting"),
     [("topic", "retention.ms"), ("group", "consumer.session.timeout.ms"), ("broker", "max.connections")],
@@ -66,6 +68,7 @@ def test_configs_tool(tool, wire, topic, kind, setting):
     wait_until_equal(lambda: wire.configs(kind, resource)[setting], default)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", [EAGER, CONSUMER], ids=["classic", "consumer"])
 def test_consumer_groups_tool(tool, group, style):
     groups = f"consumer-groups --group {group.name}"
@@ -111,11 +114,13 @@ def test_perf_tests(tool, wire, name):
     assert figures[header.index("data.consumed.in.nMsg")] == "20000"
 
 
+@pytest.mark.slow
 def test_end_to_end_latency_tool(tool, wire, topic):
     assert "Percentiles" in tool(f"e2e-latency --topic {topic} --num-records 100 --producer-acks all --record-size 100")
     assert wire.offset(topic) == 100
 
 
+@pytest.mark.slow
 def test_offset_and_log_dir_tools(tool, wire, topic, tmp_path):
     size = wire.append(topic, numbered(10))
     assert tool(f"get-offsets --topic {topic}").split() == [f"{topic}:0:10"]
@@ -128,6 +133,7 @@ def test_offset_and_log_dir_tools(tool, wire, topic, tmp_path):
     assert wire.offset(topic, EARLIEST) == 4
 
 
+@pytest.mark.slow
 def test_cluster_tools(tool, wire):
     assert wire.metadata([]).cluster_id in tool("cluster cluster-id")
     assert re.search(r"Produce\(0\): 0 to \d+ \[usable", tool("broker-api-versions"))

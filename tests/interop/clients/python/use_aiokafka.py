@@ -62,6 +62,9 @@ class Consumer(BackgroundConsumer):
                 for records in (await consumer.getmany(timeout_ms=20)).values():
                     for record in records:
                         self.emit_consumer_record(record)
+            if not offsets:
+                # It leaves its group without calling the listener.
+                self.emit_partitions("revoked", consumer.assignment())
 
 
 @_blocking
