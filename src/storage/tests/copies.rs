@@ -168,7 +168,12 @@ impl Partition {
         for Replica { store, log } in [leader, follower] {
             store.settled().await;
             let (read, start) = (read_all(store, log).await.unwrap(), log.start_offset());
-            assert!(latest_values(&read, start) == latest_values(&batches, start));
+            let (found, expected) = (latest_values(&read, start), latest_values(&batches, start));
+            let offsets = |values: &BTreeMap<_, (i64, _)>| -> Vec<i64> {
+                values.values().map(|(offset, _)| *offset).collect()
+            };
+            assert_eq!(offsets(&found), offsets(&expected), "slot {}", log.slot());
+            assert!(found == expected);
             if !self.skips_empties {
                 self.check_epochs_and_producers(log, &batches);
             }
