@@ -323,6 +323,8 @@ impl<S: Derived> Log<S> {
 
     /// The largest epoch with records that is not above `epoch`, and the offset at which it ends.
     /// Without one, `epoch` itself, ending where the log's epochs begin.
+    ///
+    /// The offset is never before the log's start, so one at the start may hide an earlier end.
     pub fn end_of_epoch(&self, epoch: i32) -> (i32, i64) {
         let contents = self.contents.borrow();
         let after = contents

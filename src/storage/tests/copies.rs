@@ -106,9 +106,22 @@ impl Partition {
         self.batches.borrow_mut().push(batch);
     }
 
-    async fn agree(&self, leader: &Replica, Replica { store, log }: &Replica) {
+    fn restart(&self, Replica { store, log }: &Replica, start: i64) {
+        self.meet("a restart");
+        store.restart_at(log, start);
+        self.restarted_at.update(|offset| offset.max(start));
+    }
+
+    async fn agree(&self, leader: &Replica, follower: &Replica) {
+        let Replica { store, log } = follower;
         while let Some(last_epoch) = log.last_epoch() {
             let (epoch, end) = leader.log.end_of_epoch(last_epoch);
+            let start = leader.log.start_offset();
+            if end <= start && leader.log.epoch_at(start - 1) != Some(last_epoch) {
+                // The logs may have parted among records that the leader no longer has.
+                self.restart(follower, start);
+                break;
+            }
             let end = end.min(log.end_of_epoch(epoch).1);
             if end >= log.end_offset() {
                 break;
@@ -126,9 +139,7 @@ impl Partition {
         }
         let start = leader.log.start_offset();
         if log.end_offset() < start || (log.last_epoch().is_none() && log.end_offset() != start) {
-            self.meet("a restart");
-            store.restart_at(log, start);
-            self.restarted_at.update(|offset| offset.max(start));
+            self.restart(follower, start);
         }
         let want = Want {
             offset: log.end_offset(),
