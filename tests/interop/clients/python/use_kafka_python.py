@@ -47,6 +47,8 @@ class Consumer(BackgroundConsumer):
                 assign(consumer, kafka.TopicPartition, topic, offsets)
             else:
                 consumer.subscribe(topics, pattern, self.listener(kafka.ConsumerRebalanceListener))
+                # Without metadata it joins twice, and hangs if a poll times out during the second SyncGroup.
+                consumer.topics()
             while not self.stopping.is_set():
                 for records in consumer.poll(timeout_ms=50).values():
                     for record in records:
