@@ -11,6 +11,7 @@ pub mod coordinator;
 pub mod metrics;
 pub mod node;
 pub mod partition;
+pub mod peer;
 pub mod protocol;
 pub mod runtime;
 pub mod schema;

@@ -7,7 +7,9 @@ use uuid::Uuid;
 
 use super::{Broker, Partition};
 use crate::config::{BrokerSettings, GroupSettings, Layers, Overrides, TopicSettings};
-use crate::schema::cluster::{ChangeT, ProducerIdsT, SettingT, SettingsT, Subject, TopicT};
+use crate::schema::cluster::{
+    ChangeT, ClusterT, ProducerIdsT, SettingT, SettingsT, Standing, Subject, TopicT,
+};
 
 pub const GROUPS_TOPIC: &str = "__consumer_offsets";
 
@@ -36,7 +38,9 @@ impl Topic {
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Usage {
     pub replicas: u32,
-    pub next_slot: u32,
+    /// For followers, and for preferred leaders, so that each kind is spread over the shards.
+    pub next_slots: [u32; 2],
+    pub preferred_leaders: u32,
 }
 
 #[derive(Clone, Debug)]
@@ -45,6 +49,8 @@ pub struct Image {
     pub index: u64,
     /// The node that holds this copy, and whose settings it resolves.
     pub node_id: i32,
+    /// Empty until the cluster is founded.
+    pub cluster_id: Arc<str>,
     pub layers: Arc<Layers>,
     pub settings: Arc<BrokerSettings>,
     pub brokers: OrdMap<i32, Arc<Broker>>,
@@ -90,6 +96,7 @@ impl Image {
         Self {
             index: 0,
             node_id,
+            cluster_id: "".into(),
             settings: Arc::new(layers.broker()),
             topic_defaults: Arc::new(layers.topic(&Overrides::new())),
             group_defaults: Arc::new(layers.group(&Overrides::new())),
@@ -104,6 +111,32 @@ impl Image {
             by_id: HashMap::new(),
             by_metric_name: HashMap::new(),
         }
+    }
+
+    /// Whether the node is serving, as far as the controller knows.
+    pub fn is_live(&self, node: i32) -> bool {
+        self.live_broker(node).is_some()
+    }
+
+    pub fn live_broker(&self, node: i32) -> Option<&Arc<Broker>> {
+        self.brokers
+            .get(&node)
+            .filter(|broker| broker.standing == Standing::Live)
+    }
+
+    pub fn live_brokers(&self) -> impl Iterator<Item = &Arc<Broker>> {
+        self.brokers
+            .values()
+            .filter(|broker| broker.standing == Standing::Live)
+    }
+
+    /// With its topic's defaults, which depend on its number of replicas.
+    pub fn layers_of(&self, topic: &Topic) -> Layers {
+        self.layers.fitted_to(
+            topic
+                .partition(0)
+                .map_or(1, |partition| partition.settled_count()),
+        )
     }
 
     pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {
@@ -137,7 +170,15 @@ impl Image {
     /// Adds the topics that the change touches to `touched`.
     pub(crate) fn apply(&mut self, change: ChangeT, touched: &mut Vec<Uuid>) -> Result<(), String> {
         match change {
-            ChangeT::Broker(broker) => drop(self.brokers.insert(broker.id, Arc::from(broker))),
+            ChangeT::Cluster(cluster) => self.cluster_id = cluster.id.into(),
+            ChangeT::Broker(broker) => {
+                self.brokers.insert(broker.id, Arc::from(broker));
+                self.count_voters();
+            }
+            ChangeT::BrokerRemoval(removal) => {
+                self.brokers.remove(&removal.id);
+                self.count_voters();
+            }
             ChangeT::Topic(topic) => {
                 let name: Arc<str> = topic.name.into();
                 self.by_metric_name.insert(metric_name(&name), name.clone());
@@ -178,10 +219,12 @@ impl Image {
         touched: &mut Vec<Uuid>,
     ) -> Result<(), String> {
         let mut topic = self.take(Uuid::from(&partition.topic))?;
-        for replica in &partition.replicas {
+        for (place, replica) in partition.replicas.iter().enumerate() {
             let usage = self.usage.entry(replica.node).or_default();
             usage.replicas += 1;
-            usage.next_slot = usage.next_slot.max(replica.slot.wrapping_add(1));
+            usage.preferred_leaders += u32::from(place == 0);
+            let next_slot = &mut usage.next_slots[usize::from(place == 0)];
+            *next_slot = replica.slot.wrapping_add(1).max(*next_slot);
         }
         match partition.index as usize {
             index if index < topic.partitions.len() => {
@@ -200,8 +243,23 @@ impl Image {
     }
 
     fn count_out(&mut self, partition: &Partition) {
-        for replica in &partition.replicas {
-            self.usage.entry(replica.node).or_default().replicas -= 1;
+        for (place, replica) in partition.replicas.iter().enumerate() {
+            let usage = self.usage.entry(replica.node).or_default();
+            usage.replicas -= 1;
+            usage.preferred_leaders -= u32::from(place == 0);
+        }
+    }
+
+    /// Only the broker's own defaults follow the number of voters.
+    fn count_voters(&mut self) {
+        let voters = self
+            .brokers
+            .values()
+            .filter(|broker| broker.is_voter)
+            .count();
+        if voters != self.layers.copies {
+            self.layers = Arc::new(self.layers.fitted_to(voters));
+            self.settings = Arc::new(self.layers.broker());
         }
     }
 
@@ -299,6 +357,9 @@ impl Image {
     /// The changes that lead from an empty image to this one.
     pub(super) fn changes(&self) -> Vec<ChangeT> {
         let mut changes = vec![
+            ChangeT::Cluster(Box::new(ClusterT {
+                id: self.cluster_id.to_string(),
+            })),
             ChangeT::ProducerIds(Box::new(ProducerIdsT {
                 end: self.producer_ids_end,
             })),

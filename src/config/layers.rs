@@ -23,9 +23,11 @@ pub enum Source {
     Group = 8,
 }
 
-/// The broker's settings as given, weakest first. A topic's or group's own beat all three.
+/// The broker's settings as given, weakest first. A topic's or group's own beat them all.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Layers {
+    /// How many copies the defaults are to count on: see [`Layers::fitted_to`].
+    pub copies: usize,
     /// From flags, variables and the file.
     pub startup: Overrides,
     /// Set at run time for every broker.
@@ -56,6 +58,32 @@ impl<'a> Candidate<'a> {
 }
 
 impl Layers {
+    /// With the defaults of replication that suit this many voters, or a topic of this many replicas.
+    pub fn fitted_to(&self, copies: usize) -> Self {
+        Self {
+            copies,
+            ..self.clone()
+        }
+    }
+
+    /// `min.insync.replicas` of a topic, unless it is left to the default.
+    pub fn given_min_in_sync(&self, own: &Overrides) -> Option<usize> {
+        let setting = &Scope::Topic.rows()["min.insync.replicas"];
+        let given = self
+            .candidates(Scope::Topic, setting, own)
+            .find(|candidate| candidate.source != Source::Default)?;
+        i32::parse(given.text).map(|count| count as usize)
+    }
+
+    fn default_of(&self, setting: &'static Setting) -> Option<&'static str> {
+        match (setting.name.as_str(), self.copies) {
+            ("default.replication.factor" | "offsets.topic.replication.factor", 2)
+            | ("min.insync.replicas", 3..) => Some("2"),
+            ("default.replication.factor" | "offsets.topic.replication.factor", 3..) => Some("3"),
+            _ => setting.default.as_deref(),
+        }
+    }
+
     pub fn broker(&self) -> BrokerSettings {
         BrokerSettings::resolve(self, &NO_OVERRIDES)
     }
@@ -169,7 +197,7 @@ impl Layers {
                     (self.node.get(&row.name), Source::Node),
                     (self.cluster.get(&row.name), Source::Cluster),
                     (self.startup.get(&row.name), Source::Startup),
-                    (row.default.as_deref(), Source::Default),
+                    (self.default_of(row), Source::Default),
                 ]
                 .into_iter()
                 .filter_map(move |(text, source)| candidate(row, text, source, unit))

@@ -45,6 +45,12 @@ pub struct ServeFlags {
     /// This broker's id [default: 1]
     #[arg(long, value_name = "N")]
     node_id: Option<String>,
+    /// Address for the other nodes of a cluster [default: this node's entry in --voters]
+    #[arg(long, value_name = "HOST:PORT")]
+    cluster_listen: Option<String>,
+    /// The nodes that found the cluster, or through which it is found. A node that lists itself votes
+    #[arg(long, value_name = "ID@HOST:PORT,...")]
+    voters: Option<String>,
     /// TOML file of options and settings
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -64,6 +70,9 @@ pub struct Startup {
     pub cpus: Option<Vec<usize>>,
     pub memory: Option<u64>,
     pub node_id: Option<i32>,
+    pub cluster_listen: Option<HostPort>,
+    /// By node id. Empty for a node on its own.
+    pub voters: BTreeMap<i32, HostPort>,
     /// Validated broker settings: the `startup` layer.
     pub overrides: Overrides,
     pub warnings: Vec<String>,
@@ -82,6 +91,14 @@ pub struct HostPort {
     pub host: String,
     /// In an advertised address, 0 stands for the port that the listener got.
     pub port: u16,
+}
+
+impl HostPort {
+    pub fn is_wildcard(&self) -> bool {
+        self.host
+            .parse()
+            .is_ok_and(|ip: IpAddr| ip.is_unspecified())
+    }
 }
 
 impl fmt::Display for HostPort {
@@ -108,6 +125,23 @@ impl ServeFlags {
             "" => Err("a path".into()),
             _ => Ok(PathBuf::from(text)),
         })?;
+        let node_id = sources.take("node.id", |text| number(text, 0, i32::MAX))?;
+        let voters = sources.take("voters", voter_list)?.unwrap_or_default();
+        let cluster_listen = sources
+            .take("cluster.listen", host_port)?
+            .or_else(|| voters.get(&node_id?).cloned());
+        if !voters.is_empty() && node_id.is_none() {
+            return Err(StartupError::new(
+                "--voters",
+                "a node of a cluster needs --node-id",
+            ));
+        }
+        if !voters.is_empty() && cluster_listen.is_none() {
+            return Err(StartupError::new(
+                "--voters",
+                "a node that is not in the list needs --cluster-listen",
+            ));
+        }
         Ok(Startup {
             data_dir: self
                 .data_dir
@@ -120,7 +154,9 @@ impl ServeFlags {
             shards: sources.take("shards", |text| number(text, 1, MAX_CPUS))?,
             cpus: sources.take("cpus", cpu_list)?,
             memory: sources.take("memory", size)?,
-            node_id: sources.take("node.id", |text| number(text, 0, i32::MAX))?,
+            node_id,
+            cluster_listen,
+            voters,
             overrides: broker_settings(&mut sources)?,
             warnings: sources.warnings,
         })
@@ -158,6 +194,8 @@ impl ServeFlags {
             ("cpus", &self.cpus),
             ("memory", &self.memory),
             ("node-id", &self.node_id),
+            ("cluster-listen", &self.cluster_listen),
+            ("voters", &self.voters),
         ] {
             if let Some(value) = value {
                 sources.add(flag, value, &format!("--{flag}"))?;
@@ -199,13 +237,7 @@ fn listeners(sources: &mut Sources) -> Result<Vec<ListenerSpec>, StartupError> {
         .unwrap_or_else(|| vec![DEFAULT_LISTEN.to_owned()]);
     let advertised = sources.take("advertise", |list| {
         let addresses: Vec<HostPort> = items(list).map(kafka_address).collect::<Result<_, _>>()?;
-        let is_wildcard = |address: &HostPort| {
-            address
-                .host
-                .parse()
-                .is_ok_and(|ip: IpAddr| ip.is_unspecified())
-        };
-        if addresses.iter().any(is_wildcard) {
+        if addresses.iter().any(HostPort::is_wildcard) {
             Err("an address that clients can connect to, not a wildcard".into())
         } else if addresses.len() != binds.len() {
             Err(format!(
@@ -224,6 +256,24 @@ fn listeners(sources: &mut Sources) -> Result<Vec<ListenerSpec>, StartupError> {
             advertise: advertised.next(),
         })
         .collect())
+}
+
+fn voter_list(list: &str) -> Result<BTreeMap<i32, HostPort>, String> {
+    let mut voters = BTreeMap::new();
+    for item in items(list) {
+        let (id, address) = item.split_once('@').ok_or("a list of ID@HOST:PORT")?;
+        let (id, address) = (number(id.trim(), 0, i32::MAX)?, host_port(address.trim())?);
+        if address.is_wildcard() || address.port == 0 {
+            return Err(
+                "a list of addresses that other nodes can connect to, with no wildcard or port 0"
+                    .into(),
+            );
+        }
+        if voters.values().any(|other| *other == address) || voters.insert(id, address).is_some() {
+            return Err("a list in which no id and no address is repeated".into());
+        }
+    }
+    Ok(voters)
 }
 
 fn kafka_address(text: &str) -> Result<HostPort, String> {

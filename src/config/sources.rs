@@ -13,7 +13,7 @@ pub(super) const VARIABLE_PREFIX: &str = "RINGLANE_";
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Options of `serve` that the file and the variables can give too.
-const OPTIONS: [&str; 8] = [
+const OPTIONS: [&str; 10] = [
     "data.dir",
     "listen",
     "advertise",
@@ -22,15 +22,18 @@ const OPTIONS: [&str; 8] = [
     "cpus",
     "memory",
     "node.id",
+    "cluster.listen",
+    "voters",
 ];
 
 /// Kafka settings that an option replaces. Ignoring them would put data or sockets in the wrong place.
-const REPLACED: [(&str, &str); 5] = [
+const REPLACED: [(&str, &str); 6] = [
     ("log.dir", "data.dir"),
     ("log.dirs", "data.dir"),
     ("listeners", "listen"),
     ("advertised.listeners", "advertise"),
     ("broker.id", "node.id"),
+    ("controller.quorum.voters", "voters"),
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -5,7 +5,9 @@ use super::layers::Layers;
 use super::overrides::Overrides;
 use super::schema::Relation::{AtLeast, AtMost, Below};
 use super::schema::{Scope, Setting, settings};
-use super::value::{AssignorKind, CleanupPolicy, Compression, MigrationPolicy, TimestampType};
+use super::value::{
+    AssignorKind, CleanupPolicy, Compression, MigrationPolicy, ReplicaList, TimestampType,
+};
 
 const MINUTE_MS: i64 = 60_000;
 const HOUR_MS: i64 = 60 * MINUTE_MS;
@@ -18,8 +20,17 @@ settings! {
         auto_create_topics_enable: bool = "true", "Create a topic when a client first asks for it.", dynamic();
         delete_topic_enable: bool = "true", "Allow topics to be deleted.", dynamic();
         num_partitions: i32 = "1", "Partitions of a topic created without a count.", min(1), dynamic();
-        default_replication_factor: i32 = "1", "Replicas of a topic created without a count.", range(1, 32767), dynamic();
-        broker_rack: Option<String>, "The rack that this broker reports to clients.";
+        default_replication_factor: i32 = "1", "Replicas of a topic created without a count. The default is the number of voters, up to 3.", range(1, 32767), dynamic();
+        broker_rack: Option<String>, "This broker's rack. Replicas are spread over racks, and a consumer with `client.rack` reads from a replica in its own.";
+
+        broker_heartbeat_interval_ms: i32 = "500", "How often a node tells the controller that its shards are working.", min(10), must_be(Below, "broker.session.timeout.ms");
+        broker_session_timeout_ms: i32 = "3000", "The controller moves leadership away from a node that has been silent this long.", min(100);
+        controlled_shutdown_enable: bool = "true", "Hand leadership over before stopping.";
+        auto_leader_rebalance_enable: bool = "true", "Give leadership back to preferred replicas that are in sync.", dynamic();
+        leader_imbalance_check_interval_seconds: i64 = "300", "How often leadership is given back.", range(1, 31536000), dynamic();
+        replica_lag_time_max_ms: i64 = "30000", "A follower that has been behind this long leaves the in-sync set.", min(1), dynamic();
+        leader_replication_throttled_rate: i64 = "9223372036854775807", "Bytes a second that this broker sends to throttled replicas.", min(1), dynamic();
+        follower_replication_throttled_rate: i64 = "9223372036854775807", "Bytes a second that this broker's throttled replicas take in.", min(1), dynamic();
 
         socket_request_max_bytes: i32 = "104857600", "Largest request. A larger one closes its connection.", min(1);
         connections_max_idle_ms: i64 = "600000", "Close a connection after this long without traffic. Negative: never.";
@@ -35,6 +46,8 @@ settings! {
         log_cleaner_backoff_ms: i64 = "15000", "Pause of compaction when it finds nothing to do.", min(0), dynamic();
 
         offsets_topic_num_partitions: i32 = "16", "Partitions of `__consumer_offsets`, read when that topic is created.", range(1, 1000);
+        offsets_topic_replication_factor: i16 = "1", "Replicas of `__consumer_offsets`, which gains them as nodes join. The default is the number of voters, up to 3.", min(1);
+        offsets_commit_timeout_ms: i32 = "5000", "How long a group's request waits for its records to be replicated.", min(1);
         offsets_topic_segment_bytes: i32 = "104857600", "`segment.bytes` of `__consumer_offsets`, read when that topic is created.", min(1024);
         offsets_retention_minutes: i32 = "10080", "How long offsets outlive their group's last member, or its subscription to their topic.", min(1), dynamic();
         offsets_retention_check_interval_ms: i64 = "600000", "How often to look for expired offsets and groups.", min(1);
@@ -86,13 +99,18 @@ settings! {
             log_cleaner_io_max_bytes_per_second: f64 = "1.7976931348623157E308", dynamic();
             log_initial_task_delay_ms: i64 = "30000", min(0);
         }
-        "A single node holds the only replica of each partition." {
-            auto_leader_rebalance_enable: bool = "true";
-            controlled_shutdown_enable: bool = "true";
-            offsets_commit_timeout_ms: i32 = "5000", min(1);
-            offsets_topic_replication_factor: i16 = "1", min(1);
+        "A leader sends records to its followers as soon as it has them, in amounts sized from `--memory`." {
+            replica_fetch_backoff_ms: i32 = "1000", min(0);
             replica_fetch_max_bytes: i32 = "1048576", min(0);
-            replica_lag_time_max_ms: i64 = "30000";
+            replica_fetch_min_bytes: i32 = "1";
+            replica_fetch_response_max_bytes: i32 = "10485760", min(0);
+            replica_fetch_wait_max_ms: i32 = "500";
+        }
+        "A consumer with `client.rack` is always sent to a replica in its rack." {
+            replica_selector_class: Option<String>;
+        }
+        "A node has one data directory." {
+            replica_alter_log_dirs_io_max_bytes_per_second: i64 = "9223372036854775807", min(0), dynamic();
         }
         "Regular expressions are matched again whenever topics change." {
             group_consumer_regex_refresh_interval_ms: i32 = "600000", min(1);
@@ -129,7 +147,10 @@ settings! {
         message_timestamp_type: TimestampType = "CreateTime", "Whether records carry the producer's time or the broker's.", broker("log.message.timestamp.type"), dynamic();
         message_timestamp_before_max_ms: i64 = "9223372036854775807", "Refuse a CreateTime this far behind the broker's clock.", min(0), broker("log.message.timestamp.before.max.ms"), dynamic();
         message_timestamp_after_max_ms: i64 = "3600000", "Refuse a CreateTime this far ahead of the broker's clock.", min(0), broker("log.message.timestamp.after.max.ms"), dynamic();
-        min_insync_replicas: i32 = "1", "In-sync replicas that a write with `acks=all` needs.", min(1), broker("min.insync.replicas"), dynamic();
+        min_insync_replicas: i32 = "1", "In-sync replicas that a write with `acks=all` needs, and without which consumers see nothing new. The default is 2 with three replicas or more.", min(1), broker("min.insync.replicas"), dynamic();
+        unclean_leader_election_enable: bool = "false", "Let a replica lead that may lack acknowledged records, when no other can. Those records are lost.", broker("unclean.leader.election.enable"), dynamic();
+        leader_replication_throttled_replicas: ReplicaList = "", "Throttle the followers of these leaders while they are out of sync.";
+        follower_replication_throttled_replicas: ReplicaList = "", "Throttle these followers while they are out of sync.";
     }
     no effect {
         "Batches are stored as the producer compressed them." {
@@ -148,11 +169,6 @@ settings! {
             preallocate: bool = "false", broker("log.preallocate"), dynamic();
             segment_index_bytes: i32 = "10485760", min(4), broker("log.index.size.max.bytes"), dynamic();
             segment_jitter_ms: i64 = "0", min(0), broker("log.roll.jitter.ms"), or_in_units("log.roll.jitter.hours", HOUR_MS), dynamic();
-        }
-        "A single node holds the only replica of each partition." {
-            follower_replication_throttled_replicas: Vec<String> = "";
-            leader_replication_throttled_replicas: Vec<String> = "";
-            unclean_leader_election_enable: bool = "false", broker("unclean.leader.election.enable"), dynamic();
         }
         "There is no tiered storage: all data is local, under `retention.ms` and `retention.bytes`." {
             local_retention_bytes: i64 = "-2", min(-2), broker("log.local.retention.bytes"), dynamic();

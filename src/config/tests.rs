@@ -68,6 +68,7 @@ fn every_default_is_valid_and_inherited_unchanged() {
 #[test]
 fn stronger_layers_win_and_all_are_described() {
     let layers = Layers {
+        copies: 1,
         startup: overrides(&[("log.retention.ms", "4"), ("log.retention.minutes", "2")]),
         cluster: overrides(&[("log.retention.ms", "3")]),
         node: overrides(&[("log.retention.ms", "2")]),

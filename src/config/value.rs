@@ -1,5 +1,7 @@
 //! The types that a setting can have, and how each is read from text.
 
+use std::collections::BTreeSet;
+
 /// A setting's type as Kafka knows it. `as i8` gives its code in DescribeConfigs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(i8)]
@@ -180,5 +182,40 @@ impl Value for CleanupPolicy {
 
     fn expected() -> String {
         Vec::<Cleanup>::expected()
+    }
+}
+
+/// Replicas of one topic, each as a partition and a node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ReplicaList {
+    All,
+    Only(BTreeSet<(i32, i32)>),
+}
+
+impl ReplicaList {
+    pub fn has(&self, partition: i32, node: i32) -> bool {
+        match self {
+            Self::All => true,
+            Self::Only(listed) => listed.contains(&(partition, node)),
+        }
+    }
+}
+
+impl Value for ReplicaList {
+    const KIND: Kind = Kind::List;
+
+    fn parse(text: &str) -> Option<Self> {
+        let pair = |item: &str| {
+            let (partition, node) = item.split_once(':')?;
+            Some((partition.parse().ok()?, node.parse().ok()?))
+        };
+        match text {
+            "*" => Some(Self::All),
+            _ => items(text).map(pair).collect::<Option<_>>().map(Self::Only),
+        }
+    }
+
+    fn expected() -> String {
+        "* or a comma-separated list of PARTITION:BROKER".into()
     }
 }

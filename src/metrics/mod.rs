@@ -148,6 +148,12 @@ metrics! {
     Counter dropped_connections: Labelled ["reason"], "Connections that the broker closed.";
     Gauge partitions: u64, "Replicas that the shard holds.";
     Gauge offline_partitions: u64, "Replicas that are offline because their storage is damaged.";
+    Gauge leaders: u64, "Replicas that lead their partitions.";
+    Gauge under_replicated_partitions: u64, "Partitions led here that have a replica out of sync.";
+    Gauge under_min_in_sync_partitions: u64, "Partitions led here that have too few in sync to commit.";
+    Counter replication_sent_bytes: u64, "Bytes of record batches sent to followers.";
+    Counter replication_received_bytes: u64, "Bytes of record batches received from leaders.";
+    Counter replication_packets: u64, "Packets sent to followers.";
     Gauge groups: u64, "Groups that the shard coordinates.";
     Gauge producers: u64, "Idempotent producers remembered, counted once for each partition.";
     Gauge stored_bytes: u64, "Bytes of record batches in the shard's logs.";

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::Failure;
 use crate::cluster::Endpoint;
-use crate::config::ListenerSpec;
+use crate::config::{HostPort, ListenerSpec, Startup};
 use crate::runtime::host;
 use crate::storage::DataDir;
 
@@ -103,4 +103,28 @@ pub fn advertised(spec: &ListenerSpec, listener: &TcpListener) -> io::Result<End
         host,
         port: if port == 0 { bound.port() } else { port },
     })
+}
+
+/// Where other nodes are told to find the cluster port.
+pub fn peer_address(startup: &Startup, listener: &TcpListener) -> io::Result<String> {
+    let port = listener.local_addr()?.port();
+    let listed = startup.node_id.and_then(|node| startup.voters.get(&node));
+    let address = match (
+        startup
+            .cluster_listen
+            .as_ref()
+            .filter(|given| !given.is_wildcard()),
+        listed,
+    ) {
+        (Some(given), _) => HostPort {
+            host: given.host.clone(),
+            port,
+        },
+        (None, Some(listed)) => listed.clone(),
+        (None, None) => HostPort {
+            host: host::name(),
+            port,
+        },
+    };
+    Ok(address.to_string())
 }

@@ -1,8 +1,4 @@
-//! Founds a new data directory, or checks that an old one is this node's.
-
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use uuid::Uuid;
+//! Sets up a new data directory, or checks that an old one is this node's.
 
 use crate::cluster::Controller;
 use crate::runtime::Disk;
@@ -37,12 +33,9 @@ pub async fn establish(
             foreign.name
         )));
     }
-    let manifest = Manifest::new(
-        URL_SAFE_NO_PAD.encode(Uuid::new_v4()),
-        node_id.unwrap_or(LONE_NODE_ID),
-    );
-    // The manifest comes last: until it exists, a crash leaves a directory that is founded afresh.
-    Controller::format(disk, &directory.controller(), manifest.directory_id).await?;
+    let manifest = Manifest::new(String::new(), node_id.unwrap_or(LONE_NODE_ID));
+    // The manifest comes last: until it exists, a crash leaves a directory that is set up afresh.
+    Controller::format(disk, &directory.controller()).await?;
     directory.write_manifest(disk, &manifest).await?;
     Ok(manifest)
 }

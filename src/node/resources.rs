@@ -14,6 +14,7 @@ const DEFAULT_SHARD_BYTES: u64 = 512 << 20;
 const DESCRIPTORS_PER_THREAD: usize = 24;
 const MIN_CONNECTIONS: usize = 16;
 
+#[derive(Clone)]
 pub struct Resources {
     /// For each shard, the CPU that it is pinned to.
     pub cpus: Vec<Option<usize>>,

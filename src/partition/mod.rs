@@ -1,5 +1,7 @@
 //! One replica's rules, as state machines that do no I/O and read no clock.
 
+mod leadership;
 mod producers;
 
+pub use leadership::{Extent, Holding, Leadership};
 pub use producers::{Admission, PRODUCER_BYTES, ProducerSummary, Producers};

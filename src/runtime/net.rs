@@ -3,13 +3,17 @@
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures::{AsyncRead, AsyncWrite};
 use glommio::io::PollableFd;
+use rustix::net::sockopt;
+
+use super::reply_channel;
 
 /// Takes a listener from `std`, since glommio's sets `SO_REUSEPORT` and would share a port in use.
 pub struct Listener(PollableFd<std::net::TcpListener>);
@@ -41,13 +45,50 @@ pub struct Accepted {
     pub peer: SocketAddr,
 }
 
+impl Accepted {
+    /// Looking a name up blocks, so it is done on a thread of its own.
+    pub async fn connect(address: &str, patience: Duration) -> io::Result<Self> {
+        let (address, (reply, outcome)) = (address.to_owned(), reply_channel());
+        let connect = move || {
+            let mut failure = io::Error::other("the name has no address");
+            for peer in address.to_socket_addrs()? {
+                match std::net::TcpStream::connect_timeout(&peer, patience) {
+                    Ok(socket) => return Ok(Self { socket, peer }),
+                    Err(error) => failure = error,
+                }
+            }
+            Err(failure)
+        };
+        std::thread::Builder::new().spawn(move || reply.send(connect()))?;
+        outcome.await.expect("the thread always answers")
+    }
+
+    /// Another handle to the same connection.
+    pub fn duplicate(&self) -> io::Result<Self> {
+        Ok(Self {
+            socket: self.socket.try_clone()?,
+            peer: self.peer,
+        })
+    }
+
+    /// Makes the kernel end the connection once the other host has been unreachable for this long.
+    pub fn give_up_after(&self, silence: Duration) -> io::Result<()> {
+        sockopt::set_tcp_keepidle(&self.socket, silence / 2)?;
+        sockopt::set_tcp_keepintvl(&self.socket, Duration::from_secs(1))?;
+        Ok(sockopt::set_tcp_user_timeout(
+            &self.socket,
+            silence.as_millis() as u32,
+        )?)
+    }
+}
+
 /// A connection on this thread. One task may read while it also writes.
 pub struct Stream(RefCell<glommio::net::TcpStream>);
 
 impl Stream {
     pub fn new(accepted: Accepted) -> io::Result<Self> {
         accepted.socket.set_nodelay(true)?;
-        rustix::net::sockopt::set_socket_keepalive(&accepted.socket, true)?;
+        sockopt::set_socket_keepalive(&accepted.socket, true)?;
         // SAFETY: `into_raw_fd` gives up ownership of an open, connected socket.
         Ok(Self(RefCell::new(unsafe {
             glommio::net::TcpStream::from_raw_fd(accepted.socket.into_raw_fd())

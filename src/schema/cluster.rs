@@ -6,6 +6,98 @@ extern crate alloc;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
+pub const ENUM_MIN_STANDING: u8 = 0;
+#[deprecated(
+    since = "2.0.0",
+    note = "Use associated constants instead. This will no longer be generated in 2021."
+)]
+pub const ENUM_MAX_STANDING: u8 = 2;
+#[deprecated(
+    since = "2.0.0",
+    note = "Use associated constants instead. This will no longer be generated in 2021."
+)]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_STANDING: [Standing; 3] = [Standing::Fenced, Standing::Live, Standing::Left];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Standing(pub u8);
+#[allow(non_upper_case_globals)]
+impl Standing {
+    /// It is starting, or its heartbeats have stopped. The next heartbeat makes it live.
+    pub const Fenced: Self = Self(0);
+    pub const Live: Self = Self(1);
+    /// It is stopping, and stays out until it registers again.
+    pub const Left: Self = Self(2);
+
+    pub const ENUM_MIN: u8 = 0;
+    pub const ENUM_MAX: u8 = 2;
+    pub const ENUM_VALUES: &'static [Self] = &[Self::Fenced, Self::Live, Self::Left];
+    /// Returns the variant's name or "" if unknown.
+    pub fn variant_name(self) -> Option<&'static str> {
+        match self {
+            Self::Fenced => Some("Fenced"),
+            Self::Live => Some("Live"),
+            Self::Left => Some("Left"),
+            _ => None,
+        }
+    }
+}
+impl ::core::fmt::Debug for Standing {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        if let Some(name) = self.variant_name() {
+            f.write_str(name)
+        } else {
+            f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+        }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Standing {
+    type Inner = Self;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+        Self(b)
+    }
+}
+
+impl ::flatbuffers::Push for Standing {
+    type Output = Standing;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Standing {
+    type Scalar = u8;
+    #[inline]
+    fn to_little_endian(self) -> u8 {
+        self.0.to_le()
+    }
+    #[inline]
+    #[allow(clippy::wrong_self_convention)]
+    fn from_little_endian(v: u8) -> Self {
+        let b = u8::from_le(v);
+        Self(b)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Standing {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        u8::run_verifier(v, pos)
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Standing {}
+#[deprecated(
+    since = "2.0.0",
+    note = "Use associated constants instead. This will no longer be generated in 2021."
+)]
 pub const ENUM_MIN_SUBJECT: u8 = 0;
 #[deprecated(
     since = "2.0.0",
@@ -108,13 +200,13 @@ pub const ENUM_MIN_CHANGE: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_CHANGE: u8 = 6;
+pub const ENUM_MAX_CHANGE: u8 = 8;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CHANGE: [Change; 7] = [
+pub const ENUM_VALUES_CHANGE: [Change; 9] = [
     Change::NONE,
     Change::Broker,
     Change::Topic,
@@ -122,6 +214,8 @@ pub const ENUM_VALUES_CHANGE: [Change; 7] = [
     Change::Partition,
     Change::Settings,
     Change::ProducerIds,
+    Change::Cluster,
+    Change::BrokerRemoval,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -136,9 +230,11 @@ impl Change {
     pub const Partition: Self = Self(4);
     pub const Settings: Self = Self(5);
     pub const ProducerIds: Self = Self(6);
+    pub const Cluster: Self = Self(7);
+    pub const BrokerRemoval: Self = Self(8);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 6;
+    pub const ENUM_MAX: u8 = 8;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::NONE,
         Self::Broker,
@@ -147,6 +243,8 @@ impl Change {
         Self::Partition,
         Self::Settings,
         Self::ProducerIds,
+        Self::Cluster,
+        Self::BrokerRemoval,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -158,6 +256,8 @@ impl Change {
             Self::Partition => Some("Partition"),
             Self::Settings => Some("Settings"),
             Self::ProducerIds => Some("ProducerIds"),
+            Self::Cluster => Some("Cluster"),
+            Self::BrokerRemoval => Some("BrokerRemoval"),
             _ => None,
         }
     }
@@ -226,6 +326,8 @@ pub enum ChangeT {
     Partition(alloc::boxed::Box<PartitionT>),
     Settings(alloc::boxed::Box<SettingsT>),
     ProducerIds(alloc::boxed::Box<ProducerIdsT>),
+    Cluster(alloc::boxed::Box<ClusterT>),
+    BrokerRemoval(alloc::boxed::Box<BrokerRemovalT>),
 }
 impl Default for ChangeT {
     fn default() -> Self {
@@ -242,6 +344,8 @@ impl ChangeT {
             Self::Partition(_) => Change::Partition,
             Self::Settings(_) => Change::Settings,
             Self::ProducerIds(_) => Change::ProducerIds,
+            Self::Cluster(_) => Change::Cluster,
+            Self::BrokerRemoval(_) => Change::BrokerRemoval,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -256,6 +360,8 @@ impl ChangeT {
             Self::Partition(v) => Some(v.pack(fbb).as_union_value()),
             Self::Settings(v) => Some(v.pack(fbb).as_union_value()),
             Self::ProducerIds(v) => Some(v.pack(fbb).as_union_value()),
+            Self::Cluster(v) => Some(v.pack(fbb).as_union_value()),
+            Self::BrokerRemoval(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
     /// If the union variant matches, return the owned BrokerT, setting the union to NONE.
@@ -432,7 +538,155 @@ impl ChangeT {
             None
         }
     }
+    /// If the union variant matches, return the owned ClusterT, setting the union to NONE.
+    pub fn take_cluster(&mut self) -> Option<alloc::boxed::Box<ClusterT>> {
+        if let Self::Cluster(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::Cluster(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the ClusterT.
+    pub fn as_cluster(&self) -> Option<&ClusterT> {
+        if let Self::Cluster(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the ClusterT.
+    pub fn as_cluster_mut(&mut self) -> Option<&mut ClusterT> {
+        if let Self::Cluster(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned BrokerRemovalT, setting the union to NONE.
+    pub fn take_broker_removal(&mut self) -> Option<alloc::boxed::Box<BrokerRemovalT>> {
+        if let Self::BrokerRemoval(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::BrokerRemoval(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the BrokerRemovalT.
+    pub fn as_broker_removal(&self) -> Option<&BrokerRemovalT> {
+        if let Self::BrokerRemoval(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the BrokerRemovalT.
+    pub fn as_broker_removal_mut(&mut self) -> Option<&mut BrokerRemovalT> {
+        if let Self::BrokerRemoval(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
 }
+#[deprecated(
+    since = "2.0.0",
+    note = "Use associated constants instead. This will no longer be generated in 2021."
+)]
+pub const ENUM_MIN_ROLE: u8 = 0;
+#[deprecated(
+    since = "2.0.0",
+    note = "Use associated constants instead. This will no longer be generated in 2021."
+)]
+pub const ENUM_MAX_ROLE: u8 = 2;
+#[deprecated(
+    since = "2.0.0",
+    note = "Use associated constants instead. This will no longer be generated in 2021."
+)]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_ROLE: [Role; 3] = [Role::Absent, Role::Learner, Role::Voter];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Role(pub u8);
+#[allow(non_upper_case_globals)]
+impl Role {
+    pub const Absent: Self = Self(0);
+    pub const Learner: Self = Self(1);
+    pub const Voter: Self = Self(2);
+
+    pub const ENUM_MIN: u8 = 0;
+    pub const ENUM_MAX: u8 = 2;
+    pub const ENUM_VALUES: &'static [Self] = &[Self::Absent, Self::Learner, Self::Voter];
+    /// Returns the variant's name or "" if unknown.
+    pub fn variant_name(self) -> Option<&'static str> {
+        match self {
+            Self::Absent => Some("Absent"),
+            Self::Learner => Some("Learner"),
+            Self::Voter => Some("Voter"),
+            _ => None,
+        }
+    }
+}
+impl ::core::fmt::Debug for Role {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        if let Some(name) = self.variant_name() {
+            f.write_str(name)
+        } else {
+            f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+        }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Role {
+    type Inner = Self;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+        Self(b)
+    }
+}
+
+impl ::flatbuffers::Push for Role {
+    type Output = Role;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Role {
+    type Scalar = u8;
+    #[inline]
+    fn to_little_endian(self) -> u8 {
+        self.0.to_le()
+    }
+    #[inline]
+    #[allow(clippy::wrong_self_convention)]
+    fn from_little_endian(v: u8) -> Self {
+        let b = u8::from_le(v);
+        Self(b)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Role {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        u8::run_verifier(v, pos)
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Role {}
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
@@ -442,17 +696,20 @@ pub const ENUM_MIN_PETITION: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_PETITION: u8 = 3;
+pub const ENUM_MAX_PETITION: u8 = 6;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_PETITION: [Petition; 4] = [
+pub const ENUM_VALUES_PETITION: [Petition; 7] = [
     Petition::NONE,
     Petition::KafkaFrame,
     Petition::ProducerIdsWanted,
-    Petition::Broker,
+    Petition::Registration,
+    Petition::Departure,
+    Petition::InSyncProposals,
+    Petition::Losses,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -463,15 +720,21 @@ impl Petition {
     pub const NONE: Self = Self(0);
     pub const KafkaFrame: Self = Self(1);
     pub const ProducerIdsWanted: Self = Self(2);
-    pub const Broker: Self = Self(3);
+    pub const Registration: Self = Self(3);
+    pub const Departure: Self = Self(4);
+    pub const InSyncProposals: Self = Self(5);
+    pub const Losses: Self = Self(6);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 3;
+    pub const ENUM_MAX: u8 = 6;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::NONE,
         Self::KafkaFrame,
         Self::ProducerIdsWanted,
-        Self::Broker,
+        Self::Registration,
+        Self::Departure,
+        Self::InSyncProposals,
+        Self::Losses,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -479,7 +742,10 @@ impl Petition {
             Self::NONE => Some("NONE"),
             Self::KafkaFrame => Some("KafkaFrame"),
             Self::ProducerIdsWanted => Some("ProducerIdsWanted"),
-            Self::Broker => Some("Broker"),
+            Self::Registration => Some("Registration"),
+            Self::Departure => Some("Departure"),
+            Self::InSyncProposals => Some("InSyncProposals"),
+            Self::Losses => Some("Losses"),
             _ => None,
         }
     }
@@ -544,7 +810,10 @@ pub enum PetitionT {
     NONE,
     KafkaFrame(alloc::boxed::Box<KafkaFrameT>),
     ProducerIdsWanted(alloc::boxed::Box<ProducerIdsWantedT>),
-    Broker(alloc::boxed::Box<BrokerT>),
+    Registration(alloc::boxed::Box<RegistrationT>),
+    Departure(alloc::boxed::Box<DepartureT>),
+    InSyncProposals(alloc::boxed::Box<InSyncProposalsT>),
+    Losses(alloc::boxed::Box<LossesT>),
 }
 impl Default for PetitionT {
     fn default() -> Self {
@@ -557,7 +826,10 @@ impl PetitionT {
             Self::NONE => Petition::NONE,
             Self::KafkaFrame(_) => Petition::KafkaFrame,
             Self::ProducerIdsWanted(_) => Petition::ProducerIdsWanted,
-            Self::Broker(_) => Petition::Broker,
+            Self::Registration(_) => Petition::Registration,
+            Self::Departure(_) => Petition::Departure,
+            Self::InSyncProposals(_) => Petition::InSyncProposals,
+            Self::Losses(_) => Petition::Losses,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -568,7 +840,10 @@ impl PetitionT {
             Self::NONE => None,
             Self::KafkaFrame(v) => Some(v.pack(fbb).as_union_value()),
             Self::ProducerIdsWanted(v) => Some(v.pack(fbb).as_union_value()),
-            Self::Broker(v) => Some(v.pack(fbb).as_union_value()),
+            Self::Registration(v) => Some(v.pack(fbb).as_union_value()),
+            Self::Departure(v) => Some(v.pack(fbb).as_union_value()),
+            Self::InSyncProposals(v) => Some(v.pack(fbb).as_union_value()),
+            Self::Losses(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
     /// If the union variant matches, return the owned KafkaFrameT, setting the union to NONE.
@@ -629,11 +904,11 @@ impl PetitionT {
             None
         }
     }
-    /// If the union variant matches, return the owned BrokerT, setting the union to NONE.
-    pub fn take_broker(&mut self) -> Option<alloc::boxed::Box<BrokerT>> {
-        if let Self::Broker(_) = self {
+    /// If the union variant matches, return the owned RegistrationT, setting the union to NONE.
+    pub fn take_registration(&mut self) -> Option<alloc::boxed::Box<RegistrationT>> {
+        if let Self::Registration(_) = self {
             let v = ::core::mem::replace(self, Self::NONE);
-            if let Self::Broker(w) = v {
+            if let Self::Registration(w) = v {
                 Some(w)
             } else {
                 unreachable!()
@@ -642,17 +917,104 @@ impl PetitionT {
             None
         }
     }
-    /// If the union variant matches, return a reference to the BrokerT.
-    pub fn as_broker(&self) -> Option<&BrokerT> {
-        if let Self::Broker(v) = self {
+    /// If the union variant matches, return a reference to the RegistrationT.
+    pub fn as_registration(&self) -> Option<&RegistrationT> {
+        if let Self::Registration(v) = self {
             Some(v.as_ref())
         } else {
             None
         }
     }
-    /// If the union variant matches, return a mutable reference to the BrokerT.
-    pub fn as_broker_mut(&mut self) -> Option<&mut BrokerT> {
-        if let Self::Broker(v) = self {
+    /// If the union variant matches, return a mutable reference to the RegistrationT.
+    pub fn as_registration_mut(&mut self) -> Option<&mut RegistrationT> {
+        if let Self::Registration(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned DepartureT, setting the union to NONE.
+    pub fn take_departure(&mut self) -> Option<alloc::boxed::Box<DepartureT>> {
+        if let Self::Departure(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::Departure(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the DepartureT.
+    pub fn as_departure(&self) -> Option<&DepartureT> {
+        if let Self::Departure(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the DepartureT.
+    pub fn as_departure_mut(&mut self) -> Option<&mut DepartureT> {
+        if let Self::Departure(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned InSyncProposalsT, setting the union to NONE.
+    pub fn take_in_sync_proposals(&mut self) -> Option<alloc::boxed::Box<InSyncProposalsT>> {
+        if let Self::InSyncProposals(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::InSyncProposals(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the InSyncProposalsT.
+    pub fn as_in_sync_proposals(&self) -> Option<&InSyncProposalsT> {
+        if let Self::InSyncProposals(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the InSyncProposalsT.
+    pub fn as_in_sync_proposals_mut(&mut self) -> Option<&mut InSyncProposalsT> {
+        if let Self::InSyncProposals(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned LossesT, setting the union to NONE.
+    pub fn take_losses(&mut self) -> Option<alloc::boxed::Box<LossesT>> {
+        if let Self::Losses(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::Losses(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the LossesT.
+    pub fn as_losses(&self) -> Option<&LossesT> {
+        if let Self::Losses(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the LossesT.
+    pub fn as_losses_mut(&mut self) -> Option<&mut LossesT> {
+        if let Self::Losses(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -668,18 +1030,20 @@ pub const ENUM_MIN_VERDICT: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_VERDICT: u8 = 4;
+pub const ENUM_MAX_VERDICT: u8 = 6;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_VERDICT: [Verdict; 5] = [
+pub const ENUM_VALUES_VERDICT: [Verdict; 7] = [
     Verdict::NONE,
     Verdict::KafkaFrame,
     Verdict::ProducerIdBlock,
     Verdict::Refusal,
     Verdict::Done,
+    Verdict::Registered,
+    Verdict::Outdated,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -692,15 +1056,19 @@ impl Verdict {
     pub const ProducerIdBlock: Self = Self(2);
     pub const Refusal: Self = Self(3);
     pub const Done: Self = Self(4);
+    pub const Registered: Self = Self(5);
+    pub const Outdated: Self = Self(6);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 4;
+    pub const ENUM_MAX: u8 = 6;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::NONE,
         Self::KafkaFrame,
         Self::ProducerIdBlock,
         Self::Refusal,
         Self::Done,
+        Self::Registered,
+        Self::Outdated,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -710,6 +1078,8 @@ impl Verdict {
             Self::ProducerIdBlock => Some("ProducerIdBlock"),
             Self::Refusal => Some("Refusal"),
             Self::Done => Some("Done"),
+            Self::Registered => Some("Registered"),
+            Self::Outdated => Some("Outdated"),
             _ => None,
         }
     }
@@ -776,6 +1146,8 @@ pub enum VerdictT {
     ProducerIdBlock(alloc::boxed::Box<ProducerIdBlockT>),
     Refusal(alloc::boxed::Box<RefusalT>),
     Done(alloc::boxed::Box<DoneT>),
+    Registered(alloc::boxed::Box<RegisteredT>),
+    Outdated(alloc::boxed::Box<OutdatedT>),
 }
 impl Default for VerdictT {
     fn default() -> Self {
@@ -790,6 +1162,8 @@ impl VerdictT {
             Self::ProducerIdBlock(_) => Verdict::ProducerIdBlock,
             Self::Refusal(_) => Verdict::Refusal,
             Self::Done(_) => Verdict::Done,
+            Self::Registered(_) => Verdict::Registered,
+            Self::Outdated(_) => Verdict::Outdated,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -802,6 +1176,8 @@ impl VerdictT {
             Self::ProducerIdBlock(v) => Some(v.pack(fbb).as_union_value()),
             Self::Refusal(v) => Some(v.pack(fbb).as_union_value()),
             Self::Done(v) => Some(v.pack(fbb).as_union_value()),
+            Self::Registered(v) => Some(v.pack(fbb).as_union_value()),
+            Self::Outdated(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
     /// If the union variant matches, return the owned KafkaFrameT, setting the union to NONE.
@@ -915,6 +1291,64 @@ impl VerdictT {
     /// If the union variant matches, return a mutable reference to the DoneT.
     pub fn as_done_mut(&mut self) -> Option<&mut DoneT> {
         if let Self::Done(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned RegisteredT, setting the union to NONE.
+    pub fn take_registered(&mut self) -> Option<alloc::boxed::Box<RegisteredT>> {
+        if let Self::Registered(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::Registered(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the RegisteredT.
+    pub fn as_registered(&self) -> Option<&RegisteredT> {
+        if let Self::Registered(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the RegisteredT.
+    pub fn as_registered_mut(&mut self) -> Option<&mut RegisteredT> {
+        if let Self::Registered(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned OutdatedT, setting the union to NONE.
+    pub fn take_outdated(&mut self) -> Option<alloc::boxed::Box<OutdatedT>> {
+        if let Self::Outdated(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::Outdated(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the OutdatedT.
+    pub fn as_outdated(&self) -> Option<&OutdatedT> {
+        if let Self::Outdated(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the OutdatedT.
+    pub fn as_outdated_mut(&mut self) -> Option<&mut OutdatedT> {
+        if let Self::Outdated(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -1220,6 +1654,682 @@ impl ReplicaT {
     }
 }
 
+/// Where a log ends: the leader epoch of its last record, or -1, and the next offset.
+// struct LogEnd, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct LogEnd(pub [u8; 16]);
+impl Default for LogEnd {
+    fn default() -> Self {
+        Self([0; 16])
+    }
+}
+impl ::core::fmt::Debug for LogEnd {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("LogEnd")
+            .field("epoch", &self.epoch())
+            .field("offset", &self.offset())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for LogEnd {}
+impl<'a> ::flatbuffers::Follow<'a> for LogEnd {
+    type Inner = &'a LogEnd;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a LogEnd>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a LogEnd {
+    type Inner = &'a LogEnd;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<LogEnd>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for LogEnd {
+    type Output = LogEnd;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const LogEnd as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for LogEnd {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> LogEnd {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(epoch: i32, offset: i64) -> Self {
+        let mut s = Self([0; 16]);
+        s.set_epoch(epoch);
+        s.set_offset(offset);
+        s
+    }
+
+    pub fn epoch(&self) -> i32 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[0..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_epoch(&mut self, x: i32) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[0..].as_mut_ptr(),
+                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn offset(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[8..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_offset(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[8..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn unpack(&self) -> LogEndT {
+        LogEndT {
+            epoch: self.epoch(),
+            offset: self.offset(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct LogEndT {
+    pub epoch: i32,
+    pub offset: i64,
+}
+impl LogEndT {
+    pub fn pack(&self) -> LogEnd {
+        LogEnd::new(self.epoch, self.offset)
+    }
+}
+
+/// A replica that may have lost its last write to damage, and where its log ended afterwards.
+// struct Doubt, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Doubt(pub [u8; 24]);
+impl Default for Doubt {
+    fn default() -> Self {
+        Self([0; 24])
+    }
+}
+impl ::core::fmt::Debug for Doubt {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("Doubt")
+            .field("node", &self.node())
+            .field("end", &self.end())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Doubt {}
+impl<'a> ::flatbuffers::Follow<'a> for Doubt {
+    type Inner = &'a Doubt;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a Doubt>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Doubt {
+    type Inner = &'a Doubt;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<Doubt>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for Doubt {
+    type Output = Doubt;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const Doubt as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Doubt {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> Doubt {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(node: i32, end: &LogEnd) -> Self {
+        let mut s = Self([0; 24]);
+        s.set_node(node);
+        s.set_end(end);
+        s
+    }
+
+    pub fn node(&self) -> i32 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[0..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_node(&mut self, x: i32) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[0..].as_mut_ptr(),
+                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn end(&self) -> &LogEnd {
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid struct in this slot
+        unsafe { &*(self.0[8..].as_ptr() as *const LogEnd) }
+    }
+
+    #[allow(clippy::identity_op)]
+    pub fn set_end(&mut self, x: &LogEnd) {
+        self.0[8..8 + 16].copy_from_slice(&x.0)
+    }
+
+    pub fn unpack(&self) -> DoubtT {
+        DoubtT {
+            node: self.node(),
+            end: self.end().unpack(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct DoubtT {
+    pub node: i32,
+    pub end: LogEndT,
+}
+impl DoubtT {
+    pub fn pack(&self) -> Doubt {
+        Doubt::new(self.node, &self.end.pack())
+    }
+}
+
+// struct PartitionName, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct PartitionName(pub [u8; 24]);
+impl Default for PartitionName {
+    fn default() -> Self {
+        Self([0; 24])
+    }
+}
+impl ::core::fmt::Debug for PartitionName {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("PartitionName")
+            .field("topic", &self.topic())
+            .field("index", &self.index())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for PartitionName {}
+impl<'a> ::flatbuffers::Follow<'a> for PartitionName {
+    type Inner = &'a PartitionName;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a PartitionName>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a PartitionName {
+    type Inner = &'a PartitionName;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<PartitionName>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for PartitionName {
+    type Output = PartitionName;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const PartitionName as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for PartitionName {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> PartitionName {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(topic: &Id, index: i32) -> Self {
+        let mut s = Self([0; 24]);
+        s.set_topic(topic);
+        s.set_index(index);
+        s
+    }
+
+    pub fn topic(&self) -> &Id {
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid struct in this slot
+        unsafe { &*(self.0[0..].as_ptr() as *const Id) }
+    }
+
+    #[allow(clippy::identity_op)]
+    pub fn set_topic(&mut self, x: &Id) {
+        self.0[0..0 + 16].copy_from_slice(&x.0)
+    }
+
+    pub fn index(&self) -> i32 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[16..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_index(&mut self, x: i32) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[16..].as_mut_ptr(),
+                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn unpack(&self) -> PartitionNameT {
+        PartitionNameT {
+            topic: self.topic().unpack(),
+            index: self.index(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct PartitionNameT {
+    pub topic: IdT,
+    pub index: i32,
+}
+impl PartitionNameT {
+    pub fn pack(&self) -> PartitionName {
+        PartitionName::new(&self.topic.pack(), self.index)
+    }
+}
+
+// struct RecoveredLog, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct RecoveredLog(pub [u8; 40]);
+impl Default for RecoveredLog {
+    fn default() -> Self {
+        Self([0; 40])
+    }
+}
+impl ::core::fmt::Debug for RecoveredLog {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("RecoveredLog")
+            .field("partition", &self.partition())
+            .field("end", &self.end())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for RecoveredLog {}
+impl<'a> ::flatbuffers::Follow<'a> for RecoveredLog {
+    type Inner = &'a RecoveredLog;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a RecoveredLog>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a RecoveredLog {
+    type Inner = &'a RecoveredLog;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<RecoveredLog>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for RecoveredLog {
+    type Output = RecoveredLog;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const RecoveredLog as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for RecoveredLog {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> RecoveredLog {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(partition: &PartitionName, end: &LogEnd) -> Self {
+        let mut s = Self([0; 40]);
+        s.set_partition(partition);
+        s.set_end(end);
+        s
+    }
+
+    pub fn partition(&self) -> &PartitionName {
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid struct in this slot
+        unsafe { &*(self.0[0..].as_ptr() as *const PartitionName) }
+    }
+
+    #[allow(clippy::identity_op)]
+    pub fn set_partition(&mut self, x: &PartitionName) {
+        self.0[0..0 + 24].copy_from_slice(&x.0)
+    }
+
+    pub fn end(&self) -> &LogEnd {
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid struct in this slot
+        unsafe { &*(self.0[24..].as_ptr() as *const LogEnd) }
+    }
+
+    #[allow(clippy::identity_op)]
+    pub fn set_end(&mut self, x: &LogEnd) {
+        self.0[24..24 + 16].copy_from_slice(&x.0)
+    }
+
+    pub fn unpack(&self) -> RecoveredLogT {
+        RecoveredLogT {
+            partition: self.partition().unpack(),
+            end: self.end().unpack(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct RecoveredLogT {
+    pub partition: PartitionNameT,
+    pub end: LogEndT,
+}
+impl RecoveredLogT {
+    pub fn pack(&self) -> RecoveredLog {
+        RecoveredLog::new(&self.partition.pack(), &self.end.pack())
+    }
+}
+
+/// One start of a node.
+// struct Session, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Session(pub [u8; 16]);
+impl Default for Session {
+    fn default() -> Self {
+        Self([0; 16])
+    }
+}
+impl ::core::fmt::Debug for Session {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("Session")
+            .field("node", &self.node())
+            .field("epoch", &self.epoch())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Session {}
+impl<'a> ::flatbuffers::Follow<'a> for Session {
+    type Inner = &'a Session;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a Session>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Session {
+    type Inner = &'a Session;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<Session>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for Session {
+    type Output = Session;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const Session as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Session {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> Session {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(node: i32, epoch: i64) -> Self {
+        let mut s = Self([0; 16]);
+        s.set_node(node);
+        s.set_epoch(epoch);
+        s
+    }
+
+    pub fn node(&self) -> i32 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[0..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_node(&mut self, x: i32) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[0..].as_mut_ptr(),
+                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn epoch(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[8..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_epoch(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[8..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn unpack(&self) -> SessionT {
+        SessionT {
+            node: self.node(),
+            epoch: self.epoch(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct SessionT {
+    pub node: i32,
+    pub epoch: i64,
+}
+impl SessionT {
+    pub fn pack(&self) -> Session {
+        Session::new(self.node, self.epoch)
+    }
+}
+
 pub enum EndpointOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -1386,6 +2496,149 @@ impl EndpointT {
         Endpoint::create(_fbb, &EndpointArgs { host, port })
     }
 }
+pub enum ClusterOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Cluster<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Cluster<'a> {
+    type Inner = Cluster<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> Cluster<'a> {
+    pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        Cluster { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args ClusterArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<Cluster<'bldr>> {
+        let mut builder = ClusterBuilder::new(_fbb);
+        if let Some(x) = args.id {
+            builder.add_id(x);
+        }
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> ClusterT {
+        let id = {
+            let x = self.id();
+            alloc::string::ToString::to_string(x)
+        };
+        ClusterT { id }
+    }
+
+    #[inline]
+    pub fn id(&self) -> &'a str {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(Cluster::VT_ID, None)
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for Cluster<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("id", Self::VT_ID, true)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct ClusterArgs<'a> {
+    pub id: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ClusterArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        ClusterArgs {
+            id: None, // required field
+        }
+    }
+}
+
+pub struct ClusterBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ClusterBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_id(&mut self, id: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Cluster::VT_ID, id);
+    }
+    #[inline]
+    pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ClusterBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        ClusterBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<Cluster<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, Cluster::VT_ID, "id");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for Cluster<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("Cluster");
+        ds.field("id", &self.id());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct ClusterT {
+    pub id: alloc::string::String,
+}
+impl Default for ClusterT {
+    fn default() -> Self {
+        Self {
+            id: alloc::string::ToString::to_string(""),
+        }
+    }
+}
+impl ClusterT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<Cluster<'b>> {
+        let id = Some({
+            let x = &self.id;
+            _fbb.create_string(x)
+        });
+        Cluster::create(_fbb, &ClusterArgs { id })
+    }
+}
 pub enum BrokerOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -1410,6 +2663,12 @@ impl<'a> Broker<'a> {
     pub const VT_ENDPOINTS: ::flatbuffers::VOffsetT = 10;
     pub const VT_RACK: ::flatbuffers::VOffsetT = 12;
     pub const VT_MAX_REPLICAS: ::flatbuffers::VOffsetT = 14;
+    pub const VT_INCARNATION: ::flatbuffers::VOffsetT = 16;
+    pub const VT_MEMBER: ::flatbuffers::VOffsetT = 18;
+    pub const VT_PEER_ADDRESS: ::flatbuffers::VOffsetT = 20;
+    pub const VT_SHARDS: ::flatbuffers::VOffsetT = 22;
+    pub const VT_IS_VOTER: ::flatbuffers::VOffsetT = 24;
+    pub const VT_STANDING: ::flatbuffers::VOffsetT = 26;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1426,7 +2685,13 @@ impl<'a> Broker<'a> {
         args: &'args BrokerArgs<'args>,
     ) -> ::flatbuffers::WIPOffset<Broker<'bldr>> {
         let mut builder = BrokerBuilder::new(_fbb);
+        builder.add_member(args.member);
+        builder.add_incarnation(args.incarnation);
         builder.add_epoch(args.epoch);
+        builder.add_shards(args.shards);
+        if let Some(x) = args.peer_address {
+            builder.add_peer_address(x);
+        }
         builder.add_max_replicas(args.max_replicas);
         if let Some(x) = args.rack {
             builder.add_rack(x);
@@ -1438,6 +2703,8 @@ impl<'a> Broker<'a> {
             builder.add_directory(x);
         }
         builder.add_id(args.id);
+        builder.add_standing(args.standing);
+        builder.add_is_voter(args.is_voter);
         builder.finish()
     }
 
@@ -1454,6 +2721,15 @@ impl<'a> Broker<'a> {
         };
         let rack = self.rack().map(|x| alloc::string::ToString::to_string(x));
         let max_replicas = self.max_replicas();
+        let incarnation = self.incarnation();
+        let member = self.member();
+        let peer_address = {
+            let x = self.peer_address();
+            alloc::string::ToString::to_string(x)
+        };
+        let shards = self.shards();
+        let is_voter = self.is_voter();
+        let standing = self.standing();
         BrokerT {
             id,
             epoch,
@@ -1461,6 +2737,12 @@ impl<'a> Broker<'a> {
             endpoints,
             rack,
             max_replicas,
+            incarnation,
+            member,
+            peer_address,
+            shards,
+            is_voter,
+            standing,
         }
     }
 
@@ -1524,6 +2806,68 @@ impl<'a> Broker<'a> {
                 .unwrap()
         }
     }
+    /// Random, and new for each start.
+    #[inline]
+    pub fn incarnation(&self) -> u64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<u64>(Broker::VT_INCARNATION, Some(0))
+                .unwrap()
+        }
+    }
+    /// Its id in Raft, which belongs to its copy of the metadata log.
+    #[inline]
+    pub fn member(&self) -> u64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<u64>(Broker::VT_MEMBER, Some(0)).unwrap() }
+    }
+    /// Empty without `--cluster-listen`.
+    #[inline]
+    pub fn peer_address(&self) -> &'a str {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(Broker::VT_PEER_ADDRESS, None)
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn shards(&self) -> u32 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<u32>(Broker::VT_SHARDS, Some(0)).unwrap() }
+    }
+    /// Whether it is to vote. Raft's own membership follows, one step at a time.
+    #[inline]
+    pub fn is_voter(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(Broker::VT_IS_VOTER, Some(false))
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn standing(&self) -> Standing {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<Standing>(Broker::VT_STANDING, Some(Standing::Fenced))
+                .unwrap()
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Broker<'_> {
@@ -1541,6 +2885,16 @@ impl ::flatbuffers::Verifiable for Broker<'_> {
             >>("endpoints", Self::VT_ENDPOINTS, true)?
             .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("rack", Self::VT_RACK, false)?
             .visit_field::<u32>("max_replicas", Self::VT_MAX_REPLICAS, false)?
+            .visit_field::<u64>("incarnation", Self::VT_INCARNATION, false)?
+            .visit_field::<u64>("member", Self::VT_MEMBER, false)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>(
+                "peer_address",
+                Self::VT_PEER_ADDRESS,
+                true,
+            )?
+            .visit_field::<u32>("shards", Self::VT_SHARDS, false)?
+            .visit_field::<bool>("is_voter", Self::VT_IS_VOTER, false)?
+            .visit_field::<Standing>("standing", Self::VT_STANDING, false)?
             .finish();
         Ok(())
     }
@@ -1556,6 +2910,12 @@ pub struct BrokerArgs<'a> {
     >,
     pub rack: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub max_replicas: u32,
+    pub incarnation: u64,
+    pub member: u64,
+    pub peer_address: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub shards: u32,
+    pub is_voter: bool,
+    pub standing: Standing,
 }
 impl<'a> Default for BrokerArgs<'a> {
     #[inline]
@@ -1567,6 +2927,12 @@ impl<'a> Default for BrokerArgs<'a> {
             endpoints: None, // required field
             rack: None,
             max_replicas: 0,
+            incarnation: 0,
+            member: 0,
+            peer_address: None, // required field
+            shards: 0,
+            is_voter: false,
+            standing: Standing::Fenced,
         }
     }
 }
@@ -1610,6 +2976,34 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BrokerBuilder<'a, 'b, A> {
             .push_slot::<u32>(Broker::VT_MAX_REPLICAS, max_replicas, 0);
     }
     #[inline]
+    pub fn add_incarnation(&mut self, incarnation: u64) {
+        self.fbb_
+            .push_slot::<u64>(Broker::VT_INCARNATION, incarnation, 0);
+    }
+    #[inline]
+    pub fn add_member(&mut self, member: u64) {
+        self.fbb_.push_slot::<u64>(Broker::VT_MEMBER, member, 0);
+    }
+    #[inline]
+    pub fn add_peer_address(&mut self, peer_address: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Broker::VT_PEER_ADDRESS, peer_address);
+    }
+    #[inline]
+    pub fn add_shards(&mut self, shards: u32) {
+        self.fbb_.push_slot::<u32>(Broker::VT_SHARDS, shards, 0);
+    }
+    #[inline]
+    pub fn add_is_voter(&mut self, is_voter: bool) {
+        self.fbb_
+            .push_slot::<bool>(Broker::VT_IS_VOTER, is_voter, false);
+    }
+    #[inline]
+    pub fn add_standing(&mut self, standing: Standing) {
+        self.fbb_
+            .push_slot::<Standing>(Broker::VT_STANDING, standing, Standing::Fenced);
+    }
+    #[inline]
     pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BrokerBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
         BrokerBuilder {
@@ -1622,6 +3016,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BrokerBuilder<'a, 'b, A> {
         let o = self.fbb_.end_table(self.start_);
         self.fbb_.required(o, Broker::VT_DIRECTORY, "directory");
         self.fbb_.required(o, Broker::VT_ENDPOINTS, "endpoints");
+        self.fbb_
+            .required(o, Broker::VT_PEER_ADDRESS, "peer_address");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
@@ -1635,6 +3031,12 @@ impl ::core::fmt::Debug for Broker<'_> {
         ds.field("endpoints", &self.endpoints());
         ds.field("rack", &self.rack());
         ds.field("max_replicas", &self.max_replicas());
+        ds.field("incarnation", &self.incarnation());
+        ds.field("member", &self.member());
+        ds.field("peer_address", &self.peer_address());
+        ds.field("shards", &self.shards());
+        ds.field("is_voter", &self.is_voter());
+        ds.field("standing", &self.standing());
         ds.finish()
     }
 }
@@ -1647,6 +3049,12 @@ pub struct BrokerT {
     pub endpoints: alloc::vec::Vec<EndpointT>,
     pub rack: Option<alloc::string::String>,
     pub max_replicas: u32,
+    pub incarnation: u64,
+    pub member: u64,
+    pub peer_address: alloc::string::String,
+    pub shards: u32,
+    pub is_voter: bool,
+    pub standing: Standing,
 }
 impl Default for BrokerT {
     fn default() -> Self {
@@ -1657,6 +3065,12 @@ impl Default for BrokerT {
             endpoints: Default::default(),
             rack: None,
             max_replicas: 0,
+            incarnation: 0,
+            member: 0,
+            peer_address: alloc::string::ToString::to_string(""),
+            shards: 0,
+            is_voter: false,
+            standing: Standing::Fenced,
         }
     }
 }
@@ -1676,6 +3090,15 @@ impl BrokerT {
         });
         let rack = self.rack.as_ref().map(|x| _fbb.create_string(x));
         let max_replicas = self.max_replicas;
+        let incarnation = self.incarnation;
+        let member = self.member;
+        let peer_address = Some({
+            let x = &self.peer_address;
+            _fbb.create_string(x)
+        });
+        let shards = self.shards;
+        let is_voter = self.is_voter;
+        let standing = self.standing;
         Broker::create(
             _fbb,
             &BrokerArgs {
@@ -1685,8 +3108,141 @@ impl BrokerT {
                 endpoints,
                 rack,
                 max_replicas,
+                incarnation,
+                member,
+                peer_address,
+                shards,
+                is_voter,
+                standing,
             },
         )
+    }
+}
+pub enum BrokerRemovalOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct BrokerRemoval<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for BrokerRemoval<'a> {
+    type Inner = BrokerRemoval<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> BrokerRemoval<'a> {
+    pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        BrokerRemoval { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args BrokerRemovalArgs,
+    ) -> ::flatbuffers::WIPOffset<BrokerRemoval<'bldr>> {
+        let mut builder = BrokerRemovalBuilder::new(_fbb);
+        builder.add_id(args.id);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> BrokerRemovalT {
+        let id = self.id();
+        BrokerRemovalT { id }
+    }
+
+    #[inline]
+    pub fn id(&self) -> i32 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<i32>(BrokerRemoval::VT_ID, Some(0)).unwrap() }
+    }
+}
+
+impl ::flatbuffers::Verifiable for BrokerRemoval<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<i32>("id", Self::VT_ID, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct BrokerRemovalArgs {
+    pub id: i32,
+}
+impl<'a> Default for BrokerRemovalArgs {
+    #[inline]
+    fn default() -> Self {
+        BrokerRemovalArgs { id: 0 }
+    }
+}
+
+pub struct BrokerRemovalBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BrokerRemovalBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_id(&mut self, id: i32) {
+        self.fbb_.push_slot::<i32>(BrokerRemoval::VT_ID, id, 0);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> BrokerRemovalBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        BrokerRemovalBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<BrokerRemoval<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for BrokerRemoval<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("BrokerRemoval");
+        ds.field("id", &self.id());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct BrokerRemovalT {
+    pub id: i32,
+}
+impl Default for BrokerRemovalT {
+    fn default() -> Self {
+        Self { id: 0 }
+    }
+}
+impl BrokerRemovalT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<BrokerRemoval<'b>> {
+        let id = self.id;
+        BrokerRemoval::create(_fbb, &BrokerRemovalArgs { id })
     }
 }
 pub enum TopicOffset {}
@@ -2022,6 +3578,12 @@ impl<'a> Partition<'a> {
     pub const VT_IN_SYNC: ::flatbuffers::VOffsetT = 10;
     pub const VT_LEADER: ::flatbuffers::VOffsetT = 12;
     pub const VT_LEADER_EPOCH: ::flatbuffers::VOffsetT = 14;
+    pub const VT_EPOCH: ::flatbuffers::VOffsetT = 16;
+    pub const VT_MIN_IN_SYNC: ::flatbuffers::VOffsetT = 18;
+    pub const VT_ELIGIBLE: ::flatbuffers::VOffsetT = 20;
+    pub const VT_DOUBTS: ::flatbuffers::VOffsetT = 22;
+    pub const VT_TARGET: ::flatbuffers::VOffsetT = 24;
+    pub const VT_ADDING: ::flatbuffers::VOffsetT = 26;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2038,6 +3600,19 @@ impl<'a> Partition<'a> {
         args: &'args PartitionArgs<'args>,
     ) -> ::flatbuffers::WIPOffset<Partition<'bldr>> {
         let mut builder = PartitionBuilder::new(_fbb);
+        if let Some(x) = args.adding {
+            builder.add_adding(x);
+        }
+        if let Some(x) = args.target {
+            builder.add_target(x);
+        }
+        if let Some(x) = args.doubts {
+            builder.add_doubts(x);
+        }
+        if let Some(x) = args.eligible {
+            builder.add_eligible(x);
+        }
+        builder.add_epoch(args.epoch);
         builder.add_leader_epoch(args.leader_epoch);
         builder.add_leader(args.leader);
         if let Some(x) = args.in_sync {
@@ -2050,6 +3625,7 @@ impl<'a> Partition<'a> {
         if let Some(x) = args.topic {
             builder.add_topic(x);
         }
+        builder.add_min_in_sync(args.min_in_sync);
         builder.finish()
     }
 
@@ -2069,6 +3645,24 @@ impl<'a> Partition<'a> {
         };
         let leader = self.leader();
         let leader_epoch = self.leader_epoch();
+        let epoch = self.epoch();
+        let min_in_sync = self.min_in_sync();
+        let eligible = {
+            let x = self.eligible();
+            x.into_iter().collect()
+        };
+        let doubts = {
+            let x = self.doubts();
+            x.iter().map(|t| t.unpack()).collect()
+        };
+        let target = {
+            let x = self.target();
+            x.into_iter().collect()
+        };
+        let adding = {
+            let x = self.adding();
+            x.into_iter().collect()
+        };
         PartitionT {
             topic,
             index,
@@ -2076,6 +3670,12 @@ impl<'a> Partition<'a> {
             in_sync,
             leader,
             leader_epoch,
+            epoch,
+            min_in_sync,
+            eligible,
+            doubts,
+            target,
+            adding,
         }
     }
 
@@ -2141,6 +3741,85 @@ impl<'a> Partition<'a> {
                 .unwrap()
         }
     }
+    /// Grows with every change to this record.
+    #[inline]
+    pub fn epoch(&self) -> i32 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<i32>(Partition::VT_EPOCH, Some(0)).unwrap() }
+    }
+    /// With fewer in sync, nothing more is committed.
+    #[inline]
+    pub fn min_in_sync(&self) -> u16 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<u16>(Partition::VT_MIN_IN_SYNC, Some(0))
+                .unwrap()
+        }
+    }
+    /// Out of sync, but holding every committed record, since too few have been in sync after them.
+    #[inline]
+    pub fn eligible(&self) -> ::flatbuffers::Vector<'a, i32> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(
+                    Partition::VT_ELIGIBLE,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn doubts(&self) -> ::flatbuffers::Vector<'a, Doubt> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Doubt>>>(
+                    Partition::VT_DOUBTS,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+    /// The replicas that a reassignment leads to. Empty if there is none.
+    #[inline]
+    pub fn target(&self) -> ::flatbuffers::Vector<'a, i32> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(
+                    Partition::VT_TARGET,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+    /// The replicas that the reassignment has added.
+    #[inline]
+    pub fn adding(&self) -> ::flatbuffers::Vector<'a, i32> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(
+                    Partition::VT_ADDING,
+                    None,
+                )
+                .unwrap()
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Partition<'_> {
@@ -2164,6 +3843,28 @@ impl ::flatbuffers::Verifiable for Partition<'_> {
             )?
             .visit_field::<i32>("leader", Self::VT_LEADER, false)?
             .visit_field::<i32>("leader_epoch", Self::VT_LEADER_EPOCH, false)?
+            .visit_field::<i32>("epoch", Self::VT_EPOCH, false)?
+            .visit_field::<u16>("min_in_sync", Self::VT_MIN_IN_SYNC, false)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>(
+                "eligible",
+                Self::VT_ELIGIBLE,
+                true,
+            )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Doubt>>>(
+                "doubts",
+                Self::VT_DOUBTS,
+                true,
+            )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>(
+                "target",
+                Self::VT_TARGET,
+                true,
+            )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>(
+                "adding",
+                Self::VT_ADDING,
+                true,
+            )?
             .finish();
         Ok(())
     }
@@ -2175,6 +3876,12 @@ pub struct PartitionArgs<'a> {
     pub in_sync: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
     pub leader: i32,
     pub leader_epoch: i32,
+    pub epoch: i32,
+    pub min_in_sync: u16,
+    pub eligible: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
+    pub doubts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Doubt>>>,
+    pub target: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
+    pub adding: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
 }
 impl<'a> Default for PartitionArgs<'a> {
     #[inline]
@@ -2186,6 +3893,12 @@ impl<'a> Default for PartitionArgs<'a> {
             in_sync: None,  // required field
             leader: 0,
             leader_epoch: 0,
+            epoch: 0,
+            min_in_sync: 0,
+            eligible: None, // required field
+            doubts: None,   // required field
+            target: None,   // required field
+            adding: None,   // required field
         }
     }
 }
@@ -2230,6 +3943,41 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionBuilder<'a, 'b, A> {
             .push_slot::<i32>(Partition::VT_LEADER_EPOCH, leader_epoch, 0);
     }
     #[inline]
+    pub fn add_epoch(&mut self, epoch: i32) {
+        self.fbb_.push_slot::<i32>(Partition::VT_EPOCH, epoch, 0);
+    }
+    #[inline]
+    pub fn add_min_in_sync(&mut self, min_in_sync: u16) {
+        self.fbb_
+            .push_slot::<u16>(Partition::VT_MIN_IN_SYNC, min_in_sync, 0);
+    }
+    #[inline]
+    pub fn add_eligible(
+        &mut self,
+        eligible: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, i32>>,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Partition::VT_ELIGIBLE, eligible);
+    }
+    #[inline]
+    pub fn add_doubts(
+        &mut self,
+        doubts: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Doubt>>,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Partition::VT_DOUBTS, doubts);
+    }
+    #[inline]
+    pub fn add_target(&mut self, target: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, i32>>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Partition::VT_TARGET, target);
+    }
+    #[inline]
+    pub fn add_adding(&mut self, adding: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, i32>>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Partition::VT_ADDING, adding);
+    }
+    #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     ) -> PartitionBuilder<'a, 'b, A> {
@@ -2245,6 +3993,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionBuilder<'a, 'b, A> {
         self.fbb_.required(o, Partition::VT_TOPIC, "topic");
         self.fbb_.required(o, Partition::VT_REPLICAS, "replicas");
         self.fbb_.required(o, Partition::VT_IN_SYNC, "in_sync");
+        self.fbb_.required(o, Partition::VT_ELIGIBLE, "eligible");
+        self.fbb_.required(o, Partition::VT_DOUBTS, "doubts");
+        self.fbb_.required(o, Partition::VT_TARGET, "target");
+        self.fbb_.required(o, Partition::VT_ADDING, "adding");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
@@ -2258,6 +4010,12 @@ impl ::core::fmt::Debug for Partition<'_> {
         ds.field("in_sync", &self.in_sync());
         ds.field("leader", &self.leader());
         ds.field("leader_epoch", &self.leader_epoch());
+        ds.field("epoch", &self.epoch());
+        ds.field("min_in_sync", &self.min_in_sync());
+        ds.field("eligible", &self.eligible());
+        ds.field("doubts", &self.doubts());
+        ds.field("target", &self.target());
+        ds.field("adding", &self.adding());
         ds.finish()
     }
 }
@@ -2270,6 +4028,12 @@ pub struct PartitionT {
     pub in_sync: alloc::vec::Vec<i32>,
     pub leader: i32,
     pub leader_epoch: i32,
+    pub epoch: i32,
+    pub min_in_sync: u16,
+    pub eligible: alloc::vec::Vec<i32>,
+    pub doubts: alloc::vec::Vec<DoubtT>,
+    pub target: alloc::vec::Vec<i32>,
+    pub adding: alloc::vec::Vec<i32>,
 }
 impl Default for PartitionT {
     fn default() -> Self {
@@ -2280,6 +4044,12 @@ impl Default for PartitionT {
             in_sync: Default::default(),
             leader: 0,
             leader_epoch: 0,
+            epoch: 0,
+            min_in_sync: 0,
+            eligible: Default::default(),
+            doubts: Default::default(),
+            target: Default::default(),
+            adding: Default::default(),
         }
     }
 }
@@ -2302,6 +4072,25 @@ impl PartitionT {
         });
         let leader = self.leader;
         let leader_epoch = self.leader_epoch;
+        let epoch = self.epoch;
+        let min_in_sync = self.min_in_sync;
+        let eligible = Some({
+            let x = &self.eligible;
+            _fbb.create_vector(x)
+        });
+        let doubts = Some({
+            let x = &self.doubts;
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
+            _fbb.create_vector(&w)
+        });
+        let target = Some({
+            let x = &self.target;
+            _fbb.create_vector(x)
+        });
+        let adding = Some({
+            let x = &self.adding;
+            _fbb.create_vector(x)
+        });
         Partition::create(
             _fbb,
             &PartitionArgs {
@@ -2311,6 +4100,12 @@ impl PartitionT {
                 in_sync,
                 leader,
                 leader_epoch,
+                epoch,
+                min_in_sync,
+                eligible,
+                doubts,
+                target,
+                adding,
             },
         )
     }
@@ -2931,6 +4726,16 @@ impl<'a> Record<'a> {
                     .expect("Invalid union table, expected `Change::ProducerIds`.")
                     .unpack(),
             )),
+            Change::Cluster => ChangeT::Cluster(alloc::boxed::Box::new(
+                self.change_as_cluster()
+                    .expect("Invalid union table, expected `Change::Cluster`.")
+                    .unpack(),
+            )),
+            Change::BrokerRemoval => ChangeT::BrokerRemoval(alloc::boxed::Box::new(
+                self.change_as_broker_removal()
+                    .expect("Invalid union table, expected `Change::BrokerRemoval`.")
+                    .unpack(),
+            )),
             _ => ChangeT::NONE,
         };
         RecordT { change }
@@ -3049,6 +4854,36 @@ impl<'a> Record<'a> {
             None
         }
     }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn change_as_cluster(&self) -> Option<Cluster<'a>> {
+        if self.change_type() == Change::Cluster {
+            self.change().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { Cluster::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn change_as_broker_removal(&self) -> Option<BrokerRemoval<'a>> {
+        if self.change_type() == Change::BrokerRemoval {
+            self.change().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { BrokerRemoval::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Record<'_> {
@@ -3093,6 +4928,16 @@ impl ::flatbuffers::Verifiable for Record<'_> {
                     Change::ProducerIds => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<ProducerIds>>(
                             "Change::ProducerIds",
+                            pos,
+                        ),
+                    Change::Cluster => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<Cluster>>(
+                            "Change::Cluster",
+                            pos,
+                        ),
+                    Change::BrokerRemoval => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<BrokerRemoval>>(
+                            "Change::BrokerRemoval",
                             pos,
                         ),
                     _ => Ok(()),
@@ -3203,6 +5048,26 @@ impl ::core::fmt::Debug for Record<'_> {
             }
             Change::ProducerIds => {
                 if let Some(x) = self.change_as_producer_ids() {
+                    ds.field("change", &x)
+                } else {
+                    ds.field(
+                        "change",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            Change::Cluster => {
+                if let Some(x) = self.change_as_cluster() {
+                    ds.field("change", &x)
+                } else {
+                    ds.field(
+                        "change",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            Change::BrokerRemoval => {
+                if let Some(x) = self.change_as_broker_removal() {
                     ds.field("change", &x)
                 } else {
                     ds.field(
@@ -3405,6 +5270,167 @@ impl RecordsT {
         Records::create(_fbb, &RecordsArgs { records })
     }
 }
+pub enum RoleChangeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct RoleChange<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RoleChange<'a> {
+    type Inner = RoleChange<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> RoleChange<'a> {
+    pub const VT_MEMBER: ::flatbuffers::VOffsetT = 4;
+    pub const VT_ROLE: ::flatbuffers::VOffsetT = 6;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        RoleChange { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args RoleChangeArgs,
+    ) -> ::flatbuffers::WIPOffset<RoleChange<'bldr>> {
+        let mut builder = RoleChangeBuilder::new(_fbb);
+        builder.add_member(args.member);
+        builder.add_role(args.role);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> RoleChangeT {
+        let member = self.member();
+        let role = self.role();
+        RoleChangeT { member, role }
+    }
+
+    #[inline]
+    pub fn member(&self) -> u64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<u64>(RoleChange::VT_MEMBER, Some(0))
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn role(&self) -> Role {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<Role>(RoleChange::VT_ROLE, Some(Role::Absent))
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for RoleChange<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<u64>("member", Self::VT_MEMBER, false)?
+            .visit_field::<Role>("role", Self::VT_ROLE, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct RoleChangeArgs {
+    pub member: u64,
+    pub role: Role,
+}
+impl<'a> Default for RoleChangeArgs {
+    #[inline]
+    fn default() -> Self {
+        RoleChangeArgs {
+            member: 0,
+            role: Role::Absent,
+        }
+    }
+}
+
+pub struct RoleChangeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RoleChangeBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_member(&mut self, member: u64) {
+        self.fbb_.push_slot::<u64>(RoleChange::VT_MEMBER, member, 0);
+    }
+    #[inline]
+    pub fn add_role(&mut self, role: Role) {
+        self.fbb_
+            .push_slot::<Role>(RoleChange::VT_ROLE, role, Role::Absent);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> RoleChangeBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        RoleChangeBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<RoleChange<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for RoleChange<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("RoleChange");
+        ds.field("member", &self.member());
+        ds.field("role", &self.role());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct RoleChangeT {
+    pub member: u64,
+    pub role: Role,
+}
+impl Default for RoleChangeT {
+    fn default() -> Self {
+        Self {
+            member: 0,
+            role: Role::Absent,
+        }
+    }
+}
+impl RoleChangeT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<RoleChange<'b>> {
+        let member = self.member;
+        let role = self.role;
+        RoleChange::create(_fbb, &RoleChangeArgs { member, role })
+    }
+}
 pub enum RaftEntryOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -3425,7 +5451,8 @@ impl<'a> ::flatbuffers::Follow<'a> for RaftEntry<'a> {
 impl<'a> RaftEntry<'a> {
     pub const VT_TERM: ::flatbuffers::VOffsetT = 4;
     pub const VT_INDEX: ::flatbuffers::VOffsetT = 6;
-    pub const VT_DATA: ::flatbuffers::VOffsetT = 8;
+    pub const VT_CHANGES_ROLE: ::flatbuffers::VOffsetT = 8;
+    pub const VT_DATA: ::flatbuffers::VOffsetT = 10;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3447,17 +5474,24 @@ impl<'a> RaftEntry<'a> {
         if let Some(x) = args.data {
             builder.add_data(x);
         }
+        builder.add_changes_role(args.changes_role);
         builder.finish()
     }
 
     pub fn unpack(&self) -> RaftEntryT {
         let term = self.term();
         let index = self.index();
+        let changes_role = self.changes_role();
         let data = {
             let x = self.data();
             x.into_iter().collect()
         };
-        RaftEntryT { term, index, data }
+        RaftEntryT {
+            term,
+            index,
+            changes_role,
+            data,
+        }
     }
 
     #[inline]
@@ -3473,6 +5507,18 @@ impl<'a> RaftEntry<'a> {
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe { self._tab.get::<u64>(RaftEntry::VT_INDEX, Some(0)).unwrap() }
+    }
+    /// Then `data` is a RoleChange, and otherwise Records.
+    #[inline]
+    pub fn changes_role(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(RaftEntry::VT_CHANGES_ROLE, Some(false))
+                .unwrap()
+        }
     }
     #[inline]
     pub fn data(&self) -> ::flatbuffers::Vector<'a, u8> {
@@ -3499,6 +5545,7 @@ impl ::flatbuffers::Verifiable for RaftEntry<'_> {
         v.visit_table(pos)?
             .visit_field::<u64>("term", Self::VT_TERM, false)?
             .visit_field::<u64>("index", Self::VT_INDEX, false)?
+            .visit_field::<bool>("changes_role", Self::VT_CHANGES_ROLE, false)?
             .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>(
                 "data",
                 Self::VT_DATA,
@@ -3511,6 +5558,7 @@ impl ::flatbuffers::Verifiable for RaftEntry<'_> {
 pub struct RaftEntryArgs<'a> {
     pub term: u64,
     pub index: u64,
+    pub changes_role: bool,
     pub data: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
 }
 impl<'a> Default for RaftEntryArgs<'a> {
@@ -3519,6 +5567,7 @@ impl<'a> Default for RaftEntryArgs<'a> {
         RaftEntryArgs {
             term: 0,
             index: 0,
+            changes_role: false,
             data: None, // required field
         }
     }
@@ -3536,6 +5585,11 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RaftEntryBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_index(&mut self, index: u64) {
         self.fbb_.push_slot::<u64>(RaftEntry::VT_INDEX, index, 0);
+    }
+    #[inline]
+    pub fn add_changes_role(&mut self, changes_role: bool) {
+        self.fbb_
+            .push_slot::<bool>(RaftEntry::VT_CHANGES_ROLE, changes_role, false);
     }
     #[inline]
     pub fn add_data(&mut self, data: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u8>>) {
@@ -3565,6 +5619,7 @@ impl ::core::fmt::Debug for RaftEntry<'_> {
         let mut ds = f.debug_struct("RaftEntry");
         ds.field("term", &self.term());
         ds.field("index", &self.index());
+        ds.field("changes_role", &self.changes_role());
         ds.field("data", &self.data());
         ds.finish()
     }
@@ -3574,6 +5629,7 @@ impl ::core::fmt::Debug for RaftEntry<'_> {
 pub struct RaftEntryT {
     pub term: u64,
     pub index: u64,
+    pub changes_role: bool,
     pub data: alloc::vec::Vec<u8>,
 }
 impl Default for RaftEntryT {
@@ -3581,6 +5637,7 @@ impl Default for RaftEntryT {
         Self {
             term: 0,
             index: 0,
+            changes_role: false,
             data: Default::default(),
         }
     }
@@ -3592,11 +5649,20 @@ impl RaftEntryT {
     ) -> ::flatbuffers::WIPOffset<RaftEntry<'b>> {
         let term = self.term;
         let index = self.index;
+        let changes_role = self.changes_role;
         let data = Some({
             let x = &self.data;
             _fbb.create_vector(x)
         });
-        RaftEntry::create(_fbb, &RaftEntryArgs { term, index, data })
+        RaftEntry::create(
+            _fbb,
+            &RaftEntryArgs {
+                term,
+                index,
+                changes_role,
+                data,
+            },
+        )
     }
 }
 pub enum RaftSnapshotOffset {}
@@ -3620,7 +5686,8 @@ impl<'a> RaftSnapshot<'a> {
     pub const VT_TERM: ::flatbuffers::VOffsetT = 4;
     pub const VT_INDEX: ::flatbuffers::VOffsetT = 6;
     pub const VT_VOTERS: ::flatbuffers::VOffsetT = 8;
-    pub const VT_DATA: ::flatbuffers::VOffsetT = 10;
+    pub const VT_LEARNERS: ::flatbuffers::VOffsetT = 10;
+    pub const VT_DATA: ::flatbuffers::VOffsetT = 12;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3642,6 +5709,9 @@ impl<'a> RaftSnapshot<'a> {
         if let Some(x) = args.data {
             builder.add_data(x);
         }
+        if let Some(x) = args.learners {
+            builder.add_learners(x);
+        }
         if let Some(x) = args.voters {
             builder.add_voters(x);
         }
@@ -3655,6 +5725,10 @@ impl<'a> RaftSnapshot<'a> {
             let x = self.voters();
             x.into_iter().collect()
         };
+        let learners = {
+            let x = self.learners();
+            x.into_iter().collect()
+        };
         let data = {
             let x = self.data();
             x.into_iter().collect()
@@ -3663,6 +5737,7 @@ impl<'a> RaftSnapshot<'a> {
             term,
             index,
             voters,
+            learners,
             data,
         }
     }
@@ -3704,6 +5779,20 @@ impl<'a> RaftSnapshot<'a> {
         }
     }
     #[inline]
+    pub fn learners(&self) -> ::flatbuffers::Vector<'a, u64> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(
+                    RaftSnapshot::VT_LEARNERS,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+    #[inline]
     pub fn data(&self) -> ::flatbuffers::Vector<'a, u8> {
         // Safety:
         // Created from valid Table for this object
@@ -3733,6 +5822,11 @@ impl ::flatbuffers::Verifiable for RaftSnapshot<'_> {
                 Self::VT_VOTERS,
                 true,
             )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>(
+                "learners",
+                Self::VT_LEARNERS,
+                true,
+            )?
             .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>(
                 "data",
                 Self::VT_DATA,
@@ -3746,6 +5840,7 @@ pub struct RaftSnapshotArgs<'a> {
     pub term: u64,
     pub index: u64,
     pub voters: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub learners: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
     pub data: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
 }
 impl<'a> Default for RaftSnapshotArgs<'a> {
@@ -3754,8 +5849,9 @@ impl<'a> Default for RaftSnapshotArgs<'a> {
         RaftSnapshotArgs {
             term: 0,
             index: 0,
-            voters: None, // required field
-            data: None,   // required field
+            voters: None,   // required field
+            learners: None, // required field
+            data: None,     // required field
         }
     }
 }
@@ -3779,6 +5875,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RaftSnapshotBuilder<'a, 'b, A
             .push_slot_always::<::flatbuffers::WIPOffset<_>>(RaftSnapshot::VT_VOTERS, voters);
     }
     #[inline]
+    pub fn add_learners(
+        &mut self,
+        learners: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u64>>,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(RaftSnapshot::VT_LEARNERS, learners);
+    }
+    #[inline]
     pub fn add_data(&mut self, data: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u8>>) {
         self.fbb_
             .push_slot_always::<::flatbuffers::WIPOffset<_>>(RaftSnapshot::VT_DATA, data);
@@ -3797,6 +5901,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RaftSnapshotBuilder<'a, 'b, A
     pub fn finish(self) -> ::flatbuffers::WIPOffset<RaftSnapshot<'a>> {
         let o = self.fbb_.end_table(self.start_);
         self.fbb_.required(o, RaftSnapshot::VT_VOTERS, "voters");
+        self.fbb_.required(o, RaftSnapshot::VT_LEARNERS, "learners");
         self.fbb_.required(o, RaftSnapshot::VT_DATA, "data");
         ::flatbuffers::WIPOffset::new(o.value())
     }
@@ -3808,6 +5913,7 @@ impl ::core::fmt::Debug for RaftSnapshot<'_> {
         ds.field("term", &self.term());
         ds.field("index", &self.index());
         ds.field("voters", &self.voters());
+        ds.field("learners", &self.learners());
         ds.field("data", &self.data());
         ds.finish()
     }
@@ -3818,6 +5924,7 @@ pub struct RaftSnapshotT {
     pub term: u64,
     pub index: u64,
     pub voters: alloc::vec::Vec<u64>,
+    pub learners: alloc::vec::Vec<u64>,
     pub data: alloc::vec::Vec<u8>,
 }
 impl Default for RaftSnapshotT {
@@ -3826,6 +5933,7 @@ impl Default for RaftSnapshotT {
             term: 0,
             index: 0,
             voters: Default::default(),
+            learners: Default::default(),
             data: Default::default(),
         }
     }
@@ -3841,6 +5949,10 @@ impl RaftSnapshotT {
             let x = &self.voters;
             _fbb.create_vector(x)
         });
+        let learners = Some({
+            let x = &self.learners;
+            _fbb.create_vector(x)
+        });
         let data = Some({
             let x = &self.data;
             _fbb.create_vector(x)
@@ -3851,6 +5963,7 @@ impl RaftSnapshotT {
                 term,
                 index,
                 voters,
+                learners,
                 data,
             },
         )
@@ -3875,11 +5988,12 @@ impl<'a> ::flatbuffers::Follow<'a> for RaftWrite<'a> {
 }
 
 impl<'a> RaftWrite<'a> {
-    pub const VT_TERM: ::flatbuffers::VOffsetT = 4;
-    pub const VT_VOTE: ::flatbuffers::VOffsetT = 6;
-    pub const VT_COMMIT: ::flatbuffers::VOffsetT = 8;
-    pub const VT_SNAPSHOT: ::flatbuffers::VOffsetT = 10;
-    pub const VT_ENTRIES: ::flatbuffers::VOffsetT = 12;
+    pub const VT_MEMBER: ::flatbuffers::VOffsetT = 4;
+    pub const VT_TERM: ::flatbuffers::VOffsetT = 6;
+    pub const VT_VOTE: ::flatbuffers::VOffsetT = 8;
+    pub const VT_COMMIT: ::flatbuffers::VOffsetT = 10;
+    pub const VT_SNAPSHOT: ::flatbuffers::VOffsetT = 12;
+    pub const VT_ENTRIES: ::flatbuffers::VOffsetT = 14;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3899,6 +6013,7 @@ impl<'a> RaftWrite<'a> {
         builder.add_commit(args.commit);
         builder.add_vote(args.vote);
         builder.add_term(args.term);
+        builder.add_member(args.member);
         if let Some(x) = args.entries {
             builder.add_entries(x);
         }
@@ -3909,6 +6024,7 @@ impl<'a> RaftWrite<'a> {
     }
 
     pub fn unpack(&self) -> RaftWriteT {
+        let member = self.member();
         let term = self.term();
         let vote = self.vote();
         let commit = self.commit();
@@ -3918,6 +6034,7 @@ impl<'a> RaftWrite<'a> {
             x.iter().map(|t| t.unpack()).collect()
         };
         RaftWriteT {
+            member,
             term,
             vote,
             commit,
@@ -3926,6 +6043,14 @@ impl<'a> RaftWrite<'a> {
         }
     }
 
+    /// Whose log this is.
+    #[inline]
+    pub fn member(&self) -> u64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<u64>(RaftWrite::VT_MEMBER, Some(0)).unwrap() }
+    }
     #[inline]
     pub fn term(&self) -> u64 {
         // Safety:
@@ -3983,6 +6108,7 @@ impl ::flatbuffers::Verifiable for RaftWrite<'_> {
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
+            .visit_field::<u64>("member", Self::VT_MEMBER, false)?
             .visit_field::<u64>("term", Self::VT_TERM, false)?
             .visit_field::<u64>("vote", Self::VT_VOTE, false)?
             .visit_field::<u64>("commit", Self::VT_COMMIT, false)?
@@ -3999,6 +6125,7 @@ impl ::flatbuffers::Verifiable for RaftWrite<'_> {
     }
 }
 pub struct RaftWriteArgs<'a> {
+    pub member: u64,
     pub term: u64,
     pub vote: u64,
     pub commit: u64,
@@ -4013,6 +6140,7 @@ impl<'a> Default for RaftWriteArgs<'a> {
     #[inline]
     fn default() -> Self {
         RaftWriteArgs {
+            member: 0,
             term: 0,
             vote: 0,
             commit: 0,
@@ -4027,6 +6155,10 @@ pub struct RaftWriteBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RaftWriteBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_member(&mut self, member: u64) {
+        self.fbb_.push_slot::<u64>(RaftWrite::VT_MEMBER, member, 0);
+    }
     #[inline]
     pub fn add_term(&mut self, term: u64) {
         self.fbb_.push_slot::<u64>(RaftWrite::VT_TERM, term, 0);
@@ -4078,6 +6210,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RaftWriteBuilder<'a, 'b, A> {
 impl ::core::fmt::Debug for RaftWrite<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
         let mut ds = f.debug_struct("RaftWrite");
+        ds.field("member", &self.member());
         ds.field("term", &self.term());
         ds.field("vote", &self.vote());
         ds.field("commit", &self.commit());
@@ -4089,6 +6222,7 @@ impl ::core::fmt::Debug for RaftWrite<'_> {
 #[non_exhaustive]
 #[derive(Debug, Clone, PartialEq)]
 pub struct RaftWriteT {
+    pub member: u64,
     pub term: u64,
     pub vote: u64,
     pub commit: u64,
@@ -4098,6 +6232,7 @@ pub struct RaftWriteT {
 impl Default for RaftWriteT {
     fn default() -> Self {
         Self {
+            member: 0,
             term: 0,
             vote: 0,
             commit: 0,
@@ -4111,6 +6246,7 @@ impl RaftWriteT {
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
     ) -> ::flatbuffers::WIPOffset<RaftWrite<'b>> {
+        let member = self.member;
         let term = self.term;
         let vote = self.vote;
         let commit = self.commit;
@@ -4123,6 +6259,7 @@ impl RaftWriteT {
         RaftWrite::create(
             _fbb,
             &RaftWriteArgs {
+                member,
                 term,
                 vote,
                 commit,
@@ -4807,5 +6944,1329 @@ impl DoneT {
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
     ) -> ::flatbuffers::WIPOffset<Done<'b>> {
         Done::create(_fbb, &DoneArgs {})
+    }
+}
+pub enum RegistrationOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Registration<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Registration<'a> {
+    type Inner = Registration<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> Registration<'a> {
+    pub const VT_BROKER: ::flatbuffers::VOffsetT = 4;
+    pub const VT_PREVIOUS_EPOCH: ::flatbuffers::VOffsetT = 6;
+    pub const VT_FOUNDERS: ::flatbuffers::VOffsetT = 8;
+    pub const VT_DOUBTED_LOGS: ::flatbuffers::VOffsetT = 10;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        Registration { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args RegistrationArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<Registration<'bldr>> {
+        let mut builder = RegistrationBuilder::new(_fbb);
+        builder.add_previous_epoch(args.previous_epoch);
+        if let Some(x) = args.doubted_logs {
+            builder.add_doubted_logs(x);
+        }
+        if let Some(x) = args.founders {
+            builder.add_founders(x);
+        }
+        if let Some(x) = args.broker {
+            builder.add_broker(x);
+        }
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> RegistrationT {
+        let broker = {
+            let x = self.broker();
+            alloc::boxed::Box::new(x.unpack())
+        };
+        let previous_epoch = self.previous_epoch();
+        let founders = self
+            .founders()
+            .map(|x| alloc::string::ToString::to_string(x));
+        let doubted_logs = self
+            .doubted_logs()
+            .map(|x| x.iter().map(|t| t.unpack()).collect());
+        RegistrationT {
+            broker,
+            previous_epoch,
+            founders,
+            doubted_logs,
+        }
+    }
+
+    #[inline]
+    pub fn broker(&self) -> Broker<'a> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<Broker>>(Registration::VT_BROKER, None)
+                .unwrap()
+        }
+    }
+    /// Of the registration that it replaces, so that a late one from an earlier start is void.
+    #[inline]
+    pub fn previous_epoch(&self) -> i64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i64>(Registration::VT_PREVIOUS_EPOCH, Some(0))
+                .unwrap()
+        }
+    }
+    /// Its `--voters`, if it has never been part of a cluster.
+    #[inline]
+    pub fn founders(&self) -> Option<&'a str> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(Registration::VT_FOUNDERS, None)
+        }
+    }
+    /// All its logs, if its journals did not end sealed.
+    #[inline]
+    pub fn doubted_logs(&self) -> Option<::flatbuffers::Vector<'a, RecoveredLog>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, RecoveredLog>>>(
+                    Registration::VT_DOUBTED_LOGS,
+                    None,
+                )
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for Registration<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<Broker>>("broker", Self::VT_BROKER, true)?
+            .visit_field::<i64>("previous_epoch", Self::VT_PREVIOUS_EPOCH, false)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>(
+                "founders",
+                Self::VT_FOUNDERS,
+                false,
+            )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, RecoveredLog>>>(
+                "doubted_logs",
+                Self::VT_DOUBTED_LOGS,
+                false,
+            )?
+            .finish();
+        Ok(())
+    }
+}
+pub struct RegistrationArgs<'a> {
+    pub broker: Option<::flatbuffers::WIPOffset<Broker<'a>>>,
+    pub previous_epoch: i64,
+    pub founders: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub doubted_logs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, RecoveredLog>>>,
+}
+impl<'a> Default for RegistrationArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        RegistrationArgs {
+            broker: None, // required field
+            previous_epoch: 0,
+            founders: None,
+            doubted_logs: None,
+        }
+    }
+}
+
+pub struct RegistrationBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RegistrationBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_broker(&mut self, broker: ::flatbuffers::WIPOffset<Broker<'b>>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<Broker>>(Registration::VT_BROKER, broker);
+    }
+    #[inline]
+    pub fn add_previous_epoch(&mut self, previous_epoch: i64) {
+        self.fbb_
+            .push_slot::<i64>(Registration::VT_PREVIOUS_EPOCH, previous_epoch, 0);
+    }
+    #[inline]
+    pub fn add_founders(&mut self, founders: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Registration::VT_FOUNDERS, founders);
+    }
+    #[inline]
+    pub fn add_doubted_logs(
+        &mut self,
+        doubted_logs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, RecoveredLog>>,
+    ) {
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            Registration::VT_DOUBTED_LOGS,
+            doubted_logs,
+        );
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> RegistrationBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        RegistrationBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<Registration<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, Registration::VT_BROKER, "broker");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for Registration<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("Registration");
+        ds.field("broker", &self.broker());
+        ds.field("previous_epoch", &self.previous_epoch());
+        ds.field("founders", &self.founders());
+        ds.field("doubted_logs", &self.doubted_logs());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct RegistrationT {
+    pub broker: alloc::boxed::Box<BrokerT>,
+    pub previous_epoch: i64,
+    pub founders: Option<alloc::string::String>,
+    pub doubted_logs: Option<alloc::vec::Vec<RecoveredLogT>>,
+}
+impl Default for RegistrationT {
+    fn default() -> Self {
+        Self {
+            broker: Default::default(),
+            previous_epoch: 0,
+            founders: None,
+            doubted_logs: None,
+        }
+    }
+}
+impl RegistrationT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<Registration<'b>> {
+        let broker = Some({
+            let x = &self.broker;
+            x.pack(_fbb)
+        });
+        let previous_epoch = self.previous_epoch;
+        let founders = self.founders.as_ref().map(|x| _fbb.create_string(x));
+        let doubted_logs = self.doubted_logs.as_ref().map(|x| {
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
+            _fbb.create_vector(&w)
+        });
+        Registration::create(
+            _fbb,
+            &RegistrationArgs {
+                broker,
+                previous_epoch,
+                founders,
+                doubted_logs,
+            },
+        )
+    }
+}
+pub enum RegisteredOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The epoch that a registration got.
+pub struct Registered<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Registered<'a> {
+    type Inner = Registered<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> Registered<'a> {
+    pub const VT_EPOCH: ::flatbuffers::VOffsetT = 4;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        Registered { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args RegisteredArgs,
+    ) -> ::flatbuffers::WIPOffset<Registered<'bldr>> {
+        let mut builder = RegisteredBuilder::new(_fbb);
+        builder.add_epoch(args.epoch);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> RegisteredT {
+        let epoch = self.epoch();
+        RegisteredT { epoch }
+    }
+
+    #[inline]
+    pub fn epoch(&self) -> i64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<i64>(Registered::VT_EPOCH, Some(0)).unwrap() }
+    }
+}
+
+impl ::flatbuffers::Verifiable for Registered<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<i64>("epoch", Self::VT_EPOCH, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct RegisteredArgs {
+    pub epoch: i64,
+}
+impl<'a> Default for RegisteredArgs {
+    #[inline]
+    fn default() -> Self {
+        RegisteredArgs { epoch: 0 }
+    }
+}
+
+pub struct RegisteredBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RegisteredBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_epoch(&mut self, epoch: i64) {
+        self.fbb_.push_slot::<i64>(Registered::VT_EPOCH, epoch, 0);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> RegisteredBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        RegisteredBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<Registered<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for Registered<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("Registered");
+        ds.field("epoch", &self.epoch());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct RegisteredT {
+    pub epoch: i64,
+}
+impl Default for RegisteredT {
+    fn default() -> Self {
+        Self { epoch: 0 }
+    }
+}
+impl RegisteredT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<Registered<'b>> {
+        let epoch = self.epoch;
+        Registered::create(_fbb, &RegisteredArgs { epoch })
+    }
+}
+pub enum OutdatedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The epoch that a registration must name as its previous one.
+pub struct Outdated<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Outdated<'a> {
+    type Inner = Outdated<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> Outdated<'a> {
+    pub const VT_EPOCH: ::flatbuffers::VOffsetT = 4;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        Outdated { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args OutdatedArgs,
+    ) -> ::flatbuffers::WIPOffset<Outdated<'bldr>> {
+        let mut builder = OutdatedBuilder::new(_fbb);
+        builder.add_epoch(args.epoch);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> OutdatedT {
+        let epoch = self.epoch();
+        OutdatedT { epoch }
+    }
+
+    #[inline]
+    pub fn epoch(&self) -> i64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<i64>(Outdated::VT_EPOCH, Some(0)).unwrap() }
+    }
+}
+
+impl ::flatbuffers::Verifiable for Outdated<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<i64>("epoch", Self::VT_EPOCH, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct OutdatedArgs {
+    pub epoch: i64,
+}
+impl<'a> Default for OutdatedArgs {
+    #[inline]
+    fn default() -> Self {
+        OutdatedArgs { epoch: 0 }
+    }
+}
+
+pub struct OutdatedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OutdatedBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_epoch(&mut self, epoch: i64) {
+        self.fbb_.push_slot::<i64>(Outdated::VT_EPOCH, epoch, 0);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> OutdatedBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        OutdatedBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<Outdated<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for Outdated<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("Outdated");
+        ds.field("epoch", &self.epoch());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct OutdatedT {
+    pub epoch: i64,
+}
+impl Default for OutdatedT {
+    fn default() -> Self {
+        Self { epoch: 0 }
+    }
+}
+impl OutdatedT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<Outdated<'b>> {
+        let epoch = self.epoch;
+        Outdated::create(_fbb, &OutdatedArgs { epoch })
+    }
+}
+pub enum DepartureOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Departure<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Departure<'a> {
+    type Inner = Departure<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> Departure<'a> {
+    pub const VT_SESSION: ::flatbuffers::VOffsetT = 4;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        Departure { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args DepartureArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<Departure<'bldr>> {
+        let mut builder = DepartureBuilder::new(_fbb);
+        if let Some(x) = args.session {
+            builder.add_session(x);
+        }
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> DepartureT {
+        let session = {
+            let x = self.session();
+            x.unpack()
+        };
+        DepartureT { session }
+    }
+
+    #[inline]
+    pub fn session(&self) -> &'a Session {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<Session>(Departure::VT_SESSION, None)
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for Departure<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<Session>("session", Self::VT_SESSION, true)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct DepartureArgs<'a> {
+    pub session: Option<&'a Session>,
+}
+impl<'a> Default for DepartureArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        DepartureArgs {
+            session: None, // required field
+        }
+    }
+}
+
+pub struct DepartureBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DepartureBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_session(&mut self, session: &Session) {
+        self.fbb_
+            .push_slot_always::<&Session>(Departure::VT_SESSION, session);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> DepartureBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        DepartureBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<Departure<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, Departure::VT_SESSION, "session");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for Departure<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("Departure");
+        ds.field("session", &self.session());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct DepartureT {
+    pub session: SessionT,
+}
+impl Default for DepartureT {
+    fn default() -> Self {
+        Self {
+            session: Default::default(),
+        }
+    }
+}
+impl DepartureT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<Departure<'b>> {
+        let session_tmp = Some(self.session.pack());
+        let session = session_tmp.as_ref();
+        Departure::create(_fbb, &DepartureArgs { session })
+    }
+}
+pub enum InSyncProposalOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct InSyncProposal<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for InSyncProposal<'a> {
+    type Inner = InSyncProposal<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> InSyncProposal<'a> {
+    pub const VT_PARTITION: ::flatbuffers::VOffsetT = 4;
+    pub const VT_EPOCH: ::flatbuffers::VOffsetT = 6;
+    pub const VT_LEAVING: ::flatbuffers::VOffsetT = 8;
+    pub const VT_JOINING: ::flatbuffers::VOffsetT = 10;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        InSyncProposal { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args InSyncProposalArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<InSyncProposal<'bldr>> {
+        let mut builder = InSyncProposalBuilder::new(_fbb);
+        if let Some(x) = args.joining {
+            builder.add_joining(x);
+        }
+        if let Some(x) = args.leaving {
+            builder.add_leaving(x);
+        }
+        builder.add_epoch(args.epoch);
+        if let Some(x) = args.partition {
+            builder.add_partition(x);
+        }
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> InSyncProposalT {
+        let partition = {
+            let x = self.partition();
+            x.unpack()
+        };
+        let epoch = self.epoch();
+        let leaving = {
+            let x = self.leaving();
+            x.into_iter().collect()
+        };
+        let joining = {
+            let x = self.joining();
+            x.iter().map(|t| t.unpack()).collect()
+        };
+        InSyncProposalT {
+            partition,
+            epoch,
+            leaving,
+            joining,
+        }
+    }
+
+    #[inline]
+    pub fn partition(&self) -> &'a PartitionName {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<PartitionName>(InSyncProposal::VT_PARTITION, None)
+                .unwrap()
+        }
+    }
+    /// It is void unless the partition's record still has this epoch.
+    #[inline]
+    pub fn epoch(&self) -> i32 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i32>(InSyncProposal::VT_EPOCH, Some(0))
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn leaving(&self) -> ::flatbuffers::Vector<'a, i32> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(
+                    InSyncProposal::VT_LEAVING,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn joining(&self) -> ::flatbuffers::Vector<'a, Session> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Session>>>(
+                    InSyncProposal::VT_JOINING,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for InSyncProposal<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<PartitionName>("partition", Self::VT_PARTITION, true)?
+            .visit_field::<i32>("epoch", Self::VT_EPOCH, false)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>(
+                "leaving",
+                Self::VT_LEAVING,
+                true,
+            )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Session>>>(
+                "joining",
+                Self::VT_JOINING,
+                true,
+            )?
+            .finish();
+        Ok(())
+    }
+}
+pub struct InSyncProposalArgs<'a> {
+    pub partition: Option<&'a PartitionName>,
+    pub epoch: i32,
+    pub leaving: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
+    pub joining: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Session>>>,
+}
+impl<'a> Default for InSyncProposalArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        InSyncProposalArgs {
+            partition: None, // required field
+            epoch: 0,
+            leaving: None, // required field
+            joining: None, // required field
+        }
+    }
+}
+
+pub struct InSyncProposalBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InSyncProposalBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_partition(&mut self, partition: &PartitionName) {
+        self.fbb_
+            .push_slot_always::<&PartitionName>(InSyncProposal::VT_PARTITION, partition);
+    }
+    #[inline]
+    pub fn add_epoch(&mut self, epoch: i32) {
+        self.fbb_
+            .push_slot::<i32>(InSyncProposal::VT_EPOCH, epoch, 0);
+    }
+    #[inline]
+    pub fn add_leaving(
+        &mut self,
+        leaving: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, i32>>,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(InSyncProposal::VT_LEAVING, leaving);
+    }
+    #[inline]
+    pub fn add_joining(
+        &mut self,
+        joining: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Session>>,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(InSyncProposal::VT_JOINING, joining);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> InSyncProposalBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        InSyncProposalBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<InSyncProposal<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_
+            .required(o, InSyncProposal::VT_PARTITION, "partition");
+        self.fbb_.required(o, InSyncProposal::VT_LEAVING, "leaving");
+        self.fbb_.required(o, InSyncProposal::VT_JOINING, "joining");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for InSyncProposal<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("InSyncProposal");
+        ds.field("partition", &self.partition());
+        ds.field("epoch", &self.epoch());
+        ds.field("leaving", &self.leaving());
+        ds.field("joining", &self.joining());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct InSyncProposalT {
+    pub partition: PartitionNameT,
+    pub epoch: i32,
+    pub leaving: alloc::vec::Vec<i32>,
+    pub joining: alloc::vec::Vec<SessionT>,
+}
+impl Default for InSyncProposalT {
+    fn default() -> Self {
+        Self {
+            partition: Default::default(),
+            epoch: 0,
+            leaving: Default::default(),
+            joining: Default::default(),
+        }
+    }
+}
+impl InSyncProposalT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<InSyncProposal<'b>> {
+        let partition_tmp = Some(self.partition.pack());
+        let partition = partition_tmp.as_ref();
+        let epoch = self.epoch;
+        let leaving = Some({
+            let x = &self.leaving;
+            _fbb.create_vector(x)
+        });
+        let joining = Some({
+            let x = &self.joining;
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
+            _fbb.create_vector(&w)
+        });
+        InSyncProposal::create(
+            _fbb,
+            &InSyncProposalArgs {
+                partition,
+                epoch,
+                leaving,
+                joining,
+            },
+        )
+    }
+}
+pub enum InSyncProposalsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct InSyncProposals<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for InSyncProposals<'a> {
+    type Inner = InSyncProposals<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> InSyncProposals<'a> {
+    pub const VT_LEADER: ::flatbuffers::VOffsetT = 4;
+    pub const VT_PROPOSALS: ::flatbuffers::VOffsetT = 6;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        InSyncProposals { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args InSyncProposalsArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<InSyncProposals<'bldr>> {
+        let mut builder = InSyncProposalsBuilder::new(_fbb);
+        if let Some(x) = args.proposals {
+            builder.add_proposals(x);
+        }
+        if let Some(x) = args.leader {
+            builder.add_leader(x);
+        }
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> InSyncProposalsT {
+        let leader = {
+            let x = self.leader();
+            x.unpack()
+        };
+        let proposals = {
+            let x = self.proposals();
+            x.iter().map(|t| t.unpack()).collect()
+        };
+        InSyncProposalsT { leader, proposals }
+    }
+
+    #[inline]
+    pub fn leader(&self) -> &'a Session {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<Session>(InSyncProposals::VT_LEADER, None)
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn proposals(
+        &self,
+    ) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<InSyncProposal<'a>>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<
+                    ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<InSyncProposal>>,
+                >>(InSyncProposals::VT_PROPOSALS, None)
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for InSyncProposals<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<Session>("leader", Self::VT_LEADER, true)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<
+                ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<InSyncProposal>>,
+            >>("proposals", Self::VT_PROPOSALS, true)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct InSyncProposalsArgs<'a> {
+    pub leader: Option<&'a Session>,
+    pub proposals: Option<
+        ::flatbuffers::WIPOffset<
+            ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<InSyncProposal<'a>>>,
+        >,
+    >,
+}
+impl<'a> Default for InSyncProposalsArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        InSyncProposalsArgs {
+            leader: None,    // required field
+            proposals: None, // required field
+        }
+    }
+}
+
+pub struct InSyncProposalsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InSyncProposalsBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_leader(&mut self, leader: &Session) {
+        self.fbb_
+            .push_slot_always::<&Session>(InSyncProposals::VT_LEADER, leader);
+    }
+    #[inline]
+    pub fn add_proposals(
+        &mut self,
+        proposals: ::flatbuffers::WIPOffset<
+            ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<InSyncProposal<'b>>>,
+        >,
+    ) {
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            InSyncProposals::VT_PROPOSALS,
+            proposals,
+        );
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> InSyncProposalsBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        InSyncProposalsBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<InSyncProposals<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, InSyncProposals::VT_LEADER, "leader");
+        self.fbb_
+            .required(o, InSyncProposals::VT_PROPOSALS, "proposals");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for InSyncProposals<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("InSyncProposals");
+        ds.field("leader", &self.leader());
+        ds.field("proposals", &self.proposals());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct InSyncProposalsT {
+    pub leader: SessionT,
+    pub proposals: alloc::vec::Vec<InSyncProposalT>,
+}
+impl Default for InSyncProposalsT {
+    fn default() -> Self {
+        Self {
+            leader: Default::default(),
+            proposals: Default::default(),
+        }
+    }
+}
+impl InSyncProposalsT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<InSyncProposals<'b>> {
+        let leader_tmp = Some(self.leader.pack());
+        let leader = leader_tmp.as_ref();
+        let proposals = Some({
+            let x = &self.proposals;
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();
+            _fbb.create_vector(&w)
+        });
+        InSyncProposals::create(_fbb, &InSyncProposalsArgs { leader, proposals })
+    }
+}
+pub enum LossesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A node's replicas of these partitions are damaged.
+pub struct Losses<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Losses<'a> {
+    type Inner = Losses<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> Losses<'a> {
+    pub const VT_SESSION: ::flatbuffers::VOffsetT = 4;
+    pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 6;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        Losses { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args LossesArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<Losses<'bldr>> {
+        let mut builder = LossesBuilder::new(_fbb);
+        if let Some(x) = args.partitions {
+            builder.add_partitions(x);
+        }
+        if let Some(x) = args.session {
+            builder.add_session(x);
+        }
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> LossesT {
+        let session = {
+            let x = self.session();
+            x.unpack()
+        };
+        let partitions = {
+            let x = self.partitions();
+            x.iter().map(|t| t.unpack()).collect()
+        };
+        LossesT {
+            session,
+            partitions,
+        }
+    }
+
+    #[inline]
+    pub fn session(&self) -> &'a Session {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<Session>(Losses::VT_SESSION, None).unwrap() }
+    }
+    #[inline]
+    pub fn partitions(&self) -> ::flatbuffers::Vector<'a, PartitionName> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, PartitionName>>>(
+                    Losses::VT_PARTITIONS,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for Losses<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+     .visit_field::<Session>("session", Self::VT_SESSION, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, PartitionName>>>("partitions", Self::VT_PARTITIONS, true)?
+     .finish();
+        Ok(())
+    }
+}
+pub struct LossesArgs<'a> {
+    pub session: Option<&'a Session>,
+    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, PartitionName>>>,
+}
+impl<'a> Default for LossesArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        LossesArgs {
+            session: None,    // required field
+            partitions: None, // required field
+        }
+    }
+}
+
+pub struct LossesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LossesBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_session(&mut self, session: &Session) {
+        self.fbb_
+            .push_slot_always::<&Session>(Losses::VT_SESSION, session);
+    }
+    #[inline]
+    pub fn add_partitions(
+        &mut self,
+        partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, PartitionName>>,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Losses::VT_PARTITIONS, partitions);
+    }
+    #[inline]
+    pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LossesBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        LossesBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<Losses<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, Losses::VT_SESSION, "session");
+        self.fbb_.required(o, Losses::VT_PARTITIONS, "partitions");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for Losses<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("Losses");
+        ds.field("session", &self.session());
+        ds.field("partitions", &self.partitions());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct LossesT {
+    pub session: SessionT,
+    pub partitions: alloc::vec::Vec<PartitionNameT>,
+}
+impl Default for LossesT {
+    fn default() -> Self {
+        Self {
+            session: Default::default(),
+            partitions: Default::default(),
+        }
+    }
+}
+impl LossesT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<Losses<'b>> {
+        let session_tmp = Some(self.session.pack());
+        let session = session_tmp.as_ref();
+        let partitions = Some({
+            let x = &self.partitions;
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
+            _fbb.create_vector(&w)
+        });
+        Losses::create(
+            _fbb,
+            &LossesArgs {
+                session,
+                partitions,
+            },
+        )
     }
 }

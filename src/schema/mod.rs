@@ -10,4 +10,5 @@
 pub mod cluster;
 pub mod group;
 pub mod partition;
+pub mod peer;
 pub mod storage;

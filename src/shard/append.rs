@@ -1,7 +1,8 @@
-//! Appending producers' batches, and acknowledging them once they are flushed.
+//! Appending producers' batches, and acknowledging them once they are flushed or committed.
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::time::Duration;
 
 use super::replica::Replica;
 use super::{Acks, Append, Appended, Shard, Store};
@@ -9,7 +10,7 @@ use crate::cluster::Fault;
 use crate::partition::Admission;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::{Batch, BatchHeader};
-use crate::runtime::{ReplyTo, breathe, spawn, wall_ms};
+use crate::runtime::{ReplyTo, breathe, sleep, spawn, wall_ms};
 
 /// For each partition. Past it, a producer's batches may change order when a full disk frees up.
 const MAX_TURNED_AWAY: usize = 1000;
@@ -37,6 +38,12 @@ fn explained(code: ErrorCode) -> Fault {
         ErrorCode::INVALID_PRODUCER_EPOCH => "The producer has written with a newer epoch.",
         ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER => {
             "The batch's sequence number does not follow the producer's last."
+        }
+        ErrorCode::REQUEST_TIMED_OUT => {
+            "Not every in-sync replica had the records in time. They may yet be committed."
+        }
+        ErrorCode::NOT_ENOUGH_REPLICAS_AFTER_APPEND => {
+            "Too few replicas stayed in sync. The records may yet be committed."
         }
         _ => "This broker does not lead the partition.",
     };
@@ -78,6 +85,7 @@ impl Shard {
         Append {
             batches,
             acks,
+            deadline,
             reply,
         }: Append,
     ) {
@@ -97,14 +105,21 @@ impl Shard {
             match outcome {
                 Ok((replica, appended)) => {
                     receipt.outcomes.borrow_mut().push(Ok(appended));
+                    let (receipt, log) = (receipt.clone(), &replica.log);
+                    let waiter = move |reached: Result<(), ErrorCode>| {
+                        if let Err(code) = reached {
+                            receipt.outcomes.borrow_mut()[place] = Err(explained(code));
+                        }
+                    };
                     // A duplicate waits as its original does.
-                    if acks != Acks::None && appended.base_offset >= replica.high_watermark() {
-                        let receipt = receipt.clone();
-                        replica.when_committed(move |committed| {
-                            if let Err(code) = committed {
-                                receipt.outcomes.borrow_mut()[place] = Err(explained(code));
-                            }
-                        });
+                    match acks {
+                        Acks::All if appended.base_offset >= replica.high_watermark() => {
+                            replica.when_committed(Some(deadline), waiter)
+                        }
+                        Acks::Leader if appended.base_offset >= log.flushed_offset() => {
+                            replica.flush_waiters.add(log.end_offset(), None, waiter)
+                        }
+                        _ => {}
                     }
                 }
                 Err(fault) => receipt.outcomes.borrow_mut().push(Err(fault)),
@@ -144,10 +159,10 @@ impl Shard {
             self.check_writable(store, replica, &header, acks),
         )?;
 
-        let producers = replica.log.state().count();
         replica.append(store, &mut batch, now_ms);
-        let added = replica.log.state().count() - producers;
-        self.count_producers(added);
+        if replica.log.state().count() != replica.producers_counted.get() {
+            self.count_producers(replica);
+        }
         let metrics = &mut *self.metrics.borrow_mut();
         metrics.produced_bytes += header.size as u64;
         metrics.produced_records += header.record_count as u64;
@@ -162,26 +177,19 @@ impl Shard {
         acks: Acks,
     ) -> Result<(), Fault> {
         let partition = replica.partition.borrow();
-        // As in Kafka, a minimum above the number of replicas means all of them.
-        let needed =
-            (replica.settings.borrow().min_insync_replicas as usize).min(partition.replicas.len());
-        if acks == Acks::All && partition.in_sync.len() < needed {
+        if self.is_draining.get() && partition.in_sync.len() > 1 {
+            Err(Fault::new(
+                ErrorCode::NOT_LEADER_OR_FOLLOWER,
+                "This broker is handing the partition over.",
+            ))
+        } else if acks == Acks::All && !partition.can_commit() {
             let problem = format!(
-                "{} replica(s) are in sync, but min.insync.replicas asks for {needed}.",
-                partition.in_sync.len()
+                "{} replica(s) are in sync, but min.insync.replicas asks for {}.",
+                partition.in_sync.len(),
+                partition.min_in_sync
             );
-            return Err(Fault::new(ErrorCode::NOT_ENOUGH_REPLICAS, problem));
-        }
-        let is_full = store.spare_bytes() < header.size as i64;
-        match (self.is_disk_full.replace(is_full), is_full) {
-            (false, true) => tracing::warn!(
-                shard = self.index,
-                "the disk is full: refusing produces until space is freed"
-            ),
-            (true, false) => tracing::info!(shard = self.index, "the disk has room again"),
-            _ => {}
-        }
-        if is_full {
+            Err(Fault::new(ErrorCode::NOT_ENOUGH_REPLICAS, problem))
+        } else if !self.has_disk_space(store, header.size) {
             Err(Fault::new(
                 ErrorCode::KAFKA_STORAGE_ERROR,
                 "The broker's disk is full.",
@@ -191,12 +199,44 @@ impl Shard {
         }
     }
 
+    pub(super) fn has_disk_space(&self, store: &Store, bytes: usize) -> bool {
+        let is_full = store.spare_bytes() < bytes as i64;
+        match (self.is_disk_full.replace(is_full), is_full) {
+            (false, true) => tracing::warn!(
+                shard = self.index,
+                "the disk is full: refusing produces until space is freed"
+            ),
+            (true, false) => tracing::info!(shard = self.index, "the disk has room again"),
+            _ => {}
+        }
+        !is_full
+    }
+
+    /// A record that is still on its way when leadership moves would be sent again by its producer.
+    pub(super) async fn drain(self: Rc<Self>, reply: ReplyTo<()>) {
+        self.is_draining.set(true);
+        for replica in self.all_replicas() {
+            let end_offset = replica.log.end_offset();
+            while replica.leads()
+                && replica.partition.borrow().can_commit()
+                && replica.high_watermark() < end_offset
+            {
+                sleep(Duration::from_millis(2)).await;
+            }
+        }
+        reply.send(());
+    }
+
     pub(super) async fn announce_flushes(self: Rc<Self>, store: Rc<Store>) {
         loop {
             let mut woken = Vec::new();
             for log in store.next_flushed().await {
                 let replica = self.replicas.borrow().get(&log.key()).cloned();
-                replica.inspect(|replica| replica.advance(&mut woken));
+                match replica {
+                    Some(replica) if replica.leads() => replica.advance(&mut woken),
+                    Some(replica) => self.note_flush(&store, &replica, &mut woken),
+                    None => {}
+                }
             }
             self.report_to(woken);
         }

@@ -37,7 +37,7 @@ fn compaction_rule(settings: &TopicSettings, tombstones_below: i64) -> Option<Co
 
 impl Replica {
     fn compaction_need(&self) -> Option<f64> {
-        let rule = compaction_rule(&self.settings.borrow(), self.high_watermark())?;
+        let rule = compaction_rule(&self.settings.borrow(), self.floor.get())?;
         self.log
             .compaction_need(rule, self.high_watermark(), wall_ms())
     }
@@ -59,12 +59,17 @@ impl Shard {
                 if self.is_stopping.get() {
                     return;
                 }
+                // Followers take on their leader's start.
+                if !replica.leads() {
+                    continue;
+                }
                 let (log, rule) = (&replica.log, retention_rule(&replica.settings.borrow()));
                 let start_offset = log.start_offset();
                 store.apply_retention(log, rule, replica.high_watermark(), wall_ms());
                 if log.start_offset() > start_offset {
                     let mut woken = Vec::new();
                     replica.alert_watchers(&mut woken);
+                    replica.alert_followers();
                     self.report_to(woken);
                 }
                 breathe().await;
@@ -99,7 +104,7 @@ impl Shard {
         let mut failing = FxHashSet::default();
         for (_, replica) in due {
             // The topic may have stopped being compacted during the passes before.
-            let rule = compaction_rule(&replica.settings.borrow(), replica.high_watermark());
+            let rule = compaction_rule(&replica.settings.borrow(), replica.floor.get());
             let Some(rule) = rule.filter(|_| !self.is_stopping.get()) else {
                 continue;
             };

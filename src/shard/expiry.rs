@@ -23,10 +23,28 @@ impl Shard {
         }
     }
 
+    /// Call after a replica's producers have changed, or it has been dropped.
+    fn recount(&self, replica: &Replica) -> bool {
+        let is_hosted = self
+            .replicas
+            .borrow()
+            .get(&replica.log.key())
+            .is_some_and(|hosted| std::ptr::eq(&**hosted, replica));
+        let count = if is_hosted {
+            replica.log.state().count()
+        } else {
+            0
+        };
+        let before = replica.producers_counted.replace(count);
+        self.producer_count.update(|total| total + count - before);
+        count > before
+    }
+
     /// Past the limit, the quarter that has been silent longest is forgotten.
-    pub(super) fn count_producers(&self, added: usize) {
-        self.producer_count.update(|count| count + added);
-        if added == 0 || self.producer_count.get() <= self.node.memory.producers_per_shard() {
+    pub(super) fn count_producers(&self, replica: &Replica) {
+        if !self.recount(replica)
+            || self.producer_count.get() <= self.node.memory.producers_per_shard()
+        {
             return;
         }
         let replicas = self.all_replicas();
@@ -54,17 +72,7 @@ impl Shard {
     }
 
     fn forget_producers(&self, replica: &Replica, cutoff_ms: i64) {
-        if self
-            .replicas
-            .borrow()
-            .get(&replica.log.key())
-            .is_some_and(|hosted| std::ptr::eq(&**hosted, replica))
-        {
-            let mut producers = replica.log.state_mut();
-            let before = producers.count();
-            producers.expire(cutoff_ms);
-            self.producer_count
-                .update(|count| count + producers.count() - before);
-        }
+        replica.log.state_mut().expire(cutoff_ms);
+        self.recount(replica);
     }
 }

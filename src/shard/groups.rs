@@ -37,6 +37,7 @@ pub(super) struct GroupHost {
     replica: Rc<Replica>,
     store: Rc<Store>,
     leader_epoch: i32,
+    commit_patience: Duration,
     /// Or the error that calls get instead.
     coordinator: RefCell<Result<GroupCoordinator, ErrorCode>>,
     /// Set for good once it is unloaded, or a commit has failed.
@@ -78,8 +79,9 @@ impl Catalog for Image {
 }
 
 impl GroupHost {
-    fn new(replica: Rc<Replica>, store: Rc<Store>) -> Self {
+    fn new(replica: Rc<Replica>, store: Rc<Store>, commit_patience: Duration) -> Self {
         Self {
+            commit_patience,
             leader_epoch: replica.leader_epoch(),
             replica,
             store,
@@ -109,7 +111,7 @@ impl GroupHost {
     async fn until_committed(self: &Rc<Self>) -> bool {
         let outcome = Rc::new(Cell::new(None));
         let (host, told) = (self.clone(), outcome.clone());
-        self.replica.when_committed(move |committed| {
+        self.replica.when_committed(None, move |committed| {
             told.set(Some(committed.is_ok()));
             host.hurried.notify();
         });
@@ -154,17 +156,18 @@ impl GroupHost {
             self.replica.append(&self.store, &mut batch, now_ms);
         }
         let (host, place) = (self.clone(), self.uncommitted.borrow_mut().insert(replies));
-        self.replica.when_committed(move |committed| {
-            if committed.is_err() {
-                host.is_over.set(true);
-                host.hurried.notify();
-            } else if !host.is_over.get() {
-                let replies = host.uncommitted.borrow_mut().remove(place);
-                for (asker, reply) in replies {
-                    asker.send(reply);
+        self.replica
+            .when_committed(Some(now() + self.commit_patience), move |committed| {
+                if committed.is_err() {
+                    host.is_over.set(true);
+                    host.hurried.notify();
+                } else if !host.is_over.get() {
+                    let replies = host.uncommitted.borrow_mut().remove(place);
+                    for (asker, reply) in replies {
+                        asker.send(reply);
+                    }
                 }
-            }
-        });
+            });
     }
 
     fn carry_out(self: &Rc<Self>, Effects { records, replies }: Effects<Reply>) {
@@ -183,7 +186,11 @@ impl Shard {
     ) {
         let ready = self.review_host(partition).and_then(|host| {
             host.coordinator.borrow().as_ref().map_err(|code| *code)?;
-            if call.needs_disk_space() && host.store.spare_bytes_with_reserve() < 0 {
+            let can_write = || {
+                host.store.spare_bytes_with_reserve() >= 0
+                    && host.replica.partition.borrow().can_commit()
+            };
+            if call.needs_disk_space() && !can_write() {
                 return Err(ErrorCode::COORDINATOR_NOT_AVAILABLE);
             }
             Ok(host)
@@ -226,11 +233,23 @@ impl Shard {
         }
     }
 
+    /// For a replica that has changed its role with no change to the image.
+    pub(super) fn review_coordinator_of(self: &Rc<Self>, replica: &Replica) {
+        let key = replica.log.key();
+        if self
+            .image()
+            .topic(GROUPS_TOPIC)
+            .is_some_and(|topic| topic.id == key.topic_id)
+        {
+            // An error means that there is to be none.
+            let _ = self.review_host(key.partition);
+        }
+    }
+
     /// Whether a coordinator may run on the replica.
     fn check_leading(&self, replica: &Replica) -> Result<(), ErrorCode> {
-        let leads = replica.partition.borrow().leader == self.image.borrow().node_id;
         match replica.check_online() {
-            _ if !leads || self.is_stopping.get() => Err(ErrorCode::NOT_COORDINATOR),
+            _ if !replica.leads() || self.is_stopping.get() => Err(ErrorCode::NOT_COORDINATOR),
             Err(ErrorCode::KAFKA_STORAGE_ERROR) => Err(ErrorCode::COORDINATOR_NOT_AVAILABLE),
             online => online.map_err(|_| ErrorCode::NOT_COORDINATOR),
         }
@@ -261,7 +280,9 @@ impl Shard {
         });
         let replica = replica.ok_or(ErrorCode::NOT_COORDINATOR)?;
         self.check_leading(&replica)?;
-        let host = Rc::new(GroupHost::new(replica, store));
+        let patience =
+            Duration::from_millis(self.image().settings.offsets_commit_timeout_ms as u64);
+        let host = Rc::new(GroupHost::new(replica, store, patience));
         self.group_hosts
             .borrow_mut()
             .insert(partition, host.clone());

@@ -35,6 +35,10 @@ impl MemoryPlan {
         self.of_shard(8)
     }
 
+    pub fn replication(self) -> usize {
+        self.of_shard(4)
+    }
+
     pub fn cleaner(self) -> usize {
         self.of_shard(4)
     }

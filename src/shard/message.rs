@@ -1,11 +1,13 @@
 //! Everything that one thread can ask of a shard. A message's handler never waits.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use crate::cluster::{Fault, Update};
 use crate::coordinator::{Call, Reply};
 use crate::metrics::Metrics;
 use crate::partition::ProducerSummary;
+use crate::peer::Caller;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::Batch;
 use crate::runtime::{Charge, ReplyTo};
@@ -20,6 +22,12 @@ pub enum Message {
     /// For the coordinator of this partition of the groups' topic.
     Group(i32, Box<Call>, ReplyTo<Reply>),
     Metrics(ReplyTo<Metrics>),
+    /// A follower's connection.
+    Feed(Caller),
+    /// Answered once the disk has taken what it has been given.
+    Ping(ReplyTo<()>),
+    /// Take no more records that another node can take. Answered once none waits to be committed.
+    Drain(ReplyTo<()>),
     /// Answered once everything is flushed.
     Stop(ReplyTo<()>),
 }
@@ -35,6 +43,8 @@ pub enum Acks {
 pub struct Append {
     pub batches: Vec<(LogKey, Batch)>,
     pub acks: Acks,
+    /// For the followers to have them.
+    pub deadline: Instant,
     pub reply: ReplyTo<Vec<Result<Appended, Fault>>>,
 }
 
@@ -59,6 +69,8 @@ pub type Token = usize;
 /// Changes a watch, and asks what it has to report.
 pub struct Poll {
     pub watch: WatchId,
+    /// The consumer's, if it may be served by a follower.
+    pub rack: Option<Arc<str>>,
     /// Forget all of its partitions first.
     pub reset: bool,
     pub forgotten: Vec<Token>,
@@ -118,6 +130,8 @@ pub enum News {
         epoch: i32,
         end_offset: i64,
     },
+    /// This follower is in the consumer's rack.
+    Nearer(i32),
     Failed(ErrorCode),
 }
 
@@ -146,6 +160,10 @@ pub enum Question {
 #[derive(Clone, Debug)]
 pub enum Answer {
     Offset(Option<TimedOffset>),
-    Size(u64),
+    /// `lag` counts the committed records that a follower has heard of and lacks.
+    Size {
+        bytes: u64,
+        lag: i64,
+    },
     Producers(Arc<[ProducerSummary]>),
 }

@@ -9,42 +9,39 @@ mod groups;
 mod hosting;
 mod memory;
 mod message;
+mod node;
 mod queries;
 mod replica;
+mod replication;
+mod waiters;
 mod watch;
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
 pub use memory::{MIN_SHARD_BYTES, MemoryPlan, Pools, SMALL_FRAME_BYTES};
 pub use message::*;
+pub use node::Node;
+pub use replication::{give_up_store, log_end};
 
-use crate::cluster::{ControllerLink, Image, Partition, Topic};
+use crate::cluster::{Fault, Image, Petition, Topic, Verdict};
 use crate::metrics::Metrics;
 use crate::partition::Producers;
 use crate::protocol::ErrorCode;
-use crate::runtime::{Awaited, Inbox, Postbox, ReplyTo, Signal, load, reply_channel, spawn};
+use crate::runtime::{Awaited, Inbox, ReplyTo, Signal, load, reply_channel, spawn, timeout};
 use crate::storage::{self, LogKey};
 use groups::GroupHost;
 use replica::Replica;
+use replication::Replication;
 use watch::Watch;
 
 pub type Store = storage::Store<Producers>;
 type Log = storage::Log<Producers>;
-
-/// What all the shards of a process share. It never changes.
-pub struct Node {
-    pub cluster_id: String,
-    pub data_dir: PathBuf,
-    pub memory: MemoryPlan,
-    pub shards: Vec<Postbox<Message>>,
-    pub controller: ControllerLink,
-}
 
 /// Where requests for a partition go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +61,7 @@ pub struct Shard {
     /// `None` if its journal or checkpoint is damaged, which takes all its replicas offline.
     store: Option<Rc<Store>>,
     replicas: RefCell<FxHashMap<LogKey, Rc<Replica>>>,
+    replication: Replication,
     /// Appends that wait for room in the store, oldest first.
     backlog: RefCell<VecDeque<Append>>,
     watches: RefCell<FxHashMap<WatchId, Rc<Watch>>>,
@@ -72,6 +70,7 @@ pub struct Shard {
     group_bytes: Cell<usize>,
     producer_count: Cell<usize>,
     is_disk_full: Cell<bool>,
+    is_draining: Cell<bool>,
     is_stopping: Cell<bool>,
 }
 
@@ -100,14 +99,19 @@ impl Shard {
             group_bytes: Cell::new(0),
             producer_count: Cell::new(0),
             is_disk_full: Cell::new(false),
+            replication: Replication::default(),
+            is_draining: Cell::new(false),
             is_stopping: Cell::new(false),
         });
         if let Some(store) = &shard.store {
             shard.adopt_logs(store);
             spawn(shard.clone().announce_flushes(store.clone()));
             spawn(shard.clone().expire_producers());
+            spawn(shard.clone().review_forever());
+            spawn(shard.clone().propose_forever());
             shard.start_cleaner(store);
         }
+        spawn(shard.clone().mend_forever());
         spawn(shard.clone().receive());
         shard
     }
@@ -120,6 +124,23 @@ impl Shard {
         self.image_changed
             .until(|| self.image.borrow().index >= index)
             .await;
+    }
+
+    /// Returns once this shard's image shows the petition's effect.
+    pub async fn petition(&self, petition: Petition, patience: Duration) -> Result<Verdict, Fault> {
+        let ruling = self
+            .node
+            .controller
+            .ask(petition, patience)
+            .await
+            .ok_or_else(Fault::unanswered)?;
+        timeout(patience, self.until_image(ruling.index))
+            .await
+            .ok_or_else(Fault::unanswered)?;
+        match ruling.verdict {
+            Verdict::Refusal(refusal) => Err(Fault::new(ErrorCode(refusal.code), refusal.message)),
+            verdict => Ok(verdict),
+        }
     }
 
     /// Handles the messages that have arrived. After it, the image shows every change that any
@@ -155,15 +176,13 @@ impl Shard {
         let placed = topic
             .partition(partition)
             .ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)?;
-        let slot = self
-            .slot_of(placed)
+        let shard = self
+            .node
+            .shard_of(placed)
             .ok_or(ErrorCode::NOT_LEADER_OR_FOLLOWER)?;
         Ok(Route {
-            key: LogKey {
-                topic_id: topic.id,
-                partition,
-            },
-            shard: slot as usize % self.node.shards.len(),
+            key: placed.key(),
+            shard,
         })
     }
 
@@ -174,17 +193,18 @@ impl Shard {
             .map_or(0, |store| store.spare_bytes().max(0) as u64)
     }
 
-    fn slot_of(&self, partition: &Partition) -> Option<u32> {
-        let node = self.image.borrow().node_id;
-        partition
-            .replicas
-            .iter()
-            .find(|replica| replica.node == node)
-            .map(|replica| replica.slot)
+    /// As [`Self::holding`], if it leads.
+    fn serving(&self, key: LogKey) -> Result<(Rc<Replica>, &Rc<Store>), ErrorCode> {
+        self.holding(key).and_then(|held| {
+            held.0
+                .leads()
+                .then_some(held)
+                .ok_or(ErrorCode::NOT_LEADER_OR_FOLLOWER)
+        })
     }
 
     /// The replica, if it is fit to serve, and its store.
-    fn serving(&self, key: LogKey) -> Result<(Rc<Replica>, &Rc<Store>), ErrorCode> {
+    fn holding(&self, key: LogKey) -> Result<(Rc<Replica>, &Rc<Store>), ErrorCode> {
         let store = self.store.as_ref().ok_or(ErrorCode::KAFKA_STORAGE_ERROR)?;
         match self.replicas.borrow().get(&key) {
             Some(_) if self.is_stopping.get() => Err(ErrorCode::NOT_LEADER_OR_FOLLOWER),
@@ -217,6 +237,17 @@ impl Shard {
                 self.call_coordinator(partition, *call, reply)
             }
             Message::Metrics(reply) => reply.send(self.measure()),
+            Message::Feed(caller) => spawn(self.clone().feed(caller)),
+            Message::Ping(reply) => {
+                let store = self.store.clone();
+                spawn(async move {
+                    if let Some(store) = store {
+                        store.settled().await;
+                    }
+                    reply.send(());
+                });
+            }
+            Message::Drain(reply) => spawn(self.clone().drain(reply)),
             Message::Stop(reply) => {
                 self.is_stopping.set(true);
                 self.stop_coordinators();
@@ -249,7 +280,10 @@ impl Shard {
                     .filter(|replica| replica.check_online().is_err())
                     .count(),
             ),
-            None => (self.placed_here(), self.placed_here()),
+            None => {
+                let placed = self.node.partitions_of(self.index, &self.image()).count();
+                (placed, placed)
+            }
         };
         let memory = [
             ("cache", stats.cache_bytes as usize),
@@ -259,7 +293,19 @@ impl Shard {
             ("sessions", pools.sessions.used()),
             ("groups", self.group_bytes.get()),
         ];
+        let led = || {
+            replicas
+                .values()
+                .filter(|replica| replica.leads())
+                .map(|replica| replica.partition.borrow())
+        };
         Metrics {
+            leaders: led().count() as u64,
+            under_replicated_partitions: led()
+                .filter(|partition| partition.in_sync.len() < partition.settled_count())
+                .count() as u64,
+            under_min_in_sync_partitions: led().filter(|partition| !partition.can_commit()).count()
+                as u64,
             partitions: partitions as u64,
             offline_partitions: offline_partitions as u64,
             groups: self.group_count() as u64,

@@ -1,14 +1,16 @@
 //! Questions about one partition: its offsets, epochs, size and producers. Also deleting its records.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use super::{Answer, Query, Question, Shard};
 use crate::protocol::ErrorCode;
-use crate::runtime::{ReplyTo, breathe};
+use crate::runtime::{ReplyTo, breathe, now, timeout_at};
 use crate::storage::{ReadError, TimedOffset};
 
 /// A search by time holds a window of its log and inflates one batch.
 const SEARCH_BYTES: usize = 2 << 20;
+const TRIM_PATIENCE: Duration = Duration::from_secs(20);
 const NO_TIMESTAMP: i64 = -1;
 
 fn offset(offset: i64, leader_epoch: i32) -> TimedOffset {
@@ -37,22 +39,51 @@ impl Shard {
             answers.push(self.answer(query).await);
             breathe().await;
         }
-        if let Some(store) = &self.store
-            && queries
-                .iter()
-                .any(|query| matches!(query.question, Question::Trim(_)))
-        {
-            store.settled().await;
+        let deadline = now() + TRIM_PATIENCE;
+        for (query, answer) in queries.iter().zip(&mut answers) {
+            if let (Question::Trim(_), Ok(Answer::Offset(Some(start)))) = (query.question, &*answer)
+            {
+                let trimmed = timeout_at(deadline, self.until_trimmed(query, start.offset)).await;
+                if let Err(code) = trimmed.unwrap_or(Err(ErrorCode::REQUEST_TIMED_OUT)) {
+                    *answer = Err(code);
+                }
+            }
         }
         reply.send(answers);
     }
 
+    /// Waits until no replica that could come to lead would bring the records back.
+    async fn until_trimmed(&self, query: &Query, start_offset: i64) -> Result<(), ErrorCode> {
+        self.serving(query.key)?.1.settled().await;
+        let outcome = || match self.serving(query.key) {
+            Ok((replica, _)) => replica
+                .common_holding()
+                .filter(|common| common.start >= start_offset)
+                .map(|_| Ok(())),
+            Err(code) => Some(Err(code)),
+        };
+        self.replication.progressed.until_some(outcome).await
+    }
+
     async fn answer(self: &Rc<Self>, query: &Query) -> Result<Answer, ErrorCode> {
-        let (replica, store) = self.serving(query.key)?;
+        let (replica, store) = self.holding(query.key)?;
         replica.check_epoch(query.leader_epoch)?;
+        match query.question {
+            Question::Size | Question::Producers => {}
+            _ if !replica.leads() => return Err(ErrorCode::NOT_LEADER_OR_FOLLOWER),
+            Question::Earliest | Question::Tiered | Question::EndOfEpoch(_) => {}
+            // The answer could be lower than one that the last leader gave.
+            _ if replica.is_watermark_behind() => return Err(ErrorCode::OFFSET_NOT_AVAILABLE),
+            _ => {}
+        }
         let (log, high_watermark) = (&replica.log, replica.high_watermark());
         let found = match query.question {
-            Question::Size => return Ok(Answer::Size(log.size_bytes())),
+            Question::Size => {
+                return Ok(Answer::Size {
+                    bytes: log.size_bytes(),
+                    lag: replica.lag(),
+                });
+            }
             Question::Producers => return Ok(Answer::Producers(log.state().summaries().collect())),
             Question::Earliest => Some(offset(
                 log.start_offset(),
@@ -88,6 +119,7 @@ impl Shard {
                 store.trim(log, before.ok_or(ErrorCode::OFFSET_OUT_OF_RANGE)?);
                 let mut woken = Vec::new();
                 replica.alert_watchers(&mut woken);
+                replica.alert_followers();
                 self.report_to(woken);
                 Some(offset(log.start_offset(), replica.leader_epoch()))
             }

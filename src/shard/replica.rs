@@ -2,22 +2,22 @@
 
 use std::cell::{Cell, RefCell};
 use std::cmp::Ordering;
-use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
+use super::replication::{Following, Subscription};
+use super::waiters::Waiters;
 use super::watch::Watch;
 use super::{Bounds, Log, Store, Token, WatchId};
 use crate::cluster::Partition;
 use crate::config::TopicSettings;
+use crate::partition::{Holding, Leadership};
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::Batch;
 use crate::storage::RollRule;
-
-/// Told once, that its records are committed or that they may never be.
-type Waiter = Box<dyn FnOnce(Result<(), ErrorCode>)>;
 
 pub(super) struct Replica {
     pub log: Rc<Log>,
@@ -26,22 +26,42 @@ pub(super) struct Replica {
     pub watchers: RefCell<FxHashMap<WatchId, (Rc<Watch>, Token)>>,
     /// The epoch and sequence at which unknown producers were refused for a cause that passes.
     pub turned_away: RefCell<FxHashMap<i64, (i16, i32)>>,
+    /// Its share of the shard's count of producers.
+    pub producers_counted: Cell<usize>,
+    pub leadership: RefCell<Option<Leadership>>,
+    /// Of its followers, while it leads.
+    pub subscriptions: RefCell<Vec<Rc<Subscription>>>,
+    pub following: RefCell<Option<Rc<Following>>>,
+    /// Its end is being cut off, so it can neither lead nor follow.
+    pub is_cutting: Cell<bool>,
+    /// The log's start as a restart would find it, while it follows.
+    pub durable_start: Cell<i64>,
+    /// Every replica has the records before this, so none can miss a tombstone that is dropped there.
+    pub floor: Cell<i64>,
+    pub flush_waiters: Waiters,
+    pub commit_waiters: Waiters,
     high_watermark: Cell<i64>,
-    /// By the offset that the high watermark must reach, which never falls along the queue.
-    waiters: RefCell<VecDeque<(i64, Waiter)>>,
     is_removed: Cell<bool>,
 }
 
 impl Replica {
     pub fn new(log: Rc<Log>, settings: Arc<TopicSettings>, partition: Arc<Partition>) -> Self {
         Self {
-            high_watermark: Cell::new(log.flushed_offset()),
+            high_watermark: Cell::new(log.start_offset()),
+            durable_start: Cell::new(log.start_offset()),
             log,
             settings: RefCell::new(settings),
             partition: RefCell::new(partition),
             watchers: RefCell::default(),
             turned_away: RefCell::default(),
-            waiters: RefCell::default(),
+            producers_counted: Cell::new(0),
+            leadership: RefCell::default(),
+            subscriptions: RefCell::default(),
+            following: RefCell::default(),
+            is_cutting: Cell::new(false),
+            floor: Cell::new(0),
+            flush_waiters: Waiters::default(),
+            commit_waiters: Waiters::default(),
             is_removed: Cell::new(false),
         }
     }
@@ -60,6 +80,18 @@ impl Replica {
 
     pub fn leader_epoch(&self) -> i32 {
         self.partition.borrow().leader_epoch
+    }
+
+    pub fn leads(&self) -> bool {
+        self.leadership.borrow().is_some()
+    }
+
+    /// Whether an earlier leader may have committed more than this one yet knows of.
+    pub fn is_watermark_behind(&self) -> bool {
+        self.leadership
+            .borrow()
+            .as_ref()
+            .is_none_or(|leadership| self.high_watermark() < leadership.epoch_start)
     }
 
     /// Whoever has waited must ask again before changing the log.
@@ -91,38 +123,81 @@ impl Replica {
         }
     }
 
-    /// Gives the batch its offset and epoch, and appends it.
+    pub fn roll_rule(&self) -> RollRule {
+        let settings = self.settings.borrow();
+        RollRule {
+            segment_bytes: settings.segment_bytes as u64,
+            segment_ms: settings.segment_ms,
+        }
+    }
+
+    /// Gives the batch its offset and epoch, and appends it. Followers get it while it is being flushed.
     pub fn append(&self, store: &Store, batch: &mut Batch, now_ms: i64) {
         (batch.header.base_offset, batch.header.leader_epoch) =
             (self.log.end_offset(), self.leader_epoch());
-        let settings = self.settings.borrow();
-        let rule = RollRule {
-            segment_bytes: settings.segment_bytes as u64,
-            segment_ms: settings.segment_ms,
-        };
-        store.append(&self.log, batch, rule, now_ms);
+        store.append(&self.log, batch, self.roll_rule(), now_ms);
+        self.alert_followers();
     }
 
-    /// Calls `waiter` once all that has been appended is committed, which may be at once.
-    pub fn when_committed(&self, waiter: impl FnOnce(Result<(), ErrorCode>) + 'static) {
+    /// Calls `waiter` once all that has been appended is committed, which may be at once. With no
+    /// deadline it waits for as long as the replica leads, however few are in sync.
+    pub fn when_committed(
+        &self,
+        deadline: Option<Instant>,
+        waiter: impl FnOnce(Result<(), ErrorCode>) + 'static,
+    ) {
         match self.log.end_offset() {
             end if end <= self.high_watermark() => waiter(Ok(())),
-            end => self.waiters.borrow_mut().push_back((end, Box::new(waiter))),
+            end => self.commit_waiters.add(end, deadline, waiter),
         }
     }
 
-    /// Moves the high watermark after a flush. Watches that should now report are added to `woken`.
+    /// What all in-sync replicas hold, if this one leads and enough are in sync.
+    pub fn common_holding(&self) -> Option<Holding> {
+        let own = Holding {
+            start: self.log.start_offset(),
+            flushed: self.log.flushed_offset(),
+        };
+        self.leadership
+            .borrow()
+            .as_ref()?
+            .common(&self.partition.borrow(), own)
+    }
+
+    /// Moves a leader's high watermark. Watches that should now report are added to `woken`.
     pub fn advance(&self, woken: &mut Vec<Rc<Watch>>) {
-        let high_watermark = self.log.flushed_offset();
-        if self.high_watermark.replace(high_watermark) < high_watermark {
-            self.alert_watchers(woken);
-            let next = || {
-                self.waiters
-                    .borrow_mut()
-                    .pop_front_if(|(offset, _)| *offset <= high_watermark)
-            };
-            std::iter::from_fn(next).for_each(|(_, waiter)| waiter(Ok(())));
+        self.flush_waiters.reach(self.log.flushed_offset());
+        let moved = self
+            .common_holding()
+            .is_some_and(|common| self.raise_high_watermark(common.flushed, woken));
+        let floor = match &*self.leadership.borrow() {
+            Some(leadership) if self.settings.borrow().cleanup_policy.compact => {
+                leadership.floor(self.high_watermark())
+            }
+            _ => self.floor.get(),
+        };
+        if self.floor.replace(floor) != floor || moved {
+            self.subscriptions
+                .borrow()
+                .iter()
+                .for_each(Subscription::remind);
+            self.commit_waiters.reach(self.high_watermark());
         }
+    }
+
+    pub fn raise_high_watermark(&self, offset: i64, woken: &mut Vec<Rc<Watch>>) -> bool {
+        let is_higher = offset > self.high_watermark();
+        if is_higher {
+            self.high_watermark.set(offset);
+            self.alert_watchers(woken);
+        }
+        is_higher
+    }
+
+    /// After a cut, which lowers it only if an election was unclean.
+    pub fn confine_high_watermark(&self) {
+        self.high_watermark
+            .update(|offset| offset.clamp(self.log.start_offset(), self.log.end_offset()));
     }
 
     pub fn alert_watchers(&self, woken: &mut Vec<Rc<Watch>>) {
@@ -133,13 +208,39 @@ impl Replica {
         }
     }
 
+    pub fn alert_followers(&self) {
+        self.subscriptions
+            .borrow()
+            .iter()
+            .for_each(Subscription::alert);
+    }
+
+    /// Its followers ask again when they see the new epoch.
+    pub fn end_epoch(&self) {
+        self.leadership.take();
+        self.subscriptions
+            .take()
+            .iter()
+            .for_each(|subscription| subscription.end());
+    }
+
+    pub fn abdicate(&self) {
+        self.end_epoch();
+        self.turned_away.take();
+        for waiters in [&self.flush_waiters, &self.commit_waiters] {
+            waiters.fail(ErrorCode::NOT_LEADER_OR_FOLLOWER, |_| true);
+        }
+    }
+
+    pub fn stop_following(&self) {
+        self.following.take().inspect(|following| following.end());
+    }
+
     pub fn remove(&self, woken: &mut Vec<Rc<Watch>>) {
         self.is_removed.set(true);
         self.alert_watchers(woken);
         self.watchers.take();
-        self.waiters
-            .take()
-            .into_iter()
-            .for_each(|(_, waiter)| waiter(Err(ErrorCode::NOT_LEADER_OR_FOLLOWER)));
+        self.abdicate();
+        self.stop_following();
     }
 }

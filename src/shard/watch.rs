@@ -4,6 +4,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -28,6 +29,7 @@ pub(super) struct Watch {
     /// By turn. It holds every partition with news, and may hold others.
     alerted: RefCell<BTreeSet<(u64, Token)>>,
     max_bytes: Cell<usize>,
+    rack: RefCell<Option<Arc<str>>>,
     parked: RefCell<Option<ReplyTo<Findings>>>,
     /// Count polls and alerts, so that a report that had to wait can tell what happened meanwhile.
     polls: Cell<u64>,
@@ -69,6 +71,7 @@ impl Shard {
             .or_default()
             .clone();
         watch.parked.take();
+        watch.rack.replace(poll.rack);
         watch.polls.update(|polls| polls + 1);
         watch
             .max_bytes
@@ -276,15 +279,17 @@ impl Shard {
         let partitions = watch.partitions.borrow();
         watch.alerted.borrow_mut().retain(|&(_, token)| {
             let wanted = &partitions[&token];
-            let (bounds, news) = match self.serving(wanted.key) {
+            let (bounds, news) = match self.holding(wanted.key) {
                 Err(code) => (Bounds::UNKNOWN, News::Failed(code)),
-                Ok((replica, _)) => match objection(&replica, wanted) {
-                    Some(news) => (replica.bounds(), news),
-                    None => (
-                        replica.bounds(),
-                        survey.take_records(replica, wanted, max_bytes),
-                    ),
-                },
+                Ok((replica, _)) => {
+                    match self.redirection(&replica, wanted, watch.rack.borrow().as_deref()) {
+                        Some(news) => (replica.bounds(), news),
+                        None => (
+                            replica.bounds(),
+                            survey.take_records(replica, wanted, max_bytes),
+                        ),
+                    }
+                }
             };
             let has_news = !matches!(news, News::Bounds)
                 || bounds != wanted.known
@@ -299,6 +304,48 @@ impl Shard {
             has_news
         });
         survey
+    }
+
+    /// Why the consumer is not to be served by this replica. A follower leaves every doubt to the leader.
+    fn redirection(&self, replica: &Replica, wanted: &Wanted, rack: Option<&str>) -> Option<News> {
+        let (image, partition, own) = (
+            self.image.borrow(),
+            replica.partition.borrow(),
+            self.node.session.node,
+        );
+        let Some(leadership) = &*replica.leadership.borrow() else {
+            let may_serve = rack.is_some()
+                && partition.in_sync.contains(&own)
+                && !replica.is_cutting.get()
+                && objection(replica, wanted).is_none();
+            return (!may_serve).then(|| {
+                News::Failed(
+                    replica
+                        .check_epoch(wanted.leader_epoch)
+                        .err()
+                        .unwrap_or(ErrorCode::NOT_LEADER_OR_FOLLOWER),
+                )
+            });
+        };
+        let is_in_rack = |node| {
+            image
+                .live_broker(node)
+                .is_some_and(|broker| broker.rack.as_deref() == rack)
+        };
+        let has_offset = |node| {
+            leadership
+                .holding(node)
+                .is_some_and(|holding| (holding.start..=holding.flushed).contains(&wanted.offset))
+        };
+        objection(replica, wanted).or_else(|| {
+            rack.filter(|_| !is_in_rack(own))?;
+            partition
+                .in_sync
+                .iter()
+                .copied()
+                .find(|&node| is_in_rack(node) && has_offset(node))
+                .map(News::Nearer)
+        })
     }
 }
 

@@ -16,7 +16,7 @@ use uuid::Uuid;
 
 use super::OpenError;
 use super::record_file::read_file;
-use crate::runtime::{AlignedBuf, BLOCK, Disk, Flush, Open};
+use crate::runtime::{AlignedBuf, BLOCK, Disk, Flush, Open, random_id};
 
 const FORMAT: u32 = 1;
 const MANIFEST: &str = "manifest.json";
@@ -26,6 +26,7 @@ pub(super) const GENERATION_PREFIX: &str = "shards-";
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
     pub(super) format: u32,
+    /// Empty until the node has founded or joined a cluster.
     pub cluster_id: String,
     pub node_id: i32,
     /// Tells this directory from a later one of the same node.
@@ -54,7 +55,7 @@ impl Manifest {
             format: FORMAT,
             cluster_id,
             node_id,
-            directory_id: Uuid::new_v4(),
+            directory_id: random_id(),
             shards: 0,
             generation: 0,
         }

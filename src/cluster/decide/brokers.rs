@@ -1,25 +1,183 @@
-//! Nodes that start.
+//! Nodes that start, fall silent, stop and retire.
 
-use super::Draft;
-use crate::cluster::{Broker, Verdict};
-use crate::schema::cluster::ChangeT;
+use rustc_hash::FxHashMap;
+
+use super::{Draft, Fault, done, malformed};
+use crate::cluster::{Broker, Session, Verdict};
+use crate::protocol::ErrorCode;
+use crate::protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
+use crate::schema::cluster::{
+    BrokerRemovalT, ChangeT, DoubtT, LogEndT, OutdatedT, RecoveredLogT, RegisteredT, RegistrationT,
+    Standing,
+};
+use crate::storage::LogKey;
+
+const MAX_BROKERS: usize = 1000;
 
 impl Draft {
-    /// Records appended before a crash may be gone, so each start opens a new leader epoch.
-    pub(super) fn register(&mut self, mut broker: Broker) -> Verdict {
-        let node = broker.id;
-        broker.epoch = self.image.index as i64 + 1;
-        self.write(ChangeT::Broker(Box::new(broker)));
-        let image = self.image.clone();
-        for partition in image
-            .topics()
-            .flat_map(|topic| &topic.partitions)
-            .filter(|partition| partition.leader == node)
-        {
-            let mut partition = Box::new((**partition).clone());
-            partition.leader_epoch += 1;
-            self.write(ChangeT::Partition(partition));
+    /// The node starts out fenced, which ends its leaderships. Records that it had not flushed are gone,
+    /// so it must not lead again in the same epoch.
+    pub(super) fn register(&mut self, registration: RegistrationT) -> Result<Verdict, Fault> {
+        let mut broker = registration.broker;
+        let (node, previous) = (broker.id, self.image.brokers.get(&broker.id).cloned());
+        self.check_newcomer(&broker)?;
+        let has_its_logs = previous
+            .as_ref()
+            .is_some_and(|previous| previous.directory == broker.directory);
+        if let Some(previous) = previous {
+            let epoch = previous.epoch;
+            if previous.incarnation == broker.incarnation && epoch > 0 {
+                return Ok(Verdict::Registered(Box::new(RegisteredT { epoch })));
+            }
+            // Two processes cannot listen on one address, so this one has outlived the other.
+            let is_restart = has_its_logs
+                && (previous.peer_address == broker.peer_address
+                    || broker.incarnation == self.outlook.incarnation);
+            if previous.standing == Standing::Live && !is_restart {
+                let problem = format!(
+                    "node id {node} is already in use by a live node at {}",
+                    previous.peer_address
+                );
+                return Err(Fault::new(
+                    ErrorCode::DUPLICATE_BROKER_REGISTRATION,
+                    problem,
+                ));
+            }
+            if registration.previous_epoch != epoch {
+                return Ok(Verdict::Outdated(Box::new(OutdatedT { epoch })));
+            }
+            broker.is_voter |= previous.is_voter;
         }
-        Verdict::Done(Box::default())
+        let epoch = self.image.index as i64 + 1;
+        (broker.epoch, broker.standing) = (epoch, Standing::Fenced);
+        self.write(ChangeT::Broker(broker));
+
+        let ends = |logs: Vec<RecoveredLogT>| {
+            logs.into_iter()
+                .map(|log| (LogKey::from(&log.partition), log.end))
+                .collect()
+        };
+        let ends: Option<FxHashMap<LogKey, LogEndT>> = registration.doubted_logs.map(ends);
+        self.edit_all(|_, partition| match &ends {
+            _ if !partition.is_candidate(node) => {}
+            _ if !has_its_logs => partition.disqualify(node),
+            Some(ends) if partition.has_candidate_besides(node) => {
+                let end = ends.get(&partition.key()).cloned().unwrap_or(LogEndT {
+                    epoch: -1,
+                    offset: 0,
+                });
+                partition.doubts.retain(|doubt| doubt.node != node);
+                partition.doubts.push(DoubtT { node, end });
+            }
+            _ => {}
+        });
+        self.needs_mending = false;
+        Ok(Verdict::Registered(Box::new(RegisteredT { epoch })))
+    }
+
+    fn check_newcomer(&self, broker: &Broker) -> Result<(), Fault> {
+        let others = || {
+            self.image
+                .brokers
+                .values()
+                .filter(|other| other.id != broker.id)
+        };
+        if broker.id < 0
+            || broker.member == 0
+            || broker.shards == 0
+            || broker.endpoints.is_empty()
+            || others().any(|other| other.member == broker.member)
+        {
+            Err(malformed("the registration is malformed"))
+        } else if others().count() >= MAX_BROKERS {
+            Err(Fault::new(
+                ErrorCode::POLICY_VIOLATION,
+                format!("a cluster has at most {MAX_BROKERS} nodes"),
+            ))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn set_standing(&mut self, node: i32, standing: Standing) {
+        if let Some(broker) = self
+            .image
+            .brokers
+            .get(&node)
+            .filter(|broker| broker.standing != standing)
+        {
+            self.write(ChangeT::Broker(Box::new(Broker {
+                standing,
+                ..(**broker).clone()
+            })));
+        }
+    }
+
+    pub(super) fn check_session(&self, session: &Session) -> Result<(), Fault> {
+        match self.image.brokers.get(&session.node) {
+            Some(broker) if broker.epoch == session.epoch => Ok(()),
+            _ => Err(Fault::new(
+                ErrorCode::STALE_BROKER_EPOCH,
+                "the node's session is over",
+            )),
+        }
+    }
+
+    pub(super) fn depart(&mut self, session: &Session) -> Result<Verdict, Fault> {
+        self.check_session(session)?;
+        self.set_standing(session.node, Standing::Left);
+        Ok(done())
+    }
+
+    pub(super) fn unregister(
+        &mut self,
+        request: UnregisterBrokerRequest,
+    ) -> UnregisterBrokerResponse {
+        let id = request.broker_id;
+        let retired = self
+            .check_retirement(id)
+            .map(|()| self.write(ChangeT::BrokerRemoval(Box::new(BrokerRemovalT { id }))));
+        let (error_code, error_message) = Fault::fields(retired);
+        UnregisterBrokerResponse {
+            error_code,
+            error_message,
+            ..Default::default()
+        }
+    }
+
+    fn check_retirement(&self, node: i32) -> Result<(), Fault> {
+        let unknown = || {
+            Fault::new(
+                ErrorCode::BROKER_ID_NOT_REGISTERED,
+                format!("Broker {node} is not in the cluster."),
+            )
+        };
+        let broker = self.image.brokers.get(&node).ok_or_else(unknown)?;
+        let held = self
+            .image
+            .usage
+            .get(&node)
+            .map_or(0, |usage| usage.replicas);
+        let voters = || {
+            self.image
+                .brokers
+                .values()
+                .filter(|other| other.is_voter && other.id != node)
+        };
+        let (left, live) = (
+            voters().count(),
+            voters().filter(|voter| self.is_present(voter.id)).count(),
+        );
+        if held > 0 && self.image.is_live(node) {
+            Err(malformed(format!(
+                "Broker {node} is running and still holds {held} replica(s). Move them first."
+            )))
+        } else if broker.is_voter && 2 * live <= left {
+            Err(malformed(format!(
+                "Without broker {node}, {live} of {left} voter(s) would be running, which is no majority."
+            )))
+        } else {
+            Ok(())
+        }
     }
 }

@@ -1,12 +1,24 @@
 //! The controller's rules: what each petition changes, and what its sender is told.
 
 mod brokers;
+mod elections;
+mod in_sync;
+mod mend;
 mod placement;
+mod quorum;
+mod reassignments;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod topics;
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use bytes::Bytes;
 
+pub use quorum::METADATA_TOPIC;
+pub(super) use quorum::{Member, Quorum};
 pub use settings::{ResourceType, names_this_node};
 pub use topics::check_topic_name;
 
@@ -41,6 +53,13 @@ impl Fault {
         )
     }
 
+    pub fn unanswered() -> Self {
+        Self::new(
+            ErrorCode::REQUEST_TIMED_OUT,
+            "The controller did not answer. It needs a majority of the voters.",
+        )
+    }
+
     /// The error code and message that Kafka's responses carry for an outcome.
     pub fn fields<T>(outcome: Result<T, Self>) -> (ErrorCode, Option<String>) {
         outcome.map_or_else(
@@ -72,22 +91,44 @@ impl From<Fault> for Verdict {
     }
 }
 
+/// What the controller knows that is not in the image.
+#[derive(Default)]
+pub(super) struct Outlook {
+    /// The nodes that it has heard from lately.
+    pub present: BTreeSet<i32>,
+    /// Of its own process.
+    pub incarnation: u64,
+    pub quorum: Quorum,
+}
+
 /// The image as it will be once `changes` commit. Later petitions of a round see earlier ones.
 #[derive(Clone)]
 pub(super) struct Draft {
     pub image: Image,
     pub changes: Vec<ChangeT>,
+    /// For the log, once the changes have committed.
+    pub warnings: Vec<String>,
+    outlook: Rc<Outlook>,
+    /// A change has been made that partitions may have to follow.
+    needs_mending: bool,
 }
 
 impl Draft {
-    pub fn new(image: &Image) -> Self {
+    pub fn new(image: &Image, outlook: Rc<Outlook>) -> Self {
         Self {
             image: image.clone(),
             changes: Vec::new(),
+            warnings: Vec::new(),
+            outlook,
+            needs_mending: false,
         }
     }
 
     fn write(&mut self, change: ChangeT) {
+        self.needs_mending |= matches!(
+            change,
+            ChangeT::Broker(_) | ChangeT::BrokerRemoval(_) | ChangeT::Settings(_)
+        );
         self.image
             .apply(change.clone(), &mut Vec::new())
             .expect("the controller writes only changes that apply");
@@ -101,7 +142,7 @@ impl Draft {
         decide: impl FnOnce(&mut Self) -> T,
     ) -> T {
         if validate_only {
-            decide(&mut Self::new(&self.image))
+            decide(&mut Self::new(&self.image, self.outlook.clone()))
         } else {
             decide(self)
         }
@@ -110,7 +151,10 @@ impl Draft {
     pub fn decide(&mut self, petition: Petition) -> Verdict {
         let verdict = match petition {
             Petition::KafkaFrame(frame) => self.administer(frame.bytes.into()),
-            Petition::Broker(broker) => Ok(self.register(*broker)),
+            Petition::Registration(registration) => self.register(*registration),
+            Petition::Departure(departure) => self.depart(&departure.session),
+            Petition::InSyncProposals(proposals) => self.alter_in_sync(*proposals),
+            Petition::Losses(losses) => self.note_losses(*losses),
             Petition::ProducerIdsWanted(_) => {
                 let (start, end) = (
                     self.image.producer_ids_end,
@@ -137,6 +181,10 @@ impl Draft {
             }),
             ApiKey::AlterConfigs => self.answer(&header, &body, Self::replace_settings),
             ApiKey::IncrementalAlterConfigs => self.answer(&header, &body, Self::alter_settings),
+            ApiKey::ElectLeaders => self.answer(&header, &body, Self::elect_leaders),
+            ApiKey::AlterPartitionReassignments => self.answer(&header, &body, Self::reassign),
+            ApiKey::UnregisterBroker => self.answer(&header, &body, Self::unregister),
+            ApiKey::DescribeQuorum => self.answer(&header, &body, Self::describe_quorum),
             other => Err(malformed(format!("the controller does not answer {other}"))),
         }
     }
@@ -158,6 +206,10 @@ impl Draft {
             bytes: frame.to_vec().split_off(size_of::<i32>()),
         })))
     }
+}
+
+fn done() -> Verdict {
+    Verdict::Done(Box::default())
 }
 
 fn malformed(problem: impl ToString) -> Fault {

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use uuid::Uuid;
 
 use super::{Draft, Fault};
-use crate::cluster::Partition;
+use crate::cluster::image::Usage;
+use crate::cluster::{Image, Partition};
 use crate::protocol::ErrorCode;
 use crate::schema::cluster::{ChangeT, ReplicaT};
 
@@ -13,21 +14,20 @@ use crate::schema::cluster::{ChangeT, ReplicaT};
 pub(super) type Assignment = Vec<Vec<i32>>;
 
 impl Draft {
+    /// Each leader goes to the node that leads least, of this topic and then of all. Each follower goes
+    /// to a rack that has none, and there to the node that holds least. Fenced nodes come last.
     pub(super) fn place(&self, partitions: usize, replicas: usize) -> Result<Assignment, Fault> {
-        let nodes: Vec<i32> = self.image.brokers.keys().copied().collect();
-        if replicas > nodes.len() {
+        let brokers = self.image.brokers.len();
+        if replicas > brokers {
             let problem = format!(
-                "The replication factor is {replicas}, but the cluster has only {} broker(s).",
-                nodes.len()
+                "The replication factor is {replicas}, but the cluster has only {brokers} broker(s)."
             );
             return Err(Fault::new(ErrorCode::INVALID_REPLICATION_FACTOR, problem));
         }
-        let starting_at = |first: usize| {
-            (0..replicas)
-                .map(|replica| nodes[(first + replica) % nodes.len()])
-                .collect()
-        };
-        Ok((0..partitions).map(starting_at).collect())
+        let mut spread = Spread::new(&self.image);
+        Ok((0..partitions)
+            .map(|index| spread.extend(Vec::new(), replicas, index))
+            .collect())
     }
 
     /// Checks nodes that a client chose.
@@ -87,26 +87,97 @@ impl Draft {
         Ok(())
     }
 
+    pub(super) fn new_replica(&self, node: i32, is_preferred: bool) -> ReplicaT {
+        let usage = self.image.usage.get(&node).copied().unwrap_or_default();
+        ReplicaT {
+            node,
+            slot: usage.next_slots[usize::from(is_preferred)],
+        }
+    }
+
     pub(super) fn add_partitions(&mut self, topic: Uuid, first_index: i32, assignment: Assignment) {
+        let policy = self.policy(
+            self.image
+                .topic_by_id(topic)
+                .expect("the topic has been recorded"),
+        );
         for (index, nodes) in (first_index..).zip(assignment) {
-            let replica = |&node| ReplicaT {
-                node,
-                slot: self
-                    .image
-                    .usage
-                    .get(&node)
-                    .map_or(0, |usage| usage.next_slot),
-            };
-            let replicas = nodes.iter().map(replica).collect();
-            let partition = Partition {
+            let mut partition = Partition {
                 topic: topic.into(),
                 index,
-                replicas,
+                replicas: nodes
+                    .iter()
+                    .map(|&node| self.new_replica(node, node == nodes[0]))
+                    .collect(),
                 leader: nodes[0],
                 in_sync: nodes,
-                leader_epoch: 0,
+                ..Partition::default()
             };
+            self.mend(&mut partition, policy);
             self.write(ChangeT::Partition(Box::new(partition)));
         }
+    }
+}
+
+struct Host<'a> {
+    node: i32,
+    rack: Option<&'a str>,
+    is_fenced: bool,
+    before: Usage,
+    led: u32,
+    held: u32,
+}
+
+/// Chooses nodes for the partitions of one topic.
+pub(super) struct Spread<'a>(Vec<Host<'a>>);
+
+impl<'a> Spread<'a> {
+    pub fn new(image: &'a Image) -> Self {
+        let hosts = image.brokers.values().map(|broker| Host {
+            node: broker.id,
+            rack: broker.rack.as_deref(),
+            is_fenced: !image.is_live(broker.id),
+            before: image.usage.get(&broker.id).copied().unwrap_or_default(),
+            led: 0,
+            held: 0,
+        });
+        Self(hosts.collect())
+    }
+
+    /// Adds to `nodes` until there are `count`, or no more.
+    pub fn extend(&mut self, mut nodes: Vec<i32>, count: usize, partition: usize) -> Vec<i32> {
+        let hosts = self.0.len();
+        while nodes.len() < count {
+            let chosen = || self.0.iter().filter(|host| nodes.contains(&host.node));
+            let cost = |(place, host): &(usize, &Host)| {
+                let in_rack = chosen()
+                    .filter(|other| host.rack.is_some() && other.rack == host.rack)
+                    .count();
+                let load = match nodes.is_empty() {
+                    true => (host.led, host.before.preferred_leaders),
+                    false => (host.held, host.before.replicas),
+                };
+                // Ties go round, so that a node's partitions do not all fail over to one other.
+                (
+                    host.is_fenced,
+                    in_rack,
+                    load,
+                    (place + partition / hosts) % hosts,
+                )
+            };
+            let free = self
+                .0
+                .iter()
+                .enumerate()
+                .filter(|(_, host)| !nodes.contains(&host.node));
+            let Some((place, _)) = free.min_by_key(cost) else {
+                break;
+            };
+            let host = &mut self.0[place];
+            host.led += u32::from(nodes.is_empty());
+            host.held += 1;
+            nodes.push(host.node);
+        }
+        nodes
     }
 }

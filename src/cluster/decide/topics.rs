@@ -7,10 +7,11 @@ use uuid::Uuid;
 use super::placement::Assignment;
 use super::{Draft, Fault, distinct, malformed, refuse_repeated};
 use crate::cluster::image::settings_change;
-use crate::cluster::{GROUPS_TOPIC, is_internal};
+use crate::cluster::{GROUPS_TOPIC, METADATA_TOPIC, is_internal};
 use crate::config::{Overrides, Scope};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
+use crate::runtime::random_id;
 use crate::schema::cluster::{ChangeT, Subject, TopicRemovalT, TopicT};
 
 const MAX_NAME_BYTES: usize = 249;
@@ -41,7 +42,7 @@ pub fn check_topic_name(name: &str) -> Result<(), Fault> {
 /// An id whose base64 form starts with a dash would read as a flag in Kafka's tools.
 fn new_topic_id() -> Uuid {
     const DASH: u8 = 62;
-    std::iter::repeat_with(Uuid::new_v4)
+    std::iter::repeat_with(random_id)
         .find(|id| id.as_bytes()[0] >> 2 != DASH)
         .expect("the sequence is endless")
 }
@@ -110,6 +111,7 @@ impl Draft {
         let configs = self
             .image
             .layers
+            .fitted_to(replication_factor as usize)
             .describe(Scope::Topic, &overrides)
             .into_iter()
             .map(|setting| CreatableTopicConfigs {
@@ -142,8 +144,8 @@ impl Draft {
                 );
                 Err(Fault::new(ErrorCode::INVALID_TOPIC_EXCEPTION, problem))
             }
-            None if name == "__cluster_metadata" => {
-                Err(malformed("The name __cluster_metadata is reserved."))
+            None if name == METADATA_TOPIC => {
+                Err(malformed(format!("The name {name} is reserved.")))
             }
             None => Ok(()),
         }
@@ -179,6 +181,9 @@ impl Draft {
     ) -> Result<Assignment, Fault> {
         let settings = &self.image.settings;
         let replicas = match i32::from(wanted.replication_factor) {
+            UNSET if wanted.name == GROUPS_TOPIC => {
+                settings.offsets_topic_replication_factor.into()
+            }
             UNSET => settings.default_replication_factor,
             count @ 1.. => count,
             count => {
@@ -268,7 +273,7 @@ impl Draft {
         let (id, present, replicas) = (
             topic.id,
             topic.partitions.len() as i32,
-            topic.partitions[0].replicas.len(),
+            topic.partitions[0].settled_count(),
         );
         if is_internal(&wanted.name) {
             return Err(malformed(

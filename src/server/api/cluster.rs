@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::metadata::endpoint;
+use super::metadata::{admin_node, endpoint};
 use super::routing::query;
 use super::{CLUSTER_OPERATIONS, operations};
+use crate::cluster::{Partition, Topic};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
 use crate::server::exchange::Exchange;
@@ -30,19 +31,23 @@ pub(super) async fn describe(
         };
     }
     let image = exchange.shard().image();
-    let brokers = image.brokers.values().map(|broker| {
+    let brokers = image
+        .brokers
+        .values()
+        .filter(|broker| request.include_fenced_brokers || image.is_live(broker.id));
+    let brokers = brokers.map(|broker| {
         let endpoint = endpoint(exchange, broker);
         DescribeClusterBroker {
             broker_id: broker.id,
             host: endpoint.host.clone(),
             port: endpoint.port.into(),
             rack: broker.rack.clone(),
-            is_fenced: false,
+            is_fenced: !image.is_live(broker.id),
         }
     });
     DescribeClusterResponse {
-        cluster_id: exchange.shard().node.cluster_id.clone(),
-        controller_id: image.node_id,
+        cluster_id: image.cluster_id.to_string(),
+        controller_id: admin_node(&image),
         brokers: brokers.collect(),
         cluster_authorized_operations: operations(
             request.include_cluster_authorized_operations,
@@ -86,13 +91,14 @@ pub(super) async fn describe_log_dirs(
     .await;
     let mut topics = BTreeMap::<&str, Vec<_>>::new();
     for (&(topic, partition_index), answer) in wanted.iter().zip(answers) {
-        if let Ok(Answer::Size(bytes)) = answer {
+        if let Ok(Answer::Size { bytes, lag }) = answer {
             topics
                 .entry(topic)
                 .or_default()
                 .push(DescribeLogDirsPartition {
                     partition_index,
                     partition_size: bytes as i64,
+                    offset_lag: lag,
                     ..Default::default()
                 });
         }
@@ -119,13 +125,62 @@ pub(super) async fn describe_log_dirs(
     }
 }
 
-/// On a single node no replica can be on the move. Kafka's topic tool asks all the same.
 pub(super) async fn list_reassignments(
-    _: &Exchange,
-    _: ListPartitionReassignmentsRequest,
+    exchange: &Exchange,
+    request: ListPartitionReassignmentsRequest,
 ) -> ListPartitionReassignmentsResponse {
+    let indexes = |topics: &'_ Vec<ListPartitionReassignmentsTopics>| {
+        let named = topics.iter().flat_map(|topic| {
+            topic
+                .partition_indexes
+                .iter()
+                .map(|&index| (topic.name.clone(), index))
+        });
+        named.collect::<BTreeSet<_>>()
+    };
+    let wanted = request.topics.as_ref().map(indexes);
+    let describe = |partition: &Partition| {
+        let removing: Vec<i32> = partition
+            .nodes()
+            .filter(|node| !partition.target.contains(node))
+            .collect();
+        OngoingPartitionReassignment {
+            partition_index: partition.index,
+            replicas: [&partition.target[..], &removing].concat(),
+            adding_replicas: partition
+                .adding
+                .iter()
+                .copied()
+                .filter(|node| partition.target.contains(node))
+                .collect(),
+            removing_replicas: removing,
+        }
+    };
+    let ongoing = |topic: &Topic| {
+        let is_wanted = |index| {
+            wanted
+                .as_ref()
+                .is_none_or(|wanted| wanted.contains(&(topic.name.to_string(), index)))
+        };
+        let moving = topic
+            .partitions
+            .iter()
+            .filter(|partition| !partition.target.is_empty() && is_wanted(partition.index));
+        let partitions: Vec<_> = moving.map(|partition| describe(partition)).collect();
+        (!partitions.is_empty()).then(|| OngoingTopicReassignment {
+            name: topic.name.to_string(),
+            partitions,
+        })
+    };
+    let topics = exchange
+        .shard()
+        .image()
+        .topics()
+        .filter_map(|topic| ongoing(topic))
+        .collect();
     ListPartitionReassignmentsResponse {
         error_message: None,
+        topics,
         ..Default::default()
     }
 }

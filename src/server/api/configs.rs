@@ -21,12 +21,10 @@ fn settings_of(
     Ok(match ResourceType::from_code(resource.resource_type)? {
         ResourceType::Topic => {
             check_topic_name(name)?;
-            image.layers.describe(
-                Scope::Topic,
-                &topic_named(image, name)
-                    .map_err(|_| Fault::unknown_topic())?
-                    .overrides,
-            )
+            let topic = topic_named(image, name).map_err(|_| Fault::unknown_topic())?;
+            image
+                .layers_of(topic)
+                .describe(Scope::Topic, &topic.overrides)
         }
         ResourceType::Broker if name.is_empty() => image.layers.describe_cluster(),
         ResourceType::Broker => {

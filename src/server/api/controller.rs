@@ -1,52 +1,51 @@
 //! Requests that change the cluster's metadata, which only the controller can answer.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::cluster::{Fault, Petition, Verdict};
+use crate::cluster::{Fault, Petition};
 use crate::protocol::messages::*;
 use crate::protocol::{ErrorCode, Request, decode_response, encode_request};
 use crate::schema::cluster::KafkaFrameT;
 use crate::server::exchange::Exchange;
 use crate::shard::Shard;
 
-/// Returns once this shard's image shows the petition's effect.
-pub(super) async fn petition(shard: &Rc<Shard>, petition: Petition) -> Result<Verdict, Fault> {
-    let ruling = shard
-        .node
-        .controller
-        .ask(petition)
-        .await
-        .ok_or_else(unanswered)?;
-    shard.until_image(ruling.index).await;
-    match ruling.verdict {
-        Verdict::Refusal(refusal) => Err(Fault::new(ErrorCode(refusal.code), refusal.message)),
-        verdict => Ok(verdict),
-    }
-}
+/// Long enough for the voters to elect another controller, and within clients' own timeouts.
+const PATIENCE: Duration = Duration::from_secs(15);
+/// A client that asks in passing has other requests waiting behind this one.
+pub(super) const SHORT_PATIENCE: Duration = Duration::from_secs(2);
 
-fn unanswered() -> Fault {
-    Fault::new(
-        ErrorCode::REQUEST_TIMED_OUT,
-        "The controller did not answer.",
-    )
-}
-
-async fn ask<R: Refusable>(shard: &Rc<Shard>, version: i16, request: R) -> R::Response {
+async fn ask<R: Refusable>(
+    shard: &Rc<Shard>,
+    version: i16,
+    request: R,
+    patience: Duration,
+) -> R::Response {
     let bytes = encode_request(0, "", version, &request)
         .to_vec()
         .split_off(size_of::<i32>());
-    let verdict = petition(shard, Petition::KafkaFrame(Box::new(KafkaFrameT { bytes }))).await;
+    let verdict = shard
+        .petition(
+            Petition::KafkaFrame(Box::new(KafkaFrameT { bytes })),
+            patience,
+        )
+        .await;
     let response = verdict.and_then(|mut verdict| {
-        let frame = Bytes::from(verdict.take_kafka_frame().ok_or_else(unanswered)?.bytes);
-        decode_response::<R>(&frame, version, &mut { usize::MAX }).map_err(|_| unanswered())
+        let frame = Bytes::from(
+            verdict
+                .take_kafka_frame()
+                .ok_or_else(Fault::unanswered)?
+                .bytes,
+        );
+        decode_response::<R>(&frame, version, &mut { usize::MAX }).map_err(|_| Fault::unanswered())
     });
     response.map_or_else(|fault| request.refuse(&fault), |(_, response)| response)
 }
 
 pub(super) async fn forward<R: Refusable>(exchange: &Exchange, request: R) -> R::Response {
-    ask(exchange.shard(), exchange.version(), request).await
+    ask(exchange.shard(), exchange.version(), request, PATIENCE).await
 }
 
 /// Creates topics with the broker's defaults, and returns the results of those that still do not exist.
@@ -66,13 +65,20 @@ pub(super) async fn create_on_first_use(
         topics: names.into_iter().map(topic).collect(),
         ..Default::default()
     };
-    let mut failures = ask(shard, VERSION, request).await.topics;
+    let mut failures = ask(shard, VERSION, request, SHORT_PATIENCE).await.topics;
     failures.retain(|result| {
         !matches!(
             result.error_code,
             ErrorCode::NONE | ErrorCode::TOPIC_ALREADY_EXISTS
         )
     });
+    // Which clients take as a reason to ask again.
+    for failure in failures
+        .iter_mut()
+        .filter(|failure| failure.error_code == ErrorCode::REQUEST_TIMED_OUT)
+    {
+        failure.error_code = ErrorCode::LEADER_NOT_AVAILABLE;
+    }
     failures
 }
 
@@ -161,6 +167,59 @@ impl Refusable for IncrementalAlterConfigsRequest {
         });
         IncrementalAlterConfigsResponse {
             responses: responses.collect(),
+            ..Default::default()
+        }
+    }
+}
+
+impl Refusable for ElectLeadersRequest {
+    fn refuse(self, fault: &Fault) -> ElectLeadersResponse {
+        let refused = |partition_id| PartitionResult {
+            partition_id,
+            error_code: fault.code,
+            error_message: Some(fault.message.clone()),
+        };
+        let topics =
+            self.topic_partitions
+                .into_iter()
+                .flatten()
+                .map(|topic| ReplicaElectionResult {
+                    topic: topic.topic,
+                    partition_result: topic.partitions.into_iter().map(refused).collect(),
+                });
+        ElectLeadersResponse {
+            error_code: fault.code,
+            replica_election_results: topics.collect(),
+            ..Default::default()
+        }
+    }
+}
+
+impl Refusable for AlterPartitionReassignmentsRequest {
+    fn refuse(self, fault: &Fault) -> AlterPartitionReassignmentsResponse {
+        AlterPartitionReassignmentsResponse {
+            error_code: fault.code,
+            error_message: Some(fault.message.clone()),
+            ..Default::default()
+        }
+    }
+}
+
+impl Refusable for UnregisterBrokerRequest {
+    fn refuse(self, fault: &Fault) -> UnregisterBrokerResponse {
+        UnregisterBrokerResponse {
+            error_code: fault.code,
+            error_message: Some(fault.message.clone()),
+            ..Default::default()
+        }
+    }
+}
+
+impl Refusable for DescribeQuorumRequest {
+    fn refuse(self, fault: &Fault) -> DescribeQuorumResponse {
+        DescribeQuorumResponse {
+            error_code: fault.code,
+            error_message: Some(fault.message.clone()),
             ..Default::default()
         }
     }

@@ -1,6 +1,7 @@
 //! Fetch. Each owning shard says what it has now, and answers again when an append gives it more.
 
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::Poll::{Pending, Ready};
 use std::time::{Duration, Instant};
 
@@ -35,6 +36,7 @@ struct Source {
 struct Search<'a> {
     exchange: &'a Exchange,
     watch: WatchId,
+    rack: Option<Arc<str>>,
     sources: Vec<Source>,
     min_bytes: usize,
     share_bytes: usize,
@@ -77,6 +79,7 @@ pub(super) async fn fetch(exchange: &Exchange, request: FetchRequest) -> FetchRe
     let mut search = Search {
         exchange,
         watch: session.watch,
+        rack: (!request.rack_id.is_empty()).then(|| request.rack_id.as_str().into()),
         sources: changes.into_iter().map(source).collect(),
         min_bytes,
         share_bytes,
@@ -153,6 +156,7 @@ impl Search<'_> {
             let poll = |now| {
                 Message::Poll(Poll {
                     watch,
+                    rack: self.rack.clone(),
                     reset,
                     forgotten,
                     updated,
@@ -202,7 +206,7 @@ impl Search<'_> {
                     return true;
                 }
                 News::Records(slice) => bytes += slice.bytes,
-                News::Diverged { .. } | News::Failed(_) => return true,
+                News::Diverged { .. } | News::Nearer(_) | News::Failed(_) => return true,
             }
         }
         bytes >= self.min_bytes
@@ -251,11 +255,13 @@ impl Assembly {
             News::Diverged { epoch, end_offset } => {
                 data.diverging_epoch = DivergingEpoch { epoch, end_offset }
             }
+            News::Nearer(node) => data.preferred_read_replica = node,
             News::Failed(code) => data.error_code = code,
         }
         let is_served = !data.records.is_empty();
-        let is_troubled =
-            data.error_code != ErrorCode::NONE || data.diverging_epoch != DivergingEpoch::default();
+        let is_troubled = data.error_code != ErrorCode::NONE
+            || data.diverging_epoch != DivergingEpoch::default()
+            || data.preferred_read_replica >= 0;
         if std::mem::replace(&mut entry.known, bounds) == bounds
             && !(is_served || is_troubled || self.is_full)
         {

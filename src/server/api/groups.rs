@@ -32,13 +32,20 @@ where
 
 async fn deliver(exchange: &Exchange, call: Call) -> Reply {
     let shard = exchange.shard();
+    // A broker lists the groups that it coordinates, which may be none.
+    let is_listing = matches!(call.request, coordinator::Request::ListGroups(_));
+    let elsewhere = if is_listing {
+        ErrorCode::NONE
+    } else {
+        ErrorCode::NOT_COORDINATOR
+    };
     let Some(topic) = shard.image().topic(GROUPS_TOPIC).cloned() else {
-        let is_listing = matches!(call.request, coordinator::Request::ListGroups(_));
-        return call.refuse(if is_listing {
-            ErrorCode::NONE
-        } else {
-            ErrorCode::NOT_COORDINATOR
-        });
+        return call.refuse(elsewhere);
+    };
+    let is_led_here = |index| {
+        topic
+            .partition(index)
+            .is_some_and(|partition| partition.leader == shard.node.session.node)
     };
     let may_wait_long = matches!(
         call.request,
@@ -46,12 +53,10 @@ async fn deliver(exchange: &Exchange, call: Call) -> Reply {
     );
     let (parts, gather) = call.split(topic.partitions.len() as i32);
     let send = |(partition, call): (i32, Call)| match shard.route(&topic, partition) {
-        Ok(route) => Either::Left(shard.ask(route.shard, |reply| {
+        Ok(route) if is_led_here(partition) => Either::Left(shard.ask(route.shard, |reply| {
             Message::Group(partition, Box::new(call), reply)
         })),
-        Err(_) => Either::Right(std::future::ready(Some(
-            call.refuse(ErrorCode::NOT_COORDINATOR),
-        ))),
+        _ => Either::Right(std::future::ready(Some(call.refuse(elsewhere)))),
     };
     let awaited: Vec<_> = parts.into_iter().map(send).collect();
     if may_wait_long {

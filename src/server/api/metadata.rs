@@ -4,7 +4,9 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::controller::create_on_first_use;
 use super::{CLUSTER_OPERATIONS, TOPIC_OPERATIONS, operations};
-use crate::cluster::{Broker, Endpoint, Partition, Topic, check_topic_name, is_internal};
+use crate::cluster::{
+    Broker, Endpoint, Image, NO_LEADER, Partition, Topic, check_topic_name, is_internal,
+};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
 use crate::server::exchange::Exchange;
@@ -23,11 +25,26 @@ fn missing(name: &str) -> ErrorCode {
     })
 }
 
-fn nodes(partition: &Partition) -> Vec<i32> {
+/// Every node takes admin requests, so clients are sent to the one that they are talking to.
+pub(super) fn admin_node(image: &Image) -> i32 {
+    let broker = image
+        .live_broker(image.node_id)
+        .or_else(|| image.live_brokers().next());
+    broker.map_or(-1, |broker| broker.id)
+}
+
+fn leader_error(partition: &Partition) -> ErrorCode {
+    if partition.leader == NO_LEADER {
+        ErrorCode::LEADER_NOT_AVAILABLE
+    } else {
+        ErrorCode::NONE
+    }
+}
+
+fn offline(image: &Image, partition: &Partition) -> Vec<i32> {
     partition
-        .replicas
-        .iter()
-        .map(|replica| replica.node)
+        .nodes()
+        .filter(|&node| !image.is_live(node))
         .collect()
 }
 
@@ -74,7 +91,7 @@ pub(super) async fn metadata(exchange: &Exchange, request: MetadataRequest) -> M
             request.include_topic_authorized_operations,
             TOPIC_OPERATIONS,
         ),
-        ..describe_topic(topic)
+        ..describe_topic(&image, topic)
     };
     let look_up = |MetadataRequestTopic { topic_id, name }| {
         let name = name.unwrap_or_default();
@@ -113,13 +130,11 @@ pub(super) async fn metadata(exchange: &Exchange, request: MetadataRequest) -> M
     };
     MetadataResponse {
         brokers: image
-            .brokers
-            .values()
+            .live_brokers()
             .map(|registered| broker(registered))
             .collect(),
-        cluster_id: Some(shard.node.cluster_id.clone()),
-        // Every node takes admin requests.
-        controller_id: image.node_id,
+        cluster_id: Some(image.cluster_id.to_string()),
+        controller_id: admin_node(&image),
         topics: match wanted {
             Some(wanted) => wanted.into_iter().map(look_up).collect(),
             None => image.topics().map(|topic| describe(topic)).collect(),
@@ -132,7 +147,7 @@ pub(super) async fn metadata(exchange: &Exchange, request: MetadataRequest) -> M
     }
 }
 
-fn describe_topic(topic: &Topic) -> MetadataResponseTopic {
+fn describe_topic(image: &Image, topic: &Topic) -> MetadataResponseTopic {
     let partitions = topic
         .partitions
         .iter()
@@ -140,9 +155,10 @@ fn describe_topic(topic: &Topic) -> MetadataResponseTopic {
             partition_index: partition.index,
             leader_id: partition.leader,
             leader_epoch: partition.leader_epoch,
-            replica_nodes: nodes(partition),
+            error_code: leader_error(partition),
+            replica_nodes: partition.nodes().collect(),
             isr_nodes: partition.in_sync.clone(),
-            ..Default::default()
+            offline_replicas: offline(image, partition),
         });
     MetadataResponseTopic {
         name: Some(topic.name.to_string()),
@@ -215,7 +231,7 @@ pub(super) async fn describe_partitions(
             response.topics.push(failed(name, missing(name)));
             continue;
         };
-        let page = page_of(topic, from, room);
+        let page = page_of(&image, topic, from, room);
         room -= page.partitions.len();
         let end = from + page.partitions.len();
         response.topics.push(page);
@@ -227,7 +243,12 @@ pub(super) async fn describe_partitions(
     response
 }
 
-fn page_of(topic: &Topic, from: usize, count: usize) -> DescribeTopicPartitionsResponseTopic {
+fn page_of(
+    image: &Image,
+    topic: &Topic,
+    from: usize,
+    count: usize,
+) -> DescribeTopicPartitionsResponseTopic {
     let partitions = topic
         .partitions
         .iter()
@@ -237,9 +258,10 @@ fn page_of(topic: &Topic, from: usize, count: usize) -> DescribeTopicPartitionsR
             partition_index: partition.index,
             leader_id: partition.leader,
             leader_epoch: partition.leader_epoch,
-            replica_nodes: nodes(partition),
+            replica_nodes: partition.nodes().collect(),
+            offline_replicas: offline(image, partition),
             isr_nodes: partition.in_sync.clone(),
-            eligible_leader_replicas: Some(Vec::new()),
+            eligible_leader_replicas: Some(partition.eligible.clone()),
             last_known_elr: Some(Vec::new()),
             ..Default::default()
         });

@@ -25,6 +25,14 @@ fn next_offset(
     }
 }
 
+/// For requests whose senders do not know OFFSET_NOT_AVAILABLE.
+fn in_older_words(code: ErrorCode) -> ErrorCode {
+    match code {
+        ErrorCode::OFFSET_NOT_AVAILABLE => ErrorCode::LEADER_NOT_AVAILABLE,
+        other => other,
+    }
+}
+
 /// A negative timestamp is a code, and each came with a version.
 fn question_for(timestamp: i64, version: i16) -> Result<Question, ErrorCode> {
     match (timestamp, version) {
@@ -78,7 +86,11 @@ pub(super) async fn list(exchange: &Exchange, request: ListOffsetsRequest) -> Li
         ) = next_offset(answers);
         ListOffsetsPartitionResponse {
             partition_index: partition.partition_index,
-            error_code,
+            error_code: if exchange.version() < 5 {
+                in_older_words(error_code)
+            } else {
+                error_code
+            },
             timestamp,
             offset,
             leader_epoch,
@@ -158,7 +170,7 @@ pub(super) async fn delete_records(
         DeleteRecordsPartitionResult {
             partition_index: asked.partition_index,
             low_watermark: found.offset,
-            error_code,
+            error_code: in_older_words(error_code),
         }
     };
     let topics = request

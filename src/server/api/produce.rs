@@ -1,6 +1,7 @@
 //! Produce. Batches are validated on the connection's shard, and appended by their owners.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -19,6 +20,8 @@ use crate::shard::{Acks, Append, Appended, Message};
 
 const FIRST_WITH_ZSTD: i16 = 7;
 const FIRST_WITH_TOPIC_IDS: i16 = 13;
+/// Some clients send 0, and do not mean that a healthy cluster should fail them.
+const MIN_TIMEOUT_MS: i32 = 250;
 /// A request's batches may inflate to this many times its size, beyond what one batch may.
 const INFLATION: usize = 64;
 
@@ -61,10 +64,12 @@ pub(super) async fn start(
         }
     }
     let acks = acks.unwrap_or(Acks::All);
+    let deadline = now() + Duration::from_millis(request.timeout_ms.max(MIN_TIMEOUT_MS) as u64);
     let posted = parcels.post(shard, |batches, reply| {
         Message::Append(Append {
             batches,
             acks,
+            deadline,
             reply,
         })
     });

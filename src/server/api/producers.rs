@@ -1,6 +1,6 @@
 //! InitProducerId and DescribeProducers.
 
-use super::controller::petition;
+use super::controller::SHORT_PATIENCE;
 use super::routing::query;
 use crate::cluster::{Petition, Verdict};
 use crate::partition::ProducerSummary;
@@ -38,8 +38,10 @@ pub(super) async fn init(
 async fn next_id(server: &Server) -> Option<i64> {
     let _alone = server.producer_id_refill.enter().await;
     if server.producer_ids.borrow().is_empty()
-        && let Ok(Verdict::ProducerIdBlock(block)) =
-            petition(&server.shard, Petition::ProducerIdsWanted(Box::default())).await
+        && let Ok(Verdict::ProducerIdBlock(block)) = server
+            .shard
+            .petition(Petition::ProducerIdsWanted(Box::default()), SHORT_PATIENCE)
+            .await
     {
         server.producer_ids.replace(block.start..block.end);
     }

@@ -40,9 +40,10 @@ pub(super) async fn list(exchange: &Exchange, request: ApiVersionsRequest) -> Ap
     if !is_named || request.cluster_id.is_some() != (request.node_id != -1) {
         return refuse(ErrorCode::INVALID_REQUEST);
     }
-    if request.cluster_id.is_some_and(|expected| {
-        expected != shard.node.cluster_id || request.node_id != image.node_id
-    }) {
+    if request
+        .cluster_id
+        .is_some_and(|expected| expected != *image.cluster_id || request.node_id != image.node_id)
+    {
         return refuse(ErrorCode::REBOOTSTRAP_REQUIRED);
     }
     ApiVersionsResponse {

@@ -1,10 +1,12 @@
 //! One shard on a simulated disk, with a groups' topic of one partition.
 
+use crate::peer::{Credentials, Peers, Tcp};
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::*;
-use crate::cluster::{ControllerLink, Partition, Update};
+use crate::cluster::{ControllerLink, Partition, Session, Update};
 use crate::config::Overrides;
 use crate::coordinator::Request;
 use crate::partition::Producers;
@@ -31,6 +33,8 @@ fn placed(topic: Uuid, index: i32, node: i32, leader: i32, leader_epoch: i32) ->
         in_sync: vec![node],
         leader,
         leader_epoch,
+        min_in_sync: 1,
+        ..Partition::default()
     }))
 }
 
@@ -71,7 +75,20 @@ impl Rig {
         let image = changed(Image::empty(NODE, Overrides::new()), changes).image;
         let (postbox, messages) = inbox();
         let node = Arc::new(Node {
-            cluster_id: "cluster".into(),
+            session: Session {
+                node: NODE,
+                epoch: 1,
+            },
+            peers: Arc::new(Peers {
+                own: Credentials {
+                    node_id: NODE,
+                    cluster_id: OnceLock::new(),
+                },
+                listed: BTreeMap::new(),
+                network: Arc::new(Tcp),
+            }),
+            leader_throttle: Default::default(),
+            follower_throttle: Default::default(),
             data_dir: directory.0,
             memory,
             shards: vec![postbox],

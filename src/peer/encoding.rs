@@ -1,9 +1,9 @@
-//! Between the schema's types and bytes, and between its ids and `Uuid`.
+//! Between the schema's types and bytes, and between its ids and ours.
 
 use flatbuffers::{FlatBufferBuilder, Follow, Verifiable, VerifierOptions, WIPOffset};
 use uuid::Uuid;
 
-use crate::schema::cluster::{ChangeT, IdT, RecordT, Records, RecordsT};
+use crate::schema::cluster::IdT;
 
 impl From<Uuid> for IdT {
     fn from(id: Uuid) -> Self {
@@ -19,7 +19,7 @@ impl From<&IdT> for Uuid {
 }
 
 pub fn to_bytes<T>(pack: impl FnOnce(&mut FlatBufferBuilder<'static>) -> WIPOffset<T>) -> Vec<u8> {
-    let mut builder = FlatBufferBuilder::new();
+    let mut builder = FlatBufferBuilder::with_capacity(512);
     let root = pack(&mut builder);
     builder.finish_minimal(root);
     builder.finished_data().to_vec()
@@ -33,24 +33,4 @@ pub fn verified<'a, T: Follow<'a> + Verifiable + 'a>(bytes: &'a [u8]) -> Result<
         ..VerifierOptions::default()
     };
     flatbuffers::root_with_opts::<T>(&options, bytes).map_err(|error| error.to_string())
-}
-
-pub fn encode_changes(changes: Vec<ChangeT>) -> Vec<u8> {
-    let records = changes
-        .into_iter()
-        .map(|change| RecordT { change })
-        .collect();
-    to_bytes(|builder| RecordsT { records }.pack(builder))
-}
-
-/// A new leader's first entry is empty.
-pub fn decode_changes(bytes: &[u8]) -> Result<Vec<ChangeT>, String> {
-    if bytes.is_empty() {
-        return Ok(Vec::new());
-    }
-    Ok(verified::<Records>(bytes)?
-        .records()
-        .iter()
-        .map(|record| record.unpack().change)
-        .collect())
 }

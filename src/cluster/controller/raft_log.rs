@@ -10,9 +10,10 @@ use std::sync::Arc;
 use raft::prelude::{ConfState, Entry, HardState, Snapshot};
 use raft::{GetEntriesContext, RaftState, StorageError};
 
-use super::Image;
-use super::encoding::{decode_changes, encode_changes, to_bytes, verified};
-use crate::runtime::{Disk, spawn};
+use super::encoding::{decode_changes, encode_changes};
+use crate::cluster::Image;
+use crate::peer::{to_bytes, verified};
+use crate::runtime::{Disk, Gate, spawn};
 use crate::schema::cluster::{RaftEntryT, RaftSnapshotT, RaftWrite, RaftWriteT};
 use crate::schema::storage::{JournalPlace, JournalPlaceT};
 use crate::storage::{
@@ -25,8 +26,10 @@ const GEOMETRY: Geometry = Geometry {
 };
 
 struct Contents {
+    member: u64,
     hard_state: HardState,
-    voters: Vec<u64>,
+    /// As of the image.
+    roles: ConfState,
     /// The index and term of the entry before the first of `entries`.
     base: (u64, u64),
     entries: VecDeque<Entry>,
@@ -35,9 +38,12 @@ struct Contents {
 }
 
 #[derive(Clone)]
-pub(super) struct RaftLog {
+pub struct RaftLog {
     contents: Rc<RefCell<Contents>>,
     journal: Rc<Journal>,
+    disk: Rc<dyn Disk>,
+    directory: Rc<Path>,
+    checkpointing: Rc<Gate>,
 }
 
 fn checkpoint_path(directory: &Path) -> PathBuf {
@@ -57,14 +63,6 @@ async fn write_checkpoint(
         .push(&to_bytes(|builder| state.pack(builder)))
         .await?;
     writer.finish().await
-}
-
-fn stored(entry: &Entry) -> RaftEntryT {
-    RaftEntryT {
-        term: entry.term,
-        index: entry.index,
-        data: entry.data.to_vec(),
-    }
 }
 
 impl Contents {
@@ -91,6 +89,7 @@ impl Contents {
             term, vote, commit, ..
         } = self.hard_state;
         RaftWriteT {
+            member: self.member,
             term,
             vote,
             commit,
@@ -105,48 +104,57 @@ impl Contents {
         RaftSnapshotT {
             term,
             index,
-            voters: self.voters.clone(),
+            voters: self.roles.voters.clone(),
+            learners: self.roles.learners.clone(),
             data: encode_changes(self.image.changes()),
         }
     }
 
     fn replay(&mut self, bytes: &[u8]) -> Result<(), String> {
         let RaftWriteT {
+            member,
             term,
             vote,
             commit,
             snapshot,
             entries,
         } = verified::<RaftWrite>(bytes)?.unpack();
-        if let Some(snapshot) = snapshot {
-            let mut image = Image::empty(self.image.node_id, self.image.layers.startup.clone());
-            decode_changes(&snapshot.data)?
-                .into_iter()
-                .try_for_each(|change| image.apply(change, &mut Vec::new()))?;
-            image.index = snapshot.index;
-            (self.image, self.base, self.voters) = (
-                Arc::new(image),
-                (snapshot.index, snapshot.term),
-                snapshot.voters,
-            );
-            self.entries.clear();
-        }
+        self.member = member;
+        snapshot.map_or(Ok(()), |snapshot| self.restore(*snapshot))?;
         self.hard_state = HardState {
             term,
             vote,
             commit: commit.max(self.image.index),
             ..HardState::default()
         };
-        let restore = |RaftEntryT { term, index, data }| Entry {
-            term,
-            index,
-            data: data.into(),
-            ..Entry::default()
-        };
         entries
             .into_iter()
-            .map(restore)
+            .try_for_each(|entry| self.append(entry.into()))
+    }
+
+    fn restore(&mut self, snapshot: RaftSnapshotT) -> Result<(), String> {
+        let mut image = Image::empty(self.image.node_id, self.image.layers.startup.clone());
+        decode_changes(&snapshot.data)?
+            .into_iter()
+            .try_for_each(|change| image.apply(change, &mut Vec::new()))?;
+        image.index = snapshot.index;
+        self.image = Arc::new(image);
+        self.base = (snapshot.index, snapshot.term);
+        self.roles = ConfState::from((snapshot.voters, snapshot.learners));
+        self.hard_state.term = self.hard_state.term.max(snapshot.term);
+        self.hard_state.commit = snapshot.index;
+        self.entries.clear();
+        Ok(())
+    }
+
+    fn take_on(&mut self, hard_state: Option<&HardState>, entries: Vec<Entry>) {
+        if let Some(hard_state) = hard_state {
+            self.hard_state = hard_state.clone();
+        }
+        entries
+            .into_iter()
             .try_for_each(|entry| self.append(entry))
+            .expect("raft leaves no gaps");
     }
 
     fn append(&mut self, entry: Entry) -> Result<(), String> {
@@ -167,20 +175,14 @@ impl Contents {
 }
 
 impl RaftLog {
-    /// Makes the empty log of a cluster with these voters.
-    pub async fn format(disk: &dyn Disk, directory: &Path, voters: Vec<u64>) -> io::Result<()> {
+    /// Makes a blank log. It has a Raft id of its own: a node that has lost its log and voted as its
+    /// old self could elect a leader that lacks committed entries.
+    pub async fn format(disk: &dyn Disk, directory: &Path) -> io::Result<()> {
         make_directory(disk, directory).await?;
         let replay_from = Journal::format(disk, directory, GEOMETRY).await?;
-        let snapshot = RaftSnapshotT {
-            term: 1,
-            index: 1,
-            voters,
-            data: Vec::new(),
-        };
+        let (high, low) = crate::runtime::random_id().as_u64_pair();
         let state = RaftWriteT {
-            term: 1,
-            commit: 1,
-            snapshot: Some(Box::new(snapshot)),
+            member: (high ^ low).max(1),
             ..RaftWriteT::default()
         };
         write_checkpoint(disk, directory, &replay_from, &state)
@@ -202,8 +204,9 @@ impl RaftLog {
         };
         let replay_from = JournalPlace(place[..].try_into().map_err(|_| malformed())?).unpack();
         let mut contents = Contents {
+            member: 0,
             hard_state: HardState::default(),
-            voters: Vec::new(),
+            roles: ConfState::default(),
             base: (0, 0),
             entries: VecDeque::new(),
             image: Arc::new(empty),
@@ -224,48 +227,64 @@ impl RaftLog {
         let log = Self {
             contents: Rc::new(RefCell::new(contents)),
             journal: journal.clone(),
+            disk,
+            directory: directory.into(),
+            checkpointing: Rc::default(),
         };
         spawn(async move { journal.prepare_files(|| true).await });
-        spawn(log.clone().checkpoint_forever(disk, directory.to_owned()));
+        spawn(log.clone().checkpoint_forever());
+        log.journal.seal().await;
         Ok(log)
     }
 
-    async fn checkpoint_forever(self, disk: Rc<dyn Disk>, directory: PathBuf) {
+    async fn checkpoint_forever(self) {
         loop {
             self.journal.until_checkpoint_is_due().await;
-            let replay_from = self.journal.place();
-            let state = {
-                let contents = &mut *self.contents.borrow_mut();
-                let snapshot = contents.snapshot();
-                contents
-                    .entries
-                    .retain(|entry| entry.index > snapshot.index);
-                contents.base = (snapshot.index, snapshot.term);
-                contents.write(
-                    Some(snapshot),
-                    contents.entries.iter().map(stored).collect(),
-                )
-            };
-            persist(async || write_checkpoint(&*disk, &directory, &replay_from, &state).await)
-                .await;
-            self.journal.release_before(&replay_from);
+            self.checkpoint().await;
         }
+    }
+
+    /// Also drops the entries that the image includes.
+    async fn checkpoint(&self) {
+        let _alone = self.checkpointing.enter().await;
+        let replay_from = self.journal.place();
+        let state = {
+            let contents = &mut *self.contents.borrow_mut();
+            let snapshot = contents.snapshot();
+            contents
+                .entries
+                .retain(|entry| entry.index > snapshot.index);
+            contents.base = (snapshot.index, snapshot.term);
+            contents.write(
+                Some(snapshot),
+                contents.entries.iter().map(RaftEntryT::from).collect(),
+            )
+        };
+        persist(async || {
+            write_checkpoint(&*self.disk, &self.directory, &replay_from, &state).await
+        })
+        .await;
+        self.journal.release_before(&replay_from);
+    }
+
+    /// As [`Self::save`], after replacing the whole log.
+    pub async fn install(
+        &self,
+        snapshot: RaftSnapshotT,
+        hard_state: Option<&HardState>,
+        entries: Vec<Entry>,
+    ) -> Result<(), String> {
+        self.contents.borrow_mut().restore(snapshot)?;
+        self.contents.borrow_mut().take_on(hard_state, entries);
+        self.checkpoint().await;
+        Ok(())
     }
 
     /// Returns once they are durable. Calls must not overlap.
     pub async fn save(&self, hard_state: Option<&HardState>, entries: Vec<Entry>) {
-        let write = {
-            let contents = &mut *self.contents.borrow_mut();
-            if let Some(hard_state) = hard_state {
-                contents.hard_state = hard_state.clone();
-            }
-            let write = contents.write(None, entries.iter().map(stored).collect());
-            entries
-                .into_iter()
-                .try_for_each(|entry| contents.append(entry))
-                .expect("raft leaves no gaps");
-            write
-        };
+        let stored = entries.iter().map(RaftEntryT::from).collect();
+        self.contents.borrow_mut().take_on(hard_state, entries);
+        let write = self.contents.borrow().write(None, stored);
         let bytes = to_bytes(|builder| write.pack(builder));
         let mut commit = Commit::with_capacity(bytes.len());
         commit.push(&bytes);
@@ -284,8 +303,16 @@ impl RaftLog {
         contents.image = image;
     }
 
-    pub fn voters(&self) -> Vec<u64> {
-        self.contents.borrow().voters.clone()
+    pub fn member(&self) -> u64 {
+        self.contents.borrow().member
+    }
+
+    pub fn roles(&self) -> ConfState {
+        self.contents.borrow().roles.clone()
+    }
+
+    pub fn set_roles(&self, roles: ConfState) {
+        self.contents.borrow_mut().roles = roles;
     }
 }
 
@@ -293,7 +320,7 @@ impl raft::Storage for RaftLog {
     fn initial_state(&self) -> raft::Result<RaftState> {
         Ok(RaftState::new(
             self.contents.borrow().hard_state.clone(),
-            ConfState::from((self.voters(), [])),
+            self.roles(),
         ))
     }
 
@@ -330,19 +357,6 @@ impl raft::Storage for RaftLog {
     }
 
     fn snapshot(&self, _request_index: u64, _to: u64) -> raft::Result<Snapshot> {
-        let RaftSnapshotT {
-            term,
-            index,
-            voters,
-            data,
-        } = self.contents.borrow().snapshot();
-        let mut snapshot = Snapshot {
-            data: data.into(),
-            ..Snapshot::default()
-        };
-        let metadata = snapshot.mut_metadata();
-        (metadata.term, metadata.index) = (term, index);
-        metadata.set_conf_state(ConfState::from((voters, [])));
-        Ok(snapshot)
+        Ok(self.contents.borrow().snapshot().into())
     }
 }

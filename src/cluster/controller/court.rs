@@ -1,0 +1,155 @@
+//! The work of the node that leads: it decides petitions in rounds, one round to an entry of the log.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use super::consensus::Consensus;
+use super::mesh::ChannelId;
+use super::sessions::Sessions;
+use crate::cluster::decide::{Draft, Outlook};
+use crate::runtime::wall_ms;
+use crate::schema::cluster::Standing;
+use crate::schema::peer::{PleaT, RulingT};
+
+/// A round takes no further petition once it has this many changes, which bounds an entry's size.
+const ROUND_CHANGES: usize = 10_000;
+/// Further pleas are dropped, and their senders repeat them.
+const MAX_WAITING: usize = 10_000;
+
+/// Where a ruling goes: to a connection, or else to this node.
+pub type Origin = Option<ChannelId>;
+
+#[derive(Default)]
+struct Round {
+    index: u64,
+    rulings: Vec<(Origin, RulingT)>,
+    warnings: Vec<String>,
+}
+
+pub struct Court {
+    pub sessions: Sessions,
+    waiting: VecDeque<(Origin, PleaT)>,
+    round: Round,
+    /// As of the last round.
+    present: BTreeSet<i32>,
+    balanced_at: Instant,
+}
+
+impl Court {
+    pub fn new(sessions: Sessions, now: Instant) -> Self {
+        Self {
+            sessions,
+            waiting: VecDeque::new(),
+            round: Round::default(),
+            present: BTreeSet::new(),
+            balanced_at: now,
+        }
+    }
+
+    pub fn hear(&mut self, origin: Origin, plea: PleaT) {
+        let is_repeated = self
+            .waiting
+            .iter()
+            .any(|(from, other)| (*from, other.number) == (origin, plea.number))
+            || self
+                .round
+                .rulings
+                .iter()
+                .any(|(to, ruling)| (*to, ruling.number) == (origin, plea.number));
+        if !is_repeated && self.waiting.len() < MAX_WAITING {
+            self.waiting.push_back((origin, plea));
+        }
+    }
+
+    /// The rulings of the last round, once the image has reached it.
+    pub fn take_rulings(&mut self, applied: u64) -> Vec<(Origin, RulingT)> {
+        if applied < self.round.index {
+            return Vec::new();
+        }
+        let Round {
+            rulings, warnings, ..
+        } = std::mem::take(&mut self.round);
+        warnings
+            .iter()
+            .for_each(|warning| tracing::error!("{warning}"));
+        rulings
+    }
+
+    /// Starts a round if there is anything to decide. Call only if `consensus` may decide.
+    pub fn sit(&mut self, consensus: &mut Consensus, incarnation: u64, now: Instant) -> bool {
+        let image = consensus.image();
+        let present = self.sessions.present(&image, now);
+        let standings = self.sessions.changes(&image, &present, now);
+        let someone_came = !present.is_subset(&self.present);
+        self.present = present.clone();
+        let interval =
+            Duration::from_secs(image.settings.leader_imbalance_check_interval_seconds as u64);
+        let is_balancing =
+            image.settings.auto_leader_rebalance_enable && now - self.balanced_at >= interval;
+        if self.waiting.is_empty() && standings.is_empty() && !someone_came && !is_balancing {
+            return false;
+        }
+
+        let heard_ms = |member| {
+            let heard = image
+                .brokers
+                .values()
+                .find(|broker| broker.member == member)
+                .and_then(|broker| self.sessions.heard(broker));
+            heard.map_or(-1, |at| wall_ms() - (now - at).as_millis() as i64)
+        };
+        let mut draft = Draft::new(
+            &image,
+            Rc::new(Outlook {
+                present,
+                incarnation,
+                quorum: consensus.quorum(heard_ms),
+            }),
+        );
+        for &(node, standing) in &standings {
+            if standing == Standing::Fenced {
+                tracing::warn!(node, "fencing a node that has fallen silent");
+            }
+            draft.set_standing(node, standing);
+        }
+        draft.mend_all(someone_came);
+        if someone_came || is_balancing {
+            draft.grow_internal_topics();
+        }
+        if is_balancing {
+            self.balanced_at = now;
+            draft.restore_preferred_leaders();
+        }
+        let mut verdicts = Vec::new();
+        while let Some((origin, plea)) = self
+            .waiting
+            .pop_front_if(|_| draft.changes.len() < ROUND_CHANGES)
+        {
+            verdicts.push((origin, plea.number, draft.decide(plea.petition)));
+        }
+        draft.mend_all(false);
+
+        let index = if draft.changes.is_empty() {
+            image.index
+        } else {
+            consensus.propose(draft.changes)
+        };
+        let rulings = verdicts.into_iter().map(|(origin, number, verdict)| {
+            (
+                origin,
+                RulingT {
+                    number,
+                    verdict,
+                    index,
+                },
+            )
+        });
+        self.round = Round {
+            index,
+            rulings: rulings.collect(),
+            warnings: draft.warnings,
+        };
+        true
+    }
+}

@@ -1,0 +1,100 @@
+//! Founding a cluster. The listed voter with the lowest id does it, once it has heard from every other
+//! that it is new and has the same list. A node that has lost its disk thus never founds a second one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+
+use crate::cluster::{Broker, Fault};
+use crate::peer::Peers;
+use crate::protocol::ErrorCode;
+use crate::runtime::random_id;
+use crate::schema::cluster::{ChangeT, ClusterT, RegistrationT, Standing};
+
+pub struct Founding {
+    /// `--voters`, in one spelling.
+    list: String,
+    founders: BTreeSet<i32>,
+    is_founder: bool,
+    heard: BTreeMap<i32, Broker>,
+    disputed: BTreeMap<i32, String>,
+}
+
+pub fn spelled_list(peers: &Peers) -> String {
+    let entries: Vec<_> = peers
+        .listed
+        .iter()
+        .map(|(node, address)| format!("{node}@{}", address.to_lowercase()))
+        .collect();
+    entries.join(",")
+}
+
+impl Founding {
+    pub fn new(peers: &Peers) -> Self {
+        let mut founders: BTreeSet<i32> = peers.listed.keys().copied().collect();
+        if founders.is_empty() {
+            founders.insert(peers.own.node_id);
+        }
+        Self {
+            list: spelled_list(peers),
+            is_founder: founders.first() == Some(&peers.own.node_id),
+            founders,
+            heard: BTreeMap::new(),
+            disputed: BTreeMap::new(),
+        }
+    }
+
+    pub fn hear(
+        &mut self,
+        RegistrationT {
+            broker, founders, ..
+        }: RegistrationT,
+    ) -> Result<(), Fault> {
+        let node = broker.id;
+        self.heard.remove(&node);
+        match founders {
+            Some(list)
+                if list != self.list && (broker.is_voter || self.founders.contains(&node)) =>
+            {
+                let problem = format!(
+                    "the voter lists disagree, so no cluster can be founded with node {node}: its --voters is {list:?}, and another node's is {:?}",
+                    self.list
+                );
+                if self.founders.contains(&node)
+                    && self.disputed.insert(node, list.clone()) != Some(list)
+                {
+                    tracing::error!("{problem}");
+                }
+                return Err(Fault::new(ErrorCode::INCONSISTENT_VOTER_SET, problem));
+            }
+            Some(_) if self.founders.contains(&node) && broker.member != 0 => {
+                drop(self.heard.insert(node, *broker))
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The first voters and the first changes, if it is for this node to found the cluster now.
+    pub fn charter(&self) -> Option<(Vec<u64>, Vec<ChangeT>)> {
+        let members: BTreeSet<u64> = self.heard.values().map(|broker| broker.member).collect();
+        (self.is_founder && members.len() == self.founders.len()).then(|| {
+            let cluster = ChangeT::Cluster(Box::new(ClusterT {
+                id: URL_SAFE_NO_PAD.encode(random_id()),
+            }));
+            let founder = |broker: &Broker| {
+                ChangeT::Broker(Box::new(Broker {
+                    epoch: 0,
+                    is_voter: true,
+                    standing: Standing::Fenced,
+                    ..broker.clone()
+                }))
+            };
+            (
+                members.into_iter().collect(),
+                self.heard.values().map(founder).chain([cluster]).collect(),
+            )
+        })
+    }
+}

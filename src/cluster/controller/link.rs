@@ -1,0 +1,88 @@
+//! How the other threads of a node reach its controller thread.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use uuid::Uuid;
+
+use super::mesh::ChannelId;
+use crate::cluster::{Image, Petition, Session, Verdict};
+use crate::peer::{Caller, DialError};
+use crate::runtime::{Charge, Inbox, Postbox, ReplyTo, inbox, now};
+use crate::schema::peer::HeadT;
+
+/// A new image, for the shards.
+#[derive(Clone)]
+pub struct Update {
+    pub image: Arc<Image>,
+    /// The topics that differ from the image before, deleted ones included.
+    pub topics: Arc<[Uuid]>,
+}
+
+pub struct Ruling {
+    pub verdict: Verdict,
+    /// Images from this index on show its effect.
+    pub index: u64,
+}
+
+/// Why a node cannot go on in its cluster.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Retired,
+    Refused(String),
+}
+
+pub(super) type Condition = Box<dyn Fn(&Image) -> bool + Send>;
+
+pub enum Event {
+    Plea(Petition, Instant, ReplyTo<Ruling>),
+    Await(Condition, ReplyTo<Arc<Image>>),
+    Beat(Session),
+    Resign(ReplyTo<()>),
+    Caller(Caller),
+    Dialled(i32, Option<DialError>),
+    Heard(ChannelId, HeadT, Charge),
+}
+
+#[derive(Clone)]
+pub struct ControllerLink(pub(super) Postbox<Event>);
+
+impl ControllerLink {
+    pub fn new() -> (Self, Inbox<Event>) {
+        let (postbox, events) = inbox();
+        (Self(postbox), events)
+    }
+
+    /// `None` if no controller answers in time. The petition may then have had its effect, or not.
+    pub async fn ask(&self, petition: Petition, patience: Duration) -> Option<Ruling> {
+        self.0
+            .ask(|reply| Event::Plea(petition, now() + patience, reply))
+            .await
+    }
+
+    /// The first image that meets the condition. The shards have been sent it.
+    pub async fn until(&self, condition: impl Fn(&Image) -> bool + Send + 'static) -> Arc<Image> {
+        match self
+            .0
+            .ask(|reply| Event::Await(Box::new(condition), reply))
+            .await
+        {
+            Some(image) => image,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Says that the node's shards are working.
+    pub fn beat(&self, session: Session) {
+        self.0.send(Event::Beat(session));
+    }
+
+    /// Returns once another voter is the controller, or none can be.
+    pub async fn resign(&self) {
+        self.0.ask(Event::Resign).await;
+    }
+
+    pub fn take_caller(&self, caller: Caller) {
+        self.0.send(Event::Caller(caller));
+    }
+}

@@ -1,0 +1,226 @@
+//! What the controller thread does with each event, and where it sends pleas and heartbeats.
+
+use std::collections::BTreeMap;
+
+use super::court::Origin;
+use super::founding::spelled_list;
+use super::mesh::ChannelId;
+use super::{Controller, Ending, Event, way_to};
+use crate::cluster::{Petition, Session};
+use crate::peer::DialError;
+use crate::protocol::ErrorCode;
+use crate::runtime::now;
+use crate::schema::peer::{DismissalT, HeadT, HeartbeatT, PleaT, ReferralT, RulingT};
+
+impl Controller {
+    pub(super) fn handle(&mut self, event: Event) -> Result<(), Ending> {
+        match event {
+            Event::Plea(mut petition, deadline, reply) => {
+                if let Petition::Registration(registration) = &mut petition {
+                    (registration.broker.member, registration.broker.incarnation) =
+                        (self.consensus.member(), self.incarnation);
+                }
+                self.pleas.add(petition, deadline, reply);
+            }
+            Event::Await(condition, reply) => self.awaiting.push((condition, reply)),
+            Event::Beat(session) => {
+                self.last_beat = Some((session.clone(), now()));
+                self.send_beat(session);
+            }
+            Event::Resign(reply) => self.resignation = self.court.is_some().then_some(reply),
+            Event::Caller(caller) => self.mesh.accept(caller),
+            Event::Dialled(node, error) => self.note_dialled(node, error)?,
+            Event::Heard(channel, head, _room) => self.hear(channel, head)?,
+        }
+        Ok(())
+    }
+
+    fn hear(&mut self, channel: ChannelId, head: HeadT) -> Result<(), Ending> {
+        match head {
+            HeadT::RaftMessage(message) => {
+                let from = message.from;
+                self.mesh.note_member(from, channel);
+                self.consensus.step(*message).map_err(Ending::Refused)?;
+                if self
+                    .consensus
+                    .reign()
+                    .is_some_and(|reign| reign.member == from)
+                {
+                    self.last_leader = Some((from, now()));
+                }
+            }
+            HeadT::Plea(plea) => self.take_plea(Some(channel), *plea),
+            HeadT::Ruling(ruling) => self.pleas.answer(*ruling),
+            HeadT::Referral(referral) => self.referral = Some((referral.node, referral.address)),
+            HeadT::Heartbeat(beat) => {
+                if let Some(dismissal) = self.take_beat(&beat) {
+                    self.mesh
+                        .send(channel, HeadT::Dismissal(Box::new(dismissal)));
+                }
+            }
+            HeadT::Dismissal(dismissal) if dismissal.is_retired => return Err(Ending::Retired),
+            HeadT::Dismissal(_) => {
+                return Err(Ending::Refused(format!(
+                    "another node has registered as node {} while this one was silent",
+                    self.published.node_id
+                )));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// A node that is starting gives up if most of the voters that it was told of refuse it.
+    fn note_dialled(&mut self, node: i32, error: Option<DialError>) -> Result<(), Ending> {
+        self.strangers.remove(&node);
+        self.refusals.remove(&node);
+        if let Some(
+            error @ DialError::Refused {
+                code: ErrorCode::INCONSISTENT_CLUSTER_ID | ErrorCode::UNSUPPORTED_VERSION,
+                ..
+            },
+        ) = error
+            && self.peers.listed.contains_key(&node)
+        {
+            self.refusals.insert(node, error.to_string());
+            let others = self
+                .peers
+                .listed
+                .keys()
+                .filter(|&&listed| listed != self.published.node_id)
+                .count();
+            if self.last_beat.is_none() && 2 * self.refusals.len() > others {
+                return Err(Ending::Refused(error.to_string()));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn send_pleas(&mut self) {
+        for mut plea in self.pleas.take_due(self.reign, now()) {
+            if let Petition::Registration(registration) = &mut plea.petition {
+                registration.founders = self
+                    .peers
+                    .own
+                    .cluster_id
+                    .get()
+                    .is_none()
+                    .then(|| spelled_list(&self.peers));
+                for (node, address) in self.contacts() {
+                    self.mesh.send(
+                        self.mesh.to_node(node, &address),
+                        HeadT::Plea(Box::new(plea.clone())),
+                    );
+                }
+                if self.strangers.is_empty() {
+                    self.take_plea(None, plea);
+                }
+            } else if self.court.is_some() {
+                self.take_plea(None, plea);
+            } else {
+                self.send_to_leader(HeadT::Plea(Box::new(plea)));
+            }
+        }
+    }
+
+    /// The other nodes that may be the controller, or know of it.
+    fn contacts(&self) -> BTreeMap<i32, String> {
+        let voters = self
+            .published
+            .brokers
+            .values()
+            .filter(|broker| broker.is_voter);
+        let listed = self.peers.listed.keys().map(|&node| (node, String::new()));
+        let all = listed
+            .chain(voters.map(|broker| (broker.id, broker.peer_address.clone())))
+            .chain(self.referral.clone());
+        // A second node under the controller's id must still reach it, to be told so.
+        let is_own_place = |node| {
+            node == self.published.node_id
+                && self
+                    .referral
+                    .as_ref()
+                    .is_none_or(|(referred, _)| *referred != node)
+        };
+        all.filter(|&(node, _)| !is_own_place(node)).collect()
+    }
+
+    fn send_to_leader(&self, head: HeadT) {
+        // A retired voter loses its leader, and must still learn that it is retired.
+        let leader = self
+            .reign
+            .map(|reign| reign.member)
+            .or(self.last_leader.map(|(member, _)| member));
+        if let Some(channel) = leader.and_then(|member| way_to(&self.mesh, &self.published, member))
+        {
+            self.mesh.send(channel, head);
+        }
+    }
+
+    fn take_plea(&mut self, origin: Origin, plea: PleaT) {
+        if let (Some(channel), Petition::Registration(registration)) = (origin, &plea.petition) {
+            self.mesh.note_member(registration.broker.member, channel);
+        }
+        if let Some(court) = &mut self.court {
+            return court.hear(origin, plea);
+        }
+        let Petition::Registration(registration) = plea.petition else {
+            return;
+        };
+        let leader = self.reign.and_then(|reign| {
+            self.published
+                .brokers
+                .values()
+                .find(|broker| broker.member == reign.member)
+        });
+        if let Some((leader, channel)) = leader.zip(origin) {
+            let referral = ReferralT {
+                node: leader.id,
+                address: leader.peer_address.clone(),
+            };
+            self.mesh.send(channel, HeadT::Referral(Box::new(referral)));
+        } else if self.peers.own.cluster_id.get().is_none()
+            && let Err(fault) = self.founding.hear(*registration)
+        {
+            self.pass_ruling(
+                origin,
+                RulingT {
+                    number: plea.number,
+                    verdict: fault.into(),
+                    index: 0,
+                },
+            );
+        }
+    }
+
+    pub(super) fn pass_ruling(&mut self, origin: Origin, ruling: RulingT) {
+        match origin {
+            Some(channel) => self.mesh.send(channel, HeadT::Ruling(Box::new(ruling))),
+            None => self.pleas.answer(ruling),
+        }
+    }
+
+    pub(super) fn send_beat(&mut self, session: Session) {
+        let beat = HeartbeatT {
+            session,
+            member: self.consensus.member(),
+        };
+        match self.court {
+            Some(_) => drop(self.take_beat(&beat)),
+            None => self.send_to_leader(HeadT::Heartbeat(Box::new(beat))),
+        }
+    }
+
+    fn take_beat(&mut self, HeartbeatT { session, member }: &HeartbeatT) -> Option<DismissalT> {
+        let image = &self.published;
+        self.court.as_mut()?.sessions.beat(image, session, now());
+        match image.brokers.get(&session.node) {
+            Some(broker) => {
+                (broker.epoch > session.epoch).then_some(DismissalT { is_retired: false })
+            }
+            // Its vote may be needed to remove it.
+            None => (image.index as i64 > session.epoch && !self.consensus.includes(*member))
+                .then_some(DismissalT { is_retired: true }),
+        }
+    }
+}

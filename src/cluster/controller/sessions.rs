@@ -1,0 +1,94 @@
+//! Which nodes the controller has heard from, and which have been silent too long.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use crate::cluster::{Broker, Image, Session};
+use crate::schema::cluster::Standing;
+
+pub struct Sessions {
+    /// Silence counts from here for a node that has not been heard.
+    since: Instant,
+    /// The controller before this one, and when it was last heard. Its silence began the election.
+    predecessor: Option<(u64, Instant)>,
+    beats: BTreeMap<i32, (i64, Instant)>,
+}
+
+fn timeout(image: &Image) -> Duration {
+    Duration::from_millis(image.settings.broker_session_timeout_ms as u64)
+}
+
+impl Sessions {
+    pub fn new(now: Instant, predecessor: Option<(u64, Instant)>) -> Self {
+        Self {
+            since: now,
+            predecessor,
+            beats: BTreeMap::new(),
+        }
+    }
+
+    /// The controller itself was stalled, so others' silence says nothing of them.
+    pub fn restart_timers(&mut self, now: Instant) {
+        (self.since, self.predecessor) = (now, None);
+    }
+
+    pub fn beat(&mut self, image: &Image, session: &Session, now: Instant) {
+        if image
+            .brokers
+            .get(&session.node)
+            .is_some_and(|broker| broker.epoch == session.epoch)
+        {
+            self.beats.insert(session.node, (session.epoch, now));
+        }
+    }
+
+    pub fn heard(&self, broker: &Broker) -> Option<Instant> {
+        self.beats
+            .get(&broker.id)
+            .filter(|(epoch, _)| *epoch == broker.epoch)
+            .map(|&(_, at)| at)
+    }
+
+    /// Heard within half a session. So when the first of several nodes that died together is fenced,
+    /// none of the others passes for alive. A node on its own has nobody to give way to.
+    pub fn present(&self, image: &Image, now: Instant) -> BTreeSet<i32> {
+        let window = (timeout(image) / 2).max(Duration::from_millis(
+            image.settings.broker_heartbeat_interval_ms as u64 * 3 / 2,
+        ));
+        let is_recent = |at: Instant| image.brokers.len() == 1 || now - at < window;
+        image
+            .brokers
+            .values()
+            .filter(|broker| self.heard(broker).is_some_and(is_recent))
+            .map(|broker| broker.id)
+            .collect()
+    }
+
+    /// The nodes whose standing is due to change.
+    pub fn changes(
+        &self,
+        image: &Image,
+        present: &BTreeSet<i32>,
+        now: Instant,
+    ) -> Vec<(i32, Standing)> {
+        let timeout = timeout(image);
+        let deadline = |broker: &Broker| match (self.heard(broker), self.predecessor) {
+            (None, Some((member, heard))) if member == broker.member => {
+                (heard + timeout).max(self.since + timeout / 6)
+            }
+            (heard, _) => heard.map_or(self.since, |heard| heard.max(self.since)) + timeout,
+        };
+        let change = |broker: &Broker| match (broker.standing, present.contains(&broker.id)) {
+            (Standing::Fenced, true) => Some((broker.id, Standing::Live)),
+            (Standing::Live, false) if now >= deadline(broker) => {
+                Some((broker.id, Standing::Fenced))
+            }
+            _ => None,
+        };
+        image
+            .brokers
+            .values()
+            .filter_map(|broker| change(broker))
+            .collect()
+    }
+}

@@ -1,0 +1,240 @@
+//! Brings a partition's record in line with its nodes: its leader, its in-sync set, its reassignment.
+//!
+//! Every rule here keeps one thing true: each candidate, in sync or eligible, holds every committed
+//! record. The exception is a replica in doubt, which may lack its last write.
+
+use super::Draft;
+use crate::cluster::{NO_LEADER, Partition, Topic};
+use crate::schema::cluster::ChangeT;
+use crate::storage::LogKey;
+
+/// A topic's settings, as far as they bear on its partitions' records.
+#[derive(Clone, Copy)]
+pub(super) struct Policy {
+    min_in_sync: Option<usize>,
+    pub allows_unclean: bool,
+}
+
+impl Policy {
+    /// As in Kafka, a minimum above the number of replicas means all of them.
+    fn min_in_sync(self, replicas: usize) -> u16 {
+        let default = if replicas >= 3 { 2 } else { 1 };
+        self.min_in_sync.unwrap_or(default).min(replicas) as u16
+    }
+}
+
+impl Partition {
+    pub(super) fn is_in_doubt(&self, node: i32) -> bool {
+        self.doubts.iter().any(|doubt| doubt.node == node)
+    }
+
+    pub(super) fn set_in_sync(&mut self, nodes: Vec<i32>) {
+        let before = std::mem::replace(&mut self.in_sync, nodes);
+        self.eligible.extend(before);
+        self.tidy();
+    }
+
+    /// For a replica whose log is gone.
+    pub(super) fn disqualify(&mut self, node: i32) {
+        self.in_sync.retain(|&other| other != node);
+        self.eligible.retain(|&other| other != node);
+        self.tidy();
+    }
+
+    /// Drops every other replica, and ends the reassignment.
+    pub(super) fn settle_on(&mut self, nodes: &[i32]) {
+        let dropped: Vec<i32> = self.nodes().filter(|node| !nodes.contains(node)).collect();
+        dropped.into_iter().for_each(|node| self.disqualify(node));
+        self.replicas
+            .retain(|replica| nodes.contains(&replica.node));
+        self.replicas
+            .sort_by_key(|replica| nodes.iter().position(|&node| node == replica.node));
+        (self.target, self.adding) = (Vec::new(), Vec::new());
+    }
+
+    fn tidy(&mut self) {
+        let (can_commit, in_sync) = (self.can_commit(), &self.in_sync);
+        self.eligible
+            .retain(|node| !can_commit && !in_sync.contains(node));
+        let eligible = &self.eligible;
+        self.doubts
+            .retain(|doubt| in_sync.contains(&doubt.node) || eligible.contains(&doubt.node));
+    }
+}
+
+impl Draft {
+    pub(super) fn policy(&self, topic: &Topic) -> Policy {
+        Policy {
+            min_in_sync: self.image.layers.given_min_in_sync(&topic.overrides),
+            allows_unclean: topic.settings.unclean_leader_election_enable,
+        }
+    }
+
+    /// A node that is live but not present may have died, with its session yet to run out.
+    pub(super) fn is_present(&self, node: i32) -> bool {
+        self.image.is_live(node) && self.outlook.present.contains(&node)
+    }
+
+    pub(super) fn is_fit_to_lead(&self, partition: &Partition, node: i32) -> bool {
+        partition.in_sync.contains(&node) && self.is_present(node) && !partition.is_in_doubt(node)
+    }
+
+    /// Mends every partition, if `always` or if a change of this draft calls for it.
+    pub fn mend_all(&mut self, always: bool) {
+        if std::mem::take(&mut self.needs_mending) || always {
+            self.edit_all(|_, _| ());
+        }
+    }
+
+    pub(super) fn edit_all(&mut self, mut edit: impl FnMut(&Self, &mut Partition)) {
+        for topic in self.image.clone().topics() {
+            let policy = self.policy(topic);
+            for before in &topic.partitions {
+                let mut after = (**before).clone();
+                edit(self, &mut after);
+                self.put(before, after, policy);
+            }
+        }
+    }
+
+    /// `None` if there is no such partition. `edit` must change nothing if it fails.
+    pub(super) fn edit<T>(
+        &mut self,
+        key: LogKey,
+        edit: impl FnOnce(&Self, &mut Partition) -> T,
+    ) -> Option<T> {
+        let topic = self.image.topic_by_id(key.topic_id)?;
+        let (before, policy) = (topic.partition(key.partition)?.clone(), self.policy(topic));
+        let mut after = (*before).clone();
+        let outcome = edit(self, &mut after);
+        self.put(&before, after, policy);
+        Some(outcome)
+    }
+
+    fn put(&mut self, before: &Partition, mut after: Partition, policy: Policy) {
+        self.mend(&mut after, policy);
+        if after == *before {
+            return;
+        }
+        // A new epoch also makes the leader forget how far a dropped replica had come.
+        if after.leader != before.leader || before.nodes().any(|node| after.slot_on(node).is_none())
+        {
+            after.leader_epoch = before.leader_epoch + 1;
+        }
+        after.epoch = before.epoch + 1;
+        let had_candidates = before.has_candidate_besides(NO_LEADER);
+        if after.leader != NO_LEADER
+            && !before.is_candidate(after.leader)
+            && !before.adding.contains(&after.leader)
+        {
+            self.warn(
+                &after,
+                format!(
+                    "node {} leads after an unclean election, so records may be lost",
+                    after.leader
+                ),
+            );
+        } else if had_candidates && !after.has_candidate_besides(NO_LEADER) {
+            self.warn(
+                &after,
+                "its last complete copy is lost, and it is offline until an unclean election"
+                    .into(),
+            );
+        }
+        self.write(ChangeT::Partition(Box::new(after)));
+    }
+
+    fn warn(&mut self, partition: &Partition, problem: String) {
+        if let Some(topic) = self.image.topic_by_id(partition.key().topic_id) {
+            self.warnings.push(format!(
+                "partition {} of {}: {problem}",
+                partition.index, topic.name
+            ));
+        }
+    }
+
+    pub(super) fn mend(&self, partition: &mut Partition, policy: Policy) {
+        self.finish_reassignment(partition, policy);
+        partition.min_in_sync = policy.min_in_sync(partition.settled_count());
+        if !self.image.is_live(partition.leader) || !partition.in_sync.contains(&partition.leader) {
+            partition.leader = NO_LEADER;
+            self.elect(partition, policy.allows_unclean);
+        }
+        // When nodes die together, none may leave the set in favour of another that is dead too.
+        if self.is_present(partition.leader) {
+            let stays = |node: &i32| self.image.is_live(*node) && !partition.is_in_doubt(*node);
+            if !partition.in_sync.iter().all(stays) {
+                partition.set_in_sync(partition.in_sync.iter().copied().filter(stays).collect());
+            }
+        }
+        partition.tidy();
+    }
+
+    /// For a partition with no leader.
+    pub(super) fn elect(&self, partition: &mut Partition, allows_unclean: bool) {
+        let present = || partition.nodes().filter(|&node| self.is_present(node));
+        let sure = present()
+            .filter(|&node| partition.is_candidate(node) && !partition.is_in_doubt(node))
+            .min_by_key(|node| !partition.in_sync.contains(node));
+        let doubted = || {
+            present().filter_map(|node| partition.doubts.iter().find(|doubt| doubt.node == node))
+        };
+        let longest = doubted()
+            .min_by_key(|doubt| std::cmp::Reverse((doubt.end.epoch, doubt.end.offset)))
+            .map(|doubt| doubt.node);
+        let is_unrivalled = |&node: &i32| {
+            doubted().count() > 1
+                || partition.in_sync == [node]
+                || !partition.has_candidate_besides(node)
+        };
+        let may_yet_answer = |node| {
+            partition.is_candidate(node) && self.image.is_live(node) && !self.is_present(node)
+        };
+
+        if let Some(leader) = sure.or(longest.filter(is_unrivalled)) {
+            partition.leader = leader;
+            partition.doubts.retain(|doubt| doubt.node != leader);
+            if !partition.in_sync.contains(&leader) {
+                partition.set_in_sync(vec![leader]);
+            }
+        } else if allows_unclean
+            && !partition.nodes().any(may_yet_answer)
+            && let Some(leader) = longest.or_else(|| present().next())
+        {
+            (partition.leader, partition.in_sync) = (leader, vec![leader]);
+            (partition.eligible, partition.doubts) = (Vec::new(), Vec::new());
+        }
+    }
+
+    /// It ends once the new replicas are in sync, unless that would leave fewer in sync than need be.
+    fn finish_reassignment(&self, partition: &mut Partition, policy: Policy) {
+        let Partition {
+            target,
+            adding,
+            in_sync,
+            ..
+        } = &*partition;
+        if target.is_empty() {
+            return;
+        }
+        let staying = target
+            .iter()
+            .filter(|node| in_sync.contains(node) && !partition.is_in_doubt(**node))
+            .count();
+        let original = in_sync.iter().filter(|node| !adding.contains(node)).count();
+        let is_only_reordered = adding.is_empty() && target.len() == partition.replicas.len();
+        let is_filled = target
+            .iter()
+            .all(|node| in_sync.contains(node) || !adding.contains(node))
+            && staying
+                >= original
+                    .min(target.len())
+                    .max(policy.min_in_sync(target.len()).into())
+            && target
+                .iter()
+                .any(|&node| self.is_fit_to_lead(partition, node));
+        if is_only_reordered || is_filled {
+            partition.settle_on(&target.clone());
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Starting and cancelling moves of replicas. [`super::mend`] finishes them.
+
+use super::placement::Spread;
+use super::{Draft, Fault};
+use crate::cluster::{Partition, is_internal};
+use crate::protocol::ErrorCode;
+use crate::protocol::messages::*;
+
+impl Draft {
+    pub(super) fn reassign(
+        &mut self,
+        request: AlterPartitionReassignmentsRequest,
+    ) -> AlterPartitionReassignmentsResponse {
+        let may_resize = request.allow_replication_factor_change;
+        let mut responses = Vec::new();
+        for ReassignableTopic { name, partitions } in request.topics {
+            let reassign = |ReassignablePartition {
+                                partition_index,
+                                replicas,
+                            }| {
+                let (error_code, error_message) =
+                    Fault::fields(self.edit_named(&name, partition_index, |draft, partition| {
+                        match replicas {
+                            Some(target) => draft.start_move(partition, target, may_resize),
+                            None => cancel_move(partition),
+                        }
+                    }));
+                ReassignablePartitionResponse {
+                    partition_index,
+                    error_code,
+                    error_message,
+                }
+            };
+            let partitions = partitions.into_iter().map(reassign).collect();
+            responses.push(ReassignableTopicResponse { name, partitions });
+        }
+        AlterPartitionReassignmentsResponse {
+            allow_replication_factor_change: may_resize,
+            error_message: None,
+            responses,
+            ..Default::default()
+        }
+    }
+
+    fn start_move(
+        &self,
+        partition: &mut Partition,
+        target: Vec<i32>,
+        may_resize: bool,
+    ) -> Result<(), Fault> {
+        self.check_assignment(&vec![target.clone()], target.len())?;
+        if !may_resize && target.len() != partition.settled_count() {
+            let problem = format!(
+                "The replication factor would change from {} to {}.",
+                partition.settled_count(),
+                target.len()
+            );
+            return Err(Fault::new(ErrorCode::INVALID_REPLICATION_FACTOR, problem));
+        }
+        let added: Vec<i32> = target
+            .iter()
+            .copied()
+            .filter(|&node| partition.slot_on(node).is_none())
+            .collect();
+        self.check_capacity(&vec![added.clone()])?;
+        partition.replicas.extend(
+            added
+                .iter()
+                .map(|&node| self.new_replica(node, node == target[0])),
+        );
+        partition.adding.extend(added);
+        partition.target = target;
+        Ok(())
+    }
+
+    /// Gives internal topics the replicas that a grown cluster can hold.
+    pub fn grow_internal_topics(&mut self) {
+        let image = self.image.clone();
+        let wanted = (image.settings.offsets_topic_replication_factor as usize)
+            .min(image.live_brokers().count());
+        for topic in image.topics().filter(|topic| is_internal(&topic.name)) {
+            let mut spread = Spread::new(&image);
+            for partition in topic.partitions.iter().filter(|partition| {
+                partition.target.is_empty() && partition.replicas.len() < wanted
+            }) {
+                let mut target = spread.extend(
+                    partition.nodes().collect(),
+                    wanted,
+                    partition.index as usize,
+                );
+                // So that the new nodes come to coordinate their share of groups.
+                target.rotate_left(partition.index as usize % wanted);
+                // A node without room is asked again at the next change of the cluster.
+                self.edit(partition.key(), |draft, partition| {
+                    draft.start_move(partition, target, true)
+                });
+            }
+        }
+    }
+}
+
+fn cancel_move(partition: &mut Partition) -> Result<(), Fault> {
+    let original: Vec<i32> = partition
+        .nodes()
+        .filter(|node| !partition.adding.contains(node))
+        .collect();
+    if partition.target.is_empty() {
+        Err(Fault::new(
+            ErrorCode::NO_REASSIGNMENT_IN_PROGRESS,
+            "The partition is not being reassigned.",
+        ))
+    } else if partition
+        .adding
+        .iter()
+        .any(|&node| partition.is_candidate(node))
+        && !original.iter().any(|node| partition.in_sync.contains(node))
+    {
+        Err(Fault::new(
+            ErrorCode::INVALID_REPLICA_ASSIGNMENT,
+            "None of the original replicas is in sync, so going back to them could lose records.",
+        ))
+    } else {
+        partition.settle_on(&original);
+        Ok(())
+    }
+}

@@ -1,0 +1,70 @@
+//! What a partition's record says of its replicas.
+
+use uuid::Uuid;
+
+use super::Partition;
+use crate::schema::cluster::PartitionNameT;
+use crate::storage::LogKey;
+
+pub const NO_LEADER: i32 = -1;
+
+impl Partition {
+    pub fn nodes(&self) -> impl Iterator<Item = i32> + Clone {
+        self.replicas.iter().map(|replica| replica.node)
+    }
+
+    pub fn slot_on(&self, node: i32) -> Option<u32> {
+        Some(
+            self.replicas
+                .iter()
+                .find(|replica| replica.node == node)?
+                .slot,
+        )
+    }
+
+    /// The number of replicas, without those that a reassignment is adding.
+    pub fn settled_count(&self) -> usize {
+        self.replicas.len() - self.adding.len()
+    }
+
+    /// Whether the node counts as having every committed record.
+    pub fn is_candidate(&self, node: i32) -> bool {
+        self.in_sync.contains(&node) || self.eligible.contains(&node)
+    }
+
+    pub fn has_candidate_besides(&self, node: i32) -> bool {
+        self.in_sync
+            .iter()
+            .chain(&self.eligible)
+            .any(|&other| other != node)
+    }
+
+    pub fn can_commit(&self) -> bool {
+        self.in_sync.len() >= self.min_in_sync.into()
+    }
+
+    pub fn key(&self) -> LogKey {
+        LogKey {
+            topic_id: Uuid::from(&self.topic),
+            partition: self.index,
+        }
+    }
+}
+
+impl From<LogKey> for PartitionNameT {
+    fn from(key: LogKey) -> Self {
+        Self {
+            topic: key.topic_id.into(),
+            index: key.partition,
+        }
+    }
+}
+
+impl From<&PartitionNameT> for LogKey {
+    fn from(name: &PartitionNameT) -> Self {
+        Self {
+            topic_id: Uuid::from(&name.topic),
+            partition: name.index,
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! A node's session with the controller: registering, heartbeats, and leaving in good order.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+
+use super::Failure;
+use crate::cluster::{Broker, ControllerLink, Image, Petition, Ruling, Session, Verdict};
+use crate::protocol::ErrorCode;
+use crate::runtime::{now, sleep, timeout};
+use crate::schema::cluster::{DepartureT, RecoveredLogT, RegistrationT};
+use crate::shard::{Message, Node};
+
+const REGISTRATION_PATIENCE: Duration = Duration::from_secs(5);
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+const HANDOVER_PATIENCE: Duration = Duration::from_millis(4500);
+const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
+/// For clients to hear that leadership has moved, and to be told where to.
+const LINGER: Duration = Duration::from_millis(200);
+
+/// Tries until the cluster takes the node, or plainly never will. Returns an image that shows it.
+pub async fn register(
+    controller: &ControllerLink,
+    broker: Broker,
+    doubted_logs: Option<Vec<RecoveredLogT>>,
+    known: &Image,
+) -> Result<(Session, Arc<Image>), Failure> {
+    let node = broker.id;
+    let previous_epoch = known
+        .brokers
+        .get(&node)
+        .map_or(0, |previous| previous.epoch);
+    let mut registration = Box::new(RegistrationT {
+        broker: Box::new(broker),
+        previous_epoch,
+        founders: None,
+        doubted_logs,
+    });
+    // A dead node's session runs out well within this.
+    let rival_patience =
+        Duration::from_millis(known.settings.broker_session_timeout_ms as u64 * 5 / 2);
+    let (mut reported, mut rival_since) = (String::new(), None);
+    loop {
+        let ruling = controller
+            .ask(
+                Petition::Registration(registration.clone()),
+                REGISTRATION_PATIENCE,
+            )
+            .await;
+        let obstacle = match ruling {
+            Some(Ruling {
+                verdict: Verdict::Registered(registered),
+                index,
+            }) => {
+                let image = controller.until(move |image| image.index >= index).await;
+                return Ok((
+                    Session {
+                        node,
+                        epoch: registered.epoch,
+                    },
+                    image,
+                ));
+            }
+            Some(Ruling {
+                verdict: Verdict::Outdated(outdated),
+                ..
+            }) => {
+                registration.previous_epoch = outdated.epoch;
+                continue;
+            }
+            Some(Ruling {
+                verdict: Verdict::Refusal(refusal),
+                ..
+            }) => match ErrorCode(refusal.code) {
+                ErrorCode::INCONSISTENT_VOTER_SET => refusal.message,
+                ErrorCode::DUPLICATE_BROKER_REGISTRATION
+                    if now() - *rival_since.get_or_insert(now()) < rival_patience =>
+                {
+                    refusal.message
+                }
+                _ => {
+                    return Err(
+                        format!("the cluster refused this node: {}", refusal.message).into(),
+                    );
+                }
+            },
+            _ => {
+                rival_since = None;
+                "no controller answers. Founding a cluster takes every listed voter, and running one takes a majority".into()
+            }
+        };
+        if obstacle != reported {
+            tracing::warn!("waiting to join the cluster: {obstacle}");
+            reported = obstacle;
+        }
+        sleep(RETRY_AFTER).await;
+    }
+}
+
+/// A node whose shard or disk is stuck falls silent, and so loses its leaderships.
+pub async fn beat_forever(node: Arc<Node>, interval_ms: i32) {
+    loop {
+        let next = sleep(Duration::from_millis(interval_ms as u64));
+        join_all(node.shards.iter().map(|shard| shard.ask(Message::Ping))).await;
+        node.controller.beat(node.session.clone());
+        next.await;
+    }
+}
+
+/// Gives the node's leaderships to others, as far as that can be done in time.
+pub async fn hand_over(node: &Node) {
+    let steps = async {
+        let image = node.controller.until(|_| true).await;
+        if !image.settings.controlled_shutdown_enable
+            || image
+                .live_brokers()
+                .all(|broker| broker.id == node.session.node)
+        {
+            return;
+        }
+        timeout(
+            DRAIN_PATIENCE,
+            join_all(node.shards.iter().map(|shard| shard.ask(Message::Drain))),
+        )
+        .await;
+        let departure = Petition::Departure(Box::new(DepartureT {
+            session: node.session.clone(),
+        }));
+        if let Some(Ruling { index, .. }) = node.controller.ask(departure, HANDOVER_PATIENCE).await
+        {
+            node.controller
+                .until(move |image| image.index >= index)
+                .await;
+            node.controller.resign().await;
+            sleep(LINGER).await;
+        }
+    };
+    if timeout(HANDOVER_PATIENCE, steps).await.is_none() {
+        tracing::warn!("stopping without having handed over, since the other voters do not answer");
+    }
+}

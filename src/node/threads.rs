@@ -1,0 +1,208 @@
+//! Starting the controller's thread and the shards'.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use futures::future::join_all;
+
+use super::Failure;
+use super::life::Ground;
+use super::platform::launch;
+use crate::cluster::{Controller, Ending, Event, Image, Update};
+use crate::peer::Peers;
+use crate::runtime::{Inbox, Postbox, ReplyTo, inbox, wall_ms};
+use crate::schema::cluster::RecoveredLogT;
+use crate::server::{self, Commons, Incoming};
+use crate::shard::{Message, Node, Shard, Store, give_up_store, log_end};
+use crate::storage::{Manifest, OpenError, SpaceClaims, StorePlace};
+
+/// Returns the image that the node's copy of the log gives, which may be behind the cluster's.
+pub(super) async fn start_controller(
+    ground: &Arc<Ground>,
+    peers: &Arc<Peers>,
+    events: Inbox<Event>,
+    end: Postbox<Ending>,
+) -> Result<Arc<Image>, Failure> {
+    let (own, peers) = (ground.clone(), peers.clone());
+    let main = async move |started: ReplyTo<_>| match open_controller(&own, &peers).await {
+        Ok(controller) => {
+            started.send(Ok(controller.image()));
+            let publish = |update: Update| {
+                own.shards
+                    .iter()
+                    .for_each(|shard| shard.send(Message::Image(update.clone())))
+            };
+            end.send(controller.run(events, publish).await);
+        }
+        Err(failure) => started.send(Err(failure)),
+    };
+    launch(&*ground.platform, "controller".into(), None, main).await
+}
+
+async fn open_controller(ground: &Ground, peers: &Arc<Peers>) -> Result<Controller, Failure> {
+    let (disk, plan, own) = (ground.platform.disk()?, &ground.plan, peers.own.node_id);
+    let path = plan.directory.controller();
+    let open = || {
+        Controller::open(
+            disk.clone(),
+            &path,
+            Image::empty(own, plan.overrides.clone()),
+            peers.clone(),
+            &ground.controller,
+        )
+    };
+    match open().await {
+        Err(damage @ OpenError::Damaged { .. })
+            if plan.voters.keys().any(|&voter| voter != own) =>
+        {
+            let aside = path.with_extension(format!("damaged-{}", wall_ms()));
+            tracing::error!(%damage, ?aside, "setting the metadata log aside, to copy it from the other voters");
+            if disk.list(&path).is_ok() {
+                disk.rename(&path, &aside).await?;
+            }
+            Controller::format(&*disk, &path).await?;
+            Ok(open().await?)
+        }
+        opened => Ok(opened?),
+    }
+}
+
+type Go = (
+    Arc<Node>,
+    Arc<Image>,
+    Commons,
+    ReplyTo<Result<Postbox<Incoming>, Failure>>,
+);
+
+/// A shard that has opened its store, and waits for the node to register.
+pub(super) struct Recovered {
+    pub is_in_doubt: bool,
+    pub logs: Vec<RecoveredLogT>,
+    go: Postbox<Go>,
+}
+
+impl Recovered {
+    /// Returns where it takes its clients.
+    pub async fn start(
+        self,
+        node: Arc<Node>,
+        image: Arc<Image>,
+        commons: Commons,
+    ) -> Result<Postbox<Incoming>, Failure> {
+        self.go
+            .ask(|reply| (node, image, commons, reply))
+            .await
+            .ok_or("a thread ended while it was starting")?
+    }
+}
+
+pub(super) async fn recover_shards(
+    ground: &Arc<Ground>,
+    manifest: &Manifest,
+    inboxes: Vec<Inbox<Message>>,
+) -> Result<Vec<Recovered>, Failure> {
+    let claims = SpaceClaims::default();
+    let launch_shard = |(index, messages): (usize, _)| {
+        let thread = ShardThread {
+            ground: ground.clone(),
+            index,
+            place: ground.plan.directory.store(manifest, index as u32),
+            claims: claims.clone(),
+        };
+        let cpu = ground.plan.resources.cpus[index];
+        launch(
+            &*ground.platform,
+            format!("shard-{index}"),
+            cpu,
+            async move |started| thread.run(messages, started).await,
+        )
+    };
+    join_all(inboxes.into_iter().enumerate().map(launch_shard))
+        .await
+        .into_iter()
+        .collect()
+}
+
+struct ShardThread {
+    ground: Arc<Ground>,
+    index: usize,
+    place: StorePlace,
+    claims: SpaceClaims,
+}
+
+impl ShardThread {
+    async fn run(self, messages: Inbox<Message>, started: ReplyTo<Result<Recovered, Failure>>) {
+        let store = match self.open_store().await {
+            Ok(store) => store,
+            Err(failure) => return started.send(Err(failure)),
+        };
+        let (go, orders) = inbox();
+        let logs = store.iter().flat_map(|store| store.logs());
+        started.send(Ok(Recovered {
+            is_in_doubt: store.as_ref().is_some_and(|store| !store.was_sealed()),
+            logs: logs
+                .map(|log| RecoveredLogT {
+                    partition: log.key().into(),
+                    end: log_end(&log),
+                })
+                .collect(),
+            go,
+        }));
+        let Some((node, image, commons, reply)) = orders.next().await else {
+            return;
+        };
+        let ready = match store {
+            Some(store) => Ok((Some(store), image)),
+            None => self.replace_store(&node, image).await,
+        };
+        match ready {
+            Ok((store, image)) => {
+                // The controller has recorded it.
+                store.iter().for_each(|store| store.clear_doubt());
+                let (shard, (door, arrivals)) = (
+                    Shard::start(self.index, node, messages, store, image),
+                    inbox(),
+                );
+                reply.send(Ok(door));
+                server::serve(shard, commons, arrivals).await;
+            }
+            Err(failure) => reply.send(Err(failure)),
+        }
+    }
+
+    /// `None` if it is damaged.
+    async fn open_store(&self) -> Result<Option<Rc<Store>>, Failure> {
+        match Store::open(
+            self.ground.platform.disk()?,
+            &self.place,
+            self.ground.plan.resources.store,
+            self.claims.clone(),
+        )
+        .await
+        {
+            Err(damage @ OpenError::Damaged { .. }) => {
+                tracing::error!(shard = self.index, %damage, "the shard's partitions are offline, and its files are left untouched unless other nodes hold them all");
+                Ok(None)
+            }
+            opened => Ok(Some(opened?)),
+        }
+    }
+
+    async fn replace_store(
+        &self,
+        node: &Node,
+        image: Arc<Image>,
+    ) -> Result<(Option<Rc<Store>>, Arc<Image>), Failure> {
+        let (image, is_replaceable) = give_up_store(node, self.index, image).await;
+        if !is_replaceable {
+            return Ok((None, image));
+        }
+        Store::reset(
+            &self.ground.platform.disk()?,
+            &self.place,
+            self.ground.plan.resources.store,
+        )
+        .await?;
+        Ok((self.open_store().await?, image))
+    }
+}

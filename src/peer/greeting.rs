@@ -1,0 +1,163 @@
+//! Opening a connection: the caller says who it is and whom it wants, and may be refused.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use super::{Link, Network, Socket, garbage};
+use crate::protocol::ErrorCode;
+use crate::runtime::timeout;
+use crate::schema::cluster::{RefusalT, SessionT};
+use crate::schema::peer::{HeadT, HelloT, Lane};
+
+const VERSION: u16 = 1;
+const GREETING_BYTES: usize = 1024;
+const GREETING_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Credentials {
+    pub node_id: i32,
+    /// Unset until the node has founded or joined a cluster.
+    pub cluster_id: OnceLock<String>,
+}
+
+/// This node as the others see it, and its ways to them.
+pub struct Peers {
+    pub own: Credentials,
+    /// The addresses in `--voters`.
+    pub listed: BTreeMap<i32, String>,
+    pub network: Arc<dyn Network>,
+}
+
+/// A connection that has been welcomed.
+pub struct Caller {
+    pub hello: HelloT,
+    pub socket: Box<dyn Socket>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DialError {
+    #[error("{address} refused this node: {reason}")]
+    Refused {
+        address: String,
+        code: ErrorCode,
+        reason: String,
+    },
+    #[error("cannot reach {address}: {cause}")]
+    Unreachable { address: String, cause: io::Error },
+}
+
+async fn greeting(link: &Link) -> io::Result<HeadT> {
+    let received = timeout(GREETING_PATIENCE, link.receive_at_most(GREETING_BYTES)).await;
+    Ok(received.ok_or(io::ErrorKind::TimedOut)??.0)
+}
+
+impl Peers {
+    /// The greeting for another node's controller.
+    pub fn hello(&self, to: i32) -> HelloT {
+        HelloT {
+            version: VERSION,
+            cluster_id: self.own.cluster_id.get().cloned().unwrap_or_default(),
+            from: SessionT {
+                node: self.own.node_id,
+                epoch: 0,
+            },
+            to,
+            lane: Lane::Controller,
+            shard: 0,
+        }
+    }
+
+    /// Tries the node's address in `--voters`, if it has one there, and then the one it registered.
+    pub async fn dial(&self, hello: HelloT, registered: &str) -> Result<Link, DialError> {
+        let first = self
+            .listed
+            .get(&hello.to)
+            .filter(|_| hello.to != self.own.node_id)
+            .map_or(registered, String::as_str);
+        match self.dial_at(first, &hello).await {
+            Err(_) if !registered.is_empty() && registered != first => {
+                self.dial_at(registered, &hello).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn dial_at(&self, address: &str, hello: &HelloT) -> Result<Link, DialError> {
+        let exchange = async {
+            let link = Link::open(&*self.network.connect(address).await?)?;
+            link.send(HeadT::Hello(Box::new(hello.clone())), Vec::new())
+                .await?;
+            match greeting(&link).await? {
+                HeadT::Welcome(_) => Ok(Ok(link)),
+                HeadT::Refusal(refusal) => Ok(Err(refusal)),
+                _ => Err(garbage("it answers with neither a welcome nor a refusal")),
+            }
+        };
+        let (outcome, address) = (exchange.await, address.to_owned());
+        match outcome {
+            Ok(Ok(link)) => Ok(link),
+            Ok(Err(refusal)) => Err(DialError::Refused {
+                address,
+                code: ErrorCode(refusal.code),
+                reason: refusal.message,
+            }),
+            Err(cause) => Err(DialError::Unreachable { address, cause }),
+        }
+    }
+
+    /// Reads a new connection's greeting, and answers it.
+    pub async fn admit(&self, socket: Box<dyn Socket>) -> io::Result<Caller> {
+        let link = Link::open(&*socket)?;
+        let HeadT::Hello(hello) = greeting(&link).await? else {
+            return Err(garbage("its first packet is not a greeting"));
+        };
+        if let Some((code, message)) = self.own.objection(&hello) {
+            let error = io::Error::other(message.clone());
+            link.send(
+                HeadT::Refusal(Box::new(RefusalT {
+                    code: code.0,
+                    message,
+                })),
+                Vec::new(),
+            )
+            .await?;
+            return Err(error);
+        }
+        link.send(HeadT::Welcome(Box::default()), Vec::new())
+            .await?;
+        Ok(Caller {
+            hello: *hello,
+            socket,
+        })
+    }
+}
+
+impl Credentials {
+    fn objection(&self, hello: &HelloT) -> Option<(ErrorCode, String)> {
+        let (own, caller) = (self.node_id, hello.from.node);
+        let cluster = self.cluster_id.get().map_or("", String::as_str);
+        let one_is_new = cluster.is_empty() || hello.cluster_id.is_empty();
+        if hello.version != VERSION || hello.lane.variant_name().is_none() {
+            let problem = format!(
+                "node {caller} speaks peer protocol version {}, but node {own} knows only version {VERSION}",
+                hello.version
+            );
+            Some((ErrorCode::UNSUPPORTED_VERSION, problem))
+        } else if hello.cluster_id != cluster && !(one_is_new && hello.lane == Lane::Controller) {
+            let problem = format!(
+                "node {caller} belongs to another cluster than node {own}: their cluster ids are {:?} and {cluster:?}",
+                hello.cluster_id
+            );
+            Some((ErrorCode::INCONSISTENT_CLUSTER_ID, problem))
+        } else if hello.to != own {
+            let problem = format!(
+                "node {caller} expects node {} at the address of node {own}; check --voters",
+                hello.to
+            );
+            Some((ErrorCode::INVALID_VOTER_KEY, problem))
+        } else {
+            None
+        }
+    }
+}

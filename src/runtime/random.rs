@@ -1,0 +1,11 @@
+//! Random ids, which in a simulation follow from its seed.
+
+use uuid::Uuid;
+
+pub fn random_id() -> Uuid {
+    #[cfg(test)]
+    if super::sim::is_running() {
+        return Uuid::from_u128(fastrand::u128(1..));
+    }
+    Uuid::new_v4()
+}
