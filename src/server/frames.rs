@@ -114,7 +114,7 @@ impl<'a> Frames<'a> {
                 }
                 None => {}
             }
-            if frame.len() < size && progress.is_stalled() && charge.is_wanted() {
+            if frame.len() < size && progress.must_go(now(), charge.is_wanted()) {
                 let detail = format!(
                     "it stopped after {} of {size} bytes of a request, while others waited for memory",
                     frame.len()

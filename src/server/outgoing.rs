@@ -62,8 +62,7 @@ impl Outgoing {
                 None => {}
             }
             if !self.parts.is_empty()
-                && progress.is_stalled()
-                && self.charges.iter().any(Charge::is_wanted)
+                && progress.must_go(now(), self.charges.iter().any(Charge::is_wanted))
             {
                 return Err(Hangup::because(
                     "stalled",
