@@ -7,8 +7,8 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use tokio::sync::mpsc;
 
-use super::Outcome;
 use super::record_format::OwnedRecord;
+use super::{Outcome, warn};
 
 /// Sixty-four times the default `max.message.bytes`.
 const MAX_LINE_BYTES: usize = 64 << 20;
@@ -24,9 +24,18 @@ pub fn read_records(
     std::thread::spawn(move || {
         let mut input = BufReader::with_capacity(READ_BYTES, io::stdin().lock());
         let (mut buffer, mut records) = (Vec::new(), Vec::new());
+        let mut has_warned = false;
         for number in 1_u64.. {
             let parsed = match read_line(&mut input, &mut buffer, number == 1) {
-                Ok(Some(line)) => parse(line),
+                Ok(Some(line)) => {
+                    if !has_warned && line.contains(&b'\r') {
+                        has_warned = true;
+                        warn(format!(
+                            "line {number} holds a carriage return, which ends no line; if it should, pass the input through `tr '\\r' '\\n'`"
+                        ));
+                    }
+                    parse(line)
+                }
                 Ok(None) => return,
                 Err(cause) => Err(cause),
             };

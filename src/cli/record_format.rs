@@ -10,6 +10,8 @@ use super::output::printable;
 use crate::client::TopicPartition;
 use crate::protocol::batch::Record;
 
+const JSON_EXAMPLE: &str = r#"{"key": "k", "value": "v", "timestamp": WHOLE_MILLISECONDS}"#;
+
 #[derive(Default)]
 pub struct OwnedRecord {
     pub timestamp: Option<i64>,
@@ -149,9 +151,10 @@ fn parse_json(line: &[u8]) -> Outcome<OwnedRecord> {
     let record: JsonRecord = serde_json::from_slice(line)
         // The parser sees one line at a time, so its line number would mislead.
         .map_err(|cause| {
-            cause
+            let cause = cause
                 .to_string()
-                .replace(" at line 1 column ", " at column ")
+                .replace(" at line 1 column ", " at column ");
+            format!("{cause} (each line must be one JSON object, like {JSON_EXAMPLE})")
         })?;
     if record.timestamp.is_some_and(|timestamp| timestamp < -1) {
         return Err("its timestamp is before 1970".into());
