@@ -6,12 +6,14 @@ use crate::runtime::Budget;
 /// Larger frames come out of a pool that all shards share.
 pub const SMALL_FRAME_BYTES: usize = 2 << 20;
 pub const MIN_SHARD_BYTES: usize = 8 << 20;
-/// A replica's bookkeeping and its last partial block stay in memory.
-const BYTES_PER_REPLICA: usize = 24 << 10;
+/// A replica that is written to keeps about a third of this resident, outside any pool: its
+/// bookkeeping, its last partial block, and the allocator's gaps around them.
+const BYTES_PER_REPLICA: usize = 48 << 10;
 /// A connection's task and buffers take a tenth of this while it is idle.
 const BYTES_PER_CONNECTION: usize = 32 << 10;
 
-/// The shares add up to less than the whole, which leaves room for replicas and connections.
+/// Replicas and connections have no share. They live in the margin above `--memory`, and in what
+/// the pools leave unused.
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryPlan {
     pub total: usize,
