@@ -1,4 +1,15 @@
 //! One broker, through the real binary and its sockets.
 
+mod bad_input;
+mod commands;
+mod damage;
+mod durability;
+mod files;
+mod full_disk;
+mod load;
+mod monitoring;
+mod mutation;
+mod operating;
+mod overload;
 mod requests;
 mod support;

@@ -16,7 +16,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 pub use broker::Broker;
-pub use client::Client;
+pub use client::{Client, usual_version};
 pub use http::Metrics;
 pub use port::Port;
 pub use requests::*;

@@ -1,0 +1,193 @@
+//! A full disk refuses produces and loses nothing. The disk is a tmpfs in a namespace of the test's own.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write, stderr};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+
+use bytes::Bytes;
+use ringlane::protocol::ErrorCode;
+use ringlane::protocol::batch::Compression;
+
+use crate::support::*;
+
+const DISK_BYTES: usize = 64 << 20;
+/// Mounts, checks for direct I/O, which tmpfs has from Linux 6.6, and lives until its input closes.
+const HOLD_MOUNT: &str = r#"exec 2>&1; mount -t tmpfs -o size=$2 tmpfs "$1" &&
+    dd if=/dev/zero of="$1/probe" bs=4096 count=1 oflag=direct status=none && echo mounted && read _"#;
+
+struct SmallDisk {
+    holder: Child,
+    /// The mount, as seen from outside its namespace.
+    view: PathBuf,
+}
+
+impl SmallDisk {
+    /// Puts the broker's data on it, or says why this machine cannot.
+    fn mount_for(broker: &mut Broker) -> Result<Self, String> {
+        let mount_point = broker.home.path().join("disk");
+        fs::create_dir(&mount_point).unwrap();
+        let mut holder = clean_command("unshare")
+            .args(["--map-root-user", "--mount", "sh", "-c", HOLD_MOUNT, "sh"])
+            .arg(&mount_point)
+            .arg(DISK_BYTES.to_string())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .map_err(|error| format!("cannot run unshare: {error}"))?;
+        let mut said = String::new();
+        let mut output = BufReader::new(holder.stdout.take().unwrap());
+        output.read_line(&mut said).unwrap();
+        let pid = holder.id();
+        let view = format!("/proc/{pid}/root{}", mount_point.display()).into();
+        let disk = Self { holder, view };
+        if said != "mounted\n" {
+            return Err(format!(
+                "no tmpfs with direct I/O in a user namespace. {said}"
+            ));
+        }
+        let enter = format!("nsenter --target={pid} --user --mount --preserve-credentials");
+        broker.wrapper = enter.split(' ').map(String::from).collect();
+        broker.data_dir = mount_point.join("data");
+        Ok(disk)
+    }
+}
+
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        // This closes its input first.
+        let _ = self.holder.wait();
+    }
+}
+
+fn broker_on_small_disk() -> Option<(Broker, SmallDisk)> {
+    let mut broker = Broker::new(&["--shards", "2", "--memory", "64MiB"]);
+    match SmallDisk::mount_for(&mut broker) {
+        Ok(disk) => {
+            broker.start();
+            Some((broker, disk))
+        }
+        Err(cause) => {
+            // Unlike eprintln!, this shows when the test passes.
+            writeln!(stderr(), "SKIPPED a test of a full disk: {cause}").unwrap();
+            None
+        }
+    }
+}
+
+/// An idempotent producer for the two partitions of a topic, one on each shard.
+struct Filler {
+    topic: &'static str,
+    producer_id: i64,
+    stored: [Vec<Bytes>; 2],
+}
+
+impl Filler {
+    fn new(client: &mut Client, topic: &'static str) -> Self {
+        client.create_topic(topic, 2, &[("segment.bytes", "2000000")]);
+        Self {
+            topic,
+            producer_id: client.producer_id(),
+            stored: Default::default(),
+        }
+    }
+
+    /// Returns whether the record was taken.
+    fn write(&mut self, client: &mut Client, partition: usize) -> bool {
+        let sequence = self.stored[partition].len();
+        let value = Bytes::from(vec![sequence as u8; [20_000, 300_000][partition]]);
+        let producer = idempotent(self.producer_id, sequence as i32);
+        let batch = batch_with(Compression::None, producer, [&value]);
+        match client.produce(self.topic, partition as i32, batch) {
+            Err(ErrorCode::KAFKA_STORAGE_ERROR) => return false,
+            outcome => assert_eq!(outcome, Ok(sequence as i64)),
+        }
+        self.stored[partition].push(value);
+        true
+    }
+
+    fn fill(&mut self, client: &mut Client) {
+        let is_full = |_| ![0, 1].map(|p| self.write(client, p)).contains(&true);
+        assert!((0..DISK_BYTES / 20_000).any(is_full));
+    }
+
+    fn check(&self, client: &mut Client) {
+        for (partition, stored) in (0..).zip(&self.stored) {
+            assert!(client.values(self.topic, partition) == *stored);
+        }
+    }
+
+    fn resume(&mut self, client: &mut Client) {
+        for partition in 0..2 {
+            wait_until("room on the disk", || self.write(client, partition));
+        }
+        self.check(client);
+    }
+}
+
+#[test]
+fn a_full_disk_refuses_produces_restarts_and_is_freed_by_deleting() {
+    let Some((mut broker, _disk)) = broker_on_small_disk() else {
+        return;
+    };
+    let mut client = broker.client();
+    let (mut kept, mut bulk) = (
+        Filler::new(&mut client, "kept"),
+        Filler::new(&mut client, "bulk"),
+    );
+    kept.resume(&mut client);
+    client.commit("g", "kept", 0, 0);
+    bulk.fill(&mut client);
+    assert!(bulk.stored[1].len() * 300_000 > DISK_BYTES / 4);
+    assert!(broker.log().contains("the disk is full"));
+    bulk.check(&mut client);
+    // Consumers must be able to go on, and to note how far they are.
+    client.commit("g", "kept", 0, 1);
+
+    for end in [Broker::kill, Broker::stop] {
+        end(&mut broker);
+        broker.start();
+        client = broker.client();
+        bulk.check(&mut client);
+        assert_eq!(client.committed("g", "kept", 0), 1);
+        bulk.fill(&mut client);
+    }
+
+    client.call(&trim_request("bulk", 1, 30));
+    kept.resume(&mut client);
+    kept.fill(&mut client);
+    client.call(&delete_topic_request("bulk"));
+    kept.resume(&mut client);
+    broker.kill_and_start();
+    kept.check(&mut broker.client());
+}
+
+fn take_all_space(path: &Path) {
+    let outcome = fs::write(path, vec![1; DISK_BYTES]);
+    assert_eq!(outcome.unwrap_err().kind(), std::io::ErrorKind::StorageFull);
+}
+
+#[test]
+fn a_disk_that_another_program_fills_to_the_last_byte_loses_nothing() {
+    let Some((mut broker, disk)) = broker_on_small_disk() else {
+        return;
+    };
+    let mut client = broker.client();
+    let mut filler = Filler::new(&mut client, "t");
+    (0..20).for_each(|n| assert!(filler.write(&mut client, n % 2)));
+    let ballast = disk.view.join("ballast");
+    take_all_space(&ballast);
+    wait_until("the broker to notice", || {
+        broker.metrics().sum("ringlane_disk_spare_bytes") == 0.0
+    });
+    assert!(!filler.write(&mut client, 0) && !filler.write(&mut client, 1));
+    filler.check(&mut client);
+
+    broker.kill_and_start();
+    let mut client = broker.client();
+    filler.check(&mut client);
+    fs::remove_file(ballast).unwrap();
+    filler.resume(&mut client);
+    broker.kill_and_start();
+    filler.check(&mut broker.client());
+}
