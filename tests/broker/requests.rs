@@ -288,11 +288,15 @@ fn without_a_free_session_slot_a_consumer_is_served_in_full() {
         session_epoch: 0,
         ..fetch_request("t", [(0, 0)])
     };
-    assert_ne!(first.call(&opening).session_id, 0);
+    let session_id = first.call(&opening).session_id;
+    assert_ne!(session_id, 0);
     let response = second.call(&opening);
     assert_eq!(response.session_id, 0);
     assert_eq!(served(&response), [(0, vec![0])]);
-    drop(first);
+    first.call(&FetchRequest {
+        session_id,
+        ..fetch_request("t", [])
+    });
     wait_until("the slot", || second.call(&opening).session_id != 0);
 }
 
