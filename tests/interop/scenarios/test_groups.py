@@ -97,6 +97,7 @@ def test_pattern_matches_only_its_topics(group, wire, style):
     group.assert_serves(group.join(style, pattern=f"^{group.topic}.*"))
 
 
+@pytest.mark.slow
 @each_style(clients=WITH_BOTH_PROTOCOLS, protocols=["consumer"])
 def test_pattern_at_the_broker_takes_in_a_new_topic(group, wire, style):
     wire.create_topic(f"other-{group.topic}")
@@ -118,6 +119,7 @@ def test_bad_pattern_is_refused(group):
         group.join(CONSUMER, pattern="(unclosed").read(1)
 
 
+@pytest.mark.slow
 @each_style(clients=WITH_BOTH_PROTOCOLS, protocols=["cooperative", "consumer"])
 def test_added_partitions_are_assigned(group, connect, wire, style):
     member = group.join(style, NOTICES_TOPICS)
@@ -167,6 +169,7 @@ def test_running_group_migrates_to_the_consumer_protocol_and_back(group, connect
     assert_never_shared(classic, modern)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["eager", "consumer"])
 def test_different_clients_in_one_group_miss_nothing_while_they_come_and_go(group, protocol):
     members, sent = [], []

@@ -88,6 +88,7 @@ def test_consumer_groups_tool(tool, group, style):
     assert group.committed() == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["classic", "consumer"])
 def test_console_producer_and_consumer(tool, topic, protocol):
     lines = "".join(f"trace:{n}\tkey-{n}\tvalue {n}\n" for n in range(20))
