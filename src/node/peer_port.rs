@@ -71,10 +71,10 @@ pub async fn admit_forever(
                 Ok(caller) => {
                     // The caller may know this node from a start with more shards.
                     if let Some(shard) = shards.get(caller.hello.shard as usize) {
-                        shard.send(Message::Feed(caller));
+                        shard.send(Message::Caller(caller));
                     }
                 }
-                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {}
+                Err(error) if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::NotConnected) => {}
                 Err(error) => refusals.log(&from, error.to_string()),
             }
         });

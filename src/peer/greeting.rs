@@ -113,7 +113,8 @@ impl Peers {
             return Err(garbage("its first packet is not a greeting"));
         };
         if let Some((code, message)) = self.own.objection(&hello) {
-            let error = io::Error::other(message.clone());
+            let kind = if code == ErrorCode::BROKER_NOT_AVAILABLE { io::ErrorKind::NotConnected } else { io::ErrorKind::PermissionDenied };
+            let error = io::Error::new(kind, message.clone());
             link.send(
                 HeadT::Refusal(Box::new(RefusalT {
                     code: code.0,
@@ -144,7 +145,9 @@ impl Credentials {
                 hello.version
             );
             Some((ErrorCode::UNSUPPORTED_VERSION, problem))
-        } else if hello.cluster_id != cluster && !(one_is_new && hello.lane == Lane::Controller) {
+        } else if one_is_new && hello.lane != Lane::Controller {
+            Some((ErrorCode::BROKER_NOT_AVAILABLE, format!("node {own} or node {caller} has yet to join the cluster")))
+        } else if hello.cluster_id != cluster && !one_is_new {
             let problem = format!(
                 "node {caller} belongs to another cluster than node {own}: their cluster ids are {:?} and {cluster:?}",
                 hello.cluster_id

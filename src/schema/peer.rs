@@ -13,14 +13,19 @@ pub const ENUM_MIN_LANE: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_LANE: u8 = 3;
+pub const ENUM_MAX_LANE: u8 = 4;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_LANE: [Lane; 4] =
-    [Lane::Controller, Lane::Live, Lane::Refill, Lane::Throttled];
+pub const ENUM_VALUES_LANE: [Lane; 5] = [
+    Lane::Controller,
+    Lane::Live,
+    Lane::Refill,
+    Lane::Throttled,
+    Lane::Calls,
+];
 
 /// What a connection carries.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -34,11 +39,18 @@ impl Lane {
     /// Records for followers that are catching up, so that they hold no others up.
     pub const Refill: Self = Self(2);
     pub const Throttled: Self = Self(3);
+    /// Requests in Kafka's format.
+    pub const Calls: Self = Self(4);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 3;
-    pub const ENUM_VALUES: &'static [Self] =
-        &[Self::Controller, Self::Live, Self::Refill, Self::Throttled];
+    pub const ENUM_MAX: u8 = 4;
+    pub const ENUM_VALUES: &'static [Self] = &[
+        Self::Controller,
+        Self::Live,
+        Self::Refill,
+        Self::Throttled,
+        Self::Calls,
+    ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
         match self {
@@ -46,6 +58,7 @@ impl Lane {
             Self::Live => Some("Live"),
             Self::Refill => Some("Refill"),
             Self::Throttled => Some("Throttled"),
+            Self::Calls => Some("Calls"),
             _ => None,
         }
     }
@@ -207,13 +220,13 @@ pub const ENUM_MIN_HEAD: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_HEAD: u8 = 11;
+pub const ENUM_MAX_HEAD: u8 = 12;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_HEAD: [Head; 12] = [
+pub const ENUM_VALUES_HEAD: [Head; 13] = [
     Head::NONE,
     Head::Hello,
     Head::Welcome,
@@ -226,6 +239,7 @@ pub const ENUM_VALUES_HEAD: [Head; 12] = [
     Head::Dismissal,
     Head::Wants,
     Head::Pieces,
+    Head::Call,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -245,9 +259,10 @@ impl Head {
     pub const Dismissal: Self = Self(9);
     pub const Wants: Self = Self(10);
     pub const Pieces: Self = Self(11);
+    pub const Call: Self = Self(12);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 11;
+    pub const ENUM_MAX: u8 = 12;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::NONE,
         Self::Hello,
@@ -261,6 +276,7 @@ impl Head {
         Self::Dismissal,
         Self::Wants,
         Self::Pieces,
+        Self::Call,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -277,6 +293,7 @@ impl Head {
             Self::Dismissal => Some("Dismissal"),
             Self::Wants => Some("Wants"),
             Self::Pieces => Some("Pieces"),
+            Self::Call => Some("Call"),
             _ => None,
         }
     }
@@ -350,6 +367,7 @@ pub enum HeadT {
     Dismissal(alloc::boxed::Box<DismissalT>),
     Wants(alloc::boxed::Box<WantsT>),
     Pieces(alloc::boxed::Box<PiecesT>),
+    Call(alloc::boxed::Box<CallT>),
 }
 impl Default for HeadT {
     fn default() -> Self {
@@ -371,6 +389,7 @@ impl HeadT {
             Self::Dismissal(_) => Head::Dismissal,
             Self::Wants(_) => Head::Wants,
             Self::Pieces(_) => Head::Pieces,
+            Self::Call(_) => Head::Call,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -390,6 +409,7 @@ impl HeadT {
             Self::Dismissal(v) => Some(v.pack(fbb).as_union_value()),
             Self::Wants(v) => Some(v.pack(fbb).as_union_value()),
             Self::Pieces(v) => Some(v.pack(fbb).as_union_value()),
+            Self::Call(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
     /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -706,6 +726,35 @@ impl HeadT {
     /// If the union variant matches, return a mutable reference to the PiecesT.
     pub fn as_pieces_mut(&mut self) -> Option<&mut PiecesT> {
         if let Self::Pieces(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned CallT, setting the union to NONE.
+    pub fn take_call(&mut self) -> Option<alloc::boxed::Box<CallT>> {
+        if let Self::Call(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::Call(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the CallT.
+    pub fn as_call(&self) -> Option<&CallT> {
+        if let Self::Call(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the CallT.
+    pub fn as_call_mut(&mut self) -> Option<&mut CallT> {
+        if let Self::Call(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -1602,7 +1651,7 @@ impl<'a> Hello<'a> {
                 .unwrap()
         }
     }
-    /// The leader's shard, outside the controller's lane.
+    /// The shard that it is for, outside the controller's lane.
     #[inline]
     pub fn shard(&self) -> u32 {
         // Safety:
@@ -4115,6 +4164,132 @@ impl PiecesT {
         Pieces::create(_fbb, &PiecesArgs { pieces })
     }
 }
+pub enum CallOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Its payload is a request, or the response to the request of this number.
+pub struct Call<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Call<'a> {
+    type Inner = Call<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> Call<'a> {
+    pub const VT_NUMBER: ::flatbuffers::VOffsetT = 4;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        Call { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args CallArgs,
+    ) -> ::flatbuffers::WIPOffset<Call<'bldr>> {
+        let mut builder = CallBuilder::new(_fbb);
+        builder.add_number(args.number);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> CallT {
+        let number = self.number();
+        CallT { number }
+    }
+
+    #[inline]
+    pub fn number(&self) -> u64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<u64>(Call::VT_NUMBER, Some(0)).unwrap() }
+    }
+}
+
+impl ::flatbuffers::Verifiable for Call<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<u64>("number", Self::VT_NUMBER, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct CallArgs {
+    pub number: u64,
+}
+impl<'a> Default for CallArgs {
+    #[inline]
+    fn default() -> Self {
+        CallArgs { number: 0 }
+    }
+}
+
+pub struct CallBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CallBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_number(&mut self, number: u64) {
+        self.fbb_.push_slot::<u64>(Call::VT_NUMBER, number, 0);
+    }
+    #[inline]
+    pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CallBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        CallBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<Call<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for Call<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("Call");
+        ds.field("number", &self.number());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct CallT {
+    pub number: u64,
+}
+impl Default for CallT {
+    fn default() -> Self {
+        Self { number: 0 }
+    }
+}
+impl CallT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<Call<'b>> {
+        let number = self.number;
+        Call::create(_fbb, &CallArgs { number })
+    }
+}
 pub enum PacketOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -4214,6 +4389,11 @@ impl<'a> Packet<'a> {
             Head::Pieces => HeadT::Pieces(alloc::boxed::Box::new(
                 self.head_as_pieces()
                     .expect("Invalid union table, expected `Head::Pieces`.")
+                    .unpack(),
+            )),
+            Head::Call => HeadT::Call(alloc::boxed::Box::new(
+                self.head_as_call()
+                    .expect("Invalid union table, expected `Head::Call`.")
                     .unpack(),
             )),
             _ => HeadT::NONE,
@@ -4409,6 +4589,21 @@ impl<'a> Packet<'a> {
             None
         }
     }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn head_as_call(&self) -> Option<Call<'a>> {
+        if self.head_type() == Head::Call {
+            self.head().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { Call::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Packet<'_> {
@@ -4477,6 +4672,10 @@ impl ::flatbuffers::Verifiable for Packet<'_> {
                             "Head::Pieces",
                             pos,
                         ),
+                    Head::Call => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Call>>(
+                        "Head::Call",
+                        pos,
+                    ),
                     _ => Ok(()),
                 },
             )?
@@ -4635,6 +4834,16 @@ impl ::core::fmt::Debug for Packet<'_> {
             }
             Head::Pieces => {
                 if let Some(x) = self.head_as_pieces() {
+                    ds.field("head", &x)
+                } else {
+                    ds.field(
+                        "head",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            Head::Call => {
+                if let Some(x) = self.head_as_call() {
                     ds.field("head", &x)
                 } else {
                     ds.field(

@@ -37,6 +37,8 @@ pub(super) struct Peer {
     pub server: Rc<Server>,
     pub address: SocketAddr,
     pub listener: usize,
+    /// A node of the cluster, not a client.
+    pub is_node: bool,
     pub sessions: RefCell<Sessions>,
 }
 
@@ -73,6 +75,7 @@ pub(super) async fn run(
                 server,
                 address,
                 listener,
+                is_node: false,
                 sessions: RefCell::default(),
             });
             let (queue, in_flight, written, most_unsent) = Default::default();

@@ -20,9 +20,11 @@ const EXPANSION: usize = 4;
 const BASE_BYTES: usize = 2 << 10;
 
 /// Records and heartbeats keep flowing while large answers that nobody reads hold the other pool.
-fn pool_for(api: ApiKey, shard: &Shard) -> &Budget {
+fn pool_for(api: ApiKey, peer: &Peer) -> &Budget {
     use ApiKey::*;
+    let shard = &peer.server.shard;
     match api {
+        _ if peer.is_node => &shard.pools.relayed,
         Produce
         | Fetch
         | ListOffsets
@@ -48,7 +50,7 @@ impl Exchange {
         header: RequestHeader,
         body: Bytes,
     ) -> Result<(Self, R), Hangup> {
-        let pool = pool_for(header.api_key, &peer.server.shard);
+        let pool = pool_for(header.api_key, &peer);
         let limit = (pool.capacity() / 2 / EXPANSION).max(1 << 20);
         let mut allowance = FIRST_ALLOWANCE;
         loop {

@@ -8,6 +8,7 @@ mod exchange;
 mod frames;
 mod outgoing;
 mod progress;
+mod relayed;
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
@@ -90,6 +91,7 @@ pub async fn serve(shard: Rc<Shard>, commons: Commons, arrivals: Inbox<Incoming>
         producer_id_refill: Gate::default(),
     });
     api::SessionCache::start(&server);
+    spawn(relayed::answer_forever(server.clone()));
     while let Some(incoming) = arrivals.next().await {
         spawn(connection::run(server.clone(), incoming));
     }

@@ -67,6 +67,8 @@ pub struct Pools {
     pub requests: Budget,
     /// The same, for requests whose response can be far larger than they are.
     pub inquiries: Budget,
+    /// Other nodes' requests, on which clients' requests may be waiting.
+    pub relayed: Budget,
     /// Records on their way to consumers.
     pub fetches: Budget,
     pub sessions: Budget,
@@ -80,6 +82,7 @@ impl Pools {
             frames: pool(10),
             requests: pool(4),
             inquiries: pool(3),
+            relayed: pool(2),
             fetches: pool(12),
             sessions: pool(2),
         }

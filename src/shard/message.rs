@@ -22,8 +22,8 @@ pub enum Message {
     /// For the coordinator of this partition of the groups' topic.
     Group(i32, Box<Call>, ReplyTo<Reply>),
     Metrics(ReplyTo<Metrics>),
-    /// A follower's connection.
-    Feed(Caller),
+    /// Another node's connection.
+    Caller(Caller),
     /// Answered once the disk has taken what it has been given.
     Ping(ReplyTo<()>),
     /// Take no more records that another node can take. Answered once none waits to be committed.

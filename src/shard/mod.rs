@@ -11,6 +11,7 @@ mod memory;
 mod message;
 mod node;
 mod queries;
+mod relay;
 mod replica;
 mod replication;
 mod waiters;
@@ -34,8 +35,10 @@ use crate::metrics::Metrics;
 use crate::partition::Producers;
 use crate::protocol::ErrorCode;
 use crate::runtime::{Awaited, Inbox, ReplyTo, Signal, load, reply_channel, spawn, timeout};
+use crate::schema::peer::Lane;
 use crate::storage::{self, LogKey};
 use groups::GroupHost;
+use relay::Relay;
 use replica::Replica;
 use replication::Replication;
 use watch::Watch;
@@ -62,6 +65,7 @@ pub struct Shard {
     store: Option<Rc<Store>>,
     replicas: RefCell<FxHashMap<LogKey, Rc<Replica>>>,
     replication: Replication,
+    relay: Relay,
     /// Appends that wait for room in the store, oldest first.
     backlog: RefCell<VecDeque<Append>>,
     watches: RefCell<FxHashMap<WatchId, Rc<Watch>>>,
@@ -100,6 +104,7 @@ impl Shard {
             producer_count: Cell::new(0),
             is_disk_full: Cell::new(false),
             replication: Replication::default(),
+            relay: Relay::default(),
             is_draining: Cell::new(false),
             is_stopping: Cell::new(false),
         });
@@ -237,7 +242,8 @@ impl Shard {
                 self.call_coordinator(partition, *call, reply)
             }
             Message::Metrics(reply) => reply.send(self.measure()),
-            Message::Feed(caller) => spawn(self.clone().feed(caller)),
+            Message::Caller(caller) if caller.hello.lane == Lane::Calls => spawn(self.clone().answer_calls(caller)),
+            Message::Caller(caller) => spawn(self.clone().feed(caller)),
             Message::Ping(reply) => {
                 let store = self.store.clone();
                 spawn(async move {
@@ -289,6 +295,7 @@ impl Shard {
             ("cache", stats.cache_bytes as usize),
             ("frames", pools.heads.used() + pools.frames.used()),
             ("requests", pools.requests.used() + pools.inquiries.used()),
+            ("relayed", pools.relayed.used()),
             ("fetches", pools.fetches.used()),
             ("sessions", pools.sessions.used()),
             ("groups", self.group_bytes.get()),

@@ -122,6 +122,7 @@ impl Draft {
             after.leader_epoch = before.leader_epoch + 1;
         }
         after.epoch = before.epoch + 1;
+        tracing::debug!(partition = ?after, "changing a partition");
         let had_candidates = before.has_candidate_besides(NO_LEADER);
         if after.leader != NO_LEADER
             && !before.is_candidate(after.leader)

@@ -32,6 +32,8 @@ struct World {
     runnable: Arc<Mutex<Vec<u64>>>,
     last_id: u64,
     current: Process,
+    /// Each with the tasks that have been woken meanwhile.
+    paused: Vec<(Process, Vec<u64>)>,
 }
 
 thread_local! {
@@ -77,6 +79,7 @@ pub fn run(seed: u64, test: impl Future<Output = ()> + 'static) {
         runnable: Arc::default(),
         last_id: 0,
         current: Process(0),
+        paused: Vec::new(),
     }));
     fastrand::seed(seed);
     let _run = Run(seed);
@@ -102,7 +105,15 @@ fn step() -> bool {
         (count > 0).then(|| runnable.swap_remove(world.rng.usize(..count)))
     });
     let Some(id) = chosen else { return false };
-    if let Some((process, waker, mut task)) = world(|world| world.tasks.remove(&id)) {
+    let take = |world: &mut World| {
+        let process = world.tasks.get(&id)?.0;
+        match world.paused.iter_mut().find(|(paused, _)| *paused == process) {
+            Some((_, woken)) => woken.push(id),
+            None => return world.tasks.remove(&id),
+        }
+        None
+    };
+    if let Some((process, waker, mut task)) = world(take) {
         world(|world| world.current = process);
         if task
             .as_mut()
@@ -166,13 +177,25 @@ pub async fn run_process<T: 'static>(main: impl Future<Output = T> + 'static) ->
 
 /// Ends a process at once, wherever its tasks are.
 pub fn kill(process: Process) {
-    let killed: Vec<_> = world(|world| {
-        world
-            .tasks
-            .extract_if(.., |_, task| task.0 == process)
-            .collect()
+    // Dropping a task can spawn another, which must not outlive the process.
+    let killer = world(|world| std::mem::replace(&mut world.current, process));
+    let take = |world: &mut World| world.tasks.extract_if(.., |_, task| task.0 == process).collect::<Vec<_>>();
+    while !world(take).is_empty() {}
+    world(|world| world.current = killer);
+    resume(process);
+}
+
+/// As SIGSTOP does.
+pub fn pause(process: Process) {
+    resume(process);
+    world(|world| world.paused.push((process, Vec::new())));
+}
+
+pub fn resume(process: Process) {
+    world(|world| {
+        let resumed = world.paused.extract_if(.., |(paused, _)| *paused == process);
+        world.runnable.lock().unwrap().extend(resumed.flat_map(|(_, woken)| woken));
     });
-    drop(killed);
 }
 
 pub(super) async fn maybe_yield() {

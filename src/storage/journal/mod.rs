@@ -98,7 +98,7 @@ impl Journal {
             make_file(disk, &file_path(directory, number), geometry.file_bytes).await?;
         }
         disk.sync_dir(directory).await?;
-        let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+        let (high, low) = crate::runtime::random_id().as_u64_pair();
         Ok(JournalPlaceT {
             journal_id: high ^ low,
             file_bytes: geometry.file_bytes,

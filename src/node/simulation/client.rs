@@ -1,0 +1,131 @@
+//! A Kafka client inside the simulation. It comes in as a node's calls do, and reaches the same handlers.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::cluster::Cluster;
+use crate::peer::{Credentials, Link, Peers};
+use crate::protocol::batch::{self, Batch};
+use crate::protocol::messages::*;
+use crate::protocol::{ApiKey, ErrorCode, Request, decode_response, encode_request};
+use crate::runtime::{sleep, timeout};
+use crate::schema::peer::{CallT, HeadT, HelloT, Lane};
+
+const HOST: i32 = 0;
+const PATIENCE: Duration = Duration::from_millis(1500);
+
+pub struct Client {
+    pub cluster: Rc<Cluster>,
+    peers: Peers,
+    links: BTreeMap<i32, Link>,
+    calls: u64,
+    leaders: BTreeMap<(String, i32), i32>,
+}
+
+impl Client {
+    pub fn new(cluster: &Rc<Cluster>) -> Self {
+        let own = Credentials { node_id: HOST, cluster_id: cluster.id.clone() };
+        let peers = Peers { own, listed: BTreeMap::new(), network: cluster.net.seen_from(HOST) };
+        Self { cluster: cluster.clone(), peers, links: BTreeMap::new(), calls: 0, leaders: BTreeMap::new() }
+    }
+
+    /// In the last version that names topics.
+    pub async fn call<R: Request>(&mut self, node: i32, request: &R) -> Option<R::Response> {
+        let version = match R::KEY {
+            ApiKey::Produce | ApiKey::Fetch => 12,
+            ApiKey::OffsetCommit | ApiKey::OffsetFetch => 7,
+            ApiKey::FindCoordinator => 3,
+            api => *api.versions().end(),
+        };
+        self.call_version(node, version, request).await
+    }
+
+    pub async fn call_version<R: Request>(&mut self, node: i32, version: i16, request: &R) -> Option<R::Response> {
+        self.calls += 1;
+        let exchange = async {
+            let link = match self.links.remove(&node) {
+                Some(link) => link,
+                None => self.peers.dial(HelloT { lane: Lane::Calls, ..self.peers.hello(node) }, &node.to_string()).await.ok()?,
+            };
+            let frame = Bytes::from(encode_request(0, "", version, request).to_vec()).slice(4..);
+            link.send(HeadT::Call(Box::new(CallT { number: self.calls })), vec![frame]).await.ok()?;
+            loop {
+                if let (HeadT::Call(call), response) = link.receive().await.ok()?
+                    && call.number == self.calls
+                {
+                    self.links.insert(node, link);
+                    return Some(decode_response::<R>(&response.slice(4..), version, &mut { usize::MAX }).unwrap().1);
+                }
+            }
+        };
+        timeout(PATIENCE, exchange).await?
+    }
+
+    pub async fn call_any<R: Request>(&mut self, request: &R) -> Option<R::Response> {
+        self.call(self.cluster.any().id, request).await
+    }
+
+    pub async fn describe(&mut self, topic: &str, partition: i32) -> Option<MetadataResponsePartition> {
+        let topics = Some(vec![MetadataRequestTopic { name: Some(topic.into()), ..Default::default() }]);
+        let mut metadata = self.call_any(&MetadataRequest { topics, allow_auto_topic_creation: false, ..Default::default() }).await?;
+        metadata.topics.pop()?.partitions.into_iter().nth(partition as usize)
+    }
+
+    /// It keeps to the leader that it knows until that fails it, as real clients do.
+    pub async fn leader(&mut self, topic: &str, partition: i32) -> i32 {
+        loop {
+            if let Some(&leader) = self.leaders.get(&(topic.into(), partition)) {
+                return leader;
+            }
+            match self.describe(topic, partition).await.filter(|partition| partition.leader_id > 0) {
+                Some(found) => drop(self.leaders.insert((topic.into(), partition), found.leader_id)),
+                None => self.back_off().await,
+            }
+        }
+    }
+
+    pub async fn back_off(&mut self) {
+        self.leaders.clear();
+        sleep(Duration::from_millis(fastrand::u64(10..200))).await;
+    }
+
+    pub async fn produce(&mut self, topic: &str, partition: i32, acks: i16, batch: Bytes) -> Result<i64, ErrorCode> {
+        let partition_data = vec![PartitionProduceData { index: partition, records: Some(batch) }];
+        let topic_data = vec![TopicProduceData { name: topic.into(), partition_data, ..Default::default() }];
+        let leader = self.leader(topic, partition).await;
+        let response = self.call(leader, &ProduceRequest { acks, timeout_ms: 1000, topic_data, ..Default::default() }).await;
+        tracing::debug!(leader, partition, acks, outcome = ?response.as_ref().map(|response| &response.responses[0].partition_responses[0]), "SIM produce");
+        let outcome = &response.ok_or(ErrorCode::NETWORK_EXCEPTION)?.responses[0].partition_responses[0];
+        if outcome.error_code == ErrorCode::NONE { Ok(outcome.base_offset) } else { Err(outcome.error_code) }
+    }
+
+    /// From this replica, whether it leads or not.
+    pub async fn fetch(&mut self, node: i32, topic: &str, partition: i32, offset: i64, isolation_level: i8) -> Option<PartitionData> {
+        let partitions = vec![FetchPartition { partition, fetch_offset: offset, partition_max_bytes: 10_000, ..Default::default() }];
+        let topics = vec![FetchTopic { topic: topic.into(), partitions, ..Default::default() }];
+        let request = FetchRequest { max_wait_ms: 300, min_bytes: 1, isolation_level, rack_id: node.to_string(), topics, ..Default::default() };
+        self.call(node, &request).await?.responses.pop()?.partitions.pop()
+    }
+
+    pub async fn coordinator(&mut self, key: &str, key_type: i8) -> Option<i32> {
+        let found = self.call_any(&FindCoordinatorRequest { key: key.into(), key_type, ..Default::default() }).await?;
+        (found.error_code == ErrorCode::NONE).then_some(found.node_id)
+    }
+}
+
+pub fn batches(data: &PartitionData) -> impl Iterator<Item = Batch> + use<> {
+    batch::batches(&data.records.0.concat().into()).map(Result::unwrap)
+}
+
+/// Each record's offset and value.
+pub fn values(batch: &Batch) -> Vec<(i64, String)> {
+    assert!(batch.checksum_matches());
+    let (mut records, mut values) = (batch.records().unwrap(), Vec::new());
+    while let Some(record) = records.next_record().unwrap() {
+        values.push((record.offset, String::from_utf8_lossy(record.value.unwrap_or_default()).trim_end().into()));
+    }
+    values
+}

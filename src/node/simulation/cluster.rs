@@ -1,0 +1,214 @@
+//! Simulated machines, and the production node that runs on each.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::io;
+use std::rc::Rc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use super::client::Client;
+use super::network::Net;
+use crate::cluster::Endpoint;
+use crate::node::Failure;
+use crate::node::life::{Life, Plan};
+use crate::node::platform::{Platform, ThreadMain};
+use crate::node::resources::Resources;
+use crate::peer::Network;
+use crate::protocol::messages::*;
+use crate::runtime::sim::{self, Process, SimDisk};
+use crate::runtime::{Disk, Postbox, inbox, now, sleep, spawn};
+use crate::shard::MemoryPlan;
+use crate::storage::{DataDir, Limits};
+
+pub const VOTERS: i32 = 3;
+/// Small and short, so that logs roll, are compacted and fall out of the cache.
+const SETTINGS: [(&str, &str); 7] = [
+    ("log.segment.bytes", "20000"),
+    ("offsets.topic.segment.bytes", "2000"),
+    ("offsets.topic.num.partitions", "2"),
+    ("log.cleaner.backoff.ms", "1000"),
+    ("log.cleaner.delete.retention.ms", "1000"),
+    ("replica.lag.time.max.ms", "2000"),
+    ("leader.imbalance.check.interval.seconds", "7"),
+];
+
+thread_local! {
+    /// A platform must be able to cross threads, and a simulated disk cannot.
+    static DISKS: RefCell<BTreeMap<i32, SimDisk>> = RefCell::default();
+}
+
+struct Machine(i32, Net);
+
+impl Platform for Machine {
+    fn start_thread(&self, _: String, _: Option<usize>, main: ThreadMain) -> Result<(), Failure> {
+        spawn(main());
+        Ok(())
+    }
+
+    fn disk(&self) -> io::Result<Rc<dyn Disk>> {
+        Ok(Rc::new(DISKS.with_borrow(|disks| disks[&self.0].clone())))
+    }
+
+    fn network(&self) -> Arc<dyn Network> {
+        self.1.seen_from(self.0)
+    }
+}
+
+pub struct Node {
+    pub id: i32,
+    pub disk: RefCell<SimDisk>,
+    pub shards: Cell<usize>,
+    running: RefCell<Option<(Process, Postbox<()>)>>,
+    is_ready: Cell<bool>,
+    has_ended: Cell<bool>,
+}
+
+pub struct Cluster {
+    pub net: Net,
+    pub id: OnceLock<String>,
+    nodes: Vec<Rc<Node>>,
+}
+
+/// Waits for something that must happen once faults have stopped.
+pub async fn eventually<T>(what: &str, mut attempt: impl AsyncFnMut() -> Option<T>) -> T {
+    let deadline = now() + Duration::from_secs(60);
+    loop {
+        if let Some(found) = attempt().await {
+            return found;
+        }
+        assert!(now() < deadline, "gave up waiting for {what}");
+        sleep(Duration::from_millis(100)).await;
+    }
+}
+
+impl Cluster {
+    pub async fn found(size: i32) -> Rc<Self> {
+        let node = |id| Node {
+            id,
+            disk: RefCell::new(SimDisk::new(SimDisk::ENDLESS)),
+            shards: Cell::new(fastrand::usize(1..=3)),
+            running: RefCell::default(),
+            is_ready: Cell::new(false),
+            has_ended: Cell::new(false),
+        };
+        let cluster = Rc::new(Self { net: Net::default(), id: OnceLock::new(), nodes: (1..=size).map(node).map(Rc::new).collect() });
+        // Founding must resume after a crash at any step.
+        for _ in 0..fastrand::u8(..4) {
+            cluster.nodes().for_each(|node| cluster.start(node));
+            sleep(Duration::from_millis(fastrand::u64(..150))).await;
+            cluster.cut_power(cluster.any());
+        }
+        cluster.heal().await;
+        cluster
+    }
+
+    pub fn nodes(&self) -> impl ExactSizeIterator<Item = &Rc<Node>> {
+        self.nodes.iter()
+    }
+
+    pub fn any(&self) -> &Rc<Node> {
+        fastrand::choice(&self.nodes).unwrap()
+    }
+
+    /// Does nothing if it is running.
+    pub fn start(self: &Rc<Self>, node: &Rc<Node>) {
+        if node.has_ended.get() {
+            self.kill(node);
+        } else if node.running.borrow().is_some() {
+            return;
+        }
+        tracing::info!(node = node.id, "SIM start");
+        DISKS.with_borrow_mut(|disks| disks.insert(node.id, node.disk.borrow().clone()));
+        let (shards, rack) = (node.shards.get(), node.id.to_string());
+        let plan = Plan {
+            directory: DataDir("/".into()),
+            node_id: Some(node.id),
+            endpoints: vec![Endpoint { host: "host".into(), port: 1 }],
+            peer_address: node.id.to_string(),
+            voters: (1..=VOTERS).map(|voter| (voter, voter.to_string())).collect(),
+            overrides: SETTINGS.into_iter().chain([("broker.rack", &*rack)]).collect(),
+            resources: Resources { cpus: vec![None; shards], memory: MemoryPlan { total: shards << 26, shards }, store: Limits::new(256 << 10, 16), connections: 0 },
+        };
+        let (life, port) = Life::new(plan, Arc::new(Machine(node.id, self.net.clone())));
+        self.net.state().ports.insert(node.id, port);
+        let ((stop, stops), cluster, own) = (inbox(), self.clone(), node.clone());
+        let process = sim::start_process(async move {
+            let ended = life.live(stops, |image, _| {
+                assert_eq!(*image.cluster_id, **cluster.id.get_or_init(|| image.cluster_id.to_string()));
+                own.is_ready.set(true);
+            });
+            // Its former self stays unfenced for as long as controllers keep changing.
+            if let Err(failure) = ended.await {
+                assert!(failure.to_string().contains("already in use"), "node {}: {failure}", own.id);
+            }
+            own.has_ended.set(true);
+        });
+        node.running.replace(Some((process, stop)));
+    }
+
+    pub fn kill(&self, node: &Node) {
+        if let Some((process, _)) = node.running.take() {
+            tracing::info!(node = node.id, "SIM kill");
+            sim::kill(process);
+            self.net.hang_up(node.id);
+            node.disk.borrow().process_killed();
+        }
+        node.is_ready.set(false);
+        node.has_ended.set(false);
+    }
+
+    pub fn cut_power(&self, node: &Node) {
+        self.kill(node);
+        node.disk.borrow().power_cut();
+    }
+
+    /// As SIGTERM does.
+    pub async fn stop(&self, node: &Node) {
+        let Some((process, stop)) = node.running.borrow().clone() else { return };
+        tracing::info!(node = node.id, "SIM stop");
+        sim::resume(process);
+        stop.send(());
+        let asked = now();
+        eventually("a node to stop", async || node.has_ended.get().then_some(())).await;
+        assert!(now() - asked < Duration::from_secs(10));
+        self.kill(node);
+    }
+
+    pub fn set_paused(&self, node: &Node, is_paused: bool) {
+        if let Some((process, _)) = *node.running.borrow() {
+            if is_paused { sim::pause(process) } else { sim::resume(process) }
+        }
+    }
+
+    /// Ends every fault, and waits until every node agrees that all are in sync and all voters vote.
+    pub async fn heal(self: &Rc<Self>) {
+        tracing::info!("SIM heal");
+        self.net.state().cuts.clear();
+        self.net.state().mishaps = 0.0;
+        self.nodes().for_each(|node| self.set_paused(node, false));
+        let all_ready = async || {
+            self.nodes().for_each(|node| self.start(node));
+            self.nodes().all(|node| node.is_ready.get()).then_some(())
+        };
+        eventually("every node to be ready", all_ready).await;
+        let client = &mut Client::new(self);
+        eventually("every replica to be in sync", async || self.check_health(client).await).await;
+    }
+
+    async fn check_health(&self, client: &mut Client) -> Option<()> {
+        let quorum = DescribeQuorumRequest {
+            topics: vec![DescribeQuorumRequestTopic { topic_name: crate::cluster::METADATA_TOPIC.into(), partitions: vec![Default::default()] }],
+        };
+        for node in self.nodes() {
+            // It returns once the node's image is as new as the controller's.
+            let described = client.call(node.id, &quorum).await?;
+            (described.topics.first()?.partitions[0].current_voters.len() == VOTERS as usize).then_some(())?;
+            let metadata = client.call(node.id, &MetadataRequest { topics: None, ..Default::default() }).await?;
+            let mut partitions = metadata.topics.iter().flat_map(|topic| &topic.partitions);
+            let is_whole = |partition: &MetadataResponsePartition| partition.leader_id > 0 && (partition.isr_nodes.len(), partition.replica_nodes.len()) == (3, 3);
+            (metadata.brokers.len() == self.nodes.len() && partitions.all(is_whole)).then_some(())?;
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,80 @@
+//! The faults, one after another and overlapping. None takes the last copy of anything.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::cluster::{Cluster, Node};
+use crate::runtime::sim::SimDisk;
+use crate::runtime::{now, sleep};
+
+async fn up_to(ms: u64) {
+    // Mostly short, so that one fault meets the recovery from the last.
+    sleep(Duration::from_millis(fastrand::u64(..ms) >> fastrand::u8(..5))).await;
+}
+
+pub async fn cut_all_power(cluster: &Rc<Cluster>) {
+    cluster.nodes().for_each(|node| cluster.cut_power(node));
+    for node in cluster.nodes() {
+        up_to(3000).await;
+        cluster.start(node);
+    }
+}
+
+pub async fn rage(cluster: &Rc<Cluster>, length: Duration) {
+    let (end, mut may_damage) = (now() + length, true);
+    while now() < end {
+        let (node, other) = (cluster.any(), cluster.any());
+        let fault = fastrand::u8(..18);
+        tracing::info!(fault, node = node.id, other = other.id, "SIM fault");
+        match fault {
+            0 => cluster.kill(node),
+            1 => cluster.cut_power(node),
+            2 => cluster.stop(node).await,
+            3 => {
+                cluster.cut_power(node);
+                node.shards.set(fastrand::usize(1..=3));
+                cluster.start(node);
+            }
+            4 => cut_all_power(cluster).await,
+            5 => cluster.set_paused(node, true),
+            6 => drop(cluster.net.state().cuts.insert((node.id, other.id))),
+            7 => cluster.nodes().for_each(|other| cluster.net.state().cuts.extend([(node.id, other.id), (other.id, node.id)])),
+            8 | 9 => cluster.net.state().mishaps = [0.002, 0.02, 0.1][fastrand::usize(..3)],
+            10 => {
+                cluster.heal().await;
+                cluster.kill(node);
+                node.disk.replace(SimDisk::new(SimDisk::ENDLESS));
+                cluster.start(node);
+            }
+            // Damage can lie unnoticed, so a second could meet it in the other copies.
+            11 if std::mem::take(&mut may_damage) => {
+                cluster.heal().await;
+                cluster.kill(node);
+                damage(node);
+                cluster.start(node);
+            }
+            12 | 13 => {
+                cluster.net.state().cuts.clear();
+                cluster.net.state().mishaps = 0.0;
+            }
+            _ => cluster.nodes().filter(|_| fastrand::u8(..4) > 0).for_each(|node| {
+                cluster.set_paused(node, false);
+                cluster.start(node);
+            }),
+        }
+        up_to(6000).await;
+    }
+}
+
+/// Flips a bit among the used bytes of a journal, a checkpoint or a segment.
+fn damage(node: &Node) {
+    let disk = node.disk.borrow();
+    let part = ["shards-", "logs/"][fastrand::usize(..2)];
+    let files: Vec<_> = disk.files().into_iter().filter(|path| path.to_string_lossy().contains(part)).collect();
+    let Some(path) = fastrand::choice(files) else { return };
+    tracing::info!(node = node.id, ?path, "SIM damage");
+    disk.damage(&path, |bytes| {
+        let used: Vec<usize> = (0..bytes.len()).filter(|&at| bytes[at] != 0).collect();
+        fastrand::choice(used).into_iter().for_each(|at| bytes[at] ^= 1);
+    });
+}
