@@ -26,7 +26,7 @@ impl MemoryPlan {
     }
 
     pub fn cache(self) -> usize {
-        self.of_shard(28)
+        self.of_shard(26)
     }
 
     pub fn large_frames(self) -> usize {
@@ -83,7 +83,7 @@ impl Pools {
             requests: pool(4),
             inquiries: pool(3),
             relayed: pool(2),
-            fetches: pool(12),
+            fetches: pool(10),
             sessions: pool(2),
         }
     }
