@@ -1,9 +1,9 @@
 //! Crowds that stall, never read or never stop: others are served, within 1.25 times `--memory`.
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::net::TcpStream;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ringlane::protocol::messages::*;
 use ringlane::protocol::{Request, encode_request};
@@ -229,17 +229,20 @@ fn a_slow_consumer_is_left_alone_while_nobody_needs_its_memory() {
 }
 
 #[test]
-fn connections_past_the_limit_are_closed_and_idle_ones_make_room() {
-    let flags = [
-        "--set=max.connections=5",
-        "--set=connections.max.idle.ms=2000",
-    ];
-    let broker = Broker::started(&flags);
+fn a_connection_past_the_limit_is_closed_until_another_leaves() {
+    let broker = Broker::started(&["--set=max.connections=5"]);
     let is_served = |client: &mut Client| client.try_call(&ApiVersionsRequest::default()).is_ok();
     let mut seated: Vec<_> = (0..5).map(|_| broker.client()).collect();
-    assert!(!is_served(&mut broker.client()));
-    for client in &mut seated {
-        assert_eq!(client.stream.read(&mut [0]).unwrap(), 0);
-    }
+    assert!(seated.iter_mut().all(is_served));
+    broker.client().assert_closed();
+    seated.pop();
     wait_until("a free place", || is_served(&mut broker.client()));
+}
+
+#[test]
+fn an_idle_connection_is_closed() {
+    let broker = Broker::started(&["--set=connections.max.idle.ms=300"]);
+    let began = Instant::now();
+    broker.client().assert_closed();
+    assert!(began.elapsed() >= Duration::from_millis(300));
 }
