@@ -41,7 +41,7 @@ enum Command {
     Topic(Nested<topic::Command>),
     /// Inspect, reset and delete consumer groups
     Group(Nested<group::Command>),
-    /// Inspect the cluster
+    /// Inspect the cluster, elect leaders, move replicas and retire nodes
     Cluster(Nested<cluster::Command>),
     /// Write each line of standard input to a topic as one record
     Produce(Plain<produce::Arguments>),

@@ -3,6 +3,7 @@
 //! It runs on a current-thread tokio runtime. This file owns the list of brokers, the idle
 //! connections to them, and the rule for retries.
 
+mod cluster;
 mod connection;
 mod error;
 mod fetcher;
@@ -17,6 +18,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
+pub use cluster::{Assignment, Election, Reassignment};
 use connection::Connection;
 pub use error::{Error, Result};
 pub use fetcher::{Fetched, Fetcher};
@@ -78,7 +80,7 @@ impl Client {
             allow_auto_topic_creation: create,
             ..Default::default()
         };
-        let response = self.call_any(&request).await?;
+        let response = self.call_any_within(self.silence(), &request).await?;
         error::check(response.error_code, None, || {
             "the cluster's metadata".to_owned()
         })?;
@@ -93,13 +95,32 @@ impl Client {
 
     /// Asks the first broker that answers, starting with those already connected.
     async fn call_any<R: Request>(&self, request: &R) -> Result<R::Response> {
+        self.call_any_within(Duration::MAX, request).await
+    }
+
+    /// How long a broker may be silent before it counts as frozen. Where another could take its place,
+    /// that leaves time to find the other.
+    fn silence(&self) -> Duration {
+        match self.0.brokers.borrow().len() {
+            0 | 1 => self.0.timeout,
+            _ => self.0.timeout / 4,
+        }
+    }
+
+    async fn call_any_within<R: Request>(
+        &self,
+        waited: Duration,
+        request: &R,
+    ) -> Result<R::Response> {
         let mut addresses = self.0.bootstrap.clone();
         let brokers = self.0.brokers.borrow().clone().into_values();
         addresses.extend(brokers.filter(|address| !self.0.bootstrap.contains(address)));
         addresses.sort_by_key(|address| !self.0.idle.borrow().contains_key(address));
         let mut first_error = None;
         for address in addresses {
-            match self.call_address(address, request).await {
+            let call = self.call_address(address.clone(), request);
+            let answer = tokio::time::timeout(waited, call).await;
+            match answer.unwrap_or(Err(Error::TimedOut { address, waited })) {
                 Err(error) if error.is_retriable() => first_error = first_error.or(Some(error)),
                 outcome => return outcome,
             }
@@ -124,7 +145,7 @@ impl Client {
 
     /// A connection for one producer or fetcher to keep.
     async fn open(&self, broker: i32) -> Result<Connection> {
-        Connection::open(&self.address_of(broker)?, self.0.timeout).await
+        Connection::open(&self.address_of(broker)?, self.silence()).await
     }
 
     fn address_of(&self, broker: i32) -> Result<String> {

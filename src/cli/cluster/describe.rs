@@ -1,22 +1,17 @@
-//! `ringlane cluster`.
+//! `ringlane cluster describe`.
 
-use clap::Subcommand;
 use serde::Serialize;
 
-use super::Outcome;
-use super::output::{Output, fields, optional, table};
+use crate::cli::Outcome;
+use crate::cli::output::{Output, fields, list, optional, table};
 use crate::client::{Client, address};
-
-#[derive(Subcommand)]
-pub enum Command {
-    /// Show the cluster's id, its brokers and what each holds
-    Describe,
-}
 
 #[derive(Serialize)]
 struct Cluster {
     cluster_id: Option<String>,
-    controller_id: i32,
+    /// `None`, with no voters, if no controller answers.
+    controller_id: Option<i32>,
+    voters: Vec<i32>,
     topics: usize,
     partitions: usize,
     under_replicated_partitions: usize,
@@ -30,29 +25,35 @@ struct Broker {
     host: String,
     port: i32,
     rack: Option<String>,
+    fenced: bool,
     leaders: usize,
     replicas: usize,
 }
 
-pub async fn run(Command::Describe: Command, client: &Client, output: Output) -> Outcome {
-    let mut metadata = client.metadata(None, false).await?;
-    metadata.brokers.sort_by_key(|broker| broker.node_id);
+pub async fn run(client: &Client, output: Output) -> Outcome {
+    let quorum = client.quorum().await;
+    let (metadata, nodes) = (client.metadata(None, false).await?, client.nodes().await?);
+    let voters = quorum.iter().flat_map(|quorum| &quorum.current_voters);
+    let mut voters: Vec<_> = voters.map(|voter| voter.replica_id).collect();
+    voters.sort_unstable();
     let partitions = || metadata.topics.iter().flat_map(|topic| &topic.partitions);
-    let brokers = metadata.brokers.iter().map(|broker| Broker {
-        id: broker.node_id,
+    let brokers = nodes.iter().map(|broker| Broker {
+        id: broker.broker_id,
         host: broker.host.clone(),
         port: broker.port,
         rack: broker.rack.clone(),
+        fenced: broker.is_fenced,
         leaders: partitions()
-            .filter(|partition| partition.leader_id == broker.node_id)
+            .filter(|partition| partition.leader_id == broker.broker_id)
             .count(),
         replicas: partitions()
-            .filter(|partition| partition.replica_nodes.contains(&broker.node_id))
+            .filter(|partition| partition.replica_nodes.contains(&broker.broker_id))
             .count(),
     });
     let cluster = Cluster {
         cluster_id: metadata.cluster_id.clone(),
-        controller_id: metadata.controller_id,
+        controller_id: quorum.map(|quorum| quorum.leader_id),
+        voters,
         topics: metadata.topics.len(),
         partitions: partitions().count(),
         under_replicated_partitions: partitions()
@@ -66,7 +67,13 @@ pub async fn run(Command::Describe: Command, client: &Client, output: Output) ->
     output.show(&cluster, || {
         let summary = fields([
             ("Cluster", optional(cluster.cluster_id.as_ref())),
-            ("Controller", cluster.controller_id.to_string()),
+            (
+                "Controller",
+                cluster
+                    .controller_id
+                    .map_or("none answers".to_owned(), |id| id.to_string()),
+            ),
+            ("Voters", list(&cluster.voters)),
             ("Topics", cluster.topics.to_string()),
             ("Partitions", cluster.partitions.to_string()),
             (
@@ -82,11 +89,15 @@ pub async fn run(Command::Describe: Command, client: &Client, output: Output) ->
                 optional(broker.rack.as_ref()),
                 broker.leaders.to_string(),
                 broker.replicas.to_string(),
+                if broker.fenced { "fenced" } else { "live" }.to_owned(),
             ]
         });
         format!(
             "{summary}\n{}",
-            table(["BROKER", "ADDRESS", "RACK", "LEADERS", "REPLICAS"], rows)
+            table(
+                ["BROKER", "ADDRESS", "RACK", "LEADERS", "REPLICAS", "STATE"],
+                rows
+            )
         )
     })
 }

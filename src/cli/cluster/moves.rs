@@ -1,0 +1,297 @@
+//! The commands that move replicas. Each works from where partitions are headed, so running it again
+//! takes up one that was interrupted.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use super::layout::{Layout, Racks};
+use super::{Pace, Selection, progress, throttle};
+use crate::cli::output::{Output, count, list, table};
+use crate::cli::{Outcome, warn};
+use crate::client::{Assignment, Client, Election, TopicPartition};
+
+/// For the broker that is asked to hear of a change that another has made.
+const NEWS_PATIENCE: Duration = Duration::from_secs(5);
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+
+/// The cluster as a command finds it.
+struct Survey {
+    /// The replicas of each partition, without those that are being added.
+    sources: Assignment,
+    /// The replicas of each partition once the moves under way have ended.
+    headed: Assignment,
+    live: Racks,
+    fenced: BTreeSet<i32>,
+}
+
+#[derive(Serialize)]
+struct Row<'a> {
+    topic: &'a str,
+    partition: i32,
+    from: &'a [i32],
+    to: &'a [i32],
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    moves: Vec<Row<'a>>,
+    state: &'static str,
+}
+
+async fn replicas(client: &Client) -> Outcome<Assignment> {
+    let mut all = Assignment::new();
+    for topic in client.topics().await? {
+        all.extend(topic.partitions.into_iter().map(|partition| {
+            let name = TopicPartition::new(&topic.name, partition.partition_index);
+            (name, partition.replica_nodes)
+        }));
+    }
+    Ok(all)
+}
+
+fn topics_of<'a>(
+    partitions: impl IntoIterator<Item = &'a TopicPartition>,
+) -> impl Iterator<Item = &'a str> {
+    partitions.into_iter().map(|partition| &*partition.topic)
+}
+
+impl Survey {
+    async fn take(client: &Client) -> Outcome<Self> {
+        let (moves, mut sources) = (client.moves().await?, replicas(client).await?);
+        let mut headed = sources.clone();
+        for (partition, ongoing) in moves {
+            if let Some(source) = sources.get_mut(&partition) {
+                source.retain(|node| !ongoing.adding.contains(node));
+                headed.insert(partition, ongoing.target);
+            }
+        }
+        let nodes = client.nodes().await?.into_iter();
+        let (fenced, live): (Vec<_>, Vec<_>) = nodes.partition(|node| node.is_fenced);
+        Ok(Self {
+            sources,
+            headed,
+            live: live
+                .into_iter()
+                .map(|node| (node.broker_id, node.rack))
+                .collect(),
+            fenced: fenced.into_iter().map(|node| node.broker_id).collect(),
+        })
+    }
+
+    fn check_known(&self, node: i32) -> Outcome {
+        if self.live.contains_key(&node) || self.fenced.contains(&node) {
+            Ok(())
+        } else {
+            Err(format!("node {node} is not in the cluster").into())
+        }
+    }
+
+    /// Drops the targets that are met, and brings about the others as far as `pace` says.
+    async fn carry_out(&self, targets: &mut Assignment, pace: &Pace, client: &Client) -> Outcome {
+        targets.retain(|partition, target| {
+            [&self.sources, &self.headed]
+                .iter()
+                .any(|now| now.get(partition) != Some(target))
+        });
+        if pace.dry_run || targets.is_empty() {
+            return Ok(());
+        }
+        if let Some(rate) = pace.throttle {
+            throttle::set(client, rate, &self.sources, targets).await?;
+        }
+        let started = client.start_moves(targets).await;
+        let mut arrived = Ok(());
+        if started.is_ok() && pace.no_wait {
+            if pace.throttle.is_some() {
+                warn("the throttle stays until `cluster reassignments --wait` removes it");
+            }
+            return Ok(());
+        } else if started.is_ok() {
+            arrived = arrival(client, targets).await;
+        }
+        if pace.throttle.is_some() {
+            throttle::clear(client, topics_of(targets.keys())).await?;
+        }
+        started?;
+        arrived
+    }
+
+    fn report(&self, targets: &Assignment, pace: &Pace, output: Output) -> Outcome {
+        let moves = targets.iter().map(|(partition, to)| Row {
+            topic: &partition.topic,
+            partition: partition.partition,
+            from: self.sources.get(partition).map_or(&[], Vec::as_slice),
+            to,
+        });
+        let state = match pace {
+            Pace { dry_run: true, .. } => "planned",
+            Pace { no_wait: true, .. } => "started",
+            _ => "finished",
+        };
+        let report = Report {
+            moves: moves.collect(),
+            state,
+        };
+        output.show(&report, || {
+            if targets.is_empty() {
+                return "Nothing needs to move.\n".to_owned();
+            }
+            let cells = report.moves.iter().map(|row| {
+                [
+                    row.topic.to_owned(),
+                    row.partition.to_string(),
+                    list(row.from),
+                    list(row.to),
+                ]
+            });
+            let plan = table(["TOPIC", "PARTITION", "FROM", "TO"], cells);
+            format!("{plan}\n{} {state}.\n", count(targets.len(), "move"))
+        })
+    }
+}
+
+impl Pace {
+    fn waits(&self) -> bool {
+        !self.dry_run && !self.no_wait
+    }
+}
+
+/// Waits for the moves, and fails if one ends elsewhere. A topic may be deleted meanwhile.
+async fn arrival(client: &Client, targets: &Assignment) -> Outcome {
+    let mut deadline = None;
+    loop {
+        progress::wait(client, |partition| targets.contains_key(partition)).await?;
+        let found = replicas(client).await?;
+        let astray = targets
+            .iter()
+            .find(|&(partition, target)| found.get(partition).is_some_and(|nodes| nodes != target));
+        let Some((partition, _)) = astray else {
+            return Ok(());
+        };
+        if Instant::now() > *deadline.get_or_insert(Instant::now() + NEWS_PATIENCE) {
+            return Err(format!("the move of {partition} was cancelled or replaced").into());
+        }
+        tokio::time::sleep(RETRY_AFTER).await;
+    }
+}
+
+/// A preferred replica that cannot lead now is no failure of the move.
+async fn prefer(client: &Client, partitions: &[TopicPartition]) -> Outcome {
+    let outcomes = client.elect(Election::Preferred, partitions).await?;
+    if let Some(error) = outcomes.into_iter().find_map(|(_, outcome)| outcome.err()) {
+        warn(format!("{error}; `cluster elect` tries again"));
+    }
+    Ok(())
+}
+
+pub async fn reassign(
+    selection: &Selection,
+    nodes: &[i32],
+    pace: &Pace,
+    client: &Client,
+    output: Output,
+) -> Outcome {
+    let (partitions, survey) = (
+        selection.partitions(client).await?,
+        Survey::take(client).await?,
+    );
+    for (place, &node) in nodes.iter().enumerate() {
+        survey.check_known(node)?;
+        if nodes[..place].contains(&node) {
+            return Err(format!("--to names node {node} twice").into());
+        }
+    }
+    let target = |(turn, partition): (usize, &TopicPartition)| {
+        let mut nodes = nodes.to_vec();
+        let first = turn % nodes.len();
+        nodes.rotate_left(first);
+        (partition.clone(), nodes)
+    };
+    let mut targets = partitions.iter().enumerate().map(target).collect();
+    survey.carry_out(&mut targets, pace, client).await?;
+    if pace.waits() {
+        prefer(client, &partitions).await?;
+    }
+    survey.report(&targets, pace, output)
+}
+
+pub async fn cancel(selection: &Selection, client: &Client, output: Output) -> Outcome {
+    let (mut partitions, moves) = (selection.partitions(client).await?, client.moves().await?);
+    partitions.retain(|partition| moves.contains_key(partition));
+    if !partitions.is_empty() {
+        client.cancel_moves(&partitions).await?;
+        throttle::clear(client, topics_of(&partitions)).await?;
+    }
+    let cancelled = partitions.len();
+    output.show(&serde_json::json!({ "cancelled": cancelled }), || {
+        format!("{} cancelled.\n", count(cancelled, "move"))
+    })
+}
+
+pub async fn rebalance(
+    least_replicas: usize,
+    pace: &Pace,
+    client: &Client,
+    output: Output,
+) -> Outcome {
+    let survey = Survey::take(client).await?;
+    if least_replicas > survey.live.len() {
+        let live = count(survey.live.len(), "live node");
+        return Err(format!(
+            "--replication-factor is {least_replicas}, but the cluster has {live}"
+        )
+        .into());
+    }
+    let mut layout = Layout::new(&survey.headed, survey.live.clone());
+    layout.grow_to(least_replicas);
+    layout.spread_over_racks();
+    layout.even_out_replicas();
+    layout.even_out_leaders();
+    let mut targets = layout.assignment();
+    survey.carry_out(&mut targets, pace, client).await?;
+    if pace.waits() {
+        prefer(client, &Vec::from_iter(survey.headed.keys().cloned())).await?;
+    }
+    survey.report(&targets, pace, output)
+}
+
+pub async fn retire(
+    node: i32,
+    may_shrink: bool,
+    pace: &Pace,
+    client: &Client,
+    output: Output,
+) -> Outcome {
+    let survey = Survey::take(client).await?;
+    survey.check_known(node)?;
+    let mut others = survey.live.clone();
+    others.remove(&node);
+    if others.is_empty() {
+        return Err(format!("no live node is there to take the place of node {node}").into());
+    }
+    let mut layout = Layout::new(&survey.headed, others);
+    if let Some(partition) = layout.vacate(node).filter(|_| !may_shrink) {
+        return Err(format!(
+            "every other live node holds {partition} already: add a node first, or accept fewer replicas with --shrink"
+        )
+        .into());
+    }
+    let mut targets = layout.assignment();
+    targets.retain(|partition, _| {
+        survey.sources[partition].contains(&node) || survey.headed[partition].contains(&node)
+    });
+    survey.carry_out(&mut targets, pace, client).await?;
+    if pace.waits() {
+        client.unregister(node).await?;
+    }
+    survey.report(&targets, pace, output)?;
+    match (output.json || pace.dry_run, pace.no_wait) {
+        (true, _) => Ok(()),
+        (false, true) => output.show(&(), || {
+            format!("Run this again without --no-wait to remove node {node}.\n")
+        }),
+        (false, false) => output.show(&(), || format!("Node {node} is retired.\n")),
+    }
+}

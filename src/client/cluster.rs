@@ -1,0 +1,292 @@
+//! The cluster itself: its nodes and voters, elections, and moves of replicas.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::error::check;
+use super::offsets::by_topic;
+use super::{Client, Error, Result, SettingChange, TopicPartition};
+use crate::protocol::ErrorCode;
+use crate::protocol::messages::*;
+
+const METADATA_TOPIC: &str = "__cluster_metadata";
+/// Long enough for an election. Without a quorum, a broker holds the request for much longer.
+const QUORUM_PATIENCE: Duration = Duration::from_secs(5);
+const TOPIC_RESOURCE: i8 = 2;
+const BROKER_RESOURCE: i8 = 4;
+const SET_OPERATION: i8 = 0;
+const DELETE_OPERATION: i8 = 1;
+
+/// Each partition's nodes, the preferred leader first.
+pub type Assignment = BTreeMap<TopicPartition, Vec<i32>>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Election {
+    Preferred = 0,
+    Unclean = 1,
+}
+
+/// A move that is under way.
+pub struct Reassignment {
+    pub target: Vec<i32>,
+    pub adding: Vec<i32>,
+    pub removing: Vec<i32>,
+}
+
+fn named<T>(partition: &TopicPartition, item: T) -> (String, T) {
+    (partition.topic.clone(), item)
+}
+
+fn indexes_by_topic<'a>(
+    partitions: impl IntoIterator<Item = &'a TopicPartition>,
+) -> impl Iterator<Item = (String, Vec<i32>)> {
+    by_topic(
+        partitions
+            .into_iter()
+            .map(|partition| named(partition, partition.partition)),
+    )
+}
+
+fn settings_resource(
+    resource_type: i8,
+    resource_name: String,
+    changes: &[SettingChange],
+) -> IncrementalAlterConfigsResource {
+    let change = |(name, value): &SettingChange| IncrementalAlterableConfig {
+        name: name.clone(),
+        config_operation: value.as_ref().map_or(DELETE_OPERATION, |_| SET_OPERATION),
+        value: value.clone(),
+    };
+    IncrementalAlterConfigsResource {
+        resource_type,
+        resource_name,
+        configs: changes.iter().map(change).collect(),
+    }
+}
+
+/// A topic that is gone has no settings left to change.
+fn check_settings(response: IncrementalAlterConfigsResponse) -> Result<()> {
+    let results = response.responses.into_iter();
+    results
+        .filter(|result| result.error_code != ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)
+        .try_for_each(|result| {
+            check(result.error_code, result.error_message.as_deref(), || {
+                format!("the settings of {:?}", result.resource_name)
+            })
+        })
+}
+
+impl Client {
+    /// By id, with the fenced ones where the broker can tell of them.
+    pub async fn nodes(&self) -> Result<Vec<DescribeClusterBroker>> {
+        let request = DescribeClusterRequest {
+            include_fenced_brokers: true,
+            ..Default::default()
+        };
+        self.retry(async || {
+            let mut response = self.call_any(&request).await?;
+            let message = response.error_message.as_deref();
+            check(response.error_code, message, || "the cluster".to_owned())?;
+            response.brokers.sort_by_key(|node| node.broker_id);
+            Ok(response.brokers)
+        })
+        .await
+    }
+
+    /// `None` if no controller answers.
+    pub async fn quorum(&self) -> Option<DescribeQuorumResponsePartition> {
+        let request = DescribeQuorumRequest {
+            topics: vec![DescribeQuorumRequestTopic {
+                topic_name: METADATA_TOPIC.to_owned(),
+                partitions: vec![DescribeQuorumRequestPartition { partition_index: 0 }],
+            }],
+        };
+        let answer = tokio::time::timeout(QUORUM_PATIENCE, self.call_any(&request));
+        let topics = answer.await.ok()?.ok()?.topics.into_iter();
+        topics
+            .flat_map(|topic| topic.partitions)
+            .find(|log| log.error_code.is_ok())
+    }
+
+    /// The outcome for each partition that needed an election.
+    pub async fn elect(
+        &self,
+        election: Election,
+        partitions: &[TopicPartition],
+    ) -> Result<Vec<(TopicPartition, Result<()>)>> {
+        let topics = indexes_by_topic(partitions)
+            .map(|(topic, partitions)| ElectLeadersTopic { topic, partitions });
+        let request = ElectLeadersRequest {
+            election_type: election as i8,
+            topic_partitions: Some(topics.collect()),
+            timeout_ms: self.broker_timeout_ms(),
+        };
+        let response = self
+            .retry(async || {
+                let response = self.call_any(&request).await?;
+                check(response.error_code, None, || "the election".to_owned())?;
+                Ok(response)
+            })
+            .await?;
+        let mut outcomes = Vec::new();
+        for topic in response.replica_election_results {
+            for result in topic.partition_result {
+                let partition = TopicPartition::new(&topic.topic, result.partition_id);
+                if result.error_code != ErrorCode::ELECTION_NOT_NEEDED {
+                    let message = result.error_message.as_deref();
+                    let outcome = check(result.error_code, message, || partition.to_string());
+                    outcomes.push((partition, outcome));
+                }
+            }
+        }
+        Ok(outcomes)
+    }
+
+    pub async fn start_moves(&self, targets: &Assignment) -> Result<()> {
+        let targets = targets.iter();
+        self.alter_moves(targets.map(|(partition, nodes)| (partition, Some(nodes.clone()))))
+            .await
+    }
+
+    pub async fn cancel_moves(&self, partitions: &[TopicPartition]) -> Result<()> {
+        self.alter_moves(partitions.iter().map(|partition| (partition, None)))
+            .await
+    }
+
+    async fn alter_moves(
+        &self,
+        moves: impl Iterator<Item = (&TopicPartition, Option<Vec<i32>>)>,
+    ) -> Result<()> {
+        let entries = moves.map(|(partition, replicas)| {
+            let entry = ReassignablePartition {
+                partition_index: partition.partition,
+                replicas,
+            };
+            named(partition, entry)
+        });
+        let request = AlterPartitionReassignmentsRequest {
+            timeout_ms: self.broker_timeout_ms(),
+            allow_replication_factor_change: true,
+            topics: by_topic(entries)
+                .map(|(name, partitions)| ReassignableTopic { name, partitions })
+                .collect(),
+        };
+        self.retry(async || {
+            let response = self.call_any(&request).await?;
+            let message = response.error_message.as_deref();
+            check(response.error_code, message, || "the move".to_owned())?;
+            for topic in &response.responses {
+                for result in &topic.partitions {
+                    if result.error_code != ErrorCode::NO_REASSIGNMENT_IN_PROGRESS {
+                        check(result.error_code, result.error_message.as_deref(), || {
+                            TopicPartition::new(&topic.name, result.partition_index).to_string()
+                        })?;
+                    }
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    pub async fn moves(&self) -> Result<BTreeMap<TopicPartition, Reassignment>> {
+        let request = ListPartitionReassignmentsRequest {
+            timeout_ms: self.broker_timeout_ms(),
+            topics: None,
+        };
+        self.retry(async || {
+            let response = self.call_any(&request).await?;
+            let message = response.error_message.as_deref();
+            check(response.error_code, message, || "the moves".to_owned())?;
+            let mut moves = BTreeMap::new();
+            for topic in response.topics {
+                for mut ongoing in topic.partitions {
+                    let removing = ongoing.removing_replicas;
+                    ongoing.replicas.retain(|node| !removing.contains(node));
+                    moves.insert(
+                        TopicPartition::new(&topic.name, ongoing.partition_index),
+                        Reassignment {
+                            target: ongoing.replicas,
+                            adding: ongoing.adding_replicas,
+                            removing,
+                        },
+                    );
+                }
+            }
+            Ok(moves)
+        })
+        .await
+    }
+
+    /// The bytes that one node holds of each of these partitions that it has.
+    pub async fn replica_sizes(
+        &self,
+        node: i32,
+        partitions: impl IntoIterator<Item = &TopicPartition>,
+    ) -> Result<BTreeMap<TopicPartition, u64>> {
+        let topics = indexes_by_topic(partitions)
+            .map(|(topic, partitions)| DescribableLogDirTopic { topic, partitions });
+        let request = DescribeLogDirsRequest {
+            topics: Some(topics.collect()),
+        };
+        let directories = self.call_broker(node, &request).await?.results;
+        let mut sizes = BTreeMap::new();
+        for topic in directories.into_iter().flat_map(|found| found.topics) {
+            sizes.extend(topic.partitions.iter().map(|replica| {
+                (
+                    TopicPartition::new(&topic.name, replica.partition_index),
+                    replica.partition_size.max(0) as u64,
+                )
+            }));
+        }
+        Ok(sizes)
+    }
+
+    pub async fn change_settings_of_topics(
+        &self,
+        topics: impl IntoIterator<Item = (&str, Vec<SettingChange>)>,
+    ) -> Result<()> {
+        let resources = topics
+            .into_iter()
+            .map(|(name, changes)| settings_resource(TOPIC_RESOURCE, name.to_owned(), &changes));
+        let request = IncrementalAlterConfigsRequest {
+            resources: resources.collect(),
+            validate_only: false,
+        };
+        self.retry(async || check_settings(self.call_any(&request).await?))
+            .await
+    }
+
+    /// Kafka takes a node's own settings only from that node. One that is down is asked of another.
+    pub async fn change_node_settings(&self, node: i32, changes: &[SettingChange]) -> Result<()> {
+        let request = IncrementalAlterConfigsRequest {
+            resources: vec![settings_resource(
+                BROKER_RESOURCE,
+                node.to_string(),
+                changes,
+            )],
+            validate_only: false,
+        };
+        self.retry(async || match self.call_broker(node, &request).await {
+            Err(Error::Connect { .. } | Error::UnknownBroker(_)) => {
+                check_settings(self.call_any(&request).await?)
+            }
+            answer => check_settings(answer?),
+        })
+        .await
+    }
+
+    pub async fn unregister(&self, node: i32) -> Result<()> {
+        let request = UnregisterBrokerRequest { broker_id: node };
+        self.retry(async || {
+            let response = self.call_any(&request).await?;
+            // The node itself may have been asked, and have ended before it could answer.
+            if response.error_code == ErrorCode::BROKER_ID_NOT_REGISTERED {
+                return Ok(());
+            }
+            let message = response.error_message.as_deref();
+            check(response.error_code, message, || format!("node {node}"))
+        })
+        .await
+    }
+}
