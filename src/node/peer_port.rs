@@ -74,7 +74,11 @@ pub async fn admit_forever(
                         shard.send(Message::Caller(caller));
                     }
                 }
-                Err(error) if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::NotConnected) => {}
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        io::ErrorKind::UnexpectedEof | io::ErrorKind::NotConnected
+                    ) => {}
                 Err(error) => refusals.log(&from, error.to_string()),
             }
         });

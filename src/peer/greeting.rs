@@ -113,7 +113,11 @@ impl Peers {
             return Err(garbage("its first packet is not a greeting"));
         };
         if let Some((code, message)) = self.own.objection(&hello) {
-            let kind = if code == ErrorCode::BROKER_NOT_AVAILABLE { io::ErrorKind::NotConnected } else { io::ErrorKind::PermissionDenied };
+            let kind = if code == ErrorCode::BROKER_NOT_AVAILABLE {
+                io::ErrorKind::NotConnected
+            } else {
+                io::ErrorKind::PermissionDenied
+            };
             let error = io::Error::new(kind, message.clone());
             link.send(
                 HeadT::Refusal(Box::new(RefusalT {
@@ -146,7 +150,10 @@ impl Credentials {
             );
             Some((ErrorCode::UNSUPPORTED_VERSION, problem))
         } else if one_is_new && hello.lane != Lane::Controller {
-            Some((ErrorCode::BROKER_NOT_AVAILABLE, format!("node {own} or node {caller} has yet to join the cluster")))
+            Some((
+                ErrorCode::BROKER_NOT_AVAILABLE,
+                format!("node {own} or node {caller} has yet to join the cluster"),
+            ))
         } else if hello.cluster_id != cluster && !one_is_new {
             let problem = format!(
                 "node {caller} belongs to another cluster than node {own}: their cluster ids are {:?} and {cluster:?}",

@@ -10,7 +10,13 @@ use crate::runtime::spawn;
 
 pub(super) async fn answer_forever(server: Rc<Server>) {
     let calls = server.shard.take_calls();
-    let peer = Rc::new(Peer { server, address: (Ipv4Addr::UNSPECIFIED, 0).into(), listener: 0, is_node: true, sessions: RefCell::default() });
+    let peer = Rc::new(Peer {
+        server,
+        address: (Ipv4Addr::UNSPECIFIED, 0).into(),
+        listener: 0,
+        is_node: true,
+        sessions: RefCell::default(),
+    });
     while let Some((frame, reply)) = calls.next().await {
         if let Ok(started) = api::start(&peer, frame).await {
             spawn(async move {

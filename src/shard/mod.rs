@@ -242,7 +242,9 @@ impl Shard {
                 self.call_coordinator(partition, *call, reply)
             }
             Message::Metrics(reply) => reply.send(self.measure()),
-            Message::Caller(caller) if caller.hello.lane == Lane::Calls => spawn(self.clone().answer_calls(caller)),
+            Message::Caller(caller) if caller.hello.lane == Lane::Calls => {
+                spawn(self.clone().answer_calls(caller))
+            }
             Message::Caller(caller) => spawn(self.clone().feed(caller)),
             Message::Ping(reply) => {
                 let store = self.store.clone();

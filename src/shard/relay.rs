@@ -15,7 +15,9 @@ use rustc_hash::FxHashMap;
 use super::Shard;
 use crate::peer::{Caller, Link, garbage};
 use crate::protocol::{Request, decode_response, encode_request};
-use crate::runtime::{Budget, Inbox, Postbox, ReplyTo, Signal, breathe, inbox, race, reply_channel, spawn, timeout};
+use crate::runtime::{
+    Budget, Inbox, Postbox, ReplyTo, Signal, breathe, inbox, race, reply_channel, spawn, timeout,
+};
 use crate::schema::peer::{CallT, HeadT, HelloT, Lane};
 
 /// For one connection. Past it, a caller's calls fail, and a callee stops reading.
@@ -34,7 +36,11 @@ pub(super) struct Relay {
 impl Default for Relay {
     fn default() -> Self {
         let (to_server, calls) = inbox();
-        Self { to_server, calls: Cell::new(Some(calls)), lines: RefCell::default() }
+        Self {
+            to_server,
+            calls: Cell::new(Some(calls)),
+            lines: RefCell::default(),
+        }
     }
 }
 
@@ -55,8 +61,12 @@ impl Line {
 
     async fn write(&self, link: &Link) -> io::Result<()> {
         loop {
-            let (number, payload) = self.filled.until_some(|| self.outgoing.borrow_mut().pop_front()).await;
-            link.send(HeadT::Call(Box::new(CallT { number })), payload).await?;
+            let (number, payload) = self
+                .filled
+                .until_some(|| self.outgoing.borrow_mut().pop_front())
+                .await;
+            link.send(HeadT::Call(Box::new(CallT { number })), payload)
+                .await?;
         }
     }
 }
@@ -81,19 +91,31 @@ impl Shard {
     }
 
     /// `None` if there is no answer in time. The request may then have had its effect, or not.
-    pub async fn call<R: Request>(self: &Rc<Self>, node: i32, version: i16, request: &R, patience: Duration) -> Option<R::Response> {
+    pub async fn call<R: Request>(
+        self: &Rc<Self>,
+        node: i32,
+        version: i16,
+        request: &R,
+        patience: Duration,
+    ) -> Option<R::Response> {
         let frame = without_size(encode_request(0, "", version, request).into_parts())?;
         let (reply, awaited) = reply_channel();
         if node == self.node.session.node {
             self.relay.to_server.send((frame, reply));
         } else {
-            let line = self.line_to(node).filter(|line| line.awaited.borrow().len() < MAX_CALLS)?;
+            let line = self
+                .line_to(node)
+                .filter(|line| line.awaited.borrow().len() < MAX_CALLS)?;
             line.made.update(|made| made + 1);
             line.awaited.borrow_mut().insert(line.made.get(), reply);
             line.push(line.made.get(), vec![frame]);
         }
         let response = without_size(timeout(patience, awaited).await??)?;
-        Some(decode_response::<R>(&response, version, &mut { usize::MAX }).ok()?.1)
+        Some(
+            decode_response::<R>(&response, version, &mut { usize::MAX })
+                .ok()?
+                .1,
+        )
     }
 
     fn line_to(self: &Rc<Self>, node: i32) -> Option<Rc<Line>> {
@@ -103,19 +125,38 @@ impl Shard {
             let own = line.clone();
             spawn(async move {
                 let peers = &shard.node.peers;
-                let hello = HelloT { lane: Lane::Calls, shard: shard.index as u32 % broker.shards, ..peers.hello(node) };
+                let hello = HelloT {
+                    lane: Lane::Calls,
+                    shard: shard.index as u32 % broker.shards,
+                    ..peers.hello(node)
+                };
                 let converse = async {
-                    let link = peers.dial(hello, &broker.peer_address).await.map_err(io::Error::other)?;
+                    let link = peers
+                        .dial(hello, &broker.peer_address)
+                        .await
+                        .map_err(io::Error::other)?;
                     let take_answers = async {
                         loop {
                             let (number, response) = read(&link).await?;
-                            own.awaited.borrow_mut().remove(&number).into_iter().for_each(|reply| reply.send(vec![response.clone()]));
+                            own.awaited
+                                .borrow_mut()
+                                .remove(&number)
+                                .into_iter()
+                                .for_each(|reply| reply.send(vec![response.clone()]));
                         }
                     };
                     race(own.write(&link), take_answers).await
                 };
                 let fenced = async {
-                    shard.image_changed.until(|| shard.image().live_broker(node).is_none_or(|live| live.epoch != broker.epoch)).await;
+                    shard
+                        .image_changed
+                        .until(|| {
+                            shard
+                                .image()
+                                .live_broker(node)
+                                .is_none_or(|live| live.epoch != broker.epoch)
+                        })
+                        .await;
                     Ok(())
                 };
                 let ended = race(converse, fenced).await;
@@ -124,11 +165,20 @@ impl Shard {
             });
             line
         };
-        Some(self.relay.lines.borrow_mut().entry((node, broker.epoch)).or_insert_with(open).clone())
+        Some(
+            self.relay
+                .lines
+                .borrow_mut()
+                .entry((node, broker.epoch))
+                .or_insert_with(open)
+                .clone(),
+        )
     }
 
     pub(super) async fn answer_calls(self: Rc<Self>, caller: Caller) {
-        let Ok(link) = Link::open(&*caller.socket) else { return };
+        let Ok(link) = Link::open(&*caller.socket) else {
+            return;
+        };
         drop(caller);
         let (line, places) = (Rc::<Line>::default(), Budget::new(MAX_CALLS));
         let take_calls = async {
@@ -136,7 +186,10 @@ impl Shard {
                 let unsent = line.outgoing.borrow().len();
                 let place = places.reserve(1 + unsent).await;
                 let (number, frame) = read(&link).await?;
-                let (awaited, line) = (self.relay.to_server.ask(|reply| (frame, reply)), line.clone());
+                let (awaited, line) = (
+                    self.relay.to_server.ask(|reply| (frame, reply)),
+                    line.clone(),
+                );
                 spawn(async move {
                     line.push(number, awaited.await.unwrap_or_default());
                     drop(place);

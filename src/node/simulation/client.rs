@@ -27,9 +27,22 @@ pub struct Client {
 
 impl Client {
     pub fn new(cluster: &Rc<Cluster>) -> Self {
-        let own = Credentials { node_id: HOST, cluster_id: cluster.id.clone() };
-        let peers = Peers { own, listed: BTreeMap::new(), network: cluster.net.seen_from(HOST) };
-        Self { cluster: cluster.clone(), peers, links: BTreeMap::new(), calls: 0, leaders: BTreeMap::new() }
+        let own = Credentials {
+            node_id: HOST,
+            cluster_id: cluster.id.clone(),
+        };
+        let peers = Peers {
+            own,
+            listed: BTreeMap::new(),
+            network: cluster.net.seen_from(HOST),
+        };
+        Self {
+            cluster: cluster.clone(),
+            peers,
+            links: BTreeMap::new(),
+            calls: 0,
+            leaders: BTreeMap::new(),
+        }
     }
 
     /// In the last version that names topics.
@@ -43,21 +56,45 @@ impl Client {
         self.call_version(node, version, request).await
     }
 
-    pub async fn call_version<R: Request>(&mut self, node: i32, version: i16, request: &R) -> Option<R::Response> {
+    pub async fn call_version<R: Request>(
+        &mut self,
+        node: i32,
+        version: i16,
+        request: &R,
+    ) -> Option<R::Response> {
         self.calls += 1;
         let exchange = async {
             let link = match self.links.remove(&node) {
                 Some(link) => link,
-                None => self.peers.dial(HelloT { lane: Lane::Calls, ..self.peers.hello(node) }, &node.to_string()).await.ok()?,
+                None => self
+                    .peers
+                    .dial(
+                        HelloT {
+                            lane: Lane::Calls,
+                            ..self.peers.hello(node)
+                        },
+                        &node.to_string(),
+                    )
+                    .await
+                    .ok()?,
             };
             let frame = Bytes::from(encode_request(0, "", version, request).to_vec()).slice(4..);
-            link.send(HeadT::Call(Box::new(CallT { number: self.calls })), vec![frame]).await.ok()?;
+            link.send(
+                HeadT::Call(Box::new(CallT { number: self.calls })),
+                vec![frame],
+            )
+            .await
+            .ok()?;
             loop {
                 if let (HeadT::Call(call), response) = link.receive().await.ok()?
                     && call.number == self.calls
                 {
                     self.links.insert(node, link);
-                    return Some(decode_response::<R>(&response.slice(4..), version, &mut { usize::MAX }).unwrap().1);
+                    return Some(
+                        decode_response::<R>(&response.slice(4..), version, &mut { usize::MAX })
+                            .unwrap()
+                            .1,
+                    );
                 }
             }
         };
@@ -68,10 +105,28 @@ impl Client {
         self.call(self.cluster.any().id, request).await
     }
 
-    pub async fn describe(&mut self, topic: &str, partition: i32) -> Option<MetadataResponsePartition> {
-        let topics = Some(vec![MetadataRequestTopic { name: Some(topic.into()), ..Default::default() }]);
-        let mut metadata = self.call_any(&MetadataRequest { topics, allow_auto_topic_creation: false, ..Default::default() }).await?;
-        metadata.topics.pop()?.partitions.into_iter().nth(partition as usize)
+    pub async fn describe(
+        &mut self,
+        topic: &str,
+        partition: i32,
+    ) -> Option<MetadataResponsePartition> {
+        let topics = Some(vec![MetadataRequestTopic {
+            name: Some(topic.into()),
+            ..Default::default()
+        }]);
+        let mut metadata = self
+            .call_any(&MetadataRequest {
+                topics,
+                allow_auto_topic_creation: false,
+                ..Default::default()
+            })
+            .await?;
+        metadata
+            .topics
+            .pop()?
+            .partitions
+            .into_iter()
+            .nth(partition as usize)
     }
 
     /// It keeps to the leader that it knows until that fails it, as real clients do.
@@ -80,8 +135,15 @@ impl Client {
             if let Some(&leader) = self.leaders.get(&(topic.into(), partition)) {
                 return leader;
             }
-            match self.describe(topic, partition).await.filter(|partition| partition.leader_id > 0) {
-                Some(found) => drop(self.leaders.insert((topic.into(), partition), found.leader_id)),
+            match self
+                .describe(topic, partition)
+                .await
+                .filter(|partition| partition.leader_id > 0)
+            {
+                Some(found) => drop(
+                    self.leaders
+                        .insert((topic.into(), partition), found.leader_id),
+                ),
                 None => self.back_off().await,
             }
         }
@@ -92,26 +154,88 @@ impl Client {
         sleep(Duration::from_millis(fastrand::u64(10..200))).await;
     }
 
-    pub async fn produce(&mut self, topic: &str, partition: i32, acks: i16, batch: Bytes) -> Result<i64, ErrorCode> {
-        let partition_data = vec![PartitionProduceData { index: partition, records: Some(batch) }];
-        let topic_data = vec![TopicProduceData { name: topic.into(), partition_data, ..Default::default() }];
+    pub async fn produce(
+        &mut self,
+        topic: &str,
+        partition: i32,
+        acks: i16,
+        batch: Bytes,
+    ) -> Result<i64, ErrorCode> {
+        let partition_data = vec![PartitionProduceData {
+            index: partition,
+            records: Some(batch),
+        }];
+        let topic_data = vec![TopicProduceData {
+            name: topic.into(),
+            partition_data,
+            ..Default::default()
+        }];
         let leader = self.leader(topic, partition).await;
-        let response = self.call(leader, &ProduceRequest { acks, timeout_ms: 1000, topic_data, ..Default::default() }).await;
+        let response = self
+            .call(
+                leader,
+                &ProduceRequest {
+                    acks,
+                    timeout_ms: 1000,
+                    topic_data,
+                    ..Default::default()
+                },
+            )
+            .await;
         tracing::debug!(leader, partition, acks, outcome = ?response.as_ref().map(|response| &response.responses[0].partition_responses[0]), "SIM produce");
-        let outcome = &response.ok_or(ErrorCode::NETWORK_EXCEPTION)?.responses[0].partition_responses[0];
-        if outcome.error_code == ErrorCode::NONE { Ok(outcome.base_offset) } else { Err(outcome.error_code) }
+        let outcome =
+            &response.ok_or(ErrorCode::NETWORK_EXCEPTION)?.responses[0].partition_responses[0];
+        if outcome.error_code == ErrorCode::NONE {
+            Ok(outcome.base_offset)
+        } else {
+            Err(outcome.error_code)
+        }
     }
 
     /// From this replica, whether it leads or not.
-    pub async fn fetch(&mut self, node: i32, topic: &str, partition: i32, offset: i64, isolation_level: i8) -> Option<PartitionData> {
-        let partitions = vec![FetchPartition { partition, fetch_offset: offset, partition_max_bytes: 10_000, ..Default::default() }];
-        let topics = vec![FetchTopic { topic: topic.into(), partitions, ..Default::default() }];
-        let request = FetchRequest { max_wait_ms: 300, min_bytes: 1, isolation_level, rack_id: node.to_string(), topics, ..Default::default() };
-        self.call(node, &request).await?.responses.pop()?.partitions.pop()
+    pub async fn fetch(
+        &mut self,
+        node: i32,
+        topic: &str,
+        partition: i32,
+        offset: i64,
+        isolation_level: i8,
+    ) -> Option<PartitionData> {
+        let partitions = vec![FetchPartition {
+            partition,
+            fetch_offset: offset,
+            partition_max_bytes: 10_000,
+            ..Default::default()
+        }];
+        let topics = vec![FetchTopic {
+            topic: topic.into(),
+            partitions,
+            ..Default::default()
+        }];
+        let request = FetchRequest {
+            max_wait_ms: 300,
+            min_bytes: 1,
+            isolation_level,
+            rack_id: node.to_string(),
+            topics,
+            ..Default::default()
+        };
+        self.call(node, &request)
+            .await?
+            .responses
+            .pop()?
+            .partitions
+            .pop()
     }
 
     pub async fn coordinator(&mut self, key: &str, key_type: i8) -> Option<i32> {
-        let found = self.call_any(&FindCoordinatorRequest { key: key.into(), key_type, ..Default::default() }).await?;
+        let found = self
+            .call_any(&FindCoordinatorRequest {
+                key: key.into(),
+                key_type,
+                ..Default::default()
+            })
+            .await?;
         (found.error_code == ErrorCode::NONE).then_some(found.node_id)
     }
 }
@@ -125,7 +249,12 @@ pub fn values(batch: &Batch) -> Vec<(i64, String)> {
     assert!(batch.checksum_matches());
     let (mut records, mut values) = (batch.records().unwrap(), Vec::new());
     while let Some(record) = records.next_record().unwrap() {
-        values.push((record.offset, String::from_utf8_lossy(record.value.unwrap_or_default()).trim_end().into()));
+        values.push((
+            record.offset,
+            String::from_utf8_lossy(record.value.unwrap_or_default())
+                .trim_end()
+                .into(),
+        ));
     }
     values
 }

@@ -92,7 +92,11 @@ impl Cluster {
             is_ready: Cell::new(false),
             has_ended: Cell::new(false),
         };
-        let cluster = Rc::new(Self { net: Net::default(), id: OnceLock::new(), nodes: (1..=size).map(node).map(Rc::new).collect() });
+        let cluster = Rc::new(Self {
+            net: Net::default(),
+            id: OnceLock::new(),
+            nodes: (1..=size).map(node).map(Rc::new).collect(),
+        });
         // Founding must resume after a crash at any step.
         for _ in 0..fastrand::u8(..4) {
             cluster.nodes().for_each(|node| cluster.start(node));
@@ -124,23 +128,46 @@ impl Cluster {
         let plan = Plan {
             directory: DataDir("/".into()),
             node_id: Some(node.id),
-            endpoints: vec![Endpoint { host: "host".into(), port: 1 }],
+            endpoints: vec![Endpoint {
+                host: "host".into(),
+                port: 1,
+            }],
             peer_address: node.id.to_string(),
-            voters: (1..=VOTERS).map(|voter| (voter, voter.to_string())).collect(),
-            overrides: SETTINGS.into_iter().chain([("broker.rack", &*rack)]).collect(),
-            resources: Resources { cpus: vec![None; shards], memory: MemoryPlan { total: shards << 26, shards }, store: Limits::new(256 << 10, 16), connections: 0 },
+            voters: (1..=VOTERS)
+                .map(|voter| (voter, voter.to_string()))
+                .collect(),
+            overrides: SETTINGS
+                .into_iter()
+                .chain([("broker.rack", &*rack)])
+                .collect(),
+            resources: Resources {
+                cpus: vec![None; shards],
+                memory: MemoryPlan {
+                    total: shards << 26,
+                    shards,
+                },
+                store: Limits::new(256 << 10, 16),
+                connections: 0,
+            },
         };
         let (life, port) = Life::new(plan, Arc::new(Machine(node.id, self.net.clone())));
         self.net.state().ports.insert(node.id, port);
         let ((stop, stops), cluster, own) = (inbox(), self.clone(), node.clone());
         let process = sim::start_process(async move {
             let ended = life.live(stops, |image, _| {
-                assert_eq!(*image.cluster_id, **cluster.id.get_or_init(|| image.cluster_id.to_string()));
+                assert_eq!(
+                    *image.cluster_id,
+                    **cluster.id.get_or_init(|| image.cluster_id.to_string())
+                );
                 own.is_ready.set(true);
             });
             // Its former self stays unfenced for as long as controllers keep changing.
             if let Err(failure) = ended.await {
-                assert!(failure.to_string().contains("already in use"), "node {}: {failure}", own.id);
+                assert!(
+                    failure.to_string().contains("already in use"),
+                    "node {}: {failure}",
+                    own.id
+                );
             }
             own.has_ended.set(true);
         });
@@ -165,19 +192,28 @@ impl Cluster {
 
     /// As SIGTERM does.
     pub async fn stop(&self, node: &Node) {
-        let Some((process, stop)) = node.running.borrow().clone() else { return };
+        let Some((process, stop)) = node.running.borrow().clone() else {
+            return;
+        };
         tracing::info!(node = node.id, "SIM stop");
         sim::resume(process);
         stop.send(());
         let asked = now();
-        eventually("a node to stop", async || node.has_ended.get().then_some(())).await;
+        eventually("a node to stop", async || {
+            node.has_ended.get().then_some(())
+        })
+        .await;
         assert!(now() - asked < Duration::from_secs(10));
         self.kill(node);
     }
 
     pub fn set_paused(&self, node: &Node, is_paused: bool) {
         if let Some((process, _)) = *node.running.borrow() {
-            if is_paused { sim::pause(process) } else { sim::resume(process) }
+            if is_paused {
+                sim::pause(process)
+            } else {
+                sim::resume(process)
+            }
         }
     }
 
@@ -193,21 +229,40 @@ impl Cluster {
         };
         eventually("every node to be ready", all_ready).await;
         let client = &mut Client::new(self);
-        eventually("every replica to be in sync", async || self.check_health(client).await).await;
+        eventually("every replica to be in sync", async || {
+            self.check_health(client).await
+        })
+        .await;
     }
 
     async fn check_health(&self, client: &mut Client) -> Option<()> {
         let quorum = DescribeQuorumRequest {
-            topics: vec![DescribeQuorumRequestTopic { topic_name: crate::cluster::METADATA_TOPIC.into(), partitions: vec![Default::default()] }],
+            topics: vec![DescribeQuorumRequestTopic {
+                topic_name: crate::cluster::METADATA_TOPIC.into(),
+                partitions: vec![Default::default()],
+            }],
         };
         for node in self.nodes() {
             // It returns once the node's image is as new as the controller's.
             let described = client.call(node.id, &quorum).await?;
-            (described.topics.first()?.partitions[0].current_voters.len() == VOTERS as usize).then_some(())?;
-            let metadata = client.call(node.id, &MetadataRequest { topics: None, ..Default::default() }).await?;
+            (described.topics.first()?.partitions[0].current_voters.len() == VOTERS as usize)
+                .then_some(())?;
+            let metadata = client
+                .call(
+                    node.id,
+                    &MetadataRequest {
+                        topics: None,
+                        ..Default::default()
+                    },
+                )
+                .await?;
             let mut partitions = metadata.topics.iter().flat_map(|topic| &topic.partitions);
-            let is_whole = |partition: &MetadataResponsePartition| partition.leader_id > 0 && (partition.isr_nodes.len(), partition.replica_nodes.len()) == (3, 3);
-            (metadata.brokers.len() == self.nodes.len() && partitions.all(is_whole)).then_some(())?;
+            let is_whole = |partition: &MetadataResponsePartition| {
+                partition.leader_id > 0
+                    && (partition.isr_nodes.len(), partition.replica_nodes.len()) == (3, 3)
+            };
+            (metadata.brokers.len() == self.nodes.len() && partitions.all(is_whole))
+                .then_some(())?;
         }
         Some(())
     }

@@ -9,7 +9,10 @@ use crate::runtime::{now, sleep};
 
 async fn up_to(ms: u64) {
     // Mostly short, so that one fault meets the recovery from the last.
-    sleep(Duration::from_millis(fastrand::u64(..ms) >> fastrand::u8(..5))).await;
+    sleep(Duration::from_millis(
+        fastrand::u64(..ms) >> fastrand::u8(..5),
+    ))
+    .await;
 }
 
 pub async fn cut_all_power(cluster: &Rc<Cluster>) {
@@ -38,7 +41,13 @@ pub async fn rage(cluster: &Rc<Cluster>, length: Duration) {
             4 => cut_all_power(cluster).await,
             5 => cluster.set_paused(node, true),
             6 => drop(cluster.net.state().cuts.insert((node.id, other.id))),
-            7 => cluster.nodes().for_each(|other| cluster.net.state().cuts.extend([(node.id, other.id), (other.id, node.id)])),
+            7 => cluster.nodes().for_each(|other| {
+                cluster
+                    .net
+                    .state()
+                    .cuts
+                    .extend([(node.id, other.id), (other.id, node.id)])
+            }),
             8 | 9 => cluster.net.state().mishaps = [0.002, 0.02, 0.1][fastrand::usize(..3)],
             10 => {
                 cluster.heal().await;
@@ -57,10 +66,13 @@ pub async fn rage(cluster: &Rc<Cluster>, length: Duration) {
                 cluster.net.state().cuts.clear();
                 cluster.net.state().mishaps = 0.0;
             }
-            _ => cluster.nodes().filter(|_| fastrand::u8(..4) > 0).for_each(|node| {
-                cluster.set_paused(node, false);
-                cluster.start(node);
-            }),
+            _ => cluster
+                .nodes()
+                .filter(|_| fastrand::u8(..4) > 0)
+                .for_each(|node| {
+                    cluster.set_paused(node, false);
+                    cluster.start(node);
+                }),
         }
         up_to(6000).await;
     }
@@ -70,11 +82,19 @@ pub async fn rage(cluster: &Rc<Cluster>, length: Duration) {
 fn damage(node: &Node) {
     let disk = node.disk.borrow();
     let part = ["shards-", "logs/"][fastrand::usize(..2)];
-    let files: Vec<_> = disk.files().into_iter().filter(|path| path.to_string_lossy().contains(part)).collect();
-    let Some(path) = fastrand::choice(files) else { return };
+    let files: Vec<_> = disk
+        .files()
+        .into_iter()
+        .filter(|path| path.to_string_lossy().contains(part))
+        .collect();
+    let Some(path) = fastrand::choice(files) else {
+        return;
+    };
     tracing::info!(node = node.id, ?path, "SIM damage");
     disk.damage(&path, |bytes| {
         let used: Vec<usize> = (0..bytes.len()).filter(|&at| bytes[at] != 0).collect();
-        fastrand::choice(used).into_iter().for_each(|at| bytes[at] ^= 1);
+        fastrand::choice(used)
+            .into_iter()
+            .for_each(|at| bytes[at] ^= 1);
     });
 }

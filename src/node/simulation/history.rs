@@ -18,24 +18,59 @@ pub struct History {
 
 impl History {
     pub fn promise(&self, partition: i32, offset: i64, value: String) {
-        let earlier = self.promised.borrow_mut().insert((partition, offset), value.clone());
-        assert!(earlier.as_ref().is_none_or(|earlier| *earlier == value), "offset {offset} of partition {partition} was {earlier:?}, and is now {value:?}");
+        let earlier = self
+            .promised
+            .borrow_mut()
+            .insert((partition, offset), value.clone());
+        assert!(
+            earlier.as_ref().is_none_or(|earlier| *earlier == value),
+            "offset {offset} of partition {partition} was {earlier:?}, and is now {value:?}"
+        );
     }
 
     /// The offset after the last that is known to be committed.
     pub fn end(&self, partition: i32) -> i64 {
-        self.promised.borrow().range((partition, 0)..(partition + 1, 0)).next_back().map_or(0, |((_, offset), _)| offset + 1)
+        self.promised
+            .borrow()
+            .range((partition, 0)..(partition + 1, 0))
+            .next_back()
+            .map_or(0, |((_, offset), _)| offset + 1)
     }
 
-    pub fn check_replica(&self, node: i32, partition: i32, start: i64, log: &BTreeMap<i64, String>) {
-        let (asked, acknowledged) = self.trims.borrow().get(&partition).copied().unwrap_or_default();
-        assert!((acknowledged..=asked).contains(&start), "partition {partition} starts at {start} on node {node}, not within {acknowledged}..={asked}");
-        for (&(_, offset), value) in self.promised.borrow().range((partition, start)..(partition + 1, 0)) {
-            assert_eq!(log.get(&offset), Some(value), "offset {offset} of partition {partition} on node {node}");
+    pub fn check_replica(
+        &self,
+        node: i32,
+        partition: i32,
+        start: i64,
+        log: &BTreeMap<i64, String>,
+    ) {
+        let (asked, acknowledged) = self
+            .trims
+            .borrow()
+            .get(&partition)
+            .copied()
+            .unwrap_or_default();
+        assert!(
+            (acknowledged..=asked).contains(&start),
+            "partition {partition} starts at {start} on node {node}, not within {acknowledged}..={asked}"
+        );
+        for (&(_, offset), value) in self
+            .promised
+            .borrow()
+            .range((partition, start)..(partition + 1, 0))
+        {
+            assert_eq!(
+                log.get(&offset),
+                Some(value),
+                "offset {offset} of partition {partition} on node {node}"
+            );
         }
         let mut seen = BTreeSet::new();
         for value in log.values().filter(|value| value.starts_with("once")) {
-            assert!(seen.insert(value), "{value} is twice in partition {partition} on node {node}");
+            assert!(
+                seen.insert(value),
+                "{value} is twice in partition {partition} on node {node}"
+            );
         }
     }
 

@@ -18,15 +18,26 @@ use cluster::Cluster;
 use history::History;
 
 fn seeds(usual: Range<u64>) -> Range<u64> {
-    let Ok(given) = std::env::var("SIM_SEEDS") else { return usual };
+    let Ok(given) = std::env::var("SIM_SEEDS") else {
+        return usual;
+    };
     let (from, to) = given.split_once("..").expect("SIM_SEEDS is FROM..TO");
     from.parse().unwrap()..to.parse().unwrap()
 }
 
 fn simulate(seed: u64, scenario: impl Future<Output = ()> + 'static) {
-    let level = std::env::var("RUST_LOG").map_or(tracing::level_filters::LevelFilter::OFF, |level| level.parse().unwrap());
-    let clock: fn(&mut tracing_subscriber::fmt::format::Writer) -> std::fmt::Result = |line| write!(line, "{:>7}", crate::runtime::wall_ms() % 10_000_000);
-    let log = tracing_subscriber::fmt().with_max_level(level).with_timer(clock).with_target(false).with_ansi(false).with_test_writer();
+    let level = std::env::var("RUST_LOG")
+        .map_or(tracing::level_filters::LevelFilter::OFF, |level| {
+            level.parse().unwrap()
+        });
+    let clock: fn(&mut tracing_subscriber::fmt::format::Writer) -> std::fmt::Result =
+        |line| write!(line, "{:>7}", crate::runtime::wall_ms() % 10_000_000);
+    let log = tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_timer(clock)
+        .with_target(false)
+        .with_ansi(false)
+        .with_test_writer();
     tracing::subscriber::with_default(log.finish(), || sim::run(seed, scenario));
 }
 
@@ -34,7 +45,9 @@ async fn storm(lying_disks: bool) -> Rc<History> {
     let cluster = Cluster::found(fastrand::i32(3..=4)).await;
     let history = workload::start(&cluster).await;
     if lying_disks {
-        cluster.nodes().for_each(|node| node.disk.borrow().ignore_flushes());
+        cluster
+            .nodes()
+            .for_each(|node| node.disk.borrow().ignore_flushes());
         sleep(Duration::from_secs(1)).await;
         faults::cut_all_power(&cluster).await;
     } else {
@@ -56,7 +69,9 @@ fn no_fault_loses_doubles_or_takes_back_a_record() {
 fn a_seed_replays_exactly() {
     let run = || {
         let (sender, digest) = std::sync::mpsc::channel();
-        simulate(100, async move { sender.send(storm(false).await.digest()).unwrap() });
+        simulate(100, async move {
+            sender.send(storm(false).await.digest()).unwrap()
+        });
         digest.recv().unwrap()
     };
     assert_eq!(run(), run());

@@ -41,7 +41,9 @@ impl Net {
         let port = self.state().ports.remove(&host);
         drop(port);
         let ends: Vec<_> = self.state().ends.iter().filter_map(Weak::upgrade).collect();
-        ends.iter().filter(|end| end.host == host).for_each(|end| end.close());
+        ends.iter()
+            .filter(|end| end.host == host)
+            .for_each(|end| end.close());
     }
 
     fn is_cut(&self, from: i32, to: i32) -> bool {
@@ -64,10 +66,23 @@ impl Network for Host {
                 return Err(ErrorKind::TimedOut.into());
             }
             sleep(latency()).await;
-            let port = net.state().ports.get(&to).cloned().ok_or(ErrorKind::ConnectionRefused)?;
+            let port = net
+                .state()
+                .ports
+                .get(&to)
+                .cloned()
+                .ok_or(ErrorKind::ConnectionRefused)?;
             let (there, back, lane) = (flume::unbounded(), flume::unbounded(), Arc::default());
             let end = |host, other, sender, frames| {
-                let end = Arc::new(End { net: net.clone(), host, other, sender: Mutex::new(Some(sender)), frames, lane: Arc::clone(&lane), sent: Mutex::default() });
+                let end = Arc::new(End {
+                    net: net.clone(),
+                    host,
+                    other,
+                    sender: Mutex::new(Some(sender)),
+                    frames,
+                    lane: Arc::clone(&lane),
+                    sent: Mutex::default(),
+                });
                 net.state().ends.retain(|end| end.strong_count() > 0);
                 net.state().ends.push(Arc::downgrade(&end));
                 Box::new(end) as Box<dyn Socket>
@@ -102,7 +117,13 @@ impl End {
     /// own queues drop messages, so there any one may go missing or be overtaken.
     fn mangle(&self, frame: Bytes) -> Vec<Bytes> {
         let (count, stash) = &mut *self.sent.lock().unwrap();
-        let lane = *self.lane.lock().unwrap().get_or_insert_with(|| verified::<Packet>(&frame[8..]).unwrap().head_as_hello().unwrap().lane());
+        let lane = *self.lane.lock().unwrap().get_or_insert_with(|| {
+            verified::<Packet>(&frame[8..])
+                .unwrap()
+                .head_as_hello()
+                .unwrap()
+                .lane()
+        });
         *count += 1;
         let mut frames = vec![frame.clone()];
         if *count > 1 {
@@ -136,8 +157,16 @@ impl Wire for Arc<End> {
             }
             let is_late = self.net.mishap() && fastrand::bool();
             let at = now() + latency() * if is_late { fastrand::u32(..2000) } else { 1 };
-            let sender = self.sender.lock().unwrap().clone().ok_or(ErrorKind::BrokenPipe)?;
-            self.mangle(parts.concat().into()).into_iter().try_for_each(|frame| sender.send((at, frame))).map_err(|_| ErrorKind::BrokenPipe.into())
+            let sender = self
+                .sender
+                .lock()
+                .unwrap()
+                .clone()
+                .ok_or(ErrorKind::BrokenPipe)?;
+            self.mangle(parts.concat().into())
+                .into_iter()
+                .try_for_each(|frame| sender.send((at, frame)))
+                .map_err(|_| ErrorKind::BrokenPipe.into())
         })
     }
 
@@ -149,7 +178,9 @@ impl Wire for Arc<End> {
                     sleep(Duration::from_millis(50)).await;
                 }
             };
-            timeout(SILENCE, passable).await.ok_or(ErrorKind::TimedOut)?;
+            timeout(SILENCE, passable)
+                .await
+                .ok_or(ErrorKind::TimedOut)?;
             let (at, frame) = next.map_err(|_| ErrorKind::UnexpectedEof)?;
             sleep_until(at).await;
             assert!(frame.len() <= max_bytes);

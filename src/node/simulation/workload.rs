@@ -19,11 +19,19 @@ const PARTITIONS: i32 = 3;
 const GROUP: &str = "group";
 
 async fn pause(ms: u64) {
-    sleep(Duration::from_millis(fastrand::u64(..ms) >> fastrand::u8(..4))).await;
+    sleep(Duration::from_millis(
+        fastrand::u64(..ms) >> fastrand::u8(..4),
+    ))
+    .await;
 }
 
 /// Runs `step` over and over until the end, and once more after it, to show that it can.
-fn keep_doing<S: 'static>(cluster: &Rc<Cluster>, history: &Rc<History>, mut state: S, step: impl AsyncFn(&mut Client, &History, &mut S) -> Option<()> + 'static) {
+fn keep_doing<S: 'static>(
+    cluster: &Rc<Cluster>,
+    history: &Rc<History>,
+    mut state: S,
+    step: impl AsyncFn(&mut Client, &History, &mut S) -> Option<()> + 'static,
+) {
     let (mut client, history) = (Client::new(cluster), history.clone());
     history.clients.update(|count| count + 1);
     spawn(async move {
@@ -41,42 +49,109 @@ fn keep_doing<S: 'static>(cluster: &Rc<Cluster>, history: &Rc<History>, mut stat
 
 pub async fn start(cluster: &Rc<Cluster>) -> Rc<History> {
     let (client, history) = (&mut Client::new(cluster), Rc::<History>::default());
-    let topics = vec![CreatableTopic { name: TOPIC.into(), num_partitions: PARTITIONS, replication_factor: -1, ..Default::default() }];
-    let created = client.call_any(&CreateTopicsRequest { topics, ..Default::default() }).await.unwrap();
-    assert_eq!((created.topics[0].error_code, created.topics[0].replication_factor), (ErrorCode::NONE, 3));
-    eventually("the groups' topic", async || client.coordinator(GROUP, 0).await).await;
+    let topics = vec![CreatableTopic {
+        name: TOPIC.into(),
+        num_partitions: PARTITIONS,
+        replication_factor: -1,
+        ..Default::default()
+    }];
+    let created = client
+        .call_any(&CreateTopicsRequest {
+            topics,
+            ..Default::default()
+        })
+        .await
+        .unwrap();
+    assert_eq!(
+        (
+            created.topics[0].error_code,
+            created.topics[0].replication_factor
+        ),
+        (ErrorCode::NONE, 3)
+    );
+    eventually("the groups' topic", async || {
+        client.coordinator(GROUP, 0).await
+    })
+    .await;
 
     for partition in 0..PARTITIONS {
-        keep_doing(cluster, &history, None, async move |client, history, state| produce_once_each(client, history, partition, state).await);
+        keep_doing(
+            cluster,
+            &history,
+            None,
+            async move |client, history, state| {
+                produce_once_each(client, history, partition, state).await
+            },
+        );
         keep_doing(cluster, &history, (), async move |client, _, ()| {
             // These may vanish, which makes logs diverge.
             pause(1000).await;
-            client.produce(TOPIC, partition, 1, batch(&[format!("loose {}", fastrand::u64(..))], Producer::NONE)).await.ok().map(drop)
+            client
+                .produce(
+                    TOPIC,
+                    partition,
+                    1,
+                    batch(&[format!("loose {}", fastrand::u64(..))], Producer::NONE),
+                )
+                .await
+                .ok()
+                .map(drop)
         });
-        keep_doing(cluster, &history, (0, None), async move |client, history, state| consume(client, history, partition, state).await);
+        keep_doing(
+            cluster,
+            &history,
+            (0, None),
+            async move |client, history, state| consume(client, history, partition, state).await,
+        );
     }
-    keep_doing(cluster, &history, (), async |client, history, ()| commit(client, history).await);
-    keep_doing(cluster, &history, (), async |client, history, ()| operate(client, history).await);
+    keep_doing(cluster, &history, (), async |client, history, ()| {
+        commit(client, history).await
+    });
+    keep_doing(cluster, &history, (), async |client, history, ()| {
+        operate(client, history).await
+    });
     history
 }
 
 fn batch(values: &[String], producer: Producer) -> Bytes {
     let mut builder = BatchBuilder::new(Compression::None);
     for value in values {
-        builder.push(wall_ms(), None, Some(format!("{value:<width$}", width = fastrand::usize(..1500)).as_bytes()), &[]);
+        builder.push(
+            wall_ms(),
+            None,
+            Some(format!("{value:<width$}", width = fastrand::usize(..1500)).as_bytes()),
+            &[],
+        );
     }
     builder.finish(producer)
 }
 
 /// Sends one batch, as often as it takes.
-async fn produce_once_each(client: &mut Client, history: &History, partition: i32, state: &mut Option<Producer>) -> Option<()> {
+async fn produce_once_each(
+    client: &mut Client,
+    history: &History,
+    partition: i32,
+    state: &mut Option<Producer>,
+) -> Option<()> {
     pause(400).await;
     if state.is_none() {
-        let response = client.call_any(&InitProducerIdRequest { transactional_id: None, ..Default::default() }).await?;
-        *state = (response.error_code == ErrorCode::NONE).then_some(Producer { id: response.producer_id, epoch: 0, base_sequence: 0, transactional: false });
+        let response = client
+            .call_any(&InitProducerIdRequest {
+                transactional_id: None,
+                ..Default::default()
+            })
+            .await?;
+        *state = (response.error_code == ErrorCode::NONE).then_some(Producer {
+            id: response.producer_id,
+            epoch: 0,
+            base_sequence: 0,
+            transactional: false,
+        });
     }
     let producer = state.as_mut()?;
-    let sent: Vec<_> = (0..fastrand::i32(1..4)).map(|place| format!("once {} {}", producer.id, producer.base_sequence + place)).collect();
+    let sent: Vec<_> = (0..fastrand::i32(1..4))
+        .map(|place| format!("once {} {}", producer.id, producer.base_sequence + place))
+        .collect();
     let bytes = batch(&sent, *producer);
     let base_offset = loop {
         match client.produce(TOPIC, partition, -1, bytes.clone()).await {
@@ -86,19 +161,37 @@ async fn produce_once_each(client: &mut Client, history: &History, partition: i3
         client.back_off().await;
     };
     producer.base_sequence += sent.len() as i32;
-    (base_offset..).zip(sent).for_each(|(offset, value)| history.promise(partition, offset, value));
+    (base_offset..)
+        .zip(sent)
+        .for_each(|(offset, value)| history.promise(partition, offset, value));
     Some(())
 }
 
 /// Stays with one replica for as long as that serves it.
-async fn consume(client: &mut Client, history: &History, partition: i32, (offset, source): &mut (i64, Option<i32>)) -> Option<()> {
+async fn consume(
+    client: &mut Client,
+    history: &History,
+    partition: i32,
+    (offset, source): &mut (i64, Option<i32>),
+) -> Option<()> {
     let node = match source.take() {
         Some(node) => node,
         None => fastrand::choice(client.describe(TOPIC, partition).await?.replica_nodes)?,
     };
-    let trimmed = history.trims.borrow().get(&partition).map_or(0, |(asked, _)| *asked);
-    *offset = if fastrand::u8(..50) == 0 { trimmed } else { trimmed.max(*offset) };
-    let data = client.fetch(node, TOPIC, partition, *offset, 0).await.filter(|data| data.error_code == ErrorCode::NONE)?;
+    let trimmed = history
+        .trims
+        .borrow()
+        .get(&partition)
+        .map_or(0, |(asked, _)| *asked);
+    *offset = if fastrand::u8(..50) == 0 {
+        trimmed
+    } else {
+        trimmed.max(*offset)
+    };
+    let data = client
+        .fetch(node, TOPIC, partition, *offset, 0)
+        .await
+        .filter(|data| data.error_code == ErrorCode::NONE)?;
     for (at, value) in batches(&data).flat_map(|batch| values(&batch)) {
         history.promise(partition, at, value);
         *offset = at + 1;
@@ -110,13 +203,31 @@ async fn consume(client: &mut Client, history: &History, partition: i32, (offset
 async fn commit(client: &mut Client, history: &History) -> Option<()> {
     pause(600).await;
     // Each to a group of its own, since the network may repeat an earlier commit after a later one.
-    let (group_id, committed_offset) = (format!("{GROUP} {}", fastrand::u64(..)), fastrand::i64(0..));
+    let (group_id, committed_offset) =
+        (format!("{GROUP} {}", fastrand::u64(..)), fastrand::i64(0..));
     let coordinator = client.coordinator(&group_id, 0).await?;
-    let partitions = vec![OffsetCommitRequestPartition { committed_offset, ..Default::default() }];
-    let topics = vec![OffsetCommitRequestTopic { name: TOPIC.into(), partitions, ..Default::default() }];
-    let request = OffsetCommitRequest { group_id, generation_id_or_member_epoch: -1, topics, ..Default::default() };
+    let partitions = vec![OffsetCommitRequestPartition {
+        committed_offset,
+        ..Default::default()
+    }];
+    let topics = vec![OffsetCommitRequestTopic {
+        name: TOPIC.into(),
+        partitions,
+        ..Default::default()
+    }];
+    let request = OffsetCommitRequest {
+        group_id,
+        generation_id_or_member_epoch: -1,
+        topics,
+        ..Default::default()
+    };
     let response = client.call(coordinator, &request).await?;
-    (response.topics[0].partitions[0].error_code == ErrorCode::NONE).then(|| history.commits.borrow_mut().push((request.group_id, committed_offset)))
+    (response.topics[0].partitions[0].error_code == ErrorCode::NONE).then(|| {
+        history
+            .commits
+            .borrow_mut()
+            .push((request.group_id, committed_offset))
+    })
 }
 
 async fn operate(client: &mut Client, history: &History) -> Option<()> {
@@ -128,22 +239,60 @@ async fn operate(client: &mut Client, history: &History) -> Option<()> {
         let mut nodes: Vec<i32> = client.cluster.nodes().map(|node| node.id).collect();
         fastrand::shuffle(&mut nodes);
         let replicas = (fastrand::u8(..5) > 0).then(|| nodes[..3].to_vec());
-        let topics = vec![ReassignableTopic { name: TOPIC.into(), partitions: vec![ReassignablePartition { partition_index, replicas }] }];
-        return client.call_any(&AlterPartitionReassignmentsRequest { topics, ..Default::default() }).await.map(drop);
+        let topics = vec![ReassignableTopic {
+            name: TOPIC.into(),
+            partitions: vec![ReassignablePartition {
+                partition_index,
+                replicas,
+            }],
+        }];
+        return client
+            .call_any(&AlterPartitionReassignmentsRequest {
+                topics,
+                ..Default::default()
+            })
+            .await
+            .map(drop);
     }
     // Not the latest, whose producer may be about to repeat it to a replica that starts after it.
     let offset = history.end(partition_index) / 2;
-    let note = |edit: &dyn Fn(&mut (i64, i64))| edit(history.trims.borrow_mut().entry(partition_index).or_default());
+    let note = |edit: &dyn Fn(&mut (i64, i64))| {
+        edit(
+            history
+                .trims
+                .borrow_mut()
+                .entry(partition_index)
+                .or_default(),
+        )
+    };
     note(&|(asked, _)| *asked = offset.max(*asked));
-    let topics = vec![DeleteRecordsTopic { name: TOPIC.into(), partitions: vec![DeleteRecordsPartition { partition_index, offset }] }];
+    let topics = vec![DeleteRecordsTopic {
+        name: TOPIC.into(),
+        partitions: vec![DeleteRecordsPartition {
+            partition_index,
+            offset,
+        }],
+    }];
     let leader = client.leader(TOPIC, partition_index).await;
-    let response = client.call(leader, &DeleteRecordsRequest { topics, ..Default::default() }).await?;
-    (response.topics[0].partitions[0].error_code == ErrorCode::NONE).then(|| note(&|(_, acknowledged)| *acknowledged = offset.max(*acknowledged)))
+    let response = client
+        .call(
+            leader,
+            &DeleteRecordsRequest {
+                topics,
+                ..Default::default()
+            },
+        )
+        .await?;
+    (response.topics[0].partitions[0].error_code == ErrorCode::NONE)
+        .then(|| note(&|(_, acknowledged)| *acknowledged = offset.max(*acknowledged)))
 }
 
 pub async fn finish(cluster: &Rc<Cluster>, history: &History) {
     history.is_ending.set(true);
-    eventually("every client to get through", async || (history.clients.get() == 0).then_some(())).await;
+    eventually("every client to get through", async || {
+        (history.clients.get() == 0).then_some(())
+    })
+    .await;
     let client = &mut Client::new(cluster);
     for partition in 0..PARTITIONS {
         assert!(history.end(partition) > 0);
@@ -160,24 +309,50 @@ pub async fn finish(cluster: &Rc<Cluster>, history: &History) {
         }
     }
     for (group_id, offset) in history.commits.take() {
-        let request = OffsetFetchRequest { group_id, topics: None, ..Default::default() };
+        let request = OffsetFetchRequest {
+            group_id,
+            topics: None,
+            ..Default::default()
+        };
         let fetch = async || {
             let coordinator = client.coordinator(&request.group_id, 0).await?;
-            client.call(coordinator, &request).await.filter(|response| response.error_code == ErrorCode::NONE)
+            client
+                .call(coordinator, &request)
+                .await
+                .filter(|response| response.error_code == ErrorCode::NONE)
         };
         let topics = eventually("a group's offsets", fetch).await.topics;
-        assert_eq!(topics.first().map(|topic| topic.partitions[0].committed_offset), Some(offset), "{}", request.group_id);
+        assert_eq!(
+            topics
+                .first()
+                .map(|topic| topic.partitions[0].committed_offset),
+            Some(offset),
+            "{}",
+            request.group_id
+        );
     }
 }
 
 /// Its start and its records. `None` until it has as much as clients have been told of.
-async fn read_replica(client: &mut Client, history: &History, node: i32, partition: i32) -> Option<(i64, BTreeMap<i64, String>)> {
+async fn read_replica(
+    client: &mut Client,
+    history: &History,
+    node: i32,
+    partition: i32,
+) -> Option<(i64, BTreeMap<i64, String>)> {
     let (end, mut log) = (history.end(partition), BTreeMap::new());
     let is_served = |data: &PartitionData| data.error_code == ErrorCode::NONE;
-    let start = client.fetch(node, TOPIC, partition, end, 0).await.filter(is_served)?.log_start_offset;
+    let start = client
+        .fetch(node, TOPIC, partition, end, 0)
+        .await
+        .filter(is_served)?
+        .log_start_offset;
     let mut offset = start;
     while offset < end {
-        let data = client.fetch(node, TOPIC, partition, offset, 0).await.filter(is_served)?;
+        let data = client
+            .fetch(node, TOPIC, partition, offset, 0)
+            .await
+            .filter(is_served)?;
         log.extend(batches(&data).flat_map(|batch| values(&batch)));
         offset = batches(&data).last()?.header.next_offset();
     }

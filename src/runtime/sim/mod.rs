@@ -107,7 +107,11 @@ fn step() -> bool {
     let Some(id) = chosen else { return false };
     let take = |world: &mut World| {
         let process = world.tasks.get(&id)?.0;
-        match world.paused.iter_mut().find(|(paused, _)| *paused == process) {
+        match world
+            .paused
+            .iter_mut()
+            .find(|(paused, _)| *paused == process)
+        {
             Some((_, woken)) => woken.push(id),
             None => return world.tasks.remove(&id),
         }
@@ -179,7 +183,12 @@ pub async fn run_process<T: 'static>(main: impl Future<Output = T> + 'static) ->
 pub fn kill(process: Process) {
     // Dropping a task can spawn another, which must not outlive the process.
     let killer = world(|world| std::mem::replace(&mut world.current, process));
-    let take = |world: &mut World| world.tasks.extract_if(.., |_, task| task.0 == process).collect::<Vec<_>>();
+    let take = |world: &mut World| {
+        world
+            .tasks
+            .extract_if(.., |_, task| task.0 == process)
+            .collect::<Vec<_>>()
+    };
     while !world(take).is_empty() {}
     world(|world| world.current = killer);
     resume(process);
@@ -193,8 +202,14 @@ pub fn pause(process: Process) {
 
 pub fn resume(process: Process) {
     world(|world| {
-        let resumed = world.paused.extract_if(.., |(paused, _)| *paused == process);
-        world.runnable.lock().unwrap().extend(resumed.flat_map(|(_, woken)| woken));
+        let resumed = world
+            .paused
+            .extract_if(.., |(paused, _)| *paused == process);
+        world
+            .runnable
+            .lock()
+            .unwrap()
+            .extend(resumed.flat_map(|(_, woken)| woken));
     });
 }
 
