@@ -5,14 +5,15 @@ import shutil
 import signal
 import uuid
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
 from harness.brokers import Kafka, Ringlane
 from harness.clients import Client
+from harness.cluster import Cluster
 from harness.groups import Group
 from harness.paths import LOGS
-from harness.wire import Wire
 
 
 def pytest_addoption(parser):
@@ -28,7 +29,7 @@ def pytest_configure():
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("node", metafunc.config.getoption("broker"), indirect=True, scope="session")
+    metafunc.parametrize("new_broker", metafunc.config.getoption("broker"), indirect=True, scope="session")
 
 
 def pytest_unconfigure(config):
@@ -41,25 +42,40 @@ def pytest_unconfigure(config):
 
 
 @pytest.fixture(scope="session")
-def node(request):
-    """One broker and its data, shared by all scenarios."""
-    node = Kafka() if request.param == "kafka" else Ringlane(request.config.getoption("binary"))
-    yield node
-    node.destroy()
+def new_broker(request):
+    """Makes a broker of the kind that is being tested."""
+    return Kafka if request.param == "kafka" else partial(Ringlane, request.config.getoption("binary"))
+
+
+@pytest.fixture(scope="session")
+def shared(new_broker):
+    """The one broker and the one cluster that scenarios share, by whether it is the cluster."""
+    shared = {False: new_broker(), True: Cluster(new_broker)}
+    yield shared
+    with ExitStack() as cleanup:
+        for each in shared.values():
+            cleanup.callback(each.destroy)
 
 
 @pytest.fixture(autouse=True)
-def broker(node):
-    """The running broker. One that dies fails its scenario, and starts again for the next."""
-    if not node.running:
-        node.start()
-    yield node
-    node.check_alive()
+def broker(request, new_broker, shared):
+    """The running broker or cluster. One that dies fails its scenario, and starts again for the next."""
+    is_cluster = bool(request.node.get_closest_marker("three_nodes"))
+    with ExitStack() as cleanup:
+        if marker := request.node.get_closest_marker("broker_settings"):
+            broker = Cluster(new_broker, *marker.args) if is_cluster else new_broker(*marker.args)
+            cleanup.callback(broker.destroy)
+        else:
+            broker = shared[is_cluster]
+        if not broker.running:
+            broker.start()
+        yield broker
+        broker.check_alive()
 
 
 @pytest.fixture
 def wire(broker):
-    return Wire(broker.port)
+    return broker.wire
 
 
 @pytest.fixture(scope="session")

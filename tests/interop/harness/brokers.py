@@ -9,7 +9,7 @@ import tempfile
 from contextlib import closing
 
 from .paths import BUILT, KAFKA, LOGS
-from .waiting import wait_for
+from .waiting import PATIENCE_S, wait_for
 from .wire import Wire
 
 # What both brokers are started with, to shorten their waits. All else is at its default.
@@ -27,11 +27,31 @@ SETTINGS = {
     "offsets.retention.minutes": 1,
 }
 
+# What Ringlane does by default on three nodes.
+KAFKA_REPLICATION = {
+    "default.replication.factor": 3,
+    "min.insync.replicas": 2,
+    "offsets.topic.num.partitions": 16,
+    "offsets.topic.replication.factor": 3,
+    "share.coordinator.state.topic.min.isr": 2,
+    "share.coordinator.state.topic.replication.factor": 3,
+    "transaction.state.log.min.isr": 2,
+    "transaction.state.log.num.partitions": 16,
+    "transaction.state.log.replication.factor": 3,
+}
+
+# A port that was handed out is not free, even before its broker has bound it.
+_untried_ports = iter(random.sample(range(10_000, 32_000), 5000))
+
+
+def _flags(settings):
+    return [word for name, value in settings.items() for word in ("--set", f"{name}={value}")]
+
 
 def free_ports(count):
     """Ports below the ephemeral range, where no outgoing connection takes one during a restart."""
     ports = []
-    for port in random.sample(range(10_000, 32_000), 1000):
+    for port in _untried_ports:
         with socket.socket() as probe:
             try:
                 probe.bind(("127.0.0.1", port))
@@ -44,28 +64,39 @@ def free_ports(count):
 
 
 class Broker:
-    def __init__(self):
-        self.port, self.second_port = free_ports(2)
+    def __init__(self, settings=None, node_id=1):
+        self.settings = SETTINGS | (settings or {})
+        self.id = node_id
+        # The other nodes of a cluster reach it on the peer port.
+        self.port, self.admin_port, self.peer_port = free_ports(3)
+        # In a cluster: every node, as ID@HOST:PORT,...
+        self.voters = None
         self.address = f"127.0.0.1:{self.port}"
         # Not under /tmp, which may be in memory and refuse direct I/O.
         self.directory = tempfile.mkdtemp(prefix="data-", dir=BUILT)
-        self.log = LOGS / f"{type(self).__name__.lower()}.log"
+        self.log = LOGS / f"{type(self).__name__.lower()}-{self.port}.log"
         self.process = None
+        self.wire = Wire(self.port)
 
     @property
     def running(self):
         return self.process is not None
 
     def start(self):
-        settings = [word for name, value in SETTINGS.items() for word in ("--set", f"{name}={value}")]
+        self.spawn()
+        self.wait_until_ready()
+
+    def spawn(self):
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
                 # The broker must not outlive a harness that is killed outright.
-                ["setpriv", "--pdeathsig=KILL", *self.command(), *settings],
+                ["setpriv", "--pdeathsig=KILL", *self.command(), *_flags(self.settings)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
             )
+
+    def wait_until_ready(self):
         wait_for(self._serving, f"the broker to be ready; see {self.log}", patience_s=120)
 
     def _serving(self):
@@ -88,6 +119,13 @@ class Broker:
         self.process.wait()
         self.process = None
 
+    def stop(self):
+        """SIGTERM."""
+        self.check_alive()
+        self.process.terminate()
+        self.process.wait(PATIENCE_S)
+        self.process = None
+
     def crash_and_restart(self):
         self.kill()
         self.start()
@@ -99,32 +137,35 @@ class Broker:
 
 
 class Ringlane(Broker):
-    def __init__(self, binary):
-        super().__init__()
+    def __init__(self, binary, settings=None, node_id=1):
+        super().__init__(settings, node_id)
         self.binary = binary
 
     def command(self):
         return [
             *(self.binary, "serve", "--data-dir", self.directory, "--shards", "2"),
-            *("--listen", self.address, "--admin-listen", f"127.0.0.1:{self.second_port}"),
+            *("--listen", self.address, "--admin-listen", f"127.0.0.1:{self.admin_port}"),
+            *(("--node-id", str(self.id), "--voters", self.voters) if self.voters else ()),
         ]
 
     def ready(self):
-        with closing(http.client.HTTPConnection("127.0.0.1", self.second_port, timeout=30)) as admin:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.admin_port, timeout=30)) as admin:
             admin.request("GET", "/ready")
             return admin.getresponse().status == 200
 
 
 class Kafka(Broker):
     def command(self):
+        in_cluster = {"node.id": self.id, "controller.quorum.voters": self.voters} | KAFKA_REPLICATION
         return [
             # The optimising compiler would take a core from the clients and never repay it.
             *("env", "KAFKA_OPTS=-XX:TieredStopAtLevel=1"),
             *(KAFKA / "run", "--dir", self.directory),
-            *("--port", str(self.port), "--controller-port", str(self.second_port)),
+            *("--port", str(self.port), "--controller-port", str(self.peer_port)),
             # A killed node may register again only when its old session has run out.
             *("--set", "broker.session.timeout.ms=6000", "--set", "broker.heartbeat.interval.ms=500"),
+            *(_flags(in_cluster) if self.voters else ()),
         ]
 
     def ready(self):
-        return Wire(self.port).all_partitions_led()
+        return self.wire.all_partitions_led()

@@ -4,7 +4,6 @@ from collections import namedtuple
 
 import pytest
 from kafka.protocol.consumer import OffsetFetchRequest
-from kafka.protocol.metadata import FindCoordinatorRequest
 
 from .errors import Code
 from .records import by_partition, numbered
@@ -50,14 +49,11 @@ class Group:
         self.wait_for_coordinator()
 
     def wait_for_coordinator(self):
-        def loaded():
-            found = self._wire.ask(FindCoordinatorRequest[3](key=self.name, key_type=0))
-            return found.error_code == Code.NONE and self._fetch_offsets().error_code == Code.NONE
-
-        wait_for(loaded, "the group's coordinator")
+        self._wire.find_coordinator(self.name)
+        wait_for(lambda: self._fetch_offsets().error_code == Code.NONE, "the group's coordinator")
 
     def _fetch_offsets(self):
-        return self._wire.ask(OffsetFetchRequest[7](group_id=self.name, topics=None))
+        return self._wire.at_coordinator(self.name).ask(OffsetFetchRequest[7](group_id=self.name, topics=None))
 
     def committed(self):
         """The offset of each partition of the group's topic that has one."""

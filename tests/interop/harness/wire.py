@@ -5,7 +5,7 @@ import socket
 from kafka.protocol.admin import CreateTopicsRequest, DescribeConfigsRequest, IncrementalAlterConfigsRequest
 from kafka.protocol.api_header import ResponseClassRegistry
 from kafka.protocol.consumer import FetchRequest, ListOffsetsRequest
-from kafka.protocol.metadata import MetadataRequest
+from kafka.protocol.metadata import FindCoordinatorRequest, MetadataRequest
 from kafka.protocol.producer import InitProducerIdRequest, ProduceRequest
 from kafka.record.default_records import DefaultRecordBatchBuilder
 from kafka.record.memory_records import MemoryRecords
@@ -16,6 +16,7 @@ from .waiting import PATIENCE_S, wait_for, wait_until_equal
 
 CODECS = ("none", "gzip", "snappy", "lz4", "zstd")
 LATEST, EARLIEST, LARGEST_TIMESTAMP = -1, -2, -3
+COORDINATOR_TYPES = {"group": 0, "transaction": 1}
 RESOURCE_TYPES = {"topic": 2, "broker": 4, "group": 32}
 
 
@@ -36,6 +37,23 @@ def batches(fetched_partition):
 class Wire:
     def __init__(self, port):
         self._port = port
+
+    def at_leader(self, topic, partition=0):
+        """The wire to the node that takes this partition's requests. Only a cluster has a choice."""
+        return self
+
+    def at_coordinator(self, key, kind="group"):
+        """The same for a group or a transaction."""
+        return self
+
+    def find_coordinator(self, key, kind="group"):
+        """Returns the node's id."""
+
+        def found():
+            answer = self.ask(FindCoordinatorRequest[3](key=key, key_type=COORDINATOR_TYPES[kind]))
+            return answer.error_code == Code.NONE and answer
+
+        return wait_for(found, f"the coordinator of {key}").node_id
 
     def ask(self, request):
         request.with_header(correlation_id=1, client_id="interop")
@@ -59,7 +77,7 @@ class Wire:
         """Returns the name, once every partition is served."""
         Topic = CreateTopicsRequest.CreatableTopic
         settings = [Topic.CreatableTopicConfig(name=key, value=str(value)) for key, value in (configs or {}).items()]
-        topic = Topic(name=name, num_partitions=partitions, replication_factor=1, assignments=[], configs=settings)
+        topic = Topic(name=name, num_partitions=partitions, replication_factor=-1, assignments=[], configs=settings)
         (created,) = self.ask(CreateTopicsRequest[7](topics=[topic], timeout_ms=30_000)).topics
         assert created.error_code == Code.NONE, created.error_message
         self.wait_for_topic(name, partitions)
@@ -67,18 +85,18 @@ class Wire:
 
     def wait_for_topic(self, name, partitions=1):
         def served():
-            return all(each.error_code == Code.NONE for each in self._list_offsets(name, range(partitions), LATEST))
+            return all(self._list_offset(name, index, LATEST).error_code == Code.NONE for index in range(partitions))
 
         wait_for(served, f"{partitions} partitions of {name}")
 
-    def _list_offsets(self, topic, partitions, timestamp):
+    def _list_offset(self, topic, partition, timestamp):
         Topic = ListOffsetsRequest.ListOffsetsTopic
-        wanted = [Topic.ListOffsetsPartition(partition_index=index, timestamp=timestamp) for index in partitions]
+        wanted = [Topic.ListOffsetsPartition(partition_index=partition, timestamp=timestamp)]
         request = ListOffsetsRequest[7](replica_id=-1, topics=[Topic(name=topic, partitions=wanted)])
-        return self.ask(request).topics[0].partitions
+        return self.at_leader(topic, partition).ask(request).topics[0].partitions[0]
 
     def offset(self, topic, timestamp=LATEST, partition=0):
-        (found,) = self._list_offsets(topic, [partition], timestamp)
+        found = self._list_offset(topic, partition, timestamp)
         assert found.error_code == Code.NONE
         return found.offset
 
@@ -120,7 +138,7 @@ class Wire:
         Topic = ProduceRequest.TopicProduceData
         topics = [Topic(name=topic, partition_data=[Topic.PartitionProduceData(index=partition, records=data)])]
         request = ProduceRequest[9](transactional_id=None, acks=acks, timeout_ms=30_000, topic_data=topics)
-        return self.ask(request).responses[0].partition_responses[0]
+        return self.at_leader(topic, partition).ask(request).responses[0].partition_responses[0]
 
     def append(self, topic, records, partition=0, codec="none"):
         """Stores the records as exactly one batch, and returns its size in bytes."""
@@ -136,7 +154,8 @@ class Wire:
             for index, offset in offsets.items()
         ]
         topics = [Topic(topic=topic, partitions=wanted)] if wanted else []
-        return self.ask(FetchRequest[12](topics=topics, **{"max_wait_ms": 0, "min_bytes": 1} | fields))
+        leader = self.at_leader(topic, min(offsets, default=0))
+        return leader.ask(FetchRequest[12](topics=topics, **{"max_wait_ms": 0, "min_bytes": 1} | fields))
 
     def fetch(self, topic, offsets, **fields):
         """Returns the answer for each partition."""
