@@ -11,7 +11,7 @@ import (
 // newFranzClient translates the request's settings, which go by the Java client's names.
 func newFranzClient(r request, options ...kgo.Opt) (*kgo.Client, error) {
 	options = append(options,
-		kgo.SeedBrokers(r.Bootstrap),
+		kgo.SeedBrokers(r.seeds()...),
 		kgo.WithLogger(kgo.BasicLogger(os.Stderr, kgo.LogLevelWarn, nil)))
 	for name, value := range r.Settings {
 		translated := franzOptions(name, value)

@@ -8,6 +8,7 @@ import (
 	"io"
 	"log"
 	"os"
+	"strings"
 	"sync"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -57,6 +58,10 @@ func write(message object) {
 	if err := json.NewEncoder(os.Stdout).Encode(message); err != nil {
 		log.Fatal(err)
 	}
+}
+
+func (r request) seeds() []string {
+	return strings.Split(r.Bootstrap, ",")
 }
 
 func (r request) emit(event string, data any) {

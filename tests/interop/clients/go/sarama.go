@@ -44,7 +44,7 @@ func consumeWithSarama(ctx context.Context, r request) error {
 	if err != nil {
 		return err
 	}
-	group, err := sarama.NewConsumerGroup([]string{r.Bootstrap}, r.Settings["group.id"].(string), config)
+	group, err := sarama.NewConsumerGroup(r.seeds(), r.Settings["group.id"].(string), config)
 	if err != nil {
 		return err
 	}

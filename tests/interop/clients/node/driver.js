@@ -13,7 +13,7 @@ const consumers = new Map();
 async function startConsumer({ bootstrap, consumer: id, settings, topics, pattern }) {
   const emit = (event, data) => write({ consumer: id, event, data });
   const kafka = new kafkajs.Kafka({
-    brokers: [bootstrap],
+    brokers: bootstrap.split(","),
     logLevel: kafkajs.logLevel.WARN,
     logCreator: () => (entry) => process.stderr.write(`${JSON.stringify(entry.log)}\n`),
   });
