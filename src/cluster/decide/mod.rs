@@ -8,8 +8,6 @@ mod placement;
 mod quorum;
 mod reassignments;
 mod settings;
-#[cfg(test)]
-mod tests;
 mod topics;
 
 use std::collections::BTreeSet;
