@@ -27,7 +27,7 @@ impl Refusals {
         let recent = &mut *self.0.borrow_mut();
         recent.retain(|(_, at)| now() - *at < LOG_INTERVAL);
         if recent.len() < MAX_REASONS_LOGGED && recent.iter().all(|(logged, _)| *logged != reason) {
-            tracing::warn!(from, "refused a connection to the cluster port: {reason}");
+            tracing::warn!(from, "refused a connection to the cluster port: {reason:?}");
             recent.push((reason, now()));
         }
     }

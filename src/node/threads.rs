@@ -10,7 +10,7 @@ use super::life::Ground;
 use super::platform::launch;
 use crate::cluster::{Controller, Ending, Event, Image, Update};
 use crate::peer::Peers;
-use crate::runtime::{Inbox, Postbox, ReplyTo, inbox, wall_ms};
+use crate::runtime::{Disk, Inbox, Postbox, ReplyTo, inbox, wall_ms};
 use crate::schema::cluster::RecoveredLogT;
 use crate::server::{self, Commons, Incoming};
 use crate::shard::{Message, Node, Shard, Store, give_up_store, log_end};
@@ -132,8 +132,12 @@ struct ShardThread {
 
 impl ShardThread {
     async fn run(self, messages: Inbox<Message>, started: ReplyTo<Result<Recovered, Failure>>) {
-        let store = match self.open_store().await {
-            Ok(store) => store,
+        let opened = async {
+            let disk = self.ground.platform.disk()?;
+            Ok((self.open_store(&disk).await?, disk))
+        };
+        let (store, disk) = match opened.await {
+            Ok(opened) => opened,
             Err(failure) => return started.send(Err(failure)),
         };
         let (go, orders) = inbox();
@@ -153,7 +157,7 @@ impl ShardThread {
         };
         let ready = match store {
             Some(store) => Ok((Some(store), image)),
-            None => self.replace_store(&node, image).await,
+            None => self.replace_store(&disk, &node, image).await,
         };
         match ready {
             Ok((store, image)) => {
@@ -171,9 +175,9 @@ impl ShardThread {
     }
 
     /// `None` if it is damaged.
-    async fn open_store(&self) -> Result<Option<Rc<Store>>, Failure> {
+    async fn open_store(&self, disk: &Rc<dyn Disk>) -> Result<Option<Rc<Store>>, Failure> {
         match Store::open(
-            self.ground.platform.disk()?,
+            disk.clone(),
             &self.place,
             self.ground.plan.resources.store,
             self.claims.clone(),
@@ -190,6 +194,7 @@ impl ShardThread {
 
     async fn replace_store(
         &self,
+        disk: &Rc<dyn Disk>,
         node: &Node,
         image: Arc<Image>,
     ) -> Result<(Option<Rc<Store>>, Arc<Image>), Failure> {
@@ -197,12 +202,7 @@ impl ShardThread {
         if !is_replaceable {
             return Ok((None, image));
         }
-        Store::reset(
-            &self.ground.platform.disk()?,
-            &self.place,
-            self.ground.plan.resources.store,
-        )
-        .await?;
-        Ok((self.open_store().await?, image))
+        Store::reset(disk, &self.place, self.ground.plan.resources.store).await?;
+        Ok((self.open_store(disk).await?, image))
     }
 }
