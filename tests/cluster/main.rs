@@ -1,0 +1,17 @@
+//! Clusters of real processes.
+//!
+//! On a busy machine any node may be fenced at any time, so the tests assert only on what settles.
+
+mod commands;
+mod failover;
+#[allow(dead_code, reason = "each test binary uses a part of it")]
+#[path = "../broker/files.rs"]
+mod files;
+mod harness;
+mod load;
+mod membership;
+mod mending;
+mod refusals;
+mod replication;
+#[path = "../broker/support/mod.rs"]
+mod support;
