@@ -12,10 +12,11 @@ use crate::schema::cluster::{
 };
 
 pub const GROUPS_TOPIC: &str = "__consumer_offsets";
+pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 
 /// Whether only the broker may write to the topic.
 pub fn is_internal(name: &str) -> bool {
-    name == GROUPS_TOPIC
+    matches!(name, GROUPS_TOPIC | TRANSACTIONS_TOPIC)
 }
 
 #[derive(Clone, Debug)]

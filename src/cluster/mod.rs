@@ -11,7 +11,7 @@ mod partition;
 
 pub use controller::{Controller, ControllerLink, Ending, Event, Ruling, Update};
 pub use decide::{Fault, METADATA_TOPIC, ResourceType, check_topic_name, names_this_node};
-pub use image::{GROUPS_TOPIC, Image, Topic, is_internal};
+pub use image::{GROUPS_TOPIC, Image, TRANSACTIONS_TOPIC, Topic, is_internal};
 pub use partition::NO_LEADER;
 
 pub use crate::schema::cluster::{

@@ -77,9 +77,9 @@ impl Layers {
 
     fn default_of(&self, setting: &'static Setting) -> Option<&'static str> {
         match (setting.name.as_str(), self.copies) {
-            ("default.replication.factor" | "offsets.topic.replication.factor", 2)
-            | ("min.insync.replicas", 3..) => Some("2"),
-            ("default.replication.factor" | "offsets.topic.replication.factor", 3..) => Some("3"),
+            ("min.insync.replicas", 3..) => Some("2"),
+            (name, 2) if name.ends_with(".replication.factor") => Some("2"),
+            (name, 3..) if name.ends_with(".replication.factor") => Some("3"),
             _ => setting.default.as_deref(),
         }
     }

@@ -47,11 +47,18 @@ settings! {
 
         offsets_topic_num_partitions: i32 = "16", "Partitions of `__consumer_offsets`, read when that topic is created.", range(1, 1000);
         offsets_topic_replication_factor: i16 = "1", "Replicas of `__consumer_offsets`, which gains them as nodes join. The default is the number of voters, up to 3.", min(1);
-        offsets_commit_timeout_ms: i32 = "5000", "How long a group's request waits for its records to be replicated.", min(1);
+        offsets_commit_timeout_ms: i32 = "5000", "How long a coordinator waits for its records to be replicated.", min(1);
         offsets_topic_segment_bytes: i32 = "104857600", "`segment.bytes` of `__consumer_offsets`, read when that topic is created.", min(1024);
         offsets_retention_minutes: i32 = "10080", "How long offsets outlive their group's last member, or its subscription to their topic.", min(1), dynamic();
         offsets_retention_check_interval_ms: i64 = "600000", "How often to look for expired offsets and groups.", min(1);
         offset_metadata_max_bytes: i32 = "4096", "Longest metadata beside a committed offset.", range(0, 32767), dynamic();
+
+        transaction_max_timeout_ms: i32 = "900000", "Longest transaction timeout that a producer may ask for.", min(1), dynamic();
+        transactional_id_expiration_ms: i32 = "604800000", "A transactional id is forgotten after this long without a transaction.", min(1), dynamic();
+        transaction_remove_expired_transaction_cleanup_interval_ms: i32 = "3600000", "How often to look for expired transactional ids.", min(1);
+        transaction_state_log_num_partitions: i32 = "16", "Partitions of `__transaction_state`, read when that topic is created.", range(1, 1000);
+        transaction_state_log_replication_factor: i16 = "1", "Replicas of `__transaction_state`, which gains them as nodes join. The default is the number of voters, up to 3.", min(1);
+        transaction_state_log_segment_bytes: i32 = "104857600", "`segment.bytes` of `__transaction_state`, read when that topic is created.", min(1024);
 
         group_initial_rebalance_delay_ms: i32 = "3000", "How long an empty classic group waits for more members before its first rebalance.", min(0), dynamic();
         group_min_session_timeout_ms: i32 = "6000", "Shortest session timeout that a classic member may ask for.", min(0), must_be(AtMost, "group.max.session.timeout.ms"), dynamic();
@@ -83,6 +90,7 @@ settings! {
             log_cleaner_dedupe_buffer_size: i64 = "134217728", dynamic();
             log_cleaner_io_buffer_size: i32 = "524288", min(0), dynamic();
             offsets_load_buffer_size: i32 = "5242880", min(1);
+            transaction_state_log_load_buffer_size: i32 = "5242880", min(1);
             queued_max_request_bytes: i64 = "-1";
             queued_max_requests: i32 = "500", min(1);
         }
@@ -121,11 +129,18 @@ settings! {
         "Both the classic and the consumer protocol are always on." {
             group_coordinator_rebalance_protocols: Vec<String> = "classic,consumer";
         }
-        "Transactions and share groups are not implemented." {
+        "A transaction is aborted as soon as it times out, which is within any interval." {
+            transaction_abort_timed_out_transaction_cleanup_interval_ms: i32 = "10000", min(1);
+        }
+        "Every write that opens a transaction is checked with its coordinator." {
+            transaction_partition_verification_enable: bool = "true", dynamic();
+        }
+        "`__transaction_state` follows `min.insync.replicas`, as other topics do." {
+            transaction_state_log_min_isr: i32 = "1", min(1);
+        }
+        "Share groups are not implemented." {
             share_coordinator_state_topic_min_isr: i16 = "1", min(1);
             share_coordinator_state_topic_replication_factor: i16 = "1", min(1);
-            transaction_state_log_min_isr: i32 = "1", min(1);
-            transaction_state_log_replication_factor: i16 = "1", min(1);
         }
     }
 }

@@ -8,6 +8,8 @@ use crate::config::{BrokerSettings, GroupSettings};
 
 /// The host's name for a call. Each is answered exactly once, perhaps by a later call or tick.
 pub type Ticket = u64;
+/// A reply to this is an errand for the host itself, to run once the records so far are committed.
+pub const ERRAND: Ticket = Ticket::MAX;
 
 #[derive(Clone, Copy)]
 pub struct Context<'a> {

@@ -6,8 +6,15 @@
 mod batches;
 mod context;
 mod group;
+mod machine;
+mod pattern;
 mod timers;
+pub mod transaction;
 
 pub use batches::{Unpacker, pack};
-pub use context::{Catalog, Context, Effects, StoredRecord, Ticket, TopicInfo};
-pub use group::{Call, Gather, GroupCoordinator, ReplayError, Reply, Request, partition_for};
+pub use context::{Catalog, Context, ERRAND, Effects, StoredRecord, Ticket, TopicInfo};
+pub use group::{
+    Call, EndOffsets, Gather, GroupCoordinator, ReplayError, Reply, Request, StageOffsets,
+    partition_for,
+};
+pub use machine::Machine;

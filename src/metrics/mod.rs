@@ -155,6 +155,8 @@ metrics! {
     Counter replication_received_bytes: u64, "Bytes of record batches received from leaders.";
     Counter replication_packets: u64, "Packets sent to followers.";
     Gauge groups: u64, "Groups that the shard coordinates.";
+    Gauge transactional_ids: u64, "Transactional ids that the shard coordinates.";
+    Gauge open_transactions: u64, "Open transactions, counted once for each partition that the shard leads and they have written to.";
     Gauge producers: u64, "Idempotent producers remembered, counted once for each partition.";
     Gauge stored_bytes: u64, "Bytes of record batches in the shard's logs.";
     Gauge unwritten_bytes: u64, "Bytes that are in the journal but not yet in segment files.";

@@ -2,6 +2,7 @@
 
 mod leadership;
 mod producers;
+mod transactions;
 
 pub use leadership::{Extent, Holding, Leadership};
-pub use producers::{Admission, PRODUCER_BYTES, ProducerSummary, Producers};
+pub use producers::{Admission, Enrolment, PRODUCER_BYTES, ProducerSummary, Producers};

@@ -1,28 +1,50 @@
-//! The idempotent producers that a partition knows, and whether a batch of theirs is new.
+//! The producers that a partition knows, and whether a batch or a marker of theirs is new.
 //!
 //! The table follows from the log's batches alone, so recovery and followers arrive at the same one.
 
 use flatbuffers::FlatBufferBuilder;
 use rustc_hash::FxHashMap;
 
+use super::transactions::Transactions;
 use crate::protocol::ErrorCode;
-use crate::protocol::batch::{BatchHeader, sequence_after};
+use crate::protocol::batch::{BatchHeader, Marker, Serial, sequence_after};
 use crate::schema::partition::{self as stored, PartitionState, PartitionStateArgs, RecentBatchT};
-use crate::storage::Derived;
+use crate::storage::{Aborts, Derived};
 
 /// A client has at most this many batches of a partition in flight, so it can retry no older one.
 const REMEMBERED_BATCHES: usize = 5;
 /// The memory that one producer of one partition takes, at most.
-pub const PRODUCER_BYTES: usize = 320;
+pub const PRODUCER_BYTES: usize = 384;
+/// As many aborted transactions as this take the memory of one producer.
+const ABORTS_PER_PRODUCER: usize = 6;
+const ANY_SEQUENCE: i32 = -1;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Producers(FxHashMap<i64, Producer>);
+pub struct Producers {
+    by_id: FxHashMap<i64, Producer>,
+    transactions: Transactions,
+    /// The latest time at which a producer that has been forgotten had written.
+    forgotten_ms: i64,
+}
+
+/// A coordinator's word that the partition belongs to a producer's transaction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Enrolment {
+    pub serial: Serial,
+    /// By this broker's clock, before the coordinator was asked.
+    pub asked_ms: i64,
+    /// The producer has a new epoch for each transaction (KIP-890), so its sequence starts at 0.
+    pub is_new_epoch: bool,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 struct Producer {
     epoch: i16,
     last_append_ms: i64,
     next_sequence: i32,
+    marker_serial: Serial,
+    /// Of its latest marker, or -1.
+    marker_offset: i64,
     /// Oldest first, and all of `epoch`.
     batches: Vec<RecentBatchT>,
 }
@@ -35,6 +57,8 @@ pub enum Admission {
         base_offset: i64,
         max_timestamp: i64,
     },
+    /// Its transaction ended while it was on its way. If it is sent again, the coordinator says more.
+    Unenrolled,
     Refused(ErrorCode),
 }
 
@@ -46,25 +70,75 @@ pub struct ProducerSummary {
     pub last_timestamp: i64,
     /// By the broker's clock.
     pub last_append_ms: i64,
+    pub marker_serial: Serial,
+    /// Where its open transaction begins.
+    pub open_since: Option<i64>,
 }
 
 impl Producer {
+    fn new(epoch: i16) -> Self {
+        Self {
+            epoch,
+            last_append_ms: 0,
+            next_sequence: ANY_SEQUENCE,
+            marker_serial: Serial::NONE,
+            marker_offset: -1,
+            batches: Vec::new(),
+        }
+    }
+
     fn last_sequence(&self) -> i32 {
-        self.batches.last().map_or(self.next_sequence - 1, |last| {
-            sequence_after(last.base_sequence, last.last_offset_delta)
-        })
+        self.batches
+            .last()
+            .map_or(self.next_sequence.max(0) - 1, |last| {
+                sequence_after(last.base_sequence, last.last_offset_delta)
+            })
     }
 }
 
 impl Producers {
-    pub fn admit(&self, header: &BatchHeader) -> Admission {
-        // A producer that is unknown may only have expired, so it can start anywhere.
-        let Some(producer) = self.0.get(&header.producer_id) else {
-            return Admission::New;
+    pub fn transactions(&self) -> &Transactions {
+        &self.transactions
+    }
+
+    /// Whether the producer's batches can go on without a word from its coordinator.
+    pub fn is_in_transaction(&self, producer_id: i64, epoch: i16) -> bool {
+        (self.transactions.open_of(producer_id)).is_some_and(|(open_epoch, _)| open_epoch == epoch)
+    }
+
+    /// A batch may open a transaction only if that has not ended here, or it would never end.
+    fn is_enrolled(&self, header: &BatchHeader, enrolment: Option<Enrolment>) -> bool {
+        let id = header.producer_id;
+        let is_current = |enrolment: Enrolment| match self.by_id.get(&id) {
+            Some(producer) => enrolment.serial.is_after(producer.marker_serial),
+            None => self.forgotten_ms < enrolment.asked_ms,
         };
-        if header.producer_epoch < producer.epoch {
-            return Admission::Refused(ErrorCode::INVALID_PRODUCER_EPOCH);
+        match self.transactions.open_of(id) {
+            Some((epoch, _)) => epoch == header.producer_epoch && enrolment.is_none_or(is_current),
+            None => enrolment.is_some_and(is_current),
         }
+    }
+
+    pub fn admit(&self, header: &BatchHeader, enrolment: Option<Enrolment>) -> Admission {
+        let producer = self.by_id.get(&header.producer_id);
+        if producer.is_some_and(|producer| header.producer_epoch < producer.epoch) {
+            return Admission::Refused(ErrorCode::INVALID_PRODUCER_EPOCH);
+        } else if header.is_transactional() && !self.is_enrolled(header, enrolment) {
+            return Admission::Unenrolled;
+        } else if !header.is_transactional()
+            && self.transactions.open_of(header.producer_id).is_some()
+        {
+            return Admission::Refused(ErrorCode::INVALID_TXN_STATE);
+        }
+        let must_be_first = enrolment.is_some_and(|enrolment| enrolment.is_new_epoch);
+        let is_known = |it: &&Producer| it.next_sequence != ANY_SEQUENCE;
+        // A producer that is unknown may only have expired, so it can start anywhere.
+        let Some(producer) = producer.filter(is_known) else {
+            return match must_be_first && header.base_sequence != 0 {
+                true => Admission::Refused(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER),
+                false => Admission::New,
+            };
+        };
         let same_epoch = header.producer_epoch == producer.epoch;
         let expected = if same_epoch {
             producer.next_sequence
@@ -90,12 +164,32 @@ impl Producers {
         }
     }
 
+    /// The epoch of the producer, and the serial of its latest marker.
+    pub fn last_marked(&self, producer_id: i64) -> Option<(i16, Serial)> {
+        let producer = self.by_id.get(&producer_id)?;
+        Some((producer.epoch, producer.marker_serial))
+    }
+
+    /// The records before `high_watermark` are committed.
+    pub fn settle(&mut self, high_watermark: i64) {
+        self.transactions.settle(high_watermark);
+    }
+
     pub fn count(&self) -> usize {
-        self.0.len()
+        self.by_id.len()
+    }
+
+    /// Its memory, in units of [`PRODUCER_BYTES`].
+    pub fn weight(&self) -> usize {
+        self.by_id.len() + self.transactions.aborted_count() / ABORTS_PER_PRODUCER
+    }
+
+    pub fn forget_older_aborts(&mut self) {
+        self.transactions.forget_older_aborts();
     }
 
     pub fn summaries(&self) -> impl Iterator<Item = ProducerSummary> {
-        self.0.iter().map(|(&id, producer)| ProducerSummary {
+        self.by_id.iter().map(|(&id, producer)| ProducerSummary {
             id,
             epoch: producer.epoch,
             last_sequence: producer.last_sequence(),
@@ -104,14 +198,24 @@ impl Producers {
                 .last()
                 .map_or(-1, |last| last.max_timestamp),
             last_append_ms: producer.last_append_ms,
+            marker_serial: producer.marker_serial,
+            open_since: self.transactions.open_of(id).map(|(_, offset)| offset),
         })
     }
 
-    /// Forgets the producers that have not written since before `cutoff_ms`.
+    /// Forgets the producers that have not written since before `cutoff_ms`, unless a transaction
+    /// of theirs is open or could open again.
     pub fn expire(&mut self, cutoff_ms: i64) {
-        self.0
-            .retain(|_, producer| producer.last_append_ms >= cutoff_ms);
-        self.0.shrink_to(2 * self.0.len());
+        self.by_id.retain(|&id, producer| {
+            let stays = producer.last_append_ms >= cutoff_ms
+                || producer.marker_offset >= self.transactions.settled_offset()
+                || self.transactions.open_of(id).is_some();
+            if !stays {
+                self.forgotten_ms = self.forgotten_ms.max(producer.last_append_ms);
+            }
+            stays
+        });
+        self.by_id.shrink_to(2 * self.by_id.len());
     }
 }
 
@@ -120,13 +224,9 @@ impl Derived for Producers {
         if header.producer_id < 0 {
             return;
         }
-        let fresh = || Producer {
-            epoch: header.producer_epoch,
-            last_append_ms: now_ms,
-            next_sequence: 0,
-            batches: Vec::with_capacity(REMEMBERED_BATCHES),
-        };
-        let producer = self.0.entry(header.producer_id).or_insert_with(fresh);
+        self.transactions.note_batch(header);
+        let fresh = || Producer::new(header.producer_epoch);
+        let producer = self.by_id.entry(header.producer_id).or_insert_with(fresh);
         // A break in the sequence means that the producer had expired, which replay does not repeat.
         if producer.epoch != header.producer_epoch || header.base_sequence != producer.next_sequence
         {
@@ -142,6 +242,7 @@ impl Derived for Producers {
             last_offset_delta,
             ..
         } = header;
+        producer.batches.reserve_exact(1);
         producer.batches.push(RecentBatchT {
             base_offset,
             max_timestamp,
@@ -152,11 +253,36 @@ impl Derived for Producers {
         producer.next_sequence = sequence_after(producer.last_sequence(), 1);
     }
 
+    fn apply_marker(&mut self, marker: Marker, offset: i64, now_ms: i64) {
+        self.transactions.note_marker(marker, offset);
+        let fresh = || Producer::new(marker.producer_epoch);
+        let producer = self.by_id.entry(marker.producer_id).or_insert_with(fresh);
+        if marker.producer_epoch > producer.epoch {
+            (producer.epoch, producer.next_sequence) = (marker.producer_epoch, 0);
+            producer.batches.clear();
+        }
+        (producer.marker_serial, producer.marker_offset) = (marker.serial, offset);
+        producer.last_append_ms = now_ms;
+    }
+
+    fn trim(&mut self, start_offset: i64) {
+        self.transactions.trim(start_offset);
+    }
+
+    fn aborts_from(&self, offset: i64) -> Option<Aborts> {
+        self.transactions.aborts_from(offset)
+    }
+
     fn truncate(&mut self, end_offset: i64) {
+        for (id, serial) in self.transactions.truncate(end_offset) {
+            if let Some(producer) = self.by_id.get_mut(&id) {
+                (producer.marker_serial, producer.marker_offset) = (serial.previous(), -1);
+            }
+        }
         let stays = |batch: &RecentBatchT| {
             batch.base_offset + i64::from(batch.last_offset_delta) < end_offset
         };
-        for producer in self.0.values_mut() {
+        for producer in self.by_id.values_mut() {
             let staying = producer.batches.partition_point(stays);
             if let Some(first) = producer.batches.drain(staying..).next() {
                 producer.next_sequence = first.base_sequence.max(0);
@@ -167,8 +293,10 @@ impl Derived for Producers {
     /// A follower that copies a compacted log must recognise the same retries as its leader.
     fn needs_batch(&self, header: &BatchHeader) -> bool {
         let is_same = |batch: &RecentBatchT| batch.base_offset == header.base_offset;
-        let producer = self.0.get(&header.producer_id);
-        producer.is_some_and(|producer| producer.batches.iter().any(is_same))
+        let producer = self.by_id.get(&header.producer_id);
+        producer.is_some_and(|it| {
+            it.marker_offset == header.base_offset || it.batches.iter().any(is_same)
+        })
     }
 
     fn encode(&self) -> Vec<u8> {
@@ -176,14 +304,16 @@ impl Derived for Producers {
             stored::Producer::new(
                 id,
                 producer.last_append_ms,
+                producer.marker_offset,
+                producer.marker_serial.0,
                 producer.next_sequence,
                 producer.epoch,
                 producer.batches.len() as u8,
             )
         };
-        let producers: Vec<_> = self.0.iter().map(describe).collect();
+        let producers: Vec<_> = self.by_id.iter().map(describe).collect();
         let batches: Vec<_> = self
-            .0
+            .by_id
             .values()
             .flat_map(|producer| &producer.batches)
             .map(RecentBatchT::pack)
@@ -192,6 +322,7 @@ impl Derived for Producers {
         let fields = PartitionStateArgs {
             producers: Some(builder.create_vector(&producers)),
             batches: Some(builder.create_vector(&batches)),
+            transactions: self.transactions.to_stored().map(|it| it.pack(builder)),
         };
         let root = PartitionState::create(builder, &fields);
         builder.finish_minimal(root);
@@ -213,11 +344,20 @@ impl Derived for Producers {
                     epoch: producer.epoch(),
                     last_append_ms: producer.last_append_ms(),
                     next_sequence: producer.next_sequence(),
+                    marker_serial: Serial(producer.marker_serial()),
+                    marker_offset: producer.marker_offset(),
                     batches,
                 },
             )
         };
-        Ok(Self(state.producers().iter().map(restore).collect()))
+        let transactions = state
+            .transactions()
+            .map(|it| Transactions::from_stored(it.unpack()));
+        Ok(Self {
+            by_id: state.producers().iter().map(restore).collect(),
+            transactions: transactions.unwrap_or_default(),
+            forgotten_ms: 0,
+        })
     }
 }
 
@@ -250,11 +390,11 @@ mod tests {
     fn a_new_epoch_starts_at_zero_and_fences_the_old_one() {
         let mut producers = Producers::default();
         producers.apply(&batch(0, 0, 3, 0), 0);
-        assert_eq!(producers.admit(&batch(1, 3, 1, 0)), OUT_OF_ORDER);
-        assert_eq!(producers.admit(&batch(1, 0, 3, 0)), Admission::New);
+        assert_eq!(producers.admit(&batch(1, 3, 1, 0), None), OUT_OF_ORDER);
+        assert_eq!(producers.admit(&batch(1, 0, 3, 0), None), Admission::New);
         producers.apply(&batch(1, 0, 1, 3), 0);
         assert_eq!(
-            producers.admit(&batch(0, 0, 3, 0)),
+            producers.admit(&batch(0, 0, 3, 0), None),
             Admission::Refused(ErrorCode::INVALID_PRODUCER_EPOCH)
         );
     }
@@ -264,9 +404,9 @@ mod tests {
         let mut producers = Producers::default();
         producers.apply(&batch(0, 0, 1, 0), 100);
         producers.expire(100);
-        assert_eq!(producers.admit(&batch(0, 9, 1, 0)), OUT_OF_ORDER);
+        assert_eq!(producers.admit(&batch(0, 9, 1, 0), None), OUT_OF_ORDER);
         producers.expire(101);
-        assert_eq!(producers.admit(&batch(0, 9, 1, 0)), Admission::New);
+        assert_eq!(producers.admit(&batch(0, 9, 1, 0), None), Admission::New);
     }
 
     proptest! {
@@ -292,14 +432,14 @@ mod tests {
             producers = Producers::decode(&producers.encode()).unwrap();
             for header in staying {
                 let duplicate = Admission::Duplicate { base_offset: header.base_offset, max_timestamp: 5 };
-                prop_assert_eq!(producers.admit(header), duplicate);
+                prop_assert_eq!(producers.admit(header, None), duplicate);
                 prop_assert!(producers.needs_batch(header));
             }
             for header in &dropped[1..] {
-                prop_assert_eq!(producers.admit(header), OUT_OF_ORDER);
+                prop_assert_eq!(producers.admit(header, None), OUT_OF_ORDER);
             }
             for header in dropped {
-                prop_assert_eq!(producers.admit(header), Admission::New);
+                prop_assert_eq!(producers.admit(header, None), Admission::New);
                 producers.apply(header, 1);
             }
             prop_assert_eq!(producers, whole);
@@ -314,15 +454,15 @@ mod tests {
             let (mut sequence, mut offset) = (first, 0);
             for records in sizes {
                 let header = batch(0, sequence, records, offset);
-                prop_assert_eq!(producers.admit(&header), Admission::New);
+                prop_assert_eq!(producers.admit(&header, None), Admission::New);
                 producers.apply(&header, 1);
                 producers = Producers::decode(&producers.encode()).unwrap();
                 sent.push(header);
                 (sequence, offset) = (sequence_after(sequence, records), header.next_offset());
-                prop_assert_eq!(producers.admit(&batch(0, sequence_after(sequence, 1), 1, 0)), OUT_OF_ORDER);
+                prop_assert_eq!(producers.admit(&batch(0, sequence_after(sequence, 1), 1, 0), None), OUT_OF_ORDER);
                 for (age, earlier) in sent.iter().rev().enumerate() {
                     let duplicate = Admission::Duplicate { base_offset: earlier.base_offset, max_timestamp: 5 };
-                    prop_assert_eq!(producers.admit(earlier), if age < 5 { duplicate } else { OUT_OF_ORDER });
+                    prop_assert_eq!(producers.admit(earlier, None), if age < 5 { duplicate } else { OUT_OF_ORDER });
                 }
             }
         }

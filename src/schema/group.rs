@@ -2832,3 +2832,185 @@ impl CommittedOffsetT {
         )
     }
 }
+pub enum StagedOffsetOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// An offset that takes effect if its transaction commits.
+pub struct StagedOffset<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for StagedOffset<'a> {
+    type Inner = StagedOffset<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> StagedOffset<'a> {
+    pub const VT_OFFSET: ::flatbuffers::VOffsetT = 4;
+    pub const VT_SERIAL: ::flatbuffers::VOffsetT = 6;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        StagedOffset { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args StagedOffsetArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<StagedOffset<'bldr>> {
+        let mut builder = StagedOffsetBuilder::new(_fbb);
+        builder.add_serial(args.serial);
+        if let Some(x) = args.offset {
+            builder.add_offset(x);
+        }
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> StagedOffsetT {
+        let offset = {
+            let x = self.offset();
+            alloc::boxed::Box::new(x.unpack())
+        };
+        let serial = self.serial();
+        StagedOffsetT { offset, serial }
+    }
+
+    #[inline]
+    pub fn offset(&self) -> CommittedOffset<'a> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<CommittedOffset>>(
+                    StagedOffset::VT_OFFSET,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn serial(&self) -> i32 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i32>(StagedOffset::VT_SERIAL, Some(0))
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for StagedOffset<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<CommittedOffset>>(
+                "offset",
+                Self::VT_OFFSET,
+                true,
+            )?
+            .visit_field::<i32>("serial", Self::VT_SERIAL, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct StagedOffsetArgs<'a> {
+    pub offset: Option<::flatbuffers::WIPOffset<CommittedOffset<'a>>>,
+    pub serial: i32,
+}
+impl<'a> Default for StagedOffsetArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        StagedOffsetArgs {
+            offset: None, // required field
+            serial: 0,
+        }
+    }
+}
+
+pub struct StagedOffsetBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StagedOffsetBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_offset(&mut self, offset: ::flatbuffers::WIPOffset<CommittedOffset<'b>>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<CommittedOffset>>(
+                StagedOffset::VT_OFFSET,
+                offset,
+            );
+    }
+    #[inline]
+    pub fn add_serial(&mut self, serial: i32) {
+        self.fbb_
+            .push_slot::<i32>(StagedOffset::VT_SERIAL, serial, 0);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> StagedOffsetBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        StagedOffsetBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<StagedOffset<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, StagedOffset::VT_OFFSET, "offset");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for StagedOffset<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("StagedOffset");
+        ds.field("offset", &self.offset());
+        ds.field("serial", &self.serial());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct StagedOffsetT {
+    pub offset: alloc::boxed::Box<CommittedOffsetT>,
+    pub serial: i32,
+}
+impl Default for StagedOffsetT {
+    fn default() -> Self {
+        Self {
+            offset: Default::default(),
+            serial: 0,
+        }
+    }
+}
+impl StagedOffsetT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<StagedOffset<'b>> {
+        let offset = Some({
+            let x = &self.offset;
+            x.pack(_fbb)
+        });
+        let serial = self.serial;
+        StagedOffset::create(_fbb, &StagedOffsetArgs { offset, serial })
+    }
+}

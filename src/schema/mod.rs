@@ -12,3 +12,4 @@ pub mod group;
 pub mod partition;
 pub mod peer;
 pub mod storage;
+pub mod transaction;

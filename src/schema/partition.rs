@@ -232,10 +232,10 @@ impl RecentBatchT {
 // struct Producer, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct Producer(pub [u8; 24]);
+pub struct Producer(pub [u8; 40]);
 impl Default for Producer {
     fn default() -> Self {
-        Self([0; 24])
+        Self([0; 40])
     }
 }
 impl ::core::fmt::Debug for Producer {
@@ -243,6 +243,8 @@ impl ::core::fmt::Debug for Producer {
         f.debug_struct("Producer")
             .field("id", &self.id())
             .field("last_append_ms", &self.last_append_ms())
+            .field("marker_offset", &self.marker_offset())
+            .field("marker_serial", &self.marker_serial())
             .field("next_sequence", &self.next_sequence())
             .field("epoch", &self.epoch())
             .field("batch_count", &self.batch_count())
@@ -298,13 +300,17 @@ impl<'a> Producer {
     pub fn new(
         id: i64,
         last_append_ms: i64,
+        marker_offset: i64,
+        marker_serial: i32,
         next_sequence: i32,
         epoch: i16,
         batch_count: u8,
     ) -> Self {
-        let mut s = Self([0; 24]);
+        let mut s = Self([0; 40]);
         s.set_id(id);
         s.set_last_append_ms(last_append_ms);
+        s.set_marker_offset(marker_offset);
+        s.set_marker_serial(marker_serial);
         s.set_next_sequence(next_sequence);
         s.set_epoch(epoch);
         s.set_batch_count(batch_count);
@@ -372,7 +378,68 @@ impl<'a> Producer {
         }
     }
 
-    /// It outlasts the batches, which truncation can take.
+    /// Of its latest marker, or -1.
+    pub fn marker_offset(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[16..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_marker_offset(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[16..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn marker_serial(&self) -> i32 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[24..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_marker_serial(&mut self, x: i32) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[24..].as_mut_ptr(),
+                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    /// It outlasts the batches, which truncation can take. -1 if any may come next.
     pub fn next_sequence(&self) -> i32 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -381,7 +448,7 @@ impl<'a> Producer {
         // Which contains a valid value in this slot
         ::flatbuffers::EndianScalar::from_little_endian(unsafe {
             ::core::ptr::copy_nonoverlapping(
-                self.0[16..].as_ptr(),
+                self.0[28..].as_ptr(),
                 mem.as_mut_ptr() as *mut u8,
                 ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
@@ -397,7 +464,7 @@ impl<'a> Producer {
         unsafe {
             ::core::ptr::copy_nonoverlapping(
                 &x_le as *const _ as *const u8,
-                self.0[16..].as_mut_ptr(),
+                self.0[28..].as_mut_ptr(),
                 ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
         }
@@ -411,7 +478,7 @@ impl<'a> Producer {
         // Which contains a valid value in this slot
         ::flatbuffers::EndianScalar::from_little_endian(unsafe {
             ::core::ptr::copy_nonoverlapping(
-                self.0[20..].as_ptr(),
+                self.0[32..].as_ptr(),
                 mem.as_mut_ptr() as *mut u8,
                 ::core::mem::size_of::<<i16 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
@@ -427,7 +494,7 @@ impl<'a> Producer {
         unsafe {
             ::core::ptr::copy_nonoverlapping(
                 &x_le as *const _ as *const u8,
-                self.0[20..].as_mut_ptr(),
+                self.0[32..].as_mut_ptr(),
                 ::core::mem::size_of::<<i16 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
         }
@@ -442,7 +509,7 @@ impl<'a> Producer {
         // Which contains a valid value in this slot
         ::flatbuffers::EndianScalar::from_little_endian(unsafe {
             ::core::ptr::copy_nonoverlapping(
-                self.0[22..].as_ptr(),
+                self.0[34..].as_ptr(),
                 mem.as_mut_ptr() as *mut u8,
                 ::core::mem::size_of::<<u8 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
@@ -458,7 +525,7 @@ impl<'a> Producer {
         unsafe {
             ::core::ptr::copy_nonoverlapping(
                 &x_le as *const _ as *const u8,
-                self.0[22..].as_mut_ptr(),
+                self.0[34..].as_mut_ptr(),
                 ::core::mem::size_of::<<u8 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
         }
@@ -468,6 +535,8 @@ impl<'a> Producer {
         ProducerT {
             id: self.id(),
             last_append_ms: self.last_append_ms(),
+            marker_offset: self.marker_offset(),
+            marker_serial: self.marker_serial(),
             next_sequence: self.next_sequence(),
             epoch: self.epoch(),
             batch_count: self.batch_count(),
@@ -479,6 +548,8 @@ impl<'a> Producer {
 pub struct ProducerT {
     pub id: i64,
     pub last_append_ms: i64,
+    pub marker_offset: i64,
+    pub marker_serial: i32,
     pub next_sequence: i32,
     pub epoch: i16,
     pub batch_count: u8,
@@ -488,6 +559,8 @@ impl ProducerT {
         Producer::new(
             self.id,
             self.last_append_ms,
+            self.marker_offset,
+            self.marker_serial,
             self.next_sequence,
             self.epoch,
             self.batch_count,
@@ -495,6 +568,756 @@ impl ProducerT {
     }
 }
 
+/// A transaction that is open, or whose marker may not be committed yet.
+// struct Unstable, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Unstable(pub [u8; 32]);
+impl Default for Unstable {
+    fn default() -> Self {
+        Self([0; 32])
+    }
+}
+impl ::core::fmt::Debug for Unstable {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("Unstable")
+            .field("producer_id", &self.producer_id())
+            .field("first_offset", &self.first_offset())
+            .field("marker_offset", &self.marker_offset())
+            .field("serial", &self.serial())
+            .field("epoch", &self.epoch())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Unstable {}
+impl<'a> ::flatbuffers::Follow<'a> for Unstable {
+    type Inner = &'a Unstable;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a Unstable>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Unstable {
+    type Inner = &'a Unstable;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<Unstable>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for Unstable {
+    type Output = Unstable;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const Unstable as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Unstable {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> Unstable {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(
+        producer_id: i64,
+        first_offset: i64,
+        marker_offset: i64,
+        serial: i32,
+        epoch: i16,
+    ) -> Self {
+        let mut s = Self([0; 32]);
+        s.set_producer_id(producer_id);
+        s.set_first_offset(first_offset);
+        s.set_marker_offset(marker_offset);
+        s.set_serial(serial);
+        s.set_epoch(epoch);
+        s
+    }
+
+    pub fn producer_id(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[0..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_producer_id(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[0..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    /// -1 for a marker that ends no records.
+    pub fn first_offset(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[8..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_first_offset(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[8..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    /// -1 while it is open.
+    pub fn marker_offset(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[16..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_marker_offset(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[16..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn serial(&self) -> i32 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[24..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_serial(&mut self, x: i32) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[24..].as_mut_ptr(),
+                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn epoch(&self) -> i16 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i16 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[28..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i16 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_epoch(&mut self, x: i16) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[28..].as_mut_ptr(),
+                ::core::mem::size_of::<<i16 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn unpack(&self) -> UnstableT {
+        UnstableT {
+            producer_id: self.producer_id(),
+            first_offset: self.first_offset(),
+            marker_offset: self.marker_offset(),
+            serial: self.serial(),
+            epoch: self.epoch(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct UnstableT {
+    pub producer_id: i64,
+    pub first_offset: i64,
+    pub marker_offset: i64,
+    pub serial: i32,
+    pub epoch: i16,
+}
+impl UnstableT {
+    pub fn pack(&self) -> Unstable {
+        Unstable::new(
+            self.producer_id,
+            self.first_offset,
+            self.marker_offset,
+            self.serial,
+            self.epoch,
+        )
+    }
+}
+
+// struct AbortedTransaction, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct AbortedTransaction(pub [u8; 32]);
+impl Default for AbortedTransaction {
+    fn default() -> Self {
+        Self([0; 32])
+    }
+}
+impl ::core::fmt::Debug for AbortedTransaction {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("AbortedTransaction")
+            .field("producer_id", &self.producer_id())
+            .field("first_offset", &self.first_offset())
+            .field("marker_offset", &self.marker_offset())
+            .field("stable_offset", &self.stable_offset())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for AbortedTransaction {}
+impl<'a> ::flatbuffers::Follow<'a> for AbortedTransaction {
+    type Inner = &'a AbortedTransaction;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a AbortedTransaction>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a AbortedTransaction {
+    type Inner = &'a AbortedTransaction;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<AbortedTransaction>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for AbortedTransaction {
+    type Output = AbortedTransaction;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const AbortedTransaction as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for AbortedTransaction {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> AbortedTransaction {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(
+        producer_id: i64,
+        first_offset: i64,
+        marker_offset: i64,
+        stable_offset: i64,
+    ) -> Self {
+        let mut s = Self([0; 32]);
+        s.set_producer_id(producer_id);
+        s.set_first_offset(first_offset);
+        s.set_marker_offset(marker_offset);
+        s.set_stable_offset(stable_offset);
+        s
+    }
+
+    pub fn producer_id(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[0..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_producer_id(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[0..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn first_offset(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[8..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_first_offset(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[8..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn marker_offset(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[16..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_marker_offset(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[16..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    /// No transaction that began before this offset ended after this one.
+    pub fn stable_offset(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[24..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_stable_offset(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[24..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn unpack(&self) -> AbortedTransactionT {
+        AbortedTransactionT {
+            producer_id: self.producer_id(),
+            first_offset: self.first_offset(),
+            marker_offset: self.marker_offset(),
+            stable_offset: self.stable_offset(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct AbortedTransactionT {
+    pub producer_id: i64,
+    pub first_offset: i64,
+    pub marker_offset: i64,
+    pub stable_offset: i64,
+}
+impl AbortedTransactionT {
+    pub fn pack(&self) -> AbortedTransaction {
+        AbortedTransaction::new(
+            self.producer_id,
+            self.first_offset,
+            self.marker_offset,
+            self.stable_offset,
+        )
+    }
+}
+
+pub enum TransactionsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Transactions<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Transactions<'a> {
+    type Inner = Transactions<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> Transactions<'a> {
+    pub const VT_UNSTABLE: ::flatbuffers::VOffsetT = 4;
+    pub const VT_ABORTED: ::flatbuffers::VOffsetT = 6;
+    pub const VT_ABORTS_KNOWN_FROM: ::flatbuffers::VOffsetT = 8;
+    pub const VT_SETTLED_OFFSET: ::flatbuffers::VOffsetT = 10;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        Transactions { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args TransactionsArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<Transactions<'bldr>> {
+        let mut builder = TransactionsBuilder::new(_fbb);
+        builder.add_settled_offset(args.settled_offset);
+        builder.add_aborts_known_from(args.aborts_known_from);
+        if let Some(x) = args.aborted {
+            builder.add_aborted(x);
+        }
+        if let Some(x) = args.unstable {
+            builder.add_unstable(x);
+        }
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> TransactionsT {
+        let unstable = {
+            let x = self.unstable();
+            x.iter().map(|t| t.unpack()).collect()
+        };
+        let aborted = {
+            let x = self.aborted();
+            x.iter().map(|t| t.unpack()).collect()
+        };
+        let aborts_known_from = self.aborts_known_from();
+        let settled_offset = self.settled_offset();
+        TransactionsT {
+            unstable,
+            aborted,
+            aborts_known_from,
+            settled_offset,
+        }
+    }
+
+    #[inline]
+    pub fn unstable(&self) -> ::flatbuffers::Vector<'a, Unstable> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Unstable>>>(
+                    Transactions::VT_UNSTABLE,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn aborted(&self) -> ::flatbuffers::Vector<'a, AbortedTransaction> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, AbortedTransaction>>>(Transactions::VT_ABORTED, None).unwrap()
+        }
+    }
+    /// Aborts with a marker before this offset may be missing.
+    #[inline]
+    pub fn aborts_known_from(&self) -> i64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i64>(Transactions::VT_ABORTS_KNOWN_FROM, Some(0))
+                .unwrap()
+        }
+    }
+    /// Markers before this offset can no longer be taken back.
+    #[inline]
+    pub fn settled_offset(&self) -> i64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i64>(Transactions::VT_SETTLED_OFFSET, Some(0))
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for Transactions<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Unstable>>>("unstable", Self::VT_UNSTABLE, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, AbortedTransaction>>>("aborted", Self::VT_ABORTED, true)?
+     .visit_field::<i64>("aborts_known_from", Self::VT_ABORTS_KNOWN_FROM, false)?
+     .visit_field::<i64>("settled_offset", Self::VT_SETTLED_OFFSET, false)?
+     .finish();
+        Ok(())
+    }
+}
+pub struct TransactionsArgs<'a> {
+    pub unstable: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Unstable>>>,
+    pub aborted: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, AbortedTransaction>>>,
+    pub aborts_known_from: i64,
+    pub settled_offset: i64,
+}
+impl<'a> Default for TransactionsArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        TransactionsArgs {
+            unstable: None, // required field
+            aborted: None,  // required field
+            aborts_known_from: 0,
+            settled_offset: 0,
+        }
+    }
+}
+
+pub struct TransactionsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TransactionsBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_unstable(
+        &mut self,
+        unstable: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Unstable>>,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Transactions::VT_UNSTABLE, unstable);
+    }
+    #[inline]
+    pub fn add_aborted(
+        &mut self,
+        aborted: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, AbortedTransaction>>,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Transactions::VT_ABORTED, aborted);
+    }
+    #[inline]
+    pub fn add_aborts_known_from(&mut self, aborts_known_from: i64) {
+        self.fbb_
+            .push_slot::<i64>(Transactions::VT_ABORTS_KNOWN_FROM, aborts_known_from, 0);
+    }
+    #[inline]
+    pub fn add_settled_offset(&mut self, settled_offset: i64) {
+        self.fbb_
+            .push_slot::<i64>(Transactions::VT_SETTLED_OFFSET, settled_offset, 0);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> TransactionsBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        TransactionsBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<Transactions<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, Transactions::VT_UNSTABLE, "unstable");
+        self.fbb_.required(o, Transactions::VT_ABORTED, "aborted");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for Transactions<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("Transactions");
+        ds.field("unstable", &self.unstable());
+        ds.field("aborted", &self.aborted());
+        ds.field("aborts_known_from", &self.aborts_known_from());
+        ds.field("settled_offset", &self.settled_offset());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct TransactionsT {
+    pub unstable: alloc::vec::Vec<UnstableT>,
+    pub aborted: alloc::vec::Vec<AbortedTransactionT>,
+    pub aborts_known_from: i64,
+    pub settled_offset: i64,
+}
+impl Default for TransactionsT {
+    fn default() -> Self {
+        Self {
+            unstable: Default::default(),
+            aborted: Default::default(),
+            aborts_known_from: 0,
+            settled_offset: 0,
+        }
+    }
+}
+impl TransactionsT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<Transactions<'b>> {
+        let unstable = Some({
+            let x = &self.unstable;
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
+            _fbb.create_vector(&w)
+        });
+        let aborted = Some({
+            let x = &self.aborted;
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
+            _fbb.create_vector(&w)
+        });
+        let aborts_known_from = self.aborts_known_from;
+        let settled_offset = self.settled_offset;
+        Transactions::create(
+            _fbb,
+            &TransactionsArgs {
+                unstable,
+                aborted,
+                aborts_known_from,
+                settled_offset,
+            },
+        )
+    }
+}
 pub enum PartitionStateOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -515,6 +1338,7 @@ impl<'a> ::flatbuffers::Follow<'a> for PartitionState<'a> {
 impl<'a> PartitionState<'a> {
     pub const VT_PRODUCERS: ::flatbuffers::VOffsetT = 4;
     pub const VT_BATCHES: ::flatbuffers::VOffsetT = 6;
+    pub const VT_TRANSACTIONS: ::flatbuffers::VOffsetT = 8;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -531,6 +1355,9 @@ impl<'a> PartitionState<'a> {
         args: &'args PartitionStateArgs<'args>,
     ) -> ::flatbuffers::WIPOffset<PartitionState<'bldr>> {
         let mut builder = PartitionStateBuilder::new(_fbb);
+        if let Some(x) = args.transactions {
+            builder.add_transactions(x);
+        }
         if let Some(x) = args.batches {
             builder.add_batches(x);
         }
@@ -549,7 +1376,14 @@ impl<'a> PartitionState<'a> {
             let x = self.batches();
             x.iter().map(|t| t.unpack()).collect()
         };
-        PartitionStateT { producers, batches }
+        let transactions = self
+            .transactions()
+            .map(|x| alloc::boxed::Box::new(x.unpack()));
+        PartitionStateT {
+            producers,
+            batches,
+            transactions,
+        }
     }
 
     #[inline]
@@ -580,6 +1414,20 @@ impl<'a> PartitionState<'a> {
                 .unwrap()
         }
     }
+    /// Absent if there has never been one.
+    #[inline]
+    pub fn transactions(&self) -> Option<Transactions<'a>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<Transactions>>(
+                    PartitionState::VT_TRANSACTIONS,
+                    None,
+                )
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for PartitionState<'_> {
@@ -599,6 +1447,11 @@ impl ::flatbuffers::Verifiable for PartitionState<'_> {
                 Self::VT_BATCHES,
                 true,
             )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<Transactions>>(
+                "transactions",
+                Self::VT_TRANSACTIONS,
+                false,
+            )?
             .finish();
         Ok(())
     }
@@ -606,6 +1459,7 @@ impl ::flatbuffers::Verifiable for PartitionState<'_> {
 pub struct PartitionStateArgs<'a> {
     pub producers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Producer>>>,
     pub batches: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, RecentBatch>>>,
+    pub transactions: Option<::flatbuffers::WIPOffset<Transactions<'a>>>,
 }
 impl<'a> Default for PartitionStateArgs<'a> {
     #[inline]
@@ -613,6 +1467,7 @@ impl<'a> Default for PartitionStateArgs<'a> {
         PartitionStateArgs {
             producers: None, // required field
             batches: None,   // required field
+            transactions: None,
         }
     }
 }
@@ -641,6 +1496,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionStateBuilder<'a, 'b,
             .push_slot_always::<::flatbuffers::WIPOffset<_>>(PartitionState::VT_BATCHES, batches);
     }
     #[inline]
+    pub fn add_transactions(&mut self, transactions: ::flatbuffers::WIPOffset<Transactions<'b>>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<Transactions>>(
+                PartitionState::VT_TRANSACTIONS,
+                transactions,
+            );
+    }
+    #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     ) -> PartitionStateBuilder<'a, 'b, A> {
@@ -665,6 +1528,7 @@ impl ::core::fmt::Debug for PartitionState<'_> {
         let mut ds = f.debug_struct("PartitionState");
         ds.field("producers", &self.producers());
         ds.field("batches", &self.batches());
+        ds.field("transactions", &self.transactions());
         ds.finish()
     }
 }
@@ -673,12 +1537,14 @@ impl ::core::fmt::Debug for PartitionState<'_> {
 pub struct PartitionStateT {
     pub producers: alloc::vec::Vec<ProducerT>,
     pub batches: alloc::vec::Vec<RecentBatchT>,
+    pub transactions: Option<alloc::boxed::Box<TransactionsT>>,
 }
 impl Default for PartitionStateT {
     fn default() -> Self {
         Self {
             producers: Default::default(),
             batches: Default::default(),
+            transactions: None,
         }
     }
 }
@@ -697,6 +1563,14 @@ impl PartitionStateT {
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
             _fbb.create_vector(&w)
         });
-        PartitionState::create(_fbb, &PartitionStateArgs { producers, batches })
+        let transactions = self.transactions.as_ref().map(|x| x.pack(_fbb));
+        PartitionState::create(
+            _fbb,
+            &PartitionStateArgs {
+                producers,
+                batches,
+                transactions,
+            },
+        )
     }
 }

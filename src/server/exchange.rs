@@ -29,6 +29,10 @@ fn pool_for(api: ApiKey, peer: &Peer) -> &Budget {
         | Fetch
         | ListOffsets
         | InitProducerId
+        | AddPartitionsToTxn
+        | AddOffsetsToTxn
+        | EndTxn
+        | TxnOffsetCommit
         | OffsetCommit
         | Heartbeat
         | ConsumerGroupHeartbeat

@@ -5,20 +5,47 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::replica::Replica;
-use super::{Acks, Append, Appended, Shard, Store};
+use super::{Acks, Append, Appended, Offer, Shard, Store};
 use crate::cluster::Fault;
 use crate::partition::Admission;
 use crate::protocol::ErrorCode;
-use crate::protocol::batch::{Batch, BatchHeader};
+use crate::protocol::batch::BatchHeader;
 use crate::runtime::{ReplyTo, breathe, sleep, spawn, wall_ms};
 
 /// For each partition. Past it, a producer's batches may change order when a full disk frees up.
 const MAX_TURNED_AWAY: usize = 1000;
 
 /// The outcomes of an [`Append`]. They are sent when the last batch's waiter lets go of them.
-struct Receipt {
+pub(super) struct Receipt {
     outcomes: RefCell<Vec<Result<Appended, Fault>>>,
     reply: Option<ReplyTo<Vec<Result<Appended, Fault>>>>,
+}
+
+impl Receipt {
+    pub fn new(count: usize, reply: ReplyTo<Vec<Result<Appended, Fault>>>) -> Rc<Self> {
+        Rc::new(Self {
+            outcomes: RefCell::new(Vec::with_capacity(count)),
+            reply: Some(reply),
+        })
+    }
+
+    pub fn refuse(&self, fault: Fault) {
+        self.outcomes.borrow_mut().push(Err(fault));
+    }
+
+    /// Adds an outcome, which stands unless the waiter that is returned is told of an error.
+    pub fn await_outcome(
+        self: &Rc<Self>,
+        appended: Appended,
+    ) -> impl FnOnce(Result<(), ErrorCode>) + use<> {
+        let (receipt, place) = (self.clone(), self.outcomes.borrow().len());
+        self.outcomes.borrow_mut().push(Ok(appended));
+        move |reached| {
+            if let Err(code) = reached {
+                receipt.outcomes.borrow_mut()[place] = Err(explained(code));
+            }
+        }
+    }
 }
 
 impl Drop for Receipt {
@@ -38,6 +65,15 @@ fn explained(code: ErrorCode) -> Fault {
         ErrorCode::INVALID_PRODUCER_EPOCH => "The producer has written with a newer epoch.",
         ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER => {
             "The batch's sequence number does not follow the producer's last."
+        }
+        ErrorCode::INVALID_TXN_STATE | ErrorCode::TRANSACTION_ABORTABLE => {
+            "The batch does not belong to the producer's open transaction."
+        }
+        ErrorCode::INVALID_PRODUCER_ID_MAPPING => {
+            "The transactional id has expired, or is not this producer's."
+        }
+        ErrorCode::NOT_ENOUGH_REPLICAS | ErrorCode::CONCURRENT_TRANSACTIONS => {
+            "The transaction's coordinator has not yet confirmed the partition."
         }
         ErrorCode::REQUEST_TIMED_OUT => {
             "Not every in-sync replica had the records in time. They may yet be committed."
@@ -89,28 +125,19 @@ impl Shard {
             reply,
         }: Append,
     ) {
-        let receipt = Rc::new(Receipt {
-            outcomes: RefCell::new(Vec::with_capacity(batches.len())),
-            reply: Some(reply),
-        });
+        let receipt = Receipt::new(batches.len(), reply);
         let now_ms = wall_ms();
-        for (place, (key, batch)) in batches.into_iter().enumerate() {
-            let outcome = self
-                .serving(key)
-                .map_err(explained)
-                .and_then(|(replica, store)| {
-                    let appended = self.append_one(store, &replica, batch, acks, now_ms)?;
-                    Ok((replica, appended))
-                });
+        for offer in batches {
+            let outcome =
+                self.serving(offer.key)
+                    .map_err(explained)
+                    .and_then(|(replica, store)| {
+                        let appended = self.append_one(store, &replica, offer, acks, now_ms)?;
+                        Ok((replica, appended))
+                    });
             match outcome {
                 Ok((replica, appended)) => {
-                    receipt.outcomes.borrow_mut().push(Ok(appended));
-                    let (receipt, log) = (receipt.clone(), &replica.log);
-                    let waiter = move |reached: Result<(), ErrorCode>| {
-                        if let Err(code) = reached {
-                            receipt.outcomes.borrow_mut()[place] = Err(explained(code));
-                        }
-                    };
+                    let (waiter, log) = (receipt.await_outcome(appended), &replica.log);
                     // A duplicate waits as its original does.
                     match acks {
                         Acks::All if appended.base_offset >= replica.high_watermark() => {
@@ -122,7 +149,7 @@ impl Shard {
                         _ => {}
                     }
                 }
-                Err(fault) => receipt.outcomes.borrow_mut().push(Err(fault)),
+                Err(fault) => receipt.refuse(fault),
             }
         }
     }
@@ -131,7 +158,11 @@ impl Shard {
         &self,
         store: &Store,
         replica: &Replica,
-        mut batch: Batch,
+        Offer {
+            mut batch,
+            enrolment,
+            ..
+        }: Offer,
         acks: Acks,
         now_ms: i64,
     ) -> Result<Appended, Fault> {
@@ -145,22 +176,23 @@ impl Shard {
             },
             log_start_offset: replica.log.start_offset(),
         };
-        match replica.log.state().admit(&header) {
-            Admission::New => {}
-            Admission::Duplicate {
+        let admission = enrolment
+            .transpose()
+            .map(|it| replica.log.state().admit(&header, it));
+        let writable = match admission {
+            Ok(Admission::New) => self.check_writable(store, replica, &header, acks),
+            Ok(Admission::Duplicate {
                 base_offset,
                 max_timestamp,
-            } => return Ok(appended(base_offset, max_timestamp)),
-            Admission::Refused(code) => return Err(explained(code)),
-        }
-        keep_order(
-            replica,
-            &header,
-            self.check_writable(store, replica, &header, acks),
-        )?;
+            }) => return Ok(appended(base_offset, max_timestamp)),
+            Ok(Admission::Unenrolled) => Err(explained(ErrorCode::NOT_ENOUGH_REPLICAS)),
+            Err(code) if code.is_retriable() => Err(explained(code)),
+            Ok(Admission::Refused(code)) | Err(code) => return Err(explained(code)),
+        };
+        keep_order(replica, &header, writable)?;
 
         replica.append(store, &mut batch, now_ms);
-        if replica.log.state().count() != replica.producers_counted.get() {
+        if replica.log.state().weight() != replica.producers_counted.get() {
             self.count_producers(replica);
         }
         let metrics = &mut *self.metrics.borrow_mut();

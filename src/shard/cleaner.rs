@@ -39,7 +39,7 @@ impl Replica {
     fn compaction_need(&self) -> Option<f64> {
         let rule = compaction_rule(&self.settings.borrow(), self.floor.get())?;
         self.log
-            .compaction_need(rule, self.high_watermark(), wall_ms())
+            .compaction_need(rule, self.last_stable_offset(), wall_ms())
     }
 }
 
@@ -109,7 +109,7 @@ impl Shard {
                 continue;
             };
             let (log, memory_bytes) = (&replica.log, self.node.memory.cleaner());
-            let pass = store.compact(log, rule, replica.high_watermark(), memory_bytes);
+            let pass = store.compact(log, rule, replica.last_stable_offset(), memory_bytes);
             if let Err(error) = pass.await {
                 let key = log.key();
                 if !reported.contains(&key)

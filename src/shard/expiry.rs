@@ -31,7 +31,7 @@ impl Shard {
             .get(&replica.log.key())
             .is_some_and(|hosted| std::ptr::eq(&**hosted, replica));
         let count = if is_hosted {
-            replica.log.state().count()
+            replica.log.state().weight()
         } else {
             0
         };
@@ -40,7 +40,8 @@ impl Shard {
         count > before
     }
 
-    /// Past the limit, the quarter that has been silent longest is forgotten.
+    /// Past the limit, old aborts leave memory, and then the quarter of the producers that has been
+    /// silent longest is forgotten.
     pub(super) fn count_producers(&self, replica: &Replica) {
         if !self.recount(replica)
             || self.producer_count.get() <= self.node.memory.producers_per_shard()
@@ -48,6 +49,13 @@ impl Shard {
             return;
         }
         let replicas = self.all_replicas();
+        for replica in &replicas {
+            replica.log.state_mut().forget_older_aborts();
+            self.recount(replica);
+        }
+        if self.producer_count.get() <= self.node.memory.producers_per_shard() / 8 * 7 {
+            return;
+        }
         let mut times = Vec::new();
         for replica in &replicas {
             times.extend(
@@ -55,8 +63,12 @@ impl Shard {
                     .log
                     .state()
                     .summaries()
+                    .filter(|producer| producer.open_since.is_none())
                     .map(|producer| producer.last_append_ms),
             );
+        }
+        if times.is_empty() {
+            return;
         }
         let quarter = times.len() / 4;
         let newest_forgotten = *times.select_nth_unstable(quarter).1;

@@ -26,7 +26,7 @@ impl MemoryPlan {
     }
 
     pub fn cache(self) -> usize {
-        self.of_shard(26)
+        self.of_shard(24)
     }
 
     pub fn large_frames(self) -> usize {
@@ -35,6 +35,10 @@ impl MemoryPlan {
 
     pub fn groups(self) -> usize {
         self.of_shard(8)
+    }
+
+    pub fn transactions(self) -> usize {
+        self.of_shard(2)
     }
 
     pub fn replication(self) -> usize {

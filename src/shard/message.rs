@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::cluster::{Fault, Update};
-use crate::coordinator::{Call, Reply};
+use crate::coordinator::{Call, Reply, transaction};
 use crate::metrics::Metrics;
-use crate::partition::ProducerSummary;
+use crate::partition::{Enrolment, ProducerSummary};
 use crate::peer::Caller;
 use crate::protocol::ErrorCode;
-use crate::protocol::batch::Batch;
+use crate::protocol::batch::{Batch, Marker};
 use crate::runtime::{Charge, ReplyTo};
-use crate::storage::{LogKey, Slice, TimedOffset};
+use crate::storage::{Aborted, LogKey, Slice, TimedOffset};
 
 pub enum Message {
     Image(Update),
@@ -21,6 +21,9 @@ pub enum Message {
     Query(Vec<Query>, ReplyTo<Vec<Result<Answer, ErrorCode>>>),
     /// For the coordinator of this partition of the groups' topic.
     Group(i32, Box<Call>, ReplyTo<Reply>),
+    /// For the coordinator of this partition of the transactions' topic.
+    Transaction(i32, Box<transaction::Call>, ReplyTo<transaction::Reply>),
+    Mark(Marks),
     Metrics(ReplyTo<Metrics>),
     /// Another node's connection.
     Caller(Caller),
@@ -41,14 +44,29 @@ pub enum Acks {
 
 /// Validated batches of one request. The reply has an outcome for each, in order.
 pub struct Append {
-    pub batches: Vec<(LogKey, Batch)>,
+    pub batches: Vec<Offer>,
     pub acks: Acks,
     /// For the followers to have them.
     pub deadline: Instant,
     pub reply: ReplyTo<Vec<Result<Appended, Fault>>>,
 }
 
-#[derive(Clone, Copy, Debug)]
+pub struct Offer {
+    pub key: LogKey,
+    pub batch: Batch,
+    /// What the coordinator said, if the batch would open a transaction in its partition.
+    pub enrolment: Option<Result<Enrolment, ErrorCode>>,
+}
+
+/// The reply has an outcome for each marker, in order, once it is committed.
+pub struct Marks {
+    pub markers: Vec<(LogKey, Marker)>,
+    /// An operator sent them, not a coordinator.
+    pub is_by_hand: bool,
+    pub reply: ReplyTo<Vec<Result<Appended, Fault>>>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Appended {
     pub base_offset: i64,
     /// -1 unless the topic uses LogAppendTime.
@@ -71,6 +89,7 @@ pub struct Poll {
     pub watch: WatchId,
     /// The consumer's, if it may be served by a follower.
     pub rack: Option<Arc<str>>,
+    pub isolation: Isolation,
     /// Forget all of its partitions first.
     pub reset: bool,
     pub forgotten: Vec<Token>,
@@ -95,17 +114,44 @@ pub struct Wanted {
     pub known: Bounds,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Isolation {
+    #[default]
+    ReadUncommitted,
+    ReadCommitted,
+}
+
+impl Isolation {
+    pub fn from_level(level: i8) -> Self {
+        if level == 1 {
+            Self::ReadCommitted
+        } else {
+            Self::ReadUncommitted
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bounds {
     pub log_start: i64,
+    pub last_stable: i64,
     pub high_watermark: i64,
 }
 
 impl Bounds {
     pub const UNKNOWN: Self = Self {
         log_start: -1,
+        last_stable: -1,
         high_watermark: -1,
     };
+
+    /// Where a reader must stop.
+    pub fn end(self, isolation: Isolation) -> i64 {
+        match isolation {
+            Isolation::ReadUncommitted => self.high_watermark,
+            Isolation::ReadCommitted => self.last_stable,
+        }
+    }
 }
 
 /// It changes nothing on the shard, so findings may be dropped unread.
@@ -124,7 +170,8 @@ pub struct Report {
 
 pub enum News {
     Bounds,
-    Records(Slice),
+    /// With the aborted transactions among them, for a reader that asked.
+    Records(Slice, Vec<Aborted>),
     /// The consumer has read records that the log does not hold. Its epoch ends at this offset.
     Diverged {
         epoch: i32,
@@ -145,9 +192,9 @@ pub struct Query {
 #[derive(Clone, Copy, Debug)]
 pub enum Question {
     Earliest,
-    Latest,
-    FirstAtOrAfter(i64),
-    LargestTimestamp,
+    Latest(Isolation),
+    FirstAtOrAfter(i64, Isolation),
+    LargestTimestamp(Isolation),
     /// An offset in tiered storage, of which there is none.
     Tiered,
     EndOfEpoch(i32),
@@ -155,6 +202,8 @@ pub enum Question {
     Trim(Option<i64>),
     Size,
     Producers,
+    /// Whether this producer id and epoch have a transaction open.
+    InTransaction(i64, i16),
 }
 
 #[derive(Clone, Debug)]
@@ -166,4 +215,5 @@ pub enum Answer {
         lag: i64,
     },
     Producers(Arc<[ProducerSummary]>),
+    InTransaction(bool),
 }

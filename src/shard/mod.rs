@@ -4,9 +4,10 @@
 
 mod append;
 mod cleaner;
+mod coordinators;
 mod expiry;
-mod groups;
 mod hosting;
+mod markers;
 mod memory;
 mod message;
 mod node;
@@ -31,13 +32,15 @@ pub use node::Node;
 pub use replication::{give_up_store, log_end};
 
 use crate::cluster::{Fault, Image, Petition, Topic, Verdict};
+use crate::coordinator::GroupCoordinator;
+use crate::coordinator::transaction::TransactionCoordinator;
 use crate::metrics::Metrics;
 use crate::partition::Producers;
 use crate::protocol::ErrorCode;
 use crate::runtime::{Awaited, Inbox, ReplyTo, Signal, load, reply_channel, spawn, timeout};
 use crate::schema::peer::Lane;
 use crate::storage::{self, LogKey};
-use groups::GroupHost;
+use coordinators::Hosts;
 use relay::Relay;
 use replica::Replica;
 use replication::Replication;
@@ -69,9 +72,9 @@ pub struct Shard {
     /// Appends that wait for room in the store, oldest first.
     backlog: RefCell<VecDeque<Append>>,
     watches: RefCell<FxHashMap<WatchId, Rc<Watch>>>,
-    /// By partition of the groups' topic.
-    group_hosts: RefCell<FxHashMap<i32, Rc<GroupHost>>>,
-    group_bytes: Cell<usize>,
+    groups: Hosts<GroupCoordinator>,
+    transactions: Hosts<TransactionCoordinator>,
+    /// What its replicas know of producers, in units of one producer's memory.
     producer_count: Cell<usize>,
     is_disk_full: Cell<bool>,
     is_draining: Cell<bool>,
@@ -99,8 +102,8 @@ impl Shard {
             replicas: RefCell::default(),
             backlog: RefCell::default(),
             watches: RefCell::default(),
-            group_hosts: RefCell::default(),
-            group_bytes: Cell::new(0),
+            groups: Hosts::default(),
+            transactions: Hosts::default(),
             producer_count: Cell::new(0),
             is_disk_full: Cell::new(false),
             replication: Replication::default(),
@@ -239,8 +242,12 @@ impl Shard {
             Message::Unwatch(id) => self.unwatch(id),
             Message::Query(queries, reply) => spawn(self.clone().answer_queries(queries, reply)),
             Message::Group(partition, call, reply) => {
-                self.call_coordinator(partition, *call, reply)
+                self.call_coordinator::<GroupCoordinator>(partition, *call, reply)
             }
+            Message::Transaction(partition, call, reply) => {
+                self.call_coordinator::<TransactionCoordinator>(partition, *call, reply)
+            }
+            Message::Mark(marks) => self.mark_all(marks),
             Message::Metrics(reply) => reply.send(self.measure()),
             Message::Caller(caller) if caller.hello.lane == Lane::Calls => {
                 spawn(self.clone().answer_calls(caller))
@@ -300,7 +307,8 @@ impl Shard {
             ("relayed", pools.relayed.used()),
             ("fetches", pools.fetches.used()),
             ("sessions", pools.sessions.used()),
-            ("groups", self.group_bytes.get()),
+            ("groups", self.groups.bytes()),
+            ("transactions", self.transactions.bytes()),
         ];
         let led = || {
             replicas
@@ -317,8 +325,15 @@ impl Shard {
                 as u64,
             partitions: partitions as u64,
             offline_partitions: offline_partitions as u64,
-            groups: self.group_count() as u64,
-            producers: self.producer_count.get() as u64,
+            groups: self.groups.total(GroupCoordinator::group_count) as u64,
+            transactional_ids: self.transactions.total(TransactionCoordinator::id_count) as u64,
+            open_transactions: (replicas.values().filter(|replica| replica.leads()))
+                .map(|replica| replica.log.state().transactions().open_count() as u64)
+                .sum(),
+            producers: replicas
+                .values()
+                .map(|replica| replica.log.state().count() as u64)
+                .sum(),
             stored_bytes: replicas
                 .values()
                 .map(|replica| replica.log.size_bytes())

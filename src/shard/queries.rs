@@ -71,12 +71,16 @@ impl Shard {
         match query.question {
             Question::Size | Question::Producers => {}
             _ if !replica.leads() => return Err(ErrorCode::NOT_LEADER_OR_FOLLOWER),
-            Question::Earliest | Question::Tiered | Question::EndOfEpoch(_) => {}
+            Question::Earliest
+            | Question::Tiered
+            | Question::EndOfEpoch(_)
+            | Question::InTransaction(..) => {}
             // The answer could be lower than one that the last leader gave.
             _ if replica.is_watermark_behind() => return Err(ErrorCode::OFFSET_NOT_AVAILABLE),
             _ => {}
         }
-        let (log, high_watermark) = (&replica.log, replica.high_watermark());
+        let (log, bounds) = (&replica.log, replica.bounds());
+        let high_watermark = bounds.high_watermark;
         let found = match query.question {
             Question::Size => {
                 return Ok(Answer::Size {
@@ -85,27 +89,34 @@ impl Shard {
                 });
             }
             Question::Producers => return Ok(Answer::Producers(log.state().summaries().collect())),
+            Question::InTransaction(id, epoch) => {
+                return Ok(Answer::InTransaction(
+                    log.state().is_in_transaction(id, epoch),
+                ));
+            }
             Question::Earliest => Some(offset(
                 log.start_offset(),
                 log.epoch_at(log.start_offset())
                     .unwrap_or(replica.leader_epoch()),
             )),
-            Question::Latest => Some(offset(high_watermark, replica.leader_epoch())),
+            Question::Latest(isolation) => {
+                Some(offset(bounds.end(isolation), replica.leader_epoch()))
+            }
             Question::Tiered => None,
             Question::EndOfEpoch(epoch) => replica
                 .end_of_epoch(epoch)
                 .map(|(epoch, end)| offset(end, epoch)),
-            Question::FirstAtOrAfter(timestamp) => {
+            Question::FirstAtOrAfter(timestamp, isolation) => {
                 let _memory = self.pools.fetches.reserve(SEARCH_BYTES).await;
                 store
-                    .find_by_time(log, timestamp, high_watermark)
+                    .find_by_time(log, timestamp, bounds.end(isolation))
                     .await
                     .map_err(code_for)?
             }
-            Question::LargestTimestamp => {
+            Question::LargestTimestamp(isolation) => {
                 let _memory = self.pools.fetches.reserve(SEARCH_BYTES).await;
                 store
-                    .find_latest_time(log, high_watermark)
+                    .find_latest_time(log, bounds.end(isolation))
                     .await
                     .map_err(code_for)?
             }

@@ -71,9 +71,17 @@ impl Replica {
         self.high_watermark.get()
     }
 
+    /// Every record before it is committed, and so is the end of its transaction, if it has one.
+    pub fn last_stable_offset(&self) -> i64 {
+        let unstable = self.log.state().transactions().first_unstable_offset();
+        let bound = unstable.map_or(i64::MAX, |offset| offset.max(self.log.start_offset()));
+        bound.min(self.high_watermark())
+    }
+
     pub fn bounds(&self) -> Bounds {
         Bounds {
             log_start: self.log.start_offset(),
+            last_stable: self.last_stable_offset(),
             high_watermark: self.high_watermark(),
         }
     }
@@ -189,6 +197,7 @@ impl Replica {
         let is_higher = offset > self.high_watermark();
         if is_higher {
             self.high_watermark.set(offset);
+            self.log.state_mut().settle(offset);
             self.alert_watchers(woken);
         }
         is_higher

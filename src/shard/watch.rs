@@ -11,10 +11,10 @@ use futures::StreamExt;
 use rustc_hash::FxHashMap;
 
 use super::replica::Replica;
-use super::{Bounds, Findings, News, Poll, Report, Shard, Token, Wanted, WatchId};
+use super::{Bounds, Findings, Isolation, News, Poll, Report, Shard, Token, Wanted, WatchId};
 use crate::protocol::ErrorCode;
 use crate::runtime::{Budget, Charge, ReplyTo, spawn, timeout};
-use crate::storage::{Plan, ReadError, Want};
+use crate::storage::{Derived, Plan, ReadError, Slice, Want};
 
 /// What one report may hold while memory is short. It fits a socket's buffer, so even a consumer
 /// that does not read gives the memory back.
@@ -29,6 +29,7 @@ pub(super) struct Watch {
     /// By turn. It holds every partition with news, and may hold others.
     alerted: RefCell<BTreeSet<(u64, Token)>>,
     max_bytes: Cell<usize>,
+    isolation: Cell<Isolation>,
     rack: RefCell<Option<Arc<str>>>,
     parked: RefCell<Option<ReplyTo<Findings>>>,
     /// Count polls and alerts, so that a report that had to wait can tell what happened meanwhile.
@@ -72,6 +73,7 @@ impl Shard {
             .clone();
         watch.parked.take();
         watch.rack.replace(poll.rack);
+        watch.isolation.set(poll.isolation);
         watch.polls.update(|polls| polls + 1);
         watch
             .max_bytes
@@ -186,15 +188,22 @@ impl Shard {
         };
         let Some(store) = &self.store else { return };
         let read = async |(place, replica, want): (usize, Rc<Replica>, Want)| {
-            (place, store.read(&replica.log, want).await)
+            let read = match watch.isolation.get() {
+                Isolation::ReadCommitted => store.read_stable(&replica.log, want).await,
+                _ => store
+                    .read(&replica.log, want)
+                    .await
+                    .map(|slice| (slice, Vec::new())),
+            };
+            (place, read)
         };
         let mut reads = futures::stream::iter(std::mem::take(&mut survey.stored))
             .map(|stored| read(stored))
             .buffer_unordered(READS_AT_ONCE);
         while let Some((place, slice)) = reads.next().await {
             survey.reports[place].news = match slice {
-                Ok(slice) if slice.bytes == 0 => News::Bounds,
-                Ok(slice) => News::Records(slice),
+                Ok((slice, _)) if slice.bytes == 0 => News::Bounds,
+                Ok((slice, aborted)) => News::Records(slice, aborted),
                 Err(ReadError::Gone) => {
                     News::Failed(self.why_gone(&watch, survey.reports[place].token))
                 }
@@ -208,7 +217,7 @@ impl Shard {
             .reports
             .iter()
             .map(|report| {
-                if let News::Records(slice) = &report.news {
+                if let News::Records(slice, _) = &report.news {
                     slice.bytes
                 } else {
                     0
@@ -232,7 +241,7 @@ impl Shard {
             survey
                 .reports
                 .iter_mut()
-                .filter(|report| matches!(report.news, News::Records(_)))
+                .filter(|report| matches!(report.news, News::Records(..)))
                 .for_each(|report| report.news = News::Bounds);
             return (survey, pool.overdraw(0));
         };
@@ -286,7 +295,7 @@ impl Shard {
                         Some(news) => (replica.bounds(), news),
                         None => (
                             replica.bounds(),
-                            survey.take_records(replica, wanted, max_bytes),
+                            survey.take_records(replica, wanted, watch.isolation.get(), max_bytes),
                         ),
                     }
                 }
@@ -374,20 +383,45 @@ fn objection(replica: &Replica, wanted: &Wanted) -> Option<News> {
 
 impl Survey {
     /// Takes what fits. The partition's report must be pushed next.
-    fn take_records(&mut self, replica: Rc<Replica>, wanted: &Wanted, max_bytes: usize) -> News {
-        let want = Want {
+    fn take_records(
+        &mut self,
+        replica: Rc<Replica>,
+        wanted: &Wanted,
+        isolation: Isolation,
+        max_bytes: usize,
+    ) -> News {
+        let mut want = Want {
             offset: wanted.offset,
-            end_offset: replica.high_watermark(),
+            end_offset: replica.bounds().end(isolation),
             max_bytes: wanted.max_bytes.min(max_bytes.saturating_sub(self.bytes)),
             at_least_one: self.bytes == 0,
             every_batch: false,
         };
-        match replica.log.plan(want) {
+        // The inner `None` means that they have to be found in the log.
+        let aborts = (isolation == Isolation::ReadCommitted && want.offset < want.end_offset)
+            .then(|| replica.log.state().aborts_from(want.offset));
+        if let Some(Some(aborts)) = &aborts {
+            want.end_offset = want.end_offset.min(aborts.until);
+        }
+        let plan = match replica.log.plan(want) {
+            Plan::Resident(Slice {
+                bytes: bytes @ 1.., ..
+            }) if matches!(aborts, Some(None)) => {
+                want.max_bytes = bytes;
+                Plan::Stored {
+                    bytes,
+                    memory: 2 * bytes,
+                }
+            }
+            plan => plan,
+        };
+        match plan {
             Plan::Resident(slice) if slice.bytes == 0 => News::Bounds,
             Plan::Resident(slice) => {
                 self.bytes += slice.bytes;
                 self.memory += slice.bytes;
-                News::Records(slice)
+                let aborted = aborts.flatten().map(|aborts| aborts.among(&slice));
+                News::Records(slice, aborted.unwrap_or_default())
             }
             Plan::Stored { bytes, memory } => {
                 self.bytes += bytes;

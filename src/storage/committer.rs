@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use futures::StreamExt;
 
-use super::entry::{Append, Change, Entry};
+use super::entry::{Append, Change, Entry, head_bytes};
 use super::error::{halt, is_passing};
 use super::journal::Commit;
 use super::log::{Contents, Derived, Log};
 use super::segment::{Segment, SharedSegment};
 use super::store::Store;
 use super::write_behind::{Removal, WRITE_DEPTH};
-use crate::protocol::batch::HEADER_BYTES;
+use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
 use crate::runtime::{Signal, block_floor, timeout};
 
 /// A larger write gains no throughput, and holds up the acknowledgements at its front.
@@ -297,7 +297,8 @@ fn encode<S>(changes: &mut [Queued<S>]) -> Commit {
         if let Change::Append(append) = &mut queued.change {
             let segment = queued.segments[0].borrow();
             append.written = segment.written.min(block_floor(append.positions.end));
-            append.header_count = written_batches(&segment, append).len() as u32;
+            let heads = written_heads(&segment, append);
+            append.heads_bytes = heads.map(|head| (head.end - head.start) as u32).sum();
             bytes += append.trailer_bytes();
         }
     }
@@ -321,9 +322,7 @@ fn encode<S>(changes: &mut [Queued<S>]) -> Commit {
         commit.push(&fields);
         if let Change::Append(append) = change {
             let segment = segments[0].borrow();
-            let headers = written_batches(&segment, append)
-                .map(|position| position..position + HEADER_BYTES as u64);
-            for range in headers.chain([append.carried()]) {
+            for range in written_heads(&segment, append).chain([append.carried()]) {
                 segment
                     .resident
                     .slices(range)
@@ -334,11 +333,11 @@ fn encode<S>(changes: &mut [Queued<S>]) -> Commit {
     commit
 }
 
-/// The positions of the append's batches that start in the segment's file.
-fn written_batches<'a>(
+/// Where the heads are of the append's batches that start in the segment's file.
+fn written_heads<'a>(
     segment: &'a Segment,
     append: &Append,
-) -> impl ExactSizeIterator<Item = u64> + use<'a> {
+) -> impl Iterator<Item = std::ops::Range<u64>> + use<'a> {
     let batches = &segment.resident.batches;
     let before =
         |position: u64| batches.partition_point(|batch| u64::from(batch.position) < position);
@@ -348,5 +347,10 @@ fn written_batches<'a>(
     } else {
         0..0
     };
-    batches.range(range).map(|batch| u64::from(batch.position))
+    batches.range(range).map(|batch| {
+        let start = u64::from(batch.position);
+        let header = segment.resident.to_vec(start..start + HEADER_BYTES as u64);
+        let header = BatchHeader::parse(&header).expect("a segment holds checked batches");
+        start..start + head_bytes(&header) as u64
+    })
 }

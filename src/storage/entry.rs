@@ -9,7 +9,7 @@ use bytes::{Buf, BufMut, TryGetError};
 use uuid::Uuid;
 
 use super::log::LogKey;
-use crate::protocol::batch::HEADER_BYTES;
+use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
 use crate::schema::storage::{CompactionPass, CompactionPassT, SegmentInfo, SegmentInfoT};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -40,15 +40,23 @@ pub(super) enum Change {
     Delete,
 }
 
-/// Batches for the log's last segment. The entry goes on with the headers of those that start
+/// Batches for the log's last segment. The entry goes on with the heads of those that start
 /// before `written`, and then with the segment's bytes from there.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Append {
     pub positions: Range<u64>,
     /// The segment's file was durable up to here before this entry was committed.
     pub written: u64,
-    pub header_count: u32,
+    pub heads_bytes: u32,
     pub time_ms: i64,
+}
+
+/// How much of a batch replay needs: its header, and of a marker also how the transaction ended.
+pub(super) fn head_bytes(header: &BatchHeader) -> usize {
+    match header.is_control() {
+        true => header.size,
+        false => HEADER_BYTES,
+    }
 }
 
 impl Append {
@@ -57,13 +65,9 @@ impl Append {
         self.positions.start.max(self.written)..self.positions.end
     }
 
-    pub fn headers_bytes(&self) -> usize {
-        self.header_count as usize * HEADER_BYTES
-    }
-
     /// The bytes that follow the entry's fields.
     pub fn trailer_bytes(&self) -> usize {
-        self.headers_bytes() + self.carried().count()
+        self.heads_bytes as usize + self.carried().count()
     }
 }
 
@@ -123,7 +127,7 @@ impl Entry {
                 for position in [append.positions.start, append.positions.end, append.written] {
                     out.put_u32_le(position as u32);
                 }
-                out.put_u32_le(append.header_count);
+                out.put_u32_le(append.heads_bytes);
                 out.put_i64_le(append.time_ms);
             }
             Change::Trim { start_offset } | Change::Restart { start_offset } => {
@@ -158,7 +162,7 @@ impl Entry {
             APPEND => Change::Append(Append {
                 positions: bytes.try_get_u32_le()?.into()..bytes.try_get_u32_le()?.into(),
                 written: bytes.try_get_u32_le()?.into(),
-                header_count: bytes.try_get_u32_le()?,
+                heads_bytes: bytes.try_get_u32_le()?,
                 time_ms: bytes.try_get_i64_le()?,
             }),
             ROLL => Change::Roll,

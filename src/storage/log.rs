@@ -5,16 +5,21 @@ use std::collections::VecDeque;
 
 use uuid::Uuid;
 
+use super::aborts::Aborts;
 use super::compaction::Progress;
 use super::index::IndexEntry;
 use super::segment::{Segment, SharedSegment};
-use crate::protocol::batch::BatchHeader;
+use crate::protocol::batch::{BatchHeader, Marker};
 use crate::runtime::Gate;
 use crate::schema::storage::{EpochStartT, SegmentInfoT};
 
 /// State that follows from a log's batches alone. It is checkpointed and recovered with the log.
 pub trait Derived: Default + 'static {
     fn apply(&mut self, header: &BatchHeader, now_ms: i64);
+    /// Takes the place of [`Self::apply`] for the marker of a transaction.
+    fn apply_marker(&mut self, _marker: Marker, _offset: i64, _now_ms: i64) {}
+    /// The log now starts here.
+    fn trim(&mut self, _start_offset: i64) {}
     /// Forgets the batches that have an offset at or past `end_offset`.
     fn truncate(&mut self, end_offset: i64);
     fn encode(&self) -> Vec<u8>;
@@ -24,6 +29,11 @@ pub trait Derived: Default + 'static {
     /// the last batches of a live producer.
     fn needs_batch(&self, _header: &BatchHeader) -> bool {
         false
+    }
+
+    /// `None` if they are no longer in memory, and have to be found in the log.
+    fn aborts_from(&self, _offset: i64) -> Option<Aborts> {
+        None
     }
 }
 
@@ -134,7 +144,8 @@ impl<S: Derived> Contents<S> {
             || (is_empty && (header.base_offset..header.next_offset()).contains(&self.end_offset))
     }
 
-    pub fn note_batch(&mut self, header: &BatchHeader, now_ms: i64) {
+    /// Only a control batch needs its `body`.
+    pub fn note_batch(&mut self, header: &BatchHeader, body: &[u8], now_ms: i64) {
         if header.base_offset < self.end_offset {
             self.epochs.clear();
         }
@@ -150,7 +161,10 @@ impl<S: Derived> Contents<S> {
             });
         }
         self.end_offset = header.next_offset();
-        self.state.apply(header, now_ms);
+        match Marker::read(header, body) {
+            Some(marker) => self.state.apply_marker(marker, header.base_offset, now_ms),
+            None => self.state.apply(header, now_ms),
+        }
     }
 
     /// Starts a segment, and returns the one that it seals.
@@ -165,6 +179,7 @@ impl<S: Derived> Contents<S> {
     /// Moves the start forward, and returns the segments that are left behind.
     pub fn trim(&mut self, start_offset: i64) -> Vec<SharedSegment> {
         self.start_offset = start_offset;
+        self.state.trim(start_offset);
         self.compaction.forget_before(start_offset);
         let holds_start = self
             .segments

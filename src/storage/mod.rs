@@ -4,6 +4,7 @@
 //! it. Segment files are written behind, in whole blocks that are never changed afterwards. A
 //! checkpoint describes every log, and lets the journal's older files be used again.
 
+mod aborts;
 mod cache;
 mod checkpoint;
 mod committer;
@@ -33,6 +34,7 @@ mod tests;
 mod truncation;
 mod write_behind;
 
+pub use aborts::{Aborted, Aborts};
 pub use compaction::{CompactError, CompactionRule};
 pub use data_dir::{DataDir, Manifest, StorePlace, make_directory};
 pub use error::{OpenError, ReadError, halt, persist};

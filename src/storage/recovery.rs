@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::cache::Cache;
 use super::committer::CommitQueue;
 use super::data_dir::StorePlace;
-use super::entry::{Append, Change, Entry};
+use super::entry::{Append, Change, Entry, head_bytes};
 use super::files::Files;
 use super::journal::Journal;
 use super::log::{Contents, Derived, Log, LogName};
@@ -111,7 +111,7 @@ fn replay_append<S: Derived>(
     append: &Append,
     trailer: &[u8],
 ) -> Option<()> {
-    let (headers, carried) = trailer.split_at(append.headers_bytes());
+    let (mut heads, carried) = trailer.split_at(append.heads_bytes as usize);
     let mut position = contents.active().borrow().info.bytes;
     (position == append.positions.start).then_some(())?;
     {
@@ -123,16 +123,19 @@ fn replay_append<S: Derived>(
         segment.resident.push(&[carried], |_, _| ());
         segment.committed = append.positions.end;
     }
-    let mut headers = headers.chunks(HEADER_BYTES);
     while position < append.positions.end {
-        let header = match headers.next() {
-            Some(header) => header,
-            None => carried.get(position.checked_sub(append.carried().start)? as usize..)?,
+        let bytes = match heads {
+            [] => carried.get(position.checked_sub(append.carried().start)? as usize..)?,
+            _ => heads,
         };
-        let header = BatchHeader::parse(header)
+        let header = BatchHeader::parse(bytes)
             .ok()
             .filter(|header| contents.is_continued_by(header))?;
-        contents.note_batch(&header, append.time_ms);
+        let (head, rest) = bytes.split_at_checked(head_bytes(&header))?;
+        if !heads.is_empty() {
+            heads = rest;
+        }
+        contents.note_batch(&header, &head[HEADER_BYTES..], append.time_ms);
         position += header.size as u64;
     }
     contents.flushed_offset = contents.end_offset;
@@ -217,6 +220,7 @@ impl<S: Derived> Store<S> {
             removals: RefCell::default(),
             removals_due: Default::default(),
             compacting: Default::default(),
+            recalled: Default::default(),
             space: Space::new(claims),
             checkpoint_bytes: Cell::new(checkpoint_bytes),
             stats: RefCell::default(),

@@ -10,6 +10,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
+use super::aborts::Recalled;
 use super::cache::Cache;
 use super::committer::{CommitQueue, Queued};
 use super::entry::{Append, Change};
@@ -94,6 +95,7 @@ pub struct Store<S> {
     pub(super) removals: RefCell<VecDeque<Removal<S>>>,
     pub(super) removals_due: Signal,
     pub(super) compacting: Gate,
+    pub(super) recalled: Recalled,
     pub(super) space: Space,
     pub(super) checkpoint_bytes: Cell<u64>,
     pub(super) stats: RefCell<StoreStats>,
@@ -141,7 +143,7 @@ impl<S: Derived> Store<S> {
             .borrow_mut()
             .resident
             .push(&[&header.to_bytes(), &batch.body], allocated);
-        contents.note_batch(header, now_ms);
+        contents.note_batch(header, &batch.body, now_ms);
         contents.change = self.take_number();
         self.note_unwritten(header.size);
 
@@ -149,7 +151,7 @@ impl<S: Derived> Store<S> {
         let append = Append {
             positions,
             written: 0,
-            header_count: 0,
+            heads_bytes: 0,
             time_ms: now_ms,
         };
         let merged = contents

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use bytes::Bytes;
+use ringlane::protocol::batch::Serial;
 use ringlane::protocol::batch::{Batch, Compression};
 use ringlane::protocol::messages::*;
 use ringlane::protocol::{ApiKey, ErrorCode, Records, Request, decode_response, encode_request};
@@ -112,6 +113,7 @@ odd! { source, field;
     String => source.text(field),
     Bytes => source.batch(),
     ErrorCode => ErrorCode(Odd::odd(source, field)),
+    Serial => Serial(Odd::odd(source, field)),
     Records => Records(vec![source.batch()]),
 }
 

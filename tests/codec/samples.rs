@@ -1,6 +1,7 @@
 //! A message of any type with a recognisable value in every field.
 
 use bytes::Bytes;
+use ringlane::protocol::batch::Serial;
 use ringlane::protocol::{ErrorCode, Records};
 use uuid::Uuid;
 
@@ -31,6 +32,7 @@ pub trait Sample {
 macro_rules! samples {
     ($source:ident; $($type:ty => $value:expr,)*) => {$(
         impl Sample for $type {
+            #[allow(unused_variables, reason = "one type has a fixed value")]
             fn sample($source: &mut Source) -> Self {
                 $value
             }
@@ -50,6 +52,8 @@ samples! { source;
     String => format!("é{}", i32::sample(source)),
     Bytes => format!("bytes{}", i32::sample(source)).into(),
     ErrorCode => ErrorCode(i16::sample(source)),
+    // Kafka has no such field, so it must stay off the wire.
+    Serial => Serial::NONE,
     Records => Records(Vec::from_iter(Option::<Bytes>::sample(source))),
 }
 

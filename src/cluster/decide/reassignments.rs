@@ -2,7 +2,7 @@
 
 use super::placement::Spread;
 use super::{Draft, Fault};
-use crate::cluster::{Partition, is_internal};
+use crate::cluster::Partition;
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
 
@@ -76,9 +76,11 @@ impl Draft {
     /// Gives internal topics the replicas that a grown cluster can hold.
     pub fn grow_internal_topics(&mut self) {
         let image = self.image.clone();
-        let wanted = (image.settings.offsets_topic_replication_factor as usize)
-            .min(image.live_brokers().count());
-        for topic in image.topics().filter(|topic| is_internal(&topic.name)) {
+        for topic in image.topics() {
+            let Some(internal) = self.internal_shape(&topic.name) else {
+                continue;
+            };
+            let wanted = (internal.replicas as usize).min(image.live_brokers().count());
             let mut spread = Spread::new(&image);
             for partition in topic.partitions.iter().filter(|partition| {
                 partition.target.is_empty() && partition.replicas.len() < wanted

@@ -7,7 +7,7 @@ use uuid::Uuid;
 use super::placement::Assignment;
 use super::{Draft, Fault, distinct, malformed, refuse_repeated};
 use crate::cluster::image::settings_change;
-use crate::cluster::{GROUPS_TOPIC, METADATA_TOPIC, is_internal};
+use crate::cluster::{GROUPS_TOPIC, METADATA_TOPIC, TRANSACTIONS_TOPIC, is_internal};
 use crate::config::{Overrides, Scope};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
@@ -53,6 +53,14 @@ fn spend(allowance: &mut usize, partitions: usize) -> Result<(), Fault> {
         .checked_sub(partitions)
         .ok_or_else(|| Fault::new(ErrorCode::POLICY_VIOLATION, problem()))?;
     Ok(())
+}
+
+/// What the settings say of an internal topic.
+#[derive(Clone, Copy)]
+pub(super) struct InternalShape {
+    partitions: i32,
+    pub replicas: i32,
+    segment_bytes: i32,
 }
 
 impl Draft {
@@ -151,15 +159,34 @@ impl Draft {
         }
     }
 
+    pub(super) fn internal_shape(&self, name: &str) -> Option<InternalShape> {
+        let settings = &self.image.settings;
+        let (partitions, replicas, segment_bytes) = match name {
+            GROUPS_TOPIC => (
+                settings.offsets_topic_num_partitions,
+                settings.offsets_topic_replication_factor,
+                settings.offsets_topic_segment_bytes,
+            ),
+            TRANSACTIONS_TOPIC => (
+                settings.transaction_state_log_num_partitions,
+                settings.transaction_state_log_replication_factor,
+                settings.transaction_state_log_segment_bytes,
+            ),
+            _ => return None,
+        };
+        Some(InternalShape {
+            partitions,
+            replicas: replicas.into(),
+            segment_bytes,
+        })
+    }
+
     fn initial_settings(&self, wanted: &CreatableTopic) -> Result<Overrides, Fault> {
         let mut overrides = Overrides::new();
-        if wanted.name == GROUPS_TOPIC {
+        if let Some(internal) = self.internal_shape(&wanted.name) {
             overrides.insert("cleanup.policy", "compact");
             overrides.insert("compression.type", "producer");
-            overrides.insert(
-                "segment.bytes",
-                self.image.settings.offsets_topic_segment_bytes.to_string(),
-            );
+            overrides.insert("segment.bytes", internal.segment_bytes.to_string());
         }
         for CreatableTopicConfig { name, value } in &wanted.configs {
             let no_value = || {
@@ -179,12 +206,9 @@ impl Draft {
         wanted: &CreatableTopic,
         allowance: &mut usize,
     ) -> Result<Assignment, Fault> {
-        let settings = &self.image.settings;
+        let (settings, internal) = (&self.image.settings, self.internal_shape(&wanted.name));
         let replicas = match i32::from(wanted.replication_factor) {
-            UNSET if wanted.name == GROUPS_TOPIC => {
-                settings.offsets_topic_replication_factor.into()
-            }
-            UNSET => settings.default_replication_factor,
+            UNSET => internal.map_or(settings.default_replication_factor, |it| it.replicas),
             count @ 1.. => count,
             count => {
                 let problem = format!(
@@ -194,8 +218,7 @@ impl Draft {
             }
         };
         let partitions = match wanted.num_partitions {
-            UNSET if wanted.name == GROUPS_TOPIC => settings.offsets_topic_num_partitions,
-            UNSET => settings.num_partitions,
+            UNSET => internal.map_or(settings.num_partitions, |it| it.partitions),
             count @ 1.. => count,
             count => {
                 let problem = format!(

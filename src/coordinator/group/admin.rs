@@ -158,6 +158,12 @@ impl Step<'_> {
                     .keys()
                     .map(|index| Record::Offset(topic.clone(), *index, None))
             })
+            .chain(
+                self.group
+                    .staged()
+                    .keys()
+                    .map(|key| Record::Staged(key.clone(), None)),
+            )
             .collect();
         tombstones.into_iter().for_each(|record| self.write(record));
         self.write(Record::Header(None));

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use super::staging::{self, EndOffsets, StageOffsets};
 use super::{offset_fetch, offsets};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
@@ -56,6 +57,8 @@ apis! {
     LeaveGroup(LeaveGroupRequest) -> LeaveGroupResponse;
     ConsumerGroupHeartbeat(ConsumerGroupHeartbeatRequest) -> ConsumerGroupHeartbeatResponse;
     OffsetCommit(OffsetCommitRequest) -> OffsetCommitResponse;
+    StageOffsets(StageOffsets) -> TxnOffsetCommitResponse;
+    EndOffsets(EndOffsets) -> ErrorCode;
     OffsetFetch(OffsetFetchRequest) -> OffsetFetchResponse;
     OffsetDelete(OffsetDeleteRequest) -> OffsetDeleteResponse;
     ListGroups(ListGroupsRequest) -> ListGroupsResponse;
@@ -102,6 +105,8 @@ impl Call {
             Request::JoinGroup(_)
             | Request::SyncGroup(_)
             | Request::OffsetCommit(_)
+            | Request::StageOffsets(_)
+            | Request::EndOffsets(_)
             | Request::OffsetDelete(_)
             | Request::DeleteGroups(_) => true,
             Request::ConsumerGroupHeartbeat(request) => request.member_epoch == 0,
@@ -147,6 +152,8 @@ impl Call {
             Request::OffsetCommit(request) => {
                 offsets::commit_response(request, std::iter::repeat(error_code)).into()
             }
+            Request::StageOffsets(stage) => staging::response(&stage.request, || error_code).into(),
+            Request::EndOffsets(_) => error_code.into(),
             Request::OffsetFetch(request) => {
                 offset_fetch::response(self.version, request, |_| Err(error_code)).into()
             }
@@ -228,6 +235,10 @@ impl Reply {
                     partition.error_code = error;
                 }
             }
+            Self::StageOffsets(response) => (response.topics.iter_mut())
+                .flat_map(|topic| &mut topic.partitions)
+                .for_each(|partition| partition.error_code = error),
+            Self::EndOffsets(code) => *code = error,
             Self::OffsetFetch(response) => {
                 // Which of these three places a client reads depends on the version.
                 response.error_code = error;

@@ -4,7 +4,8 @@
 //! same data, so keys have a fixed layout:
 //!
 //! ```text
-//! kind: u8 | length of group id: u16 | group id | partition: i32, for offsets | member id or topic
+//! kind: u8 | length of group id: u16 | group id | partition: i32, for offsets
+//!          | producer id: i64, for staged offsets | member id or topic
 //! ```
 //!
 //! Numbers are big-endian. Kind 0 stages large steps (see `batches.rs`). Other kinds not listed
@@ -18,6 +19,7 @@ use super::record::*;
 use super::subscription::Subscription;
 use crate::config::AssignorKind;
 use crate::coordinator::StoredRecord;
+use crate::protocol::batch::Serial;
 use crate::schema::group as stored;
 
 const HEADER: u8 = 1;
@@ -26,6 +28,7 @@ const CLASSIC_ASSIGNMENT: u8 = 3;
 const PROGRESS: u8 = 4;
 const TARGET: u8 = 5;
 const OFFSET: u8 = 6;
+const STAGED: u8 = 7;
 
 /// The builder's buffer is reused, unless a rare large record has blown it up.
 const KEPT_BUFFER_BYTES: usize = 32 << 10;
@@ -94,14 +97,28 @@ pub fn encode(group_id: &str, record: &Record, builder: &mut FlatBufferBuilder) 
                 .as_ref()
                 .map(|it| pack_offset(it).pack(builder).as_union_value()),
         ),
+        Record::Staged((topic, ..), staged) => {
+            let table = staged.as_ref().map(|it| stored::StagedOffsetT {
+                offset: Box::new(pack_offset(&it.offset)),
+                serial: it.serial.0,
+            });
+            (
+                STAGED,
+                &**topic,
+                table.map(|it| it.pack(builder).as_union_value()),
+            )
+        }
     };
     let id_length = u16::try_from(group_id.len()).expect("group ids are checked on the way in");
     let mut key = Vec::with_capacity(7 + group_id.len() + name.len());
     key.push(kind);
     key.extend(id_length.to_be_bytes());
     key.extend(group_id.as_bytes());
-    if let Record::Offset(_, partition, _) = record {
+    if let Record::Offset(_, partition, _) | Record::Staged((_, partition, _), _) = record {
         key.extend(partition.to_be_bytes());
+    }
+    if let Record::Staged((.., producer_id), _) = record {
+        key.extend(producer_id.to_be_bytes());
     }
     key.extend(name.as_bytes());
     let value = root.map(|root| {
@@ -152,6 +169,19 @@ pub fn decode<'a>(key: &'a [u8], value: Option<&[u8]>) -> Result<(&'a str, Recor
             let (partition, topic) = rest.split_first_chunk().ok_or(ReplayError::Key)?;
             let offset = root::<stored::CommittedOffset>(value)?.map(unpack_offset);
             Record::Offset(text(topic)?.into(), i32::from_be_bytes(*partition), offset)
+        }
+        STAGED => {
+            let (partition, rest) = rest.split_first_chunk().ok_or(ReplayError::Key)?;
+            let (producer_id, topic) = rest.split_first_chunk().ok_or(ReplayError::Key)?;
+            let staged = root::<stored::StagedOffset>(value)?.map(|it| Staged {
+                offset: unpack_offset(it.offset()),
+                serial: Serial(it.serial()),
+            });
+            let (partition, producer_id) = (
+                i32::from_be_bytes(*partition),
+                i64::from_be_bytes(*producer_id),
+            );
+            Record::Staged((text(topic)?.into(), partition, producer_id), staged)
         }
         _ => return Err(ReplayError::Unknown("kind")),
     };

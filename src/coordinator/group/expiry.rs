@@ -126,15 +126,17 @@ impl Step<'_> {
         let mut doomed = Vec::new();
         for (name, offsets) in self.group.offsets() {
             let topic_id = catalog.topic_by_name(name).map(|topic| topic.id);
-            let useless = offsets
-                .iter()
-                .filter(|(_, offset)| Some(offset.topic_id) != topic_id || has_expired(offset));
+            let useless = offsets.iter().filter(|(index, offset)| {
+                Some(offset.topic_id) != topic_id
+                    || (has_expired(offset) && self.group.staged_for(name, **index).is_empty())
+            });
             doomed.extend(useless.map(|(index, _)| Record::Offset(name.clone(), *index, None)));
         }
         doomed.into_iter().for_each(|record| self.write(record));
         if expires
             && self.group.is_idle()
             && self.group.offsets().is_empty()
+            && self.group.staged().is_empty()
             && !self.group.round.expects_members()
         {
             self.erase_group();

@@ -17,7 +17,6 @@ pub const WRITE_BYTES: usize = 16 << 20;
 pub const RESERVE_DIVISOR: usize = 8;
 /// Each is matched against every topic whenever topics change.
 pub const REGEXES_PER_GROUP: usize = 256;
-pub const COMPILED_REGEX_BYTES: usize = 1 << 20;
 
 pub fn check_group_id(id: &str) -> Result<(), Refusal> {
     check_length("group id", id, ErrorCode::INVALID_GROUP_ID)

@@ -13,12 +13,14 @@ mod consumer;
 mod embedded;
 mod expiry;
 mod limits;
+mod machine;
 mod migration;
 mod offset_fetch;
 mod offsets;
 mod record;
 mod roster;
 mod route;
+mod staging;
 mod state;
 mod step;
 mod subscription;
@@ -32,6 +34,7 @@ use std::time::Instant;
 pub use call::{Call, Reply, Request};
 pub use codec::ReplayError;
 pub use route::{Gather, partition_for};
+pub use staging::{EndOffsets, StageOffsets};
 
 use super::timers::Timers;
 use super::{Context, Effects, Ticket};
@@ -39,6 +42,7 @@ use crate::protocol::ErrorCode;
 use call::Refusal;
 use expiry::Sweeps;
 use record::Name;
+use staging::Staging;
 use state::Group;
 use step::{Shared, Step};
 
@@ -51,6 +55,7 @@ pub struct GroupCoordinator {
     timers: Timers<Name>,
     /// `None` until loaded.
     sweeps: Option<Sweeps>,
+    staging: Staging,
     shared: Shared,
 }
 
@@ -61,6 +66,7 @@ impl GroupCoordinator {
             groups: BTreeMap::new(),
             timers: Timers::default(),
             sweeps: None,
+            staging: Staging::default(),
             shared: Shared::new(seed),
         }
     }
@@ -76,8 +82,12 @@ impl GroupCoordinator {
     pub fn loaded(&mut self, context: &Context) {
         let ids: Vec<Name> = self.groups.keys().cloned().collect();
         for id in ids {
+            for (.., producer_id) in self.groups[&id].staged().keys() {
+                self.staging.note(*producer_id, id.clone());
+            }
             self.step(&id, context, |step| step.resume());
         }
+        self.staging.remembers_since = Some(context.now);
         self.sweeps = Some(Sweeps::new(context));
     }
 
@@ -184,9 +194,16 @@ impl GroupCoordinator {
             Request::OffsetCommit(request) => {
                 limits::check_group_id(&request.group_id)?;
                 self.step(&request.group_id, context, |step| {
-                    step.commit(call.version, request)
+                    step.commit(call.version, request, None)
                 })
                 .into()
+            }
+            Request::StageOffsets(stage) => {
+                self.stage_offsets(call.version, stage, context)?.into()
+            }
+            Request::EndOffsets(end) => {
+                self.end_offsets(*end, context);
+                ErrorCode::NONE.into()
             }
             Request::OffsetDelete(request) => self
                 .in_group(&request.group_id, context, |step| {

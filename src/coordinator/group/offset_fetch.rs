@@ -26,6 +26,7 @@ impl GroupCoordinator {
         let mut reader = Reader {
             catalog: context.catalog,
             version,
+            wants_stable: request.require_stable,
             budget: self.held_bytes() + REPEAT_BYTES,
         };
         let absent = Group::default();
@@ -60,10 +61,15 @@ fn check_fetcher(group: &Group, asked: &OffsetFetchRequestGroup) -> Result<(), E
 struct Reader<'a> {
     catalog: &'a dyn Catalog,
     version: i16,
+    wants_stable: bool,
     budget: usize,
 }
 
 impl Reader<'_> {
+    fn must_wait(&self, group: &Group, topic: &str, partition: i32) -> bool {
+        self.wants_stable && !group.staged_for(topic, partition).is_empty()
+    }
+
     fn listed(
         &mut self,
         group: &Group,
@@ -71,6 +77,9 @@ impl Reader<'_> {
     ) -> Result<OffsetFetchResponseTopics, ErrorCode> {
         let topic = find_topic(self.catalog, self.version, &asked.name, asked.topic_id);
         let partitions = asked.partition_indexes.iter().map(|&index| match topic {
+            Ok(topic) if self.must_wait(group, topic.name, index) => {
+                Ok(missing(index, ErrorCode::UNSTABLE_OFFSET_COMMIT))
+            }
             Ok(topic) => match group
                 .offset(topic.name, index)
                 .filter(|offset| offset.topic_id == topic.id)
@@ -98,7 +107,12 @@ impl Reader<'_> {
                 .iter()
                 .filter(|(_, offset)| offset.topic_id == topic.id);
             let partitions: Vec<_> = current
-                .map(|(index, offset)| self.found(*index, offset))
+                .map(
+                    |(index, offset)| match self.must_wait(group, name, *index) {
+                        true => Ok(missing(*index, ErrorCode::UNSTABLE_OFFSET_COMMIT)),
+                        false => self.found(*index, offset),
+                    },
+                )
                 .collect::<Result<_, _>>()?;
             if !partitions.is_empty() {
                 topics.push(OffsetFetchResponseTopics {

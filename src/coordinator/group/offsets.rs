@@ -5,18 +5,19 @@ use std::collections::BTreeMap;
 use uuid::Uuid;
 
 use super::call::Refusal;
-use super::record::{Name, Offset, Partition, Phase, Record, Weigh};
+use super::record::{Name, Offset, Partition, Phase, Record, Staged, Weigh};
 use super::state::{Group, TOPIC_BYTES};
 use super::step::Step;
 use super::{embedded, limits};
 use crate::coordinator::{Catalog, Context, TopicInfo};
 use crate::protocol::ErrorCode;
+use crate::protocol::batch::Serial;
 use crate::protocol::messages::*;
 
 /// From this version of OffsetCommit, a client knows the consumer protocol's errors.
-const MEMBER_EPOCH_VERSION: i16 = 9;
+pub const MEMBER_EPOCH_VERSION: i16 = 9;
 /// From this version of OffsetCommit and OffsetFetch, topics go by id.
-const TOPIC_ID_VERSION: i16 = 10;
+pub const TOPIC_ID_VERSION: i16 = 10;
 
 /// The offsets of one topic that a commit would store.
 type Commits<'a> = (TopicInfo<'a>, Vec<(i32, Offset)>);
@@ -36,7 +37,13 @@ pub fn find_topic<'a>(
 }
 
 impl Step<'_> {
-    pub fn commit(&mut self, version: i16, request: &OffsetCommitRequest) -> OffsetCommitResponse {
+    /// With the producer id and serial of a transaction, it only stages the offsets.
+    pub fn commit(
+        &mut self,
+        version: i16,
+        request: &OffsetCommitRequest,
+        transaction: Option<(i64, Serial)>,
+    ) -> OffsetCommitResponse {
         let Context {
             catalog,
             settings,
@@ -83,7 +90,7 @@ impl Step<'_> {
             }
         }
         let verdict = self
-            .store_commits(version, request, commits)
+            .store_commits(version, request, commits, transaction)
             .map_or_else(|refusal| refusal.code, |()| ErrorCode::NONE);
         commit_response(
             request,
@@ -102,6 +109,7 @@ impl Step<'_> {
         version: i16,
         request: &OffsetCommitRequest,
         commits: Vec<Commits>,
+        transaction: Option<(i64, Serial)>,
     ) -> Result<(), Refusal> {
         if commits.is_empty() {
             return Ok(());
@@ -109,13 +117,14 @@ impl Step<'_> {
         let partitions = commits
             .iter()
             .flat_map(|(topic, offsets)| offsets.iter().map(|(index, _)| (topic.id, *index)));
-        self.check_committer(version, request, partitions)?;
+        self.check_committer(version, request, partitions, transaction.is_some())?;
         let (mut written, mut growth) = (0, 0);
         for (topic, offsets) in &commits {
             let held = self.group.offsets().get(topic.name);
             growth += if held.is_some() { 0 } else { TOPIC_BYTES };
             for (index, offset) in offsets {
                 written += self.id.len() + topic.name.len() + offset.weight();
+                growth += transaction.map_or(0, |_| Staged::BYTES + offset.weight());
                 growth += offset.weight().saturating_sub(
                     held.and_then(|held| held.get(index))
                         .map_or(0, Weigh::weight),
@@ -131,10 +140,26 @@ impl Step<'_> {
         for (topic, offsets) in commits {
             let name: Name = topic.name.into();
             for (index, offset) in offsets {
-                self.write(Record::Offset(name.clone(), index, Some(offset)));
+                match transaction {
+                    Some((producer_id, serial)) => {
+                        let key = (name.clone(), index, producer_id);
+                        self.write(Record::Staged(key, Some(Staged { offset, serial })));
+                    }
+                    None => {
+                        self.unstage(&name, index);
+                        self.write(Record::Offset(name.clone(), index, Some(offset)));
+                    }
+                }
             }
         }
         Ok(())
+    }
+
+    /// A later commit or deletion outranks what a transaction has staged, however that ends.
+    fn unstage(&mut self, topic: &str, partition: i32) {
+        for key in self.group.staged_for(topic, partition) {
+            self.write(Record::Staged(key, None));
+        }
     }
 
     fn check_committer(
@@ -142,9 +167,13 @@ impl Step<'_> {
         version: i16,
         request: &OffsetCommitRequest,
         mut partitions: impl Iterator<Item = Partition>,
+        is_transactional: bool,
     ) -> Result<(), Refusal> {
         let epoch = request.generation_id_or_member_epoch;
-        if epoch < 0 && self.group.is_idle() {
+        // Older producers do not know their consumer's place in the group.
+        let is_nameless =
+            is_transactional && request.member_id.is_empty() && request.group_instance_id.is_none();
+        if epoch < 0 && (self.group.is_idle() || is_nameless) {
             return Ok(());
         }
         if !self.group.exists() {
@@ -161,7 +190,9 @@ impl Step<'_> {
                 request.group_instance_id.as_deref(),
                 epoch,
             )?;
-            if self.group.header().phase == Phase::CompletingRebalance {
+            if is_transactional {
+                return Ok(());
+            } else if self.group.header().phase == Phase::CompletingRebalance {
                 return Err(ErrorCode::REBALANCE_IN_PROGRESS.into());
             }
             self.renew_session(&member);
@@ -212,6 +243,9 @@ impl Step<'_> {
                     }
                     Some(_) => ErrorCode::NONE,
                 };
+                if error_code == ErrorCode::NONE {
+                    self.unstage(&listed.name, partition_index);
+                }
                 if error_code == ErrorCode::NONE
                     && self.group.offset(&listed.name, partition_index).is_some()
                 {

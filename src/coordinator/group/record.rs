@@ -8,6 +8,7 @@ use uuid::Uuid;
 
 use super::subscription::Subscription;
 use crate::config::AssignorKind;
+use crate::protocol::batch::Serial;
 
 /// The name of a group, member or topic, shared between the maps that mention it.
 pub type Name = Rc<str>;
@@ -25,6 +26,17 @@ pub enum Record {
     /// What the assignor of a consumer group wants the member to have.
     Target(Name, Option<Partitions>),
     Offset(Name, i32, Option<Offset>),
+    Staged(StagedKey, Option<Staged>),
+}
+
+/// A topic, a partition and a producer id.
+pub type StagedKey = (Name, i32, i64);
+
+/// An offset that takes effect if its transaction commits.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Staged {
+    pub offset: Offset,
+    pub serial: Serial,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -228,5 +240,16 @@ impl Weigh for Partitions {
 impl Weigh for Offset {
     fn weight(&self) -> usize {
         2 * size_of::<Self>() + self.metadata.len()
+    }
+}
+
+impl Staged {
+    /// Room for the longest topic name, and for its entry in the index by producer.
+    pub const BYTES: usize = 512;
+}
+
+impl Weigh for Staged {
+    fn weight(&self) -> usize {
+        Self::BYTES + self.offset.weight()
     }
 }

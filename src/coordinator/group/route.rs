@@ -38,6 +38,8 @@ impl Call {
             Request::ConsumerGroupHeartbeat(request) => &request.group_id,
             Request::OffsetCommit(request) => &request.group_id,
             Request::OffsetDelete(request) => &request.group_id,
+            Request::StageOffsets(stage) => &stage.request.group_id,
+            Request::EndOffsets(_) => unreachable!("a marker names its partition"),
             Request::OffsetFetch(request) if self.version < MANY_GROUPS_VERSION => {
                 &request.group_id
             }

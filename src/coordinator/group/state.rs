@@ -38,6 +38,7 @@ pub struct Group {
     progress: BTreeMap<Name, Progress>,
     targets: BTreeMap<Name, Partitions>,
     offsets: BTreeMap<Name, BTreeMap<i32, Offset>>,
+    staged: BTreeMap<StagedKey, Staged>,
     /// How many members own each partition: one, except midway through replaying a compacted log.
     owners: BTreeMap<Partition, usize>,
     /// How many partitions are in the targets.
@@ -78,6 +79,7 @@ impl Group {
                     count_down(&mut self.owners, *partition);
                 }
             }
+            Record::Staged(key, staged) => drop(put(&mut self.staged, key, staged, bytes)),
             Record::Offset(topic, partition, offset) => {
                 let topic_bytes = TOPIC_BYTES + topic.len();
                 let offsets = self.offsets.entry(topic.clone()).or_insert_with(|| {
@@ -184,6 +186,20 @@ impl Group {
         self.offsets.get(topic)?.get(&partition)
     }
 
+    pub fn staged(&self) -> &BTreeMap<StagedKey, Staged> {
+        &self.staged
+    }
+
+    /// The offsets that open transactions have staged for a partition.
+    pub fn staged_for(&self, topic: &str, partition: i32) -> Vec<StagedKey> {
+        if self.staged.is_empty() {
+            return Vec::new();
+        }
+        let key = |producer_id| (Name::from(topic), partition, producer_id);
+        let found = self.staged.range(key(i64::MIN)..=key(i64::MAX));
+        found.map(|(key, _)| key.clone()).collect()
+    }
+
     /// For comparing a live group with a replayed one.
     #[cfg(test)]
     pub fn durable(&self) -> impl std::fmt::Debug {
@@ -193,7 +209,7 @@ impl Group {
             &self.header,
             self.roster.durable(),
             assignments,
-            &self.offsets,
+            (&self.offsets, &self.staged),
             totals,
         )
     }

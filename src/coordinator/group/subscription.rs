@@ -2,11 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use regex::bytes::{Regex, RegexBuilder};
 use uuid::Uuid;
 
-use super::limits;
 use crate::coordinator::Catalog;
+use crate::coordinator::pattern::whole_name;
 
 /// Every member keeps one, and may name thousands of topics, so the names share an allocation.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,49 +62,4 @@ impl Subscription {
             .map(|topic| (topic.id, topic.partitions))
             .collect()
     }
-}
-
-/// Fails with the reason why a pattern cannot be used.
-pub fn check_regex(pattern: &str) -> Result<(), String> {
-    // Alone first, or a stray parenthesis could pair with those added around it.
-    let outcome = compile(&unquote(pattern)).and_then(|_| whole_name(pattern));
-    outcome.map(drop).map_err(|error| {
-        // The last line names the fault. Those before it repeat the pattern, which may be long.
-        let text = error.to_string();
-        let fault = text.lines().last().unwrap_or_default();
-        fault
-            .trim_start_matches("error: ")
-            .trim_end_matches('.')
-            .into()
-    })
-}
-
-fn whole_name(pattern: &str) -> Result<Regex, regex::Error> {
-    compile(&format!("^(?:{})$", unquote(pattern)))
-}
-
-/// Topic names are ASCII.
-fn compile(pattern: &str) -> Result<Regex, regex::Error> {
-    RegexBuilder::new(pattern)
-        .unicode(false)
-        .size_limit(limits::COMPILED_REGEX_BYTES)
-        .build()
-}
-
-/// Rewrites `\Q…\E`, which Java's `Pattern.quote` produces and RE2 knows, but `regex` does not.
-fn unquote(mut pattern: &str) -> String {
-    let mut rewritten = String::new();
-    while let Some((before, escaped)) = pattern.split_once('\\') {
-        rewritten.push_str(before);
-        pattern = if let Some(quoted) = escaped.strip_prefix('Q') {
-            let (literal, rest) = quoted.split_once(r"\E").unwrap_or((quoted, ""));
-            rewritten.push_str(&regex::escape(literal));
-            rest
-        } else {
-            let (first, rest) = escaped.split_at(escaped.ceil_char_boundary(1));
-            rewritten.extend(["\\", first]);
-            rest
-        };
-    }
-    rewritten + pattern
 }

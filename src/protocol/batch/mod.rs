@@ -3,6 +3,7 @@
 mod builder;
 mod error;
 mod header;
+mod marker;
 mod records;
 mod validate;
 
@@ -12,6 +13,7 @@ pub use super::compression::{Compression, MAX_INFLATED_BYTES};
 pub use builder::{BatchBuilder, Producer};
 pub use error::BatchError;
 pub use header::{BatchHeader, HEADER_BYTES, checksum_matches, sequence_after};
+pub use marker::{Marker, Serial};
 pub use records::{Header, Headers, Record, RecordReader};
 pub use validate::{Rules, validate};
 

@@ -14,10 +14,9 @@ use crate::protocol::messages::*;
 use crate::protocol::{ErrorCode, Records};
 use crate::runtime::{Awaited, now, reply_channel, sleep_until, timeout_at};
 use crate::server::exchange::Exchange;
-use crate::shard::{Bounds, Findings, Message, News, Poll, Report, WatchId};
-use crate::storage::Slice;
+use crate::shard::{Bounds, Findings, Isolation, Message, News, Poll, Report, WatchId};
+use crate::storage::{Aborted, Slice};
 
-const READ_COMMITTED: i8 = 1;
 /// Each shard may read this much, even if that makes more than the response can take.
 const MIN_SHARE_BYTES: usize = 1 << 20;
 /// A consumer that waits for many bytes is not told of every append.
@@ -37,6 +36,7 @@ struct Search<'a> {
     exchange: &'a Exchange,
     watch: WatchId,
     rack: Option<Arc<str>>,
+    isolation: Isolation,
     sources: Vec<Source>,
     min_bytes: usize,
     share_bytes: usize,
@@ -76,8 +76,10 @@ pub(super) async fn fetch(exchange: &Exchange, request: FetchRequest) -> FetchRe
         findings: Findings::default(),
         later: None,
     };
+    let isolation = Isolation::from_level(request.isolation_level);
     let mut search = Search {
         exchange,
+        isolation,
         watch: session.watch,
         rack: (!request.rack_id.is_empty()).then(|| request.rack_id.as_str().into()),
         sources: changes.into_iter().map(source).collect(),
@@ -104,7 +106,7 @@ pub(super) async fn fetch(exchange: &Exchange, request: FetchRequest) -> FetchRe
         bytes: 0,
         max_bytes,
         is_full,
-        read_committed: request.isolation_level == READ_COMMITTED,
+        read_committed: isolation == Isolation::ReadCommitted,
     };
     reports.sort_unstable_by_key(|report| session.entries[report.token].turn);
     reports
@@ -157,6 +159,7 @@ impl Search<'_> {
                 Message::Poll(Poll {
                     watch,
                     rack: self.rack.clone(),
+                    isolation: self.isolation,
                     reset,
                     forgotten,
                     updated,
@@ -202,10 +205,12 @@ impl Search<'_> {
             match &report.news {
                 News::Bounds => {}
                 // Waiting would not make this slice any longer.
-                News::Records(slice) if slice.next_offset < report.bounds.high_watermark => {
+                News::Records(slice, _)
+                    if slice.next_offset < report.bounds.end(self.isolation) =>
+                {
                     return true;
                 }
-                News::Records(slice) => bytes += slice.bytes,
+                News::Records(slice, _) => bytes += slice.bytes,
                 News::Diverged { .. } | News::Nearer(_) | News::Failed(_) => return true,
             }
         }
@@ -244,14 +249,23 @@ impl Assembly {
         let mut data = PartitionData {
             partition_index: entry.asked.partition,
             high_watermark: bounds.high_watermark,
-            last_stable_offset: bounds.high_watermark,
+            last_stable_offset: bounds.last_stable,
             log_start_offset: bounds.log_start,
             aborted_transactions: self.read_committed.then(Vec::new),
             ..Default::default()
         };
         match news {
             News::Bounds => {}
-            News::Records(slice) => data.records = self.fitting(slice, entry),
+            News::Records(slice, aborted) => {
+                data.records = self.fitting(slice, entry);
+                let listed = |it: Aborted| AbortedTransaction {
+                    producer_id: it.producer_id,
+                    first_offset: it.first_offset,
+                };
+                if let Some(list) = &mut data.aborted_transactions {
+                    list.extend(aborted.into_iter().map(listed));
+                }
+            }
             News::Diverged { epoch, end_offset } => {
                 data.diverging_epoch = DivergingEpoch { epoch, end_offset }
             }

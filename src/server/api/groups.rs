@@ -1,36 +1,34 @@
-//! Finding a group's coordinator, and passing requests to the shard that hosts it.
+//! Passing a group's requests to the shard that hosts its coordinator.
 
 use futures::future::Either;
 
-use super::controller::create_on_first_use;
-use super::metadata::endpoint;
-use crate::cluster::{Fault, GROUPS_TOPIC};
-use crate::coordinator::{self, Call, Reply, partition_for};
-use crate::protocol::messages::*;
+use crate::cluster::GROUPS_TOPIC;
+use crate::coordinator::{self, Call, Reply};
 use crate::protocol::{ErrorCode, Request};
 use crate::server::exchange::Exchange;
 use crate::shard::Message;
-
-const GROUP_KEY: i8 = 0;
-const FIRST_WITH_MANY_KEYS: i16 = 4;
 
 pub(super) async fn coordinate<R>(exchange: &Exchange, request: R) -> R::Response
 where
     R: Request<Response: TryFrom<Reply>> + Into<coordinator::Request>,
 {
-    let call = Call {
-        version: exchange.version(),
-        client_id: exchange.header.client_id.clone(),
-        client_host: exchange.peer.address.ip(),
-        request: request.into(),
-    };
+    let call = call_for(exchange, request);
     let Ok(response) = deliver(exchange, call).await.try_into() else {
         unreachable!("a reply is of its call's kind")
     };
     response
 }
 
-async fn deliver(exchange: &Exchange, call: Call) -> Reply {
+pub(super) fn call_for(exchange: &Exchange, request: impl Into<coordinator::Request>) -> Call {
+    Call {
+        version: exchange.version(),
+        client_id: exchange.header.client_id.clone(),
+        client_host: exchange.peer.address.ip(),
+        request: request.into(),
+    }
+}
+
+pub(super) async fn deliver(exchange: &Exchange, call: Call) -> Reply {
     let shard = exchange.shard();
     // A broker lists the groups that it coordinates, which may be none.
     let is_listing = matches!(call.request, coordinator::Request::ListGroups(_));
@@ -67,89 +65,4 @@ async fn deliver(exchange: &Exchange, call: Call) -> Reply {
         replies.push(reply.await.expect("a coordinator answers every call"));
     }
     gather.merge(replies)
-}
-
-pub(super) async fn find_coordinator(
-    exchange: &Exchange,
-    request: FindCoordinatorRequest,
-) -> FindCoordinatorResponse {
-    let shard = exchange.shard();
-    let mut obstacle = None;
-    if request.key_type != GROUP_KEY {
-        obstacle = Some(Fault::new(
-            ErrorCode::INVALID_REQUEST,
-            "Only consumer groups have coordinators: transactions and share groups are not supported.",
-        ));
-    } else if shard.image().topic(GROUPS_TOPIC).is_none() {
-        let failure = create_on_first_use(shard, vec![GROUPS_TOPIC.into()])
-            .await
-            .pop();
-        let explain = |failure: CreatableTopicResult| {
-            format!(
-                "Cannot create {GROUPS_TOPIC}. {}",
-                failure.error_message.unwrap_or_default()
-            )
-        };
-        obstacle = failure
-            .map(|failure| Fault::new(ErrorCode::COORDINATOR_NOT_AVAILABLE, explain(failure)));
-    }
-    let image = shard.image();
-    let find = |key: String| {
-        let leader = image
-            .topic(GROUPS_TOPIC)
-            .filter(|_| obstacle.is_none())
-            .and_then(|topic| {
-                image.brokers.get(
-                    &topic
-                        .partition(partition_for(&key, topic.partitions.len() as i32))?
-                        .leader,
-                )
-            });
-        let Some(broker) = leader else {
-            let fault = obstacle.clone().unwrap_or_else(|| {
-                Fault::new(
-                    ErrorCode::COORDINATOR_NOT_AVAILABLE,
-                    "The group's partition has no leader.",
-                )
-            });
-            return Coordinator {
-                key,
-                node_id: -1,
-                port: -1,
-                error_code: fault.code,
-                error_message: Some(fault.message),
-                ..Default::default()
-            };
-        };
-        let endpoint = endpoint(exchange, broker);
-        Coordinator {
-            key,
-            node_id: broker.id,
-            host: endpoint.host.clone(),
-            port: endpoint.port.into(),
-            ..Default::default()
-        }
-    };
-    if exchange.version() >= FIRST_WITH_MANY_KEYS {
-        return FindCoordinatorResponse {
-            coordinators: request.coordinator_keys.into_iter().map(find).collect(),
-            ..Default::default()
-        };
-    }
-    let Coordinator {
-        node_id,
-        host,
-        port,
-        error_code,
-        error_message,
-        ..
-    } = find(request.key);
-    FindCoordinatorResponse {
-        error_code,
-        error_message,
-        node_id,
-        host,
-        port,
-        ..Default::default()
-    }
 }

@@ -4,10 +4,13 @@ mod acls;
 mod cluster;
 mod configs;
 mod controller;
+mod coordinators;
+mod enrolment;
 mod fetch;
 mod groups;
 #[cfg(test)]
 mod manual;
+mod markers;
 mod metadata;
 mod offsets;
 mod produce;
@@ -15,6 +18,7 @@ mod producers;
 mod routing;
 mod session;
 mod session_cache;
+mod transactions;
 mod versions;
 
 use std::rc::Rc;
@@ -61,7 +65,7 @@ served! {
     MetadataRequest => metadata::metadata,
     OffsetCommitRequest => groups::coordinate,
     OffsetFetchRequest => groups::coordinate,
-    FindCoordinatorRequest => groups::find_coordinator,
+    FindCoordinatorRequest => coordinators::find,
     JoinGroupRequest => groups::coordinate,
     HeartbeatRequest => groups::coordinate,
     LeaveGroupRequest => groups::coordinate,
@@ -74,6 +78,11 @@ served! {
     DeleteRecordsRequest => offsets::delete_records,
     InitProducerIdRequest => producers::init,
     OffsetForLeaderEpochRequest => offsets::for_leader_epoch,
+    AddPartitionsToTxnRequest => transactions::add_partitions,
+    AddOffsetsToTxnRequest => transactions::add_offsets,
+    EndTxnRequest => transactions::end,
+    WriteTxnMarkersRequest => markers::write,
+    TxnOffsetCommitRequest => enrolment::commit_offsets,
     DescribeAclsRequest => acls::describe,
     CreateAclsRequest => acls::create,
     DeleteAclsRequest => acls::delete,
@@ -91,6 +100,8 @@ served! {
     DescribeClusterRequest => cluster::describe,
     DescribeProducersRequest => producers::describe,
     UnregisterBrokerRequest => controller::forward,
+    DescribeTransactionsRequest => transactions::describe,
+    ListTransactionsRequest => transactions::list,
     ConsumerGroupHeartbeatRequest => groups::coordinate,
     ConsumerGroupDescribeRequest => groups::coordinate,
     ListConfigResourcesRequest => configs::list_resources,

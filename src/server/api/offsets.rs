@@ -6,7 +6,7 @@ use super::routing::query;
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
 use crate::server::exchange::Exchange;
-use crate::shard::{Answer, Question};
+use crate::shard::{Answer, Isolation, Question};
 use crate::storage::TimedOffset;
 
 const NOT_FOUND: TimedOffset = TimedOffset {
@@ -34,12 +34,12 @@ fn in_older_words(code: ErrorCode) -> ErrorCode {
 }
 
 /// A negative timestamp is a code, and each came with a version.
-fn question_for(timestamp: i64, version: i16) -> Result<Question, ErrorCode> {
+fn question_for(timestamp: i64, version: i16, isolation: Isolation) -> Result<Question, ErrorCode> {
     match (timestamp, version) {
-        (0.., _) => Ok(Question::FirstAtOrAfter(timestamp)),
-        (-1, _) => Ok(Question::Latest),
+        (0.., _) => Ok(Question::FirstAtOrAfter(timestamp, isolation)),
+        (-1, _) => Ok(Question::Latest(isolation)),
         (-2, _) | (-4, 8..) => Ok(Question::Earliest),
-        (-3, 7..) => Ok(Question::LargestTimestamp),
+        (-3, 7..) => Ok(Question::LargestTimestamp(isolation)),
         (-5, 9..) | (-6, 11..) => Ok(Question::Tiered),
         _ => Err(ErrorCode::UNSUPPORTED_VERSION),
     }
@@ -65,7 +65,11 @@ pub(super) async fn list(exchange: &Exchange, request: ListOffsetsRequest) -> Li
         let question = if is_repeated {
             Err(ErrorCode::INVALID_REQUEST)
         } else {
-            question_for(partition.timestamp, exchange.version())
+            question_for(
+                partition.timestamp,
+                exchange.version(),
+                Isolation::from_level(request.isolation_level),
+            )
         };
         (
             topic,

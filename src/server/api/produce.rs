@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::enrolment::enrol_batches;
 use super::routing::{Parcels, topic_named, topic_with_id};
 use crate::cluster::{Fault, Topic, is_internal};
 use crate::config::TimestampType;
@@ -16,7 +17,7 @@ use crate::server::Hangup;
 use crate::server::connection::{Peer, Pending};
 use crate::server::exchange::Exchange;
 use crate::server::outgoing::Outgoing;
-use crate::shard::{Acks, Append, Appended, Message};
+use crate::shard::{Acks, Append, Appended, Message, Offer};
 
 const FIRST_WITH_ZSTD: i16 = 7;
 const FIRST_WITH_TOPIC_IDS: i16 = 13;
@@ -44,7 +45,7 @@ pub(super) async fn start(
         )),
     };
     shard.catch_up();
-    let (image, now_ms, mut parcels) = (shard.image(), wall_ms(), Parcels::new());
+    let (image, now_ms, mut offers) = (shard.image(), wall_ms(), Vec::new());
     for data in &mut request.topic_data {
         let topic = if version >= FIRST_WITH_TOPIC_IDS {
             topic_with_id(&image, data.topic_id)
@@ -53,16 +54,34 @@ pub(super) async fn start(
         };
         for partition in &mut data.partition_data {
             let records = partition.records.take().unwrap_or_default();
-            parcels.push(acks.clone().and_then(|_| {
+            offers.push(acks.clone().and_then(|_| {
                 let (topic, route) = topic
                     .and_then(|topic| Ok((topic, shard.route(topic, partition.index)?)))
                     .map_err(unexplained)?;
                 let batch = validate(topic, &records, version, now_ms, &mut inflate_budget)?;
-                Ok((route.shard, (route.key, batch)))
+                Ok((
+                    route.shard,
+                    Offer {
+                        key: route.key,
+                        batch,
+                        enrolment: None,
+                    },
+                ))
             }));
             breathe().await;
         }
     }
+    if offers
+        .iter()
+        .flatten()
+        .any(|(_, offer)| offer.batch.header.is_transactional())
+    {
+        // The connection's next request waits too, which keeps the producer's batches in order.
+        let id = request.transactional_id.as_deref();
+        Box::pin(enrol_batches(&exchange, id, &mut offers)).await;
+    }
+    let mut parcels = Parcels::new();
+    offers.into_iter().for_each(|offer| parcels.push(offer));
     let acks = acks.unwrap_or(Acks::All);
     let deadline = now() + Duration::from_millis(request.timeout_ms.max(MIN_TIMEOUT_MS) as u64);
     let posted = parcels.post(shard, |batches, reply| {
@@ -146,15 +165,8 @@ fn validate(
         require_keys: settings.cleanup_policy.compact,
         allow_zstd: version >= FIRST_WITH_ZSTD,
     };
-    let batch = batch::validate(records, &rules, inflate_budget)
-        .map_err(|error| Fault::new(error.code(), error))?;
-    if batch.header.is_transactional() {
-        return Err(Fault::new(
-            ErrorCode::INVALID_TXN_STATE,
-            "Transactions are not supported.",
-        ));
-    }
-    Ok(batch)
+    batch::validate(records, &rules, inflate_budget)
+        .map_err(|error| Fault::new(error.code(), error))
 }
 
 fn partition_response(index: i32, outcome: Result<Appended, Fault>) -> PartitionProduceResponse {

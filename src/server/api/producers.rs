@@ -2,7 +2,9 @@
 
 use super::controller::SHORT_PATIENCE;
 use super::routing::query;
+use super::transactions::{ask, in_words_for};
 use crate::cluster::{Petition, Verdict};
+use crate::coordinator::transaction::{self, Action, Identity};
 use crate::partition::ProducerSummary;
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
@@ -10,7 +12,9 @@ use crate::server::Server;
 use crate::server::exchange::Exchange;
 use crate::shard::{Answer, Question};
 
-/// A producer that asks for a new epoch gets a new id, as in Kafka.
+const FIRST_WITH_FENCED: i16 = 4;
+
+/// A producer with no transactional id that asks for a new epoch gets a new id, as in Kafka.
 pub(super) async fn init(
     exchange: &Exchange,
     request: InitProducerIdRequest,
@@ -20,22 +24,43 @@ pub(super) async fn init(
         producer_epoch: -1,
         ..Default::default()
     };
-    if request.transactional_id.is_some()
-        || (request.producer_id == -1) != (request.producer_epoch == -1)
-    {
+    if (request.producer_id == -1) != (request.producer_epoch == -1) {
         return refuse(ErrorCode::INVALID_REQUEST);
     }
-    match next_id(&exchange.peer.server).await {
-        Some(producer_id) => InitProducerIdResponse {
-            producer_id,
+    let Some(spare_id) = next_id(&exchange.peer.server).await else {
+        return refuse(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS);
+    };
+    let action = Action::Init {
+        timeout_ms: request.transaction_timeout_ms,
+        current: (request.producer_id != -1).then_some(Identity {
+            id: request.producer_id,
+            epoch: request.producer_epoch,
+        }),
+        spare_id,
+    };
+    let reply = match request.transactional_id.as_deref() {
+        None => Ok(transaction::Answer::Producer(Identity {
+            id: spare_id,
+            epoch: 0,
+        })),
+        Some("") => Err(ErrorCode::INVALID_REQUEST),
+        Some(id) => ask(exchange.shard(), id, action).await,
+    };
+    match reply {
+        Ok(transaction::Answer::Producer(producer)) => InitProducerIdResponse {
+            producer_id: producer.id,
+            producer_epoch: producer.epoch,
             ..Default::default()
         },
-        None => refuse(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS),
+        refused => refuse(in_words_for(
+            exchange.version() >= FIRST_WITH_FENCED,
+            refused.err().unwrap_or_default(),
+        )),
     }
 }
 
 /// The controller records each block before it hands it out, so no id is ever given twice.
-async fn next_id(server: &Server) -> Option<i64> {
+pub(super) async fn next_id(server: &Server) -> Option<i64> {
     let _alone = server.producer_id_refill.enter().await;
     if server.producer_ids.borrow().is_empty()
         && let Ok(Verdict::ProducerIdBlock(block)) = server
@@ -73,8 +98,8 @@ pub(super) async fn describe(
         producer_epoch: producer.epoch.into(),
         last_sequence: producer.last_sequence,
         last_timestamp: producer.last_timestamp,
-        coordinator_epoch: -1,
-        ..Default::default()
+        coordinator_epoch: producer.marker_serial.0,
+        current_txn_start_offset: producer.open_since.unwrap_or(-1),
     };
     let mut respond = |partition_index| match answers.next() {
         Some(Ok(Answer::Producers(producers))) => PartitionResponse {

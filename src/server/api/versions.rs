@@ -7,7 +7,7 @@ use crate::server::exchange::Exchange;
 use crate::server::outgoing::Outgoing;
 
 /// Kafka's features, and the level at which each is served.
-const FEATURES: [(&str, i16); 1] = [("group.version", 1)];
+const FEATURES: [(&str, i16); 2] = [("group.version", 1), ("transaction.version", 2)];
 
 fn advertised(api: ApiKey) -> ApiVersion {
     let (oldest, newest) = api.versions().into_inner();

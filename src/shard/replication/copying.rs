@@ -44,7 +44,10 @@ impl Shard {
             }
             PieceKind::Diverged => {
                 let (_, own_end) = replica.log.end_of_epoch(piece.at.epoch);
+                let settled = replica.log.state().transactions().settled_offset();
                 let cut = match own_end.min(piece.at.offset) {
+                    // After an unclean election, transactions would open again that it has forgotten.
+                    offset if offset < settled => Cut::StartAnewAt(piece.start_offset),
                     offset if offset < replica.log.end_offset() => Cut::At(offset),
                     // It differs in records that it has deleted, after an unclean election.
                     _ => Cut::StartAnewAt(piece.start_offset),
@@ -68,8 +71,10 @@ impl Shard {
                 .topic_by_id(key.topic_id)
                 .is_some_and(|topic| is_internal(&topic.name))
         };
+        let are_markers =
+            || batch::batches(batches).all(|it| it.is_ok_and(|it| it.header.is_control()));
         if !self.has_disk_space(store, batches.len())
-            && !(is_internal() && store.spare_bytes_with_reserve() > 0)
+            && !((is_internal() || are_markers()) && store.spare_bytes_with_reserve() > 0)
         {
             return false;
         }

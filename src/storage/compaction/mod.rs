@@ -9,6 +9,7 @@ mod draft;
 mod io;
 mod key_map;
 mod need;
+mod outcomes;
 mod sieve;
 
 use std::ops::Range;
@@ -20,7 +21,8 @@ pub(super) use need::Progress;
 use self::draft::Draft;
 use self::io::Batches;
 use self::key_map::KeyMap;
-use self::sieve::{Sieve, replaces_others};
+use self::outcomes::{Fate, Outcomes};
+use self::sieve::Sieve;
 use super::ReadError;
 use super::entry::Change;
 use super::log::{Derived, Log, SegmentSummary};
@@ -53,6 +55,8 @@ pub enum CompactError {
     Full,
     #[error("compressed again, a segment would be over 4 GiB")]
     TooLarge,
+    #[error("the transaction at offset {0} has no marker")]
+    Undecided(i64),
     #[error(transparent)]
     Read(#[from] ReadError),
     #[error("a batch cannot be read: {0}")]
@@ -152,11 +156,12 @@ impl<S: Derived> Pass<'_, S> {
         keys: &mut KeyMap,
         dirty: Range<i64>,
     ) -> Result<(i64, Range<i64>), CompactError> {
-        let mut tombstones = 0..0;
+        let (mut tombstones, mut outcomes) = (0..0, Outcomes::default());
         let mut batches = Batches::new(self, dirty.clone());
         while let Some(batch) = batches.next().await? {
+            let fate = outcomes.fate(self, &batch.header).await?;
             let mut records = batch.records()?;
-            while replaces_others(&batch.header)
+            while fate == Fate::ByKey
                 && let Some(record) = records.next_record()?
             {
                 if let Some(key) = record.key.filter(|_| record.offset >= dirty.start) {
@@ -179,11 +184,19 @@ impl<S: Derived> Pass<'_, S> {
     /// Goes on past segments for which there is no room, since later ones may free some.
     async fn rewrite_all(&self, sieve: &Sieve, mut range: Range<i64>) -> Result<(), CompactError> {
         let mut outcome = Ok(());
+        let mut outcomes = match range.start <= sieve.start_offset {
+            true => Outcomes::dropping_markers(),
+            false => Outcomes::default(),
+        };
         while self.check_log().is_ok()
             && let Some(group) = self.next_group(range.clone())
         {
-            match self.rewrite(sieve, &group).await {
-                Ok(()) => {}
+            // After a failure, batches stay that the walk has not seen stay.
+            match self
+                .rewrite(sieve, &group, std::mem::take(&mut outcomes))
+                .await
+            {
+                Ok(after) => outcomes = after,
                 Err(CompactError::Full) => outcome = Err(CompactError::Full),
                 Err(CompactError::Read(ReadError::Gone)) => continue,
                 Err(error) => return Err(error),
@@ -218,26 +231,42 @@ impl<S: Derived> Pass<'_, S> {
         Some(group)
     }
 
-    async fn rewrite(&self, sieve: &Sieve, group: &Group) -> Result<(), CompactError> {
-        if !self.is_worth_rewriting(sieve, group).await? {
-            return Ok(());
+    async fn rewrite(
+        &self,
+        sieve: &Sieve,
+        group: &Group,
+        mut outcomes: Outcomes,
+    ) -> Result<Outcomes, CompactError> {
+        let mut unchanged = outcomes.clone();
+        if !self
+            .is_worth_rewriting(sieve, group, &mut unchanged)
+            .await?
+        {
+            return Ok(unchanged);
         }
         let mut draft = Draft::start(self, group)?;
         let mut batches = Batches::new(self, group.offsets.clone());
         while let Some(batch) = batches.next().await? {
-            let verdict = sieve.judge(&batch).await?;
+            let fate = outcomes.fate(self, &batch.header).await?;
+            let verdict = sieve.judge(&batch, fate).await?;
             if verdict.is_empty() && !self.log.state().needs_batch(&batch.header) {
                 draft.skip(&batch.header).await?;
             } else {
+                outcomes.note_kept(&batch.header);
                 draft.push(&verdict.apply(batch).await?).await?;
             }
         }
-        draft.finish().await
+        draft.finish().await.map(|()| outcomes)
     }
 
     /// Reads only until it knows both that something would change and that the result would fit.
     /// Finding that out by writing would take the last of the disk from producers.
-    async fn is_worth_rewriting(&self, sieve: &Sieve, group: &Group) -> Result<bool, CompactError> {
+    async fn is_worth_rewriting(
+        &self,
+        sieve: &Sieve,
+        group: &Group,
+        outcomes: &mut Outcomes,
+    ) -> Result<bool, CompactError> {
         let (mut changes, mut bytes) = (group.is_merged, group.bytes as i64);
         let mut batches = Batches::new(self, group.offsets.clone());
         while !changes || bytes > self.store.spare_bytes_with_reserve() {
@@ -248,12 +277,15 @@ impl<S: Derived> Pass<'_, S> {
                     Ok(false)
                 };
             };
-            let (header, verdict) = (&batch.header, sieve.judge(&batch).await?);
+            let fate = outcomes.fate(self, &batch.header).await?;
+            let (header, verdict) = (&batch.header, sieve.judge(&batch, fate).await?);
             changes |= !verdict.is_whole();
             bytes -= (verdict.dropped_share() * batch.body.len() as f64) as i64;
             if verdict.is_empty() && !self.log.state().needs_batch(header) {
                 changes |= header.producer_id >= 0;
                 bytes -= HEADER_BYTES as i64;
+            } else {
+                outcomes.note_kept(header);
             }
         }
         Ok(true)

@@ -1,6 +1,7 @@
 //! Which records of a batch stay, and the batch that holds only those.
 
 use super::key_map::KeyMap;
+use super::outcomes::Fate;
 use crate::protocol::batch::{Batch, BatchError, BatchHeader, Record};
 use crate::protocol::compression::Deflater;
 use crate::runtime::breathe;
@@ -8,12 +9,6 @@ use crate::storage::segment::NO_TIMESTAMP;
 
 /// Compressed between two chances for other tasks to run.
 const PIECE_BYTES: usize = 32 << 10;
-
-/// Storage does not know how a transaction ended. So its markers stay, and its records neither
-/// replace others nor expire, which is safe whether it was committed or aborted.
-pub(super) fn replaces_others(header: &BatchHeader) -> bool {
-    !header.is_control() && !header.is_transactional()
-}
 
 pub(super) struct Sieve {
     pub keys: KeyMap,
@@ -32,7 +27,7 @@ pub(super) struct Verdict {
 }
 
 impl Sieve {
-    pub async fn judge(&self, batch: &Batch) -> Result<Verdict, BatchError> {
+    pub async fn judge(&self, batch: &Batch, fate: Fate) -> Result<Verdict, BatchError> {
         let mut verdict = Verdict {
             stays: Vec::new(),
             kept: 0,
@@ -42,7 +37,11 @@ impl Sieve {
         };
         let mut records = batch.records()?;
         while let Some(record) = records.next_record()? {
-            let stays = batch.header.is_control() || self.keeps(&batch.header, &record);
+            let stays = match fate {
+                Fate::Stays => true,
+                Fate::Goes => false,
+                Fate::ByKey => self.keeps(&record),
+            };
             verdict.stays.push(stays);
             if stays {
                 verdict.kept += 1;
@@ -57,10 +56,8 @@ impl Sieve {
     }
 
     /// A record without a key, from before the topic was compacted, goes as it does in Kafka.
-    fn keeps(&self, header: &BatchHeader, record: &Record) -> bool {
-        let has_expired = record.value.is_none()
-            && record.offset < self.expired_before
-            && replaces_others(header);
+    fn keeps(&self, record: &Record) -> bool {
+        let has_expired = record.value.is_none() && record.offset < self.expired_before;
         let is_latest = |key| !self.keys.has_later(key, record.offset);
         record.offset >= self.start_offset && !has_expired && record.key.is_some_and(is_latest)
     }

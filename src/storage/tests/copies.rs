@@ -101,7 +101,7 @@ impl Partition {
         let mut batch = Batch::parse(&builder.finish(producer)).unwrap();
         (batch.header.base_offset, batch.header.leader_epoch) =
             (log.end_offset(), self.epoch.get());
-        assert!(self.skips_empties || log.state().admit(&batch.header) == Admission::New);
+        assert!(self.skips_empties || log.state().admit(&batch.header, None) == Admission::New);
         store.append(log, &batch, roll_at(SEGMENT_BYTES), wall_ms());
         self.batches.borrow_mut().push(batch);
     }
@@ -204,7 +204,7 @@ impl Partition {
             }
         }
         for last in (0..PRODUCERS).filter_map(|id| self.headers_of(id).pop()) {
-            let admission = log.state().admit(&last);
+            let admission = log.state().admit(&last, None);
             assert!(
                 matches!(admission, Admission::Duplicate { base_offset, .. } if base_offset == last.base_offset)
                     || last.next_offset() <= self.restarted_at.get(),

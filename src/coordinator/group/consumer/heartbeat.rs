@@ -10,7 +10,7 @@ use crate::coordinator::group::call::{Call, Refusal};
 use crate::coordinator::group::record::{Name, Partitions, Profile, Record};
 use crate::coordinator::group::state::Timer;
 use crate::coordinator::group::step::Step;
-use crate::coordinator::group::subscription::{self, Subscription};
+use crate::coordinator::group::subscription::Subscription;
 use crate::coordinator::group::{embedded, limits};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::{
@@ -208,7 +208,10 @@ impl Step<'_> {
     }
 
     fn check_regex(&self, subscription: &Subscription) -> Result<(), Refusal> {
-        let cause = match subscription.regex().map(subscription::check_regex) {
+        let cause = match subscription
+            .regex()
+            .map(crate::coordinator::pattern::check_regex)
+        {
             Some(Err(fault)) => fault,
             Some(Ok(())) if !self.group.roster.has_room_for_regex(subscription) => {
                 format!(

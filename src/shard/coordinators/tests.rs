@@ -1,22 +1,24 @@
 //! One shard on a simulated disk, with a groups' topic of one partition.
 
 use crate::peer::{Credentials, Peers, Tcp};
-use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::{Arc, OnceLock};
 
+use uuid::Uuid;
+
 use super::*;
-use crate::cluster::{ControllerLink, Partition, Session, Update};
+use crate::cluster::{ControllerLink, Image, Partition, Session, Update};
 use crate::config::Overrides;
-use crate::coordinator::Request;
+use crate::coordinator::{Call, Reply, Request};
 use crate::partition::Producers;
+use crate::protocol::batch::Batch;
 use crate::protocol::messages::*;
 use crate::runtime::sim::{self, SimDisk};
 use crate::runtime::{Awaited, Disk, inbox, sleep};
 use crate::schema::cluster::{
     ChangeT, ReplicaT, SettingT, SettingsT, Subject, TopicRemovalT, TopicT,
 };
-use crate::shard::{MemoryPlan, Message, Node};
+use crate::shard::{Message, Node, Store};
 use crate::storage::{DataDir, Limits, Manifest, SpaceClaims};
 
 const NODE: i32 = 1;
@@ -104,8 +106,8 @@ impl Rig {
         self.0.send(0, Message::Image(update));
     }
 
-    fn host(&self) -> Rc<GroupHost> {
-        self.0.group_hosts.borrow()[&0].clone()
+    fn host(&self) -> Rc<Host<GroupCoordinator>> {
+        self.0.groups.by_partition.borrow()[&0].clone()
     }
 
     fn call(&self, version: i16, request: impl Into<Request>) -> Awaited<Reply> {
@@ -227,7 +229,13 @@ fn only_the_leader_holds_groups() {
         assert_eq!(joining.await, ErrorCode::NOT_COORDINATOR);
         sleep(MOMENT).await;
         assert_eq!(rig.offsets().await, Err(ErrorCode::NOT_COORDINATOR));
-        assert_eq!((rig.0.group_count(), rig.0.group_bytes.get()), (0, 0));
+        assert_eq!(
+            (
+                rig.0.groups.total(GroupCoordinator::group_count),
+                rig.0.groups.bytes()
+            ),
+            (0, 0)
+        );
 
         rig.change(placed(GROUPS, 0, NODE, NODE, 2));
         sleep(MOMENT).await;
@@ -241,7 +249,13 @@ fn deleting_the_groups_topic_unloads_its_groups() {
         assert_eq!(rig.commit(7, 1, "").await, ErrorCode::NONE);
         let id = GROUPS.into();
         rig.change(ChangeT::TopicRemoval(Box::new(TopicRemovalT { id })));
-        assert_eq!((rig.0.group_count(), rig.0.group_bytes.get()), (0, 0));
+        assert_eq!(
+            (
+                rig.0.groups.total(GroupCoordinator::group_count),
+                rig.0.groups.bytes()
+            ),
+            (0, 0)
+        );
     });
 }
 
@@ -252,7 +266,10 @@ fn a_failed_commit_refuses_every_waiting_call() {
         rig.host().replica.remove(&mut Vec::new());
         assert_eq!(joining.await, ErrorCode::NOT_COORDINATOR);
         assert_eq!(committing.await, ErrorCode::NOT_COORDINATOR);
-        assert_eq!((now(), rig.0.group_count()), (started, 0));
+        assert_eq!(
+            (now(), rig.0.groups.total(GroupCoordinator::group_count)),
+            (started, 0)
+        );
     });
 }
 

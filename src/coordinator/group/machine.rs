@@ -1,0 +1,64 @@
+//! The group coordinator as its host sees it.
+
+use std::error::Error;
+use std::time::Instant;
+
+use super::{Call, GroupCoordinator, Reply};
+use crate::coordinator::{Context, Effects, Machine, Ticket};
+use crate::protocol::ErrorCode;
+
+impl Machine for GroupCoordinator {
+    type Call = Call;
+    type Reply = Reply;
+
+    fn new(seed: u64) -> Self {
+        Self::new(seed)
+    }
+
+    fn replay(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), Box<dyn Error>> {
+        Ok(self.replay(key, value)?)
+    }
+
+    fn loaded(&mut self, context: &Context) {
+        self.loaded(context)
+    }
+
+    fn handle(&mut self, ticket: Ticket, call: Call, context: &Context) -> Effects<Reply> {
+        self.handle(ticket, call, context)
+    }
+
+    fn next_deadline(&self) -> Option<Instant> {
+        self.next_deadline()
+    }
+
+    fn tick(&mut self, context: &Context) -> Effects<Reply> {
+        self.tick(context)
+    }
+
+    fn note_topics(&mut self, any_deleted: bool, context: &Context) {
+        match any_deleted {
+            true => self.topics_deleted(context),
+            false => self.topics_changed(),
+        }
+    }
+
+    fn unload(self, error: ErrorCode, context: &Context) -> Vec<(Ticket, Reply)> {
+        self.unload(error, context)
+    }
+
+    fn held_bytes(&self) -> usize {
+        self.held_bytes()
+    }
+
+    fn refuse(call: &Call, error: ErrorCode) -> Reply {
+        call.refuse(error)
+    }
+
+    fn fail(reply: &mut Reply, error: ErrorCode) {
+        reply.fail(error)
+    }
+
+    fn needs_disk_space(call: &Call) -> bool {
+        call.needs_disk_space()
+    }
+}
