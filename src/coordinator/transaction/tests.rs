@@ -1,1 +1,376 @@
+//! The coordinator with a fake clock, and a log in memory in which every write commits at once.
 
+use std::collections::BTreeSet;
+
+use uuid::Uuid;
+
+use super::*;
+use crate::config::{BrokerSettings, GroupSettings, Layers, Overrides};
+use crate::coordinator::{Catalog, StoredRecord, TopicInfo};
+use crate::protocol::batch::Serial;
+
+const TIMEOUT_MS: i32 = 60_000;
+const TOPIC: TopicInfo = TopicInfo {
+    name: "t",
+    id: Uuid::max(),
+    partitions: 4,
+};
+
+impl Catalog for TopicInfo<'_> {
+    fn topic_by_name(&self, name: &str) -> Option<TopicInfo<'_>> {
+        Some(*self).filter(|it| it.name == name)
+    }
+
+    fn topic_by_id(&self, id: Uuid) -> Option<TopicInfo<'_>> {
+        Some(*self).filter(|it| it.id == id)
+    }
+
+    fn topics(&self) -> Box<dyn Iterator<Item = TopicInfo<'_>> + '_> {
+        Box::new(std::iter::once(*self))
+    }
+
+    fn group_settings(&self, _: &str) -> GroupSettings {
+        Layers::default().group(&Overrides::new())
+    }
+}
+
+struct Host {
+    coordinator: TransactionCoordinator,
+    settings: BrokerSettings,
+    memory_bytes: usize,
+    started: Instant,
+    elapsed_ms: u64,
+    log: Vec<StoredRecord>,
+    errands: Vec<Decision>,
+    replies: BTreeMap<Ticket, Reply>,
+    calls: u64,
+}
+
+impl Host {
+    fn new() -> Self {
+        let mut host = Self {
+            coordinator: TransactionCoordinator::default(),
+            settings: Layers::default().broker(),
+            memory_bytes: 1 << 30,
+            started: Instant::now(),
+            elapsed_ms: 0,
+            log: Vec::new(),
+            errands: Vec::new(),
+            replies: BTreeMap::new(),
+            calls: 0,
+        };
+        host.reload();
+        host
+    }
+
+    fn drive(
+        &mut self,
+        step: impl FnOnce(&mut TransactionCoordinator, &Context) -> Effects<Reply>,
+    ) {
+        let context = Context {
+            now: self.started + Duration::from_millis(self.elapsed_ms),
+            wall_ms: 1_800_000_000_000 + self.elapsed_ms as i64,
+            settings: &self.settings,
+            catalog: &TOPIC,
+            spare_bytes: self
+                .memory_bytes
+                .saturating_sub(self.coordinator.held_bytes()),
+        };
+        let effects = step(&mut self.coordinator, &context);
+        self.log.extend(effects.records);
+        for (ticket, reply) in effects.replies {
+            match reply {
+                Ok(Answer::Decided(decision)) => self.errands.push(decision),
+                reply => assert_eq!(self.replies.insert(ticket, reply), None),
+            }
+        }
+    }
+
+    fn reload(&mut self) {
+        self.coordinator = TransactionCoordinator::default();
+        self.errands.clear();
+        for record in &self.log {
+            self.coordinator
+                .replay(&record.key, record.value.as_deref())
+                .unwrap();
+        }
+        self.drive(|coordinator, context| {
+            coordinator.loaded(context);
+            coordinator.tick(context)
+        });
+    }
+
+    fn wait(&mut self, ms: u64) {
+        self.elapsed_ms += ms;
+        self.drive(TransactionCoordinator::tick);
+    }
+
+    /// `None` if it is parked.
+    fn call(&mut self, id: &str, action: Action) -> Option<Reply> {
+        self.calls += 1;
+        let ticket = self.calls;
+        self.drive(|it, context| it.handle(ticket, Call::For(id.into(), action), context));
+        self.replies.remove(&ticket)
+    }
+
+    fn identity(&mut self, id: &str, action: Action) -> Result<Identity, ErrorCode> {
+        self.call(id, action).unwrap().map(|answer| match answer {
+            Answer::Producer(producer) => producer,
+            other => panic!("{other:?}"),
+        })
+    }
+
+    fn init(&mut self, id: &str, current: Option<Identity>) -> Result<Identity, ErrorCode> {
+        let spare_id = self.calls as i64;
+        self.identity(
+            id,
+            Action::Init {
+                timeout_ms: TIMEOUT_MS,
+                current,
+                spare_id,
+            },
+        )
+    }
+
+    fn end(
+        &mut self,
+        producer: Identity,
+        commits: bool,
+        raises_epoch: bool,
+    ) -> Result<Identity, ErrorCode> {
+        let spare_id = Some(self.calls as i64);
+        self.identity(
+            "a",
+            Action::End {
+                producer,
+                commits,
+                raises_epoch,
+                spare_id,
+            },
+        )
+    }
+
+    fn enrol(&mut self, producer: Identity, partition: i32) -> Option<Result<(), ErrorCode>> {
+        Some(self.call("a", enrolling(producer, partition))?.map(drop))
+    }
+
+    fn write_markers(&mut self) -> Vec<Marker> {
+        let errands = mem::take(&mut self.errands);
+        for it in &errands {
+            self.call(&it.transactional_id, Action::Marked(it.marker.serial));
+        }
+        errands.into_iter().map(|it| it.marker).collect()
+    }
+}
+
+fn enrolling(producer: Identity, partition: i32) -> Action {
+    let partitions = [(TOPIC.name.into(), [partition].into())].into();
+    Action::Enrol {
+        producer,
+        partitions,
+        verify_only: false,
+    }
+}
+
+#[test]
+fn the_next_transaction_waits_for_the_markers_but_not_for_ever() {
+    let mut host = Host::new();
+    let first = host.init("a", None).unwrap();
+    host.enrol(first, 0).unwrap().unwrap();
+    let second = host.end(first, true, true).unwrap();
+    assert_eq!(host.enrol(second, 1), None);
+    host.wait(1000);
+    assert_eq!(
+        host.replies.pop_first().unwrap().1,
+        Err(ErrorCode::CONCURRENT_TRANSACTIONS)
+    );
+    assert_eq!(host.enrol(second, 1), None);
+    host.write_markers();
+    let enrolled = Answer::Enrolled {
+        serial: Serial(1),
+        missing: Partitions::new(),
+    };
+    assert_eq!(host.replies.pop_first().unwrap().1, Ok(enrolled));
+}
+
+#[test]
+fn an_open_transaction_outlasts_reloads_until_its_timeout() {
+    let mut host = Host::new();
+    let producer = host.init("a", None).unwrap();
+    host.enrol(producer, 0).unwrap().unwrap();
+    host.wait(TIMEOUT_MS as u64 - 1);
+    host.reload();
+    assert_eq!(host.errands, []);
+    host.wait(1);
+    let marker = host.write_markers()[0];
+    assert_eq!(
+        (marker.commits, marker.producer_epoch),
+        (false, producer.epoch + 1)
+    );
+    assert_eq!(
+        host.end(producer, true, false),
+        Err(ErrorCode::PRODUCER_FENCED)
+    );
+    assert_eq!(
+        host.end(producer, true, true),
+        Err(ErrorCode::INVALID_TXN_STATE)
+    );
+    // The same producer may go on, in either protocol.
+    assert_eq!(
+        host.end(producer, false, true).unwrap().epoch,
+        producer.epoch + 1
+    );
+    assert_eq!(
+        host.init("a", Some(producer)).unwrap().epoch,
+        producer.epoch + 1
+    );
+}
+
+#[test]
+fn a_producer_that_runs_out_of_epochs_gets_a_new_id_however_it_does() {
+    for way in ["commit", "timeout", "init"] {
+        let mut host = Host::new();
+        let mut last = Transaction::new(77, TIMEOUT_MS);
+        last.producer.epoch = Identity::LAST_EPOCH;
+        host.log.push(record::encode("a", Some(&last)));
+        host.reload();
+        let old = last.producer;
+        if way != "init" {
+            host.enrol(old, 0).unwrap().unwrap();
+        }
+        match way {
+            "commit" => drop(host.end(old, true, true).unwrap()),
+            "timeout" => host.wait(TIMEOUT_MS as u64),
+            _ => {}
+        }
+        host.reload();
+        for marker in host.write_markers() {
+            assert_eq!((marker.producer_id, marker.producer_epoch), (77, i16::MAX));
+        }
+        let mut ask = || match way {
+            "init" => host.init("a", Some(old)).unwrap(),
+            _ => host.end(old, way == "commit", true).unwrap(),
+        };
+        let (new, again) = (ask(), ask());
+        assert!(new.id != 77 && new.epoch == 0 && again == new, "{way}");
+        assert_eq!(host.enrol(old, 0), Some(Err(ErrorCode::PRODUCER_FENCED)));
+        assert_eq!(host.enrol(new, 0), Some(Ok(())));
+    }
+}
+
+#[test]
+fn idle_ids_expire_and_open_ones_do_not() {
+    let mut host = Host::new();
+    host.settings.transactional_id_expiration_ms = 1000;
+    host.settings
+        .transaction_remove_expired_transaction_cleanup_interval_ms = 2000;
+    host.reload();
+    let open = host.init("a", None).unwrap();
+    host.enrol(open, 0).unwrap().unwrap();
+    host.init("idle", None).unwrap();
+    host.wait(2000);
+    host.reload();
+    assert_eq!(
+        host.call("idle", Action::Describe),
+        Some(Err(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND))
+    );
+    assert_eq!(host.end(open, true, false), Ok(open));
+}
+
+#[test]
+fn a_flood_of_ids_stays_within_memory_and_spares_one_in_use() {
+    let mut host = Host::new();
+    host.memory_bytes = 2 << 20;
+    let mut producer = host.init("a", None).unwrap();
+    for _ in 0..2 {
+        host.enrol(producer, 0).unwrap().unwrap();
+        producer = host.end(producer, true, true).unwrap();
+        host.write_markers();
+    }
+    for number in 0..30_000 {
+        host.init(&format!("brief {number}"), None).unwrap();
+        host.wait(1);
+        assert!(host.coordinator.held_bytes() <= host.memory_bytes);
+    }
+    assert_eq!(host.enrol(producer, 0), Some(Ok(())));
+}
+
+#[test]
+fn whatever_the_calls_and_crashes_a_transaction_has_one_outcome() {
+    let mut decided = 0;
+    for seed in 0..300 {
+        let (mut random, mut host) = (fastrand::Rng::with_seed(seed), Host::new());
+        let mut identities = vec![host.init("a", None).unwrap()];
+        let mut decisions = BTreeMap::<i32, Decision>::new();
+        let mut enrolled = BTreeMap::<i32, BTreeSet<i32>>::new();
+        for _ in 0..200 {
+            let recent = identities.len().saturating_sub(3);
+            let (producer, partition) = (
+                identities[random.usize(recent..identities.len())],
+                random.i32(0..5),
+            );
+            let (commits, raises_epoch, spare_id) =
+                (random.bool(), random.bool(), host.calls as i64);
+            let action = match random.u8(..12) {
+                0 => Action::Init {
+                    timeout_ms: TIMEOUT_MS,
+                    current: random.bool().then_some(producer),
+                    spare_id,
+                },
+                1..=4 => enrolling(producer, partition),
+                5..=7 => Action::End {
+                    producer,
+                    commits,
+                    raises_epoch,
+                    spare_id: None,
+                },
+                other => {
+                    match other {
+                        8 => host.reload(),
+                        9 => host.wait(random.u64(..40_000)),
+                        _ => drop(host.write_markers()),
+                    }
+                    continue;
+                }
+            };
+            let (before, stored) = (host.coordinator.table.get("a").cloned(), host.log.len());
+            match (host.call("a", action.clone()), action) {
+                (Some(Ok(Answer::Enrolled { serial, .. })), _) => {
+                    assert!(!decisions.contains_key(&serial.0), "seed {seed}");
+                    enrolled.entry(serial.0).or_default().insert(partition);
+                }
+                (Some(Ok(Answer::Producer(given))), action) => {
+                    identities.push(given);
+                    if let Action::End { commits: true, .. } = action {
+                        let phase = host.coordinator.table.get("a").unwrap().phase;
+                        assert!(matches!(
+                            phase,
+                            Phase::PrepareCommit | Phase::CompleteCommit
+                        ));
+                    }
+                }
+                (Some(Err(ErrorCode::CONCURRENT_TRANSACTIONS)), Action::Init { .. }) => {}
+                _ => assert_eq!(
+                    (host.coordinator.table.get("a"), host.log.len()),
+                    (before.as_ref(), stored)
+                ),
+            }
+            for decision in &host.errands {
+                let serial = decision.marker.serial.0;
+                assert_eq!(
+                    decisions.entry(serial).or_insert(decision.clone()),
+                    decision,
+                    "seed {seed}"
+                );
+                assert!(
+                    enrolled
+                        .remove(&serial)
+                        .unwrap_or_default()
+                        .is_subset(&decision.partitions[TOPIC.name])
+                );
+            }
+        }
+        decided += decisions.len();
+    }
+    assert!(decided > 1000, "only {decided} were decided");
+}

@@ -23,6 +23,8 @@ pub struct Client {
     links: BTreeMap<i32, Link>,
     calls: u64,
     leaders: BTreeMap<(String, i32), i32>,
+    /// The highest leader epoch that it has heard of. Real clients ignore older metadata too.
+    epochs: BTreeMap<(String, i32), i32>,
 }
 
 impl Client {
@@ -42,13 +44,14 @@ impl Client {
             links: BTreeMap::new(),
             calls: 0,
             leaders: BTreeMap::new(),
+            epochs: BTreeMap::new(),
         }
     }
 
     /// In the last version that names topics.
     pub async fn call<R: Request>(&mut self, node: i32, request: &R) -> Option<R::Response> {
         let version = match R::KEY {
-            ApiKey::Produce | ApiKey::Fetch => 12,
+            ApiKey::Fetch => 12,
             ApiKey::OffsetCommit | ApiKey::OffsetFetch => 7,
             ApiKey::FindCoordinator => 3,
             api => *api.versions().end(),
@@ -135,15 +138,14 @@ impl Client {
             if let Some(&leader) = self.leaders.get(&(topic.into(), partition)) {
                 return leader;
             }
-            match self
-                .describe(topic, partition)
-                .await
-                .filter(|partition| partition.leader_id > 0)
-            {
-                Some(found) => drop(
+            let found = self.describe(topic, partition).await;
+            let known = self.epochs.entry((topic.into(), partition)).or_default();
+            match found.filter(|found| found.leader_id > 0 && found.leader_epoch >= *known) {
+                Some(found) => {
+                    *known = found.leader_epoch;
                     self.leaders
-                        .insert((topic.into(), partition), found.leader_id),
-                ),
+                        .insert((topic.into(), partition), found.leader_id);
+                }
                 None => self.back_off().await,
             }
         }
@@ -161,6 +163,18 @@ impl Client {
         acks: i16,
         batch: Bytes,
     ) -> Result<i64, ErrorCode> {
+        self.produce_as(None, 12, (topic, partition), acks, batch)
+            .await
+    }
+
+    pub async fn produce_as(
+        &mut self,
+        transactional_id: Option<&str>,
+        version: i16,
+        (topic, partition): (&str, i32),
+        acks: i16,
+        batch: Bytes,
+    ) -> Result<i64, ErrorCode> {
         let partition_data = vec![PartitionProduceData {
             index: partition,
             records: Some(batch),
@@ -172,13 +186,14 @@ impl Client {
         }];
         let leader = self.leader(topic, partition).await;
         let response = self
-            .call(
+            .call_version(
                 leader,
+                version,
                 &ProduceRequest {
+                    transactional_id: transactional_id.map(String::from),
                     acks,
                     timeout_ms: 1000,
                     topic_data,
-                    ..Default::default()
                 },
             )
             .await;

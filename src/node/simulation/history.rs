@@ -4,6 +4,8 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use super::transactions::Ledger;
+
 #[derive(Default)]
 pub struct History {
     /// By partition and offset: every record that was acknowledged with acks=all, or read.
@@ -12,6 +14,7 @@ pub struct History {
     pub trims: RefCell<BTreeMap<i32, (i64, i64)>>,
     /// Acknowledged offsets, with their groups.
     pub commits: RefCell<Vec<(String, i64)>>,
+    pub ledger: Ledger,
     pub is_ending: Cell<bool>,
     pub clients: Cell<usize>,
 }

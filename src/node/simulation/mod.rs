@@ -7,6 +7,7 @@ mod cluster;
 mod faults;
 mod history;
 mod network;
+mod transactions;
 mod workload;
 
 use std::ops::Range;
@@ -44,6 +45,7 @@ fn simulate(seed: u64, scenario: impl Future<Output = ()> + 'static) {
 async fn storm(lying_disks: bool) -> Rc<History> {
     let cluster = Cluster::found(fastrand::i32(3..=4)).await;
     let history = workload::start(&cluster).await;
+    transactions::start(&cluster, &history).await;
     if lying_disks {
         cluster
             .nodes()
@@ -55,6 +57,7 @@ async fn storm(lying_disks: bool) -> Rc<History> {
     }
     cluster.heal().await;
     workload::finish(&cluster, &history).await;
+    transactions::check(&mut client::Client::new(&cluster), &history.ledger).await;
     history
 }
 

@@ -18,7 +18,7 @@ const TOPIC: &str = "records";
 const PARTITIONS: i32 = 3;
 const GROUP: &str = "group";
 
-async fn pause(ms: u64) {
+pub async fn pause(ms: u64) {
     sleep(Duration::from_millis(
         fastrand::u64(..ms) >> fastrand::u8(..4),
     ))
@@ -26,7 +26,7 @@ async fn pause(ms: u64) {
 }
 
 /// Runs `step` over and over until the end, and once more after it, to show that it can.
-fn keep_doing<S: 'static>(
+pub fn keep_doing<S: 'static>(
     cluster: &Rc<Cluster>,
     history: &Rc<History>,
     mut state: S,
@@ -47,11 +47,10 @@ fn keep_doing<S: 'static>(
     });
 }
 
-pub async fn start(cluster: &Rc<Cluster>) -> Rc<History> {
-    let (client, history) = (&mut Client::new(cluster), Rc::<History>::default());
+pub async fn create_topic(client: &mut Client, name: &str, num_partitions: i32) {
     let topics = vec![CreatableTopic {
-        name: TOPIC.into(),
-        num_partitions: PARTITIONS,
+        name: name.into(),
+        num_partitions,
         replication_factor: -1,
         ..Default::default()
     }];
@@ -69,6 +68,11 @@ pub async fn start(cluster: &Rc<Cluster>) -> Rc<History> {
         ),
         (ErrorCode::NONE, 3)
     );
+}
+
+pub async fn start(cluster: &Rc<Cluster>) -> Rc<History> {
+    let (client, history) = (&mut Client::new(cluster), Rc::<History>::default());
+    create_topic(client, TOPIC, PARTITIONS).await;
     eventually("the groups' topic", async || {
         client.coordinator(GROUP, 0).await
     })
@@ -113,7 +117,7 @@ pub async fn start(cluster: &Rc<Cluster>) -> Rc<History> {
     history
 }
 
-fn batch(values: &[String], producer: Producer) -> Bytes {
+pub fn batch(values: &[String], producer: Producer) -> Bytes {
     let mut builder = BatchBuilder::new(Compression::None);
     for value in values {
         builder.push(

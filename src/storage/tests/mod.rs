@@ -11,5 +11,6 @@ mod fixture;
 mod full_disk;
 mod model;
 mod retention;
+mod transactions;
 mod truncation;
 mod workload;

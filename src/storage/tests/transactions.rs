@@ -1,0 +1,242 @@
+//! What a reader of committed records gets, through crashes, truncation, trimming, compaction and
+//! a memory too small for the aborts.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use super::fixture::*;
+use crate::partition::Producers;
+use crate::protocol::batch::{Batch, BatchBuilder, Compression, Marker, Producer, Serial};
+use crate::runtime::sim::{self, SimDisk};
+use crate::runtime::wall_ms;
+use crate::storage::{Log, Store, Want};
+
+const PRODUCERS: i64 = 4;
+
+/// The log as it was written, with none of the state that the broker derives.
+#[derive(Default)]
+struct Model {
+    batches: Vec<Batch>,
+    high_watermark: i64,
+}
+
+fn key_of(batch: &Batch) -> Vec<u8> {
+    let mut records = batch.records().unwrap();
+    records.next_record().unwrap().unwrap().key.unwrap().into()
+}
+
+impl Model {
+    fn marker_after(&self, batch: &Batch) -> Option<(i64, Marker)> {
+        let later = self.batches[batch.header.base_offset as usize..].iter();
+        let mut own = later.filter(|it| it.header.producer_id == batch.header.producer_id);
+        own.find_map(|it| Some((it.header.base_offset, Marker::read(&it.header, &it.body)?)))
+    }
+
+    fn stable_offset(&self) -> i64 {
+        let is_unstable = |batch: &&Batch| {
+            batch.header.is_transactional()
+                && !batch.header.is_control()
+                && (self.marker_after(batch))
+                    .is_none_or(|(offset, _)| offset >= self.high_watermark)
+        };
+        let first = self.batches.iter().find(is_unstable);
+        first
+            .map_or(i64::MAX, |it| it.header.base_offset)
+            .min(self.high_watermark)
+    }
+
+    fn visible(&self, from: i64, to: i64) -> Vec<(Vec<u8>, i64)> {
+        let is_visible = |batch: &&Batch| {
+            !batch.header.is_transactional()
+                || (!batch.header.is_control() && self.marker_after(batch).unwrap().1.commits)
+        };
+        let visible = self.batches[from as usize..to as usize]
+            .iter()
+            .filter(is_visible);
+        visible
+            .map(|it| (key_of(it), it.header.base_offset))
+            .collect()
+    }
+}
+
+fn append(store: &Store<Producers>, log: &Rc<Log<Producers>>, model: &mut Model) {
+    let (id, offset) = (fastrand::i64(-1..PRODUCERS), log.end_offset());
+    let mut batch = if id >= 0 && fastrand::u8(..3) == 0 {
+        let (serial, commits) = (Serial(offset as i32), fastrand::bool());
+        Marker {
+            producer_id: id,
+            producer_epoch: 0,
+            serial,
+            commits,
+        }
+        .to_batch(wall_ms())
+    } else {
+        // Some are large enough to skip the journal, and to take a marker with them.
+        let (mut builder, bytes) = (
+            BatchBuilder::new(Compression::None),
+            [10, 300, 20_000][fastrand::usize(..20) / 9],
+        );
+        builder.push(
+            wall_ms(),
+            Some(&[fastrand::u8(..8)]),
+            Some(noise(bytes)),
+            &[],
+        );
+        let producer = Producer {
+            id,
+            epoch: 0,
+            base_sequence: offset as i32,
+            transactional: id >= 0,
+        };
+        Batch::parse(&builder.finish(producer)).unwrap()
+    };
+    (batch.header.base_offset, batch.header.leader_epoch) = (offset, 0);
+    store.append(log, &batch, roll_at(60_000), wall_ms());
+    model.batches.push(batch);
+}
+
+/// Filters as Kafka's clients do.
+async fn read_committed(
+    store: &Store<Producers>,
+    log: &Log<Producers>,
+    mut offset: i64,
+    end_offset: i64,
+) -> Vec<(Vec<u8>, i64)> {
+    let mut found = Vec::new();
+    while offset < end_offset {
+        let max_bytes = fastrand::usize(1..50_000);
+        let want = Want {
+            offset,
+            end_offset,
+            max_bytes,
+            at_least_one: true,
+            every_batch: false,
+        };
+        let (slice, mut ahead) = store.read_stable(log, want).await.unwrap();
+        let mut aborting = BTreeSet::new();
+        for batch in slice.batches().filter(|it| it.header.record_count > 0) {
+            let header = batch.header;
+            let begun = ahead.extract_if(.., |it| it.first_offset <= header.last_offset());
+            aborting.extend(begun.map(|it| it.producer_id));
+            match Marker::read(&header, &batch.body) {
+                Some(marker) if !marker.commits => drop(aborting.remove(&header.producer_id)),
+                None if !aborting.contains(&header.producer_id) => {
+                    found.push((key_of(&batch), header.base_offset))
+                }
+                _ => {}
+            }
+        }
+        assert!(slice.next_offset > offset, "a reader is stuck at {offset}");
+        offset = slice.next_offset;
+    }
+    found
+}
+
+async fn live(store: Rc<Store<Producers>>, model: &mut Model, compacts: bool) {
+    let log = store
+        .logs()
+        .pop()
+        .unwrap_or_else(|| store.create(key(0), 0));
+    model.batches.truncate(log.end_offset() as usize);
+    for _ in 0..fastrand::usize(..12) {
+        for _ in 0..fastrand::usize(..20) {
+            store.until_room().await;
+            append(&store, &log, model);
+        }
+        store.settled().await;
+        model.high_watermark = fastrand::i64(model.high_watermark..=log.end_offset());
+        log.state_mut().settle(model.high_watermark);
+        let stable = model.stable_offset();
+        match fastrand::u8(..8) {
+            0 => {
+                let end = fastrand::i64(model.high_watermark..=log.end_offset());
+                store.truncate(&log, end).await.unwrap();
+                model.batches.truncate(end as usize);
+            }
+            1 => store.trim(&log, fastrand::i64(0..=stable / 2)),
+            2 | 3 => log.state_mut().forget_older_aborts(),
+            4 | 5 if compacts => {
+                store.roll(&log);
+                store.compact(&log, EAGER, stable, 1 << 20).await.unwrap();
+            }
+            _ => {}
+        }
+        let unstable = log.state().transactions().first_unstable_offset();
+        assert_eq!(
+            unstable.unwrap_or(i64::MAX).min(model.high_watermark),
+            stable
+        );
+
+        let from = fastrand::i64(log.start_offset()..=stable);
+        let (found, expected) = (
+            read_committed(&store, &log, from, stable).await,
+            model.visible(from, stable),
+        );
+        if compacts {
+            assert!(
+                found.iter().all(|record| expected.contains(record)),
+                "an aborted record was read"
+            );
+            assert_eq!(BTreeMap::from_iter(found), BTreeMap::from_iter(expected));
+        } else {
+            assert_eq!(found, expected);
+        }
+    }
+    (0..fastrand::usize(..4)).for_each(|_| append(&store, &log, model));
+}
+
+async fn open(disk: SimDisk) -> Rc<Store<Producers>> {
+    open_shards_of(Rc::new(disk), &root(), 1, TINY)
+        .await
+        .unwrap()
+        .remove(0)
+}
+
+#[test]
+fn a_reader_gets_every_committed_record_and_no_other() {
+    for seed in seeds(0..60) {
+        sim::run(seed, async move {
+            let (disk, kept) = (
+                SimDisk::new(SimDisk::ENDLESS),
+                Rc::<RefCell<Model>>::default(),
+            );
+            for _ in 0..5 {
+                let (own, kept) = (disk.clone(), kept.clone());
+                sim::run_process(async move {
+                    let mut model = kept.take();
+                    live(open(own).await, &mut model, seed % 2 == 0).await;
+                    kept.replace(model);
+                })
+                .await;
+                disk.power_cut();
+            }
+        });
+    }
+}
+
+#[test]
+fn compaction_leaves_nothing_of_old_transactions_but_the_latest_values() {
+    sim::run(0, async {
+        let (store, mut model) = (open(SimDisk::new(SimDisk::ENDLESS)).await, Model::default());
+        let log = store.create(key(0), 0);
+        for _ in 0..600 {
+            store.until_room().await;
+            append(&store, &log, &mut model);
+        }
+        store.roll(&log);
+        store.settled().await;
+        model.high_watermark = log.end_offset();
+        log.state_mut().settle(model.high_watermark);
+        let stable = model.stable_offset();
+        store.compact(&log, EAGER, stable, 1 << 20).await.unwrap();
+        let sealed = log.segments().into_iter().map(|it| it.next_offset);
+        let clean = sealed.filter(|end| *end <= stable).max().unwrap();
+        let left = read_all(&store, &log).await.unwrap();
+        let left = left
+            .iter()
+            .filter(|it| it.header.base_offset < clean && it.header.record_count > 0);
+        // Eight keys with a marker each, and a marker for each batch that a producer may still retry.
+        assert!(clean > 400 && left.count() <= 16 + 6 * PRODUCERS as usize);
+    });
+}
