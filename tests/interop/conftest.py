@@ -4,7 +4,7 @@ import re
 import shutil
 import signal
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 
 import pytest
@@ -14,6 +14,7 @@ from harness.clients import Client
 from harness.cluster import Cluster
 from harness.groups import Group
 from harness.paths import LOGS
+from harness.queues import Queue
 
 
 def pytest_addoption(parser):
@@ -30,6 +31,13 @@ def pytest_configure():
 
 def pytest_generate_tests(metafunc):
     metafunc.parametrize("new_broker", metafunc.config.getoption("broker"), indirect=True, scope="session")
+
+
+def pytest_collection_modifyitems(items):
+    def applies(item):
+        return item.callspec.params["new_broker"] != "kafka" or not item.get_closest_marker("beyond_kafka")
+
+    items[:] = filter(applies, items)
 
 
 def pytest_unconfigure(config):
@@ -121,3 +129,10 @@ def topic(wire, name):
 def group(wire, connect, name):
     """A group without members, and an empty topic for it."""
     return Group(wire, connect, name)
+
+
+@pytest.fixture
+def queue(wire, connect, name):
+    """A share group without members, and an empty topic of one partition for it."""
+    with closing(Queue(wire, connect, name)) as queue:
+        yield queue

@@ -16,6 +16,7 @@ public final class Driver {
     private static final ObjectMapper JSON = new ObjectMapper();
 
     private final Map<String, Consuming> consumers = new HashMap<>();
+    private final Sharing sharing = new Sharing();
     private Producing producer;
 
     private Driver() {}
@@ -43,7 +44,8 @@ public final class Driver {
             case "start_consumer" -> consumers.put(request.get("consumer").asText(), Consuming.start(request));
             case "stop_consumer" -> consumers.remove(request.get("consumer").asText()).stop();
             default -> {
-                return Administering.perform(request);
+                boolean shares = request.get("op").asText().startsWith("share_");
+                return shares ? sharing.perform(request) : Administering.perform(request);
             }
         }
         return null;

@@ -26,6 +26,8 @@ def main():
                 consumers[arguments["consumer"]] = library.Consumer(bootstrap, **arguments)
             case "stop_consumer":
                 consumers.pop(arguments["consumer"]).stop()
+            case _ if op.startswith("share_"):
+                return library.share(op, bootstrap, **arguments)
             case _:
                 return library.administer(op, bootstrap, **arguments)
         return None

@@ -5,8 +5,9 @@ import confluent_kafka as ck
 from admin_confluent_kafka import administer
 from channel import BackgroundConsumer, receipt
 from librdkafka import translate
+from share_confluent_kafka import share
 
-__all__ = ["Consumer", "Producer", "administer", "error_code"]
+__all__ = ["Consumer", "Producer", "administer", "error_code", "share"]
 
 
 def error_code(error):
