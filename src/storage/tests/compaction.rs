@@ -328,7 +328,7 @@ fn a_producers_last_batch_stays_empty_until_it_has_another() {
 }
 
 #[test]
-fn a_record_of_a_transaction_replaces_nothing() {
+fn a_record_of_an_open_transaction_replaces_nothing() {
     with_log(async |subject| {
         subject.put("a").await;
         subject.put_as(
@@ -338,7 +338,12 @@ fn a_record_of_a_transaction_replaces_nothing() {
             },
             "A",
         );
-        compact_fully(&subject.store, &subject.log, EAGER, MEMORY).await;
+        let Subject { store, log, .. } = &subject;
+        store.roll(log);
+        store.settled().await;
+        // Even if the caller's stable offset is wrong.
+        let pass = store.compact(log, EAGER, i64::MAX, MEMORY).await;
+        assert!(matches!(pass, Err(CompactError::Undecided(1))));
         assert_eq!(subject.records().await, "a0 A1");
     });
 }
