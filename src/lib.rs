@@ -15,6 +15,7 @@ pub mod peer;
 pub mod protocol;
 pub mod runtime;
 pub mod schema;
+pub mod security;
 pub mod server;
 pub mod shard;
 pub mod storage;

@@ -1,5 +1,7 @@
 //! The admin listener: `/ready` and `/metrics`, one request to a connection.
 
+mod login;
+
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::io::{self, IoSlice};
@@ -8,10 +10,12 @@ use std::time::Duration;
 
 use futures::future::{AbortHandle, Abortable};
 
+use crate::cluster::ControllerLink;
 use crate::metrics;
 use crate::runtime::{
-    Accepted, Budget, Listener, Postbox, Stream, breathe, now, sleep, spawn, timeout, timeout_at,
+    Accepted, Budget, Listener, Postbox, breathe, now, sleep, spawn, timeout, timeout_at,
 };
+use crate::server::{Entrance, LogLimit};
 use crate::shard::Message;
 
 const MAX_REQUEST_BYTES: usize = 16 << 10;
@@ -21,20 +25,31 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// A shard that takes longer is left out of a scrape.
 const SHARD_PATIENCE: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_millis(20);
+const UNAVAILABLE: &str = "503 Service Unavailable";
 const TEXT: &str = "text/plain; charset=utf-8";
 const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 pub struct Admin {
     shards: Vec<Postbox<Message>>,
+    controller: ControllerLink,
+    entrance: Entrance,
+    refusals: LogLimit,
     pub is_ready: Cell<bool>,
     /// In order of arrival.
     connections: RefCell<BTreeMap<u64, AbortHandle>>,
 }
 
 impl Admin {
-    pub fn new(shards: Vec<Postbox<Message>>) -> Rc<Self> {
+    pub fn new(
+        shards: Vec<Postbox<Message>>,
+        controller: ControllerLink,
+        entrance: Entrance,
+    ) -> Rc<Self> {
         Rc::new(Self {
             shards,
+            controller,
+            entrance,
+            refusals: LogLimit::default(),
             is_ready: Cell::new(false),
             connections: RefCell::default(),
         })
@@ -68,9 +83,10 @@ impl Admin {
     }
 
     async fn exchange(&self, socket: Accepted) -> io::Result<()> {
-        let stream = Stream::new(socket)?;
+        let (client, stream) = (socket.peer, self.entrance.open(socket, false)?);
+        stream.handshake().await?;
         let mut bytes = Vec::with_capacity(MAX_REQUEST_BYTES);
-        let target = loop {
+        let (target, login) = loop {
             if stream.read_into(&mut bytes, MAX_REQUEST_BYTES).await? == 0 {
                 return Ok(());
             }
@@ -78,12 +94,23 @@ impl Admin {
             let mut request = httparse::Request::new(&mut headers);
             match request.parse(&bytes) {
                 Ok(httparse::Status::Partial) if bytes.len() < MAX_REQUEST_BYTES => {}
-                Ok(httparse::Status::Complete(_)) => break request.method.zip(request.path),
-                _ => break None,
+                Ok(httparse::Status::Complete(_)) => {
+                    break (
+                        request.method.zip(request.path),
+                        login::user_and_password(request.headers),
+                    );
+                }
+                _ => break (None, None),
             }
         };
         let (status, kind, body) = match target {
-            Some(("GET" | "HEAD", path)) => self.get(path.split('?').next().unwrap_or(path)).await,
+            Some(("GET" | "HEAD", path)) => {
+                let path = path.split('?').next().unwrap_or(path);
+                match self.admit(path, login, client).await {
+                    Ok(()) => self.get(path).await,
+                    Err((status, text)) => (status, TEXT, text.into()),
+                }
+            }
             Some(_) => (
                 "405 Method Not Allowed",
                 TEXT,
@@ -95,8 +122,13 @@ impl Admin {
                 "not an HTTP request of at most 16 KiB\n".into(),
             ),
         };
+        let challenge = if status == login::UNKNOWN {
+            login::CHALLENGE
+        } else {
+            ""
+        };
         let head = format!(
-            "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n",
+            "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\n{challenge}Allow: GET, HEAD\r\nConnection: close\r\n\r\n",
             body.len()
         );
         let response = if matches!(target, Some(("HEAD", _))) {
@@ -114,7 +146,7 @@ impl Admin {
     async fn get(&self, path: &str) -> (&'static str, &'static str, String) {
         match path {
             "/ready" | "/metrics" if !self.is_ready.get() => {
-                ("503 Service Unavailable", TEXT, "not serving\n".into())
+                (UNAVAILABLE, TEXT, "not serving\n".into())
             }
             "/ready" => ("200 OK", TEXT, "ready\n".into()),
             "/metrics" => ("200 OK", PROMETHEUS, self.scrape().await),

@@ -1,5 +1,6 @@
 //! The command line: its commands, the options that the client commands share, and exit codes.
 
+mod acl;
 mod bench;
 mod cluster;
 mod consume;
@@ -9,8 +10,10 @@ mod output;
 mod printer;
 mod produce;
 mod record_format;
+mod security;
 mod serve;
 mod topic;
+mod user;
 mod values;
 
 use std::io::Write;
@@ -43,6 +46,10 @@ enum Command {
     Group(Nested<group::Command>),
     /// Inspect the cluster, elect leaders, move replicas and retire nodes
     Cluster(Nested<cluster::Command>),
+    /// Create, change and delete the users that log in with SASL
+    User(Nested<user::Command>),
+    /// Say who may do what
+    Acl(Nested<acl::Command>),
     /// Write each line of standard input to a topic as one record
     Produce(Plain<produce::Arguments>),
     /// Print the records of topics, one to a line
@@ -85,6 +92,8 @@ struct ClientOptions {
     /// Print JSON, for scripts
     #[arg(long, global = true)]
     json: bool,
+    #[command(flatten)]
+    security: security::SecurityOptions,
 }
 
 pub fn run() -> ExitCode {
@@ -93,6 +102,8 @@ pub fn run() -> ExitCode {
         Command::Topic(Nested { command, client }) => client.run(command, topic::run),
         Command::Group(Nested { command, client }) => client.run(command, group::run),
         Command::Cluster(Nested { command, client }) => client.run(command, cluster::run),
+        Command::User(Nested { command, client }) => client.run(command, user::run),
+        Command::Acl(Nested { command, client }) => client.run(command, acl::run),
         Command::Produce(Plain { arguments, client }) => client.run(arguments, produce::run),
         Command::Consume(Plain { arguments, client }) => client.run(arguments, consume::run),
         Command::Bench(Plain { arguments, client }) => client.run(arguments, bench::run),
@@ -121,15 +132,20 @@ impl ClientOptions {
         arguments: A,
         command: impl AsyncFnOnce(A, &Client, Output) -> Outcome,
     ) -> Outcome {
+        let security = self.security.load()?;
+        let is_anonymous = security.login.is_none();
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
         let outcome = tokio::task::LocalSet::new().block_on(&runtime, async {
-            let client = Client::connect(self.bootstrap, self.timeout)
+            let client = Client::connect(self.bootstrap, self.timeout, security)
                 .await
                 .map_err(|error| match error {
                     crate::client::Error::Connect { .. } => {
                         format!("{error}; start a broker there, or name one with --bootstrap")
+                    }
+                    crate::client::Error::Disconnected { .. } if is_anonymous => {
+                        format!("{error}; if its listener has SASL, log in with --user")
                     }
                     _ => error.to_string(),
                 })?;

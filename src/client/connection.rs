@@ -10,23 +10,26 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWrite};
-use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep};
 
 use super::error::check;
-use super::{Error, Result};
+use super::login::{Socket, blame_tls};
+use super::{Error, Result, Security};
 use crate::protocol::messages::ApiVersionsRequest;
 use crate::protocol::{ApiKey, Request, decode_response, encode_request};
 
 const CLIENT_NAME: &str = "ringlane";
 /// Above any real response, and below what the first bytes of HTTP or TLS read as.
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
+const TLS_ALERT: &[u8] = &[21, 3];
 /// Room for most responses to arrive in one read.
 const READ_BYTES: usize = 16 << 10;
 const SLICES_PER_WRITE: usize = 128;
 
 pub struct Connection {
-    stream: TcpStream,
+    stream: Box<dyn Socket>,
+    /// A little before the broker will want another login.
+    expires: Option<Instant>,
     address: String,
     timeout: Duration,
     /// The newest version of each API that both sides know.
@@ -57,17 +60,15 @@ fn newest_version(api: ApiKey) -> i16 {
 }
 
 impl Connection {
-    pub async fn open(address: &str, timeout: Duration) -> Result<Self> {
-        let connect = async {
-            let stream = tokio::time::timeout(timeout, TcpStream::connect(address)).await??;
-            stream.set_nodelay(true).map(|()| stream)
-        };
-        let stream = connect.await.map_err(|cause| Error::Connect {
-            address: address.to_owned(),
-            cause,
-        })?;
+    pub async fn open(address: &str, timeout: Duration, security: &Security) -> Result<Self> {
+        let connect = async { tokio::time::timeout(timeout, security.connect(address)).await? };
+        let unreached = |address, cause| Error::Connect { address, cause };
+        let stream = connect
+            .await
+            .map_err(|cause| blame_tls(address, cause, unreached))?;
         let mut connection = Self {
             stream,
+            expires: None,
             address: address.to_owned(),
             timeout,
             // Every broker answers version 0, and later ones add nothing that is used here.
@@ -89,7 +90,18 @@ impl Connection {
                 }
             }
         }
+        if let Some(login) = &security.login {
+            let (start, lifetime) = (
+                Instant::now(),
+                login.perform(&mut connection, address).await?,
+            );
+            connection.expires = lifetime.and_then(|lifetime| start.checked_add(lifetime / 10 * 8));
+        }
         Ok(connection)
+    }
+
+    pub fn is_expiring(&self) -> bool {
+        self.expires.is_some_and(|at| at <= Instant::now())
     }
 
     pub async fn call<R: Request>(&mut self, request: &R) -> Result<R::Response> {
@@ -144,7 +156,11 @@ impl Connection {
                 part.advance(written);
             }
         }
-        Poll::Ready(Ok(()))
+        // TLS keeps what the socket had no room for.
+        match Pin::new(&mut self.stream).poll_flush(context) {
+            Poll::Ready(flushed) => Poll::Ready(flushed.map_err(|cause| self.disconnected(cause))),
+            Poll::Pending => self.poll_deadline(context).map(Err),
+        }
     }
 
     /// Writes what is queued, and reads the response to the oldest request, which is an `R`.
@@ -176,7 +192,9 @@ impl Connection {
             let mut missing = READ_BYTES;
             if let Some((prefix, body)) = self.inbox.split_first_chunk() {
                 let size = u32::from_be_bytes(*prefix) as usize;
-                if size > MAX_RESPONSE_BYTES {
+                if prefix.starts_with(TLS_ALERT) {
+                    return Poll::Ready(Err(self.not_kafka("it speaks TLS; see --tls-ca")));
+                } else if size > MAX_RESPONSE_BYTES {
                     let cause = format!("it announced a response of {size} bytes");
                     return Poll::Ready(Err(self.not_kafka(cause)));
                 }
@@ -217,10 +235,10 @@ impl Connection {
     }
 
     fn disconnected(&self, cause: io::Error) -> Error {
-        Error::Disconnected {
-            address: self.address.clone(),
+        blame_tls(&self.address, cause, |address, cause| Error::Disconnected {
+            address,
             cause,
-        }
+        })
     }
 
     fn not_kafka(&self, cause: impl ToString) -> Error {

@@ -19,6 +19,10 @@ pub enum Error {
     TimedOut { address: String, waited: Duration },
     #[error("{address} does not answer in the plain Kafka protocol: {cause}")]
     Protocol { address: String, cause: String },
+    #[error("TLS with {address} failed: {cause}")]
+    Tls { address: String, cause: String },
+    #[error("{0} did not prove that it knows this user's password")]
+    Impostor(String),
     #[error("{address} supports no version of {api} that this program can use")]
     Unsupported { address: String, api: ApiKey },
     #[error("broker {0} is not in the cluster")]
@@ -106,6 +110,9 @@ fn explain(code: ErrorCode) -> &'static str {
         ErrorCode::LEADER_NOT_AVAILABLE => "it has no leader",
         ErrorCode::MESSAGE_TOO_LARGE => "a record is larger than the topic's max.message.bytes",
         ErrorCode::INVALID_TOPIC_EXCEPTION => "the name is not valid, or the topic is internal",
+        ErrorCode::TOPIC_AUTHORIZATION_FAILED
+        | ErrorCode::GROUP_AUTHORIZATION_FAILED
+        | ErrorCode::CLUSTER_AUTHORIZATION_FAILED => "no ACL allows this",
         ErrorCode::NON_EMPTY_GROUP => "it still has members",
         ErrorCode::POLICY_VIOLATION => "the topic's cleanup.policy forbids this",
         _ => "the broker refused",

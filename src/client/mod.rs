@@ -8,9 +8,11 @@ mod connection;
 mod error;
 mod fetcher;
 mod groups;
+mod login;
 mod member;
 mod offsets;
 mod producer;
+mod security;
 mod topics;
 
 use std::cell::RefCell;
@@ -23,6 +25,7 @@ use connection::Connection;
 pub use error::{Error, Result};
 pub use fetcher::{Fetched, Fetcher};
 pub use groups::{Group, GroupMember};
+pub use login::{Login, Security};
 pub use member::Member;
 pub use offsets::{Offsets, Position, TopicPartition};
 pub use producer::{Acknowledged, Acks, NewRecord, Producer, ProducerOptions, REQUEST_BYTES};
@@ -41,6 +44,7 @@ pub struct Client(Rc<Shared>);
 struct Shared {
     bootstrap: Vec<String>,
     timeout: Duration,
+    security: Security,
     brokers: RefCell<BTreeMap<i32, String>>,
     /// By address. A call takes its connection out, so a failed or cancelled call closes it.
     idle: RefCell<HashMap<String, Connection>>,
@@ -50,10 +54,15 @@ impl Client {
     /// Reaches one of the `bootstrap` addresses, or fails at once.
     ///
     /// `timeout` bounds each response, and each spell of retries.
-    pub async fn connect(bootstrap: Vec<String>, timeout: Duration) -> Result<Self> {
+    pub async fn connect(
+        bootstrap: Vec<String>,
+        timeout: Duration,
+        security: Security,
+    ) -> Result<Self> {
         let client = Self(Rc::new(Shared {
             bootstrap,
             timeout,
+            security,
             brokers: RefCell::default(),
             idle: RefCell::default(),
         }));
@@ -134,9 +143,9 @@ impl Client {
 
     async fn call_address<R: Request>(&self, address: String, request: &R) -> Result<R::Response> {
         let idle = self.0.idle.borrow_mut().remove(&address);
-        let mut connection = match idle {
+        let mut connection = match idle.filter(|connection| !connection.is_expiring()) {
             Some(connection) => connection,
-            None => Connection::open(&address, self.0.timeout).await?,
+            None => Connection::open(&address, self.0.timeout, &self.0.security).await?,
         };
         let response = connection.call(request).await?;
         self.0.idle.borrow_mut().insert(address, connection);
@@ -145,7 +154,7 @@ impl Client {
 
     /// A connection for one producer or fetcher to keep.
     async fn open(&self, broker: i32) -> Result<Connection> {
-        Connection::open(&self.address_of(broker)?, self.silence()).await
+        Connection::open(&self.address_of(broker)?, self.silence(), &self.0.security).await
     }
 
     fn address_of(&self, broker: i32) -> Result<String> {

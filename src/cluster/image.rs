@@ -8,8 +8,9 @@ use uuid::Uuid;
 use super::{Broker, Partition};
 use crate::config::{BrokerSettings, GroupSettings, Layers, Overrides, TopicSettings};
 use crate::schema::cluster::{
-    ChangeT, ClusterT, ProducerIdsT, SettingT, SettingsT, Standing, Subject, TopicT,
+    ChangeT, ClusterT, DecoyKeyT, ProducerIdsT, SettingT, SettingsT, Standing, Subject, TopicT,
 };
+use crate::security::{Acls, Quotas, Users};
 
 pub const GROUPS_TOPIC: &str = "__consumer_offsets";
 pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
@@ -57,6 +58,9 @@ pub struct Image {
     pub brokers: OrdMap<i32, Arc<Broker>>,
     pub node_overrides: OrdMap<i32, Overrides>,
     pub group_overrides: OrdMap<String, Overrides>,
+    pub users: Users,
+    pub acls: Acls,
+    pub quotas: Quotas,
     pub(super) usage: OrdMap<i32, Usage>,
     pub(super) producer_ids_end: i64,
     by_name: OrdMap<Arc<str>, Arc<Topic>>,
@@ -106,6 +110,9 @@ impl Image {
             node_overrides: OrdMap::new(),
             group_overrides: OrdMap::new(),
             group_settings: OrdMap::new(),
+            users: Users::default(),
+            acls: Acls::default(),
+            quotas: Quotas::default(),
             usage: OrdMap::new(),
             producer_ids_end: 0,
             by_name: OrdMap::new(),
@@ -207,6 +214,10 @@ impl Image {
             ChangeT::Partition(partition) => self.set_partition(Arc::from(partition), touched)?,
             ChangeT::Settings(settings) => self.set_settings(*settings, touched)?,
             ChangeT::ProducerIds(ids) => self.producer_ids_end = ids.end,
+            ChangeT::User(user) => self.users.apply(*user),
+            ChangeT::DecoyKey(decoy) => self.users.decoy_key = Uuid::from(&decoy.key),
+            ChangeT::Acl(acl) => self.acls.apply(*acl)?,
+            ChangeT::Quota(quota) => self.quotas.apply(*quota),
             ChangeT::NONE => {
                 return Err("a record is of a kind that this version does not know".into());
             }
@@ -365,7 +376,19 @@ impl Image {
                 end: self.producer_ids_end,
             })),
             settings_change(Subject::Cluster, "", &self.layers.cluster),
+            ChangeT::DecoyKey(Box::new(DecoyKeyT {
+                key: self.users.decoy_key.into(),
+            })),
         ];
+        let (users, acls, quotas) = (
+            self.users.iter(),
+            self.acls.iter(),
+            self.quotas.by_entity.iter(),
+        );
+        changes.extend(users.map(|user| ChangeT::User(Box::new(user.clone()))));
+        changes.extend(acls.map(|acl| ChangeT::Acl(Box::new(acl.record(false)))));
+        changes
+            .extend(quotas.map(|(entity, rates)| ChangeT::Quota(Box::new(entity.record(rates)))));
         changes.extend(
             self.brokers
                 .values()

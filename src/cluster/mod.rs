@@ -8,6 +8,7 @@ mod controller;
 mod decide;
 mod image;
 mod partition;
+mod rights;
 
 pub use controller::{Controller, ControllerLink, Ending, Event, Ruling, Update};
 pub use decide::{Fault, METADATA_TOPIC, ResourceType, check_topic_name, names_this_node};

@@ -11,6 +11,7 @@ mod layers;
 mod manual;
 mod overrides;
 mod schema;
+mod security;
 mod serve;
 mod sources;
 mod table;
@@ -23,7 +24,11 @@ pub use error::ConfigError;
 pub use layers::{Layers, Source};
 pub use overrides::{Operation, Overrides};
 pub use schema::Scope;
+pub use security::{SecurityOptions, TlsFiles};
 pub use serve::{HostPort, ListenerSpec, ServeFlags, Startup};
 pub use sources::StartupError;
 pub use table::{BrokerSettings, GroupSettings, TopicSettings};
-pub use value::{AssignorKind, CleanupPolicy, Kind, MigrationPolicy, TimestampType};
+pub use value::{
+    AssignorKind, CleanupPolicy, ClientAuth, Kind, Mechanism, MigrationPolicy, Scheme,
+    TimestampType,
+};

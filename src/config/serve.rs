@@ -10,8 +10,10 @@ use super::error::quote;
 use super::layers::Layers;
 use super::overrides::Overrides;
 use super::schema::Scope;
+use super::security::{SecurityFlags, SecurityOptions};
 use super::sources::{Sources, StartupError, VARIABLE_PREFIX};
-use super::value::items;
+use super::table::BrokerSettings;
+use super::value::{Scheme, Value, items};
 
 const DEFAULT_DATA_DIR: &str = "./ringlane-data";
 const DEFAULT_LISTEN: &str = "127.0.0.1:9092";
@@ -24,7 +26,7 @@ pub struct ServeFlags {
     /// Where data is kept [default: ./ringlane-data]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
-    /// Address for Kafka clients; repeatable [default: 127.0.0.1:9092]
+    /// Address for Kafka clients; repeatable. SCHEME is plaintext, ssl, sasl_plaintext or sasl_ssl [default: 127.0.0.1:9092]
     #[arg(long, value_name = "[SCHEME://]HOST:PORT")]
     listen: Vec<String>,
     /// Address that clients are told to use: one for each --listen, in the same order
@@ -57,6 +59,8 @@ pub struct ServeFlags {
     /// A broker setting, such as log.retention.hours=24; repeatable
     #[arg(long, value_name = "NAME=VALUE")]
     set: Vec<String>,
+    #[command(flatten)]
+    security: SecurityFlags,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -73,13 +77,27 @@ pub struct Startup {
     pub cluster_listen: Option<HostPort>,
     /// By node id. Empty for a node on its own.
     pub voters: BTreeMap<i32, HostPort>,
+    pub security: SecurityOptions,
     /// Validated broker settings: the `startup` layer.
     pub overrides: Overrides,
     pub warnings: Vec<String>,
 }
 
+impl Startup {
+    /// Right for the settings that cannot change while the broker runs.
+    pub fn settings(&self) -> BrokerSettings {
+        let startup = self.overrides.clone();
+        Layers {
+            startup,
+            ..Layers::default()
+        }
+        .broker()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ListenerSpec {
+    pub scheme: Scheme,
     /// `HOST:PORT`, for `ToSocketAddrs`. Port 0 asks for any free port.
     pub bind: String,
     pub advertise: Option<HostPort>,
@@ -142,7 +160,7 @@ impl ServeFlags {
                 "a node that is not in the list needs --cluster-listen",
             ));
         }
-        Ok(Startup {
+        let mut startup = Startup {
             data_dir: self
                 .data_dir
                 .or(data_dir)
@@ -157,9 +175,13 @@ impl ServeFlags {
             node_id,
             cluster_listen,
             voters,
+            security: SecurityOptions::take(&mut sources)?,
             overrides: broker_settings(&mut sources)?,
             warnings: sources.warnings,
-        })
+        };
+        let settings = startup.settings();
+        startup.security.reconcile(&startup.listeners, &settings)?;
+        Ok(startup)
     }
 
     fn gather(
@@ -196,7 +218,10 @@ impl ServeFlags {
             ("node-id", &self.node_id),
             ("cluster-listen", &self.cluster_listen),
             ("voters", &self.voters),
-        ] {
+        ]
+        .into_iter()
+        .chain(self.security.by_name())
+        {
             if let Some(value) = value {
                 sources.add(flag, value, &format!("--{flag}"))?;
             }
@@ -231,12 +256,16 @@ fn listeners(sources: &mut Sources) -> Result<Vec<ListenerSpec>, StartupError> {
         .take("listen", |list| match items(list).next() {
             None => Err("at least one HOST:PORT".into()),
             Some(_) => items(list)
-                .map(|item| Ok(kafka_address(item)?.to_string()))
+                .map(|item| {
+                    kafka_address(item).map(|(scheme, address)| (scheme, address.to_string()))
+                })
                 .collect(),
         })?
-        .unwrap_or_else(|| vec![DEFAULT_LISTEN.to_owned()]);
+        .unwrap_or_else(|| vec![(Scheme::Plaintext, DEFAULT_LISTEN.to_owned())]);
     let advertised = sources.take("advertise", |list| {
-        let addresses: Vec<HostPort> = items(list).map(kafka_address).collect::<Result<_, _>>()?;
+        let addresses: Vec<HostPort> = items(list)
+            .map(|item| Ok(kafka_address(item)?.1))
+            .collect::<Result<_, String>>()?;
         if addresses.iter().any(HostPort::is_wildcard) {
             Err("an address that clients can connect to, not a wildcard".into())
         } else if addresses.len() != binds.len() {
@@ -251,7 +280,8 @@ fn listeners(sources: &mut Sources) -> Result<Vec<ListenerSpec>, StartupError> {
     let mut advertised = advertised.into_iter().flatten();
     Ok(binds
         .into_iter()
-        .map(|bind| ListenerSpec {
+        .map(|(scheme, bind)| ListenerSpec {
+            scheme,
             bind,
             advertise: advertised.next(),
         })
@@ -276,12 +306,18 @@ fn voter_list(list: &str) -> Result<BTreeMap<i32, HostPort>, String> {
     Ok(voters)
 }
 
-fn kafka_address(text: &str) -> Result<HostPort, String> {
-    match text.split_once("://") {
-        None => host_port(text),
-        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("plaintext") => host_port(rest),
-        Some(_) => Err("HOST:PORT or plaintext://HOST:PORT; no other scheme is supported".into()),
-    }
+fn kafka_address(text: &str) -> Result<(Scheme, HostPort), String> {
+    let (scheme, address) = text.split_once("://").unwrap_or(("plaintext", text));
+    let unknown = || {
+        format!(
+            "[SCHEME://]HOST:PORT, where SCHEME is {}",
+            Scheme::expected()
+        )
+    };
+    Ok((
+        Scheme::from_name(scheme).ok_or_else(unknown)?,
+        host_port(address)?,
+    ))
 }
 
 /// An empty host means every IPv4 interface, as in Kafka's `PLAINTEXT://:9092`.

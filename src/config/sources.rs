@@ -13,7 +13,7 @@ pub(super) const VARIABLE_PREFIX: &str = "RINGLANE_";
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Options of `serve` that the file and the variables can give too.
-const OPTIONS: [&str; 10] = [
+const OPTIONS: [&str; 16] = [
     "data.dir",
     "listen",
     "advertise",
@@ -24,16 +24,26 @@ const OPTIONS: [&str; 10] = [
     "node.id",
     "cluster.listen",
     "voters",
+    "tls.cert",
+    "tls.key",
+    "tls.client.ca",
+    "cluster.tls.ca",
+    "cluster.secret",
+    "bootstrap.user",
 ];
 
 /// Kafka settings that an option replaces. Ignoring them would put data or sockets in the wrong place.
-const REPLACED: [(&str, &str); 6] = [
+const REPLACED: [(&str, &str); 10] = [
     ("log.dir", "data.dir"),
     ("log.dirs", "data.dir"),
     ("listeners", "listen"),
     ("advertised.listeners", "advertise"),
     ("broker.id", "node.id"),
     ("controller.quorum.voters", "voters"),
+    ("ssl.keystore.location", "tls.cert"),
+    ("ssl.truststore.location", "tls.client.ca"),
+    ("authorizer.class.name", "authorizer.enable"),
+    ("sasl.jaas.config", "bootstrap.user"),
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -187,7 +197,9 @@ fn read_toml(path: &Path) -> Result<toml::Table, String> {
             .take(start)
             .filter(|byte| *byte == b'\n')
             .count();
-        let shown = quote(text.lines().nth(line).unwrap_or_default());
+        let shown = text.lines().nth(line).unwrap_or_default();
+        // The first user's line holds a password.
+        let shown = quote(shown.split_inclusive("user").next().unwrap_or_default());
         format!(
             "not valid TOML at line {}, {shown}: {}",
             line + 1,

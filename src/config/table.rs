@@ -6,7 +6,8 @@ use super::overrides::Overrides;
 use super::schema::Relation::{AtLeast, AtMost, Below};
 use super::schema::{Scope, Setting, settings};
 use super::value::{
-    AssignorKind, CleanupPolicy, Compression, MigrationPolicy, ReplicaList, TimestampType,
+    AddressLimits, AssignorKind, CleanupPolicy, ClientAuth, Compression, Mechanism,
+    MigrationPolicy, Principals, ReplicaList, TimestampType,
 };
 
 const MINUTE_MS: i64 = 60_000;
@@ -35,11 +36,26 @@ settings! {
         socket_request_max_bytes: i32 = "104857600", "Largest request. A larger one closes its connection.", min(1);
         connections_max_idle_ms: i64 = "600000", "Close a connection after this long without traffic. Negative: never.";
         max_connections: i32 = "2147483647", "Most client connections at once.", min(0), dynamic();
+        max_connections_per_ip: i32 = "2147483647", "Most client connections from one address.", min(0), dynamic();
+        max_connections_per_ip_overrides: AddressLimits = "", "Addresses with a limit of their own.", dynamic();
         fetch_max_bytes: i32 = "57671680", "Most record bytes in a fetch response, unless its first batch is larger.", min(1024), dynamic();
         max_incremental_fetch_session_cache_slots: i32 = "1000", "Most fetch sessions. Further consumers send full requests.", min(0);
         max_request_partition_size_limit: i32 = "2000", "Most partitions in one page of DescribeTopicPartitions.", min(1);
         producer_id_expiration_ms: i32 = "86400000", "A partition forgets an idempotent producer after this long without a write from it.", min(1), dynamic();
         producer_id_expiration_check_interval_ms: i32 = "600000", "How often to look for expired producers.", min(1);
+
+        ssl_client_auth: Option<ClientAuth>, "Whether clients of `ssl` listeners must show a certificate. The default is `required` with `--tls-client-ca`, and otherwise `none`.";
+        sasl_enabled_mechanisms: Vec<Mechanism> = "SCRAM-SHA-256,SCRAM-SHA-512,PLAIN", "How clients of SASL listeners may log in.";
+        sasl_server_max_receive_size: i32 = "524288", "Largest request before a login.", min(1024);
+        connection_setup_timeout_ms: i32 = "30000", "Close a connection that has not finished TLS and SASL after this long.", min(1);
+        connection_failed_authentication_delay_ms: i32 = "100", "Pause before a client is told that its login failed.", min(0);
+        connections_max_reauth_ms: i64 = "0", "A SASL client must log in again this often. 0: never.", min(0);
+        authorizer_enable: bool = "false", "Refuse whatever no ACL allows. Give every node the same value.";
+        super_users: Principals = "", "Principals that no ACL binds, besides the first user.";
+        allow_everyone_if_no_acl_found: bool = "false", "Let everyone use a resource to which no ACL applies.";
+        admin_tls_enable: bool = "false", "Serve the admin port over TLS only.";
+        admin_login_enable: bool = "false", "Ask for a user's password on the admin port, except for `/ready` and `/metrics`.";
+        admin_metrics_login_enable: bool = "false", "Ask for it for `/metrics` too.";
 
         log_retention_check_interval_ms: i64 = "300000", "How often to look for segments to delete.", min(1), dynamic();
         log_cleaner_enable: bool = "true", "Run compaction. Without it, compacted and internal topics grow for ever.";
@@ -93,6 +109,10 @@ settings! {
             transaction_state_log_load_buffer_size: i32 = "5242880", min(1);
             queued_max_request_bytes: i64 = "-1";
             queued_max_requests: i32 = "500", min(1);
+        }
+        "A quota allows a burst of one second, and is then held to evenly." {
+            quota_window_num: i32 = "11", min(1);
+            quota_window_size_seconds: i32 = "1", min(1);
         }
         "The kernel sizes socket buffers." {
             socket_receive_buffer_bytes: i32 = "102400";

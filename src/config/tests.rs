@@ -336,7 +336,31 @@ fn bad_start_up_input_names_its_origin_and_cause() {
         ("--cpus 0-99999999999", "", "below 1024"),
         ("--memory lots", "", "such as 512MiB"),
         ("--listen 9092", "", "HOST:PORT"),
-        ("--listen ssl://a:1", "", "no other scheme"),
+        ("--listen tls://a:1", "", "sasl_ssl"),
+        (
+            "--listen ssl://a:1",
+            "",
+            "needs both --tls-cert and --tls-key",
+        ),
+        ("--tls-cert a", "", "needs both --tls-cert and --tls-key"),
+        (
+            "--cluster-tls-ca a",
+            "",
+            "needs both --tls-cert and --tls-key",
+        ),
+        (
+            "--set admin.tls.enable=true",
+            "",
+            "needs both --tls-cert and --tls-key",
+        ),
+        (
+            "--set ssl.client.auth=required",
+            "",
+            "needs --tls-client-ca",
+        ),
+        ("--set super.users=User:a,User:b", "", "semicolon-separated"),
+        ("--set sasl.enabled.mechanisms=GSSAPI", "", "SCRAM-SHA-512"),
+        ("--set bootstrap.user=admin", "", "NAME:PASSWORD"),
         ("--advertise 0.0.0.0:1", "", "not a wildcard"),
         (
             "--advertise a:1 --advertise b:1",

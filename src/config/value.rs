@@ -1,6 +1,7 @@
 //! The types that a setting can have, and how each is read from text.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 /// A setting's type as Kafka knows it. `as i8` gives its code in DescribeConfigs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -161,6 +162,69 @@ choice!(Compression compared by str::eq {
     Producer = "producer", Uncompressed = "uncompressed", Gzip = "gzip", Snappy = "snappy", Lz4 = "lz4", Zstd = "zstd"
 });
 choice!(Cleanup compared by str::eq { Delete = "delete", Compact = "compact" });
+
+choice!(Mechanism compared by str::eq_ignore_ascii_case {
+    ScramSha256 = "SCRAM-SHA-256", ScramSha512 = "SCRAM-SHA-512", Plain = "PLAIN"
+});
+choice!(ClientAuth compared by str::eq_ignore_ascii_case { None = "none", Requested = "requested", Required = "required" });
+choice!(Scheme compared by str::eq_ignore_ascii_case {
+    Plaintext = "plaintext", Ssl = "ssl", SaslPlaintext = "sasl_plaintext", SaslSsl = "sasl_ssl"
+});
+
+impl Scheme {
+    pub fn has_tls(self) -> bool {
+        matches!(self, Self::Ssl | Self::SaslSsl)
+    }
+
+    pub fn has_sasl(self) -> bool {
+        matches!(self, Self::SaslPlaintext | Self::SaslSsl)
+    }
+}
+
+/// Separated by semicolons, since a certificate's subject has commas.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Principals(pub BTreeSet<String>);
+
+impl Value for Principals {
+    const KIND: Kind = Kind::String;
+
+    fn parse(text: &str) -> Option<Self> {
+        let listed = text
+            .split(';')
+            .map(str::trim)
+            .filter(|item| !item.is_empty());
+        let is_one_user =
+            |item: &str| item.starts_with("User:") && item.matches("User:").count() == 1;
+        listed
+            .map(|item| is_one_user(item).then(|| item.into()))
+            .collect::<Option<_>>()
+            .map(Self)
+    }
+
+    fn expected() -> String {
+        "a semicolon-separated list of User:NAME".into()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AddressLimits(pub BTreeMap<IpAddr, u32>);
+
+impl Value for AddressLimits {
+    const KIND: Kind = Kind::String;
+
+    fn parse(text: &str) -> Option<Self> {
+        let pair = |item: &str| {
+            let (address, limit) = item.rsplit_once(':')?;
+            let address: IpAddr = address.trim_matches(['[', ']']).parse().ok()?;
+            Some((address.to_canonical(), limit.parse().ok()?))
+        };
+        items(text).map(pair).collect::<Option<_>>().map(Self)
+    }
+
+    fn expected() -> String {
+        "a comma-separated list of IP:COUNT".into()
+    }
+}
 
 /// With neither set, a topic keeps everything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

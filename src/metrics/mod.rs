@@ -146,6 +146,8 @@ metrics! {
     Counter requests: Labelled ["api"], "Requests received.";
     Gauge connections: u64, "Open client connections.";
     Counter dropped_connections: Labelled ["reason"], "Connections that the broker closed.";
+    Counter denials: Labelled ["resource"], "Operations that no ACL allowed, by type of resource.";
+    Counter throttled_seconds: Duration, "Pauses that quotas imposed on connections.";
     Gauge partitions: u64, "Replicas that the shard holds.";
     Gauge offline_partitions: u64, "Replicas that are offline because their storage is damaged.";
     Gauge leaders: u64, "Replicas that lead their partitions.";

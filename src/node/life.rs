@@ -8,12 +8,13 @@ use futures::future::join_all;
 
 use super::platform::Platform;
 use super::resources::Resources;
-use super::{Failure, identity, membership, peer_port, threads};
+use super::{Failure, identity, membership, peer_port, protection, threads};
 use crate::cluster::{Broker, ControllerLink, Ending, Endpoint, Event, Image};
 use crate::config::Overrides;
 use crate::partition::Producers;
 use crate::peer::{Credentials, Peers, Socket};
 use crate::runtime::{Inbox, Postbox, inbox, race, sleep, spawn, timeout};
+use crate::security::User;
 use crate::server::{Commons, Incoming};
 use crate::shard::{Message, Node};
 use crate::storage::DataDir;
@@ -31,6 +32,7 @@ pub struct Plan {
     pub peer_address: String,
     pub voters: BTreeMap<i32, String>,
     pub overrides: Overrides,
+    pub first_user: Option<User>,
     pub resources: Resources,
 }
 
@@ -72,6 +74,10 @@ impl Life {
 
     pub fn shards(&self) -> Vec<Postbox<Message>> {
         self.ground.shards.clone()
+    }
+
+    pub fn controller(&self) -> ControllerLink {
+        self.ground.controller.clone()
     }
 
     /// `on_ready` is given where each shard takes its clients.
@@ -224,6 +230,9 @@ impl Life {
             node.clone(),
             image.settings.broker_heartbeat_interval_ms,
         ));
+        if let Some(user) = &plan.first_user {
+            protection::add_first_user(controller, user).await;
+        }
         on_ready(
             &*controller.until(|image| image.is_live(image.node_id)).await,
             doors,

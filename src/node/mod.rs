@@ -8,6 +8,7 @@ mod life;
 mod membership;
 mod peer_port;
 mod platform;
+mod protection;
 mod resources;
 #[cfg(test)]
 mod simulation;
@@ -25,6 +26,7 @@ use crate::runtime::{Inbox, Listener, inbox, spawn};
 use crate::server::Doorway;
 use life::{Life, Plan};
 use platform::Machine;
+use protection::Protection;
 use resources::Resources;
 
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;
@@ -32,6 +34,8 @@ pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 /// Serves until `stop` has a message. It runs on an executor thread, which it keeps for its listeners.
 pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
     let resources = Resources::plan(&startup)?;
+    let settings = startup.settings();
+    let protection = Protection::load(&startup, &settings)?;
     let (directory, lock) = claims::lock_directory(&startup.data_dir)?;
     let listeners: Vec<TcpListener> = startup
         .listeners
@@ -44,6 +48,7 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         .as_ref()
         .map(|address| claims::bind(&address.to_string(), "--cluster-listen"))
         .transpose()?;
+    protection::warn_of_open_ports(&startup, &settings, &listeners, peer_listener.as_ref());
     let endpoints = startup
         .listeners
         .iter()
@@ -63,6 +68,7 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
             .map(|(&node, address)| (node, address.to_string()))
             .collect(),
         overrides: startup.overrides,
+        first_user: protection.first_user,
         directory: directory.clone(),
         endpoints,
         resources: resources.clone(),
@@ -72,15 +78,17 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         Arc::new(Machine {
             data_dir: directory.0.clone(),
             lock,
+            guard: protection.peers.clone(),
         }),
     );
 
-    let admin = Admin::new(life.shards());
+    let admin = Admin::new(life.shards(), life.controller(), protection.admin);
     let admin_address = admin_listener.local_addr()?;
     spawn(admin.clone().serve(Listener::new(admin_listener)?));
     if let Some(listener) = peer_listener {
         spawn(peer::accept_forever(
             Listener::new(listener)?,
+            protection.peers,
             move |socket| callers.send(socket),
         ));
     }
@@ -102,8 +110,10 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
     });
     life.live(stopped, |image, arrivals| {
         let doorway = Doorway::new(arrivals, resources.connections);
-        for (place, listener) in listeners.into_iter().enumerate() {
-            spawn(doorway.clone().accept_forever(place, listener));
+        for (place, (listener, entrance)) in
+            listeners.into_iter().zip(protection.entrances).enumerate()
+        {
+            spawn(doorway.clone().accept_forever(place, listener, entrance));
         }
         admin.is_ready.set(true);
         tracing::info!(

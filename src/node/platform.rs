@@ -9,7 +9,7 @@ use std::sync::Arc;
 use futures::future::LocalBoxFuture;
 
 use super::Failure;
-use crate::peer::{Network, Tcp};
+use crate::peer::{Guard, Network, Tcp};
 use crate::runtime::{DirectDisk, Disk, ReplyTo, reply_channel, start_thread};
 
 pub type ThreadMain = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
@@ -29,6 +29,7 @@ pub trait Platform: Send + Sync {
 pub struct Machine {
     pub data_dir: PathBuf,
     pub lock: File,
+    pub guard: Guard,
 }
 
 impl Platform for Machine {
@@ -46,7 +47,7 @@ impl Platform for Machine {
     }
 
     fn network(&self) -> Arc<dyn Network> {
-        Arc::new(Tcp)
+        Arc::new(Tcp(self.guard.clone()))
     }
 }
 

@@ -47,6 +47,11 @@ pub enum DialError {
     Unreachable { address: String, cause: io::Error },
 }
 
+async fn secured(socket: &dyn Socket) -> io::Result<Link> {
+    (timeout(GREETING_PATIENCE, socket.secure()).await).ok_or(io::ErrorKind::TimedOut)??;
+    Link::open(socket)
+}
+
 async fn greeting(link: &Link) -> io::Result<HeadT> {
     let received = timeout(GREETING_PATIENCE, link.receive_at_most(GREETING_BYTES)).await;
     Ok(received.ok_or(io::ErrorKind::TimedOut)??.0)
@@ -85,7 +90,7 @@ impl Peers {
 
     async fn dial_at(&self, address: &str, hello: &HelloT) -> Result<Link, DialError> {
         let exchange = async {
-            let link = Link::open(&*self.network.connect(address).await?)?;
+            let link = secured(&*self.network.connect(address).await?).await?;
             link.send(HeadT::Hello(Box::new(hello.clone())), Vec::new())
                 .await?;
             match greeting(&link).await? {
@@ -108,7 +113,7 @@ impl Peers {
 
     /// Reads a new connection's greeting, and answers it.
     pub async fn admit(&self, socket: Box<dyn Socket>) -> io::Result<Caller> {
-        let link = Link::open(&*socket)?;
+        let link = secured(&*socket).await?;
         let HeadT::Hello(hello) = greeting(&link).await? else {
             return Err(garbage("its first packet is not a greeting"));
         };

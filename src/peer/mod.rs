@@ -4,6 +4,7 @@
 
 mod encoding;
 mod greeting;
+mod guard;
 mod link;
 mod tcp;
 
@@ -13,6 +14,7 @@ use bytes::Bytes;
 
 pub use encoding::{to_bytes, verified};
 pub use greeting::{Caller, Credentials, DialError, Peers};
+pub use guard::{ClusterSecret, Guard};
 pub use link::Link;
 pub use tcp::{Tcp, accept_forever};
 
@@ -24,6 +26,10 @@ pub trait Network: Send + Sync {
 
 /// A connection that can move between threads.
 pub trait Socket: Send {
+    /// Comes first: sets up whatever protects the connection. The caller sets the deadline.
+    fn secure(&self) -> Io<'_, ()> {
+        Box::pin(async { Ok(()) })
+    }
     /// Puts it to use on this thread. It may be opened again elsewhere once that wire is dropped.
     fn open(&self) -> io::Result<Box<dyn Wire>>;
     /// The other end, for logs.

@@ -200,13 +200,13 @@ pub const ENUM_MIN_CHANGE: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_CHANGE: u8 = 8;
+pub const ENUM_MAX_CHANGE: u8 = 12;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CHANGE: [Change; 9] = [
+pub const ENUM_VALUES_CHANGE: [Change; 13] = [
     Change::NONE,
     Change::Broker,
     Change::Topic,
@@ -216,6 +216,10 @@ pub const ENUM_VALUES_CHANGE: [Change; 9] = [
     Change::ProducerIds,
     Change::Cluster,
     Change::BrokerRemoval,
+    Change::User,
+    Change::DecoyKey,
+    Change::Acl,
+    Change::Quota,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -232,9 +236,13 @@ impl Change {
     pub const ProducerIds: Self = Self(6);
     pub const Cluster: Self = Self(7);
     pub const BrokerRemoval: Self = Self(8);
+    pub const User: Self = Self(9);
+    pub const DecoyKey: Self = Self(10);
+    pub const Acl: Self = Self(11);
+    pub const Quota: Self = Self(12);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 8;
+    pub const ENUM_MAX: u8 = 12;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::NONE,
         Self::Broker,
@@ -245,6 +253,10 @@ impl Change {
         Self::ProducerIds,
         Self::Cluster,
         Self::BrokerRemoval,
+        Self::User,
+        Self::DecoyKey,
+        Self::Acl,
+        Self::Quota,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -258,6 +270,10 @@ impl Change {
             Self::ProducerIds => Some("ProducerIds"),
             Self::Cluster => Some("Cluster"),
             Self::BrokerRemoval => Some("BrokerRemoval"),
+            Self::User => Some("User"),
+            Self::DecoyKey => Some("DecoyKey"),
+            Self::Acl => Some("Acl"),
+            Self::Quota => Some("Quota"),
             _ => None,
         }
     }
@@ -328,6 +344,10 @@ pub enum ChangeT {
     ProducerIds(alloc::boxed::Box<ProducerIdsT>),
     Cluster(alloc::boxed::Box<ClusterT>),
     BrokerRemoval(alloc::boxed::Box<BrokerRemovalT>),
+    User(alloc::boxed::Box<UserT>),
+    DecoyKey(alloc::boxed::Box<DecoyKeyT>),
+    Acl(alloc::boxed::Box<AclT>),
+    Quota(alloc::boxed::Box<QuotaT>),
 }
 impl Default for ChangeT {
     fn default() -> Self {
@@ -346,6 +366,10 @@ impl ChangeT {
             Self::ProducerIds(_) => Change::ProducerIds,
             Self::Cluster(_) => Change::Cluster,
             Self::BrokerRemoval(_) => Change::BrokerRemoval,
+            Self::User(_) => Change::User,
+            Self::DecoyKey(_) => Change::DecoyKey,
+            Self::Acl(_) => Change::Acl,
+            Self::Quota(_) => Change::Quota,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -362,6 +386,10 @@ impl ChangeT {
             Self::ProducerIds(v) => Some(v.pack(fbb).as_union_value()),
             Self::Cluster(v) => Some(v.pack(fbb).as_union_value()),
             Self::BrokerRemoval(v) => Some(v.pack(fbb).as_union_value()),
+            Self::User(v) => Some(v.pack(fbb).as_union_value()),
+            Self::DecoyKey(v) => Some(v.pack(fbb).as_union_value()),
+            Self::Acl(v) => Some(v.pack(fbb).as_union_value()),
+            Self::Quota(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
     /// If the union variant matches, return the owned BrokerT, setting the union to NONE.
@@ -596,6 +624,122 @@ impl ChangeT {
             None
         }
     }
+    /// If the union variant matches, return the owned UserT, setting the union to NONE.
+    pub fn take_user(&mut self) -> Option<alloc::boxed::Box<UserT>> {
+        if let Self::User(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::User(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the UserT.
+    pub fn as_user(&self) -> Option<&UserT> {
+        if let Self::User(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the UserT.
+    pub fn as_user_mut(&mut self) -> Option<&mut UserT> {
+        if let Self::User(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned DecoyKeyT, setting the union to NONE.
+    pub fn take_decoy_key(&mut self) -> Option<alloc::boxed::Box<DecoyKeyT>> {
+        if let Self::DecoyKey(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::DecoyKey(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the DecoyKeyT.
+    pub fn as_decoy_key(&self) -> Option<&DecoyKeyT> {
+        if let Self::DecoyKey(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the DecoyKeyT.
+    pub fn as_decoy_key_mut(&mut self) -> Option<&mut DecoyKeyT> {
+        if let Self::DecoyKey(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned AclT, setting the union to NONE.
+    pub fn take_acl(&mut self) -> Option<alloc::boxed::Box<AclT>> {
+        if let Self::Acl(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::Acl(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the AclT.
+    pub fn as_acl(&self) -> Option<&AclT> {
+        if let Self::Acl(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the AclT.
+    pub fn as_acl_mut(&mut self) -> Option<&mut AclT> {
+        if let Self::Acl(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned QuotaT, setting the union to NONE.
+    pub fn take_quota(&mut self) -> Option<alloc::boxed::Box<QuotaT>> {
+        if let Self::Quota(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::Quota(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the QuotaT.
+    pub fn as_quota(&self) -> Option<&QuotaT> {
+        if let Self::Quota(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the QuotaT.
+    pub fn as_quota_mut(&mut self) -> Option<&mut QuotaT> {
+        if let Self::Quota(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
 }
 #[deprecated(
     since = "2.0.0",
@@ -696,13 +840,13 @@ pub const ENUM_MIN_PETITION: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_PETITION: u8 = 6;
+pub const ENUM_MAX_PETITION: u8 = 7;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_PETITION: [Petition; 7] = [
+pub const ENUM_VALUES_PETITION: [Petition; 8] = [
     Petition::NONE,
     Petition::KafkaFrame,
     Petition::ProducerIdsWanted,
@@ -710,6 +854,7 @@ pub const ENUM_VALUES_PETITION: [Petition; 7] = [
     Petition::Departure,
     Petition::InSyncProposals,
     Petition::Losses,
+    Petition::User,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -724,9 +869,10 @@ impl Petition {
     pub const Departure: Self = Self(4);
     pub const InSyncProposals: Self = Self(5);
     pub const Losses: Self = Self(6);
+    pub const User: Self = Self(7);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 6;
+    pub const ENUM_MAX: u8 = 7;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::NONE,
         Self::KafkaFrame,
@@ -735,6 +881,7 @@ impl Petition {
         Self::Departure,
         Self::InSyncProposals,
         Self::Losses,
+        Self::User,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -746,6 +893,7 @@ impl Petition {
             Self::Departure => Some("Departure"),
             Self::InSyncProposals => Some("InSyncProposals"),
             Self::Losses => Some("Losses"),
+            Self::User => Some("User"),
             _ => None,
         }
     }
@@ -814,6 +962,7 @@ pub enum PetitionT {
     Departure(alloc::boxed::Box<DepartureT>),
     InSyncProposals(alloc::boxed::Box<InSyncProposalsT>),
     Losses(alloc::boxed::Box<LossesT>),
+    User(alloc::boxed::Box<UserT>),
 }
 impl Default for PetitionT {
     fn default() -> Self {
@@ -830,6 +979,7 @@ impl PetitionT {
             Self::Departure(_) => Petition::Departure,
             Self::InSyncProposals(_) => Petition::InSyncProposals,
             Self::Losses(_) => Petition::Losses,
+            Self::User(_) => Petition::User,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -844,6 +994,7 @@ impl PetitionT {
             Self::Departure(v) => Some(v.pack(fbb).as_union_value()),
             Self::InSyncProposals(v) => Some(v.pack(fbb).as_union_value()),
             Self::Losses(v) => Some(v.pack(fbb).as_union_value()),
+            Self::User(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
     /// If the union variant matches, return the owned KafkaFrameT, setting the union to NONE.
@@ -1015,6 +1166,35 @@ impl PetitionT {
     /// If the union variant matches, return a mutable reference to the LossesT.
     pub fn as_losses_mut(&mut self) -> Option<&mut LossesT> {
         if let Self::Losses(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned UserT, setting the union to NONE.
+    pub fn take_user(&mut self) -> Option<alloc::boxed::Box<UserT>> {
+        if let Self::User(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::User(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the UserT.
+    pub fn as_user(&self) -> Option<&UserT> {
+        if let Self::User(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the UserT.
+    pub fn as_user_mut(&mut self) -> Option<&mut UserT> {
+        if let Self::User(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -4650,6 +4830,1432 @@ impl ProducerIdsT {
         ProducerIds::create(_fbb, &ProducerIdsArgs { end })
     }
 }
+pub enum CredentialOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What SCRAM keeps of a password.
+pub struct Credential<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Credential<'a> {
+    type Inner = Credential<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> Credential<'a> {
+    pub const VT_MECHANISM: ::flatbuffers::VOffsetT = 4;
+    pub const VT_ITERATIONS: ::flatbuffers::VOffsetT = 6;
+    pub const VT_SALT: ::flatbuffers::VOffsetT = 8;
+    pub const VT_STORED_KEY: ::flatbuffers::VOffsetT = 10;
+    pub const VT_SERVER_KEY: ::flatbuffers::VOffsetT = 12;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        Credential { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args CredentialArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<Credential<'bldr>> {
+        let mut builder = CredentialBuilder::new(_fbb);
+        if let Some(x) = args.server_key {
+            builder.add_server_key(x);
+        }
+        if let Some(x) = args.stored_key {
+            builder.add_stored_key(x);
+        }
+        if let Some(x) = args.salt {
+            builder.add_salt(x);
+        }
+        builder.add_iterations(args.iterations);
+        builder.add_mechanism(args.mechanism);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> CredentialT {
+        let mechanism = self.mechanism();
+        let iterations = self.iterations();
+        let salt = {
+            let x = self.salt();
+            x.into_iter().collect()
+        };
+        let stored_key = {
+            let x = self.stored_key();
+            x.into_iter().collect()
+        };
+        let server_key = {
+            let x = self.server_key();
+            x.into_iter().collect()
+        };
+        CredentialT {
+            mechanism,
+            iterations,
+            salt,
+            stored_key,
+            server_key,
+        }
+    }
+
+    /// Kafka's code for it.
+    #[inline]
+    pub fn mechanism(&self) -> i8 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i8>(Credential::VT_MECHANISM, Some(0))
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn iterations(&self) -> u32 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<u32>(Credential::VT_ITERATIONS, Some(0))
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn salt(&self) -> ::flatbuffers::Vector<'a, u8> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(
+                    Credential::VT_SALT,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn stored_key(&self) -> ::flatbuffers::Vector<'a, u8> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(
+                    Credential::VT_STORED_KEY,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn server_key(&self) -> ::flatbuffers::Vector<'a, u8> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(
+                    Credential::VT_SERVER_KEY,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for Credential<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<i8>("mechanism", Self::VT_MECHANISM, false)?
+            .visit_field::<u32>("iterations", Self::VT_ITERATIONS, false)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>(
+                "salt",
+                Self::VT_SALT,
+                true,
+            )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>(
+                "stored_key",
+                Self::VT_STORED_KEY,
+                true,
+            )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>(
+                "server_key",
+                Self::VT_SERVER_KEY,
+                true,
+            )?
+            .finish();
+        Ok(())
+    }
+}
+pub struct CredentialArgs<'a> {
+    pub mechanism: i8,
+    pub iterations: u32,
+    pub salt: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub stored_key: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub server_key: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for CredentialArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        CredentialArgs {
+            mechanism: 0,
+            iterations: 0,
+            salt: None,       // required field
+            stored_key: None, // required field
+            server_key: None, // required field
+        }
+    }
+}
+
+pub struct CredentialBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CredentialBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_mechanism(&mut self, mechanism: i8) {
+        self.fbb_
+            .push_slot::<i8>(Credential::VT_MECHANISM, mechanism, 0);
+    }
+    #[inline]
+    pub fn add_iterations(&mut self, iterations: u32) {
+        self.fbb_
+            .push_slot::<u32>(Credential::VT_ITERATIONS, iterations, 0);
+    }
+    #[inline]
+    pub fn add_salt(&mut self, salt: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u8>>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Credential::VT_SALT, salt);
+    }
+    #[inline]
+    pub fn add_stored_key(
+        &mut self,
+        stored_key: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u8>>,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Credential::VT_STORED_KEY, stored_key);
+    }
+    #[inline]
+    pub fn add_server_key(
+        &mut self,
+        server_key: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u8>>,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Credential::VT_SERVER_KEY, server_key);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> CredentialBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        CredentialBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<Credential<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, Credential::VT_SALT, "salt");
+        self.fbb_
+            .required(o, Credential::VT_STORED_KEY, "stored_key");
+        self.fbb_
+            .required(o, Credential::VT_SERVER_KEY, "server_key");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for Credential<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("Credential");
+        ds.field("mechanism", &self.mechanism());
+        ds.field("iterations", &self.iterations());
+        ds.field("salt", &self.salt());
+        ds.field("stored_key", &self.stored_key());
+        ds.field("server_key", &self.server_key());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct CredentialT {
+    pub mechanism: i8,
+    pub iterations: u32,
+    pub salt: alloc::vec::Vec<u8>,
+    pub stored_key: alloc::vec::Vec<u8>,
+    pub server_key: alloc::vec::Vec<u8>,
+}
+impl Default for CredentialT {
+    fn default() -> Self {
+        Self {
+            mechanism: 0,
+            iterations: 0,
+            salt: Default::default(),
+            stored_key: Default::default(),
+            server_key: Default::default(),
+        }
+    }
+}
+impl CredentialT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<Credential<'b>> {
+        let mechanism = self.mechanism;
+        let iterations = self.iterations;
+        let salt = Some({
+            let x = &self.salt;
+            _fbb.create_vector(x)
+        });
+        let stored_key = Some({
+            let x = &self.stored_key;
+            _fbb.create_vector(x)
+        });
+        let server_key = Some({
+            let x = &self.server_key;
+            _fbb.create_vector(x)
+        });
+        Credential::create(
+            _fbb,
+            &CredentialArgs {
+                mechanism,
+                iterations,
+                salt,
+                stored_key,
+                server_key,
+            },
+        )
+    }
+}
+pub enum UserOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// One without credentials is removed. As a petition, it asks to be the cluster's first user.
+pub struct User<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for User<'a> {
+    type Inner = User<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> User<'a> {
+    pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+    pub const VT_IS_SUPER: ::flatbuffers::VOffsetT = 6;
+    pub const VT_CREDENTIALS: ::flatbuffers::VOffsetT = 8;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        User { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args UserArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<User<'bldr>> {
+        let mut builder = UserBuilder::new(_fbb);
+        if let Some(x) = args.credentials {
+            builder.add_credentials(x);
+        }
+        if let Some(x) = args.name {
+            builder.add_name(x);
+        }
+        builder.add_is_super(args.is_super);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> UserT {
+        let name = {
+            let x = self.name();
+            alloc::string::ToString::to_string(x)
+        };
+        let is_super = self.is_super();
+        let credentials = {
+            let x = self.credentials();
+            x.iter().map(|t| t.unpack()).collect()
+        };
+        UserT {
+            name,
+            is_super,
+            credentials,
+        }
+    }
+
+    #[inline]
+    pub fn name(&self) -> &'a str {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(User::VT_NAME, None)
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn is_super(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(User::VT_IS_SUPER, Some(false))
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn credentials(
+        &self,
+    ) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Credential<'a>>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<
+                    ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Credential>>,
+                >>(User::VT_CREDENTIALS, None)
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for User<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+            .visit_field::<bool>("is_super", Self::VT_IS_SUPER, false)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<
+                ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Credential>>,
+            >>("credentials", Self::VT_CREDENTIALS, true)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct UserArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub is_super: bool,
+    pub credentials: Option<
+        ::flatbuffers::WIPOffset<
+            ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Credential<'a>>>,
+        >,
+    >,
+}
+impl<'a> Default for UserArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        UserArgs {
+            name: None, // required field
+            is_super: false,
+            credentials: None, // required field
+        }
+    }
+}
+
+pub struct UserBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UserBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(User::VT_NAME, name);
+    }
+    #[inline]
+    pub fn add_is_super(&mut self, is_super: bool) {
+        self.fbb_
+            .push_slot::<bool>(User::VT_IS_SUPER, is_super, false);
+    }
+    #[inline]
+    pub fn add_credentials(
+        &mut self,
+        credentials: ::flatbuffers::WIPOffset<
+            ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<Credential<'b>>>,
+        >,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(User::VT_CREDENTIALS, credentials);
+    }
+    #[inline]
+    pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UserBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        UserBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<User<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, User::VT_NAME, "name");
+        self.fbb_.required(o, User::VT_CREDENTIALS, "credentials");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for User<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("User");
+        ds.field("name", &self.name());
+        ds.field("is_super", &self.is_super());
+        ds.field("credentials", &self.credentials());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct UserT {
+    pub name: alloc::string::String,
+    pub is_super: bool,
+    pub credentials: alloc::vec::Vec<CredentialT>,
+}
+impl Default for UserT {
+    fn default() -> Self {
+        Self {
+            name: alloc::string::ToString::to_string(""),
+            is_super: false,
+            credentials: Default::default(),
+        }
+    }
+}
+impl UserT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<User<'b>> {
+        let name = Some({
+            let x = &self.name;
+            _fbb.create_string(x)
+        });
+        let is_super = self.is_super;
+        let credentials = Some({
+            let x = &self.credentials;
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();
+            _fbb.create_vector(&w)
+        });
+        User::create(
+            _fbb,
+            &UserArgs {
+                name,
+                is_super,
+                credentials,
+            },
+        )
+    }
+}
+pub enum DecoyKeyOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// From which the salts of users that do not exist are made.
+pub struct DecoyKey<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for DecoyKey<'a> {
+    type Inner = DecoyKey<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> DecoyKey<'a> {
+    pub const VT_KEY: ::flatbuffers::VOffsetT = 4;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        DecoyKey { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args DecoyKeyArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<DecoyKey<'bldr>> {
+        let mut builder = DecoyKeyBuilder::new(_fbb);
+        if let Some(x) = args.key {
+            builder.add_key(x);
+        }
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> DecoyKeyT {
+        let key = {
+            let x = self.key();
+            x.unpack()
+        };
+        DecoyKeyT { key }
+    }
+
+    #[inline]
+    pub fn key(&self) -> &'a Id {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<Id>(DecoyKey::VT_KEY, None).unwrap() }
+    }
+}
+
+impl ::flatbuffers::Verifiable for DecoyKey<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<Id>("key", Self::VT_KEY, true)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct DecoyKeyArgs<'a> {
+    pub key: Option<&'a Id>,
+}
+impl<'a> Default for DecoyKeyArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        DecoyKeyArgs {
+            key: None, // required field
+        }
+    }
+}
+
+pub struct DecoyKeyBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DecoyKeyBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_key(&mut self, key: &Id) {
+        self.fbb_.push_slot_always::<&Id>(DecoyKey::VT_KEY, key);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> DecoyKeyBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        DecoyKeyBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<DecoyKey<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, DecoyKey::VT_KEY, "key");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for DecoyKey<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("DecoyKey");
+        ds.field("key", &self.key());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct DecoyKeyT {
+    pub key: IdT,
+}
+impl Default for DecoyKeyT {
+    fn default() -> Self {
+        Self {
+            key: Default::default(),
+        }
+    }
+}
+impl DecoyKeyT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<DecoyKey<'b>> {
+        let key_tmp = Some(self.key.pack());
+        let key = key_tmp.as_ref();
+        DecoyKey::create(_fbb, &DecoyKeyArgs { key })
+    }
+}
+pub enum AclOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Its numbers are Kafka's codes.
+pub struct Acl<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Acl<'a> {
+    type Inner = Acl<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> Acl<'a> {
+    pub const VT_RESOURCE: ::flatbuffers::VOffsetT = 4;
+    pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
+    pub const VT_PATTERN: ::flatbuffers::VOffsetT = 8;
+    pub const VT_PRINCIPAL: ::flatbuffers::VOffsetT = 10;
+    pub const VT_HOST: ::flatbuffers::VOffsetT = 12;
+    pub const VT_OPERATION: ::flatbuffers::VOffsetT = 14;
+    pub const VT_PERMISSION: ::flatbuffers::VOffsetT = 16;
+    pub const VT_IS_REMOVAL: ::flatbuffers::VOffsetT = 18;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        Acl { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args AclArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<Acl<'bldr>> {
+        let mut builder = AclBuilder::new(_fbb);
+        if let Some(x) = args.host {
+            builder.add_host(x);
+        }
+        if let Some(x) = args.principal {
+            builder.add_principal(x);
+        }
+        if let Some(x) = args.name {
+            builder.add_name(x);
+        }
+        builder.add_is_removal(args.is_removal);
+        builder.add_permission(args.permission);
+        builder.add_operation(args.operation);
+        builder.add_pattern(args.pattern);
+        builder.add_resource(args.resource);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> AclT {
+        let resource = self.resource();
+        let name = {
+            let x = self.name();
+            alloc::string::ToString::to_string(x)
+        };
+        let pattern = self.pattern();
+        let principal = {
+            let x = self.principal();
+            alloc::string::ToString::to_string(x)
+        };
+        let host = {
+            let x = self.host();
+            alloc::string::ToString::to_string(x)
+        };
+        let operation = self.operation();
+        let permission = self.permission();
+        let is_removal = self.is_removal();
+        AclT {
+            resource,
+            name,
+            pattern,
+            principal,
+            host,
+            operation,
+            permission,
+            is_removal,
+        }
+    }
+
+    #[inline]
+    pub fn resource(&self) -> i8 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<i8>(Acl::VT_RESOURCE, Some(0)).unwrap() }
+    }
+    #[inline]
+    pub fn name(&self) -> &'a str {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(Acl::VT_NAME, None)
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn pattern(&self) -> i8 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<i8>(Acl::VT_PATTERN, Some(0)).unwrap() }
+    }
+    #[inline]
+    pub fn principal(&self) -> &'a str {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(Acl::VT_PRINCIPAL, None)
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn host(&self) -> &'a str {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(Acl::VT_HOST, None)
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn operation(&self) -> i8 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<i8>(Acl::VT_OPERATION, Some(0)).unwrap() }
+    }
+    #[inline]
+    pub fn permission(&self) -> i8 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<i8>(Acl::VT_PERMISSION, Some(0)).unwrap() }
+    }
+    #[inline]
+    pub fn is_removal(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(Acl::VT_IS_REMOVAL, Some(false))
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for Acl<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<i8>("resource", Self::VT_RESOURCE, false)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+            .visit_field::<i8>("pattern", Self::VT_PATTERN, false)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>(
+                "principal",
+                Self::VT_PRINCIPAL,
+                true,
+            )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("host", Self::VT_HOST, true)?
+            .visit_field::<i8>("operation", Self::VT_OPERATION, false)?
+            .visit_field::<i8>("permission", Self::VT_PERMISSION, false)?
+            .visit_field::<bool>("is_removal", Self::VT_IS_REMOVAL, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct AclArgs<'a> {
+    pub resource: i8,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub pattern: i8,
+    pub principal: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub host: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub operation: i8,
+    pub permission: i8,
+    pub is_removal: bool,
+}
+impl<'a> Default for AclArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        AclArgs {
+            resource: 0,
+            name: None, // required field
+            pattern: 0,
+            principal: None, // required field
+            host: None,      // required field
+            operation: 0,
+            permission: 0,
+            is_removal: false,
+        }
+    }
+}
+
+pub struct AclBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AclBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_resource(&mut self, resource: i8) {
+        self.fbb_.push_slot::<i8>(Acl::VT_RESOURCE, resource, 0);
+    }
+    #[inline]
+    pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Acl::VT_NAME, name);
+    }
+    #[inline]
+    pub fn add_pattern(&mut self, pattern: i8) {
+        self.fbb_.push_slot::<i8>(Acl::VT_PATTERN, pattern, 0);
+    }
+    #[inline]
+    pub fn add_principal(&mut self, principal: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Acl::VT_PRINCIPAL, principal);
+    }
+    #[inline]
+    pub fn add_host(&mut self, host: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Acl::VT_HOST, host);
+    }
+    #[inline]
+    pub fn add_operation(&mut self, operation: i8) {
+        self.fbb_.push_slot::<i8>(Acl::VT_OPERATION, operation, 0);
+    }
+    #[inline]
+    pub fn add_permission(&mut self, permission: i8) {
+        self.fbb_.push_slot::<i8>(Acl::VT_PERMISSION, permission, 0);
+    }
+    #[inline]
+    pub fn add_is_removal(&mut self, is_removal: bool) {
+        self.fbb_
+            .push_slot::<bool>(Acl::VT_IS_REMOVAL, is_removal, false);
+    }
+    #[inline]
+    pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AclBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        AclBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<Acl<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, Acl::VT_NAME, "name");
+        self.fbb_.required(o, Acl::VT_PRINCIPAL, "principal");
+        self.fbb_.required(o, Acl::VT_HOST, "host");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for Acl<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("Acl");
+        ds.field("resource", &self.resource());
+        ds.field("name", &self.name());
+        ds.field("pattern", &self.pattern());
+        ds.field("principal", &self.principal());
+        ds.field("host", &self.host());
+        ds.field("operation", &self.operation());
+        ds.field("permission", &self.permission());
+        ds.field("is_removal", &self.is_removal());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct AclT {
+    pub resource: i8,
+    pub name: alloc::string::String,
+    pub pattern: i8,
+    pub principal: alloc::string::String,
+    pub host: alloc::string::String,
+    pub operation: i8,
+    pub permission: i8,
+    pub is_removal: bool,
+}
+impl Default for AclT {
+    fn default() -> Self {
+        Self {
+            resource: 0,
+            name: alloc::string::ToString::to_string(""),
+            pattern: 0,
+            principal: alloc::string::ToString::to_string(""),
+            host: alloc::string::ToString::to_string(""),
+            operation: 0,
+            permission: 0,
+            is_removal: false,
+        }
+    }
+}
+impl AclT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<Acl<'b>> {
+        let resource = self.resource;
+        let name = Some({
+            let x = &self.name;
+            _fbb.create_string(x)
+        });
+        let pattern = self.pattern;
+        let principal = Some({
+            let x = &self.principal;
+            _fbb.create_string(x)
+        });
+        let host = Some({
+            let x = &self.host;
+            _fbb.create_string(x)
+        });
+        let operation = self.operation;
+        let permission = self.permission;
+        let is_removal = self.is_removal;
+        Acl::create(
+            _fbb,
+            &AclArgs {
+                resource,
+                name,
+                pattern,
+                principal,
+                host,
+                operation,
+                permission,
+                is_removal,
+            },
+        )
+    }
+}
+pub enum RateOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Rate<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Rate<'a> {
+    type Inner = Rate<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> Rate<'a> {
+    pub const VT_KEY: ::flatbuffers::VOffsetT = 4;
+    pub const VT_VALUE: ::flatbuffers::VOffsetT = 6;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        Rate { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args RateArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<Rate<'bldr>> {
+        let mut builder = RateBuilder::new(_fbb);
+        builder.add_value(args.value);
+        if let Some(x) = args.key {
+            builder.add_key(x);
+        }
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> RateT {
+        let key = {
+            let x = self.key();
+            alloc::string::ToString::to_string(x)
+        };
+        let value = self.value();
+        RateT { key, value }
+    }
+
+    #[inline]
+    pub fn key(&self) -> &'a str {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(Rate::VT_KEY, None)
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn value(&self) -> f64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<f64>(Rate::VT_VALUE, Some(0.0)).unwrap() }
+    }
+}
+
+impl ::flatbuffers::Verifiable for Rate<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, true)?
+            .visit_field::<f64>("value", Self::VT_VALUE, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct RateArgs<'a> {
+    pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub value: f64,
+}
+impl<'a> Default for RateArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        RateArgs {
+            key: None, // required field
+            value: 0.0,
+        }
+    }
+}
+
+pub struct RateBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RateBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Rate::VT_KEY, key);
+    }
+    #[inline]
+    pub fn add_value(&mut self, value: f64) {
+        self.fbb_.push_slot::<f64>(Rate::VT_VALUE, value, 0.0);
+    }
+    #[inline]
+    pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RateBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        RateBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<Rate<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, Rate::VT_KEY, "key");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for Rate<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("Rate");
+        ds.field("key", &self.key());
+        ds.field("value", &self.value());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct RateT {
+    pub key: alloc::string::String,
+    pub value: f64,
+}
+impl Default for RateT {
+    fn default() -> Self {
+        Self {
+            key: alloc::string::ToString::to_string(""),
+            value: 0.0,
+        }
+    }
+}
+impl RateT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<Rate<'b>> {
+        let key = Some({
+            let x = &self.key;
+            _fbb.create_string(x)
+        });
+        let value = self.value;
+        Rate::create(_fbb, &RateArgs { key, value })
+    }
+}
+pub enum QuotaOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Everything that is set for one entity. An empty name stands for the default.
+pub struct Quota<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Quota<'a> {
+    type Inner = Quota<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> Quota<'a> {
+    pub const VT_USER: ::flatbuffers::VOffsetT = 4;
+    pub const VT_CLIENT_ID: ::flatbuffers::VOffsetT = 6;
+    pub const VT_RATES: ::flatbuffers::VOffsetT = 8;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        Quota { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args QuotaArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<Quota<'bldr>> {
+        let mut builder = QuotaBuilder::new(_fbb);
+        if let Some(x) = args.rates {
+            builder.add_rates(x);
+        }
+        if let Some(x) = args.client_id {
+            builder.add_client_id(x);
+        }
+        if let Some(x) = args.user {
+            builder.add_user(x);
+        }
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> QuotaT {
+        let user = self.user().map(|x| alloc::string::ToString::to_string(x));
+        let client_id = self
+            .client_id()
+            .map(|x| alloc::string::ToString::to_string(x));
+        let rates = {
+            let x = self.rates();
+            x.iter().map(|t| t.unpack()).collect()
+        };
+        QuotaT {
+            user,
+            client_id,
+            rates,
+        }
+    }
+
+    #[inline]
+    pub fn user(&self) -> Option<&'a str> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(Quota::VT_USER, None)
+        }
+    }
+    #[inline]
+    pub fn client_id(&self) -> Option<&'a str> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(Quota::VT_CLIENT_ID, None)
+        }
+    }
+    #[inline]
+    pub fn rates(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Rate<'a>>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<
+                    ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Rate>>,
+                >>(Quota::VT_RATES, None)
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for Quota<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>(
+                "client_id",
+                Self::VT_CLIENT_ID,
+                false,
+            )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<
+                ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Rate>>,
+            >>("rates", Self::VT_RATES, true)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct QuotaArgs<'a> {
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub client_id: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub rates: Option<
+        ::flatbuffers::WIPOffset<
+            ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Rate<'a>>>,
+        >,
+    >,
+}
+impl<'a> Default for QuotaArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        QuotaArgs {
+            user: None,
+            client_id: None,
+            rates: None, // required field
+        }
+    }
+}
+
+pub struct QuotaBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> QuotaBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Quota::VT_USER, user);
+    }
+    #[inline]
+    pub fn add_client_id(&mut self, client_id: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Quota::VT_CLIENT_ID, client_id);
+    }
+    #[inline]
+    pub fn add_rates(
+        &mut self,
+        rates: ::flatbuffers::WIPOffset<
+            ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<Rate<'b>>>,
+        >,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Quota::VT_RATES, rates);
+    }
+    #[inline]
+    pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> QuotaBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        QuotaBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<Quota<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, Quota::VT_RATES, "rates");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for Quota<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("Quota");
+        ds.field("user", &self.user());
+        ds.field("client_id", &self.client_id());
+        ds.field("rates", &self.rates());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct QuotaT {
+    pub user: Option<alloc::string::String>,
+    pub client_id: Option<alloc::string::String>,
+    pub rates: alloc::vec::Vec<RateT>,
+}
+impl Default for QuotaT {
+    fn default() -> Self {
+        Self {
+            user: None,
+            client_id: None,
+            rates: Default::default(),
+        }
+    }
+}
+impl QuotaT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<Quota<'b>> {
+        let user = self.user.as_ref().map(|x| _fbb.create_string(x));
+        let client_id = self.client_id.as_ref().map(|x| _fbb.create_string(x));
+        let rates = Some({
+            let x = &self.rates;
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();
+            _fbb.create_vector(&w)
+        });
+        Quota::create(
+            _fbb,
+            &QuotaArgs {
+                user,
+                client_id,
+                rates,
+            },
+        )
+    }
+}
 pub enum RecordOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -4734,6 +6340,26 @@ impl<'a> Record<'a> {
             Change::BrokerRemoval => ChangeT::BrokerRemoval(alloc::boxed::Box::new(
                 self.change_as_broker_removal()
                     .expect("Invalid union table, expected `Change::BrokerRemoval`.")
+                    .unpack(),
+            )),
+            Change::User => ChangeT::User(alloc::boxed::Box::new(
+                self.change_as_user()
+                    .expect("Invalid union table, expected `Change::User`.")
+                    .unpack(),
+            )),
+            Change::DecoyKey => ChangeT::DecoyKey(alloc::boxed::Box::new(
+                self.change_as_decoy_key()
+                    .expect("Invalid union table, expected `Change::DecoyKey`.")
+                    .unpack(),
+            )),
+            Change::Acl => ChangeT::Acl(alloc::boxed::Box::new(
+                self.change_as_acl()
+                    .expect("Invalid union table, expected `Change::Acl`.")
+                    .unpack(),
+            )),
+            Change::Quota => ChangeT::Quota(alloc::boxed::Box::new(
+                self.change_as_quota()
+                    .expect("Invalid union table, expected `Change::Quota`.")
                     .unpack(),
             )),
             _ => ChangeT::NONE,
@@ -4884,6 +6510,66 @@ impl<'a> Record<'a> {
             None
         }
     }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn change_as_user(&self) -> Option<User<'a>> {
+        if self.change_type() == Change::User {
+            self.change().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { User::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn change_as_decoy_key(&self) -> Option<DecoyKey<'a>> {
+        if self.change_type() == Change::DecoyKey {
+            self.change().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { DecoyKey::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn change_as_acl(&self) -> Option<Acl<'a>> {
+        if self.change_type() == Change::Acl {
+            self.change().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { Acl::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn change_as_quota(&self) -> Option<Quota<'a>> {
+        if self.change_type() == Change::Quota {
+            self.change().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { Quota::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Record<'_> {
@@ -4938,6 +6624,24 @@ impl ::flatbuffers::Verifiable for Record<'_> {
                     Change::BrokerRemoval => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<BrokerRemoval>>(
                             "Change::BrokerRemoval",
+                            pos,
+                        ),
+                    Change::User => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<User>>(
+                        "Change::User",
+                        pos,
+                    ),
+                    Change::DecoyKey => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<DecoyKey>>(
+                            "Change::DecoyKey",
+                            pos,
+                        ),
+                    Change::Acl => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Acl>>(
+                        "Change::Acl",
+                        pos,
+                    ),
+                    Change::Quota => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<Quota>>(
+                            "Change::Quota",
                             pos,
                         ),
                     _ => Ok(()),
@@ -5068,6 +6772,46 @@ impl ::core::fmt::Debug for Record<'_> {
             }
             Change::BrokerRemoval => {
                 if let Some(x) = self.change_as_broker_removal() {
+                    ds.field("change", &x)
+                } else {
+                    ds.field(
+                        "change",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            Change::User => {
+                if let Some(x) = self.change_as_user() {
+                    ds.field("change", &x)
+                } else {
+                    ds.field(
+                        "change",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            Change::DecoyKey => {
+                if let Some(x) = self.change_as_decoy_key() {
+                    ds.field("change", &x)
+                } else {
+                    ds.field(
+                        "change",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            Change::Acl => {
+                if let Some(x) = self.change_as_acl() {
+                    ds.field("change", &x)
+                } else {
+                    ds.field(
+                        "change",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            Change::Quota => {
+                if let Some(x) = self.change_as_quota() {
                     ds.field("change", &x)
                 } else {
                     ds.field(

@@ -2505,6 +2505,11 @@ impl<'a> Plea<'a> {
                     .expect("Invalid union table, expected `Petition::Losses`.")
                     .unpack(),
             )),
+            Petition::User => PetitionT::User(alloc::boxed::Box::new(
+                self.petition_as_user()
+                    .expect("Invalid union table, expected `Petition::User`.")
+                    .unpack(),
+            )),
             _ => PetitionT::NONE,
         };
         PleaT { number, petition }
@@ -2630,6 +2635,21 @@ impl<'a> Plea<'a> {
             None
         }
     }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn petition_as_user(&self) -> Option<User<'a>> {
+        if self.petition_type() == Petition::User {
+            self.petition().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { User::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Plea<'_> {
@@ -2675,6 +2695,11 @@ impl ::flatbuffers::Verifiable for Plea<'_> {
                     Petition::Losses => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<Losses>>(
                             "Petition::Losses",
+                            pos,
+                        ),
+                    Petition::User => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<User>>(
+                            "Petition::User",
                             pos,
                         ),
                     _ => Ok(()),
@@ -2795,6 +2820,16 @@ impl ::core::fmt::Debug for Plea<'_> {
             }
             Petition::Losses => {
                 if let Some(x) = self.petition_as_losses() {
+                    ds.field("petition", &x)
+                } else {
+                    ds.field(
+                        "petition",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            Petition::User => {
+                if let Some(x) = self.petition_as_user() {
                     ds.field("petition", &x)
                 } else {
                     ds.field(

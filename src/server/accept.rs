@@ -1,17 +1,44 @@
 //! Accepts connections, and deals them out to the shards in turn.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::io;
+use std::net::IpAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::runtime::{Accepted, Budget, Charge, Listener, Postbox, breathe, sleep};
+use crate::runtime::{Accepted, Budget, Charge, Listener, Postbox, Stream, breathe, sleep};
+use crate::security::tls::Tls;
+use crate::security::{Channel, Hasher};
 
 const RETRY_AFTER: Duration = Duration::from_millis(100);
+
+/// What a listener asks of its clients.
+#[derive(Clone)]
+pub struct Entrance {
+    pub tls: Option<Tls>,
+    /// Present if they must log in.
+    pub hasher: Option<Hasher>,
+}
+
+impl Entrance {
+    /// The handshake is still to come. `may_ask`: for the client's certificate.
+    pub fn open(&self, socket: Accepted, may_ask: bool) -> io::Result<Channel> {
+        let session = self
+            .tls
+            .as_ref()
+            .map(|tls| tls.accept(may_ask))
+            .transpose()?;
+        Ok(Channel::new(Stream::new(socket)?, session))
+    }
+}
 
 pub struct Incoming {
     pub(super) socket: Accepted,
     /// Its listener's place in `--listen`.
     pub(super) listener: usize,
+    pub(super) entrance: Entrance,
     pub(super) seat: Seat,
 }
 
@@ -19,13 +46,18 @@ pub struct Incoming {
 pub(super) struct Seat {
     /// How many were open when it came, itself included.
     pub number: usize,
+    /// The same, of those from its address.
+    pub number_at_address: usize,
     _charge: Charge,
+    _address: Arc<()>,
 }
 
 pub struct Doorway {
     shards: Vec<Postbox<Incoming>>,
     /// As many as memory and descriptors allow.
     seats: Budget,
+    /// Each open connection holds a reference to its address's entry.
+    addresses: RefCell<HashMap<IpAddr, Arc<()>>>,
     admitted: Cell<usize>,
     refused: Cell<u64>,
 }
@@ -35,15 +67,21 @@ impl Doorway {
         Rc::new(Self {
             shards,
             seats: Budget::new(max_connections),
+            addresses: RefCell::default(),
             admitted: Cell::new(0),
             refused: Cell::new(0),
         })
     }
 
-    pub async fn accept_forever(self: Rc<Self>, place: usize, listener: Listener) {
+    pub async fn accept_forever(
+        self: Rc<Self>,
+        place: usize,
+        listener: Listener,
+        entrance: Entrance,
+    ) {
         loop {
             match listener.accept().await {
-                Ok(socket) => self.admit(place, socket),
+                Ok(socket) => self.admit(place, &entrance, socket),
                 Err(error) => {
                     self.note_refusal(&error.to_string());
                     sleep(RETRY_AFTER).await;
@@ -53,21 +91,31 @@ impl Doorway {
         }
     }
 
-    fn admit(&self, listener: usize, socket: Accepted) {
+    fn admit(&self, listener: usize, entrance: &Entrance, socket: Accepted) {
         let Some(charge) = self.seats.try_reserve(1) else {
             return self.note_refusal(&format!(
                 "--memory and the limit on open files allow {}",
                 self.seats.capacity()
             ));
         };
+        let addresses = &mut *self.addresses.borrow_mut();
+        if addresses.len() > 2 * self.seats.used() {
+            addresses.retain(|_, entry| Arc::strong_count(entry) > 1);
+        }
+        let address = addresses
+            .entry(socket.peer.ip().to_canonical())
+            .or_default();
         let seat = Seat {
             number: self.seats.used(),
+            number_at_address: Arc::strong_count(address),
             _charge: charge,
+            _address: address.clone(),
         };
         let turn = self.admitted.replace(self.admitted.get() + 1);
         self.shards[turn % self.shards.len()].send(Incoming {
             socket,
             listener,
+            entrance: entrance.clone(),
             seat,
         });
     }

@@ -5,21 +5,27 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::future::{pending, poll_fn};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
 use std::rc::Rc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use futures::future::{Either, LocalBoxFuture, select};
+use futures::future::{LocalBoxFuture, select};
 use futures::poll;
 
-use super::api::{self, Sessions};
+use super::accept::Seat;
+use super::api::{self, Sessions, SharedTopics, Started};
 use super::frames::Frames;
+use super::login::{self, Login};
 use super::outgoing::Outgoing;
+use super::throttle::{self, Throttle};
 use super::{Hangup, Incoming, Server};
-use crate::runtime::{Signal, Stream, breathe, now, sleep, timeout};
+use crate::config::BrokerSettings;
+use crate::runtime::{Signal, breathe, now, race, sleep, timeout, timeout_at};
+use crate::security::{Channel, Principal};
 
 /// Past this many unanswered requests, the socket is no longer read.
 const MAX_IN_FLIGHT: usize = 1024;
@@ -40,11 +46,29 @@ pub(super) struct Peer {
     /// A node of the cluster, not a client.
     pub is_node: bool,
     pub sessions: RefCell<Sessions>,
+    pub login: Login,
+    pub throttle: Throttle,
+    pub shared_topics: SharedTopics,
+}
+
+impl Peer {
+    pub fn new(server: Rc<Server>, address: SocketAddr, listener: usize, login: Login) -> Self {
+        Self {
+            server,
+            address,
+            listener,
+            is_node: false,
+            sessions: RefCell::default(),
+            login,
+            throttle: Throttle::default(),
+            shared_topics: SharedTopics::default(),
+        }
+    }
 }
 
 struct Connection {
     peer: Rc<Peer>,
-    stream: Stream,
+    stream: Channel,
     queue: RefCell<VecDeque<Pending>>,
     /// Started, and not yet written.
     in_flight: Cell<usize>,
@@ -54,44 +78,10 @@ struct Connection {
     last_active: Cell<Instant>,
 }
 
-pub(super) async fn run(
-    server: Rc<Server>,
-    Incoming {
-        socket,
-        listener,
-        seat,
-    }: Incoming,
-) {
-    let (shard, address) = (server.shard.clone(), socket.peer);
+pub(super) async fn run(server: Rc<Server>, incoming: Incoming) {
+    let (shard, address) = (server.shard.clone(), incoming.socket.peer);
     shard.metrics.borrow_mut().connections += 1;
-    let limit = shard.image().settings.max_connections as usize;
-    let hangup = match Stream::new(socket) {
-        Err(error) => error.into(),
-        Ok(_) if seat.number > limit => {
-            Hangup::because("too_many", format!("max.connections is {limit}"))
-        }
-        Ok(stream) => {
-            let peer = Rc::new(Peer {
-                server,
-                address,
-                listener,
-                is_node: false,
-                sessions: RefCell::default(),
-            });
-            let (queue, in_flight, written, most_unsent) = Default::default();
-            Connection {
-                peer,
-                stream,
-                queue,
-                in_flight,
-                written,
-                most_unsent,
-                last_active: Cell::new(now()),
-            }
-            .serve()
-            .await
-        }
-    };
+    let Err(hangup) = admit_and_serve(server, incoming).await;
     let metrics = &mut *shard.metrics.borrow_mut();
     metrics.connections -= 1;
     if let Hangup::Dropped { reason, detail } = hangup {
@@ -104,8 +94,71 @@ pub(super) async fn run(
     }
 }
 
+fn check_seat(seat: &Seat, address: IpAddr, settings: &BrokerSettings) -> Result<(), Hangup> {
+    let own_limit = settings
+        .max_connections_per_ip_overrides
+        .0
+        .get(&address.to_canonical());
+    let (in_all, per_address) = (
+        settings.max_connections,
+        own_limit.map_or(settings.max_connections_per_ip as u32, |limit| *limit),
+    );
+    if seat.number > in_all as usize {
+        Err(Hangup::because(
+            "too_many",
+            format!("max.connections is {in_all}"),
+        ))
+    } else if seat.number_at_address > per_address as usize {
+        Err(Hangup::because(
+            "too_many",
+            format!("max.connections.per.ip is {per_address} for its address"),
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+fn too_slow() -> Hangup {
+    Hangup::because(
+        "login",
+        "it did not finish TLS and SASL within connection.setup.timeout.ms",
+    )
+}
+
+async fn admit_and_serve(server: Rc<Server>, incoming: Incoming) -> Result<Infallible, Hangup> {
+    let Incoming {
+        socket,
+        listener,
+        entrance,
+        seat,
+    } = incoming;
+    let (address, settings) = (socket.peer, server.shard.image().settings.clone());
+    check_seat(&seat, address.ip(), &settings)?;
+    let setup_ends = now() + Duration::from_millis(settings.connection_setup_timeout_ms as u64);
+    let stream = entrance.open(socket, entrance.hasher.is_none())?;
+    timeout_at(setup_ends, stream.handshake())
+        .await
+        .ok_or_else(too_slow)??;
+    let principal = match stream.subject().transpose()? {
+        Some(subject) => Principal::new(&subject, address.ip()),
+        None => Principal::anonymous(address.ip()),
+    };
+    let login = Login::new(principal, entrance.hasher);
+    let (queue, in_flight, written, most_unsent) = Default::default();
+    let connection = Connection {
+        peer: Rc::new(Peer::new(server, address, listener, login)),
+        stream,
+        queue,
+        in_flight,
+        written,
+        most_unsent,
+        last_active: Cell::new(now()),
+    };
+    Err(connection.serve(setup_ends).await)
+}
+
 impl Connection {
-    async fn serve(&self) -> Hangup {
+    async fn serve(&self, setup_ends: Instant) -> Hangup {
         let reading = async {
             let Err(hangup) = self.read_requests().await;
             timeout(LAST_RESPONSES, self.until_in_flight(0)).await;
@@ -117,12 +170,19 @@ impl Connection {
         };
         // Writing is polled after reading every time, which is how it learns of new requests.
         let (reading, writing) = (pin!(reading), pin!(writing));
-        match select(select(reading, writing), pin!(self.until_idle())).await {
-            Either::Left((ended, _)) => ended.factor_first().0,
-            Either::Right(_) => {
-                Hangup::because("idle", "it was silent for connections.max.idle.ms")
+        let traffic = async { select(reading, writing).await.factor_first().0 };
+        let watch = async {
+            let login = &self.peer.login;
+            if timeout_at(setup_ends, self.written.until(|| !login.is_unknown()))
+                .await
+                .is_none()
+            {
+                return too_slow();
             }
-        }
+            self.until_idle().await;
+            Hangup::because("idle", "it was silent for connections.max.idle.ms")
+        };
+        race(traffic, watch).await
     }
 
     async fn until_in_flight(&self, at_most: usize) {
@@ -144,15 +204,42 @@ impl Connection {
         Ok(())
     }
 
-    async fn read_requests(&self) -> Result<std::convert::Infallible, Hangup> {
+    async fn read_requests(&self) -> Result<Infallible, Hangup> {
         let mut frames = Frames::new(&self.peer.server, &self.stream, &self.last_active);
         let mut may_overlap = true;
         loop {
             // Reading ahead is how a client that hangs up during a long poll is noticed.
+            let login = &self.peer.login;
+            frames.allow_tokens(login.is_unknown());
             let size = frames.head().await?;
             self.until_in_flight(if may_overlap { MAX_IN_FLIGHT - 1 } else { 0 })
                 .await;
-            let started = api::start(&self.peer, frames.take(size).await?).await?;
+            if self.peer.throttle.is_paused() {
+                throttle::sit_out(&self.peer).await;
+            }
+            if !login.is_open() {
+                let limit = self
+                    .peer
+                    .server
+                    .shard
+                    .image()
+                    .settings
+                    .sasl_server_max_receive_size;
+                if size > limit as usize {
+                    let detail = format!(
+                        "before its login, a request announces {size} bytes, but sasl.server.max.receive.size is {limit}"
+                    );
+                    return Err(Hangup::because("too_large", detail));
+                }
+            }
+            let frame = frames.take(size).await?;
+            let started = match login.expects_bare_token() {
+                true => Started {
+                    response: Box::pin(login::answer_bare_token(self.peer.clone(), frame)),
+                    may_overlap: false,
+                },
+                false => api::start(&self.peer, frame).await?,
+            };
             may_overlap = started.may_overlap;
             if !may_overlap {
                 self.until_in_flight(0).await;
@@ -164,7 +251,7 @@ impl Connection {
         }
     }
 
-    async fn write_responses(&self) -> Result<std::convert::Infallible, Hangup> {
+    async fn write_responses(&self) -> Result<Infallible, Hangup> {
         loop {
             let next = || self.queue.borrow_mut().pop_front();
             let mut outgoing = poll_fn(|_| next().map_or(Poll::Pending, Poll::Ready))
@@ -185,6 +272,9 @@ impl Connection {
             self.most_unsent.update(|bytes| bytes + outgoing.bytes());
             outgoing.send(&self.stream, &self.last_active).await?;
             outcome?;
+            if self.peer.login.has_failed() {
+                return Err(login::failure());
+            }
             self.in_flight.update(|in_flight| in_flight - count);
             self.written.notify();
         }

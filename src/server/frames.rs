@@ -12,12 +12,15 @@ use bytes::{Buf, Bytes};
 
 use super::progress::{CHECK_INTERVAL, Progress};
 use super::{Hangup, Server};
-use crate::runtime::{Charge, Stream, now, timeout};
+use crate::runtime::{Charge, now, timeout};
+use crate::security::Channel;
 use crate::shard::SMALL_FRAME_BYTES;
 
 const PREFIX_BYTES: usize = 4;
 /// An API key, a version and a correlation id.
 const MIN_FRAME_BYTES: usize = 8;
+/// How a TLS client's first record starts.
+const TLS_HANDSHAKE: &[u8] = &[22, 3];
 /// A frame of up to this size needs no reservation of its own.
 const HEAD_BYTES: usize = 32 << 10;
 /// The same, once the pool for heads is used up. Every connection can afford it.
@@ -44,23 +47,30 @@ impl AsRef<[u8]> for Charged {
 
 pub(super) struct Frames<'a> {
     server: &'a Server,
-    stream: &'a Stream,
+    stream: &'a Channel,
     last_active: &'a Cell<Instant>,
+    min_bytes: usize,
     max_bytes: usize,
     /// Read, and not yet returned. It starts at a size prefix.
     pending: Bytes,
 }
 
 impl<'a> Frames<'a> {
-    pub fn new(server: &'a Server, stream: &'a Stream, last_active: &'a Cell<Instant>) -> Self {
+    pub fn new(server: &'a Server, stream: &'a Channel, last_active: &'a Cell<Instant>) -> Self {
         let setting = server.shard.image().settings.socket_request_max_bytes as usize;
         Self {
             server,
             stream,
             last_active,
+            min_bytes: MIN_FRAME_BYTES,
             max_bytes: setting.min(server.commons.large_frames.capacity()),
             pending: Bytes::new(),
         }
+    }
+
+    /// A SASL token can be shorter than any request.
+    pub fn allow_tokens(&mut self, are_allowed: bool) {
+        self.min_bytes = if are_allowed { 0 } else { MIN_FRAME_BYTES };
     }
 
     /// Waits for a whole frame or the head of one, and returns its size for [`Self::take`].
@@ -131,7 +141,11 @@ impl<'a> Frames<'a> {
         };
         let size = i32::from_be_bytes(prefix);
         match usize::try_from(size) {
-            Ok(size @ MIN_FRAME_BYTES..) if size <= self.max_bytes => Ok(Some(size)),
+            Ok(size) if (self.min_bytes..=self.max_bytes).contains(&size) => Ok(Some(size)),
+            _ if prefix.starts_with(TLS_HANDSHAKE) => Err(Hangup::because(
+                "too_large",
+                "it speaks TLS, which this listener does not",
+            )),
             Ok(MIN_FRAME_BYTES..) => {
                 let detail = format!(
                     "a request announces {size} bytes, but socket.request.max.bytes and --memory allow {}",

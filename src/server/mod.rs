@@ -2,21 +2,26 @@
 //! shard that owns some of their partitions, and writes the responses in the order of the requests.
 
 mod accept;
+mod access;
 mod api;
 mod connection;
 mod exchange;
 mod frames;
+mod login;
 mod outgoing;
 mod progress;
 mod relayed;
+mod throttle;
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::rc::Rc;
 
-pub use accept::{Doorway, Incoming};
+pub use accept::{Doorway, Entrance, Incoming};
+pub use access::{LogLimit, shown};
 
 use crate::runtime::{Budget, Gate, Inbox, spawn};
+use crate::security::Meters;
 use crate::shard::{MemoryPlan, Shard};
 
 /// What the connections of all shards share.
@@ -26,6 +31,7 @@ pub struct Commons {
     /// One unit for each fetch session.
     session_slots: Budget,
     session_links: api::SessionLinks,
+    meters: Meters,
 }
 
 impl Commons {
@@ -34,6 +40,7 @@ impl Commons {
             large_frames: Budget::new(memory.large_frames()),
             session_slots: Budget::new(session_slots),
             session_links: api::SessionLinks::new(memory.shards),
+            meters: Meters::default(),
         }
     }
 }
@@ -47,6 +54,9 @@ struct Server {
     producer_ids: RefCell<Range<i64>>,
     /// Held while asking the controller for more producer ids.
     producer_id_refill: Gate,
+    is_authorizing: bool,
+    denials: LogLimit,
+    failed_logins: LogLimit,
 }
 
 /// Why the broker closes a connection.
@@ -75,20 +85,26 @@ impl Hangup {
 }
 
 impl From<std::io::Error> for Hangup {
-    fn from(_: std::io::Error) -> Self {
-        Self::Gone
+    fn from(error: std::io::Error) -> Self {
+        match error.kind() {
+            std::io::ErrorKind::InvalidData => Self::because("tls", error),
+            _ => Self::Gone,
+        }
     }
 }
 
 /// Serves the connections that are handed to this shard.
 pub async fn serve(shard: Rc<Shard>, commons: Commons, arrivals: Inbox<Incoming>) {
     let server = Rc::new(Server {
+        is_authorizing: shard.image().settings.authorizer_enable,
         shard,
         commons,
         sessions: api::SessionCache::default(),
         watches_made: Cell::new(0),
         producer_ids: RefCell::new(0..0),
         producer_id_refill: Gate::default(),
+        denials: LogLimit::default(),
+        failed_logins: LogLimit::default(),
     });
     api::SessionCache::start(&server);
     spawn(relayed::answer_forever(server.clone()));

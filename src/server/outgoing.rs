@@ -9,7 +9,8 @@ use bytes::{Buf, Bytes};
 
 use super::Hangup;
 use super::progress::{CHECK_INTERVAL, Progress};
-use crate::runtime::{Charge, Stream, now, timeout};
+use crate::runtime::{Charge, now, timeout};
+use crate::security::Channel;
 
 /// The kernel's limit for one write.
 const MAX_SLICES: usize = 1024;
@@ -32,7 +33,7 @@ impl Outgoing {
 
     pub async fn send(
         mut self,
-        stream: &Stream,
+        stream: &Channel,
         last_active: &Cell<Instant>,
     ) -> Result<(), Hangup> {
         let mut progress = Progress::default();

@@ -1,21 +1,21 @@
 //! Answers the requests that nodes make of each other, with the handlers that answer clients.
 
-use std::cell::RefCell;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::rc::Rc;
 
 use super::connection::Peer;
+use super::login::Login;
 use super::{Server, api};
 use crate::runtime::spawn;
+use crate::security::Principal;
 
 pub(super) async fn answer_forever(server: Rc<Server>) {
     let calls = server.shard.take_calls();
+    let address = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
+    let login = Login::new(Principal::anonymous(address.ip()), None);
     let peer = Rc::new(Peer {
-        server,
-        address: (Ipv4Addr::UNSPECIFIED, 0).into(),
-        listener: 0,
         is_node: true,
-        sessions: RefCell::default(),
+        ..Peer::new(server, address, 0, login)
     });
     while let Some((frame, reply)) = calls.next().await {
         if let Ok(started) = api::start(&peer, frame).await {

@@ -12,4 +12,5 @@ mod mutation;
 mod operating;
 mod overload;
 mod requests;
+mod security;
 mod support;

@@ -19,8 +19,8 @@ const WAIT: Duration = Duration::from_millis(30);
 
 /// Values that often name something real, so that requests get past their first checks.
 pub struct Source {
-    random: fastrand::Rng,
-    topic_id: Uuid,
+    pub random: fastrand::Rng,
+    pub topic_id: Uuid,
 }
 
 impl Source {

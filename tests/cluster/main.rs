@@ -13,5 +13,6 @@ mod membership;
 mod mending;
 mod refusals;
 mod replication;
+mod security;
 #[path = "../broker/support/mod.rs"]
 mod support;

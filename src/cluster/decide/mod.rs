@@ -1,14 +1,17 @@
 //! The controller's rules: what each petition changes, and what its sender is told.
 
+mod acls;
 mod brokers;
 mod elections;
 mod in_sync;
 mod mend;
 mod placement;
 mod quorum;
+mod quotas;
 mod reassignments;
 mod settings;
 mod topics;
+mod users;
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -153,6 +156,7 @@ impl Draft {
             Petition::Departure(departure) => self.depart(&departure.session),
             Petition::InSyncProposals(proposals) => self.alter_in_sync(*proposals),
             Petition::Losses(losses) => self.note_losses(*losses),
+            Petition::User(user) => self.add_first_user(*user),
             Petition::ProducerIdsWanted(_) => {
                 let (start, end) = (
                     self.image.producer_ids_end,
@@ -183,6 +187,10 @@ impl Draft {
             ApiKey::AlterPartitionReassignments => self.answer(&header, &body, Self::reassign),
             ApiKey::UnregisterBroker => self.answer(&header, &body, Self::unregister),
             ApiKey::DescribeQuorum => self.answer(&header, &body, Self::describe_quorum),
+            ApiKey::CreateAcls => self.answer(&header, &body, Self::create_acls),
+            ApiKey::DeleteAcls => self.answer(&header, &body, Self::delete_acls),
+            ApiKey::AlterUserScramCredentials => self.answer(&header, &body, Self::alter_users),
+            ApiKey::AlterClientQuotas => self.answer(&header, &body, Self::alter_quotas),
             other => Err(malformed(format!("the controller does not answer {other}"))),
         }
     }

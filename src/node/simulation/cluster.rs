@@ -133,6 +133,7 @@ impl Cluster {
                 port: 1,
             }],
             peer_address: node.id.to_string(),
+            first_user: None,
             voters: (1..=VOTERS)
                 .map(|voter| (voter, voter.to_string()))
                 .collect(),

@@ -1,42 +1,101 @@
-//! The ACL APIs, as Kafka answers them without an authorizer.
+//! DescribeAcls, CreateAcls and DeleteAcls.
 
+use super::controller::{Refusable, forward};
+use crate::cluster::Fault;
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
+use crate::security::acl::{Acl, Filter};
 use crate::server::exchange::Exchange;
 
-const DISABLED: ErrorCode = ErrorCode::SECURITY_DISABLED;
-
-fn why() -> Option<String> {
-    Some("No authorizer is configured on the broker.".into())
+fn check_enabled(exchange: &Exchange) -> Result<(), Fault> {
+    match exchange.shard().image().settings.authorizer_enable {
+        true => Ok(()),
+        false => Err(Fault::new(
+            ErrorCode::SECURITY_DISABLED,
+            "No authorizer is configured on the broker. Start it with authorizer.enable=true.",
+        )),
+    }
 }
 
-pub(super) async fn describe(_: &Exchange, _: DescribeAclsRequest) -> DescribeAclsResponse {
+pub(super) async fn describe(
+    exchange: &Exchange,
+    request: DescribeAclsRequest,
+) -> DescribeAclsResponse {
+    let filter = Filter::new(DeleteAclsFilter {
+        resource_type_filter: request.resource_type_filter,
+        resource_name_filter: request.resource_name_filter.clone(),
+        pattern_type_filter: request.pattern_type_filter,
+        principal_filter: request.principal_filter.clone(),
+        host_filter: request.host_filter.clone(),
+        operation: request.operation,
+        permission_type: request.permission_type,
+    });
+    let filter = filter.map_err(|problem| Fault::new(ErrorCode::INVALID_REQUEST, problem));
+    let found = match check_enabled(exchange).and(filter) {
+        Ok(filter) => exchange.shard().image().acls.select(&filter).0,
+        Err(fault) => return request.refuse(&fault),
+    };
+    let description = |acl: &Acl| AclDescription {
+        principal: acl.principal.clone(),
+        host: acl.host.clone(),
+        operation: acl.operation as i8,
+        permission_type: acl.permission as i8,
+    };
+    let resources = found
+        .chunk_by(|a, b| (a.resource, &a.name, a.pattern) == (b.resource, &b.name, b.pattern))
+        .map(|acls| DescribeAclsResource {
+            resource_type: acls[0].resource as i8,
+            resource_name: acls[0].name.clone(),
+            pattern_type: acls[0].pattern as i8,
+            acls: acls.iter().map(|acl| description(acl)).collect(),
+        });
     DescribeAclsResponse {
-        error_code: DISABLED,
-        error_message: why(),
+        error_message: None,
+        resources: resources.collect(),
         ..Default::default()
     }
 }
 
-pub(super) async fn create(_: &Exchange, request: CreateAclsRequest) -> CreateAclsResponse {
-    let refused = AclCreationResult {
-        error_code: DISABLED,
-        error_message: why(),
-    };
-    CreateAclsResponse {
-        results: vec![refused; request.creations.len()],
-        ..Default::default()
+pub(super) async fn change<R: Refusable>(exchange: &Exchange, request: R) -> R::Response {
+    match check_enabled(exchange) {
+        Ok(()) => forward(exchange, request).await,
+        Err(fault) => request.refuse(&fault),
     }
 }
 
-pub(super) async fn delete(_: &Exchange, request: DeleteAclsRequest) -> DeleteAclsResponse {
-    let refused = DeleteAclsFilterResult {
-        error_code: DISABLED,
-        error_message: why(),
-        ..Default::default()
-    };
-    DeleteAclsResponse {
-        filter_results: vec![refused; request.filters.len()],
-        ..Default::default()
+impl Refusable for DescribeAclsRequest {
+    fn refuse(self, fault: &Fault) -> DescribeAclsResponse {
+        DescribeAclsResponse {
+            error_code: fault.code,
+            error_message: Some(fault.message.clone()),
+            ..Default::default()
+        }
+    }
+}
+
+impl Refusable for CreateAclsRequest {
+    fn refuse(self, fault: &Fault) -> CreateAclsResponse {
+        let refused = AclCreationResult {
+            error_code: fault.code,
+            error_message: Some(fault.message.clone()),
+        };
+        CreateAclsResponse {
+            results: vec![refused; self.creations.len()],
+            ..Default::default()
+        }
+    }
+}
+
+impl Refusable for DeleteAclsRequest {
+    fn refuse(self, fault: &Fault) -> DeleteAclsResponse {
+        let refused = DeleteAclsFilterResult {
+            error_code: fault.code,
+            error_message: Some(fault.message.clone()),
+            ..Default::default()
+        };
+        DeleteAclsResponse {
+            filter_results: vec![refused; self.filters.len()],
+            ..Default::default()
+        }
     }
 }

@@ -8,6 +8,7 @@ mod coordinators;
 mod enrolment;
 mod fetch;
 mod groups;
+mod guard;
 #[cfg(test)]
 mod manual;
 mod markers;
@@ -15,21 +16,24 @@ mod metadata;
 mod offsets;
 mod produce;
 mod producers;
+mod quotas;
 mod routing;
 mod session;
 mod session_cache;
 mod transactions;
+mod users;
 mod versions;
 
 use std::rc::Rc;
 
 use bytes::Bytes;
 
+pub(super) use guard::SharedTopics;
 pub(super) use session_cache::{SessionCache, SessionLinks, Sessions};
 
-use super::Hangup;
 use super::connection::{Peer, Pending};
 use super::exchange::Exchange;
+use super::{Hangup, login};
 use crate::protocol::messages::*;
 use crate::protocol::{ApiKey, HeaderError, Request, RequestHeader};
 
@@ -48,9 +52,13 @@ macro_rules! served {
         fn in_turn(peer: Rc<Peer>, header: RequestHeader, body: Bytes) -> Option<Pending> {
             match header.api_key {
                 $(<$request>::KEY => Some(Box::pin(async move {
-                    let (exchange, request) = Exchange::open::<$request>(peer, header, body).await?;
+                    let (exchange, mut request) = Exchange::open::<$request>(peer, header, body).await?;
                     exchange.shard().catch_up();
-                    let response = $handler(&exchange, request).await;
+                    let ruling = guard::screen(&exchange, &exchange.shard().image(), &mut request);
+                    let response = match ruling {
+                        Ok(amendments) => amendments.apply(&exchange, $handler(&exchange, request).await),
+                        Err(refusal) => *refusal,
+                    };
                     Ok(exchange.respond::<$request>(&response))
                 })),)*
                 _ => None,
@@ -72,6 +80,7 @@ served! {
     SyncGroupRequest => groups::coordinate,
     DescribeGroupsRequest => groups::coordinate,
     ListGroupsRequest => groups::coordinate,
+    SaslHandshakeRequest => login::handshake,
     ApiVersionsRequest => versions::list,
     CreateTopicsRequest => controller::forward,
     DeleteTopicsRequest => controller::forward,
@@ -84,11 +93,12 @@ served! {
     WriteTxnMarkersRequest => markers::write,
     TxnOffsetCommitRequest => enrolment::commit_offsets,
     DescribeAclsRequest => acls::describe,
-    CreateAclsRequest => acls::create,
-    DeleteAclsRequest => acls::delete,
+    CreateAclsRequest => acls::change,
+    DeleteAclsRequest => acls::change,
     DescribeConfigsRequest => configs::describe,
     AlterConfigsRequest => controller::forward,
     DescribeLogDirsRequest => cluster::describe_log_dirs,
+    SaslAuthenticateRequest => login::authenticate,
     CreatePartitionsRequest => controller::forward,
     DeleteGroupsRequest => groups::coordinate,
     ElectLeadersRequest => controller::forward,
@@ -96,6 +106,10 @@ served! {
     AlterPartitionReassignmentsRequest => controller::forward,
     ListPartitionReassignmentsRequest => cluster::list_reassignments,
     OffsetDeleteRequest => groups::coordinate,
+    DescribeClientQuotasRequest => quotas::describe,
+    AlterClientQuotasRequest => controller::forward,
+    DescribeUserScramCredentialsRequest => users::describe,
+    AlterUserScramCredentialsRequest => controller::forward,
     DescribeQuorumRequest => controller::forward,
     DescribeClusterRequest => cluster::describe,
     DescribeProducersRequest => producers::describe,
@@ -129,6 +143,7 @@ pub(super) async fn start(peer: &Rc<Peer>, frame: Bytes) -> Result<Started, Hang
     };
     drop(frame);
     let api = header.api_key;
+    peer.login.admit(api)?;
     *peer
         .server
         .shard

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::enrolment::enrol_batches;
+use super::guard;
 use super::routing::{Parcels, topic_named, topic_with_id};
 use crate::cluster::{Fault, Topic, is_internal};
 use crate::config::TimestampType;
@@ -46,6 +47,8 @@ pub(super) async fn start(
     };
     shard.catch_up();
     let (image, now_ms, mut offers) = (shard.image(), wall_ms(), Vec::new());
+    let amendments =
+        guard::screen(&exchange, &image, &mut request).expect("a produce is refused only in parts");
     for data in &mut request.topic_data {
         let topic = if version >= FIRST_WITH_TOPIC_IDS {
             topic_with_id(&image, data.topic_id)
@@ -96,17 +99,8 @@ pub(super) async fn start(
     Ok(Box::pin(async move {
         let mut outcomes = posted.outcomes().await;
         let shard = exchange.shard().clone();
-        let metrics = &mut *shard.metrics.borrow_mut();
-        let mut refusal = None;
         let mut respond = |partition: PartitionProduceData| {
             let outcome = outcomes.next().expect("each partition has an outcome");
-            if let Err(fault) = &outcome {
-                *metrics
-                    .refused_batches
-                    .entry(fault.code.name().unwrap_or_default())
-                    .or_default() += 1;
-                refusal = Some(fault.code);
-            }
             partition_response(partition.index, outcome)
         };
         let responses = request.topic_data.into_iter().map(
@@ -124,6 +118,22 @@ pub(super) async fn start(
             responses: responses.collect(),
             ..Default::default()
         };
+        let response = amendments.apply(&exchange, response);
+        let (metrics, mut refusal) = (&mut *shard.metrics.borrow_mut(), None);
+        let answers = response
+            .responses
+            .iter()
+            .flat_map(|topic| &topic.partition_responses);
+        for code in answers
+            .map(|answer| answer.error_code)
+            .filter(|code| code.is_error())
+        {
+            *metrics
+                .refused_batches
+                .entry(code.name().unwrap_or_default())
+                .or_default() += 1;
+            refusal = Some(code);
+        }
         metrics.produce_seconds.record(now() - arrived);
         match (acks, refusal) {
             (Acks::None, None) => Ok(Outgoing::default()),

@@ -13,7 +13,11 @@ use super::routing::{topic_named, topic_with_id};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::{FetchPartition, FetchRequest};
 use crate::runtime::Charge;
+use crate::security::Acls;
+use crate::security::acl::Operation::Read;
 use crate::server::Server;
+use crate::server::access::Access;
+use crate::server::connection::Peer;
 use crate::shard::{Bounds, Message, Route, Shard, Token, Wanted, WatchId};
 
 pub(super) const NO_SESSION: i32 = 0;
@@ -58,7 +62,13 @@ pub(super) struct Session {
     pub has_topic_ids: bool,
     pub memory: Option<Charge>,
     pub slot: Option<Charge>,
+    /// Who opened it. Nobody else may go on with it.
+    pub user: String,
     shard: Rc<Shard>,
+    /// Those that every entry has been checked against.
+    checked_against: Option<Acls>,
+    /// The entries that may not be read, in the fetch that is under way.
+    denied: HashMap<Token, ErrorCode>,
     tokens: HashMap<(TopicKey, i32), Token>,
     changed: Vec<Token>,
     next_turn: u64,
@@ -68,6 +78,7 @@ pub(super) struct Session {
 
 /// What a session takes with it to another shard.
 pub(super) struct Luggage {
+    user: String,
     id: i32,
     next_epoch: i32,
     has_topic_ids: bool,
@@ -87,7 +98,10 @@ impl Session {
                 number,
             },
             entries: Slab::new(),
+            user: String::new(),
             shard: server.shard.clone(),
+            checked_against: None,
+            denied: HashMap::new(),
             next_epoch: OPENING_EPOCH,
             has_topic_ids: false,
             tokens: HashMap::new(),
@@ -101,6 +115,7 @@ impl Session {
 
     pub fn pack(mut self) -> Luggage {
         Luggage {
+            user: std::mem::take(&mut self.user),
             id: self.id,
             next_epoch: self.next_epoch,
             has_topic_ids: self.has_topic_ids,
@@ -115,6 +130,7 @@ impl Session {
     pub fn unpack(server: &Server, luggage: Luggage) -> Self {
         let mut session = Self::new(server);
         Luggage {
+            user: session.user,
             id: session.id,
             next_epoch: session.next_epoch,
             has_topic_ids: session.has_topic_ids,
@@ -191,6 +207,41 @@ impl Session {
         }
     }
 
+    /// Finds what the client may not read, among the changed entries, or all if the ACLs have changed.
+    pub fn authorize(&mut self, peer: &Peer) {
+        self.denied.clear();
+        if !peer.server.is_authorizing {
+            return;
+        }
+        let image = self.shard.image();
+        let Some(access) = Access::limited(peer, &image) else {
+            return;
+        };
+        if !self
+            .checked_against
+            .as_ref()
+            .is_some_and(|acls| acls.is_copy_of(&image.acls))
+        {
+            self.checked_against = Some(image.acls.clone());
+            let tokens: Vec<_> = self.entries.iter().map(|(token, _)| token).collect();
+            tokens.into_iter().for_each(|token| self.note_change(token));
+        }
+        let mut verdicts = HashMap::new();
+        for (token, entry) in self
+            .changed
+            .iter()
+            .filter_map(|&token| Some((token, self.entries.get(token)?)))
+        {
+            let verdict = verdicts
+                .entry(&entry.topic)
+                .or_insert_with(|| match &entry.topic {
+                    TopicKey::Name(name) => access.require_on_topic(Read, name, Uuid::nil()),
+                    TopicKey::Id(id) => access.require_on_id(Read, *id),
+                });
+            self.denied.extend(verdict.err().map(|code| (token, code)));
+        }
+    }
+
     pub fn note_change(&mut self, token: Token) {
         if !std::mem::replace(&mut self.entries[token].is_changed, true) {
             self.changed.push(token);
@@ -225,6 +276,7 @@ impl Session {
             };
             entry.is_changed = false;
             let topic = match &entry.topic {
+                _ if let Some(&code) = self.denied.get(&token) => Err(code),
                 TopicKey::Name(name) => topic_named(&image, name),
                 TopicKey::Id(id) => topic_with_id(&image, *id),
             };

@@ -120,11 +120,14 @@ pub(super) async fn resume(
     let (server, cache) = (&*peer.server, &peer.server.sessions);
     let has_topic_ids = version >= FIRST_WITH_TOPIC_IDS;
     let is_full = matches!(request.session_epoch, OPENING_EPOCH | CLOSING_EPOCH);
-    let found = find(server, request.session_id).await;
+    let principal = peer.login.principal();
+    let found =
+        (find(server, request.session_id).await).filter(|session| session.user == principal.name);
     let mut session = if is_full {
         let reused = found.or_else(|| peer.sessions.borrow_mut().spare.take());
         let mut session = reused.unwrap_or_else(|| Session::new(server));
         session.restart(has_topic_ids);
+        session.user.clone_from(&principal.name);
         session
     } else {
         found.ok_or(ErrorCode::FETCH_SESSION_ID_NOT_FOUND)?
@@ -139,6 +142,7 @@ pub(super) async fn resume(
     if fault.is_none() {
         session.next_epoch = session.next_epoch.checked_add(1).unwrap_or(1);
         session.apply(request);
+        session.authorize(peer);
     }
 
     session.memory = None;

@@ -87,7 +87,7 @@ impl Rig {
                     cluster_id: OnceLock::new(),
                 },
                 listed: BTreeMap::new(),
-                network: Arc::new(Tcp),
+                network: Arc::new(Tcp(Default::default())),
             }),
             leader_throttle: Default::default(),
             follower_throttle: Default::default(),

@@ -7,19 +7,25 @@
 )]
 
 mod broker;
+mod certificates;
 mod client;
 mod http;
+mod login;
 mod port;
 mod requests;
+mod session;
 
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 pub use broker::Broker;
+pub use certificates::{Authority, certificate_for};
 pub use client::{Client, usual_version};
 pub use http::Metrics;
+pub use login::{acl, password_of};
 pub use port::Port;
 pub use requests::*;
+pub use session::Session;
 
 /// How long anything may take. Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -1,0 +1,119 @@
+//! How a client proves who it is, and checks whom it has reached.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use super::connection::Connection;
+use super::error::check;
+use super::{Error, Result};
+use crate::config::Mechanism;
+use crate::protocol::ErrorCode;
+use crate::protocol::messages::{
+    SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest,
+};
+use crate::security::scram::{Claim, Hash};
+use crate::security::{random_text, tls};
+
+#[derive(Default)]
+pub struct Security {
+    pub tls: Option<Arc<rustls::ClientConfig>>,
+    pub login: Option<Login>,
+}
+
+pub struct Login {
+    pub mechanism: Mechanism,
+    pub user: String,
+    pub password: String,
+}
+
+pub(super) trait Socket: AsyncRead + AsyncWrite + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin> Socket for T {}
+
+/// A failure of TLS itself, which trying again cannot heal, or else `otherwise`.
+pub(super) fn blame_tls(
+    address: &str,
+    cause: io::Error,
+    otherwise: fn(String, io::Error) -> Error,
+) -> Error {
+    match cause.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(error) => Error::Tls {
+            address: address.into(),
+            cause: tls::explain(error),
+        },
+        None => otherwise(address.into(), cause),
+    }
+}
+
+impl Security {
+    pub(super) async fn connect(&self, address: &str) -> io::Result<Box<dyn Socket>> {
+        let stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        let Some(config) = &self.tls else {
+            return Ok(Box::new(stream));
+        };
+        let handshake =
+            TlsConnector::from(config.clone()).connect(tls::server_name(address)?, stream);
+        Ok(Box::new(handshake.await.map_err(
+            |cause| match cause.kind() {
+                io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => io::Error::other(
+                    "it hung up on the TLS handshake, as a listener without TLS does",
+                ),
+                _ => cause,
+            },
+        )?))
+    }
+}
+
+impl Login {
+    /// Returns how long the broker will honour it, if not for ever.
+    pub(super) async fn perform(
+        &self,
+        connection: &mut Connection,
+        address: &str,
+    ) -> Result<Option<Duration>> {
+        let subject = || format!("logging in to {address} as {:?}", self.user);
+        let mechanism = self.mechanism.name().into();
+        let offer = connection.call(&SaslHandshakeRequest { mechanism }).await?;
+        let problem = match offer.error_code {
+            ErrorCode::ILLEGAL_SASL_STATE => "this listener has no SASL".into(),
+            _ => format!("choose a --mechanism from {}", offer.mechanisms.join(", ")),
+        };
+        check(offer.error_code, Some(&problem), subject)?;
+
+        let mut send = async |token: String| -> Result<SaslAuthenticateResponse> {
+            let response = connection
+                .call(&SaslAuthenticateRequest {
+                    auth_bytes: token.into(),
+                })
+                .await?;
+            check(
+                response.error_code,
+                response.error_message.as_deref(),
+                subject,
+            )
+            .map(|()| response)
+        };
+        let last = match Hash::of(self.mechanism) {
+            None => send(format!("\0{}\0{}", self.user, self.password)).await?,
+            Some(hash) => {
+                let unproved = || Error::Impostor(address.into());
+                let (claim, first) = Claim::new(hash, &self.user, random_text());
+                let challenge = send(first).await?.auth_bytes;
+                let (proof, expected) = claim
+                    .prove(&String::from_utf8_lossy(&challenge), &self.password)
+                    .ok_or_else(unproved)?;
+                Some(send(proof).await?)
+                    .filter(|last| last.auth_bytes == expected)
+                    .ok_or_else(unproved)?
+            }
+        };
+        Ok((last.session_lifetime_ms > 0)
+            .then(|| Duration::from_millis(last.session_lifetime_ms as u64)))
+    }
+}

@@ -1,0 +1,163 @@
+//! The options of `ringlane serve` that name certificates and secrets.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use super::serve::ListenerSpec;
+use super::sources::{Sources, StartupError};
+use super::table::BrokerSettings;
+use super::value::ClientAuth;
+
+#[derive(Clone, Debug, Default, clap::Args)]
+#[command(next_help_heading = "Security")]
+pub(super) struct SecurityFlags {
+    /// This node's certificate in PEM, followed by any intermediate ones
+    #[arg(long, value_name = "FILE")]
+    tls_cert: Option<String>,
+    /// Its private key in PEM
+    #[arg(long, value_name = "FILE")]
+    tls_key: Option<String>,
+    /// Ask clients of ssl listeners for certificates from these authorities
+    #[arg(long, value_name = "FILE")]
+    tls_client_ca: Option<String>,
+    /// Use TLS between nodes, whose certificates come from these authorities
+    #[arg(long, value_name = "FILE")]
+    cluster_tls_ca: Option<String>,
+    /// Admit only nodes that have the secret in this file
+    #[arg(long, value_name = "FILE")]
+    cluster_secret: Option<String>,
+}
+
+impl SecurityFlags {
+    pub fn by_name(&self) -> [(&'static str, &Option<String>); 5] {
+        [
+            ("tls-cert", &self.tls_cert),
+            ("tls-key", &self.tls_key),
+            ("tls-client-ca", &self.tls_client_ca),
+            ("cluster-tls-ca", &self.cluster_tls_ca),
+            ("cluster-secret", &self.cluster_secret),
+        ]
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TlsFiles {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    pub client_ca: Option<PathBuf>,
+    pub client_auth: ClientAuth,
+    pub cluster_ca: Option<PathBuf>,
+}
+
+/// A name and a password, which is never shown.
+#[derive(Clone, PartialEq, Eq)]
+pub struct FirstUser(pub (String, String));
+
+impl fmt::Debug for FirstUser {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.0.fmt(f)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SecurityOptions {
+    pub tls: Option<TlsFiles>,
+    pub cluster_secret: Option<PathBuf>,
+    pub first_user: Option<FirstUser>,
+}
+
+impl SecurityOptions {
+    pub(super) fn take(sources: &mut Sources) -> Result<Self, StartupError> {
+        let mut path = |name| {
+            sources.take(name, |text| match text {
+                "" => Err("a path".into()),
+                _ => Ok(PathBuf::from(text)),
+            })
+        };
+        let (client_ca, cluster_ca) = (path("tls.client.ca")?, path("cluster.tls.ca")?);
+        let tls = match (path("tls.cert")?, path("tls.key")?) {
+            (Some(certificate), Some(key)) => Some(TlsFiles {
+                certificate,
+                key,
+                client_auth: client_ca
+                    .as_ref()
+                    .map_or(ClientAuth::None, |_| ClientAuth::Required),
+                client_ca,
+                cluster_ca,
+            }),
+            (None, None) if client_ca.is_none() && cluster_ca.is_none() => None,
+            _ => return Err(StartupError::new("TLS", NEEDS_FILES)),
+        };
+        let cluster_secret = path("cluster.secret")?;
+        // Not through `Sources::take`, whose errors quote the value.
+        let first_user =
+            sources
+                .given
+                .remove("bootstrap.user")
+                .map(|given| match given.text.split_once(':') {
+                    Some((name, password)) if !name.is_empty() && !password.is_empty() => {
+                        Ok(FirstUser((name.into(), password.into())))
+                    }
+                    _ => Err(StartupError::new(
+                        given.origin,
+                        "the first user must be given as NAME:PASSWORD",
+                    )),
+                });
+        Ok(Self {
+            tls,
+            cluster_secret,
+            first_user: first_user.transpose()?,
+        })
+    }
+
+    /// Applies `ssl.client.auth`, and refuses what would leave a port less protected than was asked.
+    pub(super) fn reconcile(
+        &mut self,
+        listeners: &[ListenerSpec],
+        settings: &BrokerSettings,
+    ) -> Result<(), StartupError> {
+        if let Some(spec) = listeners
+            .iter()
+            .find(|spec| spec.scheme.has_tls() && self.tls.is_none())
+        {
+            return Err(StartupError::new(
+                format!("--listen {}://{}", spec.scheme.name(), spec.bind),
+                NEEDS_FILES,
+            ));
+        }
+        if settings.admin_tls_enable && self.tls.is_none() {
+            return Err(StartupError::new("admin.tls.enable", NEEDS_FILES));
+        }
+        if settings.admin_metrics_login_enable && !settings.admin_login_enable {
+            return Err(StartupError::new(
+                "admin.metrics.login.enable",
+                "it needs admin.login.enable=true",
+            ));
+        }
+        if settings.sasl_enabled_mechanisms.is_empty() {
+            return Err(StartupError::new(
+                "sasl.enabled.mechanisms",
+                "it names no mechanism",
+            ));
+        }
+        match (settings.ssl_client_auth, &mut self.tls) {
+            (Some(chosen), Some(files)) if files.client_ca.is_some() => files.client_auth = chosen,
+            (None | Some(ClientAuth::None), _) => {}
+            _ => {
+                return Err(StartupError::new(
+                    "ssl.client.auth",
+                    "it needs --tls-client-ca",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn requires_certificates(&self) -> bool {
+        self.tls
+            .as_ref()
+            .is_some_and(|files| files.client_auth == ClientAuth::Required)
+    }
+}
+
+const NEEDS_FILES: &str = "it needs both --tls-cert and --tls-key";

@@ -1,0 +1,140 @@
+//! Loads what the security options name, and warns of ports that they leave open.
+
+use std::net::TcpListener;
+
+use super::Failure;
+use crate::cluster::{ControllerLink, Petition, Ruling, Verdict};
+use crate::config::{BrokerSettings, Mechanism, Startup};
+use crate::peer::{ClusterSecret, Guard};
+use crate::security::scram::Hash;
+use crate::security::tls::Tls;
+use crate::security::{Hasher, User, check_user_name};
+use crate::server::Entrance;
+
+const PATIENCE: std::time::Duration = std::time::Duration::from_secs(5);
+
+pub struct Protection {
+    /// One for each listener.
+    pub entrances: Vec<Entrance>,
+    pub admin: Entrance,
+    pub peers: Guard,
+    pub first_user: Option<User>,
+}
+
+fn is_exposed(listener: &TcpListener) -> bool {
+    listener
+        .local_addr()
+        .is_ok_and(|address| !address.ip().to_canonical().is_loopback())
+}
+
+impl Protection {
+    pub fn load(startup: &Startup, settings: &BrokerSettings) -> Result<Self, Failure> {
+        let options = &startup.security;
+        let tls = options.tls.clone().map(Tls::start).transpose()?;
+        let has_logins = settings.admin_login_enable
+            || startup.listeners.iter().any(|spec| spec.scheme.has_sasl());
+        let hasher = has_logins.then(Hasher::start).transpose()?;
+        let entrance = |has_tls: bool, has_login: bool| Entrance {
+            tls: tls.clone().filter(|_| has_tls),
+            hasher: hasher.clone().filter(|_| has_login),
+        };
+        let first_user = |(name, password): &(String, String)| {
+            check_user_name(name)
+                .map_err(|problem| format!("RINGLANE_BOOTSTRAP_USER: {problem}"))?;
+            let credentials = Hash::ALL.map(|hash| hash.credential_for(password)).into();
+            Ok::<_, String>(User {
+                name: name.clone(),
+                is_super: true,
+                credentials,
+            })
+        };
+        Ok(Self {
+            entrances: startup
+                .listeners
+                .iter()
+                .map(|spec| entrance(spec.scheme.has_tls(), spec.scheme.has_sasl()))
+                .collect(),
+            admin: entrance(settings.admin_tls_enable, settings.admin_login_enable),
+            peers: Guard {
+                tls: tls.clone().filter(|_| {
+                    options
+                        .tls
+                        .as_ref()
+                        .is_some_and(|files| files.cluster_ca.is_some())
+                }),
+                secret: options
+                    .cluster_secret
+                    .as_deref()
+                    .map(ClusterSecret::read)
+                    .transpose()?,
+            },
+            first_user: options
+                .first_user
+                .as_ref()
+                .map(|user| first_user(&user.0))
+                .transpose()?,
+        })
+    }
+}
+
+pub fn warn_of_open_ports(
+    startup: &Startup,
+    settings: &BrokerSettings,
+    listeners: &[TcpListener],
+    peers: Option<&TcpListener>,
+) {
+    for (spec, _) in startup
+        .listeners
+        .iter()
+        .zip(listeners)
+        .filter(|(_, bound)| is_exposed(bound))
+    {
+        let (listen, scheme) = (&spec.bind, spec.scheme);
+        if !scheme.has_sasl() && !(scheme.has_tls() && startup.security.requires_certificates()) {
+            tracing::warn!(
+                listen,
+                "listening beyond loopback without authentication: anyone who can reach this port is let in. See docs/security.md"
+            );
+        } else if !scheme.has_tls() && settings.sasl_enabled_mechanisms.contains(&Mechanism::Plain)
+        {
+            tracing::warn!(
+                listen,
+                "clients that choose PLAIN send their passwords unencrypted: use sasl_ssl, or take PLAIN out of sasl.enabled.mechanisms"
+            );
+        }
+    }
+    if peers.is_some_and(is_exposed) && startup.security.cluster_secret.is_none() {
+        tracing::warn!(
+            "the cluster port listens beyond loopback without authentication: anyone who can reach it can act as a node. See --cluster-secret"
+        );
+    }
+}
+
+/// Returns once the shards can see the user, or the controller has said why there will be none.
+pub async fn add_first_user(controller: &ControllerLink, user: &User) {
+    loop {
+        match controller
+            .ask(Petition::User(Box::new(user.clone())), PATIENCE)
+            .await
+        {
+            Some(Ruling {
+                verdict: Verdict::Refusal(refusal),
+                ..
+            }) => {
+                return tracing::warn!(user = ?user.name, "ignoring RINGLANE_BOOTSTRAP_USER: {}", refusal.message);
+            }
+            Some(Ruling { index, .. }) => {
+                let image = controller.until(move |image| image.index >= index).await;
+                if image
+                    .users
+                    .get(&user.name)
+                    .is_none_or(|found| !found.is_super)
+                {
+                    tracing::warn!(user = ?user.name, "ignoring RINGLANE_BOOTSTRAP_USER: the cluster has another first user");
+                }
+                return;
+            }
+            None => {}
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! What each quota's clients have used. All shards add to one number, so a quota holds for the
+//! node however its connections are spread. Only finding a meter takes a lock.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+/// After a pause, this much of the quota may be used at once.
+const BURST: Duration = Duration::from_secs(1);
+/// Past this many, a meter that no connection holds is forgotten, with what it is owed.
+const MAX_UNHELD: usize = 20_000;
+
+pub struct Meter {
+    bytes_per_second: f64,
+    start: Instant,
+    /// When everything so far would have been moved at the quota's rate, since `start`.
+    paid_at_ns: AtomicU64,
+}
+
+impl Meter {
+    pub fn burst_bytes(&self) -> i32 {
+        (self.bytes_per_second * BURST.as_secs_f64()) as i32
+    }
+
+    /// Counts bytes, and says how long their client must now pause.
+    pub fn add(&self, bytes: usize, now: Instant) -> Duration {
+        let now_ns = (now - self.start).as_nanos() as u64;
+        let cost_ns = (bytes as f64 * 1e9 / self.bytes_per_second) as u64;
+        let later = |paid_at_ns: u64| paid_at_ns.max(now_ns).saturating_add(cost_ns);
+        let before = self.paid_at_ns.update(Relaxed, Relaxed, later);
+        Duration::from_nanos(later(before) - now_ns).saturating_sub(BURST)
+    }
+
+    fn is_paid(&self, now: Instant) -> bool {
+        Duration::from_nanos(self.paid_at_ns.load(Relaxed)) <= now - self.start
+    }
+}
+
+#[derive(Default)]
+struct Table {
+    /// By a hash, since clients choose their ids and those can be long.
+    meters: HashMap<u64, Arc<Meter>>,
+    sweep_at: usize,
+}
+
+#[derive(Clone, Default)]
+pub struct Meters {
+    table: Arc<Mutex<Table>>,
+    hasher: RandomState,
+}
+
+impl Meters {
+    /// A changed rate starts afresh.
+    pub fn find(&self, sharers: impl Hash, bytes_per_second: f64, now: Instant) -> Arc<Meter> {
+        let key = self.hasher.hash_one((sharers, bytes_per_second.to_bits()));
+        let table = &mut *self.table.lock().expect("no panic happens under this lock");
+        if table.meters.len() >= table.sweep_at {
+            let mut unheld = 0;
+            table.meters.retain(|_, meter| {
+                Arc::strong_count(meter) > 1
+                    || !meter.is_paid(now) && {
+                        unheld += 1;
+                        unheld <= MAX_UNHELD
+                    }
+            });
+            table.sweep_at = 2 * table.meters.len() + 64;
+        }
+        let new = || {
+            Arc::new(Meter {
+                bytes_per_second,
+                start: now,
+                paid_at_ns: AtomicU64::new(0),
+            })
+        };
+        table.meters.entry(key).or_insert_with(new).clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clients_that_share_a_quota_pause_for_what_they_used_together() {
+        let (meters, start) = (Meters::default(), Instant::now());
+        let add = |who, bytes, at_s| {
+            let now = start + Duration::from_secs(at_s);
+            meters.find(who, 1000.0, now).add(bytes, now).as_millis()
+        };
+        assert_eq!(add("ann", 1000, 0), 0);
+        assert_eq!(add("ann", 2000, 0), 2000);
+        assert_eq!(add("bob", 1000, 0), 0);
+        assert_eq!(add("ann", 500, 2), 500);
+        // A long pause earns no more than a short one.
+        assert_eq!(add("ann", 1500, 1000), 500);
+    }
+
+    #[test]
+    fn endless_client_ids_take_bounded_memory_and_free_no_connected_client() {
+        let (meters, now) = (Meters::default(), Instant::now());
+        let held = meters.find(0, 1.0, now);
+        held.add(100, now);
+        (1..5 * MAX_UNHELD).for_each(|id| _ = meters.find(id, 1.0, now).add(100, now));
+        assert!(meters.table.lock().unwrap().meters.len() < 3 * MAX_UNHELD);
+        assert_eq!(meters.find(0, 1.0, now).add(0, now).as_secs(), 99);
+    }
+}

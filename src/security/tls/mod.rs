@@ -1,0 +1,66 @@
+//! TLS 1.2 and 1.3, set up from PEM files. Every error names the file at fault.
+
+mod pem;
+mod serving;
+mod subject;
+mod trust;
+
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::ServerName;
+use rustls::sign::SingleCertAndKey;
+use rustls::{CertificateError, ClientConfig, Error, InvalidMessage};
+
+pub use serving::Tls;
+pub(super) use subject::subject;
+
+use pem::Pem;
+use trust::Trust;
+
+#[expect(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but builds with no further programs"
+)]
+pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+    LazyLock::new(|| Arc::new(rustls::crypto::ring::default_provider()));
+const HAS_VERSIONS: &str = "ring has cipher suites for both versions";
+
+/// Trusts the certificates in `authorities`, or else the system's. `identity` is a certificate and its key.
+pub fn client_config(
+    authorities: Option<&Path>,
+    identity: Option<(&Path, &Path)>,
+) -> Result<Arc<ClientConfig>, String> {
+    let trust = match authorities {
+        Some(path) => Trust::of(&Pem::read(path)?)?,
+        None => Trust::of_system()?,
+    };
+    let mut config = trust.client_config();
+    if let Some((certificate, key)) = identity {
+        let identity = pem::identity(&Pem::read(certificate)?, &Pem::read(key)?)?;
+        config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(identity));
+    }
+    Ok(Arc::new(config))
+}
+
+/// The name that the certificate at `HOST:PORT` must have.
+pub fn server_name(address: &str) -> std::io::Result<ServerName<'static>> {
+    let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
+    ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).map_err(std::io::Error::other)
+}
+
+/// In words that say what to change, where rustls has only a code.
+pub fn explain(error: &Error) -> String {
+    let is_old = |cause: &rustls::OtherError| {
+        cause.0.downcast_ref() == Some(&webpki::Error::UnsupportedCertVersion)
+    };
+    match error {
+        Error::InvalidMessage(InvalidMessage::InvalidContentType) => "the other end does not speak TLS".into(),
+        Error::InvalidCertificate(CertificateError::UnknownIssuer) => "the certificate is not from a trusted authority".into(),
+        Error::InvalidCertificate(CertificateError::Other(cause)) if is_old(cause) => {
+            "the certificate is X.509 version 1; sign it with an extension, such as subjectAltName, to get version 3".into()
+        }
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,156 @@
+//! A node's certificate and authorities. They are read again when their files change, and files
+//! that cannot be used leave the earlier ones in force.
+
+use std::io;
+use std::sync::{Arc, RwLock};
+use std::time::Duration;
+
+use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::sign::SingleCertAndKey;
+use rustls::{ClientConfig, ClientConnection, ServerConfig, ServerConnection};
+
+use super::pem::{Pem, identity};
+use super::{HAS_VERSIONS, PROVIDER, Trust, server_name};
+use crate::config::{ClientAuth, TlsFiles};
+use crate::security::TlsSession;
+
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(PartialEq, Eq)]
+struct Contents {
+    chain: Pem,
+    key: Pem,
+    client_authorities: Option<Pem>,
+    cluster_authorities: Option<Pem>,
+}
+
+struct Configs {
+    /// Asks for no certificate.
+    open: Arc<ServerConfig>,
+    /// As `ssl.client.auth` says.
+    asking: Arc<ServerConfig>,
+    dialling: Option<Arc<ClientConfig>>,
+}
+
+impl Contents {
+    fn read(files: &TlsFiles) -> Result<Self, String> {
+        Ok(Self {
+            chain: Pem::read(&files.certificate)?,
+            key: Pem::read(&files.key)?,
+            client_authorities: files.client_ca.as_deref().map(Pem::read).transpose()?,
+            cluster_authorities: files.cluster_ca.as_deref().map(Pem::read).transpose()?,
+        })
+    }
+
+    fn configs(&self, client_auth: ClientAuth) -> Result<Configs, String> {
+        let identity = Arc::new(SingleCertAndKey::from(identity(&self.chain, &self.key)?));
+        let serving = |verifier: Arc<dyn ClientCertVerifier>| {
+            let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
+                .with_safe_default_protocol_versions()
+                .expect(HAS_VERSIONS)
+                .with_client_cert_verifier(verifier)
+                .with_cert_resolver(identity.clone());
+            // Connections last long, and a resumed one would skip the check of its certificate.
+            (config.session_storage, config.send_tls13_tickets) =
+                (Arc::new(NoServerSessionStorage {}), 0);
+            Arc::new(config)
+        };
+        let open = serving(WebPkiClientVerifier::no_client_auth());
+        let asking = match &self.client_authorities {
+            Some(authorities) if client_auth != ClientAuth::None => {
+                let mut verifier = WebPkiClientVerifier::builder_with_provider(
+                    authorities.roots()?.into(),
+                    PROVIDER.clone(),
+                );
+                if client_auth == ClientAuth::Requested {
+                    verifier = verifier.allow_unauthenticated();
+                }
+                serving(verifier.build().map_err(|error| authorities.blame(error))?)
+            }
+            _ => open.clone(),
+        };
+        let trust = self
+            .cluster_authorities
+            .as_ref()
+            .map(Trust::of)
+            .transpose()?;
+        Ok(Configs {
+            open,
+            asking,
+            dialling: trust.map(|trust| Arc::new(trust.client_config())),
+        })
+    }
+}
+
+#[derive(Clone)]
+pub struct Tls(Arc<RwLock<Arc<Configs>>>);
+
+impl Tls {
+    /// Starts a thread that watches the files.
+    pub fn start(files: TlsFiles) -> Result<Self, String> {
+        let contents = Contents::read(&files)?;
+        let tls = Self(Arc::new(RwLock::new(Arc::new(
+            contents.configs(files.client_auth)?,
+        ))));
+        let watcher = tls.clone();
+        (std::thread::Builder::new().name("certificates".into()))
+            .spawn(move || watcher.watch(&files, contents))
+            .map_err(|error| format!("cannot start a thread: {error}"))?;
+        Ok(tls)
+    }
+
+    fn watch(&self, files: &TlsFiles, mut in_force: Contents) {
+        let mut reported = None;
+        loop {
+            std::thread::sleep(CHECK_INTERVAL);
+            let outcome = Contents::read(files).and_then(|found| {
+                if found == in_force {
+                    return found.chain.check_dates();
+                }
+                let configs = Arc::new(found.configs(files.client_auth)?);
+                *self.0.write().expect("no panic happens under this lock") = configs;
+                in_force = found;
+                tracing::info!(certificate = ?files.certificate, "reloaded the TLS files");
+                Ok(())
+            });
+            let problem = outcome.err();
+            if let Some(problem) = problem.as_ref().filter(|_| problem != reported) {
+                tracing::error!("{problem}; TLS goes on with what it had loaded");
+            }
+            reported = problem;
+        }
+    }
+
+    fn configs(&self) -> Arc<Configs> {
+        self.0
+            .read()
+            .expect("no panic happens under this lock")
+            .clone()
+    }
+
+    /// `may_ask`: for the client's certificate.
+    pub fn accept(&self, may_ask: bool) -> io::Result<Box<TlsSession>> {
+        let configs = self.configs();
+        let config = if may_ask {
+            &configs.asking
+        } else {
+            &configs.open
+        };
+        ServerConnection::new(config.clone())
+            .map(TlsSession::new)
+            .map_err(io::Error::other)
+    }
+
+    /// To another node.
+    pub fn dial(&self, address: &str) -> io::Result<Box<TlsSession>> {
+        let config = self
+            .configs()
+            .dialling
+            .clone()
+            .ok_or(io::ErrorKind::Unsupported)?;
+        ClientConnection::new(config, server_name(address)?)
+            .map(TlsSession::new)
+            .map_err(io::Error::other)
+    }
+}

@@ -1,0 +1,70 @@
+//! The admin port's login and TLS.
+
+use std::io::{Read, Write};
+
+use base64::prelude::*;
+use ringlane::security::acl::{CLUSTER, Operation, Permission, Resource};
+
+use super::{Secured, tls};
+use crate::support::*;
+
+#[test]
+fn a_login_guards_all_but_readiness_and_by_default_metrics() {
+    let mut secured = Secured::started(&["admin.login.enable=true"]);
+    let status = |broker: &Broker, path: &str| broker.get(path).unwrap().status;
+    assert_eq!(
+        ["/ready", "/metrics", "/"].map(|path| status(&secured.broker, path)),
+        [200, 200, 401]
+    );
+
+    secured
+        .broker
+        .flags
+        .push("--set=admin.metrics.login.enable=true".into());
+    secured.broker.kill_and_start();
+    assert!(
+        secured
+            .broker
+            .get("/metrics?x")
+            .unwrap()
+            .head
+            .contains("WWW-Authenticate: Basic")
+    );
+    let metrics = |user: &str, password: &str| {
+        let login = BASE64_STANDARD.encode(format!("{user}:{password}"));
+        let request = format!("GET /metrics HTTP/1.1\r\nauthorization: Basic {login}\r\n\r\n");
+        secured.broker.http(request.as_bytes()).unwrap().status
+    };
+    secured.new_user("ann");
+    assert_eq!(
+        ["admin", "ann", "missing"].map(|user| metrics(user, &password_of(user))),
+        [200, 403, 401]
+    );
+    assert_eq!(metrics("admin", ""), 401);
+    secured.client("admin").create_acls([acl(
+        Permission::Allow,
+        "ann",
+        Operation::Describe,
+        Resource::Cluster,
+        CLUSTER,
+    )]);
+    assert_eq!(metrics("ann", &password_of("ann")), 200);
+}
+
+#[test]
+fn with_tls_nothing_is_served_in_the_clear() {
+    let authority = Authority::new("ca");
+    let mut broker = Broker::new(&["--shards=1", "--set=admin.tls.enable=true"]);
+    broker.flags.extend(authority.identity("broker"));
+    broker.spawn();
+    super::wait_for_log(&broker, " ready ");
+    assert!(broker.get("/ready").is_err());
+
+    let (mut stream, mut page) = (
+        tls::connect(&authority, &broker.admin_port, &rustls::version::TLS13),
+        String::new(),
+    );
+    stream.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
+    stream.read_to_string(&mut page).unwrap();
+    assert!(page.starts_with("HTTP/1.1 200") && page.contains("ringlane_stalls_total"));
+}

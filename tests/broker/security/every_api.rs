@@ -1,0 +1,216 @@
+//! Every advertised API, in seeded requests of every version, from clients that lack the rights.
+
+use std::collections::BTreeSet;
+use std::fmt::Debug;
+
+use ringlane::protocol::messages::*;
+use ringlane::protocol::{ApiKey, Request};
+use ringlane::security::acl::{CLUSTER, Operation, Permission, Resource};
+use uuid::Uuid;
+
+use super::Secured;
+use crate::mutation::{Odd, Source};
+use crate::support::*;
+
+const ROUNDS: usize = 30;
+/// They refuse nobody, or leave out what may not be seen.
+const NEVER_REFUSED: [ApiKey; 6] = {
+    use ApiKey::*;
+    [
+        ApiVersions,
+        SaslHandshake,
+        SaslAuthenticate,
+        DescribeCluster,
+        ListGroups,
+        ListTransactions,
+    ]
+};
+
+/// The response as text. `None` if the connection was closed instead.
+fn ask<R: Request<Response: Debug> + Odd + 'static>(
+    client: &mut Client,
+    source: &mut Source,
+) -> Option<String> {
+    let (version, mut request) = (source.random.i16(R::VERSIONS), R::odd(source, ""));
+    without_waiting(&mut request);
+    let id = client.send_version(version, &request).ok()?;
+    Some(format!(
+        "{:?}",
+        client.receive_version::<R>(version, id).ok()?
+    ))
+}
+
+/// So that each request is answered, and at once.
+fn without_waiting(request: &mut dyn std::any::Any) {
+    if let Some(produce) = request.downcast_mut::<ProduceRequest>() {
+        produce.acks = 1;
+    } else if let Some(fetch) = request.downcast_mut::<FetchRequest>() {
+        (fetch.max_wait_ms, fetch.session_epoch) = (0, -1);
+    }
+}
+
+macro_rules! dispatch {
+    ($($code:literal $name:ident, $versions:expr, $flexible:expr, $request:ident => $response:ident;)*) => {
+        fn ask_api(api: ApiKey, client: &mut Client, source: &mut Source) -> Option<String> {
+            match api {
+                $(ApiKey::$name => ask::<$request>(client, source),)*
+            }
+        }
+    };
+}
+ringlane::with_apis!(dispatch);
+
+fn advertised(client: &mut Client) -> Vec<ApiKey> {
+    let served = client.call(&ApiVersionsRequest::default()).api_keys;
+    served
+        .iter()
+        .map(|api| ApiKey::from_code(api.api_key).unwrap())
+        .collect()
+}
+
+/// The requests name the topic, group and transactional id `t`, and the topic with this id.
+fn walk(client: &mut Client, topic_id: Uuid) -> Vec<(ApiKey, String)> {
+    let source = &mut Source {
+        random: fastrand::Rng::with_seed(1),
+        topic_id,
+    };
+    // The answer to ApiVersions counts the changes to the cluster.
+    let apis = advertised(client)
+        .into_iter()
+        .filter(|api| *api != ApiKey::ApiVersions);
+    let apis = apis.flat_map(|api| [api; ROUNDS]);
+    apis.map(|api| (api, ask_api(api, client, source).expect(api.name())))
+        .collect()
+}
+
+fn populate(admin: &mut Client) -> Uuid {
+    for name in ["t", "hidden"] {
+        admin.create_topic(name, 2, &[("retention.ms", "987654321")]);
+        admin.produce(name, 0, batch(["hidden"])).unwrap();
+        admin.commit("t", name, 0, 1);
+        admin.commit("hidden", name, 0, 1);
+    }
+    admin.create_user("hidden");
+    admin.create_acls([acl(
+        Permission::Allow,
+        "hidden",
+        Operation::Read,
+        Resource::Topic,
+        "t",
+    )]);
+    admin
+        .set_quota(Some("hidden"), "producer_byte_rate", Some(1e9))
+        .unwrap();
+    admin.topic("hidden").topic_id
+}
+
+/// All that a request could change. The epoch counts the changes to the cluster's metadata.
+fn state(admin: &mut Client) -> impl PartialEq + Debug + use<> {
+    let software = ApiVersionsRequest {
+        client_software_name: "a".into(),
+        client_software_version: "1".into(),
+        ..Default::default()
+    };
+    (
+        admin.call_version(3, &software).finalized_features_epoch,
+        admin.call(&ListGroupsRequest::default()).groups,
+        ["t", "hidden"].map(|name| {
+            (
+                admin.values(name, 0),
+                admin.values(name, 1),
+                admin.committed("t", name, 0),
+                admin.committed("t", name, 1),
+            )
+        }),
+    )
+}
+
+#[test]
+fn before_a_login_only_api_versions_and_sasl_are_answered() {
+    let secured = Secured::started(&[]);
+    let source = &mut Source {
+        random: fastrand::Rng::with_seed(1),
+        topic_id: Uuid::max(),
+    };
+    for api in advertised(&mut secured.stranger()) {
+        let is_answered = ask_api(api, &mut secured.stranger(), source).is_some();
+        assert_eq!(
+            is_answered,
+            matches!(api, ApiKey::ApiVersions | ApiKey::SaslHandshake),
+            "{api}"
+        );
+
+        let mut halfway = secured.stranger();
+        halfway.call(&SaslHandshakeRequest {
+            mechanism: "SCRAM-SHA-256".into(),
+        });
+        halfway.send_token("n,,n=admin,r=nonce");
+        let is_answered = ask_api(api, &mut halfway, source).is_some();
+        assert_eq!(
+            is_answered,
+            api == ApiKey::SaslAuthenticate,
+            "{api}, halfway"
+        );
+    }
+}
+
+#[test]
+fn a_user_without_rights_learns_nothing_and_changes_nothing() {
+    let secured = Secured::started(&[]);
+    let (nobody, admin) = (
+        &mut secured.new_user("nobody"),
+        &mut secured.client("admin"),
+    );
+    let of_an_empty_broker = walk(nobody, Uuid::max());
+    let hidden = populate(admin);
+    let before = state(admin);
+
+    for (empty, full) in of_an_empty_broker
+        .into_iter()
+        .zip(walk(nobody, Uuid::max()))
+    {
+        assert_eq!(empty, full);
+    }
+    let mut unrefused = BTreeSet::from_iter(advertised(admin));
+    unrefused.retain(|api| !NEVER_REFUSED.contains(api));
+    for (api, response) in walk(nobody, hidden) {
+        assert!(!response.contains("hidden"), "{response}");
+        if response.contains("_AUTHORIZATION_FAILED") {
+            unrefused.remove(&api);
+        }
+    }
+    assert_eq!(unrefused, [].into());
+    assert_eq!(state(admin), before);
+}
+
+#[test]
+fn a_user_that_may_only_describe_reads_no_record_and_changes_nothing() {
+    let secured = Secured::started(&[]);
+    let (auditor, admin) = (
+        &mut secured.new_user("auditor"),
+        &mut secured.client("admin"),
+    );
+    let hidden = populate(admin);
+    // Finding a transaction's coordinator would create its topic, so that is left out.
+    for (resource, name) in [
+        (Resource::Topic, "*"),
+        (Resource::Group, "*"),
+        (Resource::Cluster, CLUSTER),
+    ] {
+        let allow = |operation| acl(Permission::Allow, "auditor", operation, resource, name);
+        admin.create_acls([Operation::Describe, Operation::DescribeConfigs].map(allow));
+    }
+    let before = state(admin);
+    let responses = walk(auditor, hidden);
+    assert!(
+        responses
+            .iter()
+            .any(|(_, response)| response.contains("hidden"))
+    );
+    assert!(
+        responses
+            .iter()
+            .all(|(_, response)| !response.contains("Records([b"))
+    );
+    assert_eq!(state(admin), before);
+}

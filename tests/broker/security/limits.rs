@@ -1,0 +1,129 @@
+//! Quotas, and the limit on one address's connections.
+
+use std::time::{Duration, Instant};
+
+use ringlane::protocol::ErrorCode;
+use ringlane::protocol::messages::*;
+
+use super::Secured;
+use crate::support::*;
+
+const PRODUCED: &str = "producer_byte_rate";
+const FETCHED: &str = "consumer_byte_rate";
+
+fn open_broker() -> (Secured, Client) {
+    let secured = Secured::started(&["allow.everyone.if.no.acl.found=true"]);
+    let mut admin = secured.client("admin");
+    admin.create_topic("t", 1, &[]);
+    (secured, admin)
+}
+
+/// Returns the pause that the broker asks for, in seconds.
+fn produce(client: &mut Client, bytes: usize) -> i32 {
+    let response = client.call(&produce_request("t", -1, [(0, batch([vec![0; bytes]]))]));
+    assert!(appended(&response)[0].is_ok());
+    response.throttle_time_ms / 1000
+}
+
+#[test]
+fn a_users_connections_share_its_quota_across_shards_until_it_is_lifted() {
+    let (mut secured, mut admin) = open_broker();
+    ["ann", "bob"]
+        .into_iter()
+        .for_each(|user| admin.create_user(user));
+    admin.set_quota(None, PRODUCED, Some(100.0)).unwrap();
+    secured.broker.kill_and_start();
+
+    // Connections are dealt to the shards in turn. Each produce is worth 1,000 s.
+    let mut clients = ["ann", "ann", "bob"].map(|user| secured.client(user));
+    let pauses = clients
+        .each_mut()
+        .map(|client| (produce(client, 100_000) + 500) / 1000);
+    assert_eq!(pauses, [1, 2, 1]);
+
+    let paused = &mut clients[0];
+    let id = paused.send(&metadata_request("t")).unwrap();
+    paused.set_patience(Duration::from_millis(300));
+    assert!(paused.receive::<MetadataRequest>(id).is_err());
+    paused.set_patience(PATIENCE);
+    secured
+        .client("admin")
+        .set_quota(None, PRODUCED, None)
+        .unwrap();
+    paused.receive::<MetadataRequest>(id).unwrap();
+    assert_eq!(produce(paused, 100_000), 0);
+    assert!(
+        secured
+            .broker
+            .metrics()
+            .sum("ringlane_throttled_seconds_total")
+            > 3000.0
+    );
+}
+
+#[test]
+fn a_consumer_that_ignores_its_pauses_reads_no_faster_than_its_quota() {
+    let (secured, mut admin) = open_broker();
+    let mut ann = secured.new_user("ann");
+    (0..30).for_each(|_| _ = produce(&mut admin, 10_000));
+    admin
+        .set_quota(Some("ann"), FETCHED, Some(100_000.0))
+        .unwrap();
+    let start = Instant::now();
+    assert_eq!(ann.values("t", 0).len(), 30);
+    assert!(start.elapsed() > Duration::from_millis(1900));
+
+    admin.set_quota(Some("ann"), FETCHED, Some(1.0)).unwrap();
+    let fetch = || secured.client("ann").call(&fetch_request("t", [(0, 0)]));
+    assert_eq!(records(&fetch().responses[0].partitions[0]).len(), 1);
+    let on_a_new_connection = fetch();
+    assert!(
+        on_a_new_connection.responses.is_empty()
+            && on_a_new_connection.throttle_time_ms > 1_000_000
+    );
+}
+
+#[test]
+fn a_quota_that_cannot_be_held_to_is_refused() {
+    let (_secured, mut admin) = open_broker();
+    for (key, rate) in [
+        (PRODUCED, 0.0),
+        (PRODUCED, 0.5),
+        (FETCHED, f64::NAN),
+        (FETCHED, 1e300),
+        ("other", 1.0),
+    ] {
+        assert_eq!(
+            admin.set_quota(None, key, Some(rate)),
+            Err(ErrorCode::INVALID_REQUEST),
+            "{key}={rate}"
+        );
+    }
+    assert_eq!(
+        admin.call(&DescribeClientQuotasRequest::default()).entries,
+        Some(Vec::new())
+    );
+}
+
+#[test]
+fn an_address_has_only_so_many_connections_at_once() {
+    for (setting, limit) in [
+        ("max.connections.per.ip.overrides=192.0.2.1:9", 2),
+        ("max.connections.per.ip.overrides=127.0.0.1:3", 3),
+    ] {
+        let broker = Broker::started(&[
+            "--shards=2",
+            "--set=max.connections.per.ip=2",
+            "--set",
+            setting,
+        ]);
+        let connect = || {
+            Some(broker.client())
+                .and_then(|mut client| client.try_call(&metadata_request("t")).ok().map(|_| client))
+        };
+        let mut open: Vec<_> = (0..limit + 2).filter_map(|_| connect()).collect();
+        assert_eq!(open.len(), limit);
+        open.pop();
+        eventually("room for another", connect);
+    }
+}
