@@ -15,6 +15,7 @@ from harness.cluster import Cluster
 from harness.groups import Group
 from harness.paths import LOGS
 from harness.queues import Queue
+from harness.transactions import Transactor
 
 
 def pytest_addoption(parser):
@@ -99,8 +100,8 @@ def connect(broker, drivers):
     """Gives the client of a name. Its process lasts from one scenario to the next, unless it is its own."""
     with ExitStack() as cleanup:
 
-        def connect(name, own_process=False):
-            client = Client(name, broker.address, {} if own_process else drivers)
+        def connect(name, own_process=False, to=broker):
+            client = Client(name, to.address, {} if own_process else drivers)
             cleanup.callback(client.driver.kill if own_process else client.close)
             return client
 
@@ -111,6 +112,13 @@ def connect(broker, drivers):
 def client(request, connect):
     """The client that `each_client` chose."""
     return connect(request.param)
+
+
+@pytest.fixture
+def transactor(connect):
+    """Starts a client's transactional producer. It needs `connect`, so that it is closed before the client."""
+    with ExitStack() as cleanup:
+        yield lambda *arguments: cleanup.enter_context(closing(Transactor(*arguments)))
 
 
 @pytest.fixture

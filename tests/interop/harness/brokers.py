@@ -25,6 +25,7 @@ SETTINGS = {
     "log.retention.check.interval.ms": 200,
     "offsets.retention.check.interval.ms": 500,
     "offsets.retention.minutes": 1,
+    "transaction.abort.timed.out.transaction.cleanup.interval.ms": 500,
 }
 
 # What Ringlane does by default on three nodes.

@@ -40,9 +40,9 @@ def each_style(**selection):
 
 
 class Group:
-    def __init__(self, wire, connect, name):
+    def __init__(self, wire, connect, name, creates_topic=True):
         self.name = name
-        self.topic = wire.create_topic(name, PARTITIONS)
+        self.topic = wire.create_topic(name, PARTITIONS) if creates_topic else name
         self.partitions = PARTITIONS
         self._wire, self._connect = wire, connect
         self._sent = 0

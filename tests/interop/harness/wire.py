@@ -20,8 +20,8 @@ COORDINATOR_TYPES = {"group": 0, "transaction": 1}
 RESOURCE_TYPES = {"topic": 2, "broker": 4, "group": 32}
 
 
-def batch(records, codec="none", producer_id=-1, epoch=-1, sequence=-1):
-    builder = DefaultRecordBatchBuilder(2, CODECS.index(codec), False, producer_id, epoch, sequence, 1 << 30)
+def batch(records, codec="none", producer_id=-1, epoch=-1, sequence=-1, transactional=False):
+    builder = DefaultRecordBatchBuilder(2, CODECS.index(codec), transactional, producer_id, epoch, sequence, 1 << 30)
     for delta, record in enumerate(records):
         builder.append(delta, record.timestamp or now_ms(), record.key, record.value, list(record.headers))
     return bytes(builder.build())
@@ -89,16 +89,21 @@ class Wire:
 
         wait_for(served, f"{partitions} partitions of {name}")
 
-    def _list_offset(self, topic, partition, timestamp):
+    def _list_offset(self, topic, partition, timestamp, isolation_level=0):
         Topic = ListOffsetsRequest.ListOffsetsTopic
         wanted = [Topic.ListOffsetsPartition(partition_index=partition, timestamp=timestamp)]
-        request = ListOffsetsRequest[7](replica_id=-1, topics=[Topic(name=topic, partitions=wanted)])
+        topics = [Topic(name=topic, partitions=wanted)]
+        request = ListOffsetsRequest[7](replica_id=-1, isolation_level=isolation_level, topics=topics)
         return self.at_leader(topic, partition).ask(request).topics[0].partitions[0]
 
-    def offset(self, topic, timestamp=LATEST, partition=0):
-        found = self._list_offset(topic, partition, timestamp)
+    def offset(self, topic, timestamp=LATEST, partition=0, isolation_level=0):
+        found = self._list_offset(topic, partition, timestamp, isolation_level)
         assert found.error_code == Code.NONE
         return found.offset
+
+    def stable_offset(self, topic, timestamp=LATEST):
+        """As a read_committed consumer finds it."""
+        return self.offset(topic, timestamp, isolation_level=1)
 
     def set_configs(self, kind, resource, configs):
         Resource = IncrementalAlterConfigsRequest.AlterConfigsResource
@@ -134,10 +139,12 @@ class Wire:
 
         return wait_for(granted, "a producer id").producer_id
 
-    def produce(self, topic, data, partition=0, acks=-1):
+    def produce(self, topic, data, partition=0, acks=-1, transactional_id=None, version=9):
         Topic = ProduceRequest.TopicProduceData
         topics = [Topic(name=topic, partition_data=[Topic.PartitionProduceData(index=partition, records=data)])]
-        request = ProduceRequest[9](transactional_id=None, acks=acks, timeout_ms=30_000, topic_data=topics)
+        request = ProduceRequest[version](
+            transactional_id=transactional_id, acks=acks, timeout_ms=30_000, topic_data=topics
+        )
         return self.at_leader(topic, partition).ask(request).responses[0].partition_responses[0]
 
     def append(self, topic, records, partition=0, codec="none"):

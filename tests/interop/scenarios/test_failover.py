@@ -5,6 +5,7 @@ import pytest
 from harness.clients import CLIENTS
 from harness.groups import COOPERATIVE, Group, Style
 from harness.records import numbered, offsets
+from harness.waiting import wait_until_equal
 
 pytestmark = pytest.mark.three_nodes
 
@@ -77,6 +78,6 @@ def test_groups_keep_their_offsets_and_go_on_when_their_coordinators_die(broker,
         group.wait_for_coordinator()
         wire.wait_for_topic(group.topic, group.partitions)
 
-        assert group.committed() == committed
+        wait_until_equal(group.committed, committed)
         group.assert_serves(member)
         member.stop()

@@ -9,6 +9,7 @@ import pytest
 from harness.groups import CONSUMER, EAGER
 from harness.paths import KAFKA
 from harness.records import numbered
+from harness.transactions import BareTransactor
 from harness.waiting import PATIENCE_S, wait_for, wait_until_equal
 from harness.wire import EARLIEST
 
@@ -139,6 +140,54 @@ def test_cluster_tools(tool, wire):
     assert wire.metadata([]).cluster_id in tool("cluster cluster-id")
     assert re.search(r"Produce\(0\): 0 to \d+ \[usable", tool("broker-api-versions"))
     assert "SecurityDisabledException" in tool("acls --list", succeeds=False)
+
+
+@pytest.mark.slow
+def test_transactions_tool(broker, wire, topic):
+    def tool(line):
+        # This tool takes the address before its command.
+        output = output_of([KAFKA / "tool", "transactions", "--bootstrap-server", broker.address, *line.split()])
+        return output and table(output)
+
+    producer = BareTransactor(wire, topic)
+    producer.init()
+    producer.write(topic, numbered(2))
+
+    assert {row["TransactionalId"]: row["TransactionState"] for row in tool("list")}[topic] == "Ongoing"
+    assert [row["TopicPartitions"] for row in tool(f"describe --transactional-id {topic}")] == [f"{topic}-0"]
+    (row,) = tool(f"describe-producers --topic {topic} --partition 0")
+    assert (row["ProducerId"], row["CurrentTransactionStartOffset"]) == (str(producer.id), "0")
+    assert tool(f"find-hanging --topic {topic} --max-transaction-timeout 0") == []
+
+    tool(f"abort --topic {topic} --partition 0 --start-offset 0")
+    wait_until_equal(lambda: wire.stable_offset(topic), 3)
+
+    producer.write(topic, numbered(1))
+    tool(f"forceTerminateTransaction --transactionalId {topic}")
+    wait_until_equal(lambda: wire.stable_offset(topic), 5)
+
+
+@pytest.mark.slow
+@pytest.mark.three_nodes
+def test_reassignment_and_election_tools(broker, tool, wire, topic, tmp_path):
+    wire.append(topic, sent := numbered(100))
+    plan = tmp_path / "plan.json"
+
+    def move_to(replicas):
+        plan.write_text(json.dumps({"partitions": [{"topic": topic, "partition": 0, "replicas": replicas}]}))
+        tool(f"reassign-partitions --reassignment-json-file {plan} --execute --throttle 1000000")
+        wait_for(lambda: "is completed" in tool(f"reassign-partitions --reassignment-json-file {plan} --verify"), plan)
+
+    move_to([1])
+    move_to([3, 1])
+    assert wire.configs("topic", topic)["follower.replication.throttled.replicas"] == ""
+    tool(f"leader-election --election-type preferred --topic {topic} --partition 0")
+    wait_until_equal(lambda: broker.leader(topic).id, 3)
+    wire.wait_for_topic(topic)
+    assert [record.value for each in wire.stored_batches(topic) for record in each] == [it.value for it in sent]
+
+    quorum = [KAFKA / "tool", "metadata-quorum", "--bootstrap-server", broker.address, "describe", "--replication"]
+    assert sorted(row["Status"] for row in table(output_of(quorum))) == ["Follower", "Follower", "Leader"]
 
 
 def test_kcat_in_a_group(broker, group):

@@ -36,6 +36,10 @@ func (p *producer) send(topic string, records []record) {
 
 func (p *producer) close() ([]object, error) {
 	defer p.client.Close()
+	return p.receipts()
+}
+
+func (p *producer) receipts() ([]object, error) {
 	if err := p.client.Flush(context.Background()); err != nil {
 		return nil, err
 	}

@@ -28,6 +28,9 @@ type request struct {
 	Group, Pattern, Assignor       string
 	Topics                         []string
 	Kind, Resource, How            string
+	Producer, Step, Source         string
+	Count                          int
+	Commit                         bool
 }
 
 type settings map[string]any
@@ -100,6 +103,8 @@ func (d *driver) perform(r request) (result any, err error) {
 		d.producer.send(r.Topic, r.Records)
 	case "close_producer":
 		return d.producer.close()
+	case "transact":
+		return transact(r)
 	case "start_consumer":
 		d.startConsumer(r)
 	case "stop_consumer":

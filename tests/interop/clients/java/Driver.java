@@ -17,6 +17,7 @@ public final class Driver {
 
     private final Map<String, Consuming> consumers = new HashMap<>();
     private final Sharing sharing = new Sharing();
+    private final Transacting transacting = new Transacting();
     private Producing producer;
 
     private Driver() {}
@@ -40,6 +41,9 @@ public final class Driver {
             case "send" -> producer.send(request.get("topic").asText(), request.get("records"));
             case "close_producer" -> {
                 return producer.close();
+            }
+            case "transact" -> {
+                return transacting.perform(request);
             }
             case "start_consumer" -> consumers.put(request.get("consumer").asText(), Consuming.start(request));
             case "stop_consumer" -> consumers.remove(request.get("consumer").asText()).stop();

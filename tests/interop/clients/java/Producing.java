@@ -16,7 +16,11 @@ final class Producing {
     private final List<Future<RecordMetadata>> outcomes = new ArrayList<>();
 
     Producing(Map<String, Object> settings) {
-        producer = new KafkaProducer<>(settings, new ByteArraySerializer(), new ByteArraySerializer());
+        this(new KafkaProducer<>(settings, new ByteArraySerializer(), new ByteArraySerializer()));
+    }
+
+    Producing(KafkaProducer<byte[], byte[]> producer) {
+        this.producer = producer;
     }
 
     void send(String topic, JsonNode records) throws IOException {
@@ -35,8 +39,13 @@ final class Producing {
     }
 
     List<Object> close() throws ExecutionException, InterruptedException {
+        try (producer) {
+            return receipts();
+        }
+    }
+
+    List<Object> receipts() throws ExecutionException, InterruptedException {
         producer.flush();
-        producer.close();
         List<Object> receipts = new ArrayList<>();
         for (var outcome : outcomes) {
             RecordMetadata sent = outcome.get();

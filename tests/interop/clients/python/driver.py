@@ -22,6 +22,8 @@ def main():
                     producer.send(arguments["topic"], **from_json(record))
             case "close_producer":
                 return producer.close()
+            case "transact":
+                return library.transact(bootstrap, **arguments)
             case "start_consumer":
                 consumers[arguments["consumer"]] = library.Consumer(bootstrap, **arguments)
             case "stop_consumer":

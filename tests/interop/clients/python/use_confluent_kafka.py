@@ -3,11 +3,11 @@
 import confluent_kafka as ck
 
 from admin_confluent_kafka import administer
-from channel import BackgroundConsumer, receipt
+from channel import BackgroundConsumer, from_json, receipt
 from librdkafka import translate
 from share_confluent_kafka import share
 
-__all__ = ["Consumer", "Producer", "administer", "error_code", "share"]
+__all__ = ["Consumer", "Producer", "administer", "error_code", "share", "transact"]
 
 
 def error_code(error):
@@ -35,12 +35,64 @@ class Producer:
         self._producer.produce(topic, timestamp=timestamp or 0, on_delivery=on_delivery, **fields)
 
     def close(self):
+        try:
+            return self.receipts()
+        finally:
+            self._producer.close()
+
+    def receipts(self):
         self._producer.flush()
-        self._producer.close()
-        for error, _ in self._outcomes:
+        outcomes, self._outcomes = self._outcomes, []
+        for error, _ in outcomes:
             if error:
                 raise ck.KafkaException(error)
-        return [receipt(sent.partition(), sent.offset(), sent.timestamp()[1]) for _, sent in self._outcomes]
+        return [receipt(sent.partition(), sent.offset(), sent.timestamp()[1]) for _, sent in outcomes]
+
+
+class Transactor(Producer):
+    def __init__(self, bootstrap, settings):
+        super().__init__(bootstrap, settings)
+        self._bootstrap = bootstrap
+        self._producer.init_transactions()
+
+    def begin(self):
+        self._producer.begin_transaction()
+
+    def write(self, topic, records):
+        for record in records:
+            self.send(topic, **from_json(record))
+        return self.receipts()
+
+    def end(self, commit):
+        self._producer.commit_transaction() if commit else self._producer.abort_transaction()
+
+    def copy(self, group, source, topic, count, commit):
+        settings = {"group.id": group, "auto.offset.reset": "earliest", "enable.auto.commit": False}
+        with ck.Consumer(translate(self._bootstrap, settings)) as consumer:
+            consumer.subscribe([source])
+            self.begin()
+            for message in consumer.consume(count):
+                self.send(topic, None, partition=0, key=message.key(), value=message.value())
+            self.receipts()
+            positions = consumer.position(consumer.assignment())
+            self._producer.send_offsets_to_transaction(positions, consumer.consumer_group_metadata())
+            self.end(commit)
+
+
+_transactors = {}
+
+
+def transact(bootstrap, producer, step, settings=None, **arguments):
+    match step:
+        case "open":
+            _transactors[producer] = Transactor(bootstrap, settings)
+        case "close":
+            del _transactors[producer]
+        case "copy":
+            Transactor(bootstrap, settings).copy(**arguments)
+        case _:
+            return getattr(_transactors[producer], step)(**arguments)
+    return None
 
 
 class Consumer(BackgroundConsumer):
