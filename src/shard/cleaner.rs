@@ -59,11 +59,11 @@ impl Shard {
                 if self.is_stopping.get() {
                     return;
                 }
-                // Followers take on their leader's start.
+                let (log, mut rule) = (&replica.log, retention_rule(&replica.settings.borrow()));
+                // Followers take on their leader's start, but seal their own segments.
                 if !replica.leads() {
-                    continue;
+                    (rule.retention_ms, rule.retention_bytes) = (None, None);
                 }
-                let (log, rule) = (&replica.log, retention_rule(&replica.settings.borrow()));
                 let start_offset = log.start_offset();
                 store.apply_retention(log, rule, replica.high_watermark(), wall_ms());
                 if log.start_offset() > start_offset {

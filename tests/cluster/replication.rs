@@ -5,6 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use ringlane::protocol::ErrorCode;
+use ringlane::protocol::batch::{BatchBuilder, Compression, Producer};
 use ringlane::protocol::messages::*;
 
 use crate::harness::*;
@@ -77,6 +78,43 @@ fn followers_take_on_the_start_of_the_log_even_if_they_were_away() {
         cluster.agreed_log("t", 0),
         [(4, "4".into()), (5, "5".into())]
     );
+}
+
+#[test]
+fn followers_compact_and_an_empty_one_copies_a_compacted_log() {
+    let mut cluster = Cluster::started(&[
+        "log.cleaner.backoff.ms=50",
+        "log.retention.check.interval.ms=100",
+    ]);
+    let settings = [
+        ("cleanup.policy", "compact"),
+        ("segment.ms", "100"),
+        ("min.cleanable.dirty.ratio", "0"),
+    ];
+    cluster.create_on("t", &[&ALL], &settings);
+    let now_ms = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64;
+    let mut latest = [0; 3].map(|_| (0, bytes::Bytes::new()));
+    for round in 0..30 {
+        let (key, value) = (round % 3, round.to_string());
+        let mut builder = BatchBuilder::new(Compression::None);
+        builder.push(now_ms, Some(&[key as u8]), Some(value.as_bytes()), &[]);
+        let batch = builder.finish(Producer::NONE);
+        latest[key] = (
+            cluster.at_leader("t", 0, |mut leader| leader.produce("t", 0, batch.clone())),
+            value.into(),
+        );
+    }
+    let wait_for_compaction = |cluster: &Cluster, node| {
+        wait_until(&format!("node {node} to hold only the latest"), || {
+            cluster.replica(node, "t", 0, 0, latest[2].0 + 1) == latest
+        });
+    };
+    ALL.into_iter()
+        .for_each(|node| wait_for_compaction(&cluster, node));
+    cluster.stop(2);
+    cluster.wipe(2);
+    cluster.start(&[2]);
+    wait_for_compaction(&cluster, 2);
 }
 
 #[test]
