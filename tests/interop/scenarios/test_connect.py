@@ -3,23 +3,27 @@
 import http.client
 import json
 import re
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from harness.brokers import Kafka, free_ports
+from harness.brokers import Broker, Kafka, free_ports
+from harness.clients import Client
 from harness.groups import EAGER, PARTITIONS, Group
 from harness.paths import ROOT
 from harness.programs import JavaProgram, write_properties
 from harness.records import Record, by_partition, now_ms, numbered
 from harness.transactions import COMMITTED, BareTransactor
+from harness.wire import Wire
 
 pytestmark = pytest.mark.slow
 
 FILE_CONNECTORS = "org.apache.kafka.connect.file"
 
 
-def put_connector(port, name, config):
+def put_connector(port: int, name: str, config: dict[str, str]) -> bool:
     """Whether the worker took it."""
     try:
         with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as rest:
@@ -29,7 +33,9 @@ def put_connector(port, name, config):
         return False
 
 
-def test_connect_copies_a_file_through_a_topic_and_resumes_after_kill_9(broker, connect, topic, tmp_path):
+def test_connect_copies_a_file_through_a_topic_and_resumes_after_kill_9(
+    broker: Broker, connect: Callable[..., Client], topic: str, tmp_path: Path
+) -> None:
     (port,), source, sink = free_ports(1), tmp_path / "source.txt", tmp_path / "sink.txt"
     settings = {
         "bootstrap.servers": broker.address,
@@ -52,7 +58,7 @@ def test_connect_copies_a_file_through_a_topic_and_resumes_after_kill_9(broker, 
     properties = write_properties(tmp_path / "worker.properties", settings)
     lines = []
 
-    def copy_more():
+    def copy_more() -> None:
         more = [f"line {n}" for n in range(len(lines), len(lines) + 1000)]
         with source.open("a") as file:
             file.writelines(f"{line}\n" for line in more)
@@ -76,7 +82,7 @@ def test_connect_copies_a_file_through_a_topic_and_resumes_after_kill_9(broker, 
 
 
 @pytest.fixture
-def old_cluster():
+def old_cluster() -> Iterator[Kafka]:
     kafka = Kafka({"offsets.retention.minutes": 60})
     try:
         kafka.start()
@@ -87,8 +93,8 @@ def old_cluster():
 
 @pytest.mark.broker_settings({"offsets.retention.minutes": 60})
 def test_mirror_maker_brings_topics_settings_and_group_offsets_from_kafka(
-    broker, old_cluster, connect, wire, name, tmp_path
-):
+    broker: Broker, old_cluster: Kafka, connect: Callable[..., Client], wire: Wire, name: str, tmp_path: Path
+) -> None:
     old = Group(old_cluster.wire, None, name)
     old_cluster.wire.set_configs("topic", name, {"retention.ms": 123_456_789})
     start_ms = now_ms() - 60_000

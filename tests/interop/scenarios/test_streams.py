@@ -4,13 +4,18 @@ import re
 import shutil
 import threading
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from harness.clients import Client
+from harness.cluster import Cluster
 from harness.programs import JavaProgram
 from harness.records import Record, now_ms
 from harness.transactions import COMMITTED
+from harness.wire import Wire
 
 pytestmark = [pytest.mark.slow, pytest.mark.three_nodes]
 
@@ -19,7 +24,7 @@ MINUTE_MS = 60_000
 REGIONS = {f"user-{n}": f"region-{n % 4}" for n in range(10)}
 
 
-def click_until(is_over, client, topic, start_ms):
+def click_until(is_over: threading.Event, client: Client, topic: str, start_ms: int) -> Counter[str]:
     """Returns how many clicks each region had in each minute."""
     expected, count = Counter(), 0
     client.open_producer()
@@ -37,7 +42,9 @@ def click_until(is_over, client, topic, start_ms):
     return expected
 
 
-def test_streams_counts_exactly_through_kills_and_restores_from_its_changelog(broker, connect, wire, name, tmp_path):
+def test_streams_counts_exactly_through_kills_and_restores_from_its_changelog(
+    broker: Cluster, connect: Callable[..., Client], wire: Wire, name: str, tmp_path: Path
+) -> None:
     name = name[-8:]
     clicks, regions, counts = (wire.create_topic(f"{name}-{it}", PARTITIONS) for it in ("clicks", "regions", "counts"))
     start_ms = now_ms() - 120 * MINUTE_MS
@@ -55,10 +62,10 @@ def test_streams_counts_exactly_through_kills_and_restores_from_its_changelog(br
     }
     application = JavaProgram(f"streams-{name}", "pom", "ClickCounter", *map("{0[0]}={0[1]}".format, settings.items()))
 
-    def wait_for_results(count):
+    def wait_for_results(count: int) -> None:
         application.wait_for(lambda: len(results.records) >= count, lambda: f"{count} counts: {len(results.records)}")
 
-    def go_on():
+    def go_on() -> None:
         written = sum(wire.offset(clicks, partition=index) for index in range(PARTITIONS))
         wait_for_results(written * 9 // 10 + 50)
 

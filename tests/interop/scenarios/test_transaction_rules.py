@@ -1,44 +1,47 @@
 """Transactions on the wire, in both protocols: calls out of order, late calls, and what the describing APIs say."""
 
 from copy import copy
+from typing import Any
 
 import pytest
 from kafka.protocol.admin import ListTransactionsRequest
 from kafka.protocol.consumer import OffsetFetchRequest
 
+from harness.brokers import Broker
 from harness.errors import Code
+from harness.groups import Group
 from harness.records import now_ms, numbered
 from harness.transactions import BareTransactor, producers
 from harness.waiting import wait_until_equal
-from harness.wire import batch, batches
+from harness.wire import Wire, batch, batches
 
 ONE = numbered(1)
 each_protocol = pytest.mark.parametrize("kip_890", [False, True], ids=["older", "kip-890"])
 
 
 @pytest.fixture
-def kip_890():
+def kip_890() -> bool:
     return False
 
 
 @pytest.fixture
-def topic(wire, name):
+def topic(wire: Wire, name: str) -> str:
     """Apart from the topic of `group`."""
     return wire.create_topic(f"{name}-written")
 
 
 @pytest.fixture
-def producer(wire, name, kip_890):
+def producer(wire: Wire, name: str, kip_890: bool) -> BareTransactor:
     producer = BareTransactor(wire, name, kip_890)
     assert producer.init() == Code.NONE
     return producer
 
 
-def wait_for_ends(wire, topic, stable, end):
+def wait_for_ends(wire: Wire, topic: str, stable: int, end: int) -> None:
     wait_until_equal(lambda: (wire.stable_offset(topic), wire.offset(topic)), (stable, end))
 
 
-def test_each_start_keeps_the_id_and_takes_the_next_epoch(wire, producer):
+def test_each_start_keeps_the_id_and_takes_the_next_epoch(wire: Wire, producer: BareTransactor) -> None:
     first = copy(producer)
     second = BareTransactor(wire, producer.name)
     assert (first.epoch, second.init(), second.id, second.epoch) == (0, Code.NONE, first.id, 1)
@@ -50,13 +53,15 @@ def test_each_start_keeps_the_id_and_takes_the_next_epoch(wire, producer):
 
 
 @pytest.mark.parametrize("timeout_ms", [-1, 0, 900_001])
-def test_start_with_a_bad_timeout_fences_nobody(wire, topic, producer, timeout_ms):
+def test_start_with_a_bad_timeout_fences_nobody(
+    wire: Wire, topic: str, producer: BareTransactor, timeout_ms: int
+) -> None:
     assert BareTransactor(wire, producer.name).init(timeout_ms) == Code.INVALID_TRANSACTION_TIMEOUT
     producer.run(topic, ONE)
 
 
 @each_protocol
-def test_end_without_a_transaction(producer, kip_890):
+def test_end_without_a_transaction(producer: BareTransactor, kip_890: bool) -> None:
     assert producer.end(commit=True) == Code.INVALID_TXN_STATE
     assert producer.describe().transaction_state == "Empty"
     assert producer.end(commit=False) == (Code.NONE if kip_890 else Code.INVALID_TXN_STATE)
@@ -65,7 +70,7 @@ def test_end_without_a_transaction(producer, kip_890):
 
 @each_protocol
 @pytest.mark.parametrize("commit", [True, False], ids=["commit", "abort"])
-def test_end_may_be_repeated_but_not_reversed(wire, topic, producer, commit):
+def test_end_may_be_repeated_but_not_reversed(wire: Wire, topic: str, producer: BareTransactor, commit: bool) -> None:
     producer.write(topic, ONE)
     repeated, reversed_ = copy(producer), copy(producer)
     assert producer.end(commit) == Code.NONE
@@ -84,7 +89,7 @@ def test_end_may_be_repeated_but_not_reversed(wire, topic, producer, commit):
     assert not wire.fetch(topic, {0: 0})[0].aborted_transactions
 
 
-def test_write_to_a_partition_that_was_not_added_is_refused(wire, topic, producer):
+def test_write_to_a_partition_that_was_not_added_is_refused(wire: Wire, topic: str, producer: BareTransactor) -> None:
     other = wire.create_topic(f"{topic}-other")
     assert producer.produce(topic, ONE) == Code.INVALID_TXN_STATE
     producer.write(other, ONE)
@@ -94,7 +99,9 @@ def test_write_to_a_partition_that_was_not_added_is_refused(wire, topic, produce
 
 
 @each_protocol
-def test_write_that_arrives_after_its_abort_opens_nothing(wire, topic, producer, kip_890):
+def test_write_that_arrives_after_its_abort_opens_nothing(
+    wire: Wire, topic: str, producer: BareTransactor, kip_890: bool
+) -> None:
     producer.write(topic, ONE)
     late = copy(producer)
     assert producer.end(commit=False) == Code.NONE
@@ -107,7 +114,7 @@ def test_write_that_arrives_after_its_abort_opens_nothing(wire, topic, producer,
 
 
 @pytest.mark.parametrize("kip_890", [True])
-def test_late_end_leaves_the_next_transaction_open(wire, topic, producer):
+def test_late_end_leaves_the_next_transaction_open(wire: Wire, topic: str, producer: BareTransactor) -> None:
     producer.write(topic, ONE)
     late = copy(producer)
     assert producer.end(commit=True) == Code.NONE
@@ -120,32 +127,34 @@ def test_late_end_leaves_the_next_transaction_open(wire, topic, producer):
 
 
 @pytest.mark.parametrize("kip_890", [True])
-def test_first_write_of_an_epoch_must_have_sequence_zero(wire, topic, producer):
+def test_first_write_of_an_epoch_must_have_sequence_zero(wire: Wire, topic: str, producer: BareTransactor) -> None:
     assert producer.produce(topic, ONE, sequence=1) == Code.OUT_OF_ORDER_SEQUENCE_NUMBER
     assert wire.offset(topic) == 0
 
 
 @each_protocol
-def test_repeated_write_is_stored_once(wire, topic, producer):
+def test_repeated_write_is_stored_once(wire: Wire, topic: str, producer: BareTransactor) -> None:
     producer.write(topic, ONE)
     assert producer.produce(topic, ONE, sequence=0) == Code.NONE
     wait_for_ends(wire, topic, 0, 1)
 
 
-def test_plain_write_inside_a_transaction_is_refused(wire, topic, producer):
+def test_plain_write_inside_a_transaction_is_refused(wire: Wire, topic: str, producer: BareTransactor) -> None:
     producer.write(topic, ONE)
     plain = batch(ONE, producer_id=producer.id, epoch=producer.epoch, sequence=1)
     assert wire.produce(topic, plain).error_code == Code.INVALID_TXN_STATE
     wait_for_ends(wire, topic, 0, 1)
 
 
-def test_unknown_partition_fails_the_whole_addition(topic, producer):
+def test_unknown_partition_fails_the_whole_addition(topic: str, producer: BareTransactor) -> None:
     assert producer.add(topic, 0, 7) == [Code.OPERATION_NOT_ATTEMPTED, Code.UNKNOWN_TOPIC_OR_PARTITION]
     assert producer.describe().transaction_state == "Empty"
 
 
 @each_protocol
-def test_wrong_producer_id_and_old_epoch_change_nothing(wire, topic, producer, group, kip_890):
+def test_wrong_producer_id_and_old_epoch_change_nothing(
+    wire: Wire, topic: str, producer: BareTransactor, group: Group, kip_890: bool
+) -> None:
     old = copy(producer)
     assert (producer.init(), producer.init()) == (Code.NONE, Code.NONE)
     producer.write(topic, ONE)
@@ -162,7 +171,7 @@ def test_wrong_producer_id_and_old_epoch_change_nothing(wire, topic, producer, g
     wait_for_ends(wire, topic, 0, 1)
 
 
-def fetch_offset(wire, group, require_stable):
+def fetch_offset(wire: Wire, group: Group, require_stable: bool) -> tuple[int, int]:
     wanted = [OffsetFetchRequest.OffsetFetchRequestTopic(name=group.topic, partition_indexes=[0])]
     request = OffsetFetchRequest[7](group_id=group.name, topics=wanted, require_stable=require_stable)
     found = wire.ask(request).topics[0].partitions[0]
@@ -170,7 +179,9 @@ def fetch_offset(wire, group, require_stable):
 
 
 @each_protocol
-def test_pending_offset_is_unstable_until_its_transaction_ends(wire, producer, group, kip_890):
+def test_pending_offset_is_unstable_until_its_transaction_ends(
+    wire: Wire, producer: BareTransactor, group: Group, kip_890: bool
+) -> None:
     before = -1
     for offset, commit in [(3, False), (5, True), (7, False)]:
         assert kip_890 or producer.add_group(group.name) == Code.NONE
@@ -183,7 +194,7 @@ def test_pending_offset_is_unstable_until_its_transaction_ends(wire, producer, g
         wait_until_equal(lambda: fetch_offset(wire, group, require_stable=True), (Code.NONE, before))
 
 
-def test_pending_offset_survives_kill_9(broker, wire, producer, group):
+def test_pending_offset_survives_kill_9(broker: Broker, wire: Wire, producer: BareTransactor, group: Group) -> None:
     assert producer.add_group(group.name) == Code.NONE
     assert producer.commit_offset(group.name, group.topic, 5) == Code.NONE
 
@@ -195,7 +206,9 @@ def test_pending_offset_survives_kill_9(broker, wire, producer, group):
     wait_until_equal(group.committed, {0: 5})
 
 
-def test_offset_needs_its_group_added_and_a_member_that_the_group_knows(wire, producer, group):
+def test_offset_needs_its_group_added_and_a_member_that_the_group_knows(
+    wire: Wire, producer: BareTransactor, group: Group
+) -> None:
     assert producer.commit_offset(group.name, group.topic, 1) == Code.INVALID_TXN_STATE
     assert producer.commit_offset(group.name, group.topic, 1, version=4) == Code.TRANSACTION_ABORTABLE
     assert producer.add_group(group.name) == Code.NONE
@@ -206,7 +219,9 @@ def test_offset_needs_its_group_added_and_a_member_that_the_group_knows(wire, pr
     wait_until_equal(group.committed, {0: 2})
 
 
-def test_lookup_by_time_under_read_committed_stops_at_an_open_transaction(wire, topic, producer):
+def test_lookup_by_time_under_read_committed_stops_at_an_open_transaction(
+    wire: Wire, topic: str, producer: BareTransactor
+) -> None:
     start = now_ms()
     producer.write(topic, ONE)
     assert (wire.offset(topic, start), wire.stable_offset(topic, start)) == (0, -1)
@@ -214,7 +229,7 @@ def test_lookup_by_time_under_read_committed_stops_at_an_open_transaction(wire, 
     assert (batches(fetched), fetched.last_stable_offset, fetched.high_watermark) == ([], 0, 1)
 
 
-def test_open_transaction_is_described_and_listed(wire, topic, producer):
+def test_open_transaction_is_described_and_listed(wire: Wire, topic: str, producer: BareTransactor) -> None:
     start = now_ms()
     wire.append(topic, ONE)
     producer.write(topic, numbered(3))
@@ -228,7 +243,7 @@ def test_open_transaction_is_described_and_listed(wire, topic, producer):
     known = producers(wire, topic)[producer.id]
     assert (known.producer_epoch, known.last_sequence, known.current_txn_start_offset) == (0, 2, 1)
 
-    def listed(**filters):
+    def listed(**filters: Any) -> tuple[int, list[str], list[str]]:
         answer = wire.ask(ListTransactionsRequest[2](**filters))
         ours = [each for each in answer.transaction_states if each.transactional_id == producer.name]
         return answer.error_code, answer.unknown_state_filters, [each.transaction_state for each in ours]

@@ -1,26 +1,40 @@
 """Transactions as client libraries run them, and what read_committed consumers then see."""
 
 import time
+from collections.abc import Callable
+from typing import Any
 
 import pytest
 
-from harness.clients import CLIENTS
+from harness.brokers import Broker
+from harness.clients import CLIENTS, Client
+from harness.cluster import Cluster
 from harness.errors import ClientError, Code
+from harness.groups import Group
 from harness.records import Record, by_partition, numbered, offsets
 from harness.transactions import (
     COMMITTED,
     TRANSACTING_CLIENTS,
     UNCOMMITTED,
     BareTransactor,
+    Transactor,
     each_transacting_client,
     producers,
 )
 from harness.waiting import wait_for, wait_until_equal
+from harness.wire import Wire
 
 LAST = Record(b"last", key=b"last")
 
 
-def assert_shows(client, wire, topic, expected, start=0, settings=None):
+def assert_shows(
+    client: Client,
+    wire: Wire,
+    topic: str,
+    expected: list[Record],
+    start: int = 0,
+    settings: dict[str, Any] | None = None,
+) -> None:
     """A read_committed consumer gets just these, up to a plain record that this appends."""
     wire.append(topic, [last := Record(b"%d" % time.time_ns(), key=LAST.key)])
     consumer = client.assign(topic, {0: start}, COMMITTED | (settings or {}))
@@ -30,7 +44,9 @@ def assert_shows(client, wire, topic, expected, start=0, settings=None):
 
 
 @each_transacting_client
-def test_commit_and_abort_span_partitions_and_topics(client, transactor, wire, name):
+def test_commit_and_abort_span_partitions_and_topics(
+    client: Client, transactor: Callable[..., Transactor], wire: Wire, name: str
+) -> None:
     wide, narrow = wire.create_topic(name, partitions=4), wire.create_topic(f"{name}-narrow")
     consumer = client.assign(wide, dict.fromkeys(range(4), 0), COMMITTED)
     producer, kept = transactor(client, name), {wide: [], narrow: []}
@@ -52,7 +68,9 @@ def test_commit_and_abort_span_partitions_and_topics(client, transactor, wire, n
 
 
 @each_transacting_client
-def test_reader_at_the_tail_waits_for_the_oldest_open_transaction(client, transactor, wire, topic):
+def test_reader_at_the_tail_waits_for_the_oldest_open_transaction(
+    client: Client, transactor: Callable[..., Transactor], wire: Wire, topic: str
+) -> None:
     careful, hasty = (client.assign(topic, settings=level) for level in (COMMITTED, UNCOMMITTED))
     first, second = (transactor(client, f"{topic}-{n}") for n in (1, 2))
     before, doomed, later, plain = (numbered(2, start=n) for n in (0, 2, 4, 6))
@@ -71,11 +89,11 @@ def test_reader_at_the_tail_waits_for_the_oldest_open_transaction(client, transa
 
 
 @each_transacting_client
-def test_offsets_are_committed_with_the_output_or_not_at_all(client, wire, group):
+def test_offsets_are_committed_with_the_output_or_not_at_all(client: Client, wire: Wire, group: Group) -> None:
     sent, output = numbered(9), wire.create_topic(f"{group.name}-output")
     wire.append(group.topic, sent)
 
-    def copy(count, commit):
+    def copy(count: int, commit: bool) -> None:
         how = {"group": group.name, "source": group.topic, "topic": output, "count": count, "commit": commit}
         client.transact(producer="copier", step="copy", settings={"transactional.id": group.name}, **how)
 
@@ -90,7 +108,9 @@ def test_offsets_are_committed_with_the_output_or_not_at_all(client, wire, group
 
 @each_transacting_client
 @pytest.mark.parametrize("step", ["write", "commit"])
-def test_newer_producer_fences_the_older_and_aborts_its_transaction(client, transactor, wire, topic, step):
+def test_newer_producer_fences_the_older_and_aborts_its_transaction(
+    client: Client, transactor: Callable[..., Transactor], wire: Wire, topic: str, step: str
+) -> None:
     older = transactor(client, topic)
     older.begin()
     older.write(topic, numbered(2))
@@ -104,7 +124,9 @@ def test_newer_producer_fences_the_older_and_aborts_its_transaction(client, tran
 
 
 @each_transacting_client
-def test_transaction_past_its_timeout_is_aborted(client, transactor, wire, topic):
+def test_transaction_past_its_timeout_is_aborted(
+    client: Client, transactor: Callable[..., Transactor], wire: Wire, topic: str
+) -> None:
     producer = transactor(client, topic, {"transaction.timeout.ms": 3000})
     producer.begin()
     producer.write(topic, numbered(2))
@@ -118,12 +140,14 @@ def test_transaction_past_its_timeout_is_aborted(client, transactor, wire, topic
 
 
 @each_transacting_client
-def test_timeout_above_the_brokers_limit_is_refused(client, transactor, name):
+def test_timeout_above_the_brokers_limit_is_refused(
+    client: Client, transactor: Callable[..., Transactor], name: str
+) -> None:
     with pytest.raises(ClientError, match=r"(?i)timeout is larger than the maximum"):
         transactor(client, name, {"transaction.timeout.ms": 900_001})
 
 
-def interleave(wire, topic, rounds, size=0):
+def interleave(wire: Wire, topic: str, rounds: int, size: int = 0) -> dict[int, Record]:
     """One long aborted transaction, around short ones of both kinds. Returns what is committed, by offset."""
     long, short = BareTransactor(wire, f"{topic}-long"), BareTransactor(wire, f"{topic}-short", kip_890=True)
     assert (long.init(), short.init()) == (Code.NONE, Code.NONE)
@@ -143,7 +167,9 @@ def interleave(wire, topic, rounds, size=0):
     return kept
 
 
-def test_every_client_may_start_inside_an_aborted_transaction(connect, wire, topic):
+def test_every_client_may_start_inside_an_aborted_transaction(
+    connect: Callable[..., Client], wire: Wire, topic: str
+) -> None:
     kept = interleave(wire, topic, rounds=4)
     for reader in CLIENTS:
         for start in (0, 5, 9):
@@ -151,7 +177,9 @@ def test_every_client_may_start_inside_an_aborted_transaction(connect, wire, top
             assert_shows(connect(reader), wire, topic, expected, start)
 
 
-def test_outcomes_in_old_segments_and_open_transactions_survive_kill_9(broker, connect, transactor, wire, name):
+def test_outcomes_in_old_segments_and_open_transactions_survive_kill_9(
+    broker: Broker, connect: Callable[..., Client], transactor: Callable[..., Transactor], wire: Wire, name: str
+) -> None:
     wire.create_topic(name, configs={"segment.bytes": 1 << 20})
     kept = interleave(wire, name, rounds=8, size=200_000)
     undecided = {each: transactor(connect(each), f"{name}-{each}") for each in TRANSACTING_CLIENTS}
@@ -172,7 +200,9 @@ def test_outcomes_in_old_segments_and_open_transactions_survive_kill_9(broker, c
             assert_shows(connect(reader), wire, name, [*expected, Record(b"java"), Record(b"confluent-kafka")], start)
 
 
-def test_compaction_keeps_the_committed_value_and_drops_aborted_ones(connect, transactor, wire, name):
+def test_compaction_keeps_the_committed_value_and_drops_aborted_ones(
+    connect: Callable[..., Client], transactor: Callable[..., Transactor], wire: Wire, name: str
+) -> None:
     eagerly = {"cleanup.policy": "compact", "segment.ms": 100, "min.cleanable.dirty.ratio": 0, "delete.retention.ms": 0}
     wire.create_topic(name, configs=eagerly)
     producer = transactor(connect("java"), name)
@@ -182,7 +212,7 @@ def test_compaction_keeps_the_committed_value_and_drops_aborted_ones(connect, tr
     producer.run(name, [aborted, Record(b"aborted too", key=b"b")], commit=False)
     wait_until_equal(lambda: wire.stable_offset(name), 7)
 
-    def values_after_a_roll():
+    def values_after_a_roll() -> list[bytes]:
         time.sleep(0.1)
         wire.append(name, [LAST])
         data = [each for each in wire.stored_batches(name) if not each.is_control_batch]
@@ -205,7 +235,9 @@ def test_compaction_keeps_the_committed_value_and_drops_aborted_ones(connect, tr
         assert_shows(connect(reader), wire, name, [pending])
 
 
-def test_trimming_into_an_aborted_transaction_leaves_it_aborted(connect, wire, topic):
+def test_trimming_into_an_aborted_transaction_leaves_it_aborted(
+    connect: Callable[..., Client], wire: Wire, topic: str
+) -> None:
     kept = interleave(wire, topic, rounds=4)
     connect("java").delete_records(topic=topic, offset=5)
     assert_shows(connect("java"), wire, topic, [record for offset, record in kept.items() if offset >= 5], start=5)
@@ -213,7 +245,9 @@ def test_trimming_into_an_aborted_transaction_leaves_it_aborted(connect, wire, t
 
 @pytest.mark.slow
 @pytest.mark.broker_settings({"producer.id.expiration.ms": 1000, "producer.id.expiration.check.interval.ms": 200})
-def test_producers_go_on_after_the_partition_has_forgotten_them(connect, transactor, wire, name):
+def test_producers_go_on_after_the_partition_has_forgotten_them(
+    connect: Callable[..., Client], transactor: Callable[..., Transactor], wire: Wire, name: str
+) -> None:
     held, sent = wire.create_topic(name), numbered(4)
     holder = transactor(connect("java"), name)
     holder.begin()
@@ -243,7 +277,7 @@ def test_producers_go_on_after_the_partition_has_forgotten_them(connect, transac
 @pytest.mark.broker_settings(
     {"transactional.id.expiration.ms": 2000, "transaction.remove.expired.transaction.cleanup.interval.ms": 200}
 )
-def test_idle_transactional_id_expires_but_one_with_an_open_transaction_stays(wire, topic):
+def test_idle_transactional_id_expires_but_one_with_an_open_transaction_stays(wire: Wire, topic: str) -> None:
     busy, idle = BareTransactor(wire, f"{topic}-busy"), BareTransactor(wire, f"{topic}-idle")
     assert busy.init() == Code.NONE
     busy.write(topic, numbered(1))
@@ -261,12 +295,14 @@ def test_idle_transactional_id_expires_but_one_with_an_open_transaction_stays(wi
 @pytest.mark.slow
 @pytest.mark.three_nodes
 @each_transacting_client
-def test_transactions_outlive_their_coordinator_and_their_leaders(broker, client, transactor, wire, name):
+def test_transactions_outlive_their_coordinator_and_their_leaders(
+    broker: Cluster, client: Client, transactor: Callable[..., Transactor], wire: Wire, name: str
+) -> None:
     wire.create_topic(name, partitions=3)
     consumer = client.assign(name, dict.fromkeys(range(3), 0), COMMITTED)
     producer, kept = transactor(client, name, {"transaction.timeout.ms": 300_000}), []
 
-    def write(start):
+    def write(start: int) -> list[Record]:
         sent = [record for index in range(3) for record in numbered(2, start=start, partition=index)]
         producer.write(name, sent)
         return sent
