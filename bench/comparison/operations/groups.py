@@ -11,7 +11,7 @@ from ..machine import output_of, progress
 from ..setup import TARGET
 from .plan import Result, Rig
 
-_LOAD = TARGET / "groupload"
+LOAD = TARGET / "groupload"
 _TOPIC = "groups"
 _PARTITIONS_PER_COMMIT = 10
 # Unmeasured runs of commits, for Kafka's compiler.
@@ -20,7 +20,7 @@ _WARM_UP_RUNS = 3
 
 def build() -> None:
     source = Path(__file__).parent / "groupload"
-    subprocess.run(["go", "build", "-C", source, "-buildvcs=false", "-o", _LOAD, "."], check=True)
+    subprocess.run(["go", "build", "-C", source, "-buildvcs=false", "-o", LOAD, "."], check=True)
 
 
 def measure(rig: Rig, kafka: Server) -> Iterator[Result]:
@@ -29,7 +29,7 @@ def measure(rig: Rig, kafka: Server) -> Iterator[Result]:
 
         def load(server: Server, flags: str) -> tuple[float, float]:
             """The figure, and the cores that the clients used."""
-            command = [str(_LOAD), f"-bootstrap={server.address}", f"-topic={_TOPIC}", f"-group={uuid.uuid4()}"]
+            command = [str(LOAD), f"-bootstrap={server.address}", f"-topic={_TOPIC}", f"-group={uuid.uuid4()}"]
             report = json.loads(output_of(command + flags.split(), rig.generator_cpus))
             return report["figure"], report["cores"]
 

@@ -1,4 +1,4 @@
-// Loads a broker's group coordinator with franz-go clients, and prints one figure as JSON.
+// Loads a broker with franz-go clients, and prints one figure as JSON.
 package main
 
 import (
@@ -36,13 +36,15 @@ func check(err error) {
 
 func main() {
 	flag.Parse()
-	measure := map[string]func(context.Context) float64{"settle": settle, "commit": commit}[flag.Arg(0)]
+	measure := map[string]func(context.Context) float64{
+		"settle": settle, "commit": commit, "failover": failover, "producers": producers,
+	}[flag.Arg(0)]
 	if measure == nil || *bootstrap == "" {
-		log.Fatal("usage: groupload -bootstrap HOST:PORT [FLAG...] settle|commit")
+		log.Fatal("usage: groupload -bootstrap HOST:PORT [FLAG...] settle|commit|failover|producers")
 	}
 	// The clients may share the broker's cores, so they spend memory to save time.
 	debug.SetGCPercent(400)
-	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Minute)
+	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Minute)
 	defer cancel()
 
 	started := time.Now()

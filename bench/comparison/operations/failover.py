@@ -1,0 +1,30 @@
+"""The time from a leader's kill -9 or freeze until all its partitions take writes again."""
+
+import json
+from collections.abc import Iterator
+
+from ..clusters import RinglaneCluster
+from ..machine import output_of, progress
+from .groups import LOAD
+from .plan import Result, Rig
+
+_TOPIC = "failover"
+_TARGET_S = 5.0
+
+
+def measure(rig: Rig, cluster: RinglaneCluster) -> Iterator[Result]:
+    partitions = rig.scale.partitions * 3 // 2
+    for name, flags in (("kill -9", []), ("a freeze", ["-freeze"])):
+        runs = []
+        for turn in range(rig.scale.rounds):
+            with cluster.nodes() as nodes:
+                rig.run(nodes[0], f"bench --topic={_TOPIC} --partitions={partitions} --keys=1000000 --records=20000")
+                controller = json.loads(rig.run(nodes[0], "cluster describe"))["controller_id"]
+                # The controller in two runs of three: that takes an election as well.
+                victim = controller if turn % 3 != 1 else controller % 3 + 1
+                command = [str(LOAD), f"-bootstrap={nodes[victim % 3].address}", f"-topic={_TOPIC}"]
+                command += [f"-node={victim}", f"-pid={nodes[victim - 1].pid}", *flags, "failover"]
+                runs.append(json.loads(output_of(command, rig.generator_cpus))["figure"])
+                progress(f"failover after {name} of node {victim}, with controller {controller}: {runs[-1]:.2f} s")
+        note = f"the slowest took {max(runs):.2f} s"
+        yield Result(f"failover of {partitions:,} partitions after {name}", "s", runs, "target", [_TARGET_S], note)
