@@ -18,12 +18,14 @@ pub(super) async fn answer_forever(server: Rc<Server>) {
         ..Peer::new(server, address, 0, login)
     });
     while let Some((frame, reply)) = calls.next().await {
-        if let Ok(started) = api::start(&peer, frame).await {
-            spawn(async move {
-                if let Ok(outgoing) = started.response.await {
-                    reply.send(outgoing.parts.into());
-                }
-            });
-        }
+        let peer = peer.clone();
+        // Even starting a call may wait for another.
+        spawn(async move {
+            if let Ok(started) = api::start(&peer, frame).await
+                && let Ok(outgoing) = started.response.await
+            {
+                reply.send(outgoing.parts.into());
+            }
+        });
     }
 }
