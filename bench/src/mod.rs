@@ -7,6 +7,7 @@ mod payload;
 mod reader;
 mod schedule;
 mod tally;
+mod transactor;
 mod writer;
 
 use std::cell::{Cell, RefCell};
@@ -53,6 +54,8 @@ pub struct Workload {
     pub batch_bytes: usize,
     pub keys: Option<u64>,
     pub acks: Acks,
+    /// Records in each transaction.
+    pub transaction_size: Option<usize>,
     pub rate: Option<u64>,
     pub length: Length,
     pub warmup: Duration,
@@ -79,6 +82,8 @@ pub struct Report {
     pub consumed_records_per_s: Option<f64>,
     pub produce_latency_us: Percentiles,
     pub end_to_end_latency_us: Option<Percentiles>,
+    pub transactions_per_s: Option<f64>,
+    pub commit_to_visible_us: Option<Percentiles>,
     pub cpu_seconds: f64,
 }
 
@@ -174,8 +179,12 @@ pub async fn run(
         batch_bytes: workload.batch_bytes,
     };
     let mut producers = Vec::new();
-    for _ in 0..workload.producers {
-        producers.push(Producer::open(client, topic.clone(), options).await?);
+    for index in 0..workload.producers {
+        let id = format!("{}-bench-{index}", topic.name);
+        producers.push(match workload.transaction_size {
+            Some(_) => Producer::open_transactional(client, topic.clone(), options, &id).await?,
+            None => Producer::open(client, topic.clone(), options).await?,
+        });
     }
     let mut fetchers = Vec::new();
     for index in 0..workload.consumers.min(partitions.len()) {
@@ -183,7 +192,9 @@ pub async fn run(
         let share: Offsets = share
             .map(|(partition, &offset)| (partition.clone(), offset))
             .collect();
-        fetchers.push(Fetcher::open(client, &share).await?);
+        fetchers.push(
+            Fetcher::open_isolated(client, &share, workload.transaction_size.is_some()).await?,
+        );
     }
 
     let payload = Payload::new(workload.record_bytes);
@@ -202,11 +213,17 @@ pub async fn run(
     }
     for (index, producer) in producers.into_iter().enumerate() {
         let schedule = Schedule::new(workload, index as u64);
-        let (run, writer) = (
-            run.clone(),
-            Writer::new(producer, schedule, payload.clone(), partitions.len()),
-        );
-        writers.spawn_local(async move { writer.run(&run).await });
+        let (run, payload, count) = (run.clone(), payload.clone(), partitions.len());
+        writers.spawn_local(async move {
+            match run.workload.transaction_size {
+                Some(size) => transactor::transact(producer, schedule, payload, size, &run).await,
+                None => {
+                    Writer::new(producer, schedule, payload, count)
+                        .run(&run)
+                        .await
+                }
+            }
+        });
     }
 
     let cpu_at_start = Cell::new(cpu_seconds());
@@ -313,6 +330,12 @@ fn report(topic: &Topic, run: &Run, cpu_seconds: f64) -> Report {
         consumed_records_per_s: was_read.then(|| tally.records_per_second(&tally.consume)),
         produce_latency_us: tally.produce.percentiles(),
         end_to_end_latency_us: was_read.then(|| tally.consume.percentiles()),
+        transactions_per_s: run
+            .workload
+            .transaction_size
+            .map(|size| records_per_s / size as f64),
+        commit_to_visible_us: (was_read && run.workload.transaction_size.is_some())
+            .then(|| tally.visibility.percentiles()),
         cpu_seconds,
     }
 }

@@ -1,6 +1,6 @@
 //! What a run has seen so far: each record's fate, and its latencies.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
 use hdrhistogram::Histogram;
 use serde::Serialize;
@@ -18,6 +18,10 @@ pub struct Tally {
     pub duplicated: u64,
     pub produce: Flow,
     pub consume: Flow,
+    /// From the start of a commit to the arrival of each of its records.
+    pub visibility: Flow,
+    /// When the commit of each record began that has not yet arrived.
+    commits_us: HashMap<u64, u64>,
     measured_from_us: u64,
     seen: Seen,
 }
@@ -70,6 +74,8 @@ impl Tally {
             duplicated: 0,
             produce: Flow::new(),
             consume: Flow::new(),
+            visibility: Flow::new(),
+            commits_us: HashMap::new(),
             measured_from_us,
             seen: Seen::default(),
         }
@@ -93,6 +99,11 @@ impl Tally {
         }
     }
 
+    pub fn committing(&mut self, numbers: impl Iterator<Item = u64>, now_us: u64) {
+        self.commits_us
+            .extend(numbers.map(|number| (number, now_us)));
+    }
+
     /// Returns `false` if no such record was written.
     pub fn arrived(&mut self, stamp: Stamp, now_us: u64) -> bool {
         if now_us >= self.measured_from_us {
@@ -103,6 +114,13 @@ impl Tally {
             Some(number) if number >= self.numbered || stamp.due_us > now_us => return false,
             Some(number) if self.seen.insert(number) => {
                 self.received += 1;
+                if !self.commits_us.is_empty()
+                    && let Some(commit_us) = self.commits_us.remove(&number)
+                {
+                    self.visibility
+                        .latency_us
+                        .saturating_record(now_us - commit_us);
+                }
                 self.consume
                     .latency_us
                     .saturating_record(now_us - stamp.due_us);

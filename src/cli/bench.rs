@@ -42,6 +42,9 @@ pub struct Arguments {
     /// 0, 1 or all; with all, producers are idempotent
     #[arg(long, default_value = "all", allow_hyphen_values = true, value_parser = values::acks)]
     acks: Acks,
+    /// Commit every N records as a transaction, and read only committed ones
+    #[arg(long, value_name = "N", conflicts_with = "acks", value_parser = value_parser!(u16).range(1..))]
+    transaction_size: Option<u16>,
     /// Records per second from all producers together [default: as many as the broker takes]
     #[arg(long, value_name = "PER_S", value_parser = value_parser!(u64).range(1..=MAX_RATE))]
     rate: Option<u64>,
@@ -77,6 +80,7 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
         batch_bytes: arguments.batch_size,
         keys: Some(arguments.keys).filter(|keys| *keys > 0),
         acks: arguments.acks,
+        transaction_size: arguments.transaction_size.map(usize::from),
         rate: arguments.rate,
         length: arguments
             .records
@@ -143,7 +147,12 @@ fn for_people(report: &Report) -> String {
     let end_to_end = report
         .end_to_end_latency_us
         .map(|latency| row("end to end", latency));
-    let rows = std::iter::once(row("produce", report.produce_latency_us)).chain(end_to_end);
+    let visible = report
+        .commit_to_visible_us
+        .map(|latency| row("commit to visible", latency));
+    let rows = std::iter::once(row("produce", report.produce_latency_us))
+        .chain(end_to_end)
+        .chain(visible);
     format!(
         "{summary}\n{}",
         table(["LATENCY (ms)", "P50", "P90", "P99", "P99.9", "MAX"], rows)

@@ -13,6 +13,7 @@ mod record_format;
 mod security;
 mod serve;
 mod topic;
+mod transaction;
 mod user;
 mod values;
 
@@ -44,6 +45,8 @@ enum Command {
     Topic(Nested<topic::Command>),
     /// Inspect, reset and delete consumer groups
     Group(Nested<group::Command>),
+    /// List transactions, and find and abort those that hold readers back
+    Transaction(Nested<transaction::Command>),
     /// Inspect the cluster, elect leaders, move replicas and retire nodes
     Cluster(Nested<cluster::Command>),
     /// Create, change and delete the users that log in with SASL
@@ -101,6 +104,7 @@ pub fn run() -> ExitCode {
         Command::Serve(flags) => serve::run(flags),
         Command::Topic(Nested { command, client }) => client.run(command, topic::run),
         Command::Group(Nested { command, client }) => client.run(command, group::run),
+        Command::Transaction(Nested { command, client }) => client.run(command, transaction::run),
         Command::Cluster(Nested { command, client }) => client.run(command, cluster::run),
         Command::User(Nested { command, client }) => client.run(command, user::run),
         Command::Acl(Nested { command, client }) => client.run(command, acl::run),

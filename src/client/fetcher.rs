@@ -2,7 +2,7 @@
 //!
 //! Each partition's batches arrive in order, once, and with their checksums verified.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::future::poll_fn;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -14,7 +14,7 @@ use super::error::check;
 use super::offsets::by_topic;
 use super::{Backoff, Client, Connection, Error, Offsets, Position, Result, TopicPartition};
 use crate::protocol::ErrorCode;
-use crate::protocol::batch::{Batch, BatchError, batches};
+use crate::protocol::batch::{Batch, BatchError, Marker, batches};
 use crate::protocol::messages::*;
 
 // The defaults of Kafka's Java consumer.
@@ -29,12 +29,13 @@ pub struct Fetched {
     /// The first batch may hold records before this offset, which the reader must pass over.
     pub from_offset: i64,
     pub next_offset: i64,
-    /// Without control batches.
+    /// Without control batches, or those of aborted transactions if the fetcher reads committed.
     pub batches: Vec<Batch>,
 }
 
 pub struct Fetcher {
     client: Client,
+    isolation_level: i8,
     /// In the order of their partitions.
     slots: Vec<Slot>,
     /// One for each leader, or none after a failure.
@@ -53,6 +54,7 @@ struct Slot {
 
 struct Session {
     connection: Connection,
+    isolation_level: i8,
     id: i32,
     epoch: i32,
     slots: Vec<usize>,
@@ -62,6 +64,14 @@ struct Session {
 
 impl Fetcher {
     pub async fn open(client: &Client, offsets: &Offsets) -> Result<Self> {
+        Self::open_isolated(client, offsets, false).await
+    }
+
+    pub async fn open_isolated(
+        client: &Client,
+        offsets: &Offsets,
+        read_committed: bool,
+    ) -> Result<Self> {
         let slot = |(partition, &offset): (&TopicPartition, _)| Slot {
             partition: partition.clone(),
             topic_id: None,
@@ -69,6 +79,7 @@ impl Fetcher {
         };
         let mut fetcher = Self {
             client: client.clone(),
+            isolation_level: read_committed.into(),
             slots: offsets.iter().map(slot).collect(),
             sessions: Vec::new(),
             out_of_range: Vec::new(),
@@ -154,6 +165,7 @@ impl Fetcher {
                 .collect();
             let mut session = Session {
                 connection: self.client.open(leader).await?,
+                isolation_level: self.isolation_level,
                 id: 0,
                 epoch: 0,
                 slots,
@@ -227,6 +239,7 @@ impl Session {
             max_wait_ms: MAX_WAIT.as_millis() as i32,
             min_bytes: 1,
             max_bytes: RESPONSE_BYTES,
+            isolation_level: self.isolation_level,
             session_id: self.id,
             session_epoch: self.epoch,
             topics: by_topic(entries)
@@ -286,6 +299,9 @@ impl Slot {
             next_offset: self.offset,
             batches: Vec::new(),
         };
+        let mut ahead: Vec<_> = data.aborted_transactions.iter().flatten().collect();
+        ahead.sort_unstable_by_key(|aborted| -aborted.first_offset);
+        let mut aborting = HashSet::new();
         for batch in data.records.0.iter().flat_map(batches) {
             let batch = batch
                 .and_then(|batch| {
@@ -299,7 +315,15 @@ impl Slot {
                     cause,
                 })?;
             fetched.next_offset = fetched.next_offset.max(batch.header.next_offset());
-            if !batch.header.is_control() {
+            let header = batch.header;
+            while let Some(begun) = ahead.pop_if(|it| it.first_offset <= header.last_offset()) {
+                aborting.insert(begun.producer_id);
+            }
+            if Marker::read(&header, &batch.body).is_some_and(|marker| !marker.commits) {
+                aborting.remove(&header.producer_id);
+            }
+            let is_aborted = header.is_transactional() && aborting.contains(&header.producer_id);
+            if !header.is_control() && !is_aborted {
                 fetched.batches.push(batch);
             }
         }

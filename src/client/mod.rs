@@ -14,6 +14,7 @@ mod offsets;
 mod producer;
 mod security;
 mod topics;
+mod transactions;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};

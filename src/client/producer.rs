@@ -12,6 +12,7 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::error::check;
+use super::transactions::Transactor;
 use super::{Backoff, Client, Connection, Error, Result, Topic, TopicPartition};
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::{self, BatchBuilder, Compression, Header, sequence_after};
@@ -56,6 +57,7 @@ pub struct Producer {
     client: Client,
     topic: Topic,
     options: ProducerOptions,
+    transactor: Option<Transactor>,
     partitions: Vec<Partition>,
     /// One for each leader, or none after a failure.
     links: Vec<Link>,
@@ -115,6 +117,43 @@ impl Producer {
             Acks::All => client.retry(async || new_identity(client).await).await?,
             Acks::Leader | Acks::None => batch::Producer::NONE,
         };
+        Self::open_as(client, topic, options, identity, None).await
+    }
+
+    /// Its records are in a transaction, until [`Producer::commit`] starts the next.
+    pub async fn open_transactional(
+        client: &Client,
+        topic: Topic,
+        options: ProducerOptions,
+        id: &str,
+    ) -> Result<Self> {
+        topic.partition(0)?;
+        let identity = client.take_over_transactional_id(id, None).await?;
+        Self::open_as(client, topic, options, identity, Some(Transactor::new(id))).await
+    }
+
+    /// Every record must have been acknowledged.
+    pub async fn commit(&mut self) -> Result<()> {
+        let transactor = self
+            .transactor
+            .as_mut()
+            .expect("the producer is transactional");
+        let next = transactor
+            .commit(&self.client, self.partitions[0].identity)
+            .await?;
+        self.partitions
+            .iter_mut()
+            .for_each(|partition| partition.identity = next);
+        Ok(())
+    }
+
+    async fn open_as(
+        client: &Client,
+        topic: Topic,
+        options: ProducerOptions,
+        identity: batch::Producer,
+        transactor: Option<Transactor>,
+    ) -> Result<Self> {
         let partition = |_| Partition {
             open: BatchBuilder::new(options.compression),
             identity,
@@ -128,6 +167,7 @@ impl Producer {
         let mut producer = Self {
             client: client.clone(),
             options,
+            transactor,
             partitions: topic.partitions.iter().map(partition).collect(),
             links: Vec::new(),
             backoff: Backoff::new(client.timeout()),
@@ -344,7 +384,7 @@ impl Producer {
             self.offer(index);
         }
         let request = ProduceRequest {
-            transactional_id: None,
+            transactional_id: self.transactor.as_ref().map(|it| it.id.clone()),
             acks: self.options.acks as i16,
             timeout_ms: self.client.broker_timeout_ms(),
             topic_data: vec![TopicProduceData {

@@ -14,3 +14,4 @@ mod overload;
 mod requests;
 mod security;
 mod support;
+mod transactions;

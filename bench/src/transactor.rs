@@ -1,0 +1,61 @@
+//! One transactional producer of a run: it writes a few records, commits them, and starts again.
+
+use super::alarm::Alarm;
+use super::payload::{Payload, Stamp};
+use super::schedule::{Next, Schedule};
+use super::{Error, Run};
+use crate::client::{NewRecord, Producer};
+
+pub async fn transact(
+    mut producer: Producer,
+    mut schedule: Schedule,
+    mut payload: Payload,
+    size: usize,
+    run: &Run,
+) -> Result<(), Error> {
+    let (mut alarm, mut acknowledged) = (Alarm::new().map_err(Error::Timer)?, Vec::new());
+    let (mut stamps, mut is_finished) = (Vec::with_capacity(size), false);
+    while !is_finished && !run.interrupted.get() {
+        while stamps.len() < size && !is_finished {
+            match schedule.next(run.now_us()) {
+                Next::Record { due_us, counted } => {
+                    let key = run
+                        .workload
+                        .keys
+                        .map(|keys| fastrand::u64(..keys).to_be_bytes());
+                    let number = counted.then(|| run.tally.borrow_mut().next_number());
+                    stamps.push(Stamp { number, due_us });
+                    let record = NewRecord {
+                        timestamp: run.timestamp_ms(due_us),
+                        key: key.as_ref().map(|key| &key[..]),
+                        value: Some(payload.stamped(Stamp { number, due_us })),
+                        headers: &[],
+                    };
+                    producer.push(None, record);
+                }
+                Next::NotBefore(due_us) => alarm
+                    .wait(due_us, run.now_us())
+                    .await
+                    .map_err(Error::Timer)?,
+                Next::Finished => is_finished = true,
+            }
+        }
+        if stamps.is_empty() {
+            break;
+        }
+        while producer.unacknowledged_records() > 0 {
+            producer.progress(&mut acknowledged).await?;
+        }
+        acknowledged.clear();
+        if run.workload.consumers > 0 {
+            let numbers = stamps.iter().filter_map(|stamp| stamp.number);
+            run.tally.borrow_mut().committing(numbers, run.now_us());
+        }
+        producer.commit().await?;
+        let (now_us, tally) = (run.now_us(), &mut *run.tally.borrow_mut());
+        for Stamp { number, due_us } in stamps.drain(..) {
+            tally.acknowledged(1, due_us, number.is_some(), now_us);
+        }
+    }
+    Ok(())
+}
