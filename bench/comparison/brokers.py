@@ -21,6 +21,8 @@ MEMORY_MIB = 1024
 class Server:
     address: str
     pid: int
+    # How `ringlane bench` reaches its TLS listener, if it has one.
+    tls_flags: tuple[str, ...] = ()
 
 
 class Broker(Protocol):
@@ -28,6 +30,21 @@ class Broker(Protocol):
 
     def emptied(self) -> AbstractContextManager[Server]:
         """A server that holds no records. What a run writes to it is deleted afterwards."""
+
+
+@contextmanager
+def self_signed(parent: Path) -> Iterator[Path]:
+    """One PEM file with a key and its certificate, for 127.0.0.1."""
+    command = "openssl req -x509 -newkey rsa -noenc -keyout - -subj /CN=bench -addext subjectAltName=IP:127.0.0.1"
+    with tempfile.TemporaryDirectory(dir=parent) as directory:
+        identity = Path(directory, "identity.pem")
+        identity.write_bytes(subprocess.run(command.split(), check=True, capture_output=True).stdout)
+        yield identity
+
+
+def _server(port: int, pid: int, tls_port: int, identity: Path | None) -> Server:
+    tls_flags = (f"--bootstrap=127.0.0.1:{tls_port}", f"--tls-ca={identity}") if identity else ()
+    return Server(f"127.0.0.1:{port}", pid, tls_flags)
 
 
 @contextmanager
@@ -61,9 +78,10 @@ class Ringlane:
 
     name = "ringlane"
 
-    def __init__(self, binary: Path, parent: Path, cpus: list[int]) -> None:
+    def __init__(self, binary: Path, parent: Path, cpus: list[int], identity: Path | None = None) -> None:
         self._command = [*confined(cpus), str(binary), "serve", f"--memory={MEMORY_MIB}MiB"]
         self._parent = parent
+        self._identity = identity
 
     @contextmanager
     def emptied(self) -> Iterator[Server]:
@@ -78,7 +96,7 @@ class Ringlane:
     @contextmanager
     def serving(self, directory: Path, *settings: str) -> Iterator[Server]:
         """Starts on whatever the directory holds, and ends with kill -9."""
-        port, admin_port = free_ports(2)
+        port, admin_port, tls_port = free_ports(3)
 
         def ready() -> bool:
             with closing(http.client.HTTPConnection("127.0.0.1", admin_port, timeout=60)) as admin:
@@ -87,8 +105,10 @@ class Ringlane:
 
         flags = [f"--data-dir={directory}", f"--listen=127.0.0.1:{port}", f"--admin-listen=127.0.0.1:{admin_port}"]
         flags += [f"--set={setting}" for setting in settings]
+        if identity := self._identity:
+            flags += [f"--listen=ssl://127.0.0.1:{tls_port}", f"--tls-cert={identity}", f"--tls-key={identity}"]
         with _serving("Ringlane", self._command + flags, ready) as pid:
-            yield Server(f"127.0.0.1:{port}", pid)
+            yield _server(port, pid, tls_port, identity)
 
 
 class Kafka:
@@ -102,8 +122,8 @@ class Kafka:
 
     @classmethod
     @contextmanager
-    def started(cls, parent: Path, cpus: list[int]) -> Iterator["Kafka"]:
-        port, controller_port = free_ports(2)
+    def started(cls, parent: Path, cpus: list[int], identity: Path | None = None) -> Iterator["Kafka"]:
+        port, controller_port, tls_port = free_ports(3)
         settings = {
             "num.network.threads": max(3, len(cpus) // 2),
             "num.io.threads": max(8, len(cpus)),
@@ -115,6 +135,14 @@ class Kafka:
             "log.segment.delete.delay.ms": 200,
             "auto.create.topics.enable": "false",
         }
+        if identity:
+            ports = {"PLAINTEXT": port, "CONTROLLER": controller_port, "SSL": tls_port}
+            settings |= {
+                "listeners": ",".join(f"{name}://127.0.0.1:{number}" for name, number in ports.items()),
+                "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SSL:SSL",
+                "ssl.keystore.type": "PEM",
+                "ssl.keystore.location": identity,
+            }
 
         def ready() -> bool:
             socket.create_connection(("127.0.0.1", port)).close()
@@ -126,7 +154,7 @@ class Kafka:
             for name, value in settings.items():
                 command += ["--set", f"{name}={value}"]
             with _serving("Kafka", command, ready) as pid:
-                kafka = cls(Server(f"127.0.0.1:{port}", pid), Path(directory))
+                kafka = cls(_server(port, pid, tls_port, identity), Path(directory))
                 kafka._topics_tool("--list")  # Returns once requests are answered.
                 yield kafka
 

@@ -3,7 +3,7 @@
 import argparse
 
 from . import setup
-from .brokers import Kafka, Ringlane
+from .brokers import Kafka, Ringlane, self_signed
 from .report import Row, as_json, as_table
 from .runs import Generator
 from .schedule import Schedule
@@ -32,8 +32,8 @@ def _compare() -> None:
     arguments = _parse_arguments()
     parent, binary, cores = setup.prepare(arguments, RUN_LIMIT_BYTES)
     chosen = [each for each in WORKLOADS if arguments.workload is None or each.name in arguments.workload]
-    with Kafka.started(parent, cores.broker) as kafka:
-        ringlane = Ringlane(binary, parent, cores.broker)
+    with self_signed(parent) as identity, Kafka.started(parent, cores.broker, identity) as kafka:
+        ringlane = Ringlane(binary, parent, cores.broker, identity)
         schedule = Schedule(ringlane, kafka, Generator(binary, cores.generator), QUICK if arguments.quick else FULL)
         rows = [Row.of(schedule.compare(workload), cores.count) for workload in chosen]
     print(as_json(rows) if arguments.json else as_table(rows))

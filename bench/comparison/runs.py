@@ -48,7 +48,8 @@ class Generator:
             return self._drive(server, workload, flags, uncounted_records=rate * lead_in_ms // 1000)
 
     def _drive(self, server: Server, workload: Workload, flags: list[str], uncounted_records: int = 0) -> Sample:
-        command = [str(self.binary), "bench", "--json", f"--bootstrap={server.address}", f"--topic={TOPIC}"]
+        command = [str(self.binary), "bench", "--json", f"--topic={TOPIC}"]
+        command += server.tls_flags if workload.tls else [f"--bootstrap={server.address}"]
         command += workload.flags() + flags
         # Pages that something else left dirty would be written in this run's time.
         os.sync()

@@ -28,6 +28,7 @@ class Workload:
     batch_bytes: int
     keys: int | None = None
     consumers: int = 2
+    tls: bool = False
 
     def flags(self) -> list[str]:
         """Its options for `ringlane bench`."""
@@ -53,6 +54,7 @@ WORKLOADS = (
     BULK,
     Workload("small", Measure.RECORDS, partitions=16, producers=64, record_bytes=200, batch_bytes=200),
     Workload("keyed", Measure.BYTES, partitions=200, producers=50, record_bytes=1024, batch_bytes=16384, keys=10**6),
+    replace(BULK, name="tls", tls=True),
     # Open loop, at half of what Kafka reached in bulk.
     replace(BULK, name="latency", measure=Measure.P99),
 )

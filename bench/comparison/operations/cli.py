@@ -10,17 +10,17 @@ from .. import setup
 from ..brokers import Kafka, Ringlane
 from ..machine import ComparisonError
 from ..report import markdown
-from . import cleaning, groups, restarts
+from . import acls, cleaning, groups, restarts
 from .plan import FULL, QUICK, Result, Rig
 
-_PARTS = ("groups", "retention", "compaction", "restart")
-_LIMIT_S = 700
+_PARTS = ("groups", "retention", "compaction", "restart", "acls")
+_LIMIT_S = 760
 
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description="Measures rebalances and offset commits beside Apache Kafka, produce latency during retention "
-        f"and compaction, and restarts. Once built, it ends within {_LIMIT_S} s, and deletes its data."
+        f"and compaction, restarts, and the cost of ACLs. Once built, it ends within {_LIMIT_S} s, and deletes its data."
     )
     parser.add_argument("--quick", action="store_true", help="tiny sizes: shows that it works, and measures nothing")
     parser.add_argument("--json", action="store_true", help="print a list with one object for each figure")
@@ -50,6 +50,8 @@ def _measure() -> None:
         results.extend(cleaning.measure(rig, work) for work in ("retention", "compaction") if work in parts)
         if "restart" in parts:
             results.append(restarts.measure(rig))
+        if "acls" in parts:
+            results.append(acls.measure(rig))
     finally:
         # A failure keeps the figures before it.
         if results:

@@ -67,6 +67,7 @@ def free_ports(count):
 class Broker:
     def __init__(self, settings=None, node_id=1):
         self.settings = SETTINGS | (settings or {})
+        self.flags = []
         self.id = node_id
         # The other nodes of a cluster reach it on the peer port.
         self.port, self.admin_port, self.peer_port = free_ports(3)
@@ -91,7 +92,7 @@ class Broker:
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
                 # The broker must not outlive a harness that is killed outright.
-                ["setpriv", "--pdeathsig=KILL", *self.command(), *_flags(self.settings)],
+                ["setpriv", "--pdeathsig=KILL", *self.command(), *self.flags, *_flags(self.settings)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

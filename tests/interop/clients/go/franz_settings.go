@@ -13,9 +13,14 @@ func newFranzClient(r request, options ...kgo.Opt) (*kgo.Client, error) {
 	options = append(options,
 		kgo.SeedBrokers(r.seeds()...),
 		kgo.WithLogger(kgo.BasicLogger(os.Stderr, kgo.LogLevelWarn, nil)))
+	security, err := franzSecurity(r.Settings)
+	if err != nil {
+		return nil, err
+	}
+	options = append(options, security...)
 	for name, value := range r.Settings {
 		translated := franzOptions(name, value)
-		if translated == nil {
+		if translated == nil && !isSecuritySetting(name) {
 			return nil, fmt.Errorf("no franz-go option for %s=%v", name, value)
 		}
 		options = append(options, translated...)
