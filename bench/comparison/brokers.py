@@ -23,6 +23,12 @@ class Server:
     pid: int
     # How `ringlane bench` reaches its TLS listener, if it has one.
     tls_flags: tuple[str, ...] = ()
+    # The other nodes of its cluster.
+    other_pids: tuple[int, ...] = ()
+
+    @property
+    def pids(self) -> tuple[int, ...]:
+        return (self.pid, *self.other_pids)
 
 
 class Broker(Protocol):
@@ -94,7 +100,7 @@ class Ringlane:
             yield Path(directory)
 
     @contextmanager
-    def serving(self, directory: Path, *settings: str) -> Iterator[Server]:
+    def serving(self, directory: Path, *settings: str, flags: tuple[str, ...] = ()) -> Iterator[Server]:
         """Starts on whatever the directory holds, and ends with kill -9."""
         port, admin_port, tls_port = free_ports(3)
 
@@ -103,11 +109,11 @@ class Ringlane:
                 admin.request("GET", "/ready")
                 return admin.getresponse().status == 200
 
-        flags = [f"--data-dir={directory}", f"--listen=127.0.0.1:{port}", f"--admin-listen=127.0.0.1:{admin_port}"]
-        flags += [f"--set={setting}" for setting in settings]
+        command = [*self._command, f"--data-dir={directory}", f"--listen=127.0.0.1:{port}", *flags]
+        command += [f"--admin-listen=127.0.0.1:{admin_port}", *(f"--set={setting}" for setting in settings)]
         if identity := self._identity:
-            flags += [f"--listen=ssl://127.0.0.1:{tls_port}", f"--tls-cert={identity}", f"--tls-key={identity}"]
-        with _serving("Ringlane", self._command + flags, ready) as pid:
+            command += [f"--listen=ssl://127.0.0.1:{tls_port}", f"--tls-cert={identity}", f"--tls-key={identity}"]
+        with _serving("Ringlane", command, ready) as pid:
             yield _server(port, pid, tls_port, identity)
 
 
@@ -122,9 +128,17 @@ class Kafka:
 
     @classmethod
     @contextmanager
-    def started(cls, parent: Path, cpus: list[int], identity: Path | None = None) -> Iterator["Kafka"]:
-        port, controller_port, tls_port = free_ports(3)
-        settings = {
+    def started(
+        cls,
+        parent: Path,
+        cpus: list[int],
+        identity: Path | None = None,
+        controller_port: int | None = None,
+        own_settings: dict[str, str] | None = None,
+    ) -> Iterator["Kafka"]:
+        port, spare_port, tls_port = free_ports(3)
+        controller_port = controller_port or spare_port
+        settings: dict[str, object] = {
             "num.network.threads": max(3, len(cpus) // 2),
             "num.io.threads": max(8, len(cpus)),
             # The kernel's own sizing, as Ringlane has. Kafka's default is a fixed 100 KiB.
@@ -134,6 +148,7 @@ class Kafka:
             "log.initial.task.delay.ms": 0,
             "log.segment.delete.delay.ms": 200,
             "auto.create.topics.enable": "false",
+            **(own_settings or {}),
         }
         if identity:
             ports = {"PLAINTEXT": port, "CONTROLLER": controller_port, "SSL": tls_port}
@@ -162,7 +177,10 @@ class Kafka:
     def emptied(self) -> Iterator[Server]:
         yield self.server
         self._topics_tool("--delete", "--topic", TOPIC)
-        wait_for(lambda: not any(self._data.glob(f"{TOPIC}-*")), "Kafka to delete its topic")
+        wait_for(lambda: not self.holds(TOPIC), "Kafka to delete its topic")
+
+    def holds(self, topic: str) -> bool:
+        return any(self._data.glob(f"{topic}-*"))
 
     def _topics_tool(self, *options: str) -> None:
         command = [str(ROOT / "tests/kafka/tool"), "topics", "--bootstrap-server", self.server.address, *options]

@@ -4,6 +4,7 @@ import argparse
 
 from . import setup
 from .brokers import Kafka, Ringlane, self_signed
+from .clusters import KafkaCluster, RinglaneCluster
 from .report import Row, as_json, as_table
 from .runs import Generator
 from .schedule import Schedule
@@ -32,10 +33,16 @@ def _compare() -> None:
     arguments = _parse_arguments()
     parent, binary, cores = setup.prepare(arguments, RUN_LIMIT_BYTES)
     chosen = [each for each in WORKLOADS if arguments.workload is None or each.name in arguments.workload]
-    with self_signed(parent) as identity, Kafka.started(parent, cores.broker, identity) as kafka:
-        ringlane = Ringlane(binary, parent, cores.broker, identity)
-        schedule = Schedule(ringlane, kafka, Generator(binary, cores.generator), QUICK if arguments.quick else FULL)
-        rows = [Row.of(schedule.compare(workload), cores.count) for workload in chosen]
+    generator, effort = Generator(binary, cores.generator), QUICK if arguments.quick else FULL
+    rows = []
+    if alone := [each for each in chosen if each.replicas == 1]:
+        with self_signed(parent) as identity, Kafka.started(parent, cores.broker, identity) as kafka:
+            schedule = Schedule(Ringlane(binary, parent, cores.broker, identity), kafka, generator, effort)
+            rows += [Row.of(schedule.compare(workload), cores.count) for workload in alone]
+    if clustered := [each for each in chosen if each.replicas > 1]:
+        with KafkaCluster.started(parent, cores.broker) as kafkas:
+            schedule = Schedule(RinglaneCluster(Ringlane(binary, parent, cores.broker)), kafkas, generator, effort)
+            rows += [Row.of(schedule.compare(workload), cores.count) for workload in clustered]
     print(as_json(rows) if arguments.json else as_table(rows))
 
 

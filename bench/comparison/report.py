@@ -64,7 +64,7 @@ class Row:
     def of(cls, outcome: Outcome, cores: int) -> "Row":
         ringlane, kafka = (Summary.of(samples, outcome.rate, cores) for samples in (outcome.ringlane, outcome.kafka))
         measure = outcome.workload.measure
-        advantage = kafka.median / ringlane.median if measure is Measure.P99 else ringlane.median / kafka.median
+        advantage = kafka.median / ringlane.median if measure.is_latency else ringlane.median / kafka.median
         return cls(outcome.workload.name, measure, advantage, ringlane, kafka, outcome.rate)
 
 
@@ -74,7 +74,9 @@ def format_figure(measure: Measure, figure: float) -> str:
             return f"{figure / 1e6:,.0f} MB/s"
         case Measure.RECORDS:
             return f"{figure:,.0f} records/s"
-        case Measure.P99:
+        case Measure.TRANSACTIONS:
+            return f"{figure:,.0f} transactions/s"
+        case Measure.P99 | Measure.VISIBLE:
             return f"{figure / 1e3:,.2f} ms p99"
 
 

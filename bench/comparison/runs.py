@@ -6,6 +6,7 @@ import resource
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from . import machine
 from .brokers import TOPIC, Broker, Server
@@ -53,31 +54,45 @@ class Generator:
         command += workload.flags() + flags
         # Pages that something else left dirty would be written in this run's time.
         os.sync()
-        machine.reset_peak_memory(server.pid)
-        started, broker_cpu_s, generator_cpu_s = time.monotonic(), machine.cpu_seconds(server.pid), _children_cpu_s()
+        for pid in server.pids:
+            machine.reset_peak_memory(pid)
+        started, broker_cpu_s, generator_cpu_s = time.monotonic(), _cpu_s(server), _children_cpu_s()
         output = machine.output_of(command, self.cpus)
         seconds = time.monotonic() - started
-        broker_cpu_s = machine.cpu_seconds(server.pid) - broker_cpu_s
+        broker_cpu_s = _cpu_s(server) - broker_cpu_s
         generator_cpu_s = _children_cpu_s() - generator_cpu_s
 
         report = json.loads(output)
         if report["lost"] or report["duplicated"] or report["received"] != report["sent"]:
             raise ComparisonError(f"{' '.join(command)} did not read back what it wrote:\n{output}")
-        figures = {
-            Measure.BYTES: report["bytes_per_s"],
-            Measure.RECORDS: report["records_per_s"],
-            Measure.P99: report["end_to_end_latency_us"]["p99"],
-        }
         gigabytes = (report["sent"] + uncounted_records) * workload.record_bytes / GB
         return Sample(
-            figure=figures[workload.measure],
+            figure=_figure(workload.measure, report),
             records_per_s=report["records_per_s"],
             seconds=seconds,
             cpu_s_per_gb=broker_cpu_s / gigabytes,
-            peak_memory_bytes=machine.peak_memory_bytes(server.pid),
+            peak_memory_bytes=sum(map(machine.peak_memory_bytes, server.pids)),
             generator_cpu_s_per_gb=generator_cpu_s / gigabytes,
             generator_cores=generator_cpu_s / seconds,
         )
+
+
+def _figure(measure: Measure, report: dict[str, Any]) -> float:
+    match measure:
+        case Measure.BYTES:
+            return float(report["bytes_per_s"])
+        case Measure.RECORDS:
+            return float(report["records_per_s"])
+        case Measure.TRANSACTIONS:
+            return float(report["transactions_per_s"])
+        case Measure.P99:
+            return float(report["end_to_end_latency_us"]["p99"])
+        case Measure.VISIBLE:
+            return float(report["commit_to_visible_us"]["p99"])
+
+
+def _cpu_s(server: Server) -> float:
+    return sum(map(machine.cpu_seconds, server.pids))
 
 
 def _children_cpu_s() -> float:

@@ -8,7 +8,7 @@ from .brokers import Broker
 from .machine import progress
 from .report import Outcome, format_figure
 from .runs import Generator, Sample
-from .workloads import BULK, Effort, Measure, Workload
+from .workloads import Effort, Workload
 
 # Enough to estimate a rate, and over in seconds on a slow broker.
 _PROBE_RECORDS = 100_000
@@ -23,7 +23,7 @@ class Schedule:
     _kafka_peaks: dict[Workload, float] = field(default_factory=dict)
 
     def compare(self, workload: Workload) -> Outcome:
-        return self._latency(workload) if workload.measure is Measure.P99 else self._throughput(workload)
+        return self._latency(workload, workload.paced_by) if workload.paced_by else self._throughput(workload)
 
     def _throughput(self, workload: Workload) -> Outcome:
         # Each broker gets the number of records that keeps it busy for the same time.
@@ -38,12 +38,12 @@ class Schedule:
         self._kafka_peaks[workload] = median(sample.records_per_s for sample in kafka)
         return Outcome(workload, ringlane, kafka)
 
-    def _latency(self, workload: Workload) -> Outcome:
-        if BULK not in self._kafka_peaks:
-            records = self._warm_up(self.kafka, BULK, self.effort.warm_up_s) * self.effort.run_s
-            samples = [self.generator.closed_loop(self.kafka, BULK, records) for _ in range(self.effort.rounds)]
-            self._kafka_peaks[BULK] = median(sample.records_per_s for sample in samples)
-        rate = int(self._kafka_peaks[BULK] / 2)
+    def _latency(self, workload: Workload, pace: Workload) -> Outcome:
+        if pace not in self._kafka_peaks:
+            records = self._warm_up(self.kafka, pace, self.effort.warm_up_s) * self.effort.run_s
+            samples = [self.generator.closed_loop(self.kafka, pace, records) for _ in range(self.effort.rounds)]
+            self._kafka_peaks[pace] = median(sample.records_per_s for sample in samples)
+        rate = int(self._kafka_peaks[pace] / 2)
 
         progress(f"{workload.name}: warming up kafka at {rate:,} records/s")
         self.generator.open_loop(self.kafka, workload, rate, self.effort.warm_up_s)

@@ -15,7 +15,13 @@ _RECORD_OVERHEAD_BYTES = 100
 class Measure(Enum):
     BYTES = "bytes/s"
     RECORDS = "records/s"
+    TRANSACTIONS = "transactions/s"
     P99 = "p99 end to end, us"
+    VISIBLE = "p99 from commit to visible, us"
+
+    @property
+    def is_latency(self) -> bool:
+        return self in (Measure.P99, Measure.VISIBLE)
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,11 @@ class Workload:
     keys: int | None = None
     consumers: int = 2
     tls: bool = False
+    # With more than one, on that many nodes.
+    replicas: int = 1
+    transaction_size: int | None = None
+    # Open loop, at half of what Kafka reaches in that workload.
+    paced_by: "Workload | None" = None
 
     def flags(self) -> list[str]:
         """Its options for `ringlane bench`."""
@@ -39,24 +50,37 @@ class Workload:
             "record-size": self.record_bytes,
             "batch-size": self.batch_bytes,
             "keys": self.keys,
-            "acks": "all",
+            "transaction-size": self.transaction_size,
         }
         return [f"--{name}={value}" for name, value in values.items() if value is not None]
 
     @property
     def most_records(self) -> int:
         """How many fit in one run."""
-        return _RECORDS_LIMIT_BYTES // (self.record_bytes + _RECORD_OVERHEAD_BYTES)
+        return _RECORDS_LIMIT_BYTES // (self.record_bytes + _RECORD_OVERHEAD_BYTES) // self.replicas
 
 
 BULK = Workload("bulk", Measure.BYTES, partitions=16, producers=4, record_bytes=1024, batch_bytes=128 * 1024)
+REPLICATED = replace(BULK, name="replicated", replicas=3)
+TRANSACTIONS = Workload(
+    "transactions",
+    Measure.TRANSACTIONS,
+    partitions=16,
+    producers=32,
+    record_bytes=200,
+    batch_bytes=1200,
+    transaction_size=10,
+)
 WORKLOADS = (
     BULK,
     Workload("small", Measure.RECORDS, partitions=16, producers=64, record_bytes=200, batch_bytes=200),
     Workload("keyed", Measure.BYTES, partitions=200, producers=50, record_bytes=1024, batch_bytes=16384, keys=10**6),
+    replace(BULK, name="latency", measure=Measure.P99, paced_by=BULK),
     replace(BULK, name="tls", tls=True),
-    # Open loop, at half of what Kafka reached in bulk.
-    replace(BULK, name="latency", measure=Measure.P99),
+    TRANSACTIONS,
+    replace(TRANSACTIONS, name="visibility", measure=Measure.VISIBLE, paced_by=TRANSACTIONS),
+    REPLICATED,
+    replace(REPLICATED, name="replicated-latency", measure=Measure.P99, paced_by=REPLICATED),
 )
 
 

@@ -13,13 +13,14 @@ use tokio::sync::watch;
 use super::output::Output;
 use super::printer::{Ending, Printer};
 use super::record_format::Format;
+use super::share_consume::{Acknowledge, Worker};
 use super::{Interrupts, Outcome, values, warn};
 use crate::client::{Client, Member, Offsets, Position};
 
 /// Partitions tend to arrive soon after a change, so heartbeats start at this pace and slow down.
 const EAGER_HEARTBEAT: Duration = Duration::from_millis(50);
 /// How long an interrupted member has to commit and leave.
-const GRACE: Duration = Duration::from_secs(5);
+pub(super) const GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub struct Arguments {
@@ -31,6 +32,12 @@ pub struct Arguments {
     /// Share the partitions with this consumer group, and commit what is printed
     #[arg(short, long, value_parser = values::name)]
     group: Option<String>,
+    /// Take records as jobs of this share group, and acknowledge each once it is printed
+    #[arg(short, long, value_name = "GROUP", value_parser = values::name, conflicts_with_all = ["group", "partition"])]
+    share_group: Option<String>,
+    /// What a share group is told of each record [default: accept]
+    #[arg(long, value_name = "OUTCOME", requires = "share_group")]
+    acknowledge: Option<Acknowledge>,
     /// Only these partitions
     #[arg(
         short,
@@ -76,6 +83,17 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
             escaped,
         }
     };
+    if let Some(group) = arguments.share_group {
+        let worker = Worker {
+            client,
+            group,
+            format,
+            acknowledge: arguments.acknowledge.unwrap_or(Acknowledge::Accept),
+            ends,
+            records_left: arguments.max_records.unwrap_or(u64::MAX),
+        };
+        return worker.run(topics, starts).await;
+    }
     let printer = Printer::new(client, format, ends, arguments.max_records);
     let Some(group) = arguments.group else {
         return printer.print(starts).await.map(drop);

@@ -2,23 +2,27 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use clap::{Args, Subcommand};
+use clap::{ArgGroup, Args, Subcommand};
 use serde::Serialize;
 use serde_json::json;
 
 use super::output::{Output, count, fields, optional, table};
-use super::{Outcome, values};
-use crate::client::{Client, Error, Position, TopicPartition};
+use super::{Outcome, queue, redrive, values};
+use crate::client::{Client, Error, GroupMember, Position, TopicPartition};
 
 #[derive(Subcommand)]
 pub enum Command {
     /// List the groups
     List,
-    /// Show a group's members, and its offset and lag in each partition
+    /// Show a group's members, and its offset and lag in each partition, or the counts of its queues
     Describe {
         #[arg(value_parser = values::name)]
         group: String,
     },
+    /// Change the settings of a group, which need not exist yet
+    Alter(Alter),
+    /// Send a share group's dead letters back to their topics
+    Redrive(redrive::Arguments),
     /// Move the offsets of a group that has no members
     Reset(Reset),
     /// Delete a group that has no members, and its offsets
@@ -29,6 +33,19 @@ pub enum Command {
         #[arg(long)]
         if_exists: bool,
     },
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("change").required(true).multiple(true)))]
+pub struct Alter {
+    #[arg(value_parser = values::name)]
+    group: String,
+    /// A group setting, such as share.ordering=key; may be repeated
+    #[arg(long, alias = "config", group = "change", value_name = "NAME=VALUE", value_parser = values::pair)]
+    set: Vec<(String, String)>,
+    /// A setting to return to its default; may be repeated
+    #[arg(long, group = "change", value_name = "NAME")]
+    unset: Vec<String>,
 }
 
 #[derive(Args)]
@@ -53,6 +70,8 @@ pub async fn run(command: Command, client: &Client, output: Output) -> Outcome {
     match command {
         Command::List => list(client, output).await,
         Command::Describe { group } => describe(&group, client, output).await,
+        Command::Alter(arguments) => alter(arguments, client, output).await,
+        Command::Redrive(arguments) => redrive::run(arguments, client, output).await,
         Command::Reset(arguments) => reset(arguments, client, output).await,
         Command::Delete { group, if_exists } => delete(&group, if_exists, client, output).await,
     }
@@ -91,12 +110,38 @@ struct Described {
 }
 
 #[derive(Serialize)]
-struct Member {
+pub(super) struct Member {
     id: String,
     instance_id: Option<String>,
     client_id: String,
     host: String,
     partitions: usize,
+}
+
+impl From<GroupMember> for Member {
+    fn from(member: GroupMember) -> Self {
+        Self {
+            id: member.id,
+            instance_id: member.instance_id,
+            client_id: member.client_id,
+            host: member.host,
+            partitions: member.partitions.len(),
+        }
+    }
+}
+
+pub(super) fn members_table(members: &[Member]) -> Option<String> {
+    let rows = members.iter().map(|member| {
+        [
+            member.id.clone(),
+            optional(member.instance_id.as_ref()),
+            member.client_id.clone(),
+            member.host.clone(),
+            member.partitions.to_string(),
+        ]
+    });
+    (!members.is_empty())
+        .then(|| table(["MEMBER", "INSTANCE", "CLIENT", "HOST", "PARTITIONS"], rows))
 }
 
 #[derive(Serialize)]
@@ -111,6 +156,9 @@ struct Partition {
 
 async fn describe(name: &str, client: &Client, output: Output) -> Outcome {
     let group = client.group(name).await?;
+    if group.is_share() {
+        return queue::describe(name, group, client, output).await;
+    }
     let committed = client.committed(name).await?;
     let owners: BTreeMap<_, _> = (group.members.iter())
         .flat_map(|member| {
@@ -156,13 +204,7 @@ async fn describe(name: &str, client: &Client, output: Output) -> Outcome {
         }
     });
     let partitions: Vec<_> = partitions.collect();
-    let members = group.members.into_iter().map(|member| Member {
-        id: member.id,
-        instance_id: member.instance_id,
-        client_id: member.client_id,
-        host: member.host,
-        partitions: member.partitions.len(),
-    });
+    let members = group.members.into_iter().map(Member::from);
     let described = Described {
         name: name.to_owned(),
         protocol: group.protocol,
@@ -188,21 +230,7 @@ impl Described {
             ("Members", self.members.len().to_string()),
             ("Lag", self.lag.to_string()),
         ])];
-        if !self.members.is_empty() {
-            let rows = self.members.iter().map(|member| {
-                [
-                    member.id.clone(),
-                    optional(member.instance_id.as_ref()),
-                    member.client_id.clone(),
-                    member.host.clone(),
-                    member.partitions.to_string(),
-                ]
-            });
-            sections.push(table(
-                ["MEMBER", "INSTANCE", "CLIENT", "HOST", "PARTITIONS"],
-                rows,
-            ));
-        }
+        sections.extend(members_table(&self.members));
         if !self.partitions.is_empty() {
             let rows = self.partitions.iter().map(|partition| {
                 [
@@ -223,6 +251,17 @@ impl Described {
     }
 }
 
+async fn alter(Alter { group, set, unset }: Alter, client: &Client, output: Output) -> Outcome {
+    let set = set.into_iter().map(|(name, value)| (name, Some(value)));
+    let changes: Vec<_> = set
+        .chain(unset.into_iter().map(|name| (name, None)))
+        .collect();
+    client.change_group_settings(&group, &changes).await?;
+    output.show(&json!({ "name": group, "altered": true }), || {
+        format!("Altered group {group:?}\n")
+    })
+}
+
 #[derive(Serialize)]
 struct Moved {
     topic: String,
@@ -233,10 +272,10 @@ struct Moved {
 
 async fn reset(arguments: Reset, client: &Client, output: Output) -> Outcome {
     let name = &arguments.group;
-    let members = match client.group(name).await {
+    let (members, is_share) = match client.group(name).await {
         // With topics named, this is how a new group is given its first offsets.
-        Err(Error::NoSuchGroup(_)) if !arguments.topic.is_empty() => 0,
-        group => group?.members.len(),
+        Err(Error::NoSuchGroup(_)) if !arguments.topic.is_empty() => (0, false),
+        group => group.map(|it| (it.members.len(), it.is_share()))?,
     };
     if members > 0 {
         return Err(format!(
@@ -245,7 +284,12 @@ async fn reset(arguments: Reset, client: &Client, output: Output) -> Outcome {
         )
         .into());
     }
-    let previous = client.committed(name).await?;
+    let previous = match is_share {
+        true => (client.queues(name).await?.into_iter())
+            .map(|(partition, queue)| (partition, queue.start_offset))
+            .collect(),
+        false => client.committed(name).await?,
+    };
     let mut topics: BTreeSet<_> = arguments.topic.iter().collect();
     if topics.is_empty() {
         topics.extend(previous.keys().map(|partition| &partition.topic));
@@ -258,8 +302,10 @@ async fn reset(arguments: Reset, client: &Client, output: Output) -> Outcome {
         partitions.extend(client.topic(topic).await?.select(&arguments.partition)?);
     }
     let offsets = client.offsets_in_log(&partitions, arguments.to).await?;
-    if !arguments.dry_run {
-        client.commit(name, &offsets).await?;
+    match is_share {
+        _ if arguments.dry_run => {}
+        true => client.start_queues(name, &offsets).await?,
+        false => client.commit(name, &offsets).await?,
     }
     let moved = offsets.into_iter().map(|(partition, offset)| Moved {
         previous_offset: previous.get(&partition).copied(),

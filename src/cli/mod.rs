@@ -9,9 +9,12 @@ mod input;
 mod output;
 mod printer;
 mod produce;
+mod queue;
 mod record_format;
+mod redrive;
 mod security;
 mod serve;
+mod share_consume;
 mod topic;
 mod transaction;
 mod user;
@@ -43,7 +46,7 @@ enum Command {
     Serve(crate::config::ServeFlags),
     /// Create, inspect, change and delete topics
     Topic(Nested<topic::Command>),
-    /// Inspect, reset and delete consumer groups
+    /// Inspect, configure, reset and delete consumer groups and queues
     Group(Nested<group::Command>),
     /// List transactions, and find and abort those that hold readers back
     Transaction(Nested<transaction::Command>),

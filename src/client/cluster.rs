@@ -47,7 +47,7 @@ fn indexes_by_topic<'a>(
     )
 }
 
-fn settings_resource(
+pub(super) fn settings_resource(
     resource_type: i8,
     resource_name: String,
     changes: &[SettingChange],

@@ -12,10 +12,16 @@ const ASSIGNMENT_BUDGET_BYTES: usize = 64 << 20;
 #[derive(Clone, Debug)]
 pub struct Group {
     pub state: String,
-    /// `classic`, or `consumer` for KIP-848.
+    /// `classic`, `consumer` for KIP-848, or `share`.
     pub protocol: &'static str,
     pub assignor: String,
     pub members: Vec<GroupMember>,
+}
+
+impl Group {
+    pub fn is_share(&self) -> bool {
+        self.protocol == "share"
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -35,7 +41,7 @@ pub(super) fn subject(group: &str) -> String {
     format!("group {group:?}")
 }
 
-fn partitions_of(topic: &str, indexes: &[i32]) -> Vec<TopicPartition> {
+pub(super) fn partitions_of(topic: &str, indexes: &[i32]) -> Vec<TopicPartition> {
     indexes
         .iter()
         .map(|&index| TopicPartition::new(topic, index))
@@ -85,6 +91,13 @@ impl Client {
     }
 
     pub async fn group(&self, name: &str) -> Result<Group> {
+        match self.group_with_offsets(name).await {
+            Err(missing @ Error::NoSuchGroup(_)) => self.share_group(name).await?.ok_or(missing),
+            outcome => outcome,
+        }
+    }
+
+    async fn group_with_offsets(&self, name: &str) -> Result<Group> {
         self.retry(async || {
             let group = match self.consumer_group(name).await {
                 Ok(group) => group,

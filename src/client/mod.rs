@@ -12,7 +12,9 @@ mod login;
 mod member;
 mod offsets;
 mod producer;
+mod queues;
 mod security;
+mod share;
 mod topics;
 mod transactions;
 
@@ -30,6 +32,7 @@ pub use login::{Login, Security};
 pub use member::Member;
 pub use offsets::{Offsets, Position, TopicPartition};
 pub use producer::{Acknowledged, Acks, NewRecord, Producer, ProducerOptions, REQUEST_BYTES};
+pub use share::{ShareConsumer, Verdict};
 pub use topics::{NewTopic, SettingChange, Topic};
 
 use crate::protocol::Request;

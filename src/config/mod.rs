@@ -13,6 +13,7 @@ mod overrides;
 mod schema;
 mod security;
 mod serve;
+mod share;
 mod sources;
 mod table;
 #[cfg(test)]
@@ -26,6 +27,7 @@ pub use overrides::{Operation, Overrides};
 pub use schema::Scope;
 pub use security::{SecurityOptions, TlsFiles};
 pub use serve::{HostPort, ListenerSpec, ServeFlags, Startup};
+pub use share::{BackoffMode, IsolationLevel, OffsetReset, Ordering};
 pub use sources::StartupError;
 pub use table::{BrokerSettings, GroupSettings, TopicSettings};
 pub use value::{

@@ -5,6 +5,7 @@ use super::layers::Layers;
 use super::overrides::Overrides;
 use super::schema::Relation::{AtLeast, AtMost, Below};
 use super::schema::{Scope, Setting, settings};
+use super::share::{BackoffMode, IsolationLevel, OffsetReset, Ordering};
 use super::value::{
     AddressLimits, AssignorKind, CleanupPolicy, ClientAuth, Compression, Mechanism,
     MigrationPolicy, Principals, ReplicaList, TimestampType,
@@ -89,6 +90,21 @@ settings! {
         group_consumer_max_heartbeat_interval_ms: i32 = "15000", "Upper bound of `consumer.heartbeat.interval.ms`.", min(1);
         group_consumer_min_assignment_interval_ms: i32 = "0", "Lower bound of `consumer.assignment.interval.ms`.", min(0);
         group_consumer_max_assignment_interval_ms: i32 = "15000", "Upper bound of `consumer.assignment.interval.ms`.", min(0);
+
+        group_share_max_size: i32 = "200", "Most members of a share group.", min(1), dynamic();
+        group_share_max_share_sessions: i32 = "2000", "Most share sessions on this broker. A share consumer has one on each broker that it reads from.", min(1), dynamic();
+        group_share_min_session_timeout_ms: i32 = "45000", "Lower bound of `share.session.timeout.ms`.", min(1);
+        group_share_max_session_timeout_ms: i32 = "60000", "Upper bound of `share.session.timeout.ms`.", min(1);
+        group_share_min_heartbeat_interval_ms: i32 = "5000", "Lower bound of `share.heartbeat.interval.ms`.", min(1);
+        group_share_max_heartbeat_interval_ms: i32 = "15000", "Upper bound of `share.heartbeat.interval.ms`.", min(1);
+        group_share_min_record_lock_duration_ms: i32 = "15000", "Lower bound of `share.record.lock.duration.ms`.", min(1);
+        group_share_max_record_lock_duration_ms: i32 = "60000", "Upper bound of `share.record.lock.duration.ms`.", min(1);
+        group_share_min_delivery_count_limit: i32 = "2", "Lower bound of `share.delivery.count.limit`.", range(1, 1000);
+        group_share_max_delivery_count_limit: i32 = "10", "Upper bound of `share.delivery.count.limit`.", range(1, 1000);
+        group_share_min_partition_max_record_locks: i32 = "100", "Lower bound of `share.partition.max.record.locks`.", min(1);
+        group_share_max_partition_max_record_locks: i32 = "4000", "Upper bound of `share.partition.max.record.locks`.", range(1, 100000);
+        errors_deadletterqueue_topic_name_prefix: String = "dlq.", "What the name of a dead-letter topic must start with. Empty: anything.", dynamic();
+        errors_deadletterqueue_auto_create_topics_enable: bool = "false", "Create a group's dead-letter topic when it is first needed.", dynamic();
     }
     no effect {
         "Each shard does all of its own work: see `--shards`." {
@@ -146,7 +162,7 @@ settings! {
         "Only the rare large changes in `__consumer_offsets` are compressed, with LZ4." {
             offsets_topic_compression_codec: i32 = "0", range(0, 4);
         }
-        "Both the classic and the consumer protocol are always on." {
+        "The classic, consumer and share protocols are always on." {
             group_coordinator_rebalance_protocols: Vec<String> = "classic,consumer";
         }
         "A transaction is aborted as soon as it times out, which is within any interval." {
@@ -158,7 +174,24 @@ settings! {
         "`__transaction_state` follows `min.insync.replicas`, as other topics do." {
             transaction_state_log_min_isr: i32 = "1", min(1);
         }
-        "Share groups are not implemented." {
+        "Every member of a share group is assigned all partitions of its topics, at once." {
+            group_share_assignors: Vec<String> = "simple";
+            group_share_initialize_retry_interval_ms: i32 = "30000", min(1);
+            group_share_max_assignment_interval_ms: i32 = "15000", min(0);
+            group_share_min_assignment_interval_ms: i32 = "0", min(0);
+        }
+        "Queues are stored with their groups, in `__consumer_offsets`." {
+            share_coordinator_append_linger_ms: i32 = "-1", min(-1);
+            share_coordinator_cached_buffer_max_bytes: i32 = "1048588", min(0);
+            share_coordinator_cold_partition_snapshot_interval_ms: i32 = "300000", min(1);
+            share_coordinator_load_buffer_size: i32 = "5242880", min(1);
+            share_coordinator_snapshot_update_records_per_snapshot: i32 = "500", min(0);
+            share_coordinator_state_topic_compression_codec: i32 = "0", range(0, 4);
+            share_coordinator_state_topic_num_partitions: i32 = "50", min(1);
+            share_coordinator_state_topic_prune_interval_ms: i32 = "300000", min(1);
+            share_coordinator_state_topic_segment_bytes: i32 = "104857600", min(1);
+            share_coordinator_threads: i32 = "1", min(1);
+            share_coordinator_write_timeout_ms: i32 = "5000", min(1);
             share_coordinator_state_topic_min_isr: i16 = "1", min(1);
             share_coordinator_state_topic_replication_factor: i16 = "1", min(1);
         }
@@ -184,6 +217,7 @@ settings! {
         message_timestamp_after_max_ms: i64 = "3600000", "Refuse a CreateTime this far ahead of the broker's clock.", min(0), broker("log.message.timestamp.after.max.ms"), dynamic();
         min_insync_replicas: i32 = "1", "In-sync replicas that a write with `acks=all` needs, and without which consumers see nothing new. The default is 2 with three replicas or more.", min(1), broker("min.insync.replicas"), dynamic();
         unclean_leader_election_enable: bool = "false", "Let a replica lead that may lack acknowledged records, when no other can. Those records are lost.", broker("unclean.leader.election.enable"), dynamic();
+        errors_deadletterqueue_group_enable: bool = "false", "Let share groups write their dead letters to this topic.";
         leader_replication_throttled_replicas: ReplicaList = "", "Throttle the followers of these leaders while they are out of sync.";
         follower_replication_throttled_replicas: ReplicaList = "", "Throttle these followers while they are out of sync.";
     }
@@ -214,9 +248,6 @@ settings! {
             remote_log_delete_on_disable: bool = "false";
             remote_storage_enable: bool = "false";
         }
-        "Share groups are not implemented." {
-            errors_deadletterqueue_group_enable: bool = "false";
-        }
     }
 }
 
@@ -226,10 +257,29 @@ settings! {
         consumer_session_timeout_ms: i32 = "45000", "Remove a consumer-protocol member after this long without a heartbeat.", min(1), must_be(AtLeast, "group.consumer.min.session.timeout.ms"), must_be(AtMost, "group.consumer.max.session.timeout.ms"), broker("group.consumer.session.timeout.ms");
         consumer_heartbeat_interval_ms: i32 = "5000", "How often consumer-protocol members send a heartbeat. One that is waiting for partitions sends one at least every 500 ms.", min(1), must_be(AtLeast, "group.consumer.min.heartbeat.interval.ms"), must_be(AtMost, "group.consumer.max.heartbeat.interval.ms"), must_be(Below, "consumer.session.timeout.ms"), broker("group.consumer.heartbeat.interval.ms");
         consumer_assignment_interval_ms: i32 = "1000", "Least time between two runs of a group's assignor, so that a burst of joins shares one.", min(0), must_be(AtLeast, "group.consumer.min.assignment.interval.ms"), must_be(AtMost, "group.consumer.max.assignment.interval.ms"), broker("group.consumer.assignment.interval.ms"), dynamic();
+        share_session_timeout_ms: i32 = "45000", "Remove a share group's member after this long without a heartbeat.", min(1), must_be(AtLeast, "group.share.min.session.timeout.ms"), must_be(AtMost, "group.share.max.session.timeout.ms"), broker("group.share.session.timeout.ms");
+        share_heartbeat_interval_ms: i32 = "5000", "How often a share group's members send a heartbeat.", min(1), must_be(AtLeast, "group.share.min.heartbeat.interval.ms"), must_be(AtMost, "group.share.max.heartbeat.interval.ms"), must_be(Below, "share.session.timeout.ms"), broker("group.share.heartbeat.interval.ms");
+        share_record_lock_duration_ms: i32 = "30000", "How long a consumer holds a record before it is delivered again.", min(1), must_be(AtLeast, "group.share.min.record.lock.duration.ms"), must_be(AtMost, "group.share.max.record.lock.duration.ms"), broker("group.share.record.lock.duration.ms");
+        share_delivery_count_limit: i32 = "5", "Give a record up after this many deliveries.", min(1), must_be(AtLeast, "group.share.min.delivery.count.limit"), must_be(AtMost, "group.share.max.delivery.count.limit"), broker("group.share.delivery.count.limit");
+        share_partition_max_record_locks: i32 = "2000", "Most records of a partition that consumers hold at once.", min(1), must_be(AtLeast, "group.share.min.partition.max.record.locks"), must_be(AtMost, "group.share.max.partition.max.record.locks"), broker("group.share.partition.max.record.locks");
+        share_partition_max_look_ahead: i32 = "10000", "Most unsettled records of a partition that are tracked. Later ones wait. Not in Kafka.", range(100, 50000), broker("group.share.partition.max.look.ahead"), dynamic();
+        share_auto_offset_reset: OffsetReset = "latest", "Where a share group starts in a topic that is new to it.";
+        share_isolation_level: IsolationLevel = "read_uncommitted", "With `read_committed`, the records of open transactions wait and those of aborted ones are passed over.";
+        share_renew_acknowledge_enable: bool = "true", "Let consumers renew their locks.";
+        share_ordering: Ordering = "none", "With `key`, one record of a key is out at a time, in order. Not in Kafka.";
+        share_release_backoff_mode: BackoffMode = "off", "Whether a released or expired record waits before it is delivered again. Not in Kafka.";
+        share_release_backoff_ms: i32 = "1000", "The wait before a record's second delivery.", min(0);
+        share_release_backoff_max_ms: i32 = "300000", "The longest wait in `exponential` mode.", min(0);
+        errors_deadletterqueue_topic_name: String = "", "The topic for the records that a share group gives up. Empty: they are dropped.";
+        errors_deadletterqueue_copy_record_enable: bool = "false", "Copy a record's key, value and headers into its dead letter.";
     }
     no effect {
         "Each shard does all of its own work: see `--shards`." {
             consumer_assignor_offload_enable: bool = "true", broker("group.consumer.assignor.offload.enable"), dynamic();
+        }
+        "Every member of a share group is assigned all partitions of its topics, at once." {
+            share_assignment_interval_ms: i32 = "1000", min(0), broker("group.share.assignment.interval.ms"), dynamic();
+            share_assignor_offload_enable: bool = "true", broker("group.share.assignor.offload.enable"), dynamic();
         }
     }
 }

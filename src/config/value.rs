@@ -150,6 +150,8 @@ macro_rules! choice {
     };
 }
 
+pub(super) use choice;
+
 choice!(TimestampType compared by str::eq { CreateTime = "CreateTime", LogAppendTime = "LogAppendTime" });
 choice!(AssignorKind compared by str::eq { Uniform = "uniform", Range = "range" });
 choice!(

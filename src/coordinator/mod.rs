@@ -8,13 +8,16 @@ mod context;
 mod group;
 mod machine;
 mod pattern;
+mod queue;
 mod timers;
 pub mod transaction;
 
 pub use batches::{Unpacker, pack};
 pub use context::{Catalog, Context, ERRAND, Effects, StoredRecord, Ticket, TopicInfo};
+pub use group::MAX_ID_BYTES;
 pub use group::{
     Call, EndOffsets, Gather, GroupCoordinator, ReplayError, Reply, Request, StageOffsets,
     partition_for,
 };
 pub use machine::Machine;
+pub use queue::{Doom, Queue, Window, check_acknowledgements};

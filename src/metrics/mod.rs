@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use prometheus_client::collector::Collector;
@@ -31,6 +32,9 @@ impl Latencies {
 
 /// Values by a label. Labels are the broker's own words, never a user's.
 pub type Labelled = BTreeMap<&'static str, u64>;
+
+/// Values by a share group and a topic. The encoder escapes their names.
+pub type ByQueue = BTreeMap<(Arc<str>, Arc<str>), u64>;
 
 trait Metric {
     fn encode(
@@ -90,6 +94,26 @@ impl Metric for Labelled {
                 kind,
                 value,
             )
+        })
+    }
+}
+
+impl Metric for ByQueue {
+    fn encode(
+        &self,
+        encoder: &mut MetricEncoder,
+        kind: MetricType,
+        shard: usize,
+        _: &str,
+    ) -> fmt::Result {
+        let shard = shard.to_string();
+        self.iter().try_for_each(|((group, topic), &value)| {
+            let labels = [
+                ("shard", shard.as_str()),
+                ("group", group),
+                ("topic", topic),
+            ];
+            encode_number(encoder.encode_family(&labels)?, kind, value)
         })
     }
 }
@@ -160,6 +184,11 @@ metrics! {
     Gauge transactional_ids: u64, "Transactional ids that the shard coordinates.";
     Gauge open_transactions: u64, "Open transactions, counted once for each partition that the shard leads and they have written to.";
     Gauge producers: u64, "Idempotent producers remembered, counted once for each partition.";
+    Gauge queue_depth: ByQueue, "Records that a share group has not settled.";
+    Gauge queue_in_flight: ByQueue, "Records that are locked by a share group's consumers.";
+    Gauge queue_retrying: ByQueue, "Records that have been delivered, and wait for another delivery.";
+    Gauge queue_dead_letters_waiting: ByQueue, "Records that wait for their dead letters to be written.";
+    Gauge queue_dead: ByQueue, "Records that a share group has given up since it began or was reset.";
     Gauge stored_bytes: u64, "Bytes of record batches in the shard's logs.";
     Gauge unwritten_bytes: u64, "Bytes that are in the journal but not yet in segment files.";
     Gauge disk_spare_bytes: u64, "Bytes that may be added to the disk before produces are refused.";

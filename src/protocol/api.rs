@@ -129,11 +129,27 @@ macro_rules! define_apis {
         })*
     };
 }
-with_apis!(define_apis);
+
+macro_rules! define_with_own_apis {
+    ($($kafkas:tt)*) => {
+        define_apis! {
+            $($kafkas)*
+            10000 LoadQueue, 0..=0, Some(0), LoadQueueRequest => LoadQueueResponse;
+            10001 StoreQueue, 0..=0, Some(0), StoreQueueRequest => StoreQueueResponse;
+            10002 InspectQueues, 0..=0, Some(0), InspectQueuesRequest => InspectQueuesResponse;
+        }
+    };
+}
+with_apis!(define_with_own_apis);
 
 impl ApiKey {
     pub const fn code(self) -> i16 {
         self as i16
+    }
+
+    /// Whether it is Ringlane's own, for its nodes alone.
+    pub const fn is_between_nodes(self) -> bool {
+        self.code() >= Self::LoadQueue.code()
     }
 
     /// Whether `version` has compact lengths and tagged fields.

@@ -5,11 +5,12 @@
 mod api;
 pub mod batch;
 pub mod compression;
+pub mod dead_letter;
 mod declare;
 mod error_code;
 mod frame;
 pub mod messages;
-mod varint;
+pub(crate) mod varint;
 mod wire;
 
 pub use api::{ApiKey, Request};

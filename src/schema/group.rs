@@ -11,14 +11,17 @@ pub const ENUM_MIN_GROUP_PROTOCOL: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_GROUP_PROTOCOL: u8 = 1;
+pub const ENUM_MAX_GROUP_PROTOCOL: u8 = 2;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_GROUP_PROTOCOL: [GroupProtocol; 2] =
-    [GroupProtocol::Classic, GroupProtocol::Consumer];
+pub const ENUM_VALUES_GROUP_PROTOCOL: [GroupProtocol; 3] = [
+    GroupProtocol::Classic,
+    GroupProtocol::Consumer,
+    GroupProtocol::Share,
+];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
@@ -27,15 +30,17 @@ pub struct GroupProtocol(pub u8);
 impl GroupProtocol {
     pub const Classic: Self = Self(0);
     pub const Consumer: Self = Self(1);
+    pub const Share: Self = Self(2);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 1;
-    pub const ENUM_VALUES: &'static [Self] = &[Self::Classic, Self::Consumer];
+    pub const ENUM_MAX: u8 = 2;
+    pub const ENUM_VALUES: &'static [Self] = &[Self::Classic, Self::Consumer, Self::Share];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
         match self {
             Self::Classic => Some("Classic"),
             Self::Consumer => Some("Consumer"),
+            Self::Share => Some("Share"),
             _ => None,
         }
     }
@@ -3012,5 +3017,278 @@ impl StagedOffsetT {
         });
         let serial = self.serial;
         StagedOffset::create(_fbb, &StagedOffsetArgs { offset, serial })
+    }
+}
+pub enum ShareQueueOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A share group's progress through one partition.
+pub struct ShareQueue<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ShareQueue<'a> {
+    type Inner = ShareQueue<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> ShareQueue<'a> {
+    pub const VT_LEADER_EPOCH: ::flatbuffers::VOffsetT = 4;
+    pub const VT_TENURE: ::flatbuffers::VOffsetT = 6;
+    pub const VT_SEQUENCE: ::flatbuffers::VOffsetT = 8;
+    pub const VT_START_OFFSET: ::flatbuffers::VOffsetT = 10;
+    pub const VT_WINDOW: ::flatbuffers::VOffsetT = 12;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        ShareQueue { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args ShareQueueArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<ShareQueue<'bldr>> {
+        let mut builder = ShareQueueBuilder::new(_fbb);
+        builder.add_start_offset(args.start_offset);
+        builder.add_sequence(args.sequence);
+        builder.add_tenure(args.tenure);
+        if let Some(x) = args.window {
+            builder.add_window(x);
+        }
+        builder.add_leader_epoch(args.leader_epoch);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> ShareQueueT {
+        let leader_epoch = self.leader_epoch();
+        let tenure = self.tenure();
+        let sequence = self.sequence();
+        let start_offset = self.start_offset();
+        let window = {
+            let x = self.window();
+            x.into_iter().collect()
+        };
+        ShareQueueT {
+            leader_epoch,
+            tenure,
+            sequence,
+            start_offset,
+            window,
+        }
+    }
+
+    #[inline]
+    pub fn leader_epoch(&self) -> i32 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i32>(ShareQueue::VT_LEADER_EPOCH, Some(0))
+                .unwrap()
+        }
+    }
+    /// Names the last load, whose stores alone are taken.
+    #[inline]
+    pub fn tenure(&self) -> i64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i64>(ShareQueue::VT_TENURE, Some(0))
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn sequence(&self) -> i64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i64>(ShareQueue::VT_SEQUENCE, Some(0))
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn start_offset(&self) -> i64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i64>(ShareQueue::VT_START_OFFSET, Some(0))
+                .unwrap()
+        }
+    }
+    /// Laid out in src/coordinator/queue/window.rs.
+    #[inline]
+    pub fn window(&self) -> ::flatbuffers::Vector<'a, u8> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(
+                    ShareQueue::VT_WINDOW,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for ShareQueue<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<i32>("leader_epoch", Self::VT_LEADER_EPOCH, false)?
+            .visit_field::<i64>("tenure", Self::VT_TENURE, false)?
+            .visit_field::<i64>("sequence", Self::VT_SEQUENCE, false)?
+            .visit_field::<i64>("start_offset", Self::VT_START_OFFSET, false)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>(
+                "window",
+                Self::VT_WINDOW,
+                true,
+            )?
+            .finish();
+        Ok(())
+    }
+}
+pub struct ShareQueueArgs<'a> {
+    pub leader_epoch: i32,
+    pub tenure: i64,
+    pub sequence: i64,
+    pub start_offset: i64,
+    pub window: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for ShareQueueArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        ShareQueueArgs {
+            leader_epoch: 0,
+            tenure: 0,
+            sequence: 0,
+            start_offset: 0,
+            window: None, // required field
+        }
+    }
+}
+
+pub struct ShareQueueBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ShareQueueBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_leader_epoch(&mut self, leader_epoch: i32) {
+        self.fbb_
+            .push_slot::<i32>(ShareQueue::VT_LEADER_EPOCH, leader_epoch, 0);
+    }
+    #[inline]
+    pub fn add_tenure(&mut self, tenure: i64) {
+        self.fbb_.push_slot::<i64>(ShareQueue::VT_TENURE, tenure, 0);
+    }
+    #[inline]
+    pub fn add_sequence(&mut self, sequence: i64) {
+        self.fbb_
+            .push_slot::<i64>(ShareQueue::VT_SEQUENCE, sequence, 0);
+    }
+    #[inline]
+    pub fn add_start_offset(&mut self, start_offset: i64) {
+        self.fbb_
+            .push_slot::<i64>(ShareQueue::VT_START_OFFSET, start_offset, 0);
+    }
+    #[inline]
+    pub fn add_window(&mut self, window: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u8>>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(ShareQueue::VT_WINDOW, window);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> ShareQueueBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        ShareQueueBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<ShareQueue<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, ShareQueue::VT_WINDOW, "window");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for ShareQueue<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("ShareQueue");
+        ds.field("leader_epoch", &self.leader_epoch());
+        ds.field("tenure", &self.tenure());
+        ds.field("sequence", &self.sequence());
+        ds.field("start_offset", &self.start_offset());
+        ds.field("window", &self.window());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct ShareQueueT {
+    pub leader_epoch: i32,
+    pub tenure: i64,
+    pub sequence: i64,
+    pub start_offset: i64,
+    pub window: alloc::vec::Vec<u8>,
+}
+impl Default for ShareQueueT {
+    fn default() -> Self {
+        Self {
+            leader_epoch: 0,
+            tenure: 0,
+            sequence: 0,
+            start_offset: 0,
+            window: Default::default(),
+        }
+    }
+}
+impl ShareQueueT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<ShareQueue<'b>> {
+        let leader_epoch = self.leader_epoch;
+        let tenure = self.tenure;
+        let sequence = self.sequence;
+        let start_offset = self.start_offset;
+        let window = Some({
+            let x = &self.window;
+            _fbb.create_vector(x)
+        });
+        ShareQueue::create(
+            _fbb,
+            &ShareQueueArgs {
+                leader_epoch,
+                tenure,
+                sequence,
+                start_offset,
+                window,
+            },
+        )
     }
 }

@@ -36,6 +36,9 @@ fn pool_for(api: ApiKey, peer: &Peer) -> &Budget {
         | OffsetCommit
         | Heartbeat
         | ConsumerGroupHeartbeat
+        | ShareGroupHeartbeat
+        | ShareFetch
+        | ShareAcknowledge
         | ApiVersions => &shard.pools.requests,
         _ => &shard.pools.inquiries,
     }

@@ -26,7 +26,7 @@ impl MemoryPlan {
     }
 
     pub fn cache(self) -> usize {
-        self.of_shard(24)
+        self.of_shard(19)
     }
 
     pub fn large_frames(self) -> usize {
@@ -76,6 +76,8 @@ pub struct Pools {
     /// Records on their way to consumers.
     pub fetches: Budget,
     pub sessions: Budget,
+    /// What share groups' queues track, and the records that they have read ahead.
+    pub queues: Budget,
 }
 
 impl Pools {
@@ -89,6 +91,7 @@ impl Pools {
             relayed: pool(2),
             fetches: pool(10),
             sessions: pool(2),
+            queues: pool(5),
         }
     }
 }

@@ -24,6 +24,7 @@ pub enum Message {
     /// For the coordinator of this partition of the transactions' topic.
     Transaction(i32, Box<transaction::Call>, ReplyTo<transaction::Reply>),
     Mark(Marks),
+    Queue(super::queues::QueueMessage),
     Metrics(ReplyTo<Metrics>),
     /// Another node's connection.
     Caller(Caller),

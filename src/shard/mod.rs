@@ -12,6 +12,7 @@ mod memory;
 mod message;
 mod node;
 mod queries;
+pub mod queues;
 mod relay;
 mod replica;
 mod replication;
@@ -69,6 +70,7 @@ pub struct Shard {
     replicas: RefCell<FxHashMap<LogKey, Rc<Replica>>>,
     replication: Replication,
     relay: Relay,
+    queues: queues::Queues,
     /// Appends that wait for room in the store, oldest first.
     backlog: RefCell<VecDeque<Append>>,
     watches: RefCell<FxHashMap<WatchId, Rc<Watch>>>,
@@ -108,6 +110,7 @@ impl Shard {
             is_disk_full: Cell::new(false),
             replication: Replication::default(),
             relay: Relay::default(),
+            queues: queues::Queues::default(),
             is_draining: Cell::new(false),
             is_stopping: Cell::new(false),
         });
@@ -117,6 +120,7 @@ impl Shard {
             spawn(shard.clone().expire_producers());
             spawn(shard.clone().review_forever());
             spawn(shard.clone().propose_forever());
+            spawn(shard.clone().rouse_queues_forever());
             shard.start_cleaner(store);
         }
         spawn(shard.clone().mend_forever());
@@ -248,6 +252,7 @@ impl Shard {
                 self.call_coordinator::<TransactionCoordinator>(partition, *call, reply)
             }
             Message::Mark(marks) => self.mark_all(marks),
+            Message::Queue(message) => self.handle_queue_message(message),
             Message::Metrics(reply) => reply.send(self.measure()),
             Message::Caller(caller) if caller.hello.lane == Lane::Calls => {
                 spawn(self.clone().answer_calls(caller))
@@ -307,6 +312,7 @@ impl Shard {
             ("relayed", pools.relayed.used()),
             ("fetches", pools.fetches.used()),
             ("sessions", pools.sessions.used()),
+            ("queues", pools.queues.used()),
             ("groups", self.groups.bytes()),
             ("transactions", self.transactions.bytes()),
         ];
@@ -316,7 +322,7 @@ impl Shard {
                 .filter(|replica| replica.leads())
                 .map(|replica| replica.partition.borrow())
         };
-        Metrics {
+        let mut metrics = Metrics {
             leaders: led().count() as u64,
             under_replicated_partitions: led()
                 .filter(|partition| partition.in_sync.len() < partition.settled_count())
@@ -353,6 +359,8 @@ impl Shard {
             busy_seconds: load.busy,
             stalls: load.stalls,
             ..self.metrics.borrow().clone()
-        }
+        };
+        self.measure_queues(&mut metrics);
+        metrics
     }
 }

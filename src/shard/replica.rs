@@ -17,6 +17,7 @@ use crate::config::TopicSettings;
 use crate::partition::{Holding, Leadership};
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::Batch;
+use crate::runtime::Signal;
 use crate::storage::RollRule;
 
 pub(super) struct Replica {
@@ -38,6 +39,8 @@ pub(super) struct Replica {
     pub durable_start: Cell<i64>,
     /// Every replica has the records before this, so none can miss a tombstone that is dropped there.
     pub floor: Cell<i64>,
+    /// Notified when its readable records or its role may have changed.
+    pub changed: Signal,
     pub flush_waiters: Waiters,
     pub commit_waiters: Waiters,
     high_watermark: Cell<i64>,
@@ -60,6 +63,7 @@ impl Replica {
             following: RefCell::default(),
             is_cutting: Cell::new(false),
             floor: Cell::new(0),
+            changed: Signal::default(),
             flush_waiters: Waiters::default(),
             commit_waiters: Waiters::default(),
             is_removed: Cell::new(false),
@@ -210,6 +214,7 @@ impl Replica {
     }
 
     pub fn alert_watchers(&self, woken: &mut Vec<Rc<Watch>>) {
+        self.changed.notify();
         for (watch, token) in self.watchers.borrow().values() {
             if watch.alert(*token) {
                 woken.push(watch.clone());
@@ -227,6 +232,7 @@ impl Replica {
     /// Its followers ask again when they see the new epoch.
     pub fn end_epoch(&self) {
         self.leadership.take();
+        self.changed.notify();
         self.subscriptions
             .take()
             .iter()

@@ -183,6 +183,7 @@ macro_rules! dispatch {
         fn try_api(api: ApiKey, broker: &mut Broker, source: &mut Source) -> bool {
             match api {
                 $(ApiKey::$name => try_one::<$request>(broker, source),)*
+                _ => panic!("{api} is advertised, but is not one of Kafka's"),
             }
         }
     };

@@ -2,25 +2,33 @@
 
 import argparse
 import json
-import signal
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from statistics import median
 
 from .. import setup
-from ..brokers import Kafka, Ringlane
-from ..machine import ComparisonError
+from ..brokers import Ringlane
 from ..report import markdown
-from . import acls, cleaning, groups, restarts
+from . import acls, cleaning, failover, footprint, groups, queues, restarts
 from .plan import FULL, QUICK, Result, Rig
 
-_PARTS = ("groups", "retention", "compaction", "restart", "acls")
-_LIMIT_S = 760
+_PARTS: dict[str, Callable[[Rig], Iterable[Result]]] = {
+    "idle": footprint.idle,
+    "groups": groups.measure,
+    "queues": queues.measure,
+    "retention": lambda rig: [cleaning.measure(rig, "retention")],
+    "compaction": lambda rig: [cleaning.measure(rig, "compaction")],
+    "restart": lambda rig: [restarts.measure(rig)],
+    "failover": failover.measure,
+    "producers": lambda rig: [footprint.producers(rig)],
+    "acls": lambda rig: [acls.measure(rig)],
+}
 
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        description="Measures rebalances and offset commits beside Apache Kafka, produce latency during retention "
-        f"and compaction, restarts, and the cost of ACLs. Once built, it ends within {_LIMIT_S} s, and deletes its data."
+        description="Measures groups and queues beside Apache Kafka, and what cleaning, restarts, failover and ACLs "
+        "cost. It deletes its data."
     )
     parser.add_argument("--quick", action="store_true", help="tiny sizes: shows that it works, and measures nothing")
     parser.add_argument("--json", action="store_true", help="print a list with one object for each figure")
@@ -29,29 +37,17 @@ def _parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _out_of_time(*_: object) -> None:
-    raise ComparisonError(f"not done after {_LIMIT_S} s; --only runs one part")
-
-
 def _measure() -> None:
     arguments = _parse_arguments()
-    scale, parts = QUICK if arguments.quick else FULL, arguments.only or _PARTS
+    scale = QUICK if arguments.quick else FULL
     parent, binary, cores = setup.prepare(arguments, scale.most_bytes)
-    if "groups" in parts:
-        groups.build()
-    rig = Rig(scale, Ringlane(binary, parent, cores.broker), binary, cores.generator)
-    signal.signal(signal.SIGALRM, _out_of_time)
-    signal.alarm(_LIMIT_S)
+    groups.build()
+    queues.build()
+    rig = Rig(scale, Ringlane(binary, parent, cores.broker), binary, parent, cores)
     results: list[Result] = []
     try:
-        if "groups" in parts:
-            with Kafka.started(parent, cores.broker) as kafka:
-                results.extend(groups.measure(rig, kafka.server))
-        results.extend(cleaning.measure(rig, work) for work in ("retention", "compaction") if work in parts)
-        if "restart" in parts:
-            results.append(restarts.measure(rig))
-        if "acls" in parts:
-            results.append(acls.measure(rig))
+        for part in arguments.only or _PARTS:
+            results.extend(_PARTS[part](rig))
     finally:
         # A failure keeps the figures before it.
         if results:

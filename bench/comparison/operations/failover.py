@@ -12,7 +12,8 @@ _TOPIC = "failover"
 _TARGET_S = 5.0
 
 
-def measure(rig: Rig, cluster: RinglaneCluster) -> Iterator[Result]:
+def measure(rig: Rig) -> Iterator[Result]:
+    cluster = RinglaneCluster(rig.ringlane)
     partitions = rig.scale.partitions * 3 // 2
     for name, flags in (("kill -9", []), ("a freeze", ["-freeze"])):
         runs = []

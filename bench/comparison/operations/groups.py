@@ -23,9 +23,9 @@ def build() -> None:
     subprocess.run(["go", "build", "-C", source, "-buildvcs=false", "-o", LOAD, "."], check=True)
 
 
-def measure(rig: Rig, kafka: Server) -> Iterator[Result]:
+def measure(rig: Rig) -> Iterator[Result]:
     scale = rig.scale
-    with rig.ringlane.emptied() as ringlane:
+    with rig.kafka() as kafka, rig.ringlane.emptied() as ringlane:
 
         def load(server: Server, flags: str) -> tuple[float, float]:
             """The figure, and the cores that the clients used."""

@@ -1,11 +1,13 @@
 """How much is measured, with what, and the form of a result."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from ..brokers import Ringlane, Server
-from ..machine import output_of
+from ..brokers import Kafka, Ringlane, Server
+from ..machine import Cores, output_of
 from ..workloads import GB
 
 
@@ -16,6 +18,9 @@ class Scale:
     partitions: int
     groups: int
     commit_s: int
+    share_consumers: tuple[int, ...]
+    waiting_records: int
+    queue_s: int
     cleaned_bytes: int
     quiet_s: int
     stored_bytes: tuple[int, int]
@@ -32,6 +37,9 @@ FULL = Scale(
     partitions=2000,
     groups=100,
     commit_s=5,
+    share_consumers=(1, 8, 64),
+    waiting_records=10_000_000,
+    queue_s=5,
     cleaned_bytes=5 * GB,
     quiet_s=10,
     stored_bytes=(GB, 10 * GB),
@@ -42,6 +50,9 @@ QUICK = Scale(
     partitions=100,
     groups=5,
     commit_s=1,
+    share_consumers=(2,),
+    waiting_records=1_000_000,
+    queue_s=1,
     cleaned_bytes=GB // 10,
     quiet_s=2,
     stored_bytes=(GB // 50, GB // 5),
@@ -53,7 +64,17 @@ class Rig:
     scale: Scale
     ringlane: Ringlane
     binary: Path
-    generator_cpus: list[int]
+    parent: Path
+    cores: Cores
+
+    @property
+    def generator_cpus(self) -> list[int]:
+        return self.cores.generator
+
+    @contextmanager
+    def kafka(self) -> Iterator[Server]:
+        with Kafka.started(self.parent, self.cores.broker) as kafka:
+            yield kafka.server
 
     def command(self, server: Server, line: str) -> list[str]:
         """A `ringlane` command for the server, from words without spaces."""

@@ -1,9 +1,9 @@
 //! Changing the settings of topics, groups and brokers.
 
-use super::{Draft, Fault, distinct, malformed, refuse_repeated};
+use super::{Draft, Fault, check_topic_name, distinct, malformed, refuse_repeated};
 use crate::cluster::image::settings_change;
 use crate::cluster::{Image, is_internal};
-use crate::config::{Layers, Operation, Overrides, Scope};
+use crate::config::{BackoffMode, GroupSettings, Layers, Operation, Overrides, Scope};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
 use crate::schema::cluster::Subject;
@@ -47,6 +47,37 @@ pub fn names_this_node(image: &Image, name: &str) -> Result<(), Fault> {
             image.node_id
         ))),
     }
+}
+
+fn check_queue_settings(image: &Image, settings: &GroupSettings) -> Result<(), Fault> {
+    let (topic, prefix) = (
+        &settings.errors_deadletterqueue_topic_name,
+        &image.settings.errors_deadletterqueue_topic_name_prefix,
+    );
+    let (first_ms, longest_ms) = (
+        settings.share_release_backoff_ms,
+        settings.share_release_backoff_max_ms,
+    );
+    let problem = if settings.share_release_backoff_mode == BackoffMode::Exponential
+        && first_ms > longest_ms
+    {
+        format!(
+            "share.release.backoff.max.ms is {longest_ms}; it must be at least share.release.backoff.ms, which is {first_ms}."
+        )
+    } else if topic.is_empty() {
+        return Ok(());
+    } else if let Err(fault) = check_topic_name(topic) {
+        format!("errors.deadletterqueue.topic.name: {}", fault.message)
+    } else if topic.starts_with("__") {
+        "errors.deadletterqueue.topic.name must not start with '__', as internal topics do.".into()
+    } else if !topic.starts_with(prefix) {
+        format!(
+            "errors.deadletterqueue.topic.name must start with '{prefix}', the broker's errors.deadletterqueue.topic.name.prefix."
+        )
+    } else {
+        return Ok(());
+    };
+    Err(Fault::new(ErrorCode::INVALID_CONFIG, problem))
 }
 
 impl Draft {
@@ -179,7 +210,11 @@ impl Draft {
         let changed = change(&image.layers, scope, present.unwrap_or(&none))?;
         match kind {
             ResourceType::Topic => self.check_topic_settings(name, &changed)?,
-            _ => self.check_settings(scope, &changed)?,
+            ResourceType::Group => {
+                self.check_settings(scope, &changed)?;
+                check_queue_settings(image, &image.layers.group(&changed))?;
+            }
+            ResourceType::Broker => self.check_settings(scope, &changed)?,
         }
         if changed != *present.unwrap_or(&none) {
             self.write(settings_change(subject, name, &changed));

@@ -1,6 +1,6 @@
 //! Listing, describing and deleting groups.
 
-use super::record::{Name, Partition, Phase, Profile, Record};
+use super::record::{Name, Partition, Phase, Profile, Protocol, Record};
 use super::state::Group;
 use super::step::Step;
 use super::{GroupCoordinator, embedded, limits};
@@ -11,7 +11,7 @@ use crate::protocol::messages::*;
 /// Before this version of DescribeGroups, a group that does not exist is Dead but no error.
 const NOT_FOUND_VERSION: i16 = 6;
 /// Without an authorizer everyone may Read, Delete, Describe, DescribeConfigs and AlterConfigs.
-const ALL_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8 | 1 << 10 | 1 << 11;
+pub const ALL_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8 | 1 << 10 | 1 << 11;
 
 impl GroupCoordinator {
     pub(super) fn list(&self, request: &ListGroupsRequest) -> ListGroupsResponse {
@@ -23,12 +23,7 @@ impl GroupCoordinator {
             group_id: id.to_string(),
             protocol_type: group.header().protocol_type.clone(),
             group_state: state_name(group).into(),
-            group_type: if group.is_consumer() {
-                "consumer"
-            } else {
-                "classic"
-            }
-            .into(),
+            group_type: group.header().protocol.name().into(),
         });
         let groups = groups.filter(|group| {
             fits(&request.states_filter, &group.group_state)
@@ -51,7 +46,7 @@ impl GroupCoordinator {
                 group_state: "Dead".into(),
                 ..Default::default()
             };
-            match self.find(id, false) {
+            match self.find(id, Protocol::Classic) {
                 Ok(group) => describe_classic(group, &mut described),
                 Err(message) if version >= NOT_FOUND_VERSION => {
                     (described.error_code, described.error_message) =
@@ -80,7 +75,7 @@ impl GroupCoordinator {
                 group_id: id.clone(),
                 ..Default::default()
             };
-            match self.find(id, true) {
+            match self.find(id, Protocol::Consumer) {
                 _ if id.is_empty() => described.error_code = ErrorCode::INVALID_GROUP_ID,
                 Ok(group) => {
                     describe_consumer(group, context, &mut described);
@@ -102,15 +97,12 @@ impl GroupCoordinator {
     }
 
     /// Clients try one describe API and, on GROUP_ID_NOT_FOUND, the other.
-    fn find(&self, id: &str, consumer: bool) -> Result<&Group, String> {
+    pub(super) fn find(&self, id: &str, protocol: Protocol) -> Result<&Group, String> {
         // The message must fit a string of the protocol, however long the id.
         let shown = &id[..id.floor_char_boundary(limits::ID_BYTES)];
         match self.groups.get(id) {
-            Some(group) if group.is_consumer() == consumer => Ok(group),
-            Some(_) => Err(format!(
-                "Group {shown} is not a {} group.",
-                if consumer { "consumer" } else { "classic" }
-            )),
+            Some(group) if group.header().protocol == protocol => Ok(group),
+            Some(_) => Err(format!("Group {shown} is not a {} group.", protocol.name())),
             None => Err(format!("Group {shown} not found.")),
         }
     }
@@ -166,6 +158,7 @@ impl Step<'_> {
             )
             .collect();
         tombstones.into_iter().for_each(|record| self.write(record));
+        self.erase_queues(|_| true);
         self.write(Record::Header(None));
         self.refuse_all_waiting(ErrorCode::UNKNOWN_MEMBER_ID);
     }
@@ -173,7 +166,7 @@ impl Step<'_> {
 
 /// Cuts the filters down to a few short names that select the same groups.
 pub fn tidy_filters(request: &mut ListGroupsRequest) {
-    const NAMES: [&str; 8] = [
+    const NAMES: [&str; 9] = [
         "PreparingRebalance",
         "CompletingRebalance",
         "Stable",
@@ -182,6 +175,7 @@ pub fn tidy_filters(request: &mut ListGroupsRequest) {
         "Reconciling",
         "classic",
         "consumer",
+        "share",
     ];
     for filter in [&mut request.states_filter, &mut request.types_filter] {
         if !filter.is_empty() {
@@ -194,13 +188,14 @@ pub fn tidy_filters(request: &mut ListGroupsRequest) {
     }
 }
 
-fn state_name(group: &Group) -> &'static str {
+pub fn state_name(group: &Group) -> &'static str {
     let header = group.header();
     match header.phase {
         Phase::PreparingRebalance => "PreparingRebalance",
         Phase::CompletingRebalance => "CompletingRebalance",
         Phase::Stable => "Stable",
         Phase::Empty if group.roster.is_empty() => "Empty",
+        Phase::Empty if group.is_share() => "Stable",
         // Only a consumer group has members and no phase.
         Phase::Empty if header.epoch != header.assignment_epoch => "Assigning",
         Phase::Empty if group.is_settled() => "Stable",

@@ -65,6 +65,13 @@ apis! {
     DescribeGroups(DescribeGroupsRequest) -> DescribeGroupsResponse;
     ConsumerGroupDescribe(ConsumerGroupDescribeRequest) -> ConsumerGroupDescribeResponse;
     DeleteGroups(DeleteGroupsRequest) -> DeleteGroupsResponse;
+    ShareGroupHeartbeat(ShareGroupHeartbeatRequest) -> ShareGroupHeartbeatResponse;
+    ShareGroupDescribe(ShareGroupDescribeRequest) -> ShareGroupDescribeResponse;
+    DescribeShareGroupOffsets(DescribeShareGroupOffsetsRequest) -> DescribeShareGroupOffsetsResponse;
+    AlterShareGroupOffsets(AlterShareGroupOffsetsRequest) -> AlterShareGroupOffsetsResponse;
+    DeleteShareGroupOffsets(DeleteShareGroupOffsetsRequest) -> DeleteShareGroupOffsetsResponse;
+    LoadQueue(LoadQueueRequest) -> LoadQueueResponse;
+    StoreQueue(StoreQueueRequest) -> StoreQueueResponse;
 }
 
 /// An error code, with a cause for the responses that can carry one.
@@ -108,13 +115,20 @@ impl Call {
             | Request::StageOffsets(_)
             | Request::EndOffsets(_)
             | Request::OffsetDelete(_)
+            | Request::AlterShareGroupOffsets(_)
+            | Request::DeleteShareGroupOffsets(_)
+            | Request::LoadQueue(_)
+            | Request::StoreQueue(_)
             | Request::DeleteGroups(_) => true,
+            Request::ShareGroupHeartbeat(request) => request.member_epoch == 0,
             Request::ConsumerGroupHeartbeat(request) => request.member_epoch == 0,
             Request::Heartbeat(_)
             | Request::LeaveGroup(_)
             | Request::OffsetFetch(_)
             | Request::ListGroups(_)
             | Request::DescribeGroups(_)
+            | Request::ShareGroupDescribe(_)
+            | Request::DescribeShareGroupOffsets(_)
             | Request::ConsumerGroupDescribe(_) => false,
         }
     }
@@ -187,6 +201,58 @@ impl Call {
                 };
                 ConsumerGroupDescribeResponse {
                     groups: request.group_ids.iter().map(refused).collect(),
+                    ..Default::default()
+                }
+                .into()
+            }
+            Request::ShareGroupHeartbeat(_) => ShareGroupHeartbeatResponse {
+                error_code,
+                error_message: refusal.message,
+                ..Default::default()
+            }
+            .into(),
+            Request::AlterShareGroupOffsets(_) => AlterShareGroupOffsetsResponse {
+                error_code,
+                error_message: refusal.message,
+                ..Default::default()
+            }
+            .into(),
+            Request::DeleteShareGroupOffsets(_) => DeleteShareGroupOffsetsResponse {
+                error_code,
+                error_message: refusal.message,
+                ..Default::default()
+            }
+            .into(),
+            Request::LoadQueue(_) => LoadQueueResponse {
+                error_code,
+                ..Default::default()
+            }
+            .into(),
+            Request::StoreQueue(_) => StoreQueueResponse { error_code }.into(),
+            Request::ShareGroupDescribe(request) => {
+                let refused = |id: &String| DescribedShareGroup {
+                    group_id: id.clone(),
+                    error_code,
+                    ..Default::default()
+                };
+                ShareGroupDescribeResponse {
+                    groups: request.group_ids.iter().map(refused).collect(),
+                    ..Default::default()
+                }
+                .into()
+            }
+            Request::DescribeShareGroupOffsets(request) => {
+                let groups =
+                    request
+                        .groups
+                        .iter()
+                        .map(|group| DescribeShareGroupOffsetsResponseGroup {
+                            group_id: group.group_id.clone(),
+                            error_code,
+                            ..Default::default()
+                        });
+                DescribeShareGroupOffsetsResponse {
+                    groups: groups.collect(),
                     ..Default::default()
                 }
                 .into()
@@ -273,6 +339,39 @@ impl Reply {
                 .groups
                 .iter_mut()
                 .for_each(|group| group.error_code = error),
+            Self::ShareGroupHeartbeat(response) => {
+                *response = ShareGroupHeartbeatResponse {
+                    error_code: error,
+                    ..Default::default()
+                }
+            }
+            Self::AlterShareGroupOffsets(response) => {
+                *response = AlterShareGroupOffsetsResponse {
+                    error_code: error,
+                    ..Default::default()
+                }
+            }
+            Self::DeleteShareGroupOffsets(response) => {
+                *response = DeleteShareGroupOffsetsResponse {
+                    error_code: error,
+                    ..Default::default()
+                }
+            }
+            Self::LoadQueue(response) => {
+                *response = LoadQueueResponse {
+                    error_code: error,
+                    ..Default::default()
+                }
+            }
+            Self::StoreQueue(response) => response.error_code = error,
+            Self::ShareGroupDescribe(response) => response
+                .groups
+                .iter_mut()
+                .for_each(|group| group.error_code = error),
+            Self::DescribeShareGroupOffsets(response) => response
+                .groups
+                .iter_mut()
+                .for_each(|group| (group.topics, group.error_code) = (Vec::new(), error)),
             Self::DeleteGroups(response) => response
                 .results
                 .iter_mut()

@@ -8,6 +8,8 @@
 //!          | producer id: i64, for staged offsets | member id or topic
 //! ```
 //!
+//! A queue's key ends with its partition and its topic id.
+//!
 //! Numbers are big-endian. Kind 0 stages large steps (see `batches.rs`). Other kinds not listed
 //! here are free for other sorts of group.
 
@@ -28,6 +30,7 @@ const CLASSIC_ASSIGNMENT: u8 = 3;
 const PROGRESS: u8 = 4;
 const TARGET: u8 = 5;
 const OFFSET: u8 = 6;
+const QUEUE: u8 = 16;
 const STAGED: u8 = 7;
 
 /// The builder's buffer is reused, unless a rare large record has blown it up.
@@ -90,6 +93,13 @@ pub fn encode(group_id: &str, record: &Record, builder: &mut FlatBufferBuilder) 
                 table.map(|it| it.pack(builder).as_union_value()),
             )
         }
+        Record::Queue(_, queue) => (
+            QUEUE,
+            "",
+            queue
+                .as_ref()
+                .map(|it| pack_queue(it).pack(builder).as_union_value()),
+        ),
         Record::Offset(topic, _, offset) => (
             OFFSET,
             &**topic,
@@ -119,6 +129,10 @@ pub fn encode(group_id: &str, record: &Record, builder: &mut FlatBufferBuilder) 
     }
     if let Record::Staged((.., producer_id), _) = record {
         key.extend(producer_id.to_be_bytes());
+    }
+    if let Record::Queue((topic, partition), _) = record {
+        key.extend(partition.to_be_bytes());
+        key.extend(topic.as_bytes());
     }
     key.extend(name.as_bytes());
     let value = root.map(|root| {
@@ -183,6 +197,12 @@ pub fn decode<'a>(key: &'a [u8], value: Option<&[u8]>) -> Result<(&'a str, Recor
             );
             Record::Staged((text(topic)?.into(), partition, producer_id), staged)
         }
+        QUEUE => {
+            let (partition, topic) = rest.split_first_chunk().ok_or(ReplayError::Key)?;
+            let topic = Uuid::from_slice(topic).map_err(|_| ReplayError::Key)?;
+            let queue = root::<stored::ShareQueue>(value)?.map(unpack_queue);
+            Record::Queue((topic, i32::from_be_bytes(*partition)), queue)
+        }
         _ => return Err(ReplayError::Unknown("kind")),
     };
     Ok((text(group_id)?, record))
@@ -200,6 +220,7 @@ fn pack_header(header: &Header) -> stored::GroupHeaderT {
         protocol: match header.protocol {
             Protocol::Classic => stored::GroupProtocol::Classic,
             Protocol::Consumer => stored::GroupProtocol::Consumer,
+            Protocol::Share => stored::GroupProtocol::Share,
         },
         epoch: header.epoch,
         empty_since_ms: header.empty_since_ms,
@@ -222,6 +243,7 @@ fn unpack_header(header: stored::GroupHeader) -> Result<Header, ReplayError> {
         protocol: match header.protocol() {
             stored::GroupProtocol::Classic => Protocol::Classic,
             stored::GroupProtocol::Consumer => Protocol::Consumer,
+            stored::GroupProtocol::Share => Protocol::Share,
             _ => return Err(ReplayError::Unknown("protocol")),
         },
         epoch: header.epoch(),
@@ -333,6 +355,26 @@ fn unpack_offset(offset: stored::CommittedOffset) -> Offset {
         metadata: offset.metadata().unwrap_or_default().into(),
         committed_ms: offset.committed_ms(),
         expires_ms: offset.expires_ms(),
+    }
+}
+
+fn pack_queue(queue: &StoredQueue) -> stored::ShareQueueT {
+    stored::ShareQueueT {
+        leader_epoch: queue.leader_epoch,
+        tenure: queue.tenure,
+        sequence: queue.sequence,
+        start_offset: queue.start_offset,
+        window: queue.window.to_vec(),
+    }
+}
+
+fn unpack_queue(queue: stored::ShareQueue) -> StoredQueue {
+    StoredQueue {
+        leader_epoch: queue.leader_epoch(),
+        tenure: queue.tenure(),
+        sequence: queue.sequence(),
+        start_offset: queue.start_offset(),
+        window: Bytes::copy_from_slice(queue.window().bytes()),
     }
 }
 

@@ -85,11 +85,13 @@ impl GroupCoordinator {
             let Some((id, group)) = self.groups.range((sweep.from, Bound::Unbounded)).next() else {
                 return;
             };
-            looked_at += 1 + group
-                .offsets()
-                .values()
-                .map(|offsets| offsets.len())
-                .sum::<usize>();
+            looked_at += 1
+                + group.queues().len()
+                + group
+                    .offsets()
+                    .values()
+                    .map(|offsets| offsets.len())
+                    .sum::<usize>();
             let id = id.clone();
             self.step(&id, context, |step| step.sweep(sweep.expires));
             sweep.from = Bound::Excluded(id);
@@ -133,7 +135,13 @@ impl Step<'_> {
             doomed.extend(useless.map(|(index, _)| Record::Offset(name.clone(), *index, None)));
         }
         doomed.into_iter().for_each(|record| self.write(record));
+        self.erase_queues(|topic| catalog.topic_by_id(topic).is_none());
+        // A share group's queues never expire, since they hold work that is yet to be done.
+        let is_kept = self.group.is_share()
+            && !(self.group.queues().is_empty()
+                && empty_since_ms.saturating_add(retention_ms) <= wall_ms);
         if expires
+            && !is_kept
             && self.group.is_idle()
             && self.group.offsets().is_empty()
             && self.group.staged().is_empty()

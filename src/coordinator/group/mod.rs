@@ -20,6 +20,7 @@ mod offsets;
 mod record;
 mod roster;
 mod route;
+mod share;
 mod staging;
 mod state;
 mod step;
@@ -33,6 +34,7 @@ use std::time::Instant;
 
 pub use call::{Call, Reply, Request};
 pub use codec::ReplayError;
+pub use limits::ID_BYTES as MAX_ID_BYTES;
 pub use route::{Gather, partition_for};
 pub use staging::{EndOffsets, StageOffsets};
 
@@ -157,6 +159,7 @@ impl GroupCoordinator {
         if self.sweeps.is_none() {
             return Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS.into());
         }
+        self.check_not_share(call)?;
         let reply = match &call.request {
             Request::JoinGroup(request) => {
                 let response = self.in_group(&request.group_id, context, |step| {
@@ -219,6 +222,38 @@ impl GroupCoordinator {
                 self.describe_consumer(request, context).into()
             }
             Request::DeleteGroups(request) => self.delete(request, context).into(),
+            Request::ShareGroupHeartbeat(request) => {
+                if request.group_id.trim().is_empty() {
+                    return Err(Refusal::new(
+                        ErrorCode::INVALID_REQUEST,
+                        "The group id is empty.",
+                    ));
+                }
+                self.in_group(&request.group_id, context, |step| {
+                    step.share_heartbeat(call, request)
+                })?
+                .into()
+            }
+            Request::ShareGroupDescribe(request) => self.describe_share(request, context).into(),
+            Request::DescribeShareGroupOffsets(request) => {
+                self.describe_share_offsets(request, context).into()
+            }
+            Request::AlterShareGroupOffsets(request) => self
+                .in_group(&request.group_id, context, |step| {
+                    step.alter_share_offsets(request)
+                })?
+                .into(),
+            Request::DeleteShareGroupOffsets(request) => self
+                .in_group(&request.group_id, context, |step| {
+                    step.delete_share_offsets(request)
+                })?
+                .into(),
+            Request::LoadQueue(request) => self
+                .in_group(&request.group_id, context, |step| step.load_queue(request))?
+                .into(),
+            Request::StoreQueue(request) => self
+                .in_group(&request.group_id, context, |step| step.store_queue(request))?
+                .into(),
         };
         Ok(Some(reply))
     }

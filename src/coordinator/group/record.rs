@@ -26,6 +26,7 @@ pub enum Record {
     /// What the assignor of a consumer group wants the member to have.
     Target(Name, Option<Partitions>),
     Offset(Name, i32, Option<Offset>),
+    Queue(Partition, Option<StoredQueue>),
     Staged(StagedKey, Option<Staged>),
 }
 
@@ -43,6 +44,17 @@ pub struct Staged {
 pub enum Protocol {
     Classic,
     Consumer,
+    Share,
+}
+
+impl Protocol {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Classic => "classic",
+            Self::Consumer => "consumer",
+            Self::Share => "share",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -172,6 +184,32 @@ pub struct Offset {
     pub expires_ms: Option<i64>,
 }
 
+/// A share group's progress through one partition.
+#[derive(Clone, Debug, PartialEq)]
+pub struct StoredQueue {
+    /// Of the partition, when the queue was last loaded.
+    pub leader_epoch: i32,
+    /// Names that load, whose stores alone are taken. Zero if there was none.
+    pub tenure: i64,
+    /// Of the last store in this tenure.
+    pub sequence: i64,
+    pub start_offset: i64,
+    /// Only the partition's leader reads it.
+    pub window: Bytes,
+}
+
+impl StoredQueue {
+    pub fn starting_at(start_offset: i64) -> Self {
+        Self {
+            leader_epoch: 0,
+            tenure: 0,
+            sequence: 0,
+            start_offset,
+            window: Bytes::new(),
+        }
+    }
+}
+
 /// An estimate of the memory that a value takes, with its share of the maps and indexes it is in.
 pub trait Weigh {
     fn weight(&self) -> usize;
@@ -251,5 +289,11 @@ impl Staged {
 impl Weigh for Staged {
     fn weight(&self) -> usize {
         Self::BYTES + self.offset.weight()
+    }
+}
+
+impl Weigh for StoredQueue {
+    fn weight(&self) -> usize {
+        4 * ENTRY_BYTES + self.window.len()
     }
 }

@@ -9,7 +9,8 @@ use super::offset_fetch::MANY_GROUPS_VERSION;
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::{
     ConsumerGroupDescribeResponse, DeleteGroupsResponse, DescribeGroupsResponse,
-    ListGroupsResponse, OffsetFetchResponse,
+    DescribeShareGroupOffsetsRequest, DescribeShareGroupOffsetsResponse, ListGroupsResponse,
+    OffsetFetchResponse, ShareGroupDescribeResponse,
 };
 
 /// The partition of `__consumer_offsets` that holds a group, by Kafka's rule: Java's string hash.
@@ -38,6 +39,11 @@ impl Call {
             Request::ConsumerGroupHeartbeat(request) => &request.group_id,
             Request::OffsetCommit(request) => &request.group_id,
             Request::OffsetDelete(request) => &request.group_id,
+            Request::ShareGroupHeartbeat(request) => &request.group_id,
+            Request::AlterShareGroupOffsets(request) => &request.group_id,
+            Request::DeleteShareGroupOffsets(request) => &request.group_id,
+            Request::LoadQueue(request) => &request.group_id,
+            Request::StoreQueue(request) => &request.group_id,
             Request::StageOffsets(stage) => &stage.request.group_id,
             Request::EndOffsets(_) => unreachable!("a marker names its partition"),
             Request::OffsetFetch(request) if self.version < MANY_GROUPS_VERSION => {
@@ -87,6 +93,24 @@ impl Call {
                         blank.clone().into()
                     },
                 );
+            }
+            Request::ShareGroupDescribe(request) => {
+                let (ids, mut blank) = (distinct(&mut request.group_ids), request.clone());
+                return self.deal(
+                    ids,
+                    partitions,
+                    |id| id,
+                    |ids| {
+                        blank.group_ids = ids;
+                        blank.clone().into()
+                    },
+                );
+            }
+            Request::DescribeShareGroupOffsets(request) => {
+                let (mut groups, mut seen) = (mem::take(&mut request.groups), BTreeSet::new());
+                groups.retain(|group| seen.insert(group.group_id.clone()));
+                let request_for = |groups| DescribeShareGroupOffsetsRequest { groups }.into();
+                return self.deal(groups, partitions, |group| &group.group_id, request_for);
             }
             Request::DeleteGroups(request) => {
                 let (ids, mut blank) = (distinct(&mut request.groups_names), request.clone());
@@ -172,6 +196,14 @@ impl Gather {
                 .interleave(replies, |response: &mut DeleteGroupsResponse| {
                     &mut response.results
                 }),
+            Reply::ShareGroupDescribe(_) => self
+                .interleave(replies, |response: &mut ShareGroupDescribeResponse| {
+                    &mut response.groups
+                }),
+            Reply::DescribeShareGroupOffsets(_) => self.interleave(
+                replies,
+                |response: &mut DescribeShareGroupOffsetsResponse| &mut response.groups,
+            ),
             _ => unreachable!("no other call is split"),
         }
     }

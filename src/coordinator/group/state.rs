@@ -39,6 +39,7 @@ pub struct Group {
     targets: BTreeMap<Name, Partitions>,
     offsets: BTreeMap<Name, BTreeMap<i32, Offset>>,
     staged: BTreeMap<StagedKey, Staged>,
+    queues: BTreeMap<Partition, StoredQueue>,
     /// How many members own each partition: one, except midway through replaying a compacted log.
     owners: BTreeMap<Partition, usize>,
     /// How many partitions are in the targets.
@@ -49,6 +50,8 @@ pub struct Group {
     pub timers: Timers<Timer>,
     pub round: Round,
     pub freshness: Freshness,
+    /// The version of the topics for which a share group last had all its queues.
+    pub queues_version: Option<u64>,
 }
 
 impl Group {
@@ -64,6 +67,7 @@ impl Group {
             Record::ClassicAssignment(id, assignment) => {
                 drop(put(&mut self.classic_assignments, id, assignment, bytes))
             }
+            Record::Queue(partition, queue) => drop(put(&mut self.queues, partition, queue, bytes)),
             Record::Target(id, target) => {
                 self.targeted += target.as_ref().map_or(0, Partitions::len);
                 self.targeted -= put(&mut self.targets, id, target, bytes).map_or(0, |it| it.len());
@@ -123,6 +127,14 @@ impl Group {
 
     pub fn is_consumer(&self) -> bool {
         self.header().protocol == Protocol::Consumer
+    }
+
+    pub fn is_share(&self) -> bool {
+        self.header().protocol == Protocol::Share
+    }
+
+    pub fn queues(&self) -> &BTreeMap<Partition, StoredQueue> {
+        &self.queues
     }
 
     /// No members, and no rebalance under way.
@@ -203,7 +215,12 @@ impl Group {
     /// For comparing a live group with a replayed one.
     #[cfg(test)]
     pub fn durable(&self) -> impl std::fmt::Debug {
-        let assignments = (&self.classic_assignments, &self.progress, &self.targets);
+        let assignments = (
+            &self.classic_assignments,
+            &self.progress,
+            &self.targets,
+            &self.queues,
+        );
         let totals = (&self.owners, self.targeted, self.stored_bytes);
         (
             &self.header,

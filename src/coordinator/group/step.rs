@@ -148,6 +148,12 @@ impl<'a> Step<'a> {
             .map(|profile| &profile.classic)
         {
             Some(Some(terms)) => terms.session_timeout_ms,
+            Some(None) if self.group.is_share() => {
+                self.context
+                    .catalog
+                    .group_settings(self.id)
+                    .share_session_timeout_ms
+            }
             Some(None) => {
                 self.context
                     .catalog
@@ -209,13 +215,17 @@ impl<'a> Step<'a> {
         }
         if self.group.is_consumer() {
             self.resume_consumer();
-        } else {
+        } else if !self.group.is_share() {
             self.resume_classic();
         }
     }
 
     pub fn fire_next_timer(&mut self) {
         match self.group.timers.pop_due(self.context.now) {
+            Some(Timer::Session(member)) if self.group.is_share() => {
+                tracing::info!(group = ?self.id, ?member, "removing a member whose session timed out");
+                self.remove_share_member(&member);
+            }
             Some(Timer::Session(member)) if !self.group.is_consumer() => {
                 self.expire_classic_session(&member)
             }

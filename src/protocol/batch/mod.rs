@@ -3,6 +3,7 @@
 mod builder;
 mod error;
 mod header;
+mod loose;
 mod marker;
 mod records;
 mod validate;
@@ -13,6 +14,7 @@ pub use super::compression::{Compression, MAX_INFLATED_BYTES};
 pub use builder::{BatchBuilder, Producer};
 pub use error::BatchError;
 pub use header::{BatchHeader, HEADER_BYTES, checksum_matches, sequence_after};
+pub use loose::{LooseRecord, gather};
 pub use marker::{Marker, Serial};
 pub use records::{Header, Headers, Record, RecordReader};
 pub use validate::{Rules, validate};

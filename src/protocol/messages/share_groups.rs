@@ -183,6 +183,8 @@ structs! {
         lag: i64 [1..] = -1,
         error_code: ErrorCode,
         error_message: Option<String>,
+        /// Ringlane's own. Other clients pass over a tag that they do not know.
+        counts: QueueCounts [1.., tag 10000],
     }
 }
 

@@ -20,6 +20,8 @@ mod quotas;
 mod routing;
 mod session;
 mod session_cache;
+mod share_admin;
+mod share_fetch;
 mod transactions;
 mod users;
 mod versions;
@@ -51,6 +53,7 @@ macro_rules! served {
 
         fn in_turn(peer: Rc<Peer>, header: RequestHeader, body: Bytes) -> Option<Pending> {
             match header.api_key {
+                api if api.is_between_nodes() && !peer.is_node => None,
                 $(<$request>::KEY => Some(Box::pin(async move {
                     let (exchange, mut request) = Exchange::open::<$request>(peer, header, body).await?;
                     exchange.shard().catch_up();
@@ -96,13 +99,13 @@ served! {
     CreateAclsRequest => acls::change,
     DeleteAclsRequest => acls::change,
     DescribeConfigsRequest => configs::describe,
-    AlterConfigsRequest => controller::forward,
+    AlterConfigsRequest => share_admin::alter_settings,
     DescribeLogDirsRequest => cluster::describe_log_dirs,
     SaslAuthenticateRequest => login::authenticate,
     CreatePartitionsRequest => controller::forward,
     DeleteGroupsRequest => groups::coordinate,
     ElectLeadersRequest => controller::forward,
-    IncrementalAlterConfigsRequest => controller::forward,
+    IncrementalAlterConfigsRequest => share_admin::alter_settings,
     AlterPartitionReassignmentsRequest => controller::forward,
     ListPartitionReassignmentsRequest => cluster::list_reassignments,
     OffsetDeleteRequest => groups::coordinate,
@@ -120,6 +123,16 @@ served! {
     ConsumerGroupDescribeRequest => groups::coordinate,
     ListConfigResourcesRequest => configs::list_resources,
     DescribeTopicPartitionsRequest => metadata::describe_partitions,
+    ShareGroupHeartbeatRequest => groups::coordinate,
+    ShareGroupDescribeRequest => groups::coordinate,
+    ShareFetchRequest => share_fetch::fetch,
+    ShareAcknowledgeRequest => share_fetch::acknowledge,
+    DescribeShareGroupOffsetsRequest => share_admin::describe_offsets,
+    AlterShareGroupOffsetsRequest => groups::coordinate,
+    DeleteShareGroupOffsetsRequest => groups::coordinate,
+    LoadQueueRequest => groups::coordinate,
+    StoreQueueRequest => groups::coordinate,
+    InspectQueuesRequest => share_admin::inspect,
 }
 
 pub(super) async fn start(peer: &Rc<Peer>, frame: Bytes) -> Result<Started, Hangup> {

@@ -61,7 +61,7 @@ pub(super) async fn start(
                 let (topic, route) = topic
                     .and_then(|topic| Ok((topic, shard.route(topic, partition.index)?)))
                     .map_err(unexplained)?;
-                let batch = validate(topic, &records, version, now_ms, &mut inflate_budget)?;
+                let batch = validate(topic, &records, &exchange, now_ms, &mut inflate_budget)?;
                 Ok((
                     route.shard,
                     Offer {
@@ -154,7 +154,7 @@ fn unexplained(code: ErrorCode) -> Fault {
 fn validate(
     topic: &Topic,
     records: &Bytes,
-    version: i16,
+    exchange: &Exchange,
     now_ms: i64,
     inflate_budget: &mut usize,
 ) -> Result<Batch, Fault> {
@@ -166,14 +166,18 @@ fn validate(
     }
     let settings = &topic.settings;
     let rules = Rules {
-        max_batch_bytes: settings.max_message_bytes as usize,
+        // A node writes only dead letters, whose added headers must not keep them out.
+        max_batch_bytes: match exchange.peer.is_node {
+            true => usize::MAX,
+            false => settings.max_message_bytes as usize,
+        },
         max_inflated_record_bytes: settings.max_decompressed_message_bytes as usize,
         now_ms,
         log_append_time: settings.message_timestamp_type == TimestampType::LogAppendTime,
         timestamp_before_max_ms: settings.message_timestamp_before_max_ms,
         timestamp_after_max_ms: settings.message_timestamp_after_max_ms,
         require_keys: settings.cleanup_policy.compact,
-        allow_zstd: version >= FIRST_WITH_ZSTD,
+        allow_zstd: exchange.version() >= FIRST_WITH_ZSTD,
     };
     batch::validate(records, &rules, inflate_budget)
         .map_err(|error| Fault::new(error.code(), error))

@@ -47,6 +47,7 @@ pub(in crate::server) struct Sessions {
     spare: Option<Session>,
     /// Each session that it used last has a weak reference to this.
     presence: Rc<()>,
+    pub share: Option<Rc<crate::shard::queues::ShareConnection>>,
 }
 
 struct Kept {

@@ -7,7 +7,11 @@ use crate::server::exchange::Exchange;
 use crate::server::outgoing::Outgoing;
 
 /// Kafka's features, and the level at which each is served.
-const FEATURES: [(&str, i16); 2] = [("group.version", 1), ("transaction.version", 2)];
+const FEATURES: [(&str, i16); 3] = [
+    ("group.version", 1),
+    ("share.version", 2),
+    ("transaction.version", 2),
+];
 
 fn advertised(api: ApiKey) -> ApiVersion {
     let (oldest, newest) = api.versions().into_inner();
@@ -47,7 +51,12 @@ pub(super) async fn list(exchange: &Exchange, request: ApiVersionsRequest) -> Ap
         return refuse(ErrorCode::REBOOTSTRAP_REQUIRED);
     }
     ApiVersionsResponse {
-        api_keys: SERVED.iter().copied().map(advertised).collect(),
+        api_keys: SERVED
+            .iter()
+            .copied()
+            .filter(|api| !api.is_between_nodes())
+            .map(advertised)
+            .collect(),
         supported_features: FEATURES
             .map(|(name, level)| SupportedFeatureKey {
                 name: name.into(),

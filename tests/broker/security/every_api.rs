@@ -54,6 +54,7 @@ macro_rules! dispatch {
         fn ask_api(api: ApiKey, client: &mut Client, source: &mut Source) -> Option<String> {
             match api {
                 $(ApiKey::$name => ask::<$request>(client, source),)*
+                _ => panic!("{api} is advertised, but is not one of Kafka's"),
             }
         }
     };

@@ -20,12 +20,17 @@ SETTINGS = {
     "group.consumer.heartbeat.interval.ms": 200,
     "group.consumer.min.heartbeat.interval.ms": 100,
     "group.consumer.min.session.timeout.ms": 1000,
+    "group.share.assignment.interval.ms": 0,
+    "group.share.heartbeat.interval.ms": 200,
+    "group.share.min.heartbeat.interval.ms": 100,
+    "group.share.min.record.lock.duration.ms": 1000,
     "log.cleaner.backoff.ms": 200,
     "log.initial.task.delay.ms": 0,
     "log.retention.check.interval.ms": 200,
     "offsets.retention.check.interval.ms": 500,
     "offsets.retention.minutes": 1,
     "transaction.abort.timed.out.transaction.cleanup.interval.ms": 500,
+    "share.coordinator.state.topic.num.partitions": 3,
 }
 
 # What Ringlane does by default on three nodes.

@@ -11,6 +11,7 @@ mod migration;
 mod nonsense;
 mod offsets;
 mod requests;
+mod share;
 mod simulation;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -2,11 +2,9 @@
 
 use super::*;
 use crate::cluster::ResourceType;
+use crate::protocol::dead_letter;
 use crate::security::acl::Operation;
 use crate::server::api::controller::Refusable;
-
-/// A group's share consumers write to the topic that this setting names.
-const DEAD_LETTER_TOPIC: &str = "errors.deadletterqueue.topic.name";
 
 needs! {
     DescribeLogDirsRequest => DescribeLogDirsResponse: Describe on Cluster;
@@ -85,8 +83,9 @@ fn require_to_alter<'a>(
     settings: impl Iterator<Item = (&'a String, &'a Option<String>)>,
 ) -> Result<(), ErrorCode> {
     require_on_settings(access, AlterConfigs, kind, name)?;
+    // A group's share consumers write to its dead-letter topic.
     settings
-        .filter(|(setting, _)| setting.trim() == DEAD_LETTER_TOPIC)
+        .filter(|(setting, _)| setting.trim() == dead_letter::NAME)
         .filter_map(|(_, topic)| {
             topic
                 .as_deref()

@@ -266,3 +266,18 @@ impl Guarded for DeleteShareGroupOffsetsRequest {
         )
     }
 }
+
+// A client that makes one of these is disconnected before it gets this far.
+needs! {
+    LoadQueueRequest => LoadQueueResponse: ClusterAction on Cluster;
+    StoreQueueRequest => StoreQueueResponse: ClusterAction on Cluster;
+}
+
+impl Guarded for InspectQueuesRequest {
+    fn authorize(&mut self, access: &Access, _: i16) -> Ruling<InspectQueuesResponse> {
+        access
+            .require_on_cluster(ClusterAction)
+            .map_err(|_| InspectQueuesResponse::default())?;
+        pass()
+    }
+}

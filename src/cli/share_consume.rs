@@ -1,0 +1,127 @@
+//! `ringlane consume --share-group`. A record is settled only once it has been written out.
+
+use std::cell::Cell;
+use std::pin::pin;
+
+use clap::ValueEnum;
+
+use super::record_format::Format;
+use super::{Interrupts, Outcome, output, warn};
+use crate::client::{Client, Offsets, ShareConsumer, Topic, Verdict};
+use crate::protocol::ErrorCode;
+
+const RECORDS_PER_POLL: u64 = 500;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Acknowledge {
+    /// It is done
+    Accept,
+    /// It is to be tried again
+    Release,
+    /// It is given up, and goes to the group's dead-letter topic if there is one
+    Reject,
+}
+
+pub struct Worker<'a> {
+    pub client: &'a Client,
+    pub group: String,
+    pub format: Format,
+    pub acknowledge: Acknowledge,
+    /// Stop when every record before these is settled.
+    pub ends: Option<Offsets>,
+    pub records_left: u64,
+}
+
+impl Worker<'_> {
+    pub async fn run(mut self, topics: Vec<Topic>, starts: Offsets) -> Outcome {
+        self.start_new_queues(starts).await?;
+        let mut interrupts = Interrupts::catch()?;
+        let mut consumer = ShareConsumer::new(self.client, &self.group, topics);
+        let is_stopped = Cell::new(false);
+        let give_up = async {
+            tokio::select! {
+                () = interrupts.next() => {}
+                _ = output::closed_pipe() => {}
+            }
+            is_stopped.set(true);
+            let _ = tokio::time::timeout(super::consume::GRACE, interrupts.next()).await;
+        };
+        let work = async {
+            let outcome = self.work(&mut consumer, &is_stopped).await;
+            outcome.and(consumer.close().await.map_err(Into::into))
+        };
+        tokio::select! {
+            outcome = pin!(work) => outcome,
+            () = give_up => Err("interrupted before the last records were acknowledged".into()),
+        }
+    }
+
+    /// Unless the group has members, or a setting that says where to start.
+    async fn start_new_queues(&self, mut starts: Offsets) -> Outcome {
+        let begun = self.client.queues(&self.group).await?;
+        starts.retain(|partition, _| !begun.keys().any(|it| it.topic == partition.topic));
+        let settings = self
+            .client
+            .group_settings(&self.group)
+            .await
+            .unwrap_or_default();
+        if starts.is_empty() || settings.contains_key("share.auto.offset.reset") {
+            return Ok(());
+        }
+        match self.client.start_queues(&self.group, &starts).await {
+            Err(error) if error.code() == Some(ErrorCode::NON_EMPTY_GROUP) => Ok(()),
+            outcome => Ok(outcome?),
+        }
+    }
+
+    async fn work(&mut self, consumer: &mut ShareConsumer, is_stopped: &Cell<bool>) -> Outcome {
+        let verdict = match self.acknowledge {
+            Acknowledge::Accept => Verdict::Accept,
+            Acknowledge::Release => Verdict::Release,
+            Acknowledge::Reject => Verdict::Reject,
+        };
+        while self.records_left > 0 && !is_stopped.get() {
+            let polled = consumer
+                .poll(self.records_left.min(RECORDS_PER_POLL) as usize)
+                .await?;
+            if polled.is_empty() && self.is_at_end().await? {
+                break;
+            }
+            for acquired in polled {
+                let (mut text, mut unprinted) = (Vec::new(), i64::MAX);
+                acquired.for_each(|record| {
+                    if self.records_left == 0 {
+                        unprinted = unprinted.min(record.offset);
+                        return Ok(());
+                    }
+                    self.records_left -= 1;
+                    self.format.print(&acquired.partition, record, &mut text)
+                })?;
+                tokio::task::spawn_blocking(move || output::write(&text)).await??;
+                let verdict = |offset| {
+                    if offset < unprinted {
+                        verdict
+                    } else {
+                        Verdict::Release
+                    }
+                };
+                if let Err(error) = consumer.settle(&acquired, verdict).await {
+                    warn(format!("{error}; some records may be delivered again"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn is_at_end(&self) -> Outcome<bool> {
+        let Some(ends) = &self.ends else {
+            return Ok(false);
+        };
+        let queues = self.client.queues(&self.group).await?;
+        Ok(ends.iter().all(|(partition, end)| {
+            queues
+                .get(partition)
+                .is_some_and(|queue| queue.start_offset >= *end || queue.lag == 0)
+        }))
+    }
+}

@@ -1,0 +1,229 @@
+//! Describing share groups, and showing, altering and deleting the start offsets of their queues.
+
+use std::collections::BTreeMap;
+
+use super::queues::UNDECIDED;
+use crate::coordinator::group::admin::{ALL_OPERATIONS, state_name};
+use crate::coordinator::group::call::Refusal;
+use crate::coordinator::group::record::{Name, Profile, Protocol, Record, StoredQueue, Weigh};
+use crate::coordinator::group::state::Group;
+use crate::coordinator::group::step::Step;
+use crate::coordinator::group::{GroupCoordinator, embedded};
+use crate::coordinator::{Catalog, Context};
+use crate::protocol::ErrorCode;
+use crate::protocol::messages::*;
+
+/// Kafka's only one, which also shares partitions between members.
+const ASSIGNOR: &str = "simple";
+
+impl GroupCoordinator {
+    pub(in crate::coordinator::group) fn describe_share(
+        &self,
+        request: &ShareGroupDescribeRequest,
+        context: &Context,
+    ) -> ShareGroupDescribeResponse {
+        let describe = |id: &String| {
+            let mut described = DescribedShareGroup {
+                group_id: id.clone(),
+                ..Default::default()
+            };
+            match self.find(id, Protocol::Share) {
+                _ if id.is_empty() => described.error_code = ErrorCode::INVALID_GROUP_ID,
+                Ok(group) => {
+                    describe(group, context.catalog, &mut described);
+                    if request.include_authorized_operations {
+                        described.authorized_operations = ALL_OPERATIONS;
+                    }
+                }
+                Err(message) => {
+                    (described.error_code, described.error_message) =
+                        (ErrorCode::GROUP_ID_NOT_FOUND, Some(message))
+                }
+            }
+            described
+        };
+        ShareGroupDescribeResponse {
+            groups: request.group_ids.iter().map(describe).collect(),
+            ..Default::default()
+        }
+    }
+
+    /// Without the lag, which only each partition's leader knows.
+    pub(in crate::coordinator::group) fn describe_share_offsets(
+        &self,
+        request: &DescribeShareGroupOffsetsRequest,
+        context: &Context,
+    ) -> DescribeShareGroupOffsetsResponse {
+        let (catalog, none) = (context.catalog, BTreeMap::new());
+        let describe = |asked: &DescribeShareGroupOffsetsRequestGroup| {
+            let queues = self
+                .groups
+                .get(&*asked.group_id)
+                .map_or(&none, Group::queues);
+            let topic = |(topic_name, partitions): (&str, &[i32])| {
+                let topic_id = catalog
+                    .topic_by_name(topic_name)
+                    .map(|it| it.id)
+                    .unwrap_or_default();
+                let partition = |&partition_index: &i32| {
+                    let queue = queues.get(&(topic_id, partition_index));
+                    DescribeShareGroupOffsetsResponsePartition {
+                        partition_index,
+                        start_offset: queue.map_or(UNDECIDED, |it| it.start_offset),
+                        leader_epoch: queue.map_or(0, |it| it.leader_epoch),
+                        ..Default::default()
+                    }
+                };
+                DescribeShareGroupOffsetsResponseTopic {
+                    topic_name: topic_name.into(),
+                    topic_id,
+                    partitions: partitions.iter().map(partition).collect(),
+                }
+            };
+            let topics = match &asked.topics {
+                Some(topics) => (topics.iter())
+                    .map(|it| topic((&it.topic_name, &it.partitions)))
+                    .collect(),
+                None => (embedded::by_topic(queues.keys()).iter())
+                    .filter_map(|(id, all)| Some(topic((catalog.topic_by_id(*id)?.name, all))))
+                    .collect(),
+            };
+            DescribeShareGroupOffsetsResponseGroup {
+                group_id: asked.group_id.clone(),
+                topics,
+                ..Default::default()
+            }
+        };
+        DescribeShareGroupOffsetsResponse {
+            groups: request.groups.iter().map(describe).collect(),
+            ..Default::default()
+        }
+    }
+}
+
+fn describe(group: &Group, catalog: &dyn Catalog, described: &mut DescribedShareGroup) {
+    let member = |(id, profile): (&Name, &Profile)| {
+        let subscription = profile.subscription.clone().unwrap_or_default();
+        let topics = subscription
+            .names()
+            .filter_map(|name| catalog.topic_by_name(name));
+        let assigned = topics.map(|topic| DescribedTopicPartitions {
+            topic_id: topic.id,
+            topic_name: topic.name.into(),
+            partitions: (0..topic.partitions).collect(),
+        });
+        ShareGroupMember {
+            member_id: id.to_string(),
+            rack_id: profile.rack_id.clone(),
+            member_epoch: group.progress(id).epoch,
+            client_id: profile.client_id.clone(),
+            client_host: profile.client_host.clone(),
+            subscribed_topic_names: subscription.names().map(String::from).collect(),
+            assignment: DescribedAssignment {
+                topic_partitions: assigned.collect(),
+            },
+        }
+    };
+    described.group_state = state_name(group).into();
+    described.group_epoch = group.header().epoch;
+    described.assignment_epoch = group.header().assignment_epoch;
+    described.assignor_name = ASSIGNOR.into();
+    described.members = group.roster.iter().map(member).collect();
+}
+
+impl Step<'_> {
+    fn check_empty_share(&self, may_be_new: bool) -> Result<(), Refusal> {
+        self.check_share(may_be_new)?;
+        if !self.group.roster.is_empty() {
+            return Err(Refusal::new(
+                ErrorCode::NON_EMPTY_GROUP,
+                "The group is not empty.",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Each queue starts afresh, and its leader finds that it is no longer in charge.
+    pub fn alter_share_offsets(
+        &mut self,
+        request: &AlterShareGroupOffsetsRequest,
+    ) -> Result<AlterShareGroupOffsetsResponse, Refusal> {
+        self.check_empty_share(true)?;
+        let (mut response, mut starts) =
+            (AlterShareGroupOffsetsResponse::default(), BTreeMap::new());
+        for asked in &request.topics {
+            let topic = self.context.catalog.topic_by_name(&asked.topic_name);
+            let partitions = asked.partitions.iter().map(|asked| {
+                let error_code = match topic.filter(|it| it.has_partition(asked.partition_index)) {
+                    None => ErrorCode::UNKNOWN_TOPIC_OR_PARTITION,
+                    Some(_) if asked.start_offset < UNDECIDED => ErrorCode::INVALID_REQUEST,
+                    Some(topic) => {
+                        starts.insert((topic.id, asked.partition_index), asked.start_offset);
+                        ErrorCode::NONE
+                    }
+                };
+                AlterShareGroupOffsetsResponsePartition {
+                    partition_index: asked.partition_index,
+                    error_code,
+                    error_message: None,
+                }
+            });
+            response
+                .responses
+                .push(AlterShareGroupOffsetsResponseTopic {
+                    topic_name: asked.topic_name.clone(),
+                    topic_id: topic.map(|it| it.id).unwrap_or_default(),
+                    partitions: partitions.collect(),
+                });
+        }
+        let new = starts
+            .keys()
+            .filter(|it| !self.group.queues().contains_key(it));
+        self.check_room(new.count() * StoredQueue::starting_at(0).weight())?;
+        self.found_share_group();
+        for (partition, start_offset) in starts {
+            let queue = StoredQueue {
+                leader_epoch: self
+                    .group
+                    .queues()
+                    .get(&partition)
+                    .map_or(0, |it| it.leader_epoch),
+                ..StoredQueue::starting_at(start_offset)
+            };
+            self.write(Record::Queue(partition, Some(queue)));
+        }
+        Ok(response)
+    }
+
+    pub fn delete_share_offsets(
+        &mut self,
+        request: &DeleteShareGroupOffsetsRequest,
+    ) -> Result<DeleteShareGroupOffsetsResponse, Refusal> {
+        self.check_empty_share(false)?;
+        let delete = |asked: &DeleteShareGroupOffsetsRequestTopic| {
+            let id = self
+                .context
+                .catalog
+                .topic_by_name(&asked.topic_name)
+                .map(|it| it.id);
+            let cause = match id {
+                None => Some("The topic does not exist."),
+                Some(id) if self.erase_queues_of(id) == 0 => {
+                    Some("There is no offset information to delete.")
+                }
+                Some(_) => None,
+            };
+            DeleteShareGroupOffsetsResponseTopic {
+                topic_name: asked.topic_name.clone(),
+                topic_id: id.unwrap_or_default(),
+                error_code: cause
+                    .map_or(ErrorCode::NONE, |_| ErrorCode::UNKNOWN_TOPIC_OR_PARTITION),
+                error_message: cause.map(String::from),
+            }
+        };
+        Ok(DeleteShareGroupOffsetsResponse {
+            responses: request.topics.iter().map(delete).collect(),
+            ..Default::default()
+        })
+    }
+}

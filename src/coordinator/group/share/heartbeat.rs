@@ -1,0 +1,171 @@
+//! ShareGroupHeartbeat, with which a member joins, stays and leaves.
+
+use std::rc::Rc;
+
+use crate::coordinator::group::call::{Call, Refusal};
+use crate::coordinator::group::limits;
+use crate::coordinator::group::record::{Name, Profile, Progress, Record};
+use crate::coordinator::group::step::Step;
+use crate::coordinator::group::subscription::Subscription;
+use crate::protocol::ErrorCode;
+use crate::protocol::messages::{
+    Assignment, ShareGroupHeartbeatRequest as Request, ShareGroupHeartbeatResponse as Response,
+    TopicPartitions,
+};
+
+const JOINING: i32 = 0;
+const LEAVING: i32 = -1;
+
+impl Step<'_> {
+    pub fn share_heartbeat(&mut self, call: &Call, request: &Request) -> Result<Response, Refusal> {
+        check_form(request)?;
+        self.check_share(request.member_epoch == JOINING)?;
+        let mut response = Response {
+            member_id: Some(request.member_id.clone()),
+            member_epoch: request.member_epoch,
+            ..Default::default()
+        };
+        let member = self.share_member(request)?;
+        if request.member_epoch == LEAVING {
+            self.remove_share_member(&member);
+            return Ok(response);
+        }
+        let settings = self.context.catalog.group_settings(self.id);
+        let before = self.group.roster.get(&member).cloned();
+        let profile = updated_profile(before.clone().unwrap_or_default(), call, request);
+        let resubscribed = before.is_none_or(|it| it.subscription != profile.subscription);
+        if resubscribed {
+            check_no_loop(&profile, &settings.errors_deadletterqueue_topic_name)?;
+        }
+        self.check_room_for(&profile, Some(&member))?;
+
+        self.found_share_group();
+        self.write_profile(&member, profile);
+        self.renew_session(&member);
+        let version = self.shared.topics_version;
+        if resubscribed || self.group.queues_version != Some(version) {
+            let topics_hash = self.topics_hash();
+            if resubscribed || topics_hash != self.group.header().topics_hash {
+                self.edit_header(|header| {
+                    header.advance_epoch();
+                    (header.assignment_epoch, header.topics_hash) = (header.epoch, topics_hash);
+                });
+            }
+            self.group.queues_version = self.create_queues().then_some(version);
+        }
+        let (epoch, previous_epoch) = (
+            self.group.header().epoch,
+            self.group.progress(&member).epoch,
+        );
+        if epoch != previous_epoch {
+            let progress = Progress {
+                epoch,
+                previous_epoch,
+                ..Progress::default()
+            };
+            self.write(Record::Progress(member.clone(), Some(progress)));
+        }
+        if epoch != request.member_epoch || request.subscribed_topic_names.is_some() {
+            let whole = |&(topic_id, count): &(_, i32)| TopicPartitions {
+                topic_id,
+                partitions: (0..count).collect(),
+            };
+            response.assignment = Some(Assignment {
+                topic_partitions: self.topics_of(&member).iter().map(whole).collect(),
+            });
+        }
+        response.member_epoch = epoch;
+        response.heartbeat_interval_ms = settings.share_heartbeat_interval_ms;
+        Ok(response)
+    }
+
+    fn share_member(&self, request: &Request) -> Result<Name, Refusal> {
+        let (roster, seats) = (
+            &self.group.roster,
+            self.context.settings.group_share_max_size,
+        );
+        let progress = self.group.progress(&request.member_id);
+        match (
+            request.member_epoch,
+            roster.identify(&request.member_id, None),
+        ) {
+            (JOINING, Err(_)) if roster.len() >= seats as usize => Err(Refusal::new(
+                ErrorCode::GROUP_MAX_SIZE_REACHED,
+                format!("The group is full: group.share.max.size is {seats}."),
+            )),
+            (JOINING, Err(_)) => Ok(request.member_id.as_str().into()),
+            // The previous epoch is that of a member that missed a reply.
+            (epoch @ 1.., Ok(_)) if epoch != progress.epoch && epoch != progress.previous_epoch => {
+                Err(Refusal::new(
+                    ErrorCode::FENCED_MEMBER_EPOCH,
+                    format!(
+                        "The member's epoch is {}, not {epoch}. It must rejoin.",
+                        progress.epoch
+                    ),
+                ))
+            }
+            (_, found) => found,
+        }
+    }
+
+    /// Its records are taken back when its share sessions or their locks end.
+    pub fn remove_share_member(&mut self, member: &Name) {
+        self.erase_member(member);
+        let (topics_hash, now_ms) = (self.topics_hash(), self.context.wall_ms);
+        let is_empty = self.group.roster.is_empty();
+        self.edit_header(|header| {
+            header.advance_epoch();
+            (header.assignment_epoch, header.topics_hash) = (header.epoch, topics_hash);
+            if is_empty {
+                header.empty_since_ms = now_ms;
+            }
+        });
+    }
+}
+
+/// A heartbeat leaves out what has not changed.
+fn updated_profile(mut profile: Profile, call: &Call, request: &Request) -> Profile {
+    profile.rack_id = request.rack_id.clone().or(profile.rack_id);
+    (profile.client_id, profile.client_host) = (call.client_id.clone(), call.host());
+    if let Some(names) = &request.subscribed_topic_names {
+        let names = names.iter().map(String::as_str);
+        profile.subscription = Some(Rc::new(Subscription::new(names, None)));
+    }
+    profile
+}
+
+fn check_no_loop(profile: &Profile, dead_letters: &str) -> Result<(), Refusal> {
+    let mut names = profile.subscription.iter().flat_map(|it| it.names());
+    if !dead_letters.is_empty() && names.any(|name| name == dead_letters) {
+        return Err(Refusal::new(
+            ErrorCode::INVALID_REQUEST,
+            format!(
+                "{dead_letters} is this group's dead-letter topic, so its failures would come back for ever. Read it with another group."
+            ),
+        ));
+    }
+    Ok(())
+}
+
+fn check_form(request: &Request) -> Result<(), Refusal> {
+    limits::check_member_ids(&request.member_id, None)?;
+    let is_blank = |text: &str| text.trim().is_empty();
+    let names = request
+        .subscribed_topic_names
+        .as_deref()
+        .unwrap_or_default();
+    let message = if is_blank(&request.member_id) {
+        "The member id is empty."
+    } else if request.rack_id.as_deref().is_some_and(is_blank) {
+        "The rack id is empty."
+    } else if request.member_epoch < LEAVING {
+        "The member epoch is below -1."
+    } else if request.member_epoch == JOINING && names.is_empty() {
+        "A joining member must give topic names."
+    } else if names.iter().map(|name| name.len() + 1).sum::<usize>() > limits::MEMBER_BYTES {
+        "The subscribed topic names take more than 1 MiB."
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::new(ErrorCode::INVALID_REQUEST, message))
+}

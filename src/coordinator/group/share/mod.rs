@@ -1,0 +1,64 @@
+//! Share groups (KIP-932): their members, and the stored state of their queues.
+//!
+//! Every member is assigned all the partitions of its topics, so there is nothing to hand over. A
+//! queue runs on its partition's leader, and is stored here, beside its group. That makes altering
+//! or deleting it one step with the check that the group is empty.
+
+mod admin;
+mod heartbeat;
+mod queues;
+
+use super::GroupCoordinator;
+use super::call::{Call, Refusal, Request};
+use super::record::{Header, Protocol};
+use super::step::Step;
+use crate::protocol::ErrorCode;
+
+impl GroupCoordinator {
+    /// Keeps the requests of the other protocols away from a share group.
+    pub(super) fn check_not_share(&self, call: &Call) -> Result<(), Refusal> {
+        let (id, code) = match &call.request {
+            Request::JoinGroup(it) => (&it.group_id, ErrorCode::INCONSISTENT_GROUP_PROTOCOL),
+            Request::SyncGroup(it) => (&it.group_id, ErrorCode::UNKNOWN_MEMBER_ID),
+            Request::Heartbeat(it) => (&it.group_id, ErrorCode::UNKNOWN_MEMBER_ID),
+            Request::LeaveGroup(it) => (&it.group_id, ErrorCode::UNKNOWN_MEMBER_ID),
+            Request::ConsumerGroupHeartbeat(it) => (&it.group_id, ErrorCode::GROUP_ID_NOT_FOUND),
+            Request::OffsetCommit(it) => (&it.group_id, ErrorCode::GROUP_ID_NOT_FOUND),
+            Request::OffsetDelete(it) => (&it.group_id, ErrorCode::GROUP_ID_NOT_FOUND),
+            Request::StageOffsets(it) => (&it.request.group_id, ErrorCode::GROUP_ID_NOT_FOUND),
+            _ => return Ok(()),
+        };
+        match self.groups.get(id.as_str()) {
+            Some(group) if group.is_share() => {
+                Err(Refusal::new(code, format!("Group {id} is a share group.")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Step<'_> {
+    fn check_share(&self, may_be_new: bool) -> Result<(), Refusal> {
+        let message = match self.group.exists() {
+            true if self.group.is_share() => return Ok(()),
+            false if may_be_new => return Ok(()),
+            true => format!("Group {} is not a share group.", self.id),
+            false => format!("Group {} not found.", self.id),
+        };
+        Err(Refusal::new(ErrorCode::GROUP_ID_NOT_FOUND, message))
+    }
+
+    fn found_share_group(&mut self) {
+        let empty_since_ms = self.context.wall_ms;
+        if !self.group.exists() {
+            self.edit_header(|header| {
+                *header = Header {
+                    protocol: Protocol::Share,
+                    protocol_type: Protocol::Share.name().into(),
+                    empty_since_ms,
+                    ..Header::SIMPLE
+                }
+            });
+        }
+    }
+}

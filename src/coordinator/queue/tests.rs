@@ -1,0 +1,419 @@
+//! Queues on a fake clock, with members that accept, release, reject, vanish and fall silent, and a
+//! leader that crashes at any moment.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use fastrand::Rng;
+
+use super::*;
+use crate::protocol::messages::AcknowledgementBatch;
+
+const ACCEPT: i8 = 1;
+const RELEASE: i8 = 2;
+const REJECT: i8 = 3;
+const RENEW: i8 = 4;
+
+fn range(first_offset: i64, last_offset: i64, types: &[i8]) -> AcknowledgementBatch {
+    AcknowledgementBatch {
+        first_offset,
+        last_offset,
+        acknowledge_types: types.into(),
+    }
+}
+
+/// A queue whose every change is stored at once.
+struct Desk {
+    queue: Queue,
+    settings: GroupSettings,
+    now_ms: i64,
+}
+
+impl Desk {
+    fn with(
+        keys: impl IntoIterator<Item = Option<u64>>,
+        edit: impl FnOnce(&mut GroupSettings),
+    ) -> Self {
+        let (mut queue, mut settings) = (Queue::default(), GroupSettings::default());
+        edit(&mut settings);
+        for (offset, key) in (0..).zip(keys) {
+            queue.admit(offset, key, 1, &settings);
+        }
+        Self {
+            queue,
+            settings,
+            now_ms: 1,
+        }
+    }
+
+    fn take(&mut self, member: &str) -> Vec<i64> {
+        let offsets: Vec<_> = self.queue.offer(&self.settings).collect();
+        (self.queue).acquire(&member.into(), offsets.clone(), self.now_ms, &self.settings);
+        offsets
+    }
+
+    fn acknowledge(
+        &mut self,
+        member: &str,
+        batches: &[AcknowledgementBatch],
+    ) -> Result<(), String> {
+        let outcome =
+            (self.queue).acknowledge(&member.into(), batches, self.now_ms, &self.settings);
+        self.wait(0);
+        outcome
+    }
+
+    fn wait(&mut self, ms: i64) {
+        self.now_ms += ms;
+        self.queue.tick(self.now_ms, &self.settings);
+        self.queue.take_window();
+        self.queue.stored(self.now_ms, &self.settings);
+    }
+}
+
+#[test]
+fn each_retry_waits_twice_as_long_up_to_the_limit() {
+    let mut desk = Desk::with([None], |settings| {
+        settings.share_release_backoff_mode = BackoffMode::Exponential;
+        (
+            settings.share_release_backoff_ms,
+            settings.share_release_backoff_max_ms,
+        ) = (100, 350);
+    });
+    assert_eq!(desk.take("a"), [0]);
+    for wait_ms in [100, 200, 350, 350] {
+        desk.acknowledge("a", &[range(0, 0, &[RELEASE])]).unwrap();
+        desk.wait(wait_ms - 1);
+        assert_eq!(desk.take("a"), [0; 0]);
+        desk.wait(1);
+        assert_eq!(desk.take("a"), [0]);
+    }
+}
+
+#[test]
+fn a_key_that_waits_blocks_only_itself_and_no_key_blocks_nothing() {
+    let mut desk = Desk::with(
+        [Some(1), Some(1), Some(2), Some(2), None, None],
+        |settings| {
+            settings.share_release_backoff_mode = BackoffMode::Fixed;
+        },
+    );
+    assert_eq!(desk.take("a"), [0, 2, 4, 5]);
+    desk.acknowledge("a", &[range(0, 0, &[RELEASE]), range(2, 2, &[ACCEPT])])
+        .unwrap();
+    assert_eq!(desk.take("b"), [3]);
+    desk.wait(1000);
+    assert_eq!(desk.take("b"), [0]);
+    desk.acknowledge("b", &[range(0, 0, &[REJECT])]).unwrap();
+    assert_eq!(desk.take("a"), [1]);
+}
+
+#[test]
+fn an_acknowledgement_that_is_wrong_in_part_changes_nothing() {
+    let mut desk = Desk::with([None; 3], |_| {});
+    desk.take("a");
+    desk.acknowledge("a", &[range(1, 1, &[ACCEPT])]).unwrap();
+    for (member, batch) in [
+        ("a", range(0, 2, &[ACCEPT])),
+        ("a", range(2, i64::MAX, &[0])),
+        ("b", range(0, 0, &[ACCEPT])),
+    ] {
+        assert!(desk.acknowledge(member, &[batch]).is_err());
+        assert_eq!(desk.queue.counts(3).in_flight, 2);
+    }
+    desk.acknowledge("a", &[range(0, 2, &[ACCEPT, 0, ACCEPT])])
+        .unwrap();
+    assert_eq!((desk.queue.start_offset(), desk.queue.held_bytes()), (3, 0));
+}
+
+#[test]
+fn malformed_acknowledgements_are_told_from_good_ones() {
+    let good = [range(0, 1, &[1, 2]), range(2, i64::MAX, &[RENEW])];
+    assert_eq!(check_acknowledgements(&good, true), Ok(()));
+    for bad in [
+        &good[..],
+        &[range(1, 0, &[1])],
+        &[range(i64::MIN, i64::MAX, &[1, 1])],
+        &[range(0, 1, &[1]), range(1, 2, &[1])],
+        &[range(0, 2, &[1, 1])],
+        &[range(0, 0, &[])],
+        &[range(0, 0, &[5])],
+    ] {
+        assert!(check_acknowledgements(bad, false).is_err(), "{bad:?}");
+    }
+}
+
+#[test]
+fn records_whose_holders_keep_vanishing_have_their_last_delivery_alone() {
+    let mut desk = Desk::with([None; 2], |settings| {
+        settings.share_delivery_count_limit = 3
+    });
+    for _ in 0..2 {
+        assert_eq!(desk.take("a"), [0, 1]);
+        desk.wait(30_000);
+    }
+    assert_eq!((desk.take("a"), desk.take("b")), (vec![0], vec![1]));
+}
+
+#[test]
+fn memory_and_the_window_follow_the_unsettled_records_however_far_apart() {
+    let mut desk = Desk::with([None], |_| {});
+    desk.take("slow");
+    for first in (1..50_000).step_by(1000) {
+        for offset in first..first + 1000 {
+            desk.queue
+                .admit(offset, Some(offset as u64), 1, &desk.settings);
+        }
+        desk.take("quick");
+        desk.acknowledge("quick", &[range(first, first + 999, &[ACCEPT])])
+            .unwrap();
+    }
+    assert_eq!((desk.queue.tracked(), desk.queue.last_of_key.len()), (1, 0));
+    assert!(desk.queue.take_window().encode().len() < 16);
+}
+
+#[test]
+fn no_bytes_make_decoding_panic() {
+    let mut random = Rng::with_seed(1);
+    for _ in 0..20_000 {
+        let mut bytes = vec![0; random.usize(..40)];
+        random.fill(bytes.get_mut(1..).unwrap_or_default());
+        if let Some(window) = Window::decode(&bytes) {
+            assert_eq!(Window::decode(&window.encode()), Some(window));
+        }
+    }
+}
+
+/// A queue's surroundings, and all that its members have been told.
+struct World {
+    random: Rng,
+    settings: GroupSettings,
+    now_ms: i64,
+    /// The key at each offset. The offsets between hold nothing to deliver.
+    log: BTreeMap<i64, Option<u64>>,
+    queue: Queue,
+    stored: Bytes,
+    /// The store under way, and the verdicts that it will confirm.
+    storing: Option<(Bytes, Vec<(i64, i8, i64)>)>,
+    unconfirmed: Vec<(i64, i8, i64)>,
+    /// By offset: the member, and when the lock ends.
+    held: BTreeMap<i64, (Arc<str>, i64)>,
+    /// Whether or not it was stored, and once it was confirmed.
+    accepted: BTreeSet<i64>,
+    never_again: BTreeSet<i64>,
+    not_before: BTreeMap<i64, i64>,
+    letters: BTreeSet<i64>,
+    latest_of_key: BTreeMap<u64, i64>,
+}
+
+impl World {
+    fn new(seed: u64) -> Self {
+        let mut random = Rng::with_seed(seed);
+        let modes = [
+            BackoffMode::Off,
+            BackoffMode::Fixed,
+            BackoffMode::Exponential,
+        ];
+        let settings = GroupSettings {
+            share_delivery_count_limit: random.i32(2..5),
+            share_record_lock_duration_ms: 300,
+            share_release_backoff_mode: modes[random.usize(..3)],
+            share_release_backoff_ms: 40,
+            errors_deadletterqueue_topic_name: "dlq.jobs".into(),
+            ..GroupSettings::default()
+        };
+        let (keys, mut log) = (random.u64(..12), BTreeMap::new());
+        for offset in 0..120 {
+            if random.u8(..8) > 0 {
+                log.insert(offset, Some(random.u64(..=keys)).filter(|key| *key > 0));
+            }
+        }
+        Self {
+            random,
+            settings,
+            now_ms: 1,
+            log,
+            queue: Queue::default(),
+            stored: Window::default().encode(),
+            storing: None,
+            unconfirmed: Vec::new(),
+            held: BTreeMap::new(),
+            accepted: BTreeSet::new(),
+            never_again: BTreeSet::new(),
+            not_before: BTreeMap::new(),
+            letters: BTreeSet::new(),
+            latest_of_key: BTreeMap::new(),
+        }
+    }
+
+    fn step(&mut self, may_crash: bool) {
+        let member: Arc<str> = ["a", "b", "c"][self.random.usize(..3)].into();
+        match self.random.u8(..100) {
+            0..15 => self.take_in(),
+            15..35 => self.deliver(&member),
+            35..60 => self.acknowledge(&member),
+            60..80 => self.store(),
+            80..88 => self.post_letter(),
+            88..95 => {
+                self.now_ms += self.random.i64(0..100);
+                self.queue.tick(self.now_ms, &self.settings);
+                self.held.retain(|_, (_, until)| *until > self.now_ms);
+            }
+            95..97 => {
+                self.queue.release(&member, self.now_ms, &self.settings);
+                self.held.retain(|_, (holder, _)| *holder != member);
+            }
+            _ if may_crash => self.crash(),
+            _ => {}
+        }
+        assert_eq!(self.queue.counts(0).in_flight, self.held.len() as i64);
+    }
+
+    fn take_in(&mut self) {
+        for _ in 0..self.random.usize(..12) {
+            match self.log.range(self.queue.cursor()..).next() {
+                Some((&offset, &key)) => {
+                    self.queue.admit(offset, key, self.now_ms, &self.settings);
+                }
+                None => self.queue.pass(120),
+            }
+        }
+    }
+
+    fn deliver(&mut self, member: &Arc<str>) {
+        let offsets: Vec<_> = self
+            .queue
+            .offer(&self.settings)
+            .take(self.random.usize(1..8))
+            .collect();
+        for &offset in &offsets {
+            assert!(!self.never_again.contains(&offset), "{offset} was settled");
+            assert!(
+                self.not_before
+                    .get(&offset)
+                    .is_none_or(|due| *due <= self.now_ms)
+            );
+            assert!(
+                self.held
+                    .insert(offset, (member.clone(), self.now_ms + 300))
+                    .is_none()
+            );
+            let Some(key) = self.log[&offset] else {
+                continue;
+            };
+            for (earlier, _) in self.log.range(..offset).filter(|it| *it.1 == Some(key)) {
+                assert!(
+                    self.is_done(*earlier) && !self.held.contains_key(earlier),
+                    "{offset} overtook {earlier}"
+                );
+            }
+            let latest = self.latest_of_key.insert(key, offset);
+            assert!(latest <= Some(offset), "{offset} came after {latest:?}");
+        }
+        for acquired in self
+            .queue
+            .acquire(member, offsets, self.now_ms, &self.settings)
+        {
+            assert!(
+                (1..=self.settings.share_delivery_count_limit)
+                    .contains(&acquired.delivery_count.into())
+            );
+        }
+    }
+
+    fn acknowledge(&mut self, member: &Arc<str>) {
+        let own = self.held.iter().filter(|(_, (holder, _))| holder == member);
+        let own: Vec<_> = own
+            .map(|(offset, _)| *offset)
+            .filter(|_| self.random.bool())
+            .collect();
+        let kinds = [ACCEPT, ACCEPT, ACCEPT, RELEASE, RELEASE, REJECT, RENEW];
+        let batches: Vec<_> = (own.iter())
+            .map(|&offset| range(offset, offset, &[kinds[self.random.usize(..kinds.len())]]))
+            .collect();
+        self.queue
+            .acknowledge(member, &batches, self.now_ms, &self.settings)
+            .unwrap();
+        for batch in batches {
+            let (offset, kind) = (batch.first_offset, batch.acknowledge_types[0]);
+            self.held.remove(&offset);
+            self.unconfirmed.push((offset, kind, self.now_ms));
+            match kind {
+                ACCEPT => drop(self.accepted.insert(offset)),
+                RENEW => drop(
+                    self.held
+                        .insert(offset, (member.clone(), self.now_ms + 300)),
+                ),
+                _ => {}
+            }
+        }
+    }
+
+    /// Begins one, ends one, or gives one up to try again.
+    fn store(&mut self) {
+        match self.storing.take() {
+            None => {
+                let window = self.queue.take_window();
+                assert_eq!(Window::decode(&window.encode()).as_ref(), Some(&window));
+                self.storing = Some((window.encode(), mem::take(&mut self.unconfirmed)));
+            }
+            Some((_, verdicts)) if self.random.u8(..10) == 0 => self.unconfirmed.extend(verdicts),
+            Some((window, verdicts)) => {
+                self.stored = window;
+                self.queue.stored(self.now_ms, &self.settings);
+                for (offset, kind, at_ms) in verdicts {
+                    match kind {
+                        ACCEPT | REJECT => drop(self.never_again.insert(offset)),
+                        RELEASE => drop(
+                            self.not_before
+                                .insert(offset, at_ms + backoff_ms(&self.settings, 1)),
+                        ),
+                        _ => {}
+                    }
+                }
+            }
+        }
+    }
+
+    fn post_letter(&mut self) {
+        let first = self.queue.doomed().next();
+        if let Some((offset, deliveries, doom)) = first {
+            assert!(
+                doom == Doom::Rejected
+                    || i32::from(deliveries) == self.settings.share_delivery_count_limit
+            );
+            self.letters.insert(offset);
+            self.never_again.insert(offset);
+            self.queue.bury(offset);
+        }
+    }
+
+    fn crash(&mut self) {
+        if let Some((window, _)) = self.storing.take().filter(|_| self.random.bool()) {
+            self.stored = window;
+        }
+        self.queue = Queue::new(Window::decode(&self.stored).unwrap());
+        (self.held, self.unconfirmed) = Default::default();
+    }
+
+    fn is_done(&self, offset: i64) -> bool {
+        self.accepted.contains(&offset) || self.letters.contains(&offset)
+    }
+}
+
+#[test]
+fn through_crashes_every_record_ends_accepted_or_dead_lettered_and_keys_keep_their_order() {
+    for seed in 0..200 {
+        println!("seed {seed}");
+        let mut world = World::new(seed);
+        let is_over = |world: &World| Window::decode(&world.stored).unwrap().start_offset() == 120;
+        let mut steps = 0..200_000;
+        while !is_over(&world) {
+            world.step(steps.next().expect("the queue is stuck") < 3000);
+        }
+        assert!(world.log.keys().all(|offset| world.is_done(*offset)));
+        let counts = world.queue.counts(120);
+        assert_eq!((counts.depth, counts.dead), (0, world.letters.len() as i64));
+    }
+}

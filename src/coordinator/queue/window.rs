@@ -1,0 +1,128 @@
+//! What is stored of a queue: how far it has come, and which records before that are unsettled.
+//!
+//! A window is written whole with each round of acknowledgements, so it is packed as varints:
+//!
+//! ```text
+//! format | dead | next offset | for each run: gap, length, deliveries and doom, change of due time
+//! ```
+
+use bytes::Bytes;
+
+use crate::protocol::varint;
+
+const FORMAT: u64 = 0;
+
+/// Why a record is given up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Doom {
+    Rejected = 1,
+    OutOfDeliveries = 2,
+}
+
+/// What has become of an unsettled record. The default is that nothing has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Mark {
+    /// Those that have ended. One that a crash cuts short is not counted.
+    pub deliveries: i16,
+    /// When it may be delivered again, or zero.
+    pub due_ms: i64,
+    pub doom: Option<Doom>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub start: i64,
+    pub end: i64,
+    pub mark: Mark,
+}
+
+/// A record before `next_offset` is settled unless it is in a run. Those from there on are new.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Window {
+    pub next_offset: i64,
+    /// In order, and none is empty.
+    pub runs: Vec<Run>,
+    pub dead: i64,
+}
+
+impl Window {
+    pub fn starting_at(next_offset: i64) -> Self {
+        Self {
+            next_offset,
+            ..Self::default()
+        }
+    }
+
+    pub fn start_offset(&self) -> i64 {
+        self.runs.first().map_or(self.next_offset, |run| run.start)
+    }
+
+    /// Adds a run after the others.
+    pub(super) fn push(&mut self, run: Run) {
+        match self.runs.last_mut() {
+            Some(last) if last.end == run.start && last.mark == run.mark => last.end = run.end,
+            _ => self.runs.push(run),
+        }
+    }
+
+    /// Forgets the offsets from `end` on, which other records will take.
+    pub fn cut(&mut self, end: i64) {
+        self.next_offset = self.next_offset.min(end);
+        self.runs.retain_mut(|run| {
+            run.end = run.end.min(end);
+            run.start < run.end
+        });
+    }
+
+    pub fn encode(&self) -> Bytes {
+        let mut out = Vec::with_capacity(16 + 4 * self.runs.len());
+        let mut put = |number| varint::write(&mut out, number);
+        put(FORMAT);
+        put(self.dead as u64);
+        put(self.next_offset as u64);
+        let (mut offset, mut due_ms) = (0, 0);
+        for Run { start, end, mark } in &self.runs {
+            put((start - offset) as u64);
+            put((end - start) as u64);
+            put((mark.deliveries as u64) << 2 | mark.doom.map_or(0, |doom| doom as u64));
+            // Only a record that has been delivered can be due.
+            if mark.deliveries > 0 {
+                put(varint::zigzag(mark.due_ms.wrapping_sub(due_ms)));
+                due_ms = mark.due_ms;
+            }
+            offset = *end;
+        }
+        out.into()
+    }
+
+    /// `None` if it is malformed, or of a newer format.
+    pub fn decode(mut bytes: &[u8]) -> Option<Self> {
+        let take = |bytes: &mut &[u8]| varint::read::<64>(|| bytes.split_off_first().copied());
+        let count = |bytes: &mut &[u8]| i64::try_from(take(bytes)?).ok();
+        let bytes = &mut bytes;
+        take(bytes).filter(|format| *format == FORMAT)?;
+        let (dead, next_offset) = (count(bytes)?, count(bytes)?);
+        let (mut runs, mut end, mut due_ms) = (Vec::new(), 0i64, 0i64);
+        while !bytes.is_empty() {
+            let start = end.checked_add(count(bytes)?)?;
+            end = start.checked_add(count(bytes).filter(|length| *length > 0)?)?;
+            let packed = take(bytes)?;
+            let mut mark = Mark {
+                deliveries: i16::try_from(packed >> 2).ok()?,
+                due_ms: 0,
+                doom: *[None, Some(Doom::Rejected), Some(Doom::OutOfDeliveries)]
+                    .get(packed as usize & 3)?,
+            };
+            if mark.deliveries > 0 {
+                due_ms = due_ms.wrapping_add(varint::unzigzag(take(bytes)?));
+                mark.due_ms = due_ms;
+            }
+            runs.push(Run { start, end, mark });
+        }
+        (end <= next_offset).then_some(Self {
+            next_offset,
+            runs,
+            dead,
+        })
+    }
+}
