@@ -1,16 +1,18 @@
 """Both brokers, with the same cores and memory allowance, and with no records at the start of a run."""
 
+import base64
 import http.client
+import json
 import socket
+import struct
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
 
-from .machine import ROOT, ComparisonError, confined, free_ports, wait_for
+from .machine import ROOT, ComparisonError, confined, free_ports, record_files, wait_for
 
 TOPIC = "compare"
 # Ringlane's --memory, and Kafka's heap. Kafka has the page cache besides.
@@ -21,6 +23,7 @@ MEMORY_MIB = 1024
 class Server:
     address: str
     pid: int
+    directory: Path
     # How `ringlane bench` reaches its TLS listener, if it has one.
     tls_flags: tuple[str, ...] = ()
     # The other nodes of its cluster.
@@ -31,11 +34,30 @@ class Server:
         return (self.pid, *self.other_pids)
 
 
-class Broker(Protocol):
-    name: str
+@dataclass(frozen=True)
+class Broker:
+    """The same processes serve every run, so that they stay warm."""
 
-    def emptied(self) -> AbstractContextManager[Server]:
-        """A server that holds no records. What a run writes to it is deleted afterwards."""
+    name: str
+    nodes: list[Server]
+    binary: Path
+
+    @contextmanager
+    def emptied(self) -> Iterator[Server]:
+        """One of its nodes. The topic that a run makes is deleted afterwards."""
+        yield replace(self.nodes[0], other_pids=tuple(node.pid for node in self.nodes[1:]))
+        # Kafka names a partition's directory after the topic, and Ringlane after its id.
+        topic_id = base64.urlsafe_b64decode(json.loads(self.topic("describe", TOPIC))["id"] + "==").hex()
+        self.topic("delete", TOPIC)
+
+        def is_gone(node: Server) -> bool:
+            return not any(path.parent.name.startswith((TOPIC, topic_id)) for path in record_files(node.directory))
+
+        wait_for(lambda: all(map(is_gone, self.nodes)), f"{self.name} to delete its topic")
+
+    def topic(self, *words: str) -> bytes:
+        options = [f"--bootstrap={self.nodes[0].address}", "--timeout=2m", "--json"]
+        return subprocess.check_output([self.binary, "topic", *words, *options])
 
 
 @contextmanager
@@ -48,9 +70,9 @@ def self_signed(parent: Path) -> Iterator[Path]:
         yield identity
 
 
-def _server(port: int, pid: int, tls_port: int, identity: Path | None) -> Server:
+def _server(port: int, pid: int, directory: Path, tls_port: int, identity: Path | None) -> Server:
     tls_flags = (f"--bootstrap=127.0.0.1:{tls_port}", f"--tls-ca={identity}") if identity else ()
-    return Server(f"127.0.0.1:{port}", pid, tls_flags)
+    return Server(f"127.0.0.1:{port}", pid, directory, tls_flags)
 
 
 @contextmanager
@@ -80,10 +102,6 @@ def _serving(name: str, command: list[str], ready: Callable[[], bool]) -> Iterat
 
 
 class Ringlane:
-    """Starts afresh for every run: it has no compiler to keep warm."""
-
-    name = "ringlane"
-
     def __init__(self, binary: Path, parent: Path, cpus: list[int], identity: Path | None = None) -> None:
         self._command = [*confined(cpus), str(binary), "serve", f"--memory={MEMORY_MIB}MiB"]
         self._parent = parent
@@ -114,74 +132,50 @@ class Ringlane:
         if identity := self._identity:
             command += [f"--listen=ssl://127.0.0.1:{tls_port}", f"--tls-cert={identity}", f"--tls-key={identity}"]
         with _serving("Ringlane", command, ready) as pid:
-            yield _server(port, pid, tls_port, identity)
+            yield _server(port, pid, directory, tls_port, identity)
 
 
-class Kafka:
-    """One JVM serves every run, so that it stays warm. It does not flush."""
-
-    name = "kafka"
-
-    def __init__(self, server: Server, directory: Path) -> None:
-        self.server = server
-        self._data = directory / "data"
-
-    @classmethod
-    @contextmanager
-    def started(
-        cls,
-        parent: Path,
-        cpus: list[int],
-        identity: Path | None = None,
-        controller_port: int | None = None,
-        own_settings: dict[str, str] | None = None,
-    ) -> Iterator["Kafka"]:
-        port, spare_port, tls_port = free_ports(3)
-        controller_port = controller_port or spare_port
-        settings: dict[str, object] = {
-            "num.network.threads": max(3, len(cpus) // 2),
-            "num.io.threads": max(8, len(cpus)),
-            # The kernel's own sizing, as Ringlane has. Kafka's default is a fixed 100 KiB.
-            "socket.send.buffer.bytes": -1,
-            "socket.receive.buffer.bytes": -1,
-            # So that a deleted topic's files go before the next run.
-            "log.initial.task.delay.ms": 0,
-            "log.segment.delete.delay.ms": 200,
-            "auto.create.topics.enable": "false",
-            **(own_settings or {}),
+@contextmanager
+def kafka_node(
+    parent: Path,
+    cpus: list[int],
+    identity: Path | None = None,
+    controller_port: int | None = None,
+    own_settings: dict[str, str] | None = None,
+) -> Iterator[Server]:
+    port, spare_port, tls_port = free_ports(3)
+    controller_port = controller_port or spare_port
+    settings: dict[str, object] = {
+        "num.network.threads": max(3, len(cpus) // 2),
+        "num.io.threads": max(8, len(cpus)),
+        # The kernel's own sizing, as Ringlane has. Kafka's default is a fixed 100 KiB.
+        "socket.send.buffer.bytes": -1,
+        "socket.receive.buffer.bytes": -1,
+        # So that a deleted topic's files go before the next run.
+        "log.initial.task.delay.ms": 0,
+        "log.segment.delete.delay.ms": 200,
+        "auto.create.topics.enable": "false",
+        **(own_settings or {}),
+    }
+    if identity:
+        ports = {"PLAINTEXT": port, "CONTROLLER": controller_port, "SSL": tls_port}
+        settings |= {
+            "listeners": ",".join(f"{name}://127.0.0.1:{number}" for name, number in ports.items()),
+            "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SSL:SSL",
+            "ssl.keystore.type": "PEM",
+            "ssl.keystore.location": identity,
         }
-        if identity:
-            ports = {"PLAINTEXT": port, "CONTROLLER": controller_port, "SSL": tls_port}
-            settings |= {
-                "listeners": ",".join(f"{name}://127.0.0.1:{number}" for name, number in ports.items()),
-                "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SSL:SSL",
-                "ssl.keystore.type": "PEM",
-                "ssl.keystore.location": identity,
-            }
 
-        def ready() -> bool:
-            socket.create_connection(("127.0.0.1", port)).close()
-            return True
+    def ready() -> bool:
+        with socket.create_connection(("127.0.0.1", port)) as probe:
+            # It listens long before it answers. This is ApiVersions, version 0.
+            probe.sendall(struct.pack(">ihhih", 10, 18, 0, 0, -1))
+            return bool(probe.recv(1))
 
-        with tempfile.TemporaryDirectory(dir=parent) as directory:
-            command = [*confined(cpus), str(ROOT / "tests/kafka/run"), "--dir", directory, "--heap", f"{MEMORY_MIB}m"]
-            command += ["--port", str(port), "--controller-port", str(controller_port)]
-            for name, value in settings.items():
-                command += ["--set", f"{name}={value}"]
-            with _serving("Kafka", command, ready) as pid:
-                kafka = cls(_server(port, pid, tls_port, identity), Path(directory))
-                kafka._topics_tool("--list")  # Returns once requests are answered.
-                yield kafka
-
-    @contextmanager
-    def emptied(self) -> Iterator[Server]:
-        yield self.server
-        self._topics_tool("--delete", "--topic", TOPIC)
-        wait_for(lambda: not self.holds(TOPIC), "Kafka to delete its topic")
-
-    def holds(self, topic: str) -> bool:
-        return any(self._data.glob(f"{topic}-*"))
-
-    def _topics_tool(self, *options: str) -> None:
-        command = [str(ROOT / "tests/kafka/tool"), "topics", "--bootstrap-server", self.server.address, *options]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    with tempfile.TemporaryDirectory(dir=parent) as directory:
+        command = [*confined(cpus), str(ROOT / "tests/kafka/run"), "--dir", directory, "--heap", f"{MEMORY_MIB}m"]
+        command += ["--port", str(port), "--controller-port", str(controller_port)]
+        for name, value in settings.items():
+            command += ["--set", f"{name}={value}"]
+        with _serving("Kafka", command, ready) as pid:
+            yield _server(port, pid, Path(directory, "data"), tls_port, identity)

@@ -3,12 +3,12 @@
 import argparse
 
 from . import setup
-from .brokers import Kafka, Ringlane, self_signed
-from .clusters import KafkaCluster, RinglaneCluster
+from .brokers import Broker, Ringlane, Server, kafka_node, self_signed
+from .clusters import kafka_cluster, ringlane_cluster
 from .report import Row, as_json, as_table
 from .runs import Generator
 from .schedule import Schedule
-from .workloads import FULL, GB, QUICK, RUN_LIMIT_BYTES, WORKLOADS
+from .workloads import EXTRAS, FULL, GB, QUICK, RUN_LIMIT_BYTES, WORKLOADS, Workload
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -23,7 +23,7 @@ def _parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--json", action="store_true", help="print a list with one object for each workload")
     parser.add_argument(
-        "--workload", action="append", choices=[each.name for each in WORKLOADS], help="only this one; repeatable"
+        "--workload", action="append", choices=[each.name for each in WORKLOADS + EXTRAS], help="only this one; repeatable. The last four run only when named"
     )
     setup.add_arguments(parser)
     return parser.parse_args()
@@ -32,18 +32,32 @@ def _parse_arguments() -> argparse.Namespace:
 def _compare() -> None:
     arguments = _parse_arguments()
     parent, binary, cores = setup.prepare(arguments, RUN_LIMIT_BYTES)
-    chosen = [each for each in WORKLOADS if arguments.workload is None or each.name in arguments.workload]
+    chosen = [each for each in WORKLOADS + EXTRAS if each.name in arguments.workload] if arguments.workload else WORKLOADS
     generator, effort = Generator(binary, cores.generator), QUICK if arguments.quick else FULL
-    rows = []
-    if alone := [each for each in chosen if each.replicas == 1]:
-        with self_signed(parent) as identity, Kafka.started(parent, cores.broker, identity) as kafka:
-            schedule = Schedule(Ringlane(binary, parent, cores.broker, identity), kafka, generator, effort)
-            rows += [Row.of(schedule.compare(workload), cores.count) for workload in alone]
-    if clustered := [each for each in chosen if each.replicas > 1]:
-        with KafkaCluster.started(parent, cores.broker) as kafkas:
-            schedule = Schedule(RinglaneCluster(Ringlane(binary, parent, cores.broker)), kafkas, generator, effort)
-            rows += [Row.of(schedule.compare(workload), cores.count) for workload in clustered]
-    print(as_json(rows) if arguments.json else as_table(rows))
+    rows: list[Row] = []
+
+    def compare(ours: list[Server], theirs: list[Server], workloads: list[Workload]) -> None:
+        schedule = Schedule(Broker("ringlane", ours, binary), Broker("kafka", theirs, binary), generator, effort)
+        rows.extend(Row.of(schedule.compare(workload), cores.count) for workload in workloads)
+
+    try:
+        if alone := [each for each in chosen if each.replicas == 1]:
+            with (
+                self_signed(parent) as identity,
+                Ringlane(binary, parent, cores.broker, identity).emptied() as ringlane,
+                kafka_node(parent, cores.broker, identity) as kafka,
+            ):
+                compare([ringlane], [kafka], alone)
+        if clustered := [each for each in chosen if each.replicas > 1]:
+            with (
+                ringlane_cluster(Ringlane(binary, parent, cores.broker)) as ringlanes,
+                kafka_cluster(parent, cores.broker) as kafkas,
+            ):
+                compare(ringlanes, kafkas, clustered)
+    finally:
+        # A failure keeps the figures before it.
+        if rows:
+            print(as_json(rows) if arguments.json else as_table(rows))
 
 
 def main() -> int:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,6 +49,18 @@ def output_of(command: list[str], cpus: list[int]) -> str:
 
 def progress(line: str) -> None:
     print(line, file=sys.stderr)
+
+
+def record_files(directory: Path) -> list[Path]:
+    """Unlike `rglob`, it passes over directories that are deleted meanwhile."""
+    return [Path(parent, name) for parent, _, names in os.walk(directory) for name in names if name.endswith(".log")]
+
+
+def drop_from_page_cache(directory: Path) -> None:
+    os.sync()
+    for path in record_files(directory):
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def free_ports(count: int) -> list[int]:

@@ -18,6 +18,8 @@ class Outcome:
     workload: Workload
     ringlane: list[Sample]
     kafka: list[Sample]
+    # Kafka with flush.messages=1.
+    flushing: list[Sample]
     # Records per second, if the loop was open.
     rate: int | None = None
 
@@ -33,6 +35,8 @@ class Summary:
     generator_cpu_s_per_gb: float
     generator_may_be_the_limit: bool
     fell_behind: bool
+    # The median of each percentile.
+    end_to_end_latency_us: dict[str, float]
 
     @classmethod
     def of(cls, samples: list[Sample], rate: int | None, cores: int) -> "Summary":
@@ -47,6 +51,7 @@ class Summary:
             generator_may_be_the_limit=median(each.generator_cores for each in samples)
             > _GENERATOR_SHARE_LIMIT * cores,
             fell_behind=rate is not None and median(each.records_per_s for each in samples) < _KEPT_UP * rate,
+            end_to_end_latency_us={name: median(each.end_to_end_latency_us[name] for each in samples) for name in samples[0].end_to_end_latency_us},
         )
 
 
@@ -58,6 +63,7 @@ class Row:
     advantage: float
     ringlane: Summary
     kafka: Summary
+    kafka_flushing: Summary | None
     rate: int | None
 
     @classmethod
@@ -65,12 +71,13 @@ class Row:
         ringlane, kafka = (Summary.of(samples, outcome.rate, cores) for samples in (outcome.ringlane, outcome.kafka))
         measure = outcome.workload.measure
         advantage = kafka.median / ringlane.median if measure.is_latency else ringlane.median / kafka.median
-        return cls(outcome.workload.name, measure, advantage, ringlane, kafka, outcome.rate)
+        flushing = Summary.of(outcome.flushing, outcome.rate, cores) if outcome.flushing else None
+        return cls(outcome.workload.name, measure, advantage, ringlane, kafka, flushing, outcome.rate)
 
 
 def format_figure(measure: Measure, figure: float) -> str:
     match measure:
-        case Measure.BYTES:
+        case Measure.BYTES | Measure.DRAINED | Measure.READ:
             return f"{figure / 1e6:,.0f} MB/s"
         case Measure.RECORDS:
             return f"{figure:,.0f} records/s"
@@ -85,7 +92,7 @@ def as_json(rows: list[Row]) -> str:
 
 
 def as_table(rows: list[Row]) -> str:
-    table = [["Workload", "Ringlane", "Kafka", "Advantage", "CPU s/GB", "Peak MiB"]]
+    table = [["Workload", "Ringlane", "Kafka", "Advantage", "CPU s/GB", "Peak MiB", "Kafka, flushing"]]
     notes = [
         "Figures are medians; in brackets, the highest run less the lowest. Above 1, Ringlane is ahead.",
         "CPU and memory are Ringlane's / Kafka's. Kafka's leave out the page cache and its write-back.",
@@ -99,6 +106,7 @@ def as_table(rows: list[Row]) -> str:
                 f"{row.advantage:.2f}",
                 " / ".join(f"{each.cpu_s_per_gb:.2f}" for each in both.values()),
                 " / ".join(f"{each.peak_memory_bytes / 2**20:.0f}" for each in both.values()),
+                format_figure(row.measure, row.kafka_flushing.median) if row.kafka_flushing else "-",
             ]
         )
         if row.rate is not None:

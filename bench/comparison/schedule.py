@@ -1,14 +1,14 @@
 """The order of runs: warm up, then alternate between the brokers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 
 from .brokers import Broker
 from .machine import progress
 from .report import Outcome, format_figure
 from .runs import Generator, Sample
-from .workloads import Effort, Workload
+from .workloads import Effort, Measure, Workload
 
 # Enough to estimate a rate, and over in seconds on a slow broker.
 _PROBE_RECORDS = 100_000
@@ -23,34 +23,52 @@ class Schedule:
     _kafka_peaks: dict[Workload, float] = field(default_factory=dict)
 
     def compare(self, workload: Workload) -> Outcome:
-        return self._latency(workload, workload.paced_by) if workload.paced_by else self._throughput(workload)
+        if workload.paced_by:
+            return self._latency(workload, workload.paced_by)
+        return self._backlog(workload) if workload.measure is Measure.DRAINED else self._throughput(workload)
 
     def _throughput(self, workload: Workload) -> Outcome:
         # Each broker gets the number of records that keeps it busy for the same time.
         rates = {
             self.kafka.name: self._warm_up(self.kafka, workload, self.effort.warm_up_s),
-            self.ringlane.name: self._warm_up(self.ringlane, workload, 2),
+            self.ringlane.name: self._warm_up(self.ringlane, workload, 1),
         }
         ringlane, kafka = self._alternate(
             workload,
             lambda broker: self.generator.closed_loop(broker, workload, rates[broker.name] * self.effort.run_s),
         )
         self._kafka_peaks[workload] = median(sample.records_per_s for sample in kafka)
-        return Outcome(workload, ringlane, kafka)
+
+        def flushed(generator: Generator) -> Sample:
+            probe = generator.closed_loop(self.kafka, workload, rates[self.kafka.name] / 20)
+            return generator.closed_loop(self.kafka, workload, probe.records_per_s * self.effort.run_s)
+
+        return Outcome(workload, ringlane, kafka, self._flushing(flushed))
+
+    def _backlog(self, workload: Workload) -> Outcome:
+        size = self.effort.backlog_bytes
+        progress(f"{workload.name}: warming up kafka")
+        self.generator.drain(self.kafka, workload, size)
+        ringlane, kafka = self._alternate(workload, lambda broker: self.generator.drain(broker, workload, size))
+        return Outcome(workload, ringlane, kafka, self._flushing(lambda it: it.drain(self.kafka, workload, size)))
 
     def _latency(self, workload: Workload, pace: Workload) -> Outcome:
         if pace not in self._kafka_peaks:
             records = self._warm_up(self.kafka, pace, self.effort.warm_up_s) * self.effort.run_s
             samples = [self.generator.closed_loop(self.kafka, pace, records) for _ in range(self.effort.rounds)]
             self._kafka_peaks[pace] = median(sample.records_per_s for sample in samples)
-        rate = int(self._kafka_peaks[pace] / 2)
+        rate, run_s = int(self._kafka_peaks[pace] / 2), self.effort.run_s
 
-        progress(f"{workload.name}: warming up kafka at {rate:,} records/s")
-        self.generator.open_loop(self.kafka, workload, rate, self.effort.warm_up_s)
-        ringlane, kafka = self._alternate(
-            workload, lambda broker: self.generator.open_loop(broker, workload, rate, self.effort.run_s)
-        )
-        return Outcome(workload, ringlane, kafka, rate)
+        progress(f"{workload.name}: warming up at {rate:,} records/s")
+        self.generator.open_loop(self.kafka, workload, rate, self.effort.warm_up_s / 2)
+        self.generator.open_loop(self.ringlane, workload, rate, 1)
+        ringlane, kafka = self._alternate(workload, lambda it: self.generator.open_loop(it, workload, rate, run_s))
+        flushing = self._flushing(lambda it: it.open_loop(self.kafka, workload, rate, run_s))
+        return Outcome(workload, ringlane, kafka, flushing, rate)
+
+    def _flushing(self, run: Callable[[Generator], Sample]) -> list[Sample]:
+        generator = replace(self.generator, topic_settings=("flush.messages=1",))
+        return [run(generator) for _ in range(self.effort.flushing_rounds)]
 
     def _warm_up(self, broker: Broker, workload: Workload, seconds: float) -> float:
         """Loads the broker for about this long, and returns the records per second that it came to."""

@@ -15,6 +15,8 @@ _RECORD_OVERHEAD_BYTES = 100
 class Measure(Enum):
     BYTES = "bytes/s"
     RECORDS = "records/s"
+    DRAINED = "bytes/s drained"
+    READ = "bytes/s read"
     TRANSACTIONS = "transactions/s"
     P99 = "p99 end to end, us"
     VISIBLE = "p99 from commit to visible, us"
@@ -34,6 +36,7 @@ class Workload:
     batch_bytes: int
     keys: int | None = None
     consumers: int = 2
+    groups: int = 1
     tls: bool = False
     # With more than one, on that many nodes.
     replicas: int = 1
@@ -47,6 +50,7 @@ class Workload:
             "partitions": self.partitions,
             "producers": self.producers,
             "consumers": self.consumers,
+            "groups": self.groups if self.groups > 1 else None,
             "record-size": self.record_bytes,
             "batch-size": self.batch_bytes,
             "keys": self.keys,
@@ -76,10 +80,15 @@ WORKLOADS = (
     Workload("small", Measure.RECORDS, partitions=16, producers=64, record_bytes=200, batch_bytes=200),
     Workload("keyed", Measure.BYTES, partitions=200, producers=50, record_bytes=1024, batch_bytes=16384, keys=10**6),
     replace(BULK, name="latency", measure=Measure.P99, paced_by=BULK),
+    replace(BULK, name="backlog", measure=Measure.DRAINED),
+    replace(BULK, name="fan-out", measure=Measure.READ, consumers=1, groups=8),
+    REPLICATED,
+)
+# Run only when they are named.
+EXTRAS = (
     replace(BULK, name="tls", tls=True),
     TRANSACTIONS,
     replace(TRANSACTIONS, name="visibility", measure=Measure.VISIBLE, paced_by=TRANSACTIONS),
-    REPLICATED,
     replace(REPLICATED, name="replicated-latency", measure=Measure.P99, paced_by=REPLICATED),
 )
 
@@ -90,7 +99,10 @@ class Effort:
     run_s: float
     # Seconds of load that Kafka gets before each workload, for its compiler.
     warm_up_s: float
+    backlog_bytes: int
+    # Runs of Kafka with flush.messages=1.
+    flushing_rounds: int
 
 
-QUICK = Effort(rounds=3, run_s=4, warm_up_s=12)
-FULL = Effort(rounds=5, run_s=15, warm_up_s=45)
+QUICK = Effort(rounds=3, run_s=3, warm_up_s=10, backlog_bytes=2 * GB, flushing_rounds=0)
+FULL = Effort(rounds=5, run_s=10, warm_up_s=30, backlog_bytes=5 * GB, flushing_rounds=1)

@@ -1,37 +1,40 @@
-//! The load generator behind `ringlane bench`. It speaks plain Kafka protocol, on one thread.
+//! The load generator behind `ringlane bench`. It speaks plain Kafka protocol.
 //!
 //! This file owns a run from its topic to its report.
 
 mod alarm;
+mod backlog;
+mod crew;
+mod export;
+mod page;
 mod payload;
 mod reader;
+mod run;
 mod schedule;
+mod seen;
 mod tally;
 mod transactor;
 mod writer;
 
-use std::cell::{Cell, RefCell};
-use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::cell::Cell;
+use std::sync::Arc;
+use std::time::Duration;
 
+use hdrhistogram::Histogram;
 use indicatif::ProgressBar;
 use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
-use tokio::task::JoinSet;
 
+pub use export::histogram_log;
+pub use page::html_page;
 pub use payload::STAMP_BYTES;
 pub use tally::Percentiles;
 
-use crate::client::{
-    self, Acks, Client, Fetcher, NewTopic, Offsets, Position, Producer, ProducerOptions, Topic,
-    TopicPartition,
-};
+use crate::client::{self, Acks, Client, NewTopic, Position, Topic, TopicPartition};
 use crate::protocol::ErrorCode;
-use crate::protocol::batch::Compression;
-use payload::Payload;
-use schedule::Schedule;
-use tally::Tally;
-use writer::Writer;
+use backlog::Drained;
+use crew::Crews;
+use run::{Ledger, Run};
 
 const DEFAULT_PARTITIONS: i32 = 8;
 /// Kafka's default `max.message.bytes`, rounded down.
@@ -48,8 +51,14 @@ pub struct Workload {
     /// `None` for a topic of the run's own, which is deleted afterwards.
     pub topic: Option<String>,
     pub partitions: Option<i32>,
+    pub threads: usize,
     pub producers: usize,
+    /// In each group.
     pub consumers: usize,
+    /// Each reads every record.
+    pub groups: usize,
+    /// Consumers start at the topic's start, and the run ends when they have read what it held.
+    pub drains: bool,
     pub record_bytes: usize,
     pub batch_bytes: usize,
     pub keys: Option<u64>,
@@ -72,7 +81,9 @@ pub enum Length {
 pub struct Report {
     pub topic: String,
     pub partitions: usize,
+    pub rate: Option<u64>,
     pub sent: u64,
+    /// By all groups together.
     pub received: u64,
     pub lost: Option<u64>,
     pub duplicated: u64,
@@ -84,7 +95,11 @@ pub struct Report {
     pub end_to_end_latency_us: Option<Percentiles>,
     pub transactions_per_s: Option<f64>,
     pub commit_to_visible_us: Option<Percentiles>,
+    pub backlog: Option<Drained>,
     pub cpu_seconds: f64,
+    /// Those that have any value, by name, in microseconds.
+    #[serde(skip)]
+    pub histograms: Vec<(&'static str, Histogram<u64>)>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -104,29 +119,10 @@ pub enum Error {
     },
     #[error("cannot set a timer: {0}")]
     Timer(std::io::Error),
+    #[error("cannot start a thread: {0}")]
+    Thread(std::io::Error),
     #[error("interrupted")]
     Interrupted,
-}
-
-/// What the producers and consumers of a run share.
-struct Run {
-    workload: Workload,
-    start: Instant,
-    start_timestamp_ms: i64,
-    tally: RefCell<Tally>,
-    /// The next offset to be read, by partition.
-    positions: RefCell<Vec<i64>>,
-    interrupted: Cell<bool>,
-}
-
-impl Run {
-    fn now_us(&self) -> u64 {
-        self.start.elapsed().as_micros() as u64
-    }
-
-    fn timestamp_ms(&self, time_us: u64) -> i64 {
-        self.start_timestamp_ms + (time_us / 1000) as i64
-    }
 }
 
 /// Finds or creates the topic of a run.
@@ -163,7 +159,7 @@ pub async fn prepare_topic(client: &Client, workload: &Workload) -> Result<Topic
     }
 }
 
-/// Runs the workload inside a `LocalSet`. The first `interrupt` ends the writing early, and the
+/// Runs the workload. The first `interrupt` ends the writing early, and the
 /// second abandons the run.
 pub async fn run(
     client: &Client,
@@ -172,70 +168,25 @@ pub async fn run(
     mut interrupt: impl AsyncFnMut(),
 ) -> Result<Report, Error> {
     let partitions = topic.select(&[])?;
-    let starts = client.offsets(&partitions, Position::End).await?;
-    let options = ProducerOptions {
-        acks: workload.acks,
-        compression: Compression::None,
-        batch_bytes: workload.batch_bytes,
+    let ends = client.offsets(&partitions, Position::End).await?;
+    let starts = match workload.drains {
+        true => client.offsets(&partitions, Position::Start).await?,
+        false => ends.clone(),
     };
-    let mut producers = Vec::new();
-    for index in 0..workload.producers {
-        let id = format!("{}-bench-{index}", topic.name);
-        producers.push(match workload.transaction_size {
-            Some(_) => Producer::open_transactional(client, topic.clone(), options, &id).await?,
-            None => Producer::open(client, topic.clone(), options).await?,
-        });
-    }
-    let mut fetchers = Vec::new();
-    for index in 0..workload.consumers.min(partitions.len()) {
-        let share = starts.iter().skip(index).step_by(workload.consumers);
-        let share: Offsets = share
-            .map(|(partition, &offset)| (partition.clone(), offset))
-            .collect();
-        fetchers.push(
-            Fetcher::open_isolated(client, &share, workload.transaction_size.is_some()).await?,
-        );
-    }
-
-    let payload = Payload::new(workload.record_bytes);
-    let run = Rc::new(Run {
-        workload: workload.clone(),
-        tally: RefCell::new(Tally::new(workload.warmup.as_micros() as u64)),
-        positions: RefCell::new(starts.into_values().collect()),
-        interrupted: Cell::new(false),
-        start_timestamp_ms: client::timestamp_now(),
-        start: Instant::now(),
-    });
-    let (mut readers, mut writers) = (JoinSet::new(), JoinSet::new());
-    for fetcher in fetchers {
-        let (run, payload) = (run.clone(), payload.clone());
-        readers.spawn_local(async move { reader::read(fetcher, payload, &run).await });
-    }
-    for (index, producer) in producers.into_iter().enumerate() {
-        let schedule = Schedule::new(workload, index as u64);
-        let (run, payload, count) = (run.clone(), payload.clone(), partitions.len());
-        writers.spawn_local(async move {
-            match run.workload.transaction_size {
-                Some(size) => transactor::transact(producer, schedule, payload, size, &run).await,
-                None => {
-                    Writer::new(producer, schedule, payload, count)
-                        .run(&run)
-                        .await
-                }
-            }
-        });
-    }
+    let run = Arc::new(Run::new(workload, topic, starts, ends));
+    let mut crews = Crews::start(client.contact(), &run).await?;
 
     let cpu_at_start = Cell::new(cpu_seconds());
     let finish = async {
-        while let Some(outcome) = writers.join_next().await {
-            outcome.expect("a producer panicked")?;
+        crews.all_done().await?;
+        tokio::select! {
+            outcome = await_readers(client, &partitions, &run) => outcome,
+            failure = crews.failure() => failure,
         }
-        await_readers(client, &partitions, &run).await
     };
     let interruptions = async {
         interrupt().await;
-        run.interrupted.set(true);
+        run.cut_short();
         interrupt().await;
     };
     let progress = ProgressBar::new_spinner();
@@ -250,7 +201,6 @@ pub async fn run(
     };
     let outcome = tokio::select! {
         outcome = finish => outcome,
-        Some(outcome) = readers.join_next() => outcome.expect("a consumer panicked"),
         () = interruptions => Err(Error::Interrupted),
         () = watch => unreachable!("progress is shown until the run ends"),
     };
@@ -271,20 +221,25 @@ async fn await_readers(
     let written_at_us = run.now_us();
     let ends = client.offsets(partitions, Position::End).await?;
     loop {
-        let at_end = ends
-            .values()
-            .zip(run.positions.borrow().iter())
-            .all(|(end, position)| position >= end);
-        let Tally { sent, received, .. } = *run.tally.borrow();
-        let last_news_us = run.tally.borrow().consume.last_us.max(written_at_us);
+        let is_at_end =
+            |positions: &Vec<i64>| ends.values().zip(positions).all(|(end, at)| at >= end);
+        let (at_end, has_all, last_news_us) = {
+            let Ledger {
+                tally, positions, ..
+            } = &*run.ledger();
+            let has_all = tally.received == tally.sent * positions.len() as u64;
+            (
+                positions.iter().all(is_at_end),
+                has_all,
+                tally.consume.last_us.max(written_at_us),
+            )
+        };
         let patience = if at_end {
             READABLE_WITHIN
         } else {
             client.timeout()
         };
-        if at_end && received == sent
-            || Duration::from_micros(run.now_us() - last_news_us) > patience
-        {
+        if at_end && has_all || Duration::from_micros(run.now_us() - last_news_us) > patience {
             return Ok(());
         }
         tokio::time::sleep(DRAIN_CHECK_INTERVAL).await;
@@ -294,12 +249,15 @@ async fn await_readers(
 /// Draws on standard error, if that is a terminal, for ever.
 async fn show_progress(bar: &ProgressBar, run: &Run, phase: &str) {
     loop {
-        let Tally { sent, received, .. } = *run.tally.borrow();
-        let seconds = run.start.elapsed().as_secs();
-        let rate = run
-            .tally
-            .borrow()
-            .records_per_second(&run.tally.borrow().produce);
+        let (sent, received, rate) = {
+            let tally = &run.ledger().tally;
+            (
+                tally.sent,
+                tally.received,
+                tally.records_per_second(&tally.produce),
+            )
+        };
+        let seconds = run.now_us() / 1_000_000;
         bar.set_message(format!(
             "{seconds} s, {phase}: {sent} sent, {received} received, {rate:.0} records/s"
         ));
@@ -314,15 +272,20 @@ fn cpu_seconds() -> f64 {
 }
 
 fn report(topic: &Topic, run: &Run, cpu_seconds: f64) -> Report {
-    let tally = run.tally.borrow();
+    let Ledger {
+        tally,
+        backlog,
+        positions,
+    } = &*run.ledger();
     let was_read = run.workload.consumers > 0;
     let records_per_s = tally.records_per_second(&tally.produce);
     Report {
         topic: topic.name.clone(),
         partitions: topic.partitions.len(),
+        rate: run.workload.rate,
         sent: tally.sent,
         received: tally.received,
-        lost: was_read.then(|| tally.sent - tally.received),
+        lost: was_read.then(|| tally.sent * positions.len() as u64 - tally.received),
         duplicated: tally.duplicated,
         seconds: tally.seconds(&tally.produce),
         records_per_s,
@@ -336,6 +299,18 @@ fn report(topic: &Topic, run: &Run, cpu_seconds: f64) -> Report {
             .map(|size| records_per_s / size as f64),
         commit_to_visible_us: (was_read && run.workload.transaction_size.is_some())
             .then(|| tally.visibility.percentiles()),
+        backlog: backlog
+            .as_ref()
+            .map(|it| it.report(run.workload.record_bytes)),
         cpu_seconds,
+        histograms: [
+            ("produce", &tally.produce),
+            ("end_to_end", &tally.consume),
+            ("commit_to_visible", &tally.visibility),
+        ]
+        .into_iter()
+        .filter(|(_, flow)| !flow.latency_us.is_empty())
+        .map(|(name, flow)| (name, flow.latency_us.clone()))
+        .collect(),
     }
 }

@@ -3,6 +3,8 @@
 pub const STAMP_BYTES: usize = 16;
 const FIELD_BITS: u32 = 48;
 const FIELD_MASK: u64 = (1 << FIELD_BITS) - 1;
+/// Every run has the same filler, so that one can check what another wrote.
+const FILLER_SEED: u64 = 0x72696e676c616e65;
 /// The number of every record of the warm-up.
 const UNCOUNTED: u64 = FIELD_MASK;
 
@@ -17,6 +19,8 @@ pub struct Stamp {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Reading {
     Ours(Stamp),
+    /// Intact, and written by the run with this id.
+    Earlier(u32, Stamp),
     /// Written by something else that uses the topic.
     Foreign,
     Altered,
@@ -31,7 +35,7 @@ pub struct Payload {
 impl Payload {
     pub fn new(size: usize) -> Self {
         let mut value = vec![0; size];
-        fastrand::fill(&mut value);
+        fastrand::Rng::with_seed(FILLER_SEED).fill(&mut value);
         Self {
             run_id: fastrand::u32(..),
             value,
@@ -51,17 +55,18 @@ impl Payload {
             return Reading::Foreign;
         };
         let bits = u128::from_be_bytes(*stamp);
-        if (bits >> (2 * FIELD_BITS)) as u32 != self.run_id {
-            return Reading::Foreign;
-        }
-        if filler != &self.value[STAMP_BYTES..] {
-            return Reading::Altered;
-        }
+        let run_id = (bits >> (2 * FIELD_BITS)) as u32;
         let number = (bits >> FIELD_BITS) as u64 & FIELD_MASK;
-        Reading::Ours(Stamp {
+        let stamp = Stamp {
             number: (number != UNCOUNTED).then_some(number),
             due_us: bits as u64 & FIELD_MASK,
-        })
+        };
+        match (run_id == self.run_id, filler == &self.value[STAMP_BYTES..]) {
+            (true, true) => Reading::Ours(stamp),
+            (true, false) => Reading::Altered,
+            (false, true) => Reading::Earlier(run_id, stamp),
+            (false, false) => Reading::Foreign,
+        }
     }
 }
 
@@ -79,6 +84,10 @@ mod tests {
             };
             let mut value = payload.stamped(stamp).to_vec();
             assert_eq!(payload.read(&value), Reading::Ours(stamp));
+            assert_eq!(
+                Payload::new(100).read(&value),
+                Reading::Earlier(payload.run_id, stamp)
+            );
             assert_eq!(payload.read(&value[..99]), Reading::Altered);
             value[50] ^= 1;
             assert_eq!(payload.read(&value), Reading::Altered);

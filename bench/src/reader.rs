@@ -1,52 +1,71 @@
 //! One consumer of a run: it checks and times every record of its partitions.
 
-use super::payload::{Payload, Reading};
-use super::{Error, Run};
-use crate::client::{self, Fetched, Fetcher, TopicPartition};
+use super::Error;
+use super::payload::Reading;
+use super::run::{Ledger, Run};
+use crate::client::{self, Fetcher, TopicPartition};
+use crate::protocol::batch::BatchError;
 
 /// Ends only by failing.
-pub async fn read(mut fetcher: Fetcher, payload: Payload, run: &Run) -> Result<(), Error> {
+pub async fn read(mut fetcher: Fetcher, group: usize, run: &Run) -> Result<(), Error> {
+    let mut readings = Vec::new();
     loop {
         let response = fetcher.next().await?;
         let now_us = run.now_us();
         for fetched in response {
             let partition = fetcher.partition(fetched.slot);
-            check(&fetched, partition, &payload, run, now_us)?;
-            run.positions.borrow_mut()[partition.partition as usize] = fetched.next_offset;
+            let unreadable = |cause| unreadable(partition, cause);
+            for batch in &fetched.batches {
+                let mut records = batch.records().map_err(unreadable)?;
+                while let Some(record) = records.next_record().map_err(unreadable)? {
+                    if record.offset >= fetched.from_offset {
+                        readings.push((
+                            record.offset,
+                            run.payload.read(record.value.unwrap_or_default()),
+                        ));
+                    }
+                }
+            }
+            let (index, numbered) = (partition.partition as usize, run.numbered());
+            let Ledger {
+                tally,
+                positions,
+                backlog,
+            } = &mut *run.ledger();
+            for (offset, reading) in readings.drain(..) {
+                let is_sound = match (
+                    backlog.as_mut().filter(|it| it.holds(index, offset)),
+                    reading,
+                ) {
+                    (Some(backlog), reading) => backlog.arrived(reading, now_us),
+                    (None, Reading::Ours(stamp)) => {
+                        stamp.number.is_none_or(|number| number < numbered)
+                            && tally.arrived(group, stamp, now_us)
+                    }
+                    (None, Reading::Earlier(..) | Reading::Foreign) => true,
+                    (None, Reading::Altered) => false,
+                };
+                if !is_sound {
+                    return Err(Error::Altered {
+                        partition: partition.clone(),
+                        offset,
+                    });
+                }
+            }
+            positions[group][index] = fetched.next_offset;
+            if backlog
+                .as_ref()
+                .is_some_and(|it| it.is_drained(&positions[group]))
+            {
+                run.cut_short();
+            }
         }
     }
 }
 
-fn check(
-    fetched: &Fetched,
-    partition: &TopicPartition,
-    payload: &Payload,
-    run: &Run,
-    now_us: u64,
-) -> Result<(), Error> {
-    let unreadable = |cause| client::Error::BadRecords {
+fn unreadable(partition: &TopicPartition, cause: BatchError) -> client::Error {
+    client::Error::BadRecords {
         subject: partition.to_string(),
         cause,
-    };
-    let mut tally = run.tally.borrow_mut();
-    for batch in &fetched.batches {
-        let mut records = batch.records().map_err(unreadable)?;
-        while let Some(record) = records.next_record().map_err(unreadable)? {
-            if record.offset < fetched.from_offset {
-                continue;
-            }
-            let is_sound = match payload.read(record.value.unwrap_or_default()) {
-                Reading::Ours(stamp) => tally.arrived(stamp, now_us),
-                Reading::Foreign => true,
-                Reading::Altered => false,
-            };
-            if !is_sound {
-                return Err(Error::Altered {
-                    partition: partition.clone(),
-                    offset: record.offset,
-                });
-            }
-        }
     }
-    Ok(())
 }

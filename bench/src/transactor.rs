@@ -1,21 +1,22 @@
 //! One transactional producer of a run: it writes a few records, commits them, and starts again.
 
+use super::Error;
 use super::alarm::Alarm;
-use super::payload::{Payload, Stamp};
+use super::payload::Stamp;
+use super::run::Run;
 use super::schedule::{Next, Schedule};
-use super::{Error, Run};
 use crate::client::{NewRecord, Producer};
 
 pub async fn transact(
     mut producer: Producer,
     mut schedule: Schedule,
-    mut payload: Payload,
     size: usize,
     run: &Run,
 ) -> Result<(), Error> {
     let (mut alarm, mut acknowledged) = (Alarm::new().map_err(Error::Timer)?, Vec::new());
     let (mut stamps, mut is_finished) = (Vec::with_capacity(size), false);
-    while !is_finished && !run.interrupted.get() {
+    let mut payload = run.payload.clone();
+    while !is_finished && !run.is_cut_short() {
         while stamps.len() < size && !is_finished {
             match schedule.next(run.now_us()) {
                 Next::Record { due_us, counted } => {
@@ -23,7 +24,7 @@ pub async fn transact(
                         .workload
                         .keys
                         .map(|keys| fastrand::u64(..keys).to_be_bytes());
-                    let number = counted.then(|| run.tally.borrow_mut().next_number());
+                    let number = counted.then(|| run.next_number());
                     stamps.push(Stamp { number, due_us });
                     let record = NewRecord {
                         timestamp: run.timestamp_ms(due_us),
@@ -49,10 +50,10 @@ pub async fn transact(
         acknowledged.clear();
         if run.workload.consumers > 0 {
             let numbers = stamps.iter().filter_map(|stamp| stamp.number);
-            run.tally.borrow_mut().committing(numbers, run.now_us());
+            run.ledger().tally.committing(numbers, run.now_us());
         }
         producer.commit().await?;
-        let (now_us, tally) = (run.now_us(), &mut *run.tally.borrow_mut());
+        let (now_us, tally) = (run.now_us(), &mut run.ledger().tally);
         for Stamp { number, due_us } in stamps.drain(..) {
             tally.acknowledged(1, due_us, number.is_some(), now_us);
         }

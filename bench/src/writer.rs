@@ -2,16 +2,20 @@
 
 use std::collections::VecDeque;
 
+use tokio::sync::Mutex;
+
+use super::Error;
 use super::alarm::Alarm;
 use super::payload::{Payload, Stamp};
+use super::run::Run;
 use super::schedule::{Next, Schedule};
-use super::{Error, Run};
 use crate::client::{Acknowledged, NewRecord, Producer, REQUEST_BYTES};
 use crate::protocol::batch::HEADER_BYTES;
 
 /// Keyed records are spread thin, so a saturated producer holds some back to let batches fill, as
 /// real ones do. This is enough for 250 partitions at Java's default batch size.
 const KEYED_BACKLOG_BYTES: usize = 4 << 20;
+const TURN_BYTES: usize = 512 << 10;
 
 /// Neighbouring records of one partition that were due together.
 struct Unacknowledged {
@@ -25,32 +29,41 @@ pub struct Writer {
     schedule: Schedule,
     payload: Payload,
     random: fastrand::Rng,
+    bytes_in_turn: usize,
     /// By partition, oldest first.
     unacknowledged: Vec<VecDeque<Unacknowledged>>,
 }
 
 impl Writer {
-    pub fn new(
-        producer: Producer,
-        schedule: Schedule,
-        payload: Payload,
-        partitions: usize,
-    ) -> Self {
-        let unacknowledged = (0..partitions).map(|_| VecDeque::new()).collect();
+    pub fn new(producer: Producer, schedule: Schedule, run: &Run) -> Self {
+        let unacknowledged = run
+            .topic
+            .partitions
+            .iter()
+            .map(|_| VecDeque::new())
+            .collect();
         Self {
             producer,
             schedule,
-            payload,
+            payload: run.payload.clone(),
             random: fastrand::Rng::new(),
+            bytes_in_turn: 0,
             unacknowledged,
         }
     }
 
-    pub async fn run(mut self, run: &Run) -> Result<(), Error> {
+    /// Busy producers take turns, with the consumers between them. Fifty would otherwise starve two.
+    pub async fn run(mut self, run: &Run, turn: &Mutex<()>) -> Result<(), Error> {
         let mut alarm = Alarm::new().map_err(Error::Timer)?;
         let mut acknowledged = Vec::new();
         loop {
             let stopped_by = self.write_due(run);
+            if self.bytes_in_turn >= TURN_BYTES {
+                self.bytes_in_turn = 0;
+                let _turn = turn.lock().await;
+                tokio::task::yield_now().await;
+                continue;
+            }
             if stopped_by == Some(Next::Finished) && self.producer.unacknowledged_records() == 0 {
                 return Ok(());
             }
@@ -68,17 +81,16 @@ impl Writer {
         }
     }
 
-    /// Writes what is due while there is room. `None` if room ran out first.
+    /// Writes what is due while there is room. `None` if room or the turn ran out first.
     ///
     /// Records that find no room stay due, so a stalled broker costs no memory and hides no latency.
     fn write_due(&mut self, run: &Run) -> Option<Next> {
-        if run.interrupted.get() {
+        if run.is_cut_short() {
             return Some(Next::Finished);
         }
         let room = self.room(run);
         let now_us = run.now_us();
-        let mut tally = run.tally.borrow_mut();
-        while self.producer.unsent_bytes() < room {
+        while self.producer.unsent_bytes() < room && self.bytes_in_turn < TURN_BYTES {
             let (due_us, counted) = match self.schedule.next(now_us) {
                 Next::Record { due_us, counted } => (due_us, counted),
                 other => return Some(other),
@@ -87,13 +99,14 @@ impl Writer {
                 .workload
                 .keys
                 .map(|keys| self.random.u64(..keys).to_be_bytes());
-            let number = counted.then(|| tally.next_number());
+            let number = counted.then(|| run.next_number());
             let record = NewRecord {
                 timestamp: run.timestamp_ms(due_us),
                 key: key.as_ref().map(|key| &key[..]),
                 value: Some(self.payload.stamped(Stamp { number, due_us })),
                 headers: &[],
             };
+            self.bytes_in_turn += run.workload.record_bytes;
             let queue = &mut self.unacknowledged[self.producer.push(None, record)];
             match queue.back_mut() {
                 Some(last) if (last.due_us, last.counted) == (due_us, counted) => last.records += 1,
@@ -125,7 +138,7 @@ impl Writer {
 
     fn note(&mut self, run: &Run, acknowledged: impl Iterator<Item = Acknowledged>) {
         let now_us = run.now_us();
-        let mut tally = run.tally.borrow_mut();
+        let tally = &mut run.ledger().tally;
         for Acknowledged { partition, records } in acknowledged {
             let queue = &mut self.unacknowledged[partition];
             let mut left = records as u64;

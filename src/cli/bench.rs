@@ -1,5 +1,6 @@
 //! `ringlane bench`: its flags and its report. The load generator itself is under `bench/`.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -8,10 +9,11 @@ use clap::{Args, value_parser};
 use super::output::{Output, count, fields, optional, table};
 use super::{Interrupts, Outcome, values, warn};
 use crate::bench::{self, Length, Percentiles, Report, STAMP_BYTES, Workload};
-use crate::client::{Acks, Client};
+use crate::client::{Acks, Client, Topic};
 
 const MAX_BYTES: u64 = 64 << 20;
 const MAX_CLIENTS: i64 = 10_000;
+const MAX_GROUPS: i64 = 100;
 const MAX_RATE: u64 = 1_000_000_000;
 /// Within what a record's stamp can number.
 const MAX_RECORDS: u64 = 1 << 47;
@@ -24,12 +26,21 @@ pub struct Arguments {
     /// The topic's partitions [default: 8, or as the topic has]
     #[arg(long, value_name = "N", value_parser = value_parser!(i32).range(1..))]
     partitions: Option<i32>,
+    /// Threads that share the producers and consumers [default: one for each CPU]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
     /// Producers, each with its own connections
     #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u16).range(1..=MAX_CLIENTS))]
     producers: u16,
     /// Consumers, which share the partitions; with 0 nothing is read back
     #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u16).range(0..=MAX_CLIENTS))]
     consumers: u16,
+    /// Groups of that many consumers, each of which reads every record
+    #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u16).range(1..=MAX_GROUPS))]
+    groups: u16,
+    /// Read what earlier runs left in the topic while writing, and stop once it has been read
+    #[arg(long, requires = "topic", conflicts_with_all = ["groups", "warmup", "sweep", "transaction_size"])]
+    drain: bool,
     /// The size of each record's value, at least 16
     #[arg(long, value_name = "BYTES", default_value = "1024", value_parser = |text: &str| size(text, STAMP_BYTES as u64))]
     record_size: usize,
@@ -48,6 +59,15 @@ pub struct Arguments {
     /// Records per second from all producers together [default: as many as the broker takes]
     #[arg(long, value_name = "PER_S", value_parser = value_parser!(u64).range(1..=MAX_RATE))]
     rate: Option<u64>,
+    /// Run once at each of these rates; --json then prints a list
+    #[arg(
+        long,
+        value_name = "PER_S,...",
+        conflicts_with = "rate",
+        value_delimiter = ','
+    )]
+    #[arg(value_parser = value_parser!(u64).range(1..=MAX_RATE))]
+    sweep: Vec<u64>,
     /// Measure this many records, from all producers together
     #[arg(long, value_name = "N", conflicts_with = "duration", value_parser = value_parser!(u64).range(1..=MAX_RECORDS))]
     records: Option<u64>,
@@ -57,6 +77,12 @@ pub struct Arguments {
     /// First write for this long without measuring
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = values::duration)]
     warmup: Duration,
+    /// Write a report with plots, as one page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Write the latencies as an HdrHistogram log
+    #[arg(long, value_name = "FILE")]
+    histograms: Option<PathBuf>,
 }
 
 fn size(text: &str, least: u64) -> Result<usize, String> {
@@ -74,8 +100,14 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
     let workload = Workload {
         topic: arguments.topic,
         partitions: arguments.partitions,
+        threads: match arguments.threads {
+            Some(threads) => threads.into(),
+            None => std::thread::available_parallelism()?.get(),
+        },
         producers: arguments.producers.into(),
         consumers: arguments.consumers.into(),
+        groups: arguments.groups.into(),
+        drains: arguments.drain,
         record_bytes: arguments.record_size,
         batch_bytes: arguments.batch_size,
         keys: Some(arguments.keys).filter(|keys| *keys > 0),
@@ -87,9 +119,15 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
             .map_or(Length::Duration(arguments.duration), Length::Records),
         warmup: arguments.warmup,
     };
+    if workload.drains && workload.consumers == 0 {
+        return Err("--drain needs at least one consumer".into());
+    }
+    // A bad path must not cost a whole run.
+    let page = arguments.html.map(Destination::create).transpose()?;
+    let log = arguments.histograms.map(Destination::create).transpose()?;
     let topic = bench::prepare_topic(client, &workload).await?;
     let mut interrupts = Interrupts::catch()?;
-    let outcome = bench::run(client, &topic, &workload, async || interrupts.next().await).await;
+    let outcome = sweep(client, &topic, &workload, &arguments.sweep, &mut interrupts).await;
     if workload.topic.is_none() {
         let deleted = tokio::select! {
             deleted = client.delete_topic(&topic.name) => deleted.map_err(|error| error.to_string()),
@@ -99,13 +137,79 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
             warn(format!("topic {:?} is left behind: {cause}", topic.name));
         }
     }
-    let report = outcome?;
-    output.show(&report, || for_people(&report))?;
-    match (report.lost.unwrap_or(0), report.duplicated) {
+    let reports = outcome?;
+    let headed = |(rate, report)| format!("At {rate} records/s:\n{}", for_people(report));
+    let text = || {
+        arguments
+            .sweep
+            .iter()
+            .zip(&reports)
+            .map(headed)
+            .collect::<Vec<_>>()
+            .join("\n")
+    };
+    match arguments.sweep.is_empty() {
+        true => output.show(&reports[0], || for_people(&reports[0]))?,
+        false => output.show(&reports, text)?,
+    }
+    if let Some(page) = page {
+        page.fill(bench::html_page(&workload, &reports).as_bytes())?;
+    }
+    if let Some(log) = log {
+        log.fill(&bench::histogram_log(&reports))?;
+    }
+    let lost = reports.iter().filter_map(|report| report.lost).sum();
+    let duplicated =
+        |it: &Report| it.duplicated + it.backlog.as_ref().map_or(0, |it| it.duplicated);
+    match (lost, reports.iter().map(duplicated).sum::<u64>()) {
         (0, 0) => Ok(()),
         (lost, duplicated) => {
             Err(format!("{} lost and {duplicated} duplicated", count(lost, "record")).into())
         }
+    }
+}
+
+/// One run, or one for each rate. An interrupt makes the current run the last.
+async fn sweep(
+    client: &Client,
+    topic: &Topic,
+    workload: &Workload,
+    rates: &[u64],
+    interrupts: &mut Interrupts,
+) -> Result<Vec<Report>, bench::Error> {
+    let rates = match rates {
+        [] => vec![workload.rate],
+        rates => rates.iter().copied().map(Some).collect(),
+    };
+    let (mut reports, mut is_last) = (Vec::new(), false);
+    for rate in rates {
+        let workload = Workload {
+            rate,
+            ..workload.clone()
+        };
+        let interrupt = async || {
+            interrupts.next().await;
+            is_last = true;
+        };
+        reports.push(bench::run(client, topic, &workload, interrupt).await?);
+        if is_last {
+            break;
+        }
+    }
+    Ok(reports)
+}
+
+struct Destination(PathBuf);
+
+impl Destination {
+    fn create(path: PathBuf) -> Outcome<Self> {
+        let destination = Self(path);
+        destination.fill(&[]).map(|()| destination)
+    }
+
+    fn fill(&self, bytes: &[u8]) -> Outcome {
+        std::fs::write(&self.0, bytes)
+            .map_err(|error| format!("cannot write {}: {error}", self.0.display()).into())
     }
 }
 
@@ -153,8 +257,16 @@ fn for_people(report: &Report) -> String {
     let rows = std::iter::once(row("produce", report.produce_latency_us))
         .chain(end_to_end)
         .chain(visible);
+    let drained = report.backlog.as_ref().map(|backlog| {
+        let (records, speed) = (count(backlog.records, "record"), backlog.bytes_per_s / 1e6);
+        format!(
+            "Drained {records} in {:.2} s, at {speed:.1} MB/s\n",
+            backlog.seconds
+        )
+    });
     format!(
-        "{summary}\n{}",
+        "{summary}{}\n{}",
+        drained.unwrap_or_default(),
         table(["LATENCY (ms)", "P50", "P90", "P99", "P99.9", "MAX"], rows)
     )
 }

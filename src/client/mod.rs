@@ -21,6 +21,7 @@ mod transactions;
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 pub use cluster::{Assignment, Election, Reassignment};
@@ -45,10 +46,18 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 #[derive(Clone)]
 pub struct Client(Rc<Shared>);
 
+/// What another thread needs to make a client of its own.
+#[derive(Clone)]
+pub struct Contact {
+    bootstrap: Vec<String>,
+    timeout: Duration,
+    security: Arc<Security>,
+}
+
 struct Shared {
     bootstrap: Vec<String>,
     timeout: Duration,
-    security: Security,
+    security: Arc<Security>,
     brokers: RefCell<BTreeMap<i32, String>>,
     /// By address. A call takes its connection out, so a failed or cancelled call closes it.
     idle: RefCell<HashMap<String, Connection>>,
@@ -62,6 +71,29 @@ impl Client {
         bootstrap: Vec<String>,
         timeout: Duration,
         security: Security,
+    ) -> Result<Self> {
+        Self::reach(Contact {
+            bootstrap,
+            timeout,
+            security: security.into(),
+        })
+        .await
+    }
+
+    pub fn contact(&self) -> Contact {
+        Contact {
+            bootstrap: self.0.bootstrap.clone(),
+            timeout: self.0.timeout,
+            security: self.0.security.clone(),
+        }
+    }
+
+    pub async fn reach(
+        Contact {
+            bootstrap,
+            timeout,
+            security,
+        }: Contact,
     ) -> Result<Self> {
         let client = Self(Rc::new(Shared {
             bootstrap,

@@ -205,7 +205,8 @@ settings! {
         retention_ms: i64 = "604800000", "Delete a segment once its newest record is this old. -1: never.", min(-1), broker("log.retention.ms"), or_in_units("log.retention.minutes", MINUTE_MS), or_in_units("log.retention.hours", HOUR_MS), dynamic();
         retention_bytes: i64 = "-1", "Delete a partition's oldest segments while at least this much would remain. Negative: no limit.", broker("log.retention.bytes"), dynamic();
         segment_bytes: i32 = "1073741824", "Start a new segment at this size.", min(1024), broker("log.segment.bytes"), dynamic();
-        segment_ms: i64 = "604800000", "Start a new segment at this age.", min(1), broker("log.roll.ms"), or_in_units("log.roll.hours", HOUR_MS), dynamic();
+        internal_segment_bytes: Option<i32>, "Takes the place of `segment.bytes`. Tests written for Kafka use it for small segments.", min(1), dynamic();
+        segment_ms: i64 = "604800000", "Start a new segment at this age, or for a record dated this long after its first.", min(1), broker("log.roll.ms"), or_in_units("log.roll.hours", HOUR_MS), dynamic();
         delete_retention_ms: i64 = "86400000", "How long compaction keeps a tombstone.", min(0), broker("log.cleaner.delete.retention.ms"), dynamic();
         min_cleanable_dirty_ratio: f64 = "0.5", "Compact once this share of a partition is uncompacted.", range(0, 1), broker("log.cleaner.min.cleanable.ratio"), dynamic();
         min_compaction_lag_ms: i64 = "0", "Records younger than this are not compacted.", min(0), must_be(AtMost, "max.compaction.lag.ms"), broker("log.cleaner.min.compaction.lag.ms"), dynamic();

@@ -10,6 +10,8 @@ use crate::shard::{MIN_SHARD_BYTES, MemoryPlan};
 use crate::storage::Limits;
 
 const DEFAULT_SHARD_BYTES: u64 = 512 << 20;
+/// The memory of a shard from which huge pages fit the margin above `--memory`.
+const HUGE_PAGES_FROM: u64 = 256 << 20;
 /// A thread's rings, timers and wake-ups, and its journal and checkpoint files.
 const DESCRIPTORS_PER_THREAD: usize = 24;
 const MIN_CONNECTIONS: usize = 16;
@@ -34,6 +36,9 @@ impl Resources {
         if total < (MIN_SHARD_BYTES * shards) as u64 {
             let (total, least) = (ByteSize(total), ByteSize(MIN_SHARD_BYTES as u64));
             return Err(format!("{total} is too little for {shards} shard(s), which need {least} each: raise --memory or lower --shards").into());
+        }
+        if total < HUGE_PAGES_FROM * shards as u64 {
+            host::do_without_huge_pages();
         }
         let memory = MemoryPlan {
             total: total as usize,

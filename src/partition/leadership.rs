@@ -83,6 +83,12 @@ impl Leadership {
         }
     }
 
+    pub fn has_asked(&self, node: i32) -> bool {
+        self.followers
+            .iter()
+            .any(|follower| follower.node == node && follower.request.1 > 0)
+    }
+
     /// False if the node is no follower, or has made a later request.
     pub fn admit(&mut self, session: &Session, ticket: u64) -> bool {
         let request = (session.epoch, ticket);

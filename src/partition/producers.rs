@@ -164,6 +164,11 @@ impl Producers {
         }
     }
 
+    /// Whether [`Self::admit`] takes only one sequence from the batch's producer.
+    pub fn knows_sequence(&self, header: &BatchHeader) -> bool {
+        (self.by_id.get(&header.producer_id)).is_some_and(|it| it.next_sequence != ANY_SEQUENCE)
+    }
+
     /// The epoch of the producer, and the serial of its latest marker.
     pub fn last_marked(&self, producer_id: i64) -> Option<(i16, Serial)> {
         let producer = self.by_id.get(&producer_id)?;

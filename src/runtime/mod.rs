@@ -23,6 +23,7 @@ pub mod sim;
 #[cfg(test)]
 mod tests;
 mod timer;
+mod turnstile;
 
 pub use budget::{Budget, Charge};
 pub use buffer::{AlignedBuf, BLOCK, block_ceil, block_floor};
@@ -37,3 +38,4 @@ pub use random::random_id;
 pub use reply::{Awaited, ReplyTo, reply_channel};
 pub use signal::{Gate, GateGuard, Signal};
 pub use timer::{Sleep, now, sleep, sleep_until, timeout, timeout_at, wall_ms};
+pub use turnstile::queue_up;

@@ -456,10 +456,10 @@ impl EpochStartT {
 // struct SegmentInfo, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct SegmentInfo(pub [u8; 80]);
+pub struct SegmentInfo(pub [u8; 88]);
 impl Default for SegmentInfo {
     fn default() -> Self {
-        Self([0; 80])
+        Self([0; 88])
     }
 }
 impl ::core::fmt::Debug for SegmentInfo {
@@ -471,6 +471,7 @@ impl ::core::fmt::Debug for SegmentInfo {
             .field("records_end", &self.records_end())
             .field("bytes", &self.bytes())
             .field("max_timestamp", &self.max_timestamp())
+            .field("first_timestamp", &self.first_timestamp())
             .field("first_append_ms", &self.first_append_ms())
             .field("last_append_ms", &self.last_append_ms())
             .field("largest_batch", &self.largest_batch())
@@ -532,19 +533,21 @@ impl<'a> SegmentInfo {
         records_end: i64,
         bytes: u64,
         max_timestamp: i64,
+        first_timestamp: i64,
         first_append_ms: i64,
         last_append_ms: i64,
         largest_batch: u32,
         index_entries: u32,
         indexed_position: u64,
     ) -> Self {
-        let mut s = Self([0; 80]);
+        let mut s = Self([0; 88]);
         s.set_id(id);
         s.set_base_offset(base_offset);
         s.set_next_offset(next_offset);
         s.set_records_end(records_end);
         s.set_bytes(bytes);
         s.set_max_timestamp(max_timestamp);
+        s.set_first_timestamp(first_timestamp);
         s.set_first_append_ms(first_append_ms);
         s.set_last_append_ms(last_append_ms);
         s.set_largest_batch(largest_batch);
@@ -734,8 +737,8 @@ impl<'a> SegmentInfo {
         }
     }
 
-    /// The broker's clock at the first and at the latest append.
-    pub fn first_append_ms(&self) -> i64 {
+    /// The largest of its first batch.
+    pub fn first_timestamp(&self) -> i64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
         // Safety:
@@ -751,7 +754,7 @@ impl<'a> SegmentInfo {
         })
     }
 
-    pub fn set_first_append_ms(&mut self, x: i64) {
+    pub fn set_first_timestamp(&mut self, x: i64) {
         let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
         // Safety:
         // Created from a valid Table for this object
@@ -765,7 +768,8 @@ impl<'a> SegmentInfo {
         }
     }
 
-    pub fn last_append_ms(&self) -> i64 {
+    /// The broker's clock at the first and at the latest append.
+    pub fn first_append_ms(&self) -> i64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
         // Safety:
@@ -781,7 +785,7 @@ impl<'a> SegmentInfo {
         })
     }
 
-    pub fn set_last_append_ms(&mut self, x: i64) {
+    pub fn set_first_append_ms(&mut self, x: i64) {
         let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
         // Safety:
         // Created from a valid Table for this object
@@ -795,6 +799,36 @@ impl<'a> SegmentInfo {
         }
     }
 
+    pub fn last_append_ms(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[64..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_last_append_ms(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[64..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
     pub fn largest_batch(&self) -> u32 {
         let mut mem =
             ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -803,7 +837,7 @@ impl<'a> SegmentInfo {
         // Which contains a valid value in this slot
         ::flatbuffers::EndianScalar::from_little_endian(unsafe {
             ::core::ptr::copy_nonoverlapping(
-                self.0[64..].as_ptr(),
+                self.0[72..].as_ptr(),
                 mem.as_mut_ptr() as *mut u8,
                 ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
@@ -819,7 +853,7 @@ impl<'a> SegmentInfo {
         unsafe {
             ::core::ptr::copy_nonoverlapping(
                 &x_le as *const _ as *const u8,
-                self.0[64..].as_mut_ptr(),
+                self.0[72..].as_mut_ptr(),
                 ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
         }
@@ -833,7 +867,7 @@ impl<'a> SegmentInfo {
         // Which contains a valid value in this slot
         ::flatbuffers::EndianScalar::from_little_endian(unsafe {
             ::core::ptr::copy_nonoverlapping(
-                self.0[68..].as_ptr(),
+                self.0[76..].as_ptr(),
                 mem.as_mut_ptr() as *mut u8,
                 ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
@@ -849,7 +883,7 @@ impl<'a> SegmentInfo {
         unsafe {
             ::core::ptr::copy_nonoverlapping(
                 &x_le as *const _ as *const u8,
-                self.0[68..].as_mut_ptr(),
+                self.0[76..].as_mut_ptr(),
                 ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
         }
@@ -864,7 +898,7 @@ impl<'a> SegmentInfo {
         // Which contains a valid value in this slot
         ::flatbuffers::EndianScalar::from_little_endian(unsafe {
             ::core::ptr::copy_nonoverlapping(
-                self.0[72..].as_ptr(),
+                self.0[80..].as_ptr(),
                 mem.as_mut_ptr() as *mut u8,
                 ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
@@ -880,7 +914,7 @@ impl<'a> SegmentInfo {
         unsafe {
             ::core::ptr::copy_nonoverlapping(
                 &x_le as *const _ as *const u8,
-                self.0[72..].as_mut_ptr(),
+                self.0[80..].as_mut_ptr(),
                 ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
             );
         }
@@ -894,6 +928,7 @@ impl<'a> SegmentInfo {
             records_end: self.records_end(),
             bytes: self.bytes(),
             max_timestamp: self.max_timestamp(),
+            first_timestamp: self.first_timestamp(),
             first_append_ms: self.first_append_ms(),
             last_append_ms: self.last_append_ms(),
             largest_batch: self.largest_batch(),
@@ -911,6 +946,7 @@ pub struct SegmentInfoT {
     pub records_end: i64,
     pub bytes: u64,
     pub max_timestamp: i64,
+    pub first_timestamp: i64,
     pub first_append_ms: i64,
     pub last_append_ms: i64,
     pub largest_batch: u32,
@@ -926,6 +962,7 @@ impl SegmentInfoT {
             self.records_end,
             self.bytes,
             self.max_timestamp,
+            self.first_timestamp,
             self.first_append_ms,
             self.last_append_ms,
             self.largest_batch,

@@ -24,7 +24,7 @@ use super::outgoing::Outgoing;
 use super::throttle::{self, Throttle};
 use super::{Hangup, Incoming, Server};
 use crate::config::BrokerSettings;
-use crate::runtime::{Signal, breathe, now, race, sleep, timeout, timeout_at};
+use crate::runtime::{Signal, breathe, now, queue_up, race, sleep, timeout, timeout_at};
 use crate::security::{Channel, Principal};
 
 /// Past this many unanswered requests, the socket is no longer read.
@@ -33,6 +33,8 @@ const MAX_IN_FLIGHT: usize = 1024;
 const LAST_RESPONSES: Duration = Duration::from_secs(1);
 /// A little more than the send buffer that Kafka gives a connection.
 const MAX_UNSENT_BYTES: usize = 128 << 10;
+/// After reading this much, a connection lets the shard's other work go first.
+const TURN_BYTES: usize = 128 << 10;
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// A response being made. It is polled only when those before it are ready.
@@ -206,14 +208,28 @@ impl Connection {
 
     async fn read_requests(&self) -> Result<Infallible, Hangup> {
         let mut frames = Frames::new(&self.peer.server, &self.stream, &self.last_active);
-        let mut may_overlap = true;
+        let (mut may_overlap, mut bytes_in_turn) = (true, 0);
         loop {
             // Reading ahead is how a client that hangs up during a long poll is noticed.
             let login = &self.peer.login;
             frames.allow_tokens(login.is_unknown());
             let size = frames.head().await?;
-            self.until_in_flight(if may_overlap { MAX_IN_FLIGHT - 1 } else { 0 })
-                .await;
+            // These waits can be long, so the rest of the frame is left in the socket meanwhile.
+            let is_produce = frames.is_produce();
+            self.until_in_flight(if may_overlap && is_produce {
+                MAX_IN_FLIGHT - 1
+            } else {
+                0
+            })
+            .await;
+            if !is_produce {
+                self.until_caught_up().await?;
+            }
+            if bytes_in_turn >= TURN_BYTES {
+                bytes_in_turn = 0;
+                queue_up().await;
+            }
+            bytes_in_turn += size;
             if self.peer.throttle.is_paused() {
                 throttle::sit_out(&self.peer).await;
             }
@@ -241,10 +257,6 @@ impl Connection {
                 false => api::start(&self.peer, frame).await?,
             };
             may_overlap = started.may_overlap;
-            if !may_overlap {
-                self.until_in_flight(0).await;
-                self.until_caught_up().await?;
-            }
             self.queue.borrow_mut().push_back(started.response);
             self.in_flight.update(|count| count + 1);
             breathe().await;

@@ -12,7 +12,8 @@ use bytes::{Buf, Bytes};
 
 use super::progress::{CHECK_INTERVAL, Progress};
 use super::{Hangup, Server};
-use crate::runtime::{Charge, now, timeout};
+use crate::protocol::ApiKey;
+use crate::runtime::{Charge, now, timeout_at};
 use crate::security::Channel;
 use crate::shard::SMALL_FRAME_BYTES;
 
@@ -86,6 +87,11 @@ impl<'a> Frames<'a> {
         }
     }
 
+    /// Of the frame whose head has arrived.
+    pub fn is_produce(&self) -> bool {
+        self.pending[PREFIX_BYTES..].starts_with(&ApiKey::Produce.code().to_be_bytes())
+    }
+
     pub async fn take(&mut self, size: usize) -> Result<Bytes, Hangup> {
         self.pending.advance(PREFIX_BYTES);
         if self.pending.len() >= size {
@@ -100,20 +106,22 @@ impl<'a> Frames<'a> {
         } else {
             &self.server.commons.large_frames
         };
-        let (mut progress, mut interval) = (Progress::default(), CHECK_INTERVAL);
+        let (mut progress, mut first_check) = (Progress::default(), None);
         let charge = match pool.try_reserve(size) {
             Some(charge) => charge,
             None => {
                 // A live sender fills the socket while it queues, so a stalled one shows at once.
-                (progress, interval) = (Progress::since(now()), FIRST_CHECK);
-                pool.reserve(size).await
+                progress = Progress::since(now());
+                let charge = pool.reserve(size).await;
+                first_check = Some(now() + FIRST_CHECK);
+                charge
             }
         };
         let mut frame = Vec::with_capacity(size);
         frame.extend_from_slice(&std::mem::take(&mut self.pending));
         while frame.len() < size {
-            let wait = std::mem::replace(&mut interval, CHECK_INTERVAL);
-            match timeout(wait, self.stream.read_into(&mut frame, size))
+            let deadline = first_check.unwrap_or_else(|| now() + CHECK_INTERVAL);
+            match timeout_at(deadline, self.stream.read_into(&mut frame, size))
                 .await
                 .transpose()?
             {
@@ -124,7 +132,12 @@ impl<'a> Frames<'a> {
                 }
                 None => {}
             }
-            if frame.len() < size && progress.must_go(now(), charge.is_wanted()) {
+            // One read of TLS may give only the rest of a record, however much is in the socket.
+            first_check = first_check.filter(|at| now() < *at);
+            if frame.len() < size
+                && first_check.is_none()
+                && progress.must_go(now(), charge.is_wanted())
+            {
                 let detail = format!(
                     "it stopped after {} of {size} bytes of a request, while others waited for memory",
                     frame.len()

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::replica::Replica;
-use super::{Acks, Append, Appended, Offer, Shard, Store};
+use super::{Acks, Append, Appended, Offer, SMALL_FRAME_BYTES, Shard, Store};
 use crate::cluster::Fault;
 use crate::partition::Admission;
 use crate::protocol::ErrorCode;
@@ -127,6 +127,16 @@ impl Shard {
     ) {
         let receipt = Receipt::new(batches.len(), reply);
         let now_ms = wall_ms();
+        let bytes: usize = batches.iter().map(|offer| offer.batch.header.size).sum();
+        if let Some(store) = self.store.clone().filter(|_| bytes > SMALL_FRAME_BYTES) {
+            // It may overfill the cache. Keeping its frame charged until then holds the next one back.
+            let frame = batches[0].batch.body.clone();
+            spawn(async move {
+                store.settled().await;
+                store.until_room().await;
+                drop(frame);
+            });
+        }
         for offer in batches {
             let outcome =
                 self.serving(offer.key)
@@ -166,6 +176,11 @@ impl Shard {
         acks: Acks,
         now_ms: i64,
     ) -> Result<Appended, Fault> {
+        // The time that the connection's shard gave it may be before that of the batch ahead.
+        if batch.header.has_log_append_time() && batch.header.max_timestamp < now_ms {
+            batch.header.max_timestamp = now_ms;
+            batch.seal();
+        }
         let header = batch.header;
         let appended = |base_offset, max_timestamp| Appended {
             base_offset,
@@ -189,7 +204,11 @@ impl Shard {
             Err(code) if code.is_retriable() => Err(explained(code)),
             Ok(Admission::Refused(code)) | Err(code) => return Err(explained(code)),
         };
-        keep_order(replica, &header, writable)?;
+        let must_be_first = matches!(enrolment, Some(Ok(it)) if it.is_new_epoch);
+        match must_be_first || replica.log.state().knows_sequence(&header) {
+            true => writable?,
+            false => keep_order(replica, &header, writable)?,
+        }
 
         replica.append(store, &mut batch, now_ms);
         if replica.log.state().weight() != replica.producers_counted.get() {
@@ -287,7 +306,9 @@ fn keep_order(
         return writable;
     }
     let is_behind = |&(epoch, sequence): &(i16, i32)| {
-        epoch == header.producer_epoch && sequence != header.base_sequence
+        // Sequences wrap at 2^31.
+        let ahead = header.base_sequence.wrapping_sub(sequence) & i32::MAX;
+        epoch == header.producer_epoch && (1..1 << 30).contains(&ahead)
     };
     if turned_away.get(&header.producer_id).is_some_and(is_behind) {
         return writable.and(Err(explained(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER)));

@@ -25,7 +25,9 @@ fn retention_rule(settings: &TopicSettings) -> RetentionRule {
 
 fn compaction_rule(settings: &TopicSettings, tombstones_below: i64) -> Option<CompactionRule> {
     settings.cleanup_policy.compact.then(|| CompactionRule {
-        segment_bytes: settings.segment_bytes as u64,
+        segment_bytes: settings
+            .internal_segment_bytes
+            .unwrap_or(settings.segment_bytes) as u64,
         merge_within_ms: retention_rule(settings).retention_ms.unwrap_or(i64::MAX),
         delete_retention_ms: settings.delete_retention_ms,
         tombstones_below,
@@ -37,7 +39,7 @@ fn compaction_rule(settings: &TopicSettings, tombstones_below: i64) -> Option<Co
 
 impl Replica {
     fn compaction_need(&self) -> Option<f64> {
-        let rule = compaction_rule(&self.settings.borrow(), self.floor.get())?;
+        let rule = compaction_rule(&self.settings.borrow(), self.log.floor())?;
         self.log
             .compaction_need(rule, self.last_stable_offset(), wall_ms())
     }
@@ -104,7 +106,7 @@ impl Shard {
         let mut failing = FxHashSet::default();
         for (_, replica) in due {
             // The topic may have stopped being compacted during the passes before.
-            let rule = compaction_rule(&replica.settings.borrow(), replica.floor.get());
+            let rule = compaction_rule(&replica.settings.borrow(), replica.log.floor());
             let Some(rule) = rule.filter(|_| !self.is_stopping.get()) else {
                 continue;
             };

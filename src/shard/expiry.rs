@@ -7,6 +7,11 @@ use super::Shard;
 use super::replica::Replica;
 use crate::runtime::{breathe, sleep, wall_ms};
 
+/// Longer than clients retry a batch by default. Forgetting a producer sooner could double its records.
+const RETRY_WINDOW_MS: i64 = 5 * 60 * 1000;
+/// Producers within that window may take this many times their share, out of the margin above `--memory`.
+const OVERDRAFT: usize = 4;
+
 impl Shard {
     pub(super) async fn expire_producers(self: Rc<Self>) {
         loop {
@@ -41,19 +46,27 @@ impl Shard {
     }
 
     /// Past the limit, old aborts leave memory, and then the quarter of the producers that has been
-    /// silent longest is forgotten.
+    /// silent longest is forgotten, except for those that may still retry while the overdraft lasts.
     pub(super) fn count_producers(&self, replica: &Replica) {
+        let share = self.node.memory.producers_per_shard();
         if !self.recount(replica)
-            || self.producer_count.get() <= self.node.memory.producers_per_shard()
+            || self.producer_count.get() <= share.max(self.producer_limit.get())
         {
             return;
         }
+        self.shed_producers(share);
+        // Looking again after every new producer would cost their number squared.
+        self.producer_limit
+            .set(self.producer_count.get() + share / 8);
+    }
+
+    fn shed_producers(&self, share: usize) {
         let replicas = self.all_replicas();
         for replica in &replicas {
             replica.log.state_mut().forget_older_aborts();
             self.recount(replica);
         }
-        if self.producer_count.get() <= self.node.memory.producers_per_shard() / 8 * 7 {
+        if self.producer_count.get() <= share / 8 * 7 {
             return;
         }
         let mut times = Vec::new();
@@ -71,7 +84,13 @@ impl Shard {
             return;
         }
         let quarter = times.len() / 4;
-        let newest_forgotten = *times.select_nth_unstable(quarter).1;
+        let mut newest_forgotten = *times.select_nth_unstable(quarter).1;
+        if self.producer_count.get() <= OVERDRAFT * share {
+            newest_forgotten = newest_forgotten.min(wall_ms() - RETRY_WINDOW_MS);
+        }
+        if times.iter().all(|&time| time > newest_forgotten) {
+            return;
+        }
         replicas
             .iter()
             .for_each(|replica| self.forget_producers(replica, newest_forgotten + 1));

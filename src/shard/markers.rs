@@ -155,6 +155,13 @@ impl Shard {
     ) -> Result<(), ErrorCode> {
         let known = replica.log.state().last_marked(marker.producer_id);
         let (epoch, serial) = known.unwrap_or_default();
+        // The serial is lost with the producer's state, when that expires or is trimmed before a refill.
+        let open = replica
+            .log
+            .state()
+            .transactions()
+            .open_of(marker.producer_id);
+        let is_of_earlier_epoch = open.is_some_and(|(epoch, _)| marker.producer_epoch < epoch);
         if is_by_hand {
             if marker.producer_epoch < epoch {
                 return Err(ErrorCode::INVALID_PRODUCER_EPOCH);
@@ -163,7 +170,7 @@ impl Shard {
             }
             // The coordinator's own marker for the transaction, should it come, must still count.
             marker.serial = serial;
-        } else if !marker.serial.is_after(serial) {
+        } else if !marker.serial.is_after(serial) || is_of_earlier_epoch {
             return Ok(());
         }
         if !replica.partition.borrow().can_commit() {

@@ -71,6 +71,8 @@ pub struct Pools {
     pub requests: Budget,
     /// The same, for requests whose response can be far larger than they are.
     pub inquiries: Budget,
+    /// Not bytes, but places for calls whose reply is built before its size is known.
+    pub surveys: Budget,
     /// Other nodes' requests, on which clients' requests may be waiting.
     pub relayed: Budget,
     /// Records on their way to consumers.
@@ -88,6 +90,7 @@ impl Pools {
             frames: pool(10),
             requests: pool(4),
             inquiries: pool(3),
+            surveys: Budget::new(4),
             relayed: pool(2),
             fetches: pool(10),
             sessions: pool(2),

@@ -159,6 +159,8 @@ impl Bounds {
 #[derive(Default)]
 pub struct Findings {
     pub reports: Vec<Report>,
+    /// Records were left out for lack of room, so waiting would bring no more.
+    pub is_full: bool,
     /// For the records in `reports`.
     pub charge: Option<Charge>,
 }

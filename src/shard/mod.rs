@@ -78,6 +78,8 @@ pub struct Shard {
     transactions: Hosts<TransactionCoordinator>,
     /// What its replicas know of producers, in units of one producer's memory.
     producer_count: Cell<usize>,
+    /// The count at which to look for producers to forget, if that is above their share.
+    producer_limit: Cell<usize>,
     is_disk_full: Cell<bool>,
     is_draining: Cell<bool>,
     is_stopping: Cell<bool>,
@@ -107,6 +109,7 @@ impl Shard {
             groups: Hosts::default(),
             transactions: Hosts::default(),
             producer_count: Cell::new(0),
+            producer_limit: Cell::new(0),
             is_disk_full: Cell::new(false),
             replication: Replication::default(),
             relay: Relay::default(),

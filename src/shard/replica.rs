@@ -37,8 +37,6 @@ pub(super) struct Replica {
     pub is_cutting: Cell<bool>,
     /// The log's start as a restart would find it, while it follows.
     pub durable_start: Cell<i64>,
-    /// Every replica has the records before this, so none can miss a tombstone that is dropped there.
-    pub floor: Cell<i64>,
     /// Notified when its readable records or its role may have changed.
     pub changed: Signal,
     pub flush_waiters: Waiters,
@@ -49,6 +47,7 @@ pub(super) struct Replica {
 
 impl Replica {
     pub fn new(log: Rc<Log>, settings: Arc<TopicSettings>, partition: Arc<Partition>) -> Self {
+        log.set_floor(0);
         Self {
             high_watermark: Cell::new(log.start_offset()),
             durable_start: Cell::new(log.start_offset()),
@@ -62,7 +61,6 @@ impl Replica {
             subscriptions: RefCell::default(),
             following: RefCell::default(),
             is_cutting: Cell::new(false),
-            floor: Cell::new(0),
             changed: Signal::default(),
             flush_waiters: Waiters::default(),
             commit_waiters: Waiters::default(),
@@ -138,7 +136,9 @@ impl Replica {
     pub fn roll_rule(&self) -> RollRule {
         let settings = self.settings.borrow();
         RollRule {
-            segment_bytes: settings.segment_bytes as u64,
+            segment_bytes: settings
+                .internal_segment_bytes
+                .unwrap_or(settings.segment_bytes) as u64,
             segment_ms: settings.segment_ms,
         }
     }
@@ -186,9 +186,9 @@ impl Replica {
             Some(leadership) if self.settings.borrow().cleanup_policy.compact => {
                 leadership.floor(self.high_watermark())
             }
-            _ => self.floor.get(),
+            _ => self.log.floor(),
         };
-        if self.floor.replace(floor) != floor || moved {
+        if self.log.set_floor(floor) || moved {
             self.subscriptions
                 .borrow()
                 .iter()

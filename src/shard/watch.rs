@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 use super::replica::Replica;
 use super::{Bounds, Findings, Isolation, News, Poll, Report, Shard, Token, Wanted, WatchId};
 use crate::protocol::ErrorCode;
+use crate::protocol::batch::HEADER_BYTES;
 use crate::runtime::{Budget, Charge, ReplyTo, spawn, timeout};
 use crate::storage::{Derived, Plan, ReadError, Slice, Want};
 
@@ -55,6 +56,7 @@ struct Survey {
     stored: Vec<(usize, Rc<Replica>, Want)>,
     bytes: usize,
     memory: usize,
+    is_full: bool,
 }
 
 /// The first reply of a poll leaves the second to be parked, unless it had enough.
@@ -269,13 +271,15 @@ impl Shard {
     ) {
         replies.first.send(Findings {
             reports: survey.reports,
+            is_full: survey.is_full,
             charge,
         });
         let Some((second, min_bytes)) = replies.second else {
             return;
         };
         let was_denied = survey.bytes == 0 && survey.memory > 0;
-        if survey.bytes < min_bytes && !was_denied && watch.polls.get() == polls {
+        if survey.bytes < min_bytes && !was_denied && !survey.is_full && watch.polls.get() == polls
+        {
             watch.parked.replace(Some(second));
             if watch.alerts.get() != alerts {
                 self.report_to(vec![watch.clone()]);
@@ -403,6 +407,8 @@ impl Survey {
         if let Some(Some(aborts)) = &aborts {
             want.end_offset = want.end_offset.min(aborts.until);
         }
+        self.is_full |=
+            self.bytes > 0 && want.max_bytes < HEADER_BYTES && want.offset < want.end_offset;
         let plan = match replica.log.plan(want) {
             Plan::Resident(Slice {
                 bytes: bytes @ 1.., ..

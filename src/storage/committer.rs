@@ -147,6 +147,17 @@ impl<S> CommitQueue<S> {
         self.waiting.borrow().is_empty()
     }
 
+    /// A write of its own is slower than the journal, but spares the disk a second copy. So smaller
+    /// appends get one once they queue up.
+    fn bulk_bytes(&self, usual: u64) -> u64 {
+        let mut bytes = 0;
+        let is_crowded = self.waiting.borrow().iter().any(|queued| {
+            bytes += queued.appended_bytes();
+            bytes > 2 * MAX_COMMIT_BYTES
+        });
+        if is_crowded { usual / 4 } else { usual }
+    }
+
     /// The changes of the next commit.
     fn take(&self, most_journaled: u64, bulk_bytes: u64) -> Vec<Queued<S>> {
         let mut waiting = self.waiting.borrow_mut();
@@ -200,7 +211,8 @@ impl<S: Derived> Store<S> {
             queue.arrived.until(|| queue.has_work()).await;
             queue.is_sealed.set(false);
             while !queue.is_empty() {
-                self.commit(queue.take(most_journaled, self.limits.bulk_bytes))
+                let bulk_bytes = queue.bulk_bytes(self.limits.bulk_bytes);
+                self.commit(queue.take(most_journaled, bulk_bytes), bulk_bytes)
                     .await;
                 if queue.is_clearing() {
                     break;
@@ -216,10 +228,8 @@ impl<S: Derived> Store<S> {
         }
     }
 
-    async fn commit(&self, mut changes: Vec<Queued<S>>) {
-        let bulk = changes
-            .iter()
-            .filter(|queued| queued.appended_bytes() >= self.limits.bulk_bytes);
+    async fn commit(&self, mut changes: Vec<Queued<S>>, bulk_bytes: u64) {
+        let bulk = (changes.iter()).filter(|queued| queued.appended_bytes() >= bulk_bytes);
         let write = async |queued: &Queued<S>| match self
             .write_segment(&queued.log, &queued.segments[0])
             .await

@@ -61,6 +61,7 @@ pub struct Log<S> {
     /// Held while its files are written or removed.
     pub(super) gate: Gate,
     pub(super) has_directory: Cell<bool>,
+    floor: Cell<i64>,
 }
 
 pub(super) struct Contents<S> {
@@ -267,6 +268,7 @@ impl<S: Derived> Log<S> {
             contents: RefCell::new(contents),
             gate: Gate::default(),
             has_directory: Cell::new(false),
+            floor: Cell::new(i64::MAX),
         }
     }
 
@@ -330,6 +332,21 @@ impl<S: Derived> Log<S> {
     /// The leader epoch of the record before the end, if the log knows it. A trim leaves it known.
     pub fn last_epoch(&self) -> Option<i32> {
         Some(self.contents.borrow().epochs.last()?.epoch)
+    }
+
+    /// Every replica has the records before this, so none can miss a tombstone or marker that is dropped there.
+    pub fn floor(&self) -> i64 {
+        self.floor.get()
+    }
+
+    /// Lowering it ends a pass of compaction that counted on more.
+    pub fn set_floor(&self, offset: i64) -> bool {
+        self.floor.replace(offset) != offset
+    }
+
+    /// Compaction may have dropped records before this.
+    pub fn clean_offset(&self) -> i64 {
+        self.contents.borrow().compaction.clean_offset
     }
 
     pub(super) fn last_cut(&self) -> u64 {

@@ -312,27 +312,22 @@ impl<S: Derived> Store<S> {
 
 fn first_record(batch: &Batch, timestamp: i64, start_offset: i64) -> Option<TimedOffset> {
     let mut records = batch.records().ok()?;
-    while let Some(record) = records.next_record().ok()? {
-        if record.timestamp >= timestamp && record.offset >= start_offset {
-            let leader_epoch = batch.header.leader_epoch;
-            return Some(TimedOffset {
-                offset: record.offset,
-                timestamp: record.timestamp,
-                leader_epoch,
-            });
-        }
-    }
-    None
+    let (offset, timestamp) = std::iter::from_fn(|| records.next_place())
+        .find(|&(offset, time)| time >= timestamp && offset >= start_offset)?;
+    Some(TimedOffset {
+        offset,
+        timestamp,
+        leader_epoch: batch.header.leader_epoch,
+    })
 }
 
 fn largest_from(batch: &Batch, start_offset: i64) -> i64 {
-    let mut largest = NO_TIMESTAMP;
-    if let Ok(mut records) = batch.records() {
-        while let Ok(Some(record)) = records.next_record() {
-            if record.offset >= start_offset {
-                largest = largest.max(record.timestamp);
-            }
-        }
-    }
-    largest
+    let Ok(mut records) = batch.records() else {
+        return NO_TIMESTAMP;
+    };
+    std::iter::from_fn(|| records.next_place())
+        .filter(|&(offset, _)| offset >= start_offset)
+        .fold(NO_TIMESTAMP, |largest, (_, timestamp)| {
+            largest.max(timestamp)
+        })
 }

@@ -217,6 +217,8 @@ impl<S: Derived> Store<S> {
             room_freed: Default::default(),
             due_writes: RefCell::default(),
             writes_due: Default::default(),
+            behind_bytes: Cell::new(0),
+            behind_ended: Default::default(),
             removals: RefCell::default(),
             removals_due: Default::default(),
             compacting: Default::default(),

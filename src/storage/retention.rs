@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use super::log::{Derived, Log, SegmentSummary};
 use super::store::Store;
+use crate::protocol::batch::BatchHeader;
 
 #[derive(Clone, Copy, Debug)]
 pub struct RetentionRule {
@@ -27,6 +28,12 @@ pub(super) fn newest_age_ms(segment: &SegmentSummary, now_ms: i64) -> i64 {
 /// Whether the segment took its first batch more than `age_ms` ago.
 pub(super) fn began_over(segment: &SegmentSummary, age_ms: i64, now_ms: i64) -> bool {
     segment.bytes > 0 && now_ms.saturating_sub(segment.first_append_ms) > age_ms
+}
+
+/// Whether the batch is dated more than `span_ms` after the segment's first, as when old records are loaded.
+pub(super) fn is_far_later(segment: &SegmentSummary, header: &BatchHeader, span_ms: i64) -> bool {
+    segment.first_timestamp >= 0
+        && header.max_timestamp.saturating_sub(segment.first_timestamp) > span_ms
 }
 
 impl<S: Derived> Store<S> {

@@ -85,7 +85,7 @@ impl Segment {
         let info = &mut self.info;
         let position = info.bytes;
         if position == 0 {
-            info.first_append_ms = now_ms;
+            (info.first_append_ms, info.first_timestamp) = (now_ms, header.max_timestamp);
             // A follower's log can start in the middle of its first batch.
             (info.base_offset, info.records_end) = (header.base_offset, header.base_offset);
         }

@@ -17,6 +17,7 @@ use super::entry::{Append, Change};
 use super::files::Files;
 use super::journal::{Geometry, Journal};
 use super::log::{Contents, Derived, Log, LogKey, LogName};
+use super::retention::is_far_later;
 use super::segment::SharedSegment;
 use super::space::{RESERVE_BYTES, Space};
 use super::write_behind::Removal;
@@ -92,6 +93,9 @@ pub struct Store<S> {
     pub(super) room_freed: Signal,
     pub(super) due_writes: RefCell<Vec<(Rc<Log<S>>, SharedSegment)>>,
     pub(super) writes_due: Signal,
+    /// Bytes of write-behind that are at the disk.
+    pub(super) behind_bytes: Cell<u64>,
+    pub(super) behind_ended: Signal,
     pub(super) removals: RefCell<VecDeque<Removal<S>>>,
     pub(super) removals_due: Signal,
     pub(super) compacting: Gate,
@@ -129,6 +133,7 @@ impl<S: Derived> Store<S> {
             let active = contents.active().borrow();
             active.info.bytes + header.size as u64 > rule.segment_bytes
                 || now_ms.saturating_sub(active.info.first_append_ms) > rule.segment_ms
+                || is_far_later(&active.info, header, rule.segment_ms)
                 || !active.can_address(header)
         };
         if is_full {

@@ -19,6 +19,8 @@ use crate::runtime::{BLOCK, Flush, Open, block_ceil, now, timeout_at};
 pub(super) const WRITE_DEPTH: usize = 16;
 /// A segment is written when it has this much waiting, or sooner if memory or the journal runs short.
 const WRITE_BYTES: u64 = 1 << 20;
+/// One part in this many of what is unwritten may be at the disk at once.
+const BEHIND_SHARE: u64 = 16;
 const TIDY_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(super) struct Removal<S> {
@@ -89,11 +91,25 @@ impl<S: Derived> Store<S> {
     /// Writes the segments, and waits out a full disk if it must.
     pub(super) async fn write_segments(&self, segments: &[(Rc<Log<S>>, SharedSegment)]) {
         let write = async |(log, segment): &(Rc<Log<S>>, SharedSegment)| {
+            let bytes = || segment.borrow().unwritten_bytes();
+            self.behind_ended
+                .until(|| self.may_write_behind(bytes()))
+                .await;
+            let bytes = bytes();
+            self.behind_bytes.update(|total| total + bytes);
             persist(async || self.write_segment(log, segment).await).await;
+            self.behind_bytes.update(|total| total - bytes);
+            self.behind_ended.notify();
         };
         futures::stream::iter(segments)
             .for_each_concurrent(WRITE_DEPTH, write)
             .await;
+    }
+
+    /// A commit waits behind whatever the disk has been given, so it is given little unless much is overdue.
+    fn may_write_behind(&self, bytes: u64) -> bool {
+        let allowance = self.stats.borrow().unwritten_bytes / BEHIND_SHARE;
+        self.behind_bytes.get() == 0 || self.behind_bytes.get() + bytes <= allowance
     }
 
     pub(super) fn consider_writing(&self, log: &Rc<Log<S>>, shared: &SharedSegment) {

@@ -157,10 +157,25 @@ fn consumers_that_never_read(broker: &Broker, batch_bytes: usize) -> Crowd {
 fn consumers_that_never_read_hold_up_nobody() {
     let broker = small_broker();
     let mut crowd = consumers_that_never_read(&broker, 500_000);
-    crowd.push_until(&broker, "ringlane_requests_total", "Fetch", 2 * CROWD);
+    crowd.push_until(&broker, "ringlane_fetched_bytes_total", "", 500_000 * CROWD);
     crowd.push_during(&broker, || {
         assert_served(&broker, &[10, 100_000, 1_000_000])
     });
+}
+
+#[test]
+fn a_large_request_behind_an_unread_answer_holds_up_nobody() {
+    let broker = small_broker();
+    broker.client().produce("t", 0, batch([vec![0; 500_000]])).unwrap();
+    let fetch = fetch_request("t", [(0, 0)]);
+    let fetch = encode_request(1, "crowd", usual_version::<FetchRequest>(), &fetch).to_vec();
+    let mut padded = fetch.clone();
+    padded.resize(2 << 20, 0);
+    padded[..4].copy_from_slice(&((2i32 << 20) - 4).to_be_bytes());
+    let mut crowd = Crowd::gather(&broker, [fetch, padded].concat());
+    crowd.members.truncate(20);
+    crowd.push_until(&broker, "ringlane_fetched_bytes_total", "", 500_000 * 20);
+    crowd.push_during(&broker, || assert_served(&broker, &[100_000, 1_000_000]));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from ..clusters import RinglaneCluster
+from ..clusters import ringlane_cluster
 from ..machine import output_of, progress
 from .groups import LOAD
 from .plan import Result, Rig
@@ -13,12 +13,11 @@ _TARGET_S = 5.0
 
 
 def measure(rig: Rig) -> Iterator[Result]:
-    cluster = RinglaneCluster(rig.ringlane)
     partitions = rig.scale.partitions * 3 // 2
     for name, flags in (("kill -9", []), ("a freeze", ["-freeze"])):
         runs = []
         for turn in range(rig.scale.rounds):
-            with cluster.nodes() as nodes:
+            with ringlane_cluster(rig.ringlane) as nodes:
                 rig.run(nodes[0], f"bench --topic={_TOPIC} --partitions={partitions} --keys=1000000 --records=20000")
                 controller = json.loads(rig.run(nodes[0], "cluster describe"))["controller_id"]
                 # The controller in two runs of three: that takes an election as well.

@@ -1,12 +1,11 @@
 """How much is measured, with what, and the form of a result."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from ..brokers import Kafka, Ringlane, Server
+from ..brokers import Ringlane, Server, kafka_node
 from ..machine import Cores, output_of
 from ..workloads import GB
 
@@ -71,10 +70,8 @@ class Rig:
     def generator_cpus(self) -> list[int]:
         return self.cores.generator
 
-    @contextmanager
-    def kafka(self) -> Iterator[Server]:
-        with Kafka.started(self.parent, self.cores.broker) as kafka:
-            yield kafka.server
+    def kafka(self) -> AbstractContextManager[Server]:
+        return kafka_node(self.parent, self.cores.broker)
 
     def command(self, server: Server, line: str) -> list[str]:
         """A `ringlane` command for the server, from words without spaces."""

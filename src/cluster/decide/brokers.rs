@@ -134,9 +134,15 @@ impl Draft {
         request: UnregisterBrokerRequest,
     ) -> UnregisterBrokerResponse {
         let id = request.broker_id;
-        let retired = self
-            .check_retirement(id)
-            .map(|()| self.write(ChangeT::BrokerRemoval(Box::new(BrokerRemovalT { id }))));
+        let retired = self.check_retirement(id).map(|()| {
+            // Other replicas must not wait to compare their logs with one that will never return.
+            self.edit_all(|_, partition| {
+                if partition.is_candidate(id) && partition.has_candidate_besides(id) {
+                    partition.disqualify(id);
+                }
+            });
+            self.write(ChangeT::BrokerRemoval(Box::new(BrokerRemovalT { id })));
+        });
         let (error_code, error_message) = Fault::fields(retired);
         UnregisterBrokerResponse {
             error_code,

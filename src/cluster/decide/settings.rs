@@ -214,7 +214,17 @@ impl Draft {
                 self.check_settings(scope, &changed)?;
                 check_queue_settings(image, &image.layers.group(&changed))?;
             }
-            ResourceType::Broker => self.check_settings(scope, &changed)?,
+            ResourceType::Broker => {
+                self.check_settings(scope, &changed)?;
+                // A value that is being removed must not count.
+                let mut without = Layers::clone(&image.layers);
+                *(if name.is_empty() {
+                    &mut without.cluster
+                } else {
+                    &mut without.node
+                }) = Overrides::new();
+                without.validate(scope, &changed)?;
+            }
         }
         if changed != *present.unwrap_or(&none) {
             self.write(settings_change(subject, name, &changed));
@@ -261,11 +271,15 @@ impl Draft {
         overrides: &Overrides,
     ) -> Result<(), Fault> {
         self.check_settings(Scope::Topic, overrides)?;
-        if is_internal(name) && self.image.layers.topic(overrides).cleanup_policy.delete {
+        // The brokers' default could change later.
+        let is_inherited = overrides.get("cleanup.policy").is_none();
+        if is_internal(name)
+            && (is_inherited || self.image.layers.topic(overrides).cleanup_policy.delete)
+        {
             return Err(Fault::new(
                 ErrorCode::INVALID_CONFIG,
                 format!(
-                    "cleanup.policy of {name} cannot include delete, which would lose its state."
+                    "cleanup.policy of {name} must be set and cannot include delete, which would lose its state."
                 ),
             ));
         }

@@ -101,7 +101,10 @@ impl Draft {
         } else {
             self.manual_assignment(wanted, allowance)?
         };
-        self.check_capacity(&assignment)?;
+        // Users' topics must not leave groups and transactions without a place.
+        if !(is_internal(name) && wanted.num_partitions == -1 && wanted.assignments.is_empty()) {
+            self.check_capacity(&assignment)?;
+        }
 
         let (id, num_partitions, replication_factor) = (
             new_topic_id(),

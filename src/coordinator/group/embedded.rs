@@ -26,7 +26,9 @@ pub fn decode<M: Wire>(bytes: &Bytes) -> Option<(i16, M)> {
 
 /// Consumers send the same topics under each protocol that they offer, so the first will do.
 pub fn subscription(profile: &Profile) -> Option<(i16, ConsumerProtocolSubscription)> {
-    decode(&profile.protocols().first()?.1)
+    let bytes = &profile.protocols().first()?.1;
+    // kafka-go declares version 1, and writes the fields of version 0.
+    decode(bytes).or_else(|| decode(&[&[0, 0], bytes.get(2..)?].concat().into()))
 }
 
 /// What a classic member said that it owned when it last joined.

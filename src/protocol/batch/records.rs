@@ -1,5 +1,6 @@
 //! Reading the records of a stored or fetched batch.
 
+use super::validate::skim_record;
 use super::{Batch, BatchError, BatchHeader, Compression, MAX_INFLATED_BYTES};
 use crate::protocol::compression::Inflater;
 use crate::protocol::varint;
@@ -149,6 +150,29 @@ impl<'a> RecordReader<'a> {
         record
             .map(Some)
             .ok_or(BatchError::MalformedRecord { index })
+    }
+
+    /// The next record's offset and timestamp, which take no memory however large it is.
+    pub fn next_place(&mut self) -> Option<(i64, i64)> {
+        let outline = match &mut self.source {
+            _ if self.index >= self.header.record_count => None,
+            Source::Plain(rest) => skim_record(rest),
+            Source::Compressed { inflater, .. } => skim_record(&mut **inflater),
+        }?;
+        self.index += 1;
+        let timestamp = match self.header.has_log_append_time() {
+            true => self.header.max_timestamp,
+            false => self
+                .header
+                .base_timestamp
+                .wrapping_add(outline.timestamp_delta),
+        };
+        Some((
+            self.header
+                .base_offset
+                .wrapping_add(outline.offset_delta.into()),
+            timestamp,
+        ))
     }
 }
 

@@ -169,16 +169,16 @@ fn check_records(
 }
 
 /// What the rules need to know of a record.
-struct Outline {
-    timestamp_delta: i64,
-    offset_delta: i32,
+pub(super) struct Outline {
+    pub timestamp_delta: i64,
+    pub offset_delta: i32,
     has_key: bool,
     length: usize,
 }
 
 /// Passes over one record. `None` unless its fields fill its stated length exactly.
 #[inline(always)]
-fn skim_record(input: &mut impl Input) -> Option<Outline> {
+pub(super) fn skim_record(input: &mut impl Input) -> Option<Outline> {
     let length = input.length()?;
     let start = input.position();
     let _attributes = input.byte()?;

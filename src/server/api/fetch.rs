@@ -214,7 +214,7 @@ impl Search<'_> {
                 News::Diverged { .. } | News::Nearer(_) | News::Failed(_) => return true,
             }
         }
-        bytes >= self.min_bytes
+        bytes >= self.min_bytes || self.sources.iter().any(|source| source.findings.is_full)
     }
 
     fn is_in_the_way(&self) -> bool {

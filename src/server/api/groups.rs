@@ -49,6 +49,15 @@ pub(super) async fn deliver(exchange: &Exchange, call: Call) -> Reply {
         call.request,
         coordinator::Request::JoinGroup(_) | coordinator::Request::SyncGroup(_)
     );
+    let _place = match reports_whole_groups(&call.request) {
+        true => {
+            let place = shard.pools.surveys.reserve(1).await;
+            // Waits while earlier replies have overdrawn the pool.
+            drop(shard.pools.inquiries.reserve(0).await);
+            Some(place)
+        }
+        false => None,
+    };
     let (parts, gather) = call.split(topic.partitions.len() as i32);
     let send = |(partition, call): (i32, Call)| match shard.route(&topic, partition) {
         Ok(route) if is_led_here(partition) => Either::Left(shard.ask(route.shard, |reply| {
@@ -65,4 +74,16 @@ pub(super) async fn deliver(exchange: &Exchange, call: Call) -> Reply {
         replies.push(reply.await.expect("a coordinator answers every call"));
     }
     gather.merge(replies)
+}
+
+/// Whether a request of a few bytes may get a reply as large as a group.
+fn reports_whole_groups(request: &coordinator::Request) -> bool {
+    use coordinator::Request::*;
+    match request {
+        OffsetFetch(it) => it.topics.is_none() || it.groups.iter().any(|it| it.topics.is_none()),
+        ListGroups(_) | DescribeGroups(_) | ConsumerGroupDescribe(_) | ShareGroupDescribe(_) => {
+            true
+        }
+        _ => false,
+    }
 }

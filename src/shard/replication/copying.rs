@@ -32,12 +32,13 @@ impl Shard {
                 following
                     .leader_bounds
                     .set((piece.start_offset, piece.high_watermark));
-                replica.floor.set(piece.floor);
+                replica.log.set_floor(piece.floor);
                 let mut woken = Vec::new();
                 // First, since a trim may be what frees a full disk.
                 self.take_on_bounds(store, following, &mut woken);
                 self.report_to(woken);
-                if !batches.is_empty() && !self.copy(store, replica, batches) {
+                if !batches.is_empty() && !self.copy(store, replica, batches, piece.high_watermark)
+                {
                     // The next review asks again.
                     replica.stop_following();
                 }
@@ -64,7 +65,7 @@ impl Shard {
         }
     }
 
-    fn copy(&self, store: &Store, replica: &Replica, batches: &Bytes) -> bool {
+    fn copy(&self, store: &Store, replica: &Replica, batches: &Bytes, committed: i64) -> bool {
         let key = replica.log.key();
         let is_internal = || {
             self.image()
@@ -80,12 +81,15 @@ impl Shard {
         }
         let (rule, now_ms) = (replica.roll_rule(), wall_ms());
         let copied = batch::batches(batches).try_for_each(|batch| {
-            store.append_copy(
-                &replica.log,
-                &batch.map_err(|error| error.to_string())?,
-                rule,
-                now_ms,
-            )
+            let batch = batch.map_err(|error| error.to_string())?;
+            // In a refill, producers that ended long ago must not look like the latest.
+            let is_old = batch.header.base_offset < committed && batch.header.max_timestamp >= 0;
+            let time_ms = if is_old {
+                now_ms.min(batch.header.max_timestamp)
+            } else {
+                now_ms
+            };
+            store.append_copy(&replica.log, &batch, rule, time_ms)
         });
         self.count_producers(replica);
         copied.inspect_err(|problem| tracing::warn!(%key.topic_id, key.partition, problem, "cannot copy the leader's records")).is_ok()

@@ -119,7 +119,7 @@ impl Subscription {
             at,
             start_offset: replica.log.start_offset(),
             high_watermark: replica.high_watermark(),
-            floor: replica.floor.get(),
+            floor: replica.log.floor(),
         }
     }
 }

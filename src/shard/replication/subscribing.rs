@@ -108,6 +108,7 @@ impl Shard {
             Some((Ordering::Greater, _)) => return,
             _ => return drop(feed.parked.borrow_mut().insert(follow.ticket, follow)),
         };
+        let has_asked = (replica.leadership.borrow().as_ref()).is_some_and(|it| it.has_asked(node));
         if !replica
             .leadership
             .borrow_mut()
@@ -123,7 +124,13 @@ impl Shard {
             .find(|earlier| earlier.feed.follower.node == node)
             .cloned();
         earlier.inspect(|earlier| earlier.end());
-        let divergence = divergence(&replica.log, &follow.end);
+        // From another leader it may have copied records whose tombstones or markers are gone here.
+        let is_amid_compacted =
+            follow.end.epoch >= 0 && follow.end.offset < replica.log.clean_offset();
+        let divergence = match is_amid_compacted && !has_asked {
+            true => Some((PieceKind::OutOfRange, LogEndT::default())),
+            false => divergence(&replica.log, &follow.end),
+        };
         if divergence.is_none() {
             let holding = Holding {
                 start: follow.start_offset,

@@ -109,7 +109,9 @@ impl<S: Derived> Store<S> {
 impl<S: Derived> Pass<'_, S> {
     /// Fails once what the pass has learnt of the log may no longer be true.
     fn check_log(&self) -> Result<(), ReadError> {
-        let is_same = self.store.is_serving(self.log) && self.log.last_cut() == self.last_cut;
+        let is_same = self.store.is_serving(self.log)
+            && self.log.last_cut() == self.last_cut
+            && self.log.floor() >= self.rule.tombstones_below;
         is_same.then_some(()).ok_or(ReadError::Gone)
     }
 

@@ -1,0 +1,90 @@
+//! What the producers and consumers of a run share, across its threads.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::time::Instant;
+
+use super::Workload;
+use super::backlog::Backlog;
+use super::payload::Payload;
+use super::tally::Tally;
+use crate::client::{self, Offsets, Topic};
+
+pub struct Run {
+    pub workload: Workload,
+    pub topic: Topic,
+    /// Where consumers start.
+    pub starts: Offsets,
+    pub payload: Payload,
+    /// With the time of day, in milliseconds.
+    start: OnceLock<(Instant, i64)>,
+    /// Counted records that have been given a number.
+    numbered: AtomicU64,
+    is_cut_short: AtomicBool,
+    ledger: Mutex<Ledger>,
+}
+
+pub struct Ledger {
+    pub tally: Tally,
+    /// The next offset to be read, by group and partition.
+    pub positions: Vec<Vec<i64>>,
+    pub backlog: Option<Backlog>,
+}
+
+impl Run {
+    pub fn new(workload: &Workload, topic: &Topic, starts: Offsets, ends: Offsets) -> Self {
+        let ledger = Ledger {
+            tally: Tally::new(workload.warmup.as_micros() as u64, workload.groups),
+            positions: vec![starts.values().copied().collect(); workload.groups],
+            backlog: (workload.drains).then(|| Backlog::ending_at(ends.into_values().collect())),
+        };
+        Self {
+            workload: workload.clone(),
+            topic: topic.clone(),
+            starts,
+            payload: Payload::new(workload.record_bytes),
+            start: OnceLock::new(),
+            numbered: AtomicU64::new(0),
+            is_cut_short: AtomicBool::new(false),
+            ledger: Mutex::new(ledger),
+        }
+    }
+
+    /// The clock starts when it is first read, which is once every client has connected.
+    fn start(&self) -> &(Instant, i64) {
+        self.start
+            .get_or_init(|| (Instant::now(), client::timestamp_now()))
+    }
+
+    pub fn now_us(&self) -> u64 {
+        self.start().0.elapsed().as_micros() as u64
+    }
+
+    pub fn timestamp_ms(&self, time_us: u64) -> i64 {
+        self.start().1 + (time_us / 1000) as i64
+    }
+
+    pub fn next_number(&self) -> u64 {
+        self.numbered.fetch_add(1, Relaxed)
+    }
+
+    pub fn numbered(&self) -> u64 {
+        self.numbered.load(Relaxed)
+    }
+
+    /// Ends the writing.
+    pub fn cut_short(&self) {
+        self.is_cut_short.store(true, Relaxed);
+    }
+
+    pub fn is_cut_short(&self) -> bool {
+        self.is_cut_short.load(Relaxed)
+    }
+
+    /// Other threads wait for it, so records are built and compared without it.
+    pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger
+            .lock()
+            .expect("no panic happens under this lock")
+    }
+}
