@@ -8,8 +8,13 @@ pub mod client;
 pub mod cluster;
 pub mod config;
 pub mod coordinator;
+pub mod doctor;
+#[cfg(any(test, fuzzing))]
+#[path = "../tests/fuzz/targets/mod.rs"]
+pub mod fuzz;
 pub mod metrics;
 pub mod node;
+pub mod offline;
 pub mod partition;
 pub mod peer;
 pub mod protocol;

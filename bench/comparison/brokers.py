@@ -28,6 +28,7 @@ class Server:
     tls_flags: tuple[str, ...] = ()
     # The other nodes of its cluster.
     other_pids: tuple[int, ...] = ()
+    admin_port: int | None = None
 
     @property
     def pids(self) -> tuple[int, ...]:
@@ -103,7 +104,7 @@ def _serving(name: str, command: list[str], ready: Callable[[], bool]) -> Iterat
 
 class Ringlane:
     def __init__(self, binary: Path, parent: Path, cpus: list[int], identity: Path | None = None) -> None:
-        self._command = [*confined(cpus), str(binary), "serve", f"--memory={MEMORY_MIB}MiB"]
+        self._command = [*confined(cpus), str(binary), "serve"]
         self._parent = parent
         self._identity = identity
 
@@ -118,7 +119,7 @@ class Ringlane:
             yield Path(directory)
 
     @contextmanager
-    def serving(self, directory: Path, *settings: str, flags: tuple[str, ...] = ()) -> Iterator[Server]:
+    def serving(self, directory: Path, *settings: str, flags: tuple[str, ...] = (), memory_mib: int = MEMORY_MIB) -> Iterator[Server]:
         """Starts on whatever the directory holds, and ends with kill -9."""
         port, admin_port, tls_port = free_ports(3)
 
@@ -127,12 +128,12 @@ class Ringlane:
                 admin.request("GET", "/ready")
                 return admin.getresponse().status == 200
 
-        command = [*self._command, f"--data-dir={directory}", f"--listen=127.0.0.1:{port}", *flags]
+        command = [*self._command, f"--data-dir={directory}", f"--listen=127.0.0.1:{port}", f"--memory={memory_mib}MiB", *flags]
         command += [f"--admin-listen=127.0.0.1:{admin_port}", *(f"--set={setting}" for setting in settings)]
         if identity := self._identity:
             command += [f"--listen=ssl://127.0.0.1:{tls_port}", f"--tls-cert={identity}", f"--tls-key={identity}"]
         with _serving("Ringlane", command, ready) as pid:
-            yield _server(port, pid, directory, tls_port, identity)
+            yield replace(_server(port, pid, directory, tls_port, identity), admin_port=admin_port)
 
 
 @contextmanager

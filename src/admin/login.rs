@@ -1,20 +1,18 @@
-//! HTTP Basic logins, against the same users as SASL.
+//! Who is asking: a user who logs in by HTTP Basic, with the same password as for SASL, or nobody.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use base64::prelude::*;
 
 use super::Admin;
+use super::http::{FORBIDDEN, Request, Response, UNAUTHORIZED};
+use crate::cluster::Image;
+use crate::runtime::{host, sleep};
 use crate::security::Principal;
-use crate::security::acl::{CLUSTER, Operation, Resource};
 
-pub(super) const CHALLENGE: &str =
-    "WWW-Authenticate: Basic realm=\"Ringlane\", charset=\"UTF-8\"\r\n";
-pub(super) const UNKNOWN: &str = "401 Unauthorized";
-
-pub(super) fn user_and_password(headers: &[httparse::Header]) -> Option<(String, String)> {
-    let header = headers
-        .iter()
-        .find(|header| header.name.eq_ignore_ascii_case("authorization"))?;
-    let (scheme, encoded) = str::from_utf8(header.value).ok()?.split_once(' ')?;
+fn user_and_password(authorization: &str) -> Option<(String, String)> {
+    let (scheme, encoded) = authorization.split_once(' ')?;
     let pair = String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()?;
     let (user, password) = pair
         .split_once(':')
@@ -22,43 +20,68 @@ pub(super) fn user_and_password(headers: &[httparse::Header]) -> Option<(String,
     Some((user.into(), password.into()))
 }
 
+fn without_port(host: &str) -> &str {
+    match host.rsplit_once(':') {
+        Some((name, port)) if port.parse::<u16>().is_ok() => name,
+        _ => host,
+    }
+    .trim_matches(['[', ']'])
+}
+
 impl Admin {
-    /// Fails with the status and the text to answer with.
-    pub(super) async fn admit(
+    pub(super) async fn identify(
         &self,
-        path: &str,
-        login: Option<(String, String)>,
-        client: std::net::SocketAddr,
-    ) -> Result<(), (&'static str, &'static str)> {
-        let Some(hasher) = self.entrance.hasher.as_ref().filter(|_| path != "/ready") else {
-            return Ok(());
+        request: &Request,
+        client: SocketAddr,
+        image: &Image,
+    ) -> Result<Principal, Response> {
+        let Some(hasher) = &self.entrance.hasher else {
+            return self
+                .check_host(request, image)
+                .map(|()| Principal::anonymous(client.ip()));
         };
-        if !self.is_ready.get() {
-            return Err((super::UNAVAILABLE, "not serving\n"));
-        }
-        let image = self.controller.until(|_| true).await;
-        if path == "/metrics" && !image.settings.admin_metrics_login_enable {
-            return Ok(());
-        }
-        let unknown = (UNKNOWN, "this needs a user's name and password\n");
-        let (user, password) = login.ok_or(unknown)?;
-        let principal = Principal::new(&user, client.ip());
-        let refusal = if !hasher
+        let unknown = || Response::refusal(UNAUTHORIZED, "this needs a user's name and password");
+        let login = request.authorization.as_deref().and_then(user_and_password);
+        let (user, password) = login.ok_or_else(unknown)?;
+        if hasher
             .is_password(&image.users, &user, password.as_bytes())
             .await
         {
-            unknown
-        } else if !image.allows(&principal, Operation::Describe, Resource::Cluster, CLUSTER) {
-            (
-                "403 Forbidden",
-                "this needs the right to describe the cluster\n",
-            )
-        } else {
+            return Ok(Principal::new(&user, client.ip()));
+        }
+        if let Some(left_out) = self.refusals.admit() {
+            tracing::warn!(%client, user = ?crate::server::shown(&user), left_out, "the admin port refused a login");
+        }
+        sleep(Duration::from_millis(
+            image.settings.connection_failed_authentication_delay_ms as u64,
+        ))
+        .await;
+        Err(unknown())
+    }
+
+    /// Any web site can point a name of its own at this address, and so read it through a visitor's browser.
+    fn check_host(&self, request: &Request, image: &Image) -> Result<(), Response> {
+        let Some(asked) = request.host.as_deref().map(without_port) else {
             return Ok(());
         };
-        if let Some(left_out) = self.refusals.admit() {
-            tracing::warn!(%client, user = ?crate::server::shown(&user), status = refusal.0, left_out, "the admin port refused a login");
+        let (own, broker) = (host::name(), image.brokers.get(&image.node_id));
+        let advertised = broker
+            .iter()
+            .flat_map(|it| &it.endpoints)
+            .map(|it| it.host.as_str());
+        let listed = image.settings.admin_allowed_hosts.split(',').map(str::trim);
+        let mut names = ["localhost", &own, without_port(&self.address)]
+            .into_iter()
+            .chain(advertised)
+            .chain(listed);
+        match asked.parse::<IpAddr>().is_ok()
+            || names.any(|name| !name.is_empty() && name.eq_ignore_ascii_case(asked))
+        {
+            true => Ok(()),
+            false => Err(Response::refusal(
+                FORBIDDEN,
+                "the Host header is not a name of this node: add it to admin.allowed.hosts, or set admin.login.enable",
+            )),
         }
-        Err(refusal)
     }
 }

@@ -1,10 +1,14 @@
-//! The admin listener: `/ready` and `/metrics`, one request to a connection.
+//! The admin listener: the console, `/ready` and `/metrics`, one request to a connection.
 
+mod console;
+mod http;
 mod login;
+mod survey;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::io::{self, IoSlice};
+use std::io;
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -15,21 +19,27 @@ use crate::metrics;
 use crate::runtime::{
     Accepted, Budget, Listener, Postbox, breathe, now, sleep, spawn, timeout, timeout_at,
 };
+use crate::security::acl::{CLUSTER, Operation, Resource};
 use crate::server::{Entrance, LogLimit};
 use crate::shard::Message;
+use console::Console;
+use http::{FORBIDDEN, NOT_FOUND, Request, Response, TEXT, UNAVAILABLE};
+use survey::Survey;
 
-const MAX_REQUEST_BYTES: usize = 16 << 10;
 pub const MAX_CONNECTIONS: usize = 64;
 /// For a whole exchange, so that silent clients give their places back.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// A shard that takes longer is left out of a scrape.
 const SHARD_PATIENCE: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_millis(20);
-const UNAVAILABLE: &str = "503 Service Unavailable";
-const TEXT: &str = "text/plain; charset=utf-8";
+/// Pages and scrapes that are being made at once, which bounds their memory.
+const SURVEYS: usize = 4;
 const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 pub struct Admin {
+    /// As it was given.
+    address: String,
+    surveys: Budget,
     shards: Vec<Postbox<Message>>,
     controller: ControllerLink,
     entrance: Entrance,
@@ -41,11 +51,14 @@ pub struct Admin {
 
 impl Admin {
     pub fn new(
+        address: String,
         shards: Vec<Postbox<Message>>,
         controller: ControllerLink,
         entrance: Entrance,
     ) -> Rc<Self> {
         Rc::new(Self {
+            address,
+            surveys: Budget::new(SURVEYS),
             shards,
             controller,
             entrance,
@@ -85,93 +98,71 @@ impl Admin {
     async fn exchange(&self, socket: Accepted) -> io::Result<()> {
         let (client, stream) = (socket.peer, self.entrance.open(socket, false)?);
         stream.handshake().await?;
-        let mut bytes = Vec::with_capacity(MAX_REQUEST_BYTES);
-        let (target, login) = loop {
-            if stream.read_into(&mut bytes, MAX_REQUEST_BYTES).await? == 0 {
-                return Ok(());
+        match Request::read(&stream).await? {
+            Ok(request) => {
+                let (Ok(response) | Err(response)) = self.answer(&request, client).await;
+                response.send(&stream, request.is_head).await
             }
-            let mut headers = [httparse::EMPTY_HEADER; 100];
-            let mut request = httparse::Request::new(&mut headers);
-            match request.parse(&bytes) {
-                Ok(httparse::Status::Partial) if bytes.len() < MAX_REQUEST_BYTES => {}
-                Ok(httparse::Status::Complete(_)) => {
-                    break (
-                        request.method.zip(request.path),
-                        login::user_and_password(request.headers),
-                    );
-                }
-                _ => break (None, None),
-            }
-        };
-        let (status, kind, body) = match target {
-            Some(("GET" | "HEAD", path)) => {
-                let path = path.split('?').next().unwrap_or(path);
-                match self.admit(path, login, client).await {
-                    Ok(()) => self.get(path).await,
-                    Err((status, text)) => (status, TEXT, text.into()),
-                }
-            }
-            Some(_) => (
-                "405 Method Not Allowed",
-                TEXT,
-                "only GET and HEAD are allowed\n".into(),
-            ),
-            None => (
-                "400 Bad Request",
-                TEXT,
-                "not an HTTP request of at most 16 KiB\n".into(),
-            ),
-        };
-        let challenge = if status == login::UNKNOWN {
-            login::CHALLENGE
-        } else {
-            ""
-        };
-        let head = format!(
-            "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\n{challenge}Allow: GET, HEAD\r\nConnection: close\r\n\r\n",
-            body.len()
-        );
-        let response = if matches!(target, Some(("HEAD", _))) {
-            head
-        } else {
-            head + &body
-        };
-        let mut rest = response.as_bytes();
-        while !rest.is_empty() {
-            rest = &rest[stream.write(&[IoSlice::new(rest)]).await?..];
-        }
-        Ok(())
-    }
-
-    async fn get(&self, path: &str) -> (&'static str, &'static str, String) {
-        match path {
-            "/ready" | "/metrics" if !self.is_ready.get() => {
-                (UNAVAILABLE, TEXT, "not serving\n".into())
-            }
-            "/ready" => ("200 OK", TEXT, "ready\n".into()),
-            "/metrics" => ("200 OK", PROMETHEUS, self.scrape().await),
-            _ => (
-                "404 Not Found",
-                TEXT,
-                "the routes are /ready and /metrics\n".into(),
-            ),
+            Err(refusal) => refusal.send(&stream, false).await,
         }
     }
 
-    async fn scrape(&self) -> String {
+    async fn answer(&self, request: &Request, client: SocketAddr) -> Result<Response, Response> {
+        let path = request.path.as_str();
+        if !matches!(path, "/" | "/ready" | "/metrics") && !path.starts_with("/console/") {
+            return Err(Response::refusal(
+                NOT_FOUND,
+                "the routes are /, /ready and /metrics",
+            ));
+        } else if !self.is_ready.get() {
+            return Err(Response::refusal(UNAVAILABLE, "not serving"));
+        } else if path == "/ready" {
+            return Ok(Response::ok(TEXT, "ready\n"));
+        }
+        let image = self.controller.until(|_| true).await;
+        let survey = Survey {
+            shard: &self.shards[0],
+            image: &image,
+        };
+        if path != "/metrics" {
+            let principal = self.identify(request, client, &image).await?;
+            let _place = self.surveys.reserve(1).await;
+            return Console {
+                survey,
+                principal,
+                refusals: &self.refusals,
+            }
+            .answer(request)
+            .await;
+        }
+        if self.entrance.hasher.is_some() && image.settings.admin_metrics_login_enable {
+            let principal = self.identify(request, client, &image).await?;
+            if !image.allows(&principal, Operation::Describe, Resource::Cluster, CLUSTER) {
+                return Err(Response::refusal(
+                    FORBIDDEN,
+                    "this needs the right to describe the cluster",
+                ));
+            }
+        }
+        let _place = self.surveys.reserve(1).await;
+        Ok(Response::ok(PROMETHEUS, self.scrape(survey).await))
+    }
+
+    async fn scrape(&self, survey: Survey<'_>) -> String {
         let asked: Vec<_> = self
             .shards
             .iter()
             .map(|shard| shard.ask(Message::Metrics))
             .collect();
         let (deadline, mut shards) = (now() + SHARD_PATIENCE, Vec::new());
+        let mut lags = timeout_at(deadline, survey.own_groups_lag(self.shards.len()))
+            .await
+            .unwrap_or_default();
         for (index, answer) in asked.into_iter().enumerate() {
-            shards.extend(
-                timeout_at(deadline, answer)
-                    .await
-                    .flatten()
-                    .map(|metrics| (index, metrics)),
-            );
+            if let Some(mut metrics) = timeout_at(deadline, answer).await.flatten() {
+                metrics.group_lag = lags.remove(&index).unwrap_or_default();
+                shards.push((index, metrics));
+            }
         }
         metrics::render(shards)
     }

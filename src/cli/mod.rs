@@ -4,8 +4,10 @@ mod acl;
 mod bench;
 mod cluster;
 mod consume;
+mod doctor;
 mod group;
 mod input;
+mod offline;
 mod output;
 mod printer;
 mod produce;
@@ -21,10 +23,11 @@ mod user;
 mod values;
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::client::Client;
@@ -34,7 +37,7 @@ use output::Output;
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 #[derive(Parser)]
-#[command(version, about)]
+#[command(version, about, after_help = examples(&["serve", "topic create greetings", "consume greetings", "doctor"]))]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -43,25 +46,61 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Run a broker
+    #[command(after_help = examples(&["serve", "serve --data-dir /var/lib/ringlane --listen 0.0.0.0:9092 --cpus 2-5 --memory 4GiB", "serve --node-id 1 --voters 1@a:9192,2@b:9192,3@c:9192 --listen 0.0.0.0:9092"]))]
     Serve(crate::config::ServeFlags),
     /// Create, inspect, change and delete topics
+    #[command(after_help = examples(&["topic create orders --partitions 6 --set retention.ms=86400000", "topic describe orders", "topic trim orders --before 7d"]))]
     Topic(Nested<topic::Command>),
     /// Inspect, configure, reset and delete consumer groups and queues
+    #[command(after_help = examples(&["group describe billing", "group reset billing --to start --topic orders", "group alter senders --set share.ordering=key"]))]
     Group(Nested<group::Command>),
     /// List transactions, and find and abort those that hold readers back
+    #[command(after_help = examples(&["transaction list"]))]
     Transaction(Nested<transaction::Command>),
     /// Inspect the cluster, elect leaders, move replicas and retire nodes
+    #[command(after_help = examples(&["cluster describe", "cluster rebalance --throttle 50MiB"]))]
     Cluster(Nested<cluster::Command>),
     /// Create, change and delete the users that log in with SASL
+    #[command(after_help = examples(&["user create shop < shop.password", "user list"]))]
     User(Nested<user::Command>),
     /// Say who may do what
+    #[command(after_help = examples(&["acl allow --principal shop --operation read,write --topic orders", "acl list --principal shop"]))]
     Acl(Nested<acl::Command>),
     /// Write each line of standard input to a topic as one record
+    #[command(after_help = examples(&["produce orders < lines.txt", "produce orders --key-separator : --compression zstd < keyed.txt"]))]
     Produce(Plain<produce::Arguments>),
     /// Print the records of topics, one to a line
+    #[command(after_help = examples(&["consume orders --from -10 --until-end", "consume orders --group billing --json"]))]
     Consume(Plain<consume::Arguments>),
     /// Measure a broker's throughput and latency, and check every record
+    #[command(after_help = examples(&["bench --duration 30s --warmup 5s", "bench --sweep 10000,50000,100000 --html report.html"]))]
     Bench(Plain<bench::Arguments>),
+    /// Check this host, and say what to change
+    #[command(after_help = examples(&["doctor --data-dir /var/lib/ringlane"]))]
+    Doctor(DataDirOptions),
+    /// Verify a stopped node's data, without changing it
+    #[command(after_help = examples(&["inspect --data-dir /var/lib/ringlane", "inspect --topic orders --partition 0 --batches"]))]
+    Inspect(offline::Inspect),
+    /// Give up a stopped node's damaged records, when no other node has a copy
+    #[command(after_help = examples(&["repair --data-dir /var/lib/ringlane --dry-run"]))]
+    Repair(offline::Repair),
+    /// Print a shell's completions
+    #[command(after_help = examples(&["completions bash > ~/.local/share/bash-completion/completions/ringlane"]))]
+    Completions { shell: clap_complete::Shell },
+}
+
+fn examples(lines: &[&str]) -> String {
+    format!("Examples:\n  ringlane {}", lines.join("\n  ringlane "))
+}
+
+#[derive(Args)]
+struct DataDirOptions {
+    /// The node's data directory
+    #[arg(long, value_name = "DIR", env = "RINGLANE_DATA_DIR", default_value = crate::config::DEFAULT_DATA_DIR)]
+    data_dir: PathBuf,
+    /// Print JSON, for scripts
+    #[arg(long)]
+    json: bool,
 }
 
 #[derive(Args)]
@@ -105,6 +144,14 @@ struct ClientOptions {
 pub fn run() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Serve(flags) => serve::run(flags),
+        Command::Doctor(options) => doctor::run(options),
+        Command::Inspect(inspect) => inspect.run(),
+        Command::Repair(repair) => repair.run(),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "ringlane", &mut script);
+            output::write(&script)
+        }
         Command::Topic(Nested { command, client }) => client.run(command, topic::run),
         Command::Group(Nested { command, client }) => client.run(command, group::run),
         Command::Transaction(Nested { command, client }) => client.run(command, transaction::run),
@@ -148,7 +195,8 @@ impl ClientOptions {
             let client = Client::connect(self.bootstrap, self.timeout, security)
                 .await
                 .map_err(|error| match error {
-                    crate::client::Error::Connect { .. } => {
+                    crate::client::Error::Connect { .. }
+                    | crate::client::Error::TimedOut { .. } => {
                         format!("{error}; start a broker there, or name one with --bootstrap")
                     }
                     crate::client::Error::Disconnected { .. } if is_anonymous => {
@@ -179,6 +227,32 @@ impl Interrupts {
         tokio::select! {
             _ = self.0.recv() => {}
             _ = self.1.recv() => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_has_examples_that_parse() {
+        let root = Arguments::command();
+        for command in root.get_subcommands().chain([&root]) {
+            for line in command
+                .get_after_help()
+                .unwrap()
+                .to_string()
+                .lines()
+                .skip(1)
+            {
+                let words = line
+                    .split_whitespace()
+                    .take_while(|word| !["<", ">"].contains(word));
+                Arguments::try_parse_from(words)
+                    .map(drop)
+                    .unwrap_or_else(|error| panic!("{line}: {error}"));
+            }
         }
     }
 }

@@ -11,11 +11,11 @@ use serde_json::json;
 use super::output::{Output, count};
 use super::{Outcome, values, warn};
 use crate::client::{
-    Acks, Client, Fetcher, NewRecord, Offsets, Position, Producer, ProducerOptions, TopicPartition,
-    timestamp_now,
+    Acks, Client, Error, Fetcher, NewRecord, Offsets, Position, Producer, ProducerOptions,
+    TopicPartition, timestamp_now,
 };
 use crate::protocol::batch::{Compression, Record};
-use crate::protocol::dead_letter;
+use crate::protocol::{ErrorCode, dead_letter};
 
 const OPTIONS: ProducerOptions = ProducerOptions {
     acks: Acks::All,
@@ -48,9 +48,23 @@ struct Redrive<'a> {
     client: &'a Client,
     arguments: &'a Arguments,
     producers: BTreeMap<String, (Producer, usize)>,
+    /// The producers' own. A record goes back compressed as it was found, so that it fits.
+    compression: Compression,
     sent: usize,
-    /// Letters that hold no copy, and whose originals are gone.
+    /// Letters whose topic or only copy is gone, or that their topic refuses for their size.
     lost: usize,
+}
+
+fn is_final(error: &Error) -> bool {
+    matches!(
+        error,
+        Error::NoSuchTopic(_)
+            | Error::NoSuchPartition { .. }
+            | Error::Refused {
+                code: ErrorCode::MESSAGE_TOO_LARGE | ErrorCode::UNKNOWN_TOPIC_OR_PARTITION,
+                ..
+            }
+    )
 }
 
 pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outcome {
@@ -82,6 +96,7 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
         client,
         arguments: &arguments,
         producers: BTreeMap::new(),
+        compression: Compression::None,
         sent: 0,
         lost: 0,
     };
@@ -94,7 +109,16 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
                 let mut letters = batch.records()?;
                 while let Some(letter) = letters.next_record()? {
                     if wanted.contains(&letter.offset) {
-                        redrive.send(&letter).await?;
+                        match redrive.send(&letter, batch.header.compression()?).await {
+                            Err(error) if error.downcast_ref().is_some_and(is_final) => {
+                                warn(format!(
+                                    "the letter at offset {} of {partition}: {error}",
+                                    letter.offset
+                                ));
+                                redrive.lost += 1;
+                            }
+                            sent => sent?,
+                        }
                     }
                 }
             }
@@ -111,7 +135,7 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
     let Redrive { sent, lost, .. } = redrive;
     if lost > 0 {
         warn(format!(
-            "passed over {} with no copy, whose records are gone",
+            "passed over {} that cannot be sent back",
             count(lost, "dead letter")
         ));
     }
@@ -128,7 +152,7 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
 
 impl Redrive<'_> {
     /// Passes over the letters of other groups, and records that are not letters.
-    async fn send(&mut self, letter: &Record<'_>) -> Outcome {
+    async fn send(&mut self, letter: &Record<'_>, compression: Compression) -> Outcome {
         let origin = || {
             context(letter, dead_letter::GROUP).filter(|group| *group == self.arguments.group)?;
             let partition = context(letter, dead_letter::PARTITION)?.parse().ok()?;
@@ -142,7 +166,7 @@ impl Redrive<'_> {
         let is_copy = letter.key.or(letter.value).is_some()
             || !letter.headers.iter().all(|it| dead_letter::is_context(&it));
         if is_copy {
-            return self.push(&partition, letter).await;
+            return self.push(&partition, letter, compression).await;
         }
         let end = self
             .client
@@ -160,7 +184,9 @@ impl Redrive<'_> {
                     let mut records = batch.records()?;
                     while let Some(record) = records.next_record()? {
                         if record.offset == offset {
-                            return self.push(&partition, &record).await;
+                            return self
+                                .push(&partition, &record, batch.header.compression()?)
+                                .await;
                         }
                     }
                 }
@@ -171,15 +197,34 @@ impl Redrive<'_> {
         Ok(())
     }
 
-    async fn push(&mut self, to: &TopicPartition, record: &Record<'_>) -> Outcome {
-        self.sent += 1;
+    async fn push(
+        &mut self,
+        to: &TopicPartition,
+        record: &Record<'_>,
+        compression: Compression,
+    ) -> Outcome {
         if self.arguments.dry_run {
+            self.sent += 1;
             return Ok(());
+        }
+        // One that its topic may refuse goes alone, and so takes no other with it.
+        let is_large = record.value.map_or(0, <[u8]>::len) > OPTIONS.batch_bytes;
+        if is_large || compression != self.compression {
+            self.flush().await?;
+            (self.producers, self.compression) = (BTreeMap::new(), compression);
         }
         if !self.producers.contains_key(&to.topic) {
             let topic = self.client.topic(&to.topic).await?;
             let partitions = topic.partitions.len();
-            let producer = Producer::open(self.client, topic, OPTIONS).await?;
+            let producer = Producer::open(
+                self.client,
+                topic,
+                ProducerOptions {
+                    compression,
+                    ..OPTIONS
+                },
+            )
+            .await?;
             self.producers
                 .insert(to.topic.clone(), (producer, partitions));
         }
@@ -205,6 +250,10 @@ impl Redrive<'_> {
                 .filter(|it| it < partitions),
             copy,
         );
+        if is_large {
+            self.flush().await.inspect_err(|_| self.producers.clear())?;
+        }
+        self.sent += 1;
         Ok(())
     }
 

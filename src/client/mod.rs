@@ -39,6 +39,8 @@ pub use topics::{NewTopic, SettingChange, Topic};
 use crate::protocol::Request;
 use crate::protocol::messages::{MetadataRequest, MetadataRequestTopic, MetadataResponse};
 
+/// For all bootstrap addresses together. A wrong one is often silent, and its user is waiting.
+const FIRST_CONTACT: Duration = Duration::from_secs(8);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
@@ -102,7 +104,8 @@ impl Client {
             brokers: RefCell::default(),
             idle: RefCell::default(),
         }));
-        client.metadata(Some(&[]), false).await?;
+        let patience = timeout.min(FIRST_CONTACT / client.0.bootstrap.len() as u32);
+        client.metadata_within(patience, Some(&[]), false).await?;
         Ok(client)
     }
 
@@ -116,6 +119,15 @@ impl Client {
         topics: Option<&[&str]>,
         create: bool,
     ) -> Result<MetadataResponse> {
+        self.metadata_within(self.silence(), topics, create).await
+    }
+
+    async fn metadata_within(
+        &self,
+        patience: Duration,
+        topics: Option<&[&str]>,
+        create: bool,
+    ) -> Result<MetadataResponse> {
         let named = |name: &&str| MetadataRequestTopic {
             name: Some((*name).to_owned()),
             ..Default::default()
@@ -125,7 +137,7 @@ impl Client {
             allow_auto_topic_creation: create,
             ..Default::default()
         };
-        let response = self.call_any_within(self.silence(), &request).await?;
+        let response = self.call_any_within(patience, &request).await?;
         error::check(response.error_code, None, || {
             "the cluster's metadata".to_owned()
         })?;

@@ -4,13 +4,13 @@
 //! each petition against the present [`Image`], and puts the resulting records in the log. As they
 //! commit, each node gives its shards a new image. A single node is a cluster of one voter.
 
-mod controller;
+pub(crate) mod controller;
 mod decide;
 mod image;
 mod partition;
 mod rights;
 
-pub use controller::{Controller, ControllerLink, Ending, Event, Ruling, Update};
+pub use controller::{Controller, ControllerLink, Ending, Event, RaftLog, Ruling, Update};
 pub use decide::{Fault, METADATA_TOPIC, ResourceType, check_topic_name, names_this_node};
 pub use image::{GROUPS_TOPIC, Image, TRANSACTIONS_TOPIC, Topic, is_internal};
 pub use partition::NO_LEADER;

@@ -15,7 +15,7 @@ use super::sources::{Sources, StartupError, VARIABLE_PREFIX};
 use super::table::BrokerSettings;
 use super::value::{Scheme, Value, items};
 
-const DEFAULT_DATA_DIR: &str = "./ringlane-data";
+pub const DEFAULT_DATA_DIR: &str = "./ringlane-data";
 const DEFAULT_LISTEN: &str = "127.0.0.1:9092";
 const DEFAULT_ADMIN_LISTEN: &str = "127.0.0.1:9644";
 /// The size of the kernel's `cpu_set_t`, which pinning uses.
@@ -32,7 +32,7 @@ pub struct ServeFlags {
     /// Address that clients are told to use: one for each --listen, in the same order
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Vec<String>,
-    /// Address for /ready and /metrics [default: 127.0.0.1:9644]
+    /// Address for the console, /ready and /metrics [default: 127.0.0.1:9644]
     #[arg(long, value_name = "HOST:PORT")]
     admin_listen: Option<String>,
     /// Number of shards, each a thread [default: one for each CPU]

@@ -56,7 +56,8 @@ settings! {
         allow_everyone_if_no_acl_found: bool = "false", "Let everyone use a resource to which no ACL applies.";
         admin_tls_enable: bool = "false", "Serve the admin port over TLS only.";
         admin_login_enable: bool = "false", "Ask for a user's password on the admin port, except for `/ready` and `/metrics`.";
-        admin_metrics_login_enable: bool = "false", "Ask for it for `/metrics` too.";
+        admin_allowed_hosts: String = "", "Names, separated by commas, under which the console may be opened without a login. Addresses, `localhost`, and this node's own and advertised names always may.";
+        admin_metrics_login_enable: bool = "false", "Ask for a password for `/metrics` too.";
 
         log_retention_check_interval_ms: i64 = "300000", "How often to look for segments to delete.", min(1), dynamic();
         log_cleaner_enable: bool = "true", "Run compaction. Without it, compacted and internal topics grow for ever.";

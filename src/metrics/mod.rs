@@ -10,14 +10,15 @@ use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
-const LATENCY_BOUNDS_US: [u64; 14] = [
+pub const LATENCY_BOUNDS_US: [u64; 14] = [
     100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000,
     5_000_000,
 ];
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Latencies {
-    counts: [u64; LATENCY_BOUNDS_US.len() + 1],
+    /// Up to each bound from the one before, and then past the last.
+    pub counts: [u64; LATENCY_BOUNDS_US.len() + 1],
     total: Duration,
 }
 
@@ -33,7 +34,10 @@ impl Latencies {
 /// Values by a label. Labels are the broker's own words, never a user's.
 pub type Labelled = BTreeMap<&'static str, u64>;
 
-/// Values by a share group and a topic. The encoder escapes their names.
+pub type ByApi = BTreeMap<&'static str, Latencies>;
+pub type ByApiAndError = BTreeMap<(&'static str, &'static str), u64>;
+
+/// Values by a group and a topic. The encoder escapes their names.
 pub type ByQueue = BTreeMap<(Arc<str>, Arc<str>), u64>;
 
 trait Metric {
@@ -118,6 +122,34 @@ impl Metric for ByQueue {
     }
 }
 
+impl Metric for ByApiAndError {
+    fn encode(
+        &self,
+        encoder: &mut MetricEncoder,
+        kind: MetricType,
+        shard: usize,
+        _: &str,
+    ) -> fmt::Result {
+        let shard = shard.to_string();
+        self.iter().try_for_each(|(&(api, error), &value)| {
+            let labels = [("shard", shard.as_str()), ("api", api), ("error", error)];
+            encode_number(encoder.encode_family(&labels)?, kind, value)
+        })
+    }
+}
+
+impl Latencies {
+    fn encode_buckets(&self, mut encoder: MetricEncoder) -> fmt::Result {
+        let bounds = LATENCY_BOUNDS_US
+            .iter()
+            .map(|&bound| bound as f64 / 1e6)
+            .chain([f64::INFINITY]);
+        let buckets: Vec<(f64, u64)> = bounds.zip(self.counts).collect();
+        let (sum, count) = (self.total.as_secs_f64(), self.counts.iter().sum());
+        encoder.encode_histogram::<NoLabelSet>(sum, count, &buckets, None)
+    }
+}
+
 impl Metric for Latencies {
     fn encode(
         &self,
@@ -126,15 +158,23 @@ impl Metric for Latencies {
         shard: usize,
         _: &str,
     ) -> fmt::Result {
-        let bounds = LATENCY_BOUNDS_US
-            .iter()
-            .map(|&bound| bound as f64 / 1e6)
-            .chain([f64::INFINITY]);
-        let buckets: Vec<(f64, u64)> = bounds.zip(self.counts).collect();
-        let (sum, count) = (self.total.as_secs_f64(), self.counts.iter().sum());
-        encoder
-            .encode_family(&[("shard", shard)])?
-            .encode_histogram::<NoLabelSet>(sum, count, &buckets, None)
+        self.encode_buckets(encoder.encode_family(&[("shard", shard)])?)
+    }
+}
+
+impl Metric for ByApi {
+    fn encode(
+        &self,
+        encoder: &mut MetricEncoder,
+        _: MetricType,
+        shard: usize,
+        _: &str,
+    ) -> fmt::Result {
+        let shard = shard.to_string();
+        self.iter().try_for_each(|(&api, latencies)| {
+            latencies
+                .encode_buckets(encoder.encode_family(&[("shard", shard.as_str()), ("api", api)])?)
+        })
     }
 }
 
@@ -168,6 +208,8 @@ metrics! {
     Counter refused_batches: Labelled ["error"], "Record batches that were refused, by Kafka's error.";
     Histogram produce_seconds: Latencies, "From the arrival of a whole produce request until its response is ready.";
     Counter requests: Labelled ["api"], "Requests received.";
+    Histogram request_seconds: ByApi, "From the start of a request until its response is ready, long polls included.";
+    Counter request_errors: ByApiAndError, "Responses that hold an error, by the first.";
     Gauge connections: u64, "Open client connections.";
     Counter dropped_connections: Labelled ["reason"], "Connections that the broker closed.";
     Counter denials: Labelled ["resource"], "Operations that no ACL allowed, by type of resource.";
@@ -181,6 +223,7 @@ metrics! {
     Counter replication_received_bytes: u64, "Bytes of record batches received from leaders.";
     Counter replication_packets: u64, "Packets sent to followers.";
     Gauge groups: u64, "Groups that the shard coordinates.";
+    Gauge group_lag: ByQueue, "Records after a consumer group's committed offsets.";
     Gauge transactional_ids: u64, "Transactional ids that the shard coordinates.";
     Gauge open_transactions: u64, "Open transactions, counted once for each partition that the shard leads and they have written to.";
     Gauge producers: u64, "Idempotent producers remembered, counted once for each partition.";
@@ -193,9 +236,12 @@ metrics! {
     Gauge unwritten_bytes: u64, "Bytes that are in the journal but not yet in segment files.";
     Gauge disk_spare_bytes: u64, "Bytes that may be added to the disk before produces are refused.";
     Counter journal_commits: u64, "Flushed writes to the journal.";
+    Histogram flush_seconds: Latencies, "From the start of a commit until it is durable, with the segment writes that it waits for.";
     Counter journal_written_bytes: u64, "Bytes written to the journal.";
     Counter segment_written_bytes: u64, "Bytes written to segment files.";
     Counter segment_read_bytes: u64, "Bytes read from segment files.";
+    Counter cache_hits: u64, "Reads of a partition, for consumers, that memory answered.";
+    Counter cache_misses: u64, "Those that went to the disk.";
     Counter checkpoints: u64, "Checkpoints written.";
     Gauge open_files: u64, "Open segment and index files.";
     Gauge memory_bytes: Labelled ["pool"], "Memory in use.";
@@ -207,7 +253,32 @@ metrics! {
 #[derive(Debug)]
 struct Scrape(Vec<(usize, Metrics)>);
 
-pub fn render(shards: Vec<(usize, Metrics)>) -> String {
+/// Of each metric that is labelled with users' names, on one node.
+pub const MAX_NAMED_SERIES: usize = 1000;
+
+/// Keeps the largest values.
+fn cap(shards: &mut [(usize, Metrics)], metric: fn(&mut Metrics) -> &mut ByQueue) {
+    let mut all = Vec::new();
+    for (place, (_, metrics)) in shards.iter_mut().enumerate() {
+        all.extend(
+            std::mem::take(metric(metrics))
+                .into_iter()
+                .map(|entry| (place, entry)),
+        );
+    }
+    all.sort_by_key(|(_, (_, value))| std::cmp::Reverse(*value));
+    for (place, (names, value)) in all.into_iter().take(MAX_NAMED_SERIES) {
+        metric(&mut shards[place].1).insert(names, value);
+    }
+}
+
+pub fn render(mut shards: Vec<(usize, Metrics)>) -> String {
+    cap(&mut shards, |it| &mut it.group_lag);
+    cap(&mut shards, |it| &mut it.queue_depth);
+    cap(&mut shards, |it| &mut it.queue_in_flight);
+    cap(&mut shards, |it| &mut it.queue_retrying);
+    cap(&mut shards, |it| &mut it.queue_dead_letters_waiting);
+    cap(&mut shards, |it| &mut it.queue_dead);
     let mut registry = Registry::default();
     registry.register_collector(Box::new(Scrape(shards)));
     let mut text = String::new();

@@ -48,7 +48,13 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         .as_ref()
         .map(|address| claims::bind(&address.to_string(), "--cluster-listen"))
         .transpose()?;
-    protection::warn_of_open_ports(&startup, &settings, &listeners, peer_listener.as_ref());
+    protection::warn_of_open_ports(
+        &startup,
+        &settings,
+        &listeners,
+        &admin_listener,
+        peer_listener.as_ref(),
+    );
     let endpoints = startup
         .listeners
         .iter()
@@ -82,7 +88,12 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         }),
     );
 
-    let admin = Admin::new(life.shards(), life.controller(), protection.admin);
+    let admin = Admin::new(
+        startup.admin_listen,
+        life.shards(),
+        life.controller(),
+        protection.admin,
+    );
     let admin_address = admin_listener.local_addr()?;
     spawn(admin.clone().serve(Listener::new(admin_listener)?));
     if let Some(listener) = peer_listener {

@@ -81,6 +81,7 @@ pub fn warn_of_open_ports(
     startup: &Startup,
     settings: &BrokerSettings,
     listeners: &[TcpListener],
+    admin: &TcpListener,
     peers: Option<&TcpListener>,
 ) {
     for (spec, _) in startup
@@ -102,6 +103,13 @@ pub fn warn_of_open_ports(
                 "clients that choose PLAIN send their passwords unencrypted: use sasl_ssl, or take PLAIN out of sasl.enabled.mechanisms"
             );
         }
+    }
+    if is_exposed(admin) && !settings.admin_login_enable {
+        tracing::warn!(
+            "the admin port listens beyond loopback without authentication: its console shows anyone what User:ANONYMOUS may read. See admin.login.enable"
+        );
+    } else if is_exposed(admin) && !settings.admin_tls_enable {
+        tracing::warn!("the admin port takes passwords unencrypted: set admin.tls.enable");
     }
     if peers.is_some_and(is_exposed) && startup.security.cluster_secret.is_none() {
         tracing::warn!(

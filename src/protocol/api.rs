@@ -137,6 +137,7 @@ macro_rules! define_with_own_apis {
             10000 LoadQueue, 0..=0, Some(0), LoadQueueRequest => LoadQueueResponse;
             10001 StoreQueue, 0..=0, Some(0), StoreQueueRequest => StoreQueueResponse;
             10002 InspectQueues, 0..=0, Some(0), InspectQueuesRequest => InspectQueuesResponse;
+            10003 DescribeLoad, 0..=0, Some(0), DescribeLoadRequest => DescribeLoadResponse;
         }
     };
 }

@@ -31,6 +31,7 @@ macro_rules! structs {
         }
 
         const _: () = {
+            #[allow(unused_imports, reason = "a struct may have no field")]
             use $crate::protocol::declare::field;
             use $crate::protocol::wire::{DecodeError, Reader, Struct, Wire, Writer};
 

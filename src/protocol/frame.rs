@@ -5,7 +5,7 @@
 use bytes::Bytes;
 
 use super::wire::{Reader, Writer};
-use super::{ApiKey, DecodeError, Request, Wire};
+use super::{ApiKey, DecodeError, ErrorCode, Request, Wire};
 
 const SIZE_PREFIX_BYTES: usize = 4;
 
@@ -14,6 +14,7 @@ const SIZE_PREFIX_BYTES: usize = 4;
 pub struct Frame {
     parts: Vec<Bytes>,
     len: usize,
+    pub first_error: ErrorCode,
 }
 
 impl Frame {
@@ -49,6 +50,7 @@ impl Frame {
         let size = i32::try_from(len - SIZE_PREFIX_BYTES).unwrap_or(-1);
         writer.buffer[..SIZE_PREFIX_BYTES].copy_from_slice(&size.to_be_bytes());
         Self {
+            first_error: writer.first_error,
             parts: writer.into_parts(),
             len,
         }

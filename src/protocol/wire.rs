@@ -165,6 +165,7 @@ pub struct Writer {
     pub(super) splices: Vec<(usize, Bytes)>,
     pub(super) version: i16,
     pub(super) flexible: bool,
+    pub(super) first_error: ErrorCode,
 }
 
 impl Writer {
@@ -173,6 +174,7 @@ impl Writer {
         Self {
             buffer: Vec::with_capacity(128),
             splices: Vec::new(),
+            first_error: ErrorCode::NONE,
             version,
             flexible,
         }
@@ -272,6 +274,9 @@ impl Wire for bool {
 
 impl Wire for ErrorCode {
     fn encode(&self, writer: &mut Writer) {
+        if writer.first_error.is_ok() {
+            writer.first_error = *self;
+        }
         self.0.encode(writer);
     }
 

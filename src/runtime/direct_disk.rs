@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ffi::CString;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -50,7 +51,22 @@ async fn on_paths(
     operation.await.0.map_err(|error| naming(first, error))
 }
 
-fn naming(path: &Path, error: io::Error) -> io::Error {
+pub(super) fn list(path: &Path) -> io::Result<Vec<DirEntry>> {
+    let describe = |entry: io::Result<std::fs::DirEntry>| {
+        let entry = entry?;
+        Ok(DirEntry {
+            name: entry.file_name().to_string_lossy().into_owned(),
+            bytes: entry.metadata()?.len(),
+        })
+    };
+    // Shards share a directory, so an entry can be removed between being listed and measured.
+    let remains = |entry: &io::Result<DirEntry>| !matches!(entry, Err(error) if error.kind() == io::ErrorKind::NotFound);
+    std::fs::read_dir(path)
+        .and_then(|entries| entries.map(describe).filter(remains).collect())
+        .map_err(|error| naming(path, error))
+}
+
+pub(super) fn naming(path: &Path, error: io::Error) -> io::Error {
     // Running out of descriptors has no kind of its own, and callers need to know that it passes.
     let kind = match error.raw_os_error() {
         Some(libc::EMFILE | libc::ENFILE) => io::ErrorKind::ResourceBusy,
@@ -146,18 +162,7 @@ impl Disk for DirectDisk {
     }
 
     fn list(&self, path: &Path) -> io::Result<Vec<DirEntry>> {
-        let describe = |entry: io::Result<std::fs::DirEntry>| {
-            let entry = entry?;
-            Ok(DirEntry {
-                name: entry.file_name().to_string_lossy().into_owned(),
-                bytes: entry.metadata()?.len(),
-            })
-        };
-        // Shards share a directory, so an entry can be removed between being listed and measured.
-        let remains = |entry: &io::Result<DirEntry>| !matches!(entry, Err(error) if error.kind() == io::ErrorKind::NotFound);
-        std::fs::read_dir(path)
-            .and_then(|entries| entries.map(describe).filter(remains).collect())
-            .map_err(|error| naming(path, error))
+        list(path)
     }
 
     fn free_bytes(&self) -> io::Result<u64> {
@@ -263,6 +268,27 @@ impl File for DirectFile {
                 }
             }
             Ok(())
+        })
+    }
+
+    fn free(&self, positions: Range<u64>) -> Io<'_, ()> {
+        let entry = move |descriptor: &mut Rc<OwnedFd>| {
+            opcode::Fallocate::new(
+                types::Fd(descriptor.as_raw_fd()),
+                positions.end - positions.start,
+            )
+            .offset(positions.start)
+            .mode(libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE)
+            .build()
+        };
+        Box::pin(async move {
+            // Someone may keep the file under another name, as a backup.
+            if rustix::fs::fstat(&*self.descriptor)?.st_nlink > 0 {
+                return Ok(());
+            }
+            // SAFETY: the entry has no pointers, and the resources keep the descriptor open.
+            let (result, _) = unsafe { ring::submit(self.descriptor.clone(), entry) }.await;
+            result.map(drop)
         })
     }
 

@@ -2,6 +2,7 @@
 //! behind it. Positions, lengths and buffers are whole, aligned blocks.
 
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -58,4 +59,8 @@ pub trait File {
     /// Writes all of `blocks`, back to back.
     fn write(&self, position: u64, blocks: Vec<Bytes>, flush: Flush) -> Io<'_, ()>;
     fn sync(&self) -> Io<'_, ()>;
+    /// Gives back part of the space of a file that has no name any more. Closing it gives back the rest.
+    fn free(&self, _positions: Range<u64>) -> Io<'_, ()> {
+        Box::pin(async { Ok(()) })
+    }
 }

@@ -139,7 +139,7 @@ pub fn spawn_background(task: impl Future<Output = ()> + 'static) {
 }
 
 fn spawn_into(queue: fn(Queues) -> TaskQueueHandle, task: impl Future<Output = ()> + 'static) {
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     if super::sim::is_running() {
         return super::sim::spawn(task);
     }

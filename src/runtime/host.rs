@@ -57,3 +57,34 @@ pub fn do_without_huge_pages() {
     // SAFETY: this option takes only numbers. A refusal leaves things as they were.
     unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1usize, 0usize, 0usize, 0usize) };
 }
+
+/// The io_uring operations that the broker uses and this kernel lacks. It fails if io_uring is refused.
+pub fn missing_ring_operations() -> std::io::Result<Vec<&'static str>> {
+    macro_rules! named {
+        ($($name:ident),*) => { [$((stringify!($name), io_uring::opcode::$name::CODE)),*] };
+    }
+    let mut probe = io_uring::Probe::new();
+    io_uring::IoUring::new(2)?
+        .submitter()
+        .register_probe(&mut probe)?;
+    let used = named!(
+        Read,
+        Writev,
+        Fsync,
+        OpenAt,
+        MkDirAt,
+        RenameAt,
+        UnlinkAt,
+        PollAdd,
+        Recv,
+        Send,
+        SendMsg,
+        Timeout,
+        AsyncCancel
+    );
+    Ok(used
+        .into_iter()
+        .filter(|(_, code)| !probe.is_supported(*code))
+        .map(|(name, _)| name)
+        .collect())
+}

@@ -15,10 +15,11 @@ mod net;
 mod pacing;
 mod race;
 mod random;
+mod read_only;
 mod reply;
 mod ring;
 mod signal;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub mod sim;
 #[cfg(test)]
 mod tests;
@@ -35,6 +36,7 @@ pub use net::{Accepted, Listener, Stream};
 pub use pacing::{Load, breathe, load};
 pub use race::race;
 pub use random::random_id;
+pub use read_only::ReadOnlyDisk;
 pub use reply::{Awaited, ReplyTo, reply_channel};
 pub use signal::{Gate, GateGuard, Signal};
 pub use timer::{Sleep, now, sleep, sleep_until, timeout, timeout_at, wall_ms};

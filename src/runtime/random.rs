@@ -3,7 +3,7 @@
 use uuid::Uuid;
 
 pub fn random_id() -> Uuid {
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     if super::sim::is_running() {
         return Uuid::from_u128(fastrand::u128(1..));
     }

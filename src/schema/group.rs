@@ -3043,6 +3043,7 @@ impl<'a> ShareQueue<'a> {
     pub const VT_SEQUENCE: ::flatbuffers::VOffsetT = 8;
     pub const VT_START_OFFSET: ::flatbuffers::VOffsetT = 10;
     pub const VT_WINDOW: ::flatbuffers::VOffsetT = 12;
+    pub const VT_WAS_SUBSCRIBED: ::flatbuffers::VOffsetT = 14;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3066,6 +3067,7 @@ impl<'a> ShareQueue<'a> {
             builder.add_window(x);
         }
         builder.add_leader_epoch(args.leader_epoch);
+        builder.add_was_subscribed(args.was_subscribed);
         builder.finish()
     }
 
@@ -3078,12 +3080,14 @@ impl<'a> ShareQueue<'a> {
             let x = self.window();
             x.into_iter().collect()
         };
+        let was_subscribed = self.was_subscribed();
         ShareQueueT {
             leader_epoch,
             tenure,
             sequence,
             start_offset,
             window,
+            was_subscribed,
         }
     }
 
@@ -3147,6 +3151,18 @@ impl<'a> ShareQueue<'a> {
                 .unwrap()
         }
     }
+    /// A member has subscribed to its topic.
+    #[inline]
+    pub fn was_subscribed(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(ShareQueue::VT_WAS_SUBSCRIBED, Some(false))
+                .unwrap()
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for ShareQueue<'_> {
@@ -3165,6 +3181,7 @@ impl ::flatbuffers::Verifiable for ShareQueue<'_> {
                 Self::VT_WINDOW,
                 true,
             )?
+            .visit_field::<bool>("was_subscribed", Self::VT_WAS_SUBSCRIBED, false)?
             .finish();
         Ok(())
     }
@@ -3175,6 +3192,7 @@ pub struct ShareQueueArgs<'a> {
     pub sequence: i64,
     pub start_offset: i64,
     pub window: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub was_subscribed: bool,
 }
 impl<'a> Default for ShareQueueArgs<'a> {
     #[inline]
@@ -3185,6 +3203,7 @@ impl<'a> Default for ShareQueueArgs<'a> {
             sequence: 0,
             start_offset: 0,
             window: None, // required field
+            was_subscribed: false,
         }
     }
 }
@@ -3219,6 +3238,11 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ShareQueueBuilder<'a, 'b, A> 
             .push_slot_always::<::flatbuffers::WIPOffset<_>>(ShareQueue::VT_WINDOW, window);
     }
     #[inline]
+    pub fn add_was_subscribed(&mut self, was_subscribed: bool) {
+        self.fbb_
+            .push_slot::<bool>(ShareQueue::VT_WAS_SUBSCRIBED, was_subscribed, false);
+    }
+    #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     ) -> ShareQueueBuilder<'a, 'b, A> {
@@ -3244,6 +3268,7 @@ impl ::core::fmt::Debug for ShareQueue<'_> {
         ds.field("sequence", &self.sequence());
         ds.field("start_offset", &self.start_offset());
         ds.field("window", &self.window());
+        ds.field("was_subscribed", &self.was_subscribed());
         ds.finish()
     }
 }
@@ -3255,6 +3280,7 @@ pub struct ShareQueueT {
     pub sequence: i64,
     pub start_offset: i64,
     pub window: alloc::vec::Vec<u8>,
+    pub was_subscribed: bool,
 }
 impl Default for ShareQueueT {
     fn default() -> Self {
@@ -3264,6 +3290,7 @@ impl Default for ShareQueueT {
             sequence: 0,
             start_offset: 0,
             window: Default::default(),
+            was_subscribed: false,
         }
     }
 }
@@ -3280,6 +3307,7 @@ impl ShareQueueT {
             let x = &self.window;
             _fbb.create_vector(x)
         });
+        let was_subscribed = self.was_subscribed;
         ShareQueue::create(
             _fbb,
             &ShareQueueArgs {
@@ -3288,6 +3316,7 @@ impl ShareQueueT {
                 sequence,
                 start_offset,
                 window,
+                was_subscribed,
             },
         )
     }

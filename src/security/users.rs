@@ -12,7 +12,7 @@ pub use crate::schema::cluster::UserT as User;
 
 const MAX_NAME_BYTES: usize = 512;
 /// Enough users to find a model for made-up credentials among, without a long search.
-const MODELS: usize = 16;
+const MODELS: usize = 256;
 
 pub fn check_user_name(name: &str) -> Result<(), String> {
     match name {
@@ -25,10 +25,10 @@ pub fn check_user_name(name: &str) -> Result<(), String> {
 }
 
 impl User {
-    fn credential(&self, hash: Hash) -> Option<&Credential> {
-        self.credentials
-            .iter()
-            .find(|credential| credential.mechanism == hash as i8)
+    /// Of these hashes, the one that was written last.
+    fn credential(&self, hashes: &[Hash]) -> Option<&Credential> {
+        let is_wanted = |it: &&Credential| hashes.iter().any(|&hash| it.mechanism == hash as i8);
+        self.credentials.iter().rfind(is_wanted)
     }
 }
 
@@ -57,19 +57,18 @@ impl Users {
         self.by_name.values().map(|user| &**user)
     }
 
-    /// The first credential that the user has, of these hashes, or else one that looks real.
+    /// The latest credential that the user has, of these hashes, or else one that looks real.
     pub fn credential(&self, name: &str, hashes: &[Hash]) -> Credential {
-        let of = |user: &User| {
-            hashes
-                .iter()
-                .find_map(|&hash| user.credential(hash))
-                .cloned()
-        };
         // Made for real users too, so that the time taken tells nothing.
-        let mut decoy = self
+        let models: Vec<_> = self
             .iter()
             .take(MODELS)
-            .find_map(of)
+            .filter_map(|it| it.credential(hashes))
+            .collect();
+        let lot = Hash::Sha256.sign(self.decoy_key.as_bytes(), name)[0];
+        let mut decoy = models
+            .get(usize::from(lot) % models.len().max(1))
+            .map(|&model| model.clone())
             .unwrap_or_else(|| Credential {
                 mechanism: hashes[0] as i8,
                 iterations: *ITERATIONS.start(),
@@ -86,6 +85,9 @@ impl Users {
         };
         // No password is known to hash to zeros.
         decoy.stored_key.fill(0);
-        self.get(name).and_then(of).unwrap_or(decoy)
+        self.get(name)
+            .and_then(|it| it.credential(hashes))
+            .cloned()
+            .unwrap_or(decoy)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::time::Instant;
 
 use bytes::Bytes;
 
@@ -9,7 +10,7 @@ use super::Hangup;
 use super::connection::Peer;
 use super::outgoing::Outgoing;
 use crate::protocol::{ApiKey, Problem, Request, RequestHeader, decode_request, encode_response};
-use crate::runtime::{Budget, Charge};
+use crate::runtime::{Budget, Charge, now};
 use crate::shard::Shard;
 
 /// Nearly every request decodes within this. A larger one is tried again with more.
@@ -47,6 +48,7 @@ fn pool_for(api: ApiKey, peer: &Peer) -> &Budget {
 pub(super) struct Exchange {
     pub peer: Rc<Peer>,
     pub header: RequestHeader,
+    opened: Instant,
     /// The first is the request's own.
     charges: RefCell<Vec<Charge>>,
 }
@@ -72,6 +74,7 @@ impl Exchange {
                         Self {
                             peer,
                             header,
+                            opened: now(),
                             charges: RefCell::new(vec![charge]),
                         },
                         request,
@@ -119,6 +122,21 @@ impl Exchange {
             self.header.api_version,
             response,
         );
+        if !self.peer.is_node {
+            let (metrics, api) = (&mut *self.shard().metrics.borrow_mut(), R::KEY.name());
+            metrics
+                .request_seconds
+                .entry(api)
+                .or_default()
+                .record(now() - self.opened);
+            if let Some(error) = frame
+                .first_error
+                .name()
+                .filter(|_| frame.first_error.is_error())
+            {
+                *metrics.request_errors.entry((api, error)).or_default() += 1;
+            }
+        }
         let mut charges = self.charges.into_inner();
         let charged_elsewhere: usize = charges[1..].iter().map(Charge::bytes).sum();
         charges[0].resize(BASE_BYTES + frame.len().saturating_sub(charged_elsewhere));

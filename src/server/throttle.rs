@@ -35,7 +35,7 @@ pub(super) struct Throttle {
     found: RefCell<[Option<Found>; 2]>,
     pause: Cell<Option<(Flow, Instant)>>,
     /// Whether it has fetched under a quota.
-    pub has_fetched: Cell<bool>,
+    has_fetched: Cell<bool>,
 }
 
 fn look_up(peer: &Peer, image: &Image, flow: Flow, client_id: &str) -> Option<Arc<Meter>> {
@@ -96,5 +96,13 @@ pub(super) async fn sit_out(peer: &Peer) {
         if now() >= until || !still_applies() {
             return;
         }
+    }
+}
+
+/// The pause that a connection's first fetch is in, or a client could skip each by connecting again.
+pub(super) fn owed_on_arrival(peer: &Peer, meter: &Meter) -> i32 {
+    match peer.throttle.has_fetched.replace(true) {
+        true => 0,
+        false => charge(peer, meter, Flow::Fetched, 0),
     }
 }

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use bytes::Bytes;
+
 use crate::cluster::{Fault, Update};
 use crate::coordinator::{Call, Reply, transaction};
 use crate::metrics::Metrics;
@@ -26,6 +28,8 @@ pub enum Message {
     Mark(Marks),
     Queue(super::queues::QueueMessage),
     Metrics(ReplyTo<Metrics>),
+    /// A request in Kafka's format, without its size, for this node or another. No ACL applies.
+    Call(i32, Bytes, ReplyTo<Vec<Bytes>>),
     /// Another node's connection.
     Caller(Caller),
     /// Answered once the disk has taken what it has been given.

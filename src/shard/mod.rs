@@ -30,6 +30,7 @@ use rustc_hash::FxHashMap;
 pub use memory::{MIN_SHARD_BYTES, MemoryPlan, Pools, SMALL_FRAME_BYTES};
 pub use message::*;
 pub use node::Node;
+pub use relay::call_through;
 pub use replication::{give_up_store, log_end};
 
 use crate::cluster::{Fault, Image, Petition, Topic, Verdict};
@@ -256,6 +257,7 @@ impl Shard {
             }
             Message::Mark(marks) => self.mark_all(marks),
             Message::Queue(message) => self.handle_queue_message(message),
+            Message::Call(node, frame, reply) => self.relay_to(node, frame, reply),
             Message::Metrics(reply) => reply.send(self.measure()),
             Message::Caller(caller) if caller.hello.lane == Lane::Calls => {
                 spawn(self.clone().answer_calls(caller))
@@ -350,6 +352,7 @@ impl Shard {
             unwritten_bytes: stats.unwritten_bytes,
             disk_spare_bytes: self.spare_disk_bytes(),
             journal_commits: stats.commits,
+            flush_seconds: stats.flushes,
             journal_written_bytes: stats.journal_bytes,
             segment_written_bytes: stats.segment_bytes,
             segment_read_bytes: stats.read_bytes,

@@ -12,7 +12,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
-use super::Shard;
+use super::{Message, Shard};
 use crate::peer::{Caller, Link, garbage};
 use crate::protocol::{Request, decode_response, encode_request};
 use crate::runtime::{
@@ -84,6 +84,22 @@ fn without_size(parts: Vec<Bytes>) -> Option<Bytes> {
     (frame.len() >= size_of::<i32>()).then(|| frame.slice(size_of::<i32>()..))
 }
 
+/// As [`Shard::call`], for any thread that can `send` to a shard.
+pub async fn call_through<R: Request>(
+    send: impl FnOnce(Message),
+    node: i32,
+    version: i16,
+    request: &R,
+    patience: Duration,
+) -> Option<R::Response> {
+    let frame = without_size(encode_request(0, "", version, request).into_parts())?;
+    let (reply, awaited) = reply_channel();
+    send(Message::Call(node, frame, reply));
+    let response = without_size(timeout(patience, awaited).await??)?;
+    let (_, response) = decode_response::<R>(&response, version, &mut { usize::MAX }).ok()?;
+    Some(response)
+}
+
 impl Shard {
     /// The calls that this shard's server is to answer.
     pub fn take_calls(&self) -> Inbox<Relayed> {
@@ -98,24 +114,28 @@ impl Shard {
         request: &R,
         patience: Duration,
     ) -> Option<R::Response> {
-        let frame = without_size(encode_request(0, "", version, request).into_parts())?;
-        let (reply, awaited) = reply_channel();
+        call_through(
+            |message| self.handle(message),
+            node,
+            version,
+            request,
+            patience,
+        )
+        .await
+    }
+
+    /// If the node cannot be asked, the reply is dropped.
+    pub(super) fn relay_to(self: &Rc<Self>, node: i32, frame: Bytes, reply: ReplyTo<Vec<Bytes>>) {
         if node == self.node.session.node {
             self.relay.to_server.send((frame, reply));
-        } else {
-            let line = self
-                .line_to(node)
-                .filter(|line| line.awaited.borrow().len() < MAX_CALLS)?;
+        } else if let Some(line) = self
+            .line_to(node)
+            .filter(|line| line.awaited.borrow().len() < MAX_CALLS)
+        {
             line.made.update(|made| made + 1);
             line.awaited.borrow_mut().insert(line.made.get(), reply);
             line.push(line.made.get(), vec![frame]);
         }
-        let response = without_size(timeout(patience, awaited).await??)?;
-        Some(
-            decode_response::<R>(&response, version, &mut { usize::MAX })
-                .ok()?
-                .1,
-        )
     }
 
     fn line_to(self: &Rc<Self>, node: i32) -> Option<Rc<Line>> {

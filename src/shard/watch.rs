@@ -57,6 +57,7 @@ struct Survey {
     bytes: usize,
     memory: usize,
     is_full: bool,
+    cache_hits: u64,
 }
 
 /// The first reply of a poll leaves the second to be parked, unless it had enough.
@@ -189,6 +190,7 @@ impl Shard {
             None => self.survey_on_ration(&watch).await,
         };
         let Some(store) = &self.store else { return };
+        self.metrics.borrow_mut().cache_misses += survey.stored.len() as u64;
         let read = async |(place, replica, want): (usize, Rc<Replica>, Want)| {
             let read = match watch.isolation.get() {
                 Isolation::ReadCommitted => store.read_stable(&replica.log, want).await,
@@ -269,6 +271,7 @@ impl Shard {
         charge: Option<Charge>,
         replies: Replies,
     ) {
+        self.metrics.borrow_mut().cache_hits += survey.cache_hits;
         replies.first.send(Findings {
             reports: survey.reports,
             is_full: survey.is_full,
@@ -426,6 +429,7 @@ impl Survey {
             Plan::Resident(slice) => {
                 self.bytes += slice.bytes;
                 self.memory += slice.bytes;
+                self.cache_hits += 1;
                 let aborted = aborts.flatten().map(|aborts| aborts.among(&slice));
                 News::Records(slice, aborted.unwrap_or_default())
             }

@@ -12,11 +12,12 @@ use super::entry::{Append, Change, Entry, head_bytes};
 use super::error::{halt, is_passing};
 use super::journal::Commit;
 use super::log::{Contents, Derived, Log};
+use super::removal::Removal;
 use super::segment::{Segment, SharedSegment};
 use super::store::Store;
-use super::write_behind::{Removal, WRITE_DEPTH};
+use super::write_behind::WRITE_DEPTH;
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
-use crate::runtime::{Signal, block_floor, timeout};
+use crate::runtime::{Signal, block_floor, now, timeout};
 
 /// A larger write gains no throughput, and holds up the acknowledgements at its front.
 const MAX_COMMIT_BYTES: u64 = 2 << 20;
@@ -229,6 +230,7 @@ impl<S: Derived> Store<S> {
     }
 
     async fn commit(&self, mut changes: Vec<Queued<S>>, bulk_bytes: u64) {
+        let started = now();
         let bulk = (changes.iter()).filter(|queued| queued.appended_bytes() >= bulk_bytes);
         let write = async |queued: &Queued<S>| match self
             .write_segment(&queued.log, &queued.segments[0])
@@ -250,6 +252,7 @@ impl<S: Derived> Store<S> {
         {
             let stats = &mut *self.stats.borrow_mut();
             stats.commits += 1;
+            stats.flushes.record(now() - started);
             stats.journal_bytes += bytes;
         }
         changes.into_iter().for_each(|queued| self.complete(queued));

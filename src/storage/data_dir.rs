@@ -6,6 +6,7 @@
 //! controller/                the metadata log: a checkpoint and journal files
 //! shards-GENERATION/N/       each shard's checkpoint and journal files
 //! logs/TOPIC-PARTITION-…/    each log's segments and indexes
+//! set-aside/                 what `ringlane repair` replaced
 //! ```
 
 use std::io;
@@ -65,14 +66,23 @@ impl Manifest {
 /// Where one shard's store is, and which logs are its.
 #[derive(Clone, Debug)]
 pub struct StorePlace {
-    pub(super) directory: PathBuf,
-    pub(super) logs: PathBuf,
+    pub directory: PathBuf,
+    pub logs: PathBuf,
     shard: u32,
     shards: u32,
 }
 
 impl StorePlace {
-    pub(super) fn holds(&self, slot: u32) -> bool {
+    /// The same shard, under another directory.
+    pub fn within(&self, root: &Path) -> Self {
+        Self {
+            directory: root.join("shard"),
+            logs: root.join("logs"),
+            ..*self
+        }
+    }
+
+    pub fn holds(&self, slot: u32) -> bool {
         slot % self.shards == self.shard
     }
 }

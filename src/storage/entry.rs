@@ -59,6 +59,23 @@ pub(super) fn head_bytes(header: &BatchHeader) -> usize {
     }
 }
 
+impl Entry {
+    /// Takes an entry from the start of a commit's payload, with the bytes that follow its fields.
+    pub fn take<'a>(payload: &mut &'a [u8]) -> Result<(Self, &'a [u8]), String> {
+        let entry = Self::decode(payload).map_err(|error| error.to_string())?;
+        let trailer_bytes = match &entry.change {
+            Change::Append(append) => append.trailer_bytes(),
+            _ => 0,
+        };
+        Ok((
+            entry,
+            payload
+                .split_off(..trailer_bytes)
+                .ok_or("an append is cut short")?,
+        ))
+    }
+}
+
 impl Append {
     /// The part of the segment that the entry carries.
     pub fn carried(&self) -> Range<u64> {

@@ -50,6 +50,8 @@ pub(super) fn is_passing(error: &io::Error) -> bool {
 
 /// Stops the process. A failed flush is never retried, since the retry can succeed with data lost.
 pub fn halt(error: &dyn std::fmt::Display) -> ! {
+    #[cfg(test)]
+    crate::runtime::sim::exit_if_allowed();
     if cfg!(test) {
         panic!("storage failed: {error}");
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::log::{Derived, Log, LogName};
+use super::log::{Derived, Log, LogKey, LogName};
 use crate::runtime::{Disk, File, Open, now};
 use crate::schema::storage::SegmentInfoT;
 
@@ -23,9 +23,9 @@ pub(super) enum Part {
 /// One of a segment's two files, within its log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct FileName {
-    base_offset: i64,
-    segment_id: u64,
-    part: Part,
+    pub base_offset: i64,
+    pub segment_id: u64,
+    pub part: Part,
 }
 
 impl FileName {
@@ -37,12 +37,18 @@ impl FileName {
         }
     }
 
-    /// Whether `name` has the form of a segment's file.
-    pub fn is_ours(name: &str) -> bool {
-        let stem = name.strip_suffix(".log").or(name.strip_suffix(".index"));
-        let numbers = stem.and_then(|stem| stem.split_once('-'));
-        numbers.is_some_and(|(base_offset, id)| {
-            base_offset.parse::<i64>().is_ok() && id.parse::<u64>().is_ok()
+    /// `None` unless `name` has the form of a segment's file.
+    pub fn parse(name: &str) -> Option<Self> {
+        let (stem, part) = match name.rsplit_once('.')? {
+            (stem, "log") => (stem, Part::Records),
+            (stem, "index") => (stem, Part::Index),
+            _ => return None,
+        };
+        let (base_offset, id) = stem.split_once('-')?;
+        Some(Self {
+            base_offset: base_offset.parse().ok()?,
+            segment_id: id.parse().ok()?,
+            part,
         })
     }
 }
@@ -73,13 +79,25 @@ impl LogName {
         )
     }
 
-    /// The slot in the name of a log's directory. `None` for any other name.
-    pub fn slot_of(directory_name: &str) -> Option<u32> {
-        let [topic_id, _, slot, _] = directory_name.split('-').collect::<Vec<_>>()[..] else {
+    /// `None` unless it is the name of a log's directory.
+    pub fn parse(directory_name: &str) -> Option<Self> {
+        let [topic_id, partition, slot, incarnation] =
+            directory_name.split('-').collect::<Vec<_>>()[..]
+        else {
             return None;
         };
-        uuid::Uuid::try_parse(topic_id).ok()?;
-        slot.parse().ok()
+        let (topic_id, partition) = (
+            uuid::Uuid::try_parse(topic_id).ok()?,
+            partition.parse().ok()?,
+        );
+        Some(Self {
+            key: LogKey {
+                topic_id,
+                partition,
+            },
+            slot: slot.parse().ok()?,
+            incarnation: u64::from_str_radix(incarnation, 16).ok()?,
+        })
     }
 }
 

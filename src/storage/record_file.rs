@@ -130,3 +130,27 @@ pub async fn read_records(disk: &dyn Disk, path: &Path) -> Result<Vec<Bytes>, Op
         ),
     ))
 }
+
+/// The records of a damaged file that still match their checksums.
+pub(super) fn intact_records(file: Bytes) -> Vec<Bytes> {
+    let record_at = |position: usize| {
+        let mut rest = &file[position..];
+        let (length, checksum) = (rest.try_get_u32_le().ok()?, rest.try_get_u32_le().ok()?);
+        let record = rest.get(..length as usize).filter(|it| !it.is_empty())?;
+        Some((record, checksum, file.len() - rest.len() + record.len()))
+    };
+    let (mut records, mut previous, mut position) = (Vec::new(), 0, 0);
+    while position < file.len() {
+        position += 1;
+        if let Some((record, checksum, end)) = record_at(position - 1) {
+            // A damaged record's frame is believed if the next record is chained to it.
+            if chained(previous, record) == checksum {
+                records.push(file.slice_ref(record));
+            } else if record_at(end).is_none_or(|(next, sum, _)| chained(checksum, next) != sum) {
+                continue;
+            }
+            (previous, position) = (checksum, end);
+        }
+    }
+    records
+}

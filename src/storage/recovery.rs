@@ -37,15 +37,7 @@ struct Replay<S> {
 impl<S: Derived> Replay<S> {
     fn apply_commit(&mut self, mut payload: &[u8]) -> Result<(), String> {
         while !payload.is_empty() {
-            let entry = Entry::decode(&mut payload).map_err(|error| error.to_string())?;
-            let trailer_bytes = if let Change::Append(append) = &entry.change {
-                append.trailer_bytes()
-            } else {
-                0
-            };
-            let trailer = payload
-                .split_off(..trailer_bytes)
-                .ok_or("an append is cut short")?;
+            let (entry, trailer) = Entry::take(&mut payload)?;
             self.apply(entry, trailer)?;
         }
         Ok(())

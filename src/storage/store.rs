@@ -17,10 +17,11 @@ use super::entry::{Append, Change};
 use super::files::Files;
 use super::journal::{Geometry, Journal};
 use super::log::{Contents, Derived, Log, LogKey, LogName};
+use super::removal::Removal;
 use super::retention::is_far_later;
 use super::segment::SharedSegment;
 use super::space::{RESERVE_BYTES, Space};
-use super::write_behind::Removal;
+use crate::metrics::Latencies;
 use crate::protocol::batch::Batch;
 use crate::runtime::{BLOCK, Gate, Signal};
 
@@ -66,6 +67,7 @@ pub struct RollRule {
 /// Totals since the store was opened, and present levels.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StoreStats {
+    pub flushes: Latencies,
     pub commits: u64,
     pub journal_bytes: u64,
     pub segment_bytes: u64,

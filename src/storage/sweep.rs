@@ -24,7 +24,7 @@ impl Files {
             .collect();
         let mut directories = disk.list(&self.root)?;
         directories
-            .retain(|entry| LogName::slot_of(&entry.name).is_some_and(|slot| place.holds(slot)));
+            .retain(|entry| LogName::parse(&entry.name).is_some_and(|name| place.holds(name.slot)));
         if !directories.is_empty() {
             disk.sync_dir(&self.root).await?;
         }
@@ -40,8 +40,9 @@ impl Files {
                 log.has_directory.set(true);
                 self.check_files(log, &mut sizes);
             }
-            let (orphans, foreign): (Vec<_>, Vec<_>) =
-                sizes.into_keys().partition(|name| FileName::is_ours(name));
+            let (orphans, foreign): (Vec<_>, Vec<_>) = sizes
+                .into_keys()
+                .partition(|name| FileName::parse(name).is_some());
             for name in orphans {
                 disk.remove_file(&directory.join(name)).await?;
             }

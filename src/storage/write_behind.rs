@@ -1,4 +1,4 @@
-//! Writes and removes segments' files, after the journal has made the changes durable.
+//! Writes segments' files, after the journal has made the changes durable.
 
 use std::io;
 use std::rc::Rc;
@@ -10,10 +10,9 @@ use super::error::persist;
 use super::files::{FileName, Part};
 use super::index::PAGE_ENTRIES;
 use super::log::{Derived, Log};
-use super::resident::Resident;
 use super::segment::SharedSegment;
 use super::store::Store;
-use crate::runtime::{BLOCK, Flush, Open, block_ceil, now, timeout_at};
+use crate::runtime::{BLOCK, Flush, Open, now, timeout_at};
 
 /// Segment writes in flight at once: enough for the filesystem to flush them together.
 pub(super) const WRITE_DEPTH: usize = 16;
@@ -22,12 +21,6 @@ const WRITE_BYTES: u64 = 1 << 20;
 /// One part in this many of what is unwritten may be at the disk at once.
 const BEHIND_SHARE: u64 = 16;
 const TIDY_INTERVAL: Duration = Duration::from_secs(10);
-
-pub(super) struct Removal<S> {
-    pub log: Rc<Log<S>>,
-    pub segments: Vec<SharedSegment>,
-    pub ends_log: bool,
-}
 
 impl<S: Derived> Store<S> {
     /// Makes every whole block and page that the segment has now durable in its files.
@@ -162,64 +155,6 @@ impl<S: Derived> Store<S> {
                 futures::join!(self.write_segments(&segments), self.settled());
                 self.cache.borrow_mut().put_back(oldest);
                 self.room_freed.notify();
-            }
-        }
-    }
-
-    /// Frees the segment's memory, and ends its use of its files.
-    pub(super) fn release(&self, segment: &SharedSegment) {
-        let mut segment = segment.borrow_mut();
-        self.stats.borrow_mut().unwritten_bytes -= segment.unwritten_bytes();
-        segment.deleted = true;
-        segment.resident = Resident::starting_at(block_ceil(segment.info.bytes));
-    }
-
-    /// Frees the segments' memory, and their files soon after.
-    pub(super) fn remove(&self, removal: Removal<S>) {
-        for segment in &removal.segments {
-            self.release(segment);
-        }
-        self.removals.borrow_mut().push_back(removal);
-        self.removals_due.notify();
-    }
-
-    /// Removals are not synced: start-up sweeps away whatever a crash brings back.
-    pub(super) async fn remove_forever(self: Rc<Self>) {
-        loop {
-            let Removal {
-                log,
-                segments,
-                ends_log,
-            } = self
-                .removals_due
-                .until_some(|| self.removals.borrow_mut().pop_front())
-                .await;
-            // A write that began before the removal may still be making a file. No later one will.
-            drop(log.gate.enter().await);
-            if !log.has_directory.get() {
-                continue;
-            }
-            let remove = async {
-                for segment in segments {
-                    let info = segment.borrow().info.clone();
-                    self.files
-                        .remove(&log.name, FileName::new(&info, Part::Records))
-                        .await?;
-                    self.files
-                        .remove(&log.name, FileName::new(&info, Part::Index))
-                        .await?;
-                }
-                if ends_log {
-                    self.files
-                        .disk
-                        .remove_dir(&self.files.directory(&log.name))
-                        .await
-                } else {
-                    Ok(())
-                }
-            };
-            if let Err(error) = remove.await {
-                tracing::warn!(%error, "deleted records stay on disk until the next start");
             }
         }
     }

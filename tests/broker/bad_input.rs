@@ -247,8 +247,10 @@ fn compression_bombs_are_refused_within_memory() {
     let outcomes = appended(&client.call(&request));
     assert!(outcomes[0] == Ok(0) && outcomes[2..].iter().all(|o| *o == too_large));
     // Looking for a time must not inflate a whole record.
+    let peak = broker.peak_rss_bytes();
     for _ in 0..2 {
         assert_eq!(broker.client().offset("roomy", 0, 1), Ok(0));
     }
+    assert!(broker.peak_rss_bytes() < peak + (16 << 20));
     assert_unharmed_and_empty(&broker);
 }

@@ -9,14 +9,14 @@ use ringlane::protocol::ErrorCode;
 use crate::files::{damage, snapshot};
 use crate::support::*;
 
-const BATCHES: i64 = 40;
+pub const BATCHES: i64 = 40;
 
-fn value(partition: i32, offset: i64) -> Bytes {
+pub fn value(partition: i32, offset: i64) -> Bytes {
     (format!("<{partition}:{offset}>") + &"x".repeat(300_000)).into()
 }
 
 /// Stopped. It has written far more than its journal holds, so old records are only in segments.
-fn broker_with_segments() -> Broker {
+pub fn broker_with_segments() -> Broker {
     let mut broker = Broker::started(&["--shards", "1", "--memory", "16MiB"]);
     let mut client = broker.client();
     client.create_topic("t", 2, &[("segment.bytes", "2000000")]);
@@ -30,7 +30,7 @@ fn broker_with_segments() -> Broker {
     broker
 }
 
-fn segment_holding(broker: &Broker, marker: &str) -> PathBuf {
+pub fn segment_holding(broker: &Broker, marker: &str) -> PathBuf {
     let path = damage(&broker.data_dir, ".log", marker);
     let flipped = marker.replacen('<', "=", 1);
     assert_eq!(damage(&broker.data_dir, ".log", &flipped), path);

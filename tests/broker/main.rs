@@ -2,7 +2,10 @@
 
 mod bad_input;
 mod commands;
+mod console;
+mod contract;
 mod damage;
+mod doctor;
 mod durability;
 mod files;
 mod full_disk;
@@ -12,8 +15,10 @@ mod mutation;
 mod operating;
 mod overload;
 mod queues;
+mod repair;
 mod requests;
 mod security;
 mod support;
 mod transactions;
+mod upgrade;
 mod worker;

@@ -67,12 +67,35 @@ fn metrics_count_what_was_produced_fetched_and_refused() {
         ("requests_total", r#"api="Produce""#, 4.0),
         ("produce_seconds_count", "", 4.0),
         ("produce_seconds_bucket", r#"le="+Inf""#, 4.0),
+        ("request_seconds_count", r#"api="Fetch""#, 1.0),
+        (
+            "request_errors_total",
+            r#"api="Produce",error="UNKNOWN_TOPIC_OR_PARTITION""#,
+            1.0,
+        ),
+        ("cache_hits_total", "", 1.0),
+        ("cache_misses_total", "", 0.0),
         ("partitions", "", 2.0),
         ("connections", "", 1.0),
     ] {
         let found = metrics.sum_with(&format!("ringlane_{name}"), label);
         assert_eq!(found, value, "{name}");
     }
+}
+
+#[test]
+fn a_groups_lag_is_a_metric_whatever_its_name() {
+    let broker = Broker::started(&["--shards", "2"]);
+    let mut client = broker.client();
+    client.create_topic("t", 2, &[]);
+    for partition in 0..2 {
+        client
+            .produce("t", partition, batch(["a", "b", "c"]))
+            .unwrap();
+        client.commit("a\"} 9\n\\", "t", partition, partition.into());
+    }
+    let label = r#"group="a\"} 9\n\\",topic="t""#;
+    assert_eq!(broker.metrics().sum_with("ringlane_group_lag", label), 5.0);
 }
 
 #[test]

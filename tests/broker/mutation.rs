@@ -145,6 +145,7 @@ mod declare {
             )*}
         )*) => {$(
             impl $crate::mutation::Odd for ringlane::protocol::messages::$name {
+                #[allow(unused_variables, reason = "a message may have no fields")]
                 fn odd(source: &mut $crate::mutation::Source, _: &str) -> Self {
                     Self { $($field: $crate::mutation::Odd::odd(source, stringify!($field)),)* }
                 }

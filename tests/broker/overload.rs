@@ -166,7 +166,10 @@ fn consumers_that_never_read_hold_up_nobody() {
 #[test]
 fn a_large_request_behind_an_unread_answer_holds_up_nobody() {
     let broker = small_broker();
-    broker.client().produce("t", 0, batch([vec![0; 500_000]])).unwrap();
+    broker
+        .client()
+        .produce("t", 0, batch([vec![0; 500_000]]))
+        .unwrap();
     let fetch = fetch_request("t", [(0, 0)]);
     let fetch = encode_request(1, "crowd", usual_version::<FetchRequest>(), &fetch).to_vec();
     let mut padded = fetch.clone();

@@ -372,5 +372,27 @@ fn the_commands_work_a_queue_and_send_its_dead_letters_back() {
         assert_eq!(run("consume jobs --share-group g -e", ""), "4\n2\n");
         run("group delete g", "");
         assert_eq!(run("consume jobs --share-group g -n 1", ""), "1\n");
+
+        // A record that fits only compressed goes back, and a letter whose topic is gone stops no other.
+        run(
+            &format!(
+                "group alter h --set {letters}.topic.name=dlq.jobs --set {letters}.copy.record.enable={copies}"
+            ),
+            "",
+        );
+        let large = "x".repeat(3 << 20) + "\n";
+        for (topic, value) in [("gone", "1\n"), ("large", &large)] {
+            run(&format!("produce {topic} -z zstd"), value);
+            run(
+                &format!("consume {topic} --share-group h -n 1 --acknowledge reject"),
+                "",
+            );
+        }
+        wait_until("the letters", || {
+            run("group redrive h --dry-run", "") == "Would send back 2 dead letters\n"
+        });
+        run("topic delete gone", "");
+        assert_eq!(run("group redrive h", ""), "Sent back 1 dead letter\n");
+        assert!(run("consume large --share-group h -n 1", "") == large);
     }
 }

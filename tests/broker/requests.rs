@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ringlane::protocol::ErrorCode;
-use ringlane::protocol::batch::Compression;
+use ringlane::protocol::batch::{Compression, Producer};
 use ringlane::protocol::messages::*;
 
 use crate::support::*;
@@ -371,4 +371,99 @@ fn max_message_bytes_is_exact_and_may_be_raised_past_a_small_frame() {
     assert_eq!(client.produce("large", 0, one_more), too_large);
     assert_eq!(client.produce("large", 0, fits), Ok(0));
     assert!(client.values("large", 0) == [value]);
+}
+
+#[test]
+fn records_dated_far_apart_get_segments_of_their_own() {
+    let broker = Broker::started(&["--shards=1", "--set=log.retention.check.interval.ms=50"]);
+    let mut client = broker.client();
+    client.create_topic(
+        "t",
+        1,
+        &[
+            ("segment.ms", "600000"),
+            ("retention.ms", "3600000"),
+            ("internal.segment.bytes", "9999"),
+        ],
+    );
+    for age_ms in [7_200_000, 0] {
+        let mut builder = ringlane::protocol::batch::BatchBuilder::default();
+        builder.push(
+            ringlane::client::timestamp_now() - age_ms,
+            None,
+            Some(b"v"),
+            &[],
+        );
+        client
+            .produce("t", 0, builder.finish(Producer::NONE))
+            .unwrap();
+    }
+    wait_until("the old record to expire", || {
+        client.offset("t", 0, EARLIEST) == Ok(1)
+    });
+}
+
+#[test]
+fn a_deleted_segment_stays_whole_under_a_name_that_a_backup_gave_it() {
+    let (broker, mut client) = broker_with_topic(1);
+    for _ in 0..12 {
+        client.produce("t", 0, batch([vec![7; 900_000]])).unwrap();
+    }
+    let (path, bytes) = crate::files::snapshot(&broker.data_dir.join("logs"))
+        .pop_last()
+        .unwrap();
+    let backup = broker.home.path().join("backup");
+    std::fs::hard_link(&path, &backup).unwrap();
+    client.call(&delete_topic_request("t"));
+    wait_until("the topic's files to go", || {
+        !path.parent().unwrap().exists()
+    });
+    assert!(bytes.len() > 10_000_000 && std::fs::read(backup).unwrap().starts_with(&bytes));
+}
+
+#[test]
+fn producers_past_their_share_of_memory_are_still_recognised_when_they_retry() {
+    // The share is 1,310 producers.
+    let broker = Broker::started(&["--shards=1", "--memory=16MiB"]);
+    let mut client = broker.client();
+    client.create_topic("t", 200, &[]);
+    let requests: Vec<_> = (0..15)
+        .map(|_| {
+            batch_with(
+                Compression::None,
+                idempotent(client.producer_id(), 0),
+                ["v"],
+            )
+        })
+        .map(|batch| {
+            produce_request(
+                "t",
+                -1,
+                (0..200).map(|partition| (partition, batch.clone())),
+            )
+        })
+        .collect();
+    for _ in 0..2 {
+        for (offset, request) in (0..).zip(&requests) {
+            assert_eq!(appended(&client.call(request)), [Ok(offset); 200]);
+        }
+    }
+}
+
+#[test]
+fn a_consumer_that_waits_for_bytes_does_not_wait_while_more_are_on_disk() {
+    let mut broker = Broker::started(&["--shards=1", "--memory=16MiB"]);
+    let mut client = broker.client();
+    client.create_topic("t", 8, &[]);
+    for value in [vec![0; 900_000], vec![0; 900_000], vec![1; 5000]] {
+        (0..8).for_each(|partition| _ = client.produce("t", partition, batch([&value])));
+    }
+    // Another number of shards leaves nothing in memory.
+    broker.stop();
+    broker.flags[0] = "--shards=2".into();
+    broker.start();
+    let response = broker
+        .client()
+        .call(&long_poll((0..8).map(|partition| (partition, 2)), 39_000));
+    assert!(!served(&response).is_empty());
 }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::support::*;
 
 /// Starts a transaction that has written `value` to both partitions of topic `t`.
-fn open(client: &mut Client, id: &str, value: &str) -> Producer {
+pub fn open(client: &mut Client, id: &str, value: &str) -> Producer {
     let find = FindCoordinatorRequest {
         key_type: 1,
         coordinator_keys: vec![id.into()],
@@ -45,7 +45,7 @@ fn write(
     appended(&client.call(&request))
 }
 
-fn end(client: &mut Client, id: &str, producer: Producer, committed: bool) -> ErrorCode {
+pub fn end(client: &mut Client, id: &str, producer: Producer, committed: bool) -> ErrorCode {
     let request = EndTxnRequest {
         transactional_id: id.into(),
         producer_id: producer.id,
@@ -77,7 +77,7 @@ fn json(broker: &Broker, words: &str) -> Value {
 }
 
 /// The last stable offset of a partition, and the producers of its aborted transactions.
-fn stable(broker: &Broker, partition: i32) -> (i64, Vec<i64>) {
+pub fn stable(broker: &Broker, partition: i32) -> (i64, Vec<i64>) {
     let request = FetchRequest {
         isolation_level: 1,
         ..fetch_request("t", [(partition, 0)])

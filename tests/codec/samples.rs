@@ -85,6 +85,7 @@ mod declare {
             )*}
         )*) => {$(
             impl $crate::samples::Sample for ringlane::protocol::messages::$name {
+                #[allow(unused_variables, reason = "a message may have no fields")]
                 fn sample(source: &mut $crate::samples::Source) -> Self {
                     Self { $($field: $crate::samples::Sample::sample(source),)* }
                 }

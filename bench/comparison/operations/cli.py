@@ -9,7 +9,7 @@ from statistics import median
 from .. import setup
 from ..brokers import Ringlane
 from ..report import markdown
-from . import acls, cleaning, failover, footprint, groups, queues, restarts
+from . import acls, cleaning, endurance, failover, footprint, groups, queues, restarts, scaling, tools
 from .plan import FULL, QUICK, Result, Rig
 
 _PARTS: dict[str, Callable[[Rig], Iterable[Result]]] = {
@@ -21,6 +21,11 @@ _PARTS: dict[str, Callable[[Rig], Iterable[Result]]] = {
     "restart": lambda rig: [restarts.measure(rig)],
     "failover": failover.measure,
     "producers": lambda rig: [footprint.producers(rig)],
+    "partitions": lambda rig: [footprint.partitions(rig)],
+    "scaling": scaling.measure,
+    "watching": lambda rig: [scaling.watching(rig)],
+    "tools": tools.measure,
+    "endurance": lambda rig: [endurance.measure(rig)],
     "acls": lambda rig: [acls.measure(rig)],
 }
 

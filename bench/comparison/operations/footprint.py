@@ -1,4 +1,4 @@
-"""What a broker uses when it is idle, and after a flood of short-lived producers."""
+"""What a broker uses when it is idle, with many partitions, and after a flood of short-lived producers."""
 
 import json
 import time
@@ -13,7 +13,9 @@ _MIB = 2**20
 
 
 def idle(rig: Rig) -> Iterator[Result]:
+    started = time.monotonic()
     with rig.ringlane.emptied() as server:
+        yield Result("ready on an empty directory", "s", [time.monotonic() - started], "target", [1])
         rig.run(server, "bench --topic=idle --partitions=16 --records=100")
         time.sleep(1)
         cpu_s, seconds = machine.cpu_seconds(server.pid), 2 * rig.scale.quiet_s
@@ -21,6 +23,14 @@ def idle(rig: Rig) -> Iterator[Result]:
         percent = 100 * (machine.cpu_seconds(server.pid) - cpu_s) / seconds
         yield Result("idle CPU", "% of a core", [percent], "target", [1])
         yield Result("idle memory", "MiB", [machine.peak_memory_bytes(server.pid) / _MIB], "target", [64])
+
+
+def partitions(rig: Rig) -> Result:
+    count = rig.scale.partitions * 5 // 2
+    with rig.ringlane.directory() as path, rig.ringlane.serving(path, memory_mib=512) as server:
+        rig.run(server, f"bench --partitions={count} --keys=1000000 --producers=4 --consumers=2 --records={count * 200}")
+        peak_mib = machine.peak_memory_bytes(server.pid) / _MIB
+    return Result(f"peak memory with {count:,} partitions, all written and read", "MiB", [peak_mib], "--memory", [512])
 
 
 def producers(rig: Rig) -> Result:

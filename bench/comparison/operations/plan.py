@@ -17,6 +17,8 @@ class Scale:
     partitions: int
     groups: int
     commit_s: int
+    run_s: int
+    minute_s: int
     share_consumers: tuple[int, ...]
     waiting_records: int
     queue_s: int
@@ -36,6 +38,8 @@ FULL = Scale(
     partitions=2000,
     groups=100,
     commit_s=5,
+    run_s=3,
+    minute_s=60,
     share_consumers=(1, 8, 64),
     waiting_records=10_000_000,
     queue_s=5,
@@ -49,6 +53,8 @@ QUICK = Scale(
     partitions=100,
     groups=5,
     commit_s=1,
+    run_s=1,
+    minute_s=1,
     share_consumers=(2,),
     waiting_records=1_000_000,
     queue_s=1,

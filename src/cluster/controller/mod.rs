@@ -3,7 +3,7 @@
 
 mod consensus;
 mod court;
-mod encoding;
+pub(crate) mod encoding;
 mod founding;
 mod link;
 mod mesh;
@@ -32,7 +32,7 @@ use founding::Founding;
 use link::Condition;
 use mesh::{ChannelId, Mesh};
 use pleas::Pleas;
-use raft_log::RaftLog;
+pub use raft_log::RaftLog;
 use sessions::Sessions;
 
 /// A tick this late means that the thread was held up, and has heard nobody meanwhile.

@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use raft::prelude::{ConfState, Entry, HardState, Snapshot};
+use raft::prelude::{ConfState, Entry, EntryType, HardState, Snapshot};
 use raft::{GetEntriesContext, RaftState, StorageError};
 
 use super::encoding::{decode_changes, encode_changes};
 use crate::cluster::Image;
 use crate::peer::{to_bytes, verified};
-use crate::runtime::{Disk, Gate, spawn};
+use crate::runtime::{Disk, Gate, ReadOnlyDisk, spawn};
 use crate::schema::cluster::{RaftEntryT, RaftSnapshotT, RaftWrite, RaftWriteT};
 use crate::schema::storage::{JournalPlace, JournalPlaceT};
 use crate::storage::{
@@ -196,6 +196,40 @@ impl RaftLog {
         directory: &Path,
         empty: Image,
     ) -> Result<Self, OpenError> {
+        let log = Self::recover(disk, directory, empty).await?;
+        let journal = log.journal.clone();
+        spawn(async move { journal.prepare_files(|| true).await });
+        spawn(log.clone().checkpoint_forever());
+        log.journal.seal().await;
+        Ok(log)
+    }
+
+    /// The effect of every entry that a stopped node holds, committed or not.
+    pub async fn stored_image(directory: &Path, empty: Image) -> Result<Image, OpenError> {
+        let log = Self::recover(Rc::new(ReadOnlyDisk), directory, empty).await?;
+        let contents = log.contents.borrow();
+        let mut image = Image::clone(&contents.image);
+        let is_change = |it: &&Entry| {
+            it.index > contents.image.index && it.entry_type == EntryType::EntryNormal
+        };
+        let mut apply = |entry: &Entry| {
+            let mut changes = decode_changes(&entry.data)?.into_iter();
+            changes.try_for_each(|change| image.apply(change, &mut Vec::new()))
+        };
+        let applied = contents
+            .entries
+            .iter()
+            .filter(is_change)
+            .try_for_each(&mut apply);
+        applied.map_err(|problem| OpenError::damaged(directory, problem))?;
+        Ok(image)
+    }
+
+    async fn recover(
+        disk: Rc<dyn Disk>,
+        directory: &Path,
+        empty: Image,
+    ) -> Result<Self, OpenError> {
         let path = checkpoint_path(directory);
         let records = read_records(&*disk, &path).await?;
         let malformed = || OpenError::damaged(&path, "it is not a controller's checkpoint");
@@ -224,17 +258,13 @@ impl RaftLog {
         let journal =
             Rc::new(Journal::open(disk.clone(), directory, GEOMETRY, replay_from, replay).await?);
 
-        let log = Self {
+        Ok(Self {
             contents: Rc::new(RefCell::new(contents)),
-            journal: journal.clone(),
+            journal,
             disk,
             directory: directory.into(),
             checkpointing: Rc::default(),
-        };
-        spawn(async move { journal.prepare_files(|| true).await });
-        spawn(log.clone().checkpoint_forever());
-        log.journal.seal().await;
-        Ok(log)
+        })
     }
 
     async fn checkpoint_forever(self) {

@@ -134,8 +134,6 @@ impl Draft {
                 None => {}
             }
         }
-        user.credentials
-            .sort_by_key(|credential| credential.mechanism);
         self.write_user(user);
         Ok(())
     }

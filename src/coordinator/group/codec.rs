@@ -365,6 +365,7 @@ fn pack_queue(queue: &StoredQueue) -> stored::ShareQueueT {
         sequence: queue.sequence,
         start_offset: queue.start_offset,
         window: queue.window.to_vec(),
+        was_subscribed: queue.was_subscribed,
     }
 }
 
@@ -375,6 +376,7 @@ fn unpack_queue(queue: stored::ShareQueue) -> StoredQueue {
         sequence: queue.sequence(),
         start_offset: queue.start_offset(),
         window: Bytes::copy_from_slice(queue.window().bytes()),
+        was_subscribed: queue.was_subscribed(),
     }
 }
 

@@ -196,6 +196,8 @@ pub struct StoredQueue {
     pub start_offset: i64,
     /// Only the partition's leader reads it.
     pub window: Bytes,
+    /// A member has subscribed to its topic. A queue can also come from setting its offset.
+    pub was_subscribed: bool,
 }
 
 impl StoredQueue {
@@ -206,6 +208,7 @@ impl StoredQueue {
             sequence: 0,
             start_offset,
             window: Bytes::new(),
+            was_subscribed: false,
         }
     }
 }

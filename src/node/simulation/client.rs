@@ -243,6 +243,21 @@ impl Client {
             .pop()
     }
 
+    /// Every batch of one replica, up to its high watermark, which must be at least `end`.
+    pub async fn read_log(&mut self, node: i32, topic: &str, end: i64) -> Option<Vec<Batch>> {
+        let (mut log, mut offset) = (Vec::<Batch>::new(), 0);
+        loop {
+            let data = self.fetch(node, topic, 0, offset, 0).await;
+            let data =
+                data.filter(|it| it.error_code == ErrorCode::NONE && it.high_watermark >= end)?;
+            log.extend(batches(&data));
+            offset = log.last().map_or(0, |last| last.header.next_offset());
+            if offset >= data.high_watermark {
+                return Some(log);
+            }
+        }
+    }
+
     pub async fn coordinator(&mut self, key: &str, key_type: i8) -> Option<i32> {
         let found = self
             .call_any(&FindCoordinatorRequest {

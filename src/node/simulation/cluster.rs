@@ -23,12 +23,13 @@ use crate::storage::{DataDir, Limits};
 
 pub const VOTERS: i32 = 3;
 /// Small and short, so that logs roll, are compacted and fall out of the cache.
-const SETTINGS: [(&str, &str); 7] = [
+const SETTINGS: [(&str, &str); 8] = [
     ("log.segment.bytes", "20000"),
     ("offsets.topic.segment.bytes", "2000"),
     ("offsets.topic.num.partitions", "2"),
     ("log.cleaner.backoff.ms", "1000"),
     ("log.cleaner.delete.retention.ms", "1000"),
+    ("group.share.min.record.lock.duration.ms", "1000"),
     ("replica.lag.time.max.ms", "2000"),
     ("leader.imbalance.check.interval.seconds", "7"),
 ];
@@ -163,9 +164,10 @@ impl Cluster {
                 own.is_ready.set(true);
             });
             // Its former self stays unfenced for as long as controllers keep changing.
+            let excuses = ["already in use", sim::INJECTED, "no storage space"];
             if let Err(failure) = ended.await {
                 assert!(
-                    failure.to_string().contains("already in use"),
+                    excuses.iter().any(|it| failure.to_string().contains(it)),
                     "node {}: {failure}",
                     own.id
                 );
@@ -181,6 +183,8 @@ impl Cluster {
             sim::kill(process);
             self.net.hang_up(node.id);
             node.disk.borrow().process_killed();
+            node.disk.borrow().set_next_write_fails(false);
+            node.disk.borrow().set_next_read_fails(false);
         }
         node.is_ready.set(false);
         node.has_ended.set(false);
@@ -201,7 +205,7 @@ impl Cluster {
         stop.send(());
         let asked = now();
         eventually("a node to stop", async || {
-            node.has_ended.get().then_some(())
+            (node.has_ended.get() || node.running.borrow().is_none()).then_some(())
         })
         .await;
         assert!(now() - asked < Duration::from_secs(10));
@@ -218,12 +222,32 @@ impl Cluster {
         }
     }
 
+    /// The node must then exit, whatever it was writing.
+    pub fn fail_next_write(self: &Rc<Self>, node: &Rc<Node>) {
+        if let Some((process, _)) = *node.running.borrow() {
+            let (cluster, own) = (self.clone(), node.clone());
+            sim::allow_exit(process, move || cluster.kill(&own));
+            node.disk.borrow().set_next_write_fails(true);
+        }
+    }
+
+    pub fn set_clock_skew(&self, node: &Node, skew_ms: i64) {
+        if let Some((process, _)) = *node.running.borrow() {
+            sim::set_clock_skew(process, skew_ms);
+        }
+    }
+
     /// Ends every fault, and waits until every node agrees that all are in sync and all voters vote.
     pub async fn heal(self: &Rc<Self>) {
         tracing::info!("SIM heal");
         self.net.state().cuts.clear();
         self.net.state().mishaps = 0.0;
-        self.nodes().for_each(|node| self.set_paused(node, false));
+        for node in self.nodes() {
+            self.set_paused(node, false);
+            self.set_clock_skew(node, 0);
+            node.disk.borrow().set_capacity(SimDisk::ENDLESS);
+            node.disk.borrow().set_next_write_fails(false);
+        }
         let all_ready = async || {
             self.nodes().for_each(|node| self.start(node));
             self.nodes().all(|node| node.is_ready.get()).then_some(())

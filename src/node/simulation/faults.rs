@@ -27,7 +27,7 @@ pub async fn rage(cluster: &Rc<Cluster>, length: Duration) {
     let (end, mut may_damage) = (now() + length, true);
     while now() < end {
         let (node, other) = (cluster.any(), cluster.any());
-        let fault = fastrand::u8(..18);
+        let fault = fastrand::u8(..23);
         tracing::info!(fault, node = node.id, other = other.id, "SIM fault");
         match fault {
             0 => cluster.kill(node),
@@ -58,14 +58,30 @@ pub async fn rage(cluster: &Rc<Cluster>, length: Duration) {
             // Damage can lie unnoticed, so a second could meet it in the other copies.
             11 if std::mem::take(&mut may_damage) => {
                 cluster.heal().await;
-                cluster.kill(node);
-                damage(node);
-                cluster.start(node);
+                if fastrand::u8(..4) == 0 {
+                    node.disk.borrow().set_next_read_fails(true);
+                } else {
+                    cluster.kill(node);
+                    damage(node);
+                    cluster.start(node);
+                }
             }
             12 | 13 => {
                 cluster.net.state().cuts.clear();
                 cluster.net.state().mishaps = 0.0;
             }
+            14 => cluster.fail_next_write(node),
+            15 => {
+                // Either the broker sees it coming, or another program takes the last byte.
+                let disk = node.disk.borrow();
+                disk.set_capacity(
+                    disk.used_bytes() + [0, 100_000, 9_000_000][fastrand::usize(..3)],
+                );
+            }
+            16 => cluster
+                .nodes()
+                .for_each(|node| node.disk.borrow().set_capacity(SimDisk::ENDLESS)),
+            17 => cluster.set_clock_skew(node, fastrand::i64(-1_200_000..1_200_000)),
             _ => cluster
                 .nodes()
                 .filter(|_| fastrand::u8(..4) > 0)

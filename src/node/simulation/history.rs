@@ -4,6 +4,10 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
+use super::groups::Members;
+use super::queues::Jobs;
+use super::table::Table;
+use super::topics::Topics;
 use super::transactions::Ledger;
 
 #[derive(Default)]
@@ -15,6 +19,10 @@ pub struct History {
     /// Acknowledged offsets, with their groups.
     pub commits: RefCell<Vec<(String, i64)>>,
     pub ledger: Ledger,
+    pub table: Table,
+    pub jobs: Jobs,
+    pub topics: Topics,
+    pub members: Members,
     pub is_ending: Cell<bool>,
     pub clients: Cell<usize>,
 }

@@ -1,30 +1,24 @@
 //! Whole clusters of production nodes, on simulated disks, networks and clocks. One seed decides
-//! everything. `SIM_SEEDS=100..200 cargo test --lib simulation` runs other seeds, and `RUST_LOG=info`
-//! shows what happens in them.
+//! everything. `tests/prove` runs many, and `RUST_LOG=info` shows what happens in them.
 
 mod client;
 mod cluster;
 mod faults;
+mod groups;
 mod history;
 mod network;
+mod queues;
+mod table;
+mod topics;
 mod transactions;
 mod workload;
 
-use std::ops::Range;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crate::runtime::{sim, sleep};
+use crate::runtime::sim;
 use cluster::Cluster;
 use history::History;
-
-fn seeds(usual: Range<u64>) -> Range<u64> {
-    let Ok(given) = std::env::var("SIM_SEEDS") else {
-        return usual;
-    };
-    let (from, to) = given.split_once("..").expect("SIM_SEEDS is FROM..TO");
-    from.parse().unwrap()..to.parse().unwrap()
-}
 
 fn simulate(seed: u64, scenario: impl Future<Output = ()> + 'static) {
     let level = std::env::var("RUST_LOG")
@@ -42,29 +36,45 @@ fn simulate(seed: u64, scenario: impl Future<Output = ()> + 'static) {
     tracing::subscriber::with_default(log.finish(), || sim::run(seed, scenario));
 }
 
-async fn storm(lying_disks: bool) -> Rc<History> {
+async fn storm(faults: impl AsyncFnOnce(&Rc<Cluster>)) -> Rc<History> {
     let cluster = Cluster::found(fastrand::i32(3..=4)).await;
     let history = workload::start(&cluster).await;
     transactions::start(&cluster, &history).await;
-    if lying_disks {
-        cluster
-            .nodes()
-            .for_each(|node| node.disk.borrow().ignore_flushes());
-        sleep(Duration::from_secs(1)).await;
-        faults::cut_all_power(&cluster).await;
-    } else {
-        faults::rage(&cluster, Duration::from_secs(40)).await;
-    }
+    table::start(&cluster, &history).await;
+    queues::start(&cluster, &history).await;
+    groups::start(&cluster, &history);
+    topics::start(&cluster, &history);
+    faults(&cluster).await;
     cluster.heal().await;
     workload::finish(&cluster, &history).await;
-    transactions::check(&mut client::Client::new(&cluster), &history.ledger).await;
+    let client = &mut client::Client::new(&cluster);
+    transactions::check(client, &history.ledger).await;
+    table::check(client, &history.table).await;
+    queues::check(client, &history.jobs).await;
+    groups::check(&history.members).await;
+    topics::check(client, &history.topics).await;
     history
 }
 
+async fn rage_for(seconds: u64) -> Rc<History> {
+    storm(async |cluster| faults::rage(cluster, Duration::from_secs(seconds)).await).await
+}
+
+/// Runs seeds from `SIM_SEED` on, until `SIM_SECONDS` have passed. Without those, it runs one.
 #[test]
-fn no_fault_loses_doubles_or_takes_back_a_record() {
-    for seed in seeds(0..8) {
-        simulate(seed, async { drop(storm(false).await) });
+fn no_fault_breaks_a_promise() {
+    let given = |name| std::env::var(name).map_or(0, |text| text.parse::<u64>().unwrap());
+    let (mut seed, end) = (
+        given("SIM_SEED"),
+        Instant::now() + Duration::from_secs(given("SIM_SECONDS")),
+    );
+    loop {
+        simulate(seed, async { drop(rage_for(40).await) });
+        println!("seed {seed} passed");
+        if Instant::now() >= end {
+            return;
+        }
+        seed = seed.wrapping_add(1);
     }
 }
 
@@ -73,15 +83,9 @@ fn a_seed_replays_exactly() {
     let run = || {
         let (sender, digest) = std::sync::mpsc::channel();
         simulate(100, async move {
-            sender.send(storm(false).await.digest()).unwrap()
+            sender.send(rage_for(8).await.digest()).unwrap()
         });
         digest.recv().unwrap()
     };
     assert_eq!(run(), run());
-}
-
-#[test]
-#[should_panic]
-fn disks_that_ignore_flushes_are_caught() {
-    simulate(0, async { drop(storm(true).await) });
 }

@@ -48,7 +48,7 @@ struct Session {
 
 pub async fn start(cluster: &Rc<Cluster>, history: &Rc<History>) {
     let client = &mut Client::new(cluster);
-    create_topic(client, TOPIC, PARTITIONS).await;
+    create_topic(client, TOPIC, PARTITIONS, &[]).await;
     eventually("the transactions' topic", async || {
         client.coordinator("any", 1).await
     })

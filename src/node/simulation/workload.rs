@@ -10,12 +10,12 @@ use super::client::{Client, batches, values};
 use super::cluster::{Cluster, eventually};
 use super::history::History;
 use crate::protocol::ErrorCode;
-use crate::protocol::batch::{BatchBuilder, Compression, Producer};
+use crate::protocol::batch::{Batch, BatchBuilder, Compression, Producer};
 use crate::protocol::messages::*;
 use crate::runtime::{sleep, spawn, wall_ms};
 
-const TOPIC: &str = "records";
-const PARTITIONS: i32 = 3;
+pub const TOPIC: &str = "records";
+pub const PARTITIONS: i32 = 3;
 const GROUP: &str = "group";
 
 pub async fn pause(ms: u64) {
@@ -47,11 +47,21 @@ pub fn keep_doing<S: 'static>(
     });
 }
 
-pub async fn create_topic(client: &mut Client, name: &str, num_partitions: i32) {
+pub async fn create_topic(
+    client: &mut Client,
+    name: &str,
+    num_partitions: i32,
+    settings: &[(&str, &str)],
+) {
+    let config = |&(name, value): &(&str, &str)| CreatableTopicConfig {
+        name: name.into(),
+        value: Some(value.into()),
+    };
     let topics = vec![CreatableTopic {
         name: name.into(),
         num_partitions,
         replication_factor: -1,
+        configs: settings.iter().map(config).collect(),
         ..Default::default()
     }];
     let created = client
@@ -72,7 +82,7 @@ pub async fn create_topic(client: &mut Client, name: &str, num_partitions: i32) 
 
 pub async fn start(cluster: &Rc<Cluster>) -> Rc<History> {
     let (client, history) = (&mut Client::new(cluster), Rc::<History>::default());
-    create_topic(client, TOPIC, PARTITIONS).await;
+    create_topic(client, TOPIC, PARTITIONS, &[]).await;
     eventually("the groups' topic", async || {
         client.coordinator(GROUP, 0).await
     })
@@ -130,21 +140,19 @@ pub fn batch(values: &[String], producer: Producer) -> Bytes {
     builder.finish(producer)
 }
 
-/// Sends one batch, as often as it takes.
-async fn produce_once_each(
+/// Writes one batch as an idempotent producer, as often as it takes. Returns its offset.
+pub async fn append_once(
     client: &mut Client,
-    history: &History,
-    partition: i32,
+    (topic, partition): (&str, i32),
     state: &mut Option<Producer>,
-) -> Option<()> {
-    pause(400).await;
+    make: impl FnOnce(Producer) -> Bytes,
+) -> Option<i64> {
     if state.is_none() {
-        let response = client
-            .call_any(&InitProducerIdRequest {
-                transactional_id: None,
-                ..Default::default()
-            })
-            .await?;
+        let request = InitProducerIdRequest {
+            transactional_id: None,
+            ..Default::default()
+        };
+        let response = client.call_any(&request).await?;
         *state = (response.error_code == ErrorCode::NONE).then_some(Producer {
             id: response.producer_id,
             epoch: 0,
@@ -153,18 +161,33 @@ async fn produce_once_each(
         });
     }
     let producer = state.as_mut()?;
-    let sent: Vec<_> = (0..fastrand::i32(1..4))
-        .map(|place| format!("once {} {}", producer.id, producer.base_sequence + place))
-        .collect();
-    let bytes = batch(&sent, *producer);
-    let base_offset = loop {
-        match client.produce(TOPIC, partition, -1, bytes.clone()).await {
-            Ok(offset) => break offset,
-            Err(code) => assert!(code.is_retriable(), "{code} for {sent:?}"),
+    let bytes = make(*producer);
+    producer.base_sequence += Batch::parse(&bytes).unwrap().header.record_count;
+    loop {
+        match client.produce(topic, partition, -1, bytes.clone()).await {
+            Ok(offset) => return Some(offset),
+            Err(code) => assert!(code.is_retriable(), "{code} for {producer:?} in {topic}"),
         }
         client.back_off().await;
+    }
+}
+
+async fn produce_once_each(
+    client: &mut Client,
+    history: &History,
+    partition: i32,
+    state: &mut Option<Producer>,
+) -> Option<()> {
+    pause(400).await;
+    let mut sent = Vec::new();
+    let make = |producer: Producer| {
+        sent.extend(
+            (0..fastrand::i32(1..4))
+                .map(|place| format!("once {} {}", producer.id, producer.base_sequence + place)),
+        );
+        batch(&sent, producer)
     };
-    producer.base_sequence += sent.len() as i32;
+    let base_offset = append_once(client, (TOPIC, partition), state, make).await?;
     (base_offset..)
         .zip(sent)
         .for_each(|(offset, value)| history.promise(partition, offset, value));

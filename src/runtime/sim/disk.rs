@@ -14,6 +14,7 @@ use bytes::Bytes;
 use crate::runtime::{AlignedBuf, BLOCK, DirEntry, Disk, File, Flush, Io, Open, block_ceil, sleep};
 
 const SECTOR: usize = 512;
+pub const INJECTED: &str = "an injected I/O error";
 
 #[derive(Default)]
 struct Inode {
@@ -53,6 +54,8 @@ struct State {
     bytes_written: u64,
     bytes_read: u64,
     ignores_flushes: bool,
+    fails_next_write: bool,
+    fails_next_read: bool,
     open_files: usize,
     most_open_files: usize,
 }
@@ -175,6 +178,15 @@ impl SimDisk {
     /// Makes the disk lie, to show that tests notice a missing flush.
     pub fn ignore_flushes(&self) {
         self.0.borrow_mut().ignores_flushes = true;
+    }
+
+    /// As EIO does. Any part of that write may land.
+    pub fn set_next_write_fails(&self, fails: bool) {
+        self.0.borrow_mut().fails_next_write = fails;
+    }
+
+    pub fn set_next_read_fails(&self, fails: bool) {
+        self.0.borrow_mut().fails_next_read = fails;
     }
 
     pub fn bytes_written(&self) -> u64 {
@@ -399,6 +411,9 @@ impl File for SimFile {
                 .all(|count| count.is_multiple_of(BLOCK))
         );
         self.disk.later(move |state| {
+            if std::mem::take(&mut state.fails_next_read) {
+                return Err(io::Error::other(INJECTED));
+            }
             let inode = self.inode.borrow();
             let rest = inode.visible.get(position as usize..).unwrap_or_default();
             buffer.extend_from_slice(&rest[..len.min(rest.len())]);
@@ -459,6 +474,10 @@ impl File for SimFile {
                 let Some(index) = inode.unflushed.iter().position(|write| write.id == id) else {
                     return Ok(());
                 };
+                if std::mem::take(&mut state.fails_next_write) {
+                    // It stays incomplete, so the end of its process tears it.
+                    return Err(io::Error::other(INJECTED));
+                }
                 inode.unflushed[index].completed = true;
                 put(&mut inode.visible, position, &inode.unflushed[index].bytes);
                 if flush == Flush::Now && !state.ignores_flushes {

@@ -6,13 +6,14 @@ mod disk;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 use futures::future::LocalBoxFuture;
 
-pub use disk::SimDisk;
+pub use disk::{INJECTED, SimDisk};
 
 use super::timer;
 
@@ -21,7 +22,7 @@ const START_WALL_MS: i64 = 1_800_000_000_000;
 const PATIENCE: Duration = Duration::from_secs(24 * 3600);
 
 /// The tasks that one crash ends. A task belongs to the process of the task that spawned it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Process(u64);
 
 struct World {
@@ -34,7 +35,14 @@ struct World {
     current: Process,
     /// Each with the tasks that have been woken meanwhile.
     paused: Vec<(Process, Vec<u64>)>,
+    /// How far each process's time of day is off.
+    skews_ms: BTreeMap<Process, i64>,
+    /// The processes that may exit by themselves, and what then follows.
+    undertakers: BTreeMap<Process, Box<dyn FnOnce()>>,
 }
+
+/// What a task unwinds with, to end its process.
+struct Exit;
 
 thread_local! {
     static WORLD: RefCell<Option<World>> = const { RefCell::new(None) };
@@ -64,7 +72,7 @@ impl Drop for Run {
             eprintln!("the simulation failed with seed {}", self.0);
         }
         let tasks = world(|world| std::mem::take(&mut world.tasks));
-        drop(tasks);
+        drop((tasks, world(|world| std::mem::take(&mut world.undertakers))));
         drop(WORLD.take());
     }
 }
@@ -80,6 +88,8 @@ pub fn run(seed: u64, test: impl Future<Output = ()> + 'static) {
         last_id: 0,
         current: Process(0),
         paused: Vec::new(),
+        skews_ms: BTreeMap::new(),
+        undertakers: BTreeMap::new(),
     }));
     fastrand::seed(seed);
     let _run = Run(seed);
@@ -119,12 +129,18 @@ fn step() -> bool {
     };
     if let Some((process, waker, mut task)) = world(take) {
         world(|world| world.current = process);
-        if task
-            .as_mut()
-            .poll(&mut Context::from_waker(&waker))
-            .is_pending()
-        {
-            world(|world| world.tasks.insert(id, (process, waker, task)));
+        let poll = || task.as_mut().poll(&mut Context::from_waker(&waker));
+        match catch_unwind(AssertUnwindSafe(poll)) {
+            Ok(Poll::Ready(())) => {}
+            Ok(Poll::Pending) => drop(world(|world| {
+                world.tasks.insert(id, (process, waker, task))
+            })),
+            Err(cause) if cause.is::<Exit>() => {
+                drop(task);
+                world(|world| world.undertakers.remove(&process))
+                    .expect("only such a process exits")();
+            }
+            Err(cause) => resume_unwind(cause),
         }
     }
     true
@@ -140,9 +156,11 @@ pub(super) fn now() -> Option<Instant> {
 
 pub(super) fn wall_ms() -> Option<i64> {
     WORLD.with_borrow(|world| {
-        world
-            .as_ref()
-            .map(|world| START_WALL_MS + world.elapsed.as_millis() as i64)
+        world.as_ref().map(|world| {
+            START_WALL_MS
+                + world.elapsed.as_millis() as i64
+                + world.skews_ms.get(&world.current).unwrap_or(&0)
+        })
     })
 }
 
@@ -192,6 +210,24 @@ pub fn kill(process: Process) {
     while !world(take).is_empty() {}
     world(|world| world.current = killer);
     resume(process);
+}
+
+pub fn set_clock_skew(process: Process, skew_ms: i64) {
+    world(|world| world.skews_ms.insert(process, skew_ms));
+}
+
+/// `undertaker` must kill the process.
+pub fn allow_exit(process: Process, undertaker: impl FnOnce() + 'static) {
+    drop(world(|world| {
+        world.undertakers.insert(process, Box::new(undertaker))
+    }));
+}
+
+/// Ends the current process, if [`allow_exit`] was called for it. Otherwise it returns.
+pub fn exit_if_allowed() {
+    if is_running() && world(|world| world.undertakers.contains_key(&world.current)) {
+        resume_unwind(Box::new(Exit));
+    }
 }
 
 /// As SIGSTOP does.

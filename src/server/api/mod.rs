@@ -9,6 +9,7 @@ mod enrolment;
 mod fetch;
 mod groups;
 mod guard;
+mod load;
 #[cfg(test)]
 mod manual;
 mod markers;
@@ -133,6 +134,7 @@ served! {
     LoadQueueRequest => groups::coordinate,
     StoreQueueRequest => groups::coordinate,
     InspectQueuesRequest => share_admin::inspect,
+    DescribeLoadRequest => load::describe,
 }
 
 pub(super) async fn start(peer: &Rc<Peer>, frame: Bytes) -> Result<Started, Hangup> {
@@ -157,14 +159,10 @@ pub(super) async fn start(peer: &Rc<Peer>, frame: Bytes) -> Result<Started, Hang
     drop(frame);
     let api = header.api_key;
     peer.login.admit(api)?;
-    *peer
-        .server
-        .shard
-        .metrics
-        .borrow_mut()
-        .requests
-        .entry(api.name())
-        .or_default() += 1;
+    if !peer.is_node {
+        let metrics = &mut *peer.server.shard.metrics.borrow_mut();
+        *metrics.requests.entry(api.name()).or_default() += 1;
+    }
     let response = match api {
         ApiKey::Produce => produce::start(peer.clone(), header, body).await?,
         _ => in_turn(peer.clone(), header, body)

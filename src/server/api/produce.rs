@@ -119,7 +119,7 @@ pub(super) async fn start(
             ..Default::default()
         };
         let response = amendments.apply(&exchange, response);
-        let (metrics, mut refusal) = (&mut *shard.metrics.borrow_mut(), None);
+        let (mut metrics, mut refusal) = (shard.metrics.borrow_mut(), None);
         let answers = response
             .responses
             .iter()
@@ -135,6 +135,7 @@ pub(super) async fn start(
             refusal = Some(code);
         }
         metrics.produce_seconds.record(now() - arrived);
+        drop(metrics);
         match (acks, refusal) {
             (Acks::None, None) => Ok(Outgoing::default()),
             // It is the only way to tell this producer.

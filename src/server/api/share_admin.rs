@@ -191,5 +191,24 @@ async fn reads(exchange: &Exchange, group: &str, topic: &str) -> bool {
         .await
         .unwrap_or_default();
     let mut topics = response.groups.iter().flat_map(|group| &group.topics);
-    topics.any(|read| read.topic_name == topic)
+    if topics.any(|read| read.topic_name == topic) {
+        return true;
+    }
+    // A topic that does not exist yet has no queue.
+    let request = ShareGroupDescribeRequest {
+        group_ids: vec![group.into()],
+        ..Default::default()
+    };
+    let response = exchange
+        .shard()
+        .ask_group(group, request)
+        .await
+        .unwrap_or_default();
+    let mut members = response.groups.iter().flat_map(|group| &group.members);
+    members.any(|member| {
+        member
+            .subscribed_topic_names
+            .iter()
+            .any(|name| name == topic)
+    })
 }

@@ -15,6 +15,8 @@ use crate::coordinator::{MAX_ID_BYTES, check_acknowledgements};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
 use crate::runtime::{now, reply_channel, timeout_at};
+use crate::security::acl::Operation;
+use crate::server::access::Access;
 use crate::server::exchange::Exchange;
 use crate::shard::queues::{
     Acknowledging, Claim, Demand, Findings, QueueMessage, ShareConnection, ShareMember,
@@ -286,7 +288,14 @@ async fn try_fetch(
             .iter()
             .map(|index| key(topic.topic_id, *index))
     });
-    let partitions = sessions.change_partitions(&member, named.iter().copied(), forgotten)?;
+    let mut partitions = sessions.change_partitions(&member, named.iter().copied(), forgotten)?;
+    // A session outlives the connection, and the rights, with which its topics were named.
+    if let Some(access) = Access::limited(&exchange.peer, &exchange.shard().image()) {
+        partitions.retain(|(key, _)| {
+            access.require_on_id(Operation::Read, key.topic_id)
+                != Err(ErrorCode::TOPIC_AUTHORIZATION_FAILED)
+        });
+    }
     let receipts = Receipts::post(exchange, &member, acknowledged, request.is_renew_ack);
 
     let mut findings = Findings::new();

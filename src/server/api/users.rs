@@ -33,12 +33,13 @@ pub(super) async fn describe(
             )),
         };
         let credentials = found.iter().flat_map(|user| &user.credentials);
-        let credential_infos = credentials
+        let mut credential_infos: Vec<_> = credentials
             .map(|credential| CredentialInfo {
                 mechanism: credential.mechanism,
                 iterations: credential.iterations as i32,
             })
             .collect();
+        credential_infos.sort_by_key(|info| info.mechanism);
         let (error_code, error_message) = Fault::fields(found);
         DescribeUserScramCredentialsResult {
             user: name.into(),

@@ -72,6 +72,8 @@ impl QueueHost {
             .map_or(-1, |partition| partition.leader);
         let max_bytes = LETTER_BYTES.min(topic.settings.max_message_bytes as usize / 2);
         let (records, count) = (self.letters(doomed, max_bytes).await).map_err(|it| it.message)?;
+        // The request is a second copy.
+        let _charge = self.shard.pools.queues.overdraw(2 * records.len());
         let request = ProduceRequest {
             acks: -1,
             timeout_ms: PATIENCE.as_millis() as i32,
@@ -163,6 +165,11 @@ impl QueueHost {
         if self.settings().errors_deadletterqueue_copy_record_enable {
             let batches;
             (batches, end) = self.read(doomed[0].0).await?;
+            // Or else a small batch could make a huge letter, which is held until it is committed.
+            let mut codecs = batches.iter().filter_map(|it| it.header.compression().ok());
+            if let Some(codec) = codecs.find(|it| *it != Compression::None) {
+                letters.builder = BatchBuilder::new(codec);
+            }
             for whole in batches {
                 letters.add_without_copies(whole.header.base_offset);
                 if letters

@@ -202,7 +202,6 @@ impl QueueHost {
             Err(ReadError::Gone) => return Err(deposed()),
             Err(error) => return Err(Fault::new(ErrorCode::KAFKA_STORAGE_ERROR, error)),
         };
-        // A copy, because a slice would keep a whole block of the cache alive.
         let mut bytes = Bytes::from(slice.parts.concat());
         let mut batches = Vec::new();
         while let Ok(header) = BatchHeader::parse(&bytes) {
@@ -210,7 +209,8 @@ impl QueueHost {
             if header.record_count > 0 && !header.is_control() && !is_aborted {
                 batches.push(Whole {
                     header,
-                    bytes: bytes.slice(..header.size),
+                    // A slice would keep its neighbours alive, uncharged.
+                    bytes: Bytes::copy_from_slice(&bytes[..header.size]),
                 });
             }
             bytes.advance(header.size);

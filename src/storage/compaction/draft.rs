@@ -6,15 +6,15 @@
 
 use bytes::Bytes;
 
-use super::io::paced;
 use super::{CompactError, Group, Pass};
 use crate::protocol::batch::{Batch, BatchHeader, Producer};
 use crate::storage::ReadError;
 use crate::storage::entry::Change;
 use crate::storage::error::{halt, is_passing};
 use crate::storage::log::Derived;
+use crate::storage::pace::paced;
+use crate::storage::removal::Removal;
 use crate::storage::segment::{NO_TIMESTAMP, Segment, SharedSegment};
-use crate::storage::write_behind::Removal;
 
 pub(super) struct Draft<'a, S: Derived> {
     pass: &'a Pass<'a, S>,
@@ -140,14 +140,11 @@ impl<'a, S: Derived> Draft<'a, S> {
         if store.spare_bytes_with_reserve() < 0 {
             return Err(CompactError::Full);
         }
-        match paced(store.write_segment(log, &self.segment)).await {
-            Ok(()) => {}
-            Err(error) if is_passing(&error) => return Err(CompactError::Write(error)),
+        match paced(store.write_and_free(log, &self.segment)).await {
+            Ok(()) => Ok(()),
+            Err(error) if is_passing(&error) => Err(CompactError::Write(error)),
             Err(error) => halt(&error),
         }
-        let segment = &mut *self.segment.borrow_mut();
-        segment.resident.evict_before(segment.written);
-        Ok(())
     }
 }
 

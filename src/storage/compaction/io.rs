@@ -1,27 +1,15 @@
-//! Compaction's reads, and the pauses that leave the disk to producers.
+//! Compaction's reads.
 
 use std::ops::Range;
-use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 
 use super::{CompactError, Pass};
 use crate::protocol::batch::Batch;
-use crate::runtime::{breathe, now, sleep};
+use crate::runtime::breathe;
 use crate::storage::log::Derived;
+use crate::storage::pace::paced;
 use crate::storage::read::Want;
-
-/// Keeps compaction moving when it is the shard that is slow, not the disk.
-const LONGEST_PAUSE: Duration = Duration::from_millis(20);
-
-/// Rests for twice as long as `io` took. So compaction has the disk for a third of the time at
-/// most, and slows down when the disk does.
-pub(super) async fn paced<T>(io: impl Future<Output = T>) -> T {
-    let started = now();
-    let output = io.await;
-    sleep((2 * (now() - started)).min(LONGEST_PAUSE)).await;
-    output
-}
 
 /// Every batch with offsets in a range, checked, empty ones included.
 pub(super) struct Batches<'a, S> {

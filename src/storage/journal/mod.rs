@@ -17,6 +17,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 pub use commit::Commit;
+pub(super) use replay::intact_payloads;
 
 use super::error::{OpenError, persist, survive};
 use crate::runtime::{AlignedBuf, BLOCK, Disk, File, Flush, Open, Signal};
@@ -253,13 +254,22 @@ impl Journal {
         self.changed.notify();
     }
 
-    /// Waits until half of the journal is in use, or until it needs a file back.
+    /// Half of the journal is in use, or it needs a file back.
+    fn is_checkpoint_due(&self) -> bool {
+        let filled = self.place.borrow().file - self.needed_from.get();
+        filled >= self.geometry.max_files / 2 || (filled > 0 && self.starved.get())
+    }
+
     pub async fn until_checkpoint_is_due(&self) {
-        let due = || {
-            let filled = self.place.borrow().file - self.needed_from.get();
-            filled >= self.geometry.max_files / 2 || (filled > 0 && self.starved.get())
-        };
-        self.changed.until(due).await;
+        self.changed.until(|| self.is_checkpoint_due()).await;
+    }
+
+    /// Waits until neither a checkpoint nor the next file is being made.
+    pub(super) async fn until_at_rest(&self) {
+        let has_next = || self.next.borrow().is_some() || self.starved.get();
+        self.changed
+            .until(|| has_next() && !self.is_checkpoint_due())
+            .await;
     }
 
     /// Keeps the next file ready, for ever. A new one is made only while `may_grow` says so.

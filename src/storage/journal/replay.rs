@@ -131,3 +131,26 @@ async fn set_aside(disk: &dyn Disk, directory: &Path, sequence: u64, torn: &[u8]
         }
     }
 }
+
+/// The payload of every whole commit in a journal's files, whatever lap it is of, oldest first.
+pub(in crate::storage) fn intact_payloads(files: &[Bytes]) -> Vec<Bytes> {
+    let mut found = Vec::new();
+    for bytes in files {
+        let mut position = 0;
+        while position < bytes.len() {
+            let header = Header::parse(&bytes[position..]).filter(|header| header.is_sound);
+            // Records inside a commit must not be taken for commits.
+            let length = header
+                .as_ref()
+                .map_or(BLOCK, |it| HEADER_BYTES + it.payload_bytes);
+            if let Some(header) = header
+                && let Some(payload) = header.payload(&bytes[position..])
+            {
+                found.push((header.sequence, bytes.slice_ref(payload)));
+            }
+            position += length.next_multiple_of(BLOCK);
+        }
+    }
+    found.sort_by_key(|(sequence, _)| *sequence);
+    found.into_iter().map(|(_, payload)| payload).collect()
+}

@@ -218,6 +218,18 @@ fn a_tombstone_outlives_its_retention_until_every_replica_has_it() {
 }
 
 #[test]
+fn a_pass_under_way_drops_no_tombstone_once_a_replica_starts_to_refill() {
+    with_log(async |subject| {
+        subject.put("a b A |").await;
+        assert_eq!(subject.after_pass(KEEP_TOMBSTONES).await, "b1 A2");
+        let (outcome, _) =
+            futures::join!(subject.try_pass(EAGER), async { subject.log.set_floor(0) });
+        outcome.unwrap();
+        assert_eq!(subject.records().await, "b1 A2");
+    });
+}
+
+#[test]
 fn the_dirty_ratio_counts_from_a_clean_point_that_survives_restarts_and_checkpoints() {
     with_log(async |mut subject| {
         let rule = CompactionRule {

@@ -81,6 +81,12 @@ fn a_consumer_that_ignores_its_pauses_reads_no_faster_than_its_quota() {
         on_a_new_connection.responses.is_empty()
             && on_a_new_connection.throttle_time_ms > 1_000_000
     );
+    let in_a_session = secured.client("ann").call(&FetchRequest {
+        session_id: 1,
+        session_epoch: 1,
+        ..fetch_request("t", [(0, 0)])
+    });
+    assert!(in_a_session.responses.is_empty() && in_a_session.throttle_time_ms > 1_000_000);
 }
 
 #[test]

@@ -181,3 +181,28 @@ fn the_first_user_is_made_once_and_outlives_its_variable() {
     secured.broker.kill_and_start();
     secured.client("admin").create_topic("b", 1, &[]);
 }
+
+#[test]
+fn plain_takes_only_the_password_that_was_set_last() {
+    use ringlane::security::scram::Hash;
+    let secured = Secured::started(&[]);
+    let mut admin = secured.client("admin");
+    admin.create_user("ann");
+    let mut old = password_of("ann");
+    for (hash, new) in [
+        (Hash::Sha512, "a"),
+        (Hash::Sha256, "b"),
+        (Hash::Sha512, "c"),
+    ] {
+        admin.set_password("ann", new, &[hash]);
+        let is_taken = |password| {
+            secured
+                .stranger()
+                .try_log_in(Mechanism::Plain, "ann", password)
+                .error_code
+                .is_ok()
+        };
+        assert!(is_taken(new) && !is_taken(&old));
+        old = new.into();
+    }
+}

@@ -2,6 +2,7 @@
 
 mod admin_port;
 mod commands;
+mod console;
 mod every_api;
 mod limits;
 mod logins;

@@ -184,7 +184,7 @@ impl Broker {
     }
 
     pub fn get(&self, path: &str) -> io::Result<Page> {
-        self.http(format!("GET {path} HTTP/1.1\r\nHost: test\r\n\r\n").as_bytes())
+        self.http(format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n").as_bytes())
     }
 
     pub fn http(&self, request: &[u8]) -> io::Result<Page> {

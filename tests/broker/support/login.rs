@@ -78,21 +78,21 @@ impl Client {
 
     #[track_caller]
     pub fn create_user(&mut self, name: &str) {
+        self.set_password(name, &password_of(name), &Hash::ALL);
+    }
+
+    pub fn set_password(&mut self, name: &str, password: &str, hashes: &[Hash]) {
         let upsertion = |hash: Hash| ScramCredentialUpsertion {
             name: name.into(),
             mechanism: hash as i8,
             iterations: 4096,
             salt: "0123456789abcdefghijklmnop".into(),
             salted_password: hash
-                .salt_password(
-                    password_of(name).as_bytes(),
-                    b"0123456789abcdefghijklmnop",
-                    4096,
-                )
+                .salt_password(password.as_bytes(), b"0123456789abcdefghijklmnop", 4096)
                 .into(),
         };
         let request = AlterUserScramCredentialsRequest {
-            upsertions: Hash::ALL.map(upsertion).into(),
+            upsertions: hashes.iter().copied().map(upsertion).collect(),
             deletions: Vec::new(),
         };
         assert_eq!(self.call(&request).results[0].error_code, ErrorCode::NONE);

@@ -182,12 +182,10 @@ impl Step<'_> {
         self.check_room(new.count() * StoredQueue::starting_at(0).weight())?;
         self.found_share_group();
         for (partition, start_offset) in starts {
+            let before = self.group.queues().get(&partition);
             let queue = StoredQueue {
-                leader_epoch: self
-                    .group
-                    .queues()
-                    .get(&partition)
-                    .map_or(0, |it| it.leader_epoch),
+                leader_epoch: before.map_or(0, |it| it.leader_epoch),
+                was_subscribed: before.is_some_and(|it| it.was_subscribed),
                 ..StoredQueue::starting_at(start_offset)
             };
             self.write(Record::Queue(partition, Some(queue)));

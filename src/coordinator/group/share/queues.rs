@@ -21,14 +21,24 @@ impl Step<'_> {
             let queues = self.group.queues();
             // A partition that is added to a topic is read from its start, or records would be missed.
             let mut known = queues.range((topic, 0)..(topic, count));
-            let start_offset = match known.any(|(_, queue)| queue.tenure != 0) {
+            let start_offset = match known.any(|(_, queue)| queue.was_subscribed) {
                 true => 0,
                 false => UNDECIDED,
             };
-            let absent = (0..count).filter(|index| !queues.contains_key(&(topic, *index)));
-            missing.extend(
-                absent.map(|index| ((topic, index), StoredQueue::starting_at(start_offset))),
-            );
+            for partition in (0..count).map(|index| (topic, index)) {
+                let queue = match queues.get(&partition) {
+                    Some(queue) if queue.was_subscribed => continue,
+                    Some(queue) => queue.clone(),
+                    None => StoredQueue::starting_at(start_offset),
+                };
+                missing.push((
+                    partition,
+                    StoredQueue {
+                        was_subscribed: true,
+                        ..queue
+                    },
+                ));
+            }
         }
         let fits = self.has_room(missing.iter().map(|(_, queue)| queue.weight()).sum());
         for (partition, queue) in missing.into_iter().filter(|_| fits) {

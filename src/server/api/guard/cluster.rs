@@ -7,6 +7,7 @@ use crate::security::acl::Operation;
 use crate::server::api::controller::Refusable;
 
 needs! {
+    DescribeLoadRequest => DescribeLoadResponse: ClusterAction on Cluster;
     DescribeLogDirsRequest => DescribeLogDirsResponse: Describe on Cluster;
     ListPartitionReassignmentsRequest => ListPartitionReassignmentsResponse: Describe on Cluster;
     ListConfigResourcesRequest => ListConfigResourcesResponse: DescribeConfigs on Cluster;

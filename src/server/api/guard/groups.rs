@@ -27,8 +27,10 @@ impl Guarded for ConsumerGroupHeartbeatRequest {
             .map_err(|error_code| with!(ConsumerGroupHeartbeatResponse { error_code }))?;
         // A regular expression matches every topic, so a member is not told of those it may not see.
         pass::<Self::Response>()?.and_censor(|response, access| {
-            let is_hidden =
-                |id| access.image.topic_by_id(id).is_some() && !access.may_on_id(Describe, id);
+            let is_hidden = |id| {
+                access.image.topic_by_id(id).is_some()
+                    && access.require_on_id(Describe, id).is_err()
+            };
             if let Some(assignment) = &mut response.assignment {
                 assignment
                     .topic_partitions

@@ -116,13 +116,17 @@ impl Guarded for FetchRequest {
         let Some(meter) = throttle::meter(exchange, image, Flow::Fetched) else {
             return pass();
         };
-        // Or else a client could skip each pause by connecting again.
-        if !exchange.peer.throttle.has_fetched.replace(true)
-            && self.session_epoch < FIRST_INCREMENTAL_EPOCH
-            && let throttle_time_ms @ 1.. =
-                throttle::charge(&exchange.peer, &meter, Flow::Fetched, 0)
-        {
-            return Err(with!(FetchResponse { throttle_time_ms }).into());
+        if let throttle_time_ms @ 1.. = throttle::owed_on_arrival(&exchange.peer, &meter) {
+            // This request does not advance its session, so the client must open another.
+            let error_code = match self.session_epoch < FIRST_INCREMENTAL_EPOCH {
+                true => ErrorCode::NONE,
+                false => ErrorCode::FETCH_SESSION_ID_NOT_FOUND,
+            };
+            return Err(with!(FetchResponse {
+                throttle_time_ms,
+                error_code
+            })
+            .into());
         }
         self.max_bytes = self.max_bytes.min(meter.burst_bytes());
         pass::<Self::Response>()?.and(move |response, exchange| {

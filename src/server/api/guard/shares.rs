@@ -132,6 +132,9 @@ impl Guarded for ShareFetchRequest {
         let Some(meter) = throttle::meter(exchange, image, Flow::Fetched) else {
             return pass();
         };
+        if throttle::owed_on_arrival(&exchange.peer, &meter) > 0 {
+            self.max_records = 0;
+        }
         self.max_bytes = self.max_bytes.min(meter.burst_bytes());
         pass::<Self::Response>()?.and(move |response, exchange| {
             let bytes = |topic: &ShareFetchableTopicResponse| {

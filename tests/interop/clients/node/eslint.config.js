@@ -1,3 +1,7 @@
 import js from "@eslint/js";
 
-export default [js.configs.recommended];
+export default [
+  js.configs.recommended,
+  // The type checker knows the browser's globals.
+  { files: ["**/console/page/*.js"], rules: { "no-undef": "off" } },
+];

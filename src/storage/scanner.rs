@@ -1,0 +1,110 @@
+//! Finding the intact batches in bytes of which any may be damaged.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use bytes::{Buf, Bytes};
+
+use crate::protocol::batch::{Batch, BatchHeader, HEADER_BYTES};
+use crate::runtime::{AlignedBuf, BLOCK, File, block_ceil, block_floor, breathe};
+
+const WINDOW_BYTES: usize = 1 << 20;
+
+/// The start of a file, and then bytes from memory.
+pub(super) struct Scanner {
+    file: Option<Rc<dyn File>>,
+    stored: u64,
+    tail: Bytes,
+    end: u64,
+    position: u64,
+    /// Starts at `position`.
+    window: Bytes,
+}
+
+impl Scanner {
+    /// `stored` is whole blocks. What the file lacks or cannot give reads as zeros.
+    pub fn new(file: Option<Rc<dyn File>>, stored: u64, tail: Bytes, range: Range<u64>) -> Self {
+        let end = range.end.min(stored + tail.len() as u64);
+        Self {
+            file,
+            stored,
+            tail,
+            end,
+            position: range.start,
+            window: Bytes::new(),
+        }
+    }
+
+    /// The next batch that `is_plausible` and has the right checksum, with its position.
+    pub async fn next(
+        &mut self,
+        is_plausible: impl Fn(&BatchHeader) -> bool,
+    ) -> Option<(u64, Batch)> {
+        while self.position + HEADER_BYTES as u64 <= self.end {
+            if self.window.len() < HEADER_BYTES {
+                self.load(HEADER_BYTES).await;
+            }
+            if let Ok(header) = BatchHeader::parse(&self.window)
+                && self.position + header.size as u64 <= self.end
+                && header.last_offset_delta >= 0
+                && (0..i64::MAX / 2).contains(&header.base_offset)
+                && is_plausible(&header)
+            {
+                if self.window.len() < header.size {
+                    self.load(header.size).await;
+                }
+                if let Some(batch) = Batch::parse(&self.window)
+                    .ok()
+                    .filter(Batch::checksum_matches)
+                {
+                    self.advance(header.size);
+                    return Some((self.position - header.size as u64, batch));
+                }
+            }
+            self.advance(1);
+        }
+        None
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.window.advance(count);
+        self.position += count as u64;
+    }
+
+    async fn load(&mut self, needed: usize) {
+        let start = block_floor(self.position);
+        let end = self
+            .end
+            .min(self.position + needed.max(WINDOW_BYTES) as u64);
+        let mut buffer = AlignedBuf::with_capacity((end - start) as usize);
+        let stored = block_ceil(end).min(self.stored).saturating_sub(start) as usize;
+        match self.read(start, stored).await {
+            Some(bytes) => buffer.extend_from_slice(&bytes),
+            // A bad sector must not take its neighbours with it.
+            None => {
+                for offset in (0..stored).step_by(BLOCK) {
+                    let block = self.read(start + offset as u64, BLOCK).await;
+                    buffer.extend_from_slice(&block.unwrap_or_default());
+                    buffer.extend_zeros(offset + BLOCK - buffer.len());
+                }
+            }
+        }
+        buffer.extend_zeros(stored - buffer.len());
+        let in_tail = |position: u64| position.saturating_sub(self.stored) as usize;
+        buffer.extend_from_slice(&self.tail[in_tail(start)..in_tail(end)]);
+        self.window = buffer.view((self.position - start) as usize..(end - start) as usize);
+        breathe().await;
+    }
+
+    async fn read(&self, position: u64, len: usize) -> Option<Bytes> {
+        let Some(file) = &self.file else {
+            return Some(Bytes::new());
+        };
+        Some(
+            file.read(position, len, AlignedBuf::with_capacity(len))
+                .await
+                .ok()?
+                .freeze(),
+        )
+    }
+}

@@ -1,0 +1,1 @@
+"""Real nodes under real faults, driven by real clients."""

@@ -1,0 +1,103 @@
+"""The faults. They overlap, but none takes the last copy of anything."""
+
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+from collections import Counter
+
+from .cluster import Cluster, Node, wait_for
+
+_EVERYWHERE = ["kill", "kill all", "pause", "damage", "wipe", "heal", "heal", "heal"]
+_WHEN_ISOLATED = ["isolate", "one-way partition", "packet loss", "full disk"]
+
+
+class Nemesis:
+    def __init__(self, cluster: Cluster, seed: int) -> None:
+        self._cluster, self._random = cluster, random.Random(seed)
+        self.tried: Counter[str] = Counter()
+        # Nodes that ended by themselves.
+        self.crashes: list[str] = []
+        # Damage can lie unnoticed, so only one node's files ever get any.
+        self._victim = self._random.choice(cluster.nodes)
+
+    def rage(self, seconds: float) -> None:
+        end, deck = time.monotonic() + seconds, list[str]()
+        while time.monotonic() < end:
+            faults = _EVERYWHERE + _WHEN_ISOLATED * self._cluster.isolated
+            deck = deck or self._random.sample(faults, len(faults))
+            fault, (node, other) = deck.pop(), self._random.sample(self._cluster.nodes, 2)
+            self.tried[fault] += 1
+            self._strike(fault, node, other)
+            time.sleep(self._random.uniform(0, 6))
+
+    def _strike(self, fault: str, node: Node, other: Node) -> None:
+        self._note_crashes()
+        match fault:
+            case "kill":
+                node.kill()
+            case "kill all":
+                for each in self._cluster.nodes:
+                    each.signal(signal.SIGKILL)
+                self._cluster.close()
+                self.heal()
+            case "pause":
+                node.signal(signal.SIGSTOP)
+            case "isolate":
+                others = [each for each in self._cluster.nodes if each is not node]
+                node.drop_packets(*(f"ip saddr {each.host}" for each in others))
+                for each in others:
+                    each.drop_packets(f"ip saddr {node.host}")
+            case "one-way partition":
+                node.drop_packets(f"ip saddr {other.host}")
+            case "packet loss":
+                node.drop_packets("numgen random mod 100 < 20")
+            case "full disk":
+                free = shutil.disk_usage(node.disk).free
+                subprocess.run(["fallocate", "-l", str(max(free, 1)), node.disk / "ballast"], capture_output=True, check=False)
+            case "damage" | "wipe" if self.restore():
+                node = self._victim if fault == "damage" else node
+                node.kill()
+                if fault == "damage":
+                    self._flip_a_bit(node)
+                else:
+                    shutil.rmtree(node.data)
+                self.restore()
+            case _:
+                self.heal()
+
+    def _flip_a_bit(self, node: Node) -> None:
+        files = [path for part in ("logs", "shards-1", "controller") for path in (node.data / part).rglob("*")]
+        path = self._random.choice(sorted(path for path in files if path.is_file() and path.stat().st_size))
+        with path.open("r+b") as file:
+            contents = file.read().rstrip(b"\0") or b"\0"
+            at = self._random.randrange(len(contents))
+            os.pwrite(file.fileno(), bytes([contents[at] ^ 1]), at)
+
+    def _note_crashes(self) -> None:
+        for node in self._cluster.nodes:
+            if node.process and node.process.poll() is not None:
+                last_words = node.log.read_text().splitlines()[-1]
+                if "No space left" not in last_words:
+                    self.crashes.append(f"node {node.number} exited with {node.process.returncode}: {last_words}")
+                node.kill()
+
+    def heal(self) -> None:
+        self._note_crashes()
+        for node in self._cluster.nodes:
+            if self._cluster.isolated:
+                node.drop_packets()
+            (node.disk / "ballast").unlink(missing_ok=True)
+            node.signal(signal.SIGCONT)
+            node.start()
+
+    def restore(self) -> bool:
+        """Ends every fault, and waits until every replica is in sync."""
+
+        def is_restored() -> bool:
+            self.heal()
+            return self._cluster.is_whole()
+
+        return wait_for(is_restored)

@@ -1,0 +1,118 @@
+//! What the fuzzers call. It is built into the crate, to reach parsers that are private.
+
+use bytes::Bytes;
+
+use crate::cluster::Image;
+use crate::cluster::controller::encoding::{decode_changes, unpack};
+use crate::peer::verified;
+use crate::protocol::batch::{self, Batch, BatchBuilder, Compression, Marker, Producer, Rules};
+use crate::protocol::messages::*;
+use crate::protocol::{ApiKey, Request, RequestHeader, decode_request, encode_request};
+use crate::schema::peer::{HeadT, Packet};
+pub use crate::storage::fuzz::{checkpoint, journal, segment};
+
+const BUDGET_BYTES: usize = 1 << 20;
+
+/// What decodes must encode to bytes that decode to the same again.
+fn round_trip<R: Request>(body: &Bytes, version: i16) {
+    let encoded = |body: &Bytes| {
+        let request = decode_request::<R>(body, version, &mut { BUDGET_BYTES }).ok()?;
+        let frame = Bytes::from(encode_request(0, "", version, &request).to_vec()).slice(4..);
+        Some(RequestHeader::decode(&frame).unwrap().1)
+    };
+    if let Some(once) = encoded(body) {
+        assert_eq!(encoded(&once), Some(once));
+    }
+}
+
+pub fn request(input: &[u8]) {
+    let Ok((header, body)) = RequestHeader::decode(&Bytes::copy_from_slice(input)) else {
+        return;
+    };
+    macro_rules! decode {
+        ($($code:literal $name:ident, $versions:expr, $flexible:expr, $request:ident => $response:ident;)*) => {
+            match header.api_key {
+                $(ApiKey::$name => round_trip::<$request>(&body, header.api_version),)*
+                _ => {}
+            }
+        };
+    }
+    crate::with_apis!(decode);
+}
+
+/// The input is a codec, a count and a body. A header with the right checksum is made for them.
+pub fn batch(input: &[u8]) {
+    batch::batches(&Bytes::copy_from_slice(input))
+        .flatten()
+        .for_each(|it| _ = Marker::read(&it.header, &it.body));
+    let [codec, count, body @ ..] = input else {
+        return;
+    };
+    let mut batch = Batch::parse(&BatchBuilder::default().finish(Producer::NONE)).unwrap();
+    let compression = Compression::ALL[usize::from(codec & 127) % Compression::ALL.len()];
+    let mut bytes = Vec::new();
+    // Chance would seldom put sound records inside a sound stream.
+    match codec >> 7 == 1 && compression != Compression::None {
+        true => compression.compress(body, &mut bytes),
+        false => bytes.extend(body),
+    }
+    batch.body = bytes.into();
+    batch.header.attributes = compression as i16;
+    (batch.header.record_count, batch.header.last_offset_delta) =
+        ((*count).into(), i32::from(*count) - 1);
+    batch.seal();
+    let rules = Rules {
+        max_batch_bytes: BUDGET_BYTES,
+        max_inflated_record_bytes: BUDGET_BYTES,
+        now_ms: 0,
+        log_append_time: false,
+        timestamp_before_max_ms: i64::MAX,
+        timestamp_after_max_ms: i64::MAX,
+        require_keys: false,
+        allow_zstd: true,
+    };
+    // What is accepted must be readable.
+    if let Ok(accepted) = batch::validate(&batch.to_bytes(), &rules, &mut { BUDGET_BYTES }) {
+        let mut records = accepted.records().unwrap();
+        for offset in 0..i64::from(*count) {
+            assert_eq!(records.next_record().unwrap().unwrap().offset, offset);
+        }
+    }
+}
+
+pub fn peer(input: &[u8]) {
+    if let Ok(HeadT::RaftMessage(message)) = verified::<Packet>(input).map(|it| it.unpack().head) {
+        drop(unpack(*message));
+    }
+    let mut image = Image::empty(1, Default::default());
+    let mut changes = decode_changes(input).unwrap_or_default().into_iter();
+    let _ = changes.try_for_each(|change| image.apply(change, &mut Vec::new()));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn inputs_that_once_broke_a_parser_no_longer_do() {
+        let targets: [(&str, fn(&[u8])); 6] = [
+            ("request", request),
+            ("batch", batch),
+            ("peer", peer),
+            ("journal", journal),
+            ("segment", segment),
+            ("checkpoint", checkpoint),
+        ];
+        for (name, target) in targets {
+            target(&[]);
+            let findings = std::fs::read_dir(format!(
+                "{}/tests/fuzz/findings/{name}",
+                env!("CARGO_MANIFEST_DIR")
+            ));
+            findings
+                .into_iter()
+                .flatten()
+                .for_each(|file| target(&std::fs::read(file.unwrap().path()).unwrap()));
+        }
+    }
+}

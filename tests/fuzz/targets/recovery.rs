@@ -1,0 +1,211 @@
+//! Recovery from a small store whose files the input has edited, three bytes to an edit.
+//!
+//! The journal's and the checkpoint's checksums are then made right again, or the fuzzer would never
+//! get past them. A segment's are not, and there no wrong record may be served.
+
+use std::cell::RefCell;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use uuid::Uuid;
+
+use super::journal::intact_payloads;
+use super::record_file::read_file;
+use super::*;
+use crate::partition::Producers;
+use crate::protocol::batch::{Batch, BatchBuilder, Producer};
+use crate::runtime::sim::{self, SimDisk};
+use crate::runtime::{BLOCK, Disk};
+use crate::schema::storage::ShardCheckpoint;
+
+const LIMITS: Limits = Limits {
+    cache_bytes: 128 << 10,
+    journal: Geometry {
+        file_bytes: 8 * BLOCK as u64,
+        max_files: 8,
+    },
+    open_files: 4,
+    bulk_bytes: 8 << 10,
+};
+
+fn value(offset: i64) -> Vec<u8> {
+    vec![offset as u8; [10, 100, 9000][offset as usize % 3]]
+}
+
+/// It has a checkpoint, and then journal entries of most kinds.
+async fn build(disk: Rc<dyn Disk>) -> StorePlace {
+    let root = DataDir("/".into());
+    let manifest = root
+        .arrange_shards::<Producers>(&disk, Manifest::new("c".into(), 1), 1, LIMITS)
+        .await
+        .unwrap();
+    let place = root.store(&manifest, 0);
+    let store = Store::<Producers>::open(disk, &place, LIMITS, SpaceClaims::default())
+        .await
+        .unwrap();
+    let log = store.create(
+        LogKey {
+            topic_id: Uuid::max(),
+            partition: 0,
+        },
+        0,
+    );
+    for offset in 0..12 {
+        let mut builder = BatchBuilder::default();
+        builder.push(offset, None, Some(&value(offset)), &[]);
+        let producer = Producer {
+            id: 1,
+            epoch: 0,
+            base_sequence: offset as i32,
+            transactional: offset > 6,
+        };
+        let mut batch = Batch::parse(&builder.finish(producer)).unwrap();
+        (batch.header.base_offset, batch.header.leader_epoch) = (offset, offset as i32 / 5);
+        store.append(
+            &log,
+            &batch,
+            RollRule {
+                segment_bytes: 12_000,
+                segment_ms: i64::MAX,
+            },
+            0,
+        );
+        if offset == 7 {
+            store.settled().await;
+            store.checkpoint().await.unwrap();
+        }
+    }
+    store.settled().await;
+    store.trim(&log, 1);
+    store.truncate(&log, 11).await.unwrap();
+    store.close().await;
+    place
+}
+
+fn edit(bytes: &mut [u8], input: &[u8]) {
+    for &[high, low, byte] in input
+        .as_chunks()
+        .0
+        .iter()
+        .filter(|_| !bytes.is_empty())
+        .collect::<Vec<_>>()
+    {
+        bytes[usize::from(u16::from_be_bytes([high, low])) % bytes.len()] = byte;
+    }
+}
+
+/// Returns the batches that the store serves after `tamper` has had its files.
+fn recover(tamper: impl AsyncFnOnce(&SimDisk, PathBuf) + 'static) -> Vec<Batch> {
+    let served = Rc::new(RefCell::new(Vec::new()));
+    let kept = served.clone();
+    sim::run(0, async move {
+        let disk = SimDisk::new(SimDisk::ENDLESS);
+        let place = sim::run_process(build(Rc::new(disk.clone()))).await;
+        disk.process_killed();
+        tamper(&disk, place.directory.clone()).await;
+        let Ok(store) =
+            Store::<Producers>::recover(Rc::new(disk), &place, LIMITS, SpaceClaims::default())
+                .await
+        else {
+            return;
+        };
+        for log in store.logs() {
+            let keep = |batch: &Batch, _| {
+                kept.borrow_mut().push(batch.clone());
+                None::<()>
+            };
+            let _ = store.scan(&log, 0, log.end_offset(), keep).await;
+        }
+    });
+    served.take()
+}
+
+pub fn segment(input: &[u8]) {
+    let (edits, is_untouched) = (input.to_vec(), input.is_empty());
+    let served = recover(async move |disk, _| {
+        let mut files = disk.files();
+        files.retain(|path| path.starts_with("/logs"));
+        let [file, keep, edits @ ..] = &edits[..] else {
+            return;
+        };
+        disk.damage(&files[usize::from(*file) % files.len()], |bytes| {
+            edit(bytes, edits);
+            bytes.truncate(usize::from(*keep) * 256);
+        });
+    });
+    assert!(!is_untouched || served.len() == 10);
+    for (offset, batch) in (1..).zip(served) {
+        let mut records = batch.records().unwrap();
+        let record = records.next_record().unwrap().unwrap();
+        assert_eq!(
+            (record.offset, record.value),
+            (offset, Some(&value(offset)[..]))
+        );
+    }
+}
+
+pub fn checkpoint(input: &[u8]) {
+    let edits = input.to_vec();
+    recover(async move |disk, directory| {
+        let path = checkpoint::path(&directory);
+        let records = read_records(disk, &path).await.unwrap();
+        let mut bytes = records.concat();
+        edit(&mut bytes, &edits);
+        let (mut writer, mut rest) = (RecordWriter::start(disk, &path).await.unwrap(), &bytes[..]);
+        for record in records {
+            writer
+                .push(rest.split_off(..record.len()).unwrap())
+                .await
+                .unwrap();
+        }
+        writer.finish().await.unwrap();
+    });
+}
+
+pub fn journal(input: &[u8]) {
+    let edits = input.to_vec();
+    recover(async move |disk, directory| {
+        let records = read_records(disk, &checkpoint::path(&directory))
+            .await
+            .unwrap();
+        let from = flatbuffers::root::<ShardCheckpoint>(&records[0])
+            .unwrap()
+            .unpack()
+            .replay_from;
+        let (mut paths, mut files) = (disk.files(), Vec::new());
+        paths.retain(|path| path.to_string_lossy().contains(journal::FILE_PREFIX));
+        for path in paths {
+            files.extend(read_file(disk, &path).await.unwrap());
+            disk.remove_file(&path).await.unwrap();
+        }
+        let mut payload = intact_payloads(&files).concat();
+        edit(&mut payload, &edits);
+        // All of it as the first commit of a new journal, under the same checkpoint.
+        let geometry = Geometry {
+            file_bytes: from.file_bytes,
+            ..LIMITS.journal
+        };
+        let place = Journal::format(disk, &directory, geometry).await.unwrap();
+        let journal = Journal::open(
+            Rc::new(disk.clone()),
+            &directory,
+            geometry,
+            place.clone(),
+            |_| Ok(()),
+        )
+        .await
+        .unwrap();
+        let mut commit = Commit::with_capacity(payload.len());
+        commit.push(&payload);
+        journal.commit(commit).await;
+        let (path, head) = (
+            checkpoint::path(&directory),
+            flatbuffers::root::<ShardCheckpoint>(&records[0]).unwrap(),
+        );
+        let mut writer = checkpoint::start(disk, &path, place, head.next_change())
+            .await
+            .unwrap();
+        writer.push(&records[1]).await.unwrap();
+        writer.finish().await.unwrap();
+    });
+}

@@ -1,0 +1,70 @@
+# Prometheus rules. They expect every node's admin port to be scraped by a job named ringlane.
+groups:
+  - name: ringlane
+    rules:
+      - alert: RinglaneDown
+        expr: up{job="ringlane"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The node does not answer scrapes.
+      - alert: RinglaneOfflinePartitions
+        expr: sum by (instance) (ringlane_offline_partitions) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Replicas are damaged, and no peer has refilled them. See docs/recovery.md.
+      - alert: RinglaneTooFewInSync
+        expr: sum by (instance) (ringlane_under_min_in_sync_partitions) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Partitions refuse writes with acks=all. Bring the other nodes back.
+      - alert: RinglaneUnderReplicated
+        expr: sum by (instance) (ringlane_under_replicated_partitions) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica has been out of sync for ten minutes.
+      - alert: RinglaneDiskFull
+        expr: min by (instance) (ringlane_disk_spare_bytes) < 256 * 1024 * 1024
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Produces are refused, or soon will be. Trim a topic or add space.
+      - alert: RinglaneDiskFilling
+        expr: min by (instance) (predict_linear(ringlane_disk_spare_bytes[1h], 6 * 3600)) < 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: At this rate the disk is full within six hours.
+      - alert: RinglaneSlowFlushes
+        expr: histogram_quantile(0.99, sum by (instance, le) (rate(ringlane_flush_seconds_bucket[5m]))) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One flush in a hundred takes over 100 ms. Run ringlane doctor.
+      - alert: RinglaneShardSaturated
+        expr: rate(ringlane_busy_seconds_total[5m]) > 0.85
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A shard has little time to spare. Add partitions or CPUs.
+      - alert: RinglaneShardStalls
+        expr: increase(ringlane_stalls_total[10m]) > 5
+        for: 0m
+        labels: {severity: warning}
+        annotations:
+          summary: A shard keeps being held for 100 ms or more. Look for a CPU quota, or a neighbour on its core.
+      - alert: RinglaneGroupFallingBehind
+        expr: sum by (group) (ringlane_group_lag) > 10000 and sum by (group) (deriv(ringlane_group_lag[15m])) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The group's lag is large, and has grown for half an hour.
+      - alert: RinglaneDeadLettersWaiting
+        expr: sum by (group) (ringlane_queue_dead_letters_waiting) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The group's dead-letter topic is missing, not enabled or unavailable. The log says which.
