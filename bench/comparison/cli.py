@@ -13,7 +13,8 @@ from .workloads import EXTRAS, FULL, GB, QUICK, RUN_LIMIT_BYTES, WORKLOADS, Work
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        description="Measures Ringlane beside Apache Kafka, with the same load generator, cores and memory. "
+        description="Measures Ringlane beside Apache Kafka, with the same load generator and cores. "
+        "Ringlane has as much memory as Kafka has heap, and Kafka has the page cache besides. "
         f"Each run writes at most {RUN_LIMIT_BYTES // GB} GB, which is deleted before the next."
     )
     parser.add_argument(

@@ -63,6 +63,12 @@ def drop_from_page_cache(directory: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def dirty_threshold_bytes() -> int:
+    """With this much unwritten in the page cache, the kernel makes writers wait for the disk."""
+    counters = dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())
+    return int(counters["nr_dirty_threshold"]) * os.sysconf("SC_PAGESIZE")
+
+
 def free_ports(count: int) -> list[int]:
     with ExitStack() as held:
         probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from statistics import median
 
+from .machine import dirty_threshold_bytes
 from .runs import Sample
 from .workloads import Measure, Workload
 
@@ -35,6 +36,7 @@ class Summary:
     generator_cpu_s_per_gb: float
     generator_may_be_the_limit: bool
     fell_behind: bool
+    wrote_past_dirty_threshold: bool
     # The median of each percentile.
     end_to_end_latency_us: dict[str, float]
 
@@ -51,6 +53,7 @@ class Summary:
             generator_may_be_the_limit=median(each.generator_cores for each in samples)
             > _GENERATOR_SHARE_LIMIT * cores,
             fell_behind=rate is not None and median(each.records_per_s for each in samples) < _KEPT_UP * rate,
+            wrote_past_dirty_threshold=min(each.written_bytes for each in samples) > dirty_threshold_bytes(),
             end_to_end_latency_us={name: median(each.end_to_end_latency_us[name] for each in samples) for name in samples[0].end_to_end_latency_us},
         )
 
@@ -97,6 +100,8 @@ def as_table(rows: list[Row]) -> str:
         "Figures are medians; in brackets, the highest run less the lowest. Above 1, Ringlane is ahead.",
         "CPU and memory are Ringlane's / Kafka's. Kafka's leave out the page cache and its write-back.",
     ]
+    if short := [row.workload for row in rows if not row.kafka.wrote_past_dirty_threshold]:
+        notes.append(f"{', '.join(short)}: Kafka wrote less than the kernel's threshold for dirty pages in a run.")
     for row in rows:
         both = {"Ringlane": row.ringlane, "Kafka": row.kafka}
         table.append(

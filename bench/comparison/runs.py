@@ -26,6 +26,7 @@ class Sample:
     figure: float
     records_per_s: float
     seconds: float
+    written_bytes: int
     cpu_s_per_gb: float
     peak_memory_bytes: int
     generator_cpu_s_per_gb: float
@@ -98,6 +99,7 @@ class Generator:
             figure=_figure(workload, report),
             records_per_s=min(report["records_per_s"], report["consumed_records_per_s"] / workload.groups),
             seconds=seconds,
+            written_bytes=report["sent"] * workload.record_bytes * workload.replicas,
             cpu_s_per_gb=broker_cpu_s / gigabytes,
             peak_memory_bytes=sum(map(machine.peak_memory_bytes, server.pids)),
             generator_cpu_s_per_gb=generator_cpu_s / gigabytes,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 
 from .brokers import Broker
-from .machine import progress
+from .machine import dirty_threshold_bytes, progress
 from .report import Outcome, format_figure
 from .runs import Generator, Sample
 from .workloads import Effort, Measure, Workload
@@ -33,9 +33,11 @@ class Schedule:
             self.kafka.name: self._warm_up(self.kafka, workload, self.effort.warm_up_s),
             self.ringlane.name: self._warm_up(self.ringlane, workload, 1),
         }
+        least_bytes = self.effort.dirty_thresholds * dirty_threshold_bytes() if workload.measure is Measure.BYTES else 0
+        least = least_bytes / workload.record_bytes / workload.replicas
         ringlane, kafka = self._alternate(
             workload,
-            lambda broker: self.generator.closed_loop(broker, workload, rates[broker.name] * self.effort.run_s),
+            lambda it: self.generator.closed_loop(it, workload, max(least, rates[it.name] * self.effort.run_s)),
         )
         self._kafka_peaks[workload] = median(sample.records_per_s for sample in kafka)
 

@@ -102,7 +102,9 @@ class Effort:
     backlog_bytes: int
     # Runs of Kafka with flush.messages=1.
     flushing_rounds: int
+    # A run that is measured in bytes written is at least this multiple of the kernel's threshold for dirty pages.
+    dirty_thresholds: float
 
 
-QUICK = Effort(rounds=3, run_s=3, warm_up_s=10, backlog_bytes=2 * GB, flushing_rounds=0)
-FULL = Effort(rounds=5, run_s=10, warm_up_s=30, backlog_bytes=5 * GB, flushing_rounds=1)
+QUICK = Effort(rounds=3, run_s=3, warm_up_s=10, backlog_bytes=2 * GB, flushing_rounds=0, dirty_thresholds=0)
+FULL = Effort(rounds=5, run_s=10, warm_up_s=30, backlog_bytes=5 * GB, flushing_rounds=1, dirty_thresholds=1.05)

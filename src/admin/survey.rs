@@ -16,8 +16,6 @@ use crate::runtime::Postbox;
 use crate::shard::{Message, call_through};
 
 const PATIENCE: Duration = Duration::from_millis(1500);
-pub(super) const LATEST: i64 = -1;
-pub(super) const EARLIEST: i64 = -2;
 /// The offsets of this many groups are in memory at once.
 const GROUPS_AT_ONCE: usize = 50;
 

@@ -4,15 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::error::check;
-use super::offsets::by_topic;
 use super::{Client, Error, Result, SettingChange, TopicPartition};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
 
-const METADATA_TOPIC: &str = "__cluster_metadata";
 /// Long enough for an election. Without a quorum, a broker holds the request for much longer.
 const QUORUM_PATIENCE: Duration = Duration::from_secs(5);
-const TOPIC_RESOURCE: i8 = 2;
+pub(super) const TOPIC_RESOURCE: i8 = 2;
 const BROKER_RESOURCE: i8 = 4;
 const SET_OPERATION: i8 = 0;
 const DELETE_OPERATION: i8 = 1;

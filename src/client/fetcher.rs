@@ -11,7 +11,6 @@ use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::error::check;
-use super::offsets::by_topic;
 use super::{Backoff, Client, Connection, Error, Offsets, Position, Result, TopicPartition};
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::{Batch, BatchError, Marker, batches};

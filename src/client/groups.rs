@@ -1,7 +1,6 @@
 //! Consumer groups of both protocols, from outside: their members and their committed offsets.
 
 use super::error::{check, only};
-use super::offsets::by_topic;
 use super::{Client, Error, Offsets, Result, TopicPartition, address};
 use crate::protocol::messages::*;
 use crate::protocol::{ErrorCode, Request, decode_embedded};

@@ -6,11 +6,10 @@ use std::time::Duration;
 use uuid::Uuid;
 
 use super::groups::check_group;
-use super::offsets::by_topic;
 use super::{Client, Error, Offsets, Result, Topic, TopicPartition};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::{
-    ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse, TopicPartitions,
+    ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse, TopicPartitions, by_topic,
 };
 
 const JOIN_EPOCH: i32 = 0;

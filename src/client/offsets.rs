@@ -7,9 +7,6 @@ use super::error::check;
 use super::{Client, Error, Result, Topic};
 use crate::protocol::messages::*;
 
-const LATEST: i64 = -1;
-const EARLIEST: i64 = -2;
-
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TopicPartition {
     pub topic: String,
@@ -46,20 +43,6 @@ pub enum Position {
     BeforeEnd(i64),
     /// The first record at or after these milliseconds since 1970, or the end if there is none.
     Time(i64),
-}
-
-/// Gathers neighbours with the same topic, as requests list them.
-pub(super) fn by_topic<K: PartialEq, T>(
-    items: impl IntoIterator<Item = (K, T)>,
-) -> impl Iterator<Item = (K, Vec<T>)> {
-    let mut topics: Vec<(K, Vec<T>)> = Vec::new();
-    for (topic, item) in items {
-        match topics.last_mut() {
-            Some((last, items)) if *last == topic => items.push(item),
-            _ => topics.push((topic, vec![item])),
-        }
-    }
-    topics.into_iter()
 }
 
 fn require_all<'a>(

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use super::error::only;
 use super::groups::{check_group, partitions_of, subject};
-use super::offsets::by_topic;
 use super::{Client, Group, GroupMember, Offsets, Result, SettingChange, TopicPartition};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;

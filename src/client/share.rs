@@ -16,7 +16,6 @@ use crate::protocol::{ErrorCode, Request};
 
 const JOIN_EPOCH: i32 = 0;
 const LAST_EPOCH: i32 = -1;
-const RECORD_LIMIT_MODE: i8 = 1;
 const FETCH_BYTES: i32 = 8 << 20;
 /// Every leader is asked at once, so an idle one holds up the others this long.
 const WAIT: Duration = Duration::from_millis(100);

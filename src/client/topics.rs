@@ -4,14 +4,12 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
+use super::cluster::{TOPIC_RESOURCE, settings_resource};
 use super::error::{check, only};
 use super::{Backoff, Client, Error, Result, TopicPartition};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
 
-const TOPIC_RESOURCE: i8 = 2;
-const SET_OPERATION: i8 = 0;
-const DELETE_OPERATION: i8 = 1;
 /// Kafka answers alike while it creates a topic on first use and when it never will.
 const CREATION_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -247,21 +245,8 @@ impl Client {
         changes: &[SettingChange],
         dry_run: bool,
     ) -> Result<()> {
-        let change = |(name, value): &SettingChange| IncrementalAlterableConfig {
-            name: name.clone(),
-            config_operation: if value.is_some() {
-                SET_OPERATION
-            } else {
-                DELETE_OPERATION
-            },
-            value: value.clone(),
-        };
         let request = IncrementalAlterConfigsRequest {
-            resources: vec![IncrementalAlterConfigsResource {
-                resource_type: TOPIC_RESOURCE,
-                resource_name: name.to_owned(),
-                configs: changes.iter().map(change).collect(),
-            }],
+            resources: vec![settings_resource(TOPIC_RESOURCE, name.to_owned(), changes)],
             validate_only: dry_run,
         };
         self.retry(async || {

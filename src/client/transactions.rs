@@ -1,12 +1,10 @@
 //! Transactions: starting and ending a producer's, and finding those that hold readers back.
 
 use super::error::check;
-use super::offsets::by_topic;
 use super::{Client, Result, TopicPartition};
 use crate::protocol::batch;
 use crate::protocol::messages::*;
 
-const TRANSACTION_KEY: i8 = 1;
 /// The default of Kafka's Java producer.
 const TIMEOUT_MS: i32 = 60_000;
 

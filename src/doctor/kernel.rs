@@ -84,11 +84,17 @@ pub(super) fn seccomp(system: &System, is_refused: bool) -> Check {
 }
 
 fn memlock() -> Check {
-    let limit = getrlimit(Resource::Memlock).current;
+    const RAISE: &str = "sudo prlimit --pid $$ --memlock=67108864";
+    let limit = getrlimit(Resource::Memlock).maximum;
     Check::ok("memlock", limit.map_or("unlimited".to_owned(), |it| ByteSize(it).to_string())).warn_if(
         limit.is_some_and(|it| it < ENOUGH_LOCKED_BYTES),
         "Rings may count as locked memory, so many shards can fail to start. In a unit, set LimitMEMLOCK=64M.",
-        "sudo prlimit --pid $$ --memlock=67108864",
+        RAISE,
+    )
+    .fail_if(
+        limit.is_some_and(|it| it < crate::runtime::host::LEAST_LOCKED_BYTES),
+        "A broker needs 512 KiB to start. In a unit, set LimitMEMLOCK=64M.",
+        RAISE,
     )
 }
 

@@ -12,7 +12,7 @@ use crate::config::{HostPort, ListenerSpec, Startup};
 use crate::runtime::host;
 use crate::storage::DataDir;
 
-/// The kernel keeps a killed broker's lock and ports until its last I/O has ended.
+/// The kernel keeps a process's lock and ports after its exit, until it has torn down its rings.
 const PREDECESSOR: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_millis(10);
 
@@ -29,6 +29,13 @@ fn outwait<T, E>(
             outcome => return outcome,
         }
     }
+}
+
+pub fn take_lock(lock: &File) -> Result<(), TryLockError> {
+    outwait(
+        |error| matches!(error, TryLockError::WouldBlock),
+        || lock.try_lock(),
+    )
 }
 
 /// Makes the directory if it is missing, and locks it for as long as the file stays open.
@@ -56,10 +63,7 @@ pub fn lock_directory(path: &Path) -> Result<(DataDir, File), Failure> {
         .append(true)
         .open(directory.lock())
         .map_err(unusable)?;
-    match outwait(
-        |error| matches!(error, TryLockError::WouldBlock),
-        || lock.try_lock(),
-    ) {
+    match take_lock(&lock) {
         Ok(()) => Ok((directory, lock)),
         Err(TryLockError::WouldBlock) => Err(format!(
             "{} is locked: another broker is using it",

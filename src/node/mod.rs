@@ -19,6 +19,8 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 
+pub use claims::take_lock;
+
 use crate::admin::Admin;
 use crate::config::Startup;
 use crate::peer;

@@ -12,6 +12,7 @@ use serde::Serialize;
 pub use repair::Plan;
 
 use crate::cluster::{Image, Partition, RaftLog};
+use crate::node::take_lock;
 use crate::protocol::batch::Batch;
 use crate::runtime::ReadOnlyDisk;
 use crate::shard::Store;
@@ -74,7 +75,7 @@ impl Stopped {
         let lock = File::open(directory.lock())
             .or_else(|_| File::open(path))
             .map_err(unusable)?;
-        match lock.try_lock() {
+        match take_lock(&lock) {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
                 return Err(format!("{shown} is locked: stop the broker that is using it").into());

@@ -9,6 +9,7 @@ use super::transactions::Transactions;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::{BatchHeader, Marker, Serial, sequence_after};
 use crate::schema::partition::{self as stored, PartitionState, PartitionStateArgs, RecentBatchT};
+use crate::schema::verified;
 use crate::storage::{Aborts, Derived};
 
 /// A client has at most this many batches of a partition in flight, so it can retry no older one.
@@ -335,8 +336,7 @@ impl Derived for Producers {
     }
 
     fn decode(bytes: &[u8]) -> Result<Self, String> {
-        let state =
-            flatbuffers::root::<PartitionState>(bytes).map_err(|error| error.to_string())?;
+        let state = verified::<PartitionState>(bytes)?;
         let mut batches = state.batches().iter().map(stored::RecentBatch::unpack);
         let restore = |producer: &stored::Producer| {
             let batches = batches

@@ -5,8 +5,9 @@ use std::io;
 
 use bytes::{Buf, Bytes};
 
-use super::{Socket, Wire, garbage, to_bytes, verified};
+use super::{Socket, Wire, garbage};
 use crate::schema::peer::{HeadT, Packet, PacketT};
+use crate::schema::{to_bytes, verified};
 
 /// Above the largest batch that a client can send by default, and the largest snapshot.
 const MAX_PACKET_BYTES: usize = 1 << 30;
@@ -32,7 +33,10 @@ impl Link {
     }
 
     pub(super) async fn receive_at_most(&self, max_bytes: usize) -> io::Result<(HeadT, Bytes)> {
-        let mut frame = self.0.receive(max_bytes).await?;
+        Self::parse(self.0.receive(max_bytes).await?)
+    }
+
+    pub fn parse(mut frame: Bytes) -> io::Result<(HeadT, Bytes)> {
         let length = frame.try_get_u32_le().map_err(garbage)? as usize;
         let checksum = frame.try_get_u32_le().map_err(garbage)?;
         let head = frame

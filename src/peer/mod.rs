@@ -2,7 +2,6 @@
 //!
 //! The network is reached through [`Network`], so that tests can put a simulated one behind it.
 
-mod encoding;
 mod greeting;
 mod guard;
 mod link;
@@ -12,7 +11,6 @@ use std::io;
 
 use bytes::Bytes;
 
-pub use encoding::{to_bytes, verified};
 pub use greeting::{Caller, Credentials, DialError, Peers};
 pub use guard::{ClusterSecret, Guard};
 pub use link::Link;

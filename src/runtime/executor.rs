@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use glommio::{Latency, LocalExecutorBuilder, Placement, Shares, TaskQueueHandle};
 
-use super::{pacing, reply, timer};
+use super::{host, pacing, reply, timer};
 
 const NEVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -24,6 +24,11 @@ pub enum StartError {
          io_uring_setup, io_uring_enter and io_uring_register"
     )]
     IoUring(io::Error),
+    #[error(
+        "the hard limit on locked memory is {0} bytes, and io_uring needs 512 KiB; raise it with \
+         LimitMEMLOCK=64M in a unit, or --ulimit memlock=67108864 for a container"
+    )]
+    Memlock(u64),
     #[error("cannot pin a thread to CPU {0}; choose allowed CPUs with --cpus")]
     Pin(usize),
     #[error("cannot start a thread: {0}")]
@@ -47,6 +52,10 @@ pub fn start_thread<F: Future<Output = ()> + 'static>(
     cpu: Option<usize>,
     main: impl FnOnce() -> F + Send + 'static,
 ) -> Result<thread::JoinHandle<()>, StartError> {
+    let lockable = host::raise_limit(rustix::process::Resource::Memlock) as u64;
+    if lockable < host::LEAST_LOCKED_BYTES {
+        return Err(StartError::Memlock(lockable));
+    }
     // glommio panics where io_uring is refused, so ask the kernel first.
     io_uring::IoUring::new(2).map_err(StartError::IoUring)?;
     let (started, outcome) = mpsc::channel();
@@ -84,7 +93,7 @@ fn make_executor(cpu: Option<usize>) -> Result<glommio::LocalExecutor, StartErro
     }
     LocalExecutorBuilder::new(Placement::Unbound)
         .preempt_timer(NEVER)
-        // Files go through our own ring, so glommio's registered buffers would only lock memory.
+        // Files go through our own ring, so glommio gets the fewest registered buffers that it takes.
         .io_memory(0)
         .make()
         .map_err(|error| StartError::IoUring(error.into()))

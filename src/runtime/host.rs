@@ -2,6 +2,9 @@
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+/// glommio refuses to start under a lower limit on locked memory, even as root.
+pub const LEAST_LOCKED_BYTES: u64 = 512 << 10;
+
 /// The CPUs in this process's affinity mask.
 pub fn allowed_cpus() -> Vec<usize> {
     core_affinity::get_core_ids()
@@ -32,15 +35,19 @@ pub fn memory_limit() -> Result<u64, sysinfo::Error> {
 
 /// Raises the soft limit on descriptors to the hard one, and returns the limit now in force.
 pub fn raise_descriptor_limit() -> usize {
-    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    raise_limit(Resource::Nofile)
+}
+
+pub(super) fn raise_limit(resource: Resource) -> usize {
+    let Rlimit { maximum, .. } = getrlimit(resource);
     let _ = setrlimit(
-        Resource::Nofile,
+        resource,
         Rlimit {
             current: maximum,
             maximum,
         },
     );
-    getrlimit(Resource::Nofile)
+    getrlimit(resource)
         .current
         .map_or(usize::MAX, |limit| limit as usize)
 }
@@ -71,6 +78,7 @@ pub fn missing_ring_operations() -> std::io::Result<Vec<&'static str>> {
         Read,
         Writev,
         Fsync,
+        Fallocate,
         OpenAt,
         MkDirAt,
         RenameAt,

@@ -108,8 +108,9 @@ impl Stream {
     pub async fn read_into(&self, buffer: &mut Vec<u8>, limit: usize) -> io::Result<usize> {
         let wanted = limit - buffer.len();
         let spare = &mut buffer.spare_capacity_mut()[..wanted];
-        // SAFETY: any bytes are valid `u8`s once written, and the pinned glommio only hands this
-        // slice to `recv`, without reading it. Zeroing it first would cost a pass over every frame.
+        // SAFETY: the bytes are uninitialised, which is more than `from_raw_parts_mut` documents. It is
+        // harmless as long as nothing reads them, and the pinned glommio only hands their address to
+        // `recv`. Zeroing them first would cost a pass over every frame.
         let spare = unsafe { std::slice::from_raw_parts_mut(spare.as_mut_ptr().cast(), wanted) };
         let count = poll_fn(|context| self.poll_read(context, spare)).await?;
         // SAFETY: the kernel wrote `count` bytes, at most `wanted`, at the vector's end.

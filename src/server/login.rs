@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::Hangup;
-use super::access::shown;
 use super::connection::Peer;
 use super::exchange::Exchange;
 use super::outgoing::Outgoing;
+use super::shown;
 use crate::config::Mechanism;
 use crate::protocol::messages::*;
 use crate::protocol::{ApiKey, ErrorCode};

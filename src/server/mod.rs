@@ -7,6 +7,7 @@ mod api;
 mod connection;
 mod exchange;
 mod frames;
+mod log_limit;
 mod login;
 mod outgoing;
 mod progress;
@@ -18,7 +19,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 pub use accept::{Doorway, Entrance, Incoming};
-pub use access::{LogLimit, shown};
+pub use log_limit::{LogLimit, shown};
 
 use crate::runtime::{Budget, Gate, Inbox, spawn};
 use crate::security::Meters;

@@ -15,16 +15,17 @@ const OVERDRAFT: usize = 4;
 impl Shard {
     pub(super) async fn expire_producers(self: Rc<Self>) {
         loop {
+            let interval_ms = self
+                .image()
+                .settings
+                .producer_id_expiration_check_interval_ms;
+            sleep(Duration::from_millis(interval_ms as u64)).await;
             let settings = self.image().settings.clone();
             let cutoff_ms = wall_ms() - i64::from(settings.producer_id_expiration_ms);
             for replica in self.all_replicas() {
                 self.forget_producers(&replica, cutoff_ms);
                 breathe().await;
             }
-            sleep(Duration::from_millis(
-                settings.producer_id_expiration_check_interval_ms as u64,
-            ))
-            .await;
         }
     }
 

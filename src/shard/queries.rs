@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use super::{Answer, Query, Question, Shard};
 use crate::protocol::ErrorCode;
+use crate::protocol::batch::NO_TIMESTAMP;
 use crate::runtime::{ReplyTo, breathe, now, timeout_at};
 use crate::storage::{ReadError, TimedOffset};
 
 /// A search by time holds a window of its log and inflates one batch.
 const SEARCH_BYTES: usize = 2 << 20;
 const TRIM_PATIENCE: Duration = Duration::from_secs(20);
-const NO_TIMESTAMP: i64 = -1;
 
 fn offset(offset: i64, leader_epoch: i32) -> TimedOffset {
     TimedOffset {

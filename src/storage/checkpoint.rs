@@ -20,6 +20,7 @@ use super::segment::{Segment, SharedSegment};
 use super::store::Store;
 use crate::runtime::{Disk, block_floor, breathe};
 use crate::schema::storage::{JournalPlaceT, LogCheckpoint, LogCheckpointT, ShardCheckpointT};
+use crate::schema::verified;
 
 /// Captured before their segments are written. It bounds the memory that a checkpoint takes.
 const LOGS_AT_ONCE: usize = 64;
@@ -126,9 +127,7 @@ pub(super) fn capture<S: Derived>(
 }
 
 pub(super) fn restore<S: Derived>(record: &[u8]) -> Result<Log<S>, String> {
-    let mut record = flatbuffers::root::<LogCheckpoint>(record)
-        .map_err(|error| error.to_string())?
-        .unpack();
+    let mut record = verified::<LogCheckpoint>(record)?.unpack();
     let topic_id = Uuid::from_slice(&record.topic_id).map_err(|error| error.to_string())?;
     let key = LogKey {
         topic_id,

@@ -7,9 +7,9 @@ use super::files::{FileName, Part};
 use super::index::{self, IndexEntry, PAGE_ENTRIES};
 use super::log::{Derived, Log};
 use super::read::{Want, check_header};
-use super::segment::{NO_TIMESTAMP, Segment, SharedSegment};
+use super::segment::{Segment, SharedSegment};
 use super::store::Store;
-use crate::protocol::batch::{Batch, HEADER_BYTES};
+use crate::protocol::batch::{Batch, HEADER_BYTES, NO_TIMESTAMP};
 use crate::runtime::{AlignedBuf, BLOCK, Flush, Open, breathe};
 
 const SCAN_BYTES: usize = 128 << 10;

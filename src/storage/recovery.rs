@@ -23,6 +23,7 @@ use super::{OpenError, checkpoint, reset};
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
 use crate::runtime::{BLOCK, Disk, breathe, spawn};
 use crate::schema::storage::ShardCheckpoint;
+use crate::schema::verified;
 
 /// The journal grows by a file only while there is room for this many.
 const GROWTH_HEADROOM: i64 = 16;
@@ -168,8 +169,8 @@ impl<S: Derived> Store<S> {
         let path = checkpoint::path(&place.directory);
         let records = read_records(&*disk, &path).await?;
         let damaged = |problem: String| OpenError::damaged(&path, problem);
-        let head = flatbuffers::root::<ShardCheckpoint>(&records[0])
-            .map_err(|error| damaged(error.to_string()))?
+        let head = verified::<ShardCheckpoint>(&records[0])
+            .map_err(damaged)?
             .unpack();
         let mut replay = Replay::<S> {
             logs: FxHashMap::default(),

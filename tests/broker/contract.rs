@@ -106,9 +106,14 @@ fn nothing_that_was_released_has_gone_and_all_that_is_new_is_pinned() {
         "cluster describe",
         "cluster rebalance",
         "user create ann",
+        "user alter ann",
         "user list",
+        "user delete ann",
         "acl allow --principal=ann --operation=read --topic=t",
+        "acl deny --principal=bob --operation=read --topic=t",
         "acl list",
+        "acl delete --principal=bob --operation=read --topic=t",
+        "cluster reassign --cancel",
         "bench --records=10 --transaction-size=5",
         "topic delete t",
     ] {
@@ -133,6 +138,14 @@ fn nothing_that_was_released_has_gone_and_all_that_is_new_is_pinned() {
         .for_each(|line| add_json(&offline, line));
 
     found.extend(routes);
+    for series in matches(r"(?m)^(\w+\{.*)\}", &metrics) {
+        let (name, labels) = series.split_once('{').unwrap();
+        found.extend(
+            matches(r#"(\w+)=""#, labels)
+                .iter()
+                .map(|label| format!("label {name} {label}")),
+        );
+    }
     found.extend(
         matches(r"(?m)^# TYPE (.*)", &metrics)
             .iter()

@@ -131,7 +131,7 @@ impl<T: Odd> Odd for Vec<T> {
 }
 
 /// The product's declarations are read a second time, by a macro that implements [`Odd`].
-#[allow(unused_imports)]
+#[allow(unused_imports, dead_code)]
 #[path = "../../src/protocol/messages/mod.rs"]
 mod messages;
 

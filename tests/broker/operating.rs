@@ -315,3 +315,15 @@ fn connections_cannot_take_the_descriptors_that_storage_needs() {
     assert!((0..100).all(|partition| client.values("t", partition) == [&value[..]]));
     assert!(broker.is_ready());
 }
+
+#[test]
+fn a_low_limit_on_locked_memory_is_raised_or_named() {
+    let mut broker = Broker::new(&["--shards=1"]);
+    broker.wrapper = vec!["prlimit".into(), "--memlock=65536:65536".into()];
+    broker.spawn();
+    assert!(!broker.wait_exit().success());
+    assert!(broker.log().contains("LimitMEMLOCK"), "{}", broker.log());
+    broker.wrapper[1] = "--memlock=65536:".into();
+    broker.start();
+    broker.client().create_topic("t", 1, &[]);
+}

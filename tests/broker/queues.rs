@@ -362,7 +362,10 @@ fn the_commands_work_a_queue_and_send_its_dead_letters_back() {
             "Would send back 1 dead letter\n"
         );
         assert_eq!(run("group redrive g", ""), "Sent back 1 dead letter\n");
-        assert_eq!(run("group redrive g", ""), "Sent back 0 dead letters\n");
+        assert_eq!(
+            serde_json::from_str::<serde_json::Value>(&run("group redrive g --json", "")).unwrap(),
+            json!({ "group": "g", "topic": "dlq.jobs", "sent": 0, "passed_over": 0 })
+        );
         assert_eq!(
             run("consume jobs --share-group g -e -K: --headers", ""),
             "\tc:3\n\td:4\n\tb:2\n"

@@ -23,9 +23,11 @@ fn repair(broker: &Broker) -> Vec<(i64, i64, Option<i64>)> {
     session.assert_fails("inspect", "damage in");
     session.assert_fails("repair", "nothing was changed");
     let plan: Value = serde_json::from_str(&session.run("repair --dry-run --json")).unwrap();
+    assert_eq!(keys_of(&plan), "left_to_peers losses to_repair");
     assert!(snapshot(&broker.data_dir) == before);
     session.pipe("repair", "y\r\n").unwrap();
     assert!(session.run("inspect").contains("No damage"));
+    // A log's last file gains what only the journal held.
     let kept = snapshot(&broker.data_dir.join("set-aside"));
     for file in plan["to_repair"]
         .as_array()
@@ -36,11 +38,12 @@ fn repair(broker: &Broker) -> Vec<(i64, i64, Option<i64>)> {
         assert!(
             before
                 .get(file)
-                .is_none_or(|bytes| kept.values().any(|it| it == bytes)),
+                .is_none_or(|bytes| kept.values().any(|it| it.starts_with(bytes))),
             "{file:?} is not kept"
         );
     }
     let loss = |it: &Value| {
+        assert_eq!(keys_of(it), "next_offset offset partition topic");
         (
             it["partition"].as_i64().unwrap(),
             it["offset"].as_i64().unwrap(),
@@ -115,6 +118,10 @@ fn a_flipped_bit_is_located_and_costs_one_batch() {
         .output()
         .unwrap();
     let found = &serde_json::from_slice::<Value>(&output.stdout).unwrap()["damage"][0];
+    assert_eq!(
+        keys_of(found),
+        "file next_offset offset partition problem shard topic"
+    );
     assert_eq!(
         json!([
             found["file"],

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use ringlane::protocol::ErrorCode;
-use ringlane::protocol::batch::{BatchBuilder, Compression, Producer};
+use ringlane::protocol::batch::{BatchBuilder, Compression, Producer, batches};
 use ringlane::protocol::messages::*;
 use ringlane::security::acl::{Operation, Permission, Resource};
 use serde_json::Value;
@@ -12,16 +12,16 @@ use crate::support::*;
 use crate::transactions::{end, open, stable};
 use crate::worker::{ACCEPT, REJECT, RELEASE, Worker};
 
-/// With these, records and offsets do not expire, however much later the test runs.
+/// With these, records, offsets and producers do not expire, however much later the test runs.
 const FLAGS: [&str; 9] = [
     "--shards=2",
     "--memory=16MiB",
     "--set=log.retention.ms=-1",
     "--set=log.cleaner.backoff.ms=50",
     "--set=offsets.retention.minutes=2000000000",
+    "--set=producer.id.expiration.check.interval.ms=2147483647",
     "--set=offsets.topic.num.partitions=2",
     "--set=transaction.state.log.num.partitions=2",
-    "--set=transaction.abort.timed.out.transaction.cleanup.interval.ms=50",
     "--set=group.initial.rebalance.delay.ms=0",
 ];
 const BATCHES: usize = 60;
@@ -59,7 +59,10 @@ fn make_a_directory_of_this_format() {
     client.create_topic(
         "table",
         1,
-        &[("cleanup.policy", "compact"), ("segment.ms", "1")],
+        &[
+            ("cleanup.policy", "compact"),
+            ("max.compaction.lag.ms", "1"),
+        ],
     );
     client.create_topic("t", 2, &[]);
     for topic in ["codecs", "deleted"] {
@@ -77,7 +80,7 @@ fn make_a_directory_of_this_format() {
             .produce("table", 0, builder.finish(Producer::NONE))
             .unwrap();
     }
-    wait_until("compaction", || client.values("table", 0).len() == 2);
+    wait_until("compaction", || client.read_from("table", 0, 0).len() == 2);
     let [aborted, committed, _] = ["a", "c", "u"].map(|id| open(client, id, id));
     end(client, "a", aborted, false);
     end(client, "c", committed, true);
@@ -174,9 +177,9 @@ fn format_1_opens_whole() {
     assert_eq!(client.offset("long", 0, EARLIEST), Ok(20));
     assert!(
         client
-            .values("long", 0)
+            .read_from("long", 0, 20)
             .into_iter()
-            .eq((20..BATCHES).map(value))
+            .eq((20..BATCHES).map(|at| (at as i64, value(at).into())))
     );
     assert!(session.run("topic describe long").contains("500000"));
     assert_eq!(client.read_from("table", 0, 0)[0], (2, "new".into()));
@@ -190,6 +193,19 @@ fn format_1_opens_whole() {
     assert!(client.producer_id() > *aborted.iter().max().unwrap());
 
     assert_eq!(client.committed("classic", "codecs", 0), 2);
+    assert!(session.run("group list").contains("modern"));
+    let stored = client.fetch("codecs", 0, 4).records.0.concat().into();
+    let last = batches(&stored).last().unwrap().unwrap();
+    let again = batch_with(
+        Compression::ALL[4],
+        idempotent(last.header.producer_id, 4),
+        ["again"],
+    );
+    assert_eq!(
+        client.produce("codecs", 0, again),
+        Ok(4),
+        "the producer was forgotten"
+    );
     let mut worker = Worker::join(broker.client(), "queue", "codecs");
     assert_eq!(worker.take(), [(1, 2)]);
 

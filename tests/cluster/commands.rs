@@ -84,6 +84,10 @@ fn a_throttled_move_shows_its_progress_can_be_cancelled_and_leaves_no_throttle()
         (row["copied_bytes"].as_u64()? > 0).then_some(row)
     });
     assert_eq!(
+        keys_of(&row),
+        "adding copied_bytes partition removing target topic total_bytes"
+    );
+    assert_eq!(
         (&row["adding"], &row["removing"]),
         (&json!([2]), &json!([1]))
     );

@@ -3,8 +3,8 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 
-use ringlane::peer::{to_bytes, verified};
 use ringlane::schema::peer::{HeadT, HelloT, Lane, Packet, PacketT};
+use ringlane::schema::{to_bytes, verified};
 
 use crate::harness::*;
 use crate::load::Load;

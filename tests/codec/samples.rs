@@ -71,7 +71,7 @@ impl<T: Sample> Sample for Vec<T> {
 }
 
 /// The product's declarations are read a second time, by a macro that implements [`Sample`].
-#[allow(unused_imports)]
+#[allow(unused_imports, dead_code)]
 #[path = "../../src/protocol/messages/mod.rs"]
 mod messages;
 

@@ -46,9 +46,9 @@ def _drive(cluster: Cluster, nemesis: Nemesis, seconds: int, is_calm: bool) -> I
     print("faults:", ", ".join(f"{count} {name}" for name, count in sorted(nemesis.tried.items())) or "none")
     print(f"checked {len(history.final)} records and {len(history.transactions)} transactions")
     yield from (f"{kind}: {example}" for kind, example in anomalies(history))
-    yield from nemesis.crashes
-    if not history.final:
-        yield "nothing was written"
+    yield from nemesis.failures
+    if len({record[:2] for record in history.final}) < len(TOPICS) * PARTITIONS:
+        yield "a partition took no writes"
 
 
 def main() -> int:

@@ -55,6 +55,9 @@ class Clients:
         def delivered(error: KafkaError | None, message: Message) -> None:
             if not error:
                 self.history.acknowledged.append(_seen(message))
+            elif topic == "plain":
+                # Its producers retry for ever, so no fault excuses this.
+                self.history.stuck.append(f"{value}: {error}")
 
         self.history.attempted.add(value)
         producer.produce(topic, value.encode() + _PADDING, partition=random.randrange(PARTITIONS), on_delivery=delivered)

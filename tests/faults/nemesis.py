@@ -18,14 +18,14 @@ class Nemesis:
     def __init__(self, cluster: Cluster, seed: int) -> None:
         self._cluster, self._random = cluster, random.Random(seed)
         self.tried: Counter[str] = Counter()
-        # Nodes that ended by themselves.
-        self.crashes: list[str] = []
+        # Nodes that ended by themselves, and clusters that did not mend.
+        self.failures: list[str] = []
         # Damage can lie unnoticed, so only one node's files ever get any.
         self._victim = self._random.choice(cluster.nodes)
 
     def rage(self, seconds: float) -> None:
         end, deck = time.monotonic() + seconds, list[str]()
-        while time.monotonic() < end:
+        while time.monotonic() < end and not self.failures:
             faults = _EVERYWHERE + _WHEN_ISOLATED * self._cluster.isolated
             deck = deck or self._random.sample(faults, len(faults))
             fault, (node, other) = deck.pop(), self._random.sample(self._cluster.nodes, 2)
@@ -57,16 +57,23 @@ class Nemesis:
             case "full disk":
                 free = shutil.disk_usage(node.disk).free
                 subprocess.run(["fallocate", "-l", str(max(free, 1)), node.disk / "ballast"], capture_output=True, check=False)
-            case "damage" | "wipe" if self.restore():
+            case "damage" | "wipe":
+                if not self._restore_or_note(f"before a {fault}"):
+                    return
                 node = self._victim if fault == "damage" else node
                 node.kill()
                 if fault == "damage":
                     self._flip_a_bit(node)
                 else:
                     shutil.rmtree(node.data)
-                self.restore()
+                self._restore_or_note(f"after a {fault} of node {node.number}")
             case _:
                 self.heal()
+
+    def _restore_or_note(self, when: str) -> bool:
+        if not (is_whole := self.restore()):
+            self.failures.append(f"the cluster did not become whole {when}")
+        return is_whole
 
     def _flip_a_bit(self, node: Node) -> None:
         files = [path for part in ("logs", "shards-1", "controller") for path in (node.data / part).rglob("*")]
@@ -81,7 +88,7 @@ class Nemesis:
             if node.process and node.process.poll() is not None:
                 last_words = node.log.read_text().splitlines()[-1]
                 if "No space left" not in last_words:
-                    self.crashes.append(f"node {node.number} exited with {node.process.returncode}: {last_words}")
+                    self.failures.append(f"node {node.number} exited with {node.process.returncode}: {last_words}")
                 node.kill()
 
     def heal(self) -> None:

@@ -3,17 +3,16 @@
 
 use std::sync::LazyLock;
 
-use ringlane::fuzz;
+use ringlane::fuzz::{MOST_HEAP_BYTES, TARGETS};
 
-static TARGET: LazyLock<fn(&[u8])> =
-    LazyLock::new(|| match std::env::var("FUZZ_TARGET").as_deref() {
-        Ok("request") => fuzz::request,
-        Ok("batch") => fuzz::batch,
-        Ok("peer") => fuzz::peer,
-        Ok("journal") => fuzz::journal,
-        Ok("segment") => fuzz::segment,
-        Ok("checkpoint") => fuzz::checkpoint,
-        other => panic!("FUZZ_TARGET is {other:?}"),
-    });
+static TARGET: LazyLock<fn(&[u8])> = LazyLock::new(|| {
+    let wanted = std::env::var("FUZZ_TARGET").expect("FUZZ_TARGET is set");
+    let found = TARGETS.iter().find(|(name, _)| *name == wanted);
+    found.expect("FUZZ_TARGET names a target").1
+});
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| TARGET(input));
+// libFuzzer's own limit on allocations works only under a sanitizer.
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let heap = allocation_counter::measure(|| TARGET(input));
+    assert!(heap.bytes_max < MOST_HEAP_BYTES, "{heap:?}");
+});

@@ -4,7 +4,6 @@ use serde_json::{Value, json};
 
 use super::{Answer, Console, exact};
 use crate::admin::http::{NOT_FOUND, Request, Response, UNAVAILABLE};
-use crate::admin::survey::{EARLIEST, LATEST};
 use crate::cluster::{Partition, Topic};
 use crate::protocol::batch::{self, BatchError, Record};
 use crate::protocol::messages::*;

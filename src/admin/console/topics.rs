@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use super::{Answer, Console, exact, page_of, search};
 use crate::admin::http::{NOT_FOUND, Request, Response};
-use crate::admin::survey::{EARLIEST, LATEST};
 use crate::cluster::{NO_LEADER, Partition, Topic, is_internal};
+use crate::protocol::messages::{EARLIEST, LATEST};
 use crate::security::acl::{Operation, Resource};
 
 pub(super) fn health<'a>(partitions: impl Iterator<Item = &'a Arc<Partition>>) -> Value {

@@ -11,9 +11,9 @@ use super::encoding::{decode_changes, encode_changes, pack, unpack};
 use super::raft_log::RaftLog;
 use crate::cluster::Image;
 use crate::cluster::decide::{Member, Quorum};
-use crate::peer::{to_bytes, verified};
 use crate::schema::cluster::{ChangeT, RaftSnapshotT, Role, RoleChange, RoleChangeT};
 use crate::schema::peer::RaftMessageT;
+use crate::schema::{to_bytes, verified};
 use crate::storage::halt;
 
 pub const TICK: Duration = Duration::from_millis(100);

@@ -3,9 +3,9 @@
 
 use raft::prelude::{ConfState, Entry, EntryType, Message, MessageType, Snapshot};
 
-use crate::peer::{to_bytes, verified};
 use crate::schema::cluster::{ChangeT, RaftEntryT, RaftSnapshotT, RecordT, Records, RecordsT};
 use crate::schema::peer::RaftMessageT;
+use crate::schema::{to_bytes, verified};
 
 /// Proposals are not among them: only the leader makes any.
 const TRAVELLING: [MessageType; 10] = [

@@ -12,10 +12,10 @@ use raft::{GetEntriesContext, RaftState, StorageError};
 
 use super::encoding::{decode_changes, encode_changes};
 use crate::cluster::Image;
-use crate::peer::{to_bytes, verified};
 use crate::runtime::{Disk, Gate, ReadOnlyDisk, spawn};
 use crate::schema::cluster::{RaftEntryT, RaftSnapshotT, RaftWrite, RaftWriteT};
 use crate::schema::storage::{JournalPlace, JournalPlaceT};
+use crate::schema::{to_bytes, verified};
 use crate::storage::{
     Commit, Geometry, Journal, OpenError, RecordWriter, make_directory, persist, read_records,
 };

@@ -18,7 +18,6 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-pub use quorum::METADATA_TOPIC;
 pub(super) use quorum::{Member, Quorum};
 pub use settings::{ResourceType, names_this_node};
 pub use topics::check_topic_name;

@@ -6,9 +6,6 @@ use super::Draft;
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
 
-/// Kafka's name for the metadata log.
-pub const METADATA_TOPIC: &str = "__cluster_metadata";
-
 #[derive(Default)]
 pub struct Quorum {
     pub term: u64,

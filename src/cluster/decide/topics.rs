@@ -7,7 +7,7 @@ use uuid::Uuid;
 use super::placement::Assignment;
 use super::{Draft, Fault, distinct, malformed, refuse_repeated};
 use crate::cluster::image::settings_change;
-use crate::cluster::{GROUPS_TOPIC, METADATA_TOPIC, TRANSACTIONS_TOPIC, is_internal};
+use crate::cluster::{GROUPS_TOPIC, TRANSACTIONS_TOPIC, is_internal};
 use crate::config::{Overrides, Scope};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;

@@ -75,12 +75,5 @@ pub fn by_id(topics: &[ConsumerProtocolTopic], catalog: &dyn Catalog) -> Partiti
 
 /// Takes partitions in order.
 pub fn by_topic<'a>(partitions: impl IntoIterator<Item = &'a Partition>) -> Vec<(Uuid, Vec<i32>)> {
-    let mut topics: Vec<(Uuid, Vec<i32>)> = Vec::new();
-    for &(topic, index) in partitions {
-        match topics.last_mut() {
-            Some((last, indexes)) if *last == topic => indexes.push(index),
-            _ => topics.push((topic, vec![index])),
-        }
-    }
-    topics
+    crate::protocol::messages::by_topic(partitions.into_iter().copied()).collect()
 }

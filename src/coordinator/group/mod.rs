@@ -182,12 +182,7 @@ impl GroupCoordinator {
                 })?
                 .into(),
             Request::ConsumerGroupHeartbeat(request) => {
-                if request.group_id.trim().is_empty() {
-                    return Err(Refusal::new(
-                        ErrorCode::INVALID_REQUEST,
-                        "The group id is empty.",
-                    ));
-                }
+                require_group_id(&request.group_id)?;
                 self.in_group(&request.group_id, context, |step| {
                     step.consumer_heartbeat(call, request)
                 })?
@@ -223,12 +218,7 @@ impl GroupCoordinator {
             }
             Request::DeleteGroups(request) => self.delete(request, context).into(),
             Request::ShareGroupHeartbeat(request) => {
-                if request.group_id.trim().is_empty() {
-                    return Err(Refusal::new(
-                        ErrorCode::INVALID_REQUEST,
-                        "The group id is empty.",
-                    ));
-                }
+                require_group_id(&request.group_id)?;
                 self.in_group(&request.group_id, context, |step| {
                     step.share_heartbeat(call, request)
                 })?
@@ -302,5 +292,15 @@ impl GroupCoordinator {
             self.groups.remove(id);
         }
         result
+    }
+}
+
+fn require_group_id(group_id: &str) -> Result<(), Refusal> {
+    match group_id.trim().is_empty() {
+        true => Err(Refusal::new(
+            ErrorCode::INVALID_REQUEST,
+            "The group id is empty.",
+        )),
+        false => Ok(()),
     }
 }

@@ -263,7 +263,7 @@ impl Cluster {
     async fn check_health(&self, client: &mut Client) -> Option<()> {
         let quorum = DescribeQuorumRequest {
             topics: vec![DescribeQuorumRequestTopic {
-                topic_name: crate::cluster::METADATA_TOPIC.into(),
+                topic_name: METADATA_TOPIC.into(),
                 partitions: vec![Default::default()],
             }],
         };

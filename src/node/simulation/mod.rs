@@ -8,6 +8,7 @@ mod groups;
 mod history;
 mod network;
 mod queues;
+mod records;
 mod table;
 mod topics;
 mod transactions;
@@ -16,6 +17,8 @@ mod workload;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use crate::protocol::batch::Producer;
+use crate::protocol::messages::{CreatableTopic, CreateTopicsRequest};
 use crate::runtime::sim;
 use cluster::Cluster;
 use history::History;
@@ -38,7 +41,7 @@ fn simulate(seed: u64, scenario: impl Future<Output = ()> + 'static) {
 
 async fn storm(faults: impl AsyncFnOnce(&Rc<Cluster>)) -> Rc<History> {
     let cluster = Cluster::found(fastrand::i32(3..=4)).await;
-    let history = workload::start(&cluster).await;
+    let history = records::start(&cluster).await;
     transactions::start(&cluster, &history).await;
     table::start(&cluster, &history).await;
     queues::start(&cluster, &history).await;
@@ -46,7 +49,7 @@ async fn storm(faults: impl AsyncFnOnce(&Rc<Cluster>)) -> Rc<History> {
     topics::start(&cluster, &history);
     faults(&cluster).await;
     cluster.heal().await;
-    workload::finish(&cluster, &history).await;
+    records::finish(&cluster, &history).await;
     let client = &mut client::Client::new(&cluster);
     transactions::check(client, &history.ledger).await;
     table::check(client, &history.table).await;
@@ -58,6 +61,38 @@ async fn storm(faults: impl AsyncFnOnce(&Rc<Cluster>)) -> Rc<History> {
 
 async fn rage_for(seconds: u64) -> Rc<History> {
     storm(async |cluster| faults::rage(cluster, Duration::from_secs(seconds)).await).await
+}
+
+/// With one replica no other can take over, so `acks=1` must lose nothing.
+async fn lone_acknowledgements() {
+    let cluster = Cluster::found(3).await;
+    let client = &mut client::Client::new(&cluster);
+    let topics = vec![CreatableTopic {
+        name: "lone".into(),
+        num_partitions: 1,
+        replication_factor: 1,
+        ..Default::default()
+    }];
+    client
+        .call_any(&CreateTopicsRequest {
+            topics,
+            ..Default::default()
+        })
+        .await;
+    let mut last = -1;
+    for _ in 0..6 {
+        let record = workload::batch(&["lone".into()], Producer::NONE);
+        let offset = cluster::eventually("a write", async || {
+            client.produce("lone", 0, 1, record.clone()).await.ok()
+        })
+        .await;
+        assert!(
+            offset > last,
+            "offset {last} was acknowledged, and then given again"
+        );
+        last = offset;
+        faults::cut_all_power(&cluster).await;
+    }
 }
 
 /// Runs seeds from `SIM_SEED` on, until `SIM_SECONDS` have passed. Without those, it runs one.
@@ -75,6 +110,13 @@ fn no_fault_breaks_a_promise() {
             return;
         }
         seed = seed.wrapping_add(1);
+    }
+}
+
+#[test]
+fn what_a_leader_acknowledged_alone_survives_its_power_cut() {
+    for seed in 0..3 {
+        simulate(seed, lone_acknowledgements());
     }
 }
 

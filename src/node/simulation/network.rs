@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use crate::peer::{Network, Socket, Wire, verified};
+use crate::peer::{Network, Socket, Wire};
 use crate::runtime::{Io, Postbox, now, sleep, sleep_until, timeout};
 use crate::schema::peer::{Lane, Packet};
+use crate::schema::verified;
 
 /// After this, the kernel gives up on a connection that is cut.
 const SILENCE: Duration = Duration::from_secs(10);

@@ -19,6 +19,8 @@ pub use marker::{Marker, Serial};
 pub use records::{Header, Headers, Record, RecordReader};
 pub use validate::{Rules, validate};
 
+pub const NO_TIMESTAMP: i64 = -1;
+
 /// A batch whose header can be edited without touching or copying its body.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Batch {

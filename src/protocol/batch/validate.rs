@@ -3,10 +3,10 @@
 use bytes::Bytes;
 
 use super::records::Input;
-use super::{Batch, BatchError, BatchHeader, Compression, MAX_INFLATED_BYTES, checksum_matches};
+use super::{
+    Batch, BatchError, BatchHeader, Compression, MAX_INFLATED_BYTES, NO_TIMESTAMP, checksum_matches,
+};
 use crate::protocol::compression::{InflateError, Inflater};
-
-const NO_TIMESTAMP: i64 = -1;
 
 /// What the topic and the request's version demand of a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

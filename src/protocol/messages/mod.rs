@@ -41,3 +41,29 @@ pub use security::*;
 pub use share_groups::*;
 pub use topics::*;
 pub use transactions::*;
+
+/// FindCoordinator's key types, and its first version that takes several keys.
+pub const GROUP_KEY: i8 = 0;
+pub const TRANSACTION_KEY: i8 = 1;
+pub const FIRST_WITH_MANY_KEYS: i16 = 4;
+/// What ListOffsets takes in place of a timestamp.
+pub const LATEST: i64 = -1;
+pub const EARLIEST: i64 = -2;
+/// ShareFetch's mode in which `max_records` is a hard limit.
+pub const RECORD_LIMIT_MODE: i8 = 1;
+/// Kafka's name for the metadata log.
+pub const METADATA_TOPIC: &str = "__cluster_metadata";
+
+/// Gathers neighbours with the same topic, as messages list them.
+pub fn by_topic<K: PartialEq, T>(
+    items: impl IntoIterator<Item = (K, T)>,
+) -> impl Iterator<Item = (K, Vec<T>)> {
+    let mut topics: Vec<(K, Vec<T>)> = Vec::new();
+    for (topic, item) in items {
+        match topics.last_mut() {
+            Some((last, items)) if *last == topic => items.push(item),
+            _ => topics.push((topic, vec![item])),
+        }
+    }
+    topics.into_iter()
+}

@@ -11,10 +11,6 @@ use crate::protocol::messages::*;
 use crate::server::exchange::Exchange;
 use crate::shard::Shard;
 
-const GROUP_KEY: i8 = 0;
-const TRANSACTION_KEY: i8 = 1;
-const FIRST_WITH_MANY_KEYS: i16 = 4;
-
 /// Creates an internal topic, unless it exists.
 pub(super) async fn provide(shard: &Rc<Shard>, topic: &str) -> Result<(), Fault> {
     if shard.image().topic(topic).is_some() {

@@ -26,7 +26,6 @@ use crate::storage::LogKey;
 
 const OPENING: i32 = 0;
 const CLOSING: i32 = -1;
-const RECORD_LIMIT_MODE: i8 = 1;
 /// How often a waiting fetch checks whether others need the memory that it holds.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A fetch that will wait less than this might be over before its queue has read the disk.
@@ -107,16 +106,14 @@ impl Redirections {
     }
 }
 
-/// Puts partitions that are in order under their topics.
-fn by_topic<P>(partitions: impl IntoIterator<Item = (LogKey, P)>) -> Vec<(Uuid, Vec<P>)> {
-    let mut topics: Vec<(Uuid, Vec<P>)> = Vec::new();
-    for (key, partition) in partitions {
-        match topics.last_mut() {
-            Some((id, partitions)) if *id == key.topic_id => partitions.push(partition),
-            _ => topics.push((key.topic_id, vec![partition])),
-        }
-    }
-    topics
+fn by_topic_id<P>(
+    partitions: impl IntoIterator<Item = (LogKey, P)>,
+) -> impl Iterator<Item = (Uuid, Vec<P>)> {
+    by_topic(
+        partitions
+            .into_iter()
+            .map(|(key, partition)| (key.topic_id, partition)),
+    )
 }
 
 /// Acknowledgements on their way to being stored.
@@ -221,7 +218,7 @@ async fn try_acknowledge(
     };
     Ok(ShareAcknowledgeResponse {
         acquisition_lock_timeout_ms: lock_ms(exchange, &member),
-        responses: by_topic(partitions).into_iter().map(topic).collect(),
+        responses: by_topic_id(partitions).map(topic).collect(),
         node_endpoints: redirections.0.into_values().collect(),
         ..Default::default()
     })
@@ -356,7 +353,7 @@ async fn try_fetch(
     };
     Ok(ShareFetchResponse {
         acquisition_lock_timeout_ms: lock_ms(exchange, &member),
-        responses: by_topic(partitions).into_iter().map(topic).collect(),
+        responses: by_topic_id(partitions).map(topic).collect(),
         node_endpoints: redirections.0.into_values().collect(),
         ..Default::default()
     })

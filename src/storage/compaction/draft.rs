@@ -7,14 +7,14 @@
 use bytes::Bytes;
 
 use super::{CompactError, Group, Pass};
-use crate::protocol::batch::{Batch, BatchHeader, Producer};
+use crate::protocol::batch::{Batch, BatchHeader, NO_TIMESTAMP, Producer};
 use crate::storage::ReadError;
 use crate::storage::entry::Change;
 use crate::storage::error::{halt, is_passing};
 use crate::storage::log::Derived;
 use crate::storage::pace::paced;
 use crate::storage::removal::Removal;
-use crate::storage::segment::{NO_TIMESTAMP, Segment, SharedSegment};
+use crate::storage::segment::{Segment, SharedSegment};
 
 pub(super) struct Draft<'a, S: Derived> {
     pass: &'a Pass<'a, S>,

@@ -2,10 +2,9 @@
 
 use super::key_map::KeyMap;
 use super::outcomes::Fate;
-use crate::protocol::batch::{Batch, BatchError, BatchHeader, Record};
+use crate::protocol::batch::{Batch, BatchError, BatchHeader, NO_TIMESTAMP, Record};
 use crate::protocol::compression::Deflater;
 use crate::runtime::breathe;
-use crate::storage::segment::NO_TIMESTAMP;
 
 /// Compressed between two chances for other tasks to run.
 const PIECE_BYTES: usize = 32 << 10;

@@ -153,13 +153,14 @@ pub async fn crash_within(latest_us: u64, process: sim::Process, disk: &SimDisk)
     }
 }
 
-/// `SEEDS=100..9000` runs others than the usual ones.
-pub fn seeds(usual: Range<u64>) -> Range<u64> {
-    let Ok(range) = std::env::var("SEEDS") else {
-        return usual;
-    };
-    let (from, to) = range.split_once("..").expect("SEEDS is FROM..TO");
-    from.parse().unwrap()..to.parse().unwrap()
+/// `SEEDS=100..9000` runs others than the usual ones, and `SEED_OFFSET` as many from there on.
+pub fn seeds(usual: Range<u64>) -> impl Iterator<Item = u64> {
+    let offset = std::env::var("SEED_OFFSET").map_or(0, |text| text.parse().unwrap());
+    let range = std::env::var("SEEDS").map_or(usual, |range| {
+        let (from, to) = range.split_once("..").expect("SEEDS is FROM..TO");
+        from.parse().unwrap()..to.parse().unwrap()
+    });
+    range.map(move |seed| seed.wrapping_add(offset))
 }
 
 pub fn sorted_logs(store: &TestStore) -> Vec<TestLog> {

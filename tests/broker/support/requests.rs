@@ -7,8 +7,6 @@ use ringlane::protocol::ErrorCode;
 use ringlane::protocol::batch::{BatchBuilder, Compression, Producer, batches};
 use ringlane::protocol::messages::*;
 
-pub const LATEST: i64 = -1;
-pub const EARLIEST: i64 = -2;
 const TIMEOUT_MS: i32 = 30_000;
 
 pub fn batch<V: AsRef<[u8]>>(values: impl IntoIterator<Item = V>) -> Bytes {

@@ -75,3 +75,10 @@ impl Broker {
             .push(("RINGLANE_BOOTSTRAP_USER".into(), user));
     }
 }
+
+/// The keys of a JSON object, in order, for tests that pin them.
+pub fn keys_of(object: &serde_json::Value) -> String {
+    let mut keys: Vec<_> = object.as_object().unwrap().keys().cloned().collect();
+    keys.sort();
+    keys.join(" ")
+}

@@ -4,13 +4,25 @@ use bytes::Bytes;
 
 use crate::cluster::Image;
 use crate::cluster::controller::encoding::{decode_changes, unpack};
-use crate::peer::verified;
+use crate::peer::Link;
 use crate::protocol::batch::{self, Batch, BatchBuilder, Compression, Marker, Producer, Rules};
 use crate::protocol::messages::*;
 use crate::protocol::{ApiKey, Request, RequestHeader, decode_request, encode_request};
-use crate::schema::peer::{HeadT, Packet};
-pub use crate::storage::fuzz::{checkpoint, journal, segment};
+use crate::schema::peer::HeadT;
+use crate::storage::fuzz::{checkpoint, journal, segment};
 
+type Target = fn(&[u8]);
+
+pub const TARGETS: [(&str, Target); 6] = [
+    ("request", request),
+    ("batch", batch),
+    ("peer", peer),
+    ("journal", journal),
+    ("segment", segment),
+    ("checkpoint", checkpoint),
+];
+/// Inputs are at most 4 KiB. This leaves room for the largest window that a zstd stream may ask for.
+pub const MOST_HEAP_BYTES: u64 = 160 << 20;
 const BUDGET_BYTES: usize = 1 << 20;
 
 /// What decodes must encode to bytes that decode to the same again.
@@ -81,7 +93,11 @@ pub fn batch(input: &[u8]) {
 }
 
 pub fn peer(input: &[u8]) {
-    if let Ok(HeadT::RaftMessage(message)) = verified::<Packet>(input).map(|it| it.unpack().head) {
+    drop(Link::parse(Bytes::copy_from_slice(input)));
+    let lead = [input.len() as u32, crc32fast::hash(input)].map(u32::to_le_bytes);
+    if let Ok((HeadT::RaftMessage(message), _)) =
+        Link::parse([&lead.concat(), input].concat().into())
+    {
         drop(unpack(*message));
     }
     let mut image = Image::empty(1, Default::default());
@@ -95,15 +111,10 @@ mod tests {
 
     #[test]
     fn inputs_that_once_broke_a_parser_no_longer_do() {
-        let targets: [(&str, fn(&[u8])); 6] = [
-            ("request", request),
-            ("batch", batch),
-            ("peer", peer),
-            ("journal", journal),
-            ("segment", segment),
-            ("checkpoint", checkpoint),
-        ];
-        for (name, target) in targets {
+        for (name, target) in TARGETS {
+            let target = |input: &[u8]| {
+                assert!(allocation_counter::measure(|| target(input)).bytes_max < MOST_HEAP_BYTES)
+            };
             target(&[]);
             let findings = std::fs::read_dir(format!(
                 "{}/tests/fuzz/findings/{name}",

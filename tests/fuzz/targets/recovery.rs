@@ -94,9 +94,9 @@ fn edit(bytes: &mut [u8], input: &[u8]) {
     }
 }
 
-/// Returns the batches that the store serves after `tamper` has had its files.
-fn recover(tamper: impl AsyncFnOnce(&SimDisk, PathBuf) + 'static) -> Vec<Batch> {
-    let served = Rc::new(RefCell::new(Vec::new()));
+/// Returns the batches that the store serves after `tamper` has had its files, and whether it reported a fault.
+fn recover(tamper: impl AsyncFnOnce(&SimDisk, PathBuf) + 'static) -> (Vec<Batch>, bool) {
+    let served = Rc::new(RefCell::new((Vec::new(), false)));
     let kept = served.clone();
     sim::run(0, async move {
         let disk = SimDisk::new(SimDisk::ENDLESS);
@@ -107,14 +107,15 @@ fn recover(tamper: impl AsyncFnOnce(&SimDisk, PathBuf) + 'static) -> Vec<Batch> 
             Store::<Producers>::recover(Rc::new(disk), &place, LIMITS, SpaceClaims::default())
                 .await
         else {
-            return;
+            return kept.borrow_mut().1 = true;
         };
         for log in store.logs() {
             let keep = |batch: &Batch, _| {
-                kept.borrow_mut().push(batch.clone());
+                kept.borrow_mut().0.push(batch.clone());
                 None::<()>
             };
-            let _ = store.scan(&log, 0, log.end_offset(), keep).await;
+            let scanned = store.scan(&log, 0, log.end_offset(), keep).await;
+            kept.borrow_mut().1 |= scanned.is_err() || log.damage().is_some();
         }
     });
     served.take()
@@ -122,7 +123,7 @@ fn recover(tamper: impl AsyncFnOnce(&SimDisk, PathBuf) + 'static) -> Vec<Batch> 
 
 pub fn segment(input: &[u8]) {
     let (edits, is_untouched) = (input.to_vec(), input.is_empty());
-    let served = recover(async move |disk, _| {
+    let (served, is_reported) = recover(async move |disk, _| {
         let mut files = disk.files();
         files.retain(|path| path.starts_with("/logs"));
         let [file, keep, edits @ ..] = &edits[..] else {
@@ -133,7 +134,11 @@ pub fn segment(input: &[u8]) {
             bytes.truncate(usize::from(*keep) * 256);
         });
     });
-    assert!(!is_untouched || served.len() == 10);
+    assert!(!(is_untouched && is_reported));
+    assert!(
+        is_reported || served.len() == 10,
+        "records were silently cut away"
+    );
     for (offset, batch) in (1..).zip(served) {
         let mut records = batch.records().unwrap();
         let record = records.next_record().unwrap().unwrap();

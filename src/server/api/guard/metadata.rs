@@ -4,10 +4,6 @@ use std::collections::BTreeSet;
 
 use super::*;
 
-const GROUP_KEY: i8 = 0;
-const TRANSACTION_KEY: i8 = 1;
-const FIRST_WITH_MANY_KEYS: i16 = 4;
-
 impl Guarded for MetadataRequest {
     fn authorize(&mut self, access: &Access, version: i16) -> Ruling<MetadataResponse> {
         let creates =
