@@ -119,7 +119,9 @@ class Ringlane:
             yield Path(directory)
 
     @contextmanager
-    def serving(self, directory: Path, *settings: str, flags: tuple[str, ...] = (), memory_mib: int = MEMORY_MIB) -> Iterator[Server]:
+    def serving(
+        self, directory: Path, *settings: str, flags: tuple[str, ...] = (), memory_mib: int = MEMORY_MIB
+    ) -> Iterator[Server]:
         """Starts on whatever the directory holds, and ends with kill -9."""
         port, admin_port, tls_port = free_ports(3)
 
@@ -128,7 +130,13 @@ class Ringlane:
                 admin.request("GET", "/ready")
                 return admin.getresponse().status == 200
 
-        command = [*self._command, f"--data-dir={directory}", f"--listen=127.0.0.1:{port}", f"--memory={memory_mib}MiB", *flags]
+        command = [
+            *self._command,
+            f"--data-dir={directory}",
+            f"--listen=127.0.0.1:{port}",
+            f"--memory={memory_mib}MiB",
+            *flags,
+        ]
         command += [f"--admin-listen=127.0.0.1:{admin_port}", *(f"--set={setting}" for setting in settings)]
         if identity := self._identity:
             command += [f"--listen=ssl://127.0.0.1:{tls_port}", f"--tls-cert={identity}", f"--tls-key={identity}"]

@@ -24,7 +24,10 @@ def _parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--json", action="store_true", help="print a list with one object for each workload")
     parser.add_argument(
-        "--workload", action="append", choices=[each.name for each in WORKLOADS + EXTRAS], help="only this one; repeatable. The last four run only when named"
+        "--workload",
+        action="append",
+        choices=[each.name for each in WORKLOADS + EXTRAS],
+        help="only this one; repeatable. The last four run only when named",
     )
     setup.add_arguments(parser)
     return parser.parse_args()
@@ -33,7 +36,9 @@ def _parse_arguments() -> argparse.Namespace:
 def _compare() -> None:
     arguments = _parse_arguments()
     parent, binary, cores = setup.prepare(arguments, RUN_LIMIT_BYTES)
-    chosen = [each for each in WORKLOADS + EXTRAS if each.name in arguments.workload] if arguments.workload else WORKLOADS
+    chosen = (
+        [each for each in WORKLOADS + EXTRAS if each.name in arguments.workload] if arguments.workload else WORKLOADS
+    )
     generator, effort = Generator(binary, cores.generator), QUICK if arguments.quick else FULL
     rows: list[Row] = []
 

@@ -1,6 +1,6 @@
 """Three nodes of each broker, all on the brokers' cores, with three replicas and two needed in sync."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -16,7 +16,7 @@ def _voters(ports: list[int]) -> str:
 
 
 @contextmanager
-def _together(nodes: list[AbstractContextManager[Server]]) -> Iterator[list[Server]]:
+def _together(nodes: Sequence[AbstractContextManager[Server]]) -> Iterator[list[Server]]:
     """None is ready before the others have started. The threads stay, since a broker dies with its parent thread."""
     with ThreadPoolExecutor(len(nodes)) as threads, ExitStack() as running:
         started = [threads.submit(running.enter_context, node) for node in nodes]

@@ -54,7 +54,10 @@ class Summary:
             > _GENERATOR_SHARE_LIMIT * cores,
             fell_behind=rate is not None and median(each.records_per_s for each in samples) < _KEPT_UP * rate,
             wrote_past_dirty_threshold=min(each.written_bytes for each in samples) > dirty_threshold_bytes(),
-            end_to_end_latency_us={name: median(each.end_to_end_latency_us[name] for each in samples) for name in samples[0].end_to_end_latency_us},
+            end_to_end_latency_us={
+                name: median(each.end_to_end_latency_us[name] for each in samples)
+                for name in samples[0].end_to_end_latency_us
+            },
         )
 
 

@@ -76,7 +76,9 @@ class Generator:
     def _run(self, server: Server, words: list[str]) -> None:
         machine.output_of([str(self.binary), *words, f"--bootstrap={server.address}"], self.cpus)
 
-    def _drive(self, server: Server, workload: Workload, flags: list[str], uncounted_records: int = 0, backlog_records: int = 0) -> Sample:
+    def _drive(
+        self, server: Server, workload: Workload, flags: list[str], uncounted_records: int = 0, backlog_records: int = 0
+    ) -> Sample:
         command = [str(self.binary), "bench", "--json", f"--topic={TOPIC}"]
         command += server.tls_flags if workload.tls else [f"--bootstrap={server.address}"]
         command += workload.flags() + flags

@@ -29,7 +29,8 @@ class Cluster:
         voters = ",".join(f"{node + 1}@{addresses[6 + node]}" for node in range(3))
         self.nodes, self._cleanup = [], cleanup
         for node in range(3):
-            flags = f"--node-id={node + 1} --voters={voters} --listen={addresses[node]} --admin-listen={addresses[3 + node]}"
+            flags = f"--node-id={node + 1} --voters={voters} --listen={addresses[node]}"
+            flags += f" --admin-listen={addresses[3 + node]}"
             self.nodes.append(self.spawn("serve", f"--data-dir={directory}/{node}", "--shards=2", *flags.split()))
         deadline = time.monotonic() + 60
         while len(json.loads(self.run("cluster describe --json", check=False) or "{}").get("brokers", [])) < 3:
@@ -87,7 +88,11 @@ def test_the_overview_plots_the_load_of_every_node(cluster, page):
 
 
 def test_names_and_records_stay_text(cluster, page):
-    record = {"key": MARKUP, "value": f"<script>alert(2)</script>\n{MARKUP}", "headers": [{"key": MARKUP, "value": None}]}
+    record = {
+        "key": MARKUP,
+        "value": f"<script>alert(2)</script>\n{MARKUP}",
+        "headers": [{"key": MARKUP, "value": None}],
+    }
     records = [record, {"value_base64": "/wAB"}, {"value": "x" * 5000}]
     cluster.run("produce orders --input json", lines="\n".join(map(json.dumps, records)))
     cluster.run("consume orders --max-records 1 --group", MARKUP)

@@ -25,7 +25,8 @@ _SETTINGS = ["log.segment.bytes=200000", "replica.lag.time.max.ms=4000", "offset
 
 def _isolate() -> None:
     """Starts this program again in namespaces of its own, if it may have them."""
-    trial = "mount -t tmpfs none /run && ip netns add n && ip link add type veth && ip link add type bridge && nft list ruleset"
+    trial = "mount -t tmpfs none /run && ip netns add n && ip link add type veth"
+    trial += " && ip link add type bridge && nft list ruleset"
     tried = subprocess.run([*_UNSHARE, "sh", "-c", trial], capture_output=True, text=True, check=False)
     if tried.returncode == 0:
         os.execvp("unshare", [*_UNSHARE, sys.executable, "-u", "-m", "faults", *sys.argv[1:], "--isolated"])

@@ -38,7 +38,9 @@ class Clients:
         self._writers = [self._spawn(self._produce, "plain-1"), self._spawn(self._produce, "plain-2")]
         self._writers.append(self._spawn(self._transact, "transactor"))
         self._readers = [self._spawn(self._read, "reader")]
-        self._readers += [self._spawn(self._take_part, name) for name in ("classic-1", "classic-2", "consumer-1", "consumer-2")]
+        self._readers += [
+            self._spawn(self._take_part, name) for name in ("classic-1", "classic-2", "consumer-1", "consumer-2")
+        ]
 
     def _spawn(self, work: Callable[[str], None], name: str) -> threading.Thread:
         def guarded() -> None:
@@ -60,7 +62,9 @@ class Clients:
                 self.history.stuck.append(f"{value}: {error}")
 
         self.history.attempted.add(value)
-        producer.produce(topic, value.encode() + _PADDING, partition=random.randrange(PARTITIONS), on_delivery=delivered)
+        producer.produce(
+            topic, value.encode() + _PADDING, partition=random.randrange(PARTITIONS), on_delivery=delivered
+        )
 
     def _produce(self, name: str) -> None:
         settings = {"enable.idempotence": True, "message.timeout.ms": 0, "request.timeout.ms": 3000}

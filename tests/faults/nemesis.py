@@ -56,7 +56,9 @@ class Nemesis:
                 node.drop_packets("numgen random mod 100 < 20")
             case "full disk":
                 free = shutil.disk_usage(node.disk).free
-                subprocess.run(["fallocate", "-l", str(max(free, 1)), node.disk / "ballast"], capture_output=True, check=False)
+                subprocess.run(
+                    ["fallocate", "-l", str(max(free, 1)), node.disk / "ballast"], capture_output=True, check=False
+                )
             case "damage" | "wipe":
                 if not self._restore_or_note(f"before a {fault}"):
                     return

@@ -55,7 +55,9 @@ def soak(cluster: Cluster, seconds: int) -> Iterator[str]:
     cluster.ask("topic create steady --partitions=8 --set=retention.bytes=4000000 --set=segment.bytes=1000000")
     cluster.ask("topic create table --partitions=2 --set=cleanup.policy=compact --set=segment.bytes=500000")
     lines = ["bench --topic=steady --rate=500", "bench --topic=table --rate=100 --keys=200 --consumers=0"]
-    loads = [subprocess.Popen(cluster.command(f"{it} --duration={seconds}s"), stdout=subprocess.DEVNULL) for it in lines]
+    loads = [
+        subprocess.Popen(cluster.command(f"{it} --duration={seconds}s"), stdout=subprocess.DEVNULL) for it in lines
+    ]
     samples, end = [], time.monotonic() + seconds
     try:
         for number in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()):

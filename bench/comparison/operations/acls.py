@@ -38,4 +38,4 @@ def _records_per_s(rig: Rig, directory: Path, has_acls: bool) -> float:
             ):
                 rig.run(server, f"acl {line} --operation=all")
         report = rig.run(server, f"{_BENCH} --warmup=1s --duration={rig.scale.commit_s}s")
-    return json.loads(report)["records_per_s"]
+    return float(json.loads(report)["records_per_s"])

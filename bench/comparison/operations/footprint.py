@@ -28,7 +28,9 @@ def idle(rig: Rig) -> Iterator[Result]:
 def partitions(rig: Rig) -> Result:
     count = rig.scale.partitions * 5 // 2
     with rig.ringlane.directory() as path, rig.ringlane.serving(path, memory_mib=512) as server:
-        rig.run(server, f"bench --partitions={count} --keys=1000000 --producers=4 --consumers=2 --records={count * 200}")
+        rig.run(
+            server, f"bench --partitions={count} --keys=1000000 --producers=4 --consumers=2 --records={count * 200}"
+        )
         peak_mib = machine.peak_memory_bytes(server.pid) / _MIB
     return Result(f"peak memory with {count:,} partitions, all written and read", "MiB", [peak_mib], "--memory", [512])
 
@@ -41,4 +43,6 @@ def producers(rig: Rig) -> Result:
         report = machine.output_of([*command, "-clients=128", f"-lives={count}", "producers"], rig.generator_cpus)
         peak_mib = machine.peak_memory_bytes(server.pid) / _MIB
     note = f"each had its own transactional id and half aborted; {json.loads(report)['figure']:,.0f} a second"
-    return Result(f"peak memory with {count:,} short-lived producers", "MiB", [peak_mib], "--memory", [MEMORY_MIB], note)
+    return Result(
+        f"peak memory with {count:,} short-lived producers", "MiB", [peak_mib], "--memory", [MEMORY_MIB], note
+    )

@@ -36,7 +36,10 @@ def measure(rig: Rig) -> Iterator[Result]:
     for name, two, one in (("small", usual, runs(small, 1)), ("bulk", runs(_BULK), runs(_BULK, 1))):
         yield Result(f"{name} on two shards", "records/s", two[0], "one", one[0])
         yield Result(f"{name} on two shards, CPU", "µs/record", two[1], "one", one[1])
-    for name, flags in (("160 partitions", "--partitions=160 --producers=64"), ("640 connections", "--partitions=16 --producers=640")):
+    for name, flags in (
+        ("160 partitions", "--partitions=160 --producers=64"),
+        ("640 connections", "--partitions=16 --producers=640"),
+    ):
         yield Result(f"small with {name}, CPU", "µs/record", runs(f"{_SMALL} {flags}")[1], "a tenth", usual[1])
 
 

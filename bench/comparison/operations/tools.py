@@ -22,8 +22,11 @@ def measure(rig: Rig) -> Iterator[Result]:
                 with broker.emptied() as server:
                     broker.topic("create", TOPIC, "--partitions=16")
                     line = f"producer-perf-test --bootstrap-server {server.address} --topic {TOPIC} --throughput -1"
-                    line += f" --num-records {records * rig.scale.run_s // 3} --record-size {size} --command-property {settings}"
+                    line += f" --num-records {records * rig.scale.run_s // 3} --record-size {size}"
+                    line += f" --command-property {settings}"
                     report = output_of([_TOOL, *line.split()], rig.generator_cpus)
                 runs[broker.name].append(float(re.findall(r"([\d.]+) records/sec", report)[-1]))
                 progress(f"{name}: {broker.name} {runs[broker.name][-1]:,.0f} records/s")
-            yield Result(f"{name}, by producer-perf-test", "records/s", runs["ringlane"][1:], "Kafka", runs["kafka"][1:])
+            yield Result(
+                f"{name}, by producer-perf-test", "records/s", runs["ringlane"][1:], "Kafka", runs["kafka"][1:]
+            )

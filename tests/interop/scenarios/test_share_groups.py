@@ -9,7 +9,7 @@ import pytest
 from harness.clients import Client, each_client
 from harness.errors import ClientError, Code, refused
 from harness.queues import Queue, deliveries, each_share_client
-from harness.records import Record, by_partition, numbered, now_ms
+from harness.records import Record, by_partition, now_ms, numbered
 from harness.waiting import wait_for, wait_until_equal
 from harness.wire import CODECS, Wire
 

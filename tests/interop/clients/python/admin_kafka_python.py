@@ -2,8 +2,9 @@
 
 from contextlib import closing
 
-from kafka import KafkaAdminClient, OffsetAndMetadata, TopicPartition, errors
 from kafka.admin import ConfigResource, ConfigResourceType, ConfigSourceType
+
+from kafka import KafkaAdminClient, OffsetAndMetadata, TopicPartition, errors
 
 
 def administer(op, bootstrap, **arguments):

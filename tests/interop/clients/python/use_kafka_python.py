@@ -1,9 +1,9 @@
 """The driver's operations, done with kafka-python."""
 
-import kafka
 from kafka.coordinator.assignors.cooperative_sticky import CooperativeStickyAssignor
 from kafka.coordinator.assignors.range import RangePartitionAssignor
 
+import kafka
 from admin_kafka_python import administer
 from channel import BackgroundConsumer, assign, receipt, snake_case
 
