@@ -10,12 +10,12 @@ const REFRESH_MS = 2000;
  * @typedef {object} Route
  * @property {string} tab
  * @property {(parameters: Record<string, string>) => string} title
- * @property {(data: any, parameters: Record<string, string>) => (Node | string)[]} render
+ * @property {(data: any, parameters: Record<string, string>) => import("./elements.js").Content[]} render
  * @property {[string, string]} [field] A parameter that can be typed, and its label.
  */
 
-/** @type {Map<string, Route>} */
-const ROUTES = new Map([
+/** @type {[string, Route][]} */
+const NAMED_ROUTES = [
   ["overview", { tab: "overview", title: () => "Overview", render: overview }],
   ["topics", { tab: "topics", title: () => "Topics", render: views.topics, field: ["search", "Search"] }],
   ["topic", { tab: "topics", title: (it) => `Topic ${it.name}`, render: views.topic }],
@@ -24,7 +24,8 @@ const ROUTES = new Map([
   ["group", { tab: "groups", title: (it) => `Group ${it.name}`, render: views.group }],
   ["queues", { tab: "queues", title: () => "Queues", render: views.queues, field: ["search", "Search"] }],
   ["queue", { tab: "queues", title: (it) => `Share group ${it.name}`, render: views.queue }],
-]);
+];
+const ROUTES = new Map(NAMED_ROUTES);
 
 const [heading, problem, content] = ["heading", "problem", "content"].map(
   (id) => /** @type {HTMLElement} */ (document.getElementById(id)),
