@@ -1,5 +1,6 @@
 """Describing, growing, trimming and deleting topics; the cluster; ACLs without an authorizer."""
 
+import pytest
 from kafka.protocol.admin import CreateAclsRequest, DeleteAclsRequest, DescribeTopicPartitionsRequest
 
 from harness.clients import each_client
@@ -150,7 +151,6 @@ def test_every_change_survives_kill_9(broker, connect, wire, group):
     for (kind, resource), configs in settings.items():
         wire.set_configs(kind, resource, configs)
     admin.grow_topic(topic=changed, partitions=8)
-    admin.delete_records(topic=changed, offset=6)
     admin.delete_offset(group=group.name, topic=changed)
     admin.delete_group(group=deleted)
     admin.delete_topic(topic=deleted)
@@ -161,9 +161,20 @@ def test_every_change_survives_kill_9(broker, connect, wire, group):
     group.wait_for_coordinator()
     assert admin.describe_cluster() == cluster
     assert deleted not in wire.topic_names()
-    assert (wire.offset(changed, EARLIEST), wire.offset(changed)) == (6, 10)
+    assert wire.offset(changed) == 10
     assert group.committed() == {1: 0}
     wait_until_equal(lambda: {group.name, deleted} & set(admin.list_groups()), {group.name})
     for (kind, resource), configs in settings.items():
         assert configs.items() <= wire.configs(kind, resource).items()
     admin.alter_configs(kind="broker", resource="1", how="delete", configs={"max.connections": None})
+
+
+@pytest.mark.beyond_kafka  # It writes down where logs start only once a minute.
+def test_deleted_records_stay_deleted_after_kill_9(broker, connect, wire, topic):
+    wire.append(topic, numbered(10))
+    connect("java").delete_records(topic=topic, offset=6)
+
+    broker.crash_and_restart()
+
+    wire.wait_for_topic(topic, partitions=1)
+    assert (wire.offset(topic, EARLIEST), wire.offset(topic)) == (6, 10)

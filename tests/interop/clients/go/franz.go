@@ -2,7 +2,9 @@ package main
 
 import (
 	"context"
+	"errors"
 	"log"
+	"net"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -73,10 +75,20 @@ func consumeWithFranz(ctx context.Context, r request) error {
 		if ctx.Err() != nil {
 			return nil
 		}
-		if err := fetches.Err(); err != nil {
-			return err
+		for _, failure := range fetches.Errors() {
+			if !isRejoining(failure.Err) {
+				return failure.Err
+			}
+			log.Print(failure.Err)
 		}
 	}
+}
+
+// isRejoining tells the notice that a coordinator could not be reached, after which the client tries again by itself.
+func isRejoining(err error) bool {
+	var session *kgo.ErrGroupSession
+	var network *net.OpError
+	return errors.As(err, &session) && errors.As(session.Err, &network)
 }
 
 func franzAssignment(r request) []kgo.Opt {
