@@ -42,6 +42,8 @@ def test_connect_copies_a_file_through_a_topic_and_resumes_after_kill_9(
         "group.id": topic,
         "listeners": f"http://127.0.0.1:{port}",
         "exactly.once.source.support": "enabled",
+        # Otherwise the sink shows lines whose transaction is still open.
+        "consumer.isolation.level": "read_committed",
         "plugin.discovery": "service_load",
         # So that a restarted worker and its sink do not wait long for their old selves.
         "scheduled.rebalance.max.delay.ms": 0,
