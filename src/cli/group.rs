@@ -41,7 +41,7 @@ pub struct Alter {
     #[arg(value_parser = values::name)]
     group: String,
     /// A group setting, such as share.ordering=key; may be repeated
-    #[arg(long, alias = "config", group = "change", value_name = "NAME=VALUE", value_parser = values::pair)]
+    #[arg(long, alias = "config", group = "change", value_name = "NAME=VALUE", value_parser = values::setting)]
     set: Vec<(String, String)>,
     /// A setting to return to its default; may be repeated
     #[arg(long, group = "change", value_name = "NAME")]

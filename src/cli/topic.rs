@@ -53,7 +53,7 @@ pub struct Create {
     #[arg(short, long, value_name = "N", value_parser = value_parser!(i16).range(1..))]
     replication_factor: Option<i16>,
     /// A topic setting, such as retention.ms=60000; may be repeated
-    #[arg(long, alias = "config", value_name = "NAME=VALUE", value_parser = values::pair)]
+    #[arg(long, alias = "config", value_name = "NAME=VALUE", value_parser = values::setting)]
     set: Vec<(String, String)>,
     /// Succeed, and change nothing, if the topic exists
     #[arg(long)]
@@ -72,7 +72,7 @@ pub struct Alter {
     #[arg(short, long, group = "change", value_name = "N", value_parser = value_parser!(i32).range(1..))]
     partitions: Option<i32>,
     /// A topic setting, such as retention.ms=60000; may be repeated
-    #[arg(long, alias = "config", group = "change", value_name = "NAME=VALUE", value_parser = values::pair)]
+    #[arg(long, alias = "config", group = "change", value_name = "NAME=VALUE", value_parser = values::setting)]
     set: Vec<(String, String)>,
     /// A setting to return to its default; may be repeated
     #[arg(long, group = "change", value_name = "NAME")]

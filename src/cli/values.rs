@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::client::{Acks, Position};
+use crate::config::in_plain_units;
 use crate::protocol::batch::Compression;
 
 /// Longer than any run or wait, and short enough for every clock to add.
@@ -52,6 +53,12 @@ pub fn pair(text: &str) -> Result<(String, String), String> {
         Some((name, value)) if !name.is_empty() => Ok((name.to_owned(), value.to_owned())),
         _ => Err("expected NAME=VALUE".to_owned()),
     }
+}
+
+pub fn setting(text: &str) -> Result<(String, String), String> {
+    let (name, value) = pair(text)?;
+    let value = in_plain_units(&name, &value);
+    Ok((name, value))
 }
 
 /// Takes `\t` for a tab, which is hard to type in a shell.

@@ -18,6 +18,7 @@ mod sources;
 mod table;
 #[cfg(test)]
 mod tests;
+mod units;
 mod value;
 
 pub use describe::{Description, Synonym};
@@ -30,6 +31,7 @@ pub use serve::{DEFAULT_DATA_DIR, HostPort, ListenerSpec, ServeFlags, Startup};
 pub use share::{BackoffMode, IsolationLevel, OffsetReset, Ordering};
 pub use sources::StartupError;
 pub use table::{BrokerSettings, GroupSettings, TopicSettings};
+pub use units::in_plain_units;
 pub use value::{
     AssignorKind, CleanupPolicy, ClientAuth, Kind, Mechanism, MigrationPolicy, Scheme,
     TimestampType,

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use super::error::{ConfigError, nearest, quote};
 use super::schema::Scope;
+use super::units::in_plain_units;
 
 pub(super) const VARIABLE_PREFIX: &str = "RINGLANE_";
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -78,13 +79,8 @@ pub(super) struct Sources {
 impl Sources {
     pub fn add(&mut self, name: &str, text: &str, origin: &str) -> Result<(), StartupError> {
         let name = known_name(name).map_err(|error| StartupError::new(origin, error))?;
-        self.given.insert(
-            name,
-            Given {
-                text: text.trim().into(),
-                origin: origin.into(),
-            },
-        );
+        let (text, origin) = (in_plain_units(&name, text.trim()), origin.into());
+        self.given.insert(name, Given { text, origin });
         Ok(())
     }
 

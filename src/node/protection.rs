@@ -91,7 +91,8 @@ pub fn warn_of_open_ports(
         .filter(|(_, bound)| is_exposed(bound))
     {
         let (listen, scheme) = (&spec.bind, spec.scheme);
-        if !scheme.has_sasl() && !(scheme.has_tls() && startup.security.requires_certificates()) {
+        let asks_for_certificates = scheme.has_tls() && startup.security.requires_certificates();
+        if !scheme.has_sasl() && !asks_for_certificates {
             tracing::warn!(
                 listen,
                 "listening beyond loopback without authentication: anyone who can reach this port is let in. See docs/security.md"

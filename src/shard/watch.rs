@@ -202,7 +202,7 @@ impl Shard {
             (place, read)
         };
         let mut reads = futures::stream::iter(std::mem::take(&mut survey.stored))
-            .map(|stored| read(stored))
+            .map(read)
             .buffer_unordered(READS_AT_ONCE);
         while let Some((place, slice)) = reads.next().await {
             survey.reports[place].news = match slice {

@@ -68,7 +68,10 @@ fn broker_on_small_disk() -> Option<(Broker, SmallDisk)> {
             Some((broker, disk))
         }
         Err(cause) => {
-            // Unlike eprintln!, this shows when the test passes.
+            #[expect(
+                clippy::explicit_write,
+                reason = "eprintln! does not show when the test passes"
+            )]
             writeln!(stderr(), "SKIPPED a test of a full disk: {cause}").unwrap();
             None
         }

@@ -185,6 +185,9 @@ fn no_bytes_make_decoding_panic() {
     }
 }
 
+/// Each is an offset, an acknowledgement type and its time.
+type Verdicts = Vec<(i64, i8, i64)>;
+
 /// A queue's surroundings, and all that its members have been told.
 struct World {
     random: Rng,
@@ -195,8 +198,8 @@ struct World {
     queue: Queue,
     stored: Bytes,
     /// The store under way, and the verdicts that it will confirm.
-    storing: Option<(Bytes, Vec<(i64, i8, i64)>)>,
-    unconfirmed: Vec<(i64, i8, i64)>,
+    storing: Option<(Bytes, Verdicts)>,
+    unconfirmed: Verdicts,
     /// By offset: the member, and when the lock ends.
     held: BTreeMap<i64, (Arc<str>, i64)>,
     /// Whether or not it was stored, and once it was confirmed.

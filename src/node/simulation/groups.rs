@@ -50,7 +50,10 @@ async fn beat(client: &mut Client, members: &Members, name: &'static str) -> Opt
             response.assignment.map_or(owned, |it| it.topic_partitions),
         ),
         ErrorCode::FENCED_MEMBER_EPOCH | ErrorCode::UNKNOWN_MEMBER_ID => Default::default(),
-        code => return Some(assert!(code.is_retriable(), "{code} for a heartbeat")),
+        code => {
+            assert!(code.is_retriable(), "{code} for a heartbeat");
+            return Some(());
+        }
     };
     members.0.borrow_mut().insert(name, state);
     Some(())

@@ -23,6 +23,8 @@ use crate::shard::{Bounds, Message, Route, Shard, Token, Wanted, WatchId};
 pub(super) const NO_SESSION: i32 = 0;
 pub(super) const OPENING_EPOCH: i32 = 0;
 
+type Failure = (Token, ErrorCode);
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum TopicKey {
     Name(Arc<str>),
@@ -268,7 +270,7 @@ impl Session {
     }
 
     /// The changes for each shard that must be polled, and the partitions that have no owner here.
-    pub fn take_changes(&mut self) -> (Vec<(usize, Changes)>, Vec<(Token, ErrorCode)>) {
+    pub fn take_changes(&mut self) -> (Vec<(usize, Changes)>, Vec<Failure>) {
         let (image, mut failures) = (self.shard.image(), Vec::new());
         for token in std::mem::take(&mut self.changed) {
             let Some(entry) = self.entries.get_mut(token).filter(|entry| entry.is_changed) else {

@@ -39,9 +39,11 @@ const ACKNOWLEDGE_PATIENCE: Duration = Duration::from_secs(15);
 /// For a queue to be loaded and confirmed.
 const CONFIRM_PATIENCE: Duration = Duration::from_secs(5);
 
+type Hosts = FxHashMap<LogKey, Rc<QueueHost>>;
+
 #[derive(Default)]
 pub(super) struct Queues {
-    by_group: RefCell<HashMap<Arc<str>, FxHashMap<LogKey, Rc<QueueHost>>>>,
+    by_group: RefCell<HashMap<Arc<str>, Hosts>>,
     count: Cell<usize>,
     sessions: sessions::Sessions,
 }

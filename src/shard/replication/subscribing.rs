@@ -106,7 +106,10 @@ impl Shard {
             Some((Ordering::Equal, replica)) if is_ready(&replica) => replica,
             // The follower asks again when it sees the newer epoch.
             Some((Ordering::Greater, _)) => return,
-            _ => return drop(feed.parked.borrow_mut().insert(follow.ticket, follow)),
+            _ => {
+                feed.parked.borrow_mut().insert(follow.ticket, follow);
+                return;
+            }
         };
         let has_asked = (replica.leadership.borrow().as_ref()).is_some_and(|it| it.has_asked(node));
         if !replica

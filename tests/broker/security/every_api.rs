@@ -80,8 +80,13 @@ fn walk(client: &mut Client, topic_id: Uuid) -> Vec<(ApiKey, String)> {
         .into_iter()
         .filter(|api| *api != ApiKey::ApiVersions);
     let apis = apis.flat_map(|api| [api; ROUNDS]);
-    apis.map(|api| (api, ask_api(api, client, source).expect(api.name())))
-        .collect()
+    apis.map(|api| {
+        (
+            api,
+            ask_api(api, client, source).unwrap_or_else(|| panic!("no answer to {}", api.name())),
+        )
+    })
+    .collect()
 }
 
 fn populate(admin: &mut Client) -> Uuid {
