@@ -286,7 +286,7 @@ impl Derived for Producers {
             }
         }
         let stays = |batch: &RecentBatchT| {
-            batch.base_offset + i64::from(batch.last_offset_delta) < end_offset
+            batch.base_offset < end_offset - i64::from(batch.last_offset_delta)
         };
         for producer in self.by_id.values_mut() {
             let staying = producer.batches.partition_point(stays);

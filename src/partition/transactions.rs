@@ -149,7 +149,7 @@ impl Transactions {
     fn drop_aborts(&mut self, count: usize) {
         let last = self.aborted.drain(..count).next_back();
         if let Some(last) = last {
-            self.aborts_known_from = last.marker_offset + 1;
+            self.aborts_known_from = last.marker_offset.saturating_add(1);
             self.aborted.shrink_to(2 * self.aborted.len());
         }
     }

@@ -15,6 +15,7 @@ use super::compaction::Progress;
 use super::error::persist;
 use super::index::{self, PAGE_ENTRIES};
 use super::log::{Contents, Derived, Log, LogKey, LogName};
+use super::plausible;
 use super::record_file::RecordWriter;
 use super::segment::{Segment, SharedSegment};
 use super::store::Store;
@@ -128,12 +129,15 @@ pub(super) fn capture<S: Derived>(
 
 pub(super) fn restore<S: Derived>(record: &[u8]) -> Result<Log<S>, String> {
     let mut record = verified::<LogCheckpoint>(record)?.unpack();
+    if !plausible::checkpoint(&record) {
+        return Err("a log's record holds impossible numbers".into());
+    }
     let topic_id = Uuid::from_slice(&record.topic_id).map_err(|error| error.to_string())?;
     let key = LogKey {
         topic_id,
         partition: record.partition,
     };
-    let last = record.segments.pop().ok_or("a log has no segment")?;
+    let last = record.segments.pop().expect("a plausible log has one");
     let active = Segment::active(
         last,
         &record.tail,
@@ -154,6 +158,9 @@ pub(super) fn restore<S: Derived>(record: &[u8]) -> Result<Log<S>, String> {
         record.epochs,
         state,
     );
+    if !plausible::layout(&contents) {
+        return Err("a log's segments do not hold its offsets".into());
+    }
     contents.compaction = Progress {
         clean_offset: record.clean_offset,
         tombstones: record.tombstones,

@@ -9,6 +9,7 @@ use bytes::{Buf, BufMut, TryGetError};
 use uuid::Uuid;
 
 use super::log::LogKey;
+use super::plausible;
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
 use crate::schema::storage::{CompactionPass, CompactionPassT, SegmentInfo, SegmentInfoT};
 
@@ -63,6 +64,9 @@ impl Entry {
     /// Takes an entry from the start of a commit's payload, with the bytes that follow its fields.
     pub fn take<'a>(payload: &mut &'a [u8]) -> Result<(Self, &'a [u8]), String> {
         let entry = Self::decode(payload).map_err(|error| error.to_string())?;
+        if !plausible::count(entry.number) || !plausible::change(&entry.change) {
+            return Err("an entry holds impossible numbers".into());
+        }
         let trailer_bytes = match &entry.change {
             Change::Append(append) => append.trailer_bytes(),
             _ => 0,

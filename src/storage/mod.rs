@@ -24,6 +24,7 @@ mod log;
 mod lookup;
 mod mend;
 mod pace;
+mod plausible;
 mod read;
 mod record_file;
 mod recovery;

@@ -19,7 +19,7 @@ use super::record_file::read_records;
 use super::segment::Segment;
 use super::space::{Space, SpaceClaims};
 use super::store::{Limits, Store};
-use super::{OpenError, checkpoint, reset};
+use super::{OpenError, checkpoint, plausible, reset};
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
 use crate::runtime::{BLOCK, Disk, breathe, spawn};
 use crate::schema::storage::ShardCheckpoint;
@@ -82,9 +82,17 @@ impl<S: Derived> Replay<S> {
                 replay_append(contents, &append, trailer).ok_or("an append does not fit its log")?
             }
             Change::Roll => drop(contents.roll(number)),
-            Change::Trim { start_offset } => drop(contents.trim(start_offset)),
+            Change::Trim { start_offset } => {
+                if !(contents.start_offset..=contents.end_offset).contains(&start_offset) {
+                    return Err("a trim does not fit its log".into());
+                }
+                contents.trim(start_offset);
+            }
             Change::Truncate { end_offset, kept } => {
-                drop(contents.truncate(number, end_offset, kept))
+                contents.truncate(number, end_offset, kept);
+                if !plausible::layout(contents) {
+                    return Err("a truncation does not fit its log".into());
+                }
             }
             Change::Restart { start_offset } => drop(contents.restart(number, start_offset)),
             Change::Replace(info) => {
@@ -117,15 +125,19 @@ fn replay_append<S: Derived>(
         segment.committed = append.positions.end;
     }
     while position < append.positions.end {
-        let bytes = match heads {
-            [] => carried.get(position.checked_sub(append.carried().start)? as usize..)?,
-            _ => heads,
+        let is_written = position < append.written;
+        let bytes = match is_written {
+            true => heads,
+            false => carried.get((position - append.carried().start) as usize..)?,
         };
-        let header = BatchHeader::parse(bytes)
-            .ok()
-            .filter(|header| contents.is_continued_by(header))?;
+        let header = BatchHeader::parse(bytes).ok().filter(|header| {
+            contents.is_continued_by(header)
+                && header.last_offset_delta >= 0
+                && plausible::offset(header.base_offset)
+                && plausible::offset(header.next_offset())
+        })?;
         let (head, rest) = bytes.split_at_checked(head_bytes(&header))?;
-        if !heads.is_empty() {
+        if is_written {
             heads = rest;
         }
         contents.note_batch(&header, &head[HEADER_BYTES..], append.time_ms);
@@ -172,6 +184,9 @@ impl<S: Derived> Store<S> {
         let head = verified::<ShardCheckpoint>(&records[0])
             .map_err(damaged)?
             .unpack();
+        if !plausible::count(head.next_change) {
+            return Err(damaged("it counts impossibly many changes".into()));
+        }
         let mut replay = Replay::<S> {
             logs: FxHashMap::default(),
             next_change: head.next_change,

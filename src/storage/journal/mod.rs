@@ -20,6 +20,7 @@ pub use commit::Commit;
 pub(super) use replay::intact_payloads;
 
 use super::error::{OpenError, persist, survive};
+use super::plausible;
 use crate::runtime::{AlignedBuf, BLOCK, Disk, File, Flush, Open, Signal};
 use crate::schema::storage::JournalPlaceT;
 
@@ -130,6 +131,10 @@ impl Journal {
         from: JournalPlaceT,
         apply: impl FnMut(&[u8]) -> Result<(), String>,
     ) -> Result<Self, OpenError> {
+        if !plausible::place(&from) {
+            let problem = "its journal is to be replayed from an impossible place";
+            return Err(OpenError::damaged(directory, problem));
+        }
         // A rename that kill -9 left unsynced must not be undone after we have relied on it.
         disk.sync_dir(directory).await?;
         let entries = disk.list(directory)?;

@@ -83,15 +83,20 @@ async fn build(disk: Rc<dyn Disk>) -> StorePlace {
 }
 
 fn edit(bytes: &mut [u8], input: &[u8]) {
-    for &[high, low, byte] in input
-        .as_chunks()
-        .0
-        .iter()
-        .filter(|_| !bytes.is_empty())
-        .collect::<Vec<_>>()
-    {
-        bytes[usize::from(u16::from_be_bytes([high, low])) % bytes.len()] = byte;
+    // Most bytes are inside a record's value, where one is as good as another.
+    let is_filling = |at: usize| at > 8 && bytes[at] != 0 && bytes[at - 9..at] == [bytes[at]; 9];
+    let places: Vec<_> = (0..bytes.len()).filter(|&at| !is_filling(at)).collect();
+    for &[high, low, byte] in input.as_chunks().0 {
+        if let Some(place) = usize::from(u16::from_be_bytes([high, low])).checked_rem(places.len())
+        {
+            bytes[places[place]] = byte;
+        }
     }
+}
+
+/// Otherwise a target could pass by never getting as far as its parser.
+fn assert_whole_if_untouched(input: &[u8], (served, is_reported): &(Vec<Batch>, bool)) {
+    assert!(!input.is_empty() || (served.len() == 10 && !is_reported));
 }
 
 /// Returns the batches that the store serves after `tamper` has had its files, and whether it reported a fault.
@@ -122,8 +127,8 @@ fn recover(tamper: impl AsyncFnOnce(&SimDisk, PathBuf) + 'static) -> (Vec<Batch>
 }
 
 pub fn segment(input: &[u8]) {
-    let (edits, is_untouched) = (input.to_vec(), input.is_empty());
-    let (served, is_reported) = recover(async move |disk, _| {
+    let edits = input.to_vec();
+    let recovered = recover(async move |disk, _| {
         let mut files = disk.files();
         files.retain(|path| path.starts_with("/logs"));
         let [file, keep, edits @ ..] = &edits[..] else {
@@ -134,7 +139,8 @@ pub fn segment(input: &[u8]) {
             bytes.truncate(usize::from(*keep) * 256);
         });
     });
-    assert!(!(is_untouched && is_reported));
+    assert_whole_if_untouched(input, &recovered);
+    let (served, is_reported) = recovered;
     assert!(
         is_reported || served.len() == 10,
         "records were silently cut away"
@@ -151,7 +157,7 @@ pub fn segment(input: &[u8]) {
 
 pub fn checkpoint(input: &[u8]) {
     let edits = input.to_vec();
-    recover(async move |disk, directory| {
+    let recovered = recover(async move |disk, directory| {
         let path = checkpoint::path(&directory);
         let records = read_records(disk, &path).await.unwrap();
         let mut bytes = records.concat();
@@ -165,11 +171,12 @@ pub fn checkpoint(input: &[u8]) {
         }
         writer.finish().await.unwrap();
     });
+    assert_whole_if_untouched(input, &recovered);
 }
 
 pub fn journal(input: &[u8]) {
     let edits = input.to_vec();
-    recover(async move |disk, directory| {
+    let recovered = recover(async move |disk, directory| {
         let records = read_records(disk, &checkpoint::path(&directory))
             .await
             .unwrap();
@@ -213,4 +220,15 @@ pub fn journal(input: &[u8]) {
         writer.push(&records[1]).await.unwrap();
         writer.finish().await.unwrap();
     });
+    assert_whole_if_untouched(input, &recovered);
+}
+
+#[test]
+fn extreme_numbers_under_right_checksums_cause_no_panic() {
+    for target in [checkpoint, journal] {
+        for (start, byte) in (0..1200u16).step_by(8).flat_map(|at| [(at, 1), (at, 0xff)]) {
+            let edits = (start..start + 8).map(|at| [(at >> 8) as u8, at as u8, byte]);
+            target(edits.collect::<Vec<_>>().as_flattened());
+        }
+    }
 }
