@@ -2,7 +2,9 @@
 
 mod leadership;
 mod producers;
+mod refusals;
 mod transactions;
 
 pub use leadership::{Extent, Holding, Leadership};
 pub use producers::{Admission, Enrolment, PRODUCER_BYTES, ProducerSummary, Producers};
+pub use refusals::Refusals;

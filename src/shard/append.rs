@@ -12,9 +12,6 @@ use crate::protocol::ErrorCode;
 use crate::protocol::batch::BatchHeader;
 use crate::runtime::{ReplyTo, breathe, sleep, spawn, wall_ms};
 
-/// For each partition. Past it, a producer's batches may change order when a full disk frees up.
-const MAX_TURNED_AWAY: usize = 1000;
-
 /// The outcomes of an [`Append`]. They are sent when the last batch's waiter lets go of them.
 pub(super) struct Receipt {
     outcomes: RefCell<Vec<Result<Appended, Fault>>>,
@@ -137,7 +134,10 @@ impl Shard {
                 drop(frame);
             });
         }
-        for offer in batches {
+        for mut offer in batches {
+            let (key, header) = (offer.key, offer.batch.header);
+            let refused_here = self.refusals.borrow_mut().ahead_of(key, &header);
+            offer.refused_ahead = offer.refused_ahead.or(refused_here);
             let outcome =
                 self.serving(offer.key)
                     .map_err(explained)
@@ -159,7 +159,10 @@ impl Shard {
                         _ => {}
                     }
                 }
-                Err(fault) => receipt.refuse(fault),
+                Err(fault) => {
+                    self.refusals.borrow_mut().note(key, &header, fault.code);
+                    receipt.refuse(fault)
+                }
             }
         }
     }
@@ -171,6 +174,7 @@ impl Shard {
         Offer {
             mut batch,
             enrolment,
+            refused_ahead,
             ..
         }: Offer,
         acks: Acks,
@@ -194,20 +198,22 @@ impl Shard {
         let admission = enrolment
             .transpose()
             .map(|it| replica.log.state().admit(&header, it));
-        let writable = match admission {
-            Ok(Admission::New) => self.check_writable(store, replica, &header, acks),
+        let may_skip_ahead = || match admission {
+            Ok(Admission::New) => !replica.log.state().knows_sequence(&header),
+            _ => admission == Ok(Admission::Refused(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER)),
+        };
+        if let Some(code) = refused_ahead.filter(|_| may_skip_ahead()) {
+            let problem = "An earlier batch of this producer was refused, and must come first.";
+            return Err(Fault::new(code, problem));
+        }
+        match admission {
+            Ok(Admission::New) => self.check_writable(store, replica, &header, acks)?,
             Ok(Admission::Duplicate {
                 base_offset,
                 max_timestamp,
             }) => return Ok(appended(base_offset, max_timestamp)),
-            Ok(Admission::Unenrolled) => Err(explained(ErrorCode::NOT_ENOUGH_REPLICAS)),
-            Err(code) if code.is_retriable() => Err(explained(code)),
+            Ok(Admission::Unenrolled) => return Err(explained(ErrorCode::NOT_ENOUGH_REPLICAS)),
             Ok(Admission::Refused(code)) | Err(code) => return Err(explained(code)),
-        };
-        let must_be_first = matches!(enrolment, Some(Ok(it)) if it.is_new_epoch);
-        match must_be_first || replica.log.state().knows_sequence(&header) {
-            true => writable?,
-            false => keep_order(replica, &header, writable)?,
         }
 
         replica.append(store, &mut batch, now_ms);
@@ -292,33 +298,4 @@ impl Shard {
             self.report_to(woken);
         }
     }
-}
-
-/// An unknown producer may start at any sequence. So once one of its batches is refused, those
-/// sent behind it must be refused too, until that one is retried.
-fn keep_order(
-    replica: &Replica,
-    header: &BatchHeader,
-    writable: Result<(), Fault>,
-) -> Result<(), Fault> {
-    let turned_away = &mut *replica.turned_away.borrow_mut();
-    if header.producer_id < 0 || (turned_away.is_empty() && writable.is_ok()) {
-        return writable;
-    }
-    let is_behind = |&(epoch, sequence): &(i16, i32)| {
-        // Sequences wrap at 2^31.
-        let ahead = header.base_sequence.wrapping_sub(sequence) & i32::MAX;
-        epoch == header.producer_epoch && (1..1 << 30).contains(&ahead)
-    };
-    if turned_away.get(&header.producer_id).is_some_and(is_behind) {
-        return writable.and(Err(explained(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER)));
-    }
-    turned_away.remove(&header.producer_id);
-    if writable.is_err() && turned_away.len() < MAX_TURNED_AWAY {
-        turned_away.insert(
-            header.producer_id,
-            (header.producer_epoch, header.base_sequence),
-        );
-    }
-    writable
 }

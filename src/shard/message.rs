@@ -61,6 +61,8 @@ pub struct Offer {
     pub batch: Batch,
     /// What the coordinator said, if the batch would open a transaction in its partition.
     pub enrolment: Option<Result<Enrolment, ErrorCode>>,
+    /// The answer to an earlier batch of its producer, if that is yet to be sent again.
+    pub refused_ahead: Option<ErrorCode>,
 }
 
 /// The reply has an outcome for each marker, in order, once it is committed.

@@ -37,7 +37,7 @@ use crate::cluster::{Fault, Image, Petition, Topic, Verdict};
 use crate::coordinator::GroupCoordinator;
 use crate::coordinator::transaction::TransactionCoordinator;
 use crate::metrics::Metrics;
-use crate::partition::Producers;
+use crate::partition::{Producers, Refusals};
 use crate::protocol::ErrorCode;
 use crate::runtime::{Awaited, Inbox, ReplyTo, Signal, load, reply_channel, spawn, timeout};
 use crate::schema::peer::Lane;
@@ -63,6 +63,8 @@ pub struct Shard {
     pub node: Arc<Node>,
     pub pools: Pools,
     pub metrics: RefCell<Metrics>,
+    /// Those of its connections, by the names in their requests, and those of its replicas, by key.
+    pub refusals: RefCell<Refusals>,
     inbox: Inbox<Message>,
     image: RefCell<Arc<Image>>,
     image_changed: Signal,
@@ -100,6 +102,7 @@ impl Shard {
             pools: Pools::new(node.memory),
             node,
             metrics: RefCell::default(),
+            refusals: RefCell::default(),
             inbox,
             image: RefCell::new(image),
             image_changed: Signal::default(),

@@ -25,8 +25,6 @@ pub(super) struct Replica {
     pub settings: RefCell<Arc<TopicSettings>>,
     pub partition: RefCell<Arc<Partition>>,
     pub watchers: RefCell<FxHashMap<WatchId, (Rc<Watch>, Token)>>,
-    /// The epoch and sequence at which unknown producers were refused for a cause that passes.
-    pub turned_away: RefCell<FxHashMap<i64, (i16, i32)>>,
     /// Its share of the shard's count of producers.
     pub producers_counted: Cell<usize>,
     pub leadership: RefCell<Option<Leadership>>,
@@ -55,7 +53,6 @@ impl Replica {
             settings: RefCell::new(settings),
             partition: RefCell::new(partition),
             watchers: RefCell::default(),
-            turned_away: RefCell::default(),
             producers_counted: Cell::new(0),
             leadership: RefCell::default(),
             subscriptions: RefCell::default(),
@@ -241,7 +238,6 @@ impl Replica {
 
     pub fn abdicate(&self) {
         self.end_epoch();
-        self.turned_away.take();
         for waiters in [&self.flush_waiters, &self.commit_waiters] {
             waiters.fail(ErrorCode::NOT_LEADER_OR_FOLLOWER, |_| true);
         }

@@ -194,3 +194,37 @@ fn a_disk_that_another_program_fills_to_the_last_byte_loses_nothing() {
     broker.kill_and_start();
     filler.check(&mut broker.client());
 }
+
+#[test]
+fn a_batch_sent_behind_one_that_found_the_disk_full_gets_the_same_answer() {
+    let Some((broker, disk)) = broker_on_small_disk() else {
+        return;
+    };
+    let mut client = broker.client();
+    client.create_topic("t", 1, &[]);
+    let send = |client: &mut Client, producer_id, sequence| {
+        let batch = batch_with(Compression::None, idempotent(producer_id, sequence), ["a"]);
+        client.produce("t", 0, batch).map(drop)
+    };
+    let (known, unknown) = (client.producer_id(), client.producer_id());
+    send(&mut client, known, 0).unwrap();
+    let (ballast, full) = (
+        disk.view.join("ballast"),
+        Err(ErrorCode::KAFKA_STORAGE_ERROR),
+    );
+    take_all_space(&ballast);
+    wait_until("the broker to notice", || {
+        client.produce("t", 0, batch(["b"])).is_err()
+    });
+    for producer_id in [known, unknown] {
+        assert_eq!(send(&mut client, producer_id, 1), full);
+    }
+    fs::remove_file(ballast).unwrap();
+    wait_until("room on the disk", || {
+        client.produce("t", 0, batch(["b"])).is_ok()
+    });
+    for producer_id in [known, unknown] {
+        let outcomes = [2, 1, 2].map(|sequence| send(&mut client, producer_id, sequence));
+        assert_eq!(outcomes, [full, Ok(()), Ok(())]);
+    }
+}

@@ -153,6 +153,22 @@ fn a_duplicate_gets_its_first_offset_and_a_gap_is_refused() {
 }
 
 #[test]
+fn a_batch_sent_behind_one_that_found_no_partition_waits_for_it() {
+    let (_broker, mut client) = broker_with_topic(1);
+    let id = client.producer_id();
+    let send = |client: &mut Client, sequence: i32| {
+        let values = [sequence.to_string()];
+        let batch = batch_with(Compression::None, idempotent(id, sequence), values);
+        client.produce("later", 0, batch)
+    };
+    let unknown = Err(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION);
+    assert_eq!(send(&mut client, 0), unknown);
+    client.create_topic("later", 1, &[]);
+    let outcomes = [1, 2, 0, 1, 2].map(|sequence| send(&mut client, sequence));
+    assert_eq!(outcomes, [unknown, unknown, Ok(0), Ok(1), Ok(2)]);
+}
+
+#[test]
 fn a_long_poll_is_woken_by_an_append_on_any_shard() {
     let (broker, mut producer) = broker_with_topic(4);
     let mut consumers = [broker.client(), broker.client()];

@@ -66,7 +66,7 @@ def main() -> int:
     root = Path(__file__).parents[2] / "target/faults" / arguments.mode
     shutil.rmtree(root, ignore_errors=True)
     root.mkdir(parents=True)
-    logging.basicConfig(filename=root / "clients.log")
+    logging.basicConfig(filename=root / "clients.log", level=logging.DEBUG, format="%(asctime)s %(message)s")
     settings = soak.SETTINGS if arguments.mode == "soak" else _SETTINGS
     with closing(Cluster(arguments.binary.resolve(), root, arguments.isolated, settings)) as cluster:
         nemesis = Nemesis(cluster, arguments.seed)

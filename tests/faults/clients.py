@@ -12,7 +12,7 @@ from typing import Any
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
 
 from .cluster import PATIENCE_S, wait_for
-from .history import Fate, History, Seen
+from .history import NO_OFFSET, Fate, History, Seen
 
 TOPICS = ("plain", "ledger")
 PARTITIONS = 4
@@ -21,7 +21,8 @@ _PADDING = b"\0" * 300
 
 def _seen(message: Message) -> Seen:
     value = (message.value() or b"").rstrip(b"\0").decode()
-    return Seen(message.topic() or "", message.partition() or 0, message.offset() or 0, value)
+    offset = message.offset()
+    return Seen(message.topic() or "", message.partition() or 0, NO_OFFSET if offset is None else offset, value)
 
 
 class Clients:
@@ -68,7 +69,8 @@ class Clients:
 
     def _produce(self, name: str) -> None:
         settings = {"enable.idempotence": True, "message.timeout.ms": 0, "request.timeout.ms": 3000}
-        producer = Producer(self._settings | settings)
+        # The log then shows each new epoch, under which librdkafka may write a record again.
+        producer = Producer(self._settings | settings | {"debug": "eos"})
         for number in itertools.count():
             self._send(producer, "plain", f"{name} {number}")
             producer.poll(0)

@@ -7,6 +7,8 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 Fate = Literal["committed", "aborted", "unknown"]
+# librdkafka takes a batch in doubt for stored once a later one is, and then does not learn where.
+NO_OFFSET = -1
 
 
 class Seen(NamedTuple):
@@ -49,12 +51,13 @@ def anomalies(history: History) -> Iterator[tuple[str, object]]:
     read = [record for records in [*history.polled.values(), *history.grouped.values()] for record in records]
 
     at_offset: dict[tuple[str, int, int], str] = {}
-    for record in [*history.final, *history.acknowledged, *read]:
+    for record in [*history.final, *(it for it in history.acknowledged if it.offset != NO_OFFSET), *read]:
         if at_offset.setdefault(record[:3], record.value) != record.value:
             yield "offsets disagree", (record, at_offset[record[:3]])
     yield from (("doubled", value) for value, count in values.items() if count > 1)
     yield from (("never written", value) for value in values if value not in history.attempted)
-    yield from (("lost", it) for it in history.acknowledged if it not in final and not _transaction_of(it.value))
+    stored = final | {record._replace(offset=NO_OFFSET) for record in final}
+    yield from (("lost", it) for it in history.acknowledged if it not in stored and not _transaction_of(it.value))
     yield from (("read, then vanished", record) for record in read if record not in final)
 
     for name, (fate, written) in history.transactions.items():

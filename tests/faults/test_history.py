@@ -2,7 +2,7 @@
 
 import pytest
 
-from .history import History, Seen, anomalies
+from .history import NO_OFFSET, History, Seen, anomalies
 
 A, B, C = (Seen("t", 0, offset, f"w {offset}") for offset in range(3))
 X, Y = (Seen("ledger", partition, 0, f"v {partition} one") for partition in range(2))
@@ -11,7 +11,7 @@ X, Y = (Seen("ledger", partition, 0, f"v {partition} one") for partition in rang
 def sound():
     return History(
         attempted={it.value for it in (A, B, C, X, Y)},
-        acknowledged=[A, B, X],
+        acknowledged=[A._replace(offset=NO_OFFSET), B._replace(offset=NO_OFFSET), B, X],
         transactions={"one": ("unknown", [X.value, Y.value])},
         polled={"reader": [A, X, B, C]},
         grouped={"member": [A, B, A]},
@@ -27,6 +27,7 @@ def test_a_sound_history_has_no_anomaly():
     ("kind", "change"),
     [
         ("lost", {"final": [A, C, X, Y]}),
+        ("lost", {"final": [B, C, X, Y]}),
         ("lost", {"final": [A, B, C], "transactions": {"one": ("committed", [X.value, Y.value])}}),
         ("doubled", {"final": [A, B, C, C._replace(offset=3), X, Y]}),
         ("reordered", {"final": [A._replace(value=B.value), B._replace(value=A.value), C, X, Y]}),

@@ -10,7 +10,7 @@ use super::guard;
 use super::routing::{Parcels, topic_named, topic_with_id};
 use crate::cluster::{Fault, Topic, is_internal};
 use crate::config::TimestampType;
-use crate::protocol::batch::{self, Batch, MAX_INFLATED_BYTES, Rules};
+use crate::protocol::batch::{self, Batch, BatchHeader, MAX_INFLATED_BYTES, Rules};
 use crate::protocol::messages::*;
 use crate::protocol::{ErrorCode, RequestHeader};
 use crate::runtime::{breathe, now, wall_ms};
@@ -58,9 +58,18 @@ pub(super) async fn start(
         for partition in &mut data.partition_data {
             let records = partition.records.take().unwrap_or_default();
             offers.push(acks.clone().and_then(|_| {
-                let (topic, route) = topic
-                    .and_then(|topic| Ok((topic, shard.route(topic, partition.index)?)))
-                    .map_err(unexplained)?;
+                let routed =
+                    topic.and_then(|topic| Ok((topic, shard.route(topic, partition.index)?)));
+                let refused_ahead = BatchHeader::parse(&records).ok().and_then(|header| {
+                    let refusals = &mut *shard.refusals.borrow_mut();
+                    let named = (&data.name, data.topic_id, partition.index);
+                    let refused_ahead = refusals.ahead_of(named, &header);
+                    if let Err(code) = routed {
+                        refusals.note(named, &header, code);
+                    }
+                    refused_ahead
+                });
+                let (topic, route) = routed.map_err(unexplained)?;
                 let batch = validate(topic, &records, &exchange, now_ms, &mut inflate_budget)?;
                 Ok((
                     route.shard,
@@ -68,6 +77,7 @@ pub(super) async fn start(
                         key: route.key,
                         batch,
                         enrolment: None,
+                        refused_ahead,
                     },
                 ))
             }));
