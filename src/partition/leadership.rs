@@ -38,6 +38,8 @@ struct Follower {
     /// Out of sync but close behind. Under steady writes it would never draw level with the high
     /// watermark, so the watermark waits for it.
     is_awaited: bool,
+    /// It fell behind and has not reported since. What it held then is no reason to take it back.
+    is_silent: bool,
 }
 
 pub struct Leadership {
@@ -78,6 +80,7 @@ impl Leadership {
                     caught_up_at: now,
                     goal: (end_offset, now),
                     is_awaited: false,
+                    is_silent: false,
                 }),
             }
         }
@@ -110,6 +113,7 @@ impl Leadership {
             .iter_mut()
             .find(|follower| follower.node == node)
         {
+            follower.is_silent = false;
             let before = follower.holding.unwrap_or(Holding { start, flushed });
             follower.holding = Some(Holding {
                 start: start.max(before.start),
@@ -212,12 +216,14 @@ impl Leadership {
                 let is_level = follower
                     .holding
                     .is_some_and(|holding| holding.flushed >= log.end);
-                leaving.extend(
-                    (!is_level && now - follower.caught_up_at > max_lag).then_some(follower.node),
-                );
+                if !is_level && now - follower.caught_up_at > max_lag {
+                    follower.is_silent = true;
+                    leaving.push(follower.node);
+                }
             } else if follower
                 .holding
                 .is_some_and(|holding| holding.flushed >= needed && holding.start >= log.start)
+                && !follower.is_silent
                 && is_current(&follower.session())
             {
                 follower.caught_up_at = now;

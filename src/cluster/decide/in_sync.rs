@@ -32,19 +32,19 @@ impl Draft {
         };
         let joins = |node| {
             !partition.in_sync.contains(&node)
+                && self.is_present(node)
                 && proposal
                     .joining
                     .iter()
                     .any(|session| session.node == node && is_current(session))
         };
-        let stays = |node| {
-            partition.in_sync.contains(&node)
-                && (node == partition.leader || !proposal.leaving.contains(&node))
-        };
+        let leaves = |node| node != partition.leader && proposal.leaving.contains(&node);
+        let staying = self.in_sync_without(partition, leaves);
+        let staying = staying.as_ref().unwrap_or(&partition.in_sync);
         let joined: Vec<i32> = partition.nodes().filter(|&node| joins(node)).collect();
         let in_sync = partition
             .nodes()
-            .filter(|&node| stays(node) || joined.contains(&node))
+            .filter(|node| staying.contains(node) || joined.contains(node))
             .collect();
         partition
             .doubts

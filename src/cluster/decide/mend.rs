@@ -161,14 +161,25 @@ impl Draft {
             partition.leader = NO_LEADER;
             self.elect(partition, policy.allows_unclean);
         }
-        // When nodes die together, none may leave the set in favour of another that is dead too.
         if self.is_present(partition.leader) {
-            let stays = |node: &i32| self.image.is_live(*node) && !partition.is_in_doubt(*node);
-            if !partition.in_sync.iter().all(stays) {
-                partition.set_in_sync(partition.in_sync.iter().copied().filter(stays).collect());
+            let leaves = |node| !self.image.is_live(node) || partition.is_in_doubt(node);
+            if let Some(staying) = self.in_sync_without(partition, leaves) {
+                partition.set_in_sync(staying);
             }
         }
         partition.tidy();
+    }
+
+    /// `None` if no replica leaves, or none may yet: when nodes die together, none leaves the set in
+    /// favour of another that is dead too, and may have lost its disk.
+    pub(super) fn in_sync_without(
+        &self,
+        partition: &Partition,
+        leaves: impl Fn(i32) -> bool,
+    ) -> Option<Vec<i32>> {
+        let members = || partition.in_sync.iter().copied();
+        (members().any(&leaves) && members().all(|node| leaves(node) || self.is_present(node)))
+            .then(|| members().filter(|&node| !leaves(node)).collect())
     }
 
     /// For a partition with no leader.

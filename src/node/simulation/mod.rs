@@ -18,8 +18,8 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use crate::protocol::batch::Producer;
-use crate::protocol::messages::{CreatableTopic, CreateTopicsRequest};
-use crate::runtime::sim;
+use crate::protocol::messages::{CreatableTopic, CreateTopicsRequest, MetadataRequest};
+use crate::runtime::{sim, sleep};
 use cluster::Cluster;
 use history::History;
 
@@ -95,6 +95,36 @@ async fn lone_acknowledgements() {
     }
 }
 
+/// Two nodes crash, and one returns. The dead one may have lost its disk, so it must not outlast the other.
+async fn one_of_two_returns() {
+    let cluster = Cluster::found(3).await;
+    let _history = records::start(&cluster).await;
+    let [dead, survivor, returning] = [0, 1, 2].map(|it| cluster.nodes().nth(it).unwrap());
+    sleep(Duration::from_millis(fastrand::u64(200..400))).await;
+    cluster.kill(dead);
+    cluster.cut_power(returning);
+    sleep(Duration::from_secs(3)).await;
+    cluster.start(returning);
+    let (client, request) = (
+        &mut client::Client::new(&cluster),
+        MetadataRequest {
+            topics: None,
+            ..Default::default()
+        },
+    );
+    cluster::eventually("the dead node to leave every in-sync set", async || {
+        let metadata = client.call(survivor.id, &request).await?;
+        let partitions = metadata.topics.iter().flat_map(|topic| &topic.partitions);
+        let mut with_dead = partitions
+            .filter(|it| it.isr_nodes.contains(&dead.id))
+            .peekable();
+        let has_left = with_dead.peek().is_none();
+        with_dead.for_each(|it| assert!(it.isr_nodes.contains(&returning.id), "{it:?}"));
+        has_left.then_some(())
+    })
+    .await;
+}
+
 /// Runs seeds from `SIM_SEED` on, until `SIM_SECONDS` have passed. Without those, it runs one.
 #[test]
 fn no_fault_breaks_a_promise() {
@@ -117,6 +147,13 @@ fn no_fault_breaks_a_promise() {
 fn what_a_leader_acknowledged_alone_survives_its_power_cut() {
     for seed in 0..3 {
         simulate(seed, lone_acknowledgements());
+    }
+}
+
+#[test]
+fn no_replica_leaves_the_in_sync_set_in_favour_of_a_dead_one() {
+    for seed in 0..8 {
+        simulate(seed, one_of_two_returns());
     }
 }
 
