@@ -14,8 +14,6 @@ use crate::protocol::batch::BatchHeader;
 
 /// At least this many of the latest are remembered, and at most twice as many.
 const REMEMBERED: usize = 7000;
-/// A client has five batches in flight. If many more follow, it has sent the first to another node.
-const MOST_FOLLOWERS: u8 = 16;
 
 #[derive(Default)]
 pub struct Refusals {
@@ -25,9 +23,9 @@ pub struct Refusals {
 
 struct Refused {
     epoch: i16,
+    /// Of the latest batch seen. One that does not come after it shows that the client has gone back.
     sequence: i32,
     code: ErrorCode,
-    followers: u8,
 }
 
 fn key(partition: impl Hash, header: &BatchHeader) -> u64 {
@@ -42,9 +40,8 @@ impl Refusals {
         let refused = generation.get_mut(&key)?;
         // Sequences wrap at 2^31.
         let distance = header.base_sequence.wrapping_sub(refused.sequence) & i32::MAX;
-        let follows = refused.epoch == header.producer_epoch && (1..1 << 30).contains(&distance);
-        if follows && refused.followers < MOST_FOLLOWERS {
-            refused.followers += 1;
+        if refused.epoch == header.producer_epoch && (1..1 << 30).contains(&distance) {
+            refused.sequence = header.base_sequence;
             return Some(refused.code);
         }
         generation.remove(&key);
@@ -53,15 +50,16 @@ impl Refusals {
 
     pub fn note(&mut self, partition: impl Hash, header: &BatchHeader, code: ErrorCode) {
         let (key, [newer, older]) = (key(partition, header), &mut self.generations);
-        if header.producer_id < 0 || !code.is_retriable() || older.contains_key(&key) {
+        if header.producer_id < 0 || !code.is_retriable() {
             return;
         }
-        newer.entry(key).or_insert(Refused {
+        let refused = Refused {
             epoch: header.producer_epoch,
             sequence: header.base_sequence,
             code,
-            followers: 0,
-        });
+        };
+        older.remove(&key);
+        newer.insert(key, refused);
         if newer.len() == REMEMBERED {
             *older = std::mem::take(newer);
         }
@@ -105,7 +103,26 @@ mod tests {
         let mut refusals = Refusals::default();
         refusals.note("p", &header(0, 0), CODE);
         let held = (0..100).take_while(|_| refusals.ahead_of("p", &header(0, 9)).is_some());
-        assert_eq!(held.count(), usize::from(MOST_FOLLOWERS));
+        assert_eq!(held.count(), 1);
+    }
+
+    #[test]
+    fn a_refusal_holds_however_long_ago_an_earlier_one_was() {
+        for stored in 1..100 {
+            let mut refusals = Refusals::default();
+            refusals.note("p", &header(0, 0), ErrorCode::NOT_ENOUGH_REPLICAS);
+            (0..REMEMBERED * (stored as usize % 2))
+                .for_each(|other| refusals.note(other, &header(0, 0), CODE));
+            for sequence in 1..=stored {
+                refusals.ahead_of("p", &header(0, sequence));
+            }
+            refusals.note("p", &header(0, stored), CODE);
+            for sequence in stored + 1..stored + 40 {
+                assert_eq!(refusals.ahead_of("p", &header(0, sequence)), Some(CODE));
+            }
+            assert_eq!(refusals.ahead_of("p", &header(0, stored)), None);
+            assert_eq!(refusals.ahead_of("p", &header(0, stored + 1)), None);
+        }
     }
 
     #[test]

@@ -127,12 +127,17 @@ impl Shard {
             let _ = self
                 .petition(Petition::InSyncProposals(Box::new(petition)), PATIENCE)
                 .await;
+            // A refused follower would be proposed again at once, as fast as the controller commits.
+            let is_any_left_out = replicas.iter().zip(&proposals).any(|(replica, sent)| {
+                let in_sync = &replica.partition.borrow().in_sync;
+                sent.joining.iter().any(|it| !in_sync.contains(&it.node))
+            });
             let unanswered = replicas
                 .into_iter()
                 .zip(proposals)
                 .filter(|(replica, sent)| proposal_of(replica).as_ref() == Some(sent));
             let unanswered: Vec<_> = unanswered.map(|(replica, _)| replica).collect();
-            if !unanswered.is_empty() {
+            if is_any_left_out || !unanswered.is_empty() {
                 proposers.borrow_mut().extend(unanswered);
                 sleep(REVIEW_INTERVAL).await;
             }
