@@ -84,6 +84,7 @@ def test_fetch_and_lookup_in_a_hole_find_the_next_record(connect, wire, name):
     assert (first.offset, first.timestamp) == (6, t0 + 6)
 
 
+@pytest.mark.slow
 def test_every_client_reads_across_long_holes(connect, wire, name):
     wire.create_topic(name, configs=EAGERLY | {"delete.retention.ms": 0})
 

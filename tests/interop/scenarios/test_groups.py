@@ -186,6 +186,7 @@ def test_different_clients_in_one_group_miss_nothing_while_they_come_and_go(grou
     wait_until_equal(lambda: {record for member in members for record in member.records}, set(sent))
 
 
+@pytest.mark.slow
 def test_members_of_every_style_and_their_commits_survive_kill_9(broker, wire, connect, name):
     groups = {style: Group(wire, connect, f"{name}-{'-'.join(style)}") for style in STYLES}
     members = {style: group.join(style) for style, group in groups.items()}

@@ -109,6 +109,7 @@ def test_record_just_under_the_default_limit(client, topic):
 
 
 @each_client()
+@pytest.mark.slow
 def test_record_of_8_mib_where_the_topic_allows_it(client, wire, name):
     wire.create_topic(name, configs={"max.message.bytes": 10 * MIB})
     sent = [Record(b"before"), Record(incompressible(8 * MIB)), Record(b"after")]

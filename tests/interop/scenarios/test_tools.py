@@ -105,6 +105,7 @@ def test_console_producer_and_consumer(tool, topic, protocol):
     assert [line for line in printed.splitlines() if line.startswith("trace:")] == lines.splitlines()
 
 
+@pytest.mark.slow
 def test_perf_tests(tool, wire, name):
     wire.create_topic(name, partitions=4)
     produced = tool(f"producer-perf-test --topic {name} --num-records 20000 --record-size 500 --throughput -1")

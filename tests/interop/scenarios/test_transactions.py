@@ -124,6 +124,7 @@ def test_newer_producer_fences_the_older_and_aborts_its_transaction(
 
 
 @each_transacting_client
+@pytest.mark.slow
 def test_transaction_past_its_timeout_is_aborted(
     client: Client, transactor: Callable[..., Transactor], wire: Wire, topic: str
 ) -> None:
