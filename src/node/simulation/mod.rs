@@ -1,6 +1,7 @@
 //! Whole clusters of production nodes, on simulated disks, networks and clocks. One seed decides
 //! everything. `tests/prove` runs many, and `RUST_LOG=info` shows what happens in them.
 
+mod ambushes;
 mod client;
 mod cluster;
 mod faults;
@@ -15,11 +16,9 @@ mod transactions;
 mod workload;
 
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::protocol::batch::Producer;
-use crate::protocol::messages::{CreatableTopic, CreateTopicsRequest, MetadataRequest};
-use crate::runtime::{sim, sleep};
+use crate::runtime::sim;
 use cluster::Cluster;
 use history::History;
 
@@ -63,98 +62,11 @@ async fn rage_for(seconds: u64) -> Rc<History> {
     storm(async |cluster| faults::rage(cluster, Duration::from_secs(seconds)).await).await
 }
 
-/// With one replica no other can take over, so `acks=1` must lose nothing.
-async fn lone_acknowledgements() {
-    let cluster = Cluster::found(3).await;
-    let client = &mut client::Client::new(&cluster);
-    let topics = vec![CreatableTopic {
-        name: "lone".into(),
-        num_partitions: 1,
-        replication_factor: 1,
-        ..Default::default()
-    }];
-    client
-        .call_any(&CreateTopicsRequest {
-            topics,
-            ..Default::default()
-        })
-        .await;
-    let mut last = -1;
-    for _ in 0..6 {
-        let record = workload::batch(&["lone".into()], Producer::NONE);
-        let offset = cluster::eventually("a write", async || {
-            client.produce("lone", 0, 1, record.clone()).await.ok()
-        })
-        .await;
-        assert!(
-            offset > last,
-            "offset {last} was acknowledged, and then given again"
-        );
-        last = offset;
-        faults::cut_all_power(&cluster).await;
-    }
-}
-
-/// Two nodes crash, and one returns. The dead one may have lost its disk, so it must not outlast the other.
-async fn one_of_two_returns() {
-    let cluster = Cluster::found(3).await;
-    let _history = records::start(&cluster).await;
-    let [dead, survivor, returning] = [0, 1, 2].map(|it| cluster.nodes().nth(it).unwrap());
-    sleep(Duration::from_millis(fastrand::u64(200..400))).await;
-    cluster.kill(dead);
-    cluster.cut_power(returning);
-    sleep(Duration::from_secs(3)).await;
-    cluster.start(returning);
-    let (client, request) = (
-        &mut client::Client::new(&cluster),
-        MetadataRequest {
-            topics: None,
-            ..Default::default()
-        },
-    );
-    cluster::eventually("the dead node to leave every in-sync set", async || {
-        let metadata = client.call(survivor.id, &request).await?;
-        let partitions = metadata.topics.iter().flat_map(|topic| &topic.partitions);
-        let mut with_dead = partitions
-            .filter(|it| it.isr_nodes.contains(&dead.id))
-            .peekable();
-        let has_left = with_dead.peek().is_none();
-        with_dead.for_each(|it| assert!(it.isr_nodes.contains(&returning.id), "{it:?}"));
-        has_left.then_some(())
-    })
-    .await;
-}
-
-/// Runs seeds from `SIM_SEED` on, until `SIM_SECONDS` have passed. Without those, it runs one.
+/// `SIM_SEED` chooses the seed.
 #[test]
 fn no_fault_breaks_a_promise() {
-    let given = |name| std::env::var(name).map_or(0, |text| text.parse::<u64>().unwrap());
-    let (mut seed, end) = (
-        given("SIM_SEED"),
-        Instant::now() + Duration::from_secs(given("SIM_SECONDS")),
-    );
-    loop {
-        simulate(seed, async { drop(rage_for(40).await) });
-        println!("seed {seed} passed");
-        if Instant::now() >= end {
-            return;
-        }
-        seed = seed.wrapping_add(1);
-    }
-}
-
-#[test]
-fn what_a_leader_acknowledged_alone_survives_its_power_cut() {
-    for seed in 0..3 {
-        simulate(seed, lone_acknowledgements());
-    }
-}
-
-#[test]
-fn no_replica_leaves_the_in_sync_set_in_favour_of_a_dead_one() {
-    for seed in 0..8 {
-        simulate(seed, one_of_two_returns());
-    }
+    let seed = std::env::var("SIM_SEED").map_or(0, |text| text.parse().unwrap());
+    simulate(seed, async { drop(rage_for(40).await) });
 }
 
 #[test]

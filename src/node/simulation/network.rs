@@ -22,6 +22,8 @@ pub struct State {
     pub cuts: BTreeSet<(i32, i32)>,
     /// The chance of each kind of mishap, for each frame.
     pub mishaps: f64,
+    /// A leader's connection breaks when it would carry records to a follower.
+    pub stops_records: bool,
     ends: Vec<Weak<End>>,
 }
 
@@ -98,6 +100,14 @@ fn latency() -> Duration {
     Duration::from_micros(fastrand::u64(30..600))
 }
 
+fn packet(frame: &[u8]) -> Packet<'_> {
+    verified::<Packet>(&frame[8..]).unwrap()
+}
+
+fn has_records(frame: &[u8]) -> bool {
+    (packet(frame).head_as_pieces()).is_some_and(|it| it.pieces().iter().any(|it| it.bytes() > 0))
+}
+
 struct End {
     net: Net,
     host: i32,
@@ -118,13 +128,11 @@ impl End {
     /// own queues drop messages, so there any one may go missing or be overtaken.
     fn mangle(&self, frame: Bytes) -> Vec<Bytes> {
         let (count, stash) = &mut *self.sent.lock().unwrap();
-        let lane = *self.lane.lock().unwrap().get_or_insert_with(|| {
-            verified::<Packet>(&frame[8..])
-                .unwrap()
-                .head_as_hello()
-                .unwrap()
-                .lane()
-        });
+        let lane = *self
+            .lane
+            .lock()
+            .unwrap()
+            .get_or_insert_with(|| packet(&frame).head_as_hello().unwrap().lane());
         *count += 1;
         let mut frames = vec![frame.clone()];
         if *count > 1 {
@@ -153,7 +161,9 @@ impl Socket for Arc<End> {
 impl Wire for Arc<End> {
     fn send(&self, parts: Vec<Bytes>) -> Io<'_, ()> {
         Box::pin(async move {
-            if self.net.mishap() && fastrand::u8(..4) == 0 {
+            let frame = Bytes::from(parts.concat());
+            let is_stopped = self.net.state().stops_records && has_records(&frame);
+            if is_stopped || self.net.mishap() && fastrand::u8(..4) == 0 {
                 self.close();
             }
             let is_late = self.net.mishap() && fastrand::bool();
@@ -164,7 +174,7 @@ impl Wire for Arc<End> {
                 .unwrap()
                 .clone()
                 .ok_or(ErrorKind::BrokenPipe)?;
-            self.mangle(parts.concat().into())
+            self.mangle(frame)
                 .into_iter()
                 .try_for_each(|frame| sender.send((at, frame)))
                 .map_err(|_| ErrorKind::BrokenPipe.into())

@@ -53,6 +53,7 @@ struct State {
     last_write_id: u64,
     bytes_written: u64,
     bytes_read: u64,
+    write_delay: Duration,
     ignores_flushes: bool,
     fails_next_write: bool,
     fails_next_read: bool,
@@ -173,6 +174,11 @@ impl SimDisk {
 
     pub fn set_capacity(&self, capacity: u64) {
         self.0.borrow_mut().capacity = capacity;
+    }
+
+    /// Every write takes this much longer.
+    pub fn set_write_delay(&self, delay: Duration) {
+        self.0.borrow_mut().write_delay = delay;
     }
 
     /// Makes the disk lie, to show that tests notice a missing flush.
@@ -492,6 +498,8 @@ impl File for SimFile {
                 }
                 Ok(())
             };
+            let delay = self.disk.0.borrow().write_delay;
+            sleep(delay).await;
             self.disk.later(complete).await
         })
     }

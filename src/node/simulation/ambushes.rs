@@ -1,0 +1,199 @@
+//! Faults aimed at moments that random ones seldom hit.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::client::{Client, values};
+use super::cluster::{Cluster, Node, eventually};
+use super::history::History;
+use super::workload::{batch, create_topic, pause};
+use super::{faults, records, simulate};
+use crate::protocol::batch::Producer;
+use crate::protocol::messages::{CreatableTopic, CreateTopicsRequest, MetadataRequest};
+use crate::runtime::{inbox, sim, sleep};
+
+const TOPIC: &str = "ambushed";
+
+/// With one replica no other can take over, so `acks=1` must lose nothing.
+async fn lone_acknowledgements() {
+    let cluster = Cluster::found(3).await;
+    let client = &mut Client::new(&cluster);
+    let topics = vec![CreatableTopic {
+        name: "lone".into(),
+        num_partitions: 1,
+        replication_factor: 1,
+        ..Default::default()
+    }];
+    client
+        .call_any(&CreateTopicsRequest {
+            topics,
+            ..Default::default()
+        })
+        .await;
+    let mut last = -1;
+    for _ in 0..6 {
+        let record = batch(&["lone".into()], Producer::NONE);
+        let offset = eventually("a write", async || {
+            client.produce("lone", 0, 1, record.clone()).await.ok()
+        })
+        .await;
+        assert!(
+            offset > last,
+            "offset {last} was acknowledged, and then given again"
+        );
+        last = offset;
+        faults::cut_all_power(&cluster).await;
+    }
+}
+
+/// Two nodes crash, and one returns. The dead one may have lost its disk, so it must not outlast the other.
+async fn one_of_two_returns() {
+    let cluster = Cluster::found(3).await;
+    let _history = records::start(&cluster).await;
+    let [dead, survivor, returning] = [0, 1, 2].map(|it| cluster.nodes().nth(it).unwrap());
+    sleep(Duration::from_millis(fastrand::u64(200..400))).await;
+    cluster.kill(dead);
+    cluster.cut_power(returning);
+    sleep(Duration::from_secs(3)).await;
+    cluster.start(returning);
+    let (client, request) = (
+        &mut Client::new(&cluster),
+        MetadataRequest {
+            topics: None,
+            ..Default::default()
+        },
+    );
+    eventually("the dead node to leave every in-sync set", async || {
+        let metadata = client.call(survivor.id, &request).await?;
+        let partitions = metadata.topics.iter().flat_map(|topic| &topic.partitions);
+        let mut with_dead = partitions
+            .filter(|it| it.isr_nodes.contains(&dead.id))
+            .peekable();
+        let has_left = with_dead.peek().is_none();
+        with_dead.for_each(|it| assert!(it.isr_nodes.contains(&returning.id), "{it:?}"));
+        has_left.then_some(())
+    })
+    .await;
+}
+
+/// Three nodes with one partition, and its replicas in the order in which they would be elected.
+async fn found_with_partition() -> (Rc<Cluster>, [Rc<Node>; 3]) {
+    let cluster = Cluster::found(3).await;
+    let client = &mut Client::new(&cluster);
+    create_topic(client, TOPIC, 1, &[]).await;
+    let partition = eventually("the topic", async || client.describe(TOPIC, 0).await).await;
+    assert_eq!(partition.leader_id, partition.replica_nodes[0]);
+    let node = |id| cluster.nodes().find(|it| it.id == id).unwrap().clone();
+    let replicas = [0, 1, 2].map(|place| node(partition.replica_nodes[place]));
+    (cluster, replicas)
+}
+
+async fn write_committed(client: &mut Client, history: &History) {
+    let value = format!("record {}", fastrand::u64(..));
+    let record = batch(std::slice::from_ref(&value), Producer::NONE);
+    let offset = eventually("a write", async || {
+        let outcome = client.produce(TOPIC, 0, -1, record.clone()).await;
+        if outcome.is_err() {
+            client.back_off().await;
+        }
+        outcome.ok()
+    })
+    .await;
+    history.promise(0, offset, value);
+}
+
+async fn successor_of(client: &mut Client, dead: &Node) -> i32 {
+    eventually("another leader", async || {
+        let leader = client.describe(TOPIC, 0).await?.leader_id;
+        (leader > 0 && leader != dead.id).then_some(leader)
+    })
+    .await
+}
+
+async fn check_successor_of(client: &mut Client, history: &History, dead: &Node) {
+    let leader = successor_of(client, dead).await;
+    write_committed(client, history).await;
+    let read = async || client.read_log(leader, TOPIC, history.end(0)).await;
+    let log = eventually("the log to be read", read).await;
+    history.check_replica(leader, 0, 0, &log.iter().flat_map(values).collect());
+}
+
+/// All power fails as an acknowledgement arrives. Only the followers, whose disks are slow, return.
+async fn power_fails_at_an_acknowledgement() {
+    let (cluster, [leader, followers @ ..]) = found_with_partition().await;
+    let (history, (acknowledge, acknowledgements)) = (Rc::<History>::default(), inbox());
+    for follower in &followers {
+        let delay = Duration::from_millis(fastrand::u64(10..40));
+        follower.disk.borrow().set_write_delay(delay);
+    }
+    let writers = [(); 6].map(|()| {
+        let (mut client, history) = (Client::new(&cluster), history.clone());
+        let acknowledge = acknowledge.clone();
+        sim::start_process(async move {
+            loop {
+                pause(20).await;
+                write_committed(&mut client, &history).await;
+                acknowledge.send(());
+            }
+        })
+    });
+    for _ in 0..fastrand::u8(1..40) {
+        acknowledgements.next().await;
+    }
+    cluster.nodes().for_each(|node| cluster.cut_power(node));
+    writers.into_iter().for_each(sim::kill);
+    followers.iter().for_each(|node| cluster.start(node));
+    check_successor_of(&mut Client::new(&cluster), &history, &leader).await;
+}
+
+/// A follower is told to cut its log by a leader that dies before sending it anything, and then leads.
+async fn leaders_fall_in_turn() {
+    let (cluster, [first, second, third]) = found_with_partition().await;
+    let (client, history) = (&mut Client::new(&cluster), History::default());
+    for _ in 0..fastrand::u8(1..20) {
+        write_committed(client, &history).await;
+    }
+    cluster.net.state().cuts.insert((first.id, second.id));
+    let loose = batch(&["loose".into()], Producer::NONE);
+    client.produce(TOPIC, 0, 1, loose).await.unwrap();
+    sleep(Duration::from_millis(100)).await;
+    // This also makes them forget their high watermarks.
+    cluster.nodes().for_each(|node| cluster.cut_power(node));
+    cluster.net.state().cuts.clear();
+    cluster.net.state().stops_records = true;
+    cluster.start(&second);
+    cluster.start(&third);
+    assert_eq!(successor_of(client, &first).await, second.id);
+    // Too short for the follower to leave the in-sync set.
+    sleep(Duration::from_millis(500)).await;
+    cluster.cut_power(&second);
+    cluster.net.state().stops_records = false;
+    cluster.start(&first);
+    check_successor_of(client, &history, &second).await;
+}
+
+/// `SEED_OFFSET` chooses the first seed.
+fn try_seeds<F: Future<Output = ()> + 'static>(count: u64, ambush: fn() -> F) {
+    let first = std::env::var("SEED_OFFSET").map_or(0u64, |text| text.parse().unwrap());
+    (0..count).for_each(|it| simulate(first.wrapping_add(it), ambush()));
+}
+
+#[test]
+fn what_a_leader_acknowledged_alone_survives_its_power_cut() {
+    try_seeds(3, lone_acknowledgements);
+}
+
+#[test]
+fn what_all_acknowledged_survives_on_the_followers_alone() {
+    try_seeds(8, power_fails_at_an_acknowledgement);
+}
+
+#[test]
+fn a_follower_that_cuts_its_log_keeps_what_was_committed() {
+    try_seeds(4, leaders_fall_in_turn);
+}
+
+#[test]
+fn no_replica_leaves_the_in_sync_set_in_favour_of_a_dead_one() {
+    try_seeds(8, one_of_two_returns);
+}
