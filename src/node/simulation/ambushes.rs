@@ -89,6 +89,7 @@ async fn found_with_partition() -> (Rc<Cluster>, [Rc<Node>; 3]) {
 }
 
 async fn write_committed(client: &mut Client, history: &History) {
+    let end = history.end(0);
     let value = format!("record {}", fastrand::u64(..));
     let record = batch(std::slice::from_ref(&value), Producer::NONE);
     let offset = eventually("a write", async || {
@@ -99,6 +100,10 @@ async fn write_committed(client: &mut Client, history: &History) {
         outcome.ok()
     })
     .await;
+    assert!(
+        offset >= end,
+        "offsets {offset}..{end} were acknowledged, and are gone"
+    );
     history.promise(0, offset, value);
 }
 
@@ -156,7 +161,8 @@ async fn leaders_fall_in_turn() {
     cluster.net.state().cuts.insert((first.id, second.id));
     let loose = batch(&["loose".into()], Producer::NONE);
     client.produce(TOPIC, 0, 1, loose).await.unwrap();
-    sleep(Duration::from_millis(100)).await;
+    // Journals must seal: a replica in doubt would leave the in-sync set, and never lead.
+    sleep(Duration::from_millis(400)).await;
     // This also makes them forget their high watermarks.
     cluster.nodes().for_each(|node| cluster.cut_power(node));
     cluster.net.state().cuts.clear();
@@ -166,6 +172,8 @@ async fn leaders_fall_in_turn() {
     assert_eq!(successor_of(client, &first).await, second.id);
     // Too short for the follower to leave the in-sync set.
     sleep(Duration::from_millis(500)).await;
+    let partition = eventually("the topic", async || client.describe(TOPIC, 0).await).await;
+    assert_eq!(partition.isr_nodes, [second.id, third.id]);
     cluster.cut_power(&second);
     cluster.net.state().stops_records = false;
     cluster.start(&first);
