@@ -25,12 +25,13 @@ _SETTINGS = ["log.segment.bytes=200000", "replica.lag.time.max.ms=4000", "offset
 
 def _isolate() -> None:
     """Starts this program again in namespaces of its own, if it may have them."""
-    trial = "mount -t tmpfs none /run && ip netns add n && ip link add type veth"
-    trial += " && ip link add type bridge && nft list ruleset"
+    trial = "mount -t tmpfs none /run && dd if=/dev/zero of=/run/probe bs=4096 count=1 oflag=direct status=none"
+    trial += " && ip netns add n && ip link add type veth && ip link add type bridge && nft list ruleset"
     tried = subprocess.run([*_UNSHARE, "sh", "-c", trial], capture_output=True, text=True, check=False)
     if tried.returncode == 0:
         os.execvp("unshare", [*_UNSHARE, sys.executable, "-u", "-m", "faults", *sys.argv[1:], "--isolated"])
-    print(f"SKIPPED: partitions, packet loss and full disks need namespaces, ip and nft: {tried.stderr.strip()}")
+    needs = "namespaces, ip, nft, and direct I/O on tmpfs (Linux 6.6)"
+    print(f"SKIPPED: partitions, packet loss and full disks need {needs}: {tried.stderr.strip()}")
 
 
 def _drive(cluster: Cluster, nemesis: Nemesis, seconds: int, is_calm: bool) -> Iterator[str]:
@@ -44,10 +45,13 @@ def _drive(cluster: Cluster, nemesis: Nemesis, seconds: int, is_calm: bool) -> I
     if not nemesis.restore():
         yield "the cluster did not become whole again"
     history = clients.finish()
+    nemesis.note_crashes()
     print("faults:", ", ".join(f"{count} {name}" for name, count in sorted(nemesis.tried.items())) or "none")
     print(f"checked {len(history.final)} records and {len(history.transactions)} transactions")
     yield from (f"{kind}: {example}" for kind, example in anomalies(history))
     yield from nemesis.failures
+    if is_calm:
+        yield from (f"a transaction failed without a fault: {error}" for error in clients.transaction_errors)
     if len({record[:2] for record in history.final}) < len(TOPICS) * PARTITIONS:
         yield "a partition took no writes"
 

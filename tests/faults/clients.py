@@ -6,7 +6,7 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
@@ -28,6 +28,7 @@ def _seen(message: Message) -> Seen:
 class Clients:
     def __init__(self, bootstrap: str) -> None:
         self.history = History()
+        self.transaction_errors: list[str] = []
         self._settings: dict[str, Any] = {
             "bootstrap.servers": bootstrap,
             "logger": logging.getLogger("clients"),
@@ -84,7 +85,7 @@ class Clients:
         numbers = itertools.count()
         while True:
             producer = Producer(self._settings | {"transactional.id": name, "transaction.timeout.ms": 10_000})
-            with suppress(KafkaException):
+            try:
                 producer.init_transactions(20)
                 while True:
                     is_last, transaction = self._last_round.wait(0.1), f"t{next(numbers)}"
@@ -103,6 +104,8 @@ class Clients:
                     self.history.transactions[transaction] = (fate, values)
                     if is_last:
                         return
+            except KafkaException as error:
+                self.transaction_errors.append(str(error))
             producer.purge()
 
     def _assigned(self, settings: dict[str, Any]) -> Consumer:

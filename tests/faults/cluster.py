@@ -35,6 +35,7 @@ class Node:
         self.data = self.disk / "data"
         self.flags: list[str] = []
         self.process: subprocess.Popen[bytes] | None = None
+        self._log_start = 0
         self._inside = ["ip", "netns", "exec", f"node{number}"] if isolated else []
         self.disk.mkdir()
         if isolated:
@@ -49,7 +50,11 @@ class Node:
             flags = [f"--data-dir={self.data}", f"--listen={self.address}", f"--admin-listen={self.admin_address}"]
             command = ["setpriv", "--pdeathsig=KILL", *self._inside, str(self._binary), "serve", *flags, *self.flags]
             with self.log.open("a") as log:
+                self._log_start = log.tell()
                 self.process = subprocess.Popen(command, stdout=log, stderr=log)
+
+    def said_since_start(self) -> str:
+        return self.log.read_bytes()[self._log_start :].decode()
 
     def signal(self, number: int) -> None:
         if self.process:

@@ -34,7 +34,7 @@ class Nemesis:
             time.sleep(self._random.uniform(0, 6))
 
     def _strike(self, fault: str, node: Node, other: Node) -> None:
-        self._note_crashes()
+        self.note_crashes()
         match fault:
             case "kill":
                 node.kill()
@@ -85,16 +85,18 @@ class Nemesis:
             at = self._random.randrange(len(contents))
             os.pwrite(file.fileno(), bytes([contents[at] ^ 1]), at)
 
-    def _note_crashes(self) -> None:
+    def note_crashes(self) -> None:
         for node in self._cluster.nodes:
             if node.process and node.process.poll() is not None:
-                last_words = node.log.read_text().splitlines()[-1]
-                if "No space left" not in last_words:
+                said = node.said_since_start()
+                last_words = said.rstrip().rpartition("\n")[2]
+                # A full disk may keep a node from starting, but a running one must wait for room.
+                if "No space left" not in last_words or " ready " in said:
                     self.failures.append(f"node {node.number} exited with {node.process.returncode}: {last_words}")
                 node.kill()
 
     def heal(self) -> None:
-        self._note_crashes()
+        self.note_crashes()
         for node in self._cluster.nodes:
             if self._cluster.isolated:
                 node.drop_packets()
