@@ -95,7 +95,13 @@ fn inspecting_changes_nothing_and_sees_what_only_the_journal_holds() {
     let line =
         |words| serde_json::from_str::<Value>(session.run(words).lines().last().unwrap()).unwrap();
     assert_eq!(line("inspect --json")["partitions"][1]["records"], 2);
-    assert_eq!(line("inspect --topic t --batches")["last_offset"], 1);
+    let listed = line("inspect --topic t --batches");
+    assert_eq!(listed["last_offset"], 1);
+    assert_eq!(
+        keys_of(&listed),
+        "base_offset base_sequence bytes compression control last_offset leader_epoch max_timestamp \
+         partition producer_epoch producer_id records topic transactional"
+    );
     assert_eq!(
         line("inspect --topic t --partition 1 --records")["value"],
         "b"

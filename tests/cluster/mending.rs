@@ -174,7 +174,10 @@ fn a_partition_whose_only_copy_is_wiped_stays_offline_until_an_unclean_election(
     assert_eq!(cluster.client(3).topic("t").partitions[0].leader_id, -1);
     let logs: String = cluster.nodes.values().map(Broker::log).collect();
     assert!(logs.contains("its last complete copy is lost"));
-    cluster.text("cluster elect --unclean");
+    assert_eq!(
+        cluster.json("cluster elect --unclean"),
+        serde_json::json!([{ "topic": "t", "partition": 0, "error": null }])
+    );
     assert_eq!(cluster.produce("t", 0, ["anew"]), 0);
 }
 
