@@ -9,20 +9,21 @@ use crate::protocol::batch::{self, Batch, BatchBuilder, Compression, Marker, Pro
 use crate::protocol::messages::*;
 use crate::protocol::{ApiKey, Request, RequestHeader, decode_request, encode_request};
 use crate::schema::peer::HeadT;
-use crate::storage::fuzz::{checkpoint, journal, segment};
+use crate::storage::fuzz::{checkpoint, framing, journal, segment};
 
-type Target = fn(&[u8]);
+pub type Target = fn(&[u8]);
 
-pub const TARGETS: [(&str, Target); 6] = [
-    ("request", request),
-    ("batch", batch),
-    ("peer", peer),
-    ("journal", journal),
-    ("segment", segment),
-    ("checkpoint", checkpoint),
+/// Each with the heap that it may use, on an input of at most 4 KiB.
+pub const TARGETS: [(&str, Target, u64); 7] = [
+    ("request", request, 4 << 20),
+    // Room for the largest window that a zstd stream may ask for.
+    ("batch", batch, 160 << 20),
+    ("peer", peer, 4 << 20),
+    ("journal", journal, 8 << 20),
+    ("segment", segment, 8 << 20),
+    ("checkpoint", checkpoint, 8 << 20),
+    ("framing", framing, 8 << 20),
 ];
-/// Inputs are at most 4 KiB. This leaves room for the largest window that a zstd stream may ask for.
-pub const MOST_HEAP_BYTES: u64 = 160 << 20;
 const BUDGET_BYTES: usize = 1 << 20;
 
 /// What decodes must encode to bytes that decode to the same again.
@@ -111,9 +112,10 @@ mod tests {
 
     #[test]
     fn inputs_that_once_broke_a_parser_no_longer_do() {
-        for (name, target) in TARGETS {
+        for (name, target, most_heap_bytes) in TARGETS {
             let target = |input: &[u8]| {
-                assert!(allocation_counter::measure(|| target(input)).bytes_max < MOST_HEAP_BYTES)
+                let heap = allocation_counter::measure(|| target(input));
+                assert!(heap.bytes_max < most_heap_bytes, "{name}: {heap:?}");
             };
             target(&[]);
             let findings = std::fs::read_dir(format!(

@@ -1,7 +1,7 @@
 //! Recovery from a small store whose files the input has edited, three bytes to an edit.
 //!
-//! The journal's and the checkpoint's checksums are then made right again, or the fuzzer would never
-//! get past them. A segment's are not, and there no wrong record may be served.
+//! `journal` and `checkpoint` then make the checksums right again, or the fuzzer would never get past
+//! them. `segment` and `framing` do not, and there no wrong record may be served.
 
 use std::cell::RefCell;
 use std::path::PathBuf;
@@ -126,11 +126,13 @@ fn recover(tamper: impl AsyncFnOnce(&SimDisk, PathBuf) + 'static) -> (Vec<Batch>
     served.take()
 }
 
-pub fn segment(input: &[u8]) {
+/// Edits and cuts one file under `top`, as it lies on disk. Whatever is then served must be right.
+fn recover_raw(top: &'static str, input: &[u8]) -> (Vec<Batch>, bool) {
     let edits = input.to_vec();
     let recovered = recover(async move |disk, _| {
         let mut files = disk.files();
-        files.retain(|path| path.starts_with("/logs"));
+        files.retain(|path| path.to_string_lossy().starts_with(top));
+        assert!(!files.is_empty());
         let [file, keep, edits @ ..] = &edits[..] else {
             return;
         };
@@ -140,12 +142,7 @@ pub fn segment(input: &[u8]) {
         });
     });
     assert_whole_if_untouched(input, &recovered);
-    let (served, is_reported) = recovered;
-    assert!(
-        is_reported || served.len() == 10,
-        "records were silently cut away"
-    );
-    for (offset, batch) in (1..).zip(served) {
+    for (offset, batch) in (first_offset(&recovered.0)..).zip(&recovered.0) {
         let mut records = batch.records().unwrap();
         let record = records.next_record().unwrap().unwrap();
         assert_eq!(
@@ -153,6 +150,25 @@ pub fn segment(input: &[u8]) {
             (offset, Some(&value(offset)[..]))
         );
     }
+    recovered
+}
+
+fn first_offset(served: &[Batch]) -> i64 {
+    served.first().map_or(1, |batch| batch.header.base_offset)
+}
+
+pub fn segment(input: &[u8]) {
+    let (served, is_reported) = recover_raw("/logs/", input);
+    assert_eq!(first_offset(&served), 1);
+    assert!(
+        is_reported || served.len() == 10,
+        "records were silently cut away"
+    );
+}
+
+/// The headers and lengths of the journal and the checkpoint. Edits can make the journal's last commits look torn.
+pub fn framing(input: &[u8]) {
+    recover_raw("/shards-", input);
 }
 
 pub fn checkpoint(input: &[u8]) {
