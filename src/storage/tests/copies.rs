@@ -300,7 +300,8 @@ impl Partition {
 #[test]
 fn power_cuts_and_new_leaders_leave_copies_with_the_same_records_epochs_and_producers() {
     let met = Rc::<RefCell<BTreeMap<_, _>>>::default();
-    for seed in seeds(0..60) {
+    let is_enough = || met.borrow().len() == 8 && met.borrow().values().all(|&count| count >= 10);
+    for seed in seeds_until(0..60, is_enough) {
         let partition = Rc::new(Partition {
             skips_empties: seed % 4 == 0,
             met: met.clone(),
@@ -308,11 +309,7 @@ fn power_cuts_and_new_leaders_leave_copies_with_the_same_records_epochs_and_prod
         });
         sim::run(seed, partition.live_through_crashes());
     }
-    let met = met.borrow();
-    assert!(
-        met.len() == 8 && met.values().all(|&count| count >= 10),
-        "{met:?}"
-    );
+    assert!(is_enough(), "{met:?}");
 }
 
 #[test]

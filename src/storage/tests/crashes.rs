@@ -48,7 +48,7 @@ enum Phase {
     Working,
 }
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 struct Tally {
     /// By phase.
     power_cuts: [Cell<u32>; 3],
@@ -175,31 +175,37 @@ fn crash_repeatedly(seed: u64, shape: Shape, steps: u32, tally: &Rc<Tally>, disk
 
 #[test]
 fn a_thousand_power_cuts_lose_and_double_nothing() {
-    let tally = Rc::default();
-    for seed in seeds(0..80) {
+    let tally = Rc::<Tally>::default();
+    let is_enough = || {
+        let cuts = tally.power_cuts.clone().map(Cell::into_inner);
+        cuts.iter().sum::<u32>() >= 1000
+            && cuts.iter().all(|&in_phase| in_phase >= 50)
+            && tally.kills.get() >= 300
+            && tally.checkpoints.get() >= 1000
+            && tally.read_bytes.get() >= 50 << 20
+    };
+    for seed in seeds_until(0..80, is_enough) {
         crash_repeatedly(seed, SMALL_LOGS, 120, &tally, false);
     }
-    let cuts = tally.power_cuts.clone().map(Cell::into_inner);
-    assert!(cuts.iter().sum::<u32>() >= 1000, "{cuts:?}");
-    assert!(cuts.iter().all(|&in_phase| in_phase >= 50), "{cuts:?}");
-    assert!(tally.kills.get() >= 300 && tally.checkpoints.get() >= 1000);
-    assert!(tally.read_bytes.get() >= 50 << 20);
+    assert!(is_enough(), "{tally:?}");
 }
 
 #[test]
 fn power_cuts_during_compaction_lose_no_latest_value_and_bring_no_key_back() {
-    let tally = Rc::default();
-    for seed in seeds(0..40) {
+    let tally = Rc::<Tally>::default();
+    let is_enough = || tally.compactions.get() >= 400;
+    for seed in seeds_until(0..40, is_enough) {
         crash_repeatedly(seed, COMPACTED_LOGS, 120, &tally, false);
     }
-    assert!(tally.compactions.get() >= 400, "{:?}", tally.compactions);
+    assert!(is_enough(), "{tally:?}");
 }
 
 #[test]
 fn power_cuts_around_truncations_and_restarts_leave_each_done_or_undone() {
     for shape in [SMALL_LOGS, COMPACTED_LOGS] {
-        let tally = Rc::default();
-        for seed in seeds(0..30) {
+        let tally = Rc::<Tally>::default();
+        let is_enough = || tally.cuts.get() >= 500;
+        for seed in seeds_until(0..30, is_enough) {
             let shape = Shape {
                 cuts: true,
                 logs: 2,
@@ -207,7 +213,7 @@ fn power_cuts_around_truncations_and_restarts_leave_each_done_or_undone() {
             };
             crash_repeatedly(seed, shape, 120, &tally, false);
         }
-        assert!(tally.cuts.get() >= 500, "{:?}", tally.cuts);
+        assert!(is_enough(), "{tally:?}");
     }
 }
 

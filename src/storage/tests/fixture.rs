@@ -163,6 +163,17 @@ pub fn seeds(usual: Range<u64>) -> impl Iterator<Item = u64> {
     range.map(move |seed| seed.wrapping_add(offset))
 }
 
+/// The same seeds, and then more until they have met enough of what the test is about. Any fixed number of them
+/// falls short now and then. Three times as many do so only if the test has lost its aim.
+pub fn seeds_until(usual: Range<u64>, is_enough: impl Fn() -> bool) -> impl Iterator<Item = u64> {
+    let chosen: Vec<u64> = seeds(usual).collect();
+    let (first, count) = (chosen[0], chosen.len() as u64);
+    let more = (count..3 * count).map(move |place| first.wrapping_add(place));
+    chosen
+        .into_iter()
+        .chain(more.take_while(move |_| !is_enough()))
+}
+
 pub fn sorted_logs(store: &TestStore) -> Vec<TestLog> {
     let mut logs = store.logs();
     logs.sort_by_key(|log| log.key());
