@@ -12,12 +12,13 @@ use crate::support::*;
 use crate::transactions::{end, open, stable};
 use crate::worker::{ACCEPT, REJECT, RELEASE, Worker};
 
-/// With these, records, offsets and producers do not expire, however much later the test runs.
-const FLAGS: [&str; 9] = [
+/// With these, records, tombstones, offsets and producers do not expire, however much later the test runs.
+const FLAGS: [&str; 10] = [
     "--shards=2",
     "--memory=16MiB",
     "--set=log.retention.ms=-1",
     "--set=log.cleaner.backoff.ms=50",
+    "--set=log.cleaner.delete.retention.ms=9000000000000",
     "--set=offsets.retention.minutes=2000000000",
     "--set=producer.id.expiration.check.interval.ms=2147483647",
     "--set=offsets.topic.num.partitions=2",
@@ -182,7 +183,10 @@ fn format_1_opens_whole() {
             .eq((20..BATCHES).map(|at| (at as i64, value(at).into())))
     );
     assert!(session.run("topic describe long").contains("500000"));
-    assert_eq!(client.read_from("table", 0, 0)[0], (2, "new".into()));
+    assert_eq!(
+        client.read_from("table", 0, 0),
+        [(2, "new".into()), (3, "".into())]
+    );
     assert!(!session.run("topic list").contains("deleted"));
 
     // The open transaction may have timed out by now, but cannot have committed.
