@@ -91,6 +91,22 @@ impl Client {
         .await
     }
 
+    /// `None` from a broker that states none: Kafka, or the first release of Ringlane.
+    pub async fn cluster_version(&self) -> Result<Option<i16>> {
+        let request = ApiVersionsRequest {
+            client_software_name: env!("CARGO_PKG_NAME").into(),
+            client_software_version: env!("CARGO_PKG_VERSION").into(),
+            ..Default::default()
+        };
+        let response = self.retry(async || self.call_any(&request).await).await?;
+        check(response.error_code, None, || {
+            "the cluster version".to_owned()
+        })?;
+        let mut features = response.finalized_features.iter();
+        let found = features.find(|feature| feature.name == CLUSTER_VERSION_FEATURE);
+        Ok(found.map(|feature| feature.max_version_level))
+    }
+
     /// `None` if no controller answers.
     pub async fn quorum(&self) -> Option<DescribeQuorumResponsePartition> {
         let request = DescribeQuorumRequest {

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use imbl::{HashMap, OrdMap, Vector};
 use uuid::Uuid;
 
-use super::{Broker, Partition};
+use super::{Broker, ClusterVersion, Partition};
 use crate::config::{BrokerSettings, GroupSettings, Layers, Overrides, TopicSettings};
 use crate::schema::cluster::{
     ChangeT, ClusterT, DecoyKeyT, ProducerIdsT, SettingT, SettingsT, Standing, Subject, TopicT,
+    VersionT,
 };
 use crate::security::{Acls, Quotas, Users};
 
@@ -63,6 +64,7 @@ pub struct Image {
     pub quotas: Quotas,
     pub(super) usage: OrdMap<i32, Usage>,
     pub(super) producer_ids_end: i64,
+    version: ClusterVersion,
     by_name: OrdMap<Arc<str>, Arc<Topic>>,
     by_id: HashMap<Uuid, Arc<Topic>>,
     by_metric_name: HashMap<String, Arc<str>>,
@@ -115,10 +117,17 @@ impl Image {
             quotas: Quotas::default(),
             usage: OrdMap::new(),
             producer_ids_end: 0,
+            version: ClusterVersion::V1,
             by_name: OrdMap::new(),
             by_id: HashMap::new(),
             by_metric_name: HashMap::new(),
         }
+    }
+
+    /// Nodes store and say only what this version allows. It never goes back, and a shard sees it only
+    /// once the node's manifest is durably of that format. Another node's image may not show it yet.
+    pub fn version(&self) -> ClusterVersion {
+        self.version
     }
 
     /// Whether the node is serving, as far as the controller knows.
@@ -218,6 +227,16 @@ impl Image {
             ChangeT::DecoyKey(decoy) => self.users.decoy_key = Uuid::from(&decoy.key),
             ChangeT::Acl(acl) => self.acls.apply(*acl)?,
             ChangeT::Quota(quota) => self.quotas.apply(*quota),
+            ChangeT::Version(version) => {
+                self.version = ClusterVersion::known(version.number)
+                    .filter(|&next| next >= self.version)
+                    .ok_or_else(|| {
+                        format!(
+                            "this program cannot go from cluster version {} to {}",
+                            self.version, version.number
+                        )
+                    })?
+            }
             ChangeT::NONE => {
                 return Err("a record is of a kind that this version does not know".into());
             }
@@ -380,6 +399,10 @@ impl Image {
                 key: self.users.decoy_key.into(),
             })),
         ];
+        if self.version > ClusterVersion::V1 {
+            let number = self.version.number();
+            changes.push(ChangeT::Version(Box::new(VersionT { number })));
+        }
         let (users, acls, quotas) = (
             self.users.iter(),
             self.acls.iter(),

@@ -15,6 +15,7 @@ pub use decide::{Fault, ResourceType, check_topic_name, names_this_node};
 pub use image::{GROUPS_TOPIC, Image, TRANSACTIONS_TOPIC, Topic, is_internal};
 pub use partition::NO_LEADER;
 
+pub use crate::schema::ClusterVersion;
 pub use crate::schema::cluster::{
     BrokerT as Broker, EndpointT as Endpoint, PartitionT as Partition, PetitionT as Petition,
     SessionT as Session, VerdictT as Verdict,

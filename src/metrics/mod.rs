@@ -214,6 +214,7 @@ metrics! {
     Counter dropped_connections: Labelled ["reason"], "Connections that the broker closed.";
     Counter denials: Labelled ["resource"], "Operations that no ACL allowed, by type of resource.";
     Counter throttled_seconds: Duration, "Pauses that quotas imposed on connections.";
+    Gauge cluster_version: u64, "The cluster version, as the shard knows it.";
     Gauge partitions: u64, "Replicas that the shard holds.";
     Gauge offline_partitions: u64, "Replicas that are offline because their storage is damaged.";
     Gauge leaders: u64, "Replicas that lead their partitions.";

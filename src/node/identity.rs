@@ -1,8 +1,10 @@
-//! Sets up a new data directory, or checks that an old one is this node's.
+//! Sets up a new data directory, or checks that an old one is this node's, and keeps its format current.
 
-use crate::cluster::Controller;
+use futures::lock::Mutex;
+
+use crate::cluster::{ClusterVersion, Controller};
 use crate::runtime::Disk;
-use crate::storage::{DataDir, Manifest, OpenError};
+use crate::storage::{DataDir, Manifest, OpenError, persist};
 
 const LONE_NODE_ID: i32 = 1;
 /// Ringlane would clear out the first, and the second marks a directory of Kafka's.
@@ -38,4 +40,19 @@ pub async fn establish(
     Controller::format(disk, &directory.controller()).await?;
     directory.write_manifest(disk, &manifest).await?;
     Ok(manifest)
+}
+
+/// Returns once the manifest is durably of this format. Only then may anything be stored in it.
+pub async fn raise_format(
+    disk: &dyn Disk,
+    directory: &DataDir,
+    manifest: &Mutex<Manifest>,
+    version: ClusterVersion,
+) {
+    let mut manifest = manifest.lock().await;
+    manifest.raise_format(version);
+    persist(async || directory.write_manifest(disk, &manifest).await).await;
+    tracing::info!(
+        "the cluster is at version {version}, so older releases can no longer open this data directory"
+    );
 }

@@ -1,10 +1,11 @@
 //! A node from start to stop: it recovers, registers, serves, and hands over.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
+use futures::lock::Mutex;
 
 use super::platform::Platform;
 use super::resources::Resources;
@@ -14,6 +15,7 @@ use crate::config::Overrides;
 use crate::partition::Producers;
 use crate::peer::{Credentials, Peers, Socket};
 use crate::runtime::{Inbox, Postbox, inbox, race, sleep, spawn, timeout};
+use crate::schema::cluster::VersionRangeT;
 use crate::security::User;
 use crate::server::{Commons, Incoming};
 use crate::shard::{Message, Node};
@@ -144,22 +146,17 @@ impl Life {
         } = &*ground;
         let (disk, memory) = (platform.disk()?, plan.resources.memory);
         let manifest = identity::establish(&*disk, &plan.directory, plan.node_id).await?;
-        let cluster_id = if manifest.cluster_id.is_empty() {
-            OnceLock::new()
-        } else {
-            manifest.cluster_id.clone().into()
-        };
-        let own = Credentials {
-            node_id: manifest.node_id,
-            cluster_id,
-        };
+        let own = Credentials::new(manifest.node_id, &manifest.cluster_id, manifest.format());
         let peers = Arc::new(Peers {
             own,
             listed: plan.voters.clone(),
             network: platform.network(),
         });
 
-        let image = threads::start_controller(&ground, &peers, events, end).await?;
+        // The controller's thread writes it too, when the cluster version rises.
+        let stored = Arc::new(Mutex::new(manifest));
+
+        let image = threads::start_controller(&ground, &peers, stored.clone(), events, end).await?;
         if plan.peer_address.is_empty() && image.brokers.len() > 1 {
             return Err(format!(
                 "{} belongs to a cluster of {} nodes: give --cluster-listen and --voters",
@@ -174,10 +171,19 @@ impl Life {
             controller.clone(),
             shards.clone(),
         ));
-        let mut manifest = plan
-            .directory
-            .arrange_shards::<Producers>(&disk, manifest, shards.len() as u32, plan.resources.store)
-            .await?;
+        let manifest = {
+            let mut stored = stored.lock().await;
+            *stored = plan
+                .directory
+                .arrange_shards::<Producers>(
+                    &disk,
+                    stored.clone(),
+                    shards.len() as u32,
+                    plan.resources.store,
+                )
+                .await?;
+            stored.clone()
+        };
         let recovered = threads::recover_shards(&ground, &manifest, inboxes).await?;
 
         let broker = Broker {
@@ -189,6 +195,7 @@ impl Life {
             peer_address: plan.peer_address.clone(),
             shards: shards.len() as u32,
             is_voter: plan.voters.is_empty() || plan.voters.contains_key(&manifest.node_id),
+            versions: Some(VersionRangeT::OWN),
             ..Broker::default()
         };
         let is_in_doubt = recovered.iter().any(|shard| shard.is_in_doubt);
@@ -201,8 +208,9 @@ impl Life {
         let (session, image) =
             membership::register(controller, broker, doubted_logs, &image).await?;
         if manifest.cluster_id.is_empty() {
-            manifest.cluster_id = image.cluster_id.to_string();
-            plan.directory.write_manifest(&*disk, &manifest).await?;
+            let mut stored = stored.lock().await;
+            stored.cluster_id = image.cluster_id.to_string();
+            plan.directory.write_manifest(&*disk, &stored).await?;
         }
 
         let node = Arc::new(Node {

@@ -134,6 +134,7 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
             admin = %admin_address,
             node = image.node_id,
             cluster = %image.cluster_id,
+            cluster_version = %image.version(),
             shards = resources.cpus.len(),
             memory = %ByteSize(resources.memory.total as u64),
             data = ?directory.0,

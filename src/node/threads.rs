@@ -4,10 +4,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures::future::join_all;
+use futures::lock::Mutex;
 
-use super::Failure;
 use super::life::Ground;
 use super::platform::launch;
+use super::{Failure, identity};
 use crate::cluster::{Controller, Ending, Event, Image, Update};
 use crate::peer::Peers;
 use crate::runtime::{Disk, Inbox, Postbox, ReplyTo, inbox, wall_ms};
@@ -20,14 +21,20 @@ use crate::storage::{Manifest, OpenError, SpaceClaims, StorePlace};
 pub(super) async fn start_controller(
     ground: &Arc<Ground>,
     peers: &Arc<Peers>,
+    manifest: Arc<Mutex<Manifest>>,
     events: Inbox<Event>,
     end: Postbox<Ending>,
 ) -> Result<Arc<Image>, Failure> {
     let (own, peers) = (ground.clone(), peers.clone());
     let main = async move |started: ReplyTo<_>| match open_controller(&own, &peers).await {
-        Ok(controller) => {
+        Ok((controller, disk)) => {
             started.send(Ok(controller.image()));
-            let publish = |update: Update| {
+            let publish = async |update: Update| {
+                let version = update.image.version();
+                if version > peers.own.version() {
+                    identity::raise_format(&*disk, &own.plan.directory, &manifest, version).await;
+                    peers.own.raise_version(version);
+                }
                 own.shards
                     .iter()
                     .for_each(|shard| shard.send(Message::Image(update.clone())))
@@ -39,7 +46,10 @@ pub(super) async fn start_controller(
     launch(&*ground.platform, "controller".into(), None, main).await
 }
 
-async fn open_controller(ground: &Ground, peers: &Arc<Peers>) -> Result<Controller, Failure> {
+async fn open_controller(
+    ground: &Ground,
+    peers: &Arc<Peers>,
+) -> Result<(Controller, Rc<dyn Disk>), Failure> {
     let (disk, plan, own) = (ground.platform.disk()?, &ground.plan, peers.own.node_id);
     let path = plan.directory.controller();
     let open = || {
@@ -51,7 +61,7 @@ async fn open_controller(ground: &Ground, peers: &Arc<Peers>) -> Result<Controll
             &ground.controller,
         )
     };
-    match open().await {
+    let controller = match open().await {
         Err(damage @ OpenError::Damaged { .. })
             if plan.voters.keys().any(|&voter| voter != own) =>
         {
@@ -61,10 +71,11 @@ async fn open_controller(ground: &Ground, peers: &Arc<Peers>) -> Result<Controll
                 disk.rename(&path, &aside).await?;
             }
             Controller::format(&*disk, &path).await?;
-            Ok(open().await?)
+            open().await?
         }
-        opened => Ok(opened?),
-    }
+        opened => opened?,
+    };
+    Ok((controller, disk))
 }
 
 type Go = (

@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::{Link, Network, Socket, garbage};
 use crate::protocol::ErrorCode;
 use crate::runtime::timeout;
-use crate::schema::cluster::{RefusalT, SessionT};
+use crate::schema::ClusterVersion;
+use crate::schema::cluster::{RefusalT, SessionT, VersionRangeT};
 use crate::schema::peer::{HeadT, HelloT, Lane};
 
-const VERSION: u16 = 1;
 const GREETING_BYTES: usize = 1024;
 const GREETING_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -19,6 +20,8 @@ pub struct Credentials {
     pub node_id: i32,
     /// Unset until the node has founded or joined a cluster.
     pub cluster_id: OnceLock<String>,
+    /// The number of the cluster version.
+    version: AtomicU16,
 }
 
 /// This node as the others see it, and its ways to them.
@@ -61,7 +64,7 @@ impl Peers {
     /// The greeting for another node's controller.
     pub fn hello(&self, to: i32) -> HelloT {
         HelloT {
-            version: VERSION,
+            version: self.own.version().number(),
             cluster_id: self.own.cluster_id.get().cloned().unwrap_or_default(),
             from: SessionT {
                 node: self.own.node_id,
@@ -70,6 +73,7 @@ impl Peers {
             to,
             lane: Lane::Controller,
             shard: 0,
+            versions: Some(VersionRangeT::OWN),
         }
     }
 
@@ -144,14 +148,37 @@ impl Peers {
 }
 
 impl Credentials {
+    /// An empty `cluster_id` is for a node that has yet to join a cluster.
+    pub fn new(node_id: i32, cluster_id: &str, version: ClusterVersion) -> Self {
+        Self {
+            node_id,
+            cluster_id: match cluster_id {
+                "" => OnceLock::new(),
+                id => id.to_owned().into(),
+            },
+            version: version.number().into(),
+        }
+    }
+
+    pub fn version(&self) -> ClusterVersion {
+        ClusterVersion::known(self.version.load(Ordering::Relaxed))
+            .expect("only known versions are stored")
+    }
+
+    /// From now on, this node and those that do not know the version refuse each other's connections.
+    pub fn raise_version(&self, version: ClusterVersion) {
+        self.version.fetch_max(version.number(), Ordering::Relaxed);
+    }
+
     fn objection(&self, hello: &HelloT) -> Option<(ErrorCode, String)> {
         let (own, caller) = (self.node_id, hello.from.node);
         let cluster = self.cluster_id.get().map_or("", String::as_str);
         let one_is_new = cluster.is_empty() || hello.cluster_id.is_empty();
-        if hello.version != VERSION || hello.lane.variant_name().is_none() {
+        if ClusterVersion::known(hello.version).is_none() || hello.lane.variant_name().is_none() {
             let problem = format!(
-                "node {caller} speaks peer protocol version {}, but node {own} knows only version {VERSION}",
-                hello.version
+                "node {caller} speaks peer protocol version {}, but node {own} knows only versions up to {}",
+                hello.version,
+                ClusterVersion::LATEST
             );
             Some((ErrorCode::UNSUPPORTED_VERSION, problem))
         } else if one_is_new && hello.lane != Lane::Controller {
@@ -165,6 +192,10 @@ impl Credentials {
                 hello.cluster_id
             );
             Some((ErrorCode::INCONSISTENT_CLUSTER_ID, problem))
+        } else if let Err(problem) =
+            VersionRangeT::or_first_release(&hello.versions).check(caller, self.version())
+        {
+            Some((ErrorCode::UNSUPPORTED_VERSION, problem))
         } else if hello.to != own {
             let problem = format!(
                 "node {caller} expects node {} at the address of node {own}; check --voters",

@@ -1,12 +1,14 @@
 //! The types of `schema/`, and how they turn into bytes and back.
 
 mod generated;
+mod version;
 
 use flatbuffers::{FlatBufferBuilder, Follow, Verifiable, VerifierOptions, WIPOffset};
 use uuid::Uuid;
 
 use cluster::IdT;
 pub use generated::*;
+pub use version::ClusterVersion;
 
 impl From<Uuid> for IdT {
     fn from(id: Uuid) -> Self {

@@ -361,6 +361,7 @@ impl Shard {
             segment_read_bytes: stats.read_bytes,
             checkpoints: stats.checkpoints,
             open_files: stats.open_files,
+            cluster_version: self.image().version().number().into(),
             memory_bytes: memory
                 .into_iter()
                 .map(|(pool, bytes)| (pool, bytes as u64))

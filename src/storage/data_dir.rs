@@ -18,15 +18,16 @@ use uuid::Uuid;
 use super::OpenError;
 use super::record_file::read_file;
 use crate::runtime::{AlignedBuf, BLOCK, Disk, Flush, Open, random_id};
+use crate::schema::ClusterVersion;
 
-const FORMAT: u32 = 1;
 const MANIFEST: &str = "manifest.json";
 const MANIFEST_DRAFT: &str = "manifest.draft";
 pub(super) const GENERATION_PREFIX: &str = "shards-";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
-    pub(super) format: u32,
+    /// The newest cluster version that the node has seen. Nothing in the directory is newer.
+    pub(super) format: u16,
     /// Empty until the node has founded or joined a cluster.
     pub cluster_id: String,
     pub node_id: i32,
@@ -50,10 +51,19 @@ impl Manifest {
         crc32fast::hash(&serde_json::to_vec(self).expect("its fields are plain"))
     }
 
-    /// For a directory that has no shards yet.
+    pub fn format(&self) -> ClusterVersion {
+        ClusterVersion::known(self.format).expect("a manifest of an unknown format is not read")
+    }
+
+    /// Once this is written, releases that do not know the version refuse the directory.
+    pub fn raise_format(&mut self, version: ClusterVersion) {
+        self.format = self.format.max(version.number());
+    }
+
+    /// For a directory that has no shards yet. It may join a cluster of the oldest version.
     pub fn new(cluster_id: String, node_id: i32) -> Self {
         Self {
-            format: FORMAT,
+            format: ClusterVersion::V1.number(),
             cluster_id,
             node_id,
             directory_id: random_id(),
@@ -138,10 +148,14 @@ impl DataDir {
         };
         let damaged = |error| OpenError::damaged(&path, error);
         let Versioned { format } = serde_json::from_slice(&text).map_err(damaged)?;
-        if format != FORMAT {
-            let directory = self.0.display();
+        if u16::try_from(format)
+            .ok()
+            .and_then(ClusterVersion::known)
+            .is_none()
+        {
+            let (directory, latest) = (self.0.display(), ClusterVersion::LATEST);
             let problem = format!(
-                "{directory} is in format {format}, but this version of Ringlane reads format {FORMAT}"
+                "{directory} is in format {format}, but this version of Ringlane reads formats up to {latest}"
             );
             return Err(OpenError::Refused(problem));
         }

@@ -31,6 +31,11 @@ fn value(number: usize) -> Vec<u8> {
     vec![number as u8; 30_000]
 }
 
+fn stored_format(broker: &Broker) -> Value {
+    let text = std::fs::read(broker.data_dir.join("manifest.json")).unwrap();
+    serde_json::from_slice::<Value>(&text).unwrap()["format"].take()
+}
+
 fn tar(verb: &str, archive: &Path, broker: &Broker) {
     let mut command = clean_command("tar");
     command
@@ -138,13 +143,10 @@ fn make_a_directory_of_this_format() {
         "codecs",
     )]);
     broker.kill();
-    let manifest: Value =
-        serde_json::from_slice(&std::fs::read(broker.data_dir.join("manifest.json")).unwrap())
-            .unwrap();
     let archive = format!(
         "{}/tests/released/format-{}.tar.gz",
         env!("CARGO_MANIFEST_DIR"),
-        manifest["format"]
+        stored_format(&broker)
     );
     tar("--create", Path::new(&archive), &broker);
 }
@@ -174,6 +176,18 @@ fn format_1_opens_whole() {
     let sasl = broker.listen("sasl_plaintext");
     broker.start();
     let (client, session) = (&mut broker.client(), Session::at(&broker.port));
+
+    assert_eq!(stored_format(&broker), 2);
+    assert_eq!(
+        broker.metrics().sum("ringlane_cluster_version"),
+        2.0 * 2.0,
+        "on each of two shards"
+    );
+    assert!(
+        session
+            .run("cluster describe --json")
+            .contains(r#""cluster_version":2"#)
+    );
 
     assert_eq!(client.offset("long", 0, EARLIEST), Ok(20));
     assert!(

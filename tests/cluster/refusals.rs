@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 
+use ringlane::schema::cluster::VersionRangeT;
 use ringlane::schema::peer::{HeadT, HelloT, Lane, Packet, PacketT};
 use ringlane::schema::{to_bytes, verified};
 
@@ -30,6 +31,7 @@ fn greeting(cluster_id: &str, version: u16, lane: Lane) -> Vec<u8> {
     let (mut hello, mut packet) = (HelloT::default(), PacketT::default());
     (hello.version, hello.cluster_id) = (version, cluster_id.into());
     (hello.from.node, hello.to, hello.lane) = (9, 1, lane);
+    hello.versions = (version > 1).then_some(VersionRangeT::OWN);
     packet.head = HeadT::Hello(Box::new(hello));
     frame(&to_bytes(|builder| packet.pack(builder)))
 }
@@ -113,18 +115,18 @@ fn an_unknown_version_is_told_so_and_garbage_closes_only_its_connection() {
         .unwrap()
         .to_owned();
 
-    let answer = until_closed(
-        connect(&cluster),
-        &greeting(&id, 99, Lane::Controller),
-        false,
-    );
-    let HeadT::Refusal(refusal) = verified::<Packet>(&answer[12..]).unwrap().unpack().head else {
-        panic!("it was not refused");
-    };
-    assert!(
-        refusal.message.contains("peer protocol version 99"),
-        "{refusal:?}"
-    );
+    for (version, reason) in [
+        (99, "peer protocol version 99"),
+        (1, "the cluster is at version 2, but node 9"),
+    ] {
+        let hello = greeting(&id, version, Lane::Controller);
+        let answer = until_closed(connect(&cluster), &hello, false);
+        let HeadT::Refusal(refusal) = verified::<Packet>(&answer[12..]).unwrap().unpack().head
+        else {
+            panic!("it was not refused");
+        };
+        assert!(refusal.message.contains(reason), "{refusal:?}");
+    }
 
     let mut random = fastrand::Rng::with_seed(1);
     let mut noise = |length: usize| -> Vec<u8> { (0..length).map(|_| random.u8(..)).collect() };
@@ -141,7 +143,7 @@ fn an_unknown_version_is_told_so_and_garbage_closes_only_its_connection() {
     for lane in [Lane::Controller, Lane::Live] {
         for bytes in &garbage[1..] {
             let mut stream = connect(&cluster);
-            stream.write_all(&greeting(&id, 1, lane)).unwrap();
+            stream.write_all(&greeting(&id, 2, lane)).unwrap();
             assert_eq!(stream.peek(&mut [0]).unwrap(), 1, "no welcome came");
             until_closed(stream, bytes, false);
         }

@@ -9,6 +9,7 @@ use crate::client::{Client, address};
 #[derive(Serialize)]
 struct Cluster {
     cluster_id: Option<String>,
+    cluster_version: Option<i16>,
     /// `None`, with no voters, if no controller answers.
     controller_id: Option<i32>,
     voters: Vec<i32>,
@@ -52,6 +53,7 @@ pub async fn run(client: &Client, output: Output) -> Outcome {
     });
     let cluster = Cluster {
         cluster_id: metadata.cluster_id.clone(),
+        cluster_version: client.cluster_version().await?,
         controller_id: quorum.map(|quorum| quorum.leader_id),
         voters,
         topics: metadata.topics.len(),
@@ -67,6 +69,7 @@ pub async fn run(client: &Client, output: Output) -> Outcome {
     output.show(&cluster, || {
         let summary = fields([
             ("Cluster", optional(cluster.cluster_id.as_ref())),
+            ("Version", optional(cluster.cluster_version.as_ref())),
             (
                 "Controller",
                 cluster

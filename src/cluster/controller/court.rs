@@ -8,6 +8,7 @@ use super::consensus::Consensus;
 use super::mesh::ChannelId;
 use super::sessions::Sessions;
 use crate::cluster::decide::{Draft, Outlook};
+use crate::cluster::{ClusterVersion, Image};
 use crate::runtime::wall_ms;
 use crate::schema::cluster::Standing;
 use crate::schema::peer::{PleaT, RulingT};
@@ -34,6 +35,8 @@ pub struct Court {
     /// As of the last round.
     present: BTreeSet<i32>,
     balanced_at: Instant,
+    /// The nodes that hold the cluster version back, as last logged.
+    outdated: Vec<i32>,
 }
 
 impl Court {
@@ -44,6 +47,7 @@ impl Court {
             round: Round::default(),
             present: BTreeSet::new(),
             balanced_at: now,
+            outdated: Vec::new(),
         }
     }
 
@@ -87,7 +91,16 @@ impl Court {
             Duration::from_secs(image.settings.leader_imbalance_check_interval_seconds as u64);
         let is_balancing =
             image.settings.auto_leader_rebalance_enable && now - self.balanced_at >= interval;
-        if self.waiting.is_empty() && standings.is_empty() && !someone_came && !is_balancing {
+        let versions = self.sessions.unrecorded_versions(&image);
+        let is_upgrading = !versions.is_empty()
+            || (image.version() < ClusterVersion::LATEST
+                && image.due_version(&consensus.quorum(|_| -1)).is_some());
+        if self.waiting.is_empty()
+            && standings.is_empty()
+            && !someone_came
+            && !is_balancing
+            && !is_upgrading
+        {
             return false;
         }
 
@@ -113,6 +126,9 @@ impl Court {
             }
             draft.set_standing(node, standing);
         }
+        for (node, versions) in versions {
+            draft.set_versions(node, versions);
+        }
         draft.mend_all(someone_came);
         if someone_came || is_balancing {
             draft.grow_internal_topics();
@@ -129,6 +145,8 @@ impl Court {
             verdicts.push((origin, plea.number, draft.decide(plea.petition)));
         }
         draft.mend_all(false);
+        draft.raise_version();
+        self.log_outdated(&draft.image);
 
         let index = if draft.changes.is_empty() {
             image.index
@@ -151,5 +169,17 @@ impl Court {
             warnings: draft.warnings,
         };
         true
+    }
+
+    fn log_outdated(&mut self, image: &Image) {
+        let nodes = image.outdated_nodes();
+        if nodes != self.outdated && !nodes.is_empty() {
+            tracing::info!(
+                ?nodes,
+                "the cluster stays at version {} until these nodes are seen to run a newer release, or are retired",
+                image.version()
+            );
+        }
+        self.outdated = nodes;
     }
 }

@@ -10,6 +10,7 @@ use crate::cluster::{Petition, Session};
 use crate::peer::DialError;
 use crate::protocol::ErrorCode;
 use crate::runtime::now;
+use crate::schema::cluster::VersionRangeT;
 use crate::schema::peer::{DismissalT, HeadT, HeartbeatT, PleaT, ReferralT, RulingT};
 
 impl Controller {
@@ -204,6 +205,7 @@ impl Controller {
         let beat = HeartbeatT {
             session,
             member: self.consensus.member(),
+            versions: Some(VersionRangeT::OWN),
         };
         match self.court {
             Some(_) => drop(self.take_beat(&beat)),
@@ -211,9 +213,12 @@ impl Controller {
         }
     }
 
-    fn take_beat(&mut self, HeartbeatT { session, member }: &HeartbeatT) -> Option<DismissalT> {
+    fn take_beat(&mut self, beat: &HeartbeatT) -> Option<DismissalT> {
+        let HeartbeatT {
+            session, member, ..
+        } = beat;
         let image = &self.published;
-        self.court.as_mut()?.sessions.beat(image, session, now());
+        self.court.as_mut()?.sessions.beat(image, beat, now());
         match image.brokers.get(&session.node) {
             Some(broker) => {
                 (broker.epoch > session.epoch).then_some(DismissalT { is_retired: false })

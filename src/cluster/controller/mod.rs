@@ -128,7 +128,7 @@ impl Controller {
     }
 
     /// Each update is published before the rulings that it results from are passed on.
-    pub async fn run(mut self, events: Inbox<Event>, publish: impl Fn(Update)) -> Ending {
+    pub async fn run(mut self, events: Inbox<Event>, publish: impl AsyncFn(Update)) -> Ending {
         let mut next_tick = now() + TICK;
         loop {
             let wake_at = if self.work(&publish).await {
@@ -158,7 +158,7 @@ impl Controller {
     }
 
     /// Starts at most one round, so that heartbeats are heard between two. True if another may be due.
-    async fn work(&mut self, publish: &impl Fn(Update)) -> bool {
+    async fn work(&mut self, publish: &impl AsyncFn(Update)) -> bool {
         self.settle(publish).await;
         self.send_pleas();
         if self.peers.own.cluster_id.get().is_none()
@@ -179,7 +179,7 @@ impl Controller {
             || court.sit(&mut self.consensus, self.incarnation, now())
     }
 
-    async fn settle(&mut self, publish: &impl Fn(Update)) {
+    async fn settle(&mut self, publish: &impl AsyncFn(Update)) {
         let (mesh, log) = (&self.mesh, self.consensus.log());
         let send = |message: RaftMessageT| {
             if let Some(channel) = way_to(mesh, &log.image(), message.to) {
@@ -200,7 +200,8 @@ impl Controller {
             publish(Update {
                 image: image.clone(),
                 topics: topics.into(),
-            });
+            })
+            .await;
             self.published = image.clone();
         }
         self.awaiting

@@ -3,15 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use crate::cluster::{Broker, Image, Session};
-use crate::schema::cluster::Standing;
+use crate::cluster::{Broker, Image};
+use crate::schema::cluster::{Standing, VersionRangeT};
+use crate::schema::peer::HeartbeatT;
 
 pub struct Sessions {
     /// Silence counts from here for a node that has not been heard.
     since: Instant,
     /// The controller before this one, and when it was last heard. Its silence began the election.
     predecessor: Option<(u64, Instant)>,
-    beats: BTreeMap<i32, (i64, Instant)>,
+    beats: BTreeMap<i32, (HeartbeatT, Instant)>,
 }
 
 fn timeout(image: &Image) -> Duration {
@@ -32,21 +33,39 @@ impl Sessions {
         (self.since, self.predecessor) = (now, None);
     }
 
-    pub fn beat(&mut self, image: &Image, session: &Session, now: Instant) {
+    pub fn beat(&mut self, image: &Image, beat: &HeartbeatT, now: Instant) {
+        let session = &beat.session;
         if image
             .brokers
             .get(&session.node)
             .is_some_and(|broker| broker.epoch == session.epoch)
         {
-            self.beats.insert(session.node, (session.epoch, now));
+            self.beats.insert(session.node, (beat.clone(), now));
         }
     }
 
-    pub fn heard(&self, broker: &Broker) -> Option<Instant> {
+    /// Of the start that the record names. An earlier one may have run another release.
+    fn last_beat(&self, broker: &Broker) -> Option<&(HeartbeatT, Instant)> {
         self.beats
             .get(&broker.id)
-            .filter(|(epoch, _)| *epoch == broker.epoch)
-            .map(|&(_, at)| at)
+            .filter(|(beat, _)| beat.session.epoch == broker.epoch)
+    }
+
+    pub fn heard(&self, broker: &Broker) -> Option<Instant> {
+        self.last_beat(broker).map(|&(_, at)| at)
+    }
+
+    /// The nodes whose heartbeats state other versions than their records do.
+    pub fn unrecorded_versions(&self, image: &Image) -> Vec<(i32, Option<VersionRangeT>)> {
+        let differing = |broker: &Broker| {
+            let (beat, _) = self.last_beat(broker)?;
+            (beat.versions != broker.versions).then(|| (broker.id, beat.versions.clone()))
+        };
+        image
+            .brokers
+            .values()
+            .filter_map(|broker| differing(broker))
+            .collect()
     }
 
     /// Heard within half a session. So when the first of several nodes that died together is fenced,

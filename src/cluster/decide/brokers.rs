@@ -8,7 +8,7 @@ use crate::protocol::ErrorCode;
 use crate::protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
 use crate::schema::cluster::{
     BrokerRemovalT, ChangeT, DoubtT, LogEndT, OutdatedT, RecoveredLogT, RegisteredT, RegistrationT,
-    Standing,
+    Standing, VersionRangeT,
 };
 use crate::storage::LogKey;
 
@@ -95,7 +95,9 @@ impl Draft {
                 format!("a cluster has at most {MAX_BROKERS} nodes"),
             ))
         } else {
-            Ok(())
+            VersionRangeT::or_first_release(&broker.versions)
+                .check(broker.id, self.image.version())
+                .map_err(|problem| Fault::new(ErrorCode::UNSUPPORTED_VERSION, problem))
         }
     }
 

@@ -12,6 +12,7 @@ mod reassignments;
 mod settings;
 mod topics;
 mod users;
+mod version;
 
 use std::collections::BTreeSet;
 use std::rc::Rc;

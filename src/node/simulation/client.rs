@@ -12,6 +12,7 @@ use crate::protocol::batch::{self, Batch};
 use crate::protocol::messages::*;
 use crate::protocol::{ApiKey, ErrorCode, Request, decode_response, encode_request};
 use crate::runtime::{sleep, timeout};
+use crate::schema::ClusterVersion;
 use crate::schema::peer::{CallT, HeadT, HelloT, Lane};
 
 const HOST: i32 = 0;
@@ -29,10 +30,8 @@ pub struct Client {
 
 impl Client {
     pub fn new(cluster: &Rc<Cluster>) -> Self {
-        let own = Credentials {
-            node_id: HOST,
-            cluster_id: cluster.id.clone(),
-        };
+        let id = cluster.id.get().map_or("", String::as_str);
+        let own = Credentials::new(HOST, id, ClusterVersion::V1);
         let peers = Peers {
             own,
             listed: BTreeMap::new(),

@@ -53,6 +53,8 @@ pub const EARLIEST: i64 = -2;
 pub const RECORD_LIMIT_MODE: i8 = 1;
 /// Kafka's name for the metadata log.
 pub const METADATA_TOPIC: &str = "__cluster_metadata";
+/// The feature in ApiVersions whose level is Ringlane's cluster version.
+pub const CLUSTER_VERSION_FEATURE: &str = "ringlane.version";
 
 /// Gathers neighbours with the same topic, as messages list them.
 pub fn by_topic<K: PartialEq, T>(

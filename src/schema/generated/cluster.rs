@@ -200,13 +200,13 @@ pub const ENUM_MIN_CHANGE: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_CHANGE: u8 = 12;
+pub const ENUM_MAX_CHANGE: u8 = 13;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CHANGE: [Change; 13] = [
+pub const ENUM_VALUES_CHANGE: [Change; 14] = [
     Change::NONE,
     Change::Broker,
     Change::Topic,
@@ -220,6 +220,7 @@ pub const ENUM_VALUES_CHANGE: [Change; 13] = [
     Change::DecoyKey,
     Change::Acl,
     Change::Quota,
+    Change::Version,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -240,9 +241,10 @@ impl Change {
     pub const DecoyKey: Self = Self(10);
     pub const Acl: Self = Self(11);
     pub const Quota: Self = Self(12);
+    pub const Version: Self = Self(13);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 12;
+    pub const ENUM_MAX: u8 = 13;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::NONE,
         Self::Broker,
@@ -257,6 +259,7 @@ impl Change {
         Self::DecoyKey,
         Self::Acl,
         Self::Quota,
+        Self::Version,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -274,6 +277,7 @@ impl Change {
             Self::DecoyKey => Some("DecoyKey"),
             Self::Acl => Some("Acl"),
             Self::Quota => Some("Quota"),
+            Self::Version => Some("Version"),
             _ => None,
         }
     }
@@ -348,6 +352,7 @@ pub enum ChangeT {
     DecoyKey(alloc::boxed::Box<DecoyKeyT>),
     Acl(alloc::boxed::Box<AclT>),
     Quota(alloc::boxed::Box<QuotaT>),
+    Version(alloc::boxed::Box<VersionT>),
 }
 impl Default for ChangeT {
     fn default() -> Self {
@@ -370,6 +375,7 @@ impl ChangeT {
             Self::DecoyKey(_) => Change::DecoyKey,
             Self::Acl(_) => Change::Acl,
             Self::Quota(_) => Change::Quota,
+            Self::Version(_) => Change::Version,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -390,6 +396,7 @@ impl ChangeT {
             Self::DecoyKey(v) => Some(v.pack(fbb).as_union_value()),
             Self::Acl(v) => Some(v.pack(fbb).as_union_value()),
             Self::Quota(v) => Some(v.pack(fbb).as_union_value()),
+            Self::Version(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
     /// If the union variant matches, return the owned BrokerT, setting the union to NONE.
@@ -735,6 +742,35 @@ impl ChangeT {
     /// If the union variant matches, return a mutable reference to the QuotaT.
     pub fn as_quota_mut(&mut self) -> Option<&mut QuotaT> {
         if let Self::Quota(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned VersionT, setting the union to NONE.
+    pub fn take_version(&mut self) -> Option<alloc::boxed::Box<VersionT>> {
+        if let Self::Version(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::Version(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the VersionT.
+    pub fn as_version(&self) -> Option<&VersionT> {
+        if let Self::Version(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the VersionT.
+    pub fn as_version_mut(&mut self) -> Option<&mut VersionT> {
+        if let Self::Version(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -1681,6 +1717,156 @@ pub struct IdT {
 impl IdT {
     pub fn pack(&self) -> Id {
         Id::new(self.high, self.low)
+    }
+}
+
+/// The cluster versions that a node knows. A node that states none knows only version 1.
+// struct VersionRange, aligned to 2
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct VersionRange(pub [u8; 4]);
+impl Default for VersionRange {
+    fn default() -> Self {
+        Self([0; 4])
+    }
+}
+impl ::core::fmt::Debug for VersionRange {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("VersionRange")
+            .field("oldest", &self.oldest())
+            .field("newest", &self.newest())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for VersionRange {}
+impl<'a> ::flatbuffers::Follow<'a> for VersionRange {
+    type Inner = &'a VersionRange;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a VersionRange>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a VersionRange {
+    type Inner = &'a VersionRange;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<VersionRange>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for VersionRange {
+    type Output = VersionRange;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const VersionRange as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(2)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for VersionRange {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> VersionRange {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(oldest: u16, newest: u16) -> Self {
+        let mut s = Self([0; 4]);
+        s.set_oldest(oldest);
+        s.set_newest(newest);
+        s
+    }
+
+    pub fn oldest(&self) -> u16 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<u16 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[0..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<u16 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_oldest(&mut self, x: u16) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[0..].as_mut_ptr(),
+                ::core::mem::size_of::<<u16 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn newest(&self) -> u16 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<u16 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[2..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<u16 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_newest(&mut self, x: u16) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[2..].as_mut_ptr(),
+                ::core::mem::size_of::<<u16 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn unpack(&self) -> VersionRangeT {
+        VersionRangeT {
+            oldest: self.oldest(),
+            newest: self.newest(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct VersionRangeT {
+    pub oldest: u16,
+    pub newest: u16,
+}
+impl VersionRangeT {
+    pub fn pack(&self) -> VersionRange {
+        VersionRange::new(self.oldest, self.newest)
     }
 }
 
@@ -2819,6 +3005,132 @@ impl ClusterT {
         Cluster::create(_fbb, &ClusterArgs { id })
     }
 }
+pub enum VersionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The cluster version. Without this record it is 1.
+pub struct Version<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Version<'a> {
+    type Inner = Version<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> Version<'a> {
+    pub const VT_NUMBER: ::flatbuffers::VOffsetT = 4;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        Version { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args VersionArgs,
+    ) -> ::flatbuffers::WIPOffset<Version<'bldr>> {
+        let mut builder = VersionBuilder::new(_fbb);
+        builder.add_number(args.number);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> VersionT {
+        let number = self.number();
+        VersionT { number }
+    }
+
+    #[inline]
+    pub fn number(&self) -> u16 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<u16>(Version::VT_NUMBER, Some(0)).unwrap() }
+    }
+}
+
+impl ::flatbuffers::Verifiable for Version<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<u16>("number", Self::VT_NUMBER, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct VersionArgs {
+    pub number: u16,
+}
+impl<'a> Default for VersionArgs {
+    #[inline]
+    fn default() -> Self {
+        VersionArgs { number: 0 }
+    }
+}
+
+pub struct VersionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> VersionBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_number(&mut self, number: u16) {
+        self.fbb_.push_slot::<u16>(Version::VT_NUMBER, number, 0);
+    }
+    #[inline]
+    pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> VersionBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        VersionBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<Version<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for Version<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("Version");
+        ds.field("number", &self.number());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct VersionT {
+    pub number: u16,
+}
+impl Default for VersionT {
+    fn default() -> Self {
+        Self { number: 0 }
+    }
+}
+impl VersionT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<Version<'b>> {
+        let number = self.number;
+        Version::create(_fbb, &VersionArgs { number })
+    }
+}
 pub enum BrokerOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -2849,6 +3161,7 @@ impl<'a> Broker<'a> {
     pub const VT_SHARDS: ::flatbuffers::VOffsetT = 22;
     pub const VT_IS_VOTER: ::flatbuffers::VOffsetT = 24;
     pub const VT_STANDING: ::flatbuffers::VOffsetT = 26;
+    pub const VT_VERSIONS: ::flatbuffers::VOffsetT = 28;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2868,6 +3181,9 @@ impl<'a> Broker<'a> {
         builder.add_member(args.member);
         builder.add_incarnation(args.incarnation);
         builder.add_epoch(args.epoch);
+        if let Some(x) = args.versions {
+            builder.add_versions(x);
+        }
         builder.add_shards(args.shards);
         if let Some(x) = args.peer_address {
             builder.add_peer_address(x);
@@ -2910,6 +3226,7 @@ impl<'a> Broker<'a> {
         let shards = self.shards();
         let is_voter = self.is_voter();
         let standing = self.standing();
+        let versions = self.versions().map(|x| x.unpack());
         BrokerT {
             id,
             epoch,
@@ -2923,6 +3240,7 @@ impl<'a> Broker<'a> {
             shards,
             is_voter,
             standing,
+            versions,
         }
     }
 
@@ -3048,6 +3366,13 @@ impl<'a> Broker<'a> {
                 .unwrap()
         }
     }
+    #[inline]
+    pub fn versions(&self) -> Option<&'a VersionRange> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<VersionRange>(Broker::VT_VERSIONS, None) }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Broker<'_> {
@@ -3075,6 +3400,7 @@ impl ::flatbuffers::Verifiable for Broker<'_> {
             .visit_field::<u32>("shards", Self::VT_SHARDS, false)?
             .visit_field::<bool>("is_voter", Self::VT_IS_VOTER, false)?
             .visit_field::<Standing>("standing", Self::VT_STANDING, false)?
+            .visit_field::<VersionRange>("versions", Self::VT_VERSIONS, false)?
             .finish();
         Ok(())
     }
@@ -3096,6 +3422,7 @@ pub struct BrokerArgs<'a> {
     pub shards: u32,
     pub is_voter: bool,
     pub standing: Standing,
+    pub versions: Option<&'a VersionRange>,
 }
 impl<'a> Default for BrokerArgs<'a> {
     #[inline]
@@ -3113,6 +3440,7 @@ impl<'a> Default for BrokerArgs<'a> {
             shards: 0,
             is_voter: false,
             standing: Standing::Fenced,
+            versions: None,
         }
     }
 }
@@ -3184,6 +3512,11 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BrokerBuilder<'a, 'b, A> {
             .push_slot::<Standing>(Broker::VT_STANDING, standing, Standing::Fenced);
     }
     #[inline]
+    pub fn add_versions(&mut self, versions: &VersionRange) {
+        self.fbb_
+            .push_slot_always::<&VersionRange>(Broker::VT_VERSIONS, versions);
+    }
+    #[inline]
     pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BrokerBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
         BrokerBuilder {
@@ -3217,6 +3550,7 @@ impl ::core::fmt::Debug for Broker<'_> {
         ds.field("shards", &self.shards());
         ds.field("is_voter", &self.is_voter());
         ds.field("standing", &self.standing());
+        ds.field("versions", &self.versions());
         ds.finish()
     }
 }
@@ -3235,6 +3569,7 @@ pub struct BrokerT {
     pub shards: u32,
     pub is_voter: bool,
     pub standing: Standing,
+    pub versions: Option<VersionRangeT>,
 }
 impl Default for BrokerT {
     fn default() -> Self {
@@ -3251,6 +3586,7 @@ impl Default for BrokerT {
             shards: 0,
             is_voter: false,
             standing: Standing::Fenced,
+            versions: None,
         }
     }
 }
@@ -3279,6 +3615,8 @@ impl BrokerT {
         let shards = self.shards;
         let is_voter = self.is_voter;
         let standing = self.standing;
+        let versions_tmp = self.versions.as_ref().map(|x| x.pack());
+        let versions = versions_tmp.as_ref();
         Broker::create(
             _fbb,
             &BrokerArgs {
@@ -3294,6 +3632,7 @@ impl BrokerT {
                 shards,
                 is_voter,
                 standing,
+                versions,
             },
         )
     }
@@ -6362,6 +6701,11 @@ impl<'a> Record<'a> {
                     .expect("Invalid union table, expected `Change::Quota`.")
                     .unpack(),
             )),
+            Change::Version => ChangeT::Version(alloc::boxed::Box::new(
+                self.change_as_version()
+                    .expect("Invalid union table, expected `Change::Version`.")
+                    .unpack(),
+            )),
             _ => ChangeT::NONE,
         };
         RecordT { change }
@@ -6570,6 +6914,21 @@ impl<'a> Record<'a> {
             None
         }
     }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn change_as_version(&self) -> Option<Version<'a>> {
+        if self.change_type() == Change::Version {
+            self.change().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { Version::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Record<'_> {
@@ -6642,6 +7001,11 @@ impl ::flatbuffers::Verifiable for Record<'_> {
                     Change::Quota => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<Quota>>(
                             "Change::Quota",
+                            pos,
+                        ),
+                    Change::Version => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<Version>>(
+                            "Change::Version",
                             pos,
                         ),
                     _ => Ok(()),
@@ -6812,6 +7176,16 @@ impl ::core::fmt::Debug for Record<'_> {
             }
             Change::Quota => {
                 if let Some(x) = self.change_as_quota() {
+                    ds.field("change", &x)
+                } else {
+                    ds.field(
+                        "change",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            Change::Version => {
+                if let Some(x) = self.change_as_version() {
                     ds.field("change", &x)
                 } else {
                     ds.field(

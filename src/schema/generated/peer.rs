@@ -1553,6 +1553,7 @@ impl<'a> Hello<'a> {
     pub const VT_TO: ::flatbuffers::VOffsetT = 10;
     pub const VT_LANE: ::flatbuffers::VOffsetT = 12;
     pub const VT_SHARD: ::flatbuffers::VOffsetT = 14;
+    pub const VT_VERSIONS: ::flatbuffers::VOffsetT = 16;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1569,6 +1570,9 @@ impl<'a> Hello<'a> {
         args: &'args HelloArgs<'args>,
     ) -> ::flatbuffers::WIPOffset<Hello<'bldr>> {
         let mut builder = HelloBuilder::new(_fbb);
+        if let Some(x) = args.versions {
+            builder.add_versions(x);
+        }
         builder.add_shard(args.shard);
         builder.add_to(args.to);
         if let Some(x) = args.from {
@@ -1595,6 +1599,7 @@ impl<'a> Hello<'a> {
         let to = self.to();
         let lane = self.lane();
         let shard = self.shard();
+        let versions = self.versions().map(|x| x.unpack());
         HelloT {
             version,
             cluster_id,
@@ -1602,10 +1607,11 @@ impl<'a> Hello<'a> {
             to,
             lane,
             shard,
+            versions,
         }
     }
 
-    /// Of this protocol. It stays the first field, so that any version can read it.
+    /// The cluster version, as far as the caller knows. It stays the first field, so that any version can read it.
     #[inline]
     pub fn version(&self) -> u16 {
         // Safety:
@@ -1659,6 +1665,13 @@ impl<'a> Hello<'a> {
         // which contains a valid value in this slot
         unsafe { self._tab.get::<u32>(Hello::VT_SHARD, Some(0)).unwrap() }
     }
+    #[inline]
+    pub fn versions(&self) -> Option<&'a VersionRange> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<VersionRange>(Hello::VT_VERSIONS, None) }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Hello<'_> {
@@ -1678,6 +1691,7 @@ impl ::flatbuffers::Verifiable for Hello<'_> {
             .visit_field::<i32>("to", Self::VT_TO, false)?
             .visit_field::<Lane>("lane", Self::VT_LANE, false)?
             .visit_field::<u32>("shard", Self::VT_SHARD, false)?
+            .visit_field::<VersionRange>("versions", Self::VT_VERSIONS, false)?
             .finish();
         Ok(())
     }
@@ -1689,6 +1703,7 @@ pub struct HelloArgs<'a> {
     pub to: i32,
     pub lane: Lane,
     pub shard: u32,
+    pub versions: Option<&'a VersionRange>,
 }
 impl<'a> Default for HelloArgs<'a> {
     #[inline]
@@ -1700,6 +1715,7 @@ impl<'a> Default for HelloArgs<'a> {
             to: 0,
             lane: Lane::Controller,
             shard: 0,
+            versions: None,
         }
     }
 }
@@ -1736,6 +1752,11 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HelloBuilder<'a, 'b, A> {
         self.fbb_.push_slot::<u32>(Hello::VT_SHARD, shard, 0);
     }
     #[inline]
+    pub fn add_versions(&mut self, versions: &VersionRange) {
+        self.fbb_
+            .push_slot_always::<&VersionRange>(Hello::VT_VERSIONS, versions);
+    }
+    #[inline]
     pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HelloBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
         HelloBuilder {
@@ -1761,6 +1782,7 @@ impl ::core::fmt::Debug for Hello<'_> {
         ds.field("to", &self.to());
         ds.field("lane", &self.lane());
         ds.field("shard", &self.shard());
+        ds.field("versions", &self.versions());
         ds.finish()
     }
 }
@@ -1773,6 +1795,7 @@ pub struct HelloT {
     pub to: i32,
     pub lane: Lane,
     pub shard: u32,
+    pub versions: Option<VersionRangeT>,
 }
 impl Default for HelloT {
     fn default() -> Self {
@@ -1783,6 +1806,7 @@ impl Default for HelloT {
             to: 0,
             lane: Lane::Controller,
             shard: 0,
+            versions: None,
         }
     }
 }
@@ -1801,6 +1825,8 @@ impl HelloT {
         let to = self.to;
         let lane = self.lane;
         let shard = self.shard;
+        let versions_tmp = self.versions.as_ref().map(|x| x.pack());
+        let versions = versions_tmp.as_ref();
         Hello::create(
             _fbb,
             &HelloArgs {
@@ -1810,6 +1836,7 @@ impl HelloT {
                 to,
                 lane,
                 shard,
+                versions,
             },
         )
     }
@@ -3509,6 +3536,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Heartbeat<'a> {
 impl<'a> Heartbeat<'a> {
     pub const VT_SESSION: ::flatbuffers::VOffsetT = 4;
     pub const VT_MEMBER: ::flatbuffers::VOffsetT = 6;
+    pub const VT_VERSIONS: ::flatbuffers::VOffsetT = 8;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3526,6 +3554,9 @@ impl<'a> Heartbeat<'a> {
     ) -> ::flatbuffers::WIPOffset<Heartbeat<'bldr>> {
         let mut builder = HeartbeatBuilder::new(_fbb);
         builder.add_member(args.member);
+        if let Some(x) = args.versions {
+            builder.add_versions(x);
+        }
         if let Some(x) = args.session {
             builder.add_session(x);
         }
@@ -3538,7 +3569,12 @@ impl<'a> Heartbeat<'a> {
             x.unpack()
         };
         let member = self.member();
-        HeartbeatT { session, member }
+        let versions = self.versions().map(|x| x.unpack());
+        HeartbeatT {
+            session,
+            member,
+            versions,
+        }
     }
 
     #[inline]
@@ -3559,6 +3595,14 @@ impl<'a> Heartbeat<'a> {
         // which contains a valid value in this slot
         unsafe { self._tab.get::<u64>(Heartbeat::VT_MEMBER, Some(0)).unwrap() }
     }
+    /// Repeated from its registration, which an older controller may have taken.
+    #[inline]
+    pub fn versions(&self) -> Option<&'a VersionRange> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<VersionRange>(Heartbeat::VT_VERSIONS, None) }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Heartbeat<'_> {
@@ -3570,6 +3614,7 @@ impl ::flatbuffers::Verifiable for Heartbeat<'_> {
         v.visit_table(pos)?
             .visit_field::<Session>("session", Self::VT_SESSION, true)?
             .visit_field::<u64>("member", Self::VT_MEMBER, false)?
+            .visit_field::<VersionRange>("versions", Self::VT_VERSIONS, false)?
             .finish();
         Ok(())
     }
@@ -3577,6 +3622,7 @@ impl ::flatbuffers::Verifiable for Heartbeat<'_> {
 pub struct HeartbeatArgs<'a> {
     pub session: Option<&'a Session>,
     pub member: u64,
+    pub versions: Option<&'a VersionRange>,
 }
 impl<'a> Default for HeartbeatArgs<'a> {
     #[inline]
@@ -3584,6 +3630,7 @@ impl<'a> Default for HeartbeatArgs<'a> {
         HeartbeatArgs {
             session: None, // required field
             member: 0,
+            versions: None,
         }
     }
 }
@@ -3601,6 +3648,11 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeartbeatBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_member(&mut self, member: u64) {
         self.fbb_.push_slot::<u64>(Heartbeat::VT_MEMBER, member, 0);
+    }
+    #[inline]
+    pub fn add_versions(&mut self, versions: &VersionRange) {
+        self.fbb_
+            .push_slot_always::<&VersionRange>(Heartbeat::VT_VERSIONS, versions);
     }
     #[inline]
     pub fn new(
@@ -3625,6 +3677,7 @@ impl ::core::fmt::Debug for Heartbeat<'_> {
         let mut ds = f.debug_struct("Heartbeat");
         ds.field("session", &self.session());
         ds.field("member", &self.member());
+        ds.field("versions", &self.versions());
         ds.finish()
     }
 }
@@ -3633,12 +3686,14 @@ impl ::core::fmt::Debug for Heartbeat<'_> {
 pub struct HeartbeatT {
     pub session: SessionT,
     pub member: u64,
+    pub versions: Option<VersionRangeT>,
 }
 impl Default for HeartbeatT {
     fn default() -> Self {
         Self {
             session: Default::default(),
             member: 0,
+            versions: None,
         }
     }
 }
@@ -3650,7 +3705,16 @@ impl HeartbeatT {
         let session_tmp = Some(self.session.pack());
         let session = session_tmp.as_ref();
         let member = self.member;
-        Heartbeat::create(_fbb, &HeartbeatArgs { session, member })
+        let versions_tmp = self.versions.as_ref().map(|x| x.pack());
+        let versions = versions_tmp.as_ref();
+        Heartbeat::create(
+            _fbb,
+            &HeartbeatArgs {
+                session,
+                member,
+                versions,
+            },
+        )
     }
 }
 pub enum DismissalOffset {}

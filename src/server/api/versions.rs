@@ -1,6 +1,7 @@
 //! ApiVersions.
 
 use super::SERVED;
+use crate::cluster::ClusterVersion;
 use crate::protocol::messages::*;
 use crate::protocol::{ApiKey, ErrorCode, encode_response};
 use crate::server::exchange::Exchange;
@@ -50,6 +51,12 @@ pub(super) async fn list(exchange: &Exchange, request: ApiVersionsRequest) -> Ap
     {
         return refuse(ErrorCode::REBOOTSTRAP_REQUIRED);
     }
+    let known = (
+        CLUSTER_VERSION_FEATURE,
+        ClusterVersion::V1.number() as i16,
+        ClusterVersion::LATEST.number() as i16,
+    );
+    let in_force = (CLUSTER_VERSION_FEATURE, image.version().number() as i16);
     ApiVersionsResponse {
         api_keys: SERVED
             .iter()
@@ -58,20 +65,25 @@ pub(super) async fn list(exchange: &Exchange, request: ApiVersionsRequest) -> Ap
             .map(advertised)
             .collect(),
         supported_features: FEATURES
-            .map(|(name, level)| SupportedFeatureKey {
+            .into_iter()
+            .map(|(name, level)| (name, level, level))
+            .chain([known])
+            .map(|(name, min_version, max_version)| SupportedFeatureKey {
                 name: name.into(),
-                min_version: level,
-                max_version: level,
+                min_version,
+                max_version,
             })
-            .into(),
+            .collect(),
         finalized_features_epoch: image.index as i64,
         finalized_features: FEATURES
+            .into_iter()
+            .chain([in_force])
             .map(|(name, level)| FinalizedFeatureKey {
                 name: name.into(),
                 min_version_level: level,
                 max_version_level: level,
             })
-            .into(),
+            .collect(),
         ..Default::default()
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::peer::{Credentials, Peers, Tcp};
 use std::net::Ipv4Addr;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use uuid::Uuid;
 
@@ -82,10 +82,7 @@ impl Rig {
                 epoch: 1,
             },
             peers: Arc::new(Peers {
-                own: Credentials {
-                    node_id: NODE,
-                    cluster_id: OnceLock::new(),
-                },
+                own: Credentials::new(NODE, "", crate::cluster::ClusterVersion::V1),
                 listed: BTreeMap::new(),
                 network: Arc::new(Tcp(Default::default())),
             }),

@@ -1,0 +1,55 @@
+//! Raising the cluster version, once every registered node knows the next.
+
+use super::{Draft, Quorum};
+use crate::cluster::{Broker, ClusterVersion, Image};
+use crate::schema::cluster::{ChangeT, VersionRangeT, VersionT};
+
+impl Image {
+    /// `None` at the latest version.
+    fn next_version(&self) -> Option<ClusterVersion> {
+        ClusterVersion::known(self.version().number() + 1)
+    }
+
+    /// The nodes, fenced or not, that are not recorded as knowing the next version.
+    pub(in crate::cluster) fn outdated_nodes(&self) -> Vec<i32> {
+        let Some(next) = self.next_version() else {
+            return Vec::new();
+        };
+        self.brokers
+            .values()
+            .filter(|broker| !VersionRangeT::or_first_release(&broker.versions).contains(next))
+            .map(|broker| broker.id)
+            .collect()
+    }
+
+    /// The version to raise the cluster to now.
+    ///
+    /// A retired node must first have left Raft. It would stop at a version that it does not know, and
+    /// its vote may be needed to remove it.
+    pub(in crate::cluster) fn due_version(&self, quorum: &Quorum) -> Option<ClusterVersion> {
+        let is_registered = |id| self.brokers.values().any(|broker| broker.member == id);
+        self.next_version().filter(|_| {
+            self.outdated_nodes().is_empty()
+                && quorum.members.iter().all(|member| is_registered(member.id))
+        })
+    }
+}
+
+impl Draft {
+    /// For a range that a heartbeat has stated, and an older controller has dropped from the record.
+    pub fn set_versions(&mut self, node: i32, versions: Option<VersionRangeT>) {
+        if let Some(broker) = self.image.brokers.get(&node) {
+            self.write(ChangeT::Broker(Box::new(Broker {
+                versions,
+                ..(**broker).clone()
+            })));
+        }
+    }
+
+    pub fn raise_version(&mut self) {
+        while let Some(next) = self.image.due_version(&self.outlook.quorum) {
+            let number = next.number();
+            self.write(ChangeT::Version(Box::new(VersionT { number })));
+        }
+    }
+}
