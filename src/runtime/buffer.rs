@@ -124,6 +124,13 @@ impl AlignedBuf {
     pub(super) unsafe fn assume_filled(&mut self, count: usize) {
         self.len += count;
     }
+
+    /// # Safety
+    /// No view may reach past `len`, since the bytes there will be written again.
+    pub(super) unsafe fn truncate(&mut self, len: usize) {
+        assert!(len <= self.len);
+        self.len = len;
+    }
 }
 
 impl Deref for AlignedBuf {

@@ -6,6 +6,7 @@
 
 mod budget;
 mod buffer;
+mod device;
 mod direct_disk;
 mod disk;
 mod executor;

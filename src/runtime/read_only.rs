@@ -2,18 +2,19 @@
 
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use bytes::Bytes;
 
+use super::device::resubmit;
 use super::{AlignedBuf, BLOCK, DirEntry, Disk, File, Flush, Io, Open, direct_disk};
 
 /// Its reads block, and need neither write access nor direct I/O. A bad sector reads as zeros.
 pub struct ReadOnlyDisk;
 
 /// `None` stands for a file that would have been made.
-struct ReadOnlyFile(Option<std::fs::File>);
+struct ReadOnlyFile(Option<(std::fs::File, PathBuf)>);
 
 fn dropped<'a>() -> Io<'a, ()> {
     Box::pin(async { Ok(()) })
@@ -22,10 +23,11 @@ fn dropped<'a>() -> Io<'a, ()> {
 impl Disk for ReadOnlyDisk {
     fn open<'a>(&'a self, path: &'a Path, how: Open) -> Io<'a, Rc<dyn File>> {
         Box::pin(async move {
-            let file = (how == Open::Existing).then(|| std::fs::File::open(path));
-            let file = file
-                .transpose()
-                .map_err(|error| direct_disk::naming(path, error))?;
+            let mut file = None;
+            if how == Open::Existing {
+                let opened = resubmit(path, async |_| std::fs::File::open(path)).await?;
+                file = Some((opened, path.to_owned()));
+            }
             Ok(Rc::new(ReadOnlyFile(file)) as Rc<dyn File>)
         })
     }
@@ -59,21 +61,26 @@ impl Disk for ReadOnlyDisk {
     }
 }
 
+fn read_around_errors(file: &std::fs::File, position: u64, len: usize) -> io::Result<Vec<u8>> {
+    let left = file.metadata()?.len().saturating_sub(position);
+    let mut bytes = vec![0; len.min(left as usize)];
+    if file.read_exact_at(&mut bytes, position).is_err() {
+        for (start, block) in (position..).step_by(BLOCK).zip(bytes.chunks_mut(BLOCK)) {
+            match file.read_exact_at(block, start) {
+                Err(error) if error.raw_os_error() == Some(libc::EIO) => block.fill(0),
+                read => read?,
+            }
+        }
+    }
+    Ok(bytes)
+}
+
 impl File for ReadOnlyFile {
     fn read(&self, position: u64, len: usize, mut buffer: AlignedBuf) -> Io<'_, AlignedBuf> {
         Box::pin(async move {
-            if let Some(file) = &self.0 {
-                let left = file.metadata()?.len().saturating_sub(position);
-                let mut bytes = vec![0; len.min(left as usize)];
-                if file.read_exact_at(&mut bytes, position).is_err() {
-                    for (start, block) in (position..).step_by(BLOCK).zip(bytes.chunks_mut(BLOCK)) {
-                        match file.read_exact_at(block, start) {
-                            Err(error) if error.raw_os_error() == Some(libc::EIO) => block.fill(0),
-                            read => read?,
-                        }
-                    }
-                }
-                buffer.extend_from_slice(&bytes);
+            if let Some((file, path)) = &self.0 {
+                let bytes = resubmit(path, async |_| read_around_errors(file, position, len));
+                buffer.extend_from_slice(&bytes.await?);
             }
             Ok(buffer)
         })

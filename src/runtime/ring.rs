@@ -3,6 +3,7 @@
 
 use std::any::Any;
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::io;
 use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -13,12 +14,79 @@ use glommio::io::PollableFd;
 use io_uring::{IoUring, squeue};
 use slab::Slab;
 
+use super::device::Attempt;
+
 /// Each entry is submitted as it is pushed. The kernel keeps completions that overflow their queue.
 const ENTRIES: u32 = 256;
 
 struct Ring {
     uring: IoUring,
     operations: Slab<Pending>,
+    /// Entries that have yet to go into the submission queue. Each belongs to one of `operations`.
+    backlog: VecDeque<squeue::Entry>,
+    /// The kernel has refused a submission, and a task is trying again.
+    is_retrying: bool,
+    /// What the next calls of `io_uring_enter` are to fail with.
+    #[cfg(test)]
+    refusals: Vec<i32>,
+}
+
+impl Ring {
+    fn enter(&mut self) -> io::Result<usize> {
+        #[cfg(test)]
+        if let Some(code) = self.refusals.pop() {
+            return Err(io::Error::from_raw_os_error(code));
+        }
+        self.uring.submit()
+    }
+
+    /// Hands the kernel every waiting entry. After an error the rest are still waiting.
+    fn submit_backlog(&mut self) -> io::Result<()> {
+        while !(self.backlog.is_empty() && self.uring.submission().is_empty()) {
+            let mut queue = self.uring.submission();
+            // SAFETY: an entry's resources stay in `operations` until its completion is seen,
+            // whatever its future does.
+            let mut push = |entry: &mut squeue::Entry| unsafe { queue.push(entry) }.is_ok();
+            while self.backlog.pop_front_if(&mut push).is_some() {}
+            drop(queue);
+            match self.enter() {
+                Ok(0) => return Err(io::ErrorKind::WouldBlock.into()),
+                Ok(_) => {}
+                Err(error) => {
+                    let is_transient = matches!(
+                        error.raw_os_error(),
+                        Some(libc::EINTR | libc::EAGAIN | libc::EBUSY | libc::ENOMEM)
+                    );
+                    assert!(is_transient, "io_uring refused a submission: {error}");
+                    return Err(error);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn with_ring<T>(act: impl FnOnce(&mut Ring) -> T) -> T {
+    RING.with_borrow_mut(|ring| act(ring.as_mut().expect("a disk starts its thread's ring")))
+}
+
+/// Submits the backlog after pauses, in which the thread serves its other tasks.
+async fn retry_backlog(mut refusal: io::Error) {
+    let mut attempt = Attempt::default();
+    loop {
+        attempt.pause(&refusal).await;
+        // EBUSY lasts until completions have been taken.
+        reap();
+        match with_ring(Ring::submit_backlog) {
+            Ok(()) => return with_ring(|ring| ring.is_retrying = false),
+            Err(error) => refusal = error,
+        }
+    }
+}
+
+#[cfg(test)]
+pub(super) fn refuse_next_submissions(codes: &[i32]) {
+    with_ring(|ring| ring.refusals = codes.to_vec());
 }
 
 struct Pending {
@@ -42,6 +110,10 @@ pub(super) fn start(lock: BorrowedFd<'_>) -> io::Result<()> {
     let previous = RING.replace(Some(Ring {
         uring,
         operations: Slab::new(),
+        backlog: VecDeque::new(),
+        is_retrying: false,
+        #[cfg(test)]
+        refusals: Vec::new(),
     }));
     assert!(previous.is_none(), "a thread has one ring");
     super::spawn(async move {
@@ -56,7 +128,10 @@ pub(super) fn start(lock: BorrowedFd<'_>) -> io::Result<()> {
 /// Wakes the tasks whose operations have completed. It makes no system call in the usual case.
 pub(super) fn reap() {
     RING.with_borrow_mut(|ring| {
-        let Some(Ring { uring, operations }) = ring else {
+        let Some(Ring {
+            uring, operations, ..
+        }) = ring
+        else {
             return;
         };
         for completion in uring.completion() {
@@ -86,28 +161,23 @@ pub(super) unsafe fn submit<R: 'static>(
 ) -> Operation<R> {
     let mut resources = Box::new(resources);
     let entry = entry(&mut resources);
-    let key = RING.with_borrow_mut(|ring| {
-        let ring = ring.as_mut().expect("a disk starts its thread's ring");
+    let (key, refusal) = with_ring(|ring| {
         let key = ring.operations.insert(Pending {
             resources,
             result: None,
             waker: None,
             abandoned: false,
         });
-        // SAFETY: `resources` stays in the table until the completion is seen, whatever the future does.
-        unsafe { ring.uring.submission().push(&entry.user_data(key as u64)) }
-            .expect("the queue is emptied on each push");
-        key
+        ring.backlog.push_back(entry.user_data(key as u64));
+        if ring.is_retrying {
+            return (key, None);
+        }
+        let refusal = ring.submit_backlog().err();
+        ring.is_retrying = refusal.is_some();
+        (key, refusal)
     });
-    while let Err(error) =
-        RING.with_borrow(|ring| ring.as_ref().expect("checked above").uring.submit())
-    {
-        let passing = matches!(
-            error.raw_os_error(),
-            Some(libc::EINTR | libc::EAGAIN | libc::EBUSY)
-        );
-        assert!(passing, "io_uring refused a submission: {error}");
-        reap();
+    if let Some(refusal) = refusal {
+        super::spawn(retry_backlog(refusal));
     }
     Operation {
         key: Some(key),

@@ -1,8 +1,11 @@
-//! A disk in memory that keeps only what the [`Disk`] interface promises. A power cut loses,
+//! A disk in memory that keeps only what the worst supported kernel does. A power cut loses,
 //! reorders and tears unflushed writes sector by sector, and undoes unsynced changes of names.
+//!
+//! Any operation may end in EAGAIN or EINTR, and any transfer may stop short. As on ext4 before
+//! Linux 6.1.64, `O_DSYNC` does not flush the part of a write that makes its file longer.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -11,9 +14,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::runtime::{AlignedBuf, BLOCK, DirEntry, Disk, File, Flush, Io, Open, block_ceil, sleep};
+use crate::runtime::device::{Attempt, Device, DeviceFile, PathOperation};
+use crate::runtime::{AlignedBuf, BLOCK, DirEntry, Flush, Open, block_ceil, sleep};
 
 const SECTOR: usize = 512;
+/// The share of operations that are interrupted, and of transfers that stop short.
+const USUAL_INTERRUPTIONS: f64 = 0.02;
 pub const INJECTED: &str = "an injected I/O error";
 
 #[derive(Default)]
@@ -57,6 +63,8 @@ struct State {
     ignores_flushes: bool,
     fails_next_write: bool,
     fails_next_read: bool,
+    interruption_rate: f64,
+    interruptions: u64,
     open_files: usize,
     most_open_files: usize,
 }
@@ -105,7 +113,69 @@ async fn device_delay() {
     sleep(Duration::from_micros(fastrand::u64(10..slowest))).await;
 }
 
+impl Inode {
+    fn sync(&mut self) {
+        if std::mem::take(&mut self.emptied) {
+            self.durable.clear();
+        }
+        self.durable.resize(self.visible.len(), 0);
+        for write in self.unflushed.extract_if(.., |write| write.completed) {
+            let end = self.visible.len().min(write.position + write.bytes.len());
+            let written = write.position.min(end)..end;
+            self.durable[written.clone()].copy_from_slice(&self.visible[written]);
+        }
+    }
+
+    /// What `O_DSYNC` does for a completed write: nothing beyond the file's durable size.
+    fn flush_write(&mut self, index: usize) {
+        if std::mem::take(&mut self.emptied) {
+            self.durable.clear();
+        }
+        let write = &self.unflushed[index];
+        let (start, end) = (write.position, write.position + write.bytes.len());
+        let flushed = start..end.min(self.durable.len());
+        if flushed.is_empty() {
+            return;
+        }
+        self.durable[flushed.clone()].copy_from_slice(&write.bytes[..flushed.len()]);
+        if flushed.end == end {
+            self.unflushed.remove(index);
+        }
+        for other in self.unflushed.iter_mut().filter(|it| it.overlaps(&flushed)) {
+            other.superseded.push(flushed.clone());
+        }
+    }
+}
+
+impl Write {
+    fn overlaps(&self, range: &Range<usize>) -> bool {
+        self.position < range.end && range.start < self.position + self.bytes.len()
+    }
+}
+
 impl State {
+    fn maybe_interrupt(&mut self) -> io::Result<()> {
+        if fastrand::f64() >= self.interruption_rate {
+            return Ok(());
+        }
+        self.interruptions += 1;
+        let code = [libc::EAGAIN, libc::EINTR][fastrand::usize(..2)];
+        Err(io::Error::from_raw_os_error(code))
+    }
+
+    /// How much of a transfer is carried out. A short one usually ends with a block, else with a sector.
+    fn maybe_shorten(&self, len: usize) -> usize {
+        let unit = if fastrand::u8(..8) == 0 {
+            SECTOR
+        } else {
+            BLOCK
+        };
+        if len <= unit || fastrand::f64() >= self.interruption_rate {
+            return len;
+        }
+        unit * fastrand::usize(1..len.div_ceil(unit))
+    }
+
     fn change_names(&mut self, change: NameChange) {
         rename_all(&mut self.names, &change);
         self.unsynced.push(change);
@@ -168,6 +238,7 @@ impl SimDisk {
             durable_names: names.clone(),
             names,
             capacity,
+            interruption_rate: USUAL_INTERRUPTIONS,
             ..State::default()
         })))
     }
@@ -193,6 +264,15 @@ impl SimDisk {
 
     pub fn set_next_read_fails(&self, fails: bool) {
         self.0.borrow_mut().fails_next_read = fails;
+    }
+
+    /// The share of operations that end in EAGAIN or EINTR, and of transfers that stop short.
+    pub fn set_interruption_rate(&self, rate: f64) {
+        self.0.borrow_mut().interruption_rate = rate;
+    }
+
+    pub fn interruptions(&self) -> u64 {
+        self.0.borrow().interruptions
     }
 
     pub fn bytes_written(&self) -> u64 {
@@ -283,20 +363,21 @@ impl SimDisk {
         }
     }
 
-    fn later<'a, T>(&'a self, act: impl FnOnce(&mut State) -> io::Result<T> + 'a) -> Io<'a, T> {
-        Box::pin(async move {
-            device_delay().await;
-            let result = act(&mut self.0.borrow_mut());
-            // A crash can fall between the effect and the news of it.
-            sleep(Duration::from_micros(20)).await;
-            result
-        })
+    async fn later<T>(&self, act: impl FnOnce(&mut State) -> io::Result<T>) -> io::Result<T> {
+        device_delay().await;
+        let result = act(&mut self.0.borrow_mut());
+        // A crash can fall between the effect and the news of it.
+        sleep(Duration::from_micros(20)).await;
+        result
     }
 }
 
-impl Disk for SimDisk {
-    fn open<'a>(&'a self, path: &'a Path, how: Open) -> Io<'a, Rc<dyn File>> {
+impl Device for SimDisk {
+    type File = SimFile;
+
+    async fn try_open(&self, path: &Path, how: Open, _: Attempt) -> io::Result<SimFile> {
         self.later(move |state| {
+            state.maybe_interrupt()?;
             state.require_directory(path.parent().unwrap())?;
             let inode = match state.names.get(path) {
                 Some(Node::File(inode)) => inode.clone(),
@@ -306,12 +387,7 @@ impl Disk for SimDisk {
                     state.change_names(vec![(path.to_owned(), Some(Node::File(inode.clone())))]);
                     inode
                 }
-                _ => {
-                    return Err(io::Error::new(
-                        ErrorKind::NotFound,
-                        path.display().to_string(),
-                    ));
-                }
+                _ => return Err(ErrorKind::NotFound.into()),
             };
             if how == Open::Empty {
                 let mut inode = inode.borrow_mut();
@@ -321,66 +397,58 @@ impl Disk for SimDisk {
             }
             state.open_files += 1;
             state.most_open_files = state.most_open_files.max(state.open_files);
-            Ok(Rc::new(SimFile {
+            Ok(SimFile {
                 disk: self.clone(),
                 inode,
-            }) as Rc<dyn File>)
+            })
         })
+        .await
     }
 
-    fn create_dir<'a>(&'a self, path: &'a Path) -> Io<'a, ()> {
+    async fn try_on_path(
+        &self,
+        path: &Path,
+        operation: PathOperation<'_>,
+        _: Attempt,
+    ) -> io::Result<()> {
         self.later(|state| {
-            state.require_directory(path.parent().unwrap())?;
-            if !state.names.contains_key(path) {
-                state.require_space()?;
-                state.change_names(vec![(path.to_owned(), Some(Node::Directory))]);
+            state.maybe_interrupt()?;
+            let node = state.names.get(path).cloned();
+            match operation {
+                PathOperation::CreateDir if node.is_some() => {
+                    return Err(ErrorKind::AlreadyExists.into());
+                }
+                PathOperation::CreateDir => {
+                    state.require_directory(path.parent().unwrap())?;
+                    state.require_space()?;
+                    state.change_names(vec![(path.to_owned(), Some(Node::Directory))]);
+                }
+                _ if node.is_none() => return Err(ErrorKind::NotFound.into()),
+                PathOperation::RenameTo(to) => {
+                    assert_eq!(path.parent(), to.parent());
+                    state.change_names(vec![(path.to_owned(), None), (to.to_owned(), node)]);
+                }
+                PathOperation::RemoveDir if state.children(path).next().is_some() => {
+                    return Err(ErrorKind::DirectoryNotEmpty.into());
+                }
+                PathOperation::RemoveFile | PathOperation::RemoveDir => {
+                    state.change_names(vec![(path.to_owned(), None)]);
+                }
+                PathOperation::SyncDir => {
+                    for change in state
+                        .unsynced
+                        .extract_if(.., |change| change[0].0.parent() == Some(path))
+                    {
+                        rename_all(&mut state.durable_names, &change);
+                    }
+                }
             }
             Ok(())
         })
+        .await
     }
 
-    fn rename<'a>(&'a self, from: &'a Path, to: &'a Path) -> Io<'a, ()> {
-        assert_eq!(from.parent(), to.parent());
-        self.later(|state| {
-            let node = state.names.get(from).cloned().ok_or(ErrorKind::NotFound)?;
-            state.change_names(vec![(from.to_owned(), None), (to.to_owned(), Some(node))]);
-            Ok(())
-        })
-    }
-
-    fn remove_file<'a>(&'a self, path: &'a Path) -> Io<'a, ()> {
-        self.later(|state| {
-            if state.names.contains_key(path) {
-                state.change_names(vec![(path.to_owned(), None)]);
-            }
-            Ok(())
-        })
-    }
-
-    fn remove_dir<'a>(&'a self, path: &'a Path) -> Io<'a, ()> {
-        self.later(|state| {
-            if state.children(path).next().is_some() {
-                return Err(ErrorKind::DirectoryNotEmpty.into());
-            }
-            state.change_names(vec![(path.to_owned(), None)]);
-            Ok(())
-        })
-    }
-
-    fn sync_dir<'a>(&'a self, path: &'a Path) -> Io<'a, ()> {
-        self.later(move |state| {
-            state.require_directory(path)?;
-            for change in state
-                .unsynced
-                .extract_if(.., |change| change[0].0.parent() == Some(path))
-            {
-                rename_all(&mut state.durable_names, &change);
-            }
-            Ok(())
-        })
-    }
-
-    fn list(&self, path: &Path) -> io::Result<Vec<DirEntry>> {
+    fn entries(&self, path: &Path) -> io::Result<Vec<DirEntry>> {
         let state = self.0.borrow();
         state.require_directory(path)?;
         let describe = |(path, node): (&PathBuf, &Node)| DirEntry {
@@ -393,12 +461,12 @@ impl Disk for SimDisk {
         Ok(state.children(path).map(describe).collect())
     }
 
-    fn free_bytes(&self) -> io::Result<u64> {
+    fn available_bytes(&self) -> io::Result<u64> {
         Ok(self.0.borrow().free())
     }
 }
 
-struct SimFile {
+pub struct SimFile {
     disk: SimDisk,
     inode: Rc<RefCell<Inode>>,
 }
@@ -409,110 +477,135 @@ impl Drop for SimFile {
     }
 }
 
-impl File for SimFile {
-    fn read(&self, position: u64, len: usize, mut buffer: AlignedBuf) -> Io<'_, AlignedBuf> {
+impl SimFile {
+    /// How much of a write of `len` bytes the disk takes. What fits is written, as by the kernel.
+    fn accept(&self, position: usize, len: usize) -> io::Result<usize> {
+        let state = &mut *self.disk.0.borrow_mut();
+        state.maybe_interrupt()?;
+        let growth = (position + len).saturating_sub(self.inode.borrow().visible.len()) as u64;
+        let missing = match growth {
+            0 => 0,
+            _ => block_ceil(growth.saturating_sub(state.free())) as usize,
+        };
+        match len.saturating_sub(missing) {
+            0 => Err(ErrorKind::StorageFull.into()),
+            fits => Ok(state.maybe_shorten(fits)),
+        }
+    }
+
+    /// Returns the write's id.
+    fn begin_write(&self, position: usize, bytes: Vec<u8>) -> u64 {
+        let state = &mut *self.disk.0.borrow_mut();
+        state.last_write_id += 1;
+        state.bytes_written += bytes.len() as u64;
+        let (unflushed, range) = (
+            &mut self.inode.borrow_mut().unflushed,
+            position..position + bytes.len(),
+        );
+        assert!(
+            !unflushed
+                .iter()
+                .any(|other| !other.completed && other.overlaps(&range)),
+            "overlapping writes"
+        );
+        unflushed.push(Write {
+            id: state.last_write_id,
+            position,
+            bytes,
+            completed: false,
+            superseded: Vec::new(),
+        });
+        state.last_write_id
+    }
+}
+
+impl DeviceFile for SimFile {
+    async fn try_read(
+        &self,
+        position: u64,
+        len: usize,
+        mut buffer: AlignedBuf,
+        _: Attempt,
+    ) -> (io::Result<()>, AlignedBuf) {
         assert!(
             [position as usize, len, buffer.len()]
                 .iter()
                 .all(|count| count.is_multiple_of(BLOCK))
         );
-        self.disk.later(move |state| {
+        let read = |state: &mut State| {
+            state.maybe_interrupt()?;
             if std::mem::take(&mut state.fails_next_read) {
                 return Err(io::Error::other(INJECTED));
             }
             let inode = self.inode.borrow();
             let rest = inode.visible.get(position as usize..).unwrap_or_default();
-            buffer.extend_from_slice(&rest[..len.min(rest.len())]);
-            state.bytes_read += len as u64;
-            Ok(buffer)
-        })
+            let count = state.maybe_shorten(len.min(rest.len()));
+            buffer.extend_from_slice(&rest[..count]);
+            state.bytes_read += count as u64;
+            Ok(())
+        };
+        (self.disk.later(read).await, buffer)
     }
 
-    fn write(&self, position: u64, blocks: Vec<Bytes>, flush: Flush) -> Io<'_, ()> {
+    async fn try_write(
+        &self,
+        position: u64,
+        blocks: &VecDeque<Bytes>,
+        flush: Flush,
+        _: Attempt,
+    ) -> io::Result<usize> {
         let position = position as usize;
         assert!(position.is_multiple_of(BLOCK));
-        for block in blocks.iter().filter(|block| !block.is_empty()) {
+        let mut bytes = Vec::new();
+        for block in blocks {
             assert!(
                 block.len().is_multiple_of(BLOCK) && block.as_ptr().addr().is_multiple_of(BLOCK)
             );
+            bytes.extend_from_slice(block);
         }
-        Box::pin(async move {
-            let bytes = blocks.concat();
-            let end = position + bytes.len();
-            let growth = end.saturating_sub(self.inode.borrow().visible.len()) as u64;
-            if growth > 0 && growth > self.disk.free_bytes()? {
-                // What fits is written, as by the kernel.
-                let missing = block_ceil(growth - self.disk.free_bytes()?) as usize;
-                if let Some(fits @ 1..) = bytes.len().checked_sub(missing) {
-                    let part = AlignedBuf::padded(&bytes[..fits]).freeze();
-                    self.write(position as u64, vec![part], flush).await?;
-                }
-                device_delay().await;
-                return Err(ErrorKind::StorageFull.into());
+        let count = match self.accept(position, bytes.len()) {
+            Ok(count) => count,
+            Err(error) => return self.disk.later(|_| Err(error)).await,
+        };
+        bytes.truncate(count);
+        let id = self.begin_write(position, bytes);
+        let complete = move |state: &mut State| {
+            let inode = &mut *self.inode.borrow_mut();
+            let Some(index) = inode.unflushed.iter().position(|write| write.id == id) else {
+                return Ok(count);
+            };
+            if std::mem::take(&mut state.fails_next_write) {
+                // It stays incomplete, so the end of its process tears it.
+                return Err(io::Error::other(INJECTED));
             }
-            let id = {
-                let mut state = self.disk.0.borrow_mut();
-                state.last_write_id += 1;
-                state.bytes_written += bytes.len() as u64;
-                state.last_write_id
-            };
-            let overlaps = move |other: &Write| {
-                other.position < end && position < other.position + other.bytes.len()
-            };
-            {
-                let unflushed = &mut self.inode.borrow_mut().unflushed;
-                assert!(
-                    !unflushed
-                        .iter()
-                        .any(|other| !other.completed && overlaps(other)),
-                    "overlapping writes"
-                );
-                unflushed.push(Write {
-                    id,
-                    position,
-                    bytes,
-                    completed: false,
-                    superseded: Vec::new(),
-                });
+            inode.unflushed[index].completed = true;
+            put(&mut inode.visible, position, &inode.unflushed[index].bytes);
+            if flush == Flush::Now && !state.ignores_flushes {
+                inode.flush_write(index);
             }
-            let complete = move |state: &mut State| {
-                let inode = &mut *self.inode.borrow_mut();
-                let Some(index) = inode.unflushed.iter().position(|write| write.id == id) else {
-                    return Ok(());
-                };
-                if std::mem::take(&mut state.fails_next_write) {
-                    // It stays incomplete, so the end of its process tears it.
-                    return Err(io::Error::other(INJECTED));
-                }
-                inode.unflushed[index].completed = true;
-                put(&mut inode.visible, position, &inode.unflushed[index].bytes);
-                if flush == Flush::Now && !state.ignores_flushes {
-                    let write = inode.unflushed.remove(index);
-                    if std::mem::take(&mut inode.emptied) {
-                        inode.durable.clear();
-                    }
-                    put(&mut inode.durable, position, &write.bytes);
-                    for earlier in inode.unflushed.iter_mut().filter(|other| overlaps(other)) {
-                        earlier.superseded.push(position..end);
-                    }
-                }
-                Ok(())
-            };
-            let delay = self.disk.0.borrow().write_delay;
-            sleep(delay).await;
-            self.disk.later(complete).await
-        })
+            Ok(count)
+        };
+        let delay = self.disk.0.borrow().write_delay;
+        sleep(delay).await;
+        self.disk.later(complete).await
     }
 
-    fn sync(&self) -> Io<'_, ()> {
-        self.disk.later(|state| {
+    async fn try_sync(&self, _: Attempt) -> io::Result<()> {
+        let sync = |state: &mut State| {
+            state.maybe_interrupt()?;
             if !state.ignores_flushes {
-                let inode = &mut *self.inode.borrow_mut();
-                inode.durable = inode.visible.clone();
-                inode.emptied = false;
-                inode.unflushed.retain(|write| !write.completed);
+                self.inode.borrow_mut().sync();
             }
             Ok(())
-        })
+        };
+        self.disk.later(sync).await
+    }
+
+    async fn try_free(&self, _: Range<u64>, _: Attempt) -> io::Result<()> {
+        self.disk.later(State::maybe_interrupt).await
+    }
+
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.inode.borrow().visible.len() as u64)
     }
 }
