@@ -8,8 +8,8 @@ use uuid::Uuid;
 use super::{Broker, ClusterVersion, Partition};
 use crate::config::{BrokerSettings, GroupSettings, Layers, Overrides, TopicSettings};
 use crate::schema::cluster::{
-    ChangeT, ClusterT, DecoyKeyT, ProducerIdsT, SettingT, SettingsT, Standing, Subject, TopicT,
-    VersionT,
+    ChangeT, ClusterSecretT, ClusterT, DecoyKeyT, ProducerIdsT, SettingT, SettingsT, Standing,
+    Subject, TopicT, VersionT,
 };
 use crate::security::{Acls, Quotas, Users};
 
@@ -62,6 +62,8 @@ pub struct Image {
     pub users: Users,
     pub acls: Acls,
     pub quotas: Quotas,
+    /// Only if the controller has generated one.
+    pub secret: Option<ClusterSecretT>,
     pub(super) usage: OrdMap<i32, Usage>,
     pub(super) producer_ids_end: i64,
     version: ClusterVersion,
@@ -115,6 +117,7 @@ impl Image {
             users: Users::default(),
             acls: Acls::default(),
             quotas: Quotas::default(),
+            secret: None,
             usage: OrdMap::new(),
             producer_ids_end: 0,
             version: ClusterVersion::V1,
@@ -227,6 +230,7 @@ impl Image {
             ChangeT::DecoyKey(decoy) => self.users.decoy_key = Uuid::from(&decoy.key),
             ChangeT::Acl(acl) => self.acls.apply(*acl)?,
             ChangeT::Quota(quota) => self.quotas.apply(*quota),
+            ChangeT::ClusterSecret(secret) => self.secret = Some(*secret),
             ChangeT::Version(version) => {
                 self.version = ClusterVersion::known(version.number)
                     .filter(|&next| next >= self.version)
@@ -403,6 +407,12 @@ impl Image {
             let number = self.version.number();
             changes.push(ChangeT::Version(Box::new(VersionT { number })));
         }
+        changes.extend(
+            self.secret
+                .clone()
+                .map(Box::new)
+                .map(ChangeT::ClusterSecret),
+        );
         let (users, acls, quotas) = (
             self.users.iter(),
             self.acls.iter(),

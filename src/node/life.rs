@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use futures::lock::Mutex;
 
+use super::cluster_port::ClusterPort;
 use super::platform::Platform;
 use super::resources::Resources;
 use super::{Failure, identity, membership, peer_port, protection, threads};
@@ -32,6 +33,8 @@ pub struct Plan {
     pub endpoints: Vec<Endpoint>,
     /// Empty if it does not listen for other nodes.
     pub peer_address: String,
+    /// `None` too in a simulation, whose network has no secrets.
+    pub cluster_port: Option<ClusterPort>,
     pub voters: BTreeMap<i32, String>,
     pub overrides: Overrides,
     pub first_user: Option<User>,
@@ -205,8 +208,9 @@ impl Life {
                 .flat_map(|shard| shard.logs.clone())
                 .collect()
         });
+        let exposure = plan.cluster_port.as_ref().map(|port| port.exposure.clone());
         let (session, image) =
-            membership::register(controller, broker, doubted_logs, &image).await?;
+            membership::register(controller, broker, doubted_logs, exposure, &image).await?;
         if manifest.cluster_id.is_empty() {
             let mut stored = stored.lock().await;
             stored.cluster_id = image.cluster_id.to_string();

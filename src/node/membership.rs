@@ -9,7 +9,7 @@ use super::Failure;
 use crate::cluster::{Broker, ControllerLink, Image, Petition, Ruling, Session, Verdict};
 use crate::protocol::ErrorCode;
 use crate::runtime::{now, sleep, timeout};
-use crate::schema::cluster::{DepartureT, RecoveredLogT, RegistrationT};
+use crate::schema::cluster::{DepartureT, ExposureT, RecoveredLogT, RegistrationT};
 use crate::shard::{Message, Node};
 
 const REGISTRATION_PATIENCE: Duration = Duration::from_secs(5);
@@ -24,6 +24,7 @@ pub async fn register(
     controller: &ControllerLink,
     broker: Broker,
     doubted_logs: Option<Vec<RecoveredLogT>>,
+    exposure: Option<ExposureT>,
     known: &Image,
 ) -> Result<(Session, Arc<Image>), Failure> {
     let node = broker.id;
@@ -36,6 +37,7 @@ pub async fn register(
         previous_epoch,
         founders: None,
         doubted_logs,
+        exposure,
     });
     // A dead node's session runs out well within this.
     let rival_patience =
@@ -79,6 +81,7 @@ pub async fn register(
                 {
                     refusal.message
                 }
+                ErrorCode::CLUSTER_AUTHORIZATION_FAILED => return Err(refusal.message.into()),
                 _ => {
                     return Err(
                         format!("the cluster refused this node: {}", refusal.message).into(),

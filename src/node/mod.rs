@@ -3,6 +3,7 @@
 //! The controller and each shard have a thread. One more accepts connections and answers HTTP.
 
 mod claims;
+mod cluster_port;
 mod identity;
 mod life;
 mod membership;
@@ -26,6 +27,7 @@ use crate::config::Startup;
 use crate::peer;
 use crate::runtime::{Inbox, Listener, inbox, spawn};
 use crate::server::Doorway;
+use cluster_port::ClusterPort;
 use life::{Life, Plan};
 use platform::Machine;
 use protection::Protection;
@@ -50,13 +52,19 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         .as_ref()
         .map(|address| claims::bind(&address.to_string(), "--cluster-listen"))
         .transpose()?;
-    protection::warn_of_open_ports(
-        &startup,
-        &settings,
-        &listeners,
-        &admin_listener,
-        peer_listener.as_ref(),
-    );
+    protection::warn_of_open_ports(&startup, &settings, &listeners, &admin_listener);
+    let cluster_port = peer_listener
+        .as_ref()
+        .map(|bound| {
+            ClusterPort::open(
+                &startup,
+                &listeners,
+                bound,
+                protection.peers.clone(),
+                directory.clone(),
+            )
+        })
+        .transpose()?;
     let endpoints = startup
         .listeners
         .iter()
@@ -70,6 +78,7 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
             .map(|bound| claims::peer_address(&startup, bound))
             .transpose()?
             .unwrap_or_default(),
+        cluster_port,
         voters: startup
             .voters
             .iter()

@@ -21,7 +21,7 @@ pub struct Protection {
     pub first_user: Option<User>,
 }
 
-fn is_exposed(listener: &TcpListener) -> bool {
+pub fn is_exposed(listener: &TcpListener) -> bool {
     listener
         .local_addr()
         .is_ok_and(|address| !address.ip().to_canonical().is_loopback())
@@ -48,6 +48,14 @@ impl Protection {
                 credentials,
             })
         };
+        let has_cluster_tls = options
+            .tls
+            .as_ref()
+            .is_some_and(|files| files.cluster_ca.is_some());
+        let peers = Guard::new(tls.clone().filter(|_| has_cluster_tls));
+        if let Some(path) = &options.cluster_secret {
+            peers.set_secret(ClusterSecret::read(path)?, true);
+        }
         Ok(Self {
             entrances: startup
                 .listeners
@@ -55,19 +63,7 @@ impl Protection {
                 .map(|spec| entrance(spec.scheme.has_tls(), spec.scheme.has_sasl()))
                 .collect(),
             admin: entrance(settings.admin_tls_enable, settings.admin_login_enable),
-            peers: Guard {
-                tls: tls.clone().filter(|_| {
-                    options
-                        .tls
-                        .as_ref()
-                        .is_some_and(|files| files.cluster_ca.is_some())
-                }),
-                secret: options
-                    .cluster_secret
-                    .as_deref()
-                    .map(ClusterSecret::read)
-                    .transpose()?,
-            },
+            peers,
             first_user: options
                 .first_user
                 .as_ref()
@@ -82,7 +78,6 @@ pub fn warn_of_open_ports(
     settings: &BrokerSettings,
     listeners: &[TcpListener],
     admin: &TcpListener,
-    peers: Option<&TcpListener>,
 ) {
     for (spec, _) in startup
         .listeners
@@ -111,11 +106,6 @@ pub fn warn_of_open_ports(
         );
     } else if is_exposed(admin) && !settings.admin_tls_enable {
         tracing::warn!("the admin port takes passwords unencrypted: set admin.tls.enable");
-    }
-    if peers.is_some_and(is_exposed) && startup.security.cluster_secret.is_none() {
-        tracing::warn!(
-            "the cluster port listens beyond loopback without authentication: anyone who can reach it can act as a node. See --cluster-secret"
-        );
     }
 }
 

@@ -1,5 +1,6 @@
 //! Starting the controller's thread and the shards'.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ use crate::runtime::{Disk, Inbox, Postbox, ReplyTo, inbox, wall_ms};
 use crate::schema::cluster::RecoveredLogT;
 use crate::server::{self, Commons, Incoming};
 use crate::shard::{Message, Node, Shard, Store, give_up_store, log_end};
-use crate::storage::{Manifest, OpenError, SpaceClaims, StorePlace};
+use crate::storage::{Manifest, OpenError, SpaceClaims, StorePlace, persist};
 
 /// Returns the image that the node's copy of the log gives, which may be behind the cluster's.
 pub(super) async fn start_controller(
@@ -28,13 +29,24 @@ pub(super) async fn start_controller(
     let (own, peers) = (ground.clone(), peers.clone());
     let main = async move |started: ReplyTo<_>| match open_controller(&own, &peers).await {
         Ok((controller, disk)) => {
+            let adopted = RefCell::new(None);
+            // What an image asks of this node is durable before any other thread acts on the image.
+            let prepare = async |image: &Image| {
+                if image.version() > peers.own.version() {
+                    identity::raise_format(&*disk, &own.plan.directory, &manifest, image.version())
+                        .await;
+                    peers.own.raise_version(image.version());
+                }
+                if let (Some(port), Some(secret)) = (&own.plan.cluster_port, &image.secret)
+                    && adopted.replace(Some(secret.clone())).as_ref() != Some(secret)
+                {
+                    persist(async || port.adopt(secret)).await;
+                }
+            };
+            prepare(&controller.image()).await;
             started.send(Ok(controller.image()));
             let publish = async |update: Update| {
-                let version = update.image.version();
-                if version > peers.own.version() {
-                    identity::raise_format(&*disk, &own.plan.directory, &manifest, version).await;
-                    peers.own.raise_version(version);
-                }
+                prepare(&update.image).await;
                 own.shards
                     .iter()
                     .for_each(|shard| shard.send(Message::Image(update.clone())))

@@ -20,12 +20,16 @@ impl Link {
     }
 
     pub async fn send(&self, head: HeadT, payload: Vec<Bytes>) -> io::Result<()> {
+        self.0.send(Self::frame(head, payload)).await
+    }
+
+    pub(super) fn frame(head: HeadT, payload: Vec<Bytes>) -> Vec<Bytes> {
         let head = to_bytes(|builder| PacketT { head }.pack(builder));
         let lead = [head.len() as u32, crc32fast::hash(&head)].map(u32::to_le_bytes);
         let parts = [lead.concat().into(), head.into()]
             .into_iter()
             .chain(payload);
-        self.0.send(parts.collect()).await
+        parts.collect()
     }
 
     pub async fn receive(&self) -> io::Result<(HeadT, Bytes)> {

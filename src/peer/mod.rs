@@ -12,7 +12,7 @@ use std::io;
 use bytes::Bytes;
 
 pub use greeting::{Caller, Credentials, DialError, Peers};
-pub use guard::{ClusterSecret, Guard};
+pub use guard::{ClusterSecret, GENERATED_SECRET_FILE, Guard};
 pub use link::Link;
 pub use tcp::{Tcp, accept_forever};
 

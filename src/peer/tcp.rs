@@ -40,21 +40,27 @@ pub async fn accept_forever(listener: Listener, guard: Guard, take: impl Fn(Box<
     }
 }
 
-/// Where a socket's TLS session waits while no wire has it.
+/// What one wire of a socket leaves to the next.
+#[derive(Default)]
+struct Parked {
+    session: Option<Box<TlsSession>>,
+    ahead: Vec<u8>,
+}
+
 #[derive(Clone, Default)]
-struct Parking(Arc<Mutex<Option<Box<TlsSession>>>>);
+struct Parking(Arc<Mutex<Parked>>);
 
 impl Parking {
-    fn swap(&self, session: Option<Box<TlsSession>>) -> Option<Box<TlsSession>> {
+    fn swap(&self, parked: Parked) -> Parked {
         std::mem::replace(
             &mut self.0.lock().expect("no panic happens under this lock"),
-            session,
+            parked,
         )
     }
 }
 
 struct TcpSocket {
-    accepted: Accepted,
+    accepted: Arc<Accepted>,
     guard: Guard,
     /// The address, if this end called it.
     dialled: Option<String>,
@@ -64,7 +70,7 @@ struct TcpSocket {
 impl TcpSocket {
     fn boxed(accepted: Accepted, guard: &Guard, dialled: Option<String>) -> Box<dyn Socket> {
         Box::new(Self {
-            accepted,
+            accepted: Arc::new(accepted),
             guard: guard.clone(),
             dialled,
             parking: Parking::default(),
@@ -72,7 +78,7 @@ impl TcpSocket {
     }
 
     fn wire(&self) -> io::Result<TcpWire> {
-        let session = self.parking.swap(None);
+        let Parked { session, ahead } = self.parking.swap(Parked::default());
         assert_eq!(
             session.is_some(),
             self.guard.tls.is_some(),
@@ -81,7 +87,8 @@ impl TcpSocket {
         self.accepted.give_up_after(SILENCE)?;
         Ok(TcpWire {
             stream: Channel::new(Stream::new(self.accepted.duplicate()?)?, session),
-            ahead: Cell::default(),
+            accepted: self.accepted.clone(),
+            ahead: Cell::new(ahead),
             parking: self.parking.clone(),
         })
     }
@@ -90,21 +97,19 @@ impl TcpSocket {
 impl Socket for TcpSocket {
     fn secure(&self) -> Io<'_, ()> {
         Box::pin(async move {
-            match (&self.guard.tls, &self.dialled) {
-                (Some(tls), Some(address)) => self.parking.swap(Some(tls.dial(address)?)),
-                (Some(tls), None) => self.parking.swap(Some(tls.accept(false)?)),
-                (None, _) if self.guard.secret.is_none() => return Ok(()),
-                (None, _) => None,
-            };
+            let session = self.guard.tls.as_ref().map(|tls| match &self.dialled {
+                Some(address) => tls.dial(address),
+                None => tls.accept(false),
+            });
+            self.parking.swap(Parked {
+                session: session.transpose()?,
+                ahead: Vec::new(),
+            });
             let wire = self.wire()?;
             wire.stream.handshake().await?;
-            match &self.guard.secret {
-                Some(secret) => {
-                    secret
-                        .exchange(&wire, self.dialled.is_some(), wire.stream.binding()?)
-                        .await
-                }
-                None => Ok(()),
+            match self.dialled {
+                Some(_) => self.guard.call(&wire).await,
+                None => self.guard.answer(&wire).await,
             }
         })
     }
@@ -118,8 +123,10 @@ impl Socket for TcpSocket {
     }
 }
 
-struct TcpWire {
-    stream: Channel,
+pub(super) struct TcpWire {
+    pub stream: Channel,
+    /// Through which another thread can end the connection.
+    pub accepted: Arc<Accepted>,
     /// What has been read of the next frames.
     ahead: Cell<Vec<u8>>,
     parking: Parking,
@@ -127,7 +134,10 @@ struct TcpWire {
 
 impl Drop for TcpWire {
     fn drop(&mut self) {
-        self.parking.swap(self.stream.take_session());
+        self.parking.swap(Parked {
+            session: self.stream.take_session(),
+            ahead: self.ahead.take(),
+        });
     }
 }
 
@@ -140,6 +150,35 @@ impl TcpWire {
             }
         }
         Ok(())
+    }
+
+    /// All that has been read, once it holds a whole frame, and where that frame ends.
+    async fn fill_frame(&self, max_bytes: usize) -> io::Result<(Vec<u8>, usize)> {
+        let mut buffer = self.ahead.take();
+        self.fill(&mut buffer, LENGTH_BYTES, LOOKAHEAD_BYTES)
+            .await?;
+        let length =
+            u32::from_le_bytes(*buffer.first_chunk().expect("it was just filled")) as usize;
+        if length > max_bytes && buffer.starts_with(&[22, 3]) {
+            return Err(garbage(
+                "it speaks TLS; give --cluster-tls-ca to every node or to none",
+            ));
+        } else if length > max_bytes {
+            return Err(garbage(format!(
+                "a frame of {length} bytes is past the limit of {max_bytes}"
+            )));
+        }
+        let end = LENGTH_BYTES + length;
+        self.fill(&mut buffer, end, end).await?;
+        Ok((buffer, end))
+    }
+
+    /// The next frame, which is still to be received.
+    pub async fn peek(&self, max_bytes: usize) -> io::Result<Vec<u8>> {
+        let (buffer, end) = self.fill_frame(max_bytes).await?;
+        let frame = buffer[LENGTH_BYTES..end].to_vec();
+        self.ahead.set(buffer);
+        Ok(frame)
     }
 }
 
@@ -161,22 +200,7 @@ impl Wire for TcpWire {
 
     fn receive(&self, max_bytes: usize) -> Io<'_, Bytes> {
         Box::pin(async move {
-            let mut buffer = self.ahead.take();
-            self.fill(&mut buffer, LENGTH_BYTES, LOOKAHEAD_BYTES)
-                .await?;
-            let length =
-                u32::from_le_bytes(*buffer.first_chunk().expect("it was just filled")) as usize;
-            if length > max_bytes && buffer.starts_with(&[22, 3]) {
-                return Err(garbage(
-                    "it speaks TLS; give --cluster-tls-ca to every node or to none",
-                ));
-            } else if length > max_bytes {
-                return Err(garbage(format!(
-                    "a frame of {length} bytes is past the limit of {max_bytes}"
-                )));
-            }
-            let end = LENGTH_BYTES + length;
-            self.fill(&mut buffer, end, end).await?;
+            let (mut buffer, end) = self.fill_frame(max_bytes).await?;
             self.ahead.set(buffer.split_off(end));
             Ok(Bytes::from(buffer).slice(LENGTH_BYTES..))
         })

@@ -71,6 +71,12 @@ impl Accepted {
         })
     }
 
+    /// Ends the connection for every handle to it, on any thread.
+    pub fn shut_down(&self) {
+        // It fails only if the connection has ended already.
+        let _ = self.socket.shutdown(std::net::Shutdown::Both);
+    }
+
     /// Makes the kernel end the connection once the other host has been unreachable for this long.
     pub fn give_up_after(&self, silence: Duration) -> io::Result<()> {
         sockopt::set_tcp_keepidle(&self.socket, silence / 2)?;

@@ -3,6 +3,7 @@
 //! ```text
 //! manifest.json
 //! lock
+//! cluster.secret             only if the cluster has generated one
 //! controller/                the metadata log: a checkpoint and journal files
 //! shards-GENERATION/N/       each shard's checkpoint and journal files
 //! logs/TOPIC-PARTITION-…/    each log's segments and indexes

@@ -3,7 +3,7 @@
 //! Node N has its own rack, so that its replicas can be read, and neighbours differ in their shards.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::{Command, Output, Stdio};
 
 use bytes::Bytes;
@@ -18,6 +18,7 @@ pub type Log = Vec<(i64, Bytes)>;
 
 pub struct Cluster {
     pub nodes: BTreeMap<i32, Broker>,
+    peer_host: IpAddr,
     peer_ports: BTreeMap<i32, Port>,
     /// The nodes that run and are not frozen.
     pub up: BTreeSet<i32>,
@@ -49,7 +50,12 @@ pub fn replica_fetch(node: i32, topic: &str, partition: i32, offset: i64) -> Fet
 impl Cluster {
     /// Nodes 1 to 3 as voters, not yet started.
     pub fn new(settings: &[&str]) -> Self {
+        Self::with_peer_host(Ipv4Addr::LOCALHOST.into(), settings)
+    }
+
+    pub fn with_peer_host(peer_host: IpAddr, settings: &[&str]) -> Self {
         let mut cluster = Self {
+            peer_host,
             nodes: BTreeMap::new(),
             peer_ports: (1..=5).map(|node| (node, Port::reserve())).collect(),
             up: BTreeSet::new(),
@@ -91,7 +97,7 @@ impl Cluster {
     }
 
     pub fn peer_address(&self, node: i32) -> SocketAddr {
-        self.peer_ports[&node].address
+        SocketAddr::new(self.peer_host, self.peer_ports[&node].address.port())
     }
 
     pub fn voter_list(&self, voters: &[i32]) -> String {

@@ -11,6 +11,7 @@ mod harness;
 mod load;
 mod membership;
 mod mending;
+mod open_port;
 mod queues;
 mod refusals;
 mod replication;

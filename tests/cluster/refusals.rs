@@ -12,7 +12,7 @@ use crate::load::Load;
 use crate::support::*;
 
 #[track_caller]
-fn assert_refused(mut broker: Broker, cause: &str) {
+pub fn assert_refused(mut broker: Broker, cause: &str) {
     broker.spawn();
     assert_eq!(broker.wait_exit().code(), Some(1));
     assert!(broker.log().lines().last().unwrap().contains(cause));
@@ -27,10 +27,10 @@ fn frame(head: &[u8]) -> Vec<u8> {
     [&lead.map(u32::to_le_bytes).concat(), head].concat()
 }
 
-fn greeting(cluster_id: &str, version: u16, lane: Lane) -> Vec<u8> {
+pub fn greeting(to: i32, cluster_id: &str, version: u16, lane: Lane) -> Vec<u8> {
     let (mut hello, mut packet) = (HelloT::default(), PacketT::default());
     (hello.version, hello.cluster_id) = (version, cluster_id.into());
-    (hello.from.node, hello.to, hello.lane) = (9, 1, lane);
+    (hello.from.node, hello.to, hello.lane) = (9, to, lane);
     hello.versions = (version > 1).then_some(VersionRangeT::OWN);
     packet.head = HeadT::Hello(Box::new(hello));
     frame(&to_bytes(|builder| packet.pack(builder)))
@@ -119,7 +119,7 @@ fn an_unknown_version_is_told_so_and_garbage_closes_only_its_connection() {
         (99, "peer protocol version 99"),
         (1, "the cluster is at version 2, but node 9"),
     ] {
-        let hello = greeting(&id, version, Lane::Controller);
+        let hello = greeting(1, &id, version, Lane::Controller);
         let answer = until_closed(connect(&cluster), &hello, false);
         let HeadT::Refusal(refusal) = verified::<Packet>(&answer[12..]).unwrap().unpack().head
         else {
@@ -143,7 +143,7 @@ fn an_unknown_version_is_told_so_and_garbage_closes_only_its_connection() {
     for lane in [Lane::Controller, Lane::Live] {
         for bytes in &garbage[1..] {
             let mut stream = connect(&cluster);
-            stream.write_all(&greeting(&id, 2, lane)).unwrap();
+            stream.write_all(&greeting(1, &id, 2, lane)).unwrap();
             assert_eq!(stream.peek(&mut [0]).unwrap(), 1, "no welcome came");
             until_closed(stream, bytes, false);
         }

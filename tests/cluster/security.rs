@@ -121,7 +121,7 @@ fn a_node_without_the_secret_or_the_authority_is_kept_out_and_told_why() {
     refused(
         &cluster,
         without_secret,
-        "cannot reach",
+        "Start this node with --cluster-secret",
         "it offers no secret",
     );
 

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use super::consensus::Consensus;
 use super::mesh::ChannelId;
+use super::securing::{due_secret, nodes_without_secret};
 use super::sessions::Sessions;
 use crate::cluster::decide::{Draft, Outlook};
 use crate::cluster::{ClusterVersion, Image};
 use crate::runtime::wall_ms;
-use crate::schema::cluster::Standing;
+use crate::schema::cluster::{ChangeT, Standing};
 use crate::schema::peer::{PleaT, RulingT};
 
 /// A round takes no further petition once it has this many changes, which bounds an entry's size.
@@ -37,6 +38,8 @@ pub struct Court {
     balanced_at: Instant,
     /// The nodes that hold the cluster version back, as last logged.
     outdated: Vec<i32>,
+    /// The nodes that keep the cluster ports open, as last logged.
+    without_secret: Vec<i32>,
 }
 
 impl Court {
@@ -48,6 +51,7 @@ impl Court {
             present: BTreeSet::new(),
             balanced_at: now,
             outdated: Vec::new(),
+            without_secret: Vec::new(),
         }
     }
 
@@ -92,9 +96,10 @@ impl Court {
         let is_balancing =
             image.settings.auto_leader_rebalance_enable && now - self.balanced_at >= interval;
         let versions = self.sessions.unrecorded_versions(&image);
+        let quorum = || consensus.quorum(|_| -1);
         let is_upgrading = !versions.is_empty()
-            || (image.version() < ClusterVersion::LATEST
-                && image.due_version(&consensus.quorum(|_| -1)).is_some());
+            || (image.version() < ClusterVersion::LATEST && image.due_version(&quorum()).is_some())
+            || due_secret(&image, &self.sessions, quorum).is_some();
         if self.waiting.is_empty()
             && standings.is_empty()
             && !someone_came
@@ -146,7 +151,10 @@ impl Court {
         }
         draft.mend_all(false);
         draft.raise_version();
-        self.log_outdated(&draft.image);
+        if let Some(secret) = due_secret(&draft.image, &self.sessions, quorum) {
+            draft.write(ChangeT::ClusterSecret(Box::new(secret)));
+        }
+        self.log_holdups(&draft.image);
 
         let index = if draft.changes.is_empty() {
             image.index
@@ -171,7 +179,7 @@ impl Court {
         true
     }
 
-    fn log_outdated(&mut self, image: &Image) {
+    fn log_holdups(&mut self, image: &Image) {
         let nodes = image.outdated_nodes();
         if nodes != self.outdated && !nodes.is_empty() {
             tracing::info!(
@@ -181,5 +189,15 @@ impl Court {
             );
         }
         self.outdated = nodes;
+        // A live node is about to store it.
+        let mut nodes = nodes_without_secret(image, &self.sessions);
+        nodes.retain(|&node| !image.is_live(node));
+        if nodes != self.without_secret && !nodes.is_empty() {
+            tracing::warn!(
+                ?nodes,
+                "the cluster ports stay open until these nodes have started and stored the generated secret, or are retired"
+            );
+        }
+        self.without_secret = nodes;
     }
 }

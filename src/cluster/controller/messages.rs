@@ -20,6 +20,7 @@ impl Controller {
                 if let Petition::Registration(registration) = &mut petition {
                     (registration.broker.member, registration.broker.incarnation) =
                         (self.consensus.member(), self.incarnation);
+                    self.exposure = registration.exposure.clone();
                 }
                 self.pleas.add(petition, deadline, reply);
             }
@@ -77,7 +78,10 @@ impl Controller {
         self.refusals.remove(&node);
         if let Some(
             error @ DialError::Refused {
-                code: ErrorCode::INCONSISTENT_CLUSTER_ID | ErrorCode::UNSUPPORTED_VERSION,
+                code:
+                    ErrorCode::INCONSISTENT_CLUSTER_ID
+                    | ErrorCode::UNSUPPORTED_VERSION
+                    | ErrorCode::CLUSTER_AUTHORIZATION_FAILED,
                 ..
             },
         ) = error
@@ -181,7 +185,7 @@ impl Controller {
             };
             self.mesh.send(channel, HeadT::Referral(Box::new(referral)));
         } else if self.peers.own.cluster_id.get().is_none()
-            && let Err(fault) = self.founding.hear(*registration)
+            && let Err(fault) = self.founding.hear(*registration, now())
         {
             self.pass_ruling(
                 origin,
@@ -206,6 +210,8 @@ impl Controller {
             session,
             member: self.consensus.member(),
             versions: Some(VersionRangeT::OWN),
+            exposure: self.exposure.clone(),
+            holds_secret: self.published.secret.is_some(),
         };
         match self.court {
             Some(_) => drop(self.take_beat(&beat)),

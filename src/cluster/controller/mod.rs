@@ -10,6 +10,7 @@ mod mesh;
 mod messages;
 mod pleas;
 mod raft_log;
+mod securing;
 mod sessions;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,6 +25,7 @@ pub use link::{ControllerLink, Ending, Event, Ruling, Update};
 use super::{Image, Session};
 use crate::peer::Peers;
 use crate::runtime::{Disk, Inbox, ReplyTo, breathe, now, random_id, timeout_at};
+use crate::schema::cluster::ExposureT;
 use crate::schema::peer::{HeadT, RaftMessageT};
 use crate::storage::OpenError;
 use consensus::{Consensus, Reign, TICK};
@@ -44,6 +46,8 @@ pub struct Controller {
     peers: Arc<Peers>,
     mesh: Rc<Mesh>,
     incarnation: u64,
+    /// From the node's registration, for its heartbeats.
+    exposure: Option<ExposureT>,
     published: Arc<Image>,
     awaiting: Vec<(Condition, ReplyTo<Arc<Image>>)>,
     pleas: Pleas,
@@ -107,6 +111,7 @@ impl Controller {
             consensus: Consensus::new(log).map_err(|error| OpenError::damaged(path, error))?,
             mesh: Mesh::new(peers.clone(), link.0.clone()),
             incarnation: random_id().as_u64_pair().1,
+            exposure: None,
             awaiting: Vec::new(),
             pleas: Pleas::default(),
             founding: Founding::new(&peers),
@@ -202,7 +207,11 @@ impl Controller {
                 topics: topics.into(),
             })
             .await;
-            self.published = image.clone();
+            let before = std::mem::replace(&mut self.published, image.clone());
+            // The cluster ports stay open until the controller hears that this node has the secret.
+            if before.secret.is_none() && image.secret.is_some() {
+                self.repeat_beat();
+            }
         }
         self.awaiting
             .extract_if(.., |(condition, _)| condition(&image))
@@ -233,16 +242,20 @@ impl Controller {
                 );
             }
             // The new controller elects nobody that it has not heard from.
-            if let Some((session, _)) = self
-                .last_beat
-                .clone()
-                .filter(|(_, at)| reign.is_some() && now() - *at < 2 * STALL)
-            {
-                self.send_beat(session);
+            if reign.is_some() {
+                self.repeat_beat();
             }
         }
         if self.court.is_none() && reign.is_some() {
             self.resignation = None;
+        }
+    }
+
+    /// Sends the last heartbeat again, unless the shards have been silent since.
+    fn repeat_beat(&mut self) {
+        let recent = self.last_beat.clone();
+        if let Some((session, _)) = recent.filter(|(_, at)| now() - *at < 2 * STALL) {
+            self.send_beat(session);
         }
     }
 }

@@ -45,20 +45,24 @@ impl Sessions {
     }
 
     /// Of the start that the record names. An earlier one may have run another release.
-    fn last_beat(&self, broker: &Broker) -> Option<&(HeartbeatT, Instant)> {
+    fn latest(&self, broker: &Broker) -> Option<&(HeartbeatT, Instant)> {
         self.beats
             .get(&broker.id)
             .filter(|(beat, _)| beat.session.epoch == broker.epoch)
     }
 
     pub fn heard(&self, broker: &Broker) -> Option<Instant> {
-        self.last_beat(broker).map(|&(_, at)| at)
+        self.latest(broker).map(|&(_, at)| at)
+    }
+
+    pub fn last_beat(&self, broker: &Broker) -> Option<&HeartbeatT> {
+        self.latest(broker).map(|(beat, _)| beat)
     }
 
     /// The nodes whose heartbeats state other versions than their records do.
     pub fn unrecorded_versions(&self, image: &Image) -> Vec<(i32, Option<VersionRangeT>)> {
         let differing = |broker: &Broker| {
-            let (beat, _) = self.last_beat(broker)?;
+            let beat = self.last_beat(broker)?;
             (beat.versions != broker.versions).then(|| (broker.id, beat.versions.clone()))
         };
         image

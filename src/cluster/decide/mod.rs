@@ -125,7 +125,7 @@ impl Draft {
         }
     }
 
-    fn write(&mut self, change: ChangeT) {
+    pub fn write(&mut self, change: ChangeT) {
         self.needs_mending |= matches!(
             change,
             ChangeT::Broker(_) | ChangeT::BrokerRemoval(_) | ChangeT::Settings(_)

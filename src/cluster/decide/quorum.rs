@@ -3,6 +3,7 @@
 use uuid::Uuid;
 
 use super::Draft;
+use crate::cluster::Image;
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
 
@@ -18,6 +19,15 @@ pub struct Member {
     pub last_index: u64,
     /// By the wall clock, or -1.
     pub heard_ms: i64,
+}
+
+impl Quorum {
+    /// False until a retired or replaced node has left Raft. Its vote may be needed to remove it, so until
+    /// then nothing may be recorded that would stop it or lock it out.
+    pub fn is_registered(&self, image: &Image) -> bool {
+        let is_registered = |id| image.brokers.values().any(|broker| broker.member == id);
+        self.members.iter().all(|member| is_registered(member.id))
+    }
 }
 
 impl Draft {

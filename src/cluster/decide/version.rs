@@ -23,15 +23,9 @@ impl Image {
     }
 
     /// The version to raise the cluster to now.
-    ///
-    /// A retired node must first have left Raft. It would stop at a version that it does not know, and
-    /// its vote may be needed to remove it.
     pub(in crate::cluster) fn due_version(&self, quorum: &Quorum) -> Option<ClusterVersion> {
-        let is_registered = |id| self.brokers.values().any(|broker| broker.member == id);
-        self.next_version().filter(|_| {
-            self.outdated_nodes().is_empty()
-                && quorum.members.iter().all(|member| is_registered(member.id))
-        })
+        self.next_version()
+            .filter(|_| self.outdated_nodes().is_empty() && quorum.is_registered(self))
     }
 }
 

@@ -134,6 +134,7 @@ impl Cluster {
                 port: 1,
             }],
             peer_address: node.id.to_string(),
+            cluster_port: None,
             first_user: None,
             voters: (1..=VOTERS)
                 .map(|voter| (voter, voter.to_string()))

@@ -200,13 +200,13 @@ pub const ENUM_MIN_CHANGE: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_CHANGE: u8 = 13;
+pub const ENUM_MAX_CHANGE: u8 = 14;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CHANGE: [Change; 14] = [
+pub const ENUM_VALUES_CHANGE: [Change; 15] = [
     Change::NONE,
     Change::Broker,
     Change::Topic,
@@ -221,6 +221,7 @@ pub const ENUM_VALUES_CHANGE: [Change; 14] = [
     Change::Acl,
     Change::Quota,
     Change::Version,
+    Change::ClusterSecret,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -242,9 +243,10 @@ impl Change {
     pub const Acl: Self = Self(11);
     pub const Quota: Self = Self(12);
     pub const Version: Self = Self(13);
+    pub const ClusterSecret: Self = Self(14);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 13;
+    pub const ENUM_MAX: u8 = 14;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::NONE,
         Self::Broker,
@@ -260,6 +262,7 @@ impl Change {
         Self::Acl,
         Self::Quota,
         Self::Version,
+        Self::ClusterSecret,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -278,6 +281,7 @@ impl Change {
             Self::Acl => Some("Acl"),
             Self::Quota => Some("Quota"),
             Self::Version => Some("Version"),
+            Self::ClusterSecret => Some("ClusterSecret"),
             _ => None,
         }
     }
@@ -353,6 +357,7 @@ pub enum ChangeT {
     Acl(alloc::boxed::Box<AclT>),
     Quota(alloc::boxed::Box<QuotaT>),
     Version(alloc::boxed::Box<VersionT>),
+    ClusterSecret(alloc::boxed::Box<ClusterSecretT>),
 }
 impl Default for ChangeT {
     fn default() -> Self {
@@ -376,6 +381,7 @@ impl ChangeT {
             Self::Acl(_) => Change::Acl,
             Self::Quota(_) => Change::Quota,
             Self::Version(_) => Change::Version,
+            Self::ClusterSecret(_) => Change::ClusterSecret,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -397,6 +403,7 @@ impl ChangeT {
             Self::Acl(v) => Some(v.pack(fbb).as_union_value()),
             Self::Quota(v) => Some(v.pack(fbb).as_union_value()),
             Self::Version(v) => Some(v.pack(fbb).as_union_value()),
+            Self::ClusterSecret(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
     /// If the union variant matches, return the owned BrokerT, setting the union to NONE.
@@ -771,6 +778,35 @@ impl ChangeT {
     /// If the union variant matches, return a mutable reference to the VersionT.
     pub fn as_version_mut(&mut self) -> Option<&mut VersionT> {
         if let Self::Version(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned ClusterSecretT, setting the union to NONE.
+    pub fn take_cluster_secret(&mut self) -> Option<alloc::boxed::Box<ClusterSecretT>> {
+        if let Self::ClusterSecret(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::ClusterSecret(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the ClusterSecretT.
+    pub fn as_cluster_secret(&self) -> Option<&ClusterSecretT> {
+        if let Self::ClusterSecret(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the ClusterSecretT.
+    pub fn as_cluster_secret_mut(&mut self) -> Option<&mut ClusterSecretT> {
+        if let Self::ClusterSecret(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -2693,6 +2729,157 @@ pub struct SessionT {
 impl SessionT {
     pub fn pack(&self) -> Session {
         Session::new(self.node, self.epoch)
+    }
+}
+
+// struct Exposure, aligned to 1
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Exposure(pub [u8; 2]);
+impl Default for Exposure {
+    fn default() -> Self {
+        Self([0; 2])
+    }
+}
+impl ::core::fmt::Debug for Exposure {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("Exposure")
+            .field("has_logins", &self.has_logins())
+            .field("is_port_open", &self.is_port_open())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Exposure {}
+impl<'a> ::flatbuffers::Follow<'a> for Exposure {
+    type Inner = &'a Exposure;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a Exposure>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Exposure {
+    type Inner = &'a Exposure;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<Exposure>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for Exposure {
+    type Output = Exposure;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const Exposure as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(1)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Exposure {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> Exposure {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(has_logins: bool, is_port_open: bool) -> Self {
+        let mut s = Self([0; 2]);
+        s.set_has_logins(has_logins);
+        s.set_is_port_open(is_port_open);
+        s
+    }
+
+    /// The node's clients must log in, or are bound by ACLs.
+    pub fn has_logins(&self) -> bool {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<bool as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[0..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_has_logins(&mut self, x: bool) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[0..].as_mut_ptr(),
+                ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    /// Its cluster port listens beyond loopback, and required no secret when it started.
+    pub fn is_port_open(&self) -> bool {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<bool as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[1..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_is_port_open(&mut self, x: bool) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[1..].as_mut_ptr(),
+                ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn unpack(&self) -> ExposureT {
+        ExposureT {
+            has_logins: self.has_logins(),
+            is_port_open: self.is_port_open(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct ExposureT {
+    pub has_logins: bool,
+    pub is_port_open: bool,
+}
+impl ExposureT {
+    pub fn pack(&self) -> Exposure {
+        Exposure::new(self.has_logins, self.is_port_open)
     }
 }
 
@@ -6595,6 +6782,179 @@ impl QuotaT {
         )
     }
 }
+pub enum ClusterSecretOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Generated for a cluster that has client logins and open cluster ports. From cluster version 2.
+pub struct ClusterSecret<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ClusterSecret<'a> {
+    type Inner = ClusterSecret<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> ClusterSecret<'a> {
+    pub const VT_TEXT: ::flatbuffers::VOffsetT = 4;
+    pub const VT_IS_REQUIRED: ::flatbuffers::VOffsetT = 6;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        ClusterSecret { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args ClusterSecretArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<ClusterSecret<'bldr>> {
+        let mut builder = ClusterSecretBuilder::new(_fbb);
+        if let Some(x) = args.text {
+            builder.add_text(x);
+        }
+        builder.add_is_required(args.is_required);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> ClusterSecretT {
+        let text = {
+            let x = self.text();
+            alloc::string::ToString::to_string(x)
+        };
+        let is_required = self.is_required();
+        ClusterSecretT { text, is_required }
+    }
+
+    #[inline]
+    pub fn text(&self) -> &'a str {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(ClusterSecret::VT_TEXT, None)
+                .unwrap()
+        }
+    }
+    /// Otherwise some node may not have stored it yet.
+    #[inline]
+    pub fn is_required(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(ClusterSecret::VT_IS_REQUIRED, Some(false))
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for ClusterSecret<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("text", Self::VT_TEXT, true)?
+            .visit_field::<bool>("is_required", Self::VT_IS_REQUIRED, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct ClusterSecretArgs<'a> {
+    pub text: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub is_required: bool,
+}
+impl<'a> Default for ClusterSecretArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        ClusterSecretArgs {
+            text: None, // required field
+            is_required: false,
+        }
+    }
+}
+
+pub struct ClusterSecretBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ClusterSecretBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_text(&mut self, text: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(ClusterSecret::VT_TEXT, text);
+    }
+    #[inline]
+    pub fn add_is_required(&mut self, is_required: bool) {
+        self.fbb_
+            .push_slot::<bool>(ClusterSecret::VT_IS_REQUIRED, is_required, false);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> ClusterSecretBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        ClusterSecretBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<ClusterSecret<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, ClusterSecret::VT_TEXT, "text");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for ClusterSecret<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("ClusterSecret");
+        ds.field("text", &self.text());
+        ds.field("is_required", &self.is_required());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct ClusterSecretT {
+    pub text: alloc::string::String,
+    pub is_required: bool,
+}
+impl Default for ClusterSecretT {
+    fn default() -> Self {
+        Self {
+            text: alloc::string::ToString::to_string(""),
+            is_required: false,
+        }
+    }
+}
+impl ClusterSecretT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<ClusterSecret<'b>> {
+        let text = Some({
+            let x = &self.text;
+            _fbb.create_string(x)
+        });
+        let is_required = self.is_required;
+        ClusterSecret::create(_fbb, &ClusterSecretArgs { text, is_required })
+    }
+}
 pub enum RecordOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -6704,6 +7064,11 @@ impl<'a> Record<'a> {
             Change::Version => ChangeT::Version(alloc::boxed::Box::new(
                 self.change_as_version()
                     .expect("Invalid union table, expected `Change::Version`.")
+                    .unpack(),
+            )),
+            Change::ClusterSecret => ChangeT::ClusterSecret(alloc::boxed::Box::new(
+                self.change_as_cluster_secret()
+                    .expect("Invalid union table, expected `Change::ClusterSecret`.")
                     .unpack(),
             )),
             _ => ChangeT::NONE,
@@ -6929,6 +7294,21 @@ impl<'a> Record<'a> {
             None
         }
     }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn change_as_cluster_secret(&self) -> Option<ClusterSecret<'a>> {
+        if self.change_type() == Change::ClusterSecret {
+            self.change().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { ClusterSecret::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Record<'_> {
@@ -7006,6 +7386,11 @@ impl ::flatbuffers::Verifiable for Record<'_> {
                     Change::Version => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<Version>>(
                             "Change::Version",
+                            pos,
+                        ),
+                    Change::ClusterSecret => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<ClusterSecret>>(
+                            "Change::ClusterSecret",
                             pos,
                         ),
                     _ => Ok(()),
@@ -7186,6 +7571,16 @@ impl ::core::fmt::Debug for Record<'_> {
             }
             Change::Version => {
                 if let Some(x) = self.change_as_version() {
+                    ds.field("change", &x)
+                } else {
+                    ds.field(
+                        "change",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            Change::ClusterSecret => {
+                if let Some(x) = self.change_as_cluster_secret() {
                     ds.field("change", &x)
                 } else {
                     ds.field(
@@ -9086,6 +9481,7 @@ impl<'a> Registration<'a> {
     pub const VT_PREVIOUS_EPOCH: ::flatbuffers::VOffsetT = 6;
     pub const VT_FOUNDERS: ::flatbuffers::VOffsetT = 8;
     pub const VT_DOUBTED_LOGS: ::flatbuffers::VOffsetT = 10;
+    pub const VT_EXPOSURE: ::flatbuffers::VOffsetT = 12;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -9103,6 +9499,9 @@ impl<'a> Registration<'a> {
     ) -> ::flatbuffers::WIPOffset<Registration<'bldr>> {
         let mut builder = RegistrationBuilder::new(_fbb);
         builder.add_previous_epoch(args.previous_epoch);
+        if let Some(x) = args.exposure {
+            builder.add_exposure(x);
+        }
         if let Some(x) = args.doubted_logs {
             builder.add_doubted_logs(x);
         }
@@ -9127,11 +9526,13 @@ impl<'a> Registration<'a> {
         let doubted_logs = self
             .doubted_logs()
             .map(|x| x.iter().map(|t| t.unpack()).collect());
+        let exposure = self.exposure().map(|x| x.unpack());
         RegistrationT {
             broker,
             previous_epoch,
             founders,
             doubted_logs,
+            exposure,
         }
     }
 
@@ -9183,6 +9584,13 @@ impl<'a> Registration<'a> {
                 )
         }
     }
+    #[inline]
+    pub fn exposure(&self) -> Option<&'a Exposure> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<Exposure>(Registration::VT_EXPOSURE, None) }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Registration<'_> {
@@ -9204,6 +9612,7 @@ impl ::flatbuffers::Verifiable for Registration<'_> {
                 Self::VT_DOUBTED_LOGS,
                 false,
             )?
+            .visit_field::<Exposure>("exposure", Self::VT_EXPOSURE, false)?
             .finish();
         Ok(())
     }
@@ -9213,6 +9622,7 @@ pub struct RegistrationArgs<'a> {
     pub previous_epoch: i64,
     pub founders: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub doubted_logs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, RecoveredLog>>>,
+    pub exposure: Option<&'a Exposure>,
 }
 impl<'a> Default for RegistrationArgs<'a> {
     #[inline]
@@ -9222,6 +9632,7 @@ impl<'a> Default for RegistrationArgs<'a> {
             previous_epoch: 0,
             founders: None,
             doubted_logs: None,
+            exposure: None,
         }
     }
 }
@@ -9257,6 +9668,11 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RegistrationBuilder<'a, 'b, A
         );
     }
     #[inline]
+    pub fn add_exposure(&mut self, exposure: &Exposure) {
+        self.fbb_
+            .push_slot_always::<&Exposure>(Registration::VT_EXPOSURE, exposure);
+    }
+    #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     ) -> RegistrationBuilder<'a, 'b, A> {
@@ -9281,6 +9697,7 @@ impl ::core::fmt::Debug for Registration<'_> {
         ds.field("previous_epoch", &self.previous_epoch());
         ds.field("founders", &self.founders());
         ds.field("doubted_logs", &self.doubted_logs());
+        ds.field("exposure", &self.exposure());
         ds.finish()
     }
 }
@@ -9291,6 +9708,7 @@ pub struct RegistrationT {
     pub previous_epoch: i64,
     pub founders: Option<alloc::string::String>,
     pub doubted_logs: Option<alloc::vec::Vec<RecoveredLogT>>,
+    pub exposure: Option<ExposureT>,
 }
 impl Default for RegistrationT {
     fn default() -> Self {
@@ -9299,6 +9717,7 @@ impl Default for RegistrationT {
             previous_epoch: 0,
             founders: None,
             doubted_logs: None,
+            exposure: None,
         }
     }
 }
@@ -9317,6 +9736,8 @@ impl RegistrationT {
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
             _fbb.create_vector(&w)
         });
+        let exposure_tmp = self.exposure.as_ref().map(|x| x.pack());
+        let exposure = exposure_tmp.as_ref();
         Registration::create(
             _fbb,
             &RegistrationArgs {
@@ -9324,6 +9745,7 @@ impl RegistrationT {
                 previous_epoch,
                 founders,
                 doubted_logs,
+                exposure,
             },
         )
     }

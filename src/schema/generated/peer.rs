@@ -3537,6 +3537,8 @@ impl<'a> Heartbeat<'a> {
     pub const VT_SESSION: ::flatbuffers::VOffsetT = 4;
     pub const VT_MEMBER: ::flatbuffers::VOffsetT = 6;
     pub const VT_VERSIONS: ::flatbuffers::VOffsetT = 8;
+    pub const VT_EXPOSURE: ::flatbuffers::VOffsetT = 10;
+    pub const VT_HOLDS_SECRET: ::flatbuffers::VOffsetT = 12;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3554,12 +3556,16 @@ impl<'a> Heartbeat<'a> {
     ) -> ::flatbuffers::WIPOffset<Heartbeat<'bldr>> {
         let mut builder = HeartbeatBuilder::new(_fbb);
         builder.add_member(args.member);
+        if let Some(x) = args.exposure {
+            builder.add_exposure(x);
+        }
         if let Some(x) = args.versions {
             builder.add_versions(x);
         }
         if let Some(x) = args.session {
             builder.add_session(x);
         }
+        builder.add_holds_secret(args.holds_secret);
         builder.finish()
     }
 
@@ -3570,10 +3576,14 @@ impl<'a> Heartbeat<'a> {
         };
         let member = self.member();
         let versions = self.versions().map(|x| x.unpack());
+        let exposure = self.exposure().map(|x| x.unpack());
+        let holds_secret = self.holds_secret();
         HeartbeatT {
             session,
             member,
             versions,
+            exposure,
+            holds_secret,
         }
     }
 
@@ -3603,6 +3613,25 @@ impl<'a> Heartbeat<'a> {
         // which contains a valid value in this slot
         unsafe { self._tab.get::<VersionRange>(Heartbeat::VT_VERSIONS, None) }
     }
+    #[inline]
+    pub fn exposure(&self) -> Option<&'a Exposure> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<Exposure>(Heartbeat::VT_EXPOSURE, None) }
+    }
+    /// It has durably stored the secret that the controller generated.
+    #[inline]
+    pub fn holds_secret(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(Heartbeat::VT_HOLDS_SECRET, Some(false))
+                .unwrap()
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Heartbeat<'_> {
@@ -3615,6 +3644,8 @@ impl ::flatbuffers::Verifiable for Heartbeat<'_> {
             .visit_field::<Session>("session", Self::VT_SESSION, true)?
             .visit_field::<u64>("member", Self::VT_MEMBER, false)?
             .visit_field::<VersionRange>("versions", Self::VT_VERSIONS, false)?
+            .visit_field::<Exposure>("exposure", Self::VT_EXPOSURE, false)?
+            .visit_field::<bool>("holds_secret", Self::VT_HOLDS_SECRET, false)?
             .finish();
         Ok(())
     }
@@ -3623,6 +3654,8 @@ pub struct HeartbeatArgs<'a> {
     pub session: Option<&'a Session>,
     pub member: u64,
     pub versions: Option<&'a VersionRange>,
+    pub exposure: Option<&'a Exposure>,
+    pub holds_secret: bool,
 }
 impl<'a> Default for HeartbeatArgs<'a> {
     #[inline]
@@ -3631,6 +3664,8 @@ impl<'a> Default for HeartbeatArgs<'a> {
             session: None, // required field
             member: 0,
             versions: None,
+            exposure: None,
+            holds_secret: false,
         }
     }
 }
@@ -3653,6 +3688,16 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeartbeatBuilder<'a, 'b, A> {
     pub fn add_versions(&mut self, versions: &VersionRange) {
         self.fbb_
             .push_slot_always::<&VersionRange>(Heartbeat::VT_VERSIONS, versions);
+    }
+    #[inline]
+    pub fn add_exposure(&mut self, exposure: &Exposure) {
+        self.fbb_
+            .push_slot_always::<&Exposure>(Heartbeat::VT_EXPOSURE, exposure);
+    }
+    #[inline]
+    pub fn add_holds_secret(&mut self, holds_secret: bool) {
+        self.fbb_
+            .push_slot::<bool>(Heartbeat::VT_HOLDS_SECRET, holds_secret, false);
     }
     #[inline]
     pub fn new(
@@ -3678,6 +3723,8 @@ impl ::core::fmt::Debug for Heartbeat<'_> {
         ds.field("session", &self.session());
         ds.field("member", &self.member());
         ds.field("versions", &self.versions());
+        ds.field("exposure", &self.exposure());
+        ds.field("holds_secret", &self.holds_secret());
         ds.finish()
     }
 }
@@ -3687,6 +3734,8 @@ pub struct HeartbeatT {
     pub session: SessionT,
     pub member: u64,
     pub versions: Option<VersionRangeT>,
+    pub exposure: Option<ExposureT>,
+    pub holds_secret: bool,
 }
 impl Default for HeartbeatT {
     fn default() -> Self {
@@ -3694,6 +3743,8 @@ impl Default for HeartbeatT {
             session: Default::default(),
             member: 0,
             versions: None,
+            exposure: None,
+            holds_secret: false,
         }
     }
 }
@@ -3707,12 +3758,17 @@ impl HeartbeatT {
         let member = self.member;
         let versions_tmp = self.versions.as_ref().map(|x| x.pack());
         let versions = versions_tmp.as_ref();
+        let exposure_tmp = self.exposure.as_ref().map(|x| x.pack());
+        let exposure = exposure_tmp.as_ref();
+        let holds_secret = self.holds_secret;
         Heartbeat::create(
             _fbb,
             &HeartbeatArgs {
                 session,
                 member,
                 versions,
+                exposure,
+                holds_secret,
             },
         )
     }
