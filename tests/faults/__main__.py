@@ -1,4 +1,4 @@
-"""python -m faults calm|storm|soak --binary FILE --seconds N [--seed N]"""
+"""python -m faults calm|storm|soak|upgrade --binary FILE --seconds N [--seed N] [--released FILE]"""
 
 import argparse
 import logging
@@ -17,6 +17,7 @@ from .clients import PARTITIONS, TOPICS, Clients
 from .cluster import Cluster
 from .history import anomalies
 from .nemesis import Nemesis
+from .upgrade import BrokenError, Upgrade
 
 _UNSHARE = ["unshare", "--user", "--map-root-user", "--net", "--mount"]
 # Short, so that segments roll, and clients and followers are given up on within a fault.
@@ -24,22 +25,29 @@ _SETTINGS = ["log.segment.bytes=200000", "replica.lag.time.max.ms=4000", "offset
 
 
 def _isolate() -> None:
-    """Starts this program again in namespaces of its own, if it may have them."""
+    """Starts this program again in namespaces of its own, or fails."""
     trial = "mount -t tmpfs none /run && dd if=/dev/zero of=/run/probe bs=4096 count=1 oflag=direct status=none"
     trial += " && ip netns add n && ip link add type veth && ip link add type bridge && nft list ruleset"
     tried = subprocess.run([*_UNSHARE, "sh", "-c", trial], capture_output=True, text=True, check=False)
     if tried.returncode == 0:
         os.execvp("unshare", [*_UNSHARE, sys.executable, "-u", "-m", "faults", *sys.argv[1:], "--isolated"])
     needs = "namespaces, ip, nft, and direct I/O on tmpfs (Linux 6.6)"
-    print(f"SKIPPED: partitions, packet loss and full disks need {needs}: {tried.stderr.strip()}")
+    sys.exit(f"This part cannot run here. It needs {needs}: {tried.stderr.strip()}")
 
 
-def _drive(cluster: Cluster, nemesis: Nemesis, seconds: int, is_calm: bool) -> Iterator[str]:
+def _drive(cluster: Cluster, nemesis: Nemesis, arguments: argparse.Namespace) -> Iterator[str]:
+    seconds, is_calm = arguments.seconds, arguments.mode == "calm"
     for topic in TOPICS:
         cluster.ask(f"topic create {topic} --partitions={PARTITIONS}")
-    clients = Clients(cluster.bootstrap)
+    clients = Clients(cluster)
     if is_calm:
         time.sleep(seconds)
+    elif arguments.mode == "upgrade":
+        try:
+            Upgrade(cluster, clients, arguments.released, seconds, arguments.seed).run()
+        except BrokenError as error:
+            yield str(error)
+            return
     else:
         nemesis.rage(seconds)
     if not nemesis.restore():
@@ -58,13 +66,16 @@ def _drive(cluster: Cluster, nemesis: Nemesis, seconds: int, is_calm: bool) -> I
 
 def main() -> int:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("mode", choices=["calm", "storm", "soak"])
+    parser.add_argument("mode", choices=["calm", "storm", "soak", "upgrade"])
     parser.add_argument("--binary", type=Path, required=True)
-    parser.add_argument("--seconds", type=int, required=True)
+    parser.add_argument("--seconds", type=int, required=True, help="in an upgrade, for each step")
+    parser.add_argument("--released", type=Path, help="the binary that an upgrade starts from")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.mode == "storm" and not arguments.isolated:
+    if (arguments.mode == "upgrade") != bool(arguments.released):
+        parser.error("--released goes with upgrade")
+    if arguments.mode in ("storm", "upgrade") and not arguments.isolated:
         _isolate()
 
     root = Path(__file__).parents[2] / "target/faults" / arguments.mode
@@ -73,13 +84,17 @@ def main() -> int:
     logging.basicConfig(filename=root / "clients.log", level=logging.DEBUG, format="%(asctime)s %(message)s")
     settings = soak.SETTINGS if arguments.mode == "soak" else _SETTINGS
     with closing(Cluster(arguments.binary.resolve(), root, arguments.isolated, settings)) as cluster:
+        if arguments.released:
+            cluster.require_logins()
+            for node in cluster.nodes:
+                node.binary = arguments.released
         nemesis = Nemesis(cluster, arguments.seed)
         if not nemesis.restore():
             broken = ["the cluster did not start"]
         elif arguments.mode == "soak":
             broken = list(soak.soak(cluster, arguments.seconds))
         else:
-            broken = list(islice(_drive(cluster, nemesis, arguments.seconds, arguments.mode == "calm"), 20))
+            broken = list(islice(_drive(cluster, nemesis, arguments), 20))
     for problem in broken:
         print("BROKEN:", problem)
     if broken:

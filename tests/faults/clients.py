@@ -11,7 +11,7 @@ from typing import Any
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
 
-from .cluster import PATIENCE_S, wait_for
+from .cluster import PATIENCE_S, Cluster, wait_for
 from .history import NO_OFFSET, Fate, History, Seen
 
 TOPICS = ("plain", "ledger")
@@ -26,11 +26,12 @@ def _seen(message: Message) -> Seen:
 
 
 class Clients:
-    def __init__(self, bootstrap: str) -> None:
+    def __init__(self, cluster: Cluster) -> None:
         self.history = History()
         self.transaction_errors: list[str] = []
         self._settings: dict[str, Any] = {
-            "bootstrap.servers": bootstrap,
+            **cluster.client_settings,
+            "bootstrap.servers": cluster.bootstrap,
             "logger": logging.getLogger("clients"),
             # So that requests time out, and are sent again, within the length of a fault.
             "socket.timeout.ms": 4000,
@@ -127,6 +128,18 @@ class Clients:
         consumer = Consumer(self._settings | settings | {"auto.commit.interval.ms": 500})
         consumer.subscribe(list(TOPICS))
         self._poll_into(consumer, self.history.grouped.setdefault(name, []))
+
+    def progress(self) -> dict[str, int]:
+        """A count for each kind of client, which grows while that kind gets on."""
+        history = self.history
+        counts = {
+            "idempotent producers": sum(record.topic == "plain" for record in list(history.acknowledged)),
+            "transactions": sum(fate == "committed" for fate, _ in list(history.transactions.values())),
+            "reader": len(history.polled.get("reader", [])),
+        }
+        for protocol in ("classic", "consumer"):
+            counts[f"{protocol} group"] = sum(len(history.grouped.get(f"{protocol}-{it}", [])) for it in (1, 2))
+        return counts
 
     def finish(self) -> History:
         """Call when the faults have stopped. Every client must then get through."""

@@ -1,16 +1,21 @@
 """Three nodes. When isolated, each has a network namespace and a small filesystem of its own."""
 
 import json
+import os
 import socket
 import subprocess
 import time
+import urllib.request
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 PATIENCE_S = 180
+# This process's address, when isolated.
+OWN_HOST = "10.0.0.9"
 _DISK = "512m"
+_USER, _PASSWORD = "admin", "a password for tests"
 
 
 def wait_for(condition: Callable[[], object], patience_s: float = PATIENCE_S) -> bool:
@@ -28,12 +33,14 @@ def _run(line: str, *more: str | Path) -> None:
 
 class Node:
     def __init__(self, number: int, binary: Path, root: Path, ports: list[int], isolated: bool) -> None:
-        self.number, self._binary = number, binary
+        self.number, self.binary = number, binary
         self.host = f"10.0.0.{number}" if isolated else "127.0.0.1"
         self.address, self.peer_address, self.admin_address = (f"{self.host}:{port}" for port in ports)
         self.disk, self.log = root / f"disk-{number}", root / f"node-{number}.log"
         self.data = self.disk / "data"
         self.flags: list[str] = []
+        self.scheme = "plaintext"
+        self.variables = dict(os.environ)
         self.process: subprocess.Popen[bytes] | None = None
         self._log_start = 0
         self._inside = ["ip", "netns", "exec", f"node{number}"] if isolated else []
@@ -47,18 +54,38 @@ class Node:
 
     def start(self) -> None:
         if self.process is None:
-            flags = [f"--data-dir={self.data}", f"--listen={self.address}", f"--admin-listen={self.admin_address}"]
-            command = ["setpriv", "--pdeathsig=KILL", *self._inside, str(self._binary), "serve", *flags, *self.flags]
+            flags = [f"--data-dir={self.data}", f"--listen={self.scheme}://{self.address}"]
+            flags.append(f"--admin-listen={self.admin_address}")
+            command = ["setpriv", "--pdeathsig=KILL", *self._inside, str(self.binary), "serve", *flags, *self.flags]
             with self.log.open("a") as log:
                 self._log_start = log.tell()
-                self.process = subprocess.Popen(command, stdout=log, stderr=log)
+                self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self.variables)
 
     def said_since_start(self) -> str:
         return self.log.read_bytes()[self._log_start :].decode()
 
+    def last_words(self) -> str:
+        return self.said_since_start().rstrip().rpartition("\n")[2]
+
+    def metric(self, name: str) -> list[float]:
+        """Its samples. There must be some."""
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://{self.admin_address}/metrics", timeout=PATIENCE_S) as page:
+            lines = page.read().decode().splitlines()
+        if samples := [float(line.split()[-1]) for line in lines if line.startswith((name + "{", name + " "))]:
+            return samples
+        raise LookupError(f"node {self.number} has no metric {name}")
+
     def signal(self, number: int) -> None:
         if self.process:
             self.process.send_signal(number)
+
+    def stop(self) -> int:
+        """Sends SIGTERM, and returns its exit status."""
+        assert self.process
+        self.process.terminate()
+        status, self.process = self.process.wait(PATIENCE_S), None
+        return status
 
     def kill(self) -> None:
         if self.process:
@@ -75,27 +102,43 @@ class Node:
 
 class Cluster:
     def __init__(self, binary: Path, root: Path, isolated: bool, settings: list[str]) -> None:
-        self.binary, self.isolated = binary, isolated
+        self.binary, self.root, self.isolated = binary, root, isolated
+        self.client_settings: dict[str, str] = {}
+        self._variables = dict(os.environ)
         if isolated:
             # This process has mount and network namespaces of its own, so none of this outlives it.
             _run("mount -t tmpfs none /run")
-            for line in ("link set lo up", "link add bridge0 up type bridge", "address add 10.0.0.9/24 dev bridge0"):
+            for line in ("link set lo up", "link add bridge0 up type bridge"):
                 _run(f"ip {line}")
+            _run(f"ip address add {OWN_HOST}/24 dev bridge0")
         with ExitStack() as held:
             ports = [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(9)]
         self.nodes = [Node(number, binary, root, ports[number - 1 :: 3], isolated) for number in (1, 2, 3)]
         self.bootstrap = ",".join(node.address for node in self.nodes)
-        voters = ",".join(f"{node.number}@{node.peer_address}" for node in self.nodes)
+        self.voters = ",".join(f"{node.number}@{node.peer_address}" for node in self.nodes)
         for node in self.nodes:
-            node.flags = [f"--node-id={node.number}", f"--voters={voters}", "--shards=2", "--memory=128MiB"]
+            node.flags = [f"--node-id={node.number}", f"--voters={self.voters}", "--shards=2", "--memory=128MiB"]
             node.flags += [f"--set={setting}" for setting in settings]
+
+    def require_logins(self) -> None:
+        """Call before the nodes start."""
+        for node in self.nodes:
+            node.scheme = "sasl_plaintext"
+            node.variables["RINGLANE_BOOTSTRAP_USER"] = f"{_USER}:{_PASSWORD}"
+        self._variables |= {"RINGLANE_USER": _USER, "RINGLANE_PASSWORD": _PASSWORD}
+        self.client_settings = {
+            "security.protocol": "SASL_PLAINTEXT",
+            "sasl.mechanism": "SCRAM-SHA-256",
+            "sasl.username": _USER,
+            "sasl.password": _PASSWORD,
+        }
 
     def command(self, line: str) -> list[str]:
         return [str(self.binary), *line.split(), "--json", f"--bootstrap={self.bootstrap}"]
 
     def ask(self, line: str) -> Any:
         """None if the command fails."""
-        done = subprocess.run(self.command(line), capture_output=True, check=False)
+        done = subprocess.run(self.command(line), capture_output=True, env=self._variables, check=False)
         return json.loads(done.stdout) if done.returncode == 0 else None
 
     def is_whole(self) -> bool:

@@ -4,14 +4,14 @@ import os
 import random
 import shutil
 import signal
-import subprocess
 import time
 from collections import Counter
+from contextlib import suppress
 
 from .cluster import Cluster, Node, wait_for
 
-_EVERYWHERE = ["kill", "kill all", "pause", "damage", "wipe", "heal", "heal", "heal"]
-_WHEN_ISOLATED = ["isolate", "one-way partition", "packet loss", "full disk"]
+_FAULTS = ["kill", "kill all", "pause", "damage", "wipe", "isolate", "one-way partition", "packet loss", "full disk"]
+_DECK = [*_FAULTS, "heal", "heal", "heal"]
 
 
 class Nemesis:
@@ -24,10 +24,11 @@ class Nemesis:
         self._victim = self._random.choice(cluster.nodes)
 
     def rage(self, seconds: float) -> None:
+        """Goes on past its time until every fault has been tried."""
+        assert self._cluster.isolated, "disks are filled only in a namespace"
         end, deck = time.monotonic() + seconds, list[str]()
-        while time.monotonic() < end and not self.failures:
-            faults = _EVERYWHERE + _WHEN_ISOLATED * self._cluster.isolated
-            deck = deck or self._random.sample(faults, len(faults))
+        while (time.monotonic() < end or not self.tried.keys() >= set(_FAULTS)) and not self.failures:
+            deck = deck or self._random.sample(_DECK, len(_DECK))
             fault, (node, other) = deck.pop(), self._random.sample(self._cluster.nodes, 2)
             self.tried[fault] += 1
             self._strike(fault, node, other)
@@ -55,10 +56,8 @@ class Nemesis:
             case "packet loss":
                 node.drop_packets("numgen random mod 100 < 20")
             case "full disk":
-                free = shutil.disk_usage(node.disk).free
-                subprocess.run(
-                    ["fallocate", "-l", str(max(free, 1)), node.disk / "ballast"], capture_output=True, check=False
-                )
+                if not wait_for(lambda: self._fill_disk(node)):
+                    self.failures.append(f"the disk of node {node.number} could not be filled")
             case "damage" | "wipe":
                 if not self._restore_or_note(f"before a {fault}"):
                     return
@@ -77,6 +76,12 @@ class Nemesis:
             self.failures.append(f"the cluster did not become whole {when}")
         return is_whole
 
+    def _fill_disk(self, node: Node) -> bool:
+        """The node may take or free space meanwhile, so one try may not do."""
+        with suppress(OSError), (node.disk / "ballast").open("ab") as ballast:
+            os.posix_fallocate(ballast.fileno(), ballast.tell(), shutil.disk_usage(node.disk).free)
+        return shutil.disk_usage(node.disk).free == 0
+
     def _flip_a_bit(self, node: Node) -> None:
         files = [path for part in ("logs", "shards-1", "controller") for path in (node.data / part).rglob("*")]
         path = self._random.choice(sorted(path for path in files if path.is_file() and path.stat().st_size))
@@ -88,8 +93,7 @@ class Nemesis:
     def note_crashes(self) -> None:
         for node in self._cluster.nodes:
             if node.process and node.process.poll() is not None:
-                said = node.said_since_start()
-                last_words = said.rstrip().rpartition("\n")[2]
+                said, last_words = node.said_since_start(), node.last_words()
                 # A full disk may keep a node from starting, but a running one must wait for room.
                 if "No space left" not in last_words or " ready " in said:
                     self.failures.append(f"node {node.number} exited with {node.process.returncode}: {last_words}")
