@@ -34,7 +34,8 @@ use crate::client::Client;
 use output::Output;
 
 /// A command's result. An error's text is the one line that the user sees.
-type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+type Outcome<T = ()> = Result<T, Failure>;
 
 #[derive(Parser)]
 #[command(version, about, after_help = examples(&["serve", "topic create greetings", "consume greetings", "doctor"]))]

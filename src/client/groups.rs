@@ -1,5 +1,7 @@
 //! Consumer groups of both protocols, from outside: their members and their committed offsets.
 
+use std::collections::BTreeMap;
+
 use super::error::{check, only};
 use super::{Client, Error, Offsets, Result, TopicPartition, address};
 use crate::protocol::messages::*;
@@ -200,6 +202,16 @@ impl Client {
 
     /// All that a group has committed.
     pub async fn committed(&self, group: &str) -> Result<Offsets> {
+        let found = self.committed_with_metadata(group).await?.into_iter();
+        Ok(found
+            .map(|(partition, (offset, _))| (partition, offset))
+            .collect())
+    }
+
+    pub async fn committed_with_metadata(
+        &self,
+        group: &str,
+    ) -> Result<BTreeMap<TopicPartition, (i64, String)>> {
         let request = OffsetFetchRequest {
             group_id: group.to_owned(),
             topics: None,
@@ -212,10 +224,11 @@ impl Client {
         };
         self.retry(async || {
             let response = self.call_coordinator(group, &request).await?;
-            let mut offsets = Offsets::new();
-            let mut note = |topic: &str, index, offset, code| {
+            let mut offsets = BTreeMap::new();
+            let mut note = |topic: &str, index, offset, metadata: &Option<String>, code| {
                 if offset >= 0 {
-                    offsets.insert(TopicPartition::new(topic, index), offset);
+                    let metadata = metadata.clone().unwrap_or_default();
+                    offsets.insert(TopicPartition::new(topic, index), (offset, metadata));
                 }
                 check_group(code, None, group)
             };
@@ -227,6 +240,7 @@ impl Client {
                         &topic.name,
                         found.partition_index,
                         found.committed_offset,
+                        &found.metadata,
                         found.error_code,
                     )?;
                 }
@@ -239,6 +253,7 @@ impl Client {
                             &topic.name,
                             found.partition_index,
                             found.committed_offset,
+                            &found.metadata,
                             found.error_code,
                         )?;
                     }
@@ -251,7 +266,16 @@ impl Client {
 
     /// Commits for a group that has no members.
     pub async fn commit(&self, group: &str, offsets: &Offsets) -> Result<()> {
-        self.commit_as(group, "", -1, offsets).await
+        self.commit_with_metadata(group, offsets, "").await
+    }
+
+    pub async fn commit_with_metadata(
+        &self,
+        group: &str,
+        offsets: &Offsets,
+        metadata: &str,
+    ) -> Result<()> {
+        self.commit_as(group, "", -1, offsets, metadata).await
     }
 
     pub(super) async fn commit_as(
@@ -260,11 +284,13 @@ impl Client {
         member_id: &str,
         epoch: i32,
         offsets: &Offsets,
+        metadata: &str,
     ) -> Result<()> {
         let entries = offsets.iter().map(|(partition, &committed_offset)| {
             let entry = OffsetCommitRequestPartition {
                 partition_index: partition.partition,
                 committed_offset,
+                committed_metadata: Some(metadata.into()),
                 ..Default::default()
             };
             (&partition.topic, entry)

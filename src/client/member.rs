@@ -130,7 +130,7 @@ impl Member {
     pub async fn commit(&self, offsets: &Offsets) -> Result<bool> {
         match self
             .client
-            .commit_as(&self.group, &self.id, self.epoch, offsets)
+            .commit_as(&self.group, &self.id, self.epoch, offsets, "")
             .await
         {
             Err(error) if is_superseded(&error) => Ok(false),

@@ -32,7 +32,9 @@ pub use groups::{Group, GroupMember};
 pub use login::{Login, Security};
 pub use member::Member;
 pub use offsets::{Offsets, Position, TopicPartition};
-pub use producer::{Acknowledged, Acks, NewRecord, Producer, ProducerOptions, REQUEST_BYTES};
+pub use producer::{
+    Acknowledged, Acks, NewRecord, Producer, ProducerOptions, REQUEST_BYTES, partition_of_key,
+};
 pub use share::{ShareConsumer, Verdict};
 pub use topics::{NewTopic, SettingChange, Topic};
 

@@ -114,7 +114,7 @@ impl Producer {
     pub async fn open(client: &Client, topic: Topic, options: ProducerOptions) -> Result<Self> {
         topic.partition(0)?;
         let identity = match options.acks {
-            Acks::All => client.retry(async || new_identity(client).await).await?,
+            Acks::All => client.new_producer_id().await?,
             Acks::Leader | Acks::None => batch::Producer::NONE,
         };
         Self::open_as(client, topic, options, identity, None).await
@@ -209,9 +209,7 @@ impl Producer {
         } = record;
         let count = self.partitions.len();
         let index = partition.unwrap_or_else(|| match key {
-            Some(key) => {
-                (murmur2::murmur2(key, murmur2::KAFKA_SEED) & i32::MAX as u32) as usize % count
-            }
+            Some(key) => partition_of_key(key, count),
             None => self.sticky.0,
         });
         let is_sticky = partition.is_none() && key.is_none();
@@ -419,7 +417,7 @@ impl Producer {
         let mut outcome = Ok(());
         for (place, index) in indexes.into_iter().enumerate() {
             if let Some(results) = &results
-                && let Err(error) = self.verdict(index, results.get(place))
+                && let Err(error) = verdict(&self.topic.name, index as i32, results.get(place))
             {
                 outcome = outcome.and(Err(error));
                 continue;
@@ -440,39 +438,78 @@ impl Producer {
         }
         outcome
     }
+}
 
-    fn verdict(&self, index: usize, result: Option<&PartitionProduceResponse>) -> Result<()> {
-        let subject = || TopicPartition::new(&self.topic.name, index as i32).to_string();
-        match result.filter(|result| result.index == index as i32) {
-            None => Err(Error::Unanswered(subject())),
-            Some(result) if result.error_code == ErrorCode::DUPLICATE_SEQUENCE_NUMBER => Ok(()),
-            Some(result) => {
-                let of_record = result
-                    .record_errors
-                    .first()
-                    .and_then(|error| error.batch_index_error_message.as_deref());
-                check(
-                    result.error_code,
-                    of_record.or(result.error_message.as_deref()),
-                    subject,
-                )
-            }
+/// As Kafka's Java client chooses.
+pub fn partition_of_key(key: &[u8], partitions: usize) -> usize {
+    (murmur2::murmur2(key, murmur2::KAFKA_SEED) & i32::MAX as u32) as usize % partitions
+}
+
+fn verdict(topic: &str, index: i32, result: Option<&PartitionProduceResponse>) -> Result<()> {
+    let subject = || TopicPartition::new(topic, index).to_string();
+    match result.filter(|result| result.index == index) {
+        None => Err(Error::Unanswered(subject())),
+        Some(result) if result.error_code == ErrorCode::DUPLICATE_SEQUENCE_NUMBER => Ok(()),
+        Some(result) => {
+            let of_record = result
+                .record_errors
+                .first()
+                .and_then(|error| error.batch_index_error_message.as_deref());
+            check(
+                result.error_code,
+                of_record.or(result.error_message.as_deref()),
+                subject,
+            )
         }
     }
 }
 
-async fn new_identity(client: &Client) -> Result<batch::Producer> {
-    let request = InitProducerIdRequest {
-        transactional_id: None,
-        transaction_timeout_ms: i32::MAX,
-        ..Default::default()
-    };
-    let response = client.call_any(&request).await?;
-    check(response.error_code, None, || "a new producer id".to_owned())?;
-    Ok(batch::Producer {
-        id: response.producer_id,
-        epoch: response.producer_epoch,
-        base_sequence: 0,
-        transactional: false,
-    })
+impl Client {
+    pub async fn new_producer_id(&self) -> Result<batch::Producer> {
+        let request = InitProducerIdRequest {
+            transactional_id: None,
+            transaction_timeout_ms: i32::MAX,
+            ..Default::default()
+        };
+        self.retry(async || {
+            let response = self.call_any(&request).await?;
+            check(response.error_code, None, || "a new producer id".to_owned())?;
+            Ok(batch::Producer {
+                id: response.producer_id,
+                epoch: response.producer_epoch,
+                base_sequence: 0,
+                transactional: false,
+            })
+        })
+        .await
+    }
+
+    /// Stores one batch with `acks=all`. It is retried, so it must have a producer id.
+    pub async fn append(&self, to: &TopicPartition, batch: Bytes) -> Result<()> {
+        self.retry(async || {
+            let topic = self.topic_once(&to.topic, false).await?;
+            let request = ProduceRequest {
+                transactional_id: None,
+                acks: Acks::All as i16,
+                timeout_ms: self.broker_timeout_ms(),
+                topic_data: vec![TopicProduceData {
+                    name: topic.name.clone(),
+                    topic_id: topic.id,
+                    partition_data: vec![PartitionProduceData {
+                        index: to.partition,
+                        records: Some(batch.clone()),
+                    }],
+                }],
+            };
+            let response = self
+                .call_broker(topic.leader(to.partition)?, &request)
+                .await?;
+            let mut results = response
+                .responses
+                .iter()
+                .flat_map(|it| &it.partition_responses);
+            verdict(&to.topic, to.partition, results.next())
+        })
+        .await
+    }
 }

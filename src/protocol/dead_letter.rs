@@ -18,3 +18,6 @@ pub const MESSAGE: &str = "__dlq.errors.message";
 pub fn is_context(header: &Header) -> bool {
     header.key.starts_with(b"__dlq.errors.")
 }
+
+/// Added to a share group's name, it names the consumer group that holds `ringlane group redrive`'s place.
+pub const REDRIVE_SUFFIX: &str = ".redrive";

@@ -15,6 +15,7 @@ mod mutation;
 mod operating;
 mod overload;
 mod queues;
+mod redrive;
 mod repair;
 mod requests;
 mod security;

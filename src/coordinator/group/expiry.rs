@@ -8,6 +8,7 @@ use super::record::{Name, Offset, Phase, Record};
 use super::step::Step;
 use crate::coordinator::Context;
 use crate::coordinator::timers::millis;
+use crate::protocol::dead_letter::REDRIVE_SUFFIX;
 
 /// A tick stops after the group that takes it past this many groups and offsets looked at.
 const SLICE: usize = 2000;
@@ -112,7 +113,13 @@ impl Step<'_> {
         } = *self.context;
         // Midway through a classic rebalance, the roster may lack members that are about to join.
         let expires = expires && matches!(self.group.header().phase, Phase::Empty | Phase::Stable);
-        let subscribed = expires.then(|| self.subscribed_topics()).flatten();
+        // Without its place, `ringlane group redrive` would send every old dead letter again. No
+        // member ever joins that group, so it has no protocol type.
+        let is_redrive_place =
+            self.id.ends_with(REDRIVE_SUFFIX) && self.group.header().protocol_type.is_empty();
+        let subscribed = (expires && !is_redrive_place)
+            .then(|| self.subscribed_topics())
+            .flatten();
         let retention_ms = i64::from(settings.offsets_retention_minutes) * 60_000;
         let empty_since_ms = self.group.header().empty_since_ms;
         let has_expired = |offset: &Offset| {

@@ -285,3 +285,21 @@ fn an_old_client_chooses_its_own_retention() {
     host.advance(1);
     assert!(host.offsets().is_empty());
 }
+
+#[test]
+fn the_place_of_a_redrive_never_expires() {
+    let mut host = forgetful();
+    for group_id in ["jobs.redrive", "jobs"] {
+        host.ask(OffsetCommitRequest {
+            group_id: group_id.into(),
+            ..commit("", -1, &named("t", [0]), 1)
+        });
+    }
+    host.restart();
+    host.advance(3 * RETENTION_MS);
+    let left = host.ask(ListGroupsRequest::default()).groups;
+    assert_eq!(
+        Vec::from_iter(left.iter().map(|it| &it.group_id)),
+        ["jobs.redrive"]
+    );
+}
