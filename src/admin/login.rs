@@ -1,4 +1,6 @@
 //! Who is asking: a user who logs in by HTTP Basic, with the same password as for SASL, or nobody.
+//!
+//! Unless `admin.login.enable` says otherwise, a caller is let in only as a Kafka listener would let it in.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -7,9 +9,17 @@ use base64::prelude::*;
 
 use super::Admin;
 use super::http::{FORBIDDEN, Request, Response, UNAUTHORIZED};
+use super::reach::{self, Authentication};
 use crate::cluster::Image;
 use crate::runtime::{host, sleep};
 use crate::security::Principal;
+
+#[derive(Clone, Copy)]
+pub(super) struct Caller {
+    pub address: SocketAddr,
+    /// The address of this host that it connected to.
+    pub called: IpAddr,
+}
 
 fn user_and_password(authorization: &str) -> Option<(String, String)> {
     let (scheme, encoded) = authorization.split_once(' ')?;
@@ -32,13 +42,27 @@ impl Admin {
     pub(super) async fn identify(
         &self,
         request: &Request,
-        client: SocketAddr,
+        caller: Caller,
         image: &Image,
     ) -> Result<Principal, Response> {
-        let Some(hasher) = &self.entrance.hasher else {
-            return self
-                .check_host(request, image)
-                .map(|()| Principal::anonymous(client.ip()));
+        let (client, settings) = (caller.address, &image.settings);
+        let needed = match settings.admin_login_enable {
+            true => Some(Authentication::Password),
+            false => reach::weakest(&self.listeners, client.ip(), caller.called)
+                .filter(|_| settings.max_connections_from(client.ip()) > 0),
+        };
+        let hasher = match (needed, &self.entrance.hasher) {
+            (Some(Authentication::Anonymous), _) => {
+                self.check_host(request, image)?;
+                return Ok(Principal::anonymous(client.ip()));
+            }
+            (Some(Authentication::Password), Some(hasher)) => hasher,
+            _ => {
+                return Err(Response::refusal(
+                    UNAUTHORIZED,
+                    "no Kafka listener lets this address in anonymously or by password: set admin.login.enable, and log in as a user",
+                ));
+            }
         };
         let unknown = || Response::refusal(UNAUTHORIZED, "this needs a user's name and password");
         let login = request.authorization.as_deref().and_then(user_and_password);

@@ -3,12 +3,12 @@
 mod console;
 mod http;
 mod login;
+mod reach;
 mod survey;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::io;
-use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -24,6 +24,8 @@ use crate::server::{Entrance, LogLimit};
 use crate::shard::Message;
 use console::Console;
 use http::{FORBIDDEN, NOT_FOUND, Request, Response, TEXT, UNAVAILABLE};
+use login::Caller;
+pub use reach::{Authentication, KafkaListener};
 use survey::Survey;
 
 pub const MAX_CONNECTIONS: usize = 64;
@@ -43,6 +45,7 @@ pub struct Admin {
     shards: Vec<Postbox<Message>>,
     controller: ControllerLink,
     entrance: Entrance,
+    listeners: Vec<KafkaListener>,
     refusals: LogLimit,
     pub is_ready: Cell<bool>,
     /// In order of arrival.
@@ -55,6 +58,7 @@ impl Admin {
         shards: Vec<Postbox<Message>>,
         controller: ControllerLink,
         entrance: Entrance,
+        listeners: Vec<KafkaListener>,
     ) -> Rc<Self> {
         Rc::new(Self {
             address,
@@ -62,6 +66,7 @@ impl Admin {
             shards,
             controller,
             entrance,
+            listeners,
             refusals: LogLimit::default(),
             is_ready: Cell::new(false),
             connections: RefCell::default(),
@@ -96,18 +101,22 @@ impl Admin {
     }
 
     async fn exchange(&self, socket: Accepted) -> io::Result<()> {
-        let (client, stream) = (socket.peer, self.entrance.open(socket, false)?);
+        let caller = Caller {
+            address: socket.peer,
+            called: socket.local_address()?.ip(),
+        };
+        let stream = self.entrance.open(socket, false)?;
         stream.handshake().await?;
         match Request::read(&stream).await? {
             Ok(request) => {
-                let (Ok(response) | Err(response)) = self.answer(&request, client).await;
+                let (Ok(response) | Err(response)) = self.answer(&request, caller).await;
                 response.send(&stream, request.is_head).await
             }
             Err(refusal) => refusal.send(&stream, false).await,
         }
     }
 
-    async fn answer(&self, request: &Request, client: SocketAddr) -> Result<Response, Response> {
+    async fn answer(&self, request: &Request, caller: Caller) -> Result<Response, Response> {
         let path = request.path.as_str();
         if !matches!(path, "/" | "/ready" | "/metrics") && !path.starts_with("/console/") {
             return Err(Response::refusal(
@@ -125,7 +134,7 @@ impl Admin {
             image: &image,
         };
         if path != "/metrics" {
-            let principal = self.identify(request, client, &image).await?;
+            let principal = self.identify(request, caller, &image).await?;
             let _place = self.surveys.reserve(1).await;
             return Console {
                 survey,
@@ -135,8 +144,8 @@ impl Admin {
             .answer(request)
             .await;
         }
-        if self.entrance.hasher.is_some() && image.settings.admin_metrics_login_enable {
-            let principal = self.identify(request, client, &image).await?;
+        if image.settings.admin_metrics_login_enable {
+            let principal = self.identify(request, caller, &image).await?;
             if !image.allows(&principal, Operation::Describe, Resource::Cluster, CLUSTER) {
                 return Err(Response::refusal(
                     FORBIDDEN,

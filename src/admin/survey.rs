@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::{join, join_all};
 
 use crate::cluster::{GROUPS_TOPIC, Image, Partition};
 use crate::coordinator::partition_for;
@@ -33,12 +33,14 @@ pub(super) struct Progress {
     pub topic: String,
     pub partition: i32,
     pub committed: i64,
+    pub start: Option<i64>,
     pub end: Option<i64>,
 }
 
 impl Progress {
+    /// Records before the log's start are deleted, and do not count.
     pub fn lag(&self) -> Option<i64> {
-        Some((self.end? - self.committed).max(0))
+        Some((self.end? - self.committed.max(self.start?)).max(0))
     }
 }
 
@@ -169,6 +171,7 @@ impl Survey<'_> {
                             topic: topic.name.clone(),
                             partition: it.partition_index,
                             committed: it.committed_offset,
+                            start: None,
                             end: None,
                         }),
                 );
@@ -178,9 +181,11 @@ impl Survey<'_> {
             .values()
             .flatten()
             .map(|it| (it.topic.as_str(), it.partition));
-        let ends = self.offsets(partitions.collect(), LATEST).await;
+        let at = |timestamp| self.offsets(partitions.clone().collect(), timestamp);
+        let (starts, ends) = join(at(EARLIEST), at(LATEST)).await;
         for row in all.values_mut().flatten() {
-            row.end = ends.get(&(row.topic.clone(), row.partition)).copied();
+            let key = (row.topic.clone(), row.partition);
+            (row.start, row.end) = (starts.get(&key).copied(), ends.get(&key).copied());
         }
         all
     }

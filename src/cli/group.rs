@@ -186,6 +186,7 @@ async fn describe(name: &str, client: &Client, output: Output) -> Outcome {
             ),
         }
     }
+    let starts = client.offsets(&led, Position::Start).await?;
     let ends = client.offsets(&led, Position::End).await?;
     let partitions = known.iter().map(|&partition| {
         let (committed_offset, end_offset) = (
@@ -197,9 +198,10 @@ async fn describe(name: &str, client: &Client, output: Output) -> Outcome {
             partition: partition.partition,
             committed_offset,
             end_offset,
+            // Records before the log's start are deleted, and do not count.
             lag: end_offset
                 .zip(committed_offset)
-                .map(|(end, committed)| (end - committed).max(0)),
+                .map(|(end, committed)| (end - committed.max(starts[partition])).max(0)),
             member: owners.get(partition).map(|&id| id.clone()),
         }
     });

@@ -26,12 +26,13 @@ pub struct Synonym {
 
 impl Layers {
     /// Every setting of `scope`, in order of name. `own` holds the topic's or group's overrides,
-    /// and is empty for the broker.
+    /// and is empty for the broker. As in Kafka, only a broker's settings are listed without a value.
     pub fn describe(&self, scope: Scope, own: &Overrides) -> Vec<Description> {
         scope
             .rows()
             .values()
             .map(|setting| self.describe_one(scope, setting, own))
+            .filter(|description| scope == Scope::Broker || description.value.is_some())
             .collect()
     }
 

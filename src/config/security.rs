@@ -1,6 +1,7 @@
 //! The options of `ringlane serve` that name certificates and secrets.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use super::serve::ListenerSpec;
@@ -157,6 +158,14 @@ impl SecurityOptions {
         self.tls
             .as_ref()
             .is_some_and(|files| files.client_auth == ClientAuth::Required)
+    }
+}
+
+impl BrokerSettings {
+    /// `max.connections.per.ip`, or the address's override.
+    pub fn max_connections_from(&self, address: IpAddr) -> u32 {
+        let own = (self.max_connections_per_ip_overrides.0).get(&address.to_canonical());
+        own.map_or(self.max_connections_per_ip as u32, |limit| *limit)
     }
 }
 

@@ -49,7 +49,8 @@ fn every_default_is_valid_and_inherited_unchanged() {
     let (layers, none) = (Layers::default(), Overrides::new());
     for scope in [Scope::Broker, Scope::Topic, Scope::Group] {
         layers.validate(scope, &none).unwrap();
-        for (setting, description) in scope.rows().values().zip(layers.describe(scope, &none)) {
+        for description in layers.describe(scope, &none) {
+            let setting = &scope.rows()[description.name];
             setting
                 .default
                 .iter()

@@ -5,6 +5,7 @@ use std::time::Instant;
 use uuid::Uuid;
 
 use crate::config::{BrokerSettings, GroupSettings};
+use crate::security::Principal;
 
 /// The host's name for a call. Each is answered exactly once, perhaps by a later call or tick.
 pub type Ticket = u64;
@@ -29,6 +30,7 @@ pub trait Catalog {
     fn topic_by_name(&self, name: &str) -> Option<TopicInfo<'_>>;
     fn topic_by_id(&self, id: Uuid) -> Option<TopicInfo<'_>>;
     fn topics(&self) -> Box<dyn Iterator<Item = TopicInfo<'_>> + '_>;
+    fn may_describe(&self, who: &Principal, topic: &str) -> bool;
     /// Called for every consumer-protocol heartbeat.
     fn group_settings(&self, group_id: &str) -> GroupSettings;
 }

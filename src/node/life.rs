@@ -30,6 +30,7 @@ const LAST_WORDS: Duration = Duration::from_millis(30);
 pub struct Plan {
     pub directory: DataDir,
     pub node_id: Option<i32>,
+    pub listeners: Vec<crate::config::ListenerSpec>,
     pub endpoints: Vec<Endpoint>,
     /// Empty if it does not listen for other nodes.
     pub peer_address: String,
@@ -230,6 +231,7 @@ impl Life {
         let commons = Commons::new(
             memory,
             image.settings.max_incremental_fetch_session_cache_slots as usize,
+            &plan.listeners,
         );
         let doors = join_all(
             recovered

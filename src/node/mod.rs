@@ -71,6 +71,7 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         .zip(&listeners)
         .map(|(spec, bound)| claims::advertised(spec, bound))
         .collect::<Result<_, _>>()?;
+    let kafka_listeners = protection::kafka_listeners(&startup, &listeners)?;
     let plan = Plan {
         node_id: startup.node_id,
         peer_address: peer_listener
@@ -87,6 +88,7 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         overrides: startup.overrides,
         first_user: protection.first_user,
         directory: directory.clone(),
+        listeners: startup.listeners,
         endpoints,
         resources: resources.clone(),
     };
@@ -104,6 +106,7 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         life.shards(),
         life.controller(),
         protection.admin,
+        kafka_listeners,
     );
     let admin_address = admin_listener.local_addr()?;
     spawn(admin.clone().serve(Listener::new(admin_listener)?));

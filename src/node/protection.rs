@@ -3,8 +3,9 @@
 use std::net::TcpListener;
 
 use super::Failure;
+use crate::admin::{Authentication, KafkaListener};
 use crate::cluster::{ControllerLink, Petition, Ruling, Verdict};
-use crate::config::{BrokerSettings, Mechanism, Startup};
+use crate::config::{BrokerSettings, ListenerSpec, Mechanism, Startup};
 use crate::peer::{ClusterSecret, Guard};
 use crate::security::scram::Hash;
 use crate::security::tls::Tls;
@@ -62,7 +63,7 @@ impl Protection {
                 .iter()
                 .map(|spec| entrance(spec.scheme.has_tls(), spec.scheme.has_sasl()))
                 .collect(),
-            admin: entrance(settings.admin_tls_enable, settings.admin_login_enable),
+            admin: entrance(settings.admin_tls_enable, has_logins),
             peers,
             first_user: options
                 .first_user
@@ -73,12 +74,36 @@ impl Protection {
     }
 }
 
+fn authentication(startup: &Startup, spec: &ListenerSpec) -> Authentication {
+    if spec.scheme.has_sasl() {
+        Authentication::Password
+    } else if spec.scheme.has_tls() && startup.security.requires_certificates() {
+        Authentication::Certificate
+    } else {
+        Authentication::Anonymous
+    }
+}
+
+pub fn kafka_listeners(
+    startup: &Startup,
+    bound: &[TcpListener],
+) -> std::io::Result<Vec<KafkaListener>> {
+    let describe = |(spec, bound): (_, &TcpListener)| {
+        Ok(KafkaListener {
+            bound_to: bound.local_addr()?.ip(),
+            authentication: authentication(startup, spec),
+        })
+    };
+    startup.listeners.iter().zip(bound).map(describe).collect()
+}
+
 pub fn warn_of_open_ports(
     startup: &Startup,
     settings: &BrokerSettings,
     listeners: &[TcpListener],
     admin: &TcpListener,
 ) {
+    let mut exposed = Vec::new();
     for (spec, _) in startup
         .listeners
         .iter()
@@ -86,8 +111,8 @@ pub fn warn_of_open_ports(
         .filter(|(_, bound)| is_exposed(bound))
     {
         let (listen, scheme) = (&spec.bind, spec.scheme);
-        let asks_for_certificates = scheme.has_tls() && startup.security.requires_certificates();
-        if !scheme.has_sasl() && !asks_for_certificates {
+        exposed.push(authentication(startup, spec));
+        if exposed.ends_with(&[Authentication::Anonymous]) {
             tracing::warn!(
                 listen,
                 "listening beyond loopback without authentication: anyone who can reach this port is let in. See docs/security.md"
@@ -100,11 +125,16 @@ pub fn warn_of_open_ports(
             );
         }
     }
-    if is_exposed(admin) && !settings.admin_login_enable {
+    let weakest = match settings.admin_login_enable {
+        true => Some(Authentication::Password),
+        false => exposed.into_iter().min(),
+    }
+    .filter(|_| is_exposed(admin));
+    if weakest == Some(Authentication::Anonymous) {
         tracing::warn!(
             "the admin port listens beyond loopback without authentication: its console shows anyone what User:ANONYMOUS may read. See admin.login.enable"
         );
-    } else if is_exposed(admin) && !settings.admin_tls_enable {
+    } else if weakest == Some(Authentication::Password) && !settings.admin_tls_enable {
         tracing::warn!("the admin port takes passwords unencrypted: set admin.tls.enable");
     }
 }

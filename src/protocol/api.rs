@@ -50,6 +50,7 @@ macro_rules! with_apis {
             31 DeleteAcls, 1..=3, Some(2), DeleteAclsRequest => DeleteAclsResponse;
             32 DescribeConfigs, 1..=4, Some(4), DescribeConfigsRequest => DescribeConfigsResponse;
             33 AlterConfigs, 0..=2, Some(2), AlterConfigsRequest => AlterConfigsResponse;
+            34 AlterReplicaLogDirs, 1..=2, Some(2), AlterReplicaLogDirsRequest => AlterReplicaLogDirsResponse;
             35 DescribeLogDirs, 1..=5, Some(2), DescribeLogDirsRequest => DescribeLogDirsResponse;
             36 SaslAuthenticate, 0..=2, Some(2), SaslAuthenticateRequest => SaslAuthenticateResponse;
             37 CreatePartitions, 0..=3, Some(2), CreatePartitionsRequest => CreatePartitionsResponse;

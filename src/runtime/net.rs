@@ -46,6 +46,10 @@ pub struct Accepted {
 }
 
 impl Accepted {
+    pub fn local_address(&self) -> io::Result<SocketAddr> {
+        self.socket.local_addr()
+    }
+
     /// Looking a name up blocks, so it is done on a thread of its own.
     pub async fn connect(address: &str, patience: Duration) -> io::Result<Self> {
         let (address, (reply, outcome)) = (address.to_owned(), reply_channel());

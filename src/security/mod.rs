@@ -28,7 +28,7 @@ const USER_PREFIX: &str = "User:";
 const ANONYMOUS: &str = "ANONYMOUS";
 
 /// Whom ACLs and quotas apply to.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Principal {
     /// As ACLs spell it: `User:NAME`.
     pub name: String,

@@ -113,6 +113,11 @@ fn attributes<'a, const N: usize>(message: &'a str, names: [&str; N]) -> Option<
     values.collect::<Option<Vec<_>>>()?.try_into().ok()
 }
 
+/// Whether a client's first message says that its name and password are a delegation token's (KIP-48).
+pub fn claims_a_token(first: &str) -> bool {
+    (first.split(',')).any(|extension| extension.eq_ignore_ascii_case("tokenauth=true"))
+}
+
 /// The broker's end, between its challenge and the client's proof.
 pub struct Challenge {
     pub user: String,

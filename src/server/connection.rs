@@ -97,13 +97,9 @@ pub(super) async fn run(server: Rc<Server>, incoming: Incoming) {
 }
 
 fn check_seat(seat: &Seat, address: IpAddr, settings: &BrokerSettings) -> Result<(), Hangup> {
-    let own_limit = settings
-        .max_connections_per_ip_overrides
-        .0
-        .get(&address.to_canonical());
     let (in_all, per_address) = (
         settings.max_connections,
-        own_limit.map_or(settings.max_connections_per_ip as u32, |limit| *limit),
+        settings.max_connections_from(address),
     );
     if seat.number > in_all as usize {
         Err(Hangup::because(
@@ -248,13 +244,17 @@ impl Connection {
                     return Err(Hangup::because("too_large", detail));
                 }
             }
-            let frame = frames.take(size).await?;
+            let oversize = frames.oversize(size);
+            let frame = match oversize {
+                None => frames.take(size).await?,
+                Some(oversize) => Box::pin(oversize.read_produce(&mut frames)).await?,
+            };
             let started = match login.expects_bare_token() {
                 true => Started {
                     response: Box::pin(login::answer_bare_token(self.peer.clone(), frame)),
                     may_overlap: false,
                 },
-                false => api::start(&self.peer, frame).await?,
+                false => api::start(&self.peer, frame, oversize).await?,
             };
             may_overlap = started.may_overlap;
             self.queue.borrow_mut().push_back(started.response);

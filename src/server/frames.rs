@@ -10,20 +10,21 @@ use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
 
+use super::oversize::Oversize;
 use super::progress::{CHECK_INTERVAL, Progress};
 use super::{Hangup, Server};
 use crate::protocol::ApiKey;
-use crate::runtime::{Charge, now, timeout_at};
+use crate::runtime::{Budget, Charge, now, timeout_at};
 use crate::security::Channel;
 use crate::shard::SMALL_FRAME_BYTES;
 
-const PREFIX_BYTES: usize = 4;
+pub(super) const PREFIX_BYTES: usize = 4;
 /// An API key, a version and a correlation id.
 const MIN_FRAME_BYTES: usize = 8;
 /// How a TLS client's first record starts.
 const TLS_HANDSHAKE: &[u8] = &[22, 3];
 /// A frame of up to this size needs no reservation of its own.
-const HEAD_BYTES: usize = 32 << 10;
+pub(super) const HEAD_BYTES: usize = 32 << 10;
 /// The same, once the pool for heads is used up. Every connection can afford it.
 const SHORT_HEAD_BYTES: usize = 1 << 10;
 /// Long enough for the reactor to notice bytes that are in the socket already.
@@ -35,9 +36,9 @@ thread_local! {
 }
 
 /// Stays charged until the last slice of it is dropped, on whichever shard.
-struct Charged(
-    Vec<u8>,
-    #[expect(dead_code, reason = "held for its drop")] Charge,
+pub(super) struct Charged(
+    pub Vec<u8>,
+    #[expect(dead_code, reason = "held for its drop")] pub Charge,
 );
 
 impl AsRef<[u8]> for Charged {
@@ -64,7 +65,7 @@ impl<'a> Frames<'a> {
             stream,
             last_active,
             min_bytes: MIN_FRAME_BYTES,
-            max_bytes: setting.min(server.commons.large_frames.capacity()),
+            max_bytes: setting,
             pending: Bytes::new(),
         }
     }
@@ -90,6 +91,32 @@ impl<'a> Frames<'a> {
     /// Of the frame whose head has arrived.
     pub fn is_produce(&self) -> bool {
         self.pending[PREFIX_BYTES..].starts_with(&ApiKey::Produce.code().to_be_bytes())
+    }
+
+    pub fn large_pool(&self) -> &'a Budget {
+        &self.server.commons.large_frames
+    }
+
+    pub fn head_pool(&self) -> &'a Budget {
+        &self.server.shard.pools.heads
+    }
+
+    /// `Some` if the frame could never be held whole, and so is not for [`Self::take`].
+    pub fn oversize(&self, size: usize) -> Option<Oversize> {
+        let limit = self.large_pool().capacity();
+        (size > limit).then_some(Oversize { size, limit })
+    }
+
+    /// Between one and `most` of the connection's next bytes. Can be cancelled.
+    pub async fn next_bytes(&mut self, most: usize) -> Result<Bytes, Hangup> {
+        if self.pending.is_empty() {
+            self.read_more().await?;
+        }
+        let bytes = self.pending.split_to(most.min(self.pending.len()));
+        if self.pending.is_empty() {
+            self.pending = Bytes::new();
+        }
+        Ok(bytes)
     }
 
     pub async fn take(&mut self, size: usize) -> Result<Bytes, Hangup> {
@@ -161,7 +188,7 @@ impl<'a> Frames<'a> {
             )),
             Ok(MIN_FRAME_BYTES..) => {
                 let detail = format!(
-                    "a request announces {size} bytes, but socket.request.max.bytes and --memory allow {}",
+                    "a request announces {size} bytes, but socket.request.max.bytes is {}",
                     self.max_bytes
                 );
                 Err(Hangup::because("too_large", detail))

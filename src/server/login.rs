@@ -18,7 +18,7 @@ use crate::config::Mechanism;
 use crate::protocol::messages::*;
 use crate::protocol::{ApiKey, ErrorCode};
 use crate::runtime::{now, sleep};
-use crate::security::scram::{Challenge, Hash};
+use crate::security::scram::{Challenge, Hash, claims_a_token};
 use crate::security::{Hasher, Principal, random_text};
 
 /// Room for any name and password, and little enough to keep between two messages.
@@ -236,6 +236,9 @@ async fn step(peer: &Peer, token: &[u8]) -> Option<String> {
                     return Err(wrong(user));
                 }
                 enter(user).map(|()| String::new())
+            }
+            (Some(_), None) if claims_a_token(token) => {
+                Err((String::new(), "delegation tokens are not supported"))
             }
             (Some(hash), None) => {
                 let look_up = |user: &str| image.users.credential(user, &[hash]);

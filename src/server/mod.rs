@@ -10,6 +10,7 @@ mod frames;
 mod log_limit;
 mod login;
 mod outgoing;
+mod oversize;
 mod progress;
 mod relayed;
 mod throttle;
@@ -17,10 +18,12 @@ mod throttle;
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 
 pub use accept::{Doorway, Entrance, Incoming};
 pub use log_limit::{LogLimit, shown};
 
+use crate::config::ListenerSpec;
 use crate::runtime::{Budget, Gate, Inbox, spawn};
 use crate::security::Meters;
 use crate::shard::{MemoryPlan, Shard};
@@ -33,15 +36,17 @@ pub struct Commons {
     session_slots: Budget,
     session_links: api::SessionLinks,
     meters: Meters,
+    listeners: Arc<[ListenerSpec]>,
 }
 
 impl Commons {
-    pub fn new(memory: MemoryPlan, session_slots: usize) -> Self {
+    pub fn new(memory: MemoryPlan, session_slots: usize, listeners: &[ListenerSpec]) -> Self {
         Self {
             large_frames: Budget::new(memory.large_frames()),
             session_slots: Budget::new(session_slots),
             session_links: api::SessionLinks::new(memory.shards),
             meters: Meters::default(),
+            listeners: listeners.into(),
         }
     }
 }

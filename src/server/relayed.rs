@@ -21,7 +21,7 @@ pub(super) async fn answer_forever(server: Rc<Server>) {
         let peer = peer.clone();
         // Even starting a call may wait for another.
         spawn(async move {
-            if let Ok(started) = api::start(&peer, frame).await
+            if let Ok(started) = api::start(&peer, frame, None).await
                 && let Ok(outgoing) = started.response.await
             {
                 reply.send(outgoing.parts.into());

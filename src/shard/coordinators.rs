@@ -103,7 +103,7 @@ impl<M: Machine> Hosts<M> {
 }
 
 impl Shard {
-    /// Call after the topics of the image have changed, and the replicas have followed.
+    /// Call after the topics or the ACLs of the image have changed, and the replicas have followed.
     pub(super) fn update_coordinators(self: &Rc<Self>, any_deleted: bool) {
         self.update_hosts::<GroupCoordinator>(any_deleted);
         self.update_hosts::<TransactionCoordinator>(any_deleted);

@@ -70,6 +70,8 @@ impl Shard {
             self.retry_parked(&mut woken);
             self.update_coordinators(any_deleted);
             self.replication.progressed.notify();
+        } else if !image.acls.is_copy_of(&before.acls) {
+            self.update_coordinators(false);
         }
         self.report_to(woken);
     }

@@ -405,10 +405,20 @@ impl Survey {
             every_batch: false,
         };
         // The inner `None` means that they have to be found in the log.
-        let aborts = (isolation == Isolation::ReadCommitted && want.offset < want.end_offset)
+        let mut aborts = (isolation == Isolation::ReadCommitted && want.offset < want.end_offset)
             .then(|| replica.log.state().aborts_from(want.offset));
-        if let Some(Some(aborts)) = &aborts {
-            want.end_offset = want.end_offset.min(aborts.until);
+        if let Some(Some(known)) = &aborts
+            && known.until < want.end_offset
+        {
+            let narrowed = Want {
+                end_offset: known.until,
+                ..want
+            };
+            match replica.log.plan(narrowed) {
+                Plan::Resident(slice) if slice.bytes != HEADER_BYTES => want = narrowed,
+                // The stretch may have no record, and `read_stable` then goes on to the next.
+                _ => aborts = Some(None),
+            }
         }
         self.is_full |=
             self.bytes > 0 && want.max_bytes < HEADER_BYTES && want.offset < want.end_offset;

@@ -63,34 +63,37 @@ impl Aborts {
         if self.sorted.is_empty() {
             return Vec::new();
         }
-        let mut found: Vec<_> = headers(slice).filter_map(|it| self.of(&it)).collect();
+        let mut found: Vec<_> = slice.headers().filter_map(|it| self.of(&it)).collect();
         found.sort_unstable_by_key(|aborted| aborted.first_offset);
         found.dedup();
         found
     }
 }
 
-fn headers(slice: &Slice) -> impl Iterator<Item = BatchHeader> {
-    let (mut parts, mut part) = (slice.parts.iter(), &[][..]);
-    let mut take = move |mut count: usize, mut into: Option<&mut Vec<u8>>| {
-        while count > 0 {
-            if part.is_empty() {
-                part = &parts.next()?[..];
+impl Slice {
+    /// Copies no batch, unlike [`Slice::batches`].
+    pub fn headers(&self) -> impl Iterator<Item = BatchHeader> {
+        let (mut parts, mut part) = (self.parts.iter(), &[][..]);
+        let mut take = move |mut count: usize, mut into: Option<&mut Vec<u8>>| {
+            while count > 0 {
+                if part.is_empty() {
+                    part = &parts.next()?[..];
+                }
+                let piece = &part[..count.min(part.len())];
+                into.iter_mut().for_each(|into| into.extend(piece));
+                count -= piece.len();
+                part.advance(piece.len());
             }
-            let piece = &part[..count.min(part.len())];
-            into.iter_mut().for_each(|into| into.extend(piece));
-            count -= piece.len();
-            part.advance(piece.len());
-        }
-        Some(())
-    };
-    let mut bytes = Vec::with_capacity(HEADER_BYTES);
-    std::iter::from_fn(move || {
-        bytes.clear();
-        take(HEADER_BYTES, Some(&mut bytes))?;
-        let header = BatchHeader::parse(&bytes).expect("a slice holds checked batches");
-        take(header.size - HEADER_BYTES, None).map(|()| header)
-    })
+            Some(())
+        };
+        let mut bytes = Vec::with_capacity(HEADER_BYTES);
+        std::iter::from_fn(move || {
+            bytes.clear();
+            take(HEADER_BYTES, Some(&mut bytes))?;
+            let header = BatchHeader::parse(&bytes).expect("a slice holds checked batches");
+            take(header.size - HEADER_BYTES, None).map(|()| header)
+        })
+    }
 }
 
 struct Search {
@@ -193,10 +196,18 @@ impl<S: Derived> Store<S> {
         log: &Log<S>,
         mut want: Want,
     ) -> Result<(Slice, Vec<Aborted>), ReadError> {
-        let aborts = self.aborts_from(log, want.offset).await?;
-        want.end_offset = want.end_offset.min(aborts.until);
-        let slice = self.read(log, want).await?;
-        let aborted = aborts.among(&slice);
-        Ok((slice, aborted))
+        let end_offset = want.end_offset;
+        loop {
+            let aborts = self.aborts_from(log, want.offset).await?;
+            want.end_offset = end_offset.min(aborts.until);
+            let slice = self.read(log, want).await?;
+            // Not every consumer can pass a stretch that has only empty batches.
+            if slice.bytes == HEADER_BYTES && slice.next_offset < end_offset {
+                want.offset = slice.next_offset;
+                continue;
+            }
+            let aborted = aborts.among(&slice);
+            return Ok((slice, aborted));
+        }
     }
 }

@@ -99,6 +99,26 @@ fn a_groups_lag_is_a_metric_whatever_its_name() {
 }
 
 #[test]
+fn lag_leaves_out_deleted_records() {
+    let broker = Broker::started(&["--shards", "2"]);
+    let mut client = broker.client();
+    client.create_topic("t", 1, &[]);
+    client.produce("t", 0, batch(["a"; 10])).unwrap();
+    client.commit("g", "t", 0, 1);
+    client.call(&trim_request("t", 0, 7));
+    assert_eq!(broker.metrics().sum("ringlane_group_lag"), 3.0);
+    let pages =
+        ["groups", "group?name=g"].map(|it| broker.get(&format!("/console/{it}")).unwrap().body);
+    let described = Session::at(&broker.port).run("group describe g --json");
+    for text in pages.iter().chain([&described]) {
+        assert!(
+            text.contains(r#""lag":3"#) && !text.contains(r#""lag":9"#),
+            "{text}"
+        );
+    }
+}
+
+#[test]
 fn metrics_are_prometheus_text_and_all_documented() {
     let broker = Broker::started(&["--shards", "2"]);
     let page = broker.get("/metrics").unwrap();

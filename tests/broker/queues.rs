@@ -399,3 +399,29 @@ fn the_commands_work_a_queue_and_send_its_dead_letters_back() {
         assert!(run("consume large --share-group h -n 1", "") == large);
     }
 }
+
+#[test]
+fn depth_leaves_out_deleted_records_that_wait_for_a_retry() {
+    let backoff = [
+        ("share.release.backoff.mode", "fixed"),
+        ("share.release.backoff.ms", "300000"),
+    ];
+    let broker = queue(&[], 1, &backoff);
+    add(&broker, &["a", "b", "c"]);
+    let mut worker = worker(&broker);
+    assert_eq!(worker.take().len(), 3);
+    worker.acknowledge(&[(0, RELEASE), (1, RELEASE), (2, RELEASE)]);
+    broker.client().call(&trim_request("jobs", 0, 2));
+    assert_eq!(broker.metrics().sum("ringlane_queue_depth"), 1.0);
+}
+
+#[test]
+fn a_fetch_for_no_bytes_acquires_no_record() {
+    let broker = queue(&[], 1, &[]);
+    add(&broker, &["a"]);
+    let mut worker = worker(&broker);
+    let usual = std::mem::take(&mut worker.request.max_bytes);
+    assert_eq!(worker.fetch(), []);
+    worker.request.max_bytes = usual;
+    assert_eq!(worker.take(), [(0, 1)]);
+}

@@ -483,3 +483,18 @@ fn a_consumer_that_waits_for_bytes_does_not_wait_while_more_are_on_disk() {
         .call(&long_poll((0..8).map(|partition| (partition, 2)), 39_000));
     assert!(!served(&response).is_empty());
 }
+
+#[test]
+fn find_coordinator_words_its_success_as_kafka_does() {
+    let (_broker, mut client) = broker_with_topic(1);
+    assert_eq!(
+        client.find_coordinator("g").error_message.as_deref(),
+        Some("")
+    );
+    let request = FindCoordinatorRequest {
+        key: "g".into(),
+        ..Default::default()
+    };
+    let message = client.call_version(3, &request).error_message;
+    assert_eq!(message.as_deref(), Some("NONE"));
+}

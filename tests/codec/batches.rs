@@ -331,7 +331,13 @@ fn the_rules_of_the_topic_and_the_request_apply() {
             ..RULES
         },
     );
-    assert_eq!(error, Err(BatchError::MissingKey { index: 1 }));
+    let Err(BatchError::Records(errors)) = error else {
+        panic!("{error:?}")
+    };
+    assert_eq!(
+        errors.listed,
+        [(1, ringlane::protocol::batch::RecordError::MissingKey)]
+    );
 }
 
 #[test]

@@ -271,6 +271,18 @@ impl Draft {
         overrides: &Overrides,
     ) -> Result<(), Fault> {
         self.check_settings(Scope::Topic, overrides)?;
+        // The first release stored this value, and such a topic must stay alterable.
+        let asks_for_tiering = |own: &Overrides| {
+            (own.get("remote.storage.enable")).is_some_and(|it| it.eq_ignore_ascii_case("true"))
+        };
+        if asks_for_tiering(overrides)
+            && !(self.image.topic(name)).is_some_and(|topic| asks_for_tiering(&topic.overrides))
+        {
+            return Err(Fault::new(
+                ErrorCode::INVALID_CONFIG,
+                "remote.storage.enable cannot be true: the broker has no tiered storage.",
+            ));
+        }
         // The brokers' default could change later.
         let is_inherited = overrides.get("cleanup.policy").is_none();
         if is_internal(name)
@@ -284,5 +296,34 @@ impl Draft {
             ));
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::schema::cluster::{ChangeT, TopicT};
+
+    #[test]
+    fn a_topic_on_which_the_first_release_stored_remote_storage_enable_stays_alterable() {
+        let mut draft = Draft::new(&Image::empty(1, Default::default()), Default::default());
+        draft.write(ChangeT::Topic(Box::new(TopicT {
+            id: uuid::Uuid::max().into(),
+            name: "t".into(),
+        })));
+        let stored = [("remote.storage.enable", "true")].into_iter().collect();
+        draft.write(settings_change(Subject::Topic, "t", &stored));
+        let mut set = |name, value| {
+            let altered = draft.change(ResourceType::Topic, "t", |layers, scope, present| {
+                Ok(layers.alter(scope, present, [(name, Operation::Set, Some(value))])?)
+            });
+            altered.map_err(|fault| fault.code)
+        };
+        assert_eq!(set("retention.ms", "1"), Ok(()));
+        assert_eq!(set("remote.storage.enable", "false"), Ok(()));
+        assert_eq!(
+            set("remote.storage.enable", "true"),
+            Err(ErrorCode::INVALID_CONFIG)
+        );
     }
 }

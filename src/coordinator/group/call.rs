@@ -6,12 +6,15 @@ use super::staging::{self, EndOffsets, StageOffsets};
 use super::{offset_fetch, offsets};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
+use crate::security::Principal;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Call {
     pub version: i16,
     pub client_id: String,
     pub client_host: IpAddr,
+    /// `None` if no ACL binds the client.
+    pub principal: Option<Principal>,
     pub request: Request,
 }
 

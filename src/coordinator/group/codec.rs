@@ -23,6 +23,7 @@ use crate::config::AssignorKind;
 use crate::coordinator::StoredRecord;
 use crate::protocol::batch::Serial;
 use crate::schema::group as stored;
+use crate::security::Principal;
 
 const HEADER: u8 = 1;
 const PROFILE: u8 = 2;
@@ -281,6 +282,8 @@ fn pack_profile(profile: &Profile) -> stored::MemberProfileT {
                 regex: it.regex().map(String::from),
             })
         }),
+        principal: profile.principal.as_ref().map(|it| it.name.clone()),
+        principal_address: profile.principal.as_ref().map(|it| it.address.to_string()),
         classic: profile.classic.as_ref().map(|it| {
             Box::new(stored::ClassicTermsT {
                 session_timeout_ms: it.session_timeout_ms,
@@ -305,6 +308,9 @@ fn unpack_profile(profile: stored::MemberProfile) -> Profile {
         subscription: profile.subscription.map(|it| {
             Subscription::new(it.topics.iter().map(String::as_str), it.regex.as_deref()).into()
         }),
+        principal: (profile.principal)
+            .zip(profile.principal_address.and_then(|it| it.parse().ok()))
+            .map(|(name, address)| Principal { name, address }.into()),
         classic: profile.classic.map(|it| ClassicTerms {
             session_timeout_ms: it.session_timeout_ms,
             protocols: it

@@ -119,7 +119,7 @@ impl GroupCoordinator {
         mem::take(&mut self.shared.effects)
     }
 
-    /// Call when a topic is created, grown or deleted. Groups notice at their next heartbeat.
+    /// Call when a topic is created, grown or deleted, or the ACLs change. Groups notice at their next heartbeat.
     pub fn topics_changed(&mut self) {
         self.shared.topics_version += 1;
     }

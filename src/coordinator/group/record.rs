@@ -9,6 +9,7 @@ use uuid::Uuid;
 use super::subscription::Subscription;
 use crate::config::AssignorKind;
 use crate::protocol::batch::Serial;
+use crate::security::Principal;
 
 /// The name of a group, member or topic, shared between the maps that mention it.
 pub type Name = Rc<str>;
@@ -119,6 +120,8 @@ pub struct Profile {
     pub subscription: Option<Rc<Subscription>>,
     /// Present for a member that speaks the classic protocol.
     pub classic: Option<ClassicTerms>,
+    /// Its regular expression matches only the topics that this principal may describe.
+    pub principal: Option<Rc<Principal>>,
 }
 
 impl Profile {
@@ -241,7 +244,8 @@ impl Weigh for Profile {
     fn weight(&self) -> usize {
         let texts = [&self.client_id, &self.client_host]
             .into_iter()
-            .chain(&self.rack_id);
+            .chain(&self.rack_id)
+            .chain(self.principal.as_ref().map(|it| &it.name));
         // Instance ids and protocol names are keys of indexes too.
         let indexed = self
             .instance_id

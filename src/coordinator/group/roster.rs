@@ -1,6 +1,6 @@
 //! A group's members, with the indexes that keep a join from looking at all of them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use uuid::Uuid;
@@ -207,18 +207,58 @@ impl Roster {
         self.regexes < limits::REGEXES_PER_GROUP || self.subscriptions.contains_key(subscription)
     }
 
-    /// The topics that a member subscribes to. Members with equal subscriptions share one `Rc`.
+    /// The topics that a member subscribes to. Members with equal subscriptions share one `Rc`,
+    /// unless ACLs hide some of its topics from them.
     pub fn topics_of(&mut self, member: &str, catalog: &dyn Catalog, version: u64) -> Topics {
-        let subscription = self
-            .profiles
-            .get(member)
-            .and_then(|profile| profile.subscription.clone());
-        subscription
-            .map(|subscription| self.resolve(&subscription, catalog, version))
-            .unwrap_or_default()
+        let Some(subscription) = self.get(member).and_then(|it| it.subscription.clone()) else {
+            return Topics::default();
+        };
+        let topics = self.resolve(&subscription, catalog, version);
+        let Some(principal) = &self.profiles[member].principal else {
+            return topics;
+        };
+        // A member that names a topic is told of a denial, by its heartbeat or by its fetch.
+        let named: BTreeSet<&str> = subscription.names().collect();
+        let is_visible = |(id, _): &(Uuid, i32)| {
+            catalog.topic_by_id(*id).is_some_and(|topic| {
+                named.contains(topic.name) || catalog.may_describe(principal, topic.name)
+            })
+        };
+        let visible: Topics = topics.iter().copied().filter(is_visible).collect();
+        if visible.len() == topics.len() {
+            topics
+        } else {
+            visible
+        }
     }
 
-    /// The topics that any member subscribes to.
+    /// [`Self::topics_of`] each member, in order. Members that ACLs leave the same topics share one `Rc`.
+    pub fn topics_of_each(&mut self, catalog: &dyn Catalog, version: u64) -> Vec<Topics> {
+        let (mut by_client, mut distinct) = (BTreeMap::new(), BTreeSet::<Topics>::new());
+        let client_of = |(id, profile): (&Name, &Profile)| {
+            // Equal subscriptions are one allocation.
+            let subscription = profile.subscription.as_ref().map(Rc::as_ptr);
+            (id.clone(), (subscription, profile.principal.clone()))
+        };
+        let members: Vec<_> = self.iter().map(client_of).collect();
+        let topics_of = |(id, client): (Name, _)| {
+            let shared = by_client.entry(client).or_insert_with(|| {
+                let topics = self.topics_of(&id, catalog, version);
+                distinct.get(&topics).cloned().unwrap_or_else(|| {
+                    distinct.insert(topics.clone());
+                    topics
+                })
+            });
+            shared.clone()
+        };
+        members.into_iter().map(topics_of).collect()
+    }
+
+    pub fn has_regexes(&self) -> bool {
+        self.regexes > 0
+    }
+
+    /// The topics that any member subscribes to, whatever the ACLs.
     pub fn all_topics(&mut self, catalog: &dyn Catalog, version: u64) -> BTreeMap<Uuid, i32> {
         let subscriptions: Vec<_> = self.subscriptions.keys().cloned().collect();
         let mut topics = BTreeMap::new();

@@ -315,19 +315,24 @@ impl Queue {
         changed
     }
 
-    /// `end_offset` is where the records that the group may read end.
-    pub fn counts(&self, end_offset: i64) -> QueueCounts {
+    /// `readable` runs from the log's start to where the records that the group may read end.
+    pub fn counts(&self, readable: Range<i64>) -> QueueCounts {
         let mut counts = QueueCounts {
-            depth: (end_offset - self.cursor.max(self.horizon)).max(0),
+            depth: (readable.end - self.cursor.max(self.horizon).max(readable.start)).max(0),
             in_flight: self.locked as i64,
             dead: self.dead,
             retrying: 0,
             dying: 0,
         };
-        let tracked = self.entries.values().map(|it| (it.phase, it.mark, 1));
+        let tracked = (self.entries.iter()).map(|(&at, it)| (it.phase, it.mark, at..at + 1));
         let unshown =
-            (self.remembered.iter()).map(|it| (Phase::Blocked, it.mark, it.end - it.start));
-        for (phase, mark, records) in tracked.chain(unshown) {
+            (self.remembered.iter()).map(|it| (Phase::Blocked, it.mark, it.start..it.end));
+        for (phase, mark, offsets) in tracked.chain(unshown) {
+            // A deleted record is never delivered again, but it can be acknowledged or owe a dead letter.
+            let records = match matches!(phase, Phase::Out(_)) || mark.doom.is_some() {
+                true => offsets.end - offsets.start,
+                false => (offsets.end - offsets.start.max(readable.start)).max(0),
+            };
             match phase {
                 Phase::Settled => continue,
                 Phase::Out(_) => {}

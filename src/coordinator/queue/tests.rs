@@ -120,7 +120,7 @@ fn an_acknowledgement_that_is_wrong_in_part_changes_nothing() {
         ("b", range(0, 0, &[ACCEPT])),
     ] {
         assert!(desk.acknowledge(member, &[batch]).is_err());
-        assert_eq!(desk.queue.counts(3).in_flight, 2);
+        assert_eq!(desk.queue.counts(0..3).in_flight, 2);
     }
     desk.acknowledge("a", &[range(0, 2, &[ACCEPT, 0, ACCEPT])])
         .unwrap();
@@ -270,7 +270,7 @@ impl World {
             _ if may_crash => self.crash(),
             _ => {}
         }
-        assert_eq!(self.queue.counts(0).in_flight, self.held.len() as i64);
+        assert_eq!(self.queue.counts(0..0).in_flight, self.held.len() as i64);
     }
 
     fn take_in(&mut self) {
@@ -416,7 +416,7 @@ fn through_crashes_every_record_ends_accepted_or_dead_lettered_and_keys_keep_the
             world.step(steps.next().expect("the queue is stuck") < 3000);
         }
         assert!(world.log.keys().all(|offset| world.is_done(*offset)));
-        let counts = world.queue.counts(120);
+        let counts = world.queue.counts(0..120);
         assert_eq!((counts.depth, counts.dead), (0, world.letters.len() as i64));
     }
 }

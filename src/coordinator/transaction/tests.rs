@@ -29,6 +29,10 @@ impl Catalog for TopicInfo<'_> {
         Box::new(std::iter::once(*self))
     }
 
+    fn may_describe(&self, _: &crate::security::Principal, _: &str) -> bool {
+        true
+    }
+
     fn group_settings(&self, _: &str) -> GroupSettings {
         Layers::default().group(&Overrides::new())
     }

@@ -129,6 +129,7 @@ impl Cluster {
         let plan = Plan {
             directory: DataDir("/".into()),
             node_id: Some(node.id),
+            listeners: Vec::new(),
             endpoints: vec![Endpoint {
                 host: "host".into(),
                 port: 1,

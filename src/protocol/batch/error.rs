@@ -1,5 +1,7 @@
 //! What can be wrong with a batch, and the code that a producer gets for it.
 
+use std::fmt;
+
 use crate::protocol::ErrorCode;
 use crate::protocol::compression::InflateError;
 
@@ -38,25 +40,8 @@ pub enum BatchError {
     MalformedRecord { index: i32 },
     #[error("the record batch holds more than the {0} records that it counts")]
     SurplusRecords(i32),
-    #[error("record {index} of the batch has offset delta {offset_delta}")]
-    BadOffsetDelta { index: i32, offset_delta: i32 },
-    #[error(
-        "record {index} of the batch inflates to more than max.decompressed.message.bytes, which is {limit}"
-    )]
-    RecordTooLarge { index: i32, limit: usize },
-    #[error("record {index} of the batch has no key, which a compacted topic requires")]
-    MissingKey { index: i32 },
-    #[error(
-        "record {index} of the batch has timestamp {timestamp}, outside the topic's range of {earliest} to {latest}"
-    )]
-    TimestampOutOfRange {
-        index: i32,
-        timestamp: i64,
-        earliest: i64,
-        latest: i64,
-    },
-    #[error("only the broker may mark a record batch with LogAppendTime")]
-    ClientSetLogAppendTime,
+    #[error(transparent)]
+    Records(#[from] RecordErrors),
     #[error(transparent)]
     Inflate(#[from] InflateError),
 }
@@ -74,9 +59,7 @@ impl BatchError {
             Self::UnknownCompression(_) | Self::ZstdNotAllowed => {
                 ErrorCode::UNSUPPORTED_COMPRESSION_TYPE
             }
-            Self::TimestampOutOfRange { .. } | Self::ClientSetLogAppendTime => {
-                ErrorCode::INVALID_TIMESTAMP
-            }
+            Self::Records(errors) if errors.any_timestamp => ErrorCode::INVALID_TIMESTAMP,
             Self::Truncated { .. }
             | Self::MoreThanOneBatch(_)
             | Self::NonZeroBaseOffset(_)
@@ -85,10 +68,71 @@ impl BatchError {
             | Self::MissingSequence
             | Self::MalformedRecord { .. }
             | Self::SurplusRecords(_)
-            | Self::BadOffsetDelta { .. }
-            | Self::RecordTooLarge { .. }
-            | Self::MissingKey { .. }
+            | Self::Records(_)
             | Self::Inflate(InflateError::Corrupt { .. }) => ErrorCode::INVALID_RECORD,
+        }
+    }
+}
+
+/// Why a well-formed record is refused. Its text follows "record N of the batch".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RecordError {
+    #[error("has offset delta {0}")]
+    BadOffsetDelta(i32),
+    #[error("inflates to more than max.decompressed.message.bytes, which is {limit}")]
+    TooLarge { limit: usize },
+    #[error("has no key, which a compacted topic requires")]
+    MissingKey,
+    #[error("has timestamp {timestamp}, outside the topic's range of {earliest} to {latest}")]
+    TimestampOutOfRange {
+        timestamp: i64,
+        earliest: i64,
+        latest: i64,
+    },
+    #[error("is marked with LogAppendTime, which only the broker may set")]
+    ClientSetLogAppendTime,
+}
+
+impl RecordError {
+    pub fn message(&self, index: i32) -> String {
+        format!("record {index} of the batch {self}")
+    }
+}
+
+/// The refused records of one batch (KIP-467).
+#[derive(Clone, Debug, Default, PartialEq, Eq, thiserror::Error)]
+pub struct RecordErrors {
+    /// The first [`Self::MAX_LISTED`], each with its index in the batch.
+    pub listed: Vec<(i32, RecordError)>,
+    count: usize,
+    any_timestamp: bool,
+}
+
+impl RecordErrors {
+    /// Six times the records that librdkafka puts in a batch by default. A compressed batch can have millions.
+    pub const MAX_LISTED: usize = 1 << 16;
+
+    #[cold]
+    pub(super) fn push(&mut self, index: i32, error: RecordError) {
+        self.count += 1;
+        self.any_timestamp |= matches!(
+            error,
+            RecordError::TimestampOutOfRange { .. } | RecordError::ClientSetLogAppendTime
+        );
+        if self.listed.len() < Self::MAX_LISTED {
+            self.listed.push((index, error));
+        }
+    }
+}
+
+impl fmt::Display for RecordErrors {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some((index, error)) = self.listed.first() {
+            f.write_str(&error.message(*index))?;
+        }
+        match self.count {
+            0 | 1 => Ok(()),
+            count => write!(f, "; {count} records are refused in all"),
         }
     }
 }

@@ -12,7 +12,7 @@ use bytes::{BufMut, Bytes};
 
 pub use super::compression::{Compression, MAX_INFLATED_BYTES};
 pub use builder::{BatchBuilder, Producer};
-pub use error::BatchError;
+pub use error::{BatchError, RecordError, RecordErrors};
 pub use header::{BatchHeader, HEADER_BYTES, checksum_matches, sequence_after};
 pub use loose::{LooseRecord, gather};
 pub use marker::{Marker, Serial};

@@ -4,7 +4,8 @@ use bytes::Bytes;
 
 use super::records::Input;
 use super::{
-    Batch, BatchError, BatchHeader, Compression, MAX_INFLATED_BYTES, NO_TIMESTAMP, checksum_matches,
+    Batch, BatchError, BatchHeader, Compression, MAX_INFLATED_BYTES, NO_TIMESTAMP, RecordError,
+    RecordErrors, checksum_matches,
 };
 use crate::protocol::compression::{InflateError, Inflater};
 
@@ -45,7 +46,7 @@ pub fn validate(
     if !checksum_matches(records) {
         return Err(BatchError::BadChecksum);
     }
-    check_header(&header, rules)?;
+    check_header(&header)?;
     let max_timestamp = match header.compression()? {
         Compression::None => check_records(&mut &batch.body[..], &header, rules)?,
         Compression::Zstd if !rules.allow_zstd => return Err(BatchError::ZstdNotAllowed),
@@ -65,7 +66,7 @@ pub fn validate(
     Ok(batch)
 }
 
-fn check_header(header: &BatchHeader, rules: &Rules) -> Result<(), BatchError> {
+fn check_header(header: &BatchHeader) -> Result<(), BatchError> {
     let &BatchHeader {
         record_count,
         last_offset_delta,
@@ -82,8 +83,6 @@ fn check_header(header: &BatchHeader, rules: &Rules) -> Result<(), BatchError> {
         Err(BatchError::ControlBatch)
     } else if header.producer_id >= 0 && header.base_sequence < 0 {
         Err(BatchError::MissingSequence)
-    } else if rules.log_append_time && header.has_log_append_time() {
-        Err(BatchError::ClientSetLogAppendTime)
     } else {
         Ok(())
     }
@@ -125,7 +124,8 @@ fn check_records(
         Compression::None => usize::MAX,
         _ => rules.max_inflated_record_bytes,
     };
-    let mut max_timestamp = NO_TIMESTAMP;
+    let claims_append_time = rules.log_append_time && header.has_log_append_time();
+    let (mut max_timestamp, mut errors) = (NO_TIMESTAMP, RecordErrors::default());
     for index in 0..header.record_count {
         let Some(Outline {
             timestamp_delta,
@@ -136,35 +136,31 @@ fn check_records(
         else {
             return Err(BatchError::MalformedRecord { index });
         };
-        if offset_delta != index {
-            return Err(BatchError::BadOffsetDelta {
-                index,
-                offset_delta,
-            });
-        }
-        if length > max_record_bytes {
-            return Err(BatchError::RecordTooLarge {
-                index,
-                limit: max_record_bytes,
-            });
-        }
-        if rules.require_keys && !has_key {
-            return Err(BatchError::MissingKey { index });
-        }
         let timestamp = header.base_timestamp.wrapping_add(timestamp_delta);
-        if !(earliest..=latest).contains(&timestamp) && timestamp != NO_TIMESTAMP {
-            return Err(BatchError::TimestampOutOfRange {
-                index,
+        // As in Kafka, a record has one error, and a missing key comes before its timestamp.
+        if offset_delta != index {
+            errors.push(index, RecordError::BadOffsetDelta(offset_delta));
+        } else if length > max_record_bytes {
+            let limit = max_record_bytes;
+            errors.push(index, RecordError::TooLarge { limit });
+        } else if rules.require_keys && !has_key {
+            errors.push(index, RecordError::MissingKey);
+        } else if claims_append_time {
+            errors.push(index, RecordError::ClientSetLogAppendTime);
+        } else if !(earliest..=latest).contains(&timestamp) && timestamp != NO_TIMESTAMP {
+            let error = RecordError::TimestampOutOfRange {
                 timestamp,
                 earliest,
                 latest,
-            });
+            };
+            errors.push(index, error);
         }
         max_timestamp = max_timestamp.max(timestamp);
     }
     match input.byte() {
         Some(_) => Err(BatchError::SurplusRecords(header.record_count)),
-        None => Ok(max_timestamp),
+        None if errors.listed.is_empty() => Ok(max_timestamp),
+        None => Err(errors.into()),
     }
 }
 

@@ -2,6 +2,9 @@
 
 use super::*;
 
+/// The first version of Produce that names topics by id.
+pub const PRODUCE_WITH_TOPIC_IDS: i16 = 13;
+
 structs! {
     ProduceRequest {
         transactional_id: Option<String>,

@@ -1528,6 +1528,8 @@ impl<'a> MemberProfile<'a> {
     pub const VT_ASSIGNOR: ::flatbuffers::VOffsetT = 14;
     pub const VT_SUBSCRIPTION: ::flatbuffers::VOffsetT = 16;
     pub const VT_CLASSIC: ::flatbuffers::VOffsetT = 18;
+    pub const VT_PRINCIPAL: ::flatbuffers::VOffsetT = 20;
+    pub const VT_PRINCIPAL_ADDRESS: ::flatbuffers::VOffsetT = 22;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1544,6 +1546,12 @@ impl<'a> MemberProfile<'a> {
         args: &'args MemberProfileArgs<'args>,
     ) -> ::flatbuffers::WIPOffset<MemberProfile<'bldr>> {
         let mut builder = MemberProfileBuilder::new(_fbb);
+        if let Some(x) = args.principal_address {
+            builder.add_principal_address(x);
+        }
+        if let Some(x) = args.principal {
+            builder.add_principal(x);
+        }
         if let Some(x) = args.classic {
             builder.add_classic(x);
         }
@@ -1592,6 +1600,12 @@ impl<'a> MemberProfile<'a> {
             .subscription()
             .map(|x| alloc::boxed::Box::new(x.unpack()));
         let classic = self.classic().map(|x| alloc::boxed::Box::new(x.unpack()));
+        let principal = self
+            .principal()
+            .map(|x| alloc::string::ToString::to_string(x));
+        let principal_address = self
+            .principal_address()
+            .map(|x| alloc::string::ToString::to_string(x));
         MemberProfileT {
             instance_id,
             rack_id,
@@ -1601,6 +1615,8 @@ impl<'a> MemberProfile<'a> {
             assignor,
             subscription,
             classic,
+            principal,
+            principal_address,
         }
     }
 
@@ -1694,6 +1710,29 @@ impl<'a> MemberProfile<'a> {
                 )
         }
     }
+    /// Whose ACLs limit what its regular expression matches, and that client's address. Absent if none do.
+    #[inline]
+    pub fn principal(&self) -> Option<&'a str> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(MemberProfile::VT_PRINCIPAL, None)
+        }
+    }
+    #[inline]
+    pub fn principal_address(&self) -> Option<&'a str> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(
+                MemberProfile::VT_PRINCIPAL_ADDRESS,
+                None,
+            )
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for MemberProfile<'_> {
@@ -1739,6 +1778,16 @@ impl ::flatbuffers::Verifiable for MemberProfile<'_> {
                 Self::VT_CLASSIC,
                 false,
             )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>(
+                "principal",
+                Self::VT_PRINCIPAL,
+                false,
+            )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>(
+                "principal_address",
+                Self::VT_PRINCIPAL_ADDRESS,
+                false,
+            )?
             .finish();
         Ok(())
     }
@@ -1752,6 +1801,8 @@ pub struct MemberProfileArgs<'a> {
     pub assignor: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub subscription: Option<::flatbuffers::WIPOffset<Subscription<'a>>>,
     pub classic: Option<::flatbuffers::WIPOffset<ClassicTerms<'a>>>,
+    pub principal: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub principal_address: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for MemberProfileArgs<'a> {
     #[inline]
@@ -1765,6 +1816,8 @@ impl<'a> Default for MemberProfileArgs<'a> {
             assignor: None,
             subscription: None,
             classic: None,
+            principal: None,
+            principal_address: None,
         }
     }
 }
@@ -1830,6 +1883,20 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MemberProfileBuilder<'a, 'b, 
             );
     }
     #[inline]
+    pub fn add_principal(&mut self, principal: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            MemberProfile::VT_PRINCIPAL,
+            principal,
+        );
+    }
+    #[inline]
+    pub fn add_principal_address(&mut self, principal_address: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            MemberProfile::VT_PRINCIPAL_ADDRESS,
+            principal_address,
+        );
+    }
+    #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     ) -> MemberProfileBuilder<'a, 'b, A> {
@@ -1861,6 +1928,8 @@ impl ::core::fmt::Debug for MemberProfile<'_> {
         ds.field("assignor", &self.assignor());
         ds.field("subscription", &self.subscription());
         ds.field("classic", &self.classic());
+        ds.field("principal", &self.principal());
+        ds.field("principal_address", &self.principal_address());
         ds.finish()
     }
 }
@@ -1875,6 +1944,8 @@ pub struct MemberProfileT {
     pub assignor: Option<alloc::string::String>,
     pub subscription: Option<alloc::boxed::Box<SubscriptionT>>,
     pub classic: Option<alloc::boxed::Box<ClassicTermsT>>,
+    pub principal: Option<alloc::string::String>,
+    pub principal_address: Option<alloc::string::String>,
 }
 impl Default for MemberProfileT {
     fn default() -> Self {
@@ -1887,6 +1958,8 @@ impl Default for MemberProfileT {
             assignor: None,
             subscription: None,
             classic: None,
+            principal: None,
+            principal_address: None,
         }
     }
 }
@@ -1909,6 +1982,11 @@ impl MemberProfileT {
         let assignor = self.assignor.as_ref().map(|x| _fbb.create_string(x));
         let subscription = self.subscription.as_ref().map(|x| x.pack(_fbb));
         let classic = self.classic.as_ref().map(|x| x.pack(_fbb));
+        let principal = self.principal.as_ref().map(|x| _fbb.create_string(x));
+        let principal_address = self
+            .principal_address
+            .as_ref()
+            .map(|x| _fbb.create_string(x));
         MemberProfile::create(
             _fbb,
             &MemberProfileArgs {
@@ -1920,6 +1998,8 @@ impl MemberProfileT {
                 assignor,
                 subscription,
                 classic,
+                principal,
+                principal_address,
             },
         )
     }

@@ -57,6 +57,51 @@ pub(super) async fn describe(
     }
 }
 
+/// A node has one data directory, so a replica is where it is asked to be, or cannot go there.
+pub(super) async fn alter_log_dirs(
+    exchange: &Exchange,
+    request: AlterReplicaLogDirsRequest,
+) -> AlterReplicaLogDirsResponse {
+    let (node, image) = (&exchange.shard().node, exchange.shard().image());
+    let own = node.data_dir.display().to_string();
+    answer_log_dirs(&request, |path, topic, index| {
+        match image.topic(topic).and_then(|topic| topic.partition(index)) {
+            _ if path != own => ErrorCode::LOG_DIR_NOT_FOUND,
+            None => ErrorCode::UNKNOWN_TOPIC_OR_PARTITION,
+            Some(partition) if node.shard_of(partition).is_none() => {
+                ErrorCode::REPLICA_NOT_AVAILABLE
+            }
+            Some(_) => ErrorCode::NONE,
+        }
+    })
+}
+
+/// `outcome` takes a directory, a topic and a partition.
+pub(super) fn answer_log_dirs(
+    request: &AlterReplicaLogDirsRequest,
+    outcome: impl Fn(&str, &str, i32) -> ErrorCode,
+) -> AlterReplicaLogDirsResponse {
+    let mut topics = BTreeMap::<&str, Vec<_>>::new();
+    for dir in &request.dirs {
+        for topic in &dir.topics {
+            let result = |&partition_index| AlterReplicaLogDirPartitionResult {
+                partition_index,
+                error_code: outcome(&dir.path, &topic.name, partition_index),
+            };
+            let results = topics.entry(&topic.name).or_default();
+            results.extend(topic.partitions.iter().map(result));
+        }
+    }
+    let result = |(name, partitions): (&str, _)| AlterReplicaLogDirTopicResult {
+        topic_name: name.into(),
+        partitions,
+    };
+    AlterReplicaLogDirsResponse {
+        results: topics.into_iter().map(result).collect(),
+        ..Default::default()
+    }
+}
+
 pub(super) async fn describe_log_dirs(
     exchange: &Exchange,
     request: DescribeLogDirsRequest,

@@ -2,18 +2,21 @@
 
 use std::collections::HashSet;
 
+use super::node_settings;
 use super::routing::topic_named;
 use crate::cluster::{Fault, Image, ResourceType, check_topic_name, names_this_node};
 use crate::config::{Description, Overrides, Scope, Synonym};
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
 use crate::runtime::breathe;
+use crate::server::Server;
 use crate::server::exchange::Exchange;
 
 /// One setting of a response, in memory and encoded, without its documentation.
 const SETTING_BYTES: usize = 300;
 
 fn settings_of(
+    server: &Server,
     image: &Image,
     resource: &DescribeConfigsResource,
 ) -> Result<Vec<Description>, Fault> {
@@ -29,7 +32,10 @@ fn settings_of(
         ResourceType::Broker if name.is_empty() => image.layers.describe_cluster(),
         ResourceType::Broker => {
             names_this_node(image, name)?;
-            image.layers.describe(Scope::Broker, &none)
+            let mut settings = image.layers.describe(Scope::Broker, &none);
+            settings.extend(node_settings::describe(server, image));
+            settings.sort_by_key(|setting| setting.name);
+            settings
         }
         ResourceType::Group if name.is_empty() => {
             return Err(Fault::new(
@@ -86,7 +92,7 @@ pub(super) async fn describe(
         };
         let is_affordable = results.is_empty() || pool.used() < 2 * pool.capacity();
         let mut settings = if is_affordable {
-            settings_of(&image, &resource)
+            settings_of(&exchange.peer.server, &image, &resource)
         } else {
             Err(too_many())
         };

@@ -96,7 +96,11 @@ pub(super) async fn find(
     } = find(request.key);
     FindCoordinatorResponse {
         error_code,
-        error_message,
+        // In these versions Kafka gives the code's name on success.
+        error_message: match error_code.is_ok() {
+            true => Some("NONE".into()),
+            false => error_message,
+        },
         node_id,
         host,
         port,

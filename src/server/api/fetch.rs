@@ -8,8 +8,10 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures::FutureExt;
 
+use super::empty_batches::{self, KAFKA_GO_VERSION};
 use super::session::{Changes, Entry, Session, TopicKey};
 use super::session_cache;
+use crate::protocol::batch::HEADER_BYTES;
 use crate::protocol::messages::*;
 use crate::protocol::{ErrorCode, Records};
 use crate::runtime::{Awaited, now, reply_channel, sleep_until, timeout_at};
@@ -61,11 +63,14 @@ pub(super) async fn fetch(exchange: &Exchange, request: FetchRequest) -> FetchRe
     let (changes, failures) = session.take_changes();
     let is_in_a_hurry =
         !failures.is_empty() || request.max_wait_ms <= 0 || session.entries.is_empty();
-    let min_bytes = if is_in_a_hurry {
-        0
-    } else {
-        (request.min_bytes.max(0) as usize).min(max_bytes.max(1))
-    };
+    let may_be_kafka_go = exchange.version() <= KAFKA_GO_VERSION;
+    let min_bytes = match request.min_bytes.max(0) as usize {
+        _ if is_in_a_hurry => 0,
+        // kafka-go cannot pass an empty batch at the log's end, and would ask for it without a pause.
+        1..=HEADER_BYTES if may_be_kafka_go => HEADER_BYTES + 1,
+        asked => asked,
+    }
+    .min(max_bytes.max(1));
     let share_bytes = (max_bytes / changes.len().max(1))
         .max(min_bytes)
         .max(MIN_SHARE_BYTES)
@@ -106,6 +111,7 @@ pub(super) async fn fetch(exchange: &Exchange, request: FetchRequest) -> FetchRe
         bytes: 0,
         max_bytes,
         is_full,
+        may_be_kafka_go,
         read_committed: isolation == Isolation::ReadCommitted,
     };
     reports.sort_unstable_by_key(|report| session.entries[report.token].turn);
@@ -232,6 +238,7 @@ struct Assembly {
     bytes: usize,
     max_bytes: usize,
     is_full: bool,
+    may_be_kafka_go: bool,
     read_committed: bool,
 }
 
@@ -257,7 +264,7 @@ impl Assembly {
         match news {
             News::Bounds => {}
             News::Records(slice, aborted) => {
-                data.records = self.fitting(slice, entry);
+                data.records = self.fitting(empty_batches::leave_out_inner(slice), entry);
                 let listed = |it: Aborted| AbortedTransaction {
                     producer_id: it.producer_id,
                     first_offset: it.first_offset,
@@ -326,6 +333,10 @@ impl Assembly {
             left -= part.len();
             (!part.is_empty()).then_some(part)
         };
-        Records(slice.parts.into_iter().filter_map(cut).collect())
+        let mut parts: Vec<_> = slice.parts.into_iter().filter_map(cut).collect();
+        if self.may_be_kafka_go && slice.bytes == HEADER_BYTES {
+            parts.push(empty_batches::cut_batch(slice.next_offset));
+        }
+        Records(parts)
     }
 }

@@ -5,6 +5,8 @@ use futures::future::Either;
 use crate::cluster::GROUPS_TOPIC;
 use crate::coordinator::{self, Call, Reply};
 use crate::protocol::{ErrorCode, Request};
+use crate::security::Principal;
+use crate::server::access::Access;
 use crate::server::exchange::Exchange;
 use crate::shard::Message;
 
@@ -24,6 +26,8 @@ pub(super) fn call_for(exchange: &Exchange, request: impl Into<coordinator::Requ
         version: exchange.version(),
         client_id: exchange.header.client_id.clone(),
         client_host: exchange.peer.address.ip(),
+        principal: Access::limited(&exchange.peer, &exchange.shard().image())
+            .map(|access| Principal::clone(&access.principal)),
         request: request.into(),
     }
 }

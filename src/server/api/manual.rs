@@ -11,22 +11,15 @@ fn the_page_matches_the_served_apis() {
     let page = std::fs::read_to_string(PAGE).unwrap();
     let (preface, _) = page.split_once(MARKER).expect("the page has its marker");
     let mut current = format!("{preface}{MARKER}\n| Key | API | Versions |\n|---|---|---|\n");
-    let mut others = Vec::new();
     for api in ApiKey::ALL.iter().filter(|api| !api.is_between_nodes()) {
         let versions = match api.versions().into_inner() {
             (oldest, newest) if oldest == newest => oldest.to_string(),
             (oldest, newest) => format!("{oldest}–{newest}"),
         };
-        if SERVED.contains(api) {
-            current += &format!("| {} | {api} | {versions} |\n", api.code());
-        } else {
-            others.push(api.name());
-        }
+        assert!(SERVED.contains(api), "{api} has a codec, but no handler");
+        current += &format!("| {} | {api} | {versions} |\n", api.code());
     }
-    current += &format!(
-        "\nNo other API is served. Those missing include {}.\n",
-        others.join(", ")
-    );
+    current += "\nNo other API is served.\n";
     if std::env::var_os("UPDATE_DOCS").is_some() {
         std::fs::write(PAGE, current).unwrap();
     } else {

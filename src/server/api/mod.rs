@@ -5,6 +5,7 @@ mod cluster;
 mod configs;
 mod controller;
 mod coordinators;
+mod empty_batches;
 mod enrolment;
 mod fetch;
 mod groups;
@@ -14,10 +15,12 @@ mod load;
 mod manual;
 mod markers;
 mod metadata;
+mod node_settings;
 mod offsets;
 mod produce;
 mod producers;
 mod quotas;
+mod record_errors;
 mod routing;
 mod session;
 mod session_cache;
@@ -36,6 +39,7 @@ pub(super) use session_cache::{SessionCache, SessionLinks, Sessions};
 
 use super::connection::{Peer, Pending};
 use super::exchange::Exchange;
+use super::oversize::Oversize;
 use super::{Hangup, login};
 use crate::protocol::messages::*;
 use crate::protocol::{ApiKey, HeaderError, Request, RequestHeader};
@@ -101,6 +105,7 @@ served! {
     DeleteAclsRequest => acls::change,
     DescribeConfigsRequest => configs::describe,
     AlterConfigsRequest => share_admin::alter_settings,
+    AlterReplicaLogDirsRequest => cluster::alter_log_dirs,
     DescribeLogDirsRequest => cluster::describe_log_dirs,
     SaslAuthenticateRequest => login::authenticate,
     CreatePartitionsRequest => controller::forward,
@@ -137,7 +142,12 @@ served! {
     DescribeLoadRequest => load::describe,
 }
 
-pub(super) async fn start(peer: &Rc<Peer>, frame: Bytes) -> Result<Started, Hangup> {
+/// `oversize` is given for a produce request that lacks the batches for which memory had no room.
+pub(super) async fn start(
+    peer: &Rc<Peer>,
+    frame: Bytes,
+    oversize: Option<Oversize>,
+) -> Result<Started, Hangup> {
     let (header, body) = match RequestHeader::decode(&frame) {
         Ok(parts) => parts,
         Err(HeaderError::UnsupportedVersion {
@@ -164,7 +174,7 @@ pub(super) async fn start(peer: &Rc<Peer>, frame: Bytes) -> Result<Started, Hang
         *metrics.requests.entry(api.name()).or_default() += 1;
     }
     let response = match api {
-        ApiKey::Produce => produce::start(peer.clone(), header, body).await?,
+        ApiKey::Produce => produce::start(peer.clone(), header, body, oversize).await?,
         _ => in_turn(peer.clone(), header, body)
             .ok_or_else(|| Hangup::because("unsupported", format!("{api} is not supported")))?,
     };

@@ -7,10 +7,13 @@ use bytes::Bytes;
 
 use super::enrolment::enrol_batches;
 use super::guard;
+use super::record_errors::RefusedRecords;
 use super::routing::{Parcels, topic_named, topic_with_id};
 use crate::cluster::{Fault, Topic, is_internal};
 use crate::config::TimestampType;
-use crate::protocol::batch::{self, Batch, BatchHeader, MAX_INFLATED_BYTES, Rules};
+use crate::protocol::batch::{
+    self, Batch, BatchError, BatchHeader, HEADER_BYTES, MAX_INFLATED_BYTES, Rules,
+};
 use crate::protocol::messages::*;
 use crate::protocol::{ErrorCode, RequestHeader};
 use crate::runtime::{breathe, now, wall_ms};
@@ -18,10 +21,10 @@ use crate::server::Hangup;
 use crate::server::connection::{Peer, Pending};
 use crate::server::exchange::Exchange;
 use crate::server::outgoing::Outgoing;
+use crate::server::oversize::Oversize;
 use crate::shard::{Acks, Append, Appended, Message, Offer};
 
 const FIRST_WITH_ZSTD: i16 = 7;
-const FIRST_WITH_TOPIC_IDS: i16 = 13;
 /// Some clients send 0, and do not mean that a healthy cluster should fail them.
 const MIN_TIMEOUT_MS: i32 = 250;
 /// A request's batches may inflate to this many times its size, beyond what one batch may.
@@ -31,6 +34,7 @@ pub(super) async fn start(
     peer: Rc<Peer>,
     header: RequestHeader,
     body: Bytes,
+    oversize: Option<Oversize>,
 ) -> Result<Pending, Hangup> {
     let arrived = now();
     let mut inflate_budget = MAX_INFLATED_BYTES + INFLATION * body.len();
@@ -47,16 +51,18 @@ pub(super) async fn start(
     };
     shard.catch_up();
     let (image, now_ms, mut offers) = (shard.image(), wall_ms(), Vec::new());
+    let mut refused_records = RefusedRecords::default();
     let amendments =
         guard::screen(&exchange, &image, &mut request).expect("a produce is refused only in parts");
     for data in &mut request.topic_data {
-        let topic = if version >= FIRST_WITH_TOPIC_IDS {
+        let topic = if version >= PRODUCE_WITH_TOPIC_IDS {
             topic_with_id(&image, data.topic_id)
         } else {
             topic_named(&image, &data.name)
         };
         for partition in &mut data.partition_data {
             let records = partition.records.take().unwrap_or_default();
+            let place = offers.len();
             offers.push(acks.clone().and_then(|_| {
                 let routed =
                     topic.and_then(|topic| Ok((topic, shard.route(topic, partition.index)?)));
@@ -70,7 +76,22 @@ pub(super) async fn start(
                     refused_ahead
                 });
                 let (topic, route) = routed.map_err(unexplained)?;
-                let batch = validate(topic, &records, &exchange, now_ms, &mut inflate_budget)?;
+                if is_internal(&topic.name) {
+                    return Err(Fault::new(
+                        ErrorCode::INVALID_TOPIC_EXCEPTION,
+                        "Only the broker writes to an internal topic.",
+                    ));
+                }
+                if let Some(oversize) = oversize.filter(|_| records.len() <= HEADER_BYTES) {
+                    return Err(Fault::new(ErrorCode::MESSAGE_TOO_LARGE, oversize));
+                }
+                let batch = validate(topic, &records, &exchange, now_ms, &mut inflate_budget)
+                    .map_err(|error| {
+                        if let BatchError::Records(errors) = &error {
+                            refused_records.note(place, errors);
+                        }
+                        Fault::new(error.code(), error)
+                    })?;
                 Ok((
                     route.shard,
                     Offer {
@@ -83,6 +104,9 @@ pub(super) async fn start(
             }));
             breathe().await;
         }
+    }
+    if refused_records.held_bytes > 0 {
+        exchange.hold(shard.pools.requests.overdraw(refused_records.held_bytes));
     }
     if offers
         .iter()
@@ -107,11 +131,14 @@ pub(super) async fn start(
     });
 
     Ok(Box::pin(async move {
-        let mut outcomes = posted.outcomes().await;
+        let mut outcomes = posted.outcomes().await.enumerate();
         let shard = exchange.shard().clone();
         let mut respond = |partition: PartitionProduceData| {
-            let outcome = outcomes.next().expect("each partition has an outcome");
-            partition_response(partition.index, outcome)
+            let (place, outcome) = outcomes.next().expect("each partition has an outcome");
+            PartitionProduceResponse {
+                record_errors: refused_records.take(place),
+                ..partition_response(partition.index, outcome)
+            }
         };
         let responses = request.topic_data.into_iter().map(
             |TopicProduceData {
@@ -168,13 +195,7 @@ fn validate(
     exchange: &Exchange,
     now_ms: i64,
     inflate_budget: &mut usize,
-) -> Result<Batch, Fault> {
-    if is_internal(&topic.name) {
-        return Err(Fault::new(
-            ErrorCode::INVALID_TOPIC_EXCEPTION,
-            "Only the broker writes to an internal topic.",
-        ));
-    }
+) -> Result<Batch, BatchError> {
     let settings = &topic.settings;
     let rules = Rules {
         // A node writes only dead letters, whose added headers must not keep them out.
@@ -191,7 +212,6 @@ fn validate(
         allow_zstd: exchange.version() >= FIRST_WITH_ZSTD,
     };
     batch::validate(records, &rules, inflate_budget)
-        .map_err(|error| Fault::new(error.code(), error))
 }
 
 fn partition_response(index: i32, outcome: Result<Appended, Fault>) -> PartitionProduceResponse {

@@ -298,14 +298,14 @@ async fn try_fetch(
     let mut findings = Findings::new();
     if epoch == CLOSING {
         sessions.close(&member);
-    } else if request.max_records > 0 {
+    } else if request.max_records > 0 && request.max_bytes > 0 {
         let max_bytes = exchange.shard().image().settings.fetch_max_bytes;
         let mut search = Search {
             exchange,
             demand: Demand {
                 member: member.clone(),
                 max_records: request.max_records as usize,
-                max_bytes: request.max_bytes.clamp(1, max_bytes) as usize,
+                max_bytes: request.max_bytes.min(max_bytes) as usize,
                 is_exact: request.share_acquire_mode == RECORD_LIMIT_MODE,
             },
             findings,

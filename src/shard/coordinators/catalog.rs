@@ -5,6 +5,8 @@ use uuid::Uuid;
 use crate::cluster::{Image, Topic};
 use crate::config::GroupSettings;
 use crate::coordinator::{Catalog, TopicInfo};
+use crate::security::Principal;
+use crate::security::acl::{Operation, Resource};
 
 fn info(topic: &Topic) -> TopicInfo<'_> {
     TopicInfo {
@@ -25,6 +27,10 @@ impl Catalog for Image {
 
     fn topics(&self) -> Box<dyn Iterator<Item = TopicInfo<'_>> + '_> {
         Box::new(self.topics().map(|topic| info(topic)))
+    }
+
+    fn may_describe(&self, who: &Principal, topic: &str) -> bool {
+        self.allows(who, Operation::Describe, Resource::Topic, topic)
     }
 
     fn group_settings(&self, group_id: &str) -> GroupSettings {

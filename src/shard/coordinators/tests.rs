@@ -112,6 +112,7 @@ impl Rig {
             version,
             client_id: "client".into(),
             client_host: Ipv4Addr::LOCALHOST.into(),
+            principal: None,
             request: request.into(),
         });
         self.0.ask(0, |reply| Message::Group(0, call, reply))

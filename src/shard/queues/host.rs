@@ -231,7 +231,7 @@ impl QueueHost {
         InspectedQueue {
             error_code: ErrorCode::NONE,
             start_offset: queue.start_offset(),
-            counts: queue.counts(self.end_offset()),
+            counts: queue.counts(self.replica.log.start_offset()..self.end_offset()),
         }
     }
 

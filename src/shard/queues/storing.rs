@@ -51,6 +51,7 @@ impl Shard {
             version: *R::VERSIONS.end(),
             client_id: String::new(),
             client_host: Ipv4Addr::UNSPECIFIED.into(),
+            principal: None,
             request: request.into(),
         });
         let reply = self.ask(shard, |reply| Message::Group(partition, call, reply));

@@ -68,3 +68,43 @@ fn with_tls_nothing_is_served_in_the_clear() {
     stream.read_to_string(&mut page).unwrap();
     assert!(page.starts_with("HTTP/1.1 200") && page.contains("ringlane_stalls_total"));
 }
+
+#[test]
+fn it_lets_in_only_whom_a_kafka_listener_would() {
+    let authority = Authority::new("ca");
+    let client_ca = format!("--tls-client-ca={}", authority.path("ca.pem"));
+    // The statuses without a login, and with a user's password.
+    for (schemes, setting, expected) in [
+        ("sasl_plaintext", None, [401, 200]),
+        ("ssl sasl_ssl", None, [401, 200]),
+        ("ssl", None, [401, 401]),
+        ("ssl", Some("admin.login.enable=true"), [401, 200]),
+        ("ssl", Some("ssl.client.auth=requested"), [200, 200]),
+        ("sasl_plaintext plaintext", None, [200, 200]),
+        (
+            "plaintext",
+            Some("max.connections.per.ip.overrides=127.0.0.1:0"),
+            [401, 401],
+        ),
+    ] {
+        let mut broker = Broker::new(&["--shards=1", &client_ca]);
+        let _ports: Vec<_> = schemes.split(' ').map(|it| broker.listen(it)).collect();
+        broker.bootstrap_admin();
+        let mut flags = broker.flags.clone();
+        flags.extend(authority.identity("broker"));
+        flags.extend(setting.map(|it| format!("--set={it}")));
+        flags.push(format!("--admin-listen={}", broker.admin_port));
+        broker.spawn_with_only(&flags);
+        broker.wait_ready();
+
+        assert_eq!(broker.get("/metrics").unwrap().status, 200);
+        let login = BASE64_STANDARD.encode(format!("admin:{}", password_of("admin")));
+        for path in ["/", "/console/topics", "/console/overview"] {
+            let statuses = ["", &format!("Authorization: Basic {login}\r\n")].map(|header| {
+                let request = format!("GET {path} HTTP/1.1\r\n{header}\r\n");
+                broker.http(request.as_bytes()).unwrap().status
+            });
+            assert_eq!(statuses, expected, "{path} with {schemes} and {setting:?}");
+        }
+    }
+}

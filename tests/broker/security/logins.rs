@@ -206,3 +206,23 @@ fn plain_takes_only_the_password_that_was_set_last() {
         old = new.into();
     }
 }
+
+#[test]
+fn a_password_is_not_taken_for_a_delegation_token() {
+    let secured = Secured::started(&[]);
+    for (extension, code) in [
+        ("tokenauth=true", ErrorCode::SASL_AUTHENTICATION_FAILED),
+        (
+            "other=1,tokenauth=TRUE",
+            ErrorCode::SASL_AUTHENTICATION_FAILED,
+        ),
+        ("tokenauth=false", ErrorCode::NONE),
+    ] {
+        let mut client = secured.stranger();
+        client.call(&SaslHandshakeRequest {
+            mechanism: ScramSha256.name().into(),
+        });
+        let answer = client.send_token(format!("n,,n=admin,r=nonce,{extension}"));
+        assert_eq!(answer.error_code, code, "{extension}");
+    }
+}

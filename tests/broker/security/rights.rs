@@ -230,6 +230,71 @@ fn a_regular_expression_assigns_no_topic_that_may_not_be_described() {
     assert_eq!(ann.call(&by_name).error_code, DENIED);
 }
 
+/// A member with a regular expression, which accepts whatever it is assigned.
+struct Matcher(Client, ConsumerGroupHeartbeatRequest);
+
+impl Matcher {
+    fn new(mut client: Client, id: &str) -> Self {
+        client.find_coordinator("g");
+        let join = ConsumerGroupHeartbeatRequest {
+            group_id: "g".into(),
+            member_id: id.into(),
+            rebalance_timeout_ms: 30_000,
+            subscribed_topic_regex: Some("t.*".into()),
+            topic_partitions: Some(Vec::new()),
+            ..Default::default()
+        };
+        Self(client, join)
+    }
+
+    /// Sends a heartbeat, and counts the partitions that it then has.
+    fn partitions(&mut self) -> usize {
+        let Self(client, request) = self;
+        let response = client.call(request);
+        if response.error_code.is_ok() {
+            request.member_epoch = response.member_epoch;
+        }
+        if let Some(assignment) = response.assignment {
+            request.topic_partitions = Some(assignment.topic_partitions);
+        }
+        let owned = request.topic_partitions.iter().flatten();
+        owned.map(|topic| topic.partitions.len()).sum()
+    }
+}
+
+#[test]
+fn partitions_go_to_the_members_that_may_describe_them_as_acls_change() {
+    let (mut secured, mut admin, ann) = with_topics(&[]);
+    admin.create_topic("t", 4, &[]);
+    admin.create_acls([acl(Allow, "ann", Read, Group, "g")]);
+    let mut members = [
+        Matcher::new(ann, "a"),
+        Matcher::new(secured.client("admin"), "b"),
+    ];
+    let until = |members: &mut [Matcher; 2], counts| {
+        wait_until("the assignment", || {
+            members.each_mut().map(Matcher::partitions) == counts
+        });
+    };
+    until(&mut members, [0, 4]);
+    admin.create_acls([allow(Read, "t")]);
+    until(&mut members, [2, 2]);
+
+    // The coordinator knows whose rights count before that member's next heartbeat.
+    admin.create_acls([acl(Deny, "ann", Describe, Topic, "t")]);
+    until(&mut members, [0, 4]);
+    let epoch = members[1].1.member_epoch;
+    secured.broker.kill_and_start();
+    members[1].0 = secured.client("admin");
+    wait_until("the coordinator", || {
+        members[1].0.call(&members[1].1).error_code.is_ok()
+    });
+    assert_eq!(
+        (members[1].partitions(), members[1].1.member_epoch),
+        (4, epoch)
+    );
+}
+
 #[test]
 fn naming_a_dead_letter_topic_needs_the_right_to_write_there() {
     let (_secured, mut admin, mut ann) = with_topics(&["dlq.own", "dlq.other"]);

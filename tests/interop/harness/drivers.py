@@ -21,7 +21,7 @@ def _command(name):
                 *("java", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"),
                 *("-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp", f"{BUILT}/java:{jars}/*", "Driver"),
             ]
-        case "franz-go" | "sarama":
+        case "franz-go" | "kafka-go" | "sarama":
             return [BUILT / "go-driver", name]
         case "kafkajs":
             return ["node", CLIENTS / "node/driver.js"]

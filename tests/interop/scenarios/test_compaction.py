@@ -13,6 +13,7 @@ from harness.wire import CODECS, EARLIEST, batch
 
 EAGERLY = {"cleanup.policy": "compact", "segment.ms": 100, "min.cleanable.dirty.ratio": 0}
 TICK = b"tick"
+READERS = (*CLIENTS, "kafka-go")
 
 
 def versions(count, keys=10):
@@ -63,7 +64,7 @@ def test_every_client_reads_the_latest_of_each_key(connect, wire, name, codec):
     compacts_to(wire, name, latest)
 
     assert {CODECS[each.compression_type] for each in wire.stored_batches(name) if each.base_offset < 34} == {codec}
-    readers = {reader: connect(reader).assign(name) for reader in CLIENTS}
+    readers = {reader: connect(reader).assign(name) for reader in READERS}
     for reader, consumer in readers.items():
         got = consumer.read(len(latest))[: len(latest)]
         assert list(zip(offsets(got), got, strict=True)) == latest, reader
@@ -82,6 +83,37 @@ def test_fetch_and_lookup_in_a_hole_find_the_next_record(connect, wire, name):
     assert wire.offset(name, t0 + 2) == 6
     first = connect("java").consume(name, 1, {0: 3})[0]
     assert (first.offset, first.timestamp) == (6, t0 + 6)
+
+
+def test_kafka_go_reads_each_record_once_past_empty_batches(connect, wire, name):
+    wire.create_topic(name, configs=EAGERLY | {"segment.ms": 1000})
+    producer_id = wire.init_producer_id()
+    sent = [Record(b"%d" % n, key=bytes([key])) for n, key in enumerate(b"abbbbc")]
+    for sequence, record in enumerate(sent):
+        data = batch([record], producer_id=producer_id, epoch=0, sequence=sequence)
+        assert wire.produce(name, data).error_code == Code.NONE
+    latest = [(offset, sent[offset]) for offset in (0, 4, 5)]
+    compacts_to(wire, name, latest)
+
+    got = connect("kafka-go").consume(name, 3)[:3]
+
+    assert list(zip(offsets(got), got, strict=True)) == latest
+
+
+def test_kafka_go_waits_where_the_log_ends_in_an_empty_batch(connect, wire, name):
+    wire.create_topic(name, configs=EAGERLY | {"delete.retention.ms": 0})
+    wire.append(name, versions(1, keys=3))
+    wire.append(name, [Record(None, key=b"gone")])
+    # A broker that seals an idle segment drops the tombstone meanwhile.
+    for clock in range(3):
+        let_the_cleaner_pass(wire, wire.create_topic(f"{name}-{clock}", configs=EAGERLY))
+    consumer = connect("kafka-go").assign(name)
+    consumer.read(3)
+    time.sleep(1)
+
+    wire.append(name, [Record(b"new", key=b"new")])
+
+    wait_until_equal(lambda: [each.offset for each in consumer.records if each.value], [0, 1, 2, 4])
 
 
 @pytest.mark.slow
@@ -111,8 +143,8 @@ def test_every_client_reads_across_long_holes(connect, wire, name):
 
     # Small fetches, so that many hold nothing but empty batches.
     small = {"max.partition.fetch.bytes": 2000}
-    consumers = {(reader, at): connect(reader).assign(name, {0: at}, small) for reader in CLIENTS for at in (0, 500)}
-    for reader in CLIENTS:
+    consumers = {(reader, at): connect(reader).assign(name, {0: at}, small) for reader in READERS for at in (0, 500)}
+    for reader in READERS:
         assert consumers[reader, 0].read(1)[0].offset == 400, reader
     end = wire.produce(name, batch([newcomer])).base_offset
 

@@ -204,6 +204,8 @@ impl Step<'_> {
             }
             profile.subscription = Some(Rc::new(subscription));
         }
+        let regex = profile.subscription.as_ref().and_then(|it| it.regex());
+        profile.principal = regex.and_then(|_| call.principal.clone()).map(Rc::new);
         Ok(profile)
     }
 

@@ -43,6 +43,9 @@ impl Step<'_> {
         let assignor = self.group.roster.elect_assignor(allowed);
         let before = earlier.as_ref().and_then(|id| self.group.roster.get(id));
         let resubscribed = before.is_none_or(|before| before.subscription != profile.subscription);
+        if before.is_some_and(|before| before.principal != profile.principal) {
+            self.group.freshness.topics_version = None;
+        }
         if let Some(earlier) = earlier.filter(|earlier| earlier != member) {
             self.take_over(&earlier, member);
         }

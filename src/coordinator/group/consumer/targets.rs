@@ -1,12 +1,13 @@
 //! Keeps a consumer group's targets in step with its members and their topics.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use crc_fast::{CrcAlgorithm, Digest};
 use uuid::Uuid;
 
 use crate::coordinator::group::assignor::{self, Candidate};
 use crate::coordinator::group::record::{Header, Name, Partitions, Record};
+use crate::coordinator::group::roster::Topics;
 use crate::coordinator::group::step::Step;
 use crate::coordinator::timers::millis;
 
@@ -44,7 +45,7 @@ impl Step<'_> {
 
     fn assign(&mut self) {
         let topics = self.all_topics();
-        let topics_hash = hash(&topics);
+        let topics_hash = self.topics_hash();
         // Dealing the same partitions out afresh is never refused.
         let partitions = topics.values().map(|count| *count as usize).sum();
         if topics_hash != self.group.header().topics_hash
@@ -53,10 +54,7 @@ impl Step<'_> {
             return self.group.roster.forget_topics();
         }
         let members = self.member_ids();
-        let topics: Vec<_> = members
-            .iter()
-            .map(|member| self.topics_of(member))
-            .collect();
+        let topics = self.topics_of_each();
         let candidates: Vec<Candidate> = (self.group.roster.iter().zip(topics))
             .map(|((id, profile), topics)| Candidate {
                 instance_id: profile.instance_id.as_deref(),
@@ -86,17 +84,30 @@ impl Step<'_> {
         }
     }
 
-    /// Stored with the targets, so that a change of topics during a restart is noticed too.
+    fn topics_of_each(&mut self) -> Vec<Topics> {
+        (self.group.roster).topics_of_each(self.context.catalog, self.shared.topics_version)
+    }
+
+    /// Stored with the targets, so that a change of topics or ACLs during a restart is noticed too.
     pub fn topics_hash(&mut self) -> u64 {
-        hash(&self.all_topics())
+        let mut digest = Digest::new(CrcAlgorithm::Crc64Nvme);
+        add_topics(&mut digest, self.all_topics());
+        if self.group.roster.has_regexes() {
+            let topics = self.topics_of_each();
+            let limited = (self.group.roster.iter().zip(topics))
+                .filter_map(|((_, it), topics)| Some((&it.principal.as_ref()?.name, topics)));
+            for (principal, topics) in BTreeSet::from_iter(limited) {
+                digest.update(principal.as_bytes());
+                add_topics(&mut digest, topics.iter().copied());
+            }
+        }
+        digest.finalize()
     }
 }
 
-fn hash(topics: &BTreeMap<Uuid, i32>) -> u64 {
-    let mut digest = Digest::new(CrcAlgorithm::Crc64Nvme);
+fn add_topics(digest: &mut Digest, topics: impl IntoIterator<Item = (Uuid, i32)>) {
     for (id, partitions) in topics {
         digest.update(id.as_bytes());
         digest.update(&partitions.to_be_bytes());
     }
-    digest.finalize()
 }

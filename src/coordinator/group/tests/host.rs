@@ -73,6 +73,10 @@ impl Catalog for World {
         )
     }
 
+    fn may_describe(&self, _: &crate::security::Principal, _: &str) -> bool {
+        true
+    }
+
     fn group_settings(&self, _: &str) -> GroupSettings {
         self.group_settings.clone()
     }
@@ -241,6 +245,7 @@ pub fn call(version: i16, request: impl Into<Request>) -> Call {
         version,
         client_id: "client".into(),
         client_host: Ipv4Addr::LOCALHOST.into(),
+        principal: None,
         request: request.into(),
     }
 }

@@ -4,6 +4,7 @@ use super::*;
 use crate::cluster::ResourceType;
 use crate::protocol::dead_letter;
 use crate::security::acl::Operation;
+use crate::server::api::cluster::answer_log_dirs;
 use crate::server::api::controller::Refusable;
 
 needs! {
@@ -35,6 +36,13 @@ refused_without! {
     ElectLeadersRequest: Alter,
     AlterPartitionReassignmentsRequest: Alter,
     UnregisterBrokerRequest: Alter,
+}
+
+impl Guarded for AlterReplicaLogDirsRequest {
+    fn authorize(&mut self, access: &Access, _: i16) -> Ruling<Self::Response> {
+        (access.require_on_cluster(Alter)).map_err(|code| answer_log_dirs(self, |_, _, _| code))?;
+        pass()
+    }
 }
 
 impl Guarded for DescribeUserScramCredentialsRequest {

@@ -25,18 +25,8 @@ impl Guarded for ConsumerGroupHeartbeatRequest {
     fn authorize(&mut self, access: &Access, _: i16) -> Ruling<ConsumerGroupHeartbeatResponse> {
         require_to_subscribe(access, &self.group_id, &self.subscribed_topic_names)
             .map_err(|error_code| with!(ConsumerGroupHeartbeatResponse { error_code }))?;
-        // A regular expression matches every topic, so a member is not told of those it may not see.
-        pass::<Self::Response>()?.and_censor(|response, access| {
-            let is_hidden = |id| {
-                access.image.topic_by_id(id).is_some()
-                    && access.require_on_id(Describe, id).is_err()
-            };
-            if let Some(assignment) = &mut response.assignment {
-                assignment
-                    .topic_partitions
-                    .retain(|topic| !is_hidden(topic.topic_id));
-            }
-        })
+        // The coordinator limits a regular expression to the topics that the member may describe.
+        pass()
     }
 }
 

@@ -133,6 +133,7 @@ func (d *driver) startConsumer(r request) {
 func main() {
 	consumers := map[string]func(context.Context, request) error{
 		"franz-go": consumeWithFranz,
+		"kafka-go": consumeWithKafkaGo,
 		"sarama":   consumeWithSarama,
 	}
 	d := driver{consume: consumers[os.Args[1]], stoppers: map[string]func(){}}
