@@ -13,7 +13,6 @@ from harness.wire import CODECS, EARLIEST, batch
 
 EAGERLY = {"cleanup.policy": "compact", "segment.ms": 100, "min.cleanable.dirty.ratio": 0}
 TICK = b"tick"
-READERS = (*CLIENTS, "kafka-go")
 
 
 def versions(count, keys=10):
@@ -64,7 +63,7 @@ def test_every_client_reads_the_latest_of_each_key(connect, wire, name, codec):
     compacts_to(wire, name, latest)
 
     assert {CODECS[each.compression_type] for each in wire.stored_batches(name) if each.base_offset < 34} == {codec}
-    readers = {reader: connect(reader).assign(name) for reader in READERS}
+    readers = {reader: connect(reader).assign(name) for reader in (*CLIENTS, "kafka-go")}
     for reader, consumer in readers.items():
         got = consumer.read(len(latest))[: len(latest)]
         assert list(zip(offsets(got), got, strict=True)) == latest, reader
@@ -117,7 +116,12 @@ def test_kafka_go_waits_where_the_log_ends_in_an_empty_batch(connect, wire, name
 
 
 @pytest.mark.slow
-def test_every_client_reads_across_long_holes(connect, wire, name):
+@pytest.mark.parametrize(
+    "readers",
+    # Kafka sends the empty batches in a row, on which kafka-go fails.
+    [pytest.param(CLIENTS, id="most"), pytest.param(["kafka-go"], id="kafka-go", marks=pytest.mark.beyond_kafka)],
+)
+def test_every_client_reads_across_long_holes(connect, wire, name, readers):
     wire.create_topic(name, configs=EAGERLY | {"delete.retention.ms": 0})
 
     def overwrite(count):
@@ -143,8 +147,8 @@ def test_every_client_reads_across_long_holes(connect, wire, name):
 
     # Small fetches, so that many hold nothing but empty batches.
     small = {"max.partition.fetch.bytes": 2000}
-    consumers = {(reader, at): connect(reader).assign(name, {0: at}, small) for reader in READERS for at in (0, 500)}
-    for reader in READERS:
+    consumers = {(reader, at): connect(reader).assign(name, {0: at}, small) for reader in readers for at in (0, 500)}
+    for reader in readers:
         assert consumers[reader, 0].read(1)[0].offset == 400, reader
     end = wire.produce(name, batch([newcomer])).base_offset
 
