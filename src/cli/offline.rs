@@ -94,7 +94,9 @@ fn describe(damage: &Damage) -> String {
                 offsets(first, next)
             )
         }
-        _ => format!("shard {}", damage.shard),
+        _ => damage.shard.map_or("the node's metadata".into(), |shard| {
+            format!("shard {shard}")
+        }),
     };
     printable(
         format!(
@@ -192,6 +194,7 @@ fn summary(
         partitions,
         damage,
         unsealed_shards,
+        ..
     }: &Report,
 ) -> String {
     let rows = partitions.iter().map(|it| {
@@ -233,7 +236,7 @@ impl Repair {
             stopped.has_peers = !self.no_peers;
             let survey = async |bar: &ProgressBar| {
                 let report = stopped.inspect(|_, _| true, bar, |_, _, _| Ok(())).await?;
-                stopped.plan(report.damage, bar).await
+                stopped.plan(report, bar).await
             };
             let plan = with_progress("Checking", survey).await?;
             Output {
@@ -244,7 +247,10 @@ impl Repair {
                 return Ok(());
             }
             if !self.yes {
-                eprint!("Give those records up? [y/N] ");
+                match plan.losses.is_empty() {
+                    true => eprint!("Repair that? [y/N] "),
+                    false => eprint!("Give those records up? [y/N] "),
+                }
                 let answer = std::io::stdin()
                     .lock()
                     .lines()
@@ -269,8 +275,10 @@ impl Repair {
 fn explain(
     Plan {
         losses,
+        transactions,
         left_to_peers,
         to_repair,
+        ..
     }: &Plan,
 ) -> String {
     let mut text: String = left_to_peers.iter().map(describe).collect();
@@ -288,5 +296,28 @@ fn explain(
         [it.topic.clone(), it.partition.to_string(), lost]
     });
     text.extend(to_repair.iter().map(describe));
-    text + "\n" + &table(["TOPIC", "PARTITION", "RECORDS THAT WOULD BE LOST"], rows)
+    if losses.is_empty() {
+        return text + "\nNo records would be lost.\n";
+    }
+    text = text + "\n" + &table(["TOPIC", "PARTITION", "RECORDS THAT WOULD BE LOST"], rows);
+    if transactions.is_empty() {
+        return text;
+    }
+    let rows = transactions.iter().map(|it| {
+        [
+            it.topic.clone(),
+            it.partition.to_string(),
+            it.producer_id.to_string(),
+            offsets(it.first_offset, it.last_offset + 1),
+            it.outcome.to_owned(),
+        ]
+    });
+    let heads = [
+        "TOPIC",
+        "PARTITION",
+        "PRODUCER",
+        "RECORDS AMONG",
+        "WOULD BE",
+    ];
+    text + "\nThese transactions may have lost their markers:\n" + &table(heads, rows)
 }

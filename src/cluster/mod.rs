@@ -10,7 +10,9 @@ mod image;
 mod partition;
 mod rights;
 
-pub use controller::{Controller, ControllerLink, Ending, Event, RaftLog, Ruling, Update};
+pub use controller::{
+    Controller, ControllerLink, Ending, Event, RaftLog, Ruling, StoredLog, Update,
+};
 pub use decide::{Fault, ResourceType, check_topic_name, names_this_node};
 pub use image::{GROUPS_TOPIC, Image, TRANSACTIONS_TOPIC, Topic, is_internal};
 pub use partition::NO_LEADER;

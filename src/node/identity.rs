@@ -1,8 +1,10 @@
 //! Sets up a new data directory, or checks that an old one is this node's, and keeps its format current.
 
+use std::rc::Rc;
+
 use futures::lock::Mutex;
 
-use crate::cluster::{ClusterVersion, Controller};
+use crate::cluster::{ClusterVersion, RaftLog};
 use crate::runtime::Disk;
 use crate::storage::{DataDir, Manifest, OpenError, persist};
 
@@ -10,13 +12,25 @@ const LONE_NODE_ID: i32 = 1;
 /// Ringlane would clear out the first, and the second marks a directory of Kafka's.
 const FOREIGN_NAMES: [&str; 2] = ["logs", "meta.properties"];
 
+/// For damage to the manifest or the metadata log, which stops the start.
+pub fn advise_repair(mut error: OpenError) -> OpenError {
+    if let OpenError::Damaged { problem, .. } = &mut error {
+        problem.push_str("; run `ringlane repair`");
+    }
+    error
+}
+
 pub async fn establish(
-    disk: &dyn Disk,
+    disk: &Rc<dyn Disk>,
     directory: &DataDir,
     node_id: Option<i32>,
 ) -> Result<Manifest, OpenError> {
     let path = directory.0.display();
-    if let Some(manifest) = directory.read_manifest(disk).await? {
+    if let Some(manifest) = directory
+        .read_manifest(&**disk)
+        .await
+        .map_err(advise_repair)?
+    {
         return match node_id {
             Some(given) if given != manifest.node_id => Err(OpenError::Refused(format!(
                 "{path} belongs to node {}, but --node-id is {given}",
@@ -37,8 +51,8 @@ pub async fn establish(
     }
     let manifest = Manifest::new(String::new(), node_id.unwrap_or(LONE_NODE_ID));
     // The manifest comes last: until it exists, a crash leaves a directory that is set up afresh.
-    Controller::format(disk, &directory.controller()).await?;
-    directory.write_manifest(disk, &manifest).await?;
+    RaftLog::format(disk.clone(), directory).await?;
+    directory.write_manifest(&**disk, &manifest).await?;
     Ok(manifest)
 }
 

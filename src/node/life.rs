@@ -149,7 +149,7 @@ impl Life {
             controller,
         } = &*ground;
         let (disk, memory) = (platform.disk()?, plan.resources.memory);
-        let manifest = identity::establish(&*disk, &plan.directory, plan.node_id).await?;
+        let manifest = identity::establish(&disk, &plan.directory, plan.node_id).await?;
         let own = Credentials::new(manifest.node_id, &manifest.cluster_id, manifest.format());
         let peers = Arc::new(Peers {
             own,

@@ -10,9 +10,9 @@ use futures::lock::Mutex;
 use super::life::Ground;
 use super::platform::launch;
 use super::{Failure, identity};
-use crate::cluster::{Controller, Ending, Event, Image, Update};
+use crate::cluster::{Controller, Ending, Event, Image, RaftLog, Update};
 use crate::peer::Peers;
-use crate::runtime::{Disk, Inbox, Postbox, ReplyTo, inbox, wall_ms};
+use crate::runtime::{Disk, Inbox, Postbox, ReplyTo, inbox};
 use crate::schema::cluster::RecoveredLogT;
 use crate::server::{self, Commons, Incoming};
 use crate::shard::{Message, Node, Shard, Store, give_up_store, log_end};
@@ -63,11 +63,10 @@ async fn open_controller(
     peers: &Arc<Peers>,
 ) -> Result<(Controller, Rc<dyn Disk>), Failure> {
     let (disk, plan, own) = (ground.platform.disk()?, &ground.plan, peers.own.node_id);
-    let path = plan.directory.controller();
     let open = || {
         Controller::open(
             disk.clone(),
-            &path,
+            &plan.directory,
             Image::empty(own, plan.overrides.clone()),
             peers.clone(),
             &ground.controller,
@@ -77,15 +76,12 @@ async fn open_controller(
         Err(damage @ OpenError::Damaged { .. })
             if plan.voters.keys().any(|&voter| voter != own) =>
         {
-            let aside = path.with_extension(format!("damaged-{}", wall_ms()));
-            tracing::error!(%damage, ?aside, "setting the metadata log aside, to copy it from the other voters");
-            if disk.list(&path).is_ok() {
-                disk.rename(&path, &aside).await?;
-            }
-            Controller::format(&*disk, &path).await?;
+            tracing::error!(%damage, "setting the metadata log aside, to copy it from the other voters");
+            RaftLog::set_aside(&*disk, &plan.directory).await?;
+            RaftLog::format(disk.clone(), &plan.directory).await?;
             open().await?
         }
-        opened => opened?,
+        opened => opened.map_err(identity::advise_repair)?,
     };
     Ok((controller, disk))
 }

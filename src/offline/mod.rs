@@ -1,7 +1,11 @@
 //! Work on a stopped node's data directory: verifying it, and repairing it.
 
+mod fencing;
+mod markers;
+mod metadata;
 mod repair;
 
+use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -11,10 +15,12 @@ use serde::Serialize;
 
 pub use repair::Plan;
 
-use crate::cluster::{Image, Partition, RaftLog};
+use markers::{Ending, MarkerSearch};
+use metadata::Metadata;
+
+use crate::cluster::{Image, Partition};
 use crate::node::take_lock;
 use crate::protocol::batch::Batch;
-use crate::runtime::ReadOnlyDisk;
 use crate::shard::Store;
 use crate::storage::{DataDir, Finding, Limits, LogKey, Manifest, OpenError, StorePlace};
 
@@ -26,15 +32,18 @@ pub struct Stopped {
     lock: File,
     manifest: Manifest,
     image: Image,
+    /// Of the manifest and the metadata log. The two fields above are what a repair restores.
+    metadata_damage: Vec<Damage>,
     /// False if the copies that the metadata tells of are gone.
     pub has_peers: bool,
 }
 
-/// Topic and partition are absent if a file of a whole shard is damaged.
+/// Topic and partition are absent if a file of a whole shard is damaged, and the shard too if
+/// the manifest or the metadata log is.
 #[derive(Clone, Debug, Serialize)]
 pub struct Damage {
     pub file: PathBuf,
-    pub shard: u32,
+    pub shard: Option<u32>,
     pub topic: Option<String>,
     pub partition: Option<i32>,
     pub offset: Option<i64>,
@@ -42,6 +51,21 @@ pub struct Damage {
     pub problem: String,
     #[serde(skip)]
     key: Option<LogKey>,
+}
+
+impl Damage {
+    fn of_file(file: PathBuf, problem: String) -> Self {
+        Self {
+            file,
+            shard: None,
+            topic: None,
+            partition: None,
+            offset: None,
+            next_offset: None,
+            problem,
+            key: None,
+        }
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -61,6 +85,9 @@ pub struct Report {
     pub damage: Vec<Damage>,
     /// Shards whose last commit could be damaged without its showing.
     pub unsealed_shards: Vec<u32>,
+    /// For the logs with damaged segments.
+    #[serde(skip)]
+    endings: BTreeMap<LogKey, Vec<Ending>>,
 }
 
 fn limits() -> Limits {
@@ -82,30 +109,17 @@ impl Stopped {
             }
             Err(TryLockError::Error(error)) => return Err(unusable(error).into()),
         }
-        let beyond_repair = |error| match error {
-            OpenError::Damaged { .. } => {
-                format!(
-                    "{error}. No repair can rebuild that: restore a backup or, in a cluster, start the node empty"
-                )
-            }
-            other => other.to_string(),
-        };
-        let manifest = directory
-            .read_manifest(&ReadOnlyDisk)
-            .await
-            .map_err(beyond_repair)?;
-        let manifest = manifest.ok_or_else(|| {
-            format!("{shown} has no manifest.json, so it is no data directory of Ringlane's")
-        })?;
-        let empty = Image::empty(manifest.node_id, Default::default());
-        let image = RaftLog::stored_image(&directory.controller(), empty)
-            .await
-            .map_err(beyond_repair)?;
+        let Metadata {
+            manifest,
+            image,
+            damage,
+        } = Metadata::read(&directory).await?;
         Ok(Self {
             directory,
             lock,
             manifest,
             image,
+            metadata_damage: damage,
             has_peers: true,
         })
     }
@@ -154,17 +168,14 @@ impl Stopped {
         progress: &ProgressBar,
         mut visit: impl FnMut(&str, i32, &Batch) -> Result<(), Failure>,
     ) -> Result<Report, Failure> {
-        let mut report = Report::default();
+        let mut report = Report {
+            damage: self.metadata_damage.clone(),
+            ..Report::default()
+        };
         for shard in 0..self.manifest.shards {
             let damage = |file, problem| Damage {
-                file,
-                shard,
-                topic: None,
-                partition: None,
-                offset: None,
-                next_offset: None,
-                problem,
-                key: None,
+                shard: Some(shard),
+                ..Damage::of_file(file, problem)
             };
             let store = match Store::open_to_read(&self.place(shard), limits()).await {
                 Err(OpenError::Damaged { path, problem }) => {
@@ -213,8 +224,10 @@ impl Stopped {
                         ..damage(file, problem)
                     })
                 };
+                let mut search = MarkerSearch::default();
                 let examine = store.examine(log, |finding| match finding {
                     Finding::Batch(batch) => {
+                        search.note(&batch);
                         checked.batches += 1;
                         checked.records += batch.header.record_count.max(0) as u64;
                         checked.bytes += batch.header.size as u64;
@@ -234,6 +247,10 @@ impl Stopped {
                     }
                 });
                 examine.await?;
+                let endings = search.finish(end_offset, &log.state());
+                if !endings.is_empty() {
+                    report.endings.insert(log.key(), endings);
+                }
                 report.partitions.push(checked);
             }
         }

@@ -1,6 +1,6 @@
 //! Gives up what is damaged and keeps the rest. It can be cut short at any moment, and run again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
@@ -11,16 +11,17 @@ use indicatif::ProgressBar;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::Serialize;
 
-use super::{Damage, Failure, Stopped, limits};
+use super::markers::{Ending, MarkerSearch};
+use super::{Damage, Failure, Report, Stopped, limits};
 use crate::cluster::Partition;
 use crate::partition::Producers;
-use crate::protocol::batch::Batch;
+use crate::protocol::batch::{Batch, BatchHeader};
 use crate::runtime::{DirectDisk, Disk, wall_ms};
 use crate::shard::Store;
-use crate::storage::{Remains, RollRule, SpaceClaims};
+use crate::storage::{LogKey, Patch, Remains, RollRule, SpaceClaims, filler};
 
 const SET_ASIDE: &str = "set-aside";
-const STAGING: &str = "repair.draft";
+pub(super) const STAGING: &str = "repair.draft";
 
 #[derive(Debug, Serialize)]
 pub struct Loss {
@@ -31,20 +32,59 @@ pub struct Loss {
     pub next_offset: Option<i64>,
 }
 
+/// A transaction whose marker is lost, or may be, in one partition.
+#[derive(Debug, Serialize)]
+pub struct Transaction {
+    pub topic: String,
+    pub partition: i32,
+    pub producer_id: i64,
+    pub first_offset: i64,
+    pub last_offset: i64,
+    /// `committed`, `aborted`, or `removed`: aborted by taking its records out.
+    pub outcome: &'static str,
+}
+
 #[derive(Debug, Default, Serialize)]
 pub struct Plan {
     pub losses: Vec<Loss>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub transactions: Vec<Transaction>,
+    #[serde(skip)]
+    endings: BTreeMap<LogKey, Vec<Ending>>,
     /// Damage that the node mends by itself when it starts, from another that has a copy.
     pub left_to_peers: Vec<Damage>,
     pub to_repair: Vec<Damage>,
 }
 
-fn sync(directory: &Path) -> io::Result<()> {
+impl Plan {
+    fn end_transactions(&mut self, topic: &str, key: LogKey, endings: Vec<Ending>) {
+        self.transactions
+            .extend(endings.iter().map(|it| Transaction {
+                topic: topic.into(),
+                partition: key.partition,
+                producer_id: it.marker.producer_id,
+                first_offset: *it.offsets.start(),
+                last_offset: *it.offsets.end(),
+                outcome: match (it.marker_offset, it.marker.commits) {
+                    (None, _) => "removed",
+                    (_, true) => "committed",
+                    (_, false) => "aborted",
+                },
+            }));
+        self.endings.insert(key, endings);
+    }
+
+    fn endings_of(&self, key: LogKey) -> &[Ending] {
+        self.endings.get(&key).map_or(&[], Vec::as_slice)
+    }
+}
+
+pub(super) fn sync(directory: &Path) -> io::Result<()> {
     File::open(directory)?.sync_all()
 }
 
 /// Links the file under `aside`, in a directory named as its own.
-fn keep(file: &Path, aside: &Path) -> io::Result<()> {
+pub(super) fn keep(file: &Path, aside: &Path) -> io::Result<()> {
     let mut names = file.iter().rev();
     let (name, parent) = (
         names.next().unwrap_or_default(),
@@ -57,14 +97,29 @@ fn keep(file: &Path, aside: &Path) -> io::Result<()> {
 }
 
 impl Stopped {
-    fn has_copy_elsewhere(&self, partition: &Partition) -> bool {
+    pub(super) fn roll_rule(&self, topic: &str) -> RollRule {
+        let settings = &self.image.topic(topic).expect("it is listed").settings;
+        RollRule {
+            segment_bytes: settings.segment_bytes as u64,
+            segment_ms: settings.segment_ms,
+        }
+    }
+
+    pub(super) fn has_copy_elsewhere(&self, partition: &Partition) -> bool {
         self.has_peers && partition.has_candidate_besides(self.manifest.node_id)
     }
 
-    pub async fn plan(&self, found: Vec<Damage>, progress: &ProgressBar) -> Result<Plan, Failure> {
+    pub async fn plan(&self, mut report: Report, progress: &ProgressBar) -> Result<Plan, Failure> {
         let mut plan = Plan::default();
-        for damage in found {
-            let mut replicas = self.replicas_of(damage.shard);
+        for damage in report.damage {
+            let Some(shard) = damage.shard else {
+                match self.voters_can_replace(&damage) {
+                    true => plan.left_to_peers.push(damage),
+                    false => plan.to_repair.push(damage),
+                }
+                continue;
+            };
+            let mut replicas = self.replicas_of(shard);
             let is_left = match damage.key.and_then(|key| self.placed(key)) {
                 Some((_, partition)) => self.has_copy_elsewhere(partition),
                 None => {
@@ -77,18 +132,22 @@ impl Stopped {
                 plan.left_to_peers.push(damage);
                 continue;
             }
-            match (&damage.topic, damage.partition, damage.offset) {
-                (Some(topic), Some(partition), Some(offset)) => plan.losses.push(Loss {
-                    topic: topic.clone(),
-                    partition,
-                    offset,
-                    next_offset: damage.next_offset,
-                }),
+            match (&damage.topic, damage.key, damage.offset) {
+                (Some(topic), Some(key), Some(offset)) => {
+                    plan.losses.push(Loss {
+                        topic: topic.clone(),
+                        partition: key.partition,
+                        offset,
+                        next_offset: damage.next_offset,
+                    });
+                    if let Some(endings) = report.endings.remove(&key) {
+                        plan.end_transactions(topic, key, endings);
+                    }
+                }
                 _ => {
-                    plan.losses
-                        .extend(self.losses_of(damage.shard, progress).await?);
+                    self.plan_rebuild(shard, &mut plan, progress).await?;
                     let copied = self
-                        .replicas_of(damage.shard)
+                        .replicas_of(shard)
                         .filter(|(_, it, _)| self.has_copy_elsewhere(it));
                     plan.left_to_peers
                         .extend(copied.map(|(topic, placed, _)| Damage {
@@ -104,17 +163,21 @@ impl Stopped {
         Ok(plan)
     }
 
-    async fn losses_of(&self, shard: u32, progress: &ProgressBar) -> Result<Vec<Loss>, Failure> {
-        let (remains, mut losses) = (
-            Remains::gather::<Producers>(&self.place(shard)).await?,
-            Vec::new(),
-        );
+    async fn plan_rebuild(
+        &self,
+        shard: u32,
+        plan: &mut Plan,
+        progress: &ProgressBar,
+    ) -> Result<(), Failure> {
+        let remains = Remains::gather::<Producers>(&self.place(shard)).await?;
         progress.inc_length(remains.files().map(|(_, bytes)| bytes).sum());
         for (topic, placed, _) in self
             .replicas_of(shard)
             .filter(|(_, it, _)| !self.has_copy_elsewhere(it))
         {
+            let mut search = MarkerSearch::default();
             let count = async |batch: &Batch| {
+                search.note(batch);
                 progress.inc(batch.header.size as u64);
                 Ok::<_, Failure>(())
             };
@@ -124,14 +187,15 @@ impl Stopped {
                 .iter()
                 .map(|gap| (gap.start, Some(gap.end)))
                 .chain([(log.offsets.end, None)]);
-            losses.extend(gaps.map(|(offset, next_offset)| Loss {
+            plan.losses.extend(gaps.map(|(offset, next_offset)| Loss {
                 topic: topic.into(),
                 partition: placed.index,
                 offset,
                 next_offset,
             }));
+            plan.end_transactions(topic, placed.key(), search.finish_without_state());
         }
-        Ok(losses)
+        Ok(())
     }
 
     /// Returns the directory that keeps what was replaced.
@@ -149,49 +213,32 @@ impl Stopped {
             .iter()
             .for_each(|it| by_shard.entry(it.shard).or_default().push(it));
         for (shard, damage) in by_shard {
-            match damage[0].key {
-                Some(_) => self.mend_segments(&disk, &damage, &aside, progress).await?,
-                None => self.rebuild(&disk, shard, &aside, progress).await?,
+            match (shard, damage[0].key) {
+                (None, _) => {
+                    for damage in damage {
+                        self.restore_metadata(&*disk, damage, &aside).await?;
+                    }
+                }
+                (Some(shard), None) => self.rebuild(&disk, shard, plan, &aside, progress).await?,
+                (Some(shard), Some(_)) => {
+                    let (place, claims) = (self.place(shard), SpaceClaims::default());
+                    let store = Store::open(disk.clone(), &place, limits(), claims).await?;
+                    for of_log in damage.chunk_by(|a, b| a.key == b.key) {
+                        mend_segments(&store, of_log, plan, &aside, progress).await?;
+                    }
+                    store.rest().await?;
+                }
             }
+        }
+        let markers = plan.endings.values().flatten().map(|it| it.marker);
+        let aborted: BTreeSet<_> = markers
+            .filter(|it| !it.commits)
+            .map(|it| it.producer_id)
+            .collect();
+        if !aborted.is_empty() {
+            self.fence_producers(&disk, &aborted).await?;
         }
         Ok(aside)
-    }
-
-    /// All the damage is of one shard.
-    async fn mend_segments(
-        &self,
-        disk: &Rc<dyn Disk>,
-        damage: &[&Damage],
-        aside: &Path,
-        progress: &ProgressBar,
-    ) -> Result<(), Failure> {
-        let store = Store::open(
-            disk.clone(),
-            &self.place(damage[0].shard),
-            limits(),
-            SpaceClaims::default(),
-        )
-        .await?;
-        let logs = store.logs();
-        for of_file in damage.chunk_by(|a, b| a.file == b.file) {
-            let damage = of_file[0];
-            let bytes = fs::metadata(&damage.file).map_or(0, |it| it.len());
-            progress.inc_length(bytes);
-            if bytes > 0 {
-                keep(&damage.file, aside)?;
-            }
-            let log = logs.iter().find(|log| Some(log.key()) == damage.key);
-            let holes: Vec<_> = of_file
-                .iter()
-                .filter_map(|it| Some(it.offset?..it.next_offset?))
-                .collect();
-            store
-                .mend(log.expect("it was found in this store"), &holes)
-                .await?;
-            progress.inc(bytes);
-        }
-        store.close().await;
-        Ok(())
     }
 
     /// Copies what is intact into a new store beside the old, and then exchanges the two.
@@ -199,6 +246,7 @@ impl Stopped {
         &self,
         disk: &Rc<dyn Disk>,
         shard: u32,
+        plan: &Plan,
         aside: &Path,
         progress: &ProgressBar,
     ) -> Result<(), Failure> {
@@ -222,28 +270,49 @@ impl Stopped {
             .replicas_of(shard)
             .filter(|(_, it, _)| !self.has_copy_elsewhere(it))
         {
-            let (log, settings) = (
-                store.create(placed.key(), slot),
-                &self.image.topic(topic).expect("it is listed").settings,
-            );
-            let rule = RollRule {
-                segment_bytes: settings.segment_bytes as u64,
-                segment_ms: settings.segment_ms,
+            let (log, rule) = (store.create(placed.key(), slot), self.roll_rule(topic));
+            let endings = plan.endings_of(placed.key());
+            let mut markers = endings.iter().filter_map(Ending::to_batch).peekable();
+            let mut append_markers = |before: i64| -> Result<(), String> {
+                while let Some(mut marker) = markers.next_if(|it| it.header.base_offset < before) {
+                    marker.header.leader_epoch = log.last_epoch().unwrap_or(0);
+                    store.append_copy(&log, &marker, rule, wall_ms())?;
+                }
+                Ok(())
             };
+            let mut search = MarkerSearch::default();
             let copy = async |batch: &Batch| {
+                let header = &batch.header;
                 if log.size_bytes() == 0 {
-                    store.restart_at(&log, batch.header.base_offset);
+                    store.restart_at(&log, header.base_offset);
                 }
                 store.until_room().await;
-                if store.spare_bytes() < batch.header.size as i64 {
+                if store.spare_bytes() < header.size as i64 {
                     return Err(format!(
                         "the disk has no room for a second copy of shard {shard}; the first is unchanged"
                     ));
                 }
-                progress.inc(batch.header.size as u64);
+                progress.inc(header.size as u64);
+                search.note(batch);
+                append_markers(header.base_offset)?;
+                if endings.iter().any(|it| it.removes(header)) {
+                    let empty = filler(
+                        header.base_offset,
+                        header.last_offset_delta,
+                        header.leader_epoch,
+                    );
+                    return store.append_copy(&log, &empty, rule, wall_ms());
+                }
                 store.append_copy(&log, batch, rule, wall_ms())
             };
             let offsets = remains.read(placed.key(), copy).await?.offsets;
+            if search.finish_without_state() != endings {
+                return Err(format!(
+                    "shard {shard} has more damage than was announced, and is unchanged: run the repair again"
+                )
+                .into());
+            }
+            append_markers(i64::MAX)?;
             store.settled().await;
             match offsets.is_empty() {
                 true => store.restart_at(&log, offsets.start),
@@ -283,4 +352,51 @@ impl Stopped {
         fs::remove_dir_all(&staging)?;
         Ok(sync(aside)?)
     }
+}
+
+/// All the damage is of one log.
+async fn mend_segments(
+    store: &Store,
+    damage: &[&Damage],
+    plan: &Plan,
+    aside: &Path,
+    progress: &ProgressBar,
+) -> Result<(), Failure> {
+    let log = store
+        .logs()
+        .into_iter()
+        .find(|log| Some(log.key()) == damage[0].key);
+    let log = log.expect("it was found in this store");
+    let endings = plan.endings_of(log.key());
+    let holes: Vec<_> = damage
+        .iter()
+        .filter_map(|it| Some(it.offset?..it.next_offset?))
+        .collect();
+    let markers: Vec<_> = endings.iter().filter_map(Ending::to_batch).collect();
+    let patch = Patch {
+        holes: &holes,
+        markers: &markers,
+        removes: &|header: &BatchHeader| endings.iter().any(|it| it.removes(header)),
+    };
+    // In order of offset: a transaction's records are gone before its hole is, which is all that
+    // tells a second run of it.
+    for segment in log.segments() {
+        let offsets = segment.base_offset..segment.next_offset;
+        let loses_records = |it: &Ending| {
+            it.marker_offset.is_none()
+                && *it.offsets.start() < offsets.end
+                && offsets.start <= *it.offsets.end()
+        };
+        if endings.iter().any(loses_records) || holes.iter().any(|it| offsets.contains(&it.start)) {
+            let file = store.segment_path(&log, &segment);
+            let bytes = fs::metadata(&file).map_or(0, |it| it.len());
+            progress.inc_length(bytes);
+            if bytes > 0 {
+                keep(&file, aside)?;
+            }
+            store.mend(&log, offsets.start, &patch).await?;
+            progress.inc(bytes);
+        }
+    }
+    Ok(())
 }

@@ -5,6 +5,7 @@
 //! lock
 //! cluster.secret             only if the cluster has generated one
 //! controller/                the metadata log: a checkpoint and journal files
+//! metadata-copy/             the same again, for `ringlane repair`
 //! shards-GENERATION/N/       each shard's checkpoint and journal files
 //! logs/TOPIC-PARTITION-…/    each log's segments and indexes
 //! set-aside/                 what `ringlane repair` replaced
@@ -22,6 +23,7 @@ use crate::runtime::{AlignedBuf, BLOCK, Disk, Flush, Open, random_id};
 use crate::schema::ClusterVersion;
 
 const MANIFEST: &str = "manifest.json";
+const METADATA_COPY: &str = "metadata-copy";
 const MANIFEST_DRAFT: &str = "manifest.draft";
 pub(super) const GENERATION_PREFIX: &str = "shards-";
 
@@ -74,6 +76,18 @@ impl Manifest {
     }
 }
 
+/// Whether the manifest would match its checksum if it named a format that is known.
+fn has_damaged_format(text: &[u8]) -> bool {
+    serde_json::from_slice(text).is_ok_and(|ManifestFile { manifest, checksum }| {
+        let with_format = |format| Manifest {
+            format,
+            ..manifest.clone()
+        };
+        (1..=ClusterVersion::LATEST.number())
+            .any(|format| with_format(format).checksum() == checksum)
+    })
+}
+
 /// Where one shard's store is, and which logs are its.
 #[derive(Clone, Debug)]
 pub struct StorePlace {
@@ -110,6 +124,28 @@ impl DataDir {
         self.0.join("controller")
     }
 
+    pub fn metadata_copy(&self) -> PathBuf {
+        self.0.join(METADATA_COPY)
+    }
+
+    pub fn manifest(&self) -> PathBuf {
+        self.0.join(MANIFEST)
+    }
+
+    /// Oldest first, each with its number of shards as far as their directories show.
+    pub fn generations(&self, disk: &dyn Disk) -> io::Result<Vec<(u64, u32)>> {
+        let mut generations = Vec::new();
+        for entry in disk.list(&self.0)? {
+            if let Some(Ok(number)) = entry.name.strip_prefix(GENERATION_PREFIX).map(str::parse) {
+                let shards = disk.list(&self.generation(number))?.into_iter();
+                let last = shards.filter_map(|it| it.name.parse::<u16>().ok()).max();
+                generations.push((number, last.map_or(0, |last| u32::from(last) + 1)));
+            }
+        }
+        generations.sort_unstable();
+        Ok(generations)
+    }
+
     pub(super) fn logs(&self) -> PathBuf {
         self.0.join("logs")
     }
@@ -134,13 +170,12 @@ impl DataDir {
         struct Versioned {
             format: u32,
         }
-        let path = self.0.join(MANIFEST);
+        let path = self.manifest();
         let Some(text) = read_file(disk, &path).await? else {
-            // The manifest is written before any shard's directory, so these mean that it was lost.
-            let is_used = disk
-                .list(&self.0)?
-                .iter()
-                .any(|entry| entry.name.starts_with(GENERATION_PREFIX));
+            // The manifest is written before these directories, so they mean that it was lost.
+            let is_used = disk.list(&self.0)?.iter().any(|entry| {
+                entry.name.starts_with(GENERATION_PREFIX) || entry.name == METADATA_COPY
+            });
             return if is_used {
                 Err(OpenError::damaged(&path, "the file is missing"))
             } else {
@@ -158,7 +193,13 @@ impl DataDir {
             let problem = format!(
                 "{directory} is in format {format}, but this version of Ringlane reads formats up to {latest}"
             );
-            return Err(OpenError::Refused(problem));
+            return match has_damaged_format(&text) {
+                true => Err(OpenError::damaged(
+                    &path,
+                    format!("it fails its checksum, and says that {problem}"),
+                )),
+                false => Err(OpenError::Refused(problem)),
+            };
         }
         let ManifestFile { manifest, checksum } = serde_json::from_slice(&text).map_err(damaged)?;
         if checksum != manifest.checksum() {
@@ -182,7 +223,7 @@ impl DataDir {
         file.write(0, vec![AlignedBuf::padded(&text).freeze()], Flush::Later)
             .await?;
         file.sync().await?;
-        disk.rename(&draft, &self.0.join(MANIFEST)).await?;
+        disk.rename(&draft, &self.manifest()).await?;
         disk.sync_dir(&self.0).await
     }
 }

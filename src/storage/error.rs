@@ -40,7 +40,7 @@ pub enum ReadError {
 }
 
 /// Whether the error is a shortage, after which the disk's contents can still be trusted.
-pub(super) fn is_passing(error: &io::Error) -> bool {
+pub fn is_passing(error: &io::Error) -> bool {
     use io::ErrorKind::{OutOfMemory, QuotaExceeded, ResourceBusy, StorageFull};
     matches!(
         error.kind(),

@@ -86,6 +86,11 @@ impl<S: Derived> Store<S> {
         Self::recover(Rc::new(ReadOnlyDisk), place, limits, SpaceClaims::default()).await
     }
 
+    pub fn segment_path(&self, log: &Log<S>, segment: &SegmentInfoT) -> PathBuf {
+        self.files
+            .path(&log.name, FileName::new(segment, Part::Records))
+    }
+
     pub async fn examine<E: From<io::Error>>(
         &self,
         log: &Log<S>,

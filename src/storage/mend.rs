@@ -13,7 +13,7 @@ use super::examine::Finding;
 use super::log::{Derived, Log};
 use super::segment::{Segment, SharedSegment};
 use super::store::Store;
-use crate::protocol::batch::Batch;
+use crate::protocol::batch::{Batch, BatchHeader};
 
 const WRITE_BYTES: u64 = 4 << 20;
 
@@ -39,10 +39,37 @@ fn fillers<S: Derived>(log: &Log<S>, Range { mut start, end }: Range<i64>) -> Ve
     batches
 }
 
+/// As [`fillers`], around those of `markers` that have one of the offsets.
+fn fill<S: Derived>(log: &Log<S>, offsets: Range<i64>, markers: &[Batch]) -> Vec<Batch> {
+    let (mut batches, mut start) = (Vec::new(), offsets.start);
+    for marker in markers
+        .iter()
+        .filter(|it| offsets.contains(&it.header.base_offset))
+    {
+        let (mut marker, offset) = (marker.clone(), marker.header.base_offset);
+        marker.header.leader_epoch = log.epoch_at(offset).unwrap_or(0);
+        batches.extend(fillers(log, start..offset));
+        batches.push(marker);
+        start = offset + 1;
+    }
+    batches.extend(fillers(log, start..offsets.end));
+    batches
+}
+
+/// What a repair changes in one log.
+pub struct Patch<'a> {
+    /// The holes that were announced.
+    pub holes: &'a [Range<i64>],
+    /// Markers to put at offsets within holes, in order.
+    pub markers: &'a [Batch],
+    /// Whether an intact batch is given up too.
+    pub removes: &'a dyn Fn(&BatchHeader) -> bool,
+}
+
 impl<S: Derived> Store<S> {
-    /// Rewrites the segment that has these holes, and no others. Nothing else may use the log meanwhile.
-    pub async fn mend(&self, log: &Rc<Log<S>>, holes: &[Range<i64>]) -> io::Result<()> {
-        let old = log.contents.borrow().segment_at(holes[0].start).cloned();
+    /// Rewrites the segment that holds `offset`. Nothing else may use the log meanwhile.
+    pub async fn mend(&self, log: &Rc<Log<S>>, offset: i64, patch: &Patch<'_>) -> io::Result<()> {
+        let old = log.contents.borrow().segment_at(offset).cloned();
         let old = old.expect("the offset is within the log");
         if !old.borrow().sealed {
             self.roll(log);
@@ -52,8 +79,13 @@ impl<S: Derived> Store<S> {
         let mut walk = self.walk(log, &old).await?;
         while let Some(finding) = walk.next().await {
             let batches = match finding {
+                Finding::Batch(Batch { header, .. }) if (patch.removes)(&header) => {
+                    fillers(log, header.base_offset..header.next_offset())
+                }
                 Finding::Batch(batch) => vec![batch],
-                Finding::Hole(hole) if holes.contains(&hole.offsets) => fillers(log, hole.offsets),
+                Finding::Hole(hole) if patch.holes.contains(&hole.offsets) => {
+                    fill(log, hole.offsets, patch.markers)
+                }
                 Finding::Hole(hole) => {
                     return Err(io::Error::other(format!(
                         "{} has more damage than was announced, and is unchanged: run the repair again",

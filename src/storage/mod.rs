@@ -45,13 +45,14 @@ mod truncation;
 mod write_behind;
 
 pub use aborts::{Aborted, Aborts};
-pub use compaction::{CompactError, CompactionRule};
+pub use compaction::{CompactError, CompactionRule, filler};
 pub use data_dir::{DataDir, Manifest, StorePlace, make_directory};
-pub use error::{OpenError, ReadError, halt, persist};
+pub use error::{OpenError, ReadError, halt, is_passing, persist, survive};
 pub use examine::{Finding, Hole};
 pub use journal::{Commit, Geometry, Journal};
 pub use log::{Derived, Log, LogKey, SegmentSummary};
 pub use lookup::TimedOffset;
+pub use mend::Patch;
 pub use read::{Plan, Slice, Want};
 pub use record_file::{RecordWriter, read_records};
 pub use retention::RetentionRule;

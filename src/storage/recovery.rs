@@ -209,6 +209,11 @@ impl<S: Derived> Store<S> {
             apply,
         )
         .await?;
+        let is_unused = head.next_change == 1 && journal.place().sequence == 0;
+        if is_unused && !journal.is_marked() && reset::has_segments(&*disk, place)? {
+            let problem = "its journal is empty, yet it has segments";
+            return Err(OpenError::damaged(&place.directory, problem));
+        }
         reset::remove_markers(&*disk, &place.directory).await?;
 
         let store = Self {

@@ -8,9 +8,9 @@ use std::path::Path;
 use std::rc::Rc;
 
 use super::data_dir::{StorePlace, make_directory};
-use super::files::Files;
+use super::files::{FileName, Files};
 use super::journal::{FILE_PREFIX, Journal};
-use super::log::Derived;
+use super::log::{Derived, LogName};
 use super::store::{Limits, Store};
 use super::{OpenError, checkpoint};
 use crate::runtime::{Disk, Open};
@@ -35,6 +35,7 @@ impl<S: Derived> Store<S> {
         // On a full disk, this makes room for the new journal.
         let files = Files::new(disk.clone(), place.logs.clone(), limits.open_files);
         files.sweep::<S>(place, Vec::new()).await?;
+        disk.sync_dir(&place.logs).await?;
 
         let replay_from = Journal::format(&**disk, directory, limits.journal).await?;
         let path = checkpoint::path(directory);
@@ -75,6 +76,19 @@ async fn set_aside(disk: &dyn Disk, directory: &Path) -> io::Result<()> {
     }
     disk.rename(&marker, &directory.join(FORMATTING)).await?;
     disk.sync_dir(directory).await
+}
+
+/// Whether any log of this place has a segment's file.
+pub(super) fn has_segments(disk: &dyn Disk, place: &StorePlace) -> io::Result<bool> {
+    for entry in disk.list(&place.logs)? {
+        if LogName::parse(&entry.name).is_some_and(|log| place.holds(log.slot)) {
+            let files = disk.list(&place.logs.join(&entry.name))?;
+            if files.iter().any(|it| FileName::parse(&it.name).is_some()) {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
 }
 
 /// For a store that has opened, before it takes any change.

@@ -31,3 +31,10 @@ pub fn damage(directory: &Path, kind: &str, marker: &str) -> PathBuf {
     fs::write(&path, bytes).unwrap();
     path
 }
+
+/// Overwrites a file with zeros, from `position` on.
+pub fn wipe(path: &Path, position: usize) {
+    let mut bytes = fs::read(path).unwrap();
+    bytes[position..].fill(0);
+    fs::write(path, bytes).unwrap();
+}

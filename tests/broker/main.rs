@@ -11,6 +11,8 @@ mod empty_batches;
 mod files;
 mod full_disk;
 mod load;
+mod lost_markers;
+mod lost_metadata;
 mod monitoring;
 mod mutation;
 mod operating;

@@ -7,10 +7,10 @@ use bytes::Bytes;
 use serde_json::{Value, json};
 
 use crate::damage::{BATCHES, broker_with_segments, segment_holding, value};
-use crate::files::{damage, snapshot};
+use crate::files::{damage, snapshot, wipe};
 use crate::support::*;
 
-fn offline(broker: &Broker) -> Session {
+pub fn offline(broker: &Broker) -> Session {
     Session {
         flags: vec![format!("--data-dir={}", broker.data_dir.display())],
         password: String::new(),
@@ -174,6 +174,23 @@ fn a_lost_checkpoint_is_made_good_from_the_segments_and_the_journal() {
     let losses = repair(&broker);
     assert_eq!(losses, [(0, BATCHES, None), (1, BATCHES, None)]);
     assert_only_lost(&mut broker, &losses);
+}
+
+#[test]
+fn a_journal_that_was_wiped_is_damage_and_costs_no_segment() {
+    let mut broker = Broker::started(&["--shards", "1"]);
+    let mut client = broker.client();
+    client.create_topic("t", 1, &[]);
+    for offset in 0..2 {
+        client.produce("t", 0, batch([value(0, offset)])).unwrap();
+    }
+    broker.stop();
+    wipe(&broker.data_dir.join("shards-1/0/journal-0"), 0);
+    broker.start();
+    broker.stop();
+    assert_eq!(repair(&broker), [(0, 1, None)]);
+    broker.start();
+    assert!(broker.client().values("t", 0) == [value(0, 0)]);
 }
 
 #[test]

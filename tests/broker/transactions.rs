@@ -33,7 +33,7 @@ pub fn open(client: &mut Client, id: &str, value: &str) -> Producer {
     producer
 }
 
-fn write(
+pub fn write(
     client: &mut Client,
     id: &str,
     producer: Producer,

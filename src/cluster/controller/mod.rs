@@ -6,6 +6,7 @@ mod court;
 pub(crate) mod encoding;
 mod founding;
 mod link;
+mod log_files;
 mod mesh;
 mod messages;
 mod pleas;
@@ -14,8 +15,6 @@ mod securing;
 mod sessions;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
-use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,14 +26,14 @@ use crate::peer::Peers;
 use crate::runtime::{Disk, Inbox, ReplyTo, breathe, now, random_id, timeout_at};
 use crate::schema::cluster::ExposureT;
 use crate::schema::peer::{HeadT, RaftMessageT};
-use crate::storage::OpenError;
+use crate::storage::{DataDir, OpenError};
 use consensus::{Consensus, Reign, TICK};
 use court::Court;
 use founding::Founding;
 use link::Condition;
 use mesh::{ChannelId, Mesh};
 use pleas::Pleas;
-pub use raft_log::RaftLog;
+pub use raft_log::{RaftLog, StoredLog};
 use sessions::Sessions;
 
 /// A tick this late means that the thread was held up, and has heard nobody meanwhile.
@@ -79,20 +78,16 @@ fn way_to(mesh: &Rc<Mesh>, image: &Image, member: u64) -> Option<ChannelId> {
 }
 
 impl Controller {
-    /// Makes a blank metadata log.
-    pub async fn format(disk: &dyn Disk, path: &Path) -> io::Result<()> {
-        RaftLog::format(disk, path).await
-    }
-
     /// Recovers the log. `empty` gives the node's id and start-up settings.
     pub async fn open(
         disk: Rc<dyn Disk>,
-        path: &Path,
+        directory: &DataDir,
         empty: Image,
         peers: Arc<Peers>,
         link: &ControllerLink,
     ) -> Result<Self, OpenError> {
-        let log = RaftLog::open(disk, path, empty).await?;
+        let path = &directory.controller();
+        let log = RaftLog::open(disk, directory, empty).await?;
         let image = log.image();
         if !image.cluster_id.is_empty()
             && **peers

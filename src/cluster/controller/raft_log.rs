@@ -1,29 +1,31 @@
-//! The controller's Raft log: in memory for `raft` to read, and in a journal with a checkpoint.
+//! The controller's Raft log: in memory for `raft` to read, and twice on disk.
+//!
+//! Each write goes to the primary and then to the copy, before anything acts on it. So the copy has
+//! all that the node has relied on, for `ringlane repair`. It is also never ahead of the primary,
+//! unless the primary has lost writes.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use raft::prelude::{ConfState, Entry, EntryType, HardState, Snapshot};
 use raft::{GetEntriesContext, RaftState, StorageError};
 
 use super::encoding::{decode_changes, encode_changes};
-use crate::cluster::Image;
-use crate::runtime::{Disk, Gate, ReadOnlyDisk, spawn};
+use super::log_files::LogFiles;
+use crate::cluster::{ClusterVersion, Image};
+use crate::runtime::{Disk, Gate, ReadOnlyDisk, sleep, spawn, wall_ms};
 use crate::schema::cluster::{RaftEntryT, RaftSnapshotT, RaftWrite, RaftWriteT};
-use crate::schema::storage::{JournalPlace, JournalPlaceT};
 use crate::schema::{to_bytes, verified};
-use crate::storage::{
-    Commit, Geometry, Journal, OpenError, RecordWriter, make_directory, persist, read_records,
-};
+use crate::storage::{DataDir, OpenError, halt, is_passing, survive};
 
-const GEOMETRY: Geometry = Geometry {
-    file_bytes: 1 << 20,
-    max_files: 4,
-};
+/// A copy that found the disk full is made once this much is free: half of what appends leave free.
+const ROOM_FOR_COPY: u64 = 4 << 20;
+const ROOM_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 struct Contents {
     member: u64,
@@ -40,32 +42,107 @@ struct Contents {
 #[derive(Clone)]
 pub struct RaftLog {
     contents: Rc<RefCell<Contents>>,
-    journal: Rc<Journal>,
+    primary: Rc<LogFiles>,
+    /// Empty while the disk has no room for it.
+    copy: Rc<OnceCell<Rc<LogFiles>>>,
+    /// Held while `contents` has a write that the primary lacks.
+    saving: Rc<Gate>,
+}
+
+/// A stopped node's metadata log.
+pub struct StoredLog {
+    pub member: u64,
+    /// The effect of every entry, committed or not.
+    pub image: Image,
+    /// What is wrong with the primary, if the copy was read in its place.
+    pub damage: Option<OpenError>,
+}
+
+async fn recover(
     disk: Rc<dyn Disk>,
-    directory: Rc<Path>,
-    checkpointing: Rc<Gate>,
-}
-
-fn checkpoint_path(directory: &Path) -> PathBuf {
-    directory.join("checkpoint")
-}
-
-async fn write_checkpoint(
-    disk: &dyn Disk,
     directory: &Path,
-    replay_from: &JournalPlaceT,
-    state: &RaftWriteT,
-) -> io::Result<u64> {
-    let path = checkpoint_path(directory);
-    let mut writer = RecordWriter::start(disk, &path).await?;
-    writer.push(&replay_from.pack().0).await?;
-    writer
-        .push(&to_bytes(|builder| state.pack(builder)))
-        .await?;
-    writer.finish().await
+    empty: Image,
+) -> Result<(Contents, LogFiles), OpenError> {
+    let mut contents = Contents {
+        member: 0,
+        hard_state: HardState::default(),
+        roles: ConfState::default(),
+        base: (0, 0),
+        entries: VecDeque::new(),
+        image: Arc::new(empty),
+    };
+    let files = LogFiles::recover(disk, directory, |write| contents.replay(write)).await?;
+    Ok((contents, files))
 }
 
 impl Contents {
+    /// Two logs that agree in this have the same entries.
+    fn position(&self) -> [u64; 5] {
+        let HardState { term, vote, .. } = self.hard_state;
+        [self.member, term, vote, self.last_term(), self.last_index()]
+    }
+
+    fn last_term(&self) -> u64 {
+        self.entries.back().map_or(self.base.1, |last| last.term)
+    }
+
+    /// Fails if this log, the primary, lacks writes that its copy has.
+    fn check_against(&self, copy: &Self, path: &Path) -> Result<(), OpenError> {
+        let (term, copied_term) = (self.hard_state.term, copy.hard_state.term);
+        let is_behind = match self.member == copy.member {
+            // Entries of the current term are never taken back within it.
+            true => {
+                term < copied_term
+                    || (term == copy.last_term() && self.last_index() < copy.last_index())
+            }
+            false => copy.current_image().is_ok(),
+        };
+        match is_behind {
+            true => Err(OpenError::damaged(
+                path,
+                "it lacks entries that its copy has",
+            )),
+            false => Ok(()),
+        }
+    }
+
+    fn latest_image(&self) -> Result<Image, String> {
+        let mut image = Image::clone(&self.image);
+        let is_change =
+            |it: &&Entry| it.index > self.image.index && it.entry_type == EntryType::EntryNormal;
+        for entry in self.entries.iter().filter(is_change) {
+            let mut changes = decode_changes(&entry.data)?.into_iter();
+            changes.try_for_each(|change| image.apply(change, &mut Vec::new()))?;
+        }
+        Ok(image)
+    }
+
+    /// As [`Self::latest_image`], for a copy. It fails if the copy may be out of date.
+    fn current_image(&self) -> Result<Image, String> {
+        let image = self.latest_image()?;
+        match image.version() > ClusterVersion::V1 {
+            true => Ok(image),
+            false => Err("a release that keeps no copy may have run since it was made".into()),
+        }
+    }
+
+    /// The whole log, as one write.
+    fn state(&self) -> RaftWriteT {
+        let later = self.entries.iter().filter(|it| it.index > self.image.index);
+        self.write(Some(self.snapshot()), later.map(RaftEntryT::from).collect())
+    }
+
+    /// As [`Self::state`], after dropping the entries that the image includes.
+    fn compact(&mut self) -> RaftWriteT {
+        let index = self.image.index;
+        self.base = (
+            index,
+            self.term(index).expect("the image is within the log"),
+        );
+        self.entries.retain(|entry| entry.index > index);
+        self.state()
+    }
+
     fn last_index(&self) -> u64 {
         self.base.0 + self.entries.len() as u64
     }
@@ -177,124 +254,141 @@ impl Contents {
 impl RaftLog {
     /// Makes a blank log. It has a Raft id of its own: a node that has lost its log and voted as its
     /// old self could elect a leader that lacks committed entries.
-    pub async fn format(disk: &dyn Disk, directory: &Path) -> io::Result<()> {
-        make_directory(disk, directory).await?;
-        let replay_from = Journal::format(disk, directory, GEOMETRY).await?;
+    pub async fn format(disk: Rc<dyn Disk>, directory: &DataDir) -> Result<(), OpenError> {
         let (high, low) = crate::runtime::random_id().as_u64_pair();
         let state = RaftWriteT {
             member: (high ^ low).max(1),
             ..RaftWriteT::default()
         };
-        write_checkpoint(disk, directory, &replay_from, &state)
-            .await
-            .map(drop)
+        LogFiles::create(disk, &directory.controller(), &state).await?;
+        Ok(())
     }
 
-    /// `empty` gives the node's id and start-up settings.
+    /// Renames the log and its copy, which makes way for a blank one.
+    pub async fn set_aside(disk: &dyn Disk, directory: &DataDir) -> io::Result<()> {
+        let extension = format!("damaged-{}", wall_ms());
+        // The primary goes first, since the copy may be all that shows it to be damaged.
+        for path in [directory.controller(), directory.metadata_copy()] {
+            if disk.list(&path).is_ok() {
+                disk.rename(&path, &path.with_extension(&extension)).await?;
+                disk.sync_dir(&directory.0).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// `empty` gives the node's id and start-up settings. A copy that is missing, damaged or behind
+    /// is made anew.
     pub async fn open(
         disk: Rc<dyn Disk>,
-        directory: &Path,
+        directory: &DataDir,
         empty: Image,
     ) -> Result<Self, OpenError> {
-        let log = Self::recover(disk, directory, empty).await?;
-        let journal = log.journal.clone();
-        spawn(async move { journal.prepare_files(|| true).await });
-        spawn(log.clone().checkpoint_forever());
-        log.journal.seal().await;
+        let (path, copy_path) = (directory.controller(), directory.metadata_copy());
+        let (contents, primary) = recover(disk.clone(), &path, empty.clone()).await?;
+        let copy = match recover(disk.clone(), &copy_path, empty).await {
+            Ok((copied, files)) => {
+                contents.check_against(&copied, &path)?;
+                (copied.position() == contents.position()).then_some(files)
+            }
+            Err(OpenError::Io(error)) if is_passing(&error) => return Err(error.into()),
+            Err(problem) => {
+                if disk.list(&copy_path).is_ok() {
+                    tracing::warn!(%problem, "making the metadata log's copy anew");
+                }
+                None
+            }
+        };
+        let log = Self {
+            contents: Rc::new(RefCell::new(contents)),
+            primary: Rc::new(primary),
+            copy: Rc::default(),
+            saving: Rc::default(),
+        };
+        let contents = log.contents.clone();
+        log.primary
+            .start(async move || contents.borrow_mut().compact());
+        log.primary.journal.seal().await;
+        match copy {
+            Some(files) => log.adopt_copy(files),
+            None => match log.make_copy(&disk, &copy_path).await {
+                // A node must start on a full disk, so that topics can be deleted.
+                Err(OpenError::Io(error)) if is_passing(&error) => {
+                    tracing::warn!(%error, "the metadata log gets its copy once there is room");
+                    let log = log.clone();
+                    spawn(async move { log.make_copy_later(&disk, &copy_path).await });
+                }
+                made => made?,
+            },
+        }
         Ok(log)
     }
 
-    /// The effect of every entry that a stopped node holds, committed or not.
-    pub async fn stored_image(directory: &Path, empty: Image) -> Result<Image, OpenError> {
-        let log = Self::recover(Rc::new(ReadOnlyDisk), directory, empty).await?;
-        let contents = log.contents.borrow();
-        let mut image = Image::clone(&contents.image);
-        let is_change = |it: &&Entry| {
-            it.index > contents.image.index && it.entry_type == EntryType::EntryNormal
-        };
-        let mut apply = |entry: &Entry| {
-            let mut changes = decode_changes(&entry.data)?.into_iter();
-            changes.try_for_each(|change| image.apply(change, &mut Vec::new()))
-        };
-        let applied = contents
-            .entries
-            .iter()
-            .filter(is_change)
-            .try_for_each(&mut apply);
-        applied.map_err(|problem| OpenError::damaged(directory, problem))?;
-        Ok(image)
-    }
-
-    async fn recover(
-        disk: Rc<dyn Disk>,
-        directory: &Path,
-        empty: Image,
-    ) -> Result<Self, OpenError> {
-        let path = checkpoint_path(directory);
-        let records = read_records(&*disk, &path).await?;
-        let malformed = || OpenError::damaged(&path, "it is not a controller's checkpoint");
-        let [place, state] = &records[..] else {
-            return Err(malformed());
-        };
-        let replay_from = JournalPlace(place[..].try_into().map_err(|_| malformed())?).unpack();
-        let mut contents = Contents {
-            member: 0,
-            hard_state: HardState::default(),
-            roles: ConfState::default(),
-            base: (0, 0),
-            entries: VecDeque::new(),
-            image: Arc::new(empty),
-        };
-        contents
-            .replay(state)
-            .map_err(|problem| OpenError::damaged(&path, problem))?;
-        let replay = |payload: &[u8]| {
-            if payload.is_empty() {
-                Ok(())
-            } else {
-                contents.replay(payload)
+    /// Reads the copy if the primary is damaged, and fails as damaged if that is of no use either.
+    pub async fn read_stored(directory: &DataDir, empty: Image) -> Result<StoredLog, OpenError> {
+        let (path, copy_path) = (directory.controller(), directory.metadata_copy());
+        let copy = recover(Rc::new(ReadOnlyDisk), &copy_path, empty.clone()).await;
+        let primary = async {
+            let (contents, _) = recover(Rc::new(ReadOnlyDisk), &path, empty).await?;
+            if let Ok((copied, _)) = &copy {
+                contents.check_against(copied, &path)?;
             }
+            let image = contents.latest_image();
+            Ok((
+                contents.member,
+                image.map_err(|it| OpenError::damaged(&path, it))?,
+            ))
         };
-        let journal =
-            Rc::new(Journal::open(disk.clone(), directory, GEOMETRY, replay_from, replay).await?);
-
-        Ok(Self {
-            contents: Rc::new(RefCell::new(contents)),
-            journal,
-            disk,
-            directory: directory.into(),
-            checkpointing: Rc::default(),
+        let ((member, image), damage) = match primary.await {
+            Err(OpenError::Damaged { path, problem }) => {
+                let copied = match copy {
+                    Ok((it, _)) => it.current_image().map(|image| (it.member, image)),
+                    Err(damage @ OpenError::Damaged { .. }) => Err(damage.to_string()),
+                    Err(other) => return Err(other),
+                };
+                let useless = |why| format!("{problem}. Its copy is of no use: {why}");
+                let copied = copied.map_err(|why| OpenError::damaged(&path, useless(why)))?;
+                (copied, Some(OpenError::Damaged { path, problem }))
+            }
+            read => (read?, None),
+        };
+        Ok(StoredLog {
+            member,
+            image,
+            damage,
         })
     }
 
-    async fn checkpoint_forever(self) {
-        loop {
-            self.journal.until_checkpoint_is_due().await;
-            self.checkpoint().await;
+    async fn make_copy(&self, disk: &Rc<dyn Disk>, path: &Path) -> Result<(), OpenError> {
+        let _no_writes = self.saving.enter().await;
+        let state = self.contents.borrow().state();
+        self.adopt_copy(LogFiles::create(disk.clone(), path, &state).await?);
+        Ok(())
+    }
+
+    async fn make_copy_later(&self, disk: &Rc<dyn Disk>, path: &Path) {
+        while self.copy.get().is_none() {
+            sleep(ROOM_CHECK_INTERVAL).await;
+            if disk.free_bytes().is_ok_and(|free| free >= ROOM_FOR_COPY) {
+                match self.make_copy(disk, path).await {
+                    Ok(()) => tracing::info!("the metadata log has its copy"),
+                    Err(OpenError::Io(error)) => survive(error).await,
+                    Err(damage) => halt(&damage),
+                }
+            }
         }
     }
 
-    /// Also drops the entries that the image includes.
-    async fn checkpoint(&self) {
-        let _alone = self.checkpointing.enter().await;
-        let replay_from = self.journal.place();
-        let state = {
-            let contents = &mut *self.contents.borrow_mut();
-            let snapshot = contents.snapshot();
-            contents
-                .entries
-                .retain(|entry| entry.index > snapshot.index);
-            contents.base = (snapshot.index, snapshot.term);
-            contents.write(
-                Some(snapshot),
-                contents.entries.iter().map(RaftEntryT::from).collect(),
-            )
-        };
-        persist(async || {
-            write_checkpoint(&*self.disk, &self.directory, &replay_from, &state).await
-        })
-        .await;
-        self.journal.release_before(&replay_from);
+    fn adopt_copy(&self, files: LogFiles) {
+        let (files, log) = (Rc::new(files), self.clone());
+        files.start(async move || log.saved_state().await);
+        assert!(self.copy.set(files).is_ok(), "the log has one copy");
+    }
+
+    /// The whole log, with nothing that the primary lacks.
+    async fn saved_state(&self) -> RaftWriteT {
+        let _no_writes = self.saving.enter().await;
+        self.contents.borrow().state()
     }
 
     /// As [`Self::save`], after replacing the whole log.
@@ -304,23 +398,35 @@ impl RaftLog {
         hard_state: Option<&HardState>,
         entries: Vec<Entry>,
     ) -> Result<(), String> {
+        let saving = self.saving.enter().await;
         self.contents.borrow_mut().restore(snapshot)?;
         self.contents.borrow_mut().take_on(hard_state, entries);
-        self.checkpoint().await;
+        let compact = async || self.contents.borrow_mut().compact();
+        self.primary.checkpoint(compact).await;
+        drop(saving);
+        if let Some(copy) = self.copy.get() {
+            copy.checkpoint(async || self.saved_state().await).await;
+        }
         Ok(())
     }
 
     /// Returns once they are durable. Calls must not overlap.
     pub async fn save(&self, hard_state: Option<&HardState>, entries: Vec<Entry>) {
+        let saving = self.saving.enter().await;
         let stored = entries.iter().map(RaftEntryT::from).collect();
         self.contents.borrow_mut().take_on(hard_state, entries);
         let write = self.contents.borrow().write(None, stored);
         let bytes = to_bytes(|builder| write.pack(builder));
-        let mut commit = Commit::with_capacity(bytes.len());
-        commit.push(&bytes);
-        self.journal.commit(commit).await;
-        // Logs are deleted on the strength of this one, so damage to it must never pass for a torn write.
-        self.journal.seal().await;
+        self.primary.commit(&bytes).await;
+        drop(saving);
+        // Logs are deleted on the strength of this write, so damage to it must never pass for a torn one.
+        let copy = async {
+            if let Some(copy) = self.copy.get() {
+                copy.commit(&bytes).await;
+                copy.journal.seal().await;
+            }
+        };
+        futures::join!(self.primary.journal.seal(), copy);
     }
 
     pub fn image(&self) -> Arc<Image> {

@@ -151,7 +151,8 @@ impl Step<'_> {
         for (key, staged) in ending {
             let (topic, partition, _) = key.clone();
             self.write(Record::Staged(key, None));
-            if end.commits {
+            // Offsets of an earlier transaction are left only if the record of its end was lost.
+            if end.commits && (end.serial == Serial::NONE || staged.serial == end.serial) {
                 // Of two transactions, the one that staged later wins, whichever commits first.
                 for rival in self.group.staged_for(&topic, partition) {
                     if self.group.staged()[&rival].offset.committed_ms < staged.offset.committed_ms

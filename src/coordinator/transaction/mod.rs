@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 
 pub use call::{Action, Answer, Call, Decision, Identity, Partitions, Reply};
 pub use listing::is_state_name;
+pub use record::abort_if_open;
 
 use super::timers::{Timers, millis};
 use super::{Context, ERRAND, Effects, Machine, Ticket};

@@ -1,5 +1,6 @@
 //! What is stored about one transactional id. Its latest record says everything.
 
+use std::collections::BTreeSet;
 use std::error::Error;
 
 use flatbuffers::FlatBufferBuilder;
@@ -83,6 +84,21 @@ pub fn encode(id: &str, transaction: Option<&Transaction>) -> StoredRecord {
         key: [&[TRANSACTION], id.as_bytes()].concat(),
         value,
     }
+}
+
+/// If the record is of an open transaction of one of these producers, the record that aborts it.
+pub fn abort_if_open(
+    key: &[u8],
+    value: Option<&[u8]>,
+    producer_ids: &BTreeSet<i64>,
+) -> Result<Option<StoredRecord>, Box<dyn Error>> {
+    let (id, transaction) = decode(key, value)?;
+    let open = transaction
+        .filter(|it| it.phase == Phase::Ongoing && producer_ids.contains(&it.producer.id));
+    Ok(open.map(|mut open| {
+        open.abort_and_fence();
+        encode(id, Some(&open))
+    }))
 }
 
 pub fn decode<'a>(

@@ -25,11 +25,7 @@ pub(super) struct Draft<'a, S: Derived> {
 }
 
 /// An empty batch of no producer, which only takes up offsets.
-pub(in crate::storage) fn filler(
-    base_offset: i64,
-    last_offset_delta: i32,
-    leader_epoch: i32,
-) -> Batch {
+pub fn filler(base_offset: i64, last_offset_delta: i32, leader_epoch: i32) -> Batch {
     let header = BatchHeader {
         base_offset,
         size: 0,

@@ -15,7 +15,7 @@ mod sieve;
 use std::ops::Range;
 use std::rc::Rc;
 
-pub(super) use draft::filler;
+pub use draft::filler;
 pub(super) use need::Progress;
 
 use self::draft::Draft;

@@ -28,6 +28,10 @@ pub(super) async fn replay(
     let Some(mut bytes) = load(disk, &path(place.file), &place).await? else {
         return Err(OpenError::damaged(&path(place.file), "the file is missing"));
     };
+    if place.position > 0 && bytes.iter().all(|byte| *byte == 0) {
+        let problem = "it held commits, and now holds only zeros";
+        return Err(OpenError::damaged(&path(place.file), problem));
+    }
     loop {
         while let Some((header, payload)) = commit_at(after(&bytes, place.position), &place) {
             apply(payload).map_err(|problem| OpenError::damaged(&path(place.file), problem))?;

@@ -1,0 +1,78 @@
+//! Telling the transaction coordinators what a repair has aborted.
+//!
+//! A transaction that was aborted in one partition may still be open. Its producer must not be told
+//! that it has committed, so the coordinator's record is changed as a timeout would change it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use super::{Failure, Stopped, limits};
+use crate::cluster::TRANSACTIONS_TOPIC;
+use crate::coordinator::transaction::abort_if_open;
+use crate::coordinator::{Unpacker, pack};
+use crate::partition::Producers;
+use crate::runtime::{Disk, wall_ms};
+use crate::shard::Store;
+use crate::storage::{Finding, Log, RollRule, SpaceClaims};
+
+impl Stopped {
+    /// Only for the coordinators of which this node has the last copy. Their logs must be repaired.
+    pub(super) async fn fence_producers(
+        &self,
+        disk: &Rc<dyn Disk>,
+        producer_ids: &BTreeSet<i64>,
+    ) -> Result<(), Failure> {
+        for shard in 0..self.manifest.shards {
+            let own = self.replicas_of(shard).filter(|(topic, partition, _)| {
+                *topic == TRANSACTIONS_TOPIC && !self.has_copy_elsewhere(partition)
+            });
+            let keys: BTreeSet<_> = own.map(|(_, partition, _)| partition.key()).collect();
+            if keys.is_empty() {
+                continue;
+            }
+            let (place, claims) = (self.place(shard), SpaceClaims::default());
+            let store = Store::open(disk.clone(), &place, limits(), claims).await?;
+            for log in store.logs().iter().filter(|it| keys.contains(&it.key())) {
+                let rule = self.roll_rule(TRANSACTIONS_TOPIC);
+                fence_in(&store, log, rule, producer_ids).await?;
+            }
+            store.rest().await?;
+        }
+        Ok(())
+    }
+}
+
+async fn fence_in(
+    store: &Store,
+    log: &Rc<Log<Producers>>,
+    rule: RollRule,
+    producer_ids: &BTreeSet<i64>,
+) -> Result<(), Failure> {
+    let (mut unpacker, mut aborts) = (Unpacker::default(), BTreeMap::new());
+    let mut note = |key: &[u8], value: Option<&[u8]>| {
+        match abort_if_open(key, value, producer_ids).map_err(|error| error.to_string())? {
+            Some(record) => aborts.insert(key.to_vec(), record),
+            None => aborts.remove(key),
+        };
+        Ok::<_, Failure>(())
+    };
+    let visit = |finding| match finding {
+        Finding::Batch(batch) => unpacker.unpack(&batch, &mut note),
+        Finding::Hole(hole) => {
+            Err(format!("{} is damaged: run the repair again", hole.file.display()).into())
+        }
+    };
+    store.examine(log, visit).await?;
+    // A step that was cut short would otherwise be finished after these records, and undo them.
+    let mut batches = unpacker.remainder(wall_ms())?;
+    for batch in &batches {
+        unpacker.unpack(batch, &mut note)?;
+    }
+    batches.extend(pack(aborts.into_values().collect(), wall_ms()));
+    for mut batch in batches {
+        batch.header.base_offset = log.end_offset();
+        batch.header.leader_epoch = log.last_epoch().unwrap_or(0);
+        store.append_copy(log, &batch, rule, wall_ms())?;
+    }
+    Ok(())
+}
