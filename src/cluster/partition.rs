@@ -43,6 +43,13 @@ impl Partition {
         self.in_sync.len() >= self.min_in_sync.into()
     }
 
+    /// Nothing is committed while an in-sync follower is in doubt. An election compares where its log
+    /// ended at its start, and would pass over records that it has copied since.
+    pub fn in_sync_doubts(&self) -> impl Iterator<Item = i32> {
+        let doubted = self.doubts.iter().map(|doubt| doubt.node);
+        doubted.filter(|node| self.in_sync.contains(node))
+    }
+
     pub fn key(&self) -> LogKey {
         LogKey {
             topic_id: Uuid::from(&self.topic),

@@ -146,7 +146,7 @@ impl Leadership {
                 || follower.is_awaited
                 || is_joining(follower.node)
         };
-        partition.can_commit().then_some(())?;
+        (partition.can_commit() && partition.in_sync_doubts().next().is_none()).then_some(())?;
         self.followers
             .iter()
             .filter(counts)

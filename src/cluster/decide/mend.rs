@@ -112,22 +112,26 @@ impl Draft {
     }
 
     fn put(&mut self, before: &Partition, mut after: Partition, policy: Policy) {
-        self.mend(&mut after, policy);
+        let is_forced = after.leader != before.leader
+            && (!before.is_candidate(after.leader) || before.is_in_doubt(after.leader));
+        let is_unclean = self.mend(&mut after, policy) || is_forced;
         if after == *before {
             return;
         }
-        // A new epoch also makes the leader forget how far a dropped replica had come.
-        if after.leader != before.leader || before.nodes().any(|node| after.slot_on(node).is_none())
+        // A new epoch also makes the leader forget how far a dropped replica had come, and keeps it from
+        // counting a follower before it has heard that the follower is in doubt.
+        let has_new_doubt = after.leader != NO_LEADER
+            && after.in_sync_doubts().any(|node| !before.is_in_doubt(node));
+        if after.leader != before.leader
+            || has_new_doubt
+            || before.nodes().any(|node| after.slot_on(node).is_none())
         {
             after.leader_epoch = before.leader_epoch + 1;
         }
         after.epoch = before.epoch + 1;
         tracing::debug!(partition = ?after, "changing a partition");
         let had_candidates = before.has_candidate_besides(NO_LEADER);
-        if after.leader != NO_LEADER
-            && !before.is_candidate(after.leader)
-            && !before.adding.contains(&after.leader)
-        {
+        if is_unclean {
             self.warn(
                 &after,
                 format!(
@@ -154,12 +158,15 @@ impl Draft {
         }
     }
 
-    pub(super) fn mend(&self, partition: &mut Partition, policy: Policy) {
+    /// True if it took an unclean election.
+    pub(super) fn mend(&self, partition: &mut Partition, policy: Policy) -> bool {
+        let mut is_unclean = false;
         self.finish_reassignment(partition, policy);
-        partition.min_in_sync = policy.min_in_sync(partition.settled_count());
+        let min_in_sync = policy.min_in_sync(partition.settled_count());
+        partition.min_in_sync = partition.min_in_sync.max(min_in_sync);
         if !self.image.is_live(partition.leader) || !partition.in_sync.contains(&partition.leader) {
             partition.leader = NO_LEADER;
-            self.elect(partition, policy.allows_unclean);
+            is_unclean = self.elect(partition, policy.allows_unclean);
         }
         if self.is_present(partition.leader) {
             let leaves = |node| !self.image.is_live(node) || partition.is_in_doubt(node);
@@ -167,7 +174,13 @@ impl Draft {
                 partition.set_in_sync(staying);
             }
         }
+        // A lower minimum drops the eligible replicas, so it waits for a leader that is heard from. Those
+        // in sync may have lost their disks.
+        if partition.eligible.is_empty() || self.is_present(partition.leader) {
+            partition.min_in_sync = min_in_sync;
+        }
         partition.tidy();
+        is_unclean
     }
 
     /// `None` if no replica leaves, or none may yet: when nodes die together, none leaves the set in
@@ -182,8 +195,8 @@ impl Draft {
             .then(|| members().filter(|&node| !leaves(node)).collect())
     }
 
-    /// For a partition with no leader.
-    pub(super) fn elect(&self, partition: &mut Partition, allows_unclean: bool) {
+    /// For a partition with no leader. True if the election is unclean.
+    pub(super) fn elect(&self, partition: &mut Partition, allows_unclean: bool) -> bool {
         let present = || partition.nodes().filter(|&node| self.is_present(node));
         let sure = present()
             .filter(|&node| partition.is_candidate(node) && !partition.is_in_doubt(node))
@@ -215,7 +228,9 @@ impl Draft {
         {
             (partition.leader, partition.in_sync) = (leader, vec![leader]);
             (partition.eligible, partition.doubts) = (Vec::new(), Vec::new());
+            return true;
         }
+        false
     }
 
     /// It ends once the new replicas are in sync, unless that would leave fewer in sync than need be.

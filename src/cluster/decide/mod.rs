@@ -4,12 +4,15 @@ mod acls;
 mod brokers;
 mod elections;
 mod in_sync;
+mod invariants;
 mod mend;
 mod placement;
 mod quorum;
 mod quotas;
 mod reassignments;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod topics;
 mod users;
 mod version;
@@ -126,6 +129,11 @@ impl Draft {
     }
 
     pub fn write(&mut self, change: ChangeT) {
+        if let ChangeT::Partition(partition) = &change {
+            let topic = self.image.topic_by_id(partition.key().topic_id);
+            let before = topic.and_then(|topic| topic.partition(partition.index));
+            partition.assert_may_follow(before.map(|before| &**before));
+        }
         self.needs_mending |= matches!(
             change,
             ChangeT::Broker(_) | ChangeT::BrokerRemoval(_) | ChangeT::Settings(_)

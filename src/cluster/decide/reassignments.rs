@@ -22,7 +22,7 @@ impl Draft {
                     Fault::fields(self.edit_named(&name, partition_index, |draft, partition| {
                         match replicas {
                             Some(target) => draft.start_move(partition, target, may_resize),
-                            None => cancel_move(partition),
+                            None => draft.cancel_move(partition),
                         }
                     }));
                 ReassignablePartitionResponse {
@@ -73,6 +73,34 @@ impl Draft {
         Ok(())
     }
 
+    fn cancel_move(&self, partition: &mut Partition) -> Result<(), Fault> {
+        let original: Vec<i32> = partition
+            .nodes()
+            .filter(|node| !partition.adding.contains(node))
+            .collect();
+        if partition.target.is_empty() {
+            Err(Fault::new(
+                ErrorCode::NO_REASSIGNMENT_IN_PROGRESS,
+                "The partition is not being reassigned.",
+            ))
+        } else if partition
+            .adding
+            .iter()
+            .any(|&node| partition.is_candidate(node))
+            && !original
+                .iter()
+                .any(|&node| self.is_fit_to_lead(partition, node))
+        {
+            Err(Fault::new(
+                ErrorCode::INVALID_REPLICA_ASSIGNMENT,
+                "None of the original replicas is running and in sync, so going back to them could lose records.",
+            ))
+        } else {
+            partition.settle_on(&original);
+            Ok(())
+        }
+    }
+
     /// Gives internal topics the replicas that a grown cluster can hold.
     pub fn grow_internal_topics(&mut self) {
         let image = self.image.clone();
@@ -98,31 +126,5 @@ impl Draft {
                 });
             }
         }
-    }
-}
-
-fn cancel_move(partition: &mut Partition) -> Result<(), Fault> {
-    let original: Vec<i32> = partition
-        .nodes()
-        .filter(|node| !partition.adding.contains(node))
-        .collect();
-    if partition.target.is_empty() {
-        Err(Fault::new(
-            ErrorCode::NO_REASSIGNMENT_IN_PROGRESS,
-            "The partition is not being reassigned.",
-        ))
-    } else if partition
-        .adding
-        .iter()
-        .any(|&node| partition.is_candidate(node))
-        && !original.iter().any(|node| partition.in_sync.contains(node))
-    {
-        Err(Fault::new(
-            ErrorCode::INVALID_REPLICA_ASSIGNMENT,
-            "None of the original replicas is in sync, so going back to them could lose records.",
-        ))
-    } else {
-        partition.settle_on(&original);
-        Ok(())
     }
 }

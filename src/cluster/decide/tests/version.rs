@@ -1,0 +1,70 @@
+//! When the cluster version rises, and whom it then refuses.
+
+use super::*;
+use crate::cluster::ClusterVersion;
+use crate::cluster::decide::{Member, Quorum};
+use crate::protocol::messages::UnregisterBrokerRequest;
+use crate::schema::cluster::{ChangeT, VersionRangeT};
+
+/// The version once the node has started. None of the nodes sends a heartbeat, so all are fenced.
+fn start(draft: &mut Draft, node: i32, is_new: bool) -> Result<ClusterVersion, Verdict> {
+    let broker = Broker {
+        versions: is_new.then_some(VersionRangeT::OWN),
+        ..broker(node, 0)
+    };
+    register(draft, broker, None)?;
+    draft.raise_version();
+    Ok(draft.image.version())
+}
+
+fn old_cluster() -> Draft {
+    let mut draft = draft(&Image::empty(1, Default::default()), BTreeSet::new());
+    for node in 1..=3 {
+        assert_eq!(start(&mut draft, node, false), Ok(ClusterVersion::V1));
+    }
+    draft
+}
+
+#[test]
+fn it_rises_only_when_the_last_start_of_every_node_knows_it() {
+    let mut draft = old_cluster();
+    for (node, is_new) in [(1, true), (2, true), (1, false), (3, true)] {
+        assert_eq!(start(&mut draft, node, is_new), Ok(ClusterVersion::V1));
+    }
+    assert_eq!(draft.image.outdated_nodes(), [1]);
+    let is_unknown_to_the_release =
+        |change: &ChangeT| matches!(change, ChangeT::Version(_) | ChangeT::ClusterSecret(_));
+    assert!(!draft.image.changes().iter().any(is_unknown_to_the_release));
+
+    assert_eq!(start(&mut draft, 1, true), Ok(ClusterVersion::LATEST));
+    assert_eq!(restored(&draft.image).version(), ClusterVersion::LATEST);
+    for node in [1, 4] {
+        let Err(Verdict::Refusal(refusal)) = start(&mut draft, node, false) else {
+            panic!("node {node} was not refused");
+        };
+        assert!(refusal.message.contains("knows only versions 1 to 1"));
+    }
+}
+
+#[test]
+fn a_retired_old_node_holds_it_back_until_it_has_left_raft() {
+    let mut draft = old_cluster();
+    for node in [1, 2] {
+        assert_eq!(start(&mut draft, node, true), Ok(ClusterVersion::V1));
+    }
+    draft.unregister(UnregisterBrokerRequest { broker_id: 3 });
+    let quorum = |last| Quorum {
+        term: 1,
+        members: Vec::from_iter((1..=last).map(|id| Member {
+            id,
+            votes: true,
+            last_index: 0,
+            heard_ms: -1,
+        })),
+    };
+    assert_eq!(draft.image.due_version(&quorum(3)), None);
+    assert_eq!(
+        draft.image.due_version(&quorum(2)),
+        Some(ClusterVersion::V2)
+    );
+}
