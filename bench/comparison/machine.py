@@ -58,7 +58,10 @@ def record_files(directory: Path) -> list[Path]:
 
 def drop_from_page_cache(directory: Path) -> None:
     os.sync()
-    for path in record_files(directory):
+    paths = record_files(directory)
+    if not paths:
+        raise ComparisonError(f"{directory} has no segments, so nothing shows that reads come from the disk")
+    for path in paths:
         with suppress(FileNotFoundError), path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

@@ -214,6 +214,11 @@ fn by_name(rows: impl IntoIterator<Item = Setting>) -> Rows {
 }
 
 impl Scope {
+    /// Of every setting that is accepted.
+    pub fn names(self) -> impl Iterator<Item = &'static str> {
+        self.rows().keys().map(String::as_str)
+    }
+
     pub(super) fn rows(self) -> &'static Rows {
         static TOPIC: LazyLock<Rows> = LazyLock::new(|| by_name(TopicSettings::rows()));
         static GROUP: LazyLock<Rows> = LazyLock::new(|| by_name(GroupSettings::rows()));

@@ -40,9 +40,9 @@ fn frame(api: i16, version: i16, body: &[u8]) -> Vec<u8> {
     [&size[..], &api, &version, &[0, 0, 0, 1, 0xff, 0xff], body].concat()
 }
 
-fn dropped(broker: &Broker, reason: &str) -> f64 {
+fn dropped(broker: &Broker, reason: &str) -> Option<f64> {
     let metrics = broker.metrics();
-    metrics.sum_with("ringlane_dropped_connections_total", reason)
+    metrics.try_sum_with("ringlane_dropped_connections_total", reason)
 }
 
 #[test]
@@ -56,7 +56,7 @@ fn an_impossible_size_closes_the_connection_at_once() {
     assert_closes(&broker, &tls_hello);
     assert_unharmed_and_empty(&broker);
     wait_until("the metrics", || {
-        (dropped(&broker, "malformed"), dropped(&broker, "too_large")) == (4.0, 4.0)
+        (dropped(&broker, "malformed"), dropped(&broker, "too_large")) == (Some(4.0), Some(4.0))
     });
     assert!(broker.log().contains("socket.request.max.bytes"));
 }

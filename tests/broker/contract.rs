@@ -1,10 +1,11 @@
-//! What programs may rely on: flags, JSON keys, routes, metrics, settings and protocol versions.
+//! What programs may rely on: flags, JSON keys, routes, metrics, settings, variables and protocol versions.
 //!
 //! `UPDATE_CONTRACT=1 cargo test --test broker contract` adds what is new. No line may ever leave the file.
 
 use std::collections::BTreeSet;
 
 use regex::Regex;
+use ringlane::config::Scope;
 use ringlane::protocol::messages::*;
 use serde_json::Value;
 
@@ -151,13 +152,16 @@ fn nothing_that_was_released_has_gone_and_all_that_is_new_is_pinned() {
             .iter()
             .map(|it| format!("metric {it}")),
     );
+    for scope in [Scope::Broker, Scope::Topic, Scope::Group] {
+        for name in scope.names() {
+            found.extend([format!("setting {name}"), format!("scope {scope} {name}")]);
+        }
+    }
+    let settings = include_str!("../../docs/settings.md");
     found.extend(
-        matches(
-            r"(?m)^\| `([a-z][a-z0-9.]+)`",
-            include_str!("../../docs/settings.md"),
-        )
-        .iter()
-        .map(|it| format!("setting {it}")),
+        matches(r"`(RINGLANE_[A-Z_]+)`", settings)
+            .iter()
+            .map(|it| format!("variable {it}")),
     );
     found.extend(apis.iter().flat_map(|it| {
         (it.min_version..=it.max_version).map(|version| format!("api {} v{version}", it.api_key))

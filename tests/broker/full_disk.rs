@@ -1,7 +1,7 @@
 //! A full disk refuses produces and loses nothing. The disk is a tmpfs in a namespace of the test's own.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write, stderr};
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 
@@ -23,8 +23,8 @@ struct SmallDisk {
 }
 
 impl SmallDisk {
-    /// Puts the broker's data on it, or says why this machine cannot.
-    fn mount_for(broker: &mut Broker) -> Result<Self, String> {
+    /// Puts the broker's data on it.
+    fn mount_for(broker: &mut Broker) -> Self {
         let mount_point = broker.home.path().join("disk");
         fs::create_dir(&mount_point).unwrap();
         let mut holder = clean_command("unshare")
@@ -34,22 +34,21 @@ impl SmallDisk {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
-            .map_err(|error| format!("cannot run unshare: {error}"))?;
+            .expect("cannot run unshare");
         let mut said = String::new();
         let mut output = BufReader::new(holder.stdout.take().unwrap());
         output.read_line(&mut said).unwrap();
         let pid = holder.id();
         let view = format!("/proc/{pid}/root{}", mount_point.display()).into();
         let disk = Self { holder, view };
-        if said != "mounted\n" {
-            return Err(format!(
-                "no tmpfs with direct I/O in a user namespace. {said}"
-            ));
-        }
+        assert_eq!(
+            said, "mounted\n",
+            "no tmpfs with direct I/O in a user namespace"
+        );
         let enter = format!("nsenter --target={pid} --user --mount --preserve-credentials");
         broker.wrapper = enter.split(' ').map(String::from).collect();
         broker.data_dir = mount_point.join("data");
-        Ok(disk)
+        disk
     }
 }
 
@@ -60,22 +59,11 @@ impl Drop for SmallDisk {
     }
 }
 
-fn broker_on_small_disk() -> Option<(Broker, SmallDisk)> {
+fn broker_on_small_disk() -> (Broker, SmallDisk) {
     let mut broker = Broker::new(&["--shards", "2", "--memory", "64MiB"]);
-    match SmallDisk::mount_for(&mut broker) {
-        Ok(disk) => {
-            broker.start();
-            Some((broker, disk))
-        }
-        Err(cause) => {
-            #[expect(
-                clippy::explicit_write,
-                reason = "eprintln! does not show when the test passes"
-            )]
-            writeln!(stderr(), "SKIPPED a test of a full disk: {cause}").unwrap();
-            None
-        }
-    }
+    let disk = SmallDisk::mount_for(&mut broker);
+    broker.start();
+    (broker, disk)
 }
 
 /// An idempotent producer for the two partitions of a topic, one on each shard.
@@ -129,10 +117,9 @@ impl Filler {
 }
 
 #[test]
+#[ignore = "needs user namespaces and Linux 6.6"]
 fn a_full_disk_refuses_produces_restarts_and_is_freed_by_deleting() {
-    let Some((mut broker, _disk)) = broker_on_small_disk() else {
-        return;
-    };
+    let (mut broker, _disk) = broker_on_small_disk();
     let mut client = broker.client();
     let (mut kept, mut bulk) = (
         Filler::new(&mut client, "kept"),
@@ -171,10 +158,9 @@ fn take_all_space(path: &Path) {
 }
 
 #[test]
+#[ignore = "needs user namespaces and Linux 6.6"]
 fn a_disk_that_another_program_fills_to_the_last_byte_loses_nothing() {
-    let Some((mut broker, disk)) = broker_on_small_disk() else {
-        return;
-    };
+    let (mut broker, disk) = broker_on_small_disk();
     let mut client = broker.client();
     let mut filler = Filler::new(&mut client, "t");
     (0..20).for_each(|n| assert!(filler.write(&mut client, n % 2)));
@@ -196,10 +182,9 @@ fn a_disk_that_another_program_fills_to_the_last_byte_loses_nothing() {
 }
 
 #[test]
+#[ignore = "needs user namespaces and Linux 6.6"]
 fn a_batch_sent_behind_one_that_found_the_disk_full_gets_the_same_answer() {
-    let Some((broker, disk)) = broker_on_small_disk() else {
-        return;
-    };
+    let (broker, disk) = broker_on_small_disk();
     let mut client = broker.client();
     client.create_topic("t", 1, &[]);
     let send = |client: &mut Client, producer_id, sequence| {
@@ -227,4 +212,22 @@ fn a_batch_sent_behind_one_that_found_the_disk_full_gets_the_same_answer() {
         let outcomes = [2, 1, 2].map(|sequence| send(&mut client, producer_id, sequence));
         assert_eq!(outcomes, [full, Ok(()), Ok(())]);
     }
+}
+
+#[test]
+#[ignore = "needs user namespaces and Linux 6.6"]
+fn a_node_without_a_copy_of_its_metadata_starts_on_a_full_disk_and_makes_it_once_there_is_room() {
+    let (mut broker, disk) = broker_on_small_disk();
+    broker.client().create_topic("t", 1, &[]);
+    broker.stop();
+    let (copy, ballast) = (
+        disk.view.join("data/metadata-copy"),
+        disk.view.join("ballast"),
+    );
+    fs::remove_dir_all(&copy).unwrap();
+    take_all_space(&ballast);
+    broker.start();
+    assert!(!copy.join("checkpoint").exists());
+    fs::remove_file(ballast).unwrap();
+    wait_until("the copy", || copy.join("checkpoint").exists());
 }

@@ -152,4 +152,15 @@ fn metrics_are_prometheus_text_and_all_documented() {
             "{name} is not in docs/operations.md"
         );
     }
+    // An alert on a metric that does not exist never fires.
+    let queries = [
+        include_str!("../../tuning/alerts.yaml"),
+        include_str!("../../tuning/dashboard.json"),
+    ]
+    .concat();
+    let names = regex::Regex::new("ringlane_[a-z_]+").unwrap();
+    for name in names.find_iter(&queries).map(|it| it.as_str()) {
+        let name = name.trim_end_matches("_bucket");
+        assert!(types.contains_key(name), "tuning/ asks for {name}");
+    }
 }

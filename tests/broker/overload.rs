@@ -84,7 +84,7 @@ impl Crowd {
     fn push_until(&mut self, broker: &Broker, metric: &str, label: &str, least: usize) {
         wait_until(metric, || {
             self.push();
-            broker.metrics().sum_with(metric, label) >= least as f64
+            broker.metrics().try_sum_with(metric, label) >= Some(least as f64)
         });
     }
 

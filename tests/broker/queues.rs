@@ -54,8 +54,7 @@ fn keyed(keys: impl IntoIterator<Item = u32>, value_bytes: usize) -> Bytes {
 fn until_metric(broker: &Broker, name: &str, value: f64) {
     let name = format!("ringlane_queue_{name}");
     wait_until(&name, || {
-        let metrics = broker.metrics();
-        metrics.0.keys().any(|it| it.starts_with(&name)) && metrics.sum(&name) == value
+        broker.metrics().try_sum_with(&name, "") == Some(value)
     });
 }
 

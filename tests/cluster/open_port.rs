@@ -36,7 +36,11 @@ fn in_namespace(test: impl FnOnce(Cluster)) {
     let output = Command::new("unshare")
         .args(["--map-root-user", "--net", "sh", "-c", &script, "sh"])
         .arg(std::env::current_exe().unwrap())
-        .args(["--exact", std::thread::current().name().unwrap()])
+        .args([
+            "--ignored",
+            "--exact",
+            std::thread::current().name().unwrap(),
+        ])
         .env(INSIDE, "")
         .output()
         .unwrap();
@@ -99,6 +103,7 @@ fn assert_exits_for_the_secret(node: &mut Broker) {
 }
 
 #[test]
+#[ignore = "needs user namespaces and `ip`"]
 fn no_cluster_with_acls_is_founded_without_a_secret() {
     in_namespace(|mut cluster| {
         // One such node is enough, and it need not be the founder.
@@ -117,6 +122,7 @@ fn no_cluster_with_acls_is_founded_without_a_secret() {
 }
 
 #[test]
+#[ignore = "needs user namespaces and `ip`"]
 fn a_lone_node_needs_a_secret_if_callers_from_other_hosts_must_log_in() {
     in_namespace(|_| {
         let authority = Authority::new("ca");
@@ -141,6 +147,7 @@ fn a_lone_node_needs_a_secret_if_callers_from_other_hosts_must_log_in() {
 }
 
 #[test]
+#[ignore = "needs user namespaces and `ip`"]
 fn a_cluster_that_gets_acls_secures_its_ports_and_locks_no_node_out() {
     in_namespace(|mut cluster| {
         cluster.start(&ALL);
@@ -193,6 +200,7 @@ fn a_cluster_that_gets_acls_secures_its_ports_and_locks_no_node_out() {
 }
 
 #[test]
+#[ignore = "needs user namespaces and `ip`"]
 fn a_lone_node_with_acls_secures_the_port_that_it_opens_to_grow() {
     in_namespace(|mut cluster| {
         let first = cluster.node(1);

@@ -4,6 +4,7 @@ import http.client
 import json
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
 
 from .. import machine
@@ -53,15 +54,19 @@ def _watched(server: Server) -> Iterator[None]:
             for path in ("/metrics", "/console/overview"):
                 with closing(http.client.HTTPConnection("127.0.0.1", server.admin_port, timeout=60)) as admin:
                     admin.request("GET", path)
-                    admin.getresponse().read()
+                    response = admin.getresponse()
+                    response.read()
+                    if response.status != http.HTTPStatus.OK:
+                        raise machine.ComparisonError(f"{path} answered {response.status}")
 
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield
-    finally:
-        done.set()
-        watcher.join()
+    with ThreadPoolExecutor(1) as threads:
+        watcher = threads.submit(watch)
+        try:
+            yield
+        finally:
+            done.set()
+        # A watcher that had failed would leave a run that was not watched.
+        watcher.result()
 
 
 def watching(rig: Rig) -> Result:

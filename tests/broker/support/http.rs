@@ -42,18 +42,28 @@ impl Metrics {
         Self(samples.map(sample).collect())
     }
 
-    /// The total over all shards and labels.
+    /// The total over all shards and labels. It fails if there is no sample.
+    #[track_caller]
     pub fn sum(&self, name: &str) -> f64 {
         self.sum_with(name, "")
     }
 
-    /// The total of the samples whose labels contain `label`.
+    /// The total of the samples whose labels contain `label`. It fails if there is none.
+    #[track_caller]
     pub fn sum_with(&self, name: &str, label: &str) -> f64 {
+        match self.try_sum_with(name, label) {
+            Some(total) => total,
+            None => panic!("/metrics has no sample of {name} with {label:?}"),
+        }
+    }
+
+    /// For a series that appears only with its first event.
+    pub fn try_sum_with(&self, name: &str, label: &str) -> Option<f64> {
         let matches = |series: &str| {
             let (found, labels) = series.split_once('{').unwrap_or((series, ""));
             found == name && labels.contains(label)
         };
         let samples = self.0.iter().filter(|(series, _)| matches(series));
-        samples.map(|(_, value)| value).sum()
+        samples.map(|(_, value)| *value).reduce(|a, b| a + b)
     }
 }

@@ -112,20 +112,19 @@ mod tests {
 
     #[test]
     fn inputs_that_once_broke_a_parser_no_longer_do() {
-        for (name, target, most_heap_bytes) in TARGETS {
-            let target = |input: &[u8]| {
-                let heap = allocation_counter::measure(|| target(input));
-                assert!(heap.bytes_max < most_heap_bytes, "{name}: {heap:?}");
-            };
-            target(&[]);
-            let findings = std::fs::read_dir(format!(
-                "{}/tests/fuzz/findings/{name}",
-                env!("CARGO_MANIFEST_DIR")
-            ));
-            findings
-                .into_iter()
-                .flatten()
-                .for_each(|file| target(&std::fs::read(file.unwrap().path()).unwrap()));
+        let check = |name: &str, input: &[u8]| {
+            let found = TARGETS.into_iter().find(|(known, ..)| *known == name);
+            let (_, target, most_heap_bytes) = found.expect("findings are named after a target");
+            let heap = allocation_counter::measure(|| target(input));
+            assert!(heap.bytes_max < most_heap_bytes, "{name}: {heap:?}");
+        };
+        TARGETS.iter().for_each(|(name, ..)| check(name, &[]));
+        let findings = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fuzz/findings");
+        for target in std::fs::read_dir(findings).unwrap().map(Result::unwrap) {
+            for file in std::fs::read_dir(target.path()).unwrap() {
+                let input = std::fs::read(file.unwrap().path()).unwrap();
+                check(target.file_name().to_str().unwrap(), &input);
+            }
         }
     }
 }
