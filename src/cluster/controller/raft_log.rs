@@ -496,3 +496,85 @@ impl raft::Storage for RaftLog {
         Ok(self.contents.borrow().snapshot().into())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+    use crate::runtime::sim::{self, SimDisk};
+    use crate::schema::cluster::{ChangeT, ProducerIdsT};
+
+    fn directory() -> DataDir {
+        DataDir("/".into())
+    }
+
+    fn empty() -> Image {
+        Image::empty(1, Default::default())
+    }
+
+    /// Writes for ever, and sets `saved` to each index that a write has returned for.
+    async fn write(disk: Rc<dyn Disk>, saved: Rc<Cell<Option<u64>>>, least: u64) {
+        let log = RaftLog::open(disk, &directory(), empty()).await.unwrap();
+        let [_, term, _, _, last_index] = log.contents.borrow().position();
+        assert!(last_index >= least);
+        saved.set(Some(last_index));
+        let hard_state = HardState {
+            term: term + 1,
+            ..HardState::default()
+        };
+        for index in last_index + 1.. {
+            let (term, end) = (hard_state.term, index as i64);
+            let data = encode_changes(vec![ChangeT::ProducerIds(Box::new(ProducerIdsT { end }))]);
+            if fastrand::u16(..400) == 0 {
+                let snapshot = RaftSnapshotT {
+                    term,
+                    index,
+                    data,
+                    ..RaftSnapshotT::default()
+                };
+                log.install(snapshot, None, Vec::new()).await.unwrap();
+            } else {
+                let entry = RaftEntryT {
+                    term,
+                    index,
+                    data,
+                    changes_role: false,
+                };
+                log.save(Some(&hard_state), vec![entry.into()]).await;
+                let mut image = log.contents.borrow().latest_image().unwrap();
+                image.index = index;
+                log.set_image(Arc::new(image));
+            }
+            saved.set(Some(index));
+        }
+    }
+
+    #[test]
+    fn after_any_crash_the_log_opens_and_its_copy_has_every_write_that_returned() {
+        for seed in 0..4 {
+            sim::run(seed, async {
+                let (disk, mut least) = (SimDisk::new(SimDisk::ENDLESS), 0);
+                let shared: Rc<dyn Disk> = Rc::new(disk.clone());
+                RaftLog::format(shared.clone(), &directory()).await.unwrap();
+                for _ in 0..60 {
+                    let saved = Rc::new(Cell::new(None));
+                    let process = sim::start_process(write(shared.clone(), saved.clone(), least));
+                    sleep(Duration::from_micros(fastrand::u64(..300_000))).await;
+                    sim::kill(process);
+                    disk.process_killed();
+                    if fastrand::bool() {
+                        disk.power_cut();
+                    }
+                    // A start that is cut short may have been making the copy anew.
+                    let Some(saved) = saved.get() else { continue };
+                    let path = directory().metadata_copy();
+                    let (copy, _) = recover(shared.clone(), &path, empty()).await.unwrap();
+                    assert!(copy.latest_image().unwrap().producer_ids_end >= saved as i64);
+                    least = saved;
+                }
+                assert!(least > 1000, "the journals have not been used again");
+            });
+        }
+    }
+}

@@ -2,7 +2,9 @@ use uuid::Uuid;
 
 use super::host::Host;
 use super::requests::*;
+use crate::coordinator::{EndOffsets, StageOffsets};
 use crate::protocol::ErrorCode;
+use crate::protocol::batch::Serial;
 use crate::protocol::messages::*;
 
 const RETENTION_MS: u64 = 60_000;
@@ -302,4 +304,38 @@ fn the_place_of_a_redrive_never_expires() {
         Vec::from_iter(left.iter().map(|it| &it.group_id)),
         ["jobs.redrive"]
     );
+}
+
+#[test]
+fn offsets_whose_abort_was_lost_are_not_committed_by_the_producers_next_transaction() {
+    let mut host = Host::new(&[("t", 2)]);
+    for number in 0..2 {
+        let partitions = vec![TxnOffsetCommitRequestPartition {
+            partition_index: number,
+            committed_offset: 5,
+            ..Default::default()
+        }];
+        let request = TxnOffsetCommitRequest {
+            group_id: GROUP.into(),
+            topics: vec![TxnOffsetCommitRequestTopic {
+                name: "t".into(),
+                partitions,
+                ..Default::default()
+            }],
+            ..Default::default()
+        };
+        let stage = StageOffsets {
+            request,
+            serial: Serial(number),
+            asked_at: host.world.context(0).now,
+        };
+        host.send_at(5, stage);
+    }
+    let end = EndOffsets {
+        producer_id: 0,
+        serial: Serial(1),
+        commits: true,
+    };
+    host.send_at(0, end);
+    assert_eq!(host.offsets(), [(("t".into(), 1), 5)]);
 }
