@@ -79,10 +79,14 @@ impl ClusterPort {
         })
     }
 
-    /// Returns once the secret is durable and in use. It blocks, at most twice in a cluster's life.
+    /// Returns once the secret is durable and in use. It blocks the thread, at most twice in a start.
     pub fn adopt(&self, secret: &ClusterSecretT) -> io::Result<()> {
         // The metadata log holds the secret too.
-        fs::set_permissions(self.directory.controller(), Permissions::from_mode(0o700))?;
+        for log in [self.directory.controller(), self.directory.metadata_copy()] {
+            if let Err(error) = fs::set_permissions(&log, Permissions::from_mode(0o700)) {
+                tracing::warn!(?log, %error, "cannot make the metadata log private to this user");
+            }
+        }
         if self.guard.requires_secret() {
             return Ok(());
         }

@@ -87,10 +87,15 @@ fn copy_secret(from: &Broker) -> PathBuf {
         from.data_dir.join("cluster.secret"),
         from.home.path().join("copy"),
     );
-    assert_eq!(
-        fs::metadata(&file).unwrap().permissions().mode() & 0o777,
-        0o600
-    );
+    let mode = |name| {
+        fs::metadata(from.data_dir.join(name))
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o777
+    };
+    let holders = ["cluster.secret", "controller", "metadata-copy"];
+    assert_eq!(holders.map(mode), [0o600, 0o700, 0o700]);
     fs::copy(file, &copy).unwrap();
     copy
 }
