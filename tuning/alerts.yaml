@@ -13,7 +13,19 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: Replicas are damaged, and no peer has refilled them. See docs/recovery.md.
+          summary: Replicas are damaged, and no other replica has repaired them. The log says why. See docs/recovery.md.
+      - alert: RinglaneClockWrong
+        expr: max by (instance) (ringlane_expiry_suspended) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The node's clock is not known to agree with the others', so it deletes nothing by time. Set the clocks.
+      - alert: RinglaneScrubOverdue
+        expr: max by (instance) (ringlane_scrub_age_seconds) > 14 * 86400
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The scrubber has not finished a pass for two weeks, so damage may go unnoticed.
       - alert: RinglaneTooFewInSync
         expr: sum by (instance) (ringlane_under_min_in_sync_partitions) > 0
         for: 1m

@@ -4,12 +4,14 @@
 //! each petition against the present [`Image`], and puts the resulting records in the log. As they
 //! commit, each node gives its shards a new image. A single node is a cluster of one voter.
 
+mod clock;
 pub(crate) mod controller;
 mod decide;
 mod image;
 mod partition;
 mod rights;
 
+pub use clock::{ClockCheck, MajorityClock, Time};
 pub use controller::{
     Controller, ControllerLink, Ending, Event, RaftLog, Ruling, StoredLog, Update,
 };

@@ -62,6 +62,8 @@ settings! {
         log_retention_check_interval_ms: i64 = "300000", "How often to look for segments to delete.", min(1), dynamic();
         log_cleaner_enable: bool = "true", "Run compaction. Without it, compacted and internal topics grow for ever.";
         log_cleaner_backoff_ms: i64 = "15000", "Pause of compaction when it finds nothing to do.", min(0), dynamic();
+        log_scrubber_enable: bool = "true", "Read all stored data in the background, to find damage while other replicas can still repair it.";
+        log_scrubber_interval_ms: i64 = "604800000", "How often the scrubber reads everything. It spreads its reads over this time.", min(1000);
 
         offsets_topic_num_partitions: i32 = "16", "Partitions of `__consumer_offsets`, read when that topic is created.", range(1, 1000);
         offsets_topic_replication_factor: i16 = "1", "Replicas of `__consumer_offsets`, which gains them as nodes join. The default is the number of voters, up to 3.", min(1);
@@ -285,5 +287,13 @@ settings! {
             share_assignment_interval_ms: i32 = "1000", min(0), broker("group.share.assignment.interval.ms"), dynamic();
             share_assignor_offload_enable: bool = "true", broker("group.share.assignor.offload.enable"), dynamic();
         }
+    }
+}
+
+impl BrokerSettings {
+    /// `None` if the scrubber is off.
+    pub fn scrub_interval(&self) -> Option<std::time::Duration> {
+        let interval = std::time::Duration::from_millis(self.log_scrubber_interval_ms as u64);
+        self.log_scrubber_enable.then_some(interval)
     }
 }

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use uuid::Uuid;
 
+use crate::cluster::ClockCheck;
 use crate::config::{BrokerSettings, GroupSettings};
 use crate::security::Principal;
 
@@ -18,10 +19,28 @@ pub struct Context<'a> {
     pub now: Instant,
     /// Since the Unix epoch, for times that are stored.
     pub wall_ms: i64,
+    pub clock: ClockCheck,
     pub settings: &'a BrokerSettings,
     pub catalog: &'a dyn Catalog,
     /// How much more the coordinator may hold. What would add more is refused.
     pub spare_bytes: usize,
+}
+
+/// Stored in place of a time from an unchecked clock. Nothing expires by it, and a later sweep replaces it.
+pub(super) const UNKNOWN_MS: i64 = i64::MAX;
+
+impl Context<'_> {
+    pub(super) fn may_expire(&self) -> bool {
+        self.clock == ClockCheck::Passed
+    }
+
+    /// The time to store where offsets will expire by it. A slow clock's would lose them early.
+    pub(super) fn retention_start_ms(&self) -> i64 {
+        match self.clock {
+            ClockCheck::Pending => UNKNOWN_MS,
+            _ => self.wall_ms,
+        }
+    }
 }
 
 /// The cluster's metadata. It must be at least as new as the change that made the host this

@@ -216,7 +216,11 @@ metrics! {
     Counter throttled_seconds: Duration, "Pauses that quotas imposed on connections.";
     Gauge cluster_version: u64, "The cluster version, as the shard knows it.";
     Gauge partitions: u64, "Replicas that the shard holds.";
-    Gauge offline_partitions: u64, "Replicas that are offline because their storage is damaged.";
+    Gauge offline_partitions: u64, "Replicas whose storage is damaged, until they are repaired.";
+    Counter repair_fetched_bytes: u64, "Bytes of record batches fetched from other replicas to repair damage.";
+    Counter scrubbed_bytes: u64, "Bytes of segments and indexes that the scrubber has verified.";
+    Gauge scrub_age_seconds: u64, "Time since the scrubber last finished a pass.";
+    Gauge expiry_suspended: u64, "1 while nothing is deleted by time, because the node's clock is not known to agree with the majority's.";
     Gauge leaders: u64, "Replicas that lead their partitions.";
     Gauge under_replicated_partitions: u64, "Partitions led here that have a replica out of sync.";
     Gauge under_min_in_sync_partitions: u64, "Partitions led here that have too few in sync to commit.";

@@ -1,11 +1,13 @@
 //! Sets up a new data directory, or checks that an old one is this node's, and keeps its format current.
 
 use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
 use futures::lock::Mutex;
 
 use crate::cluster::{ClusterVersion, RaftLog};
-use crate::runtime::Disk;
+use crate::runtime::{Disk, sleep};
 use crate::storage::{DataDir, Manifest, OpenError, persist};
 
 const LONE_NODE_ID: i32 = 1;
@@ -69,4 +71,22 @@ pub async fn raise_format(
     tracing::info!(
         "the cluster is at version {version}, so older releases can no longer open this data directory"
     );
+}
+
+/// Only a start reads the manifest. Writing it anew keeps damage from lying in wait until then.
+pub async fn rewrite_forever(
+    disk: Rc<dyn Disk>,
+    directory: DataDir,
+    manifest: Arc<Mutex<Manifest>>,
+    interval: Duration,
+) {
+    loop {
+        sleep(interval).await;
+        if let Err(error) = directory
+            .write_manifest(&*disk, &*manifest.lock().await)
+            .await
+        {
+            tracing::warn!(%error, "the scrubber cannot write the manifest anew, so the old one stays");
+        }
+    }
 }

@@ -244,6 +244,14 @@ impl Life {
             node.clone(),
             image.settings.broker_heartbeat_interval_ms,
         ));
+        if let Some(interval) = image.settings.scrub_interval() {
+            spawn(identity::rewrite_forever(
+                disk.clone(),
+                plan.directory.clone(),
+                stored,
+                interval,
+            ));
+        }
         if let Some(user) = &plan.first_user {
             protection::add_first_user(controller, user).await;
         }

@@ -72,7 +72,7 @@ async fn fence_in(
     for mut batch in batches {
         batch.header.base_offset = log.end_offset();
         batch.header.leader_epoch = log.last_epoch().unwrap_or(0);
-        store.append_copy(log, &batch, rule, wall_ms())?;
+        store.append_copy(log, &batch, rule, None)?;
     }
     Ok(())
 }

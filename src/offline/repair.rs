@@ -276,7 +276,7 @@ impl Stopped {
             let mut append_markers = |before: i64| -> Result<(), String> {
                 while let Some(mut marker) = markers.next_if(|it| it.header.base_offset < before) {
                     marker.header.leader_epoch = log.last_epoch().unwrap_or(0);
-                    store.append_copy(&log, &marker, rule, wall_ms())?;
+                    store.append_copy(&log, &marker, rule, None)?;
                 }
                 Ok(())
             };
@@ -301,9 +301,9 @@ impl Stopped {
                         header.last_offset_delta,
                         header.leader_epoch,
                     );
-                    return store.append_copy(&log, &empty, rule, wall_ms());
+                    return store.append_copy(&log, &empty, rule, None);
                 }
-                store.append_copy(&log, batch, rule, wall_ms())
+                store.append_copy(&log, batch, rule, None)
             };
             let offsets = remains.read(placed.key(), copy).await?.offsets;
             if search.finish_without_state() != endings {

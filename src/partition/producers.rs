@@ -3,29 +3,26 @@
 //! The table follows from the log's batches alone, so recovery and followers arrive at the same one.
 
 use flatbuffers::FlatBufferBuilder;
-use rustc_hash::FxHashMap;
 
+use super::producer_table::{ANY_SEQUENCE, Producer, ProducerTable, REMEMBERED_BATCHES};
 use super::transactions::Transactions;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::{BatchHeader, Marker, Serial, sequence_after};
 use crate::schema::partition::{self as stored, PartitionState, PartitionStateArgs, RecentBatchT};
-use crate::schema::verified;
+use crate::schema::{ClusterVersion, verified};
 use crate::storage::{Aborts, Derived};
 
-/// A client has at most this many batches of a partition in flight, so it can retry no older one.
-const REMEMBERED_BATCHES: usize = 5;
-/// The memory that one producer of one partition takes, at most.
-pub const PRODUCER_BYTES: usize = 384;
-/// As many aborted transactions as this take the memory of one producer.
-const ABORTS_PER_PRODUCER: usize = 6;
-const ANY_SEQUENCE: i32 = -1;
+/// The memory of one aborted transaction, with the room that its list keeps for growth.
+const ABORT_BYTES: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Producers {
-    by_id: FxHashMap<i64, Producer>,
+    by_id: ProducerTable,
     transactions: Transactions,
-    /// The latest time at which a producer that has been forgotten had written.
+    /// No producer that has been forgotten wrote after this time.
     forgotten_ms: i64,
+    /// The first release expires producers by a time of their own, so format 1 gives them all this.
+    last_append_ms: i64,
 }
 
 /// A coordinator's word that the partition belongs to a producer's transaction.
@@ -36,18 +33,6 @@ pub struct Enrolment {
     pub asked_ms: i64,
     /// The producer has a new epoch for each transaction (KIP-890), so its sequence starts at 0.
     pub is_new_epoch: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-struct Producer {
-    epoch: i16,
-    last_append_ms: i64,
-    next_sequence: i32,
-    marker_serial: Serial,
-    /// Of its latest marker, or -1.
-    marker_offset: i64,
-    /// Oldest first, and all of `epoch`.
-    batches: Vec<RecentBatchT>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,32 +54,9 @@ pub struct ProducerSummary {
     pub epoch: i16,
     pub last_sequence: i32,
     pub last_timestamp: i64,
-    /// By the broker's clock.
-    pub last_append_ms: i64,
     pub marker_serial: Serial,
     /// Where its open transaction begins.
     pub open_since: Option<i64>,
-}
-
-impl Producer {
-    fn new(epoch: i16) -> Self {
-        Self {
-            epoch,
-            last_append_ms: 0,
-            next_sequence: ANY_SEQUENCE,
-            marker_serial: Serial::NONE,
-            marker_offset: -1,
-            batches: Vec::new(),
-        }
-    }
-
-    fn last_sequence(&self) -> i32 {
-        self.batches
-            .last()
-            .map_or(self.next_sequence.max(0) - 1, |last| {
-                sequence_after(last.base_sequence, last.last_offset_delta)
-            })
-    }
 }
 
 impl Producers {
@@ -110,7 +72,7 @@ impl Producers {
     /// A batch may open a transaction only if that has not ended here, or it would never end.
     fn is_enrolled(&self, header: &BatchHeader, enrolment: Option<Enrolment>) -> bool {
         let id = header.producer_id;
-        let is_current = |enrolment: Enrolment| match self.by_id.get(&id) {
+        let is_current = |enrolment: Enrolment| match self.by_id.get(id) {
             Some(producer) => enrolment.serial.is_after(producer.marker_serial),
             None => self.forgotten_ms < enrolment.asked_ms,
         };
@@ -121,7 +83,8 @@ impl Producers {
     }
 
     pub fn admit(&self, header: &BatchHeader, enrolment: Option<Enrolment>) -> Admission {
-        let producer = self.by_id.get(&header.producer_id);
+        let producer = self.producer_of(header);
+        let producer = producer.as_ref();
         if producer.is_some_and(|producer| header.producer_epoch < producer.epoch) {
             return Admission::Refused(ErrorCode::INVALID_PRODUCER_EPOCH);
         } else if header.is_transactional() && !self.is_enrolled(header, enrolment) {
@@ -165,14 +128,23 @@ impl Producers {
         }
     }
 
+    fn producer_of(&self, header: &BatchHeader) -> Option<Producer> {
+        (header.producer_id >= 0).then(|| self.by_id.get(header.producer_id))?
+    }
+
+    /// Whether the batch would add a producer.
+    pub fn is_of_new_producer(&self, header: &BatchHeader) -> bool {
+        header.producer_id >= 0 && self.by_id.get(header.producer_id).is_none()
+    }
+
     /// Whether [`Self::admit`] takes only one sequence from the batch's producer.
     pub fn knows_sequence(&self, header: &BatchHeader) -> bool {
-        (self.by_id.get(&header.producer_id)).is_some_and(|it| it.next_sequence != ANY_SEQUENCE)
+        (self.by_id.get(header.producer_id)).is_some_and(|it| it.next_sequence != ANY_SEQUENCE)
     }
 
     /// The epoch of the producer, and the serial of its latest marker.
     pub fn last_marked(&self, producer_id: i64) -> Option<(i16, Serial)> {
-        let producer = self.by_id.get(&producer_id)?;
+        let producer = self.by_id.get(producer_id)?;
         Some((producer.epoch, producer.marker_serial))
     }
 
@@ -182,20 +154,29 @@ impl Producers {
     }
 
     pub fn count(&self) -> usize {
-        self.by_id.len()
+        self.by_id.count()
     }
 
-    /// Its memory, in units of [`PRODUCER_BYTES`].
-    pub fn weight(&self) -> usize {
-        self.by_id.len() + self.transactions.aborted_count() / ABORTS_PER_PRODUCER
+    pub fn producer_bytes(&self) -> usize {
+        self.by_id.memory_bytes()
+    }
+
+    pub fn abort_bytes(&self) -> usize {
+        self.transactions.aborted_count() * ABORT_BYTES
     }
 
     pub fn forget_older_aborts(&mut self) {
         self.transactions.forget_older_aborts();
     }
 
-    pub fn summaries(&self) -> impl Iterator<Item = ProducerSummary> {
-        self.by_id.iter().map(|(&id, producer)| ProducerSummary {
+    /// The `most` with the highest ids, and any other that has a transaction open.
+    pub fn summaries(&self, most: usize) -> impl Iterator<Item = ProducerSummary> {
+        let left_out = self.count().saturating_sub(most);
+        let all = self.by_id.iter().enumerate();
+        let chosen = all.filter(move |(place, (id, _))| {
+            *place >= left_out || self.transactions.open_of(*id).is_some()
+        });
+        chosen.map(|(_, (id, producer))| ProducerSummary {
             id,
             epoch: producer.epoch,
             last_sequence: producer.last_sequence(),
@@ -203,25 +184,81 @@ impl Producers {
                 .batches
                 .last()
                 .map_or(-1, |last| last.max_timestamp),
-            last_append_ms: producer.last_append_ms,
             marker_serial: producer.marker_serial,
             open_since: self.transactions.open_of(id).map(|(_, offset)| offset),
         })
     }
 
-    /// Forgets the producers that have not written since before `cutoff_ms`, unless a transaction
-    /// of theirs is open or could open again.
-    pub fn expire(&mut self, cutoff_ms: i64) {
-        self.by_id.retain(|&id, producer| {
-            let stays = producer.last_append_ms >= cutoff_ms
-                || producer.marker_offset >= self.transactions.settled_offset()
-                || self.transactions.open_of(id).is_some();
-            if !stays {
-                self.forgotten_ms = self.forgotten_ms.max(producer.last_append_ms);
-            }
-            stays
+    /// Forgets the producers whose last write is before `cutoff_offset`, and so was made by `cutoff_ms`,
+    /// unless a transaction of theirs is open or could open again. Returns their number.
+    pub fn expire(&mut self, cutoff_offset: i64, cutoff_ms: i64) -> usize {
+        let before = self.count();
+        self.by_id.edit(0..=cutoff_offset - 1, |id, producer| {
+            self.transactions.is_unsettled(producer.marker_offset)
+                || self.transactions.open_of(id).is_some()
         });
-        self.by_id.shrink_to(2 * self.by_id.len());
+        if self.count() < before {
+            self.forgotten_ms = self.forgotten_ms.max(cutoff_ms);
+        }
+        before - self.count()
+    }
+
+    /// For [`Derived::inherit`], on a follower that copies the log from `start_offset` on.
+    pub fn packed_before(&self, start_offset: i64) -> Vec<u8> {
+        let mut earlier = ProducerTable::default();
+        for (id, mut producer) in self.by_id.iter() {
+            let is_wholly_before = producer.last_offset < start_offset;
+            producer.truncate(start_offset);
+            producer.last_offset = producer.last_offset.min(start_offset - 1);
+            if producer.marker_offset >= start_offset {
+                (producer.marker_serial, producer.marker_offset) = (Serial::NONE, -1);
+            }
+            if is_wholly_before || !producer.batches.is_empty() {
+                earlier.put(id, &producer);
+            }
+        }
+        earlier.to_bytes()
+    }
+
+    fn to_format_1(&self) -> (Vec<stored::Producer>, Vec<stored::RecentBatch>) {
+        let (mut producers, mut batches) = (Vec::new(), Vec::new());
+        for (id, producer) in self.by_id.iter() {
+            producers.push(stored::Producer::new(
+                id,
+                self.last_append_ms,
+                producer.marker_offset,
+                producer.marker_serial.0,
+                producer.next_sequence,
+                producer.epoch,
+                producer.batches.len() as u8,
+            ));
+            batches.extend(producer.batches.iter().map(RecentBatchT::pack));
+        }
+        (producers, batches)
+    }
+
+    fn add_from_format_1(&mut self, state: PartitionState) {
+        let mut all_batches = state.batches().iter().map(stored::RecentBatch::unpack);
+        for stored in state.producers() {
+            let mut batches: Vec<_> = all_batches
+                .by_ref()
+                .take(stored.batch_count().into())
+                .collect();
+            batches.truncate(REMEMBERED_BATCHES);
+            let last_batch_end = (batches.last()).map_or(0, |it| {
+                it.base_offset.saturating_add(it.last_offset_delta.into())
+            });
+            let producer = Producer {
+                epoch: stored.epoch(),
+                next_sequence: stored.next_sequence(),
+                marker_serial: Serial(stored.marker_serial()),
+                marker_offset: stored.marker_offset(),
+                last_offset: last_batch_end.max(stored.marker_offset()),
+                batches,
+            };
+            self.by_id.put(stored.id(), &producer);
+            self.last_append_ms = self.last_append_ms.max(stored.last_append_ms());
+        }
     }
 }
 
@@ -232,7 +269,7 @@ impl Derived for Producers {
         }
         self.transactions.note_batch(header);
         let fresh = || Producer::new(header.producer_epoch);
-        let producer = self.by_id.entry(header.producer_id).or_insert_with(fresh);
+        let mut producer = self.by_id.get(header.producer_id).unwrap_or_else(fresh);
         // A break in the sequence means that the producer had expired, which replay does not repeat.
         if producer.epoch != header.producer_epoch || header.base_sequence != producer.next_sequence
         {
@@ -248,27 +285,42 @@ impl Derived for Producers {
             last_offset_delta,
             ..
         } = header;
-        producer.batches.reserve_exact(1);
         producer.batches.push(RecentBatchT {
             base_offset,
             max_timestamp,
             base_sequence,
             last_offset_delta,
         });
-        (producer.epoch, producer.last_append_ms) = (header.producer_epoch, now_ms);
+        (producer.epoch, producer.last_offset) = (header.producer_epoch, header.last_offset());
         producer.next_sequence = sequence_after(producer.last_sequence(), 1);
+        self.by_id.put(header.producer_id, &producer);
+        self.last_append_ms = self.last_append_ms.max(now_ms);
     }
 
     fn apply_marker(&mut self, marker: Marker, offset: i64, now_ms: i64) {
         self.transactions.note_marker(marker, offset);
         let fresh = || Producer::new(marker.producer_epoch);
-        let producer = self.by_id.entry(marker.producer_id).or_insert_with(fresh);
+        let mut producer = self.by_id.get(marker.producer_id).unwrap_or_else(fresh);
         if marker.producer_epoch > producer.epoch {
             (producer.epoch, producer.next_sequence) = (marker.producer_epoch, 0);
             producer.batches.clear();
         }
         (producer.marker_serial, producer.marker_offset) = (marker.serial, offset);
-        producer.last_append_ms = now_ms;
+        producer.last_offset = offset;
+        self.by_id.put(marker.producer_id, &producer);
+        self.last_append_ms = self.last_append_ms.max(now_ms);
+    }
+
+    fn inherit(&mut self, bytes: &[u8]) -> Result<bool, String> {
+        let table =
+            ProducerTable::from_bytes(bytes).ok_or("its leader's producers cannot be read")?;
+        let is_new = table != self.by_id;
+        self.by_id = table;
+        Ok(is_new)
+    }
+
+    fn forget_aborts_before(&mut self, end_offset: i64) {
+        self.transactions.forget_aborts_before(end_offset);
     }
 
     fn trim(&mut self, start_offset: i64) {
@@ -281,54 +333,37 @@ impl Derived for Producers {
 
     fn truncate(&mut self, end_offset: i64) {
         for (id, serial) in self.transactions.truncate(end_offset) {
-            if let Some(producer) = self.by_id.get_mut(&id) {
+            if let Some(mut producer) = self.by_id.get(id) {
                 (producer.marker_serial, producer.marker_offset) = (serial.previous(), -1);
+                self.by_id.put(id, &producer);
             }
         }
-        let stays = |batch: &RecentBatchT| {
-            batch.base_offset < end_offset - i64::from(batch.last_offset_delta)
-        };
-        for producer in self.by_id.values_mut() {
-            let staying = producer.batches.partition_point(stays);
-            if let Some(first) = producer.batches.drain(staying..).next() {
-                producer.next_sequence = first.base_sequence.max(0);
-            }
-        }
+        // A last offset that is cut off stays, since it can only delay the producer's expiry.
+        self.by_id.edit(end_offset..=i64::MAX, |_, producer| {
+            producer.truncate(end_offset);
+            true
+        });
     }
 
     /// A follower that copies a compacted log must recognise the same retries as its leader.
     fn needs_batch(&self, header: &BatchHeader) -> bool {
         let is_same = |batch: &RecentBatchT| batch.base_offset == header.base_offset;
-        let producer = self.by_id.get(&header.producer_id);
-        producer.is_some_and(|it| {
+        self.producer_of(header).is_some_and(|it| {
             it.marker_offset == header.base_offset || it.batches.iter().any(is_same)
         })
     }
 
-    fn encode(&self) -> Vec<u8> {
-        let describe = |(&id, producer): (&i64, &Producer)| {
-            stored::Producer::new(
-                id,
-                producer.last_append_ms,
-                producer.marker_offset,
-                producer.marker_serial.0,
-                producer.next_sequence,
-                producer.epoch,
-                producer.batches.len() as u8,
-            )
+    fn encode(&self, format: ClusterVersion) -> Vec<u8> {
+        let ((producers, batches), packed) = match format >= ClusterVersion::V2 {
+            true => (Default::default(), Some(self.by_id.to_bytes())),
+            false => (self.to_format_1(), None),
         };
-        let producers: Vec<_> = self.by_id.iter().map(describe).collect();
-        let batches: Vec<_> = self
-            .by_id
-            .values()
-            .flat_map(|producer| &producer.batches)
-            .map(RecentBatchT::pack)
-            .collect();
         let builder = &mut FlatBufferBuilder::new();
         let fields = PartitionStateArgs {
             producers: Some(builder.create_vector(&producers)),
             batches: Some(builder.create_vector(&batches)),
             transactions: self.transactions.to_stored().map(|it| it.pack(builder)),
+            packed_producers: packed.map(|it| builder.create_vector(&it)),
         };
         let root = PartitionState::create(builder, &fields);
         builder.finish_minimal(root);
@@ -337,32 +372,17 @@ impl Derived for Producers {
 
     fn decode(bytes: &[u8]) -> Result<Self, String> {
         let state = verified::<PartitionState>(bytes)?;
-        let mut batches = state.batches().iter().map(stored::RecentBatch::unpack);
-        let restore = |producer: &stored::Producer| {
-            let batches = batches
-                .by_ref()
-                .take(producer.batch_count().into())
-                .collect();
-            (
-                producer.id(),
-                Producer {
-                    epoch: producer.epoch(),
-                    last_append_ms: producer.last_append_ms(),
-                    next_sequence: producer.next_sequence(),
-                    marker_serial: Serial(producer.marker_serial()),
-                    marker_offset: producer.marker_offset(),
-                    batches,
-                },
-            )
-        };
+        let packed = state.packed_producers().map_or(&[][..], |it| it.bytes());
         let transactions = state
             .transactions()
             .map(|it| Transactions::from_stored(it.unpack()));
-        Ok(Self {
-            by_id: state.producers().iter().map(restore).collect(),
+        let mut producers = Self {
+            by_id: ProducerTable::from_bytes(packed).ok_or("its producers cannot be read")?,
             transactions: transactions.unwrap_or_default(),
-            forgotten_ms: 0,
-        })
+            ..Self::default()
+        };
+        producers.add_from_format_1(state);
+        Ok(producers)
     }
 }
 
@@ -407,10 +427,10 @@ mod tests {
     #[test]
     fn an_expired_producer_may_go_on_from_any_sequence() {
         let mut producers = Producers::default();
-        producers.apply(&batch(0, 0, 1, 0), 100);
-        producers.expire(100);
+        producers.apply(&batch(0, 0, 2, 99), 0);
+        assert_eq!(producers.expire(100, 0), 0);
         assert_eq!(producers.admit(&batch(0, 9, 1, 0), None), OUT_OF_ORDER);
-        producers.expire(101);
+        assert_eq!(producers.expire(101, 0), 1);
         assert_eq!(producers.admit(&batch(0, 9, 1, 0), None), Admission::New);
     }
 
@@ -421,6 +441,7 @@ mod tests {
             sizes in prop::collection::vec(1..50, 1..10),
             dropped in 1..=REMEMBERED_BATCHES,
             into_batch in 0..50i64,
+            format in prop_oneof![Just(ClusterVersion::V1), Just(ClusterVersion::V2)],
         ) {
             let (mut producers, mut sent) = (Producers::default(), Vec::new());
             let (mut sequence, mut offset) = (first, 0);
@@ -434,7 +455,7 @@ mod tests {
             let remembered = &sent[sent.len().saturating_sub(REMEMBERED_BATCHES)..];
             let (staying, dropped) = remembered.split_at(remembered.len().saturating_sub(dropped));
             producers.truncate(dropped[0].last_offset().min(dropped[0].base_offset + into_batch));
-            producers = Producers::decode(&producers.encode()).unwrap();
+            producers = Producers::decode(&producers.encode(format)).unwrap();
             for header in staying {
                 let duplicate = Admission::Duplicate { base_offset: header.base_offset, max_timestamp: 5 };
                 prop_assert_eq!(producers.admit(header, None), duplicate);
@@ -454,6 +475,7 @@ mod tests {
         fn the_last_five_batches_are_recognised_through_wrapping_and_checkpoints(
             first in prop_oneof![Just(0), i32::MAX - 200..=i32::MAX],
             sizes in prop::collection::vec(1..50, 1..20),
+            format in prop_oneof![Just(ClusterVersion::V1), Just(ClusterVersion::V2)],
         ) {
             let (mut producers, mut sent) = (Producers::default(), Vec::new());
             let (mut sequence, mut offset) = (first, 0);
@@ -461,7 +483,7 @@ mod tests {
                 let header = batch(0, sequence, records, offset);
                 prop_assert_eq!(producers.admit(&header, None), Admission::New);
                 producers.apply(&header, 1);
-                producers = Producers::decode(&producers.encode()).unwrap();
+                producers = Producers::decode(&producers.encode(format)).unwrap();
                 sent.push(header);
                 (sequence, offset) = (sequence_after(sequence, records), header.next_offset());
                 prop_assert_eq!(producers.admit(&batch(0, sequence_after(sequence, 1), 1, 0), None), OUT_OF_ORDER);

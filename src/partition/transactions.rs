@@ -53,6 +53,11 @@ impl Transactions {
         self.settled_offset
     }
 
+    /// Whether a truncation could still take back the marker at this offset.
+    pub(super) fn is_unsettled(&self, marker_offset: i64) -> bool {
+        (self.ended.front()).is_some_and(|oldest| marker_offset >= oldest.marker_offset)
+    }
+
     pub(super) fn note_batch(&mut self, header: &BatchHeader) {
         if header.is_transactional() && !self.open.contains_key(&header.producer_id) {
             self.reopen(UnstableT {
@@ -146,10 +151,17 @@ impl Transactions {
         self.drop_aborts(self.aborted.len().div_ceil(2));
     }
 
+    pub(super) fn forget_aborts_before(&mut self, end_offset: i64) {
+        self.trim(end_offset);
+        self.aborts_known_from = self.aborts_known_from.max(end_offset);
+    }
+
     fn drop_aborts(&mut self, count: usize) {
         let last = self.aborted.drain(..count).next_back();
         if let Some(last) = last {
-            self.aborts_known_from = last.marker_offset.saturating_add(1);
+            self.aborts_known_from = self
+                .aborts_known_from
+                .max(last.marker_offset.saturating_add(1));
             self.aborted.shrink_to(2 * self.aborted.len());
         }
     }

@@ -1,59 +1,18 @@
 //! Appending producers' batches, and acknowledging them once they are flushed or committed.
 
-use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use super::receipt::Receipt;
 use super::replica::Replica;
 use super::{Acks, Append, Appended, Offer, SMALL_FRAME_BYTES, Shard, Store};
-use crate::cluster::Fault;
+use crate::cluster::{Fault, Time};
 use crate::partition::Admission;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::BatchHeader;
-use crate::runtime::{ReplyTo, breathe, sleep, spawn, wall_ms};
+use crate::runtime::{ReplyTo, breathe, sleep, spawn};
 
-/// The outcomes of an [`Append`]. They are sent when the last batch's waiter lets go of them.
-pub(super) struct Receipt {
-    outcomes: RefCell<Vec<Result<Appended, Fault>>>,
-    reply: Option<ReplyTo<Vec<Result<Appended, Fault>>>>,
-}
-
-impl Receipt {
-    pub fn new(count: usize, reply: ReplyTo<Vec<Result<Appended, Fault>>>) -> Rc<Self> {
-        Rc::new(Self {
-            outcomes: RefCell::new(Vec::with_capacity(count)),
-            reply: Some(reply),
-        })
-    }
-
-    pub fn refuse(&self, fault: Fault) {
-        self.outcomes.borrow_mut().push(Err(fault));
-    }
-
-    /// Adds an outcome, which stands unless the waiter that is returned is told of an error.
-    pub fn await_outcome(
-        self: &Rc<Self>,
-        appended: Appended,
-    ) -> impl FnOnce(Result<(), ErrorCode>) + use<> {
-        let (receipt, place) = (self.clone(), self.outcomes.borrow().len());
-        self.outcomes.borrow_mut().push(Ok(appended));
-        move |reached| {
-            if let Err(code) = reached {
-                receipt.outcomes.borrow_mut()[place] = Err(explained(code));
-            }
-        }
-    }
-}
-
-impl Drop for Receipt {
-    fn drop(&mut self) {
-        if let Some(reply) = self.reply.take() {
-            reply.send(self.outcomes.take());
-        }
-    }
-}
-
-fn explained(code: ErrorCode) -> Fault {
+pub(super) fn explained(code: ErrorCode) -> Fault {
     let message = match code {
         ErrorCode::KAFKA_STORAGE_ERROR => {
             "The partition's storage is damaged; see the broker's log."
@@ -123,7 +82,7 @@ impl Shard {
         }: Append,
     ) {
         let receipt = Receipt::new(batches.len(), reply);
-        let now_ms = wall_ms();
+        let time = self.time();
         let bytes: usize = batches.iter().map(|offer| offer.batch.header.size).sum();
         if let Some(store) = self.store.clone().filter(|_| bytes > SMALL_FRAME_BYTES) {
             // It may overfill the cache. Keeping its frame charged until then holds the next one back.
@@ -134,7 +93,7 @@ impl Shard {
                 drop(frame);
             });
         }
-        for mut offer in batches {
+        for (place, mut offer) in batches.into_iter().enumerate() {
             let (key, header) = (offer.key, offer.batch.header);
             let refused_here = self.refusals.borrow_mut().ahead_of(key, &header);
             offer.refused_ahead = offer.refused_ahead.or(refused_here);
@@ -142,12 +101,12 @@ impl Shard {
                 self.serving(offer.key)
                     .map_err(explained)
                     .and_then(|(replica, store)| {
-                        let appended = self.append_one(store, &replica, offer, acks, now_ms)?;
+                        let appended = self.append_one(store, &replica, offer, acks, time)?;
                         Ok((replica, appended))
                     });
             match outcome {
                 Ok((replica, appended)) => {
-                    let (waiter, log) = (receipt.await_outcome(appended), &replica.log);
+                    let (waiter, log) = (receipt.waiter(place, appended), &replica.log);
                     // A duplicate waits as its original does.
                     match acks {
                         Acks::All if appended.base_offset >= replica.high_watermark() => {
@@ -156,12 +115,12 @@ impl Shard {
                         Acks::Leader if appended.base_offset >= log.flushed_offset() => {
                             replica.flush_waiters.add(log.end_offset(), None, waiter)
                         }
-                        _ => {}
+                        _ => waiter(Ok(())),
                     }
                 }
                 Err(fault) => {
                     self.refusals.borrow_mut().note(key, &header, fault.code);
-                    receipt.refuse(fault)
+                    receipt.refuse(place, fault)
                 }
             }
         }
@@ -178,11 +137,11 @@ impl Shard {
             ..
         }: Offer,
         acks: Acks,
-        now_ms: i64,
+        time: Time,
     ) -> Result<Appended, Fault> {
         // The time that the connection's shard gave it may be before that of the batch ahead.
-        if batch.header.has_log_append_time() && batch.header.max_timestamp < now_ms {
-            batch.header.max_timestamp = now_ms;
+        if batch.header.has_log_append_time() && batch.header.max_timestamp < time.ms {
+            batch.header.max_timestamp = time.ms;
             batch.seal();
         }
         let header = batch.header;
@@ -216,8 +175,8 @@ impl Shard {
             Ok(Admission::Refused(code)) | Err(code) => return Err(explained(code)),
         }
 
-        replica.append(store, &mut batch, now_ms);
-        if replica.log.state().weight() != replica.producers_counted.get() {
+        replica.append(store, &mut batch, self.append_ms(time));
+        if header.producer_id >= 0 {
             self.count_producers(replica);
         }
         let metrics = &mut *self.metrics.borrow_mut();
@@ -250,6 +209,12 @@ impl Shard {
             Err(Fault::new(
                 ErrorCode::KAFKA_STORAGE_ERROR,
                 "The broker's disk is full.",
+            ))
+        } else if !self.has_room_for_producer() && replica.log.state().is_of_new_producer(header) {
+            // Of the errors that say nothing was stored, this is one that every client retries.
+            Err(Fault::new(
+                ErrorCode::NOT_ENOUGH_REPLICAS,
+                "The broker has no memory for another idempotent producer until others expire.",
             ))
         } else {
             Ok(())

@@ -1,5 +1,6 @@
-//! Drives retention and compaction in the background, from the settings of the moment.
+//! Drives retention, compaction and the scrubber in the background, from the settings of the moment.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -7,9 +8,10 @@ use rustc_hash::FxHashSet;
 
 use super::replica::Replica;
 use super::{Shard, Store};
+use crate::cluster::{ClockCheck, Time};
 use crate::config::{BrokerSettings, TopicSettings};
-use crate::runtime::{breathe, now, spawn_background, timeout, wall_ms};
-use crate::storage::{CompactionRule, LogKey, RetentionRule};
+use crate::runtime::{breathe, now, spawn_background, timeout};
+use crate::storage::{Breach, CompactionRule, LogKey, RetentionRule, Scrubber};
 
 /// A pause of zero is allowed, and must not make an idle shard spin.
 const SHORTEST_PAUSE_MS: i64 = 10;
@@ -23,7 +25,11 @@ fn retention_rule(settings: &TopicSettings) -> RetentionRule {
     }
 }
 
-fn compaction_rule(settings: &TopicSettings, tombstones_below: i64) -> Option<CompactionRule> {
+fn compaction_rule(
+    settings: &TopicSettings,
+    tombstones_below: i64,
+    time: Time,
+) -> Option<CompactionRule> {
     settings.cleanup_policy.compact.then(|| CompactionRule {
         segment_bytes: settings
             .internal_segment_bytes
@@ -34,14 +40,19 @@ fn compaction_rule(settings: &TopicSettings, tombstones_below: i64) -> Option<Co
         min_lag_ms: settings.min_compaction_lag_ms,
         max_lag_ms: settings.max_compaction_lag_ms,
         min_dirty_ratio: settings.min_cleanable_dirty_ratio,
+        trusts_clock: time.check == ClockCheck::Passed,
+        clock_error_ms: match time.check {
+            ClockCheck::Skewed { by_ms } => by_ms.saturating_neg(),
+            _ => 0,
+        },
     })
 }
 
 impl Replica {
-    fn compaction_need(&self) -> Option<f64> {
-        let rule = compaction_rule(&self.settings.borrow(), self.log.floor())?;
+    fn compaction_need(&self, time: Time) -> Option<f64> {
+        let rule = compaction_rule(&self.settings.borrow(), self.log.floor(), time)?;
         self.log
-            .compaction_need(rule, self.last_stable_offset(), wall_ms())
+            .compaction_need(rule, self.last_stable_offset(), time.ms)
     }
 }
 
@@ -50,6 +61,26 @@ impl Shard {
         spawn_background(self.clone().retain_forever(store.clone()));
         if self.image().settings.log_cleaner_enable {
             spawn_background(self.clone().compact_forever(store.clone()));
+        }
+        if let Some(interval) = self.image().settings.scrub_interval() {
+            spawn_background(Scrubber::run_forever(store.clone(), interval));
+        }
+    }
+
+    /// Says why records go. It is silent if there are none.
+    pub(super) fn log_deletion(
+        &self,
+        key: LogKey,
+        offsets: Range<i64>,
+        reason: impl std::fmt::Display,
+    ) {
+        if !offsets.is_empty() {
+            tracing::info!(
+                topic = self.topic_name(key),
+                key.partition,
+                ?offsets,
+                "deleting records: {reason}"
+            );
         }
     }
 
@@ -67,7 +98,21 @@ impl Shard {
                     (rule.retention_ms, rule.retention_bytes) = (None, None);
                 }
                 let start_offset = log.start_offset();
-                store.apply_retention(log, rule, replica.high_watermark(), wall_ms());
+                let now_ms = self.time().checked_ms();
+                for (segment, breach) in
+                    store.apply_retention(log, rule, replica.high_watermark(), now_ms)
+                {
+                    let reason = match breach {
+                        Breach::Time { age_ms } => {
+                            format!("the newest is {age_ms} ms old, which is past retention.ms")
+                        }
+                        Breach::Size { remaining_bytes } => format!(
+                            "{remaining_bytes} bytes remain, which is enough for retention.bytes"
+                        ),
+                    };
+                    let offsets = segment.base_offset.max(start_offset)..segment.next_offset;
+                    self.log_deletion(log.key(), offsets, reason);
+                }
                 if log.start_offset() > start_offset {
                     let mut woken = Vec::new();
                     replica.alert_watchers(&mut woken);
@@ -98,7 +143,11 @@ impl Shard {
     ) -> FxHashSet<LogKey> {
         let mut due = Vec::new();
         for replica in self.all_replicas() {
-            due.extend(replica.compaction_need().map(|need| (need, replica)));
+            due.extend(
+                replica
+                    .compaction_need(self.time())
+                    .map(|need| (need, replica)),
+            );
             breathe().await;
         }
         due.sort_by(|(one, _), (other, _)| other.total_cmp(one));
@@ -106,20 +155,29 @@ impl Shard {
         let mut failing = FxHashSet::default();
         for (_, replica) in due {
             // The topic may have stopped being compacted during the passes before.
-            let rule = compaction_rule(&replica.settings.borrow(), replica.log.floor());
+            let rule =
+                compaction_rule(&replica.settings.borrow(), replica.log.floor(), self.time());
             let Some(rule) = rule.filter(|_| !self.is_stopping.get()) else {
                 continue;
             };
             let (log, memory_bytes) = (&replica.log, self.node.memory.cleaner());
             let pass = store.compact(log, rule, replica.last_stable_offset(), memory_bytes);
-            if let Err(error) = pass.await {
-                let key = log.key();
-                if !reported.contains(&key)
-                    && let Some(topic) = self.image().topic_by_id(key.topic_id)
-                {
-                    tracing::warn!(topic = &*topic.name, key.partition, %error, "compaction failed");
+            let key = log.key();
+            match pass.await {
+                Ok(Some(pass)) => tracing::info!(
+                    topic = self.topic_name(key),
+                    key.partition,
+                    replaced_before = pass.clean_offset,
+                    tombstones_before = pass.expired_before,
+                    "compaction deleted the records that later ones replace, and the tombstones that are past delete.retention.ms"
+                ),
+                Ok(None) => {}
+                Err(error) => {
+                    if !reported.contains(&key) {
+                        tracing::warn!(topic = self.topic_name(key), key.partition, %error, "compaction failed");
+                    }
+                    failing.insert(key);
                 }
-                failing.insert(key);
             }
         }
         failing

@@ -21,7 +21,7 @@ use crate::cluster::{GROUPS_TOPIC, TRANSACTIONS_TOPIC};
 use crate::coordinator::transaction::{self, Answer, TransactionCoordinator};
 use crate::coordinator::{Context, Effects, GroupCoordinator, Machine};
 use crate::protocol::ErrorCode;
-use crate::runtime::{ReplyTo, breathe, now, spawn, timeout, timeout_at, wall_ms};
+use crate::runtime::{ReplyTo, breathe, now, spawn, timeout, timeout_at};
 use crate::storage::LogKey;
 
 /// The pause after a failed load doubles from the first of these to the second.
@@ -260,6 +260,10 @@ impl Shard {
                 ),
             }
             *host.coordinator.borrow_mut() = Err(ErrorCode::COORDINATOR_NOT_AVAILABLE);
+            // A repair may take less time than the pauses grow to.
+            if host.replica.log.is_damaged() {
+                pause = FIRST_RETRY;
+            }
             timeout(pause, host.hurried.until(|| host.is_over.get())).await;
             pause = LONGEST_RETRY.min(pause * 2);
         }
@@ -286,10 +290,11 @@ impl Shard {
     }
 
     fn with_context<M: Hosted, T>(&self, work: impl FnOnce(&Context) -> T) -> T {
-        let image = self.image();
+        let (image, time) = (self.image(), self.time());
         work(&Context {
             now: now(),
-            wall_ms: wall_ms(),
+            wall_ms: time.ms,
+            clock: time.check,
             settings: &image.settings,
             catalog: &*image,
             spare_bytes: M::memory(self.node.memory).saturating_sub(M::hosts(self).bytes()),

@@ -1,16 +1,27 @@
-//! Forgetting idempotent producers: when they have long been silent, or when there are too many.
+//! The memory of idempotent producers. Each is known until it expires, since a retry of one that
+//! was forgotten is stored twice. When their pool is full, new ones are refused instead.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
 use super::Shard;
 use super::replica::Replica;
-use crate::runtime::{breathe, sleep, wall_ms};
+use crate::runtime::{breathe, sleep};
 
-/// Longer than clients retry a batch by default. Forgetting a producer sooner could double its records.
-const RETRY_WINDOW_MS: i64 = 5 * 60 * 1000;
-/// Producers within that window may take this many times their share, out of the margin above `--memory`.
-const OVERDRAFT: usize = 4;
+/// What all of a shard's replicas hold.
+#[derive(Default)]
+pub(super) struct ProducerPool {
+    producer_bytes: Cell<usize>,
+    abort_bytes: Cell<usize>,
+    is_full: Cell<bool>,
+}
+
+impl ProducerPool {
+    pub fn used(&self) -> usize {
+        self.producer_bytes.get() + self.abort_bytes.get()
+    }
+}
 
 impl Shard {
     pub(super) async fn expire_producers(self: Rc<Self>) {
@@ -20,91 +31,74 @@ impl Shard {
                 .settings
                 .producer_id_expiration_check_interval_ms;
             sleep(Duration::from_millis(interval_ms as u64)).await;
-            let settings = self.image().settings.clone();
-            let cutoff_ms = wall_ms() - i64::from(settings.producer_id_expiration_ms);
+            let (expiration_ms, mut expired) = (self.image().settings.producer_id_expiration_ms, 0);
             for replica in self.all_replicas() {
-                self.forget_producers(&replica, cutoff_ms);
+                let Some(now_ms) = self.time().checked_ms() else {
+                    break;
+                };
+                let cutoff_ms = now_ms - i64::from(expiration_ms);
+                let cutoff_offset = replica.log.end_at_time(cutoff_ms);
+                expired += replica.log.state_mut().expire(cutoff_offset, cutoff_ms);
+                self.count_producers(&replica);
                 breathe().await;
+            }
+            if expired > 0 {
+                tracing::info!(
+                    shard = self.index,
+                    count = expired,
+                    "forgot producers that have been silent for producer.id.expiration.ms"
+                );
             }
         }
     }
 
     /// Call after a replica's producers have changed, or it has been dropped.
-    fn recount(&self, replica: &Replica) -> bool {
-        let is_hosted = self
-            .replicas
-            .borrow()
-            .get(&replica.log.key())
-            .is_some_and(|hosted| std::ptr::eq(&**hosted, replica));
-        let count = if is_hosted {
-            replica.log.state().weight()
-        } else {
-            0
-        };
-        let before = replica.producers_counted.replace(count);
-        self.producer_count.update(|total| total + count - before);
-        count > before
-    }
-
-    /// Past the limit, old aborts leave memory, and then the quarter of the producers that has been
-    /// silent longest is forgotten, except for those that may still retry while the overdraft lasts.
     pub(super) fn count_producers(&self, replica: &Replica) {
-        let share = self.node.memory.producers_per_shard();
-        if !self.recount(replica)
-            || self.producer_count.get() <= share.max(self.producer_limit.get())
-        {
-            return;
-        }
-        self.shed_producers(share);
-        // Looking again after every new producer would cost their number squared.
-        self.producer_limit
-            .set(self.producer_count.get() + share / 8);
-    }
-
-    fn shed_producers(&self, share: usize) {
-        let replicas = self.all_replicas();
-        for replica in &replicas {
-            replica.log.state_mut().forget_older_aborts();
-            self.recount(replica);
-        }
-        if self.producer_count.get() <= share / 8 * 7 {
-            return;
-        }
-        let mut times = Vec::new();
-        for replica in &replicas {
-            times.extend(
-                replica
-                    .log
-                    .state()
-                    .summaries()
-                    .filter(|producer| producer.open_since.is_none())
-                    .map(|producer| producer.last_append_ms),
-            );
-        }
-        if times.is_empty() {
-            return;
-        }
-        let quarter = times.len() / 4;
-        let mut newest_forgotten = *times.select_nth_unstable(quarter).1;
-        if self.producer_count.get() <= OVERDRAFT * share {
-            newest_forgotten = newest_forgotten.min(wall_ms() - RETRY_WINDOW_MS);
-        }
-        if times.iter().all(|&time| time > newest_forgotten) {
-            return;
-        }
-        replicas
-            .iter()
-            .for_each(|replica| self.forget_producers(replica, newest_forgotten + 1));
-        let silent_ms = wall_ms() - newest_forgotten;
-        tracing::warn!(
-            shard = self.index,
-            silent_ms,
-            "forgot the producers that were silent longest; more --memory would keep them"
-        );
-    }
-
-    fn forget_producers(&self, replica: &Replica, cutoff_ms: i64) {
-        replica.log.state_mut().expire(cutoff_ms);
         self.recount(replica);
+        // Readers find in the log the aborts that leave memory.
+        if self.producers.abort_bytes.get() > self.node.memory.aborts() {
+            for replica in self.all_replicas() {
+                replica.log.state_mut().forget_older_aborts();
+                self.recount(&replica);
+            }
+        }
+    }
+
+    fn recount(&self, replica: &Replica) {
+        let state = replica.log.state();
+        let (producers, aborts) = match replica.is_removed() {
+            true => (0, 0),
+            false => (state.producer_bytes(), state.abort_bytes()),
+        };
+        let before = replica.producer_memory.replace((producers, aborts));
+        self.producers
+            .producer_bytes
+            .update(|total| total + producers - before.0);
+        self.producers
+            .abort_bytes
+            .update(|total| total + aborts - before.1);
+    }
+
+    pub(super) fn has_room_for_producer(&self) -> bool {
+        let is_full = self.producers.producer_bytes.get() >= self.node.memory.producers();
+        match (self.producers.is_full.replace(is_full), is_full) {
+            (false, true) => tracing::warn!(
+                shard = self.index,
+                "idempotent producers have used their share of --memory: refusing new ones until others expire. Add memory, or lower producer.id.expiration.ms"
+            ),
+            (true, false) => {
+                tracing::info!(shard = self.index, "there is room for new producers again")
+            }
+            _ => {}
+        }
+        !is_full
+    }
+
+    /// Makes the pool count as full until the result is called.
+    #[cfg(test)]
+    pub fn fill_producer_pool(self: &Rc<Self>) -> impl FnOnce() + use<> {
+        let (shard, bytes) = (self.clone(), self.node.memory.producers());
+        self.producers.producer_bytes.update(|total| total + bytes);
+        move || shard.producers.producer_bytes.update(|total| total - bytes)
     }
 }

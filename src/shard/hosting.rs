@@ -29,7 +29,7 @@ impl Shard {
                 self.host(store, topic, partition, recovered, &mut Vec::new());
             }
         }
-        logs.values().for_each(|log| store.delete(log));
+        logs.values().for_each(|log| self.delete_log(store, log));
         self.update_coordinators(false);
     }
 
@@ -113,6 +113,7 @@ impl Shard {
                 replica
             }
         };
+        replica.log.set_replicated(partition.replicas.len() > 1);
         self.assume_role(&replica, woken);
         replica.alert_watchers(woken);
     }
@@ -122,7 +123,16 @@ impl Shard {
         if let Some(replica) = removed {
             replica.remove(woken);
             self.count_producers(&replica);
-            store.delete(&replica.log);
+            self.delete_log(store, &replica.log);
         }
+    }
+
+    fn delete_log(&self, store: &Store, log: &Rc<Log>) {
+        let reason = match self.image().topic_by_id(log.key().topic_id) {
+            Some(_) => "the replica has been moved off this node",
+            None => "the topic has been deleted",
+        };
+        self.log_deletion(log.key(), log.start_offset()..log.end_offset(), reason);
+        store.delete(log);
     }
 }

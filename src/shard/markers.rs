@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use futures::future::join_all;
 
-use super::append::Receipt;
 use super::coordinators::Host;
+use super::receipt::Receipt;
 use super::replica::Replica;
 use super::{Appended, Marks, Shard, Store};
 use crate::cluster::Fault;
@@ -16,7 +16,7 @@ use crate::coordinator::transaction::{Action, Call, Decision, Partitions, Transa
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::Marker;
 use crate::protocol::messages::*;
-use crate::runtime::{now, reply_channel, timeout, wall_ms};
+use crate::runtime::{now, reply_channel, timeout};
 
 const VERSION: i16 = 1;
 /// How long a leader waits for its followers to have a marker.
@@ -131,17 +131,17 @@ impl Shard {
         }: Marks,
     ) {
         let (receipt, deadline) = (Receipt::new(markers.len(), reply), now() + COMMIT_PATIENCE);
-        for (key, marker) in markers {
+        for (place, (key, marker)) in markers.into_iter().enumerate() {
             let marked = self.serving(key).and_then(|(replica, store)| {
                 self.mark(store, &replica, marker, is_by_hand)
                     .map(|()| replica)
             });
             match marked {
                 Ok(replica) => {
-                    let waiter = receipt.await_outcome(Appended::default());
+                    let waiter = receipt.waiter(place, Appended::default());
                     replica.when_committed(Some(deadline), waiter);
                 }
-                Err(code) => receipt.refuse(Fault::new(code, "")),
+                Err(code) => receipt.refuse(place, Fault::new(code, "")),
             }
         }
     }
@@ -178,8 +178,8 @@ impl Shard {
         } else if store.spare_bytes_with_reserve() < 0 {
             return Err(ErrorCode::KAFKA_STORAGE_ERROR);
         }
-        let now_ms = wall_ms();
-        replica.append(store, &mut marker.to_batch(now_ms), now_ms);
+        let time = self.time();
+        replica.append(store, &mut marker.to_batch(time.ms), self.append_ms(time));
         self.count_producers(replica);
         Ok(())
     }

@@ -1,6 +1,5 @@
 //! How `--memory` is shared out. Every user of memory has a pool, so that none can starve another.
 
-use crate::partition::PRODUCER_BYTES;
 use crate::runtime::Budget;
 
 /// Larger frames come out of a pool that all shards share.
@@ -49,8 +48,13 @@ impl MemoryPlan {
         self.of_shard(4)
     }
 
-    pub fn producers_per_shard(self) -> usize {
-        self.of_shard(3) / PRODUCER_BYTES
+    /// All but 1% of this comes out of the margin above `--memory`.
+    pub fn producers(self) -> usize {
+        self.of_shard(9)
+    }
+
+    pub fn aborts(self) -> usize {
+        self.of_shard(2)
     }
 
     pub fn replicas(self) -> usize {

@@ -38,7 +38,13 @@ pub enum Message {
     Drain(ReplyTo<()>),
     /// Answered once everything is flushed.
     Stop(ReplyTo<()>),
+    /// The simulation's way to cause a fault inside a shard.
+    #[cfg(test)]
+    Run(Box<ShardTask>),
 }
+
+#[cfg(test)]
+type ShardTask = dyn FnOnce(&std::rc::Rc<super::Shard>) + Send;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Acks {

@@ -4,6 +4,7 @@
 
 mod append;
 mod cleaner;
+mod clock;
 mod coordinators;
 mod expiry;
 mod hosting;
@@ -13,6 +14,7 @@ mod message;
 mod node;
 mod queries;
 pub mod queues;
+mod receipt;
 mod relay;
 mod replica;
 mod replication;
@@ -33,13 +35,15 @@ pub use node::Node;
 pub use relay::call_through;
 pub use replication::{give_up_store, log_end};
 
-use crate::cluster::{Fault, Image, Petition, Topic, Verdict};
+use crate::cluster::{ClockCheck, Fault, Image, Petition, Topic, Verdict};
 use crate::coordinator::GroupCoordinator;
 use crate::coordinator::transaction::TransactionCoordinator;
 use crate::metrics::Metrics;
 use crate::partition::{Producers, Refusals};
 use crate::protocol::ErrorCode;
-use crate::runtime::{Awaited, Inbox, ReplyTo, Signal, load, reply_channel, spawn, timeout};
+use crate::runtime::{
+    Awaited, Inbox, ReplyTo, Signal, load, reply_channel, spawn, spawn_background, timeout, wall_ms,
+};
 use crate::schema::peer::Lane;
 use crate::storage::{self, LogKey};
 use coordinators::Hosts;
@@ -79,10 +83,7 @@ pub struct Shard {
     watches: RefCell<FxHashMap<WatchId, Rc<Watch>>>,
     groups: Hosts<GroupCoordinator>,
     transactions: Hosts<TransactionCoordinator>,
-    /// What its replicas know of producers, in units of one producer's memory.
-    producer_count: Cell<usize>,
-    /// The count at which to look for producers to forget, if that is above their share.
-    producer_limit: Cell<usize>,
+    producers: expiry::ProducerPool,
     is_disk_full: Cell<bool>,
     is_draining: Cell<bool>,
     is_stopping: Cell<bool>,
@@ -112,8 +113,7 @@ impl Shard {
             watches: RefCell::default(),
             groups: Hosts::default(),
             transactions: Hosts::default(),
-            producer_count: Cell::new(0),
-            producer_limit: Cell::new(0),
+            producers: Default::default(),
             is_disk_full: Cell::new(false),
             replication: Replication::default(),
             relay: Relay::default(),
@@ -128,9 +128,16 @@ impl Shard {
             spawn(shard.clone().review_forever());
             spawn(shard.clone().propose_forever());
             spawn(shard.clone().rouse_queues_forever());
+            spawn(shard.clone().date_logs_forever(store.clone()));
+            spawn(shard.clone().remove_orphans(store.clone()));
+            spawn_background(shard.clone().repair_forever(store.clone()));
             shard.start_cleaner(store);
+        } else {
+            spawn(shard.clone().report_lost_store_forever());
         }
-        spawn(shard.clone().mend_forever());
+        if index == 0 {
+            spawn(shard.clone().report_clock_forever());
+        }
         spawn(shard.clone().receive());
         shard
     }
@@ -235,6 +242,13 @@ impl Shard {
         }
     }
 
+    /// For logs. A topic that has been deleted goes by its id.
+    fn topic_name(&self, key: LogKey) -> String {
+        let image = self.image.borrow();
+        let topic = image.topic_by_id(key.topic_id);
+        topic.map_or_else(|| key.topic_id.to_string(), |it| it.name.to_string())
+    }
+
     fn all_replicas(&self) -> Vec<Rc<Replica>> {
         self.replicas.borrow().values().cloned().collect()
     }
@@ -265,6 +279,9 @@ impl Shard {
             Message::Caller(caller) if caller.hello.lane == Lane::Calls => {
                 spawn(self.clone().answer_calls(caller))
             }
+            Message::Caller(caller) if caller.hello.lane == Lane::Repair => {
+                spawn(self.clone().serve_ranges(caller))
+            }
             Message::Caller(caller) => spawn(self.clone().feed(caller)),
             Message::Ping(reply) => {
                 let store = self.store.clone();
@@ -275,6 +292,8 @@ impl Shard {
                     reply.send(());
                 });
             }
+            #[cfg(test)]
+            Message::Run(task) => task(self),
             Message::Drain(reply) => spawn(self.clone().drain(reply)),
             Message::Stop(reply) => {
                 self.is_stopping.set(true);
@@ -305,7 +324,7 @@ impl Shard {
                 replicas.len(),
                 replicas
                     .values()
-                    .filter(|replica| replica.check_online().is_err())
+                    .filter(|replica| replica.log.is_damaged())
                     .count(),
             ),
             None => {
@@ -321,6 +340,7 @@ impl Shard {
             ("fetches", pools.fetches.used()),
             ("sessions", pools.sessions.used()),
             ("queues", pools.queues.used()),
+            ("producers", self.producers.used()),
             ("groups", self.groups.bytes()),
             ("transactions", self.transactions.bytes()),
         ];
@@ -361,6 +381,10 @@ impl Shard {
             segment_read_bytes: stats.read_bytes,
             checkpoints: stats.checkpoints,
             open_files: stats.open_files,
+            scrubbed_bytes: stats.scrubbed_bytes,
+            scrub_age_seconds: (stats.scrub_finished_ms)
+                .map_or(0, |at| wall_ms().saturating_sub(at).max(0) as u64 / 1000),
+            expiry_suspended: (self.time().check != ClockCheck::Passed).into(),
             cluster_version: self.image().version().number().into(),
             memory_bytes: memory
                 .into_iter()

@@ -11,6 +11,8 @@ use crate::storage::{ReadError, TimedOffset};
 
 /// A search by time holds a window of its log and inflates one batch.
 const SEARCH_BYTES: usize = 2 << 20;
+/// A description takes several times the memory of the packed producer, so a huge table is described in part.
+const DESCRIBED_PRODUCER_BYTES: usize = 256;
 const TRIM_PATIENCE: Duration = Duration::from_secs(20);
 
 fn offset(offset: i64, leader_epoch: i32) -> TimedOffset {
@@ -88,7 +90,10 @@ impl Shard {
                     lag: replica.lag(),
                 });
             }
-            Question::Producers => return Ok(Answer::Producers(log.state().summaries().collect())),
+            Question::Producers => {
+                let most = self.node.memory.producers() / DESCRIBED_PRODUCER_BYTES;
+                return Ok(Answer::Producers(log.state().summaries(most).collect()));
+            }
             Question::InTransaction(id, epoch) => {
                 return Ok(Answer::InTransaction(
                     log.state().is_in_transaction(id, epoch),
@@ -127,7 +132,13 @@ impl Shard {
                 }
                 let before = Some(before.unwrap_or(high_watermark))
                     .filter(|before| (0..=high_watermark).contains(before));
-                store.trim(log, before.ok_or(ErrorCode::OFFSET_OUT_OF_RANGE)?);
+                let before = before.ok_or(ErrorCode::OFFSET_OUT_OF_RANGE)?;
+                self.log_deletion(
+                    query.key,
+                    log.start_offset()..before,
+                    "a client asked, with DeleteRecords",
+                );
+                store.trim(log, before);
                 let mut woken = Vec::new();
                 replica.alert_watchers(&mut woken);
                 replica.alert_followers();

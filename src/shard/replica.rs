@@ -25,12 +25,14 @@ pub(super) struct Replica {
     pub settings: RefCell<Arc<TopicSettings>>,
     pub partition: RefCell<Arc<Partition>>,
     pub watchers: RefCell<FxHashMap<WatchId, (Rc<Watch>, Token)>>,
-    /// Its share of the shard's count of producers.
-    pub producers_counted: Cell<usize>,
+    /// What the shard has counted of its producers' memory, and of its aborted transactions'.
+    pub producer_memory: Cell<(usize, usize)>,
     pub leadership: RefCell<Option<Leadership>>,
     /// Of its followers, while it leads.
     pub subscriptions: RefCell<Vec<Rc<Subscription>>>,
     pub following: RefCell<Option<Rc<Following>>>,
+    /// The log start and high watermark that a leader last sent it.
+    pub leader_bounds: Cell<Option<(i64, i64)>>,
     /// Its end is being cut off, so it can neither lead nor follow.
     pub is_cutting: Cell<bool>,
     /// The log's start as a restart would find it, while it follows.
@@ -53,7 +55,8 @@ impl Replica {
             settings: RefCell::new(settings),
             partition: RefCell::new(partition),
             watchers: RefCell::default(),
-            producers_counted: Cell::new(0),
+            producer_memory: Cell::default(),
+            leader_bounds: Cell::new(None),
             leadership: RefCell::default(),
             subscriptions: RefCell::default(),
             following: RefCell::default(),
@@ -101,6 +104,10 @@ impl Replica {
             .is_none_or(|leadership| self.high_watermark() < leadership.epoch_start)
     }
 
+    pub fn is_removed(&self) -> bool {
+        self.is_removed.get()
+    }
+
     /// Whoever has waited must ask again before changing the log.
     pub fn check_online(&self) -> Result<(), ErrorCode> {
         if self.is_removed.get() {
@@ -141,10 +148,15 @@ impl Replica {
     }
 
     /// Gives the batch its offset and epoch, and appends it. Followers get it while it is being flushed.
-    pub fn append(&self, store: &Store, batch: &mut Batch, now_ms: i64) {
+    pub fn append(&self, store: &Store, batch: &mut Batch, append_ms: Option<i64>) {
+        assert!(self.leads(), "only a leader gives records their offsets");
+        assert!(
+            self.log.last_epoch() <= Some(self.leader_epoch()),
+            "leader epochs never fall within a log"
+        );
         (batch.header.base_offset, batch.header.leader_epoch) =
             (self.log.end_offset(), self.leader_epoch());
-        store.append(&self.log, batch, self.roll_rule(), now_ms);
+        store.append(&self.log, batch, self.roll_rule(), append_ms);
         self.alert_followers();
     }
 
@@ -197,6 +209,10 @@ impl Replica {
     pub fn raise_high_watermark(&self, offset: i64, woken: &mut Vec<Rc<Watch>>) -> bool {
         let is_higher = offset > self.high_watermark();
         if is_higher {
+            assert!(
+                offset <= self.log.flushed_offset(),
+                "what is committed is flushed here"
+            );
             self.high_watermark.set(offset);
             self.log.state_mut().settle(offset);
             self.alert_watchers(woken);

@@ -24,7 +24,9 @@ impl Waiters {
         deadline: Option<Instant>,
         tell: impl FnOnce(Result<(), ErrorCode>) + 'static,
     ) {
-        self.0.borrow_mut().push_back(Waiter {
+        let waiters = &mut *self.0.borrow_mut();
+        assert!(waiters.back().is_none_or(|last| last.offset <= offset));
+        waiters.push_back(Waiter {
             offset,
             deadline,
             tell: Box::new(tell),

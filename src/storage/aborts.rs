@@ -97,8 +97,8 @@ impl Slice {
 }
 
 struct Search {
-    /// The log's incarnation and last cut.
-    log: (u64, u64),
+    /// The log's incarnation and generation.
+    log: (u64, (u64, u64)),
     from: i64,
     aborts: Aborts,
 }
@@ -118,7 +118,7 @@ impl<S: Derived> Store<S> {
             return Ok(aborts);
         }
         let (name, searches) = (
-            (log.name.incarnation, log.last_cut()),
+            (log.name.incarnation, log.generation()),
             &self.recalled.searches,
         );
         let recall = || {
@@ -138,7 +138,7 @@ impl<S: Derived> Store<S> {
             return Ok(aborts);
         }
         let aborts = self.search_aborts(log, offset).await?;
-        if log.last_cut() != name.1 {
+        if log.generation() != name.1 {
             return Err(ReadError::Gone);
         }
         searches.borrow_mut().truncate(KEPT_SEARCHES - 1);
@@ -196,11 +196,14 @@ impl<S: Derived> Store<S> {
         log: &Log<S>,
         mut want: Want,
     ) -> Result<(Slice, Vec<Aborted>), ReadError> {
-        let end_offset = want.end_offset;
+        let (end_offset, (_, recopies)) = (want.end_offset, log.generation());
         loop {
             let aborts = self.aborts_from(log, want.offset).await?;
             want.end_offset = end_offset.min(aborts.until);
             let slice = self.read(log, want).await?;
+            if log.generation().1 != recopies {
+                return Err(ReadError::recopied());
+            }
             // Not every consumer can pass a stretch that has only empty batches.
             if slice.bytes == HEADER_BYTES && slice.next_offset < end_offset {
                 want.offset = slice.next_offset;

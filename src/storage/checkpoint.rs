@@ -11,6 +11,7 @@ use std::rc::Rc;
 use flatbuffers::FlatBufferBuilder;
 use uuid::Uuid;
 
+use super::append_times::AppendTimes;
 use super::compaction::Progress;
 use super::error::persist;
 use super::index::{self, PAGE_ENTRIES};
@@ -21,7 +22,7 @@ use super::segment::{Segment, SharedSegment};
 use super::store::Store;
 use crate::runtime::{Disk, block_floor, breathe};
 use crate::schema::storage::{JournalPlaceT, LogCheckpoint, LogCheckpointT, ShardCheckpointT};
-use crate::schema::verified;
+use crate::schema::{ClusterVersion, verified};
 
 /// Captured before their segments are written. It bounds the memory that a checkpoint takes.
 const LOGS_AT_ONCE: usize = 64;
@@ -58,8 +59,8 @@ impl<S: Derived> Store<S> {
         }
     }
 
-    /// Calls must not overlap.
     pub(super) async fn checkpoint(&self) -> io::Result<()> {
+        let _only_one = self.checkpointing.enter().await;
         let (replay_from, logs) = (self.journal.place(), self.logs());
         let path = path(&self.directory);
         let mut writer = start(
@@ -100,6 +101,11 @@ pub(super) fn capture<S: Derived>(
 
     let active = contents.active().borrow();
     let whole_pages = active.index_tail.len() - active.index_tail.len() % PAGE_ENTRIES;
+    // Logs get their first append time after the directory has moved to format 2.
+    let format = match contents.append_times.has_known() {
+        true => ClusterVersion::V2,
+        false => ClusterVersion::V1,
+    };
     let record = LogCheckpointT {
         topic_id: log.name.key.topic_id.as_bytes().to_vec(),
         partition: log.name.key.partition,
@@ -117,7 +123,8 @@ pub(super) fn capture<S: Derived>(
             .resident
             .to_vec(block_floor(active.info.bytes)..active.info.bytes),
         index_tail: index::encode_entries(&active.index_tail[whole_pages..]),
-        state: contents.state.encode(),
+        state: contents.state.encode(format),
+        append_times: Some(contents.append_times.entries().to_vec()),
         clean_offset: contents.compaction.clean_offset,
         tombstones: contents.compaction.tombstones.clone(),
     };
@@ -161,6 +168,9 @@ pub(super) fn restore<S: Derived>(record: &[u8]) -> Result<Log<S>, String> {
     if !plausible::layout(&contents) {
         return Err("a log's segments do not hold its offsets".into());
     }
+    contents.append_times =
+        AppendTimes::restore(record.append_times.unwrap_or_default(), contents.end_offset)
+            .ok_or("a log's append times do not fit its offsets")?;
     contents.compaction = Progress {
         clean_offset: record.clean_offset,
         tombstones: record.tombstones,

@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use futures::StreamExt;
 
+use super::append_times::RESOLUTION_MS;
 use super::entry::{Append, Change, Entry, head_bytes};
 use super::error::{halt, is_passing};
 use super::journal::Commit;
-use super::log::{Contents, Derived, Log};
+use super::log::{BatchTime, Contents, Derived, Log};
 use super::removal::Removal;
 use super::segment::{Segment, SharedSegment};
 use super::store::Store;
@@ -43,6 +44,13 @@ impl<S> Queued<S> {
             Change::Append(append) => append.positions.end - append.positions.start,
             _ => 0,
         }
+    }
+
+    /// A repair may replace many segments with another replica's, and a mix of the two is no valid log.
+    fn goes_with(&self, next: &Self) -> bool {
+        Rc::ptr_eq(&self.log, &next.log)
+            && matches!(self.change, Change::Replace(_))
+            && matches!(next.change, Change::Replace(_) | Change::Truncate { .. })
     }
 }
 
@@ -125,9 +133,13 @@ impl<S> CommitQueue<S> {
         else {
             return false;
         };
-        let fits = latest.positions.end - append.positions.start <= MAX_COMMIT_BYTES;
+        // Replay gives all batches of an entry its one time.
+        let step = |time: BatchTime| time.is_leaders.then(|| time.ms.div_euclid(RESOLUTION_MS));
+        let fits = latest.positions.end - append.positions.start <= MAX_COMMIT_BYTES
+            && step(append.time) == step(latest.time);
         if fits {
-            (append.positions.end, append.time_ms) = (latest.positions.end, latest.time_ms);
+            append.positions.end = latest.positions.end;
+            append.time.ms = append.time.ms.max(latest.time.ms);
             (*number, *end_offset) = (contents.change, contents.end_offset);
         }
         fits
@@ -172,7 +184,13 @@ impl<S> CommitQueue<S> {
             }) += bytes + ENTRY_BYTES;
             journaled <= most_journaled && bulk <= MAX_BULK_BYTES
         };
-        let count = waiting.iter().take_while(fits).count().max(1);
+        let mut count = waiting.iter().take_while(fits).count().max(1);
+        while waiting
+            .get(count)
+            .is_some_and(|next| waiting[count - 1].goes_with(next))
+        {
+            count += 1;
+        }
         self.taken.set(self.taken.get() + count as u64);
         waiting.drain(..count).collect()
     }
@@ -278,12 +296,20 @@ impl<S: Derived> Store<S> {
             log.contents.borrow_mut().flushed_offset = end_offset;
             self.flushed.borrow_mut().push(log.clone());
         }
-        if let Change::Truncate { kept: Some(_), .. } = change {
+        if let Change::Truncate {
+            kept: Some(kept), ..
+        } = &change
+            && kept.id == segments[0].borrow().info.id
+        {
             // Its files now belong to the part that stays.
             self.release(&segments.remove(0));
         }
         match change {
-            Change::Create { .. } | Change::Compacted(_) => {}
+            Change::Create { .. }
+            | Change::Compacted(_)
+            | Change::Dated { .. }
+            | Change::Inherited(_)
+            | Change::Recopied { .. } => {}
             Change::Append(append) => {
                 segments[0].borrow_mut().committed = append.positions.end;
                 self.consider_writing(&log, &segments[0]);
@@ -313,6 +339,8 @@ fn encode<S>(changes: &mut [Queued<S>]) -> Commit {
             let heads = written_heads(&segment, append);
             append.heads_bytes = heads.map(|head| (head.end - head.start) as u32).sum();
             bytes += append.trailer_bytes();
+        } else if let Change::Inherited(state) = &queued.change {
+            bytes += state.len();
         }
     }
     let mut commit = Commit::with_capacity(bytes);

@@ -3,12 +3,26 @@
 
 use std::rc::Rc;
 
-use super::compaction::filler;
+use super::entry::Change;
 use super::log::{Derived, Log};
+use super::new_segment::{filler, is_filler};
 use super::store::{RollRule, Store};
 use crate::protocol::batch::{Batch, HEADER_BYTES};
 
 impl<S: Derived> Store<S> {
+    /// Gives an empty log what its leader derived from the batches before its start. It takes format 2.
+    pub fn inherit(&self, log: &Rc<Log<S>>, state: &[u8]) -> Result<(), String> {
+        if self.is_serving(log) && log.last_epoch().is_none() && log.state_mut().inherit(state)? {
+            self.enqueue(
+                log,
+                self.take_number(),
+                Change::Inherited(state.to_vec()),
+                Vec::new(),
+            );
+        }
+        Ok(())
+    }
+
     /// Appends the next batch of a read of the leader's log, from this log's end. An error says why
     /// the batch does not fit, and nothing is changed. Callers check for room, as for [`Self::append`].
     ///
@@ -18,7 +32,7 @@ impl<S: Derived> Store<S> {
         log: &Rc<Log<S>>,
         batch: &Batch,
         rule: RollRule,
-        now_ms: i64,
+        append_ms: Option<i64>,
     ) -> Result<(), String> {
         let (header, end_offset) = (&batch.header, log.end_offset());
         let (base_offset, epoch) = (header.base_offset, header.leader_epoch);
@@ -40,20 +54,19 @@ impl<S: Derived> Store<S> {
             return refuse("its epoch is older");
         }
 
-        let is_filler = header.record_count == 0 && header.producer_id < 0;
         if log.contents.borrow().is_continued_by(header) {
-            self.append(log, batch, rule, now_ms);
+            self.append(log, batch, rule, append_ms);
         } else if base_offset > end_offset {
             let Ok(delta) = i32::try_from(base_offset - end_offset - 1) else {
                 return refuse("the gap is too wide");
             };
             // The gap's epochs are unknown. Ending the older one early can only make a replica
             // truncate too much, and fetch it again.
-            self.append(log, &filler(end_offset, delta, epoch), rule, now_ms);
-            self.append(log, batch, rule, now_ms);
-        } else if is_filler && log.last_epoch() == Some(epoch) {
+            self.append(log, &filler(end_offset, delta, epoch), rule, append_ms);
+            self.append(log, batch, rule, append_ms);
+        } else if is_filler(header) && log.last_epoch() == Some(epoch) {
             let delta = (header.last_offset() - end_offset) as i32;
-            self.append(log, &filler(end_offset, delta, epoch), rule, now_ms);
+            self.append(log, &filler(end_offset, delta, epoch), rule, append_ms);
         } else {
             return refuse("it overlaps other batches");
         }

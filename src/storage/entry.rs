@@ -8,7 +8,7 @@ use std::ops::Range;
 use bytes::{Buf, BufMut, TryGetError};
 use uuid::Uuid;
 
-use super::log::LogKey;
+use super::log::{BatchTime, LogKey};
 use super::plausible;
 use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
 use crate::schema::storage::{CompactionPass, CompactionPassT, SegmentInfo, SegmentInfoT};
@@ -39,6 +39,16 @@ pub(super) enum Change {
     Replace(SegmentInfoT),
     Compacted(CompactionPassT),
     Delete,
+    /// The records whose append time was unknown had been appended by this time.
+    Dated {
+        time_ms: i64,
+    },
+    /// The batches before this offset are about to be replaced by ones that were compacted differently.
+    Recopied {
+        end_offset: i64,
+    },
+    /// What the leader derived from batches before this log's start.
+    Inherited(Vec<u8>),
 }
 
 /// Batches for the log's last segment. The entry goes on with the heads of those that start
@@ -49,7 +59,7 @@ pub(super) struct Append {
     /// The segment's file was durable up to here before this entry was committed.
     pub written: u64,
     pub heads_bytes: u32,
-    pub time_ms: i64,
+    pub time: BatchTime,
 }
 
 /// How much of a batch replay needs: its header, and of a marker also how the transaction ended.
@@ -116,6 +126,11 @@ const DELETE: u8 = 6;
 const COMPACTED: u8 = 7;
 const TRUNCATE: u8 = 8;
 const RESTART: u8 = 9;
+// From format 2 on.
+const DATED_APPEND: u8 = 10;
+const DATED: u8 = 11;
+const RECOPIED: u8 = 12;
+const INHERITED: u8 = 13;
 
 fn take_segment(bytes: &mut &[u8]) -> Result<SegmentInfoT, TryGetError> {
     let mut segment = SegmentInfo::default();
@@ -127,7 +142,11 @@ impl Entry {
     pub fn encode(&self, out: &mut Vec<u8>) {
         out.put_u8(match self.change {
             Change::Create { .. } => CREATE,
+            Change::Append(Append { time, .. }) if time.is_leaders => DATED_APPEND,
             Change::Append(_) => APPEND,
+            Change::Dated { .. } => DATED,
+            Change::Recopied { .. } => RECOPIED,
+            Change::Inherited(_) => INHERITED,
             Change::Roll => ROLL,
             Change::Trim { .. } => TRIM,
             Change::Truncate { .. } => TRUNCATE,
@@ -149,8 +168,14 @@ impl Entry {
                     out.put_u32_le(position as u32);
                 }
                 out.put_u32_le(append.heads_bytes);
-                out.put_i64_le(append.time_ms);
+                out.put_i64_le(append.time.ms);
             }
+            Change::Inherited(bytes) => {
+                out.put_u32_le(bytes.len() as u32);
+                out.put_slice(bytes);
+            }
+            Change::Dated { time_ms } => out.put_i64_le(*time_ms),
+            Change::Recopied { end_offset } => out.put_i64_le(*end_offset),
             Change::Trim { start_offset } | Change::Restart { start_offset } => {
                 out.put_i64_le(*start_offset)
             }
@@ -180,12 +205,33 @@ impl Entry {
                 },
                 slot: bytes.try_get_u32_le()?,
             },
-            APPEND => Change::Append(Append {
+            APPEND | DATED_APPEND => Change::Append(Append {
                 positions: bytes.try_get_u32_le()?.into()..bytes.try_get_u32_le()?.into(),
                 written: bytes.try_get_u32_le()?.into(),
                 heads_bytes: bytes.try_get_u32_le()?,
-                time_ms: bytes.try_get_i64_le()?,
+                time: BatchTime {
+                    ms: bytes.try_get_i64_le()?,
+                    is_leaders: kind == DATED_APPEND,
+                },
             }),
+            INHERITED => {
+                let (requested, available) = (bytes.try_get_u32_le()? as usize, bytes.len());
+                let state = bytes.split_off(..requested);
+                Change::Inherited(
+                    state
+                        .ok_or(TryGetError {
+                            requested,
+                            available,
+                        })?
+                        .to_vec(),
+                )
+            }
+            DATED => Change::Dated {
+                time_ms: bytes.try_get_i64_le()?,
+            },
+            RECOPIED => Change::Recopied {
+                end_offset: bytes.try_get_i64_le()?,
+            },
             ROLL => Change::Roll,
             TRIM => Change::Trim {
                 start_offset: bytes.try_get_i64_le()?,

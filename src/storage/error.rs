@@ -39,6 +39,13 @@ pub enum ReadError {
     Unavailable(io::Error),
 }
 
+impl ReadError {
+    /// For a read whose aborted transactions were looked up before a repair changed them.
+    pub fn recopied() -> Self {
+        Self::Unavailable(io::Error::other("the log was repaired during the read"))
+    }
+}
+
 /// Whether the error is a shortage, after which the disk's contents can still be trusted.
 pub fn is_passing(error: &io::Error) -> bool {
     use io::ErrorKind::{OutOfMemory, QuotaExceeded, ResourceBusy, StorageFull};

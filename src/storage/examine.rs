@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::rc::Rc;
 
+use super::error::is_passing;
 use super::files::{FileName, Part};
 use super::log::{Derived, Log};
 use super::scanner::Scanner;
@@ -12,8 +13,11 @@ use super::segment::SharedSegment;
 use super::store::{Limits, Store};
 use super::{OpenError, SpaceClaims, StorePlace};
 use crate::protocol::batch::{Batch, BatchHeader};
-use crate::runtime::ReadOnlyDisk;
+use crate::runtime::{Open, ReadOnlyDisk};
 use crate::schema::storage::SegmentInfoT;
+
+/// One read of a running store keeps the disk from the journal for no longer than a bulk append does.
+pub(super) const ONLINE_WINDOW_BYTES: usize = 256 << 10;
 
 /// A stretch of a segment that holds no intact batch.
 #[derive(Clone, Debug)]
@@ -45,21 +49,16 @@ impl<S: Derived> Walk<'_, S> {
         if self.held.is_none() {
             let (log, info, offset) = (self.log, &self.info, &self.offset);
             let fits = |header: &BatchHeader| {
-                header.base_offset >= *offset
-                    && header.next_offset() <= info.next_offset
+                header.next_offset() <= info.next_offset
                     && header.size <= info.largest_batch as usize
                     && log
                         .epoch_at(header.base_offset)
                         .is_none_or(|epoch| epoch == header.leader_epoch)
             };
-            let (position, batch) = loop {
-                match self.scanner.next(fits).await {
-                    // The checksum leaves the offset out, so one right behind another must follow it.
-                    Some((at, batch))
-                        if (at == self.position) != (batch.header.base_offset == *offset) => {}
-                    found => break found.unzip(),
-                }
-            };
+            let found = self
+                .scanner
+                .next_in_order(*offset, Some(info.next_offset), fits);
+            let (position, batch) = found.await.unzip();
             let hole = Hole {
                 file: self.file.clone(),
                 positions: self.position..position.unwrap_or(info.bytes),
@@ -104,6 +103,54 @@ impl<S: Derived> Store<S> {
             }
         }
         Ok(())
+    }
+
+    /// Walks a running store's segment, from its start or from a little before `offset`. All that has
+    /// been written is read from the file, which is opened anew in case it has been removed.
+    pub(super) async fn walk_file<'a>(
+        &self,
+        log: &'a Log<S>,
+        segment: &SharedSegment,
+        offset: Option<i64>,
+    ) -> io::Result<Walk<'a, S>> {
+        let mut start = (0, segment.borrow().info.base_offset);
+        if let Some(offset) = offset.filter(|&offset| offset > start.1)
+            && let Ok((_, entry)) = self
+                .search_index(log, segment, |it| it.offset <= offset)
+                .await
+        {
+            start = (entry.position, entry.offset);
+        }
+        let (info, stored, tail) = {
+            let segment = segment.borrow();
+            let (stored, end) = (
+                segment.written.max(segment.resident.start()),
+                segment.info.bytes,
+            );
+            (
+                segment.info.clone(),
+                stored,
+                segment.resident.to_vec(stored.min(end)..end),
+            )
+        };
+        let path = self
+            .files
+            .path(&log.name, FileName::new(&info, Part::Records));
+        let file = match self.files.disk.open(&path, Open::Existing).await {
+            Err(error) if is_passing(&error) => return Err(error),
+            opened => opened.ok(),
+        };
+        let mut scanner = Scanner::new(file, stored, tail.into(), start.0..info.bytes);
+        scanner.window_bytes = ONLINE_WINDOW_BYTES;
+        Ok(Walk {
+            log,
+            file: path,
+            scanner,
+            position: start.0,
+            offset: start.1,
+            held: None,
+            info,
+        })
     }
 
     pub(super) async fn walk<'a>(

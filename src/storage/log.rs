@@ -2,15 +2,19 @@
 
 use std::cell::{Cell, Ref, RefCell, RefMut};
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use uuid::Uuid;
 
 use super::aborts::Aborts;
+use super::append_times::AppendTimes;
 use super::compaction::Progress;
+use super::damage::Damage;
 use super::index::IndexEntry;
 use super::segment::{Segment, SharedSegment};
 use crate::protocol::batch::{BatchHeader, Marker};
 use crate::runtime::Gate;
+use crate::schema::ClusterVersion;
 use crate::schema::storage::{EpochStartT, SegmentInfoT};
 
 /// State that follows from a log's batches alone. It is checkpointed and recovered with the log.
@@ -22,7 +26,14 @@ pub trait Derived: Default + 'static {
     fn trim(&mut self, _start_offset: i64) {}
     /// Forgets the batches that have an offset at or past `end_offset`.
     fn truncate(&mut self, end_offset: i64);
-    fn encode(&self) -> Vec<u8>;
+    /// The batches before `end_offset` are another replica's, which may hold aborted ones that this had dropped.
+    fn forget_aborts_before(&mut self, _end_offset: i64) {}
+    /// Takes on what the leader derived from batches that it had deleted before this log was copied.
+    /// Says whether any of that was new.
+    fn inherit(&mut self, _bytes: &[u8]) -> Result<bool, String> {
+        Ok(false)
+    }
+    fn encode(&self, format: ClusterVersion) -> Vec<u8>;
     fn decode(bytes: &[u8]) -> Result<Self, String>;
 
     /// Whether compaction must keep this batch's header even if none of its records stays, as for
@@ -52,6 +63,14 @@ pub(super) struct LogName {
     pub incarnation: u64,
 }
 
+/// The time of an append.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct BatchTime {
+    pub ms: i64,
+    /// Otherwise it is by this node's unchecked clock, and nothing is deleted by it.
+    pub is_leaders: bool,
+}
+
 /// What retention and compaction need to know of a segment.
 pub type SegmentSummary = SegmentInfoT;
 
@@ -61,6 +80,10 @@ pub struct Log<S> {
     /// Held while its files are written or removed.
     pub(super) gate: Gate,
     pub(super) has_directory: Cell<bool>,
+    /// Whether its partition has other replicas, from which damage can be repaired.
+    pub(super) is_replicated: Cell<bool>,
+    /// The number of replicas that are copying all of it.
+    pub(super) pins: Cell<u32>,
     floor: Cell<i64>,
 }
 
@@ -71,18 +94,21 @@ pub(super) struct Contents<S> {
     pub end_offset: i64,
     pub flushed_offset: i64,
     pub epochs: Vec<EpochStartT>,
+    pub append_times: AppendTimes,
     pub state: S,
     /// The number of its latest change. The store counts changes across all its logs.
     pub change: u64,
     /// The number of the latest change that truncated or restarted it. Work that has waited
     /// compares this, to learn whether offsets still mean what they did.
     pub last_cut: u64,
+    /// How often a repair has put batches in it that were compacted differently.
+    pub recopies: u64,
     /// The number in the commit queue of an append that the next one may be merged into.
     pub open_append: Option<u64>,
     pub compaction: Progress,
-    /// The segment that compaction is writing. Whoever takes it from here removes its files.
-    pub draft: Option<SharedSegment>,
-    pub damage: Option<String>,
+    /// The segments that compaction or a repair is writing. Whoever takes one from here owns its files.
+    pub drafts: Vec<SharedSegment>,
+    pub damage: Damage,
     /// Where recent reads from disk ended, by segment id, so that the next needs no index.
     pub cursors: VecDeque<(u64, IndexEntry)>,
 }
@@ -115,13 +141,15 @@ impl<S: Derived> Contents<S> {
             end_offset,
             flushed_offset: end_offset,
             epochs,
+            append_times: AppendTimes::default(),
             state,
             change,
             last_cut: 0,
+            recopies: 0,
             open_append: None,
             compaction: Progress::default(),
-            draft: None,
-            damage: None,
+            drafts: Vec::new(),
+            damage: Damage::default(),
             cursors: VecDeque::new(),
         }
     }
@@ -146,7 +174,8 @@ impl<S: Derived> Contents<S> {
     }
 
     /// Only a control batch needs its `body`.
-    pub fn note_batch(&mut self, header: &BatchHeader, body: &[u8], now_ms: i64) {
+    pub fn note_batch(&mut self, header: &BatchHeader, body: &[u8], time: BatchTime) {
+        let now_ms = time.ms;
         if header.base_offset < self.end_offset {
             self.epochs.clear();
         }
@@ -162,10 +191,44 @@ impl<S: Derived> Contents<S> {
             });
         }
         self.end_offset = header.next_offset();
+        let is_undated =
+            header.record_count > 0 && (header.max_timestamp < 0 || header.has_log_append_time());
+        (self.append_times).note(
+            self.end_offset,
+            time.is_leaders.then_some(now_ms),
+            is_undated,
+        );
+        if self.append_times.is_crowded() {
+            self.thin_append_times();
+        }
         match Marker::read(header, body) {
             Some(marker) => self.state.apply_marker(marker, header.base_offset, now_ms),
             None => self.state.apply(header, now_ms),
         }
+    }
+
+    /// Retention and compaction ask for the times at the ends of segments and of ranges of tombstones.
+    fn thin_append_times(&mut self) {
+        let ends = |segment: &SharedSegment| {
+            let info = &segment.borrow().info;
+            [info.base_offset, info.next_offset - 1]
+        };
+        let tombstones = self.compaction.tombstones.iter().map(|range| range.to - 1);
+        let mut exact: Vec<i64> = self
+            .segments
+            .iter()
+            .flat_map(ends)
+            .chain(tombstones)
+            .collect();
+        exact.sort();
+        self.append_times.thin(&exact);
+    }
+
+    /// The batches before `end_offset` have been replaced by another replica's, so compaction starts over.
+    pub fn note_recopied(&mut self, end_offset: i64) {
+        self.compaction = Progress::default();
+        self.state.forget_aborts_before(end_offset);
+        self.recopies += 1;
     }
 
     /// Starts a segment, and returns the one that it seals.
@@ -194,6 +257,7 @@ impl<S: Derived> Contents<S> {
             .epochs
             .partition_point(|start| start.offset <= first_offset);
         self.epochs.drain(..holds_first.saturating_sub(1));
+        self.forget_removed_damage();
         removed
     }
 
@@ -218,6 +282,8 @@ impl<S: Derived> Contents<S> {
         self.end_offset = end_offset;
         self.flushed_offset = self.flushed_offset.min(end_offset);
         self.epochs.retain(|start| start.offset < end_offset);
+        self.append_times.truncate(end_offset);
+        self.forget_removed_damage();
         self.state.truncate(end_offset);
         self.compaction.truncate(end_offset);
         self.cursors.clear();
@@ -230,11 +296,12 @@ impl<S: Derived> Contents<S> {
         let segments = VecDeque::from([Segment::empty(id, start_offset).shared()]);
         let empty = Self {
             last_cut: id,
-            draft: self.draft.take(),
-            damage: self.damage.take(),
+            drafts: std::mem::take(&mut self.drafts),
             ..Self::restored(id, start_offset, segments, Vec::new(), S::default())
         };
-        std::mem::replace(self, empty).segments.into()
+        let removed = std::mem::replace(self, empty).segments.into();
+        self.append_times.note(start_offset, None, false);
+        removed
     }
 
     /// Puts `segment` in place of the sealed ones that span its offsets, and returns those.
@@ -252,6 +319,7 @@ impl<S: Derived> Contents<S> {
         let (from, to) = (starting_at(base_offset)?, starting_at(next_offset)?);
         let removed = self.segments.drain(from..to).collect();
         self.segments.insert(from, segment);
+        self.forget_removed_damage();
         Some(removed)
     }
 
@@ -268,6 +336,8 @@ impl<S: Derived> Log<S> {
             contents: RefCell::new(contents),
             gate: Gate::default(),
             has_directory: Cell::new(false),
+            is_replicated: Cell::new(false),
+            pins: Cell::new(0),
             floor: Cell::new(i64::MAX),
         }
     }
@@ -303,25 +373,16 @@ impl<S: Derived> Log<S> {
         RefMut::map(self.contents.borrow_mut(), |contents| &mut contents.state)
     }
 
-    /// Why the log is offline, if it is.
-    pub fn damage(&self) -> Option<String> {
-        self.contents.borrow().damage.clone()
+    /// The offset before which the leader had appended every record by `time_ms`.
+    pub fn end_at_time(&self, time_ms: i64) -> i64 {
+        self.contents.borrow().append_times.end_at(time_ms)
     }
 
-    pub(crate) fn report_damage(&self, problem: &str) {
-        if self
-            .contents
-            .borrow_mut()
-            .damage
-            .replace(problem.to_owned())
-            .is_none()
-        {
-            let LogKey {
-                topic_id,
-                partition,
-            } = self.key();
-            tracing::error!(%topic_id, partition, problem, "a log is damaged, and its partition is offline");
-        }
+    /// Gives `take` each known append time of these offsets, after the offset at which it ends.
+    pub fn append_times(&self, offsets: Range<i64>, mut take: impl FnMut(i64, i64)) {
+        let contents = self.contents.borrow();
+        (contents.append_times.known(offsets))
+            .for_each(|(end_offset, time_ms)| take(end_offset, time_ms));
     }
 
     /// The leader epoch of the record at `offset`, or of the last record if that is past the end.
@@ -351,6 +412,11 @@ impl<S: Derived> Log<S> {
 
     pub(super) fn last_cut(&self) -> u64 {
         self.contents.borrow().last_cut
+    }
+
+    /// It changes when batches that have been read, or their aborts, may no longer be the log's.
+    pub fn generation(&self) -> (u64, u64) {
+        (self.last_cut(), self.contents.borrow().recopies)
     }
 
     /// The largest epoch with records that is not above `epoch`, and the offset at which it ends.

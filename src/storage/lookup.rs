@@ -6,6 +6,7 @@ use super::ReadError;
 use super::files::{FileName, Part};
 use super::index::{self, IndexEntry, PAGE_ENTRIES};
 use super::log::{Derived, Log};
+use super::pace::paced;
 use super::read::{Want, check_header};
 use super::segment::{Segment, SharedSegment};
 use super::store::Store;
@@ -100,6 +101,20 @@ impl<S: Derived> Store<S> {
             window.advance(header.size.min(window.len()));
         }
         Ok(())
+    }
+
+    /// Reads the whole index, and rebuilds it if it is damaged. Returns the bytes that it read.
+    pub(super) async fn check_index(&self, log: &Log<S>, segment: &SharedSegment) -> u64 {
+        let pages = segment.borrow().index_pages_written;
+        for page in 0..pages {
+            let is_intact = paced(self.read_page(log, segment, page)).await.is_some();
+            if !is_intact && !segment.borrow().deleted {
+                // It fails only if the segment has since been damaged or cut, which a reader then meets.
+                let _ = self.rebuild_index(log, segment).await;
+                return segment.borrow().info.bytes;
+            }
+        }
+        (pages * BLOCK) as u64
     }
 
     async fn read_page(

@@ -7,10 +7,10 @@ use std::io;
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::compaction::filler;
 use super::entry::Change;
 use super::examine::Finding;
 use super::log::{Derived, Log};
+use super::new_segment::filler;
 use super::segment::{Segment, SharedSegment};
 use super::store::Store;
 use crate::protocol::batch::{Batch, BatchHeader};
@@ -18,7 +18,10 @@ use crate::protocol::batch::{Batch, BatchHeader};
 const WRITE_BYTES: u64 = 4 << 20;
 
 /// One for each epoch, since reads check a batch's epoch against the log's.
-fn fillers<S: Derived>(log: &Log<S>, Range { mut start, end }: Range<i64>) -> Vec<Batch> {
+pub(super) fn fillers<S: Derived>(
+    log: &Log<S>,
+    Range { mut start, end }: Range<i64>,
+) -> Vec<Batch> {
     let (epochs, mut batches) = (&log.contents.borrow().epochs, Vec::new());
     while start < end {
         let next_epoch = epochs

@@ -62,7 +62,13 @@ pub(super) fn change(change: &Change) -> bool {
         Change::Trim { start_offset } | Change::Restart { start_offset } => offset(*start_offset),
         Change::Truncate { end_offset, kept } => offset(*end_offset) && kept.iter().all(segment),
         Change::Replace(info) => segment(info),
-        Change::Create { .. } | Change::Roll | Change::Compacted(_) | Change::Delete => true,
+        Change::Recopied { end_offset } => offset(*end_offset),
+        Change::Create { .. }
+        | Change::Dated { .. }
+        | Change::Inherited(_)
+        | Change::Roll
+        | Change::Compacted(_)
+        | Change::Delete => true,
     }
 }
 

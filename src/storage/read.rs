@@ -167,7 +167,7 @@ fn read_resident(segment: &Segment, want: Want) -> Option<Slice> {
 }
 
 impl<S: Derived> Store<S> {
-    /// Damage takes the log offline. If truncation takes any of the wanted offsets, all are gone.
+    /// Damage is noted for repair, or takes the log offline. If truncation takes any of the wanted offsets, all are gone.
     pub async fn read(&self, log: &Log<S>, want: Want) -> Result<Slice, ReadError> {
         let from = log.past_empty_ends(want);
         // Records that take the place of truncated ones have another epoch.
@@ -213,7 +213,15 @@ impl<S: Derived> Store<S> {
                         &log.name,
                         FileName::new(&segment.borrow().info, Part::Records),
                     );
-                    log.report_damage(&format!("{}: {problem}", path.display()));
+                    let (id, problem) = (
+                        segment.borrow().info.id,
+                        format!("{}: {problem}", path.display()),
+                    );
+                    log.report_segment_damage(id, &problem);
+                    // A segment that has just been replaced is not yet marked as deleted.
+                    if log.contents.borrow().damage.segments.contains_key(&id) {
+                        return Err(ReadError::Damaged(problem));
+                    }
                 }
                 result => return result,
             }

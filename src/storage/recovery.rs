@@ -101,6 +101,9 @@ impl<S: Derived> Replay<S> {
                     .ok_or("a compacted segment does not fit its log")?;
             }
             Change::Compacted(pass) => contents.compaction.note(&pass),
+            Change::Inherited(bytes) => drop(contents.state.inherit(&bytes)?),
+            Change::Dated { time_ms } => contents.append_times.date_unknown(time_ms),
+            Change::Recopied { end_offset } => contents.note_recopied(end_offset),
             Change::Delete => drop(self.logs.remove(&incarnation)),
         }
         Ok(())
@@ -140,7 +143,7 @@ fn replay_append<S: Derived>(
         if is_written {
             heads = rest;
         }
-        contents.note_batch(&header, &head[HEADER_BYTES..], append.time_ms);
+        contents.note_batch(&header, &head[HEADER_BYTES..], append.time);
         position += header.size as u64;
     }
     contents.flushed_offset = contents.end_offset;
@@ -235,12 +238,15 @@ impl<S: Derived> Store<S> {
             removals: RefCell::default(),
             removals_due: Default::default(),
             compacting: Default::default(),
+            checkpointing: Default::default(),
+            orphans: RefCell::default(),
             recalled: Default::default(),
             space: Space::new(claims),
             checkpoint_bytes: Cell::new(checkpoint_bytes),
             stats: RefCell::default(),
         };
-        store.files.sweep(place, store.logs()).await?;
+        let orphans = store.files.sweep(place, store.logs()).await?;
+        store.orphans.replace(orphans);
         store.logs().iter().for_each(|log| store.adopt(log));
         Ok(store)
     }

@@ -11,6 +11,7 @@ use super::data_dir::{StorePlace, make_directory};
 use super::files::{FileName, Files};
 use super::journal::{FILE_PREFIX, Journal};
 use super::log::{Derived, LogName};
+use super::orphans::orphan_all;
 use super::store::{Limits, Store};
 use super::{OpenError, checkpoint};
 use crate::runtime::{Disk, Open};
@@ -21,7 +22,7 @@ const SETTING_ASIDE: &str = "reset-setting-aside";
 const FORMATTING: &str = "reset-formatting";
 
 impl<S: Derived> Store<S> {
-    /// Deletes every log of a store that is not open, and sets its journal and checkpoint aside in
+    /// Makes orphans of the segments of a store that is not open, and sets its journal and checkpoint aside in
     /// place of any earlier ones. The store then opens empty, and [`Self::was_sealed`] is false.
     pub async fn reset(
         disk: &Rc<dyn Disk>,
@@ -32,7 +33,7 @@ impl<S: Derived> Store<S> {
         make_directory(&**disk, directory).await?;
         disk.sync_dir(directory).await?;
         set_aside(&**disk, directory).await?;
-        // On a full disk, this makes room for the new journal.
+        orphan_all(&**disk, place).await?;
         let files = Files::new(disk.clone(), place.logs.clone(), limits.open_files);
         files.sweep::<S>(place, Vec::new()).await?;
         disk.sync_dir(&place.logs).await?;

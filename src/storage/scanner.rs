@@ -19,6 +19,8 @@ pub(super) struct Scanner {
     position: u64,
     /// Starts at `position`.
     window: Bytes,
+    /// The least that it reads at once.
+    pub window_bytes: usize,
 }
 
 impl Scanner {
@@ -32,6 +34,7 @@ impl Scanner {
             end,
             position: range.start,
             window: Bytes::new(),
+            window_bytes: WINDOW_BYTES,
         }
     }
 
@@ -66,6 +69,57 @@ impl Scanner {
         None
     }
 
+    /// As [`Self::next`], for batches whose offsets run on. The next is expected here, with `offset`.
+    ///
+    /// The checksum leaves a batch's offset out, so one that follows damage counts only if a neighbour's
+    /// header, or the end of the bytes at `end_offset`, confirms it.
+    pub async fn next_in_order(
+        &mut self,
+        offset: i64,
+        end_offset: Option<i64>,
+        is_plausible: impl Fn(&BatchHeader) -> bool,
+    ) -> Option<(u64, Batch)> {
+        let expected_at = self.position;
+        let damaged = self.peek().await;
+        let second = damaged.map(|it| {
+            (
+                expected_at + it.size as u64,
+                offset
+                    .wrapping_add(it.last_offset_delta.into())
+                    .wrapping_add(1),
+            )
+        });
+        loop {
+            let (at, batch) = self
+                .next(|it| it.base_offset >= offset && is_plausible(it))
+                .await?;
+            let (base_offset, next_offset) = (batch.header.base_offset, batch.header.next_offset());
+            let is_confirmed = match (at == expected_at, base_offset == offset) {
+                (true, true) => true,
+                (false, false) => {
+                    second == Some((at, base_offset))
+                        || (self.position == self.end && end_offset == Some(next_offset))
+                        || self
+                            .peek()
+                            .await
+                            .is_some_and(|it| it.base_offset == next_offset)
+                }
+                _ => false,
+            };
+            if is_confirmed {
+                return Some((at, batch));
+            }
+        }
+    }
+
+    async fn peek(&mut self) -> Option<BatchHeader> {
+        (self.position + HEADER_BYTES as u64 <= self.end).then_some(())?;
+        if self.window.len() < HEADER_BYTES {
+            self.load(HEADER_BYTES).await;
+        }
+        BatchHeader::parse(&self.window).ok()
+    }
+
     fn advance(&mut self, count: usize) {
         self.window.advance(count);
         self.position += count as u64;
@@ -75,7 +129,7 @@ impl Scanner {
         let start = block_floor(self.position);
         let end = self
             .end
-            .min(self.position + needed.max(WINDOW_BYTES) as u64);
+            .min(self.position + needed.max(self.window_bytes) as u64);
         let mut buffer = AlignedBuf::with_capacity((end - start) as usize);
         let stored = block_ceil(end).min(self.stored).saturating_sub(start) as usize;
         match self.read(start, stored).await {

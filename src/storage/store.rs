@@ -16,14 +16,15 @@ use super::committer::{CommitQueue, Queued};
 use super::entry::{Append, Change};
 use super::files::Files;
 use super::journal::{Geometry, Journal};
-use super::log::{Contents, Derived, Log, LogKey, LogName};
+use super::log::{BatchTime, Contents, Derived, Log, LogKey, LogName};
+use super::orphans::Orphans;
 use super::removal::Removal;
 use super::retention::is_far_later;
 use super::segment::SharedSegment;
 use super::space::{RESERVE_BYTES, Space};
 use crate::metrics::Latencies;
 use crate::protocol::batch::Batch;
-use crate::runtime::{BLOCK, Gate, Signal};
+use crate::runtime::{BLOCK, Gate, Signal, wall_ms};
 
 /// A log's directory, and the padding of a segment and of its index.
 const CLAIM_PER_LOG: u64 = 3 * BLOCK as u64;
@@ -77,6 +78,9 @@ pub struct StoreStats {
     pub cache_bytes: u64,
     pub unwritten_bytes: u64,
     pub open_files: u64,
+    pub scrubbed_bytes: u64,
+    /// When the scrubber last ended a pass, or else when it began its first.
+    pub scrub_finished_ms: Option<i64>,
 }
 
 pub struct Store<S> {
@@ -101,6 +105,8 @@ pub struct Store<S> {
     pub(super) removals: RefCell<VecDeque<Removal<S>>>,
     pub(super) removals_due: Signal,
     pub(super) compacting: Gate,
+    pub(super) checkpointing: Gate,
+    pub(super) orphans: RefCell<Orphans>,
     pub(super) recalled: Recalled,
     pub(super) space: Space,
     pub(super) checkpoint_bytes: Cell<u64>,
@@ -127,8 +133,14 @@ impl<S: Derived> Store<S> {
 
     /// Copies in a batch whose base offset is the log's end. Callers first check that there is room
     /// in memory and on disk.
-    pub fn append(&self, log: &Rc<Log<S>>, batch: &Batch, rule: RollRule, now_ms: i64) {
-        let header = &batch.header;
+    ///
+    /// `append_ms` is when the leader appended it, if that is known. Giving one takes format 2.
+    pub fn append(&self, log: &Rc<Log<S>>, batch: &Batch, rule: RollRule, append_ms: Option<i64>) {
+        let (header, now_ms) = (&batch.header, append_ms.unwrap_or_else(wall_ms));
+        let time = BatchTime {
+            ms: now_ms,
+            is_leaders: append_ms.is_some(),
+        };
         assert!(log.contents.borrow().is_continued_by(header));
         let is_full = {
             let contents = log.contents.borrow();
@@ -150,7 +162,7 @@ impl<S: Derived> Store<S> {
             .borrow_mut()
             .resident
             .push(&[&header.to_bytes(), &batch.body], allocated);
-        contents.note_batch(header, &batch.body, now_ms);
+        contents.note_batch(header, &batch.body, time);
         contents.change = self.take_number();
         self.note_unwritten(header.size);
 
@@ -159,7 +171,7 @@ impl<S: Derived> Store<S> {
             positions,
             written: 0,
             heads_bytes: 0,
-            time_ms: now_ms,
+            time,
         };
         let merged = contents
             .open_append
@@ -173,6 +185,22 @@ impl<S: Derived> Store<S> {
                 segments: vec![segment],
             }));
         }
+    }
+
+    /// Gives `time_ms` to the records whose append time is unknown, and says whether there were any.
+    /// The leader had appended them all by then. It takes format 2.
+    pub fn date_unknown(&self, log: &Rc<Log<S>>, time_ms: i64) -> bool {
+        let is_due = log.contents.borrow().append_times.has_unknown() && self.is_serving(log);
+        if is_due {
+            log.contents.borrow_mut().append_times.date_unknown(time_ms);
+            self.enqueue(
+                log,
+                self.take_number(),
+                Change::Dated { time_ms },
+                Vec::new(),
+            );
+        }
+        is_due
     }
 
     /// Starts a new segment, unless the last is empty.
@@ -207,7 +235,7 @@ impl<S: Derived> Store<S> {
     pub fn delete(&self, log: &Rc<Log<S>>) {
         self.logs.borrow_mut().remove(&log.name.incarnation);
         let mut segments = Vec::from(log.contents.borrow().segments.clone());
-        segments.extend(log.contents.borrow_mut().draft.take());
+        segments.append(&mut log.contents.borrow_mut().drafts);
         self.enqueue(log, self.take_number(), Change::Delete, segments);
     }
 
@@ -272,7 +300,7 @@ impl<S: Derived> Store<S> {
     }
 
     pub(super) fn is_serving(&self, log: &Log<S>) -> bool {
-        self.holds(log) && log.contents.borrow().damage.is_none()
+        self.holds(log) && log.damage().is_none()
     }
 
     pub(super) fn note_unwritten(&self, bytes: usize) {

@@ -8,16 +8,18 @@ use rustc_hash::FxHashMap;
 use super::data_dir::StorePlace;
 use super::files::{FileName, Files, Part};
 use super::log::{Derived, Log, LogName};
+use super::orphans::{Orphan, Orphans};
 use crate::runtime::breathe;
 
 impl Files {
-    /// Removes the files of this place that `logs` do not name, and reports those that are missing.
+    /// Removes the files of this place that `logs` do not name, reports those that are missing, and
+    /// returns the segments that a reset has kept.
     pub async fn sweep<S: Derived>(
         &self,
         place: &StorePlace,
         logs: Vec<Rc<Log<S>>>,
-    ) -> io::Result<()> {
-        let disk = &*self.disk;
+    ) -> io::Result<Orphans> {
+        let (disk, mut orphans) = (&*self.disk, Orphans::new());
         let mut logs: FxHashMap<String, Rc<Log<S>>> = logs
             .into_iter()
             .map(|log| (log.name.directory_name(), log))
@@ -30,7 +32,7 @@ impl Files {
         }
         for entry in directories {
             let directory = self.root.join(&entry.name);
-            let mut sizes = disk
+            let mut sizes: FxHashMap<_, _> = disk
                 .list(&directory)?
                 .into_iter()
                 .map(|file| (file.name, file.bytes))
@@ -40,10 +42,15 @@ impl Files {
                 log.has_directory.set(true);
                 self.check_files(log, &mut sizes);
             }
-            let (orphans, foreign): (Vec<_>, Vec<_>) = sizes
+            let kept =
+                (sizes.iter()).filter_map(|(name, &bytes)| Orphan::parse(&directory, name, bytes));
+            if let Some(name) = LogName::parse(&entry.name) {
+                Orphan::collect(&mut orphans, name.key, kept.collect());
+            }
+            let (unnamed, foreign): (Vec<_>, Vec<_>) = sizes
                 .into_keys()
                 .partition(|name| FileName::parse(name).is_some());
-            for name in orphans {
+            for name in unnamed {
                 disk.remove_file(&directory.join(name)).await?;
             }
             if log.is_none() && foreign.is_empty() {
@@ -53,7 +60,7 @@ impl Files {
         }
         logs.values()
             .for_each(|log| self.check_files(log, &mut FxHashMap::default()));
-        Ok(())
+        Ok(orphans)
     }
 
     /// Takes the log's own files out of `sizes`.
@@ -65,11 +72,14 @@ impl Files {
             let bytes = sizes.remove(&name.to_string()).unwrap_or(0);
             if bytes < segment.written {
                 let path = self.path(&log.name, name);
-                log.report_damage(&format!(
-                    "{} has {bytes} of its {} bytes",
-                    path.display(),
-                    segment.written
-                ));
+                log.report_segment_damage(
+                    segment.info.id,
+                    &format!(
+                        "{} has {bytes} of its {} bytes",
+                        path.display(),
+                        segment.written
+                    ),
+                );
             }
         }
     }

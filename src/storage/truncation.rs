@@ -65,7 +65,7 @@ impl<S: Derived> Store<S> {
         }
     }
 
-    fn cut(&self, log: &Rc<Log<S>>, end_offset: i64, kept: Option<SegmentInfoT>) {
+    pub(super) fn cut(&self, log: &Rc<Log<S>>, end_offset: i64, kept: Option<SegmentInfoT>) {
         let number = self.take_number();
         let removed = (log.contents.borrow_mut()).truncate(number, end_offset, kept.clone());
         self.enqueue(log, number, Change::Truncate { end_offset, kept }, removed);

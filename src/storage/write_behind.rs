@@ -51,7 +51,10 @@ impl<S: Derived> Store<S> {
                 _ => match self.files.open(&log.name, name).await {
                     // What the journal holds is kept all the same, so that other logs can go on.
                     Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                        log.report_damage(&format!("a segment is missing: {error}"));
+                        log.report_segment_damage(
+                            info.id,
+                            &format!("a segment is missing: {error}"),
+                        );
                         self.files.create(log, name, Open::OrCreate).await?
                     }
                     file => file?,

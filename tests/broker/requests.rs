@@ -438,31 +438,30 @@ fn a_deleted_segment_stays_whole_under_a_name_that_a_backup_gave_it() {
 }
 
 #[test]
-fn producers_past_their_share_of_memory_are_still_recognised_when_they_retry() {
-    // The share is 1,310 producers.
-    let broker = Broker::started(&["--shards=1", "--memory=16MiB"]);
+fn when_producers_fill_their_memory_new_ones_are_refused_and_no_retry_is_stored_twice() {
+    let mut broker = Broker::started(&["--shards=1", "--memory=16MiB"]);
     let mut client = broker.client();
     client.create_topic("t", 200, &[]);
-    let requests: Vec<_> = (0..15)
-        .map(|_| {
-            batch_with(
-                Compression::None,
-                idempotent(client.producer_id(), 0),
-                ["v"],
-            )
-        })
-        .map(|batch| {
-            produce_request(
-                "t",
-                -1,
-                (0..200).map(|partition| (partition, batch.clone())),
-            )
-        })
-        .collect();
-    for _ in 0..2 {
-        for (offset, request) in (0..).zip(&requests) {
-            assert_eq!(appended(&client.call(request)), [Ok(offset); 200]);
-        }
+    let mut stored = Vec::new();
+    let refusal = (0..1000).find_map(|offset| {
+        let batch = batch_with(
+            Compression::None,
+            idempotent(client.producer_id(), 0),
+            ["v"],
+        );
+        let request = produce_request("t", -1, (0..200).map(|it| (it, batch.clone())));
+        let refusal = appended(&client.call(&request))
+            .into_iter()
+            .find(|it| *it != Ok(offset));
+        stored.extend(refusal.is_none().then_some(request));
+        refusal
+    });
+    assert!(refusal.unwrap().unwrap_err().is_retriable() && stored.len() > 250);
+    assert!(broker.log().contains("refusing new ones"));
+    broker.kill_and_start();
+    let mut client = broker.client();
+    for (offset, request) in (0..).zip(&stored).step_by(7) {
+        assert_eq!(appended(&client.call(request)), [Ok(offset); 200]);
     }
 }
 

@@ -15,6 +15,7 @@ mod open_port;
 mod queues;
 mod refusals;
 mod replication;
+mod retention;
 mod security;
 #[path = "../broker/support/mod.rs"]
 mod support;

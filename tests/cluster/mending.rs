@@ -9,7 +9,7 @@ use crate::support::*;
 const SMALL_SEGMENTS: (&str, &str) = ("segment.bytes", "1000000");
 
 #[test]
-fn a_damaged_segment_is_refilled() {
+fn a_damaged_segment_is_repaired() {
     let mut cluster = Cluster::started(&[]);
     cluster.create_on("t", &[&ALL], &[SMALL_SEGMENTS]);
     cluster.produce("t", 0, ["the marker"]);
@@ -19,12 +19,44 @@ fn a_damaged_segment_is_refilled() {
     damage(&cluster.node(1).data_dir, ".log", "the marker");
     cluster.start(&[1]);
     assert!(cluster.agreed_log("t", 0) == before);
-    assert!(
-        cluster
-            .node(1)
-            .log()
-            .contains("refilling a damaged replica")
-    );
+    assert!(cluster.node(1).log().contains("repaired a damaged replica"));
+}
+
+#[test]
+fn the_scrubber_finds_a_flipped_bit_on_every_replica_and_each_fetches_only_that_batch() {
+    let mut cluster = Cluster::started(&["log.scrubber.interval.ms=1000"]);
+    cluster.create_on("t", &[&ALL], &[SMALL_SEGMENTS]);
+    let markers = ALL.map(|node| format!("the marker of node {node}"));
+    markers
+        .iter()
+        .for_each(|marker| _ = cluster.produce("t", 0, [marker]));
+    cluster.fill("t", 0, 3);
+    let before = cluster.agreed_log("t", 0);
+    let holds = |cluster: &mut Cluster, node, marker: &str| {
+        let pattern = regex::bytes::Regex::new(marker).unwrap();
+        let logs = cluster.node(node).data_dir.join("logs");
+        let directories = fs::read_dir(logs).unwrap().map(|it| it.unwrap().path());
+        let mut files = directories.flat_map(|it| fs::read_dir(it).unwrap());
+        // A repair may remove a file meanwhile.
+        files.any(|it| fs::read(it.unwrap().path()).is_ok_and(|bytes| pattern.is_match(&bytes)))
+    };
+    for (node, marker) in ALL.into_iter().zip(&markers) {
+        wait_until("the segment", || holds(&mut cluster, node, marker));
+    }
+    cluster.kill(&ALL);
+    for (node, marker) in ALL.into_iter().zip(&markers) {
+        damage(&cluster.node(node).data_dir, ".log", marker);
+    }
+    cluster.start(&ALL);
+    for (node, marker) in ALL.into_iter().zip(&markers) {
+        wait_until("the repair", || holds(&mut cluster, node, marker));
+    }
+    wait_until("every log to be whole", || {
+        cluster.metric("ringlane_offline_partitions") == 0.0
+    });
+    let fetched_bytes = cluster.metric("ringlane_repair_fetched_bytes_total");
+    assert!((200.0..1000.0).contains(&fetched_bytes), "{fetched_bytes}");
+    assert!(cluster.agreed_log("t", 0) == before);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use uuid::Uuid;
 
 use super::mesh::ChannelId;
-use crate::cluster::{Image, Petition, Session, Verdict};
+use crate::cluster::{Image, MajorityClock, Petition, Session, Verdict};
 use crate::peer::{Caller, DialError};
 use crate::runtime::{Charge, Inbox, Postbox, ReplyTo, inbox, now};
 use crate::schema::peer::HeadT;
@@ -45,12 +45,16 @@ pub enum Event {
 }
 
 #[derive(Clone)]
-pub struct ControllerLink(pub(super) Postbox<Event>);
+pub struct ControllerLink(pub(super) Postbox<Event>, pub(super) Arc<MajorityClock>);
 
 impl ControllerLink {
     pub fn new() -> (Self, Inbox<Event>) {
         let (postbox, events) = inbox();
-        (Self(postbox), events)
+        (Self(postbox, Arc::new(MajorityClock::new())), events)
+    }
+
+    pub fn clock(&self) -> &MajorityClock {
+        &self.1
     }
 
     /// `None` if no controller answers in time. The petition may then have had its effect, or not.

@@ -3,8 +3,9 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::time::Duration;
 
-use crate::runtime::{Disk, Gate, spawn};
+use crate::runtime::{Disk, Gate, spawn, timeout};
 use crate::schema::cluster::RaftWriteT;
 use crate::schema::storage::{JournalPlace, JournalPlaceT};
 use crate::schema::to_bytes;
@@ -94,12 +95,22 @@ impl LogFiles {
     }
 
     /// Starts the tasks that keep the journal in room. `state` is as for [`Self::checkpoint`].
-    pub fn start(self: &Rc<Self>, state: impl AsyncFn() -> RaftWriteT + 'static) {
+    ///
+    /// Only a start reads these files, so they are written anew once in each `scrub_interval`.
+    pub fn start(
+        self: &Rc<Self>,
+        scrub_interval: Option<Duration>,
+        state: impl AsyncFn() -> RaftWriteT + 'static,
+    ) {
         let (preparing, files) = (self.clone(), self.clone());
         spawn(async move { preparing.journal.prepare_files(|| true).await });
         spawn(async move {
             loop {
-                files.journal.until_checkpoint_is_due().await;
+                let due = files.journal.until_checkpoint_is_due();
+                match scrub_interval {
+                    Some(interval) => drop(timeout(interval, due).await),
+                    None => due.await,
+                }
                 files.checkpoint(&state).await;
             }
         });

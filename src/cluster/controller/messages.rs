@@ -9,9 +9,11 @@ use super::{Controller, Ending, Event, way_to};
 use crate::cluster::{Petition, Session};
 use crate::peer::DialError;
 use crate::protocol::ErrorCode;
-use crate::runtime::now;
+use crate::runtime::{now, wall_ms};
 use crate::schema::cluster::VersionRangeT;
-use crate::schema::peer::{DismissalT, HeadT, HeartbeatT, PleaT, ReferralT, RulingT};
+use crate::schema::peer::{
+    DismissalT, HeadT, HeartbeatT, MajorityTimeT, PleaT, ReferralT, RulingT,
+};
 
 impl Controller {
     pub(super) fn handle(&mut self, event: Event) -> Result<(), Ending> {
@@ -58,8 +60,11 @@ impl Controller {
                 if let Some(dismissal) = self.take_beat(&beat) {
                     self.mesh
                         .send(channel, HeadT::Dismissal(Box::new(dismissal)));
+                } else if let Some(time) = self.majority_time(&beat) {
+                    self.mesh.send(channel, HeadT::MajorityTime(Box::new(time)));
                 }
             }
+            HeadT::MajorityTime(time) => self.clock.set(time.wall_ms, time.asked_ms),
             HeadT::Dismissal(dismissal) if dismissal.is_retired => return Err(Ending::Retired),
             HeadT::Dismissal(_) => {
                 return Err(Ending::Refused(format!(
@@ -212,11 +217,28 @@ impl Controller {
             versions: Some(VersionRangeT::OWN),
             exposure: self.exposure.clone(),
             holds_secret: self.published.secret.is_some(),
+            wall_ms: Some(wall_ms()),
         };
         match self.court {
-            Some(_) => drop(self.take_beat(&beat)),
+            Some(_) => {
+                self.take_beat(&beat);
+                (self.majority_time(&beat))
+                    .inspect(|time| self.clock.set(time.wall_ms, time.asked_ms));
+            }
             None => self.send_to_leader(HeadT::Heartbeat(Box::new(beat))),
         }
+    }
+
+    /// `None` for the heartbeat of a release that has no use for it.
+    fn majority_time(&self, beat: &HeartbeatT) -> Option<MajorityTimeT> {
+        Some(MajorityTimeT {
+            asked_ms: beat.wall_ms?,
+            wall_ms: self
+                .court
+                .as_ref()?
+                .sessions
+                .majority_ms(&self.published, now())?,
+        })
     }
 
     fn take_beat(&mut self, beat: &HeartbeatT) -> Option<DismissalT> {

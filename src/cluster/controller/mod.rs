@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 
 pub use link::{ControllerLink, Ending, Event, Ruling, Update};
 
-use super::{Image, Session};
+use super::{Image, MajorityClock, Session};
 use crate::peer::Peers;
 use crate::runtime::{Disk, Inbox, ReplyTo, breathe, now, random_id, timeout_at};
 use crate::schema::cluster::ExposureT;
@@ -44,6 +44,7 @@ pub struct Controller {
     consensus: Consensus,
     peers: Arc<Peers>,
     mesh: Rc<Mesh>,
+    clock: Arc<MajorityClock>,
     incarnation: u64,
     /// From the node's registration, for its heartbeats.
     exposure: Option<ExposureT>,
@@ -105,6 +106,7 @@ impl Controller {
         Ok(Self {
             consensus: Consensus::new(log).map_err(|error| OpenError::damaged(path, error))?,
             mesh: Mesh::new(peers.clone(), link.0.clone()),
+            clock: link.1.clone(),
             incarnation: random_id().as_u64_pair().1,
             exposure: None,
             awaiting: Vec::new(),

@@ -307,7 +307,9 @@ impl RaftLog {
         };
         let contents = log.contents.clone();
         log.primary
-            .start(async move || contents.borrow_mut().compact());
+            .start(log.image().settings.scrub_interval(), async move || {
+                contents.borrow_mut().compact()
+            });
         log.primary.journal.seal().await;
         match copy {
             Some(files) => log.adopt_copy(files),
@@ -381,7 +383,9 @@ impl RaftLog {
 
     fn adopt_copy(&self, files: LogFiles) {
         let (files, log) = (Rc::new(files), self.clone());
-        files.start(async move || log.saved_state().await);
+        files.start(self.image().settings.scrub_interval(), async move || {
+            log.saved_state().await
+        });
         assert!(self.copy.set(files).is_ok(), "the log has one copy");
     }
 

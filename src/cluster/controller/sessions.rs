@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use crate::cluster::{Broker, Image};
+use crate::cluster::{Broker, Image, clock};
 use crate::schema::cluster::{Standing, VersionRangeT};
 use crate::schema::peer::HeartbeatT;
 
@@ -57,6 +57,22 @@ impl Sessions {
 
     pub fn last_beat(&self, broker: &Broker) -> Option<&HeartbeatT> {
         self.latest(broker).map(|(beat, _)| beat)
+    }
+
+    /// The time of day on which most of the voters and live nodes agree, by their recent heartbeats.
+    pub fn majority_ms(&self, image: &Image, now: Instant) -> Option<i64> {
+        let counted =
+            || (image.brokers.values()).filter(|it| it.is_voter || it.standing == Standing::Live);
+        let time_of = |broker: &Broker| {
+            let (beat, at) = self
+                .latest(broker)
+                .filter(|(_, at)| now - *at < timeout(image))?;
+            Some(beat.wall_ms?.saturating_add((now - *at).as_millis() as i64))
+        };
+        clock::majority_ms(
+            counted().filter_map(|it| time_of(it)).collect(),
+            counted().count(),
+        )
     }
 
     /// The nodes whose heartbeats state other versions than their records do.

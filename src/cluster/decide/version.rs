@@ -11,7 +11,7 @@ impl Image {
     }
 
     /// The nodes, fenced or not, that are not recorded as knowing the next version.
-    pub(in crate::cluster) fn outdated_nodes(&self) -> Vec<i32> {
+    pub fn outdated_nodes(&self) -> Vec<i32> {
         let Some(next) = self.next_version() else {
             return Vec::new();
         };

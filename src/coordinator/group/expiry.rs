@@ -7,6 +7,7 @@ use super::GroupCoordinator;
 use super::record::{Name, Offset, Phase, Record};
 use super::step::Step;
 use crate::coordinator::Context;
+use crate::coordinator::context::UNKNOWN_MS;
 use crate::coordinator::timers::millis;
 use crate::protocol::dead_letter::REDRIVE_SUFFIX;
 
@@ -104,6 +105,28 @@ impl GroupCoordinator {
 }
 
 impl Step<'_> {
+    /// Starts the retention of what was stored while the clock was unchecked.
+    fn date_unknown(&mut self) {
+        let now_ms = self.context.wall_ms;
+        if self.group.header().empty_since_ms == UNKNOWN_MS {
+            self.edit_header(|header| header.empty_since_ms = now_ms);
+        }
+        let mut dated = Vec::new();
+        for (name, offsets) in self.group.offsets() {
+            for (index, offset) in offsets {
+                if offset.committed_ms == UNKNOWN_MS {
+                    let offset = Offset {
+                        committed_ms: now_ms,
+                        expires_ms: None,
+                        ..offset.clone()
+                    };
+                    dated.push(Record::Offset(name.clone(), *index, Some(offset)));
+                }
+            }
+        }
+        dated.into_iter().for_each(|record| self.write(record));
+    }
+
     fn sweep(&mut self, expires: bool) {
         let Context {
             catalog,
@@ -111,6 +134,10 @@ impl Step<'_> {
             wall_ms,
             ..
         } = *self.context;
+        let expires = expires && self.context.may_expire();
+        if expires {
+            self.date_unknown();
+        }
         // Midway through a classic rebalance, the roster may lack members that are about to join.
         let expires = expires && matches!(self.group.header().phase, Phase::Empty | Phase::Stable);
         // Without its place, `ringlane group redrive` would send every old dead letter again. No
@@ -140,6 +167,11 @@ impl Step<'_> {
                     || (has_expired(offset) && self.group.staged_for(name, **index).is_empty())
             });
             doomed.extend(useless.map(|(index, _)| Record::Offset(name.clone(), *index, None)));
+        }
+        let offsets = self.group.offsets().values().flat_map(|it| it.values());
+        let expired = offsets.filter(|offset| has_expired(offset)).count();
+        if expired > 0 {
+            tracing::info!(group = ?self.id, count = expired, "deleting offsets that are past offsets.retention.minutes");
         }
         doomed.into_iter().for_each(|record| self.write(record));
         self.erase_queues(|topic| catalog.topic_by_id(topic).is_none());

@@ -45,11 +45,9 @@ impl Step<'_> {
         transaction: Option<(i64, Serial)>,
     ) -> OffsetCommitResponse {
         let Context {
-            catalog,
-            settings,
-            wall_ms,
-            ..
+            catalog, settings, ..
         } = *self.context;
+        let wall_ms = self.context.retention_start_ms();
         let expires_ms = (request.retention_time_ms != -1)
             .then(|| wall_ms.saturating_add(request.retention_time_ms));
         let mut errors = Vec::new();

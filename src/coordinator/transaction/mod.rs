@@ -283,8 +283,15 @@ impl TransactionCoordinator {
         let cutoff_ms =
             context.wall_ms - i64::from(context.settings.transactional_id_expiration_ms);
         while self.effects.records.len() < TICK_RECORDS {
-            match self.table.idle_since_before(cutoff_ms, cutoff_ms) {
-                Some(id) => self.store(&id, None, context),
+            match self
+                .table
+                .idle_since_before(cutoff_ms, cutoff_ms)
+                .filter(|_| context.may_expire())
+            {
+                Some(id) => {
+                    tracing::info!(transactional_id = ?id, "forgetting an id that is past transactional.id.expiration.ms");
+                    self.store(&id, None, context);
+                }
                 None => return self.plan_expiry(context),
             }
         }

@@ -74,6 +74,7 @@ impl Host {
         let context = Context {
             now: self.started + Duration::from_millis(self.elapsed_ms),
             wall_ms: 1_800_000_000_000 + self.elapsed_ms as i64,
+            clock: crate::cluster::ClockCheck::Passed,
             settings: &self.settings,
             catalog: &TOPIC,
             spare_bytes: self

@@ -4,13 +4,16 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::client::{Client, values};
+use super::clocks::DAY_MS;
 use super::cluster::{Cluster, Node, eventually};
 use super::history::History;
-use super::workload::{batch, create_topic, pause};
-use super::{faults, records, simulate};
+use super::retries::Retries;
+use super::workload::{append_once, batch, create_topic, dated_batch, pause};
+use super::{faults, records, retries, rot, simulate};
 use crate::protocol::batch::Producer;
 use crate::protocol::messages::{CreatableTopic, CreateTopicsRequest, MetadataRequest};
-use crate::runtime::{inbox, sim, sleep};
+use crate::runtime::{inbox, sim, sleep, wall_ms};
+use crate::shard::MIN_SHARD_BYTES;
 
 const TOPIC: &str = "ambushed";
 
@@ -79,13 +82,21 @@ async fn one_of_two_returns() {
 /// Three nodes with one partition, and its replicas in the order in which they would be elected.
 async fn found_with_partition() -> (Rc<Cluster>, [Rc<Node>; 3]) {
     let cluster = Cluster::found(3).await;
-    let client = &mut Client::new(&cluster);
-    create_topic(client, TOPIC, 1, &[]).await;
-    let partition = eventually("the topic", async || client.describe(TOPIC, 0).await).await;
+    let replicas = add_partition(&cluster, TOPIC, &[]).await;
+    (cluster, replicas)
+}
+
+async fn add_partition(
+    cluster: &Rc<Cluster>,
+    topic: &str,
+    settings: &[(&str, &str)],
+) -> [Rc<Node>; 3] {
+    let client = &mut Client::new(cluster);
+    create_topic(client, topic, 1, settings).await;
+    let partition = eventually("the topic", async || client.describe(topic, 0).await).await;
     assert_eq!(partition.leader_id, partition.replica_nodes[0]);
     let node = |id| cluster.nodes().find(|it| it.id == id).unwrap().clone();
-    let replicas = [0, 1, 2].map(|place| node(partition.replica_nodes[place]));
-    (cluster, replicas)
+    [0, 1, 2].map(|place| node(partition.replica_nodes[place]))
 }
 
 async fn write_committed(client: &mut Client, history: &History) {
@@ -180,6 +191,130 @@ async fn leaders_fall_in_turn() {
     check_successor_of(client, &history, &second).await;
 }
 
+/// A follower catches up on fresh records, with a slow clock or with a late record last, and then leads.
+async fn a_late_copy_leads() {
+    let (cluster, has_slow_clock) = (Cluster::found(3).await, fastrand::bool());
+    let timestamps = ["CreateTime", "LogAppendTime"][usize::from(has_slow_clock)];
+    let [first, second, _] =
+        add_partition(&cluster, TOPIC, &[("message.timestamp.type", timestamps)]).await;
+    let (client, history) = (&mut Client::new(&cluster), History::default());
+    cluster.stop(&second).await;
+    for _ in 0..fastrand::u8(1..10) {
+        write_committed(client, &history).await;
+    }
+    if has_slow_clock {
+        cluster.set_clock_skew(&second, -8 * DAY_MS);
+    }
+    let timestamp = wall_ms() - 8 * DAY_MS;
+    let make = |producer| dated_batch("last", timestamp, producer);
+    eventually("a write", async || {
+        append_once(client, (TOPIC, 0), &mut None, make).await
+    })
+    .await;
+    cluster.start(&second);
+    sleep(Duration::from_secs(3)).await;
+    cluster.heal().await;
+    cluster.stop(&first).await;
+    sleep(Duration::from_secs(3)).await;
+    check_successor_of(client, &history, &first).await;
+}
+
+/// The leader's clock jumps ahead, or is slow while it dates records that another then judges.
+async fn a_leader_has_the_wrong_time() {
+    let cluster = Cluster::found(3).await;
+    let timestamps = ["CreateTime", "LogAppendTime"][fastrand::usize(..2)];
+    let [first, ..] =
+        add_partition(&cluster, TOPIC, &[("message.timestamp.type", timestamps)]).await;
+    let (client, history) = (&mut Client::new(&cluster), History::default());
+    sleep(Duration::from_secs(1)).await;
+    cluster.set_clock_skew(&first, [-8 * DAY_MS, 8 * DAY_MS][fastrand::usize(..2)]);
+    write_committed(client, &history).await;
+    sleep(Duration::from_secs(3)).await;
+    cluster.stop(&first).await;
+    sleep(Duration::from_secs(3)).await;
+    check_successor_of(client, &history, &first).await;
+}
+
+/// Every replica has a flipped bit, each in another batch.
+async fn all_replicas_rot() {
+    let cluster = Cluster::found(3).await;
+    let replicas = add_partition(&cluster, TOPIC, &[("segment.bytes", "3000")]).await;
+    let (client, history) = (&mut Client::new(&cluster), History::default());
+    for _ in 0..30 {
+        write_committed(client, &history).await;
+    }
+    // It pushes the records out of the journals, from which a start would have them intact.
+    create_topic(client, "filler", 1, &[]).await;
+    let producer = &mut None;
+    for _ in 0..40 {
+        let make = |producer| dated_batch(&"f".repeat(40_000), wall_ms(), producer);
+        append_once(client, ("filler", 0), producer, make)
+            .await
+            .unwrap();
+    }
+    let log = client
+        .read_log(replicas[0].id, TOPIC, history.end(0))
+        .await
+        .unwrap();
+    let victims = fastrand::choose_multiple(log[..20].iter().flat_map(values), 3);
+    for (node, (_, value)) in replicas.iter().zip(victims) {
+        cluster.cut_power(node);
+        rot::flip_bit_in(node, &value);
+    }
+    cluster.heal().await;
+    for node in replicas {
+        let read = async || client.read_log(node.id, TOPIC, history.end(0)).await;
+        let log = eventually("the log to be read", read).await;
+        history.check_replica(node.id, 0, 0, &log.iter().flat_map(values).collect());
+    }
+}
+
+/// Producers retry after a crowd of others has written, or to a replica that caught up on their late records.
+async fn producers_retry_late() {
+    let cluster = Cluster::found_with_memory(3, MIN_SHARD_BYTES).await;
+    let [first, second, _] =
+        add_partition(&cluster, retries::TOPIC, &[("retention.ms", "-1")]).await;
+    let (client, retries) = (&mut Client::new(&cluster), Retries::default());
+    cluster.stop(&second).await;
+    for timestamp in [wall_ms() - 2 * DAY_MS, wall_ms()] {
+        eventually("a write", async || retries.write(client, timestamp).await).await;
+    }
+    cluster.heal().await;
+    if fastrand::bool() {
+        for id in (1 << 40..).take(200) {
+            let producer = Producer {
+                id,
+                epoch: 0,
+                base_sequence: 0,
+                transactional: false,
+            };
+            let batch = dated_batch("crowd", wall_ms(), producer);
+            client.produce(retries::TOPIC, 0, 1, batch).await.unwrap();
+        }
+        cluster.on_shards(&first, |shard| drop(shard.fill_producer_pool()));
+        let producer = Producer {
+            id: 1 << 50,
+            epoch: 0,
+            base_sequence: 0,
+            transactional: false,
+        };
+        let outcome = client
+            .produce(
+                retries::TOPIC,
+                0,
+                1,
+                dated_batch("one more", wall_ms(), producer),
+            )
+            .await;
+        retries::check(client, &retries).await;
+        assert!(outcome.is_err_and(|code| code.is_retriable()));
+    } else {
+        cluster.stop(&first).await;
+    }
+    sleep(Duration::from_secs(2)).await;
+    retries::check(client, &retries).await;
+}
+
 /// `SEED_OFFSET` chooses the first seed.
 fn try_seeds<F: Future<Output = ()> + 'static>(count: u64, ambush: fn() -> F) {
     let first = std::env::var("SEED_OFFSET").map_or(0u64, |text| text.parse().unwrap());
@@ -204,4 +339,24 @@ fn a_follower_that_cuts_its_log_keeps_what_was_committed() {
 #[test]
 fn no_replica_leaves_the_in_sync_set_in_favour_of_a_dead_one() {
     try_seeds(8, one_of_two_returns);
+}
+
+#[test]
+fn retention_keeps_fresh_records_however_the_leader_copied_them() {
+    try_seeds(4, a_late_copy_leads);
+}
+
+#[test]
+fn retention_keeps_fresh_records_whatever_the_leaders_clock_says() {
+    try_seeds(6, a_leader_has_the_wrong_time);
+}
+
+#[test]
+fn replicas_that_are_all_damaged_repair_each_other() {
+    try_seeds(3, all_replicas_rot);
+}
+
+#[test]
+fn a_late_retry_is_stored_once() {
+    try_seeds(4, producers_retry_late);
 }

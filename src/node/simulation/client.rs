@@ -244,17 +244,49 @@ impl Client {
 
     /// Every batch of one replica, up to its high watermark, which must be at least `end`.
     pub async fn read_log(&mut self, node: i32, topic: &str, end: i64) -> Option<Vec<Batch>> {
-        let (mut log, mut offset) = (Vec::<Batch>::new(), 0);
+        self.read_from(node, topic, 0, end).await
+    }
+
+    pub async fn read_from(
+        &mut self,
+        node: i32,
+        topic: &str,
+        mut offset: i64,
+        end: i64,
+    ) -> Option<Vec<Batch>> {
+        let mut log = Vec::<Batch>::new();
         loop {
             let data = self.fetch(node, topic, 0, offset, 0).await;
             let data =
                 data.filter(|it| it.error_code == ErrorCode::NONE && it.high_watermark >= end)?;
             log.extend(batches(&data));
-            offset = log.last().map_or(0, |last| last.header.next_offset());
+            offset = log.last().map_or(offset, |last| last.header.next_offset());
             if offset >= data.high_watermark {
                 return Some(log);
             }
         }
+    }
+
+    pub async fn delete_records(
+        &mut self,
+        topic: &str,
+        partition_index: i32,
+        offset: i64,
+    ) -> Option<()> {
+        let topics = vec![DeleteRecordsTopic {
+            name: topic.into(),
+            partitions: vec![DeleteRecordsPartition {
+                partition_index,
+                offset,
+            }],
+        }];
+        let request = DeleteRecordsRequest {
+            topics,
+            ..Default::default()
+        };
+        let leader = self.leader(topic, partition_index).await;
+        let response = self.call(leader, &request).await?;
+        (response.topics[0].partitions[0].error_code == ErrorCode::NONE).then_some(())
     }
 
     pub async fn coordinator(&mut self, key: &str, key_type: i8) -> Option<i32> {

@@ -1,14 +1,16 @@
 //! Simulated machines, and the production node that runs on each.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::client::Client;
+use super::clocks;
 use super::network::Net;
+use super::rot::Rot;
 use crate::cluster::Endpoint;
 use crate::node::Failure;
 use crate::node::life::{Life, Plan};
@@ -18,12 +20,17 @@ use crate::peer::Network;
 use crate::protocol::messages::*;
 use crate::runtime::sim::{self, Process, SimDisk};
 use crate::runtime::{Disk, Postbox, inbox, now, sleep, spawn};
-use crate::shard::MemoryPlan;
+use crate::shard::{MemoryPlan, Message, Shard};
 use crate::storage::{DataDir, Limits};
 
 pub const VOTERS: i32 = 3;
 /// Small and short, so that logs roll, are compacted and fall out of the cache.
-const SETTINGS: [(&str, &str); 8] = [
+const SETTINGS: &[(&str, &str)] = &[
+    ("log.retention.check.interval.ms", "1000"),
+    ("producer.id.expiration.check.interval.ms", "1000"),
+    ("offsets.retention.check.interval.ms", "3000"),
+    ("log.message.timestamp.after.max.ms", "9223372036854775807"),
+    ("log.scrubber.interval.ms", "20000"),
     ("log.segment.bytes", "20000"),
     ("offsets.topic.segment.bytes", "2000"),
     ("offsets.topic.num.partitions", "2"),
@@ -60,7 +67,9 @@ pub struct Node {
     pub id: i32,
     pub disk: RefCell<SimDisk>,
     pub shards: Cell<usize>,
+    pub skew_ms: Cell<i64>,
     running: RefCell<Option<(Process, Postbox<()>)>>,
+    inboxes: RefCell<Vec<Postbox<Message>>>,
     is_ready: Cell<bool>,
     has_ended: Cell<bool>,
 }
@@ -68,6 +77,10 @@ pub struct Node {
 pub struct Cluster {
     pub net: Net,
     pub id: OnceLock<String>,
+    pub rot: RefCell<Rot>,
+    /// Those that any clock has had.
+    pub wrong_skews_ms: RefCell<BTreeSet<i64>>,
+    shard_bytes: usize,
     nodes: Vec<Rc<Node>>,
 }
 
@@ -85,17 +98,26 @@ pub async fn eventually<T>(what: &str, mut attempt: impl AsyncFnMut() -> Option<
 
 impl Cluster {
     pub async fn found(size: i32) -> Rc<Self> {
+        Self::found_with_memory(size, 64 << 20).await
+    }
+
+    pub async fn found_with_memory(size: i32, shard_bytes: usize) -> Rc<Self> {
         let node = |id| Node {
             id,
             disk: RefCell::new(SimDisk::new(SimDisk::ENDLESS)),
             shards: Cell::new(fastrand::usize(1..=3)),
+            skew_ms: Cell::new(clocks::good_skew_ms()),
             running: RefCell::default(),
+            inboxes: RefCell::default(),
             is_ready: Cell::new(false),
             has_ended: Cell::new(false),
         };
         let cluster = Rc::new(Self {
             net: Net::default(),
             id: OnceLock::new(),
+            rot: RefCell::default(),
+            wrong_skews_ms: RefCell::default(),
+            shard_bytes,
             nodes: (1..=size).map(node).map(Rc::new).collect(),
         });
         // Founding must resume after a crash at any step.
@@ -141,13 +163,14 @@ impl Cluster {
                 .map(|voter| (voter, voter.to_string()))
                 .collect(),
             overrides: SETTINGS
-                .into_iter()
+                .iter()
+                .copied()
                 .chain([("broker.rack", &*rack)])
                 .collect(),
             resources: Resources {
                 cpus: vec![None; shards],
                 memory: MemoryPlan {
-                    total: shards << 26,
+                    total: shards * self.shard_bytes,
                     shards,
                 },
                 store: Limits::new(256 << 10, 16),
@@ -156,6 +179,7 @@ impl Cluster {
         };
         let (life, port) = Life::new(plan, Arc::new(Machine(node.id, self.net.clone())));
         self.net.state().ports.insert(node.id, port);
+        node.inboxes.replace(life.shards());
         let ((stop, stops), cluster, own) = (inbox(), self.clone(), node.clone());
         let process = sim::start_process(async move {
             let ended = life.live(stops, |image, _| {
@@ -176,6 +200,7 @@ impl Cluster {
             }
             own.has_ended.set(true);
         });
+        sim::set_clock_skew(process, node.skew_ms.get());
         node.running.replace(Some((process, stop)));
     }
 
@@ -183,6 +208,7 @@ impl Cluster {
         if let Some((process, _)) = node.running.take() {
             tracing::info!(node = node.id, "SIM kill");
             sim::kill(process);
+            node.inboxes.take();
             self.net.hang_up(node.id);
             node.disk.borrow().process_killed();
             node.disk.borrow().set_next_write_fails(false);
@@ -233,7 +259,17 @@ impl Cluster {
         }
     }
 
+    /// Runs `act` on each shard of the node, once that has started.
+    pub fn on_shards(&self, node: &Node, act: impl Fn(&Rc<Shard>) + Copy + Send + 'static) {
+        for inbox in &*node.inboxes.borrow() {
+            inbox.send(Message::Run(Box::new(act)));
+        }
+    }
+
+    /// It outlasts the node's process.
     pub fn set_clock_skew(&self, node: &Node, skew_ms: i64) {
+        tracing::info!(node = node.id, skew_ms, "SIM clock");
+        node.skew_ms.set(skew_ms);
         if let Some((process, _)) = *node.running.borrow() {
             sim::set_clock_skew(process, skew_ms);
         }
@@ -244,9 +280,9 @@ impl Cluster {
         tracing::info!("SIM heal");
         self.net.state().cuts.clear();
         self.net.state().mishaps = 0.0;
+        clocks::set_all_right(self);
         for node in self.nodes() {
             self.set_paused(node, false);
-            self.set_clock_skew(node, 0);
             node.disk.borrow().set_capacity(SimDisk::ENDLESS);
             node.disk.borrow().set_next_write_fails(false);
         }

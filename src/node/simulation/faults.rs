@@ -4,8 +4,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::cluster::{Cluster, Node};
+use super::{clocks, rot};
 use crate::runtime::sim::SimDisk;
-use crate::runtime::{now, sleep};
+use crate::runtime::{now, sleep, spawn};
 
 async fn up_to(ms: u64) {
     // Mostly short, so that one fault meets the recovery from the last.
@@ -27,7 +28,7 @@ pub async fn rage(cluster: &Rc<Cluster>, length: Duration) {
     let (end, mut may_damage) = (now() + length, true);
     while now() < end {
         let (node, other) = (cluster.any(), cluster.any());
-        let fault = fastrand::u8(..23);
+        let fault = fastrand::u8(..28);
         tracing::info!(fault, node = node.id, other = other.id, "SIM fault");
         match fault {
             0 => cluster.kill(node),
@@ -81,7 +82,9 @@ pub async fn rage(cluster: &Rc<Cluster>, length: Duration) {
             16 => cluster
                 .nodes()
                 .for_each(|node| node.disk.borrow().set_capacity(SimDisk::ENDLESS)),
-            17 => cluster.set_clock_skew(node, fastrand::i64(-1_200_000..1_200_000)),
+            17 | 18 => clocks::set_wrong(cluster, node),
+            19 | 20 => rot::damage_replicas(cluster),
+            21 => fill_memory(cluster, node),
             _ => cluster
                 .nodes()
                 .filter(|_| fastrand::u8(..4) > 0)
@@ -94,10 +97,33 @@ pub async fn rage(cluster: &Rc<Cluster>, length: Duration) {
     }
 }
 
-/// Flips a bit among the used bytes of a journal, a checkpoint or a segment.
+/// Takes all of some pools of the node, for a few seconds.
+fn fill_memory(cluster: &Cluster, node: &Node) {
+    cluster.on_shards(node, |shard| {
+        let pools = &shard.pools;
+        let all = [
+            &pools.requests,
+            &pools.inquiries,
+            &pools.relayed,
+            &pools.fetches,
+            &pools.sessions,
+            &pools.queues,
+        ];
+        let chosen = all.into_iter().filter(|_| fastrand::bool());
+        let taken: Vec<_> = chosen.map(|pool| pool.overdraw(pool.capacity())).collect();
+        let release_producers = shard.fill_producer_pool();
+        spawn(async move {
+            up_to(8000).await;
+            drop(taken);
+            release_producers();
+        });
+    });
+}
+
+/// Flips a bit among the used bytes of a journal, a checkpoint or an index.
 fn damage(node: &Node) {
     let disk = node.disk.borrow();
-    let part = ["shards-", "logs/"][fastrand::usize(..2)];
+    let part = ["shards-", "shards-", ".index"][fastrand::usize(..3)];
     let files: Vec<_> = disk
         .files()
         .into_iter()

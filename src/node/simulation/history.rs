@@ -6,6 +6,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::groups::Members;
 use super::queues::Jobs;
+use super::retention::Retained;
+use super::retries::Retries;
 use super::table::Table;
 use super::topics::Topics;
 use super::transactions::Ledger;
@@ -20,6 +22,8 @@ pub struct History {
     pub commits: RefCell<Vec<(String, i64)>>,
     pub ledger: Ledger,
     pub table: Table,
+    pub retained: Retained,
+    pub retries: Retries,
     pub jobs: Jobs,
     pub topics: Topics,
     pub members: Members,

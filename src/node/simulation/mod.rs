@@ -3,6 +3,7 @@
 
 mod ambushes;
 mod client;
+mod clocks;
 mod cluster;
 mod faults;
 mod groups;
@@ -10,6 +11,9 @@ mod history;
 mod network;
 mod queues;
 mod records;
+mod retention;
+mod retries;
+mod rot;
 mod table;
 mod topics;
 mod transactions;
@@ -44,6 +48,8 @@ async fn storm(faults: impl AsyncFnOnce(&Rc<Cluster>)) -> Rc<History> {
     transactions::start(&cluster, &history).await;
     table::start(&cluster, &history).await;
     queues::start(&cluster, &history).await;
+    retention::start(&cluster, &history).await;
+    retries::start(&cluster, &history).await;
     groups::start(&cluster, &history);
     topics::start(&cluster, &history);
     faults(&cluster).await;
@@ -54,6 +60,8 @@ async fn storm(faults: impl AsyncFnOnce(&Rc<Cluster>)) -> Rc<History> {
     table::check(client, &history.table).await;
     queues::check(client, &history.jobs).await;
     groups::check(&history.members).await;
+    retries::check(client, &history.retries).await;
+    retention::check(client, &history.retained).await;
     topics::check(client, &history.topics).await;
     history
 }

@@ -7,6 +7,7 @@ use super::client::{Client, batches, values};
 use super::cluster::{Cluster, eventually};
 use super::history::History;
 use super::workload::{append_once, batch, create_topic, keep_doing, pause};
+use super::{retention, retries, table};
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::Producer;
 use crate::protocol::messages::*;
@@ -148,7 +149,7 @@ async fn commit(client: &mut Client, history: &History) -> Option<()> {
 }
 
 async fn operate(client: &mut Client, history: &History) -> Option<()> {
-    pause(8000).await;
+    pause(5000).await;
     let partition_index = fastrand::i32(0..PARTITIONS);
     if history.is_ending.get() {
         return Some(());
@@ -156,8 +157,18 @@ async fn operate(client: &mut Client, history: &History) -> Option<()> {
         let mut nodes: Vec<i32> = client.cluster.nodes().map(|node| node.id).collect();
         fastrand::shuffle(&mut nodes);
         let replicas = (fastrand::u8(..5) > 0).then(|| nodes[..3].to_vec());
+        let others = [
+            retention::BY_TIME,
+            retention::BY_SIZE,
+            retries::TOPIC,
+            table::TOPIC,
+        ];
+        let (name, partition_index) = match fastrand::bool() {
+            true => (TOPIC, partition_index),
+            false => (others[fastrand::usize(..others.len())], 0),
+        };
         let topics = vec![ReassignableTopic {
-            name: TOPIC.into(),
+            name: name.into(),
             partitions: vec![ReassignablePartition {
                 partition_index,
                 replicas,
@@ -171,7 +182,6 @@ async fn operate(client: &mut Client, history: &History) -> Option<()> {
             .await
             .map(drop);
     }
-    // Not the latest, whose producer may be about to repeat it to a replica that starts after it.
     let offset = history.end(partition_index) / 2;
     let note = |edit: &dyn Fn(&mut (i64, i64))| {
         edit(
@@ -183,25 +193,11 @@ async fn operate(client: &mut Client, history: &History) -> Option<()> {
         )
     };
     note(&|(asked, _)| *asked = offset.max(*asked));
-    let topics = vec![DeleteRecordsTopic {
-        name: TOPIC.into(),
-        partitions: vec![DeleteRecordsPartition {
-            partition_index,
-            offset,
-        }],
-    }];
-    let leader = client.leader(TOPIC, partition_index).await;
-    let response = client
-        .call(
-            leader,
-            &DeleteRecordsRequest {
-                topics,
-                ..Default::default()
-            },
-        )
+    client
+        .delete_records(TOPIC, partition_index, offset)
         .await?;
-    (response.topics[0].partitions[0].error_code == ErrorCode::NONE)
-        .then(|| note(&|(_, acknowledged)| *acknowledged = offset.max(*acknowledged)))
+    note(&|(_, acknowledged)| *acknowledged = offset.max(*acknowledged));
+    Some(())
 }
 
 pub async fn finish(cluster: &Rc<Cluster>, history: &History) {

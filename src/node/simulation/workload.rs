@@ -6,10 +6,11 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::client::Client;
+use super::clocks::DAY_MS;
 use super::cluster::Cluster;
 use super::history::History;
 use crate::protocol::ErrorCode;
-use crate::protocol::batch::{Batch, BatchBuilder, Compression, Producer};
+use crate::protocol::batch::{Batch, BatchBuilder, Compression, NO_TIMESTAMP, Producer};
 use crate::protocol::messages::*;
 use crate::runtime::{sleep, spawn, wall_ms};
 
@@ -73,6 +74,10 @@ pub async fn create_topic(
         ),
         (ErrorCode::NONE, 3)
     );
+    if settings.iter().all(|(name, _)| *name != "cleanup.policy") {
+        let uncompacted = &mut client.cluster.rot.borrow_mut().uncompacted_topics;
+        uncompacted.insert(created.topics[0].topic_id);
+    }
 }
 
 pub fn batch(values: &[String], producer: Producer) -> Bytes {
@@ -86,6 +91,24 @@ pub fn batch(values: &[String], producer: Producer) -> Bytes {
         );
     }
     builder.finish(producer)
+}
+
+pub fn dated_batch(value: &str, timestamp: i64, producer: Producer) -> Bytes {
+    let mut builder = BatchBuilder::new(Compression::None);
+    builder.push(timestamp, None, Some(value.as_bytes()), &[]);
+    builder.finish(producer)
+}
+
+/// The present, or as often a timestamp that is late, in the future or missing.
+pub fn odd_timestamp() -> i64 {
+    match fastrand::u8(..12) {
+        0 | 1 => wall_ms() - 8 * DAY_MS,
+        2 => wall_ms() - fastrand::i64(0..20_000),
+        3 => wall_ms() + fastrand::i64(0..10_000),
+        4 => wall_ms() + 365 * DAY_MS,
+        5 => NO_TIMESTAMP,
+        _ => wall_ms(),
+    }
 }
 
 /// Writes one batch as an idempotent producer, as often as it takes. Returns its offset.

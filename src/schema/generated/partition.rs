@@ -347,7 +347,7 @@ impl<'a> Producer {
         }
     }
 
-    /// The broker's clock at its latest append.
+    /// No earlier than its latest append. Only the first release reads it.
     pub fn last_append_ms(&self) -> i64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -1339,6 +1339,7 @@ impl<'a> PartitionState<'a> {
     pub const VT_PRODUCERS: ::flatbuffers::VOffsetT = 4;
     pub const VT_BATCHES: ::flatbuffers::VOffsetT = 6;
     pub const VT_TRANSACTIONS: ::flatbuffers::VOffsetT = 8;
+    pub const VT_PACKED_PRODUCERS: ::flatbuffers::VOffsetT = 10;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1355,6 +1356,9 @@ impl<'a> PartitionState<'a> {
         args: &'args PartitionStateArgs<'args>,
     ) -> ::flatbuffers::WIPOffset<PartitionState<'bldr>> {
         let mut builder = PartitionStateBuilder::new(_fbb);
+        if let Some(x) = args.packed_producers {
+            builder.add_packed_producers(x);
+        }
         if let Some(x) = args.transactions {
             builder.add_transactions(x);
         }
@@ -1379,13 +1383,16 @@ impl<'a> PartitionState<'a> {
         let transactions = self
             .transactions()
             .map(|x| alloc::boxed::Box::new(x.unpack()));
+        let packed_producers = self.packed_producers().map(|x| x.into_iter().collect());
         PartitionStateT {
             producers,
             batches,
             transactions,
+            packed_producers,
         }
     }
 
+    /// These two are of format 1.
     #[inline]
     pub fn producers(&self) -> ::flatbuffers::Vector<'a, Producer> {
         // Safety:
@@ -1428,6 +1435,20 @@ impl<'a> PartitionState<'a> {
                 )
         }
     }
+    /// The producers, from format 2 on. src/partition/producer_table.rs defines the bytes.
+    #[inline]
+    pub fn packed_producers(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(
+                    PartitionState::VT_PACKED_PRODUCERS,
+                    None,
+                )
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for PartitionState<'_> {
@@ -1452,6 +1473,11 @@ impl ::flatbuffers::Verifiable for PartitionState<'_> {
                 Self::VT_TRANSACTIONS,
                 false,
             )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>(
+                "packed_producers",
+                Self::VT_PACKED_PRODUCERS,
+                false,
+            )?
             .finish();
         Ok(())
     }
@@ -1460,6 +1486,7 @@ pub struct PartitionStateArgs<'a> {
     pub producers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Producer>>>,
     pub batches: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, RecentBatch>>>,
     pub transactions: Option<::flatbuffers::WIPOffset<Transactions<'a>>>,
+    pub packed_producers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
 }
 impl<'a> Default for PartitionStateArgs<'a> {
     #[inline]
@@ -1468,6 +1495,7 @@ impl<'a> Default for PartitionStateArgs<'a> {
             producers: None, // required field
             batches: None,   // required field
             transactions: None,
+            packed_producers: None,
         }
     }
 }
@@ -1504,6 +1532,16 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionStateBuilder<'a, 'b,
             );
     }
     #[inline]
+    pub fn add_packed_producers(
+        &mut self,
+        packed_producers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u8>>,
+    ) {
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            PartitionState::VT_PACKED_PRODUCERS,
+            packed_producers,
+        );
+    }
+    #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     ) -> PartitionStateBuilder<'a, 'b, A> {
@@ -1529,6 +1567,7 @@ impl ::core::fmt::Debug for PartitionState<'_> {
         ds.field("producers", &self.producers());
         ds.field("batches", &self.batches());
         ds.field("transactions", &self.transactions());
+        ds.field("packed_producers", &self.packed_producers());
         ds.finish()
     }
 }
@@ -1538,6 +1577,7 @@ pub struct PartitionStateT {
     pub producers: alloc::vec::Vec<ProducerT>,
     pub batches: alloc::vec::Vec<RecentBatchT>,
     pub transactions: Option<alloc::boxed::Box<TransactionsT>>,
+    pub packed_producers: Option<alloc::vec::Vec<u8>>,
 }
 impl Default for PartitionStateT {
     fn default() -> Self {
@@ -1545,6 +1585,7 @@ impl Default for PartitionStateT {
             producers: Default::default(),
             batches: Default::default(),
             transactions: None,
+            packed_producers: None,
         }
     }
 }
@@ -1564,12 +1605,17 @@ impl PartitionStateT {
             _fbb.create_vector(&w)
         });
         let transactions = self.transactions.as_ref().map(|x| x.pack(_fbb));
+        let packed_producers = self
+            .packed_producers
+            .as_ref()
+            .map(|x| _fbb.create_vector(x));
         PartitionState::create(
             _fbb,
             &PartitionStateArgs {
                 producers,
                 batches,
                 transactions,
+                packed_producers,
             },
         )
     }

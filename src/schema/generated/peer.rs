@@ -13,18 +13,19 @@ pub const ENUM_MIN_LANE: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_LANE: u8 = 4;
+pub const ENUM_MAX_LANE: u8 = 5;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_LANE: [Lane; 5] = [
+pub const ENUM_VALUES_LANE: [Lane; 6] = [
     Lane::Controller,
     Lane::Live,
     Lane::Refill,
     Lane::Throttled,
     Lane::Calls,
+    Lane::Repair,
 ];
 
 /// What a connection carries.
@@ -41,15 +42,18 @@ impl Lane {
     pub const Throttled: Self = Self(3);
     /// Requests in Kafka's format.
     pub const Calls: Self = Self(4);
+    /// Batches for a replica that is damaged. From cluster version 2 on.
+    pub const Repair: Self = Self(5);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 4;
+    pub const ENUM_MAX: u8 = 5;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::Controller,
         Self::Live,
         Self::Refill,
         Self::Throttled,
         Self::Calls,
+        Self::Repair,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -59,6 +63,7 @@ impl Lane {
             Self::Refill => Some("Refill"),
             Self::Throttled => Some("Throttled"),
             Self::Calls => Some("Calls"),
+            Self::Repair => Some("Repair"),
             _ => None,
         }
     }
@@ -220,13 +225,13 @@ pub const ENUM_MIN_HEAD: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_HEAD: u8 = 12;
+pub const ENUM_MAX_HEAD: u8 = 14;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_HEAD: [Head; 13] = [
+pub const ENUM_VALUES_HEAD: [Head; 15] = [
     Head::NONE,
     Head::Hello,
     Head::Welcome,
@@ -240,6 +245,8 @@ pub const ENUM_VALUES_HEAD: [Head; 13] = [
     Head::Wants,
     Head::Pieces,
     Head::Call,
+    Head::MajorityTime,
+    Head::RangeRequest,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -260,9 +267,11 @@ impl Head {
     pub const Wants: Self = Self(10);
     pub const Pieces: Self = Self(11);
     pub const Call: Self = Self(12);
+    pub const MajorityTime: Self = Self(13);
+    pub const RangeRequest: Self = Self(14);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 12;
+    pub const ENUM_MAX: u8 = 14;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::NONE,
         Self::Hello,
@@ -277,6 +286,8 @@ impl Head {
         Self::Wants,
         Self::Pieces,
         Self::Call,
+        Self::MajorityTime,
+        Self::RangeRequest,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -294,6 +305,8 @@ impl Head {
             Self::Wants => Some("Wants"),
             Self::Pieces => Some("Pieces"),
             Self::Call => Some("Call"),
+            Self::MajorityTime => Some("MajorityTime"),
+            Self::RangeRequest => Some("RangeRequest"),
             _ => None,
         }
     }
@@ -368,6 +381,8 @@ pub enum HeadT {
     Wants(alloc::boxed::Box<WantsT>),
     Pieces(alloc::boxed::Box<PiecesT>),
     Call(alloc::boxed::Box<CallT>),
+    MajorityTime(alloc::boxed::Box<MajorityTimeT>),
+    RangeRequest(alloc::boxed::Box<RangeRequestT>),
 }
 impl Default for HeadT {
     fn default() -> Self {
@@ -390,6 +405,8 @@ impl HeadT {
             Self::Wants(_) => Head::Wants,
             Self::Pieces(_) => Head::Pieces,
             Self::Call(_) => Head::Call,
+            Self::MajorityTime(_) => Head::MajorityTime,
+            Self::RangeRequest(_) => Head::RangeRequest,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -410,6 +427,8 @@ impl HeadT {
             Self::Wants(v) => Some(v.pack(fbb).as_union_value()),
             Self::Pieces(v) => Some(v.pack(fbb).as_union_value()),
             Self::Call(v) => Some(v.pack(fbb).as_union_value()),
+            Self::MajorityTime(v) => Some(v.pack(fbb).as_union_value()),
+            Self::RangeRequest(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
     /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -755,6 +774,64 @@ impl HeadT {
     /// If the union variant matches, return a mutable reference to the CallT.
     pub fn as_call_mut(&mut self) -> Option<&mut CallT> {
         if let Self::Call(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned MajorityTimeT, setting the union to NONE.
+    pub fn take_majority_time(&mut self) -> Option<alloc::boxed::Box<MajorityTimeT>> {
+        if let Self::MajorityTime(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::MajorityTime(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the MajorityTimeT.
+    pub fn as_majority_time(&self) -> Option<&MajorityTimeT> {
+        if let Self::MajorityTime(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the MajorityTimeT.
+    pub fn as_majority_time_mut(&mut self) -> Option<&mut MajorityTimeT> {
+        if let Self::MajorityTime(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned RangeRequestT, setting the union to NONE.
+    pub fn take_range_request(&mut self) -> Option<alloc::boxed::Box<RangeRequestT>> {
+        if let Self::RangeRequest(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::RangeRequest(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the RangeRequestT.
+    pub fn as_range_request(&self) -> Option<&RangeRequestT> {
+        if let Self::RangeRequest(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the RangeRequestT.
+    pub fn as_range_request_mut(&mut self) -> Option<&mut RangeRequestT> {
+        if let Self::RangeRequest(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -1526,6 +1603,191 @@ impl PieceT {
             self.high_watermark,
             self.floor,
         )
+    }
+}
+
+/// The leader had appended a piece's records before `end_offset` by `time_ms`.
+// struct PieceTime, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct PieceTime(pub [u8; 24]);
+impl Default for PieceTime {
+    fn default() -> Self {
+        Self([0; 24])
+    }
+}
+impl ::core::fmt::Debug for PieceTime {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("PieceTime")
+            .field("piece", &self.piece())
+            .field("end_offset", &self.end_offset())
+            .field("time_ms", &self.time_ms())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for PieceTime {}
+impl<'a> ::flatbuffers::Follow<'a> for PieceTime {
+    type Inner = &'a PieceTime;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a PieceTime>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a PieceTime {
+    type Inner = &'a PieceTime;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<PieceTime>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for PieceTime {
+    type Output = PieceTime;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const PieceTime as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for PieceTime {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> PieceTime {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(piece: u32, end_offset: i64, time_ms: i64) -> Self {
+        let mut s = Self([0; 24]);
+        s.set_piece(piece);
+        s.set_end_offset(end_offset);
+        s.set_time_ms(time_ms);
+        s
+    }
+
+    /// Its place in the packet.
+    pub fn piece(&self) -> u32 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[0..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_piece(&mut self, x: u32) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[0..].as_mut_ptr(),
+                ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn end_offset(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[8..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_end_offset(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[8..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn time_ms(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[16..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_time_ms(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[16..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn unpack(&self) -> PieceTimeT {
+        PieceTimeT {
+            piece: self.piece(),
+            end_offset: self.end_offset(),
+            time_ms: self.time_ms(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct PieceTimeT {
+    pub piece: u32,
+    pub end_offset: i64,
+    pub time_ms: i64,
+}
+impl PieceTimeT {
+    pub fn pack(&self) -> PieceTime {
+        PieceTime::new(self.piece, self.end_offset, self.time_ms)
     }
 }
 
@@ -3539,6 +3801,7 @@ impl<'a> Heartbeat<'a> {
     pub const VT_VERSIONS: ::flatbuffers::VOffsetT = 8;
     pub const VT_EXPOSURE: ::flatbuffers::VOffsetT = 10;
     pub const VT_HOLDS_SECRET: ::flatbuffers::VOffsetT = 12;
+    pub const VT_WALL_MS: ::flatbuffers::VOffsetT = 14;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3555,6 +3818,9 @@ impl<'a> Heartbeat<'a> {
         args: &'args HeartbeatArgs<'args>,
     ) -> ::flatbuffers::WIPOffset<Heartbeat<'bldr>> {
         let mut builder = HeartbeatBuilder::new(_fbb);
+        if let Some(x) = args.wall_ms {
+            builder.add_wall_ms(x);
+        }
         builder.add_member(args.member);
         if let Some(x) = args.exposure {
             builder.add_exposure(x);
@@ -3578,12 +3844,14 @@ impl<'a> Heartbeat<'a> {
         let versions = self.versions().map(|x| x.unpack());
         let exposure = self.exposure().map(|x| x.unpack());
         let holds_secret = self.holds_secret();
+        let wall_ms = self.wall_ms();
         HeartbeatT {
             session,
             member,
             versions,
             exposure,
             holds_secret,
+            wall_ms,
         }
     }
 
@@ -3632,6 +3900,14 @@ impl<'a> Heartbeat<'a> {
                 .unwrap()
         }
     }
+    /// The node's time of day. The first release sends none.
+    #[inline]
+    pub fn wall_ms(&self) -> Option<i64> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<i64>(Heartbeat::VT_WALL_MS, None) }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Heartbeat<'_> {
@@ -3646,6 +3922,7 @@ impl ::flatbuffers::Verifiable for Heartbeat<'_> {
             .visit_field::<VersionRange>("versions", Self::VT_VERSIONS, false)?
             .visit_field::<Exposure>("exposure", Self::VT_EXPOSURE, false)?
             .visit_field::<bool>("holds_secret", Self::VT_HOLDS_SECRET, false)?
+            .visit_field::<i64>("wall_ms", Self::VT_WALL_MS, false)?
             .finish();
         Ok(())
     }
@@ -3656,6 +3933,7 @@ pub struct HeartbeatArgs<'a> {
     pub versions: Option<&'a VersionRange>,
     pub exposure: Option<&'a Exposure>,
     pub holds_secret: bool,
+    pub wall_ms: Option<i64>,
 }
 impl<'a> Default for HeartbeatArgs<'a> {
     #[inline]
@@ -3666,6 +3944,7 @@ impl<'a> Default for HeartbeatArgs<'a> {
             versions: None,
             exposure: None,
             holds_secret: false,
+            wall_ms: None,
         }
     }
 }
@@ -3700,6 +3979,11 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeartbeatBuilder<'a, 'b, A> {
             .push_slot::<bool>(Heartbeat::VT_HOLDS_SECRET, holds_secret, false);
     }
     #[inline]
+    pub fn add_wall_ms(&mut self, wall_ms: i64) {
+        self.fbb_
+            .push_slot_always::<i64>(Heartbeat::VT_WALL_MS, wall_ms);
+    }
+    #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     ) -> HeartbeatBuilder<'a, 'b, A> {
@@ -3725,6 +4009,7 @@ impl ::core::fmt::Debug for Heartbeat<'_> {
         ds.field("versions", &self.versions());
         ds.field("exposure", &self.exposure());
         ds.field("holds_secret", &self.holds_secret());
+        ds.field("wall_ms", &self.wall_ms());
         ds.finish()
     }
 }
@@ -3736,6 +4021,7 @@ pub struct HeartbeatT {
     pub versions: Option<VersionRangeT>,
     pub exposure: Option<ExposureT>,
     pub holds_secret: bool,
+    pub wall_ms: Option<i64>,
 }
 impl Default for HeartbeatT {
     fn default() -> Self {
@@ -3745,6 +4031,7 @@ impl Default for HeartbeatT {
             versions: None,
             exposure: None,
             holds_secret: false,
+            wall_ms: None,
         }
     }
 }
@@ -3761,6 +4048,7 @@ impl HeartbeatT {
         let exposure_tmp = self.exposure.as_ref().map(|x| x.pack());
         let exposure = exposure_tmp.as_ref();
         let holds_secret = self.holds_secret;
+        let wall_ms = self.wall_ms;
         Heartbeat::create(
             _fbb,
             &HeartbeatArgs {
@@ -3769,8 +4057,173 @@ impl HeartbeatT {
                 versions,
                 exposure,
                 holds_secret,
+                wall_ms,
             },
         )
+    }
+}
+pub enum MajorityTimeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answers a heartbeat that has a time, if a majority of the nodes agree on one.
+pub struct MajorityTime<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for MajorityTime<'a> {
+    type Inner = MajorityTime<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> MajorityTime<'a> {
+    pub const VT_WALL_MS: ::flatbuffers::VOffsetT = 4;
+    pub const VT_ASKED_MS: ::flatbuffers::VOffsetT = 6;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        MajorityTime { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args MajorityTimeArgs,
+    ) -> ::flatbuffers::WIPOffset<MajorityTime<'bldr>> {
+        let mut builder = MajorityTimeBuilder::new(_fbb);
+        builder.add_asked_ms(args.asked_ms);
+        builder.add_wall_ms(args.wall_ms);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> MajorityTimeT {
+        let wall_ms = self.wall_ms();
+        let asked_ms = self.asked_ms();
+        MajorityTimeT { wall_ms, asked_ms }
+    }
+
+    #[inline]
+    pub fn wall_ms(&self) -> i64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i64>(MajorityTime::VT_WALL_MS, Some(0))
+                .unwrap()
+        }
+    }
+    /// The heartbeat's.
+    #[inline]
+    pub fn asked_ms(&self) -> i64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i64>(MajorityTime::VT_ASKED_MS, Some(0))
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for MajorityTime<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<i64>("wall_ms", Self::VT_WALL_MS, false)?
+            .visit_field::<i64>("asked_ms", Self::VT_ASKED_MS, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct MajorityTimeArgs {
+    pub wall_ms: i64,
+    pub asked_ms: i64,
+}
+impl<'a> Default for MajorityTimeArgs {
+    #[inline]
+    fn default() -> Self {
+        MajorityTimeArgs {
+            wall_ms: 0,
+            asked_ms: 0,
+        }
+    }
+}
+
+pub struct MajorityTimeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MajorityTimeBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_wall_ms(&mut self, wall_ms: i64) {
+        self.fbb_
+            .push_slot::<i64>(MajorityTime::VT_WALL_MS, wall_ms, 0);
+    }
+    #[inline]
+    pub fn add_asked_ms(&mut self, asked_ms: i64) {
+        self.fbb_
+            .push_slot::<i64>(MajorityTime::VT_ASKED_MS, asked_ms, 0);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> MajorityTimeBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        MajorityTimeBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<MajorityTime<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for MajorityTime<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("MajorityTime");
+        ds.field("wall_ms", &self.wall_ms());
+        ds.field("asked_ms", &self.asked_ms());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct MajorityTimeT {
+    pub wall_ms: i64,
+    pub asked_ms: i64,
+}
+impl Default for MajorityTimeT {
+    fn default() -> Self {
+        Self {
+            wall_ms: 0,
+            asked_ms: 0,
+        }
+    }
+}
+impl MajorityTimeT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<MajorityTime<'b>> {
+        let wall_ms = self.wall_ms;
+        let asked_ms = self.asked_ms;
+        MajorityTime::create(_fbb, &MajorityTimeArgs { wall_ms, asked_ms })
     }
 }
 pub enum DismissalOffset {}
@@ -4164,6 +4617,186 @@ impl WantsT {
         )
     }
 }
+pub enum PieceProducersOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// For a follower whose log is empty: the producers whose batches the leader has already deleted.
+pub struct PieceProducers<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PieceProducers<'a> {
+    type Inner = PieceProducers<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> PieceProducers<'a> {
+    pub const VT_PIECE: ::flatbuffers::VOffsetT = 4;
+    pub const VT_PACKED: ::flatbuffers::VOffsetT = 6;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        PieceProducers { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args PieceProducersArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<PieceProducers<'bldr>> {
+        let mut builder = PieceProducersBuilder::new(_fbb);
+        if let Some(x) = args.packed {
+            builder.add_packed(x);
+        }
+        builder.add_piece(args.piece);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> PieceProducersT {
+        let piece = self.piece();
+        let packed = {
+            let x = self.packed();
+            x.into_iter().collect()
+        };
+        PieceProducersT { piece, packed }
+    }
+
+    #[inline]
+    pub fn piece(&self) -> u32 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<u32>(PieceProducers::VT_PIECE, Some(0))
+                .unwrap()
+        }
+    }
+    /// As in a checkpoint.
+    #[inline]
+    pub fn packed(&self) -> ::flatbuffers::Vector<'a, u8> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(
+                    PieceProducers::VT_PACKED,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for PieceProducers<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<u32>("piece", Self::VT_PIECE, false)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>(
+                "packed",
+                Self::VT_PACKED,
+                true,
+            )?
+            .finish();
+        Ok(())
+    }
+}
+pub struct PieceProducersArgs<'a> {
+    pub piece: u32,
+    pub packed: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for PieceProducersArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        PieceProducersArgs {
+            piece: 0,
+            packed: None, // required field
+        }
+    }
+}
+
+pub struct PieceProducersBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PieceProducersBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_piece(&mut self, piece: u32) {
+        self.fbb_
+            .push_slot::<u32>(PieceProducers::VT_PIECE, piece, 0);
+    }
+    #[inline]
+    pub fn add_packed(&mut self, packed: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u8>>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(PieceProducers::VT_PACKED, packed);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> PieceProducersBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        PieceProducersBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<PieceProducers<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, PieceProducers::VT_PACKED, "packed");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for PieceProducers<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("PieceProducers");
+        ds.field("piece", &self.piece());
+        ds.field("packed", &self.packed());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct PieceProducersT {
+    pub piece: u32,
+    pub packed: alloc::vec::Vec<u8>,
+}
+impl Default for PieceProducersT {
+    fn default() -> Self {
+        Self {
+            piece: 0,
+            packed: Default::default(),
+        }
+    }
+}
+impl PieceProducersT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<PieceProducers<'b>> {
+        let piece = self.piece;
+        let packed = Some({
+            let x = &self.packed;
+            _fbb.create_vector(x)
+        });
+        PieceProducers::create(_fbb, &PieceProducersArgs { piece, packed })
+    }
+}
 pub enum PiecesOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -4184,6 +4817,8 @@ impl<'a> ::flatbuffers::Follow<'a> for Pieces<'a> {
 
 impl<'a> Pieces<'a> {
     pub const VT_PIECES: ::flatbuffers::VOffsetT = 4;
+    pub const VT_TIMES: ::flatbuffers::VOffsetT = 6;
+    pub const VT_PRODUCERS: ::flatbuffers::VOffsetT = 8;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4200,6 +4835,12 @@ impl<'a> Pieces<'a> {
         args: &'args PiecesArgs<'args>,
     ) -> ::flatbuffers::WIPOffset<Pieces<'bldr>> {
         let mut builder = PiecesBuilder::new(_fbb);
+        if let Some(x) = args.producers {
+            builder.add_producers(x);
+        }
+        if let Some(x) = args.times {
+            builder.add_times(x);
+        }
         if let Some(x) = args.pieces {
             builder.add_pieces(x);
         }
@@ -4211,7 +4852,15 @@ impl<'a> Pieces<'a> {
             let x = self.pieces();
             x.iter().map(|t| t.unpack()).collect()
         };
-        PiecesT { pieces }
+        let times = self.times().map(|x| x.iter().map(|t| t.unpack()).collect());
+        let producers = self
+            .producers()
+            .map(|x| x.iter().map(|t| t.unpack()).collect());
+        PiecesT {
+            pieces,
+            times,
+            producers,
+        }
     }
 
     #[inline]
@@ -4228,6 +4877,34 @@ impl<'a> Pieces<'a> {
                 .unwrap()
         }
     }
+    /// By piece and offset, from the record before each piece on. Times that are not known are left out.
+    #[inline]
+    pub fn times(&self) -> Option<::flatbuffers::Vector<'a, PieceTime>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, PieceTime>>>(
+                    Pieces::VT_TIMES,
+                    None,
+                )
+        }
+    }
+    /// By piece. From cluster version 2 on.
+    #[inline]
+    pub fn producers(
+        &self,
+    ) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PieceProducers<'a>>>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab.get::<::flatbuffers::ForwardsUOffset<
+                ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PieceProducers>>,
+            >>(Pieces::VT_PRODUCERS, None)
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Pieces<'_> {
@@ -4242,18 +4919,34 @@ impl ::flatbuffers::Verifiable for Pieces<'_> {
                 Self::VT_PIECES,
                 true,
             )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, PieceTime>>>(
+                "times",
+                Self::VT_TIMES,
+                false,
+            )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<
+                ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<PieceProducers>>,
+            >>("producers", Self::VT_PRODUCERS, false)?
             .finish();
         Ok(())
     }
 }
 pub struct PiecesArgs<'a> {
     pub pieces: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Piece>>>,
+    pub times: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, PieceTime>>>,
+    pub producers: Option<
+        ::flatbuffers::WIPOffset<
+            ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PieceProducers<'a>>>,
+        >,
+    >,
 }
 impl<'a> Default for PiecesArgs<'a> {
     #[inline]
     fn default() -> Self {
         PiecesArgs {
             pieces: None, // required field
+            times: None,
+            producers: None,
         }
     }
 }
@@ -4270,6 +4963,24 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PiecesBuilder<'a, 'b, A> {
     ) {
         self.fbb_
             .push_slot_always::<::flatbuffers::WIPOffset<_>>(Pieces::VT_PIECES, pieces);
+    }
+    #[inline]
+    pub fn add_times(
+        &mut self,
+        times: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, PieceTime>>,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Pieces::VT_TIMES, times);
+    }
+    #[inline]
+    pub fn add_producers(
+        &mut self,
+        producers: ::flatbuffers::WIPOffset<
+            ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<PieceProducers<'b>>>,
+        >,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Pieces::VT_PRODUCERS, producers);
     }
     #[inline]
     pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PiecesBuilder<'a, 'b, A> {
@@ -4291,6 +5002,8 @@ impl ::core::fmt::Debug for Pieces<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
         let mut ds = f.debug_struct("Pieces");
         ds.field("pieces", &self.pieces());
+        ds.field("times", &self.times());
+        ds.field("producers", &self.producers());
         ds.finish()
     }
 }
@@ -4298,11 +5011,15 @@ impl ::core::fmt::Debug for Pieces<'_> {
 #[derive(Debug, Clone, PartialEq)]
 pub struct PiecesT {
     pub pieces: alloc::vec::Vec<PieceT>,
+    pub times: Option<alloc::vec::Vec<PieceTimeT>>,
+    pub producers: Option<alloc::vec::Vec<PieceProducersT>>,
 }
 impl Default for PiecesT {
     fn default() -> Self {
         Self {
             pieces: Default::default(),
+            times: None,
+            producers: None,
         }
     }
 }
@@ -4316,7 +5033,314 @@ impl PiecesT {
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
             _fbb.create_vector(&w)
         });
-        Pieces::create(_fbb, &PiecesArgs { pieces })
+        let times = self.times.as_ref().map(|x| {
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
+            _fbb.create_vector(&w)
+        });
+        let producers = self.producers.as_ref().map(|x| {
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();
+            _fbb.create_vector(&w)
+        });
+        Pieces::create(
+            _fbb,
+            &PiecesArgs {
+                pieces,
+                times,
+                producers,
+            },
+        )
+    }
+}
+pub enum RangeRequestOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks any replica for intact batches. The answer is a Call of the same number, with those or nothing.
+pub struct RangeRequest<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RangeRequest<'a> {
+    type Inner = RangeRequest<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> RangeRequest<'a> {
+    pub const VT_NUMBER: ::flatbuffers::VOffsetT = 4;
+    pub const VT_PARTITION: ::flatbuffers::VOffsetT = 6;
+    pub const VT_OFFSET: ::flatbuffers::VOffsetT = 8;
+    pub const VT_END_OFFSET: ::flatbuffers::VOffsetT = 10;
+    pub const VT_LEADER_EPOCH: ::flatbuffers::VOffsetT = 12;
+    pub const VT_IS_OF_WHOLE: ::flatbuffers::VOffsetT = 14;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        RangeRequest { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args RangeRequestArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<RangeRequest<'bldr>> {
+        let mut builder = RangeRequestBuilder::new(_fbb);
+        builder.add_end_offset(args.end_offset);
+        builder.add_offset(args.offset);
+        builder.add_number(args.number);
+        if let Some(x) = args.leader_epoch {
+            builder.add_leader_epoch(x);
+        }
+        if let Some(x) = args.partition {
+            builder.add_partition(x);
+        }
+        builder.add_is_of_whole(args.is_of_whole);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> RangeRequestT {
+        let number = self.number();
+        let partition = {
+            let x = self.partition();
+            x.unpack()
+        };
+        let offset = self.offset();
+        let end_offset = self.end_offset();
+        let leader_epoch = self.leader_epoch();
+        let is_of_whole = self.is_of_whole();
+        RangeRequestT {
+            number,
+            partition,
+            offset,
+            end_offset,
+            leader_epoch,
+            is_of_whole,
+        }
+    }
+
+    #[inline]
+    pub fn number(&self) -> u64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<u64>(RangeRequest::VT_NUMBER, Some(0))
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn partition(&self) -> &'a PartitionName {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<PartitionName>(RangeRequest::VT_PARTITION, None)
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn offset(&self) -> i64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i64>(RangeRequest::VT_OFFSET, Some(0))
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn end_offset(&self) -> i64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i64>(RangeRequest::VT_END_OFFSET, Some(0))
+                .unwrap()
+        }
+    }
+    /// Of the record at `offset`, unless any will do.
+    #[inline]
+    pub fn leader_epoch(&self) -> Option<i32> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<i32>(RangeRequest::VT_LEADER_EPOCH, None) }
+    }
+    /// The replica stops compacting the log until the connection ends.
+    #[inline]
+    pub fn is_of_whole(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(RangeRequest::VT_IS_OF_WHOLE, Some(false))
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for RangeRequest<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<u64>("number", Self::VT_NUMBER, false)?
+            .visit_field::<PartitionName>("partition", Self::VT_PARTITION, true)?
+            .visit_field::<i64>("offset", Self::VT_OFFSET, false)?
+            .visit_field::<i64>("end_offset", Self::VT_END_OFFSET, false)?
+            .visit_field::<i32>("leader_epoch", Self::VT_LEADER_EPOCH, false)?
+            .visit_field::<bool>("is_of_whole", Self::VT_IS_OF_WHOLE, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct RangeRequestArgs<'a> {
+    pub number: u64,
+    pub partition: Option<&'a PartitionName>,
+    pub offset: i64,
+    pub end_offset: i64,
+    pub leader_epoch: Option<i32>,
+    pub is_of_whole: bool,
+}
+impl<'a> Default for RangeRequestArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        RangeRequestArgs {
+            number: 0,
+            partition: None, // required field
+            offset: 0,
+            end_offset: 0,
+            leader_epoch: None,
+            is_of_whole: false,
+        }
+    }
+}
+
+pub struct RangeRequestBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RangeRequestBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_number(&mut self, number: u64) {
+        self.fbb_
+            .push_slot::<u64>(RangeRequest::VT_NUMBER, number, 0);
+    }
+    #[inline]
+    pub fn add_partition(&mut self, partition: &PartitionName) {
+        self.fbb_
+            .push_slot_always::<&PartitionName>(RangeRequest::VT_PARTITION, partition);
+    }
+    #[inline]
+    pub fn add_offset(&mut self, offset: i64) {
+        self.fbb_
+            .push_slot::<i64>(RangeRequest::VT_OFFSET, offset, 0);
+    }
+    #[inline]
+    pub fn add_end_offset(&mut self, end_offset: i64) {
+        self.fbb_
+            .push_slot::<i64>(RangeRequest::VT_END_OFFSET, end_offset, 0);
+    }
+    #[inline]
+    pub fn add_leader_epoch(&mut self, leader_epoch: i32) {
+        self.fbb_
+            .push_slot_always::<i32>(RangeRequest::VT_LEADER_EPOCH, leader_epoch);
+    }
+    #[inline]
+    pub fn add_is_of_whole(&mut self, is_of_whole: bool) {
+        self.fbb_
+            .push_slot::<bool>(RangeRequest::VT_IS_OF_WHOLE, is_of_whole, false);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> RangeRequestBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        RangeRequestBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<RangeRequest<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_
+            .required(o, RangeRequest::VT_PARTITION, "partition");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for RangeRequest<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("RangeRequest");
+        ds.field("number", &self.number());
+        ds.field("partition", &self.partition());
+        ds.field("offset", &self.offset());
+        ds.field("end_offset", &self.end_offset());
+        ds.field("leader_epoch", &self.leader_epoch());
+        ds.field("is_of_whole", &self.is_of_whole());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct RangeRequestT {
+    pub number: u64,
+    pub partition: PartitionNameT,
+    pub offset: i64,
+    pub end_offset: i64,
+    pub leader_epoch: Option<i32>,
+    pub is_of_whole: bool,
+}
+impl Default for RangeRequestT {
+    fn default() -> Self {
+        Self {
+            number: 0,
+            partition: Default::default(),
+            offset: 0,
+            end_offset: 0,
+            leader_epoch: None,
+            is_of_whole: false,
+        }
+    }
+}
+impl RangeRequestT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<RangeRequest<'b>> {
+        let number = self.number;
+        let partition_tmp = Some(self.partition.pack());
+        let partition = partition_tmp.as_ref();
+        let offset = self.offset;
+        let end_offset = self.end_offset;
+        let leader_epoch = self.leader_epoch;
+        let is_of_whole = self.is_of_whole;
+        RangeRequest::create(
+            _fbb,
+            &RangeRequestArgs {
+                number,
+                partition,
+                offset,
+                end_offset,
+                leader_epoch,
+                is_of_whole,
+            },
+        )
     }
 }
 pub enum CallOffset {}
@@ -4551,6 +5575,16 @@ impl<'a> Packet<'a> {
                     .expect("Invalid union table, expected `Head::Call`.")
                     .unpack(),
             )),
+            Head::MajorityTime => HeadT::MajorityTime(alloc::boxed::Box::new(
+                self.head_as_majority_time()
+                    .expect("Invalid union table, expected `Head::MajorityTime`.")
+                    .unpack(),
+            )),
+            Head::RangeRequest => HeadT::RangeRequest(alloc::boxed::Box::new(
+                self.head_as_range_request()
+                    .expect("Invalid union table, expected `Head::RangeRequest`.")
+                    .unpack(),
+            )),
             _ => HeadT::NONE,
         };
         PacketT { head }
@@ -4759,6 +5793,36 @@ impl<'a> Packet<'a> {
             None
         }
     }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn head_as_majority_time(&self) -> Option<MajorityTime<'a>> {
+        if self.head_type() == Head::MajorityTime {
+            self.head().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { MajorityTime::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn head_as_range_request(&self) -> Option<RangeRequest<'a>> {
+        if self.head_type() == Head::RangeRequest {
+            self.head().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { RangeRequest::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Packet<'_> {
@@ -4831,6 +5895,16 @@ impl ::flatbuffers::Verifiable for Packet<'_> {
                         "Head::Call",
                         pos,
                     ),
+                    Head::MajorityTime => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<MajorityTime>>(
+                            "Head::MajorityTime",
+                            pos,
+                        ),
+                    Head::RangeRequest => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<RangeRequest>>(
+                            "Head::RangeRequest",
+                            pos,
+                        ),
                     _ => Ok(()),
                 },
             )?
@@ -4999,6 +6073,26 @@ impl ::core::fmt::Debug for Packet<'_> {
             }
             Head::Call => {
                 if let Some(x) = self.head_as_call() {
+                    ds.field("head", &x)
+                } else {
+                    ds.field(
+                        "head",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            Head::MajorityTime => {
+                if let Some(x) = self.head_as_majority_time() {
+                    ds.field("head", &x)
+                } else {
+                    ds.field(
+                        "head",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            Head::RangeRequest => {
+                if let Some(x) = self.head_as_range_request() {
                     ds.field("head", &x)
                 } else {
                     ds.field(

@@ -768,7 +768,8 @@ impl<'a> SegmentInfo {
         }
     }
 
-    /// The broker's clock at the first and at the latest append.
+    /// The times of its first and its latest append. They decide only when it is sealed, since format 1
+    /// took them from this node's clock or from a batch's timestamp.
     pub fn first_append_ms(&self) -> i64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -969,6 +970,192 @@ impl SegmentInfoT {
             self.index_entries,
             self.indexed_position,
         )
+    }
+}
+
+/// The leader had appended the records before `end_offset` by `time_ms`.
+// struct AppendTime, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct AppendTime(pub [u8; 24]);
+impl Default for AppendTime {
+    fn default() -> Self {
+        Self([0; 24])
+    }
+}
+impl ::core::fmt::Debug for AppendTime {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("AppendTime")
+            .field("end_offset", &self.end_offset())
+            .field("time_ms", &self.time_ms())
+            .field("is_undated", &self.is_undated())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for AppendTime {}
+impl<'a> ::flatbuffers::Follow<'a> for AppendTime {
+    type Inner = &'a AppendTime;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a AppendTime>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a AppendTime {
+    type Inner = &'a AppendTime;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<AppendTime>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for AppendTime {
+    type Output = AppendTime;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const AppendTime as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for AppendTime {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> AppendTime {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(end_offset: i64, time_ms: i64, is_undated: bool) -> Self {
+        let mut s = Self([0; 24]);
+        s.set_end_offset(end_offset);
+        s.set_time_ms(time_ms);
+        s.set_is_undated(is_undated);
+        s
+    }
+
+    pub fn end_offset(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[0..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_end_offset(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[0..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    /// The largest number if it is not known yet.
+    pub fn time_ms(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[8..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_time_ms(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[8..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    /// A batch since the entry before has no timestamp from its producer.
+    pub fn is_undated(&self) -> bool {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<bool as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[16..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_is_undated(&mut self, x: bool) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[16..].as_mut_ptr(),
+                ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn unpack(&self) -> AppendTimeT {
+        AppendTimeT {
+            end_offset: self.end_offset(),
+            time_ms: self.time_ms(),
+            is_undated: self.is_undated(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct AppendTimeT {
+    pub end_offset: i64,
+    pub time_ms: i64,
+    pub is_undated: bool,
+}
+impl AppendTimeT {
+    pub fn pack(&self) -> AppendTime {
+        AppendTime::new(self.end_offset, self.time_ms, self.is_undated)
     }
 }
 
@@ -1400,6 +1587,7 @@ impl<'a> LogCheckpoint<'a> {
     pub const VT_STATE: ::flatbuffers::VOffsetT = 24;
     pub const VT_CLEAN_OFFSET: ::flatbuffers::VOffsetT = 26;
     pub const VT_TOMBSTONES: ::flatbuffers::VOffsetT = 28;
+    pub const VT_APPEND_TIMES: ::flatbuffers::VOffsetT = 30;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1420,6 +1608,9 @@ impl<'a> LogCheckpoint<'a> {
         builder.add_start_offset(args.start_offset);
         builder.add_change(args.change);
         builder.add_incarnation(args.incarnation);
+        if let Some(x) = args.append_times {
+            builder.add_append_times(x);
+        }
         if let Some(x) = args.tombstones {
             builder.add_tombstones(x);
         }
@@ -1481,6 +1672,9 @@ impl<'a> LogCheckpoint<'a> {
             let x = self.tombstones();
             x.iter().map(|t| t.unpack()).collect()
         };
+        let append_times = self
+            .append_times()
+            .map(|x| x.iter().map(|t| t.unpack()).collect());
         LogCheckpointT {
             topic_id,
             partition,
@@ -1495,6 +1689,7 @@ impl<'a> LogCheckpoint<'a> {
             state,
             clean_offset,
             tombstones,
+            append_times,
         }
     }
 
@@ -1669,6 +1864,20 @@ impl<'a> LogCheckpoint<'a> {
                 .unwrap()
         }
     }
+    /// Oldest first. Absent in format 1.
+    #[inline]
+    pub fn append_times(&self) -> Option<::flatbuffers::Vector<'a, AppendTime>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, AppendTime>>>(
+                    LogCheckpoint::VT_APPEND_TIMES,
+                    None,
+                )
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for LogCheckpoint<'_> {
@@ -1719,6 +1928,11 @@ impl ::flatbuffers::Verifiable for LogCheckpoint<'_> {
                 Self::VT_TOMBSTONES,
                 true,
             )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, AppendTime>>>(
+                "append_times",
+                Self::VT_APPEND_TIMES,
+                false,
+            )?
             .finish();
         Ok(())
     }
@@ -1737,6 +1951,7 @@ pub struct LogCheckpointArgs<'a> {
     pub state: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub clean_offset: i64,
     pub tombstones: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Tombstones>>>,
+    pub append_times: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, AppendTime>>>,
 }
 impl<'a> Default for LogCheckpointArgs<'a> {
     #[inline]
@@ -1755,6 +1970,7 @@ impl<'a> Default for LogCheckpointArgs<'a> {
             state: None,      // required field
             clean_offset: 0,
             tombstones: None, // required field
+            append_times: None,
         }
     }
 }
@@ -1848,6 +2064,16 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LogCheckpointBuilder<'a, 'b, 
         );
     }
     #[inline]
+    pub fn add_append_times(
+        &mut self,
+        append_times: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, AppendTime>>,
+    ) {
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            LogCheckpoint::VT_APPEND_TIMES,
+            append_times,
+        );
+    }
+    #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     ) -> LogCheckpointBuilder<'a, 'b, A> {
@@ -1891,6 +2117,7 @@ impl ::core::fmt::Debug for LogCheckpoint<'_> {
         ds.field("state", &self.state());
         ds.field("clean_offset", &self.clean_offset());
         ds.field("tombstones", &self.tombstones());
+        ds.field("append_times", &self.append_times());
         ds.finish()
     }
 }
@@ -1910,6 +2137,7 @@ pub struct LogCheckpointT {
     pub state: alloc::vec::Vec<u8>,
     pub clean_offset: i64,
     pub tombstones: alloc::vec::Vec<TombstonesT>,
+    pub append_times: Option<alloc::vec::Vec<AppendTimeT>>,
 }
 impl Default for LogCheckpointT {
     fn default() -> Self {
@@ -1927,6 +2155,7 @@ impl Default for LogCheckpointT {
             state: Default::default(),
             clean_offset: 0,
             tombstones: Default::default(),
+            append_times: None,
         }
     }
 }
@@ -1972,6 +2201,10 @@ impl LogCheckpointT {
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
             _fbb.create_vector(&w)
         });
+        let append_times = self.append_times.as_ref().map(|x| {
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
+            _fbb.create_vector(&w)
+        });
         LogCheckpoint::create(
             _fbb,
             &LogCheckpointArgs {
@@ -1988,6 +2221,7 @@ impl LogCheckpointT {
                 state,
                 clean_offset,
                 tombstones,
+                append_times,
             },
         )
     }
@@ -2168,6 +2402,263 @@ impl ShardCheckpointT {
             &ShardCheckpointArgs {
                 replay_from,
                 next_change,
+            },
+        )
+    }
+}
+pub enum ScrubPlaceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// How far the scrubber has come. It is the one record of a shard's file `scrub`.
+pub struct ScrubPlace<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ScrubPlace<'a> {
+    type Inner = ScrubPlace<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> ScrubPlace<'a> {
+    pub const VT_STARTED_MS: ::flatbuffers::VOffsetT = 4;
+    pub const VT_FINISHED_MS: ::flatbuffers::VOffsetT = 6;
+    pub const VT_IS_UNDER_WAY: ::flatbuffers::VOffsetT = 8;
+    pub const VT_INCARNATION: ::flatbuffers::VOffsetT = 10;
+    pub const VT_OFFSET: ::flatbuffers::VOffsetT = 12;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        ScrubPlace { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args ScrubPlaceArgs,
+    ) -> ::flatbuffers::WIPOffset<ScrubPlace<'bldr>> {
+        let mut builder = ScrubPlaceBuilder::new(_fbb);
+        builder.add_offset(args.offset);
+        builder.add_incarnation(args.incarnation);
+        builder.add_finished_ms(args.finished_ms);
+        builder.add_started_ms(args.started_ms);
+        builder.add_is_under_way(args.is_under_way);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> ScrubPlaceT {
+        let started_ms = self.started_ms();
+        let finished_ms = self.finished_ms();
+        let is_under_way = self.is_under_way();
+        let incarnation = self.incarnation();
+        let offset = self.offset();
+        ScrubPlaceT {
+            started_ms,
+            finished_ms,
+            is_under_way,
+            incarnation,
+            offset,
+        }
+    }
+
+    #[inline]
+    pub fn started_ms(&self) -> i64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i64>(ScrubPlace::VT_STARTED_MS, Some(0))
+                .unwrap()
+        }
+    }
+    /// When a pass last ended.
+    #[inline]
+    pub fn finished_ms(&self) -> i64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i64>(ScrubPlace::VT_FINISHED_MS, Some(0))
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn is_under_way(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(ScrubPlace::VT_IS_UNDER_WAY, Some(false))
+                .unwrap()
+        }
+    }
+    /// Logs are taken in the order of their incarnations.
+    #[inline]
+    pub fn incarnation(&self) -> u64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<u64>(ScrubPlace::VT_INCARNATION, Some(0))
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn offset(&self) -> i64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<i64>(ScrubPlace::VT_OFFSET, Some(0))
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for ScrubPlace<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<i64>("started_ms", Self::VT_STARTED_MS, false)?
+            .visit_field::<i64>("finished_ms", Self::VT_FINISHED_MS, false)?
+            .visit_field::<bool>("is_under_way", Self::VT_IS_UNDER_WAY, false)?
+            .visit_field::<u64>("incarnation", Self::VT_INCARNATION, false)?
+            .visit_field::<i64>("offset", Self::VT_OFFSET, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct ScrubPlaceArgs {
+    pub started_ms: i64,
+    pub finished_ms: i64,
+    pub is_under_way: bool,
+    pub incarnation: u64,
+    pub offset: i64,
+}
+impl<'a> Default for ScrubPlaceArgs {
+    #[inline]
+    fn default() -> Self {
+        ScrubPlaceArgs {
+            started_ms: 0,
+            finished_ms: 0,
+            is_under_way: false,
+            incarnation: 0,
+            offset: 0,
+        }
+    }
+}
+
+pub struct ScrubPlaceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ScrubPlaceBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_started_ms(&mut self, started_ms: i64) {
+        self.fbb_
+            .push_slot::<i64>(ScrubPlace::VT_STARTED_MS, started_ms, 0);
+    }
+    #[inline]
+    pub fn add_finished_ms(&mut self, finished_ms: i64) {
+        self.fbb_
+            .push_slot::<i64>(ScrubPlace::VT_FINISHED_MS, finished_ms, 0);
+    }
+    #[inline]
+    pub fn add_is_under_way(&mut self, is_under_way: bool) {
+        self.fbb_
+            .push_slot::<bool>(ScrubPlace::VT_IS_UNDER_WAY, is_under_way, false);
+    }
+    #[inline]
+    pub fn add_incarnation(&mut self, incarnation: u64) {
+        self.fbb_
+            .push_slot::<u64>(ScrubPlace::VT_INCARNATION, incarnation, 0);
+    }
+    #[inline]
+    pub fn add_offset(&mut self, offset: i64) {
+        self.fbb_.push_slot::<i64>(ScrubPlace::VT_OFFSET, offset, 0);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> ScrubPlaceBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        ScrubPlaceBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<ScrubPlace<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for ScrubPlace<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("ScrubPlace");
+        ds.field("started_ms", &self.started_ms());
+        ds.field("finished_ms", &self.finished_ms());
+        ds.field("is_under_way", &self.is_under_way());
+        ds.field("incarnation", &self.incarnation());
+        ds.field("offset", &self.offset());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct ScrubPlaceT {
+    pub started_ms: i64,
+    pub finished_ms: i64,
+    pub is_under_way: bool,
+    pub incarnation: u64,
+    pub offset: i64,
+}
+impl Default for ScrubPlaceT {
+    fn default() -> Self {
+        Self {
+            started_ms: 0,
+            finished_ms: 0,
+            is_under_way: false,
+            incarnation: 0,
+            offset: 0,
+        }
+    }
+}
+impl ScrubPlaceT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<ScrubPlace<'b>> {
+        let started_ms = self.started_ms;
+        let finished_ms = self.finished_ms;
+        let is_under_way = self.is_under_way;
+        let incarnation = self.incarnation;
+        let offset = self.offset;
+        ScrubPlace::create(
+            _fbb,
+            &ScrubPlaceArgs {
+                started_ms,
+                finished_ms,
+                is_under_way,
+                incarnation,
+                offset,
             },
         )
     }

@@ -14,7 +14,7 @@ use crate::partition::Enrolment;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::Serial;
 use crate::protocol::messages::*;
-use crate::runtime::{now, wall_ms};
+use crate::runtime::now;
 use crate::server::exchange::Exchange;
 use crate::shard::{Answer, Message, Offer, Query, Question, Shard};
 
@@ -138,7 +138,7 @@ pub(super) async fn enrol_batches(
         return;
     }
 
-    let (image, asked_ms) = (shard.image(), wall_ms());
+    let (image, asked_ms) = (shard.image(), shard.time().ms);
     let name_of = |offer: &Offer| {
         image
             .topic_by_id(offer.key.topic_id)

@@ -16,7 +16,7 @@ use crate::protocol::batch::{
 };
 use crate::protocol::messages::*;
 use crate::protocol::{ErrorCode, RequestHeader};
-use crate::runtime::{breathe, now, wall_ms};
+use crate::runtime::{breathe, now};
 use crate::server::Hangup;
 use crate::server::connection::{Peer, Pending};
 use crate::server::exchange::Exchange;
@@ -50,7 +50,7 @@ pub(super) async fn start(
         )),
     };
     shard.catch_up();
-    let (image, now_ms, mut offers) = (shard.image(), wall_ms(), Vec::new());
+    let (image, now_ms, mut offers) = (shard.image(), shard.time().ms, Vec::new());
     let mut refused_records = RefusedRecords::default();
     let amendments =
         guard::screen(&exchange, &image, &mut request).expect("a produce is refused only in parts");

@@ -116,9 +116,9 @@ impl<M: Hosted> Host<M> {
         if batches.is_empty() && replies.is_empty() {
             return;
         }
-        let now_ms = wall_ms();
+        let append_ms = (self.shard.upgrade()).and_then(|shard| shard.append_ms(shard.time()));
         for mut batch in batches {
-            self.replica.append(&self.store, &mut batch, now_ms);
+            self.replica.append(&self.store, &mut batch, append_ms);
         }
         let (host, place) = (self.clone(), self.uncommitted.borrow_mut().insert(replies));
         self.replica

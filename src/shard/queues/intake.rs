@@ -164,6 +164,7 @@ impl QueueHost {
         let read = async {
             // A record that was delivered under the other isolation level may lie past the end.
             let is_committed = self.reads_committed() && offset < self.end_offset();
+            let generation = log.generation();
             let aborts = match is_committed {
                 true => Some(self.store.aborts_from(log, offset).await?),
                 false => None,
@@ -188,7 +189,10 @@ impl QueueHost {
                     self.store.read(log, want).await?
                 }
             };
-            Ok((slice, aborts))
+            match log.generation() == generation {
+                true => Ok((slice, aborts)),
+                false => Err(ReadError::recopied()),
+            }
         };
         let (slice, aborts) = match read.await {
             Ok((slice, _)) if slice.next_offset <= offset => {

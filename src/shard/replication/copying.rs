@@ -7,11 +7,12 @@ use bytes::Bytes;
 use super::Following;
 use crate::cluster::is_internal;
 use crate::protocol::batch;
-use crate::runtime::{spawn, wall_ms};
-use crate::schema::peer::{PieceKind, PieceT};
+use crate::runtime::spawn;
+use crate::schema::peer::{PieceKind, PieceT, PieceTimeT};
 use crate::shard::replica::Replica;
 use crate::shard::watch::Watch;
 use crate::shard::{Shard, Store};
+use crate::storage::ReadError;
 
 enum Cut {
     At(i64),
@@ -25,20 +26,28 @@ impl Shard {
         following: &Rc<Following>,
         piece: &PieceT,
         batches: &Bytes,
+        times: &[PieceTimeT],
     ) {
         let replica = &following.replica;
+        // The leader may have seen the cluster version rise before this node has.
+        let times = if self.has_format_2() { times } else { &[] };
         match piece.kind {
             PieceKind::Records if piece.at.offset == replica.log.end_offset() => {
                 following
                     .leader_bounds
                     .set((piece.start_offset, piece.high_watermark));
+                replica
+                    .leader_bounds
+                    .set(Some(following.leader_bounds.get()));
                 replica.log.set_floor(piece.floor);
+                if let Some(first) = times.first() {
+                    store.date_unknown(&replica.log, first.time_ms);
+                }
                 let mut woken = Vec::new();
                 // First, since a trim may be what frees a full disk.
                 self.take_on_bounds(store, following, &mut woken);
                 self.report_to(woken);
-                if !batches.is_empty() && !self.copy(store, replica, batches, piece.high_watermark)
-                {
+                if !batches.is_empty() && !self.copy(store, replica, batches, times) {
                     // The next review asks again.
                     replica.stop_following();
                 }
@@ -65,7 +74,32 @@ impl Shard {
         }
     }
 
-    fn copy(&self, store: &Store, replica: &Replica, batches: &Bytes, committed: i64) -> bool {
+    pub(super) fn take_producers(
+        &self,
+        store: &Rc<Store>,
+        following: &Rc<Following>,
+        packed: &[u8],
+    ) -> Result<(), String> {
+        if !self.has_format_2() {
+            return Err("the leader is of a cluster version that this node has yet to see".into());
+        }
+        store.inherit(&following.replica.log, packed)?;
+        self.count_producers(&following.replica);
+        let (store, following) = (store.clone(), following.clone());
+        spawn(async move {
+            store.settled().await;
+            following.report();
+        });
+        Ok(())
+    }
+
+    fn copy(
+        &self,
+        store: &Store,
+        replica: &Replica,
+        batches: &Bytes,
+        times: &[PieceTimeT],
+    ) -> bool {
         let key = replica.log.key();
         let is_internal = || {
             self.image()
@@ -79,17 +113,16 @@ impl Shard {
         {
             return false;
         }
-        let (rule, now_ms) = (replica.roll_rule(), wall_ms());
+        let rule = replica.roll_rule();
         let copied = batch::batches(batches).try_for_each(|batch| {
             let batch = batch.map_err(|error| error.to_string())?;
-            // In a refill, producers that ended long ago must not look like the latest.
-            let is_old = batch.header.base_offset < committed && batch.header.max_timestamp >= 0;
-            let time_ms = if is_old {
-                now_ms.min(batch.header.max_timestamp)
-            } else {
-                now_ms
-            };
-            store.append_copy(&replica.log, &batch, rule, time_ms)
+            let place = times.partition_point(|it| it.end_offset <= batch.header.last_offset());
+            store.append_copy(
+                &replica.log,
+                &batch,
+                rule,
+                times.get(place).map(|it| it.time_ms),
+            )
         });
         self.count_producers(replica);
         copied.inspect_err(|problem| tracing::warn!(%key.topic_id, key.partition, problem, "cannot copy the leader's records")).is_ok()
@@ -115,6 +148,8 @@ impl Shard {
         let flushed = replica.log.flushed_offset();
         replica.raise_high_watermark(high_watermark.min(flushed), woken);
         if start.min(flushed) > replica.log.start_offset() {
+            let offsets = replica.log.start_offset()..start.min(flushed);
+            self.log_deletion(replica.log.key(), offsets, "the leader has deleted them");
             store.trim(&replica.log, start.min(flushed));
             replica.confine_high_watermark();
             replica.alert_watchers(woken);
@@ -138,6 +173,7 @@ impl Shard {
     }
 
     fn start_cut(self: &Rc<Self>, store: &Rc<Store>, replica: &Rc<Replica>, cut: Cut) {
+        assert!(!replica.leads(), "a leader never takes records back");
         replica.is_cutting.set(true);
         replica.stop_following();
         spawn(self.clone().cut(store.clone(), replica.clone(), cut));
@@ -150,9 +186,21 @@ impl Shard {
                 if offset < replica.high_watermark() {
                     tracing::error!(%key.topic_id, key.partition, offset, "dropping committed records, which the leader lacks after an unclean election");
                 }
-                store.truncate(log, offset).await.is_ok()
+                self.log_deletion(
+                    key,
+                    offset..log.end_offset(),
+                    "the leader has others in their place, or none",
+                );
+                match store.truncate(log, offset).await {
+                    Err(ReadError::Damaged(_)) => {
+                        self.repair(&store, &replica, Some(offset)).await.1.is_ok()
+                    }
+                    outcome => outcome.is_ok(),
+                }
             }
             Cut::StartAnewAt(offset) => {
+                let reason = "they cannot be continued from the leader's log, which is copied from its start";
+                self.log_deletion(key, log.start_offset()..log.end_offset(), reason);
                 store.restart_at(log, offset);
                 store.settled().await;
                 true

@@ -13,7 +13,9 @@ use crate::cluster::Session;
 use crate::peer::{Caller, Link, garbage};
 use crate::runtime::{Signal, breathe, race, sleep, spawn, timeout};
 use crate::schema::cluster::LogEndT;
-use crate::schema::peer::{FollowT, HeadT, Lane, PieceKind, PieceT, PiecesT};
+use crate::schema::peer::{
+    FollowT, HeadT, Lane, PieceKind, PieceProducersT, PieceT, PieceTimeT, PiecesT,
+};
 use crate::shard::replica::Replica;
 use crate::shard::{Shard, Store};
 use crate::storage::{Plan, ReadError, Slice, Want};
@@ -47,6 +49,8 @@ pub struct Subscription {
     pub(super) offset: Cell<i64>,
     /// Where the follower's log must be cut. It is sent that, and nothing else.
     pub(super) divergence: Option<(PieceKind, LogEndT)>,
+    /// The follower starts after deleted records, and has yet to be sent their producers.
+    lacks_producers: Cell<bool>,
     is_due: Cell<bool>,
     is_reminded: Cell<bool>,
     is_over: Cell<bool>,
@@ -58,6 +62,7 @@ impl Subscription {
         replica: &Rc<Replica>,
         follow: &FollowT,
         divergence: Option<(PieceKind, LogEndT)>,
+        lacks_producers: bool,
     ) {
         let subscription = Rc::new(Self {
             feed: feed.clone(),
@@ -65,6 +70,7 @@ impl Subscription {
             ticket: follow.ticket,
             offset: Cell::new(follow.end.offset),
             divergence,
+            lacks_producers: Cell::new(lacks_producers),
             is_due: Cell::new(false),
             is_reminded: Cell::new(false),
             is_over: Cell::new(false),
@@ -152,7 +158,8 @@ impl Feed {
     }
 
     /// Gives each partition that is due one turn, until the packet is full.
-    async fn gather(&self, store: &Store, max_bytes: usize) -> (Vec<PieceT>, Vec<Bytes>) {
+    async fn gather(&self, store: &Store, max_bytes: usize) -> (PiecesT, Vec<Bytes>) {
+        let (mut times, mut producers) = (Vec::new(), Vec::new());
         let (mut pieces, mut payload, mut bytes) = (Vec::new(), Vec::new(), 0);
         let turns = self.due.borrow().len();
         for _ in 0..turns {
@@ -184,6 +191,8 @@ impl Feed {
                 Plan::Resident(slice) => slice,
                 Plan::Stored { .. } => match store.read(log, want).await {
                     Ok(slice) if !subscription.is_over.get() => slice,
+                    // Its repair alerts the followers.
+                    Err(ReadError::Damaged(_)) => continue,
                     outcome => {
                         if let Err(ReadError::Unavailable(_)) = outcome {
                             sleep(RETRY_AFTER).await;
@@ -199,6 +208,19 @@ impl Feed {
                 }
                 break;
             }
+            let piece = pieces.len() as u32;
+            if subscription.lacks_producers.take() {
+                let packed = log.state().packed_before(offset);
+                bytes += packed.len();
+                producers.push(PieceProducersT { piece, packed });
+            }
+            log.append_times(offset - 1..slice.next_offset, |end_offset, time_ms| {
+                times.push(PieceTimeT {
+                    piece,
+                    end_offset,
+                    time_ms,
+                })
+            });
             pieces.push(subscription.piece(
                 PieceKind::Records,
                 LogEndT { epoch: -1, offset },
@@ -211,7 +233,16 @@ impl Feed {
                 subscription.alert();
             }
         }
-        (pieces, payload)
+        let times = Some(times).filter(|it| !it.is_empty());
+        let producers = Some(producers).filter(|it| !it.is_empty());
+        (
+            PiecesT {
+                pieces,
+                times,
+                producers,
+            },
+            payload,
+        )
     }
 }
 
@@ -297,10 +328,10 @@ impl Shard {
             let max_bytes = self
                 .packet_bytes()
                 .min((rate() / THROTTLED_PACKETS_PER_SECOND) as usize);
-            let (pieces, payload) = feed.gather(store, max_bytes).await;
+            let (packet, payload) = feed.gather(store, max_bytes).await;
             let bytes: usize = payload.iter().map(Bytes::len).sum();
-            if !pieces.is_empty() {
-                feed.unless_closed(link.send(HeadT::Pieces(Box::new(PiecesT { pieces })), payload))
+            if !packet.pieces.is_empty() {
+                feed.unless_closed(link.send(HeadT::Pieces(Box::new(packet)), payload))
                     .await?;
                 self.metrics.borrow_mut().replication_sent_bytes += bytes as u64;
                 self.metrics.borrow_mut().replication_packets += 1;

@@ -275,7 +275,12 @@ impl Shard {
                 return Err(garbage("a leader sent something other than pieces"));
             };
             let bytes = payload.len();
-            for piece in packet.pieces {
+            let mut later_times = packet.times.as_deref().unwrap_or_default();
+            let mut later_producers = packet.producers.iter().flatten().peekable();
+            for (place, piece) in (0..).zip(&packet.pieces) {
+                let count = later_times.partition_point(|it| it.piece <= place);
+                let times = later_times.split_off(..count).unwrap_or_default();
+                let producers = later_producers.next_if(|it| it.piece == place);
                 if piece.bytes as usize > payload.len() {
                     return Err(garbage("a piece is longer than its packet"));
                 }
@@ -287,7 +292,11 @@ impl Shard {
                 if let Some(following) = following
                     .filter(|following| following.is_asked.get() && !self.is_stopping.get())
                 {
-                    self.take_piece(store, &following, &piece, &batches);
+                    if let Some(producers) = producers {
+                        self.take_producers(store, &following, &producers.packed)
+                            .map_err(garbage)?;
+                    }
+                    self.take_piece(store, &following, piece, &batches, times);
                 }
                 breathe().await;
             }

@@ -134,14 +134,16 @@ impl Shard {
             true => Some((PieceKind::OutOfRange, LogEndT::default())),
             false => divergence(&replica.log, &follow.end),
         };
-        if divergence.is_none() {
+        let lacks_producers = follow.end.epoch < 0 && follow.end.offset > 0 && self.has_format_2();
+        // One that lacks them reports once they are durable, and must not count as in sync before.
+        if divergence.is_none() && !lacks_producers {
             let holding = Holding {
                 start: follow.start_offset,
                 flushed: follow.flushed_offset.min(follow.end.offset),
             };
             self.note_holding(&replica, node, holding, woken);
         }
-        Subscription::start(feed, &replica, &follow, divergence);
+        Subscription::start(feed, &replica, &follow, divergence, lacks_producers);
     }
 
     fn note_holding(

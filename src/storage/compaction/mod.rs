@@ -15,7 +15,6 @@ mod sieve;
 use std::ops::Range;
 use std::rc::Rc;
 
-pub use draft::filler;
 pub(super) use need::Progress;
 
 use self::draft::Draft;
@@ -26,6 +25,7 @@ use self::sieve::Sieve;
 use super::ReadError;
 use super::entry::Change;
 use super::log::{Derived, Log, SegmentSummary};
+use super::new_segment::RewriteError;
 use super::store::Store;
 use crate::protocol::batch::{BatchError, HEADER_BYTES};
 use crate::runtime::{BLOCK, breathe, wall_ms};
@@ -46,15 +46,15 @@ pub struct CompactionRule {
     pub min_lag_ms: i64,
     pub max_lag_ms: i64,
     pub min_dirty_ratio: f64,
+    /// Without it no tombstone or marker expires, and no record comes of age.
+    pub trusts_clock: bool,
+    /// What to add to this node's clock, if it is known to be wrong.
+    pub clock_error_ms: i64,
 }
 
 /// Whichever it is, the log holds every record that it should.
 #[derive(Debug, thiserror::Error)]
 pub enum CompactError {
-    #[error("the disk has no room for a compacted segment")]
-    Full,
-    #[error("compressed again, a segment would be over 4 GiB")]
-    TooLarge,
     #[error("the transaction at offset {0} has no marker")]
     Undecided(i64),
     #[error(transparent)]
@@ -62,7 +62,16 @@ pub enum CompactError {
     #[error("a batch cannot be read: {0}")]
     Batch(#[from] BatchError),
     #[error(transparent)]
-    Write(std::io::Error),
+    Rewrite(#[from] RewriteError),
+}
+
+impl CompactError {
+    fn is_overtaken(&self) -> bool {
+        matches!(
+            self,
+            Self::Read(ReadError::Gone) | Self::Rewrite(RewriteError::Overtaken)
+        )
+    }
 }
 
 struct Pass<'a, S> {
@@ -70,11 +79,13 @@ struct Pass<'a, S> {
     log: &'a Rc<Log<S>>,
     rule: CompactionRule,
     io_bytes: usize,
-    last_cut: u64,
+    generation: (u64, u64),
+    /// No tombstone or marker from this offset on expires.
+    expires_below: i64,
 }
 
 impl<S: Derived> Store<S> {
-    /// Makes one pass, if [`Log::compaction_need`] calls for one. A store makes one at a time.
+    /// Makes one pass, if [`Log::compaction_need`] calls for one, and returns what it did. A store makes one at a time.
     ///
     /// No record at or after `stable_offset` is dropped, or causes another to be. Besides
     /// `memory_bytes` it holds one batch, as read and as rewritten, and one inflated record.
@@ -84,23 +95,25 @@ impl<S: Derived> Store<S> {
         rule: CompactionRule,
         stable_offset: i64,
         memory_bytes: usize,
-    ) -> Result<(), CompactError> {
+    ) -> Result<Option<CompactionPassT>, CompactError> {
         let _only_pass = self.compacting.enter().await;
         if !self.is_serving(log) {
-            return Ok(());
+            return Ok(None);
+        } else if rule.trusts_clock {
+            self.roll_at_age(log, rule.max_lag_ms, wall_ms());
         }
-        self.roll_at_age(log, rule.max_lag_ms, wall_ms());
         let pass = Pass {
             store: self,
             log,
             rule,
             io_bytes: (memory_bytes / 16).clamp(BLOCK, MAX_IO_BYTES),
-            last_cut: log.last_cut(),
+            generation: log.generation(),
+            expires_below: log.expires_below(rule, wall_ms()),
         };
         let table_bytes = memory_bytes.saturating_sub(4 * pass.io_bytes);
         match pass.run(stable_offset, table_bytes).await {
             // Deletion or truncation overtook it. The next pass starts from what is left.
-            Err(CompactError::Read(ReadError::Gone)) => Ok(()),
+            Err(error) if error.is_overtaken() => Ok(None),
             outcome => outcome,
         }
     }
@@ -109,16 +122,21 @@ impl<S: Derived> Store<S> {
 impl<S: Derived> Pass<'_, S> {
     /// Fails once what the pass has learnt of the log may no longer be true.
     fn check_log(&self) -> Result<(), ReadError> {
-        let is_same = self.store.is_serving(self.log)
-            && self.log.last_cut() == self.last_cut
+        let is_same = self.store.holds(self.log)
+            && self.log.may_be_compacted()
+            && self.log.generation() == self.generation
             && self.log.floor() >= self.rule.tombstones_below;
         is_same.then_some(()).ok_or(ReadError::Gone)
     }
 
-    async fn run(&self, stable_offset: i64, table_bytes: usize) -> Result<(), CompactError> {
+    async fn run(
+        &self,
+        stable_offset: i64,
+        table_bytes: usize,
+    ) -> Result<Option<CompactionPassT>, CompactError> {
         let need = self.log.need(self.rule, stable_offset, wall_ms());
         if need.dirty.is_empty() && need.expired.is_empty() {
-            return Ok(());
+            return Ok(None);
         }
         let mut keys = KeyMap::new(need.dirty.clone(), table_bytes);
         let (clean_offset, tombstones) = self.map_keys(&mut keys, need.dirty.clone()).await?;
@@ -133,23 +151,23 @@ impl<S: Derived> Pass<'_, S> {
         };
         self.rewrite_all(&sieve, range).await?;
 
-        if self.check_log().is_ok() {
-            let pass = CompactionPassT {
-                clean_offset,
-                expired_before: need.expired.end,
-                tombstones: TombstonesT {
-                    from: tombstones.start,
-                    to: tombstones.end,
-                    since_ms: wall_ms(),
-                },
-                joins_since_ms: need::start_of_step(wall_ms(), self.rule),
-            };
-            self.log.contents.borrow_mut().compaction.note(&pass);
-            let (number, change) = (self.store.take_number(), Change::Compacted(pass));
-            self.store.enqueue(self.log, number, change, Vec::new());
-            self.store.stats.borrow_mut().compactions += 1;
-        }
-        Ok(())
+        self.check_log()?;
+        let now_ms = wall_ms().saturating_add(self.rule.clock_error_ms);
+        let pass = CompactionPassT {
+            clean_offset,
+            expired_before: need.expired.end,
+            tombstones: TombstonesT {
+                from: tombstones.start,
+                to: tombstones.end,
+                since_ms: now_ms,
+            },
+            joins_since_ms: need::start_of_step(now_ms, self.rule),
+        };
+        self.log.contents.borrow_mut().compaction.note(&pass);
+        let (number, change) = (self.store.take_number(), Change::Compacted(pass.clone()));
+        self.store.enqueue(self.log, number, change, Vec::new());
+        self.store.stats.borrow_mut().compactions += 1;
+        Ok(Some(pass))
     }
 
     /// Returns the offset at which the map ends, and a range that holds the tombstones in it.
@@ -190,20 +208,19 @@ impl<S: Derived> Pass<'_, S> {
             true => Outcomes::dropping_markers(),
             false => Outcomes::default(),
         };
-        while self.check_log().is_ok()
-            && let Some(group) = self.next_group(range.clone())
-        {
+        while let Some(group) = self.next_group(range.clone()) {
+            self.check_log()?;
             // After a failure, batches stay that the walk has not seen stay.
             match self
                 .rewrite(sieve, &group, std::mem::take(&mut outcomes))
                 .await
             {
                 Ok(after) => outcomes = after,
-                Err(CompactError::Full) => outcome = Err(CompactError::Full),
-                Err(CompactError::Read(ReadError::Gone)) => continue,
+                Err(full @ CompactError::Rewrite(RewriteError::Full)) => outcome = Err(full),
+                Err(error) if error.is_overtaken() => continue,
                 Err(error) => return Err(error),
             }
-            range.start = group.offsets.end;
+            range.start = group.offsets().end;
         }
         outcome
     }
@@ -222,7 +239,9 @@ impl<S: Derived> Pass<'_, S> {
             .take_while(|segment| start.max(segment.base_offset) < range.end);
         let mut group = Group::of(&segments.next()?);
         for segment in segments {
-            let span_ms = segment.last_append_ms - group.first_append_ms;
+            let time_of = |offset| contents.append_times.latest(offset..offset + 1);
+            let span_ms =
+                time_of(segment.next_offset - 1).saturating_sub(time_of(group.first.base_offset));
             if group.bytes + segment.bytes > self.rule.segment_bytes
                 || span_ms > self.rule.merge_within_ms
             {
@@ -247,7 +266,7 @@ impl<S: Derived> Pass<'_, S> {
             return Ok(unchanged);
         }
         let mut draft = Draft::start(self, group)?;
-        let mut batches = Batches::new(self, group.offsets.clone());
+        let mut batches = Batches::new(self, group.offsets());
         while let Some(batch) = batches.next().await? {
             let fate = outcomes.fate(self, &batch.header).await?;
             let verdict = sieve.judge(&batch, fate).await?;
@@ -269,12 +288,12 @@ impl<S: Derived> Pass<'_, S> {
         group: &Group,
         outcomes: &mut Outcomes,
     ) -> Result<bool, CompactError> {
-        let (mut changes, mut bytes) = (group.is_merged, group.bytes as i64);
-        let mut batches = Batches::new(self, group.offsets.clone());
+        let (mut changes, mut bytes) = (group.first.id != group.last.id, group.bytes as i64);
+        let mut batches = Batches::new(self, group.offsets());
         while !changes || bytes > self.store.spare_bytes_with_reserve() {
             let Some(batch) = batches.next().await? else {
                 return if changes {
-                    Err(CompactError::Full)
+                    Err(RewriteError::Full.into())
                 } else {
                     Ok(false)
                 };
@@ -296,28 +315,26 @@ impl<S: Derived> Pass<'_, S> {
 
 /// Neighbouring segments that become one.
 struct Group {
-    offsets: Range<i64>,
+    first: SegmentSummary,
+    last: SegmentSummary,
     bytes: u64,
-    first_append_ms: i64,
-    last_append_ms: i64,
-    is_merged: bool,
 }
 
 impl Group {
     fn of(segment: &SegmentSummary) -> Self {
         Self {
-            offsets: segment.base_offset..segment.next_offset,
+            first: segment.clone(),
+            last: segment.clone(),
             bytes: segment.bytes,
-            first_append_ms: segment.first_append_ms,
-            last_append_ms: segment.last_append_ms,
-            is_merged: false,
         }
     }
 
     fn merge(&mut self, next: &SegmentSummary) {
-        self.offsets.end = next.next_offset;
+        self.last = next.clone();
         self.bytes += next.bytes;
-        self.last_append_ms = self.last_append_ms.max(next.last_append_ms);
-        self.is_merged = true;
+    }
+
+    fn offsets(&self) -> Range<i64> {
+        self.first.base_offset..self.last.next_offset
     }
 }

@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use super::CompactionRule;
 use crate::schema::storage::{CompactionPassT, TombstonesT};
-use crate::storage::log::{Derived, Log};
-use crate::storage::retention::{began_over, newest_age_ms};
+use crate::storage::log::{Derived, Log, SegmentSummary};
 
 /// Tombstones expire in this many steps per retention time, which bounds what a log has to remember.
 const EXPIRY_STEPS: i64 = 32;
@@ -68,11 +67,29 @@ impl<S: Derived> Log<S> {
         now_ms: i64,
     ) -> Option<f64> {
         let urgency = self.need(rule, stable_offset, now_ms).urgency;
-        urgency.filter(|_| self.damage().is_none())
+        urgency.filter(|_| self.may_be_compacted())
+    }
+
+    pub(super) fn may_be_compacted(&self) -> bool {
+        !self.is_damaged() && self.pins.get() == 0
+    }
+
+    /// The offset before which every replica has the tombstones and markers, and their leader
+    /// appended them at least `delete.retention.ms` ago.
+    pub(super) fn expires_below(&self, rule: CompactionRule, now_ms: i64) -> i64 {
+        let old_before = self.end_at_time(now_ms.saturating_sub(rule.delete_retention_ms));
+        match rule.trusts_clock {
+            true => old_before.min(rule.tombstones_below),
+            false => 0,
+        }
     }
 
     pub(super) fn need(&self, rule: CompactionRule, stable_offset: i64, now_ms: i64) -> Need {
         let contents = self.contents.borrow();
+        let times = &contents.append_times;
+        let is_late = |segment: &SegmentSummary| {
+            rule.trusts_clock && times.began_over(segment, rule.max_lag_ms, now_ms)
+        };
         let limit = stable_offset.min(contents.flushed_offset);
         let clean_offset = contents.compaction.clean_offset.max(contents.start_offset);
         let mut dirty = clean_offset..clean_offset;
@@ -80,7 +97,8 @@ impl<S: Derived> Log<S> {
         for segment in contents.segments.iter().map(|segment| segment.borrow()) {
             let info = &segment.info;
             if info.next_offset > clean_offset {
-                let is_young = rule.min_lag_ms > 0 && newest_age_ms(info, now_ms) < rule.min_lag_ms;
+                let is_young = rule.min_lag_ms > 0
+                    && (!rule.trusts_clock || times.newest_age_ms(info, now_ms) < rule.min_lag_ms);
                 if !segment.sealed || info.next_offset > limit || is_young {
                     break;
                 }
@@ -88,7 +106,7 @@ impl<S: Derived> Log<S> {
                 let share = span.min(info.next_offset - clean_offset) as f64 / span as f64;
                 dirty_bytes += share * info.bytes as f64;
                 dirty.end = info.next_offset;
-                is_overdue |= began_over(info, rule.max_lag_ms, now_ms);
+                is_overdue |= is_late(info);
             }
             bytes += info.bytes as f64;
         }
@@ -98,14 +116,17 @@ impl<S: Derived> Log<S> {
         }
 
         let tombstones = &contents.compaction.tombstones;
+        let expires_below = limit.min(self.expires_below(rule, now_ms));
+        // A consumer may have read a key's old value here until the pass that met its tombstone.
+        // So that time counts too. It can only delay the expiry.
         let has_expired = |range: &&TombstonesT| {
             now_ms.saturating_sub(range.since_ms) >= rule.delete_retention_ms
-                && range.to <= limit.min(rule.tombstones_below)
+                && range.to <= expires_below
         };
         let last = tombstones.iter().take_while(has_expired).last();
         let expired = last.map_or(0..0, |last| tombstones[0].from..last.to);
 
-        is_overdue |= began_over(&contents.active().borrow().info, rule.max_lag_ms, now_ms);
+        is_overdue |= is_late(&contents.active().borrow().info);
         let is_due = is_overdue || !dirty.is_empty() || !expired.is_empty();
         Need {
             dirty,

@@ -5,7 +5,6 @@ use rustc_hash::FxHashSet;
 
 use super::{CompactError, Pass};
 use crate::protocol::batch::BatchHeader;
-use crate::runtime::wall_ms;
 use crate::storage::Aborts;
 use crate::storage::log::Derived;
 
@@ -46,8 +45,7 @@ impl Outcomes {
                 (self.kept_by.as_mut()).is_some_and(|kept| !kept.remove(&header.producer_id));
             // A replica that has the records and misses the marker would hold them open for ever.
             let is_spent = ends_nothing
-                && header.base_offset < pass.rule.tombstones_below
-                && wall_ms().saturating_sub(header.max_timestamp) >= pass.rule.delete_retention_ms
+                && header.base_offset < pass.expires_below
                 && !pass.log.state().needs_batch(header);
             return Ok(if is_spent { Fate::Goes } else { Fate::Stays });
         } else if !header.is_transactional() || header.record_count == 0 {

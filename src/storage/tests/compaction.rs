@@ -6,7 +6,7 @@ use super::fixture::*;
 use crate::protocol::batch::{Batch, BatchBuilder, Compression, Header, Producer};
 use crate::runtime::sim::{self, SimDisk};
 use crate::runtime::{sleep, wall_ms};
-use crate::storage::{CompactError, CompactionRule, Plan, ReadError, Want};
+use crate::storage::{CompactError, CompactionRule, Plan, ReadError, RewriteError, Want};
 
 const MEMORY: usize = 1 << 20;
 
@@ -112,7 +112,10 @@ impl Subject {
     }
 
     async fn try_pass(&self, rule: CompactionRule) -> Result<(), CompactError> {
-        self.store.compact(&self.log, rule, i64::MAX, MEMORY).await
+        self.store
+            .compact(&self.log, rule, i64::MAX, MEMORY)
+            .await
+            .map(drop)
     }
 
     async fn after_pass(&self, rule: CompactionRule) -> String {
@@ -432,7 +435,7 @@ fn on_a_full_disk_what_fits_is_compacted_and_that_makes_room_for_the_rest() {
         let written = subject.disk.bytes_written();
         assert!(matches!(
             subject.try_pass(EAGER).await,
-            Err(CompactError::Full)
+            Err(CompactError::Rewrite(RewriteError::Full))
         ));
         assert!(subject.disk.bytes_written() - written < 100_000);
         sleep(Duration::from_secs(1)).await;

@@ -12,7 +12,7 @@ use crate::partition::{Admission, Producers};
 use crate::protocol::batch::{Batch, BatchBuilder, BatchHeader, Producer};
 use crate::runtime::sim::{self, SimDisk};
 use crate::runtime::{sleep, spawn, wall_ms};
-use crate::storage::compaction::filler;
+use crate::storage::new_segment::filler;
 use crate::storage::{CompactionRule, Log, Store, Want};
 
 const PRODUCERS: i64 = 3;
@@ -102,7 +102,7 @@ impl Partition {
         (batch.header.base_offset, batch.header.leader_epoch) =
             (log.end_offset(), self.epoch.get());
         assert!(self.skips_empties || log.state().admit(&batch.header, None) == Admission::New);
-        store.append(log, &batch, roll_at(SEGMENT_BYTES), wall_ms());
+        store.append(log, &batch, roll_at(SEGMENT_BYTES), Some(wall_ms()));
         self.batches.borrow_mut().push(batch);
     }
 
@@ -165,7 +165,9 @@ impl Partition {
                 _ => "a plain batch",
             });
             let rule = roll_at(2 * SEGMENT_BYTES);
-            store.append_copy(log, &batch, rule, wall_ms()).unwrap();
+            store
+                .append_copy(log, &batch, rule, Some(wall_ms()))
+                .unwrap();
             assert_eq!(log.end_offset(), header.next_offset());
         }
     }
@@ -248,7 +250,9 @@ impl Partition {
                     tombstones_below: shared,
                     ..EAGER
                 };
-                spawn(async move { store.compact(&log, rule, committed, 1 << 20).await.unwrap() });
+                spawn(async move {
+                    store.compact(&log, rule, committed, 1 << 20).await.unwrap();
+                });
             }
             _ => sleep(Duration::from_micros(fastrand::u64(..20_000))).await,
         }
@@ -319,7 +323,7 @@ fn a_batch_that_does_not_fit_is_refused_with_the_reason_and_changes_nothing() {
             .await
             .unwrap();
         let log = store.create(key(0), 0);
-        let copy = |batch: &Batch| store.append_copy(&log, batch, NEVER_ROLL, 0);
+        let copy = |batch: &Batch| store.append_copy(&log, batch, NEVER_ROLL, Some(0));
         let mut builder = BatchBuilder::default();
         (0..3).for_each(|_| builder.push(0, None, Some(b"value"), &[]));
         let records = Batch::parse(&builder.finish(Producer::NONE)).unwrap();

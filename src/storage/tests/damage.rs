@@ -290,6 +290,10 @@ fn a_reset_that_crashes_anywhere_ends_with_an_empty_store_one_copy_and_other_sha
                 sim::run_process(async move {
                     let store = open_or_reset(own.clone()).await;
                     let is_of_slot_1 = |path: &PathBuf| path.to_string_lossy().contains("-1-1-");
+                    assert!(!store.orphans().is_empty());
+                    for (key, orphan) in store.orphans() {
+                        store.remove_orphan(key, &orphan).await.unwrap();
+                    }
                     assert!(files_in(&own, "/logs").iter().all(is_of_slot_1));
                     append_bytes(&store, &store.create(key(0), 0), 50_000, NEVER_ROLL);
                     store.close().await;

@@ -38,6 +38,8 @@ pub const EAGER: CompactionRule = CompactionRule {
     min_lag_ms: 0,
     max_lag_ms: i64::MAX,
     min_dirty_ratio: 0.0,
+    trusts_clock: true,
+    clock_error_ms: 0,
 };
 
 pub const IDEMPOTENT: Producer = Producer {
@@ -67,7 +69,7 @@ impl Derived for Digest {
         self.hash = self.hash.wrapping_mul(37).wrapping_add(end_offset as u64);
     }
 
-    fn encode(&self) -> Vec<u8> {
+    fn encode(&self, _: crate::schema::ClusterVersion) -> Vec<u8> {
         [self.hash.to_be_bytes(), self.producer_end.to_be_bytes()].concat()
     }
 
@@ -209,7 +211,7 @@ pub fn append_built(
     batch.header.base_offset = log.end_offset();
     let epoch = log.epoch_at(log.end_offset()).unwrap_or(0);
     batch.header.leader_epoch = epoch + i32::from(fastrand::u8(..32) == 0);
-    store.append(log, &batch, rule, wall_ms());
+    store.append(log, &batch, rule, Some(wall_ms()));
     batch
 }
 

@@ -3,7 +3,7 @@
 use super::fixture::*;
 use crate::protocol::batch::{Batch, BatchBuilder, Producer};
 use crate::runtime::sim::{self, SimDisk};
-use crate::storage::RetentionRule;
+use crate::storage::{Breach, RetentionRule};
 
 const KEEP_ALL: RetentionRule = RetentionRule {
     retention_ms: None,
@@ -27,7 +27,7 @@ fn with_segments(timestamps: &'static [i64], test: impl FnOnce(&TestStore, &Test
                 builder.push(timestamp, None, Some(noise(930)), &[]);
                 let mut batch = Batch::parse(&builder.finish(Producer::NONE)).unwrap();
                 batch.header.base_offset = log.end_offset();
-                store.append(&log, &batch, roll_at(1), 1_000);
+                store.append(&log, &batch, roll_at(1), Some(1_000));
             }
             store.settled().await;
             assert_eq!(log.size_bytes(), 1_000 * timestamps.len() as u64);
@@ -48,7 +48,7 @@ fn segments_expire_in_order_and_offsets_go_on_when_all_have() {
     with_segments(&[500, 700, 600, 800], |store, log| {
         for (now_ms, start_offset) in [(600, 0), (601, 1), (800, 1), (801, 3), (901, 4), (9_000, 4)]
         {
-            store.apply_retention(log, BY_AGE, 4, now_ms);
+            store.apply_retention(log, BY_AGE, 4, Some(now_ms));
             assert_eq!(log.start_offset(), start_offset, "at {now_ms}");
         }
         assert_eq!((log.size_bytes(), log.end_offset()), (0, 4));
@@ -58,9 +58,9 @@ fn segments_expire_in_order_and_offsets_go_on_when_all_have() {
 #[test]
 fn a_future_or_missing_timestamp_counts_from_the_append() {
     with_segments(&[i64::MAX, -1], |store, log| {
-        store.apply_retention(log, BY_AGE, 2, 1_100);
+        store.apply_retention(log, BY_AGE, 2, Some(1_100));
         assert_eq!(log.start_offset(), 0);
-        store.apply_retention(log, BY_AGE, 2, 1_101);
+        store.apply_retention(log, BY_AGE, 2, Some(1_101));
         assert_eq!(log.start_offset(), 2);
     });
 }
@@ -75,7 +75,7 @@ fn at_least_the_retained_size_stays_and_everything_from_the_high_watermark() {
                 retention_bytes: Some(bytes),
                 ..KEEP_ALL
             };
-            store.apply_retention(log, rule, high_watermark, 1_000);
+            store.apply_retention(log, rule, high_watermark, Some(1_000));
             assert_eq!(log.start_offset(), start_offset);
         }
     });
@@ -89,7 +89,7 @@ fn an_idle_segment_is_sealed_at_its_age_but_an_empty_one_never() {
             ..KEEP_ALL
         };
         for (now_ms, segments) in [(1_050, 1), (1_051, 2), (9_000, 2)] {
-            store.apply_retention(log, rule, 1, now_ms);
+            store.apply_retention(log, rule, 1, Some(now_ms));
             assert_eq!(log.segments().len(), segments);
         }
     });
@@ -99,7 +99,75 @@ fn an_idle_segment_is_sealed_at_its_age_but_an_empty_one_never() {
 fn a_damaged_log_is_left_as_it_is() {
     with_segments(&[0, 0], |store, log| {
         log.report_damage("a test says so");
-        store.apply_retention(log, BY_AGE, 2, 9_000);
+        store.apply_retention(log, BY_AGE, 2, Some(9_000));
         assert_eq!(log.start_offset(), 0);
     });
+}
+
+#[test]
+fn without_a_checked_clock_only_size_deletes() {
+    with_segments(&[0; 3], |store, log| {
+        let rule = RetentionRule {
+            retention_bytes: Some(2_000),
+            ..BY_AGE
+        };
+        let deleted = store.apply_retention(log, rule, 3, None);
+        assert!(matches!(deleted[..], [(_, Breach::Size { .. })]));
+    });
+}
+
+fn append_dated(store: &TestStore, log: &TestLog, timestamp: i64, append_ms: Option<i64>) {
+    let mut builder = BatchBuilder::default();
+    builder.push(timestamp, None, Some(b"value"), &[]);
+    let mut batch = Batch::parse(&builder.finish(Producer::NONE)).unwrap();
+    batch.header.base_offset = log.end_offset();
+    store.append(log, &batch, NEVER_ROLL, append_ms);
+}
+
+#[test]
+fn a_segment_lasts_as_long_as_its_newest_record_also_after_a_restart() {
+    /// Each record's timestamp and append time, and the time from which the segment's age counts.
+    const CASES: [(&[(i64, Option<i64>)], i64); 5] = [
+        (&[(5_000, Some(5_000)), (10, Some(5_001))], 5_000),
+        // The leader's clock was slow.
+        (&[(5_000, Some(10))], 5_000),
+        (
+            &[(10, Some(4_000)), (-1, Some(5_000)), (20, Some(6_000))],
+            5_000,
+        ),
+        (&[(5_000, None)], 5_000),
+        // It is dated later, as the records of format 1 are.
+        (&[(-1, Some(10)), (i64::MAX, None)], 7_000),
+    ];
+    for (is_checkpointed, (records, newest_ms)) in [false, true]
+        .into_iter()
+        .flat_map(|it| CASES.map(|case| (it, case)))
+    {
+        sim::run(0, async move {
+            let disk = SimDisk::new(SimDisk::ENDLESS);
+            one_life(&disk, TINY, async move |store| {
+                let log = store.create(key(0), 0);
+                records
+                    .iter()
+                    .for_each(|&(timestamp, ms)| append_dated(&store, &log, timestamp, ms));
+                store.date_unknown(&log, 7_000);
+                store.settled().await;
+                if is_checkpointed {
+                    store.checkpoint().await.unwrap();
+                }
+            })
+            .await;
+            let store = open_one(&disk, TINY).await.unwrap();
+            let deleted_at = |now_ms| {
+                store
+                    .apply_retention(&store.logs()[0], BY_AGE, 9, Some(now_ms))
+                    .len()
+            };
+            assert_eq!(
+                [newest_ms + 100, newest_ms + 101].map(deleted_at),
+                [0, 1],
+                "{records:?}"
+            );
+        });
+    }
 }

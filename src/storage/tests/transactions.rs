@@ -92,7 +92,7 @@ fn append(store: &Store<Producers>, log: &Rc<Log<Producers>>, model: &mut Model)
         Batch::parse(&builder.finish(producer)).unwrap()
     };
     (batch.header.base_offset, batch.header.leader_epoch) = (offset, 0);
-    store.append(log, &batch, roll_at(60_000), wall_ms());
+    store.append(log, &batch, roll_at(60_000), Some(wall_ms()));
     model.batches.push(batch);
 }
 

@@ -6,7 +6,7 @@ use super::fixture::*;
 use crate::protocol::batch::{Batch, BatchBuilder, Producer};
 use crate::runtime::sim::{self, SimDisk};
 use crate::runtime::sleep;
-use crate::storage::compaction::filler;
+use crate::storage::new_segment::filler;
 use crate::storage::{ReadError, SegmentSummary, Want};
 
 fn one_batch_at(offset: i64, end_offset: i64) -> Want {
@@ -46,7 +46,7 @@ fn a_cut_segment_is_described_as_if_it_had_never_been_longer_and_is_not_written_
         for batch in &batches {
             stages.push(log.segments().remove(0));
             store.until_room().await;
-            store.append(&log, batch, NEVER_ROLL, 7);
+            store.append(&log, batch, NEVER_ROLL, Some(7));
         }
         let (mut end, mut written) = (batches.len(), None);
         while end > 1 {
@@ -99,7 +99,7 @@ fn a_read_that_a_truncation_overtakes_is_served_only_if_all_that_it_wanted_stays
                 store.truncate(&log, 2).await.unwrap();
                 for batch in &mut batches[2..] {
                     batch.header.leader_epoch = 100;
-                    store.append(&log, batch, NEVER_ROLL, 0);
+                    store.append(&log, batch, NEVER_ROLL, Some(0));
                 }
             };
             let read = |offset| store.read(&log, one_batch_at(offset, offset + 1));

@@ -188,7 +188,7 @@ impl Live {
         };
         let high_watermark = self.some_end();
         self.store
-            .apply_retention(&self.log, rule, high_watermark, wall_ms());
+            .apply_retention(&self.log, rule, high_watermark, Some(wall_ms()));
         assert!(self.log.start_offset() <= high_watermark);
         self.start_moved();
     }

@@ -68,7 +68,7 @@ async fn build(disk: Rc<dyn Disk>) -> StorePlace {
                 segment_bytes: 12_000,
                 segment_ms: i64::MAX,
             },
-            0,
+            (offset > 2).then_some(offset),
         );
         if offset == 7 {
             store.settled().await;

@@ -86,7 +86,7 @@ impl Step<'_> {
         }
         self.group.timers.cancel(Timer::Phase);
         if self.group.roster.is_empty() {
-            let now_ms = self.context.wall_ms;
+            let now_ms = self.context.retention_start_ms();
             return self.edit_header(|header| {
                 header.advance_epoch();
                 (header.phase, header.empty_since_ms) = (Phase::Empty, now_ms);

@@ -81,7 +81,10 @@ impl Step<'_> {
         if self.may_downgrade() {
             return self.downgrade(true);
         }
-        let (is_empty, now_ms) = (self.group.roster.is_empty(), self.context.wall_ms);
+        let (is_empty, now_ms) = (
+            self.group.roster.is_empty(),
+            self.context.retention_start_ms(),
+        );
         if is_empty {
             self.group.freshness.assigned_at = None;
         }

@@ -111,7 +111,7 @@ impl Step<'_> {
     /// Its records are taken back when its share sessions or their locks end.
     pub fn remove_share_member(&mut self, member: &Name) {
         self.erase_member(member);
-        let (topics_hash, now_ms) = (self.topics_hash(), self.context.wall_ms);
+        let (topics_hash, now_ms) = (self.topics_hash(), self.context.retention_start_ms());
         let is_empty = self.group.roster.is_empty();
         self.edit_header(|header| {
             header.advance_epoch();

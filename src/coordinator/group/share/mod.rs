@@ -49,7 +49,7 @@ impl Step<'_> {
     }
 
     fn found_share_group(&mut self) {
-        let empty_since_ms = self.context.wall_ms;
+        let empty_since_ms = self.context.retention_start_ms();
         if !self.group.exists() {
             self.edit_header(|header| {
                 *header = Header {

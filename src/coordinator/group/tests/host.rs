@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use uuid::Uuid;
 
+use crate::cluster::ClockCheck;
 use crate::config::{BrokerSettings, GroupSettings, Layers, Overrides};
 use crate::coordinator::{
     Call, Catalog, Context, Effects, GroupCoordinator, Reply, Request, StoredRecord, Ticket,
@@ -27,6 +28,7 @@ pub struct World {
     pub memory_bytes: usize,
     started: Instant,
     pub elapsed_ms: u64,
+    pub clock: ClockCheck,
 }
 
 impl World {
@@ -34,6 +36,7 @@ impl World {
         Context {
             now: self.started + Duration::from_millis(self.elapsed_ms),
             wall_ms: 1_800_000_000_000 + self.elapsed_ms as i64,
+            clock: self.clock,
             settings: &self.settings,
             catalog: self,
             spare_bytes: self.memory_bytes.saturating_sub(held_bytes),
@@ -105,6 +108,7 @@ impl Host {
             memory_bytes: usize::MAX,
             started: Instant::now(),
             elapsed_ms: 0,
+            clock: ClockCheck::Passed,
         };
         world.group_settings.consumer_assignment_interval_ms = 0;
         let mut host = Self {

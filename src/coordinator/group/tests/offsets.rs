@@ -229,6 +229,27 @@ fn an_outsiders_offsets_expire_one_by_one_and_take_the_group_with_them() {
 }
 
 #[test]
+fn offsets_do_not_expire_by_a_clock_that_is_unchecked_or_skewed() {
+    use crate::cluster::ClockCheck::{Passed, Pending, Skewed};
+    let mut host = forgetful();
+    host.try_commit("", -1, 0);
+    host.world.clock = Pending;
+    host.try_commit("", -1, 1);
+    for clock in [Pending, Skewed { by_ms: 1 << 30 }] {
+        host.world.clock = clock;
+        host.advance(2 * RETENTION_MS);
+        assert_eq!(host.offsets().len(), 2);
+    }
+    // The second commit's time was unknown, so its retention starts now.
+    host.world.clock = Passed;
+    host.advance(RETENTION_MS / 2);
+    assert_eq!(host.offsets(), [(("t".into(), 1), 7)]);
+    host.restart();
+    host.advance(RETENTION_MS);
+    assert_eq!(host.offsets(), []);
+}
+
+#[test]
 fn a_subscribed_topics_offsets_last_until_a_retention_after_the_last_member() {
     for is_classic in [true, false] {
         let mut host = forgetful();

@@ -1,0 +1,410 @@
+//! Repairing a damaged segment with batches from other replicas.
+//!
+//! A new segment is written from the old one's intact batches, and from other replicas' for each
+//! hole. Only when it is durable does one journal entry put it in the old one's place. Batches of the
+//! same offset and leader epoch are the same on every replica, so each may come from any of them.
+//!
+//! Compaction is the exception, since replicas compact apart. Another's copy of a hole may hold a
+//! value whose tombstone is gone here, or lack a tombstone or marker that is still needed here. So in
+//! a compacted log a hole takes only a copy of exactly its size. If there is none, all segments are
+//! copied from one replica, and replaced together.
+
+use std::io;
+use std::ops::Range;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use super::entry::Change;
+use super::examine::Finding;
+use super::log::{Derived, Log, SegmentSummary};
+use super::mend::fillers;
+use super::new_segment::{NewSegment, RewriteError, is_filler};
+use super::segment::SharedSegment;
+use super::store::Store;
+use crate::protocol::batch::{self, Batch};
+use crate::runtime::breathe;
+
+/// One write keeps the disk from the journal for no longer than a bulk append does.
+const WRITE_BYTES: usize = 256 << 10;
+
+/// What a repair asks of another replica.
+#[derive(Clone, Debug)]
+pub struct RangeWanted {
+    pub offsets: Range<i64>,
+    /// Of the first of them, unless any will do.
+    pub leader_epoch: Option<i32>,
+    /// It is part of a copy of the whole log, which must not be compacted until that ends.
+    pub is_of_whole: bool,
+}
+
+/// The other replicas of a log, by number.
+pub trait OtherReplicas {
+    fn count(&self) -> usize;
+    /// The replica's intact batches from the one that holds the first offset, as many as suit it, or
+    /// none. `None` if it does not answer, and from then on.
+    fn fetch(&mut self, replica: usize, wanted: RangeWanted)
+    -> impl Future<Output = Option<Bytes>>;
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum RepairError {
+    #[error("no other replica that answers has offset {} intact", .0.start)]
+    Missing(Range<i64>),
+    #[error(
+        "the other replicas are compacted differently, and none that answers is intact from start to end"
+    )]
+    CompactedApart,
+    #[error(transparent)]
+    Rewrite(#[from] RewriteError),
+    #[error(transparent)]
+    Open(#[from] io::Error),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Source {
+    /// Any replica, starting with this one.
+    Any(usize),
+    /// This replica alone, as part of a copy of the whole log.
+    Only(usize),
+}
+
+/// One attempt at the damage of one log.
+pub struct Repair<'a, S, R> {
+    store: &'a Store<S>,
+    log: &'a Rc<Log<S>>,
+    others: R,
+    is_compacted: bool,
+    last_cut: u64,
+    /// Records from here on are to be truncated, and need no repair.
+    end_offset: i64,
+    /// A hole was filled with more or fewer bytes than it had.
+    differs: bool,
+    pub fetched_bytes: u64,
+    /// Of new segments, also those that were given up.
+    pub written_bytes: u64,
+}
+
+impl<'a, S: Derived, R: OtherReplicas> Repair<'a, S, R> {
+    /// `is_compacted` is what the topic's settings say.
+    pub fn new(store: &'a Store<S>, log: &'a Rc<Log<S>>, others: R, is_compacted: bool) -> Self {
+        Self {
+            store,
+            log,
+            others,
+            is_compacted: is_compacted || log.clean_offset() > 0,
+            last_cut: log.last_cut(),
+            end_offset: i64::MAX,
+            differs: false,
+            fetched_bytes: 0,
+            written_bytes: 0,
+        }
+    }
+
+    /// Repairs each damaged segment that it can, durably. The error is that of the last that it cannot.
+    pub async fn run(&mut self) -> Result<(), RepairError> {
+        let mut damaged = self.log.contents.borrow().segments.clone();
+        let mut outcome = Ok(());
+        while let Some(segment) = damaged.pop_front() {
+            let id = segment.borrow().info.id;
+            if self.log.contents.borrow().damage.segments.contains_key(&id) {
+                outcome = self.repair(&segment).await.and(outcome);
+            }
+        }
+        outcome
+    }
+
+    /// As [`Store::truncate`], for when the segment to cut is damaged. What is cut off may be on no other replica.
+    pub async fn truncate(&mut self, end_offset: i64) -> Result<(), RepairError> {
+        self.end_offset = end_offset;
+        let segment = self.log.contents.borrow().segment_at(end_offset).cloned();
+        self.repair(&segment.ok_or(RewriteError::Overtaken)?).await
+    }
+
+    async fn repair(&mut self, old: &SharedSegment) -> Result<(), RepairError> {
+        self.check_log(old)?;
+        let id = old.borrow().info.id;
+        self.check_missing(id).await?;
+        if !old.borrow().sealed {
+            self.store.roll(self.log);
+        }
+        let is_empty = old.borrow().info.bytes == 0;
+        let outcome = if is_empty {
+            Ok(())
+        } else {
+            self.replace(old).await
+        };
+        let damage = &mut self.log.contents.borrow_mut().damage.segments;
+        match (&outcome, damage.get_mut(&id)) {
+            (Ok(()), _) => drop(damage.remove(&id)),
+            (Err(RepairError::Missing(offsets)), Some(damage)) => {
+                damage.missing = Some(offsets.clone())
+            }
+            _ => {}
+        }
+        outcome
+    }
+
+    /// Asks first for what stopped the last attempt, so that waiting for a replica copies nothing.
+    async fn check_missing(&mut self, id: u64) -> Result<(), RepairError> {
+        let missing = {
+            let contents = self.log.contents.borrow();
+            let missing = contents
+                .damage
+                .segments
+                .get(&id)
+                .and_then(|it| it.missing.clone());
+            let end_offset = contents.end_offset.min(self.end_offset);
+            missing.map(|it| it.start.max(contents.start_offset)..it.end.min(end_offset))
+        };
+        match missing.filter(|offsets| !offsets.is_empty()) {
+            Some(offsets) => self.fetch(0, offsets, Source::Any(0)).await.map(drop),
+            None => Ok(()),
+        }
+    }
+
+    async fn replace(&mut self, old: &SharedSegment) -> Result<(), RepairError> {
+        for first in 0..self.others.count().max(1) {
+            self.differs = false;
+            match self.fill_holes(old, Source::Any(first)).await {
+                Err(RepairError::CompactedApart) => {}
+                new => return self.commit(vec![(old.clone(), new?)]).await,
+            }
+        }
+        self.store.roll(self.log);
+        let mut all = Vec::from(self.log.contents.borrow().segments.clone());
+        let end_offset = self.end_offset;
+        all.retain(|it| it.borrow().sealed && it.borrow().info.base_offset <= end_offset);
+        for replica in 0..self.others.count() {
+            match self.copy_all(&all, replica).await {
+                Err(RepairError::Missing(_)) => {}
+                new => return self.commit(all.into_iter().zip(new?).collect()).await,
+            }
+        }
+        Err(RepairError::CompactedApart)
+    }
+
+    fn start_segment(&self, old: &SegmentSummary) -> Result<NewSegment<'a, S>, RepairError> {
+        if !self.store.holds(self.log) {
+            Err(RewriteError::Overtaken)?
+        } else if self.store.spare_bytes_with_reserve() < old.bytes as i64 {
+            Err(RewriteError::Full)?
+        }
+        Ok(NewSegment::start(
+            self.store,
+            self.log,
+            old.base_offset,
+            WRITE_BYTES,
+        ))
+    }
+
+    async fn fill_holes(
+        &mut self,
+        old: &SharedSegment,
+        source: Source,
+    ) -> Result<NewSegment<'a, S>, RepairError> {
+        let info = old.borrow().info.clone();
+        let new = self.start_segment(&info)?;
+        let mut walk = self.store.walk_file(self.log, old, None).await?;
+        while new.offsets().end < self.end_offset
+            && let Some(finding) = walk.next().await
+        {
+            self.check_log(old)?;
+            match finding {
+                Finding::Batch(batch) if batch.header.next_offset() > self.end_offset => {
+                    if is_filler(&batch.header) {
+                        self.pad(&new, self.end_offset).await?;
+                    }
+                    break;
+                }
+                Finding::Batch(batch) => self.push(&new, &batch).await?,
+                Finding::Hole(hole) => {
+                    let before = new.bytes();
+                    self.fill(&new, hole.offsets.end, source).await?;
+                    self.differs = hole.offsets.end > self.log.start_offset()
+                        && new.bytes() - before != hole.positions.end - hole.positions.start;
+                    if self.differs && self.is_compacted {
+                        return Err(RepairError::CompactedApart);
+                    } else if self.differs {
+                        // What ended the hole may be a batch that a damaged record holds as its value.
+                        self.fill(&new, info.next_offset, source).await?;
+                        break;
+                    }
+                }
+            }
+            breathe().await;
+        }
+        new.seal(&info, &info).await?;
+        Ok(new)
+    }
+
+    async fn copy_all(
+        &mut self,
+        all: &[SharedSegment],
+        replica: usize,
+    ) -> Result<Vec<NewSegment<'a, S>>, RepairError> {
+        let mut copies = Vec::new();
+        for old in all {
+            let info = old.borrow().info.clone();
+            let new = self.start_segment(&info)?;
+            self.fill(&new, info.next_offset, Source::Only(replica))
+                .await?;
+            new.seal(&info, &info).await?;
+            copies.push(new);
+        }
+        Ok(copies)
+    }
+
+    /// Continues the new segment up to `until` with other replicas' batches.
+    async fn fill(
+        &mut self,
+        new: &NewSegment<'a, S>,
+        until: i64,
+        source: Source,
+    ) -> Result<(), RepairError> {
+        let until = until.min(self.end_offset);
+        while new.offsets().end < until {
+            let offsets = new.offsets().end.max(self.log.start_offset())..until;
+            if offsets.is_empty() {
+                return self.pad(new, until).await;
+            }
+            for batch in self.fetch(new.offsets().end, offsets, source).await? {
+                if is_filler(&batch.header) {
+                    self.pad(new, batch.header.next_offset().min(until)).await?;
+                } else {
+                    // Only records before the log's start are passed over.
+                    self.pad(new, batch.header.base_offset).await?;
+                    self.push(new, &batch).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// At least one batch for the start of `offsets`. None with records begins before `earliest`.
+    async fn fetch(
+        &mut self,
+        earliest: i64,
+        offsets: Range<i64>,
+        source: Source,
+    ) -> Result<Vec<Batch>, RepairError> {
+        let count = self.others.count();
+        let (Source::Any(first) | Source::Only(first)) = source;
+        let is_of_whole = source == Source::Only(first);
+        let wanted = RangeWanted {
+            offsets: offsets.clone(),
+            leader_epoch: self.log.epoch_at(offsets.start),
+            is_of_whole,
+        };
+        let (mut filler, mut have_all_answered) = (None, true);
+        for turn in 0..if is_of_whole { 1 } else { count } {
+            let answer = self
+                .others
+                .fetch((first + turn) % count, wanted.clone())
+                .await;
+            have_all_answered &= answer.is_some();
+            let mut batches = self.fitting(&answer.unwrap_or_default(), earliest, &offsets);
+            // Without compaction, a filler stands for records that `ringlane repair` gave up there. Another may have them.
+            if !self.is_compacted
+                && let Some(place) = batches.iter().position(|it| is_filler(&it.header))
+            {
+                let given_up = batches.drain(place..).next();
+                filler = filler.or(given_up.filter(|_| place == 0));
+            }
+            if !batches.is_empty() {
+                self.fetched_bytes += batches.iter().map(|it| it.header.size as u64).sum::<u64>();
+                return Ok(batches);
+            }
+        }
+        let filler = filler.filter(|_| have_all_answered);
+        filler
+            .map(|it| vec![it])
+            .ok_or(RepairError::Missing(offsets))
+    }
+
+    /// The batches at the start of an answer that are intact, and are this log's for `offsets`.
+    fn fitting(&self, answer: &Bytes, earliest: i64, offsets: &Range<i64>) -> Vec<Batch> {
+        let mut offset = offsets.start;
+        let fits = |batch: &Batch| {
+            let header = &batch.header;
+            let (from, until) = (offset, header.next_offset().min(offsets.end));
+            offset = header.next_offset();
+            let is_own_epoch = |offset| self.log.epoch_at(offset) == Some(header.leader_epoch);
+            let lies_within = earliest <= header.base_offset && header.next_offset() <= offsets.end;
+            from < until
+                && (header.base_offset == from
+                    || (from == offsets.start && header.base_offset < from))
+                && (lies_within || is_filler(header))
+                && is_own_epoch(from)
+                && is_own_epoch(until - 1)
+                && batch.checksum_matches()
+        };
+        batch::batches(answer)
+            .map_while(Result::ok)
+            .take_while(fits)
+            .collect()
+    }
+
+    async fn pad(&mut self, new: &NewSegment<'a, S>, until: i64) -> Result<(), RepairError> {
+        for filler in fillers(self.log, new.offsets().end..until) {
+            self.push(new, &filler).await?;
+        }
+        Ok(())
+    }
+
+    async fn push(&mut self, new: &NewSegment<'a, S>, batch: &Batch) -> Result<(), RepairError> {
+        self.written_bytes += batch.header.size as u64;
+        Ok(new.push(batch).await?)
+    }
+
+    /// Fails if `old` has left the log, or its offsets may have another meaning.
+    fn check_log(&self, old: &SharedSegment) -> Result<(), RewriteError> {
+        let contents = self.log.contents.borrow();
+        let current = contents.segment_at(old.borrow().info.base_offset);
+        let is_same = self.store.holds(self.log)
+            && contents.last_cut == self.last_cut
+            && current.is_some_and(|current| Rc::ptr_eq(current, old));
+        is_same.then_some(()).ok_or(RewriteError::Overtaken)
+    }
+
+    /// The changes are queued together, and so are committed together.
+    async fn commit(
+        &mut self,
+        mut segments: Vec<(SharedSegment, NewSegment<'a, S>)>,
+    ) -> Result<(), RepairError> {
+        let (store, log) = (self.store, self.log);
+        // Retention may have taken the first ones.
+        segments.retain(|(old, _)| old.borrow().info.next_offset > log.start_offset());
+        segments
+            .iter()
+            .try_for_each(|(old, _)| self.check_log(old))?;
+        let Some((_, last)) = segments.last() else {
+            return Err(RewriteError::Overtaken)?;
+        };
+        if self.differs {
+            let end_offset = last.offsets().end;
+            log.contents.borrow_mut().note_recopied(end_offset);
+            store.enqueue(
+                log,
+                store.take_number(),
+                Change::Recopied { end_offset },
+                Vec::new(),
+            );
+        }
+        for (old, new) in segments {
+            if old.borrow().info.next_offset <= self.end_offset {
+                assert_eq!(new.offsets().end, old.borrow().info.next_offset);
+                new.commit()?;
+            } else {
+                let end_offset = new
+                    .offsets()
+                    .end
+                    .max(log.start_offset().min(self.end_offset));
+                let has_records = new.bytes() > 0 && end_offset > log.start_offset();
+                store.cut(log, end_offset, has_records.then(|| new.keep()));
+            }
+        }
+        store.settled().await;
+        Ok(())
+    }
+}
