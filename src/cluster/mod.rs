@@ -11,7 +11,7 @@ mod image;
 mod partition;
 mod rights;
 
-pub use clock::{ClockCheck, MajorityClock, Time};
+pub use clock::{ClockCheck, MAX_SKEW_MS, MajorityClock, Time};
 pub use controller::{
     Controller, ControllerLink, Ending, Event, RaftLog, Ruling, StoredLog, Update,
 };

@@ -27,17 +27,29 @@ pub struct ClusterPort {
     directory: DataDir,
 }
 
-/// Whether the clients from furthest away must log in, or are bound by ACLs. An anonymous listener on
-/// loopback lets in nobody from another host.
-fn has_logins(startup: &Startup, settings: &BrokerSettings, listeners: &[TcpListener]) -> bool {
-    let any_is_exposed = listeners.iter().any(is_exposed);
+/// Whether someone who reaches the cluster port at `port` may have to log in, or is bound by ACLs. An
+/// anonymous listener on another address may be out of that caller's reach.
+fn has_logins(
+    startup: &Startup,
+    settings: &BrokerSettings,
+    listeners: &[TcpListener],
+    port: &TcpListener,
+) -> bool {
     let asks_who = |spec: &ListenerSpec| {
         spec.scheme.has_sasl() || spec.scheme.has_tls() && startup.security.requires_certificates()
     };
+    let ip_of = |bound: &TcpListener| bound.local_addr().ok().map(|it| it.ip().to_canonical());
+    let any_is_exposed = listeners.iter().any(is_exposed);
+    let is_as_reachable = |bound: &TcpListener| match is_exposed(port) {
+        true => ip_of(bound).is_some_and(|it| it.is_unspecified() || Some(it) == ip_of(port)),
+        false => is_exposed(bound),
+    };
+    let lets_anyone_in = |(spec, bound): (&ListenerSpec, &TcpListener)| {
+        !asks_who(spec) && (!any_is_exposed || is_as_reachable(bound))
+    };
     settings.authorizer_enable
-        || (startup.listeners.iter().zip(listeners))
-            .filter(|(_, bound)| is_exposed(bound) == any_is_exposed)
-            .all(|(spec, _)| asks_who(spec))
+        || (startup.listeners.iter().any(asks_who)
+            && !startup.listeners.iter().zip(listeners).any(lets_anyone_in))
 }
 
 impl ClusterPort {
@@ -58,7 +70,7 @@ impl ClusterPort {
             }
         }
         let exposure = ExposureT {
-            has_logins: has_logins(startup, &startup.settings(), listeners),
+            has_logins: has_logins(startup, &startup.settings(), listeners, bound),
             is_port_open: is_exposed(bound) && !guard.requires_secret(),
         };
         if exposure.is_port_open {

@@ -41,6 +41,11 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
     let settings = startup.settings();
     let protection = Protection::load(&startup, &settings)?;
     let (directory, lock) = claims::lock_directory(&startup.data_dir)?;
+    if directory.unfenced().try_exists()? {
+        return Err(
+            "`ringlane repair` was cut short while it ended transactions: run it again".into(),
+        );
+    }
     let listeners: Vec<TcpListener> = startup
         .listeners
         .iter()

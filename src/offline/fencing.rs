@@ -4,9 +4,11 @@
 //! that it has committed, so the coordinator's record is changed as a timeout would change it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
 use std::rc::Rc;
 
-use super::{Failure, Stopped, limits};
+use super::repair::sync;
+use super::{Damage, Failure, Stopped, limits};
 use crate::cluster::TRANSACTIONS_TOPIC;
 use crate::coordinator::transaction::abort_if_open;
 use crate::coordinator::{Unpacker, pack};
@@ -16,6 +18,33 @@ use crate::shard::Store;
 use crate::storage::{Finding, Log, RollRule, SpaceClaims};
 
 impl Stopped {
+    /// The note of [`Self::note_unfenced`], if a repair that was cut short has left one.
+    pub(super) fn unfinished_repair(&self) -> Option<Damage> {
+        let (file, problem) = (
+            self.directory.unfenced(),
+            "a repair was cut short while it ended transactions",
+        );
+        file.exists().then(|| Damage::of_file(file, problem.into()))
+    }
+
+    /// Stores the producers to fence, since a repaired log no longer tells of them. Returns them with
+    /// those of earlier runs. The node does not start until they are fenced.
+    pub(super) fn note_unfenced(&self, mut ids: BTreeSet<i64>) -> Result<BTreeSet<i64>, Failure> {
+        let file = self.directory.unfenced();
+        if file.try_exists()? {
+            let earlier = serde_json::from_slice::<Vec<i64>>(&fs::read(&file)?);
+            ids.extend(earlier.map_err(|error| format!("{} is damaged: {error}", file.display()))?);
+        }
+        if !ids.is_empty() {
+            let draft = file.with_extension("unfenced.draft");
+            fs::write(&draft, serde_json::to_vec(&ids)?)?;
+            File::open(&draft)?.sync_all()?;
+            fs::rename(draft, file)?;
+            sync(&self.directory.0)?;
+        }
+        Ok(ids)
+    }
+
     /// Only for the coordinators of which this node has the last copy. Their logs must be repaired.
     pub(super) async fn fence_producers(
         &self,
@@ -38,7 +67,8 @@ impl Stopped {
             }
             store.rest().await?;
         }
-        Ok(())
+        fs::remove_file(self.directory.unfenced())?;
+        Ok(sync(&self.directory.0)?)
     }
 }
 

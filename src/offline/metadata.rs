@@ -120,7 +120,7 @@ impl Stopped {
     pub(super) fn voters_can_replace(&self, damage: &Damage) -> bool {
         let mut brokers = self.image.brokers.values();
         self.has_peers
-            && damage.file != self.directory.manifest()
+            && ![self.directory.manifest(), self.directory.unfenced()].contains(&damage.file)
             && brokers.any(|it| it.is_voter && it.id != self.manifest.node_id)
     }
 
@@ -142,6 +142,11 @@ impl Stopped {
             fs::remove_dir_all(&draft)?;
         }
         disk.create_dir(&draft).await?;
+        // The log may hold the cluster's secret.
+        fs::set_permissions(
+            &draft,
+            fs::metadata(self.directory.metadata_copy())?.permissions(),
+        )?;
         for entry in fs::read_dir(self.directory.metadata_copy())? {
             let entry = entry?;
             let target = draft.join(entry.file_name());

@@ -172,6 +172,7 @@ impl Stopped {
             damage: self.metadata_damage.clone(),
             ..Report::default()
         };
+        report.damage.extend(self.unfinished_repair());
         for shard in 0..self.manifest.shards {
             let damage = |file, problem| Damage {
                 shard: Some(shard),

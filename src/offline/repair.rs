@@ -1,6 +1,6 @@
 //! Gives up what is damaged and keeps the rest. It can be cut short at any moment, and run again.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
@@ -208,9 +208,13 @@ impl Stopped {
         let disk: Rc<dyn Disk> = Rc::new(DirectDisk::new(&root, &self.lock)?);
         let aside = root.join(SET_ASIDE).join(wall_ms().to_string());
         fs::create_dir_all(&aside)?;
+        let markers = plan.endings.values().flatten().map(|it| it.marker);
+        let aborted = markers.filter(|it| !it.commits).map(|it| it.producer_id);
+        let aborted = self.note_unfenced(aborted.collect())?;
         let mut by_shard = BTreeMap::<_, Vec<_>>::new();
         plan.to_repair
             .iter()
+            .filter(|it| it.file != self.directory.unfenced())
             .for_each(|it| by_shard.entry(it.shard).or_default().push(it));
         for (shard, damage) in by_shard {
             match (shard, damage[0].key) {
@@ -230,11 +234,6 @@ impl Stopped {
                 }
             }
         }
-        let markers = plan.endings.values().flatten().map(|it| it.marker);
-        let aborted: BTreeSet<_> = markers
-            .filter(|it| !it.commits)
-            .map(|it| it.producer_id)
-            .collect();
         if !aborted.is_empty() {
             self.fence_producers(&disk, &aborted).await?;
         }

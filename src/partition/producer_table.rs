@@ -175,11 +175,12 @@ impl Page {
                 .reserve_exact(entry.len().saturating_sub(positions.len()));
             self.bytes.splice(positions, entry);
         }
+        self.cover(producer.last_offset);
+    }
+
+    fn cover(&mut self, last_offset: i64) {
         let (lowest, highest) = self.last_offsets;
-        self.last_offsets = (
-            lowest.min(producer.last_offset),
-            highest.max(producer.last_offset),
-        );
+        self.last_offsets = (lowest.min(last_offset), highest.max(last_offset));
     }
 
     fn of(first_key: u64, producers: impl IntoIterator<Item = (u64, Producer)>) -> Self {
@@ -313,15 +314,22 @@ impl ProducerTable {
     }
 
     pub fn from_bytes(mut bytes: &[u8]) -> Option<Self> {
-        let mut table = Self::default();
+        let (mut table, mut last_key) = (Self::default(), None);
         while !bytes.is_empty() {
             let (first_key, length) = (take_varint(&mut bytes)?, take_varint(&mut bytes)?);
-            let (page, mut end) = (bytes.split_off(..usize::try_from(length).ok()?)?, 0);
-            for entry in entries(first_key, page) {
-                table.put(entry.key as i64, &Producer::unpack(entry.packed)?);
-                end = entry.positions.end;
+            let packed = bytes.split_off(..usize::try_from(length).ok()?)?;
+            (last_key < Some(first_key)).then_some(())?;
+            let (mut page, mut end) = (Page::EMPTY, 0);
+            for entry in entries(first_key, packed) {
+                (entry.key >= first_key && last_key < Some(entry.key)).then_some(())?;
+                page.cover(Producer::unpack(entry.packed)?.last_offset);
+                (last_key, end) = (Some(entry.key), entry.positions.end);
+                table.count += 1;
             }
-            (end == page.len()).then_some(())?;
+            (end == packed.len() && end > 0).then_some(())?;
+            page.bytes = packed.to_vec();
+            table.packed_bytes += packed.len();
+            table.pages.insert(first_key, page);
         }
         Some(table)
     }

@@ -205,18 +205,15 @@ impl Producers {
 
     /// For [`Derived::inherit`], on a follower that copies the log from `start_offset` on.
     pub fn packed_before(&self, start_offset: i64) -> Vec<u8> {
-        let mut earlier = ProducerTable::default();
-        for (id, mut producer) in self.by_id.iter() {
-            let is_wholly_before = producer.last_offset < start_offset;
+        let mut earlier = self.by_id.clone();
+        earlier.edit(start_offset..=i64::MAX, |_, producer| {
             producer.truncate(start_offset);
-            producer.last_offset = producer.last_offset.min(start_offset - 1);
+            producer.last_offset = start_offset - 1;
             if producer.marker_offset >= start_offset {
                 (producer.marker_serial, producer.marker_offset) = (Serial::NONE, -1);
             }
-            if is_wholly_before || !producer.batches.is_empty() {
-                earlier.put(id, &producer);
-            }
-        }
+            !producer.batches.is_empty()
+        });
         earlier.to_bytes()
     }
 

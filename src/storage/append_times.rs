@@ -5,8 +5,10 @@
 //! decision taken from it can be late, but never early. It is exact at both ends of every segment,
 //! and elsewhere late by at most a quarter of the record's age.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::segment::SharedSegment;
 use crate::schema::storage::AppendTimeT;
 
 /// The time of records that no leader with a checked clock has dated yet, such as those of format 1.
@@ -23,6 +25,18 @@ pub(super) struct AppendTimes {
     entries: Vec<AppendTimeT>,
     /// How many the last thinning left.
     thinned: usize,
+}
+
+/// Format 1 tells only of each segment's first batch whether its producer dated it.
+pub(super) fn times_of_format_1(segments: &VecDeque<SharedSegment>) -> Vec<AppendTimeT> {
+    let mut times = AppendTimes::default();
+    for segment in segments {
+        let info = &segment.borrow().info;
+        if info.next_offset > info.base_offset {
+            times.note(info.next_offset, None, info.first_timestamp < 0);
+        }
+    }
+    times.entries
 }
 
 impl AppendTimes {

@@ -11,7 +11,7 @@ use std::rc::Rc;
 use flatbuffers::FlatBufferBuilder;
 use uuid::Uuid;
 
-use super::append_times::AppendTimes;
+use super::append_times::{AppendTimes, times_of_format_1};
 use super::compaction::Progress;
 use super::error::persist;
 use super::index::{self, PAGE_ENTRIES};
@@ -168,9 +168,9 @@ pub(super) fn restore<S: Derived>(record: &[u8]) -> Result<Log<S>, String> {
     if !plausible::layout(&contents) {
         return Err("a log's segments do not hold its offsets".into());
     }
-    contents.append_times =
-        AppendTimes::restore(record.append_times.unwrap_or_default(), contents.end_offset)
-            .ok_or("a log's append times do not fit its offsets")?;
+    let times = (record.append_times).unwrap_or_else(|| times_of_format_1(&contents.segments));
+    contents.append_times = AppendTimes::restore(times, contents.end_offset)
+        .ok_or("a log's append times do not fit its offsets")?;
     contents.compaction = Progress {
         clean_offset: record.clean_offset,
         tombstones: record.tombstones,

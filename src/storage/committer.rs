@@ -46,6 +46,13 @@ impl<S> Queued<S> {
         }
     }
 
+    fn inherited_bytes(&self) -> u64 {
+        match &self.change {
+            Change::Inherited(state) => state.len() as u64,
+            _ => 0,
+        }
+    }
+
     /// A repair may replace many segments with another replica's, and a mix of the two is no valid log.
     fn goes_with(&self, next: &Self) -> bool {
         Rc::ptr_eq(&self.log, &next.log)
@@ -182,6 +189,7 @@ impl<S> CommitQueue<S> {
             } else {
                 &mut journaled
             }) += bytes + ENTRY_BYTES;
+            journaled += queued.inherited_bytes();
             journaled <= most_journaled && bulk <= MAX_BULK_BYTES
         };
         let mut count = waiting.iter().take_while(fits).count().max(1);
@@ -263,7 +271,10 @@ impl<S: Derived> Store<S> {
             .await;
 
         let commit = encode(&mut changes);
-        if changes.iter().any(|queued| queued.appended_bytes() > 0) {
+        if changes
+            .iter()
+            .any(|queued| queued.appended_bytes() + queued.inherited_bytes() > 0)
+        {
             self.journal.until_room_beyond(&commit).await;
         }
         let bytes = self.journal.commit(commit).await;
@@ -339,9 +350,8 @@ fn encode<S>(changes: &mut [Queued<S>]) -> Commit {
             let heads = written_heads(&segment, append);
             append.heads_bytes = heads.map(|head| (head.end - head.start) as u32).sum();
             bytes += append.trailer_bytes();
-        } else if let Change::Inherited(state) = &queued.change {
-            bytes += state.len();
         }
+        bytes += queued.inherited_bytes() as usize;
     }
     let mut commit = Commit::with_capacity(bytes);
     let mut fields = Vec::with_capacity(ENTRY_BYTES as usize);

@@ -128,6 +128,11 @@ impl DataDir {
         self.0.join(METADATA_COPY)
     }
 
+    /// Exists while `ringlane repair` has aborted transactions that their coordinators may think open.
+    pub fn unfenced(&self) -> PathBuf {
+        self.0.join("repair.unfenced")
+    }
+
     pub fn manifest(&self) -> PathBuf {
         self.0.join(MANIFEST)
     }

@@ -16,7 +16,7 @@ use super::log::{Derived, LogKey, LogName};
 use super::repair::RangeWanted;
 use super::scanner::Scanner;
 use super::store::Store;
-use crate::runtime::{Disk, Open, block_floor};
+use crate::runtime::{Disk, Open, block_floor, breathe};
 
 const SUFFIX: &str = ".orphan";
 
@@ -28,6 +28,8 @@ pub struct Orphan {
     pub next_offset: Option<i64>,
     /// The position and offset at which the last read ended, so that the next need not start over.
     cursor: Cell<(u64, i64)>,
+    /// Of its last intact batch, once it has been read through.
+    end_offset: Cell<Option<i64>>,
 }
 
 /// For each partition, by offset.
@@ -43,6 +45,7 @@ impl Orphan {
             base_offset,
             next_offset: None,
             cursor: Cell::new((0, base_offset)),
+            end_offset: Cell::new(None),
         })
     }
 
@@ -59,18 +62,27 @@ impl Orphan {
         }
     }
 
+    async fn scan_from(&self, disk: &dyn Disk, position: u64) -> io::Result<Scanner> {
+        let (file, stored) = (
+            disk.open(&self.path, Open::Existing).await?,
+            block_floor(self.bytes),
+        );
+        Ok(Scanner::new(
+            Some(file),
+            stored,
+            Bytes::new(),
+            position..u64::MAX,
+        ))
+    }
+
     async fn read(&self, disk: &dyn Disk, wanted: &RangeWanted, max_bytes: usize) -> Vec<Bytes> {
         let mut expected = match self.cursor.get() {
             cursor @ (_, offset) if offset <= wanted.offsets.start => cursor,
             _ => (0, self.base_offset),
         };
-        let file = disk.open(&self.path, Open::Existing).await.ok();
-        let mut scanner = Scanner::new(
-            file,
-            block_floor(self.bytes),
-            Bytes::new(),
-            expected.0..u64::MAX,
-        );
+        let Ok(mut scanner) = self.scan_from(disk, expected.0).await else {
+            return Vec::new();
+        };
         let mut run = Run::new(wanted.offsets.start, max_bytes);
         while let Some((position, batch)) = scanner.next_in_order(expected.1, None, |_| true).await
         {
@@ -134,6 +146,21 @@ impl<S: Derived> Store<S> {
             }
         }
         Vec::new()
+    }
+
+    /// The offset after the orphan's last record.
+    pub async fn orphan_end(&self, orphan: &Orphan) -> io::Result<i64> {
+        if let Some(known) = orphan.next_offset.or(orphan.end_offset.get()) {
+            return Ok(known);
+        }
+        let mut scanner = orphan.scan_from(&*self.files.disk, 0).await?;
+        let mut end_offset = orphan.base_offset;
+        while let Some((_, batch)) = scanner.next_in_order(end_offset, None, |_| true).await {
+            end_offset = batch.header.next_offset();
+            breathe().await;
+        }
+        orphan.end_offset.set(Some(end_offset));
+        Ok(end_offset)
     }
 
     /// For when its records are known to be durable elsewhere, or deleted.

@@ -7,7 +7,8 @@
 //! Compaction is the exception, since replicas compact apart. Another's copy of a hole may hold a
 //! value whose tombstone is gone here, or lack a tombstone or marker that is still needed here. So in
 //! a compacted log a hole takes only a copy of exactly its size. If there is none, all segments are
-//! copied from one replica, and replaced together.
+//! copied from one replica, and replaced together. If none is whole, copies are mixed after all where
+//! the records are too young for any tombstone or marker among or after them to have expired.
 
 use std::io;
 use std::ops::Range;
@@ -78,6 +79,8 @@ pub struct Repair<'a, S, R> {
     last_cut: u64,
     /// Records from here on are to be truncated, and need no repair.
     end_offset: i64,
+    /// On no replica has a tombstone or marker from this offset on expired.
+    pub unexpired_from: i64,
     /// A hole was filled with more or fewer bytes than it had.
     differs: bool,
     pub fetched_bytes: u64,
@@ -95,6 +98,7 @@ impl<'a, S: Derived, R: OtherReplicas> Repair<'a, S, R> {
             is_compacted: is_compacted || log.clean_offset() > 0,
             last_cut: log.last_cut(),
             end_offset: i64::MAX,
+            unexpired_from: i64::MAX,
             differs: false,
             fetched_bytes: 0,
             written_bytes: 0,
@@ -164,12 +168,30 @@ impl<'a, S: Derived, R: OtherReplicas> Repair<'a, S, R> {
     }
 
     async fn replace(&mut self, old: &SharedSegment) -> Result<(), RepairError> {
+        let mixes_from = if self.is_compacted { i64::MAX } else { 0 };
         for first in 0..self.others.count().max(1) {
-            self.differs = false;
-            match self.fill_holes(old, Source::Any(first)).await {
+            match self.fill_holes(old, first, mixes_from).await {
                 Err(RepairError::CompactedApart) => {}
                 new => return self.commit(vec![(old.clone(), new?)]).await,
             }
+        }
+        let error = match self.replace_all().await {
+            Err(
+                error @ (RepairError::CompactedApart | RepairError::Rewrite(RewriteError::Full)),
+            ) => error,
+            outcome => return outcome,
+        };
+        if old.borrow().info.next_offset <= self.unexpired_from {
+            return Err(error);
+        }
+        let new = self.fill_holes(old, 0, self.unexpired_from).await?;
+        self.commit(vec![(old.clone(), new)]).await
+    }
+
+    async fn replace_all(&mut self) -> Result<(), RepairError> {
+        // Finding that out by copying would take the last of the disk from producers.
+        if self.store.spare_bytes() < self.log.size_bytes() as i64 {
+            return Err(RewriteError::Full)?;
         }
         self.store.roll(self.log);
         let mut all = Vec::from(self.log.contents.borrow().segments.clone());
@@ -198,12 +220,15 @@ impl<'a, S: Derived, R: OtherReplicas> Repair<'a, S, R> {
         ))
     }
 
+    /// Asks the replica `first` first. A hole before `mixes_from` takes only a copy of its own size.
     async fn fill_holes(
         &mut self,
         old: &SharedSegment,
-        source: Source,
+        first: usize,
+        mixes_from: i64,
     ) -> Result<NewSegment<'a, S>, RepairError> {
-        let info = old.borrow().info.clone();
+        let (info, source) = (old.borrow().info.clone(), Source::Any(first));
+        self.differs = false;
         let new = self.start_segment(&info)?;
         let mut walk = self.store.walk_file(self.log, old, None).await?;
         while new.offsets().end < self.end_offset
@@ -223,7 +248,7 @@ impl<'a, S: Derived, R: OtherReplicas> Repair<'a, S, R> {
                     self.fill(&new, hole.offsets.end, source).await?;
                     self.differs = hole.offsets.end > self.log.start_offset()
                         && new.bytes() - before != hole.positions.end - hole.positions.start;
-                    if self.differs && self.is_compacted {
+                    if self.differs && hole.offsets.start < mixes_from {
                         return Err(RepairError::CompactedApart);
                     } else if self.differs {
                         // What ended the hole may be a batch that a damaged record holds as its value.

@@ -8,13 +8,13 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::error::{is_passing, persist};
-use super::examine::Finding;
+use super::examine::{Finding, Hole};
 use super::log::{Derived, Log};
 use super::record_file::{RecordWriter, read_records};
 use super::segment::SharedSegment;
 use super::store::Store;
 use crate::runtime::{BLOCK, breathe, now, sleep, sleep_until, wall_ms};
-use crate::schema::storage::{ScrubPlace, ScrubPlaceT};
+use crate::schema::storage::{ScrubFindingT, ScrubPlace, ScrubPlaceT};
 use crate::schema::{to_bytes, verified};
 
 const PLACE_FILE: &str = "scrub";
@@ -58,11 +58,62 @@ impl<S: Derived> Scrubber<S> {
             bytes_per_second: LEAST_BYTES_PER_SECOND,
             owed_bytes: 0,
         };
+        scrubber.check_findings().await;
         loop {
             scrubber.store.stats.borrow_mut().scrub_finished_ms = Some(scrubber.place.finished_ms);
             scrubber.until_due().await;
             scrubber.pass().await;
         }
+    }
+
+    /// A log knows its damage only in memory, so this reports again what a restart has interrupted.
+    async fn check_findings(&mut self) {
+        for finding in self.place.findings.take().unwrap_or_default() {
+            let Some((log, segment)) = self.locate(&finding) else {
+                continue;
+            };
+            let open = async || {
+                self.store
+                    .walk_file(&log, &segment, Some(finding.offset))
+                    .await
+            };
+            let mut walk = persist(open).await;
+            while let Some(next) = walk.next().await {
+                match next {
+                    Finding::Batch(batch) if batch.header.next_offset() <= finding.offset => {}
+                    Finding::Batch(_) => break,
+                    Finding::Hole(hole) => {
+                        self.report(&log, &segment, &hole);
+                        break;
+                    }
+                }
+            }
+        }
+    }
+
+    fn locate(&self, finding: &ScrubFindingT) -> Option<(Rc<Log<S>>, SharedSegment)> {
+        let log = self.store.logs.borrow().get(&finding.incarnation)?.clone();
+        let segment = log.contents.borrow().segment_at(finding.offset)?.clone();
+        let is_stored = segment.borrow().written > 0 && finding.offset < log.end_offset();
+        is_stored.then_some((log, segment))
+    }
+
+    fn report(&mut self, log: &Log<S>, segment: &SharedSegment, hole: &Hole) {
+        let problem = format!(
+            "{}: the scrubber finds no intact batch for offset {} at byte {}",
+            hole.file.display(),
+            hole.offsets.start,
+            hole.positions.start
+        );
+        let id = segment.borrow().info.id;
+        log.report_latent_damage(id, &problem);
+        self.place
+            .findings
+            .get_or_insert_default()
+            .push(ScrubFindingT {
+                incarnation: log.name.incarnation,
+                offset: hole.offsets.start,
+            });
     }
 
     async fn until_due(&mut self) {
@@ -79,6 +130,7 @@ impl<S: Derived> Scrubber<S> {
                     self.place = ScrubPlaceT {
                         started_ms: wall_ms(),
                         finished_ms: self.place.finished_ms,
+                        findings: self.place.findings.take(),
                         is_under_way: true,
                         ..Default::default()
                     }
@@ -150,13 +202,7 @@ impl<S: Derived> Scrubber<S> {
                         self.account(batch.header.size as u64).await;
                     }
                     Finding::Hole(hole) => {
-                        let problem = format!(
-                            "{}: the scrubber finds no intact batch for offset {} at byte {}",
-                            hole.file.display(),
-                            hole.offsets.start,
-                            hole.positions.start
-                        );
-                        log.report_latent_damage(info.id, &problem);
+                        self.report(log, segment, &hole);
                         break;
                     }
                 }
@@ -193,6 +239,9 @@ impl<S: Derived> Scrubber<S> {
 
     async fn save(&mut self) {
         self.saved_at = now();
+        let mut findings = self.place.findings.take().unwrap_or_default();
+        findings.retain(|it| self.locate(it).is_some_and(|(log, _)| log.is_damaged()));
+        self.place.findings = Some(findings);
         let path = self.store.directory.join(PLACE_FILE);
         let save = async {
             let mut writer = RecordWriter::start(&*self.store.files.disk, &path).await?;

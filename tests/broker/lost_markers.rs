@@ -11,6 +11,7 @@ use ringlane::protocol::messages::*;
 use serde_json::Value;
 
 use crate::files::snapshot;
+use crate::lost_metadata::assert_does_not_start;
 use crate::repair::offline;
 use crate::support::*;
 use crate::transactions::{end, open, stable, write};
@@ -181,4 +182,31 @@ fn a_transaction_that_is_aborted_while_open_cannot_commit_in_its_other_partition
     );
     assert_eq!(stable(&broker, 1), (2, vec![producer.id]));
     assert_eq!(committed(&broker), [""; 0]);
+}
+
+#[test]
+fn a_repair_that_is_cut_short_still_fences_the_producers_of_what_it_aborted() {
+    let mut broker = Broker::started(&["--shards", "2"]);
+    broker.client().create_topic("t", 2, &[]);
+    let producer = open(&mut broker.client(), "id", "open");
+    broker.stop();
+    fs::write(broker.data_dir.join("shards-1/0/checkpoint"), [7; 4096]).unwrap();
+    let obstacle = broker.data_dir.join("repair.draft");
+    fs::write(&obstacle, "").unwrap();
+    offline(&broker).assert_fails("repair --yes", "Not a directory");
+    fs::remove_file(obstacle).unwrap();
+    assert_does_not_start(&mut broker);
+    let note = broker.data_dir.join("repair.unfenced");
+    let noted = fs::read(&note).unwrap();
+    offline(&broker).run("repair --yes");
+
+    // As if that run had been cut short at its very end, when no log is damaged any more.
+    fs::write(note, noted).unwrap();
+    assert_does_not_start(&mut broker);
+    offline(&broker).run("repair --yes");
+    broker.start();
+    assert_ne!(
+        end(&mut broker.client(), "id", producer, true),
+        ErrorCode::NONE
+    );
 }

@@ -72,7 +72,7 @@ fn describe(broker: &Broker) -> (String, [i64; 2]) {
 }
 
 #[track_caller]
-fn assert_does_not_start(broker: &mut Broker) {
+pub fn assert_does_not_start(broker: &mut Broker) {
     let (before, logged) = (snapshot(&broker.data_dir), broker.log().len());
     broker.spawn();
     wait_until("the start to fail", || {

@@ -83,7 +83,8 @@ class Nemesis:
         return shutil.disk_usage(node.disk).free == 0
 
     def _flip_a_bit(self, node: Node) -> None:
-        files = [path for part in ("logs", "shards-1", "controller") for path in (node.data / part).rglob("*")]
+        parts = ("logs", "shards-1", "controller", "metadata-copy")
+        files = [path for part in parts for path in (node.data / part).rglob("*")]
         path = self._random.choice(sorted(path for path in files if path.is_file() and path.stat().st_size))
         with path.open("r+b") as file:
             contents = file.read().rstrip(b"\0") or b"\0"

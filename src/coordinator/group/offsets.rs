@@ -76,7 +76,8 @@ impl Step<'_> {
                         offset: partition.committed_offset,
                         leader_epoch: partition.committed_leader_epoch.max(-1),
                         metadata: metadata.into(),
-                        committed_ms: wall_ms,
+                        // A staged offset's time orders it among its rivals, and is replaced at its commit.
+                        committed_ms: transaction.map_or(wall_ms, |_| self.context.wall_ms),
                         expires_ms,
                     };
                     offsets.push((partition.partition_index, offset));

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::call::Refusal;
 use super::offsets::{MEMBER_EPOCH_VERSION, TOPIC_ID_VERSION};
-use super::record::{Name, Record};
+use super::record::{Name, Offset, Record};
 use super::step::Step;
 use super::{GroupCoordinator, limits};
 use crate::coordinator::Context;
@@ -160,7 +160,11 @@ impl Step<'_> {
                         self.write(Record::Staged(rival, None));
                     }
                 }
-                self.write(Record::Offset(topic, partition, Some(staged.offset)));
+                let offset = Offset {
+                    committed_ms: self.context.retention_start_ms(),
+                    ..staged.offset
+                };
+                self.write(Record::Offset(topic, partition, Some(offset)));
             }
         }
         later.is_empty()

@@ -1556,6 +1556,156 @@ impl CompactionPassT {
     }
 }
 
+/// An offset of a log at which the scrubber has met damage.
+// struct ScrubFinding, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct ScrubFinding(pub [u8; 16]);
+impl Default for ScrubFinding {
+    fn default() -> Self {
+        Self([0; 16])
+    }
+}
+impl ::core::fmt::Debug for ScrubFinding {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("ScrubFinding")
+            .field("incarnation", &self.incarnation())
+            .field("offset", &self.offset())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for ScrubFinding {}
+impl<'a> ::flatbuffers::Follow<'a> for ScrubFinding {
+    type Inner = &'a ScrubFinding;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a ScrubFinding>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a ScrubFinding {
+    type Inner = &'a ScrubFinding;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<ScrubFinding>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for ScrubFinding {
+    type Output = ScrubFinding;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const ScrubFinding as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for ScrubFinding {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> ScrubFinding {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(incarnation: u64, offset: i64) -> Self {
+        let mut s = Self([0; 16]);
+        s.set_incarnation(incarnation);
+        s.set_offset(offset);
+        s
+    }
+
+    pub fn incarnation(&self) -> u64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[0..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_incarnation(&mut self, x: u64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[0..].as_mut_ptr(),
+                ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn offset(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[8..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_offset(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[8..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn unpack(&self) -> ScrubFindingT {
+        ScrubFindingT {
+            incarnation: self.incarnation(),
+            offset: self.offset(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct ScrubFindingT {
+    pub incarnation: u64,
+    pub offset: i64,
+}
+impl ScrubFindingT {
+    pub fn pack(&self) -> ScrubFinding {
+        ScrubFinding::new(self.incarnation, self.offset)
+    }
+}
+
 pub enum LogCheckpointOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -2430,6 +2580,7 @@ impl<'a> ScrubPlace<'a> {
     pub const VT_IS_UNDER_WAY: ::flatbuffers::VOffsetT = 8;
     pub const VT_INCARNATION: ::flatbuffers::VOffsetT = 10;
     pub const VT_OFFSET: ::flatbuffers::VOffsetT = 12;
+    pub const VT_FINDINGS: ::flatbuffers::VOffsetT = 14;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2443,13 +2594,16 @@ impl<'a> ScrubPlace<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args ScrubPlaceArgs,
+        args: &'args ScrubPlaceArgs<'args>,
     ) -> ::flatbuffers::WIPOffset<ScrubPlace<'bldr>> {
         let mut builder = ScrubPlaceBuilder::new(_fbb);
         builder.add_offset(args.offset);
         builder.add_incarnation(args.incarnation);
         builder.add_finished_ms(args.finished_ms);
         builder.add_started_ms(args.started_ms);
+        if let Some(x) = args.findings {
+            builder.add_findings(x);
+        }
         builder.add_is_under_way(args.is_under_way);
         builder.finish()
     }
@@ -2460,12 +2614,16 @@ impl<'a> ScrubPlace<'a> {
         let is_under_way = self.is_under_way();
         let incarnation = self.incarnation();
         let offset = self.offset();
+        let findings = self
+            .findings()
+            .map(|x| x.iter().map(|t| t.unpack()).collect());
         ScrubPlaceT {
             started_ms,
             finished_ms,
             is_under_way,
             incarnation,
             offset,
+            findings,
         }
     }
 
@@ -2526,6 +2684,20 @@ impl<'a> ScrubPlace<'a> {
                 .unwrap()
         }
     }
+    /// Those that may still await their repair. A start checks them first.
+    #[inline]
+    pub fn findings(&self) -> Option<::flatbuffers::Vector<'a, ScrubFinding>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ScrubFinding>>>(
+                    ScrubPlace::VT_FINDINGS,
+                    None,
+                )
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for ScrubPlace<'_> {
@@ -2540,18 +2712,24 @@ impl ::flatbuffers::Verifiable for ScrubPlace<'_> {
             .visit_field::<bool>("is_under_way", Self::VT_IS_UNDER_WAY, false)?
             .visit_field::<u64>("incarnation", Self::VT_INCARNATION, false)?
             .visit_field::<i64>("offset", Self::VT_OFFSET, false)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ScrubFinding>>>(
+                "findings",
+                Self::VT_FINDINGS,
+                false,
+            )?
             .finish();
         Ok(())
     }
 }
-pub struct ScrubPlaceArgs {
+pub struct ScrubPlaceArgs<'a> {
     pub started_ms: i64,
     pub finished_ms: i64,
     pub is_under_way: bool,
     pub incarnation: u64,
     pub offset: i64,
+    pub findings: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ScrubFinding>>>,
 }
-impl<'a> Default for ScrubPlaceArgs {
+impl<'a> Default for ScrubPlaceArgs<'a> {
     #[inline]
     fn default() -> Self {
         ScrubPlaceArgs {
@@ -2560,6 +2738,7 @@ impl<'a> Default for ScrubPlaceArgs {
             is_under_way: false,
             incarnation: 0,
             offset: 0,
+            findings: None,
         }
     }
 }
@@ -2594,6 +2773,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ScrubPlaceBuilder<'a, 'b, A> 
         self.fbb_.push_slot::<i64>(ScrubPlace::VT_OFFSET, offset, 0);
     }
     #[inline]
+    pub fn add_findings(
+        &mut self,
+        findings: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, ScrubFinding>>,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(ScrubPlace::VT_FINDINGS, findings);
+    }
+    #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     ) -> ScrubPlaceBuilder<'a, 'b, A> {
@@ -2618,6 +2805,7 @@ impl ::core::fmt::Debug for ScrubPlace<'_> {
         ds.field("is_under_way", &self.is_under_way());
         ds.field("incarnation", &self.incarnation());
         ds.field("offset", &self.offset());
+        ds.field("findings", &self.findings());
         ds.finish()
     }
 }
@@ -2629,6 +2817,7 @@ pub struct ScrubPlaceT {
     pub is_under_way: bool,
     pub incarnation: u64,
     pub offset: i64,
+    pub findings: Option<alloc::vec::Vec<ScrubFindingT>>,
 }
 impl Default for ScrubPlaceT {
     fn default() -> Self {
@@ -2638,6 +2827,7 @@ impl Default for ScrubPlaceT {
             is_under_way: false,
             incarnation: 0,
             offset: 0,
+            findings: None,
         }
     }
 }
@@ -2651,6 +2841,10 @@ impl ScrubPlaceT {
         let is_under_way = self.is_under_way;
         let incarnation = self.incarnation;
         let offset = self.offset;
+        let findings = self.findings.as_ref().map(|x| {
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
+            _fbb.create_vector(&w)
+        });
         ScrubPlace::create(
             _fbb,
             &ScrubPlaceArgs {
@@ -2659,6 +2853,7 @@ impl ScrubPlaceT {
                 is_under_way,
                 incarnation,
                 offset,
+                findings,
             },
         )
     }

@@ -7,10 +7,21 @@
 use bytes::Bytes;
 
 use crate::protocol::batch::{BatchBuilder, HEADER_BYTES, Producer};
+use crate::protocol::messages::FetchRequest;
 use crate::storage::Slice;
 
 /// The newest version of Fetch that kafka-go's reader sends.
-pub(super) const KAFKA_GO_VERSION: i16 = 10;
+const KAFKA_GO_VERSION: i16 = 10;
+
+/// kafka-go's reader asks for one partition, and gives the request and the partition the same limit.
+pub(super) fn may_be_from_kafka_go(request: &FetchRequest, version: i16) -> bool {
+    let mut partitions = request.topics.iter().flat_map(|it| &it.partitions);
+    version <= KAFKA_GO_VERSION
+        && partitions
+            .next()
+            .is_some_and(|it| it.partition_max_bytes == request.max_bytes)
+        && partitions.next().is_none()
+}
 
 /// Leaves out every empty batch but the slice's last. Copies only if there is one to leave out.
 pub(super) fn leave_out_inner(slice: Slice) -> Slice {
@@ -37,8 +48,8 @@ pub(super) fn leave_out_inner(slice: Slice) -> Slice {
 /// The header of a batch without its records, to follow an empty batch that is alone in a response.
 ///
 /// kafka-go goes back to offset 1 after a complete response without a record, and delivers the
-/// partition again. After a response that is cut off, it stays where it is. Other clients ignore a
-/// cut batch, as the protocol requires, and move past the empty one.
+/// partition again. After a response that is cut off, it stays where it is. No other client is
+/// sent this: sarama would take it for a batch that is too large, and not move past the empty one.
 pub(super) fn cut_batch(base_offset: i64) -> Bytes {
     let mut builder = BatchBuilder::default();
     builder.push(0, None, None, &[]);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures::FutureExt;
 
-use super::empty_batches::{self, KAFKA_GO_VERSION};
+use super::empty_batches;
 use super::session::{Changes, Entry, Session, TopicKey};
 use super::session_cache;
 use crate::protocol::batch::HEADER_BYTES;
@@ -63,7 +63,7 @@ pub(super) async fn fetch(exchange: &Exchange, request: FetchRequest) -> FetchRe
     let (changes, failures) = session.take_changes();
     let is_in_a_hurry =
         !failures.is_empty() || request.max_wait_ms <= 0 || session.entries.is_empty();
-    let may_be_kafka_go = exchange.version() <= KAFKA_GO_VERSION;
+    let may_be_kafka_go = empty_batches::may_be_from_kafka_go(&request, exchange.version());
     let min_bytes = match request.min_bytes.max(0) as usize {
         _ if is_in_a_hurry => 0,
         // kafka-go cannot pass an empty batch at the log's end, and would ask for it without a pause.

@@ -74,14 +74,20 @@ impl Shard {
         }
     }
 
+    /// False if the disk has no room for them, so that the records after them must not be taken.
     pub(super) fn take_producers(
         &self,
         store: &Rc<Store>,
         following: &Rc<Following>,
         packed: &[u8],
-    ) -> Result<(), String> {
+    ) -> Result<bool, String> {
         if !self.has_format_2() {
             return Err("the leader is of a cluster version that this node has yet to see".into());
+        }
+        if !packed.is_empty() && !self.has_disk_space(store, packed.len()) {
+            // The next review asks again.
+            following.replica.stop_following();
+            return Ok(false);
         }
         store.inherit(&following.replica.log, packed)?;
         self.count_producers(&following.replica);
@@ -90,7 +96,7 @@ impl Shard {
             store.settled().await;
             following.report();
         });
-        Ok(())
+        Ok(true)
     }
 
     fn copy(

@@ -292,11 +292,11 @@ impl Shard {
                 if let Some(following) = following
                     .filter(|following| following.is_asked.get() && !self.is_stopping.get())
                 {
-                    if let Some(producers) = producers {
-                        self.take_producers(store, &following, &producers.packed)
-                            .map_err(garbage)?;
+                    let taken =
+                        producers.map(|it| self.take_producers(store, &following, &it.packed));
+                    if taken.unwrap_or(Ok(true)).map_err(garbage)? {
+                        self.take_piece(store, &following, piece, &batches, times);
                     }
-                    self.take_piece(store, &following, piece, &batches, times);
                 }
                 breathe().await;
             }

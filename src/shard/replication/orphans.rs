@@ -26,7 +26,7 @@ impl Shard {
                     }
                     Some(replica)
                         if self.is_disk_full.get()
-                            && self.leader_holds(&replica, &orphan).await =>
+                            && self.leader_holds(&store, &replica, &orphan).await =>
                     {
                         "the disk is full, and the leader has its records intact"
                     }
@@ -63,19 +63,22 @@ impl Shard {
     }
 
     /// Reads the orphan's offsets from the leader. Without this, orphans could leave no room for their own replacements.
-    async fn leader_holds(&self, replica: &Replica, orphan: &Orphan) -> bool {
+    async fn leader_holds(&self, store: &Store, replica: &Replica, orphan: &Orphan) -> bool {
+        let Ok(end_offset) = store.orphan_end(orphan).await else {
+            return false;
+        };
         let (partition, Some((start_offset, high_watermark))) = (
             replica.partition.borrow().clone(),
             replica.leader_bounds.get(),
         ) else {
             return false;
         };
+        // A leader that has just started may know too low a high watermark, so the rest may be committed too.
+        if end_offset > high_watermark {
+            return false;
+        }
         let mut leader = RangeClient::of_leader(self, partition);
-        let mut offsets = orphan.base_offset.max(start_offset)
-            ..orphan
-                .next_offset
-                .unwrap_or(high_watermark)
-                .min(high_watermark);
+        let mut offsets = orphan.base_offset.max(start_offset)..end_offset;
         while !offsets.is_empty() {
             let wanted = RangeWanted {
                 offsets: offsets.clone(),

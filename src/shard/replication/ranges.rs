@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::cluster::{Broker, ClusterVersion, Partition};
+use crate::cluster::{ClusterVersion, Partition};
 use crate::peer::{Caller, Link, garbage};
 use crate::runtime::timeout;
 use crate::schema::peer::{CallT, HeadT, HelloT, Lane, RangeRequestT};
@@ -21,6 +21,8 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 enum Connection {
     NotDialled,
     Open(Link),
+    /// It is part of a copy of the whole log, which holds up the replica's compaction while it is open.
+    Pinning(Link),
     Failed,
 }
 
@@ -57,8 +59,9 @@ impl<'a> RangeClient<'a> {
         }
     }
 
-    async fn dial(&self, broker: &Broker) -> Option<Link> {
-        let peers = &self.shard.node.peers;
+    async fn dial(&self, node: i32) -> Option<Link> {
+        let (image, peers) = (self.shard.image(), &self.shard.node.peers);
+        let broker = (image.live_broker(node)).filter(|_| image.version() >= ClusterVersion::V2)?;
         let hello = HelloT {
             lane: Lane::Repair,
             shard: self.partition.slot_on(broker.id)? % broker.shards,
@@ -87,15 +90,6 @@ impl OtherReplicas for RangeClient<'_> {
     }
 
     async fn fetch(&mut self, replica: usize, wanted: RangeWanted) -> Option<Bytes> {
-        let image = self.shard.image();
-        let link = match std::mem::replace(&mut self.replicas[replica].1, Connection::Failed) {
-            Connection::Open(link) => link,
-            Connection::NotDialled if image.version() >= ClusterVersion::V2 => {
-                self.dial(image.live_broker(self.replicas[replica].0)?)
-                    .await?
-            }
-            _ => return None,
-        };
         self.requests += 1;
         let request = RangeRequestT {
             number: self.requests,
@@ -105,10 +99,27 @@ impl OtherReplicas for RangeClient<'_> {
             leader_epoch: wanted.leader_epoch,
             is_of_whole: wanted.is_of_whole,
         };
-        let batches = timeout(ANSWER_TIMEOUT, exchange(&link, request))
-            .await?
-            .ok()?;
-        self.replicas[replica].1 = Connection::Open(link);
+        let (node, connection) = &mut self.replicas[replica];
+        let (node, connection) = (*node, std::mem::replace(connection, Connection::Failed));
+        let ask = async |link: Link| {
+            let answer = timeout(ANSWER_TIMEOUT, exchange(&link, request.clone())).await;
+            Some((link, answer?.ok()?))
+        };
+        let dial_and_ask = async || ask(self.dial(node).await?).await;
+        let (link, batches) = match connection {
+            Connection::NotDialled => dial_and_ask().await?,
+            // The replica may have closed it as idle, while the intact part of a large segment was written.
+            Connection::Open(link) => match ask(link).await {
+                None => dial_and_ask().await?,
+                Some(answered) => answered,
+            },
+            Connection::Pinning(link) => ask(link).await?,
+            Connection::Failed => return None,
+        };
+        self.replicas[replica].1 = match wanted.is_of_whole {
+            true => Connection::Pinning(link),
+            false => Connection::Open(link),
+        };
         Some(batches)
     }
 }

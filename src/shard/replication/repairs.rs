@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::losses::report;
 use super::ranges::RangeClient;
-use crate::cluster::ClusterVersion;
+use crate::cluster::{ClusterVersion, MAX_SKEW_MS};
 use crate::runtime::{now, sleep};
 use crate::shard::replica::Replica;
 use crate::shard::{Shard, Store};
@@ -65,6 +65,14 @@ impl Shard {
         let others = RangeClient::new(self, replica.partition.borrow().clone());
         let is_compacted = replica.settings.borrow().cleanup_policy.compact;
         let mut repair = Repair::new(store, &replica.log, others, is_compacted);
+        if let Some(now_ms) = self.time().checked_ms() {
+            let retention_ms = replica.settings.borrow().delete_retention_ms;
+            // Another replica may act on a clock that is ahead of this one's.
+            let latest_ms = now_ms.saturating_add_unsigned(2 * MAX_SKEW_MS);
+            repair.unexpired_from = replica
+                .log
+                .end_at_time(latest_ms.saturating_sub(retention_ms));
+        }
         let outcome = match cut_at {
             Some(offset) => repair.truncate(offset).await,
             None => repair.run().await,

@@ -302,6 +302,39 @@ fn a_repair_from_replicas_that_are_compacted_differently_brings_no_deleted_key_b
 }
 
 #[test]
+fn replicas_that_are_all_damaged_and_compacted_apart_repair_each_other_if_nothing_has_expired() {
+    sim::run(0, async {
+        let disk = SimDisk::new(SimDisk::ENDLESS);
+        write(&disk, batches_to_compact(), async |all| {
+            let rule = CompactionRule {
+                delete_retention_ms: i64::MAX,
+                ..EAGER
+            };
+            compact_fully(&all[0].store, &all[0].log, rule, 1 << 20).await;
+        })
+        .await;
+        disk.damage(&find(&disk, 0, 6).unwrap().0, Vec::clear);
+        (1..3).for_each(|slot| flip(&disk, slot, 50));
+        let all = open(&disk).await;
+        assert!(read_all(&all[0].store, &all[0].log).await.is_err());
+        let mut repair = all[0].repair(&all, true);
+        repair.unexpired_from = 1;
+        assert!(matches!(
+            repair.run().await,
+            Err(RepairError::CompactedApart)
+        ));
+        repair.unexpired_from = 0;
+        repair.run().await.unwrap();
+        let mut expected: BTreeMap<u8, i64> = (0..COUNT).map(|it| (it as u8, it)).collect();
+        expected.retain(|_, offset| ![5, 7, 40, 41].contains(offset));
+        for replica in &all {
+            replica.read_and_repair(&all, true).await;
+            assert_eq!(table_of(replica).await, expected);
+        }
+    });
+}
+
+#[test]
 fn the_segments_of_a_store_that_was_reset_serve_repairs_until_they_are_removed() {
     sim::run(0, async {
         let disk = SimDisk::new(SimDisk::ENDLESS);
@@ -316,6 +349,8 @@ fn the_segments_of_a_store_that_was_reset_serve_repairs_until_they_are_removed()
         let all = open(&disk).await;
         assert_eq!(all[2].log.end_offset(), 0);
         assert!(all[0].read_and_repair(&all, false).await.0 == plain_batches());
+        let (_, last) = all[2].store.orphans().pop().unwrap();
+        assert_eq!(all[2].store.orphan_end(&last).await.unwrap(), COUNT);
         for (key, orphan) in all[2].store.orphans() {
             all[2].store.remove_orphan(key, &orphan).await.unwrap();
         }

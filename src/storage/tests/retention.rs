@@ -127,7 +127,8 @@ fn append_dated(store: &TestStore, log: &TestLog, timestamp: i64, append_ms: Opt
 #[test]
 fn a_segment_lasts_as_long_as_its_newest_record_also_after_a_restart() {
     /// Each record's timestamp and append time, and the time from which the segment's age counts.
-    const CASES: [(&[(i64, Option<i64>)], i64); 5] = [
+    type Appended = (i64, Option<i64>);
+    const CASES: [(&[Appended], i64); 5] = [
         (&[(5_000, Some(5_000)), (10, Some(5_001))], 5_000),
         // The leader's clock was slow.
         (&[(5_000, Some(10))], 5_000),

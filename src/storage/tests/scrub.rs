@@ -54,6 +54,22 @@ fn it_finds_any_flipped_bit_within_an_interval_and_takes_nothing_offline() {
 }
 
 #[test]
+fn damage_that_it_has_found_is_known_again_after_each_restart() {
+    sim::run(0, async {
+        let disk = disk_with(1, 25, 10_000).await;
+        disk.damage(&files(&disk, "log")[1], |bytes| bytes[55_000] ^= 1);
+        for _ in 0..3 {
+            one_life(&disk, TINY, async |store| {
+                spawn(Scrubber::run_forever(store.clone(), HOUR));
+                sleep(Duration::from_secs(60)).await;
+                assert!(store.logs()[0].is_damaged());
+            })
+            .await;
+        }
+    });
+}
+
+#[test]
 fn a_pass_mends_indexes_and_the_checkpoint() {
     sim::run(0, async {
         let disk = disk_with(1, 25, 10_000).await;

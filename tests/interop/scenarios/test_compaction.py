@@ -115,6 +115,21 @@ def test_kafka_go_waits_where_the_log_ends_in_an_empty_batch(connect, wire, name
     wait_until_equal(lambda: [each.offset for each in consumer.records if each.value], [0, 1, 2, 4])
 
 
+def test_sarama_with_an_old_protocol_reads_past_fetches_of_empty_batches(connect, wire, name):
+    wire.create_topic(name, configs=EAGERLY)
+    for _ in range(40):
+        data = batch([Record(b"old", key=b"a")], producer_id=wire.init_producer_id(), epoch=0, sequence=0)
+        assert wire.produce(name, data).error_code == Code.NONE
+    latest = Record(b"new", key=b"a")
+    wire.append(name, [latest])
+    compacts_to(wire, name, [(40, latest)])
+    settings = {"broker.version.fallback": "2.1.0", "max.partition.fetch.bytes": 300, "auto.offset.reset": "earliest"}
+
+    consumer = connect("sarama").start_consumer(topics=[name], settings=settings | {"group.id": name})
+
+    assert consumer.read(1)[0].offset == 40
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "readers",

@@ -327,36 +327,63 @@ fn the_place_of_a_redrive_never_expires() {
     );
 }
 
-#[test]
-fn offsets_whose_abort_was_lost_are_not_committed_by_the_producers_next_transaction() {
-    let mut host = Host::new(&[("t", 2)]);
-    for number in 0..2 {
-        let partitions = vec![TxnOffsetCommitRequestPartition {
-            partition_index: number,
-            committed_offset: 5,
+fn stage(
+    host: &mut Host,
+    producer_id: i64,
+    serial: i32,
+    partition_index: i32,
+    committed_offset: i64,
+) {
+    let partitions = vec![TxnOffsetCommitRequestPartition {
+        partition_index,
+        committed_offset,
+        ..Default::default()
+    }];
+    let request = TxnOffsetCommitRequest {
+        group_id: GROUP.into(),
+        producer_id,
+        topics: vec![TxnOffsetCommitRequestTopic {
+            name: "t".into(),
+            partitions,
             ..Default::default()
-        }];
-        let request = TxnOffsetCommitRequest {
-            group_id: GROUP.into(),
-            topics: vec![TxnOffsetCommitRequestTopic {
-                name: "t".into(),
-                partitions,
-                ..Default::default()
-            }],
-            ..Default::default()
-        };
-        let stage = StageOffsets {
-            request,
-            serial: Serial(number),
-            asked_at: host.world.context(0).now,
-        };
-        host.send_at(5, stage);
-    }
+        }],
+        ..Default::default()
+    };
+    let stage = StageOffsets {
+        request,
+        serial: Serial(serial),
+        asked_at: host.world.context(0).now,
+    };
+    host.send_at(5, stage);
+}
+
+fn commit_staged(host: &mut Host, producer_id: i64, serial: i32) {
     let end = EndOffsets {
-        producer_id: 0,
-        serial: Serial(1),
+        producer_id,
+        serial: Serial(serial),
         commits: true,
     };
     host.send_at(0, end);
+}
+
+#[test]
+fn offsets_whose_abort_was_lost_are_not_committed_by_the_producers_next_transaction() {
+    let mut host = Host::new(&[("t", 2)]);
+    (0..2).for_each(|number| stage(&mut host, 0, number, number, 5));
+    commit_staged(&mut host, 0, 1);
     assert_eq!(host.offsets(), [(("t".into(), 1), 5)]);
+}
+
+#[test]
+fn the_transaction_that_staged_later_wins_though_the_clock_was_unchecked() {
+    for order in [[1, 2], [2, 1]] {
+        let mut host = Host::new(&[("t", 1)]);
+        host.world.clock = crate::cluster::ClockCheck::Pending;
+        stage(&mut host, 1, 0, 0, 10);
+        host.advance(10);
+        host.world.clock = crate::cluster::ClockCheck::Passed;
+        stage(&mut host, 2, 0, 0, 20);
+        (order.into_iter()).for_each(|producer_id| commit_staged(&mut host, producer_id, 0));
+        assert_eq!(host.offsets(), [(("t".into(), 0), 20)]);
+    }
 }

@@ -19,6 +19,15 @@ func saramaConfig(r request) (*sarama.Config, error) {
 	for name, value := range r.Settings {
 		switch name {
 		case "group.id":
+		case "broker.version.fallback":
+			version, err := sarama.ParseKafkaVersion(value.(string))
+			if err != nil {
+				return nil, err
+			}
+			config.Version = version
+		case "max.partition.fetch.bytes":
+			config.Consumer.Fetch.Default = int32(value.(float64))
+			config.Consumer.Fetch.Max = config.Consumer.Fetch.Default
 		case "group.instance.id":
 			config.Consumer.Group.InstanceId = value.(string)
 		case "session.timeout.ms":
