@@ -283,7 +283,7 @@ fn explain(
 ) -> String {
     let mut text: String = left_to_peers.iter().map(describe).collect();
     if !left_to_peers.is_empty() {
-        text += "Another node has a copy of that. Start this one, and it refills itself with nothing lost.\nIf that copy is gone, add --no-peers.\n\n";
+        text += "Another node has a replica of that, which was not checked. Start this one, and it refills itself if that is intact.\nIf the log then says that no replica has it, or that node is gone, add --no-peers.\n\n";
     }
     if to_repair.is_empty() {
         return text + "There is nothing to repair.\n";

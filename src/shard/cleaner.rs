@@ -77,7 +77,7 @@ impl Shard {
         if !offsets.is_empty() {
             tracing::info!(
                 topic = self.topic_name(key),
-                key.partition,
+                partition = key.partition,
                 ?offsets,
                 "deleting records: {reason}"
             );
@@ -166,7 +166,7 @@ impl Shard {
             match pass.await {
                 Ok(Some(pass)) => tracing::info!(
                     topic = self.topic_name(key),
-                    key.partition,
+                    partition = key.partition,
                     replaced_before = pass.clean_offset,
                     tombstones_before = pass.expired_before,
                     "compaction deleted the records that later ones replace, and the tombstones that are past delete.retention.ms"
@@ -174,7 +174,7 @@ impl Shard {
                 Ok(None) => {}
                 Err(error) => {
                     if !reported.contains(&key) {
-                        tracing::warn!(topic = self.topic_name(key), key.partition, %error, "compaction failed");
+                        tracing::warn!(topic = self.topic_name(key), partition = key.partition, %error, "compaction failed");
                     }
                     failing.insert(key);
                 }

@@ -75,7 +75,7 @@ impl Shard {
                 }
                 ClockCheck::Skewed { by_ms } if is_due => {
                     tracing::error!(
-                        ahead_seconds = by_ms / 1000,
+                        offset_seconds = by_ms / 1000,
                         "this node's clock is over five minutes from the majority's, so it deletes nothing by time: set its clock"
                     );
                     warned = Some((kind, now()));

@@ -168,7 +168,24 @@ fn read_resident(segment: &Segment, want: Want) -> Option<Slice> {
 
 impl<S: Derived> Store<S> {
     /// Damage is noted for repair, or takes the log offline. If truncation takes any of the wanted offsets, all are gone.
-    pub async fn read(&self, log: &Log<S>, want: Want) -> Result<Slice, ReadError> {
+    pub async fn read(&self, log: &Log<S>, mut want: Want) -> Result<Slice, ReadError> {
+        let problem = match self.read_once(log, want).await {
+            Err(ReadError::Damaged(problem)) => problem,
+            outcome => return outcome,
+        };
+        // A repair may have to wait, and must not keep readers from the batches before the damage.
+        while want.max_bytes > 0 {
+            want.max_bytes /= 8;
+            match self.read_once(log, want).await {
+                Err(ReadError::Damaged(_)) => {}
+                Ok(slice) if slice.bytes == 0 => break,
+                outcome => return outcome,
+            }
+        }
+        Err(ReadError::Damaged(problem))
+    }
+
+    async fn read_once(&self, log: &Log<S>, want: Want) -> Result<Slice, ReadError> {
         let from = log.past_empty_ends(want);
         // Records that take the place of truncated ones have another epoch.
         let last_epoch = || log.epoch_at(want.end_offset - 1);

@@ -9,7 +9,7 @@ from statistics import median
 from .. import setup
 from ..brokers import Ringlane
 from ..report import markdown
-from . import acls, cleaning, endurance, failover, footprint, groups, queues, restarts, scaling, tools
+from . import acls, cleaning, endurance, failover, footprint, groups, queues, restarts, scaling, scrubbing, tools
 from .plan import FULL, QUICK, Result, Rig
 
 _PARTS: dict[str, Callable[[Rig], Iterable[Result]]] = {
@@ -18,6 +18,7 @@ _PARTS: dict[str, Callable[[Rig], Iterable[Result]]] = {
     "queues": queues.measure,
     "retention": lambda rig: [cleaning.measure(rig, "retention")],
     "compaction": lambda rig: [cleaning.measure(rig, "compaction")],
+    "scrubbing": scrubbing.measure,
     "restart": lambda rig: [restarts.measure(rig)],
     "failover": failover.measure,
     "producers": lambda rig: [footprint.producers(rig)],

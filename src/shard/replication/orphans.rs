@@ -36,7 +36,7 @@ impl Shard {
                 match store.remove_orphan(key, &orphan).await {
                     Ok(()) => tracing::info!(
                         topic,
-                        key.partition,
+                        partition = key.partition,
                         offset,
                         reason,
                         "deleted a segment that a reset had kept"

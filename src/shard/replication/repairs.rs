@@ -82,7 +82,8 @@ impl Shard {
         if outcome.is_ok() {
             tracing::warn!(
                 topic = self.topic_name(key),
-                key.partition,
+                topic_id = %key.topic_id,
+                partition = key.partition,
                 fetched_bytes,
                 "repaired a damaged replica"
             );
@@ -112,12 +113,16 @@ impl Shard {
                     image.outdated_nodes()
                 )
             }
+            RepairError::Missing(_) | RepairError::CompactedApart => format!(
+                "{error}. If every copy is gone for good, stop one node and run `ringlane repair --no-peers`"
+            ),
             ref error => error.to_string(),
         };
         if attempts.logged != problem {
             tracing::error!(
                 topic = self.topic_name(key),
-                key.partition,
+                topic_id = %key.topic_id,
+                partition = key.partition,
                 "cannot repair a damaged replica yet, and keeps trying: {problem}"
             );
             attempts.logged = problem;

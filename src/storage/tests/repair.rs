@@ -175,7 +175,18 @@ fn a_batch_that_no_replica_has_leaves_every_file_as_it_is_and_the_rest_readable(
         (0..3).for_each(|slot| flip(&disk, slot, 10));
         let (all, files) = (open(&disk).await, files_of(&disk, 0));
         let Replica { store, log } = &all[0];
-        assert!(read_all(store, log).await.is_err());
+        let mut want = Want {
+            offset: 0,
+            end_offset: COUNT,
+            max_bytes: 1 << 20,
+            at_least_one: true,
+            every_batch: false,
+        };
+        while let Ok(slice) = store.read(log, want).await {
+            assert!(slice.next_offset > want.offset);
+            want.offset = slice.next_offset;
+        }
+        assert_eq!(want.offset, 10);
         for most_written in [SEGMENT_BYTES, 0] {
             let mut repair = all[0].repair(&all, false);
             assert!(
