@@ -54,10 +54,16 @@ impl<S> Queued<S> {
     }
 
     /// A repair may replace many segments with another replica's, and a mix of the two is no valid log.
+    /// Nor is a restarted log without the state that it keeps.
     fn goes_with(&self, next: &Self) -> bool {
         Rc::ptr_eq(&self.log, &next.log)
-            && matches!(self.change, Change::Replace(_))
-            && matches!(next.change, Change::Replace(_) | Change::Truncate { .. })
+            && matches!(
+                (&self.change, &next.change),
+                (
+                    Change::Replace(_),
+                    Change::Replace(_) | Change::Truncate { .. }
+                ) | (Change::Restart { .. }, Change::Inherited(_))
+            )
     }
 }
 

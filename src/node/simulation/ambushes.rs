@@ -219,6 +219,24 @@ async fn a_late_copy_leads() {
     check_successor_of(client, &history, &first).await;
 }
 
+/// The same with records that have no timestamps, which only the leader's append times keep.
+async fn an_undated_copy_leads() {
+    let cluster = Cluster::found(3).await;
+    let [first, second, _] = add_partition(&cluster, TOPIC, &[]).await;
+    let (client, history) = (&mut Client::new(&cluster), History::default());
+    cluster.stop(&second).await;
+    let make = |producer| dated_batch("undated", -1, producer);
+    let write = async || append_once(client, (TOPIC, 0), &mut None, make).await;
+    history.promise(0, eventually("a write", write).await, "undated".into());
+    cluster.set_clock_skew(&second, -8 * DAY_MS);
+    cluster.start(&second);
+    sleep(Duration::from_secs(3)).await;
+    cluster.heal().await;
+    cluster.stop(&first).await;
+    sleep(Duration::from_secs(3)).await;
+    check_successor_of(client, &history, &first).await;
+}
+
 /// The leader's clock jumps ahead, or is slow while it dates records that another then judges.
 async fn a_leader_has_the_wrong_time() {
     let cluster = Cluster::found(3).await;
@@ -315,6 +333,47 @@ async fn producers_retry_late() {
     retries::check(client, &retries).await;
 }
 
+/// An in-sync follower empties its log, since all that it shares with its leader is deleted. It then
+/// leads before it has been sent the leader's producers.
+async fn a_follower_starts_anew_and_leads() {
+    let cluster = Cluster::found(3).await;
+    let [first, second, third] = add_partition(&cluster, TOPIC, &[]).await;
+    let client = &mut Client::new(&cluster);
+    let mut sent = None;
+    let make = |producer| {
+        sent.insert(dated_batch("payment", wall_ms(), producer))
+            .clone()
+    };
+    append_once(client, (TOPIC, 0), &mut None, make)
+        .await
+        .unwrap();
+    client.delete_records(TOPIC, 0, -1).await.unwrap();
+    cluster.stop(&first).await;
+    cluster.heal().await;
+    assert_eq!(successor_of(client, &first).await, second.id);
+    cluster.net.state().cuts.insert((second.id, first.id));
+    client.back_off().await;
+    let loose = batch(&["loose".into()], Producer::NONE);
+    client.produce(TOPIC, 0, 1, loose).await.unwrap();
+    sleep(Duration::from_millis(400)).await;
+    cluster.nodes().for_each(|node| cluster.cut_power(node));
+    cluster.net.state().cuts.clear();
+    cluster.net.state().stops_records = true;
+    cluster.start(&first);
+    cluster.start(&third);
+    assert_eq!(successor_of(client, &second).await, first.id);
+    sleep(Duration::from_millis(500)).await;
+    cluster.cut_power(&first);
+    cluster.net.state().stops_records = false;
+    cluster.start(&second);
+    assert_eq!(successor_of(client, &first).await, third.id);
+    let retry = async || {
+        client.back_off().await;
+        client.produce(TOPIC, 0, -1, sent.clone()?).await.ok()
+    };
+    assert_eq!(eventually("a retry to be answered", retry).await, 0);
+}
+
 /// `SEED_OFFSET` chooses the first seed.
 fn try_seeds<F: Future<Output = ()> + 'static>(count: u64, ambush: fn() -> F) {
     let first = std::env::var("SEED_OFFSET").map_or(0u64, |text| text.parse().unwrap());
@@ -344,6 +403,7 @@ fn no_replica_leaves_the_in_sync_set_in_favour_of_a_dead_one() {
 #[test]
 fn retention_keeps_fresh_records_however_the_leader_copied_them() {
     try_seeds(4, a_late_copy_leads);
+    try_seeds(2, an_undated_copy_leads);
 }
 
 #[test]
@@ -359,4 +419,5 @@ fn replicas_that_are_all_damaged_repair_each_other() {
 #[test]
 fn a_late_retry_is_stored_once() {
     try_seeds(4, producers_retry_late);
+    try_seeds(2, a_follower_starts_anew_and_leads);
 }

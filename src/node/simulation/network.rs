@@ -22,7 +22,7 @@ pub struct State {
     pub cuts: BTreeSet<(i32, i32)>,
     /// The chance of each kind of mishap, for each frame.
     pub mishaps: f64,
-    /// A leader's connection breaks when it would carry records to a follower.
+    /// A leader's connection breaks when it would carry records or producers to a follower.
     pub stops_records: bool,
     ends: Vec<Weak<End>>,
 }
@@ -105,7 +105,10 @@ fn packet(frame: &[u8]) -> Packet<'_> {
 }
 
 fn has_records(frame: &[u8]) -> bool {
-    (packet(frame).head_as_pieces()).is_some_and(|it| it.pieces().iter().any(|it| it.bytes() > 0))
+    (packet(frame).head_as_pieces()).is_some_and(|it| {
+        it.pieces().iter().any(|it| it.bytes() > 0)
+            || it.producers().is_some_and(|it| !it.is_empty())
+    })
 }
 
 struct End {

@@ -207,7 +207,12 @@ impl Shard {
             Cut::StartAnewAt(offset) => {
                 let reason = "they cannot be continued from the leader's log, which is copied from its start";
                 self.log_deletion(key, log.start_offset()..log.end_offset(), reason);
+                // It may stay in sync, and come to lead before it has been sent the leader's producers.
+                let keeps_producers = self.has_format_2() && offset <= log.end_offset();
+                let producers = keeps_producers.then(|| log.state().packed_before(offset));
                 store.restart_at(log, offset);
+                (store.inherit(log, &producers.unwrap_or_default()))
+                    .expect("they were just packed");
                 store.settled().await;
                 true
             }
