@@ -224,6 +224,8 @@ async fn an_undated_copy_leads() {
     let cluster = Cluster::found(3).await;
     let [first, second, _] = add_partition(&cluster, TOPIC, &[]).await;
     let (client, history) = (&mut Client::new(&cluster), History::default());
+    // A leader dates nothing until it has checked its clock.
+    sleep(Duration::from_secs(2)).await;
     cluster.stop(&second).await;
     let make = |producer| dated_batch("undated", -1, producer);
     let write = async || append_once(client, (TOPIC, 0), &mut None, make).await;
