@@ -22,6 +22,8 @@ pub struct State {
     pub cuts: BTreeSet<(i32, i32)>,
     /// The chance of each kind of mishap, for each frame.
     pub mishaps: f64,
+    /// How many requests and responses have been kept, to arrive a second time.
+    pub repeated_calls: u64,
     /// A leader's connection breaks when it would carry records or producers to a follower.
     pub stops_records: bool,
     ends: Vec<Weak<End>>,
@@ -141,6 +143,7 @@ impl End {
         if *count > 1 {
             frames.extend(stash.take_if(|_| fastrand::u8(..8) == 0));
             if self.net.mishap() {
+                self.net.state().repeated_calls += u64::from(lane == Lane::Calls);
                 *stash = Some(frame);
             }
             if lane == Lane::Controller && self.net.mishap() {

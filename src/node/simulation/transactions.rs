@@ -141,6 +141,7 @@ impl Session {
         };
         ledger.attempts.borrow_mut().insert(name.clone(), attempt);
         let note = |fate| ledger.attempts.borrow_mut().get_mut(&name).unwrap().fate = fate;
+        let repeated_calls = client.cluster.net.state().repeated_calls;
         let (id, is_modern, repeated) = (&self.id, self.is_modern, &mut false);
 
         if !is_modern {
@@ -255,7 +256,7 @@ impl Session {
         if is_modern {
             self.identity = Some(next);
             self.sequences.clear();
-        } else if *repeated || client.cluster.net.state().mishaps > 0.0 {
+        } else if *repeated || client.cluster.net.state().repeated_calls > repeated_calls {
             // In the older protocol a late copy of a request cannot be told from the next transaction's.
             self.identity = None;
         }
