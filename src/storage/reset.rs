@@ -8,7 +8,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use super::data_dir::{StorePlace, make_directory};
-use super::files::{FileName, Files};
+use super::files::{FileName, Files, Part};
 use super::journal::{FILE_PREFIX, Journal};
 use super::log::{Derived, LogName};
 use super::orphans::orphan_all;
@@ -79,12 +79,15 @@ async fn set_aside(disk: &dyn Disk, directory: &Path) -> io::Result<()> {
     disk.sync_dir(directory).await
 }
 
-/// Whether any log of this place has a segment's file.
+/// Whether any log of this place has a file of records. An index may outlast a reset, through a power cut.
 pub(super) fn has_segments(disk: &dyn Disk, place: &StorePlace) -> io::Result<bool> {
     for entry in disk.list(&place.logs)? {
         if LogName::parse(&entry.name).is_some_and(|log| place.holds(log.slot)) {
             let files = disk.list(&place.logs.join(&entry.name))?;
-            if files.iter().any(|it| FileName::parse(&it.name).is_some()) {
+            if files
+                .iter()
+                .any(|it| FileName::parse(&it.name).is_some_and(|it| it.part == Part::Records))
+            {
                 return Ok(true);
             }
         }
