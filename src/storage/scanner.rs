@@ -98,11 +98,7 @@ impl Scanner {
                 (true, true) => true,
                 (false, false) => {
                     second == Some((at, base_offset))
-                        || (self.position == self.end && end_offset == Some(next_offset))
-                        || self
-                            .peek()
-                            .await
-                            .is_some_and(|it| it.base_offset == next_offset)
+                        || self.goes_on_with(next_offset, end_offset).await
                 }
                 _ => false,
             };
@@ -110,6 +106,31 @@ impl Scanner {
                 return Some((at, batch));
             }
         }
+    }
+
+    /// Whether `offset` comes next. If the next header's own offset is damaged, the one after it tells.
+    async fn goes_on_with(&mut self, offset: i64, end_offset: Option<i64>) -> bool {
+        if self.offset_here(end_offset).await == Some(offset) {
+            return true;
+        }
+        let Some(next) = self.peek().await else {
+            return false;
+        };
+        let (position, window) = (self.position, std::mem::take(&mut self.window));
+        self.position += next.size as u64;
+        let after = self.offset_here(end_offset).await;
+        (self.position, self.window) = (position, window);
+        after == Some(offset + i64::from(next.last_offset_delta) + 1)
+    }
+
+    /// The first field of a header, whatever the state of the others, or `end_offset` at the end.
+    async fn offset_here(&mut self, end_offset: Option<i64>) -> Option<i64> {
+        if self.position + HEADER_BYTES as u64 > self.end {
+            return end_offset.filter(|_| self.position == self.end);
+        } else if self.window.len() < HEADER_BYTES {
+            self.load(HEADER_BYTES).await;
+        }
+        Some((&self.window[..]).get_i64())
     }
 
     async fn peek(&mut self) -> Option<BatchHeader> {

@@ -370,6 +370,25 @@ fn the_segments_of_a_store_that_was_reset_serve_repairs_until_they_are_removed()
 }
 
 #[test]
+fn a_batch_between_two_damaged_headers_still_serves_a_repair() {
+    // The last byte of the base offset, the first of the length, and the magic byte.
+    for field in [7, 8, 16] {
+        sim::run(0, async move {
+            let disk = SimDisk::new(SimDisk::ENDLESS);
+            write(&disk, plain_batches(), async |_| ()).await;
+            for (offset, field) in [(9, 16), (11, field)] {
+                let (path, at) = find(&disk, 1, offset).unwrap();
+                let start = at + value(offset).len() + 1 - plain_batches()[9].header.size;
+                disk.damage(&path, |bytes| bytes[start + field] ^= 0x80);
+            }
+            [0, 2].into_iter().for_each(|slot| flip(&disk, slot, 10));
+            let all = open(&disk).await;
+            assert!(all[0].read_and_repair(&all, false).await.0 == plain_batches());
+        });
+    }
+}
+
+#[test]
 fn a_batch_whose_offset_is_damaged_right_after_a_hole_is_not_taken_for_another() {
     sim::run(0, async {
         let disk = SimDisk::new(SimDisk::ENDLESS);
