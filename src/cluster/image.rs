@@ -1,11 +1,12 @@
 //! The cluster's metadata at one point of its log. A copy shares all that it does not change.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use imbl::{HashMap, OrdMap, Vector};
 use uuid::Uuid;
 
-use super::{Broker, ClusterVersion, Partition};
+use super::{Broker, ClusterVersion, Partition, Session};
 use crate::config::{BrokerSettings, GroupSettings, Layers, Overrides, TopicSettings};
 use crate::schema::cluster::{
     ChangeT, ClusterSecretT, ClusterT, DecoyKeyT, ProducerIdsT, SettingT, SettingsT, Standing,
@@ -148,6 +149,19 @@ impl Image {
         self.brokers
             .values()
             .filter(|broker| broker.standing == Standing::Live)
+    }
+
+    /// The node's record, unless it has registered again or been retired since.
+    pub fn broker_of(&self, session: &Session) -> Option<&Arc<Broker>> {
+        (self.brokers.get(&session.node)).filter(|broker| broker.epoch == session.epoch)
+    }
+
+    pub fn session_timeout(&self) -> Duration {
+        Duration::from_millis(self.settings.broker_session_timeout_ms as u64)
+    }
+
+    pub fn heartbeat_interval(&self) -> Duration {
+        Duration::from_millis(self.settings.broker_heartbeat_interval_ms as u64)
     }
 
     /// With its topic's defaults, which depend on its number of replicas.

@@ -8,16 +8,20 @@ mod clock;
 pub(crate) mod controller;
 mod decide;
 mod image;
+mod impairment;
 mod partition;
 mod rights;
+mod status;
 
 pub use clock::{ClockCheck, MAX_SKEW_MS, MajorityClock, Time};
 pub use controller::{
-    Controller, ControllerLink, Ending, Event, RaftLog, Ruling, StoredLog, Update,
+    Controller, ControllerLink, Ending, Event, NodeReport, RaftLog, Ruling, StoredLog, Update,
 };
 pub use decide::{Fault, ResourceType, check_topic_name, names_this_node};
 pub use image::{GROUPS_TOPIC, Image, TRANSACTIONS_TOPIC, Topic, is_internal};
+pub use impairment::Impairment;
 pub use partition::NO_LEADER;
+pub use status::{Health, Status};
 
 pub use crate::schema::ClusterVersion;
 pub use crate::schema::cluster::{

@@ -10,7 +10,7 @@ use futures::lock::Mutex;
 use super::cluster_port::ClusterPort;
 use super::platform::Platform;
 use super::resources::Resources;
-use super::{Failure, identity, membership, peer_port, protection, threads};
+use super::{Failure, health, identity, membership, peer_port, protection, threads};
 use crate::cluster::{Broker, ControllerLink, Ending, Endpoint, Event, Image};
 use crate::config::Overrides;
 use crate::partition::Producers;
@@ -48,6 +48,7 @@ pub(super) struct Ground {
     pub platform: Arc<dyn Platform>,
     pub shards: Vec<Postbox<Message>>,
     pub controller: ControllerLink,
+    pub disks: Arc<health::Disks>,
 }
 
 pub struct Life {
@@ -65,6 +66,7 @@ impl Life {
         (
             Self {
                 ground: Arc::new(Ground {
+                    disks: Arc::new(health::Disks::new(plan.resources.cpus.len())),
                     plan,
                     platform,
                     shards,
@@ -147,6 +149,7 @@ impl Life {
             platform,
             shards,
             controller,
+            disks,
         } = &*ground;
         let (disk, memory) = (platform.disk()?, plan.resources.memory);
         let manifest = identity::establish(&disk, &plan.directory, plan.node_id).await?;
@@ -240,10 +243,7 @@ impl Life {
         )
         .await;
         let doors = doors.into_iter().collect::<Result<_, _>>()?;
-        spawn(membership::beat_forever(
-            node.clone(),
-            image.settings.broker_heartbeat_interval_ms,
-        ));
+        health::start(&node, disks.clone());
         if let Some(interval) = image.settings.scrub_interval() {
             spawn(identity::rewrite_forever(
                 disk.clone(),

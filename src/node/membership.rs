@@ -1,4 +1,4 @@
-//! A node's session with the controller: registering, heartbeats, and leaving in good order.
+//! A node's session with the controller: registering, and leaving in good order.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -98,16 +98,6 @@ pub async fn register(
             reported = obstacle;
         }
         sleep(RETRY_AFTER).await;
-    }
-}
-
-/// A node whose shard or disk is stuck falls silent, and so loses its leaderships.
-pub async fn beat_forever(node: Arc<Node>, interval_ms: i32) {
-    loop {
-        let next = sleep(Duration::from_millis(interval_ms as u64));
-        join_all(node.shards.iter().map(|shard| shard.ask(Message::Ping))).await;
-        node.controller.beat(node.session.clone());
-        next.await;
     }
 }
 

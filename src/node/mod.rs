@@ -4,6 +4,7 @@
 
 mod claims;
 mod cluster_port;
+mod health;
 mod identity;
 mod life;
 mod membership;

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::health::answer_probes;
 use crate::cluster::ControllerLink;
 use crate::peer::{Peers, Socket};
 use crate::runtime::{Budget, Inbox, Postbox, now, race, sleep, spawn};
@@ -67,6 +68,9 @@ pub async fn admit_forever(
             match race(peers.admit(socket), crowded_out).await {
                 Ok(caller) if caller.hello.lane == Lane::Controller => {
                     controller.take_caller(caller)
+                }
+                Ok(caller) if caller.hello.lane == Lane::Probes => {
+                    spawn(answer_probes(caller, controller))
                 }
                 Ok(caller) => {
                     // The caller may know this node from a start with more shards.

@@ -44,12 +44,14 @@ pub(super) async fn start_controller(
                 }
             };
             prepare(&controller.image()).await;
+            let (status, shards) = (own.controller.status(), own.shards.clone());
+            status.start_publishing(controller.image(), move |update| {
+                (shards.iter()).for_each(|shard| shard.send(Message::Image(update.clone())))
+            });
             started.send(Ok(controller.image()));
             let publish = async |update: Update| {
                 prepare(&update.image).await;
-                own.shards
-                    .iter()
-                    .for_each(|shard| shard.send(Message::Image(update.clone())))
+                status.publish(update)
             };
             end.send(controller.run(events, publish).await);
         }
@@ -62,7 +64,8 @@ async fn open_controller(
     ground: &Ground,
     peers: &Arc<Peers>,
 ) -> Result<(Controller, Rc<dyn Disk>), Failure> {
-    let (disk, plan, own) = (ground.platform.disk()?, &ground.plan, peers.own.node_id);
+    let disk = ground.disks.controller.watch(ground.platform.disk()?);
+    let (plan, own) = (&ground.plan, peers.own.node_id);
     let open = || {
         Controller::open(
             disk.clone(),
@@ -152,7 +155,7 @@ struct ShardThread {
 impl ShardThread {
     async fn run(self, messages: Inbox<Message>, started: ReplyTo<Result<Recovered, Failure>>) {
         let opened = async {
-            let disk = self.ground.platform.disk()?;
+            let disk = self.ground.disks.shards[self.index].watch(self.ground.platform.disk()?);
             Ok((self.open_store(&disk).await?, disk))
         };
         let (store, disk) = match opened.await {

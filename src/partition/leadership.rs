@@ -174,7 +174,7 @@ impl Leadership {
         partition: &Partition,
         end_offset: i64,
         now: Instant,
-        is_current: impl Fn(&Session) -> bool,
+        may_join: impl Fn(&Session) -> bool,
     ) {
         for follower in &mut self.followers {
             let (goal, set_at) = follower.goal;
@@ -184,7 +184,7 @@ impl Leadership {
                 .filter(|&flushed| flushed >= goal);
             follower.is_awaited = reached.is_some()
                 && !partition.in_sync.contains(&follower.node)
-                && is_current(&follower.session());
+                && may_join(&follower.session());
             if let Some(flushed) = reached {
                 follower.caught_up_at =
                     follower
@@ -197,14 +197,14 @@ impl Leadership {
         }
     }
 
-    /// Makes a proposal if one is called for and none is out. `is_current` says that a session is live.
+    /// Makes a proposal if one is called for and none is out. `may_join` says that the controller would take it.
     pub fn propose(
         &mut self,
         partition: &Partition,
         log: Extent,
         max_lag: Duration,
         now: Instant,
-        is_current: impl Fn(&Session) -> bool,
+        may_join: impl Fn(&Session) -> bool,
     ) -> bool {
         if self.proposal.is_some() {
             return false;
@@ -224,7 +224,7 @@ impl Leadership {
                 .holding
                 .is_some_and(|holding| holding.flushed >= needed && holding.start >= log.start)
                 && !follower.is_silent
-                && is_current(&follower.session())
+                && may_join(&follower.session())
             {
                 follower.caught_up_at = now;
                 joining.push(follower.session());

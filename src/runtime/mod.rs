@@ -26,6 +26,7 @@ pub mod sim;
 mod tests;
 mod timer;
 mod turnstile;
+mod watched_disk;
 
 pub use budget::{Budget, Charge};
 pub use buffer::{AlignedBuf, BLOCK, block_ceil, block_floor};
@@ -42,3 +43,4 @@ pub use reply::{Awaited, ReplyTo, reply_channel};
 pub use signal::{Gate, GateGuard, Signal};
 pub use timer::{Sleep, now, sleep, sleep_until, timeout, timeout_at, wall_ms};
 pub use turnstile::queue_up;
+pub use watched_disk::{DiskActivity, DiskProgress, Progress};

@@ -21,6 +21,7 @@ use super::api::{self, Sessions, SharedTopics, Started};
 use super::frames::Frames;
 use super::login::{self, Login};
 use super::outgoing::Outgoing;
+use super::stranded::{Activity, until_stranded};
 use super::throttle::{self, Throttle};
 use super::{Hangup, Incoming, Server};
 use crate::config::BrokerSettings;
@@ -51,6 +52,7 @@ pub(super) struct Peer {
     pub login: Login,
     pub throttle: Throttle,
     pub shared_topics: SharedTopics,
+    pub activity: Activity,
 }
 
 impl Peer {
@@ -64,6 +66,7 @@ impl Peer {
             login,
             throttle: Throttle::default(),
             shared_topics: SharedTopics::default(),
+            activity: Activity::default(),
         }
     }
 }
@@ -180,7 +183,8 @@ impl Connection {
             self.until_idle().await;
             Hangup::because("idle", "it was silent for connections.max.idle.ms")
         };
-        race(traffic, watch).await
+        let stranded = until_stranded(&self.peer.server.shard, &self.peer.activity);
+        race(traffic, race(watch, stranded)).await
     }
 
     async fn until_in_flight(&self, at_most: usize) {
@@ -210,6 +214,7 @@ impl Connection {
             let login = &self.peer.login;
             frames.allow_tokens(login.is_unknown());
             let size = frames.head().await?;
+            self.peer.activity.requests.update(|count| count + 1);
             // These waits can be long, so the rest of the frame is left in the socket meanwhile.
             let is_produce = frames.is_produce();
             self.until_in_flight(if may_overlap && is_produce {
@@ -288,6 +293,7 @@ impl Connection {
                 return Err(login::failure());
             }
             self.in_flight.update(|in_flight| in_flight - count);
+            (self.peer.activity.responses).update(|before| before + count as u64);
             self.written.notify();
         }
     }

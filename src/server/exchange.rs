@@ -137,6 +137,9 @@ impl Exchange {
                 *metrics.request_errors.entry((api, error)).or_default() += 1;
             }
         }
+        if R::KEY == ApiKey::Produce && !frame.first_error.is_error() {
+            self.peer.activity.note_useful();
+        }
         let mut charges = self.charges.into_inner();
         let charged_elsewhere: usize = charges[1..].iter().map(Charge::bytes).sum();
         charges[0].resize(BASE_BYTES + frame.len().saturating_sub(charged_elsewhere));

@@ -13,6 +13,7 @@ mod outgoing;
 mod oversize;
 mod progress;
 mod relayed;
+mod stranded;
 mod throttle;
 
 use std::cell::{Cell, RefCell};

@@ -198,6 +198,11 @@ impl Shard {
                 ErrorCode::NOT_LEADER_OR_FOLLOWER,
                 "This broker is handing the partition over.",
             ))
+        } else if self.is_cut_off_from(&partition) {
+            Err(Fault::new(
+                ErrorCode::NOT_LEADER_OR_FOLLOWER,
+                "This broker is cut off from the others, which may have elected another leader.",
+            ))
         } else if acks == Acks::All && !partition.can_commit() {
             let problem = format!(
                 "{} replica(s) are in sync, but min.insync.replicas asks for {}.",
@@ -210,6 +215,10 @@ impl Shard {
                 ErrorCode::KAFKA_STORAGE_ERROR,
                 "The broker's disk is full.",
             ))
+        } else if let Some(node) = self.full_follower(&partition).filter(|_| acks == Acks::All) {
+            let problem =
+                format!("The disk of broker {node}, which must have the records, is full.");
+            Err(Fault::new(ErrorCode::NOT_ENOUGH_REPLICAS, problem))
         } else if !self.has_room_for_producer() && replica.log.state().is_of_new_producer(header) {
             // Of the errors that say nothing was stored, this is one that every client retries.
             Err(Fault::new(
@@ -219,19 +228,6 @@ impl Shard {
         } else {
             Ok(())
         }
-    }
-
-    pub(super) fn has_disk_space(&self, store: &Store, bytes: usize) -> bool {
-        let is_full = store.spare_bytes() < bytes as i64;
-        match (self.is_disk_full.replace(is_full), is_full) {
-            (false, true) => tracing::warn!(
-                shard = self.index,
-                "the disk is full: refusing produces until space is freed"
-            ),
-            (true, false) => tracing::info!(shard = self.index, "the disk has room again"),
-            _ => {}
-        }
-        !is_full
     }
 
     /// A record that is still on its way when leadership moves would be sent again by its producer.

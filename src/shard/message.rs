@@ -32,8 +32,8 @@ pub enum Message {
     Call(i32, Bytes, ReplyTo<Vec<Bytes>>),
     /// Another node's connection.
     Caller(Caller),
-    /// Answered once the disk has taken what it has been given.
-    Ping(ReplyTo<()>),
+    Ping(ReplyTo<super::ShardHealth>),
+    Connectivity(super::Connectivity),
     /// Take no more records that another node can take. Answered once none waits to be committed.
     Drain(ReplyTo<()>),
     /// Answered once everything is flushed.

@@ -7,6 +7,7 @@ mod cleaner;
 mod clock;
 mod coordinators;
 mod expiry;
+mod health;
 mod hosting;
 mod markers;
 mod memory;
@@ -29,6 +30,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+pub use health::{Connectivity, ShardHealth};
 pub use memory::{MIN_SHARD_BYTES, MemoryPlan, Pools, SMALL_FRAME_BYTES};
 pub use message::*;
 pub use node::Node;
@@ -84,7 +86,9 @@ pub struct Shard {
     groups: Hosts<GroupCoordinator>,
     transactions: Hosts<TransactionCoordinator>,
     producers: expiry::ProducerPool,
-    is_disk_full: Cell<bool>,
+    disk_room: RefCell<health::DiskRoom>,
+    connectivity: RefCell<Connectivity>,
+    connectivity_changed: Signal,
     is_draining: Cell<bool>,
     is_stopping: Cell<bool>,
 }
@@ -114,7 +118,9 @@ impl Shard {
             groups: Hosts::default(),
             transactions: Hosts::default(),
             producers: Default::default(),
-            is_disk_full: Cell::new(false),
+            disk_room: RefCell::default(),
+            connectivity: RefCell::default(),
+            connectivity_changed: Signal::default(),
             replication: Replication::default(),
             relay: Relay::default(),
             queues: queues::Queues::default(),
@@ -283,15 +289,8 @@ impl Shard {
                 spawn(self.clone().serve_ranges(caller))
             }
             Message::Caller(caller) => spawn(self.clone().feed(caller)),
-            Message::Ping(reply) => {
-                let store = self.store.clone();
-                spawn(async move {
-                    if let Some(store) = store {
-                        store.settled().await;
-                    }
-                    reply.send(());
-                });
-            }
+            Message::Ping(reply) => reply.send(self.health()),
+            Message::Connectivity(connectivity) => self.set_connectivity(connectivity),
             #[cfg(test)]
             Message::Run(task) => task(self),
             Message::Drain(reply) => spawn(self.clone().drain(reply)),

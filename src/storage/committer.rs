@@ -4,7 +4,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 
@@ -81,6 +81,8 @@ pub(super) struct CommitQueue<S> {
     waiting: RefCell<VecDeque<Queued<S>>>,
     taken: Cell<u64>,
     committed: Cell<u64>,
+    /// Since when changes have waited, with no commit ending.
+    waiting_since: Cell<Option<Instant>>,
     is_sealed: Cell<bool>,
     is_closing: Cell<bool>,
     doubt: Cell<Doubt>,
@@ -94,6 +96,7 @@ impl<S> CommitQueue<S> {
             waiting: RefCell::default(),
             taken: Cell::new(0),
             committed: Cell::new(0),
+            waiting_since: Cell::new(None),
             is_sealed: Cell::new(false),
             is_closing: Cell::new(false),
             doubt: Cell::new(if was_sealed {
@@ -127,6 +130,8 @@ impl<S> CommitQueue<S> {
 
     pub fn push(&self, queued: Queued<S>) -> u64 {
         self.waiting.borrow_mut().push_back(queued);
+        self.waiting_since
+            .update(|since| since.or_else(|| Some(now())));
         self.arrived.notify();
         self.end() - 1
     }
@@ -222,6 +227,11 @@ impl<S: Derived> Store<S> {
             .await;
     }
 
+    /// Since when changes have waited, with no commit ending.
+    pub fn committing_since(&self) -> Option<Instant> {
+        self.queue.waiting_since.get()
+    }
+
     /// Waits until the last commit is sealed, as it is once after opening.
     pub(super) async fn until_sealed(&self) {
         self.queue
@@ -292,6 +302,7 @@ impl<S: Derived> Store<S> {
         }
         changes.into_iter().for_each(|queued| self.complete(queued));
         self.queue.committed.set(self.queue.taken.get());
+        (self.queue.waiting_since).set((!self.queue.is_empty()).then(now));
         self.queue.progressed.notify();
         self.flushed_changed.notify();
         self.evict_written();

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::consensus::Consensus;
+use super::impairments::{Impairments, log_impairment};
 use super::mesh::ChannelId;
 use super::securing::{due_secret, nodes_without_secret};
 use super::sessions::Sessions;
@@ -31,6 +32,7 @@ struct Round {
 
 pub struct Court {
     pub sessions: Sessions,
+    impairments: Impairments,
     waiting: VecDeque<(Origin, PleaT)>,
     round: Round,
     /// As of the last round.
@@ -46,6 +48,7 @@ impl Court {
     pub fn new(sessions: Sessions, now: Instant) -> Self {
         Self {
             sessions,
+            impairments: Impairments::default(),
             waiting: VecDeque::new(),
             round: Round::default(),
             present: BTreeSet::new(),
@@ -89,6 +92,7 @@ impl Court {
         let image = consensus.image();
         let present = self.sessions.present(&image, now);
         let standings = self.sessions.changes(&image, &present, now);
+        let impairments = (self.impairments).changes(&image, &self.sessions, &present, now);
         let someone_came = !present.is_subset(&self.present);
         self.present = present.clone();
         let interval =
@@ -102,6 +106,7 @@ impl Court {
             || due_secret(&image, &self.sessions, quorum).is_some();
         if self.waiting.is_empty()
             && standings.is_empty()
+            && impairments.is_empty()
             && !someone_came
             && !is_balancing
             && !is_upgrading
@@ -130,6 +135,10 @@ impl Court {
                 tracing::warn!(node, "fencing a node that has fallen silent");
             }
             draft.set_standing(node, standing);
+        }
+        for (node, impairment) in impairments {
+            log_impairment(node, impairment);
+            draft.set_impairment(node, impairment);
         }
         for (node, versions) in versions {
             draft.set_versions(node, versions);

@@ -3,6 +3,7 @@
 
 use raft::prelude::{ConfState, Entry, EntryType, Message, MessageType, Snapshot};
 
+use crate::cluster::Image;
 use crate::schema::cluster::{ChangeT, RaftEntryT, RaftSnapshotT, RecordT, Records, RecordsT};
 use crate::schema::peer::RaftMessageT;
 use crate::schema::{to_bytes, verified};
@@ -39,6 +40,22 @@ pub fn decode_changes(bytes: &[u8]) -> Result<Vec<ChangeT>, String> {
         .iter()
         .map(|record| record.unpack().change)
         .collect())
+}
+
+impl Image {
+    pub fn encoded(&self) -> Vec<u8> {
+        encode_changes(self.changes())
+    }
+
+    /// This node's view of an encoded image.
+    pub fn restored(&self, encoded: &[u8], index: u64) -> Result<Self, String> {
+        let mut image = Self::empty(self.node_id, self.layers.startup.clone());
+        decode_changes(encoded)?
+            .into_iter()
+            .try_for_each(|change| image.apply(change, &mut Vec::new()))?;
+        image.index = index;
+        Ok(image)
+    }
 }
 
 /// A change of role is kept in its entry's context, since `raft` fills the data with protobuf.

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use uuid::Uuid;
 
 use super::mesh::ChannelId;
-use crate::cluster::{Image, MajorityClock, Petition, Session, Verdict};
+use crate::cluster::{Health, Image, MajorityClock, Petition, Session, Status, Verdict};
 use crate::peer::{Caller, DialError};
 use crate::runtime::{Charge, Inbox, Postbox, ReplyTo, inbox, now};
-use crate::schema::peer::HeadT;
+use crate::schema::peer::{HeadT, HeartbeatT};
 
 /// A new image, for the shards.
 #[derive(Clone)]
@@ -32,12 +32,31 @@ pub enum Ending {
     Refused(String),
 }
 
+/// The part of a heartbeat that the node's other threads know.
+#[derive(Clone)]
+pub struct NodeReport {
+    pub session: Session,
+    pub is_disk_full: bool,
+    pub failed_dials: Vec<Session>,
+}
+
+impl NodeReport {
+    pub(super) fn fill(&self, beat: HeartbeatT) -> HeartbeatT {
+        HeartbeatT {
+            session: self.session.clone(),
+            is_disk_full: self.is_disk_full,
+            failed_dials: Some(self.failed_dials.clone()),
+            ..beat
+        }
+    }
+}
+
 pub(super) type Condition = Box<dyn Fn(&Image) -> bool + Send>;
 
 pub enum Event {
     Plea(Petition, Instant, ReplyTo<Ruling>),
     Await(Condition, ReplyTo<Arc<Image>>),
-    Beat(Session),
+    Beat(NodeReport),
     Resign(ReplyTo<()>),
     Caller(Caller),
     Dialled(i32, Option<DialError>),
@@ -45,16 +64,36 @@ pub enum Event {
 }
 
 #[derive(Clone)]
-pub struct ControllerLink(pub(super) Postbox<Event>, pub(super) Arc<MajorityClock>);
+pub struct ControllerLink(
+    pub(super) Postbox<Event>,
+    pub(super) Arc<MajorityClock>,
+    pub(super) Arc<Status>,
+);
 
 impl ControllerLink {
     pub fn new() -> (Self, Inbox<Event>) {
         let (postbox, events) = inbox();
-        (Self(postbox, Arc::new(MajorityClock::new())), events)
+        (
+            Self(postbox, Arc::new(MajorityClock::new()), Arc::default()),
+            events,
+        )
     }
 
     pub fn clock(&self) -> &MajorityClock {
         &self.1
+    }
+
+    pub fn status(&self) -> &Status {
+        &self.2
+    }
+
+    /// The newest that the shards have been sent. `None` until the metadata log has been read.
+    pub fn image(&self) -> Option<Arc<Image>> {
+        self.2.image()
+    }
+
+    pub fn health(&self) -> Health {
+        self.2.health()
     }
 
     /// `None` if no controller answers in time. The petition may then have had its effect, or not.
@@ -77,8 +116,8 @@ impl ControllerLink {
     }
 
     /// Says that the node's shards are working.
-    pub fn beat(&self, session: Session) {
-        self.0.send(Event::Beat(session));
+    pub fn beat(&self, report: NodeReport) {
+        self.0.send(Event::Beat(report));
     }
 
     /// Returns once another voter is the controller, or none can be.

@@ -1,12 +1,13 @@
 //! What the controller thread does with each event, and where it sends pleas and heartbeats.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use super::court::Origin;
 use super::founding::spelled_list;
 use super::mesh::ChannelId;
-use super::{Controller, Ending, Event, way_to};
-use crate::cluster::{Petition, Session};
+use super::{Controller, Ending, Event, NodeReport, way_to};
+use crate::cluster::Petition;
 use crate::peer::DialError;
 use crate::protocol::ErrorCode;
 use crate::runtime::{now, wall_ms};
@@ -27,9 +28,9 @@ impl Controller {
                 self.pleas.add(petition, deadline, reply);
             }
             Event::Await(condition, reply) => self.awaiting.push((condition, reply)),
-            Event::Beat(session) => {
-                self.last_beat = Some((session.clone(), now()));
-                self.send_beat(session);
+            Event::Beat(report) => {
+                self.send_beat(&report);
+                self.last_beat = Some((report, now()));
             }
             Event::Resign(reply) => self.resignation = self.court.is_some().then_some(reply),
             Event::Caller(caller) => self.mesh.accept(caller),
@@ -42,7 +43,8 @@ impl Controller {
     fn hear(&mut self, channel: ChannelId, head: HeadT) -> Result<(), Ending> {
         match head {
             HeadT::RaftMessage(message) => {
-                let from = message.from;
+                let (from, committed_index) = (message.from, message.commit);
+                self.members_heard.insert(from, now());
                 self.mesh.note_member(from, channel);
                 self.consensus.step(*message).map_err(Ending::Refused)?;
                 if self
@@ -51,6 +53,7 @@ impl Controller {
                     .is_some_and(|reign| reign.member == from)
                 {
                     self.last_leader = Some((from, now()));
+                    self.status.note_controller(now(), committed_index);
                 }
             }
             HeadT::Plea(plea) => self.take_plea(Some(channel), *plea),
@@ -210,15 +213,16 @@ impl Controller {
         }
     }
 
-    pub(super) fn send_beat(&mut self, session: Session) {
-        let beat = HeartbeatT {
-            session,
+    pub(super) fn send_beat(&mut self, report: &NodeReport) {
+        let beat = report.fill(HeartbeatT {
             member: self.consensus.member(),
             versions: Some(VersionRangeT::OWN),
             exposure: self.exposure.clone(),
             holds_secret: self.published.secret.is_some(),
             wall_ms: Some(wall_ms()),
-        };
+            ..HeartbeatT::default()
+        });
+        self.sent_beat = Some(Rc::new(beat.clone()));
         match self.court {
             Some(_) => {
                 self.take_beat(&beat);

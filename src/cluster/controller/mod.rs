@@ -5,6 +5,7 @@ mod consensus;
 mod court;
 pub(crate) mod encoding;
 mod founding;
+mod impairments;
 mod link;
 mod log_files;
 mod mesh;
@@ -13,19 +14,20 @@ mod pleas;
 mod raft_log;
 mod securing;
 mod sessions;
+mod standby;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use link::{ControllerLink, Ending, Event, Ruling, Update};
+pub use link::{ControllerLink, Ending, Event, NodeReport, Ruling, Update};
 
-use super::{Image, MajorityClock, Session};
+use super::{Image, MajorityClock, Status};
 use crate::peer::Peers;
-use crate::runtime::{Disk, Inbox, ReplyTo, breathe, now, random_id, timeout_at};
+use crate::runtime::{Disk, Inbox, ReplyTo, breathe, now, race, random_id, timeout_at};
 use crate::schema::cluster::ExposureT;
-use crate::schema::peer::{HeadT, RaftMessageT};
+use crate::schema::peer::{HeadT, HeartbeatT, RaftMessageT};
 use crate::storage::{DataDir, OpenError};
 use consensus::{Consensus, Reign, TICK};
 use court::Court;
@@ -35,6 +37,7 @@ use mesh::{ChannelId, Mesh};
 use pleas::Pleas;
 pub use raft_log::{RaftLog, StoredLog};
 use sessions::Sessions;
+use standby::{Before, Standby};
 
 /// A tick this late means that the thread was held up, and has heard nobody meanwhile.
 const STALL: Duration = Duration::from_millis(700);
@@ -45,6 +48,7 @@ pub struct Controller {
     peers: Arc<Peers>,
     mesh: Rc<Mesh>,
     clock: Arc<MajorityClock>,
+    status: Arc<Status>,
     incarnation: u64,
     /// From the node's registration, for its heartbeats.
     exposure: Option<ExposureT>,
@@ -57,7 +61,10 @@ pub struct Controller {
     reign: Option<Reign>,
     /// The last other node to lead, and when it was last heard.
     last_leader: Option<(u64, Instant)>,
-    last_beat: Option<(Session, Instant)>,
+    /// When each member was last heard.
+    members_heard: BTreeMap<u64, Instant>,
+    last_beat: Option<(NodeReport, Instant)>,
+    sent_beat: Option<Rc<HeartbeatT>>,
     /// Where another node has said that the controller is.
     referral: Option<(i32, String)>,
     /// Listed voters that are not in the cluster, and have not been tried. They may have one of their own.
@@ -107,6 +114,7 @@ impl Controller {
             consensus: Consensus::new(log).map_err(|error| OpenError::damaged(path, error))?,
             mesh: Mesh::new(peers.clone(), link.0.clone()),
             clock: link.1.clone(),
+            status: link.2.clone(),
             incarnation: random_id().as_u64_pair().1,
             exposure: None,
             awaiting: Vec::new(),
@@ -115,7 +123,9 @@ impl Controller {
             court: None,
             reign: None,
             last_leader: None,
+            members_heard: BTreeMap::new(),
             last_beat: None,
+            sent_beat: None,
             referral: None,
             strangers: peers.listed.keys().copied().filter(is_stranger).collect(),
             refusals: BTreeMap::new(),
@@ -132,16 +142,24 @@ impl Controller {
     /// Each update is published before the rulings that it results from are passed on.
     pub async fn run(mut self, events: Inbox<Event>, publish: impl AsyncFn(Update)) -> Ending {
         let mut next_tick = now() + TICK;
+        let mut standby = Standby::new(self.mesh.clone(), self.status.clone());
         loop {
-            let wake_at = if self.work(&publish).await {
-                now()
-            } else {
-                next_tick
+            let before = Before {
+                image: self.published.clone(),
+                term: self.reign.map_or(0, |reign| reign.term),
+                leader: (self.last_leader.filter(|_| self.court.is_none()))
+                    .and_then(|(member, _)| self.mesh.to_member(member)),
+                beat: self.sent_beat.clone(),
+            };
+            let may_have_more = race(self.work(&publish), standby.serve(&events, before)).await;
+            self.status.set_log_busy_since(None);
+            let wake_at = match may_have_more || !standby.deferred.is_empty() {
+                true => now(),
+                false => next_tick,
             };
             breathe().await;
             let first = timeout_at(wake_at, events.next()).await.flatten();
-            for event in first
-                .into_iter()
+            for event in (standby.deferred.drain(..).chain(first))
                 .chain(std::iter::from_fn(|| events.try_next()).take(EVENTS_PER_TURN))
             {
                 if let Err(ending) = self.handle(event) {
@@ -154,7 +172,31 @@ impl Controller {
                     court.sessions.restart_timers(now);
                 }
                 self.consensus.tick();
+                self.note_majority(now);
                 next_tick = now + TICK;
+            }
+        }
+    }
+
+    /// The controller counts as having one for as long as a majority of the voters answers it.
+    fn note_majority(&mut self, now: Instant) {
+        (self.members_heard).retain(|&member, _| self.consensus.includes(member));
+        if self.court.is_some() {
+            let heard = |member: &u64| match *member == self.consensus.member() {
+                true => Some(now),
+                false => self.members_heard.get(member).copied(),
+            };
+            let mut times: Vec<_> = self
+                .consensus
+                .log()
+                .roles()
+                .voters
+                .iter()
+                .map(heard)
+                .collect();
+            times.sort_unstable();
+            if let Some(&Some(at)) = times.get(times.len().saturating_sub(1) / 2) {
+                self.status.note_controller(at, self.published.index);
             }
         }
     }
@@ -238,6 +280,7 @@ impl Controller {
                     "this node is now the controller"
                 );
             }
+            self.note_majority(now());
             // The new controller elects nobody that it has not heard from.
             if reign.is_some() {
                 self.repeat_beat();
@@ -251,8 +294,8 @@ impl Controller {
     /// Sends the last heartbeat again, unless the shards have been silent since.
     fn repeat_beat(&mut self) {
         let recent = self.last_beat.clone();
-        if let Some((session, _)) = recent.filter(|(_, at)| now() - *at < 2 * STALL) {
-            self.send_beat(session);
+        if let Some((report, _)) = recent.filter(|(_, at)| now() - *at < 2 * STALL) {
+            self.send_beat(&report);
         }
     }
 }

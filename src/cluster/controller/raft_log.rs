@@ -15,7 +15,7 @@ use std::time::Duration;
 use raft::prelude::{ConfState, Entry, EntryType, HardState, Snapshot};
 use raft::{GetEntriesContext, RaftState, StorageError};
 
-use super::encoding::{decode_changes, encode_changes};
+use super::encoding::decode_changes;
 use super::log_files::LogFiles;
 use crate::cluster::{ClusterVersion, Image};
 use crate::runtime::{Disk, Gate, ReadOnlyDisk, sleep, spawn, wall_ms};
@@ -183,7 +183,7 @@ impl Contents {
             index,
             voters: self.roles.voters.clone(),
             learners: self.roles.learners.clone(),
-            data: encode_changes(self.image.changes()),
+            data: self.image.encoded(),
         }
     }
 
@@ -210,12 +210,7 @@ impl Contents {
     }
 
     fn restore(&mut self, snapshot: RaftSnapshotT) -> Result<(), String> {
-        let mut image = Image::empty(self.image.node_id, self.image.layers.startup.clone());
-        decode_changes(&snapshot.data)?
-            .into_iter()
-            .try_for_each(|change| image.apply(change, &mut Vec::new()))?;
-        image.index = snapshot.index;
-        self.image = Arc::new(image);
+        self.image = Arc::new(self.image.restored(&snapshot.data, snapshot.index)?);
         self.base = (snapshot.index, snapshot.term);
         self.roles = ConfState::from((snapshot.voters, snapshot.learners));
         self.hard_state.term = self.hard_state.term.max(snapshot.term);
@@ -506,6 +501,7 @@ mod tests {
     use std::cell::Cell;
 
     use super::*;
+    use crate::cluster::controller::encoding::encode_changes;
     use crate::runtime::sim::{self, SimDisk};
     use crate::schema::cluster::{ChangeT, ProducerIdsT};
 

@@ -1,7 +1,7 @@
 //! Which nodes the controller has heard from, and which have been silent too long.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::cluster::{Broker, Image, clock};
 use crate::schema::cluster::{Standing, VersionRangeT};
@@ -13,10 +13,6 @@ pub struct Sessions {
     /// The controller before this one, and when it was last heard. Its silence began the election.
     predecessor: Option<(u64, Instant)>,
     beats: BTreeMap<i32, (HeartbeatT, Instant)>,
-}
-
-fn timeout(image: &Image) -> Duration {
-    Duration::from_millis(image.settings.broker_session_timeout_ms as u64)
 }
 
 impl Sessions {
@@ -34,13 +30,8 @@ impl Sessions {
     }
 
     pub fn beat(&mut self, image: &Image, beat: &HeartbeatT, now: Instant) {
-        let session = &beat.session;
-        if image
-            .brokers
-            .get(&session.node)
-            .is_some_and(|broker| broker.epoch == session.epoch)
-        {
-            self.beats.insert(session.node, (beat.clone(), now));
+        if image.broker_of(&beat.session).is_some() {
+            self.beats.insert(beat.session.node, (beat.clone(), now));
         }
     }
 
@@ -66,7 +57,7 @@ impl Sessions {
         let time_of = |broker: &Broker| {
             let (beat, at) = self
                 .latest(broker)
-                .filter(|(_, at)| now - *at < timeout(image))?;
+                .filter(|(_, at)| now - *at < image.session_timeout())?;
             Some(beat.wall_ms?.saturating_add((now - *at).as_millis() as i64))
         };
         clock::majority_ms(
@@ -91,9 +82,7 @@ impl Sessions {
     /// Heard within half a session. So when the first of several nodes that died together is fenced,
     /// none of the others passes for alive. A node on its own has nobody to give way to.
     pub fn present(&self, image: &Image, now: Instant) -> BTreeSet<i32> {
-        let window = (timeout(image) / 2).max(Duration::from_millis(
-            image.settings.broker_heartbeat_interval_ms as u64 * 3 / 2,
-        ));
+        let window = (image.session_timeout() / 2).max(image.heartbeat_interval() * 3 / 2);
         let is_recent = |at: Instant| image.brokers.len() == 1 || now - at < window;
         image
             .brokers
@@ -110,7 +99,7 @@ impl Sessions {
         present: &BTreeSet<i32>,
         now: Instant,
     ) -> Vec<(i32, Standing)> {
-        let timeout = timeout(image);
+        let timeout = image.session_timeout();
         let deadline = |broker: &Broker| match (self.heard(broker), self.predecessor) {
             (None, Some((member, heard))) if member == broker.member => {
                 (heard + timeout).max(self.since + timeout / 6)

@@ -92,13 +92,16 @@ impl Draft {
                 ErrorCode::ELECTION_NOT_NEEDED,
                 "The preferred replica leads already.",
             )),
-            preferred if self.is_fit_to_lead(partition, preferred) => {
+            preferred
+                if self.is_fit_to_lead(partition, preferred)
+                    && !self.image.is_impaired(preferred) =>
+            {
                 partition.leader = preferred;
                 Ok(())
             }
             _ => Err(Fault::new(
                 ErrorCode::PREFERRED_LEADER_NOT_AVAILABLE,
-                "The preferred replica is down or out of sync.",
+                "The preferred replica is down or out of sync, or its node is impaired.",
             )),
         }
     }

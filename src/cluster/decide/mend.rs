@@ -4,7 +4,7 @@
 //! record. The exception is a replica in doubt, which may lack its last write.
 
 use super::Draft;
-use crate::cluster::{NO_LEADER, Partition, Topic};
+use crate::cluster::{Broker, Impairment, NO_LEADER, Partition, Topic};
 use crate::schema::cluster::ChangeT;
 use crate::storage::LogKey;
 
@@ -77,6 +77,24 @@ impl Draft {
 
     pub(super) fn is_fit_to_lead(&self, partition: &Partition, node: i32) -> bool {
         partition.in_sync.contains(&node) && self.is_present(node) && !partition.is_in_doubt(node)
+    }
+
+    pub fn set_impairment(&mut self, node: i32, impairment: Impairment) {
+        self.write(ChangeT::Broker(Box::new(Broker {
+            is_disk_full: impairment.is_disk_full,
+            is_unreachable: impairment.is_unreachable,
+            cannot_dial: impairment.cannot_dial,
+            ..Broker::clone(&self.image.brokers[&node])
+        })));
+    }
+
+    /// The replica that is to take over from an impaired leader. One that cannot follow gives way only
+    /// if it may then leave the in-sync set, since it would hold every write up from there.
+    fn successor(&self, partition: &Partition) -> Option<i32> {
+        let leader = (self.image.brokers.get(&partition.leader)).filter(|it| it.is_impaired())?;
+        (leader.can_follow() || self.image.is_excluded(partition, leader.id)).then_some(())?;
+        (partition.nodes())
+            .find(|&node| self.is_fit_to_lead(partition, node) && !self.image.is_impaired(node))
     }
 
     /// Mends every partition, if `always` or if a change of this draft calls for it.
@@ -168,8 +186,13 @@ impl Draft {
             partition.leader = NO_LEADER;
             is_unclean = self.elect(partition, policy.allows_unclean);
         }
+        partition.leader = self.successor(partition).unwrap_or(partition.leader);
         if self.is_present(partition.leader) {
-            let leaves = |node| !self.image.is_live(node) || partition.is_in_doubt(node);
+            let leaves = |node| {
+                !self.image.is_live(node)
+                    || partition.is_in_doubt(node)
+                    || node != partition.leader && self.image.is_excluded(partition, node)
+            };
             if let Some(staying) = self.in_sync_without(partition, leaves) {
                 partition.set_in_sync(staying);
             }

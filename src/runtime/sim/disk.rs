@@ -10,12 +10,14 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
 use crate::runtime::device::{Attempt, Device, DeviceFile, PathOperation};
-use crate::runtime::{AlignedBuf, BLOCK, DirEntry, Flush, Open, block_ceil, sleep};
+use crate::runtime::{
+    AlignedBuf, BLOCK, DirEntry, Flush, Open, block_ceil, now, sleep, sleep_until,
+};
 
 const SECTOR: usize = 512;
 /// The share of operations that are interrupted, and of transfers that stop short.
@@ -60,6 +62,9 @@ struct State {
     bytes_written: u64,
     bytes_read: u64,
     write_delay: Duration,
+    /// Bytes a second, and when the writes that it has been given will all have ended.
+    write_rate: Option<(u64, Instant)>,
+    hang: Hang,
     ignores_flushes: bool,
     fails_next_write: bool,
     fails_next_read: bool,
@@ -67,6 +72,16 @@ struct State {
     interruptions: u64,
     open_files: usize,
     most_open_files: usize,
+}
+
+/// The operations that do not end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Hang {
+    #[default]
+    Nothing,
+    /// As on a frozen filesystem.
+    Writes,
+    Everything,
 }
 
 #[derive(Clone)]
@@ -252,6 +267,15 @@ impl SimDisk {
         self.0.borrow_mut().write_delay = delay;
     }
 
+    /// Writes then queue up, and take their turns at this many bytes a second.
+    pub fn set_write_rate(&self, rate: Option<u64>) {
+        self.0.borrow_mut().write_rate = rate.map(|rate| (rate, now()));
+    }
+
+    pub fn set_hang(&self, hang: Hang) {
+        self.0.borrow_mut().hang = hang;
+    }
+
     /// Makes the disk lie, to show that tests notice a missing flush.
     pub fn ignore_flushes(&self) {
         self.0.borrow_mut().ignores_flushes = true;
@@ -363,7 +387,31 @@ impl SimDisk {
         }
     }
 
+    async fn sit_out(&self, hang: Hang) {
+        while self.0.borrow().hang == hang {
+            sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    async fn queue_write(&self, bytes: usize) {
+        let turn_ends = self
+            .0
+            .borrow_mut()
+            .write_rate
+            .as_mut()
+            .map(|(rate, free_at)| {
+                *free_at =
+                    now().max(*free_at) + Duration::from_secs_f64(bytes as f64 / *rate as f64);
+                *free_at
+            });
+        if let Some(at) = turn_ends {
+            sleep_until(at).await;
+        }
+        self.sit_out(Hang::Writes).await;
+    }
+
     async fn later<T>(&self, act: impl FnOnce(&mut State) -> io::Result<T>) -> io::Result<T> {
+        self.sit_out(Hang::Everything).await;
         device_delay().await;
         let result = act(&mut self.0.borrow_mut());
         // A crash can fall between the effect and the news of it.
@@ -411,6 +459,7 @@ impl Device for SimDisk {
         operation: PathOperation<'_>,
         _: Attempt,
     ) -> io::Result<()> {
+        self.sit_out(Hang::Writes).await;
         self.later(|state| {
             state.maybe_interrupt()?;
             let node = state.names.get(path).cloned();
@@ -587,6 +636,7 @@ impl DeviceFile for SimFile {
         };
         let delay = self.disk.0.borrow().write_delay;
         sleep(delay).await;
+        self.disk.queue_write(count).await;
         self.disk.later(complete).await
     }
 

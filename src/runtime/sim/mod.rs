@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::LocalBoxFuture;
 
-pub use disk::{INJECTED, SimDisk};
+pub use disk::{Hang, INJECTED, SimDisk};
 
 use super::timer;
 

@@ -3349,6 +3349,9 @@ impl<'a> Broker<'a> {
     pub const VT_IS_VOTER: ::flatbuffers::VOffsetT = 24;
     pub const VT_STANDING: ::flatbuffers::VOffsetT = 26;
     pub const VT_VERSIONS: ::flatbuffers::VOffsetT = 28;
+    pub const VT_IS_DISK_FULL: ::flatbuffers::VOffsetT = 30;
+    pub const VT_IS_UNREACHABLE: ::flatbuffers::VOffsetT = 32;
+    pub const VT_CANNOT_DIAL: ::flatbuffers::VOffsetT = 34;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3386,6 +3389,9 @@ impl<'a> Broker<'a> {
             builder.add_directory(x);
         }
         builder.add_id(args.id);
+        builder.add_cannot_dial(args.cannot_dial);
+        builder.add_is_unreachable(args.is_unreachable);
+        builder.add_is_disk_full(args.is_disk_full);
         builder.add_standing(args.standing);
         builder.add_is_voter(args.is_voter);
         builder.finish()
@@ -3414,6 +3420,9 @@ impl<'a> Broker<'a> {
         let is_voter = self.is_voter();
         let standing = self.standing();
         let versions = self.versions().map(|x| x.unpack());
+        let is_disk_full = self.is_disk_full();
+        let is_unreachable = self.is_unreachable();
+        let cannot_dial = self.cannot_dial();
         BrokerT {
             id,
             epoch,
@@ -3428,6 +3437,9 @@ impl<'a> Broker<'a> {
             is_voter,
             standing,
             versions,
+            is_disk_full,
+            is_unreachable,
+            cannot_dial,
         }
     }
 
@@ -3560,6 +3572,42 @@ impl<'a> Broker<'a> {
         // which contains a valid value in this slot
         unsafe { self._tab.get::<VersionRange>(Broker::VT_VERSIONS, None) }
     }
+    /// The controller sets these three from heartbeats, from cluster version 2 on.
+    #[inline]
+    pub fn is_disk_full(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(Broker::VT_IS_DISK_FULL, Some(false))
+                .unwrap()
+        }
+    }
+    /// Other nodes cannot dial it.
+    #[inline]
+    pub fn is_unreachable(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(Broker::VT_IS_UNREACHABLE, Some(false))
+                .unwrap()
+        }
+    }
+    /// It cannot dial other nodes.
+    #[inline]
+    pub fn cannot_dial(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(Broker::VT_CANNOT_DIAL, Some(false))
+                .unwrap()
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Broker<'_> {
@@ -3588,6 +3636,9 @@ impl ::flatbuffers::Verifiable for Broker<'_> {
             .visit_field::<bool>("is_voter", Self::VT_IS_VOTER, false)?
             .visit_field::<Standing>("standing", Self::VT_STANDING, false)?
             .visit_field::<VersionRange>("versions", Self::VT_VERSIONS, false)?
+            .visit_field::<bool>("is_disk_full", Self::VT_IS_DISK_FULL, false)?
+            .visit_field::<bool>("is_unreachable", Self::VT_IS_UNREACHABLE, false)?
+            .visit_field::<bool>("cannot_dial", Self::VT_CANNOT_DIAL, false)?
             .finish();
         Ok(())
     }
@@ -3610,6 +3661,9 @@ pub struct BrokerArgs<'a> {
     pub is_voter: bool,
     pub standing: Standing,
     pub versions: Option<&'a VersionRange>,
+    pub is_disk_full: bool,
+    pub is_unreachable: bool,
+    pub cannot_dial: bool,
 }
 impl<'a> Default for BrokerArgs<'a> {
     #[inline]
@@ -3628,6 +3682,9 @@ impl<'a> Default for BrokerArgs<'a> {
             is_voter: false,
             standing: Standing::Fenced,
             versions: None,
+            is_disk_full: false,
+            is_unreachable: false,
+            cannot_dial: false,
         }
     }
 }
@@ -3704,6 +3761,21 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BrokerBuilder<'a, 'b, A> {
             .push_slot_always::<&VersionRange>(Broker::VT_VERSIONS, versions);
     }
     #[inline]
+    pub fn add_is_disk_full(&mut self, is_disk_full: bool) {
+        self.fbb_
+            .push_slot::<bool>(Broker::VT_IS_DISK_FULL, is_disk_full, false);
+    }
+    #[inline]
+    pub fn add_is_unreachable(&mut self, is_unreachable: bool) {
+        self.fbb_
+            .push_slot::<bool>(Broker::VT_IS_UNREACHABLE, is_unreachable, false);
+    }
+    #[inline]
+    pub fn add_cannot_dial(&mut self, cannot_dial: bool) {
+        self.fbb_
+            .push_slot::<bool>(Broker::VT_CANNOT_DIAL, cannot_dial, false);
+    }
+    #[inline]
     pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BrokerBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
         BrokerBuilder {
@@ -3738,6 +3810,9 @@ impl ::core::fmt::Debug for Broker<'_> {
         ds.field("is_voter", &self.is_voter());
         ds.field("standing", &self.standing());
         ds.field("versions", &self.versions());
+        ds.field("is_disk_full", &self.is_disk_full());
+        ds.field("is_unreachable", &self.is_unreachable());
+        ds.field("cannot_dial", &self.cannot_dial());
         ds.finish()
     }
 }
@@ -3757,6 +3832,9 @@ pub struct BrokerT {
     pub is_voter: bool,
     pub standing: Standing,
     pub versions: Option<VersionRangeT>,
+    pub is_disk_full: bool,
+    pub is_unreachable: bool,
+    pub cannot_dial: bool,
 }
 impl Default for BrokerT {
     fn default() -> Self {
@@ -3774,6 +3852,9 @@ impl Default for BrokerT {
             is_voter: false,
             standing: Standing::Fenced,
             versions: None,
+            is_disk_full: false,
+            is_unreachable: false,
+            cannot_dial: false,
         }
     }
 }
@@ -3804,6 +3885,9 @@ impl BrokerT {
         let standing = self.standing;
         let versions_tmp = self.versions.as_ref().map(|x| x.pack());
         let versions = versions_tmp.as_ref();
+        let is_disk_full = self.is_disk_full;
+        let is_unreachable = self.is_unreachable;
+        let cannot_dial = self.cannot_dial;
         Broker::create(
             _fbb,
             &BrokerArgs {
@@ -3820,6 +3904,9 @@ impl BrokerT {
                 is_voter,
                 standing,
                 versions,
+                is_disk_full,
+                is_unreachable,
+                cannot_dial,
             },
         )
     }

@@ -13,19 +13,20 @@ pub const ENUM_MIN_LANE: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_LANE: u8 = 5;
+pub const ENUM_MAX_LANE: u8 = 6;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_LANE: [Lane; 6] = [
+pub const ENUM_VALUES_LANE: [Lane; 7] = [
     Lane::Controller,
     Lane::Live,
     Lane::Refill,
     Lane::Throttled,
     Lane::Calls,
     Lane::Repair,
+    Lane::Probes,
 ];
 
 /// What a connection carries.
@@ -44,9 +45,11 @@ impl Lane {
     pub const Calls: Self = Self(4);
     /// Batches for a replica that is damaged. From cluster version 2 on.
     pub const Repair: Self = Self(5);
+    /// From cluster version 2 on.
+    pub const Probes: Self = Self(6);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 5;
+    pub const ENUM_MAX: u8 = 6;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::Controller,
         Self::Live,
@@ -54,6 +57,7 @@ impl Lane {
         Self::Throttled,
         Self::Calls,
         Self::Repair,
+        Self::Probes,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -64,6 +68,7 @@ impl Lane {
             Self::Throttled => Some("Throttled"),
             Self::Calls => Some("Calls"),
             Self::Repair => Some("Repair"),
+            Self::Probes => Some("Probes"),
             _ => None,
         }
     }
@@ -225,13 +230,13 @@ pub const ENUM_MIN_HEAD: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_HEAD: u8 = 14;
+pub const ENUM_MAX_HEAD: u8 = 16;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_HEAD: [Head; 15] = [
+pub const ENUM_VALUES_HEAD: [Head; 17] = [
     Head::NONE,
     Head::Hello,
     Head::Welcome,
@@ -247,6 +252,8 @@ pub const ENUM_VALUES_HEAD: [Head; 15] = [
     Head::Call,
     Head::MajorityTime,
     Head::RangeRequest,
+    Head::Probe,
+    Head::ProbeAnswer,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -269,9 +276,11 @@ impl Head {
     pub const Call: Self = Self(12);
     pub const MajorityTime: Self = Self(13);
     pub const RangeRequest: Self = Self(14);
+    pub const Probe: Self = Self(15);
+    pub const ProbeAnswer: Self = Self(16);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 14;
+    pub const ENUM_MAX: u8 = 16;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::NONE,
         Self::Hello,
@@ -288,6 +297,8 @@ impl Head {
         Self::Call,
         Self::MajorityTime,
         Self::RangeRequest,
+        Self::Probe,
+        Self::ProbeAnswer,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -307,6 +318,8 @@ impl Head {
             Self::Call => Some("Call"),
             Self::MajorityTime => Some("MajorityTime"),
             Self::RangeRequest => Some("RangeRequest"),
+            Self::Probe => Some("Probe"),
+            Self::ProbeAnswer => Some("ProbeAnswer"),
             _ => None,
         }
     }
@@ -383,6 +396,8 @@ pub enum HeadT {
     Call(alloc::boxed::Box<CallT>),
     MajorityTime(alloc::boxed::Box<MajorityTimeT>),
     RangeRequest(alloc::boxed::Box<RangeRequestT>),
+    Probe(alloc::boxed::Box<ProbeT>),
+    ProbeAnswer(alloc::boxed::Box<ProbeAnswerT>),
 }
 impl Default for HeadT {
     fn default() -> Self {
@@ -407,6 +422,8 @@ impl HeadT {
             Self::Call(_) => Head::Call,
             Self::MajorityTime(_) => Head::MajorityTime,
             Self::RangeRequest(_) => Head::RangeRequest,
+            Self::Probe(_) => Head::Probe,
+            Self::ProbeAnswer(_) => Head::ProbeAnswer,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -429,6 +446,8 @@ impl HeadT {
             Self::Call(v) => Some(v.pack(fbb).as_union_value()),
             Self::MajorityTime(v) => Some(v.pack(fbb).as_union_value()),
             Self::RangeRequest(v) => Some(v.pack(fbb).as_union_value()),
+            Self::Probe(v) => Some(v.pack(fbb).as_union_value()),
+            Self::ProbeAnswer(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
     /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -832,6 +851,64 @@ impl HeadT {
     /// If the union variant matches, return a mutable reference to the RangeRequestT.
     pub fn as_range_request_mut(&mut self) -> Option<&mut RangeRequestT> {
         if let Self::RangeRequest(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned ProbeT, setting the union to NONE.
+    pub fn take_probe(&mut self) -> Option<alloc::boxed::Box<ProbeT>> {
+        if let Self::Probe(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::Probe(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the ProbeT.
+    pub fn as_probe(&self) -> Option<&ProbeT> {
+        if let Self::Probe(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the ProbeT.
+    pub fn as_probe_mut(&mut self) -> Option<&mut ProbeT> {
+        if let Self::Probe(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned ProbeAnswerT, setting the union to NONE.
+    pub fn take_probe_answer(&mut self) -> Option<alloc::boxed::Box<ProbeAnswerT>> {
+        if let Self::ProbeAnswer(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::ProbeAnswer(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the ProbeAnswerT.
+    pub fn as_probe_answer(&self) -> Option<&ProbeAnswerT> {
+        if let Self::ProbeAnswer(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the ProbeAnswerT.
+    pub fn as_probe_answer_mut(&mut self) -> Option<&mut ProbeAnswerT> {
+        if let Self::ProbeAnswer(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -3802,6 +3879,8 @@ impl<'a> Heartbeat<'a> {
     pub const VT_EXPOSURE: ::flatbuffers::VOffsetT = 10;
     pub const VT_HOLDS_SECRET: ::flatbuffers::VOffsetT = 12;
     pub const VT_WALL_MS: ::flatbuffers::VOffsetT = 14;
+    pub const VT_IS_DISK_FULL: ::flatbuffers::VOffsetT = 16;
+    pub const VT_FAILED_DIALS: ::flatbuffers::VOffsetT = 18;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3822,6 +3901,9 @@ impl<'a> Heartbeat<'a> {
             builder.add_wall_ms(x);
         }
         builder.add_member(args.member);
+        if let Some(x) = args.failed_dials {
+            builder.add_failed_dials(x);
+        }
         if let Some(x) = args.exposure {
             builder.add_exposure(x);
         }
@@ -3831,6 +3913,7 @@ impl<'a> Heartbeat<'a> {
         if let Some(x) = args.session {
             builder.add_session(x);
         }
+        builder.add_is_disk_full(args.is_disk_full);
         builder.add_holds_secret(args.holds_secret);
         builder.finish()
     }
@@ -3845,6 +3928,10 @@ impl<'a> Heartbeat<'a> {
         let exposure = self.exposure().map(|x| x.unpack());
         let holds_secret = self.holds_secret();
         let wall_ms = self.wall_ms();
+        let is_disk_full = self.is_disk_full();
+        let failed_dials = self
+            .failed_dials()
+            .map(|x| x.iter().map(|t| t.unpack()).collect());
         HeartbeatT {
             session,
             member,
@@ -3852,6 +3939,8 @@ impl<'a> Heartbeat<'a> {
             exposure,
             holds_secret,
             wall_ms,
+            is_disk_full,
+            failed_dials,
         }
     }
 
@@ -3908,6 +3997,31 @@ impl<'a> Heartbeat<'a> {
         // which contains a valid value in this slot
         unsafe { self._tab.get::<i64>(Heartbeat::VT_WALL_MS, None) }
     }
+    #[inline]
+    pub fn is_disk_full(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(Heartbeat::VT_IS_DISK_FULL, Some(false))
+                .unwrap()
+        }
+    }
+    /// The nodes that have not answered its probes for a while.
+    #[inline]
+    pub fn failed_dials(&self) -> Option<::flatbuffers::Vector<'a, Session>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Session>>>(
+                    Heartbeat::VT_FAILED_DIALS,
+                    None,
+                )
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Heartbeat<'_> {
@@ -3923,6 +4037,12 @@ impl ::flatbuffers::Verifiable for Heartbeat<'_> {
             .visit_field::<Exposure>("exposure", Self::VT_EXPOSURE, false)?
             .visit_field::<bool>("holds_secret", Self::VT_HOLDS_SECRET, false)?
             .visit_field::<i64>("wall_ms", Self::VT_WALL_MS, false)?
+            .visit_field::<bool>("is_disk_full", Self::VT_IS_DISK_FULL, false)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Session>>>(
+                "failed_dials",
+                Self::VT_FAILED_DIALS,
+                false,
+            )?
             .finish();
         Ok(())
     }
@@ -3934,6 +4054,8 @@ pub struct HeartbeatArgs<'a> {
     pub exposure: Option<&'a Exposure>,
     pub holds_secret: bool,
     pub wall_ms: Option<i64>,
+    pub is_disk_full: bool,
+    pub failed_dials: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Session>>>,
 }
 impl<'a> Default for HeartbeatArgs<'a> {
     #[inline]
@@ -3945,6 +4067,8 @@ impl<'a> Default for HeartbeatArgs<'a> {
             exposure: None,
             holds_secret: false,
             wall_ms: None,
+            is_disk_full: false,
+            failed_dials: None,
         }
     }
 }
@@ -3984,6 +4108,21 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeartbeatBuilder<'a, 'b, A> {
             .push_slot_always::<i64>(Heartbeat::VT_WALL_MS, wall_ms);
     }
     #[inline]
+    pub fn add_is_disk_full(&mut self, is_disk_full: bool) {
+        self.fbb_
+            .push_slot::<bool>(Heartbeat::VT_IS_DISK_FULL, is_disk_full, false);
+    }
+    #[inline]
+    pub fn add_failed_dials(
+        &mut self,
+        failed_dials: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Session>>,
+    ) {
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            Heartbeat::VT_FAILED_DIALS,
+            failed_dials,
+        );
+    }
+    #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     ) -> HeartbeatBuilder<'a, 'b, A> {
@@ -4010,6 +4149,8 @@ impl ::core::fmt::Debug for Heartbeat<'_> {
         ds.field("exposure", &self.exposure());
         ds.field("holds_secret", &self.holds_secret());
         ds.field("wall_ms", &self.wall_ms());
+        ds.field("is_disk_full", &self.is_disk_full());
+        ds.field("failed_dials", &self.failed_dials());
         ds.finish()
     }
 }
@@ -4022,6 +4163,8 @@ pub struct HeartbeatT {
     pub exposure: Option<ExposureT>,
     pub holds_secret: bool,
     pub wall_ms: Option<i64>,
+    pub is_disk_full: bool,
+    pub failed_dials: Option<alloc::vec::Vec<SessionT>>,
 }
 impl Default for HeartbeatT {
     fn default() -> Self {
@@ -4032,6 +4175,8 @@ impl Default for HeartbeatT {
             exposure: None,
             holds_secret: false,
             wall_ms: None,
+            is_disk_full: false,
+            failed_dials: None,
         }
     }
 }
@@ -4049,6 +4194,11 @@ impl HeartbeatT {
         let exposure = exposure_tmp.as_ref();
         let holds_secret = self.holds_secret;
         let wall_ms = self.wall_ms;
+        let is_disk_full = self.is_disk_full;
+        let failed_dials = self.failed_dials.as_ref().map(|x| {
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
+            _fbb.create_vector(&w)
+        });
         Heartbeat::create(
             _fbb,
             &HeartbeatArgs {
@@ -4058,6 +4208,310 @@ impl HeartbeatT {
                 exposure,
                 holds_secret,
                 wall_ms,
+                is_disk_full,
+                failed_dials,
+            },
+        )
+    }
+}
+pub enum ProbeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Probe<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Probe<'a> {
+    type Inner = Probe<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> Probe<'a> {
+    pub const VT_WANTS_IMAGE: ::flatbuffers::VOffsetT = 4;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        Probe { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args ProbeArgs,
+    ) -> ::flatbuffers::WIPOffset<Probe<'bldr>> {
+        let mut builder = ProbeBuilder::new(_fbb);
+        builder.add_wants_image(args.wants_image);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> ProbeT {
+        let wants_image = self.wants_image();
+        ProbeT { wants_image }
+    }
+
+    #[inline]
+    pub fn wants_image(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(Probe::VT_WANTS_IMAGE, Some(false))
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for Probe<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<bool>("wants_image", Self::VT_WANTS_IMAGE, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct ProbeArgs {
+    pub wants_image: bool,
+}
+impl<'a> Default for ProbeArgs {
+    #[inline]
+    fn default() -> Self {
+        ProbeArgs { wants_image: false }
+    }
+}
+
+pub struct ProbeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProbeBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_wants_image(&mut self, wants_image: bool) {
+        self.fbb_
+            .push_slot::<bool>(Probe::VT_WANTS_IMAGE, wants_image, false);
+    }
+    #[inline]
+    pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ProbeBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        ProbeBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<Probe<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for Probe<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("Probe");
+        ds.field("wants_image", &self.wants_image());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct ProbeT {
+    pub wants_image: bool,
+}
+impl Default for ProbeT {
+    fn default() -> Self {
+        Self { wants_image: false }
+    }
+}
+impl ProbeT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<Probe<'b>> {
+        let wants_image = self.wants_image;
+        Probe::create(_fbb, &ProbeArgs { wants_image })
+    }
+}
+pub enum ProbeAnswerOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// If an image was wanted, its Records are the payload.
+pub struct ProbeAnswer<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ProbeAnswer<'a> {
+    type Inner = ProbeAnswer<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> ProbeAnswer<'a> {
+    pub const VT_HAS_CONTROLLER: ::flatbuffers::VOffsetT = 4;
+    pub const VT_INDEX: ::flatbuffers::VOffsetT = 6;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        ProbeAnswer { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args ProbeAnswerArgs,
+    ) -> ::flatbuffers::WIPOffset<ProbeAnswer<'bldr>> {
+        let mut builder = ProbeAnswerBuilder::new(_fbb);
+        builder.add_index(args.index);
+        builder.add_has_controller(args.has_controller);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> ProbeAnswerT {
+        let has_controller = self.has_controller();
+        let index = self.index();
+        ProbeAnswerT {
+            has_controller,
+            index,
+        }
+    }
+
+    #[inline]
+    pub fn has_controller(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(ProbeAnswer::VT_HAS_CONTROLLER, Some(false))
+                .unwrap()
+        }
+    }
+    /// Of the node's image.
+    #[inline]
+    pub fn index(&self) -> u64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<u64>(ProbeAnswer::VT_INDEX, Some(0))
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for ProbeAnswer<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<bool>("has_controller", Self::VT_HAS_CONTROLLER, false)?
+            .visit_field::<u64>("index", Self::VT_INDEX, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct ProbeAnswerArgs {
+    pub has_controller: bool,
+    pub index: u64,
+}
+impl<'a> Default for ProbeAnswerArgs {
+    #[inline]
+    fn default() -> Self {
+        ProbeAnswerArgs {
+            has_controller: false,
+            index: 0,
+        }
+    }
+}
+
+pub struct ProbeAnswerBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProbeAnswerBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_has_controller(&mut self, has_controller: bool) {
+        self.fbb_
+            .push_slot::<bool>(ProbeAnswer::VT_HAS_CONTROLLER, has_controller, false);
+    }
+    #[inline]
+    pub fn add_index(&mut self, index: u64) {
+        self.fbb_.push_slot::<u64>(ProbeAnswer::VT_INDEX, index, 0);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> ProbeAnswerBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        ProbeAnswerBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<ProbeAnswer<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for ProbeAnswer<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("ProbeAnswer");
+        ds.field("has_controller", &self.has_controller());
+        ds.field("index", &self.index());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct ProbeAnswerT {
+    pub has_controller: bool,
+    pub index: u64,
+}
+impl Default for ProbeAnswerT {
+    fn default() -> Self {
+        Self {
+            has_controller: false,
+            index: 0,
+        }
+    }
+}
+impl ProbeAnswerT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<ProbeAnswer<'b>> {
+        let has_controller = self.has_controller;
+        let index = self.index;
+        ProbeAnswer::create(
+            _fbb,
+            &ProbeAnswerArgs {
+                has_controller,
+                index,
             },
         )
     }
@@ -5585,6 +6039,16 @@ impl<'a> Packet<'a> {
                     .expect("Invalid union table, expected `Head::RangeRequest`.")
                     .unpack(),
             )),
+            Head::Probe => HeadT::Probe(alloc::boxed::Box::new(
+                self.head_as_probe()
+                    .expect("Invalid union table, expected `Head::Probe`.")
+                    .unpack(),
+            )),
+            Head::ProbeAnswer => HeadT::ProbeAnswer(alloc::boxed::Box::new(
+                self.head_as_probe_answer()
+                    .expect("Invalid union table, expected `Head::ProbeAnswer`.")
+                    .unpack(),
+            )),
             _ => HeadT::NONE,
         };
         PacketT { head }
@@ -5823,6 +6287,36 @@ impl<'a> Packet<'a> {
             None
         }
     }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn head_as_probe(&self) -> Option<Probe<'a>> {
+        if self.head_type() == Head::Probe {
+            self.head().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { Probe::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn head_as_probe_answer(&self) -> Option<ProbeAnswer<'a>> {
+        if self.head_type() == Head::ProbeAnswer {
+            self.head().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { ProbeAnswer::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Packet<'_> {
@@ -5903,6 +6397,15 @@ impl ::flatbuffers::Verifiable for Packet<'_> {
                     Head::RangeRequest => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<RangeRequest>>(
                             "Head::RangeRequest",
+                            pos,
+                        ),
+                    Head::Probe => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Probe>>(
+                        "Head::Probe",
+                        pos,
+                    ),
+                    Head::ProbeAnswer => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<ProbeAnswer>>(
+                            "Head::ProbeAnswer",
                             pos,
                         ),
                     _ => Ok(()),
@@ -6093,6 +6596,26 @@ impl ::core::fmt::Debug for Packet<'_> {
             }
             Head::RangeRequest => {
                 if let Some(x) = self.head_as_range_request() {
+                    ds.field("head", &x)
+                } else {
+                    ds.field(
+                        "head",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            Head::Probe => {
+                if let Some(x) = self.head_as_probe() {
+                    ds.field("head", &x)
+                } else {
+                    ds.field(
+                        "head",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            Head::ProbeAnswer => {
+                if let Some(x) = self.head_as_probe_answer() {
                     ds.field("head", &x)
                 } else {
                     ds.field(

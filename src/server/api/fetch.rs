@@ -119,6 +119,9 @@ pub(super) async fn fetch(exchange: &Exchange, request: FetchRequest) -> FetchRe
         .into_iter()
         .for_each(|report| assembly.add(&mut session, report));
     exchange.shard().metrics.borrow_mut().fetched_bytes += assembly.bytes as u64;
+    if assembly.bytes > 0 {
+        exchange.peer.activity.note_useful();
+    }
 
     let response = FetchResponse {
         session_id: session.id,

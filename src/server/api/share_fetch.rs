@@ -327,6 +327,9 @@ async fn try_fetch(
         match found {
             Ok(grant) => {
                 exchange.shard().metrics.borrow_mut().fetched_bytes += grant.records.len() as u64;
+                if !grant.records.is_empty() {
+                    exchange.peer.activity.note_useful();
+                }
                 exchange.hold(grant.charge);
                 (data.records, data.acquired_records) = (grant.records, grant.acquired);
             }

@@ -275,6 +275,9 @@ impl Shard {
                 return Err(garbage("a leader sent something other than pieces"));
             };
             let bytes = payload.len();
+            if fetcher.source.lane != Lane::Live && bytes > 0 {
+                self.replication.refill_pace.admit(store, bytes).await;
+            }
             let mut later_times = packet.times.as_deref().unwrap_or_default();
             let mut later_producers = packet.producers.iter().flatten().peekable();
             for (place, piece) in (0..).zip(&packet.pieces) {

@@ -10,6 +10,7 @@ mod fetcher;
 mod losses;
 mod orphans;
 mod ranges;
+mod refill_pace;
 mod repairs;
 mod review;
 mod subscribing;
@@ -44,6 +45,7 @@ pub(super) struct Replication {
     feeds: RefCell<Slab<Rc<Feed>>>,
     fetchers: RefCell<BTreeMap<Source, Rc<Fetcher>>>,
     last_ticket: Cell<u64>,
+    refill_pace: refill_pace::RefillPace,
     /// Leaders with a proposal for the controller.
     proposers: RefCell<Vec<Rc<Replica>>>,
     proposed: Signal,

@@ -25,7 +25,7 @@ impl Shard {
                         "its replica has been copied from the leader"
                     }
                     Some(replica)
-                        if self.is_disk_full.get()
+                        if self.health().is_disk_full
                             && self.leader_holds(&store, &replica, &orphan).await =>
                     {
                         "the disk is full, and the leader has its records intact"

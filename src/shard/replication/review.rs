@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use crate::cluster::{Image, Petition, Session};
+use crate::cluster::{Image, Partition, Petition, Session};
 use crate::partition::Extent;
 use crate::protocol::ErrorCode;
 use crate::runtime::{breathe, now, sleep};
@@ -14,10 +14,10 @@ use crate::shard::replica::Replica;
 const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
 const PATIENCE: Duration = Duration::from_secs(10);
 
-fn is_current(image: &Image, session: &Session) -> bool {
-    image
-        .live_broker(session.node)
-        .is_some_and(|broker| broker.epoch == session.epoch)
+fn may_join(image: &Image, partition: &Partition, session: &Session) -> bool {
+    image.is_live(session.node)
+        && image.broker_of(session).is_some()
+        && !image.is_excluded(partition, session.node)
 }
 
 fn max_lag(image: &Image) -> Duration {
@@ -59,7 +59,7 @@ impl Shard {
                 &replica.partition.borrow(),
                 replica.log.end_offset(),
                 now,
-                |session| is_current(&self.image.borrow(), session),
+                |session| may_join(&self.image.borrow(), &replica.partition.borrow(), session),
             );
         }
         if replica.leads() {
@@ -84,7 +84,7 @@ impl Shard {
         if let Some(leadership) = &mut *replica.leadership.borrow_mut()
             && replica.check_online().is_ok()
             && leadership.propose(&partition, log, max_lag(&image), now(), |session| {
-                is_current(&image, session)
+                may_join(&image, &partition, session)
             })
         {
             self.replication

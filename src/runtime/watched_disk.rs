@@ -1,0 +1,242 @@
+//! A [`Disk`] that notes what it is waiting for and when it last got on, for another thread to read.
+
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
+
+use bytes::Bytes;
+use slab::Slab;
+
+use super::{AlignedBuf, DirEntry, Disk, File, Flush, Io, Open, now};
+
+/// A longer write goes in steps of this, so that a disk of a few MB/s is seen to move every second.
+const STEP_BYTES: usize = 4 << 20;
+
+/// Of one kind of operation.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Progress {
+    /// When the oldest unfinished one began.
+    pub waiting_since: Option<Instant>,
+    pub last_success: Option<Instant>,
+}
+
+/// They are kept apart because a frozen filesystem still reads.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DiskProgress {
+    pub reads: Progress,
+    pub writes: Progress,
+}
+
+#[derive(Default)]
+struct Operations {
+    started: Slab<Instant>,
+    last_success: Option<Instant>,
+}
+
+/// Only its own thread and an occasional reader take the lock.
+#[derive(Default)]
+struct Tracker(Mutex<Operations>);
+
+struct Unfinished<'a>(&'a Tracker, usize);
+
+impl Drop for Unfinished<'_> {
+    fn drop(&mut self) {
+        self.0.operations().started.remove(self.1);
+    }
+}
+
+impl Tracker {
+    fn operations(&self) -> MutexGuard<'_, Operations> {
+        self.0.lock().expect("no panic happens under this lock")
+    }
+
+    async fn track<T>(&self, operation: Io<'_, T>) -> io::Result<T> {
+        let _unfinished = Unfinished(self, self.operations().started.insert(now()));
+        let output = operation.await?;
+        self.operations().last_success = Some(now());
+        Ok(output)
+    }
+
+    fn progress(&self) -> Progress {
+        let operations = self.operations();
+        Progress {
+            waiting_since: operations.started.iter().map(|(_, &at)| at).min(),
+            last_success: operations.last_success,
+        }
+    }
+}
+
+/// One thread's use of the disk.
+#[derive(Default)]
+pub struct DiskActivity {
+    reads: Tracker,
+    writes: Tracker,
+}
+
+impl DiskActivity {
+    pub fn watch(self: &Arc<Self>, disk: Rc<dyn Disk>) -> Rc<dyn Disk> {
+        Rc::new(WatchedDisk {
+            disk,
+            activity: self.clone(),
+        })
+    }
+
+    pub fn progress(&self) -> DiskProgress {
+        DiskProgress {
+            reads: self.reads.progress(),
+            writes: self.writes.progress(),
+        }
+    }
+
+    fn write<'a, T: 'a>(&'a self, operation: Io<'a, T>) -> Io<'a, T> {
+        Box::pin(self.writes.track(operation))
+    }
+}
+
+struct WatchedDisk {
+    disk: Rc<dyn Disk>,
+    activity: Arc<DiskActivity>,
+}
+
+impl Disk for WatchedDisk {
+    fn open<'a>(&'a self, path: &'a Path, how: Open) -> Io<'a, Rc<dyn File>> {
+        Box::pin(async move {
+            let tracker = match how {
+                Open::Existing => &self.activity.reads,
+                Open::OrCreate | Open::Empty => &self.activity.writes,
+            };
+            Ok(Rc::new(WatchedFile {
+                file: tracker.track(self.disk.open(path, how)).await?,
+                activity: self.activity.clone(),
+            }) as Rc<dyn File>)
+        })
+    }
+
+    fn create_dir<'a>(&'a self, path: &'a Path) -> Io<'a, ()> {
+        self.activity.write(self.disk.create_dir(path))
+    }
+
+    fn rename<'a>(&'a self, from: &'a Path, to: &'a Path) -> Io<'a, ()> {
+        self.activity.write(self.disk.rename(from, to))
+    }
+
+    fn remove_file<'a>(&'a self, path: &'a Path) -> Io<'a, ()> {
+        self.activity.write(self.disk.remove_file(path))
+    }
+
+    fn remove_dir<'a>(&'a self, path: &'a Path) -> Io<'a, ()> {
+        self.activity.write(self.disk.remove_dir(path))
+    }
+
+    fn sync_dir<'a>(&'a self, path: &'a Path) -> Io<'a, ()> {
+        self.activity.write(self.disk.sync_dir(path))
+    }
+
+    fn list(&self, path: &Path) -> io::Result<Vec<DirEntry>> {
+        self.disk.list(path)
+    }
+
+    fn free_bytes(&self) -> io::Result<u64> {
+        self.disk.free_bytes()
+    }
+}
+
+struct WatchedFile {
+    file: Rc<dyn File>,
+    activity: Arc<DiskActivity>,
+}
+
+impl WatchedFile {
+    async fn write_in_steps(
+        &self,
+        mut position: u64,
+        blocks: Vec<Bytes>,
+        flush: Flush,
+    ) -> io::Result<()> {
+        let mut blocks = blocks.into_iter().peekable();
+        while blocks.peek().is_some() {
+            let (mut step, mut room) = (Vec::new(), STEP_BYTES);
+            while let Some(block) = blocks.next_if(|block| block.len() <= room) {
+                room -= block.len();
+                step.push(block);
+            }
+            step.extend(blocks.peek_mut().map(|block| block.split_to(room)));
+            let write = self.file.write(position, step, Flush::Later);
+            self.activity.writes.track(write).await?;
+            position += STEP_BYTES as u64;
+        }
+        match flush {
+            Flush::Now => self.sync().await,
+            Flush::Later => Ok(()),
+        }
+    }
+}
+
+impl File for WatchedFile {
+    fn read(&self, position: u64, len: usize, buffer: AlignedBuf) -> Io<'_, AlignedBuf> {
+        let read = self.file.read(position, len, buffer);
+        Box::pin(self.activity.reads.track(read))
+    }
+
+    fn write(&self, position: u64, blocks: Vec<Bytes>, flush: Flush) -> Io<'_, ()> {
+        if blocks.iter().map(Bytes::len).sum::<usize>() > STEP_BYTES {
+            return Box::pin(self.write_in_steps(position, blocks, flush));
+        }
+        self.activity
+            .write(self.file.write(position, blocks, flush))
+    }
+
+    fn sync(&self) -> Io<'_, ()> {
+        self.activity.write(self.file.sync())
+    }
+
+    fn free(&self, positions: Range<u64>) -> Io<'_, ()> {
+        self.activity.write(self.file.free(positions))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::runtime::sim::{self, SimDisk};
+    use crate::runtime::{BLOCK, race, sleep};
+
+    #[test]
+    fn a_long_write_to_a_slow_disk_shows_progress_and_is_durable() {
+        sim::run(0, async {
+            let (device, activity) = (
+                SimDisk::new(SimDisk::ENDLESS),
+                Arc::<DiskActivity>::default(),
+            );
+            let (disk, path) = (activity.watch(Rc::new(device.clone())), Path::new("/file"));
+            let file = disk.open(path, Open::Empty).await.unwrap();
+            disk.sync_dir(Path::new("/")).await.unwrap();
+            let block = |(fill, bytes): (u8, usize)| {
+                let mut block = AlignedBuf::with_capacity(bytes);
+                block.extend_from_slice(&vec![fill; bytes]);
+                block.freeze()
+            };
+            let sizes = [BLOCK, STEP_BYTES - BLOCK, 2 * STEP_BYTES + BLOCK, BLOCK];
+            let blocks: Vec<Bytes> = (1..).zip(sizes).map(block).collect();
+            device.set_write_rate(Some(5 << 20));
+            let watch = async {
+                loop {
+                    sleep(Duration::from_millis(100)).await;
+                    let writes = activity.progress().writes;
+                    assert!(writes.waiting_since.is_some());
+                    assert!(now() - writes.last_success.unwrap() < Duration::from_secs(1));
+                }
+            };
+            let write = file.write(0, blocks.clone(), Flush::Now);
+            race(write, watch).await.unwrap();
+            assert_eq!(activity.progress().writes.waiting_since, None);
+            device.power_cut();
+            assert!(device.damage(path, |stored| *stored == blocks.concat()));
+        });
+    }
+}
