@@ -50,6 +50,9 @@ pub struct ServeFlags {
     /// Address for the other nodes of a cluster [default: this node's entry in --voters]
     #[arg(long, value_name = "HOST:PORT")]
     cluster_listen: Option<String>,
+    /// Address that the other nodes are told to use [default: --cluster-listen; for a wildcard, the entry in --voters or the host's name]
+    #[arg(long, value_name = "HOST:PORT")]
+    cluster_advertise: Option<String>,
     /// The nodes that found the cluster, or through which it is found. A node that lists itself votes
     #[arg(long, value_name = "ID@HOST:PORT,...")]
     voters: Option<String>,
@@ -75,6 +78,8 @@ pub struct Startup {
     pub memory: Option<u64>,
     pub node_id: Option<i32>,
     pub cluster_listen: Option<HostPort>,
+    /// Only with `cluster_listen`.
+    pub cluster_advertise: Option<HostPort>,
     /// By node id. Empty for a node on its own.
     pub voters: BTreeMap<i32, HostPort>,
     pub security: SecurityOptions,
@@ -117,6 +122,18 @@ impl HostPort {
             .parse()
             .is_ok_and(|ip: IpAddr| ip.is_unspecified())
     }
+
+    /// Whether it has a name that may stand for different addresses on different hosts.
+    pub fn is_host_name(&self) -> bool {
+        self.host.parse::<IpAddr>().is_err() && !is_localhost(&self.host)
+    }
+}
+
+/// Whether the name means loopback on every host.
+pub fn is_localhost(name: &str) -> bool {
+    let name = name.trim_end_matches('.').to_ascii_lowercase();
+    let name = name.trim_end_matches(".localdomain");
+    name == "localhost" || name.ends_with(".localhost")
 }
 
 impl fmt::Display for HostPort {
@@ -160,6 +177,17 @@ impl ServeFlags {
                 "a node that is not in the list needs --cluster-listen",
             ));
         }
+        let cluster_advertise = sources.take("cluster.advertise", |text| {
+            Some(host_port(text)?)
+                .filter(|address| !address.is_wildcard())
+                .ok_or_else(|| "an address that other nodes can connect to, not a wildcard".into())
+        })?;
+        if cluster_advertise.is_some() && cluster_listen.is_none() {
+            return Err(StartupError::new(
+                "--cluster-advertise",
+                "it needs --cluster-listen, or an entry for this node in --voters",
+            ));
+        }
         let mut startup = Startup {
             data_dir: self
                 .data_dir
@@ -174,6 +202,7 @@ impl ServeFlags {
             memory: sources.take("memory", size)?,
             node_id,
             cluster_listen,
+            cluster_advertise,
             voters,
             security: SecurityOptions::take(&mut sources)?,
             overrides: broker_settings(&mut sources)?,
@@ -217,6 +246,7 @@ impl ServeFlags {
             ("memory", &self.memory),
             ("node-id", &self.node_id),
             ("cluster-listen", &self.cluster_listen),
+            ("cluster-advertise", &self.cluster_advertise),
             ("voters", &self.voters),
         ]
         .into_iter()

@@ -14,7 +14,7 @@ pub(super) const VARIABLE_PREFIX: &str = "RINGLANE_";
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Options of `serve` that the file and the variables can give too.
-const OPTIONS: [&str; 16] = [
+const OPTIONS: [&str; 17] = [
     "data.dir",
     "listen",
     "advertise",
@@ -24,6 +24,7 @@ const OPTIONS: [&str; 16] = [
     "memory",
     "node.id",
     "cluster.listen",
+    "cluster.advertise",
     "voters",
     "tls.cert",
     "tls.key",

@@ -363,6 +363,8 @@ fn bad_start_up_input_names_its_origin_and_cause() {
         ("--set sasl.enabled.mechanisms=GSSAPI", "", "SCRAM-SHA-512"),
         ("--set bootstrap.user=admin", "", "NAME:PASSWORD"),
         ("--advertise 0.0.0.0:1", "", "not a wildcard"),
+        ("--cluster-advertise [::]:1", "", "not a wildcard"),
+        ("", "cluster-advertise = 'a:1'", "needs --cluster-listen"),
         (
             "--advertise a:1 --advertise b:1",
             "",

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::Failure;
 use crate::cluster::Endpoint;
-use crate::config::{HostPort, ListenerSpec, Startup};
+use crate::config::{HostPort, ListenerSpec, is_localhost};
 use crate::runtime::host;
 use crate::storage::DataDir;
 
@@ -84,13 +84,20 @@ pub fn bind(address: &str, flag: &str) -> Result<TcpListener, Failure> {
     })?)
 }
 
-/// Where clients are told to find a listener.
-pub fn advertised(spec: &ListenerSpec, listener: &TcpListener) -> io::Result<Endpoint> {
+/// Where clients are told to find a listener. `for_peers` is where other nodes are told to find this one.
+pub fn advertised(
+    spec: &ListenerSpec,
+    listener: &TcpListener,
+    for_peers: Option<&HostPort>,
+) -> io::Result<Endpoint> {
     let bound = listener.local_addr()?;
     let (host, port) = match &spec.advertise {
         Some(given) => (given.host.clone(), given.port),
         None if bound.ip().is_unspecified() => {
-            let host = host::name();
+            let host = match (host::name(), for_peers) {
+                (name, Some(address)) if is_localhost(&name) => address.host.clone(),
+                (name, _) => name,
+            };
             tracing::info!(listen = %bound, host, "advertising this host's name; --advertise chooses another");
             (host, 0)
         }
@@ -107,28 +114,4 @@ pub fn advertised(spec: &ListenerSpec, listener: &TcpListener) -> io::Result<End
         host,
         port: if port == 0 { bound.port() } else { port },
     })
-}
-
-/// Where other nodes are told to find the cluster port.
-pub fn peer_address(startup: &Startup, listener: &TcpListener) -> io::Result<String> {
-    let port = listener.local_addr()?.port();
-    let listed = startup.node_id.and_then(|node| startup.voters.get(&node));
-    let address = match (
-        startup
-            .cluster_listen
-            .as_ref()
-            .filter(|given| !given.is_wildcard()),
-        listed,
-    ) {
-        (Some(given), _) => HostPort {
-            host: given.host.clone(),
-            port,
-        },
-        (None, Some(listed)) => listed.clone(),
-        (None, None) => HostPort {
-            host: host::name(),
-            port,
-        },
-    };
-    Ok(address.to_string())
 }

@@ -154,11 +154,7 @@ impl Life {
         let (disk, memory) = (platform.disk()?, plan.resources.memory);
         let manifest = identity::establish(&disk, &plan.directory, plan.node_id).await?;
         let own = Credentials::new(manifest.node_id, &manifest.cluster_id, manifest.format());
-        let peers = Arc::new(Peers {
-            own,
-            listed: plan.voters.clone(),
-            network: platform.network(),
-        });
+        let peers = Arc::new(Peers::new(own, plan.voters.clone(), platform.network()));
 
         // The controller's thread writes it too, when the cluster version rises.
         let stored = Arc::new(Mutex::new(manifest));

@@ -3,6 +3,7 @@
 //! The controller and each shard have a thread. One more accepts connections and answers HTTP.
 
 mod claims;
+mod cluster_address;
 mod cluster_port;
 mod health;
 mod identity;
@@ -26,7 +27,7 @@ pub use claims::take_lock;
 use crate::admin::Admin;
 use crate::config::Startup;
 use crate::peer;
-use crate::runtime::{Inbox, Listener, inbox, spawn};
+use crate::runtime::{Inbox, Listener, inbox, race, spawn};
 use crate::server::Doorway;
 use cluster_port::ClusterPort;
 use life::{Life, Plan};
@@ -53,10 +54,16 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         .map(|spec| claims::bind(&spec.bind, "--listen"))
         .collect::<Result<_, _>>()?;
     let admin_listener = claims::bind(&startup.admin_listen, "--admin-listen")?;
-    let peer_listener = startup
-        .cluster_listen
-        .as_ref()
-        .map(|address| claims::bind(&address.to_string(), "--cluster-listen"))
+    let bound = async { Some(cluster_address::bind(&startup, &listeners).await) };
+    let Some(peer_listener) = race(bound, async { stop.next().await.and(None) })
+        .await
+        .transpose()?
+    else {
+        tracing::info!("stopped");
+        return Ok(());
+    };
+    let peer_address = (peer_listener.as_ref())
+        .map(|bound| cluster_address::advertised(&startup, bound))
         .transpose()?;
     protection::warn_of_open_ports(&startup, &settings, &listeners, &admin_listener);
     let cluster_port = peer_listener
@@ -75,16 +82,12 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         .listeners
         .iter()
         .zip(&listeners)
-        .map(|(spec, bound)| claims::advertised(spec, bound))
+        .map(|(spec, bound)| claims::advertised(spec, bound, peer_address.as_ref()))
         .collect::<Result<_, _>>()?;
     let kafka_listeners = protection::kafka_listeners(&startup, &listeners)?;
     let plan = Plan {
         node_id: startup.node_id,
-        peer_address: peer_listener
-            .as_ref()
-            .map(|bound| claims::peer_address(&startup, bound))
-            .transpose()?
-            .unwrap_or_default(),
+        peer_address: peer_address.map_or_else(String::new, |address| address.to_string()),
         cluster_port,
         voters: startup
             .voters

@@ -47,7 +47,7 @@ impl Platform for Machine {
     }
 
     fn network(&self) -> Arc<dyn Network> {
-        Arc::new(Tcp(self.guard.clone()))
+        Arc::new(Tcp::new(self.guard.clone()))
     }
 }
 

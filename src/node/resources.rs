@@ -14,6 +14,12 @@ const DEFAULT_SHARD_BYTES: u64 = 512 << 20;
 const HUGE_PAGES_FROM: u64 = 256 << 20;
 /// A thread's rings, timers and wake-ups, and its journal and checkpoint files.
 const DESCRIPTORS_PER_THREAD: usize = 24;
+/// A connection between nodes has one descriptor for its thread, and one through which any thread can end it.
+const DESCRIPTORS_PER_PEER_CONNECTION: usize = 2;
+/// Live, refill and throttled, in each direction.
+const CONNECTIONS_PER_SHARD_PAIR: usize = 6;
+/// For calls and repairs, in each direction. One more shard's worth covers the controller and health.
+const CONNECTIONS_PER_SHARD: usize = 4;
 const MIN_CONNECTIONS: usize = 16;
 
 #[derive(Clone)]
@@ -52,13 +58,38 @@ impl Resources {
         if descriptors < taken + MIN_CONNECTIONS {
             return Err(format!("the limit of {descriptors} open files is too low for {shards} shard(s): raise it, or lower --shards").into());
         }
+        let for_peers = descriptors_for_peers(startup, shards, descriptors, descriptors - taken);
         Ok(Self {
             cpus,
             memory,
             store: Limits::new(memory.cache(), open_files),
-            connections: memory.connections().min(descriptors - taken),
+            connections: memory.connections().min(descriptors - taken - for_peers),
         })
     }
+}
+
+/// What clients may not take of the `left` descriptors: a quarter of the limit, so that nodes can join
+/// later, or more if the listed voters would need it with as many shards as this node.
+fn descriptors_for_peers(startup: &Startup, shards: usize, limit: usize, left: usize) -> usize {
+    if startup.cluster_listen.is_none() {
+        return 0;
+    }
+    let others = (startup.voters.keys()).filter(|&&node| Some(node) != startup.node_id);
+    let for_each =
+        CONNECTIONS_PER_SHARD_PAIR * shards * shards + CONNECTIONS_PER_SHARD * (shards + 1);
+    let needed = DESCRIPTORS_PER_PEER_CONNECTION * for_each * others.count();
+    let reserved = needed
+        .max(limit / 4)
+        .min(left - MIN_CONNECTIONS.max(left / 4));
+    if reserved < needed {
+        tracing::warn!(
+            limit,
+            reserved,
+            needed,
+            "the limit on open files leaves less for connections to other nodes than they may need: raise it, or lower --shards"
+        );
+    }
+    reserved
 }
 
 fn choose_cpus(startup: &Startup) -> Result<Vec<Option<usize>>, Failure> {

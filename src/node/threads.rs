@@ -51,6 +51,8 @@ pub(super) async fn start_controller(
             started.send(Ok(controller.image()));
             let publish = async |update: Update| {
                 prepare(&update.image).await;
+                let live = update.image.live_brokers();
+                peers.set_live(live.map(|broker| (broker.id, broker.epoch)).collect());
                 status.publish(update)
             };
             end.send(controller.run(events, publish).await);

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use super::backoff::Backoff;
 use super::{Link, Network, Socket, garbage};
 use crate::protocol::ErrorCode;
 use crate::runtime::timeout;
@@ -30,6 +31,7 @@ pub struct Peers {
     /// The addresses in `--voters`.
     pub listed: BTreeMap<i32, String>,
     pub network: Arc<dyn Network>,
+    backoff: Backoff,
 }
 
 /// A connection that has been welcomed.
@@ -50,6 +52,39 @@ pub enum DialError {
     Unreachable { address: String, cause: io::Error },
 }
 
+impl DialError {
+    /// Whether a dial on any other lane would fail too.
+    pub(super) fn concerns_every_lane(&self) -> bool {
+        !matches!(
+            self,
+            Self::Refused {
+                code: ErrorCode::UNSUPPORTED_VERSION | ErrorCode::BROKER_NOT_AVAILABLE,
+                ..
+            }
+        )
+    }
+}
+
+impl Clone for DialError {
+    fn clone(&self) -> Self {
+        match self {
+            Self::Refused {
+                address,
+                code,
+                reason,
+            } => Self::Refused {
+                address: address.clone(),
+                code: *code,
+                reason: reason.clone(),
+            },
+            Self::Unreachable { address, cause } => Self::Unreachable {
+                address: address.clone(),
+                cause: io::Error::new(cause.kind(), cause.to_string()),
+            },
+        }
+    }
+}
+
 async fn secured(socket: &dyn Socket) -> io::Result<Link> {
     (timeout(GREETING_PATIENCE, socket.secure()).await).ok_or(io::ErrorKind::TimedOut)??;
     Link::open(socket)
@@ -61,6 +96,20 @@ async fn greeting(link: &Link) -> io::Result<HeadT> {
 }
 
 impl Peers {
+    pub fn new(own: Credentials, listed: BTreeMap<i32, String>, network: Arc<dyn Network>) -> Self {
+        Self {
+            own,
+            listed,
+            network,
+            backoff: Backoff::default(),
+        }
+    }
+
+    /// The live nodes, with their sessions' epochs. One that is back is dialled without a pause.
+    pub fn set_live(&self, live: BTreeMap<i32, i64>) {
+        self.backoff.set_live(live);
+    }
+
     /// The greeting for another node's controller.
     pub fn hello(&self, to: i32) -> HelloT {
         HelloT {
@@ -77,8 +126,19 @@ impl Peers {
         }
     }
 
-    /// Tries the node's address in `--voters`, if it has one there, and then the one it registered.
+    /// While the node is down, this waits up to half a second for the next attempt, which all threads
+    /// share. The controller's lane never waits: it has one connection, and elections depend on it.
     pub async fn dial(&self, hello: HelloT, registered: &str) -> Result<Link, DialError> {
+        let (node, lane) = (hello.to, hello.lane);
+        let dial = self.dial_now(hello, registered);
+        match lane {
+            Lane::Controller => dial.await.inspect(|_| self.backoff.clear(node)),
+            _ => self.backoff.pace(&(node, registered.into()), dial).await,
+        }
+    }
+
+    /// Tries the node's address in `--voters`, if it has one there, and then the one it registered.
+    async fn dial_now(&self, hello: HelloT, registered: &str) -> Result<Link, DialError> {
         let first = self
             .listed
             .get(&hello.to)

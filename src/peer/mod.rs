@@ -2,6 +2,7 @@
 //!
 //! The network is reached through [`Network`], so that tests can put a simulated one behind it.
 
+mod backoff;
 mod greeting;
 mod guard;
 mod link;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::{Guard, Network, Socket, Wire, garbage};
-use crate::runtime::{Accepted, Io, Listener, Stream, breathe, sleep};
+use crate::runtime::{Accepted, Io, Listener, Resolver, Stream, breathe, sleep, timeout};
 use crate::security::{Channel, TlsSession};
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(1);
@@ -19,13 +19,38 @@ const RETRY_AFTER: Duration = Duration::from_millis(100);
 const LOOKAHEAD_BYTES: usize = 4096;
 const LENGTH_BYTES: usize = size_of::<u32>();
 
-pub struct Tcp(pub Guard);
+pub struct Tcp {
+    guard: Guard,
+    resolver: Resolver,
+}
+
+impl Tcp {
+    pub fn new(guard: Guard) -> Self {
+        Self {
+            guard,
+            resolver: Resolver::default(),
+        }
+    }
+}
 
 impl Network for Tcp {
     fn connect<'a>(&'a self, address: &'a str) -> Io<'a, Box<dyn Socket>> {
         Box::pin(async move {
-            let accepted = Accepted::connect(address, CONNECT_PATIENCE).await?;
-            Ok(TcpSocket::boxed(accepted, &self.0, Some(address.into())))
+            let mut failure = io::ErrorKind::TimedOut.into();
+            for peer in self.resolver.resolve(address).await? {
+                match timeout(CONNECT_PATIENCE, Accepted::connect(peer)).await {
+                    Some(Ok(accepted)) => {
+                        return Ok(TcpSocket::boxed(
+                            accepted,
+                            &self.guard,
+                            Some(address.into()),
+                        ));
+                    }
+                    Some(Err(error)) => failure = error,
+                    None => {}
+                }
+            }
+            Err(failure)
         })
     }
 }

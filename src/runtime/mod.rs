@@ -18,6 +18,7 @@ mod race;
 mod random;
 mod read_only;
 mod reply;
+mod resolver;
 mod ring;
 mod signal;
 #[cfg(any(test, fuzzing))]
@@ -40,6 +41,7 @@ pub use race::race;
 pub use random::random_id;
 pub use read_only::ReadOnlyDisk;
 pub use reply::{Awaited, ReplyTo, reply_channel};
+pub use resolver::Resolver;
 pub use signal::{Gate, GateGuard, Signal};
 pub use timer::{Sleep, now, sleep, sleep_until, timeout, timeout_at, wall_ms};
 pub use turnstile::queue_up;

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -11,9 +11,8 @@ use std::time::Duration;
 
 use futures::{AsyncRead, AsyncWrite};
 use glommio::io::PollableFd;
-use rustix::net::sockopt;
-
-use super::reply_channel;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
 /// Takes a listener from `std`, since glommio's sets `SO_REUSEPORT` and would share a port in use.
 pub struct Listener(PollableFd<std::net::TcpListener>);
@@ -50,21 +49,25 @@ impl Accepted {
         self.socket.local_addr()
     }
 
-    /// Looking a name up blocks, so it is done on a thread of its own.
-    pub async fn connect(address: &str, patience: Duration) -> io::Result<Self> {
-        let (address, (reply, outcome)) = (address.to_owned(), reply_channel());
-        let connect = move || {
-            let mut failure = io::Error::other("the name has no address");
-            for peer in address.to_socket_addrs()? {
-                match std::net::TcpStream::connect_timeout(&peer, patience) {
-                    Ok(socket) => return Ok(Self { socket, peer }),
-                    Err(error) => failure = error,
-                }
-            }
-            Err(failure)
+    /// The caller sets the deadline.
+    pub async fn connect(peer: SocketAddr) -> io::Result<Self> {
+        let family = match peer {
+            SocketAddr::V4(_) => AddressFamily::INET,
+            SocketAddr::V6(_) => AddressFamily::INET6,
         };
-        std::thread::Builder::new().spawn(move || reply.send(connect()))?;
-        outcome.await.expect("the thread always answers")
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
+        match rustix::net::connect(&socket, &peer) {
+            Err(Errno::INPROGRESS) => {
+                PollableFd::new(socket.as_raw_fd())?.writable().await?;
+                sockopt::socket_error(&socket)??;
+            }
+            outcome => outcome?,
+        }
+        let socket = std::net::TcpStream::from(socket);
+        // As an accepted socket is, which is what glommio expects.
+        socket.set_nonblocking(false)?;
+        Ok(Self { socket, peer })
     }
 
     /// Another handle to the same connection.

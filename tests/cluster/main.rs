@@ -2,6 +2,7 @@
 //!
 //! On a busy machine any node may be fenced at any time, so the tests assert only on what settles.
 
+mod addresses;
 mod commands;
 mod failover;
 #[allow(dead_code, reason = "each test binary uses a part of it")]
@@ -11,6 +12,7 @@ mod harness;
 mod load;
 mod membership;
 mod mending;
+mod namespace;
 mod open_port;
 mod queues;
 mod refusals;

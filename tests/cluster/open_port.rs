@@ -7,52 +7,30 @@ use std::io::{Read, Write};
 use std::net::{IpAddr, Ipv4Addr, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::process::Command;
 
 use ringlane::schema::peer::{HeadT, Lane, Packet};
 use ringlane::schema::verified;
 
 use crate::harness::*;
 use crate::load::Load;
+use crate::namespace;
 use crate::refusals::{assert_refused, greeting};
 use crate::support::*;
 
 const HOST: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
-const INSIDE: &str = "RINGLANE_TEST_IS_IN_NAMESPACE";
 /// ACLs are on, and the tests' anonymous clients still get through.
 const ACLS: [&str; 2] = [
     "--set=authorizer.enable=true",
     "--set=super.users=User:ANONYMOUS",
 ];
 
-/// Runs the calling test again, in a namespace that has [`HOST`], and there calls `test`.
 fn in_namespace(test: impl FnOnce(Cluster)) {
-    if std::env::var_os(INSIDE).is_some() {
-        return test(Cluster::with_peer_host(HOST, &[]));
-    }
-    let script = format!(
-        r#"PATH=$PATH:/usr/sbin; ip link set lo up && ip address add {HOST}/32 dev lo && exec "$@""#
-    );
-    let output = Command::new("unshare")
-        .args(["--map-root-user", "--net", "sh", "-c", &script, "sh"])
-        .arg(std::env::current_exe().unwrap())
-        .args([
-            "--ignored",
-            "--exact",
-            std::thread::current().name().unwrap(),
-        ])
-        .env(INSIDE, "")
-        .output()
-        .unwrap();
-    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(
-        output.status.success() && said.contains("ok. 1 passed"),
-        "with user namespaces and `ip`:\n{said}"
-    );
+    let setup = format!("ip address add {HOST}/32 dev lo");
+    namespace::enter(&setup, || test(Cluster::with_peer_host(HOST, &[])));
 }
 
 /// Greets as a node that has no secret. Fails with the reason if it is refused.
-fn call_without_secret(cluster: &Cluster, node: i32, id: &str) -> Result<TcpStream, String> {
+pub fn call_without_secret(cluster: &Cluster, node: i32, id: &str) -> Result<TcpStream, String> {
     let mut stream = TcpStream::connect(cluster.peer_address(node)).unwrap();
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
     stream
@@ -72,7 +50,7 @@ fn call_without_secret(cluster: &Cluster, node: i32, id: &str) -> Result<TcpStre
     }
 }
 
-fn cluster_id(cluster: &Cluster) -> String {
+pub fn cluster_id(cluster: &Cluster) -> String {
     let described = cluster.json("cluster describe");
     described["cluster_id"].as_str().unwrap().into()
 }

@@ -32,11 +32,7 @@ impl Client {
     pub fn new(cluster: &Rc<Cluster>) -> Self {
         let id = cluster.id.get().map_or("", String::as_str);
         let own = Credentials::new(HOST, id, ClusterVersion::V1);
-        let peers = Peers {
-            own,
-            listed: BTreeMap::new(),
-            network: cluster.net.seen_from(HOST),
-        };
+        let peers = Peers::new(own, BTreeMap::new(), cluster.net.seen_from(HOST));
         Self {
             cluster: cluster.clone(),
             peers,

@@ -81,11 +81,11 @@ impl Rig {
                 node: NODE,
                 epoch: 1,
             },
-            peers: Arc::new(Peers {
-                own: Credentials::new(NODE, "", crate::cluster::ClusterVersion::V1),
-                listed: BTreeMap::new(),
-                network: Arc::new(Tcp(Default::default())),
-            }),
+            peers: Arc::new(Peers::new(
+                Credentials::new(NODE, "", crate::cluster::ClusterVersion::V1),
+                BTreeMap::new(),
+                Arc::new(Tcp::new(Default::default())),
+            )),
             leader_throttle: Default::default(),
             follower_throttle: Default::default(),
             data_dir: directory.0,
