@@ -94,7 +94,7 @@ impl Admin {
             .flat_map(|it| &it.endpoints)
             .map(|it| it.host.as_str());
         let listed = image.settings.admin_allowed_hosts.split(',').map(str::trim);
-        let mut names = ["localhost", &own, without_port(&self.address)]
+        let mut names = ["localhost", &own, without_port(&self.options.address)]
             .into_iter()
             .chain(advertised)
             .chain(listed);

@@ -1,9 +1,13 @@
-//! The admin listener: the console, `/ready` and `/metrics`, one request to a connection.
+//! The admin listener: the console, the probes and `/metrics`, one request to a connection.
+//!
+//! No answer waits for the controller's thread or for a disk.
 
 mod console;
+mod group_lag;
 mod http;
 mod login;
 mod reach;
+mod scrape;
 mod survey;
 
 use std::cell::{Cell, RefCell};
@@ -15,14 +19,13 @@ use std::time::Duration;
 use futures::future::{AbortHandle, Abortable};
 
 use crate::cluster::ControllerLink;
-use crate::metrics;
-use crate::runtime::{
-    Accepted, Budget, Listener, Postbox, breathe, now, sleep, spawn, timeout, timeout_at,
-};
+use crate::runtime::{Accepted, Budget, Listener, Postbox, breathe, sleep, spawn, timeout};
 use crate::security::acl::{CLUSTER, Operation, Resource};
+use crate::security::tls::Tls;
 use crate::server::{Entrance, LogLimit};
-use crate::shard::Message;
+use crate::shard::{Message, diagnose, readiness_problems};
 use console::Console;
+use group_lag::GroupLag;
 use http::{FORBIDDEN, NOT_FOUND, Request, Response, TEXT, UNAVAILABLE};
 use login::Caller;
 pub use reach::{Authentication, KafkaListener};
@@ -31,44 +34,60 @@ use survey::Survey;
 pub const MAX_CONNECTIONS: usize = 64;
 /// For a whole exchange, so that silent clients give their places back.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// A shard that takes longer is left out of a scrape.
-const SHARD_PATIENCE: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_millis(20);
 /// Pages and scrapes that are being made at once, which bounds their memory.
 const SURVEYS: usize = 4;
 const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-pub struct Admin {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Starting,
+    Serving,
+    Stopping,
+}
+
+/// What is known before the data directory has been read.
+pub struct AdminOptions {
     /// As it was given.
-    address: String,
+    pub address: String,
+    pub node_id: i32,
+    pub metrics_need_login: bool,
+    /// Whether or not this port uses it.
+    pub tls: Option<Tls>,
+}
+
+pub struct Admin {
+    options: AdminOptions,
     surveys: Budget,
     shards: Vec<Postbox<Message>>,
     controller: ControllerLink,
     entrance: Entrance,
     listeners: Vec<KafkaListener>,
     refusals: LogLimit,
-    pub is_ready: Cell<bool>,
+    group_lag: Rc<GroupLag>,
+    pub phase: Cell<Phase>,
     /// In order of arrival.
     connections: RefCell<BTreeMap<u64, AbortHandle>>,
 }
 
 impl Admin {
     pub fn new(
-        address: String,
+        options: AdminOptions,
         shards: Vec<Postbox<Message>>,
         controller: ControllerLink,
         entrance: Entrance,
         listeners: Vec<KafkaListener>,
     ) -> Rc<Self> {
         Rc::new(Self {
-            address,
+            options,
             surveys: Budget::new(SURVEYS),
             shards,
             controller,
             entrance,
             listeners,
             refusals: LogLimit::default(),
-            is_ready: Cell::new(false),
+            group_lag: Rc::default(),
+            phase: Cell::new(Phase::Starting),
             connections: RefCell::default(),
         })
     }
@@ -117,62 +136,90 @@ impl Admin {
     }
 
     async fn answer(&self, request: &Request, caller: Caller) -> Result<Response, Response> {
-        let path = request.path.as_str();
-        if !matches!(path, "/" | "/ready" | "/metrics") && !path.starts_with("/console/") {
-            return Err(Response::refusal(
+        match request.path.as_str() {
+            "/live" => Ok(Response::ok(TEXT, "live\n")),
+            "/ready" => probe("ready", self.readiness_problems()),
+            "/healthy" => probe("healthy", self.health_problems().await),
+            "/metrics" => {
+                self.authorize_scrape(request, caller).await?;
+                let _place = self.surveys.reserve(1).await;
+                Ok(Response::ok(PROMETHEUS, self.scrape().await))
+            }
+            path if path == "/" || path.starts_with("/console/") => {
+                self.console(request, caller).await
+            }
+            _ => Err(Response::refusal(
                 NOT_FOUND,
-                "the routes are /, /ready and /metrics",
-            ));
-        } else if !self.is_ready.get() {
-            return Err(Response::refusal(UNAVAILABLE, "not serving"));
-        } else if path == "/ready" {
-            return Ok(Response::ok(TEXT, "ready\n"));
+                "the routes are /, /live, /ready, /healthy and /metrics",
+            )),
         }
-        let image = self.controller.until(|_| true).await;
-        let survey = Survey {
-            shard: &self.shards[0],
-            image: &image,
-        };
-        if path != "/metrics" {
-            let principal = self.identify(request, caller, &image).await?;
-            let _place = self.surveys.reserve(1).await;
-            return Console {
-                survey,
-                principal,
-                refusals: &self.refusals,
-            }
-            .answer(request)
-            .await;
-        }
-        if image.settings.admin_metrics_login_enable {
-            let principal = self.identify(request, caller, &image).await?;
-            if !image.allows(&principal, Operation::Describe, Resource::Cluster, CLUSTER) {
-                return Err(Response::refusal(
-                    FORBIDDEN,
-                    "this needs the right to describe the cluster",
-                ));
-            }
-        }
-        let _place = self.surveys.reserve(1).await;
-        Ok(Response::ok(PROMETHEUS, self.scrape(survey).await))
     }
 
-    async fn scrape(&self, survey: Survey<'_>) -> String {
-        let asked: Vec<_> = self
-            .shards
-            .iter()
-            .map(|shard| shard.ask(Message::Metrics))
-            .collect();
-        let (deadline, mut shards) = (now() + SHARD_PATIENCE, Vec::new());
-        let mut lags = timeout_at(deadline, survey.own_groups_lag(self.shards.len()))
-            .await
-            .unwrap_or_default();
-        for (index, answer) in asked.into_iter().enumerate() {
-            if let Some(mut metrics) = timeout_at(deadline, answer).await.flatten() {
-                metrics.group_lag = lags.remove(&index).unwrap_or_default();
-                shards.push((index, metrics));
+    fn readiness_problems(&self) -> Vec<String> {
+        let health = self.controller.health();
+        let problem = match (self.phase.get(), self.controller.image()) {
+            (Phase::Serving, Some(image)) => return readiness_problems(&image, health),
+            (Phase::Stopping, _) => "it is stopping",
+            (_, Some(_)) if !health.has_controller => {
+                "it is starting, and hears no controller. Founding a cluster takes every listed voter, and running one takes a majority"
+            }
+            _ => "it is starting",
+        };
+        vec![problem.into()]
+    }
+
+    async fn health_problems(&self) -> Vec<String> {
+        if self.phase.get() == Phase::Serving {
+            let diagnosis = diagnose(&self.controller, &self.shards).await;
+            if self.phase.get() == Phase::Serving {
+                return diagnosis.problems;
             }
         }
-        metrics::render(shards)
+        self.readiness_problems()
+    }
+
+    async fn authorize_scrape(&self, request: &Request, caller: Caller) -> Result<(), Response> {
+        let image = self.controller.image();
+        let needs_login = (image.as_ref()).map_or(self.options.metrics_need_login, |image| {
+            image.settings.admin_metrics_login_enable
+        });
+        if !needs_login {
+            return Ok(());
+        }
+        let image = image.ok_or_else(|| Response::refusal(UNAVAILABLE, "it is starting"))?;
+        let principal = self.identify(request, caller, &image).await?;
+        match image.allows(&principal, Operation::Describe, Resource::Cluster, CLUSTER) {
+            true => Ok(()),
+            false => Err(Response::refusal(
+                FORBIDDEN,
+                "this needs the right to describe the cluster",
+            )),
+        }
+    }
+
+    async fn console(&self, request: &Request, caller: Caller) -> Result<Response, Response> {
+        let image = (self.controller.image()).filter(|_| self.phase.get() == Phase::Serving);
+        let image = image.ok_or_else(|| Response::refusal(UNAVAILABLE, "not serving"))?;
+        let principal = self.identify(request, caller, &image).await?;
+        let _place = self.surveys.reserve(1).await;
+        let console = Console {
+            survey: Survey {
+                shard: &self.shards[0],
+                image: &image,
+            },
+            principal,
+            refusals: &self.refusals,
+        };
+        console.answer(request).await
+    }
+}
+
+fn probe(state: &str, problems: Vec<String>) -> Result<Response, Response> {
+    match problems.is_empty() {
+        true => Ok(Response::ok(TEXT, format!("{state}\n"))),
+        false => Err(Response::refusal(
+            UNAVAILABLE,
+            format!("not {state}: {}", problems.join("; ")),
+        )),
     }
 }

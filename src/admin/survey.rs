@@ -9,18 +9,18 @@ use futures::future::{join, join_all};
 
 use crate::cluster::{GROUPS_TOPIC, Image, Partition};
 use crate::coordinator::partition_for;
-use crate::metrics::{ByQueue, MAX_NAMED_SERIES};
 use crate::protocol::Request;
 use crate::protocol::messages::*;
 use crate::runtime::Postbox;
 use crate::shard::{Message, call_through};
 
 const PATIENCE: Duration = Duration::from_millis(1500);
-/// The offsets of this many groups are in memory at once.
-const GROUPS_AT_ONCE: usize = 50;
 
 /// By topic and partition.
 pub(super) type Offsets = BTreeMap<(String, i32), i64>;
+
+/// The start and end of each partition that has been asked about.
+pub(super) type KnownBounds = BTreeMap<(String, i32), (Option<i64>, Option<i64>)>;
 
 #[derive(Clone, Copy)]
 pub(super) struct Survey<'a> {
@@ -38,9 +38,8 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    /// Records before the log's start are deleted, and do not count.
     pub fn lag(&self) -> Option<i64> {
-        Some((self.end? - self.committed.max(self.start?)).max(0))
+        Some(lag(self.committed, self.start?, self.end?))
     }
 }
 
@@ -65,7 +64,7 @@ impl Survey<'_> {
         .await
     }
 
-    fn home_of(&self, group: &str) -> Option<&Partition> {
+    pub fn home_of(&self, group: &str) -> Option<&Partition> {
         let topic = self.image.topic(GROUPS_TOPIC)?;
         Some(topic.partition(partition_for(group, topic.partitions.len() as i32))?)
     }
@@ -132,6 +131,15 @@ impl Survey<'_> {
         self,
         groups: impl Iterator<Item = &str>,
     ) -> BTreeMap<String, Vec<Progress>> {
+        self.progress_with(groups, &mut KnownBounds::new()).await
+    }
+
+    /// Asks no leader about a partition that is in `bounds`, and adds the others.
+    pub async fn progress_with(
+        self,
+        groups: impl Iterator<Item = &str>,
+        bounds: &mut KnownBounds,
+    ) -> BTreeMap<String, Vec<Progress>> {
         let mut by_node = BTreeMap::<i32, Vec<_>>::new();
         for (group, home) in groups.filter_map(|group| Some((group, self.home_of(group)?))) {
             let asked = OffsetFetchRequestGroup {
@@ -180,12 +188,14 @@ impl Survey<'_> {
         let partitions = all
             .values()
             .flatten()
+            .filter(|it| !bounds.contains_key(&(it.topic.clone(), it.partition)))
             .map(|it| (it.topic.as_str(), it.partition));
         let at = |timestamp| self.offsets(partitions.clone().collect(), timestamp);
         let (starts, ends) = join(at(EARLIEST), at(LATEST)).await;
         for row in all.values_mut().flatten() {
             let key = (row.topic.clone(), row.partition);
-            (row.start, row.end) = (starts.get(&key).copied(), ends.get(&key).copied());
+            let told = (starts.get(&key).copied(), ends.get(&key).copied());
+            (row.start, row.end) = *bounds.entry(key).or_insert(told);
         }
         all
     }
@@ -203,32 +213,5 @@ impl Survey<'_> {
             .groups
             .pop()?;
         described.error_code.is_ok().then_some(described.topics)
-    }
-
-    /// The lag of the consumer groups that this node coordinates, by the shard that does.
-    pub async fn own_groups_lag(self, shards: usize) -> BTreeMap<usize, ByQueue> {
-        let (own, mut lags) = (self.image.node_id, BTreeMap::<_, ByQueue>::new());
-        let mut groups = self.groups([own].into_iter()).await;
-        groups.retain(|group| !is_queue(group));
-        groups.truncate(MAX_NAMED_SERIES);
-        for some in groups.chunks(GROUPS_AT_ONCE) {
-            for (group, rows) in self
-                .progress(some.iter().map(|it| it.group_id.as_str()))
-                .await
-            {
-                let slot = self.home_of(&group).and_then(|home| home.slot_on(own));
-                let of_shard = lags.entry(slot.unwrap_or(0) as usize % shards).or_default();
-                for of_topic in rows.chunk_by(|one, other| one.topic == other.topic) {
-                    // A part would look like a lower lag.
-                    if let Some(lag) = of_topic.iter().map(Progress::lag).sum::<Option<i64>>() {
-                        of_shard.insert(
-                            (group.as_str().into(), of_topic[0].topic.as_str().into()),
-                            lag as u64,
-                        );
-                    }
-                }
-            }
-        }
-        lags
     }
 }

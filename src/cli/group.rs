@@ -9,6 +9,7 @@ use serde_json::json;
 use super::output::{Output, count, fields, optional, table};
 use super::{Outcome, queue, redrive, values};
 use crate::client::{Client, Error, GroupMember, Position, TopicPartition};
+use crate::protocol::messages::lag;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -198,10 +199,9 @@ async fn describe(name: &str, client: &Client, output: Output) -> Outcome {
             partition: partition.partition,
             committed_offset,
             end_offset,
-            // Records before the log's start are deleted, and do not count.
             lag: end_offset
                 .zip(committed_offset)
-                .map(|(end, committed)| (end - committed.max(starts[partition])).max(0)),
+                .map(|(end, committed)| lag(committed, starts[partition], end)),
             member: owners.get(partition).map(|&id| id.clone()),
         }
     });

@@ -30,12 +30,14 @@ use std::time::Duration;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::client::Client;
+use crate::client::{Client, Contact};
 use output::Output;
 
 /// A command's result. An error's text is the one line that the user sees.
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 type Outcome<T = ()> = Result<T, Failure>;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Parser)]
 #[command(version, about, after_help = examples(&["serve", "topic create greetings", "consume greetings", "doctor"]))]
@@ -59,7 +61,7 @@ enum Command {
     #[command(after_help = examples(&["transaction list"]))]
     Transaction(Nested<transaction::Command>),
     /// Inspect the cluster, elect leaders, move replicas and retire nodes
-    #[command(after_help = examples(&["cluster describe", "cluster rebalance --throttle 50MiB"]))]
+    #[command(after_help = examples(&["cluster describe", "cluster top", "cluster wait --timeout 1h", "cluster rebalance --throttle 50MiB"]))]
     Cluster(Nested<cluster::Command>),
     /// Create, change and delete the users that log in with SASL
     #[command(after_help = examples(&["user create shop < shop.password", "user list"]))]
@@ -132,9 +134,9 @@ struct ClientOptions {
     )]
     #[arg(value_delimiter = ',', value_parser = values::address)]
     bootstrap: Vec<String>,
-    /// How long to wait for an answer, and to keep trying when a broker goes away
-    #[arg(long, global = true, value_name = "DURATION", default_value = "30s", value_parser = values::positive_duration)]
-    timeout: Duration,
+    /// How long to wait for an answer, and to keep trying when a broker goes away [default: 30s]
+    #[arg(long, global = true, value_name = "DURATION", value_parser = values::positive_duration)]
+    timeout: Option<Duration>,
     /// Print JSON, for scripts
     #[arg(long, global = true)]
     json: bool,
@@ -156,6 +158,20 @@ pub fn run() -> ExitCode {
         Command::Topic(Nested { command, client }) => client.run(command, topic::run),
         Command::Group(Nested { command, client }) => client.run(command, group::run),
         Command::Transaction(Nested { command, client }) => client.run(command, transaction::run),
+        Command::Cluster(Nested {
+            command: cluster::Command::Wait,
+            client,
+        }) => {
+            let limit = client.timeout.unwrap_or(cluster::wait::DEFAULT_LIMIT);
+            let timeout = cluster::wait::ANSWER_TIMEOUT;
+            ClientOptions {
+                timeout: Some(timeout),
+                ..client
+            }
+            .run_unconnected(async |contact, output| {
+                cluster::wait::run(contact, limit, output).await
+            })
+        }
         Command::Cluster(Nested { command, client }) => client.run(command, cluster::run),
         Command::User(Nested { command, client }) => client.run(command, user::run),
         Command::Acl(Nested { command, client }) => client.run(command, acl::run),
@@ -187,26 +203,29 @@ impl ClientOptions {
         arguments: A,
         command: impl AsyncFnOnce(A, &Client, Output) -> Outcome,
     ) -> Outcome {
-        let security = self.security.load()?;
-        let is_anonymous = security.login.is_none();
+        self.run_unconnected(async |contact, output| {
+            let is_anonymous = contact.is_anonymous();
+            let client = Client::reach(contact).await.map_err(|error| match error {
+                crate::client::Error::Connect { .. } | crate::client::Error::TimedOut { .. } => {
+                    format!("{error}; start a broker there, or name one with --bootstrap")
+                }
+                crate::client::Error::Disconnected { .. } if is_anonymous => {
+                    format!("{error}; if its listener has SASL, log in with --user")
+                }
+                _ => error.to_string(),
+            })?;
+            command(arguments, &client, output).await
+        })
+    }
+
+    fn run_unconnected(self, command: impl AsyncFnOnce(Contact, Output) -> Outcome) -> Outcome {
+        let timeout = self.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        let contact = Contact::new(self.bootstrap, timeout, self.security.load()?);
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
-        let outcome = tokio::task::LocalSet::new().block_on(&runtime, async {
-            let client = Client::connect(self.bootstrap, self.timeout, security)
-                .await
-                .map_err(|error| match error {
-                    crate::client::Error::Connect { .. }
-                    | crate::client::Error::TimedOut { .. } => {
-                        format!("{error}; start a broker there, or name one with --bootstrap")
-                    }
-                    crate::client::Error::Disconnected { .. } if is_anonymous => {
-                        format!("{error}; if its listener has SASL, log in with --user")
-                    }
-                    _ => error.to_string(),
-                })?;
-            command(arguments, &client, Output { json: self.json }).await
-        });
+        let output = Output { json: self.json };
+        let outcome = tokio::task::LocalSet::new().block_on(&runtime, command(contact, output));
         // A thread may be blocked on standard input or output.
         runtime.shutdown_background();
         outcome

@@ -1,6 +1,9 @@
 //! `ringlane topic`.
 
+use std::collections::BTreeMap;
+
 use base64::prelude::*;
+use bytesize::ByteSize;
 use clap::{ArgGroup, Args, Subcommand, value_parser};
 use serde::Serialize;
 use serde_json::json;
@@ -154,16 +157,24 @@ struct Listed {
     partitions: usize,
     replication_factor: usize,
     internal: bool,
+    size_bytes: Option<u64>,
+}
+
+/// Of one copy. `None` if that of any partition is unknown, since a part would look like a smaller topic.
+fn total_size(topic: &Topic, sizes: &BTreeMap<TopicPartition, u64>) -> Option<u64> {
+    let indexes = topic.partitions.iter().map(|it| it.partition_index);
+    indexes
+        .map(|index| sizes.get(&TopicPartition::new(&topic.name, index)))
+        .sum()
 }
 
 async fn list_topics(internal: bool, client: &Client, output: Output) -> Outcome {
-    let topics = client
-        .topics()
-        .await?
-        .into_iter()
-        .filter(|topic| internal || !topic.internal);
-    let topics: Vec<_> = topics
+    let mut topics = client.topics().await?;
+    topics.retain(|topic| internal || !topic.internal);
+    let sizes = client.leader_sizes(&topics).await;
+    let topics: Vec<_> = (topics.into_iter())
         .map(|topic| Listed {
+            size_bytes: total_size(&topic, &sizes),
             partitions: topic.partitions.len(),
             replication_factor: replication_factor(&topic),
             internal: topic.internal,
@@ -176,9 +187,13 @@ async fn list_topics(internal: bool, client: &Client, output: Output) -> Outcome
                 topic.name.clone(),
                 topic.partitions.to_string(),
                 topic.replication_factor.to_string(),
+                optional(topic.size_bytes.map(ByteSize)),
             ]
         };
-        table(["TOPIC", "PARTITIONS", "REPLICAS"], topics.iter().map(row))
+        table(
+            ["TOPIC", "PARTITIONS", "REPLICAS", "SIZE"],
+            topics.iter().map(row),
+        )
     })
 }
 
@@ -188,11 +203,12 @@ struct Described {
     id: String,
     internal: bool,
     replication_factor: usize,
+    size_bytes: Option<u64>,
     partitions: Vec<Partition>,
     settings: Vec<Setting>,
 }
 
-/// A partition without a leader has no offsets to show.
+/// A partition without a leader, or whose only replica is damaged, has no offsets to show.
 #[derive(Serialize)]
 struct Partition {
     partition: i32,
@@ -201,6 +217,9 @@ struct Partition {
     in_sync: Vec<i32>,
     start_offset: Option<i64>,
     end_offset: Option<i64>,
+    size_bytes: Option<u64>,
+    /// The nodes whose replicas are damaged.
+    damaged: Vec<i32>,
 }
 
 #[derive(Serialize)]
@@ -222,9 +241,27 @@ fn source_name(source: i8) -> &'static str {
     }
 }
 
+/// By partition, the nodes that report damage to their replica.
+async fn damaged_replicas(topic: &Topic, client: &Client) -> Outcome<BTreeMap<i32, Vec<i32>>> {
+    let holds = |node| (topic.partitions.iter()).any(|it| it.replica_nodes.contains(&node));
+    let (mut nodes, mut damaged) = (client.nodes().await?, BTreeMap::<_, Vec<_>>::new());
+    nodes.retain(|node| !node.is_fenced && holds(node.broker_id));
+    for (node, answer) in client.health(&nodes).await {
+        let replicas = answer.into_iter().flatten().flat_map(|it| it.damaged);
+        for replica in replicas.filter(|replica| replica.topic == topic.name) {
+            damaged.entry(replica.partition).or_default().push(node);
+        }
+    }
+    Ok(damaged)
+}
+
 async fn describe(name: &str, all_settings: bool, client: &Client, output: Output) -> Outcome {
     let topic = client.topic(name).await?;
-    let led = topic.led_partitions();
+    let sizes = client.leader_sizes(std::slice::from_ref(&topic));
+    let (sizes, damaged) = tokio::join!(sizes, damaged_replicas(&topic, client));
+    let (damaged, mut led) = (damaged?, topic.led_partitions());
+    // A leader that tells no size of a damaged replica has taken it offline, and would tell no offsets.
+    led.retain(|key| sizes.contains_key(key) || !damaged.contains_key(&key.partition));
     let starts = client.offsets(&led, Position::Start).await?;
     let ends = client.offsets(&led, Position::End).await?;
     let partitions = topic.partitions.iter().map(|partition| {
@@ -236,6 +273,8 @@ async fn describe(name: &str, all_settings: bool, client: &Client, output: Outpu
             in_sync: partition.isr_nodes.clone(),
             start_offset: starts.get(&key).copied(),
             end_offset: ends.get(&key).copied(),
+            size_bytes: sizes.get(&key).copied(),
+            damaged: damaged.get(&key.partition).cloned().unwrap_or_default(),
         }
     });
     let settings = client
@@ -253,6 +292,7 @@ async fn describe(name: &str, all_settings: bool, client: &Client, output: Outpu
         id: BASE64_URL_SAFE_NO_PAD.encode(topic.id),
         internal: topic.internal,
         replication_factor: replication_factor(&topic),
+        size_bytes: total_size(&topic, &sizes),
         partitions: partitions.collect(),
         settings: settings
             .filter(|setting| all_settings || setting.source == "topic")
@@ -271,12 +311,27 @@ impl Described {
                 list(&partition.in_sync),
                 optional(partition.start_offset),
                 optional(partition.end_offset),
+                optional(partition.size_bytes.map(ByteSize)),
+                list(&partition.damaged),
             ]
         });
         let mut sections = vec![
-            fields([("Topic", self.name.clone()), ("Id", self.id.clone())]),
+            fields([
+                ("Topic", self.name.clone()),
+                ("Id", self.id.clone()),
+                ("Size", optional(self.size_bytes.map(ByteSize))),
+            ]),
             table(
-                ["PARTITION", "LEADER", "REPLICAS", "IN-SYNC", "START", "END"],
+                [
+                    "PARTITION",
+                    "LEADER",
+                    "REPLICAS",
+                    "IN-SYNC",
+                    "START",
+                    "END",
+                    "SIZE",
+                    "DAMAGED",
+                ],
                 partitions,
             ),
         ];

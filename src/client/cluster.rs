@@ -31,6 +31,14 @@ pub struct Reassignment {
     pub removing: Vec<i32>,
 }
 
+pub(super) fn features_request() -> ApiVersionsRequest {
+    ApiVersionsRequest {
+        client_software_name: env!("CARGO_PKG_NAME").into(),
+        client_software_version: env!("CARGO_PKG_VERSION").into(),
+        ..Default::default()
+    }
+}
+
 fn named<T>(partition: &TopicPartition, item: T) -> (String, T) {
     (partition.topic.clone(), item)
 }
@@ -93,11 +101,7 @@ impl Client {
 
     /// `None` from a broker that states none: Kafka, or the first release of Ringlane.
     pub async fn cluster_version(&self) -> Result<Option<i16>> {
-        let request = ApiVersionsRequest {
-            client_software_name: env!("CARGO_PKG_NAME").into(),
-            client_software_version: env!("CARGO_PKG_VERSION").into(),
-            ..Default::default()
-        };
+        let request = features_request();
         let response = self.retry(async || self.call_any(&request).await).await?;
         check(response.error_code, None, || {
             "the cluster version".to_owned()

@@ -122,7 +122,8 @@ impl Connection {
 
     /// Queues a request that gets no response, and returns the version used.
     pub fn enqueue_unanswered<R: Request>(&mut self, request: &R) -> Result<i16> {
-        let Some(&version) = self.versions.get(&R::KEY) else {
+        let unlisted = R::KEY.is_for_commands().then_some(0);
+        let Some(version) = self.versions.get(&R::KEY).copied().or(unlisted) else {
             return Err(Error::Unsupported {
                 address: self.address.clone(),
                 api: R::KEY,

@@ -10,6 +10,7 @@ mod fetcher;
 mod groups;
 mod login;
 mod member;
+mod monitoring;
 mod offsets;
 mod producer;
 mod queues;
@@ -31,6 +32,7 @@ pub use fetcher::{Fetched, Fetcher};
 pub use groups::{Group, GroupMember};
 pub use login::{Login, Security};
 pub use member::Member;
+pub use monitoring::NodeAnswer;
 pub use offsets::{Offsets, Position, TopicPartition};
 pub use producer::{
     Acknowledged, Acks, NewRecord, Producer, ProducerOptions, REQUEST_BYTES, partition_of_key,
@@ -58,6 +60,21 @@ pub struct Contact {
     security: Arc<Security>,
 }
 
+impl Contact {
+    /// `timeout` bounds each response, and each spell of retries.
+    pub fn new(bootstrap: Vec<String>, timeout: Duration, security: Security) -> Self {
+        Self {
+            bootstrap,
+            timeout,
+            security: security.into(),
+        }
+    }
+
+    pub fn is_anonymous(&self) -> bool {
+        self.security.login.is_none()
+    }
+}
+
 struct Shared {
     bootstrap: Vec<String>,
     timeout: Duration,
@@ -68,22 +85,6 @@ struct Shared {
 }
 
 impl Client {
-    /// Reaches one of the `bootstrap` addresses, or fails at once.
-    ///
-    /// `timeout` bounds each response, and each spell of retries.
-    pub async fn connect(
-        bootstrap: Vec<String>,
-        timeout: Duration,
-        security: Security,
-    ) -> Result<Self> {
-        Self::reach(Contact {
-            bootstrap,
-            timeout,
-            security: security.into(),
-        })
-        .await
-    }
-
     pub fn contact(&self) -> Contact {
         Contact {
             bootstrap: self.0.bootstrap.clone(),
@@ -92,6 +93,7 @@ impl Client {
         }
     }
 
+    /// Reaches one of the bootstrap addresses, or fails at once.
     pub async fn reach(
         Contact {
             bootstrap,

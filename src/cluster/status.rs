@@ -15,6 +15,8 @@ pub struct Health {
     pub has_controller: bool,
     /// Its own copy of the metadata log has all that the controller is known to have committed.
     pub is_metadata_current: bool,
+    /// Its copy of the log has it among Raft's voters. A new or wiped voter is not until it has caught up.
+    pub is_voting: bool,
     /// Its disk, or one of its threads, has made no progress for a session.
     pub is_disk_stalled: bool,
     pub is_disk_full: bool,
@@ -31,6 +33,7 @@ struct State {
     deliver: Option<Deliver>,
     controller_heard_at: Option<Instant>,
     committed_index: u64,
+    is_voting: bool,
     log_busy_since: Option<Instant>,
     is_disk_stalled: bool,
     is_disk_full: bool,
@@ -61,6 +64,7 @@ impl Status {
             is_metadata_current: has_controller
                 && !state.is_image_fetched
                 && image.index >= state.committed_index,
+            is_voting: state.is_voting,
             is_disk_stalled: state.is_disk_stalled,
             is_disk_full: state.is_disk_full,
         }
@@ -89,6 +93,10 @@ impl Status {
         let mut state = self.state();
         state.controller_heard_at = state.controller_heard_at.max(Some(heard_at));
         state.committed_index = state.committed_index.max(committed_index);
+    }
+
+    pub(super) fn set_voting(&self, is_voting: bool) {
+        self.state().is_voting = is_voting;
     }
 
     /// Since when the controller's thread has been waiting for one write of the metadata log.

@@ -32,7 +32,7 @@ pub struct ServeFlags {
     /// Address that clients are told to use: one for each --listen, in the same order
     #[arg(long, value_name = "HOST:PORT")]
     advertise: Vec<String>,
-    /// Address for the console, /ready and /metrics [default: 127.0.0.1:9644]
+    /// Address for the console, the probes and /metrics [default: 127.0.0.1:9644]
     #[arg(long, value_name = "HOST:PORT")]
     admin_listen: Option<String>,
     /// Number of shards, each a thread [default: one for each CPU]

@@ -55,7 +55,7 @@ settings! {
         super_users: Principals = "", "Principals that no ACL binds, besides the first user.";
         allow_everyone_if_no_acl_found: bool = "false", "Let everyone use a resource to which no ACL applies.";
         admin_tls_enable: bool = "false", "Serve the admin port over TLS only.";
-        admin_login_enable: bool = "false", "Ask for a user's password on the admin port whatever the listeners ask for, except for `/ready` and `/metrics`.";
+        admin_login_enable: bool = "false", "Ask for a user's password on the admin port whatever the listeners ask for, except for the probes and `/metrics`.";
         admin_allowed_hosts: String = "", "Names, separated by commas, under which the console may be opened without a login. Addresses, `localhost`, and this node's own and advertised names always may.";
         admin_metrics_login_enable: bool = "false", "Ask for a password for `/metrics` too.";
 

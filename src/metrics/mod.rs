@@ -1,5 +1,8 @@
 //! What a shard counts, and its Prometheus form. Each shard counts alone; a scrape asks for a copy.
 
+mod node;
+mod rates;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
@@ -9,6 +12,9 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
+
+pub use node::{NodeMetrics, Series};
+pub use rates::{Flow, Rates, busiest};
 
 pub const LATENCY_BOUNDS_US: [u64; 14] = [
     100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000,
@@ -277,14 +283,14 @@ fn cap(shards: &mut [(usize, Metrics)], metric: fn(&mut Metrics) -> &mut ByQueue
     }
 }
 
-pub fn render(mut shards: Vec<(usize, Metrics)>) -> String {
-    cap(&mut shards, |it| &mut it.group_lag);
+pub fn render(node: NodeMetrics, mut shards: Vec<(usize, Metrics)>) -> String {
     cap(&mut shards, |it| &mut it.queue_depth);
     cap(&mut shards, |it| &mut it.queue_in_flight);
     cap(&mut shards, |it| &mut it.queue_retrying);
     cap(&mut shards, |it| &mut it.queue_dead_letters_waiting);
     cap(&mut shards, |it| &mut it.queue_dead);
     let mut registry = Registry::default();
+    registry.register_collector(Box::new(node));
     registry.register_collector(Box::new(Scrape(shards)));
     let mut text = String::new();
     prometheus_client::encoding::prometheus_text::encode(&mut text, &registry)

@@ -24,7 +24,7 @@ use bytesize::ByteSize;
 
 pub use claims::take_lock;
 
-use crate::admin::Admin;
+use crate::admin::{Admin, AdminOptions, Phase};
 use crate::config::Startup;
 use crate::peer;
 use crate::runtime::{Inbox, Listener, inbox, race, spawn};
@@ -111,7 +111,12 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
     );
 
     let admin = Admin::new(
-        startup.admin_listen,
+        AdminOptions {
+            address: startup.admin_listen,
+            node_id: startup.node_id.unwrap_or(1),
+            metrics_need_login: settings.admin_metrics_login_enable,
+            tls: protection.tls,
+        },
         life.shards(),
         life.controller(),
         protection.admin,
@@ -139,7 +144,7 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
     let readiness = admin.clone();
     spawn(async move {
         stop.next().await;
-        readiness.is_ready.set(false);
+        readiness.phase.set(Phase::Stopping);
         stopping.send(());
     });
     life.live(stopped, |image, arrivals| {
@@ -149,7 +154,9 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         {
             spawn(doorway.clone().accept_forever(place, listener, entrance));
         }
-        admin.is_ready.set(true);
+        if admin.phase.get() == Phase::Starting {
+            admin.phase.set(Phase::Serving);
+        }
         tracing::info!(
             listen = %addresses.join(","),
             admin = %admin_address,

@@ -19,6 +19,7 @@ pub struct Protection {
     pub entrances: Vec<Entrance>,
     pub admin: Entrance,
     pub peers: Guard,
+    pub tls: Option<Tls>,
     pub first_user: Option<User>,
 }
 
@@ -70,6 +71,7 @@ impl Protection {
                 .as_ref()
                 .map(|user| first_user(&user.0))
                 .transpose()?,
+            tls,
         })
     }
 }

@@ -139,6 +139,8 @@ macro_rules! define_with_own_apis {
             10001 StoreQueue, 0..=0, Some(0), StoreQueueRequest => StoreQueueResponse;
             10002 InspectQueues, 0..=0, Some(0), InspectQueuesRequest => InspectQueuesResponse;
             10003 DescribeLoad, 0..=0, Some(0), DescribeLoadRequest => DescribeLoadResponse;
+            11000 DescribeHealth, 0..=0, Some(0), DescribeHealthRequest => DescribeHealthResponse;
+            11001 DescribeTraffic, 0..=0, Some(0), DescribeTrafficRequest => DescribeTrafficResponse;
         }
     };
 }
@@ -149,9 +151,18 @@ impl ApiKey {
         self as i16
     }
 
+    pub const fn is_kafkas(self) -> bool {
+        self.code() < Self::LoadQueue.code()
+    }
+
+    /// Whether it is Ringlane's own, for its commands.
+    pub const fn is_for_commands(self) -> bool {
+        self.code() >= Self::DescribeHealth.code()
+    }
+
     /// Whether it is Ringlane's own, for its nodes alone.
     pub const fn is_between_nodes(self) -> bool {
-        self.code() >= Self::LoadQueue.code()
+        !self.is_kafkas() && !self.is_for_commands()
     }
 
     /// Whether `version` has compact lengths and tagged fields.

@@ -1,6 +1,6 @@
 //! One request and its response: decoding, encoding, and the memory that both are charged for.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -9,9 +9,11 @@ use bytes::Bytes;
 use super::Hangup;
 use super::connection::Peer;
 use super::outgoing::Outgoing;
+use crate::metrics::Flow;
 use crate::protocol::{ApiKey, Problem, Request, RequestHeader, decode_request, encode_response};
 use crate::runtime::{Budget, Charge, now};
 use crate::shard::Shard;
+use crate::storage::LogKey;
 
 /// Nearly every request decodes within this. A larger one is tried again with more.
 const FIRST_ALLOWANCE: usize = 16 << 10;
@@ -49,6 +51,8 @@ pub(super) struct Exchange {
     pub peer: Rc<Peer>,
     pub header: RequestHeader,
     opened: Instant,
+    /// The records that it has produced or fetched.
+    flow: Cell<Flow>,
     /// The first is the request's own.
     charges: RefCell<Vec<Charge>>,
 }
@@ -75,6 +79,7 @@ impl Exchange {
                             peer,
                             header,
                             opened: now(),
+                            flow: Cell::default(),
                             charges: RefCell::new(vec![charge]),
                         },
                         request,
@@ -116,6 +121,32 @@ impl Exchange {
         self.charges.borrow().iter().any(Charge::is_wanted)
     }
 
+    pub fn count(&self, flow: Flow) {
+        let mut total = self.flow.get();
+        total += flow;
+        self.flow.set(total);
+    }
+
+    pub fn count_fetched(&self, key: LogKey, bytes: usize) {
+        if bytes > 0 {
+            let flow = Flow::fetched(bytes);
+            self.shard().traffic.borrow_mut().count_partition(key, flow);
+            self.count(flow);
+        }
+    }
+
+    /// Adds the request to its user's and its client id's traffic. One that gets no response must call this.
+    pub fn finish_counting(&self) {
+        if !self.peer.is_node && !self.peer.login.is_unknown() {
+            let flow = Flow {
+                requests: 1.0,
+                ..self.flow.get()
+            };
+            let (principal, client_id) = (self.peer.login.principal(), &self.header.client_id);
+            (self.shard().traffic.borrow_mut()).count_client(principal.user(), client_id, flow);
+        }
+    }
+
     pub fn respond<R: Request>(self, response: &R::Response) -> Outgoing {
         let frame = encode_response::<R>(
             self.header.correlation_id,
@@ -140,6 +171,7 @@ impl Exchange {
         if R::KEY == ApiKey::Produce && !frame.first_error.is_error() {
             self.peer.activity.note_useful();
         }
+        self.finish_counting();
         let mut charges = self.charges.into_inner();
         let charged_elsewhere: usize = charges[1..].iter().map(Charge::bytes).sum();
         charges[0].resize(BASE_BYTES + frame.len().saturating_sub(charged_elsewhere));

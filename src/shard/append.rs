@@ -7,6 +7,7 @@ use super::receipt::Receipt;
 use super::replica::Replica;
 use super::{Acks, Append, Appended, Offer, SMALL_FRAME_BYTES, Shard, Store};
 use crate::cluster::{Fault, Time};
+use crate::metrics::Flow;
 use crate::partition::Admission;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::BatchHeader;
@@ -179,6 +180,8 @@ impl Shard {
         if header.producer_id >= 0 {
             self.count_producers(replica);
         }
+        let flow = Flow::produced(header.size, header.record_count);
+        (self.traffic.borrow_mut()).count_partition(replica.log.key(), flow);
         let metrics = &mut *self.metrics.borrow_mut();
         metrics.produced_bytes += header.size as u64;
         metrics.produced_records += header.record_count as u64;

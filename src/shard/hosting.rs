@@ -66,6 +66,9 @@ impl Shard {
                 (None, None) => {}
             }
         }
+        if any_deleted {
+            self.traffic.borrow_mut().forget_deleted_topics(&image);
+        }
         if !topics.is_empty() {
             self.retry_parked(&mut woken);
             self.update_coordinators(any_deleted);

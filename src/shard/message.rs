@@ -28,6 +28,9 @@ pub enum Message {
     Mark(Marks),
     Queue(super::queues::QueueMessage),
     Metrics(ReplyTo<Metrics>),
+    Traffic(ReplyTo<super::TrafficReport>),
+    /// Asks for the replicas that are damaged.
+    Damaged(ReplyTo<Vec<LogKey>>),
     /// A request in Kafka's format, without its size, for this node or another. No ACL applies.
     Call(i32, Bytes, ReplyTo<Vec<Bytes>>),
     /// Another node's connection.

@@ -6,6 +6,7 @@ mod append;
 mod cleaner;
 mod clock;
 mod coordinators;
+mod diagnosis;
 mod expiry;
 mod health;
 mod hosting;
@@ -19,6 +20,7 @@ mod receipt;
 mod relay;
 mod replica;
 mod replication;
+mod traffic;
 mod waiters;
 mod watch;
 
@@ -30,12 +32,14 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+pub use diagnosis::{diagnose, readiness_problems};
 pub use health::{Connectivity, ShardHealth};
 pub use memory::{MIN_SHARD_BYTES, MemoryPlan, Pools, SMALL_FRAME_BYTES};
 pub use message::*;
 pub use node::Node;
 pub use relay::call_through;
 pub use replication::{give_up_store, log_end};
+pub use traffic::TrafficReport;
 
 use crate::cluster::{ClockCheck, Fault, Image, Petition, Topic, Verdict};
 use crate::coordinator::GroupCoordinator;
@@ -69,6 +73,7 @@ pub struct Shard {
     pub node: Arc<Node>,
     pub pools: Pools,
     pub metrics: RefCell<Metrics>,
+    pub traffic: RefCell<traffic::Traffic>,
     /// Those of its connections, by the names in their requests, and those of its replicas, by key.
     pub refusals: RefCell<Refusals>,
     inbox: Inbox<Message>,
@@ -107,6 +112,7 @@ impl Shard {
             pools: Pools::new(node.memory),
             node,
             metrics: RefCell::default(),
+            traffic: RefCell::default(),
             refusals: RefCell::default(),
             inbox,
             image: RefCell::new(image),
@@ -282,6 +288,8 @@ impl Shard {
             Message::Queue(message) => self.handle_queue_message(message),
             Message::Call(node, frame, reply) => self.relay_to(node, frame, reply),
             Message::Metrics(reply) => reply.send(self.measure()),
+            Message::Traffic(reply) => reply.send(self.report_traffic()),
+            Message::Damaged(reply) => reply.send(self.damaged_replicas()),
             Message::Caller(caller) if caller.hello.lane == Lane::Calls => {
                 spawn(self.clone().answer_calls(caller))
             }
@@ -318,18 +326,10 @@ impl Shard {
             &self.pools,
         );
         let replicas = self.replicas.borrow();
-        let (partitions, offline_partitions) = match self.store {
-            Some(_) => (
-                replicas.len(),
-                replicas
-                    .values()
-                    .filter(|replica| replica.log.is_damaged())
-                    .count(),
-            ),
-            None => {
-                let placed = self.node.partitions_of(self.index, &self.image()).count();
-                (placed, placed)
-            }
+        let offline_partitions = self.damaged_replicas().len();
+        let partitions = match self.store {
+            Some(_) => replicas.len(),
+            None => offline_partitions,
         };
         let memory = [
             ("cache", stats.cache_bytes as usize),

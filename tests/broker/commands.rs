@@ -125,7 +125,7 @@ fn a_topic_is_created_described_altered_trimmed_and_deleted() {
     );
     assert_eq!(
         rows(broker, "topic list"),
-        ["TOPIC PARTITIONS REPLICAS", "t 2 1"]
+        ["TOPIC PARTITIONS REPLICAS SIZE", "t 2 1 0 B"]
     );
 
     pipe(broker, "produce t -p 1", numbers(0..10));
@@ -138,16 +138,17 @@ fn a_topic_is_created_described_altered_trimmed_and_deleted() {
         "1 0 8"
     );
     assert_eq!(rows(broker, "topic trim t --before 4 -p 1")[1], "1 0 4");
+    let size = json(broker, "topic describe t")["size_bytes"].clone();
     let described = [
-        "PARTITION LEADER REPLICAS IN-SYNC START END",
-        "0 1 1 1 0 0",
-        "1 1 1 1 4 10",
-        "2 1 1 1 0 0",
+        "PARTITION LEADER REPLICAS IN-SYNC START END SIZE DAMAGED",
+        "0 1 1 1 0 0 0 B -",
+        &format!("1 1 1 1 4 10 {size} B -"),
+        "2 1 1 1 0 0 0 B -",
         "",
         "SETTING VALUE SOURCE",
         "segment.ms 90000 topic",
     ];
-    assert_eq!(rows(broker, "topic describe t")[3..], described);
+    assert_eq!(rows(broker, "topic describe t")[4..], described);
     let partition = &json(broker, "topic describe t")["partitions"][1];
     assert!(partition["start_offset"] == 4 && partition["end_offset"] == 10);
 
@@ -157,7 +158,7 @@ fn a_topic_is_created_described_altered_trimmed_and_deleted() {
         1,
         "3",
     );
-    assert_eq!(rows(broker, "topic describe t")[3..], described);
+    assert_eq!(rows(broker, "topic describe t")[4..], described);
 
     assert_eq!(json(broker, "topic delete t")["deleted"], true);
     assert_eq!(json(broker, "topic delete t --if-exists")["deleted"], false);

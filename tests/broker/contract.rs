@@ -88,6 +88,7 @@ fn nothing_that_was_released_has_gone_and_all_that_is_new_is_pinned() {
     open(&mut broker.client(), "id", "value");
     for line in [
         "produce t --header=a=b --partition=0",
+        "cluster top",
         "consume t --partition=0 --from=-1 --until-end",
         "consume t --group=g --max-records=1",
         "consume t --share-group=queue --max-records=1",
@@ -105,6 +106,7 @@ fn nothing_that_was_released_has_gone_and_all_that_is_new_is_pinned() {
         "transaction blocking",
         "transaction abort id",
         "cluster describe",
+        "cluster wait",
         "cluster rebalance",
         "user create ann",
         "user alter ann",
@@ -127,7 +129,7 @@ fn nothing_that_was_released_has_gone_and_all_that_is_new_is_pinned() {
             .call(&ApiVersionsRequest::default())
             .api_keys,
     );
-    let routes = ["/", "/ready", "/metrics"]
+    let routes = ["/", "/live", "/ready", "/healthy", "/metrics"]
         .map(|it| format!("route {it} {}", broker.get(it).unwrap().status));
     broker.stop();
     let offline = Session {

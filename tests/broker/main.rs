@@ -25,6 +25,7 @@ mod requests;
 mod security;
 mod settings;
 mod support;
+mod traffic;
 mod transactions;
 mod upgrade;
 mod worker;

@@ -45,7 +45,7 @@ fn describe_names_the_controller_the_voters_and_the_fenced() {
     cluster.stop(3);
     cluster.settle("t");
     let description = eventually("only node 3 to be fenced", || {
-        let description = cluster.json("cluster describe");
+        let description = cluster.description();
         let fenced = [0, 1, 2].map(|place| description["brokers"][place]["fenced"] == true);
         (fenced == [false, false, true] && !description["controller_id"].is_null())
             .then_some(description)
@@ -54,7 +54,12 @@ fn describe_names_the_controller_the_voters_and_the_fenced() {
     assert_eq!(description["voters"], json!(ALL));
     assert_eq!(description["under_replicated_partitions"], 3);
     let text = cluster.text("cluster describe");
-    let last: Vec<_> = text.lines().last().unwrap().split_whitespace().collect();
+    let last: Vec<_> = text
+        .lines()
+        .find(|line| line.starts_with("3 "))
+        .unwrap()
+        .split_whitespace()
+        .collect();
     assert_eq!(
         last,
         [

@@ -144,7 +144,7 @@ fn a_lone_survivor_serves_reads_acknowledges_nothing_and_stops_when_told() {
         assert!(outcome.is_err_and(ErrorCode::is_retriable), "{outcome:?}");
     }
     assert_eq!(cluster.client(survivor).values("t", 0), ["kept"]);
-    let description = cluster.json("cluster describe");
+    let description = cluster.description();
     assert_eq!(description["controller_id"], Value::Null);
     assert_eq!(description["partitions"], 1);
 

@@ -186,6 +186,14 @@ impl Cluster {
         serde_json::from_str(&self.text(&format!("{words} --json"))).unwrap()
     }
 
+    /// Of `cluster describe`, which prints one but fails while there is no controller.
+    #[track_caller]
+    pub fn description(&self) -> Value {
+        let output = self.command("cluster describe --json").output().unwrap();
+        serde_json::from_slice(&output.stdout)
+            .unwrap_or_else(|_| panic!("{}", String::from_utf8_lossy(&output.stderr)))
+    }
+
     #[track_caller]
     pub fn assert_fails(&self, words: &str, cause: &str) {
         let output = self.command(words).output().unwrap();
@@ -199,7 +207,7 @@ impl Cluster {
     #[track_caller]
     pub fn controller(&self) -> i32 {
         eventually("a controller", || {
-            let id = self.json("cluster describe")["controller_id"].as_i64()? as i32;
+            let id = self.description()["controller_id"].as_i64()? as i32;
             self.up.contains(&id).then_some(id)
         })
     }
@@ -208,7 +216,7 @@ impl Cluster {
     #[track_caller]
     pub fn wait_for_voters(&self, voters: &[i32]) {
         wait_until("the voters", || {
-            self.json("cluster describe")["voters"] == Value::from(voters)
+            self.description()["voters"] == Value::from(voters)
         });
         wait_until("the nodes to know each other", || {
             self.up.iter().all(|&node| {

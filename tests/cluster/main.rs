@@ -14,6 +14,7 @@ mod membership;
 mod mending;
 mod namespace;
 mod open_port;
+mod probes;
 mod queues;
 mod refusals;
 mod replication;

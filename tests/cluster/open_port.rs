@@ -51,7 +51,7 @@ pub fn call_without_secret(cluster: &Cluster, node: i32, id: &str) -> Result<Tcp
 }
 
 pub fn cluster_id(cluster: &Cluster) -> String {
-    let described = cluster.json("cluster describe");
+    let described = cluster.description();
     described["cluster_id"].as_str().unwrap().into()
 }
 

@@ -110,7 +110,7 @@ fn no_cluster_is_founded_until_the_voter_lists_agree() {
 fn an_unknown_version_is_told_so_and_garbage_closes_only_its_connection() {
     let cluster = Cluster::started(&[]);
     let load = Load::start(&cluster);
-    let id = cluster.json("cluster describe")["cluster_id"]
+    let id = cluster.description()["cluster_id"]
         .as_str()
         .unwrap()
         .to_owned();

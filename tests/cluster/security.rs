@@ -47,7 +47,8 @@ fn users_acls_and_records_outlive_the_controller_and_reach_a_new_disk() {
     at(1, "ann").pipe("produce orders", &lines).unwrap();
 
     let described: Value = eventually("a controller", || {
-        let described: Value = serde_json::from_str(&admin.run("cluster describe --json")).unwrap();
+        let described: Value =
+            serde_json::from_str(&admin.pipe("cluster describe --json", "").ok()?).unwrap();
         described["controller_id"].is_i64().then_some(described)
     });
     let controller = described["controller_id"].as_i64().unwrap() as i32;

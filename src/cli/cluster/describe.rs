@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::status::Status;
 use crate::cli::Outcome;
 use crate::cli::output::{Output, fields, list, optional, table};
 use crate::client::{Client, address};
@@ -17,6 +18,7 @@ struct Cluster {
     partitions: usize,
     under_replicated_partitions: usize,
     leaderless_partitions: usize,
+    damaged_replicas: usize,
     brokers: Vec<Broker>,
 }
 
@@ -27,44 +29,69 @@ struct Broker {
     port: i32,
     rack: Option<String>,
     fenced: bool,
+    disk_full: bool,
+    unreachable: bool,
+    cannot_dial: bool,
+    /// Empty if it is healthy.
+    problems: Vec<String>,
     leaders: usize,
     replicas: usize,
 }
 
+impl Broker {
+    fn state(&self) -> String {
+        let states = [
+            (self.fenced, "fenced"),
+            (self.disk_full, "disk-full"),
+            (self.unreachable, "unreachable"),
+            (self.cannot_dial, "cannot-dial"),
+        ];
+        let held: Vec<_> = states.iter().filter(|it| it.0).map(|it| it.1).collect();
+        match (held.is_empty(), self.problems.is_empty()) {
+            (true, true) => "live".to_owned(),
+            (true, false) => "unhealthy".to_owned(),
+            (false, _) => held.join(","),
+        }
+    }
+}
+
 pub async fn run(client: &Client, output: Output) -> Outcome {
-    let quorum = client.quorum().await;
-    let (metadata, nodes) = (client.metadata(None, false).await?, client.nodes().await?);
-    let voters = quorum.iter().flat_map(|quorum| &quorum.current_voters);
-    let mut voters: Vec<_> = voters.map(|voter| voter.replica_id).collect();
-    voters.sort_unstable();
-    let partitions = || metadata.topics.iter().flat_map(|topic| &topic.partitions);
-    let brokers = nodes.iter().map(|broker| Broker {
-        id: broker.broker_id,
-        host: broker.host.clone(),
-        port: broker.port,
-        rack: broker.rack.clone(),
-        fenced: broker.is_fenced,
-        leaders: partitions()
-            .filter(|partition| partition.leader_id == broker.broker_id)
-            .count(),
-        replicas: partitions()
-            .filter(|partition| partition.replica_nodes.contains(&broker.broker_id))
-            .count(),
+    let status = Status::ask(client).await?;
+    let brokers = status.nodes.iter().map(|broker| {
+        let impairment = status.impairment(broker.broker_id);
+        Broker {
+            id: broker.broker_id,
+            host: broker.host.clone(),
+            port: broker.port,
+            rack: broker.rack.clone(),
+            fenced: broker.is_fenced,
+            disk_full: impairment.is_disk_full,
+            unreachable: impairment.is_unreachable,
+            cannot_dial: impairment.cannot_dial,
+            problems: status.problems(broker),
+            leaders: (status.partitions())
+                .filter(|partition| partition.leader_id == broker.broker_id)
+                .count(),
+            replicas: (status.partitions())
+                .filter(|partition| partition.replica_nodes.contains(&broker.broker_id))
+                .count(),
+        }
     });
     let cluster = Cluster {
-        cluster_id: metadata.cluster_id.clone(),
+        cluster_id: status.metadata.cluster_id.clone(),
         cluster_version: client.cluster_version().await?,
-        controller_id: quorum.map(|quorum| quorum.leader_id),
-        voters,
-        topics: metadata.topics.len(),
-        partitions: partitions().count(),
-        under_replicated_partitions: partitions()
-            .filter(|partition| partition.isr_nodes.len() < partition.replica_nodes.len())
-            .count(),
-        leaderless_partitions: partitions()
-            .filter(|partition| partition.leader_id < 0)
-            .count(),
+        controller_id: status.quorum.as_ref().map(|quorum| quorum.leader_id),
+        voters: status.voters(),
+        topics: status.metadata.topics.len(),
+        partitions: status.partitions().count(),
+        under_replicated_partitions: status.under_replicated_count(),
+        leaderless_partitions: status.leaderless_count(),
+        damaged_replicas: status.damaged_count(),
         brokers: brokers.collect(),
+    };
+    let unknown_controller = match status.has_controller() {
+        true => "unknown",
+        false => "none answers",
     };
     output.show(&cluster, || {
         let summary = fields([
@@ -74,7 +101,7 @@ pub async fn run(client: &Client, output: Output) -> Outcome {
                 "Controller",
                 cluster
                     .controller_id
-                    .map_or("none answers".to_owned(), |id| id.to_string()),
+                    .map_or(unknown_controller.to_owned(), |id| id.to_string()),
             ),
             ("Voters", list(&cluster.voters)),
             ("Topics", cluster.topics.to_string()),
@@ -84,6 +111,7 @@ pub async fn run(client: &Client, output: Output) -> Outcome {
                 cluster.under_replicated_partitions.to_string(),
             ),
             ("Leaderless", cluster.leaderless_partitions.to_string()),
+            ("Damaged replicas", cluster.damaged_replicas.to_string()),
         ]);
         let rows = cluster.brokers.iter().map(|broker| {
             [
@@ -92,15 +120,23 @@ pub async fn run(client: &Client, output: Output) -> Outcome {
                 optional(broker.rack.as_ref()),
                 broker.leaders.to_string(),
                 broker.replicas.to_string(),
-                if broker.fenced { "fenced" } else { "live" }.to_owned(),
+                broker.state(),
             ]
         });
-        format!(
-            "{summary}\n{}",
-            table(
-                ["BROKER", "ADDRESS", "RACK", "LEADERS", "REPLICAS", "STATE"],
-                rows
-            )
-        )
-    })
+        let heading = ["BROKER", "ADDRESS", "RACK", "LEADERS", "REPLICAS", "STATE"];
+        let mut sections = vec![summary, table(heading, rows)];
+        let problems: Vec<_> = (cluster.brokers.iter())
+            .flat_map(|broker| {
+                (broker.problems.iter()).map(|it| [broker.id.to_string(), it.clone()])
+            })
+            .collect();
+        if !problems.is_empty() {
+            sections.push(table(["BROKER", "PROBLEM"], problems));
+        }
+        sections.join("\n")
+    })?;
+    match status.has_controller() {
+        true => Ok(()),
+        false => Err("no controller answers, so this may be out of date".into()),
+    }
 }

@@ -1,11 +1,14 @@
-//! `ringlane cluster`. Every command uses Kafka's own APIs, so it works against Kafka too.
+//! `ringlane cluster`. Every command but `top` can do with Kafka's own APIs, so it works against Kafka too.
 
 mod describe;
 mod elect;
 mod layout;
 mod moves;
 mod progress;
+mod status;
 mod throttle;
+mod top;
+pub mod wait;
 
 use bytesize::ByteSize;
 use clap::{Args, Subcommand, value_parser};
@@ -16,8 +19,16 @@ use crate::client::{Client, Election, TopicPartition};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show the cluster's id, its controller, its nodes and what each holds
+    /// Show the cluster's id, its controller, its nodes, what each holds and what is wrong with it
     Describe,
+    /// Show the busiest topics, partitions, users and client ids of the last ten seconds
+    Top {
+        /// How many of each
+        #[arg(long, value_name = "N", default_value_t = 10, value_parser = value_parser!(u16).range(1..=1000))]
+        limit: u16,
+    },
+    /// Wait until every node is healthy, so that the next may be stopped; gives up after --timeout, by default 10m
+    Wait,
     /// Give leadership back to each partition's first replica
     Elect {
         #[command(flatten)]
@@ -118,6 +129,8 @@ impl Selection {
 pub async fn run(command: Command, client: &Client, output: Output) -> Outcome {
     match command {
         Command::Describe => describe::run(client, output).await,
+        Command::Top { limit } => top::run(limit.into(), client, output).await,
+        Command::Wait => unreachable!("it starts without a connection"),
         Command::Elect { selection, unclean } => {
             let election = if unclean {
                 Election::Unclean

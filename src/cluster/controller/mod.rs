@@ -231,6 +231,7 @@ impl Controller {
             }
         };
         self.consensus.settle(send).await;
+        (self.status).set_voting(log.roles().voters.contains(&self.consensus.member()));
 
         let image = self.image();
         if image.index != self.published.index {

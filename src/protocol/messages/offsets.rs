@@ -2,6 +2,11 @@
 
 use super::*;
 
+/// How far a consumer is behind. Records before the log's start are deleted, and do not count.
+pub fn lag(committed: i64, start: i64, end: i64) -> i64 {
+    (end - committed.max(start)).max(0)
+}
+
 structs! {
     OffsetCommitRequest {
         group_id: String,

@@ -50,6 +50,20 @@ impl Pem {
         Ok(roots)
     }
 
+    /// The earliest end of its certificates' validity.
+    pub fn expiry(&self) -> Option<UnixTime> {
+        // The verifier tells a certificate's last day only in the error for a later one.
+        let end_of_time = UnixTime::since_unix_epoch(std::time::Duration::MAX);
+        let not_after = |certificate| match check_dates(&certificate, end_of_time) {
+            Err(Error::InvalidCertificate(CertificateError::ExpiredContext {
+                not_after, ..
+            })) => Some(not_after),
+            _ => None,
+        };
+        let certificates = self.certificates().ok()?.into_iter();
+        certificates.filter_map(not_after).min()
+    }
+
     /// Of the first certificate, which is the holder's own.
     pub fn check_dates(&self) -> Result<(), String> {
         let date = |time: UnixTime| {

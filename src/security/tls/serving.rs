@@ -5,6 +5,7 @@ use std::io;
 use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
+use rustls::pki_types::UnixTime;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::SingleCertAndKey;
@@ -31,6 +32,7 @@ struct Configs {
     /// As `ssl.client.auth` says.
     asking: Arc<ServerConfig>,
     dialling: Option<Arc<ClientConfig>>,
+    expiries: Vec<(&'static str, UnixTime)>,
 }
 
 impl Contents {
@@ -41,6 +43,16 @@ impl Contents {
             client_authorities: files.client_ca.as_deref().map(Pem::read).transpose()?,
             cluster_authorities: files.cluster_ca.as_deref().map(Pem::read).transpose()?,
         })
+    }
+
+    fn expiries(&self) -> Vec<(&'static str, UnixTime)> {
+        let files = [
+            ("tls-cert", Some(&self.chain)),
+            ("tls-client-ca", self.client_authorities.as_ref()),
+            ("cluster-tls-ca", self.cluster_authorities.as_ref()),
+        ];
+        let expiry = |(flag, file): (_, Option<&Pem>)| Some((flag, file?.expiry()?));
+        files.into_iter().filter_map(expiry).collect()
     }
 
     fn configs(&self, client_auth: ClientAuth) -> Result<Configs, String> {
@@ -78,6 +90,7 @@ impl Contents {
         Ok(Configs {
             open,
             asking,
+            expiries: self.expiries(),
             dialling: trust.map(|trust| Arc::new(trust.client_config())),
         })
     }
@@ -127,6 +140,11 @@ impl Tls {
             .read()
             .expect("no panic happens under this lock")
             .clone()
+    }
+
+    /// Of the files in force, by the flag that names each.
+    pub fn expiries(&self) -> Vec<(&'static str, UnixTime)> {
+        self.configs().expiries.clone()
     }
 
     /// `may_ask`: for the client's certificate.

@@ -117,7 +117,7 @@ pub(super) async fn fetch(exchange: &Exchange, request: FetchRequest) -> FetchRe
     reports.sort_unstable_by_key(|report| session.entries[report.token].turn);
     reports
         .into_iter()
-        .for_each(|report| assembly.add(&mut session, report));
+        .for_each(|report| assembly.add(exchange, &mut session, report));
     exchange.shard().metrics.borrow_mut().fetched_bytes += assembly.bytes as u64;
     if assembly.bytes > 0 {
         exchange.peer.activity.note_useful();
@@ -248,6 +248,7 @@ struct Assembly {
 impl Assembly {
     fn add(
         &mut self,
+        exchange: &Exchange,
         session: &mut Session,
         Report {
             token,
@@ -268,6 +269,9 @@ impl Assembly {
             News::Bounds => {}
             News::Records(slice, aborted) => {
                 data.records = self.fitting(empty_batches::leave_out_inner(slice), entry);
+                if let Some(route) = entry.route {
+                    exchange.count_fetched(route.key, data.records.len());
+                }
                 let listed = |it: Aborted| AbortedTransaction {
                     producer_id: it.producer_id,
                     first_offset: it.first_offset,

@@ -15,6 +15,7 @@ mod load;
 mod manual;
 mod markers;
 mod metadata;
+mod monitoring;
 mod node_settings;
 mod offsets;
 mod produce;
@@ -140,6 +141,8 @@ served! {
     StoreQueueRequest => groups::coordinate,
     InspectQueuesRequest => share_admin::inspect,
     DescribeLoadRequest => load::describe,
+    DescribeHealthRequest => monitoring::health,
+    DescribeTrafficRequest => monitoring::traffic,
 }
 
 /// `oversize` is given for a produce request that lacks the batches for which memory had no room.

@@ -11,6 +11,7 @@ use super::record_errors::RefusedRecords;
 use super::routing::{Parcels, topic_named, topic_with_id};
 use crate::cluster::{Fault, Topic, is_internal};
 use crate::config::TimestampType;
+use crate::metrics::Flow;
 use crate::protocol::batch::{
     self, Batch, BatchError, BatchHeader, HEADER_BYTES, MAX_INFLATED_BYTES, Rules,
 };
@@ -92,6 +93,7 @@ pub(super) async fn start(
                         }
                         Fault::new(error.code(), error)
                     })?;
+                exchange.count(Flow::produced(batch.header.size, batch.header.record_count));
                 Ok((
                     route.shard,
                     Offer {
@@ -173,6 +175,9 @@ pub(super) async fn start(
         }
         metrics.produce_seconds.record(now() - arrived);
         drop(metrics);
+        if acks == Acks::None {
+            exchange.finish_counting();
+        }
         match (acks, refusal) {
             (Acks::None, None) => Ok(Outgoing::default()),
             // It is the only way to tell this producer.

@@ -37,7 +37,7 @@ pub(super) struct Entry {
     pub turn: u64,
     /// What the consumer was last told.
     pub known: Bounds,
-    route: Option<Route>,
+    pub route: Option<Route>,
     /// Its token is in `Session::changed`.
     is_changed: bool,
 }

@@ -330,6 +330,7 @@ async fn try_fetch(
                 if !grant.records.is_empty() {
                     exchange.peer.activity.note_useful();
                 }
+                exchange.count_fetched(key, grant.records.len());
                 exchange.hold(grant.charge);
                 (data.records, data.acquired_records) = (grant.records, grant.acquired);
             }

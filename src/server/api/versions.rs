@@ -61,7 +61,7 @@ pub(super) async fn list(exchange: &Exchange, request: ApiVersionsRequest) -> Ap
         api_keys: SERVED
             .iter()
             .copied()
-            .filter(|api| !api.is_between_nodes())
+            .filter(|api| api.is_kafkas())
             .map(advertised)
             .collect(),
         supported_features: FEATURES

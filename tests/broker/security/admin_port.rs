@@ -13,8 +13,8 @@ fn a_login_guards_all_but_readiness_and_by_default_metrics() {
     let mut secured = Secured::started(&["admin.login.enable=true"]);
     let status = |broker: &Broker, path: &str| broker.get(path).unwrap().status;
     assert_eq!(
-        ["/ready", "/metrics", "/"].map(|path| status(&secured.broker, path)),
-        [200, 200, 401]
+        ["/live", "/ready", "/healthy", "/metrics", "/"].map(|path| status(&secured.broker, path)),
+        [200, 200, 200, 200, 401]
     );
 
     secured

@@ -6,6 +6,7 @@ mod console;
 mod every_api;
 mod limits;
 mod logins;
+mod monitoring;
 mod rights;
 mod tls;
 

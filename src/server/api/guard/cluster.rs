@@ -9,6 +9,7 @@ use crate::server::api::controller::Refusable;
 
 needs! {
     DescribeLoadRequest => DescribeLoadResponse: ClusterAction on Cluster;
+    DescribeTrafficRequest => DescribeTrafficResponse: Describe on Cluster;
     DescribeLogDirsRequest => DescribeLogDirsResponse: Describe on Cluster;
     ListPartitionReassignmentsRequest => ListPartitionReassignmentsResponse: Describe on Cluster;
     ListConfigResourcesRequest => ListConfigResourcesResponse: DescribeConfigs on Cluster;

@@ -161,6 +161,7 @@ macro_rules! open {
 
 open!(
     ApiVersionsRequest,
+    DescribeHealthRequest,
     SaslHandshakeRequest,
     SaslAuthenticateRequest
 );
