@@ -5,15 +5,15 @@ use std::path::PathBuf;
 use std::sync::mpsc;
 
 use bytesize::ByteSize;
-use clap::Args;
+use clap::{Args, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use super::output::{self, Output, count, printable, table};
+use super::output::{self, Output, count, list, printable, table};
 use super::record_format::Format;
 use super::{DataDirOptions, Outcome};
 use crate::client::TopicPartition;
-use crate::offline::{Damage, Plan, Report, Stopped};
+use crate::offline::{Damage, Fate, Plan, RefoundPlan, Report, Stopped};
 use crate::protocol::batch::Batch;
 use crate::runtime::start_thread;
 
@@ -48,6 +48,18 @@ pub struct Repair {
     /// The other nodes' copies are gone: repair what would be left to them, too
     #[arg(long)]
     no_peers: bool,
+    /// Most voters have lost their disks: make this node the only voter, for the others to join again
+    #[arg(long, conflicts_with = "no_peers")]
+    refound: bool,
+    /// With --refound: other voters that still have their data, and are to come back with it
+    #[arg(
+        long,
+        value_name = "NODE,...",
+        value_delimiter = ',',
+        requires = "refound"
+    )]
+    #[arg(value_parser = value_parser!(i32).range(0..))]
+    intact: Vec<i32>,
 }
 
 fn on_executor(
@@ -233,6 +245,9 @@ fn summary(
 impl Repair {
     pub fn run(self) -> Outcome {
         on_executor(self.options.data_dir.clone(), async move |mut stopped| {
+            if self.refound {
+                return self.refound(&stopped).await;
+            }
             stopped.has_peers = !self.no_peers;
             let survey = async |bar: &ProgressBar| {
                 let report = stopped.inspect(|_, _| true, bar, |_, _, _| Ok(())).await?;
@@ -246,21 +261,10 @@ impl Repair {
             if plan.to_repair.is_empty() || self.dry_run {
                 return Ok(());
             }
-            if !self.yes {
-                match plan.losses.is_empty() {
-                    true => eprint!("Repair that? [y/N] "),
-                    false => eprint!("Give those records up? [y/N] "),
-                }
-                let answer = std::io::stdin()
-                    .lock()
-                    .lines()
-                    .next()
-                    .transpose()?
-                    .unwrap_or_default();
-                if !matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
-                    return Err("nothing was changed; --yes repairs without asking".into());
-                }
-            }
+            self.confirm(match plan.losses.is_empty() {
+                true => "Repair that?",
+                false => "Give those records up?",
+            })?;
             let aside =
                 with_progress("Repairing", async |bar| stopped.repair(&plan, bar).await).await?;
             eprintln!(
@@ -270,6 +274,72 @@ impl Repair {
             Ok(())
         })
     }
+
+    async fn refound(&self, stopped: &Stopped) -> Outcome {
+        let intact = self.intact.iter().copied().collect();
+        let plan = stopped.plan_refounding(&intact).await?;
+        let json = self.options.json;
+        Output { json }.show(&plan, || explain_refounding(&plan))?;
+        if self.dry_run {
+            return Ok(());
+        }
+        self.confirm("Give that up, and refound the cluster on this node?")?;
+        let aside = stopped.refound(&plan).await?;
+        eprintln!(
+            "Refounded. Start this node with its usual flags, and then the others. The earlier metadata log is kept in {}.",
+            printable(aside.as_os_str().as_encoded_bytes())
+        );
+        Ok(())
+    }
+
+    fn confirm(&self, question: &str) -> Outcome {
+        if self.yes {
+            return Ok(());
+        }
+        eprint!("{question} [y/N] ");
+        let answer = std::io::stdin().lock().lines().next().transpose()?;
+        match answer.unwrap_or_default().trim().to_lowercase().as_str() {
+            "y" | "yes" => Ok(()),
+            _ => Err("nothing was changed; --yes repairs without asking".into()),
+        }
+    }
+}
+
+fn explain_refounding(plan: &RefoundPlan) -> String {
+    let at_risk = |fate: &Fate| {
+        let which = match fate.end_offset {
+            _ if fate.kept_on.is_empty() => return "all: no replica is left".to_owned(),
+            Some(end) => format!("any from offset {end} on"),
+            None => "any that those nodes lack".to_owned(),
+        };
+        match fate.was_in_sync {
+            true => format!("{which} (last known to be in sync)"),
+            false => format!("{which} (was OUT OF SYNC)"),
+        }
+    };
+    let rows = plan.partitions.iter().map(|it| {
+        let partition = it.partition.to_string();
+        [it.topic.clone(), partition, list(&it.kept_on), at_risk(it)]
+    });
+    let heads = ["TOPIC", "PARTITION", "KEPT ON", "RECORDS THAT MAY BE LOST"];
+    let mut text = table(heads, rows);
+    text += &format!(
+        "\nNode {} would be the only voter. Its metadata ends at term {}, index {}.\n\
+        Any later change is lost: settings, users, ACLs, and topics with their records on every node.\n",
+        plan.node, plan.metadata_term, plan.metadata_index
+    );
+    for (nodes, fate) in [
+        (
+            &plan.lost_nodes,
+            "Shut out until they start with empty directories",
+        ),
+        (&plan.kept_nodes, "To come back with their data"),
+    ] {
+        if !nodes.is_empty() {
+            text += &format!("{fate}: node(s) {}.\n", list(nodes));
+        }
+    }
+    text
 }
 
 fn explain(

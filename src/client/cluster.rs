@@ -294,8 +294,11 @@ impl Client {
         .await
     }
 
-    pub async fn unregister(&self, node: i32) -> Result<()> {
-        let request = UnregisterBrokerRequest { broker_id: node };
+    pub async fn unregister(&self, node: i32, is_forced: bool) -> Result<()> {
+        let request = UnregisterBrokerRequest {
+            broker_id: node,
+            is_forced,
+        };
         self.retry(async || {
             let response = self.call_any(&request).await?;
             // The node itself may have been asked, and have ended before it could answer.

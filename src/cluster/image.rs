@@ -9,8 +9,8 @@ use uuid::Uuid;
 use super::{Broker, ClusterVersion, Partition, Session};
 use crate::config::{BrokerSettings, GroupSettings, Layers, Overrides, TopicSettings};
 use crate::schema::cluster::{
-    ChangeT, ClusterSecretT, ClusterT, DecoyKeyT, ProducerIdsT, SettingT, SettingsT, Standing,
-    Subject, TopicT, VersionT,
+    ChangeT, ClusterSecretT, ClusterT, DecoyKeyT, ExclusionT, ProducerIdsT, SettingT, SettingsT,
+    Standing, Subject, TopicT, VersionT,
 };
 use crate::security::{Acls, Quotas, Users};
 
@@ -65,6 +65,8 @@ pub struct Image {
     pub quotas: Quotas,
     /// Only if the controller has generated one.
     pub secret: Option<ClusterSecretT>,
+    /// By directory id.
+    pub(super) exclusions: OrdMap<Uuid, ExclusionT>,
     pub(super) usage: OrdMap<i32, Usage>,
     pub(super) producer_ids_end: i64,
     version: ClusterVersion,
@@ -119,6 +121,7 @@ impl Image {
             acls: Acls::default(),
             quotas: Quotas::default(),
             secret: None,
+            exclusions: OrdMap::new(),
             usage: OrdMap::new(),
             producer_ids_end: 0,
             version: ClusterVersion::V1,
@@ -245,6 +248,10 @@ impl Image {
             ChangeT::Acl(acl) => self.acls.apply(*acl)?,
             ChangeT::Quota(quota) => self.quotas.apply(*quota),
             ChangeT::ClusterSecret(secret) => self.secret = Some(*secret),
+            ChangeT::Exclusion(exclusion) => {
+                let directory = Uuid::from(&exclusion.directory);
+                self.exclusions.insert(directory, *exclusion);
+            }
             ChangeT::Version(version) => {
                 self.version = ClusterVersion::known(version.number)
                     .filter(|&next| next >= self.version)
@@ -427,6 +434,8 @@ impl Image {
                 .map(Box::new)
                 .map(ChangeT::ClusterSecret),
         );
+        let exclusions = self.exclusions.values().cloned();
+        changes.extend(exclusions.map(Box::new).map(ChangeT::Exclusion));
         let (users, acls, quotas) = (
             self.users.iter(),
             self.acls.iter(),

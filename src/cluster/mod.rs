@@ -17,7 +17,10 @@ pub use clock::{ClockCheck, MAX_SKEW_MS, MajorityClock, Time};
 pub use controller::{
     Controller, ControllerLink, Ending, Event, NodeReport, RaftLog, Ruling, StoredLog, Update,
 };
-pub use decide::{Fault, ResourceType, check_topic_name, names_this_node};
+pub use decide::{
+    Fault, HeldLog, Refounding, ResourceType, check_replicas_left, check_topic_name,
+    check_voters_left, names_this_node,
+};
 pub use image::{GROUPS_TOPIC, Image, TRANSACTIONS_TOPIC, Topic, is_internal};
 pub use impairment::Impairment;
 pub use partition::NO_LEADER;

@@ -8,6 +8,7 @@ use futures::future::join_all;
 use futures::lock::Mutex;
 
 use super::cluster_port::ClusterPort;
+use super::origin::Origin;
 use super::platform::Platform;
 use super::resources::Resources;
 use super::{Failure, health, identity, membership, peer_port, protection, threads};
@@ -36,10 +37,18 @@ pub struct Plan {
     pub peer_address: String,
     /// `None` too in a simulation, whose network has no secrets.
     pub cluster_port: Option<ClusterPort>,
+    /// `None` where `cluster_port` is.
+    pub origin: Option<Origin>,
     pub voters: BTreeMap<i32, String>,
     pub overrides: Overrides,
     pub first_user: Option<User>,
     pub resources: Resources,
+}
+
+impl Plan {
+    pub(super) fn is_on_copy(&self) -> bool {
+        self.origin.as_ref().is_some_and(|origin| origin.is_copy)
+    }
 }
 
 /// What every thread starts from.
@@ -201,16 +210,20 @@ impl Life {
             versions: Some(VersionRangeT::OWN),
             ..Broker::default()
         };
-        let is_in_doubt = recovered.iter().any(|shard| shard.is_in_doubt);
-        let doubted_logs = is_in_doubt.then(|| {
-            recovered
-                .iter()
-                .flat_map(|shard| shard.logs.clone())
-                .collect()
-        });
+        // A copy may lack records that were acknowledged after it was made.
+        let is_in_doubt = plan.is_on_copy() || recovered.iter().any(|shard| shard.is_in_doubt);
+        let logs = recovered.iter().flat_map(|shard| shard.logs.clone());
         let exposure = plan.cluster_port.as_ref().map(|port| port.exposure.clone());
-        let (session, image) =
-            membership::register(controller, broker, doubted_logs, exposure, &image).await?;
+        let (session, image) = membership::register(
+            controller,
+            broker,
+            logs.collect(),
+            is_in_doubt,
+            exposure,
+            &image,
+        )
+        .await?;
+        plan.origin.iter().for_each(Origin::record);
         if manifest.cluster_id.is_empty() {
             let mut stored = stored.lock().await;
             stored.cluster_id = image.cluster_id.to_string();

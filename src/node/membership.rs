@@ -23,7 +23,8 @@ const LINGER: Duration = Duration::from_millis(200);
 pub async fn register(
     controller: &ControllerLink,
     broker: Broker,
-    doubted_logs: Option<Vec<RecoveredLogT>>,
+    logs: Vec<RecoveredLogT>,
+    is_in_doubt: bool,
     exposure: Option<ExposureT>,
     known: &Image,
 ) -> Result<(Session, Arc<Image>), Failure> {
@@ -36,7 +37,7 @@ pub async fn register(
         broker: Box::new(broker),
         previous_epoch,
         founders: None,
-        doubted_logs,
+        doubted_logs: is_in_doubt.then(|| logs.clone()),
         exposure,
     });
     // A dead node's session runs out well within this.
@@ -69,6 +70,9 @@ pub async fn register(
                 ..
             }) => {
                 registration.previous_epoch = outdated.epoch;
+                if outdated.wants_logs {
+                    registration.doubted_logs = Some(logs.clone());
+                }
                 continue;
             }
             Some(Ruling {
@@ -90,7 +94,7 @@ pub async fn register(
             },
             _ => {
                 rival_since = None;
-                "no controller answers. Founding a cluster takes every listed voter, and running one takes a majority".into()
+                "no controller answers. Founding a cluster takes every listed voter, and running one takes a majority. If most voters have lost their disks, see `ringlane repair --refound`".into()
             }
         };
         if obstacle != reported {

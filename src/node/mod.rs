@@ -9,6 +9,7 @@ mod health;
 mod identity;
 mod life;
 mod membership;
+mod origin;
 mod peer_port;
 mod platform;
 mod protection;
@@ -31,6 +32,7 @@ use crate::runtime::{Inbox, Listener, inbox, race, spawn};
 use crate::server::Doorway;
 use cluster_port::ClusterPort;
 use life::{Life, Plan};
+use origin::Origin;
 use platform::Machine;
 use protection::Protection;
 use resources::Resources;
@@ -88,6 +90,9 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
     let plan = Plan {
         node_id: startup.node_id,
         peer_address: peer_address.map_or_else(String::new, |address| address.to_string()),
+        origin: (cluster_port.as_ref())
+            .map(|_| Origin::read(&directory))
+            .transpose()?,
         cluster_port,
         voters: startup
             .voters

@@ -77,7 +77,7 @@ async fn open_controller(
             &ground.controller,
         )
     };
-    let controller = match open().await {
+    let mut controller = match open().await {
         Err(damage @ OpenError::Damaged { .. })
             if plan.voters.keys().any(|&voter| voter != own) =>
         {
@@ -88,6 +88,9 @@ async fn open_controller(
         }
         opened => opened.map_err(identity::advise_repair)?,
     };
+    if plan.is_on_copy() {
+        controller.suspect_copy();
+    }
     Ok((controller, disk))
 }
 

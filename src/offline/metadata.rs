@@ -19,6 +19,7 @@ const NO_REMEDY: &str = "Restore a backup or, in a cluster, start the node empty
 pub(super) struct Metadata {
     pub manifest: Manifest,
     pub image: Image,
+    pub position: (u64, u64),
     pub damage: Vec<Damage>,
 }
 
@@ -42,6 +43,7 @@ impl Metadata {
         Ok(Self {
             manifest,
             image: log.image,
+            position: log.position,
             damage,
         })
     }
@@ -115,6 +117,20 @@ async fn check_shards(
     Ok(checks)
 }
 
+/// Copies one of the metadata log's two directories, durably.
+pub(super) async fn copy_log(disk: &dyn Disk, from: &Path, to: &Path) -> Result<(), Failure> {
+    disk.create_dir(to).await?;
+    // The log may hold the cluster's secret.
+    fs::set_permissions(to, fs::metadata(from)?.permissions())?;
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let target = to.join(entry.file_name());
+        fs::copy(entry.path(), &target)?;
+        File::open(target)?.sync_all()?;
+    }
+    Ok(sync(to)?)
+}
+
 impl Stopped {
     /// Whether a start would fetch the damaged file from other voters.
     pub(super) fn voters_can_replace(&self, damage: &Damage) -> bool {
@@ -141,19 +157,7 @@ impl Stopped {
         if draft.exists() {
             fs::remove_dir_all(&draft)?;
         }
-        disk.create_dir(&draft).await?;
-        // The log may hold the cluster's secret.
-        fs::set_permissions(
-            &draft,
-            fs::metadata(self.directory.metadata_copy())?.permissions(),
-        )?;
-        for entry in fs::read_dir(self.directory.metadata_copy())? {
-            let entry = entry?;
-            let target = draft.join(entry.file_name());
-            fs::copy(entry.path(), &target)?;
-            File::open(target)?.sync_all()?;
-        }
-        sync(&draft)?;
+        copy_log(disk, &self.directory.metadata_copy(), &draft).await?;
         if log.exists() {
             fs::rename(&log, aside.join("controller"))?;
             aside.ancestors().take(3).try_for_each(sync)?;

@@ -3,6 +3,7 @@
 mod fencing;
 mod markers;
 mod metadata;
+mod refound;
 mod repair;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 use indicatif::ProgressBar;
 use serde::Serialize;
 
+pub use refound::{Fate, RefoundPlan};
 pub use repair::Plan;
 
 use markers::{Ending, MarkerSearch};
@@ -32,7 +34,9 @@ pub struct Stopped {
     lock: File,
     manifest: Manifest,
     image: Image,
-    /// Of the manifest and the metadata log. The two fields above are what a repair restores.
+    /// The term and the index of the metadata log's last entry.
+    position: (u64, u64),
+    /// Of the manifest and the metadata log. The fields above are what a repair restores.
     metadata_damage: Vec<Damage>,
     /// False if the copies that the metadata tells of are gone.
     pub has_peers: bool,
@@ -112,6 +116,7 @@ impl Stopped {
         let Metadata {
             manifest,
             image,
+            position,
             damage,
         } = Metadata::read(&directory).await?;
         Ok(Self {
@@ -119,6 +124,7 @@ impl Stopped {
             lock,
             manifest,
             image,
+            position,
             metadata_damage: damage,
             has_peers: true,
         })

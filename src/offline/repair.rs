@@ -198,8 +198,8 @@ impl Stopped {
         Ok(())
     }
 
-    /// Returns the directory that keeps what was replaced.
-    pub async fn repair(&self, plan: &Plan, progress: &ProgressBar) -> Result<PathBuf, Failure> {
+    /// The disk to write to, and a new directory for what will be replaced.
+    pub(super) fn start_writing(&self) -> Result<(Rc<dyn Disk>, PathBuf), Failure> {
         let root = std::path::absolute(&self.directory.0)?;
         let owner = self.lock.metadata()?.uid();
         if owner != rustix::process::geteuid().as_raw() {
@@ -208,6 +208,12 @@ impl Stopped {
         let disk: Rc<dyn Disk> = Rc::new(DirectDisk::new(&root, &self.lock)?);
         let aside = root.join(SET_ASIDE).join(wall_ms().to_string());
         fs::create_dir_all(&aside)?;
+        Ok((disk, aside))
+    }
+
+    /// Returns the directory that keeps what was replaced.
+    pub async fn repair(&self, plan: &Plan, progress: &ProgressBar) -> Result<PathBuf, Failure> {
+        let (disk, aside) = self.start_writing()?;
         let markers = plan.endings.values().flatten().map(|it| it.marker);
         let aborted = markers.filter(|it| !it.commits).map(|it| it.producer_id);
         let aborted = self.note_unfenced(aborted.collect())?;

@@ -4,6 +4,7 @@
 //! manifest.json
 //! lock
 //! cluster.secret             only if the cluster has generated one
+//! origin                     tells a cluster node's directory from a copy of it
 //! controller/                the metadata log: a checkpoint and journal files
 //! metadata-copy/             the same again, for `ringlane repair`
 //! shards-GENERATION/N/       each shard's checkpoint and journal files
@@ -22,6 +23,7 @@ use super::record_file::read_file;
 use crate::runtime::{AlignedBuf, BLOCK, Disk, Flush, Open, random_id};
 use crate::schema::ClusterVersion;
 
+pub const ORIGIN_FILE: &str = "origin";
 const MANIFEST: &str = "manifest.json";
 const METADATA_COPY: &str = "metadata-copy";
 const MANIFEST_DRAFT: &str = "manifest.draft";

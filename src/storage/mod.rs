@@ -53,7 +53,7 @@ mod write_behind;
 
 pub use aborts::{Aborted, Aborts};
 pub use compaction::{CompactError, CompactionRule};
-pub use data_dir::{DataDir, Manifest, StorePlace, make_directory};
+pub use data_dir::{DataDir, Manifest, ORIGIN_FILE, StorePlace, make_directory};
 pub use error::{OpenError, ReadError, halt, is_passing, persist, survive};
 pub use examine::{Finding, Hole};
 pub use intact::Pinned;

@@ -156,11 +156,14 @@ fn a_move_that_cannot_be_made_is_refused_and_changes_nothing() {
         ),
         ("retire 9", "node 9 is not in the cluster"),
         ("retire 3", "add a node first"),
+        ("retire 3 --force", "add a node first"),
+        ("retire 3 --shrink", "--force"),
+        ("retire 3 --shrink --dry-run", "2 of 2 voter(s)"),
     ] {
         cluster.assert_fails(&format!("cluster {words}"), cause);
     }
     assert_eq!(
-        cluster.json("cluster retire 3 --shrink --dry-run")["moves"][0]["to"],
+        cluster.json("cluster retire 3 --shrink --force --dry-run")["moves"][0]["to"],
         json!([1, 2])
     );
     assert_eq!(cluster.settle("t")[0].replica_nodes, ALL);

@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
 
 use bytes::Bytes;
@@ -148,6 +149,50 @@ impl Cluster {
 
     pub fn wipe(&mut self, node: i32) {
         std::fs::remove_dir_all(&self.node(node).data_dir).unwrap();
+    }
+
+    /// Starts a node that must exit with 1, and give this cause last.
+    #[track_caller]
+    pub fn assert_refuses(&mut self, node: i32, cause: &str) {
+        self.node(node).spawn();
+        self.assert_exits(node, cause);
+    }
+
+    #[track_caller]
+    pub fn assert_exits(&mut self, node: i32, cause: &str) {
+        assert_eq!(self.node(node).wait_exit().code(), Some(1));
+        self.up.remove(&node);
+        let log = self.node(node).log();
+        let last = log.lines().last().unwrap();
+        assert!(last.contains(cause), "{last}");
+    }
+
+    /// Moves the node's directory out of the way, and returns where to.
+    pub fn take_disk(&mut self, node: i32) -> PathBuf {
+        let (directory, taken) = (&self.nodes[&node].data_dir, self.spare_path(node));
+        std::fs::rename(directory, &taken).unwrap();
+        taken
+    }
+
+    /// Copies the node's directory, as a backup program would.
+    pub fn back_up(&mut self, node: i32) -> PathBuf {
+        let (directory, copy) = (&self.nodes[&node].data_dir, self.spare_path(node));
+        let mut command = Command::new("cp");
+        succeeded(command.arg("-a").args([directory, &copy]).output().unwrap());
+        copy
+    }
+
+    /// In place of the node's directory, if it has one.
+    pub fn put_disk(&mut self, node: i32, disk: PathBuf) {
+        if self.node(node).data_dir.exists() {
+            self.wipe(node);
+        }
+        std::fs::rename(disk, &self.node(node).data_dir).unwrap();
+    }
+
+    fn spare_path(&self, node: i32) -> PathBuf {
+        let name = format!("spare-{}", fastrand::u64(..));
+        self.nodes[&node].home.path().join(name)
     }
 
     #[track_caller]

@@ -16,8 +16,10 @@ mod namespace;
 mod open_port;
 mod probes;
 mod queues;
+mod refounding;
 mod refusals;
 mod replication;
+mod restores;
 mod retention;
 mod security;
 #[path = "../broker/support/mod.rs"]

@@ -7,6 +7,7 @@ mod moves;
 mod progress;
 mod status;
 mod throttle;
+mod tolerance;
 mod top;
 pub mod wait;
 
@@ -77,6 +78,9 @@ pub enum Command {
         /// Drop the replicas that no other node can take
         #[arg(long)]
         shrink: bool,
+        /// Go on even if the quorum, or a partition, would then not survive one failure
+        #[arg(long)]
+        force: bool,
         #[command(flatten)]
         pace: Pace,
     },
@@ -163,8 +167,11 @@ pub async fn run(command: Command, client: &Client, output: Output) -> Outcome {
             )
             .await
         }
-        Command::Retire { node, shrink, pace } => {
-            moves::retire(node, shrink, &pace, client, output).await
-        }
+        Command::Retire {
+            node,
+            shrink,
+            force,
+            pace,
+        } => moves::retire(node, shrink, force, &pace, client, output).await,
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::layout::{Layout, Racks};
-use super::{Pace, Selection, progress, throttle};
+use super::{Pace, Selection, progress, throttle, tolerance};
 use crate::cli::output::{Output, count, list, table};
 use crate::cli::{Outcome, warn};
 use crate::client::{Assignment, Client, Election, TopicPartition};
@@ -257,9 +257,19 @@ pub async fn rebalance(
     survey.report(&targets, pace, output)
 }
 
+async fn any_is_leaderless(partitions: &Assignment, client: &Client) -> Outcome<bool> {
+    Ok(client.topics().await?.iter().any(|topic| {
+        let mut leaderless = topic.partitions.iter().filter(|it| it.leader_id < 0);
+        leaderless.any(|it| {
+            partitions.contains_key(&TopicPartition::new(&topic.name, it.partition_index))
+        })
+    }))
+}
+
 pub async fn retire(
     node: i32,
     may_shrink: bool,
+    is_forced: bool,
     pace: &Pace,
     client: &Client,
     output: Output,
@@ -271,6 +281,7 @@ pub async fn retire(
     if others.is_empty() {
         return Err(format!("no live node is there to take the place of node {node}").into());
     }
+    let running = others.keys().copied().collect();
     let mut layout = Layout::new(&survey.headed, others);
     if let Some(partition) = layout.vacate(node).filter(|_| !may_shrink) {
         return Err(format!(
@@ -282,9 +293,22 @@ pub async fn retire(
     targets.retain(|partition, _| {
         survey.sources[partition].contains(&node) || survey.headed[partition].contains(&node)
     });
+    if !is_forced {
+        let mut shrunk = targets.clone();
+        shrunk.retain(|partition, target| target.len() < survey.headed[partition].len());
+        tolerance::check(node, &running, &shrunk, client).await?;
+    }
+    // A partition that waits to compare its log with this node's has no leader to move it.
+    let goes_first = is_forced
+        && pace.waits()
+        && survey.fenced.contains(&node)
+        && any_is_leaderless(&targets, client).await?;
+    if goes_first {
+        client.unregister(node, is_forced).await?;
+    }
     survey.carry_out(&mut targets, pace, client).await?;
-    if pace.waits() {
-        client.unregister(node).await?;
+    if pace.waits() && !goes_first {
+        client.unregister(node, is_forced).await?;
     }
     survey.report(&targets, pace, output)?;
     match (output.json || pace.dry_run, pace.no_wait) {

@@ -3,24 +3,31 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use raft::prelude::{ConfChange, ConfChangeType, Entry, EntryType, Message, MessageType};
+use raft::prelude::{ConfChange, ConfChangeType, Entry, EntryType, Message};
 use raft::{RawNode, SnapshotStatus, StateRole};
 use uuid::Uuid;
 
-use super::encoding::{decode_changes, encode_changes, pack, unpack};
+use super::encoding::{decode_changes, encode_changes, unpack};
 use super::raft_log::RaftLog;
+use super::restores::{RestoreCheck, with_acknowledgements};
 use crate::cluster::Image;
-use crate::cluster::decide::{Member, Quorum};
-use crate::schema::cluster::{ChangeT, RaftSnapshotT, Role, RoleChange, RoleChangeT};
+use crate::cluster::decide::{Member, Quorum, founding_of};
+use crate::schema::cluster::{
+    AcknowledgementT, ChangeT, RaftSnapshotT, Role, RoleChange, RoleChangeT,
+};
 use crate::schema::peer::RaftMessageT;
 use crate::schema::{to_bytes, verified};
-use crate::storage::halt;
+use crate::storage::{ORIGIN_FILE, halt};
 
 pub const TICK: Duration = Duration::from_millis(100);
 /// A voter stands for election after one to two times this. Two tries fit in a node's session.
 const ELECTION_TICKS: usize = 8;
 /// A learner may vote once it lacks no more entries than this.
 const NEARLY_CAUGHT_UP: u64 = 8;
+/// A leader adds an empty entry this often, so that the log shows any older snapshot of a disk to be old.
+const MARK_TICKS: u64 = 100;
+/// Several elections, after which a copied directory that still waits for voters says so.
+const COPY_WARNING_TICKS: u64 = 50;
 
 /// A leader, and its term.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +39,10 @@ pub struct Reign {
 pub struct Consensus {
     node: RawNode<RaftLog>,
     log: RaftLog,
+    restore_check: RestoreCheck,
+    ticks: u64,
+    /// Set at most once a tick, so that acknowledgements add few writes.
+    is_save_due: bool,
     /// The topics that have changed since they were last taken.
     pub touched: Vec<Uuid>,
 }
@@ -72,7 +83,10 @@ impl Consensus {
         }
         Ok(Self {
             node,
+            restore_check: RestoreCheck::new(log.clone()),
             log,
+            ticks: 0,
+            is_save_due: false,
             touched: Vec::new(),
         })
     }
@@ -150,24 +164,76 @@ impl Consensus {
                     ELECTION_TICKS..2 * ELECTION_TICKS,
                 ));
         }
-        self.node.tick();
+        // A log from before a refounding must not stand for election with a term from after it.
+        let raft = &self.node.raft;
+        if founding_of(raft.term) == founding_of(raft.raft_log.last_term()) {
+            self.node.tick();
+        }
+        self.ticks += 1;
+        if self.leads() && self.image().brokers.len() > 1 {
+            self.record_progress();
+        }
+        self.is_save_due |= self.restore_check.take_unsaved();
+        if self.ticks == COPY_WARNING_TICKS {
+            self.warn_of_awaited_voters();
+        }
     }
 
-    /// Fails if the leader knows this log to have entries that it lacks.
-    pub fn step(&mut self, message: RaftMessageT) -> Result<(), String> {
+    fn record_progress(&mut self) {
+        let raft = &self.node.raft;
+        for (&member, progress) in raft.prs().iter() {
+            // A later leader may take back an entry that is not committed.
+            let index = progress.matched.min(raft.raft_log.committed);
+            self.restore_check.note(AcknowledgementT { member, index });
+        }
+        // The room that a full disk has left in the log is for deleting topics.
+        if self.ticks.is_multiple_of(MARK_TICKS)
+            && self.may_decide()
+            && !self.image().brokers.values().any(|it| it.is_disk_full)
+        {
+            self.propose(Vec::new());
+        }
+    }
+
+    fn warn_of_awaited_voters(&self) {
+        let (image, awaited) = (self.image(), self.restore_check.awaited());
+        let brokers = image.brokers.values();
+        let nodes = Vec::from_iter(
+            brokers
+                .filter(|it| awaited.contains(&it.member))
+                .map(|it| it.id),
+        );
+        if !awaited.is_empty() {
+            tracing::warn!(
+                ?nodes,
+                "this data directory is a copy, so it does not vote until these voters confirm that it is not out of date. \
+                If it was moved while the node was stopped, and they cannot be started, delete {ORIGIN_FILE} in it and restart"
+            );
+        }
+    }
+
+    /// For a log that may have been restored from a backup.
+    pub fn suspect_copy(&mut self) {
+        self.restore_check.suspect_copy();
+    }
+
+    /// Whether the sender has yet to learn that the cluster was refounded. Raft must not see its message:
+    /// the answer would give it a term with which the old voters could depose the new leader.
+    pub fn is_superseded(&self, message: &RaftMessageT) -> bool {
+        founding_of(message.term) < founding_of(self.node.raft.term)
+    }
+
+    /// Fails if the sender knows this log to have had entries that it lacks.
+    pub fn step(&mut self, mut message: RaftMessageT) -> Result<(), String> {
+        let acknowledgements = message.acknowledgements.take().unwrap_or_default();
         let Some(message) = unpack(message).filter(|message| message.to == self.member()) else {
             return Ok(());
         };
-        let raft = &self.node.raft;
-        if message.msg_type == MessageType::MsgHeartbeat
-            && message.term >= raft.term
-            && message.commit > raft.raft_log.last_index()
-        {
-            return Err("the data directory is older than the cluster remembers it, as after a restore from a backup; \
-                start the node with an empty directory, and it refills from its peers".into());
+        let own = (self.node.raft.term, self.node.raft.raft_log.last_index());
+        if self.restore_check.admit(&message, acknowledgements, own)? {
+            // The only errors are for messages from former members.
+            let _ = self.node.step(message);
         }
-        // The only errors are for messages from former members.
-        let _ = self.node.step(message);
         Ok(())
     }
 
@@ -242,10 +308,11 @@ impl Consensus {
     /// Writes, applies and sends whatever is due.
     pub async fn settle(&mut self, mut send: impl FnMut(RaftMessageT)) {
         let mut snapshots_sent = Vec::new();
+        let log = self.log();
         let mut send_all = |messages: Vec<Message>| {
             for message in messages {
                 snapshots_sent.extend(message.has_snapshot().then_some(message.to));
-                send(pack(&message));
+                send(with_acknowledgements(&message, &log));
             }
         };
         while self.node.has_ready() {
@@ -276,6 +343,9 @@ impl Consensus {
             send_all(progress.take_messages());
             self.apply(progress.take_committed_entries());
             self.node.advance_apply();
+        }
+        if std::mem::take(&mut self.is_save_due) {
+            self.log.save(None, Vec::new()).await;
         }
         // If one is lost, its receiver rejects the next entries and is sent another.
         snapshots_sent

@@ -172,6 +172,7 @@ pub fn pack(message: &Message) -> RaftMessageT {
             .snapshot
             .as_ref()
             .map(|snapshot| Box::new(snapshot.into())),
+        acknowledgements: None,
     }
 }
 
@@ -191,6 +192,7 @@ pub fn unpack(message: RaftMessageT) -> Option<Message> {
         context,
         entries,
         snapshot,
+        acknowledgements: _,
     } = message;
     let msg_type = TRAVELLING.into_iter().find(|&known| known as i32 == kind)?;
     let is_sound = term > 0

@@ -7,7 +7,8 @@ use super::court::Origin;
 use super::founding::spelled_list;
 use super::mesh::ChannelId;
 use super::{Controller, Ending, Event, NodeReport, way_to};
-use crate::cluster::Petition;
+use crate::cluster::decide::lost_directory;
+use crate::cluster::{Fault, Petition};
 use crate::peer::DialError;
 use crate::protocol::ErrorCode;
 use crate::runtime::{now, wall_ms};
@@ -42,6 +43,16 @@ impl Controller {
 
     fn hear(&mut self, channel: ChannelId, head: HeadT) -> Result<(), Ending> {
         match head {
+            HeadT::RaftMessage(message) if self.consensus.is_superseded(&message) => {
+                if (self.published.brokers.values()).all(|it| it.member != message.from) {
+                    let dismissal = DismissalT {
+                        is_retired: false,
+                        is_lost: true,
+                    };
+                    self.mesh
+                        .send(channel, HeadT::Dismissal(Box::new(dismissal)));
+                }
+            }
             HeadT::RaftMessage(message) => {
                 let (from, committed_index) = (message.from, message.commit);
                 self.members_heard.insert(from, now());
@@ -69,9 +80,12 @@ impl Controller {
             }
             HeadT::MajorityTime(time) => self.clock.set(time.wall_ms, time.asked_ms),
             HeadT::Dismissal(dismissal) if dismissal.is_retired => return Err(Ending::Retired),
+            HeadT::Dismissal(dismissal) if dismissal.is_lost => {
+                return Err(Ending::Refused(lost_directory(self.published.node_id)));
+            }
             HeadT::Dismissal(_) => {
                 return Err(Ending::Refused(format!(
-                    "another node has registered as node {} while this one was silent",
+                    "another node has registered as node {} while this one was silent, or the cluster has been refounded",
                     self.published.node_id
                 )));
             }
@@ -180,6 +194,17 @@ impl Controller {
         let Petition::Registration(registration) = plea.petition else {
             return;
         };
+        let refusal = |fault: Fault| RulingT {
+            number: plea.number,
+            verdict: fault.into(),
+            index: 0,
+        };
+        // While it is still a member, its vote may be needed to remove it.
+        if let Err(fault) = self.published.check_directory(&registration.broker)
+            && !self.consensus.includes(registration.broker.member)
+        {
+            return self.pass_ruling(origin, refusal(fault));
+        }
         let leader = self.reign.and_then(|reign| {
             self.published
                 .brokers
@@ -195,14 +220,7 @@ impl Controller {
         } else if self.peers.own.cluster_id.get().is_none()
             && let Err(fault) = self.founding.hear(*registration, now())
         {
-            self.pass_ruling(
-                origin,
-                RulingT {
-                    number: plea.number,
-                    verdict: fault.into(),
-                    index: 0,
-                },
-            );
+            self.pass_ruling(origin, refusal(fault));
         }
     }
 
@@ -250,14 +268,18 @@ impl Controller {
             session, member, ..
         } = beat;
         let image = &self.published;
-        self.court.as_mut()?.sessions.beat(image, beat, now());
+        // A node that was retired while it was frozen still sends to the controller that it knew.
+        if let Some(court) = &mut self.court {
+            court.sessions.beat(image, beat, now());
+        }
         match image.brokers.get(&session.node) {
-            Some(broker) => {
-                (broker.epoch > session.epoch).then_some(DismissalT { is_retired: false })
-            }
+            Some(broker) => (broker.epoch > session.epoch).then_some(DismissalT::default()),
             // Its vote may be needed to remove it.
             None => (image.index as i64 > session.epoch && !self.consensus.includes(*member))
-                .then_some(DismissalT { is_retired: true }),
+                .then_some(DismissalT {
+                    is_retired: true,
+                    is_lost: false,
+                }),
         }
     }
 }

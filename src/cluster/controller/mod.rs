@@ -12,6 +12,7 @@ mod mesh;
 mod messages;
 mod pleas;
 mod raft_log;
+mod restores;
 mod securing;
 mod sessions;
 mod standby;
@@ -137,6 +138,11 @@ impl Controller {
 
     pub fn image(&self) -> Arc<Image> {
         self.consensus.image()
+    }
+
+    /// For a data directory that may have been restored from a backup.
+    pub fn suspect_copy(&mut self) {
+        self.consensus.suspect_copy();
     }
 
     /// Each update is published before the rulings that it results from are passed on.

@@ -5,7 +5,7 @@
 //! unless the primary has lost writes.
 
 use std::cell::{OnceCell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::path::Path;
 use std::rc::Rc;
@@ -17,9 +17,10 @@ use raft::{GetEntriesContext, RaftState, StorageError};
 
 use super::encoding::decode_changes;
 use super::log_files::LogFiles;
+use crate::cluster::decide::refounded_term;
 use crate::cluster::{ClusterVersion, Image};
 use crate::runtime::{Disk, Gate, ReadOnlyDisk, sleep, spawn, wall_ms};
-use crate::schema::cluster::{RaftEntryT, RaftSnapshotT, RaftWrite, RaftWriteT};
+use crate::schema::cluster::{AcknowledgementT, RaftEntryT, RaftSnapshotT, RaftWrite, RaftWriteT};
 use crate::schema::{to_bytes, verified};
 use crate::storage::{DataDir, OpenError, halt, is_passing, survive};
 
@@ -37,6 +38,8 @@ struct Contents {
     entries: VecDeque<Entry>,
     /// The effect of every entry up to its index, which is at least `base`.
     image: Arc<Image>,
+    /// By member: how many committed entries it is known to have stored.
+    acknowledged: BTreeMap<u64, u64>,
 }
 
 #[derive(Clone)]
@@ -52,6 +55,8 @@ pub struct RaftLog {
 /// A stopped node's metadata log.
 pub struct StoredLog {
     pub member: u64,
+    /// The term and the index of its last entry.
+    pub position: (u64, u64),
     /// The effect of every entry, committed or not.
     pub image: Image,
     /// What is wrong with the primary, if the copy was read in its place.
@@ -70,6 +75,7 @@ async fn recover(
         base: (0, 0),
         entries: VecDeque::new(),
         image: Arc::new(empty),
+        acknowledged: BTreeMap::new(),
     };
     let files = LogFiles::recover(disk, directory, |write| contents.replay(write)).await?;
     Ok((contents, files))
@@ -172,6 +178,21 @@ impl Contents {
             commit,
             snapshot: snapshot.map(Box::new),
             entries,
+            acknowledgements: Some(self.acknowledgements()).filter(|it| !it.is_empty()),
+        }
+    }
+
+    fn acknowledgements(&self) -> Vec<AcknowledgementT> {
+        let pairs = self.acknowledged.iter();
+        (pairs.map(|(&member, &index)| AcknowledgementT { member, index })).collect()
+    }
+
+    fn stored(&self, image: Image) -> StoredLog {
+        StoredLog {
+            member: self.member,
+            position: (self.last_term(), self.last_index()),
+            image,
+            damage: None,
         }
     }
 
@@ -195,8 +216,11 @@ impl Contents {
             commit,
             snapshot,
             entries,
+            acknowledgements,
         } = verified::<RaftWrite>(bytes)?.unpack();
         self.member = member;
+        let acknowledgements = acknowledgements.into_iter().flatten();
+        self.acknowledged = acknowledgements.map(|it| (it.member, it.index)).collect();
         snapshot.map_or(Ok(()), |snapshot| self.restore(*snapshot))?;
         self.hard_state = HardState {
             term,
@@ -331,29 +355,49 @@ impl RaftLog {
                 contents.check_against(copied, &path)?;
             }
             let image = contents.latest_image();
-            Ok((
-                contents.member,
-                image.map_err(|it| OpenError::damaged(&path, it))?,
-            ))
+            Ok(contents.stored(image.map_err(|it| OpenError::damaged(&path, it))?))
         };
-        let ((member, image), damage) = match primary.await {
+        match primary.await {
             Err(OpenError::Damaged { path, problem }) => {
                 let copied = match copy {
-                    Ok((it, _)) => it.current_image().map(|image| (it.member, image)),
+                    Ok((it, _)) => it.current_image().map(|image| it.stored(image)),
                     Err(damage @ OpenError::Damaged { .. }) => Err(damage.to_string()),
                     Err(other) => return Err(other),
                 };
                 let useless = |why| format!("{problem}. Its copy is of no use: {why}");
                 let copied = copied.map_err(|why| OpenError::damaged(&path, useless(why)))?;
-                (copied, Some(OpenError::Damaged { path, problem }))
+                Ok(StoredLog {
+                    damage: Some(OpenError::Damaged { path, problem }),
+                    ..copied
+                })
             }
-            read => (read?, None),
+            read => read,
+        }
+    }
+
+    /// Replaces a stopped node's log with `image`, and makes the node the only voter. One rename, of the
+    /// primary's checkpoint, takes it from the old log to the new.
+    pub async fn refound(
+        disk: Rc<dyn Disk>,
+        directory: &DataDir,
+        image: &Image,
+    ) -> Result<(), OpenError> {
+        let empty = Image::empty(image.node_id, Default::default());
+        let log = Self::open(disk, directory, empty).await?;
+        let snapshot = RaftSnapshotT {
+            term: refounded_term(log.contents.borrow().hard_state.term, wall_ms()),
+            index: image.index,
+            voters: vec![log.member()],
+            learners: Vec::new(),
+            data: image.encoded(),
         };
-        Ok(StoredLog {
-            member,
-            image,
-            damage,
-        })
+        let hard_state = HardState {
+            term: snapshot.term,
+            commit: snapshot.index,
+            ..HardState::default()
+        };
+        let installed = log.install(snapshot, Some(&hard_state), Vec::new()).await;
+        installed.map_err(OpenError::Refused)
     }
 
     async fn make_copy(&self, disk: &Rc<dyn Disk>, path: &Path) -> Result<(), OpenError> {
@@ -447,7 +491,32 @@ impl RaftLog {
     }
 
     pub fn set_roles(&self, roles: ConfState) {
-        self.contents.borrow_mut().roles = roles;
+        let contents = &mut *self.contents.borrow_mut();
+        let is_member = |id: &u64| roles.voters.contains(id) || roles.learners.contains(id);
+        contents.acknowledged.retain(|member, _| is_member(member));
+        contents.roles = roles;
+    }
+
+    pub fn acknowledgements(&self) -> Vec<AcknowledgementT> {
+        self.contents.borrow().acknowledgements()
+    }
+
+    pub fn acknowledgement_of(&self, member: u64) -> Option<AcknowledgementT> {
+        let index = *self.contents.borrow().acknowledged.get(&member)?;
+        Some(AcknowledgementT { member, index })
+    }
+
+    /// True if that is news. It becomes durable with the next write.
+    pub fn note_acknowledgement(
+        &self,
+        AcknowledgementT { member, index }: AcknowledgementT,
+    ) -> bool {
+        let acknowledged = &mut self.contents.borrow_mut().acknowledged;
+        let is_news = index > acknowledged.get(&member).copied().unwrap_or(0);
+        if is_news {
+            acknowledged.insert(member, index);
+        }
+        is_news
     }
 }
 

@@ -1,14 +1,13 @@
-//! Nodes that start, fall silent, stop and retire.
+//! Nodes that start, fall silent and stop.
 
 use rustc_hash::FxHashMap;
 
 use super::{Draft, Fault, done, malformed};
 use crate::cluster::{Broker, Session, Verdict};
 use crate::protocol::ErrorCode;
-use crate::protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
 use crate::schema::cluster::{
-    BrokerRemovalT, ChangeT, DoubtT, LogEndT, OutdatedT, RecoveredLogT, RegisteredT, RegistrationT,
-    Standing, VersionRangeT,
+    ChangeT, DoubtT, LogEndT, OutdatedT, RecoveredLogT, RegisteredT, RegistrationT, Standing,
+    VersionRangeT,
 };
 use crate::storage::LogKey;
 
@@ -20,6 +19,7 @@ impl Draft {
     pub(super) fn register(&mut self, registration: RegistrationT) -> Result<Verdict, Fault> {
         let mut broker = registration.broker;
         let (node, previous) = (broker.id, self.image.brokers.get(&broker.id).cloned());
+        self.check_return(&broker, registration.founders.is_none())?;
         self.check_newcomer(&broker)?;
         let has_its_logs = previous
             .as_ref()
@@ -43,8 +43,11 @@ impl Draft {
                     problem,
                 ));
             }
-            if registration.previous_epoch != epoch {
-                return Ok(Verdict::Outdated(Box::new(OutdatedT { epoch })));
+            let wants_logs = has_its_logs
+                && registration.doubted_logs.is_none()
+                && self.image.lacks_log_ends_of(node);
+            if registration.previous_epoch != epoch || wants_logs {
+                return Ok(Verdict::Outdated(Box::new(OutdatedT { epoch, wants_logs })));
             }
             broker.is_voter |= previous.is_voter;
         }
@@ -129,63 +132,5 @@ impl Draft {
         self.check_session(session)?;
         self.set_standing(session.node, Standing::Left);
         Ok(done())
-    }
-
-    pub(super) fn unregister(
-        &mut self,
-        request: UnregisterBrokerRequest,
-    ) -> UnregisterBrokerResponse {
-        let id = request.broker_id;
-        let retired = self.check_retirement(id).map(|()| {
-            // Other replicas must not wait to compare their logs with one that will never return.
-            self.edit_all(|_, partition| {
-                if partition.is_candidate(id) && partition.has_candidate_besides(id) {
-                    partition.disqualify(id);
-                }
-            });
-            self.write(ChangeT::BrokerRemoval(Box::new(BrokerRemovalT { id })));
-        });
-        let (error_code, error_message) = Fault::fields(retired);
-        UnregisterBrokerResponse {
-            error_code,
-            error_message,
-            ..Default::default()
-        }
-    }
-
-    fn check_retirement(&self, node: i32) -> Result<(), Fault> {
-        let unknown = || {
-            Fault::new(
-                ErrorCode::BROKER_ID_NOT_REGISTERED,
-                format!("Broker {node} is not in the cluster."),
-            )
-        };
-        let broker = self.image.brokers.get(&node).ok_or_else(unknown)?;
-        let held = self
-            .image
-            .usage
-            .get(&node)
-            .map_or(0, |usage| usage.replicas);
-        let voters = || {
-            self.image
-                .brokers
-                .values()
-                .filter(|other| other.is_voter && other.id != node)
-        };
-        let (left, live) = (
-            voters().count(),
-            voters().filter(|voter| self.is_present(voter.id)).count(),
-        );
-        if held > 0 && self.image.is_live(node) {
-            Err(malformed(format!(
-                "Broker {node} is running and still holds {held} replica(s). Move them first."
-            )))
-        } else if broker.is_voter && 2 * live <= left {
-            Err(malformed(format!(
-                "Without broker {node}, {live} of {left} voter(s) would be running, which is no majority."
-            )))
-        } else {
-            Ok(())
-        }
     }
 }

@@ -10,6 +10,8 @@ mod placement;
 mod quorum;
 mod quotas;
 mod reassignments;
+mod refounding;
+mod retirement;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -23,6 +25,9 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 pub(super) use quorum::{Member, Quorum};
+pub use refounding::{HeldLog, Refounding, founding_of, refounded_term};
+pub(super) use retirement::lost_directory;
+pub use retirement::{check_replicas_left, check_voters_left};
 pub use settings::{ResourceType, names_this_node};
 pub use topics::check_topic_name;
 

@@ -158,6 +158,7 @@ impl Cluster {
             }],
             peer_address: node.id.to_string(),
             cluster_port: None,
+            origin: None,
             first_user: None,
             voters: (1..=VOTERS)
                 .map(|voter| (voter, voter.to_string()))

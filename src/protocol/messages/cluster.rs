@@ -135,6 +135,8 @@ structs! {
 structs! {
     UnregisterBrokerRequest {
         broker_id: i32,
+        /// Ringlane's own: even if the cluster would then not survive one failure.
+        is_forced: bool [0.., tag 10000],
     }
     UnregisterBrokerResponse {
         throttle_time_ms: i32,

@@ -200,13 +200,13 @@ pub const ENUM_MIN_CHANGE: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_CHANGE: u8 = 14;
+pub const ENUM_MAX_CHANGE: u8 = 15;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CHANGE: [Change; 15] = [
+pub const ENUM_VALUES_CHANGE: [Change; 16] = [
     Change::NONE,
     Change::Broker,
     Change::Topic,
@@ -222,6 +222,7 @@ pub const ENUM_VALUES_CHANGE: [Change; 15] = [
     Change::Quota,
     Change::Version,
     Change::ClusterSecret,
+    Change::Exclusion,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -244,9 +245,10 @@ impl Change {
     pub const Quota: Self = Self(12);
     pub const Version: Self = Self(13);
     pub const ClusterSecret: Self = Self(14);
+    pub const Exclusion: Self = Self(15);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 14;
+    pub const ENUM_MAX: u8 = 15;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::NONE,
         Self::Broker,
@@ -263,6 +265,7 @@ impl Change {
         Self::Quota,
         Self::Version,
         Self::ClusterSecret,
+        Self::Exclusion,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -282,6 +285,7 @@ impl Change {
             Self::Quota => Some("Quota"),
             Self::Version => Some("Version"),
             Self::ClusterSecret => Some("ClusterSecret"),
+            Self::Exclusion => Some("Exclusion"),
             _ => None,
         }
     }
@@ -358,6 +362,7 @@ pub enum ChangeT {
     Quota(alloc::boxed::Box<QuotaT>),
     Version(alloc::boxed::Box<VersionT>),
     ClusterSecret(alloc::boxed::Box<ClusterSecretT>),
+    Exclusion(alloc::boxed::Box<ExclusionT>),
 }
 impl Default for ChangeT {
     fn default() -> Self {
@@ -382,6 +387,7 @@ impl ChangeT {
             Self::Quota(_) => Change::Quota,
             Self::Version(_) => Change::Version,
             Self::ClusterSecret(_) => Change::ClusterSecret,
+            Self::Exclusion(_) => Change::Exclusion,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -404,6 +410,7 @@ impl ChangeT {
             Self::Quota(v) => Some(v.pack(fbb).as_union_value()),
             Self::Version(v) => Some(v.pack(fbb).as_union_value()),
             Self::ClusterSecret(v) => Some(v.pack(fbb).as_union_value()),
+            Self::Exclusion(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
     /// If the union variant matches, return the owned BrokerT, setting the union to NONE.
@@ -807,6 +814,35 @@ impl ChangeT {
     /// If the union variant matches, return a mutable reference to the ClusterSecretT.
     pub fn as_cluster_secret_mut(&mut self) -> Option<&mut ClusterSecretT> {
         if let Self::ClusterSecret(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned ExclusionT, setting the union to NONE.
+    pub fn take_exclusion(&mut self) -> Option<alloc::boxed::Box<ExclusionT>> {
+        if let Self::Exclusion(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::Exclusion(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the ExclusionT.
+    pub fn as_exclusion(&self) -> Option<&ExclusionT> {
+        if let Self::Exclusion(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the ExclusionT.
+    pub fn as_exclusion_mut(&mut self) -> Option<&mut ExclusionT> {
+        if let Self::Exclusion(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -2335,6 +2371,156 @@ pub struct DoubtT {
 impl DoubtT {
     pub fn pack(&self) -> Doubt {
         Doubt::new(self.node, &self.end.pack())
+    }
+}
+
+/// A member has durably stored the committed entries up to this index.
+// struct Acknowledgement, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Acknowledgement(pub [u8; 16]);
+impl Default for Acknowledgement {
+    fn default() -> Self {
+        Self([0; 16])
+    }
+}
+impl ::core::fmt::Debug for Acknowledgement {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("Acknowledgement")
+            .field("member", &self.member())
+            .field("index", &self.index())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Acknowledgement {}
+impl<'a> ::flatbuffers::Follow<'a> for Acknowledgement {
+    type Inner = &'a Acknowledgement;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a Acknowledgement>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Acknowledgement {
+    type Inner = &'a Acknowledgement;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<Acknowledgement>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for Acknowledgement {
+    type Output = Acknowledgement;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const Acknowledgement as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Acknowledgement {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> Acknowledgement {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(member: u64, index: u64) -> Self {
+        let mut s = Self([0; 16]);
+        s.set_member(member);
+        s.set_index(index);
+        s
+    }
+
+    pub fn member(&self) -> u64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[0..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_member(&mut self, x: u64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[0..].as_mut_ptr(),
+                ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn index(&self) -> u64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[8..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_index(&mut self, x: u64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[8..].as_mut_ptr(),
+                ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn unpack(&self) -> AcknowledgementT {
+        AcknowledgementT {
+            member: self.member(),
+            index: self.index(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct AcknowledgementT {
+    pub member: u64,
+    pub index: u64,
+}
+impl AcknowledgementT {
+    pub fn pack(&self) -> Acknowledgement {
+        Acknowledgement::new(self.member, self.index)
     }
 }
 
@@ -4036,6 +4222,173 @@ impl BrokerRemovalT {
     ) -> ::flatbuffers::WIPOffset<BrokerRemoval<'b>> {
         let id = self.id;
         BrokerRemoval::create(_fbb, &BrokerRemovalArgs { id })
+    }
+}
+pub enum ExclusionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A data directory with which no node may register again. From cluster version 2.
+pub struct Exclusion<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Exclusion<'a> {
+    type Inner = Exclusion<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> Exclusion<'a> {
+    pub const VT_DIRECTORY: ::flatbuffers::VOffsetT = 4;
+    pub const VT_IS_LOST: ::flatbuffers::VOffsetT = 6;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        Exclusion { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args ExclusionArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<Exclusion<'bldr>> {
+        let mut builder = ExclusionBuilder::new(_fbb);
+        if let Some(x) = args.directory {
+            builder.add_directory(x);
+        }
+        builder.add_is_lost(args.is_lost);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> ExclusionT {
+        let directory = {
+            let x = self.directory();
+            x.unpack()
+        };
+        let is_lost = self.is_lost();
+        ExclusionT { directory, is_lost }
+    }
+
+    #[inline]
+    pub fn directory(&self) -> &'a Id {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<Id>(Exclusion::VT_DIRECTORY, None).unwrap() }
+    }
+    /// The cluster was refounded without it. Otherwise its node was retired.
+    #[inline]
+    pub fn is_lost(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(Exclusion::VT_IS_LOST, Some(false))
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for Exclusion<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<Id>("directory", Self::VT_DIRECTORY, true)?
+            .visit_field::<bool>("is_lost", Self::VT_IS_LOST, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct ExclusionArgs<'a> {
+    pub directory: Option<&'a Id>,
+    pub is_lost: bool,
+}
+impl<'a> Default for ExclusionArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        ExclusionArgs {
+            directory: None, // required field
+            is_lost: false,
+        }
+    }
+}
+
+pub struct ExclusionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExclusionBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_directory(&mut self, directory: &Id) {
+        self.fbb_
+            .push_slot_always::<&Id>(Exclusion::VT_DIRECTORY, directory);
+    }
+    #[inline]
+    pub fn add_is_lost(&mut self, is_lost: bool) {
+        self.fbb_
+            .push_slot::<bool>(Exclusion::VT_IS_LOST, is_lost, false);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> ExclusionBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        ExclusionBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<Exclusion<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, Exclusion::VT_DIRECTORY, "directory");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for Exclusion<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("Exclusion");
+        ds.field("directory", &self.directory());
+        ds.field("is_lost", &self.is_lost());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct ExclusionT {
+    pub directory: IdT,
+    pub is_lost: bool,
+}
+impl Default for ExclusionT {
+    fn default() -> Self {
+        Self {
+            directory: Default::default(),
+            is_lost: false,
+        }
+    }
+}
+impl ExclusionT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<Exclusion<'b>> {
+        let directory_tmp = Some(self.directory.pack());
+        let directory = directory_tmp.as_ref();
+        let is_lost = self.is_lost;
+        Exclusion::create(_fbb, &ExclusionArgs { directory, is_lost })
     }
 }
 pub enum TopicOffset {}
@@ -7158,6 +7511,11 @@ impl<'a> Record<'a> {
                     .expect("Invalid union table, expected `Change::ClusterSecret`.")
                     .unpack(),
             )),
+            Change::Exclusion => ChangeT::Exclusion(alloc::boxed::Box::new(
+                self.change_as_exclusion()
+                    .expect("Invalid union table, expected `Change::Exclusion`.")
+                    .unpack(),
+            )),
             _ => ChangeT::NONE,
         };
         RecordT { change }
@@ -7396,6 +7754,21 @@ impl<'a> Record<'a> {
             None
         }
     }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn change_as_exclusion(&self) -> Option<Exclusion<'a>> {
+        if self.change_type() == Change::Exclusion {
+            self.change().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { Exclusion::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Record<'_> {
@@ -7478,6 +7851,11 @@ impl ::flatbuffers::Verifiable for Record<'_> {
                     Change::ClusterSecret => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<ClusterSecret>>(
                             "Change::ClusterSecret",
+                            pos,
+                        ),
+                    Change::Exclusion => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<Exclusion>>(
+                            "Change::Exclusion",
                             pos,
                         ),
                     _ => Ok(()),
@@ -7668,6 +8046,16 @@ impl ::core::fmt::Debug for Record<'_> {
             }
             Change::ClusterSecret => {
                 if let Some(x) = self.change_as_cluster_secret() {
+                    ds.field("change", &x)
+                } else {
+                    ds.field(
+                        "change",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            Change::Exclusion => {
+                if let Some(x) = self.change_as_exclusion() {
                     ds.field("change", &x)
                 } else {
                     ds.field(
@@ -8594,6 +8982,7 @@ impl<'a> RaftWrite<'a> {
     pub const VT_COMMIT: ::flatbuffers::VOffsetT = 10;
     pub const VT_SNAPSHOT: ::flatbuffers::VOffsetT = 12;
     pub const VT_ENTRIES: ::flatbuffers::VOffsetT = 14;
+    pub const VT_ACKNOWLEDGEMENTS: ::flatbuffers::VOffsetT = 16;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8614,6 +9003,9 @@ impl<'a> RaftWrite<'a> {
         builder.add_vote(args.vote);
         builder.add_term(args.term);
         builder.add_member(args.member);
+        if let Some(x) = args.acknowledgements {
+            builder.add_acknowledgements(x);
+        }
         if let Some(x) = args.entries {
             builder.add_entries(x);
         }
@@ -8633,6 +9025,9 @@ impl<'a> RaftWrite<'a> {
             let x = self.entries();
             x.iter().map(|t| t.unpack()).collect()
         };
+        let acknowledgements = self
+            .acknowledgements()
+            .map(|x| x.iter().map(|t| t.unpack()).collect());
         RaftWriteT {
             member,
             term,
@@ -8640,6 +9035,7 @@ impl<'a> RaftWrite<'a> {
             commit,
             snapshot,
             entries,
+            acknowledgements,
         }
     }
 
@@ -8699,6 +9095,20 @@ impl<'a> RaftWrite<'a> {
                 .unwrap()
         }
     }
+    /// All that this member knows of.
+    #[inline]
+    pub fn acknowledgements(&self) -> Option<::flatbuffers::Vector<'a, Acknowledgement>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Acknowledgement>>>(
+                    RaftWrite::VT_ACKNOWLEDGEMENTS,
+                    None,
+                )
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for RaftWrite<'_> {
@@ -8708,19 +9118,14 @@ impl ::flatbuffers::Verifiable for RaftWrite<'_> {
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_field::<u64>("member", Self::VT_MEMBER, false)?
-            .visit_field::<u64>("term", Self::VT_TERM, false)?
-            .visit_field::<u64>("vote", Self::VT_VOTE, false)?
-            .visit_field::<u64>("commit", Self::VT_COMMIT, false)?
-            .visit_field::<::flatbuffers::ForwardsUOffset<RaftSnapshot>>(
-                "snapshot",
-                Self::VT_SNAPSHOT,
-                false,
-            )?
-            .visit_field::<::flatbuffers::ForwardsUOffset<
-                ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<RaftEntry>>,
-            >>("entries", Self::VT_ENTRIES, true)?
-            .finish();
+     .visit_field::<u64>("member", Self::VT_MEMBER, false)?
+     .visit_field::<u64>("term", Self::VT_TERM, false)?
+     .visit_field::<u64>("vote", Self::VT_VOTE, false)?
+     .visit_field::<u64>("commit", Self::VT_COMMIT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<RaftSnapshot>>("snapshot", Self::VT_SNAPSHOT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<RaftEntry>>>>("entries", Self::VT_ENTRIES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Acknowledgement>>>("acknowledgements", Self::VT_ACKNOWLEDGEMENTS, false)?
+     .finish();
         Ok(())
     }
 }
@@ -8735,6 +9140,8 @@ pub struct RaftWriteArgs<'a> {
             ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<RaftEntry<'a>>>,
         >,
     >,
+    pub acknowledgements:
+        Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Acknowledgement>>>,
 }
 impl<'a> Default for RaftWriteArgs<'a> {
     #[inline]
@@ -8746,6 +9153,7 @@ impl<'a> Default for RaftWriteArgs<'a> {
             commit: 0,
             snapshot: None,
             entries: None, // required field
+            acknowledgements: None,
         }
     }
 }
@@ -8790,6 +9198,16 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RaftWriteBuilder<'a, 'b, A> {
             .push_slot_always::<::flatbuffers::WIPOffset<_>>(RaftWrite::VT_ENTRIES, entries);
     }
     #[inline]
+    pub fn add_acknowledgements(
+        &mut self,
+        acknowledgements: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Acknowledgement>>,
+    ) {
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            RaftWrite::VT_ACKNOWLEDGEMENTS,
+            acknowledgements,
+        );
+    }
+    #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     ) -> RaftWriteBuilder<'a, 'b, A> {
@@ -8816,6 +9234,7 @@ impl ::core::fmt::Debug for RaftWrite<'_> {
         ds.field("commit", &self.commit());
         ds.field("snapshot", &self.snapshot());
         ds.field("entries", &self.entries());
+        ds.field("acknowledgements", &self.acknowledgements());
         ds.finish()
     }
 }
@@ -8828,6 +9247,7 @@ pub struct RaftWriteT {
     pub commit: u64,
     pub snapshot: Option<alloc::boxed::Box<RaftSnapshotT>>,
     pub entries: alloc::vec::Vec<RaftEntryT>,
+    pub acknowledgements: Option<alloc::vec::Vec<AcknowledgementT>>,
 }
 impl Default for RaftWriteT {
     fn default() -> Self {
@@ -8838,6 +9258,7 @@ impl Default for RaftWriteT {
             commit: 0,
             snapshot: None,
             entries: Default::default(),
+            acknowledgements: None,
         }
     }
 }
@@ -8856,6 +9277,10 @@ impl RaftWriteT {
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();
             _fbb.create_vector(&w)
         });
+        let acknowledgements = self.acknowledgements.as_ref().map(|x| {
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
+            _fbb.create_vector(&w)
+        });
         RaftWrite::create(
             _fbb,
             &RaftWriteArgs {
@@ -8865,6 +9290,7 @@ impl RaftWriteT {
                 commit,
                 snapshot,
                 entries,
+                acknowledgements,
             },
         )
     }
@@ -9985,6 +10411,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Outdated<'a> {
 
 impl<'a> Outdated<'a> {
     pub const VT_EPOCH: ::flatbuffers::VOffsetT = 4;
+    pub const VT_WANTS_LOGS: ::flatbuffers::VOffsetT = 6;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10002,12 +10429,14 @@ impl<'a> Outdated<'a> {
     ) -> ::flatbuffers::WIPOffset<Outdated<'bldr>> {
         let mut builder = OutdatedBuilder::new(_fbb);
         builder.add_epoch(args.epoch);
+        builder.add_wants_logs(args.wants_logs);
         builder.finish()
     }
 
     pub fn unpack(&self) -> OutdatedT {
         let epoch = self.epoch();
-        OutdatedT { epoch }
+        let wants_logs = self.wants_logs();
+        OutdatedT { epoch, wants_logs }
     }
 
     #[inline]
@@ -10016,6 +10445,18 @@ impl<'a> Outdated<'a> {
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe { self._tab.get::<i64>(Outdated::VT_EPOCH, Some(0)).unwrap() }
+    }
+    /// The registration must also have `doubted_logs`, since the cluster has been refounded.
+    #[inline]
+    pub fn wants_logs(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(Outdated::VT_WANTS_LOGS, Some(false))
+                .unwrap()
+        }
     }
 }
 
@@ -10027,17 +10468,22 @@ impl ::flatbuffers::Verifiable for Outdated<'_> {
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
             .visit_field::<i64>("epoch", Self::VT_EPOCH, false)?
+            .visit_field::<bool>("wants_logs", Self::VT_WANTS_LOGS, false)?
             .finish();
         Ok(())
     }
 }
 pub struct OutdatedArgs {
     pub epoch: i64,
+    pub wants_logs: bool,
 }
 impl<'a> Default for OutdatedArgs {
     #[inline]
     fn default() -> Self {
-        OutdatedArgs { epoch: 0 }
+        OutdatedArgs {
+            epoch: 0,
+            wants_logs: false,
+        }
     }
 }
 
@@ -10049,6 +10495,11 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OutdatedBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_epoch(&mut self, epoch: i64) {
         self.fbb_.push_slot::<i64>(Outdated::VT_EPOCH, epoch, 0);
+    }
+    #[inline]
+    pub fn add_wants_logs(&mut self, wants_logs: bool) {
+        self.fbb_
+            .push_slot::<bool>(Outdated::VT_WANTS_LOGS, wants_logs, false);
     }
     #[inline]
     pub fn new(
@@ -10071,6 +10522,7 @@ impl ::core::fmt::Debug for Outdated<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
         let mut ds = f.debug_struct("Outdated");
         ds.field("epoch", &self.epoch());
+        ds.field("wants_logs", &self.wants_logs());
         ds.finish()
     }
 }
@@ -10078,10 +10530,14 @@ impl ::core::fmt::Debug for Outdated<'_> {
 #[derive(Debug, Clone, PartialEq)]
 pub struct OutdatedT {
     pub epoch: i64,
+    pub wants_logs: bool,
 }
 impl Default for OutdatedT {
     fn default() -> Self {
-        Self { epoch: 0 }
+        Self {
+            epoch: 0,
+            wants_logs: false,
+        }
     }
 }
 impl OutdatedT {
@@ -10090,7 +10546,8 @@ impl OutdatedT {
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
     ) -> ::flatbuffers::WIPOffset<Outdated<'b>> {
         let epoch = self.epoch;
-        Outdated::create(_fbb, &OutdatedArgs { epoch })
+        let wants_logs = self.wants_logs;
+        Outdated::create(_fbb, &OutdatedArgs { epoch, wants_logs })
     }
 }
 pub enum DepartureOffset {}

@@ -2313,6 +2313,7 @@ impl<'a> RaftMessage<'a> {
     pub const VT_CONTEXT: ::flatbuffers::VOffsetT = 24;
     pub const VT_ENTRIES: ::flatbuffers::VOffsetT = 26;
     pub const VT_SNAPSHOT: ::flatbuffers::VOffsetT = 28;
+    pub const VT_ACKNOWLEDGEMENTS: ::flatbuffers::VOffsetT = 30;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2337,6 +2338,9 @@ impl<'a> RaftMessage<'a> {
         builder.add_term(args.term);
         builder.add_to(args.to);
         builder.add_from(args.from);
+        if let Some(x) = args.acknowledgements {
+            builder.add_acknowledgements(x);
+        }
         if let Some(x) = args.snapshot {
             builder.add_snapshot(x);
         }
@@ -2371,6 +2375,9 @@ impl<'a> RaftMessage<'a> {
             x.iter().map(|t| t.unpack()).collect()
         };
         let snapshot = self.snapshot().map(|x| alloc::boxed::Box::new(x.unpack()));
+        let acknowledgements = self
+            .acknowledgements()
+            .map(|x| x.iter().map(|t| t.unpack()).collect());
         RaftMessageT {
             kind,
             from,
@@ -2385,6 +2392,7 @@ impl<'a> RaftMessage<'a> {
             context,
             entries,
             snapshot,
+            acknowledgements,
         }
     }
 
@@ -2521,6 +2529,20 @@ impl<'a> RaftMessage<'a> {
                 .get::<::flatbuffers::ForwardsUOffset<RaftSnapshot>>(RaftMessage::VT_SNAPSHOT, None)
         }
     }
+    /// The receiver's, as far as the sender knows. A heartbeat to a voter has every member's.
+    #[inline]
+    pub fn acknowledgements(&self) -> Option<::flatbuffers::Vector<'a, Acknowledgement>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Acknowledgement>>>(
+                    RaftMessage::VT_ACKNOWLEDGEMENTS,
+                    None,
+                )
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for RaftMessage<'_> {
@@ -2530,30 +2552,21 @@ impl ::flatbuffers::Verifiable for RaftMessage<'_> {
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_field::<i32>("kind", Self::VT_KIND, false)?
-            .visit_field::<u64>("from", Self::VT_FROM, false)?
-            .visit_field::<u64>("to", Self::VT_TO, false)?
-            .visit_field::<u64>("term", Self::VT_TERM, false)?
-            .visit_field::<u64>("log_term", Self::VT_LOG_TERM, false)?
-            .visit_field::<u64>("index", Self::VT_INDEX, false)?
-            .visit_field::<u64>("commit", Self::VT_COMMIT, false)?
-            .visit_field::<u64>("commit_term", Self::VT_COMMIT_TERM, false)?
-            .visit_field::<bool>("reject", Self::VT_REJECT, false)?
-            .visit_field::<u64>("reject_hint", Self::VT_REJECT_HINT, false)?
-            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>(
-                "context",
-                Self::VT_CONTEXT,
-                true,
-            )?
-            .visit_field::<::flatbuffers::ForwardsUOffset<
-                ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<RaftEntry>>,
-            >>("entries", Self::VT_ENTRIES, true)?
-            .visit_field::<::flatbuffers::ForwardsUOffset<RaftSnapshot>>(
-                "snapshot",
-                Self::VT_SNAPSHOT,
-                false,
-            )?
-            .finish();
+     .visit_field::<i32>("kind", Self::VT_KIND, false)?
+     .visit_field::<u64>("from", Self::VT_FROM, false)?
+     .visit_field::<u64>("to", Self::VT_TO, false)?
+     .visit_field::<u64>("term", Self::VT_TERM, false)?
+     .visit_field::<u64>("log_term", Self::VT_LOG_TERM, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .visit_field::<u64>("commit", Self::VT_COMMIT, false)?
+     .visit_field::<u64>("commit_term", Self::VT_COMMIT_TERM, false)?
+     .visit_field::<bool>("reject", Self::VT_REJECT, false)?
+     .visit_field::<u64>("reject_hint", Self::VT_REJECT_HINT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("context", Self::VT_CONTEXT, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<RaftEntry>>>>("entries", Self::VT_ENTRIES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<RaftSnapshot>>("snapshot", Self::VT_SNAPSHOT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Acknowledgement>>>("acknowledgements", Self::VT_ACKNOWLEDGEMENTS, false)?
+     .finish();
         Ok(())
     }
 }
@@ -2575,6 +2588,8 @@ pub struct RaftMessageArgs<'a> {
         >,
     >,
     pub snapshot: Option<::flatbuffers::WIPOffset<RaftSnapshot<'a>>>,
+    pub acknowledgements:
+        Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Acknowledgement>>>,
 }
 impl<'a> Default for RaftMessageArgs<'a> {
     #[inline]
@@ -2593,6 +2608,7 @@ impl<'a> Default for RaftMessageArgs<'a> {
             context: None, // required field
             entries: None, // required field
             snapshot: None,
+            acknowledgements: None,
         }
     }
 }
@@ -2674,6 +2690,16 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RaftMessageBuilder<'a, 'b, A>
             );
     }
     #[inline]
+    pub fn add_acknowledgements(
+        &mut self,
+        acknowledgements: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Acknowledgement>>,
+    ) {
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            RaftMessage::VT_ACKNOWLEDGEMENTS,
+            acknowledgements,
+        );
+    }
+    #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     ) -> RaftMessageBuilder<'a, 'b, A> {
@@ -2708,6 +2734,7 @@ impl ::core::fmt::Debug for RaftMessage<'_> {
         ds.field("context", &self.context());
         ds.field("entries", &self.entries());
         ds.field("snapshot", &self.snapshot());
+        ds.field("acknowledgements", &self.acknowledgements());
         ds.finish()
     }
 }
@@ -2727,6 +2754,7 @@ pub struct RaftMessageT {
     pub context: alloc::vec::Vec<u8>,
     pub entries: alloc::vec::Vec<RaftEntryT>,
     pub snapshot: Option<alloc::boxed::Box<RaftSnapshotT>>,
+    pub acknowledgements: Option<alloc::vec::Vec<AcknowledgementT>>,
 }
 impl Default for RaftMessageT {
     fn default() -> Self {
@@ -2744,6 +2772,7 @@ impl Default for RaftMessageT {
             context: Default::default(),
             entries: Default::default(),
             snapshot: None,
+            acknowledgements: None,
         }
     }
 }
@@ -2772,6 +2801,10 @@ impl RaftMessageT {
             _fbb.create_vector(&w)
         });
         let snapshot = self.snapshot.as_ref().map(|x| x.pack(_fbb));
+        let acknowledgements = self.acknowledgements.as_ref().map(|x| {
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
+            _fbb.create_vector(&w)
+        });
         RaftMessage::create(
             _fbb,
             &RaftMessageArgs {
@@ -2788,6 +2821,7 @@ impl RaftMessageT {
                 context,
                 entries,
                 snapshot,
+                acknowledgements,
             },
         )
     }
@@ -4683,7 +4717,7 @@ impl MajorityTimeT {
 pub enum DismissalOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Answers the heartbeat of a session that is over.
+/// Answers the heartbeat of a session that is over, or a Raft message from before the cluster was refounded.
 pub struct Dismissal<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -4700,6 +4734,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Dismissal<'a> {
 
 impl<'a> Dismissal<'a> {
     pub const VT_IS_RETIRED: ::flatbuffers::VOffsetT = 4;
+    pub const VT_IS_LOST: ::flatbuffers::VOffsetT = 6;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4716,16 +4751,20 @@ impl<'a> Dismissal<'a> {
         args: &'args DismissalArgs,
     ) -> ::flatbuffers::WIPOffset<Dismissal<'bldr>> {
         let mut builder = DismissalBuilder::new(_fbb);
+        builder.add_is_lost(args.is_lost);
         builder.add_is_retired(args.is_retired);
         builder.finish()
     }
 
     pub fn unpack(&self) -> DismissalT {
         let is_retired = self.is_retired();
-        DismissalT { is_retired }
+        let is_lost = self.is_lost();
+        DismissalT {
+            is_retired,
+            is_lost,
+        }
     }
 
-    /// Otherwise another node has registered under its id.
     #[inline]
     pub fn is_retired(&self) -> bool {
         // Safety:
@@ -4734,6 +4773,18 @@ impl<'a> Dismissal<'a> {
         unsafe {
             self._tab
                 .get::<bool>(Dismissal::VT_IS_RETIRED, Some(false))
+                .unwrap()
+        }
+    }
+    /// The cluster was refounded without it. With neither, its id has a later session.
+    #[inline]
+    pub fn is_lost(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(Dismissal::VT_IS_LOST, Some(false))
                 .unwrap()
         }
     }
@@ -4747,17 +4798,22 @@ impl ::flatbuffers::Verifiable for Dismissal<'_> {
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
             .visit_field::<bool>("is_retired", Self::VT_IS_RETIRED, false)?
+            .visit_field::<bool>("is_lost", Self::VT_IS_LOST, false)?
             .finish();
         Ok(())
     }
 }
 pub struct DismissalArgs {
     pub is_retired: bool,
+    pub is_lost: bool,
 }
 impl<'a> Default for DismissalArgs {
     #[inline]
     fn default() -> Self {
-        DismissalArgs { is_retired: false }
+        DismissalArgs {
+            is_retired: false,
+            is_lost: false,
+        }
     }
 }
 
@@ -4770,6 +4826,11 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DismissalBuilder<'a, 'b, A> {
     pub fn add_is_retired(&mut self, is_retired: bool) {
         self.fbb_
             .push_slot::<bool>(Dismissal::VT_IS_RETIRED, is_retired, false);
+    }
+    #[inline]
+    pub fn add_is_lost(&mut self, is_lost: bool) {
+        self.fbb_
+            .push_slot::<bool>(Dismissal::VT_IS_LOST, is_lost, false);
     }
     #[inline]
     pub fn new(
@@ -4792,6 +4853,7 @@ impl ::core::fmt::Debug for Dismissal<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
         let mut ds = f.debug_struct("Dismissal");
         ds.field("is_retired", &self.is_retired());
+        ds.field("is_lost", &self.is_lost());
         ds.finish()
     }
 }
@@ -4799,10 +4861,14 @@ impl ::core::fmt::Debug for Dismissal<'_> {
 #[derive(Debug, Clone, PartialEq)]
 pub struct DismissalT {
     pub is_retired: bool,
+    pub is_lost: bool,
 }
 impl Default for DismissalT {
     fn default() -> Self {
-        Self { is_retired: false }
+        Self {
+            is_retired: false,
+            is_lost: false,
+        }
     }
 }
 impl DismissalT {
@@ -4811,7 +4877,14 @@ impl DismissalT {
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
     ) -> ::flatbuffers::WIPOffset<Dismissal<'b>> {
         let is_retired = self.is_retired;
-        Dismissal::create(_fbb, &DismissalArgs { is_retired })
+        let is_lost = self.is_lost;
+        Dismissal::create(
+            _fbb,
+            &DismissalArgs {
+                is_retired,
+                is_lost,
+            },
+        )
     }
 }
 pub enum WantsOffset {}

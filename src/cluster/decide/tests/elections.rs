@@ -324,7 +324,12 @@ impl Model {
 
     fn retire(&mut self, id: i32) {
         if self.session(id).is_none() && self.can_spare(id) {
-            self.round(|draft| draft.unregister(UnregisterBrokerRequest { broker_id: id }));
+            self.round(|draft| {
+                draft.unregister(UnregisterBrokerRequest {
+                    broker_id: id,
+                    is_forced: true,
+                })
+            });
         }
     }
 

@@ -1,6 +1,7 @@
 //! The controller's rules, with no Raft, network or clock.
 
 mod elections;
+mod quorum;
 mod version;
 
 use std::collections::BTreeSet;
@@ -47,6 +48,7 @@ fn register(
             ..broker
         }),
         doubted_logs,
+        founders: previous.is_none().then(String::new),
         ..RegistrationT::default()
     };
     match draft.decide(Petition::Registration(Box::new(registration))) {

@@ -32,8 +32,12 @@ fn it_rises_only_when_the_last_start_of_every_node_knows_it() {
         assert_eq!(start(&mut draft, node, is_new), Ok(ClusterVersion::V1));
     }
     assert_eq!(draft.image.outdated_nodes(), [1]);
-    let is_unknown_to_the_release =
-        |change: &ChangeT| matches!(change, ChangeT::Version(_) | ChangeT::ClusterSecret(_));
+    let is_unknown_to_the_release = |change: &ChangeT| {
+        matches!(
+            change,
+            ChangeT::Version(_) | ChangeT::ClusterSecret(_) | ChangeT::Exclusion(_)
+        )
+    };
     assert!(!draft.image.changes().iter().any(is_unknown_to_the_release));
 
     assert_eq!(start(&mut draft, 1, true), Ok(ClusterVersion::LATEST));
@@ -52,7 +56,10 @@ fn a_retired_old_node_holds_it_back_until_it_has_left_raft() {
     for node in [1, 2] {
         assert_eq!(start(&mut draft, node, true), Ok(ClusterVersion::V1));
     }
-    draft.unregister(UnregisterBrokerRequest { broker_id: 3 });
+    draft.unregister(UnregisterBrokerRequest {
+        broker_id: 3,
+        is_forced: false,
+    });
     let quorum = |last| Quorum {
         term: 1,
         members: Vec::from_iter((1..=last).map(|id| Member {
