@@ -19,6 +19,7 @@ use std::time::Duration;
 use futures::future::{AbortHandle, Abortable};
 
 use crate::cluster::ControllerLink;
+use crate::peer::Guard;
 use crate::runtime::{Accepted, Budget, Listener, Postbox, breathe, sleep, spawn, timeout};
 use crate::security::acl::{CLUSTER, Operation, Resource};
 use crate::security::tls::Tls;
@@ -54,6 +55,7 @@ pub struct AdminOptions {
     pub metrics_need_login: bool,
     /// Whether or not this port uses it.
     pub tls: Option<Tls>,
+    pub cluster_port: Guard,
 }
 
 pub struct Admin {

@@ -160,6 +160,9 @@ impl Admin {
         node.certificate_expiry_timestamp_seconds = expiries
             .map(|(file, at)| (vec![file.into()], at.as_secs() as f64))
             .collect();
+        let exceptions = self.options.cluster_port.exceptions();
+        node.cluster_port_exception =
+            Vec::from(exceptions.map(|(admits, is_made)| (vec![admits.into()], is_made.into())));
         if let Some(image) = image {
             add_cluster(node, &image);
         }

@@ -26,7 +26,7 @@ pub use error::ConfigError;
 pub use layers::{Layers, Source};
 pub use overrides::{Operation, Overrides};
 pub use schema::Scope;
-pub use security::{SecurityOptions, TlsFiles};
+pub use security::{OptionalProtection, SecurityOptions, TlsFiles};
 pub use serve::{DEFAULT_DATA_DIR, HostPort, ListenerSpec, ServeFlags, Startup, is_localhost};
 pub use share::{BackoffMode, IsolationLevel, OffsetReset, Ordering};
 pub use sources::StartupError;

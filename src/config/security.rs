@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use super::serve::ListenerSpec;
 use super::sources::{Sources, StartupError};
 use super::table::BrokerSettings;
-use super::value::ClientAuth;
+use super::value::{ClientAuth, items};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Security")]
@@ -27,16 +27,24 @@ pub(super) struct SecurityFlags {
     /// Admit only nodes that have the secret in this file
     #[arg(long, value_name = "FILE")]
     cluster_secret: Option<String>,
+    /// While the secret is being changed: also admit nodes that have the one in this file
+    #[arg(long, value_name = "FILE")]
+    cluster_previous_secret: Option<String>,
+    /// While they are being turned on or off: also admit nodes that lack secret, tls, or secret,tls
+    #[arg(long, value_name = "LIST")]
+    cluster_optional: Option<String>,
 }
 
 impl SecurityFlags {
-    pub fn by_name(&self) -> [(&'static str, &Option<String>); 5] {
+    pub fn by_name(&self) -> [(&'static str, &Option<String>); 7] {
         [
             ("tls-cert", &self.tls_cert),
             ("tls-key", &self.tls_key),
             ("tls-client-ca", &self.tls_client_ca),
             ("cluster-tls-ca", &self.cluster_tls_ca),
             ("cluster-secret", &self.cluster_secret),
+            ("cluster-previous-secret", &self.cluster_previous_secret),
+            ("cluster-optional", &self.cluster_optional),
         ]
     }
 }
@@ -60,10 +68,35 @@ impl fmt::Debug for FirstUser {
     }
 }
 
+/// What this node uses with other nodes that have it, and does without otherwise.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct OptionalProtection {
+    pub secret: bool,
+    pub tls: bool,
+}
+
+impl OptionalProtection {
+    fn parse(list: &str) -> Result<Self, String> {
+        items(list).try_fold(Self::default(), |so_far, item| match item {
+            "secret" => Ok(Self {
+                secret: true,
+                ..so_far
+            }),
+            "tls" => Ok(Self {
+                tls: true,
+                ..so_far
+            }),
+            _ => Err("secret, tls, or secret,tls".into()),
+        })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SecurityOptions {
     pub tls: Option<TlsFiles>,
     pub cluster_secret: Option<PathBuf>,
+    pub cluster_previous_secret: Option<PathBuf>,
+    pub cluster_optional: OptionalProtection,
     pub first_user: Option<FirstUser>,
 }
 
@@ -76,6 +109,7 @@ impl SecurityOptions {
             })
         };
         let (client_ca, cluster_ca) = (path("tls.client.ca")?, path("cluster.tls.ca")?);
+        let has_cluster_tls = cluster_ca.is_some();
         let tls = match (path("tls.cert")?, path("tls.key")?) {
             (Some(certificate), Some(key)) => Some(TlsFiles {
                 certificate,
@@ -90,6 +124,19 @@ impl SecurityOptions {
             _ => return Err(StartupError::new("TLS", NEEDS_FILES)),
         };
         let cluster_secret = path("cluster.secret")?;
+        let cluster_previous_secret = path("cluster.previous.secret")?;
+        let cluster_optional = sources.take("cluster.optional", OptionalProtection::parse)?;
+        let cluster_optional = cluster_optional.unwrap_or_default();
+        if cluster_secret.is_none() && cluster_previous_secret.is_some() {
+            return Err(StartupError::new("--cluster-previous-secret", NEEDS_SECRET));
+        } else if cluster_secret.is_none() && cluster_optional.secret {
+            return Err(StartupError::new("--cluster-optional secret", NEEDS_SECRET));
+        } else if !has_cluster_tls && cluster_optional.tls {
+            return Err(StartupError::new(
+                "--cluster-optional tls",
+                "it needs --cluster-tls-ca",
+            ));
+        }
         // Not through `Sources::take`, whose errors quote the value.
         let first_user =
             sources
@@ -107,6 +154,8 @@ impl SecurityOptions {
         Ok(Self {
             tls,
             cluster_secret,
+            cluster_previous_secret,
+            cluster_optional,
             first_user: first_user.transpose()?,
         })
     }
@@ -170,3 +219,4 @@ impl BrokerSettings {
 }
 
 const NEEDS_FILES: &str = "it needs both --tls-cert and --tls-key";
+const NEEDS_SECRET: &str = "it needs --cluster-secret";

@@ -14,7 +14,7 @@ pub(super) const VARIABLE_PREFIX: &str = "RINGLANE_";
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Options of `serve` that the file and the variables can give too.
-const OPTIONS: [&str; 17] = [
+const OPTIONS: [&str; 19] = [
     "data.dir",
     "listen",
     "advertise",
@@ -31,6 +31,8 @@ const OPTIONS: [&str; 17] = [
     "tls.client.ca",
     "cluster.tls.ca",
     "cluster.secret",
+    "cluster.previous.secret",
+    "cluster.optional",
     "bootstrap.user",
 ];
 

@@ -45,6 +45,7 @@ node_metrics! {
     Gauge unreachable_nodes [], "Live nodes that others cannot dial, or that cannot dial others.";
     Gauge leaderless_partitions [], "Partitions of the cluster that have no leader, as far as this node knows.";
     Gauge certificate_expiry_timestamp_seconds [file], "When the first of the certificates that were loaded from a file expires.";
+    Gauge cluster_port_exception [admits], "1 while the cluster port admits nodes without the secret, with the previous one, or without TLS.";
     Counter topic_produced_bytes [topic], "Bytes of record batches that producers appended on this node.";
     Counter topic_produced_records [topic], "Records that producers appended on this node.";
     Counter topic_fetched_bytes [topic], "Bytes of record batches that consumers were sent by this node.";

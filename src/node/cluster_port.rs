@@ -10,7 +10,8 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use super::Failure;
-use super::protection::is_exposed;
+use super::protection::{authentication, is_exposed};
+use crate::admin::Authentication;
 use crate::config::{BrokerSettings, ListenerSpec, Startup};
 use crate::peer::{ClusterSecret, GENERATED_SECRET_FILE, Guard};
 use crate::schema::cluster::{ClusterSecretT, ExposureT};
@@ -35,9 +36,7 @@ fn has_logins(
     listeners: &[TcpListener],
     port: &TcpListener,
 ) -> bool {
-    let asks_who = |spec: &ListenerSpec| {
-        spec.scheme.has_sasl() || spec.scheme.has_tls() && startup.security.requires_certificates()
-    };
+    let asks_who = |spec: &ListenerSpec| authentication(startup, spec) != Authentication::Anonymous;
     let ip_of = |bound: &TcpListener| bound.local_addr().ok().map(|it| it.ip().to_canonical());
     let any_is_exposed = listeners.iter().any(is_exposed);
     let is_as_reachable = |bound: &TcpListener| match is_exposed(port) {
@@ -53,7 +52,7 @@ fn has_logins(
 }
 
 impl ClusterPort {
-    /// Gives `guard` the stored secret, unless it has the operator's.
+    /// Gives `guard` the stored secret, unless it requires the operator's.
     pub fn open(
         startup: &Startup,
         listeners: &[TcpListener],
@@ -66,8 +65,21 @@ impl ClusterPort {
             if !guard.requires_secret() && path.try_exists()? {
                 let secret = ClusterSecret::read(&path)
                     .map_err(|problem| format!("{problem}; copy {name} from another node"))?;
-                guard.set_secret(secret, is_required);
+                guard.set_generated_secret(secret, is_required);
             }
+        }
+        let options = &startup.security;
+        if options.cluster_previous_secret.is_some()
+            || options.cluster_optional != Default::default()
+        {
+            let exceptions = guard
+                .exceptions()
+                .into_iter()
+                .filter(|(_, is_made)| *is_made);
+            tracing::warn!(
+                admits = ?Vec::from_iter(exceptions.map(|(name, _)| name)),
+                "the cluster port's protection is being changed. Once every node has logged this, restart each without --cluster-optional and --cluster-previous-secret"
+            );
         }
         let exposure = ExposureT {
             has_logins: has_logins(startup, &startup.settings(), listeners, bound),
@@ -113,7 +125,7 @@ impl ClusterPort {
         }
         File::open(root)?.sync_all()?;
         self.guard
-            .set_secret(ClusterSecret::new(&secret.text), secret.is_required);
+            .set_generated_secret(ClusterSecret::new(&secret.text), secret.is_required);
         if secret.is_required {
             tracing::warn!(
                 file = ?required,

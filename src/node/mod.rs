@@ -121,6 +121,7 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
             node_id: startup.node_id.unwrap_or(1),
             metrics_need_login: settings.admin_metrics_login_enable,
             tls: protection.tls,
+            cluster_port: protection.peers.clone(),
         },
         life.shards(),
         life.controller(),

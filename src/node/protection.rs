@@ -54,10 +54,16 @@ impl Protection {
             .tls
             .as_ref()
             .is_some_and(|files| files.cluster_ca.is_some());
-        let peers = Guard::new(tls.clone().filter(|_| has_cluster_tls));
-        if let Some(path) = &options.cluster_secret {
-            peers.set_secret(ClusterSecret::read(path)?, true);
-        }
+        let secrets = [&options.cluster_secret, &options.cluster_previous_secret];
+        let secrets = secrets
+            .into_iter()
+            .flatten()
+            .map(|it| ClusterSecret::read(it));
+        let peers = Guard::new(
+            tls.clone().filter(|_| has_cluster_tls),
+            secrets.collect::<Result<_, _>>()?,
+            options.cluster_optional,
+        );
         Ok(Self {
             entrances: startup
                 .listeners
@@ -76,7 +82,7 @@ impl Protection {
     }
 }
 
-fn authentication(startup: &Startup, spec: &ListenerSpec) -> Authentication {
+pub fn authentication(startup: &Startup, spec: &ListenerSpec) -> Authentication {
     if spec.scheme.has_sasl() {
         Authentication::Password
     } else if spec.scheme.has_tls() && startup.security.requires_certificates() {

@@ -2,16 +2,21 @@
 //!
 //! The caller proves first, so that a stranger learns nothing to guess the secret from. Each proof
 //! covers the TLS connection that carries it, and so cannot be passed on over another.
+//!
+//! So that nodes can change either one at a time, a caller proves each secret that it has, and a node
+//! whose TLS is optional asks in plain text whether the other has any.
 
 use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use bytes::Bytes;
+use ring::digest::SHA256_OUTPUT_LEN;
 use ring::hmac;
 
 use super::tcp::TcpWire;
-use super::{Link, Wire};
+use super::{Link, Wire, garbage};
+use crate::config::OptionalProtection;
 use crate::protocol::ErrorCode;
 use crate::runtime::Accepted;
 use crate::schema::cluster::RefusalT;
@@ -25,6 +30,11 @@ const MIN_SECRET_BYTES: usize = 16;
 const OPENING: &[u8] = b"ringlane secret 1 ";
 /// Answers an opening. A caller that does not require its secret yet goes on with its greeting.
 const NO_SECRET: &[u8] = b"ringlane no secret";
+/// As many as a node can have: the operator's, the previous one, and a generated one.
+const MAX_PROOFS: usize = 3;
+const TLS_QUESTION: &[u8] = b"ringlane tls?";
+const HAS_TLS: &[u8] = b"ringlane tls";
+const NO_TLS: &[u8] = b"ringlane no tls";
 /// Enough to read the greeting of a node that has no secret, and say so.
 const MAX_FRAME_BYTES: usize = 1024;
 
@@ -32,12 +42,15 @@ const MAX_FRAME_BYTES: usize = 1024;
 #[derive(Clone, Default)]
 pub struct Guard {
     pub(super) tls: Option<Tls>,
+    is_tls_optional: bool,
     admission: Arc<Mutex<Admission>>,
 }
 
 #[derive(Default)]
 struct Admission {
-    secret: Option<ClusterSecret>,
+    /// The operator's, and then any previous one.
+    given: Vec<ClusterSecret>,
+    generated: Option<ClusterSecret>,
     is_required: bool,
     /// The connections on which no secret was proven.
     unproven: Vec<Weak<Accepted>>,
@@ -53,12 +66,40 @@ fn refusal(problem: &str) -> io::Error {
     )
 }
 
+impl Admission {
+    fn secrets(&self) -> impl Iterator<Item = ClusterSecret> {
+        self.given.iter().chain(&self.generated).cloned()
+    }
+}
+
 impl Guard {
-    pub fn new(tls: Option<Tls>) -> Self {
+    /// `secrets` are the operator's, and then any previous one.
+    pub fn new(
+        tls: Option<Tls>,
+        secrets: Vec<ClusterSecret>,
+        optional: OptionalProtection,
+    ) -> Self {
+        let admission = Admission {
+            is_required: !secrets.is_empty() && !optional.secret,
+            given: secrets,
+            ..Admission::default()
+        };
         Self {
             tls,
-            admission: Arc::default(),
+            is_tls_optional: optional.tls,
+            admission: Arc::new(Mutex::new(admission)),
         }
+    }
+
+    /// Each exception that a change of protection can call for, and whether this node makes it.
+    pub fn exceptions(&self) -> [(&'static str, bool); 3] {
+        let admission = self.admission();
+        let count = admission.secrets().count();
+        [
+            ("no_secret", count > 0 && !admission.is_required),
+            ("previous_secret", count > 1),
+            ("no_tls", self.is_tls_optional),
+        ]
     }
 
     fn admission(&self) -> MutexGuard<'_, Admission> {
@@ -73,9 +114,9 @@ impl Guard {
 
     /// A secret that is not required is proven to nodes that have one. Requiring it closes every
     /// connection on which it was not.
-    pub fn set_secret(&self, secret: ClusterSecret, is_required: bool) {
+    pub fn set_generated_secret(&self, secret: ClusterSecret, is_required: bool) {
         let mut admission = self.admission();
-        (admission.secret, admission.is_required) = (Some(secret), is_required);
+        (admission.generated, admission.is_required) = (Some(secret), is_required);
         if is_required {
             let open = admission.unproven.drain(..).filter_map(|it| it.upgrade());
             open.for_each(|connection| connection.shut_down());
@@ -92,16 +133,46 @@ impl Guard {
         !admission.is_required
     }
 
+    /// Whether the caller is to start TLS on a wire that is still plain.
+    pub(super) async fn calls_with_tls(&self, wire: &TcpWire) -> io::Result<bool> {
+        if !self.is_tls_optional {
+            return Ok(self.tls.is_some());
+        }
+        wire.send(vec![TLS_QUESTION.into()]).await?;
+        match &wire.receive(MAX_FRAME_BYTES).await?[..] {
+            HAS_TLS => Ok(true),
+            NO_TLS => Ok(false),
+            _ => Err(garbage("it does not say whether it has TLS")),
+        }
+    }
+
+    /// Whether the callee is to start TLS on a wire that is still plain.
+    pub(super) async fn answers_with_tls(&self, wire: &TcpWire) -> io::Result<bool> {
+        let has_tls = self.tls.is_some();
+        if has_tls && wire.starts_with_tls().await? {
+            return Ok(true);
+        }
+        if wire.peek(MAX_FRAME_BYTES).await? != TLS_QUESTION {
+            return Ok(has_tls && !self.is_tls_optional);
+        }
+        wire.receive(MAX_FRAME_BYTES).await?;
+        let answer = if has_tls { HAS_TLS } else { NO_TLS };
+        wire.send(vec![answer.into()]).await?;
+        Ok(has_tls)
+    }
+
     pub(super) async fn call(&self, wire: &TcpWire) -> io::Result<()> {
-        let secret = self.admission().secret.clone();
-        if let Some(secret) = secret {
+        let secrets: Vec<_> = self.admission().secrets().collect();
+        if !secrets.is_empty() {
             let own = challenge();
             wire.send(vec![own.clone()]).await?;
             let other = receive_answer(wire).await?;
             if other != NO_SECRET {
-                let proofs = Proofs::new(secret, wire, &own, &other)?;
-                wire.send(vec![proofs.sign(Side::Caller)]).await?;
-                return proofs.verify(Side::Callee, &receive_answer(wire).await?);
+                let proofs = Proofs::new(wire, &own, &other)?;
+                let sign = |secret| proofs.sign(secret, Side::Caller);
+                wire.send(secrets.iter().map(sign).collect()).await?;
+                let answer = receive_answer(wire).await?;
+                return proofs.verify(&secrets, Side::Callee, &answer).map(drop);
             }
         }
         match self.admit_unproven(wire) {
@@ -113,13 +184,14 @@ impl Guard {
     pub(super) async fn answer(&self, wire: &TcpWire) -> io::Result<()> {
         if wire.peek(MAX_FRAME_BYTES).await?.starts_with(OPENING) {
             let other = wire.receive(MAX_FRAME_BYTES).await?;
-            let secret = self.admission().secret.clone();
-            if let Some(secret) = secret {
+            let secrets: Vec<_> = self.admission().secrets().collect();
+            if !secrets.is_empty() {
                 let own = challenge();
-                let proofs = Proofs::new(secret, wire, &other, &own)?;
+                let proofs = Proofs::new(wire, &other, &own)?;
                 wire.send(vec![own]).await?;
-                proofs.verify(Side::Caller, &wire.receive(MAX_FRAME_BYTES).await?)?;
-                return wire.send(vec![proofs.sign(Side::Callee)]).await;
+                let offered = wire.receive(MAX_FRAME_BYTES).await?;
+                let shared = proofs.verify(&secrets, Side::Caller, &offered)?;
+                return wire.send(vec![proofs.sign(shared, Side::Callee)]).await;
             }
             wire.send(vec![NO_SECRET.into()]).await?;
         }
@@ -159,35 +231,39 @@ enum Side {
 
 /// What the two ends of one connection sign.
 struct Proofs {
-    secret: ClusterSecret,
     transcript: Vec<u8>,
 }
 
 impl Proofs {
-    fn new(
-        secret: ClusterSecret,
-        wire: &TcpWire,
-        callers: &[u8],
-        callees: &[u8],
-    ) -> io::Result<Self> {
+    fn new(wire: &TcpWire, callers: &[u8], callees: &[u8]) -> io::Result<Self> {
         if !callees.starts_with(OPENING) || callers.len() != callees.len() {
             return Err(refusal("it offers no secret"));
         }
         let transcript = [&wire.stream.binding()?[..], callers, callees].concat();
-        Ok(Self { secret, transcript })
+        Ok(Self { transcript })
     }
 
     fn statement(&self, by: Side) -> Vec<u8> {
         [&[by as u8], &self.transcript[..]].concat()
     }
 
-    fn sign(&self, by: Side) -> Bytes {
-        Bytes::copy_from_slice(hmac::sign(&self.secret.0, &self.statement(by)).as_ref())
+    fn sign(&self, secret: &ClusterSecret, by: Side) -> Bytes {
+        Bytes::copy_from_slice(hmac::sign(&secret.0, &self.statement(by)).as_ref())
     }
 
-    fn verify(&self, by: Side, proof: &[u8]) -> io::Result<()> {
-        hmac::verify(&self.secret.0, &self.statement(by), proof)
-            .map_err(|_| refusal("it has another secret"))
+    /// The first of `secrets` for which `offered` has a proof.
+    fn verify<'a>(
+        &self,
+        secrets: &'a [ClusterSecret],
+        by: Side,
+        offered: &[u8],
+    ) -> io::Result<&'a ClusterSecret> {
+        let statement = self.statement(by);
+        let is_proven = |secret: &&ClusterSecret| {
+            let mut proofs = offered.chunks(SHA256_OUTPUT_LEN).take(MAX_PROOFS);
+            proofs.any(|proof| hmac::verify(&secret.0, &statement, proof).is_ok())
+        };
+        (secrets.iter().find(is_proven)).ok_or_else(|| refusal("it has another secret"))
     }
 }
 

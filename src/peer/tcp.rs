@@ -18,6 +18,8 @@ const RETRY_AFTER: Duration = Duration::from_millis(100);
 /// Read before a frame's length is known. Most frames without records fit.
 const LOOKAHEAD_BYTES: usize = 4096;
 const LENGTH_BYTES: usize = size_of::<u32>();
+/// How TLS starts. As a length it would be 790 or more, which no connection's first frame has.
+const TLS_HANDSHAKE: &[u8] = &[22, 3];
 
 pub struct Tcp {
     guard: Guard,
@@ -89,6 +91,7 @@ struct TcpSocket {
     guard: Guard,
     /// The address, if this end called it.
     dialled: Option<String>,
+    has_tls: Cell<bool>,
     parking: Parking,
 }
 
@@ -98,6 +101,7 @@ impl TcpSocket {
             accepted: Arc::new(accepted),
             guard: guard.clone(),
             dialled,
+            has_tls: Cell::new(false),
             parking: Parking::default(),
         })
     }
@@ -106,7 +110,7 @@ impl TcpSocket {
         let Parked { session, ahead } = self.parking.swap(Parked::default());
         assert_eq!(
             session.is_some(),
-            self.guard.tls.is_some(),
+            self.has_tls.get(),
             "a secured socket has one wire at a time"
         );
         self.accepted.give_up_after(SILENCE)?;
@@ -122,14 +126,24 @@ impl TcpSocket {
 impl Socket for TcpSocket {
     fn secure(&self) -> Io<'_, ()> {
         Box::pin(async move {
-            let session = self.guard.tls.as_ref().map(|tls| match &self.dialled {
-                Some(address) => tls.dial(address),
-                None => tls.accept(false),
-            });
-            self.parking.swap(Parked {
-                session: session.transpose()?,
-                ahead: Vec::new(),
-            });
+            let plain = self.wire()?;
+            let uses_tls = match self.dialled {
+                Some(_) => self.guard.calls_with_tls(&plain).await?,
+                None => self.guard.answers_with_tls(&plain).await?,
+            };
+            drop(plain);
+            if let Some(tls) = self.guard.tls.as_ref().filter(|_| uses_tls) {
+                let mut session = match &self.dialled {
+                    Some(address) => tls.dial(address)?,
+                    None => tls.accept(false)?,
+                };
+                session.take_in(&self.parking.swap(Parked::default()).ahead)?;
+                self.parking.swap(Parked {
+                    session: Some(session),
+                    ahead: Vec::new(),
+                });
+                self.has_tls.set(true);
+            }
             let wire = self.wire()?;
             wire.stream.handshake().await?;
             match self.dialled {
@@ -184,9 +198,9 @@ impl TcpWire {
             .await?;
         let length =
             u32::from_le_bytes(*buffer.first_chunk().expect("it was just filled")) as usize;
-        if length > max_bytes && buffer.starts_with(&[22, 3]) {
+        if length > max_bytes && buffer.starts_with(TLS_HANDSHAKE) {
             return Err(garbage(
-                "it speaks TLS; give --cluster-tls-ca to every node or to none",
+                "it speaks TLS; give --cluster-tls-ca to every node, with --cluster-optional tls until all have it",
             ));
         } else if length > max_bytes {
             return Err(garbage(format!(
@@ -196,6 +210,16 @@ impl TcpWire {
         let end = LENGTH_BYTES + length;
         self.fill(&mut buffer, end, end).await?;
         Ok((buffer, end))
+    }
+
+    /// What it reads is still to be received.
+    pub async fn starts_with_tls(&self) -> io::Result<bool> {
+        let mut buffer = self.ahead.take();
+        self.fill(&mut buffer, TLS_HANDSHAKE.len(), LOOKAHEAD_BYTES)
+            .await?;
+        let is_tls = buffer.starts_with(TLS_HANDSHAKE);
+        self.ahead.set(buffer);
+        Ok(is_tls)
     }
 
     /// The next frame, which is still to be received.

@@ -41,6 +41,15 @@ impl TlsSession {
         })
     }
 
+    /// For what was read from the socket before the handshake started.
+    pub fn take_in(&mut self, mut ciphertext: &[u8]) -> io::Result<()> {
+        while !ciphertext.is_empty() && self.connection.read_tls(&mut ciphertext)? > 0 {
+            (self.connection.process_new_packets())
+                .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, explain(&error)))?;
+        }
+        Ok(())
+    }
+
     /// Reads the socket once. Gives `take` up to `room` bytes, and returns how many.
     fn poll_decrypt(
         &mut self,

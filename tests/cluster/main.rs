@@ -21,6 +21,7 @@ mod refusals;
 mod replication;
 mod restores;
 mod retention;
+mod rotation;
 mod security;
 #[path = "../broker/support/mod.rs"]
 mod support;

@@ -15,6 +15,7 @@ use crate::harness::*;
 use crate::load::Load;
 use crate::namespace;
 use crate::refusals::{assert_refused, greeting};
+use crate::rotation::{assert_kept_out, exceptions, roll};
 use crate::support::*;
 
 const HOST: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
@@ -203,5 +204,38 @@ fn a_lone_node_with_acls_secures_the_port_that_it_opens_to_grow() {
         }
         cluster.start(&[2, 3]);
         cluster.wait_for_voters(&ALL);
+    });
+}
+
+#[test]
+#[ignore = "needs user namespaces and `ip`"]
+fn a_generated_secret_gives_way_to_the_operators_one_node_at_a_time() {
+    in_namespace(|mut cluster| {
+        cluster.start(&ALL);
+        cluster.wait_for_voters(&ALL);
+        let (id, load) = (cluster_id(&cluster), Load::start(&cluster));
+        cluster.stop(1);
+        cluster.node(1).flags.extend(ACLS.map(String::from));
+        cluster.start(&[1]);
+        wait_until("every port to be secured", || {
+            ALL.iter().all(|&node| is_secured(&cluster, node, &id))
+        });
+        cluster.settle(crate::load::TOPIC);
+
+        let generated = copy_secret(cluster.node(1));
+        let own = generated.with_file_name("own");
+        fs::write(&own, "a secret of enough bytes").unwrap();
+        let flag = |name, file: &PathBuf| format!("--cluster-{name}={}", file.display());
+        let both = [flag("secret", &own), flag("previous-secret", &generated)];
+        roll(&mut cluster, &load, &both);
+        assert_eq!(exceptions(&cluster), [0.0, 3.0, 0.0]);
+        roll(&mut cluster, &load, &both[..1]);
+        assert_eq!(exceptions(&cluster), [0.0; 3]);
+        assert_kept_out(
+            &cluster,
+            &[flag("secret", &generated)],
+            "it has another secret",
+        );
+        load.finish_and_check(&cluster);
     });
 }
