@@ -8,6 +8,36 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The node does not answer scrapes.
+      - alert: RinglaneNoController
+        expr: max by (instance) (ringlane_has_controller) == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: The node hears from no controller. It is cut off, or most voters are down. See docs/cluster.md.
+      - alert: RinglaneLeaderlessPartitions
+        expr: max by (job) (ringlane_leaderless_partitions) > 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: Partitions have no leader, so they take no reads or writes. Start the nodes that hold them.
+      - alert: RinglaneDiskStalled
+        expr: max by (instance) (ringlane_disk_stalled) > 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: The node's disk or one of its shards makes no progress. Read the kernel's log.
+      - alert: RinglaneNodeFenced
+        expr: max by (job) (ringlane_fenced_nodes and on (instance) ringlane_has_controller == 1) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A node has no session with the controller. ringlane cluster describe names it.
+      - alert: RinglaneNodeUnreachable
+        expr: max by (job) (ringlane_unreachable_nodes) > 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: A running node cannot be dialled by others, or cannot dial them. ringlane cluster describe names it.
       - alert: RinglaneOfflinePartitions
         expr: sum by (instance) (ringlane_offline_partitions) > 0
         for: 1m
@@ -39,7 +69,7 @@ groups:
         annotations:
           summary: A replica has been out of sync for ten minutes.
       - alert: RinglaneDiskFull
-        expr: min by (instance) (ringlane_disk_spare_bytes) < 256 * 1024 * 1024
+        expr: min by (instance) (ringlane_disk_spare_bytes) < 256 * 1024 * 1024 or max by (instance) (ringlane_disk_full) > 0
         for: 1m
         labels: {severity: critical}
         annotations:

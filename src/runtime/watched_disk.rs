@@ -15,12 +15,18 @@ use super::{AlignedBuf, DirEntry, Disk, File, Flush, Io, Open, now};
 /// A longer write goes in steps of this, so that a disk of a few MB/s is seen to move every second.
 const STEP_BYTES: usize = 4 << 20;
 
+/// A disk that moves this much is working through a queue. One that only finishes a small write now
+/// and then, each after a long wait, is not.
+const HEADWAY_BYTES: usize = 256 << 10;
+
 /// Of one kind of operation.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Progress {
     /// When the oldest unfinished one began.
     pub waiting_since: Option<Instant>,
     pub last_success: Option<Instant>,
+    /// When it last finished [`HEADWAY_BYTES`] more.
+    pub last_headway: Option<Instant>,
 }
 
 /// They are kept apart because a frozen filesystem still reads.
@@ -34,6 +40,8 @@ pub struct DiskProgress {
 struct Operations {
     started: Slab<Instant>,
     last_success: Option<Instant>,
+    last_headway: Option<Instant>,
+    bytes_since_headway: usize,
 }
 
 /// Only its own thread and an occasional reader take the lock.
@@ -53,10 +61,16 @@ impl Tracker {
         self.0.lock().expect("no panic happens under this lock")
     }
 
-    async fn track<T>(&self, operation: Io<'_, T>) -> io::Result<T> {
+    async fn track<T>(&self, bytes: usize, operation: Io<'_, T>) -> io::Result<T> {
         let _unfinished = Unfinished(self, self.operations().started.insert(now()));
         let output = operation.await?;
-        self.operations().last_success = Some(now());
+        let mut operations = self.operations();
+        operations.last_success = Some(now());
+        operations.bytes_since_headway += bytes;
+        if operations.bytes_since_headway >= HEADWAY_BYTES {
+            (operations.last_headway, operations.bytes_since_headway) = (Some(now()), 0);
+        }
+        drop(operations);
         Ok(output)
     }
 
@@ -65,6 +79,7 @@ impl Tracker {
         Progress {
             waiting_since: operations.started.iter().map(|(_, &at)| at).min(),
             last_success: operations.last_success,
+            last_headway: operations.last_headway,
         }
     }
 }
@@ -92,7 +107,7 @@ impl DiskActivity {
     }
 
     fn write<'a, T: 'a>(&'a self, operation: Io<'a, T>) -> Io<'a, T> {
-        Box::pin(self.writes.track(operation))
+        Box::pin(self.writes.track(0, operation))
     }
 }
 
@@ -109,7 +124,7 @@ impl Disk for WatchedDisk {
                 Open::OrCreate | Open::Empty => &self.activity.writes,
             };
             Ok(Rc::new(WatchedFile {
-                file: tracker.track(self.disk.open(path, how)).await?,
+                file: tracker.track(0, self.disk.open(path, how)).await?,
                 activity: self.activity.clone(),
             }) as Rc<dyn File>)
         })
@@ -164,9 +179,10 @@ impl WatchedFile {
                 step.push(block);
             }
             step.extend(blocks.peek_mut().map(|block| block.split_to(room)));
+            let bytes = step.iter().map(Bytes::len).sum();
             let write = self.file.write(position, step, Flush::Later);
-            self.activity.writes.track(write).await?;
-            position += STEP_BYTES as u64;
+            self.activity.writes.track(bytes, write).await?;
+            position += bytes as u64;
         }
         match flush {
             Flush::Now => self.sync().await,
@@ -178,15 +194,17 @@ impl WatchedFile {
 impl File for WatchedFile {
     fn read(&self, position: u64, len: usize, buffer: AlignedBuf) -> Io<'_, AlignedBuf> {
         let read = self.file.read(position, len, buffer);
-        Box::pin(self.activity.reads.track(read))
+        Box::pin(self.activity.reads.track(len, read))
     }
 
     fn write(&self, position: u64, blocks: Vec<Bytes>, flush: Flush) -> Io<'_, ()> {
-        if blocks.iter().map(Bytes::len).sum::<usize>() > STEP_BYTES {
-            return Box::pin(self.write_in_steps(position, blocks, flush));
+        match blocks.iter().map(Bytes::len).sum() {
+            bytes @ ..=STEP_BYTES => {
+                let write = self.file.write(position, blocks, flush);
+                Box::pin(self.activity.writes.track(bytes, write))
+            }
+            _ => Box::pin(self.write_in_steps(position, blocks, flush)),
         }
-        self.activity
-            .write(self.file.write(position, blocks, flush))
     }
 
     fn sync(&self) -> Io<'_, ()> {

@@ -129,7 +129,7 @@ impl Shard {
         let ready = self.review_host::<M>(partition).and_then(|host| {
             host.coordinator.borrow().as_ref().map_err(|code| *code)?;
             let can_write = || {
-                host.store.spare_bytes_with_reserve() >= 0
+                host.store.spare_bytes_for_own_records() >= 0
                     && host.replica.partition.borrow().can_commit()
             };
             if M::needs_disk_space(&call) && !can_write() {

@@ -175,7 +175,7 @@ impl Shard {
         }
         if !replica.partition.borrow().can_commit() {
             return Err(ErrorCode::NOT_ENOUGH_REPLICAS);
-        } else if store.spare_bytes_with_reserve() < 0 {
+        } else if store.spare_bytes_for_own_records() < 0 {
             return Err(ErrorCode::KAFKA_STORAGE_ERROR);
         }
         let time = self.time();

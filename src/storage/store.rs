@@ -281,7 +281,12 @@ impl<S: Derived> Store<S> {
         })
     }
 
-    /// As [`Self::spare_bytes`], for the broker's own records and for compaction, which go on for longer.
+    /// As [`Self::spare_bytes`], for offset commits and transactions' records, which go on longest.
+    pub fn spare_bytes_for_own_records(&self) -> i64 {
+        self.spare_bytes() + self.space.reserve_for_own_records()
+    }
+
+    /// As [`Self::spare_bytes`], for compaction and repairs, which go on for longer.
     pub fn spare_bytes_with_reserve(&self) -> i64 {
         self.spare_bytes() + RESERVE_BYTES / 2
     }

@@ -23,5 +23,6 @@ mod restores;
 mod retention;
 mod rotation;
 mod security;
+mod sickness;
 #[path = "../broker/support/mod.rs"]
 mod support;

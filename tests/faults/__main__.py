@@ -1,4 +1,4 @@
-"""python -m faults calm|storm|soak|upgrade --binary FILE --seconds N [--seed N] [--released FILE]"""
+"""python -m faults calm|storm|freezes|sickness|soak|upgrade --binary FILE --seconds N [--seed N] [--released FILE]"""
 
 import argparse
 import logging
@@ -14,24 +14,28 @@ from pathlib import Path
 
 from . import soak
 from .clients import PARTITIONS, TOPICS, Clients
-from .cluster import Cluster
+from .cluster import BrokenError, Cluster
+from .disks import Disk, LoopDisk
 from .history import anomalies
 from .nemesis import Nemesis
-from .upgrade import BrokenError, Upgrade
+from .sickness import Sicknesses
+from .upgrade import Upgrade
 
-_UNSHARE = ["unshare", "--user", "--map-root-user", "--net", "--mount"]
+# The modes that run in namespaces, each with its kind of disk.
+_DISKS = {"upgrade": Disk, "storm": LoopDisk, "freezes": LoopDisk, "sickness": LoopDisk}
 # Short, so that segments roll, and clients and followers are given up on within a fault.
 _SETTINGS = ["log.segment.bytes=200000", "replica.lag.time.max.ms=4000", "offsets.topic.num.partitions=4"]
 
 
-def _isolate() -> None:
+def _isolate(needs_root: bool) -> None:
     """Starts this program again in namespaces of its own, or fails."""
+    unshare = ["unshare", "--net", "--mount", *([] if needs_root else ["--user", "--map-root-user"])]
     trial = "mount -t tmpfs none /run && dd if=/dev/zero of=/run/probe bs=4096 count=1 oflag=direct status=none"
     trial += " && ip netns add n && ip link add type veth && ip link add type bridge && nft list ruleset"
-    tried = subprocess.run([*_UNSHARE, "sh", "-c", trial], capture_output=True, text=True, check=False)
+    tried = subprocess.run([*unshare, "sh", "-c", trial], capture_output=True, text=True, check=False)
     if tried.returncode == 0:
-        os.execvp("unshare", [*_UNSHARE, sys.executable, "-u", "-m", "faults", *sys.argv[1:], "--isolated"])
-    needs = "namespaces, ip, nft, and direct I/O on tmpfs (Linux 6.6)"
+        os.execvp("unshare", [*unshare, sys.executable, "-u", "-m", "faults", *sys.argv[1:], "--isolated"])
+    needs = f"{'root, ' if needs_root else ''}namespaces, ip, nft, and direct I/O on tmpfs (Linux 6.6)"
     sys.exit(f"This part cannot run here. It needs {needs}: {tried.stderr.strip()}")
 
 
@@ -39,15 +43,15 @@ def _drive(cluster: Cluster, nemesis: Nemesis, arguments: argparse.Namespace) ->
     seconds, is_calm = arguments.seconds, arguments.mode == "calm"
     for topic in TOPICS:
         cluster.ask(f"topic create {topic} --partitions={PARTITIONS}")
-    clients = Clients(cluster)
+    clients = Clients(cluster, is_hasty=arguments.mode not in ("freezes", "sickness"))
     if is_calm:
         time.sleep(seconds)
     elif arguments.mode == "upgrade":
-        try:
-            Upgrade(cluster, clients, arguments.released, seconds, arguments.seed).run()
-        except BrokenError as error:
-            yield str(error)
-            return
+        Upgrade(cluster, clients, arguments.released, seconds, arguments.seed).run()
+    elif arguments.mode == "freezes":
+        nemesis.freeze_disks(seconds)
+    elif arguments.mode == "sickness":
+        Sicknesses(cluster, nemesis, waits_for_firing=not arguments.pending).run(arguments.only)
     else:
         nemesis.rage(seconds)
     if not nemesis.restore():
@@ -66,24 +70,27 @@ def _drive(cluster: Cluster, nemesis: Nemesis, arguments: argparse.Namespace) ->
 
 def main() -> int:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("mode", choices=["calm", "storm", "soak", "upgrade"])
+    parser.add_argument("mode", choices=["calm", "storm", "freezes", "sickness", "soak", "upgrade"])
     parser.add_argument("--binary", type=Path, required=True)
-    parser.add_argument("--seconds", type=int, required=True, help="in an upgrade, for each step")
+    parser.add_argument("--seconds", type=int, default=10, help="in an upgrade, for each step")
     parser.add_argument("--released", type=Path, help="the binary that an upgrade starts from")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--pending", action="store_true", help="in sickness, an alert need not have fired yet")
+    parser.add_argument("--only", nargs="+", default=[], help="in sickness, these cases")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if (arguments.mode == "upgrade") != bool(arguments.released):
         parser.error("--released goes with upgrade")
-    if arguments.mode in ("storm", "upgrade") and not arguments.isolated:
-        _isolate()
+    disk = _DISKS.get(arguments.mode)
+    if disk and not arguments.isolated:
+        _isolate(needs_root=disk is LoopDisk)
 
-    root = Path(__file__).parents[2] / "target/faults" / arguments.mode
+    root = Path(__file__).parents[2] / f"target/faults/{arguments.mode}-{arguments.seed}"
     shutil.rmtree(root, ignore_errors=True)
     root.mkdir(parents=True)
     logging.basicConfig(filename=root / "clients.log", level=logging.DEBUG, format="%(asctime)s %(message)s")
-    settings = soak.SETTINGS if arguments.mode == "soak" else _SETTINGS
-    with closing(Cluster(arguments.binary.resolve(), root, arguments.isolated, settings)) as cluster:
+    settings = {"soak": soak.SETTINGS, "freezes": [], "sickness": []}.get(arguments.mode, _SETTINGS)
+    with closing(Cluster(arguments.binary.resolve(), root, disk, settings)) as cluster:
         if arguments.released:
             cluster.require_logins()
             for node in cluster.nodes:
@@ -94,7 +101,10 @@ def main() -> int:
         elif arguments.mode == "soak":
             broken = list(soak.soak(cluster, arguments.seconds))
         else:
-            broken = list(islice(_drive(cluster, nemesis, arguments), 20))
+            try:
+                broken = list(islice(_drive(cluster, nemesis, arguments), 20))
+            except BrokenError as error:
+                broken = [str(error)]
     for problem in broken:
         print("BROKEN:", problem)
     if broken:

@@ -26,17 +26,19 @@ def _seen(message: Message) -> Seen:
 
 
 class Clients:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, is_hasty: bool = True) -> None:
         self.history = History()
         self.transaction_errors: list[str] = []
         self._settings: dict[str, Any] = {
             **cluster.client_settings,
             "bootstrap.servers": cluster.bootstrap,
             "logger": logging.getLogger("clients"),
-            # So that requests time out, and are sent again, within the length of a fault.
-            "socket.timeout.ms": 4000,
-            "topic.metadata.refresh.interval.ms": 3000,
         }
+        self._producer_settings: dict[str, Any] = {"enable.idempotence": True, "message.timeout.ms": 0}
+        if is_hasty:
+            # So that requests time out, and are sent again, within the length of a fault.
+            self._settings |= {"socket.timeout.ms": 4000, "topic.metadata.refresh.interval.ms": 3000}
+            self._producer_settings["request.timeout.ms"] = 3000
         self._last_round, self._done = threading.Event(), threading.Event()
         self._writers = [self._spawn(self._produce, "plain-1"), self._spawn(self._produce, "plain-2")]
         self._writers.append(self._spawn(self._transact, "transactor"))
@@ -70,9 +72,8 @@ class Clients:
         )
 
     def _produce(self, name: str) -> None:
-        settings = {"enable.idempotence": True, "message.timeout.ms": 0, "request.timeout.ms": 3000}
         # The log then shows each new epoch, under which librdkafka may write a record again.
-        producer = Producer(self._settings | settings | {"debug": "eos"})
+        producer = Producer(self._settings | self._producer_settings | {"debug": "eos"})
         for number in itertools.count():
             self._send(producer, "plain", f"{name} {number}")
             producer.poll(0)

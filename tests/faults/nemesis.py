@@ -6,17 +6,20 @@ import shutil
 import signal
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing
 
+from .availability import BOUND_S, Availability
 from .cluster import Cluster, Node, wait_for
 
-_FAULTS = ["kill", "kill all", "pause", "damage", "wipe", "isolate", "one-way partition", "packet loss", "full disk"]
-_DECK = [*_FAULTS, "heal", "heal", "heal"]
+# With only one of these, on one node, every partition must go on.
+_SICKNESSES = ["hung disk", "slow disk", "full disk", "isolate", "one-way partition", "unreachable", "cannot dial"]
+_FAULTS = ["kill", "kill all", "pause", "damage", "wipe", "packet loss", "one sick node", *_SICKNESSES]
+_DECK = [*_FAULTS, "one sick node", *["heal"] * 5]
 
 
 class Nemesis:
     def __init__(self, cluster: Cluster, seed: int) -> None:
-        self._cluster, self._random = cluster, random.Random(seed)
+        self._cluster, self.seed, self._random = cluster, seed, random.Random(seed)
         self.tried: Counter[str] = Counter()
         # Nodes that ended by themselves, and clusters that did not mend.
         self.failures: list[str] = []
@@ -47,16 +50,24 @@ class Nemesis:
             case "pause":
                 node.signal(signal.SIGSTOP)
             case "isolate":
-                others = [each for each in self._cluster.nodes if each is not node]
-                node.drop_packets(*(f"ip saddr {each.host}" for each in others))
-                for each in others:
-                    each.drop_packets(f"ip saddr {node.host}")
+                self._cluster.isolate(node)
+            case "unreachable":
+                self._cluster.block_dials([it for it in self._cluster.nodes if it is not node], [node])
+            case "cannot dial":
+                self._cluster.block_dials([node], [it for it in self._cluster.nodes if it is not node])
+            case "hung disk":
+                node.loop_disk().freeze()
+            case "slow disk":
+                if node.process:
+                    node.loop_disk().throttle(node.process.pid, self._random.choice([2, 10]) << 20)
+            case "one sick node":
+                self._check_availability(self._random.choice(_SICKNESSES), node, other)
             case "one-way partition":
                 node.drop_packets(f"ip saddr {other.host}")
             case "packet loss":
                 node.drop_packets("numgen random mod 100 < 20")
             case "full disk":
-                if not wait_for(lambda: self._fill_disk(node)):
+                if not wait_for(node.disk.fill):
                     self.failures.append(f"the disk of node {node.number} could not be filled")
             case "damage" | "wipe":
                 if not self._restore_or_note(f"before a {fault}"):
@@ -76,11 +87,31 @@ class Nemesis:
             self.failures.append(f"the cluster did not become whole {when}")
         return is_whole
 
-    def _fill_disk(self, node: Node) -> bool:
-        """The node may take or free space meanwhile, so one try may not do."""
-        with suppress(OSError), (node.disk / "ballast").open("ab") as ballast:
-            os.posix_fallocate(ballast.fileno(), ballast.tell(), shutil.disk_usage(node.disk).free)
-        return shutil.disk_usage(node.disk).free == 0
+    def _check_availability(self, sickness: str, node: Node, other: Node) -> None:
+        if not self._restore_or_note(f"before a lone {sickness}"):
+            return
+        with closing(Availability(self._cluster)) as clients:
+            if not wait_for(clients.is_flowing):
+                self.failures.append("new clients got nowhere on a whole cluster")
+                return
+            self._strike(sickness, node, other)
+            silence, what = clients.watch(at_least_s=8)
+            if silence >= BOUND_S:
+                self.failures.append(f"with only {sickness!r} on node {node.number}, no {what} for {silence:.1f} s")
+            self.heal()
+
+    def freeze_disks(self, seconds: float) -> None:
+        """Each disk hangs now and then, for less than a session or for more, and sometimes beside another."""
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            disk = self._random.choice(self._cluster.nodes).loop_disk()
+            disk.freeze()
+            self.tried["hung disk"] += 1
+            time.sleep(self._random.choice([0.3, 1.5, 3, 4, 6]) * self._random.uniform(0.8, 1.2))
+            for node in self._cluster.nodes:
+                if self._random.random() < 0.75:
+                    node.disk.unblock()
+            time.sleep(self._random.uniform(0, 1.5))
 
     def _flip_a_bit(self, node: Node) -> None:
         parts = ("logs", "shards-1", "controller", "metadata-copy")
@@ -105,7 +136,7 @@ class Nemesis:
         for node in self._cluster.nodes:
             if self._cluster.isolated:
                 node.drop_packets()
-            (node.disk / "ballast").unlink(missing_ok=True)
+                node.disk.cure()
             node.signal(signal.SIGCONT)
             node.start()
 

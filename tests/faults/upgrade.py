@@ -12,18 +12,9 @@ import time
 from pathlib import Path
 
 from .clients import Clients
-from .cluster import OWN_HOST, PATIENCE_S, Cluster, Node, wait_for
+from .cluster import OWN_HOST, PATIENCE_S, BrokenError, Cluster, Node, expect, wait_for
 
 OLD, NEW = 1, 2
-
-
-class BrokenError(Exception):
-    """The steps after this one would prove nothing."""
-
-
-def _expect(holds: object, problem: str) -> None:
-    if not holds:
-        raise BrokenError(problem)
 
 
 def _stored_format(node: Node) -> int:
@@ -80,7 +71,7 @@ class Upgrade:
         if self._random.random() < 0.25:
             node.kill()
         else:
-            _expect(node.stop() == 0, f"node {node.number} did not stop cleanly")
+            expect(node.stop() == 0, f"node {node.number} did not stop cleanly")
 
     def _start(self, node: Node, binary: Path, version: int) -> None:
         print(f"node {node.number} starts the {'new' if binary == self._new else 'old'} release")
@@ -91,12 +82,12 @@ class Upgrade:
             self._check_running()
             return " ready " in node.said_since_start() and self._cluster.is_whole()
 
-        _expect(wait_for(is_back), f"the cluster did not become whole with node {node.number}")
+        expect(wait_for(is_back), f"the cluster did not become whole with node {node.number}")
         self._carry_load(version)
 
     def _check_running(self) -> None:
         for node in self._cluster.nodes:
-            _expect(not node.process or node.process.poll() is None, f"node {node.number} exited: {node.last_words()}")
+            expect(not node.process or node.process.poll() is None, f"node {node.number} exited: {node.last_words()}")
 
     def _carry_load(self, version: int) -> None:
         """Every kind of client must get on, and every node then be at this version."""
@@ -107,10 +98,10 @@ class Upgrade:
             self._check_running()
             return [name for name, count in self._clients.progress().items() if count == before[name]]
 
-        _expect(wait_for(lambda: not idle()), f"these clients stopped: {idle()}")
+        expect(wait_for(lambda: not idle()), f"these clients stopped: {idle()}")
         if version == NEW:
             wait_for(lambda: self._versions() == {NEW})
-        _expect(self._versions() == {version}, f"the nodes show the versions {self._versions()}, and not {version}")
+        expect(self._versions() == {version}, f"the nodes show the versions {self._versions()}, and not {version}")
 
     def _versions(self) -> set[int]:
         upgraded = [node for node in self._cluster.nodes if node.process and node.binary == self._new]
@@ -126,23 +117,23 @@ class Upgrade:
         except subprocess.TimeoutExpired:
             raise BrokenError(f"a node kept running that should have been refused with {cause!r}") from None
         said = done.stderr.rstrip().rpartition("\n")[2]
-        _expect(done.returncode == 1 and cause in said, f"a node should have been refused with {cause!r}: {said}")
+        expect(done.returncode == 1 and cause in said, f"a node should have been refused with {cause!r}: {said}")
 
     def _check_secured(self) -> None:
         print("newcomers are refused without the generated secret, or with the old release")
         files = [node.data / "cluster.secret" for node in self._cluster.nodes]
-        _expect(wait_for(lambda: all(file.exists() for file in files)), "the cluster generated no secret")
+        expect(wait_for(lambda: all(file.exists() for file in files)), "the cluster generated no secret")
         flags = ["--node-id=4", f"--voters={self._cluster.voters}", "--shards=1", "--memory=32MiB"]
         root = self._cluster.root
         self._expect_refusal(self._new, [*flags, f"--data-dir={root / 'stranger'}"], "--cluster-secret")
         flags += [f"--data-dir={root / 'latecomer'}", f"--cluster-secret={files[0]}"]
         self._expect_refusal(self._old, flags, f"the cluster is at version {NEW}")
         described = self._cluster.ask("cluster describe")
-        _expect(len(described["brokers"]) == 3, "a refused node was registered")
-        _expect(described["cluster_version"] == NEW, "`cluster describe` does not show the version")
+        expect(len(described["brokers"]) == 3, "a refused node was registered")
+        expect(described["cluster_version"] == NEW, "`cluster describe` does not show the version")
 
     def _check_no_way_back(self, node: Node) -> None:
         print(f"the old release refuses the directory of node {node.number}")
         before = _contents(node.data)
         self._expect_refusal(self._old, [*node.flags, f"--data-dir={node.data}"], f"is in format {NEW}")
-        _expect(_contents(node.data) == before, "the old release changed a directory that it refused")
+        expect(_contents(node.data) == before, "the old release changed a directory that it refused")

@@ -1,4 +1,5 @@
-//! Tells a disk that is stuck from one that is only busy. A busy one finishes something every so often.
+//! Tells a disk that is stuck from one that is only busy. A busy one keeps its writes waiting too, but
+//! moves data all the while.
 
 use std::time::{Duration, Instant};
 
@@ -23,8 +24,8 @@ impl Sample {
         let of_kinds = kinds.into_iter().filter_map(|kind| {
             let all = || self.disks.iter().map(kind);
             let oldest = all().filter_map(|it| it.waiting_since).min()?;
-            let last_success = all().filter_map(|it| it.last_success).max();
-            Some(last_success.map_or(oldest, |at| at.clamp(oldest, oldest + LONGEST_WAIT)))
+            let headway = all().filter_map(|it| it.last_headway).max();
+            Some(headway.map_or(oldest, |at| at.clamp(oldest, oldest + LONGEST_WAIT)))
         });
         let blocked = self.blocked_since.iter().map(|&since| since + LONGEST_WAIT);
         of_kinds.chain(blocked).min()
@@ -34,7 +35,7 @@ impl Sample {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pace {
     Moving,
-    /// Nothing has finished since the last heartbeat.
+    /// It has waited since before the last heartbeat, with no headway.
     Waiting,
     /// For a whole session.
     Stalled,
@@ -74,14 +75,15 @@ mod tests {
 
     const SESSION: Duration = Duration::from_secs(3);
 
-    /// The pace at each half second, for writes that are `(waiting since, last success)` in ms.
+    /// The pace at each half second, for writes that are `(waiting since, last headway)` in ms.
     fn paces(steps: u64, writes: impl Fn(u64) -> Vec<(Option<u64>, u64)>) -> Vec<Pace> {
         let (start, mut detector) = (Instant::now(), StallDetector::default());
         let at = |ms| start + Duration::from_millis(ms);
         let disk = |(waiting, last): (Option<u64>, u64)| DiskProgress {
             writes: Progress {
                 waiting_since: waiting.map(at),
-                last_success: Some(at(last)),
+                last_headway: Some(at(last)),
+                last_success: None,
             },
             ..Default::default()
         };

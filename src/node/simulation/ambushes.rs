@@ -9,7 +9,7 @@ use super::cluster::{Cluster, Node, eventually};
 use super::history::History;
 use super::retries::Retries;
 use super::workload::{append_once, batch, create_topic, dated_batch, pause};
-use super::{faults, records, retries, rot, simulate};
+use super::{faults, records, retries, rot, try_seeds};
 use crate::protocol::batch::Producer;
 use crate::protocol::messages::{CreatableTopic, CreateTopicsRequest, MetadataRequest};
 use crate::runtime::{inbox, sim, sleep, wall_ms};
@@ -374,12 +374,6 @@ async fn a_follower_starts_anew_and_leads() {
         client.produce(TOPIC, 0, -1, sent.clone()?).await.ok()
     };
     assert_eq!(eventually("a retry to be answered", retry).await, 0);
-}
-
-/// `SEED_OFFSET` chooses the first seed.
-fn try_seeds<F: Future<Output = ()> + 'static>(count: u64, ambush: fn() -> F) {
-    let first = std::env::var("SEED_OFFSET").map_or(0u64, |text| text.parse().unwrap());
-    (0..count).for_each(|it| simulate(first.wrapping_add(it), ambush()));
 }
 
 #[test]

@@ -8,9 +8,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::client::Client;
-use super::clocks;
 use super::network::Net;
 use super::rot::Rot;
+use super::{clocks, sickness};
 use crate::cluster::Endpoint;
 use crate::node::Failure;
 use crate::node::life::{Life, Plan};
@@ -23,9 +23,11 @@ use crate::runtime::{Disk, Postbox, inbox, now, sleep, spawn};
 use crate::shard::{MemoryPlan, Message, Shard};
 use crate::storage::{DataDir, Limits};
 
+type Settings = &'static [(&'static str, &'static str)];
+
 pub const VOTERS: i32 = 3;
 /// Small and short, so that logs roll, are compacted and fall out of the cache.
-const SETTINGS: &[(&str, &str)] = &[
+const SETTINGS: Settings = &[
     ("log.retention.check.interval.ms", "1000"),
     ("producer.id.expiration.check.interval.ms", "1000"),
     ("offsets.retention.check.interval.ms", "3000"),
@@ -81,6 +83,8 @@ pub struct Cluster {
     /// Those that any clock has had.
     pub wrong_skews_ms: RefCell<BTreeSet<i64>>,
     shard_bytes: usize,
+    /// In place of the usual ones.
+    settings: Settings,
     nodes: Vec<Rc<Node>>,
 }
 
@@ -98,10 +102,18 @@ pub async fn eventually<T>(what: &str, mut attempt: impl AsyncFnMut() -> Option<
 
 impl Cluster {
     pub async fn found(size: i32) -> Rc<Self> {
-        Self::found_with_memory(size, 64 << 20).await
+        Self::found_with(size, &[]).await
+    }
+
+    pub async fn found_with(size: i32, settings: Settings) -> Rc<Self> {
+        Self::found_as(size, 64 << 20, settings).await
     }
 
     pub async fn found_with_memory(size: i32, shard_bytes: usize) -> Rc<Self> {
+        Self::found_as(size, shard_bytes, &[]).await
+    }
+
+    async fn found_as(size: i32, shard_bytes: usize, settings: Settings) -> Rc<Self> {
         let node = |id| Node {
             id,
             disk: RefCell::new(SimDisk::new(SimDisk::ENDLESS)),
@@ -118,6 +130,7 @@ impl Cluster {
             rot: RefCell::default(),
             wrong_skews_ms: RefCell::default(),
             shard_bytes,
+            settings,
             nodes: (1..=size).map(node).map(Rc::new).collect(),
         });
         // Founding must resume after a crash at any step.
@@ -153,7 +166,7 @@ impl Cluster {
             node_id: Some(node.id),
             listeners: Vec::new(),
             endpoints: vec![Endpoint {
-                host: "host".into(),
+                host: node.id.to_string(),
                 port: 1,
             }],
             peer_address: node.id.to_string(),
@@ -165,6 +178,7 @@ impl Cluster {
                 .collect(),
             overrides: SETTINGS
                 .iter()
+                .chain(self.settings)
                 .copied()
                 .chain([("broker.rack", &*rack)])
                 .collect(),
@@ -279,12 +293,11 @@ impl Cluster {
     /// Ends every fault, and waits until every node agrees that all are in sync and all voters vote.
     pub async fn heal(self: &Rc<Self>) {
         tracing::info!("SIM heal");
-        self.net.state().cuts.clear();
-        self.net.state().mishaps = 0.0;
+        self.net.repair();
+        sickness::cure_disks(self);
         clocks::set_all_right(self);
         for node in self.nodes() {
             self.set_paused(node, false);
-            node.disk.borrow().set_capacity(SimDisk::ENDLESS);
             node.disk.borrow().set_next_write_fails(false);
         }
         let all_ready = async || {

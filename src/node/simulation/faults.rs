@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::cluster::{Cluster, Node};
+use super::sickness::{self, Sickness};
 use super::{clocks, rot};
 use crate::runtime::sim::SimDisk;
 use crate::runtime::{now, sleep, spawn};
@@ -28,7 +29,7 @@ pub async fn rage(cluster: &Rc<Cluster>, length: Duration) {
     let (end, mut may_damage) = (now() + length, true);
     while now() < end {
         let (node, other) = (cluster.any(), cluster.any());
-        let fault = fastrand::u8(..28);
+        let fault = fastrand::u8(..32);
         tracing::info!(fault, node = node.id, other = other.id, "SIM fault");
         match fault {
             0 => cluster.kill(node),
@@ -67,10 +68,7 @@ pub async fn rage(cluster: &Rc<Cluster>, length: Duration) {
                     cluster.start(node);
                 }
             }
-            12 | 13 => {
-                cluster.net.state().cuts.clear();
-                cluster.net.state().mishaps = 0.0;
-            }
+            12 | 13 => cluster.net.repair(),
             14 => cluster.fail_next_write(node),
             15 => {
                 // Either the broker sees it coming, or another program takes the last byte.
@@ -79,12 +77,11 @@ pub async fn rage(cluster: &Rc<Cluster>, length: Duration) {
                     disk.used_bytes() + [0, 100_000, 9_000_000][fastrand::usize(..3)],
                 );
             }
-            16 => cluster
-                .nodes()
-                .for_each(|node| node.disk.borrow().set_capacity(SimDisk::ENDLESS)),
+            16 | 25 => sickness::cure_disks(cluster),
             17 | 18 => clocks::set_wrong(cluster, node),
             19 | 20 => rot::damage_replicas(cluster),
             21 => fill_memory(cluster, node),
+            22..=24 => Sickness::any().strike(cluster, node),
             _ => cluster
                 .nodes()
                 .filter(|_| fastrand::u8(..4) > 0)

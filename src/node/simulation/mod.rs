@@ -14,6 +14,7 @@ mod records;
 mod retention;
 mod retries;
 mod rot;
+mod sickness;
 mod table;
 mod topics;
 mod transactions;
@@ -40,6 +41,12 @@ fn simulate(seed: u64, scenario: impl Future<Output = ()> + 'static) {
         .with_ansi(false)
         .with_test_writer();
     tracing::subscriber::with_default(log.finish(), || sim::run(seed, scenario));
+}
+
+/// `SEED_OFFSET` chooses the first seed.
+fn try_seeds<F: Future<Output = ()> + 'static>(count: u64, scenario: fn() -> F) {
+    let first = std::env::var("SEED_OFFSET").map_or(0u64, |text| text.parse().unwrap());
+    (0..count).for_each(|it| simulate(first.wrapping_add(it), scenario()));
 }
 
 async fn storm(faults: impl AsyncFnOnce(&Rc<Cluster>)) -> Rc<History> {

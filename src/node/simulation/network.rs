@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -20,6 +21,8 @@ pub struct State {
     pub ports: BTreeMap<i32, Postbox<Box<dyn Socket>>>,
     /// Nothing gets from the first host to the second.
     pub cuts: BTreeSet<(i32, i32)>,
+    /// The first host cannot open connections to the second.
+    blocked_dials: BTreeSet<(i32, i32)>,
     /// The chance of each kind of mishap, for each frame.
     pub mishaps: f64,
     /// How many requests and responses have been kept, to arrive a second time.
@@ -51,6 +54,24 @@ impl Net {
             .for_each(|end| end.close());
     }
 
+    /// As a firewall does, which may let the open connections go on, or else drops their packets too.
+    pub fn block_dials(&self, pairs: impl Iterator<Item = (i32, i32)>) {
+        let (state, keeps_open_ones) = (&mut *self.state(), fastrand::bool());
+        state.blocked_dials.extend(pairs);
+        for end in state.ends.iter().filter_map(Weak::upgrade) {
+            let is_dropped = !keeps_open_ones && state.blocked_dials.contains(&end.dialled);
+            end.is_dropped.fetch_or(is_dropped, Relaxed);
+        }
+    }
+
+    pub fn repair(&self) {
+        let state = &mut *self.state();
+        (state.cuts, state.blocked_dials, state.mishaps) = Default::default();
+        for end in state.ends.iter().filter_map(Weak::upgrade) {
+            end.is_dropped.store(false, Relaxed);
+        }
+    }
+
     fn is_cut(&self, from: i32, to: i32) -> bool {
         self.state().cuts.contains(&(from, to))
     }
@@ -65,8 +86,11 @@ struct Host(Net, i32);
 impl Network for Host {
     fn connect<'a>(&'a self, address: &'a str) -> Io<'a, Box<dyn Socket>> {
         Box::pin(async move {
-            let (Self(net, from), to) = (self, address.parse().map_err(io::Error::other)?);
-            if net.is_cut(*from, to) || net.is_cut(to, *from) {
+            // A host's port for clients is tried only to see whether it is open.
+            let host = address.strip_suffix(":1").unwrap_or(address);
+            let (Self(net, from), to) = (self, host.parse().map_err(io::Error::other)?);
+            let is_blocked = net.state().blocked_dials.contains(&(*from, to));
+            if is_blocked || net.is_cut(*from, to) || net.is_cut(to, *from) {
                 sleep(Duration::from_secs(1)).await;
                 return Err(ErrorKind::TimedOut.into());
             }
@@ -83,6 +107,8 @@ impl Network for Host {
                     net: net.clone(),
                     host,
                     other,
+                    dialled: (*from, to),
+                    is_dropped: AtomicBool::new(false),
                     sender: Mutex::new(Some(sender)),
                     frames,
                     lane: Arc::clone(&lane),
@@ -117,6 +143,9 @@ struct End {
     net: Net,
     host: i32,
     other: i32,
+    /// The caller and the callee.
+    dialled: (i32, i32),
+    is_dropped: AtomicBool,
     sender: Mutex<Option<flume::Sender<(Instant, Bytes)>>>,
     frames: flume::Receiver<(Instant, Bytes)>,
     lane: Arc<Mutex<Option<Lane>>>,
@@ -191,7 +220,7 @@ impl Wire for Arc<End> {
         Box::pin(async move {
             let next = self.frames.recv_async().await;
             let passable = async {
-                while self.net.is_cut(self.other, self.host) {
+                while self.is_dropped.load(Relaxed) || self.net.is_cut(self.other, self.host) {
                     sleep(Duration::from_millis(50)).await;
                 }
             };

@@ -115,7 +115,7 @@ impl Shard {
         let are_markers =
             || batch::batches(batches).all(|it| it.is_ok_and(|it| it.header.is_control()));
         if !self.has_disk_space(store, batches.len())
-            && !((is_internal() || are_markers()) && store.spare_bytes_with_reserve() > 0)
+            && !((is_internal() || are_markers()) && store.spare_bytes_for_own_records() > 0)
         {
             return false;
         }

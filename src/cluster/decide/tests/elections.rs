@@ -10,7 +10,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::cluster::image::settings_change;
-use crate::cluster::{NO_LEADER, Partition};
+use crate::cluster::{Impairment, NO_LEADER, Partition};
 use crate::config::Overrides;
 use crate::partition::{Holding, Leadership};
 use crate::protocol::messages::*;
@@ -259,6 +259,27 @@ impl Model {
         }
     }
 
+    /// Most often it recovers.
+    fn impair(&mut self, id: i32) {
+        let mut is_ill = || self.random.u8(..5) == 0;
+        let impairment = Impairment {
+            is_disk_full: is_ill(),
+            is_unreachable: is_ill(),
+            cannot_dial: is_ill(),
+        };
+        if self.is_present(id) {
+            let before = self.partition();
+            self.round(|draft| draft.set_impairment(id, impairment));
+            let after = self.partition();
+            let is_spared = !after.in_sync.contains(&id) && before.in_sync.contains(&id);
+            assert!(!is_spared || after.can_commit(), "too few are left in sync");
+            self.meet(
+                "an impaired leader gives way",
+                before.leader == id && after.leader != id,
+            );
+        }
+    }
+
     fn kill(&mut self, id: i32) {
         let node = self.node(id);
         (node.session, node.is_heard) = (None, false);
@@ -476,7 +497,7 @@ impl Model {
 
     fn step(&mut self) {
         type Step = (&'static str, usize, fn(&mut Model, i32));
-        const WEIGHTED: [Step; 20] = [
+        const WEIGHTED: [Step; 21] = [
             ("write", 6, |model, _| model.write()),
             ("replicate", 6, |model, _| {
                 (1..=NODES).for_each(|node| model.copy(node))
@@ -492,6 +513,7 @@ impl Model {
             }),
             ("hear", 3, Model::hear),
             ("fence", 5, Model::fence),
+            ("impair", 2, Model::impair),
             ("wipe", 1, Model::wipe),
             ("lose the last write", 3, Model::lose_last_write),
             ("report damage", 1, Model::report_damage),
@@ -519,6 +541,7 @@ impl Model {
         for node in 1..=NODES {
             self.start(node);
             self.hear(node);
+            self.round(|draft| draft.set_impairment(node, Impairment::default()));
         }
         // A change of leader or of replicas can make a follower copy again.
         for _ in 0..3 {
@@ -545,7 +568,7 @@ fn no_election_loses_a_committed_record_and_a_healed_partition_becomes_whole() {
         }
     }
     assert!(
-        met.len() == 6 && met.values().all(|&count| count >= 20),
+        met.len() == 7 && met.values().all(|&count| count >= 20),
         "{met:?}"
     );
 }
