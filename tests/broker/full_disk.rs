@@ -130,6 +130,15 @@ fn a_full_disk_refuses_produces_restarts_and_is_freed_by_deleting() {
     bulk.fill(&mut client);
     assert!(bulk.stored[1].len() * 300_000 > DISK_BYTES / 4);
     assert!(broker.log().contains("the disk is full"));
+    wait_until("the probe", || {
+        broker
+            .get("/healthy")
+            .unwrap()
+            .body
+            .contains("disk is full")
+    });
+    assert!(broker.is_ready());
+    assert_eq!(broker.metrics().sum("ringlane_disk_full"), 1.0);
     bulk.check(&mut client);
     // Consumers must be able to go on, and to note how far they are.
     client.commit("g", "kept", 0, 1);

@@ -1,5 +1,7 @@
 //! What the probes, the gauges and the commands say of a cluster in trouble.
 
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 
 use serde_json::json;
@@ -160,4 +162,56 @@ fn top_and_sizes_add_up_over_the_nodes_and_count_one_copy() {
         cluster.metric("ringlane_topic_produced_bytes_total"),
         size as f64
     );
+}
+
+#[test]
+fn a_node_that_others_cannot_dial_is_counted_and_described() {
+    let (mut cluster, nowhere) = (Cluster::started(&[]), Port::reserve());
+    cluster.add(4);
+    cluster.node(4).set_flag("--cluster-advertise", &nowhere);
+    cluster.start(&[4]);
+    wait_for_gauge(cluster.node(1), "unreachable_nodes", 1.0);
+    wait_for_refusal(cluster.node(4), "/healthy", "other nodes cannot dial it");
+    wait_until("its state", || {
+        cluster.description()["brokers"][3]["unreachable"] == true
+    });
+    cluster.assert_fails("cluster wait --timeout 3s", "other nodes cannot dial it");
+}
+
+/// Freezes the filesystem at the first line of its input, and thaws it when that closes, however the test ends.
+const HOLD_DISK: &str = r#"PATH=$PATH:/usr/sbin; truncate -s 300M disk.img && mkfs.ext4 -q disk.img &&
+    mkdir disk && mount -o loop disk.img disk && echo mounted && read _ && fsfreeze -f disk || exit
+    read _; fsfreeze -u disk"#;
+
+#[test]
+#[ignore = "needs root, for a loop device"]
+fn a_node_whose_disk_hangs_still_answers_and_says_so() {
+    let mut cluster = Cluster::new(&[]);
+    let home = cluster.node(2).home.path().to_owned();
+    let mut holder = clean_command("unshare");
+    holder.args(["--mount", "sh", "-c", HOLD_DISK]);
+    holder.current_dir(&home).process_group(0);
+    let mut holder = (holder.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()).unwrap();
+    let mut said = BufReader::new(holder.stdout.take().unwrap()).lines();
+    assert_eq!(said.next().expect("a mounted disk").unwrap(), "mounted");
+    let enter = ["nsenter", "--mount", "--target", &holder.id().to_string()];
+    cluster.node(2).wrapper = enter.map(String::from).into();
+    cluster.node(2).data_dir = home.join("disk/data");
+    cluster.start(&ALL);
+    cluster.create_on("t", &[&ALL], &[]);
+    wait_until_healthy(cluster.node(2));
+
+    writeln!(holder.stdin.as_ref().unwrap()).unwrap();
+    wait_until("the stall", || {
+        cluster.produce("t", 0, ["a write"]);
+        cluster.node(2).metrics().sum("ringlane_disk_stalled") == 1.0
+    });
+    assert_eq!(cluster.node(2).get("/live").unwrap().status, 200);
+    wait_for_refusal(cluster.node(2), "/ready", "its disk makes no progress");
+    wait_for_refusal(cluster.node(2), "/healthy", "it is fenced");
+    wait_for_gauge(cluster.node(2), "fenced_nodes", 1.0);
+
+    // Waiting closes its input.
+    assert!(holder.wait().unwrap().success());
+    wait_until_healthy(cluster.node(2));
 }
