@@ -25,8 +25,9 @@ pub enum StartError {
     )]
     IoUring(io::Error),
     #[error(
-        "the hard limit on locked memory is {0} bytes, and io_uring needs 512 KiB; raise it with \
-         LimitMEMLOCK=64M in a unit, or --ulimit memlock=67108864 for a container"
+        "the hard limit on locked memory is {0} bytes, and the broker needs 512 KiB; raise it with \
+         LimitMEMLOCK=64M in a unit, --ulimit memlock=67108864 for a container, or \
+         raiseMemlock=true in the Helm chart"
     )]
     Memlock(u64),
     #[error("cannot pin a thread to CPU {0}; choose allowed CPUs with --cpus")]
