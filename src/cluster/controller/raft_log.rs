@@ -571,6 +571,7 @@ mod tests {
 
     use super::*;
     use crate::cluster::controller::encoding::encode_changes;
+    use crate::cluster::decide::founding_of;
     use crate::runtime::sim::{self, SimDisk};
     use crate::schema::cluster::{ChangeT, ProducerIdsT};
 
@@ -645,5 +646,48 @@ mod tests {
                 assert!(least > 1000, "the journals have not been used again");
             });
         }
+    }
+
+    #[test]
+    fn a_refounding_that_is_cut_short_leaves_the_old_log_or_the_new() {
+        const INDEX: u64 = 1 << 40;
+        let outcomes = Rc::new(RefCell::new([0; 2]));
+        for seed in 0..200 {
+            let outcomes = outcomes.clone();
+            sim::run(seed, async move {
+                let disk = SimDisk::new(SimDisk::ENDLESS);
+                let shared: Rc<dyn Disk> = Rc::new(disk.clone());
+                RaftLog::format(shared.clone(), &directory()).await.unwrap();
+                let cut_short = async |process, micros| {
+                    sleep(Duration::from_micros(micros)).await;
+                    sim::kill(process);
+                    disk.process_killed();
+                    disk.power_cut();
+                };
+                let saved = Rc::new(Cell::new(None));
+                let writing = write(shared.clone(), saved.clone(), 0);
+                cut_short(sim::start_process(writing), 300_000).await;
+
+                let (own, mut image) = (shared.clone(), empty());
+                image.index = INDEX;
+                let refounding = async move {
+                    RaftLog::refound(own, &directory(), &image).await.unwrap();
+                };
+                let micros = fastrand::u64(..300_000) >> fastrand::u8(..6);
+                cut_short(sim::start_process(refounding), micros).await;
+
+                let log = RaftLog::open(shared, &directory(), empty()).await.unwrap();
+                let [member, term, _, last_term, last_index] = log.contents.borrow().position();
+                let is_new = last_index == INDEX;
+                assert!(last_index >= saved.get().unwrap_or(0));
+                assert_eq!(log.roles().voters == [member], is_new);
+                assert_eq!([term, last_term].map(|it| founding_of(it) > 0), [is_new; 2]);
+                outcomes.borrow_mut()[usize::from(is_new)] += 1;
+            });
+        }
+        assert!(
+            outcomes.borrow().iter().all(|&count| count > 10),
+            "{outcomes:?}"
+        );
     }
 }
