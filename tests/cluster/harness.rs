@@ -78,6 +78,16 @@ impl Cluster {
         cluster
     }
 
+    /// That is node 4.
+    #[track_caller]
+    pub fn started_with_a_plain_broker() -> Self {
+        let mut cluster = Self::started(&[]);
+        cluster.add(4);
+        cluster.start(&[4]);
+        cluster.wait_for_voters(&ALL);
+        cluster
+    }
+
     pub fn add(&mut self, node: i32) {
         self.nodes.insert(node, self.configured(node));
     }

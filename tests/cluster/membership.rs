@@ -80,10 +80,7 @@ fn a_voter_that_was_retired_while_down_comes_back_only_with_an_empty_directory()
 
 #[test]
 fn a_node_that_was_retired_while_frozen_stops_though_the_controller_has_changed() {
-    let mut cluster = Cluster::started(&[]);
-    cluster.add(4);
-    cluster.start(&[4]);
-    cluster.wait_for_voters(&ALL);
+    let mut cluster = Cluster::started_with_a_plain_broker();
     let controller = cluster.controller();
     cluster.freeze(4);
     cluster.text("cluster retire 4");
@@ -96,10 +93,7 @@ fn a_node_that_was_retired_while_frozen_stops_though_the_controller_has_changed(
 
 #[test]
 fn a_shrink_that_leaves_a_partition_no_replica_to_spare_needs_force() {
-    let mut cluster = Cluster::started(&[]);
-    cluster.add(4);
-    cluster.start(&[4]);
-    cluster.wait_for_voters(&ALL);
+    let mut cluster = Cluster::started_with_a_plain_broker();
     cluster.create_on("roomy", &[&[1, 2, 3, 4]], &[]);
     cluster.text("cluster retire 4 --shrink --dry-run");
     cluster.create_on("strict", &[&[1, 2, 3, 4]], &[("min.insync.replicas", "3")]);

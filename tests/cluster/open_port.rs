@@ -79,6 +79,16 @@ fn copy_secret(from: &Broker) -> PathBuf {
     copy
 }
 
+/// Returns the cluster's id, and a load on it. Node 1 has ACLs at its next start.
+fn start_and_stop_node_1_for_acls(cluster: &mut Cluster) -> (String, Load) {
+    cluster.start(&ALL);
+    cluster.wait_for_voters(&ALL);
+    let (id, load) = (cluster_id(cluster), Load::start(cluster));
+    cluster.stop(1);
+    cluster.node(1).flags.extend(ACLS.map(String::from));
+    (id, load)
+}
+
 #[track_caller]
 fn assert_exits_for_the_secret(node: &mut Broker) {
     assert_eq!(node.wait_exit().code(), Some(1));
@@ -134,11 +144,7 @@ fn a_lone_node_needs_a_secret_if_callers_from_other_hosts_must_log_in() {
 #[ignore = "needs user namespaces and `ip`"]
 fn a_cluster_that_gets_acls_secures_its_ports_and_locks_no_node_out() {
     in_namespace(|mut cluster| {
-        cluster.start(&ALL);
-        cluster.wait_for_voters(&ALL);
-        let (id, load) = (cluster_id(&cluster), Load::start(&cluster));
-        cluster.stop(1);
-        cluster.node(1).flags.extend(ACLS.map(String::from));
+        let (id, load) = start_and_stop_node_1_for_acls(&mut cluster);
         // Node 3 is down while the secret is handed out.
         cluster.kill(&[3]);
         cluster.start(&[1]);
@@ -211,11 +217,7 @@ fn a_lone_node_with_acls_secures_the_port_that_it_opens_to_grow() {
 #[ignore = "needs user namespaces and `ip`"]
 fn a_generated_secret_gives_way_to_the_operators_one_node_at_a_time() {
     in_namespace(|mut cluster| {
-        cluster.start(&ALL);
-        cluster.wait_for_voters(&ALL);
-        let (id, load) = (cluster_id(&cluster), Load::start(&cluster));
-        cluster.stop(1);
-        cluster.node(1).flags.extend(ACLS.map(String::from));
+        let (id, load) = start_and_stop_node_1_for_acls(&mut cluster);
         cluster.start(&[1]);
         wait_until("every port to be secured", || {
             ALL.iter().all(|&node| is_secured(&cluster, node, &id))

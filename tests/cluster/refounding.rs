@@ -125,10 +125,7 @@ fn a_survivor_that_was_behind_repeats_no_id_or_epoch_and_shuts_the_old_majority_
 
 #[test]
 fn a_plain_broker_comes_back_with_its_data_and_the_longer_replica_leads() {
-    let mut cluster = Cluster::started(&[]);
-    cluster.add(4);
-    cluster.start(&[4]);
-    cluster.wait_for_voters(&ALL);
+    let mut cluster = Cluster::started_with_a_plain_broker();
     cluster.create_on("shared", &[&[1, 2, 4]], &[]);
     cluster.create_on("own", &[&[4]], &[]);
     cluster.create_on("gone", &[&[2, 3]], &[]);
