@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Event;
 use crate::peer::{Caller, DialError, Link, Peers};
-use crate::runtime::{Budget, Postbox, Signal, breathe, race, sleep, spawn, timeout};
+use crate::runtime::{Budget, Postbox, Signal, breathe, now, race, sleep, spawn, timeout};
 use crate::schema::peer::HeadT;
 
 /// For one connection. It fills in some seconds if the other node is frozen.
@@ -20,6 +20,10 @@ const FIRST_PAUSE: Duration = Duration::from_millis(20);
 /// Shorter than an election, so that a restarted voter hears from the leader before it stands.
 const LONGEST_PAUSE: Duration = Duration::from_millis(320);
 
+/// Several of Raft's heartbeats. A firewall may have dropped a connection that is silent for longer, which
+/// the kernel notices only after many elections.
+const SILENCE: Duration = Duration::from_millis(400);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ChannelId(u64);
 
@@ -27,6 +31,7 @@ pub struct ChannelId(u64);
 struct Channel {
     queue: RefCell<VecDeque<HeadT>>,
     filled: Signal,
+    heard_at: Cell<Option<Instant>>,
     /// For one that this node dials.
     address: RefCell<String>,
 }
@@ -66,13 +71,25 @@ impl Mesh {
         }
     }
 
-    /// The first connection keeps a member for as long as it lasts, so a copy of a node cannot steal it.
+    /// The first connection keeps a member for as long as it is heard, so a copy of a node cannot steal it.
     pub fn note_member(&self, member: u64, channel: ChannelId) {
         if self.channels.borrow().contains_key(&channel) {
             let by_member = &mut *self.by_member.borrow_mut();
-            by_member.retain(|&other, id| other == member || *id != channel);
+            by_member.retain(|&other, id| match other == member {
+                true => !self.is_silent(*id),
+                false => *id != channel,
+            });
             by_member.entry(member).or_insert(channel);
         }
+    }
+
+    pub fn is_silent(&self, channel: ChannelId) -> bool {
+        let heard_at = self
+            .channels
+            .borrow()
+            .get(&channel)
+            .and_then(|it| it.heard_at.get());
+        heard_at.is_none_or(|at| now() - at >= SILENCE)
     }
 
     pub fn to_member(&self, member: u64) -> Option<ChannelId> {
@@ -163,6 +180,7 @@ impl Mesh {
         let read = async {
             loop {
                 let (head, _) = link.receive().await?;
+                channel.heard_at.set(Some(now()));
                 self.events
                     .send(Event::Heard(id, head, self.unread.reserve(1).await));
                 breathe().await;

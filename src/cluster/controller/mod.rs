@@ -77,13 +77,12 @@ pub struct Controller {
 
 /// The connection on which a member has been heard, or else one to the address of its node.
 fn way_to(mesh: &Rc<Mesh>, image: &Image, member: u64) -> Option<ChannelId> {
-    mesh.to_member(member).or_else(|| {
-        let broker = image
-            .brokers
-            .values()
-            .find(|broker| broker.member == member)?;
-        Some(mesh.to_node(broker.id, &broker.peer_address))
-    })
+    (mesh.to_member(member)).or_else(|| dial_member(mesh, image, member))
+}
+
+fn dial_member(mesh: &Rc<Mesh>, image: &Image, member: u64) -> Option<ChannelId> {
+    let broker = image.brokers.values().find(|it| it.member == member)?;
+    Some(mesh.to_node(broker.id, &broker.peer_address))
 }
 
 impl Controller {
@@ -233,6 +232,15 @@ impl Controller {
         let (mesh, log) = (&self.mesh, self.consensus.log());
         let send = |message: RaftMessageT| {
             if let Some(channel) = way_to(mesh, &log.image(), message.to) {
+                // The member may have opened that connection, and this node's own may still work.
+                let is_small = message.entries.is_empty() && message.snapshot.is_none();
+                if is_small
+                    && mesh.is_silent(channel)
+                    && let Some(own) = dial_member(mesh, &log.image(), message.to)
+                    && own != channel
+                {
+                    mesh.send(own, HeadT::RaftMessage(Box::new(message.clone())));
+                }
                 mesh.send(channel, HeadT::RaftMessage(Box::new(message)));
             }
         };
