@@ -39,6 +39,15 @@ pub(super) fn features_request() -> ApiVersionsRequest {
     }
 }
 
+/// A node's disk. Old versions of Kafka do not tell its size.
+pub struct DiskUsage {
+    pub total_bytes: Option<u64>,
+    pub free_bytes: Option<u64>,
+    /// It is to get no new replicas.
+    pub is_cordoned: bool,
+    pub replicas: BTreeMap<TopicPartition, u64>,
+}
+
 fn named<T>(partition: &TopicPartition, item: T) -> (String, T) {
     (partition.topic.clone(), item)
 }
@@ -242,22 +251,42 @@ impl Client {
         node: i32,
         partitions: impl IntoIterator<Item = &TopicPartition>,
     ) -> Result<BTreeMap<TopicPartition, u64>> {
+        Ok(self.disk_usage(node, partitions).await?.replicas)
+    }
+
+    /// With the sizes of those of these partitions that the node has.
+    pub async fn disk_usage(
+        &self,
+        node: i32,
+        partitions: impl IntoIterator<Item = &TopicPartition>,
+    ) -> Result<DiskUsage> {
         let topics = indexes_by_topic(partitions)
             .map(|(topic, partitions)| DescribableLogDirTopic { topic, partitions });
         let request = DescribeLogDirsRequest {
             topics: Some(topics.collect()),
         };
         let directories = self.call_broker(node, &request).await?.results;
-        let mut sizes = BTreeMap::new();
+        let sum = |bytes: fn(&DescribeLogDirsResult) -> i64| {
+            let each = directories.iter().map(|it| u64::try_from(bytes(it)).ok());
+            each.reduce(|sum, next| sum?.checked_add(next?))?
+        };
+        let mut usage = DiskUsage {
+            total_bytes: sum(|it| it.total_bytes),
+            free_bytes: sum(|it| it.usable_bytes),
+            is_cordoned: directories.iter().all(|it| it.is_cordoned),
+            replicas: BTreeMap::new(),
+        };
         for topic in directories.into_iter().flat_map(|found| found.topics) {
-            sizes.extend(topic.partitions.iter().map(|replica| {
-                (
-                    TopicPartition::new(&topic.name, replica.partition_index),
-                    replica.partition_size.max(0) as u64,
-                )
-            }));
+            usage
+                .replicas
+                .extend(topic.partitions.iter().map(|replica| {
+                    (
+                        TopicPartition::new(&topic.name, replica.partition_index),
+                        replica.partition_size.max(0) as u64,
+                    )
+                }));
         }
-        Ok(sizes)
+        Ok(usage)
     }
 
     pub async fn change_settings_of_topics(

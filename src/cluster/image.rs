@@ -279,7 +279,10 @@ impl Image {
             let usage = self.usage.entry(replica.node).or_default();
             usage.replicas += 1;
             usage.preferred_leaders += u32::from(place == 0);
-            let next_slot = &mut usage.next_slots[usize::from(place == 0)];
+            // A reassignment puts its new replicas last, also the one that is to lead.
+            let is_preferred =
+                (partition.target.first()).map_or(place == 0, |&it| it == replica.node);
+            let next_slot = &mut usage.next_slots[usize::from(is_preferred)];
             *next_slot = replica.slot.wrapping_add(1).max(*next_slot);
         }
         match partition.index as usize {

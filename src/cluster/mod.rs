@@ -10,6 +10,7 @@ mod decide;
 mod image;
 mod impairment;
 mod partition;
+pub mod planner;
 mod rights;
 mod status;
 

@@ -27,6 +27,14 @@ impl Partition {
         self.replicas.len() - self.adding.len()
     }
 
+    /// Its nodes once any reassignment has ended, the preferred leader first.
+    pub fn headed_for(&self) -> Vec<i32> {
+        match self.target.is_empty() {
+            true => self.nodes().collect(),
+            false => self.target.clone(),
+        }
+    }
+
     /// Whether the node counts as having every committed record.
     pub fn is_candidate(&self, node: i32) -> bool {
         self.in_sync.contains(&node) || self.eligible.contains(&node)

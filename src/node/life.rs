@@ -11,7 +11,7 @@ use super::cluster_port::ClusterPort;
 use super::origin::Origin;
 use super::platform::Platform;
 use super::resources::Resources;
-use super::{Failure, health, identity, membership, peer_port, protection, threads};
+use super::{Failure, disk_usage, health, identity, membership, peer_port, protection, threads};
 use crate::cluster::{Broker, ControllerLink, Ending, Endpoint, Event, Image};
 use crate::config::Overrides;
 use crate::partition::Producers;
@@ -253,6 +253,7 @@ impl Life {
         .await;
         let doors = doors.into_iter().collect::<Result<_, _>>()?;
         health::start(&node, disks.clone());
+        spawn(disk_usage::report_forever(node.clone()));
         if let Some(interval) = image.settings.scrub_interval() {
             spawn(identity::rewrite_forever(
                 disk.clone(),

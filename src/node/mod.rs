@@ -5,6 +5,7 @@
 mod claims;
 mod cluster_address;
 mod cluster_port;
+mod disk_usage;
 mod health;
 mod identity;
 mod life;

@@ -98,6 +98,7 @@ pub(super) trait Device {
     ) -> io::Result<()>;
     fn entries(&self, path: &Path) -> io::Result<Vec<DirEntry>>;
     fn available_bytes(&self) -> io::Result<u64>;
+    fn capacity_bytes(&self) -> io::Result<u64>;
 }
 
 /// A transfer may stop short, even inside a block.
@@ -177,6 +178,10 @@ impl<D: Device> Disk for D {
 
     fn list(&self, path: &Path) -> io::Result<Vec<DirEntry>> {
         self.entries(path)
+    }
+
+    fn total_bytes(&self) -> io::Result<u64> {
+        self.capacity_bytes()
     }
 
     fn free_bytes(&self) -> io::Result<u64> {

@@ -146,6 +146,11 @@ impl Device for DirectDisk {
         list(path)
     }
 
+    fn capacity_bytes(&self) -> io::Result<u64> {
+        let filesystem = retry_on_intr(|| rustix::fs::statvfs(&self.root))?;
+        Ok(filesystem.f_blocks * filesystem.f_frsize)
+    }
+
     fn available_bytes(&self) -> io::Result<u64> {
         let filesystem = retry_on_intr(|| rustix::fs::statvfs(&self.root))?;
         Ok(filesystem.f_bavail * filesystem.f_frsize)

@@ -51,6 +51,7 @@ pub trait Disk {
     /// Blocks the thread, as io_uring cannot list a directory: for start-up only.
     fn list(&self, path: &Path) -> io::Result<Vec<DirEntry>>;
     fn free_bytes(&self) -> io::Result<u64>;
+    fn total_bytes(&self) -> io::Result<u64>;
 }
 
 /// Writes to one file may finish in any order, so callers never overlap them.

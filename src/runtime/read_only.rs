@@ -56,6 +56,10 @@ impl Disk for ReadOnlyDisk {
         direct_disk::list(path)
     }
 
+    fn total_bytes(&self) -> io::Result<u64> {
+        Ok(0)
+    }
+
     fn free_bytes(&self) -> io::Result<u64> {
         Ok(0)
     }

@@ -154,6 +154,10 @@ impl Disk for WatchedDisk {
         self.disk.list(path)
     }
 
+    fn total_bytes(&self) -> io::Result<u64> {
+        self.disk.total_bytes()
+    }
+
     fn free_bytes(&self) -> io::Result<u64> {
         self.disk.free_bytes()
     }

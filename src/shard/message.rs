@@ -13,6 +13,7 @@ use crate::peer::Caller;
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::{Batch, Marker};
 use crate::runtime::{Charge, ReplyTo};
+use crate::schema::peer::DiskUsageT;
 use crate::storage::{Aborted, LogKey, Slice, TimedOffset};
 
 pub enum Message {
@@ -28,6 +29,8 @@ pub enum Message {
     Mark(Marks),
     Queue(super::queues::QueueMessage),
     Metrics(ReplyTo<Metrics>),
+    /// Not answered by a shard without a store.
+    DiskUsage(ReplyTo<DiskUsageT>),
     Traffic(ReplyTo<super::TrafficReport>),
     /// Asks for the replicas that are damaged.
     Damaged(ReplyTo<Vec<LogKey>>),

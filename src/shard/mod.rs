@@ -287,6 +287,11 @@ impl Shard {
             Message::Mark(marks) => self.mark_all(marks),
             Message::Queue(message) => self.handle_queue_message(message),
             Message::Call(node, frame, reply) => self.relay_to(node, frame, reply),
+            Message::DiskUsage(reply) => {
+                if let Some(usage) = self.disk_usage() {
+                    reply.send(usage)
+                }
+            }
             Message::Metrics(reply) => reply.send(self.measure()),
             Message::Traffic(reply) => reply.send(self.report_traffic()),
             Message::Damaged(reply) => reply.send(self.damaged_replicas()),

@@ -7,6 +7,7 @@ use super::{Answer, Query, Question, Shard};
 use crate::protocol::ErrorCode;
 use crate::protocol::batch::NO_TIMESTAMP;
 use crate::runtime::{ReplyTo, breathe, now, timeout_at};
+use crate::schema::peer::{DiskUsageT, ReplicaSizeT};
 use crate::storage::{ReadError, TimedOffset};
 
 /// A search by time holds a window of its log and inflates one batch.
@@ -31,6 +32,22 @@ fn code_for(error: ReadError) -> ErrorCode {
 }
 
 impl Shard {
+    /// With this shard's replicas.
+    pub(super) fn disk_usage(&self) -> Option<DiskUsageT> {
+        let disk = self.store.as_ref()?.disk();
+        let replicas = self.replicas.borrow();
+        let sizes = replicas.iter().map(|(&key, replica)| ReplicaSizeT {
+            partition: key.into(),
+            bytes: replica.log.size_bytes(),
+        });
+        Some(DiskUsageT {
+            session: self.node.session.clone(),
+            total_bytes: disk.total_bytes().ok()?,
+            free_bytes: disk.free_bytes().ok()?,
+            replicas: sizes.collect(),
+        })
+    }
+
     pub(super) async fn answer_queries(
         self: Rc<Self>,
         queries: Vec<Query>,

@@ -272,6 +272,10 @@ impl<S: Derived> Store<S> {
         self.room_freed.until(|| self.has_room()).await;
     }
 
+    pub fn disk(&self) -> &dyn crate::runtime::Disk {
+        &*self.files.disk
+    }
+
     /// The bytes that producers may still add to the disk. Negative once it counts as full.
     pub fn spare_bytes(&self) -> i64 {
         self.space.spare(&*self.files.disk, || {

@@ -3,6 +3,7 @@
 //! On a busy machine any node may be fenced at any time, so the tests assert only on what settles.
 
 mod addresses;
+mod balance;
 mod commands;
 mod failover;
 #[allow(dead_code, reason = "each test binary uses a part of it")]

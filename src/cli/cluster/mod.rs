@@ -63,7 +63,7 @@ pub enum Command {
         #[arg(long)]
         wait: bool,
     },
-    /// Even out replicas and leaders over the live nodes and their racks, moving little
+    /// Spread each topic's replicas and leaders over the live nodes and their racks, and even out their bytes
     Rebalance {
         /// First give this many replicas to the partitions that have fewer
         #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]

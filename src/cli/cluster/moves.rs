@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::layout::{Layout, Racks};
+use super::layout::{self, Racks};
 use super::{Pace, Selection, progress, throttle, tolerance};
 use crate::cli::output::{Output, count, list, table};
 use crate::cli::{Outcome, warn};
 use crate::client::{Assignment, Client, Election, TopicPartition};
+use crate::cluster::planner::Need;
 
 /// For the broker that is asked to hear of a change that another has made.
 const NEWS_PATIENCE: Duration = Duration::from_secs(5);
@@ -230,6 +231,10 @@ pub async fn cancel(selection: &Selection, client: &Client, output: Output) -> O
     })
 }
 
+fn no_room_for(partition: &TopicPartition) -> String {
+    format!("no other node has room on its disk for {partition}: free some, or add a node")
+}
+
 pub async fn rebalance(
     least_replicas: usize,
     pace: &Pace,
@@ -244,12 +249,13 @@ pub async fn rebalance(
         )
         .into());
     }
-    let mut layout = Layout::new(&survey.headed, survey.live.clone());
-    layout.grow_to(least_replicas);
-    layout.spread_over_racks();
-    layout.even_out_replicas();
-    layout.even_out_leaders();
-    let mut targets = layout.assignment();
+    let mut layout = layout::measure(client, &survey.headed, &survey.live, None).await;
+    let short = layout.grow_to(least_replicas, Need::Requested);
+    if let Some(partition) = short.and_then(|place| survey.headed.keys().nth(place)) {
+        return Err(no_room_for(partition).into());
+    }
+    layout.rebalance();
+    let mut targets = layout::assignment(&survey.headed, layout);
     survey.carry_out(&mut targets, pace, client).await?;
     if pace.waits() {
         prefer(client, &Vec::from_iter(survey.headed.keys().cloned())).await?;
@@ -282,14 +288,23 @@ pub async fn retire(
         return Err(format!("no live node is there to take the place of node {node}").into());
     }
     let running = others.keys().copied().collect();
-    let mut layout = Layout::new(&survey.headed, others);
-    if let Some(partition) = layout.vacate(node).filter(|_| !may_shrink) {
-        return Err(format!(
-            "every other live node holds {partition} already: add a node first, or accept fewer replicas with --shrink"
-        )
-        .into());
+    let mut layout = layout::measure(client, &survey.headed, &survey.live, Some(node)).await;
+    layout.vacate(Need::Requested);
+    let mut targets = layout::assignment(&survey.headed, layout);
+    for (partition, nodes) in targets
+        .iter_mut()
+        .filter(|(_, nodes)| nodes.contains(&node))
+    {
+        if others.keys().any(|other| !nodes.contains(other)) {
+            return Err(no_room_for(partition).into());
+        } else if !may_shrink {
+            return Err(format!(
+                "every other live node holds {partition} already: add a node first, or accept fewer replicas with --shrink"
+            )
+            .into());
+        }
+        nodes.retain(|&other| other != node);
     }
-    let mut targets = layout.assignment();
     targets.retain(|partition, _| {
         survey.sources[partition].contains(&node) || survey.headed[partition].contains(&node)
     });

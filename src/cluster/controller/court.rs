@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use super::balancer::Balancer;
 use super::consensus::Consensus;
 use super::impairments::{Impairments, log_impairment};
 use super::mesh::ChannelId;
@@ -32,6 +33,7 @@ struct Round {
 
 pub struct Court {
     pub sessions: Sessions,
+    pub balancer: Balancer,
     impairments: Impairments,
     waiting: VecDeque<(Origin, PleaT)>,
     round: Round,
@@ -48,6 +50,7 @@ impl Court {
     pub fn new(sessions: Sessions, now: Instant) -> Self {
         Self {
             sessions,
+            balancer: Balancer::new(now),
             impairments: Impairments::default(),
             waiting: VecDeque::new(),
             round: Round::default(),
@@ -99,6 +102,7 @@ impl Court {
             Duration::from_secs(image.settings.leader_imbalance_check_interval_seconds as u64);
         let is_balancing =
             image.settings.auto_leader_rebalance_enable && now - self.balanced_at >= interval;
+        let is_rebalancing = self.balancer.is_due(&image, now);
         let versions = self.sessions.unrecorded_versions(&image);
         let quorum = || consensus.quorum(|_| -1);
         let is_upgrading = !versions.is_empty()
@@ -109,6 +113,7 @@ impl Court {
             && impairments.is_empty()
             && !someone_came
             && !is_balancing
+            && !is_rebalancing
             && !is_upgrading
         {
             return false;
@@ -159,6 +164,9 @@ impl Court {
             verdicts.push((origin, plea.number, draft.decide(plea.petition)));
         }
         draft.mend_all(false);
+        if is_rebalancing {
+            self.balancer.run(&mut draft, now);
+        }
         draft.raise_version();
         if let Some(secret) = due_secret(&draft.image, &self.sessions, quorum) {
             draft.write(ChangeT::ClusterSecret(Box::new(secret)));

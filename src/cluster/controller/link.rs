@@ -9,7 +9,7 @@ use super::mesh::ChannelId;
 use crate::cluster::{Health, Image, MajorityClock, Petition, Session, Status, Verdict};
 use crate::peer::{Caller, DialError};
 use crate::runtime::{Charge, Inbox, Postbox, ReplyTo, inbox, now};
-use crate::schema::peer::{HeadT, HeartbeatT};
+use crate::schema::peer::{DiskUsageT, HeadT, HeartbeatT};
 
 /// A new image, for the shards.
 #[derive(Clone)]
@@ -57,6 +57,7 @@ pub enum Event {
     Plea(Petition, Instant, ReplyTo<Ruling>),
     Await(Condition, ReplyTo<Arc<Image>>),
     Beat(NodeReport),
+    DiskUsage(Box<DiskUsageT>, ReplyTo<()>),
     Resign(ReplyTo<()>),
     Caller(Caller),
     Dialled(i32, Option<DialError>),
@@ -118,6 +119,13 @@ impl ControllerLink {
     /// Says that the node's shards are working.
     pub fn beat(&self, report: NodeReport) {
         self.0.send(Event::Beat(report));
+    }
+
+    /// Returns once it has been passed on, so that reports do not pile up behind a stalled disk.
+    pub async fn report_disk(&self, usage: DiskUsageT) {
+        self.0
+            .ask(|reply| Event::DiskUsage(Box::new(usage), reply))
+            .await;
     }
 
     /// Returns once another voter is the controller, or none can be.

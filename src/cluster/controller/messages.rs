@@ -33,6 +33,10 @@ impl Controller {
                 self.send_beat(&report);
                 self.last_beat = Some((report, now()));
             }
+            Event::DiskUsage(usage, _reply) => match &mut self.court {
+                Some(court) => court.balancer.take_report(&self.published, *usage, now()),
+                None => self.send_to_leader(HeadT::DiskUsage(usage)),
+            },
             Event::Resign(reply) => self.resignation = self.court.is_some().then_some(reply),
             Event::Caller(caller) => self.mesh.accept(caller),
             Event::Dialled(node, error) => self.note_dialled(node, error)?,
@@ -76,6 +80,11 @@ impl Controller {
                         .send(channel, HeadT::Dismissal(Box::new(dismissal)));
                 } else if let Some(time) = self.majority_time(&beat) {
                     self.mesh.send(channel, HeadT::MajorityTime(Box::new(time)));
+                }
+            }
+            HeadT::DiskUsage(usage) => {
+                if let Some(court) = &mut self.court {
+                    court.balancer.take_report(&self.published, *usage, now());
                 }
             }
             HeadT::MajorityTime(time) => self.clock.set(time.wall_ms, time.asked_ms),

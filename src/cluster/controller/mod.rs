@@ -1,6 +1,7 @@
 //! A node's controller thread. It keeps the node's copy of the metadata log, carries the node's
 //! petitions and heartbeats to the leader, and is that leader when elected.
 
+mod balancer;
 mod consensus;
 mod court;
 pub(crate) mod encoding;

@@ -50,6 +50,7 @@ impl Draft {
                 return Ok(Verdict::Outdated(Box::new(OutdatedT { epoch, wants_logs })));
             }
             broker.is_voter |= previous.is_voter;
+            broker.has_share = previous.has_share;
         }
         let epoch = self.image.index as i64 + 1;
         (broker.epoch, broker.standing) = (epoch, Standing::Fenced);

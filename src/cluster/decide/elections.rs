@@ -86,7 +86,7 @@ impl Draft {
         .unwrap_or_else(unknown)
     }
 
-    fn prefer(&self, partition: &mut Partition) -> Result<(), Fault> {
+    pub(super) fn prefer(&self, partition: &mut Partition) -> Result<(), Fault> {
         match partition.replicas[0].node {
             preferred if preferred == partition.leader => Err(Fault::new(
                 ErrorCode::ELECTION_NOT_NEEDED,

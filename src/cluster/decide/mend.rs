@@ -50,6 +50,7 @@ impl Partition {
         self.replicas
             .sort_by_key(|replica| nodes.iter().position(|&node| node == replica.node));
         (self.target, self.adding) = (Vec::new(), Vec::new());
+        self.is_rebalancing = false;
     }
 
     fn tidy(&mut self) {

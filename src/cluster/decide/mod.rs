@@ -1,6 +1,7 @@
 //! The controller's rules: what each petition changes, and what its sender is told.
 
 mod acls;
+mod balance;
 mod brokers;
 mod elections;
 mod in_sync;
@@ -24,6 +25,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
+pub(super) use balance::Observations;
 pub(super) use quorum::{Member, Quorum};
 pub use refounding::{HeldLog, Refounding, founding_of, refounded_term};
 pub(super) use retirement::lost_directory;

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use uuid::Uuid;
 
 use super::{Draft, Fault};
-use crate::cluster::image::Usage;
-use crate::cluster::{Image, Partition};
+use crate::cluster::planner::{Availability, Layout, NodeInfo, Placement};
+use crate::cluster::{Broker, Partition, Topic};
 use crate::protocol::ErrorCode;
 use crate::schema::cluster::{ChangeT, ReplicaT};
 
@@ -14,9 +14,53 @@ use crate::schema::cluster::{ChangeT, ReplicaT};
 pub(super) type Assignment = Vec<Vec<i32>>;
 
 impl Draft {
-    /// Each leader goes to the node that leads least, of this topic and then of all. Each follower goes
-    /// to a rack that has none, and there to the node that holds least. Fenced nodes come last.
-    pub(super) fn place(&self, partitions: usize, replicas: usize) -> Result<Assignment, Fault> {
+    /// Every registered node, without its disk.
+    pub(super) fn node_infos(&self) -> BTreeMap<i32, NodeInfo> {
+        let info = |broker: &Broker| {
+            let usage = self
+                .image
+                .usage
+                .get(&broker.id)
+                .copied()
+                .unwrap_or_default();
+            NodeInfo {
+                availability: match (self.image.is_live(broker.id), broker.is_impaired()) {
+                    (false, _) => Availability::Down,
+                    (true, true) => Availability::Impaired,
+                    (true, false) => Availability::Available,
+                },
+                rack: broker.rack.clone(),
+                disk: None,
+                spare_replicas: Some(broker.max_replicas.saturating_sub(usage.replicas)),
+                replicas: usage.replicas,
+                leaders: usage.preferred_leaders,
+            }
+        };
+        (self.image.brokers.iter().map(|(&id, it)| (id, info(it)))).collect()
+    }
+
+    /// Of one topic, or of a new one. It knows the others only by their numbers of replicas.
+    pub(super) fn layout_of(
+        &self,
+        topic: Option<&Topic>,
+        may_change: impl Fn(&Partition) -> bool,
+    ) -> Layout {
+        let partitions = topic.iter().flat_map(|it| &it.partitions);
+        let placements = partitions.map(|partition| Placement {
+            nodes: partition.headed_for(),
+            stored: Vec::new(),
+            is_pinned: !may_change(partition),
+        });
+        Layout::new(self.node_infos(), vec![placements.collect()])
+    }
+
+    /// Nodes for more partitions of the topic, or for those of a new one.
+    pub(super) fn place(
+        &self,
+        topic: Option<&Topic>,
+        partitions: usize,
+        replicas: usize,
+    ) -> Result<Assignment, Fault> {
         let brokers = self.image.brokers.len();
         if replicas > brokers {
             let problem = format!(
@@ -24,10 +68,9 @@ impl Draft {
             );
             return Err(Fault::new(ErrorCode::INVALID_REPLICATION_FACTOR, problem));
         }
-        let mut spread = Spread::new(&self.image);
-        Ok((0..partitions)
-            .map(|index| spread.extend(Vec::new(), replicas, index))
-            .collect())
+        let mut layout = self.layout_of(topic, |_| false);
+        layout.add_partitions(partitions, replicas);
+        Ok((layout.into_nodes()).split_off(topic.map_or(0, |it| it.partitions.len())))
     }
 
     /// Checks nodes that a client chose.
@@ -116,68 +159,5 @@ impl Draft {
             self.mend(&mut partition, policy);
             self.write(ChangeT::Partition(Box::new(partition)));
         }
-    }
-}
-
-struct Host<'a> {
-    node: i32,
-    rack: Option<&'a str>,
-    is_fenced: bool,
-    before: Usage,
-    led: u32,
-    held: u32,
-}
-
-/// Chooses nodes for the partitions of one topic.
-pub(super) struct Spread<'a>(Vec<Host<'a>>);
-
-impl<'a> Spread<'a> {
-    pub fn new(image: &'a Image) -> Self {
-        let hosts = image.brokers.values().map(|broker| Host {
-            node: broker.id,
-            rack: broker.rack.as_deref(),
-            is_fenced: !image.is_live(broker.id),
-            before: image.usage.get(&broker.id).copied().unwrap_or_default(),
-            led: 0,
-            held: 0,
-        });
-        Self(hosts.collect())
-    }
-
-    /// Adds to `nodes` until there are `count`, or no more.
-    pub fn extend(&mut self, mut nodes: Vec<i32>, count: usize, partition: usize) -> Vec<i32> {
-        let hosts = self.0.len();
-        while nodes.len() < count {
-            let chosen = || self.0.iter().filter(|host| nodes.contains(&host.node));
-            let cost = |(place, host): &(usize, &Host)| {
-                let in_rack = chosen()
-                    .filter(|other| host.rack.is_some() && other.rack == host.rack)
-                    .count();
-                let load = match nodes.is_empty() {
-                    true => (host.led, host.before.preferred_leaders),
-                    false => (host.held, host.before.replicas),
-                };
-                // Ties go round, so that a node's partitions do not all fail over to one other.
-                (
-                    host.is_fenced,
-                    in_rack,
-                    load,
-                    (place + partition / hosts) % hosts,
-                )
-            };
-            let free = self
-                .0
-                .iter()
-                .enumerate()
-                .filter(|(_, host)| !nodes.contains(&host.node));
-            let Some((place, _)) = free.min_by_key(cost) else {
-                break;
-            };
-            let host = &mut self.0[place];
-            host.led += u32::from(nodes.is_empty());
-            host.held += 1;
-            nodes.push(host.node);
-        }
-        nodes
     }
 }

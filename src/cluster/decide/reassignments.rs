@@ -1,8 +1,8 @@
 //! Starting and cancelling moves of replicas. [`super::mend`] finishes them.
 
-use super::placement::Spread;
 use super::{Draft, Fault};
 use crate::cluster::Partition;
+use crate::cluster::planner::Need;
 use crate::protocol::ErrorCode;
 use crate::protocol::messages::*;
 
@@ -42,7 +42,7 @@ impl Draft {
         }
     }
 
-    fn start_move(
+    pub(super) fn start_move(
         &self,
         partition: &mut Partition,
         target: Vec<i32>,
@@ -69,11 +69,11 @@ impl Draft {
                 .map(|&node| self.new_replica(node, node == target[0])),
         );
         partition.adding.extend(added);
-        partition.target = target;
+        (partition.target, partition.is_rebalancing) = (target, false);
         Ok(())
     }
 
-    fn cancel_move(&self, partition: &mut Partition) -> Result<(), Fault> {
+    pub(super) fn cancel_move(&self, partition: &mut Partition) -> Result<(), Fault> {
         let original: Vec<i32> = partition
             .nodes()
             .filter(|node| !partition.adding.contains(node))
@@ -109,21 +109,21 @@ impl Draft {
                 continue;
             };
             let wanted = (internal.replicas as usize).min(image.live_brokers().count());
-            let mut spread = Spread::new(&image);
-            for partition in topic.partitions.iter().filter(|partition| {
-                partition.target.is_empty() && partition.replicas.len() < wanted
-            }) {
-                let mut target = spread.extend(
-                    partition.nodes().collect(),
-                    wanted,
-                    partition.index as usize,
-                );
-                // So that the new nodes come to coordinate their share of groups.
-                target.rotate_left(partition.index as usize % wanted);
-                // A node without room is asked again at the next change of the cluster.
-                self.edit(partition.key(), |draft, partition| {
-                    draft.start_move(partition, target, true)
-                });
+            let is_short = |it: &Partition| it.target.is_empty() && it.replicas.len() < wanted;
+            if !topic.partitions.iter().any(|it| is_short(it)) {
+                continue;
+            }
+            // A node that is impaired or has no room is asked again at the next change of the cluster.
+            let mut layout = self.layout_of(Some(topic), is_short);
+            layout.grow_to(wanted, Need::Automatic);
+            // So that the new nodes come to coordinate their share of groups.
+            layout.spread_leaders();
+            for (partition, target) in topic.partitions.iter().zip(layout.into_nodes()) {
+                if is_short(partition) && target.len() > partition.replicas.len() {
+                    self.edit(partition.key(), |draft, partition| {
+                        draft.start_move(partition, target, true)
+                    });
+                }
             }
         }
     }

@@ -231,7 +231,7 @@ impl Draft {
             }
         };
         spend(allowance, partitions as usize)?;
-        self.place(partitions as usize, replicas as usize)
+        self.place(None, partitions as usize, replicas as usize)
     }
 
     fn manual_assignment(
@@ -316,7 +316,7 @@ impl Draft {
         let added = (wanted.count - present) as usize;
         spend(allowance, added)?;
         let assignment = match &wanted.assignments {
-            None => self.place(added, replicas)?,
+            None => self.place(self.image.topic_by_id(id).map(|it| &**it), added, replicas)?,
             Some(chosen) if chosen.len() == added => chosen
                 .iter()
                 .map(|partition| partition.broker_ids.clone())

@@ -10,6 +10,7 @@ mod groups;
 mod history;
 mod network;
 mod queues;
+mod rebalancing;
 mod records;
 mod retention;
 mod retries;
@@ -59,6 +60,10 @@ async fn storm(faults: impl AsyncFnOnce(&Rc<Cluster>)) -> Rc<History> {
     retries::start(&cluster, &history).await;
     groups::start(&cluster, &history);
     topics::start(&cluster, &history);
+    // With three nodes, it only changes leaders.
+    if fastrand::u8(..4) > 0 {
+        rebalancing::turn_on(&cluster).await;
+    }
     faults(&cluster).await;
     cluster.heal().await;
     records::finish(&cluster, &history).await;

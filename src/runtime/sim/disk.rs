@@ -510,6 +510,10 @@ impl Device for SimDisk {
         Ok(state.children(path).map(describe).collect())
     }
 
+    fn capacity_bytes(&self) -> io::Result<u64> {
+        Ok(self.0.borrow().capacity)
+    }
+
     fn available_bytes(&self) -> io::Result<u64> {
         Ok(self.0.borrow().free())
     }

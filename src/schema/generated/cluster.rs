@@ -3538,6 +3538,7 @@ impl<'a> Broker<'a> {
     pub const VT_IS_DISK_FULL: ::flatbuffers::VOffsetT = 30;
     pub const VT_IS_UNREACHABLE: ::flatbuffers::VOffsetT = 32;
     pub const VT_CANNOT_DIAL: ::flatbuffers::VOffsetT = 34;
+    pub const VT_HAS_SHARE: ::flatbuffers::VOffsetT = 36;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3575,6 +3576,7 @@ impl<'a> Broker<'a> {
             builder.add_directory(x);
         }
         builder.add_id(args.id);
+        builder.add_has_share(args.has_share);
         builder.add_cannot_dial(args.cannot_dial);
         builder.add_is_unreachable(args.is_unreachable);
         builder.add_is_disk_full(args.is_disk_full);
@@ -3609,6 +3611,7 @@ impl<'a> Broker<'a> {
         let is_disk_full = self.is_disk_full();
         let is_unreachable = self.is_unreachable();
         let cannot_dial = self.cannot_dial();
+        let has_share = self.has_share();
         BrokerT {
             id,
             epoch,
@@ -3626,6 +3629,7 @@ impl<'a> Broker<'a> {
             is_disk_full,
             is_unreachable,
             cannot_dial,
+            has_share,
         }
     }
 
@@ -3794,6 +3798,18 @@ impl<'a> Broker<'a> {
                 .unwrap()
         }
     }
+    /// The controller has rebalanced since the node joined, or last counted as gone. From cluster version 2 on.
+    #[inline]
+    pub fn has_share(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(Broker::VT_HAS_SHARE, Some(false))
+                .unwrap()
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Broker<'_> {
@@ -3825,6 +3841,7 @@ impl ::flatbuffers::Verifiable for Broker<'_> {
             .visit_field::<bool>("is_disk_full", Self::VT_IS_DISK_FULL, false)?
             .visit_field::<bool>("is_unreachable", Self::VT_IS_UNREACHABLE, false)?
             .visit_field::<bool>("cannot_dial", Self::VT_CANNOT_DIAL, false)?
+            .visit_field::<bool>("has_share", Self::VT_HAS_SHARE, false)?
             .finish();
         Ok(())
     }
@@ -3850,6 +3867,7 @@ pub struct BrokerArgs<'a> {
     pub is_disk_full: bool,
     pub is_unreachable: bool,
     pub cannot_dial: bool,
+    pub has_share: bool,
 }
 impl<'a> Default for BrokerArgs<'a> {
     #[inline]
@@ -3871,6 +3889,7 @@ impl<'a> Default for BrokerArgs<'a> {
             is_disk_full: false,
             is_unreachable: false,
             cannot_dial: false,
+            has_share: false,
         }
     }
 }
@@ -3962,6 +3981,11 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BrokerBuilder<'a, 'b, A> {
             .push_slot::<bool>(Broker::VT_CANNOT_DIAL, cannot_dial, false);
     }
     #[inline]
+    pub fn add_has_share(&mut self, has_share: bool) {
+        self.fbb_
+            .push_slot::<bool>(Broker::VT_HAS_SHARE, has_share, false);
+    }
+    #[inline]
     pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BrokerBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
         BrokerBuilder {
@@ -3999,6 +4023,7 @@ impl ::core::fmt::Debug for Broker<'_> {
         ds.field("is_disk_full", &self.is_disk_full());
         ds.field("is_unreachable", &self.is_unreachable());
         ds.field("cannot_dial", &self.cannot_dial());
+        ds.field("has_share", &self.has_share());
         ds.finish()
     }
 }
@@ -4021,6 +4046,7 @@ pub struct BrokerT {
     pub is_disk_full: bool,
     pub is_unreachable: bool,
     pub cannot_dial: bool,
+    pub has_share: bool,
 }
 impl Default for BrokerT {
     fn default() -> Self {
@@ -4041,6 +4067,7 @@ impl Default for BrokerT {
             is_disk_full: false,
             is_unreachable: false,
             cannot_dial: false,
+            has_share: false,
         }
     }
 }
@@ -4074,6 +4101,7 @@ impl BrokerT {
         let is_disk_full = self.is_disk_full;
         let is_unreachable = self.is_unreachable;
         let cannot_dial = self.cannot_dial;
+        let has_share = self.has_share;
         Broker::create(
             _fbb,
             &BrokerArgs {
@@ -4093,6 +4121,7 @@ impl BrokerT {
                 is_disk_full,
                 is_unreachable,
                 cannot_dial,
+                has_share,
             },
         )
     }
@@ -4730,6 +4759,7 @@ impl<'a> Partition<'a> {
     pub const VT_DOUBTS: ::flatbuffers::VOffsetT = 22;
     pub const VT_TARGET: ::flatbuffers::VOffsetT = 24;
     pub const VT_ADDING: ::flatbuffers::VOffsetT = 26;
+    pub const VT_IS_REBALANCING: ::flatbuffers::VOffsetT = 28;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4772,6 +4802,7 @@ impl<'a> Partition<'a> {
             builder.add_topic(x);
         }
         builder.add_min_in_sync(args.min_in_sync);
+        builder.add_is_rebalancing(args.is_rebalancing);
         builder.finish()
     }
 
@@ -4809,6 +4840,7 @@ impl<'a> Partition<'a> {
             let x = self.adding();
             x.into_iter().collect()
         };
+        let is_rebalancing = self.is_rebalancing();
         PartitionT {
             topic,
             index,
@@ -4822,6 +4854,7 @@ impl<'a> Partition<'a> {
             doubts,
             target,
             adding,
+            is_rebalancing,
         }
     }
 
@@ -4966,6 +4999,18 @@ impl<'a> Partition<'a> {
                 .unwrap()
         }
     }
+    /// The controller began the reassignment, to rebalance. From cluster version 2 on.
+    #[inline]
+    pub fn is_rebalancing(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(Partition::VT_IS_REBALANCING, Some(false))
+                .unwrap()
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Partition<'_> {
@@ -5011,6 +5056,7 @@ impl ::flatbuffers::Verifiable for Partition<'_> {
                 Self::VT_ADDING,
                 true,
             )?
+            .visit_field::<bool>("is_rebalancing", Self::VT_IS_REBALANCING, false)?
             .finish();
         Ok(())
     }
@@ -5028,6 +5074,7 @@ pub struct PartitionArgs<'a> {
     pub doubts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Doubt>>>,
     pub target: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
     pub adding: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
+    pub is_rebalancing: bool,
 }
 impl<'a> Default for PartitionArgs<'a> {
     #[inline]
@@ -5045,6 +5092,7 @@ impl<'a> Default for PartitionArgs<'a> {
             doubts: None,   // required field
             target: None,   // required field
             adding: None,   // required field
+            is_rebalancing: false,
         }
     }
 }
@@ -5124,6 +5172,11 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionBuilder<'a, 'b, A> {
             .push_slot_always::<::flatbuffers::WIPOffset<_>>(Partition::VT_ADDING, adding);
     }
     #[inline]
+    pub fn add_is_rebalancing(&mut self, is_rebalancing: bool) {
+        self.fbb_
+            .push_slot::<bool>(Partition::VT_IS_REBALANCING, is_rebalancing, false);
+    }
+    #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     ) -> PartitionBuilder<'a, 'b, A> {
@@ -5162,6 +5215,7 @@ impl ::core::fmt::Debug for Partition<'_> {
         ds.field("doubts", &self.doubts());
         ds.field("target", &self.target());
         ds.field("adding", &self.adding());
+        ds.field("is_rebalancing", &self.is_rebalancing());
         ds.finish()
     }
 }
@@ -5180,6 +5234,7 @@ pub struct PartitionT {
     pub doubts: alloc::vec::Vec<DoubtT>,
     pub target: alloc::vec::Vec<i32>,
     pub adding: alloc::vec::Vec<i32>,
+    pub is_rebalancing: bool,
 }
 impl Default for PartitionT {
     fn default() -> Self {
@@ -5196,6 +5251,7 @@ impl Default for PartitionT {
             doubts: Default::default(),
             target: Default::default(),
             adding: Default::default(),
+            is_rebalancing: false,
         }
     }
 }
@@ -5237,6 +5293,7 @@ impl PartitionT {
             let x = &self.adding;
             _fbb.create_vector(x)
         });
+        let is_rebalancing = self.is_rebalancing;
         Partition::create(
             _fbb,
             &PartitionArgs {
@@ -5252,6 +5309,7 @@ impl PartitionT {
                 doubts,
                 target,
                 adding,
+                is_rebalancing,
             },
         )
     }

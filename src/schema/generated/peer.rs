@@ -230,13 +230,13 @@ pub const ENUM_MIN_HEAD: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_HEAD: u8 = 16;
+pub const ENUM_MAX_HEAD: u8 = 17;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_HEAD: [Head; 17] = [
+pub const ENUM_VALUES_HEAD: [Head; 18] = [
     Head::NONE,
     Head::Hello,
     Head::Welcome,
@@ -254,6 +254,7 @@ pub const ENUM_VALUES_HEAD: [Head; 17] = [
     Head::RangeRequest,
     Head::Probe,
     Head::ProbeAnswer,
+    Head::DiskUsage,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -278,9 +279,10 @@ impl Head {
     pub const RangeRequest: Self = Self(14);
     pub const Probe: Self = Self(15);
     pub const ProbeAnswer: Self = Self(16);
+    pub const DiskUsage: Self = Self(17);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 16;
+    pub const ENUM_MAX: u8 = 17;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::NONE,
         Self::Hello,
@@ -299,6 +301,7 @@ impl Head {
         Self::RangeRequest,
         Self::Probe,
         Self::ProbeAnswer,
+        Self::DiskUsage,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -320,6 +323,7 @@ impl Head {
             Self::RangeRequest => Some("RangeRequest"),
             Self::Probe => Some("Probe"),
             Self::ProbeAnswer => Some("ProbeAnswer"),
+            Self::DiskUsage => Some("DiskUsage"),
             _ => None,
         }
     }
@@ -398,6 +402,7 @@ pub enum HeadT {
     RangeRequest(alloc::boxed::Box<RangeRequestT>),
     Probe(alloc::boxed::Box<ProbeT>),
     ProbeAnswer(alloc::boxed::Box<ProbeAnswerT>),
+    DiskUsage(alloc::boxed::Box<DiskUsageT>),
 }
 impl Default for HeadT {
     fn default() -> Self {
@@ -424,6 +429,7 @@ impl HeadT {
             Self::RangeRequest(_) => Head::RangeRequest,
             Self::Probe(_) => Head::Probe,
             Self::ProbeAnswer(_) => Head::ProbeAnswer,
+            Self::DiskUsage(_) => Head::DiskUsage,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -448,6 +454,7 @@ impl HeadT {
             Self::RangeRequest(v) => Some(v.pack(fbb).as_union_value()),
             Self::Probe(v) => Some(v.pack(fbb).as_union_value()),
             Self::ProbeAnswer(v) => Some(v.pack(fbb).as_union_value()),
+            Self::DiskUsage(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
     /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -909,6 +916,35 @@ impl HeadT {
     /// If the union variant matches, return a mutable reference to the ProbeAnswerT.
     pub fn as_probe_answer_mut(&mut self) -> Option<&mut ProbeAnswerT> {
         if let Self::ProbeAnswer(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned DiskUsageT, setting the union to NONE.
+    pub fn take_disk_usage(&mut self) -> Option<alloc::boxed::Box<DiskUsageT>> {
+        if let Self::DiskUsage(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::DiskUsage(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the DiskUsageT.
+    pub fn as_disk_usage(&self) -> Option<&DiskUsageT> {
+        if let Self::DiskUsage(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the DiskUsageT.
+    pub fn as_disk_usage_mut(&mut self) -> Option<&mut DiskUsageT> {
+        if let Self::DiskUsage(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -1865,6 +1901,137 @@ pub struct PieceTimeT {
 impl PieceTimeT {
     pub fn pack(&self) -> PieceTime {
         PieceTime::new(self.piece, self.end_offset, self.time_ms)
+    }
+}
+
+// struct ReplicaSize, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct ReplicaSize(pub [u8; 32]);
+impl Default for ReplicaSize {
+    fn default() -> Self {
+        Self([0; 32])
+    }
+}
+impl ::core::fmt::Debug for ReplicaSize {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("ReplicaSize")
+            .field("partition", &self.partition())
+            .field("bytes", &self.bytes())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for ReplicaSize {}
+impl<'a> ::flatbuffers::Follow<'a> for ReplicaSize {
+    type Inner = &'a ReplicaSize;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a ReplicaSize>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a ReplicaSize {
+    type Inner = &'a ReplicaSize;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<ReplicaSize>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for ReplicaSize {
+    type Output = ReplicaSize;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const ReplicaSize as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for ReplicaSize {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> ReplicaSize {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(partition: &PartitionName, bytes: u64) -> Self {
+        let mut s = Self([0; 32]);
+        s.set_partition(partition);
+        s.set_bytes(bytes);
+        s
+    }
+
+    pub fn partition(&self) -> &PartitionName {
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid struct in this slot
+        unsafe { &*(self.0[0..].as_ptr() as *const PartitionName) }
+    }
+
+    #[allow(clippy::identity_op)]
+    pub fn set_partition(&mut self, x: &PartitionName) {
+        self.0[0..0 + 24].copy_from_slice(&x.0)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[24..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_bytes(&mut self, x: u64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[24..].as_mut_ptr(),
+                ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn unpack(&self) -> ReplicaSizeT {
+        ReplicaSizeT {
+            partition: self.partition().unpack(),
+            bytes: self.bytes(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct ReplicaSizeT {
+    pub partition: PartitionNameT,
+    pub bytes: u64,
+}
+impl ReplicaSizeT {
+    pub fn pack(&self) -> ReplicaSize {
+        ReplicaSize::new(&self.partition.pack(), self.bytes)
     }
 }
 
@@ -5996,6 +6163,261 @@ impl CallT {
         Call::create(_fbb, &CallArgs { number })
     }
 }
+pub enum DiskUsageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// For the controller, while it rebalances by itself. From cluster version 2 on.
+pub struct DiskUsage<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for DiskUsage<'a> {
+    type Inner = DiskUsage<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> DiskUsage<'a> {
+    pub const VT_SESSION: ::flatbuffers::VOffsetT = 4;
+    pub const VT_TOTAL_BYTES: ::flatbuffers::VOffsetT = 6;
+    pub const VT_FREE_BYTES: ::flatbuffers::VOffsetT = 8;
+    pub const VT_REPLICAS: ::flatbuffers::VOffsetT = 10;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        DiskUsage { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args DiskUsageArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<DiskUsage<'bldr>> {
+        let mut builder = DiskUsageBuilder::new(_fbb);
+        builder.add_free_bytes(args.free_bytes);
+        builder.add_total_bytes(args.total_bytes);
+        if let Some(x) = args.replicas {
+            builder.add_replicas(x);
+        }
+        if let Some(x) = args.session {
+            builder.add_session(x);
+        }
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> DiskUsageT {
+        let session = {
+            let x = self.session();
+            x.unpack()
+        };
+        let total_bytes = self.total_bytes();
+        let free_bytes = self.free_bytes();
+        let replicas = {
+            let x = self.replicas();
+            x.iter().map(|t| t.unpack()).collect()
+        };
+        DiskUsageT {
+            session,
+            total_bytes,
+            free_bytes,
+            replicas,
+        }
+    }
+
+    #[inline]
+    pub fn session(&self) -> &'a Session {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<Session>(DiskUsage::VT_SESSION, None)
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn total_bytes(&self) -> u64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<u64>(DiskUsage::VT_TOTAL_BYTES, Some(0))
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn free_bytes(&self) -> u64 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<u64>(DiskUsage::VT_FREE_BYTES, Some(0))
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn replicas(&self) -> ::flatbuffers::Vector<'a, ReplicaSize> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ReplicaSize>>>(
+                    DiskUsage::VT_REPLICAS,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for DiskUsage<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<Session>("session", Self::VT_SESSION, true)?
+            .visit_field::<u64>("total_bytes", Self::VT_TOTAL_BYTES, false)?
+            .visit_field::<u64>("free_bytes", Self::VT_FREE_BYTES, false)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ReplicaSize>>>(
+                "replicas",
+                Self::VT_REPLICAS,
+                true,
+            )?
+            .finish();
+        Ok(())
+    }
+}
+pub struct DiskUsageArgs<'a> {
+    pub session: Option<&'a Session>,
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+    pub replicas: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ReplicaSize>>>,
+}
+impl<'a> Default for DiskUsageArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        DiskUsageArgs {
+            session: None, // required field
+            total_bytes: 0,
+            free_bytes: 0,
+            replicas: None, // required field
+        }
+    }
+}
+
+pub struct DiskUsageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DiskUsageBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_session(&mut self, session: &Session) {
+        self.fbb_
+            .push_slot_always::<&Session>(DiskUsage::VT_SESSION, session);
+    }
+    #[inline]
+    pub fn add_total_bytes(&mut self, total_bytes: u64) {
+        self.fbb_
+            .push_slot::<u64>(DiskUsage::VT_TOTAL_BYTES, total_bytes, 0);
+    }
+    #[inline]
+    pub fn add_free_bytes(&mut self, free_bytes: u64) {
+        self.fbb_
+            .push_slot::<u64>(DiskUsage::VT_FREE_BYTES, free_bytes, 0);
+    }
+    #[inline]
+    pub fn add_replicas(
+        &mut self,
+        replicas: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, ReplicaSize>>,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(DiskUsage::VT_REPLICAS, replicas);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> DiskUsageBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        DiskUsageBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<DiskUsage<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, DiskUsage::VT_SESSION, "session");
+        self.fbb_.required(o, DiskUsage::VT_REPLICAS, "replicas");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for DiskUsage<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("DiskUsage");
+        ds.field("session", &self.session());
+        ds.field("total_bytes", &self.total_bytes());
+        ds.field("free_bytes", &self.free_bytes());
+        ds.field("replicas", &self.replicas());
+        ds.finish()
+    }
+}
+#[non_exhaustive]
+#[derive(Debug, Clone, PartialEq)]
+pub struct DiskUsageT {
+    pub session: SessionT,
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+    pub replicas: alloc::vec::Vec<ReplicaSizeT>,
+}
+impl Default for DiskUsageT {
+    fn default() -> Self {
+        Self {
+            session: Default::default(),
+            total_bytes: 0,
+            free_bytes: 0,
+            replicas: Default::default(),
+        }
+    }
+}
+impl DiskUsageT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<DiskUsage<'b>> {
+        let session_tmp = Some(self.session.pack());
+        let session = session_tmp.as_ref();
+        let total_bytes = self.total_bytes;
+        let free_bytes = self.free_bytes;
+        let replicas = Some({
+            let x = &self.replicas;
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
+            _fbb.create_vector(&w)
+        });
+        DiskUsage::create(
+            _fbb,
+            &DiskUsageArgs {
+                session,
+                total_bytes,
+                free_bytes,
+                replicas,
+            },
+        )
+    }
+}
 pub enum PacketOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -6120,6 +6542,11 @@ impl<'a> Packet<'a> {
             Head::ProbeAnswer => HeadT::ProbeAnswer(alloc::boxed::Box::new(
                 self.head_as_probe_answer()
                     .expect("Invalid union table, expected `Head::ProbeAnswer`.")
+                    .unpack(),
+            )),
+            Head::DiskUsage => HeadT::DiskUsage(alloc::boxed::Box::new(
+                self.head_as_disk_usage()
+                    .expect("Invalid union table, expected `Head::DiskUsage`.")
                     .unpack(),
             )),
             _ => HeadT::NONE,
@@ -6390,6 +6817,21 @@ impl<'a> Packet<'a> {
             None
         }
     }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn head_as_disk_usage(&self) -> Option<DiskUsage<'a>> {
+        if self.head_type() == Head::DiskUsage {
+            self.head().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { DiskUsage::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Packet<'_> {
@@ -6479,6 +6921,11 @@ impl ::flatbuffers::Verifiable for Packet<'_> {
                     Head::ProbeAnswer => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<ProbeAnswer>>(
                             "Head::ProbeAnswer",
+                            pos,
+                        ),
+                    Head::DiskUsage => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<DiskUsage>>(
+                            "Head::DiskUsage",
                             pos,
                         ),
                     _ => Ok(()),
@@ -6689,6 +7136,16 @@ impl ::core::fmt::Debug for Packet<'_> {
             }
             Head::ProbeAnswer => {
                 if let Some(x) = self.head_as_probe_answer() {
+                    ds.field("head", &x)
+                } else {
+                    ds.field(
+                        "head",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            Head::DiskUsage => {
+                if let Some(x) = self.head_as_disk_usage() {
                     ds.field("head", &x)
                 } else {
                     ds.field(

@@ -162,6 +162,7 @@ pub(super) async fn describe_log_dirs(
             .as_ref()
             .map_or(-1, |space| (space.f_blocks * space.f_frsize) as i64),
         usable_bytes: space.map_or(-1, |space| (space.f_bavail * space.f_frsize) as i64),
+        is_cordoned: image.is_impaired(image.node_id),
         ..Default::default()
     };
     DescribeLogDirsResponse {

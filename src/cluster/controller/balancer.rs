@@ -1,0 +1,96 @@
+//! When the controller rebalances, and what it must remember for that: disk reports, and who has been down.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use crate::cluster::decide::{Draft, Observations};
+use crate::cluster::{ClusterVersion, Image};
+use crate::schema::peer::DiskUsageT;
+
+/// A report counts for this many intervals.
+const REPORT_INTERVALS: u32 = 3;
+
+pub struct Balancer {
+    last_round: Instant,
+    reports: BTreeMap<i32, (DiskUsageT, Instant)>,
+    /// As far as this controller has seen, so a change of controller only makes a node's wait longer.
+    down_since: BTreeMap<i32, Instant>,
+    had_other_moves: bool,
+    /// As last logged.
+    obstacle: Option<String>,
+}
+
+impl Image {
+    /// `None` unless the controller rebalances by itself.
+    pub fn rebalance_interval(&self) -> Option<Duration> {
+        (self.settings.auto_rebalance_enable && self.version() >= ClusterVersion::V2)
+            .then(|| Duration::from_millis(self.settings.auto_rebalance_interval_ms as u64))
+    }
+}
+
+impl Balancer {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            last_round: now,
+            reports: BTreeMap::new(),
+            down_since: BTreeMap::new(),
+            had_other_moves: true,
+            obstacle: None,
+        }
+    }
+
+    pub fn take_report(&mut self, image: &Image, usage: DiskUsageT, now: Instant) {
+        if image.broker_of(&usage.session).is_some() {
+            self.reports.insert(usage.session.node, (usage, now));
+        }
+    }
+
+    /// Call it often: a node that is live for a moment has not been gone.
+    pub fn is_due(&mut self, image: &Image, now: Instant) -> bool {
+        self.down_since.retain(|&node, _| !image.is_live(node));
+        (image.rebalance_interval()).is_some_and(|interval| now - self.last_round >= interval)
+    }
+
+    pub fn run(&mut self, draft: &mut Draft, now: Instant) {
+        let image = draft.image.clone();
+        let Some(interval) = image.rebalance_interval() else {
+            return;
+        };
+        self.last_round = now;
+        self.reports.retain(|_, (usage, at)| {
+            image.broker_of(&usage.session).is_some() && now - *at < REPORT_INTERVALS * interval
+        });
+        // A node that was removed by force may still be named as a replica.
+        let holders = image
+            .usage
+            .iter()
+            .filter(|(_, it)| it.replicas > 0)
+            .map(|(node, _)| node);
+        let down = image
+            .brokers
+            .keys()
+            .chain(holders)
+            .filter(|&&it| !image.is_live(it));
+        let since = |&node: &i32| (node, self.down_since.get(&node).copied().unwrap_or(now));
+        self.down_since = down.map(since).collect();
+        let gone_after = Duration::from_millis(image.settings.auto_rebalance_node_gone_ms as u64);
+        let gone = self
+            .down_since
+            .iter()
+            .filter(|(_, since)| now - **since >= gone_after);
+
+        let obstacle = draft.rebalance(&Observations {
+            usage: self
+                .reports
+                .iter()
+                .map(|(&node, (usage, _))| (node, usage))
+                .collect(),
+            gone: gone.map(|(&node, _)| node).collect(),
+            had_other_moves: std::mem::replace(&mut self.had_other_moves, image.has_other_moves()),
+        });
+        if let Some(reason) = obstacle.as_ref().filter(|_| obstacle != self.obstacle) {
+            tracing::info!("waiting to rebalance, since {reason}");
+        }
+        self.obstacle = obstacle;
+    }
+}

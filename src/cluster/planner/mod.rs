@@ -1,0 +1,396 @@
+//! Plans which nodes hold and lead each partition, for the controller and for the commands. It does no I/O.
+//!
+//! In order of priority: a partition's replicas are in different racks, no disk fills up, each topic is
+//! spread evenly, and the nodes hold and lead similar bytes. Every step improves one of these and harms
+//! none before it, so planning ends, and a plan that has been carried out leaves nothing to undo.
+
+mod balance;
+mod room;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+pub use room::DiskSpace;
+use room::{Limits, Room};
+
+/// What a replica weighs besides its bytes, at least. So small partitions are evened out by number.
+const MIN_BASE_BYTES: u64 = 1 << 20;
+
+/// In the order in which nodes are chosen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Availability {
+    #[default]
+    Available,
+    Impaired,
+    /// Its replicas stay where they are.
+    Down,
+    /// [`Layout::vacate`] moves its replicas off.
+    Leaving,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct NodeInfo {
+    pub availability: Availability,
+    pub rack: Option<String>,
+    pub disk: Option<DiskSpace>,
+    /// How many more its memory allows.
+    pub spare_replicas: Option<u32>,
+    /// Over all topics, for a layout that lists only some.
+    pub replicas: u32,
+    pub leaders: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Placement {
+    /// Once any move under way has ended. The preferred leader is first.
+    pub nodes: Vec<i32>,
+    /// What the nodes held of it when their disks were measured.
+    pub stored: Vec<StoredReplica>,
+    /// It counts towards its nodes' loads, but is not changed.
+    pub is_pinned: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct StoredReplica {
+    pub node: i32,
+    pub bytes: u64,
+    /// Kafka's protocol does not tell.
+    pub shard: Option<u32>,
+}
+
+/// Which nodes may take a replica that must go somewhere.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// An available node whose disk does not come to count as filling.
+    Automatic,
+    /// Failing that, any running node on which it fits.
+    Requested,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Role {
+    Replica,
+    Leader,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Load {
+    count: u32,
+    bytes: u64,
+}
+
+struct Node {
+    info: NodeInfo,
+    room: Room,
+    /// By role.
+    partitions: [BTreeSet<usize>; 2],
+    loads: [Load; 2],
+}
+
+struct Entry {
+    topic: usize,
+    placement: Placement,
+    /// Of its largest replica.
+    bytes: u64,
+    original: Vec<i32>,
+}
+
+impl Entry {
+    fn stored_on(&self, node: i32) -> Option<&StoredReplica> {
+        self.placement.stored.iter().find(|it| it.node == node)
+    }
+
+    fn bytes_on(&self, node: i32) -> u64 {
+        self.stored_on(node).map_or(0, |it| it.bytes)
+    }
+}
+
+/// Partitions are numbered through all topics, in the order given.
+pub struct Layout {
+    nodes: BTreeMap<i32, Node>,
+    entries: Vec<Entry>,
+    topics: Vec<Range<usize>>,
+    topic_loads: FxHashMap<(Role, usize, i32), Load>,
+    base_bytes: u64,
+    limits: Limits,
+    /// By role, how many more changes may be planned.
+    budgets: [usize; 2],
+}
+
+impl Layout {
+    /// A node that holds replicas but is not in `nodes` counts as down.
+    pub fn new(nodes: BTreeMap<i32, NodeInfo>, topics: Vec<Vec<Placement>>) -> Self {
+        let available = nodes
+            .values()
+            .filter(|it| it.availability == Availability::Available);
+        let limits = Limits::new(available.filter_map(|it| it.disk));
+        let node = |(id, info): (i32, NodeInfo)| {
+            let node = Node {
+                room: Room::new(info.disk, info.spare_replicas),
+                partitions: Default::default(),
+                loads: Default::default(),
+                info,
+            };
+            (id, node)
+        };
+        let mut layout = Self {
+            nodes: nodes.into_iter().map(node).collect(),
+            entries: Vec::new(),
+            topics: Vec::new(),
+            topic_loads: FxHashMap::default(),
+            base_bytes: MIN_BASE_BYTES,
+            limits,
+            budgets: [usize::MAX; 2],
+        };
+        for partitions in topics {
+            layout
+                .topics
+                .push(layout.entries.len()..layout.entries.len());
+            partitions.into_iter().for_each(|it| _ = layout.push(it));
+        }
+        for Node { info, loads, .. } in layout.nodes.values_mut() {
+            for (load, total) in loads.iter_mut().zip([info.replicas, info.leaders]) {
+                load.count = load.count.max(total);
+            }
+        }
+        // Among large partitions too, a node is not to collect all the empty ones.
+        let bytes: u64 = layout.entries.iter().map(|it| it.bytes).sum();
+        layout.base_bytes += bytes / layout.entries.len().max(1) as u64 / 8;
+        layout
+    }
+
+    /// Plans at most this many new replicas, and this many other changes of preferred leader.
+    pub fn with_budget(self, copies: usize, leader_changes: usize) -> Self {
+        Self {
+            budgets: [copies, leader_changes],
+            ..self
+        }
+    }
+
+    /// The nodes of each partition.
+    pub fn into_nodes(self) -> Vec<Vec<i32>> {
+        (self.entries.into_iter().map(|it| it.placement.nodes)).collect()
+    }
+
+    /// Adds partitions to the last topic. They are empty, so any node will do if no better one is left.
+    pub fn add_partitions(&mut self, count: usize, replicas: usize) {
+        for _ in 0..count {
+            let partition = self.push(Placement::default());
+            for _ in 0..replicas {
+                let node = self.best_node(partition, None, |_| true);
+                let node = node.expect("there are as many nodes as replicas");
+                self.edit(partition, |nodes| nodes.push(node));
+            }
+        }
+    }
+
+    /// Gives each partition at least `count` replicas. Returns the first that is left with fewer.
+    pub fn grow_to(&mut self, count: usize, need: Need) -> Option<usize> {
+        let mut short = None;
+        for partition in 0..self.entries.len() {
+            while self.nodes_of(partition).len() < count && !self.is_pinned(partition) {
+                let Some(node) = self.needed_node(partition, None, need) else {
+                    short = short.or(Some(partition));
+                    break;
+                };
+                self.edit(partition, |nodes| nodes.push(node));
+            }
+        }
+        short
+    }
+
+    /// Moves replicas off the nodes that are leaving. Returns the partitions for which no node is left.
+    pub fn vacate(&mut self, need: Need) -> Vec<usize> {
+        let mut stuck = Vec::new();
+        for from in self.ids(Availability::Leaving) {
+            let mut held = Vec::from_iter(self.movable(Role::Replica, from, 0..usize::MAX));
+            held.sort_by_key(|&partition| std::cmp::Reverse(self.entries[partition].bytes));
+            for partition in held {
+                match self.needed_node(partition, Some(from), need) {
+                    Some(to) if self.transfer(Role::Replica, &[(partition, from, to)]) => {}
+                    Some(_) => return stuck,
+                    None => stuck.push(partition),
+                }
+            }
+        }
+        stuck
+    }
+
+    fn push(&mut self, placement: Placement) -> usize {
+        let partition = self.entries.len();
+        self.topics.last_mut().expect("there is a topic").end += 1;
+        for stored in &placement.stored {
+            if let Some(node) = self.nodes.get_mut(&stored.node) {
+                node.room.stored_bytes += stored.bytes;
+            }
+        }
+        self.entries.push(Entry {
+            topic: self.topics.len() - 1,
+            bytes: placement
+                .stored
+                .iter()
+                .map(|it| it.bytes)
+                .max()
+                .unwrap_or(0),
+            original: placement.nodes.clone(),
+            placement,
+        });
+        self.count(partition, true);
+        partition
+    }
+
+    fn edit(&mut self, partition: usize, edit: impl FnOnce(&mut Vec<i32>)) {
+        self.count(partition, false);
+        edit(&mut self.entries[partition].placement.nodes);
+        self.count(partition, true);
+    }
+
+    /// Adds the partition to its nodes' tallies, or takes it out.
+    fn count(&mut self, partition: usize, adds: bool) {
+        let entry = &self.entries[partition];
+        let change = |total: &mut u64, by| *total = if adds { *total + by } else { *total - by };
+        for (place, &id) in entry.placement.nodes.iter().enumerate() {
+            let Some(node) = self.nodes.get_mut(&id) else {
+                continue;
+            };
+            let (room, stored) = (&mut node.room, entry.bytes_on(id));
+            change(&mut room.incoming_bytes, entry.bytes - stored);
+            change(&mut room.kept_bytes, stored);
+            change(
+                &mut room.new_replicas,
+                (!entry.original.contains(&id)).into(),
+            );
+            for &role in &[Role::Replica, Role::Leader][..if place == 0 { 2 } else { 1 }] {
+                let of_topic = self.topic_loads.entry((role, entry.topic, id)).or_default();
+                for load in [&mut node.loads[role as usize], of_topic] {
+                    load.count = if adds { load.count + 1 } else { load.count - 1 };
+                    change(&mut load.bytes, entry.bytes);
+                }
+                match adds {
+                    true => node.partitions[role as usize].insert(partition),
+                    false => node.partitions[role as usize].remove(&partition),
+                };
+            }
+        }
+    }
+
+    /// Passes the role in each partition from one node to another. If the budget is too small, does nothing.
+    fn transfer(&mut self, role: Role, step: &[Transfer]) -> bool {
+        let Some(left) = self.budgets[role as usize].checked_sub(step.len()) else {
+            return false;
+        };
+        self.budgets[role as usize] = left;
+        for &(partition, from, to) in step {
+            self.edit(partition, |nodes| match role {
+                Role::Replica => {
+                    (nodes.iter_mut().filter(|it| **it == from)).for_each(|it| *it = to)
+                }
+                Role::Leader => nodes.sort_by_key(|&node| node != to),
+            });
+        }
+        true
+    }
+
+    fn needed_node(&self, partition: usize, leaving: Option<i32>, need: Need) -> Option<i32> {
+        let is_within =
+            |fill| move |node| self.is_available(node) && self.has_room(partition, node, fill);
+        let fits = |node| {
+            self.nodes[&node].info.availability <= Availability::Impaired
+                && self.has_room(partition, node, Limits::LAST_RESORT)
+        };
+        match need {
+            Need::Automatic => self.best_node(partition, leaving, is_within(self.limits.filling)),
+            Need::Requested => self.best_node(partition, leaving, fits),
+        }
+    }
+
+    /// The best of the allowed nodes to add to the partition. The first that it gets is its leader.
+    fn best_node(
+        &self,
+        partition: usize,
+        leaving: Option<i32>,
+        is_allowed: impl Fn(i32) -> bool,
+    ) -> Option<i32> {
+        let (topic, held) = (self.entries[partition].topic, self.nodes_of(partition));
+        let role = if held.is_empty() {
+            Role::Leader
+        } else {
+            Role::Replica
+        };
+        let round = (partition - self.topics[topic].start) / self.nodes.len().max(1);
+        let free = (self.nodes.iter().enumerate())
+            .filter(|(_, (id, _))| !held.contains(id) && is_allowed(**id));
+        let best = free.min_by_key(|&(place, (&id, node))| {
+            (
+                !self.has_room(partition, id, Limits::LAST_RESORT),
+                node.info.availability,
+                self.rack_mates(partition, id, leaving),
+                !self.has_room(partition, id, self.limits.receiving),
+                self.topic_load(role, topic, id).count,
+                self.weight(role, id),
+                // Ties go round, so that a node's partitions do not all fail over to one other.
+                (place + round) % self.nodes.len(),
+            )
+        });
+        best.map(|(_, (&id, _))| id)
+    }
+
+    fn has_room(&self, partition: usize, node: i32, max_fill: f64) -> bool {
+        let entry = &self.entries[partition];
+        let (bytes, is_new) = (
+            entry.bytes - entry.bytes_on(node),
+            !entry.original.contains(&node),
+        );
+        self.nodes[&node].room.can_take(bytes, is_new, max_fill)
+    }
+
+    /// How many of the partition's replicas, apart from `leaving`, are in the node's rack.
+    fn rack_mates(&self, partition: usize, node: i32, leaving: Option<i32>) -> usize {
+        let rack = |node| self.nodes.get(&node)?.info.rack.as_deref();
+        let Some(own) = rack(node) else { return 0 };
+        let is_mate = |&&other: &&i32| Some(other) != leaving && rack(other) == Some(own);
+        self.nodes_of(partition).iter().filter(is_mate).count()
+    }
+
+    /// Those of the partitions in which the node has the role, and which may change.
+    fn movable(&self, role: Role, node: i32, among: Range<usize>) -> impl Iterator<Item = usize> {
+        let held = self.nodes[&node].partitions[role as usize].range(among);
+        held.copied().filter(|&it| !self.is_pinned(it))
+    }
+
+    fn ids(&self, availability: Availability) -> Vec<i32> {
+        let nodes = self
+            .nodes
+            .iter()
+            .filter(|(_, it)| it.info.availability == availability);
+        nodes.map(|(&id, _)| id).collect()
+    }
+
+    fn is_available(&self, node: i32) -> bool {
+        (self.nodes.get(&node)).is_some_and(|it| it.info.availability == Availability::Available)
+    }
+
+    fn is_pinned(&self, partition: usize) -> bool {
+        self.entries[partition].placement.is_pinned
+    }
+
+    fn nodes_of(&self, partition: usize) -> &[i32] {
+        &self.entries[partition].placement.nodes
+    }
+
+    fn topic_load(&self, role: Role, topic: usize, node: i32) -> Load {
+        (self.topic_loads.get(&(role, topic, node)).copied()).unwrap_or_default()
+    }
+
+    fn weight(&self, role: Role, node: i32) -> u64 {
+        let Load { count, bytes } = self.nodes[&node].loads[role as usize];
+        bytes + u64::from(count) * self.base_bytes
+    }
+}
+
+/// A partition, the node that gives up its role in it, and the node that takes it.
+type Transfer = (usize, i32, i32);

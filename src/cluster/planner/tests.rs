@@ -1,0 +1,442 @@
+//! Seeded clusters, on which plans are made and carried out.
+
+use fastrand::Rng;
+
+use super::*;
+
+const GIB: u64 = 1 << 30;
+const SEEDS: u64 = 200;
+
+#[derive(Clone, Debug, PartialEq)]
+struct Part {
+    topic: usize,
+    bytes: u64,
+    nodes: Vec<i32>,
+    is_pinned: bool,
+}
+
+#[derive(Clone, Default)]
+struct World {
+    nodes: BTreeMap<i32, NodeInfo>,
+    disk_bytes: BTreeMap<i32, u64>,
+    parts: Vec<Part>,
+}
+
+impl World {
+    fn of(nodes: i32) -> Self {
+        Self {
+            nodes: (1..=nodes).map(|id| (id, NodeInfo::default())).collect(),
+            ..Self::default()
+        }
+    }
+
+    fn add(&mut self, topic: usize, bytes: u64, nodes: &[i32]) {
+        self.parts.push(Part {
+            topic,
+            bytes,
+            nodes: nodes.into(),
+            is_pinned: false,
+        });
+    }
+
+    /// Topics on the first few nodes. Sizes are up to `max_bytes`, and differ widely.
+    fn random(random: &mut Rng, max_bytes: u64) -> Self {
+        Self::random_with(random, max_bytes, 1..4)
+    }
+
+    fn random_with(random: &mut Rng, max_bytes: u64, replicas: Range<usize>) -> Self {
+        let old = random.i32(3..6);
+        let mut world = Self::of(old + random.i32(0..4));
+        for topic in 0..random.usize(1..8) {
+            let (replicas, scale) = (random.usize(replicas.clone()), max_bytes >> random.u8(..8));
+            for _ in 0..[1, 1, 3, 6, 20][random.usize(..5)] {
+                let mut nodes = random.choose_multiple(1..=old, replicas);
+                random.shuffle(&mut nodes);
+                world.add(topic, random.u64(..=scale) >> random.u8(..3), &nodes);
+            }
+        }
+        world
+    }
+
+    /// With racks, small disks, nodes that are not available, and pinned partitions.
+    fn troubled(random: &mut Rng) -> Self {
+        let mut world = Self::random(random, 100 * GIB);
+        let racks = random.i32(0..4);
+        for id in 1..=world.nodes.len() as i32 {
+            let size = world.bytes_on(id) * random.u64(101..200) / 100;
+            world
+                .disk_bytes
+                .insert(id, size.max(random.u64(1..300) * GIB));
+            let node = world.nodes.get_mut(&id).unwrap();
+            node.rack = (racks > 0).then(|| (id % racks).to_string());
+            node.availability = match random.u8(..10) {
+                0 => Availability::Impaired,
+                1 => Availability::Down,
+                _ => Availability::Available,
+            };
+        }
+        (world.parts.iter_mut()).for_each(|it| it.is_pinned = random.u8(..10) == 0);
+        world
+    }
+
+    fn layout(&self) -> Layout {
+        let mut nodes = self.nodes.clone();
+        for (&id, &total_bytes) in &self.disk_bytes {
+            nodes.get_mut(&id).unwrap().disk = Some(DiskSpace {
+                total_bytes,
+                free_bytes: total_bytes - self.bytes_on(id),
+            });
+        }
+        let placement = |part: &Part| Placement {
+            nodes: part.nodes.clone(),
+            stored: Vec::from_iter(part.nodes.iter().map(|&node| StoredReplica {
+                node,
+                bytes: part.bytes,
+                shard: None,
+            })),
+            is_pinned: part.is_pinned,
+        };
+        let topics = self.parts.chunk_by(|one, next| one.topic == next.topic);
+        Layout::new(
+            nodes,
+            topics
+                .map(|it| it.iter().map(placement).collect())
+                .collect(),
+        )
+    }
+
+    fn after(&self, mut layout: Layout, plan: impl FnOnce(&mut Layout)) -> Self {
+        plan(&mut layout);
+        let mut after = self.clone();
+        for (part, nodes) in after.parts.iter_mut().zip(layout.into_nodes()) {
+            assert_eq!(BTreeSet::from_iter(&nodes).len(), nodes.len());
+            part.nodes = nodes;
+        }
+        after
+    }
+
+    fn rebalanced(&self) -> Self {
+        self.after(self.layout(), Layout::rebalance)
+    }
+
+    fn bytes_on(&self, node: i32) -> u64 {
+        let held = self.parts.iter().filter(|it| it.nodes.contains(&node));
+        held.map(|it| it.bytes).sum()
+    }
+
+    fn fill(&self, node: i32) -> f64 {
+        self.bytes_on(node) as f64 / self.disk_bytes[&node] as f64
+    }
+
+    /// For each node, in how many partitions of the topic, or of all, it has the role.
+    fn counts(&self, role: Role, topic: Option<usize>) -> Vec<usize> {
+        let parts = || (self.parts.iter()).filter(|it| topic.is_none_or(|topic| topic == it.topic));
+        let has_role = |part: &Part, node: &i32| match role {
+            Role::Replica => part.nodes.contains(node),
+            Role::Leader => part.nodes[0] == *node,
+        };
+        let count = |node| parts().filter(|it| has_role(it, node)).count();
+        self.nodes.keys().map(count).collect()
+    }
+
+    fn topics(&self) -> impl Iterator<Item = Option<usize>> + use<> {
+        (0..=self.parts.last().unwrap().topic).map(Some)
+    }
+
+    /// The new replicas: their partitions and nodes.
+    fn copies_since(&self, before: &Self) -> Vec<(usize, i32)> {
+        let all = self.parts.iter().enumerate();
+        let all = all.flat_map(|(place, it)| it.nodes.iter().map(move |&node| (place, node)));
+        (all.filter(|(place, node)| !before.parts[*place].nodes.contains(node))).collect()
+    }
+
+    fn racks_of(&self, part: &Part) -> usize {
+        BTreeSet::from_iter(part.nodes.iter().map(|it| &self.nodes[it].rack)).len()
+    }
+}
+
+fn gap(counts: &[usize]) -> usize {
+    counts.iter().max().unwrap() - counts.iter().min().unwrap()
+}
+
+#[test]
+fn one_node_to_three_spreads_the_leaders_of_the_only_real_topic() {
+    let mut world = World::of(3);
+    (0..50).for_each(|_| world.add(0, 0, &[2, 3, 1]));
+    (0..6).for_each(|_| world.add(1, GIB, &[1]));
+    let after = world.after(world.layout(), |layout| {
+        assert_eq!(layout.grow_to(3, Need::Requested), None);
+        layout.rebalance()
+    });
+    assert_eq!(after.counts(Role::Leader, Some(1)), [2, 2, 2]);
+    assert_eq!(gap(&after.counts(Role::Leader, Some(0))), 1);
+}
+
+#[test]
+fn each_topic_is_spread_and_a_second_plan_is_empty() {
+    for seed in 0..SEEDS {
+        let after = World::random(&mut Rng::with_seed(seed), [0, 100 * GIB][seed as usize % 2])
+            .rebalanced();
+        for topic in after.topics() {
+            let [replicas, leaders] =
+                [Role::Replica, Role::Leader].map(|it| after.counts(it, topic));
+            assert!(gap(&replicas) <= 1, "seed {seed}: {replicas:?}");
+            assert!(gap(&leaders) <= 1, "seed {seed}: {leaders:?}");
+        }
+        assert_eq!(after.rebalanced().parts, after.parts, "seed {seed}");
+    }
+}
+
+#[test]
+fn small_partitions_are_evened_out_by_number() {
+    for seed in 0..SEEDS {
+        let replicas = seed as usize % 3 + 1;
+        let after = World::random_with(&mut Rng::with_seed(seed), 1000, replicas..replicas + 1)
+            .rebalanced();
+        for role in [Role::Replica, Role::Leader] {
+            let counts = after.counts(role, None);
+            assert!(gap(&counts) <= 1, "seed {seed}, {role:?}: {counts:?}");
+        }
+    }
+}
+
+#[test]
+fn a_topic_is_copied_only_to_the_nodes_that_gain() {
+    for seed in 0..SEEDS {
+        let mut before = World::random(&mut Rng::with_seed(seed), 0);
+        before.parts.iter_mut().for_each(|it| it.topic = 0);
+        let after = before.rebalanced();
+        let [then, now] = [&before, &after].map(|it| it.counts(Role::Replica, None));
+        let gained = now
+            .iter()
+            .zip(then)
+            .map(|(now, then)| now.saturating_sub(then));
+        assert_eq!(
+            after.copies_since(&before).len(),
+            gained.sum::<usize>(),
+            "seed {seed}"
+        );
+    }
+}
+
+#[test]
+fn a_node_that_joins_gets_its_share_of_bytes_for_little_more_copying() {
+    let (mut copied, mut gained) = (0, 0);
+    for seed in 0..SEEDS {
+        let (random, mut world) = (&mut Rng::with_seed(seed), World::of(4));
+        for topic in 0..30 {
+            let scale = (10 * GIB) >> random.u8(..6);
+            for _ in 0..random.u8(1..5) {
+                world.add(
+                    topic,
+                    random.u64(..scale),
+                    &random.choose_multiple(1..=4, 2),
+                );
+            }
+        }
+        let mut before = world.rebalanced();
+        before.nodes.insert(5, NodeInfo::default());
+        let after = before.rebalanced();
+        let bytes = Vec::from_iter((1..=5).map(|node| after.bytes_on(node)));
+        let mean = bytes.iter().sum::<u64>() / 5;
+        assert!(
+            bytes.iter().all(|it| it.abs_diff(mean) < mean / 4),
+            "seed {seed}: {bytes:?}"
+        );
+        let copies = after.copies_since(&before);
+        copied += copies.iter().map(|it| after.parts[it.0].bytes).sum::<u64>();
+        gained += bytes[4];
+    }
+    assert!(copied < gained + gained / 10, "{copied} for {gained}");
+}
+
+#[test]
+fn large_partitions_change_places_with_small_ones_of_their_topic() {
+    let mut world = World::of(2);
+    (0..4).for_each(|_| world.add(0, GIB, &[1]));
+    (0..4).for_each(|_| world.add(0, 0, &[2]));
+    let after = world.rebalanced();
+    assert_eq!([after.bytes_on(1), after.bytes_on(2)], [2 * GIB; 2]);
+    assert_eq!(after.counts(Role::Replica, None), [4, 4]);
+}
+
+#[test]
+fn sizes_that_drift_a_little_move_nothing_back() {
+    for seed in 0..SEEDS {
+        let random = &mut Rng::with_seed(seed);
+        let before = World::random(random, 100 * GIB);
+        let mut after = before.rebalanced();
+        let (mut copies, mut rounds_with_moves) = (0, 0);
+        for _ in 0..20 {
+            for (part, original) in after.parts.iter_mut().zip(&before.parts) {
+                part.bytes = original.bytes / 100 * random.u64(99..=101);
+            }
+            let next = after.rebalanced();
+            let new = next.copies_since(&after).len();
+            (copies, rounds_with_moves) = (copies + new, rounds_with_moves + new.min(1));
+            after = next;
+        }
+        // A difference that was just within the tolerance may cross it, but does not cross back.
+        assert!(rounds_with_moves <= 3, "seed {seed}: {copies} copies");
+    }
+}
+
+#[test]
+fn plans_within_a_budget_end_and_harm_no_rack_disk_or_pinned_partition() {
+    for seed in 0..3 * SEEDS {
+        let mut before = World::troubled(&mut Rng::with_seed(seed));
+        let mut seen = Vec::new();
+        while !seen.contains(&before.parts) {
+            seen.push(before.parts.clone());
+            let after = before.after(before.layout().with_budget(3, 5), Layout::rebalance);
+            let copies = after.copies_since(&before);
+            assert!(copies.len() <= 3 && seen.len() < 200, "seed {seed}");
+            let is_available =
+                |node: &i32| before.nodes[node].availability == Availability::Available;
+            let fills = before
+                .nodes
+                .keys()
+                .filter(|it| is_available(it))
+                .map(|&it| before.fill(it));
+            let limit = (fills.fold(1.0, f64::min) + 0.02).max(0.8) + 1e-9;
+            for (_, node) in copies {
+                assert!(
+                    is_available(&node) && after.fill(node) <= limit,
+                    "seed {seed}"
+                );
+            }
+            for (then, now) in before.parts.iter().zip(&after.parts) {
+                assert!(!then.is_pinned || then == now, "seed {seed}");
+                assert_eq!(then.nodes.len(), now.nodes.len());
+                assert!(after.racks_of(now) >= before.racks_of(then), "seed {seed}");
+                let is_down = |node: &&i32| before.nodes[node].availability == Availability::Down;
+                assert!(
+                    then.nodes
+                        .iter()
+                        .filter(is_down)
+                        .all(|it| now.nodes.contains(it))
+                );
+            }
+            before = after;
+        }
+        assert!(seen.last() == Some(&before.parts), "seed {seed} goes round");
+    }
+}
+
+#[test]
+fn replicas_end_in_different_racks_also_after_a_node_has_left() {
+    for seed in 0..SEEDS {
+        let (random, mut world) = (&mut Rng::with_seed(seed), World::of(7));
+        (world.nodes.iter_mut()).for_each(|(id, it)| it.rack = Some((id % 3).to_string()));
+        for index in 0..40 {
+            world.add(
+                index / 20,
+                random.u64(..GIB),
+                &random.choose_multiple(1..=7, 3),
+            );
+        }
+        let mut after = world.rebalanced();
+        after.nodes.get_mut(&1).unwrap().availability = Availability::Leaving;
+        let vacated = after.after(after.layout(), |it| {
+            assert!(it.vacate(Need::Requested).is_empty())
+        });
+        assert!(vacated.parts.iter().all(|it| !it.nodes.contains(&1)));
+        assert!((after.parts.iter().chain(&vacated.parts)).all(|it| world.racks_of(it) == 3));
+    }
+}
+
+#[test]
+fn a_filling_disk_gives_away_little_and_only_to_a_node_with_room() {
+    let mut world = World::of(3);
+    world.disk_bytes = [(1, 100 * GIB), (2, 100 * GIB), (3, 100 * GIB)].into();
+    for (topic, (gib, node)) in [(70, 1), (10, 1), (4, 1), (79, 2), (60, 3)]
+        .into_iter()
+        .enumerate()
+    {
+        world.add(topic, gib * GIB, &[node]);
+    }
+    let relieved = |world: &World| world.after(world.layout(), Layout::relieve_disks);
+    assert_eq!(relieved(&world).parts, world.parts);
+    world.parts[0].bytes += 2 * GIB;
+    assert_eq!(relieved(&world).copies_since(&world), [(1, 3)]);
+}
+
+#[test]
+fn only_a_request_takes_the_last_of_a_disk_or_an_impaired_node() {
+    let vacated = |used_gib, availability, need| {
+        let mut world = World::of(3);
+        world.nodes.get_mut(&1).unwrap().availability = Availability::Leaving;
+        world.nodes.get_mut(&3).unwrap().availability = availability;
+        world.disk_bytes = [(2, 100 * GIB), (3, 100 * GIB)].into();
+        world.add(0, 10 * GIB, &[1, 2]);
+        world.add(1, used_gib * GIB, &[3]);
+        world.layout().vacate(need).is_empty()
+    };
+    let both =
+        |used_gib, state| [Need::Automatic, Need::Requested].map(|it| vacated(used_gib, state, it));
+    assert_eq!(both(70, Availability::Available), [true, true]);
+    assert_eq!(both(80, Availability::Available), [false, true]);
+    assert_eq!(both(90, Availability::Available), [false, false]);
+    assert_eq!(both(0, Availability::Impaired), [false, true]);
+    assert_eq!(both(0, Availability::Down), [false, false]);
+}
+
+#[test]
+fn new_partitions_even_out_their_topic_and_avoid_impaired_nodes_while_others_will_do() {
+    let mut world = World::of(4);
+    world.nodes.get_mut(&2).unwrap().availability = Availability::Impaired;
+    world.add(0, 0, &[1, 3]);
+    world.add(0, 0, &[1, 3]);
+    let placed = |count, replicas| {
+        let mut layout = world.layout();
+        layout.add_partitions(count, replicas);
+        layout.into_nodes()
+    };
+    let leaders = |node| placed(4, 3).iter().filter(|it| it[0] == node).count();
+    assert_eq!([1, 2, 3, 4].map(leaders), [2, 0, 2, 2]);
+    assert!(placed(4, 3).iter().all(|it| !it.contains(&2)));
+    assert!(placed(4, 4)[2..].iter().all(|it| it[3] == 2));
+}
+
+#[test]
+fn leaders_are_spread_over_the_shards_where_those_are_known() {
+    let partition = |index: u32| Placement {
+        nodes: vec![1, 2],
+        stored: Vec::from_iter([(1, index / 4), (2, index / 2 % 2)].map(|(node, shard)| {
+            StoredReplica {
+                node,
+                bytes: 0,
+                shard: Some(shard),
+            }
+        })),
+        is_pinned: false,
+    };
+    let mut layout = Layout::new(World::of(2).nodes, vec![(0..8).map(partition).collect()]);
+    layout.spread_leaders();
+    let mut led = BTreeMap::<_, usize>::new();
+    for (index, nodes) in (0..).zip(layout.into_nodes()) {
+        let shard = partition(index).stored[nodes[0] as usize - 1].shard;
+        *led.entry((nodes[0], shard)).or_default() += 1;
+    }
+    assert_eq!(Vec::from_iter(led.into_values()), [2; 4]);
+}
+
+/// The controller's thread also answers heartbeats.
+#[test]
+fn a_round_takes_time_in_proportion_to_the_partitions() {
+    let time_for = |partitions: usize| {
+        let (random, mut world) = (&mut Rng::with_seed(0), World::of(10));
+        for index in 0..partitions {
+            // One large topic, and many small ones.
+            let topic = index.saturating_sub(partitions / 2) / 3;
+            world.add(topic, random.u64(..GIB), &random.choose_multiple(1..=9, 3));
+        }
+        let cpu = || rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
+        let began = cpu();
+        world.layout().with_budget(5, 50).rebalance();
+        world.layout().with_budget(0, 50).spread_leaders();
+        std::time::Duration::try_from(cpu() - began).unwrap()
+    };
+    let (small, large) = (time_for(1000), time_for(16_000));
+    assert!(large < 64 * small, "{small:?} and {large:?}");
+}
