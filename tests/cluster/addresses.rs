@@ -216,7 +216,7 @@ fn a_dead_leader_is_dialled_as_seldom_by_many_shards_as_by_one() {
 
 #[test]
 fn clients_at_the_connection_limit_leave_descriptors_for_replication() {
-    const LIMIT: usize = 400;
+    const LIMIT: usize = 512;
     let mut cluster = Cluster::new(&[]);
     cluster
         .nodes
@@ -232,10 +232,6 @@ fn clients_at_the_connection_limit_leave_descriptors_for_replication() {
     wait_until("the limit", || {
         (cluster.nodes[&1].log()).contains("cannot take another connection")
     });
-
-    // These stand for the connections of refills and moves, which only open when they are needed.
-    let greet = |_| call_without_secret(&cluster, 1, &id).unwrap();
-    let _peers: Vec<_> = (0..40).map(greet).collect();
 
     // Each partition has files open on every node, and each pair of shards its connections.
     let all = [("min.insync.replicas", "3"), ("segment.bytes", "1048576")];
@@ -258,6 +254,13 @@ fn clients_at_the_connection_limit_leave_descriptors_for_replication() {
             outcome.is_ok()
         });
     }
+
+    let scrape = |_| TcpStream::connect(cluster.nodes[&1].admin_port.address).unwrap();
+    let _scrapers: Vec<_> = (0..60).map(scrape).collect();
+    // These stand for the connections of refills and moves, which only open when they are needed.
+    let greet = |_| call_without_secret(&cluster, 1, &id).unwrap();
+    let _peers: Vec<_> = (0..56).map(greet).collect();
+
     let log = cluster.nodes[&1].log();
     assert!(!log.contains("Too many open files"), "{log}");
 }

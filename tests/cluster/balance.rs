@@ -84,7 +84,7 @@ fn rebalance_spreads_each_topics_leaders_over_nodes_and_shards() {
         .lines()
         .filter(|it| it.starts_with("ringlane_leaders{"));
     let leaders = Vec::from_iter(leaders.map(|it| it.rsplit(' ').next().unwrap()));
-    assert!(leaders.len() == 3 && !leaders.contains(&"0"), "{leaders:?}");
+    assert_eq!(leaders, ["2"; 3]);
 }
 
 #[test]
