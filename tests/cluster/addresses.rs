@@ -217,6 +217,8 @@ fn a_dead_leader_is_dialled_as_seldom_by_many_shards_as_by_one() {
 #[test]
 fn clients_at_the_connection_limit_leave_descriptors_for_replication() {
     const LIMIT: usize = 512;
+    const ADMIN_CONNECTIONS: usize = 64;
+    const LATER_PEER_CONNECTIONS: usize = 56;
     let mut cluster = Cluster::new(&[]);
     cluster
         .nodes
@@ -255,11 +257,15 @@ fn clients_at_the_connection_limit_leave_descriptors_for_replication() {
         });
     }
 
-    let scrape = |_| TcpStream::connect(cluster.nodes[&1].admin_port.address).unwrap();
-    let _scrapers: Vec<_> = (0..60).map(scrape).collect();
+    let open = fs::read_dir(format!("/proc/{}/fd", cluster.nodes[&1].pid()));
+    let free = LIMIT - open.unwrap().count();
+    assert!(
+        free >= ADMIN_CONNECTIONS + 2 * LATER_PEER_CONNECTIONS,
+        "{free}"
+    );
     // These stand for the connections of refills and moves, which only open when they are needed.
     let greet = |_| call_without_secret(&cluster, 1, &id).unwrap();
-    let _peers: Vec<_> = (0..56).map(greet).collect();
+    let _peers: Vec<_> = (0..LATER_PEER_CONNECTIONS).map(greet).collect();
 
     let log = cluster.nodes[&1].log();
     assert!(!log.contains("Too many open files"), "{log}");
