@@ -110,3 +110,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The group's dead-letter topic is missing, not enabled or unavailable. The log says which.
+      - alert: RinglaneCertificateExpiring
+        expr: min by (instance, file) (ringlane_certificate_expiry_timestamp_seconds) - time() < 14 * 86400
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A certificate in this file expires within two weeks. Replace the file; see docs/security.md.
+      - alert: RinglaneRotationUnfinished
+        expr: max by (instance, admits) (ringlane_cluster_port_exception) > 0
+        for: 6h
+        labels: {severity: warning}
+        annotations:
+          summary: The cluster port still admits nodes without TLS or the current secret. Do the change's last step; see docs/security.md.

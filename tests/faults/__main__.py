@@ -14,7 +14,7 @@ from pathlib import Path
 
 from . import soak
 from .clients import PARTITIONS, TOPICS, Clients
-from .cluster import BrokenError, Cluster
+from .cluster import BrokenError, Cluster, expect, wait_for
 from .disks import Disk, LoopDisk
 from .history import anomalies
 from .nemesis import Nemesis
@@ -49,6 +49,8 @@ def _drive(cluster: Cluster, nemesis: Nemesis, arguments: argparse.Namespace) ->
     elif arguments.mode == "upgrade":
         Upgrade(cluster, clients, arguments.released, seconds, arguments.seed).run()
     elif arguments.mode == "freezes":
+        # A run is short, so every kind of client is first at work, in every partition.
+        expect(wait_for(lambda: min(clients.progress().values()) >= 15), "the clients did not start")
         nemesis.freeze_disks(seconds)
     elif arguments.mode == "sickness":
         Sicknesses(cluster, nemesis, waits_for_firing=not arguments.pending).run(arguments.only)
