@@ -308,6 +308,11 @@ impl Repair {
 fn explain_refounding(plan: &RefoundPlan) -> String {
     let at_risk = |fate: &Fate| {
         let which = match fate.end_offset {
+            Some(end) if fate.kept_on.is_empty() => {
+                return format!(
+                    "all, up to offset {end}: it is here, but not in this node's metadata"
+                );
+            }
             _ if fate.kept_on.is_empty() => return "all: no replica is left".to_owned(),
             Some(end) => format!("any from offset {end} on"),
             None => "any that those nodes lack".to_owned(),

@@ -20,6 +20,7 @@ const REPAIR_FIRST: &str = "run `ringlane repair --no-peers` first";
 /// What becomes of one partition.
 #[derive(Debug, Serialize)]
 pub struct Fate {
+    /// Its id, if the metadata log does not have the topic.
     pub topic: String,
     pub partition: i32,
     /// The nodes whose replicas it goes on from. With none, all its records are lost.
@@ -73,6 +74,11 @@ impl Stopped {
                 format!("--intact names node {unknown}, which is not in the cluster").into(),
             );
         }
+        let voters = || self.image.brokers.values().filter(|it| it.is_voter);
+        let others_intact = voters().filter(|it| it.id != node && intact.contains(&it.id));
+        if 2 * others_intact.count() > voters().count() {
+            return Err("the --intact voters are a majority, which can elect a controller by itself: start them instead".into());
+        }
         let held = self.held_logs().await?;
         let (metadata_term, metadata_index) = self.position;
         let refounding = Refounding {
@@ -94,7 +100,16 @@ impl Stopped {
             }
         };
         let partitions = image.topics().flat_map(|topic| &topic.partitions);
-        let partitions = partitions.map(|it| fate(it)).collect();
+        let unknown = held.iter().filter(|(key, _)| self.placed(**key).is_none());
+        let unknown = unknown.map(|(key, log)| Fate {
+            topic: (self.image.topic_by_id(key.topic_id))
+                .map_or_else(|| key.topic_id.to_string(), |it| it.name.to_string()),
+            partition: key.partition,
+            kept_on: Vec::new(),
+            was_in_sync: false,
+            end_offset: Some(log.end.offset),
+        });
+        let partitions = partitions.map(|it| fate(it)).chain(unknown).collect();
         let others = self.image.brokers.keys().copied().filter(|&it| it != node);
         let (lost_nodes, kept_nodes) = others.partition(|&it| refounding.is_lost(it));
         Ok(RefoundPlan {

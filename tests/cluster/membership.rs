@@ -92,6 +92,15 @@ fn a_node_that_was_retired_while_frozen_stops_though_the_controller_has_changed(
 }
 
 #[test]
+fn a_running_node_that_is_retired_while_another_is_down_stops_in_good_order() {
+    let mut cluster = Cluster::started_with_a_plain_broker();
+    cluster.kill(&[3]);
+    cluster.wait_for_voters(&ALL);
+    cluster.text("cluster retire 4");
+    assert_eq!(cluster.node(4).wait_exit().code(), Some(0));
+}
+
+#[test]
 fn a_shrink_that_leaves_a_partition_no_replica_to_spare_needs_force() {
     let mut cluster = Cluster::started_with_a_plain_broker();
     cluster.create_on("roomy", &[&[1, 2, 3, 4]], &[]);

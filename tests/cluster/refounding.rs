@@ -52,6 +52,7 @@ fn a_survivor_serves_all_that_it_holds_and_the_others_join_empty() {
     assert_failed(refound(survivor, &[], "n\n"), "nothing was changed");
     assert_failed(refound(survivor, &[], ""), "nothing was changed");
     assert_failed(refound(survivor, &["--intact=9"], ""), "names node 9");
+    assert_failed(refound(survivor, &["--intact=1,2"], ""), "are a majority");
     assert!(snapshot(&survivor.data_dir) == untouched);
 
     // As if it were cut short between the metadata log and its copy.

@@ -48,7 +48,11 @@ impl Controller {
     fn hear(&mut self, channel: ChannelId, head: HeadT) -> Result<(), Ending> {
         match head {
             HeadT::RaftMessage(message) if self.consensus.is_superseded(&message) => {
-                if (self.published.brokers.values()).all(|it| it.member != message.from) {
+                // A new node has the refounded cluster's term before it has its image.
+                let brokers = &self.published.brokers;
+                if self.published.is_refounded()
+                    && brokers.values().all(|it| it.member != message.from)
+                {
                     let dismissal = DismissalT {
                         is_retired: false,
                         is_lost: true,

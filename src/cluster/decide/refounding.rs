@@ -137,9 +137,13 @@ impl Refounding<'_> {
             doubts: Vec::new(),
             ..before.clone()
         };
-        // The last entries may have moved the replica off this node, to nodes that are lost now.
-        if let Some(&HeldLog { slot, .. }) = held.filter(|_| before.slot_on(own).is_none()) {
-            after.replicas.push(ReplicaT { node: own, slot });
+        // The last entries may have moved the replica off this node, to nodes that are lost now. Or the
+        // shards may have acted on a later image than the log has. A start deletes a log in another slot.
+        if let Some(&HeldLog { slot, .. }) = held {
+            match after.replicas.iter_mut().find(|it| it.node == own) {
+                Some(replica) => replica.slot = slot,
+                None => after.replicas.push(ReplicaT { node: own, slot }),
+            }
         }
         let kept = Vec::from_iter(after.nodes().filter(|&node| !self.is_lost(node)));
         let any_is_complete = kept.iter().any(|&node| before.is_candidate(node));

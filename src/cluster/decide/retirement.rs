@@ -47,6 +47,10 @@ fn retired(node: i32) -> String {
 }
 
 impl Image {
+    pub(in crate::cluster) fn is_refounded(&self) -> bool {
+        self.exclusions.values().any(|it| it.is_lost)
+    }
+
     /// Fails if the node's directory is recorded as retired or lost. That is never taken back, so any
     /// node's image may be asked.
     pub(in crate::cluster) fn check_directory(&self, broker: &Broker) -> Result<(), Fault> {
@@ -68,7 +72,7 @@ impl Draft {
             return Ok(());
         }
         // The node that refounded the cluster may never have heard of this one.
-        let problem = match self.image.exclusions.values().any(|it| it.is_lost) {
+        let problem = match self.image.is_refounded() {
             true => lost_directory(broker.id),
             false => retired(broker.id),
         };

@@ -75,6 +75,8 @@ impl Probes {
 
     /// The nodes that have answered no probe for half a session. It logs those that pass for live.
     pub fn failed_dials(&self, image: &Image) -> Vec<Session> {
+        // A node that has been retired has no record, and runs until its next heartbeat is answered.
+        let cannot_dial = (image.brokers.get(&image.node_id)).is_some_and(|own| own.cannot_dial);
         let mut failed = Vec::new();
         for (&node, peer) in &*self.peers.borrow() {
             let Some((since, cause)) = &*peer.failure.borrow() else {
@@ -87,9 +89,7 @@ impl Probes {
                 failed.push(peer.session.clone());
             }
             let is_unreachable = image.live_broker(node).is_some_and(|it| it.is_unreachable);
-            if (is_unreachable || image.brokers[&image.node_id].cannot_dial)
-                && !peer.is_reported.replace(true)
-            {
+            if (is_unreachable || cannot_dial) && !peer.is_reported.replace(true) {
                 tracing::warn!(node, cause, "this node cannot dial a node that is running");
             }
         }

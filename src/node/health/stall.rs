@@ -22,9 +22,10 @@ impl Sample {
     fn stuck_since(&self) -> Option<Instant> {
         let kinds: [fn(&DiskProgress) -> Progress; 2] = [|it| it.reads, |it| it.writes];
         let of_kinds = kinds.into_iter().filter_map(|kind| {
-            let all = || self.disks.iter().map(kind);
-            let oldest = all().filter_map(|it| it.waiting_since).min()?;
-            let headway = all().filter_map(|it| it.last_headway).max();
+            let oldest = (self.disks.iter().filter_map(|it| kind(it).waiting_since)).min()?;
+            // A read may queue behind writes. Reads excuse no write, since a frozen filesystem still reads.
+            let headway_of = |it: &DiskProgress| kind(it).last_headway.max(it.writes.last_headway);
+            let headway = self.disks.iter().filter_map(headway_of).max();
             Some(headway.map_or(oldest, |at| at.clamp(oldest, oldest + LONGEST_WAIT)))
         });
         let blocked = self.blocked_since.iter().map(|&since| since + LONGEST_WAIT);
