@@ -15,7 +15,7 @@ groups:
         annotations:
           summary: The node hears from no controller. It is cut off, or most voters are down. See docs/cluster.md.
       - alert: RinglaneLeaderlessPartitions
-        expr: max by (job) (ringlane_leaderless_partitions) > 0
+        expr: max by (job) (ringlane_leaderless_partitions and on (instance) ringlane_has_controller == 1) > 0
         for: 30s
         labels: {severity: critical}
         annotations:
@@ -32,8 +32,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A node has no session with the controller. ringlane cluster describe names it.
+      - alert: RinglaneNotReady
+        expr: max by (instance) (ringlane_ready) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The node runs, but does not serve. Its /ready says why.
       - alert: RinglaneNodeUnreachable
-        expr: max by (job) (ringlane_unreachable_nodes) > 0
+        expr: max by (job) (ringlane_unreachable_nodes and on (instance) ringlane_has_controller == 1) > 0
         for: 30s
         labels: {severity: critical}
         annotations:

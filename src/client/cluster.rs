@@ -120,8 +120,8 @@ impl Client {
         Ok(found.map(|feature| feature.max_version_level))
     }
 
-    /// `None` if no controller answers.
-    pub async fn quorum(&self) -> Option<DescribeQuorumResponsePartition> {
+    /// `None` if no controller answers. It fails if no ACL lets the client ask.
+    pub async fn quorum(&self) -> Result<Option<DescribeQuorumResponsePartition>> {
         let request = DescribeQuorumRequest {
             topics: vec![DescribeQuorumRequestTopic {
                 topic_name: METADATA_TOPIC.to_owned(),
@@ -129,10 +129,14 @@ impl Client {
             }],
         };
         let answer = tokio::time::timeout(QUORUM_PATIENCE, self.call_any(&request));
-        let topics = answer.await.ok()?.ok()?.topics.into_iter();
-        topics
-            .flat_map(|topic| topic.partitions)
-            .find(|log| log.error_code.is_ok())
+        let Ok(Ok(response)) = answer.await else {
+            return Ok(None);
+        };
+        if response.error_code == ErrorCode::CLUSTER_AUTHORIZATION_FAILED {
+            check(response.error_code, None, || "the quorum".to_owned())?;
+        }
+        let mut logs = response.topics.into_iter().flat_map(|it| it.partitions);
+        Ok(logs.find(|log| log.error_code.is_ok()))
     }
 
     /// The outcome for each partition that needed an election.

@@ -13,14 +13,14 @@ use crate::cluster::planner::{
 
 const SIZE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The live nodes, with their racks.
+/// Nodes, with their racks.
 pub type Racks = BTreeMap<i32, Option<String>>;
 
 /// Its partitions are numbered in the order of `headed`. `leaving` need not be live.
 pub async fn measure(
     client: &Client,
     headed: &Assignment,
-    live: &Racks,
+    (live, fenced): (&Racks, &Racks),
     leaving: Option<i32>,
 ) -> Layout {
     let ask =
@@ -48,6 +48,14 @@ pub async fn measure(
             ));
             info.availability = Availability::Impaired;
         }
+        nodes.insert(node, info);
+    }
+    for (&node, rack) in fenced {
+        let info = NodeInfo {
+            rack: rack.clone(),
+            availability: Availability::Down,
+            ..NodeInfo::default()
+        };
         nodes.insert(node, info);
     }
     if let Some(node) = leaving {

@@ -1,7 +1,6 @@
 //! The commands that move replicas. Each works from where partitions are headed, so running it again
 //! takes up one that was interrupted.
 
-use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
@@ -24,7 +23,7 @@ struct Survey {
     /// The replicas of each partition once the moves under way have ended.
     headed: Assignment,
     live: Racks,
-    fenced: BTreeSet<i32>,
+    fenced: Racks,
 }
 
 #[derive(Serialize)]
@@ -77,12 +76,15 @@ impl Survey {
                 .into_iter()
                 .map(|node| (node.broker_id, node.rack))
                 .collect(),
-            fenced: fenced.into_iter().map(|node| node.broker_id).collect(),
+            fenced: fenced
+                .into_iter()
+                .map(|node| (node.broker_id, node.rack))
+                .collect(),
         })
     }
 
     fn check_known(&self, node: i32) -> Outcome {
-        if self.live.contains_key(&node) || self.fenced.contains(&node) {
+        if self.live.contains_key(&node) || self.fenced.contains_key(&node) {
             Ok(())
         } else {
             Err(format!("node {node} is not in the cluster").into())
@@ -249,7 +251,8 @@ pub async fn rebalance(
         )
         .into());
     }
-    let mut layout = layout::measure(client, &survey.headed, &survey.live, None).await;
+    let mut layout =
+        layout::measure(client, &survey.headed, (&survey.live, &survey.fenced), None).await;
     let short = layout.grow_to(least_replicas, Need::Requested);
     if let Some(partition) = short.and_then(|place| survey.headed.keys().nth(place)) {
         return Err(no_room_for(partition).into());
@@ -288,7 +291,13 @@ pub async fn retire(
         return Err(format!("no live node is there to take the place of node {node}").into());
     }
     let running = others.keys().copied().collect();
-    let mut layout = layout::measure(client, &survey.headed, &survey.live, Some(node)).await;
+    let mut layout = layout::measure(
+        client,
+        &survey.headed,
+        (&survey.live, &survey.fenced),
+        Some(node),
+    )
+    .await;
     layout.vacate(Need::Requested);
     let mut targets = layout::assignment(&survey.headed, layout);
     for (partition, nodes) in targets
@@ -316,7 +325,7 @@ pub async fn retire(
     // A partition that waits to compare its log with this node's has no leader to move it.
     let goes_first = is_forced
         && pace.waits()
-        && survey.fenced.contains(&node)
+        && survey.fenced.contains_key(&node)
         && any_is_leaderless(&targets, client).await?;
     if goes_first {
         client.unregister(node, is_forced).await?;

@@ -10,6 +10,7 @@ pub struct Status {
     pub metadata: MetadataResponse,
     /// `None` if no controller answers, or if no ACL lets the client ask.
     pub quorum: Option<DescribeQuorumResponsePartition>,
+    is_quorum_hidden: bool,
     health: BTreeMap<i32, NodeAnswer<DescribeHealthResponse>>,
 }
 
@@ -27,8 +28,10 @@ impl Status {
             nodes = better.nodes().await?;
             client = better;
         }
+        let quorum = client.quorum().await;
         Ok(Self {
-            quorum: client.quorum().await,
+            is_quorum_hidden: quorum.is_err(),
+            quorum: quorum.unwrap_or_default(),
             metadata: client.metadata(None, false).await?,
             nodes,
             health,
@@ -40,7 +43,10 @@ impl Status {
     }
 
     pub fn has_controller(&self) -> bool {
-        self.quorum.is_some() || self.reports().any(|report| report.has_controller)
+        // Kafka and the first release send no reports, so nothing then speaks against there being one.
+        self.quorum.is_some()
+            || self.reports().any(|report| report.has_controller)
+            || self.is_quorum_hidden && self.reports().next().is_none()
     }
 
     pub fn voters(&self) -> Vec<i32> {

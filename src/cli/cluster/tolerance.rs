@@ -20,7 +20,7 @@ pub async fn check(
         format!("without node {node}, {problem}: {remedy} first, or accept that with --force")
     };
     let count_running = |nodes: &[i32]| nodes.iter().filter(|it| running.contains(it)).count();
-    let quorum = client.quorum().await;
+    let quorum = client.quorum().await?;
     let quorum = quorum.ok_or("no controller answers. It needs a majority of the voters")?;
     let mut voters = Vec::from_iter(quorum.current_voters.iter().map(|it| it.replica_id));
     if voters.contains(&node) {

@@ -10,8 +10,13 @@ use crate::schema::peer::DiskUsageT;
 /// A report counts for this many intervals.
 const REPORT_INTERVALS: u32 = 3;
 
+/// A round reads every partition, on the thread that sends Raft's heartbeats. After one that changed
+/// nothing, the next waits this long for each replica: a minute for 200,000 partitions of three.
+const PAUSE_PER_REPLICA: Duration = Duration::from_micros(100);
+
 pub struct Balancer {
     last_round: Instant,
+    least_pause: Duration,
     reports: BTreeMap<i32, (DiskUsageT, Instant)>,
     /// As far as this controller has seen, so a change of controller only makes a node's wait longer.
     down_since: BTreeMap<i32, Instant>,
@@ -32,6 +37,7 @@ impl Balancer {
     pub fn new(now: Instant) -> Self {
         Self {
             last_round: now,
+            least_pause: Duration::ZERO,
             reports: BTreeMap::new(),
             down_since: BTreeMap::new(),
             had_other_moves: true,
@@ -48,7 +54,8 @@ impl Balancer {
     /// Call it often: a node that is live for a moment has not been gone.
     pub fn is_due(&mut self, image: &Image, now: Instant) -> bool {
         self.down_since.retain(|&node, _| !image.is_live(node));
-        (image.rebalance_interval()).is_some_and(|interval| now - self.last_round >= interval)
+        (image.rebalance_interval())
+            .is_some_and(|interval| now - self.last_round >= interval.max(self.least_pause))
     }
 
     pub fn run(&mut self, draft: &mut Draft, now: Instant) {
@@ -79,6 +86,7 @@ impl Balancer {
             .iter()
             .filter(|(_, since)| now - **since >= gone_after);
 
+        let changes_before = draft.changes.len();
         let obstacle = draft.rebalance(&Observations {
             usage: self
                 .reports
@@ -88,6 +96,10 @@ impl Balancer {
             gone: gone.map(|(&node, _)| node).collect(),
             had_other_moves: std::mem::replace(&mut self.had_other_moves, image.has_other_moves()),
         });
+        self.least_pause = match draft.changes.len() == changes_before {
+            true => PAUSE_PER_REPLICA * image.usage.values().map(|it| it.replicas).sum::<u32>(),
+            false => Duration::ZERO,
+        };
         if let Some(reason) = obstacle.as_ref().filter(|_| obstacle != self.obstacle) {
             tracing::info!("waiting to rebalance, since {reason}");
         }

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::Draft;
 use crate::cluster::planner::{Availability, DiskSpace, Layout, Need, Placement, StoredReplica};
-use crate::cluster::{Broker, Image, Partition};
+use crate::cluster::{Broker, Image, NO_LEADER, Partition};
 use crate::schema::cluster::ChangeT;
 use crate::schema::peer::DiskUsageT;
 use crate::storage::LogKey;
@@ -55,16 +55,20 @@ impl Draft {
         self.cancel_stuck_moves(seen);
         let image = self.image.clone();
         let max_moves = image.settings.auto_rebalance_max_moves as usize;
-        let mut moving = image.partitions().filter(|it| it.is_rebalancing).count();
+        // One without a leader that could not be cancelled copies nothing, and takes no other's turn.
+        let is_running = |it: &&Partition| it.is_rebalancing && it.leader != NO_LEADER;
+        let mut moving = image.partitions().filter(is_running).count();
         for &node in &seen.gone {
             self.set_has_share(node, false);
         }
 
         let holds_any = |node| image.usage.get(node).is_some_and(|it| it.replicas > 0);
         let may_be_filling = |&node: &i32| seen.disk(node).is_some_and(DiskSpace::may_be_filling);
+        // `retire` empties a node, which would look like the best place for the others' replicas.
+        let may_relieve = !seen.had_other_moves && !image.has_other_moves();
         let reason = match (
             seen.gone.iter().any(holds_any),
-            seen.usage.keys().any(may_be_filling),
+            may_relieve && seen.usage.keys().any(may_be_filling),
         ) {
             (true, true) => Some("a node is gone or a disk is filling"),
             (true, false) => Some("a node is gone"),
@@ -74,7 +78,9 @@ impl Draft {
         if let Some(reason) = reason.filter(|_| moving < max_moves) {
             let mut layout = self.layout(seen).with_budget(max_moves - moving, 0);
             layout.vacate(Need::Automatic);
-            layout.relieve_disks();
+            if may_relieve {
+                layout.relieve_disks();
+            }
             moving += self.start_moves(layout, reason);
         }
         if moving > 0 {
@@ -111,14 +117,19 @@ impl Draft {
             };
             let mut unfilled =
                 (partition.adding.iter()).filter(|it| !partition.in_sync.contains(it));
-            if unfilled.any(|&node| !can_fill(node))
-                && self.edit(partition.key(), Self::cancel_move) == Some(Ok(()))
-            {
+            let is_stuck = unfilled.any(|&node| !can_fill(node))
+                || partition.leader == NO_LEADER
+                || partition.target.iter().any(|it| seen.gone.contains(it))
+                    && partition
+                        .adding
+                        .iter()
+                        .all(|it| partition.in_sync.contains(it));
+            if is_stuck && self.edit(partition.key(), Self::cancel_move) == Some(Ok(())) {
                 tracing::warn!(
                     topic = self.topic_name(partition),
                     partition = partition.index,
                     to = ?partition.target,
-                    "cancelling an automatic move, since its new node is down, sick or nearly full"
+                    "cancelling an automatic move, since a node that it needs is down, sick or nearly full"
                 );
             }
         }

@@ -1,6 +1,7 @@
 //! Changing the settings of topics, groups and brokers.
 
 use super::{Draft, Fault, check_topic_name, distinct, malformed, refuse_repeated};
+use crate::cluster::ClusterVersion;
 use crate::cluster::image::settings_change;
 use crate::cluster::{Image, is_internal};
 use crate::config::{BackoffMode, GroupSettings, Layers, Operation, Overrides, Scope};
@@ -261,6 +262,16 @@ impl Draft {
                 ErrorCode::INVALID_CONFIG,
                 format!("The settings are longer than {MAX_SETTINGS_BYTES} bytes in all."),
             ));
+        }
+        // The first release refuses every later change to settings among which it finds one of these.
+        let is_new = |name: &&str| name.starts_with("auto.rebalance.");
+        if self.image.version() < ClusterVersion::V2
+            && let Some(name) = overrides.iter().map(|(name, _)| name).find(is_new)
+        {
+            let nodes = self.image.outdated_nodes();
+            let problem =
+                format!("{name} needs cluster version 2: upgrade node(s) {nodes:?} first.");
+            return Err(Fault::new(ErrorCode::INVALID_CONFIG, problem));
         }
         Ok(self.image.layers.validate(scope, overrides)?)
     }

@@ -303,7 +303,10 @@ impl Layout {
                 && self.has_room(partition, node, Limits::LAST_RESORT)
         };
         match need {
-            Need::Automatic => self.best_node(partition, leaving, is_within(self.limits.filling)),
+            Need::Automatic => {
+                let fill = self.limits.replacing(self.entries[partition].bytes);
+                self.best_node(partition, leaving, is_within(fill))
+            }
             Need::Requested => self.best_node(partition, leaving, fits),
         }
     }

@@ -9,6 +9,7 @@ const MAX_RECEIVING: f64 = 0.93;
 const HYSTERESIS: f64 = 0.05;
 /// No move leaves a disk with less free than this, or than a twentieth if that is smaller.
 const RESERVE_BYTES: u64 = 1 << 30;
+const TINY_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct DiskSpace {
@@ -50,6 +51,15 @@ pub(super) struct Limits {
 impl Limits {
     /// Leaves only the reserve.
     pub const LAST_RESORT: f64 = 1.0;
+
+    /// For replacing a replica of this size that is gone. Such copies add to the emptiest disk too, so a
+    /// limit that followed it would let every disk fill. Tiny replicas, as of offsets, cost next to nothing.
+    pub fn replacing(self, bytes: u64) -> f64 {
+        match bytes < TINY_BYTES {
+            true => self.filling,
+            false => RECEIVING + HYSTERESIS,
+        }
+    }
 
     pub fn new(disks: impl Iterator<Item = DiskSpace>) -> Self {
         let fills = disks.map(|it| it.used_bytes() as f64 / it.total_bytes.max(1) as f64);

@@ -382,6 +382,20 @@ fn only_a_request_takes_the_last_of_a_disk_or_an_impaired_node() {
 }
 
 #[test]
+fn replacing_a_gone_node_stops_before_the_other_disks_fill_together() {
+    let mut world = World::of(4);
+    world.nodes.get_mut(&4).unwrap().availability = Availability::Leaving;
+    world.disk_bytes = (1..=3).map(|node| (node, 100 * GIB)).collect();
+    for first in 0..96 {
+        world.add(0, GIB, &[0, 1, 2].map(|it| (first + it) % 4 + 1));
+    }
+    for _ in 0..10 {
+        world = world.after(world.layout(), |it| drop(it.vacate(Need::Automatic)));
+    }
+    assert_eq!([1, 2, 3].map(|it| world.bytes_on(it) / GIB), [85; 3]);
+}
+
+#[test]
 fn new_partitions_even_out_their_topic_and_avoid_impaired_nodes_while_others_will_do() {
     let mut world = World::of(4);
     world.nodes.get_mut(&2).unwrap().availability = Availability::Impaired;

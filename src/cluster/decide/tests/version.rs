@@ -3,7 +3,7 @@
 use super::*;
 use crate::cluster::ClusterVersion;
 use crate::cluster::decide::{Member, Quorum};
-use crate::protocol::messages::UnregisterBrokerRequest;
+use crate::protocol::messages::*;
 use crate::schema::cluster::{ChangeT, VersionRangeT};
 
 /// The version once the node has started. None of the nodes sends a heartbeat, so all are fenced.
@@ -48,6 +48,34 @@ fn it_rises_only_when_the_last_start_of_every_node_knows_it() {
         };
         assert!(refusal.message.contains("knows only versions 1 to 1"));
     }
+}
+
+#[test]
+fn a_setting_that_the_release_does_not_know_is_stored_only_once_it_has_risen() {
+    let set = |draft: &mut Draft| {
+        let configs = vec![IncrementalAlterableConfig {
+            name: "auto.rebalance.enable".into(),
+            config_operation: 0,
+            value: Some("true".into()),
+        }];
+        let resources = vec![IncrementalAlterConfigsResource {
+            resource_type: 4,
+            resource_name: String::new(),
+            configs,
+        }];
+        let request = IncrementalAlterConfigsRequest {
+            resources,
+            ..Default::default()
+        };
+        draft.alter_settings(request).responses.remove(0)
+    };
+    let mut draft = old_cluster();
+    for node in [1, 2] {
+        start(&mut draft, node, true).unwrap();
+    }
+    assert!(set(&mut draft).error_message.unwrap().contains("[3]"));
+    start(&mut draft, 3, true).unwrap();
+    assert!(set(&mut draft).error_code.is_ok());
 }
 
 #[test]
