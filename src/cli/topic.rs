@@ -9,9 +9,10 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::output::{Output, count, fields, list, optional, table};
-use super::{Outcome, values};
+use super::{Outcome, values, warn};
 use crate::client::{Client, Error, NewTopic, Position, Topic, TopicPartition};
 use crate::protocol::ErrorCode;
+use crate::protocol::messages::DescribeHealthResponse;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -171,7 +172,8 @@ fn total_size(topic: &Topic, sizes: &BTreeMap<TopicPartition, u64>) -> Option<u6
 async fn list_topics(internal: bool, client: &Client, output: Output) -> Outcome {
     let mut topics = client.topics().await?;
     topics.retain(|topic| internal || !topic.internal);
-    let sizes = client.leader_sizes(&topics).await;
+    let (sizes, reports) = tokio::join!(client.leader_sizes(&topics), health_reports(client));
+    reports?;
     let topics: Vec<_> = (topics.into_iter())
         .map(|topic| Listed {
             size_bytes: total_size(&topic, &sizes),
@@ -241,15 +243,27 @@ fn source_name(source: i8) -> &'static str {
     }
 }
 
+/// Asks the live nodes how they are. It warns if one is cut off, since that one may have been asked.
+async fn health_reports(client: &Client) -> Outcome<Vec<DescribeHealthResponse>> {
+    let mut nodes = client.nodes().await?;
+    nodes.retain(|node| !node.is_fenced);
+    let answers = client.health(&nodes).await.into_values();
+    let reports: Vec<_> = answers.flatten().flatten().collect();
+    if let Some(report) = reports.iter().find(|it| !it.has_controller) {
+        let node = report.node_id;
+        warn(format!(
+            "node {node} hears no controller, so this may be out of date"
+        ));
+    }
+    Ok(reports)
+}
+
 /// By partition, the nodes that report damage to their replica.
 async fn damaged_replicas(topic: &Topic, client: &Client) -> Outcome<BTreeMap<i32, Vec<i32>>> {
-    let holds = |node| (topic.partitions.iter()).any(|it| it.replica_nodes.contains(&node));
-    let (mut nodes, mut damaged) = (client.nodes().await?, BTreeMap::<_, Vec<_>>::new());
-    nodes.retain(|node| !node.is_fenced && holds(node.broker_id));
-    for (node, answer) in client.health(&nodes).await {
-        let replicas = answer.into_iter().flatten().flat_map(|it| it.damaged);
-        for replica in replicas.filter(|replica| replica.topic == topic.name) {
-            damaged.entry(replica.partition).or_default().push(node);
+    let mut damaged = BTreeMap::<_, Vec<_>>::new();
+    for report in health_reports(client).await? {
+        for replica in report.damaged.iter().filter(|it| it.topic == topic.name) {
+            (damaged.entry(replica.partition).or_default()).push(report.node_id);
         }
     }
     Ok(damaged)

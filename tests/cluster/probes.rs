@@ -53,6 +53,8 @@ fn a_node_without_the_other_voters_is_live_but_not_ready_and_says_why() {
     cluster.kill(&[1, 3]);
     assert_alone(cluster.node(2));
     cluster.assert_fails("cluster describe", "no controller answers");
+    let listed = cluster.command("topic list").output().unwrap();
+    assert!(String::from_utf8_lossy(&listed.stderr).contains("may be out of date"));
     cluster.start(&[1]);
     wait_until_healthy(cluster.node(2));
 }

@@ -14,6 +14,7 @@ pub fn plain_name(name: &str) -> String {
 pub fn leaves(message: &impl Debug) -> Leaves {
     let text = format!("{message:?}")
         .replace("unknown_tagged_fields: {}", "")
+        .replace("unknown_tagged_fields: {", "tag")
         .replace("error code ", "")
         .replace("NONE", "0")
         .replace("Records([])", "b\"\"");

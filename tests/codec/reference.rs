@@ -16,6 +16,9 @@ use crate::{read_request, read_response, request_body, response_body};
 /// Kafka renamed these after the release that the crate follows.
 const RENAMED: &[(&str, &str)] = &[("generationid", "generationidormemberepoch")];
 
+/// Flags that only Ringlane has, each with its path on the other side, which keeps it as an unknown tag.
+const OWN_TAGS: &[(&str, &str)] = &[("isforced", "tag10000")];
+
 /// Both must read the same value under the same name, and write the same bytes.
 fn compare<Ours: Sample + Debug, Theirs: Decodable + Encodable + Debug>(
     version: i16,
@@ -36,11 +39,15 @@ fn compare<Ours: Sample + Debug, Theirs: Decodable + Encodable + Debug>(
 
         let our_message = read(&rewritten.freeze());
         assert_eq!(write(&our_message), written, "{context}");
-        let (ours, mut theirs) = (leaves(&our_message), leaves(&their_message));
+        let (mut ours, mut theirs) = (leaves(&our_message), leaves(&their_message));
         for &(old, new) in RENAMED.iter().filter(|(_, new)| ours.contains_key(*new)) {
             if let Some(values) = theirs.remove(old) {
                 theirs.insert(new.into(), values);
             }
+        }
+        for &(flag, tag) in OWN_TAGS {
+            let is_set = ours.remove(flag).is_some_and(|it| it == ["true"]);
+            assert_eq!(theirs.remove(tag).is_some(), is_set, "{context} {flag}");
         }
         assert_agree(&ours, &theirs, &context);
         assert_agree(&theirs, &ours, &context);

@@ -126,9 +126,9 @@ class Node:
             self.process.wait()
         self.process = None
 
-    def drop_packets(self, *matches: str) -> None:
+    def drop_packets(self, *matches: str, verdict: str = "drop") -> None:
         """Replaces the rules by which it drops what arrives."""
-        rules = "".join(f"{match} drop; " for match in matches)
+        rules = "".join(f"{match} {verdict}; " for match in matches)
         script = f"flush ruleset; table ip faults {{ chain input {{ type filter hook input priority 0; {rules}}}; }}"
         subprocess.run([*self._inside, "nft", script], check=True)
 
@@ -166,12 +166,13 @@ class Cluster:
             "sasl.password": _PASSWORD,
         }
 
-    def isolate(self, node: Node) -> None:
-        """Clients still reach it."""
+    def isolate(self, node: Node, resets: bool = False) -> None:
+        """Clients still reach it. With `resets`, the ports look closed."""
+        only, verdict = (" tcp flags & rst == 0", "reject with tcp reset") if resets else ("", "drop")
         others = [each for each in self.nodes if each is not node]
-        node.drop_packets(*(f"ip saddr {each.host}" for each in others))
+        node.drop_packets(*(f"ip saddr {each.host}{only}" for each in others), verdict=verdict)
         for each in others:
-            each.drop_packets(f"ip saddr {node.host}")
+            each.drop_packets(f"ip saddr {node.host}{only}", verdict=verdict)
 
     def block_dials(self, callers: list[Node], callees: list[Node]) -> None:
         """Drops the packets of the connections that they have opened to those cluster ports, and of new ones."""

@@ -33,6 +33,7 @@ class Sicknesses:
             self.hung_disk,
             self.full_disk,
             self.cut_off,
+            self.cut_off_by_resets,
             self.unreachable,
             self.cannot_dial,
             self.dead_node,
@@ -137,8 +138,11 @@ class Sicknesses:
         self._expect_clients_to_go_on()
         self._expect_alert("DiskFull", [node])
 
-    def cut_off(self, node: Node) -> None:
-        self._cluster.isolate(node)
+    def cut_off_by_resets(self, node: Node) -> None:
+        self.cut_off(node, resets=True)
+
+    def cut_off(self, node: Node, resets: bool = False) -> None:
+        self._cluster.isolate(node, resets)
         self._expect_clients_to_go_on()
         self._expect_log(node, "this node is cut off")
         self._expect_ready(node, False)
@@ -166,7 +170,6 @@ class Sicknesses:
         self._expect_clients_to_go_on()
 
     def dead_node(self, node: Node) -> None:
-        node.signal(signal.SIGSTOP)
         node.kill()
         self._expect_clients_to_go_on()
         self._expect_alert("Down", [node])
@@ -182,7 +185,7 @@ class Sicknesses:
 
     def two_dead_nodes(self, node: Node) -> None:
         for other in self._others(node):
-            other.signal(signal.SIGSTOP)
+            other.signal(signal.SIGKILL)
         for other in self._others(node):
             other.kill()
         self._expect_ready(node, False)

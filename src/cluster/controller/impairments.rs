@@ -104,7 +104,7 @@ pub fn log_impairment(node: i32, impairment: Impairment) {
         true => tracing::info!(node, "a node is fit to lead again"),
         false => tracing::warn!(
             node,
-            "a node gives up the partitions that others can lead: {}",
+            "a node is impaired, and hands its partitions over wherever a healthy replica can take them: {}",
             causes.join(", and ")
         ),
     }

@@ -11,7 +11,7 @@ pub enum PeerState {
     Answering {
         has_controller: bool,
     },
-    /// Its ports refuse connections.
+    /// It has closed its connection, and its ports refuse new ones.
     Down,
     /// It may be down, or out of this node's reach.
     Silent,

@@ -5,6 +5,7 @@ mod connectivity;
 mod probes;
 mod stall;
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -57,11 +58,22 @@ fn image_of(node: &Node) -> Arc<Image> {
 
 pub fn start(node: &Arc<Node>, disks: Arc<Disks>) {
     let probes = Probes::new(node.clone());
-    spawn(beat_forever(node.clone(), disks, probes.clone()));
-    spawn(judge_forever(node.clone(), probes));
+    let pace = Rc::new(Cell::new(Pace::Moving));
+    spawn(beat_forever(
+        node.clone(),
+        disks,
+        probes.clone(),
+        pace.clone(),
+    ));
+    spawn(judge_forever(node.clone(), probes, pace));
 }
 
-async fn beat_forever(node: Arc<Node>, disks: Arc<Disks>, probes: Rc<Probes>) {
+async fn beat_forever(
+    node: Arc<Node>,
+    disks: Arc<Disks>,
+    probes: Rc<Probes>,
+    last_pace: Rc<Cell<Pace>>,
+) {
     let (mut detector, mut is_disk_full) = (StallDetector::default(), false);
     let mut pings = None;
     loop {
@@ -77,6 +89,7 @@ async fn beat_forever(node: Arc<Node>, disks: Arc<Disks>, probes: Rc<Probes>) {
         }
         let sample = shards.map(|shards| disks.sample(&node, &shards));
         let pace = detector.check(sample.as_ref(), session, now());
+        last_pace.set(pace);
         (node.controller.status()).set_disk(pace == Pace::Stalled, is_disk_full);
         if pace == Pace::Moving {
             node.controller.beat(NodeReport {
@@ -89,7 +102,7 @@ async fn beat_forever(node: Arc<Node>, disks: Arc<Disks>, probes: Rc<Probes>) {
     }
 }
 
-async fn judge_forever(node: Arc<Node>, probes: Rc<Probes>) {
+async fn judge_forever(node: Arc<Node>, probes: Rc<Probes>, pace: Rc<Cell<Pace>>) {
     // Every node starts out fenced.
     let is_started = |image: &Image| {
         (image.broker_of(&node.session)).is_none_or(|own| own.standing != Standing::Fenced)
@@ -105,7 +118,7 @@ async fn judge_forever(node: Arc<Node>, probes: Rc<Probes>) {
             let connectivity = connectivity::judge(&image, health, &probes.states());
             log_health(std::mem::replace(last_health, health), health);
             if connectivity != *last_connectivity {
-                log_connectivity(last_connectivity, &connectivity, health);
+                log_connectivity(last_connectivity, &connectivity, health, pace.get());
                 (node.shards.iter())
                     .for_each(|it| it.send(Message::Connectivity(connectivity.clone())));
                 *last_connectivity = connectivity;
@@ -130,17 +143,16 @@ fn log_health(before: Health, health: Health) {
     }
 }
 
-fn log_connectivity(before: &Connectivity, connectivity: &Connectivity, health: Health) {
-    let cause = match health {
-        Health {
-            is_disk_stalled: true,
-            ..
-        } => "its disk or a shard is stalled",
-        Health {
-            has_controller: false,
-            ..
-        } => "it cannot reach the controller",
-        _ => "its heartbeats did not reach the controller in time",
+fn log_connectivity(
+    before: &Connectivity,
+    connectivity: &Connectivity,
+    health: Health,
+    pace: Pace,
+) {
+    let cause = match (pace, health.has_controller) {
+        (Pace::Waiting | Pace::Stalled, _) => "its disk or a shard is stalled",
+        (Pace::Moving, false) => "it cannot reach the controller",
+        (Pace::Moving, true) => "its heartbeats did not reach the controller in time",
     };
     match (before, connectivity) {
         (Connectivity::CutOff { .. }, Connectivity::CutOff { .. }) => {}

@@ -101,7 +101,7 @@ impl Probes {
     }
 
     async fn probe_forever(self: Rc<Self>, peer: Rc<Peer>) {
-        let (mut link, mut has_timed_out) = (None, false);
+        let (mut link, mut may_be_filtered) = (None, false);
         while let Some(broker) = self.image().broker_of(&peer.session).cloned() {
             let (image, started) = (self.image(), now());
             let next = sleep(image.heartbeat_interval());
@@ -113,17 +113,21 @@ impl Probes {
                 let was_connected = link.is_some();
                 match self.probe(&broker, &mut link, &image).await {
                     Ok(state) => {
-                        (has_timed_out, _) = (false, peer.failure.take());
+                        (may_be_filtered, _) = (false, peer.failure.take());
                         peer.state.set(state);
                     }
                     Err(error) => {
                         let since = peer.failure.take().map_or(started, |(since, _)| since);
                         peer.failure.replace(Some((since, error.to_string())));
-                        // A process that ends closes its connections. If this one went silent first, the
-                        // refusals may come from a firewall.
-                        has_timed_out |= was_connected && error.kind() == ErrorKind::TimedOut;
+                        // A process that ends closes its connections. If this one timed out or was reset
+                        // instead, the refusals may come from a firewall.
+                        let was_closed = matches!(
+                            error.kind(),
+                            ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe
+                        );
+                        may_be_filtered |= was_connected && !was_closed;
                         let is_refused = error.kind() == ErrorKind::ConnectionRefused;
-                        peer.state.set(match is_refused && !has_timed_out {
+                        peer.state.set(match is_refused && !may_be_filtered {
                             true => self.state_of_silent(&broker).await,
                             false => PeerState::Silent,
                         });
