@@ -53,7 +53,7 @@ def _drive(cluster: Cluster, nemesis: Nemesis, arguments: argparse.Namespace) ->
         expect(wait_for(lambda: min(clients.progress().values()) >= 15), "the clients did not start")
         nemesis.freeze_disks(seconds)
     elif arguments.mode == "sickness":
-        Sicknesses(cluster, nemesis, waits_for_firing=not arguments.pending).run(arguments.only)
+        Sicknesses(cluster, nemesis, clients, waits_for_firing=not arguments.pending).run(arguments.only)
     else:
         nemesis.rage(seconds)
     if not nemesis.restore():

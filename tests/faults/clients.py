@@ -142,6 +142,19 @@ class Clients:
             counts[f"{protocol} group"] = sum(len(history.grouped.get(f"{protocol}-{it}", [])) for it in (1, 2))
         return counts
 
+    def wait_until_all_read(self) -> bool:
+        """Until the reader and each group have got new records from every partition."""
+        logs = self.history.polled | self.history.grouped
+        counts = {name: len(records) for name, records in logs.items()}
+
+        def have_read() -> bool:
+            partitions: dict[str, set[tuple[str, int]]] = {}
+            for name, records in logs.items():
+                partitions.setdefault(name.split("-")[0], set()).update(it[:2] for it in records[counts[name] :])
+            return all(len(read) == len(TOPICS) * PARTITIONS for read in partitions.values())
+
+        return wait_for(have_read)
+
     def finish(self) -> History:
         """Call when the faults have stopped. Every client must then get through."""
         history = self.history

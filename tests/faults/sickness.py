@@ -9,6 +9,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from .availability import BOUND_S, PARTITIONS, TOPIC, Availability
+from .clients import Clients
 from .cluster import PATIENCE_S, Cluster, Node, expect, wait_for
 from .nemesis import Nemesis
 from .prometheus import Prometheus
@@ -22,7 +23,9 @@ _ALERT_PATIENCE_S = 700
 
 
 class Sicknesses:
-    def __init__(self, cluster: Cluster, nemesis: Nemesis, waits_for_firing: bool) -> None:
+    def __init__(self, cluster: Cluster, nemesis: Nemesis, checked: Clients, waits_for_firing: bool) -> None:
+        """`checked` are the clients whose history is checked afterwards."""
+        self._checked = checked
         self._cluster, self._nemesis, self._waits_for_firing = cluster, nemesis, waits_for_firing
         self._clients, self._prometheus = Availability(cluster), Prometheus(cluster)
         self._settings = {"bootstrap.servers": cluster.bootstrap, "log_level": 0}
@@ -60,6 +63,9 @@ class Sicknesses:
         expect(wait_for(is_spread), "the leaderships did not go back")
         self._clients.restart()
         expect(wait_for(self._clients.is_flowing), "the clients did not start")
+        # librdkafka can deadlock if a broker leaves the metadata while a request to check an offset waits for
+        # it: https://github.com/confluentinc/librdkafka/issues/5476. None waits once every partition is read.
+        expect(self._checked.wait_until_all_read(), "the consumers did not get over the last fault")
         expect(wait_for(self._prometheus.is_watching), "Prometheus does not work")
 
         def is_quiet():
