@@ -14,7 +14,7 @@ use crate::coordinator::Doom;
 use crate::protocol::batch::{BatchBuilder, Compression, Header, Producer, Record};
 use crate::protocol::messages::*;
 use crate::protocol::{ErrorCode, dead_letter};
-use crate::runtime::{breathe, wall_ms};
+use crate::runtime::breathe;
 
 /// One round of letters stops at this many, or once it has this many bytes.
 const LETTERS: usize = 2000;
@@ -158,6 +158,7 @@ impl QueueHost {
                 .map_or("", |topic| &topic.name),
             partition: key.partition.to_string(),
             group: &self.group,
+            timestamp: self.shard.time().ms,
             left: doomed,
             max_bytes,
         };
@@ -208,6 +209,8 @@ struct Letters<'a> {
     topic: &'a str,
     partition: String,
     group: &'a str,
+    /// The majority's time if this node's clock is wrong. Retention would delete a letter that looked old.
+    timestamp: i64,
     left: &'a [Doomed],
     max_bytes: usize,
 }
@@ -250,6 +253,6 @@ impl Letters<'_> {
             value: Some(value.as_bytes()),
         }));
         let (key, value) = original.map_or((None, None), |record| (record.key, record.value));
-        self.builder.push(wall_ms(), key, value, &headers);
+        self.builder.push(self.timestamp, key, value, &headers);
     }
 }

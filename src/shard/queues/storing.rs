@@ -12,7 +12,7 @@ use crate::config::OffsetReset;
 use crate::coordinator::{self, Call, Queue, Reply, Window, partition_for};
 use crate::protocol::messages::*;
 use crate::protocol::{ErrorCode, Request};
-use crate::runtime::{now, wall_ms};
+use crate::runtime::now;
 use crate::shard::{Answer, Isolation, Message, Query, Question, Shard};
 
 const CALL_PATIENCE: Duration = Duration::from_secs(10);
@@ -159,9 +159,10 @@ impl QueueHost {
         let question = match self.settings().share_auto_offset_reset {
             OffsetReset::Latest => return Ok(end_offset),
             OffsetReset::Earliest => return Ok(self.replica.log.start_offset()),
-            OffsetReset::ByDuration { ms } => {
-                Question::FirstAtOrAfter((wall_ms() - ms).max(0), Isolation::ReadUncommitted)
-            }
+            OffsetReset::ByDuration { ms } => Question::FirstAtOrAfter(
+                (self.shard.time().ms - ms).max(0),
+                Isolation::ReadUncommitted,
+            ),
         };
         let query = Query {
             key: self.replica.log.key(),
