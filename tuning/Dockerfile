@@ -2,7 +2,9 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY Cargo.toml Cargo.lock ./
+COPY bench/Cargo.toml bench/
 COPY bench/src bench/src
+COPY schema schema
 COPY src src
 RUN cargo build --release --locked && strip target/release/ringlane
 

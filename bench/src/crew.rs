@@ -10,8 +10,8 @@ use super::run::Run;
 use super::schedule::Schedule;
 use super::writer::Writer;
 use super::{Error, reader, transactor};
-use crate::client::{Client, Contact, Fetcher, Offsets, Producer, ProducerOptions};
-use crate::protocol::batch::Compression;
+use ringlane_client::{Client, Contact, Fetcher, Offsets, Producer, ProducerOptions};
+use ringlane_protocol::batch::Compression;
 
 pub struct Crews {
     count: usize,

@@ -3,8 +3,9 @@
 use super::Error;
 use super::payload::Reading;
 use super::run::{Ledger, Run};
-use crate::client::{self, Fetcher, TopicPartition};
-use crate::protocol::batch::BatchError;
+use ringlane_client as client;
+use ringlane_client::{Fetcher, TopicPartition};
+use ringlane_protocol::batch::BatchError;
 
 /// Ends only by failing.
 pub async fn read(mut fetcher: Fetcher, group: usize, run: &Run) -> Result<(), Error> {

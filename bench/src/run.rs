@@ -8,7 +8,8 @@ use super::Workload;
 use super::backlog::Backlog;
 use super::payload::Payload;
 use super::tally::Tally;
-use crate::client::{self, Offsets, Topic};
+use ringlane_client as client;
+use ringlane_client::{Offsets, Topic};
 
 pub struct Run {
     pub workload: Workload,

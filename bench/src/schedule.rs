@@ -110,7 +110,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::client::Acks;
+    use ringlane_client::Acks;
 
     fn workload(rate: Option<u64>, length: Length) -> Workload {
         Workload {

@@ -5,7 +5,7 @@ use super::alarm::Alarm;
 use super::payload::Stamp;
 use super::run::Run;
 use super::schedule::{Next, Schedule};
-use crate::client::{NewRecord, Producer};
+use ringlane_client::{NewRecord, Producer};
 
 pub async fn transact(
     mut producer: Producer,

@@ -9,8 +9,8 @@ use super::alarm::Alarm;
 use super::payload::{Payload, Stamp};
 use super::run::Run;
 use super::schedule::{Next, Schedule};
-use crate::client::{Acknowledged, NewRecord, Producer, REQUEST_BYTES};
-use crate::protocol::batch::HEADER_BYTES;
+use ringlane_client::{Acknowledged, NewRecord, Producer, REQUEST_BYTES};
+use ringlane_protocol::batch::HEADER_BYTES;
 
 /// Keyed records are spread thin, so a saturated producer holds some back to let batches fill, as
 /// real ones do. This is enough for 250 partitions at Java's default batch size.

@@ -4,9 +4,11 @@ use clap::{Args, Subcommand};
 
 use super::output::{Output, count, table};
 use super::{Outcome, values};
-use crate::client::Client;
-use crate::protocol::messages::{AclCreation, DeleteAclsFilter};
-use crate::security::acl::{ANY, Acl, CLUSTER, Operation, Pattern, Permission, Resource, WILDCARD};
+use ringlane_client::Client;
+use ringlane_common::security::acl::{
+    ANY, Acl, CLUSTER, Operation, Pattern, Permission, Resource, WILDCARD,
+};
+use ringlane_protocol::messages::{AclCreation, DeleteAclsFilter};
 
 #[derive(Subcommand)]
 pub enum Command {

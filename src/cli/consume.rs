@@ -15,7 +15,7 @@ use super::printer::{Ending, Printer};
 use super::record_format::Format;
 use super::share_consume::{Acknowledge, Worker};
 use super::{Interrupts, Outcome, values, warn};
-use crate::client::{Client, Member, Offsets, Position};
+use ringlane_client::{Client, Member, Offsets, Position};
 
 /// Partitions tend to arrive soon after a change, so heartbeats start at this pace and slow down.
 const EAGER_HEARTBEAT: Duration = Duration::from_millis(50);

@@ -8,8 +8,8 @@ use serde_json::json;
 
 use super::output::{Output, count, fields, optional, table};
 use super::{Outcome, queue, redrive, values};
-use crate::client::{Client, Error, GroupMember, Position, TopicPartition};
-use crate::protocol::messages::lag;
+use ringlane_client::{Client, Error, GroupMember, Position, TopicPartition};
+use ringlane_protocol::messages::lag;
 
 #[derive(Subcommand)]
 pub enum Command {

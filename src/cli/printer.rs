@@ -7,7 +7,7 @@ use tokio::sync::watch;
 
 use super::record_format::Format;
 use super::{Outcome, output};
-use crate::client::{Client, Error, Fetched, Fetcher, Offsets, TopicPartition};
+use ringlane_client::{Client, Error, Fetched, Fetcher, Offsets, TopicPartition};
 
 /// Output is written in pieces of about this size, however far a batch inflates.
 const PIECE_BYTES: usize = 256 << 10;

@@ -8,8 +8,9 @@ use serde_json::json;
 use super::output::{Output, count};
 use super::record_format::{Format, OwnedRecord};
 use super::{Outcome, input, values, warn};
-use crate::client::{self, Acks, Client, NewRecord, Producer, ProducerOptions};
-use crate::protocol::batch::{Compression, Header};
+use ringlane_client as client;
+use ringlane_client::{Acks, Client, NewRecord, Producer, ProducerOptions};
+use ringlane_protocol::batch::{Compression, Header};
 
 const BATCH_BYTES: usize = 256 << 10;
 /// Input is not read while this much waits to be sent.

@@ -7,8 +7,8 @@ use serde::Serialize;
 use super::Outcome;
 use super::group::{Member, members_table};
 use super::output::{Output, fields, optional, table};
-use crate::client::{Client, Group};
-use crate::protocol::messages::DescribeShareGroupOffsetsResponsePartition as Queue;
+use ringlane_client::{Client, Group};
+use ringlane_protocol::messages::DescribeShareGroupOffsetsResponsePartition as Queue;
 
 #[derive(Serialize)]
 struct Described {

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Outcome;
 use super::output::printable;
-use crate::client::TopicPartition;
-use crate::protocol::batch::Record;
+use ringlane_client::TopicPartition;
+use ringlane_protocol::batch::Record;
 
 const JSON_EXAMPLE: &str = r#"{"key": "k", "value": "v", "timestamp": WHOLE_MILLISECONDS}"#;
 

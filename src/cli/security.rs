@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::{Outcome, values};
-use crate::client::{Login, Security};
-use crate::config::Mechanism;
-use crate::security::{read_secret, tls};
+use ringlane_client::{Login, Security};
+use ringlane_common::config::Mechanism;
+use ringlane_common::security::{read_secret, tls};
 
 const PASSWORD_VARIABLE: &str = "RINGLANE_PASSWORD";
 

@@ -7,8 +7,8 @@ use clap::ValueEnum;
 
 use super::record_format::Format;
 use super::{Interrupts, Outcome, output, warn};
-use crate::client::{Client, Offsets, ShareConsumer, Topic, Verdict};
-use crate::protocol::ErrorCode;
+use ringlane_client::{Client, Offsets, ShareConsumer, Topic, Verdict};
+use ringlane_protocol::ErrorCode;
 
 const RECORDS_PER_POLL: u64 = 500;
 

@@ -10,9 +10,9 @@ use serde_json::json;
 
 use super::output::{Output, count, fields, list, optional, table};
 use super::{Outcome, values, warn};
-use crate::client::{Client, Error, NewTopic, Position, Topic, TopicPartition};
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::DescribeHealthResponse;
+use ringlane_client::{Client, Error, NewTopic, Position, Topic, TopicPartition};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::DescribeHealthResponse;
 
 #[derive(Subcommand)]
 pub enum Command {

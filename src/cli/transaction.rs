@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::output::{Output, optional, table};
 use super::{Outcome, values};
-use crate::client::{Client, Position, timestamp_now};
+use ringlane_client::{Client, Position, timestamp_now};
 
 #[derive(Subcommand)]
 pub enum Command {

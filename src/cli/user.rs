@@ -7,11 +7,11 @@ use serde_json::json;
 
 use super::output::{Output, table};
 use super::{Outcome, values};
-use crate::client::Client;
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::{CredentialInfo, DescribeUserScramCredentialsResult};
-use crate::security::read_secret_from;
-use crate::security::scram::{Hash, ITERATIONS};
+use ringlane_client::Client;
+use ringlane_common::security::read_secret_from;
+use ringlane_common::security::scram::{Hash, ITERATIONS};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::{CredentialInfo, DescribeUserScramCredentialsResult};
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use crate::client::{Acks, Position};
-use crate::config::in_plain_units;
-use crate::protocol::batch::Compression;
+use ringlane_client::{Acks, Position};
+use ringlane_common::config::in_plain_units;
+use ringlane_protocol::batch::Compression;
 
 /// Longer than any run or wait, and short enough for every clock to add.
 const LONGEST_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);

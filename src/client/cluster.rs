@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::error::check;
 use super::{Client, Error, Result, SettingChange, TopicPartition};
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 /// Long enough for an election. Without a quorum, a broker holds the request for much longer.
 const QUORUM_PATIENCE: Duration = Duration::from_secs(5);
@@ -33,7 +33,7 @@ pub struct Reassignment {
 
 pub(super) fn features_request() -> ApiVersionsRequest {
     ApiVersionsRequest {
-        client_software_name: env!("CARGO_PKG_NAME").into(),
+        client_software_name: "ringlane".into(),
         client_software_version: env!("CARGO_PKG_VERSION").into(),
         ..Default::default()
     }

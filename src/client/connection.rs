@@ -15,8 +15,8 @@ use tokio::time::{Instant, Sleep};
 use super::error::check;
 use super::login::{Socket, blame_tls};
 use super::{Error, Result, Security};
-use crate::protocol::messages::ApiVersionsRequest;
-use crate::protocol::{ApiKey, Request, decode_response, encode_request};
+use ringlane_protocol::messages::ApiVersionsRequest;
+use ringlane_protocol::{ApiKey, Request, decode_response, encode_request};
 
 const CLIENT_NAME: &str = "ringlane";
 /// Above any real response, and below what the first bytes of HTTP or TLS read as.

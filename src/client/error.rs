@@ -4,8 +4,8 @@ use std::io;
 use std::time::Duration;
 
 use super::TopicPartition;
-use crate::protocol::batch::BatchError;
-use crate::protocol::{ApiKey, ErrorCode};
+use ringlane_protocol::batch::BatchError;
+use ringlane_protocol::{ApiKey, ErrorCode};
 
 pub type Result<T> = std::result::Result<T, Error>;
 

@@ -12,9 +12,9 @@ use uuid::Uuid;
 
 use super::error::check;
 use super::{Backoff, Client, Connection, Error, Offsets, Position, Result, TopicPartition};
-use crate::protocol::ErrorCode;
-use crate::protocol::batch::{Batch, BatchError, Marker, batches};
-use crate::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::{Batch, BatchError, Marker, batches};
+use ringlane_protocol::messages::*;
 
 // The defaults of Kafka's Java consumer.
 const MAX_WAIT: Duration = Duration::from_millis(500);

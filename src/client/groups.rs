@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::error::{check, only};
 use super::{Client, Error, Offsets, Result, TopicPartition, address};
-use crate::protocol::messages::*;
-use crate::protocol::{ErrorCode, Request, decode_embedded};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, Request, decode_embedded};
 
 /// Far above the assignment of any real member.
 const ASSIGNMENT_BUDGET_BYTES: usize = 64 << 20;

@@ -11,13 +11,13 @@ use tokio_rustls::TlsConnector;
 use super::connection::Connection;
 use super::error::check;
 use super::{Error, Result};
-use crate::config::Mechanism;
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::{
+use ringlane_common::config::Mechanism;
+use ringlane_common::security::scram::{Claim, Hash};
+use ringlane_common::security::{random_text, tls};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::{
     SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest,
 };
-use crate::security::scram::{Claim, Hash};
-use crate::security::{random_text, tls};
 
 #[derive(Default)]
 pub struct Security {

@@ -7,8 +7,8 @@ use uuid::Uuid;
 
 use super::groups::check_group;
 use super::{Client, Error, Offsets, Result, Topic, TopicPartition};
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::{
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::{
     ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse, TopicPartitions, by_topic,
 };
 

@@ -7,8 +7,8 @@ use futures::future::join_all;
 
 use super::error::check;
 use super::{Client, Contact, Error, Result, Topic, TopicPartition, address};
-use crate::protocol::Request;
-use crate::protocol::messages::*;
+use ringlane_protocol::Request;
+use ringlane_protocol::messages::*;
 
 /// A node gives up on its own shards after 2 s.
 const NODE_TIMEOUT: Duration = Duration::from_secs(3);

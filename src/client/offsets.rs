@@ -5,7 +5,7 @@ use std::fmt;
 
 use super::error::check;
 use super::{Client, Error, Result, Topic};
-use crate::protocol::messages::*;
+use ringlane_protocol::messages::*;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TopicPartition {

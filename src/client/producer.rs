@@ -14,9 +14,9 @@ use tokio::time::Instant;
 use super::error::check;
 use super::transactions::Transactor;
 use super::{Backoff, Client, Connection, Error, Result, Topic, TopicPartition};
-use crate::protocol::ErrorCode;
-use crate::protocol::batch::{self, BatchBuilder, Compression, Header, sequence_after};
-use crate::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::{self, BatchBuilder, Compression, Header, sequence_after};
+use ringlane_protocol::messages::*;
 
 /// Brokers recognise a retry of the last five batches.
 const REQUESTS_IN_FLIGHT: usize = 5;

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::error::only;
 use super::groups::{check_group, partitions_of, subject};
 use super::{Client, Group, GroupMember, Offsets, Result, SettingChange, TopicPartition};
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 const GROUP_RESOURCE: i8 = 32;
 

@@ -2,10 +2,10 @@
 
 use super::error::{check, only};
 use super::{Client, Error, Result};
-use crate::protocol::messages::*;
-use crate::security::acl::Acl;
-use crate::security::random_text;
-use crate::security::scram::Hash;
+use ringlane_common::security::acl::Acl;
+use ringlane_common::security::random_text;
+use ringlane_common::security::scram::Hash;
+use ringlane_protocol::messages::*;
 
 fn acl(given: AclCreation) -> Result<Acl> {
     Acl::from_codes(given)

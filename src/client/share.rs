@@ -10,9 +10,9 @@ use super::connection::Connection;
 use super::error::check;
 use super::groups::check_group;
 use super::{Backoff, Client, Error, Result, Topic, TopicPartition};
-use crate::protocol::batch::{Batch, BatchError, Record, batches};
-use crate::protocol::messages::*;
-use crate::protocol::{ErrorCode, Request};
+use ringlane_protocol::batch::{Batch, BatchError, Record, batches};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, Request};
 
 const JOIN_EPOCH: i32 = 0;
 const LAST_EPOCH: i32 = -1;

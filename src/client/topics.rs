@@ -7,8 +7,8 @@ use uuid::Uuid;
 use super::cluster::{TOPIC_RESOURCE, settings_resource};
 use super::error::{check, only};
 use super::{Backoff, Client, Error, Result, TopicPartition};
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 /// Kafka answers alike while it creates a topic on first use and when it never will.
 const CREATION_PATIENCE: Duration = Duration::from_secs(10);

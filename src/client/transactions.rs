@@ -2,8 +2,8 @@
 
 use super::error::check;
 use super::{Client, Result, TopicPartition};
-use crate::protocol::batch;
-use crate::protocol::messages::*;
+use ringlane_protocol::batch;
+use ringlane_protocol::messages::*;
 
 /// The default of Kafka's Java producer.
 const TIMEOUT_MS: i32 = 60_000;

@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use super::StoredRecord;
-use crate::protocol::batch::{Batch, BatchBuilder, BatchError, Compression, Producer};
+use ringlane_protocol::batch::{Batch, BatchBuilder, BatchError, Compression, Producer};
 
 /// Under Kafka's default `max.message.bytes`, with room to wrap a piece. A larger record goes alone.
 const BATCH_BYTES: usize = 1_000_000;

@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use uuid::Uuid;
 
-use crate::cluster::ClockCheck;
-use crate::config::{BrokerSettings, GroupSettings};
-use crate::security::Principal;
+use ringlane_common::config::{BrokerSettings, GroupSettings};
+use ringlane_common::security::Principal;
+use ringlane_metadata::ClockCheck;
 
 /// The host's name for a call. Each is answered exactly once, perhaps by a later call or tick.
 pub type Ticket = u64;

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::time::Instant;
 
 use super::{Context, Effects, Ticket};
-use crate::protocol::ErrorCode;
+use ringlane_protocol::ErrorCode;
 
 /// The state of one partition of an internal topic. Its host gives it the partition's records in
 /// order, calls `loaded`, and only then hands it calls.

@@ -32,8 +32,8 @@ macro_rules! structs {
 
         const _: () = {
             #[allow(unused_imports, reason = "a struct may have no field")]
-            use $crate::protocol::declare::field;
-            use $crate::protocol::wire::{DecodeError, Reader, Struct, Wire, Writer};
+            use $crate::declare::field;
+            use $crate::wire::{DecodeError, Reader, Struct, Wire, Writer};
 
             impl Default for $name {
                 fn default() -> Self {
@@ -104,7 +104,7 @@ macro_rules! field {
         if field!(within $writer, $nullable) {
             field!(encode $writer, $value, $versions);
         } else if field!(within $writer, $versions) {
-            $crate::protocol::wire::encode_not_null(&$value, $writer);
+            $crate::wire::encode_not_null(&$value, $writer);
         }
     };
 

@@ -149,7 +149,7 @@ pub fn spawn_background(task: impl Future<Output = ()> + 'static) {
 }
 
 fn spawn_into(queue: fn(Queues) -> TaskQueueHandle, task: impl Future<Output = ()> + 'static) {
-    #[cfg(any(test, fuzzing))]
+    #[cfg(any(test, feature = "simulation"))]
     if super::sim::is_running() {
         return super::sim::spawn(task);
     }

@@ -3,7 +3,7 @@
 use uuid::Uuid;
 
 pub fn random_id() -> Uuid {
-    #[cfg(any(test, fuzzing))]
+    #[cfg(any(test, feature = "simulation"))]
     if super::sim::is_running() {
         return Uuid::from_u128(fastrand::u128(1..));
     }

@@ -34,7 +34,7 @@ thread_local! {
 }
 
 pub fn now() -> Instant {
-    #[cfg(any(test, fuzzing))]
+    #[cfg(any(test, feature = "simulation"))]
     if let Some(now) = super::sim::now() {
         return now;
     }
@@ -43,7 +43,7 @@ pub fn now() -> Instant {
 
 /// Milliseconds since the Unix epoch. It can jump; measure intervals with [`now`].
 pub fn wall_ms() -> i64 {
-    #[cfg(any(test, fuzzing))]
+    #[cfg(any(test, feature = "simulation"))]
     if let Some(now) = super::sim::wall_ms() {
         return now;
     }
@@ -81,7 +81,7 @@ pub(super) fn wake_due(now: Instant) {
     }
 }
 
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "simulation"))]
 pub(super) fn next_deadline() -> Option<Instant> {
     DEADLINES.with_borrow(Deadlines::first)
 }

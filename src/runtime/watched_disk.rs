@@ -225,8 +225,8 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::runtime::sim::{self, SimDisk};
-    use crate::runtime::{BLOCK, race, sleep};
+    use crate::sim::{self, SimDisk};
+    use crate::{BLOCK, race, sleep};
 
     #[test]
     fn a_long_write_to_a_slow_disk_shows_progress_and_is_durable() {

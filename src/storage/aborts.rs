@@ -14,8 +14,8 @@ use super::ReadError;
 use super::log::{Derived, Log};
 use super::read::{Slice, Want};
 use super::store::Store;
-use crate::protocol::batch::{Batch, BatchHeader, HEADER_BYTES, Marker};
-use crate::runtime::Gate;
+use ringlane_protocol::batch::{Batch, BatchHeader, HEADER_BYTES, Marker};
+use ringlane_runtime::Gate;
 
 /// A search goes on for this many bytes, so that the reads that follow can use its result too.
 const SEARCH_BYTES: usize = 4 << 20;

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::segment::SharedSegment;
-use crate::schema::storage::AppendTimeT;
+use ringlane_schema::storage::AppendTimeT;
 
 /// The time of records that no leader with a checked clock has dated yet, such as those of format 1.
 /// They count as just appended, and take the next time that is known.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::log::Log;
 use super::segment::SharedSegment;
-use crate::runtime::now;
+use ringlane_runtime::now;
 
 /// Readers at the tail are far closer than this, and a broker gone quiet gives its memory back.
 const MAX_AGE: Duration = Duration::from_secs(120);

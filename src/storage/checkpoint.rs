@@ -15,14 +15,15 @@ use super::append_times::{AppendTimes, times_of_format_1};
 use super::compaction::Progress;
 use super::error::persist;
 use super::index::{self, PAGE_ENTRIES};
-use super::log::{Contents, Derived, Log, LogKey, LogName};
+use super::log::{Contents, Derived, Log, LogName};
 use super::plausible;
 use super::record_file::RecordWriter;
 use super::segment::{Segment, SharedSegment};
 use super::store::Store;
-use crate::runtime::{Disk, block_floor, breathe};
-use crate::schema::storage::{JournalPlaceT, LogCheckpoint, LogCheckpointT, ShardCheckpointT};
-use crate::schema::{ClusterVersion, verified};
+use ringlane_protocol::LogKey;
+use ringlane_runtime::{Disk, block_floor, breathe};
+use ringlane_schema::storage::{JournalPlaceT, LogCheckpoint, LogCheckpointT, ShardCheckpointT};
+use ringlane_schema::{ClusterVersion, verified};
 
 /// Captured before their segments are written. It bounds the memory that a checkpoint takes.
 const LOGS_AT_ONCE: usize = 64;

@@ -17,8 +17,8 @@ use super::removal::Removal;
 use super::segment::{Segment, SharedSegment};
 use super::store::Store;
 use super::write_behind::WRITE_DEPTH;
-use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
-use crate::runtime::{Signal, block_floor, now, timeout};
+use ringlane_protocol::batch::{BatchHeader, HEADER_BYTES};
+use ringlane_runtime::{Signal, block_floor, now, timeout};
 
 /// A larger write gains no throughput, and holds up the acknowledgements at its front.
 const MAX_COMMIT_BYTES: u64 = 2 << 20;

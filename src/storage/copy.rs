@@ -7,7 +7,7 @@ use super::entry::Change;
 use super::log::{Derived, Log};
 use super::new_segment::{filler, is_filler};
 use super::store::{RollRule, Store};
-use crate::protocol::batch::{Batch, HEADER_BYTES};
+use ringlane_protocol::batch::{Batch, HEADER_BYTES};
 
 impl<S: Derived> Store<S> {
     /// Gives an empty log what its leader derived from the batches before its start. It takes format 2.

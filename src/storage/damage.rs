@@ -6,7 +6,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::log::{Contents, Derived, Log, LogKey};
+use super::log::{Contents, Derived, Log};
+use ringlane_protocol::LogKey;
 
 #[derive(Default)]
 pub(super) struct Damage {
@@ -52,7 +53,7 @@ impl<S: Derived> Log<S> {
     }
 
     /// For damage that may be in any of its segments.
-    pub(crate) fn report_damage(&self, problem: &str) {
+    pub fn report_damage(&self, problem: &str) {
         let stored = self.segments().into_iter();
         stored.for_each(|segment| self.report_segment_damage(segment.id, problem));
     }

@@ -20,8 +20,8 @@ use uuid::Uuid;
 
 use super::OpenError;
 use super::record_file::read_file;
-use crate::runtime::{AlignedBuf, BLOCK, Disk, Flush, Open, random_id};
-use crate::schema::ClusterVersion;
+use ringlane_runtime::{AlignedBuf, BLOCK, Disk, Flush, Open, random_id};
+use ringlane_schema::ClusterVersion;
 
 pub const ORIGIN_FILE: &str = "origin";
 const MANIFEST: &str = "manifest.json";

@@ -8,10 +8,11 @@ use std::ops::Range;
 use bytes::{Buf, BufMut, TryGetError};
 use uuid::Uuid;
 
-use super::log::{BatchTime, LogKey};
+use super::log::BatchTime;
 use super::plausible;
-use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
-use crate::schema::storage::{CompactionPass, CompactionPassT, SegmentInfo, SegmentInfoT};
+use ringlane_protocol::LogKey;
+use ringlane_protocol::batch::{BatchHeader, HEADER_BYTES};
+use ringlane_schema::storage::{CompactionPass, CompactionPassT, SegmentInfo, SegmentInfoT};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Change {

@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::runtime::sleep;
+use ringlane_runtime::sleep;
 
 const RETRY_AFTER: Duration = Duration::from_millis(200);
 
@@ -57,9 +57,9 @@ pub fn is_passing(error: &io::Error) -> bool {
 
 /// Stops the process. A failed flush is never retried, since the retry can succeed with data lost.
 pub fn halt(error: &dyn std::fmt::Display) -> ! {
-    #[cfg(test)]
-    crate::runtime::sim::exit_if_allowed();
-    if cfg!(test) {
+    #[cfg(any(test, feature = "simulation"))]
+    if ringlane_runtime::sim::is_running() {
+        ringlane_runtime::sim::exit_if_allowed();
         panic!("storage failed: {error}");
     }
     tracing::error!(%error, "storage failed; stopping, so that a restart recovers from the disk");

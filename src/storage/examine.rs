@@ -12,9 +12,9 @@ use super::scanner::Scanner;
 use super::segment::SharedSegment;
 use super::store::{Limits, Store};
 use super::{OpenError, SpaceClaims, StorePlace};
-use crate::protocol::batch::{Batch, BatchHeader};
-use crate::runtime::{Open, ReadOnlyDisk};
-use crate::schema::storage::SegmentInfoT;
+use ringlane_protocol::batch::{Batch, BatchHeader};
+use ringlane_runtime::{Open, ReadOnlyDisk};
+use ringlane_schema::storage::SegmentInfoT;
 
 /// One read of a running store keeps the disk from the journal for no longer than a bulk append does.
 pub(super) const ONLINE_WINDOW_BYTES: usize = 256 << 10;

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::log::{Derived, Log, LogKey, LogName};
-use crate::runtime::{Disk, File, Open, now};
-use crate::schema::storage::SegmentInfoT;
+use super::log::{Derived, Log, LogName};
+use ringlane_protocol::LogKey;
+use ringlane_runtime::{Disk, File, Open, now};
+use ringlane_schema::storage::SegmentInfoT;
 
 const CLOSE_AFTER: Duration = Duration::from_secs(60);
 

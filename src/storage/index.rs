@@ -5,7 +5,7 @@
 
 use bytes::{Buf, BufMut, Bytes};
 
-use crate::runtime::{AlignedBuf, BLOCK};
+use ringlane_runtime::{AlignedBuf, BLOCK};
 
 /// A batch gets an entry if it starts this far after the last that did. A lookup reads past at most
 /// this much, and the index is under 0.1% of its segment.

@@ -11,7 +11,7 @@ use super::read::Want;
 use super::repair::RangeWanted;
 use super::segment::SharedSegment;
 use super::store::Store;
-use crate::protocol::batch::Batch;
+use ringlane_protocol::batch::Batch;
 
 /// Keeps compaction away from a log while another replica copies all of it.
 pub struct Pinned<S: Derived> {

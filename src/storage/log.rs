@@ -4,7 +4,7 @@ use std::cell::{Cell, Ref, RefCell, RefMut};
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use uuid::Uuid;
+use ringlane_protocol::LogKey;
 
 use super::aborts::Aborts;
 use super::append_times::AppendTimes;
@@ -12,10 +12,10 @@ use super::compaction::Progress;
 use super::damage::Damage;
 use super::index::IndexEntry;
 use super::segment::{Segment, SharedSegment};
-use crate::protocol::batch::{BatchHeader, Marker};
-use crate::runtime::Gate;
-use crate::schema::ClusterVersion;
-use crate::schema::storage::{EpochStartT, SegmentInfoT};
+use ringlane_protocol::batch::{BatchHeader, Marker};
+use ringlane_runtime::Gate;
+use ringlane_schema::ClusterVersion;
+use ringlane_schema::storage::{EpochStartT, SegmentInfoT};
 
 /// State that follows from a log's batches alone. It is checkpointed and recovered with the log.
 pub trait Derived: Default + 'static {
@@ -46,12 +46,6 @@ pub trait Derived: Default + 'static {
     fn aborts_from(&self, _offset: i64) -> Option<Aborts> {
         None
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct LogKey {
-    pub topic_id: Uuid,
-    pub partition: i32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,8 +10,8 @@ use super::pace::paced;
 use super::read::{Want, check_header};
 use super::segment::{Segment, SharedSegment};
 use super::store::Store;
-use crate::protocol::batch::{Batch, HEADER_BYTES, NO_TIMESTAMP};
-use crate::runtime::{AlignedBuf, BLOCK, Flush, Open, breathe};
+use ringlane_protocol::batch::{Batch, HEADER_BYTES, NO_TIMESTAMP};
+use ringlane_runtime::{AlignedBuf, BLOCK, Flush, Open, breathe};
 
 const SCAN_BYTES: usize = 128 << 10;
 

@@ -13,7 +13,7 @@ use super::log::{Derived, Log};
 use super::new_segment::filler;
 use super::segment::{Segment, SharedSegment};
 use super::store::Store;
-use crate::protocol::batch::{Batch, BatchHeader};
+use ringlane_protocol::batch::{Batch, BatchHeader};
 
 const WRITE_BYTES: u64 = 4 << 20;
 

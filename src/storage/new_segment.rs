@@ -14,7 +14,7 @@ use super::pace::paced;
 use super::removal::Removal;
 use super::segment::{Segment, SharedSegment};
 use super::store::Store;
-use crate::protocol::batch::{Batch, BatchHeader, NO_TIMESTAMP, Producer};
+use ringlane_protocol::batch::{Batch, BatchHeader, NO_TIMESTAMP, Producer};
 
 #[derive(Debug, thiserror::Error)]
 pub enum RewriteError {

@@ -12,11 +12,12 @@ use bytes::Bytes;
 use super::data_dir::StorePlace;
 use super::files::{FileName, Part};
 use super::intact::Run;
-use super::log::{Derived, LogKey, LogName};
+use super::log::{Derived, LogName};
 use super::repair::RangeWanted;
 use super::scanner::Scanner;
 use super::store::Store;
-use crate::runtime::{Disk, Open, block_floor, breathe};
+use ringlane_protocol::LogKey;
+use ringlane_runtime::{Disk, Open, block_floor, breathe};
 
 const SUFFIX: &str = ".orphan";
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::runtime::{now, sleep};
+use ringlane_runtime::{now, sleep};
 
 /// Keeps the work moving when it is the shard that is slow, not the disk.
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);

@@ -6,8 +6,8 @@
 use super::entry::Change;
 use super::index::{self, INTERVAL_BYTES, PAGE_ENTRIES};
 use super::log::{Contents, Derived};
-use crate::runtime::{BLOCK, block_floor};
-use crate::schema::storage::{JournalPlaceT, LogCheckpointT, SegmentInfoT};
+use ringlane_runtime::{BLOCK, block_floor};
+use ringlane_schema::storage::{JournalPlaceT, LogCheckpointT, SegmentInfoT};
 
 /// No counter gets this far, and the sum of two that are below it cannot overflow.
 const BEYOND: u64 = 1 << 62;

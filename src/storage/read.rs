@@ -16,8 +16,8 @@ use super::index::{INTERVAL_BYTES, IndexEntry};
 use super::log::{Derived, Log};
 use super::segment::{Segment, SharedSegment};
 use super::store::Store;
-use crate::protocol::batch::{self, Batch, BatchHeader, HEADER_BYTES};
-use crate::runtime::{AlignedBuf, BLOCK, block_ceil, block_floor};
+use ringlane_protocol::batch::{self, Batch, BatchHeader, HEADER_BYTES};
+use ringlane_runtime::{AlignedBuf, BLOCK, block_ceil, block_floor};
 
 /// As many readers as this can each go through a log in order without touching its index.
 const CURSORS: usize = 8;

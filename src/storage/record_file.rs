@@ -10,7 +10,7 @@ use std::rc::Rc;
 use bytes::{Buf, Bytes};
 
 use super::OpenError;
-use crate::runtime::{AlignedBuf, Disk, File, Flush, Open};
+use ringlane_runtime::{AlignedBuf, Disk, File, Flush, Open};
 
 const BUFFER_BYTES: usize = 256 << 10;
 

@@ -20,10 +20,10 @@ use super::segment::Segment;
 use super::space::{Space, SpaceClaims};
 use super::store::{Limits, Store};
 use super::{OpenError, checkpoint, plausible, reset};
-use crate::protocol::batch::{BatchHeader, HEADER_BYTES};
-use crate::runtime::{BLOCK, Disk, breathe, spawn};
-use crate::schema::storage::ShardCheckpoint;
-use crate::schema::verified;
+use ringlane_protocol::batch::{BatchHeader, HEADER_BYTES};
+use ringlane_runtime::{BLOCK, Disk, breathe, spawn};
+use ringlane_schema::storage::ShardCheckpoint;
+use ringlane_schema::verified;
 
 /// The journal grows by a file only while there is room for this many.
 const GROWTH_HEADROOM: i64 = 16;

@@ -9,8 +9,8 @@ use super::pace::paced;
 use super::resident::Resident;
 use super::segment::SharedSegment;
 use super::store::Store;
-use crate::runtime::block_ceil;
-use crate::schema::storage::SegmentInfoT;
+use ringlane_runtime::block_ceil;
+use ringlane_schema::storage::SegmentInfoT;
 
 /// Freeing gigabytes at once holds every write up for most of a second, where the filesystem discards them.
 const FREE_BYTES: u64 = 4 << 20;

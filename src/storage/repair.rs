@@ -23,8 +23,8 @@ use super::mend::fillers;
 use super::new_segment::{NewSegment, RewriteError, is_filler};
 use super::segment::SharedSegment;
 use super::store::Store;
-use crate::protocol::batch::{self, Batch};
-use crate::runtime::breathe;
+use ringlane_protocol::batch::{self, Batch};
+use ringlane_runtime::breathe;
 
 /// One write keeps the disk from the journal for no longer than a bulk append does.
 const WRITE_BYTES: usize = 256 << 10;

@@ -14,7 +14,7 @@ use super::log::{Derived, LogName};
 use super::orphans::orphan_all;
 use super::store::{Limits, Store};
 use super::{OpenError, checkpoint};
-use crate::runtime::{Disk, Open};
+use ringlane_runtime::{Disk, Open};
 
 const ASIDE_PREFIX: &str = "damaged-";
 /// Empty files that say how far a reset has come, so that the next one keeps what it has set aside.

@@ -16,7 +16,7 @@ use super::space::SpaceClaims;
 use super::store::{Limits, Store};
 use super::write_behind::WRITE_DEPTH;
 use super::{OpenError, checkpoint};
-use crate::runtime::{Disk, breathe};
+use ringlane_runtime::{Disk, breathe};
 
 impl DataDir {
     /// Returns the manifest that the stores of `shards` shards can be opened with.

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use crate::runtime::{AlignedBuf, BLOCK, block_floor};
+use ringlane_runtime::{AlignedBuf, BLOCK, block_floor};
 
 const MAX_CHUNK_BYTES: usize = 256 << 10;
 

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use super::append_times::AppendTimes;
 use super::log::{Derived, Log, SegmentSummary};
 use super::store::Store;
-use crate::protocol::batch::BatchHeader;
+use ringlane_protocol::batch::BatchHeader;
 
 #[derive(Clone, Copy, Debug)]
 pub struct RetentionRule {

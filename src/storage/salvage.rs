@@ -16,11 +16,12 @@ use super::data_dir::StorePlace;
 use super::entry::{Append, Change, Entry};
 use super::files::{FileName, Part};
 use super::journal::{FILE_PREFIX, intact_payloads};
-use super::log::{Derived, LogKey, LogName};
+use super::log::{Derived, LogName};
 use super::record_file::{intact_records, read_file};
 use super::scanner::Scanner;
-use crate::protocol::batch::{Batch, BatchHeader};
-use crate::runtime::{DirEntry, Disk, Open, ReadOnlyDisk, block_floor};
+use ringlane_protocol::LogKey;
+use ringlane_protocol::batch::{Batch, BatchHeader};
+use ringlane_runtime::{DirEntry, Disk, Open, ReadOnlyDisk, block_floor};
 
 /// In a shard's directory: the logs that an unfinished rebuild has put among the damaged ones.
 const COPIES: &str = "repair.copies";

@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use bytes::{Buf, Bytes};
 
-use crate::protocol::batch::{Batch, BatchHeader, HEADER_BYTES};
-use crate::runtime::{AlignedBuf, BLOCK, File, block_ceil, block_floor, breathe};
+use ringlane_protocol::batch::{Batch, BatchHeader, HEADER_BYTES};
+use ringlane_runtime::{AlignedBuf, BLOCK, File, block_ceil, block_floor, breathe};
 
 const WINDOW_BYTES: usize = 1 << 20;
 

@@ -13,9 +13,9 @@ use super::log::{Derived, Log};
 use super::record_file::{RecordWriter, read_records};
 use super::segment::SharedSegment;
 use super::store::Store;
-use crate::runtime::{BLOCK, breathe, now, sleep, sleep_until, wall_ms};
-use crate::schema::storage::{ScrubFindingT, ScrubPlace, ScrubPlaceT};
-use crate::schema::{to_bytes, verified};
+use ringlane_runtime::{BLOCK, breathe, now, sleep, sleep_until, wall_ms};
+use ringlane_schema::storage::{ScrubFindingT, ScrubPlace, ScrubPlaceT};
+use ringlane_schema::{to_bytes, verified};
 
 const PLACE_FILE: &str = "scrub";
 /// A crash repeats at most this much of the work.

@@ -7,9 +7,9 @@ use bytes::Bytes;
 
 use super::index::{self, INTERVAL_BYTES, IndexEntry, PAGE_ENTRIES};
 use super::resident::{BatchStart, Resident};
-use crate::protocol::batch::{BatchHeader, NO_TIMESTAMP};
-use crate::runtime::{AlignedBuf, block_ceil, block_floor};
-use crate::schema::storage::SegmentInfoT;
+use ringlane_protocol::batch::{BatchHeader, NO_TIMESTAMP};
+use ringlane_runtime::{AlignedBuf, block_ceil, block_floor};
+use ringlane_schema::storage::SegmentInfoT;
 
 pub(super) type SharedSegment = Rc<RefCell<Segment>>;
 

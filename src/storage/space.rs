@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use crate::runtime::{Disk, now};
+use ringlane_runtime::{Disk, now};
 
 /// For the controller, the filesystem's own needs, and the broker's own records.
 pub(super) const RESERVE_BYTES: i64 = 8 << 20;

@@ -16,15 +16,16 @@ use super::committer::{CommitQueue, Queued};
 use super::entry::{Append, Change};
 use super::files::Files;
 use super::journal::{Geometry, Journal};
-use super::log::{BatchTime, Contents, Derived, Log, LogKey, LogName};
+use super::log::{BatchTime, Contents, Derived, Log, LogName};
 use super::orphans::Orphans;
 use super::removal::Removal;
 use super::retention::is_far_later;
 use super::segment::SharedSegment;
 use super::space::{RESERVE_BYTES, Space};
-use crate::metrics::Latencies;
-use crate::protocol::batch::Batch;
-use crate::runtime::{BLOCK, Gate, Signal, wall_ms};
+use ringlane_common::metrics::Latencies;
+use ringlane_protocol::LogKey;
+use ringlane_protocol::batch::Batch;
+use ringlane_runtime::{BLOCK, Gate, Signal, wall_ms};
 
 /// A log's directory, and the padding of a segment and of its index.
 const CLAIM_PER_LOG: u64 = 3 * BLOCK as u64;
@@ -272,7 +273,7 @@ impl<S: Derived> Store<S> {
         self.room_freed.until(|| self.has_room()).await;
     }
 
-    pub fn disk(&self) -> &dyn crate::runtime::Disk {
+    pub fn disk(&self) -> &dyn ringlane_runtime::Disk {
         &*self.files.disk
     }
 

@@ -9,7 +9,7 @@ use super::data_dir::StorePlace;
 use super::files::{FileName, Files, Part};
 use super::log::{Derived, Log, LogName};
 use super::orphans::{Orphan, Orphans};
-use crate::runtime::breathe;
+use ringlane_runtime::breathe;
 
 impl Files {
     /// Removes the files of this place that `logs` do not name, reports those that are missing, and

@@ -13,7 +13,7 @@ use super::index::INTERVAL_BYTES;
 use super::log::{Derived, Log};
 use super::segment::{Segment, SharedSegment};
 use super::store::Store;
-use crate::schema::storage::SegmentInfoT;
+use ringlane_schema::storage::SegmentInfoT;
 
 impl<S: Derived> Store<S> {
     /// Removes every batch that has an offset at or past `end_offset`, and returns once all of the

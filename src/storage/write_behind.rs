@@ -12,7 +12,7 @@ use super::index::PAGE_ENTRIES;
 use super::log::{Derived, Log};
 use super::segment::SharedSegment;
 use super::store::Store;
-use crate::runtime::{BLOCK, Flush, Open, now, timeout_at};
+use ringlane_runtime::{BLOCK, Flush, Open, now, timeout_at};
 
 /// Segment writes in flight at once: enough for the filesystem to flush them together.
 pub(super) const WRITE_DEPTH: usize = 16;

@@ -4,9 +4,9 @@ use std::io::Write;
 use std::net::Shutdown;
 
 use bytes::Bytes;
-use ringlane::protocol::batch::{Batch, BatchHeader, Compression, Producer};
-use ringlane::protocol::messages::*;
-use ringlane::protocol::{ApiKey, ErrorCode, encode_request};
+use ringlane_protocol::batch::{Batch, BatchHeader, Compression, Producer};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiKey, ErrorCode, encode_request};
 
 use crate::support::*;
 

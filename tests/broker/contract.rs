@@ -5,8 +5,8 @@
 use std::collections::BTreeSet;
 
 use regex::Regex;
-use ringlane::config::Scope;
-use ringlane::protocol::messages::*;
+use ringlane_common::config::Scope;
+use ringlane_protocol::messages::*;
 use serde_json::Value;
 
 use crate::support::*;

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use ringlane::protocol::ErrorCode;
+use ringlane_protocol::ErrorCode;
 
 use crate::files::{damage, snapshot};
 use crate::support::*;

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::batch::Compression;
-use ringlane::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::Compression;
+use ringlane_protocol::messages::*;
 
 use crate::load::Load;
 use crate::support::*;
@@ -239,7 +239,7 @@ fn offset_commits_and_deletions_survive_a_kill_right_after_them() {
 }
 
 /// Repeats a request while its coordinator is loading.
-fn settled<R: ringlane::protocol::Request>(
+fn settled<R: ringlane_protocol::Request>(
     client: &mut Client,
     request: &R,
     code: impl Fn(&R::Response) -> ErrorCode,

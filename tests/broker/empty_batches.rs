@@ -1,8 +1,8 @@
 //! What consumers get of the batches that compaction has emptied.
 
-use ringlane::client::timestamp_now;
-use ringlane::protocol::batch::{BatchBuilder, batches};
-use ringlane::protocol::messages::*;
+use ringlane_client::timestamp_now;
+use ringlane_protocol::batch::{BatchBuilder, batches};
+use ringlane_protocol::messages::*;
 
 use crate::support::*;
 

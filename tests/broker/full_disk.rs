@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 
 use bytes::Bytes;
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::batch::Compression;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::Compression;
 
 use crate::support::*;
 

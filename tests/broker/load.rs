@@ -9,8 +9,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use ringlane::protocol::batch::Compression;
-use ringlane::protocol::messages::*;
+use ringlane_protocol::batch::Compression;
+use ringlane_protocol::messages::*;
 
 use crate::support::*;
 

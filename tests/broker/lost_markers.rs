@@ -5,9 +5,9 @@ use std::fs;
 use std::path::Path;
 
 use bytes::Bytes;
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::batch::{Marker, Producer, Serial, batches};
-use ringlane::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::{Marker, Producer, Serial, batches};
+use ringlane_protocol::messages::*;
 use serde_json::Value;
 
 use crate::files::snapshot;

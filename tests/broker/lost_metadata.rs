@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use ringlane::protocol::messages::*;
+use ringlane_protocol::messages::*;
 use serde_json::Value;
 
 use crate::files::{damage, snapshot, wipe};

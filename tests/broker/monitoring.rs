@@ -40,7 +40,7 @@ fn silent_connections_do_not_keep_a_probe_out() {
     let broker = Broker::started(&["--shards", "1"]);
     let connect = |_| TcpStream::connect(broker.admin_port.address).unwrap();
     // Waiting for each to time out would take longer than the test's patience.
-    ringlane::runtime::host::raise_descriptor_limit();
+    ringlane_runtime::host::raise_descriptor_limit();
     let _silent: Vec<_> = (0..900).map(connect).collect();
     assert!(broker.is_ready());
 }

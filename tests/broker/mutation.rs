@@ -5,10 +5,10 @@ use std::io::Write;
 use std::time::Duration;
 
 use bytes::Bytes;
-use ringlane::protocol::batch::Serial;
-use ringlane::protocol::batch::{Batch, Compression};
-use ringlane::protocol::messages::*;
-use ringlane::protocol::{ApiKey, ErrorCode, Records, Request, decode_response, encode_request};
+use ringlane_protocol::batch::Serial;
+use ringlane_protocol::batch::{Batch, Compression};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiKey, ErrorCode, Records, Request, decode_response, encode_request};
 use uuid::Uuid;
 
 use crate::support::*;
@@ -144,7 +144,7 @@ mod declare {
                 $field:ident: $type:ty $([$($versions:tt)*])? $(= $default:expr)?,
             )*}
         )*) => {$(
-            impl $crate::mutation::Odd for ringlane::protocol::messages::$name {
+            impl $crate::mutation::Odd for ringlane_protocol::messages::$name {
                 #[allow(unused_variables, reason = "a message may have no fields")]
                 fn odd(source: &mut $crate::mutation::Source, _: &str) -> Self {
                     Self { $($field: $crate::mutation::Odd::odd(source, stringify!($field)),)* }
@@ -189,7 +189,7 @@ macro_rules! dispatch {
         }
     };
 }
-ringlane::with_apis!(dispatch);
+ringlane_protocol::with_apis!(dispatch);
 
 /// `MUTATION_SEED` tries other requests.
 #[test]

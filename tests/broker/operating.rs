@@ -5,7 +5,7 @@ use std::fs;
 use std::net::TcpListener;
 use std::time::Duration;
 
-use ringlane::protocol::messages::*;
+use ringlane_protocol::messages::*;
 use rustix::process::Signal;
 
 use crate::files::snapshot;
@@ -221,7 +221,7 @@ fn shard_cpus(broker: &Broker) -> Vec<String> {
 
 #[test]
 fn shards_are_pinned_to_the_given_cpus() {
-    let allowed = ringlane::runtime::host::allowed_cpus();
+    let allowed = ringlane_runtime::host::allowed_cpus();
     let cpus: Vec<_> = allowed.iter().take(2).map(usize::to_string).collect();
     let broker = Broker::started(&["--cpus", &cpus.join(",")]);
     assert_eq!(shard_cpus(&broker), cpus);
@@ -229,7 +229,7 @@ fn shards_are_pinned_to_the_given_cpus() {
 
 #[test]
 fn more_shards_than_cpus_work_with_a_warning() {
-    let cpu = ringlane::runtime::host::allowed_cpus()[0];
+    let cpu = ringlane_runtime::host::allowed_cpus()[0];
     let mut broker = Broker::new(&["--shards", "6"]);
     broker.wrapper = vec!["taskset".into(), "--cpu-list".into(), cpu.to_string()];
     broker.start();

@@ -5,8 +5,8 @@ use std::net::TcpStream;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ringlane::protocol::messages::*;
-use ringlane::protocol::{Request, encode_request};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{Request, encode_request};
 
 use crate::support::*;
 
@@ -15,7 +15,7 @@ const CROWD: usize = 300;
 
 fn small_broker() -> Broker {
     // Several crowds at once are more than the usual soft limit of 1,024 descriptors.
-    ringlane::runtime::host::raise_descriptor_limit();
+    ringlane_runtime::host::raise_descriptor_limit();
     let broker = Broker::started(&["--shards", "2", "--memory", &MEMORY_BYTES.to_string()]);
     let large = [("max.message.bytes", "20000000")];
     broker.client().create_topic("t", 2, &large);

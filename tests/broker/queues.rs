@@ -6,9 +6,9 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::batch::{BatchBuilder, Compression, Producer};
-use ringlane::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::{BatchBuilder, Compression, Producer};
+use ringlane_protocol::messages::*;
 use serde_json::{Value, json};
 
 use crate::support::*;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 use std::thread;
 
-use ringlane::protocol::batch::{BatchBuilder, Header, Producer};
-use ringlane::protocol::{ApiKey, dead_letter};
+use ringlane_protocol::batch::{BatchBuilder, Header, Producer};
+use ringlane_protocol::{ApiKey, dead_letter};
 
 use crate::support::*;
 
@@ -84,7 +84,7 @@ fn runs_that_are_cut_short_after_any_write_send_each_letter_once() {
                 value: Some(value.as_bytes()),
             });
             builder.push(
-                ringlane::client::timestamp_now(),
+                ringlane_client::timestamp_now(),
                 None,
                 Some(value.as_bytes()),
                 &headers,

@@ -1,10 +1,10 @@
 //! What a producer is told of the records that the broker refuses.
 
 use bytes::Bytes;
-use ringlane::client::timestamp_now;
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::batch::{Batch, BatchBuilder, BatchHeader, Compression, Producer};
-use ringlane::protocol::messages::*;
+use ringlane_client::timestamp_now;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::{Batch, BatchBuilder, BatchHeader, Compression, Producer};
+use ringlane_protocol::messages::*;
 
 use crate::support::*;
 
@@ -90,7 +90,7 @@ fn a_batch_too_large_for_memory_is_refused_and_its_neighbours_are_stored() {
     assert!(client.values("t", 2) == vec![vec![7; 100_000]; 4]);
 
     // The request ends within the batch that it announces.
-    let mut frame = ringlane::protocol::encode_request(1, "", 8, &request).to_vec();
+    let mut frame = ringlane_protocol::encode_request(1, "", 8, &request).to_vec();
     frame.truncate(20 << 20);
     frame[..4].copy_from_slice(&((20 << 20) - 4_i32).to_be_bytes());
     // The broker may close before all is sent.

@@ -4,9 +4,9 @@ use std::thread;
 use std::time::Duration;
 
 use bytes::Bytes;
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::batch::{Compression, Producer};
-use ringlane::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::{Compression, Producer};
+use ringlane_protocol::messages::*;
 
 use crate::support::*;
 
@@ -403,9 +403,9 @@ fn records_dated_far_apart_get_segments_of_their_own() {
         ],
     );
     for age_ms in [7_200_000, 0] {
-        let mut builder = ringlane::protocol::batch::BatchBuilder::default();
+        let mut builder = ringlane_protocol::batch::BatchBuilder::default();
         builder.push(
-            ringlane::client::timestamp_now() - age_ms,
+            ringlane_client::timestamp_now() - age_ms,
             None,
             Some(b"v"),
             &[],

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 use crate::support::*;
 

@@ -2,8 +2,8 @@
 
 use std::io::Write;
 
-use ringlane::protocol::encode_request;
-use ringlane::protocol::messages::*;
+use ringlane_protocol::encode_request;
+use ringlane_protocol::messages::*;
 use serde_json::Value;
 
 use crate::support::*;

@@ -1,8 +1,8 @@
 //! Transactions through kill -9, and the commands that show and end them.
 
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::batch::{Compression, Producer};
-use ringlane::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::{Compression, Producer};
+use ringlane_protocol::messages::*;
 use serde_json::Value;
 
 use crate::support::*;

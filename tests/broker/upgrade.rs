@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::batch::{BatchBuilder, Compression, Producer, batches};
-use ringlane::protocol::messages::*;
-use ringlane::security::acl::{Operation, Permission, Resource};
+use ringlane_common::security::acl::{Operation, Permission, Resource};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::{BatchBuilder, Compression, Producer, batches};
+use ringlane_protocol::messages::*;
 use serde_json::Value;
 
 use crate::support::*;

@@ -3,9 +3,9 @@
 use std::io;
 
 use bytes::Bytes;
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::batch::batches;
-use ringlane::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::batches;
+use ringlane_protocol::messages::*;
 use uuid::Uuid;
 
 use crate::support::{Client, eventually, unless_error};

@@ -241,7 +241,7 @@ fn clients_at_the_connection_limit_leave_descriptors_for_replication() {
     let value = vec![7; 300 << 10];
     for partition in 0..96 {
         let batch = batch_with(
-            ringlane::protocol::batch::Compression::None,
+            ringlane_protocol::batch::Compression::None,
             idempotent(admin.producer_id(), 0),
             [&value],
         );

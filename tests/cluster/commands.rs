@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ringlane::protocol::messages::*;
+use ringlane_protocol::messages::*;
 use serde_json::json;
 
 use crate::harness::*;

@@ -3,9 +3,9 @@
 use std::process::Stdio;
 use std::time::Duration;
 
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::batch::Compression;
-use ringlane::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::Compression;
+use ringlane_protocol::messages::*;
 use serde_json::Value;
 
 use crate::harness::*;

@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
 
 use bytes::Bytes;
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 use serde_json::Value;
 
 use crate::support::*;
@@ -365,7 +365,7 @@ impl Cluster {
     ) -> i64 {
         let producer = idempotent(self.any_client().producer_id(), 0);
         let batch = batch_with(
-            ringlane::protocol::batch::Compression::None,
+            ringlane_protocol::batch::Compression::None,
             producer,
             values,
         );

@@ -10,9 +10,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use bytes::Bytes;
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::batch::Compression;
-use ringlane::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::Compression;
+use ringlane_protocol::messages::*;
 
 use crate::harness::*;
 use crate::support::*;

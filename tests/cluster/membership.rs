@@ -1,6 +1,6 @@
 //! Nodes join and retire, and a single node grows into a cluster.
 
-use ringlane::protocol::messages::UnregisterBrokerRequest;
+use ringlane_protocol::messages::UnregisterBrokerRequest;
 
 use crate::harness::*;
 use crate::load::{Load, TOPIC};

@@ -8,8 +8,8 @@ use std::net::{IpAddr, Ipv4Addr, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use ringlane::schema::peer::{HeadT, Lane, Packet};
-use ringlane::schema::verified;
+use ringlane_schema::peer::{HeadT, Lane, Packet};
+use ringlane_schema::verified;
 
 use crate::harness::*;
 use crate::load::Load;

@@ -133,7 +133,7 @@ fn damage_that_nothing_can_repair_shows_in_the_probe_and_in_both_descriptions() 
     // A read takes it offline.
     wait_until("the read to fail", || {
         let code = cluster.client(2).fetch("t", 1, 0).error_code;
-        code == ringlane::protocol::ErrorCode::KAFKA_STORAGE_ERROR
+        code == ringlane_protocol::ErrorCode::KAFKA_STORAGE_ERROR
     });
     wait_until("the cluster's description", || {
         let description = cluster.description();

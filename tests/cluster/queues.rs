@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ringlane::protocol::batch::{BatchBuilder, Compression, Producer};
+use ringlane_protocol::batch::{BatchBuilder, Compression, Producer};
 
 use crate::harness::*;
 use crate::support::*;

@@ -3,9 +3,9 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 
-use ringlane::schema::cluster::VersionRangeT;
-use ringlane::schema::peer::{HeadT, HelloT, Lane, Packet, PacketT};
-use ringlane::schema::{to_bytes, verified};
+use ringlane_schema::cluster::VersionRangeT;
+use ringlane_schema::peer::{HeadT, HelloT, Lane, Packet, PacketT};
+use ringlane_schema::{to_bytes, verified};
 
 use crate::harness::*;
 use crate::load::Load;

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::thread::sleep;
 use std::time::Duration;
 
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::batch::{BatchBuilder, Compression, Producer};
-use ringlane::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::{BatchBuilder, Compression, Producer};
+use ringlane_protocol::messages::*;
 
 use crate::harness::*;
 use crate::support::*;

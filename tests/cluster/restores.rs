@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::Duration;
 
-use ringlane::protocol::messages::*;
+use ringlane_protocol::messages::*;
 
 use crate::harness::*;
 use crate::support::*;

@@ -3,8 +3,8 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
-use ringlane::protocol::batch::{BatchBuilder, Producer};
-use ringlane::protocol::messages::EARLIEST;
+use ringlane_protocol::batch::{BatchBuilder, Producer};
+use ringlane_protocol::messages::EARLIEST;
 
 use crate::harness::*;
 use crate::support::*;

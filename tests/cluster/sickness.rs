@@ -1,6 +1,6 @@
 //! Nodes that run but are out of reach. Sick disks and firewalls need root, and are in tests/faults.
 
-use ringlane::protocol::ErrorCode;
+use ringlane_protocol::ErrorCode;
 
 use crate::harness::*;
 use crate::support::*;

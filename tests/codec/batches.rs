@@ -5,9 +5,9 @@ use std::io::Write;
 use bytes::{Bytes, BytesMut};
 use kafka_protocol::records as theirs;
 use lz4_flex::frame::{BlockMode, BlockSize, FrameEncoder, FrameInfo};
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::batch::*;
-use ringlane::protocol::compression::InflateError;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::*;
+use ringlane_protocol::compression::InflateError;
 
 use crate::hostile::mutate;
 
@@ -336,7 +336,7 @@ fn the_rules_of_the_topic_and_the_request_apply() {
     };
     assert_eq!(
         errors.listed,
-        [(1, ringlane::protocol::batch::RecordError::MissingKey)]
+        [(1, ringlane_protocol::batch::RecordError::MissingKey)]
     );
 }
 

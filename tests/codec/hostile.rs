@@ -4,8 +4,8 @@ use std::fmt::Debug;
 
 use bytes::Bytes;
 use proptest::prelude::*;
-use ringlane::protocol::messages::*;
-use ringlane::protocol::{
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{
     ApiKey, HeaderError, Problem, Records, Request, RequestHeader, decode_request, decode_response,
     encode_response,
 };
@@ -98,7 +98,7 @@ macro_rules! tests {
         }
     };
 }
-ringlane::with_apis!(tests);
+ringlane_protocol::with_apis!(tests);
 
 #[test]
 fn a_count_beyond_the_frame_is_refused_by_name() {

@@ -8,7 +8,7 @@ mod samples;
 mod specs;
 
 use bytes::Bytes;
-use ringlane::protocol::{
+use ringlane_protocol::{
     ApiKey, DecodeError, Request, RequestHeader, decode_response, encode_request, encode_response,
 };
 
@@ -32,7 +32,7 @@ fn response_body<R: Request>(version: i16, response: &R::Response) -> Bytes {
 }
 
 fn read_request<R: Request>(body: &Bytes, version: i16) -> Result<R, DecodeError> {
-    ringlane::protocol::decode_request(body, version, &mut (1 << 20))
+    ringlane_protocol::decode_request(body, version, &mut (1 << 20))
 }
 
 fn read_response<R: Request>(body: &Bytes, version: i16) -> Result<R::Response, DecodeError> {

@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use bytes::{Bytes, BytesMut};
 use kafka_protocol::messages as theirs;
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Message};
-use ringlane::protocol::{
+use ringlane_protocol::{
     Request, RequestHeader, encode_request, encode_response, messages as ours,
 };
 
@@ -153,21 +153,21 @@ macro_rules! tests {
         }
     )*};
 }
-ringlane::with_apis!(tests);
+ringlane_protocol::with_apis!(tests);
 
 #[test]
 fn subscriptions_and_assignments() {
     fn check<
-        Ours: Sample + Debug + ringlane::protocol::Wire,
+        Ours: Sample + Debug + ringlane_protocol::Wire,
         Theirs: Decodable + Encodable + Debug,
     >() {
         for version in 0..=3_i16 {
             compare::<Ours, Theirs>(
                 version,
-                |message| ringlane::protocol::encode_embedded(version, message).slice(2..),
+                |message| ringlane_protocol::encode_embedded(version, message).slice(2..),
                 |body| {
                     let bytes = [&version.to_be_bytes()[..], body].concat().into();
-                    ringlane::protocol::decode_embedded(&bytes, &mut 4096)
+                    ringlane_protocol::decode_embedded(&bytes, &mut 4096)
                         .unwrap()
                         .1
                 },

@@ -1,8 +1,8 @@
 //! A message of any type with a recognisable value in every field.
 
 use bytes::Bytes;
-use ringlane::protocol::batch::Serial;
-use ringlane::protocol::{ErrorCode, Records};
+use ringlane_protocol::batch::Serial;
+use ringlane_protocol::{ErrorCode, Records};
 use uuid::Uuid;
 
 pub struct Source {
@@ -84,7 +84,7 @@ mod declare {
                 $field:ident: $type:ty $([$($versions:tt)*])? $(= $default:expr)?,
             )*}
         )*) => {$(
-            impl $crate::samples::Sample for ringlane::protocol::messages::$name {
+            impl $crate::samples::Sample for ringlane_protocol::messages::$name {
                 #[allow(unused_variables, reason = "a message may have no fields")]
                 fn sample(source: &mut $crate::samples::Source) -> Self {
                     Self { $($field: $crate::samples::Sample::sample(source),)* }

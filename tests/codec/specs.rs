@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::process::Command;
 
 use bytes::{BufMut, Bytes};
-use ringlane::protocol::{Request, messages};
+use ringlane_protocol::{Request, messages};
 use serde_json::Value;
 use uuid::Uuid;
 
@@ -255,5 +255,5 @@ fn every_message_follows_kafkas_specification() {
             $(check::<messages::$request>(jars.trim());)*
         };
     }
-    ringlane::with_apis!(check_all);
+    ringlane_protocol::with_apis!(check_all);
 }

@@ -3,7 +3,7 @@
 
 use std::sync::LazyLock;
 
-use ringlane::fuzz::{TARGETS, Target};
+use ringlane_broker::fuzz::{TARGETS, Target};
 
 static TARGET: LazyLock<(&str, Target, u64)> = LazyLock::new(|| {
     let wanted = std::env::var("FUZZ_TARGET").expect("FUZZ_TARGET is set");

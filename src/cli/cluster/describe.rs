@@ -3,9 +3,9 @@
 use serde::Serialize;
 
 use super::status::Status;
-use crate::cli::Outcome;
-use crate::cli::output::{Output, fields, list, optional, table};
-use crate::client::{Client, address};
+use crate::Outcome;
+use crate::output::{Output, fields, list, optional, table};
+use ringlane_client::{Client, address};
 
 #[derive(Serialize)]
 struct Cluster {

@@ -3,9 +3,9 @@
 use serde::Serialize;
 
 use super::Selection;
-use crate::cli::Outcome;
-use crate::cli::output::{Output, count, table};
-use crate::client::{Client, Election};
+use crate::Outcome;
+use crate::output::{Output, count, table};
+use ringlane_client::{Client, Election};
 
 #[derive(Serialize)]
 struct Row<'a> {

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use futures::future::join_all;
 
-use crate::cli::warn;
-use crate::client::{Assignment, Client, TopicPartition};
-use crate::cluster::planner::{
+use crate::warn;
+use ringlane_client::{Assignment, Client, TopicPartition};
+use ringlane_metadata::planner::{
     Availability, DiskSpace, Layout, NodeInfo, Placement, StoredReplica,
 };
 

@@ -16,7 +16,7 @@ use clap::{Args, Subcommand, value_parser};
 
 use super::output::Output;
 use super::{Outcome, values};
-use crate::client::{Client, Election, TopicPartition};
+use ringlane_client::{Client, Election, TopicPartition};
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -7,10 +7,10 @@ use serde::Serialize;
 
 use super::layout::{self, Racks};
 use super::{Pace, Selection, progress, throttle, tolerance};
-use crate::cli::output::{Output, count, list, table};
-use crate::cli::{Outcome, warn};
-use crate::client::{Assignment, Client, Election, TopicPartition};
-use crate::cluster::planner::Need;
+use crate::output::{Output, count, list, table};
+use crate::{Outcome, warn};
+use ringlane_client::{Assignment, Client, Election, TopicPartition};
+use ringlane_metadata::planner::Need;
 
 /// For the broker that is asked to hear of a change that another has made.
 const NEWS_PATIENCE: Duration = Duration::from_secs(5);

@@ -8,9 +8,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use super::throttle;
-use crate::cli::output::{Output, count, list, table};
-use crate::cli::{Interrupts, Outcome};
-use crate::client::{Client, Reassignment, TopicPartition};
+use crate::output::{Output, count, list, table};
+use crate::{Interrupts, Outcome};
+use ringlane_client::{Client, Reassignment, TopicPartition};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// A frozen node must not hold up the report on the others.

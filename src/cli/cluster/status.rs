@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::client::{Client, NodeAnswer, Result};
-use crate::protocol::messages::*;
+use ringlane_client::{Client, NodeAnswer, Result};
+use ringlane_protocol::messages::*;
 
 pub struct Status {
     pub nodes: Vec<DescribeClusterBroker>,

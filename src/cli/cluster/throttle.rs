@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::cli::Outcome;
-use crate::client::{Assignment, Client};
+use crate::Outcome;
+use ringlane_client::{Assignment, Client};
 
 const RATES: [&str; 2] = [
     "leader.replication.throttled.rate",

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use crate::cli::Outcome;
-use crate::client::{Assignment, Client};
-use crate::cluster::{check_replicas_left, check_voters_left};
+use crate::Outcome;
+use ringlane_client::{Assignment, Client};
+use ringlane_metadata::{check_replicas_left, check_voters_left, effective_min_isr};
 
 /// Kafka's code for a setting that nobody has set.
 const DEFAULT_SOURCE: i8 = 5;
@@ -32,8 +32,7 @@ pub async fn check(
     for of_topic in shrunk.chunk_by(|(one, _), (next, _)| one.topic == next.topic) {
         let given = given_min_in_sync(&of_topic[0].0.topic, client).await?;
         for (partition, nodes) in of_topic {
-            let default = if nodes.len() >= 3 { 2 } else { 1 };
-            let min_in_sync = given.unwrap_or(default).min(nodes.len()).max(1);
+            let min_in_sync = effective_min_isr(given, nodes.len()).max(1);
             check_replicas_left(partition, count_running(nodes), min_in_sync)
                 .map_err(|problem| refusal("add or start a node", problem))?;
         }

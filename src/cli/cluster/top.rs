@@ -3,11 +3,11 @@
 use bytesize::ByteSize;
 use serde::Serialize;
 
-use crate::cli::output::{Output, table};
-use crate::cli::{Outcome, warn};
-use crate::client::Client;
-use crate::metrics::{Flow, busiest};
-use crate::protocol::messages::{DescribeTrafficResponse, TrafficRate};
+use crate::output::{Output, table};
+use crate::{Outcome, warn};
+use ringlane_client::Client;
+use ringlane_common::metrics::{Flow, busiest};
+use ringlane_protocol::messages::{DescribeTrafficResponse, TrafficRate};
 
 #[derive(Serialize)]
 struct Top {

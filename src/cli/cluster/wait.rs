@@ -6,9 +6,9 @@ use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::status::Status;
-use crate::cli::output::{Output, count};
-use crate::cli::{Outcome, warn};
-use crate::client::{Client, Contact, Result};
+use crate::output::{Output, count};
+use crate::{Outcome, warn};
+use ringlane_client::{Client, Contact, Result};
 
 /// Catching up can take far longer than an answer.
 pub const DEFAULT_LIMIT: Duration = Duration::from_secs(600);

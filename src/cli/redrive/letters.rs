@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::cli::Outcome;
-use crate::client::{Client, Fetcher, Position, TopicPartition, timestamp_now};
-use crate::protocol::batch::{Batch, BatchBuilder, Compression, Header, Record};
-use crate::protocol::dead_letter;
+use crate::Outcome;
+use ringlane_client::{Client, Fetcher, Position, TopicPartition, timestamp_now};
+use ringlane_protocol::batch::{Batch, BatchBuilder, Compression, Header, Record};
+use ringlane_protocol::dead_letter;
 
 /// A window ends once its letters take this much memory.
 const WINDOW_BYTES: usize = 8 << 20;

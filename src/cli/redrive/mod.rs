@@ -18,10 +18,10 @@ use serde_json::json;
 
 use super::output::{Output, count};
 use super::{Failure, Outcome, values, warn};
-use crate::client::{Client, Error, Position, TopicPartition, partition_of_key};
-use crate::protocol::batch::{BatchBuilder, Producer, sequence_after};
-use crate::protocol::{ErrorCode, dead_letter};
 use letters::{Content, Letter, end_of, read_original, read_window, search};
+use ringlane_client::{Client, Error, Position, TopicPartition, partition_of_key};
+use ringlane_protocol::batch::{BatchBuilder, Producer, sequence_after};
+use ringlane_protocol::{ErrorCode, dead_letter};
 
 /// Before compression. Each batch costs a commit, so they are large, but well under Kafka's default limit.
 const BATCH_BYTES: usize = 256 << 10;

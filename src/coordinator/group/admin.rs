@@ -4,9 +4,9 @@ use super::record::{Name, Partition, Phase, Profile, Protocol, Record};
 use super::state::Group;
 use super::step::Step;
 use super::{GroupCoordinator, embedded, limits};
-use crate::coordinator::{Catalog, Context};
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::*;
+use crate::{Catalog, Context};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 /// Before this version of DescribeGroups, a group that does not exist is Dead but no error.
 const NOT_FOUND_VERSION: i16 = 6;

@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use super::staging::{self, EndOffsets, StageOffsets};
 use super::{offset_fetch, offsets};
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::*;
-use crate::security::Principal;
+use ringlane_common::security::Principal;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Call {

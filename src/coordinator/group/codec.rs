@@ -19,11 +19,11 @@ use uuid::Uuid;
 
 use super::record::*;
 use super::subscription::Subscription;
-use crate::config::AssignorKind;
-use crate::coordinator::StoredRecord;
-use crate::protocol::batch::Serial;
-use crate::schema::group as stored;
-use crate::security::Principal;
+use crate::StoredRecord;
+use ringlane_common::config::AssignorKind;
+use ringlane_common::security::Principal;
+use ringlane_protocol::batch::Serial;
+use ringlane_schema::group as stored;
 
 const HEADER: u8 = 1;
 const PROFILE: u8 = 2;

@@ -5,11 +5,11 @@ use bytes::Bytes;
 use uuid::Uuid;
 
 use super::record::{Partition, Partitions, Profile};
-use crate::coordinator::Catalog;
-use crate::protocol::messages::{
+use crate::Catalog;
+use ringlane_protocol::messages::{
     ConsumerProtocolAssignment, ConsumerProtocolSubscription, ConsumerProtocolTopic,
 };
-use crate::protocol::{Wire, decode_embedded, encode_embedded};
+use ringlane_protocol::{Wire, decode_embedded, encode_embedded};
 
 /// The protocol type of groups whose members are consumers, as opposed to Connect workers, say.
 pub const CONSUMER: &str = "consumer";
@@ -75,5 +75,5 @@ pub fn by_id(topics: &[ConsumerProtocolTopic], catalog: &dyn Catalog) -> Partiti
 
 /// Takes partitions in order.
 pub fn by_topic<'a>(partitions: impl IntoIterator<Item = &'a Partition>) -> Vec<(Uuid, Vec<i32>)> {
-    crate::protocol::messages::by_topic(partitions.into_iter().copied()).collect()
+    ringlane_protocol::messages::by_topic(partitions.into_iter().copied()).collect()
 }

@@ -6,10 +6,10 @@ use std::time::Instant;
 use super::GroupCoordinator;
 use super::record::{Name, Offset, Phase, Record};
 use super::step::Step;
-use crate::coordinator::Context;
-use crate::coordinator::context::UNKNOWN_MS;
-use crate::coordinator::timers::millis;
-use crate::protocol::dead_letter::REDRIVE_SUFFIX;
+use crate::Context;
+use crate::context::UNKNOWN_MS;
+use crate::timers::millis;
+use ringlane_protocol::dead_letter::REDRIVE_SUFFIX;
 
 /// A tick stops after the group that takes it past this many groups and offsets looked at.
 const SLICE: usize = 2000;

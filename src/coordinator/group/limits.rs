@@ -1,7 +1,7 @@
 //! Bounds on what clients may make the coordinator keep. docs/groups.md lists them.
 
 use super::call::Refusal;
-use crate::protocol::ErrorCode;
+use ringlane_protocol::ErrorCode;
 
 /// A group id is repeated in the key of every offset, so Kafka's 32 KiB would let a small commit
 /// write hundreds of megabytes. The same holds for member and instance ids.

@@ -4,8 +4,8 @@ use std::error::Error;
 use std::time::Instant;
 
 use super::{Call, GroupCoordinator, Reply};
-use crate::coordinator::{Context, Effects, Machine, Ticket};
-use crate::protocol::ErrorCode;
+use crate::{Context, Effects, Machine, Ticket};
+use ringlane_protocol::ErrorCode;
 
 impl Machine for GroupCoordinator {
     type Call = Call;

@@ -6,9 +6,9 @@ use super::call::Refusal;
 use super::embedded;
 use super::record::{Header, Name, Partitions, Phase, Progress, Protocol, Record};
 use super::step::Step;
-use crate::config::MigrationPolicy;
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::ConsumerProtocolAssignment;
+use ringlane_common::config::MigrationPolicy;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::ConsumerProtocolAssignment;
 
 impl Step<'_> {
     /// Makes a consumer group of a classic one, or of none, because a member of that protocol joins.

@@ -40,10 +40,10 @@ pub use staging::{EndOffsets, StageOffsets};
 
 use super::timers::Timers;
 use super::{Context, Effects, Ticket};
-use crate::protocol::ErrorCode;
 use call::Refusal;
 use expiry::Sweeps;
 use record::Name;
+use ringlane_protocol::ErrorCode;
 use staging::Staging;
 use state::Group;
 use step::{Shared, Step};

@@ -4,9 +4,9 @@ use super::GroupCoordinator;
 use super::offsets::{find_topic, stale_epoch_error};
 use super::record::{Offset, Weigh};
 use super::state::Group;
-use crate::coordinator::{Catalog, Context};
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::*;
+use crate::{Catalog, Context};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 const GROUP_ERROR_VERSION: i16 = 2;
 pub const MANY_GROUPS_VERSION: i16 = 8;

@@ -9,10 +9,10 @@ use super::record::{Name, Offset, Partition, Phase, Record, Staged, Weigh};
 use super::state::{Group, TOPIC_BYTES};
 use super::step::Step;
 use super::{embedded, limits};
-use crate::coordinator::{Catalog, Context, TopicInfo};
-use crate::protocol::ErrorCode;
-use crate::protocol::batch::Serial;
-use crate::protocol::messages::*;
+use crate::{Catalog, Context, TopicInfo};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::Serial;
+use ringlane_protocol::messages::*;
 
 /// From this version of OffsetCommit, a client knows the consumer protocol's errors.
 pub const MEMBER_EPOCH_VERSION: i16 = 9;

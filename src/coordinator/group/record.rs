@@ -7,9 +7,9 @@ use bytes::Bytes;
 use uuid::Uuid;
 
 use super::subscription::Subscription;
-use crate::config::AssignorKind;
-use crate::protocol::batch::Serial;
-use crate::security::Principal;
+use ringlane_common::config::AssignorKind;
+use ringlane_common::security::Principal;
+use ringlane_protocol::batch::Serial;
 
 /// The name of a group, member or topic, shared between the maps that mention it.
 pub type Name = Rc<str>;

@@ -10,9 +10,9 @@ use super::limits;
 use super::record::{Name, Profile, Weigh};
 use super::state::count_down;
 use super::subscription::Subscription;
-use crate::config::AssignorKind;
-use crate::coordinator::Catalog;
-use crate::protocol::ErrorCode;
+use crate::Catalog;
+use ringlane_common::config::AssignorKind;
+use ringlane_protocol::ErrorCode;
 
 /// The ids and partition counts of the topics that a subscription covers, in order of id.
 pub type Topics = Rc<[(Uuid, i32)]>;

@@ -6,8 +6,8 @@ use std::mem;
 use super::admin::tidy_filters;
 use super::call::{Call, Reply, Request};
 use super::offset_fetch::MANY_GROUPS_VERSION;
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::{
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::{
     ConsumerGroupDescribeResponse, DeleteGroupsResponse, DescribeGroupsResponse,
     DescribeShareGroupOffsetsRequest, DescribeShareGroupOffsetsResponse, ListGroupsResponse,
     OffsetFetchResponse, ShareGroupDescribeResponse,

@@ -11,10 +11,10 @@ use super::offsets::{MEMBER_EPOCH_VERSION, TOPIC_ID_VERSION};
 use super::record::{Name, Offset, Record};
 use super::step::Step;
 use super::{GroupCoordinator, limits};
-use crate::coordinator::Context;
-use crate::protocol::ErrorCode;
-use crate::protocol::batch::Serial;
-use crate::protocol::messages::*;
+use crate::Context;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::Serial;
+use ringlane_protocol::messages::*;
 
 /// From this version of TxnOffsetCommit, topics go by id and the consumer protocol's errors are known.
 const MODERN_VERSION: i16 = 6;

@@ -9,7 +9,7 @@ use super::classic::Round;
 use super::consumer::Freshness;
 use super::record::*;
 use super::roster::Roster;
-use crate::coordinator::timers::Timers;
+use crate::timers::Timers;
 
 /// The struct itself, and the first node of each map that it uses.
 pub const GROUP_BYTES: usize = 2048;

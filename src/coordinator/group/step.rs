@@ -14,9 +14,9 @@ use super::record::{Header, Name, Profile, Record, Weigh};
 use super::roster::Topics;
 use super::state::{GROUP_BYTES, Group, Timer};
 use super::{codec, limits};
-use crate::coordinator::timers::millis;
-use crate::coordinator::{Context, Effects, Ticket};
-use crate::protocol::ErrorCode;
+use crate::timers::millis;
+use crate::{Context, Effects, Ticket};
+use ringlane_protocol::ErrorCode;
 
 /// What all groups of a coordinator use.
 pub struct Shared {

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use uuid::Uuid;
 
-use crate::coordinator::Catalog;
-use crate::coordinator::pattern::whole_name;
+use crate::Catalog;
+use crate::pattern::whole_name;
 
 /// Every member keeps one, and may name thousands of topics, so the names share an allocation.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

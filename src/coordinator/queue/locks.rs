@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{Doom, Phase, Queue, backoff_ms};
-use crate::config::GroupSettings;
-use crate::protocol::messages::{AcknowledgementBatch, AcquiredRecords};
+use ringlane_common::config::GroupSettings;
+use ringlane_protocol::messages::{AcknowledgementBatch, AcquiredRecords};
 
 const GAP: i8 = 0;
 const ACCEPT: i8 = 1;

@@ -22,9 +22,9 @@ use rustc_hash::FxHashMap;
 pub use locks::check_acknowledgements;
 pub use window::{Doom, Window};
 
-use crate::config::{BackoffMode, GroupSettings};
-use crate::protocol::messages::QueueCounts;
 use locks::{Lock, LockId};
+use ringlane_common::config::{BackoffMode, GroupSettings};
+use ringlane_protocol::messages::QueueCounts;
 use window::{Mark, Run};
 
 /// An entry in a tree that is half full, with its place in one set, one lock and the map of keys.

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use super::*;
-use crate::protocol::messages::AcknowledgementBatch;
+use ringlane_protocol::messages::AcknowledgementBatch;
 
 const ACCEPT: i8 = 1;
 const RELEASE: i8 = 2;

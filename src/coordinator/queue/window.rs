@@ -8,7 +8,7 @@
 
 use bytes::Bytes;
 
-use crate::protocol::varint;
+use ringlane_protocol::varint;
 
 const FORMAT: u64 = 0;
 

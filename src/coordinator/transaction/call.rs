@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::protocol::ErrorCode;
-use crate::protocol::batch::{Marker, Serial};
-use crate::protocol::messages::{ListTransactionsRequest, ListedTransaction, TransactionState};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::{Marker, Serial};
+use ringlane_protocol::messages::{ListTransactionsRequest, ListedTransaction, TransactionState};
 
 /// By topic name.
 pub type Partitions = BTreeMap<String, BTreeSet<i32>>;

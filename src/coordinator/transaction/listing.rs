@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use super::call::{Answer, Reply};
 use super::record::{Phase, Transaction};
 use super::table::Table;
-use crate::coordinator::pattern::{check_regex, whole_name};
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::*;
+use crate::pattern::{check_regex, whole_name};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 /// Kafka has two more, in which no transaction is ever seen.
 pub fn is_state_name(name: &str) -> bool {

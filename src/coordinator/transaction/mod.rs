@@ -23,9 +23,9 @@ pub use record::abort_if_open;
 
 use super::timers::{Timers, millis};
 use super::{Context, ERRAND, Effects, Machine, Ticket};
-use crate::protocol::ErrorCode;
-use crate::protocol::batch::Marker;
 use record::{Phase, Transaction};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::Marker;
 use table::{Id, Table};
 
 const LONGEST_ID_BYTES: usize = i16::MAX as usize;

@@ -6,10 +6,10 @@ use std::error::Error;
 use flatbuffers::FlatBufferBuilder;
 
 use super::call::{Identity, Partitions};
-use crate::coordinator::StoredRecord;
-use crate::protocol::batch::Serial;
-pub use crate::schema::transaction::Phase;
-use crate::schema::transaction::{self as stored, EnrolledTopicT, IdentityT, TransactionT};
+use crate::StoredRecord;
+use ringlane_protocol::batch::Serial;
+pub use ringlane_schema::transaction::Phase;
+use ringlane_schema::transaction::{self as stored, EnrolledTopicT, IdentityT, TransactionT};
 
 /// The first byte of a key. Zero stages large steps.
 const TRANSACTION: u8 = 1;

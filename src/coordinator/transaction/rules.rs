@@ -2,8 +2,8 @@
 
 use super::call::{Answer, Identity, Partitions, Reply};
 use super::record::{Phase, Transaction};
-use crate::protocol::ErrorCode;
-use crate::protocol::batch::Serial;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::Serial;
 
 impl Transaction {
     pub fn new(producer_id: i64, timeout_ms: i32) -> Self {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use super::record::Transaction;
-use crate::protocol::batch::Serial;
+use ringlane_protocol::batch::Serial;
 
 pub type Id = Rc<str>;
 

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use uuid::Uuid;
 
 use super::*;
-use crate::config::{BrokerSettings, GroupSettings, Layers, Overrides};
-use crate::coordinator::{Catalog, StoredRecord, TopicInfo};
-use crate::protocol::batch::Serial;
+use crate::{Catalog, StoredRecord, TopicInfo};
+use ringlane_common::config::{BrokerSettings, GroupSettings, Layers, Overrides};
+use ringlane_protocol::batch::Serial;
 
 const TIMEOUT_MS: i32 = 60_000;
 const TOPIC: TopicInfo = TopicInfo {
@@ -29,7 +29,7 @@ impl Catalog for TopicInfo<'_> {
         Box::new(std::iter::once(*self))
     }
 
-    fn may_describe(&self, _: &crate::security::Principal, _: &str) -> bool {
+    fn may_describe(&self, _: &ringlane_common::security::Principal, _: &str) -> bool {
         true
     }
 
@@ -74,7 +74,7 @@ impl Host {
         let context = Context {
             now: self.started + Duration::from_millis(self.elapsed_ms),
             wall_ms: 1_800_000_000_000 + self.elapsed_ms as i64,
-            clock: crate::cluster::ClockCheck::Passed,
+            clock: ringlane_metadata::ClockCheck::Passed,
             settings: &self.settings,
             catalog: &TOPIC,
             spare_bytes: self

@@ -4,7 +4,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 
 use super::header::write_checksum;
 use super::{BatchHeader, Compression, HEADER_BYTES, Header};
-use crate::protocol::varint;
+use crate::varint;
 
 /// Who wrote a batch, and where it falls in their sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use crate::protocol::ErrorCode;
-use crate::protocol::compression::InflateError;
+use crate::ErrorCode;
+use crate::compression::InflateError;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BatchError {

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::header::write_checksum;
 use super::{BatchHeader, HEADER_BYTES, Producer, Record};
-use crate::protocol::varint;
+use crate::varint;
 
 /// All that a consumer can tell of a record.
 pub struct LooseRecord {

@@ -5,7 +5,7 @@ use std::fmt;
 use bytes::Bytes;
 
 use super::{Batch, BatchBuilder, BatchHeader, Compression, Producer};
-use crate::protocol::wire::{DecodeError, Reader, Wire, Writer};
+use crate::wire::{DecodeError, Reader, Wire, Writer};
 
 /// Counts the transactions of one transactional id. It takes the place of Kafka's coordinator
 /// epoch in a marker, so a partition can tell a late write or a late marker from the next

@@ -2,8 +2,8 @@
 
 use super::validate::skim_record;
 use super::{Batch, BatchError, BatchHeader, Compression, MAX_INFLATED_BYTES};
-use crate::protocol::compression::Inflater;
-use crate::protocol::varint;
+use crate::compression::Inflater;
+use crate::varint;
 
 /// Bytes that are read once, in order: a slice, or a stream being inflated.
 pub(super) trait Input {

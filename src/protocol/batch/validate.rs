@@ -7,7 +7,7 @@ use super::{
     Batch, BatchError, BatchHeader, Compression, MAX_INFLATED_BYTES, NO_TIMESTAMP, RecordError,
     RecordErrors, checksum_matches,
 };
-use crate::protocol::compression::{InflateError, Inflater};
+use crate::compression::{InflateError, Inflater};
 
 /// What the topic and the request's version demand of a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -31,7 +31,7 @@ structs! {
         transactional_id: String,
         topic_results: Vec<AddPartitionsToTxnTopicResult>,
         /// Ringlane's own, and sent only between its nodes.
-        serial: crate::protocol::batch::Serial [4.., tag 10000],
+        serial: crate::batch::Serial [4.., tag 10000],
     }
     AddPartitionsToTxnTopicResult {
         name: String,

@@ -14,10 +14,8 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use crate::runtime::device::{Attempt, Device, DeviceFile, PathOperation};
-use crate::runtime::{
-    AlignedBuf, BLOCK, DirEntry, Flush, Open, block_ceil, now, sleep, sleep_until,
-};
+use crate::device::{Attempt, Device, DeviceFile, PathOperation};
+use crate::{AlignedBuf, BLOCK, DirEntry, Flush, Open, block_ceil, now, sleep, sleep_until};
 
 const SECTOR: usize = 512;
 /// The share of operations that are interrupted, and of transfers that stop short.

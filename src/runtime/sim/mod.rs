@@ -146,7 +146,7 @@ fn step() -> bool {
     true
 }
 
-pub(super) fn is_running() -> bool {
+pub fn is_running() -> bool {
     WORLD.with_borrow(Option::is_some)
 }
 

@@ -4,9 +4,9 @@
 //! dropped ones. So a read can still check every batch's place.
 
 use super::{CompactError, Group, Pass};
-use crate::protocol::batch::{Batch, BatchHeader};
-use crate::storage::log::Derived;
-use crate::storage::new_segment::{NewSegment, filler};
+use crate::log::Derived;
+use crate::new_segment::{NewSegment, filler};
+use ringlane_protocol::batch::{Batch, BatchHeader};
 
 pub(super) struct Draft<'a, S: Derived> {
     pass: &'a Pass<'a, S>,

@@ -5,11 +5,11 @@ use std::ops::Range;
 use bytes::{Buf, Bytes};
 
 use super::{CompactError, Pass};
-use crate::protocol::batch::Batch;
-use crate::runtime::breathe;
-use crate::storage::log::Derived;
-use crate::storage::pace::paced;
-use crate::storage::read::Want;
+use crate::log::Derived;
+use crate::pace::paced;
+use crate::read::Want;
+use ringlane_protocol::batch::Batch;
+use ringlane_runtime::breathe;
 
 /// Every batch with offsets in a range, checked, empty ones included.
 pub(super) struct Batches<'a, S> {

@@ -27,9 +27,9 @@ use super::entry::Change;
 use super::log::{Derived, Log, SegmentSummary};
 use super::new_segment::RewriteError;
 use super::store::Store;
-use crate::protocol::batch::{BatchError, HEADER_BYTES};
-use crate::runtime::{BLOCK, breathe, wall_ms};
-use crate::schema::storage::{CompactionPassT, TombstonesT};
+use ringlane_protocol::batch::{BatchError, HEADER_BYTES};
+use ringlane_runtime::{BLOCK, breathe, wall_ms};
+use ringlane_schema::storage::{CompactionPassT, TombstonesT};
 
 /// One read or write keeps the disk from the journal for no longer than a bulk append does.
 const MAX_IO_BYTES: usize = 256 << 10;

@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use super::CompactionRule;
-use crate::schema::storage::{CompactionPassT, TombstonesT};
-use crate::storage::log::{Derived, Log, SegmentSummary};
+use crate::log::{Derived, Log, SegmentSummary};
+use ringlane_schema::storage::{CompactionPassT, TombstonesT};
 
 /// Tombstones expire in this many steps per retention time, which bounds what a log has to remember.
 const EXPIRY_STEPS: i64 = 32;
 
 #[derive(Default)]
-pub(in crate::storage) struct Progress {
+pub(crate) struct Progress {
     /// No two records before this offset have the same key.
     pub clean_offset: i64,
     /// Where the tombstones before it are, oldest first.

@@ -4,9 +4,9 @@
 use rustc_hash::FxHashSet;
 
 use super::{CompactError, Pass};
-use crate::protocol::batch::BatchHeader;
-use crate::storage::Aborts;
-use crate::storage::log::Derived;
+use crate::Aborts;
+use crate::log::Derived;
+use ringlane_protocol::batch::BatchHeader;
 
 /// Past this many transactions under way at one place in a log, the pass leaves all later markers.
 const MOST_TRACKED: usize = 10_000;

@@ -2,9 +2,9 @@
 
 use super::key_map::KeyMap;
 use super::outcomes::Fate;
-use crate::protocol::batch::{Batch, BatchError, BatchHeader, NO_TIMESTAMP, Record};
-use crate::protocol::compression::Deflater;
-use crate::runtime::breathe;
+use ringlane_protocol::batch::{Batch, BatchError, BatchHeader, NO_TIMESTAMP, Record};
+use ringlane_protocol::compression::Deflater;
+use ringlane_runtime::breathe;
 
 /// Compressed between two chances for other tasks to run.
 const PIECE_BYTES: usize = 32 << 10;

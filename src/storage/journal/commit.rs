@@ -2,8 +2,8 @@
 
 use bytes::{Buf, BufMut, Bytes};
 
-use crate::runtime::AlignedBuf;
-use crate::schema::storage::JournalPlaceT;
+use ringlane_runtime::AlignedBuf;
+use ringlane_schema::storage::JournalPlaceT;
 
 pub(super) const HEADER_BYTES: usize = 32;
 const CHECKED_BYTES: usize = HEADER_BYTES - 4;

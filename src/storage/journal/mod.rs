@@ -21,8 +21,8 @@ pub(super) use replay::intact_payloads;
 
 use super::error::{OpenError, persist, survive};
 use super::plausible;
-use crate::runtime::{AlignedBuf, BLOCK, Disk, File, Flush, Open, Signal};
-use crate::schema::storage::JournalPlaceT;
+use ringlane_runtime::{AlignedBuf, BLOCK, Disk, File, Flush, Open, Signal};
+use ringlane_schema::storage::JournalPlaceT;
 
 pub(super) const FILE_PREFIX: &str = "journal-";
 const DRAFT: &str = "journal.draft";
@@ -100,7 +100,7 @@ impl Journal {
             make_file(disk, &file_path(directory, number), geometry.file_bytes).await?;
         }
         disk.sync_dir(directory).await?;
-        let (high, low) = crate::runtime::random_id().as_u64_pair();
+        let (high, low) = ringlane_runtime::random_id().as_u64_pair();
         Ok(JournalPlaceT {
             journal_id: high ^ low,
             file_bytes: geometry.file_bytes,

@@ -8,10 +8,10 @@ use bytes::Bytes;
 
 use super::commit::{HEADER_BYTES, Header};
 use super::{end_mark, file_path};
-use crate::runtime::{AlignedBuf, BLOCK, Disk, Flush, Open, block_ceil, breathe};
-use crate::schema::storage::JournalPlaceT;
-use crate::storage::OpenError;
-use crate::storage::record_file::read_file;
+use crate::OpenError;
+use crate::record_file::read_file;
+use ringlane_runtime::{AlignedBuf, BLOCK, Disk, Flush, Open, block_ceil, breathe};
+use ringlane_schema::storage::JournalPlaceT;
 
 /// Torn commits are kept under this many names, so that they cannot pile up.
 const SET_ASIDE_FILES: u64 = 8;
@@ -137,7 +137,7 @@ async fn set_aside(disk: &dyn Disk, directory: &Path, sequence: u64, torn: &[u8]
 }
 
 /// The payload of every whole commit in a journal's files, whatever lap it is of, oldest first.
-pub(in crate::storage) fn intact_payloads(files: &[Bytes]) -> Vec<Bytes> {
+pub(crate) fn intact_payloads(files: &[Bytes]) -> Vec<Bytes> {
     let mut found = Vec::new();
     for bytes in files {
         let mut position = 0;

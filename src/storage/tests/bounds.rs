@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::fixture::*;
-use crate::runtime::sim::{self, SimDisk};
-use crate::runtime::{BLOCK, sleep};
-use crate::storage::Limits;
-use crate::storage::write_behind::WRITE_DEPTH;
+use crate::Limits;
+use crate::write_behind::WRITE_DEPTH;
+use ringlane_runtime::sim::{self, SimDisk};
+use ringlane_runtime::{BLOCK, sleep};
 
 /// Counted from the segments themselves, not from the cache's books.
 fn resident_bytes(logs: &[TestLog]) -> usize {

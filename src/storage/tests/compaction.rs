@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::fixture::*;
-use crate::protocol::batch::{Batch, BatchBuilder, Compression, Header, Producer};
-use crate::runtime::sim::{self, SimDisk};
-use crate::runtime::{sleep, wall_ms};
-use crate::storage::{CompactError, CompactionRule, Plan, ReadError, RewriteError, Want};
+use crate::{CompactError, CompactionRule, Plan, ReadError, RewriteError, Want};
+use ringlane_protocol::batch::{Batch, BatchBuilder, Compression, Header, Producer};
+use ringlane_runtime::sim::{self, SimDisk};
+use ringlane_runtime::{sleep, wall_ms};
 
 const MEMORY: usize = 1 << 20;
 

@@ -8,12 +8,12 @@ use std::time::Duration;
 use futures::channel::oneshot;
 
 use super::fixture::*;
-use crate::partition::{Admission, Producers};
-use crate::protocol::batch::{Batch, BatchBuilder, BatchHeader, Producer};
-use crate::runtime::sim::{self, SimDisk};
-use crate::runtime::{sleep, spawn, wall_ms};
-use crate::storage::new_segment::filler;
-use crate::storage::{CompactionRule, Log, Store, Want};
+use crate::new_segment::filler;
+use crate::{Admission, Producers};
+use crate::{CompactionRule, Log, Store, Want};
+use ringlane_protocol::batch::{Batch, BatchBuilder, BatchHeader, Producer};
+use ringlane_runtime::sim::{self, SimDisk};
+use ringlane_runtime::{sleep, spawn, wall_ms};
 
 const PRODUCERS: i64 = 3;
 const SEGMENT_BYTES: u64 = 6_000;

@@ -9,9 +9,9 @@ use futures::channel::oneshot;
 use super::fixture::*;
 use super::model::LOST;
 use super::workload::{History, Shape};
-use crate::runtime::sim::{self, SimDisk};
-use crate::runtime::sleep;
-use crate::storage::Limits;
+use crate::Limits;
+use ringlane_runtime::sim::{self, SimDisk};
+use ringlane_runtime::sleep;
 
 const SMALL_LOGS: Shape = Shape {
     logs: 6,

@@ -5,10 +5,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::fixture::*;
-use crate::protocol::batch::Batch;
-use crate::runtime::sim::{self, SimDisk};
-use crate::runtime::{BLOCK, Disk, sleep};
-use crate::storage::{Limits, OpenError, ReadError, Store, Want};
+use crate::{Limits, OpenError, ReadError, Store, Want};
+use ringlane_protocol::batch::Batch;
+use ringlane_runtime::sim::{self, SimDisk};
+use ringlane_runtime::{BLOCK, Disk, sleep};
 
 const SHARDS: u32 = 2;
 

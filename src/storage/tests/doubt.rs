@@ -6,9 +6,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::fixture::*;
-use crate::runtime::sim::{self, SimDisk};
-use crate::runtime::{BLOCK, sleep};
-use crate::storage::OpenError;
+use crate::OpenError;
+use ringlane_runtime::sim::{self, SimDisk};
+use ringlane_runtime::{BLOCK, sleep};
 
 async fn was_sealed(disk: &SimDisk) -> bool {
     one_life(disk, TINY, async |store| store.was_sealed()).await

@@ -8,10 +8,10 @@ use std::time::Duration;
 use bytes::Buf;
 use uuid::Uuid;
 
-use crate::protocol::batch::{Batch, BatchBuilder, BatchHeader, Compression, Producer};
-use crate::runtime::sim::{self, SimDisk};
-use crate::runtime::{BLOCK, Disk, sleep, wall_ms};
-use crate::storage::*;
+use crate::*;
+use ringlane_protocol::batch::{Batch, BatchBuilder, BatchHeader, Compression, Producer};
+use ringlane_runtime::sim::{self, SimDisk};
+use ringlane_runtime::{BLOCK, Disk, sleep, wall_ms};
 
 /// Small enough that a few hundred kilobytes reach every limit.
 pub const TINY: Limits = Limits {
@@ -69,7 +69,7 @@ impl Derived for Digest {
         self.hash = self.hash.wrapping_mul(37).wrapping_add(end_offset as u64);
     }
 
-    fn encode(&self, _: crate::schema::ClusterVersion) -> Vec<u8> {
+    fn encode(&self, _: ringlane_schema::ClusterVersion) -> Vec<u8> {
         [self.hash.to_be_bytes(), self.producer_end.to_be_bytes()].concat()
     }
 

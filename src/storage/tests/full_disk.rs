@@ -4,10 +4,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::fixture::*;
-use crate::protocol::batch::Batch;
-use crate::runtime::sim::{self, SimDisk};
-use crate::runtime::sleep;
-use crate::storage::{Geometry, Limits, OpenError};
+use crate::{Geometry, Limits, OpenError};
+use ringlane_protocol::batch::Batch;
+use ringlane_runtime::sim::{self, SimDisk};
+use ringlane_runtime::sleep;
 
 /// The journal's files are as small as a broker's can be.
 const LIMITS: Limits = Limits {

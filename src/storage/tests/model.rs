@@ -5,8 +5,8 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::fixture::{Digest, TestLog};
-use crate::protocol::batch::Batch;
-use crate::storage::{Derived, TimedOffset};
+use crate::{Derived, TimedOffset};
+use ringlane_protocol::batch::Batch;
 
 pub const LOST: &str = "something acknowledged was lost";
 

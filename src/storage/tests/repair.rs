@@ -8,11 +8,11 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::fixture::*;
-use crate::partition::Producers;
-use crate::protocol::batch::{Batch, BatchBuilder, Marker, Producer, Serial};
-use crate::runtime::sim::{self, SimDisk};
-use crate::runtime::{Disk, sleep, wall_ms};
-use crate::storage::*;
+use crate::Producers;
+use crate::*;
+use ringlane_protocol::batch::{Batch, BatchBuilder, Marker, Producer, Serial};
+use ringlane_runtime::sim::{self, SimDisk};
+use ringlane_runtime::{Disk, sleep, wall_ms};
 
 const SEGMENT_BYTES: u64 = 30_000;
 const COUNT: i64 = 60;

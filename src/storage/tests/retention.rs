@@ -1,9 +1,9 @@
 //! Retention by age and by size.
 
 use super::fixture::*;
-use crate::protocol::batch::{Batch, BatchBuilder, Producer};
-use crate::runtime::sim::{self, SimDisk};
-use crate::storage::{Breach, RetentionRule};
+use crate::{Breach, RetentionRule};
+use ringlane_protocol::batch::{Batch, BatchBuilder, Producer};
+use ringlane_runtime::sim::{self, SimDisk};
 
 const KEEP_ALL: RetentionRule = RetentionRule {
     retention_ms: None,

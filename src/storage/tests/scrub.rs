@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::fixture::*;
-use crate::runtime::sim::{self, SimDisk};
-use crate::runtime::{sleep, spawn};
-use crate::storage::Scrubber;
+use crate::Scrubber;
+use ringlane_runtime::sim::{self, SimDisk};
+use ringlane_runtime::{sleep, spawn};
 
 const HOUR: Duration = Duration::from_secs(3600);
 

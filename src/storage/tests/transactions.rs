@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use super::fixture::*;
-use crate::partition::Producers;
-use crate::protocol::batch::{Batch, BatchBuilder, Compression, Marker, Producer, Serial};
-use crate::runtime::sim::{self, SimDisk};
-use crate::runtime::wall_ms;
-use crate::storage::{Log, Store, Want};
+use crate::Producers;
+use crate::{Log, Store, Want};
+use ringlane_protocol::batch::{Batch, BatchBuilder, Compression, Marker, Producer, Serial};
+use ringlane_runtime::sim::{self, SimDisk};
+use ringlane_runtime::wall_ms;
 
 const PRODUCERS: i64 = 4;
 

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use super::fixture::*;
-use crate::protocol::batch::{Batch, BatchBuilder, Producer};
-use crate::runtime::sim::{self, SimDisk};
-use crate::runtime::sleep;
-use crate::storage::new_segment::filler;
-use crate::storage::{ReadError, SegmentSummary, Want};
+use crate::new_segment::filler;
+use crate::{ReadError, SegmentSummary, Want};
+use ringlane_protocol::batch::{Batch, BatchBuilder, Producer};
+use ringlane_runtime::sim::{self, SimDisk};
+use ringlane_runtime::sleep;
 
 fn one_batch_at(offset: i64, end_offset: i64) -> Want {
     Want {

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use super::fixture::*;
 use super::model::{Model, Written};
-use crate::protocol::batch::{BatchBuilder, Compression, Producer};
-use crate::runtime::{sleep, spawn, wall_ms};
-use crate::storage::{CompactionRule, Plan, ReadError, RetentionRule, Want};
+use crate::{CompactionRule, Plan, ReadError, RetentionRule, Want};
+use ringlane_protocol::batch::{BatchBuilder, Compression, Producer};
+use ringlane_runtime::{sleep, spawn, wall_ms};
 
 /// How much a run writes.
 #[derive(Clone, Copy)]

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 
 use base64::prelude::*;
-use ringlane::security::acl::{CLUSTER, Operation, Permission, Resource};
+use ringlane_common::security::acl::{CLUSTER, Operation, Permission, Resource};
 
 use super::{Secured, tls};
 use crate::support::*;

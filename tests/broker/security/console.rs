@@ -1,7 +1,7 @@
 //! The console shows each user what the ACLs allow.
 
 use base64::prelude::*;
-use ringlane::security::acl::{Operation, Permission, Resource};
+use ringlane_common::security::acl::{Operation, Permission, Resource};
 
 use super::Secured;
 use crate::support::*;

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::fmt::Debug;
 
-use ringlane::protocol::messages::*;
-use ringlane::protocol::{ApiKey, Request};
-use ringlane::security::acl::{CLUSTER, Operation, Permission, Resource};
+use ringlane_common::security::acl::{CLUSTER, Operation, Permission, Resource};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiKey, Request};
 use uuid::Uuid;
 
 use super::Secured;
@@ -59,7 +59,7 @@ macro_rules! dispatch {
         }
     };
 }
-ringlane::with_apis!(dispatch);
+ringlane_protocol::with_apis!(dispatch);
 
 fn advertised(client: &mut Client) -> Vec<ApiKey> {
     let served = client.call(&ApiVersionsRequest::default()).api_keys;

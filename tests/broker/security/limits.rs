@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 use super::Secured;
 use crate::support::*;

@@ -4,9 +4,9 @@ use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
 
-use ringlane::config::Mechanism::{self, *};
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::messages::*;
+use ringlane_common::config::Mechanism::{self, *};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 use super::{Secured, wait_for_log};
 use crate::support::*;
@@ -184,7 +184,7 @@ fn the_first_user_is_made_once_and_outlives_its_variable() {
 
 #[test]
 fn plain_takes_only_the_password_that_was_set_last() {
-    use ringlane::security::scram::Hash;
+    use ringlane_common::security::scram::Hash;
     let secured = Secured::started(&[]);
     let mut admin = secured.client("admin");
     admin.create_user("ann");

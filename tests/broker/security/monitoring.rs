@@ -1,6 +1,6 @@
 //! What monitoring shows of users and certificates, and to whom.
 
-use ringlane::security::acl::{CLUSTER, Operation, Permission, Resource};
+use ringlane_common::security::acl::{CLUSTER, Operation, Permission, Resource};
 use serde_json::Value;
 
 use super::Secured;

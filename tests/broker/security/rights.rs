@@ -1,10 +1,10 @@
 //! What ACLs allow, and when a change to them takes effect.
 
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::messages::*;
-use ringlane::security::acl::Operation::{self, *};
-use ringlane::security::acl::Permission::{Allow, Deny};
-use ringlane::security::acl::Resource::{Group, Topic};
+use ringlane_common::security::acl::Operation::{self, *};
+use ringlane_common::security::acl::Permission::{Allow, Deny};
+use ringlane_common::security::acl::Resource::{Group, Topic};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 use super::Secured;
 use crate::support::*;

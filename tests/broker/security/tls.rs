@@ -5,9 +5,9 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringlane::protocol::messages::*;
-use ringlane::protocol::{decode_response, encode_request};
-use ringlane::security::tls::PROVIDER;
+use ringlane_common::security::tls::PROVIDER;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{decode_response, encode_request};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::version::{TLS12, TLS13};
@@ -42,7 +42,7 @@ pub fn connect(
     )
 }
 
-fn receive<R: ringlane::protocol::Request>(stream: &mut TlsStream) -> R::Response {
+fn receive<R: ringlane_protocol::Request>(stream: &mut TlsStream) -> R::Response {
     let mut size = [0; 4];
     stream.read_exact(&mut size).unwrap();
     let mut frame = vec![0; u32::from_be_bytes(size) as usize];

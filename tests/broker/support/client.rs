@@ -5,8 +5,8 @@ use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
 use bytes::Bytes;
-use ringlane::protocol::messages::*;
-use ringlane::protocol::{ApiKey, ErrorCode, Request, decode_response, encode_request};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiKey, ErrorCode, Request, decode_response, encode_request};
 
 use super::PATIENCE;
 use super::requests::*;

@@ -1,10 +1,10 @@
 //! Logging in with SASL, and the requests that manage users, ACLs and quotas.
 
-use ringlane::config::Mechanism;
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::messages::*;
-use ringlane::security::acl::{Operation, Pattern, Permission, Resource};
-use ringlane::security::scram::{Claim, Hash};
+use ringlane_common::config::Mechanism;
+use ringlane_common::security::acl::{Operation, Pattern, Permission, Resource};
+use ringlane_common::security::scram::{Claim, Hash};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 use super::{Client, unless_error};
 

@@ -25,7 +25,7 @@ pub use http::Metrics;
 pub use login::{acl, password_of};
 pub use port::Port;
 pub use requests::*;
-pub use ringlane::protocol::messages::{EARLIEST, LATEST};
+pub use ringlane_protocol::messages::{EARLIEST, LATEST};
 pub use session::{Session, keys_of};
 
 /// How long anything may take. Only a failing test waits this long.

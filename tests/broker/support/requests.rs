@@ -3,9 +3,9 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
-use ringlane::protocol::ErrorCode;
-use ringlane::protocol::batch::{BatchBuilder, Compression, Producer, batches};
-use ringlane::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::{BatchBuilder, Compression, Producer, batches};
+use ringlane_protocol::messages::*;
 
 const TIMEOUT_MS: i32 = 30_000;
 

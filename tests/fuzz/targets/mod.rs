@@ -2,14 +2,15 @@
 
 use bytes::Bytes;
 
-use crate::cluster::Image;
-use crate::cluster::controller::encoding::{decode_changes, unpack};
+use crate::controller::encoding::unpack;
 use crate::peer::Link;
-use crate::protocol::batch::{self, Batch, BatchBuilder, Compression, Marker, Producer, Rules};
-use crate::protocol::messages::*;
-use crate::protocol::{ApiKey, Request, RequestHeader, decode_request, encode_request};
-use crate::schema::peer::HeadT;
-use crate::storage::fuzz::{checkpoint, framing, journal, segment};
+use ringlane_metadata::Image;
+use ringlane_metadata::decode_changes;
+use ringlane_protocol::batch::{self, Batch, BatchBuilder, Compression, Marker, Producer, Rules};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiKey, Request, RequestHeader, decode_request, encode_request};
+use ringlane_schema::peer::HeadT;
+use ringlane_storage::fuzz::{checkpoint, framing, journal, segment};
 
 pub type Target = fn(&[u8]);
 
@@ -50,7 +51,7 @@ pub fn request(input: &[u8]) {
             }
         };
     }
-    crate::with_apis!(decode);
+    ringlane_protocol::with_apis!(decode);
 }
 
 /// The input is a codec, a count and a body. A header with the right checksum is made for them.
@@ -119,7 +120,7 @@ mod tests {
             assert!(heap.bytes_max < most_heap_bytes, "{name}: {heap:?}");
         };
         TARGETS.iter().for_each(|(name, ..)| check(name, &[]));
-        let findings = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fuzz/findings");
+        let findings = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fuzz/findings");
         for target in std::fs::read_dir(findings).unwrap().map(Result::unwrap) {
             for file in std::fs::read_dir(target.path()).unwrap() {
                 let input = std::fs::read(file.unwrap().path()).unwrap();

@@ -12,11 +12,11 @@ use uuid::Uuid;
 use super::journal::intact_payloads;
 use super::record_file::read_file;
 use super::*;
-use crate::partition::Producers;
-use crate::protocol::batch::{Batch, BatchBuilder, Producer};
-use crate::runtime::sim::{self, SimDisk};
-use crate::runtime::{BLOCK, Disk};
-use crate::schema::storage::ShardCheckpoint;
+use crate::Producers;
+use ringlane_protocol::batch::{Batch, BatchBuilder, Producer};
+use ringlane_runtime::sim::{self, SimDisk};
+use ringlane_runtime::{BLOCK, Disk};
+use ringlane_schema::storage::ShardCheckpoint;
 
 const LIMITS: Limits = Limits {
     cache_bytes: 128 << 10,

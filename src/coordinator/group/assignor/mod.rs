@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::record::Partitions;
 use super::roster::Topics;
-use crate::config::AssignorKind;
+use ringlane_common::config::AssignorKind;
 
 pub struct Candidate<'a> {
     pub instance_id: Option<&'a str>,

@@ -2,7 +2,7 @@
 //! count and subscribers line up for joins.
 
 use super::{Candidate, Pool};
-use crate::coordinator::group::record::Partitions;
+use crate::group::record::Partitions;
 
 pub(super) fn assign(members: &[Candidate], pools: &[Pool]) -> Vec<Partitions> {
     let mut targets = vec![Partitions::new(); members.len()];

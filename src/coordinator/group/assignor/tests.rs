@@ -4,10 +4,10 @@ use fastrand::Rng;
 use uuid::Uuid;
 
 use super::{Candidate, assign};
-use crate::config::AssignorKind::{self, Range, Uniform};
-use crate::coordinator::group::record::{Partition, Partitions};
-use crate::coordinator::group::roster::Topics;
-use crate::coordinator::group::tests::for_seeds;
+use crate::group::record::{Partition, Partitions};
+use crate::group::roster::Topics;
+use crate::group::tests::for_seeds;
+use ringlane_common::config::AssignorKind::{self, Range, Uniform};
 
 fn topics(counts: impl IntoIterator<Item = i32>) -> Topics {
     (1..).map(Uuid::from_u128).zip(counts).collect()

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use uuid::Uuid;
 
 use super::{Candidate, Pool};
-use crate::coordinator::group::record::{Partition, Partitions};
+use crate::group::record::{Partition, Partitions};
 
 /// Levelling one pool can unlevel another that shares members with it. Long chains of overlapping
 /// subscriptions settle slowly, and the next rebalance carries on from where this one stops.

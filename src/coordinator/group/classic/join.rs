@@ -5,15 +5,15 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use crate::coordinator::Ticket;
-use crate::coordinator::group::call::{Call, Refusal, refused_join};
-use crate::coordinator::group::record::{ClassicTerms, Header, Name, Phase, Profile, Record};
-use crate::coordinator::group::state::Timer;
-use crate::coordinator::group::step::Step;
-use crate::coordinator::group::subscription::Subscription;
-use crate::coordinator::group::{embedded, limits};
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::{JoinGroupRequest, JoinGroupResponse};
+use crate::Ticket;
+use crate::group::call::{Call, Refusal, refused_join};
+use crate::group::record::{ClassicTerms, Header, Name, Phase, Profile, Record};
+use crate::group::state::Timer;
+use crate::group::step::Step;
+use crate::group::subscription::Subscription;
+use crate::group::{embedded, limits};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 
 /// From this version a new member is first given an id, so that its retries leave no ghosts.
 const ID_REQUIRED_VERSION: i16 = 4;

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use super::record::Name;
-use crate::coordinator::Ticket;
+use crate::Ticket;
 
 /// A promised id, with the node of the set that holds it. Its timer is counted apart.
 const PROMISE_BYTES: usize = 384;

@@ -3,13 +3,13 @@
 use std::mem;
 
 use super::{InitialDelay, Round};
-use crate::coordinator::group::call::{refused_join, refused_sync};
-use crate::coordinator::group::record::{Name, Phase};
-use crate::coordinator::group::state::Timer;
-use crate::coordinator::group::step::Step;
-use crate::coordinator::timers::millis;
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::{JoinGroupResponse, JoinGroupResponseMember};
+use crate::group::call::{refused_join, refused_sync};
+use crate::group::record::{Name, Phase};
+use crate::group::state::Timer;
+use crate::group::step::Step;
+use crate::timers::millis;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::{JoinGroupResponse, JoinGroupResponseMember};
 
 impl Step<'_> {
     /// Starts a rebalance unless one is collecting joins already, and ends it if all have joined.

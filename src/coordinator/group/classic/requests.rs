@@ -5,14 +5,14 @@ use std::mem;
 
 use bytes::Bytes;
 
-use crate::coordinator::Ticket;
-use crate::coordinator::group::call::Refusal;
-use crate::coordinator::group::limits;
-use crate::coordinator::group::record::{Name, Phase, Record};
-use crate::coordinator::group::state::Timer;
-use crate::coordinator::group::step::Step;
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::*;
+use crate::Ticket;
+use crate::group::call::Refusal;
+use crate::group::limits;
+use crate::group::record::{Name, Phase, Record};
+use crate::group::state::Timer;
+use crate::group::step::Step;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 /// From this version a LeaveGroup lists members, and each gets its own error.
 const BATCHED_LEAVE_VERSION: i16 = 3;

@@ -3,14 +3,14 @@
 //! Each rebalances alone: its JoinGroup reports what it owns, its SyncGroup fetches what it may
 //! have, and its Heartbeat is told to rejoin whenever there is a further step to take.
 
-use crate::config::MigrationPolicy;
-use crate::coordinator::group::call::{Call, Refusal, refused_join};
-use crate::coordinator::group::embedded;
-use crate::coordinator::group::record::{Name, Profile};
-use crate::coordinator::group::state::Timer;
-use crate::coordinator::group::step::Step;
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::{
+use crate::group::call::{Call, Refusal, refused_join};
+use crate::group::embedded;
+use crate::group::record::{Name, Profile};
+use crate::group::state::Timer;
+use crate::group::step::Step;
+use ringlane_common::config::MigrationPolicy;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::{
     JoinGroupRequest, JoinGroupResponse, SyncGroupRequest, SyncGroupResponse,
 };
 

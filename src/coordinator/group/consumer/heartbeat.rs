@@ -5,15 +5,15 @@ use std::rc::Rc;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
-use crate::config::AssignorKind;
-use crate::coordinator::group::call::{Call, Refusal};
-use crate::coordinator::group::record::{Name, Partitions, Profile, Record};
-use crate::coordinator::group::state::Timer;
-use crate::coordinator::group::step::Step;
-use crate::coordinator::group::subscription::Subscription;
-use crate::coordinator::group::{embedded, limits};
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::{
+use crate::group::call::{Call, Refusal};
+use crate::group::record::{Name, Partitions, Profile, Record};
+use crate::group::state::Timer;
+use crate::group::step::Step;
+use crate::group::subscription::Subscription;
+use crate::group::{embedded, limits};
+use ringlane_common::config::AssignorKind;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::{
     Assignment, ConsumerGroupHeartbeatRequest as Request,
     ConsumerGroupHeartbeatResponse as Response, TopicPartitions,
 };
@@ -210,10 +210,7 @@ impl Step<'_> {
     }
 
     fn check_regex(&self, subscription: &Subscription) -> Result<(), Refusal> {
-        let cause = match subscription
-            .regex()
-            .map(crate::coordinator::pattern::check_regex)
-        {
+        let cause = match subscription.regex().map(crate::pattern::check_regex) {
             Some(Err(fault)) => fault,
             Some(Ok(())) if !self.group.roster.has_room_for_regex(subscription) => {
                 format!(

@@ -1,10 +1,10 @@
 //! Adding, changing and removing the members of a consumer group, whichever protocol they speak.
 
-use crate::coordinator::group::call::Refusal;
-use crate::coordinator::group::record::{Header, Name, Partitions, Profile, Progress, Record};
-use crate::coordinator::group::state::Timer;
-use crate::coordinator::group::step::Step;
-use crate::protocol::ErrorCode;
+use crate::group::call::Refusal;
+use crate::group::record::{Header, Name, Partitions, Profile, Progress, Record};
+use crate::group::state::Timer;
+use crate::group::step::Step;
+use ringlane_protocol::ErrorCode;
 
 impl Step<'_> {
     /// The member whose place a joining one takes: itself, or the holder of its instance id.

@@ -5,9 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::coordinator::group::record::{Name, Partition, Partitions, Progress, Record};
-use crate::coordinator::group::state::Timer;
-use crate::coordinator::group::step::Step;
+use crate::group::record::{Name, Partition, Partitions, Progress, Record};
+use crate::group::state::Timer;
+use crate::group::step::Step;
 
 impl Step<'_> {
     /// Says whether the member's assignment changed. One that does not report what it `owned` is

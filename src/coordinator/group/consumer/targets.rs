@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use crc_fast::{CrcAlgorithm, Digest};
 use uuid::Uuid;
 
-use crate::coordinator::group::assignor::{self, Candidate};
-use crate::coordinator::group::record::{Header, Name, Partitions, Record};
-use crate::coordinator::group::roster::Topics;
-use crate::coordinator::group::step::Step;
-use crate::coordinator::timers::millis;
+use crate::group::assignor::{self, Candidate};
+use crate::group::record::{Header, Name, Partitions, Record};
+use crate::group::roster::Topics;
+use crate::group::step::Step;
+use crate::timers::millis;
 
 impl Step<'_> {
     /// Costs nothing unless the topics or the group have changed.

@@ -3,21 +3,21 @@
 use std::collections::BTreeMap;
 
 use super::queues::UNDECIDED;
-use crate::coordinator::group::admin::{ALL_OPERATIONS, state_name};
-use crate::coordinator::group::call::Refusal;
-use crate::coordinator::group::record::{Name, Profile, Protocol, Record, StoredQueue, Weigh};
-use crate::coordinator::group::state::Group;
-use crate::coordinator::group::step::Step;
-use crate::coordinator::group::{GroupCoordinator, embedded};
-use crate::coordinator::{Catalog, Context};
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::*;
+use crate::group::admin::{ALL_OPERATIONS, state_name};
+use crate::group::call::Refusal;
+use crate::group::record::{Name, Profile, Protocol, Record, StoredQueue, Weigh};
+use crate::group::state::Group;
+use crate::group::step::Step;
+use crate::group::{GroupCoordinator, embedded};
+use crate::{Catalog, Context};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 /// Kafka's only one, which also shares partitions between members.
 const ASSIGNOR: &str = "simple";
 
 impl GroupCoordinator {
-    pub(in crate::coordinator::group) fn describe_share(
+    pub(in crate::group) fn describe_share(
         &self,
         request: &ShareGroupDescribeRequest,
         context: &Context,
@@ -49,7 +49,7 @@ impl GroupCoordinator {
     }
 
     /// Without the lag, which only each partition's leader knows.
-    pub(in crate::coordinator::group) fn describe_share_offsets(
+    pub(in crate::group) fn describe_share_offsets(
         &self,
         request: &DescribeShareGroupOffsetsRequest,
         context: &Context,

@@ -2,13 +2,13 @@
 
 use std::rc::Rc;
 
-use crate::coordinator::group::call::{Call, Refusal};
-use crate::coordinator::group::limits;
-use crate::coordinator::group::record::{Name, Profile, Progress, Record};
-use crate::coordinator::group::step::Step;
-use crate::coordinator::group::subscription::Subscription;
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::{
+use crate::group::call::{Call, Refusal};
+use crate::group::limits;
+use crate::group::record::{Name, Profile, Progress, Record};
+use crate::group::step::Step;
+use crate::group::subscription::Subscription;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::{
     Assignment, ShareGroupHeartbeatRequest as Request, ShareGroupHeartbeatResponse as Response,
     TopicPartitions,
 };

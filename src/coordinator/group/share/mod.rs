@@ -12,7 +12,7 @@ use super::GroupCoordinator;
 use super::call::{Call, Refusal, Request};
 use super::record::{Header, Protocol};
 use super::step::Step;
-use crate::protocol::ErrorCode;
+use ringlane_protocol::ErrorCode;
 
 impl GroupCoordinator {
     /// Keeps the requests of the other protocols away from a share group.

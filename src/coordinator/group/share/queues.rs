@@ -3,12 +3,12 @@
 use bytes::Bytes;
 use uuid::Uuid;
 
-use crate::coordinator::group::call::Refusal;
-use crate::coordinator::group::embedded;
-use crate::coordinator::group::record::{Record, StoredQueue, Weigh};
-use crate::coordinator::group::step::Step;
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::*;
+use crate::group::call::Refusal;
+use crate::group::embedded;
+use crate::group::record::{Record, StoredQueue, Weigh};
+use crate::group::step::Step;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 /// The start of a queue for which `share.auto.offset.reset` has yet to choose one.
 pub(super) const UNDECIDED: i64 = -1;

@@ -2,9 +2,9 @@
 
 use super::host::{Host, call};
 use super::requests::*;
-use crate::coordinator::{GroupCoordinator, ReplayError, Reply, Request, partition_for};
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::*;
+use crate::{GroupCoordinator, ReplayError, Reply, Request, partition_for};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 fn describe(ids: &[&str]) -> DescribeGroupsRequest {
     DescribeGroupsRequest {

@@ -1,7 +1,7 @@
 use super::host::Host;
 use super::requests::*;
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 fn host() -> Host {
     Host::new(&[("t", 4)])

@@ -6,10 +6,10 @@ use fastrand::Rng;
 
 use super::host::Host;
 use super::requests::*;
-use crate::coordinator::Ticket;
-use crate::coordinator::group::embedded;
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::*;
+use crate::Ticket;
+use crate::group::embedded;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {

@@ -1,7 +1,7 @@
 use super::host::Host;
 use super::requests::*;
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::{ConsumerGroupHeartbeatRequest as Heartbeat, *};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::{ConsumerGroupHeartbeatRequest as Heartbeat, *};
 
 /// "a" is at epoch 2 with all four partitions of "t", and "b" has joined at epoch 3 to take two.
 fn contested() -> Host {

@@ -6,8 +6,8 @@ use super::client::Kind;
 use super::host::{Host, call};
 use super::requests::*;
 use super::simulation::Simulation;
-use crate::coordinator::{GroupCoordinator, Request};
-use crate::protocol::messages::*;
+use crate::{GroupCoordinator, Request};
+use ringlane_protocol::messages::*;
 
 /// Starts all members at once, with ten partitions for each, and runs until they have settled.
 fn settled(kind: Kind, members: usize) -> Simulation {

@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use uuid::Uuid;
 
-use crate::cluster::ClockCheck;
-use crate::config::{BrokerSettings, GroupSettings, Layers, Overrides};
-use crate::coordinator::{
+use crate::{
     Call, Catalog, Context, Effects, GroupCoordinator, Reply, Request, StoredRecord, Ticket,
     TopicInfo,
 };
-use crate::protocol::{self, ErrorCode, decode_response, encode_response};
+use ringlane_common::config::{BrokerSettings, GroupSettings, Layers, Overrides};
+use ringlane_metadata::ClockCheck;
+use ringlane_protocol as protocol;
+use ringlane_protocol::{ErrorCode, decode_response, encode_response};
 
 /// A request of the group coordinator's.
 pub trait Api: protocol::Request<Response: TryFrom<Reply, Error = Reply>> + Into<Request> {}
@@ -76,7 +77,7 @@ impl Catalog for World {
         )
     }
 
-    fn may_describe(&self, _: &crate::security::Principal, _: &str) -> bool {
+    fn may_describe(&self, _: &ringlane_common::security::Principal, _: &str) -> bool {
         true
     }
 

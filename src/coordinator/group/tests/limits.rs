@@ -1,8 +1,8 @@
 use super::host::Host;
 use super::requests::*;
-use crate::coordinator::group::limits::*;
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::*;
+use crate::group::limits::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 fn commit_to(host: &mut Host, group_id: String, partitions: &Named) -> ErrorCode {
     let request = OffsetCommitRequest {

@@ -2,9 +2,9 @@ use bytes::Bytes;
 
 use super::host::Host;
 use super::requests::*;
-use crate::config::MigrationPolicy;
-use crate::protocol::messages::*;
-use crate::protocol::{ErrorCode, encode_embedded};
+use ringlane_common::config::MigrationPolicy;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, encode_embedded};
 
 fn owning(member: &str, owned: &Named) -> JoinGroupRequest {
     JoinGroupRequest {

@@ -5,9 +5,9 @@ use fastrand::Rng;
 use super::for_seeds;
 use super::host::Host;
 use super::requests::*;
-use crate::config::MigrationPolicy;
-use crate::coordinator::group::record::Partitions;
-use crate::protocol::messages::*;
+use crate::group::record::Partitions;
+use ringlane_common::config::MigrationPolicy;
+use ringlane_protocol::messages::*;
 
 fn send_anything(host: &mut Host, random: &mut Rng) {
     let group = host.coordinator.groups.get(GROUP);

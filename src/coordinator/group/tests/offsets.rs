@@ -2,10 +2,10 @@ use uuid::Uuid;
 
 use super::host::Host;
 use super::requests::*;
-use crate::coordinator::{EndOffsets, StageOffsets};
-use crate::protocol::ErrorCode;
-use crate::protocol::batch::Serial;
-use crate::protocol::messages::*;
+use crate::{EndOffsets, StageOffsets};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::Serial;
+use ringlane_protocol::messages::*;
 
 const RETENTION_MS: u64 = 60_000;
 
@@ -230,7 +230,7 @@ fn an_outsiders_offsets_expire_one_by_one_and_take_the_group_with_them() {
 
 #[test]
 fn offsets_do_not_expire_by_a_clock_that_is_unchecked_or_skewed() {
-    use crate::cluster::ClockCheck::{Passed, Pending, Skewed};
+    use ringlane_metadata::ClockCheck::{Passed, Pending, Skewed};
     let mut host = forgetful();
     host.try_commit("", -1, 0);
     host.world.clock = Pending;
@@ -378,10 +378,10 @@ fn offsets_whose_abort_was_lost_are_not_committed_by_the_producers_next_transact
 fn the_transaction_that_staged_later_wins_though_the_clock_was_unchecked() {
     for order in [[1, 2], [2, 1]] {
         let mut host = Host::new(&[("t", 1)]);
-        host.world.clock = crate::cluster::ClockCheck::Pending;
+        host.world.clock = ringlane_metadata::ClockCheck::Pending;
         stage(&mut host, 1, 0, 0, 10);
         host.advance(10);
-        host.world.clock = crate::cluster::ClockCheck::Passed;
+        host.world.clock = ringlane_metadata::ClockCheck::Passed;
         stage(&mut host, 2, 0, 0, 20);
         (order.into_iter()).for_each(|producer_id| commit_staged(&mut host, producer_id, 0));
         assert_eq!(host.offsets(), [(("t".into(), 0), 20)]);

@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 
 use super::host::{Host, World};
-use crate::coordinator::Ticket;
-use crate::coordinator::group::embedded;
-use crate::protocol::messages::*;
-use crate::protocol::{ErrorCode, encode_embedded};
+use crate::Ticket;
+use crate::group::embedded;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, encode_embedded};
 
 pub const GROUP: &str = "g";
 pub const SESSION_MS: u64 = 10_000;

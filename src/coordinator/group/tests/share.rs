@@ -3,8 +3,8 @@
 use bytes::Bytes;
 
 use super::host::Host;
-use crate::protocol::ErrorCode;
-use crate::protocol::messages::*;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 fn beat(host: &mut Host, member: &str, member_epoch: i32) -> ShareGroupHeartbeatResponse {
     host.ask(ShareGroupHeartbeatRequest {

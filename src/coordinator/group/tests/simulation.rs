@@ -8,7 +8,7 @@ use super::client::{Client, Kind};
 use super::for_seeds;
 use super::host::Host;
 use super::requests::*;
-use crate::protocol::ErrorCode;
+use ringlane_protocol::ErrorCode;
 
 const TOPICS: [&str; 3] = ["t", "u", "v"];
 const KINDS: [Kind; 3] = [Kind::Eager, Kind::Cooperative, Kind::Consumer];

@@ -1,0 +1,54 @@
+//! The types of `schema/`, and how they turn into bytes and back.
+
+mod broker_record;
+mod generated;
+mod partition_record;
+mod version;
+
+use flatbuffers::{FlatBufferBuilder, Follow, Verifiable, VerifierOptions, WIPOffset};
+use uuid::Uuid;
+
+pub use broker_record::Impairment;
+use cluster::IdT;
+pub use generated::*;
+pub use partition_record::NO_LEADER;
+pub use version::ClusterVersion;
+
+impl From<Uuid> for IdT {
+    fn from(id: Uuid) -> Self {
+        let (high, low) = id.as_u64_pair();
+        Self { high, low }
+    }
+}
+
+impl From<&IdT> for Uuid {
+    fn from(id: &IdT) -> Self {
+        Self::from_u64_pair(id.high, id.low)
+    }
+}
+
+pub fn to_bytes<T>(pack: impl FnOnce(&mut FlatBufferBuilder<'static>) -> WIPOffset<T>) -> Vec<u8> {
+    let mut builder = FlatBufferBuilder::with_capacity(512);
+    let root = pack(&mut builder);
+    builder.finish_minimal(root);
+    builder.finished_data().to_vec()
+}
+
+/// Tables may share their bytes, so both limits follow the input's size, not a constant.
+pub fn verified<'a, T: Follow<'a> + Verifiable + 'a>(bytes: &'a [u8]) -> Result<T::Inner, String> {
+    let options = VerifierOptions {
+        max_tables: bytes.len() / 4,
+        max_apparent_size: 8 * bytes.len(),
+        ..VerifierOptions::default()
+    };
+    flatbuffers::root_with_opts::<T>(&options, bytes).map_err(|error| error.to_string())
+}
+
+impl From<ringlane_protocol::Fault> for cluster::VerdictT {
+    fn from(error: ringlane_protocol::Fault) -> Self {
+        Self::Refusal(Box::new(cluster::RefusalT {
+            code: error.code.0,
+            message: error.message,
+        }))
+    }
+}

@@ -1,0 +1,153 @@
+//! A page of one partition's records.
+
+use serde_json::{Value, json};
+
+use super::{Answer, Console, exact};
+use crate::admin::http::{NOT_FOUND, Request, Response, UNAVAILABLE};
+use ringlane_common::security::acl::Operation;
+use ringlane_metadata::{Partition, Topic};
+use ringlane_protocol::batch::{self, BatchError, Record};
+use ringlane_protocol::messages::*;
+use ringlane_runtime::breathe;
+
+const RECORDS: usize = 25;
+const FETCH_BYTES: i32 = 512 << 10;
+/// A page takes several where batches are large, or segments small.
+const FETCHES: usize = 8;
+const SHOWN_BYTES: usize = 4096;
+const SHOWN_HEADERS: usize = 32;
+
+/// As text if it is UTF-8, and otherwise with escapes.
+fn shown(bytes: Option<&[u8]>) -> Value {
+    let Some(bytes) = bytes else {
+        return Value::Null;
+    };
+    let text = match str::from_utf8(bytes) {
+        Ok(text) => text[..text.floor_char_boundary(SHOWN_BYTES)].to_owned(),
+        Err(_) => bytes[..bytes.len().min(SHOWN_BYTES)]
+            .escape_ascii()
+            .to_string(),
+    };
+    json!({"text": text, "bytes": bytes.len(), "is_cut": bytes.len() > SHOWN_BYTES})
+}
+
+fn row(record: &Record) -> Value {
+    let headers = record.headers.iter().take(SHOWN_HEADERS);
+    json!({
+        "offset": exact(Some(record.offset)),
+        "timestamp": record.timestamp,
+        "key": shown(record.key),
+        "value": shown(record.value),
+        "headers": headers.map(|it| json!([shown(Some(it.key)), shown(it.value)])).collect::<Value>(),
+    })
+}
+
+/// Adds the records from `next` on while there is room, and moves `next` past them.
+async fn take(
+    data: &PartitionData,
+    next: &mut i64,
+    rows: &mut Vec<Value>,
+) -> Result<(), BatchError> {
+    for batch in data.records.0.iter().flat_map(batch::batches) {
+        let batch = batch?;
+        let mut records = batch.records()?;
+        while !batch.header.is_control()
+            && let Some(record) = records.next_record()?
+        {
+            if record.offset >= *next {
+                *next = record.offset;
+                if rows.len() == RECORDS {
+                    return Ok(());
+                }
+                rows.push(row(&record));
+            }
+        }
+        *next = batch.header.next_offset().max(*next);
+        breathe().await;
+    }
+    Ok(())
+}
+
+fn unreadable(cause: impl std::fmt::Display) -> Response {
+    Response::refusal(
+        UNAVAILABLE,
+        format!("The partition cannot be read now: {cause}."),
+    )
+}
+
+impl Console<'_> {
+    /// From the offset that was asked for, or else the last page.
+    pub(super) async fn records(&self, request: &Request) -> Answer {
+        let topic = self.named_topic(request, Operation::Read)?;
+        let partition = request
+            .parameter("partition")
+            .parse()
+            .ok()
+            .and_then(|it| topic.partition(it));
+        let partition =
+            partition.ok_or_else(|| Response::refusal(NOT_FOUND, "There is no such partition."))?;
+        let bound = async |timestamp| {
+            let mut found = self
+                .survey
+                .offsets([(&*topic.name, partition.index)].into(), timestamp)
+                .await;
+            found
+                .pop_first()
+                .map(|(_, offset)| offset)
+                .ok_or_else(|| unreadable("it has no working leader"))
+        };
+        let (start, end) = (bound(EARLIEST).await?, bound(LATEST).await?);
+        let asked = request
+            .parameter("offset")
+            .trim()
+            .parse()
+            .unwrap_or(end - RECORDS as i64);
+        let from = asked.min(end).max(start);
+        let (mut next, mut rows) = (from, Vec::new());
+        for _ in 0..FETCHES {
+            if next < end && rows.len() < RECORDS {
+                let data = self.fetch(topic, partition, next).await?;
+                take(&data, &mut next, &mut rows)
+                    .await
+                    .map_err(unreadable)?;
+            }
+        }
+        Ok(json!({
+            "start": exact(Some(start)),
+            "end": exact(Some(end)),
+            "earlier": exact((from > start).then(|| start.max(from - RECORDS as i64))),
+            "later": exact((next < end).then_some(next)),
+            "rows": rows,
+        }))
+    }
+
+    async fn fetch(
+        &self,
+        topic: &Topic,
+        partition: &Partition,
+        fetch_offset: i64,
+    ) -> Result<PartitionData, Response> {
+        let wanted = FetchPartition {
+            partition: partition.index,
+            fetch_offset,
+            partition_max_bytes: FETCH_BYTES,
+            ..Default::default()
+        };
+        let topics = vec![FetchTopic {
+            topic_id: topic.id,
+            partitions: vec![wanted],
+            ..Default::default()
+        }];
+        let request = FetchRequest {
+            topics,
+            max_bytes: FETCH_BYTES,
+            ..Default::default()
+        };
+        let response = self.survey.call(partition.leader, 13, request).await;
+        match response.and_then(|mut it| it.responses.pop()?.partitions.pop()) {
+            Some(data) if data.error_code.is_ok() => Ok(data),
+            Some(data) => Err(unreadable(data.error_code)),
+            None => Err(unreadable("its leader does not answer")),
+        }
+    }
+}

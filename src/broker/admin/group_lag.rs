@@ -1,0 +1,81 @@
+//! The lag of the consumer groups that this node coordinates, for `/metrics`.
+//!
+//! Finding those that are furthest behind takes a pass over all of them, which can outlast a scrape. So a
+//! scrape starts a pass, and shows the one before if passes are slow.
+
+use std::cell::{Cell, RefCell};
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::survey::{KnownBounds, Progress, Survey, is_queue};
+use ringlane_common::metrics::{ByQueue, MAX_NAMED_SERIES};
+use ringlane_runtime::{Signal, breathe, now, spawn, timeout};
+
+/// The offsets of this many groups are in memory at once.
+const GROUPS_AT_ONCE: usize = 50;
+/// A scrape waits this long for its pass, unless the last one took longer.
+const QUICK_PASS: Duration = Duration::from_secs(1);
+
+/// By the shard that coordinates the group.
+type Lags = BTreeMap<usize, ByQueue>;
+
+#[derive(Default)]
+pub(super) struct GroupLag {
+    last: RefCell<Lags>,
+    is_running: Cell<bool>,
+    is_slow: Cell<bool>,
+    finished: Signal,
+}
+
+impl GroupLag {
+    pub async fn latest(self: &Rc<Self>, survey: Survey<'_>, shards: usize) -> Lags {
+        if !self.is_running.replace(true) {
+            let (own, shard, image) = (self.clone(), survey.shard.clone(), survey.image.clone());
+            spawn(async move {
+                let (started, shard, image) = (now(), &shard, &image);
+                *own.last.borrow_mut() = largest(Survey { shard, image }, shards).await;
+                own.is_slow.set(now() - started > QUICK_PASS);
+                own.is_running.set(false);
+                own.finished.notify();
+            });
+        }
+        let finished = self.finished.until(|| !self.is_running.get());
+        if !self.is_slow.get() && timeout(QUICK_PASS, finished).await.is_none() {
+            self.is_slow.set(true);
+        }
+        self.last.borrow().clone()
+    }
+}
+
+async fn largest(survey: Survey<'_>, shards: usize) -> Lags {
+    let own = survey.image.node_id;
+    let mut groups = survey.groups([own].into_iter()).await;
+    groups.retain(|group| !is_queue(group));
+    let (mut bounds, mut largest) = (KnownBounds::new(), BTreeMap::new());
+    for some in groups.chunks(GROUPS_AT_ONCE) {
+        let names = some.iter().map(|it| it.group_id.as_str());
+        for (group, rows) in survey.progress_with(names, &mut bounds).await {
+            let slot = survey.home_of(&group).and_then(|home| home.slot_on(own));
+            let group: Arc<str> = group.into();
+            for of_topic in rows.chunk_by(|one, other| one.topic == other.topic) {
+                // A part would look like a lower lag.
+                if let Some(lag) = of_topic.iter().map(Progress::lag).sum::<Option<i64>>() {
+                    let names = (group.clone(), of_topic[0].topic.as_str().into());
+                    largest.insert((Reverse(lag), names), slot.unwrap_or(0) as usize % shards);
+                }
+                if largest.len() > MAX_NAMED_SERIES {
+                    largest.pop_last();
+                }
+            }
+        }
+        breathe().await;
+    }
+    let mut lags = Lags::new();
+    for ((Reverse(lag), names), shard) in largest {
+        lags.entry(shard).or_default().insert(names, lag as u64);
+    }
+    lags
+}

@@ -1,0 +1,220 @@
+//! The work of the node that leads: it decides petitions in rounds, one round to an entry of the log.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use super::balancer::Balancer;
+use super::consensus::Consensus;
+use super::impairments::{Impairments, log_impairment};
+use super::mesh::ChannelId;
+use super::securing::{due_secret, nodes_without_secret};
+use super::sessions::Sessions;
+use crate::controller::decide::{Draft, Outlook};
+use ringlane_metadata::{ClusterVersion, Image};
+use ringlane_runtime::wall_ms;
+use ringlane_schema::cluster::{ChangeT, Standing};
+use ringlane_schema::peer::{PleaT, RulingT};
+
+/// A round takes no further petition once it has this many changes, which bounds an entry's size.
+const ROUND_CHANGES: usize = 10_000;
+/// Further pleas are dropped, and their senders repeat them.
+const MAX_WAITING: usize = 10_000;
+
+/// Where a ruling goes: to a connection, or else to this node.
+pub type Origin = Option<ChannelId>;
+
+#[derive(Default)]
+struct Round {
+    index: u64,
+    rulings: Vec<(Origin, RulingT)>,
+    warnings: Vec<String>,
+}
+
+pub struct Court {
+    pub sessions: Sessions,
+    pub balancer: Balancer,
+    impairments: Impairments,
+    waiting: VecDeque<(Origin, PleaT)>,
+    round: Round,
+    /// As of the last round.
+    present: BTreeSet<i32>,
+    balanced_at: Instant,
+    /// The nodes that hold the cluster version back, as last logged.
+    outdated: Vec<i32>,
+    /// The nodes that keep the cluster ports open, as last logged.
+    without_secret: Vec<i32>,
+}
+
+impl Court {
+    pub fn new(sessions: Sessions, now: Instant) -> Self {
+        Self {
+            sessions,
+            balancer: Balancer::new(now),
+            impairments: Impairments::default(),
+            waiting: VecDeque::new(),
+            round: Round::default(),
+            present: BTreeSet::new(),
+            balanced_at: now,
+            outdated: Vec::new(),
+            without_secret: Vec::new(),
+        }
+    }
+
+    pub fn hear(&mut self, origin: Origin, plea: PleaT) {
+        let is_repeated = self
+            .waiting
+            .iter()
+            .any(|(from, other)| (*from, other.number) == (origin, plea.number))
+            || self
+                .round
+                .rulings
+                .iter()
+                .any(|(to, ruling)| (*to, ruling.number) == (origin, plea.number));
+        if !is_repeated && self.waiting.len() < MAX_WAITING {
+            self.waiting.push_back((origin, plea));
+        }
+    }
+
+    /// The rulings of the last round, once the image has reached it.
+    pub fn take_rulings(&mut self, applied: u64) -> Vec<(Origin, RulingT)> {
+        if applied < self.round.index {
+            return Vec::new();
+        }
+        let Round {
+            rulings, warnings, ..
+        } = std::mem::take(&mut self.round);
+        warnings
+            .iter()
+            .for_each(|warning| tracing::error!("{warning}"));
+        rulings
+    }
+
+    /// Starts a round if there is anything to decide. Call only if `consensus` may decide.
+    pub fn sit(&mut self, consensus: &mut Consensus, incarnation: u64, now: Instant) -> bool {
+        let image = consensus.image();
+        let present = self.sessions.present(&image, now);
+        let standings = self.sessions.changes(&image, &present, now);
+        let impairments = (self.impairments).changes(&image, &self.sessions, &present, now);
+        let someone_came = !present.is_subset(&self.present);
+        self.present = present.clone();
+        let interval =
+            Duration::from_secs(image.settings.leader_imbalance_check_interval_seconds as u64);
+        let is_balancing =
+            image.settings.auto_leader_rebalance_enable && now - self.balanced_at >= interval;
+        let is_rebalancing = self.balancer.is_due(&image, now);
+        let versions = self.sessions.unrecorded_versions(&image);
+        let quorum = || consensus.quorum(|_| -1);
+        let is_upgrading = !versions.is_empty()
+            || (image.version() < ClusterVersion::LATEST && quorum().due_version(&image).is_some())
+            || due_secret(&image, &self.sessions, quorum).is_some();
+        if self.waiting.is_empty()
+            && standings.is_empty()
+            && impairments.is_empty()
+            && !someone_came
+            && !is_balancing
+            && !is_rebalancing
+            && !is_upgrading
+        {
+            return false;
+        }
+
+        let heard_ms = |member| {
+            let heard = image
+                .brokers
+                .values()
+                .find(|broker| broker.member == member)
+                .and_then(|broker| self.sessions.heard(broker));
+            heard.map_or(-1, |at| wall_ms() - (now - at).as_millis() as i64)
+        };
+        let mut draft = Draft::new(
+            &image,
+            Rc::new(Outlook {
+                present,
+                incarnation,
+                quorum: consensus.quorum(heard_ms),
+            }),
+        );
+        for &(node, standing) in &standings {
+            if standing == Standing::Fenced {
+                tracing::warn!(node, "fencing a node that has fallen silent");
+            }
+            draft.set_standing(node, standing);
+        }
+        for (node, impairment) in impairments {
+            log_impairment(node, impairment);
+            draft.set_impairment(node, impairment);
+        }
+        for (node, versions) in versions {
+            draft.set_versions(node, versions);
+        }
+        draft.mend_all(someone_came);
+        if someone_came || is_balancing {
+            draft.grow_internal_topics();
+        }
+        if is_balancing {
+            self.balanced_at = now;
+            draft.restore_preferred_leaders();
+        }
+        let mut verdicts = Vec::new();
+        while let Some((origin, plea)) = self
+            .waiting
+            .pop_front_if(|_| draft.changes.len() < ROUND_CHANGES)
+        {
+            verdicts.push((origin, plea.number, draft.decide(plea.petition)));
+        }
+        draft.mend_all(false);
+        if is_rebalancing {
+            self.balancer.run(&mut draft, now);
+        }
+        draft.raise_version();
+        if let Some(secret) = due_secret(&draft.image, &self.sessions, quorum) {
+            draft.write(ChangeT::ClusterSecret(Box::new(secret)));
+        }
+        self.log_holdups(&draft.image);
+
+        let index = if draft.changes.is_empty() {
+            image.index
+        } else {
+            consensus.propose(draft.changes)
+        };
+        let rulings = verdicts.into_iter().map(|(origin, number, verdict)| {
+            (
+                origin,
+                RulingT {
+                    number,
+                    verdict,
+                    index,
+                },
+            )
+        });
+        self.round = Round {
+            index,
+            rulings: rulings.collect(),
+            warnings: draft.warnings,
+        };
+        true
+    }
+
+    fn log_holdups(&mut self, image: &Image) {
+        let nodes = image.outdated_nodes();
+        if nodes != self.outdated && !nodes.is_empty() {
+            tracing::info!(
+                ?nodes,
+                "the cluster stays at version {} until these nodes are seen to run a newer release, or are retired",
+                image.version()
+            );
+        }
+        self.outdated = nodes;
+        // A live node is about to store it.
+        let mut nodes = nodes_without_secret(image, &self.sessions);
+        nodes.retain(|&node| !image.is_live(node));
+        if nodes != self.without_secret && !nodes.is_empty() {
+            tracing::warn!(
+                ?nodes,
+                "the cluster ports stay open until these nodes have started and stored the generated secret, or are retired"
+            );
+        }
+        self.without_secret = nodes;
+    }
+}

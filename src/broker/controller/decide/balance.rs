@@ -1,0 +1,255 @@
+//! The moves that the controller starts by itself, with `auto.rebalance.enable`.
+//!
+//! They are marked in their partitions' records, and a node's record says whether it has had its share.
+//! So a new controller goes on where the last one stopped, and tells its moves from an operator's.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rustc_hash::FxHashMap;
+
+use super::Draft;
+use ringlane_metadata::planner::{Availability, DiskSpace, Layout, Need, Placement, StoredReplica};
+use ringlane_metadata::{Broker, NO_LEADER, Partition};
+use ringlane_protocol::LogKey;
+use ringlane_schema::cluster::ChangeT;
+use ringlane_schema::peer::DiskUsageT;
+
+/// A change of leader copies nothing, so a round makes this many for each move that it may make.
+const LEADER_CHANGES_PER_MOVE: usize = 10;
+
+/// What the controller has seen over time.
+pub struct Observations<'a> {
+    /// The recent reports.
+    pub usage: BTreeMap<i32, &'a DiskUsageT>,
+    /// The nodes that have been down for `auto.rebalance.node.gone.ms`.
+    pub gone: BTreeSet<i32>,
+    /// An operator's move was under way at the last round. `retire` may be about to remove its node.
+    pub had_other_moves: bool,
+}
+
+impl Observations<'_> {
+    fn disk(&self, node: i32) -> Option<DiskSpace> {
+        self.usage.get(&node).map(|it| DiskSpace {
+            total_bytes: it.total_bytes,
+            free_bytes: it.free_bytes,
+        })
+    }
+}
+
+impl Draft {
+    /// One round. Returns what it waits for, if a node has yet to get its share.
+    pub fn rebalance(&mut self, seen: &Observations) -> Option<String> {
+        self.cancel_stuck_moves(seen);
+        let image = self.image.clone();
+        let max_moves = image.settings.auto_rebalance_max_moves as usize;
+        // One without a leader that could not be cancelled copies nothing, and takes no other's turn.
+        let is_running = |it: &&Partition| it.is_rebalancing && it.leader != NO_LEADER;
+        let mut moving = image.partitions().filter(is_running).count();
+        for &node in &seen.gone {
+            self.set_has_share(node, false);
+        }
+
+        let holds_any = |node| image.usage.get(node).is_some_and(|it| it.replicas > 0);
+        let may_be_filling = |&node: &i32| seen.disk(node).is_some_and(DiskSpace::may_be_filling);
+        // `retire` empties a node, which would look like the best place for the others' replicas.
+        let may_relieve = !seen.had_other_moves && !image.has_other_moves();
+        let reason = match (
+            seen.gone.iter().any(holds_any),
+            may_relieve && seen.usage.keys().any(may_be_filling),
+        ) {
+            (true, true) => Some("a node is gone or a disk is filling"),
+            (true, false) => Some("a node is gone"),
+            (false, true) => Some("a disk is filling"),
+            (false, false) => None,
+        };
+        if let Some(reason) = reason.filter(|_| moving < max_moves) {
+            let mut layout = self.layout(seen).with_budget(max_moves - moving, 0);
+            layout.vacate(Need::Automatic);
+            if may_relieve {
+                layout.relieve_disks();
+            }
+            moving += self.start_moves(layout, reason);
+        }
+        if moving > 0 {
+            return None;
+        }
+
+        image.live_brokers().find(|it| !it.has_share)?;
+        if let Some(obstacle) = self.obstacle_to_balance(seen) {
+            return Some(obstacle);
+        }
+        let leader_changes = LEADER_CHANGES_PER_MOVE * max_moves;
+        let mut layout = self.layout(seen).with_budget(max_moves, leader_changes);
+        layout.rebalance();
+        let started = self.start_moves(layout, "a node has yet to get its share");
+        if self.elect_some_preferred(leader_changes) + started == 0 {
+            tracing::info!("the cluster is balanced");
+            (image.live_brokers()).for_each(|it| self.set_has_share(it.id, true));
+        }
+        None
+    }
+
+    fn cancel_stuck_moves(&mut self, seen: &Observations) {
+        for partition in self
+            .image
+            .clone()
+            .partitions()
+            .filter(|it| it.is_rebalancing)
+        {
+            let can_fill = |node: i32| {
+                self.image
+                    .live_broker(node)
+                    .is_some_and(|it| it.can_follow())
+                    && !seen.disk(node).is_some_and(DiskSpace::is_nearly_full)
+            };
+            let mut unfilled =
+                (partition.adding.iter()).filter(|it| !partition.in_sync.contains(it));
+            let is_stuck = unfilled.any(|&node| !can_fill(node))
+                || partition.leader == NO_LEADER
+                || partition.target.iter().any(|it| seen.gone.contains(it))
+                    && partition
+                        .adding
+                        .iter()
+                        .all(|it| partition.in_sync.contains(it));
+            if is_stuck && self.edit(partition.key(), Self::cancel_move) == Some(Ok(())) {
+                tracing::warn!(
+                    topic = self.topic_name(partition),
+                    partition = partition.index,
+                    to = ?partition.target,
+                    "cancelling an automatic move, since a node that it needs is down, sick or nearly full"
+                );
+            }
+        }
+    }
+
+    /// Evening out can wait, so it waits for a cluster in which nothing else is going on.
+    fn obstacle_to_balance(&self, seen: &Observations) -> Option<String> {
+        let mut nodes = self
+            .image
+            .brokers
+            .keys()
+            .filter(|it| !seen.gone.contains(it));
+        let of_node = nodes.find_map(|&node| {
+            let problem = match () {
+                _ if !self.is_present(node) => "is down",
+                _ if self.image.is_impaired(node) => "is impaired",
+                _ if !seen.usage.contains_key(&node) => {
+                    "has not reported its disk; every node needs auto.rebalance.enable"
+                }
+                _ => return None,
+            };
+            Some(format!("node {node} {problem}"))
+        });
+        if of_node.is_some() {
+            return of_node;
+        }
+        if seen.had_other_moves || self.image.has_other_moves() {
+            return Some("other moves are under way".into());
+        }
+        // One that has only gone nodes left is past help from moves.
+        let is_unwell = |it: &&Partition| {
+            !self.may_move(it, seen) && it.nodes().any(|node| !seen.gone.contains(&node))
+        };
+        let unwell = self.image.partitions().find(is_unwell)?;
+        let (index, topic) = (unwell.index, self.topic_name(unwell));
+        Some(format!(
+            "partition {index} of {topic} has replicas out of sync"
+        ))
+    }
+
+    /// Its leader can be copied from, and no replica is catching up. Those on gone or full nodes cannot.
+    fn may_move(&self, partition: &Partition, seen: &Observations) -> bool {
+        let broker = |node| self.image.live_broker(node);
+        let is_settled = |node| {
+            partition.in_sync.contains(&node) && self.is_present(node)
+                || seen.gone.contains(&node)
+                || broker(node).is_some_and(|it| it.is_disk_full)
+        };
+        partition.target.is_empty()
+            && partition.doubts.is_empty()
+            && self.is_present(partition.leader)
+            && broker(partition.leader).is_some_and(|it| !it.is_unreachable)
+            && partition.nodes().all(is_settled)
+    }
+
+    fn layout(&self, seen: &Observations) -> Layout {
+        let mut nodes = self.node_infos();
+        for (&id, node) in &mut nodes {
+            node.disk = seen.disk(id);
+            if node.disk.is_none() || !self.is_present(id) {
+                node.availability = Availability::Down;
+            }
+        }
+        for &id in &seen.gone {
+            nodes.entry(id).or_default().availability = Availability::Leaving;
+        }
+        let mut sizes = FxHashMap::<LogKey, Vec<(i32, u64)>>::default();
+        for (&node, usage) in &seen.usage {
+            for replica in &usage.replicas {
+                let of_partition = sizes.entry(LogKey::from(&replica.partition)).or_default();
+                of_partition.push((node, replica.bytes));
+            }
+        }
+        let placement = |partition: &Partition| {
+            let stored = |&(node, bytes): &(i32, u64)| StoredReplica {
+                node,
+                bytes,
+                shard: (partition.slot_on(node).zip(self.image.brokers.get(&node)))
+                    .map(|(slot, broker)| slot % broker.shards),
+            };
+            let sizes = sizes.get(&partition.key()).map_or(&[][..], Vec::as_slice);
+            Placement {
+                nodes: partition.headed_for(),
+                stored: sizes.iter().map(stored).collect(),
+                is_pinned: sizes.is_empty() || !self.may_move(partition, seen),
+            }
+        };
+        let topics = self
+            .image
+            .topics()
+            .map(|it| it.partitions.iter().map(|it| placement(it)).collect());
+        Layout::new(nodes, topics.collect())
+    }
+
+    /// Returns how many it started.
+    fn start_moves(&mut self, layout: Layout, reason: &str) -> usize {
+        let (image, mut started) = (self.image.clone(), 0);
+        for (partition, target) in image.partitions().zip(layout.into_nodes()) {
+            let from = partition.headed_for();
+            let start = |draft: &Self, partition: &mut Partition| {
+                let outcome = draft.start_move(partition, target.clone(), false);
+                partition.is_rebalancing = outcome.is_ok();
+                outcome.is_ok()
+            };
+            if target != from && self.edit(partition.key(), start) == Some(true) {
+                started += 1;
+                let (topic, partition) = (self.topic_name(partition), partition.index);
+                tracing::info!(topic, partition, ?from, to = ?target, "moving a partition, since {reason}");
+            }
+        }
+        started
+    }
+
+    /// Returns how many leaders changed.
+    fn elect_some_preferred(&mut self, most: usize) -> usize {
+        let image = self.image.clone();
+        let astray = (image.partitions())
+            .filter(|it| it.target.is_empty() && it.leader != it.replicas[0].node);
+        let elected = astray.filter(|it| self.edit(it.key(), Self::prefer) == Some(Ok(())));
+        elected.take(most).count()
+    }
+
+    fn set_has_share(&mut self, node: i32, has_share: bool) {
+        if let Some(broker) = (self.image.brokers.get(&node)).filter(|it| it.has_share != has_share)
+        {
+            self.write(ChangeT::Broker(Box::new(Broker {
+                has_share,
+                ..Broker::clone(broker)
+            })));
+        }
+    }
+
+    fn topic_name(&self, partition: &Partition) -> &str {
+        (self.image.topic_by_id(partition.key().topic_id)).map_or("", |topic| &topic.name)
+    }
+}

@@ -1,0 +1,139 @@
+//! Nodes that start, fall silent and stop.
+
+use rustc_hash::FxHashMap;
+
+use super::refounding::lacks_log_ends_of;
+use super::{Draft, Fault, done, malformed};
+use crate::controller::Verdict;
+use ringlane_metadata::{Broker, Session};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::LogKey;
+use ringlane_schema::cluster::{
+    ChangeT, DoubtT, LogEndT, OutdatedT, RecoveredLogT, RegisteredT, RegistrationT, Standing,
+    VersionRangeT,
+};
+
+const MAX_BROKERS: usize = 1000;
+
+impl Draft {
+    /// The node starts out fenced, which ends its leaderships. Records that it had not flushed are gone,
+    /// so it must not lead again in the same epoch.
+    pub(super) fn register(&mut self, registration: RegistrationT) -> Result<Verdict, Fault> {
+        let mut broker = registration.broker;
+        let (node, previous) = (broker.id, self.image.brokers.get(&broker.id).cloned());
+        self.check_return(&broker, registration.founders.is_none())?;
+        self.check_newcomer(&broker)?;
+        let has_its_logs = previous
+            .as_ref()
+            .is_some_and(|previous| previous.directory == broker.directory);
+        if let Some(previous) = previous {
+            let epoch = previous.epoch;
+            if previous.incarnation == broker.incarnation && epoch > 0 {
+                return Ok(Verdict::Registered(Box::new(RegisteredT { epoch })));
+            }
+            // Two processes cannot listen on one address, so this one has outlived the other.
+            let is_restart = has_its_logs
+                && (previous.peer_address == broker.peer_address
+                    || broker.incarnation == self.outlook.incarnation);
+            if previous.standing == Standing::Live && !is_restart {
+                let problem = format!(
+                    "node id {node} is already in use by a live node at {}",
+                    previous.peer_address
+                );
+                return Err(Fault::new(
+                    ErrorCode::DUPLICATE_BROKER_REGISTRATION,
+                    problem,
+                ));
+            }
+            let wants_logs = has_its_logs
+                && registration.doubted_logs.is_none()
+                && lacks_log_ends_of(&self.image, node);
+            if registration.previous_epoch != epoch || wants_logs {
+                return Ok(Verdict::Outdated(Box::new(OutdatedT { epoch, wants_logs })));
+            }
+            broker.is_voter |= previous.is_voter;
+            broker.has_share = previous.has_share;
+        }
+        let epoch = self.image.index as i64 + 1;
+        (broker.epoch, broker.standing) = (epoch, Standing::Fenced);
+        self.write(ChangeT::Broker(broker));
+
+        let ends = |logs: Vec<RecoveredLogT>| {
+            logs.into_iter()
+                .map(|log| (LogKey::from(&log.partition), log.end))
+                .collect()
+        };
+        let ends: Option<FxHashMap<LogKey, LogEndT>> = registration.doubted_logs.map(ends);
+        self.edit_all(|_, partition| match &ends {
+            _ if !partition.is_candidate(node) => {}
+            _ if !has_its_logs => partition.disqualify(node),
+            Some(ends) if partition.has_candidate_besides(node) => {
+                let end = ends.get(&partition.key()).cloned().unwrap_or(LogEndT {
+                    epoch: -1,
+                    offset: 0,
+                });
+                partition.doubts.retain(|doubt| doubt.node != node);
+                partition.doubts.push(DoubtT { node, end });
+            }
+            _ => {}
+        });
+        self.needs_mending = false;
+        Ok(Verdict::Registered(Box::new(RegisteredT { epoch })))
+    }
+
+    fn check_newcomer(&self, broker: &Broker) -> Result<(), Fault> {
+        let others = || {
+            self.image
+                .brokers
+                .values()
+                .filter(|other| other.id != broker.id)
+        };
+        if broker.id < 0
+            || broker.member == 0
+            || broker.shards == 0
+            || broker.endpoints.is_empty()
+            || others().any(|other| other.member == broker.member)
+        {
+            Err(malformed("the registration is malformed"))
+        } else if others().count() >= MAX_BROKERS {
+            Err(Fault::new(
+                ErrorCode::POLICY_VIOLATION,
+                format!("a cluster has at most {MAX_BROKERS} nodes"),
+            ))
+        } else {
+            VersionRangeT::or_first_release(&broker.versions)
+                .check(broker.id, self.image.version())
+                .map_err(|problem| Fault::new(ErrorCode::UNSUPPORTED_VERSION, problem))
+        }
+    }
+
+    pub fn set_standing(&mut self, node: i32, standing: Standing) {
+        if let Some(broker) = self
+            .image
+            .brokers
+            .get(&node)
+            .filter(|broker| broker.standing != standing)
+        {
+            self.write(ChangeT::Broker(Box::new(Broker {
+                standing,
+                ..(**broker).clone()
+            })));
+        }
+    }
+
+    pub(super) fn check_session(&self, session: &Session) -> Result<(), Fault> {
+        match self.image.brokers.get(&session.node) {
+            Some(broker) if broker.epoch == session.epoch => Ok(()),
+            _ => Err(Fault::new(
+                ErrorCode::STALE_BROKER_EPOCH,
+                "the node's session is over",
+            )),
+        }
+    }
+
+    pub(super) fn depart(&mut self, session: &Session) -> Result<Verdict, Fault> {
+        self.check_session(session)?;
+        self.set_standing(session.node, Standing::Left);
+        Ok(done())
+    }
+}

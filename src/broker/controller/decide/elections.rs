@@ -1,0 +1,125 @@
+//! Elections that no failure forces: of preferred leaders, and unclean ones.
+
+use super::{Draft, Fault, malformed};
+use ringlane_metadata::{NO_LEADER, Partition};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::LogKey;
+use ringlane_protocol::messages::*;
+
+const PREFERRED: i8 = 0;
+const UNCLEAN: i8 = 1;
+
+impl Draft {
+    pub fn restore_preferred_leaders(&mut self) {
+        self.edit_all(|draft, partition| drop(draft.prefer(partition)));
+    }
+
+    pub(super) fn elect_leaders(&mut self, request: ElectLeadersRequest) -> ElectLeadersResponse {
+        let is_for_all = request.topic_partitions.is_none();
+        let all = || {
+            self.image
+                .topics()
+                .map(|topic| ElectLeadersTopic {
+                    topic: topic.name.to_string(),
+                    partitions: (0..topic.partitions.len() as i32).collect(),
+                })
+                .collect()
+        };
+        let mut results = Vec::new();
+        for ElectLeadersTopic { topic, partitions } in request.topic_partitions.unwrap_or_else(all)
+        {
+            let elect = |partition_id| {
+                let outcome =
+                    self.edit_named(&topic, partition_id, |draft, partition| {
+                        match request.election_type {
+                            PREFERRED => draft.prefer(partition),
+                            UNCLEAN => draft.force(partition),
+                            other => Err(malformed(format!("Election type {other} is unknown."))),
+                        }
+                    });
+                let (error_code, error_message) = Fault::fields(outcome);
+                PartitionResult {
+                    partition_id,
+                    error_code,
+                    error_message,
+                }
+            };
+            let is_worth_telling = |result: &PartitionResult| {
+                !is_for_all || result.error_code != ErrorCode::ELECTION_NOT_NEEDED
+            };
+            let partition_result = partitions
+                .into_iter()
+                .map(elect)
+                .filter(is_worth_telling)
+                .collect();
+            results.push(ReplicaElectionResult {
+                topic,
+                partition_result,
+            });
+        }
+        ElectLeadersResponse {
+            replica_election_results: results,
+            ..Default::default()
+        }
+    }
+
+    pub(super) fn edit_named(
+        &mut self,
+        topic: &str,
+        partition: i32,
+        edit: impl FnOnce(&Self, &mut Partition) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let topic_id = self.image.topic(topic).ok_or_else(Fault::unknown_topic)?.id;
+        let unknown = || {
+            Err(Fault::new(
+                ErrorCode::UNKNOWN_TOPIC_OR_PARTITION,
+                format!("The topic has no partition {partition}."),
+            ))
+        };
+        self.edit(
+            LogKey {
+                topic_id,
+                partition,
+            },
+            edit,
+        )
+        .unwrap_or_else(unknown)
+    }
+
+    pub(super) fn prefer(&self, partition: &mut Partition) -> Result<(), Fault> {
+        match partition.replicas[0].node {
+            preferred if preferred == partition.leader => Err(Fault::new(
+                ErrorCode::ELECTION_NOT_NEEDED,
+                "The preferred replica leads already.",
+            )),
+            preferred
+                if self.is_fit_to_lead(partition, preferred)
+                    && !self.image.is_impaired(preferred) =>
+            {
+                partition.leader = preferred;
+                Ok(())
+            }
+            _ => Err(Fault::new(
+                ErrorCode::PREFERRED_LEADER_NOT_AVAILABLE,
+                "The preferred replica is down or out of sync, or its node is impaired.",
+            )),
+        }
+    }
+
+    fn force(&self, partition: &mut Partition) -> Result<(), Fault> {
+        if partition.leader != NO_LEADER {
+            return Err(Fault::new(
+                ErrorCode::ELECTION_NOT_NEEDED,
+                "The partition has a leader.",
+            ));
+        }
+        self.elect(partition, true);
+        match partition.leader {
+            NO_LEADER => Err(Fault::new(
+                ErrorCode::ELIGIBLE_LEADERS_NOT_AVAILABLE,
+                "No replica of the partition is running.",
+            )),
+            _ => Ok(()),
+        }
+    }
+}

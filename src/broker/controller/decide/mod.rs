@@ -1,0 +1,201 @@
+//! The controller's rules: what each petition changes, and what its sender is told.
+
+mod acls;
+mod balance;
+mod brokers;
+mod elections;
+mod in_sync;
+mod mend;
+mod placement;
+mod quorum;
+mod quotas;
+mod reassignments;
+mod refounding;
+mod retirement;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod topics;
+mod users;
+mod version;
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+pub(super) use balance::Observations;
+pub(super) use quorum::{Member, Quorum};
+pub use refounding::{HeldLog, Refounding, founding_of, refounded_term};
+pub use settings::{ResourceType, names_this_node};
+pub use topics::check_topic_name;
+
+use super::{Petition, Verdict};
+use ringlane_metadata::Image;
+use ringlane_protocol::Fault;
+use ringlane_protocol::{
+    ApiKey, ErrorCode, Request, RequestHeader, decode_request, encode_response,
+};
+use ringlane_schema::cluster::{ChangeT, KafkaFrameT, ProducerIdBlockT, ProducerIdsT};
+
+const PRODUCER_ID_BLOCK: i64 = 1000;
+/// For one admin request. The shard that passed it on has applied a limit of its own.
+const DECODED_BYTES: usize = 64 << 20;
+
+/// What the controller knows that is not in the image.
+#[derive(Default)]
+pub(super) struct Outlook {
+    /// The nodes that it has heard from lately.
+    pub present: BTreeSet<i32>,
+    /// Of its own process.
+    pub incarnation: u64,
+    pub quorum: Quorum,
+}
+
+/// The image as it will be once `changes` commit. Later petitions of a round see earlier ones.
+#[derive(Clone)]
+pub(super) struct Draft {
+    pub image: Image,
+    pub changes: Vec<ChangeT>,
+    /// For the log, once the changes have committed.
+    pub warnings: Vec<String>,
+    outlook: Rc<Outlook>,
+    /// A change has been made that partitions may have to follow.
+    needs_mending: bool,
+}
+
+impl Draft {
+    pub fn new(image: &Image, outlook: Rc<Outlook>) -> Self {
+        Self {
+            image: image.clone(),
+            changes: Vec::new(),
+            warnings: Vec::new(),
+            outlook,
+            needs_mending: false,
+        }
+    }
+
+    pub fn write(&mut self, change: ChangeT) {
+        if let ChangeT::Partition(partition) = &change {
+            let topic = self.image.topic_by_id(partition.key().topic_id);
+            let before = topic.and_then(|topic| topic.partition(partition.index));
+            partition.assert_may_follow(before.map(|before| &**before));
+        }
+        self.needs_mending |= matches!(
+            change,
+            ChangeT::Broker(_) | ChangeT::BrokerRemoval(_) | ChangeT::Settings(_)
+        );
+        self.image
+            .apply(change.clone(), &mut Vec::new())
+            .expect("the controller writes only changes that apply");
+        self.changes.push(change);
+    }
+
+    /// Runs `decide`, and keeps its changes unless the client asked only for their verdict.
+    fn unless_only_validating<T>(
+        &mut self,
+        validate_only: bool,
+        decide: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        if validate_only {
+            decide(&mut Self::new(&self.image, self.outlook.clone()))
+        } else {
+            decide(self)
+        }
+    }
+
+    pub fn decide(&mut self, petition: Petition) -> Verdict {
+        let verdict = match petition {
+            Petition::KafkaFrame(frame) => self.administer(frame.bytes.into()),
+            Petition::Registration(registration) => self.register(*registration),
+            Petition::Departure(departure) => self.depart(&departure.session),
+            Petition::InSyncProposals(proposals) => self.alter_in_sync(*proposals),
+            Petition::Losses(losses) => self.note_losses(*losses),
+            Petition::User(user) => self.add_first_user(*user),
+            Petition::ProducerIdsWanted(_) => {
+                let (start, end) = (
+                    self.image.producer_ids_end,
+                    self.image.producer_ids_end + PRODUCER_ID_BLOCK,
+                );
+                self.write(ChangeT::ProducerIds(Box::new(ProducerIdsT { end })));
+                Ok(Verdict::ProducerIdBlock(Box::new(ProducerIdBlockT {
+                    start,
+                    end,
+                })))
+            }
+            Petition::NONE => Err(malformed("the controller does not know this petition")),
+        };
+        verdict.unwrap_or_else(Verdict::from)
+    }
+
+    fn administer(&mut self, frame: Bytes) -> Result<Verdict, Fault> {
+        let (header, body) = RequestHeader::decode(&frame).map_err(malformed)?;
+        match header.api_key {
+            ApiKey::CreateTopics => self.answer(&header, &body, Self::create_topics),
+            ApiKey::CreatePartitions => self.answer(&header, &body, Self::create_partitions),
+            ApiKey::DeleteTopics => self.answer(&header, &body, |draft, request| {
+                draft.delete_topics(request, header.api_version)
+            }),
+            ApiKey::AlterConfigs => self.answer(&header, &body, Self::replace_settings),
+            ApiKey::IncrementalAlterConfigs => self.answer(&header, &body, Self::alter_settings),
+            ApiKey::ElectLeaders => self.answer(&header, &body, Self::elect_leaders),
+            ApiKey::AlterPartitionReassignments => self.answer(&header, &body, Self::reassign),
+            ApiKey::UnregisterBroker => self.answer(&header, &body, Self::unregister),
+            ApiKey::DescribeQuorum => self.answer(&header, &body, Self::describe_quorum),
+            ApiKey::CreateAcls => self.answer(&header, &body, Self::create_acls),
+            ApiKey::DeleteAcls => self.answer(&header, &body, Self::delete_acls),
+            ApiKey::AlterUserScramCredentials => self.answer(&header, &body, Self::alter_users),
+            ApiKey::AlterClientQuotas => self.answer(&header, &body, Self::alter_quotas),
+            other => Err(malformed(format!("the controller does not answer {other}"))),
+        }
+    }
+
+    fn answer<R: Request>(
+        &mut self,
+        header: &RequestHeader,
+        body: &Bytes,
+        decide: impl FnOnce(&mut Self, R) -> R::Response,
+    ) -> Result<Verdict, Fault> {
+        let request =
+            decode_request(body, header.api_version, &mut { DECODED_BYTES }).map_err(malformed)?;
+        let frame = encode_response::<R>(
+            header.correlation_id,
+            header.api_version,
+            &decide(self, request),
+        );
+        Ok(Verdict::KafkaFrame(Box::new(KafkaFrameT {
+            bytes: frame.to_vec().split_off(size_of::<i32>()),
+        })))
+    }
+}
+
+fn done() -> Verdict {
+    Verdict::Done(Box::default())
+}
+
+fn malformed(problem: impl ToString) -> Fault {
+    Fault::new(ErrorCode::INVALID_REQUEST, problem)
+}
+
+/// Each item with a distinct key, in order, and whether another item has that key too.
+fn distinct<T, K: Eq + std::hash::Hash>(items: &[T], key: impl Fn(&T) -> K) -> Vec<(&T, bool)> {
+    let mut places = std::collections::HashMap::new();
+    let mut found: Vec<(&T, bool)> = Vec::new();
+    for item in items {
+        match *places.entry(key(item)).or_insert(found.len()) {
+            place if place < found.len() => found[place].1 = true,
+            _ => found.push((item, false)),
+        }
+    }
+    found
+}
+
+fn refuse_repeated(is_repeated: bool, what: &str) -> Result<(), Fault> {
+    if is_repeated {
+        Err(malformed(format!(
+            "The request names this {what} more than once."
+        )))
+    } else {
+        Ok(())
+    }
+}

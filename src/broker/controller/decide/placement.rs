@@ -1,0 +1,163 @@
+//! Which nodes hold a new partition, and on which of their shards.
+
+use std::collections::BTreeMap;
+
+use uuid::Uuid;
+
+use super::{Draft, Fault};
+use ringlane_metadata::planner::{Availability, Layout, NodeInfo, Placement};
+use ringlane_metadata::{Broker, Partition, Topic};
+use ringlane_protocol::ErrorCode;
+use ringlane_schema::cluster::{ChangeT, ReplicaT};
+
+/// For each partition its nodes, the preferred leader first.
+pub(super) type Assignment = Vec<Vec<i32>>;
+
+impl Draft {
+    /// Every registered node, without its disk.
+    pub(super) fn node_infos(&self) -> BTreeMap<i32, NodeInfo> {
+        let info = |broker: &Broker| {
+            let usage = self
+                .image
+                .usage
+                .get(&broker.id)
+                .copied()
+                .unwrap_or_default();
+            NodeInfo {
+                availability: match (self.image.is_live(broker.id), broker.is_impaired()) {
+                    (false, _) => Availability::Down,
+                    (true, true) => Availability::Impaired,
+                    (true, false) => Availability::Available,
+                },
+                rack: broker.rack.clone(),
+                disk: None,
+                spare_replicas: Some(broker.max_replicas.saturating_sub(usage.replicas)),
+                replicas: usage.replicas,
+                leaders: usage.preferred_leaders,
+            }
+        };
+        (self.image.brokers.iter().map(|(&id, it)| (id, info(it)))).collect()
+    }
+
+    /// Of one topic, or of a new one. It knows the others only by their numbers of replicas.
+    pub(super) fn layout_of(
+        &self,
+        topic: Option<&Topic>,
+        may_change: impl Fn(&Partition) -> bool,
+    ) -> Layout {
+        let partitions = topic.iter().flat_map(|it| &it.partitions);
+        let placements = partitions.map(|partition| Placement {
+            nodes: partition.headed_for(),
+            stored: Vec::new(),
+            is_pinned: !may_change(partition),
+        });
+        Layout::new(self.node_infos(), vec![placements.collect()])
+    }
+
+    /// Nodes for more partitions of the topic, or for those of a new one.
+    pub(super) fn place(
+        &self,
+        topic: Option<&Topic>,
+        partitions: usize,
+        replicas: usize,
+    ) -> Result<Assignment, Fault> {
+        let brokers = self.image.brokers.len();
+        if replicas > brokers {
+            let problem = format!(
+                "The replication factor is {replicas}, but the cluster has only {brokers} broker(s)."
+            );
+            return Err(Fault::new(ErrorCode::INVALID_REPLICATION_FACTOR, problem));
+        }
+        let mut layout = self.layout_of(topic, |_| false);
+        layout.add_partitions(partitions, replicas);
+        Ok((layout.into_nodes()).split_off(topic.map_or(0, |it| it.partitions.len())))
+    }
+
+    /// Checks nodes that a client chose.
+    pub(super) fn check_assignment(
+        &self,
+        assignment: &Assignment,
+        replicas: usize,
+    ) -> Result<(), Fault> {
+        let refuse =
+            |problem: String| Err(Fault::new(ErrorCode::INVALID_REPLICA_ASSIGNMENT, problem));
+        for nodes in assignment {
+            if nodes.is_empty() {
+                return refuse("The assignment gives a partition no replicas.".into());
+            }
+            for (place, node) in nodes.iter().enumerate() {
+                if !self.image.brokers.contains_key(node) {
+                    return refuse(format!(
+                        "The assignment names broker {node}, which is not in the cluster."
+                    ));
+                }
+                if nodes[..place].contains(node) {
+                    return refuse(format!(
+                        "The assignment gives broker {node} two replicas of one partition."
+                    ));
+                }
+            }
+            if nodes.len() != replicas {
+                return refuse(format!(
+                    "The assignment gives a partition {} replica(s), but others have {replicas}.",
+                    nodes.len()
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_capacity(&self, assignment: &Assignment) -> Result<(), Fault> {
+        let mut added = BTreeMap::<i32, u32>::new();
+        assignment
+            .iter()
+            .flatten()
+            .for_each(|&node| *added.entry(node).or_default() += 1);
+        for (node, added) in added {
+            let held = self
+                .image
+                .usage
+                .get(&node)
+                .map_or(0, |usage| usage.replicas);
+            let limit = self.image.brokers[&node].max_replicas;
+            if held + added > limit {
+                let problem = format!(
+                    "Broker {node} holds {held} partitions, and its --memory allows {limit}, so it cannot take {added} more."
+                );
+                return Err(Fault::new(ErrorCode::POLICY_VIOLATION, problem));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn new_replica(&self, node: i32, is_preferred: bool) -> ReplicaT {
+        let usage = self.image.usage.get(&node).copied().unwrap_or_default();
+        ReplicaT {
+            node,
+            slot: usage.next_slots[usize::from(is_preferred)],
+        }
+    }
+
+    pub(super) fn add_partitions(&mut self, topic: Uuid, first_index: i32, assignment: Assignment) {
+        let policy = self.policy(
+            self.image
+                .topic_by_id(topic)
+                .expect("the topic has been recorded"),
+        );
+        for (index, nodes) in (first_index..).zip(assignment) {
+            let mut partition = Partition {
+                topic: topic.into(),
+                index,
+                replicas: nodes
+                    .iter()
+                    .map(|&node| self.new_replica(node, node == nodes[0]))
+                    .collect(),
+                leader: nodes[0],
+                in_sync: nodes,
+                ..Partition::default()
+            };
+            self.mend(&mut partition, policy);
+            self.write(ChangeT::Partition(Box::new(partition)));
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Starting and cancelling moves of replicas. [`super::mend`] finishes them.
+
+use super::{Draft, Fault};
+use ringlane_metadata::Partition;
+use ringlane_metadata::planner::Need;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
+
+impl Draft {
+    pub(super) fn reassign(
+        &mut self,
+        request: AlterPartitionReassignmentsRequest,
+    ) -> AlterPartitionReassignmentsResponse {
+        let may_resize = request.allow_replication_factor_change;
+        let mut responses = Vec::new();
+        for ReassignableTopic { name, partitions } in request.topics {
+            let reassign = |ReassignablePartition {
+                                partition_index,
+                                replicas,
+                            }| {
+                let (error_code, error_message) =
+                    Fault::fields(self.edit_named(&name, partition_index, |draft, partition| {
+                        match replicas {
+                            Some(target) => draft.start_move(partition, target, may_resize),
+                            None => draft.cancel_move(partition),
+                        }
+                    }));
+                ReassignablePartitionResponse {
+                    partition_index,
+                    error_code,
+                    error_message,
+                }
+            };
+            let partitions = partitions.into_iter().map(reassign).collect();
+            responses.push(ReassignableTopicResponse { name, partitions });
+        }
+        AlterPartitionReassignmentsResponse {
+            allow_replication_factor_change: may_resize,
+            error_message: None,
+            responses,
+            ..Default::default()
+        }
+    }
+
+    pub(super) fn start_move(
+        &self,
+        partition: &mut Partition,
+        target: Vec<i32>,
+        may_resize: bool,
+    ) -> Result<(), Fault> {
+        self.check_assignment(&vec![target.clone()], target.len())?;
+        if !may_resize && target.len() != partition.settled_count() {
+            let problem = format!(
+                "The replication factor would change from {} to {}.",
+                partition.settled_count(),
+                target.len()
+            );
+            return Err(Fault::new(ErrorCode::INVALID_REPLICATION_FACTOR, problem));
+        }
+        let added: Vec<i32> = target
+            .iter()
+            .copied()
+            .filter(|&node| partition.slot_on(node).is_none())
+            .collect();
+        self.check_capacity(&vec![added.clone()])?;
+        partition.replicas.extend(
+            added
+                .iter()
+                .map(|&node| self.new_replica(node, node == target[0])),
+        );
+        partition.adding.extend(added);
+        (partition.target, partition.is_rebalancing) = (target, false);
+        Ok(())
+    }
+
+    pub(super) fn cancel_move(&self, partition: &mut Partition) -> Result<(), Fault> {
+        let original: Vec<i32> = partition
+            .nodes()
+            .filter(|node| !partition.adding.contains(node))
+            .collect();
+        if partition.target.is_empty() {
+            Err(Fault::new(
+                ErrorCode::NO_REASSIGNMENT_IN_PROGRESS,
+                "The partition is not being reassigned.",
+            ))
+        } else if partition
+            .adding
+            .iter()
+            .any(|&node| partition.is_candidate(node))
+            && !original
+                .iter()
+                .any(|&node| self.is_fit_to_lead(partition, node))
+        {
+            Err(Fault::new(
+                ErrorCode::INVALID_REPLICA_ASSIGNMENT,
+                "None of the original replicas is running and in sync, so going back to them could lose records.",
+            ))
+        } else {
+            partition.settle_on(&original);
+            Ok(())
+        }
+    }
+
+    /// Gives internal topics the replicas that a grown cluster can hold.
+    pub fn grow_internal_topics(&mut self) {
+        let image = self.image.clone();
+        for topic in image.topics() {
+            let Some(internal) = self.internal_shape(&topic.name) else {
+                continue;
+            };
+            let wanted = (internal.replicas as usize).min(image.live_brokers().count());
+            let is_short = |it: &Partition| it.target.is_empty() && it.replicas.len() < wanted;
+            if !topic.partitions.iter().any(|it| is_short(it)) {
+                continue;
+            }
+            // A node that is impaired or has no room is asked again at the next change of the cluster.
+            let mut layout = self.layout_of(Some(topic), is_short);
+            layout.grow_to(wanted, Need::Automatic);
+            // So that the new nodes come to coordinate their share of groups.
+            layout.spread_leaders();
+            for (partition, target) in topic.partitions.iter().zip(layout.into_nodes()) {
+                if is_short(partition) && target.len() > partition.replicas.len() {
+                    self.edit(partition.key(), |draft, partition| {
+                        draft.start_move(partition, target, true)
+                    });
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Refounding a cluster on one node's metadata, after most voters have lost theirs.
+//!
+//! That metadata may be behind by any number of entries. So every counter that must never repeat jumps
+//! past any value that the lost quorum can have reached, and no in-sync set is taken on trust.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use uuid::Uuid;
+
+use ringlane_metadata::{Broker, ClusterVersion, Image, NO_LEADER, Partition};
+use ringlane_protocol::LogKey;
+use ringlane_schema::cluster::{
+    ChangeT, DoubtT, ExclusionT, LogEndT, ProducerIdsT, ReplicaT, Standing, VersionT,
+};
+
+/// For log indexes, which broker epochs are, and producer ids: four million blocks of those.
+const COUNTER_MARGIN: i64 = 1 << 32;
+/// A million elections of one partition. An epoch has 31 bits, which leaves room for 1,900 refoundings.
+const EPOCH_MARGIN: i32 = 1 << 20;
+/// In a doubt, until the node has registered and said where its log ends.
+const UNKNOWN_END: LogEndT = LogEndT {
+    epoch: -1,
+    offset: -1,
+};
+
+/// The high half of a Raft term, which is 0 until a cluster is refounded, and rises each time.
+pub fn founding_of(term: u64) -> u64 {
+    term >> 32
+}
+
+/// The first term of a cluster that is refounded at `now_ms`, on a log that was at `term`.
+pub fn refounded_term(term: u64, now_ms: i64) -> u64 {
+    let seconds = u32::try_from(now_ms / 1000).unwrap_or(0);
+    (founding_of(term) + 1).max(seconds.into()) << 32
+}
+
+/// A log in the survivor's directory.
+#[derive(Clone, Debug)]
+pub struct HeldLog {
+    pub slot: u32,
+    pub end: LogEndT,
+}
+
+pub struct Refounding<'a> {
+    /// The survivor's, with every entry of its log.
+    pub image: &'a Image,
+    pub last_index: u64,
+    pub held: &'a BTreeMap<LogKey, HeldLog>,
+    /// Other voters that still have their directories. Nodes that do not vote are taken to have theirs.
+    pub intact: &'a BTreeSet<i32>,
+    /// Counters also rise with this, in case the survivor has missed an earlier refounding.
+    pub now_ms: i64,
+}
+
+/// Whether a partition waits to hear where this node's log ends.
+pub(super) fn lacks_log_ends_of(image: &Image, node: i32) -> bool {
+    let mut doubts = image.partitions().flat_map(|partition| &partition.doubts);
+    doubts.any(|doubt| doubt.node == node && doubt.end == UNKNOWN_END)
+}
+
+impl Refounding<'_> {
+    /// Whether the node can only come back with an empty directory.
+    pub fn is_lost(&self, node: i32) -> bool {
+        let is_given_up = |broker: &Broker| {
+            (broker.is_voter && !self.intact.contains(&node))
+                || self.image.check_directory(broker).is_err()
+        };
+        let broker = self.image.brokers.get(&node);
+        node != self.image.node_id && broker.is_none_or(|it| is_given_up(it))
+    }
+
+    /// The image to go on from. The survivor is its only voter, and no node is live.
+    pub fn image(&self) -> Image {
+        let index = self.counter_after(self.last_index as i64);
+        let end = self.counter_after(self.image.producer_ids_end);
+        let number = ClusterVersion::LATEST.number();
+        let mut changes = vec![
+            ChangeT::Version(Box::new(VersionT { number })),
+            ChangeT::ProducerIds(Box::new(ProducerIdsT { end })),
+        ];
+        for before in self.image.brokers.values() {
+            let mut broker = Broker {
+                epoch: index,
+                incarnation: 0,
+                // Another node votes again once it has registered with itself in its `--voters`.
+                is_voter: before.id == self.image.node_id,
+                standing: Standing::Fenced,
+                ..(**before).clone()
+            };
+            if self.is_lost(broker.id) {
+                // An id that no log has, so that the old one is sent nothing.
+                broker.member = fastrand::u64(1..);
+                changes.push(ChangeT::Exclusion(Box::new(ExclusionT {
+                    directory: broker.directory.clone(),
+                    is_lost: true,
+                })));
+            }
+            changes.push(ChangeT::Broker(Box::new(broker)));
+        }
+        for before in self.image.topics().flat_map(|topic| &topic.partitions) {
+            let after = self.partition(before);
+            after.assert_may_follow(Some(before));
+            changes.push(ChangeT::Partition(Box::new(after)));
+        }
+        let (mut image, mut touched) = (self.image.clone(), Vec::<Uuid>::new());
+        for change in changes {
+            (image.apply(change, &mut touched)).expect("it changes only what the image has");
+        }
+        image.index = index as u64;
+        image
+    }
+
+    fn counter_after(&self, known: i64) -> i64 {
+        (known + COUNTER_MARGIN).max(self.now_ms * 1000)
+    }
+
+    fn epoch_after(&self, known: i32) -> i32 {
+        let by_time = i32::try_from(self.now_ms / 10_000).unwrap_or(0);
+        known.saturating_add(EPOCH_MARGIN).max(by_time)
+    }
+
+    /// The lost replicas become ones that a reassignment adds. So the partition serves without them, and
+    /// has its usual minimum in sync again once they are refilled.
+    fn partition(&self, before: &Partition) -> Partition {
+        let (own, held) = (self.image.node_id, self.held.get(&before.key()));
+        let last_epoch = held.map_or(-1, |log| log.end.epoch);
+        let mut after = Partition {
+            leader: NO_LEADER,
+            leader_epoch: self.epoch_after(before.leader_epoch.max(last_epoch)),
+            epoch: self.epoch_after(before.epoch),
+            // The controller raises it to what the topic's settings ask of the replicas that are left.
+            min_in_sync: 1,
+            eligible: Vec::new(),
+            doubts: Vec::new(),
+            ..before.clone()
+        };
+        // The last entries may have moved the replica off this node, to nodes that are lost now. Or the
+        // shards may have acted on a later image than the log has. A start deletes a log in another slot.
+        if let Some(&HeldLog { slot, .. }) = held {
+            match after.replicas.iter_mut().find(|it| it.node == own) {
+                Some(replica) => replica.slot = slot,
+                None => after.replicas.push(ReplicaT { node: own, slot }),
+            }
+        }
+        let kept = Vec::from_iter(after.nodes().filter(|&node| !self.is_lost(node)));
+        let any_is_complete = kept.iter().any(|&node| before.is_candidate(node));
+        let may_lead = |&node: &i32| node == own || before.is_candidate(node) || !any_is_complete;
+        after.in_sync = kept.iter().copied().filter(may_lead).collect();
+        if after.in_sync.is_empty() {
+            return after;
+        }
+        if after.in_sync.len() > 1 {
+            let doubt = |&node: &i32| DoubtT {
+                node,
+                end: UNKNOWN_END,
+            };
+            after.doubts = after.in_sync.iter().map(doubt).collect();
+        }
+        let is_to_fill = |node: &i32| {
+            !after.in_sync.contains(node) && (!kept.contains(node) || before.adding.contains(node))
+        };
+        after.adding = after.nodes().filter(is_to_fill).collect();
+        if after.target.is_empty()
+            && (!after.adding.is_empty() || after.replicas != before.replicas)
+        {
+            after.target = before.nodes().collect();
+        }
+        after
+    }
+}

@@ -1,0 +1,127 @@
+//! Retiring a node: when that is allowed, and refusing its data directory afterwards.
+
+use super::{Draft, Fault, malformed};
+use ringlane_metadata::{
+    Broker, ClusterVersion, check_replicas_left, check_voters_left, lost_directory,
+    retired_directory,
+};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
+use ringlane_schema::cluster::{BrokerRemovalT, ChangeT, ExclusionT};
+
+impl Draft {
+    /// A directory that has been in the cluster, under an id that no longer is, was retired. That holds
+    /// with no record of it, which cluster version 1 does not have.
+    pub(super) fn check_return(&self, broker: &Broker, has_joined: bool) -> Result<(), Fault> {
+        self.image.check_directory(broker)?;
+        if !has_joined || self.image.brokers.contains_key(&broker.id) {
+            return Ok(());
+        }
+        // The node that refounded the cluster may never have heard of this one.
+        let problem = match self.image.is_refounded() {
+            true => lost_directory(broker.id),
+            false => retired_directory(broker.id),
+        };
+        Err(Fault::new(ErrorCode::BROKER_ID_NOT_REGISTERED, problem))
+    }
+
+    pub(super) fn unregister(
+        &mut self,
+        request: UnregisterBrokerRequest,
+    ) -> UnregisterBrokerResponse {
+        let (error_code, error_message) =
+            Fault::fields(self.retire(request.broker_id, request.is_forced));
+        UnregisterBrokerResponse {
+            error_code,
+            error_message,
+            ..Default::default()
+        }
+    }
+
+    fn retire(&mut self, id: i32, is_forced: bool) -> Result<(), Fault> {
+        let broker = self.image.brokers.get(&id).cloned().ok_or_else(|| {
+            Fault::new(
+                ErrorCode::BROKER_ID_NOT_REGISTERED,
+                format!("Broker {id} is not in the cluster."),
+            )
+        })?;
+        self.check_retirement(&broker)?;
+        // At version 1 the request may have come through a node that drops `is_forced`.
+        if self.image.version() >= ClusterVersion::V2 {
+            if !is_forced {
+                self.check_tolerance(&broker).map_err(|problem| {
+                    malformed(format!(
+                        "Without broker {id}, {problem}. To accept that, use `ringlane cluster retire {id} --force`."
+                    ))
+                })?;
+            }
+            self.write(ChangeT::Exclusion(Box::new(ExclusionT {
+                directory: broker.directory.clone(),
+                is_lost: false,
+            })));
+        }
+        // Other replicas must not wait to compare their logs with one that will never return.
+        self.edit_all(|_, partition| {
+            if partition.is_candidate(id) && partition.has_candidate_besides(id) {
+                partition.disqualify(id);
+            }
+        });
+        self.write(ChangeT::BrokerRemoval(Box::new(BrokerRemovalT { id })));
+        Ok(())
+    }
+
+    fn voters_besides(&self, node: i32) -> impl Iterator<Item = &Broker> {
+        let brokers = self.image.brokers.values().map(|it| &**it);
+        brokers.filter(move |other| other.is_voter && other.id != node)
+    }
+
+    /// What not even force allows.
+    fn check_retirement(&self, broker: &Broker) -> Result<(), Fault> {
+        let node = broker.id;
+        let held = self.image.usage.get(&node).map_or(0, |it| it.replicas);
+        let left = self.voters_besides(node).count();
+        let live = self.voters_besides(node);
+        let live = live.filter(|it| self.is_present(it.id)).count();
+        if held > 0 && self.image.is_live(node) {
+            Err(malformed(format!(
+                "Broker {node} is running and still holds {held} replica(s). Move them first."
+            )))
+        } else if broker.is_voter && 2 * live <= left {
+            Err(malformed(format!(
+                "Without broker {node}, {live} of {left} voter(s) would be running, which is no majority."
+            )))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Fails if the quorum, or a partition that still has a replica on the node, would not survive one
+    /// more failure.
+    fn check_tolerance(&self, broker: &Broker) -> Result<(), String> {
+        let node = broker.id;
+        if broker.is_voter {
+            // One that is still catching up has no vote yet.
+            let members = &self.outlook.quorum.members;
+            let votes = |it: &&Broker| {
+                self.is_present(it.id) && members.iter().any(|m| m.id == it.member && m.votes)
+            };
+            let running = self.voters_besides(node).filter(votes).count();
+            check_voters_left(self.voters_besides(node).count(), running)?;
+        }
+        for topic in self.image.topics() {
+            for partition in topic
+                .partitions
+                .iter()
+                .filter(|it| it.slot_on(node).is_some())
+            {
+                let others = partition.nodes().filter(|&other| other != node);
+                check_replicas_left(
+                    format_args!("{}-{}", topic.name, partition.index),
+                    others.filter(|&other| self.is_present(other)).count(),
+                    partition.min_in_sync.into(),
+                )?;
+            }
+        }
+        Ok(())
+    }
+}

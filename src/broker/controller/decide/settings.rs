@@ -1,0 +1,340 @@
+//! Changing the settings of topics, groups and brokers.
+
+use super::{Draft, Fault, check_topic_name, distinct, malformed, refuse_repeated};
+use ringlane_common::config::{BackoffMode, GroupSettings, Layers, Operation, Overrides, Scope};
+use ringlane_metadata::ClusterVersion;
+use ringlane_metadata::settings_change;
+use ringlane_metadata::{Image, is_internal};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
+use ringlane_schema::cluster::Subject;
+
+/// A group needs no existence to be given settings, so their number has a limit of its own.
+const MAX_GROUPS_WITH_SETTINGS: usize = 10_000;
+const MAX_GROUP_ID_BYTES: usize = 1024;
+/// For all the names and values of one topic, group or broker.
+const MAX_SETTINGS_BYTES: usize = 64 << 10;
+
+/// What Kafka's requests can ask the settings of. `as i8` gives the code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(i8)]
+pub enum ResourceType {
+    Topic = 2,
+    Broker = 4,
+    Group = 32,
+}
+
+impl ResourceType {
+    pub const ALL: [Self; 3] = [Self::Topic, Self::Broker, Self::Group];
+
+    pub fn from_code(code: i8) -> Result<Self, Fault> {
+        let known = Self::ALL.into_iter().find(|&kind| kind as i8 == code);
+        known.ok_or_else(|| malformed(format!("Resource type {code} is not supported: only topics, brokers and groups have settings.")))
+    }
+}
+
+fn node_id(name: &str) -> Result<i32, Fault> {
+    name.parse().map_err(|_| {
+        malformed("A broker is named by its id, or by the empty string for all brokers.")
+    })
+}
+
+/// Only a broker itself knows the settings that it was started with.
+pub fn names_this_node(image: &Image, name: &str) -> Result<(), Fault> {
+    match node_id(name)? {
+        node if node == image.node_id => Ok(()),
+        node => Err(malformed(format!(
+            "This is broker {}, not broker {node}.",
+            image.node_id
+        ))),
+    }
+}
+
+fn check_queue_settings(image: &Image, settings: &GroupSettings) -> Result<(), Fault> {
+    let (topic, prefix) = (
+        &settings.errors_deadletterqueue_topic_name,
+        &image.settings.errors_deadletterqueue_topic_name_prefix,
+    );
+    let (first_ms, longest_ms) = (
+        settings.share_release_backoff_ms,
+        settings.share_release_backoff_max_ms,
+    );
+    let problem = if settings.share_release_backoff_mode == BackoffMode::Exponential
+        && first_ms > longest_ms
+    {
+        format!(
+            "share.release.backoff.max.ms is {longest_ms}; it must be at least share.release.backoff.ms, which is {first_ms}."
+        )
+    } else if topic.is_empty() {
+        return Ok(());
+    } else if let Err(fault) = check_topic_name(topic) {
+        format!("errors.deadletterqueue.topic.name: {}", fault.message)
+    } else if topic.starts_with("__") {
+        "errors.deadletterqueue.topic.name must not start with '__', as internal topics do.".into()
+    } else if !topic.starts_with(prefix) {
+        format!(
+            "errors.deadletterqueue.topic.name must start with '{prefix}', the broker's errors.deadletterqueue.topic.name.prefix."
+        )
+    } else {
+        return Ok(());
+    };
+    Err(Fault::new(ErrorCode::INVALID_CONFIG, problem))
+}
+
+impl Draft {
+    pub(super) fn replace_settings(
+        &mut self,
+        request: AlterConfigsRequest,
+    ) -> AlterConfigsResponse {
+        let change = |resource: &AlterConfigsResource, _: &Layers, _, _: &Overrides| {
+            Ok(Overrides::from_request(resource.configs.iter().map(
+                |config| (config.name.as_str(), config.value.as_deref()),
+            ))?)
+        };
+        let name = |resource: &AlterConfigsResource| {
+            (resource.resource_type, resource.resource_name.clone())
+        };
+        let responses = self.change_each(&request.resources, request.validate_only, name, change);
+        AlterConfigsResponse {
+            responses,
+            ..Default::default()
+        }
+    }
+
+    pub(super) fn alter_settings(
+        &mut self,
+        request: IncrementalAlterConfigsRequest,
+    ) -> IncrementalAlterConfigsResponse {
+        let change = |resource: &IncrementalAlterConfigsResource,
+                      layers: &Layers,
+                      scope,
+                      present: &Overrides| {
+            let mut steps = Vec::new();
+            for IncrementalAlterableConfig {
+                name,
+                config_operation,
+                value,
+            } in &resource.configs
+            {
+                let unknown = || malformed(format!("Operation {config_operation} is unknown."));
+                steps.push((
+                    name.as_str(),
+                    Operation::from_code(*config_operation).ok_or_else(unknown)?,
+                    value.as_deref(),
+                ));
+            }
+            Ok(layers.alter(scope, present, steps)?)
+        };
+        let name = |resource: &IncrementalAlterConfigsResource| {
+            (resource.resource_type, resource.resource_name.clone())
+        };
+        let responses = self.change_each(&request.resources, request.validate_only, name, change);
+        IncrementalAlterConfigsResponse {
+            responses,
+            ..Default::default()
+        }
+    }
+
+    fn change_each<T>(
+        &mut self,
+        resources: &[T],
+        validate_only: bool,
+        name: impl Fn(&T) -> (i8, String),
+        change: impl Fn(&T, &Layers, Scope, &Overrides) -> Result<Overrides, Fault>,
+    ) -> Vec<AlterConfigsResourceResponse> {
+        self.unless_only_validating(validate_only, |draft| {
+            let answer = |(resource, is_repeated)| {
+                let (resource_type, resource_name) = name(resource);
+                let changed = refuse_repeated(is_repeated, "resource").and_then(|()| {
+                    let kind = ResourceType::from_code(resource_type)?;
+                    draft.change(kind, &resource_name, |layers, scope, present| {
+                        change(resource, layers, scope, present)
+                    })
+                });
+                let (error_code, error_message) = Fault::fields(changed);
+                AlterConfigsResourceResponse {
+                    error_code,
+                    error_message,
+                    resource_type,
+                    resource_name,
+                }
+            };
+            distinct(resources, &name).into_iter().map(answer).collect()
+        })
+    }
+
+    fn change(
+        &mut self,
+        kind: ResourceType,
+        name: &str,
+        change: impl FnOnce(&Layers, Scope, &Overrides) -> Result<Overrides, Fault>,
+    ) -> Result<(), Fault> {
+        let image = &self.image;
+        let (subject, scope, present) = match kind {
+            ResourceType::Topic => (
+                Subject::Topic,
+                Scope::Topic,
+                Some(
+                    &*image
+                        .topic(name)
+                        .ok_or_else(Fault::unknown_topic)?
+                        .overrides,
+                ),
+            ),
+            ResourceType::Broker if name.is_empty() => {
+                (Subject::Cluster, Scope::Broker, Some(&image.layers.cluster))
+            }
+            ResourceType::Broker => {
+                let node = node_id(name)?;
+                if !image.brokers.contains_key(&node) {
+                    return Err(Fault::new(
+                        ErrorCode::BROKER_ID_NOT_REGISTERED,
+                        format!("Broker {node} is not in the cluster."),
+                    ));
+                }
+                (
+                    Subject::Node,
+                    Scope::Broker,
+                    image.node_overrides.get(&node),
+                )
+            }
+            ResourceType::Group => {
+                self.check_group(name)?;
+                (
+                    Subject::Group,
+                    Scope::Group,
+                    image.group_overrides.get(name),
+                )
+            }
+        };
+        let none = Overrides::new();
+        let changed = change(&image.layers, scope, present.unwrap_or(&none))?;
+        match kind {
+            ResourceType::Topic => self.check_topic_settings(name, &changed)?,
+            ResourceType::Group => {
+                self.check_settings(scope, &changed)?;
+                check_queue_settings(image, &image.layers.group(&changed))?;
+            }
+            ResourceType::Broker => {
+                self.check_settings(scope, &changed)?;
+                // A value that is being removed must not count.
+                let mut without = Layers::clone(&image.layers);
+                *(if name.is_empty() {
+                    &mut without.cluster
+                } else {
+                    &mut without.node
+                }) = Overrides::new();
+                without.validate(scope, &changed)?;
+            }
+        }
+        if changed != *present.unwrap_or(&none) {
+            self.write(settings_change(subject, name, &changed));
+        }
+        Ok(())
+    }
+
+    fn check_group(&self, name: &str) -> Result<(), Fault> {
+        let groups = &self.image.group_overrides;
+        if name.is_empty() || name.len() > MAX_GROUP_ID_BYTES {
+            Err(malformed(format!(
+                "A group's id must have 1 to {MAX_GROUP_ID_BYTES} bytes."
+            )))
+        } else if groups.len() >= MAX_GROUPS_WITH_SETTINGS && !groups.contains_key(name) {
+            Err(Fault::new(
+                ErrorCode::POLICY_VIOLATION,
+                format!(
+                    "At most {MAX_GROUPS_WITH_SETTINGS} groups may have settings of their own."
+                ),
+            ))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn check_settings(&self, scope: Scope, overrides: &Overrides) -> Result<(), Fault> {
+        if overrides
+            .iter()
+            .map(|(name, value)| name.len() + value.len())
+            .sum::<usize>()
+            > MAX_SETTINGS_BYTES
+        {
+            return Err(Fault::new(
+                ErrorCode::INVALID_CONFIG,
+                format!("The settings are longer than {MAX_SETTINGS_BYTES} bytes in all."),
+            ));
+        }
+        // The first release refuses every later change to settings among which it finds one of these.
+        let is_new = |name: &&str| name.starts_with("auto.rebalance.");
+        if self.image.version() < ClusterVersion::V2
+            && let Some(name) = overrides.iter().map(|(name, _)| name).find(is_new)
+        {
+            let nodes = self.image.outdated_nodes();
+            let problem =
+                format!("{name} needs cluster version 2: upgrade node(s) {nodes:?} first.");
+            return Err(Fault::new(ErrorCode::INVALID_CONFIG, problem));
+        }
+        Ok(self.image.layers.validate(scope, overrides)?)
+    }
+
+    pub(super) fn check_topic_settings(
+        &self,
+        name: &str,
+        overrides: &Overrides,
+    ) -> Result<(), Fault> {
+        self.check_settings(Scope::Topic, overrides)?;
+        // The first release stored this value, and such a topic must stay alterable.
+        let asks_for_tiering = |own: &Overrides| {
+            (own.get("remote.storage.enable")).is_some_and(|it| it.eq_ignore_ascii_case("true"))
+        };
+        if asks_for_tiering(overrides)
+            && !(self.image.topic(name)).is_some_and(|topic| asks_for_tiering(&topic.overrides))
+        {
+            return Err(Fault::new(
+                ErrorCode::INVALID_CONFIG,
+                "remote.storage.enable cannot be true: the broker has no tiered storage.",
+            ));
+        }
+        // The brokers' default could change later.
+        let is_inherited = overrides.get("cleanup.policy").is_none();
+        if is_internal(name)
+            && (is_inherited || self.image.layers.topic(overrides).cleanup_policy.delete)
+        {
+            return Err(Fault::new(
+                ErrorCode::INVALID_CONFIG,
+                format!(
+                    "cleanup.policy of {name} must be set and cannot include delete, which would lose its state."
+                ),
+            ));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use ringlane_schema::cluster::{ChangeT, TopicT};
+
+    #[test]
+    fn a_topic_on_which_the_first_release_stored_remote_storage_enable_stays_alterable() {
+        let mut draft = Draft::new(&Image::empty(1, Default::default()), Default::default());
+        draft.write(ChangeT::Topic(Box::new(TopicT {
+            id: uuid::Uuid::max().into(),
+            name: "t".into(),
+        })));
+        let stored = [("remote.storage.enable", "true")].into_iter().collect();
+        draft.write(settings_change(Subject::Topic, "t", &stored));
+        let mut set = |name, value| {
+            let altered = draft.change(ResourceType::Topic, "t", |layers, scope, present| {
+                Ok(layers.alter(scope, present, [(name, Operation::Set, Some(value))])?)
+            });
+            altered.map_err(|fault| fault.code)
+        };
+        assert_eq!(set("retention.ms", "1"), Ok(()));
+        assert_eq!(set("remote.storage.enable", "false"), Ok(()));
+        assert_eq!(
+            set("remote.storage.enable", "true"),
+            Err(ErrorCode::INVALID_CONFIG)
+        );
+    }
+}

@@ -1,0 +1,574 @@
+//! Elections and in-sync sets under random faults, against a model of one partition's logs.
+//!
+//! No fault takes the last candidate that has every committed record. The controller must then never drop
+//! that candidate, nor let a replica lead that lacks one, unless it reports an unclean election.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use fastrand::Rng;
+
+use super::*;
+use crate::partition::{Holding, Leadership};
+use ringlane_common::config::Overrides;
+use ringlane_metadata::settings_change;
+use ringlane_metadata::{Impairment, NO_LEADER, Partition};
+use ringlane_protocol::messages::*;
+use ringlane_schema::cluster::{
+    InSyncProposalT, InSyncProposalsT, LogEndT, LossesT, Standing, Subject,
+};
+
+const SEEDS: u64 = 300;
+const STEPS: usize = 400;
+const NODES: i32 = 4;
+const TOPIC: &str = "t";
+
+/// Each record's leader epoch, and a number that no other record has.
+type Log = Vec<(i32, usize)>;
+
+#[derive(Default)]
+struct Node {
+    directory: u64,
+    log: Log,
+    /// While it runs.
+    session: Option<Session>,
+    /// The controller gets its heartbeats.
+    is_heard: bool,
+    /// Its log's length before its last write, until its journal is sealed.
+    unsealed_from: Option<usize>,
+}
+
+struct Model {
+    random: Rng,
+    image: Image,
+    nodes: BTreeMap<i32, Node>,
+    committed: Log,
+    written: usize,
+    /// Any may arrive late, or twice.
+    proposals: Vec<InSyncProposalsT>,
+    is_unclean_allowed: bool,
+    /// How often each situation came up.
+    met: BTreeMap<&'static str, usize>,
+    trace: Vec<String>,
+}
+
+impl Drop for Model {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", self.trace.join("\n"));
+        }
+    }
+}
+
+impl Model {
+    fn new(seed: u64) -> Self {
+        let mut model = Self {
+            random: Rng::with_seed(seed),
+            image: Image::empty(1, Overrides::new()),
+            nodes: (1..=NODES).map(|id| (id, Node::default())).collect(),
+            committed: Log::new(),
+            written: 0,
+            proposals: Vec::new(),
+            is_unclean_allowed: seed.is_multiple_of(5),
+            met: BTreeMap::new(),
+            trace: vec![format!("SEED_OFFSET={seed}")],
+        };
+        (1..=NODES).for_each(|node| model.start(node));
+        let topic = CreatableTopic {
+            name: TOPIC.into(),
+            num_partitions: 1,
+            replication_factor: model.random.i16(2..=4),
+            ..Default::default()
+        };
+        model.round(|draft| {
+            draft.create_topics(CreateTopicsRequest {
+                topics: vec![topic],
+                ..Default::default()
+            })
+        });
+        model
+    }
+
+    fn partition(&self) -> Partition {
+        Partition::clone(&self.image.topic(TOPIC).unwrap().partitions[0])
+    }
+
+    fn node(&mut self, node: i32) -> &mut Node {
+        self.nodes.get_mut(&node).unwrap()
+    }
+
+    fn session(&self, node: i32) -> Option<Session> {
+        self.nodes.get(&node)?.session.clone()
+    }
+
+    fn is_present(&self, node: i32) -> bool {
+        self.nodes[&node].is_heard && self.image.is_live(node)
+    }
+
+    fn is_complete(&self, node: i32) -> bool {
+        !self.is_wiped(node) && self.nodes[&node].log.starts_with(&self.committed)
+    }
+
+    /// And the controller has yet to learn of it.
+    fn is_wiped(&self, node: i32) -> bool {
+        let registered = self.image.brokers.get(&node);
+        registered.is_some_and(|it| it.directory.low != self.nodes[&node].directory)
+    }
+
+    fn complete_candidates(&self) -> Vec<i32> {
+        let partition = self.partition();
+        let nodes = partition.nodes();
+        nodes
+            .filter(|&node| partition.is_candidate(node) && self.is_complete(node))
+            .collect()
+    }
+
+    fn can_spare(&self, node: i32) -> bool {
+        self.complete_candidates().iter().any(|&it| it != node)
+    }
+
+    fn meet(&mut self, situation: &'static str, has_come: bool) {
+        *self.met.entry(situation).or_default() += usize::from(has_come);
+    }
+
+    /// One round of the controller, after which every property is checked.
+    fn round<T>(&mut self, decide: impl FnOnce(&mut Draft) -> T) -> T {
+        let heard = self.nodes.iter().filter(|(_, node)| node.is_heard);
+        let mut draft = draft(&self.image, heard.map(|(&id, _)| id).collect());
+        let outcome = decide(&mut draft);
+        draft.mend_all(false);
+        draft.image.index += 1;
+        let before = self.image.topic(TOPIC).map(|_| self.partition());
+        self.image = draft.image;
+        if let Some(before) = before {
+            self.follow(&before, &draft.warnings);
+        }
+        outcome
+    }
+
+    fn follow(&mut self, before: &Partition, warnings: &[String]) {
+        let after = self.partition();
+        if after != *before {
+            self.trace.push(format!("    {after:?}"));
+        }
+        assert_eq!(after.broken_rule(), None);
+        if warnings
+            .iter()
+            .any(|it| it.contains("after an unclean election"))
+        {
+            assert!(self.is_unclean_allowed, "{warnings:?}");
+            let log = &self.nodes[&after.leader].log;
+            let kept = self
+                .committed
+                .iter()
+                .zip(log)
+                .take_while(|(one, other)| one == other);
+            self.committed.truncate(kept.count());
+            self.meet("an unclean election", true);
+        }
+        for (id, node) in &mut self.nodes {
+            if after.slot_on(*id).is_none() {
+                (node.log, node.unsealed_from) = (Log::new(), None);
+            }
+            // A journal is sealed sooner than a set changes.
+            if after.in_sync != before.in_sync && node.session.is_some() {
+                node.unsealed_from = None;
+            }
+        }
+
+        assert_ne!(
+            self.complete_candidates(),
+            [0; 0],
+            "no candidate has all that is committed"
+        );
+        if after.leader == NO_LEADER {
+            let could_lead = |node| {
+                after.is_candidate(node) && self.is_present(node) && !after.is_in_doubt(node)
+            };
+            assert!(
+                !after.nodes().any(could_lead),
+                "a fit candidate is not elected"
+            );
+        } else {
+            assert!(self.image.is_live(after.leader), "a fenced node leads");
+            let knew_doubts = after.in_sync_doubts().all(|node| before.is_in_doubt(node));
+            assert!(
+                knew_doubts || after.leader_epoch > before.leader_epoch,
+                "the leader could miss a doubt"
+            );
+            let is_running = self.session(after.leader).is_some();
+            assert!(
+                !is_running || self.is_complete(after.leader),
+                "the leader lacks committed records"
+            );
+        }
+        if after.leader != before.leader && after.leader != NO_LEADER {
+            assert!(self.is_present(after.leader), "a silent node is elected");
+            self.meet(
+                "an eligible replica is elected",
+                before.eligible.contains(&after.leader),
+            );
+            self.meet(
+                "a replica in doubt is elected",
+                before.is_in_doubt(after.leader),
+            );
+        }
+        self.meet(
+            "a reassignment ends",
+            !before.adding.is_empty() && after.nodes().eq(before.target.clone()),
+        );
+    }
+
+    fn start(&mut self, id: i32) {
+        if self.session(id).is_some() {
+            return;
+        }
+        // A node with a new directory is refused until its old session has run out.
+        let broker = broker(id, self.nodes[&id].directory);
+        if self.is_wiped(id) {
+            self.fence(id);
+        }
+        let doubted_logs = self.node(id).unsealed_from.take().map(|_| {
+            let log = &self.nodes[&id].log;
+            vec![RecoveredLogT {
+                partition: self.partition().key().into(),
+                end: LogEndT {
+                    epoch: log.last().map_or(-1, |record| record.0),
+                    offset: log.len() as i64,
+                },
+            }]
+        });
+        let session = self.round(|draft| register(draft, broker, doubted_logs).unwrap());
+        self.node(id).session = Some(session);
+        self.hear(id);
+    }
+
+    fn hear(&mut self, id: i32) {
+        self.node(id).is_heard = self.session(id).is_some();
+        if self.nodes[&id].is_heard {
+            self.round(|draft| {
+                draft.set_standing(id, Standing::Live);
+                draft.mend_all(true);
+            });
+        }
+    }
+
+    fn fence(&mut self, id: i32) {
+        if !self.nodes[&id].is_heard && self.image.is_live(id) {
+            self.round(|draft| draft.set_standing(id, Standing::Fenced));
+        }
+    }
+
+    /// Most often it recovers.
+    fn impair(&mut self, id: i32) {
+        let mut is_ill = || self.random.u8(..5) == 0;
+        let impairment = Impairment {
+            is_disk_full: is_ill(),
+            is_unreachable: is_ill(),
+            cannot_dial: is_ill(),
+        };
+        if self.is_present(id) {
+            let before = self.partition();
+            self.round(|draft| draft.set_impairment(id, impairment));
+            let after = self.partition();
+            let is_spared = !after.in_sync.contains(&id) && before.in_sync.contains(&id);
+            assert!(!is_spared || after.can_commit(), "too few are left in sync");
+            self.meet(
+                "an impaired leader gives way",
+                before.leader == id && after.leader != id,
+            );
+        }
+    }
+
+    fn kill(&mut self, id: i32) {
+        let node = self.node(id);
+        (node.session, node.is_heard) = (None, false);
+    }
+
+    fn stop(&mut self, id: i32) {
+        if let Some(session) = self.session(id) {
+            self.round(|draft| draft.depart(&session).unwrap());
+            self.kill(id);
+            self.node(id).unsealed_from = None;
+        }
+    }
+
+    fn wipe(&mut self, id: i32) {
+        if self.can_spare(id) {
+            let directory = self.nodes[&id].directory + 1;
+            *self.node(id) = Node {
+                directory,
+                ..Node::default()
+            };
+        }
+    }
+
+    /// Comparing two logs makes up for damage to one of them, so only one is damaged at a time. One counts
+    /// as damaged for as long as the controller knows it by where it ended then.
+    fn lose_last_write(&mut self, id: i32) {
+        let (partition, complete) = (self.partition(), self.complete_candidates());
+        let is_sound = |node| !partition.is_candidate(node) || complete.contains(&node);
+        if let Some(length) = self.nodes[&id].unsealed_from
+            && self.can_spare(id)
+            && partition.nodes().all(is_sound)
+            && partition
+                .doubts
+                .iter()
+                .all(|it| it.end.offset >= self.committed.len() as i64)
+        {
+            self.kill(id);
+            self.node(id).log.truncate(length);
+            let has_lost = partition.is_candidate(id) && !self.is_complete(id);
+            self.meet("a candidate loses a committed write", has_lost);
+        }
+    }
+
+    fn report_damage(&mut self, id: i32) {
+        if let Some(session) = self.session(id).filter(|_| self.can_spare(id)) {
+            let partitions = vec![self.partition().key().into()];
+            self.round(|draft| {
+                draft
+                    .note_losses(LossesT {
+                        session,
+                        partitions,
+                    })
+                    .unwrap()
+            });
+            assert!(!self.partition().is_candidate(id) || self.is_unclean_allowed);
+            if self.partition().is_candidate(id) {
+                return;
+            }
+            let node = self.node(id);
+            (node.log, node.unsealed_from) = (Log::new(), None);
+        }
+    }
+
+    fn retire(&mut self, id: i32) {
+        if self.session(id).is_none() && self.can_spare(id) {
+            self.round(|draft| {
+                draft.unregister(UnregisterBrokerRequest {
+                    broker_id: id,
+                    is_forced: true,
+                })
+            });
+        }
+    }
+
+    fn write(&mut self) {
+        let partition = self.partition();
+        if self.session(partition.leader).is_some() {
+            self.written += 1;
+            let (record, leader) = (
+                (partition.leader_epoch, self.written),
+                self.node(partition.leader),
+            );
+            leader.unsealed_from = Some(leader.log.len());
+            leader.log.push(record);
+            self.commit();
+        }
+    }
+
+    fn copy(&mut self, id: i32) {
+        let partition = self.partition();
+        let are_running = self
+            .session(partition.leader)
+            .and(self.session(id))
+            .is_some();
+        if are_running && partition.slot_on(id).is_some() {
+            let (log, follower) = (self.nodes[&partition.leader].log.clone(), self.node(id));
+            if log != follower.log {
+                let shared = log
+                    .iter()
+                    .zip(&follower.log)
+                    .take_while(|(one, other)| one == other);
+                follower.unsealed_from = Some(shared.count());
+                follower.log = log;
+            }
+            self.commit();
+        }
+    }
+
+    /// By the real leader's rule. It also waits for the followers that have been proposed.
+    fn commit(&mut self) {
+        let partition = self.partition();
+        let log = &self.nodes[&partition.leader].log;
+        let whole = Holding {
+            start: 0,
+            flushed: log.len() as i64,
+        };
+        let is_level = |node| self.nodes[&node].log == *log;
+        let mut leadership = Leadership::new(&partition, 0, Instant::now());
+        for node in partition.nodes().filter(|&node| is_level(node)) {
+            leadership.note(node, whole);
+        }
+        let proposed = self.proposals.iter().map(|it| &it.proposals[0]);
+        let mut joining = proposed
+            .filter(|it| it.epoch == partition.epoch)
+            .flat_map(|it| &it.joining);
+        if leadership.common(&partition, whole) == Some(whole)
+            && joining.all(|it| is_level(it.node))
+        {
+            assert!(log.starts_with(&self.committed));
+            self.committed = log.clone();
+        }
+    }
+
+    /// The leader asks to drop the follower if it is in sync, and otherwise to add it if it has caught up.
+    fn propose(&mut self, id: i32) {
+        let partition = self.partition();
+        let Some(leader) = self.session(partition.leader) else {
+            return;
+        };
+        let is_in_sync = partition.in_sync.contains(&id);
+        let has_caught_up = self.nodes[&id].log == self.nodes[&leader.node].log;
+        let proposal = InSyncProposalT {
+            partition: partition.key().into(),
+            epoch: partition.epoch,
+            leaving: Vec::from_iter(is_in_sync.then_some(id)),
+            joining: Vec::from_iter(self.session(id).filter(|_| !is_in_sync && has_caught_up)),
+        };
+        self.proposals.push(InSyncProposalsT {
+            leader,
+            proposals: vec![proposal],
+        });
+    }
+
+    fn deliver(&mut self, age: usize) {
+        if let Some(proposals) = self.proposals.iter().rev().nth(age).cloned() {
+            let before = self.partition();
+            let is_stale = proposals.proposals[0].epoch != before.epoch;
+            let _ = self.round(|draft| draft.alter_in_sync(proposals));
+            let after = self.partition();
+            let has_changed = !after.in_sync.iter().all(|it| before.in_sync.contains(it));
+            assert!(!(is_stale && has_changed), "a stale proposal took effect");
+            self.meet("a follower rejoins", has_changed);
+        }
+    }
+
+    fn catch_up(&mut self, id: i32) {
+        self.copy(id);
+        if !self.partition().in_sync.contains(&id) {
+            self.propose(id);
+            self.deliver(0);
+        }
+    }
+
+    fn reassign(&mut self, cancels: bool) {
+        let mut nodes = Vec::from_iter(1..=NODES);
+        self.random.shuffle(&mut nodes);
+        nodes.truncate(self.random.usize(1..=nodes.len()));
+        let topic = ReassignableTopic {
+            name: TOPIC.into(),
+            partitions: vec![ReassignablePartition {
+                partition_index: 0,
+                replicas: (!cancels).then_some(nodes),
+            }],
+        };
+        self.round(|draft| {
+            draft.reassign(AlterPartitionReassignmentsRequest {
+                allow_replication_factor_change: true,
+                topics: vec![topic],
+                ..Default::default()
+            })
+        });
+    }
+
+    fn force_election(&mut self) {
+        if self.is_unclean_allowed {
+            self.round(|draft| {
+                draft.elect_leaders(ElectLeadersRequest {
+                    election_type: 1,
+                    topic_partitions: None,
+                    ..Default::default()
+                })
+            });
+        }
+    }
+
+    fn configure(&mut self) {
+        let mut settings = Overrides::new();
+        settings.insert("min.insync.replicas", self.random.u8(1..=3).to_string());
+        settings.insert(
+            "unclean.leader.election.enable",
+            (self.is_unclean_allowed && self.random.bool()).to_string(),
+        );
+        self.round(|draft| draft.write(settings_change(Subject::Topic, TOPIC, &settings)));
+    }
+
+    fn step(&mut self) {
+        type Step = (&'static str, usize, fn(&mut Model, i32));
+        const WEIGHTED: [Step; 21] = [
+            ("write", 6, |model, _| model.write()),
+            ("replicate", 6, |model, _| {
+                (1..=NODES).for_each(|node| model.copy(node))
+            }),
+            ("catch up", 10, Model::catch_up),
+            ("propose", 3, Model::propose),
+            ("deliver", 3, |model, age| model.deliver(age as usize - 1)),
+            ("kill", 3, Model::kill),
+            ("stop", 1, Model::stop),
+            ("start", 10, Model::start),
+            ("silence", 1, |model, node| {
+                model.node(node).is_heard = false
+            }),
+            ("hear", 3, Model::hear),
+            ("fence", 5, Model::fence),
+            ("impair", 2, Model::impair),
+            ("wipe", 1, Model::wipe),
+            ("lose the last write", 3, Model::lose_last_write),
+            ("report damage", 1, Model::report_damage),
+            ("retire", 1, Model::retire),
+            ("reassign", 1, |model, _| model.reassign(false)),
+            ("cancel", 1, |model, _| model.reassign(true)),
+            ("force", 1, |model, _| model.force_election()),
+            ("configure", 1, |model, _| model.configure()),
+            ("prefer", 1, |model, _| {
+                model.round(Draft::restore_preferred_leaders)
+            }),
+        ];
+        let mut deck = WEIGHTED
+            .iter()
+            .flat_map(|step| std::iter::repeat_n(step, step.1));
+        let (name, _, step) = deck.nth(self.random.usize(..deck.clone().count())).unwrap();
+        let node = self.random.i32(1..=NODES);
+        self.trace.push(format!("{name} {node}"));
+        step(self, node);
+    }
+
+    fn heal(&mut self) {
+        self.trace.push("heal".into());
+        self.image = restored(&self.image);
+        for node in 1..=NODES {
+            self.start(node);
+            self.hear(node);
+            self.round(|draft| draft.set_impairment(node, Impairment::default()));
+        }
+        // A change of leader or of replicas can make a follower copy again.
+        for _ in 0..3 {
+            (1..=NODES).for_each(|node| self.catch_up(node));
+        }
+        let partition = self.partition();
+        assert_ne!(partition.leader, NO_LEADER);
+        assert_eq!(partition.in_sync.len(), partition.replicas.len());
+        assert!(partition.target.is_empty() && partition.doubts.is_empty());
+    }
+}
+
+/// `SEED_OFFSET` chooses the first seed.
+#[test]
+fn no_election_loses_a_committed_record_and_a_healed_partition_becomes_whole() {
+    let first = std::env::var("SEED_OFFSET").map_or(0u64, |text| text.parse().unwrap());
+    let mut met = BTreeMap::<_, usize>::new();
+    for seed in (0..SEEDS).map(|it| first.wrapping_add(it)) {
+        let mut model = Model::new(seed);
+        (0..STEPS).for_each(|_| model.step());
+        model.heal();
+        for (situation, count) in &model.met {
+            *met.entry(*situation).or_default() += count;
+        }
+    }
+    assert!(
+        met.len() == 7 && met.values().all(|&count| count >= 20),
+        "{met:?}"
+    );
+}

@@ -1,0 +1,72 @@
+//! The controller's rules, with no Raft, network or clock.
+
+mod elections;
+mod quorum;
+mod version;
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use super::{Draft, Outlook};
+use crate::controller::{Petition, Verdict};
+use ringlane_metadata::{Broker, Endpoint, Image, Session};
+use ringlane_schema::cluster::{IdT, RecoveredLogT, RegistrationT};
+
+fn broker(id: i32, directory: u64) -> Broker {
+    Broker {
+        id,
+        directory: IdT {
+            high: id as u64,
+            low: directory,
+        },
+        endpoints: vec![Endpoint::default()],
+        max_replicas: 100,
+        member: id as u64,
+        shards: 1,
+        ..Broker::default()
+    }
+}
+
+fn draft(image: &Image, present: BTreeSet<i32>) -> Draft {
+    let outlook = Outlook {
+        present,
+        ..Outlook::default()
+    };
+    Draft::new(image, Rc::new(outlook))
+}
+
+/// As a new start of the node.
+fn register(
+    draft: &mut Draft,
+    broker: Broker,
+    doubted_logs: Option<Vec<RecoveredLogT>>,
+) -> Result<Session, Verdict> {
+    let (node, previous) = (broker.id, draft.image.brokers.get(&broker.id));
+    let registration = RegistrationT {
+        previous_epoch: previous.map_or(0, |it| it.epoch),
+        broker: Box::new(Broker {
+            incarnation: previous.map_or(0, |it| it.incarnation + 1),
+            ..broker
+        }),
+        doubted_logs,
+        founders: previous.is_none().then(String::new),
+        ..RegistrationT::default()
+    };
+    match draft.decide(Petition::Registration(Box::new(registration))) {
+        Verdict::Registered(registered) => Ok(Session {
+            node,
+            epoch: registered.epoch,
+        }),
+        other => Err(other),
+    }
+}
+
+/// What a node makes of a snapshot of the image.
+fn restored(image: &Image) -> Image {
+    let mut copy = Image::empty(image.node_id, image.layers.startup.clone());
+    for change in image.changes() {
+        copy.apply(change, &mut Vec::new()).unwrap();
+    }
+    copy.index = image.index;
+    copy
+}

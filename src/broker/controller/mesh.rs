@@ -1,0 +1,192 @@
+//! The connections between the nodes' controller threads. Any message may be lost; its sender repeats it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Event;
+use crate::peer::{Caller, DialError, Link, Peers};
+use ringlane_runtime::{Budget, Postbox, Signal, breathe, now, race, sleep, spawn, timeout};
+use ringlane_schema::peer::HeadT;
+
+/// For one connection. It fills in some seconds if the other node is frozen.
+const MAX_QUEUED: usize = 1024;
+const MAX_UNREAD: usize = 1024;
+const MAX_CHANNELS: usize = 4096;
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+/// Shorter than an election, so that a restarted voter hears from the leader before it stands.
+const LONGEST_PAUSE: Duration = Duration::from_millis(320);
+
+/// Several of Raft's heartbeats. A firewall may have dropped a connection that is silent for longer, which
+/// the kernel notices only after many elections.
+const SILENCE: Duration = Duration::from_millis(400);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ChannelId(u64);
+
+#[derive(Default)]
+struct Channel {
+    queue: RefCell<VecDeque<HeadT>>,
+    filled: Signal,
+    heard_at: Cell<Option<Instant>>,
+    /// For one that this node dials.
+    address: RefCell<String>,
+}
+
+pub struct Mesh {
+    peers: Arc<Peers>,
+    events: Postbox<Event>,
+    unread: Budget,
+    channels: RefCell<BTreeMap<ChannelId, Rc<Channel>>>,
+    opened: Cell<u64>,
+    by_node: RefCell<BTreeMap<i32, ChannelId>>,
+    by_member: RefCell<BTreeMap<u64, ChannelId>>,
+}
+
+impl Mesh {
+    pub(super) fn new(peers: Arc<Peers>, events: Postbox<Event>) -> Rc<Self> {
+        Rc::new(Self {
+            peers,
+            events,
+            unread: Budget::new(MAX_UNREAD),
+            channels: RefCell::default(),
+            opened: Cell::new(0),
+            by_node: RefCell::default(),
+            by_member: RefCell::default(),
+        })
+    }
+
+    pub fn send(&self, to: ChannelId, head: HeadT) {
+        if let Some(channel) = self
+            .channels
+            .borrow()
+            .get(&to)
+            .filter(|channel| channel.queue.borrow().len() < MAX_QUEUED)
+        {
+            channel.queue.borrow_mut().push_back(head);
+            channel.filled.notify();
+        }
+    }
+
+    /// The first connection keeps a member for as long as it is heard, so a copy of a node cannot steal it.
+    pub fn note_member(&self, member: u64, channel: ChannelId) {
+        if self.channels.borrow().contains_key(&channel) {
+            let by_member = &mut *self.by_member.borrow_mut();
+            by_member.retain(|&other, id| match other == member {
+                true => !self.is_silent(*id),
+                false => *id != channel,
+            });
+            by_member.entry(member).or_insert(channel);
+        }
+    }
+
+    pub fn is_silent(&self, channel: ChannelId) -> bool {
+        let heard_at = self
+            .channels
+            .borrow()
+            .get(&channel)
+            .and_then(|it| it.heard_at.get());
+        heard_at.is_none_or(|at| now() - at >= SILENCE)
+    }
+
+    pub fn to_member(&self, member: u64) -> Option<ChannelId> {
+        self.by_member.borrow().get(&member).copied()
+    }
+
+    /// Dials if need be.
+    pub fn to_node(self: &Rc<Self>, node: i32, address: &str) -> ChannelId {
+        let id = *self.by_node.borrow_mut().entry(node).or_insert_with(|| {
+            let (id, channel) = self.open();
+            channel.address.replace(address.into());
+            spawn(self.clone().dial(node, id, channel));
+            id
+        });
+        if !address.is_empty() {
+            address.clone_into(&mut self.channels.borrow()[&id].address.borrow_mut());
+        }
+        id
+    }
+
+    pub fn accept(self: &Rc<Self>, caller: Caller) {
+        if self.channels.borrow().len() < MAX_CHANNELS
+            && let Ok(link) = Link::open(&*caller.socket)
+        {
+            let ((id, channel), mesh) = (self.open(), self.clone());
+            spawn(async move {
+                mesh.carry(id, &channel, link).await;
+                mesh.close(id);
+            });
+        }
+    }
+
+    fn open(&self) -> (ChannelId, Rc<Channel>) {
+        let (id, channel) = (
+            ChannelId(self.opened.replace(self.opened.get() + 1)),
+            Rc::<Channel>::default(),
+        );
+        self.channels.borrow_mut().insert(id, channel.clone());
+        (id, channel)
+    }
+
+    fn close(&self, id: ChannelId) {
+        self.channels.borrow_mut().remove(&id);
+        self.by_node.borrow_mut().retain(|_, other| *other != id);
+        self.by_member.borrow_mut().retain(|_, other| *other != id);
+    }
+
+    async fn dial(self: Rc<Self>, node: i32, id: ChannelId, channel: Rc<Channel>) {
+        let (mut pause, mut reported) = (FIRST_PAUSE, String::new());
+        loop {
+            let address = channel.address.borrow().clone();
+            let error = match self.peers.dial(self.peers.hello(node), &address).await {
+                Ok(link) => {
+                    self.events.send(Event::Dialled(node, None));
+                    self.carry(id, &channel, link).await;
+                    break;
+                }
+                Err(error) => error,
+            };
+            if std::mem::replace(&mut reported, error.to_string()) != reported {
+                match error {
+                    DialError::Refused { .. } => tracing::error!(node, "{reported:?}"),
+                    DialError::Unreachable { .. } => tracing::info!(node, "{reported}"),
+                }
+            }
+            self.events.send(Event::Dialled(node, Some(error)));
+            channel.queue.take();
+            sleep(pause).await;
+            pause = LONGEST_PAUSE.min(2 * pause);
+            let wanted = channel.filled.until(|| !channel.queue.borrow().is_empty());
+            if timeout(10 * LONGEST_PAUSE, wanted).await.is_none() {
+                break;
+            }
+        }
+        self.close(id);
+    }
+
+    async fn carry(&self, id: ChannelId, channel: &Channel, link: Link) {
+        let write = async {
+            loop {
+                let head = channel
+                    .filled
+                    .until_some(|| channel.queue.borrow_mut().pop_front())
+                    .await;
+                link.send(head, Vec::new()).await?;
+            }
+        };
+        let read = async {
+            loop {
+                let (head, _) = link.receive().await?;
+                channel.heard_at.set(Some(now()));
+                self.events
+                    .send(Event::Heard(id, head, self.unread.reserve(1).await));
+                breathe().await;
+            }
+        };
+        let ended: io::Result<()> = race(write, read).await;
+        tracing::debug!(?ended, "a controller's connection ended");
+    }
+}

@@ -1,0 +1,323 @@
+//! A node's controller thread. It keeps the node's copy of the metadata log, carries the node's
+//! petitions and heartbeats to the leader, and is that leader when elected.
+
+mod balancer;
+mod consensus;
+mod court;
+mod decide;
+pub(crate) mod encoding;
+mod founding;
+mod impairments;
+mod link;
+mod log_files;
+mod mesh;
+mod messages;
+mod pleas;
+mod raft_log;
+mod restores;
+mod securing;
+mod sessions;
+mod standby;
+mod status;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use link::{ControllerLink, Ending, Event, NodeReport, Ruling, Update};
+
+pub use decide::{HeldLog, Refounding, ResourceType, check_topic_name, names_this_node};
+pub use ringlane_schema::cluster::{PetitionT as Petition, VerdictT as Verdict};
+pub use status::{Health, Status};
+
+use crate::peer::Peers;
+use consensus::{Consensus, Reign, TICK};
+use court::Court;
+use founding::Founding;
+use link::Condition;
+use mesh::{ChannelId, Mesh};
+use pleas::Pleas;
+pub use raft_log::{RaftLog, StoredLog};
+use ringlane_metadata::{Image, MajorityClock};
+use ringlane_runtime::{Disk, Inbox, ReplyTo, breathe, now, race, random_id, timeout_at};
+use ringlane_schema::cluster::ExposureT;
+use ringlane_schema::peer::{HeadT, HeartbeatT, RaftMessageT};
+use ringlane_storage::{DataDir, OpenError};
+use sessions::Sessions;
+use standby::{Before, Standby};
+
+/// A tick this late means that the thread was held up, and has heard nobody meanwhile.
+const STALL: Duration = Duration::from_millis(700);
+const EVENTS_PER_TURN: usize = 1024;
+
+pub struct Controller {
+    consensus: Consensus,
+    peers: Arc<Peers>,
+    mesh: Rc<Mesh>,
+    clock: Arc<MajorityClock>,
+    status: Arc<Status>,
+    incarnation: u64,
+    /// From the node's registration, for its heartbeats.
+    exposure: Option<ExposureT>,
+    published: Arc<Image>,
+    awaiting: Vec<(Condition, ReplyTo<Arc<Image>>)>,
+    pleas: Pleas,
+    founding: Founding,
+    /// While this node leads.
+    court: Option<Court>,
+    reign: Option<Reign>,
+    /// The last other node to lead, and when it was last heard.
+    last_leader: Option<(u64, Instant)>,
+    /// When each member was last heard.
+    members_heard: BTreeMap<u64, Instant>,
+    last_beat: Option<(NodeReport, Instant)>,
+    sent_beat: Option<Rc<HeartbeatT>>,
+    /// Where another node has said that the controller is.
+    referral: Option<(i32, String)>,
+    /// Listed voters that are not in the cluster, and have not been tried. They may have one of their own.
+    strangers: BTreeSet<i32>,
+    /// Listed voters that will have nothing to do with this node, and why.
+    refusals: BTreeMap<i32, String>,
+    resignation: Option<ReplyTo<()>>,
+}
+
+/// The connection on which a member has been heard, or else one to the address of its node.
+fn way_to(mesh: &Rc<Mesh>, image: &Image, member: u64) -> Option<ChannelId> {
+    (mesh.to_member(member)).or_else(|| dial_member(mesh, image, member))
+}
+
+fn dial_member(mesh: &Rc<Mesh>, image: &Image, member: u64) -> Option<ChannelId> {
+    let broker = image.brokers.values().find(|it| it.member == member)?;
+    Some(mesh.to_node(broker.id, &broker.peer_address))
+}
+
+impl Controller {
+    /// Recovers the log. `empty` gives the node's id and start-up settings.
+    pub async fn open(
+        disk: Rc<dyn Disk>,
+        directory: &DataDir,
+        empty: Image,
+        peers: Arc<Peers>,
+        link: &ControllerLink,
+    ) -> Result<Self, OpenError> {
+        let path = &directory.controller();
+        let log = RaftLog::open(disk, directory, empty).await?;
+        let image = log.image();
+        if !image.cluster_id.is_empty()
+            && **peers
+                .own
+                .cluster_id
+                .get_or_init(|| image.cluster_id.to_string())
+                != *image.cluster_id
+        {
+            return Err(OpenError::Refused(format!(
+                "{} belongs to another cluster than its data directory",
+                path.display()
+            )));
+        }
+        let is_stranger = |node: &i32| *node != image.node_id && !image.brokers.contains_key(node);
+        Ok(Self {
+            consensus: Consensus::new(log).map_err(|error| OpenError::damaged(path, error))?,
+            mesh: Mesh::new(peers.clone(), link.0.clone()),
+            clock: link.1.clone(),
+            status: link.2.clone(),
+            incarnation: random_id().as_u64_pair().1,
+            exposure: None,
+            awaiting: Vec::new(),
+            pleas: Pleas::default(),
+            founding: Founding::new(&peers),
+            court: None,
+            reign: None,
+            last_leader: None,
+            members_heard: BTreeMap::new(),
+            last_beat: None,
+            sent_beat: None,
+            referral: None,
+            strangers: peers.listed.keys().copied().filter(is_stranger).collect(),
+            refusals: BTreeMap::new(),
+            resignation: None,
+            published: image,
+            peers,
+        })
+    }
+
+    pub fn image(&self) -> Arc<Image> {
+        self.consensus.image()
+    }
+
+    /// For a data directory that may have been restored from a backup.
+    pub fn suspect_copy(&mut self) {
+        self.consensus.suspect_copy();
+    }
+
+    /// Each update is published before the rulings that it results from are passed on.
+    pub async fn run(mut self, events: Inbox<Event>, publish: impl AsyncFn(Update)) -> Ending {
+        let mut next_tick = now() + TICK;
+        let mut standby = Standby::new(self.mesh.clone(), self.status.clone());
+        loop {
+            let before = Before {
+                image: self.published.clone(),
+                term: self.reign.map_or(0, |reign| reign.term),
+                leader: (self.last_leader.filter(|_| self.court.is_none()))
+                    .and_then(|(member, _)| self.mesh.to_member(member)),
+                beat: self.sent_beat.clone(),
+            };
+            let may_have_more = race(self.work(&publish), standby.serve(&events, before)).await;
+            self.status.set_log_busy_since(None);
+            let wake_at = match may_have_more || !standby.deferred.is_empty() {
+                true => now(),
+                false => next_tick,
+            };
+            breathe().await;
+            let first = timeout_at(wake_at, events.next()).await.flatten();
+            for event in (standby.deferred.drain(..).chain(first))
+                .chain(std::iter::from_fn(|| events.try_next()).take(EVENTS_PER_TURN))
+            {
+                if let Err(ending) = self.handle(event) {
+                    return ending;
+                }
+            }
+            let now = now();
+            if now >= next_tick {
+                if let Some(court) = self.court.as_mut().filter(|_| now - next_tick > STALL) {
+                    court.sessions.restart_timers(now);
+                }
+                self.consensus.tick();
+                self.note_majority(now);
+                next_tick = now + TICK;
+            }
+        }
+    }
+
+    /// The controller counts as having one for as long as a majority of the voters answers it.
+    fn note_majority(&mut self, now: Instant) {
+        (self.members_heard).retain(|&member, _| self.consensus.includes(member));
+        if self.court.is_some() {
+            let heard = |member: &u64| match *member == self.consensus.member() {
+                true => Some(now),
+                false => self.members_heard.get(member).copied(),
+            };
+            let mut times: Vec<_> = self
+                .consensus
+                .log()
+                .roles()
+                .voters
+                .iter()
+                .map(heard)
+                .collect();
+            times.sort_unstable();
+            if let Some(&Some(at)) = times.get(times.len().saturating_sub(1) / 2) {
+                self.status.note_controller(at, self.published.index);
+            }
+        }
+    }
+
+    /// Starts at most one round, so that heartbeats are heard between two. True if another may be due.
+    async fn work(&mut self, publish: &impl AsyncFn(Update)) -> bool {
+        self.settle(publish).await;
+        self.send_pleas();
+        if self.peers.own.cluster_id.get().is_none()
+            && let Some((voters, changes)) = self.founding.charter()
+        {
+            self.consensus.found(voters, changes).await;
+            self.settle(publish).await;
+            self.send_pleas();
+        }
+        let Some(court) = self.court.as_mut().filter(|_| self.consensus.may_decide()) else {
+            return false;
+        };
+        if self.resignation.is_some() && !self.consensus.resign() {
+            self.resignation = None;
+        }
+        self.resignation.is_some()
+            || self.consensus.adjust_roles()
+            || court.sit(&mut self.consensus, self.incarnation, now())
+    }
+
+    async fn settle(&mut self, publish: &impl AsyncFn(Update)) {
+        let (mesh, log) = (&self.mesh, self.consensus.log());
+        let send = |message: RaftMessageT| {
+            if let Some(channel) = way_to(mesh, &log.image(), message.to) {
+                // The member may have opened that connection, and this node's own may still work.
+                let is_small = message.entries.is_empty() && message.snapshot.is_none();
+                if is_small
+                    && mesh.is_silent(channel)
+                    && let Some(own) = dial_member(mesh, &log.image(), message.to)
+                    && own != channel
+                {
+                    mesh.send(own, HeadT::RaftMessage(Box::new(message.clone())));
+                }
+                mesh.send(channel, HeadT::RaftMessage(Box::new(message)));
+            }
+        };
+        self.consensus.settle(send).await;
+        (self.status).set_voting(log.roles().voters.contains(&self.consensus.member()));
+
+        let image = self.image();
+        if image.index != self.published.index {
+            self.peers
+                .own
+                .cluster_id
+                .get_or_init(|| image.cluster_id.to_string());
+            let mut topics = std::mem::take(&mut self.consensus.touched);
+            topics.sort_unstable();
+            topics.dedup();
+            publish(Update {
+                image: image.clone(),
+                topics: topics.into(),
+            })
+            .await;
+            let before = std::mem::replace(&mut self.published, image.clone());
+            // The cluster ports stay open until the controller hears that this node has the secret.
+            if before.secret.is_none() && image.secret.is_some() {
+                self.repeat_beat();
+            }
+        }
+        self.awaiting
+            .extract_if(.., |(condition, _)| condition(&image))
+            .for_each(|(_, reply)| reply.send(image.clone()));
+        self.follow_reign();
+        for (origin, ruling) in self
+            .court
+            .as_mut()
+            .map(|court| court.take_rulings(image.index))
+            .unwrap_or_default()
+        {
+            self.pass_ruling(origin, ruling);
+        }
+    }
+
+    fn follow_reign(&mut self) {
+        let reign = self.consensus.reign();
+        if std::mem::replace(&mut self.reign, reign) != reign {
+            let sessions = || Sessions::new(now(), self.last_leader);
+            self.court = self
+                .consensus
+                .leads()
+                .then(|| Court::new(sessions(), now()));
+            if self.court.is_some() && self.published.brokers.len() > 1 {
+                tracing::info!(
+                    node = self.published.node_id,
+                    "this node is now the controller"
+                );
+            }
+            self.note_majority(now());
+            // The new controller elects nobody that it has not heard from.
+            if reign.is_some() {
+                self.repeat_beat();
+            }
+        }
+        if self.court.is_none() && reign.is_some() {
+            self.resignation = None;
+        }
+    }
+
+    /// Sends the last heartbeat again, unless the shards have been silent since.
+    fn repeat_beat(&mut self) {
+        let recent = self.last_beat.clone();
+        if let Some((report, _)) = recent.filter(|(_, at)| now() - *at < 2 * STALL) {
+            self.send_beat(&report);
+        }
+    }
+}

@@ -1,0 +1,696 @@
+//! The controller's Raft log: in memory for `raft` to read, and twice on disk.
+//!
+//! Each write goes to the primary and then to the copy, before anything acts on it. So the copy has
+//! all that the node has relied on, for `ringlane repair`. It is also never ahead of the primary,
+//! unless the primary has lost writes.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use raft::prelude::{ConfState, Entry, EntryType, HardState, Snapshot};
+use raft::{GetEntriesContext, RaftState, StorageError};
+
+use super::encoding::{pack_entry, unpack_entry, unpack_snapshot};
+use super::log_files::LogFiles;
+use crate::controller::decide::refounded_term;
+use ringlane_metadata::decode_changes;
+use ringlane_metadata::{ClusterVersion, Image};
+use ringlane_runtime::{Disk, Gate, ReadOnlyDisk, sleep, spawn, wall_ms};
+use ringlane_schema::cluster::{
+    AcknowledgementT, RaftEntryT, RaftSnapshotT, RaftWrite, RaftWriteT,
+};
+use ringlane_schema::{to_bytes, verified};
+use ringlane_storage::{DataDir, OpenError, halt, is_passing, survive};
+
+/// A copy that found the disk full is made once this much is free: half of what appends leave free.
+const ROOM_FOR_COPY: u64 = 4 << 20;
+const ROOM_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+struct Contents {
+    member: u64,
+    hard_state: HardState,
+    /// As of the image.
+    roles: ConfState,
+    /// The index and term of the entry before the first of `entries`.
+    base: (u64, u64),
+    entries: VecDeque<Entry>,
+    /// The effect of every entry up to its index, which is at least `base`.
+    image: Arc<Image>,
+    /// By member: how many committed entries it is known to have stored.
+    acknowledged: BTreeMap<u64, u64>,
+}
+
+#[derive(Clone)]
+pub struct RaftLog {
+    contents: Rc<RefCell<Contents>>,
+    primary: Rc<LogFiles>,
+    /// Empty while the disk has no room for it.
+    copy: Rc<OnceCell<Rc<LogFiles>>>,
+    /// Held while `contents` has a write that the primary lacks.
+    saving: Rc<Gate>,
+}
+
+/// A stopped node's metadata log.
+pub struct StoredLog {
+    pub member: u64,
+    /// The term and the index of its last entry.
+    pub position: (u64, u64),
+    /// The effect of every entry, committed or not.
+    pub image: Image,
+    /// What is wrong with the primary, if the copy was read in its place.
+    pub damage: Option<OpenError>,
+}
+
+async fn recover(
+    disk: Rc<dyn Disk>,
+    directory: &Path,
+    empty: Image,
+) -> Result<(Contents, LogFiles), OpenError> {
+    let mut contents = Contents {
+        member: 0,
+        hard_state: HardState::default(),
+        roles: ConfState::default(),
+        base: (0, 0),
+        entries: VecDeque::new(),
+        image: Arc::new(empty),
+        acknowledged: BTreeMap::new(),
+    };
+    let files = LogFiles::recover(disk, directory, |write| contents.replay(write)).await?;
+    Ok((contents, files))
+}
+
+impl Contents {
+    /// Two logs that agree in this have the same entries.
+    fn position(&self) -> [u64; 5] {
+        let HardState { term, vote, .. } = self.hard_state;
+        [self.member, term, vote, self.last_term(), self.last_index()]
+    }
+
+    fn last_term(&self) -> u64 {
+        self.entries.back().map_or(self.base.1, |last| last.term)
+    }
+
+    /// Fails if this log, the primary, lacks writes that its copy has.
+    fn check_against(&self, copy: &Self, path: &Path) -> Result<(), OpenError> {
+        let (term, copied_term) = (self.hard_state.term, copy.hard_state.term);
+        let is_behind = match self.member == copy.member {
+            // Entries of the current term are never taken back within it.
+            true => {
+                term < copied_term
+                    || (term == copy.last_term() && self.last_index() < copy.last_index())
+            }
+            false => copy.current_image().is_ok(),
+        };
+        match is_behind {
+            true => Err(OpenError::damaged(
+                path,
+                "it lacks entries that its copy has",
+            )),
+            false => Ok(()),
+        }
+    }
+
+    fn latest_image(&self) -> Result<Image, String> {
+        let mut image = Image::clone(&self.image);
+        let is_change =
+            |it: &&Entry| it.index > self.image.index && it.entry_type == EntryType::EntryNormal;
+        for entry in self.entries.iter().filter(is_change) {
+            let mut changes = decode_changes(&entry.data)?.into_iter();
+            changes.try_for_each(|change| image.apply(change, &mut Vec::new()))?;
+        }
+        Ok(image)
+    }
+
+    /// As [`Self::latest_image`], for a copy. It fails if the copy may be out of date.
+    fn current_image(&self) -> Result<Image, String> {
+        let image = self.latest_image()?;
+        match image.version() > ClusterVersion::V1 {
+            true => Ok(image),
+            false => Err("a release that keeps no copy may have run since it was made".into()),
+        }
+    }
+
+    /// The whole log, as one write.
+    fn state(&self) -> RaftWriteT {
+        let later = self.entries.iter().filter(|it| it.index > self.image.index);
+        self.write(Some(self.snapshot()), later.map(pack_entry).collect())
+    }
+
+    /// As [`Self::state`], after dropping the entries that the image includes.
+    fn compact(&mut self) -> RaftWriteT {
+        let index = self.image.index;
+        self.base = (
+            index,
+            self.term(index).expect("the image is within the log"),
+        );
+        self.entries.retain(|entry| entry.index > index);
+        self.state()
+    }
+
+    fn last_index(&self) -> u64 {
+        self.base.0 + self.entries.len() as u64
+    }
+
+    fn term(&self, index: u64) -> Result<u64, StorageError> {
+        match index
+            .checked_sub(self.base.0)
+            .ok_or(StorageError::Compacted)?
+        {
+            0 => Ok(self.base.1),
+            after => Ok(self
+                .entries
+                .get(after as usize - 1)
+                .ok_or(StorageError::Unavailable)?
+                .term),
+        }
+    }
+
+    fn write(&self, snapshot: Option<RaftSnapshotT>, entries: Vec<RaftEntryT>) -> RaftWriteT {
+        let HardState {
+            term, vote, commit, ..
+        } = self.hard_state;
+        RaftWriteT {
+            member: self.member,
+            term,
+            vote,
+            commit,
+            snapshot: snapshot.map(Box::new),
+            entries,
+            acknowledgements: Some(self.acknowledgements()).filter(|it| !it.is_empty()),
+        }
+    }
+
+    fn acknowledgements(&self) -> Vec<AcknowledgementT> {
+        let pairs = self.acknowledged.iter();
+        (pairs.map(|(&member, &index)| AcknowledgementT { member, index })).collect()
+    }
+
+    fn stored(&self, image: Image) -> StoredLog {
+        StoredLog {
+            member: self.member,
+            position: (self.last_term(), self.last_index()),
+            image,
+            damage: None,
+        }
+    }
+
+    fn snapshot(&self) -> RaftSnapshotT {
+        let index = self.image.index;
+        let term = self.term(index).expect("the image is within the log");
+        RaftSnapshotT {
+            term,
+            index,
+            voters: self.roles.voters.clone(),
+            learners: self.roles.learners.clone(),
+            data: self.image.encoded(),
+        }
+    }
+
+    fn replay(&mut self, bytes: &[u8]) -> Result<(), String> {
+        let RaftWriteT {
+            member,
+            term,
+            vote,
+            commit,
+            snapshot,
+            entries,
+            acknowledgements,
+        } = verified::<RaftWrite>(bytes)?.unpack();
+        self.member = member;
+        let acknowledgements = acknowledgements.into_iter().flatten();
+        self.acknowledged = acknowledgements.map(|it| (it.member, it.index)).collect();
+        snapshot.map_or(Ok(()), |snapshot| self.restore(*snapshot))?;
+        self.hard_state = HardState {
+            term,
+            vote,
+            commit: commit.max(self.image.index),
+            ..HardState::default()
+        };
+        entries
+            .into_iter()
+            .try_for_each(|entry| self.append(unpack_entry(entry)))
+    }
+
+    fn restore(&mut self, snapshot: RaftSnapshotT) -> Result<(), String> {
+        self.image = Arc::new(self.image.restored(&snapshot.data, snapshot.index)?);
+        self.base = (snapshot.index, snapshot.term);
+        self.roles = ConfState::from((snapshot.voters, snapshot.learners));
+        self.hard_state.term = self.hard_state.term.max(snapshot.term);
+        self.hard_state.commit = snapshot.index;
+        self.entries.clear();
+        Ok(())
+    }
+
+    fn take_on(&mut self, hard_state: Option<&HardState>, entries: Vec<Entry>) {
+        if let Some(hard_state) = hard_state {
+            self.hard_state = hard_state.clone();
+        }
+        entries
+            .into_iter()
+            .try_for_each(|entry| self.append(entry))
+            .expect("raft leaves no gaps");
+    }
+
+    fn append(&mut self, entry: Entry) -> Result<(), String> {
+        if entry.index > self.last_index() + 1 {
+            return Err(format!(
+                "entry {} follows entry {}",
+                entry.index,
+                self.last_index()
+            ));
+        }
+        if entry.index > self.base.0 {
+            self.entries
+                .truncate((entry.index - self.base.0 - 1) as usize);
+            self.entries.push_back(entry);
+        }
+        Ok(())
+    }
+}
+
+impl RaftLog {
+    /// Makes a blank log. It has a Raft id of its own: a node that has lost its log and voted as its
+    /// old self could elect a leader that lacks committed entries.
+    pub async fn format(disk: Rc<dyn Disk>, directory: &DataDir) -> Result<(), OpenError> {
+        let (high, low) = ringlane_runtime::random_id().as_u64_pair();
+        let state = RaftWriteT {
+            member: (high ^ low).max(1),
+            ..RaftWriteT::default()
+        };
+        LogFiles::create(disk, &directory.controller(), &state).await?;
+        Ok(())
+    }
+
+    /// Renames the log and its copy, which makes way for a blank one.
+    pub async fn set_aside(disk: &dyn Disk, directory: &DataDir) -> io::Result<()> {
+        let extension = format!("damaged-{}", wall_ms());
+        // The primary goes first, since the copy may be all that shows it to be damaged.
+        for path in [directory.controller(), directory.metadata_copy()] {
+            if disk.list(&path).is_ok() {
+                disk.rename(&path, &path.with_extension(&extension)).await?;
+                disk.sync_dir(&directory.0).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// `empty` gives the node's id and start-up settings. A copy that is missing, damaged or behind
+    /// is made anew.
+    pub async fn open(
+        disk: Rc<dyn Disk>,
+        directory: &DataDir,
+        empty: Image,
+    ) -> Result<Self, OpenError> {
+        let (path, copy_path) = (directory.controller(), directory.metadata_copy());
+        let (contents, primary) = recover(disk.clone(), &path, empty.clone()).await?;
+        let copy = match recover(disk.clone(), &copy_path, empty).await {
+            Ok((copied, files)) => {
+                contents.check_against(&copied, &path)?;
+                (copied.position() == contents.position()).then_some(files)
+            }
+            Err(OpenError::Io(error)) if is_passing(&error) => return Err(error.into()),
+            Err(problem) => {
+                if disk.list(&copy_path).is_ok() {
+                    tracing::warn!(%problem, "making the metadata log's copy anew");
+                }
+                None
+            }
+        };
+        let log = Self {
+            contents: Rc::new(RefCell::new(contents)),
+            primary: Rc::new(primary),
+            copy: Rc::default(),
+            saving: Rc::default(),
+        };
+        let contents = log.contents.clone();
+        log.primary
+            .start(log.image().settings.scrub_interval(), async move || {
+                contents.borrow_mut().compact()
+            });
+        log.primary.journal.seal().await;
+        match copy {
+            Some(files) => log.adopt_copy(files),
+            None => match log.make_copy(&disk, &copy_path).await {
+                // A node must start on a full disk, so that topics can be deleted.
+                Err(OpenError::Io(error)) if is_passing(&error) => {
+                    tracing::warn!(%error, "the metadata log gets its copy once there is room");
+                    let log = log.clone();
+                    spawn(async move { log.make_copy_later(&disk, &copy_path).await });
+                }
+                made => made?,
+            },
+        }
+        Ok(log)
+    }
+
+    /// Reads the copy if the primary is damaged, and fails as damaged if that is of no use either.
+    pub async fn read_stored(directory: &DataDir, empty: Image) -> Result<StoredLog, OpenError> {
+        let (path, copy_path) = (directory.controller(), directory.metadata_copy());
+        let copy = recover(Rc::new(ReadOnlyDisk), &copy_path, empty.clone()).await;
+        let primary = async {
+            let (contents, _) = recover(Rc::new(ReadOnlyDisk), &path, empty).await?;
+            if let Ok((copied, _)) = &copy {
+                contents.check_against(copied, &path)?;
+            }
+            let image = contents.latest_image();
+            Ok(contents.stored(image.map_err(|it| OpenError::damaged(&path, it))?))
+        };
+        match primary.await {
+            Err(OpenError::Damaged { path, problem }) => {
+                let copied = match copy {
+                    Ok((it, _)) => it.current_image().map(|image| it.stored(image)),
+                    Err(damage @ OpenError::Damaged { .. }) => Err(damage.to_string()),
+                    Err(other) => return Err(other),
+                };
+                let useless = |why| format!("{problem}. Its copy is of no use: {why}");
+                let copied = copied.map_err(|why| OpenError::damaged(&path, useless(why)))?;
+                Ok(StoredLog {
+                    damage: Some(OpenError::Damaged { path, problem }),
+                    ..copied
+                })
+            }
+            read => read,
+        }
+    }
+
+    /// Replaces a stopped node's log with `image`, and makes the node the only voter. One rename, of the
+    /// primary's checkpoint, takes it from the old log to the new.
+    pub async fn refound(
+        disk: Rc<dyn Disk>,
+        directory: &DataDir,
+        image: &Image,
+    ) -> Result<(), OpenError> {
+        let empty = Image::empty(image.node_id, Default::default());
+        let log = Self::open(disk, directory, empty).await?;
+        let snapshot = RaftSnapshotT {
+            term: refounded_term(log.contents.borrow().hard_state.term, wall_ms()),
+            index: image.index,
+            voters: vec![log.member()],
+            learners: Vec::new(),
+            data: image.encoded(),
+        };
+        let hard_state = HardState {
+            term: snapshot.term,
+            commit: snapshot.index,
+            ..HardState::default()
+        };
+        let installed = log.install(snapshot, Some(&hard_state), Vec::new()).await;
+        installed.map_err(OpenError::Refused)
+    }
+
+    async fn make_copy(&self, disk: &Rc<dyn Disk>, path: &Path) -> Result<(), OpenError> {
+        let _no_writes = self.saving.enter().await;
+        let state = self.contents.borrow().state();
+        self.adopt_copy(LogFiles::create(disk.clone(), path, &state).await?);
+        Ok(())
+    }
+
+    async fn make_copy_later(&self, disk: &Rc<dyn Disk>, path: &Path) {
+        while self.copy.get().is_none() {
+            sleep(ROOM_CHECK_INTERVAL).await;
+            if disk.free_bytes().is_ok_and(|free| free >= ROOM_FOR_COPY) {
+                match self.make_copy(disk, path).await {
+                    Ok(()) => tracing::info!("the metadata log has its copy"),
+                    Err(OpenError::Io(error)) => survive(error).await,
+                    Err(damage) => halt(&damage),
+                }
+            }
+        }
+    }
+
+    fn adopt_copy(&self, files: LogFiles) {
+        let (files, log) = (Rc::new(files), self.clone());
+        files.start(self.image().settings.scrub_interval(), async move || {
+            log.saved_state().await
+        });
+        assert!(self.copy.set(files).is_ok(), "the log has one copy");
+    }
+
+    /// The whole log, with nothing that the primary lacks.
+    async fn saved_state(&self) -> RaftWriteT {
+        let _no_writes = self.saving.enter().await;
+        self.contents.borrow().state()
+    }
+
+    /// As [`Self::save`], after replacing the whole log.
+    pub async fn install(
+        &self,
+        snapshot: RaftSnapshotT,
+        hard_state: Option<&HardState>,
+        entries: Vec<Entry>,
+    ) -> Result<(), String> {
+        let saving = self.saving.enter().await;
+        self.contents.borrow_mut().restore(snapshot)?;
+        self.contents.borrow_mut().take_on(hard_state, entries);
+        let compact = async || self.contents.borrow_mut().compact();
+        self.primary.checkpoint(compact).await;
+        drop(saving);
+        if let Some(copy) = self.copy.get() {
+            copy.checkpoint(async || self.saved_state().await).await;
+        }
+        Ok(())
+    }
+
+    /// Returns once they are durable. Calls must not overlap.
+    pub async fn save(&self, hard_state: Option<&HardState>, entries: Vec<Entry>) {
+        let saving = self.saving.enter().await;
+        let stored = entries.iter().map(pack_entry).collect();
+        self.contents.borrow_mut().take_on(hard_state, entries);
+        let write = self.contents.borrow().write(None, stored);
+        let bytes = to_bytes(|builder| write.pack(builder));
+        self.primary.commit(&bytes).await;
+        drop(saving);
+        // Logs are deleted on the strength of this write, so damage to it must never pass for a torn one.
+        let copy = async {
+            if let Some(copy) = self.copy.get() {
+                copy.commit(&bytes).await;
+                copy.journal.seal().await;
+            }
+        };
+        futures::join!(self.primary.journal.seal(), copy);
+    }
+
+    pub fn image(&self) -> Arc<Image> {
+        self.contents.borrow().image.clone()
+    }
+
+    pub fn set_image(&self, image: Arc<Image>) {
+        let contents = &mut *self.contents.borrow_mut();
+        contents.hard_state.commit = contents.hard_state.commit.max(image.index);
+        contents.image = image;
+    }
+
+    pub fn member(&self) -> u64 {
+        self.contents.borrow().member
+    }
+
+    pub fn roles(&self) -> ConfState {
+        self.contents.borrow().roles.clone()
+    }
+
+    pub fn set_roles(&self, roles: ConfState) {
+        let contents = &mut *self.contents.borrow_mut();
+        let is_member = |id: &u64| roles.voters.contains(id) || roles.learners.contains(id);
+        contents.acknowledged.retain(|member, _| is_member(member));
+        contents.roles = roles;
+    }
+
+    pub fn acknowledgements(&self) -> Vec<AcknowledgementT> {
+        self.contents.borrow().acknowledgements()
+    }
+
+    pub fn acknowledgement_of(&self, member: u64) -> Option<AcknowledgementT> {
+        let index = *self.contents.borrow().acknowledged.get(&member)?;
+        Some(AcknowledgementT { member, index })
+    }
+
+    /// True if that is news. It becomes durable with the next write.
+    pub fn note_acknowledgement(
+        &self,
+        AcknowledgementT { member, index }: AcknowledgementT,
+    ) -> bool {
+        let acknowledged = &mut self.contents.borrow_mut().acknowledged;
+        let is_news = index > acknowledged.get(&member).copied().unwrap_or(0);
+        if is_news {
+            acknowledged.insert(member, index);
+        }
+        is_news
+    }
+}
+
+impl raft::Storage for RaftLog {
+    fn initial_state(&self) -> raft::Result<RaftState> {
+        Ok(RaftState::new(
+            self.contents.borrow().hard_state.clone(),
+            self.roles(),
+        ))
+    }
+
+    fn entries(
+        &self,
+        low: u64,
+        high: u64,
+        max_bytes: impl Into<Option<u64>>,
+        _: GetEntriesContext,
+    ) -> raft::Result<Vec<Entry>> {
+        let contents = self.contents.borrow();
+        let start = low
+            .checked_sub(contents.base.0 + 1)
+            .ok_or(StorageError::Compacted)? as usize;
+        let mut entries = contents
+            .entries
+            .range(start..start + (high - low) as usize)
+            .cloned()
+            .collect();
+        raft::util::limit_size(&mut entries, max_bytes.into());
+        Ok(entries)
+    }
+
+    fn term(&self, index: u64) -> raft::Result<u64> {
+        Ok(self.contents.borrow().term(index)?)
+    }
+
+    fn first_index(&self) -> raft::Result<u64> {
+        Ok(self.contents.borrow().base.0 + 1)
+    }
+
+    fn last_index(&self) -> raft::Result<u64> {
+        Ok(self.contents.borrow().last_index())
+    }
+
+    fn snapshot(&self, _request_index: u64, _to: u64) -> raft::Result<Snapshot> {
+        Ok(unpack_snapshot(self.contents.borrow().snapshot()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+    use crate::controller::decide::founding_of;
+    use ringlane_metadata::encode_changes;
+    use ringlane_runtime::sim::{self, SimDisk};
+    use ringlane_schema::cluster::{ChangeT, ProducerIdsT};
+
+    fn directory() -> DataDir {
+        DataDir("/".into())
+    }
+
+    fn empty() -> Image {
+        Image::empty(1, Default::default())
+    }
+
+    /// Writes for ever, and sets `saved` to each index that a write has returned for.
+    async fn write(disk: Rc<dyn Disk>, saved: Rc<Cell<Option<u64>>>, least: u64) {
+        let log = RaftLog::open(disk, &directory(), empty()).await.unwrap();
+        let [_, term, _, _, last_index] = log.contents.borrow().position();
+        assert!(last_index >= least);
+        saved.set(Some(last_index));
+        let hard_state = HardState {
+            term: term + 1,
+            ..HardState::default()
+        };
+        for index in last_index + 1.. {
+            let (term, end) = (hard_state.term, index as i64);
+            let data = encode_changes(vec![ChangeT::ProducerIds(Box::new(ProducerIdsT { end }))]);
+            if fastrand::u16(..400) == 0 {
+                let snapshot = RaftSnapshotT {
+                    term,
+                    index,
+                    data,
+                    ..RaftSnapshotT::default()
+                };
+                log.install(snapshot, None, Vec::new()).await.unwrap();
+            } else {
+                let entry = RaftEntryT {
+                    term,
+                    index,
+                    data,
+                    changes_role: false,
+                };
+                log.save(Some(&hard_state), vec![unpack_entry(entry)]).await;
+                let mut image = log.contents.borrow().latest_image().unwrap();
+                image.index = index;
+                log.set_image(Arc::new(image));
+            }
+            saved.set(Some(index));
+        }
+    }
+
+    #[test]
+    fn after_any_crash_the_log_opens_and_its_copy_has_every_write_that_returned() {
+        for seed in 0..4 {
+            sim::run(seed, async {
+                let (disk, mut least) = (SimDisk::new(SimDisk::ENDLESS), 0);
+                let shared: Rc<dyn Disk> = Rc::new(disk.clone());
+                RaftLog::format(shared.clone(), &directory()).await.unwrap();
+                for _ in 0..60 {
+                    let saved = Rc::new(Cell::new(None));
+                    let process = sim::start_process(write(shared.clone(), saved.clone(), least));
+                    sleep(Duration::from_micros(fastrand::u64(..300_000))).await;
+                    sim::kill(process);
+                    disk.process_killed();
+                    if fastrand::bool() {
+                        disk.power_cut();
+                    }
+                    // A start that is cut short may have been making the copy anew.
+                    let Some(saved) = saved.get() else { continue };
+                    let path = directory().metadata_copy();
+                    let (copy, _) = recover(shared.clone(), &path, empty()).await.unwrap();
+                    assert!(copy.latest_image().unwrap().producer_ids_end >= saved as i64);
+                    least = saved;
+                }
+                assert!(least > 1000, "the journals have not been used again");
+            });
+        }
+    }
+
+    #[test]
+    fn a_refounding_that_is_cut_short_leaves_the_old_log_or_the_new() {
+        const INDEX: u64 = 1 << 40;
+        let outcomes = Rc::new(RefCell::new([0; 2]));
+        for seed in 0..200 {
+            let outcomes = outcomes.clone();
+            sim::run(seed, async move {
+                let disk = SimDisk::new(SimDisk::ENDLESS);
+                let shared: Rc<dyn Disk> = Rc::new(disk.clone());
+                RaftLog::format(shared.clone(), &directory()).await.unwrap();
+                let cut_short = async |process, micros| {
+                    sleep(Duration::from_micros(micros)).await;
+                    sim::kill(process);
+                    disk.process_killed();
+                    disk.power_cut();
+                };
+                let saved = Rc::new(Cell::new(None));
+                let writing = write(shared.clone(), saved.clone(), 0);
+                cut_short(sim::start_process(writing), 300_000).await;
+
+                let (own, mut image) = (shared.clone(), empty());
+                image.index = INDEX;
+                let refounding = async move {
+                    RaftLog::refound(own, &directory(), &image).await.unwrap();
+                };
+                let micros = fastrand::u64(..300_000) >> fastrand::u8(..6);
+                cut_short(sim::start_process(refounding), micros).await;
+
+                let log = RaftLog::open(shared, &directory(), empty()).await.unwrap();
+                let [member, term, _, last_term, last_index] = log.contents.borrow().position();
+                let is_new = last_index == INDEX;
+                assert!(last_index >= saved.get().unwrap_or(0));
+                assert_eq!(log.roles().voters == [member], is_new);
+                assert_eq!([term, last_term].map(|it| founding_of(it) > 0), [is_new; 2]);
+                outcomes.borrow_mut()[usize::from(is_new)] += 1;
+            });
+        }
+        assert!(
+            outcomes.borrow().iter().all(|&count| count > 10),
+            "{outcomes:?}"
+        );
+    }
+}

@@ -1,0 +1,13 @@
+//! The broker: its shards, its controller, its listeners, and the work on a stopped node's data.
+
+mod admin;
+mod controller;
+#[cfg(any(test, feature = "fuzz"))]
+#[path = "../../tests/fuzz/targets/mod.rs"]
+pub mod fuzz;
+pub mod node;
+pub mod offline;
+mod partition;
+mod peer;
+mod server;
+mod shard;

@@ -1,0 +1,42 @@
+//! Decides whether the other nodes may have moved on without this one.
+
+use std::collections::BTreeMap;
+
+use crate::controller::Health;
+use crate::shard::Connectivity;
+use ringlane_metadata::Image;
+use ringlane_schema::cluster::Standing;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PeerState {
+    Answering {
+        has_controller: bool,
+    },
+    /// It has closed its connection, and its ports refuse new ones.
+    Down,
+    /// It may be down, or out of this node's reach.
+    Silent,
+}
+
+pub fn judge(image: &Image, health: Health, peers: &BTreeMap<i32, PeerState>) -> Connectivity {
+    if (image.brokers.get(&image.node_id)).is_some_and(|own| own.standing == Standing::Fenced) {
+        return Connectivity::Fenced;
+    }
+    // Its images keep coming, from the controller or from a node that has one.
+    let is_informed = health.has_controller && !health.is_disk_stalled
+        || (peers.values()).any(|&it| {
+            it == PeerState::Answering {
+                has_controller: true,
+            }
+        });
+    let is_silent = |node: &i32| peers.get(node) == Some(&PeerState::Silent);
+    let voters = || image.brokers.values().filter(|it| it.is_voter);
+    if is_informed || 2 * voters().filter(|it| is_silent(&it.id)).count() <= voters().count() {
+        return Connectivity::Informed;
+    }
+    let is_answering = |state: &PeerState| matches!(state, PeerState::Answering { .. });
+    let lost = peers.iter().filter(|(_, state)| !is_answering(state));
+    Connectivity::CutOff {
+        from: lost.map(|(&node, _)| node).collect(),
+    }
+}

@@ -1,0 +1,275 @@
+//! A node from start to stop: it recovers, registers, serves, and hands over.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use futures::lock::Mutex;
+
+use super::cluster_port::ClusterPort;
+use super::origin::Origin;
+use super::platform::Platform;
+use super::resources::Resources;
+use super::{Failure, disk_usage, health, identity, membership, peer_port, protection, threads};
+use crate::controller::{ControllerLink, Ending, Event};
+use crate::peer::{Credentials, Peers, Socket};
+use crate::server::{Commons, Incoming};
+use crate::shard::{Message, Node};
+use ringlane_common::config::Overrides;
+use ringlane_common::security::User;
+use ringlane_metadata::{Broker, Endpoint, Image};
+use ringlane_runtime::{Inbox, Postbox, inbox, race, sleep, spawn, timeout};
+use ringlane_schema::cluster::VersionRangeT;
+use ringlane_storage::DataDir;
+use ringlane_storage::Producers;
+
+/// Everything acknowledged is durable already, so a shard that cannot finish is not waited for.
+const STOP_PATIENCE: Duration = Duration::from_secs(3);
+/// For the acknowledgements of the last flush to reach their sockets.
+const LAST_WORDS: Duration = Duration::from_millis(30);
+
+pub struct Plan {
+    pub directory: DataDir,
+    pub node_id: Option<i32>,
+    pub listeners: Vec<ringlane_common::config::ListenerSpec>,
+    pub endpoints: Vec<Endpoint>,
+    /// Empty if it does not listen for other nodes.
+    pub peer_address: String,
+    /// `None` too in a simulation, whose network has no secrets.
+    pub cluster_port: Option<ClusterPort>,
+    /// `None` where `cluster_port` is.
+    pub origin: Option<Origin>,
+    pub voters: BTreeMap<i32, String>,
+    pub overrides: Overrides,
+    pub first_user: Option<User>,
+    pub resources: Resources,
+}
+
+impl Plan {
+    pub(super) fn is_on_copy(&self) -> bool {
+        self.origin.as_ref().is_some_and(|origin| origin.is_copy)
+    }
+}
+
+/// What every thread starts from.
+pub(super) struct Ground {
+    pub plan: Plan,
+    pub platform: Arc<dyn Platform>,
+    pub shards: Vec<Postbox<Message>>,
+    pub controller: ControllerLink,
+    pub disks: Arc<health::Disks>,
+}
+
+pub struct Life {
+    ground: Arc<Ground>,
+    inboxes: Vec<Inbox<Message>>,
+    events: Inbox<Event>,
+    callers: Inbox<Box<dyn Socket>>,
+}
+
+impl Life {
+    /// Also returns where other nodes' connections are to be handed in.
+    pub fn new(plan: Plan, platform: Arc<dyn Platform>) -> (Self, Postbox<Box<dyn Socket>>) {
+        let (shards, inboxes) = plan.resources.cpus.iter().map(|_| inbox()).unzip();
+        let ((controller, events), (port, callers)) = (ControllerLink::new(), inbox());
+        (
+            Self {
+                ground: Arc::new(Ground {
+                    disks: Arc::new(health::Disks::new(plan.resources.cpus.len())),
+                    plan,
+                    platform,
+                    shards,
+                    controller,
+                }),
+                inboxes,
+                events,
+                callers,
+            },
+            port,
+        )
+    }
+
+    pub fn shards(&self) -> Vec<Postbox<Message>> {
+        self.ground.shards.clone()
+    }
+
+    pub fn controller(&self) -> ControllerLink {
+        self.ground.controller.clone()
+    }
+
+    /// `on_ready` is given where each shard takes its clients.
+    pub async fn live(
+        self,
+        stop: Inbox<()>,
+        on_ready: impl FnOnce(&Image, Vec<Postbox<Incoming>>),
+    ) -> Result<(), Failure> {
+        let (end, endings) = inbox();
+        let interrupted = async || {
+            let stopped = async {
+                stop.next().await;
+                None
+            };
+            race(stopped, endings.next()).await
+        };
+        // Recovery can be cut short at any moment. The sender outlives a start that fails.
+        let started = race(
+            async { Ok(self.start(end.clone(), on_ready).await) },
+            async { Err(interrupted().await) },
+        );
+        let ending = match started.await {
+            Ok(node) => {
+                let (node, ending) = (node?, interrupted().await);
+                if ending.is_none() {
+                    membership::hand_over(&node).await;
+                }
+                timeout(
+                    STOP_PATIENCE,
+                    join_all(node.shards.iter().map(|shard| shard.ask(Message::Stop))),
+                )
+                .await;
+                sleep(LAST_WORDS).await;
+                ending
+            }
+            Err(ending) => ending,
+        };
+        match ending {
+            Some(Ending::Refused(reason)) => return Err(reason.into()),
+            Some(Ending::Retired) => {
+                tracing::info!("stopped, since this node has been retired from the cluster")
+            }
+            None => tracing::info!("stopped"),
+        }
+        Ok(())
+    }
+
+    async fn start(
+        self,
+        end: Postbox<Ending>,
+        on_ready: impl FnOnce(&Image, Vec<Postbox<Incoming>>),
+    ) -> Result<Arc<Node>, Failure> {
+        let Self {
+            ground,
+            inboxes,
+            events,
+            callers,
+        } = self;
+        let Ground {
+            plan,
+            platform,
+            shards,
+            controller,
+            disks,
+        } = &*ground;
+        let (disk, memory) = (platform.disk()?, plan.resources.memory);
+        let manifest = identity::establish(&disk, &plan.directory, plan.node_id).await?;
+        let own = Credentials::new(manifest.node_id, &manifest.cluster_id, manifest.format());
+        let peers = Arc::new(Peers::new(own, plan.voters.clone(), platform.network()));
+
+        // The controller's thread writes it too, when the cluster version rises.
+        let stored = Arc::new(Mutex::new(manifest));
+
+        let image = threads::start_controller(&ground, &peers, stored.clone(), events, end).await?;
+        if plan.peer_address.is_empty() && image.brokers.len() > 1 {
+            return Err(format!(
+                "{} belongs to a cluster of {} nodes: give --cluster-listen and --voters",
+                plan.directory.0.display(),
+                image.brokers.len()
+            )
+            .into());
+        }
+        spawn(peer_port::admit_forever(
+            callers,
+            peers.clone(),
+            controller.clone(),
+            shards.clone(),
+        ));
+        let manifest = {
+            let mut stored = stored.lock().await;
+            *stored = plan
+                .directory
+                .arrange_shards::<Producers>(
+                    &disk,
+                    stored.clone(),
+                    shards.len() as u32,
+                    plan.resources.store,
+                )
+                .await?;
+            stored.clone()
+        };
+        let recovered = threads::recover_shards(&ground, &manifest, inboxes).await?;
+
+        let broker = Broker {
+            id: manifest.node_id,
+            directory: manifest.directory_id.into(),
+            endpoints: plan.endpoints.clone(),
+            rack: image.settings.broker_rack.clone(),
+            max_replicas: memory.replicas().try_into().unwrap_or(u32::MAX),
+            peer_address: plan.peer_address.clone(),
+            shards: shards.len() as u32,
+            is_voter: plan.voters.is_empty() || plan.voters.contains_key(&manifest.node_id),
+            versions: Some(VersionRangeT::OWN),
+            ..Broker::default()
+        };
+        // A copy may lack records that were acknowledged after it was made.
+        let is_in_doubt = plan.is_on_copy() || recovered.iter().any(|shard| shard.is_in_doubt);
+        let logs = recovered.iter().flat_map(|shard| shard.logs.clone());
+        let exposure = plan.cluster_port.as_ref().map(|port| port.exposure.clone());
+        let (session, image) = membership::register(
+            controller,
+            broker,
+            logs.collect(),
+            is_in_doubt,
+            exposure,
+            &image,
+        )
+        .await?;
+        plan.origin.iter().for_each(Origin::record);
+        if manifest.cluster_id.is_empty() {
+            let mut stored = stored.lock().await;
+            stored.cluster_id = image.cluster_id.to_string();
+            plan.directory.write_manifest(&*disk, &stored).await?;
+        }
+
+        let node = Arc::new(Node {
+            session,
+            data_dir: plan.directory.0.clone(),
+            memory,
+            shards: shards.clone(),
+            controller: controller.clone(),
+            peers,
+            leader_throttle: Default::default(),
+            follower_throttle: Default::default(),
+        });
+        let commons = Commons::new(
+            memory,
+            image.settings.max_incremental_fetch_session_cache_slots as usize,
+            &plan.listeners,
+        );
+        let doors = join_all(
+            recovered
+                .into_iter()
+                .map(|shard| shard.start(node.clone(), image.clone(), commons.clone())),
+        )
+        .await;
+        let doors = doors.into_iter().collect::<Result<_, _>>()?;
+        health::start(&node, disks.clone());
+        spawn(disk_usage::report_forever(node.clone()));
+        if let Some(interval) = image.settings.scrub_interval() {
+            spawn(identity::rewrite_forever(
+                disk.clone(),
+                plan.directory.clone(),
+                stored,
+                interval,
+            ));
+        }
+        if let Some(user) = &plan.first_user {
+            protection::add_first_user(controller, user).await;
+        }
+        on_ready(
+            &*controller.until(|image| image.is_live(image.node_id)).await,
+            doors,
+        );
+        Ok(node)
+    }
+}

@@ -1,0 +1,180 @@
+//! One broker process: claims its ports and its directory, and lives until it is told to stop.
+//!
+//! The controller and each shard have a thread. One more accepts connections and answers HTTP.
+
+mod claims;
+mod cluster_address;
+mod cluster_port;
+mod disk_usage;
+mod health;
+mod identity;
+mod life;
+mod membership;
+mod origin;
+mod peer_port;
+mod platform;
+mod protection;
+mod resources;
+#[cfg(test)]
+mod simulation;
+mod threads;
+
+use std::net::TcpListener;
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+
+pub use claims::take_lock;
+
+use crate::admin::{Admin, AdminOptions, Phase};
+use crate::peer;
+use crate::server::Doorway;
+use cluster_port::ClusterPort;
+use life::{Life, Plan};
+use origin::Origin;
+use platform::Machine;
+use protection::Protection;
+use resources::Resources;
+use ringlane_common::config::Startup;
+use ringlane_runtime::{Inbox, Listener, inbox, race, spawn};
+
+pub type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// Serves until `stop` has a message. It runs on an executor thread, which it keeps for its listeners.
+pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
+    let resources = Resources::plan(&startup)?;
+    let settings = startup.settings();
+    let protection = Protection::load(&startup, &settings)?;
+    let (directory, lock) = claims::lock_directory(&startup.data_dir)?;
+    if directory.unfenced().try_exists()? {
+        return Err(
+            "`ringlane repair` was cut short while it ended transactions: run it again".into(),
+        );
+    }
+    let listeners: Vec<TcpListener> = startup
+        .listeners
+        .iter()
+        .map(|spec| claims::bind(&spec.bind, "--listen"))
+        .collect::<Result<_, _>>()?;
+    let admin_listener = claims::bind(&startup.admin_listen, "--admin-listen")?;
+    let bound = async { Some(cluster_address::bind(&startup, &listeners).await) };
+    let Some(peer_listener) = race(bound, async { stop.next().await.and(None) })
+        .await
+        .transpose()?
+    else {
+        tracing::info!("stopped");
+        return Ok(());
+    };
+    let peer_address = (peer_listener.as_ref())
+        .map(|bound| cluster_address::advertised(&startup, bound))
+        .transpose()?;
+    protection::warn_of_open_ports(&startup, &settings, &listeners, &admin_listener);
+    let cluster_port = peer_listener
+        .as_ref()
+        .map(|bound| {
+            ClusterPort::open(
+                &startup,
+                &listeners,
+                bound,
+                protection.peers.clone(),
+                directory.clone(),
+            )
+        })
+        .transpose()?;
+    let endpoints = startup
+        .listeners
+        .iter()
+        .zip(&listeners)
+        .map(|(spec, bound)| claims::advertised(spec, bound, peer_address.as_ref()))
+        .collect::<Result<_, _>>()?;
+    let kafka_listeners = protection::kafka_listeners(&startup, &listeners)?;
+    let plan = Plan {
+        node_id: startup.node_id,
+        peer_address: peer_address.map_or_else(String::new, |address| address.to_string()),
+        origin: (cluster_port.as_ref())
+            .map(|_| Origin::read(&directory))
+            .transpose()?,
+        cluster_port,
+        voters: startup
+            .voters
+            .iter()
+            .map(|(&node, address)| (node, address.to_string()))
+            .collect(),
+        overrides: startup.overrides,
+        first_user: protection.first_user,
+        directory: directory.clone(),
+        listeners: startup.listeners,
+        endpoints,
+        resources: resources.clone(),
+    };
+    let (life, callers) = Life::new(
+        plan,
+        Arc::new(Machine {
+            data_dir: directory.0.clone(),
+            lock,
+            guard: protection.peers.clone(),
+        }),
+    );
+
+    let admin = Admin::new(
+        AdminOptions {
+            address: startup.admin_listen,
+            node_id: startup.node_id.unwrap_or(1),
+            metrics_need_login: settings.admin_metrics_login_enable,
+            tls: protection.tls,
+            cluster_port: protection.peers.clone(),
+        },
+        life.shards(),
+        life.controller(),
+        protection.admin,
+        kafka_listeners,
+    );
+    let admin_address = admin_listener.local_addr()?;
+    spawn(admin.clone().serve(Listener::new(admin_listener)?));
+    if let Some(listener) = peer_listener {
+        spawn(peer::accept_forever(
+            Listener::new(listener)?,
+            protection.peers,
+            move |socket| callers.send(socket),
+        ));
+    }
+    let addresses: Vec<_> = listeners
+        .iter()
+        .map(|listener| Ok(listener.local_addr()?.to_string()))
+        .collect::<Result<_, Failure>>()?;
+    let listeners: Vec<_> = listeners
+        .into_iter()
+        .map(Listener::new)
+        .collect::<Result<_, _>>()?;
+
+    let (stopping, stopped) = inbox();
+    let readiness = admin.clone();
+    spawn(async move {
+        stop.next().await;
+        readiness.phase.set(Phase::Stopping);
+        stopping.send(());
+    });
+    life.live(stopped, |image, arrivals| {
+        let doorway = Doorway::new(arrivals, resources.connections);
+        for (place, (listener, entrance)) in
+            listeners.into_iter().zip(protection.entrances).enumerate()
+        {
+            spawn(doorway.clone().accept_forever(place, listener, entrance));
+        }
+        if admin.phase.get() == Phase::Starting {
+            admin.phase.set(Phase::Serving);
+        }
+        tracing::info!(
+            listen = %addresses.join(","),
+            admin = %admin_address,
+            node = image.node_id,
+            cluster = %image.cluster_id,
+            cluster_version = %image.version(),
+            shards = resources.cpus.len(),
+            memory = %ByteSize(resources.memory.total as u64),
+            data = ?directory.0,
+            "ready"
+        );
+    })
+    .await
+}

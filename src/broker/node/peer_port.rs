@@ -1,0 +1,90 @@
+//! Greets the connections of other nodes, and hands each to the thread that it is for.
+
+use std::cell::RefCell;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::health::answer_probes;
+use crate::controller::ControllerLink;
+use crate::peer::{Peers, Socket};
+use crate::shard::Message;
+use ringlane_runtime::{Budget, Inbox, Postbox, now, race, sleep, spawn};
+use ringlane_schema::peer::Lane;
+
+/// Connections that have yet to say who they are. Silent ones give way, so that they shut nobody out.
+const MAX_UNGREETED: usize = 32;
+const GRACE: Duration = Duration::from_millis(50);
+/// A refused node keeps calling, so its refusal is logged only this often.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+const MAX_REASONS_LOGGED: usize = 16;
+
+#[derive(Default)]
+struct Refusals(RefCell<Vec<(String, Instant)>>);
+
+impl Refusals {
+    fn log(&self, from: &str, reason: String) {
+        let recent = &mut *self.0.borrow_mut();
+        recent.retain(|(_, at)| now() - *at < LOG_INTERVAL);
+        if recent.len() < MAX_REASONS_LOGGED && recent.iter().all(|(logged, _)| *logged != reason) {
+            tracing::warn!(from, "refused a connection to the cluster port: {reason:?}");
+            recent.push((reason, now()));
+        }
+    }
+}
+
+pub async fn admit_forever(
+    sockets: Inbox<Box<dyn Socket>>,
+    peers: Arc<Peers>,
+    controller: ControllerLink,
+    shards: Vec<Postbox<Message>>,
+) {
+    let (shards, refusals, places) = (
+        Rc::new(shards),
+        Rc::new(Refusals::default()),
+        Budget::new(MAX_UNGREETED),
+    );
+    while let Some(socket) = sockets.next().await {
+        let place = places.reserve(1).await;
+        let (peers, controller, shards, refusals) = (
+            peers.clone(),
+            controller.clone(),
+            shards.clone(),
+            refusals.clone(),
+        );
+        spawn(async move {
+            let from = socket.origin();
+            let crowded_out = async {
+                loop {
+                    sleep(GRACE).await;
+                    if place.is_wanted() {
+                        return Err(io::Error::other(
+                            "it sent no greeting, and others are waiting",
+                        ));
+                    }
+                }
+            };
+            match race(peers.admit(socket), crowded_out).await {
+                Ok(caller) if caller.hello.lane == Lane::Controller => {
+                    controller.take_caller(caller)
+                }
+                Ok(caller) if caller.hello.lane == Lane::Probes => {
+                    spawn(answer_probes(caller, controller))
+                }
+                Ok(caller) => {
+                    // The caller may know this node from a start with more shards.
+                    if let Some(shard) = shards.get(caller.hello.shard as usize) {
+                        shard.send(Message::Caller(caller));
+                    }
+                }
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        io::ErrorKind::UnexpectedEof | io::ErrorKind::NotConnected
+                    ) => {}
+                Err(error) => refusals.log(&from, error.to_string()),
+            }
+        });
+    }
+}

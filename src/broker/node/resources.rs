@@ -1,0 +1,125 @@
+//! Divides the host's processors, memory and descriptors among the shards.
+
+use bytesize::ByteSize;
+
+use super::Failure;
+use crate::admin;
+use crate::shard::{MIN_SHARD_BYTES, MemoryPlan};
+use ringlane_common::config::Startup;
+use ringlane_runtime::host;
+use ringlane_storage::Limits;
+
+const DEFAULT_SHARD_BYTES: u64 = 512 << 20;
+/// The memory of a shard from which huge pages fit the margin above `--memory`.
+const HUGE_PAGES_FROM: u64 = 256 << 20;
+/// A thread's rings, timers and wake-ups, and its journal and checkpoint files.
+const DESCRIPTORS_PER_THREAD: usize = 24;
+/// A connection between nodes has one descriptor for its thread, and one through which any thread can end it.
+const DESCRIPTORS_PER_PEER_CONNECTION: usize = 2;
+/// Live, refill and throttled, in each direction.
+const CONNECTIONS_PER_SHARD_PAIR: usize = 6;
+/// For calls and repairs, in each direction. One more shard's worth covers the controller and health.
+const CONNECTIONS_PER_SHARD: usize = 4;
+const MIN_CONNECTIONS: usize = 16;
+
+#[derive(Clone)]
+pub struct Resources {
+    /// For each shard, the CPU that it is pinned to.
+    pub cpus: Vec<Option<usize>>,
+    pub memory: MemoryPlan,
+    pub store: Limits,
+    pub connections: usize,
+}
+
+impl Resources {
+    pub fn plan(startup: &Startup) -> Result<Self, Failure> {
+        let cpus = choose_cpus(startup)?;
+        let shards = cpus.len();
+        let total = match startup.memory {
+            Some(total) => total,
+            None => (DEFAULT_SHARD_BYTES * shards as u64).min(host::memory_limit()? / 2),
+        };
+        if total < (MIN_SHARD_BYTES * shards) as u64 {
+            let (total, least) = (ByteSize(total), ByteSize(MIN_SHARD_BYTES as u64));
+            return Err(format!("{total} is too little for {shards} shard(s), which need {least} each: raise --memory or lower --shards").into());
+        }
+        if total < HUGE_PAGES_FROM * shards as u64 {
+            host::do_without_huge_pages();
+        }
+        let memory = MemoryPlan {
+            total: total as usize,
+            shards,
+        };
+
+        let descriptors = host::raise_descriptor_limit();
+        let open_files = (descriptors / 4 / shards).clamp(8, 4096);
+        let taken =
+            DESCRIPTORS_PER_THREAD * (shards + 2) + admin::MAX_CONNECTIONS + open_files * shards;
+        if descriptors < taken + MIN_CONNECTIONS {
+            return Err(format!("the limit of {descriptors} open files is too low for {shards} shard(s): raise it, or lower --shards").into());
+        }
+        let for_peers = descriptors_for_peers(startup, shards, descriptors, descriptors - taken);
+        Ok(Self {
+            cpus,
+            memory,
+            store: Limits::new(memory.cache(), open_files),
+            connections: memory.connections().min(descriptors - taken - for_peers),
+        })
+    }
+}
+
+/// What clients may not take of the `left` descriptors: a quarter of the limit, so that nodes can join
+/// later, or more if the listed voters would need it with as many shards as this node.
+fn descriptors_for_peers(startup: &Startup, shards: usize, limit: usize, left: usize) -> usize {
+    if startup.cluster_listen.is_none() {
+        return 0;
+    }
+    let others = (startup.voters.keys()).filter(|&&node| Some(node) != startup.node_id);
+    let for_each =
+        CONNECTIONS_PER_SHARD_PAIR * shards * shards + CONNECTIONS_PER_SHARD * (shards + 1);
+    let needed = DESCRIPTORS_PER_PEER_CONNECTION * for_each * others.count();
+    let reserved = needed
+        .max(limit / 4)
+        .min(left - MIN_CONNECTIONS.max(left / 4));
+    if reserved < needed {
+        tracing::warn!(
+            limit,
+            reserved,
+            needed,
+            "the limit on open files leaves less for connections to other nodes than they may need: raise it, or lower --shards"
+        );
+    }
+    reserved
+}
+
+fn choose_cpus(startup: &Startup) -> Result<Vec<Option<usize>>, Failure> {
+    let (allowed, usable) = (host::allowed_cpus(), host::usable_cpu_count());
+    if let Some(cpu) = startup
+        .cpus
+        .iter()
+        .flatten()
+        .find(|cpu| !allowed.contains(cpu))
+    {
+        return Err(
+            format!("--cpus names CPU {cpu}, but this process may use only {allowed:?}").into(),
+        );
+    }
+    let available = startup.cpus.as_ref().map_or(usable, Vec::len);
+    let shards = startup.shards.unwrap_or(available);
+    if shards > available {
+        tracing::warn!(
+            shards,
+            cpus = available,
+            "there are more shards than CPUs, so they share them"
+        );
+    }
+    let pinned: &[usize] = match &startup.cpus {
+        Some(chosen) => chosen,
+        // Under a cgroup's quota, other containers would pick the same first CPUs.
+        None if shards > usable || usable < allowed.len() => &[],
+        None => &allowed,
+    };
+    Ok((0..shards)
+        .map(|shard| pinned.get(shard % pinned.len().max(1)).copied())
+        .collect())
+}

@@ -1,0 +1,139 @@
+//! The faults, one after another and overlapping. None takes the last copy of anything.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::cluster::{Cluster, Node};
+use super::sickness::{self, Sickness};
+use super::{clocks, rot};
+use ringlane_runtime::sim::SimDisk;
+use ringlane_runtime::{now, sleep, spawn};
+
+async fn up_to(ms: u64) {
+    // Mostly short, so that one fault meets the recovery from the last.
+    sleep(Duration::from_millis(
+        fastrand::u64(..ms) >> fastrand::u8(..5),
+    ))
+    .await;
+}
+
+pub async fn cut_all_power(cluster: &Rc<Cluster>) {
+    cluster.nodes().for_each(|node| cluster.cut_power(node));
+    for node in cluster.nodes() {
+        up_to(3000).await;
+        cluster.start(node);
+    }
+}
+
+pub async fn rage(cluster: &Rc<Cluster>, length: Duration) {
+    let (end, mut may_damage) = (now() + length, true);
+    while now() < end {
+        let (node, other) = (cluster.any(), cluster.any());
+        let fault = fastrand::u8(..32);
+        tracing::info!(fault, node = node.id, other = other.id, "SIM fault");
+        match fault {
+            0 => cluster.kill(node),
+            1 => cluster.cut_power(node),
+            2 => cluster.stop(node).await,
+            3 => {
+                cluster.cut_power(node);
+                node.shards.set(fastrand::usize(1..=3));
+                cluster.start(node);
+            }
+            4 => cut_all_power(cluster).await,
+            5 => cluster.set_paused(node, true),
+            6 => drop(cluster.net.state().cuts.insert((node.id, other.id))),
+            7 => cluster.nodes().for_each(|other| {
+                cluster
+                    .net
+                    .state()
+                    .cuts
+                    .extend([(node.id, other.id), (other.id, node.id)])
+            }),
+            8 | 9 => cluster.net.state().mishaps = [0.002, 0.02, 0.1][fastrand::usize(..3)],
+            10 => {
+                cluster.heal().await;
+                cluster.kill(node);
+                node.disk.replace(SimDisk::new(SimDisk::ENDLESS));
+                cluster.start(node);
+            }
+            // Damage can lie unnoticed, so a second could meet it in the other copies.
+            11 if std::mem::take(&mut may_damage) => {
+                cluster.heal().await;
+                if fastrand::u8(..4) == 0 {
+                    node.disk.borrow().set_next_read_fails(true);
+                } else {
+                    cluster.kill(node);
+                    damage(node);
+                    cluster.start(node);
+                }
+            }
+            12 | 13 => cluster.net.repair(),
+            14 => cluster.fail_next_write(node),
+            15 => {
+                // Either the broker sees it coming, or another program takes the last byte.
+                let disk = node.disk.borrow();
+                disk.set_capacity(
+                    disk.used_bytes() + [0, 100_000, 9_000_000][fastrand::usize(..3)],
+                );
+            }
+            16 | 25 => sickness::cure_disks(cluster),
+            17 | 18 => clocks::set_wrong(cluster, node),
+            19 | 20 => rot::damage_replicas(cluster),
+            21 => fill_memory(cluster, node),
+            22..=24 => Sickness::any().strike(cluster, node),
+            _ => cluster
+                .nodes()
+                .filter(|_| fastrand::u8(..4) > 0)
+                .for_each(|node| {
+                    cluster.set_paused(node, false);
+                    cluster.start(node);
+                }),
+        }
+        up_to(6000).await;
+    }
+}
+
+/// Takes all of some pools of the node, for a few seconds.
+fn fill_memory(cluster: &Cluster, node: &Node) {
+    cluster.on_shards(node, |shard| {
+        let pools = &shard.pools;
+        let all = [
+            &pools.requests,
+            &pools.inquiries,
+            &pools.relayed,
+            &pools.fetches,
+            &pools.sessions,
+            &pools.queues,
+        ];
+        let chosen = all.into_iter().filter(|_| fastrand::bool());
+        let taken: Vec<_> = chosen.map(|pool| pool.overdraw(pool.capacity())).collect();
+        let release_producers = shard.fill_producer_pool();
+        spawn(async move {
+            up_to(8000).await;
+            drop(taken);
+            release_producers();
+        });
+    });
+}
+
+/// Flips a bit among the used bytes of a journal, a checkpoint or an index.
+fn damage(node: &Node) {
+    let disk = node.disk.borrow();
+    let part = ["shards-", "shards-", ".index"][fastrand::usize(..3)];
+    let files: Vec<_> = disk
+        .files()
+        .into_iter()
+        .filter(|path| path.to_string_lossy().contains(part))
+        .collect();
+    let Some(path) = fastrand::choice(files) else {
+        return;
+    };
+    tracing::info!(node = node.id, ?path, "SIM damage");
+    disk.damage(&path, |bytes| {
+        let used: Vec<usize> = (0..bytes.len()).filter(|&at| bytes[at] != 0).collect();
+        fastrand::choice(used)
+            .into_iter()
+            .for_each(|at| bytes[at] ^= 1);
+    });
+}

@@ -1,0 +1,35 @@
+//! Automatic moves, for which a node that is down counts as gone within a fault's length.
+
+use std::rc::Rc;
+
+use super::client::Client;
+use super::cluster::{Cluster, eventually};
+use ringlane_protocol::messages::*;
+
+const SETTINGS: [(&str, &str); 3] = [
+    ("auto.rebalance.enable", "true"),
+    ("auto.rebalance.interval.ms", "500"),
+    ("auto.rebalance.node.gone.ms", "1000"),
+];
+
+pub async fn turn_on(cluster: &Rc<Cluster>) {
+    let set = |(name, value): (&str, &str)| IncrementalAlterableConfig {
+        name: name.into(),
+        value: Some(value.into()),
+        ..Default::default()
+    };
+    let request = IncrementalAlterConfigsRequest {
+        resources: vec![IncrementalAlterConfigsResource {
+            resource_type: 4,
+            resource_name: String::new(),
+            configs: SETTINGS.map(set).into(),
+        }],
+        validate_only: false,
+    };
+    let client = &mut Client::new(cluster);
+    eventually("automatic moves to be turned on", async || {
+        let response = client.call_any(&request).await?;
+        response.responses[0].error_code.is_ok().then_some(())
+    })
+    .await;
+}

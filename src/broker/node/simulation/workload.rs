@@ -1,0 +1,144 @@
+//! What the workloads share.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::client::Client;
+use super::clocks::DAY_MS;
+use super::cluster::Cluster;
+use super::history::History;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::{Batch, BatchBuilder, Compression, NO_TIMESTAMP, Producer};
+use ringlane_protocol::messages::*;
+use ringlane_runtime::{sleep, spawn, wall_ms};
+
+pub async fn pause(ms: u64) {
+    sleep(Duration::from_millis(
+        fastrand::u64(..ms) >> fastrand::u8(..4),
+    ))
+    .await;
+}
+
+/// Runs `step` over and over until the end, and once more after it, to show that it can.
+pub fn keep_doing<S: 'static>(
+    cluster: &Rc<Cluster>,
+    history: &Rc<History>,
+    mut state: S,
+    step: impl AsyncFn(&mut Client, &History, &mut S) -> Option<()> + 'static,
+) {
+    let (mut client, history) = (Client::new(cluster), history.clone());
+    history.clients.update(|count| count + 1);
+    spawn(async move {
+        loop {
+            let is_last = history.is_ending.get();
+            match step(&mut client, &history, &mut state).await {
+                Some(()) if is_last => break,
+                Some(()) => {}
+                None => client.back_off().await,
+            }
+        }
+        history.clients.update(|count| count - 1);
+    });
+}
+
+pub async fn create_topic(
+    client: &mut Client,
+    name: &str,
+    num_partitions: i32,
+    settings: &[(&str, &str)],
+) {
+    let config = |&(name, value): &(&str, &str)| CreatableTopicConfig {
+        name: name.into(),
+        value: Some(value.into()),
+    };
+    let topics = vec![CreatableTopic {
+        name: name.into(),
+        num_partitions,
+        replication_factor: -1,
+        configs: settings.iter().map(config).collect(),
+        ..Default::default()
+    }];
+    let created = client
+        .call_any(&CreateTopicsRequest {
+            topics,
+            ..Default::default()
+        })
+        .await
+        .unwrap();
+    assert_eq!(
+        (
+            created.topics[0].error_code,
+            created.topics[0].replication_factor
+        ),
+        (ErrorCode::NONE, 3)
+    );
+    if settings.iter().all(|(name, _)| *name != "cleanup.policy") {
+        let uncompacted = &mut client.cluster.rot.borrow_mut().uncompacted_topics;
+        uncompacted.insert(created.topics[0].topic_id);
+    }
+}
+
+pub fn batch(values: &[String], producer: Producer) -> Bytes {
+    let mut builder = BatchBuilder::new(Compression::None);
+    for value in values {
+        builder.push(
+            wall_ms(),
+            None,
+            Some(format!("{value:<width$}", width = fastrand::usize(..1500)).as_bytes()),
+            &[],
+        );
+    }
+    builder.finish(producer)
+}
+
+pub fn dated_batch(value: &str, timestamp: i64, producer: Producer) -> Bytes {
+    let mut builder = BatchBuilder::new(Compression::None);
+    builder.push(timestamp, None, Some(value.as_bytes()), &[]);
+    builder.finish(producer)
+}
+
+/// The present, or as often a timestamp that is late, in the future or missing.
+pub fn odd_timestamp() -> i64 {
+    match fastrand::u8(..12) {
+        0 | 1 => wall_ms() - 8 * DAY_MS,
+        2 => wall_ms() - fastrand::i64(0..20_000),
+        3 => wall_ms() + fastrand::i64(0..10_000),
+        4 => wall_ms() + 365 * DAY_MS,
+        5 => NO_TIMESTAMP,
+        _ => wall_ms(),
+    }
+}
+
+/// Writes one batch as an idempotent producer, as often as it takes. Returns its offset.
+pub async fn append_once(
+    client: &mut Client,
+    (topic, partition): (&str, i32),
+    state: &mut Option<Producer>,
+    make: impl FnOnce(Producer) -> Bytes,
+) -> Option<i64> {
+    if state.is_none() {
+        let request = InitProducerIdRequest {
+            transactional_id: None,
+            ..Default::default()
+        };
+        let response = client.call_any(&request).await?;
+        *state = (response.error_code == ErrorCode::NONE).then_some(Producer {
+            id: response.producer_id,
+            epoch: 0,
+            base_sequence: 0,
+            transactional: false,
+        });
+    }
+    let producer = state.as_mut()?;
+    let bytes = make(*producer);
+    producer.base_sequence += Batch::parse(&bytes).unwrap().header.record_count;
+    loop {
+        match client.produce(topic, partition, -1, bytes.clone()).await {
+            Ok(offset) => return Some(offset),
+            Err(code) => assert!(code.is_retriable(), "{code} for {producer:?} in {topic}"),
+        }
+        client.back_off().await;
+    }
+}

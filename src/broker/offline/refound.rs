@@ -1,0 +1,161 @@
+//! Makes a stopped node the only voter of its cluster, after most voters have lost their disks.
+//!
+//! It changes the manifest's format and the metadata log, each in one step, and no record.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use super::metadata::copy_log;
+use super::repair::sync;
+use super::{Failure, Stopped, limits};
+use crate::controller::{HeldLog, RaftLog, Refounding};
+use crate::shard::{Store, log_end};
+use ringlane_metadata::{Image, Partition};
+use ringlane_protocol::LogKey;
+use ringlane_runtime::wall_ms;
+use ringlane_storage::OpenError;
+
+const REPAIR_FIRST: &str = "run `ringlane repair --no-peers` first";
+
+/// What becomes of one partition.
+#[derive(Debug, Serialize)]
+pub struct Fate {
+    /// Its id, if the metadata log does not have the topic.
+    pub topic: String,
+    pub partition: i32,
+    /// The nodes whose replicas it goes on from. With none, all its records are lost.
+    pub kept_on: Vec<i32>,
+    /// Whether one of those had every committed record, as far as this node's metadata knows.
+    pub was_in_sync: bool,
+    /// Where this node's replica ends, if it has one.
+    pub end_offset: Option<i64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RefoundPlan {
+    pub node: i32,
+    /// Of the last entry of the metadata log. Of two survivors, that with the higher pair knows more.
+    pub metadata_term: u64,
+    pub metadata_index: u64,
+    /// They can come back only with empty directories.
+    pub lost_nodes: Vec<i32>,
+    /// They come back with their data.
+    pub kept_nodes: Vec<i32>,
+    pub partitions: Vec<Fate>,
+    #[serde(skip)]
+    image: Image,
+}
+
+impl Stopped {
+    /// `intact` are other voters that still have their directories.
+    pub async fn plan_refounding(&self, intact: &BTreeSet<i32>) -> Result<RefoundPlan, Failure> {
+        let node = self.manifest.node_id;
+        if let Some(damage) = self
+            .metadata_damage
+            .first()
+            .cloned()
+            .or(self.unfinished_repair())
+        {
+            let (file, problem) = (damage.file.display(), damage.problem);
+            return Err(format!("{file}: {problem}; {REPAIR_FIRST}").into());
+        }
+        let own = self.image.brokers.get(&node);
+        if own.is_none_or(|it| it.directory != self.manifest.directory_id.into()) {
+            return Err(format!(
+                "the metadata log here does not have this directory as node {node}: it is new, or the node was retired. Refound on a node that kept its data"
+            )
+            .into());
+        }
+        if let Some(unknown) = intact
+            .iter()
+            .find(|it| !self.image.brokers.contains_key(*it))
+        {
+            return Err(
+                format!("--intact names node {unknown}, which is not in the cluster").into(),
+            );
+        }
+        let voters = || self.image.brokers.values().filter(|it| it.is_voter);
+        let others_intact = voters().filter(|it| it.id != node && intact.contains(&it.id));
+        if 2 * others_intact.count() > voters().count() {
+            return Err("the --intact voters are a majority, which can elect a controller by itself: start them instead".into());
+        }
+        let held = self.held_logs().await?;
+        let (metadata_term, metadata_index) = self.position;
+        let refounding = Refounding {
+            image: &self.image,
+            last_index: metadata_index,
+            held: &held,
+            intact,
+            now_ms: wall_ms(),
+        };
+        let image = refounding.image();
+        let fate = |after: &Partition| {
+            let (topic, before) = self.placed(after.key()).expect("no partition is added");
+            Fate {
+                topic: topic.into(),
+                partition: after.index,
+                kept_on: after.in_sync.clone(),
+                was_in_sync: after.in_sync.iter().any(|&it| before.is_candidate(it)),
+                end_offset: held.get(&after.key()).map(|log| log.end.offset),
+            }
+        };
+        let partitions = image.topics().flat_map(|topic| &topic.partitions);
+        let unknown = held.iter().filter(|(key, _)| self.placed(**key).is_none());
+        let unknown = unknown.map(|(key, log)| Fate {
+            topic: (self.image.topic_by_id(key.topic_id))
+                .map_or_else(|| key.topic_id.to_string(), |it| it.name.to_string()),
+            partition: key.partition,
+            kept_on: Vec::new(),
+            was_in_sync: false,
+            end_offset: Some(log.end.offset),
+        });
+        let partitions = partitions.map(|it| fate(it)).chain(unknown).collect();
+        let others = self.image.brokers.keys().copied().filter(|&it| it != node);
+        let (lost_nodes, kept_nodes) = others.partition(|&it| refounding.is_lost(it));
+        Ok(RefoundPlan {
+            node,
+            metadata_term,
+            metadata_index,
+            lost_nodes,
+            kept_nodes,
+            partitions,
+            image,
+        })
+    }
+
+    async fn held_logs(&self) -> Result<BTreeMap<LogKey, HeldLog>, Failure> {
+        let mut held = BTreeMap::new();
+        for shard in 0..self.manifest.shards {
+            let store = match Store::open_to_read(&self.place(shard), limits()).await {
+                Err(damage @ OpenError::Damaged { .. }) => {
+                    return Err(format!("{damage}; {REPAIR_FIRST}").into());
+                }
+                opened => opened?,
+            };
+            for log in store.logs() {
+                let (slot, end) = (log.slot(), log_end(&log));
+                held.insert(log.key(), HeldLog { slot, end });
+            }
+        }
+        Ok(held)
+    }
+
+    /// Returns the directory that keeps the earlier metadata log.
+    pub async fn refound(&self, plan: &RefoundPlan) -> Result<PathBuf, Failure> {
+        let (disk, aside) = self.start_writing()?;
+        copy_log(
+            &*disk,
+            &self.directory.controller(),
+            &aside.join("controller"),
+        )
+        .await?;
+        aside.ancestors().take(3).try_for_each(sync)?;
+        let mut manifest = self.manifest.clone();
+        manifest.raise_format(plan.image.version());
+        self.directory.write_manifest(&*disk, &manifest).await?;
+        RaftLog::refound(disk, &self.directory, &plan.image).await?;
+        Ok(aside)
+    }
+}

@@ -1,0 +1,269 @@
+//! Opening a connection: the caller says who it is and whom it wants, and may be refused.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use super::backoff::Backoff;
+use super::{Link, Network, Socket, garbage};
+use ringlane_protocol::ErrorCode;
+use ringlane_runtime::timeout;
+use ringlane_schema::ClusterVersion;
+use ringlane_schema::cluster::{RefusalT, SessionT, VersionRangeT};
+use ringlane_schema::peer::{HeadT, HelloT, Lane};
+
+const GREETING_BYTES: usize = 1024;
+const GREETING_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Credentials {
+    pub node_id: i32,
+    /// Unset until the node has founded or joined a cluster.
+    pub cluster_id: OnceLock<String>,
+    /// The number of the cluster version.
+    version: AtomicU16,
+}
+
+/// This node as the others see it, and its ways to them.
+pub struct Peers {
+    pub own: Credentials,
+    /// The addresses in `--voters`.
+    pub listed: BTreeMap<i32, String>,
+    pub network: Arc<dyn Network>,
+    backoff: Backoff,
+}
+
+/// A connection that has been welcomed.
+pub struct Caller {
+    pub hello: HelloT,
+    pub socket: Box<dyn Socket>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DialError {
+    #[error("{address} refused this node: {reason}")]
+    Refused {
+        address: String,
+        code: ErrorCode,
+        reason: String,
+    },
+    #[error("cannot reach {address}: {cause}")]
+    Unreachable { address: String, cause: io::Error },
+}
+
+impl DialError {
+    /// Whether a dial on any other lane would fail too.
+    pub(super) fn concerns_every_lane(&self) -> bool {
+        !matches!(
+            self,
+            Self::Refused {
+                code: ErrorCode::UNSUPPORTED_VERSION | ErrorCode::BROKER_NOT_AVAILABLE,
+                ..
+            }
+        )
+    }
+}
+
+impl Clone for DialError {
+    fn clone(&self) -> Self {
+        match self {
+            Self::Refused {
+                address,
+                code,
+                reason,
+            } => Self::Refused {
+                address: address.clone(),
+                code: *code,
+                reason: reason.clone(),
+            },
+            Self::Unreachable { address, cause } => Self::Unreachable {
+                address: address.clone(),
+                cause: io::Error::new(cause.kind(), cause.to_string()),
+            },
+        }
+    }
+}
+
+async fn secured(socket: &dyn Socket) -> io::Result<Link> {
+    (timeout(GREETING_PATIENCE, socket.secure()).await).ok_or(io::ErrorKind::TimedOut)??;
+    Link::open(socket)
+}
+
+async fn greeting(link: &Link) -> io::Result<HeadT> {
+    let received = timeout(GREETING_PATIENCE, link.receive_at_most(GREETING_BYTES)).await;
+    Ok(received.ok_or(io::ErrorKind::TimedOut)??.0)
+}
+
+impl Peers {
+    pub fn new(own: Credentials, listed: BTreeMap<i32, String>, network: Arc<dyn Network>) -> Self {
+        Self {
+            own,
+            listed,
+            network,
+            backoff: Backoff::default(),
+        }
+    }
+
+    /// The live nodes, with their sessions' epochs. One that is back is dialled without a pause.
+    pub fn set_live(&self, live: BTreeMap<i32, i64>) {
+        self.backoff.set_live(live);
+    }
+
+    /// The greeting for another node's controller.
+    pub fn hello(&self, to: i32) -> HelloT {
+        HelloT {
+            version: self.own.version().number(),
+            cluster_id: self.own.cluster_id.get().cloned().unwrap_or_default(),
+            from: SessionT {
+                node: self.own.node_id,
+                epoch: 0,
+            },
+            to,
+            lane: Lane::Controller,
+            shard: 0,
+            versions: Some(VersionRangeT::OWN),
+        }
+    }
+
+    /// While the node is down, this waits up to half a second for the next attempt, which all threads
+    /// share. The controller's lane never waits: it has one connection, and elections depend on it.
+    pub async fn dial(&self, hello: HelloT, registered: &str) -> Result<Link, DialError> {
+        let (node, lane) = (hello.to, hello.lane);
+        let dial = self.dial_now(hello, registered);
+        match lane {
+            Lane::Controller => dial.await.inspect(|_| self.backoff.clear(node)),
+            _ => self.backoff.pace(&(node, registered.into()), dial).await,
+        }
+    }
+
+    /// Tries the node's address in `--voters`, if it has one there, and then the one it registered.
+    async fn dial_now(&self, hello: HelloT, registered: &str) -> Result<Link, DialError> {
+        let first = self
+            .listed
+            .get(&hello.to)
+            .filter(|_| hello.to != self.own.node_id)
+            .map_or(registered, String::as_str);
+        match self.dial_at(first, &hello).await {
+            Err(_) if !registered.is_empty() && registered != first => {
+                self.dial_at(registered, &hello).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn dial_at(&self, address: &str, hello: &HelloT) -> Result<Link, DialError> {
+        let exchange = async {
+            let link = secured(&*self.network.connect(address).await?).await?;
+            link.send(HeadT::Hello(Box::new(hello.clone())), Vec::new())
+                .await?;
+            match greeting(&link).await? {
+                HeadT::Welcome(_) => Ok(Ok(link)),
+                HeadT::Refusal(refusal) => Ok(Err(refusal)),
+                _ => Err(garbage("it answers with neither a welcome nor a refusal")),
+            }
+        };
+        let (outcome, address) = (exchange.await, address.to_owned());
+        match outcome {
+            Ok(Ok(link)) => Ok(link),
+            Ok(Err(refusal)) => Err(DialError::Refused {
+                address,
+                code: ErrorCode(refusal.code),
+                reason: refusal.message,
+            }),
+            Err(cause) => Err(DialError::Unreachable { address, cause }),
+        }
+    }
+
+    /// Reads a new connection's greeting, and answers it.
+    pub async fn admit(&self, socket: Box<dyn Socket>) -> io::Result<Caller> {
+        let link = secured(&*socket).await?;
+        let HeadT::Hello(hello) = greeting(&link).await? else {
+            return Err(garbage("its first packet is not a greeting"));
+        };
+        if let Some((code, message)) = self.own.objection(&hello) {
+            let kind = if code == ErrorCode::BROKER_NOT_AVAILABLE {
+                io::ErrorKind::NotConnected
+            } else {
+                io::ErrorKind::PermissionDenied
+            };
+            let error = io::Error::new(kind, message.clone());
+            link.send(
+                HeadT::Refusal(Box::new(RefusalT {
+                    code: code.0,
+                    message,
+                })),
+                Vec::new(),
+            )
+            .await?;
+            return Err(error);
+        }
+        link.send(HeadT::Welcome(Box::default()), Vec::new())
+            .await?;
+        Ok(Caller {
+            hello: *hello,
+            socket,
+        })
+    }
+}
+
+impl Credentials {
+    /// An empty `cluster_id` is for a node that has yet to join a cluster.
+    pub fn new(node_id: i32, cluster_id: &str, version: ClusterVersion) -> Self {
+        Self {
+            node_id,
+            cluster_id: match cluster_id {
+                "" => OnceLock::new(),
+                id => id.to_owned().into(),
+            },
+            version: version.number().into(),
+        }
+    }
+
+    pub fn version(&self) -> ClusterVersion {
+        ClusterVersion::known(self.version.load(Ordering::Relaxed))
+            .expect("only known versions are stored")
+    }
+
+    /// From now on, this node and those that do not know the version refuse each other's connections.
+    pub fn raise_version(&self, version: ClusterVersion) {
+        self.version.fetch_max(version.number(), Ordering::Relaxed);
+    }
+
+    fn objection(&self, hello: &HelloT) -> Option<(ErrorCode, String)> {
+        let (own, caller) = (self.node_id, hello.from.node);
+        let cluster = self.cluster_id.get().map_or("", String::as_str);
+        let one_is_new = cluster.is_empty() || hello.cluster_id.is_empty();
+        if ClusterVersion::known(hello.version).is_none() || hello.lane.variant_name().is_none() {
+            let problem = format!(
+                "node {caller} speaks peer protocol version {}, but node {own} knows only versions up to {}",
+                hello.version,
+                ClusterVersion::LATEST
+            );
+            Some((ErrorCode::UNSUPPORTED_VERSION, problem))
+        } else if one_is_new && hello.lane != Lane::Controller {
+            Some((
+                ErrorCode::BROKER_NOT_AVAILABLE,
+                format!("node {own} or node {caller} has yet to join the cluster"),
+            ))
+        } else if hello.cluster_id != cluster && !one_is_new {
+            let problem = format!(
+                "node {caller} belongs to another cluster than node {own}: their cluster ids are {:?} and {cluster:?}",
+                hello.cluster_id
+            );
+            Some((ErrorCode::INCONSISTENT_CLUSTER_ID, problem))
+        } else if let Err(problem) =
+            VersionRangeT::or_first_release(&hello.versions).check(caller, self.version())
+        {
+            Some((ErrorCode::UNSUPPORTED_VERSION, problem))
+        } else if hello.to != own {
+            let problem = format!(
+                "node {caller} expects node {} at the address of node {own}; check --voters",
+                hello.to
+            );
+            Some((ErrorCode::INVALID_VOTER_KEY, problem))
+        } else {
+            None
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Packets. A frame holds the head's length and checksum, the head, and a payload of record batches,
+//! which have checksums of their own.
+
+use std::io;
+
+use bytes::{Buf, Bytes};
+
+use super::{Socket, Wire, garbage};
+use ringlane_schema::peer::{HeadT, Packet, PacketT};
+use ringlane_schema::{to_bytes, verified};
+
+/// Above the largest batch that a client can send by default, and the largest snapshot.
+const MAX_PACKET_BYTES: usize = 1 << 30;
+
+pub struct Link(Box<dyn Wire>);
+
+impl Link {
+    pub fn open(socket: &dyn Socket) -> io::Result<Self> {
+        socket.open().map(Self)
+    }
+
+    pub async fn send(&self, head: HeadT, payload: Vec<Bytes>) -> io::Result<()> {
+        self.0.send(Self::frame(head, payload)).await
+    }
+
+    pub(super) fn frame(head: HeadT, payload: Vec<Bytes>) -> Vec<Bytes> {
+        let head = to_bytes(|builder| PacketT { head }.pack(builder));
+        let lead = [head.len() as u32, crc32fast::hash(&head)].map(u32::to_le_bytes);
+        let parts = [lead.concat().into(), head.into()]
+            .into_iter()
+            .chain(payload);
+        parts.collect()
+    }
+
+    pub async fn receive(&self) -> io::Result<(HeadT, Bytes)> {
+        self.receive_at_most(MAX_PACKET_BYTES).await
+    }
+
+    pub(super) async fn receive_at_most(&self, max_bytes: usize) -> io::Result<(HeadT, Bytes)> {
+        Self::parse(self.0.receive(max_bytes).await?)
+    }
+
+    pub fn parse(mut frame: Bytes) -> io::Result<(HeadT, Bytes)> {
+        let length = frame.try_get_u32_le().map_err(garbage)? as usize;
+        let checksum = frame.try_get_u32_le().map_err(garbage)?;
+        let head = frame
+            .get(..length)
+            .filter(|head| crc32fast::hash(head) == checksum);
+        let head = head.ok_or_else(|| garbage("a packet fails its checksum"))?;
+        let packet = verified::<Packet>(head).map_err(garbage)?.unpack();
+        Ok((packet.head, frame.slice(length..)))
+    }
+}

@@ -1,0 +1,257 @@
+//! Frames over TCP, each behind its length.
+
+use std::cell::Cell;
+use std::io::{self, IoSlice};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::{Guard, Network, Socket, Wire, garbage};
+use ringlane_common::security::{Channel, TlsSession};
+use ringlane_runtime::{Accepted, Io, Listener, Resolver, Stream, breathe, sleep, timeout};
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(1);
+/// An idle connection carries nothing, so only the kernel can notice that the other host is gone.
+const SILENCE: Duration = Duration::from_secs(10);
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+/// Read before a frame's length is known. Most frames without records fit.
+const LOOKAHEAD_BYTES: usize = 4096;
+const LENGTH_BYTES: usize = size_of::<u32>();
+/// How TLS starts. As a length it would be 790 or more, which no connection's first frame has.
+const TLS_HANDSHAKE: &[u8] = &[22, 3];
+
+pub struct Tcp {
+    guard: Guard,
+    resolver: Resolver,
+}
+
+impl Tcp {
+    pub fn new(guard: Guard) -> Self {
+        Self {
+            guard,
+            resolver: Resolver::default(),
+        }
+    }
+}
+
+impl Network for Tcp {
+    fn connect<'a>(&'a self, address: &'a str) -> Io<'a, Box<dyn Socket>> {
+        Box::pin(async move {
+            let mut failure = io::ErrorKind::TimedOut.into();
+            for peer in self.resolver.resolve(address).await? {
+                match timeout(CONNECT_PATIENCE, Accepted::connect(peer)).await {
+                    Some(Ok(accepted)) => {
+                        return Ok(TcpSocket::boxed(
+                            accepted,
+                            &self.guard,
+                            Some(address.into()),
+                        ));
+                    }
+                    Some(Err(error)) => failure = error,
+                    None => {}
+                }
+            }
+            Err(failure)
+        })
+    }
+}
+
+pub async fn accept_forever(listener: Listener, guard: Guard, take: impl Fn(Box<dyn Socket>)) {
+    loop {
+        match listener.accept().await {
+            Ok(accepted) => take(TcpSocket::boxed(accepted, &guard, None)),
+            Err(_) => sleep(RETRY_AFTER).await,
+        }
+        breathe().await;
+    }
+}
+
+/// What one wire of a socket leaves to the next.
+#[derive(Default)]
+struct Parked {
+    session: Option<Box<TlsSession>>,
+    ahead: Vec<u8>,
+}
+
+#[derive(Clone, Default)]
+struct Parking(Arc<Mutex<Parked>>);
+
+impl Parking {
+    fn swap(&self, parked: Parked) -> Parked {
+        std::mem::replace(
+            &mut self.0.lock().expect("no panic happens under this lock"),
+            parked,
+        )
+    }
+}
+
+struct TcpSocket {
+    accepted: Arc<Accepted>,
+    guard: Guard,
+    /// The address, if this end called it.
+    dialled: Option<String>,
+    has_tls: Cell<bool>,
+    parking: Parking,
+}
+
+impl TcpSocket {
+    fn boxed(accepted: Accepted, guard: &Guard, dialled: Option<String>) -> Box<dyn Socket> {
+        Box::new(Self {
+            accepted: Arc::new(accepted),
+            guard: guard.clone(),
+            dialled,
+            has_tls: Cell::new(false),
+            parking: Parking::default(),
+        })
+    }
+
+    fn wire(&self) -> io::Result<TcpWire> {
+        let Parked { session, ahead } = self.parking.swap(Parked::default());
+        assert_eq!(
+            session.is_some(),
+            self.has_tls.get(),
+            "a secured socket has one wire at a time"
+        );
+        self.accepted.give_up_after(SILENCE)?;
+        Ok(TcpWire {
+            stream: Channel::new(Stream::new(self.accepted.duplicate()?)?, session),
+            accepted: self.accepted.clone(),
+            ahead: Cell::new(ahead),
+            parking: self.parking.clone(),
+        })
+    }
+}
+
+impl Socket for TcpSocket {
+    fn secure(&self) -> Io<'_, ()> {
+        Box::pin(async move {
+            let plain = self.wire()?;
+            let uses_tls = match self.dialled {
+                Some(_) => self.guard.calls_with_tls(&plain).await?,
+                None => self.guard.answers_with_tls(&plain).await?,
+            };
+            drop(plain);
+            if let Some(tls) = self.guard.tls.as_ref().filter(|_| uses_tls) {
+                let mut session = match &self.dialled {
+                    Some(address) => tls.dial(address)?,
+                    None => tls.accept(false)?,
+                };
+                session.take_in(&self.parking.swap(Parked::default()).ahead)?;
+                self.parking.swap(Parked {
+                    session: Some(session),
+                    ahead: Vec::new(),
+                });
+                self.has_tls.set(true);
+            }
+            let wire = self.wire()?;
+            wire.stream.handshake().await?;
+            match self.dialled {
+                Some(_) => self.guard.call(&wire).await,
+                None => self.guard.answer(&wire).await,
+            }
+        })
+    }
+
+    fn open(&self) -> io::Result<Box<dyn Wire>> {
+        Ok(Box::new(self.wire()?))
+    }
+
+    fn origin(&self) -> String {
+        self.accepted.peer.to_string()
+    }
+}
+
+pub(super) struct TcpWire {
+    pub stream: Channel,
+    /// Through which another thread can end the connection.
+    pub accepted: Arc<Accepted>,
+    /// What has been read of the next frames.
+    ahead: Cell<Vec<u8>>,
+    parking: Parking,
+}
+
+impl Drop for TcpWire {
+    fn drop(&mut self) {
+        self.parking.swap(Parked {
+            session: self.stream.take_session(),
+            ahead: self.ahead.take(),
+        });
+    }
+}
+
+impl TcpWire {
+    async fn fill(&self, buffer: &mut Vec<u8>, needed: usize, limit: usize) -> io::Result<()> {
+        while buffer.len() < needed {
+            buffer.reserve_exact(limit - buffer.len());
+            if self.stream.read_into(buffer, limit).await? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        Ok(())
+    }
+
+    /// All that has been read, once it holds a whole frame, and where that frame ends.
+    async fn fill_frame(&self, max_bytes: usize) -> io::Result<(Vec<u8>, usize)> {
+        let mut buffer = self.ahead.take();
+        self.fill(&mut buffer, LENGTH_BYTES, LOOKAHEAD_BYTES)
+            .await?;
+        let length =
+            u32::from_le_bytes(*buffer.first_chunk().expect("it was just filled")) as usize;
+        if length > max_bytes && buffer.starts_with(TLS_HANDSHAKE) {
+            return Err(garbage(
+                "it speaks TLS; give --cluster-tls-ca to every node, with --cluster-optional tls until all have it",
+            ));
+        } else if length > max_bytes {
+            return Err(garbage(format!(
+                "a frame of {length} bytes is past the limit of {max_bytes}"
+            )));
+        }
+        let end = LENGTH_BYTES + length;
+        self.fill(&mut buffer, end, end).await?;
+        Ok((buffer, end))
+    }
+
+    /// What it reads is still to be received.
+    pub async fn starts_with_tls(&self) -> io::Result<bool> {
+        let mut buffer = self.ahead.take();
+        self.fill(&mut buffer, TLS_HANDSHAKE.len(), LOOKAHEAD_BYTES)
+            .await?;
+        let is_tls = buffer.starts_with(TLS_HANDSHAKE);
+        self.ahead.set(buffer);
+        Ok(is_tls)
+    }
+
+    /// The next frame, which is still to be received.
+    pub async fn peek(&self, max_bytes: usize) -> io::Result<Vec<u8>> {
+        let (buffer, end) = self.fill_frame(max_bytes).await?;
+        let frame = buffer[LENGTH_BYTES..end].to_vec();
+        self.ahead.set(buffer);
+        Ok(frame)
+    }
+}
+
+impl Wire for TcpWire {
+    fn send(&self, parts: Vec<Bytes>) -> Io<'_, ()> {
+        Box::pin(async move {
+            let length = (parts.iter().map(Bytes::len).sum::<usize>() as u32).to_le_bytes();
+            let all = std::iter::once(&length[..]).chain(parts.iter().map(|part| &part[..]));
+            let mut slices: Vec<_> = all.map(IoSlice::new).collect();
+            let mut left = &mut slices[..];
+            while !left.is_empty() {
+                let at_once = left.len().min(libc::UIO_MAXIOV as usize);
+                let sent = self.stream.write(&left[..at_once]).await?;
+                IoSlice::advance_slices(&mut left, sent);
+            }
+            Ok(())
+        })
+    }
+
+    fn receive(&self, max_bytes: usize) -> Io<'_, Bytes> {
+        Box::pin(async move {
+            let (mut buffer, end) = self.fill_frame(max_bytes).await?;
+            self.ahead.set(buffer.split_off(end));
+            Ok(Bytes::from(buffer).slice(LENGTH_BYTES..))
+        })
+    }
+}

@@ -1,0 +1,227 @@
+//! Requests that change the cluster's metadata, which only the controller can answer.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::controller::Petition;
+use crate::server::exchange::Exchange;
+use crate::shard::Shard;
+use ringlane_protocol::Fault;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, Request, decode_response, encode_request};
+use ringlane_schema::cluster::KafkaFrameT;
+
+/// Long enough for the voters to elect another controller, and within clients' own timeouts.
+const PATIENCE: Duration = Duration::from_secs(15);
+/// A client that asks in passing has other requests waiting behind this one.
+pub(super) const SHORT_PATIENCE: Duration = Duration::from_secs(2);
+
+async fn ask<R: Refusable>(
+    shard: &Rc<Shard>,
+    version: i16,
+    request: R,
+    patience: Duration,
+) -> R::Response {
+    let bytes = encode_request(0, "", version, &request)
+        .to_vec()
+        .split_off(size_of::<i32>());
+    let verdict = shard
+        .petition(
+            Petition::KafkaFrame(Box::new(KafkaFrameT { bytes })),
+            patience,
+        )
+        .await;
+    let response = verdict.and_then(|mut verdict| {
+        let frame = Bytes::from(
+            verdict
+                .take_kafka_frame()
+                .ok_or_else(Fault::unanswered)?
+                .bytes,
+        );
+        decode_response::<R>(&frame, version, &mut { usize::MAX }).map_err(|_| Fault::unanswered())
+    });
+    response.map_or_else(|fault| request.refuse(&fault), |(_, response)| response)
+}
+
+pub(super) async fn forward<R: Refusable>(exchange: &Exchange, request: R) -> R::Response {
+    ask(exchange.shard(), exchange.version(), request, PATIENCE).await
+}
+
+/// Creates topics with the broker's defaults, and returns the results of those that still do not exist.
+pub(super) async fn create_on_first_use(
+    shard: &Rc<Shard>,
+    names: Vec<String>,
+) -> Vec<CreatableTopicResult> {
+    // The last version whose response does not list every setting of every topic.
+    const VERSION: i16 = 4;
+    let topic = |name| CreatableTopic {
+        name,
+        num_partitions: -1,
+        replication_factor: -1,
+        ..Default::default()
+    };
+    let request = CreateTopicsRequest {
+        topics: names.into_iter().map(topic).collect(),
+        ..Default::default()
+    };
+    let mut failures = ask(shard, VERSION, request, SHORT_PATIENCE).await.topics;
+    failures.retain(|result| {
+        !matches!(
+            result.error_code,
+            ErrorCode::NONE | ErrorCode::TOPIC_ALREADY_EXISTS
+        )
+    });
+    // Which clients take as a reason to ask again.
+    for failure in failures
+        .iter_mut()
+        .filter(|failure| failure.error_code == ErrorCode::REQUEST_TIMED_OUT)
+    {
+        failure.error_code = ErrorCode::LEADER_NOT_AVAILABLE;
+    }
+    failures
+}
+
+pub(super) trait Refusable: Request {
+    /// The response that fails every part of the request.
+    fn refuse(self, fault: &Fault) -> Self::Response;
+}
+
+impl Refusable for CreateTopicsRequest {
+    fn refuse(self, fault: &Fault) -> CreateTopicsResponse {
+        let refused = |topic: CreatableTopic| CreatableTopicResult {
+            name: topic.name,
+            error_code: fault.code,
+            error_message: Some(fault.message.clone()),
+            ..Default::default()
+        };
+        CreateTopicsResponse {
+            topics: self.topics.into_iter().map(refused).collect(),
+            ..Default::default()
+        }
+    }
+}
+
+impl Refusable for CreatePartitionsRequest {
+    fn refuse(self, fault: &Fault) -> CreatePartitionsResponse {
+        let refused = |topic: CreatePartitionsTopic| CreatePartitionsTopicResult {
+            name: topic.name,
+            error_code: fault.code,
+            error_message: Some(fault.message.clone()),
+        };
+        CreatePartitionsResponse {
+            results: self.topics.into_iter().map(refused).collect(),
+            ..Default::default()
+        }
+    }
+}
+
+impl Refusable for DeleteTopicsRequest {
+    fn refuse(self, fault: &Fault) -> DeleteTopicsResponse {
+        let named = self.topic_names.into_iter().map(|name| DeleteTopicState {
+            name: Some(name),
+            ..Default::default()
+        });
+        let refused = |DeleteTopicState { name, topic_id }| DeletableTopicResult {
+            name,
+            topic_id,
+            error_code: fault.code,
+            error_message: Some(fault.message.clone()),
+        };
+        DeleteTopicsResponse {
+            responses: self.topics.into_iter().chain(named).map(refused).collect(),
+            ..Default::default()
+        }
+    }
+}
+
+fn refused_resource(
+    resource_type: i8,
+    resource_name: String,
+    fault: &Fault,
+) -> AlterConfigsResourceResponse {
+    AlterConfigsResourceResponse {
+        error_code: fault.code,
+        error_message: Some(fault.message.clone()),
+        resource_type,
+        resource_name,
+    }
+}
+
+impl Refusable for AlterConfigsRequest {
+    fn refuse(self, fault: &Fault) -> AlterConfigsResponse {
+        let responses = self.resources.into_iter().map(|resource| {
+            refused_resource(resource.resource_type, resource.resource_name, fault)
+        });
+        AlterConfigsResponse {
+            responses: responses.collect(),
+            ..Default::default()
+        }
+    }
+}
+
+impl Refusable for IncrementalAlterConfigsRequest {
+    fn refuse(self, fault: &Fault) -> IncrementalAlterConfigsResponse {
+        let responses = self.resources.into_iter().map(|resource| {
+            refused_resource(resource.resource_type, resource.resource_name, fault)
+        });
+        IncrementalAlterConfigsResponse {
+            responses: responses.collect(),
+            ..Default::default()
+        }
+    }
+}
+
+impl Refusable for ElectLeadersRequest {
+    fn refuse(self, fault: &Fault) -> ElectLeadersResponse {
+        let refused = |partition_id| PartitionResult {
+            partition_id,
+            error_code: fault.code,
+            error_message: Some(fault.message.clone()),
+        };
+        let topics =
+            self.topic_partitions
+                .into_iter()
+                .flatten()
+                .map(|topic| ReplicaElectionResult {
+                    topic: topic.topic,
+                    partition_result: topic.partitions.into_iter().map(refused).collect(),
+                });
+        ElectLeadersResponse {
+            error_code: fault.code,
+            replica_election_results: topics.collect(),
+            ..Default::default()
+        }
+    }
+}
+
+impl Refusable for AlterPartitionReassignmentsRequest {
+    fn refuse(self, fault: &Fault) -> AlterPartitionReassignmentsResponse {
+        AlterPartitionReassignmentsResponse {
+            error_code: fault.code,
+            error_message: Some(fault.message.clone()),
+            ..Default::default()
+        }
+    }
+}
+
+impl Refusable for UnregisterBrokerRequest {
+    fn refuse(self, fault: &Fault) -> UnregisterBrokerResponse {
+        UnregisterBrokerResponse {
+            error_code: fault.code,
+            error_message: Some(fault.message.clone()),
+            ..Default::default()
+        }
+    }
+}
+
+impl Refusable for DescribeQuorumRequest {
+    fn refuse(self, fault: &Fault) -> DescribeQuorumResponse {
+        DescribeQuorumResponse {
+            error_code: fault.code,
+            error_message: Some(fault.message.clone()),
+            ..Default::default()
+        }
+    }
+}

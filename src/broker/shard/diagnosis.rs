@@ -1,0 +1,102 @@
+//! Why this node cannot serve, and why it is not yet safe to stop another. Nothing here waits for the
+//! controller's thread or for a disk. The texts are shown without a login, so they name no topic.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+
+use super::{Message, Shard};
+use crate::controller::{ControllerLink, Health};
+use ringlane_metadata::{Image, NO_LEADER, Partition};
+use ringlane_protocol::LogKey;
+use ringlane_runtime::{Postbox, timeout};
+use ringlane_schema::cluster::Standing;
+
+const SHARD_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Of a node that has started.
+pub struct Diagnosis {
+    /// Empty if the node is healthy.
+    pub problems: Vec<String>,
+    pub damaged: Vec<LogKey>,
+}
+
+fn those_that_hold<const N: usize>(checks: [(bool, &str); N]) -> Vec<String> {
+    let held = checks.into_iter().filter(|(holds, _)| *holds);
+    held.map(|(_, problem)| problem.into()).collect()
+}
+
+/// Empty if a node that has started can serve.
+pub fn readiness_problems(image: &Image, health: Health) -> Vec<String> {
+    let standing = image.brokers.get(&image.node_id).map(|own| own.standing);
+    those_that_hold([
+        (health.is_disk_stalled, "its disk makes no progress"),
+        (!health.has_controller, "it hears no controller"),
+        (standing == Some(Standing::Fenced), "it is fenced"),
+        (standing == Some(Standing::Left), "it is stopping"),
+        (standing.is_none(), "it has been retired"),
+    ])
+}
+
+/// Whether the node's replica could take the partition over at once. One in doubt could not.
+fn is_in_sync(partition: &Partition, node: i32) -> bool {
+    partition.leader != NO_LEADER
+        && partition.in_sync.contains(&node)
+        && !partition.in_sync_doubts().any(|doubted| doubted == node)
+}
+
+fn health_problems(image: &Image, health: Health) -> Vec<String> {
+    let mut problems = readiness_problems(image, health);
+    let Some(own) = image.brokers.get(&image.node_id) else {
+        return problems;
+    };
+    problems.extend(those_that_hold([
+        (
+            health.has_controller && !health.is_metadata_current,
+            "its copy of the metadata is behind",
+        ),
+        (own.is_voter && !health.is_voting, "it does not vote yet"),
+        (health.is_disk_full || own.is_disk_full, "its disk is full"),
+        (own.is_unreachable, "other nodes cannot dial it"),
+        (own.cannot_dial, "it cannot dial other nodes"),
+    ]));
+    let partitions = image.topics().flat_map(|topic| &topic.partitions);
+    let held = partitions.filter(|partition| partition.slot_on(own.id).is_some());
+    if let behind @ 1.. = held.filter(|it| !is_in_sync(it, own.id)).count() {
+        problems.push(format!("it has {behind} replica(s) out of sync"));
+    }
+    problems
+}
+
+pub async fn diagnose(controller: &ControllerLink, shards: &[Postbox<Message>]) -> Diagnosis {
+    let ask = |shard: &Postbox<Message>| timeout(SHARD_TIMEOUT, shard.ask(Message::Damaged));
+    let answers = join_all(shards.iter().map(ask)).await;
+    // Health comes first, so that the image is no older than the one that it calls current.
+    let health = controller.health();
+    let image = controller.image().expect("a started node has an image");
+    let (mut problems, mut damaged) = (health_problems(&image, health), Vec::new());
+    for (index, answer) in answers.into_iter().enumerate() {
+        match answer.flatten() {
+            Some(keys) => damaged.extend(keys),
+            None => problems.push(format!("its shard {index} does not answer")),
+        }
+    }
+    if !damaged.is_empty() {
+        problems.push(format!("it has {} damaged replica(s)", damaged.len()));
+    }
+    Diagnosis { problems, damaged }
+}
+
+impl Shard {
+    /// A shard without a store has lost all of its replicas.
+    pub(super) fn damaged_replicas(&self) -> Vec<LogKey> {
+        if self.store.is_none() {
+            let image = self.image();
+            let placed = self.node.partitions_of(self.index, &image);
+            return placed.map(|partition| partition.key()).collect();
+        }
+        let replicas = self.replicas.borrow();
+        let damaged = replicas.iter().filter(|(_, it)| it.log.is_damaged());
+        damaged.map(|(&key, _)| key).collect()
+    }
+}

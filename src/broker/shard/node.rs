@@ -1,0 +1,44 @@
+//! What all the shards of a process share, and which of them holds a partition.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::replication::Throttle;
+use super::{MemoryPlan, Message};
+use crate::controller::ControllerLink;
+use crate::peer::Peers;
+use ringlane_metadata::{Image, Partition, Session};
+use ringlane_runtime::Postbox;
+
+pub struct Node {
+    pub session: Session,
+    pub data_dir: PathBuf,
+    pub memory: MemoryPlan,
+    pub shards: Vec<Postbox<Message>>,
+    pub controller: ControllerLink,
+    pub peers: Arc<Peers>,
+    pub leader_throttle: Throttle,
+    pub follower_throttle: Throttle,
+}
+
+impl Node {
+    /// The shard that holds this node's replica, if it has one.
+    pub fn shard_of(&self, partition: &Partition) -> Option<usize> {
+        Some(partition.slot_on(self.session.node)? as usize % self.shards.len())
+    }
+
+    pub(super) fn slot_in(&self, shard: usize, partition: &Partition) -> Option<u32> {
+        partition
+            .slot_on(self.session.node)
+            .filter(|_| self.shard_of(partition) == Some(shard))
+    }
+
+    pub(super) fn partitions_of<'a>(
+        &'a self,
+        shard: usize,
+        image: &'a Image,
+    ) -> impl Iterator<Item = &'a Arc<Partition>> {
+        let all = image.topics().flat_map(|topic| &topic.partitions);
+        all.filter(move |partition| self.shard_of(partition) == Some(shard))
+    }
+}

@@ -1,0 +1,94 @@
+//! What the handlers of share requests ask of a shard.
+
+use std::sync::{Arc, Mutex};
+
+use super::ShareSession;
+use ringlane_protocol::Fault;
+use ringlane_protocol::LogKey;
+use ringlane_protocol::Records;
+use ringlane_protocol::messages::{AcknowledgementBatch, AcquiredRecords, InspectedQueue};
+use ringlane_runtime::{Charge, ReplyTo};
+
+pub enum QueueMessage {
+    /// Takes effect at once, and is answered when that is stored.
+    Acknowledge(
+        ShareMember,
+        Vec<Acknowledging>,
+        ReplyTo<Vec<Result<(), Fault>>>,
+    ),
+    /// Loads a group's queues, or confirms with its coordinator those that are loaded.
+    Inspect(
+        Arc<str>,
+        Vec<LogKey>,
+        ReplyTo<Vec<Result<InspectedQueue, Fault>>>,
+    ),
+    /// Acquires what these queues have now, in this order.
+    Take(Demand, Vec<LogKey>, ReplyTo<Findings>),
+    /// Acquires from the first of these queues to have records or to fail.
+    Await(Demand, Vec<LogKey>, Claim),
+    /// Takes back all that the member holds.
+    Release(ShareMember),
+    /// Answered with the member's session, if it is here, and the number of the others.
+    GiveUpSession(ShareMember, ReplyTo<(Option<ShareSession>, usize)>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ShareMember {
+    pub group: Arc<str>,
+    pub id: Arc<str>,
+}
+
+/// The batches have passed `check_acknowledgements`.
+pub type Acknowledging = (LogKey, Vec<AcknowledgementBatch>);
+
+#[derive(Clone, Debug)]
+pub struct Demand {
+    pub member: ShareMember,
+    pub max_records: usize,
+    /// The first batch may be larger.
+    pub max_bytes: usize,
+    /// Otherwise the last batch is finished, even past `max_records`.
+    pub is_exact: bool,
+}
+
+impl Demand {
+    /// Lowers it by what has been found, and says whether there is room for more.
+    pub fn deduct(&mut self, found: &Result<Grant, Fault>) -> bool {
+        if let Ok(grant) = found {
+            self.max_records = self.max_records.saturating_sub(grant.count);
+            self.max_bytes = self.max_bytes.saturating_sub(grant.records.len());
+            return self.max_records > 0 && self.max_bytes > 0;
+        }
+        true
+    }
+}
+
+/// Records that are locked for a member. The batches may hold others too.
+pub struct Grant {
+    pub records: Records,
+    pub acquired: Vec<AcquiredRecords>,
+    pub count: usize,
+    pub charge: Charge,
+}
+
+/// Only the partitions that had records, or failed.
+pub type Findings = Vec<(LogKey, Result<Grant, Fault>)>;
+
+/// The right to answer a fetch that waits in several queues, which may be on several shards.
+/// Acquiring cannot be undone, so only the queue that takes this may do it.
+#[derive(Clone)]
+pub struct Claim(Arc<Mutex<Option<ReplyTo<Findings>>>>);
+
+impl Claim {
+    pub fn new(reply: ReplyTo<Findings>) -> Self {
+        Self(Arc::new(Mutex::new(Some(reply))))
+    }
+
+    pub fn take(&self) -> Option<ReplyTo<Findings>> {
+        self.0.lock().expect("no panic happens under it").take()
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.0.lock().expect("no panic happens under it").is_some()
+    }
+}

@@ -1,0 +1,76 @@
+//! Replicas that give up their claim to lead. A damaged store is reset only once that is recorded, so
+//! that no leader counts on records that it no longer has.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::controller::{Petition, Verdict};
+use crate::shard::{Node, Shard};
+use ringlane_metadata::{Image, Partition};
+use ringlane_runtime::sleep;
+use ringlane_schema::cluster::LossesT;
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Returns an image that shows the losses, unless the controller did not answer.
+pub(super) async fn report<'a>(
+    node: &Node,
+    partitions: impl Iterator<Item = &'a Arc<Partition>>,
+) -> Option<Arc<Image>> {
+    let losses = LossesT {
+        session: node.session.clone(),
+        partitions: partitions.map(|partition| partition.key().into()).collect(),
+    };
+    let ruling = node
+        .controller
+        .ask(Petition::Losses(Box::new(losses)), PATIENCE)
+        .await?;
+    matches!(ruling.verdict, Verdict::Done(_)).then_some(())?;
+    Some(
+        node.controller
+            .until(move |image| image.index >= ruling.index)
+            .await,
+    )
+}
+
+/// For a shard whose store is damaged as a whole, before its node is live. Returns a newer image, and
+/// whether other nodes have all that the store held.
+pub async fn give_up_store(node: &Node, shard: usize, image: Arc<Image>) -> (Arc<Image>, bool) {
+    let image = loop {
+        match report(node, node.partitions_of(shard, &image)).await {
+            Some(image) => break image,
+            None => sleep(CHECK_INTERVAL).await,
+        }
+    };
+    let own = node.session.node;
+    let is_replaceable = image.brokers.len() > 1
+        && node
+            .partitions_of(shard, &image)
+            .all(|partition| partition.has_candidate_besides(own) && !partition.is_candidate(own));
+    (image, is_replaceable)
+}
+
+impl Shard {
+    /// For a shard that runs without its store, since that may hold the last copy of some partition.
+    pub(in crate::shard) async fn report_lost_store_forever(self: Rc<Self>) {
+        let own = self.node.session.node;
+        loop {
+            self.image_changed
+                .until(|| self.image.borrow().brokers.len() > 1)
+                .await;
+            sleep(CHECK_INTERVAL).await;
+            let image = self.image();
+            let lost = || {
+                (self.node.partitions_of(self.index, &image))
+                    .filter(|it| it.is_candidate(own) && it.has_candidate_besides(own))
+            };
+            if lost().next().is_some()
+                && let Some(image) = report(&self.node, lost()).await
+            {
+                self.until_image(image.index).await;
+            }
+        }
+    }
+}

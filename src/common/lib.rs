@@ -1,0 +1,5 @@
+//! What the broker and the commands share: settings, metrics and security.
+
+pub mod config;
+pub mod metrics;
+pub mod security;

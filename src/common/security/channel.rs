@@ -1,0 +1,286 @@
+//! A connection, plain or inside TLS. A plain one is its socket and nothing more.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io::{self, BufRead, IoSlice, Write};
+use std::pin::pin;
+use std::task::{Context, Poll, Waker, ready};
+
+use bytes::{Buf, Bytes};
+use rustls::Connection;
+
+use super::tls::{explain, subject};
+use ringlane_runtime::Stream;
+
+/// A caller that wants less still gets whole small records in one read.
+const MIN_READ_BYTES: usize = 4 << 10;
+const MAX_READ_BYTES: usize = 256 << 10;
+
+thread_local! {
+    /// What is read is decrypted at once, so all connections share this.
+    static CIPHERTEXT: RefCell<Box<[u8]>> = RefCell::new(vec![0; MAX_READ_BYTES].into());
+}
+
+/// The state of TLS on one connection. It can move between threads.
+pub struct TlsSession {
+    connection: Connection,
+    /// Decrypted, and more than the caller had room for.
+    surplus: Bytes,
+    /// Bytes that have been encrypted, and are reported as written once the socket has them.
+    sealed: usize,
+    is_ended: bool,
+}
+
+impl TlsSession {
+    pub fn new(connection: impl Into<Connection>) -> Box<Self> {
+        Box::new(Self {
+            connection: connection.into(),
+            surplus: Bytes::new(),
+            sealed: 0,
+            is_ended: false,
+        })
+    }
+
+    /// For what was read from the socket before the handshake started.
+    pub fn take_in(&mut self, mut ciphertext: &[u8]) -> io::Result<()> {
+        while !ciphertext.is_empty() && self.connection.read_tls(&mut ciphertext)? > 0 {
+            (self.connection.process_new_packets())
+                .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, explain(&error)))?;
+        }
+        Ok(())
+    }
+
+    /// Reads the socket once. Gives `take` up to `room` bytes, and returns how many.
+    fn poll_decrypt(
+        &mut self,
+        stream: &Stream,
+        context: &mut Context,
+        room: usize,
+        take: &mut impl FnMut(&[u8]),
+    ) -> Poll<io::Result<usize>> {
+        CIPHERTEXT.with_borrow_mut(|buffer| {
+            let wanted = room.clamp(MIN_READ_BYTES, MAX_READ_BYTES);
+            let count = ready!(stream.poll_read(context, &mut buffer[..wanted]))?;
+            let (mut ciphertext, mut taken, mut surplus) = (&buffer[..count], 0, Vec::new());
+            self.is_ended |= count == 0;
+            while !ciphertext.is_empty() && !self.is_ended {
+                self.connection.read_tls(&mut ciphertext)?;
+                match self.connection.process_new_packets() {
+                    Ok(state) => self.is_ended = state.peer_has_closed(),
+                    Err(error) => {
+                        // The alert tells the other end why, if the socket has room for it.
+                        let _ = self.poll_flush(stream, context);
+                        return Poll::Ready(Err(io::Error::new(
+                            io::ErrorKind::InvalidData,
+                            explain(&error),
+                        )));
+                    }
+                }
+                let mut reader = self.connection.reader();
+                while let Ok(plain @ [_, ..]) = reader.fill_buf() {
+                    let (fitting, rest) = plain.split_at(plain.len().min(room - taken));
+                    take(fitting);
+                    surplus.extend_from_slice(rest);
+                    taken += fitting.len();
+                    let count = plain.len();
+                    reader.consume(count);
+                }
+            }
+            if !surplus.is_empty() {
+                self.surplus = [&self.surplus[..], &surplus].concat().into();
+            }
+            Poll::Ready(Ok(taken))
+        })
+    }
+
+    fn poll_read(
+        &mut self,
+        stream: &Stream,
+        context: &mut Context,
+        room: usize,
+        mut take: impl FnMut(&[u8]),
+    ) -> Poll<io::Result<usize>> {
+        // A record is whole after a few reads, unless it trickles in, which then waits its turn.
+        for _ in 0..8 {
+            if !self.surplus.is_empty() || self.is_ended {
+                let count = room.min(self.surplus.len());
+                take(&self.surplus[..count]);
+                self.surplus.advance(count);
+                if self.surplus.is_empty() {
+                    self.surplus = Bytes::new();
+                }
+                return Poll::Ready(Ok(count));
+            }
+            if let count @ 1.. = ready!(self.poll_decrypt(stream, context, room, &mut take))? {
+                return Poll::Ready(Ok(count));
+            }
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    fn poll_flush(&mut self, stream: &Stream, context: &mut Context) -> Poll<io::Result<()>> {
+        while self.connection.wants_write() {
+            match self.connection.write_tls(&mut Sink(stream, context)) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Poll::Pending,
+                written => drop(written?),
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_write(
+        &mut self,
+        stream: &Stream,
+        context: &mut Context,
+        buffers: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        if self.sealed == 0 {
+            ready!(self.poll_flush(stream, context))?;
+            // It takes up to 64 KiB.
+            self.sealed = self.connection.writer().write_vectored(buffers)?;
+        }
+        ready!(self.poll_flush(stream, context))?;
+        Poll::Ready(match std::mem::take(&mut self.sealed) {
+            0 => Err(io::ErrorKind::WriteZero.into()),
+            count => Ok(count),
+        })
+    }
+
+    fn poll_handshake(&mut self, stream: &Stream, context: &mut Context) -> Poll<io::Result<()>> {
+        loop {
+            ready!(self.poll_flush(stream, context))?;
+            if !self.connection.is_handshaking() {
+                return Poll::Ready(Ok(()));
+            } else if self.is_ended {
+                return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
+            }
+            ready!(self.poll_decrypt(stream, context, 0, &mut |_| {}))?;
+        }
+    }
+}
+
+/// A socket as rustls writes to one.
+struct Sink<'a, 'b>(&'a Stream, &'a mut Context<'b>);
+
+impl Write for Sink<'_, '_> {
+    fn write_vectored(&mut self, buffers: &[IoSlice]) -> io::Result<usize> {
+        match pin!(self.0.write(buffers)).poll(self.1) {
+            Poll::Ready(written) => written,
+            Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
+        }
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// One task may read while it also writes.
+pub struct Channel {
+    stream: Stream,
+    tls: Option<RefCell<Box<TlsSession>>>,
+}
+
+impl Channel {
+    pub fn new(stream: Stream, tls: Option<Box<TlsSession>>) -> Self {
+        Self {
+            stream,
+            tls: tls.map(RefCell::new),
+        }
+    }
+
+    /// Comes before any read or write. The caller sets the deadline.
+    pub async fn handshake(&self) -> io::Result<()> {
+        let Some(tls) = &self.tls else { return Ok(()) };
+        poll_fn(|context| tls.borrow_mut().poll_handshake(&self.stream, context)).await
+    }
+
+    /// The subject of the other end's certificate, which the handshake has verified.
+    pub fn subject(&self) -> Option<io::Result<String>> {
+        let tls = self.tls.as_ref()?.borrow();
+        let unreadable = || {
+            io::Error::new(
+                io::ErrorKind::InvalidData,
+                "its certificate has no readable subject",
+            )
+        };
+        Some(subject(tls.connection.peer_certificates()?.first()?).ok_or_else(unreadable))
+    }
+
+    /// Known only to the two ends of this TLS connection. Zeros on a plain one.
+    pub fn binding(&self) -> io::Result<[u8; 32]> {
+        let Some(tls) = &self.tls else {
+            return Ok([0; 32]);
+        };
+        let connection = &tls.borrow().connection;
+        (connection.export_keying_material([0; 32], b"EXPORTER-Channel-Binding", None))
+            .map_err(io::Error::other)
+    }
+
+    /// For another channel on the same socket. This one must not be used again.
+    pub fn take_session(&mut self) -> Option<Box<TlsSession>> {
+        self.tls.take().map(RefCell::into_inner)
+    }
+
+    /// As [`Stream::poll_read`].
+    pub fn poll_read(
+        &self,
+        context: &mut Context,
+        mut buffer: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        match &self.tls {
+            None => self.stream.poll_read(context, buffer),
+            Some(tls) => tls
+                .borrow_mut()
+                .poll_read(&self.stream, context, buffer.len(), |bytes| {
+                    buffer
+                        .write_all(bytes)
+                        .expect("no more comes than there is room for")
+                }),
+        }
+    }
+
+    /// As [`Stream::read_into`].
+    pub async fn read_into(&self, buffer: &mut Vec<u8>, limit: usize) -> io::Result<usize> {
+        let Some(tls) = &self.tls else {
+            return self.stream.read_into(buffer, limit).await;
+        };
+        let room = limit - buffer.len();
+        poll_fn(|context| {
+            tls.borrow_mut()
+                .poll_read(&self.stream, context, room, |bytes| {
+                    buffer.extend_from_slice(bytes)
+                })
+        })
+        .await
+    }
+
+    /// Writes some of the bytes. If the future is dropped, the next write must start with the same.
+    pub async fn write(&self, buffers: &[IoSlice<'_>]) -> io::Result<usize> {
+        match &self.tls {
+            None => self.stream.write(buffers).await,
+            Some(tls) => {
+                poll_fn(|context| tls.borrow_mut().poll_write(&self.stream, context, buffers)).await
+            }
+        }
+    }
+
+    pub fn unsent_bytes(&self) -> io::Result<usize> {
+        self.stream.unsent_bytes()
+    }
+}
+
+impl Drop for Channel {
+    /// Without this notice, OpenSSL takes the end of a connection for an attack.
+    fn drop(&mut self) {
+        if let Some(mut tls) = self.take_session() {
+            tls.connection.send_close_notify();
+            let _ = tls.poll_flush(&self.stream, &mut Context::from_waker(Waker::noop()));
+        }
+    }
+}

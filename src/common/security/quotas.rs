@@ -1,0 +1,175 @@
+//! The quotas that are set, and which of them applies to a client.
+
+use std::collections::BTreeMap;
+
+use imbl::OrdMap;
+
+use ringlane_protocol::messages::EntityData;
+use ringlane_schema::cluster::{QuotaT, RateT};
+
+pub const USER: &str = "user";
+pub const CLIENT_ID: &str = "client-id";
+pub const PRODUCED: &str = "producer_byte_rate";
+pub const FETCHED: &str = "consumer_byte_rate";
+/// Kept for the tools that always set them. They limit nothing.
+pub const WITHOUT_EFFECT: [&str; 2] = ["request_percentage", "controller_mutation_rate"];
+/// As a name, it stands for each user or client id that has no quota of its own.
+const DEFAULT: &str = "";
+const MAX_NAME_BYTES: usize = 1024;
+
+/// Whom a quota is set for.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Entity {
+    pub user: Option<String>,
+    pub client_id: Option<String>,
+}
+
+impl Entity {
+    pub fn from_parts(parts: &[EntityData]) -> Result<Self, String> {
+        let mut entity = Self::default();
+        for EntityData {
+            entity_type,
+            entity_name,
+        } in parts
+        {
+            let place = match entity_type.as_str() {
+                USER => &mut entity.user,
+                CLIENT_ID => &mut entity.client_id,
+                other => {
+                    return Err(format!(
+                        "Quotas are for a {USER} or a {CLIENT_ID}, not for the entity type {:?}.",
+                        &other[..other.floor_char_boundary(100)]
+                    ));
+                }
+            };
+            if entity_name
+                .as_ref()
+                .is_some_and(|name| !(1..=MAX_NAME_BYTES).contains(&name.len()))
+            {
+                return Err(format!(
+                    "The name of a {entity_type} has 1 to {MAX_NAME_BYTES} bytes."
+                ));
+            }
+            if place
+                .replace(entity_name.clone().unwrap_or(DEFAULT.into()))
+                .is_some()
+            {
+                return Err(format!("The entity names a {entity_type} twice."));
+            }
+        }
+        if parts.is_empty() {
+            Err("The entity is empty.".into())
+        } else {
+            Ok(entity)
+        }
+    }
+
+    pub fn parts(&self) -> Vec<EntityData> {
+        let part = |(kind, name): (&str, &Option<String>)| {
+            Some(EntityData {
+                entity_type: kind.into(),
+                entity_name: Some(name.clone()?).filter(|name| name != DEFAULT),
+            })
+        };
+        [(USER, &self.user), (CLIENT_ID, &self.client_id)]
+            .into_iter()
+            .filter_map(part)
+            .collect()
+    }
+
+    pub fn record(&self, rates: &Rates) -> QuotaT {
+        let rate = |(key, &value): (&String, _)| RateT {
+            key: key.clone(),
+            value,
+        };
+        QuotaT {
+            user: self.user.clone(),
+            client_id: self.client_id.clone(),
+            rates: rates.iter().map(rate).collect(),
+        }
+    }
+}
+
+pub type Rates = BTreeMap<String, f64>;
+
+#[derive(Clone, Debug, Default)]
+pub struct Quotas {
+    pub by_entity: OrdMap<Entity, Rates>,
+}
+
+impl Quotas {
+    pub fn apply(
+        &mut self,
+        QuotaT {
+            user,
+            client_id,
+            rates,
+        }: QuotaT,
+    ) {
+        let entity = Entity { user, client_id };
+        let rates: Rates = rates
+            .into_iter()
+            .map(|rate| (rate.key, rate.value))
+            .collect();
+        match rates.is_empty() {
+            true => self.by_entity.remove(&entity),
+            false => self.by_entity.insert(entity, rates),
+        };
+    }
+
+    /// Whether it is a copy of `other` that has not changed since.
+    pub fn is_copy_of(&self, other: &Self) -> bool {
+        self.by_entity.ptr_eq(&other.by_entity)
+    }
+
+    /// The most specific rate, and who shares it.
+    pub fn rate(&self, key: &str, user: &str, client_id: &str) -> Option<(f64, Entity)> {
+        let choices = |name| [Some(name), Some(DEFAULT), None];
+        let pairs = choices(user).map(|user| choices(client_id).map(|client_id| (user, client_id)));
+        pairs
+            .as_flattened()
+            .iter()
+            .find_map(|&(set_user, set_client)| {
+                let entity = |user: &str, client_id: &str| Entity {
+                    user: set_user.map(|_| user.into()),
+                    client_id: set_client.map(|_| client_id.into()),
+                };
+                let set_for = entity(set_user.unwrap_or_default(), set_client.unwrap_or_default());
+                Some((
+                    *self.by_entity.get(&set_for)?.get(key)?,
+                    entity(user, client_id),
+                ))
+            })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_most_specific_quota_applies_in_kafkas_order() {
+        let (ann, app, default) = (Some("ann"), Some("app"), Some(DEFAULT));
+        let weakest_first = [
+            (None, default),
+            (None, app),
+            (default, None),
+            (default, default),
+            (default, app),
+            (ann, None),
+            (ann, default),
+            (ann, app),
+        ];
+        let entity = |user: Option<&str>, client_id: Option<&str>| Entity {
+            user: user.map(Into::into),
+            client_id: client_id.map(Into::into),
+        };
+        let mut quotas = Quotas::default();
+        for (rate, (user, client_id)) in (1..).map(f64::from).zip(weakest_first) {
+            quotas.apply(entity(user, client_id).record(&[(PRODUCED.into(), rate)].into()));
+            let sharers = entity(user.and(ann), client_id.and(app));
+            assert_eq!(quotas.rate(PRODUCED, "ann", "app"), Some((rate, sharers)));
+        }
+        assert_eq!(quotas.rate(FETCHED, "ann", "app"), None);
+    }
+}

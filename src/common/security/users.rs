@@ -1,0 +1,91 @@
+//! The users that can log in. One that does not exist gets a credential that no password fits.
+
+use std::sync::Arc;
+
+use imbl::OrdMap;
+use uuid::Uuid;
+
+use super::ANONYMOUS;
+use super::scram::{Credential, Hash, ITERATIONS};
+use super::secret::as_text;
+pub use ringlane_schema::cluster::UserT as User;
+
+const MAX_NAME_BYTES: usize = 512;
+/// Enough users to find a model for made-up credentials among, without a long search.
+const MODELS: usize = 256;
+
+pub fn check_user_name(name: &str) -> Result<(), String> {
+    match name {
+        ANONYMOUS | "*" => Err(format!(
+            "The user name {name} has a meaning of its own in ACLs."
+        )),
+        _ if (1..=MAX_NAME_BYTES).contains(&name.len()) => Ok(()),
+        _ => Err(format!("A user name has 1 to {MAX_NAME_BYTES} bytes.")),
+    }
+}
+
+/// The user's credential of these hashes that was written last.
+fn latest_credential<'a>(user: &'a User, hashes: &[Hash]) -> Option<&'a Credential> {
+    let is_wanted = |it: &&Credential| hashes.iter().any(|&hash| it.mechanism == hash as i8);
+    user.credentials.iter().rfind(is_wanted)
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Users {
+    by_name: OrdMap<String, Arc<User>>,
+    /// Secret, and the same on every node, so that a made-up salt is as constant as a real one.
+    pub decoy_key: Uuid,
+}
+
+impl Users {
+    /// A user without credentials is removed.
+    pub fn apply(&mut self, user: User) {
+        match user.credentials.is_empty() {
+            true => self.by_name.remove(&user.name),
+            false => self.by_name.insert(user.name.clone(), Arc::new(user)),
+        };
+    }
+
+    pub fn get(&self, name: &str) -> Option<&User> {
+        self.by_name.get(name).map(|user| &**user)
+    }
+
+    /// In order of name.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &User> {
+        self.by_name.values().map(|user| &**user)
+    }
+
+    /// The latest credential that the user has, of these hashes, or else one that looks real.
+    pub fn credential(&self, name: &str, hashes: &[Hash]) -> Credential {
+        // Made for real users too, so that the time taken tells nothing.
+        let models: Vec<_> = self
+            .iter()
+            .take(MODELS)
+            .filter_map(|it| latest_credential(it, hashes))
+            .collect();
+        let lot = Hash::Sha256.sign(self.decoy_key.as_bytes(), name)[0];
+        let mut decoy = models
+            .get(usize::from(lot) % models.len().max(1))
+            .map(|&model| model.clone())
+            .unwrap_or_else(|| Credential {
+                mechanism: hashes[0] as i8,
+                iterations: *ITERATIONS.start(),
+                salt: vec![0; 26],
+                ..Credential::default()
+            });
+        let noise = Hash::Sha512.sign(
+            self.decoy_key.as_bytes(),
+            &format!("{} {name}", decoy.mechanism),
+        );
+        decoy.salt = match decoy.salt.is_ascii() {
+            true => as_text(&noise).bytes().take(decoy.salt.len()).collect(),
+            false => noise.into_iter().take(decoy.salt.len()).collect(),
+        };
+        // No password is known to hash to zeros.
+        decoy.stored_key.fill(0);
+        self.get(name)
+            .and_then(|it| latest_credential(it, hashes))
+            .cloned()
+            .unwrap_or(decoy)
+    }
+}

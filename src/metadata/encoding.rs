@@ -1,0 +1,42 @@
+//! Metadata records as bytes: the content of a Raft entry, or of a snapshot.
+
+use ringlane_schema::cluster::{ChangeT, RecordT, Records, RecordsT};
+use ringlane_schema::{to_bytes, verified};
+
+use crate::Image;
+
+pub fn encode_changes(changes: Vec<ChangeT>) -> Vec<u8> {
+    let records = changes
+        .into_iter()
+        .map(|change| RecordT { change })
+        .collect();
+    to_bytes(|builder| RecordsT { records }.pack(builder))
+}
+
+/// A new leader's first entry is empty.
+pub fn decode_changes(bytes: &[u8]) -> Result<Vec<ChangeT>, String> {
+    if bytes.is_empty() {
+        return Ok(Vec::new());
+    }
+    Ok(verified::<Records>(bytes)?
+        .records()
+        .iter()
+        .map(|record| record.unpack().change)
+        .collect())
+}
+
+impl Image {
+    pub fn encoded(&self) -> Vec<u8> {
+        encode_changes(self.changes())
+    }
+
+    /// This node's view of an encoded image.
+    pub fn restored(&self, encoded: &[u8], index: u64) -> Result<Self, String> {
+        let mut image = Self::empty(self.node_id, self.layers.startup.clone());
+        decode_changes(encoded)?
+            .into_iter()
+            .try_for_each(|change| image.apply(change, &mut Vec::new()))?;
+        image.index = index;
+        Ok(image)
+    }
+}

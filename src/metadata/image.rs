@@ -1,0 +1,520 @@
+//! The cluster's metadata at one point of its log. A copy shares all that it does not change.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use imbl::{HashMap, OrdMap, Vector};
+use uuid::Uuid;
+
+use super::{Broker, ClusterVersion, Partition, Session};
+use ringlane_common::config::{BrokerSettings, GroupSettings, Layers, Overrides, TopicSettings};
+use ringlane_common::security::{Acls, Quotas, Users};
+use ringlane_schema::cluster::{
+    ChangeT, ClusterSecretT, ClusterT, DecoyKeyT, ExclusionT, ProducerIdsT, SettingT, SettingsT,
+    Standing, Subject, TopicT, VersionRangeT, VersionT,
+};
+
+pub const GROUPS_TOPIC: &str = "__consumer_offsets";
+pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
+
+/// Whether only the broker may write to the topic.
+pub fn is_internal(name: &str) -> bool {
+    matches!(name, GROUPS_TOPIC | TRANSACTIONS_TOPIC)
+}
+
+#[derive(Clone, Debug)]
+pub struct Topic {
+    pub id: Uuid,
+    pub name: Arc<str>,
+    pub overrides: Arc<Overrides>,
+    /// As they apply on this node.
+    pub settings: Arc<TopicSettings>,
+    pub partitions: Vector<Arc<Partition>>,
+}
+
+impl Topic {
+    pub fn partition(&self, index: i32) -> Option<&Arc<Partition>> {
+        self.partitions.get(usize::try_from(index).ok()?)
+    }
+}
+
+/// What has been placed on a node.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub replicas: u32,
+    /// For followers, and for preferred leaders, so that each kind is spread over the shards.
+    pub next_slots: [u32; 2],
+    pub preferred_leaders: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Image {
+    /// Of the last log entry that it includes.
+    pub index: u64,
+    /// The node that holds this copy, and whose settings it resolves.
+    pub node_id: i32,
+    /// Empty until the cluster is founded.
+    pub cluster_id: Arc<str>,
+    pub layers: Arc<Layers>,
+    pub settings: Arc<BrokerSettings>,
+    pub brokers: OrdMap<i32, Arc<Broker>>,
+    pub node_overrides: OrdMap<i32, Overrides>,
+    pub group_overrides: OrdMap<String, Overrides>,
+    pub users: Users,
+    pub acls: Acls,
+    pub quotas: Quotas,
+    /// Only if the controller has generated one.
+    pub secret: Option<ClusterSecretT>,
+    /// By directory id.
+    pub exclusions: OrdMap<Uuid, ExclusionT>,
+    pub usage: OrdMap<i32, Usage>,
+    pub producer_ids_end: i64,
+    version: ClusterVersion,
+    by_name: OrdMap<Arc<str>, Arc<Topic>>,
+    by_id: HashMap<Uuid, Arc<Topic>>,
+    by_metric_name: HashMap<String, Arc<str>>,
+    topic_defaults: Arc<TopicSettings>,
+    group_defaults: Arc<GroupSettings>,
+    /// Of the groups that have overrides.
+    group_settings: OrdMap<String, GroupSettings>,
+}
+
+/// Kafka's metrics write periods as underscores, so it refuses names that differ only in those.
+fn metric_name(name: &str) -> String {
+    name.replace('.', "_")
+}
+
+pub fn settings_change(subject: Subject, name: &str, overrides: &Overrides) -> ChangeT {
+    let settings = overrides
+        .iter()
+        .map(|(name, value)| SettingT {
+            name: name.into(),
+            value: value.into(),
+        })
+        .collect();
+    ChangeT::Settings(Box::new(SettingsT {
+        subject,
+        name: name.into(),
+        settings,
+    }))
+}
+
+impl Image {
+    pub fn empty(node_id: i32, startup: Overrides) -> Self {
+        let layers = Layers {
+            startup,
+            ..Layers::default()
+        };
+        Self {
+            index: 0,
+            node_id,
+            cluster_id: "".into(),
+            settings: Arc::new(layers.broker()),
+            topic_defaults: Arc::new(layers.topic(&Overrides::new())),
+            group_defaults: Arc::new(layers.group(&Overrides::new())),
+            layers: Arc::new(layers),
+            brokers: OrdMap::new(),
+            node_overrides: OrdMap::new(),
+            group_overrides: OrdMap::new(),
+            group_settings: OrdMap::new(),
+            users: Users::default(),
+            acls: Acls::default(),
+            quotas: Quotas::default(),
+            secret: None,
+            exclusions: OrdMap::new(),
+            usage: OrdMap::new(),
+            producer_ids_end: 0,
+            version: ClusterVersion::V1,
+            by_name: OrdMap::new(),
+            by_id: HashMap::new(),
+            by_metric_name: HashMap::new(),
+        }
+    }
+
+    /// Nodes store and say only what this version allows. It never goes back, and a shard sees it only
+    /// once the node's manifest is durably of that format. Another node's image may not show it yet.
+    pub fn version(&self) -> ClusterVersion {
+        self.version
+    }
+
+    /// Whether the node is serving, as far as the controller knows.
+    pub fn is_live(&self, node: i32) -> bool {
+        self.live_broker(node).is_some()
+    }
+
+    pub fn live_broker(&self, node: i32) -> Option<&Arc<Broker>> {
+        self.brokers
+            .get(&node)
+            .filter(|broker| broker.standing == Standing::Live)
+    }
+
+    pub fn live_brokers(&self) -> impl Iterator<Item = &Arc<Broker>> {
+        self.brokers
+            .values()
+            .filter(|broker| broker.standing == Standing::Live)
+    }
+
+    /// The node's record, unless it has registered again or been retired since.
+    pub fn broker_of(&self, session: &Session) -> Option<&Arc<Broker>> {
+        (self.brokers.get(&session.node)).filter(|broker| broker.epoch == session.epoch)
+    }
+
+    pub fn session_timeout(&self) -> Duration {
+        Duration::from_millis(self.settings.broker_session_timeout_ms as u64)
+    }
+
+    pub fn heartbeat_interval(&self) -> Duration {
+        Duration::from_millis(self.settings.broker_heartbeat_interval_ms as u64)
+    }
+
+    /// With its topic's defaults, which depend on its number of replicas.
+    pub fn layers_of(&self, topic: &Topic) -> Layers {
+        self.layers.fitted_to(
+            topic
+                .partition(0)
+                .map_or(1, |partition| partition.settled_count()),
+        )
+    }
+
+    pub fn topic(&self, name: &str) -> Option<&Arc<Topic>> {
+        self.by_name.get(name)
+    }
+
+    pub fn topic_by_id(&self, id: Uuid) -> Option<&Arc<Topic>> {
+        self.by_id.get(&id)
+    }
+
+    /// In order of name.
+    pub fn topics(&self) -> impl ExactSizeIterator<Item = &Arc<Topic>> {
+        self.by_name.values()
+    }
+
+    pub fn topics_from(&self, name: &str) -> impl Iterator<Item = &Arc<Topic>> {
+        self.by_name
+            .range(Arc::<str>::from(name)..)
+            .map(|(_, topic)| topic)
+    }
+
+    pub fn colliding_name(&self, name: &str) -> Option<&Arc<str>> {
+        self.by_metric_name.get(&metric_name(name))
+    }
+
+    pub fn group_settings(&self, group_id: &str) -> GroupSettings {
+        let own = self.group_settings.get(group_id);
+        own.unwrap_or(&self.group_defaults).clone()
+    }
+
+    /// `None` unless the controller rebalances by itself.
+    pub fn rebalance_interval(&self) -> Option<Duration> {
+        (self.settings.auto_rebalance_enable && self.version() >= ClusterVersion::V2)
+            .then(|| Duration::from_millis(self.settings.auto_rebalance_interval_ms as u64))
+    }
+
+    pub fn partitions(&self) -> impl Iterator<Item = &Partition> {
+        self.topics()
+            .flat_map(|topic| &topic.partitions)
+            .map(|it| &**it)
+    }
+
+    /// Moves that the controller did not start to rebalance.
+    pub fn has_other_moves(&self) -> bool {
+        (self.partitions()).any(|it| !it.target.is_empty() && !it.is_rebalancing)
+    }
+    /// `None` at the latest version.
+    pub fn next_version(&self) -> Option<ClusterVersion> {
+        ClusterVersion::known(self.version().number() + 1)
+    }
+
+    /// The nodes, fenced or not, that are not recorded as knowing the next version.
+    pub fn outdated_nodes(&self) -> Vec<i32> {
+        let Some(next) = self.next_version() else {
+            return Vec::new();
+        };
+        self.brokers
+            .values()
+            .filter(|broker| !VersionRangeT::or_first_release(&broker.versions).contains(next))
+            .map(|broker| broker.id)
+            .collect()
+    }
+
+    /// Adds the topics that the change touches to `touched`.
+    pub fn apply(&mut self, change: ChangeT, touched: &mut Vec<Uuid>) -> Result<(), String> {
+        match change {
+            ChangeT::Cluster(cluster) => self.cluster_id = cluster.id.into(),
+            ChangeT::Broker(broker) => {
+                self.brokers.insert(broker.id, Arc::from(broker));
+                self.count_voters();
+            }
+            ChangeT::BrokerRemoval(removal) => {
+                self.brokers.remove(&removal.id);
+                self.count_voters();
+            }
+            ChangeT::Topic(topic) => {
+                let name: Arc<str> = topic.name.into();
+                self.by_metric_name.insert(metric_name(&name), name.clone());
+                let (id, settings) = (Uuid::from(&topic.id), self.topic_defaults.clone());
+                self.put(
+                    Topic {
+                        id,
+                        name,
+                        overrides: Arc::default(),
+                        settings,
+                        partitions: Vector::new(),
+                    },
+                    touched,
+                );
+            }
+            ChangeT::TopicRemoval(removal) => {
+                let topic = self.take(Uuid::from(&removal.id))?;
+                self.by_metric_name.remove(&metric_name(&topic.name));
+                topic
+                    .partitions
+                    .iter()
+                    .for_each(|partition| self.count_out(partition));
+                touched.push(topic.id);
+            }
+            ChangeT::Partition(partition) => self.set_partition(Arc::from(partition), touched)?,
+            ChangeT::Settings(settings) => self.set_settings(*settings, touched)?,
+            ChangeT::ProducerIds(ids) => self.producer_ids_end = ids.end,
+            ChangeT::User(user) => self.users.apply(*user),
+            ChangeT::DecoyKey(decoy) => self.users.decoy_key = Uuid::from(&decoy.key),
+            ChangeT::Acl(acl) => self.acls.apply(*acl)?,
+            ChangeT::Quota(quota) => self.quotas.apply(*quota),
+            ChangeT::ClusterSecret(secret) => self.secret = Some(*secret),
+            ChangeT::Exclusion(exclusion) => {
+                let directory = Uuid::from(&exclusion.directory);
+                self.exclusions.insert(directory, *exclusion);
+            }
+            ChangeT::Version(version) => {
+                self.version = ClusterVersion::known(version.number)
+                    .filter(|&next| next >= self.version)
+                    .ok_or_else(|| {
+                        format!(
+                            "this program cannot go from cluster version {} to {}",
+                            self.version, version.number
+                        )
+                    })?
+            }
+            ChangeT::NONE => {
+                return Err("a record is of a kind that this version does not know".into());
+            }
+        }
+        Ok(())
+    }
+
+    fn set_partition(
+        &mut self,
+        partition: Arc<Partition>,
+        touched: &mut Vec<Uuid>,
+    ) -> Result<(), String> {
+        let mut topic = self.take(Uuid::from(&partition.topic))?;
+        for (place, replica) in partition.replicas.iter().enumerate() {
+            let usage = self.usage.entry(replica.node).or_default();
+            usage.replicas += 1;
+            usage.preferred_leaders += u32::from(place == 0);
+            // A reassignment puts its new replicas last, also the one that is to lead.
+            let is_preferred =
+                (partition.target.first()).map_or(place == 0, |&it| it == replica.node);
+            let next_slot = &mut usage.next_slots[usize::from(is_preferred)];
+            *next_slot = replica.slot.wrapping_add(1).max(*next_slot);
+        }
+        match partition.index as usize {
+            index if index < topic.partitions.len() => {
+                self.count_out(&topic.partitions.set(index, partition))
+            }
+            index if index == topic.partitions.len() => topic.partitions.push_back(partition),
+            index => {
+                return Err(format!(
+                    "partition {index} of {} is recorded before the one below it",
+                    topic.name
+                ));
+            }
+        }
+        self.put(topic, touched);
+        Ok(())
+    }
+
+    fn count_out(&mut self, partition: &Partition) {
+        for (place, replica) in partition.replicas.iter().enumerate() {
+            let usage = self.usage.entry(replica.node).or_default();
+            usage.replicas -= 1;
+            usage.preferred_leaders -= u32::from(place == 0);
+        }
+    }
+
+    /// Only the broker's own defaults follow the number of voters.
+    fn count_voters(&mut self) {
+        let voters = self
+            .brokers
+            .values()
+            .filter(|broker| broker.is_voter)
+            .count();
+        if voters != self.layers.copies {
+            self.layers = Arc::new(self.layers.fitted_to(voters));
+            self.settings = Arc::new(self.layers.broker());
+        }
+    }
+
+    fn set_settings(
+        &mut self,
+        SettingsT {
+            subject,
+            name,
+            settings,
+        }: SettingsT,
+        touched: &mut Vec<Uuid>,
+    ) -> Result<(), String> {
+        let overrides: Overrides = settings
+            .into_iter()
+            .map(|setting| (setting.name, setting.value))
+            .collect();
+        let mut layers = (*self.layers).clone();
+        match subject {
+            Subject::Topic => {
+                let id = self
+                    .topic(&name)
+                    .ok_or("settings are recorded for an unknown topic")?
+                    .id;
+                let topic = Topic {
+                    overrides: Arc::new(overrides),
+                    ..self.take(id)?
+                };
+                self.put(self.resolved(topic), touched);
+            }
+            Subject::Group if overrides.is_empty() => {
+                self.group_settings.remove(&name);
+                self.group_overrides.remove(&name);
+            }
+            Subject::Group => {
+                self.group_settings
+                    .insert(name.clone(), layers.group(&overrides));
+                self.group_overrides.insert(name, overrides);
+            }
+            Subject::Node => {
+                let node = name
+                    .parse()
+                    .map_err(|_| "settings are recorded for a malformed node id")?;
+                if node == self.node_id {
+                    layers.node = overrides.clone();
+                }
+                self.node_overrides.insert(node, overrides);
+            }
+            Subject::Cluster => layers.cluster = overrides,
+            _ => {
+                return Err(
+                    "settings are recorded for a subject that this version does not know".into(),
+                );
+            }
+        }
+        if layers != *self.layers {
+            self.settings = Arc::new(layers.broker());
+            self.topic_defaults = Arc::new(layers.topic(&Overrides::new()));
+            self.group_defaults = Arc::new(layers.group(&Overrides::new()));
+            let resolve = |(group, own): (&String, _)| (group.clone(), layers.group(own));
+            self.group_settings = self.group_overrides.iter().map(resolve).collect();
+            self.layers = Arc::new(layers);
+            for topic in self.by_name.clone().values() {
+                self.put(self.resolved((**topic).clone()), touched);
+            }
+        }
+        Ok(())
+    }
+
+    fn resolved(&self, topic: Topic) -> Topic {
+        let settings = match topic.overrides.is_empty() {
+            true => self.topic_defaults.clone(),
+            false => Arc::new(self.layers.topic(&topic.overrides)),
+        };
+        Topic { settings, ..topic }
+    }
+
+    fn take(&mut self, id: Uuid) -> Result<Topic, String> {
+        let topic = self
+            .by_id
+            .remove(&id)
+            .ok_or_else(|| format!("a record names the unknown topic {id}"))?;
+        self.by_name.remove(&topic.name);
+        Ok(Arc::unwrap_or_clone(topic))
+    }
+
+    fn put(&mut self, topic: Topic, touched: &mut Vec<Uuid>) {
+        if touched.last() != Some(&topic.id) {
+            touched.push(topic.id);
+        }
+        let topic = Arc::new(topic);
+        self.by_id.insert(topic.id, topic.clone());
+        self.by_name.insert(topic.name.clone(), topic);
+    }
+
+    /// The changes that lead from an empty image to this one.
+    pub fn changes(&self) -> Vec<ChangeT> {
+        let mut changes = vec![
+            ChangeT::Cluster(Box::new(ClusterT {
+                id: self.cluster_id.to_string(),
+            })),
+            ChangeT::ProducerIds(Box::new(ProducerIdsT {
+                end: self.producer_ids_end,
+            })),
+            settings_change(Subject::Cluster, "", &self.layers.cluster),
+            ChangeT::DecoyKey(Box::new(DecoyKeyT {
+                key: self.users.decoy_key.into(),
+            })),
+        ];
+        if self.version > ClusterVersion::V1 {
+            let number = self.version.number();
+            changes.push(ChangeT::Version(Box::new(VersionT { number })));
+        }
+        changes.extend(
+            self.secret
+                .clone()
+                .map(Box::new)
+                .map(ChangeT::ClusterSecret),
+        );
+        let exclusions = self.exclusions.values().cloned();
+        changes.extend(exclusions.map(Box::new).map(ChangeT::Exclusion));
+        let (users, acls, quotas) = (
+            self.users.iter(),
+            self.acls.iter(),
+            self.quotas.by_entity.iter(),
+        );
+        changes.extend(users.map(|user| ChangeT::User(Box::new(user.clone()))));
+        changes.extend(acls.map(|acl| ChangeT::Acl(Box::new(acl.record(false)))));
+        changes
+            .extend(quotas.map(|(entity, rates)| ChangeT::Quota(Box::new(entity.record(rates)))));
+        changes.extend(
+            self.brokers
+                .values()
+                .map(|broker| ChangeT::Broker(Box::new((**broker).clone()))),
+        );
+        changes.extend(
+            self.node_overrides
+                .iter()
+                .map(|(node, own)| settings_change(Subject::Node, &node.to_string(), own)),
+        );
+        changes.extend(
+            self.group_overrides
+                .iter()
+                .map(|(group, own)| settings_change(Subject::Group, group, own)),
+        );
+        for topic in self.topics() {
+            changes.push(ChangeT::Topic(Box::new(TopicT {
+                id: topic.id.into(),
+                name: topic.name.to_string(),
+            })));
+            if !topic.overrides.is_empty() {
+                changes.push(settings_change(
+                    Subject::Topic,
+                    &topic.name,
+                    &topic.overrides,
+                ));
+            }
+            changes.extend(
+                topic
+                    .partitions
+                    .iter()
+                    .map(|partition| ChangeT::Partition(Box::new((**partition).clone()))),
+            );
+        }
+        changes
+    }
+}

@@ -1,0 +1,18 @@
+//! Nodes that are live but sick, and what they are then spared.
+
+use super::{Image, Partition};
+
+impl Image {
+    pub fn is_impaired(&self, node: i32) -> bool {
+        self.brokers.get(&node).is_some_and(|it| it.is_impaired())
+    }
+
+    /// Whether the node is to stay out of the in-sync set: it cannot follow, and enough of the others can.
+    /// Otherwise it stays, so that offset commits and deletion go on when every disk is full.
+    pub fn is_excluded(&self, partition: &Partition, node: i32) -> bool {
+        let can_follow = |node| self.live_broker(node).is_some_and(|it| it.can_follow());
+        let others = || partition.in_sync.iter().filter(|&&it| it != node);
+        self.brokers.get(&node).is_some_and(|it| !it.can_follow())
+            && others().filter(|&&it| can_follow(it)).count() >= partition.min_in_sync.max(1).into()
+    }
+}

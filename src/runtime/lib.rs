@@ -1,0 +1,48 @@
+//! Threads, rings, buffers, deadlines and inboxes. All `unsafe` and all of glommio stay in here.
+//!
+//! Code above this module is ordinary single-threaded async code. In tests the same functions run
+//! on [`sim`], a seeded executor with a fake clock and a disk that loses unflushed writes.
+#![allow(unsafe_code)]
+
+mod budget;
+mod buffer;
+mod device;
+mod direct_disk;
+mod disk;
+mod executor;
+pub mod host;
+mod inbox;
+mod net;
+mod pacing;
+mod race;
+mod random;
+mod read_only;
+mod reply;
+mod resolver;
+mod ring;
+mod signal;
+#[cfg(any(test, feature = "simulation"))]
+pub mod sim;
+#[cfg(test)]
+mod tests;
+mod timer;
+mod turnstile;
+mod watched_disk;
+
+pub use budget::{Budget, Charge};
+pub use buffer::{AlignedBuf, BLOCK, block_ceil, block_floor};
+pub use direct_disk::DirectDisk;
+pub use disk::{DirEntry, Disk, File, Flush, Io, Open};
+pub use executor::{StartError, spawn, spawn_background, start_thread};
+pub use inbox::{Inbox, Postbox, inbox};
+pub use net::{Accepted, Listener, Stream};
+pub use pacing::{Load, breathe, load};
+pub use race::race;
+pub use random::random_id;
+pub use read_only::ReadOnlyDisk;
+pub use reply::{Awaited, ReplyTo, reply_channel};
+pub use resolver::Resolver;
+pub use signal::{Gate, GateGuard, Signal};
+pub use timer::{Sleep, now, sleep, sleep_until, timeout, timeout_at, wall_ms};
+pub use turnstile::queue_up;
+pub use watched_disk::{DiskActivity, DiskProgress, Progress};

@@ -1,0 +1,60 @@
+//! `ringlane serve`.
+
+use std::io::{IsTerminal, stderr};
+use std::sync::mpsc;
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tracing::level_filters::LevelFilter;
+
+use ringlane_broker::node;
+use ringlane_cli::Outcome;
+use ringlane_common::config::ServeFlags;
+use ringlane_runtime::{inbox, start_thread};
+
+pub fn run(flags: ServeFlags) -> Outcome {
+    let mut signals = Signals::new([SIGTERM, SIGINT])?;
+    let startup = flags.resolve()?;
+    start_logging()?;
+    startup
+        .warnings
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
+
+    let (stop, stops) = inbox();
+    std::thread::spawn(move || signals.forever().for_each(|_| stop.send(())));
+    let (finish, finished) = mpsc::channel();
+    start_thread("listener".into(), None, move || async move {
+        let _ = finish.send(node::run(startup, stops).await);
+        std::future::pending::<()>().await;
+    })?;
+    finished.recv()?
+}
+
+fn start_logging() -> Outcome {
+    use tracing_subscriber::prelude::*;
+
+    let levels = match std::env::var("RUST_LOG") {
+        Ok(levels) if !levels.is_empty() => levels
+            .parse()
+            .map_err(|error| format!("RUST_LOG: {error}"))?,
+        _ => tracing_subscriber::filter::Targets::new().with_default(LevelFilter::INFO),
+    };
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(stderr)
+        .with_ansi(stderr().is_terminal())
+        .with_target(false)
+        .log_internal_errors(false);
+    tracing_subscriber::registry()
+        .with(lines)
+        .with(levels)
+        .init();
+
+    // A broker with a dead shard must not look alive, in any build profile.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+    Ok(())
+}

@@ -1,0 +1,417 @@
+//! A partition's producers, packed. None may be forgotten before it expires, and a shard can have
+//! millions that wrote once, so each takes about 25 bytes.
+//!
+//! A page holds neighbouring ids in order. An entry is a varint of its id less the page's, a byte
+//! that counts the rest, and the zigzag varints of [`Producer::pack`]. A checkpoint holds each page
+//! after varints of its id and its length.
+
+use std::collections::BTreeMap;
+use std::ops::{Range, RangeInclusive};
+
+use bytes::Buf;
+
+use ringlane_protocol::batch::{Serial, sequence_after};
+use ringlane_protocol::varint;
+use ringlane_schema::partition::RecentBatchT;
+
+/// A client has at most this many batches of a partition in flight, so it can retry no older one.
+pub(super) const REMEMBERED_BATCHES: usize = 5;
+pub(super) const ANY_SEQUENCE: i32 = -1;
+/// A lookup passes over half of a page, and each page costs [`PAGE_OVERHEAD_BYTES`].
+const PAGE_BYTES: usize = 768;
+/// Its place in the tree, and the allocator's rounding.
+const PAGE_OVERHEAD_BYTES: usize = 128;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Producer {
+    pub epoch: i16,
+    pub next_sequence: i32,
+    pub marker_serial: Serial,
+    /// Of its latest marker, or -1.
+    pub marker_offset: i64,
+    /// Of its latest record or marker. It expires by that offset's append time.
+    pub last_offset: i64,
+    /// Oldest first, and all of `epoch`.
+    pub batches: Vec<RecentBatchT>,
+}
+
+fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
+    varint::read::<64>(|| bytes.try_get_u8().ok())
+}
+
+impl Producer {
+    pub fn new(epoch: i16) -> Self {
+        Self {
+            epoch,
+            next_sequence: ANY_SEQUENCE,
+            marker_serial: Serial::NONE,
+            marker_offset: -1,
+            last_offset: 0,
+            batches: Vec::new(),
+        }
+    }
+
+    pub fn last_sequence(&self) -> i32 {
+        self.batches
+            .last()
+            .map_or(self.next_sequence.max(0) - 1, |last| {
+                sequence_after(last.base_sequence, last.last_offset_delta)
+            })
+    }
+
+    /// Forgets its batches that have an offset at or past `end_offset`, and expects the first of them next.
+    pub fn truncate(&mut self, end_offset: i64) {
+        let stays =
+            |it: &RecentBatchT| it.base_offset < end_offset - i64::from(it.last_offset_delta);
+        let staying = self.batches.partition_point(stays);
+        if let Some(first) = self.batches.drain(staying..).next() {
+            self.next_sequence = first.base_sequence.max(0);
+        }
+    }
+
+    /// Batches go latest first, each as its differences from the one after it.
+    fn pack(&self, out: &mut Vec<u8>) {
+        assert!(self.batches.len() <= REMEMBERED_BATCHES);
+        let mut put = |value: i64| varint::write(out, varint::zigzag(value));
+        put(self.epoch.into());
+        put(self.next_sequence.into());
+        put(self.marker_serial.0.into());
+        put(self.marker_offset);
+        put(self.last_offset);
+        let (mut offset, mut timestamp, mut sequence) =
+            (self.last_offset, 0i64, self.next_sequence);
+        for batch in self.batches.iter().rev() {
+            put(offset.wrapping_sub(batch.base_offset));
+            put(timestamp.wrapping_sub(batch.max_timestamp));
+            put(sequence.wrapping_sub(batch.base_sequence).into());
+            put(batch.last_offset_delta.into());
+            (offset, timestamp, sequence) =
+                (batch.base_offset, batch.max_timestamp, batch.base_sequence);
+        }
+    }
+
+    fn unpack(mut bytes: &[u8]) -> Option<Self> {
+        let take = |bytes: &mut &[u8]| take_varint(bytes).map(varint::unzigzag);
+        let mut producer = Self {
+            epoch: take(&mut bytes)? as i16,
+            next_sequence: take(&mut bytes)? as i32,
+            marker_serial: Serial(take(&mut bytes)? as i32),
+            marker_offset: take(&mut bytes)?,
+            last_offset: take(&mut bytes)?,
+            batches: Vec::with_capacity(REMEMBERED_BATCHES),
+        };
+        let (mut offset, mut timestamp, mut sequence) =
+            (producer.last_offset, 0i64, producer.next_sequence);
+        while !bytes.is_empty() && producer.batches.len() < REMEMBERED_BATCHES {
+            offset = offset.wrapping_sub(take(&mut bytes)?);
+            timestamp = timestamp.wrapping_sub(take(&mut bytes)?);
+            sequence = sequence.wrapping_sub(take(&mut bytes)? as i32);
+            producer.batches.push(RecentBatchT {
+                base_offset: offset,
+                max_timestamp: timestamp,
+                base_sequence: sequence,
+                last_offset_delta: take(&mut bytes)? as i32,
+            });
+        }
+        producer.batches.reverse();
+        bytes.is_empty().then_some(producer)
+    }
+}
+
+struct Entry<'a> {
+    key: u64,
+    positions: Range<usize>,
+    packed: &'a [u8],
+}
+
+impl Entry<'_> {
+    fn producer(&self) -> Producer {
+        Producer::unpack(self.packed).expect("a page holds what was packed")
+    }
+}
+
+/// It ends at the first entry that is cut short.
+fn entries(first_key: u64, page: &[u8]) -> impl Iterator<Item = Entry<'_>> {
+    let mut rest = page;
+    std::iter::from_fn(move || {
+        let start = page.len() - rest.len();
+        let key = first_key.wrapping_add(take_varint(&mut rest)?);
+        let length = rest.try_get_u8().ok()?;
+        let packed = rest.split_off(..usize::from(length))?;
+        Some(Entry {
+            key,
+            positions: start..page.len() - rest.len(),
+            packed,
+        })
+    })
+}
+
+#[derive(Clone, Debug)]
+struct Page {
+    bytes: Vec<u8>,
+    /// Every entry's last offset is within these, which spares expiry and truncation most pages.
+    last_offsets: (i64, i64),
+}
+
+impl Page {
+    const EMPTY: Self = Self {
+        bytes: Vec::new(),
+        last_offsets: (i64::MAX, i64::MIN),
+    };
+
+    /// Puts an entry in place of the bytes at `positions`.
+    fn splice(&mut self, positions: Range<usize>, relative_key: u64, producer: &Producer) {
+        let mut entry = Vec::with_capacity(128);
+        varint::write(&mut entry, relative_key);
+        let length_at = entry.len();
+        entry.push(0);
+        producer.pack(&mut entry);
+        entry[length_at] =
+            u8::try_from(entry.len() - length_at - 1).expect("25 varints take under 200 bytes");
+        if entry.len() == positions.len() {
+            self.bytes[positions].copy_from_slice(&entry);
+        } else {
+            self.bytes
+                .reserve_exact(entry.len().saturating_sub(positions.len()));
+            self.bytes.splice(positions, entry);
+        }
+        self.cover(producer.last_offset);
+    }
+
+    fn cover(&mut self, last_offset: i64) {
+        let (lowest, highest) = self.last_offsets;
+        self.last_offsets = (lowest.min(last_offset), highest.max(last_offset));
+    }
+
+    fn of(first_key: u64, producers: impl IntoIterator<Item = (u64, Producer)>) -> Self {
+        let mut page = Self::EMPTY;
+        for (key, producer) in producers {
+            page.splice(
+                page.bytes.len()..page.bytes.len(),
+                key - first_key,
+                &producer,
+            );
+        }
+        page
+    }
+
+    fn producers(&self, first_key: u64) -> Vec<(u64, Producer)> {
+        entries(first_key, &self.bytes)
+            .map(|it| (it.key, it.producer()))
+            .collect()
+    }
+}
+
+/// A key is a producer's id, read as unsigned.
+#[derive(Clone, Debug, Default)]
+pub(super) struct ProducerTable {
+    /// By the lowest key that each may hold.
+    pages: BTreeMap<u64, Page>,
+    count: usize,
+    packed_bytes: usize,
+}
+
+impl PartialEq for ProducerTable {
+    fn eq(&self, other: &Self) -> bool {
+        self.iter().eq(other.iter())
+    }
+}
+
+impl ProducerTable {
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.packed_bytes + self.pages.len() * PAGE_OVERHEAD_BYTES
+    }
+
+    pub fn get(&self, id: i64) -> Option<Producer> {
+        let (&first_key, page) = self.pages.range(..=id as u64).next_back()?;
+        let entry = entries(first_key, &page.bytes).find(|it| it.key >= id as u64)?;
+        (entry.key == id as u64).then(|| entry.producer())
+    }
+
+    /// By id.
+    pub fn iter(&self) -> impl Iterator<Item = (i64, Producer)> {
+        let all = self
+            .pages
+            .iter()
+            .flat_map(|(&key, page)| entries(key, &page.bytes));
+        all.map(|entry| (entry.key as i64, entry.producer()))
+    }
+
+    pub fn put(&mut self, id: i64, producer: &Producer) {
+        let key = id as u64;
+        let (first_key, page) = match self.pages.range_mut(..=key).next_back() {
+            Some((&first_key, page)) => (first_key, page),
+            None => (0, self.pages.entry(0).or_insert(Page::EMPTY)),
+        };
+        let before = page.bytes.len();
+        let next = entries(first_key, &page.bytes).find(|it| it.key >= key);
+        let positions = match next {
+            Some(entry) if entry.key == key => entry.positions,
+            Some(entry) => entry.positions.start..entry.positions.start,
+            None => before..before,
+        };
+        self.count += usize::from(positions.is_empty());
+        page.splice(positions, key - first_key, producer);
+        self.packed_bytes = self.packed_bytes + page.bytes.len() - before;
+        if page.bytes.len() > PAGE_BYTES {
+            let mut lower = page.producers(first_key);
+            // Ids mostly rise, so a page that is left behind stays full.
+            let is_last = lower.last().is_some_and(|(last, _)| *last == key);
+            let upper = lower.split_off(if is_last {
+                lower.len() - 1
+            } else {
+                lower.len() / 2
+            });
+            self.set_page(first_key, lower);
+            self.set_page(upper[0].0, upper);
+        }
+    }
+
+    fn set_page(&mut self, first_key: u64, producers: Vec<(u64, Producer)>) {
+        let page = Page::of(first_key, producers);
+        self.packed_bytes += page.bytes.len();
+        let replaced = match page.bytes.is_empty() {
+            true => self.pages.remove(&first_key),
+            false => self.pages.insert(first_key, page),
+        };
+        self.packed_bytes -= replaced.map_or(0, |it| it.bytes.len());
+    }
+
+    /// Shows `edit` each producer whose last offset is in the range, and removes those for which it returns false.
+    pub fn edit(
+        &mut self,
+        last_offsets: RangeInclusive<i64>,
+        mut edit: impl FnMut(i64, &mut Producer) -> bool,
+    ) {
+        let overlaps = |page: &Page| {
+            page.last_offsets.0 <= *last_offsets.end()
+                && *last_offsets.start() <= page.last_offsets.1
+        };
+        let pages = self.pages.iter().filter(|(_, page)| overlaps(page));
+        for first_key in pages.map(|(&key, _)| key).collect::<Vec<_>>() {
+            let mut producers = self.pages[&first_key].producers(first_key);
+            self.count -= producers.len();
+            producers.retain_mut(|(key, it)| {
+                !last_offsets.contains(&it.last_offset) || edit(*key as i64, it)
+            });
+            self.count += producers.len();
+            self.set_page(first_key, producers);
+        }
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.packed_bytes + 12 * self.pages.len());
+        for (&first_key, page) in &self.pages {
+            varint::write(&mut bytes, first_key);
+            varint::write(&mut bytes, page.bytes.len() as u64);
+            bytes.extend_from_slice(&page.bytes);
+        }
+        bytes
+    }
+
+    pub fn from_bytes(mut bytes: &[u8]) -> Option<Self> {
+        let (mut table, mut last_key) = (Self::default(), None);
+        while !bytes.is_empty() {
+            let (first_key, length) = (take_varint(&mut bytes)?, take_varint(&mut bytes)?);
+            let packed = bytes.split_off(..usize::try_from(length).ok()?)?;
+            (last_key < Some(first_key)).then_some(())?;
+            let (mut page, mut end) = (Page::EMPTY, 0);
+            for entry in entries(first_key, packed) {
+                (entry.key >= first_key && last_key < Some(entry.key)).then_some(())?;
+                page.cover(Producer::unpack(entry.packed)?.last_offset);
+                (last_key, end) = (Some(entry.key), entry.positions.end);
+                table.count += 1;
+            }
+            (end == packed.len() && end > 0).then_some(())?;
+            page.bytes = packed.to_vec();
+            table.packed_bytes += packed.len();
+            table.pages.insert(first_key, page);
+        }
+        Some(table)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn any_producer() -> impl Strategy<Value = Producer> {
+        let batch = any::<(i64, i64, i32, i32)>().prop_map(
+            |(base_offset, max_timestamp, base_sequence, last_offset_delta)| RecentBatchT {
+                base_offset,
+                max_timestamp,
+                base_sequence,
+                last_offset_delta,
+            },
+        );
+        let batches = prop::collection::vec(batch, 0..=REMEMBERED_BATCHES);
+        (any::<(i16, i32, i32, i64)>(), 0..100i64, batches).prop_map(
+            |((epoch, next_sequence, serial, marker_offset), last_offset, batches)| Producer {
+                epoch,
+                next_sequence,
+                marker_serial: Serial(serial),
+                marker_offset,
+                last_offset,
+                batches,
+            },
+        )
+    }
+
+    #[test]
+    fn a_producer_that_wrote_once_takes_under_32_bytes_and_they_are_counted() {
+        let mut table = ProducerTable::default();
+        let allocated = allocation_counter::measure(|| {
+            for id in 0..20_000 {
+                let batch = RecentBatchT {
+                    base_offset: 1_000_000_000 + id,
+                    max_timestamp: 1_800_000_000_000,
+                    ..Default::default()
+                };
+                let producer = Producer {
+                    next_sequence: 1,
+                    last_offset: batch.base_offset,
+                    batches: vec![batch],
+                    ..Producer::new(0)
+                };
+                table.put(5_000_000 + id, &producer);
+            }
+        });
+        assert!(allocated.bytes_current as usize <= table.memory_bytes());
+        assert!(
+            table.memory_bytes() < 32 * 20_000,
+            "{}",
+            table.memory_bytes()
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(48))]
+        #[test]
+        fn it_holds_what_a_map_would_through_expiry_and_checkpoints(
+            steps in prop::collection::vec((prop_oneof![-3..80i64, any::<i64>()], any_producer(), 0..400i64), 1..120),
+        ) {
+            let (mut table, mut map) = (ProducerTable::default(), BTreeMap::new());
+            for (id, producer, cutoff) in steps {
+                prop_assert_eq!(table.get(id), map.get(&(id as u64)).cloned());
+                table.put(id, &producer);
+                map.insert(id as u64, producer);
+                if cutoff < 30 {
+                    table.edit(0..=cutoff, |_, _| false);
+                    map.retain(|_, it: &mut Producer| it.last_offset > cutoff);
+                } else if cutoff > 380 {
+                    table = ProducerTable::from_bytes(&table.to_bytes()).unwrap();
+                }
+            }
+            prop_assert_eq!(table.count(), map.len());
+            prop_assert!(table.iter().eq(map.into_iter().map(|(key, it)| (key as i64, it))));
+            table.edit(0..=100, |_, _| false);
+            prop_assert_eq!(table.memory_bytes(), 0);
+        }
+    }
+}
