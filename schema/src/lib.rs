@@ -48,7 +48,7 @@ impl From<ringlane_protocol::Fault> for cluster::VerdictT {
     fn from(error: ringlane_protocol::Fault) -> Self {
         Self::Refusal(Box::new(cluster::RefusalT {
             code: error.code.0,
-            message: error.message,
+            message: error.to_string(),
         }))
     }
 }

@@ -1,19 +1,21 @@
 //! An error code with its message, as Kafka's responses carry them.
 
+use std::fmt;
+
 use crate::ErrorCode;
 
-/// Why part of a request is refused.
+/// Why a request, or a part of one, is refused.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {
     pub code: ErrorCode,
-    pub message: String,
+    pub message: Option<String>,
 }
 
 impl Fault {
     pub fn new(code: ErrorCode, message: impl ToString) -> Self {
         Self {
             code,
-            message: message.to_string(),
+            message: Some(message.to_string()),
         }
     }
 
@@ -34,8 +36,27 @@ impl Fault {
     /// The error code and message that Kafka's responses carry for an outcome.
     pub fn fields<T>(outcome: Result<T, Self>) -> (ErrorCode, Option<String>) {
         outcome.map_or_else(
-            |fault| (fault.code, Some(fault.message)),
+            |fault| (fault.code, fault.message),
             |_| (ErrorCode::NONE, None),
         )
+    }
+}
+
+impl From<ErrorCode> for Fault {
+    fn from(code: ErrorCode) -> Self {
+        Self {
+            code,
+            message: None,
+        }
+    }
+}
+
+/// The message, or the code's name if there is none.
+impl fmt::Display for Fault {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match &self.message {
+            Some(message) => message.fmt(formatter),
+            None => self.code.fmt(formatter),
+        }
     }
 }

@@ -143,7 +143,7 @@ impl Shard {
                     let waiter = receipt.waiter(place, Appended::default());
                     replica.when_committed(Some(deadline), waiter);
                 }
-                Err(code) => receipt.refuse(place, Fault::new(code, "")),
+                Err(code) => receipt.refuse(place, Fault::from(code)),
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Listing, describing and deleting groups.
 
-use super::record::{Name, Partition, Phase, Profile, Protocol, Record};
+use super::record::{Name, Partition, Phase, Profile, Protocol, Record, TypeMetadata};
 use super::state::Group;
 use super::step::Step;
 use super::{GroupCoordinator, embedded, limits};
@@ -23,7 +23,7 @@ impl GroupCoordinator {
             group_id: id.to_string(),
             protocol_type: group.header().protocol_type.clone(),
             group_state: state_name(group).into(),
-            group_type: group.header().protocol.name().into(),
+            group_type: group.group_type().name().into(),
         });
         let groups = groups.filter(|group| {
             fits(&request.states_filter, &group.group_state)
@@ -101,7 +101,7 @@ impl GroupCoordinator {
         // The message must fit a string of the protocol, however long the id.
         let shown = &id[..id.floor_char_boundary(limits::ID_BYTES)];
         match self.groups.get(id) {
-            Some(group) if group.header().protocol == protocol => Ok(group),
+            Some(group) if group.group_type() == protocol => Ok(group),
             Some(_) => Err(format!("Group {shown} is not a {} group.", protocol.name())),
             None => Err(format!("Group {shown} not found.")),
         }
@@ -190,26 +190,29 @@ pub fn tidy_filters(request: &mut ListGroupsRequest) {
 
 pub fn state_name(group: &Group) -> &'static str {
     let header = group.header();
-    match header.phase {
-        Phase::PreparingRebalance => "PreparingRebalance",
-        Phase::CompletingRebalance => "CompletingRebalance",
-        Phase::Stable => "Stable",
-        Phase::Empty if group.roster.is_empty() => "Empty",
-        Phase::Empty if group.is_share() => "Stable",
-        // Only a consumer group has members and no phase.
-        Phase::Empty if header.epoch != header.assignment_epoch => "Assigning",
-        Phase::Empty if group.is_settled() => "Stable",
-        Phase::Empty => "Reconciling",
+    match &header.of_type {
+        TypeMetadata::Classic(classic) => match classic.phase {
+            Phase::Empty => "Empty",
+            Phase::PreparingRebalance => "PreparingRebalance",
+            Phase::CompletingRebalance => "CompletingRebalance",
+            Phase::Stable => "Stable",
+        },
+        TypeMetadata::Consumer(_) | TypeMetadata::Share(_) if group.roster.is_empty() => "Empty",
+        TypeMetadata::Consumer(consumer) if header.epoch != consumer.assignment_epoch => {
+            "Assigning"
+        }
+        TypeMetadata::Consumer(_) if !group.is_settled() => "Reconciling",
+        TypeMetadata::Consumer(_) | TypeMetadata::Share(_) => "Stable",
     }
 }
 
 fn describe_classic(group: &Group, described: &mut DescribedGroup) {
     let header = group.header();
-    let is_stable = header.phase == Phase::Stable;
+    let is_stable = header.classic().phase == Phase::Stable;
     described.group_state = state_name(group).into();
     described.protocol_type = header.protocol_type.clone();
     if is_stable {
-        described.protocol_data = header.protocol_name.clone();
+        described.protocol_data = header.classic().protocol_name.clone();
     }
     for (id, profile) in group.roster.iter() {
         let mut member = DescribedGroupMember {
@@ -220,7 +223,7 @@ fn describe_classic(group: &Group, described: &mut DescribedGroup) {
             ..Default::default()
         };
         if is_stable {
-            member.member_metadata = profile.metadata(&header.protocol_name);
+            member.member_metadata = profile.metadata(&header.classic().protocol_name);
             member.member_assignment = group.classic_assignment(id).cloned().unwrap_or_default();
         }
         described.members.push(member);
@@ -246,7 +249,7 @@ fn describe_consumer(group: &Group, context: &Context, described: &mut Described
     };
     described.group_state = state_name(group).into();
     described.group_epoch = group.header().epoch;
-    described.assignment_epoch = group.header().assignment_epoch;
+    described.assignment_epoch = group.header().consumer().assignment_epoch;
     described.assignor_name = group
         .roster
         .elect_assignor(&context.settings.group_consumer_assignors)

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use super::staging::{self, EndOffsets, StageOffsets};
 use super::{offset_fetch, offsets};
 use ringlane_common::security::Principal;
-use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, Fault};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Call {
@@ -77,31 +77,6 @@ apis! {
     StoreQueue(StoreQueueRequest) -> StoreQueueResponse;
 }
 
-/// An error code, with a cause for the responses that can carry one.
-#[derive(Debug)]
-pub(super) struct Refusal {
-    pub code: ErrorCode,
-    message: Option<String>,
-}
-
-impl Refusal {
-    pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
-        Self {
-            code,
-            message: Some(message.into()),
-        }
-    }
-}
-
-impl From<ErrorCode> for Refusal {
-    fn from(code: ErrorCode) -> Self {
-        Self {
-            code,
-            message: None,
-        }
-    }
-}
-
 impl Call {
     /// The reply that fails the whole call with `error`.
     pub fn refuse(&self, error: ErrorCode) -> Reply {
@@ -141,7 +116,7 @@ impl Call {
         format!("/{}", self.client_host.to_canonical())
     }
 
-    pub(super) fn refuse_with(&self, refusal: Refusal) -> Reply {
+    pub(super) fn refuse_with(&self, refusal: Fault) -> Reply {
         let error_code = refusal.code;
         match &self.request {
             Request::JoinGroup(request) => refused_join(&request.member_id, error_code).into(),

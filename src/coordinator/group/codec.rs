@@ -217,50 +217,64 @@ where
 }
 
 fn pack_header(header: &Header) -> stored::GroupHeaderT {
-    stored::GroupHeaderT {
-        protocol: match header.protocol {
-            Protocol::Classic => stored::GroupProtocol::Classic,
-            Protocol::Consumer => stored::GroupProtocol::Consumer,
-            Protocol::Share => stored::GroupProtocol::Share,
-        },
+    let mut packed = stored::GroupHeaderT {
         epoch: header.epoch,
         empty_since_ms: header.empty_since_ms,
-        phase: match header.phase {
-            Phase::Empty => stored::ClassicPhase::Empty,
-            Phase::PreparingRebalance => stored::ClassicPhase::PreparingRebalance,
-            Phase::CompletingRebalance => stored::ClassicPhase::CompletingRebalance,
-            Phase::Stable => stored::ClassicPhase::Stable,
-        },
         protocol_type: header.protocol_type.clone(),
-        protocol_name: header.protocol_name.clone(),
-        leader: header.leader.clone(),
-        assignment_epoch: header.assignment_epoch,
-        topics_hash: header.topics_hash,
+        ..Default::default()
+    };
+    match &header.of_type {
+        TypeMetadata::Classic(classic) => {
+            packed.protocol = stored::GroupProtocol::Classic;
+            packed.phase = match classic.phase {
+                Phase::Empty => stored::ClassicPhase::Empty,
+                Phase::PreparingRebalance => stored::ClassicPhase::PreparingRebalance,
+                Phase::CompletingRebalance => stored::ClassicPhase::CompletingRebalance,
+                Phase::Stable => stored::ClassicPhase::Stable,
+            };
+            packed.protocol_name = classic.protocol_name.clone();
+            packed.leader = classic.leader.clone();
+        }
+        TypeMetadata::Consumer(consumer) => {
+            packed.protocol = stored::GroupProtocol::Consumer;
+            packed.assignment_epoch = consumer.assignment_epoch;
+            packed.topics_hash = consumer.topics_hash;
+        }
+        TypeMetadata::Share(share) => {
+            packed.protocol = stored::GroupProtocol::Share;
+            packed.assignment_epoch = header.epoch;
+            packed.topics_hash = share.topics_hash;
+        }
     }
+    packed
 }
 
 fn unpack_header(header: stored::GroupHeader) -> Result<Header, ReplayError> {
+    let topics_hash = header.topics_hash();
+    let of_type = match header.protocol() {
+        stored::GroupProtocol::Classic => TypeMetadata::Classic(ClassicMetadata {
+            phase: match header.phase() {
+                stored::ClassicPhase::Empty => Phase::Empty,
+                stored::ClassicPhase::PreparingRebalance => Phase::PreparingRebalance,
+                stored::ClassicPhase::CompletingRebalance => Phase::CompletingRebalance,
+                stored::ClassicPhase::Stable => Phase::Stable,
+                _ => return Err(ReplayError::Unknown("phase")),
+            },
+            protocol_name: header.protocol_name().into(),
+            leader: header.leader().into(),
+        }),
+        stored::GroupProtocol::Consumer => TypeMetadata::Consumer(ConsumerMetadata {
+            assignment_epoch: header.assignment_epoch(),
+            topics_hash,
+        }),
+        stored::GroupProtocol::Share => TypeMetadata::Share(ShareMetadata { topics_hash }),
+        _ => return Err(ReplayError::Unknown("protocol")),
+    };
     Ok(Header {
-        protocol: match header.protocol() {
-            stored::GroupProtocol::Classic => Protocol::Classic,
-            stored::GroupProtocol::Consumer => Protocol::Consumer,
-            stored::GroupProtocol::Share => Protocol::Share,
-            _ => return Err(ReplayError::Unknown("protocol")),
-        },
         epoch: header.epoch(),
         empty_since_ms: header.empty_since_ms(),
-        phase: match header.phase() {
-            stored::ClassicPhase::Empty => Phase::Empty,
-            stored::ClassicPhase::PreparingRebalance => Phase::PreparingRebalance,
-            stored::ClassicPhase::CompletingRebalance => Phase::CompletingRebalance,
-            stored::ClassicPhase::Stable => Phase::Stable,
-            _ => return Err(ReplayError::Unknown("phase")),
-        },
         protocol_type: header.protocol_type().into(),
-        protocol_name: header.protocol_name().into(),
-        leader: header.leader().into(),
-        assignment_epoch: header.assignment_epoch(),
-        topics_hash: header.topics_hash(),
+        of_type,
     })
 }
 

@@ -4,7 +4,7 @@ use std::ops::Bound;
 use std::time::Instant;
 
 use super::GroupCoordinator;
-use super::record::{Name, Offset, Phase, Record};
+use super::record::{Name, Offset, Phase, Protocol, Record};
 use super::step::Step;
 use crate::Context;
 use crate::context::UNKNOWN_MS;
@@ -139,7 +139,11 @@ impl Step<'_> {
             self.date_unknown();
         }
         // Midway through a classic rebalance, the roster may lack members that are about to join.
-        let expires = expires && matches!(self.group.header().phase, Phase::Empty | Phase::Stable);
+        let expires = expires
+            && matches!(
+                self.group.header().classic_phase(),
+                None | Some(Phase::Empty | Phase::Stable)
+            );
         // Without its place, `ringlane group redrive` would send every old dead letter again. No
         // member ever joins that group, so it has no protocol type.
         let is_redrive_place =
@@ -176,15 +180,19 @@ impl Step<'_> {
         doomed.into_iter().for_each(|record| self.write(record));
         self.erase_queues(|topic| catalog.topic_by_id(topic).is_none());
         // A share group's queues never expire, since they hold work that is yet to be done.
-        let is_kept = self.group.is_share()
-            && !(self.group.queues().is_empty()
-                && empty_since_ms.saturating_add(retention_ms) <= wall_ms);
+        let is_kept = match self.group.group_type() {
+            Protocol::Share => {
+                !self.group.queues().is_empty()
+                    || empty_since_ms.saturating_add(retention_ms) > wall_ms
+            }
+            Protocol::Classic | Protocol::Consumer => false,
+        };
         if expires
             && !is_kept
             && self.group.is_idle()
             && self.group.offsets().is_empty()
             && self.group.staged().is_empty()
-            && !self.group.round.expects_members()
+            && !self.group.classic.expects_members()
         {
             self.erase_group();
         }

@@ -2,23 +2,26 @@
 
 use std::collections::BTreeMap;
 
-use super::call::Refusal;
 use super::embedded;
-use super::record::{Header, Name, Partitions, Phase, Progress, Protocol, Record};
+use super::record::{
+    ClassicMetadata, ConsumerMetadata, Header, Name, Partitions, Phase, Progress, Record,
+    TypeMetadata,
+};
 use super::step::Step;
 use ringlane_common::config::MigrationPolicy;
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::Fault;
 use ringlane_protocol::messages::ConsumerProtocolAssignment;
 
 impl Step<'_> {
     /// Makes a consumer group of a classic one, or of none, because a member of that protocol joins.
-    pub fn upgrade(&mut self) -> Result<(), Refusal> {
+    pub fn upgrade(&mut self) -> Result<(), Fault> {
         let assignments = self.read_classic_assignments().map_err(|cause| {
             let message = format!(
                 "The classic group {} cannot move to the consumer protocol: {cause}.",
                 self.id
             );
-            Refusal::new(ErrorCode::GROUP_ID_NOT_FOUND, message)
+            Fault::new(ErrorCode::GROUP_ID_NOT_FOUND, message)
         })?;
         let partitions = assignments.iter().map(|(_, it)| it.len()).sum();
         self.check_room(self.group.bytes_to_target(partitions))?;
@@ -30,7 +33,7 @@ impl Step<'_> {
         } else {
             header.epoch.max(1)
         };
-        let is_unbalanced = !assignments.is_empty() && header.phase != Phase::Stable;
+        let is_unbalanced = !assignments.is_empty() && header.classic().phase != Phase::Stable;
 
         let mut taken = Partitions::new();
         let mut take = |partitions: Partitions| -> BTreeMap<_, _> {
@@ -68,19 +71,19 @@ impl Step<'_> {
         let topics_hash = self.topics_hash();
         self.edit_header(|header| {
             *header = Header {
-                protocol: Protocol::Consumer,
-                protocol_type: embedded::CONSUMER.into(),
                 epoch,
-                assignment_epoch: epoch,
-                topics_hash,
                 empty_since_ms: header.empty_since_ms,
-                ..Header::SIMPLE
+                protocol_type: embedded::CONSUMER.into(),
+                of_type: TypeMetadata::Consumer(ConsumerMetadata {
+                    assignment_epoch: epoch,
+                    topics_hash,
+                }),
             };
             if is_unbalanced {
                 header.advance_epoch();
             }
         });
-        self.group.freshness = Default::default();
+        self.group.consumer = Default::default();
         self.resume();
         Ok(())
     }
@@ -160,12 +163,14 @@ impl Step<'_> {
         self.edit_header(|header| {
             *header = Header {
                 // What every member that has caught up knows as its generation.
-                epoch: header.assignment_epoch,
+                epoch: header.consumer().assignment_epoch,
+                empty_since_ms: 0,
                 protocol_type: embedded::CONSUMER.into(),
-                phase: Phase::Stable,
-                protocol_name,
-                leader,
-                ..Header::SIMPLE
+                of_type: TypeMetadata::Classic(ClassicMetadata {
+                    phase: Phase::Stable,
+                    protocol_name,
+                    leader,
+                }),
             };
         });
         self.group.timers = Default::default();

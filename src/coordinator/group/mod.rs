@@ -14,6 +14,7 @@ mod embedded;
 mod expiry;
 mod limits;
 mod machine;
+mod metadata;
 mod migration;
 mod offset_fetch;
 mod offsets;
@@ -40,10 +41,10 @@ pub use staging::{EndOffsets, StageOffsets};
 
 use super::timers::Timers;
 use super::{Context, Effects, Ticket};
-use call::Refusal;
 use expiry::Sweeps;
 use record::Name;
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::Fault;
 use staging::Staging;
 use state::Group;
 use step::{Shared, Step};
@@ -155,11 +156,11 @@ impl GroupCoordinator {
         ticket: Ticket,
         call: &Call,
         context: &Context,
-    ) -> Result<Option<Reply>, Refusal> {
+    ) -> Result<Option<Reply>, Fault> {
         if self.sweeps.is_none() {
             return Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS.into());
         }
-        self.check_not_share(call)?;
+        self.check_group_type(call)?;
         let reply = match &call.request {
             Request::JoinGroup(request) => {
                 let response = self.in_group(&request.group_id, context, |step| {
@@ -252,8 +253,8 @@ impl GroupCoordinator {
         &mut self,
         id: &str,
         context: &Context,
-        work: impl FnOnce(&mut Step) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
+        work: impl FnOnce(&mut Step) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
         if id.is_empty() {
             return Err(ErrorCode::INVALID_GROUP_ID.into());
         }
@@ -295,9 +296,9 @@ impl GroupCoordinator {
     }
 }
 
-fn require_group_id(group_id: &str) -> Result<(), Refusal> {
+fn require_group_id(group_id: &str) -> Result<(), Fault> {
     match group_id.trim().is_empty() {
-        true => Err(Refusal::new(
+        true => Err(Fault::new(
             ErrorCode::INVALID_REQUEST,
             "The group id is empty.",
         )),

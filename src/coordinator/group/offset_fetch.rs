@@ -2,6 +2,7 @@
 
 use super::GroupCoordinator;
 use super::offsets::{find_topic, stale_epoch_error};
+use super::record::Protocol;
 use super::record::{Offset, Weigh};
 use super::state::Group;
 use crate::{Catalog, Context};
@@ -47,7 +48,11 @@ impl GroupCoordinator {
 /// Anyone may read offsets, but a member that names itself must be current.
 fn check_fetcher(group: &Group, asked: &OffsetFetchRequestGroup) -> Result<(), ErrorCode> {
     let member_id = asked.member_id.as_deref().unwrap_or_default();
-    if !group.is_consumer() || (member_id.is_empty() && asked.member_epoch < 0) {
+    let has_member_epochs = match group.group_type() {
+        Protocol::Consumer => true,
+        Protocol::Classic | Protocol::Share => false,
+    };
+    if !has_member_epochs || (member_id.is_empty() && asked.member_epoch < 0) {
         return Ok(());
     }
     let stale = stale_epoch_error(group, member_id)?;

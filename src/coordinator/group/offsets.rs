@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use uuid::Uuid;
 
-use super::call::Refusal;
-use super::record::{Name, Offset, Partition, Phase, Record, Staged, Weigh};
+use super::record::{Name, Offset, Partition, Phase, Protocol, Record, Staged, WRONG_TYPE, Weigh};
 use super::state::{Group, TOPIC_BYTES};
 use super::step::Step;
 use super::{embedded, limits};
 use crate::{Catalog, Context, TopicInfo};
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::Fault;
 use ringlane_protocol::batch::Serial;
 use ringlane_protocol::messages::*;
 
@@ -109,7 +109,7 @@ impl Step<'_> {
         request: &OffsetCommitRequest,
         commits: Vec<Commits>,
         transaction: Option<(i64, Serial)>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Fault> {
         if commits.is_empty() {
             return Ok(());
         }
@@ -167,7 +167,7 @@ impl Step<'_> {
         request: &OffsetCommitRequest,
         mut partitions: impl Iterator<Item = Partition>,
         is_transactional: bool,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Fault> {
         let epoch = request.generation_id_or_member_epoch;
         // Older producers do not know their consumer's place in the group.
         let is_nameless =
@@ -183,7 +183,12 @@ impl Step<'_> {
             }
             .into());
         }
-        if !self.group.is_consumer() {
+        let is_classic = match self.group.group_type() {
+            Protocol::Classic => true,
+            Protocol::Consumer => false,
+            Protocol::Share => unreachable!("{WRONG_TYPE}"),
+        };
+        if is_classic {
             let member = self.classic_member(
                 &request.member_id,
                 request.group_instance_id.as_deref(),
@@ -191,7 +196,7 @@ impl Step<'_> {
             )?;
             if is_transactional {
                 return Ok(());
-            } else if self.group.header().phase == Phase::CompletingRebalance {
+            } else if self.group.header().classic().phase == Phase::CompletingRebalance {
                 return Err(ErrorCode::REBALANCE_IN_PROGRESS.into());
             }
             self.renew_session(&member);
@@ -218,7 +223,7 @@ impl Step<'_> {
     pub fn delete_offsets(
         &mut self,
         request: &OffsetDeleteRequest,
-    ) -> Result<OffsetDeleteResponse, Refusal> {
+    ) -> Result<OffsetDeleteResponse, Fault> {
         if !self.group.exists() {
             return Err(ErrorCode::GROUP_ID_NOT_FOUND.into());
         }

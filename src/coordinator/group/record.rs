@@ -6,6 +6,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use uuid::Uuid;
 
+pub use super::metadata::*;
 use super::subscription::Subscription;
 use ringlane_common::config::AssignorKind;
 use ringlane_common::security::Principal;
@@ -39,72 +40,6 @@ pub type StagedKey = (Name, i32, i64);
 pub struct Staged {
     pub offset: Offset,
     pub serial: Serial,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Protocol {
-    Classic,
-    Consumer,
-    Share,
-}
-
-impl Protocol {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Classic => "classic",
-            Self::Consumer => "consumer",
-            Self::Share => "share",
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
-    Empty,
-    /// Waiting for every member's JoinGroup.
-    PreparingRebalance,
-    /// Waiting for the leader's SyncGroup.
-    CompletingRebalance,
-    Stable,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Header {
-    pub protocol: Protocol,
-    /// A classic group's generation, or a consumer group's epoch.
-    pub epoch: i32,
-    /// When its last member left. Zero if that never happened.
-    pub empty_since_ms: i64,
-    pub protocol_type: String,
-
-    // Classic groups only.
-    pub phase: Phase,
-    pub protocol_name: String,
-    pub leader: String,
-
-    // Consumer groups only: the epoch and the topics for which the targets were computed.
-    pub assignment_epoch: i32,
-    pub topics_hash: u64,
-}
-
-impl Header {
-    /// A group that has only ever had offsets committed to it.
-    pub const SIMPLE: Self = Self {
-        protocol: Protocol::Classic,
-        epoch: 0,
-        empty_since_ms: 0,
-        protocol_type: String::new(),
-        phase: Phase::Empty,
-        protocol_name: String::new(),
-        leader: String::new(),
-        assignment_epoch: 0,
-        topics_hash: 0,
-    };
-
-    /// Zero and below have meanings of their own, so the count wraps to one.
-    pub fn advance_epoch(&mut self) {
-        self.epoch = self.epoch.checked_add(1).unwrap_or(1);
-    }
 }
 
 /// What a member has said about itself. It is the same in both kinds of group.
@@ -230,7 +165,11 @@ pub const OWNED_BYTES: usize = 112;
 
 impl Weigh for Header {
     fn weight(&self) -> usize {
-        ENTRY_BYTES + self.protocol_type.len() + self.protocol_name.len() + self.leader.len()
+        let of_type = match &self.of_type {
+            TypeMetadata::Classic(it) => it.protocol_name.len() + it.leader.len(),
+            TypeMetadata::Consumer(_) | TypeMetadata::Share(_) => 0,
+        };
+        ENTRY_BYTES + self.protocol_type.len() + of_type
     }
 }
 

@@ -5,7 +5,6 @@ use std::rc::Rc;
 
 use uuid::Uuid;
 
-use super::call::Refusal;
 use super::limits;
 use super::record::{Name, Profile, Weigh};
 use super::state::count_down;
@@ -13,6 +12,7 @@ use super::subscription::Subscription;
 use crate::Catalog;
 use ringlane_common::config::AssignorKind;
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::Fault;
 
 /// The ids and partition counts of the topics that a subscription covers, in order of id.
 pub type Topics = Rc<[(Uuid, i32)]>;
@@ -146,9 +146,9 @@ impl Roster {
     }
 
     /// Finds the member that a request speaks for.
-    pub fn identify(&self, member_id: &str, instance_id: Option<&str>) -> Result<Name, Refusal> {
+    pub fn identify(&self, member_id: &str, instance_id: Option<&str>) -> Result<Name, Fault> {
         let unknown = |what: &str| {
-            Refusal::new(
+            Fault::new(
                 ErrorCode::UNKNOWN_MEMBER_ID,
                 format!("The group has no member with this {what} id."),
             )
@@ -161,7 +161,7 @@ impl Roster {
         }
         match self.holder(instance_id) {
             Some(holder) if *holder == *member_id => Ok(holder),
-            Some(holder) => Err(Refusal::new(
+            Some(holder) => Err(Fault::new(
                 ErrorCode::FENCED_INSTANCE_ID,
                 format!("Member {holder} has taken over this instance id."),
             )),

@@ -6,13 +6,13 @@ use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
-use super::call::Refusal;
 use super::offsets::{MEMBER_EPOCH_VERSION, TOPIC_ID_VERSION};
 use super::record::{Name, Offset, Record};
 use super::step::Step;
 use super::{GroupCoordinator, limits};
 use crate::Context;
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::Fault;
 use ringlane_protocol::batch::Serial;
 use ringlane_protocol::messages::*;
 
@@ -81,7 +81,7 @@ impl GroupCoordinator {
             asked_at,
         }: &StageOffsets,
         context: &Context,
-    ) -> Result<TxnOffsetCommitResponse, Refusal> {
+    ) -> Result<TxnOffsetCommitResponse, Fault> {
         limits::check_group_id(&request.group_id)?;
         let ended = self.staging.ended.get(&request.producer_id);
         if Some(*asked_at) < self.staging.remembers_since

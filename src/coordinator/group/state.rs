@@ -9,6 +9,7 @@ use super::classic::Round;
 use super::consumer::Freshness;
 use super::record::*;
 use super::roster::Roster;
+use super::share::ShareState;
 use crate::timers::Timers;
 
 /// The struct itself, and the first node of each map that it uses.
@@ -29,6 +30,8 @@ pub enum Timer {
     Phase,
 }
 
+/// The members' records of every type stand side by side, and not in an enum: a migration writes them
+/// before the group's type changes, and a compacted log replays them in any order.
 #[derive(Default)]
 pub struct Group {
     // Durable: only `apply` changes these.
@@ -48,10 +51,9 @@ pub struct Group {
 
     // Started afresh on load.
     pub timers: Timers<Timer>,
-    pub round: Round,
-    pub freshness: Freshness,
-    /// The version of the topics for which a share group last had all its queues.
-    pub queues_version: Option<u64>,
+    pub classic: Round,
+    pub consumer: Freshness,
+    pub share: ShareState,
 }
 
 impl Group {
@@ -115,7 +117,7 @@ impl Group {
             // Charged ahead, because handing a partition to its member is never refused.
             + OWNED_BYTES * self.targeted.saturating_sub(self.owners.len())
             + self.roster.held_bytes()
-            + self.round.held_bytes()
+            + self.classic.held_bytes()
             + TIMER_BYTES * self.timers.len()
     }
 
@@ -125,12 +127,8 @@ impl Group {
         self.header.as_ref().unwrap_or(&ABSENT)
     }
 
-    pub fn is_consumer(&self) -> bool {
-        self.header().protocol == Protocol::Consumer
-    }
-
-    pub fn is_share(&self) -> bool {
-        self.header().protocol == Protocol::Share
+    pub fn group_type(&self) -> Protocol {
+        self.header().group_type()
     }
 
     pub fn queues(&self) -> &BTreeMap<Partition, StoredQueue> {
@@ -139,7 +137,7 @@ impl Group {
 
     /// No members, and no rebalance under way.
     pub fn is_idle(&self) -> bool {
-        self.roster.is_empty() && self.header().phase == Phase::Empty
+        self.roster.is_empty() && matches!(self.header().classic_phase(), None | Some(Phase::Empty))
     }
 
     pub fn classic_assignment(&self, member: &str) -> Option<&Bytes> {
@@ -178,12 +176,8 @@ impl Group {
 
     /// Whether every member of a consumer group has exactly its target, and the targets are current.
     pub fn is_settled(&self) -> bool {
-        let Header {
-            epoch,
-            assignment_epoch,
-            ..
-        } = *self.header();
-        epoch == assignment_epoch
+        let epoch = self.header().epoch;
+        epoch == self.header().consumer().assignment_epoch
             && self
                 .roster
                 .ids()

@@ -9,14 +9,15 @@ use std::time::Instant;
 use flatbuffers::FlatBufferBuilder;
 use uuid::Uuid;
 
-use super::call::{Refusal, Reply};
-use super::record::{Header, Name, Profile, Record, Weigh};
+use super::call::Reply;
+use super::record::{Header, Name, Profile, Protocol, Record, Weigh};
 use super::roster::Topics;
 use super::state::{GROUP_BYTES, Group, Timer};
 use super::{codec, limits};
 use crate::timers::millis;
 use crate::{Context, Effects, Ticket};
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::Fault;
 
 /// What all groups of a coordinator use.
 pub struct Shared {
@@ -141,26 +142,16 @@ impl<'a> Step<'a> {
     }
 
     pub fn renew_session(&mut self, member: &Name) {
-        let timeout_ms = match self
-            .group
-            .roster
-            .get(member)
-            .map(|profile| &profile.classic)
-        {
-            Some(Some(terms)) => terms.session_timeout_ms,
-            Some(None) if self.group.is_share() => {
-                self.context
-                    .catalog
-                    .group_settings(self.id)
-                    .share_session_timeout_ms
+        let Some(profile) = self.group.roster.get(member) else {
+            return;
+        };
+        let settings = || self.context.catalog.group_settings(self.id);
+        let timeout_ms = match (&profile.classic, self.group.group_type()) {
+            (Some(terms), _) => terms.session_timeout_ms,
+            (None, Protocol::Share) => settings().share_session_timeout_ms,
+            (None, Protocol::Consumer | Protocol::Classic) => {
+                settings().consumer_session_timeout_ms
             }
-            Some(None) => {
-                self.context
-                    .catalog
-                    .group_settings(self.id)
-                    .consumer_session_timeout_ms
-            }
-            None => return,
         };
         self.set_timer(Timer::Session(member.clone()), timeout_ms);
     }
@@ -191,16 +182,16 @@ impl<'a> Step<'a> {
         &mut self,
         profile: &Profile,
         replacing: Option<&str>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Fault> {
         let earlier = replacing
             .and_then(|id| self.group.roster.get(id))
             .map_or(0, Weigh::weight);
         self.check_room(profile.weight().saturating_sub(earlier))
     }
 
-    pub fn check_room(&mut self, bytes: usize) -> Result<(), Refusal> {
+    pub fn check_room(&mut self, bytes: usize) -> Result<(), Fault> {
         if !self.has_room(bytes) {
-            return Err(Refusal::new(
+            return Err(Fault::new(
                 ErrorCode::GROUP_MAX_SIZE_REACHED,
                 "The broker's memory for groups is used up.",
             ));
@@ -213,26 +204,31 @@ impl<'a> Step<'a> {
         for member in self.member_ids() {
             self.renew_session(&member);
         }
-        if self.group.is_consumer() {
-            self.resume_consumer();
-        } else if !self.group.is_share() {
-            self.resume_classic();
+        match self.group.group_type() {
+            Protocol::Classic => self.resume_classic(),
+            Protocol::Consumer => self.resume_consumer(),
+            Protocol::Share => {}
+        }
+    }
+
+    fn expire_session(&mut self, member: Name) {
+        let log = || tracing::info!(group = ?self.id, ?member, "removing a member whose session timed out");
+        match self.group.group_type() {
+            Protocol::Classic => self.expire_classic_session(&member),
+            Protocol::Consumer => {
+                log();
+                self.remove_consumers(&[member]);
+            }
+            Protocol::Share => {
+                log();
+                self.remove_share_member(&member);
+            }
         }
     }
 
     pub fn fire_next_timer(&mut self) {
         match self.group.timers.pop_due(self.context.now) {
-            Some(Timer::Session(member)) if self.group.is_share() => {
-                tracing::info!(group = ?self.id, ?member, "removing a member whose session timed out");
-                self.remove_share_member(&member);
-            }
-            Some(Timer::Session(member)) if !self.group.is_consumer() => {
-                self.expire_classic_session(&member)
-            }
-            Some(Timer::Session(member)) => {
-                tracing::info!(group = ?self.id, ?member, "removing a member whose session timed out");
-                self.remove_consumers(&[member]);
-            }
+            Some(Timer::Session(member)) => self.expire_session(member),
             Some(Timer::Rebalance(member)) => {
                 tracing::info!(group = ?self.id, ?member, "removing a member that did not rebalance in time");
                 self.remove_consumers(&[member]);

@@ -68,7 +68,7 @@ fn check_queue_settings(image: &Image, settings: &GroupSettings) -> Result<(), F
     } else if topic.is_empty() {
         return Ok(());
     } else if let Err(fault) = check_topic_name(topic) {
-        format!("errors.deadletterqueue.topic.name: {}", fault.message)
+        format!("errors.deadletterqueue.topic.name: {fault}")
     } else if topic.starts_with("__") {
         "errors.deadletterqueue.topic.name must not start with '__', as internal topics do.".into()
     } else if !topic.starts_with(prefix) {

@@ -73,7 +73,7 @@ impl Draft {
                 created.unwrap_or_else(|Fault { code, message }| CreatableTopicResult {
                     name: topic.name.clone(),
                     error_code: code,
-                    error_message: Some(message),
+                    error_message: message,
                     ..Default::default()
                 })
             };

@@ -67,7 +67,7 @@ impl Refusable for DescribeAclsRequest {
     fn refuse(self, fault: &Fault) -> DescribeAclsResponse {
         DescribeAclsResponse {
             error_code: fault.code,
-            error_message: Some(fault.message.clone()),
+            error_message: fault.message.clone(),
             ..Default::default()
         }
     }
@@ -77,7 +77,7 @@ impl Refusable for CreateAclsRequest {
     fn refuse(self, fault: &Fault) -> CreateAclsResponse {
         let refused = AclCreationResult {
             error_code: fault.code,
-            error_message: Some(fault.message.clone()),
+            error_message: fault.message.clone(),
         };
         CreateAclsResponse {
             results: vec![refused; self.creations.len()],
@@ -90,7 +90,7 @@ impl Refusable for DeleteAclsRequest {
     fn refuse(self, fault: &Fault) -> DeleteAclsResponse {
         let refused = DeleteAclsFilterResult {
             error_code: fault.code,
-            error_message: Some(fault.message.clone()),
+            error_message: fault.message.clone(),
             ..Default::default()
         };
         DeleteAclsResponse {

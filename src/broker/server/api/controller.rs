@@ -93,7 +93,7 @@ impl Refusable for CreateTopicsRequest {
         let refused = |topic: CreatableTopic| CreatableTopicResult {
             name: topic.name,
             error_code: fault.code,
-            error_message: Some(fault.message.clone()),
+            error_message: fault.message.clone(),
             ..Default::default()
         };
         CreateTopicsResponse {
@@ -108,7 +108,7 @@ impl Refusable for CreatePartitionsRequest {
         let refused = |topic: CreatePartitionsTopic| CreatePartitionsTopicResult {
             name: topic.name,
             error_code: fault.code,
-            error_message: Some(fault.message.clone()),
+            error_message: fault.message.clone(),
         };
         CreatePartitionsResponse {
             results: self.topics.into_iter().map(refused).collect(),
@@ -127,7 +127,7 @@ impl Refusable for DeleteTopicsRequest {
             name,
             topic_id,
             error_code: fault.code,
-            error_message: Some(fault.message.clone()),
+            error_message: fault.message.clone(),
         };
         DeleteTopicsResponse {
             responses: self.topics.into_iter().chain(named).map(refused).collect(),
@@ -143,7 +143,7 @@ fn refused_resource(
 ) -> AlterConfigsResourceResponse {
     AlterConfigsResourceResponse {
         error_code: fault.code,
-        error_message: Some(fault.message.clone()),
+        error_message: fault.message.clone(),
         resource_type,
         resource_name,
     }
@@ -178,7 +178,7 @@ impl Refusable for ElectLeadersRequest {
         let refused = |partition_id| PartitionResult {
             partition_id,
             error_code: fault.code,
-            error_message: Some(fault.message.clone()),
+            error_message: fault.message.clone(),
         };
         let topics =
             self.topic_partitions
@@ -200,7 +200,7 @@ impl Refusable for AlterPartitionReassignmentsRequest {
     fn refuse(self, fault: &Fault) -> AlterPartitionReassignmentsResponse {
         AlterPartitionReassignmentsResponse {
             error_code: fault.code,
-            error_message: Some(fault.message.clone()),
+            error_message: fault.message.clone(),
             ..Default::default()
         }
     }
@@ -210,7 +210,7 @@ impl Refusable for UnregisterBrokerRequest {
     fn refuse(self, fault: &Fault) -> UnregisterBrokerResponse {
         UnregisterBrokerResponse {
             error_code: fault.code,
-            error_message: Some(fault.message.clone()),
+            error_message: fault.message.clone(),
             ..Default::default()
         }
     }
@@ -220,7 +220,7 @@ impl Refusable for DescribeQuorumRequest {
     fn refuse(self, fault: &Fault) -> DescribeQuorumResponse {
         DescribeQuorumResponse {
             error_code: fault.code,
-            error_message: Some(fault.message.clone()),
+            error_message: fault.message.clone(),
             ..Default::default()
         }
     }

@@ -68,7 +68,7 @@ pub(super) async fn find(
                 node_id: -1,
                 port: -1,
                 error_code: fault.code,
-                error_message: Some(fault.message),
+                error_message: fault.message,
                 ..Default::default()
             };
         };

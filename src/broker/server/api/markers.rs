@@ -60,7 +60,7 @@ async fn write_one(exchange: &Exchange, wanted: WritableTxnMarker) -> WritableTx
                 route => route.map(|route| (route.shard, (route.key, marker))),
             };
             ends.push(ending);
-            parcels.push(item.map_err(|code| Fault::new(code, "")));
+            parcels.push(item.map_err(Fault::from));
         }
     }
     let posted = parcels.post(shard, |markers, reply| {

@@ -192,7 +192,7 @@ pub(super) async fn start(
 }
 
 fn unexplained(code: ErrorCode) -> Fault {
-    Fault::new(code, "")
+    Fault::from(code)
 }
 
 fn validate(
@@ -237,7 +237,7 @@ fn partition_response(index: i32, outcome: Result<Appended, Fault>) -> Partition
             index,
             error_code: code,
             base_offset: -1,
-            error_message: Some(message).filter(|message| !message.is_empty()),
+            error_message: message,
             ..Default::default()
         },
     }

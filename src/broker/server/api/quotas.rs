@@ -77,7 +77,7 @@ impl Refusable for DescribeClientQuotasRequest {
     fn refuse(self, fault: &Fault) -> DescribeClientQuotasResponse {
         DescribeClientQuotasResponse {
             error_code: fault.code,
-            error_message: Some(fault.message.clone()),
+            error_message: fault.message.clone(),
             entries: None,
             ..Default::default()
         }
@@ -88,7 +88,7 @@ impl Refusable for AlterClientQuotasRequest {
     fn refuse(self, fault: &Fault) -> AlterClientQuotasResponse {
         let refused = |entry: AlterQuotaEntry| AlterQuotaEntryResult {
             error_code: fault.code,
-            error_message: Some(fault.message.clone()),
+            error_message: fault.message.clone(),
             entity: entry.entity,
         };
         AlterClientQuotasResponse {

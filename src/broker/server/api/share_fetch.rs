@@ -43,7 +43,7 @@ fn invalid(message: &str) -> Fault {
 }
 
 fn fields(fault: Fault) -> (ErrorCode, Option<String>) {
-    (fault.code, Some(fault.message).filter(|it| !it.is_empty()))
+    (fault.code, fault.message)
 }
 
 fn member(group: Option<String>, id: Option<String>) -> Result<ShareMember, Fault> {
@@ -68,9 +68,7 @@ fn connection(exchange: &Exchange) -> Rc<ShareConnection> {
 pub(super) fn owner(shard: &Shard, key: LogKey) -> Result<usize, Fault> {
     let image = shard.image();
     let route = topic_with_id(&image, key.topic_id).and_then(|it| shard.route(it, key.partition));
-    route
-        .map(|route| route.shard)
-        .map_err(|code| Fault::new(code, ""))
+    route.map(|route| route.shard).map_err(Fault::from)
 }
 
 /// Tells a client that asked the wrong broker which one to ask.

@@ -64,7 +64,7 @@ impl Refusable for AlterUserScramCredentialsRequest {
         let refused = |user| AlterUserScramCredentialsResult {
             user,
             error_code: fault.code,
-            error_message: Some(fault.message.clone()),
+            error_message: fault.message.clone(),
         };
         AlterUserScramCredentialsResponse {
             results: users.into_iter().map(refused).collect(),

@@ -72,7 +72,8 @@ impl QueueHost {
             .partition(index)
             .map_or(-1, |partition| partition.leader);
         let max_bytes = LETTER_BYTES.min(topic.settings.max_message_bytes as usize / 2);
-        let (records, count) = (self.letters(doomed, max_bytes).await).map_err(|it| it.message)?;
+        let (records, count) =
+            (self.letters(doomed, max_bytes).await).map_err(|it| it.to_string())?;
         // The request is a second copy.
         let _charge = self.shard.pools.queues.overdraw(2 * records.len());
         let request = ProduceRequest {

@@ -136,7 +136,7 @@ impl Shard {
             }
             host.end(host::deposed());
         }
-        let (replica, store) = self.serving(key).map_err(|code| Fault::new(code, ""))?;
+        let (replica, store) = self.serving(key).map_err(Fault::from)?;
         if self.queues.count.get() * HOST_BYTES > self.pools.queues.capacity() / 2 {
             return Err(Fault::new(
                 ErrorCode::UNKNOWN_SERVER_ERROR,

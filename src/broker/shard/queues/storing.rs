@@ -176,7 +176,7 @@ impl QueueHost {
             .ask(self.shard.index, |reply| Message::Query(vec![query], reply));
         match asked.await.and_then(|mut answers| answers.pop()) {
             Some(Ok(Answer::Offset(Some(found)))) => Ok(found.offset),
-            Some(Err(code)) => Err(Fault::new(code, "")),
+            Some(Err(code)) => Err(Fault::from(code)),
             _ => Ok(end_offset),
         }
     }

@@ -6,13 +6,16 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use crate::Ticket;
-use crate::group::call::{Call, Refusal, refused_join};
-use crate::group::record::{ClassicTerms, Header, Name, Phase, Profile, Record};
+use crate::group::call::{Call, refused_join};
+use crate::group::record::{
+    ClassicTerms, Header, Name, Phase, Profile, Protocol, Record, WRONG_TYPE,
+};
 use crate::group::state::Timer;
 use crate::group::step::Step;
 use crate::group::subscription::Subscription;
 use crate::group::{embedded, limits};
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::Fault;
 use ringlane_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 
 /// From this version a new member is first given an id, so that its retries leave no ghosts.
@@ -28,7 +31,7 @@ impl Step<'_> {
         ticket: Ticket,
         call: &Call,
         request: &JoinGroupRequest,
-    ) -> Result<Option<JoinGroupResponse>, Refusal> {
+    ) -> Result<Option<JoinGroupResponse>, Fault> {
         let settings = self.context.settings;
         if !(settings.group_min_session_timeout_ms..=settings.group_max_session_timeout_ms)
             .contains(&request.session_timeout_ms)
@@ -36,9 +39,14 @@ impl Step<'_> {
             return Err(ErrorCode::INVALID_SESSION_TIMEOUT.into());
         }
         let profile = profile_of(call, request)?;
-        if self.group.is_consumer() && !self.group.roster.is_empty() {
-            return self.join_consumer_group(call, request, profile).map(Some);
-        }
+        let starts_anew = match self.group.group_type() {
+            Protocol::Classic => !self.group.exists(),
+            Protocol::Consumer if self.group.roster.is_empty() => true,
+            Protocol::Consumer => {
+                return self.join_consumer_group(call, request, profile).map(Some);
+            }
+            Protocol::Share => unreachable!("{WRONG_TYPE}"),
+        };
         let instance_id = request.group_instance_id.as_deref();
         let is_new = request.member_id.is_empty();
         if !is_new && !self.group.exists() {
@@ -46,7 +54,7 @@ impl Step<'_> {
         }
         self.check_protocols(&request.protocol_type, &profile)?;
         let is_promised =
-            instance_id.is_none() && self.group.round.promised.contains(&*request.member_id);
+            instance_id.is_none() && self.group.classic.promised.contains(&*request.member_id);
         let known = match is_new || is_promised {
             true => self.group.roster.holder(instance_id),
             false => Some(
@@ -63,7 +71,7 @@ impl Step<'_> {
         }
         self.check_room_for(&profile, known.as_deref())?;
 
-        if !self.group.exists() || self.group.is_consumer() {
+        if starts_anew {
             self.edit_header(|header| {
                 *header = Header {
                     empty_since_ms: header.empty_since_ms,
@@ -78,13 +86,13 @@ impl Step<'_> {
             }
             Some(_) => self.rejoin(ticket, member, profile),
             None if Self::must_rejoin_with_id(call, request) => {
-                self.group.round.promised.insert(member.clone());
+                self.group.classic.promised.insert(member.clone());
                 self.set_timer(Timer::Session(member.clone()), request.session_timeout_ms);
                 Some(refused_join(&member, ErrorCode::MEMBER_ID_REQUIRED))
             }
             None => {
-                self.group.round.promised.remove(&member);
-                if let Some(delay) = &mut self.group.round.initial_delay {
+                self.group.classic.promised.remove(&member);
+                if let Some(delay) = &mut self.group.classic.initial_delay {
                     delay.saw_newcomer = true;
                 }
                 self.edit_header(|header| header.protocol_type.clone_from(&request.protocol_type));
@@ -117,7 +125,7 @@ impl Step<'_> {
     }
 
     /// This check is why the members of a group always have a protocol in common.
-    pub fn check_protocols(&self, protocol_type: &str, profile: &Profile) -> Result<(), Refusal> {
+    pub fn check_protocols(&self, protocol_type: &str, profile: &Profile) -> Result<(), Fault> {
         let roster = &self.group.roster;
         let type_fits = match roster.is_empty() {
             true => !protocol_type.is_empty(),
@@ -137,9 +145,9 @@ impl Step<'_> {
     /// During a rebalance the seats go to whoever joins first, since some members will not return.
     fn has_seat_for(&self, member: Option<&str>) -> bool {
         let seats = self.context.settings.group_max_size as usize;
-        let joins = &self.group.round.joins;
-        match self.group.header().phase {
-            Phase::PreparingRebalance => {
+        let joins = &self.group.classic.joins;
+        match self.group.header().classic_phase() {
+            Some(Phase::PreparingRebalance) => {
                 member.is_some_and(|id| joins.contains_key(id)) || joins.len() < seats
             }
             _ => member.is_some() || self.group.roster.len() < seats,
@@ -157,9 +165,9 @@ impl Step<'_> {
         profile.instance_id.clone_from(&earlier.instance_id);
         let header = self.group.header();
         // A leader rejoins a stable group when it sees that the topics have changed.
-        let lost_its_reply = match header.phase {
+        let lost_its_reply = match header.classic().phase {
             Phase::CompletingRebalance => unchanged,
-            Phase::Stable => unchanged && *header.leader != *member,
+            Phase::Stable => unchanged && *header.classic().leader != *member,
             _ => false,
         };
         if lost_its_reply {
@@ -181,7 +189,7 @@ impl Step<'_> {
         profile: Profile,
     ) -> Option<JoinGroupResponse> {
         let assignment = self.group.classic_assignment(earlier).cloned();
-        let was_leader = *self.group.header().leader == **earlier;
+        let was_leader = *self.group.header().classic().leader == **earlier;
         self.refuse_waiting(earlier, ErrorCode::FENCED_INSTANCE_ID);
         self.remove_classic(earlier);
         self.write_profile(&member, profile);
@@ -189,11 +197,11 @@ impl Step<'_> {
             self.write(Record::ClassicAssignment(member.clone(), assignment));
         }
         if was_leader {
-            self.edit_header(|header| header.leader = member.to_string());
+            self.edit_header(|header| header.classic_mut().leader = member.to_string());
         }
         let header = self.group.header();
-        if header.phase != Phase::Stable
-            || self.group.roster.elect_protocol() != header.protocol_name
+        if header.classic().phase != Phase::Stable
+            || self.group.roster.elect_protocol() != header.classic().protocol_name
         {
             return self.await_generation(ticket, member);
         }
@@ -212,14 +220,14 @@ impl Step<'_> {
     fn await_generation(&mut self, ticket: Ticket, member: Name) -> Option<JoinGroupResponse> {
         self.refuse_waiting(&member, ErrorCode::REBALANCE_IN_PROGRESS);
         self.renew_session(&member);
-        let joins = &mut self.group.round.joins;
+        let joins = &mut self.group.classic.joins;
         joins.insert(member, (joins.len(), ticket));
         self.rebalance();
         None
     }
 }
 
-fn profile_of(call: &Call, request: &JoinGroupRequest) -> Result<Profile, Refusal> {
+fn profile_of(call: &Call, request: &JoinGroupRequest) -> Result<Profile, Fault> {
     limits::check_member_ids(&request.member_id, request.group_instance_id.as_deref())?;
     let bytes: usize = request
         .protocols

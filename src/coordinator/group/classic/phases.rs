@@ -14,18 +14,18 @@ use ringlane_protocol::messages::{JoinGroupResponse, JoinGroupResponseMember};
 impl Step<'_> {
     /// Starts a rebalance unless one is collecting joins already, and ends it if all have joined.
     pub fn rebalance(&mut self) {
-        let phase = self.group.header().phase;
+        let phase = self.group.header().classic().phase;
         if phase != Phase::PreparingRebalance {
-            let syncing: Vec<Name> = self.group.round.syncs.keys().cloned().collect();
+            let syncing: Vec<Name> = self.group.classic.syncs.keys().cloned().collect();
             for member in syncing {
                 self.refuse_waiting(&member, ErrorCode::REBALANCE_IN_PROGRESS);
             }
-            self.group.round.unsynced.clear();
-            self.edit_header(|header| header.phase = Phase::PreparingRebalance);
+            self.group.classic.unsynced.clear();
+            self.edit_header(|header| header.classic_mut().phase = Phase::PreparingRebalance);
             let mut wait_ms = self.rebalance_timeout_ms();
             if phase == Phase::Empty {
                 let limit = self.context.now + millis(wait_ms);
-                self.group.round.initial_delay = Some(InitialDelay {
+                self.group.classic.initial_delay = Some(InitialDelay {
                     limit,
                     saw_newcomer: false,
                 });
@@ -33,7 +33,7 @@ impl Step<'_> {
             }
             self.set_timer(Timer::Phase, wait_ms);
         }
-        let round = &self.group.round;
+        let round = &self.group.classic;
         if round.initial_delay.is_none()
             && round.promised.is_empty()
             && round.joins.len() == self.group.roster.len()
@@ -44,8 +44,8 @@ impl Step<'_> {
 
     pub fn end_phase(&mut self) {
         let now = self.context.now;
-        if self.group.header().phase != Phase::PreparingRebalance {
-            let late = mem::take(&mut self.group.round.unsynced);
+        if self.group.header().classic().phase != Phase::PreparingRebalance {
+            let late = mem::take(&mut self.group.classic.unsynced);
             for member in &late {
                 tracing::info!(group = ?self.id, ?member, "removing a member that did not sync in time");
                 self.remove_classic(member);
@@ -56,12 +56,12 @@ impl Step<'_> {
         } else if let Some(InitialDelay {
             limit,
             saw_newcomer: true,
-        }) = self.group.round.initial_delay.take()
+        }) = self.group.classic.initial_delay.take()
             && now < limit
         {
             let deadline =
                 limit.min(now + millis(self.context.settings.group_initial_rebalance_delay_ms));
-            self.group.round.initial_delay = Some(InitialDelay {
+            self.group.classic.initial_delay = Some(InitialDelay {
                 limit,
                 saw_newcomer: false,
             });
@@ -79,7 +79,7 @@ impl Step<'_> {
                 .roster
                 .get(&member)
                 .is_some_and(|profile| profile.instance_id.is_some());
-            if !is_static && !self.group.round.joins.contains_key(&member) {
+            if !is_static && !self.group.classic.joins.contains_key(&member) {
                 tracing::info!(group = ?self.id, ?member, "removing a member that did not rejoin in time");
                 self.remove_classic(&member);
             }
@@ -89,12 +89,13 @@ impl Step<'_> {
             let now_ms = self.context.retention_start_ms();
             return self.edit_header(|header| {
                 header.advance_epoch();
-                (header.phase, header.empty_since_ms) = (Phase::Empty, now_ms);
-                header.protocol_name.clear();
-                header.leader.clear();
+                header.classic_mut().phase = Phase::Empty;
+                header.empty_since_ms = now_ms;
+                header.classic_mut().protocol_name.clear();
+                header.classic_mut().leader.clear();
             });
         }
-        let joins = mem::take(&mut self.group.round.joins);
+        let joins = mem::take(&mut self.group.classic.joins);
         let Some((first, _)) = joins.iter().min_by_key(|(_, (place, _))| *place) else {
             // Nobody is there to lead. The floor keeps a timeout of zero from spinning.
             return self.set_timer(Timer::Phase, self.rebalance_timeout_ms().max(1000));
@@ -102,9 +103,10 @@ impl Step<'_> {
         let protocol_name = self.group.roster.elect_protocol();
         self.edit_header(|header| {
             header.advance_epoch();
-            (header.phase, header.protocol_name) = (Phase::CompletingRebalance, protocol_name);
-            if !joins.contains_key(&*header.leader) {
-                header.leader = first.to_string();
+            header.classic_mut().phase = Phase::CompletingRebalance;
+            header.classic_mut().protocol_name = protocol_name;
+            if !joins.contains_key(&*header.classic().leader) {
+                header.classic_mut().leader = first.to_string();
             }
         });
         for (member, (_, ticket)) in joins {
@@ -115,7 +117,7 @@ impl Step<'_> {
     }
 
     fn await_syncs(&mut self) {
-        self.group.round.unsynced = self.group.roster.ids().cloned().collect();
+        self.group.classic.unsynced = self.group.roster.ids().cloned().collect();
         self.set_timer(Timer::Phase, self.rebalance_timeout_ms());
     }
 
@@ -128,15 +130,15 @@ impl Step<'_> {
             .map(|(id, profile)| JoinGroupResponseMember {
                 member_id: id.to_string(),
                 group_instance_id: profile.instance_id.clone(),
-                metadata: profile.metadata(&header.protocol_name),
+                metadata: profile.metadata(&header.classic().protocol_name),
             });
         JoinGroupResponse {
             generation_id: header.epoch,
             protocol_type: Some(header.protocol_type.clone()),
-            protocol_name: Some(header.protocol_name.clone()),
-            leader: header.leader.clone(),
+            protocol_name: Some(header.classic().protocol_name.clone()),
+            leader: header.classic().leader.clone(),
             member_id: member.into(),
-            members: if header.leader == member {
+            members: if header.classic().leader == member {
                 members.collect()
             } else {
                 Vec::new()
@@ -155,7 +157,7 @@ impl Step<'_> {
     }
 
     pub fn expire_classic_session(&mut self, member: &Name) {
-        let round = &self.group.round;
+        let round = &self.group.classic;
         // It is the one kept waiting. The answer will renew its session.
         if round.joins.contains_key(member) || round.syncs.contains_key(member) {
             return;
@@ -172,17 +174,17 @@ impl Step<'_> {
     pub(super) fn remove_classic(&mut self, member: &Name) -> bool {
         let was_member = self.group.roster.get(member).is_some();
         self.refuse_waiting(member, ErrorCode::UNKNOWN_MEMBER_ID);
-        self.group.round.promised.remove(member);
-        self.group.round.unsynced.remove(member);
+        self.group.classic.promised.remove(member);
+        self.group.classic.unsynced.remove(member);
         self.erase_member(member);
-        was_member || self.group.header().phase == Phase::PreparingRebalance
+        was_member || self.group.header().classic().phase == Phase::PreparingRebalance
     }
 
     pub(super) fn refuse_waiting(&mut self, member: &Name, error_code: ErrorCode) {
-        if let Some((_, ticket)) = self.group.round.joins.remove(member) {
+        if let Some((_, ticket)) = self.group.classic.joins.remove(member) {
             self.answer(ticket, refused_join(member, error_code));
         }
-        if let Some(ticket) = self.group.round.syncs.remove(member) {
+        if let Some(ticket) = self.group.classic.syncs.remove(member) {
             self.answer(ticket, refused_sync(error_code));
             self.renew_session(member);
         }
@@ -193,12 +195,12 @@ impl Step<'_> {
         for member in self.member_ids() {
             self.refuse_waiting(&member, error_code);
         }
-        self.group.round = Round::default();
+        self.group.classic = Round::default();
         self.group.timers = Default::default();
     }
 
     pub fn resume_classic(&mut self) {
-        match self.group.header().phase {
+        match self.group.header().classic().phase {
             Phase::PreparingRebalance => {
                 // A newcomer may never have learnt its id, and the others would wait out its session.
                 for member in self.member_ids() {

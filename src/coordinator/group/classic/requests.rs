@@ -6,12 +6,12 @@ use std::mem;
 use bytes::Bytes;
 
 use crate::Ticket;
-use crate::group::call::Refusal;
 use crate::group::limits;
-use crate::group::record::{Name, Phase, Record};
+use crate::group::record::{Name, Phase, Protocol, Record, TypeMetadata, WRONG_TYPE};
 use crate::group::state::Timer;
 use crate::group::step::Step;
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::Fault;
 use ringlane_protocol::messages::*;
 
 /// From this version a LeaveGroup lists members, and each gets its own error.
@@ -23,35 +23,39 @@ impl Step<'_> {
         &mut self,
         ticket: Ticket,
         request: &SyncGroupRequest,
-    ) -> Result<Option<SyncGroupResponse>, Refusal> {
+    ) -> Result<Option<SyncGroupResponse>, Fault> {
         let member = self.classic_member(
             &request.member_id,
             request.group_instance_id.as_deref(),
             request.generation_id,
         )?;
-        if self.group.is_consumer() {
-            return self.sync_in_consumer_group(&member, request).map(Some);
+        match self.group.group_type() {
+            Protocol::Classic => {}
+            Protocol::Consumer => return self.sync_in_consumer_group(&member, request).map(Some),
+            Protocol::Share => unreachable!("{WRONG_TYPE}"),
         }
         let header = self.group.header();
         // Before the protocol, which is fatal to get wrong and may have changed with a downgrade.
-        if header.phase == Phase::PreparingRebalance {
+        if header.classic().phase == Phase::PreparingRebalance {
             return Err(ErrorCode::REBALANCE_IN_PROGRESS.into());
         }
         Self::check_sync_protocol(request, &header.protocol_type, |name| {
-            name == header.protocol_name
+            name == header.classic().protocol_name
         })?;
-        if header.phase == Phase::CompletingRebalance && *header.leader == *member {
+        if header.classic().phase == Phase::CompletingRebalance
+            && *header.classic().leader == *member
+        {
             self.store_assignments(&request.assignments)?;
         }
-        self.group.round.unsynced.remove(&member);
-        if self.group.round.unsynced.is_empty() {
+        self.group.classic.unsynced.remove(&member);
+        if self.group.classic.unsynced.is_empty() {
             self.group.timers.cancel(Timer::Phase);
         }
-        if self.group.header().phase == Phase::Stable {
+        if self.group.header().classic().phase == Phase::Stable {
             return Ok(Some(self.hand_over_assignment(&member)));
         }
         self.refuse_waiting(&member, ErrorCode::REBALANCE_IN_PROGRESS);
-        self.group.round.syncs.insert(member, ticket);
+        self.group.classic.syncs.insert(member, ticket);
         Ok(None)
     }
 
@@ -59,7 +63,7 @@ impl Step<'_> {
         request: &SyncGroupRequest,
         protocol_type: &str,
         name_fits: impl FnOnce(&str) -> bool,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Fault> {
         if request
             .protocol_type
             .as_ref()
@@ -71,7 +75,7 @@ impl Step<'_> {
         Ok(())
     }
 
-    fn store_assignments(&mut self, listed: &[SyncGroupRequestAssignment]) -> Result<(), Refusal> {
+    fn store_assignments(&mut self, listed: &[SyncGroupRequestAssignment]) -> Result<(), Fault> {
         let given: BTreeMap<&str, &[u8]> = listed
             .iter()
             .map(|entry| (&*entry.member_id, &*entry.assignment))
@@ -104,8 +108,8 @@ impl Step<'_> {
                 ));
             }
         }
-        self.edit_header(|header| header.phase = Phase::Stable);
-        for (member, ticket) in mem::take(&mut self.group.round.syncs) {
+        self.edit_header(|header| header.classic_mut().phase = Phase::Stable);
+        for (member, ticket) in mem::take(&mut self.group.classic.syncs) {
             let response = self.hand_over_assignment(&member);
             self.answer(ticket, response);
         }
@@ -119,7 +123,7 @@ impl Step<'_> {
         let header = self.group.header();
         SyncGroupResponse {
             protocol_type: Some(header.protocol_type.clone()),
-            protocol_name: Some(header.protocol_name.clone()),
+            protocol_name: Some(header.classic().protocol_name.clone()),
             assignment: self
                 .group
                 .classic_assignment(member)
@@ -129,17 +133,20 @@ impl Step<'_> {
         }
     }
 
-    pub fn heartbeat(&mut self, request: &HeartbeatRequest) -> Result<HeartbeatResponse, Refusal> {
+    pub fn heartbeat(&mut self, request: &HeartbeatRequest) -> Result<HeartbeatResponse, Fault> {
         let member = self.classic_member(
             &request.member_id,
             request.group_instance_id.as_deref(),
             request.generation_id,
         )?;
         self.renew_session(&member);
-        if self.group.is_consumer() {
-            self.heartbeat_in_consumer_group(&member)?;
-        } else if self.group.header().phase == Phase::PreparingRebalance {
-            return Err(ErrorCode::REBALANCE_IN_PROGRESS.into());
+        match &self.group.header().of_type {
+            TypeMetadata::Classic(classic) if classic.phase == Phase::PreparingRebalance => {
+                return Err(ErrorCode::REBALANCE_IN_PROGRESS.into());
+            }
+            TypeMetadata::Classic(_) => {}
+            TypeMetadata::Consumer(_) => self.heartbeat_in_consumer_group(&member)?,
+            TypeMetadata::Share(_) => unreachable!("{WRONG_TYPE}"),
         }
         Ok(HeartbeatResponse::default())
     }
@@ -151,11 +158,12 @@ impl Step<'_> {
         member_id: &str,
         instance_id: Option<&str>,
         generation: i32,
-    ) -> Result<Name, Refusal> {
+    ) -> Result<Name, Fault> {
         let member = self.group.roster.identify(member_id, instance_id)?;
-        let current = match self.group.is_consumer() {
-            true => self.group.progress(&member).epoch,
-            false => self.group.header().epoch,
+        let current = match self.group.group_type() {
+            Protocol::Classic => self.group.header().epoch,
+            Protocol::Consumer => self.group.progress(&member).epoch,
+            Protocol::Share => unreachable!("{WRONG_TYPE}"),
         };
         if self
             .group
@@ -196,15 +204,19 @@ impl Step<'_> {
             });
             leaving.extend(found);
         }
-        if self.group.is_consumer() {
-            self.remove_consumers(&leaving);
-        } else if leaving
-            .iter()
-            .filter(|member| self.remove_classic(member))
-            .count()
-            > 0
-        {
-            self.rebalance();
+        match self.group.group_type() {
+            Protocol::Classic => {
+                if leaving
+                    .iter()
+                    .filter(|member| self.remove_classic(member))
+                    .count()
+                    > 0
+                {
+                    self.rebalance();
+                }
+            }
+            Protocol::Consumer => self.remove_consumers(&leaving),
+            Protocol::Share => unreachable!("{WRONG_TYPE}"),
         }
         if version < BATCHED_LEAVE_VERSION {
             response.error_code = response.members.remove(0).error_code;
@@ -212,13 +224,13 @@ impl Step<'_> {
         response
     }
 
-    fn find_leaver(&self, member_id: &str, instance_id: Option<&str>) -> Result<Name, Refusal> {
+    fn find_leaver(&self, member_id: &str, instance_id: Option<&str>) -> Result<Name, Fault> {
         let by_instance_alone = self
             .group
             .roster
             .holder(instance_id)
             .filter(|_| member_id.is_empty());
-        let promised = self.group.round.promised.get(member_id).cloned();
+        let promised = self.group.classic.promised.get(member_id).cloned();
         by_instance_alone
             .or(promised)
             .map_or_else(|| self.group.roster.identify(member_id, instance_id), Ok)

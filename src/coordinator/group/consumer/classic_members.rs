@@ -3,13 +3,14 @@
 //! Each rebalances alone: its JoinGroup reports what it owns, its SyncGroup fetches what it may
 //! have, and its Heartbeat is told to rejoin whenever there is a further step to take.
 
-use crate::group::call::{Call, Refusal, refused_join};
+use crate::group::call::{Call, refused_join};
 use crate::group::embedded;
 use crate::group::record::{Name, Profile};
 use crate::group::state::Timer;
 use crate::group::step::Step;
 use ringlane_common::config::MigrationPolicy;
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::Fault;
 use ringlane_protocol::messages::{
     JoinGroupRequest, JoinGroupResponse, SyncGroupRequest, SyncGroupResponse,
 };
@@ -20,7 +21,7 @@ impl Step<'_> {
         call: &Call,
         request: &JoinGroupRequest,
         profile: Profile,
-    ) -> Result<JoinGroupResponse, Refusal> {
+    ) -> Result<JoinGroupResponse, Fault> {
         if self.context.settings.group_consumer_migration_policy == MigrationPolicy::Disabled
             || profile.subscription.is_none()
         {
@@ -50,7 +51,7 @@ impl Step<'_> {
             // between its join and its sync may have been told a protocol that loses the vote.
             let is_midway = |id: &Name| self.group.timers.is_set(&Timer::Rebalance(id.clone()));
             self.downgrade(!self.group.is_settled() || self.group.roster.ids().any(is_midway));
-            protocol_name.clone_from(&self.group.header().protocol_name);
+            protocol_name.clone_from(&self.group.header().classic().protocol_name);
         } else {
             self.expect_rebalance(&member);
         }
@@ -67,7 +68,7 @@ impl Step<'_> {
         &mut self,
         member: &Name,
         request: &SyncGroupRequest,
-    ) -> Result<SyncGroupResponse, Refusal> {
+    ) -> Result<SyncGroupResponse, Fault> {
         let profile = self
             .group
             .roster
@@ -78,7 +79,9 @@ impl Step<'_> {
         Self::check_sync_protocol(request, embedded::CONSUMER, is_offered)?;
         let progress = self.group.progress(member);
         // One with partitions to give up must hear of that first, whatever has happened since.
-        if progress.epoch != self.group.header().assignment_epoch && progress.revoking.is_empty() {
+        if progress.epoch != self.group.header().consumer().assignment_epoch
+            && progress.revoking.is_empty()
+        {
             self.expect_rebalance(member);
             return Err(ErrorCode::REBALANCE_IN_PROGRESS.into());
         }
@@ -94,7 +97,7 @@ impl Step<'_> {
         })
     }
 
-    pub fn heartbeat_in_consumer_group(&mut self, member: &Name) -> Result<(), Refusal> {
+    pub fn heartbeat_in_consumer_group(&mut self, member: &Name) -> Result<(), Fault> {
         self.refresh_targets();
         let progress = self.group.progress(member);
         // An eager member stops reading in order to rejoin, so it waits until all of them are free.
@@ -104,7 +107,7 @@ impl Step<'_> {
                 progress.assigned.contains_key(partition) || !self.group.is_owned(partition)
             })
         };
-        if progress.epoch != self.group.header().assignment_epoch
+        if progress.epoch != self.group.header().consumer().assignment_epoch
             || !progress.revoking.is_empty()
             || (progress.waiting && all_released())
         {

@@ -5,14 +5,15 @@ use std::rc::Rc;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
-use crate::group::call::{Call, Refusal};
-use crate::group::record::{Name, Partitions, Profile, Record};
+use crate::group::call::Call;
+use crate::group::record::{Name, Partitions, Profile, Protocol, Record, WRONG_TYPE};
 use crate::group::state::Timer;
 use crate::group::step::Step;
 use crate::group::subscription::Subscription;
 use crate::group::{embedded, limits};
 use ringlane_common::config::AssignorKind;
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::Fault;
 use ringlane_protocol::messages::{
     Assignment, ConsumerGroupHeartbeatRequest as Request,
     ConsumerGroupHeartbeatResponse as Response, TopicPartitions,
@@ -31,7 +32,7 @@ impl Step<'_> {
         &mut self,
         call: &Call,
         request: &Request,
-    ) -> Result<Response, Refusal> {
+    ) -> Result<Response, Fault> {
         check_form(call.version, request)?;
         let assignor = request
             .server_assignor
@@ -39,8 +40,13 @@ impl Step<'_> {
             .map(|name| self.find_assignor(name))
             .transpose()?;
         let joining = request.member_epoch == JOINING;
-        if !joining && !self.group.is_consumer() {
-            return Err(Refusal::new(
+        let is_consumer_group = match self.group.group_type() {
+            Protocol::Consumer => true,
+            Protocol::Classic => false,
+            Protocol::Share => unreachable!("{WRONG_TYPE}"),
+        };
+        if !joining && !is_consumer_group {
+            return Err(Fault::new(
                 ErrorCode::GROUP_ID_NOT_FOUND,
                 format!("There is no consumer group {}.", self.id),
             ));
@@ -73,7 +79,7 @@ impl Step<'_> {
         let mut profile = self.updated_profile(&member, call, request)?;
         profile.assignor = assignor.or(profile.assignor);
         self.check_room_for(&profile, earlier.as_deref())?;
-        if !self.group.is_consumer() {
+        if !is_consumer_group {
             self.upgrade()?;
         }
 
@@ -93,7 +99,7 @@ impl Step<'_> {
             .catalog
             .group_settings(self.id)
             .consumer_heartbeat_interval_ms;
-        if progress.waiting || header.epoch != header.assignment_epoch {
+        if progress.waiting || header.epoch != header.consumer().assignment_epoch {
             interval_ms = interval_ms.min(WAITING_INTERVAL_MS);
         }
         Response {
@@ -113,13 +119,13 @@ impl Step<'_> {
         }
     }
 
-    fn find_assignor(&self, name: &str) -> Result<AssignorKind, Refusal> {
+    fn find_assignor(&self, name: &str) -> Result<AssignorKind, Fault> {
         let allowed = &self.context.settings.group_consumer_assignors;
         AssignorKind::from_name(name)
             .filter(|assignor| allowed.contains(assignor))
             .ok_or_else(|| {
                 let names: Vec<&str> = allowed.iter().map(|assignor| assignor.name()).collect();
-                Refusal::new(
+                Fault::new(
                     ErrorCode::UNSUPPORTED_ASSIGNOR,
                     format!("The assignor must be one of: {}.", names.join(", ")),
                 )
@@ -127,7 +133,7 @@ impl Step<'_> {
     }
 
     /// The id of a joining member, and that of the member whose place it takes, which may be itself.
-    fn admit(&mut self, request: &Request) -> Result<(Name, Option<Name>), Refusal> {
+    fn admit(&mut self, request: &Request) -> Result<(Name, Option<Name>), Fault> {
         let member: Name = match request.member_id.as_str() {
             "" => URL_SAFE_NO_PAD.encode(self.random_id()).into(),
             chosen => chosen.into(),
@@ -141,7 +147,7 @@ impl Step<'_> {
                 .is_some_and(|profile| profile.classic.is_none())
             && self.group.progress(holder).epoch != AWAY
         {
-            return Err(Refusal::new(
+            return Err(Fault::new(
                 ErrorCode::UNRELEASED_INSTANCE_ID,
                 format!("Member {holder} still holds this instance id."),
             ));
@@ -155,7 +161,7 @@ impl Step<'_> {
         member: &Name,
         epoch: i32,
         owned: Option<&Partitions>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Fault> {
         let progress = self.group.progress(member);
         let owns_no_more = || {
             owned.is_some_and(|owned| {
@@ -173,7 +179,7 @@ impl Step<'_> {
             "The member's epoch is {}, not {epoch}. It must give up its partitions and rejoin.",
             progress.epoch
         );
-        Err(Refusal::new(ErrorCode::FENCED_MEMBER_EPOCH, message))
+        Err(Fault::new(ErrorCode::FENCED_MEMBER_EPOCH, message))
     }
 
     /// A heartbeat leaves out what has not changed. A static member that has restarted has a new
@@ -183,7 +189,7 @@ impl Step<'_> {
         member: &str,
         call: &Call,
         request: &Request,
-    ) -> Result<Profile, Refusal> {
+    ) -> Result<Profile, Fault> {
         let mut profile = self.group.roster.get(member).cloned().unwrap_or_default();
         profile.instance_id = request.instance_id.clone().or(profile.instance_id);
         profile.rack_id = request.rack_id.clone().or(profile.rack_id);
@@ -209,7 +215,7 @@ impl Step<'_> {
         Ok(profile)
     }
 
-    fn check_regex(&self, subscription: &Subscription) -> Result<(), Refusal> {
+    fn check_regex(&self, subscription: &Subscription) -> Result<(), Fault> {
         let cause = match subscription.regex().map(crate::pattern::check_regex) {
             Some(Err(fault)) => fault,
             Some(Ok(())) if !self.group.roster.has_room_for_regex(subscription) => {
@@ -220,13 +226,13 @@ impl Step<'_> {
             }
             _ => return Ok(()),
         };
-        Err(Refusal::new(
+        Err(Fault::new(
             ErrorCode::INVALID_REGULAR_EXPRESSION,
             format!("The subscription's regular expression is refused: {cause}."),
         ))
     }
 
-    fn consumer_leave(&mut self, request: &Request) -> Result<Response, Refusal> {
+    fn consumer_leave(&mut self, request: &Request) -> Result<Response, Fault> {
         let member = self
             .group
             .roster
@@ -252,7 +258,7 @@ fn names_a_subscription(request: &Request) -> bool {
     request.subscribed_topic_names.is_some() || request.subscribed_topic_regex.is_some()
 }
 
-fn check_form(version: i16, request: &Request) -> Result<(), Refusal> {
+fn check_form(version: i16, request: &Request) -> Result<(), Fault> {
     limits::check_member_ids(&request.member_id, request.instance_id.as_deref())?;
     let is_blank = |text: &str| text.trim().is_empty();
     let joining = request.member_epoch == JOINING;
@@ -299,7 +305,7 @@ fn check_form(version: i16, request: &Request) -> Result<(), Refusal> {
         ),
     ];
     match faults.into_iter().find(|(found, _)| *found) {
-        Some((_, message)) => Err(Refusal::new(ErrorCode::INVALID_REQUEST, message)),
+        Some((_, message)) => Err(Fault::new(ErrorCode::INVALID_REQUEST, message)),
         None => Ok(()),
     }
 }

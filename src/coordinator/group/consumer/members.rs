@@ -1,10 +1,10 @@
 //! Adding, changing and removing the members of a consumer group, whichever protocol they speak.
 
-use crate::group::call::Refusal;
 use crate::group::record::{Header, Name, Partitions, Profile, Progress, Record};
 use crate::group::state::Timer;
 use crate::group::step::Step;
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::Fault;
 
 impl Step<'_> {
     /// The member whose place a joining one takes: itself, or the holder of its instance id.
@@ -13,16 +13,16 @@ impl Step<'_> {
         &self,
         member: &Name,
         instance_id: Option<&str>,
-    ) -> Result<Option<Name>, Refusal> {
+    ) -> Result<Option<Name>, Fault> {
         let roster = &self.group.roster;
         let itself = roster.get(member).map(|_| member.clone());
         let seats = self.context.settings.group_consumer_max_size;
         match (roster.holder(instance_id), itself) {
-            (Some(holder), Some(itself)) if holder != itself => Err(Refusal::new(
+            (Some(holder), Some(itself)) if holder != itself => Err(Fault::new(
                 ErrorCode::FENCED_INSTANCE_ID,
                 "The member id and the instance id belong to different members.",
             )),
-            (None, None) if roster.len() >= seats as usize => Err(Refusal::new(
+            (None, None) if roster.len() >= seats as usize => Err(Fault::new(
                 ErrorCode::GROUP_MAX_SIZE_REACHED,
                 format!("The group is full: group.consumer.max.size is {seats}."),
             )),
@@ -44,7 +44,7 @@ impl Step<'_> {
         let before = earlier.as_ref().and_then(|id| self.group.roster.get(id));
         let resubscribed = before.is_none_or(|before| before.subscription != profile.subscription);
         if before.is_some_and(|before| before.principal != profile.principal) {
-            self.group.freshness.topics_version = None;
+            self.group.consumer.topics_version = None;
         }
         if let Some(earlier) = earlier.filter(|earlier| earlier != member) {
             self.take_over(&earlier, member);
@@ -86,12 +86,13 @@ impl Step<'_> {
             self.context.retention_start_ms(),
         );
         if is_empty {
-            self.group.freshness.assigned_at = None;
+            self.group.consumer.assigned_at = None;
         }
         self.edit_header(|header| {
             header.advance_epoch();
             if is_empty {
-                (header.assignment_epoch, header.empty_since_ms) = (header.epoch, now_ms);
+                header.consumer_mut().assignment_epoch = header.epoch;
+                header.empty_since_ms = now_ms;
             }
         });
     }

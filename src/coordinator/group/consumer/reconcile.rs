@@ -23,7 +23,7 @@ impl Step<'_> {
                 .keys()
                 .any(|partition| owned.is_none_or(|owned| owned.contains(partition)))
         };
-        let epoch = self.group.header().assignment_epoch;
+        let epoch = self.group.header().consumer().assignment_epoch;
         let current = self.group.progress(member);
         if (current.is_settled_at(epoch) && !resubscribed) || holds_any(&current.revoking) {
             return false;

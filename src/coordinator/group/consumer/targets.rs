@@ -6,7 +6,7 @@ use crc_fast::{CrcAlgorithm, Digest};
 use uuid::Uuid;
 
 use crate::group::assignor::{self, Candidate};
-use crate::group::record::{Header, Name, Partitions, Record};
+use crate::group::record::{ConsumerMetadata, Header, Name, Partitions, Record};
 use crate::group::roster::Topics;
 use crate::group::step::Step;
 use crate::timers::millis;
@@ -15,10 +15,10 @@ impl Step<'_> {
     /// Costs nothing unless the topics or the group have changed.
     pub(super) fn refresh_targets(&mut self) {
         let version = Some(self.shared.topics_version);
-        let is_current = |header: &Header| header.epoch == header.assignment_epoch;
-        if is_current(self.group.header()) && self.group.freshness.topics_version != version {
-            self.group.freshness.topics_version = version;
-            if self.topics_hash() != self.group.header().topics_hash {
+        let is_current = |header: &Header| header.epoch == header.consumer().assignment_epoch;
+        if is_current(self.group.header()) && self.group.consumer.topics_version != version {
+            self.group.consumer.topics_version = version;
+            if self.topics_hash() != self.group.header().consumer().topics_hash {
                 self.edit_header(Header::advance_epoch);
             }
         }
@@ -33,12 +33,12 @@ impl Step<'_> {
         );
         if self
             .group
-            .freshness
+            .consumer
             .assigned_at
             .is_none_or(|at| self.context.now >= at + interval)
         {
-            self.group.freshness.assigned_at = Some(self.context.now);
-            self.group.freshness.topics_version = version;
+            self.group.consumer.assigned_at = Some(self.context.now);
+            self.group.consumer.topics_version = version;
             self.assign();
         }
     }
@@ -48,7 +48,7 @@ impl Step<'_> {
         let topics_hash = self.topics_hash();
         // Dealing the same partitions out afresh is never refused.
         let partitions = topics.values().map(|count| *count as usize).sum();
-        if topics_hash != self.group.header().topics_hash
+        if topics_hash != self.group.header().consumer().topics_hash
             && !self.has_room(self.group.bytes_to_target(partitions))
         {
             return self.group.roster.forget_topics();
@@ -70,7 +70,10 @@ impl Step<'_> {
             self.write_target(member, target);
         }
         self.edit_header(|header| {
-            (header.assignment_epoch, header.topics_hash) = (header.epoch, topics_hash)
+            *header.consumer_mut() = ConsumerMetadata {
+                assignment_epoch: header.epoch,
+                topics_hash,
+            }
         });
         tracing::info!(group = ?self.id, epoch = self.group.header().epoch, members = members.len(), "rebalanced");
     }

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use super::queues::UNDECIDED;
 use crate::group::admin::{ALL_OPERATIONS, state_name};
-use crate::group::call::Refusal;
 use crate::group::record::{Name, Profile, Protocol, Record, StoredQueue, Weigh};
 use crate::group::state::Group;
 use crate::group::step::Step;
 use crate::group::{GroupCoordinator, embedded};
 use crate::{Catalog, Context};
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::Fault;
 use ringlane_protocol::messages::*;
 
 /// Kafka's only one, which also shares partitions between members.
@@ -126,16 +126,16 @@ fn describe(group: &Group, catalog: &dyn Catalog, described: &mut DescribedShare
     };
     described.group_state = state_name(group).into();
     described.group_epoch = group.header().epoch;
-    described.assignment_epoch = group.header().assignment_epoch;
+    described.assignment_epoch = group.header().epoch;
     described.assignor_name = ASSIGNOR.into();
     described.members = group.roster.iter().map(member).collect();
 }
 
 impl Step<'_> {
-    fn check_empty_share(&self, may_be_new: bool) -> Result<(), Refusal> {
+    fn check_empty_share(&self, may_be_new: bool) -> Result<(), Fault> {
         self.check_share(may_be_new)?;
         if !self.group.roster.is_empty() {
-            return Err(Refusal::new(
+            return Err(Fault::new(
                 ErrorCode::NON_EMPTY_GROUP,
                 "The group is not empty.",
             ));
@@ -147,7 +147,7 @@ impl Step<'_> {
     pub fn alter_share_offsets(
         &mut self,
         request: &AlterShareGroupOffsetsRequest,
-    ) -> Result<AlterShareGroupOffsetsResponse, Refusal> {
+    ) -> Result<AlterShareGroupOffsetsResponse, Fault> {
         self.check_empty_share(true)?;
         let (mut response, mut starts) =
             (AlterShareGroupOffsetsResponse::default(), BTreeMap::new());
@@ -196,7 +196,7 @@ impl Step<'_> {
     pub fn delete_share_offsets(
         &mut self,
         request: &DeleteShareGroupOffsetsRequest,
-    ) -> Result<DeleteShareGroupOffsetsResponse, Refusal> {
+    ) -> Result<DeleteShareGroupOffsetsResponse, Fault> {
         self.check_empty_share(false)?;
         let delete = |asked: &DeleteShareGroupOffsetsRequestTopic| {
             let id = self

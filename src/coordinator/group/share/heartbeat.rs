@@ -2,12 +2,13 @@
 
 use std::rc::Rc;
 
-use crate::group::call::{Call, Refusal};
+use crate::group::call::Call;
 use crate::group::limits;
 use crate::group::record::{Name, Profile, Progress, Record};
 use crate::group::step::Step;
 use crate::group::subscription::Subscription;
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::Fault;
 use ringlane_protocol::messages::{
     Assignment, ShareGroupHeartbeatRequest as Request, ShareGroupHeartbeatResponse as Response,
     TopicPartitions,
@@ -17,7 +18,7 @@ const JOINING: i32 = 0;
 const LEAVING: i32 = -1;
 
 impl Step<'_> {
-    pub fn share_heartbeat(&mut self, call: &Call, request: &Request) -> Result<Response, Refusal> {
+    pub fn share_heartbeat(&mut self, call: &Call, request: &Request) -> Result<Response, Fault> {
         check_form(request)?;
         self.check_share(request.member_epoch == JOINING)?;
         let mut response = Response {
@@ -43,15 +44,15 @@ impl Step<'_> {
         self.write_profile(&member, profile);
         self.renew_session(&member);
         let version = self.shared.topics_version;
-        if resubscribed || self.group.queues_version != Some(version) {
+        if resubscribed || self.group.share.topics_version != Some(version) {
             let topics_hash = self.topics_hash();
-            if resubscribed || topics_hash != self.group.header().topics_hash {
+            if resubscribed || topics_hash != self.group.header().share().topics_hash {
                 self.edit_header(|header| {
                     header.advance_epoch();
-                    (header.assignment_epoch, header.topics_hash) = (header.epoch, topics_hash);
+                    header.share_mut().topics_hash = topics_hash;
                 });
             }
-            self.group.queues_version = self.create_queues().then_some(version);
+            self.group.share.topics_version = self.create_queues().then_some(version);
         }
         let (epoch, previous_epoch) = (
             self.group.header().epoch,
@@ -79,7 +80,7 @@ impl Step<'_> {
         Ok(response)
     }
 
-    fn share_member(&self, request: &Request) -> Result<Name, Refusal> {
+    fn share_member(&self, request: &Request) -> Result<Name, Fault> {
         let (roster, seats) = (
             &self.group.roster,
             self.context.settings.group_share_max_size,
@@ -89,14 +90,14 @@ impl Step<'_> {
             request.member_epoch,
             roster.identify(&request.member_id, None),
         ) {
-            (JOINING, Err(_)) if roster.len() >= seats as usize => Err(Refusal::new(
+            (JOINING, Err(_)) if roster.len() >= seats as usize => Err(Fault::new(
                 ErrorCode::GROUP_MAX_SIZE_REACHED,
                 format!("The group is full: group.share.max.size is {seats}."),
             )),
             (JOINING, Err(_)) => Ok(request.member_id.as_str().into()),
             // The previous epoch is that of a member that missed a reply.
             (epoch @ 1.., Ok(_)) if epoch != progress.epoch && epoch != progress.previous_epoch => {
-                Err(Refusal::new(
+                Err(Fault::new(
                     ErrorCode::FENCED_MEMBER_EPOCH,
                     format!(
                         "The member's epoch is {}, not {epoch}. It must rejoin.",
@@ -115,7 +116,7 @@ impl Step<'_> {
         let is_empty = self.group.roster.is_empty();
         self.edit_header(|header| {
             header.advance_epoch();
-            (header.assignment_epoch, header.topics_hash) = (header.epoch, topics_hash);
+            header.share_mut().topics_hash = topics_hash;
             if is_empty {
                 header.empty_since_ms = now_ms;
             }
@@ -134,10 +135,10 @@ fn updated_profile(mut profile: Profile, call: &Call, request: &Request) -> Prof
     profile
 }
 
-fn check_no_loop(profile: &Profile, dead_letters: &str) -> Result<(), Refusal> {
+fn check_no_loop(profile: &Profile, dead_letters: &str) -> Result<(), Fault> {
     let mut names = profile.subscription.iter().flat_map(|it| it.names());
     if !dead_letters.is_empty() && names.any(|name| name == dead_letters) {
-        return Err(Refusal::new(
+        return Err(Fault::new(
             ErrorCode::INVALID_REQUEST,
             format!(
                 "{dead_letters} is this group's dead-letter topic, so its failures would come back for ever. Read it with another group."
@@ -147,7 +148,7 @@ fn check_no_loop(profile: &Profile, dead_letters: &str) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn check_form(request: &Request) -> Result<(), Refusal> {
+fn check_form(request: &Request) -> Result<(), Fault> {
     limits::check_member_ids(&request.member_id, None)?;
     let is_blank = |text: &str| text.trim().is_empty();
     let names = request
@@ -167,5 +168,5 @@ fn check_form(request: &Request) -> Result<(), Refusal> {
     } else {
         return Ok(());
     };
-    Err(Refusal::new(ErrorCode::INVALID_REQUEST, message))
+    Err(Fault::new(ErrorCode::INVALID_REQUEST, message))
 }

@@ -9,14 +9,23 @@ mod heartbeat;
 mod queues;
 
 use super::GroupCoordinator;
-use super::call::{Call, Refusal, Request};
-use super::record::{Header, Protocol};
+use super::call::{Call, Request};
+use super::record::{Header, Protocol, ShareMetadata, TypeMetadata};
+use super::state::Group;
 use super::step::Step;
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::Fault;
+
+/// What only a share group has, and is not stored.
+#[derive(Default)]
+pub struct ShareState {
+    /// The version of the topics for which the group last had all its share partitions.
+    topics_version: Option<u64>,
+}
 
 impl GroupCoordinator {
     /// Keeps the requests of the other protocols away from a share group.
-    pub(super) fn check_not_share(&self, call: &Call) -> Result<(), Refusal> {
+    pub(super) fn check_group_type(&self, call: &Call) -> Result<(), Fault> {
         let (id, code) = match &call.request {
             Request::JoinGroup(it) => (&it.group_id, ErrorCode::INCONSISTENT_GROUP_PROTOCOL),
             Request::SyncGroup(it) => (&it.group_id, ErrorCode::UNKNOWN_MEMBER_ID),
@@ -28,24 +37,22 @@ impl GroupCoordinator {
             Request::StageOffsets(it) => (&it.request.group_id, ErrorCode::GROUP_ID_NOT_FOUND),
             _ => return Ok(()),
         };
-        match self.groups.get(id.as_str()) {
-            Some(group) if group.is_share() => {
-                Err(Refusal::new(code, format!("Group {id} is a share group.")))
-            }
-            _ => Ok(()),
+        match self.groups.get(id.as_str()).map(Group::group_type) {
+            Some(Protocol::Share) => Err(Fault::new(code, format!("Group {id} is a share group."))),
+            Some(Protocol::Classic | Protocol::Consumer) | None => Ok(()),
         }
     }
 }
 
 impl Step<'_> {
-    fn check_share(&self, may_be_new: bool) -> Result<(), Refusal> {
+    fn check_share(&self, may_be_new: bool) -> Result<(), Fault> {
         let message = match self.group.exists() {
-            true if self.group.is_share() => return Ok(()),
+            true if self.group.group_type() == Protocol::Share => return Ok(()),
             false if may_be_new => return Ok(()),
             true => format!("Group {} is not a share group.", self.id),
             false => format!("Group {} not found.", self.id),
         };
-        Err(Refusal::new(ErrorCode::GROUP_ID_NOT_FOUND, message))
+        Err(Fault::new(ErrorCode::GROUP_ID_NOT_FOUND, message))
     }
 
     fn found_share_group(&mut self) {
@@ -53,10 +60,10 @@ impl Step<'_> {
         if !self.group.exists() {
             self.edit_header(|header| {
                 *header = Header {
-                    protocol: Protocol::Share,
+                    of_type: TypeMetadata::Share(ShareMetadata { topics_hash: 0 }),
                     protocol_type: Protocol::Share.name().into(),
                     empty_since_ms,
-                    ..Header::SIMPLE
+                    epoch: 0,
                 }
             });
         }

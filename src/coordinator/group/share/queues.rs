@@ -3,11 +3,11 @@
 use bytes::Bytes;
 use uuid::Uuid;
 
-use crate::group::call::Refusal;
 use crate::group::embedded;
 use crate::group::record::{Record, StoredQueue, Weigh};
 use crate::group::step::Step;
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::Fault;
 use ringlane_protocol::messages::*;
 
 /// The start of a queue for which `share.auto.offset.reset` has yet to choose one.
@@ -47,7 +47,7 @@ impl Step<'_> {
         fits
     }
 
-    pub fn load_queue(&mut self, request: &LoadQueueRequest) -> Result<LoadQueueResponse, Refusal> {
+    pub fn load_queue(&mut self, request: &LoadQueueRequest) -> Result<LoadQueueResponse, Fault> {
         let partition = (request.topic_id, request.partition);
         let stored = self.group.queues().get(&partition).cloned();
         let stored = stored.ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION)?;
@@ -75,7 +75,7 @@ impl Step<'_> {
     pub fn store_queue(
         &mut self,
         request: &StoreQueueRequest,
-    ) -> Result<StoreQueueResponse, Refusal> {
+    ) -> Result<StoreQueueResponse, Fault> {
         let partition = (request.topic_id, request.partition);
         let stored = self.group.queues().get(&partition).cloned();
         let stored = stored

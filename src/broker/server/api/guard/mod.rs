@@ -85,7 +85,7 @@ fn fault(code: ErrorCode) -> Fault {
 }
 
 fn message(code: ErrorCode) -> Option<String> {
-    (code != ErrorCode::UNKNOWN_TOPIC_ID).then(|| fault(code).message)
+    (code != ErrorCode::UNKNOWN_TOPIC_ID).then(|| fault(code).to_string())
 }
 
 /// Takes out the items that fail the check, and gives their refusals.

@@ -1,0 +1,140 @@
+//! The record that says what type a group is, and holds what only that type has.
+//!
+//! Code that depends on the type matches on [`Protocol`] or [`TypeMetadata`] with no wildcard, so a new
+//! type fails to compile wherever it must be handled.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Classic,
+    /// KIP-848.
+    Consumer,
+    /// KIP-932.
+    Share,
+}
+
+impl Protocol {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Classic => "classic",
+            Self::Consumer => "consumer",
+            Self::Share => "share",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Header {
+    /// A classic group's generation, or the group epoch of the other types.
+    pub epoch: i32,
+    /// When the last member left. Zero if that never happened.
+    pub empty_since_ms: i64,
+    pub protocol_type: String,
+    pub of_type: TypeMetadata,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum TypeMetadata {
+    Classic(ClassicMetadata),
+    Consumer(ConsumerMetadata),
+    Share(ShareMetadata),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ClassicMetadata {
+    pub phase: Phase,
+    pub protocol_name: String,
+    /// The id of the member that computes the assignment.
+    pub leader: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Empty,
+    /// Waiting for every member's JoinGroup.
+    PreparingRebalance,
+    /// Waiting for the leader's SyncGroup.
+    CompletingRebalance,
+    Stable,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ConsumerMetadata {
+    /// The group epoch for which the target assignment was computed.
+    pub assignment_epoch: i32,
+    /// Of the subscribed topics at that time.
+    pub topics_hash: u64,
+}
+
+/// Every member is assigned all partitions of its topics, so the assignment epoch is the group epoch.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ShareMetadata {
+    /// Of the subscribed topics when the epoch last changed.
+    pub topics_hash: u64,
+}
+
+impl ClassicMetadata {
+    pub const EMPTY: Self = Self {
+        phase: Phase::Empty,
+        protocol_name: String::new(),
+        leader: String::new(),
+    };
+}
+
+/// The accessors of one type's metadata. A handler matches on the type before it calls them.
+macro_rules! accessors {
+    ($($variant:ident($metadata:ty): $get:ident, $get_mut:ident;)*) => {$(
+        pub fn $get(&self) -> &$metadata {
+            match &self.of_type {
+                TypeMetadata::$variant(metadata) => metadata,
+                other => panic!("expected a {} group: {other:?}", stringify!($get)),
+            }
+        }
+
+        pub fn $get_mut(&mut self) -> &mut $metadata {
+            match &mut self.of_type {
+                TypeMetadata::$variant(metadata) => metadata,
+                other => panic!("expected a {} group: {other:?}", stringify!($get)),
+            }
+        }
+    )*};
+}
+
+impl Header {
+    /// Kafka's "simple" group: a classic one that has only ever had offsets committed to it.
+    pub const SIMPLE: Self = Self {
+        epoch: 0,
+        empty_since_ms: 0,
+        protocol_type: String::new(),
+        of_type: TypeMetadata::Classic(ClassicMetadata::EMPTY),
+    };
+
+    accessors! {
+        Classic(ClassicMetadata): classic, classic_mut;
+        Consumer(ConsumerMetadata): consumer, consumer_mut;
+        Share(ShareMetadata): share, share_mut;
+    }
+
+    pub fn group_type(&self) -> Protocol {
+        match self.of_type {
+            TypeMetadata::Classic(_) => Protocol::Classic,
+            TypeMetadata::Consumer(_) => Protocol::Consumer,
+            TypeMetadata::Share(_) => Protocol::Share,
+        }
+    }
+
+    /// Only a classic group has phases. The other types hand partitions over one member at a time.
+    pub fn classic_phase(&self) -> Option<Phase> {
+        match &self.of_type {
+            TypeMetadata::Classic(classic) => Some(classic.phase),
+            TypeMetadata::Consumer(_) | TypeMetadata::Share(_) => None,
+        }
+    }
+
+    /// Zero and below have meanings of their own, so the count wraps to one.
+    pub fn advance_epoch(&mut self) {
+        self.epoch = self.epoch.checked_add(1).unwrap_or(1);
+    }
+}
+
+/// Why a handler of the classic or the consumer protocol never meets a share group.
+pub const WRONG_TYPE: &str = "`check_group_type` refuses this request for a group of this type";
