@@ -44,9 +44,9 @@ pub fn verified<'a, T: Follow<'a> + Verifiable + 'a>(bytes: &'a [u8]) -> Result<
     flatbuffers::root_with_opts::<T>(&options, bytes).map_err(|error| error.to_string())
 }
 
-impl From<ringlane_protocol::Fault> for cluster::VerdictT {
-    fn from(error: ringlane_protocol::Fault) -> Self {
-        Self::Refusal(Box::new(cluster::RefusalT {
+impl From<ringlane_protocol::ApiError> for cluster::ControllerResponseT {
+    fn from(error: ringlane_protocol::ApiError) -> Self {
+        Self::ErrorResponse(Box::new(cluster::ErrorResponseT {
             code: error.code.0,
             message: error.to_string(),
         }))

@@ -2,8 +2,8 @@
 
 use uuid::Uuid;
 
-use crate::cluster::{PartitionNameT, PartitionT as Partition};
-use ringlane_protocol::LogKey;
+use crate::cluster::{PartitionIdT, PartitionT as Partition};
+use ringlane_protocol::TopicIdPartition;
 
 pub const NO_LEADER: i32 = -1;
 
@@ -22,12 +22,12 @@ impl Partition {
     }
 
     /// The number of replicas, without those that a reassignment is adding.
-    pub fn settled_count(&self) -> usize {
+    pub fn replication_factor(&self) -> usize {
         self.replicas.len() - self.adding.len()
     }
 
     /// Its nodes once any reassignment has ended, the preferred leader first.
-    pub fn headed_for(&self) -> Vec<i32> {
+    pub fn target_nodes(&self) -> Vec<i32> {
         match self.target.is_empty() {
             true => self.nodes().collect(),
             false => self.target.clone(),
@@ -36,37 +36,34 @@ impl Partition {
 
     /// Whether the node counts as having every committed record.
     pub fn is_candidate(&self, node: i32) -> bool {
-        self.in_sync.contains(&node) || self.eligible.contains(&node)
+        self.isr.contains(&node) || self.elr.contains(&node)
     }
 
     pub fn has_candidate_besides(&self, node: i32) -> bool {
-        self.in_sync
-            .iter()
-            .chain(&self.eligible)
-            .any(|&other| other != node)
+        self.isr.iter().chain(&self.elr).any(|&other| other != node)
     }
 
-    pub fn can_commit(&self) -> bool {
-        self.in_sync.len() >= self.min_in_sync.into()
+    pub fn has_min_isr(&self) -> bool {
+        self.isr.len() >= self.min_isr.into()
     }
 
     /// Nothing is committed while an in-sync follower is in doubt. An election compares where its log
     /// ended at its start, and would pass over records that it has copied since.
-    pub fn in_sync_doubts(&self) -> impl Iterator<Item = i32> {
+    pub fn doubted_in_isr(&self) -> impl Iterator<Item = i32> {
         let doubted = self.doubts.iter().map(|doubt| doubt.node);
-        doubted.filter(|node| self.in_sync.contains(node))
+        doubted.filter(|node| self.isr.contains(node))
     }
 
-    pub fn key(&self) -> LogKey {
-        LogKey {
+    pub fn key(&self) -> TopicIdPartition {
+        TopicIdPartition {
             topic_id: Uuid::from(&self.topic),
             partition: self.index,
         }
     }
 }
 
-impl From<LogKey> for PartitionNameT {
-    fn from(key: LogKey) -> Self {
+impl From<TopicIdPartition> for PartitionIdT {
+    fn from(key: TopicIdPartition) -> Self {
         Self {
             topic: key.topic_id.into(),
             index: key.partition,
@@ -74,8 +71,8 @@ impl From<LogKey> for PartitionNameT {
     }
 }
 
-impl From<&PartitionNameT> for LogKey {
-    fn from(name: &PartitionNameT) -> Self {
+impl From<&PartitionIdT> for TopicIdPartition {
+    fn from(name: &PartitionIdT) -> Self {
         Self {
             topic_id: Uuid::from(&name.topic),
             partition: name.index,
@@ -88,16 +85,16 @@ impl Partition {
         self.doubts.iter().any(|doubt| doubt.node == node)
     }
 
-    pub fn set_in_sync(&mut self, nodes: Vec<i32>) {
-        let before = std::mem::replace(&mut self.in_sync, nodes);
-        self.eligible.extend(before);
+    pub fn set_isr(&mut self, nodes: Vec<i32>) {
+        let before = std::mem::replace(&mut self.isr, nodes);
+        self.elr.extend(before);
         self.tidy();
     }
 
     /// For a replica whose log is gone.
     pub fn disqualify(&mut self, node: i32) {
-        self.in_sync.retain(|&other| other != node);
-        self.eligible.retain(|&other| other != node);
+        self.isr.retain(|&other| other != node);
+        self.elr.retain(|&other| other != node);
         self.tidy();
     }
 
@@ -114,12 +111,11 @@ impl Partition {
     }
 
     pub fn tidy(&mut self) {
-        let (can_commit, in_sync) = (self.can_commit(), &self.in_sync);
-        self.eligible
-            .retain(|node| !can_commit && !in_sync.contains(node));
-        let eligible = &self.eligible;
+        let (has_min_isr, isr) = (self.has_min_isr(), &self.isr);
+        self.elr.retain(|node| !has_min_isr && !isr.contains(node));
+        let elr = &self.elr;
         self.doubts
-            .retain(|doubt| in_sync.contains(&doubt.node) || eligible.contains(&doubt.node));
+            .retain(|doubt| isr.contains(&doubt.node) || elr.contains(&doubt.node));
     }
 }
 
@@ -133,11 +129,11 @@ impl Partition {
     /// The first rule that the record breaks.
     pub fn broken_rule(&self) -> Option<&'static str> {
         let are_replicas = |nodes: &[i32]| nodes.iter().all(|&node| self.slot_on(node).is_some());
-        let candidates = self.in_sync.iter().chain(&self.eligible).copied();
+        let candidates = self.isr.iter().chain(&self.elr).copied();
         let rules = [
             (is_distinct(self.nodes()), "a node holds one replica"),
             (
-                are_replicas(&self.in_sync) && are_replicas(&self.eligible),
+                are_replicas(&self.isr) && are_replicas(&self.elr),
                 "candidates are replicas",
             ),
             (
@@ -145,11 +141,11 @@ impl Partition {
                 "a candidate is in sync or eligible, once",
             ),
             (
-                self.eligible.is_empty() || !self.can_commit(),
+                self.elr.is_empty() || !self.has_min_isr(),
                 "no replica is eligible while records can be committed without it",
             ),
             (
-                self.leader == NO_LEADER || self.in_sync.contains(&self.leader),
+                self.leader == NO_LEADER || self.isr.contains(&self.leader),
                 "the leader is in sync",
             ),
             (!self.is_in_doubt(self.leader), "the leader is not in doubt"),

@@ -9,7 +9,7 @@ use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
 
 /// Long enough for an election. Without a quorum, a broker holds the request for much longer.
-const QUORUM_PATIENCE: Duration = Duration::from_secs(5);
+const QUORUM_TIMEOUT: Duration = Duration::from_secs(5);
 pub(super) const TOPIC_RESOURCE: i8 = 2;
 const BROKER_RESOURCE: i8 = 4;
 const SET_OPERATION: i8 = 0;
@@ -128,7 +128,7 @@ impl Client {
                 partitions: vec![DescribeQuorumRequestPartition { partition_index: 0 }],
             }],
         };
-        let answer = tokio::time::timeout(QUORUM_PATIENCE, self.call_any(&request));
+        let answer = tokio::time::timeout(QUORUM_TIMEOUT, self.call_any(&request));
         let Ok(Ok(response)) = answer.await else {
             return Ok(None);
         };

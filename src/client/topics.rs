@@ -11,7 +11,7 @@ use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
 
 /// Kafka answers alike while it creates a topic on first use and when it never will.
-const CREATION_PATIENCE: Duration = Duration::from_secs(10);
+const CREATION_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
 pub struct Topic {
@@ -133,7 +133,7 @@ impl Client {
 
     /// Waits for a topic that was just created. With `create`, this is its first use.
     pub async fn await_topic(&self, name: &str, create: bool) -> Result<Topic> {
-        let mut backoff = Backoff::new(self.timeout().min(CREATION_PATIENCE));
+        let mut backoff = Backoff::new(self.timeout().min(CREATION_TIMEOUT));
         loop {
             match self
                 .retry(async || self.topic_once(name, create).await)

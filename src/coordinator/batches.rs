@@ -6,7 +6,7 @@
 //! 2. The pieces themselves.
 //! 3. Tombstones for the staging records, in one batch.
 //!
-//! A crash or a failover can leave any prefix of that. If the first piece was staged, the next load
+//! A crash or a failover can leave any prefix of that. If the first piece was pending, the next load
 //! writes parts 2 and 3 again. If not, it only clears the staging records. These have keys of their
 //! own, so an abandoned step never makes compaction drop an earlier value.
 

@@ -9,9 +9,9 @@ use ringlane_common::security::Principal;
 use ringlane_metadata::ClockCheck;
 
 /// The host's name for a call. Each is answered exactly once, perhaps by a later call or tick.
-pub type Ticket = u64;
+pub type CallId = u64;
 /// A reply to this is an errand for the host itself, to run once the records so far are committed.
-pub const ERRAND: Ticket = Ticket::MAX;
+pub const HOST_TASK: CallId = CallId::MAX;
 
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
@@ -21,7 +21,7 @@ pub struct Context<'a> {
     pub wall_ms: i64,
     pub clock: ClockCheck,
     pub settings: &'a BrokerSettings,
-    pub catalog: &'a dyn Catalog,
+    pub metadata: &'a dyn MetadataView,
     /// How much more the coordinator may hold. What would add more is refused.
     pub spare_bytes: usize,
 }
@@ -45,7 +45,7 @@ impl Context<'_> {
 
 /// The cluster's metadata. It must be at least as new as the change that made the host this
 /// partition's leader, because the offsets of a topic that it lacks are deleted.
-pub trait Catalog {
+pub trait MetadataView {
     fn topic_by_name(&self, name: &str) -> Option<TopicInfo<'_>>;
     fn topic_by_id(&self, id: Uuid) -> Option<TopicInfo<'_>>;
     fn topics(&self) -> Box<dyn Iterator<Item = TopicInfo<'_>> + '_>;
@@ -82,7 +82,7 @@ pub struct Effects<R> {
     /// To [`pack`](super::pack) and append after those of earlier effects.
     pub records: Vec<StoredRecord>,
     /// To hold back until these records and all earlier ones are committed.
-    pub replies: Vec<(Ticket, R)>,
+    pub replies: Vec<(CallId, R)>,
 }
 
 impl<R> Default for Effects<R> {

@@ -2,7 +2,7 @@
 
 use uuid::Uuid;
 
-use crate::{Catalog, TopicInfo};
+use crate::{MetadataView, TopicInfo};
 use ringlane_common::config::GroupSettings;
 use ringlane_common::security::Principal;
 use ringlane_common::security::acl::{Operation, Resource};
@@ -16,7 +16,7 @@ fn info(topic: &Topic) -> TopicInfo<'_> {
     }
 }
 
-impl Catalog for Image {
+impl MetadataView for Image {
     fn topic_by_name(&self, name: &str) -> Option<TopicInfo<'_>> {
         self.topic(name).map(|topic| info(topic))
     }

@@ -5,20 +5,20 @@
 
 mod batches;
 mod context;
+mod coordinator;
 mod group;
 mod image;
-mod machine;
 mod pattern;
-mod queue;
+mod share_partition;
 mod timers;
 pub mod transaction;
 
 pub use batches::{Unpacker, pack};
-pub use context::{Catalog, Context, ERRAND, Effects, StoredRecord, Ticket, TopicInfo};
+pub use context::{CallId, Context, Effects, HOST_TASK, MetadataView, StoredRecord, TopicInfo};
+pub use coordinator::Coordinator;
 pub use group::MAX_ID_BYTES;
 pub use group::{
-    Call, EndOffsets, Gather, GroupCoordinator, ReplayError, Reply, Request, StageOffsets,
-    partition_for,
+    Call, CompleteTransaction, GroupCoordinator, ReplayError, Reply, Request, SplitCall,
+    TxnOffsetCommit, partition_for,
 };
-pub use machine::Machine;
-pub use queue::{Doom, Queue, Window, check_acknowledgements};
+pub use share_partition::{ArchiveReason, SharePartition, ShareSnapshot, check_acknowledgements};

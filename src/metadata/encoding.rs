@@ -1,24 +1,24 @@
 //! Metadata records as bytes: the content of a Raft entry, or of a snapshot.
 
-use ringlane_schema::cluster::{ChangeT, RecordT, Records, RecordsT};
+use ringlane_schema::cluster::{MetadataRecordT, RecordBatch, RecordBatchT, RecordEntryT};
 use ringlane_schema::{to_bytes, verified};
 
 use crate::Image;
 
-pub fn encode_changes(changes: Vec<ChangeT>) -> Vec<u8> {
+pub fn encode_changes(changes: Vec<MetadataRecordT>) -> Vec<u8> {
     let records = changes
         .into_iter()
-        .map(|change| RecordT { change })
+        .map(|change| RecordEntryT { change })
         .collect();
-    to_bytes(|builder| RecordsT { records }.pack(builder))
+    to_bytes(|builder| RecordBatchT { records }.pack(builder))
 }
 
 /// A new leader's first entry is empty.
-pub fn decode_changes(bytes: &[u8]) -> Result<Vec<ChangeT>, String> {
+pub fn decode_changes(bytes: &[u8]) -> Result<Vec<MetadataRecordT>, String> {
     if bytes.is_empty() {
         return Ok(Vec::new());
     }
-    Ok(verified::<Records>(bytes)?
+    Ok(verified::<RecordBatch>(bytes)?
         .records()
         .iter()
         .map(|record| record.unpack().change)

@@ -1,6 +1,6 @@
 //! The data directories with which no node may register again: retired, or left out of a refounding.
 
-use ringlane_protocol::{ErrorCode, Fault};
+use ringlane_protocol::{ApiError, ErrorCode};
 use uuid::Uuid;
 
 use crate::{Broker, Image};
@@ -27,12 +27,12 @@ impl Image {
 
     /// Fails if the node's directory is recorded as retired or lost. That is never taken back, so any
     /// node's image may be asked.
-    pub fn check_directory(&self, broker: &Broker) -> Result<(), Fault> {
+    pub fn check_directory(&self, broker: &Broker) -> Result<(), ApiError> {
         let problem = match self.exclusions.get(&Uuid::from(&broker.directory)) {
             None => return Ok(()),
             Some(exclusion) if exclusion.is_lost => lost_directory(broker.id),
             Some(_) => retired_directory(broker.id),
         };
-        Err(Fault::new(ErrorCode::BROKER_ID_NOT_REGISTERED, problem))
+        Err(ApiError::new(ErrorCode::BROKER_ID_NOT_REGISTERED, problem))
     }
 }

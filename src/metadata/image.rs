@@ -6,12 +6,12 @@ use std::time::Duration;
 use imbl::{HashMap, OrdMap, Vector};
 use uuid::Uuid;
 
-use super::{Broker, ClusterVersion, Partition, Session};
+use super::{Broker, BrokerSession, ClusterVersion, Partition};
 use ringlane_common::config::{BrokerSettings, GroupSettings, Layers, Overrides, TopicSettings};
 use ringlane_common::security::{Acls, Quotas, Users};
 use ringlane_schema::cluster::{
-    ChangeT, ClusterSecretT, ClusterT, DecoyKeyT, ExclusionT, ProducerIdsT, SettingT, SettingsT,
-    Standing, Subject, TopicT, VersionRangeT, VersionT,
+    BrokerState, ClusterSecretT, ClusterT, ConfigResource, DecoyKeyT, ExclusionT, MetadataRecordT,
+    ProducerIdsT, SettingT, SettingsT, TopicT, VersionRangeT, VersionT,
 };
 
 pub const GROUPS_TOPIC: &str = "__consumer_offsets";
@@ -84,7 +84,11 @@ fn metric_name(name: &str) -> String {
     name.replace('.', "_")
 }
 
-pub fn settings_change(subject: Subject, name: &str, overrides: &Overrides) -> ChangeT {
+pub fn settings_change(
+    subject: ConfigResource,
+    name: &str,
+    overrides: &Overrides,
+) -> MetadataRecordT {
     let settings = overrides
         .iter()
         .map(|(name, value)| SettingT {
@@ -92,7 +96,7 @@ pub fn settings_change(subject: Subject, name: &str, overrides: &Overrides) -> C
             value: value.into(),
         })
         .collect();
-    ChangeT::Settings(Box::new(SettingsT {
+    MetadataRecordT::Settings(Box::new(SettingsT {
         subject,
         name: name.into(),
         settings,
@@ -145,17 +149,17 @@ impl Image {
     pub fn live_broker(&self, node: i32) -> Option<&Arc<Broker>> {
         self.brokers
             .get(&node)
-            .filter(|broker| broker.standing == Standing::Live)
+            .filter(|broker| broker.state == BrokerState::Live)
     }
 
     pub fn live_brokers(&self) -> impl Iterator<Item = &Arc<Broker>> {
         self.brokers
             .values()
-            .filter(|broker| broker.standing == Standing::Live)
+            .filter(|broker| broker.state == BrokerState::Live)
     }
 
     /// The node's record, unless it has registered again or been retired since.
-    pub fn broker_of(&self, session: &Session) -> Option<&Arc<Broker>> {
+    pub fn broker_of(&self, session: &BrokerSession) -> Option<&Arc<Broker>> {
         (self.brokers.get(&session.node)).filter(|broker| broker.epoch == session.epoch)
     }
 
@@ -172,7 +176,7 @@ impl Image {
         self.layers.fitted_to(
             topic
                 .partition(0)
-                .map_or(1, |partition| partition.settled_count()),
+                .map_or(1, |partition| partition.replication_factor()),
         )
     }
 
@@ -238,18 +242,22 @@ impl Image {
     }
 
     /// Adds the topics that the change touches to `touched`.
-    pub fn apply(&mut self, change: ChangeT, touched: &mut Vec<Uuid>) -> Result<(), String> {
+    pub fn apply(
+        &mut self,
+        change: MetadataRecordT,
+        touched: &mut Vec<Uuid>,
+    ) -> Result<(), String> {
         match change {
-            ChangeT::Cluster(cluster) => self.cluster_id = cluster.id.into(),
-            ChangeT::Broker(broker) => {
+            MetadataRecordT::Cluster(cluster) => self.cluster_id = cluster.id.into(),
+            MetadataRecordT::Broker(broker) => {
                 self.brokers.insert(broker.id, Arc::from(broker));
                 self.count_voters();
             }
-            ChangeT::BrokerRemoval(removal) => {
+            MetadataRecordT::BrokerRemoval(removal) => {
                 self.brokers.remove(&removal.id);
                 self.count_voters();
             }
-            ChangeT::Topic(topic) => {
+            MetadataRecordT::Topic(topic) => {
                 let name: Arc<str> = topic.name.into();
                 self.by_metric_name.insert(metric_name(&name), name.clone());
                 let (id, settings) = (Uuid::from(&topic.id), self.topic_defaults.clone());
@@ -264,7 +272,7 @@ impl Image {
                     touched,
                 );
             }
-            ChangeT::TopicRemoval(removal) => {
+            MetadataRecordT::TopicRemoval(removal) => {
                 let topic = self.take(Uuid::from(&removal.id))?;
                 self.by_metric_name.remove(&metric_name(&topic.name));
                 topic
@@ -273,19 +281,21 @@ impl Image {
                     .for_each(|partition| self.count_out(partition));
                 touched.push(topic.id);
             }
-            ChangeT::Partition(partition) => self.set_partition(Arc::from(partition), touched)?,
-            ChangeT::Settings(settings) => self.set_settings(*settings, touched)?,
-            ChangeT::ProducerIds(ids) => self.producer_ids_end = ids.end,
-            ChangeT::User(user) => self.users.apply(*user),
-            ChangeT::DecoyKey(decoy) => self.users.decoy_key = Uuid::from(&decoy.key),
-            ChangeT::Acl(acl) => self.acls.apply(*acl)?,
-            ChangeT::Quota(quota) => self.quotas.apply(*quota),
-            ChangeT::ClusterSecret(secret) => self.secret = Some(*secret),
-            ChangeT::Exclusion(exclusion) => {
+            MetadataRecordT::Partition(partition) => {
+                self.set_partition(Arc::from(partition), touched)?
+            }
+            MetadataRecordT::Settings(settings) => self.set_settings(*settings, touched)?,
+            MetadataRecordT::ProducerIds(ids) => self.producer_ids_end = ids.end,
+            MetadataRecordT::User(user) => self.users.apply(*user),
+            MetadataRecordT::DecoyKey(decoy) => self.users.decoy_key = Uuid::from(&decoy.key),
+            MetadataRecordT::Acl(acl) => self.acls.apply(*acl)?,
+            MetadataRecordT::Quota(quota) => self.quotas.apply(*quota),
+            MetadataRecordT::ClusterSecret(secret) => self.secret = Some(*secret),
+            MetadataRecordT::Exclusion(exclusion) => {
                 let directory = Uuid::from(&exclusion.directory);
                 self.exclusions.insert(directory, *exclusion);
             }
-            ChangeT::Version(version) => {
+            MetadataRecordT::Version(version) => {
                 self.version = ClusterVersion::known(version.number)
                     .filter(|&next| next >= self.version)
                     .ok_or_else(|| {
@@ -295,7 +305,7 @@ impl Image {
                         )
                     })?
             }
-            ChangeT::NONE => {
+            MetadataRecordT::NONE => {
                 return Err("a record is of a kind that this version does not know".into());
             }
         }
@@ -370,7 +380,7 @@ impl Image {
             .collect();
         let mut layers = (*self.layers).clone();
         match subject {
-            Subject::Topic => {
+            ConfigResource::Topic => {
                 let id = self
                     .topic(&name)
                     .ok_or("settings are recorded for an unknown topic")?
@@ -381,16 +391,16 @@ impl Image {
                 };
                 self.put(self.resolved(topic), touched);
             }
-            Subject::Group if overrides.is_empty() => {
+            ConfigResource::Group if overrides.is_empty() => {
                 self.group_settings.remove(&name);
                 self.group_overrides.remove(&name);
             }
-            Subject::Group => {
+            ConfigResource::Group => {
                 self.group_settings
                     .insert(name.clone(), layers.group(&overrides));
                 self.group_overrides.insert(name, overrides);
             }
-            Subject::Node => {
+            ConfigResource::Node => {
                 let node = name
                     .parse()
                     .map_err(|_| "settings are recorded for a malformed node id")?;
@@ -399,7 +409,7 @@ impl Image {
                 }
                 self.node_overrides.insert(node, overrides);
             }
-            Subject::Cluster => layers.cluster = overrides,
+            ConfigResource::Cluster => layers.cluster = overrides,
             _ => {
                 return Err(
                     "settings are recorded for a subject that this version does not know".into(),
@@ -447,63 +457,64 @@ impl Image {
     }
 
     /// The changes that lead from an empty image to this one.
-    pub fn changes(&self) -> Vec<ChangeT> {
+    pub fn changes(&self) -> Vec<MetadataRecordT> {
         let mut changes = vec![
-            ChangeT::Cluster(Box::new(ClusterT {
+            MetadataRecordT::Cluster(Box::new(ClusterT {
                 id: self.cluster_id.to_string(),
             })),
-            ChangeT::ProducerIds(Box::new(ProducerIdsT {
+            MetadataRecordT::ProducerIds(Box::new(ProducerIdsT {
                 end: self.producer_ids_end,
             })),
-            settings_change(Subject::Cluster, "", &self.layers.cluster),
-            ChangeT::DecoyKey(Box::new(DecoyKeyT {
+            settings_change(ConfigResource::Cluster, "", &self.layers.cluster),
+            MetadataRecordT::DecoyKey(Box::new(DecoyKeyT {
                 key: self.users.decoy_key.into(),
             })),
         ];
         if self.version > ClusterVersion::V1 {
             let number = self.version.number();
-            changes.push(ChangeT::Version(Box::new(VersionT { number })));
+            changes.push(MetadataRecordT::Version(Box::new(VersionT { number })));
         }
         changes.extend(
             self.secret
                 .clone()
                 .map(Box::new)
-                .map(ChangeT::ClusterSecret),
+                .map(MetadataRecordT::ClusterSecret),
         );
         let exclusions = self.exclusions.values().cloned();
-        changes.extend(exclusions.map(Box::new).map(ChangeT::Exclusion));
+        changes.extend(exclusions.map(Box::new).map(MetadataRecordT::Exclusion));
         let (users, acls, quotas) = (
             self.users.iter(),
             self.acls.iter(),
             self.quotas.by_entity.iter(),
         );
-        changes.extend(users.map(|user| ChangeT::User(Box::new(user.clone()))));
-        changes.extend(acls.map(|acl| ChangeT::Acl(Box::new(acl.record(false)))));
-        changes
-            .extend(quotas.map(|(entity, rates)| ChangeT::Quota(Box::new(entity.record(rates)))));
+        changes.extend(users.map(|user| MetadataRecordT::User(Box::new(user.clone()))));
+        changes.extend(acls.map(|acl| MetadataRecordT::Acl(Box::new(acl.record(false)))));
+        changes.extend(
+            quotas.map(|(entity, rates)| MetadataRecordT::Quota(Box::new(entity.record(rates)))),
+        );
         changes.extend(
             self.brokers
                 .values()
-                .map(|broker| ChangeT::Broker(Box::new((**broker).clone()))),
+                .map(|broker| MetadataRecordT::Broker(Box::new((**broker).clone()))),
         );
         changes.extend(
             self.node_overrides
                 .iter()
-                .map(|(node, own)| settings_change(Subject::Node, &node.to_string(), own)),
+                .map(|(node, own)| settings_change(ConfigResource::Node, &node.to_string(), own)),
         );
         changes.extend(
             self.group_overrides
                 .iter()
-                .map(|(group, own)| settings_change(Subject::Group, group, own)),
+                .map(|(group, own)| settings_change(ConfigResource::Group, group, own)),
         );
         for topic in self.topics() {
-            changes.push(ChangeT::Topic(Box::new(TopicT {
+            changes.push(MetadataRecordT::Topic(Box::new(TopicT {
                 id: topic.id.into(),
                 name: topic.name.to_string(),
             })));
             if !topic.overrides.is_empty() {
                 changes.push(settings_change(
-                    Subject::Topic,
+                    ConfigResource::Topic,
                     &topic.name,
                     &topic.overrides,
                 ));
@@ -512,7 +523,7 @@ impl Image {
                 topic
                     .partitions
                     .iter()
-                    .map(|partition| ChangeT::Partition(Box::new((**partition).clone()))),
+                    .map(|partition| MetadataRecordT::Partition(Box::new((**partition).clone()))),
             );
         }
         changes

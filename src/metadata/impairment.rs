@@ -7,12 +7,12 @@ impl Image {
         self.brokers.get(&node).is_some_and(|it| it.is_impaired())
     }
 
-    /// Whether the node is to stay out of the in-sync set: it cannot follow, and enough of the others can.
+    /// Whether the node is to stay out of the ISR: it cannot follow, and enough of the others can.
     /// Otherwise it stays, so that offset commits and deletion go on when every disk is full.
     pub fn is_excluded(&self, partition: &Partition, node: i32) -> bool {
         let can_follow = |node| self.live_broker(node).is_some_and(|it| it.can_follow());
-        let others = || partition.in_sync.iter().filter(|&&it| it != node);
+        let others = || partition.isr.iter().filter(|&&it| it != node);
         self.brokers.get(&node).is_some_and(|it| !it.can_follow())
-            && others().filter(|&&it| can_follow(it)).count() >= partition.min_in_sync.max(1).into()
+            && others().filter(|&&it| can_follow(it)).count() >= partition.min_isr.max(1).into()
     }
 }

@@ -18,7 +18,8 @@ pub use image::{
     GROUPS_TOPIC, Image, TRANSACTIONS_TOPIC, Topic, Usage, is_internal, settings_change,
 };
 pub use ringlane_schema::cluster::{
-    BrokerT as Broker, EndpointT as Endpoint, PartitionT as Partition, SessionT as Session,
+    BrokerSessionT as BrokerSession, BrokerT as Broker, EndpointT as Endpoint,
+    PartitionT as Partition,
 };
 pub use ringlane_schema::{ClusterVersion, Impairment, NO_LEADER};
 pub use tolerance::{check_replicas_left, check_voters_left, effective_min_isr};

@@ -18,8 +18,8 @@ impl Image {
         resource: Resource,
         name: &str,
     ) -> bool {
-        let verdict = self.acls.allow(who, operation, resource, name);
-        verdict.unwrap_or(self.settings.allow_everyone_if_no_acl_found)
+        let response = self.acls.allow(who, operation, resource, name);
+        response.unwrap_or(self.settings.allow_everyone_if_no_acl_found)
     }
 
     pub fn allows(
@@ -40,20 +40,20 @@ mod tests {
     use super::*;
     use ringlane_common::security::User;
     use ringlane_common::security::scram::Hash;
-    use ringlane_schema::cluster::{AclT, ChangeT, DecoyKeyT, QuotaT, RateT};
+    use ringlane_schema::cluster::{AclT, DecoyKeyT, MetadataRecordT, QuotaT, RateT};
 
     #[test]
     fn a_snapshot_keeps_users_acls_and_quotas() {
         let changes = [
-            ChangeT::DecoyKey(Box::new(DecoyKeyT {
+            MetadataRecordT::DecoyKey(Box::new(DecoyKeyT {
                 key: uuid::Uuid::max().into(),
             })),
-            ChangeT::User(Box::new(User {
+            MetadataRecordT::User(Box::new(User {
                 name: "ann".into(),
                 is_super: true,
                 credentials: vec![Hash::Sha256.credential_for("secret")],
             })),
-            ChangeT::Acl(Box::new(AclT {
+            MetadataRecordT::Acl(Box::new(AclT {
                 resource: 2,
                 name: "t".into(),
                 pattern: 4,
@@ -63,7 +63,7 @@ mod tests {
                 permission: 2,
                 is_removal: false,
             })),
-            ChangeT::Quota(Box::new(QuotaT {
+            MetadataRecordT::Quota(Box::new(QuotaT {
                 user: Some(String::new()),
                 client_id: None,
                 rates: vec![RateT {

@@ -14,12 +14,12 @@ pub fn check_voters_left(voters: usize, running: usize) -> Result<(), String> {
 pub fn check_replicas_left(
     partition: impl std::fmt::Display,
     running: usize,
-    min_in_sync: usize,
+    min_isr: usize,
 ) -> Result<(), String> {
-    match running > min_in_sync {
+    match running > min_isr {
         true => Ok(()),
         false => Err(format!(
-            "{partition} would have {running} running replica(s) and needs {min_in_sync} in sync, so one more failure would stop it"
+            "{partition} would have {running} running replica(s) and needs {min_isr} in sync, so one more failure would stop it"
         )),
     }
 }

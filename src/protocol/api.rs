@@ -135,8 +135,8 @@ macro_rules! define_with_own_apis {
     ($($kafkas:tt)*) => {
         define_apis! {
             $($kafkas)*
-            10000 LoadQueue, 0..=0, Some(0), LoadQueueRequest => LoadQueueResponse;
-            10001 StoreQueue, 0..=0, Some(0), StoreQueueRequest => StoreQueueResponse;
+            10000 ReadShareState, 0..=0, Some(0), ReadShareStateRequest => ReadShareStateResponse;
+            10001 WriteShareState, 0..=0, Some(0), WriteShareStateRequest => WriteShareStateResponse;
             10002 InspectQueues, 0..=0, Some(0), InspectQueuesRequest => InspectQueuesResponse;
             10003 DescribeLoad, 0..=0, Some(0), DescribeLoadRequest => DescribeLoadResponse;
             11000 DescribeHealth, 0..=0, Some(0), DescribeHealthRequest => DescribeHealthResponse;
@@ -152,7 +152,7 @@ impl ApiKey {
     }
 
     pub const fn is_kafkas(self) -> bool {
-        self.code() < Self::LoadQueue.code()
+        self.code() < Self::ReadShareState.code()
     }
 
     /// Whether it is Ringlane's own, for its commands.

@@ -6,12 +6,12 @@ use crate::ErrorCode;
 
 /// Why a request, or a part of one, is refused.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fault {
+pub struct ApiError {
     pub code: ErrorCode,
     pub message: Option<String>,
 }
 
-impl Fault {
+impl ApiError {
     pub fn new(code: ErrorCode, message: impl ToString) -> Self {
         Self {
             code,
@@ -36,13 +36,13 @@ impl Fault {
     /// The error code and message that Kafka's responses carry for an outcome.
     pub fn fields<T>(outcome: Result<T, Self>) -> (ErrorCode, Option<String>) {
         outcome.map_or_else(
-            |fault| (fault.code, fault.message),
+            |error| (error.code, error.message),
             |_| (ErrorCode::NONE, None),
         )
     }
 }
 
-impl From<ErrorCode> for Fault {
+impl From<ErrorCode> for ApiError {
     fn from(code: ErrorCode) -> Self {
         Self {
             code,
@@ -52,7 +52,7 @@ impl From<ErrorCode> for Fault {
 }
 
 /// The message, or the code's name if there is none.
-impl fmt::Display for Fault {
+impl fmt::Display for ApiError {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match &self.message {
             Some(message) => message.fmt(formatter),

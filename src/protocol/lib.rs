@@ -16,11 +16,11 @@ pub mod varint;
 mod wire;
 
 pub use api::{ApiKey, Request};
-pub use api_error::Fault;
+pub use api_error::ApiError;
 pub use error_code::ErrorCode;
 pub use frame::{
     Frame, HeaderError, RequestHeader, decode_embedded, decode_request, decode_response,
     encode_embedded, encode_request, encode_response,
 };
-pub use ids::LogKey;
+pub use ids::*;
 pub use wire::{DecodeError, Problem, Records, Wire};

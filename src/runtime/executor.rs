@@ -125,17 +125,17 @@ fn start_services() -> io::Result<()> {
 
 /// Wakes every executor once a second: a safety net, should one ever park with runnable tasks.
 static WATCHDOG: LazyLock<mpsc::Sender<flume::Sender<()>>> = LazyLock::new(|| {
-    let (enrol, enrolled) = mpsc::channel::<flume::Sender<()>>();
+    let (register, registered) = mpsc::channel::<flume::Sender<()>>();
     thread::spawn(move || {
         let mut executors = Vec::new();
         loop {
             thread::sleep(Duration::from_secs(1));
-            executors.extend(enrolled.try_iter());
+            executors.extend(registered.try_iter());
             executors
                 .retain(|nudge| nudge.try_send(()) != Err(flume::TrySendError::Disconnected(())));
         }
     });
-    enrol
+    register
 });
 
 /// Starts a task on this thread. It cannot be cancelled: it must end by itself.

@@ -3,21 +3,21 @@
 
 use super::{Awaited, ReplyTo, reply_channel};
 
-pub fn inbox<M>() -> (Postbox<M>, Inbox<M>) {
+pub fn inbox<M>() -> (Sender<M>, Inbox<M>) {
     let (sender, receiver) = flume::unbounded();
-    (Postbox(sender), Inbox(receiver))
+    (Sender(sender), Inbox(receiver))
 }
 
 /// The sending end. Messages from one thread arrive in the order sent.
-pub struct Postbox<M>(flume::Sender<M>);
+pub struct Sender<M>(flume::Sender<M>);
 
-impl<M> Clone for Postbox<M> {
+impl<M> Clone for Sender<M> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
 }
 
-impl<M> Postbox<M> {
+impl<M> Sender<M> {
     /// A message to a thread that has stopped is dropped, and with it any reply that it carries.
     pub fn send(&self, message: M) {
         let _ = self.0.send(message);
@@ -36,7 +36,7 @@ pub struct Inbox<M>(flume::Receiver<M>);
 impl<M> Inbox<M> {
     /// `None` once every sender is gone.
     pub async fn next(&self) -> Option<M> {
-        super::breathe().await;
+        super::yield_if_due().await;
         self.0.recv_async().await.ok()
     }
 

@@ -26,7 +26,7 @@ pub mod sim;
 #[cfg(test)]
 mod tests;
 mod timer;
-mod turnstile;
+mod turns;
 mod watched_disk;
 
 pub use budget::{Budget, Charge};
@@ -34,9 +34,9 @@ pub use buffer::{AlignedBuf, BLOCK, block_ceil, block_floor};
 pub use direct_disk::DirectDisk;
 pub use disk::{DirEntry, Disk, File, Flush, Io, Open};
 pub use executor::{StartError, spawn, spawn_background, start_thread};
-pub use inbox::{Inbox, Postbox, inbox};
+pub use inbox::{Inbox, Sender, inbox};
 pub use net::{Accepted, Listener, Stream};
-pub use pacing::{Load, breathe, load};
+pub use pacing::{Load, load, yield_if_due};
 pub use race::race;
 pub use random::random_id;
 pub use read_only::ReadOnlyDisk;
@@ -44,5 +44,5 @@ pub use reply::{Awaited, ReplyTo, reply_channel};
 pub use resolver::Resolver;
 pub use signal::{Gate, GateGuard, Signal};
 pub use timer::{Sleep, now, sleep, sleep_until, timeout, timeout_at, wall_ms};
-pub use turnstile::queue_up;
+pub use turns::wait_for_turn;
 pub use watched_disk::{DiskActivity, DiskProgress, Progress};

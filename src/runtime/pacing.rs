@@ -113,7 +113,7 @@ impl Pacer {
 }
 
 /// Lets other tasks run if this one has used up a slice. Every loop that can stay busy calls it.
-pub async fn breathe() {
+pub async fn yield_if_due() {
     #[cfg(any(test, feature = "simulation"))]
     if super::sim::is_running() {
         return super::sim::maybe_yield().await;

@@ -42,7 +42,7 @@ pub(super) fn start() {
             for (key, answer) in std::iter::once(first).chain(deliveries.drain()) {
                 TABLE.with(|table| table.deliver(key, answer));
             }
-            super::breathe().await;
+            super::yield_if_due().await;
         }
     });
 }

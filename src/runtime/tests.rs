@@ -23,14 +23,14 @@ fn run_on_executor<F: Future<Output = ()> + 'static>(test: impl FnOnce() -> F + 
 fn keep_busy(stop: Rc<Cell<bool>>, spawn: fn(futures::future::LocalBoxFuture<'static, ()>)) {
     spawn(Box::pin(async move {
         while !stop.get() {
-            breathe().await;
+            yield_if_due().await;
         }
     }));
 }
 
 #[test]
 fn a_thread_that_never_idles_still_answers_other_threads_and_fires_deadlines() {
-    let (postbox, questions) = inbox::<(u32, ReplyTo<u32>)>();
+    let (sender, questions) = inbox::<(u32, ReplyTo<u32>)>();
     let answer = move || async move {
         let stop = Rc::new(Cell::new(false));
         keep_busy(stop.clone(), spawn);
@@ -45,7 +45,7 @@ fn a_thread_that_never_idles_still_answers_other_threads_and_fires_deadlines() {
     // More round trips than the watchdog could rescue before the test gives up.
     run_on_executor(move || async move {
         for number in 0..300 {
-            assert_eq!(postbox.ask(|reply| (number, reply)).await, Some(number + 1));
+            assert_eq!(sender.ask(|reply| (number, reply)).await, Some(number + 1));
         }
     });
 }

@@ -17,7 +17,7 @@ const STEP_BYTES: usize = 4 << 20;
 
 /// A disk that moves this much is working through a queue. One that only finishes a small write now
 /// and then, each after a long wait, is not.
-const HEADWAY_BYTES: usize = 256 << 10;
+const MIN_PROGRESS_BYTES: usize = 256 << 10;
 
 /// Of one kind of operation.
 #[derive(Clone, Copy, Debug, Default)]
@@ -25,7 +25,7 @@ pub struct Progress {
     /// When the oldest unfinished one began.
     pub waiting_since: Option<Instant>,
     pub last_success: Option<Instant>,
-    /// When it last finished [`HEADWAY_BYTES`] more.
+    /// When it last finished [`MIN_PROGRESS_BYTES`] more.
     pub last_headway: Option<Instant>,
 }
 
@@ -67,7 +67,7 @@ impl Tracker {
         let mut operations = self.operations();
         operations.last_success = Some(now());
         operations.bytes_since_headway += bytes;
-        if operations.bytes_since_headway >= HEADWAY_BYTES {
+        if operations.bytes_since_headway >= MIN_PROGRESS_BYTES {
             (operations.last_headway, operations.bytes_since_headway) = (Some(now()), 0);
         }
         drop(operations);

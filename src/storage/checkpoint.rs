@@ -20,8 +20,8 @@ use super::plausible;
 use super::record_file::RecordWriter;
 use super::segment::{Segment, SharedSegment};
 use super::store::Store;
-use ringlane_protocol::LogKey;
-use ringlane_runtime::{Disk, block_floor, breathe};
+use ringlane_protocol::TopicIdPartition;
+use ringlane_runtime::{Disk, block_floor, yield_if_due};
 use ringlane_schema::storage::{JournalPlaceT, LogCheckpoint, LogCheckpointT, ShardCheckpointT};
 use ringlane_schema::{ClusterVersion, verified};
 
@@ -75,7 +75,7 @@ impl<S: Derived> Store<S> {
             let mut dirty = Vec::new();
             for log in logs.iter().filter(|log| self.holds(log)) {
                 writer.push(&capture(log, &mut dirty)).await?;
-                breathe().await;
+                yield_if_due().await;
             }
             self.write_segments(&dirty).await;
         }
@@ -141,7 +141,7 @@ pub(super) fn restore<S: Derived>(record: &[u8]) -> Result<Log<S>, String> {
         return Err("a log's record holds impossible numbers".into());
     }
     let topic_id = Uuid::from_slice(&record.topic_id).map_err(|error| error.to_string())?;
-    let key = LogKey {
+    let key = TopicIdPartition {
         topic_id,
         partition: record.partition,
     };

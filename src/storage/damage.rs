@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::log::{Contents, Derived, Log};
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 
 #[derive(Default)]
 pub(super) struct Damage {
@@ -76,7 +76,7 @@ impl<S: Derived> Log<S> {
             return;
         }
         if segments.values().all(|it| it.problem != problem) {
-            let LogKey {
+            let TopicIdPartition {
                 topic_id,
                 partition,
             } = self.key();

@@ -10,14 +10,14 @@ use uuid::Uuid;
 
 use super::log::BatchTime;
 use super::plausible;
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_protocol::batch::{BatchHeader, HEADER_BYTES};
 use ringlane_schema::storage::{CompactionPass, CompactionPassT, SegmentInfo, SegmentInfoT};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Change {
     Create {
-        key: LogKey,
+        key: TopicIdPartition,
         slot: u32,
     },
     Append(Append),
@@ -200,7 +200,7 @@ impl Entry {
         let number = bytes.try_get_u64_le()?;
         let change = match kind {
             CREATE => Change::Create {
-                key: LogKey {
+                key: TopicIdPartition {
                     topic_id: Uuid::from_u128(bytes.try_get_u128_le()?),
                     partition: bytes.try_get_i32_le()?,
                 },

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::log::{Derived, Log, LogName};
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_runtime::{Disk, File, Open, now};
 use ringlane_schema::storage::SegmentInfoT;
 
@@ -92,7 +92,7 @@ impl LogName {
             partition.parse().ok()?,
         );
         Some(Self {
-            key: LogKey {
+            key: TopicIdPartition {
                 topic_id,
                 partition,
             },

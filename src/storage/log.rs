@@ -4,7 +4,7 @@ use std::cell::{Cell, Ref, RefCell, RefMut};
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 
 use super::aborts::Aborts;
 use super::append_times::AppendTimes;
@@ -50,7 +50,7 @@ pub trait Derived: Default + 'static {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct LogName {
-    pub key: LogKey,
+    pub key: TopicIdPartition,
     /// Decides which shard holds the log, whatever their number.
     pub slot: u32,
     /// Random. It names the log in the journal, and tells it from an earlier one of the same partition.
@@ -336,7 +336,7 @@ impl<S: Derived> Log<S> {
         }
     }
 
-    pub fn key(&self) -> LogKey {
+    pub fn key(&self) -> TopicIdPartition {
         self.name.key
     }
 

@@ -11,7 +11,7 @@ use super::read::{Want, check_header};
 use super::segment::{Segment, SharedSegment};
 use super::store::Store;
 use ringlane_protocol::batch::{Batch, HEADER_BYTES, NO_TIMESTAMP};
-use ringlane_runtime::{AlignedBuf, BLOCK, Flush, Open, breathe};
+use ringlane_runtime::{AlignedBuf, BLOCK, Flush, Open, yield_if_due};
 
 const SCAN_BYTES: usize = 128 << 10;
 
@@ -318,7 +318,7 @@ impl<S: Derived> Store<S> {
                 if let Some(found) = visit(&batch, log.start_offset()) {
                     return Ok(Some(found));
                 }
-                breathe().await;
+                yield_if_due().await;
             }
             offset = slice.next_offset;
         }

@@ -16,8 +16,8 @@ use super::log::{Derived, LogName};
 use super::repair::RangeWanted;
 use super::scanner::Scanner;
 use super::store::Store;
-use ringlane_protocol::LogKey;
-use ringlane_runtime::{Disk, Open, block_floor, breathe};
+use ringlane_protocol::TopicIdPartition;
+use ringlane_runtime::{Disk, Open, block_floor, yield_if_due};
 
 const SUFFIX: &str = ".orphan";
 
@@ -34,7 +34,7 @@ pub struct Orphan {
 }
 
 /// For each partition, by offset.
-pub(super) type Orphans = BTreeMap<LogKey, Vec<Rc<Orphan>>>;
+pub(super) type Orphans = BTreeMap<TopicIdPartition, Vec<Rc<Orphan>>>;
 
 impl Orphan {
     /// `None` unless `name` is that of an orphan in `directory`.
@@ -51,7 +51,7 @@ impl Orphan {
     }
 
     /// Adds those of one log's directory.
-    pub(super) fn collect(orphans: &mut Orphans, key: LogKey, mut found: Vec<Self>) {
+    pub(super) fn collect(orphans: &mut Orphans, key: TopicIdPartition, mut found: Vec<Self>) {
         found.sort_by(|one, other| one.path.cmp(&other.path));
         let mut found = found.into_iter().peekable();
         while let Some(mut orphan) = found.next() {
@@ -120,7 +120,7 @@ pub(super) async fn orphan_all(disk: &dyn Disk, place: &StorePlace) -> io::Resul
 }
 
 impl<S: Derived> Store<S> {
-    pub fn orphans(&self) -> Vec<(LogKey, Rc<Orphan>)> {
+    pub fn orphans(&self) -> Vec<(TopicIdPartition, Rc<Orphan>)> {
         let orphans = self.orphans.borrow();
         let all = orphans
             .iter()
@@ -131,7 +131,7 @@ impl<S: Derived> Store<S> {
     /// As [`Self::read_intact`], from the partition's orphans.
     pub async fn read_orphaned(
         &self,
-        key: LogKey,
+        key: TopicIdPartition,
         wanted: &RangeWanted,
         max_bytes: usize,
     ) -> Vec<Bytes> {
@@ -158,14 +158,18 @@ impl<S: Derived> Store<S> {
         let mut end_offset = orphan.base_offset;
         while let Some((_, batch)) = scanner.next_in_order(end_offset, None, |_| true).await {
             end_offset = batch.header.next_offset();
-            breathe().await;
+            yield_if_due().await;
         }
         orphan.end_offset.set(Some(end_offset));
         Ok(end_offset)
     }
 
     /// For when its records are known to be durable elsewhere, or deleted.
-    pub async fn remove_orphan(&self, key: LogKey, orphan: &Rc<Orphan>) -> io::Result<()> {
+    pub async fn remove_orphan(
+        &self,
+        key: TopicIdPartition,
+        orphan: &Rc<Orphan>,
+    ) -> io::Result<()> {
         let (disk, directory) = (&self.files.disk, orphan.path.parent());
         disk.remove_file(&orphan.path).await?;
         let is_last = {

@@ -21,7 +21,7 @@ use super::space::{Space, SpaceClaims};
 use super::store::{Limits, Store};
 use super::{OpenError, checkpoint, plausible, reset};
 use ringlane_protocol::batch::{BatchHeader, HEADER_BYTES};
-use ringlane_runtime::{BLOCK, Disk, breathe, spawn};
+use ringlane_runtime::{BLOCK, Disk, spawn, yield_if_due};
 use ringlane_schema::storage::ShardCheckpoint;
 use ringlane_schema::verified;
 
@@ -201,7 +201,7 @@ impl<S: Derived> Store<S> {
             replay.next_change = replay.next_change.max(log.contents.borrow().change + 1);
             replay.logs.insert(log.name.incarnation, Rc::new(log));
             checkpoint_bytes += record.len() as u64;
-            breathe().await;
+            yield_if_due().await;
         }
         let apply = |payload: &[u8]| replay.apply_commit(payload);
         let journal = Journal::open(

@@ -24,7 +24,7 @@ use super::new_segment::{NewSegment, RewriteError, is_filler};
 use super::segment::SharedSegment;
 use super::store::Store;
 use ringlane_protocol::batch::{self, Batch};
-use ringlane_runtime::breathe;
+use ringlane_runtime::yield_if_due;
 
 /// One write keeps the disk from the journal for no longer than a bulk append does.
 const WRITE_BYTES: usize = 256 << 10;
@@ -257,7 +257,7 @@ impl<'a, S: Derived, R: OtherReplicas> Repair<'a, S, R> {
                     }
                 }
             }
-            breathe().await;
+            yield_if_due().await;
         }
         new.seal(&info, &info).await?;
         Ok(new)

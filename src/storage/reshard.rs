@@ -16,7 +16,7 @@ use super::space::SpaceClaims;
 use super::store::{Limits, Store};
 use super::write_behind::WRITE_DEPTH;
 use super::{OpenError, checkpoint};
-use ringlane_runtime::{Disk, breathe};
+use ringlane_runtime::{Disk, yield_if_due};
 
 impl DataDir {
     /// Returns the manifest that the stores of `shards` shards can be opened with.
@@ -66,7 +66,7 @@ impl DataDir {
             for log in store.logs() {
                 records[(log.slot() % new.shards) as usize]
                     .push(checkpoint::capture(&log, &mut dirty));
-                breathe().await;
+                yield_if_due().await;
             }
             // On a full disk this fails, so that the operator can start with the old number and delete.
             let writes = futures::stream::iter(&dirty)

@@ -19,7 +19,7 @@ use super::journal::{FILE_PREFIX, intact_payloads};
 use super::log::{Derived, LogName};
 use super::record_file::{intact_records, read_file};
 use super::scanner::Scanner;
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_protocol::batch::{Batch, BatchHeader};
 use ringlane_runtime::{DirEntry, Disk, Open, ReadOnlyDisk, block_floor};
 
@@ -48,7 +48,7 @@ struct Traces {
 }
 
 /// What is left of a shard's logs.
-pub struct Remains(BTreeMap<LogKey, Traces>);
+pub struct Remains(BTreeMap<TopicIdPartition, Traces>);
 
 /// What a log comes to.
 #[derive(Debug, Default)]
@@ -152,7 +152,7 @@ impl Remains {
     /// Gives `take` the log's batches, in order and once each.
     pub async fn read<E>(
         &self,
-        key: LogKey,
+        key: TopicIdPartition,
         mut take: impl AsyncFnMut(&Batch) -> Result<(), E>,
     ) -> Result<Salvaged, E> {
         let Some(traces) = self.0.get(&key) else {

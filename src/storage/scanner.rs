@@ -6,7 +6,7 @@ use std::rc::Rc;
 use bytes::{Buf, Bytes};
 
 use ringlane_protocol::batch::{Batch, BatchHeader, HEADER_BYTES};
-use ringlane_runtime::{AlignedBuf, BLOCK, File, block_ceil, block_floor, breathe};
+use ringlane_runtime::{AlignedBuf, BLOCK, File, block_ceil, block_floor, yield_if_due};
 
 const WINDOW_BYTES: usize = 1 << 20;
 
@@ -168,7 +168,7 @@ impl Scanner {
         let in_tail = |position: u64| position.saturating_sub(self.stored) as usize;
         buffer.extend_from_slice(&self.tail[in_tail(start)..in_tail(end)]);
         self.window = buffer.view((self.position - start) as usize..(end - start) as usize);
-        breathe().await;
+        yield_if_due().await;
     }
 
     async fn read(&self, position: u64, len: usize) -> Option<Bytes> {

@@ -13,7 +13,7 @@ use super::log::{Derived, Log};
 use super::record_file::{RecordWriter, read_records};
 use super::segment::SharedSegment;
 use super::store::Store;
-use ringlane_runtime::{BLOCK, breathe, now, sleep, sleep_until, wall_ms};
+use ringlane_runtime::{BLOCK, now, sleep, sleep_until, wall_ms, yield_if_due};
 use ringlane_schema::storage::{ScrubFindingT, ScrubPlace, ScrubPlaceT};
 use ringlane_schema::{to_bytes, verified};
 
@@ -152,7 +152,7 @@ impl<S: Derived> Scrubber<S> {
             if let Some(log) = log {
                 self.scrub_log(&log).await;
             }
-            breathe().await;
+            yield_if_due().await;
         }
         if !logs.is_empty() {
             persist(async || self.store.checkpoint().await).await;
@@ -227,7 +227,7 @@ impl<S: Derived> Scrubber<S> {
                 self.save().await;
             }
         }
-        breathe().await;
+        yield_if_due().await;
     }
 
     fn plan_rate(&mut self) {

@@ -23,7 +23,7 @@ use super::retention::is_far_later;
 use super::segment::SharedSegment;
 use super::space::{RESERVE_BYTES, Space};
 use ringlane_common::metrics::Latencies;
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_protocol::batch::Batch;
 use ringlane_runtime::{BLOCK, Gate, Signal, wall_ms};
 
@@ -119,7 +119,7 @@ impl<S: Derived> Store<S> {
         self.logs.borrow().values().cloned().collect()
     }
 
-    pub fn create(&self, key: LogKey, slot: u32) -> Rc<Log<S>> {
+    pub fn create(&self, key: TopicIdPartition, slot: u32) -> Rc<Log<S>> {
         let name = LogName {
             key,
             slot,

@@ -9,7 +9,7 @@ use super::data_dir::StorePlace;
 use super::files::{FileName, Files, Part};
 use super::log::{Derived, Log, LogName};
 use super::orphans::{Orphan, Orphans};
-use ringlane_runtime::breathe;
+use ringlane_runtime::yield_if_due;
 
 impl Files {
     /// Removes the files of this place that `logs` do not name, reports those that are missing, and
@@ -56,7 +56,7 @@ impl Files {
             if log.is_none() && foreign.is_empty() {
                 disk.remove_dir(&directory).await?;
             }
-            breathe().await;
+            yield_if_due().await;
         }
         logs.values()
             .for_each(|log| self.check_files(log, &mut FxHashMap::default()));

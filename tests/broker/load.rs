@@ -65,7 +65,7 @@ impl Load {
     pub fn advance(&self, batches: usize) {
         let goal = self.shared.acknowledged.load(Relaxed) + batches;
         self.shared.allowed.store(goal + LEAD_BATCHES, Relaxed);
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while self.shared.acknowledged.load(Relaxed) < goal {
             assert!(!self.writers.iter().any(JoinHandle::is_finished));
             assert!(Instant::now() < deadline, "the writers are stuck");

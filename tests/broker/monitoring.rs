@@ -12,7 +12,7 @@ fn ready_means_that_requests_are_served() {
     for offset in 0..3 {
         broker.kill();
         broker.spawn();
-        let deadline = std::time::Instant::now() + PATIENCE;
+        let deadline = std::time::Instant::now() + TIMEOUT;
         while !broker.is_ready() {
             assert!(std::time::Instant::now() < deadline);
         }

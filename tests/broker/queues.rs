@@ -292,7 +292,7 @@ fn a_groups_name_stays_text_in_the_metrics() {
 fn clients_cannot_make_the_nodes_own_requests() {
     let broker = queue(&[], 1, &[]);
     let mut client = broker.client();
-    client.send(&StoreQueueRequest::default()).unwrap();
+    client.send(&WriteShareStateRequest::default()).unwrap();
     client.assert_closed();
 }
 

@@ -53,7 +53,7 @@ fn assert_silent(client: &Client) {
     client.set_patience(Duration::from_millis(200));
     let heard = client.stream.peek(&mut [0]);
     assert!(heard.is_err(), "the broker answered, or hung up: {heard:?}");
-    client.set_patience(PATIENCE);
+    client.set_patience(TIMEOUT);
 }
 
 #[test]

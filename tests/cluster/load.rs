@@ -24,7 +24,7 @@ const STEP_BATCHES: usize = 20;
 /// Writers pause this far past the last [`Load::advance`], so a slow test cannot fill the disk.
 const LEAD_BATCHES: usize = 300;
 /// Short, so that clients leave a frozen node.
-const CLIENT_PATIENCE: Duration = Duration::from_secs(2);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(10);
 
 struct Lane {
@@ -129,7 +129,7 @@ fn retriable(code: ErrorCode) -> io::Error {
 }
 
 fn connect(address: SocketAddr) -> io::Result<Client> {
-    Client::connect(address).inspect(|client| client.set_patience(CLIENT_PATIENCE))
+    Client::connect(address).inspect(|client| client.set_patience(CLIENT_TIMEOUT))
 }
 
 impl Lane {

@@ -33,7 +33,7 @@ fn in_namespace(test: impl FnOnce(Cluster)) {
 /// Greets as a node that has no secret. Fails with the reason if it is refused.
 pub fn call_without_secret(cluster: &Cluster, node: i32, id: &str) -> Result<TcpStream, String> {
     let mut stream = TcpStream::connect(cluster.peer_address(node)).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream
         .write_all(&greeting(node, id, 2, Lane::Calls))
         .unwrap();
@@ -46,7 +46,7 @@ pub fn call_without_secret(cluster: &Cluster, node: i32, id: &str) -> Result<Tcp
     stream.read_exact(&mut frame).unwrap();
     match verified::<Packet>(&frame[8..]).unwrap().unpack().head {
         HeadT::Welcome(_) => Ok(stream),
-        HeadT::Refusal(refusal) => Err(refusal.message),
+        HeadT::ErrorResponse(refusal) => Err(refusal.message),
         other => panic!("{other:?}"),
     }
 }

@@ -16,7 +16,7 @@ use worker::*;
 const JOBS: i64 = 600;
 const KEYS: i64 = 20;
 
-fn verdict(job: &Job) -> i8 {
+fn response(job: &Job) -> i8 {
     match job.offset % 10 {
         0 => REJECT,
         1 if job.delivery == 1 => RELEASE,
@@ -57,7 +57,7 @@ impl Ledger {
             );
             assert!(self.latest_of_key.insert(offset % KEYS, *offset) <= Some(*offset));
         }
-        let verdicts: Vec<_> = jobs.iter().map(|job| (job.offset, verdict(job))).collect();
+        let verdicts: Vec<_> = jobs.iter().map(|job| (job.offset, response(job))).collect();
         let settled = verdicts.iter().filter(|it| it.1 != RELEASE).map(|it| it.0);
         self.done.extend(settled.clone());
         worker

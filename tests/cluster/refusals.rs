@@ -38,7 +38,7 @@ pub fn greeting(to: i32, cluster_id: &str, version: u16, lane: Lane) -> Vec<u8> 
 
 fn connect(cluster: &Cluster) -> TcpStream {
     let stream = TcpStream::connect(cluster.peer_address(1)).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream
 }
 
@@ -121,7 +121,8 @@ fn an_unknown_version_is_told_so_and_garbage_closes_only_its_connection() {
     ] {
         let hello = greeting(1, &id, version, Lane::Controller);
         let answer = until_closed(connect(&cluster), &hello, false);
-        let HeadT::Refusal(refusal) = verified::<Packet>(&answer[12..]).unwrap().unpack().head
+        let HeadT::ErrorResponse(refusal) =
+            verified::<Packet>(&answer[12..]).unwrap().unpack().head
         else {
             panic!("it was not refused");
         };

@@ -6,24 +6,25 @@ extern crate alloc;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MIN_STANDING: u8 = 0;
+pub const ENUM_MIN_BROKER_STATE: u8 = 0;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_STANDING: u8 = 2;
+pub const ENUM_MAX_BROKER_STATE: u8 = 2;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_STANDING: [Standing; 3] = [Standing::Fenced, Standing::Live, Standing::Left];
+pub const ENUM_VALUES_BROKER_STATE: [BrokerState; 3] =
+    [BrokerState::Fenced, BrokerState::Live, BrokerState::Left];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
-pub struct Standing(pub u8);
+pub struct BrokerState(pub u8);
 #[allow(non_upper_case_globals)]
-impl Standing {
+impl BrokerState {
     /// It is starting, or its heartbeats have stopped. The next heartbeat makes it live.
     pub const Fenced: Self = Self(0);
     pub const Live: Self = Self(1);
@@ -43,7 +44,7 @@ impl Standing {
         }
     }
 }
-impl ::core::fmt::Debug for Standing {
+impl ::core::fmt::Debug for BrokerState {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
         if let Some(name) = self.variant_name() {
             f.write_str(name)
@@ -52,7 +53,7 @@ impl ::core::fmt::Debug for Standing {
         }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for Standing {
+impl<'a> ::flatbuffers::Follow<'a> for BrokerState {
     type Inner = Self;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
@@ -61,15 +62,15 @@ impl<'a> ::flatbuffers::Follow<'a> for Standing {
     }
 }
 
-impl ::flatbuffers::Push for Standing {
-    type Output = Standing;
+impl ::flatbuffers::Push for BrokerState {
+    type Output = BrokerState;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
     }
 }
 
-impl ::flatbuffers::EndianScalar for Standing {
+impl ::flatbuffers::EndianScalar for BrokerState {
     type Scalar = u8;
     #[inline]
     fn to_little_endian(self) -> u8 {
@@ -83,7 +84,7 @@ impl ::flatbuffers::EndianScalar for Standing {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for Standing {
+impl<'a> ::flatbuffers::Verifiable for BrokerState {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -93,34 +94,34 @@ impl<'a> ::flatbuffers::Verifiable for Standing {
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for Standing {}
+impl ::flatbuffers::SimpleToVerifyInSlice for BrokerState {}
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MIN_SUBJECT: u8 = 0;
+pub const ENUM_MIN_CONFIG_RESOURCE: u8 = 0;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_SUBJECT: u8 = 3;
+pub const ENUM_MAX_CONFIG_RESOURCE: u8 = 3;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_SUBJECT: [Subject; 4] = [
-    Subject::Topic,
-    Subject::Group,
-    Subject::Node,
-    Subject::Cluster,
+pub const ENUM_VALUES_CONFIG_RESOURCE: [ConfigResource; 4] = [
+    ConfigResource::Topic,
+    ConfigResource::Group,
+    ConfigResource::Node,
+    ConfigResource::Cluster,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
-pub struct Subject(pub u8);
+pub struct ConfigResource(pub u8);
 #[allow(non_upper_case_globals)]
-impl Subject {
+impl ConfigResource {
     pub const Topic: Self = Self(0);
     pub const Group: Self = Self(1);
     pub const Node: Self = Self(2);
@@ -140,7 +141,7 @@ impl Subject {
         }
     }
 }
-impl ::core::fmt::Debug for Subject {
+impl ::core::fmt::Debug for ConfigResource {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
         if let Some(name) = self.variant_name() {
             f.write_str(name)
@@ -149,7 +150,7 @@ impl ::core::fmt::Debug for Subject {
         }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for Subject {
+impl<'a> ::flatbuffers::Follow<'a> for ConfigResource {
     type Inner = Self;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
@@ -158,15 +159,15 @@ impl<'a> ::flatbuffers::Follow<'a> for Subject {
     }
 }
 
-impl ::flatbuffers::Push for Subject {
-    type Output = Subject;
+impl ::flatbuffers::Push for ConfigResource {
+    type Output = ConfigResource;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
     }
 }
 
-impl ::flatbuffers::EndianScalar for Subject {
+impl ::flatbuffers::EndianScalar for ConfigResource {
     type Scalar = u8;
     #[inline]
     fn to_little_endian(self) -> u8 {
@@ -180,7 +181,7 @@ impl ::flatbuffers::EndianScalar for Subject {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for Subject {
+impl<'a> ::flatbuffers::Verifiable for ConfigResource {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -190,46 +191,46 @@ impl<'a> ::flatbuffers::Verifiable for Subject {
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for Subject {}
+impl ::flatbuffers::SimpleToVerifyInSlice for ConfigResource {}
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MIN_CHANGE: u8 = 0;
+pub const ENUM_MIN_METADATA_RECORD: u8 = 0;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_CHANGE: u8 = 15;
+pub const ENUM_MAX_METADATA_RECORD: u8 = 15;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CHANGE: [Change; 16] = [
-    Change::NONE,
-    Change::Broker,
-    Change::Topic,
-    Change::TopicRemoval,
-    Change::Partition,
-    Change::Settings,
-    Change::ProducerIds,
-    Change::Cluster,
-    Change::BrokerRemoval,
-    Change::User,
-    Change::DecoyKey,
-    Change::Acl,
-    Change::Quota,
-    Change::Version,
-    Change::ClusterSecret,
-    Change::Exclusion,
+pub const ENUM_VALUES_METADATA_RECORD: [MetadataRecord; 16] = [
+    MetadataRecord::NONE,
+    MetadataRecord::Broker,
+    MetadataRecord::Topic,
+    MetadataRecord::TopicRemoval,
+    MetadataRecord::Partition,
+    MetadataRecord::Settings,
+    MetadataRecord::ProducerIds,
+    MetadataRecord::Cluster,
+    MetadataRecord::BrokerRemoval,
+    MetadataRecord::User,
+    MetadataRecord::DecoyKey,
+    MetadataRecord::Acl,
+    MetadataRecord::Quota,
+    MetadataRecord::Version,
+    MetadataRecord::ClusterSecret,
+    MetadataRecord::Exclusion,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
-pub struct Change(pub u8);
+pub struct MetadataRecord(pub u8);
 #[allow(non_upper_case_globals)]
-impl Change {
+impl MetadataRecord {
     pub const NONE: Self = Self(0);
     pub const Broker: Self = Self(1);
     pub const Topic: Self = Self(2);
@@ -290,7 +291,7 @@ impl Change {
         }
     }
 }
-impl ::core::fmt::Debug for Change {
+impl ::core::fmt::Debug for MetadataRecord {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
         if let Some(name) = self.variant_name() {
             f.write_str(name)
@@ -299,7 +300,7 @@ impl ::core::fmt::Debug for Change {
         }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for Change {
+impl<'a> ::flatbuffers::Follow<'a> for MetadataRecord {
     type Inner = Self;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
@@ -308,15 +309,15 @@ impl<'a> ::flatbuffers::Follow<'a> for Change {
     }
 }
 
-impl ::flatbuffers::Push for Change {
-    type Output = Change;
+impl ::flatbuffers::Push for MetadataRecord {
+    type Output = MetadataRecord;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
     }
 }
 
-impl ::flatbuffers::EndianScalar for Change {
+impl ::flatbuffers::EndianScalar for MetadataRecord {
     type Scalar = u8;
     #[inline]
     fn to_little_endian(self) -> u8 {
@@ -330,7 +331,7 @@ impl ::flatbuffers::EndianScalar for Change {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for Change {
+impl<'a> ::flatbuffers::Verifiable for MetadataRecord {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -340,12 +341,12 @@ impl<'a> ::flatbuffers::Verifiable for Change {
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for Change {}
-pub struct ChangeUnionTableOffset {}
+impl ::flatbuffers::SimpleToVerifyInSlice for MetadataRecord {}
+pub struct MetadataRecordUnionTableOffset {}
 
 #[allow(clippy::upper_case_acronyms)]
 #[derive(Debug, Clone, PartialEq)]
-pub enum ChangeT {
+pub enum MetadataRecordT {
     NONE,
     Broker(alloc::boxed::Box<BrokerT>),
     Topic(alloc::boxed::Box<TopicT>),
@@ -363,30 +364,30 @@ pub enum ChangeT {
     ClusterSecret(alloc::boxed::Box<ClusterSecretT>),
     Exclusion(alloc::boxed::Box<ExclusionT>),
 }
-impl Default for ChangeT {
+impl Default for MetadataRecordT {
     fn default() -> Self {
         Self::NONE
     }
 }
-impl ChangeT {
-    pub fn change_type(&self) -> Change {
+impl MetadataRecordT {
+    pub fn metadata_record_type(&self) -> MetadataRecord {
         match self {
-            Self::NONE => Change::NONE,
-            Self::Broker(_) => Change::Broker,
-            Self::Topic(_) => Change::Topic,
-            Self::TopicRemoval(_) => Change::TopicRemoval,
-            Self::Partition(_) => Change::Partition,
-            Self::Settings(_) => Change::Settings,
-            Self::ProducerIds(_) => Change::ProducerIds,
-            Self::Cluster(_) => Change::Cluster,
-            Self::BrokerRemoval(_) => Change::BrokerRemoval,
-            Self::User(_) => Change::User,
-            Self::DecoyKey(_) => Change::DecoyKey,
-            Self::Acl(_) => Change::Acl,
-            Self::Quota(_) => Change::Quota,
-            Self::Version(_) => Change::Version,
-            Self::ClusterSecret(_) => Change::ClusterSecret,
-            Self::Exclusion(_) => Change::Exclusion,
+            Self::NONE => MetadataRecord::NONE,
+            Self::Broker(_) => MetadataRecord::Broker,
+            Self::Topic(_) => MetadataRecord::Topic,
+            Self::TopicRemoval(_) => MetadataRecord::TopicRemoval,
+            Self::Partition(_) => MetadataRecord::Partition,
+            Self::Settings(_) => MetadataRecord::Settings,
+            Self::ProducerIds(_) => MetadataRecord::ProducerIds,
+            Self::Cluster(_) => MetadataRecord::Cluster,
+            Self::BrokerRemoval(_) => MetadataRecord::BrokerRemoval,
+            Self::User(_) => MetadataRecord::User,
+            Self::DecoyKey(_) => MetadataRecord::DecoyKey,
+            Self::Acl(_) => MetadataRecord::Acl,
+            Self::Quota(_) => MetadataRecord::Quota,
+            Self::Version(_) => MetadataRecord::Version,
+            Self::ClusterSecret(_) => MetadataRecord::ClusterSecret,
+            Self::Exclusion(_) => MetadataRecord::Exclusion,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -942,40 +943,40 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Role {}
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MIN_PETITION: u8 = 0;
+pub const ENUM_MIN_CONTROLLER_REQUEST: u8 = 0;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_PETITION: u8 = 7;
+pub const ENUM_MAX_CONTROLLER_REQUEST: u8 = 7;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_PETITION: [Petition; 8] = [
-    Petition::NONE,
-    Petition::KafkaFrame,
-    Petition::ProducerIdsWanted,
-    Petition::Registration,
-    Petition::Departure,
-    Petition::InSyncProposals,
-    Petition::Losses,
-    Petition::User,
+pub const ENUM_VALUES_CONTROLLER_REQUEST: [ControllerRequest; 8] = [
+    ControllerRequest::NONE,
+    ControllerRequest::KafkaFrame,
+    ControllerRequest::AllocateProducerIds,
+    ControllerRequest::Registration,
+    ControllerRequest::ControlledShutdown,
+    ControllerRequest::AlterPartition,
+    ControllerRequest::LostReplicas,
+    ControllerRequest::User,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
-pub struct Petition(pub u8);
+pub struct ControllerRequest(pub u8);
 #[allow(non_upper_case_globals)]
-impl Petition {
+impl ControllerRequest {
     pub const NONE: Self = Self(0);
     pub const KafkaFrame: Self = Self(1);
-    pub const ProducerIdsWanted: Self = Self(2);
+    pub const AllocateProducerIds: Self = Self(2);
     pub const Registration: Self = Self(3);
-    pub const Departure: Self = Self(4);
-    pub const InSyncProposals: Self = Self(5);
-    pub const Losses: Self = Self(6);
+    pub const ControlledShutdown: Self = Self(4);
+    pub const AlterPartition: Self = Self(5);
+    pub const LostReplicas: Self = Self(6);
     pub const User: Self = Self(7);
 
     pub const ENUM_MIN: u8 = 0;
@@ -983,11 +984,11 @@ impl Petition {
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::NONE,
         Self::KafkaFrame,
-        Self::ProducerIdsWanted,
+        Self::AllocateProducerIds,
         Self::Registration,
-        Self::Departure,
-        Self::InSyncProposals,
-        Self::Losses,
+        Self::ControlledShutdown,
+        Self::AlterPartition,
+        Self::LostReplicas,
         Self::User,
     ];
     /// Returns the variant's name or "" if unknown.
@@ -995,17 +996,17 @@ impl Petition {
         match self {
             Self::NONE => Some("NONE"),
             Self::KafkaFrame => Some("KafkaFrame"),
-            Self::ProducerIdsWanted => Some("ProducerIdsWanted"),
+            Self::AllocateProducerIds => Some("AllocateProducerIds"),
             Self::Registration => Some("Registration"),
-            Self::Departure => Some("Departure"),
-            Self::InSyncProposals => Some("InSyncProposals"),
-            Self::Losses => Some("Losses"),
+            Self::ControlledShutdown => Some("ControlledShutdown"),
+            Self::AlterPartition => Some("AlterPartition"),
+            Self::LostReplicas => Some("LostReplicas"),
             Self::User => Some("User"),
             _ => None,
         }
     }
 }
-impl ::core::fmt::Debug for Petition {
+impl ::core::fmt::Debug for ControllerRequest {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
         if let Some(name) = self.variant_name() {
             f.write_str(name)
@@ -1014,7 +1015,7 @@ impl ::core::fmt::Debug for Petition {
         }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for Petition {
+impl<'a> ::flatbuffers::Follow<'a> for ControllerRequest {
     type Inner = Self;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
@@ -1023,15 +1024,15 @@ impl<'a> ::flatbuffers::Follow<'a> for Petition {
     }
 }
 
-impl ::flatbuffers::Push for Petition {
-    type Output = Petition;
+impl ::flatbuffers::Push for ControllerRequest {
+    type Output = ControllerRequest;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
     }
 }
 
-impl ::flatbuffers::EndianScalar for Petition {
+impl ::flatbuffers::EndianScalar for ControllerRequest {
     type Scalar = u8;
     #[inline]
     fn to_little_endian(self) -> u8 {
@@ -1045,7 +1046,7 @@ impl ::flatbuffers::EndianScalar for Petition {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for Petition {
+impl<'a> ::flatbuffers::Verifiable for ControllerRequest {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -1055,37 +1056,37 @@ impl<'a> ::flatbuffers::Verifiable for Petition {
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for Petition {}
-pub struct PetitionUnionTableOffset {}
+impl ::flatbuffers::SimpleToVerifyInSlice for ControllerRequest {}
+pub struct ControllerRequestUnionTableOffset {}
 
 #[allow(clippy::upper_case_acronyms)]
 #[derive(Debug, Clone, PartialEq)]
-pub enum PetitionT {
+pub enum ControllerRequestT {
     NONE,
     KafkaFrame(alloc::boxed::Box<KafkaFrameT>),
-    ProducerIdsWanted(alloc::boxed::Box<ProducerIdsWantedT>),
+    AllocateProducerIds(alloc::boxed::Box<AllocateProducerIdsT>),
     Registration(alloc::boxed::Box<RegistrationT>),
-    Departure(alloc::boxed::Box<DepartureT>),
-    InSyncProposals(alloc::boxed::Box<InSyncProposalsT>),
-    Losses(alloc::boxed::Box<LossesT>),
+    ControlledShutdown(alloc::boxed::Box<ControlledShutdownT>),
+    AlterPartition(alloc::boxed::Box<AlterPartitionT>),
+    LostReplicas(alloc::boxed::Box<LostReplicasT>),
     User(alloc::boxed::Box<UserT>),
 }
-impl Default for PetitionT {
+impl Default for ControllerRequestT {
     fn default() -> Self {
         Self::NONE
     }
 }
-impl PetitionT {
-    pub fn petition_type(&self) -> Petition {
+impl ControllerRequestT {
+    pub fn controller_request_type(&self) -> ControllerRequest {
         match self {
-            Self::NONE => Petition::NONE,
-            Self::KafkaFrame(_) => Petition::KafkaFrame,
-            Self::ProducerIdsWanted(_) => Petition::ProducerIdsWanted,
-            Self::Registration(_) => Petition::Registration,
-            Self::Departure(_) => Petition::Departure,
-            Self::InSyncProposals(_) => Petition::InSyncProposals,
-            Self::Losses(_) => Petition::Losses,
-            Self::User(_) => Petition::User,
+            Self::NONE => ControllerRequest::NONE,
+            Self::KafkaFrame(_) => ControllerRequest::KafkaFrame,
+            Self::AllocateProducerIds(_) => ControllerRequest::AllocateProducerIds,
+            Self::Registration(_) => ControllerRequest::Registration,
+            Self::ControlledShutdown(_) => ControllerRequest::ControlledShutdown,
+            Self::AlterPartition(_) => ControllerRequest::AlterPartition,
+            Self::LostReplicas(_) => ControllerRequest::LostReplicas,
+            Self::User(_) => ControllerRequest::User,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -1095,11 +1096,11 @@ impl PetitionT {
         match self {
             Self::NONE => None,
             Self::KafkaFrame(v) => Some(v.pack(fbb).as_union_value()),
-            Self::ProducerIdsWanted(v) => Some(v.pack(fbb).as_union_value()),
+            Self::AllocateProducerIds(v) => Some(v.pack(fbb).as_union_value()),
             Self::Registration(v) => Some(v.pack(fbb).as_union_value()),
-            Self::Departure(v) => Some(v.pack(fbb).as_union_value()),
-            Self::InSyncProposals(v) => Some(v.pack(fbb).as_union_value()),
-            Self::Losses(v) => Some(v.pack(fbb).as_union_value()),
+            Self::ControlledShutdown(v) => Some(v.pack(fbb).as_union_value()),
+            Self::AlterPartition(v) => Some(v.pack(fbb).as_union_value()),
+            Self::LostReplicas(v) => Some(v.pack(fbb).as_union_value()),
             Self::User(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
@@ -1132,11 +1133,13 @@ impl PetitionT {
             None
         }
     }
-    /// If the union variant matches, return the owned ProducerIdsWantedT, setting the union to NONE.
-    pub fn take_producer_ids_wanted(&mut self) -> Option<alloc::boxed::Box<ProducerIdsWantedT>> {
-        if let Self::ProducerIdsWanted(_) = self {
+    /// If the union variant matches, return the owned AllocateProducerIdsT, setting the union to NONE.
+    pub fn take_allocate_producer_ids(
+        &mut self,
+    ) -> Option<alloc::boxed::Box<AllocateProducerIdsT>> {
+        if let Self::AllocateProducerIds(_) = self {
             let v = ::core::mem::replace(self, Self::NONE);
-            if let Self::ProducerIdsWanted(w) = v {
+            if let Self::AllocateProducerIds(w) = v {
                 Some(w)
             } else {
                 unreachable!()
@@ -1145,17 +1148,17 @@ impl PetitionT {
             None
         }
     }
-    /// If the union variant matches, return a reference to the ProducerIdsWantedT.
-    pub fn as_producer_ids_wanted(&self) -> Option<&ProducerIdsWantedT> {
-        if let Self::ProducerIdsWanted(v) = self {
+    /// If the union variant matches, return a reference to the AllocateProducerIdsT.
+    pub fn as_allocate_producer_ids(&self) -> Option<&AllocateProducerIdsT> {
+        if let Self::AllocateProducerIds(v) = self {
             Some(v.as_ref())
         } else {
             None
         }
     }
-    /// If the union variant matches, return a mutable reference to the ProducerIdsWantedT.
-    pub fn as_producer_ids_wanted_mut(&mut self) -> Option<&mut ProducerIdsWantedT> {
-        if let Self::ProducerIdsWanted(v) = self {
+    /// If the union variant matches, return a mutable reference to the AllocateProducerIdsT.
+    pub fn as_allocate_producer_ids_mut(&mut self) -> Option<&mut AllocateProducerIdsT> {
+        if let Self::AllocateProducerIds(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -1190,11 +1193,11 @@ impl PetitionT {
             None
         }
     }
-    /// If the union variant matches, return the owned DepartureT, setting the union to NONE.
-    pub fn take_departure(&mut self) -> Option<alloc::boxed::Box<DepartureT>> {
-        if let Self::Departure(_) = self {
+    /// If the union variant matches, return the owned ControlledShutdownT, setting the union to NONE.
+    pub fn take_controlled_shutdown(&mut self) -> Option<alloc::boxed::Box<ControlledShutdownT>> {
+        if let Self::ControlledShutdown(_) = self {
             let v = ::core::mem::replace(self, Self::NONE);
-            if let Self::Departure(w) = v {
+            if let Self::ControlledShutdown(w) = v {
                 Some(w)
             } else {
                 unreachable!()
@@ -1203,27 +1206,27 @@ impl PetitionT {
             None
         }
     }
-    /// If the union variant matches, return a reference to the DepartureT.
-    pub fn as_departure(&self) -> Option<&DepartureT> {
-        if let Self::Departure(v) = self {
+    /// If the union variant matches, return a reference to the ControlledShutdownT.
+    pub fn as_controlled_shutdown(&self) -> Option<&ControlledShutdownT> {
+        if let Self::ControlledShutdown(v) = self {
             Some(v.as_ref())
         } else {
             None
         }
     }
-    /// If the union variant matches, return a mutable reference to the DepartureT.
-    pub fn as_departure_mut(&mut self) -> Option<&mut DepartureT> {
-        if let Self::Departure(v) = self {
+    /// If the union variant matches, return a mutable reference to the ControlledShutdownT.
+    pub fn as_controlled_shutdown_mut(&mut self) -> Option<&mut ControlledShutdownT> {
+        if let Self::ControlledShutdown(v) = self {
             Some(v.as_mut())
         } else {
             None
         }
     }
-    /// If the union variant matches, return the owned InSyncProposalsT, setting the union to NONE.
-    pub fn take_in_sync_proposals(&mut self) -> Option<alloc::boxed::Box<InSyncProposalsT>> {
-        if let Self::InSyncProposals(_) = self {
+    /// If the union variant matches, return the owned AlterPartitionT, setting the union to NONE.
+    pub fn take_alter_partition(&mut self) -> Option<alloc::boxed::Box<AlterPartitionT>> {
+        if let Self::AlterPartition(_) = self {
             let v = ::core::mem::replace(self, Self::NONE);
-            if let Self::InSyncProposals(w) = v {
+            if let Self::AlterPartition(w) = v {
                 Some(w)
             } else {
                 unreachable!()
@@ -1232,27 +1235,27 @@ impl PetitionT {
             None
         }
     }
-    /// If the union variant matches, return a reference to the InSyncProposalsT.
-    pub fn as_in_sync_proposals(&self) -> Option<&InSyncProposalsT> {
-        if let Self::InSyncProposals(v) = self {
+    /// If the union variant matches, return a reference to the AlterPartitionT.
+    pub fn as_alter_partition(&self) -> Option<&AlterPartitionT> {
+        if let Self::AlterPartition(v) = self {
             Some(v.as_ref())
         } else {
             None
         }
     }
-    /// If the union variant matches, return a mutable reference to the InSyncProposalsT.
-    pub fn as_in_sync_proposals_mut(&mut self) -> Option<&mut InSyncProposalsT> {
-        if let Self::InSyncProposals(v) = self {
+    /// If the union variant matches, return a mutable reference to the AlterPartitionT.
+    pub fn as_alter_partition_mut(&mut self) -> Option<&mut AlterPartitionT> {
+        if let Self::AlterPartition(v) = self {
             Some(v.as_mut())
         } else {
             None
         }
     }
-    /// If the union variant matches, return the owned LossesT, setting the union to NONE.
-    pub fn take_losses(&mut self) -> Option<alloc::boxed::Box<LossesT>> {
-        if let Self::Losses(_) = self {
+    /// If the union variant matches, return the owned LostReplicasT, setting the union to NONE.
+    pub fn take_lost_replicas(&mut self) -> Option<alloc::boxed::Box<LostReplicasT>> {
+        if let Self::LostReplicas(_) = self {
             let v = ::core::mem::replace(self, Self::NONE);
-            if let Self::Losses(w) = v {
+            if let Self::LostReplicas(w) = v {
                 Some(w)
             } else {
                 unreachable!()
@@ -1261,17 +1264,17 @@ impl PetitionT {
             None
         }
     }
-    /// If the union variant matches, return a reference to the LossesT.
-    pub fn as_losses(&self) -> Option<&LossesT> {
-        if let Self::Losses(v) = self {
+    /// If the union variant matches, return a reference to the LostReplicasT.
+    pub fn as_lost_replicas(&self) -> Option<&LostReplicasT> {
+        if let Self::LostReplicas(v) = self {
             Some(v.as_ref())
         } else {
             None
         }
     }
-    /// If the union variant matches, return a mutable reference to the LossesT.
-    pub fn as_losses_mut(&mut self) -> Option<&mut LossesT> {
-        if let Self::Losses(v) = self {
+    /// If the union variant matches, return a mutable reference to the LostReplicasT.
+    pub fn as_lost_replicas_mut(&mut self) -> Option<&mut LostReplicasT> {
+        if let Self::LostReplicas(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -1311,39 +1314,39 @@ impl PetitionT {
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MIN_VERDICT: u8 = 0;
+pub const ENUM_MIN_CONTROLLER_RESPONSE: u8 = 0;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_VERDICT: u8 = 6;
+pub const ENUM_MAX_CONTROLLER_RESPONSE: u8 = 6;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_VERDICT: [Verdict; 7] = [
-    Verdict::NONE,
-    Verdict::KafkaFrame,
-    Verdict::ProducerIdBlock,
-    Verdict::Refusal,
-    Verdict::Done,
-    Verdict::Registered,
-    Verdict::Outdated,
+pub const ENUM_VALUES_CONTROLLER_RESPONSE: [ControllerResponse; 7] = [
+    ControllerResponse::NONE,
+    ControllerResponse::KafkaFrame,
+    ControllerResponse::ProducerIdBlock,
+    ControllerResponse::ErrorResponse,
+    ControllerResponse::Done,
+    ControllerResponse::Registered,
+    ControllerResponse::StaleBrokerEpoch,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
-pub struct Verdict(pub u8);
+pub struct ControllerResponse(pub u8);
 #[allow(non_upper_case_globals)]
-impl Verdict {
+impl ControllerResponse {
     pub const NONE: Self = Self(0);
     pub const KafkaFrame: Self = Self(1);
     pub const ProducerIdBlock: Self = Self(2);
-    pub const Refusal: Self = Self(3);
+    pub const ErrorResponse: Self = Self(3);
     pub const Done: Self = Self(4);
     pub const Registered: Self = Self(5);
-    pub const Outdated: Self = Self(6);
+    pub const StaleBrokerEpoch: Self = Self(6);
 
     pub const ENUM_MIN: u8 = 0;
     pub const ENUM_MAX: u8 = 6;
@@ -1351,10 +1354,10 @@ impl Verdict {
         Self::NONE,
         Self::KafkaFrame,
         Self::ProducerIdBlock,
-        Self::Refusal,
+        Self::ErrorResponse,
         Self::Done,
         Self::Registered,
-        Self::Outdated,
+        Self::StaleBrokerEpoch,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -1362,15 +1365,15 @@ impl Verdict {
             Self::NONE => Some("NONE"),
             Self::KafkaFrame => Some("KafkaFrame"),
             Self::ProducerIdBlock => Some("ProducerIdBlock"),
-            Self::Refusal => Some("Refusal"),
+            Self::ErrorResponse => Some("ErrorResponse"),
             Self::Done => Some("Done"),
             Self::Registered => Some("Registered"),
-            Self::Outdated => Some("Outdated"),
+            Self::StaleBrokerEpoch => Some("StaleBrokerEpoch"),
             _ => None,
         }
     }
 }
-impl ::core::fmt::Debug for Verdict {
+impl ::core::fmt::Debug for ControllerResponse {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
         if let Some(name) = self.variant_name() {
             f.write_str(name)
@@ -1379,7 +1382,7 @@ impl ::core::fmt::Debug for Verdict {
         }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for Verdict {
+impl<'a> ::flatbuffers::Follow<'a> for ControllerResponse {
     type Inner = Self;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
@@ -1388,15 +1391,15 @@ impl<'a> ::flatbuffers::Follow<'a> for Verdict {
     }
 }
 
-impl ::flatbuffers::Push for Verdict {
-    type Output = Verdict;
+impl ::flatbuffers::Push for ControllerResponse {
+    type Output = ControllerResponse;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
     }
 }
 
-impl ::flatbuffers::EndianScalar for Verdict {
+impl ::flatbuffers::EndianScalar for ControllerResponse {
     type Scalar = u8;
     #[inline]
     fn to_little_endian(self) -> u8 {
@@ -1410,7 +1413,7 @@ impl ::flatbuffers::EndianScalar for Verdict {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for Verdict {
+impl<'a> ::flatbuffers::Verifiable for ControllerResponse {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -1420,35 +1423,35 @@ impl<'a> ::flatbuffers::Verifiable for Verdict {
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for Verdict {}
-pub struct VerdictUnionTableOffset {}
+impl ::flatbuffers::SimpleToVerifyInSlice for ControllerResponse {}
+pub struct ControllerResponseUnionTableOffset {}
 
 #[allow(clippy::upper_case_acronyms)]
 #[derive(Debug, Clone, PartialEq)]
-pub enum VerdictT {
+pub enum ControllerResponseT {
     NONE,
     KafkaFrame(alloc::boxed::Box<KafkaFrameT>),
     ProducerIdBlock(alloc::boxed::Box<ProducerIdBlockT>),
-    Refusal(alloc::boxed::Box<RefusalT>),
+    ErrorResponse(alloc::boxed::Box<ErrorResponseT>),
     Done(alloc::boxed::Box<DoneT>),
     Registered(alloc::boxed::Box<RegisteredT>),
-    Outdated(alloc::boxed::Box<OutdatedT>),
+    StaleBrokerEpoch(alloc::boxed::Box<StaleBrokerEpochT>),
 }
-impl Default for VerdictT {
+impl Default for ControllerResponseT {
     fn default() -> Self {
         Self::NONE
     }
 }
-impl VerdictT {
-    pub fn verdict_type(&self) -> Verdict {
+impl ControllerResponseT {
+    pub fn controller_response_type(&self) -> ControllerResponse {
         match self {
-            Self::NONE => Verdict::NONE,
-            Self::KafkaFrame(_) => Verdict::KafkaFrame,
-            Self::ProducerIdBlock(_) => Verdict::ProducerIdBlock,
-            Self::Refusal(_) => Verdict::Refusal,
-            Self::Done(_) => Verdict::Done,
-            Self::Registered(_) => Verdict::Registered,
-            Self::Outdated(_) => Verdict::Outdated,
+            Self::NONE => ControllerResponse::NONE,
+            Self::KafkaFrame(_) => ControllerResponse::KafkaFrame,
+            Self::ProducerIdBlock(_) => ControllerResponse::ProducerIdBlock,
+            Self::ErrorResponse(_) => ControllerResponse::ErrorResponse,
+            Self::Done(_) => ControllerResponse::Done,
+            Self::Registered(_) => ControllerResponse::Registered,
+            Self::StaleBrokerEpoch(_) => ControllerResponse::StaleBrokerEpoch,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -1459,10 +1462,10 @@ impl VerdictT {
             Self::NONE => None,
             Self::KafkaFrame(v) => Some(v.pack(fbb).as_union_value()),
             Self::ProducerIdBlock(v) => Some(v.pack(fbb).as_union_value()),
-            Self::Refusal(v) => Some(v.pack(fbb).as_union_value()),
+            Self::ErrorResponse(v) => Some(v.pack(fbb).as_union_value()),
             Self::Done(v) => Some(v.pack(fbb).as_union_value()),
             Self::Registered(v) => Some(v.pack(fbb).as_union_value()),
-            Self::Outdated(v) => Some(v.pack(fbb).as_union_value()),
+            Self::StaleBrokerEpoch(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
     /// If the union variant matches, return the owned KafkaFrameT, setting the union to NONE.
@@ -1523,11 +1526,11 @@ impl VerdictT {
             None
         }
     }
-    /// If the union variant matches, return the owned RefusalT, setting the union to NONE.
-    pub fn take_refusal(&mut self) -> Option<alloc::boxed::Box<RefusalT>> {
-        if let Self::Refusal(_) = self {
+    /// If the union variant matches, return the owned ErrorResponseT, setting the union to NONE.
+    pub fn take_error_response(&mut self) -> Option<alloc::boxed::Box<ErrorResponseT>> {
+        if let Self::ErrorResponse(_) = self {
             let v = ::core::mem::replace(self, Self::NONE);
-            if let Self::Refusal(w) = v {
+            if let Self::ErrorResponse(w) = v {
                 Some(w)
             } else {
                 unreachable!()
@@ -1536,17 +1539,17 @@ impl VerdictT {
             None
         }
     }
-    /// If the union variant matches, return a reference to the RefusalT.
-    pub fn as_refusal(&self) -> Option<&RefusalT> {
-        if let Self::Refusal(v) = self {
+    /// If the union variant matches, return a reference to the ErrorResponseT.
+    pub fn as_error_response(&self) -> Option<&ErrorResponseT> {
+        if let Self::ErrorResponse(v) = self {
             Some(v.as_ref())
         } else {
             None
         }
     }
-    /// If the union variant matches, return a mutable reference to the RefusalT.
-    pub fn as_refusal_mut(&mut self) -> Option<&mut RefusalT> {
-        if let Self::Refusal(v) = self {
+    /// If the union variant matches, return a mutable reference to the ErrorResponseT.
+    pub fn as_error_response_mut(&mut self) -> Option<&mut ErrorResponseT> {
+        if let Self::ErrorResponse(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -1610,11 +1613,11 @@ impl VerdictT {
             None
         }
     }
-    /// If the union variant matches, return the owned OutdatedT, setting the union to NONE.
-    pub fn take_outdated(&mut self) -> Option<alloc::boxed::Box<OutdatedT>> {
-        if let Self::Outdated(_) = self {
+    /// If the union variant matches, return the owned StaleBrokerEpochT, setting the union to NONE.
+    pub fn take_stale_broker_epoch(&mut self) -> Option<alloc::boxed::Box<StaleBrokerEpochT>> {
+        if let Self::StaleBrokerEpoch(_) = self {
             let v = ::core::mem::replace(self, Self::NONE);
-            if let Self::Outdated(w) = v {
+            if let Self::StaleBrokerEpoch(w) = v {
                 Some(w)
             } else {
                 unreachable!()
@@ -1623,17 +1626,17 @@ impl VerdictT {
             None
         }
     }
-    /// If the union variant matches, return a reference to the OutdatedT.
-    pub fn as_outdated(&self) -> Option<&OutdatedT> {
-        if let Self::Outdated(v) = self {
+    /// If the union variant matches, return a reference to the StaleBrokerEpochT.
+    pub fn as_stale_broker_epoch(&self) -> Option<&StaleBrokerEpochT> {
+        if let Self::StaleBrokerEpoch(v) = self {
             Some(v.as_ref())
         } else {
             None
         }
     }
-    /// If the union variant matches, return a mutable reference to the OutdatedT.
-    pub fn as_outdated_mut(&mut self) -> Option<&mut OutdatedT> {
-        if let Self::Outdated(v) = self {
+    /// If the union variant matches, return a mutable reference to the StaleBrokerEpochT.
+    pub fn as_stale_broker_epoch_mut(&mut self) -> Option<&mut StaleBrokerEpochT> {
+        if let Self::StaleBrokerEpoch(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -2521,46 +2524,46 @@ impl AcknowledgementT {
     }
 }
 
-// struct PartitionName, aligned to 8
+// struct PartitionId, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct PartitionName(pub [u8; 24]);
-impl Default for PartitionName {
+pub struct PartitionId(pub [u8; 24]);
+impl Default for PartitionId {
     fn default() -> Self {
         Self([0; 24])
     }
 }
-impl ::core::fmt::Debug for PartitionName {
+impl ::core::fmt::Debug for PartitionId {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
-        f.debug_struct("PartitionName")
+        f.debug_struct("PartitionId")
             .field("topic", &self.topic())
             .field("index", &self.index())
             .finish()
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for PartitionName {}
-impl<'a> ::flatbuffers::Follow<'a> for PartitionName {
-    type Inner = &'a PartitionName;
+impl ::flatbuffers::SimpleToVerifyInSlice for PartitionId {}
+impl<'a> ::flatbuffers::Follow<'a> for PartitionId {
+    type Inner = &'a PartitionId;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { <&'a PartitionName>::follow(buf, loc) }
+        unsafe { <&'a PartitionId>::follow(buf, loc) }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for &'a PartitionName {
-    type Inner = &'a PartitionName;
+impl<'a> ::flatbuffers::Follow<'a> for &'a PartitionId {
+    type Inner = &'a PartitionId;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { ::flatbuffers::follow_cast_ref::<PartitionName>(buf, loc) }
+        unsafe { ::flatbuffers::follow_cast_ref::<PartitionId>(buf, loc) }
     }
 }
-impl<'b> ::flatbuffers::Push for PartitionName {
-    type Output = PartitionName;
+impl<'b> ::flatbuffers::Push for PartitionId {
+    type Output = PartitionId;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         let src = unsafe {
             ::core::slice::from_raw_parts(
-                self as *const PartitionName as *const u8,
+                self as *const PartitionId as *const u8,
                 <Self as ::flatbuffers::Push>::size(),
             )
         };
@@ -2572,7 +2575,7 @@ impl<'b> ::flatbuffers::Push for PartitionName {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for PartitionName {
+impl<'a> ::flatbuffers::Verifiable for PartitionId {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -2582,7 +2585,7 @@ impl<'a> ::flatbuffers::Verifiable for PartitionName {
     }
 }
 
-impl<'a> PartitionName {
+impl<'a> PartitionId {
     #[allow(clippy::too_many_arguments)]
     pub fn new(topic: &Id, index: i32) -> Self {
         let mut s = Self([0; 24]);
@@ -2633,8 +2636,8 @@ impl<'a> PartitionName {
         }
     }
 
-    pub fn unpack(&self) -> PartitionNameT {
-        PartitionNameT {
+    pub fn unpack(&self) -> PartitionIdT {
+        PartitionIdT {
             topic: self.topic().unpack(),
             index: self.index(),
         }
@@ -2642,13 +2645,13 @@ impl<'a> PartitionName {
 }
 
 #[derive(Debug, Clone, PartialEq, Default)]
-pub struct PartitionNameT {
+pub struct PartitionIdT {
     pub topic: IdT,
     pub index: i32,
 }
-impl PartitionNameT {
-    pub fn pack(&self) -> PartitionName {
-        PartitionName::new(&self.topic.pack(), self.index)
+impl PartitionIdT {
+    pub fn pack(&self) -> PartitionId {
+        PartitionId::new(&self.topic.pack(), self.index)
     }
 }
 
@@ -2715,22 +2718,22 @@ impl<'a> ::flatbuffers::Verifiable for RecoveredLog {
 
 impl<'a> RecoveredLog {
     #[allow(clippy::too_many_arguments)]
-    pub fn new(partition: &PartitionName, end: &LogEnd) -> Self {
+    pub fn new(partition: &PartitionId, end: &LogEnd) -> Self {
         let mut s = Self([0; 40]);
         s.set_partition(partition);
         s.set_end(end);
         s
     }
 
-    pub fn partition(&self) -> &PartitionName {
+    pub fn partition(&self) -> &PartitionId {
         // Safety:
         // Created from a valid Table for this object
         // Which contains a valid struct in this slot
-        unsafe { &*(self.0[0..].as_ptr() as *const PartitionName) }
+        unsafe { &*(self.0[0..].as_ptr() as *const PartitionId) }
     }
 
     #[allow(clippy::identity_op)]
-    pub fn set_partition(&mut self, x: &PartitionName) {
+    pub fn set_partition(&mut self, x: &PartitionId) {
         self.0[0..0 + 24].copy_from_slice(&x.0)
     }
 
@@ -2756,7 +2759,7 @@ impl<'a> RecoveredLog {
 
 #[derive(Debug, Clone, PartialEq, Default)]
 pub struct RecoveredLogT {
-    pub partition: PartitionNameT,
+    pub partition: PartitionIdT,
     pub end: LogEndT,
 }
 impl RecoveredLogT {
@@ -2766,46 +2769,46 @@ impl RecoveredLogT {
 }
 
 /// One start of a node.
-// struct Session, aligned to 8
+// struct BrokerSession, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct Session(pub [u8; 16]);
-impl Default for Session {
+pub struct BrokerSession(pub [u8; 16]);
+impl Default for BrokerSession {
     fn default() -> Self {
         Self([0; 16])
     }
 }
-impl ::core::fmt::Debug for Session {
+impl ::core::fmt::Debug for BrokerSession {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
-        f.debug_struct("Session")
+        f.debug_struct("BrokerSession")
             .field("node", &self.node())
             .field("epoch", &self.epoch())
             .finish()
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for Session {}
-impl<'a> ::flatbuffers::Follow<'a> for Session {
-    type Inner = &'a Session;
+impl ::flatbuffers::SimpleToVerifyInSlice for BrokerSession {}
+impl<'a> ::flatbuffers::Follow<'a> for BrokerSession {
+    type Inner = &'a BrokerSession;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { <&'a Session>::follow(buf, loc) }
+        unsafe { <&'a BrokerSession>::follow(buf, loc) }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for &'a Session {
-    type Inner = &'a Session;
+impl<'a> ::flatbuffers::Follow<'a> for &'a BrokerSession {
+    type Inner = &'a BrokerSession;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { ::flatbuffers::follow_cast_ref::<Session>(buf, loc) }
+        unsafe { ::flatbuffers::follow_cast_ref::<BrokerSession>(buf, loc) }
     }
 }
-impl<'b> ::flatbuffers::Push for Session {
-    type Output = Session;
+impl<'b> ::flatbuffers::Push for BrokerSession {
+    type Output = BrokerSession;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         let src = unsafe {
             ::core::slice::from_raw_parts(
-                self as *const Session as *const u8,
+                self as *const BrokerSession as *const u8,
                 <Self as ::flatbuffers::Push>::size(),
             )
         };
@@ -2817,7 +2820,7 @@ impl<'b> ::flatbuffers::Push for Session {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for Session {
+impl<'a> ::flatbuffers::Verifiable for BrokerSession {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -2827,7 +2830,7 @@ impl<'a> ::flatbuffers::Verifiable for Session {
     }
 }
 
-impl<'a> Session {
+impl<'a> BrokerSession {
     #[allow(clippy::too_many_arguments)]
     pub fn new(node: i32, epoch: i64) -> Self {
         let mut s = Self([0; 16]);
@@ -2896,8 +2899,8 @@ impl<'a> Session {
         }
     }
 
-    pub fn unpack(&self) -> SessionT {
-        SessionT {
+    pub fn unpack(&self) -> BrokerSessionT {
+        BrokerSessionT {
             node: self.node(),
             epoch: self.epoch(),
         }
@@ -2905,56 +2908,56 @@ impl<'a> Session {
 }
 
 #[derive(Debug, Clone, PartialEq, Default)]
-pub struct SessionT {
+pub struct BrokerSessionT {
     pub node: i32,
     pub epoch: i64,
 }
-impl SessionT {
-    pub fn pack(&self) -> Session {
-        Session::new(self.node, self.epoch)
+impl BrokerSessionT {
+    pub fn pack(&self) -> BrokerSession {
+        BrokerSession::new(self.node, self.epoch)
     }
 }
 
-// struct Exposure, aligned to 1
+// struct PortSecurity, aligned to 1
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct Exposure(pub [u8; 2]);
-impl Default for Exposure {
+pub struct PortSecurity(pub [u8; 2]);
+impl Default for PortSecurity {
     fn default() -> Self {
         Self([0; 2])
     }
 }
-impl ::core::fmt::Debug for Exposure {
+impl ::core::fmt::Debug for PortSecurity {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
-        f.debug_struct("Exposure")
+        f.debug_struct("PortSecurity")
             .field("has_logins", &self.has_logins())
             .field("is_port_open", &self.is_port_open())
             .finish()
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for Exposure {}
-impl<'a> ::flatbuffers::Follow<'a> for Exposure {
-    type Inner = &'a Exposure;
+impl ::flatbuffers::SimpleToVerifyInSlice for PortSecurity {}
+impl<'a> ::flatbuffers::Follow<'a> for PortSecurity {
+    type Inner = &'a PortSecurity;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { <&'a Exposure>::follow(buf, loc) }
+        unsafe { <&'a PortSecurity>::follow(buf, loc) }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for &'a Exposure {
-    type Inner = &'a Exposure;
+impl<'a> ::flatbuffers::Follow<'a> for &'a PortSecurity {
+    type Inner = &'a PortSecurity;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { ::flatbuffers::follow_cast_ref::<Exposure>(buf, loc) }
+        unsafe { ::flatbuffers::follow_cast_ref::<PortSecurity>(buf, loc) }
     }
 }
-impl<'b> ::flatbuffers::Push for Exposure {
-    type Output = Exposure;
+impl<'b> ::flatbuffers::Push for PortSecurity {
+    type Output = PortSecurity;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         let src = unsafe {
             ::core::slice::from_raw_parts(
-                self as *const Exposure as *const u8,
+                self as *const PortSecurity as *const u8,
                 <Self as ::flatbuffers::Push>::size(),
             )
         };
@@ -2966,7 +2969,7 @@ impl<'b> ::flatbuffers::Push for Exposure {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for Exposure {
+impl<'a> ::flatbuffers::Verifiable for PortSecurity {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -2976,7 +2979,7 @@ impl<'a> ::flatbuffers::Verifiable for Exposure {
     }
 }
 
-impl<'a> Exposure {
+impl<'a> PortSecurity {
     #[allow(clippy::too_many_arguments)]
     pub fn new(has_logins: bool, is_port_open: bool) -> Self {
         let mut s = Self([0; 2]);
@@ -3047,8 +3050,8 @@ impl<'a> Exposure {
         }
     }
 
-    pub fn unpack(&self) -> ExposureT {
-        ExposureT {
+    pub fn unpack(&self) -> PortSecurityT {
+        PortSecurityT {
             has_logins: self.has_logins(),
             is_port_open: self.is_port_open(),
         }
@@ -3056,13 +3059,13 @@ impl<'a> Exposure {
 }
 
 #[derive(Debug, Clone, PartialEq, Default)]
-pub struct ExposureT {
+pub struct PortSecurityT {
     pub has_logins: bool,
     pub is_port_open: bool,
 }
-impl ExposureT {
-    pub fn pack(&self) -> Exposure {
-        Exposure::new(self.has_logins, self.is_port_open)
+impl PortSecurityT {
+    pub fn pack(&self) -> PortSecurity {
+        PortSecurity::new(self.has_logins, self.is_port_open)
     }
 }
 
@@ -3527,7 +3530,7 @@ impl<'a> Broker<'a> {
     pub const VT_PEER_ADDRESS: ::flatbuffers::VOffsetT = 20;
     pub const VT_SHARDS: ::flatbuffers::VOffsetT = 22;
     pub const VT_IS_VOTER: ::flatbuffers::VOffsetT = 24;
-    pub const VT_STANDING: ::flatbuffers::VOffsetT = 26;
+    pub const VT_STATE: ::flatbuffers::VOffsetT = 26;
     pub const VT_VERSIONS: ::flatbuffers::VOffsetT = 28;
     pub const VT_IS_DISK_FULL: ::flatbuffers::VOffsetT = 30;
     pub const VT_IS_UNREACHABLE: ::flatbuffers::VOffsetT = 32;
@@ -3574,7 +3577,7 @@ impl<'a> Broker<'a> {
         builder.add_cannot_dial(args.cannot_dial);
         builder.add_is_unreachable(args.is_unreachable);
         builder.add_is_disk_full(args.is_disk_full);
-        builder.add_standing(args.standing);
+        builder.add_state(args.state);
         builder.add_is_voter(args.is_voter);
         builder.finish()
     }
@@ -3600,7 +3603,7 @@ impl<'a> Broker<'a> {
         };
         let shards = self.shards();
         let is_voter = self.is_voter();
-        let standing = self.standing();
+        let state = self.state();
         let versions = self.versions().map(|x| x.unpack());
         let is_disk_full = self.is_disk_full();
         let is_unreachable = self.is_unreachable();
@@ -3618,7 +3621,7 @@ impl<'a> Broker<'a> {
             peer_address,
             shards,
             is_voter,
-            standing,
+            state,
             versions,
             is_disk_full,
             is_unreachable,
@@ -3739,13 +3742,13 @@ impl<'a> Broker<'a> {
         }
     }
     #[inline]
-    pub fn standing(&self) -> Standing {
+    pub fn state(&self) -> BrokerState {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<Standing>(Broker::VT_STANDING, Some(Standing::Fenced))
+                .get::<BrokerState>(Broker::VT_STATE, Some(BrokerState::Fenced))
                 .unwrap()
         }
     }
@@ -3830,7 +3833,7 @@ impl ::flatbuffers::Verifiable for Broker<'_> {
             )?
             .visit_field::<u32>("shards", Self::VT_SHARDS, false)?
             .visit_field::<bool>("is_voter", Self::VT_IS_VOTER, false)?
-            .visit_field::<Standing>("standing", Self::VT_STANDING, false)?
+            .visit_field::<BrokerState>("state", Self::VT_STATE, false)?
             .visit_field::<VersionRange>("versions", Self::VT_VERSIONS, false)?
             .visit_field::<bool>("is_disk_full", Self::VT_IS_DISK_FULL, false)?
             .visit_field::<bool>("is_unreachable", Self::VT_IS_UNREACHABLE, false)?
@@ -3856,7 +3859,7 @@ pub struct BrokerArgs<'a> {
     pub peer_address: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub shards: u32,
     pub is_voter: bool,
-    pub standing: Standing,
+    pub state: BrokerState,
     pub versions: Option<&'a VersionRange>,
     pub is_disk_full: bool,
     pub is_unreachable: bool,
@@ -3878,7 +3881,7 @@ impl<'a> Default for BrokerArgs<'a> {
             peer_address: None, // required field
             shards: 0,
             is_voter: false,
-            standing: Standing::Fenced,
+            state: BrokerState::Fenced,
             versions: None,
             is_disk_full: false,
             is_unreachable: false,
@@ -3950,9 +3953,9 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BrokerBuilder<'a, 'b, A> {
             .push_slot::<bool>(Broker::VT_IS_VOTER, is_voter, false);
     }
     #[inline]
-    pub fn add_standing(&mut self, standing: Standing) {
+    pub fn add_state(&mut self, state: BrokerState) {
         self.fbb_
-            .push_slot::<Standing>(Broker::VT_STANDING, standing, Standing::Fenced);
+            .push_slot::<BrokerState>(Broker::VT_STATE, state, BrokerState::Fenced);
     }
     #[inline]
     pub fn add_versions(&mut self, versions: &VersionRange) {
@@ -4012,7 +4015,7 @@ impl ::core::fmt::Debug for Broker<'_> {
         ds.field("peer_address", &self.peer_address());
         ds.field("shards", &self.shards());
         ds.field("is_voter", &self.is_voter());
-        ds.field("standing", &self.standing());
+        ds.field("state", &self.state());
         ds.field("versions", &self.versions());
         ds.field("is_disk_full", &self.is_disk_full());
         ds.field("is_unreachable", &self.is_unreachable());
@@ -4034,7 +4037,7 @@ pub struct BrokerT {
     pub peer_address: alloc::string::String,
     pub shards: u32,
     pub is_voter: bool,
-    pub standing: Standing,
+    pub state: BrokerState,
     pub versions: Option<VersionRangeT>,
     pub is_disk_full: bool,
     pub is_unreachable: bool,
@@ -4055,7 +4058,7 @@ impl Default for BrokerT {
             peer_address: alloc::string::ToString::to_string(""),
             shards: 0,
             is_voter: false,
-            standing: Standing::Fenced,
+            state: BrokerState::Fenced,
             versions: None,
             is_disk_full: false,
             is_unreachable: false,
@@ -4088,7 +4091,7 @@ impl BrokerT {
         });
         let shards = self.shards;
         let is_voter = self.is_voter;
-        let standing = self.standing;
+        let state = self.state;
         let versions_tmp = self.versions.as_ref().map(|x| x.pack());
         let versions = versions_tmp.as_ref();
         let is_disk_full = self.is_disk_full;
@@ -4109,7 +4112,7 @@ impl BrokerT {
                 peer_address,
                 shards,
                 is_voter,
-                standing,
+                state,
                 versions,
                 is_disk_full,
                 is_unreachable,
@@ -4739,12 +4742,12 @@ impl<'a> Partition<'a> {
     pub const VT_TOPIC: ::flatbuffers::VOffsetT = 4;
     pub const VT_INDEX: ::flatbuffers::VOffsetT = 6;
     pub const VT_REPLICAS: ::flatbuffers::VOffsetT = 8;
-    pub const VT_IN_SYNC: ::flatbuffers::VOffsetT = 10;
+    pub const VT_ISR: ::flatbuffers::VOffsetT = 10;
     pub const VT_LEADER: ::flatbuffers::VOffsetT = 12;
     pub const VT_LEADER_EPOCH: ::flatbuffers::VOffsetT = 14;
     pub const VT_EPOCH: ::flatbuffers::VOffsetT = 16;
-    pub const VT_MIN_IN_SYNC: ::flatbuffers::VOffsetT = 18;
-    pub const VT_ELIGIBLE: ::flatbuffers::VOffsetT = 20;
+    pub const VT_MIN_ISR: ::flatbuffers::VOffsetT = 18;
+    pub const VT_ELR: ::flatbuffers::VOffsetT = 20;
     pub const VT_DOUBTS: ::flatbuffers::VOffsetT = 22;
     pub const VT_TARGET: ::flatbuffers::VOffsetT = 24;
     pub const VT_ADDING: ::flatbuffers::VOffsetT = 26;
@@ -4774,14 +4777,14 @@ impl<'a> Partition<'a> {
         if let Some(x) = args.doubts {
             builder.add_doubts(x);
         }
-        if let Some(x) = args.eligible {
-            builder.add_eligible(x);
+        if let Some(x) = args.elr {
+            builder.add_elr(x);
         }
         builder.add_epoch(args.epoch);
         builder.add_leader_epoch(args.leader_epoch);
         builder.add_leader(args.leader);
-        if let Some(x) = args.in_sync {
-            builder.add_in_sync(x);
+        if let Some(x) = args.isr {
+            builder.add_isr(x);
         }
         if let Some(x) = args.replicas {
             builder.add_replicas(x);
@@ -4790,7 +4793,7 @@ impl<'a> Partition<'a> {
         if let Some(x) = args.topic {
             builder.add_topic(x);
         }
-        builder.add_min_in_sync(args.min_in_sync);
+        builder.add_min_isr(args.min_isr);
         builder.add_is_rebalancing(args.is_rebalancing);
         builder.finish()
     }
@@ -4805,16 +4808,16 @@ impl<'a> Partition<'a> {
             let x = self.replicas();
             x.iter().map(|t| t.unpack()).collect()
         };
-        let in_sync = {
-            let x = self.in_sync();
+        let isr = {
+            let x = self.isr();
             x.into_iter().collect()
         };
         let leader = self.leader();
         let leader_epoch = self.leader_epoch();
         let epoch = self.epoch();
-        let min_in_sync = self.min_in_sync();
-        let eligible = {
-            let x = self.eligible();
+        let min_isr = self.min_isr();
+        let elr = {
+            let x = self.elr();
             x.into_iter().collect()
         };
         let doubts = {
@@ -4834,12 +4837,12 @@ impl<'a> Partition<'a> {
             topic,
             index,
             replicas,
-            in_sync,
+            isr,
             leader,
             leader_epoch,
             epoch,
-            min_in_sync,
-            eligible,
+            min_isr,
+            elr,
             doubts,
             target,
             adding,
@@ -4877,14 +4880,14 @@ impl<'a> Partition<'a> {
         }
     }
     #[inline]
-    pub fn in_sync(&self) -> ::flatbuffers::Vector<'a, i32> {
+    pub fn isr(&self) -> ::flatbuffers::Vector<'a, i32> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(
-                    Partition::VT_IN_SYNC,
+                    Partition::VT_ISR,
                     None,
                 )
                 .unwrap()
@@ -4919,26 +4922,26 @@ impl<'a> Partition<'a> {
     }
     /// With fewer in sync, nothing more is committed.
     #[inline]
-    pub fn min_in_sync(&self) -> u16 {
+    pub fn min_isr(&self) -> u16 {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<u16>(Partition::VT_MIN_IN_SYNC, Some(0))
+                .get::<u16>(Partition::VT_MIN_ISR, Some(0))
                 .unwrap()
         }
     }
     /// Out of sync, but holding every committed record, since too few have been in sync after them.
     #[inline]
-    pub fn eligible(&self) -> ::flatbuffers::Vector<'a, i32> {
+    pub fn elr(&self) -> ::flatbuffers::Vector<'a, i32> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(
-                    Partition::VT_ELIGIBLE,
+                    Partition::VT_ELR,
                     None,
                 )
                 .unwrap()
@@ -5017,17 +5020,17 @@ impl ::flatbuffers::Verifiable for Partition<'_> {
                 true,
             )?
             .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>(
-                "in_sync",
-                Self::VT_IN_SYNC,
+                "isr",
+                Self::VT_ISR,
                 true,
             )?
             .visit_field::<i32>("leader", Self::VT_LEADER, false)?
             .visit_field::<i32>("leader_epoch", Self::VT_LEADER_EPOCH, false)?
             .visit_field::<i32>("epoch", Self::VT_EPOCH, false)?
-            .visit_field::<u16>("min_in_sync", Self::VT_MIN_IN_SYNC, false)?
+            .visit_field::<u16>("min_isr", Self::VT_MIN_ISR, false)?
             .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>(
-                "eligible",
-                Self::VT_ELIGIBLE,
+                "elr",
+                Self::VT_ELR,
                 true,
             )?
             .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Doubt>>>(
@@ -5054,12 +5057,12 @@ pub struct PartitionArgs<'a> {
     pub topic: Option<&'a Id>,
     pub index: i32,
     pub replicas: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Replica>>>,
-    pub in_sync: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
+    pub isr: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
     pub leader: i32,
     pub leader_epoch: i32,
     pub epoch: i32,
-    pub min_in_sync: u16,
-    pub eligible: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
+    pub min_isr: u16,
+    pub elr: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
     pub doubts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Doubt>>>,
     pub target: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
     pub adding: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
@@ -5072,15 +5075,15 @@ impl<'a> Default for PartitionArgs<'a> {
             topic: None, // required field
             index: 0,
             replicas: None, // required field
-            in_sync: None,  // required field
+            isr: None,      // required field
             leader: 0,
             leader_epoch: 0,
             epoch: 0,
-            min_in_sync: 0,
-            eligible: None, // required field
-            doubts: None,   // required field
-            target: None,   // required field
-            adding: None,   // required field
+            min_isr: 0,
+            elr: None,    // required field
+            doubts: None, // required field
+            target: None, // required field
+            adding: None, // required field
             is_rebalancing: false,
         }
     }
@@ -5109,12 +5112,9 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionBuilder<'a, 'b, A> {
             .push_slot_always::<::flatbuffers::WIPOffset<_>>(Partition::VT_REPLICAS, replicas);
     }
     #[inline]
-    pub fn add_in_sync(
-        &mut self,
-        in_sync: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, i32>>,
-    ) {
+    pub fn add_isr(&mut self, isr: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, i32>>) {
         self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Partition::VT_IN_SYNC, in_sync);
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Partition::VT_ISR, isr);
     }
     #[inline]
     pub fn add_leader(&mut self, leader: i32) {
@@ -5130,17 +5130,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionBuilder<'a, 'b, A> {
         self.fbb_.push_slot::<i32>(Partition::VT_EPOCH, epoch, 0);
     }
     #[inline]
-    pub fn add_min_in_sync(&mut self, min_in_sync: u16) {
+    pub fn add_min_isr(&mut self, min_isr: u16) {
         self.fbb_
-            .push_slot::<u16>(Partition::VT_MIN_IN_SYNC, min_in_sync, 0);
+            .push_slot::<u16>(Partition::VT_MIN_ISR, min_isr, 0);
     }
     #[inline]
-    pub fn add_eligible(
-        &mut self,
-        eligible: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, i32>>,
-    ) {
+    pub fn add_elr(&mut self, elr: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, i32>>) {
         self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Partition::VT_ELIGIBLE, eligible);
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Partition::VT_ELR, elr);
     }
     #[inline]
     pub fn add_doubts(
@@ -5180,8 +5177,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionBuilder<'a, 'b, A> {
         let o = self.fbb_.end_table(self.start_);
         self.fbb_.required(o, Partition::VT_TOPIC, "topic");
         self.fbb_.required(o, Partition::VT_REPLICAS, "replicas");
-        self.fbb_.required(o, Partition::VT_IN_SYNC, "in_sync");
-        self.fbb_.required(o, Partition::VT_ELIGIBLE, "eligible");
+        self.fbb_.required(o, Partition::VT_ISR, "isr");
+        self.fbb_.required(o, Partition::VT_ELR, "elr");
         self.fbb_.required(o, Partition::VT_DOUBTS, "doubts");
         self.fbb_.required(o, Partition::VT_TARGET, "target");
         self.fbb_.required(o, Partition::VT_ADDING, "adding");
@@ -5195,12 +5192,12 @@ impl ::core::fmt::Debug for Partition<'_> {
         ds.field("topic", &self.topic());
         ds.field("index", &self.index());
         ds.field("replicas", &self.replicas());
-        ds.field("in_sync", &self.in_sync());
+        ds.field("isr", &self.isr());
         ds.field("leader", &self.leader());
         ds.field("leader_epoch", &self.leader_epoch());
         ds.field("epoch", &self.epoch());
-        ds.field("min_in_sync", &self.min_in_sync());
-        ds.field("eligible", &self.eligible());
+        ds.field("min_isr", &self.min_isr());
+        ds.field("elr", &self.elr());
         ds.field("doubts", &self.doubts());
         ds.field("target", &self.target());
         ds.field("adding", &self.adding());
@@ -5213,12 +5210,12 @@ pub struct PartitionT {
     pub topic: IdT,
     pub index: i32,
     pub replicas: alloc::vec::Vec<ReplicaT>,
-    pub in_sync: alloc::vec::Vec<i32>,
+    pub isr: alloc::vec::Vec<i32>,
     pub leader: i32,
     pub leader_epoch: i32,
     pub epoch: i32,
-    pub min_in_sync: u16,
-    pub eligible: alloc::vec::Vec<i32>,
+    pub min_isr: u16,
+    pub elr: alloc::vec::Vec<i32>,
     pub doubts: alloc::vec::Vec<DoubtT>,
     pub target: alloc::vec::Vec<i32>,
     pub adding: alloc::vec::Vec<i32>,
@@ -5230,12 +5227,12 @@ impl Default for PartitionT {
             topic: Default::default(),
             index: 0,
             replicas: Default::default(),
-            in_sync: Default::default(),
+            isr: Default::default(),
             leader: 0,
             leader_epoch: 0,
             epoch: 0,
-            min_in_sync: 0,
-            eligible: Default::default(),
+            min_isr: 0,
+            elr: Default::default(),
             doubts: Default::default(),
             target: Default::default(),
             adding: Default::default(),
@@ -5256,16 +5253,16 @@ impl PartitionT {
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
             _fbb.create_vector(&w)
         });
-        let in_sync = Some({
-            let x = &self.in_sync;
+        let isr = Some({
+            let x = &self.isr;
             _fbb.create_vector(x)
         });
         let leader = self.leader;
         let leader_epoch = self.leader_epoch;
         let epoch = self.epoch;
-        let min_in_sync = self.min_in_sync;
-        let eligible = Some({
-            let x = &self.eligible;
+        let min_isr = self.min_isr;
+        let elr = Some({
+            let x = &self.elr;
             _fbb.create_vector(x)
         });
         let doubts = Some({
@@ -5288,12 +5285,12 @@ impl PartitionT {
                 topic,
                 index,
                 replicas,
-                in_sync,
+                isr,
                 leader,
                 leader_epoch,
                 epoch,
-                min_in_sync,
-                eligible,
+                min_isr,
+                elr,
                 doubts,
                 target,
                 adding,
@@ -5545,13 +5542,13 @@ impl<'a> Settings<'a> {
     }
 
     #[inline]
-    pub fn subject(&self) -> Subject {
+    pub fn subject(&self) -> ConfigResource {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<Subject>(Settings::VT_SUBJECT, Some(Subject::Topic))
+                .get::<ConfigResource>(Settings::VT_SUBJECT, Some(ConfigResource::Topic))
                 .unwrap()
         }
     }
@@ -5590,7 +5587,7 @@ impl ::flatbuffers::Verifiable for Settings<'_> {
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_field::<Subject>("subject", Self::VT_SUBJECT, false)?
+            .visit_field::<ConfigResource>("subject", Self::VT_SUBJECT, false)?
             .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
             .visit_field::<::flatbuffers::ForwardsUOffset<
                 ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Setting>>,
@@ -5600,7 +5597,7 @@ impl ::flatbuffers::Verifiable for Settings<'_> {
     }
 }
 pub struct SettingsArgs<'a> {
-    pub subject: Subject,
+    pub subject: ConfigResource,
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub settings: Option<
         ::flatbuffers::WIPOffset<
@@ -5612,7 +5609,7 @@ impl<'a> Default for SettingsArgs<'a> {
     #[inline]
     fn default() -> Self {
         SettingsArgs {
-            subject: Subject::Topic,
+            subject: ConfigResource::Topic,
             name: None,     // required field
             settings: None, // required field
         }
@@ -5625,9 +5622,9 @@ pub struct SettingsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SettingsBuilder<'a, 'b, A> {
     #[inline]
-    pub fn add_subject(&mut self, subject: Subject) {
+    pub fn add_subject(&mut self, subject: ConfigResource) {
         self.fbb_
-            .push_slot::<Subject>(Settings::VT_SUBJECT, subject, Subject::Topic);
+            .push_slot::<ConfigResource>(Settings::VT_SUBJECT, subject, ConfigResource::Topic);
     }
     #[inline]
     pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b str>) {
@@ -5674,14 +5671,14 @@ impl ::core::fmt::Debug for Settings<'_> {
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct SettingsT {
-    pub subject: Subject,
+    pub subject: ConfigResource,
     pub name: alloc::string::String,
     pub settings: alloc::vec::Vec<SettingT>,
 }
 impl Default for SettingsT {
     fn default() -> Self {
         Self {
-            subject: Subject::Topic,
+            subject: ConfigResource::Topic,
             name: alloc::string::ToString::to_string(""),
             settings: Default::default(),
         }
@@ -6154,7 +6151,7 @@ impl CredentialT {
 pub enum UserOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// One without credentials is removed. As a petition, it asks to be the cluster's first user.
+/// One without credentials is removed. As a controller request, it asks to be the cluster's first user.
 pub struct User<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -7431,15 +7428,15 @@ impl ClusterSecretT {
         ClusterSecret::create(_fbb, &ClusterSecretArgs { text, is_required })
     }
 }
-pub enum RecordOffset {}
+pub enum RecordEntryOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct Record<'a> {
+pub struct RecordEntry<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Record<'a> {
-    type Inner = Record<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for RecordEntry<'a> {
+    type Inner = RecordEntry<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -7448,13 +7445,13 @@ impl<'a> ::flatbuffers::Follow<'a> for Record<'a> {
     }
 }
 
-impl<'a> Record<'a> {
+impl<'a> RecordEntry<'a> {
     pub const VT_CHANGE_TYPE: ::flatbuffers::VOffsetT = 4;
     pub const VT_CHANGE: ::flatbuffers::VOffsetT = 6;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        Record { _tab: table }
+        RecordEntry { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -7464,9 +7461,9 @@ impl<'a> Record<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args RecordArgs,
-    ) -> ::flatbuffers::WIPOffset<Record<'bldr>> {
-        let mut builder = RecordBuilder::new(_fbb);
+        args: &'args RecordEntryArgs,
+    ) -> ::flatbuffers::WIPOffset<RecordEntry<'bldr>> {
+        let mut builder = RecordEntryBuilder::new(_fbb);
         if let Some(x) = args.change {
             builder.add_change(x);
         }
@@ -7474,97 +7471,101 @@ impl<'a> Record<'a> {
         builder.finish()
     }
 
-    pub fn unpack(&self) -> RecordT {
+    pub fn unpack(&self) -> RecordEntryT {
         let change = match self.change_type() {
-            Change::NONE => ChangeT::NONE,
-            Change::Broker => ChangeT::Broker(alloc::boxed::Box::new(
+            MetadataRecord::NONE => MetadataRecordT::NONE,
+            MetadataRecord::Broker => MetadataRecordT::Broker(alloc::boxed::Box::new(
                 self.change_as_broker()
-                    .expect("Invalid union table, expected `Change::Broker`.")
+                    .expect("Invalid union table, expected `MetadataRecord::Broker`.")
                     .unpack(),
             )),
-            Change::Topic => ChangeT::Topic(alloc::boxed::Box::new(
+            MetadataRecord::Topic => MetadataRecordT::Topic(alloc::boxed::Box::new(
                 self.change_as_topic()
-                    .expect("Invalid union table, expected `Change::Topic`.")
+                    .expect("Invalid union table, expected `MetadataRecord::Topic`.")
                     .unpack(),
             )),
-            Change::TopicRemoval => ChangeT::TopicRemoval(alloc::boxed::Box::new(
+            MetadataRecord::TopicRemoval => MetadataRecordT::TopicRemoval(alloc::boxed::Box::new(
                 self.change_as_topic_removal()
-                    .expect("Invalid union table, expected `Change::TopicRemoval`.")
+                    .expect("Invalid union table, expected `MetadataRecord::TopicRemoval`.")
                     .unpack(),
             )),
-            Change::Partition => ChangeT::Partition(alloc::boxed::Box::new(
+            MetadataRecord::Partition => MetadataRecordT::Partition(alloc::boxed::Box::new(
                 self.change_as_partition()
-                    .expect("Invalid union table, expected `Change::Partition`.")
+                    .expect("Invalid union table, expected `MetadataRecord::Partition`.")
                     .unpack(),
             )),
-            Change::Settings => ChangeT::Settings(alloc::boxed::Box::new(
+            MetadataRecord::Settings => MetadataRecordT::Settings(alloc::boxed::Box::new(
                 self.change_as_settings()
-                    .expect("Invalid union table, expected `Change::Settings`.")
+                    .expect("Invalid union table, expected `MetadataRecord::Settings`.")
                     .unpack(),
             )),
-            Change::ProducerIds => ChangeT::ProducerIds(alloc::boxed::Box::new(
+            MetadataRecord::ProducerIds => MetadataRecordT::ProducerIds(alloc::boxed::Box::new(
                 self.change_as_producer_ids()
-                    .expect("Invalid union table, expected `Change::ProducerIds`.")
+                    .expect("Invalid union table, expected `MetadataRecord::ProducerIds`.")
                     .unpack(),
             )),
-            Change::Cluster => ChangeT::Cluster(alloc::boxed::Box::new(
+            MetadataRecord::Cluster => MetadataRecordT::Cluster(alloc::boxed::Box::new(
                 self.change_as_cluster()
-                    .expect("Invalid union table, expected `Change::Cluster`.")
+                    .expect("Invalid union table, expected `MetadataRecord::Cluster`.")
                     .unpack(),
             )),
-            Change::BrokerRemoval => ChangeT::BrokerRemoval(alloc::boxed::Box::new(
-                self.change_as_broker_removal()
-                    .expect("Invalid union table, expected `Change::BrokerRemoval`.")
-                    .unpack(),
-            )),
-            Change::User => ChangeT::User(alloc::boxed::Box::new(
+            MetadataRecord::BrokerRemoval => {
+                MetadataRecordT::BrokerRemoval(alloc::boxed::Box::new(
+                    self.change_as_broker_removal()
+                        .expect("Invalid union table, expected `MetadataRecord::BrokerRemoval`.")
+                        .unpack(),
+                ))
+            }
+            MetadataRecord::User => MetadataRecordT::User(alloc::boxed::Box::new(
                 self.change_as_user()
-                    .expect("Invalid union table, expected `Change::User`.")
+                    .expect("Invalid union table, expected `MetadataRecord::User`.")
                     .unpack(),
             )),
-            Change::DecoyKey => ChangeT::DecoyKey(alloc::boxed::Box::new(
+            MetadataRecord::DecoyKey => MetadataRecordT::DecoyKey(alloc::boxed::Box::new(
                 self.change_as_decoy_key()
-                    .expect("Invalid union table, expected `Change::DecoyKey`.")
+                    .expect("Invalid union table, expected `MetadataRecord::DecoyKey`.")
                     .unpack(),
             )),
-            Change::Acl => ChangeT::Acl(alloc::boxed::Box::new(
+            MetadataRecord::Acl => MetadataRecordT::Acl(alloc::boxed::Box::new(
                 self.change_as_acl()
-                    .expect("Invalid union table, expected `Change::Acl`.")
+                    .expect("Invalid union table, expected `MetadataRecord::Acl`.")
                     .unpack(),
             )),
-            Change::Quota => ChangeT::Quota(alloc::boxed::Box::new(
+            MetadataRecord::Quota => MetadataRecordT::Quota(alloc::boxed::Box::new(
                 self.change_as_quota()
-                    .expect("Invalid union table, expected `Change::Quota`.")
+                    .expect("Invalid union table, expected `MetadataRecord::Quota`.")
                     .unpack(),
             )),
-            Change::Version => ChangeT::Version(alloc::boxed::Box::new(
+            MetadataRecord::Version => MetadataRecordT::Version(alloc::boxed::Box::new(
                 self.change_as_version()
-                    .expect("Invalid union table, expected `Change::Version`.")
+                    .expect("Invalid union table, expected `MetadataRecord::Version`.")
                     .unpack(),
             )),
-            Change::ClusterSecret => ChangeT::ClusterSecret(alloc::boxed::Box::new(
-                self.change_as_cluster_secret()
-                    .expect("Invalid union table, expected `Change::ClusterSecret`.")
-                    .unpack(),
-            )),
-            Change::Exclusion => ChangeT::Exclusion(alloc::boxed::Box::new(
+            MetadataRecord::ClusterSecret => {
+                MetadataRecordT::ClusterSecret(alloc::boxed::Box::new(
+                    self.change_as_cluster_secret()
+                        .expect("Invalid union table, expected `MetadataRecord::ClusterSecret`.")
+                        .unpack(),
+                ))
+            }
+            MetadataRecord::Exclusion => MetadataRecordT::Exclusion(alloc::boxed::Box::new(
                 self.change_as_exclusion()
-                    .expect("Invalid union table, expected `Change::Exclusion`.")
+                    .expect("Invalid union table, expected `MetadataRecord::Exclusion`.")
                     .unpack(),
             )),
-            _ => ChangeT::NONE,
+            _ => MetadataRecordT::NONE,
         };
-        RecordT { change }
+        RecordEntryT { change }
     }
 
     #[inline]
-    pub fn change_type(&self) -> Change {
+    pub fn change_type(&self) -> MetadataRecord {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<Change>(Record::VT_CHANGE_TYPE, Some(Change::NONE))
+                .get::<MetadataRecord>(RecordEntry::VT_CHANGE_TYPE, Some(MetadataRecord::NONE))
                 .unwrap()
         }
     }
@@ -7576,7 +7577,7 @@ impl<'a> Record<'a> {
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Table<'a>>>(
-                    Record::VT_CHANGE,
+                    RecordEntry::VT_CHANGE,
                     None,
                 )
         }
@@ -7584,7 +7585,7 @@ impl<'a> Record<'a> {
     #[inline]
     #[allow(non_snake_case)]
     pub fn change_as_broker(&self) -> Option<Broker<'a>> {
-        if self.change_type() == Change::Broker {
+        if self.change_type() == MetadataRecord::Broker {
             self.change().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
@@ -7599,7 +7600,7 @@ impl<'a> Record<'a> {
     #[inline]
     #[allow(non_snake_case)]
     pub fn change_as_topic(&self) -> Option<Topic<'a>> {
-        if self.change_type() == Change::Topic {
+        if self.change_type() == MetadataRecord::Topic {
             self.change().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
@@ -7614,7 +7615,7 @@ impl<'a> Record<'a> {
     #[inline]
     #[allow(non_snake_case)]
     pub fn change_as_topic_removal(&self) -> Option<TopicRemoval<'a>> {
-        if self.change_type() == Change::TopicRemoval {
+        if self.change_type() == MetadataRecord::TopicRemoval {
             self.change().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
@@ -7629,7 +7630,7 @@ impl<'a> Record<'a> {
     #[inline]
     #[allow(non_snake_case)]
     pub fn change_as_partition(&self) -> Option<Partition<'a>> {
-        if self.change_type() == Change::Partition {
+        if self.change_type() == MetadataRecord::Partition {
             self.change().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
@@ -7644,7 +7645,7 @@ impl<'a> Record<'a> {
     #[inline]
     #[allow(non_snake_case)]
     pub fn change_as_settings(&self) -> Option<Settings<'a>> {
-        if self.change_type() == Change::Settings {
+        if self.change_type() == MetadataRecord::Settings {
             self.change().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
@@ -7659,7 +7660,7 @@ impl<'a> Record<'a> {
     #[inline]
     #[allow(non_snake_case)]
     pub fn change_as_producer_ids(&self) -> Option<ProducerIds<'a>> {
-        if self.change_type() == Change::ProducerIds {
+        if self.change_type() == MetadataRecord::ProducerIds {
             self.change().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
@@ -7674,7 +7675,7 @@ impl<'a> Record<'a> {
     #[inline]
     #[allow(non_snake_case)]
     pub fn change_as_cluster(&self) -> Option<Cluster<'a>> {
-        if self.change_type() == Change::Cluster {
+        if self.change_type() == MetadataRecord::Cluster {
             self.change().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
@@ -7689,7 +7690,7 @@ impl<'a> Record<'a> {
     #[inline]
     #[allow(non_snake_case)]
     pub fn change_as_broker_removal(&self) -> Option<BrokerRemoval<'a>> {
-        if self.change_type() == Change::BrokerRemoval {
+        if self.change_type() == MetadataRecord::BrokerRemoval {
             self.change().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
@@ -7704,7 +7705,7 @@ impl<'a> Record<'a> {
     #[inline]
     #[allow(non_snake_case)]
     pub fn change_as_user(&self) -> Option<User<'a>> {
-        if self.change_type() == Change::User {
+        if self.change_type() == MetadataRecord::User {
             self.change().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
@@ -7719,7 +7720,7 @@ impl<'a> Record<'a> {
     #[inline]
     #[allow(non_snake_case)]
     pub fn change_as_decoy_key(&self) -> Option<DecoyKey<'a>> {
-        if self.change_type() == Change::DecoyKey {
+        if self.change_type() == MetadataRecord::DecoyKey {
             self.change().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
@@ -7734,7 +7735,7 @@ impl<'a> Record<'a> {
     #[inline]
     #[allow(non_snake_case)]
     pub fn change_as_acl(&self) -> Option<Acl<'a>> {
-        if self.change_type() == Change::Acl {
+        if self.change_type() == MetadataRecord::Acl {
             self.change().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
@@ -7749,7 +7750,7 @@ impl<'a> Record<'a> {
     #[inline]
     #[allow(non_snake_case)]
     pub fn change_as_quota(&self) -> Option<Quota<'a>> {
-        if self.change_type() == Change::Quota {
+        if self.change_type() == MetadataRecord::Quota {
             self.change().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
@@ -7764,7 +7765,7 @@ impl<'a> Record<'a> {
     #[inline]
     #[allow(non_snake_case)]
     pub fn change_as_version(&self) -> Option<Version<'a>> {
-        if self.change_type() == Change::Version {
+        if self.change_type() == MetadataRecord::Version {
             self.change().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
@@ -7779,7 +7780,7 @@ impl<'a> Record<'a> {
     #[inline]
     #[allow(non_snake_case)]
     pub fn change_as_cluster_secret(&self) -> Option<ClusterSecret<'a>> {
-        if self.change_type() == Change::ClusterSecret {
+        if self.change_type() == MetadataRecord::ClusterSecret {
             self.change().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
@@ -7794,7 +7795,7 @@ impl<'a> Record<'a> {
     #[inline]
     #[allow(non_snake_case)]
     pub fn change_as_exclusion(&self) -> Option<Exclusion<'a>> {
-        if self.change_type() == Change::Exclusion {
+        if self.change_type() == MetadataRecord::Exclusion {
             self.change().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
@@ -7807,91 +7808,93 @@ impl<'a> Record<'a> {
     }
 }
 
-impl ::flatbuffers::Verifiable for Record<'_> {
+impl ::flatbuffers::Verifiable for RecordEntry<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_union::<Change, _>(
+            .visit_union::<MetadataRecord, _>(
                 "change_type",
                 Self::VT_CHANGE_TYPE,
                 "change",
                 Self::VT_CHANGE,
                 false,
                 |key, v, pos| match key {
-                    Change::Broker => v
+                    MetadataRecord::Broker => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<Broker>>(
-                            "Change::Broker",
+                            "MetadataRecord::Broker",
                             pos,
                         ),
-                    Change::Topic => v
+                    MetadataRecord::Topic => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<Topic>>(
-                            "Change::Topic",
+                            "MetadataRecord::Topic",
                             pos,
                         ),
-                    Change::TopicRemoval => v
+                    MetadataRecord::TopicRemoval => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<TopicRemoval>>(
-                            "Change::TopicRemoval",
+                            "MetadataRecord::TopicRemoval",
                             pos,
                         ),
-                    Change::Partition => v
+                    MetadataRecord::Partition => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<Partition>>(
-                            "Change::Partition",
+                            "MetadataRecord::Partition",
                             pos,
                         ),
-                    Change::Settings => v
+                    MetadataRecord::Settings => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<Settings>>(
-                            "Change::Settings",
+                            "MetadataRecord::Settings",
                             pos,
                         ),
-                    Change::ProducerIds => v
+                    MetadataRecord::ProducerIds => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<ProducerIds>>(
-                            "Change::ProducerIds",
+                            "MetadataRecord::ProducerIds",
                             pos,
                         ),
-                    Change::Cluster => v
+                    MetadataRecord::Cluster => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<Cluster>>(
-                            "Change::Cluster",
+                            "MetadataRecord::Cluster",
                             pos,
                         ),
-                    Change::BrokerRemoval => v
+                    MetadataRecord::BrokerRemoval => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<BrokerRemoval>>(
-                            "Change::BrokerRemoval",
+                            "MetadataRecord::BrokerRemoval",
                             pos,
                         ),
-                    Change::User => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<User>>(
-                        "Change::User",
-                        pos,
-                    ),
-                    Change::DecoyKey => v
+                    MetadataRecord::User => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<User>>(
+                            "MetadataRecord::User",
+                            pos,
+                        ),
+                    MetadataRecord::DecoyKey => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<DecoyKey>>(
-                            "Change::DecoyKey",
+                            "MetadataRecord::DecoyKey",
                             pos,
                         ),
-                    Change::Acl => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Acl>>(
-                        "Change::Acl",
-                        pos,
-                    ),
-                    Change::Quota => v
+                    MetadataRecord::Acl => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<Acl>>(
+                            "MetadataRecord::Acl",
+                            pos,
+                        ),
+                    MetadataRecord::Quota => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<Quota>>(
-                            "Change::Quota",
+                            "MetadataRecord::Quota",
                             pos,
                         ),
-                    Change::Version => v
+                    MetadataRecord::Version => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<Version>>(
-                            "Change::Version",
+                            "MetadataRecord::Version",
                             pos,
                         ),
-                    Change::ClusterSecret => v
+                    MetadataRecord::ClusterSecret => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<ClusterSecret>>(
-                            "Change::ClusterSecret",
+                            "MetadataRecord::ClusterSecret",
                             pos,
                         ),
-                    Change::Exclusion => v
+                    MetadataRecord::Exclusion => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<Exclusion>>(
-                            "Change::Exclusion",
+                            "MetadataRecord::Exclusion",
                             pos,
                         ),
                     _ => Ok(()),
@@ -7901,56 +7904,61 @@ impl ::flatbuffers::Verifiable for Record<'_> {
         Ok(())
     }
 }
-pub struct RecordArgs {
-    pub change_type: Change,
+pub struct RecordEntryArgs {
+    pub change_type: MetadataRecord,
     pub change: Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>>,
 }
-impl<'a> Default for RecordArgs {
+impl<'a> Default for RecordEntryArgs {
     #[inline]
     fn default() -> Self {
-        RecordArgs {
-            change_type: Change::NONE,
+        RecordEntryArgs {
+            change_type: MetadataRecord::NONE,
             change: None,
         }
     }
 }
 
-pub struct RecordBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct RecordEntryBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RecordBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RecordEntryBuilder<'a, 'b, A> {
     #[inline]
-    pub fn add_change_type(&mut self, change_type: Change) {
-        self.fbb_
-            .push_slot::<Change>(Record::VT_CHANGE_TYPE, change_type, Change::NONE);
+    pub fn add_change_type(&mut self, change_type: MetadataRecord) {
+        self.fbb_.push_slot::<MetadataRecord>(
+            RecordEntry::VT_CHANGE_TYPE,
+            change_type,
+            MetadataRecord::NONE,
+        );
     }
     #[inline]
     pub fn add_change(&mut self, change: ::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>) {
         self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Record::VT_CHANGE, change);
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(RecordEntry::VT_CHANGE, change);
     }
     #[inline]
-    pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RecordBuilder<'a, 'b, A> {
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> RecordEntryBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        RecordBuilder {
+        RecordEntryBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<Record<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<RecordEntry<'a>> {
         let o = self.fbb_.end_table(self.start_);
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for Record<'_> {
+impl ::core::fmt::Debug for RecordEntry<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("Record");
+        let mut ds = f.debug_struct("RecordEntry");
         ds.field("change_type", &self.change_type());
         match self.change_type() {
-            Change::Broker => {
+            MetadataRecord::Broker => {
                 if let Some(x) = self.change_as_broker() {
                     ds.field("change", &x)
                 } else {
@@ -7960,7 +7968,7 @@ impl ::core::fmt::Debug for Record<'_> {
                     )
                 }
             }
-            Change::Topic => {
+            MetadataRecord::Topic => {
                 if let Some(x) = self.change_as_topic() {
                     ds.field("change", &x)
                 } else {
@@ -7970,7 +7978,7 @@ impl ::core::fmt::Debug for Record<'_> {
                     )
                 }
             }
-            Change::TopicRemoval => {
+            MetadataRecord::TopicRemoval => {
                 if let Some(x) = self.change_as_topic_removal() {
                     ds.field("change", &x)
                 } else {
@@ -7980,7 +7988,7 @@ impl ::core::fmt::Debug for Record<'_> {
                     )
                 }
             }
-            Change::Partition => {
+            MetadataRecord::Partition => {
                 if let Some(x) = self.change_as_partition() {
                     ds.field("change", &x)
                 } else {
@@ -7990,7 +7998,7 @@ impl ::core::fmt::Debug for Record<'_> {
                     )
                 }
             }
-            Change::Settings => {
+            MetadataRecord::Settings => {
                 if let Some(x) = self.change_as_settings() {
                     ds.field("change", &x)
                 } else {
@@ -8000,7 +8008,7 @@ impl ::core::fmt::Debug for Record<'_> {
                     )
                 }
             }
-            Change::ProducerIds => {
+            MetadataRecord::ProducerIds => {
                 if let Some(x) = self.change_as_producer_ids() {
                     ds.field("change", &x)
                 } else {
@@ -8010,7 +8018,7 @@ impl ::core::fmt::Debug for Record<'_> {
                     )
                 }
             }
-            Change::Cluster => {
+            MetadataRecord::Cluster => {
                 if let Some(x) = self.change_as_cluster() {
                     ds.field("change", &x)
                 } else {
@@ -8020,7 +8028,7 @@ impl ::core::fmt::Debug for Record<'_> {
                     )
                 }
             }
-            Change::BrokerRemoval => {
+            MetadataRecord::BrokerRemoval => {
                 if let Some(x) = self.change_as_broker_removal() {
                     ds.field("change", &x)
                 } else {
@@ -8030,7 +8038,7 @@ impl ::core::fmt::Debug for Record<'_> {
                     )
                 }
             }
-            Change::User => {
+            MetadataRecord::User => {
                 if let Some(x) = self.change_as_user() {
                     ds.field("change", &x)
                 } else {
@@ -8040,7 +8048,7 @@ impl ::core::fmt::Debug for Record<'_> {
                     )
                 }
             }
-            Change::DecoyKey => {
+            MetadataRecord::DecoyKey => {
                 if let Some(x) = self.change_as_decoy_key() {
                     ds.field("change", &x)
                 } else {
@@ -8050,7 +8058,7 @@ impl ::core::fmt::Debug for Record<'_> {
                     )
                 }
             }
-            Change::Acl => {
+            MetadataRecord::Acl => {
                 if let Some(x) = self.change_as_acl() {
                     ds.field("change", &x)
                 } else {
@@ -8060,7 +8068,7 @@ impl ::core::fmt::Debug for Record<'_> {
                     )
                 }
             }
-            Change::Quota => {
+            MetadataRecord::Quota => {
                 if let Some(x) = self.change_as_quota() {
                     ds.field("change", &x)
                 } else {
@@ -8070,7 +8078,7 @@ impl ::core::fmt::Debug for Record<'_> {
                     )
                 }
             }
-            Change::Version => {
+            MetadataRecord::Version => {
                 if let Some(x) = self.change_as_version() {
                     ds.field("change", &x)
                 } else {
@@ -8080,7 +8088,7 @@ impl ::core::fmt::Debug for Record<'_> {
                     )
                 }
             }
-            Change::ClusterSecret => {
+            MetadataRecord::ClusterSecret => {
                 if let Some(x) = self.change_as_cluster_secret() {
                     ds.field("change", &x)
                 } else {
@@ -8090,7 +8098,7 @@ impl ::core::fmt::Debug for Record<'_> {
                     )
                 }
             }
-            Change::Exclusion => {
+            MetadataRecord::Exclusion => {
                 if let Some(x) = self.change_as_exclusion() {
                     ds.field("change", &x)
                 } else {
@@ -8109,42 +8117,42 @@ impl ::core::fmt::Debug for Record<'_> {
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct RecordT {
-    pub change: ChangeT,
+pub struct RecordEntryT {
+    pub change: MetadataRecordT,
 }
-impl Default for RecordT {
+impl Default for RecordEntryT {
     fn default() -> Self {
         Self {
-            change: ChangeT::NONE,
+            change: MetadataRecordT::NONE,
         }
     }
 }
-impl RecordT {
+impl RecordEntryT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<Record<'b>> {
-        let change_type = self.change.change_type();
+    ) -> ::flatbuffers::WIPOffset<RecordEntry<'b>> {
+        let change_type = self.change.metadata_record_type();
         let change = self.change.pack(_fbb);
-        Record::create(
+        RecordEntry::create(
             _fbb,
-            &RecordArgs {
+            &RecordEntryArgs {
                 change_type,
                 change,
             },
         )
     }
 }
-pub enum RecordsOffset {}
+pub enum RecordBatchOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
 /// The content of a Raft entry, or of a snapshot.
-pub struct Records<'a> {
+pub struct RecordBatch<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Records<'a> {
-    type Inner = Records<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for RecordBatch<'a> {
+    type Inner = RecordBatch<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -8153,12 +8161,12 @@ impl<'a> ::flatbuffers::Follow<'a> for Records<'a> {
     }
 }
 
-impl<'a> Records<'a> {
+impl<'a> RecordBatch<'a> {
     pub const VT_RECORDS: ::flatbuffers::VOffsetT = 4;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        Records { _tab: table }
+        RecordBatch { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -8168,39 +8176,41 @@ impl<'a> Records<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args RecordsArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<Records<'bldr>> {
-        let mut builder = RecordsBuilder::new(_fbb);
+        args: &'args RecordBatchArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<RecordBatch<'bldr>> {
+        let mut builder = RecordBatchBuilder::new(_fbb);
         if let Some(x) = args.records {
             builder.add_records(x);
         }
         builder.finish()
     }
 
-    pub fn unpack(&self) -> RecordsT {
+    pub fn unpack(&self) -> RecordBatchT {
         let records = {
             let x = self.records();
             x.iter().map(|t| t.unpack()).collect()
         };
-        RecordsT { records }
+        RecordBatchT { records }
     }
 
     #[inline]
-    pub fn records(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Record<'a>>> {
+    pub fn records(
+        &self,
+    ) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<RecordEntry<'a>>> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<
-                    ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Record>>,
-                >>(Records::VT_RECORDS, None)
+                    ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<RecordEntry>>,
+                >>(RecordBatch::VT_RECORDS, None)
                 .unwrap()
         }
     }
 }
 
-impl ::flatbuffers::Verifiable for Records<'_> {
+impl ::flatbuffers::Verifiable for RecordBatch<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -8208,88 +8218,90 @@ impl ::flatbuffers::Verifiable for Records<'_> {
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
             .visit_field::<::flatbuffers::ForwardsUOffset<
-                ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Record>>,
+                ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<RecordEntry>>,
             >>("records", Self::VT_RECORDS, true)?
             .finish();
         Ok(())
     }
 }
-pub struct RecordsArgs<'a> {
+pub struct RecordBatchArgs<'a> {
     pub records: Option<
         ::flatbuffers::WIPOffset<
-            ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Record<'a>>>,
+            ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<RecordEntry<'a>>>,
         >,
     >,
 }
-impl<'a> Default for RecordsArgs<'a> {
+impl<'a> Default for RecordBatchArgs<'a> {
     #[inline]
     fn default() -> Self {
-        RecordsArgs {
+        RecordBatchArgs {
             records: None, // required field
         }
     }
 }
 
-pub struct RecordsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct RecordBatchBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RecordsBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RecordBatchBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_records(
         &mut self,
         records: ::flatbuffers::WIPOffset<
-            ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<Record<'b>>>,
+            ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<RecordEntry<'b>>>,
         >,
     ) {
         self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Records::VT_RECORDS, records);
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(RecordBatch::VT_RECORDS, records);
     }
     #[inline]
-    pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RecordsBuilder<'a, 'b, A> {
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> RecordBatchBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        RecordsBuilder {
+        RecordBatchBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<Records<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<RecordBatch<'a>> {
         let o = self.fbb_.end_table(self.start_);
-        self.fbb_.required(o, Records::VT_RECORDS, "records");
+        self.fbb_.required(o, RecordBatch::VT_RECORDS, "records");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for Records<'_> {
+impl ::core::fmt::Debug for RecordBatch<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("Records");
+        let mut ds = f.debug_struct("RecordBatch");
         ds.field("records", &self.records());
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct RecordsT {
-    pub records: alloc::vec::Vec<RecordT>,
+pub struct RecordBatchT {
+    pub records: alloc::vec::Vec<RecordEntryT>,
 }
-impl Default for RecordsT {
+impl Default for RecordBatchT {
     fn default() -> Self {
         Self {
             records: Default::default(),
         }
     }
 }
-impl RecordsT {
+impl RecordBatchT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<Records<'b>> {
+    ) -> ::flatbuffers::WIPOffset<RecordBatch<'b>> {
         let records = Some({
             let x = &self.records;
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();
             _fbb.create_vector(&w)
         });
-        Records::create(_fbb, &RecordsArgs { records })
+        RecordBatch::create(_fbb, &RecordBatchArgs { records })
     }
 }
 pub enum RoleChangeOffset {}
@@ -9477,16 +9489,16 @@ impl KafkaFrameT {
         KafkaFrame::create(_fbb, &KafkaFrameArgs { bytes })
     }
 }
-pub enum ProducerIdsWantedOffset {}
+pub enum AllocateProducerIdsOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
 /// Asks for a block of producer ids.
-pub struct ProducerIdsWanted<'a> {
+pub struct AllocateProducerIds<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for ProducerIdsWanted<'a> {
-    type Inner = ProducerIdsWanted<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for AllocateProducerIds<'a> {
+    type Inner = AllocateProducerIds<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -9495,10 +9507,10 @@ impl<'a> ::flatbuffers::Follow<'a> for ProducerIdsWanted<'a> {
     }
 }
 
-impl<'a> ProducerIdsWanted<'a> {
+impl<'a> AllocateProducerIds<'a> {
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        ProducerIdsWanted { _tab: table }
+        AllocateProducerIds { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -9508,18 +9520,18 @@ impl<'a> ProducerIdsWanted<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        _args: &'args ProducerIdsWantedArgs,
-    ) -> ::flatbuffers::WIPOffset<ProducerIdsWanted<'bldr>> {
-        let mut builder = ProducerIdsWantedBuilder::new(_fbb);
+        _args: &'args AllocateProducerIdsArgs,
+    ) -> ::flatbuffers::WIPOffset<AllocateProducerIds<'bldr>> {
+        let mut builder = AllocateProducerIdsBuilder::new(_fbb);
         builder.finish()
     }
 
-    pub fn unpack(&self) -> ProducerIdsWantedT {
-        ProducerIdsWantedT {}
+    pub fn unpack(&self) -> AllocateProducerIdsT {
+        AllocateProducerIdsT {}
     }
 }
 
-impl ::flatbuffers::Verifiable for ProducerIdsWanted<'_> {
+impl ::flatbuffers::Verifiable for AllocateProducerIds<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -9529,55 +9541,55 @@ impl ::flatbuffers::Verifiable for ProducerIdsWanted<'_> {
         Ok(())
     }
 }
-pub struct ProducerIdsWantedArgs {}
-impl<'a> Default for ProducerIdsWantedArgs {
+pub struct AllocateProducerIdsArgs {}
+impl<'a> Default for AllocateProducerIdsArgs {
     #[inline]
     fn default() -> Self {
-        ProducerIdsWantedArgs {}
+        AllocateProducerIdsArgs {}
     }
 }
 
-pub struct ProducerIdsWantedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct AllocateProducerIdsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProducerIdsWantedBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AllocateProducerIdsBuilder<'a, 'b, A> {
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> ProducerIdsWantedBuilder<'a, 'b, A> {
+    ) -> AllocateProducerIdsBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        ProducerIdsWantedBuilder {
+        AllocateProducerIdsBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<ProducerIdsWanted<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<AllocateProducerIds<'a>> {
         let o = self.fbb_.end_table(self.start_);
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for ProducerIdsWanted<'_> {
+impl ::core::fmt::Debug for AllocateProducerIds<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("ProducerIdsWanted");
+        let mut ds = f.debug_struct("AllocateProducerIds");
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct ProducerIdsWantedT {}
-impl Default for ProducerIdsWantedT {
+pub struct AllocateProducerIdsT {}
+impl Default for AllocateProducerIdsT {
     fn default() -> Self {
         Self {}
     }
 }
-impl ProducerIdsWantedT {
+impl AllocateProducerIdsT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<ProducerIdsWanted<'b>> {
-        ProducerIdsWanted::create(_fbb, &ProducerIdsWantedArgs {})
+    ) -> ::flatbuffers::WIPOffset<AllocateProducerIds<'b>> {
+        AllocateProducerIds::create(_fbb, &AllocateProducerIdsArgs {})
     }
 }
 pub enum ProducerIdBlockOffset {}
@@ -9734,15 +9746,15 @@ impl ProducerIdBlockT {
         ProducerIdBlock::create(_fbb, &ProducerIdBlockArgs { start, end })
     }
 }
-pub enum RefusalOffset {}
+pub enum ErrorResponseOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct Refusal<'a> {
+pub struct ErrorResponse<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Refusal<'a> {
-    type Inner = Refusal<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for ErrorResponse<'a> {
+    type Inner = ErrorResponse<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -9751,13 +9763,13 @@ impl<'a> ::flatbuffers::Follow<'a> for Refusal<'a> {
     }
 }
 
-impl<'a> Refusal<'a> {
+impl<'a> ErrorResponse<'a> {
     pub const VT_CODE: ::flatbuffers::VOffsetT = 4;
     pub const VT_MESSAGE: ::flatbuffers::VOffsetT = 6;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        Refusal { _tab: table }
+        ErrorResponse { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -9767,9 +9779,9 @@ impl<'a> Refusal<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args RefusalArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<Refusal<'bldr>> {
-        let mut builder = RefusalBuilder::new(_fbb);
+        args: &'args ErrorResponseArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<ErrorResponse<'bldr>> {
+        let mut builder = ErrorResponseBuilder::new(_fbb);
         if let Some(x) = args.message {
             builder.add_message(x);
         }
@@ -9777,13 +9789,13 @@ impl<'a> Refusal<'a> {
         builder.finish()
     }
 
-    pub fn unpack(&self) -> RefusalT {
+    pub fn unpack(&self) -> ErrorResponseT {
         let code = self.code();
         let message = {
             let x = self.message();
             alloc::string::ToString::to_string(x)
         };
-        RefusalT { code, message }
+        ErrorResponseT { code, message }
     }
 
     #[inline]
@@ -9791,7 +9803,11 @@ impl<'a> Refusal<'a> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
-        unsafe { self._tab.get::<i16>(Refusal::VT_CODE, Some(0)).unwrap() }
+        unsafe {
+            self._tab
+                .get::<i16>(ErrorResponse::VT_CODE, Some(0))
+                .unwrap()
+        }
     }
     #[inline]
     pub fn message(&self) -> &'a str {
@@ -9800,13 +9816,13 @@ impl<'a> Refusal<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<&str>>(Refusal::VT_MESSAGE, None)
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(ErrorResponse::VT_MESSAGE, None)
                 .unwrap()
         }
     }
 }
 
-impl ::flatbuffers::Verifiable for Refusal<'_> {
+impl ::flatbuffers::Verifiable for ErrorResponse<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -9819,64 +9835,66 @@ impl ::flatbuffers::Verifiable for Refusal<'_> {
         Ok(())
     }
 }
-pub struct RefusalArgs<'a> {
+pub struct ErrorResponseArgs<'a> {
     pub code: i16,
     pub message: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
-impl<'a> Default for RefusalArgs<'a> {
+impl<'a> Default for ErrorResponseArgs<'a> {
     #[inline]
     fn default() -> Self {
-        RefusalArgs {
+        ErrorResponseArgs {
             code: 0,
             message: None, // required field
         }
     }
 }
 
-pub struct RefusalBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct ErrorResponseBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RefusalBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ErrorResponseBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_code(&mut self, code: i16) {
-        self.fbb_.push_slot::<i16>(Refusal::VT_CODE, code, 0);
+        self.fbb_.push_slot::<i16>(ErrorResponse::VT_CODE, code, 0);
     }
     #[inline]
     pub fn add_message(&mut self, message: ::flatbuffers::WIPOffset<&'b str>) {
         self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Refusal::VT_MESSAGE, message);
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(ErrorResponse::VT_MESSAGE, message);
     }
     #[inline]
-    pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RefusalBuilder<'a, 'b, A> {
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> ErrorResponseBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        RefusalBuilder {
+        ErrorResponseBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<Refusal<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<ErrorResponse<'a>> {
         let o = self.fbb_.end_table(self.start_);
-        self.fbb_.required(o, Refusal::VT_MESSAGE, "message");
+        self.fbb_.required(o, ErrorResponse::VT_MESSAGE, "message");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for Refusal<'_> {
+impl ::core::fmt::Debug for ErrorResponse<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("Refusal");
+        let mut ds = f.debug_struct("ErrorResponse");
         ds.field("code", &self.code());
         ds.field("message", &self.message());
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct RefusalT {
+pub struct ErrorResponseT {
     pub code: i16,
     pub message: alloc::string::String,
 }
-impl Default for RefusalT {
+impl Default for ErrorResponseT {
     fn default() -> Self {
         Self {
             code: 0,
@@ -9884,17 +9902,17 @@ impl Default for RefusalT {
         }
     }
 }
-impl RefusalT {
+impl ErrorResponseT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<Refusal<'b>> {
+    ) -> ::flatbuffers::WIPOffset<ErrorResponse<'b>> {
         let code = self.code;
         let message = Some({
             let x = &self.message;
             _fbb.create_string(x)
         });
-        Refusal::create(_fbb, &RefusalArgs { code, message })
+        ErrorResponse::create(_fbb, &ErrorResponseArgs { code, message })
     }
 }
 pub enum DoneOffset {}
@@ -10019,7 +10037,7 @@ impl<'a> Registration<'a> {
     pub const VT_PREVIOUS_EPOCH: ::flatbuffers::VOffsetT = 6;
     pub const VT_FOUNDERS: ::flatbuffers::VOffsetT = 8;
     pub const VT_DOUBTED_LOGS: ::flatbuffers::VOffsetT = 10;
-    pub const VT_EXPOSURE: ::flatbuffers::VOffsetT = 12;
+    pub const VT_PORT_SECURITY: ::flatbuffers::VOffsetT = 12;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10037,8 +10055,8 @@ impl<'a> Registration<'a> {
     ) -> ::flatbuffers::WIPOffset<Registration<'bldr>> {
         let mut builder = RegistrationBuilder::new(_fbb);
         builder.add_previous_epoch(args.previous_epoch);
-        if let Some(x) = args.exposure {
-            builder.add_exposure(x);
+        if let Some(x) = args.port_security {
+            builder.add_port_security(x);
         }
         if let Some(x) = args.doubted_logs {
             builder.add_doubted_logs(x);
@@ -10064,13 +10082,13 @@ impl<'a> Registration<'a> {
         let doubted_logs = self
             .doubted_logs()
             .map(|x| x.iter().map(|t| t.unpack()).collect());
-        let exposure = self.exposure().map(|x| x.unpack());
+        let port_security = self.port_security().map(|x| x.unpack());
         RegistrationT {
             broker,
             previous_epoch,
             founders,
             doubted_logs,
-            exposure,
+            port_security,
         }
     }
 
@@ -10123,11 +10141,14 @@ impl<'a> Registration<'a> {
         }
     }
     #[inline]
-    pub fn exposure(&self) -> Option<&'a Exposure> {
+    pub fn port_security(&self) -> Option<&'a PortSecurity> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
-        unsafe { self._tab.get::<Exposure>(Registration::VT_EXPOSURE, None) }
+        unsafe {
+            self._tab
+                .get::<PortSecurity>(Registration::VT_PORT_SECURITY, None)
+        }
     }
 }
 
@@ -10150,7 +10171,7 @@ impl ::flatbuffers::Verifiable for Registration<'_> {
                 Self::VT_DOUBTED_LOGS,
                 false,
             )?
-            .visit_field::<Exposure>("exposure", Self::VT_EXPOSURE, false)?
+            .visit_field::<PortSecurity>("port_security", Self::VT_PORT_SECURITY, false)?
             .finish();
         Ok(())
     }
@@ -10160,7 +10181,7 @@ pub struct RegistrationArgs<'a> {
     pub previous_epoch: i64,
     pub founders: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub doubted_logs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, RecoveredLog>>>,
-    pub exposure: Option<&'a Exposure>,
+    pub port_security: Option<&'a PortSecurity>,
 }
 impl<'a> Default for RegistrationArgs<'a> {
     #[inline]
@@ -10170,7 +10191,7 @@ impl<'a> Default for RegistrationArgs<'a> {
             previous_epoch: 0,
             founders: None,
             doubted_logs: None,
-            exposure: None,
+            port_security: None,
         }
     }
 }
@@ -10206,9 +10227,9 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RegistrationBuilder<'a, 'b, A
         );
     }
     #[inline]
-    pub fn add_exposure(&mut self, exposure: &Exposure) {
+    pub fn add_port_security(&mut self, port_security: &PortSecurity) {
         self.fbb_
-            .push_slot_always::<&Exposure>(Registration::VT_EXPOSURE, exposure);
+            .push_slot_always::<&PortSecurity>(Registration::VT_PORT_SECURITY, port_security);
     }
     #[inline]
     pub fn new(
@@ -10235,7 +10256,7 @@ impl ::core::fmt::Debug for Registration<'_> {
         ds.field("previous_epoch", &self.previous_epoch());
         ds.field("founders", &self.founders());
         ds.field("doubted_logs", &self.doubted_logs());
-        ds.field("exposure", &self.exposure());
+        ds.field("port_security", &self.port_security());
         ds.finish()
     }
 }
@@ -10245,7 +10266,7 @@ pub struct RegistrationT {
     pub previous_epoch: i64,
     pub founders: Option<alloc::string::String>,
     pub doubted_logs: Option<alloc::vec::Vec<RecoveredLogT>>,
-    pub exposure: Option<ExposureT>,
+    pub port_security: Option<PortSecurityT>,
 }
 impl Default for RegistrationT {
     fn default() -> Self {
@@ -10254,7 +10275,7 @@ impl Default for RegistrationT {
             previous_epoch: 0,
             founders: None,
             doubted_logs: None,
-            exposure: None,
+            port_security: None,
         }
     }
 }
@@ -10273,8 +10294,8 @@ impl RegistrationT {
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
             _fbb.create_vector(&w)
         });
-        let exposure_tmp = self.exposure.as_ref().map(|x| x.pack());
-        let exposure = exposure_tmp.as_ref();
+        let port_security_tmp = self.port_security.as_ref().map(|x| x.pack());
+        let port_security = port_security_tmp.as_ref();
         Registration::create(
             _fbb,
             &RegistrationArgs {
@@ -10282,7 +10303,7 @@ impl RegistrationT {
                 previous_epoch,
                 founders,
                 doubted_logs,
-                exposure,
+                port_security,
             },
         )
     }
@@ -10414,16 +10435,16 @@ impl RegisteredT {
         Registered::create(_fbb, &RegisteredArgs { epoch })
     }
 }
-pub enum OutdatedOffset {}
+pub enum StaleBrokerEpochOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
 /// The epoch that a registration must name as its previous one.
-pub struct Outdated<'a> {
+pub struct StaleBrokerEpoch<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Outdated<'a> {
-    type Inner = Outdated<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for StaleBrokerEpoch<'a> {
+    type Inner = StaleBrokerEpoch<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -10432,13 +10453,13 @@ impl<'a> ::flatbuffers::Follow<'a> for Outdated<'a> {
     }
 }
 
-impl<'a> Outdated<'a> {
+impl<'a> StaleBrokerEpoch<'a> {
     pub const VT_EPOCH: ::flatbuffers::VOffsetT = 4;
     pub const VT_WANTS_LOGS: ::flatbuffers::VOffsetT = 6;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        Outdated { _tab: table }
+        StaleBrokerEpoch { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -10448,18 +10469,18 @@ impl<'a> Outdated<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args OutdatedArgs,
-    ) -> ::flatbuffers::WIPOffset<Outdated<'bldr>> {
-        let mut builder = OutdatedBuilder::new(_fbb);
+        args: &'args StaleBrokerEpochArgs,
+    ) -> ::flatbuffers::WIPOffset<StaleBrokerEpoch<'bldr>> {
+        let mut builder = StaleBrokerEpochBuilder::new(_fbb);
         builder.add_epoch(args.epoch);
         builder.add_wants_logs(args.wants_logs);
         builder.finish()
     }
 
-    pub fn unpack(&self) -> OutdatedT {
+    pub fn unpack(&self) -> StaleBrokerEpochT {
         let epoch = self.epoch();
         let wants_logs = self.wants_logs();
-        OutdatedT { epoch, wants_logs }
+        StaleBrokerEpochT { epoch, wants_logs }
     }
 
     #[inline]
@@ -10467,7 +10488,11 @@ impl<'a> Outdated<'a> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
-        unsafe { self._tab.get::<i64>(Outdated::VT_EPOCH, Some(0)).unwrap() }
+        unsafe {
+            self._tab
+                .get::<i64>(StaleBrokerEpoch::VT_EPOCH, Some(0))
+                .unwrap()
+        }
     }
     /// The registration must also have `doubted_logs`, since the cluster has been refounded.
     #[inline]
@@ -10477,13 +10502,13 @@ impl<'a> Outdated<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<bool>(Outdated::VT_WANTS_LOGS, Some(false))
+                .get::<bool>(StaleBrokerEpoch::VT_WANTS_LOGS, Some(false))
                 .unwrap()
         }
     }
 }
 
-impl ::flatbuffers::Verifiable for Outdated<'_> {
+impl ::flatbuffers::Verifiable for StaleBrokerEpoch<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -10496,65 +10521,66 @@ impl ::flatbuffers::Verifiable for Outdated<'_> {
         Ok(())
     }
 }
-pub struct OutdatedArgs {
+pub struct StaleBrokerEpochArgs {
     pub epoch: i64,
     pub wants_logs: bool,
 }
-impl<'a> Default for OutdatedArgs {
+impl<'a> Default for StaleBrokerEpochArgs {
     #[inline]
     fn default() -> Self {
-        OutdatedArgs {
+        StaleBrokerEpochArgs {
             epoch: 0,
             wants_logs: false,
         }
     }
 }
 
-pub struct OutdatedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct StaleBrokerEpochBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OutdatedBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StaleBrokerEpochBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_epoch(&mut self, epoch: i64) {
-        self.fbb_.push_slot::<i64>(Outdated::VT_EPOCH, epoch, 0);
+        self.fbb_
+            .push_slot::<i64>(StaleBrokerEpoch::VT_EPOCH, epoch, 0);
     }
     #[inline]
     pub fn add_wants_logs(&mut self, wants_logs: bool) {
         self.fbb_
-            .push_slot::<bool>(Outdated::VT_WANTS_LOGS, wants_logs, false);
+            .push_slot::<bool>(StaleBrokerEpoch::VT_WANTS_LOGS, wants_logs, false);
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> OutdatedBuilder<'a, 'b, A> {
+    ) -> StaleBrokerEpochBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        OutdatedBuilder {
+        StaleBrokerEpochBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<Outdated<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<StaleBrokerEpoch<'a>> {
         let o = self.fbb_.end_table(self.start_);
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for Outdated<'_> {
+impl ::core::fmt::Debug for StaleBrokerEpoch<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("Outdated");
+        let mut ds = f.debug_struct("StaleBrokerEpoch");
         ds.field("epoch", &self.epoch());
         ds.field("wants_logs", &self.wants_logs());
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct OutdatedT {
+pub struct StaleBrokerEpochT {
     pub epoch: i64,
     pub wants_logs: bool,
 }
-impl Default for OutdatedT {
+impl Default for StaleBrokerEpochT {
     fn default() -> Self {
         Self {
             epoch: 0,
@@ -10562,25 +10588,25 @@ impl Default for OutdatedT {
         }
     }
 }
-impl OutdatedT {
+impl StaleBrokerEpochT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<Outdated<'b>> {
+    ) -> ::flatbuffers::WIPOffset<StaleBrokerEpoch<'b>> {
         let epoch = self.epoch;
         let wants_logs = self.wants_logs;
-        Outdated::create(_fbb, &OutdatedArgs { epoch, wants_logs })
+        StaleBrokerEpoch::create(_fbb, &StaleBrokerEpochArgs { epoch, wants_logs })
     }
 }
-pub enum DepartureOffset {}
+pub enum ControlledShutdownOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct Departure<'a> {
+pub struct ControlledShutdown<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Departure<'a> {
-    type Inner = Departure<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for ControlledShutdown<'a> {
+    type Inner = ControlledShutdown<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -10589,12 +10615,12 @@ impl<'a> ::flatbuffers::Follow<'a> for Departure<'a> {
     }
 }
 
-impl<'a> Departure<'a> {
+impl<'a> ControlledShutdown<'a> {
     pub const VT_SESSION: ::flatbuffers::VOffsetT = 4;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        Departure { _tab: table }
+        ControlledShutdown { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -10604,125 +10630,126 @@ impl<'a> Departure<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args DepartureArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<Departure<'bldr>> {
-        let mut builder = DepartureBuilder::new(_fbb);
+        args: &'args ControlledShutdownArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<ControlledShutdown<'bldr>> {
+        let mut builder = ControlledShutdownBuilder::new(_fbb);
         if let Some(x) = args.session {
             builder.add_session(x);
         }
         builder.finish()
     }
 
-    pub fn unpack(&self) -> DepartureT {
+    pub fn unpack(&self) -> ControlledShutdownT {
         let session = {
             let x = self.session();
             x.unpack()
         };
-        DepartureT { session }
+        ControlledShutdownT { session }
     }
 
     #[inline]
-    pub fn session(&self) -> &'a Session {
+    pub fn session(&self) -> &'a BrokerSession {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<Session>(Departure::VT_SESSION, None)
+                .get::<BrokerSession>(ControlledShutdown::VT_SESSION, None)
                 .unwrap()
         }
     }
 }
 
-impl ::flatbuffers::Verifiable for Departure<'_> {
+impl ::flatbuffers::Verifiable for ControlledShutdown<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_field::<Session>("session", Self::VT_SESSION, true)?
+            .visit_field::<BrokerSession>("session", Self::VT_SESSION, true)?
             .finish();
         Ok(())
     }
 }
-pub struct DepartureArgs<'a> {
-    pub session: Option<&'a Session>,
+pub struct ControlledShutdownArgs<'a> {
+    pub session: Option<&'a BrokerSession>,
 }
-impl<'a> Default for DepartureArgs<'a> {
+impl<'a> Default for ControlledShutdownArgs<'a> {
     #[inline]
     fn default() -> Self {
-        DepartureArgs {
+        ControlledShutdownArgs {
             session: None, // required field
         }
     }
 }
 
-pub struct DepartureBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct ControlledShutdownBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DepartureBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ControlledShutdownBuilder<'a, 'b, A> {
     #[inline]
-    pub fn add_session(&mut self, session: &Session) {
+    pub fn add_session(&mut self, session: &BrokerSession) {
         self.fbb_
-            .push_slot_always::<&Session>(Departure::VT_SESSION, session);
+            .push_slot_always::<&BrokerSession>(ControlledShutdown::VT_SESSION, session);
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> DepartureBuilder<'a, 'b, A> {
+    ) -> ControlledShutdownBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        DepartureBuilder {
+        ControlledShutdownBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<Departure<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<ControlledShutdown<'a>> {
         let o = self.fbb_.end_table(self.start_);
-        self.fbb_.required(o, Departure::VT_SESSION, "session");
+        self.fbb_
+            .required(o, ControlledShutdown::VT_SESSION, "session");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for Departure<'_> {
+impl ::core::fmt::Debug for ControlledShutdown<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("Departure");
+        let mut ds = f.debug_struct("ControlledShutdown");
         ds.field("session", &self.session());
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct DepartureT {
-    pub session: SessionT,
+pub struct ControlledShutdownT {
+    pub session: BrokerSessionT,
 }
-impl Default for DepartureT {
+impl Default for ControlledShutdownT {
     fn default() -> Self {
         Self {
             session: Default::default(),
         }
     }
 }
-impl DepartureT {
+impl ControlledShutdownT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<Departure<'b>> {
+    ) -> ::flatbuffers::WIPOffset<ControlledShutdown<'b>> {
         let session_tmp = Some(self.session.pack());
         let session = session_tmp.as_ref();
-        Departure::create(_fbb, &DepartureArgs { session })
+        ControlledShutdown::create(_fbb, &ControlledShutdownArgs { session })
     }
 }
-pub enum InSyncProposalOffset {}
+pub enum IsrChangeOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct InSyncProposal<'a> {
+pub struct IsrChange<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for InSyncProposal<'a> {
-    type Inner = InSyncProposal<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for IsrChange<'a> {
+    type Inner = IsrChange<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -10731,7 +10758,7 @@ impl<'a> ::flatbuffers::Follow<'a> for InSyncProposal<'a> {
     }
 }
 
-impl<'a> InSyncProposal<'a> {
+impl<'a> IsrChange<'a> {
     pub const VT_PARTITION: ::flatbuffers::VOffsetT = 4;
     pub const VT_EPOCH: ::flatbuffers::VOffsetT = 6;
     pub const VT_LEAVING: ::flatbuffers::VOffsetT = 8;
@@ -10739,7 +10766,7 @@ impl<'a> InSyncProposal<'a> {
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        InSyncProposal { _tab: table }
+        IsrChange { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -10749,9 +10776,9 @@ impl<'a> InSyncProposal<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args InSyncProposalArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<InSyncProposal<'bldr>> {
-        let mut builder = InSyncProposalBuilder::new(_fbb);
+        args: &'args IsrChangeArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<IsrChange<'bldr>> {
+        let mut builder = IsrChangeBuilder::new(_fbb);
         if let Some(x) = args.joining {
             builder.add_joining(x);
         }
@@ -10765,7 +10792,7 @@ impl<'a> InSyncProposal<'a> {
         builder.finish()
     }
 
-    pub fn unpack(&self) -> InSyncProposalT {
+    pub fn unpack(&self) -> IsrChangeT {
         let partition = {
             let x = self.partition();
             x.unpack()
@@ -10779,7 +10806,7 @@ impl<'a> InSyncProposal<'a> {
             let x = self.joining();
             x.iter().map(|t| t.unpack()).collect()
         };
-        InSyncProposalT {
+        IsrChangeT {
             partition,
             epoch,
             leaving,
@@ -10788,13 +10815,13 @@ impl<'a> InSyncProposal<'a> {
     }
 
     #[inline]
-    pub fn partition(&self) -> &'a PartitionName {
+    pub fn partition(&self) -> &'a PartitionId {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<PartitionName>(InSyncProposal::VT_PARTITION, None)
+                .get::<PartitionId>(IsrChange::VT_PARTITION, None)
                 .unwrap()
         }
     }
@@ -10804,11 +10831,7 @@ impl<'a> InSyncProposal<'a> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
-        unsafe {
-            self._tab
-                .get::<i32>(InSyncProposal::VT_EPOCH, Some(0))
-                .unwrap()
-        }
+        unsafe { self._tab.get::<i32>(IsrChange::VT_EPOCH, Some(0)).unwrap() }
     }
     #[inline]
     pub fn leaving(&self) -> ::flatbuffers::Vector<'a, i32> {
@@ -10818,21 +10841,21 @@ impl<'a> InSyncProposal<'a> {
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(
-                    InSyncProposal::VT_LEAVING,
+                    IsrChange::VT_LEAVING,
                     None,
                 )
                 .unwrap()
         }
     }
     #[inline]
-    pub fn joining(&self) -> ::flatbuffers::Vector<'a, Session> {
+    pub fn joining(&self) -> ::flatbuffers::Vector<'a, BrokerSession> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Session>>>(
-                    InSyncProposal::VT_JOINING,
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, BrokerSession>>>(
+                    IsrChange::VT_JOINING,
                     None,
                 )
                 .unwrap()
@@ -10840,39 +10863,31 @@ impl<'a> InSyncProposal<'a> {
     }
 }
 
-impl ::flatbuffers::Verifiable for InSyncProposal<'_> {
+impl ::flatbuffers::Verifiable for IsrChange<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_field::<PartitionName>("partition", Self::VT_PARTITION, true)?
-            .visit_field::<i32>("epoch", Self::VT_EPOCH, false)?
-            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>(
-                "leaving",
-                Self::VT_LEAVING,
-                true,
-            )?
-            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Session>>>(
-                "joining",
-                Self::VT_JOINING,
-                true,
-            )?
-            .finish();
+     .visit_field::<PartitionId>("partition", Self::VT_PARTITION, true)?
+     .visit_field::<i32>("epoch", Self::VT_EPOCH, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, i32>>>("leaving", Self::VT_LEAVING, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, BrokerSession>>>("joining", Self::VT_JOINING, true)?
+     .finish();
         Ok(())
     }
 }
-pub struct InSyncProposalArgs<'a> {
-    pub partition: Option<&'a PartitionName>,
+pub struct IsrChangeArgs<'a> {
+    pub partition: Option<&'a PartitionId>,
     pub epoch: i32,
     pub leaving: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
-    pub joining: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Session>>>,
+    pub joining: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, BrokerSession>>>,
 }
-impl<'a> Default for InSyncProposalArgs<'a> {
+impl<'a> Default for IsrChangeArgs<'a> {
     #[inline]
     fn default() -> Self {
-        InSyncProposalArgs {
+        IsrChangeArgs {
             partition: None, // required field
             epoch: 0,
             leaving: None, // required field
@@ -10881,20 +10896,19 @@ impl<'a> Default for InSyncProposalArgs<'a> {
     }
 }
 
-pub struct InSyncProposalBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct IsrChangeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InSyncProposalBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> IsrChangeBuilder<'a, 'b, A> {
     #[inline]
-    pub fn add_partition(&mut self, partition: &PartitionName) {
+    pub fn add_partition(&mut self, partition: &PartitionId) {
         self.fbb_
-            .push_slot_always::<&PartitionName>(InSyncProposal::VT_PARTITION, partition);
+            .push_slot_always::<&PartitionId>(IsrChange::VT_PARTITION, partition);
     }
     #[inline]
     pub fn add_epoch(&mut self, epoch: i32) {
-        self.fbb_
-            .push_slot::<i32>(InSyncProposal::VT_EPOCH, epoch, 0);
+        self.fbb_.push_slot::<i32>(IsrChange::VT_EPOCH, epoch, 0);
     }
     #[inline]
     pub fn add_leaving(
@@ -10902,40 +10916,39 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InSyncProposalBuilder<'a, 'b,
         leaving: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, i32>>,
     ) {
         self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(InSyncProposal::VT_LEAVING, leaving);
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(IsrChange::VT_LEAVING, leaving);
     }
     #[inline]
     pub fn add_joining(
         &mut self,
-        joining: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Session>>,
+        joining: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, BrokerSession>>,
     ) {
         self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(InSyncProposal::VT_JOINING, joining);
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(IsrChange::VT_JOINING, joining);
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> InSyncProposalBuilder<'a, 'b, A> {
+    ) -> IsrChangeBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        InSyncProposalBuilder {
+        IsrChangeBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<InSyncProposal<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<IsrChange<'a>> {
         let o = self.fbb_.end_table(self.start_);
-        self.fbb_
-            .required(o, InSyncProposal::VT_PARTITION, "partition");
-        self.fbb_.required(o, InSyncProposal::VT_LEAVING, "leaving");
-        self.fbb_.required(o, InSyncProposal::VT_JOINING, "joining");
+        self.fbb_.required(o, IsrChange::VT_PARTITION, "partition");
+        self.fbb_.required(o, IsrChange::VT_LEAVING, "leaving");
+        self.fbb_.required(o, IsrChange::VT_JOINING, "joining");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for InSyncProposal<'_> {
+impl ::core::fmt::Debug for IsrChange<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("InSyncProposal");
+        let mut ds = f.debug_struct("IsrChange");
         ds.field("partition", &self.partition());
         ds.field("epoch", &self.epoch());
         ds.field("leaving", &self.leaving());
@@ -10944,13 +10957,13 @@ impl ::core::fmt::Debug for InSyncProposal<'_> {
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct InSyncProposalT {
-    pub partition: PartitionNameT,
+pub struct IsrChangeT {
+    pub partition: PartitionIdT,
     pub epoch: i32,
     pub leaving: alloc::vec::Vec<i32>,
-    pub joining: alloc::vec::Vec<SessionT>,
+    pub joining: alloc::vec::Vec<BrokerSessionT>,
 }
-impl Default for InSyncProposalT {
+impl Default for IsrChangeT {
     fn default() -> Self {
         Self {
             partition: Default::default(),
@@ -10960,11 +10973,11 @@ impl Default for InSyncProposalT {
         }
     }
 }
-impl InSyncProposalT {
+impl IsrChangeT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<InSyncProposal<'b>> {
+    ) -> ::flatbuffers::WIPOffset<IsrChange<'b>> {
         let partition_tmp = Some(self.partition.pack());
         let partition = partition_tmp.as_ref();
         let epoch = self.epoch;
@@ -10977,9 +10990,9 @@ impl InSyncProposalT {
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
             _fbb.create_vector(&w)
         });
-        InSyncProposal::create(
+        IsrChange::create(
             _fbb,
-            &InSyncProposalArgs {
+            &IsrChangeArgs {
                 partition,
                 epoch,
                 leaving,
@@ -10988,15 +11001,15 @@ impl InSyncProposalT {
         )
     }
 }
-pub enum InSyncProposalsOffset {}
+pub enum AlterPartitionOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct InSyncProposals<'a> {
+pub struct AlterPartition<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for InSyncProposals<'a> {
-    type Inner = InSyncProposals<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for AlterPartition<'a> {
+    type Inner = AlterPartition<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -11005,13 +11018,13 @@ impl<'a> ::flatbuffers::Follow<'a> for InSyncProposals<'a> {
     }
 }
 
-impl<'a> InSyncProposals<'a> {
+impl<'a> AlterPartition<'a> {
     pub const VT_LEADER: ::flatbuffers::VOffsetT = 4;
     pub const VT_PROPOSALS: ::flatbuffers::VOffsetT = 6;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        InSyncProposals { _tab: table }
+        AlterPartition { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -11021,9 +11034,9 @@ impl<'a> InSyncProposals<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args InSyncProposalsArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<InSyncProposals<'bldr>> {
-        let mut builder = InSyncProposalsBuilder::new(_fbb);
+        args: &'args AlterPartitionArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<AlterPartition<'bldr>> {
+        let mut builder = AlterPartitionBuilder::new(_fbb);
         if let Some(x) = args.proposals {
             builder.add_proposals(x);
         }
@@ -11033,7 +11046,7 @@ impl<'a> InSyncProposals<'a> {
         builder.finish()
     }
 
-    pub fn unpack(&self) -> InSyncProposalsT {
+    pub fn unpack(&self) -> AlterPartitionT {
         let leader = {
             let x = self.leader();
             x.unpack()
@@ -11042,126 +11055,126 @@ impl<'a> InSyncProposals<'a> {
             let x = self.proposals();
             x.iter().map(|t| t.unpack()).collect()
         };
-        InSyncProposalsT { leader, proposals }
+        AlterPartitionT { leader, proposals }
     }
 
     #[inline]
-    pub fn leader(&self) -> &'a Session {
+    pub fn leader(&self) -> &'a BrokerSession {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<Session>(InSyncProposals::VT_LEADER, None)
+                .get::<BrokerSession>(AlterPartition::VT_LEADER, None)
                 .unwrap()
         }
     }
     #[inline]
     pub fn proposals(
         &self,
-    ) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<InSyncProposal<'a>>> {
+    ) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<IsrChange<'a>>> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<
-                    ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<InSyncProposal>>,
-                >>(InSyncProposals::VT_PROPOSALS, None)
+                    ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<IsrChange>>,
+                >>(AlterPartition::VT_PROPOSALS, None)
                 .unwrap()
         }
     }
 }
 
-impl ::flatbuffers::Verifiable for InSyncProposals<'_> {
+impl ::flatbuffers::Verifiable for AlterPartition<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_field::<Session>("leader", Self::VT_LEADER, true)?
+            .visit_field::<BrokerSession>("leader", Self::VT_LEADER, true)?
             .visit_field::<::flatbuffers::ForwardsUOffset<
-                ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<InSyncProposal>>,
+                ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<IsrChange>>,
             >>("proposals", Self::VT_PROPOSALS, true)?
             .finish();
         Ok(())
     }
 }
-pub struct InSyncProposalsArgs<'a> {
-    pub leader: Option<&'a Session>,
+pub struct AlterPartitionArgs<'a> {
+    pub leader: Option<&'a BrokerSession>,
     pub proposals: Option<
         ::flatbuffers::WIPOffset<
-            ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<InSyncProposal<'a>>>,
+            ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<IsrChange<'a>>>,
         >,
     >,
 }
-impl<'a> Default for InSyncProposalsArgs<'a> {
+impl<'a> Default for AlterPartitionArgs<'a> {
     #[inline]
     fn default() -> Self {
-        InSyncProposalsArgs {
+        AlterPartitionArgs {
             leader: None,    // required field
             proposals: None, // required field
         }
     }
 }
 
-pub struct InSyncProposalsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct AlterPartitionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InSyncProposalsBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AlterPartitionBuilder<'a, 'b, A> {
     #[inline]
-    pub fn add_leader(&mut self, leader: &Session) {
+    pub fn add_leader(&mut self, leader: &BrokerSession) {
         self.fbb_
-            .push_slot_always::<&Session>(InSyncProposals::VT_LEADER, leader);
+            .push_slot_always::<&BrokerSession>(AlterPartition::VT_LEADER, leader);
     }
     #[inline]
     pub fn add_proposals(
         &mut self,
         proposals: ::flatbuffers::WIPOffset<
-            ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<InSyncProposal<'b>>>,
+            ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<IsrChange<'b>>>,
         >,
     ) {
         self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
-            InSyncProposals::VT_PROPOSALS,
+            AlterPartition::VT_PROPOSALS,
             proposals,
         );
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> InSyncProposalsBuilder<'a, 'b, A> {
+    ) -> AlterPartitionBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        InSyncProposalsBuilder {
+        AlterPartitionBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<InSyncProposals<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<AlterPartition<'a>> {
         let o = self.fbb_.end_table(self.start_);
-        self.fbb_.required(o, InSyncProposals::VT_LEADER, "leader");
+        self.fbb_.required(o, AlterPartition::VT_LEADER, "leader");
         self.fbb_
-            .required(o, InSyncProposals::VT_PROPOSALS, "proposals");
+            .required(o, AlterPartition::VT_PROPOSALS, "proposals");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for InSyncProposals<'_> {
+impl ::core::fmt::Debug for AlterPartition<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("InSyncProposals");
+        let mut ds = f.debug_struct("AlterPartition");
         ds.field("leader", &self.leader());
         ds.field("proposals", &self.proposals());
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct InSyncProposalsT {
-    pub leader: SessionT,
-    pub proposals: alloc::vec::Vec<InSyncProposalT>,
+pub struct AlterPartitionT {
+    pub leader: BrokerSessionT,
+    pub proposals: alloc::vec::Vec<IsrChangeT>,
 }
-impl Default for InSyncProposalsT {
+impl Default for AlterPartitionT {
     fn default() -> Self {
         Self {
             leader: Default::default(),
@@ -11169,11 +11182,11 @@ impl Default for InSyncProposalsT {
         }
     }
 }
-impl InSyncProposalsT {
+impl AlterPartitionT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<InSyncProposals<'b>> {
+    ) -> ::flatbuffers::WIPOffset<AlterPartition<'b>> {
         let leader_tmp = Some(self.leader.pack());
         let leader = leader_tmp.as_ref();
         let proposals = Some({
@@ -11181,19 +11194,19 @@ impl InSyncProposalsT {
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();
             _fbb.create_vector(&w)
         });
-        InSyncProposals::create(_fbb, &InSyncProposalsArgs { leader, proposals })
+        AlterPartition::create(_fbb, &AlterPartitionArgs { leader, proposals })
     }
 }
-pub enum LossesOffset {}
+pub enum LostReplicasOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
 /// A node's replicas of these partitions are damaged.
-pub struct Losses<'a> {
+pub struct LostReplicas<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Losses<'a> {
-    type Inner = Losses<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for LostReplicas<'a> {
+    type Inner = LostReplicas<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -11202,13 +11215,13 @@ impl<'a> ::flatbuffers::Follow<'a> for Losses<'a> {
     }
 }
 
-impl<'a> Losses<'a> {
+impl<'a> LostReplicas<'a> {
     pub const VT_SESSION: ::flatbuffers::VOffsetT = 4;
     pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 6;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        Losses { _tab: table }
+        LostReplicas { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -11218,9 +11231,9 @@ impl<'a> Losses<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args LossesArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<Losses<'bldr>> {
-        let mut builder = LossesBuilder::new(_fbb);
+        args: &'args LostReplicasArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<LostReplicas<'bldr>> {
+        let mut builder = LostReplicasBuilder::new(_fbb);
         if let Some(x) = args.partitions {
             builder.add_partitions(x);
         }
@@ -11230,7 +11243,7 @@ impl<'a> Losses<'a> {
         builder.finish()
     }
 
-    pub fn unpack(&self) -> LossesT {
+    pub fn unpack(&self) -> LostReplicasT {
         let session = {
             let x = self.session();
             x.unpack()
@@ -11239,28 +11252,32 @@ impl<'a> Losses<'a> {
             let x = self.partitions();
             x.iter().map(|t| t.unpack()).collect()
         };
-        LossesT {
+        LostReplicasT {
             session,
             partitions,
         }
     }
 
     #[inline]
-    pub fn session(&self) -> &'a Session {
-        // Safety:
-        // Created from valid Table for this object
-        // which contains a valid value in this slot
-        unsafe { self._tab.get::<Session>(Losses::VT_SESSION, None).unwrap() }
-    }
-    #[inline]
-    pub fn partitions(&self) -> ::flatbuffers::Vector<'a, PartitionName> {
+    pub fn session(&self) -> &'a BrokerSession {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, PartitionName>>>(
-                    Losses::VT_PARTITIONS,
+                .get::<BrokerSession>(LostReplicas::VT_SESSION, None)
+                .unwrap()
+        }
+    }
+    #[inline]
+    pub fn partitions(&self) -> ::flatbuffers::Vector<'a, PartitionId> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, PartitionId>>>(
+                    LostReplicas::VT_PARTITIONS,
                     None,
                 )
                 .unwrap()
@@ -11268,82 +11285,91 @@ impl<'a> Losses<'a> {
     }
 }
 
-impl ::flatbuffers::Verifiable for Losses<'_> {
+impl ::flatbuffers::Verifiable for LostReplicas<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-     .visit_field::<Session>("session", Self::VT_SESSION, true)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, PartitionName>>>("partitions", Self::VT_PARTITIONS, true)?
-     .finish();
+            .visit_field::<BrokerSession>("session", Self::VT_SESSION, true)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, PartitionId>>>(
+                "partitions",
+                Self::VT_PARTITIONS,
+                true,
+            )?
+            .finish();
         Ok(())
     }
 }
-pub struct LossesArgs<'a> {
-    pub session: Option<&'a Session>,
-    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, PartitionName>>>,
+pub struct LostReplicasArgs<'a> {
+    pub session: Option<&'a BrokerSession>,
+    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, PartitionId>>>,
 }
-impl<'a> Default for LossesArgs<'a> {
+impl<'a> Default for LostReplicasArgs<'a> {
     #[inline]
     fn default() -> Self {
-        LossesArgs {
+        LostReplicasArgs {
             session: None,    // required field
             partitions: None, // required field
         }
     }
 }
 
-pub struct LossesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct LostReplicasBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LossesBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LostReplicasBuilder<'a, 'b, A> {
     #[inline]
-    pub fn add_session(&mut self, session: &Session) {
+    pub fn add_session(&mut self, session: &BrokerSession) {
         self.fbb_
-            .push_slot_always::<&Session>(Losses::VT_SESSION, session);
+            .push_slot_always::<&BrokerSession>(LostReplicas::VT_SESSION, session);
     }
     #[inline]
     pub fn add_partitions(
         &mut self,
-        partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, PartitionName>>,
+        partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, PartitionId>>,
     ) {
-        self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Losses::VT_PARTITIONS, partitions);
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            LostReplicas::VT_PARTITIONS,
+            partitions,
+        );
     }
     #[inline]
-    pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LossesBuilder<'a, 'b, A> {
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> LostReplicasBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        LossesBuilder {
+        LostReplicasBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<Losses<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<LostReplicas<'a>> {
         let o = self.fbb_.end_table(self.start_);
-        self.fbb_.required(o, Losses::VT_SESSION, "session");
-        self.fbb_.required(o, Losses::VT_PARTITIONS, "partitions");
+        self.fbb_.required(o, LostReplicas::VT_SESSION, "session");
+        self.fbb_
+            .required(o, LostReplicas::VT_PARTITIONS, "partitions");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for Losses<'_> {
+impl ::core::fmt::Debug for LostReplicas<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("Losses");
+        let mut ds = f.debug_struct("LostReplicas");
         ds.field("session", &self.session());
         ds.field("partitions", &self.partitions());
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct LossesT {
-    pub session: SessionT,
-    pub partitions: alloc::vec::Vec<PartitionNameT>,
+pub struct LostReplicasT {
+    pub session: BrokerSessionT,
+    pub partitions: alloc::vec::Vec<PartitionIdT>,
 }
-impl Default for LossesT {
+impl Default for LostReplicasT {
     fn default() -> Self {
         Self {
             session: Default::default(),
@@ -11351,11 +11377,11 @@ impl Default for LossesT {
         }
     }
 }
-impl LossesT {
+impl LostReplicasT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<Losses<'b>> {
+    ) -> ::flatbuffers::WIPOffset<LostReplicas<'b>> {
         let session_tmp = Some(self.session.pack());
         let session = session_tmp.as_ref();
         let partitions = Some({
@@ -11363,9 +11389,9 @@ impl LossesT {
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
             _fbb.create_vector(&w)
         });
-        Losses::create(
+        LostReplicas::create(
             _fbb,
-            &LossesArgs {
+            &LostReplicasArgs {
                 session,
                 partitions,
             },

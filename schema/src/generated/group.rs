@@ -6,28 +6,25 @@ extern crate alloc;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MIN_GROUP_PROTOCOL: u8 = 0;
+pub const ENUM_MIN_GROUP_TYPE: u8 = 0;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_GROUP_PROTOCOL: u8 = 2;
+pub const ENUM_MAX_GROUP_TYPE: u8 = 2;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_GROUP_PROTOCOL: [GroupProtocol; 3] = [
-    GroupProtocol::Classic,
-    GroupProtocol::Consumer,
-    GroupProtocol::Share,
-];
+pub const ENUM_VALUES_GROUP_TYPE: [GroupType; 3] =
+    [GroupType::Classic, GroupType::Consumer, GroupType::Share];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
-pub struct GroupProtocol(pub u8);
+pub struct GroupType(pub u8);
 #[allow(non_upper_case_globals)]
-impl GroupProtocol {
+impl GroupType {
     pub const Classic: Self = Self(0);
     pub const Consumer: Self = Self(1);
     pub const Share: Self = Self(2);
@@ -45,7 +42,7 @@ impl GroupProtocol {
         }
     }
 }
-impl ::core::fmt::Debug for GroupProtocol {
+impl ::core::fmt::Debug for GroupType {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
         if let Some(name) = self.variant_name() {
             f.write_str(name)
@@ -54,7 +51,7 @@ impl ::core::fmt::Debug for GroupProtocol {
         }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for GroupProtocol {
+impl<'a> ::flatbuffers::Follow<'a> for GroupType {
     type Inner = Self;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
@@ -63,15 +60,15 @@ impl<'a> ::flatbuffers::Follow<'a> for GroupProtocol {
     }
 }
 
-impl ::flatbuffers::Push for GroupProtocol {
-    type Output = GroupProtocol;
+impl ::flatbuffers::Push for GroupType {
+    type Output = GroupType;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
     }
 }
 
-impl ::flatbuffers::EndianScalar for GroupProtocol {
+impl ::flatbuffers::EndianScalar for GroupType {
     type Scalar = u8;
     #[inline]
     fn to_little_endian(self) -> u8 {
@@ -85,7 +82,7 @@ impl ::flatbuffers::EndianScalar for GroupProtocol {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for GroupProtocol {
+impl<'a> ::flatbuffers::Verifiable for GroupType {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -95,34 +92,34 @@ impl<'a> ::flatbuffers::Verifiable for GroupProtocol {
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for GroupProtocol {}
+impl ::flatbuffers::SimpleToVerifyInSlice for GroupType {}
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MIN_CLASSIC_PHASE: u8 = 0;
+pub const ENUM_MIN_CLASSIC_STATE: u8 = 0;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_CLASSIC_PHASE: u8 = 3;
+pub const ENUM_MAX_CLASSIC_STATE: u8 = 3;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CLASSIC_PHASE: [ClassicPhase; 4] = [
-    ClassicPhase::Empty,
-    ClassicPhase::PreparingRebalance,
-    ClassicPhase::CompletingRebalance,
-    ClassicPhase::Stable,
+pub const ENUM_VALUES_CLASSIC_STATE: [ClassicState; 4] = [
+    ClassicState::Empty,
+    ClassicState::PreparingRebalance,
+    ClassicState::CompletingRebalance,
+    ClassicState::Stable,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
-pub struct ClassicPhase(pub u8);
+pub struct ClassicState(pub u8);
 #[allow(non_upper_case_globals)]
-impl ClassicPhase {
+impl ClassicState {
     pub const Empty: Self = Self(0);
     pub const PreparingRebalance: Self = Self(1);
     pub const CompletingRebalance: Self = Self(2);
@@ -147,7 +144,7 @@ impl ClassicPhase {
         }
     }
 }
-impl ::core::fmt::Debug for ClassicPhase {
+impl ::core::fmt::Debug for ClassicState {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
         if let Some(name) = self.variant_name() {
             f.write_str(name)
@@ -156,7 +153,7 @@ impl ::core::fmt::Debug for ClassicPhase {
         }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for ClassicPhase {
+impl<'a> ::flatbuffers::Follow<'a> for ClassicState {
     type Inner = Self;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
@@ -165,15 +162,15 @@ impl<'a> ::flatbuffers::Follow<'a> for ClassicPhase {
     }
 }
 
-impl ::flatbuffers::Push for ClassicPhase {
-    type Output = ClassicPhase;
+impl ::flatbuffers::Push for ClassicState {
+    type Output = ClassicState;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
     }
 }
 
-impl ::flatbuffers::EndianScalar for ClassicPhase {
+impl ::flatbuffers::EndianScalar for ClassicState {
     type Scalar = u8;
     #[inline]
     fn to_little_endian(self) -> u8 {
@@ -187,7 +184,7 @@ impl ::flatbuffers::EndianScalar for ClassicPhase {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for ClassicPhase {
+impl<'a> ::flatbuffers::Verifiable for ClassicState {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -197,7 +194,7 @@ impl<'a> ::flatbuffers::Verifiable for ClassicPhase {
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for ClassicPhase {}
+impl ::flatbuffers::SimpleToVerifyInSlice for ClassicState {}
 // struct TopicId, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
@@ -513,15 +510,15 @@ impl PartitionT {
     }
 }
 
-pub enum GroupHeaderOffset {}
+pub enum GroupMetadataOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct GroupHeader<'a> {
+pub struct GroupMetadata<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for GroupHeader<'a> {
-    type Inner = GroupHeader<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for GroupMetadata<'a> {
+    type Inner = GroupMetadata<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -530,11 +527,11 @@ impl<'a> ::flatbuffers::Follow<'a> for GroupHeader<'a> {
     }
 }
 
-impl<'a> GroupHeader<'a> {
+impl<'a> GroupMetadata<'a> {
     pub const VT_PROTOCOL: ::flatbuffers::VOffsetT = 4;
     pub const VT_EPOCH: ::flatbuffers::VOffsetT = 6;
     pub const VT_EMPTY_SINCE_MS: ::flatbuffers::VOffsetT = 8;
-    pub const VT_PHASE: ::flatbuffers::VOffsetT = 10;
+    pub const VT_STATE: ::flatbuffers::VOffsetT = 10;
     pub const VT_PROTOCOL_TYPE: ::flatbuffers::VOffsetT = 12;
     pub const VT_PROTOCOL_NAME: ::flatbuffers::VOffsetT = 14;
     pub const VT_LEADER: ::flatbuffers::VOffsetT = 16;
@@ -543,7 +540,7 @@ impl<'a> GroupHeader<'a> {
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        GroupHeader { _tab: table }
+        GroupMetadata { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -553,9 +550,9 @@ impl<'a> GroupHeader<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args GroupHeaderArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<GroupHeader<'bldr>> {
-        let mut builder = GroupHeaderBuilder::new(_fbb);
+        args: &'args GroupMetadataArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<GroupMetadata<'bldr>> {
+        let mut builder = GroupMetadataBuilder::new(_fbb);
         builder.add_topics_hash(args.topics_hash);
         builder.add_empty_since_ms(args.empty_since_ms);
         builder.add_assignment_epoch(args.assignment_epoch);
@@ -569,16 +566,16 @@ impl<'a> GroupHeader<'a> {
             builder.add_protocol_type(x);
         }
         builder.add_epoch(args.epoch);
-        builder.add_phase(args.phase);
+        builder.add_state(args.state);
         builder.add_protocol(args.protocol);
         builder.finish()
     }
 
-    pub fn unpack(&self) -> GroupHeaderT {
+    pub fn unpack(&self) -> GroupMetadataT {
         let protocol = self.protocol();
         let epoch = self.epoch();
         let empty_since_ms = self.empty_since_ms();
-        let phase = self.phase();
+        let state = self.state();
         let protocol_type = {
             let x = self.protocol_type();
             alloc::string::ToString::to_string(x)
@@ -593,11 +590,11 @@ impl<'a> GroupHeader<'a> {
         };
         let assignment_epoch = self.assignment_epoch();
         let topics_hash = self.topics_hash();
-        GroupHeaderT {
+        GroupMetadataT {
             protocol,
             epoch,
             empty_since_ms,
-            phase,
+            state,
             protocol_type,
             protocol_name,
             leader,
@@ -607,13 +604,13 @@ impl<'a> GroupHeader<'a> {
     }
 
     #[inline]
-    pub fn protocol(&self) -> GroupProtocol {
+    pub fn protocol(&self) -> GroupType {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<GroupProtocol>(GroupHeader::VT_PROTOCOL, Some(GroupProtocol::Classic))
+                .get::<GroupType>(GroupMetadata::VT_PROTOCOL, Some(GroupType::Classic))
                 .unwrap()
         }
     }
@@ -625,7 +622,7 @@ impl<'a> GroupHeader<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i32>(GroupHeader::VT_EPOCH, Some(0))
+                .get::<i32>(GroupMetadata::VT_EPOCH, Some(0))
                 .unwrap()
         }
     }
@@ -636,18 +633,18 @@ impl<'a> GroupHeader<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i64>(GroupHeader::VT_EMPTY_SINCE_MS, Some(0))
+                .get::<i64>(GroupMetadata::VT_EMPTY_SINCE_MS, Some(0))
                 .unwrap()
         }
     }
     #[inline]
-    pub fn phase(&self) -> ClassicPhase {
+    pub fn state(&self) -> ClassicState {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<ClassicPhase>(GroupHeader::VT_PHASE, Some(ClassicPhase::Empty))
+                .get::<ClassicState>(GroupMetadata::VT_STATE, Some(ClassicState::Empty))
                 .unwrap()
         }
     }
@@ -658,7 +655,7 @@ impl<'a> GroupHeader<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<&str>>(GroupHeader::VT_PROTOCOL_TYPE, None)
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(GroupMetadata::VT_PROTOCOL_TYPE, None)
                 .unwrap()
         }
     }
@@ -669,7 +666,7 @@ impl<'a> GroupHeader<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<&str>>(GroupHeader::VT_PROTOCOL_NAME, None)
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(GroupMetadata::VT_PROTOCOL_NAME, None)
                 .unwrap()
         }
     }
@@ -680,7 +677,7 @@ impl<'a> GroupHeader<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<&str>>(GroupHeader::VT_LEADER, None)
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(GroupMetadata::VT_LEADER, None)
                 .unwrap()
         }
     }
@@ -691,7 +688,7 @@ impl<'a> GroupHeader<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i32>(GroupHeader::VT_ASSIGNMENT_EPOCH, Some(0))
+                .get::<i32>(GroupMetadata::VT_ASSIGNMENT_EPOCH, Some(0))
                 .unwrap()
         }
     }
@@ -702,23 +699,23 @@ impl<'a> GroupHeader<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<u64>(GroupHeader::VT_TOPICS_HASH, Some(0))
+                .get::<u64>(GroupMetadata::VT_TOPICS_HASH, Some(0))
                 .unwrap()
         }
     }
 }
 
-impl ::flatbuffers::Verifiable for GroupHeader<'_> {
+impl ::flatbuffers::Verifiable for GroupMetadata<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_field::<GroupProtocol>("protocol", Self::VT_PROTOCOL, false)?
+            .visit_field::<GroupType>("protocol", Self::VT_PROTOCOL, false)?
             .visit_field::<i32>("epoch", Self::VT_EPOCH, false)?
             .visit_field::<i64>("empty_since_ms", Self::VT_EMPTY_SINCE_MS, false)?
-            .visit_field::<ClassicPhase>("phase", Self::VT_PHASE, false)?
+            .visit_field::<ClassicState>("state", Self::VT_STATE, false)?
             .visit_field::<::flatbuffers::ForwardsUOffset<&str>>(
                 "protocol_type",
                 Self::VT_PROTOCOL_TYPE,
@@ -736,25 +733,25 @@ impl ::flatbuffers::Verifiable for GroupHeader<'_> {
         Ok(())
     }
 }
-pub struct GroupHeaderArgs<'a> {
-    pub protocol: GroupProtocol,
+pub struct GroupMetadataArgs<'a> {
+    pub protocol: GroupType,
     pub epoch: i32,
     pub empty_since_ms: i64,
-    pub phase: ClassicPhase,
+    pub state: ClassicState,
     pub protocol_type: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub protocol_name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub leader: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub assignment_epoch: i32,
     pub topics_hash: u64,
 }
-impl<'a> Default for GroupHeaderArgs<'a> {
+impl<'a> Default for GroupMetadataArgs<'a> {
     #[inline]
     fn default() -> Self {
-        GroupHeaderArgs {
-            protocol: GroupProtocol::Classic,
+        GroupMetadataArgs {
+            protocol: GroupType::Classic,
             epoch: 0,
             empty_since_ms: 0,
-            phase: ClassicPhase::Empty,
+            state: ClassicState::Empty,
             protocol_type: None, // required field
             protocol_name: None, // required field
             leader: None,        // required field
@@ -764,91 +761,89 @@ impl<'a> Default for GroupHeaderArgs<'a> {
     }
 }
 
-pub struct GroupHeaderBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct GroupMetadataBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> GroupHeaderBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> GroupMetadataBuilder<'a, 'b, A> {
     #[inline]
-    pub fn add_protocol(&mut self, protocol: GroupProtocol) {
-        self.fbb_.push_slot::<GroupProtocol>(
-            GroupHeader::VT_PROTOCOL,
-            protocol,
-            GroupProtocol::Classic,
-        );
+    pub fn add_protocol(&mut self, protocol: GroupType) {
+        self.fbb_
+            .push_slot::<GroupType>(GroupMetadata::VT_PROTOCOL, protocol, GroupType::Classic);
     }
     #[inline]
     pub fn add_epoch(&mut self, epoch: i32) {
-        self.fbb_.push_slot::<i32>(GroupHeader::VT_EPOCH, epoch, 0);
+        self.fbb_
+            .push_slot::<i32>(GroupMetadata::VT_EPOCH, epoch, 0);
     }
     #[inline]
     pub fn add_empty_since_ms(&mut self, empty_since_ms: i64) {
         self.fbb_
-            .push_slot::<i64>(GroupHeader::VT_EMPTY_SINCE_MS, empty_since_ms, 0);
+            .push_slot::<i64>(GroupMetadata::VT_EMPTY_SINCE_MS, empty_since_ms, 0);
     }
     #[inline]
-    pub fn add_phase(&mut self, phase: ClassicPhase) {
+    pub fn add_state(&mut self, state: ClassicState) {
         self.fbb_
-            .push_slot::<ClassicPhase>(GroupHeader::VT_PHASE, phase, ClassicPhase::Empty);
+            .push_slot::<ClassicState>(GroupMetadata::VT_STATE, state, ClassicState::Empty);
     }
     #[inline]
     pub fn add_protocol_type(&mut self, protocol_type: ::flatbuffers::WIPOffset<&'b str>) {
         self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
-            GroupHeader::VT_PROTOCOL_TYPE,
+            GroupMetadata::VT_PROTOCOL_TYPE,
             protocol_type,
         );
     }
     #[inline]
     pub fn add_protocol_name(&mut self, protocol_name: ::flatbuffers::WIPOffset<&'b str>) {
         self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
-            GroupHeader::VT_PROTOCOL_NAME,
+            GroupMetadata::VT_PROTOCOL_NAME,
             protocol_name,
         );
     }
     #[inline]
     pub fn add_leader(&mut self, leader: ::flatbuffers::WIPOffset<&'b str>) {
         self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(GroupHeader::VT_LEADER, leader);
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(GroupMetadata::VT_LEADER, leader);
     }
     #[inline]
     pub fn add_assignment_epoch(&mut self, assignment_epoch: i32) {
         self.fbb_
-            .push_slot::<i32>(GroupHeader::VT_ASSIGNMENT_EPOCH, assignment_epoch, 0);
+            .push_slot::<i32>(GroupMetadata::VT_ASSIGNMENT_EPOCH, assignment_epoch, 0);
     }
     #[inline]
     pub fn add_topics_hash(&mut self, topics_hash: u64) {
         self.fbb_
-            .push_slot::<u64>(GroupHeader::VT_TOPICS_HASH, topics_hash, 0);
+            .push_slot::<u64>(GroupMetadata::VT_TOPICS_HASH, topics_hash, 0);
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> GroupHeaderBuilder<'a, 'b, A> {
+    ) -> GroupMetadataBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        GroupHeaderBuilder {
+        GroupMetadataBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<GroupHeader<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<GroupMetadata<'a>> {
         let o = self.fbb_.end_table(self.start_);
         self.fbb_
-            .required(o, GroupHeader::VT_PROTOCOL_TYPE, "protocol_type");
+            .required(o, GroupMetadata::VT_PROTOCOL_TYPE, "protocol_type");
         self.fbb_
-            .required(o, GroupHeader::VT_PROTOCOL_NAME, "protocol_name");
-        self.fbb_.required(o, GroupHeader::VT_LEADER, "leader");
+            .required(o, GroupMetadata::VT_PROTOCOL_NAME, "protocol_name");
+        self.fbb_.required(o, GroupMetadata::VT_LEADER, "leader");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for GroupHeader<'_> {
+impl ::core::fmt::Debug for GroupMetadata<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("GroupHeader");
+        let mut ds = f.debug_struct("GroupMetadata");
         ds.field("protocol", &self.protocol());
         ds.field("epoch", &self.epoch());
         ds.field("empty_since_ms", &self.empty_since_ms());
-        ds.field("phase", &self.phase());
+        ds.field("state", &self.state());
         ds.field("protocol_type", &self.protocol_type());
         ds.field("protocol_name", &self.protocol_name());
         ds.field("leader", &self.leader());
@@ -858,24 +853,24 @@ impl ::core::fmt::Debug for GroupHeader<'_> {
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct GroupHeaderT {
-    pub protocol: GroupProtocol,
+pub struct GroupMetadataT {
+    pub protocol: GroupType,
     pub epoch: i32,
     pub empty_since_ms: i64,
-    pub phase: ClassicPhase,
+    pub state: ClassicState,
     pub protocol_type: alloc::string::String,
     pub protocol_name: alloc::string::String,
     pub leader: alloc::string::String,
     pub assignment_epoch: i32,
     pub topics_hash: u64,
 }
-impl Default for GroupHeaderT {
+impl Default for GroupMetadataT {
     fn default() -> Self {
         Self {
-            protocol: GroupProtocol::Classic,
+            protocol: GroupType::Classic,
             epoch: 0,
             empty_since_ms: 0,
-            phase: ClassicPhase::Empty,
+            state: ClassicState::Empty,
             protocol_type: alloc::string::ToString::to_string(""),
             protocol_name: alloc::string::ToString::to_string(""),
             leader: alloc::string::ToString::to_string(""),
@@ -884,15 +879,15 @@ impl Default for GroupHeaderT {
         }
     }
 }
-impl GroupHeaderT {
+impl GroupMetadataT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<GroupHeader<'b>> {
+    ) -> ::flatbuffers::WIPOffset<GroupMetadata<'b>> {
         let protocol = self.protocol;
         let epoch = self.epoch;
         let empty_since_ms = self.empty_since_ms;
-        let phase = self.phase;
+        let state = self.state;
         let protocol_type = Some({
             let x = &self.protocol_type;
             _fbb.create_string(x)
@@ -907,13 +902,13 @@ impl GroupHeaderT {
         });
         let assignment_epoch = self.assignment_epoch;
         let topics_hash = self.topics_hash;
-        GroupHeader::create(
+        GroupMetadata::create(
             _fbb,
-            &GroupHeaderArgs {
+            &GroupMetadataArgs {
                 protocol,
                 epoch,
                 empty_since_ms,
-                phase,
+                state,
                 protocol_type,
                 protocol_name,
                 leader,
@@ -1302,15 +1297,15 @@ impl ClassicProtocolT {
         ClassicProtocol::create(_fbb, &ClassicProtocolArgs { name, metadata })
     }
 }
-pub enum ClassicTermsOffset {}
+pub enum ClassicMemberMetadataOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct ClassicTerms<'a> {
+pub struct ClassicMemberMetadata<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for ClassicTerms<'a> {
-    type Inner = ClassicTerms<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for ClassicMemberMetadata<'a> {
+    type Inner = ClassicMemberMetadata<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -1319,13 +1314,13 @@ impl<'a> ::flatbuffers::Follow<'a> for ClassicTerms<'a> {
     }
 }
 
-impl<'a> ClassicTerms<'a> {
+impl<'a> ClassicMemberMetadata<'a> {
     pub const VT_SESSION_TIMEOUT_MS: ::flatbuffers::VOffsetT = 4;
     pub const VT_PROTOCOLS: ::flatbuffers::VOffsetT = 6;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        ClassicTerms { _tab: table }
+        ClassicMemberMetadata { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -1335,9 +1330,9 @@ impl<'a> ClassicTerms<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args ClassicTermsArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<ClassicTerms<'bldr>> {
-        let mut builder = ClassicTermsBuilder::new(_fbb);
+        args: &'args ClassicMemberMetadataArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<ClassicMemberMetadata<'bldr>> {
+        let mut builder = ClassicMemberMetadataBuilder::new(_fbb);
         if let Some(x) = args.protocols {
             builder.add_protocols(x);
         }
@@ -1345,13 +1340,13 @@ impl<'a> ClassicTerms<'a> {
         builder.finish()
     }
 
-    pub fn unpack(&self) -> ClassicTermsT {
+    pub fn unpack(&self) -> ClassicMemberMetadataT {
         let session_timeout_ms = self.session_timeout_ms();
         let protocols = {
             let x = self.protocols();
             x.iter().map(|t| t.unpack()).collect()
         };
-        ClassicTermsT {
+        ClassicMemberMetadataT {
             session_timeout_ms,
             protocols,
         }
@@ -1364,7 +1359,7 @@ impl<'a> ClassicTerms<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i32>(ClassicTerms::VT_SESSION_TIMEOUT_MS, Some(0))
+                .get::<i32>(ClassicMemberMetadata::VT_SESSION_TIMEOUT_MS, Some(0))
                 .unwrap()
         }
     }
@@ -1379,13 +1374,13 @@ impl<'a> ClassicTerms<'a> {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<
                     ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ClassicProtocol>>,
-                >>(ClassicTerms::VT_PROTOCOLS, None)
+                >>(ClassicMemberMetadata::VT_PROTOCOLS, None)
                 .unwrap()
         }
     }
 }
 
-impl ::flatbuffers::Verifiable for ClassicTerms<'_> {
+impl ::flatbuffers::Verifiable for ClassicMemberMetadata<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -1400,7 +1395,7 @@ impl ::flatbuffers::Verifiable for ClassicTerms<'_> {
         Ok(())
     }
 }
-pub struct ClassicTermsArgs<'a> {
+pub struct ClassicMemberMetadataArgs<'a> {
     pub session_timeout_ms: i32,
     pub protocols: Option<
         ::flatbuffers::WIPOffset<
@@ -1408,25 +1403,28 @@ pub struct ClassicTermsArgs<'a> {
         >,
     >,
 }
-impl<'a> Default for ClassicTermsArgs<'a> {
+impl<'a> Default for ClassicMemberMetadataArgs<'a> {
     #[inline]
     fn default() -> Self {
-        ClassicTermsArgs {
+        ClassicMemberMetadataArgs {
             session_timeout_ms: 0,
             protocols: None, // required field
         }
     }
 }
 
-pub struct ClassicTermsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct ClassicMemberMetadataBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ClassicTermsBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ClassicMemberMetadataBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_session_timeout_ms(&mut self, session_timeout_ms: i32) {
-        self.fbb_
-            .push_slot::<i32>(ClassicTerms::VT_SESSION_TIMEOUT_MS, session_timeout_ms, 0);
+        self.fbb_.push_slot::<i32>(
+            ClassicMemberMetadata::VT_SESSION_TIMEOUT_MS,
+            session_timeout_ms,
+            0,
+        );
     }
     #[inline]
     pub fn add_protocols(
@@ -1435,42 +1433,44 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ClassicTermsBuilder<'a, 'b, A
             ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<ClassicProtocol<'b>>>,
         >,
     ) {
-        self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(ClassicTerms::VT_PROTOCOLS, protocols);
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            ClassicMemberMetadata::VT_PROTOCOLS,
+            protocols,
+        );
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> ClassicTermsBuilder<'a, 'b, A> {
+    ) -> ClassicMemberMetadataBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        ClassicTermsBuilder {
+        ClassicMemberMetadataBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<ClassicTerms<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<ClassicMemberMetadata<'a>> {
         let o = self.fbb_.end_table(self.start_);
         self.fbb_
-            .required(o, ClassicTerms::VT_PROTOCOLS, "protocols");
+            .required(o, ClassicMemberMetadata::VT_PROTOCOLS, "protocols");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for ClassicTerms<'_> {
+impl ::core::fmt::Debug for ClassicMemberMetadata<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("ClassicTerms");
+        let mut ds = f.debug_struct("ClassicMemberMetadata");
         ds.field("session_timeout_ms", &self.session_timeout_ms());
         ds.field("protocols", &self.protocols());
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct ClassicTermsT {
+pub struct ClassicMemberMetadataT {
     pub session_timeout_ms: i32,
     pub protocols: alloc::vec::Vec<ClassicProtocolT>,
 }
-impl Default for ClassicTermsT {
+impl Default for ClassicMemberMetadataT {
     fn default() -> Self {
         Self {
             session_timeout_ms: 0,
@@ -1478,35 +1478,35 @@ impl Default for ClassicTermsT {
         }
     }
 }
-impl ClassicTermsT {
+impl ClassicMemberMetadataT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<ClassicTerms<'b>> {
+    ) -> ::flatbuffers::WIPOffset<ClassicMemberMetadata<'b>> {
         let session_timeout_ms = self.session_timeout_ms;
         let protocols = Some({
             let x = &self.protocols;
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();
             _fbb.create_vector(&w)
         });
-        ClassicTerms::create(
+        ClassicMemberMetadata::create(
             _fbb,
-            &ClassicTermsArgs {
+            &ClassicMemberMetadataArgs {
                 session_timeout_ms,
                 protocols,
             },
         )
     }
 }
-pub enum MemberProfileOffset {}
+pub enum MemberMetadataOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct MemberProfile<'a> {
+pub struct MemberMetadata<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for MemberProfile<'a> {
-    type Inner = MemberProfile<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for MemberMetadata<'a> {
+    type Inner = MemberMetadata<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -1515,7 +1515,7 @@ impl<'a> ::flatbuffers::Follow<'a> for MemberProfile<'a> {
     }
 }
 
-impl<'a> MemberProfile<'a> {
+impl<'a> MemberMetadata<'a> {
     pub const VT_INSTANCE_ID: ::flatbuffers::VOffsetT = 4;
     pub const VT_RACK_ID: ::flatbuffers::VOffsetT = 6;
     pub const VT_CLIENT_ID: ::flatbuffers::VOffsetT = 8;
@@ -1529,7 +1529,7 @@ impl<'a> MemberProfile<'a> {
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        MemberProfile { _tab: table }
+        MemberMetadata { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -1539,9 +1539,9 @@ impl<'a> MemberProfile<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args MemberProfileArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<MemberProfile<'bldr>> {
-        let mut builder = MemberProfileBuilder::new(_fbb);
+        args: &'args MemberMetadataArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<MemberMetadata<'bldr>> {
+        let mut builder = MemberMetadataBuilder::new(_fbb);
         if let Some(x) = args.principal_address {
             builder.add_principal_address(x);
         }
@@ -1573,7 +1573,7 @@ impl<'a> MemberProfile<'a> {
         builder.finish()
     }
 
-    pub fn unpack(&self) -> MemberProfileT {
+    pub fn unpack(&self) -> MemberMetadataT {
         let instance_id = self
             .instance_id()
             .map(|x| alloc::string::ToString::to_string(x));
@@ -1602,7 +1602,7 @@ impl<'a> MemberProfile<'a> {
         let principal_address = self
             .principal_address()
             .map(|x| alloc::string::ToString::to_string(x));
-        MemberProfileT {
+        MemberMetadataT {
             instance_id,
             rack_id,
             client_id,
@@ -1623,7 +1623,7 @@ impl<'a> MemberProfile<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<&str>>(MemberProfile::VT_INSTANCE_ID, None)
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(MemberMetadata::VT_INSTANCE_ID, None)
         }
     }
     #[inline]
@@ -1633,7 +1633,7 @@ impl<'a> MemberProfile<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<&str>>(MemberProfile::VT_RACK_ID, None)
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(MemberMetadata::VT_RACK_ID, None)
         }
     }
     #[inline]
@@ -1643,7 +1643,7 @@ impl<'a> MemberProfile<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<&str>>(MemberProfile::VT_CLIENT_ID, None)
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(MemberMetadata::VT_CLIENT_ID, None)
                 .unwrap()
         }
     }
@@ -1654,7 +1654,7 @@ impl<'a> MemberProfile<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<&str>>(MemberProfile::VT_CLIENT_HOST, None)
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(MemberMetadata::VT_CLIENT_HOST, None)
                 .unwrap()
         }
     }
@@ -1665,7 +1665,7 @@ impl<'a> MemberProfile<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i32>(MemberProfile::VT_REBALANCE_TIMEOUT_MS, Some(0))
+                .get::<i32>(MemberMetadata::VT_REBALANCE_TIMEOUT_MS, Some(0))
                 .unwrap()
         }
     }
@@ -1676,7 +1676,7 @@ impl<'a> MemberProfile<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<&str>>(MemberProfile::VT_ASSIGNOR, None)
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(MemberMetadata::VT_ASSIGNOR, None)
         }
     }
     #[inline]
@@ -1687,21 +1687,21 @@ impl<'a> MemberProfile<'a> {
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<Subscription>>(
-                    MemberProfile::VT_SUBSCRIPTION,
+                    MemberMetadata::VT_SUBSCRIPTION,
                     None,
                 )
         }
     }
     /// Present for a member that speaks the classic protocol.
     #[inline]
-    pub fn classic(&self) -> Option<ClassicTerms<'a>> {
+    pub fn classic(&self) -> Option<ClassicMemberMetadata<'a>> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<ClassicTerms>>(
-                    MemberProfile::VT_CLASSIC,
+                .get::<::flatbuffers::ForwardsUOffset<ClassicMemberMetadata>>(
+                    MemberMetadata::VT_CLASSIC,
                     None,
                 )
         }
@@ -1714,7 +1714,7 @@ impl<'a> MemberProfile<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<&str>>(MemberProfile::VT_PRINCIPAL, None)
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(MemberMetadata::VT_PRINCIPAL, None)
         }
     }
     #[inline]
@@ -1724,14 +1724,14 @@ impl<'a> MemberProfile<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(
-                MemberProfile::VT_PRINCIPAL_ADDRESS,
+                MemberMetadata::VT_PRINCIPAL_ADDRESS,
                 None,
             )
         }
     }
 }
 
-impl ::flatbuffers::Verifiable for MemberProfile<'_> {
+impl ::flatbuffers::Verifiable for MemberMetadata<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -1769,7 +1769,7 @@ impl ::flatbuffers::Verifiable for MemberProfile<'_> {
                 Self::VT_SUBSCRIPTION,
                 false,
             )?
-            .visit_field::<::flatbuffers::ForwardsUOffset<ClassicTerms>>(
+            .visit_field::<::flatbuffers::ForwardsUOffset<ClassicMemberMetadata>>(
                 "classic",
                 Self::VT_CLASSIC,
                 false,
@@ -1788,7 +1788,7 @@ impl ::flatbuffers::Verifiable for MemberProfile<'_> {
         Ok(())
     }
 }
-pub struct MemberProfileArgs<'a> {
+pub struct MemberMetadataArgs<'a> {
     pub instance_id: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub rack_id: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub client_id: Option<::flatbuffers::WIPOffset<&'a str>>,
@@ -1796,14 +1796,14 @@ pub struct MemberProfileArgs<'a> {
     pub rebalance_timeout_ms: i32,
     pub assignor: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub subscription: Option<::flatbuffers::WIPOffset<Subscription<'a>>>,
-    pub classic: Option<::flatbuffers::WIPOffset<ClassicTerms<'a>>>,
+    pub classic: Option<::flatbuffers::WIPOffset<ClassicMemberMetadata<'a>>>,
     pub principal: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub principal_address: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
-impl<'a> Default for MemberProfileArgs<'a> {
+impl<'a> Default for MemberMetadataArgs<'a> {
     #[inline]
     fn default() -> Self {
-        MemberProfileArgs {
+        MemberMetadataArgs {
             instance_id: None,
             rack_id: None,
             client_id: None,   // required field
@@ -1818,41 +1818,41 @@ impl<'a> Default for MemberProfileArgs<'a> {
     }
 }
 
-pub struct MemberProfileBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct MemberMetadataBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MemberProfileBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MemberMetadataBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_instance_id(&mut self, instance_id: ::flatbuffers::WIPOffset<&'b str>) {
         self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
-            MemberProfile::VT_INSTANCE_ID,
+            MemberMetadata::VT_INSTANCE_ID,
             instance_id,
         );
     }
     #[inline]
     pub fn add_rack_id(&mut self, rack_id: ::flatbuffers::WIPOffset<&'b str>) {
         self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(MemberProfile::VT_RACK_ID, rack_id);
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(MemberMetadata::VT_RACK_ID, rack_id);
     }
     #[inline]
     pub fn add_client_id(&mut self, client_id: ::flatbuffers::WIPOffset<&'b str>) {
         self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
-            MemberProfile::VT_CLIENT_ID,
+            MemberMetadata::VT_CLIENT_ID,
             client_id,
         );
     }
     #[inline]
     pub fn add_client_host(&mut self, client_host: ::flatbuffers::WIPOffset<&'b str>) {
         self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
-            MemberProfile::VT_CLIENT_HOST,
+            MemberMetadata::VT_CLIENT_HOST,
             client_host,
         );
     }
     #[inline]
     pub fn add_rebalance_timeout_ms(&mut self, rebalance_timeout_ms: i32) {
         self.fbb_.push_slot::<i32>(
-            MemberProfile::VT_REBALANCE_TIMEOUT_MS,
+            MemberMetadata::VT_REBALANCE_TIMEOUT_MS,
             rebalance_timeout_ms,
             0,
         );
@@ -1860,62 +1860,62 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MemberProfileBuilder<'a, 'b, 
     #[inline]
     pub fn add_assignor(&mut self, assignor: ::flatbuffers::WIPOffset<&'b str>) {
         self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(MemberProfile::VT_ASSIGNOR, assignor);
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(MemberMetadata::VT_ASSIGNOR, assignor);
     }
     #[inline]
     pub fn add_subscription(&mut self, subscription: ::flatbuffers::WIPOffset<Subscription<'b>>) {
         self.fbb_
             .push_slot_always::<::flatbuffers::WIPOffset<Subscription>>(
-                MemberProfile::VT_SUBSCRIPTION,
+                MemberMetadata::VT_SUBSCRIPTION,
                 subscription,
             );
     }
     #[inline]
-    pub fn add_classic(&mut self, classic: ::flatbuffers::WIPOffset<ClassicTerms<'b>>) {
+    pub fn add_classic(&mut self, classic: ::flatbuffers::WIPOffset<ClassicMemberMetadata<'b>>) {
         self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<ClassicTerms>>(
-                MemberProfile::VT_CLASSIC,
+            .push_slot_always::<::flatbuffers::WIPOffset<ClassicMemberMetadata>>(
+                MemberMetadata::VT_CLASSIC,
                 classic,
             );
     }
     #[inline]
     pub fn add_principal(&mut self, principal: ::flatbuffers::WIPOffset<&'b str>) {
         self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
-            MemberProfile::VT_PRINCIPAL,
+            MemberMetadata::VT_PRINCIPAL,
             principal,
         );
     }
     #[inline]
     pub fn add_principal_address(&mut self, principal_address: ::flatbuffers::WIPOffset<&'b str>) {
         self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
-            MemberProfile::VT_PRINCIPAL_ADDRESS,
+            MemberMetadata::VT_PRINCIPAL_ADDRESS,
             principal_address,
         );
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> MemberProfileBuilder<'a, 'b, A> {
+    ) -> MemberMetadataBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        MemberProfileBuilder {
+        MemberMetadataBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<MemberProfile<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<MemberMetadata<'a>> {
         let o = self.fbb_.end_table(self.start_);
         self.fbb_
-            .required(o, MemberProfile::VT_CLIENT_ID, "client_id");
+            .required(o, MemberMetadata::VT_CLIENT_ID, "client_id");
         self.fbb_
-            .required(o, MemberProfile::VT_CLIENT_HOST, "client_host");
+            .required(o, MemberMetadata::VT_CLIENT_HOST, "client_host");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for MemberProfile<'_> {
+impl ::core::fmt::Debug for MemberMetadata<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("MemberProfile");
+        let mut ds = f.debug_struct("MemberMetadata");
         ds.field("instance_id", &self.instance_id());
         ds.field("rack_id", &self.rack_id());
         ds.field("client_id", &self.client_id());
@@ -1930,7 +1930,7 @@ impl ::core::fmt::Debug for MemberProfile<'_> {
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct MemberProfileT {
+pub struct MemberMetadataT {
     pub instance_id: Option<alloc::string::String>,
     pub rack_id: Option<alloc::string::String>,
     pub client_id: alloc::string::String,
@@ -1938,11 +1938,11 @@ pub struct MemberProfileT {
     pub rebalance_timeout_ms: i32,
     pub assignor: Option<alloc::string::String>,
     pub subscription: Option<alloc::boxed::Box<SubscriptionT>>,
-    pub classic: Option<alloc::boxed::Box<ClassicTermsT>>,
+    pub classic: Option<alloc::boxed::Box<ClassicMemberMetadataT>>,
     pub principal: Option<alloc::string::String>,
     pub principal_address: Option<alloc::string::String>,
 }
-impl Default for MemberProfileT {
+impl Default for MemberMetadataT {
     fn default() -> Self {
         Self {
             instance_id: None,
@@ -1958,11 +1958,11 @@ impl Default for MemberProfileT {
         }
     }
 }
-impl MemberProfileT {
+impl MemberMetadataT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<MemberProfile<'b>> {
+    ) -> ::flatbuffers::WIPOffset<MemberMetadata<'b>> {
         let instance_id = self.instance_id.as_ref().map(|x| _fbb.create_string(x));
         let rack_id = self.rack_id.as_ref().map(|x| _fbb.create_string(x));
         let client_id = Some({
@@ -1982,9 +1982,9 @@ impl MemberProfileT {
             .principal_address
             .as_ref()
             .map(|x| _fbb.create_string(x));
-        MemberProfile::create(
+        MemberMetadata::create(
             _fbb,
-            &MemberProfileArgs {
+            &MemberMetadataArgs {
                 instance_id,
                 rack_id,
                 client_id,
@@ -2156,15 +2156,15 @@ impl ClassicAssignmentT {
         ClassicAssignment::create(_fbb, &ClassicAssignmentArgs { assignment })
     }
 }
-pub enum MemberProgressOffset {}
+pub enum CurrentAssignmentOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct MemberProgress<'a> {
+pub struct CurrentAssignment<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for MemberProgress<'a> {
-    type Inner = MemberProgress<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for CurrentAssignment<'a> {
+    type Inner = CurrentAssignment<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -2173,7 +2173,7 @@ impl<'a> ::flatbuffers::Follow<'a> for MemberProgress<'a> {
     }
 }
 
-impl<'a> MemberProgress<'a> {
+impl<'a> CurrentAssignment<'a> {
     pub const VT_EPOCH: ::flatbuffers::VOffsetT = 4;
     pub const VT_PREVIOUS_EPOCH: ::flatbuffers::VOffsetT = 6;
     pub const VT_WAITING: ::flatbuffers::VOffsetT = 8;
@@ -2182,7 +2182,7 @@ impl<'a> MemberProgress<'a> {
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        MemberProgress { _tab: table }
+        CurrentAssignment { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -2192,9 +2192,9 @@ impl<'a> MemberProgress<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args MemberProgressArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<MemberProgress<'bldr>> {
-        let mut builder = MemberProgressBuilder::new(_fbb);
+        args: &'args CurrentAssignmentArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<CurrentAssignment<'bldr>> {
+        let mut builder = CurrentAssignmentBuilder::new(_fbb);
         if let Some(x) = args.revoking {
             builder.add_revoking(x);
         }
@@ -2207,7 +2207,7 @@ impl<'a> MemberProgress<'a> {
         builder.finish()
     }
 
-    pub fn unpack(&self) -> MemberProgressT {
+    pub fn unpack(&self) -> CurrentAssignmentT {
         let epoch = self.epoch();
         let previous_epoch = self.previous_epoch();
         let waiting = self.waiting();
@@ -2219,7 +2219,7 @@ impl<'a> MemberProgress<'a> {
             let x = self.revoking();
             x.iter().map(|t| t.unpack()).collect()
         };
-        MemberProgressT {
+        CurrentAssignmentT {
             epoch,
             previous_epoch,
             waiting,
@@ -2235,7 +2235,7 @@ impl<'a> MemberProgress<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i32>(MemberProgress::VT_EPOCH, Some(0))
+                .get::<i32>(CurrentAssignment::VT_EPOCH, Some(0))
                 .unwrap()
         }
     }
@@ -2246,7 +2246,7 @@ impl<'a> MemberProgress<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i32>(MemberProgress::VT_PREVIOUS_EPOCH, Some(0))
+                .get::<i32>(CurrentAssignment::VT_PREVIOUS_EPOCH, Some(0))
                 .unwrap()
         }
     }
@@ -2258,7 +2258,7 @@ impl<'a> MemberProgress<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<bool>(MemberProgress::VT_WAITING, Some(false))
+                .get::<bool>(CurrentAssignment::VT_WAITING, Some(false))
                 .unwrap()
         }
     }
@@ -2270,7 +2270,7 @@ impl<'a> MemberProgress<'a> {
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Partition>>>(
-                    MemberProgress::VT_ASSIGNED,
+                    CurrentAssignment::VT_ASSIGNED,
                     None,
                 )
                 .unwrap()
@@ -2284,7 +2284,7 @@ impl<'a> MemberProgress<'a> {
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Partition>>>(
-                    MemberProgress::VT_REVOKING,
+                    CurrentAssignment::VT_REVOKING,
                     None,
                 )
                 .unwrap()
@@ -2292,7 +2292,7 @@ impl<'a> MemberProgress<'a> {
     }
 }
 
-impl ::flatbuffers::Verifiable for MemberProgress<'_> {
+impl ::flatbuffers::Verifiable for CurrentAssignment<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -2316,17 +2316,17 @@ impl ::flatbuffers::Verifiable for MemberProgress<'_> {
         Ok(())
     }
 }
-pub struct MemberProgressArgs<'a> {
+pub struct CurrentAssignmentArgs<'a> {
     pub epoch: i32,
     pub previous_epoch: i32,
     pub waiting: bool,
     pub assigned: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Partition>>>,
     pub revoking: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Partition>>>,
 }
-impl<'a> Default for MemberProgressArgs<'a> {
+impl<'a> Default for CurrentAssignmentArgs<'a> {
     #[inline]
     fn default() -> Self {
-        MemberProgressArgs {
+        CurrentAssignmentArgs {
             epoch: 0,
             previous_epoch: 0,
             waiting: false,
@@ -2336,66 +2336,70 @@ impl<'a> Default for MemberProgressArgs<'a> {
     }
 }
 
-pub struct MemberProgressBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct CurrentAssignmentBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MemberProgressBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CurrentAssignmentBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_epoch(&mut self, epoch: i32) {
         self.fbb_
-            .push_slot::<i32>(MemberProgress::VT_EPOCH, epoch, 0);
+            .push_slot::<i32>(CurrentAssignment::VT_EPOCH, epoch, 0);
     }
     #[inline]
     pub fn add_previous_epoch(&mut self, previous_epoch: i32) {
         self.fbb_
-            .push_slot::<i32>(MemberProgress::VT_PREVIOUS_EPOCH, previous_epoch, 0);
+            .push_slot::<i32>(CurrentAssignment::VT_PREVIOUS_EPOCH, previous_epoch, 0);
     }
     #[inline]
     pub fn add_waiting(&mut self, waiting: bool) {
         self.fbb_
-            .push_slot::<bool>(MemberProgress::VT_WAITING, waiting, false);
+            .push_slot::<bool>(CurrentAssignment::VT_WAITING, waiting, false);
     }
     #[inline]
     pub fn add_assigned(
         &mut self,
         assigned: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Partition>>,
     ) {
-        self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(MemberProgress::VT_ASSIGNED, assigned);
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            CurrentAssignment::VT_ASSIGNED,
+            assigned,
+        );
     }
     #[inline]
     pub fn add_revoking(
         &mut self,
         revoking: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Partition>>,
     ) {
-        self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(MemberProgress::VT_REVOKING, revoking);
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            CurrentAssignment::VT_REVOKING,
+            revoking,
+        );
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> MemberProgressBuilder<'a, 'b, A> {
+    ) -> CurrentAssignmentBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        MemberProgressBuilder {
+        CurrentAssignmentBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<MemberProgress<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<CurrentAssignment<'a>> {
         let o = self.fbb_.end_table(self.start_);
         self.fbb_
-            .required(o, MemberProgress::VT_ASSIGNED, "assigned");
+            .required(o, CurrentAssignment::VT_ASSIGNED, "assigned");
         self.fbb_
-            .required(o, MemberProgress::VT_REVOKING, "revoking");
+            .required(o, CurrentAssignment::VT_REVOKING, "revoking");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for MemberProgress<'_> {
+impl ::core::fmt::Debug for CurrentAssignment<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("MemberProgress");
+        let mut ds = f.debug_struct("CurrentAssignment");
         ds.field("epoch", &self.epoch());
         ds.field("previous_epoch", &self.previous_epoch());
         ds.field("waiting", &self.waiting());
@@ -2405,14 +2409,14 @@ impl ::core::fmt::Debug for MemberProgress<'_> {
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct MemberProgressT {
+pub struct CurrentAssignmentT {
     pub epoch: i32,
     pub previous_epoch: i32,
     pub waiting: bool,
     pub assigned: alloc::vec::Vec<PartitionT>,
     pub revoking: alloc::vec::Vec<PartitionT>,
 }
-impl Default for MemberProgressT {
+impl Default for CurrentAssignmentT {
     fn default() -> Self {
         Self {
             epoch: 0,
@@ -2423,11 +2427,11 @@ impl Default for MemberProgressT {
         }
     }
 }
-impl MemberProgressT {
+impl CurrentAssignmentT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<MemberProgress<'b>> {
+    ) -> ::flatbuffers::WIPOffset<CurrentAssignment<'b>> {
         let epoch = self.epoch;
         let previous_epoch = self.previous_epoch;
         let waiting = self.waiting;
@@ -2441,9 +2445,9 @@ impl MemberProgressT {
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
             _fbb.create_vector(&w)
         });
-        MemberProgress::create(
+        CurrentAssignment::create(
             _fbb,
-            &MemberProgressArgs {
+            &CurrentAssignmentArgs {
                 epoch,
                 previous_epoch,
                 waiting,
@@ -2453,15 +2457,15 @@ impl MemberProgressT {
         )
     }
 }
-pub enum MemberTargetOffset {}
+pub enum TargetAssignmentOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct MemberTarget<'a> {
+pub struct TargetAssignment<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for MemberTarget<'a> {
-    type Inner = MemberTarget<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for TargetAssignment<'a> {
+    type Inner = TargetAssignment<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -2470,12 +2474,12 @@ impl<'a> ::flatbuffers::Follow<'a> for MemberTarget<'a> {
     }
 }
 
-impl<'a> MemberTarget<'a> {
+impl<'a> TargetAssignment<'a> {
     pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 4;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        MemberTarget { _tab: table }
+        TargetAssignment { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -2485,21 +2489,21 @@ impl<'a> MemberTarget<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args MemberTargetArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<MemberTarget<'bldr>> {
-        let mut builder = MemberTargetBuilder::new(_fbb);
+        args: &'args TargetAssignmentArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<TargetAssignment<'bldr>> {
+        let mut builder = TargetAssignmentBuilder::new(_fbb);
         if let Some(x) = args.partitions {
             builder.add_partitions(x);
         }
         builder.finish()
     }
 
-    pub fn unpack(&self) -> MemberTargetT {
+    pub fn unpack(&self) -> TargetAssignmentT {
         let partitions = {
             let x = self.partitions();
             x.iter().map(|t| t.unpack()).collect()
         };
-        MemberTargetT { partitions }
+        TargetAssignmentT { partitions }
     }
 
     #[inline]
@@ -2510,7 +2514,7 @@ impl<'a> MemberTarget<'a> {
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Partition>>>(
-                    MemberTarget::VT_PARTITIONS,
+                    TargetAssignment::VT_PARTITIONS,
                     None,
                 )
                 .unwrap()
@@ -2518,7 +2522,7 @@ impl<'a> MemberTarget<'a> {
     }
 }
 
-impl ::flatbuffers::Verifiable for MemberTarget<'_> {
+impl ::flatbuffers::Verifiable for TargetAssignment<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -2534,81 +2538,81 @@ impl ::flatbuffers::Verifiable for MemberTarget<'_> {
         Ok(())
     }
 }
-pub struct MemberTargetArgs<'a> {
+pub struct TargetAssignmentArgs<'a> {
     pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Partition>>>,
 }
-impl<'a> Default for MemberTargetArgs<'a> {
+impl<'a> Default for TargetAssignmentArgs<'a> {
     #[inline]
     fn default() -> Self {
-        MemberTargetArgs {
+        TargetAssignmentArgs {
             partitions: None, // required field
         }
     }
 }
 
-pub struct MemberTargetBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct TargetAssignmentBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MemberTargetBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TargetAssignmentBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_partitions(
         &mut self,
         partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Partition>>,
     ) {
         self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
-            MemberTarget::VT_PARTITIONS,
+            TargetAssignment::VT_PARTITIONS,
             partitions,
         );
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> MemberTargetBuilder<'a, 'b, A> {
+    ) -> TargetAssignmentBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        MemberTargetBuilder {
+        TargetAssignmentBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<MemberTarget<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<TargetAssignment<'a>> {
         let o = self.fbb_.end_table(self.start_);
         self.fbb_
-            .required(o, MemberTarget::VT_PARTITIONS, "partitions");
+            .required(o, TargetAssignment::VT_PARTITIONS, "partitions");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for MemberTarget<'_> {
+impl ::core::fmt::Debug for TargetAssignment<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("MemberTarget");
+        let mut ds = f.debug_struct("TargetAssignment");
         ds.field("partitions", &self.partitions());
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct MemberTargetT {
+pub struct TargetAssignmentT {
     pub partitions: alloc::vec::Vec<PartitionT>,
 }
-impl Default for MemberTargetT {
+impl Default for TargetAssignmentT {
     fn default() -> Self {
         Self {
             partitions: Default::default(),
         }
     }
 }
-impl MemberTargetT {
+impl TargetAssignmentT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<MemberTarget<'b>> {
+    ) -> ::flatbuffers::WIPOffset<TargetAssignment<'b>> {
         let partitions = Some({
             let x = &self.partitions;
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
             _fbb.create_vector(&w)
         });
-        MemberTarget::create(_fbb, &MemberTargetArgs { partitions })
+        TargetAssignment::create(_fbb, &TargetAssignmentArgs { partitions })
     }
 }
 pub enum CommittedOffsetOffset {}
@@ -2908,16 +2912,16 @@ impl CommittedOffsetT {
         )
     }
 }
-pub enum StagedOffsetOffset {}
+pub enum PendingOffsetOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
 /// An offset that takes effect if its transaction commits.
-pub struct StagedOffset<'a> {
+pub struct PendingOffset<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for StagedOffset<'a> {
-    type Inner = StagedOffset<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for PendingOffset<'a> {
+    type Inner = PendingOffset<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -2926,13 +2930,13 @@ impl<'a> ::flatbuffers::Follow<'a> for StagedOffset<'a> {
     }
 }
 
-impl<'a> StagedOffset<'a> {
+impl<'a> PendingOffset<'a> {
     pub const VT_OFFSET: ::flatbuffers::VOffsetT = 4;
     pub const VT_SERIAL: ::flatbuffers::VOffsetT = 6;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        StagedOffset { _tab: table }
+        PendingOffset { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -2942,9 +2946,9 @@ impl<'a> StagedOffset<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args StagedOffsetArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<StagedOffset<'bldr>> {
-        let mut builder = StagedOffsetBuilder::new(_fbb);
+        args: &'args PendingOffsetArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<PendingOffset<'bldr>> {
+        let mut builder = PendingOffsetBuilder::new(_fbb);
         builder.add_serial(args.serial);
         if let Some(x) = args.offset {
             builder.add_offset(x);
@@ -2952,13 +2956,13 @@ impl<'a> StagedOffset<'a> {
         builder.finish()
     }
 
-    pub fn unpack(&self) -> StagedOffsetT {
+    pub fn unpack(&self) -> PendingOffsetT {
         let offset = {
             let x = self.offset();
             alloc::boxed::Box::new(x.unpack())
         };
         let serial = self.serial();
-        StagedOffsetT { offset, serial }
+        PendingOffsetT { offset, serial }
     }
 
     #[inline]
@@ -2969,7 +2973,7 @@ impl<'a> StagedOffset<'a> {
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<CommittedOffset>>(
-                    StagedOffset::VT_OFFSET,
+                    PendingOffset::VT_OFFSET,
                     None,
                 )
                 .unwrap()
@@ -2982,13 +2986,13 @@ impl<'a> StagedOffset<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i32>(StagedOffset::VT_SERIAL, Some(0))
+                .get::<i32>(PendingOffset::VT_SERIAL, Some(0))
                 .unwrap()
         }
     }
 }
 
-impl ::flatbuffers::Verifiable for StagedOffset<'_> {
+impl ::flatbuffers::Verifiable for PendingOffset<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -3005,70 +3009,70 @@ impl ::flatbuffers::Verifiable for StagedOffset<'_> {
         Ok(())
     }
 }
-pub struct StagedOffsetArgs<'a> {
+pub struct PendingOffsetArgs<'a> {
     pub offset: Option<::flatbuffers::WIPOffset<CommittedOffset<'a>>>,
     pub serial: i32,
 }
-impl<'a> Default for StagedOffsetArgs<'a> {
+impl<'a> Default for PendingOffsetArgs<'a> {
     #[inline]
     fn default() -> Self {
-        StagedOffsetArgs {
+        PendingOffsetArgs {
             offset: None, // required field
             serial: 0,
         }
     }
 }
 
-pub struct StagedOffsetBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct PendingOffsetBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StagedOffsetBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PendingOffsetBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_offset(&mut self, offset: ::flatbuffers::WIPOffset<CommittedOffset<'b>>) {
         self.fbb_
             .push_slot_always::<::flatbuffers::WIPOffset<CommittedOffset>>(
-                StagedOffset::VT_OFFSET,
+                PendingOffset::VT_OFFSET,
                 offset,
             );
     }
     #[inline]
     pub fn add_serial(&mut self, serial: i32) {
         self.fbb_
-            .push_slot::<i32>(StagedOffset::VT_SERIAL, serial, 0);
+            .push_slot::<i32>(PendingOffset::VT_SERIAL, serial, 0);
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> StagedOffsetBuilder<'a, 'b, A> {
+    ) -> PendingOffsetBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        StagedOffsetBuilder {
+        PendingOffsetBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<StagedOffset<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<PendingOffset<'a>> {
         let o = self.fbb_.end_table(self.start_);
-        self.fbb_.required(o, StagedOffset::VT_OFFSET, "offset");
+        self.fbb_.required(o, PendingOffset::VT_OFFSET, "offset");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for StagedOffset<'_> {
+impl ::core::fmt::Debug for PendingOffset<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("StagedOffset");
+        let mut ds = f.debug_struct("PendingOffset");
         ds.field("offset", &self.offset());
         ds.field("serial", &self.serial());
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct StagedOffsetT {
+pub struct PendingOffsetT {
     pub offset: alloc::boxed::Box<CommittedOffsetT>,
     pub serial: i32,
 }
-impl Default for StagedOffsetT {
+impl Default for PendingOffsetT {
     fn default() -> Self {
         Self {
             offset: Default::default(),
@@ -3076,29 +3080,29 @@ impl Default for StagedOffsetT {
         }
     }
 }
-impl StagedOffsetT {
+impl PendingOffsetT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<StagedOffset<'b>> {
+    ) -> ::flatbuffers::WIPOffset<PendingOffset<'b>> {
         let offset = Some({
             let x = &self.offset;
             x.pack(_fbb)
         });
         let serial = self.serial;
-        StagedOffset::create(_fbb, &StagedOffsetArgs { offset, serial })
+        PendingOffset::create(_fbb, &PendingOffsetArgs { offset, serial })
     }
 }
-pub enum ShareQueueOffset {}
+pub enum SharePartitionStateOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
 /// A share group's progress through one partition.
-pub struct ShareQueue<'a> {
+pub struct SharePartitionState<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for ShareQueue<'a> {
-    type Inner = ShareQueue<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for SharePartitionState<'a> {
+    type Inner = SharePartitionState<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -3107,9 +3111,9 @@ impl<'a> ::flatbuffers::Follow<'a> for ShareQueue<'a> {
     }
 }
 
-impl<'a> ShareQueue<'a> {
+impl<'a> SharePartitionState<'a> {
     pub const VT_LEADER_EPOCH: ::flatbuffers::VOffsetT = 4;
-    pub const VT_TENURE: ::flatbuffers::VOffsetT = 6;
+    pub const VT_STATE_EPOCH: ::flatbuffers::VOffsetT = 6;
     pub const VT_SEQUENCE: ::flatbuffers::VOffsetT = 8;
     pub const VT_START_OFFSET: ::flatbuffers::VOffsetT = 10;
     pub const VT_WINDOW: ::flatbuffers::VOffsetT = 12;
@@ -3117,7 +3121,7 @@ impl<'a> ShareQueue<'a> {
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        ShareQueue { _tab: table }
+        SharePartitionState { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -3127,12 +3131,12 @@ impl<'a> ShareQueue<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args ShareQueueArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<ShareQueue<'bldr>> {
-        let mut builder = ShareQueueBuilder::new(_fbb);
+        args: &'args SharePartitionStateArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<SharePartitionState<'bldr>> {
+        let mut builder = SharePartitionStateBuilder::new(_fbb);
         builder.add_start_offset(args.start_offset);
         builder.add_sequence(args.sequence);
-        builder.add_tenure(args.tenure);
+        builder.add_state_epoch(args.state_epoch);
         if let Some(x) = args.window {
             builder.add_window(x);
         }
@@ -3141,9 +3145,9 @@ impl<'a> ShareQueue<'a> {
         builder.finish()
     }
 
-    pub fn unpack(&self) -> ShareQueueT {
+    pub fn unpack(&self) -> SharePartitionStateT {
         let leader_epoch = self.leader_epoch();
-        let tenure = self.tenure();
+        let state_epoch = self.state_epoch();
         let sequence = self.sequence();
         let start_offset = self.start_offset();
         let window = {
@@ -3151,9 +3155,9 @@ impl<'a> ShareQueue<'a> {
             x.into_iter().collect()
         };
         let was_subscribed = self.was_subscribed();
-        ShareQueueT {
+        SharePartitionStateT {
             leader_epoch,
-            tenure,
+            state_epoch,
             sequence,
             start_offset,
             window,
@@ -3168,19 +3172,19 @@ impl<'a> ShareQueue<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i32>(ShareQueue::VT_LEADER_EPOCH, Some(0))
+                .get::<i32>(SharePartitionState::VT_LEADER_EPOCH, Some(0))
                 .unwrap()
         }
     }
     /// Names the last load, whose stores alone are taken.
     #[inline]
-    pub fn tenure(&self) -> i64 {
+    pub fn state_epoch(&self) -> i64 {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i64>(ShareQueue::VT_TENURE, Some(0))
+                .get::<i64>(SharePartitionState::VT_STATE_EPOCH, Some(0))
                 .unwrap()
         }
     }
@@ -3191,7 +3195,7 @@ impl<'a> ShareQueue<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i64>(ShareQueue::VT_SEQUENCE, Some(0))
+                .get::<i64>(SharePartitionState::VT_SEQUENCE, Some(0))
                 .unwrap()
         }
     }
@@ -3202,7 +3206,7 @@ impl<'a> ShareQueue<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i64>(ShareQueue::VT_START_OFFSET, Some(0))
+                .get::<i64>(SharePartitionState::VT_START_OFFSET, Some(0))
                 .unwrap()
         }
     }
@@ -3215,7 +3219,7 @@ impl<'a> ShareQueue<'a> {
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(
-                    ShareQueue::VT_WINDOW,
+                    SharePartitionState::VT_WINDOW,
                     None,
                 )
                 .unwrap()
@@ -3229,13 +3233,13 @@ impl<'a> ShareQueue<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<bool>(ShareQueue::VT_WAS_SUBSCRIBED, Some(false))
+                .get::<bool>(SharePartitionState::VT_WAS_SUBSCRIBED, Some(false))
                 .unwrap()
         }
     }
 }
 
-impl ::flatbuffers::Verifiable for ShareQueue<'_> {
+impl ::flatbuffers::Verifiable for SharePartitionState<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -3243,7 +3247,7 @@ impl ::flatbuffers::Verifiable for ShareQueue<'_> {
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
             .visit_field::<i32>("leader_epoch", Self::VT_LEADER_EPOCH, false)?
-            .visit_field::<i64>("tenure", Self::VT_TENURE, false)?
+            .visit_field::<i64>("state_epoch", Self::VT_STATE_EPOCH, false)?
             .visit_field::<i64>("sequence", Self::VT_SEQUENCE, false)?
             .visit_field::<i64>("start_offset", Self::VT_START_OFFSET, false)?
             .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>(
@@ -3256,20 +3260,20 @@ impl ::flatbuffers::Verifiable for ShareQueue<'_> {
         Ok(())
     }
 }
-pub struct ShareQueueArgs<'a> {
+pub struct SharePartitionStateArgs<'a> {
     pub leader_epoch: i32,
-    pub tenure: i64,
+    pub state_epoch: i64,
     pub sequence: i64,
     pub start_offset: i64,
     pub window: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub was_subscribed: bool,
 }
-impl<'a> Default for ShareQueueArgs<'a> {
+impl<'a> Default for SharePartitionStateArgs<'a> {
     #[inline]
     fn default() -> Self {
-        ShareQueueArgs {
+        SharePartitionStateArgs {
             leader_epoch: 0,
-            tenure: 0,
+            state_epoch: 0,
             sequence: 0,
             start_offset: 0,
             window: None, // required field
@@ -3278,63 +3282,70 @@ impl<'a> Default for ShareQueueArgs<'a> {
     }
 }
 
-pub struct ShareQueueBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct SharePartitionStateBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ShareQueueBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SharePartitionStateBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_leader_epoch(&mut self, leader_epoch: i32) {
         self.fbb_
-            .push_slot::<i32>(ShareQueue::VT_LEADER_EPOCH, leader_epoch, 0);
+            .push_slot::<i32>(SharePartitionState::VT_LEADER_EPOCH, leader_epoch, 0);
     }
     #[inline]
-    pub fn add_tenure(&mut self, tenure: i64) {
-        self.fbb_.push_slot::<i64>(ShareQueue::VT_TENURE, tenure, 0);
+    pub fn add_state_epoch(&mut self, state_epoch: i64) {
+        self.fbb_
+            .push_slot::<i64>(SharePartitionState::VT_STATE_EPOCH, state_epoch, 0);
     }
     #[inline]
     pub fn add_sequence(&mut self, sequence: i64) {
         self.fbb_
-            .push_slot::<i64>(ShareQueue::VT_SEQUENCE, sequence, 0);
+            .push_slot::<i64>(SharePartitionState::VT_SEQUENCE, sequence, 0);
     }
     #[inline]
     pub fn add_start_offset(&mut self, start_offset: i64) {
         self.fbb_
-            .push_slot::<i64>(ShareQueue::VT_START_OFFSET, start_offset, 0);
+            .push_slot::<i64>(SharePartitionState::VT_START_OFFSET, start_offset, 0);
     }
     #[inline]
     pub fn add_window(&mut self, window: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u8>>) {
-        self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(ShareQueue::VT_WINDOW, window);
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            SharePartitionState::VT_WINDOW,
+            window,
+        );
     }
     #[inline]
     pub fn add_was_subscribed(&mut self, was_subscribed: bool) {
-        self.fbb_
-            .push_slot::<bool>(ShareQueue::VT_WAS_SUBSCRIBED, was_subscribed, false);
+        self.fbb_.push_slot::<bool>(
+            SharePartitionState::VT_WAS_SUBSCRIBED,
+            was_subscribed,
+            false,
+        );
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> ShareQueueBuilder<'a, 'b, A> {
+    ) -> SharePartitionStateBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        ShareQueueBuilder {
+        SharePartitionStateBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<ShareQueue<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<SharePartitionState<'a>> {
         let o = self.fbb_.end_table(self.start_);
-        self.fbb_.required(o, ShareQueue::VT_WINDOW, "window");
+        self.fbb_
+            .required(o, SharePartitionState::VT_WINDOW, "window");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for ShareQueue<'_> {
+impl ::core::fmt::Debug for SharePartitionState<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("ShareQueue");
+        let mut ds = f.debug_struct("SharePartitionState");
         ds.field("leader_epoch", &self.leader_epoch());
-        ds.field("tenure", &self.tenure());
+        ds.field("state_epoch", &self.state_epoch());
         ds.field("sequence", &self.sequence());
         ds.field("start_offset", &self.start_offset());
         ds.field("window", &self.window());
@@ -3343,19 +3354,19 @@ impl ::core::fmt::Debug for ShareQueue<'_> {
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct ShareQueueT {
+pub struct SharePartitionStateT {
     pub leader_epoch: i32,
-    pub tenure: i64,
+    pub state_epoch: i64,
     pub sequence: i64,
     pub start_offset: i64,
     pub window: alloc::vec::Vec<u8>,
     pub was_subscribed: bool,
 }
-impl Default for ShareQueueT {
+impl Default for SharePartitionStateT {
     fn default() -> Self {
         Self {
             leader_epoch: 0,
-            tenure: 0,
+            state_epoch: 0,
             sequence: 0,
             start_offset: 0,
             window: Default::default(),
@@ -3363,13 +3374,13 @@ impl Default for ShareQueueT {
         }
     }
 }
-impl ShareQueueT {
+impl SharePartitionStateT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<ShareQueue<'b>> {
+    ) -> ::flatbuffers::WIPOffset<SharePartitionState<'b>> {
         let leader_epoch = self.leader_epoch;
-        let tenure = self.tenure;
+        let state_epoch = self.state_epoch;
         let sequence = self.sequence;
         let start_offset = self.start_offset;
         let window = Some({
@@ -3377,11 +3388,11 @@ impl ShareQueueT {
             _fbb.create_vector(x)
         });
         let was_subscribed = self.was_subscribed;
-        ShareQueue::create(
+        SharePartitionState::create(
             _fbb,
-            &ShareQueueArgs {
+            &SharePartitionStateArgs {
                 leader_epoch,
-                tenure,
+                state_epoch,
                 sequence,
                 start_offset,
                 window,

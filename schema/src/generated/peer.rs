@@ -240,13 +240,13 @@ pub const ENUM_VALUES_HEAD: [Head; 18] = [
     Head::NONE,
     Head::Hello,
     Head::Welcome,
-    Head::Refusal,
+    Head::ErrorResponse,
     Head::RaftMessage,
-    Head::Plea,
-    Head::Ruling,
-    Head::Referral,
+    Head::RequestEnvelope,
+    Head::ResponseEnvelope,
+    Head::ControllerRedirect,
     Head::Heartbeat,
-    Head::Dismissal,
+    Head::SessionEnded,
     Head::Wants,
     Head::Pieces,
     Head::Call,
@@ -265,13 +265,13 @@ impl Head {
     pub const NONE: Self = Self(0);
     pub const Hello: Self = Self(1);
     pub const Welcome: Self = Self(2);
-    pub const Refusal: Self = Self(3);
+    pub const ErrorResponse: Self = Self(3);
     pub const RaftMessage: Self = Self(4);
-    pub const Plea: Self = Self(5);
-    pub const Ruling: Self = Self(6);
-    pub const Referral: Self = Self(7);
+    pub const RequestEnvelope: Self = Self(5);
+    pub const ResponseEnvelope: Self = Self(6);
+    pub const ControllerRedirect: Self = Self(7);
     pub const Heartbeat: Self = Self(8);
-    pub const Dismissal: Self = Self(9);
+    pub const SessionEnded: Self = Self(9);
     pub const Wants: Self = Self(10);
     pub const Pieces: Self = Self(11);
     pub const Call: Self = Self(12);
@@ -287,13 +287,13 @@ impl Head {
         Self::NONE,
         Self::Hello,
         Self::Welcome,
-        Self::Refusal,
+        Self::ErrorResponse,
         Self::RaftMessage,
-        Self::Plea,
-        Self::Ruling,
-        Self::Referral,
+        Self::RequestEnvelope,
+        Self::ResponseEnvelope,
+        Self::ControllerRedirect,
         Self::Heartbeat,
-        Self::Dismissal,
+        Self::SessionEnded,
         Self::Wants,
         Self::Pieces,
         Self::Call,
@@ -309,13 +309,13 @@ impl Head {
             Self::NONE => Some("NONE"),
             Self::Hello => Some("Hello"),
             Self::Welcome => Some("Welcome"),
-            Self::Refusal => Some("Refusal"),
+            Self::ErrorResponse => Some("ErrorResponse"),
             Self::RaftMessage => Some("RaftMessage"),
-            Self::Plea => Some("Plea"),
-            Self::Ruling => Some("Ruling"),
-            Self::Referral => Some("Referral"),
+            Self::RequestEnvelope => Some("RequestEnvelope"),
+            Self::ResponseEnvelope => Some("ResponseEnvelope"),
+            Self::ControllerRedirect => Some("ControllerRedirect"),
             Self::Heartbeat => Some("Heartbeat"),
-            Self::Dismissal => Some("Dismissal"),
+            Self::SessionEnded => Some("SessionEnded"),
             Self::Wants => Some("Wants"),
             Self::Pieces => Some("Pieces"),
             Self::Call => Some("Call"),
@@ -387,13 +387,13 @@ pub enum HeadT {
     NONE,
     Hello(alloc::boxed::Box<HelloT>),
     Welcome(alloc::boxed::Box<WelcomeT>),
-    Refusal(alloc::boxed::Box<RefusalT>),
+    ErrorResponse(alloc::boxed::Box<ErrorResponseT>),
     RaftMessage(alloc::boxed::Box<RaftMessageT>),
-    Plea(alloc::boxed::Box<PleaT>),
-    Ruling(alloc::boxed::Box<RulingT>),
-    Referral(alloc::boxed::Box<ReferralT>),
+    RequestEnvelope(alloc::boxed::Box<RequestEnvelopeT>),
+    ResponseEnvelope(alloc::boxed::Box<ResponseEnvelopeT>),
+    ControllerRedirect(alloc::boxed::Box<ControllerRedirectT>),
     Heartbeat(alloc::boxed::Box<HeartbeatT>),
-    Dismissal(alloc::boxed::Box<DismissalT>),
+    SessionEnded(alloc::boxed::Box<SessionEndedT>),
     Wants(alloc::boxed::Box<WantsT>),
     Pieces(alloc::boxed::Box<PiecesT>),
     Call(alloc::boxed::Box<CallT>),
@@ -414,13 +414,13 @@ impl HeadT {
             Self::NONE => Head::NONE,
             Self::Hello(_) => Head::Hello,
             Self::Welcome(_) => Head::Welcome,
-            Self::Refusal(_) => Head::Refusal,
+            Self::ErrorResponse(_) => Head::ErrorResponse,
             Self::RaftMessage(_) => Head::RaftMessage,
-            Self::Plea(_) => Head::Plea,
-            Self::Ruling(_) => Head::Ruling,
-            Self::Referral(_) => Head::Referral,
+            Self::RequestEnvelope(_) => Head::RequestEnvelope,
+            Self::ResponseEnvelope(_) => Head::ResponseEnvelope,
+            Self::ControllerRedirect(_) => Head::ControllerRedirect,
             Self::Heartbeat(_) => Head::Heartbeat,
-            Self::Dismissal(_) => Head::Dismissal,
+            Self::SessionEnded(_) => Head::SessionEnded,
             Self::Wants(_) => Head::Wants,
             Self::Pieces(_) => Head::Pieces,
             Self::Call(_) => Head::Call,
@@ -439,13 +439,13 @@ impl HeadT {
             Self::NONE => None,
             Self::Hello(v) => Some(v.pack(fbb).as_union_value()),
             Self::Welcome(v) => Some(v.pack(fbb).as_union_value()),
-            Self::Refusal(v) => Some(v.pack(fbb).as_union_value()),
+            Self::ErrorResponse(v) => Some(v.pack(fbb).as_union_value()),
             Self::RaftMessage(v) => Some(v.pack(fbb).as_union_value()),
-            Self::Plea(v) => Some(v.pack(fbb).as_union_value()),
-            Self::Ruling(v) => Some(v.pack(fbb).as_union_value()),
-            Self::Referral(v) => Some(v.pack(fbb).as_union_value()),
+            Self::RequestEnvelope(v) => Some(v.pack(fbb).as_union_value()),
+            Self::ResponseEnvelope(v) => Some(v.pack(fbb).as_union_value()),
+            Self::ControllerRedirect(v) => Some(v.pack(fbb).as_union_value()),
             Self::Heartbeat(v) => Some(v.pack(fbb).as_union_value()),
-            Self::Dismissal(v) => Some(v.pack(fbb).as_union_value()),
+            Self::SessionEnded(v) => Some(v.pack(fbb).as_union_value()),
             Self::Wants(v) => Some(v.pack(fbb).as_union_value()),
             Self::Pieces(v) => Some(v.pack(fbb).as_union_value()),
             Self::Call(v) => Some(v.pack(fbb).as_union_value()),
@@ -514,11 +514,11 @@ impl HeadT {
             None
         }
     }
-    /// If the union variant matches, return the owned RefusalT, setting the union to NONE.
-    pub fn take_refusal(&mut self) -> Option<alloc::boxed::Box<RefusalT>> {
-        if let Self::Refusal(_) = self {
+    /// If the union variant matches, return the owned ErrorResponseT, setting the union to NONE.
+    pub fn take_error_response(&mut self) -> Option<alloc::boxed::Box<ErrorResponseT>> {
+        if let Self::ErrorResponse(_) = self {
             let v = ::core::mem::replace(self, Self::NONE);
-            if let Self::Refusal(w) = v {
+            if let Self::ErrorResponse(w) = v {
                 Some(w)
             } else {
                 unreachable!()
@@ -527,17 +527,17 @@ impl HeadT {
             None
         }
     }
-    /// If the union variant matches, return a reference to the RefusalT.
-    pub fn as_refusal(&self) -> Option<&RefusalT> {
-        if let Self::Refusal(v) = self {
+    /// If the union variant matches, return a reference to the ErrorResponseT.
+    pub fn as_error_response(&self) -> Option<&ErrorResponseT> {
+        if let Self::ErrorResponse(v) = self {
             Some(v.as_ref())
         } else {
             None
         }
     }
-    /// If the union variant matches, return a mutable reference to the RefusalT.
-    pub fn as_refusal_mut(&mut self) -> Option<&mut RefusalT> {
-        if let Self::Refusal(v) = self {
+    /// If the union variant matches, return a mutable reference to the ErrorResponseT.
+    pub fn as_error_response_mut(&mut self) -> Option<&mut ErrorResponseT> {
+        if let Self::ErrorResponse(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -572,11 +572,11 @@ impl HeadT {
             None
         }
     }
-    /// If the union variant matches, return the owned PleaT, setting the union to NONE.
-    pub fn take_plea(&mut self) -> Option<alloc::boxed::Box<PleaT>> {
-        if let Self::Plea(_) = self {
+    /// If the union variant matches, return the owned RequestEnvelopeT, setting the union to NONE.
+    pub fn take_request_envelope(&mut self) -> Option<alloc::boxed::Box<RequestEnvelopeT>> {
+        if let Self::RequestEnvelope(_) = self {
             let v = ::core::mem::replace(self, Self::NONE);
-            if let Self::Plea(w) = v {
+            if let Self::RequestEnvelope(w) = v {
                 Some(w)
             } else {
                 unreachable!()
@@ -585,27 +585,27 @@ impl HeadT {
             None
         }
     }
-    /// If the union variant matches, return a reference to the PleaT.
-    pub fn as_plea(&self) -> Option<&PleaT> {
-        if let Self::Plea(v) = self {
+    /// If the union variant matches, return a reference to the RequestEnvelopeT.
+    pub fn as_request_envelope(&self) -> Option<&RequestEnvelopeT> {
+        if let Self::RequestEnvelope(v) = self {
             Some(v.as_ref())
         } else {
             None
         }
     }
-    /// If the union variant matches, return a mutable reference to the PleaT.
-    pub fn as_plea_mut(&mut self) -> Option<&mut PleaT> {
-        if let Self::Plea(v) = self {
+    /// If the union variant matches, return a mutable reference to the RequestEnvelopeT.
+    pub fn as_request_envelope_mut(&mut self) -> Option<&mut RequestEnvelopeT> {
+        if let Self::RequestEnvelope(v) = self {
             Some(v.as_mut())
         } else {
             None
         }
     }
-    /// If the union variant matches, return the owned RulingT, setting the union to NONE.
-    pub fn take_ruling(&mut self) -> Option<alloc::boxed::Box<RulingT>> {
-        if let Self::Ruling(_) = self {
+    /// If the union variant matches, return the owned ResponseEnvelopeT, setting the union to NONE.
+    pub fn take_response_envelope(&mut self) -> Option<alloc::boxed::Box<ResponseEnvelopeT>> {
+        if let Self::ResponseEnvelope(_) = self {
             let v = ::core::mem::replace(self, Self::NONE);
-            if let Self::Ruling(w) = v {
+            if let Self::ResponseEnvelope(w) = v {
                 Some(w)
             } else {
                 unreachable!()
@@ -614,27 +614,27 @@ impl HeadT {
             None
         }
     }
-    /// If the union variant matches, return a reference to the RulingT.
-    pub fn as_ruling(&self) -> Option<&RulingT> {
-        if let Self::Ruling(v) = self {
+    /// If the union variant matches, return a reference to the ResponseEnvelopeT.
+    pub fn as_response_envelope(&self) -> Option<&ResponseEnvelopeT> {
+        if let Self::ResponseEnvelope(v) = self {
             Some(v.as_ref())
         } else {
             None
         }
     }
-    /// If the union variant matches, return a mutable reference to the RulingT.
-    pub fn as_ruling_mut(&mut self) -> Option<&mut RulingT> {
-        if let Self::Ruling(v) = self {
+    /// If the union variant matches, return a mutable reference to the ResponseEnvelopeT.
+    pub fn as_response_envelope_mut(&mut self) -> Option<&mut ResponseEnvelopeT> {
+        if let Self::ResponseEnvelope(v) = self {
             Some(v.as_mut())
         } else {
             None
         }
     }
-    /// If the union variant matches, return the owned ReferralT, setting the union to NONE.
-    pub fn take_referral(&mut self) -> Option<alloc::boxed::Box<ReferralT>> {
-        if let Self::Referral(_) = self {
+    /// If the union variant matches, return the owned ControllerRedirectT, setting the union to NONE.
+    pub fn take_controller_redirect(&mut self) -> Option<alloc::boxed::Box<ControllerRedirectT>> {
+        if let Self::ControllerRedirect(_) = self {
             let v = ::core::mem::replace(self, Self::NONE);
-            if let Self::Referral(w) = v {
+            if let Self::ControllerRedirect(w) = v {
                 Some(w)
             } else {
                 unreachable!()
@@ -643,17 +643,17 @@ impl HeadT {
             None
         }
     }
-    /// If the union variant matches, return a reference to the ReferralT.
-    pub fn as_referral(&self) -> Option<&ReferralT> {
-        if let Self::Referral(v) = self {
+    /// If the union variant matches, return a reference to the ControllerRedirectT.
+    pub fn as_controller_redirect(&self) -> Option<&ControllerRedirectT> {
+        if let Self::ControllerRedirect(v) = self {
             Some(v.as_ref())
         } else {
             None
         }
     }
-    /// If the union variant matches, return a mutable reference to the ReferralT.
-    pub fn as_referral_mut(&mut self) -> Option<&mut ReferralT> {
-        if let Self::Referral(v) = self {
+    /// If the union variant matches, return a mutable reference to the ControllerRedirectT.
+    pub fn as_controller_redirect_mut(&mut self) -> Option<&mut ControllerRedirectT> {
+        if let Self::ControllerRedirect(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -688,11 +688,11 @@ impl HeadT {
             None
         }
     }
-    /// If the union variant matches, return the owned DismissalT, setting the union to NONE.
-    pub fn take_dismissal(&mut self) -> Option<alloc::boxed::Box<DismissalT>> {
-        if let Self::Dismissal(_) = self {
+    /// If the union variant matches, return the owned SessionEndedT, setting the union to NONE.
+    pub fn take_session_ended(&mut self) -> Option<alloc::boxed::Box<SessionEndedT>> {
+        if let Self::SessionEnded(_) = self {
             let v = ::core::mem::replace(self, Self::NONE);
-            if let Self::Dismissal(w) = v {
+            if let Self::SessionEnded(w) = v {
                 Some(w)
             } else {
                 unreachable!()
@@ -701,17 +701,17 @@ impl HeadT {
             None
         }
     }
-    /// If the union variant matches, return a reference to the DismissalT.
-    pub fn as_dismissal(&self) -> Option<&DismissalT> {
-        if let Self::Dismissal(v) = self {
+    /// If the union variant matches, return a reference to the SessionEndedT.
+    pub fn as_session_ended(&self) -> Option<&SessionEndedT> {
+        if let Self::SessionEnded(v) = self {
             Some(v.as_ref())
         } else {
             None
         }
     }
-    /// If the union variant matches, return a mutable reference to the DismissalT.
-    pub fn as_dismissal_mut(&mut self) -> Option<&mut DismissalT> {
-        if let Self::Dismissal(v) = self {
+    /// If the union variant matches, return a mutable reference to the SessionEndedT.
+    pub fn as_session_ended_mut(&mut self) -> Option<&mut SessionEndedT> {
+        if let Self::SessionEnded(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -1020,7 +1020,7 @@ impl<'a> Follow {
     #[allow(clippy::too_many_arguments)]
     pub fn new(
         ticket: u64,
-        partition: &PartitionName,
+        partition: &PartitionId,
         leader_epoch: i32,
         end: &LogEnd,
         flushed_offset: i64,
@@ -1067,15 +1067,15 @@ impl<'a> Follow {
         }
     }
 
-    pub fn partition(&self) -> &PartitionName {
+    pub fn partition(&self) -> &PartitionId {
         // Safety:
         // Created from a valid Table for this object
         // Which contains a valid struct in this slot
-        unsafe { &*(self.0[8..].as_ptr() as *const PartitionName) }
+        unsafe { &*(self.0[8..].as_ptr() as *const PartitionId) }
     }
 
     #[allow(clippy::identity_op)]
-    pub fn set_partition(&mut self, x: &PartitionName) {
+    pub fn set_partition(&mut self, x: &PartitionId) {
         self.0[8..8 + 24].copy_from_slice(&x.0)
     }
 
@@ -1196,7 +1196,7 @@ impl<'a> Follow {
 #[derive(Debug, Clone, PartialEq, Default)]
 pub struct FollowT {
     pub ticket: u64,
-    pub partition: PartitionNameT,
+    pub partition: PartitionIdT,
     pub leader_epoch: i32,
     pub end: LogEndT,
     pub flushed_offset: i64,
@@ -1966,22 +1966,22 @@ impl<'a> ::flatbuffers::Verifiable for ReplicaSize {
 
 impl<'a> ReplicaSize {
     #[allow(clippy::too_many_arguments)]
-    pub fn new(partition: &PartitionName, bytes: u64) -> Self {
+    pub fn new(partition: &PartitionId, bytes: u64) -> Self {
         let mut s = Self([0; 32]);
         s.set_partition(partition);
         s.set_bytes(bytes);
         s
     }
 
-    pub fn partition(&self) -> &PartitionName {
+    pub fn partition(&self) -> &PartitionId {
         // Safety:
         // Created from a valid Table for this object
         // Which contains a valid struct in this slot
-        unsafe { &*(self.0[0..].as_ptr() as *const PartitionName) }
+        unsafe { &*(self.0[0..].as_ptr() as *const PartitionId) }
     }
 
     #[allow(clippy::identity_op)]
-    pub fn set_partition(&mut self, x: &PartitionName) {
+    pub fn set_partition(&mut self, x: &PartitionId) {
         self.0[0..0 + 24].copy_from_slice(&x.0)
     }
 
@@ -2025,7 +2025,7 @@ impl<'a> ReplicaSize {
 
 #[derive(Debug, Clone, PartialEq, Default)]
 pub struct ReplicaSizeT {
-    pub partition: PartitionNameT,
+    pub partition: PartitionIdT,
     pub bytes: u64,
 }
 impl ReplicaSizeT {
@@ -2138,11 +2138,15 @@ impl<'a> Hello<'a> {
     }
     /// Its epoch counts only outside the controller's lane.
     #[inline]
-    pub fn from(&self) -> &'a Session {
+    pub fn from(&self) -> &'a BrokerSession {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
-        unsafe { self._tab.get::<Session>(Hello::VT_FROM, None).unwrap() }
+        unsafe {
+            self._tab
+                .get::<BrokerSession>(Hello::VT_FROM, None)
+                .unwrap()
+        }
     }
     #[inline]
     pub fn to(&self) -> i32 {
@@ -2192,7 +2196,7 @@ impl ::flatbuffers::Verifiable for Hello<'_> {
                 Self::VT_CLUSTER_ID,
                 true,
             )?
-            .visit_field::<Session>("from", Self::VT_FROM, true)?
+            .visit_field::<BrokerSession>("from", Self::VT_FROM, true)?
             .visit_field::<i32>("to", Self::VT_TO, false)?
             .visit_field::<Lane>("lane", Self::VT_LANE, false)?
             .visit_field::<u32>("shard", Self::VT_SHARD, false)?
@@ -2204,7 +2208,7 @@ impl ::flatbuffers::Verifiable for Hello<'_> {
 pub struct HelloArgs<'a> {
     pub version: u16,
     pub cluster_id: Option<::flatbuffers::WIPOffset<&'a str>>,
-    pub from: Option<&'a Session>,
+    pub from: Option<&'a BrokerSession>,
     pub to: i32,
     pub lane: Lane,
     pub shard: u32,
@@ -2240,8 +2244,9 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HelloBuilder<'a, 'b, A> {
             .push_slot_always::<::flatbuffers::WIPOffset<_>>(Hello::VT_CLUSTER_ID, cluster_id);
     }
     #[inline]
-    pub fn add_from(&mut self, from: &Session) {
-        self.fbb_.push_slot_always::<&Session>(Hello::VT_FROM, from);
+    pub fn add_from(&mut self, from: &BrokerSession) {
+        self.fbb_
+            .push_slot_always::<&BrokerSession>(Hello::VT_FROM, from);
     }
     #[inline]
     pub fn add_to(&mut self, to: i32) {
@@ -2295,7 +2300,7 @@ impl ::core::fmt::Debug for Hello<'_> {
 pub struct HelloT {
     pub version: u16,
     pub cluster_id: alloc::string::String,
-    pub from: SessionT,
+    pub from: BrokerSessionT,
     pub to: i32,
     pub lane: Lane,
     pub shard: u32,
@@ -2989,15 +2994,15 @@ impl RaftMessageT {
         )
     }
 }
-pub enum PleaOffset {}
+pub enum RequestEnvelopeOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct Plea<'a> {
+pub struct RequestEnvelope<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Plea<'a> {
-    type Inner = Plea<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for RequestEnvelope<'a> {
+    type Inner = RequestEnvelope<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -3006,14 +3011,14 @@ impl<'a> ::flatbuffers::Follow<'a> for Plea<'a> {
     }
 }
 
-impl<'a> Plea<'a> {
+impl<'a> RequestEnvelope<'a> {
     pub const VT_NUMBER: ::flatbuffers::VOffsetT = 4;
-    pub const VT_PETITION_TYPE: ::flatbuffers::VOffsetT = 6;
-    pub const VT_PETITION: ::flatbuffers::VOffsetT = 8;
+    pub const VT_REQUEST_TYPE: ::flatbuffers::VOffsetT = 6;
+    pub const VT_REQUEST: ::flatbuffers::VOffsetT = 8;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        Plea { _tab: table }
+        RequestEnvelope { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -3023,59 +3028,59 @@ impl<'a> Plea<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args PleaArgs,
-    ) -> ::flatbuffers::WIPOffset<Plea<'bldr>> {
-        let mut builder = PleaBuilder::new(_fbb);
+        args: &'args RequestEnvelopeArgs,
+    ) -> ::flatbuffers::WIPOffset<RequestEnvelope<'bldr>> {
+        let mut builder = RequestEnvelopeBuilder::new(_fbb);
         builder.add_number(args.number);
-        if let Some(x) = args.petition {
-            builder.add_petition(x);
+        if let Some(x) = args.request {
+            builder.add_request(x);
         }
-        builder.add_petition_type(args.petition_type);
+        builder.add_request_type(args.request_type);
         builder.finish()
     }
 
-    pub fn unpack(&self) -> PleaT {
+    pub fn unpack(&self) -> RequestEnvelopeT {
         let number = self.number();
-        let petition = match self.petition_type() {
-            Petition::NONE => PetitionT::NONE,
-            Petition::KafkaFrame => PetitionT::KafkaFrame(alloc::boxed::Box::new(
-                self.petition_as_kafka_frame()
-                    .expect("Invalid union table, expected `Petition::KafkaFrame`.")
-                    .unpack(),
-            )),
-            Petition::ProducerIdsWanted => PetitionT::ProducerIdsWanted(alloc::boxed::Box::new(
-                self.petition_as_producer_ids_wanted()
-                    .expect("Invalid union table, expected `Petition::ProducerIdsWanted`.")
-                    .unpack(),
-            )),
-            Petition::Registration => PetitionT::Registration(alloc::boxed::Box::new(
-                self.petition_as_registration()
-                    .expect("Invalid union table, expected `Petition::Registration`.")
-                    .unpack(),
-            )),
-            Petition::Departure => PetitionT::Departure(alloc::boxed::Box::new(
-                self.petition_as_departure()
-                    .expect("Invalid union table, expected `Petition::Departure`.")
-                    .unpack(),
-            )),
-            Petition::InSyncProposals => PetitionT::InSyncProposals(alloc::boxed::Box::new(
-                self.petition_as_in_sync_proposals()
-                    .expect("Invalid union table, expected `Petition::InSyncProposals`.")
-                    .unpack(),
-            )),
-            Petition::Losses => PetitionT::Losses(alloc::boxed::Box::new(
-                self.petition_as_losses()
-                    .expect("Invalid union table, expected `Petition::Losses`.")
-                    .unpack(),
-            )),
-            Petition::User => PetitionT::User(alloc::boxed::Box::new(
-                self.petition_as_user()
-                    .expect("Invalid union table, expected `Petition::User`.")
-                    .unpack(),
-            )),
-            _ => PetitionT::NONE,
-        };
-        PleaT { number, petition }
+        let request = match self.request_type() {
+      ControllerRequest::NONE => ControllerRequestT::NONE,
+      ControllerRequest::KafkaFrame => ControllerRequestT::KafkaFrame(alloc::boxed::Box::new(
+        self.request_as_kafka_frame()
+            .expect("Invalid union table, expected `ControllerRequest::KafkaFrame`.")
+            .unpack()
+      )),
+      ControllerRequest::AllocateProducerIds => ControllerRequestT::AllocateProducerIds(alloc::boxed::Box::new(
+        self.request_as_allocate_producer_ids()
+            .expect("Invalid union table, expected `ControllerRequest::AllocateProducerIds`.")
+            .unpack()
+      )),
+      ControllerRequest::Registration => ControllerRequestT::Registration(alloc::boxed::Box::new(
+        self.request_as_registration()
+            .expect("Invalid union table, expected `ControllerRequest::Registration`.")
+            .unpack()
+      )),
+      ControllerRequest::ControlledShutdown => ControllerRequestT::ControlledShutdown(alloc::boxed::Box::new(
+        self.request_as_controlled_shutdown()
+            .expect("Invalid union table, expected `ControllerRequest::ControlledShutdown`.")
+            .unpack()
+      )),
+      ControllerRequest::AlterPartition => ControllerRequestT::AlterPartition(alloc::boxed::Box::new(
+        self.request_as_alter_partition()
+            .expect("Invalid union table, expected `ControllerRequest::AlterPartition`.")
+            .unpack()
+      )),
+      ControllerRequest::LostReplicas => ControllerRequestT::LostReplicas(alloc::boxed::Box::new(
+        self.request_as_lost_replicas()
+            .expect("Invalid union table, expected `ControllerRequest::LostReplicas`.")
+            .unpack()
+      )),
+      ControllerRequest::User => ControllerRequestT::User(alloc::boxed::Box::new(
+        self.request_as_user()
+            .expect("Invalid union table, expected `ControllerRequest::User`.")
+            .unpack()
+      )),
+      _ => ControllerRequestT::NONE,
+    };
+        RequestEnvelopeT { number, request }
     }
 
     #[inline]
@@ -3083,37 +3088,44 @@ impl<'a> Plea<'a> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
-        unsafe { self._tab.get::<u64>(Plea::VT_NUMBER, Some(0)).unwrap() }
+        unsafe {
+            self._tab
+                .get::<u64>(RequestEnvelope::VT_NUMBER, Some(0))
+                .unwrap()
+        }
     }
     #[inline]
-    pub fn petition_type(&self) -> Petition {
+    pub fn request_type(&self) -> ControllerRequest {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<Petition>(Plea::VT_PETITION_TYPE, Some(Petition::NONE))
+                .get::<ControllerRequest>(
+                    RequestEnvelope::VT_REQUEST_TYPE,
+                    Some(ControllerRequest::NONE),
+                )
                 .unwrap()
         }
     }
     #[inline]
-    pub fn petition(&self) -> Option<::flatbuffers::Table<'a>> {
+    pub fn request(&self) -> Option<::flatbuffers::Table<'a>> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Table<'a>>>(
-                    Plea::VT_PETITION,
+                    RequestEnvelope::VT_REQUEST,
                     None,
                 )
         }
     }
     #[inline]
     #[allow(non_snake_case)]
-    pub fn petition_as_kafka_frame(&self) -> Option<KafkaFrame<'a>> {
-        if self.petition_type() == Petition::KafkaFrame {
-            self.petition().map(|t| {
+    pub fn request_as_kafka_frame(&self) -> Option<KafkaFrame<'a>> {
+        if self.request_type() == ControllerRequest::KafkaFrame {
+            self.request().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
@@ -3126,13 +3138,13 @@ impl<'a> Plea<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn petition_as_producer_ids_wanted(&self) -> Option<ProducerIdsWanted<'a>> {
-        if self.petition_type() == Petition::ProducerIdsWanted {
-            self.petition().map(|t| {
+    pub fn request_as_allocate_producer_ids(&self) -> Option<AllocateProducerIds<'a>> {
+        if self.request_type() == ControllerRequest::AllocateProducerIds {
+            self.request().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
-                unsafe { ProducerIdsWanted::init_from_table(t) }
+                unsafe { AllocateProducerIds::init_from_table(t) }
             })
         } else {
             None
@@ -3141,9 +3153,9 @@ impl<'a> Plea<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn petition_as_registration(&self) -> Option<Registration<'a>> {
-        if self.petition_type() == Petition::Registration {
-            self.petition().map(|t| {
+    pub fn request_as_registration(&self) -> Option<Registration<'a>> {
+        if self.request_type() == ControllerRequest::Registration {
+            self.request().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
@@ -3156,13 +3168,13 @@ impl<'a> Plea<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn petition_as_departure(&self) -> Option<Departure<'a>> {
-        if self.petition_type() == Petition::Departure {
-            self.petition().map(|t| {
+    pub fn request_as_controlled_shutdown(&self) -> Option<ControlledShutdown<'a>> {
+        if self.request_type() == ControllerRequest::ControlledShutdown {
+            self.request().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
-                unsafe { Departure::init_from_table(t) }
+                unsafe { ControlledShutdown::init_from_table(t) }
             })
         } else {
             None
@@ -3171,13 +3183,13 @@ impl<'a> Plea<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn petition_as_in_sync_proposals(&self) -> Option<InSyncProposals<'a>> {
-        if self.petition_type() == Petition::InSyncProposals {
-            self.petition().map(|t| {
+    pub fn request_as_alter_partition(&self) -> Option<AlterPartition<'a>> {
+        if self.request_type() == ControllerRequest::AlterPartition {
+            self.request().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
-                unsafe { InSyncProposals::init_from_table(t) }
+                unsafe { AlterPartition::init_from_table(t) }
             })
         } else {
             None
@@ -3186,13 +3198,13 @@ impl<'a> Plea<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn petition_as_losses(&self) -> Option<Losses<'a>> {
-        if self.petition_type() == Petition::Losses {
-            self.petition().map(|t| {
+    pub fn request_as_lost_replicas(&self) -> Option<LostReplicas<'a>> {
+        if self.request_type() == ControllerRequest::LostReplicas {
+            self.request().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
-                unsafe { Losses::init_from_table(t) }
+                unsafe { LostReplicas::init_from_table(t) }
             })
         } else {
             None
@@ -3201,9 +3213,9 @@ impl<'a> Plea<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn petition_as_user(&self) -> Option<User<'a>> {
-        if self.petition_type() == Petition::User {
-            self.petition().map(|t| {
+    pub fn request_as_user(&self) -> Option<User<'a>> {
+        if self.request_type() == ControllerRequest::User {
+            self.request().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
@@ -3215,240 +3227,213 @@ impl<'a> Plea<'a> {
     }
 }
 
-impl ::flatbuffers::Verifiable for Plea<'_> {
+impl ::flatbuffers::Verifiable for RequestEnvelope<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_field::<u64>("number", Self::VT_NUMBER, false)?
-            .visit_union::<Petition, _>(
-                "petition_type",
-                Self::VT_PETITION_TYPE,
-                "petition",
-                Self::VT_PETITION,
-                false,
-                |key, v, pos| match key {
-                    Petition::KafkaFrame => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<KafkaFrame>>(
-                            "Petition::KafkaFrame",
-                            pos,
-                        ),
-                    Petition::ProducerIdsWanted => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<ProducerIdsWanted>>(
-                            "Petition::ProducerIdsWanted",
-                            pos,
-                        ),
-                    Petition::Registration => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<Registration>>(
-                            "Petition::Registration",
-                            pos,
-                        ),
-                    Petition::Departure => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<Departure>>(
-                            "Petition::Departure",
-                            pos,
-                        ),
-                    Petition::InSyncProposals => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<InSyncProposals>>(
-                            "Petition::InSyncProposals",
-                            pos,
-                        ),
-                    Petition::Losses => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<Losses>>(
-                            "Petition::Losses",
-                            pos,
-                        ),
-                    Petition::User => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<User>>(
-                            "Petition::User",
-                            pos,
-                        ),
-                    _ => Ok(()),
-                },
-            )?
-            .finish();
+     .visit_field::<u64>("number", Self::VT_NUMBER, false)?
+     .visit_union::<ControllerRequest, _>("request_type", Self::VT_REQUEST_TYPE, "request", Self::VT_REQUEST, false, |key, v, pos| {
+        match key {
+          ControllerRequest::KafkaFrame => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<KafkaFrame>>("ControllerRequest::KafkaFrame", pos),
+          ControllerRequest::AllocateProducerIds => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AllocateProducerIds>>("ControllerRequest::AllocateProducerIds", pos),
+          ControllerRequest::Registration => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Registration>>("ControllerRequest::Registration", pos),
+          ControllerRequest::ControlledShutdown => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ControlledShutdown>>("ControllerRequest::ControlledShutdown", pos),
+          ControllerRequest::AlterPartition => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AlterPartition>>("ControllerRequest::AlterPartition", pos),
+          ControllerRequest::LostReplicas => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<LostReplicas>>("ControllerRequest::LostReplicas", pos),
+          ControllerRequest::User => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<User>>("ControllerRequest::User", pos),
+          _ => Ok(()),
+        }
+     })?
+     .finish();
         Ok(())
     }
 }
-pub struct PleaArgs {
+pub struct RequestEnvelopeArgs {
     pub number: u64,
-    pub petition_type: Petition,
-    pub petition: Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>>,
+    pub request_type: ControllerRequest,
+    pub request: Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>>,
 }
-impl<'a> Default for PleaArgs {
+impl<'a> Default for RequestEnvelopeArgs {
     #[inline]
     fn default() -> Self {
-        PleaArgs {
+        RequestEnvelopeArgs {
             number: 0,
-            petition_type: Petition::NONE,
-            petition: None,
+            request_type: ControllerRequest::NONE,
+            request: None,
         }
     }
 }
 
-pub struct PleaBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct RequestEnvelopeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PleaBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RequestEnvelopeBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_number(&mut self, number: u64) {
-        self.fbb_.push_slot::<u64>(Plea::VT_NUMBER, number, 0);
-    }
-    #[inline]
-    pub fn add_petition_type(&mut self, petition_type: Petition) {
         self.fbb_
-            .push_slot::<Petition>(Plea::VT_PETITION_TYPE, petition_type, Petition::NONE);
+            .push_slot::<u64>(RequestEnvelope::VT_NUMBER, number, 0);
     }
     #[inline]
-    pub fn add_petition(
+    pub fn add_request_type(&mut self, request_type: ControllerRequest) {
+        self.fbb_.push_slot::<ControllerRequest>(
+            RequestEnvelope::VT_REQUEST_TYPE,
+            request_type,
+            ControllerRequest::NONE,
+        );
+    }
+    #[inline]
+    pub fn add_request(
         &mut self,
-        petition: ::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>,
+        request: ::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>,
     ) {
         self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Plea::VT_PETITION, petition);
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(RequestEnvelope::VT_REQUEST, request);
     }
     #[inline]
-    pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PleaBuilder<'a, 'b, A> {
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> RequestEnvelopeBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        PleaBuilder {
+        RequestEnvelopeBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<Plea<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<RequestEnvelope<'a>> {
         let o = self.fbb_.end_table(self.start_);
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for Plea<'_> {
+impl ::core::fmt::Debug for RequestEnvelope<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("Plea");
+        let mut ds = f.debug_struct("RequestEnvelope");
         ds.field("number", &self.number());
-        ds.field("petition_type", &self.petition_type());
-        match self.petition_type() {
-            Petition::KafkaFrame => {
-                if let Some(x) = self.petition_as_kafka_frame() {
-                    ds.field("petition", &x)
+        ds.field("request_type", &self.request_type());
+        match self.request_type() {
+            ControllerRequest::KafkaFrame => {
+                if let Some(x) = self.request_as_kafka_frame() {
+                    ds.field("request", &x)
                 } else {
                     ds.field(
-                        "petition",
+                        "request",
                         &"InvalidFlatbuffer: Union discriminant does not match value.",
                     )
                 }
             }
-            Petition::ProducerIdsWanted => {
-                if let Some(x) = self.petition_as_producer_ids_wanted() {
-                    ds.field("petition", &x)
+            ControllerRequest::AllocateProducerIds => {
+                if let Some(x) = self.request_as_allocate_producer_ids() {
+                    ds.field("request", &x)
                 } else {
                     ds.field(
-                        "petition",
+                        "request",
                         &"InvalidFlatbuffer: Union discriminant does not match value.",
                     )
                 }
             }
-            Petition::Registration => {
-                if let Some(x) = self.petition_as_registration() {
-                    ds.field("petition", &x)
+            ControllerRequest::Registration => {
+                if let Some(x) = self.request_as_registration() {
+                    ds.field("request", &x)
                 } else {
                     ds.field(
-                        "petition",
+                        "request",
                         &"InvalidFlatbuffer: Union discriminant does not match value.",
                     )
                 }
             }
-            Petition::Departure => {
-                if let Some(x) = self.petition_as_departure() {
-                    ds.field("petition", &x)
+            ControllerRequest::ControlledShutdown => {
+                if let Some(x) = self.request_as_controlled_shutdown() {
+                    ds.field("request", &x)
                 } else {
                     ds.field(
-                        "petition",
+                        "request",
                         &"InvalidFlatbuffer: Union discriminant does not match value.",
                     )
                 }
             }
-            Petition::InSyncProposals => {
-                if let Some(x) = self.petition_as_in_sync_proposals() {
-                    ds.field("petition", &x)
+            ControllerRequest::AlterPartition => {
+                if let Some(x) = self.request_as_alter_partition() {
+                    ds.field("request", &x)
                 } else {
                     ds.field(
-                        "petition",
+                        "request",
                         &"InvalidFlatbuffer: Union discriminant does not match value.",
                     )
                 }
             }
-            Petition::Losses => {
-                if let Some(x) = self.petition_as_losses() {
-                    ds.field("petition", &x)
+            ControllerRequest::LostReplicas => {
+                if let Some(x) = self.request_as_lost_replicas() {
+                    ds.field("request", &x)
                 } else {
                     ds.field(
-                        "petition",
+                        "request",
                         &"InvalidFlatbuffer: Union discriminant does not match value.",
                     )
                 }
             }
-            Petition::User => {
-                if let Some(x) = self.petition_as_user() {
-                    ds.field("petition", &x)
+            ControllerRequest::User => {
+                if let Some(x) = self.request_as_user() {
+                    ds.field("request", &x)
                 } else {
                     ds.field(
-                        "petition",
+                        "request",
                         &"InvalidFlatbuffer: Union discriminant does not match value.",
                     )
                 }
             }
             _ => {
                 let x: Option<()> = None;
-                ds.field("petition", &x)
+                ds.field("request", &x)
             }
         };
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct PleaT {
+pub struct RequestEnvelopeT {
     pub number: u64,
-    pub petition: PetitionT,
+    pub request: ControllerRequestT,
 }
-impl Default for PleaT {
+impl Default for RequestEnvelopeT {
     fn default() -> Self {
         Self {
             number: 0,
-            petition: PetitionT::NONE,
+            request: ControllerRequestT::NONE,
         }
     }
 }
-impl PleaT {
+impl RequestEnvelopeT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<Plea<'b>> {
+    ) -> ::flatbuffers::WIPOffset<RequestEnvelope<'b>> {
         let number = self.number;
-        let petition_type = self.petition.petition_type();
-        let petition = self.petition.pack(_fbb);
-        Plea::create(
+        let request_type = self.request.controller_request_type();
+        let request = self.request.pack(_fbb);
+        RequestEnvelope::create(
             _fbb,
-            &PleaArgs {
+            &RequestEnvelopeArgs {
                 number,
-                petition_type,
-                petition,
+                request_type,
+                request,
             },
         )
     }
 }
-pub enum RulingOffset {}
+pub enum ResponseEnvelopeOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct Ruling<'a> {
+pub struct ResponseEnvelope<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Ruling<'a> {
-    type Inner = Ruling<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for ResponseEnvelope<'a> {
+    type Inner = ResponseEnvelope<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -3457,15 +3442,15 @@ impl<'a> ::flatbuffers::Follow<'a> for Ruling<'a> {
     }
 }
 
-impl<'a> Ruling<'a> {
+impl<'a> ResponseEnvelope<'a> {
     pub const VT_NUMBER: ::flatbuffers::VOffsetT = 4;
-    pub const VT_VERDICT_TYPE: ::flatbuffers::VOffsetT = 6;
-    pub const VT_VERDICT: ::flatbuffers::VOffsetT = 8;
+    pub const VT_RESPONSE_TYPE: ::flatbuffers::VOffsetT = 6;
+    pub const VT_RESPONSE: ::flatbuffers::VOffsetT = 8;
     pub const VT_INDEX: ::flatbuffers::VOffsetT = 10;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        Ruling { _tab: table }
+        ResponseEnvelope { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -3475,58 +3460,74 @@ impl<'a> Ruling<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args RulingArgs,
-    ) -> ::flatbuffers::WIPOffset<Ruling<'bldr>> {
-        let mut builder = RulingBuilder::new(_fbb);
+        args: &'args ResponseEnvelopeArgs,
+    ) -> ::flatbuffers::WIPOffset<ResponseEnvelope<'bldr>> {
+        let mut builder = ResponseEnvelopeBuilder::new(_fbb);
         builder.add_index(args.index);
         builder.add_number(args.number);
-        if let Some(x) = args.verdict {
-            builder.add_verdict(x);
+        if let Some(x) = args.response {
+            builder.add_response(x);
         }
-        builder.add_verdict_type(args.verdict_type);
+        builder.add_response_type(args.response_type);
         builder.finish()
     }
 
-    pub fn unpack(&self) -> RulingT {
+    pub fn unpack(&self) -> ResponseEnvelopeT {
         let number = self.number();
-        let verdict = match self.verdict_type() {
-            Verdict::NONE => VerdictT::NONE,
-            Verdict::KafkaFrame => VerdictT::KafkaFrame(alloc::boxed::Box::new(
-                self.verdict_as_kafka_frame()
-                    .expect("Invalid union table, expected `Verdict::KafkaFrame`.")
+        let response = match self.response_type() {
+            ControllerResponse::NONE => ControllerResponseT::NONE,
+            ControllerResponse::KafkaFrame => {
+                ControllerResponseT::KafkaFrame(alloc::boxed::Box::new(
+                    self.response_as_kafka_frame()
+                        .expect("Invalid union table, expected `ControllerResponse::KafkaFrame`.")
+                        .unpack(),
+                ))
+            }
+            ControllerResponse::ProducerIdBlock => {
+                ControllerResponseT::ProducerIdBlock(alloc::boxed::Box::new(
+                    self.response_as_producer_id_block()
+                        .expect(
+                            "Invalid union table, expected `ControllerResponse::ProducerIdBlock`.",
+                        )
+                        .unpack(),
+                ))
+            }
+            ControllerResponse::ErrorResponse => {
+                ControllerResponseT::ErrorResponse(alloc::boxed::Box::new(
+                    self.response_as_error_response()
+                        .expect(
+                            "Invalid union table, expected `ControllerResponse::ErrorResponse`.",
+                        )
+                        .unpack(),
+                ))
+            }
+            ControllerResponse::Done => ControllerResponseT::Done(alloc::boxed::Box::new(
+                self.response_as_done()
+                    .expect("Invalid union table, expected `ControllerResponse::Done`.")
                     .unpack(),
             )),
-            Verdict::ProducerIdBlock => VerdictT::ProducerIdBlock(alloc::boxed::Box::new(
-                self.verdict_as_producer_id_block()
-                    .expect("Invalid union table, expected `Verdict::ProducerIdBlock`.")
-                    .unpack(),
-            )),
-            Verdict::Refusal => VerdictT::Refusal(alloc::boxed::Box::new(
-                self.verdict_as_refusal()
-                    .expect("Invalid union table, expected `Verdict::Refusal`.")
-                    .unpack(),
-            )),
-            Verdict::Done => VerdictT::Done(alloc::boxed::Box::new(
-                self.verdict_as_done()
-                    .expect("Invalid union table, expected `Verdict::Done`.")
-                    .unpack(),
-            )),
-            Verdict::Registered => VerdictT::Registered(alloc::boxed::Box::new(
-                self.verdict_as_registered()
-                    .expect("Invalid union table, expected `Verdict::Registered`.")
-                    .unpack(),
-            )),
-            Verdict::Outdated => VerdictT::Outdated(alloc::boxed::Box::new(
-                self.verdict_as_outdated()
-                    .expect("Invalid union table, expected `Verdict::Outdated`.")
-                    .unpack(),
-            )),
-            _ => VerdictT::NONE,
+            ControllerResponse::Registered => {
+                ControllerResponseT::Registered(alloc::boxed::Box::new(
+                    self.response_as_registered()
+                        .expect("Invalid union table, expected `ControllerResponse::Registered`.")
+                        .unpack(),
+                ))
+            }
+            ControllerResponse::StaleBrokerEpoch => {
+                ControllerResponseT::StaleBrokerEpoch(alloc::boxed::Box::new(
+                    self.response_as_stale_broker_epoch()
+                        .expect(
+                            "Invalid union table, expected `ControllerResponse::StaleBrokerEpoch`.",
+                        )
+                        .unpack(),
+                ))
+            }
+            _ => ControllerResponseT::NONE,
         };
         let index = self.index();
-        RulingT {
+        ResponseEnvelopeT {
             number,
-            verdict,
+            response,
             index,
         }
     }
@@ -3536,28 +3537,35 @@ impl<'a> Ruling<'a> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
-        unsafe { self._tab.get::<u64>(Ruling::VT_NUMBER, Some(0)).unwrap() }
+        unsafe {
+            self._tab
+                .get::<u64>(ResponseEnvelope::VT_NUMBER, Some(0))
+                .unwrap()
+        }
     }
     #[inline]
-    pub fn verdict_type(&self) -> Verdict {
+    pub fn response_type(&self) -> ControllerResponse {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<Verdict>(Ruling::VT_VERDICT_TYPE, Some(Verdict::NONE))
+                .get::<ControllerResponse>(
+                    ResponseEnvelope::VT_RESPONSE_TYPE,
+                    Some(ControllerResponse::NONE),
+                )
                 .unwrap()
         }
     }
     #[inline]
-    pub fn verdict(&self) -> Option<::flatbuffers::Table<'a>> {
+    pub fn response(&self) -> Option<::flatbuffers::Table<'a>> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Table<'a>>>(
-                    Ruling::VT_VERDICT,
+                    ResponseEnvelope::VT_RESPONSE,
                     None,
                 )
         }
@@ -3568,13 +3576,17 @@ impl<'a> Ruling<'a> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
-        unsafe { self._tab.get::<u64>(Ruling::VT_INDEX, Some(0)).unwrap() }
+        unsafe {
+            self._tab
+                .get::<u64>(ResponseEnvelope::VT_INDEX, Some(0))
+                .unwrap()
+        }
     }
     #[inline]
     #[allow(non_snake_case)]
-    pub fn verdict_as_kafka_frame(&self) -> Option<KafkaFrame<'a>> {
-        if self.verdict_type() == Verdict::KafkaFrame {
-            self.verdict().map(|t| {
+    pub fn response_as_kafka_frame(&self) -> Option<KafkaFrame<'a>> {
+        if self.response_type() == ControllerResponse::KafkaFrame {
+            self.response().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
@@ -3587,9 +3599,9 @@ impl<'a> Ruling<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn verdict_as_producer_id_block(&self) -> Option<ProducerIdBlock<'a>> {
-        if self.verdict_type() == Verdict::ProducerIdBlock {
-            self.verdict().map(|t| {
+    pub fn response_as_producer_id_block(&self) -> Option<ProducerIdBlock<'a>> {
+        if self.response_type() == ControllerResponse::ProducerIdBlock {
+            self.response().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
@@ -3602,13 +3614,13 @@ impl<'a> Ruling<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn verdict_as_refusal(&self) -> Option<Refusal<'a>> {
-        if self.verdict_type() == Verdict::Refusal {
-            self.verdict().map(|t| {
+    pub fn response_as_error_response(&self) -> Option<ErrorResponse<'a>> {
+        if self.response_type() == ControllerResponse::ErrorResponse {
+            self.response().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
-                unsafe { Refusal::init_from_table(t) }
+                unsafe { ErrorResponse::init_from_table(t) }
             })
         } else {
             None
@@ -3617,9 +3629,9 @@ impl<'a> Ruling<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn verdict_as_done(&self) -> Option<Done<'a>> {
-        if self.verdict_type() == Verdict::Done {
-            self.verdict().map(|t| {
+    pub fn response_as_done(&self) -> Option<Done<'a>> {
+        if self.response_type() == ControllerResponse::Done {
+            self.response().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
@@ -3632,9 +3644,9 @@ impl<'a> Ruling<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn verdict_as_registered(&self) -> Option<Registered<'a>> {
-        if self.verdict_type() == Verdict::Registered {
-            self.verdict().map(|t| {
+    pub fn response_as_registered(&self) -> Option<Registered<'a>> {
+        if self.response_type() == ControllerResponse::Registered {
+            self.response().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
@@ -3647,13 +3659,13 @@ impl<'a> Ruling<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn verdict_as_outdated(&self) -> Option<Outdated<'a>> {
-        if self.verdict_type() == Verdict::Outdated {
-            self.verdict().map(|t| {
+    pub fn response_as_stale_broker_epoch(&self) -> Option<StaleBrokerEpoch<'a>> {
+        if self.response_type() == ControllerResponse::StaleBrokerEpoch {
+            self.response().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
-                unsafe { Outdated::init_from_table(t) }
+                unsafe { StaleBrokerEpoch::init_from_table(t) }
             })
         } else {
             None
@@ -3661,7 +3673,7 @@ impl<'a> Ruling<'a> {
     }
 }
 
-impl ::flatbuffers::Verifiable for Ruling<'_> {
+impl ::flatbuffers::Verifiable for ResponseEnvelope<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -3669,41 +3681,41 @@ impl ::flatbuffers::Verifiable for Ruling<'_> {
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
             .visit_field::<u64>("number", Self::VT_NUMBER, false)?
-            .visit_union::<Verdict, _>(
-                "verdict_type",
-                Self::VT_VERDICT_TYPE,
-                "verdict",
-                Self::VT_VERDICT,
+            .visit_union::<ControllerResponse, _>(
+                "response_type",
+                Self::VT_RESPONSE_TYPE,
+                "response",
+                Self::VT_RESPONSE,
                 false,
                 |key, v, pos| match key {
-                    Verdict::KafkaFrame => v
+                    ControllerResponse::KafkaFrame => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<KafkaFrame>>(
-                            "Verdict::KafkaFrame",
+                            "ControllerResponse::KafkaFrame",
                             pos,
                         ),
-                    Verdict::ProducerIdBlock => v
+                    ControllerResponse::ProducerIdBlock => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<ProducerIdBlock>>(
-                            "Verdict::ProducerIdBlock",
+                            "ControllerResponse::ProducerIdBlock",
                             pos,
                         ),
-                    Verdict::Refusal => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<Refusal>>(
-                            "Verdict::Refusal",
+                    ControllerResponse::ErrorResponse => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<ErrorResponse>>(
+                            "ControllerResponse::ErrorResponse",
                             pos,
                         ),
-                    Verdict::Done => v
+                    ControllerResponse::Done => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<Done>>(
-                            "Verdict::Done",
+                            "ControllerResponse::Done",
                             pos,
                         ),
-                    Verdict::Registered => v
+                    ControllerResponse::Registered => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<Registered>>(
-                            "Verdict::Registered",
+                            "ControllerResponse::Registered",
                             pos,
                         ),
-                    Verdict::Outdated => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<Outdated>>(
-                            "Verdict::Outdated",
+                    ControllerResponse::StaleBrokerEpoch => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<StaleBrokerEpoch>>(
+                            "ControllerResponse::StaleBrokerEpoch",
                             pos,
                         ),
                     _ => Ok(()),
@@ -3714,134 +3726,143 @@ impl ::flatbuffers::Verifiable for Ruling<'_> {
         Ok(())
     }
 }
-pub struct RulingArgs {
+pub struct ResponseEnvelopeArgs {
     pub number: u64,
-    pub verdict_type: Verdict,
-    pub verdict: Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>>,
+    pub response_type: ControllerResponse,
+    pub response: Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>>,
     pub index: u64,
 }
-impl<'a> Default for RulingArgs {
+impl<'a> Default for ResponseEnvelopeArgs {
     #[inline]
     fn default() -> Self {
-        RulingArgs {
+        ResponseEnvelopeArgs {
             number: 0,
-            verdict_type: Verdict::NONE,
-            verdict: None,
+            response_type: ControllerResponse::NONE,
+            response: None,
             index: 0,
         }
     }
 }
 
-pub struct RulingBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct ResponseEnvelopeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RulingBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResponseEnvelopeBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_number(&mut self, number: u64) {
-        self.fbb_.push_slot::<u64>(Ruling::VT_NUMBER, number, 0);
-    }
-    #[inline]
-    pub fn add_verdict_type(&mut self, verdict_type: Verdict) {
         self.fbb_
-            .push_slot::<Verdict>(Ruling::VT_VERDICT_TYPE, verdict_type, Verdict::NONE);
+            .push_slot::<u64>(ResponseEnvelope::VT_NUMBER, number, 0);
     }
     #[inline]
-    pub fn add_verdict(
+    pub fn add_response_type(&mut self, response_type: ControllerResponse) {
+        self.fbb_.push_slot::<ControllerResponse>(
+            ResponseEnvelope::VT_RESPONSE_TYPE,
+            response_type,
+            ControllerResponse::NONE,
+        );
+    }
+    #[inline]
+    pub fn add_response(
         &mut self,
-        verdict: ::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>,
+        response: ::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>,
     ) {
-        self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Ruling::VT_VERDICT, verdict);
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            ResponseEnvelope::VT_RESPONSE,
+            response,
+        );
     }
     #[inline]
     pub fn add_index(&mut self, index: u64) {
-        self.fbb_.push_slot::<u64>(Ruling::VT_INDEX, index, 0);
+        self.fbb_
+            .push_slot::<u64>(ResponseEnvelope::VT_INDEX, index, 0);
     }
     #[inline]
-    pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RulingBuilder<'a, 'b, A> {
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> ResponseEnvelopeBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        RulingBuilder {
+        ResponseEnvelopeBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<Ruling<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<ResponseEnvelope<'a>> {
         let o = self.fbb_.end_table(self.start_);
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for Ruling<'_> {
+impl ::core::fmt::Debug for ResponseEnvelope<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("Ruling");
+        let mut ds = f.debug_struct("ResponseEnvelope");
         ds.field("number", &self.number());
-        ds.field("verdict_type", &self.verdict_type());
-        match self.verdict_type() {
-            Verdict::KafkaFrame => {
-                if let Some(x) = self.verdict_as_kafka_frame() {
-                    ds.field("verdict", &x)
+        ds.field("response_type", &self.response_type());
+        match self.response_type() {
+            ControllerResponse::KafkaFrame => {
+                if let Some(x) = self.response_as_kafka_frame() {
+                    ds.field("response", &x)
                 } else {
                     ds.field(
-                        "verdict",
+                        "response",
                         &"InvalidFlatbuffer: Union discriminant does not match value.",
                     )
                 }
             }
-            Verdict::ProducerIdBlock => {
-                if let Some(x) = self.verdict_as_producer_id_block() {
-                    ds.field("verdict", &x)
+            ControllerResponse::ProducerIdBlock => {
+                if let Some(x) = self.response_as_producer_id_block() {
+                    ds.field("response", &x)
                 } else {
                     ds.field(
-                        "verdict",
+                        "response",
                         &"InvalidFlatbuffer: Union discriminant does not match value.",
                     )
                 }
             }
-            Verdict::Refusal => {
-                if let Some(x) = self.verdict_as_refusal() {
-                    ds.field("verdict", &x)
+            ControllerResponse::ErrorResponse => {
+                if let Some(x) = self.response_as_error_response() {
+                    ds.field("response", &x)
                 } else {
                     ds.field(
-                        "verdict",
+                        "response",
                         &"InvalidFlatbuffer: Union discriminant does not match value.",
                     )
                 }
             }
-            Verdict::Done => {
-                if let Some(x) = self.verdict_as_done() {
-                    ds.field("verdict", &x)
+            ControllerResponse::Done => {
+                if let Some(x) = self.response_as_done() {
+                    ds.field("response", &x)
                 } else {
                     ds.field(
-                        "verdict",
+                        "response",
                         &"InvalidFlatbuffer: Union discriminant does not match value.",
                     )
                 }
             }
-            Verdict::Registered => {
-                if let Some(x) = self.verdict_as_registered() {
-                    ds.field("verdict", &x)
+            ControllerResponse::Registered => {
+                if let Some(x) = self.response_as_registered() {
+                    ds.field("response", &x)
                 } else {
                     ds.field(
-                        "verdict",
+                        "response",
                         &"InvalidFlatbuffer: Union discriminant does not match value.",
                     )
                 }
             }
-            Verdict::Outdated => {
-                if let Some(x) = self.verdict_as_outdated() {
-                    ds.field("verdict", &x)
+            ControllerResponse::StaleBrokerEpoch => {
+                if let Some(x) = self.response_as_stale_broker_epoch() {
+                    ds.field("response", &x)
                 } else {
                     ds.field(
-                        "verdict",
+                        "response",
                         &"InvalidFlatbuffer: Union discriminant does not match value.",
                     )
                 }
             }
             _ => {
                 let x: Option<()> = None;
-                ds.field("verdict", &x)
+                ds.field("response", &x)
             }
         };
         ds.field("index", &self.index());
@@ -3849,50 +3870,50 @@ impl ::core::fmt::Debug for Ruling<'_> {
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct RulingT {
+pub struct ResponseEnvelopeT {
     pub number: u64,
-    pub verdict: VerdictT,
+    pub response: ControllerResponseT,
     pub index: u64,
 }
-impl Default for RulingT {
+impl Default for ResponseEnvelopeT {
     fn default() -> Self {
         Self {
             number: 0,
-            verdict: VerdictT::NONE,
+            response: ControllerResponseT::NONE,
             index: 0,
         }
     }
 }
-impl RulingT {
+impl ResponseEnvelopeT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<Ruling<'b>> {
+    ) -> ::flatbuffers::WIPOffset<ResponseEnvelope<'b>> {
         let number = self.number;
-        let verdict_type = self.verdict.verdict_type();
-        let verdict = self.verdict.pack(_fbb);
+        let response_type = self.response.controller_response_type();
+        let response = self.response.pack(_fbb);
         let index = self.index;
-        Ruling::create(
+        ResponseEnvelope::create(
             _fbb,
-            &RulingArgs {
+            &ResponseEnvelopeArgs {
                 number,
-                verdict_type,
-                verdict,
+                response_type,
+                response,
                 index,
             },
         )
     }
 }
-pub enum ReferralOffset {}
+pub enum ControllerRedirectOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
 /// Tells a node that is registering where the controller is.
-pub struct Referral<'a> {
+pub struct ControllerRedirect<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Referral<'a> {
-    type Inner = Referral<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for ControllerRedirect<'a> {
+    type Inner = ControllerRedirect<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -3901,13 +3922,13 @@ impl<'a> ::flatbuffers::Follow<'a> for Referral<'a> {
     }
 }
 
-impl<'a> Referral<'a> {
+impl<'a> ControllerRedirect<'a> {
     pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
     pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 6;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        Referral { _tab: table }
+        ControllerRedirect { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -3917,9 +3938,9 @@ impl<'a> Referral<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args ReferralArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<Referral<'bldr>> {
-        let mut builder = ReferralBuilder::new(_fbb);
+        args: &'args ControllerRedirectArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<ControllerRedirect<'bldr>> {
+        let mut builder = ControllerRedirectBuilder::new(_fbb);
         if let Some(x) = args.address {
             builder.add_address(x);
         }
@@ -3927,13 +3948,13 @@ impl<'a> Referral<'a> {
         builder.finish()
     }
 
-    pub fn unpack(&self) -> ReferralT {
+    pub fn unpack(&self) -> ControllerRedirectT {
         let node = self.node();
         let address = {
             let x = self.address();
             alloc::string::ToString::to_string(x)
         };
-        ReferralT { node, address }
+        ControllerRedirectT { node, address }
     }
 
     #[inline]
@@ -3941,7 +3962,11 @@ impl<'a> Referral<'a> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
-        unsafe { self._tab.get::<i32>(Referral::VT_NODE, Some(0)).unwrap() }
+        unsafe {
+            self._tab
+                .get::<i32>(ControllerRedirect::VT_NODE, Some(0))
+                .unwrap()
+        }
     }
     #[inline]
     pub fn address(&self) -> &'a str {
@@ -3950,13 +3975,13 @@ impl<'a> Referral<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<&str>>(Referral::VT_ADDRESS, None)
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(ControllerRedirect::VT_ADDRESS, None)
                 .unwrap()
         }
     }
 }
 
-impl ::flatbuffers::Verifiable for Referral<'_> {
+impl ::flatbuffers::Verifiable for ControllerRedirect<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -3969,66 +3994,70 @@ impl ::flatbuffers::Verifiable for Referral<'_> {
         Ok(())
     }
 }
-pub struct ReferralArgs<'a> {
+pub struct ControllerRedirectArgs<'a> {
     pub node: i32,
     pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
-impl<'a> Default for ReferralArgs<'a> {
+impl<'a> Default for ControllerRedirectArgs<'a> {
     #[inline]
     fn default() -> Self {
-        ReferralArgs {
+        ControllerRedirectArgs {
             node: 0,
             address: None, // required field
         }
     }
 }
 
-pub struct ReferralBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct ControllerRedirectBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReferralBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ControllerRedirectBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_node(&mut self, node: i32) {
-        self.fbb_.push_slot::<i32>(Referral::VT_NODE, node, 0);
+        self.fbb_
+            .push_slot::<i32>(ControllerRedirect::VT_NODE, node, 0);
     }
     #[inline]
     pub fn add_address(&mut self, address: ::flatbuffers::WIPOffset<&'b str>) {
-        self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Referral::VT_ADDRESS, address);
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            ControllerRedirect::VT_ADDRESS,
+            address,
+        );
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> ReferralBuilder<'a, 'b, A> {
+    ) -> ControllerRedirectBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        ReferralBuilder {
+        ControllerRedirectBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<Referral<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<ControllerRedirect<'a>> {
         let o = self.fbb_.end_table(self.start_);
-        self.fbb_.required(o, Referral::VT_ADDRESS, "address");
+        self.fbb_
+            .required(o, ControllerRedirect::VT_ADDRESS, "address");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for Referral<'_> {
+impl ::core::fmt::Debug for ControllerRedirect<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("Referral");
+        let mut ds = f.debug_struct("ControllerRedirect");
         ds.field("node", &self.node());
         ds.field("address", &self.address());
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct ReferralT {
+pub struct ControllerRedirectT {
     pub node: i32,
     pub address: alloc::string::String,
 }
-impl Default for ReferralT {
+impl Default for ControllerRedirectT {
     fn default() -> Self {
         Self {
             node: 0,
@@ -4036,17 +4065,17 @@ impl Default for ReferralT {
         }
     }
 }
-impl ReferralT {
+impl ControllerRedirectT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<Referral<'b>> {
+    ) -> ::flatbuffers::WIPOffset<ControllerRedirect<'b>> {
         let node = self.node;
         let address = Some({
             let x = &self.address;
             _fbb.create_string(x)
         });
-        Referral::create(_fbb, &ReferralArgs { node, address })
+        ControllerRedirect::create(_fbb, &ControllerRedirectArgs { node, address })
     }
 }
 pub enum HeartbeatOffset {}
@@ -4070,7 +4099,7 @@ impl<'a> Heartbeat<'a> {
     pub const VT_SESSION: ::flatbuffers::VOffsetT = 4;
     pub const VT_MEMBER: ::flatbuffers::VOffsetT = 6;
     pub const VT_VERSIONS: ::flatbuffers::VOffsetT = 8;
-    pub const VT_EXPOSURE: ::flatbuffers::VOffsetT = 10;
+    pub const VT_PORT_SECURITY: ::flatbuffers::VOffsetT = 10;
     pub const VT_HOLDS_SECRET: ::flatbuffers::VOffsetT = 12;
     pub const VT_WALL_MS: ::flatbuffers::VOffsetT = 14;
     pub const VT_IS_DISK_FULL: ::flatbuffers::VOffsetT = 16;
@@ -4098,8 +4127,8 @@ impl<'a> Heartbeat<'a> {
         if let Some(x) = args.failed_dials {
             builder.add_failed_dials(x);
         }
-        if let Some(x) = args.exposure {
-            builder.add_exposure(x);
+        if let Some(x) = args.port_security {
+            builder.add_port_security(x);
         }
         if let Some(x) = args.versions {
             builder.add_versions(x);
@@ -4119,7 +4148,7 @@ impl<'a> Heartbeat<'a> {
         };
         let member = self.member();
         let versions = self.versions().map(|x| x.unpack());
-        let exposure = self.exposure().map(|x| x.unpack());
+        let port_security = self.port_security().map(|x| x.unpack());
         let holds_secret = self.holds_secret();
         let wall_ms = self.wall_ms();
         let is_disk_full = self.is_disk_full();
@@ -4130,7 +4159,7 @@ impl<'a> Heartbeat<'a> {
             session,
             member,
             versions,
-            exposure,
+            port_security,
             holds_secret,
             wall_ms,
             is_disk_full,
@@ -4139,13 +4168,13 @@ impl<'a> Heartbeat<'a> {
     }
 
     #[inline]
-    pub fn session(&self) -> &'a Session {
+    pub fn session(&self) -> &'a BrokerSession {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<Session>(Heartbeat::VT_SESSION, None)
+                .get::<BrokerSession>(Heartbeat::VT_SESSION, None)
                 .unwrap()
         }
     }
@@ -4165,11 +4194,14 @@ impl<'a> Heartbeat<'a> {
         unsafe { self._tab.get::<VersionRange>(Heartbeat::VT_VERSIONS, None) }
     }
     #[inline]
-    pub fn exposure(&self) -> Option<&'a Exposure> {
+    pub fn port_security(&self) -> Option<&'a PortSecurity> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
-        unsafe { self._tab.get::<Exposure>(Heartbeat::VT_EXPOSURE, None) }
+        unsafe {
+            self._tab
+                .get::<PortSecurity>(Heartbeat::VT_PORT_SECURITY, None)
+        }
     }
     /// It has durably stored the secret that the controller generated.
     #[inline]
@@ -4204,13 +4236,13 @@ impl<'a> Heartbeat<'a> {
     }
     /// The nodes that have not answered its probes for a while.
     #[inline]
-    pub fn failed_dials(&self) -> Option<::flatbuffers::Vector<'a, Session>> {
+    pub fn failed_dials(&self) -> Option<::flatbuffers::Vector<'a, BrokerSession>> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Session>>>(
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, BrokerSession>>>(
                     Heartbeat::VT_FAILED_DIALS,
                     None,
                 )
@@ -4225,31 +4257,27 @@ impl ::flatbuffers::Verifiable for Heartbeat<'_> {
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_field::<Session>("session", Self::VT_SESSION, true)?
-            .visit_field::<u64>("member", Self::VT_MEMBER, false)?
-            .visit_field::<VersionRange>("versions", Self::VT_VERSIONS, false)?
-            .visit_field::<Exposure>("exposure", Self::VT_EXPOSURE, false)?
-            .visit_field::<bool>("holds_secret", Self::VT_HOLDS_SECRET, false)?
-            .visit_field::<i64>("wall_ms", Self::VT_WALL_MS, false)?
-            .visit_field::<bool>("is_disk_full", Self::VT_IS_DISK_FULL, false)?
-            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Session>>>(
-                "failed_dials",
-                Self::VT_FAILED_DIALS,
-                false,
-            )?
-            .finish();
+     .visit_field::<BrokerSession>("session", Self::VT_SESSION, true)?
+     .visit_field::<u64>("member", Self::VT_MEMBER, false)?
+     .visit_field::<VersionRange>("versions", Self::VT_VERSIONS, false)?
+     .visit_field::<PortSecurity>("port_security", Self::VT_PORT_SECURITY, false)?
+     .visit_field::<bool>("holds_secret", Self::VT_HOLDS_SECRET, false)?
+     .visit_field::<i64>("wall_ms", Self::VT_WALL_MS, false)?
+     .visit_field::<bool>("is_disk_full", Self::VT_IS_DISK_FULL, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, BrokerSession>>>("failed_dials", Self::VT_FAILED_DIALS, false)?
+     .finish();
         Ok(())
     }
 }
 pub struct HeartbeatArgs<'a> {
-    pub session: Option<&'a Session>,
+    pub session: Option<&'a BrokerSession>,
     pub member: u64,
     pub versions: Option<&'a VersionRange>,
-    pub exposure: Option<&'a Exposure>,
+    pub port_security: Option<&'a PortSecurity>,
     pub holds_secret: bool,
     pub wall_ms: Option<i64>,
     pub is_disk_full: bool,
-    pub failed_dials: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Session>>>,
+    pub failed_dials: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, BrokerSession>>>,
 }
 impl<'a> Default for HeartbeatArgs<'a> {
     #[inline]
@@ -4258,7 +4286,7 @@ impl<'a> Default for HeartbeatArgs<'a> {
             session: None, // required field
             member: 0,
             versions: None,
-            exposure: None,
+            port_security: None,
             holds_secret: false,
             wall_ms: None,
             is_disk_full: false,
@@ -4273,9 +4301,9 @@ pub struct HeartbeatBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeartbeatBuilder<'a, 'b, A> {
     #[inline]
-    pub fn add_session(&mut self, session: &Session) {
+    pub fn add_session(&mut self, session: &BrokerSession) {
         self.fbb_
-            .push_slot_always::<&Session>(Heartbeat::VT_SESSION, session);
+            .push_slot_always::<&BrokerSession>(Heartbeat::VT_SESSION, session);
     }
     #[inline]
     pub fn add_member(&mut self, member: u64) {
@@ -4287,9 +4315,9 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeartbeatBuilder<'a, 'b, A> {
             .push_slot_always::<&VersionRange>(Heartbeat::VT_VERSIONS, versions);
     }
     #[inline]
-    pub fn add_exposure(&mut self, exposure: &Exposure) {
+    pub fn add_port_security(&mut self, port_security: &PortSecurity) {
         self.fbb_
-            .push_slot_always::<&Exposure>(Heartbeat::VT_EXPOSURE, exposure);
+            .push_slot_always::<&PortSecurity>(Heartbeat::VT_PORT_SECURITY, port_security);
     }
     #[inline]
     pub fn add_holds_secret(&mut self, holds_secret: bool) {
@@ -4309,7 +4337,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeartbeatBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_failed_dials(
         &mut self,
-        failed_dials: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Session>>,
+        failed_dials: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, BrokerSession>>,
     ) {
         self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
             Heartbeat::VT_FAILED_DIALS,
@@ -4340,7 +4368,7 @@ impl ::core::fmt::Debug for Heartbeat<'_> {
         ds.field("session", &self.session());
         ds.field("member", &self.member());
         ds.field("versions", &self.versions());
-        ds.field("exposure", &self.exposure());
+        ds.field("port_security", &self.port_security());
         ds.field("holds_secret", &self.holds_secret());
         ds.field("wall_ms", &self.wall_ms());
         ds.field("is_disk_full", &self.is_disk_full());
@@ -4350,14 +4378,14 @@ impl ::core::fmt::Debug for Heartbeat<'_> {
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct HeartbeatT {
-    pub session: SessionT,
+    pub session: BrokerSessionT,
     pub member: u64,
     pub versions: Option<VersionRangeT>,
-    pub exposure: Option<ExposureT>,
+    pub port_security: Option<PortSecurityT>,
     pub holds_secret: bool,
     pub wall_ms: Option<i64>,
     pub is_disk_full: bool,
-    pub failed_dials: Option<alloc::vec::Vec<SessionT>>,
+    pub failed_dials: Option<alloc::vec::Vec<BrokerSessionT>>,
 }
 impl Default for HeartbeatT {
     fn default() -> Self {
@@ -4365,7 +4393,7 @@ impl Default for HeartbeatT {
             session: Default::default(),
             member: 0,
             versions: None,
-            exposure: None,
+            port_security: None,
             holds_secret: false,
             wall_ms: None,
             is_disk_full: false,
@@ -4383,8 +4411,8 @@ impl HeartbeatT {
         let member = self.member;
         let versions_tmp = self.versions.as_ref().map(|x| x.pack());
         let versions = versions_tmp.as_ref();
-        let exposure_tmp = self.exposure.as_ref().map(|x| x.pack());
-        let exposure = exposure_tmp.as_ref();
+        let port_security_tmp = self.port_security.as_ref().map(|x| x.pack());
+        let port_security = port_security_tmp.as_ref();
         let holds_secret = self.holds_secret;
         let wall_ms = self.wall_ms;
         let is_disk_full = self.is_disk_full;
@@ -4398,7 +4426,7 @@ impl HeartbeatT {
                 session,
                 member,
                 versions,
-                exposure,
+                port_security,
                 holds_secret,
                 wall_ms,
                 is_disk_full,
@@ -4870,16 +4898,16 @@ impl MajorityTimeT {
         MajorityTime::create(_fbb, &MajorityTimeArgs { wall_ms, asked_ms })
     }
 }
-pub enum DismissalOffset {}
+pub enum SessionEndedOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
 /// Answers the heartbeat of a session that is over, or a Raft message from before the cluster was refounded.
-pub struct Dismissal<'a> {
+pub struct SessionEnded<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Dismissal<'a> {
-    type Inner = Dismissal<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for SessionEnded<'a> {
+    type Inner = SessionEnded<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -4888,13 +4916,13 @@ impl<'a> ::flatbuffers::Follow<'a> for Dismissal<'a> {
     }
 }
 
-impl<'a> Dismissal<'a> {
+impl<'a> SessionEnded<'a> {
     pub const VT_IS_RETIRED: ::flatbuffers::VOffsetT = 4;
     pub const VT_IS_LOST: ::flatbuffers::VOffsetT = 6;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        Dismissal { _tab: table }
+        SessionEnded { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -4904,18 +4932,18 @@ impl<'a> Dismissal<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args DismissalArgs,
-    ) -> ::flatbuffers::WIPOffset<Dismissal<'bldr>> {
-        let mut builder = DismissalBuilder::new(_fbb);
+        args: &'args SessionEndedArgs,
+    ) -> ::flatbuffers::WIPOffset<SessionEnded<'bldr>> {
+        let mut builder = SessionEndedBuilder::new(_fbb);
         builder.add_is_lost(args.is_lost);
         builder.add_is_retired(args.is_retired);
         builder.finish()
     }
 
-    pub fn unpack(&self) -> DismissalT {
+    pub fn unpack(&self) -> SessionEndedT {
         let is_retired = self.is_retired();
         let is_lost = self.is_lost();
-        DismissalT {
+        SessionEndedT {
             is_retired,
             is_lost,
         }
@@ -4928,7 +4956,7 @@ impl<'a> Dismissal<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<bool>(Dismissal::VT_IS_RETIRED, Some(false))
+                .get::<bool>(SessionEnded::VT_IS_RETIRED, Some(false))
                 .unwrap()
         }
     }
@@ -4940,13 +4968,13 @@ impl<'a> Dismissal<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<bool>(Dismissal::VT_IS_LOST, Some(false))
+                .get::<bool>(SessionEnded::VT_IS_LOST, Some(false))
                 .unwrap()
         }
     }
 }
 
-impl ::flatbuffers::Verifiable for Dismissal<'_> {
+impl ::flatbuffers::Verifiable for SessionEnded<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -4959,66 +4987,66 @@ impl ::flatbuffers::Verifiable for Dismissal<'_> {
         Ok(())
     }
 }
-pub struct DismissalArgs {
+pub struct SessionEndedArgs {
     pub is_retired: bool,
     pub is_lost: bool,
 }
-impl<'a> Default for DismissalArgs {
+impl<'a> Default for SessionEndedArgs {
     #[inline]
     fn default() -> Self {
-        DismissalArgs {
+        SessionEndedArgs {
             is_retired: false,
             is_lost: false,
         }
     }
 }
 
-pub struct DismissalBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct SessionEndedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DismissalBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SessionEndedBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_is_retired(&mut self, is_retired: bool) {
         self.fbb_
-            .push_slot::<bool>(Dismissal::VT_IS_RETIRED, is_retired, false);
+            .push_slot::<bool>(SessionEnded::VT_IS_RETIRED, is_retired, false);
     }
     #[inline]
     pub fn add_is_lost(&mut self, is_lost: bool) {
         self.fbb_
-            .push_slot::<bool>(Dismissal::VT_IS_LOST, is_lost, false);
+            .push_slot::<bool>(SessionEnded::VT_IS_LOST, is_lost, false);
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> DismissalBuilder<'a, 'b, A> {
+    ) -> SessionEndedBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        DismissalBuilder {
+        SessionEndedBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<Dismissal<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<SessionEnded<'a>> {
         let o = self.fbb_.end_table(self.start_);
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for Dismissal<'_> {
+impl ::core::fmt::Debug for SessionEnded<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("Dismissal");
+        let mut ds = f.debug_struct("SessionEnded");
         ds.field("is_retired", &self.is_retired());
         ds.field("is_lost", &self.is_lost());
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct DismissalT {
+pub struct SessionEndedT {
     pub is_retired: bool,
     pub is_lost: bool,
 }
-impl Default for DismissalT {
+impl Default for SessionEndedT {
     fn default() -> Self {
         Self {
             is_retired: false,
@@ -5026,16 +5054,16 @@ impl Default for DismissalT {
         }
     }
 }
-impl DismissalT {
+impl SessionEndedT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<Dismissal<'b>> {
+    ) -> ::flatbuffers::WIPOffset<SessionEnded<'b>> {
         let is_retired = self.is_retired;
         let is_lost = self.is_lost;
-        Dismissal::create(
+        SessionEnded::create(
             _fbb,
-            &DismissalArgs {
+            &SessionEndedArgs {
                 is_retired,
                 is_lost,
             },
@@ -5816,13 +5844,13 @@ impl<'a> RangeRequest<'a> {
         }
     }
     #[inline]
-    pub fn partition(&self) -> &'a PartitionName {
+    pub fn partition(&self) -> &'a PartitionId {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<PartitionName>(RangeRequest::VT_PARTITION, None)
+                .get::<PartitionId>(RangeRequest::VT_PARTITION, None)
                 .unwrap()
         }
     }
@@ -5878,7 +5906,7 @@ impl ::flatbuffers::Verifiable for RangeRequest<'_> {
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
             .visit_field::<u64>("number", Self::VT_NUMBER, false)?
-            .visit_field::<PartitionName>("partition", Self::VT_PARTITION, true)?
+            .visit_field::<PartitionId>("partition", Self::VT_PARTITION, true)?
             .visit_field::<i64>("offset", Self::VT_OFFSET, false)?
             .visit_field::<i64>("end_offset", Self::VT_END_OFFSET, false)?
             .visit_field::<i32>("leader_epoch", Self::VT_LEADER_EPOCH, false)?
@@ -5889,7 +5917,7 @@ impl ::flatbuffers::Verifiable for RangeRequest<'_> {
 }
 pub struct RangeRequestArgs<'a> {
     pub number: u64,
-    pub partition: Option<&'a PartitionName>,
+    pub partition: Option<&'a PartitionId>,
     pub offset: i64,
     pub end_offset: i64,
     pub leader_epoch: Option<i32>,
@@ -5920,9 +5948,9 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RangeRequestBuilder<'a, 'b, A
             .push_slot::<u64>(RangeRequest::VT_NUMBER, number, 0);
     }
     #[inline]
-    pub fn add_partition(&mut self, partition: &PartitionName) {
+    pub fn add_partition(&mut self, partition: &PartitionId) {
         self.fbb_
-            .push_slot_always::<&PartitionName>(RangeRequest::VT_PARTITION, partition);
+            .push_slot_always::<&PartitionId>(RangeRequest::VT_PARTITION, partition);
     }
     #[inline]
     pub fn add_offset(&mut self, offset: i64) {
@@ -5978,7 +6006,7 @@ impl ::core::fmt::Debug for RangeRequest<'_> {
 #[derive(Debug, Clone, PartialEq)]
 pub struct RangeRequestT {
     pub number: u64,
-    pub partition: PartitionNameT,
+    pub partition: PartitionIdT,
     pub offset: i64,
     pub end_offset: i64,
     pub leader_epoch: Option<i32>,
@@ -6216,13 +6244,13 @@ impl<'a> DiskUsage<'a> {
     }
 
     #[inline]
-    pub fn session(&self) -> &'a Session {
+    pub fn session(&self) -> &'a BrokerSession {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<Session>(DiskUsage::VT_SESSION, None)
+                .get::<BrokerSession>(DiskUsage::VT_SESSION, None)
                 .unwrap()
         }
     }
@@ -6271,7 +6299,7 @@ impl ::flatbuffers::Verifiable for DiskUsage<'_> {
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_field::<Session>("session", Self::VT_SESSION, true)?
+            .visit_field::<BrokerSession>("session", Self::VT_SESSION, true)?
             .visit_field::<u64>("total_bytes", Self::VT_TOTAL_BYTES, false)?
             .visit_field::<u64>("free_bytes", Self::VT_FREE_BYTES, false)?
             .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ReplicaSize>>>(
@@ -6284,7 +6312,7 @@ impl ::flatbuffers::Verifiable for DiskUsage<'_> {
     }
 }
 pub struct DiskUsageArgs<'a> {
-    pub session: Option<&'a Session>,
+    pub session: Option<&'a BrokerSession>,
     pub total_bytes: u64,
     pub free_bytes: u64,
     pub replicas: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ReplicaSize>>>,
@@ -6307,9 +6335,9 @@ pub struct DiskUsageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DiskUsageBuilder<'a, 'b, A> {
     #[inline]
-    pub fn add_session(&mut self, session: &Session) {
+    pub fn add_session(&mut self, session: &BrokerSession) {
         self.fbb_
-            .push_slot_always::<&Session>(DiskUsage::VT_SESSION, session);
+            .push_slot_always::<&BrokerSession>(DiskUsage::VT_SESSION, session);
     }
     #[inline]
     pub fn add_total_bytes(&mut self, total_bytes: u64) {
@@ -6360,7 +6388,7 @@ impl ::core::fmt::Debug for DiskUsage<'_> {
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct DiskUsageT {
-    pub session: SessionT,
+    pub session: BrokerSessionT,
     pub total_bytes: u64,
     pub free_bytes: u64,
     pub replicas: alloc::vec::Vec<ReplicaSizeT>,
@@ -6456,9 +6484,9 @@ impl<'a> Packet<'a> {
                     .expect("Invalid union table, expected `Head::Welcome`.")
                     .unpack(),
             )),
-            Head::Refusal => HeadT::Refusal(alloc::boxed::Box::new(
-                self.head_as_refusal()
-                    .expect("Invalid union table, expected `Head::Refusal`.")
+            Head::ErrorResponse => HeadT::ErrorResponse(alloc::boxed::Box::new(
+                self.head_as_error_response()
+                    .expect("Invalid union table, expected `Head::ErrorResponse`.")
                     .unpack(),
             )),
             Head::RaftMessage => HeadT::RaftMessage(alloc::boxed::Box::new(
@@ -6466,19 +6494,19 @@ impl<'a> Packet<'a> {
                     .expect("Invalid union table, expected `Head::RaftMessage`.")
                     .unpack(),
             )),
-            Head::Plea => HeadT::Plea(alloc::boxed::Box::new(
-                self.head_as_plea()
-                    .expect("Invalid union table, expected `Head::Plea`.")
+            Head::RequestEnvelope => HeadT::RequestEnvelope(alloc::boxed::Box::new(
+                self.head_as_request_envelope()
+                    .expect("Invalid union table, expected `Head::RequestEnvelope`.")
                     .unpack(),
             )),
-            Head::Ruling => HeadT::Ruling(alloc::boxed::Box::new(
-                self.head_as_ruling()
-                    .expect("Invalid union table, expected `Head::Ruling`.")
+            Head::ResponseEnvelope => HeadT::ResponseEnvelope(alloc::boxed::Box::new(
+                self.head_as_response_envelope()
+                    .expect("Invalid union table, expected `Head::ResponseEnvelope`.")
                     .unpack(),
             )),
-            Head::Referral => HeadT::Referral(alloc::boxed::Box::new(
-                self.head_as_referral()
-                    .expect("Invalid union table, expected `Head::Referral`.")
+            Head::ControllerRedirect => HeadT::ControllerRedirect(alloc::boxed::Box::new(
+                self.head_as_controller_redirect()
+                    .expect("Invalid union table, expected `Head::ControllerRedirect`.")
                     .unpack(),
             )),
             Head::Heartbeat => HeadT::Heartbeat(alloc::boxed::Box::new(
@@ -6486,9 +6514,9 @@ impl<'a> Packet<'a> {
                     .expect("Invalid union table, expected `Head::Heartbeat`.")
                     .unpack(),
             )),
-            Head::Dismissal => HeadT::Dismissal(alloc::boxed::Box::new(
-                self.head_as_dismissal()
-                    .expect("Invalid union table, expected `Head::Dismissal`.")
+            Head::SessionEnded => HeadT::SessionEnded(alloc::boxed::Box::new(
+                self.head_as_session_ended()
+                    .expect("Invalid union table, expected `Head::SessionEnded`.")
                     .unpack(),
             )),
             Head::Wants => HeadT::Wants(alloc::boxed::Box::new(
@@ -6592,13 +6620,13 @@ impl<'a> Packet<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn head_as_refusal(&self) -> Option<Refusal<'a>> {
-        if self.head_type() == Head::Refusal {
+    pub fn head_as_error_response(&self) -> Option<ErrorResponse<'a>> {
+        if self.head_type() == Head::ErrorResponse {
             self.head().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
-                unsafe { Refusal::init_from_table(t) }
+                unsafe { ErrorResponse::init_from_table(t) }
             })
         } else {
             None
@@ -6622,13 +6650,13 @@ impl<'a> Packet<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn head_as_plea(&self) -> Option<Plea<'a>> {
-        if self.head_type() == Head::Plea {
+    pub fn head_as_request_envelope(&self) -> Option<RequestEnvelope<'a>> {
+        if self.head_type() == Head::RequestEnvelope {
             self.head().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
-                unsafe { Plea::init_from_table(t) }
+                unsafe { RequestEnvelope::init_from_table(t) }
             })
         } else {
             None
@@ -6637,13 +6665,13 @@ impl<'a> Packet<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn head_as_ruling(&self) -> Option<Ruling<'a>> {
-        if self.head_type() == Head::Ruling {
+    pub fn head_as_response_envelope(&self) -> Option<ResponseEnvelope<'a>> {
+        if self.head_type() == Head::ResponseEnvelope {
             self.head().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
-                unsafe { Ruling::init_from_table(t) }
+                unsafe { ResponseEnvelope::init_from_table(t) }
             })
         } else {
             None
@@ -6652,13 +6680,13 @@ impl<'a> Packet<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn head_as_referral(&self) -> Option<Referral<'a>> {
-        if self.head_type() == Head::Referral {
+    pub fn head_as_controller_redirect(&self) -> Option<ControllerRedirect<'a>> {
+        if self.head_type() == Head::ControllerRedirect {
             self.head().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
-                unsafe { Referral::init_from_table(t) }
+                unsafe { ControllerRedirect::init_from_table(t) }
             })
         } else {
             None
@@ -6682,13 +6710,13 @@ impl<'a> Packet<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn head_as_dismissal(&self) -> Option<Dismissal<'a>> {
-        if self.head_type() == Head::Dismissal {
+    pub fn head_as_session_ended(&self) -> Option<SessionEnded<'a>> {
+        if self.head_type() == Head::SessionEnded {
             self.head().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
-                unsafe { Dismissal::init_from_table(t) }
+                unsafe { SessionEnded::init_from_table(t) }
             })
         } else {
             None
@@ -6839,9 +6867,9 @@ impl ::flatbuffers::Verifiable for Packet<'_> {
                             "Head::Welcome",
                             pos,
                         ),
-                    Head::Refusal => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<Refusal>>(
-                            "Head::Refusal",
+                    Head::ErrorResponse => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<ErrorResponse>>(
+                            "Head::ErrorResponse",
                             pos,
                         ),
                     Head::RaftMessage => v
@@ -6849,18 +6877,19 @@ impl ::flatbuffers::Verifiable for Packet<'_> {
                             "Head::RaftMessage",
                             pos,
                         ),
-                    Head::Plea => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Plea>>(
-                        "Head::Plea",
-                        pos,
-                    ),
-                    Head::Ruling => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<Ruling>>(
-                            "Head::Ruling",
+                    Head::RequestEnvelope => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<RequestEnvelope>>(
+                            "Head::RequestEnvelope",
                             pos,
                         ),
-                    Head::Referral => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<Referral>>(
-                            "Head::Referral",
+                    Head::ResponseEnvelope => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<ResponseEnvelope>>(
+                            "Head::ResponseEnvelope",
+                            pos,
+                        ),
+                    Head::ControllerRedirect => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<ControllerRedirect>>(
+                            "Head::ControllerRedirect",
                             pos,
                         ),
                     Head::Heartbeat => v
@@ -6868,9 +6897,9 @@ impl ::flatbuffers::Verifiable for Packet<'_> {
                             "Head::Heartbeat",
                             pos,
                         ),
-                    Head::Dismissal => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<Dismissal>>(
-                            "Head::Dismissal",
+                    Head::SessionEnded => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<SessionEnded>>(
+                            "Head::SessionEnded",
                             pos,
                         ),
                     Head::Wants => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Wants>>(
@@ -6986,8 +7015,8 @@ impl ::core::fmt::Debug for Packet<'_> {
                     )
                 }
             }
-            Head::Refusal => {
-                if let Some(x) = self.head_as_refusal() {
+            Head::ErrorResponse => {
+                if let Some(x) = self.head_as_error_response() {
                     ds.field("head", &x)
                 } else {
                     ds.field(
@@ -7006,8 +7035,8 @@ impl ::core::fmt::Debug for Packet<'_> {
                     )
                 }
             }
-            Head::Plea => {
-                if let Some(x) = self.head_as_plea() {
+            Head::RequestEnvelope => {
+                if let Some(x) = self.head_as_request_envelope() {
                     ds.field("head", &x)
                 } else {
                     ds.field(
@@ -7016,8 +7045,8 @@ impl ::core::fmt::Debug for Packet<'_> {
                     )
                 }
             }
-            Head::Ruling => {
-                if let Some(x) = self.head_as_ruling() {
+            Head::ResponseEnvelope => {
+                if let Some(x) = self.head_as_response_envelope() {
                     ds.field("head", &x)
                 } else {
                     ds.field(
@@ -7026,8 +7055,8 @@ impl ::core::fmt::Debug for Packet<'_> {
                     )
                 }
             }
-            Head::Referral => {
-                if let Some(x) = self.head_as_referral() {
+            Head::ControllerRedirect => {
+                if let Some(x) = self.head_as_controller_redirect() {
                     ds.field("head", &x)
                 } else {
                     ds.field(
@@ -7046,8 +7075,8 @@ impl ::core::fmt::Debug for Packet<'_> {
                     )
                 }
             }
-            Head::Dismissal => {
-                if let Some(x) = self.head_as_dismissal() {
+            Head::SessionEnded => {
+                if let Some(x) = self.head_as_session_ended() {
                     ds.field("head", &x)
                 } else {
                     ds.field(

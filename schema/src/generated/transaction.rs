@@ -112,46 +112,46 @@ impl<'a> ::flatbuffers::Verifiable for Phase {
 }
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Phase {}
-// struct Identity, aligned to 8
+// struct ProducerIdAndEpoch, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct Identity(pub [u8; 16]);
-impl Default for Identity {
+pub struct ProducerIdAndEpoch(pub [u8; 16]);
+impl Default for ProducerIdAndEpoch {
     fn default() -> Self {
         Self([0; 16])
     }
 }
-impl ::core::fmt::Debug for Identity {
+impl ::core::fmt::Debug for ProducerIdAndEpoch {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
-        f.debug_struct("Identity")
+        f.debug_struct("ProducerIdAndEpoch")
             .field("id", &self.id())
             .field("epoch", &self.epoch())
             .finish()
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for Identity {}
-impl<'a> ::flatbuffers::Follow<'a> for Identity {
-    type Inner = &'a Identity;
+impl ::flatbuffers::SimpleToVerifyInSlice for ProducerIdAndEpoch {}
+impl<'a> ::flatbuffers::Follow<'a> for ProducerIdAndEpoch {
+    type Inner = &'a ProducerIdAndEpoch;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { <&'a Identity>::follow(buf, loc) }
+        unsafe { <&'a ProducerIdAndEpoch>::follow(buf, loc) }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for &'a Identity {
-    type Inner = &'a Identity;
+impl<'a> ::flatbuffers::Follow<'a> for &'a ProducerIdAndEpoch {
+    type Inner = &'a ProducerIdAndEpoch;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { ::flatbuffers::follow_cast_ref::<Identity>(buf, loc) }
+        unsafe { ::flatbuffers::follow_cast_ref::<ProducerIdAndEpoch>(buf, loc) }
     }
 }
-impl<'b> ::flatbuffers::Push for Identity {
-    type Output = Identity;
+impl<'b> ::flatbuffers::Push for ProducerIdAndEpoch {
+    type Output = ProducerIdAndEpoch;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         let src = unsafe {
             ::core::slice::from_raw_parts(
-                self as *const Identity as *const u8,
+                self as *const ProducerIdAndEpoch as *const u8,
                 <Self as ::flatbuffers::Push>::size(),
             )
         };
@@ -163,7 +163,7 @@ impl<'b> ::flatbuffers::Push for Identity {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for Identity {
+impl<'a> ::flatbuffers::Verifiable for ProducerIdAndEpoch {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -173,7 +173,7 @@ impl<'a> ::flatbuffers::Verifiable for Identity {
     }
 }
 
-impl<'a> Identity {
+impl<'a> ProducerIdAndEpoch {
     #[allow(clippy::too_many_arguments)]
     pub fn new(id: i64, epoch: i16) -> Self {
         let mut s = Self([0; 16]);
@@ -242,8 +242,8 @@ impl<'a> Identity {
         }
     }
 
-    pub fn unpack(&self) -> IdentityT {
-        IdentityT {
+    pub fn unpack(&self) -> ProducerIdAndEpochT {
+        ProducerIdAndEpochT {
             id: self.id(),
             epoch: self.epoch(),
         }
@@ -251,25 +251,25 @@ impl<'a> Identity {
 }
 
 #[derive(Debug, Clone, PartialEq, Default)]
-pub struct IdentityT {
+pub struct ProducerIdAndEpochT {
     pub id: i64,
     pub epoch: i16,
 }
-impl IdentityT {
-    pub fn pack(&self) -> Identity {
-        Identity::new(self.id, self.epoch)
+impl ProducerIdAndEpochT {
+    pub fn pack(&self) -> ProducerIdAndEpoch {
+        ProducerIdAndEpoch::new(self.id, self.epoch)
     }
 }
 
-pub enum EnrolledTopicOffset {}
+pub enum TransactionTopicOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct EnrolledTopic<'a> {
+pub struct TransactionTopic<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for EnrolledTopic<'a> {
-    type Inner = EnrolledTopic<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for TransactionTopic<'a> {
+    type Inner = TransactionTopic<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -278,13 +278,13 @@ impl<'a> ::flatbuffers::Follow<'a> for EnrolledTopic<'a> {
     }
 }
 
-impl<'a> EnrolledTopic<'a> {
+impl<'a> TransactionTopic<'a> {
     pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
     pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 6;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        EnrolledTopic { _tab: table }
+        TransactionTopic { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -294,9 +294,9 @@ impl<'a> EnrolledTopic<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args EnrolledTopicArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<EnrolledTopic<'bldr>> {
-        let mut builder = EnrolledTopicBuilder::new(_fbb);
+        args: &'args TransactionTopicArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<TransactionTopic<'bldr>> {
+        let mut builder = TransactionTopicBuilder::new(_fbb);
         if let Some(x) = args.partitions {
             builder.add_partitions(x);
         }
@@ -306,7 +306,7 @@ impl<'a> EnrolledTopic<'a> {
         builder.finish()
     }
 
-    pub fn unpack(&self) -> EnrolledTopicT {
+    pub fn unpack(&self) -> TransactionTopicT {
         let name = {
             let x = self.name();
             alloc::string::ToString::to_string(x)
@@ -315,7 +315,7 @@ impl<'a> EnrolledTopic<'a> {
             let x = self.partitions();
             x.into_iter().collect()
         };
-        EnrolledTopicT { name, partitions }
+        TransactionTopicT { name, partitions }
     }
 
     #[inline]
@@ -325,7 +325,7 @@ impl<'a> EnrolledTopic<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<&str>>(EnrolledTopic::VT_NAME, None)
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(TransactionTopic::VT_NAME, None)
                 .unwrap()
         }
     }
@@ -337,7 +337,7 @@ impl<'a> EnrolledTopic<'a> {
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, i32>>>(
-                    EnrolledTopic::VT_PARTITIONS,
+                    TransactionTopic::VT_PARTITIONS,
                     None,
                 )
                 .unwrap()
@@ -345,7 +345,7 @@ impl<'a> EnrolledTopic<'a> {
     }
 }
 
-impl ::flatbuffers::Verifiable for EnrolledTopic<'_> {
+impl ::flatbuffers::Verifiable for TransactionTopic<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -362,29 +362,29 @@ impl ::flatbuffers::Verifiable for EnrolledTopic<'_> {
         Ok(())
     }
 }
-pub struct EnrolledTopicArgs<'a> {
+pub struct TransactionTopicArgs<'a> {
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, i32>>>,
 }
-impl<'a> Default for EnrolledTopicArgs<'a> {
+impl<'a> Default for TransactionTopicArgs<'a> {
     #[inline]
     fn default() -> Self {
-        EnrolledTopicArgs {
+        TransactionTopicArgs {
             name: None,       // required field
             partitions: None, // required field
         }
     }
 }
 
-pub struct EnrolledTopicBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct TransactionTopicBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EnrolledTopicBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TransactionTopicBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b str>) {
         self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(EnrolledTopic::VT_NAME, name);
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(TransactionTopic::VT_NAME, name);
     }
     #[inline]
     pub fn add_partitions(
@@ -392,44 +392,44 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EnrolledTopicBuilder<'a, 'b, 
         partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, i32>>,
     ) {
         self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
-            EnrolledTopic::VT_PARTITIONS,
+            TransactionTopic::VT_PARTITIONS,
             partitions,
         );
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> EnrolledTopicBuilder<'a, 'b, A> {
+    ) -> TransactionTopicBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        EnrolledTopicBuilder {
+        TransactionTopicBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<EnrolledTopic<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<TransactionTopic<'a>> {
         let o = self.fbb_.end_table(self.start_);
-        self.fbb_.required(o, EnrolledTopic::VT_NAME, "name");
+        self.fbb_.required(o, TransactionTopic::VT_NAME, "name");
         self.fbb_
-            .required(o, EnrolledTopic::VT_PARTITIONS, "partitions");
+            .required(o, TransactionTopic::VT_PARTITIONS, "partitions");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for EnrolledTopic<'_> {
+impl ::core::fmt::Debug for TransactionTopic<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("EnrolledTopic");
+        let mut ds = f.debug_struct("TransactionTopic");
         ds.field("name", &self.name());
         ds.field("partitions", &self.partitions());
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct EnrolledTopicT {
+pub struct TransactionTopicT {
     pub name: alloc::string::String,
     pub partitions: alloc::vec::Vec<i32>,
 }
-impl Default for EnrolledTopicT {
+impl Default for TransactionTopicT {
     fn default() -> Self {
         Self {
             name: alloc::string::ToString::to_string(""),
@@ -437,11 +437,11 @@ impl Default for EnrolledTopicT {
         }
     }
 }
-impl EnrolledTopicT {
+impl TransactionTopicT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<EnrolledTopic<'b>> {
+    ) -> ::flatbuffers::WIPOffset<TransactionTopic<'b>> {
         let name = Some({
             let x = &self.name;
             _fbb.create_string(x)
@@ -450,7 +450,7 @@ impl EnrolledTopicT {
             let x = &self.partitions;
             _fbb.create_vector(x)
         });
-        EnrolledTopic::create(_fbb, &EnrolledTopicArgs { name, partitions })
+        TransactionTopic::create(_fbb, &TransactionTopicArgs { name, partitions })
     }
 }
 pub enum TransactionOffset {}
@@ -546,31 +546,37 @@ impl<'a> Transaction<'a> {
     }
 
     #[inline]
-    pub fn producer(&self) -> &'a Identity {
+    pub fn producer(&self) -> &'a ProducerIdAndEpoch {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<Identity>(Transaction::VT_PRODUCER, None)
+                .get::<ProducerIdAndEpoch>(Transaction::VT_PRODUCER, None)
                 .unwrap()
         }
     }
     /// What the producer was before its epoch was raised, if it may still ask under that name.
     #[inline]
-    pub fn previous(&self) -> Option<&'a Identity> {
+    pub fn previous(&self) -> Option<&'a ProducerIdAndEpoch> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
-        unsafe { self._tab.get::<Identity>(Transaction::VT_PREVIOUS, None) }
+        unsafe {
+            self._tab
+                .get::<ProducerIdAndEpoch>(Transaction::VT_PREVIOUS, None)
+        }
     }
     /// What the markers carry, in the phases that prepare.
     #[inline]
-    pub fn marked_as(&self) -> Option<&'a Identity> {
+    pub fn marked_as(&self) -> Option<&'a ProducerIdAndEpoch> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
-        unsafe { self._tab.get::<Identity>(Transaction::VT_MARKED_AS, None) }
+        unsafe {
+            self._tab
+                .get::<ProducerIdAndEpoch>(Transaction::VT_MARKED_AS, None)
+        }
     }
     #[inline]
     pub fn phase(&self) -> Phase {
@@ -630,14 +636,14 @@ impl<'a> Transaction<'a> {
     #[inline]
     pub fn topics(
         &self,
-    ) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<EnrolledTopic<'a>>> {
+    ) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TransactionTopic<'a>>> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<
-                    ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<EnrolledTopic>>,
+                    ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TransactionTopic>>,
                 >>(Transaction::VT_TOPICS, None)
                 .unwrap()
         }
@@ -651,25 +657,25 @@ impl ::flatbuffers::Verifiable for Transaction<'_> {
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_field::<Identity>("producer", Self::VT_PRODUCER, true)?
-            .visit_field::<Identity>("previous", Self::VT_PREVIOUS, false)?
-            .visit_field::<Identity>("marked_as", Self::VT_MARKED_AS, false)?
+            .visit_field::<ProducerIdAndEpoch>("producer", Self::VT_PRODUCER, true)?
+            .visit_field::<ProducerIdAndEpoch>("previous", Self::VT_PREVIOUS, false)?
+            .visit_field::<ProducerIdAndEpoch>("marked_as", Self::VT_MARKED_AS, false)?
             .visit_field::<Phase>("phase", Self::VT_PHASE, false)?
             .visit_field::<i32>("serial", Self::VT_SERIAL, false)?
             .visit_field::<i32>("timeout_ms", Self::VT_TIMEOUT_MS, false)?
             .visit_field::<i64>("started_ms", Self::VT_STARTED_MS, false)?
             .visit_field::<i64>("updated_ms", Self::VT_UPDATED_MS, false)?
             .visit_field::<::flatbuffers::ForwardsUOffset<
-                ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<EnrolledTopic>>,
+                ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<TransactionTopic>>,
             >>("topics", Self::VT_TOPICS, true)?
             .finish();
         Ok(())
     }
 }
 pub struct TransactionArgs<'a> {
-    pub producer: Option<&'a Identity>,
-    pub previous: Option<&'a Identity>,
-    pub marked_as: Option<&'a Identity>,
+    pub producer: Option<&'a ProducerIdAndEpoch>,
+    pub previous: Option<&'a ProducerIdAndEpoch>,
+    pub marked_as: Option<&'a ProducerIdAndEpoch>,
     pub phase: Phase,
     pub serial: i32,
     pub timeout_ms: i32,
@@ -677,7 +683,7 @@ pub struct TransactionArgs<'a> {
     pub updated_ms: i64,
     pub topics: Option<
         ::flatbuffers::WIPOffset<
-            ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<EnrolledTopic<'a>>>,
+            ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TransactionTopic<'a>>>,
         >,
     >,
 }
@@ -704,19 +710,19 @@ pub struct TransactionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TransactionBuilder<'a, 'b, A> {
     #[inline]
-    pub fn add_producer(&mut self, producer: &Identity) {
+    pub fn add_producer(&mut self, producer: &ProducerIdAndEpoch) {
         self.fbb_
-            .push_slot_always::<&Identity>(Transaction::VT_PRODUCER, producer);
+            .push_slot_always::<&ProducerIdAndEpoch>(Transaction::VT_PRODUCER, producer);
     }
     #[inline]
-    pub fn add_previous(&mut self, previous: &Identity) {
+    pub fn add_previous(&mut self, previous: &ProducerIdAndEpoch) {
         self.fbb_
-            .push_slot_always::<&Identity>(Transaction::VT_PREVIOUS, previous);
+            .push_slot_always::<&ProducerIdAndEpoch>(Transaction::VT_PREVIOUS, previous);
     }
     #[inline]
-    pub fn add_marked_as(&mut self, marked_as: &Identity) {
+    pub fn add_marked_as(&mut self, marked_as: &ProducerIdAndEpoch) {
         self.fbb_
-            .push_slot_always::<&Identity>(Transaction::VT_MARKED_AS, marked_as);
+            .push_slot_always::<&ProducerIdAndEpoch>(Transaction::VT_MARKED_AS, marked_as);
     }
     #[inline]
     pub fn add_phase(&mut self, phase: Phase) {
@@ -747,7 +753,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TransactionBuilder<'a, 'b, A>
     pub fn add_topics(
         &mut self,
         topics: ::flatbuffers::WIPOffset<
-            ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<EnrolledTopic<'b>>>,
+            ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<TransactionTopic<'b>>>,
         >,
     ) {
         self.fbb_
@@ -789,15 +795,15 @@ impl ::core::fmt::Debug for Transaction<'_> {
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct TransactionT {
-    pub producer: IdentityT,
-    pub previous: Option<IdentityT>,
-    pub marked_as: Option<IdentityT>,
+    pub producer: ProducerIdAndEpochT,
+    pub previous: Option<ProducerIdAndEpochT>,
+    pub marked_as: Option<ProducerIdAndEpochT>,
     pub phase: Phase,
     pub serial: i32,
     pub timeout_ms: i32,
     pub started_ms: i64,
     pub updated_ms: i64,
-    pub topics: alloc::vec::Vec<EnrolledTopicT>,
+    pub topics: alloc::vec::Vec<TransactionTopicT>,
 }
 impl Default for TransactionT {
     fn default() -> Self {

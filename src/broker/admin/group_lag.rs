@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use super::survey::{KnownBounds, Progress, Survey, is_queue};
 use ringlane_common::metrics::{ByQueue, MAX_NAMED_SERIES};
-use ringlane_runtime::{Signal, breathe, now, spawn, timeout};
+use ringlane_runtime::{Signal, now, spawn, timeout, yield_if_due};
 
 /// The offsets of this many groups are in memory at once.
 const GROUPS_AT_ONCE: usize = 50;
@@ -71,7 +71,7 @@ async fn largest(survey: Survey<'_>, shards: usize) -> Lags {
                 }
             }
         }
-        breathe().await;
+        yield_if_due().await;
     }
     let mut lags = Lags::new();
     for ((Reverse(lag), names), shard) in largest {

@@ -29,12 +29,12 @@ use login::Caller;
 pub use reach::{Authentication, KafkaListener};
 use ringlane_common::security::acl::{CLUSTER, Operation, Resource};
 use ringlane_common::security::tls::Tls;
-use ringlane_runtime::{Accepted, Budget, Listener, Postbox, breathe, sleep, spawn, timeout};
+use ringlane_runtime::{Accepted, Budget, Listener, Sender, sleep, spawn, timeout, yield_if_due};
 use survey::Survey;
 
 pub const MAX_CONNECTIONS: usize = 64;
 /// For a whole exchange, so that silent clients give their places back.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_millis(20);
 /// Pages and scrapes that are being made at once, which bounds their memory.
 const SURVEYS: usize = 4;
@@ -61,7 +61,7 @@ pub struct AdminOptions {
 pub struct Admin {
     options: AdminOptions,
     surveys: Budget,
-    shards: Vec<Postbox<Message>>,
+    shards: Vec<Sender<Message>>,
     controller: ControllerLink,
     entrance: Entrance,
     listeners: Vec<KafkaListener>,
@@ -75,7 +75,7 @@ pub struct Admin {
 impl Admin {
     pub fn new(
         options: AdminOptions,
-        shards: Vec<Postbox<Message>>,
+        shards: Vec<Sender<Message>>,
         controller: ControllerLink,
         entrance: Entrance,
         listeners: Vec<KafkaListener>,
@@ -113,11 +113,11 @@ impl Admin {
             self.connections.borrow_mut().insert(number, handle);
             spawn(async move {
                 let exchange = Abortable::new(admin.exchange(socket), registration);
-                timeout(PATIENCE, exchange).await;
+                timeout(TIMEOUT, exchange).await;
                 admin.connections.borrow_mut().remove(&number);
                 drop(seat);
             });
-            breathe().await;
+            yield_if_due().await;
         }
     }
 

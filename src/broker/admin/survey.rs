@@ -12,9 +12,9 @@ use ringlane_coordinator::partition_for;
 use ringlane_metadata::{GROUPS_TOPIC, Image, Partition};
 use ringlane_protocol::Request;
 use ringlane_protocol::messages::*;
-use ringlane_runtime::Postbox;
+use ringlane_runtime::Sender;
 
-const PATIENCE: Duration = Duration::from_millis(1500);
+const TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// By topic and partition.
 pub(super) type Offsets = BTreeMap<(String, i32), i64>;
@@ -24,7 +24,7 @@ pub(super) type KnownBounds = BTreeMap<(String, i32), (Option<i64>, Option<i64>)
 
 #[derive(Clone, Copy)]
 pub(super) struct Survey<'a> {
-    pub shard: &'a Postbox<Message>,
+    pub shard: &'a Sender<Message>,
     pub image: &'a Image,
 }
 
@@ -59,7 +59,7 @@ impl Survey<'_> {
             node,
             version,
             &request,
-            PATIENCE,
+            TIMEOUT,
         )
         .await
     }

@@ -14,7 +14,7 @@ use crate::controller::decide::{Member, Quorum, founding_of};
 use ringlane_metadata::Image;
 use ringlane_metadata::{decode_changes, encode_changes};
 use ringlane_schema::cluster::{
-    AcknowledgementT, ChangeT, RaftSnapshotT, Role, RoleChange, RoleChangeT,
+    AcknowledgementT, MetadataRecordT, RaftSnapshotT, Role, RoleChange, RoleChangeT,
 };
 use ringlane_schema::peer::RaftMessageT;
 use ringlane_schema::{to_bytes, verified};
@@ -32,7 +32,7 @@ const COPY_WARNING_TICKS: u64 = 50;
 
 /// A leader, and its term.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Reign {
+pub struct LeaderAndTerm {
     pub member: u64,
     pub term: u64,
 }
@@ -93,7 +93,7 @@ impl Consensus {
     }
 
     /// Starts a blank log off with these changes. The other voters get them as a snapshot.
-    pub async fn found(&mut self, voters: Vec<u64>, changes: Vec<ChangeT>) {
+    pub async fn found(&mut self, voters: Vec<u64>, changes: Vec<MetadataRecordT>) {
         let snapshot = RaftSnapshotT {
             term: 1,
             index: 1,
@@ -121,9 +121,9 @@ impl Consensus {
         self.node.raft.id
     }
 
-    pub fn reign(&self) -> Option<Reign> {
+    pub fn leader_and_term(&self) -> Option<LeaderAndTerm> {
         let (member, term) = (self.node.raft.leader_id, self.node.raft.term);
-        (member != raft::INVALID_ID).then_some(Reign { member, term })
+        (member != raft::INVALID_ID).then_some(LeaderAndTerm { member, term })
     }
 
     pub fn leads(&self) -> bool {
@@ -239,7 +239,7 @@ impl Consensus {
     }
 
     /// Returns the index that the image has once they are committed. Call only if it may decide.
-    pub fn propose(&mut self, changes: Vec<ChangeT>) -> u64 {
+    pub fn propose(&mut self, changes: Vec<MetadataRecordT>) -> u64 {
         self.node
             .propose(Vec::new(), encode_changes(changes))
             .expect("a leader takes proposals");

@@ -10,10 +10,12 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use super::securing::bypasses_logins;
 use crate::peer::Peers;
 use ringlane_metadata::Broker;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_runtime::random_id;
-use ringlane_schema::cluster::{ChangeT, ClusterT, ExposureT, RegistrationT, Standing};
+use ringlane_schema::cluster::{
+    BrokerState, ClusterT, MetadataRecordT, PortSecurityT, RegistrationT,
+};
 
 /// A founder that refuses to found stays this long, to tell the other voters. They ask ten times a second.
 const LINGER: Duration = Duration::from_secs(1);
@@ -23,7 +25,7 @@ pub struct Founding {
     list: String,
     founders: BTreeSet<i32>,
     is_founder: bool,
-    heard: BTreeMap<i32, (Broker, ExposureT)>,
+    heard: BTreeMap<i32, (Broker, PortSecurityT)>,
     refusing_since: Option<Instant>,
     disputed: BTreeMap<i32, String>,
 }
@@ -58,11 +60,11 @@ impl Founding {
         RegistrationT {
             broker,
             founders,
-            exposure,
+            port_security,
             ..
         }: RegistrationT,
         now: Instant,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), ApiError> {
         let node = broker.id;
         self.heard.remove(&node);
         match founders {
@@ -78,11 +80,11 @@ impl Founding {
                 {
                     tracing::error!("{problem}");
                 }
-                return Err(Fault::new(ErrorCode::INCONSISTENT_VOTER_SET, problem));
+                return Err(ApiError::new(ErrorCode::INCONSISTENT_VOTER_SET, problem));
             }
             Some(_) if self.founders.contains(&node) && broker.member != 0 => drop(
                 self.heard
-                    .insert(node, (*broker, exposure.unwrap_or_default())),
+                    .insert(node, (*broker, port_security.unwrap_or_default())),
             ),
             _ => {}
         }
@@ -90,7 +92,7 @@ impl Founding {
     }
 
     /// Only now is it certain that the nodes are not joining a cluster, which may have no secret yet.
-    fn check_exposure(&mut self, asking: i32, now: Instant) -> Result<(), Fault> {
+    fn check_exposure(&mut self, asking: i32, now: Instant) -> Result<(), ApiError> {
         if self.members().is_none() || !self.is_exposed() {
             self.refusing_since = None;
             return Ok(());
@@ -100,7 +102,7 @@ impl Founding {
         {
             return Ok(());
         }
-        Err(Fault::new(
+        Err(ApiError::new(
             ErrorCode::CLUSTER_AUTHORIZATION_FAILED,
             "no cluster is founded whose clients must log in, or are bound by ACLs, while its cluster port lets \
             anyone beyond loopback act as a node: give every node the same --cluster-secret FILE, which \
@@ -109,7 +111,7 @@ impl Founding {
     }
 
     fn is_exposed(&self) -> bool {
-        bypasses_logins(self.heard.values().map(|(_, exposure)| exposure))
+        bypasses_logins(self.heard.values().map(|(_, port_security)| port_security))
     }
 
     /// The first voters, if this node is the founder and has heard from them all.
@@ -123,18 +125,18 @@ impl Founding {
     }
 
     /// The first voters and the first changes, if it is for this node to found the cluster now.
-    pub fn charter(&self) -> Option<(Vec<u64>, Vec<ChangeT>)> {
+    pub fn founding_records(&self) -> Option<(Vec<u64>, Vec<MetadataRecordT>)> {
         self.members()
             .filter(|_| !self.is_exposed())
             .map(|members| {
-                let cluster = ChangeT::Cluster(Box::new(ClusterT {
+                let cluster = MetadataRecordT::Cluster(Box::new(ClusterT {
                     id: URL_SAFE_NO_PAD.encode(random_id()),
                 }));
                 let founder = |(broker, _): &(Broker, _)| {
-                    ChangeT::Broker(Box::new(Broker {
+                    MetadataRecordT::Broker(Box::new(Broker {
                         epoch: 0,
                         is_voter: true,
-                        standing: Standing::Fenced,
+                        state: BrokerState::Fenced,
                         ..broker.clone()
                     }))
                 };

@@ -49,7 +49,7 @@ impl Impairments {
         let blamed = self.settled_blame(image, sessions, present, now);
         let change = |broker: &Broker| {
             let mut due = broker.impairment();
-            due.is_disk_full = sessions.last_beat(broker)?.is_disk_full;
+            due.is_disk_full = sessions.last_heartbeat(broker)?.is_disk_full;
             if let Some(blamed) = blamed {
                 (due.is_unreachable, due.cannot_dial) =
                     blamed.get(&broker.id).copied().unwrap_or_default();
@@ -74,12 +74,13 @@ impl Impairments {
             self.finding = None;
             return None;
         }
-        let beats = (present.iter()).filter_map(|node| sessions.last_beat(&image.brokers[node]));
-        let failures = beats.flat_map(|beat| {
-            let callees = beat.failed_dials.iter().flatten().filter(|callee| {
+        let beats =
+            (present.iter()).filter_map(|node| sessions.last_heartbeat(&image.brokers[node]));
+        let failures = beats.flat_map(|heartbeat| {
+            let callees = heartbeat.failed_dials.iter().flatten().filter(|callee| {
                 present.contains(&callee.node) && image.brokers[&callee.node].epoch == callee.epoch
             });
-            callees.map(|callee| (beat.session.node, callee.node))
+            callees.map(|callee| (heartbeat.session.node, callee.node))
         });
         let is_blamed =
             |node| image.brokers[&node].is_unreachable || image.brokers[&node].cannot_dial;

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use uuid::Uuid;
 
 use super::mesh::ChannelId;
-use crate::controller::{Health, Petition, Status, Verdict};
+use crate::controller::{ControllerRequest, ControllerResponse, Health, Status};
 use crate::peer::{Caller, DialError};
-use ringlane_metadata::{Image, MajorityClock, Session};
-use ringlane_runtime::{Charge, Inbox, Postbox, ReplyTo, inbox, now};
+use ringlane_metadata::{BrokerSession, Image, MajorityClock};
+use ringlane_runtime::{Charge, Inbox, ReplyTo, Sender, inbox, now};
 use ringlane_schema::peer::{DiskUsageT, HeadT, HeartbeatT};
 
 /// A new image, for the shards.
@@ -20,15 +20,15 @@ pub struct Update {
     pub topics: Arc<[Uuid]>,
 }
 
-pub struct Ruling {
-    pub verdict: Verdict,
+pub struct ControllerReply {
+    pub response: ControllerResponse,
     /// Images from this index on show its effect.
     pub index: u64,
 }
 
 /// Why a node cannot go on in its cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum StopReason {
     Retired,
     Refused(String),
 }
@@ -36,18 +36,18 @@ pub enum Ending {
 /// The part of a heartbeat that the node's other threads know.
 #[derive(Clone)]
 pub struct NodeReport {
-    pub session: Session,
+    pub session: BrokerSession,
     pub is_disk_full: bool,
-    pub failed_dials: Vec<Session>,
+    pub failed_dials: Vec<BrokerSession>,
 }
 
 impl NodeReport {
-    pub(super) fn fill(&self, beat: HeartbeatT) -> HeartbeatT {
+    pub(super) fn fill(&self, heartbeat: HeartbeatT) -> HeartbeatT {
         HeartbeatT {
             session: self.session.clone(),
             is_disk_full: self.is_disk_full,
             failed_dials: Some(self.failed_dials.clone()),
-            ..beat
+            ..heartbeat
         }
     }
 }
@@ -55,9 +55,9 @@ impl NodeReport {
 pub(super) type Condition = Box<dyn Fn(&Image) -> bool + Send>;
 
 pub enum Event {
-    Plea(Petition, Instant, ReplyTo<Ruling>),
+    Request(ControllerRequest, Instant, ReplyTo<ControllerReply>),
     Await(Condition, ReplyTo<Arc<Image>>),
-    Beat(NodeReport),
+    Heartbeat(NodeReport),
     DiskUsage(Box<DiskUsageT>, ReplyTo<()>),
     Resign(ReplyTo<()>),
     Caller(Caller),
@@ -67,16 +67,16 @@ pub enum Event {
 
 #[derive(Clone)]
 pub struct ControllerLink(
-    pub(super) Postbox<Event>,
+    pub(super) Sender<Event>,
     pub(super) Arc<MajorityClock>,
     pub(super) Arc<Status>,
 );
 
 impl ControllerLink {
     pub fn new() -> (Self, Inbox<Event>) {
-        let (postbox, events) = inbox();
+        let (sender, events) = inbox();
         (
-            Self(postbox, Arc::new(MajorityClock::new()), Arc::default()),
+            Self(sender, Arc::new(MajorityClock::new()), Arc::default()),
             events,
         )
     }
@@ -98,10 +98,14 @@ impl ControllerLink {
         self.2.health()
     }
 
-    /// `None` if no controller answers in time. The petition may then have had its effect, or not.
-    pub async fn ask(&self, petition: Petition, patience: Duration) -> Option<Ruling> {
+    /// `None` if no controller answers in time. The controller request may then have had its effect, or not.
+    pub async fn ask(
+        &self,
+        request: ControllerRequest,
+        patience: Duration,
+    ) -> Option<ControllerReply> {
         self.0
-            .ask(|reply| Event::Plea(petition, now() + patience, reply))
+            .ask(|reply| Event::Request(request, now() + patience, reply))
             .await
     }
 
@@ -118,8 +122,8 @@ impl ControllerLink {
     }
 
     /// Says that the node's shards are working.
-    pub fn beat(&self, report: NodeReport) {
-        self.0.send(Event::Beat(report));
+    pub fn heartbeat(&self, report: NodeReport) {
+        self.0.send(Event::Heartbeat(report));
     }
 
     /// Returns once it has been passed on, so that reports do not pile up behind a stalled disk.

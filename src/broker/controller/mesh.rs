@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::Event;
 use crate::peer::{Caller, DialError, Link, Peers};
-use ringlane_runtime::{Budget, Postbox, Signal, breathe, now, race, sleep, spawn, timeout};
+use ringlane_runtime::{Budget, Sender, Signal, now, race, sleep, spawn, timeout, yield_if_due};
 use ringlane_schema::peer::HeadT;
 
 /// For one connection. It fills in some seconds if the other node is frozen.
@@ -38,7 +38,7 @@ struct Channel {
 
 pub struct Mesh {
     peers: Arc<Peers>,
-    events: Postbox<Event>,
+    events: Sender<Event>,
     unread: Budget,
     channels: RefCell<BTreeMap<ChannelId, Rc<Channel>>>,
     opened: Cell<u64>,
@@ -47,7 +47,7 @@ pub struct Mesh {
 }
 
 impl Mesh {
-    pub(super) fn new(peers: Arc<Peers>, events: Postbox<Event>) -> Rc<Self> {
+    pub(super) fn new(peers: Arc<Peers>, events: Sender<Event>) -> Rc<Self> {
         Rc::new(Self {
             peers,
             events,
@@ -183,7 +183,7 @@ impl Mesh {
                 channel.heard_at.set(Some(now()));
                 self.events
                     .send(Event::Heard(id, head, self.unread.reserve(1).await));
-                breathe().await;
+                yield_if_due().await;
             }
         };
         let ended: io::Result<()> = race(write, read).await;

@@ -1,44 +1,45 @@
-//! What the controller thread does with each event, and where it sends pleas and heartbeats.
+//! What the controller thread does with each event, and where it sends requests and heartbeats.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use super::court::Origin;
+use super::active::Origin;
 use super::founding::spelled_list;
 use super::mesh::ChannelId;
-use super::{Controller, Ending, Event, NodeReport, way_to};
-use crate::controller::Petition;
+use super::{Controller, Event, NodeReport, StopReason, way_to};
+use crate::controller::ControllerRequest;
 use crate::peer::DialError;
 use ringlane_metadata::lost_directory;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_runtime::{now, wall_ms};
 use ringlane_schema::cluster::VersionRangeT;
 use ringlane_schema::peer::{
-    DismissalT, HeadT, HeartbeatT, MajorityTimeT, PleaT, ReferralT, RulingT,
+    ControllerRedirectT, HeadT, HeartbeatT, MajorityTimeT, RequestEnvelopeT, ResponseEnvelopeT,
+    SessionEndedT,
 };
 
 impl Controller {
-    pub(super) fn handle(&mut self, event: Event) -> Result<(), Ending> {
+    pub(super) fn handle(&mut self, event: Event) -> Result<(), StopReason> {
         match event {
-            Event::Plea(mut petition, deadline, reply) => {
-                if let Petition::Registration(registration) = &mut petition {
+            Event::Request(mut request, deadline, reply) => {
+                if let ControllerRequest::Registration(registration) = &mut request {
                     (registration.broker.member, registration.broker.incarnation) =
                         (self.consensus.member(), self.incarnation);
-                    self.exposure = registration.exposure.clone();
+                    self.port_security = registration.port_security.clone();
                 }
-                self.pleas.add(petition, deadline, reply);
+                self.requests.add(request, deadline, reply);
             }
             Event::Await(condition, reply) => self.awaiting.push((condition, reply)),
-            Event::Beat(report) => {
-                self.send_beat(&report);
-                self.last_beat = Some((report, now()));
+            Event::Heartbeat(report) => {
+                self.send_heartbeat(&report);
+                self.last_heartbeat = Some((report, now()));
             }
-            Event::DiskUsage(usage, _reply) => match &mut self.court {
-                Some(court) => court.balancer.take_report(&self.published, *usage, now()),
+            Event::DiskUsage(usage, _reply) => match &mut self.active {
+                Some(active) => active.balancer.take_report(&self.published, *usage, now()),
                 None => self.send_to_leader(HeadT::DiskUsage(usage)),
             },
-            Event::Resign(reply) => self.resignation = self.court.is_some().then_some(reply),
+            Event::Resign(reply) => self.resignation = self.active.is_some().then_some(reply),
             Event::Caller(caller) => self.mesh.accept(caller),
             Event::Dialled(node, error) => self.note_dialled(node, error)?,
             Event::Heard(channel, head, _room) => self.hear(channel, head)?,
@@ -46,7 +47,7 @@ impl Controller {
         Ok(())
     }
 
-    fn hear(&mut self, channel: ChannelId, head: HeadT) -> Result<(), Ending> {
+    fn hear(&mut self, channel: ChannelId, head: HeadT) -> Result<(), StopReason> {
         match head {
             HeadT::RaftMessage(message) if self.consensus.is_superseded(&message) => {
                 // A new node has the refounded cluster's term before it has its image.
@@ -54,51 +55,55 @@ impl Controller {
                 if self.published.is_refounded()
                     && brokers.values().all(|it| it.member != message.from)
                 {
-                    let dismissal = DismissalT {
+                    let dismissal = SessionEndedT {
                         is_retired: false,
                         is_lost: true,
                     };
                     self.mesh
-                        .send(channel, HeadT::Dismissal(Box::new(dismissal)));
+                        .send(channel, HeadT::SessionEnded(Box::new(dismissal)));
                 }
             }
             HeadT::RaftMessage(message) => {
                 let (from, committed_index) = (message.from, message.commit);
                 self.members_heard.insert(from, now());
                 self.mesh.note_member(from, channel);
-                self.consensus.step(*message).map_err(Ending::Refused)?;
+                self.consensus.step(*message).map_err(StopReason::Refused)?;
                 if self
                     .consensus
-                    .reign()
-                    .is_some_and(|reign| reign.member == from)
+                    .leader_and_term()
+                    .is_some_and(|leader_and_term| leader_and_term.member == from)
                 {
                     self.last_leader = Some((from, now()));
                     self.status.note_controller(now(), committed_index);
                 }
             }
-            HeadT::Plea(plea) => self.take_plea(Some(channel), *plea),
-            HeadT::Ruling(ruling) => self.pleas.answer(*ruling),
-            HeadT::Referral(referral) => self.referral = Some((referral.node, referral.address)),
-            HeadT::Heartbeat(beat) => {
-                if let Some(dismissal) = self.take_beat(&beat) {
+            HeadT::RequestEnvelope(envelope) => self.accept_request(Some(channel), *envelope),
+            HeadT::ResponseEnvelope(answer) => self.requests.answer(*answer),
+            HeadT::ControllerRedirect(referral) => {
+                self.referral = Some((referral.node, referral.address))
+            }
+            HeadT::Heartbeat(heartbeat) => {
+                if let Some(dismissal) = self.accept_heartbeat(&heartbeat) {
                     self.mesh
-                        .send(channel, HeadT::Dismissal(Box::new(dismissal)));
-                } else if let Some(time) = self.majority_time(&beat) {
+                        .send(channel, HeadT::SessionEnded(Box::new(dismissal)));
+                } else if let Some(time) = self.majority_time(&heartbeat) {
                     self.mesh.send(channel, HeadT::MajorityTime(Box::new(time)));
                 }
             }
             HeadT::DiskUsage(usage) => {
-                if let Some(court) = &mut self.court {
-                    court.balancer.take_report(&self.published, *usage, now());
+                if let Some(active) = &mut self.active {
+                    active.balancer.take_report(&self.published, *usage, now());
                 }
             }
             HeadT::MajorityTime(time) => self.clock.set(time.wall_ms, time.asked_ms),
-            HeadT::Dismissal(dismissal) if dismissal.is_retired => return Err(Ending::Retired),
-            HeadT::Dismissal(dismissal) if dismissal.is_lost => {
-                return Err(Ending::Refused(lost_directory(self.published.node_id)));
+            HeadT::SessionEnded(dismissal) if dismissal.is_retired => {
+                return Err(StopReason::Retired);
             }
-            HeadT::Dismissal(_) => {
-                return Err(Ending::Refused(format!(
+            HeadT::SessionEnded(dismissal) if dismissal.is_lost => {
+                return Err(StopReason::Refused(lost_directory(self.published.node_id)));
+            }
+            HeadT::SessionEnded(_) => {
+                return Err(StopReason::Refused(format!(
                     "another node has registered as node {} while this one was silent, or the cluster has been refounded",
                     self.published.node_id
                 )));
@@ -109,7 +114,7 @@ impl Controller {
     }
 
     /// A node that is starting gives up if most of the voters that it was told of refuse it.
-    fn note_dialled(&mut self, node: i32, error: Option<DialError>) -> Result<(), Ending> {
+    fn note_dialled(&mut self, node: i32, error: Option<DialError>) -> Result<(), StopReason> {
         self.strangers.remove(&node);
         self.refusals.remove(&node);
         if let Some(
@@ -130,16 +135,16 @@ impl Controller {
                 .keys()
                 .filter(|&&listed| listed != self.published.node_id)
                 .count();
-            if self.last_beat.is_none() && 2 * self.refusals.len() > others {
-                return Err(Ending::Refused(error.to_string()));
+            if self.last_heartbeat.is_none() && 2 * self.refusals.len() > others {
+                return Err(StopReason::Refused(error.to_string()));
             }
         }
         Ok(())
     }
 
-    pub(super) fn send_pleas(&mut self) {
-        for mut plea in self.pleas.take_due(self.reign, now()) {
-            if let Petition::Registration(registration) = &mut plea.petition {
+    pub(super) fn send_requests(&mut self) {
+        for mut envelope in self.requests.take_due(self.leader_and_term, now()) {
+            if let ControllerRequest::Registration(registration) = &mut envelope.request {
                 registration.founders = self
                     .peers
                     .own
@@ -150,16 +155,16 @@ impl Controller {
                 for (node, address) in self.contacts() {
                     self.mesh.send(
                         self.mesh.to_node(node, &address),
-                        HeadT::Plea(Box::new(plea.clone())),
+                        HeadT::RequestEnvelope(Box::new(envelope.clone())),
                     );
                 }
                 if self.strangers.is_empty() {
-                    self.take_plea(None, plea);
+                    self.accept_request(None, envelope);
                 }
-            } else if self.court.is_some() {
-                self.take_plea(None, plea);
+            } else if self.active.is_some() {
+                self.accept_request(None, envelope);
             } else {
-                self.send_to_leader(HeadT::Plea(Box::new(plea)));
+                self.send_to_leader(HeadT::RequestEnvelope(Box::new(envelope)));
             }
         }
     }
@@ -189,8 +194,8 @@ impl Controller {
     fn send_to_leader(&self, head: HeadT) {
         // A retired voter loses its leader, and must still learn that it is retired.
         let leader = self
-            .reign
-            .map(|reign| reign.member)
+            .leader_and_term
+            .map(|leader_and_term| leader_and_term.member)
             .or(self.last_leader.map(|(member, _)| member));
         if let Some(channel) = leader.and_then(|member| way_to(&self.mesh, &self.published, member))
         {
@@ -198,99 +203,104 @@ impl Controller {
         }
     }
 
-    fn take_plea(&mut self, origin: Origin, plea: PleaT) {
-        if let (Some(channel), Petition::Registration(registration)) = (origin, &plea.petition) {
+    fn accept_request(&mut self, origin: Origin, envelope: RequestEnvelopeT) {
+        if let (Some(channel), ControllerRequest::Registration(registration)) =
+            (origin, &envelope.request)
+        {
             self.mesh.note_member(registration.broker.member, channel);
         }
-        if let Some(court) = &mut self.court {
-            return court.hear(origin, plea);
+        if let Some(active) = &mut self.active {
+            return active.hear(origin, envelope);
         }
-        let Petition::Registration(registration) = plea.petition else {
+        let ControllerRequest::Registration(registration) = envelope.request else {
             return;
         };
-        let refusal = |fault: Fault| RulingT {
-            number: plea.number,
-            verdict: fault.into(),
+        let refusal = |error: ApiError| ResponseEnvelopeT {
+            number: envelope.number,
+            response: error.into(),
             index: 0,
         };
         // While it is still a member, its vote may be needed to remove it.
-        if let Err(fault) = self.published.check_directory(&registration.broker)
+        if let Err(error) = self.published.check_directory(&registration.broker)
             && !self.consensus.includes(registration.broker.member)
         {
-            return self.pass_ruling(origin, refusal(fault));
+            return self.deliver_response(origin, refusal(error));
         }
-        let leader = self.reign.and_then(|reign| {
+        let leader = self.leader_and_term.and_then(|leader_and_term| {
             self.published
                 .brokers
                 .values()
-                .find(|broker| broker.member == reign.member)
+                .find(|broker| broker.member == leader_and_term.member)
         });
         if let Some((leader, channel)) = leader.zip(origin) {
-            let referral = ReferralT {
+            let referral = ControllerRedirectT {
                 node: leader.id,
                 address: leader.peer_address.clone(),
             };
-            self.mesh.send(channel, HeadT::Referral(Box::new(referral)));
+            self.mesh
+                .send(channel, HeadT::ControllerRedirect(Box::new(referral)));
         } else if self.peers.own.cluster_id.get().is_none()
-            && let Err(fault) = self.founding.hear(*registration, now())
+            && let Err(error) = self.founding.hear(*registration, now())
         {
-            self.pass_ruling(origin, refusal(fault));
+            self.deliver_response(origin, refusal(error));
         }
     }
 
-    pub(super) fn pass_ruling(&mut self, origin: Origin, ruling: RulingT) {
+    pub(super) fn deliver_response(&mut self, origin: Origin, answer: ResponseEnvelopeT) {
         match origin {
-            Some(channel) => self.mesh.send(channel, HeadT::Ruling(Box::new(ruling))),
-            None => self.pleas.answer(ruling),
+            Some(channel) => self
+                .mesh
+                .send(channel, HeadT::ResponseEnvelope(Box::new(answer))),
+            None => self.requests.answer(answer),
         }
     }
 
-    pub(super) fn send_beat(&mut self, report: &NodeReport) {
-        let beat = report.fill(HeartbeatT {
+    pub(super) fn send_heartbeat(&mut self, report: &NodeReport) {
+        let heartbeat = report.fill(HeartbeatT {
             member: self.consensus.member(),
             versions: Some(VersionRangeT::OWN),
-            exposure: self.exposure.clone(),
+            port_security: self.port_security.clone(),
             holds_secret: self.published.secret.is_some(),
             wall_ms: Some(wall_ms()),
             ..HeartbeatT::default()
         });
-        self.sent_beat = Some(Rc::new(beat.clone()));
-        match self.court {
+        self.sent_beat = Some(Rc::new(heartbeat.clone()));
+        match self.active {
             Some(_) => {
-                self.take_beat(&beat);
-                (self.majority_time(&beat))
+                self.accept_heartbeat(&heartbeat);
+                (self.majority_time(&heartbeat))
                     .inspect(|time| self.clock.set(time.wall_ms, time.asked_ms));
             }
-            None => self.send_to_leader(HeadT::Heartbeat(Box::new(beat))),
+            None => self.send_to_leader(HeadT::Heartbeat(Box::new(heartbeat))),
         }
     }
 
     /// `None` for the heartbeat of a release that has no use for it.
-    fn majority_time(&self, beat: &HeartbeatT) -> Option<MajorityTimeT> {
+    fn majority_time(&self, heartbeat: &HeartbeatT) -> Option<MajorityTimeT> {
         Some(MajorityTimeT {
-            asked_ms: beat.wall_ms?,
+            asked_ms: heartbeat.wall_ms?,
             wall_ms: self
-                .court
+                .active
                 .as_ref()?
                 .sessions
                 .majority_ms(&self.published, now())?,
         })
     }
 
-    fn take_beat(&mut self, beat: &HeartbeatT) -> Option<DismissalT> {
+    fn accept_heartbeat(&mut self, heartbeat: &HeartbeatT) -> Option<SessionEndedT> {
         let HeartbeatT {
             session, member, ..
-        } = beat;
+        } = heartbeat;
         let image = &self.published;
         // A node that was retired while it was frozen still sends to the controller that it knew.
-        if let Some(court) = &mut self.court {
-            court.sessions.beat(image, beat, now());
+        if let Some(active) = &mut self.active {
+            active.sessions.heartbeat(image, heartbeat, now());
         }
         match image.brokers.get(&session.node) {
-            Some(broker) => (broker.epoch > session.epoch).then_some(DismissalT::default()),
+            Some(broker) => (broker.epoch > session.epoch).then_some(SessionEndedT::default()),
             // Its vote may be needed to remove it.
             None => (image.index as i64 > session.epoch && !self.consensus.includes(*member))
-                .then_some(DismissalT {
+                .then_some(SessionEndedT {
                     is_retired: true,
                     is_lost: false,
                 }),

@@ -1,9 +1,9 @@
 //! A node's controller thread. It keeps the node's copy of the metadata log, carries the node's
-//! petitions and heartbeats to the leader, and is that leader when elected.
+//! controller requests and heartbeats to the leader, and is that leader when elected.
 
+mod active;
 mod balancer;
 mod consensus;
-mod court;
 mod decide;
 pub(crate) mod encoding;
 mod founding;
@@ -12,8 +12,8 @@ mod link;
 mod log_files;
 mod mesh;
 mod messages;
-mod pleas;
 mod raft_log;
+mod requests;
 mod restores;
 mod securing;
 mod sessions;
@@ -25,23 +25,25 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use link::{ControllerLink, Ending, Event, NodeReport, Ruling, Update};
+pub use link::{ControllerLink, ControllerReply, Event, NodeReport, StopReason, Update};
 
 pub use decide::{HeldLog, Refounding, ResourceType, check_topic_name, names_this_node};
-pub use ringlane_schema::cluster::{PetitionT as Petition, VerdictT as Verdict};
+pub use ringlane_schema::cluster::{
+    ControllerRequestT as ControllerRequest, ControllerResponseT as ControllerResponse,
+};
 pub use status::{Health, Status};
 
 use crate::peer::Peers;
-use consensus::{Consensus, Reign, TICK};
-use court::Court;
+use active::ActiveController;
+use consensus::{Consensus, LeaderAndTerm, TICK};
 use founding::Founding;
 use link::Condition;
 use mesh::{ChannelId, Mesh};
-use pleas::Pleas;
 pub use raft_log::{RaftLog, StoredLog};
+use requests::PendingRequests;
 use ringlane_metadata::{Image, MajorityClock};
-use ringlane_runtime::{Disk, Inbox, ReplyTo, breathe, now, race, random_id, timeout_at};
-use ringlane_schema::cluster::ExposureT;
+use ringlane_runtime::{Disk, Inbox, ReplyTo, now, race, random_id, timeout_at, yield_if_due};
+use ringlane_schema::cluster::PortSecurityT;
 use ringlane_schema::peer::{HeadT, HeartbeatT, RaftMessageT};
 use ringlane_storage::{DataDir, OpenError};
 use sessions::Sessions;
@@ -59,19 +61,19 @@ pub struct Controller {
     status: Arc<Status>,
     incarnation: u64,
     /// From the node's registration, for its heartbeats.
-    exposure: Option<ExposureT>,
+    port_security: Option<PortSecurityT>,
     published: Arc<Image>,
     awaiting: Vec<(Condition, ReplyTo<Arc<Image>>)>,
-    pleas: Pleas,
+    requests: PendingRequests,
     founding: Founding,
     /// While this node leads.
-    court: Option<Court>,
-    reign: Option<Reign>,
+    active: Option<ActiveController>,
+    leader_and_term: Option<LeaderAndTerm>,
     /// The last other node to lead, and when it was last heard.
     last_leader: Option<(u64, Instant)>,
     /// When each member was last heard.
     members_heard: BTreeMap<u64, Instant>,
-    last_beat: Option<(NodeReport, Instant)>,
+    last_heartbeat: Option<(NodeReport, Instant)>,
     sent_beat: Option<Rc<HeartbeatT>>,
     /// Where another node has said that the controller is.
     referral: Option<(i32, String)>,
@@ -123,15 +125,15 @@ impl Controller {
             clock: link.1.clone(),
             status: link.2.clone(),
             incarnation: random_id().as_u64_pair().1,
-            exposure: None,
+            port_security: None,
             awaiting: Vec::new(),
-            pleas: Pleas::default(),
+            requests: PendingRequests::default(),
             founding: Founding::new(&peers),
-            court: None,
-            reign: None,
+            active: None,
+            leader_and_term: None,
             last_leader: None,
             members_heard: BTreeMap::new(),
-            last_beat: None,
+            last_heartbeat: None,
             sent_beat: None,
             referral: None,
             strangers: peers.listed.keys().copied().filter(is_stranger).collect(),
@@ -151,17 +153,19 @@ impl Controller {
         self.consensus.suspect_copy();
     }
 
-    /// Each update is published before the rulings that it results from are passed on.
-    pub async fn run(mut self, events: Inbox<Event>, publish: impl AsyncFn(Update)) -> Ending {
+    /// Each update is published before the responses that it results from are passed on.
+    pub async fn run(mut self, events: Inbox<Event>, publish: impl AsyncFn(Update)) -> StopReason {
         let mut next_tick = now() + TICK;
         let mut standby = Standby::new(self.mesh.clone(), self.status.clone());
         loop {
             let before = Before {
                 image: self.published.clone(),
-                term: self.reign.map_or(0, |reign| reign.term),
-                leader: (self.last_leader.filter(|_| self.court.is_none()))
+                term: self
+                    .leader_and_term
+                    .map_or(0, |leader_and_term| leader_and_term.term),
+                leader: (self.last_leader.filter(|_| self.active.is_none()))
                     .and_then(|(member, _)| self.mesh.to_member(member)),
-                beat: self.sent_beat.clone(),
+                heartbeat: self.sent_beat.clone(),
             };
             let may_have_more = race(self.work(&publish), standby.serve(&events, before)).await;
             self.status.set_log_busy_since(None);
@@ -169,7 +173,7 @@ impl Controller {
                 true => now(),
                 false => next_tick,
             };
-            breathe().await;
+            yield_if_due().await;
             let first = timeout_at(wake_at, events.next()).await.flatten();
             for event in (standby.deferred.drain(..).chain(first))
                 .chain(std::iter::from_fn(|| events.try_next()).take(EVENTS_PER_TURN))
@@ -180,8 +184,8 @@ impl Controller {
             }
             let now = now();
             if now >= next_tick {
-                if let Some(court) = self.court.as_mut().filter(|_| now - next_tick > STALL) {
-                    court.sessions.restart_timers(now);
+                if let Some(active) = self.active.as_mut().filter(|_| now - next_tick > STALL) {
+                    active.sessions.restart_timers(now);
                 }
                 self.consensus.tick();
                 self.note_majority(now);
@@ -193,7 +197,7 @@ impl Controller {
     /// The controller counts as having one for as long as a majority of the voters answers it.
     fn note_majority(&mut self, now: Instant) {
         (self.members_heard).retain(|&member, _| self.consensus.includes(member));
-        if self.court.is_some() {
+        if self.active.is_some() {
             let heard = |member: &u64| match *member == self.consensus.member() {
                 true => Some(now),
                 false => self.members_heard.get(member).copied(),
@@ -216,15 +220,15 @@ impl Controller {
     /// Starts at most one round, so that heartbeats are heard between two. True if another may be due.
     async fn work(&mut self, publish: &impl AsyncFn(Update)) -> bool {
         self.settle(publish).await;
-        self.send_pleas();
+        self.send_requests();
         if self.peers.own.cluster_id.get().is_none()
-            && let Some((voters, changes)) = self.founding.charter()
+            && let Some((voters, changes)) = self.founding.founding_records()
         {
             self.consensus.found(voters, changes).await;
             self.settle(publish).await;
-            self.send_pleas();
+            self.send_requests();
         }
-        let Some(court) = self.court.as_mut().filter(|_| self.consensus.may_decide()) else {
+        let Some(active) = self.active.as_mut().filter(|_| self.consensus.may_decide()) else {
             return false;
         };
         if self.resignation.is_some() && !self.consensus.resign() {
@@ -232,7 +236,7 @@ impl Controller {
         }
         self.resignation.is_some()
             || self.consensus.adjust_roles()
-            || court.sit(&mut self.consensus, self.incarnation, now())
+            || active.start_round(&mut self.consensus, self.incarnation, now())
     }
 
     async fn settle(&mut self, publish: &impl AsyncFn(Update)) {
@@ -271,32 +275,32 @@ impl Controller {
             let before = std::mem::replace(&mut self.published, image.clone());
             // The cluster ports stay open until the controller hears that this node has the secret.
             if before.secret.is_none() && image.secret.is_some() {
-                self.repeat_beat();
+                self.repeat_heartbeat();
             }
         }
         self.awaiting
             .extract_if(.., |(condition, _)| condition(&image))
             .for_each(|(_, reply)| reply.send(image.clone()));
-        self.follow_reign();
-        for (origin, ruling) in self
-            .court
+        self.follow_leader_change();
+        for (origin, answer) in self
+            .active
             .as_mut()
-            .map(|court| court.take_rulings(image.index))
+            .map(|active| active.take_responses(image.index))
             .unwrap_or_default()
         {
-            self.pass_ruling(origin, ruling);
+            self.deliver_response(origin, answer);
         }
     }
 
-    fn follow_reign(&mut self) {
-        let reign = self.consensus.reign();
-        if std::mem::replace(&mut self.reign, reign) != reign {
+    fn follow_leader_change(&mut self) {
+        let leader_and_term = self.consensus.leader_and_term();
+        if std::mem::replace(&mut self.leader_and_term, leader_and_term) != leader_and_term {
             let sessions = || Sessions::new(now(), self.last_leader);
-            self.court = self
+            self.active = self
                 .consensus
                 .leads()
-                .then(|| Court::new(sessions(), now()));
-            if self.court.is_some() && self.published.brokers.len() > 1 {
+                .then(|| ActiveController::new(sessions(), now()));
+            if self.active.is_some() && self.published.brokers.len() > 1 {
                 tracing::info!(
                     node = self.published.node_id,
                     "this node is now the controller"
@@ -304,20 +308,20 @@ impl Controller {
             }
             self.note_majority(now());
             // The new controller elects nobody that it has not heard from.
-            if reign.is_some() {
-                self.repeat_beat();
+            if leader_and_term.is_some() {
+                self.repeat_heartbeat();
             }
         }
-        if self.court.is_none() && reign.is_some() {
+        if self.active.is_none() && leader_and_term.is_some() {
             self.resignation = None;
         }
     }
 
     /// Sends the last heartbeat again, unless the shards have been silent since.
-    fn repeat_beat(&mut self) {
-        let recent = self.last_beat.clone();
+    fn repeat_heartbeat(&mut self) {
+        let recent = self.last_heartbeat.clone();
         if let Some((report, _)) = recent.filter(|(_, at)| now() - *at < 2 * STALL) {
-            self.send_beat(&report);
+            self.send_heartbeat(&report);
         }
     }
 }

@@ -576,7 +576,7 @@ mod tests {
     use crate::controller::decide::founding_of;
     use ringlane_metadata::encode_changes;
     use ringlane_runtime::sim::{self, SimDisk};
-    use ringlane_schema::cluster::{ChangeT, ProducerIdsT};
+    use ringlane_schema::cluster::{MetadataRecordT, ProducerIdsT};
 
     fn directory() -> DataDir {
         DataDir("/".into())
@@ -598,7 +598,9 @@ mod tests {
         };
         for index in last_index + 1.. {
             let (term, end) = (hard_state.term, index as i64);
-            let data = encode_changes(vec![ChangeT::ProducerIds(Box::new(ProducerIdsT { end }))]);
+            let data = encode_changes(vec![MetadataRecordT::ProducerIds(Box::new(ProducerIdsT {
+                end,
+            }))]);
             if fastrand::u16(..400) == 0 {
                 let snapshot = RaftSnapshotT {
                     term,

@@ -145,11 +145,11 @@ mod tests {
         sim::run(0, async {
             let (disk, mut check) = voter().await;
             let own = check.log.member();
-            let beat = message(MessageType::MsgHeartbeat, 2, own);
+            let heartbeat = message(MessageType::MsgHeartbeat, 2, own);
             let told = |member, index| vec![AcknowledgementT { member, index }];
-            assert_eq!(check.admit(&beat, told(3, 21), OWN), Ok(true));
+            assert_eq!(check.admit(&heartbeat, told(3, 21), OWN), Ok(true));
             assert!(check.take_unsaved());
-            assert_eq!(check.admit(&beat, told(3, 21), OWN), Ok(true));
+            assert_eq!(check.admit(&heartbeat, told(3, 21), OWN), Ok(true));
             assert!(!check.take_unsaved());
             check.log.save(None, Vec::new()).await;
 

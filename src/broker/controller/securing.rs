@@ -7,10 +7,10 @@ use super::sessions::Sessions;
 use crate::controller::decide::Quorum;
 use ringlane_common::security::random_text;
 use ringlane_metadata::{ClusterVersion, Image};
-use ringlane_schema::cluster::{ClusterSecretT, ExposureT};
+use ringlane_schema::cluster::{ClusterSecretT, PortSecurityT};
 
 /// Whether a stranger could get past some node's logins or ACLs by acting as a node.
-pub fn bypasses_logins<'a>(nodes: impl Iterator<Item = &'a ExposureT>) -> bool {
+pub fn bypasses_logins<'a>(nodes: impl Iterator<Item = &'a PortSecurityT>) -> bool {
     let (has_logins, is_open) = nodes.fold((false, false), |(has_logins, is_open), node| {
         (has_logins || node.has_logins, is_open || node.is_port_open)
     });
@@ -20,7 +20,11 @@ pub fn bypasses_logins<'a>(nodes: impl Iterator<Item = &'a ExposureT>) -> bool {
 /// The nodes, fenced or not, that keep a recorded secret from being required.
 pub fn nodes_without_secret(image: &Image, sessions: &Sessions) -> Vec<i32> {
     let is_pending = image.secret.as_ref().is_some_and(|it| !it.is_required);
-    let holds = |broker| sessions.last_beat(broker).is_some_and(|it| it.holds_secret);
+    let holds = |broker| {
+        sessions
+            .last_heartbeat(broker)
+            .is_some_and(|it| it.holds_secret)
+    };
     image
         .brokers
         .values()
@@ -40,13 +44,13 @@ pub fn due_secret(
             let beats = image
                 .brokers
                 .values()
-                .filter_map(|it| sessions.last_beat(it));
-            bypasses_logins(beats.filter_map(|beat| beat.exposure.as_ref())).then(|| {
-                ClusterSecretT {
+                .filter_map(|it| sessions.last_heartbeat(it));
+            bypasses_logins(beats.filter_map(|heartbeat| heartbeat.port_security.as_ref())).then(
+                || ClusterSecretT {
                     text: random_text(),
                     is_required: false,
-                }
-            })
+                },
+            )
         }
         Some(secret) if !secret.is_required => {
             let is_due =

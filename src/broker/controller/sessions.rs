@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use ringlane_metadata::{Broker, Image};
-use ringlane_schema::cluster::{Standing, VersionRangeT};
+use ringlane_schema::cluster::{BrokerState, VersionRangeT};
 use ringlane_schema::peer::HeartbeatT;
 
 pub struct Sessions {
@@ -29,9 +29,10 @@ impl Sessions {
         (self.since, self.predecessor) = (now, None);
     }
 
-    pub fn beat(&mut self, image: &Image, beat: &HeartbeatT, now: Instant) {
-        if image.broker_of(&beat.session).is_some() {
-            self.beats.insert(beat.session.node, (beat.clone(), now));
+    pub fn heartbeat(&mut self, image: &Image, heartbeat: &HeartbeatT, now: Instant) {
+        if image.broker_of(&heartbeat.session).is_some() {
+            self.beats
+                .insert(heartbeat.session.node, (heartbeat.clone(), now));
         }
     }
 
@@ -39,26 +40,30 @@ impl Sessions {
     fn latest(&self, broker: &Broker) -> Option<&(HeartbeatT, Instant)> {
         self.beats
             .get(&broker.id)
-            .filter(|(beat, _)| beat.session.epoch == broker.epoch)
+            .filter(|(heartbeat, _)| heartbeat.session.epoch == broker.epoch)
     }
 
     pub fn heard(&self, broker: &Broker) -> Option<Instant> {
         self.latest(broker).map(|&(_, at)| at)
     }
 
-    pub fn last_beat(&self, broker: &Broker) -> Option<&HeartbeatT> {
-        self.latest(broker).map(|(beat, _)| beat)
+    pub fn last_heartbeat(&self, broker: &Broker) -> Option<&HeartbeatT> {
+        self.latest(broker).map(|(heartbeat, _)| heartbeat)
     }
 
     /// The time of day on which most of the voters and live nodes agree, by their recent heartbeats.
     pub fn majority_ms(&self, image: &Image, now: Instant) -> Option<i64> {
         let counted =
-            || (image.brokers.values()).filter(|it| it.is_voter || it.standing == Standing::Live);
+            || (image.brokers.values()).filter(|it| it.is_voter || it.state == BrokerState::Live);
         let time_of = |broker: &Broker| {
-            let (beat, at) = self
+            let (heartbeat, at) = self
                 .latest(broker)
                 .filter(|(_, at)| now - *at < image.session_timeout())?;
-            Some(beat.wall_ms?.saturating_add((now - *at).as_millis() as i64))
+            Some(
+                heartbeat
+                    .wall_ms?
+                    .saturating_add((now - *at).as_millis() as i64),
+            )
         };
         ringlane_metadata::majority_ms(
             counted().filter_map(|it| time_of(it)).collect(),
@@ -69,8 +74,8 @@ impl Sessions {
     /// The nodes whose heartbeats state other versions than their records do.
     pub fn unrecorded_versions(&self, image: &Image) -> Vec<(i32, Option<VersionRangeT>)> {
         let differing = |broker: &Broker| {
-            let beat = self.last_beat(broker)?;
-            (beat.versions != broker.versions).then(|| (broker.id, beat.versions.clone()))
+            let heartbeat = self.last_heartbeat(broker)?;
+            (heartbeat.versions != broker.versions).then(|| (broker.id, heartbeat.versions.clone()))
         };
         image
             .brokers
@@ -98,7 +103,7 @@ impl Sessions {
         image: &Image,
         present: &BTreeSet<i32>,
         now: Instant,
-    ) -> Vec<(i32, Standing)> {
+    ) -> Vec<(i32, BrokerState)> {
         let timeout = image.session_timeout();
         let deadline = |broker: &Broker| match (self.heard(broker), self.predecessor) {
             (None, Some((member, heard))) if member == broker.member => {
@@ -106,10 +111,10 @@ impl Sessions {
             }
             (heard, _) => heard.map_or(self.since, |heard| heard.max(self.since)) + timeout,
         };
-        let change = |broker: &Broker| match (broker.standing, present.contains(&broker.id)) {
-            (Standing::Fenced, true) => Some((broker.id, Standing::Live)),
-            (Standing::Live, false) if now >= deadline(broker) => {
-                Some((broker.id, Standing::Fenced))
+        let change = |broker: &Broker| match (broker.state, present.contains(&broker.id)) {
+            (BrokerState::Fenced, true) => Some((broker.id, BrokerState::Live)),
+            (BrokerState::Live, false) if now >= deadline(broker) => {
+                Some((broker.id, BrokerState::Fenced))
             }
             _ => None,
         };

@@ -33,7 +33,7 @@ pub struct Before {
     pub term: u64,
     /// `None` if this node leads, or knows no leader.
     pub leader: Option<ChannelId>,
-    pub beat: Option<Rc<HeartbeatT>>,
+    pub heartbeat: Option<Rc<HeartbeatT>>,
 }
 
 impl Standby {
@@ -57,7 +57,7 @@ impl Standby {
                 sleep(Duration::from_millis(1)).await;
             }
             // Dropping a request to the controller tells its sender that it has timed out.
-            (self.deferred).retain(|it| !matches!(it, Event::Plea(_, due, _) if *due <= now()));
+            (self.deferred).retain(|it| !matches!(it, Event::Request(_, due, _) if *due <= now()));
         }
     }
 
@@ -67,15 +67,17 @@ impl Standby {
                 return reply.send(before.image.clone());
             }
             Event::Caller(caller) => return self.mesh.accept(caller),
-            Event::Beat(ref report) => {
-                if let Some((leader, last)) = before.leader.zip(before.beat.as_deref()) {
-                    let beat = HeartbeatT {
+            Event::Heartbeat(ref report) => {
+                if let Some((leader, last)) = before.leader.zip(before.heartbeat.as_deref()) {
+                    let heartbeat = HeartbeatT {
                         wall_ms: Some(wall_ms()),
                         ..report.fill(last.clone())
                     };
-                    self.mesh.send(leader, HeadT::Heartbeat(Box::new(beat)));
+                    self.mesh
+                        .send(leader, HeadT::Heartbeat(Box::new(heartbeat)));
                 }
-                self.deferred.retain(|it| !matches!(it, Event::Beat(_)));
+                self.deferred
+                    .retain(|it| !matches!(it, Event::Heartbeat(_)));
             }
             Event::Heard(channel, HeadT::RaftMessage(ref message), _) => {
                 let from_leader = [MessageType::MsgHeartbeat, MessageType::MsgAppend];

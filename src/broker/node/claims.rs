@@ -16,7 +16,7 @@ use ringlane_storage::DataDir;
 const PREDECESSOR: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_millis(10);
 
-fn outwait<T, E>(
+fn wait_for_release<T, E>(
     is_taken: impl Fn(&E) -> bool,
     attempt: impl Fn() -> Result<T, E>,
 ) -> Result<T, E> {
@@ -32,7 +32,7 @@ fn outwait<T, E>(
 }
 
 pub fn take_lock(lock: &File) -> Result<(), TryLockError> {
-    outwait(
+    wait_for_release(
         |error| matches!(error, TryLockError::WouldBlock),
         || lock.try_lock(),
     )
@@ -75,7 +75,7 @@ pub fn lock_directory(path: &Path) -> Result<(DataDir, File), Failure> {
 }
 
 pub fn bind(address: &str, flag: &str) -> Result<TcpListener, Failure> {
-    let bound = outwait(
+    let bound = wait_for_release(
         |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse,
         || TcpListener::bind(address),
     );

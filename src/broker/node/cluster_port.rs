@@ -15,7 +15,7 @@ use crate::admin::Authentication;
 use crate::peer::{ClusterSecret, GENERATED_SECRET_FILE, Guard};
 use ringlane_common::config::{BrokerSettings, ListenerSpec, Startup};
 use ringlane_common::security::read_secret;
-use ringlane_schema::cluster::{ClusterSecretT, ExposureT};
+use ringlane_schema::cluster::{ClusterSecretT, PortSecurityT};
 use ringlane_storage::DataDir;
 
 const PENDING_FILE: &str = "cluster.secret.pending";
@@ -23,7 +23,7 @@ const DRAFT_FILE: &str = "cluster.secret.draft";
 
 pub struct ClusterPort {
     /// As of the start.
-    pub exposure: ExposureT,
+    pub port_security: PortSecurityT,
     guard: Guard,
     directory: DataDir,
 }
@@ -81,12 +81,12 @@ impl ClusterPort {
                 "the cluster port's protection is being changed. Once every node has logged this, restart each without --cluster-optional and --cluster-previous-secret"
             );
         }
-        let exposure = ExposureT {
+        let port_security = PortSecurityT {
             has_logins: has_logins(startup, &startup.settings(), listeners, bound),
             is_port_open: is_exposed(bound) && !guard.requires_secret(),
         };
-        if exposure.is_port_open {
-            let outlook = match exposure.has_logins {
+        if port_security.is_port_open {
+            let outlook = match port_security.has_logins {
                 true => {
                     "Since clients must log in or ACLs are on, no cluster is founded without --cluster-secret, and an existing one generates a secret once every node runs this release"
                 }
@@ -97,7 +97,7 @@ impl ClusterPort {
             );
         }
         Ok(Self {
-            exposure,
+            port_security,
             guard,
             directory,
         })

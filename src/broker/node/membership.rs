@@ -6,17 +6,17 @@ use std::time::Duration;
 use futures::future::join_all;
 
 use super::Failure;
-use crate::controller::{ControllerLink, Petition, Ruling, Verdict};
+use crate::controller::{ControllerLink, ControllerReply, ControllerRequest, ControllerResponse};
 use crate::shard::{Message, Node};
-use ringlane_metadata::{Broker, Image, Session};
+use ringlane_metadata::{Broker, BrokerSession, Image};
 use ringlane_protocol::ErrorCode;
 use ringlane_runtime::{now, sleep, timeout};
-use ringlane_schema::cluster::{DepartureT, ExposureT, RecoveredLogT, RegistrationT};
+use ringlane_schema::cluster::{ControlledShutdownT, PortSecurityT, RecoveredLogT, RegistrationT};
 
-const REGISTRATION_PATIENCE: Duration = Duration::from_secs(5);
+const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_millis(100);
-const HANDOVER_PATIENCE: Duration = Duration::from_millis(4500);
-const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
+const HANDOVER_TIMEOUT: Duration = Duration::from_millis(4500);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 /// For clients to hear that leadership has moved, and to be told where to.
 const LINGER: Duration = Duration::from_millis(200);
 
@@ -26,9 +26,9 @@ pub async fn register(
     broker: Broker,
     logs: Vec<RecoveredLogT>,
     is_in_doubt: bool,
-    exposure: Option<ExposureT>,
+    port_security: Option<PortSecurityT>,
     known: &Image,
-) -> Result<(Session, Arc<Image>), Failure> {
+) -> Result<(BrokerSession, Arc<Image>), Failure> {
     let node = broker.id;
     let previous_epoch = known
         .brokers
@@ -39,35 +39,35 @@ pub async fn register(
         previous_epoch,
         founders: None,
         doubted_logs: is_in_doubt.then(|| logs.clone()),
-        exposure,
+        port_security,
     });
     // A dead node's session runs out well within this.
     let rival_patience =
         Duration::from_millis(known.settings.broker_session_timeout_ms as u64 * 5 / 2);
     let (mut reported, mut rival_since) = (String::new(), None);
     loop {
-        let ruling = controller
+        let answer = controller
             .ask(
-                Petition::Registration(registration.clone()),
-                REGISTRATION_PATIENCE,
+                ControllerRequest::Registration(registration.clone()),
+                REGISTRATION_TIMEOUT,
             )
             .await;
-        let obstacle = match ruling {
-            Some(Ruling {
-                verdict: Verdict::Registered(registered),
+        let obstacle = match answer {
+            Some(ControllerReply {
+                response: ControllerResponse::Registered(registered),
                 index,
             }) => {
                 let image = controller.until(move |image| image.index >= index).await;
                 return Ok((
-                    Session {
+                    BrokerSession {
                         node,
                         epoch: registered.epoch,
                     },
                     image,
                 ));
             }
-            Some(Ruling {
-                verdict: Verdict::Outdated(outdated),
+            Some(ControllerReply {
+                response: ControllerResponse::StaleBrokerEpoch(outdated),
                 ..
             }) => {
                 registration.previous_epoch = outdated.epoch;
@@ -76,8 +76,8 @@ pub async fn register(
                 }
                 continue;
             }
-            Some(Ruling {
-                verdict: Verdict::Refusal(refusal),
+            Some(ControllerReply {
+                response: ControllerResponse::ErrorResponse(refusal),
                 ..
             }) => match ErrorCode(refusal.code) {
                 ErrorCode::INCONSISTENT_VOTER_SET => refusal.message,
@@ -107,7 +107,7 @@ pub async fn register(
 }
 
 /// Gives the node's leaderships to others, as far as that can be done in time.
-pub async fn hand_over(node: &Node) {
+pub async fn controlled_shutdown(node: &Node) {
     let steps = async {
         let image = node.controller.until(|_| true).await;
         if !image.settings.controlled_shutdown_enable
@@ -118,14 +118,15 @@ pub async fn hand_over(node: &Node) {
             return;
         }
         timeout(
-            DRAIN_PATIENCE,
+            DRAIN_TIMEOUT,
             join_all(node.shards.iter().map(|shard| shard.ask(Message::Drain))),
         )
         .await;
-        let departure = Petition::Departure(Box::new(DepartureT {
+        let departure = ControllerRequest::ControlledShutdown(Box::new(ControlledShutdownT {
             session: node.session.clone(),
         }));
-        if let Some(Ruling { index, .. }) = node.controller.ask(departure, HANDOVER_PATIENCE).await
+        if let Some(ControllerReply { index, .. }) =
+            node.controller.ask(departure, HANDOVER_TIMEOUT).await
         {
             node.controller
                 .until(move |image| image.index >= index)
@@ -134,7 +135,7 @@ pub async fn hand_over(node: &Node) {
             sleep(LINGER).await;
         }
     };
-    if timeout(HANDOVER_PATIENCE, steps).await.is_none() {
+    if timeout(HANDOVER_TIMEOUT, steps).await.is_none() {
         tracing::warn!("stopping without having handed over, since the other voters do not answer");
     }
 }

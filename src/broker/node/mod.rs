@@ -8,7 +8,7 @@ mod cluster_port;
 mod disk_usage;
 mod health;
 mod identity;
-mod life;
+mod lifecycle;
 mod membership;
 mod origin;
 mod peer_port;
@@ -30,7 +30,7 @@ use crate::admin::{Admin, AdminOptions, Phase};
 use crate::peer;
 use crate::server::Doorway;
 use cluster_port::ClusterPort;
-use life::{Life, Plan};
+use lifecycle::{Lifecycle, NodeConfig};
 use origin::Origin;
 use platform::Machine;
 use protection::Protection;
@@ -88,7 +88,7 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         .map(|(spec, bound)| claims::advertised(spec, bound, peer_address.as_ref()))
         .collect::<Result<_, _>>()?;
     let kafka_listeners = protection::kafka_listeners(&startup, &listeners)?;
-    let plan = Plan {
+    let config = NodeConfig {
         node_id: startup.node_id,
         peer_address: peer_address.map_or_else(String::new, |address| address.to_string()),
         origin: (cluster_port.as_ref())
@@ -107,8 +107,8 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         endpoints,
         resources: resources.clone(),
     };
-    let (life, callers) = Life::new(
-        plan,
+    let (lifecycle, callers) = Lifecycle::new(
+        config,
         Arc::new(Machine {
             data_dir: directory.0.clone(),
             lock,
@@ -124,8 +124,8 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
             tls: protection.tls,
             cluster_port: protection.peers.clone(),
         },
-        life.shards(),
-        life.controller(),
+        lifecycle.shards(),
+        lifecycle.controller(),
         protection.admin,
         kafka_listeners,
     );
@@ -154,27 +154,28 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         readiness.phase.set(Phase::Stopping);
         stopping.send(());
     });
-    life.live(stopped, |image, arrivals| {
-        let doorway = Doorway::new(arrivals, resources.connections);
-        for (place, (listener, entrance)) in
-            listeners.into_iter().zip(protection.entrances).enumerate()
-        {
-            spawn(doorway.clone().accept_forever(place, listener, entrance));
-        }
-        if admin.phase.get() == Phase::Starting {
-            admin.phase.set(Phase::Serving);
-        }
-        tracing::info!(
-            listen = %addresses.join(","),
-            admin = %admin_address,
-            node = image.node_id,
-            cluster = %image.cluster_id,
-            cluster_version = %image.version(),
-            shards = resources.cpus.len(),
-            memory = %ByteSize(resources.memory.total as u64),
-            data = ?directory.0,
-            "ready"
-        );
-    })
-    .await
+    lifecycle
+        .run(stopped, |image, arrivals| {
+            let doorway = Doorway::new(arrivals, resources.connections);
+            for (place, (listener, entrance)) in
+                listeners.into_iter().zip(protection.entrances).enumerate()
+            {
+                spawn(doorway.clone().accept_forever(place, listener, entrance));
+            }
+            if admin.phase.get() == Phase::Starting {
+                admin.phase.set(Phase::Serving);
+            }
+            tracing::info!(
+                listen = %addresses.join(","),
+                admin = %admin_address,
+                node = image.node_id,
+                cluster = %image.cluster_id,
+                cluster_version = %image.version(),
+                shards = resources.cpus.len(),
+                memory = %ByteSize(resources.memory.total as u64),
+                data = ?directory.0,
+                "ready"
+            );
+        })
+        .await
 }

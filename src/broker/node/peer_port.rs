@@ -10,7 +10,7 @@ use super::health::answer_probes;
 use crate::controller::ControllerLink;
 use crate::peer::{Peers, Socket};
 use crate::shard::Message;
-use ringlane_runtime::{Budget, Inbox, Postbox, now, race, sleep, spawn};
+use ringlane_runtime::{Budget, Inbox, Sender, now, race, sleep, spawn};
 use ringlane_schema::peer::Lane;
 
 /// Connections that have yet to say who they are. Silent ones give way, so that they shut nobody out.
@@ -38,7 +38,7 @@ pub async fn admit_forever(
     sockets: Inbox<Box<dyn Socket>>,
     peers: Arc<Peers>,
     controller: ControllerLink,
-    shards: Vec<Postbox<Message>>,
+    shards: Vec<Sender<Message>>,
 ) {
     let (shards, refusals, places) = (
         Rc::new(shards),

@@ -4,7 +4,7 @@ use std::net::TcpListener;
 
 use super::Failure;
 use crate::admin::{Authentication, KafkaListener};
-use crate::controller::{ControllerLink, Petition, Ruling, Verdict};
+use crate::controller::{ControllerLink, ControllerReply, ControllerRequest, ControllerResponse};
 use crate::peer::{ClusterSecret, Guard};
 use crate::server::Entrance;
 use ringlane_common::config::{BrokerSettings, ListenerSpec, Mechanism, Startup};
@@ -12,7 +12,7 @@ use ringlane_common::security::scram::Hash;
 use ringlane_common::security::tls::Tls;
 use ringlane_common::security::{Hasher, User, check_user_name};
 
-const PATIENCE: std::time::Duration = std::time::Duration::from_secs(5);
+const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);
 
 pub struct Protection {
     /// One for each listener.
@@ -151,16 +151,16 @@ pub fn warn_of_open_ports(
 pub async fn add_first_user(controller: &ControllerLink, user: &User) {
     loop {
         match controller
-            .ask(Petition::User(Box::new(user.clone())), PATIENCE)
+            .ask(ControllerRequest::User(Box::new(user.clone())), TIMEOUT)
             .await
         {
-            Some(Ruling {
-                verdict: Verdict::Refusal(refusal),
+            Some(ControllerReply {
+                response: ControllerResponse::ErrorResponse(refusal),
                 ..
             }) => {
                 return tracing::warn!(user = ?user.name, "ignoring RINGLANE_BOOTSTRAP_USER: {}", refusal.message);
             }
-            Some(Ruling { index, .. }) => {
+            Some(ControllerReply { index, .. }) => {
                 let image = controller.until(move |image| image.index >= index).await;
                 if image
                     .users

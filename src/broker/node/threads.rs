@@ -7,39 +7,44 @@ use std::sync::Arc;
 use futures::future::join_all;
 use futures::lock::Mutex;
 
-use super::life::Ground;
+use super::lifecycle::NodeContext;
 use super::platform::launch;
 use super::{Failure, identity};
-use crate::controller::{Controller, Ending, Event, RaftLog, Update};
+use crate::controller::{Controller, Event, RaftLog, StopReason, Update};
 use crate::peer::Peers;
 use crate::server;
 use crate::server::{Commons, Incoming};
 use crate::shard::{Message, Node, Shard, Store, give_up_store, log_end};
 use ringlane_metadata::Image;
-use ringlane_runtime::{Disk, Inbox, Postbox, ReplyTo, inbox};
+use ringlane_runtime::{Disk, Inbox, ReplyTo, Sender, inbox};
 use ringlane_schema::cluster::RecoveredLogT;
 use ringlane_storage::{Manifest, OpenError, SpaceClaims, StorePlace, persist};
 
 /// Returns the image that the node's copy of the log gives, which may be behind the cluster's.
 pub(super) async fn start_controller(
-    ground: &Arc<Ground>,
+    context: &Arc<NodeContext>,
     peers: &Arc<Peers>,
     manifest: Arc<Mutex<Manifest>>,
     events: Inbox<Event>,
-    end: Postbox<Ending>,
+    end: Sender<StopReason>,
 ) -> Result<Arc<Image>, Failure> {
-    let (own, peers) = (ground.clone(), peers.clone());
+    let (own, peers) = (context.clone(), peers.clone());
     let main = async move |started: ReplyTo<_>| match open_controller(&own, &peers).await {
         Ok((controller, disk)) => {
             let adopted = RefCell::new(None);
             // What an image asks of this node is durable before any other thread acts on the image.
             let prepare = async |image: &Image| {
                 if image.version() > peers.own.version() {
-                    identity::raise_format(&*disk, &own.plan.directory, &manifest, image.version())
-                        .await;
+                    identity::raise_format(
+                        &*disk,
+                        &own.config.directory,
+                        &manifest,
+                        image.version(),
+                    )
+                    .await;
                     peers.own.raise_version(image.version());
                 }
-                if let (Some(port), Some(secret)) = (&own.plan.cluster_port, &image.secret)
+                if let (Some(port), Some(secret)) = (&own.config.cluster_port, &image.secret)
                     && adopted.replace(Some(secret.clone())).as_ref() != Some(secret)
                 {
                     persist(async || port.adopt(secret)).await;
@@ -61,53 +66,53 @@ pub(super) async fn start_controller(
         }
         Err(failure) => started.send(Err(failure)),
     };
-    launch(&*ground.platform, "controller".into(), None, main).await
+    launch(&*context.platform, "controller".into(), None, main).await
 }
 
 async fn open_controller(
-    ground: &Ground,
+    context: &NodeContext,
     peers: &Arc<Peers>,
 ) -> Result<(Controller, Rc<dyn Disk>), Failure> {
-    let disk = ground.disks.controller.watch(ground.platform.disk()?);
-    let (plan, own) = (&ground.plan, peers.own.node_id);
+    let disk = context.disks.controller.watch(context.platform.disk()?);
+    let (config, own) = (&context.config, peers.own.node_id);
     let open = || {
         Controller::open(
             disk.clone(),
-            &plan.directory,
-            Image::empty(own, plan.overrides.clone()),
+            &config.directory,
+            Image::empty(own, config.overrides.clone()),
             peers.clone(),
-            &ground.controller,
+            &context.controller,
         )
     };
     let mut controller = match open().await {
         Err(damage @ OpenError::Damaged { .. })
-            if plan.voters.keys().any(|&voter| voter != own) =>
+            if config.voters.keys().any(|&voter| voter != own) =>
         {
             tracing::error!(%damage, "setting the metadata log aside, to copy it from the other voters");
-            RaftLog::set_aside(&*disk, &plan.directory).await?;
-            RaftLog::format(disk.clone(), &plan.directory).await?;
+            RaftLog::set_aside(&*disk, &config.directory).await?;
+            RaftLog::format(disk.clone(), &config.directory).await?;
             open().await?
         }
         opened => opened.map_err(identity::advise_repair)?,
     };
-    if plan.is_on_copy() {
+    if config.is_on_copy() {
         controller.suspect_copy();
     }
     Ok((controller, disk))
 }
 
-type Go = (
+type StartSignal = (
     Arc<Node>,
     Arc<Image>,
     Commons,
-    ReplyTo<Result<Postbox<Incoming>, Failure>>,
+    ReplyTo<Result<Sender<Incoming>, Failure>>,
 );
 
 /// A shard that has opened its store, and waits for the node to register.
 pub(super) struct Recovered {
     pub is_in_doubt: bool,
     pub logs: Vec<RecoveredLogT>,
-    go: Postbox<Go>,
+    go: Sender<StartSignal>,
 }
 
 impl Recovered {
@@ -117,7 +122,7 @@ impl Recovered {
         node: Arc<Node>,
         image: Arc<Image>,
         commons: Commons,
-    ) -> Result<Postbox<Incoming>, Failure> {
+    ) -> Result<Sender<Incoming>, Failure> {
         self.go
             .ask(|reply| (node, image, commons, reply))
             .await
@@ -126,21 +131,21 @@ impl Recovered {
 }
 
 pub(super) async fn recover_shards(
-    ground: &Arc<Ground>,
+    context: &Arc<NodeContext>,
     manifest: &Manifest,
     inboxes: Vec<Inbox<Message>>,
 ) -> Result<Vec<Recovered>, Failure> {
     let claims = SpaceClaims::default();
     let launch_shard = |(index, messages): (usize, _)| {
         let thread = ShardThread {
-            ground: ground.clone(),
+            context: context.clone(),
             index,
-            place: ground.plan.directory.store(manifest, index as u32),
+            place: context.config.directory.store(manifest, index as u32),
             claims: claims.clone(),
         };
-        let cpu = ground.plan.resources.cpus[index];
+        let cpu = context.config.resources.cpus[index];
         launch(
-            &*ground.platform,
+            &*context.platform,
             format!("shard-{index}"),
             cpu,
             async move |started| thread.run(messages, started).await,
@@ -153,7 +158,7 @@ pub(super) async fn recover_shards(
 }
 
 struct ShardThread {
-    ground: Arc<Ground>,
+    context: Arc<NodeContext>,
     index: usize,
     place: StorePlace,
     claims: SpaceClaims,
@@ -162,7 +167,7 @@ struct ShardThread {
 impl ShardThread {
     async fn run(self, messages: Inbox<Message>, started: ReplyTo<Result<Recovered, Failure>>) {
         let opened = async {
-            let disk = self.ground.disks.shards[self.index].watch(self.ground.platform.disk()?);
+            let disk = self.context.disks.shards[self.index].watch(self.context.platform.disk()?);
             Ok((self.open_store(&disk).await?, disk))
         };
         let (store, disk) = match opened.await {
@@ -208,7 +213,7 @@ impl ShardThread {
         match Store::open(
             disk.clone(),
             &self.place,
-            self.ground.plan.resources.store,
+            self.context.config.resources.store,
             self.claims.clone(),
         )
         .await
@@ -231,7 +236,7 @@ impl ShardThread {
         if !is_replaceable {
             return Ok((None, image));
         }
-        Store::reset(disk, &self.place, self.ground.plan.resources.store).await?;
+        Store::reset(disk, &self.place, self.context.config.resources.store).await?;
         Ok((self.open_store(disk).await?, image))
     }
 }

@@ -14,7 +14,7 @@ use ringlane_coordinator::transaction::abort_if_open;
 use ringlane_coordinator::{Unpacker, pack};
 use ringlane_metadata::TRANSACTIONS_TOPIC;
 use ringlane_runtime::{Disk, wall_ms};
-use ringlane_storage::Producers;
+use ringlane_storage::ProducerState;
 use ringlane_storage::{Finding, Log, RollRule, SpaceClaims};
 
 impl Stopped {
@@ -74,7 +74,7 @@ impl Stopped {
 
 async fn fence_in(
     store: &Store,
-    log: &Rc<Log<Producers>>,
+    log: &Rc<Log<ProducerState>>,
     rule: RollRule,
     producer_ids: &BTreeSet<i64>,
 ) -> Result<(), Failure> {

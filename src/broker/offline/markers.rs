@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use ringlane_protocol::batch::{Batch, BatchHeader, Marker, Serial, sequence_after};
 use ringlane_storage::Derived;
-use ringlane_storage::Producers;
+use ringlane_storage::ProducerState;
 
 /// How a repair ends one transaction in one partition.
 #[derive(Clone, Debug, PartialEq)]
@@ -133,7 +133,7 @@ impl MarkerSearch {
     }
 
     /// For a log whose end and producers' state are intact.
-    pub fn finish(mut self, end_offset: i64, state: &Producers) -> Vec<Ending> {
+    pub fn finish(mut self, end_offset: i64, state: &ProducerState) -> Vec<Ending> {
         self.note_gap_before(end_offset);
         self.decide(Some(state))
     }
@@ -144,7 +144,7 @@ impl MarkerSearch {
         self.decide(None)
     }
 
-    fn decide(mut self, state: Option<&Producers>) -> Vec<Ending> {
+    fn decide(mut self, state: Option<&ProducerState>) -> Vec<Ending> {
         let producers = self.producers.values_mut();
         let at_end = producers.filter_map(|it| it.interrupt(None, self.gaps.len()));
         self.interruptions.extend(at_end);
@@ -237,7 +237,7 @@ enum Need {
 
 impl Interruption {
     /// `None` if the state no longer has the aborts of these offsets.
-    fn judge_by_state(&self, state: &Producers, gaps: &[Gap]) -> Option<Option<Need>> {
+    fn judge_by_state(&self, state: &ProducerState, gaps: &[Gap]) -> Option<Option<Need>> {
         let open = state.transactions().open_of(self.before.producer_id);
         let is_open = |it: &BatchHeader| open.is_some_and(|(_, since)| since <= it.last_offset());
         if is_open(&self.before) {
@@ -347,8 +347,8 @@ mod tests {
         outcomes
     }
 
-    fn state_of(log: &[Batch]) -> Producers {
-        let mut state = Producers::default();
+    fn state_of(log: &[Batch]) -> ProducerState {
+        let mut state = ProducerState::default();
         for Batch { header, body } in log {
             match Marker::read(header, body) {
                 Some(marker) => state.apply_marker(marker, header.base_offset, 0),

@@ -23,7 +23,7 @@ use metadata::Metadata;
 use crate::node::take_lock;
 use crate::shard::Store;
 use ringlane_metadata::{Image, Partition};
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_protocol::batch::Batch;
 use ringlane_storage::{DataDir, Finding, Limits, Manifest, OpenError, StorePlace};
 
@@ -55,7 +55,7 @@ pub struct Damage {
     pub next_offset: Option<i64>,
     pub problem: String,
     #[serde(skip)]
-    key: Option<LogKey>,
+    key: Option<TopicIdPartition>,
 }
 
 impl Damage {
@@ -92,7 +92,7 @@ pub struct Report {
     pub unsealed_shards: Vec<u32>,
     /// For the logs with damaged segments.
     #[serde(skip)]
-    endings: BTreeMap<LogKey, Vec<Ending>>,
+    endings: BTreeMap<TopicIdPartition, Vec<Ending>>,
 }
 
 fn limits() -> Limits {
@@ -147,7 +147,7 @@ impl Stopped {
         self.directory.store(&self.manifest, shard)
     }
 
-    fn placed(&self, key: LogKey) -> Option<(&str, &Partition)> {
+    fn placed(&self, key: TopicIdPartition) -> Option<(&str, &Partition)> {
         let topic = self.image.topic_by_id(key.topic_id)?;
         Some((&topic.name, topic.partition(key.partition)?))
     }

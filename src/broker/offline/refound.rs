@@ -13,7 +13,7 @@ use super::{Failure, Stopped, limits};
 use crate::controller::{HeldLog, RaftLog, Refounding};
 use crate::shard::{Store, log_end};
 use ringlane_metadata::{Image, Partition};
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_runtime::wall_ms;
 use ringlane_storage::OpenError;
 
@@ -96,8 +96,8 @@ impl Stopped {
             Fate {
                 topic: topic.into(),
                 partition: after.index,
-                kept_on: after.in_sync.clone(),
-                was_in_sync: after.in_sync.iter().any(|&it| before.is_candidate(it)),
+                kept_on: after.isr.clone(),
+                was_in_sync: after.isr.iter().any(|&it| before.is_candidate(it)),
                 end_offset: held.get(&after.key()).map(|log| log.end.offset),
             }
         };
@@ -125,7 +125,7 @@ impl Stopped {
         })
     }
 
-    async fn held_logs(&self) -> Result<BTreeMap<LogKey, HeldLog>, Failure> {
+    async fn held_logs(&self) -> Result<BTreeMap<TopicIdPartition, HeldLog>, Failure> {
         let mut held = BTreeMap::new();
         for shard in 0..self.manifest.shards {
             let store = match Store::open_to_read(&self.place(shard), limits()).await {

@@ -15,10 +15,10 @@ use super::markers::{Ending, MarkerSearch};
 use super::{Damage, Failure, Report, Stopped, limits};
 use crate::shard::Store;
 use ringlane_metadata::Partition;
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_protocol::batch::{Batch, BatchHeader};
 use ringlane_runtime::{DirectDisk, Disk, wall_ms};
-use ringlane_storage::Producers;
+use ringlane_storage::ProducerState;
 use ringlane_storage::{Patch, Remains, RollRule, SpaceClaims, filler};
 
 const SET_ASIDE: &str = "set-aside";
@@ -51,14 +51,14 @@ pub struct Plan {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub transactions: Vec<Transaction>,
     #[serde(skip)]
-    endings: BTreeMap<LogKey, Vec<Ending>>,
+    endings: BTreeMap<TopicIdPartition, Vec<Ending>>,
     /// Damage that the node mends by itself when it starts, from another that has a copy.
     pub left_to_peers: Vec<Damage>,
     pub to_repair: Vec<Damage>,
 }
 
 impl Plan {
-    fn end_transactions(&mut self, topic: &str, key: LogKey, endings: Vec<Ending>) {
+    fn end_transactions(&mut self, topic: &str, key: TopicIdPartition, endings: Vec<Ending>) {
         self.transactions
             .extend(endings.iter().map(|it| Transaction {
                 topic: topic.into(),
@@ -75,7 +75,7 @@ impl Plan {
         self.endings.insert(key, endings);
     }
 
-    fn endings_of(&self, key: LogKey) -> &[Ending] {
+    fn endings_of(&self, key: TopicIdPartition) -> &[Ending] {
         self.endings.get(&key).map_or(&[], Vec::as_slice)
     }
 }
@@ -170,7 +170,7 @@ impl Stopped {
         plan: &mut Plan,
         progress: &ProgressBar,
     ) -> Result<(), Failure> {
-        let remains = Remains::gather::<Producers>(&self.place(shard)).await?;
+        let remains = Remains::gather::<ProducerState>(&self.place(shard)).await?;
         progress.inc_length(remains.files().map(|(_, bytes)| bytes).sum());
         for (topic, placed, _) in self
             .replicas_of(shard)
@@ -257,7 +257,7 @@ impl Stopped {
         progress: &ProgressBar,
     ) -> Result<(), Failure> {
         let (place, staging) = (self.place(shard), self.directory.0.join(STAGING));
-        let remains = Remains::gather::<Producers>(&place).await?;
+        let remains = Remains::gather::<ProducerState>(&place).await?;
         progress.inc_length(remains.files().map(|(_, bytes)| bytes).sum());
         let copies = Remains::copies(&place).await?;
         let left_over = copies

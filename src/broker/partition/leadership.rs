@@ -1,12 +1,12 @@
-//! A leader's rules: what is committed, and which followers should join or leave the in-sync set.
+//! A leader's rules: what is committed, and which followers should join or leave the ISR.
 //!
 //! Only the controller changes the set. Until it has ruled on a proposal, the leader waits for the
 //! members of the old set and of the new, so the outcome cannot matter to what is committed.
 
 use std::time::{Duration, Instant};
 
-use ringlane_metadata::{Partition, Session};
-use ringlane_schema::cluster::InSyncProposalT;
+use ringlane_metadata::{BrokerSession, Partition};
+use ringlane_schema::cluster::IsrChangeT;
 
 /// The longest that a follower may be behind for the high watermark to wait for it.
 const CLOSE_BEHIND: Duration = Duration::from_millis(400);
@@ -47,7 +47,7 @@ pub struct Leadership {
     /// Records before it are from earlier leaders, which may have committed them.
     pub epoch_start: i64,
     followers: Vec<Follower>,
-    proposal: Option<InSyncProposalT>,
+    proposal: Option<IsrChangeT>,
 }
 
 impl Leadership {
@@ -93,7 +93,7 @@ impl Leadership {
     }
 
     /// False if the node is no follower, or has made a later request.
-    pub fn admit(&mut self, session: &Session, ticket: u64) -> bool {
+    pub fn admit(&mut self, session: &BrokerSession, ticket: u64) -> bool {
         let request = (session.epoch, ticket);
         let follower = self
             .followers
@@ -129,7 +129,7 @@ impl Leadership {
             .holding
     }
 
-    pub fn proposal(&self) -> Option<&InSyncProposalT> {
+    pub fn proposal(&self) -> Option<&IsrChangeT> {
         self.proposal.as_ref()
     }
 
@@ -142,11 +142,11 @@ impl Leadership {
                 .any(|session| session.node == node)
         };
         let counts = |follower: &&Follower| {
-            partition.in_sync.contains(&follower.node)
+            partition.isr.contains(&follower.node)
                 || follower.is_awaited
                 || is_joining(follower.node)
         };
-        (partition.can_commit() && partition.in_sync_doubts().next().is_none()).then_some(())?;
+        (partition.has_min_isr() && partition.doubted_in_isr().next().is_none()).then_some(())?;
         self.followers
             .iter()
             .filter(counts)
@@ -174,7 +174,7 @@ impl Leadership {
         partition: &Partition,
         end_offset: i64,
         now: Instant,
-        may_join: impl Fn(&Session) -> bool,
+        may_join: impl Fn(&BrokerSession) -> bool,
     ) {
         for follower in &mut self.followers {
             let (goal, set_at) = follower.goal;
@@ -183,7 +183,7 @@ impl Leadership {
                 .map(|holding| holding.flushed)
                 .filter(|&flushed| flushed >= goal);
             follower.is_awaited = reached.is_some()
-                && !partition.in_sync.contains(&follower.node)
+                && !partition.isr.contains(&follower.node)
                 && may_join(&follower.session());
             if let Some(flushed) = reached {
                 follower.caught_up_at =
@@ -204,7 +204,7 @@ impl Leadership {
         log: Extent,
         max_lag: Duration,
         now: Instant,
-        may_join: impl Fn(&Session) -> bool,
+        may_join: impl Fn(&BrokerSession) -> bool,
     ) -> bool {
         if self.proposal.is_some() {
             return false;
@@ -212,7 +212,7 @@ impl Leadership {
         let needed = log.high_watermark.max(self.epoch_start);
         let (mut leaving, mut joining) = (Vec::new(), Vec::new());
         for follower in &mut self.followers {
-            if partition.in_sync.contains(&follower.node) {
+            if partition.isr.contains(&follower.node) {
                 let is_level = follower
                     .holding
                     .is_some_and(|holding| holding.flushed >= log.end);
@@ -231,7 +231,7 @@ impl Leadership {
             }
         }
         let is_called_for = !leaving.is_empty() || !joining.is_empty();
-        self.proposal = is_called_for.then(|| InSyncProposalT {
+        self.proposal = is_called_for.then(|| IsrChangeT {
             partition: partition.key().into(),
             epoch: partition.epoch,
             leaving,
@@ -242,8 +242,8 @@ impl Leadership {
 }
 
 impl Follower {
-    fn session(&self) -> Session {
-        Session {
+    fn session(&self) -> BrokerSession {
+        BrokerSession {
             node: self.node,
             epoch: self.request.0,
         }

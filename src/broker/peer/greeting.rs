@@ -11,11 +11,11 @@ use super::{Link, Network, Socket, garbage};
 use ringlane_protocol::ErrorCode;
 use ringlane_runtime::timeout;
 use ringlane_schema::ClusterVersion;
-use ringlane_schema::cluster::{RefusalT, SessionT, VersionRangeT};
+use ringlane_schema::cluster::{BrokerSessionT, ErrorResponseT, VersionRangeT};
 use ringlane_schema::peer::{HeadT, HelloT, Lane};
 
 const GREETING_BYTES: usize = 1024;
-const GREETING_PATIENCE: Duration = Duration::from_secs(2);
+const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Credentials {
     pub node_id: i32,
@@ -86,12 +86,12 @@ impl Clone for DialError {
 }
 
 async fn secured(socket: &dyn Socket) -> io::Result<Link> {
-    (timeout(GREETING_PATIENCE, socket.secure()).await).ok_or(io::ErrorKind::TimedOut)??;
+    (timeout(GREETING_TIMEOUT, socket.secure()).await).ok_or(io::ErrorKind::TimedOut)??;
     Link::open(socket)
 }
 
 async fn greeting(link: &Link) -> io::Result<HeadT> {
-    let received = timeout(GREETING_PATIENCE, link.receive_at_most(GREETING_BYTES)).await;
+    let received = timeout(GREETING_TIMEOUT, link.receive_at_most(GREETING_BYTES)).await;
     Ok(received.ok_or(io::ErrorKind::TimedOut)??.0)
 }
 
@@ -115,7 +115,7 @@ impl Peers {
         HelloT {
             version: self.own.version().number(),
             cluster_id: self.own.cluster_id.get().cloned().unwrap_or_default(),
-            from: SessionT {
+            from: BrokerSessionT {
                 node: self.own.node_id,
                 epoch: 0,
             },
@@ -159,7 +159,7 @@ impl Peers {
                 .await?;
             match greeting(&link).await? {
                 HeadT::Welcome(_) => Ok(Ok(link)),
-                HeadT::Refusal(refusal) => Ok(Err(refusal)),
+                HeadT::ErrorResponse(refusal) => Ok(Err(refusal)),
                 _ => Err(garbage("it answers with neither a welcome nor a refusal")),
             }
         };
@@ -189,7 +189,7 @@ impl Peers {
             };
             let error = io::Error::new(kind, message.clone());
             link.send(
-                HeadT::Refusal(Box::new(RefusalT {
+                HeadT::ErrorResponse(Box::new(ErrorResponseT {
                     code: code.0,
                     message,
                 })),

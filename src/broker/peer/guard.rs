@@ -21,7 +21,7 @@ use ringlane_common::security::tls::Tls;
 use ringlane_common::security::{random_text, read_secret};
 use ringlane_protocol::ErrorCode;
 use ringlane_runtime::Accepted;
-use ringlane_schema::cluster::RefusalT;
+use ringlane_schema::cluster::ErrorResponseT;
 use ringlane_schema::peer::HeadT;
 
 /// In the data directory of each node of a cluster that has generated its secret.
@@ -198,15 +198,18 @@ impl Guard {
         if self.admit_unproven(wire) {
             return Ok(());
         }
-        let told = RefusalT {
+        let told = ErrorResponseT {
             code: ErrorCode::CLUSTER_AUTHORIZATION_FAILED.0,
             message: format!(
                 "the cluster requires its secret. Start this node with --cluster-secret, and a copy of the file that \
                 the other nodes are given, or else of {GENERATED_SECRET_FILE} in one of their data directories"
             ),
         };
-        wire.send(Link::frame(HeadT::Refusal(Box::new(told)), Vec::new()))
-            .await?;
+        wire.send(Link::frame(
+            HeadT::ErrorResponse(Box::new(told)),
+            Vec::new(),
+        ))
+        .await?;
         Err(refusal("it offers no secret"))
     }
 }

@@ -9,9 +9,9 @@ use bytes::Bytes;
 
 use super::{Guard, Network, Socket, Wire, garbage};
 use ringlane_common::security::{Channel, TlsSession};
-use ringlane_runtime::{Accepted, Io, Listener, Resolver, Stream, breathe, sleep, timeout};
+use ringlane_runtime::{Accepted, Io, Listener, Resolver, Stream, sleep, timeout, yield_if_due};
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(1);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// An idle connection carries nothing, so only the kernel can notice that the other host is gone.
 const SILENCE: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_millis(100);
@@ -40,7 +40,7 @@ impl Network for Tcp {
         Box::pin(async move {
             let mut failure = io::ErrorKind::TimedOut.into();
             for peer in self.resolver.resolve(address).await? {
-                match timeout(CONNECT_PATIENCE, Accepted::connect(peer)).await {
+                match timeout(CONNECT_TIMEOUT, Accepted::connect(peer)).await {
                     Some(Ok(accepted)) => {
                         return Ok(TcpSocket::boxed(
                             accepted,
@@ -63,7 +63,7 @@ pub async fn accept_forever(listener: Listener, guard: Guard, take: impl Fn(Box<
             Ok(accepted) => take(TcpSocket::boxed(accepted, &guard, None)),
             Err(_) => sleep(RETRY_AFTER).await,
         }
-        breathe().await;
+        yield_if_due().await;
     }
 }
 

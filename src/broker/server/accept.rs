@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use ringlane_common::security::tls::Tls;
 use ringlane_common::security::{Channel, Hasher};
-use ringlane_runtime::{Accepted, Budget, Charge, Listener, Postbox, Stream, breathe, sleep};
+use ringlane_runtime::{Accepted, Budget, Charge, Listener, Sender, Stream, sleep, yield_if_due};
 
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 
@@ -53,7 +53,7 @@ pub(super) struct Seat {
 }
 
 pub struct Doorway {
-    shards: Vec<Postbox<Incoming>>,
+    shards: Vec<Sender<Incoming>>,
     /// As many as memory and descriptors allow.
     seats: Budget,
     /// Each open connection holds a reference to its address's entry.
@@ -63,7 +63,7 @@ pub struct Doorway {
 }
 
 impl Doorway {
-    pub fn new(shards: Vec<Postbox<Incoming>>, max_connections: usize) -> Rc<Self> {
+    pub fn new(shards: Vec<Sender<Incoming>>, max_connections: usize) -> Rc<Self> {
         Rc::new(Self {
             shards,
             seats: Budget::new(max_connections),
@@ -87,7 +87,7 @@ impl Doorway {
                     sleep(RETRY_AFTER).await;
                 }
             }
-            breathe().await;
+            yield_if_due().await;
         }
     }
 

@@ -26,7 +26,9 @@ use super::throttle::{self, Throttle};
 use super::{Hangup, Incoming, Server};
 use ringlane_common::config::BrokerSettings;
 use ringlane_common::security::{Channel, Principal};
-use ringlane_runtime::{Signal, breathe, now, queue_up, race, sleep, timeout, timeout_at};
+use ringlane_runtime::{
+    Signal, now, race, sleep, timeout, timeout_at, wait_for_turn, yield_if_due,
+};
 
 /// Past this many unanswered requests, the socket is no longer read.
 const MAX_IN_FLIGHT: usize = 1024;
@@ -228,7 +230,7 @@ impl Connection {
             }
             if bytes_in_turn >= TURN_BYTES {
                 bytes_in_turn = 0;
-                queue_up().await;
+                wait_for_turn().await;
             }
             bytes_in_turn += size;
             if self.peer.throttle.is_paused() {
@@ -264,7 +266,7 @@ impl Connection {
             may_overlap = started.may_overlap;
             self.queue.borrow_mut().push_back(started.response);
             self.in_flight.update(|count| count + 1);
-            breathe().await;
+            yield_if_due().await;
         }
     }
 

@@ -11,7 +11,7 @@ use super::connection::Peer;
 use super::outgoing::Outgoing;
 use crate::shard::Shard;
 use ringlane_common::metrics::Flow;
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_protocol::{ApiKey, Problem, Request, RequestHeader, decode_request, encode_response};
 use ringlane_runtime::{Budget, Charge, now};
 
@@ -127,7 +127,7 @@ impl Exchange {
         self.flow.set(total);
     }
 
-    pub fn count_fetched(&self, key: LogKey, bytes: usize) {
+    pub fn count_fetched(&self, key: TopicIdPartition, bytes: usize) {
         if bytes > 0 {
             let flow = Flow::fetched(bytes);
             self.shard().traffic.borrow_mut().count_partition(key, flow);

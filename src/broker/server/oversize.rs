@@ -12,7 +12,7 @@ use super::progress::{CHECK_INTERVAL, Progress};
 use ringlane_protocol::batch::HEADER_BYTES;
 use ringlane_protocol::messages::PRODUCE_WITH_TOPIC_IDS;
 use ringlane_protocol::{ApiKey, varint};
-use ringlane_runtime::{Charge, breathe, now, timeout};
+use ringlane_runtime::{Charge, now, timeout, yield_if_due};
 
 /// One part in this many of the limit is kept for the fields that follow the last batch that fits.
 const FIELDS_DIVISOR: usize = 8;
@@ -185,7 +185,7 @@ impl Reader<'_, '_> {
                 "in Produce, a field runs past the end of the message",
             ));
         }
-        breathe().await;
+        yield_if_due().await;
         loop {
             let read = timeout(CHECK_INTERVAL, self.frames.next_bytes(wanted)).await;
             let read = read.transpose()?;

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 /// How often a wait on a socket is interrupted to ask.
 pub(super) const CHECK_INTERVAL: Duration = Duration::from_millis(100);
-/// Moving less than this in [`PATIENCE`] is a stall. It matters only while others wait for memory.
+/// Moving less than this in [`TIMEOUT`] is a stall. It matters only while others wait for memory.
 const STEP_BYTES: usize = 32 << 10;
 /// Longer than a healthy client's garbage collection, or a few retransmissions.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 /// Once one client has had to go, hundreds like it may stand between the others and their turn.
-const SHORT_PATIENCE: Duration = Duration::from_millis(250);
+const SHORT_TIMEOUT: Duration = Duration::from_millis(250);
 const SHORT_FOR: Duration = Duration::from_secs(3);
 
 thread_local! {
@@ -42,8 +42,8 @@ impl Progress {
     /// Whether to close the connection. `is_wanted`: others wait for the memory that it holds.
     pub fn must_go(&mut self, now: Instant, is_wanted: bool) -> bool {
         let patience = match LAST_EVICTION.get() {
-            Some(last) if now - last < SHORT_FOR => SHORT_PATIENCE,
-            _ => PATIENCE,
+            Some(last) if now - last < SHORT_FOR => SHORT_TIMEOUT,
+            _ => TIMEOUT,
         };
         let must_go = now - *self.slow_since.get_or_insert(now) >= patience && is_wanted;
         if must_go {
@@ -75,8 +75,8 @@ mod tests {
         let (mut trickle, mut flow) = (Progress::since(start), Progress::since(start));
         trickle.note(STEP_BYTES - 1);
         flow.note(STEP_BYTES);
-        assert!(!flow.must_go(start + PATIENCE, true));
-        assert!(!trickle.must_go(start + PATIENCE, false));
-        assert!(trickle.must_go(start + PATIENCE, true));
+        assert!(!flow.must_go(start + TIMEOUT, true));
+        assert!(!trickle.must_go(start + TIMEOUT, false));
+        assert!(trickle.must_go(start + TIMEOUT, true));
     }
 }

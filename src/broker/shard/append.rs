@@ -8,13 +8,13 @@ use super::replica::Replica;
 use super::{Acks, Append, Appended, Offer, SMALL_FRAME_BYTES, Shard, Store};
 use ringlane_common::metrics::Flow;
 use ringlane_metadata::Time;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::batch::BatchHeader;
-use ringlane_runtime::{ReplyTo, breathe, sleep, spawn};
+use ringlane_runtime::{ReplyTo, sleep, spawn, yield_if_due};
 use ringlane_storage::Admission;
 
-pub(super) fn explained(code: ErrorCode) -> Fault {
+pub(super) fn explained(code: ErrorCode) -> ApiError {
     let message = match code {
         ErrorCode::KAFKA_STORAGE_ERROR => {
             "The partition's storage is damaged; see the broker's log."
@@ -41,7 +41,7 @@ pub(super) fn explained(code: ErrorCode) -> Fault {
         }
         _ => "This broker does not lead the partition.",
     };
-    Fault::new(code, message)
+    ApiError::new(code, message)
 }
 
 impl Shard {
@@ -60,7 +60,7 @@ impl Shard {
 
     async fn work_off_backlog(self: Rc<Self>, store: Rc<Store>) {
         loop {
-            breathe().await;
+            yield_if_due().await;
             store.until_room().await;
             let append = self
                 .backlog
@@ -134,13 +134,13 @@ impl Shard {
         replica: &Replica,
         Offer {
             mut batch,
-            enrolment,
+            verification,
             refused_ahead,
             ..
         }: Offer,
         acks: Acks,
         time: Time,
-    ) -> Result<Appended, Fault> {
+    ) -> Result<Appended, ApiError> {
         // The time that the connection's shard gave it may be before that of the batch ahead.
         if batch.header.has_log_append_time() && batch.header.max_timestamp < time.ms {
             batch.header.max_timestamp = time.ms;
@@ -156,7 +156,7 @@ impl Shard {
             },
             log_start_offset: replica.log.start_offset(),
         };
-        let admission = enrolment
+        let admission = verification
             .transpose()
             .map(|it| replica.log.state().admit(&header, it));
         let may_skip_ahead = || match admission {
@@ -165,7 +165,7 @@ impl Shard {
         };
         if let Some(code) = refused_ahead.filter(|_| may_skip_ahead()) {
             let problem = "An earlier batch of this producer was refused, and must come first.";
-            return Err(Fault::new(code, problem));
+            return Err(ApiError::new(code, problem));
         }
         match admission {
             Ok(Admission::New) => self.check_writable(store, replica, &header, acks)?,
@@ -173,7 +173,7 @@ impl Shard {
                 base_offset,
                 max_timestamp,
             }) => return Ok(appended(base_offset, max_timestamp)),
-            Ok(Admission::Unenrolled) => return Err(explained(ErrorCode::NOT_ENOUGH_REPLICAS)),
+            Ok(Admission::Unverified) => return Err(explained(ErrorCode::NOT_ENOUGH_REPLICAS)),
             Ok(Admission::Refused(code)) | Err(code) => return Err(explained(code)),
         }
 
@@ -195,37 +195,37 @@ impl Shard {
         replica: &Replica,
         header: &BatchHeader,
         acks: Acks,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), ApiError> {
         let partition = replica.partition.borrow();
-        if self.is_draining.get() && partition.in_sync.len() > 1 {
-            Err(Fault::new(
+        if self.is_draining.get() && partition.isr.len() > 1 {
+            Err(ApiError::new(
                 ErrorCode::NOT_LEADER_OR_FOLLOWER,
                 "This broker is handing the partition over.",
             ))
         } else if self.is_cut_off_from(&partition) {
-            Err(Fault::new(
+            Err(ApiError::new(
                 ErrorCode::NOT_LEADER_OR_FOLLOWER,
                 "This broker is cut off from the others, which may have elected another leader.",
             ))
-        } else if acks == Acks::All && !partition.can_commit() {
+        } else if acks == Acks::All && !partition.has_min_isr() {
             let problem = format!(
                 "{} replica(s) are in sync, but min.insync.replicas asks for {}.",
-                partition.in_sync.len(),
-                partition.min_in_sync
+                partition.isr.len(),
+                partition.min_isr
             );
-            Err(Fault::new(ErrorCode::NOT_ENOUGH_REPLICAS, problem))
+            Err(ApiError::new(ErrorCode::NOT_ENOUGH_REPLICAS, problem))
         } else if !self.has_disk_space(store, header.size) {
-            Err(Fault::new(
+            Err(ApiError::new(
                 ErrorCode::KAFKA_STORAGE_ERROR,
                 "The broker's disk is full.",
             ))
         } else if let Some(node) = self.full_follower(&partition).filter(|_| acks == Acks::All) {
             let problem =
                 format!("The disk of broker {node}, which must have the records, is full.");
-            Err(Fault::new(ErrorCode::NOT_ENOUGH_REPLICAS, problem))
+            Err(ApiError::new(ErrorCode::NOT_ENOUGH_REPLICAS, problem))
         } else if !self.has_room_for_producer() && replica.log.state().is_of_new_producer(header) {
             // Of the errors that say nothing was stored, this is one that every client retries.
-            Err(Fault::new(
+            Err(ApiError::new(
                 ErrorCode::NOT_ENOUGH_REPLICAS,
                 "The broker has no memory for another idempotent producer until others expire.",
             ))
@@ -240,7 +240,7 @@ impl Shard {
         for replica in self.all_replicas() {
             let end_offset = replica.log.end_offset();
             while replica.leads()
-                && replica.partition.borrow().can_commit()
+                && replica.partition.borrow().has_min_isr()
                 && replica.high_watermark() < end_offset
             {
                 sleep(Duration::from_millis(2)).await;

@@ -10,8 +10,8 @@ use super::replica::Replica;
 use super::{Shard, Store};
 use ringlane_common::config::{BrokerSettings, TopicSettings};
 use ringlane_metadata::{ClockCheck, Time};
-use ringlane_protocol::LogKey;
-use ringlane_runtime::{breathe, now, spawn_background, timeout};
+use ringlane_protocol::TopicIdPartition;
+use ringlane_runtime::{now, spawn_background, timeout, yield_if_due};
 use ringlane_storage::{Breach, CompactionRule, RetentionRule, Scrubber};
 
 /// A pause of zero is allowed, and must not make an idle shard spin.
@@ -71,7 +71,7 @@ impl Shard {
     /// Says why records go. It is silent if there are none.
     pub(super) fn log_deletion(
         &self,
-        key: LogKey,
+        key: TopicIdPartition,
         offsets: Range<i64>,
         reason: impl std::fmt::Display,
     ) {
@@ -120,7 +120,7 @@ impl Shard {
                     replica.alert_followers();
                     self.report_to(woken);
                 }
-                breathe().await;
+                yield_if_due().await;
             }
         }
     }
@@ -140,8 +140,8 @@ impl Shard {
     async fn compact_those_due(
         &self,
         store: &Store,
-        reported: &FxHashSet<LogKey>,
-    ) -> FxHashSet<LogKey> {
+        reported: &FxHashSet<TopicIdPartition>,
+    ) -> FxHashSet<TopicIdPartition> {
         let mut due = Vec::new();
         for replica in self.all_replicas() {
             due.extend(
@@ -149,7 +149,7 @@ impl Shard {
                     .compaction_need(self.time())
                     .map(|need| (need, replica)),
             );
-            breathe().await;
+            yield_if_due().await;
         }
         due.sort_by(|(one, _), (other, _)| other.total_cmp(one));
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Shard, Store};
 use ringlane_metadata::{ClockCheck, ClusterVersion, Time};
-use ringlane_runtime::{breathe, now, sleep};
+use ringlane_runtime::{now, sleep, yield_if_due};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A node that has just started waits for the other nodes' times without a word for this long.
@@ -46,7 +46,7 @@ impl Shard {
                         replica.alert_followers();
                     }
                 }
-                breathe().await;
+                yield_if_due().await;
             }
             self.image_changed
                 .until(|| !was_alone || self.image.borrow().brokers.len() > 1)

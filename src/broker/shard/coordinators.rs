@@ -17,24 +17,24 @@ pub(super) use host::Host;
 use super::replica::Replica;
 use super::{MemoryPlan, Shard};
 use ringlane_coordinator::transaction::{self, Answer, TransactionCoordinator};
-use ringlane_coordinator::{Context, Effects, GroupCoordinator, Machine};
+use ringlane_coordinator::{Context, Coordinator, Effects, GroupCoordinator};
 use ringlane_metadata::{GROUPS_TOPIC, TRANSACTIONS_TOPIC};
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::LogKey;
-use ringlane_runtime::{ReplyTo, breathe, now, spawn, timeout, timeout_at};
+use ringlane_protocol::TopicIdPartition;
+use ringlane_runtime::{ReplyTo, now, spawn, timeout, timeout_at, yield_if_due};
 
 /// The pause after a failed load doubles from the first of these to the second.
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(300);
 
 /// A kind of coordinator, and its place on a shard.
-pub(super) trait Hosted: Machine {
+pub(super) trait Hosted: Coordinator {
     const TOPIC: &str;
 
     fn hosts(shard: &Shard) -> &Hosts<Self>;
     /// What all of a shard's coordinators of this kind may hold.
     fn memory(plan: MemoryPlan) -> usize;
-    /// Takes a reply to [`ERRAND`](ringlane_coordinator::ERRAND). It must not call the coordinator
+    /// Takes a reply to [`HOST_TASK`](ringlane_coordinator::ERRAND). It must not call the coordinator
     /// before it has yielded.
     fn start_errand(_shard: Rc<Shard>, _host: Rc<Host<Self>>, _errand: Self::Reply) {}
 }
@@ -70,12 +70,12 @@ impl Hosted for TransactionCoordinator {
 }
 
 /// A shard's coordinators of one kind.
-pub(super) struct Hosts<M: Machine> {
+pub(super) struct Hosts<M: Coordinator> {
     by_partition: RefCell<BTreeMap<i32, Rc<Host<M>>>>,
     bytes: Cell<usize>,
 }
 
-impl<M: Machine> Default for Hosts<M> {
+impl<M: Coordinator> Default for Hosts<M> {
     fn default() -> Self {
         Self {
             by_partition: RefCell::default(),
@@ -84,7 +84,7 @@ impl<M: Machine> Default for Hosts<M> {
     }
 }
 
-impl<M: Machine> Hosts<M> {
+impl<M: Coordinator> Hosts<M> {
     pub fn bytes(&self) -> usize {
         self.bytes.get()
     }
@@ -129,7 +129,7 @@ impl Shard {
             host.coordinator.borrow().as_ref().map_err(|code| *code)?;
             let can_write = || {
                 host.store.spare_bytes_for_own_records() >= 0
-                    && host.replica.partition.borrow().can_commit()
+                    && host.replica.partition.borrow().has_min_isr()
             };
             if M::needs_disk_space(&call) && !can_write() {
                 return Err(ErrorCode::COORDINATOR_NOT_AVAILABLE);
@@ -168,7 +168,7 @@ impl Shard {
         }
     }
 
-    fn review_host_on<M: Hosted>(self: &Rc<Self>, key: LogKey) {
+    fn review_host_on<M: Hosted>(self: &Rc<Self>, key: TopicIdPartition) {
         if self
             .image()
             .topic(M::TOPIC)
@@ -206,7 +206,7 @@ impl Shard {
         let store = self.store.clone();
         let store = store.ok_or(ErrorCode::COORDINATOR_NOT_AVAILABLE)?;
         let replica = self.image().topic(M::TOPIC).and_then(|topic| {
-            let key = LogKey {
+            let key = TopicIdPartition {
                 topic_id: topic.id,
                 partition,
             };
@@ -224,7 +224,7 @@ impl Shard {
         self.load(partition, &host).await;
         while self.is_current(&host) {
             self.drive(&host, M::tick);
-            breathe().await;
+            yield_if_due().await;
             host.alarm.set(host.next_alarm());
             let hurried = host
                 .hurried
@@ -295,7 +295,7 @@ impl Shard {
             wall_ms: time.ms,
             clock: time.check,
             settings: &image.settings,
-            catalog: &*image,
+            metadata: &*image,
             spare_bytes: M::memory(self.node.memory).saturating_sub(M::hosts(self).bytes()),
         })
     }

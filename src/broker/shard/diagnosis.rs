@@ -8,9 +8,9 @@ use futures::future::join_all;
 use super::{Message, Shard};
 use crate::controller::{ControllerLink, Health};
 use ringlane_metadata::{Image, NO_LEADER, Partition};
-use ringlane_protocol::LogKey;
-use ringlane_runtime::{Postbox, timeout};
-use ringlane_schema::cluster::Standing;
+use ringlane_protocol::TopicIdPartition;
+use ringlane_runtime::{Sender, timeout};
+use ringlane_schema::cluster::BrokerState;
 
 const SHARD_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -18,7 +18,7 @@ const SHARD_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Diagnosis {
     /// Empty if the node is healthy.
     pub problems: Vec<String>,
-    pub damaged: Vec<LogKey>,
+    pub damaged: Vec<TopicIdPartition>,
 }
 
 fn those_that_hold<const N: usize>(checks: [(bool, &str); N]) -> Vec<String> {
@@ -28,21 +28,21 @@ fn those_that_hold<const N: usize>(checks: [(bool, &str); N]) -> Vec<String> {
 
 /// Empty if a node that has started can serve.
 pub fn readiness_problems(image: &Image, health: Health) -> Vec<String> {
-    let standing = image.brokers.get(&image.node_id).map(|own| own.standing);
+    let state = image.brokers.get(&image.node_id).map(|own| own.state);
     those_that_hold([
         (health.is_disk_stalled, "its disk makes no progress"),
         (!health.has_controller, "it hears no controller"),
-        (standing == Some(Standing::Fenced), "it is fenced"),
-        (standing == Some(Standing::Left), "it is stopping"),
-        (standing.is_none(), "it has been retired"),
+        (state == Some(BrokerState::Fenced), "it is fenced"),
+        (state == Some(BrokerState::Left), "it is stopping"),
+        (state.is_none(), "it has been retired"),
     ])
 }
 
 /// Whether the node's replica could take the partition over at once. One in doubt could not.
 fn is_in_sync(partition: &Partition, node: i32) -> bool {
     partition.leader != NO_LEADER
-        && partition.in_sync.contains(&node)
-        && !partition.in_sync_doubts().any(|doubted| doubted == node)
+        && partition.isr.contains(&node)
+        && !partition.doubted_in_isr().any(|doubted| doubted == node)
 }
 
 fn health_problems(image: &Image, health: Health) -> Vec<String> {
@@ -68,8 +68,8 @@ fn health_problems(image: &Image, health: Health) -> Vec<String> {
     problems
 }
 
-pub async fn diagnose(controller: &ControllerLink, shards: &[Postbox<Message>]) -> Diagnosis {
-    let ask = |shard: &Postbox<Message>| timeout(SHARD_TIMEOUT, shard.ask(Message::Damaged));
+pub async fn diagnose(controller: &ControllerLink, shards: &[Sender<Message>]) -> Diagnosis {
+    let ask = |shard: &Sender<Message>| timeout(SHARD_TIMEOUT, shard.ask(Message::Damaged));
     let answers = join_all(shards.iter().map(ask)).await;
     // Health comes first, so that the image is no older than the one that it calls current.
     let health = controller.health();
@@ -89,7 +89,7 @@ pub async fn diagnose(controller: &ControllerLink, shards: &[Postbox<Message>]) 
 
 impl Shard {
     /// A shard without a store has lost all of its replicas.
-    pub(super) fn damaged_replicas(&self) -> Vec<LogKey> {
+    pub(super) fn damaged_replicas(&self) -> Vec<TopicIdPartition> {
         if self.store.is_none() {
             let image = self.image();
             let placed = self.node.partitions_of(self.index, &image);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::Shard;
 use super::replica::Replica;
-use ringlane_runtime::{breathe, sleep};
+use ringlane_runtime::{sleep, yield_if_due};
 
 /// What all of a shard's replicas hold.
 #[derive(Default)]
@@ -40,7 +40,7 @@ impl Shard {
                 let cutoff_offset = replica.log.end_at_time(cutoff_ms);
                 expired += replica.log.state_mut().expire(cutoff_offset, cutoff_ms);
                 self.count_producers(&replica);
-                breathe().await;
+                yield_if_due().await;
             }
             if expired > 0 {
                 tracing::info!(

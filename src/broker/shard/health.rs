@@ -78,12 +78,12 @@ impl Shard {
         room.is_full
     }
 
-    /// One that could not be taken out of the in-sync set. Records would wait for it in vain.
+    /// One that could not be taken out of the ISR. Records would wait for it in vain.
     pub(super) fn full_follower(&self, partition: &Partition) -> Option<i32> {
         let image = self.image.borrow();
         let is_full = |node| image.live_broker(node).is_some_and(|it| it.is_disk_full);
-        let mut in_sync = partition.in_sync.iter().copied();
-        in_sync.find(|&node| node != partition.leader && is_full(node))
+        let mut isr = partition.isr.iter().copied();
+        isr.find(|&node| node != partition.leader && is_full(node))
     }
 
     /// Whether a replica that could have come to lead is out of reach. What is written here may then be lost.

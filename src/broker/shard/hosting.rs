@@ -10,7 +10,7 @@ use super::watch::Watch;
 use super::{Log, Shard, Store};
 use crate::controller::Update;
 use ringlane_metadata::{Partition, Topic};
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 
 impl Shard {
     /// Matches the recovered logs with the image. A crash may have come between a change to the
@@ -86,7 +86,7 @@ impl Shard {
         store: &Store,
         topic: &Topic,
         partition: &Arc<Partition>,
-        log_for: &mut dyn FnMut(LogKey, u32) -> Rc<Log>,
+        log_for: &mut dyn FnMut(TopicIdPartition, u32) -> Rc<Log>,
         woken: &mut Vec<Rc<Watch>>,
     ) {
         let (key, slot) = (partition.key(), self.node.slot_in(self.index, partition));
@@ -122,7 +122,12 @@ impl Shard {
         replica.alert_watchers(woken);
     }
 
-    pub(super) fn drop_replica(&self, store: &Store, key: LogKey, woken: &mut Vec<Rc<Watch>>) {
+    pub(super) fn drop_replica(
+        &self,
+        store: &Store,
+        key: TopicIdPartition,
+        woken: &mut Vec<Rc<Watch>>,
+    ) {
         let removed = self.replicas.borrow_mut().remove(&key);
         if let Some(replica) = removed {
             replica.remove(woken);

@@ -14,16 +14,16 @@ use super::{Appended, Marks, Shard, Store};
 use ringlane_coordinator::transaction::{
     Action, Call, Decision, Partitions, TransactionCoordinator,
 };
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::batch::Marker;
 use ringlane_protocol::messages::*;
 use ringlane_runtime::{now, reply_channel, timeout};
 
 const VERSION: i16 = 1;
 /// How long a leader waits for its followers to have a marker.
-const COMMIT_PATIENCE: Duration = Duration::from_secs(5);
-const CALL_PATIENCE: Duration = Duration::from_secs(8);
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(5);
+const CALL_TIMEOUT: Duration = Duration::from_secs(8);
 /// The pause between attempts doubles from the first of these to the second. A new image ends it.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -51,7 +51,7 @@ impl Shard {
                 partitions.entry(name).or_default().extend(indexes);
             }
             if partitions.is_empty() {
-                let call = Call::For(transactional_id, Action::Marked(marker.serial));
+                let call = Call::For(transactional_id, Action::MarkersWritten(marker.serial));
                 let partition = host.replica.log.key().partition;
                 return self.call_coordinator::<TransactionCoordinator>(
                     partition,
@@ -103,7 +103,7 @@ impl Shard {
                 ..Default::default()
             }],
         };
-        let response = self.call(node, VERSION, &request, CALL_PATIENCE).await;
+        let response = self.call(node, VERSION, &request, CALL_TIMEOUT).await;
         for topic in response
             .into_iter()
             .flat_map(|it| it.markers)
@@ -132,7 +132,7 @@ impl Shard {
             reply,
         }: Marks,
     ) {
-        let (receipt, deadline) = (Receipt::new(markers.len(), reply), now() + COMMIT_PATIENCE);
+        let (receipt, deadline) = (Receipt::new(markers.len(), reply), now() + COMMIT_TIMEOUT);
         for (place, (key, marker)) in markers.into_iter().enumerate() {
             let marked = self.serving(key).and_then(|(replica, store)| {
                 self.mark(store, &replica, marker, is_by_hand)
@@ -143,7 +143,7 @@ impl Shard {
                     let waiter = receipt.waiter(place, Appended::default());
                     replica.when_committed(Some(deadline), waiter);
                 }
-                Err(code) => receipt.refuse(place, Fault::from(code)),
+                Err(code) => receipt.refuse(place, ApiError::from(code)),
             }
         }
     }
@@ -175,7 +175,7 @@ impl Shard {
         } else if !marker.serial.is_after(serial) || is_of_earlier_epoch {
             return Ok(());
         }
-        if !replica.partition.borrow().can_commit() {
+        if !replica.partition.borrow().has_min_isr() {
             return Err(ErrorCode::NOT_ENOUGH_REPLICAS);
         } else if store.spare_bytes_for_own_records() < 0 {
             return Err(ErrorCode::KAFKA_STORAGE_ERROR);

@@ -9,14 +9,14 @@ use crate::controller::Update;
 use crate::peer::Caller;
 use ringlane_common::metrics::Metrics;
 use ringlane_coordinator::{Call, Reply, transaction};
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_protocol::batch::{Batch, Marker};
 use ringlane_runtime::{Charge, ReplyTo};
 use ringlane_schema::peer::DiskUsageT;
 use ringlane_storage::{Aborted, Slice, TimedOffset};
-use ringlane_storage::{Enrolment, ProducerSummary};
+use ringlane_storage::{ProducerSummary, Verification};
 
 pub enum Message {
     Image(Update),
@@ -35,7 +35,7 @@ pub enum Message {
     DiskUsage(ReplyTo<DiskUsageT>),
     Traffic(ReplyTo<super::TrafficReport>),
     /// Asks for the replicas that are damaged.
-    Damaged(ReplyTo<Vec<LogKey>>),
+    Damaged(ReplyTo<Vec<TopicIdPartition>>),
     /// A request in Kafka's format, without its size, for this node or another. No ACL applies.
     Call(i32, Bytes, ReplyTo<Vec<Bytes>>),
     /// Another node's connection.
@@ -67,24 +67,24 @@ pub struct Append {
     pub acks: Acks,
     /// For the followers to have them.
     pub deadline: Instant,
-    pub reply: ReplyTo<Vec<Result<Appended, Fault>>>,
+    pub reply: ReplyTo<Vec<Result<Appended, ApiError>>>,
 }
 
 pub struct Offer {
-    pub key: LogKey,
+    pub key: TopicIdPartition,
     pub batch: Batch,
     /// What the coordinator said, if the batch would open a transaction in its partition.
-    pub enrolment: Option<Result<Enrolment, ErrorCode>>,
+    pub verification: Option<Result<Verification, ErrorCode>>,
     /// The answer to an earlier batch of its producer, if that is yet to be sent again.
     pub refused_ahead: Option<ErrorCode>,
 }
 
 /// The reply has an outcome for each marker, in order, once it is committed.
 pub struct Marks {
-    pub markers: Vec<(LogKey, Marker)>,
+    pub markers: Vec<(TopicIdPartition, Marker)>,
     /// An operator sent them, not a coordinator.
     pub is_by_hand: bool,
-    pub reply: ReplyTo<Vec<Result<Appended, Fault>>>,
+    pub reply: ReplyTo<Vec<Result<Appended, ApiError>>>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -125,7 +125,7 @@ pub struct Poll {
 /// What a consumer wants of a partition, and what it has been told.
 #[derive(Clone, Copy, Debug)]
 pub struct Wanted {
-    pub key: LogKey,
+    pub key: TopicIdPartition,
     /// Lower turns are served first.
     pub turn: u64,
     pub offset: i64,
@@ -206,7 +206,7 @@ pub enum News {
 }
 
 pub struct Query {
-    pub key: LogKey,
+    pub key: TopicIdPartition,
     /// As the client knows it, or -1.
     pub leader_epoch: i32,
     pub question: Question,
@@ -224,7 +224,7 @@ pub enum Question {
     /// Delete the records before this offset, or before the high watermark.
     Trim(Option<i64>),
     Size,
-    Producers,
+    ProducerState,
     /// Whether this producer id and epoch have a transaction open.
     InTransaction(i64, i16),
 }
@@ -237,6 +237,6 @@ pub enum Answer {
         bytes: u64,
         lag: i64,
     },
-    Producers(Arc<[ProducerSummary]>),
+    ProducerState(Arc<[ProducerSummary]>),
     InTransaction(bool),
 }

@@ -41,7 +41,7 @@ pub use relay::call_through;
 pub use replication::{give_up_store, log_end};
 pub use traffic::TrafficReport;
 
-use crate::controller::{Petition, Verdict};
+use crate::controller::{ControllerRequest, ControllerResponse};
 use crate::partition::Refusals;
 use coordinators::Hosts;
 use relay::Relay;
@@ -51,24 +51,24 @@ use ringlane_common::metrics::Metrics;
 use ringlane_coordinator::GroupCoordinator;
 use ringlane_coordinator::transaction::TransactionCoordinator;
 use ringlane_metadata::{ClockCheck, Image, Topic};
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_runtime::{
     Awaited, Inbox, ReplyTo, Signal, load, reply_channel, spawn, spawn_background, timeout, wall_ms,
 };
 use ringlane_schema::peer::Lane;
 use ringlane_storage as storage;
-use ringlane_storage::Producers;
+use ringlane_storage::ProducerState;
 use watch::Watch;
 
-pub type Store = storage::Store<Producers>;
-type Log = storage::Log<Producers>;
+pub type Store = storage::Store<ProducerState>;
+type Log = storage::Log<ProducerState>;
 
 /// Where requests for a partition go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
-    pub key: LogKey,
+    pub key: TopicIdPartition,
     pub shard: usize,
 }
 
@@ -85,7 +85,7 @@ pub struct Shard {
     image_changed: Signal,
     /// `None` if its journal or checkpoint is damaged, which takes all its replicas offline.
     store: Option<Rc<Store>>,
-    replicas: RefCell<FxHashMap<LogKey, Rc<Replica>>>,
+    replicas: RefCell<FxHashMap<TopicIdPartition, Rc<Replica>>>,
     replication: Replication,
     relay: Relay,
     queues: queues::Queues,
@@ -168,20 +168,26 @@ impl Shard {
             .await;
     }
 
-    /// Returns once this shard's image shows the petition's effect.
-    pub async fn petition(&self, petition: Petition, patience: Duration) -> Result<Verdict, Fault> {
-        let ruling = self
+    /// Returns once this shard's image shows the controller request's effect.
+    pub async fn request(
+        &self,
+        request: ControllerRequest,
+        patience: Duration,
+    ) -> Result<ControllerResponse, ApiError> {
+        let answer = self
             .node
             .controller
-            .ask(petition, patience)
+            .ask(request, patience)
             .await
-            .ok_or_else(Fault::unanswered)?;
-        timeout(patience, self.until_image(ruling.index))
+            .ok_or_else(ApiError::unanswered)?;
+        timeout(patience, self.until_image(answer.index))
             .await
-            .ok_or_else(Fault::unanswered)?;
-        match ruling.verdict {
-            Verdict::Refusal(refusal) => Err(Fault::new(ErrorCode(refusal.code), refusal.message)),
-            verdict => Ok(verdict),
+            .ok_or_else(ApiError::unanswered)?;
+        match answer.response {
+            ControllerResponse::ErrorResponse(refusal) => {
+                Err(ApiError::new(ErrorCode(refusal.code), refusal.message))
+            }
+            response => Ok(response),
         }
     }
 
@@ -236,7 +242,7 @@ impl Shard {
     }
 
     /// As [`Self::holding`], if it leads.
-    fn serving(&self, key: LogKey) -> Result<(Rc<Replica>, &Rc<Store>), ErrorCode> {
+    fn serving(&self, key: TopicIdPartition) -> Result<(Rc<Replica>, &Rc<Store>), ErrorCode> {
         self.holding(key).and_then(|held| {
             held.0
                 .leads()
@@ -246,7 +252,7 @@ impl Shard {
     }
 
     /// The replica, if it is fit to serve, and its store.
-    fn holding(&self, key: LogKey) -> Result<(Rc<Replica>, &Rc<Store>), ErrorCode> {
+    fn holding(&self, key: TopicIdPartition) -> Result<(Rc<Replica>, &Rc<Store>), ErrorCode> {
         let store = self.store.as_ref().ok_or(ErrorCode::KAFKA_STORAGE_ERROR)?;
         match self.replicas.borrow().get(&key) {
             Some(_) if self.is_stopping.get() => Err(ErrorCode::NOT_LEADER_OR_FOLLOWER),
@@ -259,7 +265,7 @@ impl Shard {
     }
 
     /// For logs. A topic that has been deleted goes by its id.
-    fn topic_name(&self, key: LogKey) -> String {
+    fn topic_name(&self, key: TopicIdPartition) -> String {
         let image = self.image.borrow();
         let topic = image.topic_by_id(key.topic_id);
         topic.map_or_else(|| key.topic_id.to_string(), |it| it.name.to_string())
@@ -361,9 +367,9 @@ impl Shard {
         let mut metrics = Metrics {
             leaders: led().count() as u64,
             under_replicated_partitions: led()
-                .filter(|partition| partition.in_sync.len() < partition.settled_count())
+                .filter(|partition| partition.isr.len() < partition.replication_factor())
                 .count() as u64,
-            under_min_in_sync_partitions: led().filter(|partition| !partition.can_commit()).count()
+            under_min_in_sync_partitions: led().filter(|partition| !partition.has_min_isr()).count()
                 as u64,
             partitions: partitions as u64,
             offline_partitions: offline_partitions as u64,

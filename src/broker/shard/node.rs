@@ -7,14 +7,14 @@ use super::replication::Throttle;
 use super::{MemoryPlan, Message};
 use crate::controller::ControllerLink;
 use crate::peer::Peers;
-use ringlane_metadata::{Image, Partition, Session};
-use ringlane_runtime::Postbox;
+use ringlane_metadata::{BrokerSession, Image, Partition};
+use ringlane_runtime::Sender;
 
 pub struct Node {
-    pub session: Session,
+    pub session: BrokerSession,
     pub data_dir: PathBuf,
     pub memory: MemoryPlan,
-    pub shards: Vec<Postbox<Message>>,
+    pub shards: Vec<Sender<Message>>,
     pub controller: ControllerLink,
     pub peers: Arc<Peers>,
     pub leader_throttle: Throttle,

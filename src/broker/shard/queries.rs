@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Answer, Query, Question, Shard};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::NO_TIMESTAMP;
-use ringlane_runtime::{ReplyTo, breathe, now, timeout_at};
+use ringlane_runtime::{ReplyTo, now, timeout_at, yield_if_due};
 use ringlane_schema::peer::{DiskUsageT, ReplicaSizeT};
 use ringlane_storage::{ReadError, TimedOffset};
 
@@ -14,7 +14,7 @@ use ringlane_storage::{ReadError, TimedOffset};
 const SEARCH_BYTES: usize = 2 << 20;
 /// A description takes several times the memory of the packed producer, so a huge table is described in part.
 const DESCRIBED_PRODUCER_BYTES: usize = 256;
-const TRIM_PATIENCE: Duration = Duration::from_secs(20);
+const TRIM_TIMEOUT: Duration = Duration::from_secs(20);
 
 fn offset(offset: i64, leader_epoch: i32) -> TimedOffset {
     TimedOffset {
@@ -56,9 +56,9 @@ impl Shard {
         let mut answers = Vec::with_capacity(queries.len());
         for query in &queries {
             answers.push(self.answer(query).await);
-            breathe().await;
+            yield_if_due().await;
         }
-        let deadline = now() + TRIM_PATIENCE;
+        let deadline = now() + TRIM_TIMEOUT;
         for (query, answer) in queries.iter().zip(&mut answers) {
             if let (Question::Trim(_), Ok(Answer::Offset(Some(start)))) = (query.question, &*answer)
             {
@@ -88,7 +88,7 @@ impl Shard {
         let (replica, store) = self.holding(query.key)?;
         replica.check_epoch(query.leader_epoch)?;
         match query.question {
-            Question::Size | Question::Producers => {}
+            Question::Size | Question::ProducerState => {}
             _ if !replica.leads() => return Err(ErrorCode::NOT_LEADER_OR_FOLLOWER),
             Question::Earliest
             | Question::Tiered
@@ -107,9 +107,9 @@ impl Shard {
                     lag: replica.lag(),
                 });
             }
-            Question::Producers => {
+            Question::ProducerState => {
                 let most = self.node.memory.producers() / DESCRIBED_PRODUCER_BYTES;
-                return Ok(Answer::Producers(log.state().summaries(most).collect()));
+                return Ok(Answer::ProducerState(log.state().summaries(most).collect()));
             }
             Question::InTransaction(id, epoch) => {
                 return Ok(Answer::InTransaction(

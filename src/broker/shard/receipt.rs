@@ -8,29 +8,29 @@ use std::rc::Rc;
 
 use super::Appended;
 use super::append::explained;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_runtime::ReplyTo;
 
 pub(super) struct Receipt {
     outcomes: RefCell<Vec<Outcome>>,
-    reply: Option<ReplyTo<Vec<Result<Appended, Fault>>>>,
+    reply: Option<ReplyTo<Vec<Result<Appended, ApiError>>>>,
 }
 
 enum Outcome {
     Untold,
-    Told(Result<Appended, Fault>),
+    Told(Result<Appended, ApiError>),
 }
 
 impl Receipt {
-    pub fn new(count: usize, reply: ReplyTo<Vec<Result<Appended, Fault>>>) -> Rc<Self> {
+    pub fn new(count: usize, reply: ReplyTo<Vec<Result<Appended, ApiError>>>) -> Rc<Self> {
         Rc::new(Self {
             outcomes: RefCell::new((0..count).map(|_| Outcome::Untold).collect()),
             reply: Some(reply),
         })
     }
 
-    pub fn refuse(&self, place: usize, fault: Fault) {
+    pub fn refuse(&self, place: usize, fault: ApiError) {
         self.outcomes.borrow_mut()[place] = Outcome::Told(Err(fault));
     }
 

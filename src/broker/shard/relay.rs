@@ -16,7 +16,8 @@ use super::{Message, Shard};
 use crate::peer::{Caller, Link, garbage};
 use ringlane_protocol::{Request, decode_response, encode_request};
 use ringlane_runtime::{
-    Budget, Inbox, Postbox, ReplyTo, Signal, breathe, inbox, race, reply_channel, spawn, timeout,
+    Budget, Inbox, ReplyTo, Sender, Signal, inbox, race, reply_channel, spawn, timeout,
+    yield_if_due,
 };
 use ringlane_schema::peer::{CallT, HeadT, HelloT, Lane};
 
@@ -27,7 +28,7 @@ const MAX_CALLS: usize = 16_384;
 pub type Relayed = (Bytes, ReplyTo<Vec<Bytes>>);
 
 pub(super) struct Relay {
-    to_server: Postbox<Relayed>,
+    to_server: Sender<Relayed>,
     calls: Cell<Option<Inbox<Relayed>>>,
     /// By node and the epoch of its session.
     lines: RefCell<BTreeMap<(i32, i64), Rc<Line>>>,
@@ -72,7 +73,7 @@ impl Line {
 }
 
 async fn read(link: &Link) -> io::Result<(u64, Bytes)> {
-    breathe().await;
+    yield_if_due().await;
     match link.receive().await? {
         (HeadT::Call(call), payload) => Ok((call.number, payload)),
         _ => Err(garbage("a node sent something other than a call")),

@@ -9,8 +9,8 @@ use uuid::Uuid;
 use super::{Message, Shard};
 use ringlane_common::metrics::{Flow, Rates};
 use ringlane_metadata::Image;
-use ringlane_protocol::LogKey;
-use ringlane_runtime::{Postbox, now};
+use ringlane_protocol::TopicIdPartition;
+use ringlane_runtime::{Sender, now};
 
 /// With the next, this keeps a shard's two tables of names within 400 KiB.
 const NAMES_PER_SHARD: usize = 256;
@@ -20,7 +20,7 @@ pub struct Traffic {
     started: Instant,
     /// Since the start, for as long as the topic exists.
     topics: FxHashMap<Uuid, Flow>,
-    partitions: Rates<LogKey>,
+    partitions: Rates<TopicIdPartition>,
     users: Rates<String>,
     clients: Rates<String>,
 }
@@ -30,7 +30,7 @@ pub struct Traffic {
 pub struct TrafficReport {
     pub topic_totals: Vec<(Uuid, Flow)>,
     pub stored_bytes: Vec<(Uuid, u64)>,
-    pub partition_rates: Vec<(LogKey, Flow)>,
+    pub partition_rates: Vec<(TopicIdPartition, Flow)>,
     pub user_rates: Vec<(String, Flow)>,
     pub client_rates: Vec<(String, Flow)>,
 }
@@ -53,7 +53,7 @@ impl Traffic {
         now() - self.started
     }
 
-    pub fn count_partition(&mut self, key: LogKey, flow: Flow) {
+    pub fn count_partition(&mut self, key: TopicIdPartition, flow: Flow) {
         *self.topics.entry(key.topic_id).or_default() += flow;
         self.partitions.add(&key, flow, self.elapsed());
     }
@@ -72,7 +72,7 @@ impl Traffic {
 
 impl TrafficReport {
     /// `None` if a shard has ended.
-    pub async fn of_node(shards: &[Postbox<Message>]) -> Option<Self> {
+    pub async fn of_node(shards: &[Sender<Message>]) -> Option<Self> {
         let mut all = Self::default();
         for report in join_all(shards.iter().map(|shard| shard.ask(Message::Traffic))).await {
             let report = report?;

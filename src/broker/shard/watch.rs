@@ -21,7 +21,7 @@ use ringlane_storage::{Derived, Plan, ReadError, Slice, Want};
 /// that does not read gives the memory back.
 const RATION_BYTES: usize = 256 << 10;
 /// After this, a consumer that still has no memory is answered without records.
-const MEMORY_PATIENCE: Duration = Duration::from_secs(1);
+const MEMORY_TIMEOUT: Duration = Duration::from_secs(1);
 const READS_AT_ONCE: usize = 8;
 
 #[derive(Default)]
@@ -237,7 +237,7 @@ impl Shard {
         let pool = &self.pools.fetches;
         let ration = watch.max_bytes.get().min(RATION_BYTES);
         let needed = self.survey(watch, ration).memory;
-        let patience = MEMORY_PATIENCE + Budget::yields_for(needed).min(10 * MEMORY_PATIENCE);
+        let patience = MEMORY_TIMEOUT + Budget::yields_for(needed).min(10 * MEMORY_TIMEOUT);
         let granted = timeout(patience, pool.reserve(needed)).await;
         let mut survey = self.survey(watch, ration);
         let Some(mut charge) = granted else {
@@ -331,7 +331,7 @@ impl Shard {
         );
         let Some(leadership) = &*replica.leadership.borrow() else {
             let may_serve = rack.is_some()
-                && partition.in_sync.contains(&own)
+                && partition.isr.contains(&own)
                 && !replica.is_cutting.get()
                 && objection(replica, wanted).is_none();
             return (!may_serve).then(|| {
@@ -356,7 +356,7 @@ impl Shard {
         objection(replica, wanted).or_else(|| {
             rack.filter(|_| !is_in_rack(own))?;
             partition
-                .in_sync
+                .isr
                 .iter()
                 .copied()
                 .find(|&node| is_in_rack(node) && has_offset(node))

@@ -13,7 +13,7 @@ use ringlane_client::{Assignment, Client, Election, TopicPartition};
 use ringlane_metadata::planner::Need;
 
 /// For the broker that is asked to hear of a change that another has made.
-const NEWS_PATIENCE: Duration = Duration::from_secs(5);
+const NEWS_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 
 /// The cluster as a command finds it.
@@ -173,7 +173,7 @@ async fn arrival(client: &Client, targets: &Assignment) -> Outcome {
         let Some((partition, _)) = astray else {
             return Ok(());
         };
-        if Instant::now() > *deadline.get_or_insert(Instant::now() + NEWS_PATIENCE) {
+        if Instant::now() > *deadline.get_or_insert(Instant::now() + NEWS_TIMEOUT) {
             return Err(format!("the move of {partition} was cancelled or replaced").into());
         }
         tokio::time::sleep(RETRY_AFTER).await;

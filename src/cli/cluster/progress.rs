@@ -14,7 +14,7 @@ use ringlane_client::{Client, Reassignment, TopicPartition};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// A frozen node must not hold up the report on the others.
-const SIZE_PATIENCE: Duration = Duration::from_secs(3);
+const SIZE_TIMEOUT: Duration = Duration::from_secs(3);
 
 type Moves = BTreeMap<TopicPartition, Reassignment>;
 
@@ -35,7 +35,7 @@ async fn measure(client: &Client, moves: Moves) -> Vec<Row> {
     let nodes_of = |ongoing: &Reassignment| [&ongoing.target[..], &ongoing.removing].concat();
     let mut sizes = BTreeMap::new();
     for node in BTreeSet::from_iter(moves.values().flat_map(nodes_of)) {
-        let answer = tokio::time::timeout(SIZE_PATIENCE, client.replica_sizes(node, moves.keys()));
+        let answer = tokio::time::timeout(SIZE_TIMEOUT, client.replica_sizes(node, moves.keys()));
         if let Ok(Ok(held)) = answer.await {
             sizes.insert(node, held);
         }

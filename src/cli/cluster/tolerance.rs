@@ -30,10 +30,10 @@ pub async fn check(
     }
     let shrunk = Vec::from_iter(shrunk);
     for of_topic in shrunk.chunk_by(|(one, _), (next, _)| one.topic == next.topic) {
-        let given = given_min_in_sync(&of_topic[0].0.topic, client).await?;
+        let given = given_min_isr(&of_topic[0].0.topic, client).await?;
         for (partition, nodes) in of_topic {
-            let min_in_sync = effective_min_isr(given, nodes.len()).max(1);
-            check_replicas_left(partition, count_running(nodes), min_in_sync)
+            let min_isr = effective_min_isr(given, nodes.len()).max(1);
+            check_replicas_left(partition, count_running(nodes), min_isr)
                 .map_err(|problem| refusal("add or start a node", problem))?;
         }
     }
@@ -41,7 +41,7 @@ pub async fn check(
 }
 
 /// `None` for the default, which follows the number of replicas.
-async fn given_min_in_sync(topic: &str, client: &Client) -> Outcome<Option<usize>> {
+async fn given_min_isr(topic: &str, client: &Client) -> Outcome<Option<usize>> {
     let mut settings = client.topic_settings(topic).await?.into_iter();
     let given =
         settings.find(|it| it.name == "min.insync.replicas" && it.config_source != DEFAULT_SOURCE);

@@ -1,6 +1,6 @@
 //! Why a setting is refused. Names and values come from users, so messages quote and shorten them.
 
-use ringlane_protocol::{ErrorCode, Fault};
+use ringlane_protocol::{ApiError, ErrorCode};
 
 use super::schema::Scope;
 
@@ -75,7 +75,7 @@ pub(super) fn nearest<'a>(
         .map(|(_, candidate)| candidate)
 }
 
-impl From<ConfigError> for Fault {
+impl From<ConfigError> for ApiError {
     fn from(error: ConfigError) -> Self {
         Self::new(
             if error.is_invalid_request() {

@@ -67,7 +67,7 @@ impl Layers {
     }
 
     /// `min.insync.replicas` of a topic, unless it is left to the default.
-    pub fn given_min_in_sync(&self, own: &Overrides) -> Option<usize> {
+    pub fn given_min_isr(&self, own: &Overrides) -> Option<usize> {
         let setting = &Scope::Topic.rows()["min.insync.replicas"];
         let given = self
             .candidates(Scope::Topic, setting, own)

@@ -1,10 +1,12 @@
 //! Listing, describing and deleting groups.
 
-use super::record::{Name, Partition, Phase, Profile, Protocol, Record, TypeMetadata};
+use super::record::{
+    ClassicState, GroupType, MemberMetadata, Name, Partition, Record, TypeMetadata,
+};
 use super::state::Group;
 use super::step::Step;
 use super::{GroupCoordinator, embedded, limits};
-use crate::{Catalog, Context};
+use crate::{Context, MetadataView};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
 
@@ -21,7 +23,7 @@ impl GroupCoordinator {
         tidy_filters(&mut request);
         let groups = self.groups.iter().map(|(id, group)| ListedGroup {
             group_id: id.to_string(),
-            protocol_type: group.header().protocol_type.clone(),
+            protocol_type: group.metadata().protocol_type.clone(),
             group_state: state_name(group).into(),
             group_type: group.group_type().name().into(),
         });
@@ -46,7 +48,7 @@ impl GroupCoordinator {
                 group_state: "Dead".into(),
                 ..Default::default()
             };
-            match self.find(id, Protocol::Classic) {
+            match self.find(id, GroupType::Classic) {
                 Ok(group) => describe_classic(group, &mut described),
                 Err(message) if version >= NOT_FOUND_VERSION => {
                     (described.error_code, described.error_message) =
@@ -75,7 +77,7 @@ impl GroupCoordinator {
                 group_id: id.clone(),
                 ..Default::default()
             };
-            match self.find(id, Protocol::Consumer) {
+            match self.find(id, GroupType::Consumer) {
                 _ if id.is_empty() => described.error_code = ErrorCode::INVALID_GROUP_ID,
                 Ok(group) => {
                     describe_consumer(group, context, &mut described);
@@ -97,7 +99,7 @@ impl GroupCoordinator {
     }
 
     /// Clients try one describe API and, on GROUP_ID_NOT_FOUND, the other.
-    pub(super) fn find(&self, id: &str, protocol: Protocol) -> Result<&Group, String> {
+    pub(super) fn find(&self, id: &str, protocol: GroupType) -> Result<&Group, String> {
         // The message must fit a string of the protocol, however long the id.
         let shown = &id[..id.floor_char_boundary(limits::ID_BYTES)];
         match self.groups.get(id) {
@@ -152,14 +154,14 @@ impl Step<'_> {
             })
             .chain(
                 self.group
-                    .staged()
+                    .pending_offsets()
                     .keys()
-                    .map(|key| Record::Staged(key.clone(), None)),
+                    .map(|key| Record::PendingOffset(key.clone(), None)),
             )
             .collect();
         tombstones.into_iter().for_each(|record| self.write(record));
-        self.erase_queues(|_| true);
-        self.write(Record::Header(None));
+        self.erase_share_partitions(|_| true);
+        self.write(Record::GroupMetadata(None));
         self.refuse_all_waiting(ErrorCode::UNKNOWN_MEMBER_ID);
     }
 }
@@ -189,16 +191,16 @@ pub fn tidy_filters(request: &mut ListGroupsRequest) {
 }
 
 pub fn state_name(group: &Group) -> &'static str {
-    let header = group.header();
-    match &header.of_type {
-        TypeMetadata::Classic(classic) => match classic.phase {
-            Phase::Empty => "Empty",
-            Phase::PreparingRebalance => "PreparingRebalance",
-            Phase::CompletingRebalance => "CompletingRebalance",
-            Phase::Stable => "Stable",
+    let metadata = group.metadata();
+    match &metadata.of_type {
+        TypeMetadata::Classic(classic) => match classic.state {
+            ClassicState::Empty => "Empty",
+            ClassicState::PreparingRebalance => "PreparingRebalance",
+            ClassicState::CompletingRebalance => "CompletingRebalance",
+            ClassicState::Stable => "Stable",
         },
-        TypeMetadata::Consumer(_) | TypeMetadata::Share(_) if group.roster.is_empty() => "Empty",
-        TypeMetadata::Consumer(consumer) if header.epoch != consumer.assignment_epoch => {
+        TypeMetadata::Consumer(_) | TypeMetadata::Share(_) if group.members.is_empty() => "Empty",
+        TypeMetadata::Consumer(consumer) if metadata.epoch != consumer.assignment_epoch => {
             "Assigning"
         }
         TypeMetadata::Consumer(_) if !group.is_settled() => "Reconciling",
@@ -207,14 +209,14 @@ pub fn state_name(group: &Group) -> &'static str {
 }
 
 fn describe_classic(group: &Group, described: &mut DescribedGroup) {
-    let header = group.header();
-    let is_stable = header.classic().phase == Phase::Stable;
+    let metadata = group.metadata();
+    let is_stable = metadata.classic().state == ClassicState::Stable;
     described.group_state = state_name(group).into();
-    described.protocol_type = header.protocol_type.clone();
+    described.protocol_type = metadata.protocol_type.clone();
     if is_stable {
-        described.protocol_data = header.classic().protocol_name.clone();
+        described.protocol_data = metadata.classic().protocol_name.clone();
     }
-    for (id, profile) in group.roster.iter() {
+    for (id, profile) in group.members.iter() {
         let mut member = DescribedGroupMember {
             member_id: id.to_string(),
             group_instance_id: profile.instance_id.clone(),
@@ -223,7 +225,7 @@ fn describe_classic(group: &Group, described: &mut DescribedGroup) {
             ..Default::default()
         };
         if is_stable {
-            member.member_metadata = profile.metadata(&header.classic().protocol_name);
+            member.member_metadata = profile.metadata(&metadata.classic().protocol_name);
             member.member_assignment = group.classic_assignment(id).cloned().unwrap_or_default();
         }
         described.members.push(member);
@@ -231,41 +233,44 @@ fn describe_classic(group: &Group, described: &mut DescribedGroup) {
 }
 
 fn describe_consumer(group: &Group, context: &Context, described: &mut DescribedConsumerGroup) {
-    let member = |(id, profile): (&Name, &Profile)| {
+    let member = |(id, profile): (&Name, &MemberMetadata)| {
         let subscription = profile.subscription.clone().unwrap_or_default();
         ConsumerGroupMember {
             member_id: id.to_string(),
             instance_id: profile.instance_id.clone(),
             rack_id: profile.rack_id.clone(),
-            member_epoch: group.progress(id).epoch,
+            member_epoch: group.current_assignment(id).epoch,
             client_id: profile.client_id.clone(),
             client_host: profile.client_host.clone(),
             subscribed_topic_names: subscription.names().map(String::from).collect(),
             subscribed_topic_regex: Some(subscription.regex().unwrap_or_default().into()),
-            assignment: describe_partitions(group.progress(id).assigned.keys(), context.catalog),
-            target_assignment: describe_partitions(group.target(id), context.catalog),
+            assignment: describe_partitions(
+                group.current_assignment(id).assigned.keys(),
+                context.metadata,
+            ),
+            target_assignment: describe_partitions(group.target(id), context.metadata),
             member_type: profile.classic.is_none().into(),
         }
     };
     described.group_state = state_name(group).into();
-    described.group_epoch = group.header().epoch;
-    described.assignment_epoch = group.header().consumer().assignment_epoch;
+    described.group_epoch = group.metadata().epoch;
+    described.assignment_epoch = group.metadata().consumer().assignment_epoch;
     described.assignor_name = group
-        .roster
+        .members
         .elect_assignor(&context.settings.group_consumer_assignors)
         .name()
         .into();
-    described.members = group.roster.iter().map(member).collect();
+    described.members = group.members.iter().map(member).collect();
 }
 
 fn describe_partitions<'a>(
     partitions: impl IntoIterator<Item = &'a Partition>,
-    catalog: &dyn Catalog,
+    metadata: &dyn MetadataView,
 ) -> DescribedAssignment {
     let named = |(topic_id, partitions)| {
         Some(DescribedTopicPartitions {
             topic_id,
-            topic_name: catalog.topic_by_id(topic_id)?.name.into(),
+            topic_name: metadata.topic_by_id(topic_id)?.name.into(),
             partitions,
         })
     };

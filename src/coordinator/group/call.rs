@@ -2,11 +2,11 @@
 
 use std::net::IpAddr;
 
-use super::staging::{self, EndOffsets, StageOffsets};
+use super::transactional::{self, CompleteTransaction, TxnOffsetCommit};
 use super::{offset_fetch, offsets};
 use ringlane_common::security::Principal;
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ErrorCode, Fault};
+use ringlane_protocol::{ApiError, ErrorCode};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Call {
@@ -60,8 +60,8 @@ apis! {
     LeaveGroup(LeaveGroupRequest) -> LeaveGroupResponse;
     ConsumerGroupHeartbeat(ConsumerGroupHeartbeatRequest) -> ConsumerGroupHeartbeatResponse;
     OffsetCommit(OffsetCommitRequest) -> OffsetCommitResponse;
-    StageOffsets(StageOffsets) -> TxnOffsetCommitResponse;
-    EndOffsets(EndOffsets) -> ErrorCode;
+    TxnOffsetCommit(TxnOffsetCommit) -> TxnOffsetCommitResponse;
+    CompleteTransaction(CompleteTransaction) -> ErrorCode;
     OffsetFetch(OffsetFetchRequest) -> OffsetFetchResponse;
     OffsetDelete(OffsetDeleteRequest) -> OffsetDeleteResponse;
     ListGroups(ListGroupsRequest) -> ListGroupsResponse;
@@ -73,8 +73,8 @@ apis! {
     DescribeShareGroupOffsets(DescribeShareGroupOffsetsRequest) -> DescribeShareGroupOffsetsResponse;
     AlterShareGroupOffsets(AlterShareGroupOffsetsRequest) -> AlterShareGroupOffsetsResponse;
     DeleteShareGroupOffsets(DeleteShareGroupOffsetsRequest) -> DeleteShareGroupOffsetsResponse;
-    LoadQueue(LoadQueueRequest) -> LoadQueueResponse;
-    StoreQueue(StoreQueueRequest) -> StoreQueueResponse;
+    ReadShareState(ReadShareStateRequest) -> ReadShareStateResponse;
+    WriteShareState(WriteShareStateRequest) -> WriteShareStateResponse;
 }
 
 impl Call {
@@ -90,13 +90,13 @@ impl Call {
             Request::JoinGroup(_)
             | Request::SyncGroup(_)
             | Request::OffsetCommit(_)
-            | Request::StageOffsets(_)
-            | Request::EndOffsets(_)
+            | Request::TxnOffsetCommit(_)
+            | Request::CompleteTransaction(_)
             | Request::OffsetDelete(_)
             | Request::AlterShareGroupOffsets(_)
             | Request::DeleteShareGroupOffsets(_)
-            | Request::LoadQueue(_)
-            | Request::StoreQueue(_)
+            | Request::ReadShareState(_)
+            | Request::WriteShareState(_)
             | Request::DeleteGroups(_) => true,
             Request::ShareGroupHeartbeat(request) => request.member_epoch == 0,
             Request::ConsumerGroupHeartbeat(request) => request.member_epoch == 0,
@@ -116,8 +116,8 @@ impl Call {
         format!("/{}", self.client_host.to_canonical())
     }
 
-    pub(super) fn refuse_with(&self, refusal: Fault) -> Reply {
-        let error_code = refusal.code;
+    pub(super) fn refuse_with(&self, error: ApiError) -> Reply {
+        let error_code = error.code;
         match &self.request {
             Request::JoinGroup(request) => refused_join(&request.member_id, error_code).into(),
             Request::SyncGroup(_) => refused_sync(error_code).into(),
@@ -137,15 +137,17 @@ impl Call {
             .into(),
             Request::ConsumerGroupHeartbeat(_) => ConsumerGroupHeartbeatResponse {
                 error_code,
-                error_message: refusal.message,
+                error_message: error.message,
                 ..Default::default()
             }
             .into(),
             Request::OffsetCommit(request) => {
                 offsets::commit_response(request, std::iter::repeat(error_code)).into()
             }
-            Request::StageOffsets(stage) => staging::response(&stage.request, || error_code).into(),
-            Request::EndOffsets(_) => error_code.into(),
+            Request::TxnOffsetCommit(stage) => {
+                transactional::response(&stage.request, || error_code).into()
+            }
+            Request::CompleteTransaction(_) => error_code.into(),
             Request::OffsetFetch(request) => {
                 offset_fetch::response(self.version, request, |_| Err(error_code)).into()
             }
@@ -185,28 +187,28 @@ impl Call {
             }
             Request::ShareGroupHeartbeat(_) => ShareGroupHeartbeatResponse {
                 error_code,
-                error_message: refusal.message,
+                error_message: error.message,
                 ..Default::default()
             }
             .into(),
             Request::AlterShareGroupOffsets(_) => AlterShareGroupOffsetsResponse {
                 error_code,
-                error_message: refusal.message,
+                error_message: error.message,
                 ..Default::default()
             }
             .into(),
             Request::DeleteShareGroupOffsets(_) => DeleteShareGroupOffsetsResponse {
                 error_code,
-                error_message: refusal.message,
+                error_message: error.message,
                 ..Default::default()
             }
             .into(),
-            Request::LoadQueue(_) => LoadQueueResponse {
+            Request::ReadShareState(_) => ReadShareStateResponse {
                 error_code,
                 ..Default::default()
             }
             .into(),
-            Request::StoreQueue(_) => StoreQueueResponse { error_code }.into(),
+            Request::WriteShareState(_) => WriteShareStateResponse { error_code }.into(),
             Request::ShareGroupDescribe(request) => {
                 let refused = |id: &String| DescribedShareGroup {
                     group_id: id.clone(),
@@ -279,10 +281,10 @@ impl Reply {
                     partition.error_code = error;
                 }
             }
-            Self::StageOffsets(response) => (response.topics.iter_mut())
+            Self::TxnOffsetCommit(response) => (response.topics.iter_mut())
                 .flat_map(|topic| &mut topic.partitions)
                 .for_each(|partition| partition.error_code = error),
-            Self::EndOffsets(code) => *code = error,
+            Self::CompleteTransaction(code) => *code = error,
             Self::OffsetFetch(response) => {
                 // Which of these three places a client reads depends on the version.
                 response.error_code = error;
@@ -335,13 +337,13 @@ impl Reply {
                     ..Default::default()
                 }
             }
-            Self::LoadQueue(response) => {
-                *response = LoadQueueResponse {
+            Self::ReadShareState(response) => {
+                *response = ReadShareStateResponse {
                     error_code: error,
                     ..Default::default()
                 }
             }
-            Self::StoreQueue(response) => response.error_code = error,
+            Self::WriteShareState(response) => response.error_code = error,
             Self::ShareGroupDescribe(response) => response
                 .groups
                 .iter_mut()

@@ -5,10 +5,10 @@
 //!
 //! ```text
 //! kind: u8 | length of group id: u16 | group id | partition: i32, for offsets
-//!          | producer id: i64, for staged offsets | member id or topic
+//!          | producer id: i64, for pending offsets | member id or topic
 //! ```
 //!
-//! A queue's key ends with its partition and its topic id.
+//! A share partition's key ends with its partition and its topic id.
 //!
 //! Numbers are big-endian. Kind 0 stages large steps (see `batches.rs`). Other kinds not listed
 //! here are free for other sorts of group.
@@ -50,14 +50,14 @@ pub enum ReplayError {
 pub fn encode(group_id: &str, record: &Record, builder: &mut FlatBufferBuilder) -> StoredRecord {
     builder.reset();
     let (kind, name, root) = match record {
-        Record::Header(header) => (
+        Record::GroupMetadata(metadata) => (
             HEADER,
             "",
-            header
+            metadata
                 .as_ref()
                 .map(|it| pack_header(it).pack(builder).as_union_value()),
         ),
-        Record::Profile(id, profile) => (
+        Record::MemberMetadata(id, profile) => (
             PROFILE,
             &**id,
             profile
@@ -74,15 +74,15 @@ pub fn encode(group_id: &str, record: &Record, builder: &mut FlatBufferBuilder) 
                 table.map(|it| it.pack(builder).as_union_value()),
             )
         }
-        Record::Progress(id, progress) => (
+        Record::CurrentAssignment(id, current_assignment) => (
             PROGRESS,
             &**id,
-            progress
+            current_assignment
                 .as_ref()
                 .map(|it| pack_progress(it).pack(builder).as_union_value()),
         ),
-        Record::Target(id, target) => {
-            let table = target.as_ref().map(|it| stored::MemberTargetT {
+        Record::TargetAssignment(id, target) => {
+            let table = target.as_ref().map(|it| stored::TargetAssignmentT {
                 partitions: it
                     .iter()
                     .map(|partition| pack_partition((partition, &0)))
@@ -94,7 +94,7 @@ pub fn encode(group_id: &str, record: &Record, builder: &mut FlatBufferBuilder) 
                 table.map(|it| it.pack(builder).as_union_value()),
             )
         }
-        Record::Queue(_, queue) => (
+        Record::SharePartition(_, queue) => (
             QUEUE,
             "",
             queue
@@ -108,8 +108,8 @@ pub fn encode(group_id: &str, record: &Record, builder: &mut FlatBufferBuilder) 
                 .as_ref()
                 .map(|it| pack_offset(it).pack(builder).as_union_value()),
         ),
-        Record::Staged((topic, ..), staged) => {
-            let table = staged.as_ref().map(|it| stored::StagedOffsetT {
+        Record::PendingOffset((topic, ..), pending_offsets) => {
+            let table = pending_offsets.as_ref().map(|it| stored::PendingOffsetT {
                 offset: Box::new(pack_offset(&it.offset)),
                 serial: it.serial.0,
             });
@@ -125,13 +125,13 @@ pub fn encode(group_id: &str, record: &Record, builder: &mut FlatBufferBuilder) 
     key.push(kind);
     key.extend(id_length.to_be_bytes());
     key.extend(group_id.as_bytes());
-    if let Record::Offset(_, partition, _) | Record::Staged((_, partition, _), _) = record {
+    if let Record::Offset(_, partition, _) | Record::PendingOffset((_, partition, _), _) = record {
         key.extend(partition.to_be_bytes());
     }
-    if let Record::Staged((.., producer_id), _) = record {
+    if let Record::PendingOffset((.., producer_id), _) = record {
         key.extend(producer_id.to_be_bytes());
     }
-    if let Record::Queue((topic, partition), _) = record {
+    if let Record::SharePartition((topic, partition), _) = record {
         key.extend(partition.to_be_bytes());
         key.extend(topic.as_bytes());
     }
@@ -153,27 +153,27 @@ pub fn decode<'a>(key: &'a [u8], value: Option<&[u8]>) -> Result<(&'a str, Recor
         .ok_or(ReplayError::Key)?;
     let text = |bytes| str::from_utf8(bytes).map_err(|_| ReplayError::Key);
     let record = match kind {
-        HEADER => Record::Header(
-            root::<stored::GroupHeader>(value)?
+        HEADER => Record::GroupMetadata(
+            root::<stored::GroupMetadata>(value)?
                 .map(unpack_header)
                 .transpose()?,
         ),
-        PROFILE => Record::Profile(
+        PROFILE => Record::MemberMetadata(
             text(rest)?.into(),
-            root::<stored::MemberProfile>(value)?.map(unpack_profile),
+            root::<stored::MemberMetadata>(value)?.map(unpack_profile),
         ),
         CLASSIC_ASSIGNMENT => Record::ClassicAssignment(
             text(rest)?.into(),
             root::<stored::ClassicAssignment>(value)?
                 .map(|it| Bytes::copy_from_slice(it.assignment().bytes())),
         ),
-        PROGRESS => Record::Progress(
+        PROGRESS => Record::CurrentAssignment(
             text(rest)?.into(),
-            root::<stored::MemberProgress>(value)?.map(unpack_progress),
+            root::<stored::CurrentAssignment>(value)?.map(unpack_progress),
         ),
-        TARGET => Record::Target(
+        TARGET => Record::TargetAssignment(
             text(rest)?.into(),
-            root::<stored::MemberTarget>(value)?.map(|it| {
+            root::<stored::TargetAssignment>(value)?.map(|it| {
                 it.partitions()
                     .iter()
                     .map(|it| unpack_partition(it).0)
@@ -188,7 +188,7 @@ pub fn decode<'a>(key: &'a [u8], value: Option<&[u8]>) -> Result<(&'a str, Recor
         STAGED => {
             let (partition, rest) = rest.split_first_chunk().ok_or(ReplayError::Key)?;
             let (producer_id, topic) = rest.split_first_chunk().ok_or(ReplayError::Key)?;
-            let staged = root::<stored::StagedOffset>(value)?.map(|it| Staged {
+            let pending_offsets = root::<stored::PendingOffset>(value)?.map(|it| PendingOffset {
                 offset: unpack_offset(it.offset()),
                 serial: Serial(it.serial()),
             });
@@ -196,13 +196,16 @@ pub fn decode<'a>(key: &'a [u8], value: Option<&[u8]>) -> Result<(&'a str, Recor
                 i32::from_be_bytes(*partition),
                 i64::from_be_bytes(*producer_id),
             );
-            Record::Staged((text(topic)?.into(), partition, producer_id), staged)
+            Record::PendingOffset(
+                (text(topic)?.into(), partition, producer_id),
+                pending_offsets,
+            )
         }
         QUEUE => {
             let (partition, topic) = rest.split_first_chunk().ok_or(ReplayError::Key)?;
             let topic = Uuid::from_slice(topic).map_err(|_| ReplayError::Key)?;
-            let queue = root::<stored::ShareQueue>(value)?.map(unpack_queue);
-            Record::Queue((topic, i32::from_be_bytes(*partition)), queue)
+            let queue = root::<stored::SharePartitionState>(value)?.map(unpack_queue);
+            Record::SharePartition((topic, i32::from_be_bytes(*partition)), queue)
         }
         _ => return Err(ReplayError::Unknown("kind")),
     };
@@ -216,74 +219,74 @@ where
     value.map(flatbuffers::root::<T>).transpose()
 }
 
-fn pack_header(header: &Header) -> stored::GroupHeaderT {
-    let mut packed = stored::GroupHeaderT {
-        epoch: header.epoch,
-        empty_since_ms: header.empty_since_ms,
-        protocol_type: header.protocol_type.clone(),
+fn pack_header(metadata: &GroupMetadata) -> stored::GroupMetadataT {
+    let mut packed = stored::GroupMetadataT {
+        epoch: metadata.epoch,
+        empty_since_ms: metadata.empty_since_ms,
+        protocol_type: metadata.protocol_type.clone(),
         ..Default::default()
     };
-    match &header.of_type {
+    match &metadata.of_type {
         TypeMetadata::Classic(classic) => {
-            packed.protocol = stored::GroupProtocol::Classic;
-            packed.phase = match classic.phase {
-                Phase::Empty => stored::ClassicPhase::Empty,
-                Phase::PreparingRebalance => stored::ClassicPhase::PreparingRebalance,
-                Phase::CompletingRebalance => stored::ClassicPhase::CompletingRebalance,
-                Phase::Stable => stored::ClassicPhase::Stable,
+            packed.protocol = stored::GroupType::Classic;
+            packed.state = match classic.state {
+                ClassicState::Empty => stored::ClassicState::Empty,
+                ClassicState::PreparingRebalance => stored::ClassicState::PreparingRebalance,
+                ClassicState::CompletingRebalance => stored::ClassicState::CompletingRebalance,
+                ClassicState::Stable => stored::ClassicState::Stable,
             };
             packed.protocol_name = classic.protocol_name.clone();
             packed.leader = classic.leader.clone();
         }
         TypeMetadata::Consumer(consumer) => {
-            packed.protocol = stored::GroupProtocol::Consumer;
+            packed.protocol = stored::GroupType::Consumer;
             packed.assignment_epoch = consumer.assignment_epoch;
             packed.topics_hash = consumer.topics_hash;
         }
         TypeMetadata::Share(share) => {
-            packed.protocol = stored::GroupProtocol::Share;
-            packed.assignment_epoch = header.epoch;
+            packed.protocol = stored::GroupType::Share;
+            packed.assignment_epoch = metadata.epoch;
             packed.topics_hash = share.topics_hash;
         }
     }
     packed
 }
 
-fn unpack_header(header: stored::GroupHeader) -> Result<Header, ReplayError> {
-    let topics_hash = header.topics_hash();
-    let of_type = match header.protocol() {
-        stored::GroupProtocol::Classic => TypeMetadata::Classic(ClassicMetadata {
-            phase: match header.phase() {
-                stored::ClassicPhase::Empty => Phase::Empty,
-                stored::ClassicPhase::PreparingRebalance => Phase::PreparingRebalance,
-                stored::ClassicPhase::CompletingRebalance => Phase::CompletingRebalance,
-                stored::ClassicPhase::Stable => Phase::Stable,
+fn unpack_header(metadata: stored::GroupMetadata) -> Result<GroupMetadata, ReplayError> {
+    let topics_hash = metadata.topics_hash();
+    let of_type = match metadata.protocol() {
+        stored::GroupType::Classic => TypeMetadata::Classic(ClassicMetadata {
+            state: match metadata.state() {
+                stored::ClassicState::Empty => ClassicState::Empty,
+                stored::ClassicState::PreparingRebalance => ClassicState::PreparingRebalance,
+                stored::ClassicState::CompletingRebalance => ClassicState::CompletingRebalance,
+                stored::ClassicState::Stable => ClassicState::Stable,
                 _ => return Err(ReplayError::Unknown("phase")),
             },
-            protocol_name: header.protocol_name().into(),
-            leader: header.leader().into(),
+            protocol_name: metadata.protocol_name().into(),
+            leader: metadata.leader().into(),
         }),
-        stored::GroupProtocol::Consumer => TypeMetadata::Consumer(ConsumerMetadata {
-            assignment_epoch: header.assignment_epoch(),
+        stored::GroupType::Consumer => TypeMetadata::Consumer(ConsumerMetadata {
+            assignment_epoch: metadata.assignment_epoch(),
             topics_hash,
         }),
-        stored::GroupProtocol::Share => TypeMetadata::Share(ShareMetadata { topics_hash }),
+        stored::GroupType::Share => TypeMetadata::Share(ShareMetadata { topics_hash }),
         _ => return Err(ReplayError::Unknown("protocol")),
     };
-    Ok(Header {
-        epoch: header.epoch(),
-        empty_since_ms: header.empty_since_ms(),
-        protocol_type: header.protocol_type().into(),
+    Ok(GroupMetadata {
+        epoch: metadata.epoch(),
+        empty_since_ms: metadata.empty_since_ms(),
+        protocol_type: metadata.protocol_type().into(),
         of_type,
     })
 }
 
-fn pack_profile(profile: &Profile) -> stored::MemberProfileT {
+fn pack_profile(profile: &MemberMetadata) -> stored::MemberMetadataT {
     let protocol = |(name, metadata): &(String, Bytes)| stored::ClassicProtocolT {
         name: name.clone(),
         metadata: metadata.to_vec(),
     };
-    stored::MemberProfileT {
+    stored::MemberMetadataT {
         instance_id: profile.instance_id.clone(),
         rack_id: profile.rack_id.clone(),
         client_id: profile.client_id.clone(),
@@ -299,7 +302,7 @@ fn pack_profile(profile: &Profile) -> stored::MemberProfileT {
         principal: profile.principal.as_ref().map(|it| it.name.clone()),
         principal_address: profile.principal.as_ref().map(|it| it.address.to_string()),
         classic: profile.classic.as_ref().map(|it| {
-            Box::new(stored::ClassicTermsT {
+            Box::new(stored::ClassicMemberMetadataT {
                 session_timeout_ms: it.session_timeout_ms,
                 protocols: it.protocols.iter().map(protocol).collect(),
             })
@@ -307,9 +310,9 @@ fn pack_profile(profile: &Profile) -> stored::MemberProfileT {
     }
 }
 
-fn unpack_profile(profile: stored::MemberProfile) -> Profile {
+fn unpack_profile(profile: stored::MemberMetadata) -> MemberMetadata {
     let profile = profile.unpack();
-    Profile {
+    MemberMetadata {
         instance_id: profile.instance_id,
         rack_id: profile.rack_id,
         client_id: profile.client_id,
@@ -325,7 +328,7 @@ fn unpack_profile(profile: stored::MemberProfile) -> Profile {
         principal: (profile.principal)
             .zip(profile.principal_address.and_then(|it| it.parse().ok()))
             .map(|(name, address)| Principal { name, address }.into()),
-        classic: profile.classic.map(|it| ClassicTerms {
+        classic: profile.classic.map(|it| ClassicMemberMetadata {
             session_timeout_ms: it.session_timeout_ms,
             protocols: it
                 .protocols
@@ -336,27 +339,43 @@ fn unpack_profile(profile: stored::MemberProfile) -> Profile {
     }
 }
 
-fn pack_progress(progress: &Progress) -> stored::MemberProgressT {
-    stored::MemberProgressT {
-        epoch: progress.epoch,
-        previous_epoch: progress.previous_epoch,
-        waiting: progress.waiting,
-        assigned: progress.assigned.iter().map(pack_partition).collect(),
-        revoking: progress.revoking.iter().map(pack_partition).collect(),
+fn pack_progress(current_assignment: &CurrentAssignment) -> stored::CurrentAssignmentT {
+    stored::CurrentAssignmentT {
+        epoch: current_assignment.epoch,
+        previous_epoch: current_assignment.previous_epoch,
+        waiting: current_assignment.waiting,
+        assigned: current_assignment
+            .assigned
+            .iter()
+            .map(pack_partition)
+            .collect(),
+        revoking: current_assignment
+            .revoking
+            .iter()
+            .map(pack_partition)
+            .collect(),
     }
 }
 
-fn unpack_progress(progress: stored::MemberProgress) -> Progress {
-    Progress {
-        epoch: progress.epoch(),
-        previous_epoch: progress.previous_epoch(),
-        waiting: progress.waiting(),
-        assigned: progress.assigned().iter().map(unpack_partition).collect(),
-        revoking: progress.revoking().iter().map(unpack_partition).collect(),
+fn unpack_progress(current_assignment: stored::CurrentAssignment) -> CurrentAssignment {
+    CurrentAssignment {
+        epoch: current_assignment.epoch(),
+        previous_epoch: current_assignment.previous_epoch(),
+        waiting: current_assignment.waiting(),
+        assigned: current_assignment
+            .assigned()
+            .iter()
+            .map(unpack_partition)
+            .collect(),
+        revoking: current_assignment
+            .revoking()
+            .iter()
+            .map(unpack_partition)
+            .collect(),
     }
 }
 
-fn pack_offset(offset: &Offset) -> stored::CommittedOffsetT {
+fn pack_offset(offset: &OffsetAndMetadata) -> stored::CommittedOffsetT {
     stored::CommittedOffsetT {
         topic: pack_topic(offset.topic_id),
         offset: offset.offset,
@@ -367,8 +386,8 @@ fn pack_offset(offset: &Offset) -> stored::CommittedOffsetT {
     }
 }
 
-fn unpack_offset(offset: stored::CommittedOffset) -> Offset {
-    Offset {
+fn unpack_offset(offset: stored::CommittedOffset) -> OffsetAndMetadata {
+    OffsetAndMetadata {
         topic_id: unpack_topic(offset.topic()),
         offset: offset.offset(),
         leader_epoch: offset.leader_epoch(),
@@ -378,10 +397,10 @@ fn unpack_offset(offset: stored::CommittedOffset) -> Offset {
     }
 }
 
-fn pack_queue(queue: &StoredQueue) -> stored::ShareQueueT {
-    stored::ShareQueueT {
+fn pack_queue(queue: &SharePartitionState) -> stored::SharePartitionStateT {
+    stored::SharePartitionStateT {
         leader_epoch: queue.leader_epoch,
-        tenure: queue.tenure,
+        state_epoch: queue.state_epoch,
         sequence: queue.sequence,
         start_offset: queue.start_offset,
         window: queue.window.to_vec(),
@@ -389,10 +408,10 @@ fn pack_queue(queue: &StoredQueue) -> stored::ShareQueueT {
     }
 }
 
-fn unpack_queue(queue: stored::ShareQueue) -> StoredQueue {
-    StoredQueue {
+fn unpack_queue(queue: stored::SharePartitionState) -> SharePartitionState {
+    SharePartitionState {
         leader_epoch: queue.leader_epoch(),
-        tenure: queue.tenure(),
+        state_epoch: queue.state_epoch(),
         sequence: queue.sequence(),
         start_offset: queue.start_offset(),
         window: Bytes::copy_from_slice(queue.window().bytes()),

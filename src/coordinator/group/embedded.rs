@@ -4,8 +4,8 @@
 use bytes::Bytes;
 use uuid::Uuid;
 
-use super::record::{Partition, Partitions, Profile};
-use crate::Catalog;
+use super::record::{MemberMetadata, Partition, Partitions};
+use crate::MetadataView;
 use ringlane_protocol::messages::{
     ConsumerProtocolAssignment, ConsumerProtocolSubscription, ConsumerProtocolTopic,
 };
@@ -25,28 +25,28 @@ pub fn decode<M: Wire>(bytes: &Bytes) -> Option<(i16, M)> {
 }
 
 /// Consumers send the same topics under each protocol that they offer, so the first will do.
-pub fn subscription(profile: &Profile) -> Option<(i16, ConsumerProtocolSubscription)> {
+pub fn subscription(profile: &MemberMetadata) -> Option<(i16, ConsumerProtocolSubscription)> {
     let bytes = &profile.protocols().first()?.1;
     // kafka-go declares version 1, and writes the fields of version 0.
     decode(bytes).or_else(|| decode(&[&[0, 0], bytes.get(2..)?].concat().into()))
 }
 
 /// What a classic member said that it owned when it last joined.
-pub fn claimed_partitions(profile: &Profile, catalog: &dyn Catalog) -> Partitions {
+pub fn claimed_partitions(profile: &MemberMetadata, metadata: &dyn MetadataView) -> Partitions {
     subscription(profile).map_or_else(Partitions::new, |(_, subscription)| {
-        by_id(&subscription.owned_partitions, catalog)
+        by_id(&subscription.owned_partitions, metadata)
     })
 }
 
 /// An assignment in a version that the member can read.
 pub fn encode_assignment<'a>(
-    profile: &Profile,
+    profile: &MemberMetadata,
     partitions: impl IntoIterator<Item = &'a Partition>,
-    catalog: &dyn Catalog,
+    metadata: &dyn MetadataView,
 ) -> Bytes {
     let named = |(id, partitions)| {
         Some(ConsumerProtocolTopic {
-            topic: catalog.topic_by_id(id)?.name.into(),
+            topic: metadata.topic_by_id(id)?.name.into(),
             partitions,
         })
     };
@@ -59,10 +59,10 @@ pub fn encode_assignment<'a>(
 }
 
 /// Leaves out partitions that do not exist.
-pub fn by_id(topics: &[ConsumerProtocolTopic], catalog: &dyn Catalog) -> Partitions {
+pub fn by_id(topics: &[ConsumerProtocolTopic], metadata: &dyn MetadataView) -> Partitions {
     let mut partitions = Partitions::new();
     for listed in topics {
-        if let Some(topic) = catalog.topic_by_name(&listed.topic) {
+        if let Some(topic) = metadata.topic_by_name(&listed.topic) {
             let existing = listed
                 .partitions
                 .iter()

@@ -4,7 +4,7 @@ use std::ops::Bound;
 use std::time::Instant;
 
 use super::GroupCoordinator;
-use super::record::{Name, Offset, Phase, Protocol, Record};
+use super::record::{ClassicState, GroupType, Name, OffsetAndMetadata, Record};
 use super::step::Step;
 use crate::Context;
 use crate::context::UNKNOWN_MS;
@@ -16,7 +16,7 @@ const SLICE: usize = 2000;
 /// Lets one sweep serve a burst of topic deletions.
 const DELETION_DELAY_MS: i32 = 1000;
 
-pub struct Sweeps {
+pub struct Expiry {
     next_expiry: Instant,
     next_for_deleted_topics: Option<Instant>,
     running: Option<Sweep>,
@@ -29,7 +29,7 @@ struct Sweep {
     from: Bound<Name>,
 }
 
-impl Sweeps {
+impl Expiry {
     pub fn new(context: &Context) -> Self {
         Self {
             next_expiry: next_expiry(context),
@@ -88,7 +88,7 @@ impl GroupCoordinator {
                 return;
             };
             looked_at += 1
-                + group.queues().len()
+                + group.share_partitions().len()
                 + group
                     .offsets()
                     .values()
@@ -108,14 +108,14 @@ impl Step<'_> {
     /// Starts the retention of what was stored while the clock was unchecked.
     fn date_unknown(&mut self) {
         let now_ms = self.context.wall_ms;
-        if self.group.header().empty_since_ms == UNKNOWN_MS {
-            self.edit_header(|header| header.empty_since_ms = now_ms);
+        if self.group.metadata().empty_since_ms == UNKNOWN_MS {
+            self.edit_metadata(|metadata| metadata.empty_since_ms = now_ms);
         }
         let mut dated = Vec::new();
         for (name, offsets) in self.group.offsets() {
             for (index, offset) in offsets {
                 if offset.committed_ms == UNKNOWN_MS {
-                    let offset = Offset {
+                    let offset = OffsetAndMetadata {
                         committed_ms: now_ms,
                         expires_ms: None,
                         ..offset.clone()
@@ -129,7 +129,7 @@ impl Step<'_> {
 
     fn sweep(&mut self, expires: bool) {
         let Context {
-            catalog,
+            metadata,
             settings,
             wall_ms,
             ..
@@ -138,22 +138,22 @@ impl Step<'_> {
         if expires {
             self.date_unknown();
         }
-        // Midway through a classic rebalance, the roster may lack members that are about to join.
+        // Midway through a classic rebalance, the member list may lack members that are about to join.
         let expires = expires
             && matches!(
-                self.group.header().classic_phase(),
-                None | Some(Phase::Empty | Phase::Stable)
+                self.group.metadata().classic_state(),
+                None | Some(ClassicState::Empty | ClassicState::Stable)
             );
         // Without its place, `ringlane group redrive` would send every old dead letter again. No
         // member ever joins that group, so it has no protocol type.
         let is_redrive_place =
-            self.id.ends_with(REDRIVE_SUFFIX) && self.group.header().protocol_type.is_empty();
+            self.id.ends_with(REDRIVE_SUFFIX) && self.group.metadata().protocol_type.is_empty();
         let subscribed = (expires && !is_redrive_place)
             .then(|| self.subscribed_topics())
             .flatten();
         let retention_ms = i64::from(settings.offsets_retention_minutes) * 60_000;
-        let empty_since_ms = self.group.header().empty_since_ms;
-        let has_expired = |offset: &Offset| {
+        let empty_since_ms = self.group.metadata().empty_since_ms;
+        let has_expired = |offset: &OffsetAndMetadata| {
             let by_retention = offset
                 .committed_ms
                 .max(empty_since_ms)
@@ -163,35 +163,36 @@ impl Step<'_> {
                 .is_some_and(|topics| !topics.contains_key(&offset.topic_id))
                 && offset.expires_ms.unwrap_or(by_retention) <= wall_ms
         };
-        let mut doomed = Vec::new();
+        let mut tombstones = Vec::new();
         for (name, offsets) in self.group.offsets() {
-            let topic_id = catalog.topic_by_name(name).map(|topic| topic.id);
+            let topic_id = metadata.topic_by_name(name).map(|topic| topic.id);
             let useless = offsets.iter().filter(|(index, offset)| {
                 Some(offset.topic_id) != topic_id
-                    || (has_expired(offset) && self.group.staged_for(name, **index).is_empty())
+                    || (has_expired(offset)
+                        && self.group.pending_offsets_for(name, **index).is_empty())
             });
-            doomed.extend(useless.map(|(index, _)| Record::Offset(name.clone(), *index, None)));
+            tombstones.extend(useless.map(|(index, _)| Record::Offset(name.clone(), *index, None)));
         }
         let offsets = self.group.offsets().values().flat_map(|it| it.values());
         let expired = offsets.filter(|offset| has_expired(offset)).count();
         if expired > 0 {
             tracing::info!(group = ?self.id, count = expired, "deleting offsets that are past offsets.retention.minutes");
         }
-        doomed.into_iter().for_each(|record| self.write(record));
-        self.erase_queues(|topic| catalog.topic_by_id(topic).is_none());
-        // A share group's queues never expire, since they hold work that is yet to be done.
+        tombstones.into_iter().for_each(|record| self.write(record));
+        self.erase_share_partitions(|topic| metadata.topic_by_id(topic).is_none());
+        // A share group's share partitions never expire, since they hold work that is yet to be done.
         let is_kept = match self.group.group_type() {
-            Protocol::Share => {
-                !self.group.queues().is_empty()
+            GroupType::Share => {
+                !self.group.share_partitions().is_empty()
                     || empty_since_ms.saturating_add(retention_ms) > wall_ms
             }
-            Protocol::Classic | Protocol::Consumer => false,
+            GroupType::Classic | GroupType::Consumer => false,
         };
         if expires
             && !is_kept
             && self.group.is_idle()
             && self.group.offsets().is_empty()
-            && self.group.staged().is_empty()
+            && self.group.pending_offsets().is_empty()
             && !self.group.classic.expects_members()
         {
             self.erase_group();

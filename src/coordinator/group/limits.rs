@@ -1,7 +1,7 @@
 //! Bounds on what clients may make the coordinator keep. docs/groups.md lists them.
 
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 
 /// A group id is repeated in the key of every offset, so Kafka's 32 KiB would let a small commit
 /// write hundreds of megabytes. The same holds for member and instance ids.
@@ -18,11 +18,11 @@ pub const RESERVE_DIVISOR: usize = 8;
 /// Each is matched against every topic whenever topics change.
 pub const REGEXES_PER_GROUP: usize = 256;
 
-pub fn check_group_id(id: &str) -> Result<(), Fault> {
+pub fn check_group_id(id: &str) -> Result<(), ApiError> {
     check_length("group id", id, ErrorCode::INVALID_GROUP_ID)
 }
 
-pub fn check_member_ids(member_id: &str, instance_id: Option<&str>) -> Result<(), Fault> {
+pub fn check_member_ids(member_id: &str, instance_id: Option<&str>) -> Result<(), ApiError> {
     check_length("member id", member_id, ErrorCode::INVALID_REQUEST)?;
     check_length(
         "instance id",
@@ -31,9 +31,9 @@ pub fn check_member_ids(member_id: &str, instance_id: Option<&str>) -> Result<()
     )
 }
 
-fn check_length(what: &str, id: &str, code: ErrorCode) -> Result<(), Fault> {
+fn check_length(what: &str, id: &str, code: ErrorCode) -> Result<(), ApiError> {
     if id.len() > ID_BYTES {
-        return Err(Fault::new(
+        return Err(ApiError::new(
             code,
             format!("The {what} is longer than {ID_BYTES} bytes."),
         ));

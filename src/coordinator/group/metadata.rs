@@ -1,10 +1,10 @@
 //! The record that says what type a group is, and holds what only that type has.
 //!
-//! Code that depends on the type matches on [`Protocol`] or [`TypeMetadata`] with no wildcard, so a new
+//! Code that depends on the type matches on [`GroupType`] or [`TypeMetadata`] with no wildcard, so a new
 //! type fails to compile wherever it must be handled.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Protocol {
+pub enum GroupType {
     Classic,
     /// KIP-848.
     Consumer,
@@ -12,7 +12,7 @@ pub enum Protocol {
     Share,
 }
 
-impl Protocol {
+impl GroupType {
     pub fn name(self) -> &'static str {
         match self {
             Self::Classic => "classic",
@@ -23,7 +23,7 @@ impl Protocol {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Header {
+pub struct GroupMetadata {
     /// A classic group's generation, or the group epoch of the other types.
     pub epoch: i32,
     /// When the last member left. Zero if that never happened.
@@ -41,14 +41,14 @@ pub enum TypeMetadata {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClassicMetadata {
-    pub phase: Phase,
+    pub state: ClassicState,
     pub protocol_name: String,
     /// The id of the member that computes the assignment.
     pub leader: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
+pub enum ClassicState {
     Empty,
     /// Waiting for every member's JoinGroup.
     PreparingRebalance,
@@ -74,7 +74,7 @@ pub struct ShareMetadata {
 
 impl ClassicMetadata {
     pub const EMPTY: Self = Self {
-        phase: Phase::Empty,
+        state: ClassicState::Empty,
         protocol_name: String::new(),
         leader: String::new(),
     };
@@ -99,7 +99,7 @@ macro_rules! accessors {
     )*};
 }
 
-impl Header {
+impl GroupMetadata {
     /// Kafka's "simple" group: a classic one that has only ever had offsets committed to it.
     pub const SIMPLE: Self = Self {
         epoch: 0,
@@ -114,18 +114,18 @@ impl Header {
         Share(ShareMetadata): share, share_mut;
     }
 
-    pub fn group_type(&self) -> Protocol {
+    pub fn group_type(&self) -> GroupType {
         match self.of_type {
-            TypeMetadata::Classic(_) => Protocol::Classic,
-            TypeMetadata::Consumer(_) => Protocol::Consumer,
-            TypeMetadata::Share(_) => Protocol::Share,
+            TypeMetadata::Classic(_) => GroupType::Classic,
+            TypeMetadata::Consumer(_) => GroupType::Consumer,
+            TypeMetadata::Share(_) => GroupType::Share,
         }
     }
 
     /// Only a classic group has phases. The other types hand partitions over one member at a time.
-    pub fn classic_phase(&self) -> Option<Phase> {
+    pub fn classic_state(&self) -> Option<ClassicState> {
         match &self.of_type {
-            TypeMetadata::Classic(classic) => Some(classic.phase),
+            TypeMetadata::Classic(classic) => Some(classic.state),
             TypeMetadata::Consumer(_) | TypeMetadata::Share(_) => None,
         }
     }

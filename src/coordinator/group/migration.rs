@@ -1,39 +1,40 @@
-//! Changes a group's protocol while it runs. Members, their profiles and offsets stay as they are.
+//! Changes a group's protocol while it runs. Members, their metadata and offsets stay as they are.
 
 use std::collections::BTreeMap;
 
 use super::embedded;
 use super::record::{
-    ClassicMetadata, ConsumerMetadata, Header, Name, Partitions, Phase, Progress, Record,
-    TypeMetadata,
+    ClassicMetadata, ClassicState, ConsumerMetadata, CurrentAssignment, GroupMetadata, Name,
+    Partitions, Record, TypeMetadata,
 };
 use super::step::Step;
 use ringlane_common::config::MigrationPolicy;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::messages::ConsumerProtocolAssignment;
 
 impl Step<'_> {
     /// Makes a consumer group of a classic one, or of none, because a member of that protocol joins.
-    pub fn upgrade(&mut self) -> Result<(), Fault> {
+    pub fn upgrade(&mut self) -> Result<(), ApiError> {
         let assignments = self.read_classic_assignments().map_err(|cause| {
             let message = format!(
                 "The classic group {} cannot move to the consumer protocol: {cause}.",
                 self.id
             );
-            Fault::new(ErrorCode::GROUP_ID_NOT_FOUND, message)
+            ApiError::new(ErrorCode::GROUP_ID_NOT_FOUND, message)
         })?;
         let partitions = assignments.iter().map(|(_, it)| it.len()).sum();
         self.check_room(self.group.bytes_to_target(partitions))?;
         self.refuse_all_waiting(ErrorCode::REBALANCE_IN_PROGRESS);
-        let header = self.group.header();
+        let metadata = self.group.metadata();
         // Members keep their generation as their epoch. Zero would mean that they are joining.
         let epoch = if assignments.is_empty() {
             1
         } else {
-            header.epoch.max(1)
+            metadata.epoch.max(1)
         };
-        let is_unbalanced = !assignments.is_empty() && header.classic().phase != Phase::Stable;
+        let is_unbalanced =
+            !assignments.is_empty() && metadata.classic().state != ClassicState::Stable;
 
         let mut taken = Partitions::new();
         let mut take = |partitions: Partitions| -> BTreeMap<_, _> {
@@ -51,15 +52,15 @@ impl Step<'_> {
             // A cooperative member may still be giving up what the last rebalance took from it.
             let claimed = self
                 .group
-                .roster
+                .members
                 .get(&member)
-                .map(|profile| embedded::claimed_partitions(profile, self.context.catalog));
+                .map(|profile| embedded::claimed_partitions(profile, self.context.metadata));
             let revoking = take(claimed.unwrap_or_default());
             self.erase_assignments(&member);
             self.write_target(&member, assigned.keys().copied().collect());
-            self.write(Record::Progress(
+            self.write(Record::CurrentAssignment(
                 member,
-                Some(Progress {
+                Some(CurrentAssignment {
                     epoch,
                     previous_epoch: epoch,
                     waiting: false,
@@ -69,10 +70,10 @@ impl Step<'_> {
             ));
         }
         let topics_hash = self.topics_hash();
-        self.edit_header(|header| {
-            *header = Header {
+        self.edit_metadata(|metadata| {
+            *metadata = GroupMetadata {
                 epoch,
-                empty_since_ms: header.empty_since_ms,
+                empty_since_ms: metadata.empty_since_ms,
                 protocol_type: embedded::CONSUMER.into(),
                 of_type: TypeMetadata::Consumer(ConsumerMetadata {
                     assignment_epoch: epoch,
@@ -80,7 +81,7 @@ impl Step<'_> {
                 }),
             };
             if is_unbalanced {
-                header.advance_epoch();
+                metadata.advance_epoch();
             }
         });
         self.group.consumer = Default::default();
@@ -90,9 +91,9 @@ impl Step<'_> {
 
     /// Fails with the reason why the group cannot be upgraded.
     fn read_classic_assignments(&self) -> Result<Vec<(Name, Partitions)>, &'static str> {
-        let roster = &self.group.roster;
+        let members = &self.group.members;
         let policy = self.context.settings.group_consumer_migration_policy;
-        if !roster.is_empty()
+        if !members.is_empty()
             && !matches!(
                 policy,
                 MigrationPolicy::Bidirectional | MigrationPolicy::Upgrade
@@ -100,7 +101,7 @@ impl Step<'_> {
         {
             return Err("group.consumer.migration.policy forbids it");
         }
-        if !roster.knows_all_subscriptions() {
+        if !members.knows_all_subscriptions() {
             return Err("its members are not all consumers");
         }
         let read = |member: &Name| {
@@ -118,35 +119,35 @@ impl Step<'_> {
             }
             Ok(embedded::by_id(
                 &assignment.assigned_partitions,
-                self.context.catalog,
+                self.context.metadata,
             ))
         };
-        roster
+        members
             .ids()
             .map(|member| Ok((member.clone(), read(member)?)))
             .collect()
     }
 
     pub fn may_downgrade(&self) -> bool {
-        let (roster, settings) = (&self.group.roster, self.context.settings);
+        let (members, settings) = (&self.group.members, self.context.settings);
         matches!(
             settings.group_consumer_migration_policy,
             MigrationPolicy::Bidirectional | MigrationPolicy::Downgrade
-        ) && roster.all_are_classic()
-            && (1..=settings.group_max_size as usize).contains(&roster.len())
+        ) && members.all_are_classic()
+            && (1..=settings.group_max_size as usize).contains(&members.len())
     }
 
     /// Makes a classic group of a consumer group that has only classic members left.
     pub fn downgrade(&mut self, must_rebalance: bool) {
-        let catalog = self.context.catalog;
-        let assignments: Vec<_> = (self.group.roster.iter())
+        let metadata = self.context.metadata;
+        let assignments: Vec<_> = (self.group.members.iter())
             .map(|(id, profile)| {
                 (
                     id.clone(),
                     embedded::encode_assignment(
                         profile,
-                        self.group.progress(id).assigned.keys(),
-                        catalog,
+                        self.group.current_assignment(id).assigned.keys(),
+                        metadata,
                     ),
                 )
             })
@@ -159,15 +160,15 @@ impl Step<'_> {
             self.erase_assignments(&member);
             self.write(Record::ClassicAssignment(member, Some(assignment)));
         }
-        let protocol_name = self.group.roster.elect_protocol();
-        self.edit_header(|header| {
-            *header = Header {
+        let protocol_name = self.group.members.elect_protocol();
+        self.edit_metadata(|metadata| {
+            *metadata = GroupMetadata {
                 // What every member that has caught up knows as its generation.
-                epoch: header.consumer().assignment_epoch,
+                epoch: metadata.consumer().assignment_epoch,
                 empty_since_ms: 0,
                 protocol_type: embedded::CONSUMER.into(),
                 of_type: TypeMetadata::Classic(ClassicMetadata {
-                    phase: Phase::Stable,
+                    state: ClassicState::Stable,
                     protocol_name,
                     leader,
                 }),

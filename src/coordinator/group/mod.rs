@@ -10,24 +10,24 @@ mod call;
 mod classic;
 mod codec;
 mod consumer;
+mod coordinator;
 mod embedded;
 mod expiry;
 mod limits;
-mod machine;
+mod members;
 mod metadata;
 mod migration;
 mod offset_fetch;
 mod offsets;
 mod record;
-mod roster;
 mod route;
 mod share;
-mod staging;
 mod state;
 mod step;
 mod subscription;
 #[cfg(test)]
 mod tests;
+mod transactional;
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -36,18 +36,18 @@ use std::time::Instant;
 pub use call::{Call, Reply, Request};
 pub use codec::ReplayError;
 pub use limits::ID_BYTES as MAX_ID_BYTES;
-pub use route::{Gather, partition_for};
-pub use staging::{EndOffsets, StageOffsets};
+pub use route::{SplitCall, partition_for};
+pub use transactional::{CompleteTransaction, TxnOffsetCommit};
 
 use super::timers::Timers;
-use super::{Context, Effects, Ticket};
-use expiry::Sweeps;
+use super::{CallId, Context, Effects};
+use expiry::Expiry;
 use record::Name;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
-use staging::Staging;
 use state::Group;
 use step::{Shared, Step};
+use transactional::PendingTransactions;
 
 /// Past this many records or replies, a tick leaves the rest of what is due to the next one.
 const TICK_EFFECTS: usize = 1000;
@@ -57,8 +57,8 @@ pub struct GroupCoordinator {
     /// The earliest timer of each group.
     timers: Timers<Name>,
     /// `None` until loaded.
-    sweeps: Option<Sweeps>,
-    staging: Staging,
+    sweeps: Option<Expiry>,
+    transactional: PendingTransactions,
     shared: Shared,
 }
 
@@ -69,7 +69,7 @@ impl GroupCoordinator {
             groups: BTreeMap::new(),
             timers: Timers::default(),
             sweeps: None,
-            staging: Staging::default(),
+            transactional: PendingTransactions::default(),
             shared: Shared::new(seed),
         }
     }
@@ -85,27 +85,27 @@ impl GroupCoordinator {
     pub fn loaded(&mut self, context: &Context) {
         let ids: Vec<Name> = self.groups.keys().cloned().collect();
         for id in ids {
-            for (.., producer_id) in self.groups[&id].staged().keys() {
-                self.staging.note(*producer_id, id.clone());
+            for (.., producer_id) in self.groups[&id].pending_offsets().keys() {
+                self.transactional.note(*producer_id, id.clone());
             }
             self.step(&id, context, |step| step.resume());
         }
-        self.staging.remembers_since = Some(context.now);
-        self.sweeps = Some(Sweeps::new(context));
+        self.transactional.remembers_since = Some(context.now);
+        self.sweeps = Some(Expiry::new(context));
     }
 
     /// Every group that `call` names must belong to this partition: see [`Call::split`].
-    pub fn handle(&mut self, ticket: Ticket, call: Call, context: &Context) -> Effects<Reply> {
-        let outcome = self.dispatch(ticket, &call, context);
-        if let Some(reply) = outcome.unwrap_or_else(|refusal| Some(call.refuse_with(refusal))) {
-            self.shared.effects.replies.push((ticket, reply));
+    pub fn handle(&mut self, call_id: CallId, call: Call, context: &Context) -> Effects<Reply> {
+        let outcome = self.dispatch(call_id, &call, context);
+        if let Some(reply) = outcome.unwrap_or_else(|error| Some(call.refuse_with(error))) {
+            self.shared.effects.replies.push((call_id, reply));
         }
         mem::take(&mut self.shared.effects)
     }
 
     /// When to call `tick`. Any other call may change it. It lies in the past while work is left.
     pub fn next_deadline(&self) -> Option<Instant> {
-        let sweep = self.sweeps.as_ref().map(Sweeps::next);
+        let sweep = self.sweeps.as_ref().map(Expiry::next);
         self.timers.next().into_iter().chain(sweep).min()
     }
 
@@ -134,7 +134,7 @@ impl GroupCoordinator {
     }
 
     /// Answers the calls that are still waiting, for a host that is giving up the partition.
-    pub fn unload(mut self, error: ErrorCode, context: &Context) -> Vec<(Ticket, Reply)> {
+    pub fn unload(mut self, error: ErrorCode, context: &Context) -> Vec<(CallId, Reply)> {
         for (id, group) in &mut self.groups {
             Step::new(id, group, context, &mut self.shared).refuse_all_waiting(error);
         }
@@ -150,13 +150,13 @@ impl GroupCoordinator {
         self.groups.len()
     }
 
-    /// `None` means that the call is answered through its ticket.
+    /// `None` means that the call is answered through its call id.
     fn dispatch(
         &mut self,
-        ticket: Ticket,
+        call_id: CallId,
         call: &Call,
         context: &Context,
-    ) -> Result<Option<Reply>, Fault> {
+    ) -> Result<Option<Reply>, ApiError> {
         if self.sweeps.is_none() {
             return Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS.into());
         }
@@ -164,13 +164,13 @@ impl GroupCoordinator {
         let reply = match &call.request {
             Request::JoinGroup(request) => {
                 let response = self.in_group(&request.group_id, context, |step| {
-                    step.join(ticket, call, request)
+                    step.join(call_id, call, request)
                 })?;
                 return Ok(response.map(Reply::from));
             }
             Request::SyncGroup(request) => {
                 let response = self.in_group(&request.group_id, context, |step| {
-                    step.sync(ticket, request)
+                    step.sync(call_id, request)
                 })?;
                 return Ok(response.map(Reply::from));
             }
@@ -197,11 +197,11 @@ impl GroupCoordinator {
                 })
                 .into()
             }
-            Request::StageOffsets(stage) => {
-                self.stage_offsets(call.version, stage, context)?.into()
-            }
-            Request::EndOffsets(end) => {
-                self.end_offsets(*end, context);
+            Request::TxnOffsetCommit(stage) => self
+                .commit_transactional_offsets(call.version, stage, context)?
+                .into(),
+            Request::CompleteTransaction(end) => {
+                self.complete_transaction(*end, context);
                 ErrorCode::NONE.into()
             }
             Request::OffsetDelete(request) => self
@@ -239,11 +239,15 @@ impl GroupCoordinator {
                     step.delete_share_offsets(request)
                 })?
                 .into(),
-            Request::LoadQueue(request) => self
-                .in_group(&request.group_id, context, |step| step.load_queue(request))?
+            Request::ReadShareState(request) => self
+                .in_group(&request.group_id, context, |step| {
+                    step.read_share_state(request)
+                })?
                 .into(),
-            Request::StoreQueue(request) => self
-                .in_group(&request.group_id, context, |step| step.store_queue(request))?
+            Request::WriteShareState(request) => self
+                .in_group(&request.group_id, context, |step| {
+                    step.write_share_state(request)
+                })?
                 .into(),
         };
         Ok(Some(reply))
@@ -253,8 +257,8 @@ impl GroupCoordinator {
         &mut self,
         id: &str,
         context: &Context,
-        work: impl FnOnce(&mut Step) -> Result<T, Fault>,
-    ) -> Result<T, Fault> {
+        work: impl FnOnce(&mut Step) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
         if id.is_empty() {
             return Err(ErrorCode::INVALID_GROUP_ID.into());
         }
@@ -296,9 +300,9 @@ impl GroupCoordinator {
     }
 }
 
-fn require_group_id(group_id: &str) -> Result<(), Fault> {
+fn require_group_id(group_id: &str) -> Result<(), ApiError> {
     match group_id.trim().is_empty() {
-        true => Err(Fault::new(
+        true => Err(ApiError::new(
             ErrorCode::INVALID_REQUEST,
             "The group id is empty.",
         )),

@@ -2,10 +2,10 @@
 
 use super::GroupCoordinator;
 use super::offsets::{find_topic, stale_epoch_error};
-use super::record::Protocol;
-use super::record::{Offset, Weigh};
+use super::record::GroupType;
+use super::record::{HeapSize, OffsetAndMetadata};
 use super::state::Group;
-use crate::{Catalog, Context};
+use crate::{Context, MetadataView};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
 
@@ -25,7 +25,7 @@ impl GroupCoordinator {
         context: &Context,
     ) -> OffsetFetchResponse {
         let mut reader = Reader {
-            catalog: context.catalog,
+            metadata: context.metadata,
             version,
             wants_stable: request.require_stable,
             budget: self.held_bytes() + REPEAT_BYTES,
@@ -49,14 +49,14 @@ impl GroupCoordinator {
 fn check_fetcher(group: &Group, asked: &OffsetFetchRequestGroup) -> Result<(), ErrorCode> {
     let member_id = asked.member_id.as_deref().unwrap_or_default();
     let has_member_epochs = match group.group_type() {
-        Protocol::Consumer => true,
-        Protocol::Classic | Protocol::Share => false,
+        GroupType::Consumer => true,
+        GroupType::Classic | GroupType::Share => false,
     };
     if !has_member_epochs || (member_id.is_empty() && asked.member_epoch < 0) {
         return Ok(());
     }
     let stale = stale_epoch_error(group, member_id)?;
-    if asked.member_epoch == group.progress(member_id).epoch {
+    if asked.member_epoch == group.current_assignment(member_id).epoch {
         Ok(())
     } else {
         Err(stale)
@@ -64,7 +64,7 @@ fn check_fetcher(group: &Group, asked: &OffsetFetchRequestGroup) -> Result<(), E
 }
 
 struct Reader<'a> {
-    catalog: &'a dyn Catalog,
+    metadata: &'a dyn MetadataView,
     version: i16,
     wants_stable: bool,
     budget: usize,
@@ -72,7 +72,7 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn must_wait(&self, group: &Group, topic: &str, partition: i32) -> bool {
-        self.wants_stable && !group.staged_for(topic, partition).is_empty()
+        self.wants_stable && !group.pending_offsets_for(topic, partition).is_empty()
     }
 
     fn listed(
@@ -80,7 +80,7 @@ impl Reader<'_> {
         group: &Group,
         asked: &OffsetFetchRequestTopics,
     ) -> Result<OffsetFetchResponseTopics, ErrorCode> {
-        let topic = find_topic(self.catalog, self.version, &asked.name, asked.topic_id);
+        let topic = find_topic(self.metadata, self.version, &asked.name, asked.topic_id);
         let partitions = asked.partition_indexes.iter().map(|&index| match topic {
             Ok(topic) if self.must_wait(group, topic.name, index) => {
                 Ok(missing(index, ErrorCode::UNSTABLE_OFFSET_COMMIT))
@@ -105,7 +105,7 @@ impl Reader<'_> {
     fn all(&mut self, group: &Group) -> Fetched {
         let mut topics = Vec::new();
         for (name, offsets) in group.offsets() {
-            let Some(topic) = self.catalog.topic_by_name(name) else {
+            let Some(topic) = self.metadata.topic_by_name(name) else {
                 continue;
             };
             let current = offsets
@@ -133,11 +133,11 @@ impl Reader<'_> {
     fn found(
         &mut self,
         partition_index: i32,
-        offset: &Offset,
+        offset: &OffsetAndMetadata,
     ) -> Result<OffsetFetchResponsePartitions, ErrorCode> {
         self.budget = self
             .budget
-            .checked_sub(offset.weight())
+            .checked_sub(offset.heap_size())
             .ok_or(ErrorCode::INVALID_REQUEST)?;
         Ok(OffsetFetchResponsePartitions {
             partition_index,

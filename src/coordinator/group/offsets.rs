@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 
 use uuid::Uuid;
 
-use super::record::{Name, Offset, Partition, Phase, Protocol, Record, Staged, WRONG_TYPE, Weigh};
+use super::record::{
+    ClassicState, GroupType, HeapSize, Name, OffsetAndMetadata, Partition, PendingOffset, Record,
+    WRONG_TYPE,
+};
 use super::state::{Group, TOPIC_BYTES};
 use super::step::Step;
 use super::{embedded, limits};
-use crate::{Catalog, Context, TopicInfo};
+use crate::{Context, MetadataView, TopicInfo};
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::batch::Serial;
 use ringlane_protocol::messages::*;
 
@@ -20,17 +23,17 @@ pub const MEMBER_EPOCH_VERSION: i16 = 9;
 pub const TOPIC_ID_VERSION: i16 = 10;
 
 /// The offsets of one topic that a commit would store.
-type Commits<'a> = (TopicInfo<'a>, Vec<(i32, Offset)>);
+type Commits<'a> = (TopicInfo<'a>, Vec<(i32, OffsetAndMetadata)>);
 
 pub fn find_topic<'a>(
-    catalog: &'a dyn Catalog,
+    metadata: &'a dyn MetadataView,
     version: i16,
     name: &str,
     id: Uuid,
 ) -> Result<TopicInfo<'a>, ErrorCode> {
     match version >= TOPIC_ID_VERSION {
-        true => catalog.topic_by_id(id).ok_or(ErrorCode::UNKNOWN_TOPIC_ID),
-        false => catalog
+        true => metadata.topic_by_id(id).ok_or(ErrorCode::UNKNOWN_TOPIC_ID),
+        false => metadata
             .topic_by_name(name)
             .ok_or(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION),
     }
@@ -45,7 +48,7 @@ impl Step<'_> {
         transaction: Option<(i64, Serial)>,
     ) -> OffsetCommitResponse {
         let Context {
-            catalog, settings, ..
+            metadata, settings, ..
         } = *self.context;
         let wall_ms = self.context.retention_start_ms();
         let expires_ms = (request.retention_time_ms != -1)
@@ -53,7 +56,7 @@ impl Step<'_> {
         let mut errors = Vec::new();
         let mut commits: Vec<Commits> = Vec::new();
         for listed in &request.topics {
-            let topic = match find_topic(catalog, version, &listed.name, listed.topic_id) {
+            let topic = match find_topic(metadata, version, &listed.name, listed.topic_id) {
                 Ok(topic) => topic,
                 Err(error) => {
                     errors.extend(listed.partitions.iter().map(|_| error));
@@ -71,12 +74,12 @@ impl Step<'_> {
                     // Kafka counts Java's characters, whatever the setting's name says.
                     ErrorCode::OFFSET_METADATA_TOO_LARGE
                 } else {
-                    let offset = Offset {
+                    let offset = OffsetAndMetadata {
                         topic_id: topic.id,
                         offset: partition.committed_offset,
                         leader_epoch: partition.committed_leader_epoch.max(-1),
                         metadata: metadata.into(),
-                        // A staged offset's time orders it among its rivals, and is replaced at its commit.
+                        // A pending offset's time orders it among its rivals, and is replaced at its commit.
                         committed_ms: transaction.map_or(wall_ms, |_| self.context.wall_ms),
                         expires_ms,
                     };
@@ -90,7 +93,7 @@ impl Step<'_> {
         }
         let verdict = self
             .store_commits(version, request, commits, transaction)
-            .map_or_else(|refusal| refusal.code, |()| ErrorCode::NONE);
+            .map_or_else(|error| error.code, |()| ErrorCode::NONE);
         commit_response(
             request,
             errors.into_iter().map(|error| {
@@ -109,7 +112,7 @@ impl Step<'_> {
         request: &OffsetCommitRequest,
         commits: Vec<Commits>,
         transaction: Option<(i64, Serial)>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), ApiError> {
         if commits.is_empty() {
             return Ok(());
         }
@@ -122,11 +125,11 @@ impl Step<'_> {
             let held = self.group.offsets().get(topic.name);
             growth += if held.is_some() { 0 } else { TOPIC_BYTES };
             for (index, offset) in offsets {
-                written += self.id.len() + topic.name.len() + offset.weight();
-                growth += transaction.map_or(0, |_| Staged::BYTES + offset.weight());
-                growth += offset.weight().saturating_sub(
+                written += self.id.len() + topic.name.len() + offset.heap_size();
+                growth += transaction.map_or(0, |_| PendingOffset::BYTES + offset.heap_size());
+                growth += offset.heap_size().saturating_sub(
                     held.and_then(|held| held.get(index))
-                        .map_or(0, Weigh::weight),
+                        .map_or(0, HeapSize::heap_size),
                 );
             }
         }
@@ -134,7 +137,7 @@ impl Step<'_> {
             return Err(ErrorCode::INVALID_COMMIT_OFFSET_SIZE.into());
         }
         if !self.group.exists() {
-            self.edit_header(|_| {});
+            self.edit_metadata(|_| {});
         }
         for (topic, offsets) in commits {
             let name: Name = topic.name.into();
@@ -142,7 +145,10 @@ impl Step<'_> {
                 match transaction {
                     Some((producer_id, serial)) => {
                         let key = (name.clone(), index, producer_id);
-                        self.write(Record::Staged(key, Some(Staged { offset, serial })));
+                        self.write(Record::PendingOffset(
+                            key,
+                            Some(PendingOffset { offset, serial }),
+                        ));
                     }
                     None => {
                         self.unstage(&name, index);
@@ -154,10 +160,10 @@ impl Step<'_> {
         Ok(())
     }
 
-    /// A later commit or deletion outranks what a transaction has staged, however that ends.
+    /// A later commit or deletion outranks what a transaction has pending, however that ends.
     fn unstage(&mut self, topic: &str, partition: i32) {
-        for key in self.group.staged_for(topic, partition) {
-            self.write(Record::Staged(key, None));
+        for key in self.group.pending_offsets_for(topic, partition) {
+            self.write(Record::PendingOffset(key, None));
         }
     }
 
@@ -167,7 +173,7 @@ impl Step<'_> {
         request: &OffsetCommitRequest,
         mut partitions: impl Iterator<Item = Partition>,
         is_transactional: bool,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), ApiError> {
         let epoch = request.generation_id_or_member_epoch;
         // Older producers do not know their consumer's place in the group.
         let is_nameless =
@@ -184,9 +190,9 @@ impl Step<'_> {
             .into());
         }
         let is_classic = match self.group.group_type() {
-            Protocol::Classic => true,
-            Protocol::Consumer => false,
-            Protocol::Share => unreachable!("{WRONG_TYPE}"),
+            GroupType::Classic => true,
+            GroupType::Consumer => false,
+            GroupType::Share => unreachable!("{WRONG_TYPE}"),
         };
         if is_classic {
             let member = self.classic_member(
@@ -196,7 +202,7 @@ impl Step<'_> {
             )?;
             if is_transactional {
                 return Ok(());
-            } else if self.group.header().classic().phase == Phase::CompletingRebalance {
+            } else if self.group.metadata().classic().state == ClassicState::CompletingRebalance {
                 return Err(ErrorCode::REBALANCE_IN_PROGRESS.into());
             }
             self.renew_session(&member);
@@ -208,13 +214,15 @@ impl Step<'_> {
         }
         // A commit can cross a heartbeat that advances the epoch. It is still good for partitions
         // that the member has owned all along (KIP-1251).
-        let progress = self.group.progress(&request.member_id);
+        let current_assignment = self.group.current_assignment(&request.member_id);
         let owned_then = |partition| {
-            progress
+            current_assignment
                 .owned_since(&partition)
                 .is_some_and(|since| since <= epoch)
         };
-        if epoch == progress.epoch || (epoch < progress.epoch && partitions.all(owned_then)) {
+        if epoch == current_assignment.epoch
+            || (epoch < current_assignment.epoch && partitions.all(owned_then))
+        {
             return Ok(());
         }
         Err(stale.into())
@@ -223,17 +231,17 @@ impl Step<'_> {
     pub fn delete_offsets(
         &mut self,
         request: &OffsetDeleteRequest,
-    ) -> Result<OffsetDeleteResponse, Fault> {
+    ) -> Result<OffsetDeleteResponse, ApiError> {
         if !self.group.exists() {
             return Err(ErrorCode::GROUP_ID_NOT_FOUND.into());
         }
-        if !self.group.is_idle() && self.group.header().protocol_type != embedded::CONSUMER {
+        if !self.group.is_idle() && self.group.metadata().protocol_type != embedded::CONSUMER {
             return Err(ErrorCode::NON_EMPTY_GROUP.into());
         }
         let subscribed = self.subscribed_topics();
         let mut response = OffsetDeleteResponse::default();
         for listed in &request.topics {
-            let topic = self.context.catalog.topic_by_name(&listed.name);
+            let topic = self.context.metadata.topic_by_name(&listed.name);
             let mut partitions = Vec::with_capacity(listed.partitions.len());
             for &OffsetDeleteRequestPartition { partition_index } in &listed.partitions {
                 let error_code = match topic.filter(|topic| topic.has_partition(partition_index)) {
@@ -275,7 +283,7 @@ impl Step<'_> {
     /// `None` if the members might be reading any topic.
     pub fn subscribed_topics(&mut self) -> Option<BTreeMap<Uuid, i32>> {
         self.group
-            .roster
+            .members
             .knows_all_subscriptions()
             .then(|| self.all_topics())
     }
@@ -284,7 +292,7 @@ impl Step<'_> {
 /// How a member of a consumer group is told that its epoch is wrong.
 pub fn stale_epoch_error(group: &Group, member_id: &str) -> Result<ErrorCode, ErrorCode> {
     let profile = group
-        .roster
+        .members
         .get(member_id)
         .ok_or(ErrorCode::UNKNOWN_MEMBER_ID)?;
     Ok(if profile.classic.is_some() {

@@ -20,31 +20,31 @@ pub type Partitions = BTreeSet<Partition>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Record {
-    Header(Option<Header>),
-    Profile(Name, Option<Profile>),
+    GroupMetadata(Option<GroupMetadata>),
+    MemberMetadata(Name, Option<MemberMetadata>),
     /// What the leader of a classic group last gave the member.
     ClassicAssignment(Name, Option<Bytes>),
-    Progress(Name, Option<Progress>),
+    CurrentAssignment(Name, Option<CurrentAssignment>),
     /// What the assignor of a consumer group wants the member to have.
-    Target(Name, Option<Partitions>),
-    Offset(Name, i32, Option<Offset>),
-    Queue(Partition, Option<StoredQueue>),
-    Staged(StagedKey, Option<Staged>),
+    TargetAssignment(Name, Option<Partitions>),
+    Offset(Name, i32, Option<OffsetAndMetadata>),
+    SharePartition(Partition, Option<SharePartitionState>),
+    PendingOffset(PendingOffsetKey, Option<PendingOffset>),
 }
 
 /// A topic, a partition and a producer id.
-pub type StagedKey = (Name, i32, i64);
+pub type PendingOffsetKey = (Name, i32, i64);
 
 /// An offset that takes effect if its transaction commits.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Staged {
-    pub offset: Offset,
+pub struct PendingOffset {
+    pub offset: OffsetAndMetadata,
     pub serial: Serial,
 }
 
 /// What a member has said about itself. It is the same in both kinds of group.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Profile {
+pub struct MemberMetadata {
     pub instance_id: Option<String>,
     pub rack_id: Option<String>,
     pub client_id: String,
@@ -54,12 +54,12 @@ pub struct Profile {
     /// `None` for a classic member whose metadata is not a consumer's.
     pub subscription: Option<Rc<Subscription>>,
     /// Present for a member that speaks the classic protocol.
-    pub classic: Option<ClassicTerms>,
+    pub classic: Option<ClassicMemberMetadata>,
     /// Its regular expression matches only the topics that this principal may describe.
     pub principal: Option<Rc<Principal>>,
 }
 
-impl Profile {
+impl MemberMetadata {
     /// Names and metadata, most preferred first.
     pub fn protocols(&self) -> &[(String, Bytes)] {
         self.classic.as_ref().map_or(&[], |terms| &terms.protocols)
@@ -74,7 +74,7 @@ impl Profile {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct ClassicTerms {
+pub struct ClassicMemberMetadata {
     pub session_timeout_ms: i32,
     /// Never empty, and no name twice.
     pub protocols: Vec<(String, Bytes)>,
@@ -83,7 +83,7 @@ pub struct ClassicTerms {
 /// How far a member of a consumer group has come towards its target. It owns the partitions of
 /// both maps, each of which gives the epoch at which the member got the partition.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Progress {
+pub struct CurrentAssignment {
     pub epoch: i32,
     pub previous_epoch: i32,
     /// Whether part of its target still belongs to other members.
@@ -93,7 +93,7 @@ pub struct Progress {
     pub revoking: BTreeMap<Partition, i32>,
 }
 
-impl Progress {
+impl CurrentAssignment {
     pub fn owned(&self) -> impl Iterator<Item = &Partition> {
         self.assigned.keys().chain(self.revoking.keys())
     }
@@ -111,7 +111,7 @@ impl Progress {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Offset {
+pub struct OffsetAndMetadata {
     /// Tells this topic from an earlier or later one of the same name.
     pub topic_id: Uuid,
     pub offset: i64,
@@ -124,25 +124,25 @@ pub struct Offset {
 
 /// A share group's progress through one partition.
 #[derive(Clone, Debug, PartialEq)]
-pub struct StoredQueue {
-    /// Of the partition, when the queue was last loaded.
+pub struct SharePartitionState {
+    /// Of the partition, when the share partition was last loaded.
     pub leader_epoch: i32,
     /// Names that load, whose stores alone are taken. Zero if there was none.
-    pub tenure: i64,
-    /// Of the last store in this tenure.
+    pub state_epoch: i64,
+    /// Of the last store in this state epoch.
     pub sequence: i64,
     pub start_offset: i64,
     /// Only the partition's leader reads it.
     pub window: Bytes,
-    /// A member has subscribed to its topic. A queue can also come from setting its offset.
+    /// A member has subscribed to its topic. A share partition can also come from setting its offset.
     pub was_subscribed: bool,
 }
 
-impl StoredQueue {
+impl SharePartitionState {
     pub fn starting_at(start_offset: i64) -> Self {
         Self {
             leader_epoch: 0,
-            tenure: 0,
+            state_epoch: 0,
             sequence: 0,
             start_offset,
             window: Bytes::new(),
@@ -152,8 +152,8 @@ impl StoredQueue {
 }
 
 /// An estimate of the memory that a value takes, with its share of the maps and indexes it is in.
-pub trait Weigh {
-    fn weight(&self) -> usize;
+pub trait HeapSize {
+    fn heap_size(&self) -> usize;
 }
 
 /// A string's header, its allocation's rounding and its part of a tree node that is half full.
@@ -163,8 +163,8 @@ pub const TARGETED_BYTES: usize = 40;
 /// A partition in a member's progress, and in the group's count of owners.
 pub const OWNED_BYTES: usize = 112;
 
-impl Weigh for Header {
-    fn weight(&self) -> usize {
+impl HeapSize for GroupMetadata {
+    fn heap_size(&self) -> usize {
         let of_type = match &self.of_type {
             TypeMetadata::Classic(it) => it.protocol_name.len() + it.leader.len(),
             TypeMetadata::Consumer(_) | TypeMetadata::Share(_) => 0,
@@ -173,14 +173,14 @@ impl Weigh for Header {
     }
 }
 
-impl Weigh for Subscription {
-    fn weight(&self) -> usize {
+impl HeapSize for Subscription {
+    fn heap_size(&self) -> usize {
         4 * ENTRY_BYTES + self.heap_bytes()
     }
 }
 
-impl Weigh for Profile {
-    fn weight(&self) -> usize {
+impl HeapSize for MemberMetadata {
+    fn heap_size(&self) -> usize {
         let texts = [&self.client_id, &self.client_host]
             .into_iter()
             .chain(&self.rack_id)
@@ -199,47 +199,47 @@ impl Weigh for Profile {
                 .iter()
                 .map(|(_, metadata)| metadata.len())
                 .sum::<usize>()
-            + self.subscription.as_deref().map_or(0, Weigh::weight)
+            + self.subscription.as_deref().map_or(0, HeapSize::heap_size)
     }
 }
 
-impl Weigh for Bytes {
-    fn weight(&self) -> usize {
+impl HeapSize for Bytes {
+    fn heap_size(&self) -> usize {
         2 * ENTRY_BYTES + self.len()
     }
 }
 
-impl Weigh for Progress {
-    fn weight(&self) -> usize {
+impl HeapSize for CurrentAssignment {
+    fn heap_size(&self) -> usize {
         512 + OWNED_BYTES * (self.assigned.len() + self.revoking.len())
     }
 }
 
-impl Weigh for Partitions {
-    fn weight(&self) -> usize {
+impl HeapSize for Partitions {
+    fn heap_size(&self) -> usize {
         320 + TARGETED_BYTES * self.len()
     }
 }
 
-impl Weigh for Offset {
-    fn weight(&self) -> usize {
+impl HeapSize for OffsetAndMetadata {
+    fn heap_size(&self) -> usize {
         2 * size_of::<Self>() + self.metadata.len()
     }
 }
 
-impl Staged {
+impl PendingOffset {
     /// Room for the longest topic name, and for its entry in the index by producer.
     pub const BYTES: usize = 512;
 }
 
-impl Weigh for Staged {
-    fn weight(&self) -> usize {
-        Self::BYTES + self.offset.weight()
+impl HeapSize for PendingOffset {
+    fn heap_size(&self) -> usize {
+        Self::BYTES + self.offset.heap_size()
     }
 }
 
-impl Weigh for StoredQueue {
-    fn weight(&self) -> usize {
+impl HeapSize for SharePartitionState {
+    fn heap_size(&self) -> usize {
         4 * ENTRY_BYTES + self.window.len()
     }
 }

@@ -23,14 +23,14 @@ pub fn partition_for(group_id: &str, partitions: i32) -> i32 {
 
 /// Puts the replies to the parts of a call back together.
 #[derive(Debug, Default)]
-pub struct Gather {
+pub struct SplitCall {
     /// For each group of the call, the part that answers for it.
     sources: Vec<usize>,
 }
 
 impl Call {
     /// One call for each partition that must answer, and never none. ListGroups goes to all.
-    pub fn split(mut self, partitions: i32) -> (Vec<(i32, Call)>, Gather) {
+    pub fn split(mut self, partitions: i32) -> (Vec<(i32, Call)>, SplitCall) {
         let group_id = match &mut self.request {
             Request::JoinGroup(request) => &request.group_id,
             Request::SyncGroup(request) => &request.group_id,
@@ -42,10 +42,10 @@ impl Call {
             Request::ShareGroupHeartbeat(request) => &request.group_id,
             Request::AlterShareGroupOffsets(request) => &request.group_id,
             Request::DeleteShareGroupOffsets(request) => &request.group_id,
-            Request::LoadQueue(request) => &request.group_id,
-            Request::StoreQueue(request) => &request.group_id,
-            Request::StageOffsets(stage) => &stage.request.group_id,
-            Request::EndOffsets(_) => unreachable!("a marker names its partition"),
+            Request::ReadShareState(request) => &request.group_id,
+            Request::WriteShareState(request) => &request.group_id,
+            Request::TxnOffsetCommit(stage) => &stage.request.group_id,
+            Request::CompleteTransaction(_) => unreachable!("a marker names its partition"),
             Request::OffsetFetch(request) if self.version < MANY_GROUPS_VERSION => {
                 &request.group_id
             }
@@ -67,7 +67,7 @@ impl Call {
                     (0..partitions)
                         .map(|partition| (partition, self.clone()))
                         .collect(),
-                    Gather::default(),
+                    SplitCall::default(),
                 );
             }
             Request::DescribeGroups(request) => {
@@ -127,7 +127,7 @@ impl Call {
         };
         (
             vec![(partition_for(group_id, partitions), self)],
-            Gather::default(),
+            SplitCall::default(),
         )
     }
 
@@ -137,13 +137,13 @@ impl Call {
         partitions: i32,
         id: impl Fn(&T) -> &str,
         mut request_for: impl FnMut(Vec<T>) -> Request,
-    ) -> (Vec<(i32, Call)>, Gather) {
+    ) -> (Vec<(i32, Call)>, SplitCall) {
         if groups.is_empty() {
-            return (vec![(0, self)], Gather::default());
+            return (vec![(0, self)], SplitCall::default());
         }
         let mut positions = BTreeMap::new();
         let mut shares: Vec<(i32, Vec<T>)> = Vec::new();
-        let mut gather = Gather::default();
+        let mut gather = SplitCall::default();
         for group in groups {
             let partition = partition_for(id(&group), partitions);
             let position = *positions.entry(partition).or_insert_with(|| {
@@ -174,7 +174,7 @@ fn distinct(ids: &mut Vec<String>) -> Vec<String> {
     mem::take(ids)
 }
 
-impl Gather {
+impl SplitCall {
     /// Takes a reply for each part, in the order of the parts. Groups come out in the call's order.
     pub fn merge(self, mut replies: Vec<Reply>) -> Reply {
         match replies[0] {

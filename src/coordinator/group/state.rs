@@ -5,10 +5,10 @@ use std::collections::btree_map::Entry;
 
 use bytes::Bytes;
 
-use super::classic::Round;
-use super::consumer::Freshness;
+use super::classic::ClassicRebalance;
+use super::consumer::ConsumerState;
+use super::members::Members;
 use super::record::*;
-use super::roster::Roster;
 use super::share::ShareState;
 use crate::timers::Timers;
 
@@ -27,7 +27,7 @@ pub enum Timer {
     /// A member of a consumer group has not done its part of a rebalance.
     Rebalance(Name),
     /// A classic group has waited long enough for joins or syncs.
-    Phase,
+    ClassicRebalance,
 }
 
 /// The members' records of every type stand side by side, and not in an enum: a migration writes them
@@ -35,14 +35,14 @@ pub enum Timer {
 #[derive(Default)]
 pub struct Group {
     // Durable: only `apply` changes these.
-    header: Option<Header>,
-    pub roster: Roster,
+    metadata: Option<GroupMetadata>,
+    pub members: Members,
     classic_assignments: BTreeMap<Name, Bytes>,
-    progress: BTreeMap<Name, Progress>,
+    current_assignment: BTreeMap<Name, CurrentAssignment>,
     targets: BTreeMap<Name, Partitions>,
-    offsets: BTreeMap<Name, BTreeMap<i32, Offset>>,
-    staged: BTreeMap<StagedKey, Staged>,
-    queues: BTreeMap<Partition, StoredQueue>,
+    offsets: BTreeMap<Name, BTreeMap<i32, OffsetAndMetadata>>,
+    pending_offsets: BTreeMap<PendingOffsetKey, PendingOffset>,
+    share_partitions: BTreeMap<Partition, SharePartitionState>,
     /// How many members own each partition: one, except midway through replaying a compacted log.
     owners: BTreeMap<Partition, usize>,
     /// How many partitions are in the targets.
@@ -51,8 +51,8 @@ pub struct Group {
 
     // Started afresh on load.
     pub timers: Timers<Timer>,
-    pub classic: Round,
-    pub consumer: Freshness,
+    pub classic: ClassicRebalance,
+    pub consumer: ConsumerState,
     pub share: ShareState,
 }
 
@@ -60,32 +60,36 @@ impl Group {
     pub fn apply(&mut self, record: Record) {
         let bytes = &mut self.stored_bytes;
         match record {
-            Record::Header(header) => {
-                *bytes += header.as_ref().map_or(0, Weigh::weight);
-                *bytes -= self.header.as_ref().map_or(0, Weigh::weight);
-                self.header = header;
+            Record::GroupMetadata(metadata) => {
+                *bytes += metadata.as_ref().map_or(0, HeapSize::heap_size);
+                *bytes -= self.metadata.as_ref().map_or(0, HeapSize::heap_size);
+                self.metadata = metadata;
             }
-            Record::Profile(id, profile) => self.roster.set(id, profile),
+            Record::MemberMetadata(id, profile) => self.members.set(id, profile),
             Record::ClassicAssignment(id, assignment) => {
                 drop(put(&mut self.classic_assignments, id, assignment, bytes))
             }
-            Record::Queue(partition, queue) => drop(put(&mut self.queues, partition, queue, bytes)),
-            Record::Target(id, target) => {
+            Record::SharePartition(partition, queue) => {
+                drop(put(&mut self.share_partitions, partition, queue, bytes))
+            }
+            Record::TargetAssignment(id, target) => {
                 self.targeted += target.as_ref().map_or(0, Partitions::len);
                 self.targeted -= put(&mut self.targets, id, target, bytes).map_or(0, |it| it.len());
             }
-            Record::Progress(id, progress) => {
-                for partition in progress.iter().flat_map(Progress::owned) {
+            Record::CurrentAssignment(id, current_assignment) => {
+                for partition in current_assignment.iter().flat_map(CurrentAssignment::owned) {
                     *self.owners.entry(*partition).or_default() += 1;
                 }
-                for partition in put(&mut self.progress, id, progress, bytes)
+                for partition in put(&mut self.current_assignment, id, current_assignment, bytes)
                     .iter()
-                    .flat_map(Progress::owned)
+                    .flat_map(CurrentAssignment::owned)
                 {
                     count_down(&mut self.owners, *partition);
                 }
             }
-            Record::Staged(key, staged) => drop(put(&mut self.staged, key, staged, bytes)),
+            Record::PendingOffset(key, pending_offsets) => {
+                drop(put(&mut self.pending_offsets, key, pending_offsets, bytes))
+            }
             Record::Offset(topic, partition, offset) => {
                 let topic_bytes = TOPIC_BYTES + topic.len();
                 let offsets = self.offsets.entry(topic.clone()).or_insert_with(|| {
@@ -102,61 +106,65 @@ impl Group {
     }
 
     pub fn exists(&self) -> bool {
-        self.header.is_some()
+        self.metadata.is_some()
     }
 
     pub fn is_blank(&self) -> bool {
-        self.stored_bytes == 0 && self.roster.is_empty()
+        self.stored_bytes == 0 && self.members.is_empty()
     }
 
     pub fn held_bytes(&self) -> usize {
-        let has_had_members = !self.header().protocol_type.is_empty();
+        let has_had_members = !self.metadata().protocol_type.is_empty();
         GROUP_BYTES
             + MEMBER_MAPS_BYTES * usize::from(has_had_members)
             + self.stored_bytes
             // Charged ahead, because handing a partition to its member is never refused.
             + OWNED_BYTES * self.targeted.saturating_sub(self.owners.len())
-            + self.roster.held_bytes()
+            + self.members.held_bytes()
             + self.classic.held_bytes()
             + TIMER_BYTES * self.timers.len()
     }
 
     /// A group that does not exist reads as an empty classic one.
-    pub fn header(&self) -> &Header {
-        static ABSENT: Header = Header::SIMPLE;
-        self.header.as_ref().unwrap_or(&ABSENT)
+    pub fn metadata(&self) -> &GroupMetadata {
+        static ABSENT: GroupMetadata = GroupMetadata::SIMPLE;
+        self.metadata.as_ref().unwrap_or(&ABSENT)
     }
 
-    pub fn group_type(&self) -> Protocol {
-        self.header().group_type()
+    pub fn group_type(&self) -> GroupType {
+        self.metadata().group_type()
     }
 
-    pub fn queues(&self) -> &BTreeMap<Partition, StoredQueue> {
-        &self.queues
+    pub fn share_partitions(&self) -> &BTreeMap<Partition, SharePartitionState> {
+        &self.share_partitions
     }
 
     /// No members, and no rebalance under way.
     pub fn is_idle(&self) -> bool {
-        self.roster.is_empty() && matches!(self.header().classic_phase(), None | Some(Phase::Empty))
+        self.members.is_empty()
+            && matches!(
+                self.metadata().classic_state(),
+                None | Some(ClassicState::Empty)
+            )
     }
 
     pub fn classic_assignment(&self, member: &str) -> Option<&Bytes> {
         self.classic_assignments.get(member)
     }
 
-    pub fn stored_progress(&self, member: &str) -> Option<&Progress> {
-        self.progress.get(member)
+    pub fn stored_assignment(&self, member: &str) -> Option<&CurrentAssignment> {
+        self.current_assignment.get(member)
     }
 
-    pub fn progress(&self, member: &str) -> &Progress {
-        static NEW: Progress = Progress {
+    pub fn current_assignment(&self, member: &str) -> &CurrentAssignment {
+        static NEW: CurrentAssignment = CurrentAssignment {
             epoch: 0,
             previous_epoch: 0,
             waiting: false,
             assigned: BTreeMap::new(),
             revoking: BTreeMap::new(),
         };
-        self.stored_progress(member).unwrap_or(&NEW)
+        self.stored_assignment(member).unwrap_or(&NEW)
     }
 
     /// An empty target is not stored.
@@ -176,33 +184,33 @@ impl Group {
 
     /// Whether every member of a consumer group has exactly its target, and the targets are current.
     pub fn is_settled(&self) -> bool {
-        let epoch = self.header().epoch;
-        epoch == self.header().consumer().assignment_epoch
+        let epoch = self.metadata().epoch;
+        epoch == self.metadata().consumer().assignment_epoch
             && self
-                .roster
+                .members
                 .ids()
-                .all(|id| self.progress(id).is_settled_at(epoch))
+                .all(|id| self.current_assignment(id).is_settled_at(epoch))
     }
 
-    pub fn offsets(&self) -> &BTreeMap<Name, BTreeMap<i32, Offset>> {
+    pub fn offsets(&self) -> &BTreeMap<Name, BTreeMap<i32, OffsetAndMetadata>> {
         &self.offsets
     }
 
-    pub fn offset(&self, topic: &str, partition: i32) -> Option<&Offset> {
+    pub fn offset(&self, topic: &str, partition: i32) -> Option<&OffsetAndMetadata> {
         self.offsets.get(topic)?.get(&partition)
     }
 
-    pub fn staged(&self) -> &BTreeMap<StagedKey, Staged> {
-        &self.staged
+    pub fn pending_offsets(&self) -> &BTreeMap<PendingOffsetKey, PendingOffset> {
+        &self.pending_offsets
     }
 
-    /// The offsets that open transactions have staged for a partition.
-    pub fn staged_for(&self, topic: &str, partition: i32) -> Vec<StagedKey> {
-        if self.staged.is_empty() {
+    /// The offsets that open transactions have pending for a partition.
+    pub fn pending_offsets_for(&self, topic: &str, partition: i32) -> Vec<PendingOffsetKey> {
+        if self.pending_offsets.is_empty() {
             return Vec::new();
         }
         let key = |producer_id| (Name::from(topic), partition, producer_id);
-        let found = self.staged.range(key(i64::MIN)..=key(i64::MAX));
+        let found = self.pending_offsets.range(key(i64::MIN)..=key(i64::MAX));
         found.map(|(key, _)| key.clone()).collect()
     }
 
@@ -211,34 +219,34 @@ impl Group {
     pub fn durable(&self) -> impl std::fmt::Debug {
         let assignments = (
             &self.classic_assignments,
-            &self.progress,
+            &self.current_assignment,
             &self.targets,
-            &self.queues,
+            &self.share_partitions,
         );
         let totals = (&self.owners, self.targeted, self.stored_bytes);
         (
-            &self.header,
-            self.roster.durable(),
+            &self.metadata,
+            self.members.durable(),
             assignments,
-            (&self.offsets, &self.staged),
+            (&self.offsets, &self.pending_offsets),
             totals,
         )
     }
 }
 
 /// Sets or clears an entry, keeping `bytes` in step, and returns what was there.
-fn put<K: Ord, V: Weigh>(
+fn put<K: Ord, V: HeapSize>(
     map: &mut BTreeMap<K, V>,
     key: K,
     value: Option<V>,
     bytes: &mut usize,
 ) -> Option<V> {
-    *bytes += value.as_ref().map_or(0, Weigh::weight);
+    *bytes += value.as_ref().map_or(0, HeapSize::heap_size);
     let earlier = match value {
         Some(value) => map.insert(key, value),
         None => map.remove(&key),
     };
-    *bytes -= earlier.as_ref().map_or(0, Weigh::weight);
+    *bytes -= earlier.as_ref().map_or(0, HeapSize::heap_size);
     earlier
 }
 

@@ -10,14 +10,14 @@ use flatbuffers::FlatBufferBuilder;
 use uuid::Uuid;
 
 use super::call::Reply;
-use super::record::{Header, Name, Profile, Protocol, Record, Weigh};
-use super::roster::Topics;
+use super::members::Topics;
+use super::record::{GroupMetadata, GroupType, HeapSize, MemberMetadata, Name, Record};
 use super::state::{GROUP_BYTES, Group, Timer};
 use super::{codec, limits};
 use crate::timers::millis;
-use crate::{Context, Effects, Ticket};
+use crate::{CallId, Context, Effects};
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 
 /// What all groups of a coordinator use.
 pub struct Shared {
@@ -74,17 +74,17 @@ impl<'a> Step<'a> {
     }
 
     /// Creates the group if need be.
-    pub fn edit_header(&mut self, edit: impl FnOnce(&mut Header)) {
-        let mut header = self.group.header().clone();
-        edit(&mut header);
-        if !self.group.exists() || header != *self.group.header() {
-            self.write(Record::Header(Some(header)));
+    pub fn edit_metadata(&mut self, edit: impl FnOnce(&mut GroupMetadata)) {
+        let mut metadata = self.group.metadata().clone();
+        edit(&mut metadata);
+        if !self.group.exists() || metadata != *self.group.metadata() {
+            self.write(Record::GroupMetadata(Some(metadata)));
         }
     }
 
-    pub fn write_profile(&mut self, member: &Name, profile: Profile) {
-        if self.group.roster.get(member) != Some(&profile) {
-            self.write(Record::Profile(member.clone(), Some(profile)));
+    pub fn write_member_metadata(&mut self, member: &Name, profile: MemberMetadata) {
+        if self.group.members.get(member) != Some(&profile) {
+            self.write(Record::MemberMetadata(member.clone(), Some(profile)));
         }
     }
 
@@ -93,42 +93,42 @@ impl<'a> Step<'a> {
         if self.group.classic_assignment(member).is_some() {
             self.write(Record::ClassicAssignment(member.clone(), None));
         }
-        if self.group.stored_progress(member).is_some() {
-            self.write(Record::Progress(member.clone(), None));
+        if self.group.stored_assignment(member).is_some() {
+            self.write(Record::CurrentAssignment(member.clone(), None));
         }
         if !self.group.target(member).is_empty() {
-            self.write(Record::Target(member.clone(), None));
+            self.write(Record::TargetAssignment(member.clone(), None));
         }
     }
 
     pub fn erase_member(&mut self, member: &Name) {
         self.erase_assignments(member);
-        if self.group.roster.get(member).is_some() {
-            self.write(Record::Profile(member.clone(), None));
+        if self.group.members.get(member).is_some() {
+            self.write(Record::MemberMetadata(member.clone(), None));
         }
         self.group.timers.cancel(Timer::Session(member.clone()));
         self.group.timers.cancel(Timer::Rebalance(member.clone()));
     }
 
-    pub fn answer(&mut self, ticket: Ticket, reply: impl Into<Reply>) {
-        self.shared.effects.replies.push((ticket, reply.into()));
+    pub fn answer(&mut self, call_id: CallId, reply: impl Into<Reply>) {
+        self.shared.effects.replies.push((call_id, reply.into()));
     }
 
     pub fn member_ids(&self) -> Vec<Name> {
-        self.group.roster.ids().cloned().collect()
+        self.group.members.ids().cloned().collect()
     }
 
     pub fn topics_of(&mut self, member: &str) -> Topics {
         self.group
-            .roster
-            .topics_of(member, self.context.catalog, self.shared.topics_version)
+            .members
+            .topics_of(member, self.context.metadata, self.shared.topics_version)
     }
 
     /// The ids and partition counts of the topics that any member subscribes to.
     pub fn all_topics(&mut self) -> BTreeMap<Uuid, i32> {
         self.group
-            .roster
-            .all_topics(self.context.catalog, self.shared.topics_version)
+            .members
+            .all_topics(self.context.metadata, self.shared.topics_version)
     }
 
     pub fn random_id(&mut self) -> Uuid {
@@ -142,14 +142,14 @@ impl<'a> Step<'a> {
     }
 
     pub fn renew_session(&mut self, member: &Name) {
-        let Some(profile) = self.group.roster.get(member) else {
+        let Some(profile) = self.group.members.get(member) else {
             return;
         };
-        let settings = || self.context.catalog.group_settings(self.id);
+        let settings = || self.context.metadata.group_settings(self.id);
         let timeout_ms = match (&profile.classic, self.group.group_type()) {
             (Some(terms), _) => terms.session_timeout_ms,
-            (None, Protocol::Share) => settings().share_session_timeout_ms,
-            (None, Protocol::Consumer | Protocol::Classic) => {
+            (None, GroupType::Share) => settings().share_session_timeout_ms,
+            (None, GroupType::Consumer | GroupType::Classic) => {
                 settings().consumer_session_timeout_ms
             }
         };
@@ -180,18 +180,18 @@ impl<'a> Step<'a> {
     /// Refuses a member that is new, or has grown, when memory is short.
     pub fn check_room_for(
         &mut self,
-        profile: &Profile,
+        profile: &MemberMetadata,
         replacing: Option<&str>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), ApiError> {
         let earlier = replacing
-            .and_then(|id| self.group.roster.get(id))
-            .map_or(0, Weigh::weight);
-        self.check_room(profile.weight().saturating_sub(earlier))
+            .and_then(|id| self.group.members.get(id))
+            .map_or(0, HeapSize::heap_size);
+        self.check_room(profile.heap_size().saturating_sub(earlier))
     }
 
-    pub fn check_room(&mut self, bytes: usize) -> Result<(), Fault> {
+    pub fn check_room(&mut self, bytes: usize) -> Result<(), ApiError> {
         if !self.has_room(bytes) {
-            return Err(Fault::new(
+            return Err(ApiError::new(
                 ErrorCode::GROUP_MAX_SIZE_REACHED,
                 "The broker's memory for groups is used up.",
             ));
@@ -205,21 +205,21 @@ impl<'a> Step<'a> {
             self.renew_session(&member);
         }
         match self.group.group_type() {
-            Protocol::Classic => self.resume_classic(),
-            Protocol::Consumer => self.resume_consumer(),
-            Protocol::Share => {}
+            GroupType::Classic => self.resume_classic(),
+            GroupType::Consumer => self.resume_consumer(),
+            GroupType::Share => {}
         }
     }
 
     fn expire_session(&mut self, member: Name) {
         let log = || tracing::info!(group = ?self.id, ?member, "removing a member whose session timed out");
         match self.group.group_type() {
-            Protocol::Classic => self.expire_classic_session(&member),
-            Protocol::Consumer => {
+            GroupType::Classic => self.expire_classic_session(&member),
+            GroupType::Consumer => {
                 log();
                 self.remove_consumers(&[member]);
             }
-            Protocol::Share => {
+            GroupType::Share => {
                 log();
                 self.remove_share_member(&member);
             }
@@ -233,7 +233,7 @@ impl<'a> Step<'a> {
                 tracing::info!(group = ?self.id, ?member, "removing a member that did not rebalance in time");
                 self.remove_consumers(&[member]);
             }
-            Some(Timer::Phase) => self.end_phase(),
+            Some(Timer::ClassicRebalance) => self.end_phase(),
             None => {}
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use uuid::Uuid;
 
-use crate::Catalog;
+use crate::MetadataView;
 use crate::pattern::whole_name;
 
 /// Every member keeps one, and may name thousands of topics, so the names share an allocation.
@@ -49,11 +49,11 @@ impl Subscription {
     }
 
     /// The ids and partition counts of the topics that it covers, in order of id.
-    pub fn resolve(&self, catalog: &dyn Catalog) -> BTreeSet<(Uuid, i32)> {
-        let named = self.names().filter_map(|name| catalog.topic_by_name(name));
+    pub fn resolve(&self, metadata: &dyn MetadataView) -> BTreeSet<(Uuid, i32)> {
+        let named = self.names().filter_map(|name| metadata.topic_by_name(name));
         let regex = self.regex().and_then(|pattern| whole_name(pattern).ok());
         let matched = regex.iter().flat_map(|regex| {
-            catalog
+            metadata
                 .topics()
                 .filter(|topic| regex.is_match(topic.name.as_bytes()))
         });

@@ -10,12 +10,12 @@ use ringlane_protocol::messages::{ListTransactionsRequest, ListedTransaction, Tr
 pub type Partitions = BTreeMap<String, BTreeSet<i32>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Identity {
+pub struct ProducerIdAndEpoch {
     pub id: i64,
     pub epoch: i16,
 }
 
-impl Identity {
+impl ProducerIdAndEpoch {
     /// The highest epoch is kept for the marker that fences the one below it.
     pub const LAST_EPOCH: i16 = i16::MAX - 1;
 }
@@ -32,17 +32,17 @@ pub enum Action {
     Init {
         timeout_ms: i32,
         /// Given by a producer that wants a new epoch for itself.
-        current: Option<Identity>,
+        current: Option<ProducerIdAndEpoch>,
         /// A producer id that has never been used, in case one is needed.
         spare_id: i64,
     },
-    Enrol {
-        producer: Identity,
+    AddPartitions {
+        producer: ProducerIdAndEpoch,
         partitions: Partitions,
         verify_only: bool,
     },
     End {
-        producer: Identity,
+        producer: ProducerIdAndEpoch,
         commits: bool,
         /// As KIP-890 has it, each transaction then has an epoch of its own.
         raises_epoch: bool,
@@ -51,16 +51,16 @@ pub enum Action {
     },
     Describe,
     /// Every partition has committed this transaction's marker.
-    Marked(Serial),
+    MarkersWritten(Serial),
 }
 
 pub type Reply = Result<Answer, ErrorCode>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Answer {
-    Producer(Identity),
+    Producer(ProducerIdAndEpoch),
     /// `missing` is empty unless the call only verified.
-    Enrolled {
+    PartitionsAdded {
         serial: Serial,
         missing: Partitions,
     },

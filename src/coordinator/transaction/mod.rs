@@ -17,12 +17,12 @@ use std::error::Error;
 use std::mem;
 use std::time::{Duration, Instant};
 
-pub use call::{Action, Answer, Call, Decision, Identity, Partitions, Reply};
+pub use call::{Action, Answer, Call, Decision, Partitions, ProducerIdAndEpoch, Reply};
 pub use listing::is_state_name;
 pub use record::abort_if_open;
 
 use super::timers::{Timers, millis};
-use super::{Context, ERRAND, Effects, Machine, Ticket};
+use super::{CallId, Context, Coordinator, Effects, HOST_TASK};
 use record::{Phase, Transaction};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::Marker;
@@ -45,7 +45,7 @@ pub struct TransactionCoordinator {
     table: Table,
     /// An open transaction's timeout, the end of parking, or the time to store a completion.
     timers: Timers<Id>,
-    parked: BTreeMap<Id, Vec<(Ticket, Action)>>,
+    parked: BTreeMap<Id, Vec<(CallId, Action)>>,
     next_expiry: Option<Instant>,
     warned_of_memory: Option<Instant>,
     effects: Effects<Reply>,
@@ -95,14 +95,14 @@ impl TransactionCoordinator {
                 };
                 self.effects
                     .replies
-                    .push((ERRAND, Ok(Answer::Decided(decision))));
+                    .push((HOST_TASK, Ok(Answer::Decided(decision))));
             }
             _ => {}
         }
         self.timers.cancel(id);
     }
 
-    fn act(&mut self, ticket: Ticket, id: &str, action: Action, context: &Context) {
+    fn act(&mut self, call_id: CallId, id: &str, action: Action, context: &Context) {
         let reply = match (self.table.get(id), action) {
             _ if id.is_empty() || id.len() > LONGEST_ID_BYTES => Err(ErrorCode::INVALID_REQUEST),
             (_, Action::Init { timeout_ms, .. })
@@ -113,18 +113,18 @@ impl TransactionCoordinator {
             (found, Action::Describe) => found
                 .map(|it| listing::describe(id, it))
                 .ok_or(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND),
-            (found, Action::Marked(serial)) => {
+            (found, Action::MarkersWritten(serial)) => {
                 if let Some(marked) = found.filter(|it| it.is_ending() && it.serial == serial) {
                     self.complete(id, marked.clone(), context);
                 }
                 Ok(Answer::Noted)
             }
             (Some(found), action) if found.is_ending() => {
-                return self.park(ticket, id, action, context);
+                return self.park(call_id, id, action, context);
             }
             (found, action) => self.change(id, found.cloned(), action, context),
         };
-        self.effects.replies.push((ticket, reply));
+        self.effects.replies.push((call_id, reply));
     }
 
     fn change(
@@ -156,7 +156,7 @@ impl TransactionCoordinator {
             ) => (it.init(timeout_ms, current, spare_id), it),
             (
                 Some(mut it),
-                Action::Enrol {
+                Action::AddPartitions {
                     producer,
                     partitions,
                     verify_only,
@@ -164,7 +164,7 @@ impl TransactionCoordinator {
             ) => {
                 // A partition that the catalog lacks would get no marker.
                 let exists = |(name, indexes): (&String, &std::collections::BTreeSet<i32>)| {
-                    let topic = context.catalog.topic_by_name(name);
+                    let topic = context.metadata.topic_by_name(name);
                     topic.is_some_and(|topic| {
                         indexes.iter().all(|index| topic.has_partition(*index))
                     })
@@ -173,7 +173,7 @@ impl TransactionCoordinator {
                     return Err(ErrorCode::UNKNOWN_TOPIC_OR_PARTITION);
                 }
                 (
-                    it.enrol(producer, partitions, verify_only, context.wall_ms),
+                    it.add_partitions(producer, partitions, verify_only, context.wall_ms),
                     it,
                 )
             }
@@ -232,16 +232,16 @@ impl TransactionCoordinator {
         freed >= bytes || bytes + reserve <= context.spare_bytes + freed
     }
 
-    fn park(&mut self, ticket: Ticket, id: &str, action: Action, context: &Context) {
+    fn park(&mut self, call_id: CallId, id: &str, action: Action, context: &Context) {
         let id = Id::from(id);
         let parked = self.parked.entry(id.clone()).or_default();
         if parked.len() >= MOST_PARKED {
             return self
                 .effects
                 .replies
-                .push((ticket, Err(ErrorCode::CONCURRENT_TRANSACTIONS)));
+                .push((call_id, Err(ErrorCode::CONCURRENT_TRANSACTIONS)));
         }
-        parked.push((ticket, action));
+        parked.push((call_id, action));
         if !self.timers.is_set(&id) {
             self.timers.set(id, context.now + PARKING_TIME);
         }
@@ -252,8 +252,8 @@ impl TransactionCoordinator {
         transaction.updated_ms = context.wall_ms;
         let id = self.table.set(id, Some(transaction));
         self.timers.set(id.clone(), context.now + SAVING_DELAY);
-        for (ticket, action) in self.parked.remove(&id).unwrap_or_default() {
-            self.act(ticket, &id, action, context);
+        for (call_id, action) in self.parked.remove(&id).unwrap_or_default() {
+            self.act(call_id, &id, action, context);
         }
     }
 
@@ -263,8 +263,8 @@ impl TransactionCoordinator {
         };
         if transaction.is_ending() {
             let parked = self.parked.remove(id).into_iter().flatten();
-            let refusal = |(ticket, _)| (ticket, Err(ErrorCode::CONCURRENT_TRANSACTIONS));
-            return self.effects.replies.extend(parked.map(refusal));
+            let error = |(call_id, _)| (call_id, Err(ErrorCode::CONCURRENT_TRANSACTIONS));
+            return self.effects.replies.extend(parked.map(error));
         } else if transaction.phase == Phase::Ongoing {
             tracing::info!(transactional_id = ?id, "aborting a transaction that timed out");
             transaction.abort_and_fence();
@@ -298,7 +298,7 @@ impl TransactionCoordinator {
     }
 }
 
-impl Machine for TransactionCoordinator {
+impl Coordinator for TransactionCoordinator {
     type Call = Call;
     type Reply = Reply;
 
@@ -320,12 +320,12 @@ impl Machine for TransactionCoordinator {
         self.plan_expiry(context);
     }
 
-    fn handle(&mut self, ticket: Ticket, call: Call, context: &Context) -> Effects<Reply> {
+    fn handle(&mut self, call_id: CallId, call: Call, context: &Context) -> Effects<Reply> {
         match call {
-            Call::For(id, action) => self.act(ticket, &id, action, context),
+            Call::For(id, action) => self.act(call_id, &id, action, context),
             Call::List(filters) => {
                 let listed = listing::list(&self.table, &filters, context.wall_ms);
-                self.effects.replies.push((ticket, listed));
+                self.effects.replies.push((call_id, listed));
             }
         }
         mem::take(&mut self.effects)
@@ -347,9 +347,9 @@ impl Machine for TransactionCoordinator {
         mem::take(&mut self.effects)
     }
 
-    fn unload(self, error: ErrorCode, _: &Context) -> Vec<(Ticket, Reply)> {
+    fn unload(self, error: ErrorCode, _: &Context) -> Vec<(CallId, Reply)> {
         let parked = self.parked.into_values().flatten();
-        parked.map(|(ticket, _)| (ticket, Err(error))).collect()
+        parked.map(|(call_id, _)| (call_id, Err(error))).collect()
     }
 
     fn held_bytes(&self) -> usize {
@@ -365,13 +365,13 @@ impl Machine for TransactionCoordinator {
     }
 
     fn needs_disk_space(call: &Call) -> bool {
-        use Action::{End, Enrol, Init};
+        use Action::{AddPartitions, End, Init};
         matches!(
             call,
             Call::For(
                 _,
                 Init { .. }
-                    | Enrol {
+                    | AddPartitions {
                         verify_only: false,
                         ..
                     }

@@ -5,22 +5,24 @@ use std::error::Error;
 
 use flatbuffers::FlatBufferBuilder;
 
-use super::call::{Identity, Partitions};
+use super::call::{Partitions, ProducerIdAndEpoch};
 use crate::StoredRecord;
 use ringlane_protocol::batch::Serial;
 pub use ringlane_schema::transaction::Phase;
-use ringlane_schema::transaction::{self as stored, EnrolledTopicT, IdentityT, TransactionT};
+use ringlane_schema::transaction::{
+    self as stored, ProducerIdAndEpochT, TransactionT, TransactionTopicT,
+};
 
 /// The first byte of a key. Zero stages large steps.
 const TRANSACTION: u8 = 1;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Transaction {
-    pub producer: Identity,
+    pub producer: ProducerIdAndEpoch,
     /// What the producer was before its epoch was raised, if it may still ask under that name.
-    pub previous: Option<Identity>,
+    pub previous: Option<ProducerIdAndEpoch>,
     /// What the markers carry, while they are being written.
-    pub marked_as: Option<Identity>,
+    pub marked_as: Option<ProducerIdAndEpoch>,
     pub phase: Phase,
     pub serial: Serial,
     pub timeout_ms: i32,
@@ -58,12 +60,15 @@ pub fn weight_of(partitions: &Partitions) -> usize {
 }
 
 pub fn encode(id: &str, transaction: Option<&Transaction>) -> StoredRecord {
-    let pack = |Identity { id, epoch }| IdentityT { id, epoch };
+    let pack = |ProducerIdAndEpoch { id, epoch }| ProducerIdAndEpochT { id, epoch };
     let value = transaction.map(|it| {
-        let topics = it.partitions.iter().map(|(name, indexes)| EnrolledTopicT {
-            name: name.clone(),
-            partitions: indexes.iter().copied().collect(),
-        });
+        let topics = it
+            .partitions
+            .iter()
+            .map(|(name, indexes)| TransactionTopicT {
+                name: name.clone(),
+                partitions: indexes.iter().copied().collect(),
+            });
         let table = TransactionT {
             producer: pack(it.producer),
             previous: it.previous.map(pack),
@@ -113,7 +118,7 @@ pub fn decode<'a>(
     };
     let table = flatbuffers::root::<stored::Transaction>(value)?.unpack();
     table.phase.variant_name().ok_or(UNKNOWN)?;
-    let unpack = |IdentityT { id, epoch }| Identity { id, epoch };
+    let unpack = |ProducerIdAndEpochT { id, epoch }| ProducerIdAndEpoch { id, epoch };
     let topics = table.topics.into_iter();
     let transaction = Transaction {
         producer: unpack(table.producer),

@@ -1,6 +1,6 @@
 //! How each call changes a transaction. A call that is refused changes nothing.
 
-use super::call::{Answer, Identity, Partitions, Reply};
+use super::call::{Answer, Partitions, ProducerIdAndEpoch, Reply};
 use super::record::{Phase, Transaction};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::Serial;
@@ -8,7 +8,7 @@ use ringlane_protocol::batch::Serial;
 impl Transaction {
     pub fn new(producer_id: i64, timeout_ms: i32) -> Self {
         Self {
-            producer: Identity {
+            producer: ProducerIdAndEpoch {
                 id: producer_id,
                 epoch: 0,
             },
@@ -23,8 +23,8 @@ impl Transaction {
         }
     }
 
-    fn check(&self, producer: Identity) -> Result<(), ErrorCode> {
-        if producer == self.producer && producer.epoch <= Identity::LAST_EPOCH {
+    fn check(&self, producer: ProducerIdAndEpoch) -> Result<(), ErrorCode> {
+        if producer == self.producer && producer.epoch <= ProducerIdAndEpoch::LAST_EPOCH {
             Ok(())
         } else if producer.id == self.producer.id
             || self.previous.is_some_and(|it| it.id == producer.id)
@@ -42,9 +42,9 @@ impl Transaction {
 
     /// What the producer is to be from now on. Past the last epoch, that is a new id.
     fn hand_out(&mut self, spare_id: Option<i64>) -> Reply {
-        if self.producer.epoch > Identity::LAST_EPOCH {
+        if self.producer.epoch > ProducerIdAndEpoch::LAST_EPOCH {
             let id = spare_id.ok_or(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS)?;
-            self.producer = Identity { id, epoch: 0 };
+            self.producer = ProducerIdAndEpoch { id, epoch: 0 };
         }
         Ok(Answer::Producer(self.producer))
     }
@@ -73,7 +73,12 @@ impl Transaction {
     }
 
     /// Unlike the other calls, it changes an open transaction although it answers with an error.
-    pub fn init(&mut self, timeout_ms: i32, current: Option<Identity>, spare_id: i64) -> Reply {
+    pub fn init(
+        &mut self,
+        timeout_ms: i32,
+        current: Option<ProducerIdAndEpoch>,
+        spare_id: i64,
+    ) -> Reply {
         let is_retry = current.is_some() && current == self.previous;
         match current {
             // Once the new epoch has been used, the old one cannot be its owner's.
@@ -95,17 +100,17 @@ impl Transaction {
         self.hand_out(Some(spare_id))
     }
 
-    pub fn enrol(
+    pub fn add_partitions(
         &mut self,
-        producer: Identity,
+        producer: ProducerIdAndEpoch,
         mut partitions: Partitions,
         verify_only: bool,
         now_ms: i64,
     ) -> Reply {
         self.check(producer)?;
         partitions.retain(|name, indexes| {
-            let enrolled = self.partitions.get(name);
-            indexes.retain(|index| enrolled.is_none_or(|enrolled| !enrolled.contains(index)));
+            let added = self.partitions.get(name);
+            indexes.retain(|index| added.is_none_or(|added| !added.contains(index)));
             !indexes.is_empty()
         });
         if !verify_only {
@@ -117,7 +122,7 @@ impl Transaction {
                 self.partitions.entry(name).or_default().extend(indexes);
             }
         }
-        Ok(Answer::Enrolled {
+        Ok(Answer::PartitionsAdded {
             serial: self.serial,
             missing: partitions,
         })
@@ -125,7 +130,7 @@ impl Transaction {
 
     pub fn end(
         &mut self,
-        producer: Identity,
+        producer: ProducerIdAndEpoch,
         commits: bool,
         raises_epoch: bool,
         spare_id: Option<i64>,
@@ -146,7 +151,10 @@ impl Transaction {
             };
         } else if commits && self.phase != Phase::Ongoing {
             return Err(ErrorCode::INVALID_TXN_STATE);
-        } else if raises_epoch && producer.epoch == Identity::LAST_EPOCH && spare_id.is_none() {
+        } else if raises_epoch
+            && producer.epoch == ProducerIdAndEpoch::LAST_EPOCH
+            && spare_id.is_none()
+        {
             return Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS);
         } else if raises_epoch {
             self.raise_epoch();

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use uuid::Uuid;
 
 use super::*;
-use crate::{Catalog, StoredRecord, TopicInfo};
+use crate::{MetadataView, StoredRecord, TopicInfo};
 use ringlane_common::config::{BrokerSettings, GroupSettings, Layers, Overrides};
 use ringlane_protocol::batch::Serial;
 
@@ -16,7 +16,7 @@ const TOPIC: TopicInfo = TopicInfo {
     partitions: 4,
 };
 
-impl Catalog for TopicInfo<'_> {
+impl MetadataView for TopicInfo<'_> {
     fn topic_by_name(&self, name: &str) -> Option<TopicInfo<'_>> {
         Some(*self).filter(|it| it.name == name)
     }
@@ -46,7 +46,7 @@ struct Host {
     elapsed_ms: u64,
     log: Vec<StoredRecord>,
     errands: Vec<Decision>,
-    replies: BTreeMap<Ticket, Reply>,
+    replies: BTreeMap<CallId, Reply>,
     calls: u64,
 }
 
@@ -76,17 +76,17 @@ impl Host {
             wall_ms: 1_800_000_000_000 + self.elapsed_ms as i64,
             clock: ringlane_metadata::ClockCheck::Passed,
             settings: &self.settings,
-            catalog: &TOPIC,
+            metadata: &TOPIC,
             spare_bytes: self
                 .memory_bytes
                 .saturating_sub(self.coordinator.held_bytes()),
         };
         let effects = step(&mut self.coordinator, &context);
         self.log.extend(effects.records);
-        for (ticket, reply) in effects.replies {
+        for (call_id, reply) in effects.replies {
             match reply {
                 Ok(Answer::Decided(decision)) => self.errands.push(decision),
-                reply => assert_eq!(self.replies.insert(ticket, reply), None),
+                reply => assert_eq!(self.replies.insert(call_id, reply), None),
             }
         }
     }
@@ -113,19 +113,23 @@ impl Host {
     /// `None` if it is parked.
     fn call(&mut self, id: &str, action: Action) -> Option<Reply> {
         self.calls += 1;
-        let ticket = self.calls;
-        self.drive(|it, context| it.handle(ticket, Call::For(id.into(), action), context));
-        self.replies.remove(&ticket)
+        let call_id = self.calls;
+        self.drive(|it, context| it.handle(call_id, Call::For(id.into(), action), context));
+        self.replies.remove(&call_id)
     }
 
-    fn identity(&mut self, id: &str, action: Action) -> Result<Identity, ErrorCode> {
+    fn identity(&mut self, id: &str, action: Action) -> Result<ProducerIdAndEpoch, ErrorCode> {
         self.call(id, action).unwrap().map(|answer| match answer {
             Answer::Producer(producer) => producer,
             other => panic!("{other:?}"),
         })
     }
 
-    fn init(&mut self, id: &str, current: Option<Identity>) -> Result<Identity, ErrorCode> {
+    fn init(
+        &mut self,
+        id: &str,
+        current: Option<ProducerIdAndEpoch>,
+    ) -> Result<ProducerIdAndEpoch, ErrorCode> {
         let spare_id = self.calls as i64;
         self.identity(
             id,
@@ -139,10 +143,10 @@ impl Host {
 
     fn end(
         &mut self,
-        producer: Identity,
+        producer: ProducerIdAndEpoch,
         commits: bool,
         raises_epoch: bool,
-    ) -> Result<Identity, ErrorCode> {
+    ) -> Result<ProducerIdAndEpoch, ErrorCode> {
         let spare_id = Some(self.calls as i64);
         self.identity(
             "a",
@@ -155,22 +159,29 @@ impl Host {
         )
     }
 
-    fn enrol(&mut self, producer: Identity, partition: i32) -> Option<Result<(), ErrorCode>> {
-        Some(self.call("a", enrolling(producer, partition))?.map(drop))
+    fn add_partitions(
+        &mut self,
+        producer: ProducerIdAndEpoch,
+        partition: i32,
+    ) -> Option<Result<(), ErrorCode>> {
+        Some(self.call("a", adding(producer, partition))?.map(drop))
     }
 
     fn write_markers(&mut self) -> Vec<Marker> {
         let errands = mem::take(&mut self.errands);
         for it in &errands {
-            self.call(&it.transactional_id, Action::Marked(it.marker.serial));
+            self.call(
+                &it.transactional_id,
+                Action::MarkersWritten(it.marker.serial),
+            );
         }
         errands.into_iter().map(|it| it.marker).collect()
     }
 }
 
-fn enrolling(producer: Identity, partition: i32) -> Action {
+fn adding(producer: ProducerIdAndEpoch, partition: i32) -> Action {
     let partitions = [(TOPIC.name.into(), [partition].into())].into();
-    Action::Enrol {
+    Action::AddPartitions {
         producer,
         partitions,
         verify_only: false,
@@ -181,28 +192,28 @@ fn enrolling(producer: Identity, partition: i32) -> Action {
 fn the_next_transaction_waits_for_the_markers_but_not_for_ever() {
     let mut host = Host::new();
     let first = host.init("a", None).unwrap();
-    host.enrol(first, 0).unwrap().unwrap();
+    host.add_partitions(first, 0).unwrap().unwrap();
     let second = host.end(first, true, true).unwrap();
-    assert_eq!(host.enrol(second, 1), None);
+    assert_eq!(host.add_partitions(second, 1), None);
     host.wait(1000);
     assert_eq!(
         host.replies.pop_first().unwrap().1,
         Err(ErrorCode::CONCURRENT_TRANSACTIONS)
     );
-    assert_eq!(host.enrol(second, 1), None);
+    assert_eq!(host.add_partitions(second, 1), None);
     host.write_markers();
-    let enrolled = Answer::Enrolled {
+    let added = Answer::PartitionsAdded {
         serial: Serial(1),
         missing: Partitions::new(),
     };
-    assert_eq!(host.replies.pop_first().unwrap().1, Ok(enrolled));
+    assert_eq!(host.replies.pop_first().unwrap().1, Ok(added));
 }
 
 #[test]
 fn an_open_transaction_outlasts_reloads_until_its_timeout() {
     let mut host = Host::new();
     let producer = host.init("a", None).unwrap();
-    host.enrol(producer, 0).unwrap().unwrap();
+    host.add_partitions(producer, 0).unwrap().unwrap();
     host.wait(TIMEOUT_MS as u64 - 1);
     host.reload();
     assert_eq!(host.errands, []);
@@ -236,12 +247,12 @@ fn a_producer_that_runs_out_of_epochs_gets_a_new_id_however_it_does() {
     for way in ["commit", "timeout", "init"] {
         let mut host = Host::new();
         let mut last = Transaction::new(77, TIMEOUT_MS);
-        last.producer.epoch = Identity::LAST_EPOCH;
+        last.producer.epoch = ProducerIdAndEpoch::LAST_EPOCH;
         host.log.push(record::encode("a", Some(&last)));
         host.reload();
         let old = last.producer;
         if way != "init" {
-            host.enrol(old, 0).unwrap().unwrap();
+            host.add_partitions(old, 0).unwrap().unwrap();
         }
         match way {
             "commit" => drop(host.end(old, true, true).unwrap()),
@@ -258,8 +269,11 @@ fn a_producer_that_runs_out_of_epochs_gets_a_new_id_however_it_does() {
         };
         let (new, again) = (ask(), ask());
         assert!(new.id != 77 && new.epoch == 0 && again == new, "{way}");
-        assert_eq!(host.enrol(old, 0), Some(Err(ErrorCode::PRODUCER_FENCED)));
-        assert_eq!(host.enrol(new, 0), Some(Ok(())));
+        assert_eq!(
+            host.add_partitions(old, 0),
+            Some(Err(ErrorCode::PRODUCER_FENCED))
+        );
+        assert_eq!(host.add_partitions(new, 0), Some(Ok(())));
     }
 }
 
@@ -271,7 +285,7 @@ fn idle_ids_expire_and_open_ones_do_not() {
         .transaction_remove_expired_transaction_cleanup_interval_ms = 2000;
     host.reload();
     let open = host.init("a", None).unwrap();
-    host.enrol(open, 0).unwrap().unwrap();
+    host.add_partitions(open, 0).unwrap().unwrap();
     host.init("idle", None).unwrap();
     host.wait(2000);
     host.reload();
@@ -288,7 +302,7 @@ fn a_flood_of_ids_stays_within_memory_and_spares_one_in_use() {
     host.memory_bytes = 2 << 20;
     let mut producer = host.init("a", None).unwrap();
     for _ in 0..2 {
-        host.enrol(producer, 0).unwrap().unwrap();
+        host.add_partitions(producer, 0).unwrap().unwrap();
         producer = host.end(producer, true, true).unwrap();
         host.write_markers();
     }
@@ -297,7 +311,7 @@ fn a_flood_of_ids_stays_within_memory_and_spares_one_in_use() {
         host.wait(1);
         assert!(host.coordinator.held_bytes() <= host.memory_bytes);
     }
-    assert_eq!(host.enrol(producer, 0), Some(Ok(())));
+    assert_eq!(host.add_partitions(producer, 0), Some(Ok(())));
 }
 
 #[test]
@@ -307,7 +321,7 @@ fn whatever_the_calls_and_crashes_a_transaction_has_one_outcome() {
         let (mut random, mut host) = (fastrand::Rng::with_seed(seed), Host::new());
         let mut identities = vec![host.init("a", None).unwrap()];
         let mut decisions = BTreeMap::<i32, Decision>::new();
-        let mut enrolled = BTreeMap::<i32, BTreeSet<i32>>::new();
+        let mut added = BTreeMap::<i32, BTreeSet<i32>>::new();
         for _ in 0..200 {
             let recent = identities.len().saturating_sub(3);
             let (producer, partition) = (
@@ -322,7 +336,7 @@ fn whatever_the_calls_and_crashes_a_transaction_has_one_outcome() {
                     current: random.bool().then_some(producer),
                     spare_id,
                 },
-                1..=4 => enrolling(producer, partition),
+                1..=4 => adding(producer, partition),
                 5..=7 => Action::End {
                     producer,
                     commits,
@@ -340,9 +354,9 @@ fn whatever_the_calls_and_crashes_a_transaction_has_one_outcome() {
             };
             let (before, stored) = (host.coordinator.table.get("a").cloned(), host.log.len());
             match (host.call("a", action.clone()), action) {
-                (Some(Ok(Answer::Enrolled { serial, .. })), _) => {
+                (Some(Ok(Answer::PartitionsAdded { serial, .. })), _) => {
                     assert!(!decisions.contains_key(&serial.0), "seed {seed}");
-                    enrolled.entry(serial.0).or_default().insert(partition);
+                    added.entry(serial.0).or_default().insert(partition);
                 }
                 (Some(Ok(Answer::Producer(given))), action) => {
                     identities.push(given);
@@ -368,7 +382,7 @@ fn whatever_the_calls_and_crashes_a_transaction_has_one_outcome() {
                     "seed {seed}"
                 );
                 assert!(
-                    enrolled
+                    added
                         .remove(&serial)
                         .unwrap_or_default()
                         .is_subset(&decision.partitions[TOPIC.name])

@@ -4,16 +4,16 @@ use super::*;
 
 structs! {
     /// A partition's leader takes charge of a queue, which fences whoever had it.
-    LoadQueueRequest {
+    ReadShareStateRequest {
         group_id: String,
         topic_id: Uuid,
         partition: i32,
         leader_epoch: i32,
     }
-    LoadQueueResponse {
+    ReadShareStateResponse {
         error_code: ErrorCode,
         /// To be shown with each store.
-        tenure: i64,
+        state_epoch: i64,
         /// -1 if `share.auto.offset.reset` is yet to decide.
         start_offset: i64,
         /// Empty if nothing is known of the records from the start on.
@@ -22,17 +22,17 @@ structs! {
 }
 
 structs! {
-    StoreQueueRequest {
+    WriteShareStateRequest {
         group_id: String,
         topic_id: Uuid,
         partition: i32,
-        tenure: i64,
-        /// Grows within a tenure, so that a store that was overtaken changes nothing.
+        state_epoch: i64,
+        /// Grows within a state epoch, so that a store that was overtaken changes nothing.
         sequence: i64,
         start_offset: i64,
         window: Bytes,
     }
-    StoreQueueResponse {
+    WriteShareStateResponse {
         error_code: ErrorCode,
     }
 }

@@ -19,7 +19,7 @@ use super::timer;
 
 const START_WALL_MS: i64 = 1_800_000_000_000;
 /// A test that has not ended after this much simulated time is stuck.
-const PATIENCE: Duration = Duration::from_secs(24 * 3600);
+const TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 /// The tasks that one crash ends. A task belongs to the process of the task that spawned it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -100,7 +100,7 @@ pub fn run(seed: u64, test: impl Future<Output = ()> + 'static) {
                 .expect("deadlock: no task is runnable and none has a deadline");
             world(|world| {
                 world.elapsed = world.elapsed.max(next - world.started);
-                assert!(world.elapsed < PATIENCE, "the test is stuck");
+                assert!(world.elapsed < TIMEOUT, "the test is stuck");
             });
             timer::wake_due(next);
         }

@@ -9,7 +9,7 @@ use crate::log::Derived;
 use crate::pace::paced;
 use crate::read::Want;
 use ringlane_protocol::batch::Batch;
-use ringlane_runtime::breathe;
+use ringlane_runtime::yield_if_due;
 
 /// Every batch with offsets in a range, checked, empty ones included.
 pub(super) struct Batches<'a, S> {
@@ -28,7 +28,7 @@ impl<'a, S: Derived> Batches<'a, S> {
     }
 
     pub async fn next(&mut self) -> Result<Option<Batch>, CompactError> {
-        breathe().await;
+        yield_if_due().await;
         if self.window.is_empty() {
             if self.unread.is_empty() {
                 return Ok(None);

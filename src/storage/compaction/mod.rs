@@ -28,7 +28,7 @@ use super::log::{Derived, Log, SegmentSummary};
 use super::new_segment::RewriteError;
 use super::store::Store;
 use ringlane_protocol::batch::{BatchError, HEADER_BYTES};
-use ringlane_runtime::{BLOCK, breathe, wall_ms};
+use ringlane_runtime::{BLOCK, wall_ms, yield_if_due};
 use ringlane_schema::storage::{CompactionPassT, TombstonesT};
 
 /// One read or write keeps the disk from the journal for no longer than a bulk append does.
@@ -195,7 +195,7 @@ impl<S: Derived> Pass<'_, S> {
                         tombstones.end = record.offset + 1;
                     }
                 }
-                breathe().await;
+                yield_if_due().await;
             }
         }
         Ok((dirty.end, tombstones))

@@ -4,7 +4,7 @@ use super::key_map::KeyMap;
 use super::outcomes::Fate;
 use ringlane_protocol::batch::{Batch, BatchError, BatchHeader, NO_TIMESTAMP, Record};
 use ringlane_protocol::compression::Deflater;
-use ringlane_runtime::breathe;
+use ringlane_runtime::yield_if_due;
 
 /// Compressed between two chances for other tasks to run.
 const PIECE_BYTES: usize = 32 << 10;
@@ -49,7 +49,7 @@ impl Sieve {
             } else {
                 verdict.dropped_bytes += record.raw.len();
             }
-            breathe().await;
+            yield_if_due().await;
         }
         Ok(verdict)
     }
@@ -107,11 +107,11 @@ impl Verdict {
                 if piece.len() + part.len() > PIECE_BYTES {
                     deflater.push(&piece);
                     piece.clear();
-                    breathe().await;
+                    yield_if_due().await;
                 }
                 piece.extend_from_slice(part);
             }
-            breathe().await;
+            yield_if_due().await;
         }
         deflater.push(&piece);
         deflater.finish();

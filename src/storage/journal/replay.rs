@@ -10,7 +10,7 @@ use super::commit::{HEADER_BYTES, Header};
 use super::{end_mark, file_path};
 use crate::OpenError;
 use crate::record_file::read_file;
-use ringlane_runtime::{AlignedBuf, BLOCK, Disk, Flush, Open, block_ceil, breathe};
+use ringlane_runtime::{AlignedBuf, BLOCK, Disk, Flush, Open, block_ceil, yield_if_due};
 use ringlane_schema::storage::JournalPlaceT;
 
 /// Torn commits are kept under this many names, so that they cannot pile up.
@@ -38,7 +38,7 @@ pub(super) async fn replay(
             place.position += block_ceil((HEADER_BYTES + payload.len()) as u64);
             place.sequence += 1;
             place.previous_checksum = header.checksum;
-            breathe().await;
+            yield_if_due().await;
         }
         let next = load(disk, &path(place.file + 1), &place)
             .await?

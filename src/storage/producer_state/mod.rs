@@ -21,7 +21,7 @@ use transactions::Transactions;
 const ABORT_BYTES: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Producers {
+pub struct ProducerState {
     by_id: ProducerTable,
     transactions: Transactions,
     /// No producer that has been forgotten wrote after this time.
@@ -32,7 +32,7 @@ pub struct Producers {
 
 /// A coordinator's word that the partition belongs to a producer's transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Enrolment {
+pub struct Verification {
     pub serial: Serial,
     /// By this broker's clock, before the coordinator was asked.
     pub asked_ms: i64,
@@ -49,7 +49,7 @@ pub enum Admission {
         max_timestamp: i64,
     },
     /// Its transaction ended while it was on its way. If it is sent again, the coordinator says more.
-    Unenrolled,
+    Unverified,
     Refused(ErrorCode),
 }
 
@@ -64,7 +64,7 @@ pub struct ProducerSummary {
     pub open_since: Option<i64>,
 }
 
-impl Producers {
+impl ProducerState {
     pub fn transactions(&self) -> &Transactions {
         &self.transactions
     }
@@ -75,31 +75,33 @@ impl Producers {
     }
 
     /// A batch may open a transaction only if that has not ended here, or it would never end.
-    fn is_enrolled(&self, header: &BatchHeader, enrolment: Option<Enrolment>) -> bool {
+    fn is_verified(&self, header: &BatchHeader, verification: Option<Verification>) -> bool {
         let id = header.producer_id;
-        let is_current = |enrolment: Enrolment| match self.by_id.get(id) {
-            Some(producer) => enrolment.serial.is_after(producer.marker_serial),
-            None => self.forgotten_ms < enrolment.asked_ms,
+        let is_current = |verification: Verification| match self.by_id.get(id) {
+            Some(producer) => verification.serial.is_after(producer.marker_serial),
+            None => self.forgotten_ms < verification.asked_ms,
         };
         match self.transactions.open_of(id) {
-            Some((epoch, _)) => epoch == header.producer_epoch && enrolment.is_none_or(is_current),
-            None => enrolment.is_some_and(is_current),
+            Some((epoch, _)) => {
+                epoch == header.producer_epoch && verification.is_none_or(is_current)
+            }
+            None => verification.is_some_and(is_current),
         }
     }
 
-    pub fn admit(&self, header: &BatchHeader, enrolment: Option<Enrolment>) -> Admission {
+    pub fn admit(&self, header: &BatchHeader, verification: Option<Verification>) -> Admission {
         let producer = self.producer_of(header);
         let producer = producer.as_ref();
         if producer.is_some_and(|producer| header.producer_epoch < producer.epoch) {
             return Admission::Refused(ErrorCode::INVALID_PRODUCER_EPOCH);
-        } else if header.is_transactional() && !self.is_enrolled(header, enrolment) {
-            return Admission::Unenrolled;
+        } else if header.is_transactional() && !self.is_verified(header, verification) {
+            return Admission::Unverified;
         } else if !header.is_transactional()
             && self.transactions.open_of(header.producer_id).is_some()
         {
             return Admission::Refused(ErrorCode::INVALID_TXN_STATE);
         }
-        let must_be_first = enrolment.is_some_and(|enrolment| enrolment.is_new_epoch);
+        let must_be_first = verification.is_some_and(|verification| verification.is_new_epoch);
         let is_known = |it: &&Producer| it.next_sequence != ANY_SEQUENCE;
         // A producer that is unknown may only have expired, so it can start anywhere.
         let Some(producer) = producer.filter(is_known) else {
@@ -264,7 +266,7 @@ impl Producers {
     }
 }
 
-impl Derived for Producers {
+impl Derived for ProducerState {
     fn apply(&mut self, header: &BatchHeader, now_ms: i64) {
         if header.producer_id < 0 {
             return;
@@ -415,7 +417,7 @@ mod tests {
 
     #[test]
     fn a_new_epoch_starts_at_zero_and_fences_the_old_one() {
-        let mut producers = Producers::default();
+        let mut producers = ProducerState::default();
         producers.apply(&batch(0, 0, 3, 0), 0);
         assert_eq!(producers.admit(&batch(1, 3, 1, 0), None), OUT_OF_ORDER);
         assert_eq!(producers.admit(&batch(1, 0, 3, 0), None), Admission::New);
@@ -428,7 +430,7 @@ mod tests {
 
     #[test]
     fn an_expired_producer_may_go_on_from_any_sequence() {
-        let mut producers = Producers::default();
+        let mut producers = ProducerState::default();
         producers.apply(&batch(0, 0, 2, 99), 0);
         assert_eq!(producers.expire(100, 0), 0);
         assert_eq!(producers.admit(&batch(0, 9, 1, 0), None), OUT_OF_ORDER);
@@ -445,7 +447,7 @@ mod tests {
             into_batch in 0..50i64,
             format in prop_oneof![Just(ClusterVersion::V1), Just(ClusterVersion::V2)],
         ) {
-            let (mut producers, mut sent) = (Producers::default(), Vec::new());
+            let (mut producers, mut sent) = (ProducerState::default(), Vec::new());
             let (mut sequence, mut offset) = (first, 0);
             for records in sizes {
                 let header = batch(0, sequence, records, offset);
@@ -457,7 +459,7 @@ mod tests {
             let remembered = &sent[sent.len().saturating_sub(REMEMBERED_BATCHES)..];
             let (staying, dropped) = remembered.split_at(remembered.len().saturating_sub(dropped));
             producers.truncate(dropped[0].last_offset().min(dropped[0].base_offset + into_batch));
-            producers = Producers::decode(&producers.encode(format)).unwrap();
+            producers = ProducerState::decode(&producers.encode(format)).unwrap();
             for header in staying {
                 let duplicate = Admission::Duplicate { base_offset: header.base_offset, max_timestamp: 5 };
                 prop_assert_eq!(producers.admit(header, None), duplicate);
@@ -479,13 +481,13 @@ mod tests {
             sizes in prop::collection::vec(1..50, 1..20),
             format in prop_oneof![Just(ClusterVersion::V1), Just(ClusterVersion::V2)],
         ) {
-            let (mut producers, mut sent) = (Producers::default(), Vec::new());
+            let (mut producers, mut sent) = (ProducerState::default(), Vec::new());
             let (mut sequence, mut offset) = (first, 0);
             for records in sizes {
                 let header = batch(0, sequence, records, offset);
                 prop_assert_eq!(producers.admit(&header, None), Admission::New);
                 producers.apply(&header, 1);
-                producers = Producers::decode(&producers.encode(format)).unwrap();
+                producers = ProducerState::decode(&producers.encode(format)).unwrap();
                 sent.push(header);
                 (sequence, offset) = (sequence_after(sequence, records), header.next_offset());
                 prop_assert_eq!(producers.admit(&batch(0, sequence_after(sequence, 1), 1, 0), None), OUT_OF_ORDER);

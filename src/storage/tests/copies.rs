@@ -9,7 +9,7 @@ use futures::channel::oneshot;
 
 use super::fixture::*;
 use crate::new_segment::filler;
-use crate::{Admission, Producers};
+use crate::{Admission, ProducerState};
 use crate::{CompactionRule, Log, Store, Want};
 use ringlane_protocol::batch::{Batch, BatchBuilder, BatchHeader, Producer};
 use ringlane_runtime::sim::{self, SimDisk};
@@ -20,8 +20,8 @@ const SEGMENT_BYTES: u64 = 6_000;
 
 #[derive(Clone)]
 struct Replica {
-    store: Rc<Store<Producers>>,
-    log: Rc<Log<Producers>>,
+    store: Rc<Store<ProducerState>>,
+    log: Rc<Log<ProducerState>>,
 }
 
 /// What outlasts a crash.
@@ -193,7 +193,7 @@ impl Partition {
         }
     }
 
-    fn check_epochs_and_producers(&self, log: &Log<Producers>, batches: &[Batch]) {
+    fn check_epochs_and_producers(&self, log: &Log<ProducerState>, batches: &[Batch]) {
         let headers = || batches.iter().map(|batch| batch.header);
         for asked in 0..=self.epoch.get() {
             let last = headers().rfind(|header| header.leader_epoch <= asked);

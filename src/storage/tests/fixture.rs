@@ -215,8 +215,8 @@ pub fn append_built(
     batch
 }
 
-pub fn key(partition: i32) -> LogKey {
-    LogKey {
+pub fn key(partition: i32) -> TopicIdPartition {
+    TopicIdPartition {
         topic_id: Uuid::from_u128(7),
         partition,
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::fixture::*;
-use crate::Producers;
+use crate::ProducerState;
 use crate::*;
 use ringlane_protocol::batch::{Batch, BatchBuilder, Marker, Producer, Serial};
 use ringlane_runtime::sim::{self, SimDisk};
@@ -19,8 +19,8 @@ const COUNT: i64 = 60;
 
 #[derive(Clone)]
 struct Replica {
-    store: Rc<Store<Producers>>,
-    log: Rc<Log<Producers>>,
+    store: Rc<Store<ProducerState>>,
+    log: Rc<Log<ProducerState>>,
 }
 
 struct Others(Vec<Replica>);
@@ -60,7 +60,7 @@ fn plain_batches() -> Vec<Batch> {
 
 async fn open(disk: &SimDisk) -> Vec<Replica> {
     let stores = open_shards_of(Rc::new(disk.clone()), &root(), 3, TINY).await;
-    let replica = |(slot, store): (u32, Rc<Store<Producers>>)| {
+    let replica = |(slot, store): (u32, Rc<Store<ProducerState>>)| {
         let log = (store.logs().pop()).unwrap_or_else(|| store.create(key(0), slot));
         log.set_replicated(true);
         Replica { store, log }
@@ -114,7 +114,11 @@ fn flip(disk: &SimDisk, slot: usize, offset: i64) {
 }
 
 impl Replica {
-    fn repair<'a>(&'a self, all: &[Replica], is_compacted: bool) -> Repair<'a, Producers, Others> {
+    fn repair<'a>(
+        &'a self,
+        all: &[Replica],
+        is_compacted: bool,
+    ) -> Repair<'a, ProducerState, Others> {
         let others = all.iter().filter(|it| !Rc::ptr_eq(&it.log, &self.log));
         Repair::new(
             &self.store,
@@ -354,7 +358,7 @@ fn the_segments_of_a_store_that_was_reset_serve_repairs_until_they_are_removed()
         flip(&disk, 2, 29);
         let manifest = root().read_manifest(&disk).await.unwrap().unwrap();
         let shared: Rc<dyn Disk> = Rc::new(disk.clone());
-        Store::<Producers>::reset(&shared, &root().store(&manifest, 2), TINY)
+        Store::<ProducerState>::reset(&shared, &root().store(&manifest, 2), TINY)
             .await
             .unwrap();
         let all = open(&disk).await;

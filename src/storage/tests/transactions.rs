@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use super::fixture::*;
-use crate::Producers;
+use crate::ProducerState;
 use crate::{Log, Store, Want};
 use ringlane_protocol::batch::{Batch, BatchBuilder, Compression, Marker, Producer, Serial};
 use ringlane_runtime::sim::{self, SimDisk};
@@ -60,7 +60,7 @@ impl Model {
     }
 }
 
-fn append(store: &Store<Producers>, log: &Rc<Log<Producers>>, model: &mut Model) {
+fn append(store: &Store<ProducerState>, log: &Rc<Log<ProducerState>>, model: &mut Model) {
     let (id, offset) = (fastrand::i64(-1..PRODUCERS), log.end_offset());
     let mut batch = if id >= 0 && fastrand::u8(..3) == 0 {
         let (serial, commits) = (Serial(offset as i32), fastrand::bool());
@@ -98,8 +98,8 @@ fn append(store: &Store<Producers>, log: &Rc<Log<Producers>>, model: &mut Model)
 
 /// Filters as Kafka's clients do.
 async fn read_committed(
-    store: &Store<Producers>,
-    log: &Log<Producers>,
+    store: &Store<ProducerState>,
+    log: &Log<ProducerState>,
     mut offset: i64,
     end_offset: i64,
 ) -> Vec<(Vec<u8>, i64)> {
@@ -133,7 +133,7 @@ async fn read_committed(
     found
 }
 
-async fn live(store: Rc<Store<Producers>>, model: &mut Model, compacts: bool) {
+async fn live(store: Rc<Store<ProducerState>>, model: &mut Model, compacts: bool) {
     let log = store
         .logs()
         .pop()
@@ -186,7 +186,7 @@ async fn live(store: Rc<Store<Producers>>, model: &mut Model, compacts: bool) {
     (0..fastrand::usize(..4)).for_each(|_| append(&store, &log, model));
 }
 
-async fn open(disk: SimDisk) -> Rc<Store<Producers>> {
+async fn open(disk: SimDisk) -> Rc<Store<ProducerState>> {
     open_shards_of(Rc::new(disk), &root(), 1, TINY)
         .await
         .unwrap()

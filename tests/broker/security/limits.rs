@@ -45,7 +45,7 @@ fn a_users_connections_share_its_quota_across_shards_until_it_is_lifted() {
     let id = paused.send(&metadata_request("t")).unwrap();
     paused.set_patience(Duration::from_millis(300));
     assert!(paused.receive::<MetadataRequest>(id).is_err());
-    paused.set_patience(PATIENCE);
+    paused.set_patience(TIMEOUT);
     secured
         .client("admin")
         .set_quota(None, PRODUCED, None)

@@ -35,7 +35,7 @@ pub fn connect(
         .with_root_certificates(roots)
         .with_no_client_auth();
     let socket = TcpStream::connect(port.address).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     StreamOwned::new(
         ClientConnection::new(Arc::new(config), port.address.ip().into()).unwrap(),
         socket,

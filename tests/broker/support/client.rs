@@ -8,7 +8,7 @@ use bytes::Bytes;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiKey, ErrorCode, Request, decode_response, encode_request};
 
-use super::PATIENCE;
+use super::TIMEOUT;
 use super::requests::*;
 
 pub struct Client {
@@ -28,10 +28,10 @@ pub fn usual_version<R: Request>() -> i16 {
 
 impl Client {
     pub fn connect(address: SocketAddr) -> io::Result<Self> {
-        let stream = TcpStream::connect_timeout(&address, PATIENCE)?;
+        let stream = TcpStream::connect_timeout(&address, TIMEOUT)?;
         stream.set_nodelay(true)?;
         let client = Self { stream, last_id: 0 };
-        client.set_patience(PATIENCE);
+        client.set_patience(TIMEOUT);
         Ok(client)
     }
 

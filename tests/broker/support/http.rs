@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
-use super::PATIENCE;
+use super::TIMEOUT;
 
 pub struct Page {
     pub status: u16,
@@ -14,7 +14,7 @@ pub struct Page {
 
 pub fn exchange(address: SocketAddr, request: &[u8]) -> io::Result<Page> {
     let mut stream = TcpStream::connect(address)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     stream.write_all(request)?;
     let mut text = String::new();
     stream.read_to_string(&mut text)?;

@@ -12,7 +12,7 @@ use uuid::Uuid;
 use super::journal::intact_payloads;
 use super::record_file::read_file;
 use super::*;
-use crate::Producers;
+use crate::ProducerState;
 use ringlane_protocol::batch::{Batch, BatchBuilder, Producer};
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{BLOCK, Disk};
@@ -36,15 +36,15 @@ fn value(offset: i64) -> Vec<u8> {
 async fn build(disk: Rc<dyn Disk>) -> StorePlace {
     let root = DataDir("/".into());
     let manifest = root
-        .arrange_shards::<Producers>(&disk, Manifest::new("c".into(), 1), 1, LIMITS)
+        .arrange_shards::<ProducerState>(&disk, Manifest::new("c".into(), 1), 1, LIMITS)
         .await
         .unwrap();
     let place = root.store(&manifest, 0);
-    let store = Store::<Producers>::open(disk, &place, LIMITS, SpaceClaims::default())
+    let store = Store::<ProducerState>::open(disk, &place, LIMITS, SpaceClaims::default())
         .await
         .unwrap();
     let log = store.create(
-        LogKey {
+        TopicIdPartition {
             topic_id: Uuid::max(),
             partition: 0,
         },
@@ -109,7 +109,7 @@ fn recover(tamper: impl AsyncFnOnce(&SimDisk, PathBuf) + 'static) -> (Vec<Batch>
         disk.process_killed();
         tamper(&disk, place.directory.clone()).await;
         let Ok(store) =
-            Store::<Producers>::recover(Rc::new(disk), &place, LIMITS, SpaceClaims::default())
+            Store::<ProducerState>::recover(Rc::new(disk), &place, LIMITS, SpaceClaims::default())
                 .await
         else {
             return kept.borrow_mut().1 = true;

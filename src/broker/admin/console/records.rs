@@ -8,7 +8,7 @@ use ringlane_common::security::acl::Operation;
 use ringlane_metadata::{Partition, Topic};
 use ringlane_protocol::batch::{self, BatchError, Record};
 use ringlane_protocol::messages::*;
-use ringlane_runtime::breathe;
+use ringlane_runtime::yield_if_due;
 
 const RECORDS: usize = 25;
 const FETCH_BYTES: i32 = 512 << 10;
@@ -63,7 +63,7 @@ async fn take(
             }
         }
         *next = batch.header.next_offset().max(*next);
-        breathe().await;
+        yield_if_due().await;
     }
     Ok(())
 }

@@ -15,7 +15,7 @@ pub(super) fn health<'a>(partitions: impl Iterator<Item = &'a Arc<Partition>>) -
     for partition in partitions {
         count += 1;
         leaderless += usize::from(partition.leader == NO_LEADER);
-        under_replicated += usize::from(partition.in_sync.len() < partition.settled_count());
+        under_replicated += usize::from(partition.isr.len() < partition.replication_factor());
     }
     json!({"partitions": count, "leaderless": leaderless, "under_replicated": under_replicated})
 }
@@ -46,7 +46,7 @@ impl Console<'_> {
         let row = |topic: &Arc<Topic>| {
             json!({
                 "name": *topic.name,
-                "replicas": topic.partition(0).map(|it| it.settled_count()),
+                "replicas": topic.partition(0).map(|it| it.replication_factor()),
                 "is_compacted": topic.settings.cleanup_policy.compact,
                 "health": health(topic.partitions.iter()),
             })
@@ -73,7 +73,7 @@ impl Console<'_> {
                 "partition": partition.index,
                 "leader": (partition.leader != NO_LEADER).then_some(partition.leader),
                 "replicas": partition.nodes().collect::<Value>(),
-                "in_sync": partition.in_sync,
+                "in_sync": partition.isr,
                 "start": exact(starts.get(&key).copied()),
                 "end": exact(ends.get(&key).copied()),
             })

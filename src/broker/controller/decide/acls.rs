@@ -2,18 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use super::{Draft, Fault, malformed};
+use super::{ApiError, Draft, malformed};
 use ringlane_common::security::acl::{Acl, Filter};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
-use ringlane_schema::cluster::ChangeT;
+use ringlane_schema::cluster::MetadataRecordT;
 
 const MAX_ACLS: usize = 100_000;
 /// For one request's filters together, which bounds how long it holds the controller.
 const MAX_EXAMINED: usize = 100 * MAX_ACLS;
 
-fn too_many(problem: impl ToString) -> Fault {
-    Fault::new(ErrorCode::POLICY_VIOLATION, problem)
+fn too_many(problem: impl ToString) -> ApiError {
+    ApiError::new(ErrorCode::POLICY_VIOLATION, problem)
 }
 
 fn deleted(acl: &Acl) -> DeleteAclsMatchingAcl {
@@ -33,7 +33,7 @@ fn deleted(acl: &Acl) -> DeleteAclsMatchingAcl {
 impl Draft {
     pub(super) fn create_acls(&mut self, request: CreateAclsRequest) -> CreateAclsResponse {
         let create = |given| {
-            let (error_code, error_message) = Fault::fields(self.create_acl(given));
+            let (error_code, error_message) = ApiError::fields(self.create_acl(given));
             AclCreationResult {
                 error_code,
                 error_message,
@@ -45,14 +45,14 @@ impl Draft {
         }
     }
 
-    fn create_acl(&mut self, given: AclCreation) -> Result<(), Fault> {
+    fn create_acl(&mut self, given: AclCreation) -> Result<(), ApiError> {
         let acl = Acl::from_codes(given).map_err(malformed)?;
         acl.check().map_err(malformed)?;
         if !self.image.acls.contains(&acl) {
             if self.image.acls.count() >= MAX_ACLS {
                 return Err(too_many(format!("A cluster has at most {MAX_ACLS} ACLs.")));
             }
-            self.write(ChangeT::Acl(Box::new(acl.record(false))));
+            self.write(MetadataRecordT::Acl(Box::new(acl.record(false))));
         }
         Ok(())
     }
@@ -75,7 +75,7 @@ impl Draft {
         let answer = |given| {
             let found = select(given);
             let matching_acls = found.iter().flatten().map(|acl| deleted(acl)).collect();
-            let (error_code, error_message) = Fault::fields(found);
+            let (error_code, error_message) = ApiError::fields(found);
             DeleteAclsFilterResult {
                 error_code,
                 error_message,
@@ -85,7 +85,7 @@ impl Draft {
         let filter_results = request.filters.into_iter().map(answer).collect();
         // From the last, so that no list has to close a gap.
         for acl in doomed.into_iter().rev() {
-            self.write(ChangeT::Acl(Box::new(acl.record(true))));
+            self.write(MetadataRecordT::Acl(Box::new(acl.record(true))));
         }
         DeleteAclsResponse {
             filter_results,

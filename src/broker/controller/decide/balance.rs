@@ -10,8 +10,8 @@ use rustc_hash::FxHashMap;
 use super::Draft;
 use ringlane_metadata::planner::{Availability, DiskSpace, Layout, Need, Placement, StoredReplica};
 use ringlane_metadata::{Broker, NO_LEADER, Partition};
-use ringlane_protocol::LogKey;
-use ringlane_schema::cluster::ChangeT;
+use ringlane_protocol::TopicIdPartition;
+use ringlane_schema::cluster::MetadataRecordT;
 use ringlane_schema::peer::DiskUsageT;
 
 /// A change of leader copies nothing, so a round makes this many for each move that it may make.
@@ -102,15 +102,11 @@ impl Draft {
                     .is_some_and(|it| it.can_follow())
                     && !seen.disk(node).is_some_and(DiskSpace::is_nearly_full)
             };
-            let mut unfilled =
-                (partition.adding.iter()).filter(|it| !partition.in_sync.contains(it));
+            let mut unfilled = (partition.adding.iter()).filter(|it| !partition.isr.contains(it));
             let is_stuck = unfilled.any(|&node| !can_fill(node))
                 || partition.leader == NO_LEADER
                 || partition.target.iter().any(|it| seen.gone.contains(it))
-                    && partition
-                        .adding
-                        .iter()
-                        .all(|it| partition.in_sync.contains(it));
+                    && partition.adding.iter().all(|it| partition.isr.contains(it));
             if is_stuck && self.edit(partition.key(), Self::cancel_move) == Some(Ok(())) {
                 tracing::warn!(
                     topic = self.topic_name(partition),
@@ -161,7 +157,7 @@ impl Draft {
     fn may_move(&self, partition: &Partition, seen: &Observations) -> bool {
         let broker = |node| self.image.live_broker(node);
         let is_settled = |node| {
-            partition.in_sync.contains(&node) && self.is_present(node)
+            partition.isr.contains(&node) && self.is_present(node)
                 || seen.gone.contains(&node)
                 || broker(node).is_some_and(|it| it.is_disk_full)
         };
@@ -183,10 +179,12 @@ impl Draft {
         for &id in &seen.gone {
             nodes.entry(id).or_default().availability = Availability::Leaving;
         }
-        let mut sizes = FxHashMap::<LogKey, Vec<(i32, u64)>>::default();
+        let mut sizes = FxHashMap::<TopicIdPartition, Vec<(i32, u64)>>::default();
         for (&node, usage) in &seen.usage {
             for replica in &usage.replicas {
-                let of_partition = sizes.entry(LogKey::from(&replica.partition)).or_default();
+                let of_partition = sizes
+                    .entry(TopicIdPartition::from(&replica.partition))
+                    .or_default();
                 of_partition.push((node, replica.bytes));
             }
         }
@@ -199,7 +197,7 @@ impl Draft {
             };
             let sizes = sizes.get(&partition.key()).map_or(&[][..], Vec::as_slice);
             Placement {
-                nodes: partition.headed_for(),
+                nodes: partition.target_nodes(),
                 stored: sizes.iter().map(stored).collect(),
                 is_pinned: sizes.is_empty() || !self.may_move(partition, seen),
             }
@@ -215,7 +213,7 @@ impl Draft {
     fn start_moves(&mut self, layout: Layout, reason: &str) -> usize {
         let (image, mut started) = (self.image.clone(), 0);
         for (partition, target) in image.partitions().zip(layout.into_nodes()) {
-            let from = partition.headed_for();
+            let from = partition.target_nodes();
             let start = |draft: &Self, partition: &mut Partition| {
                 let outcome = draft.start_move(partition, target.clone(), false);
                 partition.is_rebalancing = outcome.is_ok();
@@ -242,7 +240,7 @@ impl Draft {
     fn set_has_share(&mut self, node: i32, has_share: bool) {
         if let Some(broker) = (self.image.brokers.get(&node)).filter(|it| it.has_share != has_share)
         {
-            self.write(ChangeT::Broker(Box::new(Broker {
+            self.write(MetadataRecordT::Broker(Box::new(Broker {
                 has_share,
                 ..Broker::clone(broker)
             })));

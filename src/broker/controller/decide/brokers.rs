@@ -3,14 +3,14 @@
 use rustc_hash::FxHashMap;
 
 use super::refounding::lacks_log_ends_of;
-use super::{Draft, Fault, done, malformed};
-use crate::controller::Verdict;
-use ringlane_metadata::{Broker, Session};
+use super::{ApiError, Draft, done, malformed};
+use crate::controller::ControllerResponse;
+use ringlane_metadata::{Broker, BrokerSession};
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_schema::cluster::{
-    ChangeT, DoubtT, LogEndT, OutdatedT, RecoveredLogT, RegisteredT, RegistrationT, Standing,
-    VersionRangeT,
+    BrokerState, DoubtT, LogEndT, MetadataRecordT, RecoveredLogT, RegisteredT, RegistrationT,
+    StaleBrokerEpochT, VersionRangeT,
 };
 
 const MAX_BROKERS: usize = 1000;
@@ -18,29 +18,34 @@ const MAX_BROKERS: usize = 1000;
 impl Draft {
     /// The node starts out fenced, which ends its leaderships. Records that it had not flushed are gone,
     /// so it must not lead again in the same epoch.
-    pub(super) fn register(&mut self, registration: RegistrationT) -> Result<Verdict, Fault> {
+    pub(super) fn register(
+        &mut self,
+        registration: RegistrationT,
+    ) -> Result<ControllerResponse, ApiError> {
         let mut broker = registration.broker;
         let (node, previous) = (broker.id, self.image.brokers.get(&broker.id).cloned());
         self.check_return(&broker, registration.founders.is_none())?;
-        self.check_newcomer(&broker)?;
+        self.check_new_broker(&broker)?;
         let has_its_logs = previous
             .as_ref()
             .is_some_and(|previous| previous.directory == broker.directory);
         if let Some(previous) = previous {
             let epoch = previous.epoch;
             if previous.incarnation == broker.incarnation && epoch > 0 {
-                return Ok(Verdict::Registered(Box::new(RegisteredT { epoch })));
+                return Ok(ControllerResponse::Registered(Box::new(RegisteredT {
+                    epoch,
+                })));
             }
             // Two processes cannot listen on one address, so this one has outlived the other.
             let is_restart = has_its_logs
                 && (previous.peer_address == broker.peer_address
-                    || broker.incarnation == self.outlook.incarnation);
-            if previous.standing == Standing::Live && !is_restart {
+                    || broker.incarnation == self.context.incarnation);
+            if previous.state == BrokerState::Live && !is_restart {
                 let problem = format!(
                     "node id {node} is already in use by a live node at {}",
                     previous.peer_address
                 );
-                return Err(Fault::new(
+                return Err(ApiError::new(
                     ErrorCode::DUPLICATE_BROKER_REGISTRATION,
                     problem,
                 ));
@@ -49,21 +54,24 @@ impl Draft {
                 && registration.doubted_logs.is_none()
                 && lacks_log_ends_of(&self.image, node);
             if registration.previous_epoch != epoch || wants_logs {
-                return Ok(Verdict::Outdated(Box::new(OutdatedT { epoch, wants_logs })));
+                return Ok(ControllerResponse::StaleBrokerEpoch(Box::new(
+                    StaleBrokerEpochT { epoch, wants_logs },
+                )));
             }
             broker.is_voter |= previous.is_voter;
             broker.has_share = previous.has_share;
         }
         let epoch = self.image.index as i64 + 1;
-        (broker.epoch, broker.standing) = (epoch, Standing::Fenced);
-        self.write(ChangeT::Broker(broker));
+        (broker.epoch, broker.state) = (epoch, BrokerState::Fenced);
+        self.write(MetadataRecordT::Broker(broker));
 
         let ends = |logs: Vec<RecoveredLogT>| {
             logs.into_iter()
-                .map(|log| (LogKey::from(&log.partition), log.end))
+                .map(|log| (TopicIdPartition::from(&log.partition), log.end))
                 .collect()
         };
-        let ends: Option<FxHashMap<LogKey, LogEndT>> = registration.doubted_logs.map(ends);
+        let ends: Option<FxHashMap<TopicIdPartition, LogEndT>> =
+            registration.doubted_logs.map(ends);
         self.edit_all(|_, partition| match &ends {
             _ if !partition.is_candidate(node) => {}
             _ if !has_its_logs => partition.disqualify(node),
@@ -77,11 +85,13 @@ impl Draft {
             }
             _ => {}
         });
-        self.needs_mending = false;
-        Ok(Verdict::Registered(Box::new(RegisteredT { epoch })))
+        self.needs_reconciling = false;
+        Ok(ControllerResponse::Registered(Box::new(RegisteredT {
+            epoch,
+        })))
     }
 
-    fn check_newcomer(&self, broker: &Broker) -> Result<(), Fault> {
+    fn check_new_broker(&self, broker: &Broker) -> Result<(), ApiError> {
         let others = || {
             self.image
                 .brokers
@@ -96,44 +106,47 @@ impl Draft {
         {
             Err(malformed("the registration is malformed"))
         } else if others().count() >= MAX_BROKERS {
-            Err(Fault::new(
+            Err(ApiError::new(
                 ErrorCode::POLICY_VIOLATION,
                 format!("a cluster has at most {MAX_BROKERS} nodes"),
             ))
         } else {
             VersionRangeT::or_first_release(&broker.versions)
                 .check(broker.id, self.image.version())
-                .map_err(|problem| Fault::new(ErrorCode::UNSUPPORTED_VERSION, problem))
+                .map_err(|problem| ApiError::new(ErrorCode::UNSUPPORTED_VERSION, problem))
         }
     }
 
-    pub fn set_standing(&mut self, node: i32, standing: Standing) {
+    pub fn set_broker_state(&mut self, node: i32, state: BrokerState) {
         if let Some(broker) = self
             .image
             .brokers
             .get(&node)
-            .filter(|broker| broker.standing != standing)
+            .filter(|broker| broker.state != state)
         {
-            self.write(ChangeT::Broker(Box::new(Broker {
-                standing,
+            self.write(MetadataRecordT::Broker(Box::new(Broker {
+                state,
                 ..(**broker).clone()
             })));
         }
     }
 
-    pub(super) fn check_session(&self, session: &Session) -> Result<(), Fault> {
+    pub(super) fn check_session(&self, session: &BrokerSession) -> Result<(), ApiError> {
         match self.image.brokers.get(&session.node) {
             Some(broker) if broker.epoch == session.epoch => Ok(()),
-            _ => Err(Fault::new(
+            _ => Err(ApiError::new(
                 ErrorCode::STALE_BROKER_EPOCH,
                 "the node's session is over",
             )),
         }
     }
 
-    pub(super) fn depart(&mut self, session: &Session) -> Result<Verdict, Fault> {
+    pub(super) fn controlled_shutdown(
+        &mut self,
+        session: &BrokerSession,
+    ) -> Result<ControllerResponse, ApiError> {
         self.check_session(session)?;
-        self.set_standing(session.node, Standing::Left);
+        self.set_broker_state(session.node, BrokerState::Left);
         Ok(done())
     }
 }

@@ -1,9 +1,9 @@
 //! Elections that no failure forces: of preferred leaders, and unclean ones.
 
-use super::{Draft, Fault, malformed};
+use super::{ApiError, Draft, malformed};
 use ringlane_metadata::{NO_LEADER, Partition};
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_protocol::messages::*;
 
 const PREFERRED: i8 = 0;
@@ -37,7 +37,7 @@ impl Draft {
                             other => Err(malformed(format!("Election type {other} is unknown."))),
                         }
                     });
-                let (error_code, error_message) = Fault::fields(outcome);
+                let (error_code, error_message) = ApiError::fields(outcome);
                 PartitionResult {
                     partition_id,
                     error_code,
@@ -67,17 +67,21 @@ impl Draft {
         &mut self,
         topic: &str,
         partition: i32,
-        edit: impl FnOnce(&Self, &mut Partition) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
-        let topic_id = self.image.topic(topic).ok_or_else(Fault::unknown_topic)?.id;
+        edit: impl FnOnce(&Self, &mut Partition) -> Result<(), ApiError>,
+    ) -> Result<(), ApiError> {
+        let topic_id = self
+            .image
+            .topic(topic)
+            .ok_or_else(ApiError::unknown_topic)?
+            .id;
         let unknown = || {
-            Err(Fault::new(
+            Err(ApiError::new(
                 ErrorCode::UNKNOWN_TOPIC_OR_PARTITION,
                 format!("The topic has no partition {partition}."),
             ))
         };
         self.edit(
-            LogKey {
+            TopicIdPartition {
                 topic_id,
                 partition,
             },
@@ -86,36 +90,35 @@ impl Draft {
         .unwrap_or_else(unknown)
     }
 
-    pub(super) fn prefer(&self, partition: &mut Partition) -> Result<(), Fault> {
+    pub(super) fn prefer(&self, partition: &mut Partition) -> Result<(), ApiError> {
         match partition.replicas[0].node {
-            preferred if preferred == partition.leader => Err(Fault::new(
+            preferred if preferred == partition.leader => Err(ApiError::new(
                 ErrorCode::ELECTION_NOT_NEEDED,
                 "The preferred replica leads already.",
             )),
             preferred
-                if self.is_fit_to_lead(partition, preferred)
-                    && !self.image.is_impaired(preferred) =>
+                if self.can_lead(partition, preferred) && !self.image.is_impaired(preferred) =>
             {
                 partition.leader = preferred;
                 Ok(())
             }
-            _ => Err(Fault::new(
+            _ => Err(ApiError::new(
                 ErrorCode::PREFERRED_LEADER_NOT_AVAILABLE,
                 "The preferred replica is down or out of sync, or its node is impaired.",
             )),
         }
     }
 
-    fn force(&self, partition: &mut Partition) -> Result<(), Fault> {
+    fn force(&self, partition: &mut Partition) -> Result<(), ApiError> {
         if partition.leader != NO_LEADER {
-            return Err(Fault::new(
+            return Err(ApiError::new(
                 ErrorCode::ELECTION_NOT_NEEDED,
                 "The partition has a leader.",
             ));
         }
         self.elect(partition, true);
         match partition.leader {
-            NO_LEADER => Err(Fault::new(
+            NO_LEADER => Err(ApiError::new(
                 ErrorCode::ELIGIBLE_LEADERS_NOT_AVAILABLE,
                 "No replica of the partition is running.",
             )),

@@ -1,15 +1,15 @@
-//! The controller's rules: what each petition changes, and what its sender is told.
+//! The controller's rules: what each controller request changes, and what its sender is told.
 
 mod acls;
 mod balance;
 mod brokers;
 mod elections;
-mod in_sync;
-mod mend;
+mod isr;
 mod placement;
 mod quorum;
 mod quotas;
 mod reassignments;
+mod reconcile;
 mod refounding;
 mod retirement;
 mod settings;
@@ -30,13 +30,13 @@ pub use refounding::{HeldLog, Refounding, founding_of, refounded_term};
 pub use settings::{ResourceType, names_this_node};
 pub use topics::check_topic_name;
 
-use super::{Petition, Verdict};
+use super::{ControllerRequest, ControllerResponse};
 use ringlane_metadata::Image;
-use ringlane_protocol::Fault;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::{
     ApiKey, ErrorCode, Request, RequestHeader, decode_request, encode_response,
 };
-use ringlane_schema::cluster::{ChangeT, KafkaFrameT, ProducerIdBlockT, ProducerIdsT};
+use ringlane_schema::cluster::{KafkaFrameT, MetadataRecordT, ProducerIdBlockT, ProducerIdsT};
 
 const PRODUCER_ID_BLOCK: i64 = 1000;
 /// For one admin request. The shard that passed it on has applied a limit of its own.
@@ -44,7 +44,7 @@ const DECODED_BYTES: usize = 64 << 20;
 
 /// What the controller knows that is not in the image.
 #[derive(Default)]
-pub(super) struct Outlook {
+pub(super) struct ControllerContext {
     /// The nodes that it has heard from lately.
     pub present: BTreeSet<i32>,
     /// Of its own process.
@@ -52,38 +52,40 @@ pub(super) struct Outlook {
     pub quorum: Quorum,
 }
 
-/// The image as it will be once `changes` commit. Later petitions of a round see earlier ones.
+/// The image as it will be once `changes` commit. Later controller requests of a round see earlier ones.
 #[derive(Clone)]
 pub(super) struct Draft {
     pub image: Image,
-    pub changes: Vec<ChangeT>,
+    pub changes: Vec<MetadataRecordT>,
     /// For the log, once the changes have committed.
     pub warnings: Vec<String>,
-    outlook: Rc<Outlook>,
+    context: Rc<ControllerContext>,
     /// A change has been made that partitions may have to follow.
-    needs_mending: bool,
+    needs_reconciling: bool,
 }
 
 impl Draft {
-    pub fn new(image: &Image, outlook: Rc<Outlook>) -> Self {
+    pub fn new(image: &Image, context: Rc<ControllerContext>) -> Self {
         Self {
             image: image.clone(),
             changes: Vec::new(),
             warnings: Vec::new(),
-            outlook,
-            needs_mending: false,
+            context,
+            needs_reconciling: false,
         }
     }
 
-    pub fn write(&mut self, change: ChangeT) {
-        if let ChangeT::Partition(partition) = &change {
+    pub fn write(&mut self, change: MetadataRecordT) {
+        if let MetadataRecordT::Partition(partition) = &change {
             let topic = self.image.topic_by_id(partition.key().topic_id);
             let before = topic.and_then(|topic| topic.partition(partition.index));
             partition.assert_may_follow(before.map(|before| &**before));
         }
-        self.needs_mending |= matches!(
+        self.needs_reconciling |= matches!(
             change,
-            ChangeT::Broker(_) | ChangeT::BrokerRemoval(_) | ChangeT::Settings(_)
+            MetadataRecordT::Broker(_)
+                | MetadataRecordT::BrokerRemoval(_)
+                | MetadataRecordT::Settings(_)
         );
         self.image
             .apply(change.clone(), &mut Vec::new())
@@ -98,37 +100,38 @@ impl Draft {
         decide: impl FnOnce(&mut Self) -> T,
     ) -> T {
         if validate_only {
-            decide(&mut Self::new(&self.image, self.outlook.clone()))
+            decide(&mut Self::new(&self.image, self.context.clone()))
         } else {
             decide(self)
         }
     }
 
-    pub fn decide(&mut self, petition: Petition) -> Verdict {
-        let verdict = match petition {
-            Petition::KafkaFrame(frame) => self.administer(frame.bytes.into()),
-            Petition::Registration(registration) => self.register(*registration),
-            Petition::Departure(departure) => self.depart(&departure.session),
-            Petition::InSyncProposals(proposals) => self.alter_in_sync(*proposals),
-            Petition::Losses(losses) => self.note_losses(*losses),
-            Petition::User(user) => self.add_first_user(*user),
-            Petition::ProducerIdsWanted(_) => {
+    pub fn decide(&mut self, request: ControllerRequest) -> ControllerResponse {
+        let response = match request {
+            ControllerRequest::KafkaFrame(frame) => self.handle_kafka_request(frame.bytes.into()),
+            ControllerRequest::Registration(registration) => self.register(*registration),
+            ControllerRequest::ControlledShutdown(departure) => {
+                self.controlled_shutdown(&departure.session)
+            }
+            ControllerRequest::AlterPartition(proposals) => self.alter_partition(*proposals),
+            ControllerRequest::LostReplicas(losses) => self.record_lost_replicas(*losses),
+            ControllerRequest::User(user) => self.add_first_user(*user),
+            ControllerRequest::AllocateProducerIds(_) => {
                 let (start, end) = (
                     self.image.producer_ids_end,
                     self.image.producer_ids_end + PRODUCER_ID_BLOCK,
                 );
-                self.write(ChangeT::ProducerIds(Box::new(ProducerIdsT { end })));
-                Ok(Verdict::ProducerIdBlock(Box::new(ProducerIdBlockT {
-                    start,
-                    end,
-                })))
+                self.write(MetadataRecordT::ProducerIds(Box::new(ProducerIdsT { end })));
+                Ok(ControllerResponse::ProducerIdBlock(Box::new(
+                    ProducerIdBlockT { start, end },
+                )))
             }
-            Petition::NONE => Err(malformed("the controller does not know this petition")),
+            ControllerRequest::NONE => Err(malformed("the controller does not know this petition")),
         };
-        verdict.unwrap_or_else(Verdict::from)
+        response.unwrap_or_else(ControllerResponse::from)
     }
 
-    fn administer(&mut self, frame: Bytes) -> Result<Verdict, Fault> {
+    fn handle_kafka_request(&mut self, frame: Bytes) -> Result<ControllerResponse, ApiError> {
         let (header, body) = RequestHeader::decode(&frame).map_err(malformed)?;
         match header.api_key {
             ApiKey::CreateTopics => self.answer(&header, &body, Self::create_topics),
@@ -155,7 +158,7 @@ impl Draft {
         header: &RequestHeader,
         body: &Bytes,
         decide: impl FnOnce(&mut Self, R) -> R::Response,
-    ) -> Result<Verdict, Fault> {
+    ) -> Result<ControllerResponse, ApiError> {
         let request =
             decode_request(body, header.api_version, &mut { DECODED_BYTES }).map_err(malformed)?;
         let frame = encode_response::<R>(
@@ -163,18 +166,18 @@ impl Draft {
             header.api_version,
             &decide(self, request),
         );
-        Ok(Verdict::KafkaFrame(Box::new(KafkaFrameT {
+        Ok(ControllerResponse::KafkaFrame(Box::new(KafkaFrameT {
             bytes: frame.to_vec().split_off(size_of::<i32>()),
         })))
     }
 }
 
-fn done() -> Verdict {
-    Verdict::Done(Box::default())
+fn done() -> ControllerResponse {
+    ControllerResponse::Done(Box::default())
 }
 
-fn malformed(problem: impl ToString) -> Fault {
-    Fault::new(ErrorCode::INVALID_REQUEST, problem)
+fn malformed(problem: impl ToString) -> ApiError {
+    ApiError::new(ErrorCode::INVALID_REQUEST, problem)
 }
 
 /// Each item with a distinct key, in order, and whether another item has that key too.
@@ -190,7 +193,7 @@ fn distinct<T, K: Eq + std::hash::Hash>(items: &[T], key: impl Fn(&T) -> K) -> V
     found
 }
 
-fn refuse_repeated(is_repeated: bool, what: &str) -> Result<(), Fault> {
+fn refuse_repeated(is_repeated: bool, what: &str) -> Result<(), ApiError> {
     if is_repeated {
         Err(malformed(format!(
             "The request names this {what} more than once."

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use uuid::Uuid;
 
-use super::{Draft, Fault};
+use super::{ApiError, Draft};
 use ringlane_metadata::planner::{Availability, Layout, NodeInfo, Placement};
 use ringlane_metadata::{Broker, Partition, Topic};
 use ringlane_protocol::ErrorCode;
-use ringlane_schema::cluster::{ChangeT, ReplicaT};
+use ringlane_schema::cluster::{MetadataRecordT, ReplicaT};
 
 /// For each partition its nodes, the preferred leader first.
 pub(super) type Assignment = Vec<Vec<i32>>;
@@ -47,7 +47,7 @@ impl Draft {
     ) -> Layout {
         let partitions = topic.iter().flat_map(|it| &it.partitions);
         let placements = partitions.map(|partition| Placement {
-            nodes: partition.headed_for(),
+            nodes: partition.target_nodes(),
             stored: Vec::new(),
             is_pinned: !may_change(partition),
         });
@@ -60,13 +60,16 @@ impl Draft {
         topic: Option<&Topic>,
         partitions: usize,
         replicas: usize,
-    ) -> Result<Assignment, Fault> {
+    ) -> Result<Assignment, ApiError> {
         let brokers = self.image.brokers.len();
         if replicas > brokers {
             let problem = format!(
                 "The replication factor is {replicas}, but the cluster has only {brokers} broker(s)."
             );
-            return Err(Fault::new(ErrorCode::INVALID_REPLICATION_FACTOR, problem));
+            return Err(ApiError::new(
+                ErrorCode::INVALID_REPLICATION_FACTOR,
+                problem,
+            ));
         }
         let mut layout = self.layout_of(topic, |_| false);
         layout.add_partitions(partitions, replicas);
@@ -78,9 +81,13 @@ impl Draft {
         &self,
         assignment: &Assignment,
         replicas: usize,
-    ) -> Result<(), Fault> {
-        let refuse =
-            |problem: String| Err(Fault::new(ErrorCode::INVALID_REPLICA_ASSIGNMENT, problem));
+    ) -> Result<(), ApiError> {
+        let refuse = |problem: String| {
+            Err(ApiError::new(
+                ErrorCode::INVALID_REPLICA_ASSIGNMENT,
+                problem,
+            ))
+        };
         for nodes in assignment {
             if nodes.is_empty() {
                 return refuse("The assignment gives a partition no replicas.".into());
@@ -107,7 +114,7 @@ impl Draft {
         Ok(())
     }
 
-    pub(super) fn check_capacity(&self, assignment: &Assignment) -> Result<(), Fault> {
+    pub(super) fn check_capacity(&self, assignment: &Assignment) -> Result<(), ApiError> {
         let mut added = BTreeMap::<i32, u32>::new();
         assignment
             .iter()
@@ -124,7 +131,7 @@ impl Draft {
                 let problem = format!(
                     "Broker {node} holds {held} partitions, and its --memory allows {limit}, so it cannot take {added} more."
                 );
-                return Err(Fault::new(ErrorCode::POLICY_VIOLATION, problem));
+                return Err(ApiError::new(ErrorCode::POLICY_VIOLATION, problem));
             }
         }
         Ok(())
@@ -153,11 +160,11 @@ impl Draft {
                     .map(|&node| self.new_replica(node, node == nodes[0]))
                     .collect(),
                 leader: nodes[0],
-                in_sync: nodes,
+                isr: nodes,
                 ..Partition::default()
             };
-            self.mend(&mut partition, policy);
-            self.write(ChangeT::Partition(Box::new(partition)));
+            self.reconcile(&mut partition, policy);
+            self.write(MetadataRecordT::Partition(Box::new(partition)));
         }
     }
 }

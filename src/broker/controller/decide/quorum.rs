@@ -35,7 +35,7 @@ impl Draft {
         &mut self,
         request: DescribeQuorumRequest,
     ) -> DescribeQuorumResponse {
-        let (image, quorum) = (&self.image, &self.outlook.quorum);
+        let (image, quorum) = (&self.image, &self.context.quorum);
         let members = |votes| {
             let member_of = move |id| {
                 quorum

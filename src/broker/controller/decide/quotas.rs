@@ -1,14 +1,14 @@
 //! Setting and removing quotas.
 
-use super::{Draft, Fault, distinct, malformed, refuse_repeated};
+use super::{ApiError, Draft, distinct, malformed, refuse_repeated};
 use ringlane_common::security::quotas::{Entity, FETCHED, PRODUCED, WITHOUT_EFFECT};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
-use ringlane_schema::cluster::ChangeT;
+use ringlane_schema::cluster::MetadataRecordT;
 
 const MAX_ENTITIES: usize = 20_000;
 
-fn check(OpData { key, value, remove }: &OpData) -> Result<(), Fault> {
+fn check(OpData { key, value, remove }: &OpData) -> Result<(), ApiError> {
     let is_bytes = [PRODUCED, FETCHED].contains(&key.as_str());
     if !is_bytes && !WITHOUT_EFFECT.contains(&key.as_str()) {
         let key = &key[..key.floor_char_boundary(100)];
@@ -37,7 +37,7 @@ impl Draft {
             let answer = |(entry, is_repeated): (&AlterQuotaEntry, bool)| {
                 let altered =
                     refuse_repeated(is_repeated, "entity").and_then(|()| draft.alter_quota(entry));
-                let (error_code, error_message) = Fault::fields(altered);
+                let (error_code, error_message) = ApiError::fields(altered);
                 AlterQuotaEntryResult {
                     error_code,
                     error_message,
@@ -62,7 +62,7 @@ impl Draft {
         }
     }
 
-    fn alter_quota(&mut self, entry: &AlterQuotaEntry) -> Result<(), Fault> {
+    fn alter_quota(&mut self, entry: &AlterQuotaEntry) -> Result<(), ApiError> {
         let entity = Entity::from_parts(&entry.entity).map_err(malformed)?;
         let all = &self.image.quotas.by_entity;
         let mut rates = all.get(&entity).cloned().unwrap_or_default();
@@ -75,9 +75,9 @@ impl Draft {
         }
         if all.len() >= MAX_ENTITIES && !all.contains_key(&entity) {
             let problem = format!("At most {MAX_ENTITIES} entities have quotas.");
-            return Err(Fault::new(ErrorCode::POLICY_VIOLATION, problem));
+            return Err(ApiError::new(ErrorCode::POLICY_VIOLATION, problem));
         }
-        self.write(ChangeT::Quota(Box::new(entity.record(&rates))));
+        self.write(MetadataRecordT::Quota(Box::new(entity.record(&rates))));
         Ok(())
     }
 }

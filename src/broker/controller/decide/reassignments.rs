@@ -1,6 +1,6 @@
-//! Starting and cancelling moves of replicas. [`super::mend`] finishes them.
+//! Starting and cancelling moves of replicas. [`super::reconcile`] finishes them.
 
-use super::{Draft, Fault};
+use super::{ApiError, Draft};
 use ringlane_metadata::Partition;
 use ringlane_metadata::planner::Need;
 use ringlane_protocol::ErrorCode;
@@ -18,13 +18,14 @@ impl Draft {
                                 partition_index,
                                 replicas,
                             }| {
-                let (error_code, error_message) =
-                    Fault::fields(self.edit_named(&name, partition_index, |draft, partition| {
-                        match replicas {
-                            Some(target) => draft.start_move(partition, target, may_resize),
-                            None => draft.cancel_move(partition),
-                        }
-                    }));
+                let (error_code, error_message) = ApiError::fields(self.edit_named(
+                    &name,
+                    partition_index,
+                    |draft, partition| match replicas {
+                        Some(target) => draft.start_move(partition, target, may_resize),
+                        None => draft.cancel_move(partition),
+                    },
+                ));
                 ReassignablePartitionResponse {
                     partition_index,
                     error_code,
@@ -47,15 +48,18 @@ impl Draft {
         partition: &mut Partition,
         target: Vec<i32>,
         may_resize: bool,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), ApiError> {
         self.check_assignment(&vec![target.clone()], target.len())?;
-        if !may_resize && target.len() != partition.settled_count() {
+        if !may_resize && target.len() != partition.replication_factor() {
             let problem = format!(
                 "The replication factor would change from {} to {}.",
-                partition.settled_count(),
+                partition.replication_factor(),
                 target.len()
             );
-            return Err(Fault::new(ErrorCode::INVALID_REPLICATION_FACTOR, problem));
+            return Err(ApiError::new(
+                ErrorCode::INVALID_REPLICATION_FACTOR,
+                problem,
+            ));
         }
         let added: Vec<i32> = target
             .iter()
@@ -73,13 +77,13 @@ impl Draft {
         Ok(())
     }
 
-    pub(super) fn cancel_move(&self, partition: &mut Partition) -> Result<(), Fault> {
+    pub(super) fn cancel_move(&self, partition: &mut Partition) -> Result<(), ApiError> {
         let original: Vec<i32> = partition
             .nodes()
             .filter(|node| !partition.adding.contains(node))
             .collect();
         if partition.target.is_empty() {
-            Err(Fault::new(
+            Err(ApiError::new(
                 ErrorCode::NO_REASSIGNMENT_IN_PROGRESS,
                 "The partition is not being reassigned.",
             ))
@@ -87,11 +91,9 @@ impl Draft {
             .adding
             .iter()
             .any(|&node| partition.is_candidate(node))
-            && !original
-                .iter()
-                .any(|&node| self.is_fit_to_lead(partition, node))
+            && !original.iter().any(|&node| self.can_lead(partition, node))
         {
-            Err(Fault::new(
+            Err(ApiError::new(
                 ErrorCode::INVALID_REPLICA_ASSIGNMENT,
                 "None of the original replicas is running and in sync, so going back to them could lose records.",
             ))

@@ -1,16 +1,16 @@
 //! Refounding a cluster on one node's metadata, after most voters have lost theirs.
 //!
 //! That metadata may be behind by any number of entries. So every counter that must never repeat jumps
-//! past any value that the lost quorum can have reached, and no in-sync set is taken on trust.
+//! past any value that the lost quorum can have reached, and no ISR is taken on trust.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use uuid::Uuid;
 
 use ringlane_metadata::{Broker, ClusterVersion, Image, NO_LEADER, Partition};
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_schema::cluster::{
-    ChangeT, DoubtT, ExclusionT, LogEndT, ProducerIdsT, ReplicaT, Standing, VersionT,
+    BrokerState, DoubtT, ExclusionT, LogEndT, MetadataRecordT, ProducerIdsT, ReplicaT, VersionT,
 };
 
 /// For log indexes, which broker epochs are, and producer ids: four million blocks of those.
@@ -45,7 +45,7 @@ pub struct Refounding<'a> {
     /// The survivor's, with every entry of its log.
     pub image: &'a Image,
     pub last_index: u64,
-    pub held: &'a BTreeMap<LogKey, HeldLog>,
+    pub held: &'a BTreeMap<TopicIdPartition, HeldLog>,
     /// Other voters that still have their directories. Nodes that do not vote are taken to have theirs.
     pub intact: &'a BTreeSet<i32>,
     /// Counters also rise with this, in case the survivor has missed an earlier refounding.
@@ -75,8 +75,8 @@ impl Refounding<'_> {
         let end = self.counter_after(self.image.producer_ids_end);
         let number = ClusterVersion::LATEST.number();
         let mut changes = vec![
-            ChangeT::Version(Box::new(VersionT { number })),
-            ChangeT::ProducerIds(Box::new(ProducerIdsT { end })),
+            MetadataRecordT::Version(Box::new(VersionT { number })),
+            MetadataRecordT::ProducerIds(Box::new(ProducerIdsT { end })),
         ];
         for before in self.image.brokers.values() {
             let mut broker = Broker {
@@ -84,23 +84,23 @@ impl Refounding<'_> {
                 incarnation: 0,
                 // Another node votes again once it has registered with itself in its `--voters`.
                 is_voter: before.id == self.image.node_id,
-                standing: Standing::Fenced,
+                state: BrokerState::Fenced,
                 ..(**before).clone()
             };
             if self.is_lost(broker.id) {
                 // An id that no log has, so that the old one is sent nothing.
                 broker.member = fastrand::u64(1..);
-                changes.push(ChangeT::Exclusion(Box::new(ExclusionT {
+                changes.push(MetadataRecordT::Exclusion(Box::new(ExclusionT {
                     directory: broker.directory.clone(),
                     is_lost: true,
                 })));
             }
-            changes.push(ChangeT::Broker(Box::new(broker)));
+            changes.push(MetadataRecordT::Broker(Box::new(broker)));
         }
         for before in self.image.topics().flat_map(|topic| &topic.partitions) {
             let after = self.partition(before);
             after.assert_may_follow(Some(before));
-            changes.push(ChangeT::Partition(Box::new(after)));
+            changes.push(MetadataRecordT::Partition(Box::new(after)));
         }
         let (mut image, mut touched) = (self.image.clone(), Vec::<Uuid>::new());
         for change in changes {
@@ -129,8 +129,8 @@ impl Refounding<'_> {
             leader_epoch: self.epoch_after(before.leader_epoch.max(last_epoch)),
             epoch: self.epoch_after(before.epoch),
             // The controller raises it to what the topic's settings ask of the replicas that are left.
-            min_in_sync: 1,
-            eligible: Vec::new(),
+            min_isr: 1,
+            elr: Vec::new(),
             doubts: Vec::new(),
             ..before.clone()
         };
@@ -145,19 +145,19 @@ impl Refounding<'_> {
         let kept = Vec::from_iter(after.nodes().filter(|&node| !self.is_lost(node)));
         let any_is_complete = kept.iter().any(|&node| before.is_candidate(node));
         let may_lead = |&node: &i32| node == own || before.is_candidate(node) || !any_is_complete;
-        after.in_sync = kept.iter().copied().filter(may_lead).collect();
-        if after.in_sync.is_empty() {
+        after.isr = kept.iter().copied().filter(may_lead).collect();
+        if after.isr.is_empty() {
             return after;
         }
-        if after.in_sync.len() > 1 {
+        if after.isr.len() > 1 {
             let doubt = |&node: &i32| DoubtT {
                 node,
                 end: UNKNOWN_END,
             };
-            after.doubts = after.in_sync.iter().map(doubt).collect();
+            after.doubts = after.isr.iter().map(doubt).collect();
         }
         let is_to_fill = |node: &i32| {
-            !after.in_sync.contains(node) && (!kept.contains(node) || before.adding.contains(node))
+            !after.isr.contains(node) && (!kept.contains(node) || before.adding.contains(node))
         };
         after.adding = after.nodes().filter(is_to_fill).collect();
         if after.target.is_empty()

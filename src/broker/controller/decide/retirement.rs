@@ -1,18 +1,18 @@
 //! Retiring a node: when that is allowed, and refusing its data directory afterwards.
 
-use super::{Draft, Fault, malformed};
+use super::{ApiError, Draft, malformed};
 use ringlane_metadata::{
     Broker, ClusterVersion, check_replicas_left, check_voters_left, lost_directory,
     retired_directory,
 };
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
-use ringlane_schema::cluster::{BrokerRemovalT, ChangeT, ExclusionT};
+use ringlane_schema::cluster::{BrokerRemovalT, ExclusionT, MetadataRecordT};
 
 impl Draft {
     /// A directory that has been in the cluster, under an id that no longer is, was retired. That holds
     /// with no record of it, which cluster version 1 does not have.
-    pub(super) fn check_return(&self, broker: &Broker, has_joined: bool) -> Result<(), Fault> {
+    pub(super) fn check_return(&self, broker: &Broker, has_joined: bool) -> Result<(), ApiError> {
         self.image.check_directory(broker)?;
         if !has_joined || self.image.brokers.contains_key(&broker.id) {
             return Ok(());
@@ -22,7 +22,7 @@ impl Draft {
             true => lost_directory(broker.id),
             false => retired_directory(broker.id),
         };
-        Err(Fault::new(ErrorCode::BROKER_ID_NOT_REGISTERED, problem))
+        Err(ApiError::new(ErrorCode::BROKER_ID_NOT_REGISTERED, problem))
     }
 
     pub(super) fn unregister(
@@ -30,7 +30,7 @@ impl Draft {
         request: UnregisterBrokerRequest,
     ) -> UnregisterBrokerResponse {
         let (error_code, error_message) =
-            Fault::fields(self.retire(request.broker_id, request.is_forced));
+            ApiError::fields(self.retire(request.broker_id, request.is_forced));
         UnregisterBrokerResponse {
             error_code,
             error_message,
@@ -38,9 +38,9 @@ impl Draft {
         }
     }
 
-    fn retire(&mut self, id: i32, is_forced: bool) -> Result<(), Fault> {
+    fn retire(&mut self, id: i32, is_forced: bool) -> Result<(), ApiError> {
         let broker = self.image.brokers.get(&id).cloned().ok_or_else(|| {
-            Fault::new(
+            ApiError::new(
                 ErrorCode::BROKER_ID_NOT_REGISTERED,
                 format!("Broker {id} is not in the cluster."),
             )
@@ -55,7 +55,7 @@ impl Draft {
                     ))
                 })?;
             }
-            self.write(ChangeT::Exclusion(Box::new(ExclusionT {
+            self.write(MetadataRecordT::Exclusion(Box::new(ExclusionT {
                 directory: broker.directory.clone(),
                 is_lost: false,
             })));
@@ -66,7 +66,9 @@ impl Draft {
                 partition.disqualify(id);
             }
         });
-        self.write(ChangeT::BrokerRemoval(Box::new(BrokerRemovalT { id })));
+        self.write(MetadataRecordT::BrokerRemoval(Box::new(BrokerRemovalT {
+            id,
+        })));
         Ok(())
     }
 
@@ -76,7 +78,7 @@ impl Draft {
     }
 
     /// What not even force allows.
-    fn check_retirement(&self, broker: &Broker) -> Result<(), Fault> {
+    fn check_retirement(&self, broker: &Broker) -> Result<(), ApiError> {
         let node = broker.id;
         let held = self.image.usage.get(&node).map_or(0, |it| it.replicas);
         let left = self.voters_besides(node).count();
@@ -101,7 +103,7 @@ impl Draft {
         let node = broker.id;
         if broker.is_voter {
             // One that is still catching up has no vote yet.
-            let members = &self.outlook.quorum.members;
+            let members = &self.context.quorum.members;
             let votes = |it: &&Broker| {
                 self.is_present(it.id) && members.iter().any(|m| m.id == it.member && m.votes)
             };
@@ -118,7 +120,7 @@ impl Draft {
                 check_replicas_left(
                     format_args!("{}-{}", topic.name, partition.index),
                     others.filter(|&other| self.is_present(other)).count(),
-                    partition.min_in_sync.into(),
+                    partition.min_isr.into(),
                 )?;
             }
         }

@@ -1,13 +1,13 @@
 //! Changing the settings of topics, groups and brokers.
 
-use super::{Draft, Fault, check_topic_name, distinct, malformed, refuse_repeated};
+use super::{ApiError, Draft, check_topic_name, distinct, malformed, refuse_repeated};
 use ringlane_common::config::{BackoffMode, GroupSettings, Layers, Operation, Overrides, Scope};
 use ringlane_metadata::ClusterVersion;
 use ringlane_metadata::settings_change;
 use ringlane_metadata::{Image, is_internal};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
-use ringlane_schema::cluster::Subject;
+use ringlane_schema::cluster::ConfigResource;
 
 /// A group needs no existence to be given settings, so their number has a limit of its own.
 const MAX_GROUPS_WITH_SETTINGS: usize = 10_000;
@@ -27,20 +27,20 @@ pub enum ResourceType {
 impl ResourceType {
     pub const ALL: [Self; 3] = [Self::Topic, Self::Broker, Self::Group];
 
-    pub fn from_code(code: i8) -> Result<Self, Fault> {
+    pub fn from_code(code: i8) -> Result<Self, ApiError> {
         let known = Self::ALL.into_iter().find(|&kind| kind as i8 == code);
         known.ok_or_else(|| malformed(format!("Resource type {code} is not supported: only topics, brokers and groups have settings.")))
     }
 }
 
-fn node_id(name: &str) -> Result<i32, Fault> {
+fn node_id(name: &str) -> Result<i32, ApiError> {
     name.parse().map_err(|_| {
         malformed("A broker is named by its id, or by the empty string for all brokers.")
     })
 }
 
 /// Only a broker itself knows the settings that it was started with.
-pub fn names_this_node(image: &Image, name: &str) -> Result<(), Fault> {
+pub fn names_this_node(image: &Image, name: &str) -> Result<(), ApiError> {
     match node_id(name)? {
         node if node == image.node_id => Ok(()),
         node => Err(malformed(format!(
@@ -50,7 +50,7 @@ pub fn names_this_node(image: &Image, name: &str) -> Result<(), Fault> {
     }
 }
 
-fn check_queue_settings(image: &Image, settings: &GroupSettings) -> Result<(), Fault> {
+fn check_queue_settings(image: &Image, settings: &GroupSettings) -> Result<(), ApiError> {
     let (topic, prefix) = (
         &settings.errors_deadletterqueue_topic_name,
         &image.settings.errors_deadletterqueue_topic_name_prefix,
@@ -67,8 +67,8 @@ fn check_queue_settings(image: &Image, settings: &GroupSettings) -> Result<(), F
         )
     } else if topic.is_empty() {
         return Ok(());
-    } else if let Err(fault) = check_topic_name(topic) {
-        format!("errors.deadletterqueue.topic.name: {fault}")
+    } else if let Err(error) = check_topic_name(topic) {
+        format!("errors.deadletterqueue.topic.name: {error}")
     } else if topic.starts_with("__") {
         "errors.deadletterqueue.topic.name must not start with '__', as internal topics do.".into()
     } else if !topic.starts_with(prefix) {
@@ -78,7 +78,7 @@ fn check_queue_settings(image: &Image, settings: &GroupSettings) -> Result<(), F
     } else {
         return Ok(());
     };
-    Err(Fault::new(ErrorCode::INVALID_CONFIG, problem))
+    Err(ApiError::new(ErrorCode::INVALID_CONFIG, problem))
 }
 
 impl Draft {
@@ -140,7 +140,7 @@ impl Draft {
         resources: &[T],
         validate_only: bool,
         name: impl Fn(&T) -> (i8, String),
-        change: impl Fn(&T, &Layers, Scope, &Overrides) -> Result<Overrides, Fault>,
+        change: impl Fn(&T, &Layers, Scope, &Overrides) -> Result<Overrides, ApiError>,
     ) -> Vec<AlterConfigsResourceResponse> {
         self.unless_only_validating(validate_only, |draft| {
             let answer = |(resource, is_repeated)| {
@@ -151,7 +151,7 @@ impl Draft {
                         change(resource, layers, scope, present)
                     })
                 });
-                let (error_code, error_message) = Fault::fields(changed);
+                let (error_code, error_message) = ApiError::fields(changed);
                 AlterConfigsResourceResponse {
                     error_code,
                     error_message,
@@ -167,33 +167,35 @@ impl Draft {
         &mut self,
         kind: ResourceType,
         name: &str,
-        change: impl FnOnce(&Layers, Scope, &Overrides) -> Result<Overrides, Fault>,
-    ) -> Result<(), Fault> {
+        change: impl FnOnce(&Layers, Scope, &Overrides) -> Result<Overrides, ApiError>,
+    ) -> Result<(), ApiError> {
         let image = &self.image;
         let (subject, scope, present) = match kind {
             ResourceType::Topic => (
-                Subject::Topic,
+                ConfigResource::Topic,
                 Scope::Topic,
                 Some(
                     &*image
                         .topic(name)
-                        .ok_or_else(Fault::unknown_topic)?
+                        .ok_or_else(ApiError::unknown_topic)?
                         .overrides,
                 ),
             ),
-            ResourceType::Broker if name.is_empty() => {
-                (Subject::Cluster, Scope::Broker, Some(&image.layers.cluster))
-            }
+            ResourceType::Broker if name.is_empty() => (
+                ConfigResource::Cluster,
+                Scope::Broker,
+                Some(&image.layers.cluster),
+            ),
             ResourceType::Broker => {
                 let node = node_id(name)?;
                 if !image.brokers.contains_key(&node) {
-                    return Err(Fault::new(
+                    return Err(ApiError::new(
                         ErrorCode::BROKER_ID_NOT_REGISTERED,
                         format!("Broker {node} is not in the cluster."),
                     ));
                 }
                 (
-                    Subject::Node,
+                    ConfigResource::Node,
                     Scope::Broker,
                     image.node_overrides.get(&node),
                 )
@@ -201,7 +203,7 @@ impl Draft {
             ResourceType::Group => {
                 self.check_group(name)?;
                 (
-                    Subject::Group,
+                    ConfigResource::Group,
                     Scope::Group,
                     image.group_overrides.get(name),
                 )
@@ -233,14 +235,14 @@ impl Draft {
         Ok(())
     }
 
-    fn check_group(&self, name: &str) -> Result<(), Fault> {
+    fn check_group(&self, name: &str) -> Result<(), ApiError> {
         let groups = &self.image.group_overrides;
         if name.is_empty() || name.len() > MAX_GROUP_ID_BYTES {
             Err(malformed(format!(
                 "A group's id must have 1 to {MAX_GROUP_ID_BYTES} bytes."
             )))
         } else if groups.len() >= MAX_GROUPS_WITH_SETTINGS && !groups.contains_key(name) {
-            Err(Fault::new(
+            Err(ApiError::new(
                 ErrorCode::POLICY_VIOLATION,
                 format!(
                     "At most {MAX_GROUPS_WITH_SETTINGS} groups may have settings of their own."
@@ -251,14 +253,14 @@ impl Draft {
         }
     }
 
-    fn check_settings(&self, scope: Scope, overrides: &Overrides) -> Result<(), Fault> {
+    fn check_settings(&self, scope: Scope, overrides: &Overrides) -> Result<(), ApiError> {
         if overrides
             .iter()
             .map(|(name, value)| name.len() + value.len())
             .sum::<usize>()
             > MAX_SETTINGS_BYTES
         {
-            return Err(Fault::new(
+            return Err(ApiError::new(
                 ErrorCode::INVALID_CONFIG,
                 format!("The settings are longer than {MAX_SETTINGS_BYTES} bytes in all."),
             ));
@@ -271,7 +273,7 @@ impl Draft {
             let nodes = self.image.outdated_nodes();
             let problem =
                 format!("{name} needs cluster version 2: upgrade node(s) {nodes:?} first.");
-            return Err(Fault::new(ErrorCode::INVALID_CONFIG, problem));
+            return Err(ApiError::new(ErrorCode::INVALID_CONFIG, problem));
         }
         Ok(self.image.layers.validate(scope, overrides)?)
     }
@@ -280,7 +282,7 @@ impl Draft {
         &self,
         name: &str,
         overrides: &Overrides,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), ApiError> {
         self.check_settings(Scope::Topic, overrides)?;
         // The first release stored this value, and such a topic must stay alterable.
         let asks_for_tiering = |own: &Overrides| {
@@ -289,7 +291,7 @@ impl Draft {
         if asks_for_tiering(overrides)
             && !(self.image.topic(name)).is_some_and(|topic| asks_for_tiering(&topic.overrides))
         {
-            return Err(Fault::new(
+            return Err(ApiError::new(
                 ErrorCode::INVALID_CONFIG,
                 "remote.storage.enable cannot be true: the broker has no tiered storage.",
             ));
@@ -299,7 +301,7 @@ impl Draft {
         if is_internal(name)
             && (is_inherited || self.image.layers.topic(overrides).cleanup_policy.delete)
         {
-            return Err(Fault::new(
+            return Err(ApiError::new(
                 ErrorCode::INVALID_CONFIG,
                 format!(
                     "cleanup.policy of {name} must be set and cannot include delete, which would lose its state."
@@ -313,22 +315,22 @@ impl Draft {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use ringlane_schema::cluster::{ChangeT, TopicT};
+    use ringlane_schema::cluster::{MetadataRecordT, TopicT};
 
     #[test]
     fn a_topic_on_which_the_first_release_stored_remote_storage_enable_stays_alterable() {
         let mut draft = Draft::new(&Image::empty(1, Default::default()), Default::default());
-        draft.write(ChangeT::Topic(Box::new(TopicT {
+        draft.write(MetadataRecordT::Topic(Box::new(TopicT {
             id: uuid::Uuid::max().into(),
             name: "t".into(),
         })));
         let stored = [("remote.storage.enable", "true")].into_iter().collect();
-        draft.write(settings_change(Subject::Topic, "t", &stored));
+        draft.write(settings_change(ConfigResource::Topic, "t", &stored));
         let mut set = |name, value| {
             let altered = draft.change(ResourceType::Topic, "t", |layers, scope, present| {
                 Ok(layers.alter(scope, present, [(name, Operation::Set, Some(value))])?)
             });
-            altered.map_err(|fault| fault.code)
+            altered.map_err(|error| error.code)
         };
         assert_eq!(set("retention.ms", "1"), Ok(()));
         assert_eq!(set("remote.storage.enable", "false"), Ok(()));

@@ -5,14 +5,14 @@ use std::collections::HashSet;
 use uuid::Uuid;
 
 use super::placement::Assignment;
-use super::{Draft, Fault, distinct, malformed, refuse_repeated};
+use super::{ApiError, Draft, distinct, malformed, refuse_repeated};
 use ringlane_common::config::{Overrides, Scope};
 use ringlane_metadata::settings_change;
 use ringlane_metadata::{GROUPS_TOPIC, TRANSACTIONS_TOPIC, is_internal};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
 use ringlane_runtime::random_id;
-use ringlane_schema::cluster::{ChangeT, Subject, TopicRemovalT, TopicT};
+use ringlane_schema::cluster::{ConfigResource, MetadataRecordT, TopicRemovalT, TopicT};
 
 const MAX_NAME_BYTES: usize = 249;
 /// Kafka's limit on the partitions that one request adds.
@@ -20,7 +20,7 @@ const PARTITIONS_PER_REQUEST: usize = 10_000;
 /// Stands for the broker's default.
 const UNSET: i32 = -1;
 
-pub fn check_topic_name(name: &str) -> Result<(), Fault> {
+pub fn check_topic_name(name: &str) -> Result<(), ApiError> {
     let is_legal = |character: char| character.is_ascii_alphanumeric() || "._-".contains(character);
     let problem = match name {
         "" => "is empty".into(),
@@ -33,7 +33,7 @@ pub fn check_topic_name(name: &str) -> Result<(), Fault> {
             None => return Ok(()),
         },
     };
-    Err(Fault::new(
+    Err(ApiError::new(
         ErrorCode::INVALID_TOPIC_EXCEPTION,
         format!("The topic's name {problem}."),
     ))
@@ -47,11 +47,11 @@ fn new_topic_id() -> Uuid {
         .expect("the sequence is endless")
 }
 
-fn spend(allowance: &mut usize, partitions: usize) -> Result<(), Fault> {
+fn spend(allowance: &mut usize, partitions: usize) -> Result<(), ApiError> {
     let problem = || format!("One request may add at most {PARTITIONS_PER_REQUEST} partitions.");
     *allowance = allowance
         .checked_sub(partitions)
-        .ok_or_else(|| Fault::new(ErrorCode::POLICY_VIOLATION, problem()))?;
+        .ok_or_else(|| ApiError::new(ErrorCode::POLICY_VIOLATION, problem()))?;
     Ok(())
 }
 
@@ -70,7 +70,7 @@ impl Draft {
             let create = |(topic, is_repeated): (&CreatableTopic, bool)| {
                 let created = refuse_repeated(is_repeated, "topic")
                     .and_then(|()| draft.create_topic(topic, &mut allowance));
-                created.unwrap_or_else(|Fault { code, message }| CreatableTopicResult {
+                created.unwrap_or_else(|ApiError { code, message }| CreatableTopicResult {
                     name: topic.name.clone(),
                     error_code: code,
                     error_message: message,
@@ -92,7 +92,7 @@ impl Draft {
         &mut self,
         wanted: &CreatableTopic,
         allowance: &mut usize,
-    ) -> Result<CreatableTopicResult, Fault> {
+    ) -> Result<CreatableTopicResult, ApiError> {
         let name = &wanted.name;
         self.check_name_is_free(name)?;
         let overrides = self.initial_settings(wanted)?;
@@ -111,12 +111,12 @@ impl Draft {
             assignment.len() as i32,
             assignment[0].len() as i16,
         );
-        self.write(ChangeT::Topic(Box::new(TopicT {
+        self.write(MetadataRecordT::Topic(Box::new(TopicT {
             id: id.into(),
             name: name.clone(),
         })));
         if !overrides.is_empty() {
-            self.write(settings_change(Subject::Topic, name, &overrides));
+            self.write(settings_change(ConfigResource::Topic, name, &overrides));
         }
         self.add_partitions(id, 0, assignment);
         let configs = self
@@ -142,10 +142,10 @@ impl Draft {
         })
     }
 
-    fn check_name_is_free(&self, name: &str) -> Result<(), Fault> {
+    fn check_name_is_free(&self, name: &str) -> Result<(), ApiError> {
         check_topic_name(name)?;
         match self.image.colliding_name(name) {
-            Some(other) if **other == *name => Err(Fault::new(
+            Some(other) if **other == *name => Err(ApiError::new(
                 ErrorCode::TOPIC_ALREADY_EXISTS,
                 format!("Topic '{name}' already exists."),
             )),
@@ -153,7 +153,7 @@ impl Draft {
                 let problem = format!(
                     "Topic '{name}' collides with existing topic '{other}': they differ only in '.' and '_'."
                 );
-                Err(Fault::new(ErrorCode::INVALID_TOPIC_EXCEPTION, problem))
+                Err(ApiError::new(ErrorCode::INVALID_TOPIC_EXCEPTION, problem))
             }
             None if name == METADATA_TOPIC => {
                 Err(malformed(format!("The name {name} is reserved.")))
@@ -184,7 +184,7 @@ impl Draft {
         })
     }
 
-    fn initial_settings(&self, wanted: &CreatableTopic) -> Result<Overrides, Fault> {
+    fn initial_settings(&self, wanted: &CreatableTopic) -> Result<Overrides, ApiError> {
         let mut overrides = Overrides::new();
         if let Some(internal) = self.internal_shape(&wanted.name) {
             overrides.insert("cleanup.policy", "compact");
@@ -193,7 +193,7 @@ impl Draft {
         }
         for CreatableTopicConfig { name, value } in &wanted.configs {
             let no_value = || {
-                Fault::new(
+                ApiError::new(
                     ErrorCode::INVALID_CONFIG,
                     ringlane_common::config::ConfigError::NoValue { name: name.clone() },
                 )
@@ -208,7 +208,7 @@ impl Draft {
         &self,
         wanted: &CreatableTopic,
         allowance: &mut usize,
-    ) -> Result<Assignment, Fault> {
+    ) -> Result<Assignment, ApiError> {
         let (settings, internal) = (&self.image.settings, self.internal_shape(&wanted.name));
         let replicas = match i32::from(wanted.replication_factor) {
             UNSET => internal.map_or(settings.default_replication_factor, |it| it.replicas),
@@ -217,7 +217,10 @@ impl Draft {
                 let problem = format!(
                     "The replication factor is {count}; it must be at least 1, or -1 for the default."
                 );
-                return Err(Fault::new(ErrorCode::INVALID_REPLICATION_FACTOR, problem));
+                return Err(ApiError::new(
+                    ErrorCode::INVALID_REPLICATION_FACTOR,
+                    problem,
+                ));
             }
         };
         let partitions = match wanted.num_partitions {
@@ -227,7 +230,7 @@ impl Draft {
                 let problem = format!(
                     "The number of partitions is {count}; it must be at least 1, or -1 for the default."
                 );
-                return Err(Fault::new(ErrorCode::INVALID_PARTITIONS, problem));
+                return Err(ApiError::new(ErrorCode::INVALID_PARTITIONS, problem));
             }
         };
         spend(allowance, partitions as usize)?;
@@ -238,7 +241,7 @@ impl Draft {
         &self,
         wanted: &CreatableTopic,
         allowance: &mut usize,
-    ) -> Result<Assignment, Fault> {
+    ) -> Result<Assignment, ApiError> {
         if wanted.num_partitions != UNSET || i32::from(wanted.replication_factor) != UNSET {
             return Err(malformed(
                 "With an assignment, the number of partitions and the replication factor must both be -1.",
@@ -253,7 +256,10 @@ impl Draft {
         {
             let problem =
                 "The assignment must number its partitions from 0, with no gaps or repeats.";
-            return Err(Fault::new(ErrorCode::INVALID_REPLICA_ASSIGNMENT, problem));
+            return Err(ApiError::new(
+                ErrorCode::INVALID_REPLICA_ASSIGNMENT,
+                problem,
+            ));
         }
         let assignment: Assignment = partitions
             .into_iter()
@@ -270,7 +276,7 @@ impl Draft {
         let mut allowance = PARTITIONS_PER_REQUEST;
         let results = self.unless_only_validating(request.validate_only, |draft| {
             let grow = |(topic, is_repeated): (&CreatePartitionsTopic, bool)| {
-                let (error_code, error_message) = Fault::fields(
+                let (error_code, error_message) = ApiError::fields(
                     refuse_repeated(is_repeated, "topic")
                         .and_then(|()| draft.grow(topic, &mut allowance)),
                 );
@@ -291,15 +297,19 @@ impl Draft {
         }
     }
 
-    fn grow(&mut self, wanted: &CreatePartitionsTopic, allowance: &mut usize) -> Result<(), Fault> {
+    fn grow(
+        &mut self,
+        wanted: &CreatePartitionsTopic,
+        allowance: &mut usize,
+    ) -> Result<(), ApiError> {
         let topic = self
             .image
             .topic(&wanted.name)
-            .ok_or_else(Fault::unknown_topic)?;
+            .ok_or_else(ApiError::unknown_topic)?;
         let (id, present, replicas) = (
             topic.id,
             topic.partitions.len() as i32,
-            topic.partitions[0].settled_count(),
+            topic.partitions[0].replication_factor(),
         );
         if is_internal(&wanted.name) {
             return Err(malformed(
@@ -311,7 +321,7 @@ impl Draft {
                 "The topic already has {present} partition(s), so {} would not be an increase.",
                 wanted.count
             );
-            return Err(Fault::new(ErrorCode::INVALID_PARTITIONS, problem));
+            return Err(ApiError::new(ErrorCode::INVALID_PARTITIONS, problem));
         }
         let added = (wanted.count - present) as usize;
         spend(allowance, added)?;
@@ -326,7 +336,10 @@ impl Draft {
                     "The request adds {added} partition(s), but assigns {}.",
                     chosen.len()
                 );
-                return Err(Fault::new(ErrorCode::INVALID_REPLICA_ASSIGNMENT, problem));
+                return Err(ApiError::new(
+                    ErrorCode::INVALID_REPLICA_ASSIGNMENT,
+                    problem,
+                ));
             }
         };
         self.check_assignment(&assignment, replicas)?;
@@ -358,11 +371,11 @@ impl Draft {
                     } else {
                         ErrorCode::TOPIC_DELETION_DISABLED
                     };
-                    Err(Fault::new(code, "delete.topic.enable is false."))
+                    Err(ApiError::new(code, "delete.topic.enable is false."))
                 }
-                (Some(name), true) => before.topic(name).ok_or_else(Fault::unknown_topic),
+                (Some(name), true) => before.topic(name).ok_or_else(ApiError::unknown_topic),
                 (None, false) => before.topic_by_id(wanted.topic_id).ok_or_else(|| {
-                    Fault::new(ErrorCode::UNKNOWN_TOPIC_ID, "No topic has this id.")
+                    ApiError::new(ErrorCode::UNKNOWN_TOPIC_ID, "No topic has this id.")
                 }),
                 _ => Err(malformed("Give either a topic's name or its id.")),
             };
@@ -375,12 +388,12 @@ impl Draft {
                 .and(found)
                 .and_then(|topic| {
                     refuse_repeated(wanted.name.is_some() && ids.contains(&topic.id), "topic")?;
-                    self.write(ChangeT::TopicRemoval(Box::new(TopicRemovalT {
+                    self.write(MetadataRecordT::TopicRemoval(Box::new(TopicRemovalT {
                         id: topic.id.into(),
                     })));
                     Ok(())
                 });
-            let (error_code, error_message) = Fault::fields(deleted);
+            let (error_code, error_message) = ApiError::fields(deleted);
             DeletableTopicResult {
                 name,
                 topic_id,

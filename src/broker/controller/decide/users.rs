@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::{Draft, Fault, done};
-use crate::controller::Verdict;
+use super::{ApiError, Draft, done};
+use crate::controller::ControllerResponse;
 use ringlane_common::security::scram::{Credential, Hash, ITERATIONS};
 use ringlane_common::security::{User, check_user_name};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
 use ringlane_runtime::random_id;
-use ringlane_schema::cluster::{ChangeT, DecoyKeyT};
+use ringlane_schema::cluster::{DecoyKeyT, MetadataRecordT};
 
 const MAX_USERS: usize = 20_000;
 const MAX_SALT_BYTES: usize = 256;
@@ -17,11 +17,11 @@ const MAX_SALT_BYTES: usize = 256;
 /// A mechanism's code, and what it is to be. Without that, it is removed.
 type Step = (i8, Option<ScramCredentialUpsertion>);
 
-fn unacceptable(problem: impl ToString) -> Fault {
-    Fault::new(ErrorCode::UNACCEPTABLE_CREDENTIAL, problem)
+fn unacceptable(problem: impl ToString) -> ApiError {
+    ApiError::new(ErrorCode::UNACCEPTABLE_CREDENTIAL, problem)
 }
 
-fn credential(hash: Hash, given: &ScramCredentialUpsertion) -> Result<Credential, Fault> {
+fn credential(hash: Hash, given: &ScramCredentialUpsertion) -> Result<Credential, ApiError> {
     let iterations = given.iterations.max(0) as u32;
     if !ITERATIONS.contains(&iterations) {
         let (least, most) = ITERATIONS.into_inner();
@@ -41,10 +41,10 @@ fn credential(hash: Hash, given: &ScramCredentialUpsertion) -> Result<Credential
 
 impl Draft {
     /// Does nothing while an earlier first user exists, so that a restart undoes no change.
-    pub(super) fn add_first_user(&mut self, user: User) -> Result<Verdict, Fault> {
+    pub(super) fn add_first_user(&mut self, user: User) -> Result<ControllerResponse, ApiError> {
         if !self.image.users.iter().any(|user| user.is_super) {
             if self.image.users.get(&user.name).is_some() {
-                return Err(Fault::new(
+                return Err(ApiError::new(
                     ErrorCode::DUPLICATE_RESOURCE,
                     "an ordinary user has that name",
                 ));
@@ -56,11 +56,11 @@ impl Draft {
 
     fn write_user(&mut self, user: User) {
         if self.image.users.decoy_key.is_nil() {
-            self.write(ChangeT::DecoyKey(Box::new(DecoyKeyT {
+            self.write(MetadataRecordT::DecoyKey(Box::new(DecoyKeyT {
                 key: random_id().into(),
             })));
         }
-        self.write(ChangeT::User(Box::new(user)));
+        self.write(MetadataRecordT::User(Box::new(user)));
     }
 
     pub(super) fn alter_users(
@@ -78,7 +78,7 @@ impl Draft {
                 .push((given.mechanism, Some(given)));
         }
         let alter = |(user, steps): (String, Vec<Step>)| {
-            let (error_code, error_message) = Fault::fields(self.alter_user(&user, &steps));
+            let (error_code, error_message) = ApiError::fields(self.alter_user(&user, &steps));
             AlterUserScramCredentialsResult {
                 user,
                 error_code,
@@ -91,12 +91,12 @@ impl Draft {
         }
     }
 
-    fn alter_user(&mut self, name: &str, steps: &[Step]) -> Result<(), Fault> {
+    fn alter_user(&mut self, name: &str, steps: &[Step]) -> Result<(), ApiError> {
         check_user_name(name).map_err(unacceptable)?;
         let mut user = match self.image.users.get(name) {
             Some(user) => user.clone(),
             None if self.image.users.iter().len() >= MAX_USERS => {
-                return Err(Fault::new(
+                return Err(ApiError::new(
                     ErrorCode::POLICY_VIOLATION,
                     format!("A cluster has at most {MAX_USERS} users."),
                 ));
@@ -108,14 +108,14 @@ impl Draft {
         };
         for (place, (code, given)) in steps.iter().enumerate() {
             let unknown = || {
-                Fault::new(
+                ApiError::new(
                     ErrorCode::UNSUPPORTED_SASL_MECHANISM,
                     format!("The SCRAM mechanism {code} is unknown."),
                 )
             };
             let hash = Hash::from_code(*code).ok_or_else(unknown)?;
             if steps[..place].iter().any(|(earlier, _)| earlier == code) {
-                return Err(Fault::new(
+                return Err(ApiError::new(
                     ErrorCode::DUPLICATE_RESOURCE,
                     "The request alters this credential more than once.",
                 ));
@@ -129,7 +129,7 @@ impl Draft {
                 None if removed == 0 => {
                     let problem =
                         format!("The user has no {} credential.", hash.mechanism().name());
-                    return Err(Fault::new(ErrorCode::RESOURCE_NOT_FOUND, problem));
+                    return Err(ApiError::new(ErrorCode::RESOURCE_NOT_FOUND, problem));
                 }
                 None => {}
             }

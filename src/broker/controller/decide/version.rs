@@ -2,7 +2,7 @@
 
 use super::{Draft, Quorum};
 use ringlane_metadata::{Broker, ClusterVersion, Image};
-use ringlane_schema::cluster::{ChangeT, VersionRangeT, VersionT};
+use ringlane_schema::cluster::{MetadataRecordT, VersionRangeT, VersionT};
 
 impl Quorum {
     /// The version to raise the cluster to now.
@@ -16,7 +16,7 @@ impl Draft {
     /// For a range that a heartbeat has stated, and an older controller has dropped from the record.
     pub fn set_versions(&mut self, node: i32, versions: Option<VersionRangeT>) {
         if let Some(broker) = self.image.brokers.get(&node) {
-            self.write(ChangeT::Broker(Box::new(Broker {
+            self.write(MetadataRecordT::Broker(Box::new(Broker {
                 versions,
                 ..(**broker).clone()
             })));
@@ -24,9 +24,9 @@ impl Draft {
     }
 
     pub fn raise_version(&mut self) {
-        while let Some(next) = self.outlook.quorum.due_version(&self.image) {
+        while let Some(next) = self.context.quorum.due_version(&self.image) {
             let number = next.number();
-            self.write(ChangeT::Version(Box::new(VersionT { number })));
+            self.write(MetadataRecordT::Version(Box::new(VersionT { number })));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::controller::Health;
 use crate::shard::Connectivity;
 use ringlane_metadata::Image;
-use ringlane_schema::cluster::Standing;
+use ringlane_schema::cluster::BrokerState;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PeerState {
@@ -19,7 +19,7 @@ pub enum PeerState {
 }
 
 pub fn judge(image: &Image, health: Health, peers: &BTreeMap<i32, PeerState>) -> Connectivity {
-    if (image.brokers.get(&image.node_id)).is_some_and(|own| own.standing == Standing::Fenced) {
+    if (image.brokers.get(&image.node_id)).is_some_and(|own| own.state == BrokerState::Fenced) {
         return Connectivity::Fenced;
     }
     // Its images keep coming, from the controller or from a node that has one.

@@ -18,7 +18,7 @@ use crate::shard::{Connectivity, Message, Node, ShardHealth};
 use probes::Probes;
 use ringlane_metadata::Image;
 use ringlane_runtime::{DiskActivity, now, sleep, spawn, timeout};
-use ringlane_schema::cluster::Standing;
+use ringlane_schema::cluster::BrokerState;
 use stall::{Pace, Sample, StallDetector};
 
 /// How each of a node's threads uses the disk.
@@ -60,7 +60,7 @@ fn image_of(node: &Node) -> Arc<Image> {
 pub fn start(node: &Arc<Node>, disks: Arc<Disks>) {
     let probes = Probes::new(node.clone());
     let pace = Rc::new(Cell::new(Pace::Moving));
-    spawn(beat_forever(
+    spawn(send_heartbeats(
         node.clone(),
         disks,
         probes.clone(),
@@ -69,7 +69,7 @@ pub fn start(node: &Arc<Node>, disks: Arc<Disks>) {
     spawn(judge_forever(node.clone(), probes, pace));
 }
 
-async fn beat_forever(
+async fn send_heartbeats(
     node: Arc<Node>,
     disks: Arc<Disks>,
     probes: Rc<Probes>,
@@ -93,7 +93,7 @@ async fn beat_forever(
         last_pace.set(pace);
         (node.controller.status()).set_disk(pace == Pace::Stalled, is_disk_full);
         if pace == Pace::Moving {
-            node.controller.beat(NodeReport {
+            node.controller.heartbeat(NodeReport {
                 session: node.session.clone(),
                 is_disk_full,
                 failed_dials: probes.failed_dials(&image),
@@ -106,7 +106,7 @@ async fn beat_forever(
 async fn judge_forever(node: Arc<Node>, probes: Rc<Probes>, pace: Rc<Cell<Pace>>) {
     // Every node starts out fenced.
     let is_started = |image: &Image| {
-        (image.broker_of(&node.session)).is_none_or(|own| own.standing != Standing::Fenced)
+        (image.broker_of(&node.session)).is_none_or(|own| own.state != BrokerState::Fenced)
     };
     let mut last = None;
     loop {

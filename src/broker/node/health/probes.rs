@@ -12,8 +12,8 @@ use super::connectivity::PeerState;
 use crate::controller::ControllerLink;
 use crate::peer::{Caller, DialError, Link, garbage};
 use crate::shard::Node;
-use ringlane_metadata::{Broker, ClusterVersion, Image, Session};
-use ringlane_runtime::{breathe, now, sleep, spawn, timeout};
+use ringlane_metadata::{Broker, BrokerSession, ClusterVersion, Image};
+use ringlane_runtime::{now, sleep, spawn, timeout, yield_if_due};
 use ringlane_schema::peer::{HeadT, HelloT, Lane, ProbeAnswerT, ProbeT};
 
 /// A firewall may keep old connections and refuse new ones, so a probe's is opened anew this often,
@@ -26,7 +26,7 @@ const SLOW_LOG_WRITE: Duration = Duration::from_millis(500);
 
 /// What is known of one start of another node.
 struct Peer {
-    session: Session,
+    session: BrokerSession,
     state: Cell<PeerState>,
     /// Since when no probe has been answered, and why.
     failure: RefCell<Option<(Instant, String)>>,
@@ -55,7 +55,7 @@ impl Probes {
         for broker in image.brokers.values().filter(|it| it.id != image.node_id) {
             peers.entry(broker.id).or_insert_with(|| {
                 let peer = Rc::new(Peer {
-                    session: Session {
+                    session: BrokerSession {
                         node: broker.id,
                         epoch: broker.epoch,
                     },
@@ -75,7 +75,7 @@ impl Probes {
     }
 
     /// The nodes that have answered no probe for half a session. It logs those that pass for live.
-    pub fn failed_dials(&self, image: &Image) -> Vec<Session> {
+    pub fn failed_dials(&self, image: &Image) -> Vec<BrokerSession> {
         // A node that has been retired has no record, and runs until its next heartbeat is answered.
         let cannot_dial = (image.brokers.get(&image.node_id)).is_some_and(|own| own.cannot_dial);
         let mut failed = Vec::new();
@@ -261,6 +261,6 @@ pub async fn answer_probes(caller: Caller, controller: ControllerLink) {
         if sent.await.is_err() {
             return;
         }
-        breathe().await;
+        yield_if_due().await;
     }
 }

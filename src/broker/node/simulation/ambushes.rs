@@ -172,7 +172,7 @@ async fn leaders_fall_in_turn() {
     cluster.net.state().cuts.insert((first.id, second.id));
     let loose = batch(&["loose".into()], Producer::NONE);
     client.produce(TOPIC, 0, 1, loose).await.unwrap();
-    // Journals must seal: a replica in doubt would leave the in-sync set, and never lead.
+    // Journals must seal: a replica in doubt would leave the ISR, and never lead.
     sleep(Duration::from_millis(400)).await;
     // This also makes them forget their high watermarks.
     cluster.nodes().for_each(|node| cluster.cut_power(node));
@@ -181,7 +181,7 @@ async fn leaders_fall_in_turn() {
     cluster.start(&second);
     cluster.start(&third);
     assert_eq!(successor_of(client, &first).await, second.id);
-    // Too short for the follower to leave the in-sync set.
+    // Too short for the follower to leave the ISR.
     sleep(Duration::from_millis(500)).await;
     let partition = eventually("the topic", async || client.describe(TOPIC, 0).await).await;
     assert_eq!(partition.isr_nodes, [second.id, third.id]);

@@ -16,7 +16,7 @@ use ringlane_schema::ClusterVersion;
 use ringlane_schema::peer::{CallT, HeadT, HelloT, Lane};
 
 const HOST: i32 = 0;
-const PATIENCE: Duration = Duration::from_millis(1500);
+const TIMEOUT: Duration = Duration::from_millis(1500);
 
 pub struct Client {
     pub cluster: Rc<Cluster>,
@@ -96,7 +96,7 @@ impl Client {
                 }
             }
         };
-        timeout(PATIENCE, exchange).await?
+        timeout(TIMEOUT, exchange).await?
     }
 
     pub async fn call_any<R: Request>(&mut self, request: &R) -> Option<R::Response> {

@@ -12,7 +12,7 @@ use super::network::Net;
 use super::rot::Rot;
 use super::{clocks, sickness};
 use crate::node::Failure;
-use crate::node::life::{Life, Plan};
+use crate::node::lifecycle::{Lifecycle, NodeConfig};
 use crate::node::platform::{Platform, ThreadMain};
 use crate::node::resources::Resources;
 use crate::peer::Network;
@@ -20,7 +20,7 @@ use crate::shard::{MemoryPlan, Message, Shard};
 use ringlane_metadata::Endpoint;
 use ringlane_protocol::messages::*;
 use ringlane_runtime::sim::{self, Process, SimDisk};
-use ringlane_runtime::{Disk, Postbox, inbox, now, sleep, spawn};
+use ringlane_runtime::{Disk, Sender, inbox, now, sleep, spawn};
 use ringlane_storage::{DataDir, Limits};
 
 type Settings = &'static [(&'static str, &'static str)];
@@ -70,8 +70,8 @@ pub struct Node {
     pub disk: RefCell<SimDisk>,
     pub shards: Cell<usize>,
     pub skew_ms: Cell<i64>,
-    running: RefCell<Option<(Process, Postbox<()>)>>,
-    inboxes: RefCell<Vec<Postbox<Message>>>,
+    running: RefCell<Option<(Process, Sender<()>)>>,
+    inboxes: RefCell<Vec<Sender<Message>>>,
     is_ready: Cell<bool>,
     has_ended: Cell<bool>,
 }
@@ -161,7 +161,7 @@ impl Cluster {
         tracing::info!(node = node.id, "SIM start");
         DISKS.with_borrow_mut(|disks| disks.insert(node.id, node.disk.borrow().clone()));
         let (shards, rack) = (node.shards.get(), node.id.to_string());
-        let plan = Plan {
+        let config = NodeConfig {
             directory: DataDir("/".into()),
             node_id: Some(node.id),
             listeners: Vec::new(),
@@ -192,12 +192,13 @@ impl Cluster {
                 connections: 0,
             },
         };
-        let (life, port) = Life::new(plan, Arc::new(Machine(node.id, self.net.clone())));
+        let (lifecycle, port) =
+            Lifecycle::new(config, Arc::new(Machine(node.id, self.net.clone())));
         self.net.state().ports.insert(node.id, port);
-        node.inboxes.replace(life.shards());
+        node.inboxes.replace(lifecycle.shards());
         let ((stop, stops), cluster, own) = (inbox(), self.clone(), node.clone());
         let process = sim::start_process(async move {
-            let ended = life.live(stops, |image, _| {
+            let ended = lifecycle.run(stops, |image, _| {
                 assert_eq!(
                     *image.cluster_id,
                     **cluster.id.get_or_init(|| image.cluster_id.to_string())

@@ -25,13 +25,13 @@ pub fn start(cluster: &Rc<Cluster>, history: &Rc<History>) {
         spawn(async move {
             loop {
                 pause(2000).await;
-                beat(&mut client, &history.members, name).await;
+                heartbeat(&mut client, &history.members, name).await;
             }
         });
     }
 }
 
-async fn beat(client: &mut Client, members: &Members, name: &'static str) -> Option<()> {
+async fn heartbeat(client: &mut Client, members: &Members, name: &'static str) -> Option<()> {
     let (member_epoch, owned) = members.0.borrow_mut().entry(name).or_default().clone();
     let request = ConsumerGroupHeartbeatRequest {
         group_id: GROUP.into(),

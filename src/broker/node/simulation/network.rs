@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use crate::peer::{Network, Socket, Wire};
-use ringlane_runtime::{Io, Postbox, now, sleep, sleep_until, timeout};
+use ringlane_runtime::{Io, Sender, now, sleep, sleep_until, timeout};
 use ringlane_schema::peer::{Lane, Packet};
 use ringlane_schema::verified;
 
@@ -18,7 +18,7 @@ const SILENCE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct State {
-    pub ports: BTreeMap<i32, Postbox<Box<dyn Socket>>>,
+    pub ports: BTreeMap<i32, Sender<Box<dyn Socket>>>,
     /// Nothing gets from the first host to the second.
     pub cuts: BTreeSet<(i32, i32)>,
     /// The first host cannot open connections to the second.

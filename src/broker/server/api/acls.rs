@@ -3,14 +3,14 @@
 use super::controller::{Refusable, forward};
 use crate::server::exchange::Exchange;
 use ringlane_common::security::acl::{Acl, Filter};
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::messages::*;
 
-fn check_enabled(exchange: &Exchange) -> Result<(), Fault> {
+fn check_enabled(exchange: &Exchange) -> Result<(), ApiError> {
     match exchange.shard().image().settings.authorizer_enable {
         true => Ok(()),
-        false => Err(Fault::new(
+        false => Err(ApiError::new(
             ErrorCode::SECURITY_DISABLED,
             "No authorizer is configured on the broker. Start it with authorizer.enable=true.",
         )),
@@ -30,10 +30,10 @@ pub(super) async fn describe(
         operation: request.operation,
         permission_type: request.permission_type,
     });
-    let filter = filter.map_err(|problem| Fault::new(ErrorCode::INVALID_REQUEST, problem));
+    let filter = filter.map_err(|problem| ApiError::new(ErrorCode::INVALID_REQUEST, problem));
     let found = match check_enabled(exchange).and(filter) {
         Ok(filter) => exchange.shard().image().acls.select(&filter).0,
-        Err(fault) => return request.refuse(&fault),
+        Err(error) => return request.refuse(&error),
     };
     let description = |acl: &Acl| AclDescription {
         principal: acl.principal.clone(),
@@ -59,25 +59,25 @@ pub(super) async fn describe(
 pub(super) async fn change<R: Refusable>(exchange: &Exchange, request: R) -> R::Response {
     match check_enabled(exchange) {
         Ok(()) => forward(exchange, request).await,
-        Err(fault) => request.refuse(&fault),
+        Err(error) => request.refuse(&error),
     }
 }
 
 impl Refusable for DescribeAclsRequest {
-    fn refuse(self, fault: &Fault) -> DescribeAclsResponse {
+    fn refuse(self, error: &ApiError) -> DescribeAclsResponse {
         DescribeAclsResponse {
-            error_code: fault.code,
-            error_message: fault.message.clone(),
+            error_code: error.code,
+            error_message: error.message.clone(),
             ..Default::default()
         }
     }
 }
 
 impl Refusable for CreateAclsRequest {
-    fn refuse(self, fault: &Fault) -> CreateAclsResponse {
+    fn refuse(self, error: &ApiError) -> CreateAclsResponse {
         let refused = AclCreationResult {
-            error_code: fault.code,
-            error_message: fault.message.clone(),
+            error_code: error.code,
+            error_message: error.message.clone(),
         };
         CreateAclsResponse {
             results: vec![refused; self.creations.len()],
@@ -87,10 +87,10 @@ impl Refusable for CreateAclsRequest {
 }
 
 impl Refusable for DeleteAclsRequest {
-    fn refuse(self, fault: &Fault) -> DeleteAclsResponse {
+    fn refuse(self, error: &ApiError) -> DeleteAclsResponse {
         let refused = DeleteAclsFilterResult {
-            error_code: fault.code,
-            error_message: fault.message.clone(),
+            error_code: error.code,
+            error_message: error.message.clone(),
             ..Default::default()
         };
         DeleteAclsResponse {

@@ -9,10 +9,10 @@ use crate::server::Server;
 use crate::server::exchange::Exchange;
 use ringlane_common::config::{Description, Overrides, Scope, Synonym};
 use ringlane_metadata::Image;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::messages::*;
-use ringlane_runtime::breathe;
+use ringlane_runtime::yield_if_due;
 
 /// One setting of a response, in memory and encoded, without its documentation.
 const SETTING_BYTES: usize = 300;
@@ -21,12 +21,12 @@ fn settings_of(
     server: &Server,
     image: &Image,
     resource: &DescribeConfigsResource,
-) -> Result<Vec<Description>, Fault> {
+) -> Result<Vec<Description>, ApiError> {
     let (name, none) = (resource.resource_name.as_str(), Overrides::new());
     Ok(match ResourceType::from_code(resource.resource_type)? {
         ResourceType::Topic => {
             check_topic_name(name)?;
-            let topic = topic_named(image, name).map_err(|_| Fault::unknown_topic())?;
+            let topic = topic_named(image, name).map_err(|_| ApiError::unknown_topic())?;
             image
                 .layers_of(topic)
                 .describe(Scope::Topic, &topic.overrides)
@@ -40,7 +40,7 @@ fn settings_of(
             settings
         }
         ResourceType::Group if name.is_empty() => {
-            return Err(Fault::new(
+            return Err(ApiError::new(
                 ErrorCode::INVALID_REQUEST,
                 "The group's id is empty.",
             ));
@@ -87,7 +87,7 @@ pub(super) async fn describe(
     for resource in request.resources {
         // Each resource costs a few bytes to ask for, and thousands to describe.
         let too_many = || {
-            Fault::new(
+            ApiError::new(
                 ErrorCode::POLICY_VIOLATION,
                 "The response has outgrown the broker's memory for requests: ask for fewer resources at once.",
             )
@@ -114,7 +114,7 @@ pub(super) async fn describe(
         let copies =
             1 + usize::from(request.include_synonyms) + usize::from(request.include_documentation);
         charge.resize(charge.bytes() + configs.len() * copies * SETTING_BYTES);
-        let (error_code, error_message) = Fault::fields(settings);
+        let (error_code, error_message) = ApiError::fields(settings);
         results.push(DescribeConfigsResult {
             error_code,
             error_message,
@@ -122,7 +122,7 @@ pub(super) async fn describe(
             resource_name: resource.resource_name,
             configs,
         });
-        breathe().await;
+        yield_if_due().await;
     }
     DescribeConfigsResponse {
         results,

@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::controller::Petition;
+use crate::controller::ControllerRequest;
 use crate::server::exchange::Exchange;
 use crate::shard::Shard;
-use ringlane_protocol::Fault;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, Request, decode_response, encode_request};
 use ringlane_schema::cluster::KafkaFrameT;
 
 /// Long enough for the voters to elect another controller, and within clients' own timeouts.
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 /// A client that asks in passing has other requests waiting behind this one.
-pub(super) const SHORT_PATIENCE: Duration = Duration::from_secs(2);
+pub(super) const SHORT_TIMEOUT: Duration = Duration::from_secs(2);
 
 async fn ask<R: Refusable>(
     shard: &Rc<Shard>,
@@ -27,26 +27,27 @@ async fn ask<R: Refusable>(
     let bytes = encode_request(0, "", version, &request)
         .to_vec()
         .split_off(size_of::<i32>());
-    let verdict = shard
-        .petition(
-            Petition::KafkaFrame(Box::new(KafkaFrameT { bytes })),
+    let response = shard
+        .request(
+            ControllerRequest::KafkaFrame(Box::new(KafkaFrameT { bytes })),
             patience,
         )
         .await;
-    let response = verdict.and_then(|mut verdict| {
+    let response = response.and_then(|mut response| {
         let frame = Bytes::from(
-            verdict
+            response
                 .take_kafka_frame()
-                .ok_or_else(Fault::unanswered)?
+                .ok_or_else(ApiError::unanswered)?
                 .bytes,
         );
-        decode_response::<R>(&frame, version, &mut { usize::MAX }).map_err(|_| Fault::unanswered())
+        decode_response::<R>(&frame, version, &mut { usize::MAX })
+            .map_err(|_| ApiError::unanswered())
     });
-    response.map_or_else(|fault| request.refuse(&fault), |(_, response)| response)
+    response.map_or_else(|error| request.refuse(&error), |(_, response)| response)
 }
 
 pub(super) async fn forward<R: Refusable>(exchange: &Exchange, request: R) -> R::Response {
-    ask(exchange.shard(), exchange.version(), request, PATIENCE).await
+    ask(exchange.shard(), exchange.version(), request, TIMEOUT).await
 }
 
 /// Creates topics with the broker's defaults, and returns the results of those that still do not exist.
@@ -66,7 +67,7 @@ pub(super) async fn create_on_first_use(
         topics: names.into_iter().map(topic).collect(),
         ..Default::default()
     };
-    let mut failures = ask(shard, VERSION, request, SHORT_PATIENCE).await.topics;
+    let mut failures = ask(shard, VERSION, request, SHORT_TIMEOUT).await.topics;
     failures.retain(|result| {
         !matches!(
             result.error_code,
@@ -85,15 +86,15 @@ pub(super) async fn create_on_first_use(
 
 pub(super) trait Refusable: Request {
     /// The response that fails every part of the request.
-    fn refuse(self, fault: &Fault) -> Self::Response;
+    fn refuse(self, error: &ApiError) -> Self::Response;
 }
 
 impl Refusable for CreateTopicsRequest {
-    fn refuse(self, fault: &Fault) -> CreateTopicsResponse {
+    fn refuse(self, error: &ApiError) -> CreateTopicsResponse {
         let refused = |topic: CreatableTopic| CreatableTopicResult {
             name: topic.name,
-            error_code: fault.code,
-            error_message: fault.message.clone(),
+            error_code: error.code,
+            error_message: error.message.clone(),
             ..Default::default()
         };
         CreateTopicsResponse {
@@ -104,11 +105,11 @@ impl Refusable for CreateTopicsRequest {
 }
 
 impl Refusable for CreatePartitionsRequest {
-    fn refuse(self, fault: &Fault) -> CreatePartitionsResponse {
+    fn refuse(self, error: &ApiError) -> CreatePartitionsResponse {
         let refused = |topic: CreatePartitionsTopic| CreatePartitionsTopicResult {
             name: topic.name,
-            error_code: fault.code,
-            error_message: fault.message.clone(),
+            error_code: error.code,
+            error_message: error.message.clone(),
         };
         CreatePartitionsResponse {
             results: self.topics.into_iter().map(refused).collect(),
@@ -118,7 +119,7 @@ impl Refusable for CreatePartitionsRequest {
 }
 
 impl Refusable for DeleteTopicsRequest {
-    fn refuse(self, fault: &Fault) -> DeleteTopicsResponse {
+    fn refuse(self, error: &ApiError) -> DeleteTopicsResponse {
         let named = self.topic_names.into_iter().map(|name| DeleteTopicState {
             name: Some(name),
             ..Default::default()
@@ -126,8 +127,8 @@ impl Refusable for DeleteTopicsRequest {
         let refused = |DeleteTopicState { name, topic_id }| DeletableTopicResult {
             name,
             topic_id,
-            error_code: fault.code,
-            error_message: fault.message.clone(),
+            error_code: error.code,
+            error_message: error.message.clone(),
         };
         DeleteTopicsResponse {
             responses: self.topics.into_iter().chain(named).map(refused).collect(),
@@ -139,20 +140,20 @@ impl Refusable for DeleteTopicsRequest {
 fn refused_resource(
     resource_type: i8,
     resource_name: String,
-    fault: &Fault,
+    error: &ApiError,
 ) -> AlterConfigsResourceResponse {
     AlterConfigsResourceResponse {
-        error_code: fault.code,
-        error_message: fault.message.clone(),
+        error_code: error.code,
+        error_message: error.message.clone(),
         resource_type,
         resource_name,
     }
 }
 
 impl Refusable for AlterConfigsRequest {
-    fn refuse(self, fault: &Fault) -> AlterConfigsResponse {
+    fn refuse(self, error: &ApiError) -> AlterConfigsResponse {
         let responses = self.resources.into_iter().map(|resource| {
-            refused_resource(resource.resource_type, resource.resource_name, fault)
+            refused_resource(resource.resource_type, resource.resource_name, error)
         });
         AlterConfigsResponse {
             responses: responses.collect(),
@@ -162,9 +163,9 @@ impl Refusable for AlterConfigsRequest {
 }
 
 impl Refusable for IncrementalAlterConfigsRequest {
-    fn refuse(self, fault: &Fault) -> IncrementalAlterConfigsResponse {
+    fn refuse(self, error: &ApiError) -> IncrementalAlterConfigsResponse {
         let responses = self.resources.into_iter().map(|resource| {
-            refused_resource(resource.resource_type, resource.resource_name, fault)
+            refused_resource(resource.resource_type, resource.resource_name, error)
         });
         IncrementalAlterConfigsResponse {
             responses: responses.collect(),
@@ -174,11 +175,11 @@ impl Refusable for IncrementalAlterConfigsRequest {
 }
 
 impl Refusable for ElectLeadersRequest {
-    fn refuse(self, fault: &Fault) -> ElectLeadersResponse {
+    fn refuse(self, error: &ApiError) -> ElectLeadersResponse {
         let refused = |partition_id| PartitionResult {
             partition_id,
-            error_code: fault.code,
-            error_message: fault.message.clone(),
+            error_code: error.code,
+            error_message: error.message.clone(),
         };
         let topics =
             self.topic_partitions
@@ -189,7 +190,7 @@ impl Refusable for ElectLeadersRequest {
                     partition_result: topic.partitions.into_iter().map(refused).collect(),
                 });
         ElectLeadersResponse {
-            error_code: fault.code,
+            error_code: error.code,
             replica_election_results: topics.collect(),
             ..Default::default()
         }
@@ -197,30 +198,30 @@ impl Refusable for ElectLeadersRequest {
 }
 
 impl Refusable for AlterPartitionReassignmentsRequest {
-    fn refuse(self, fault: &Fault) -> AlterPartitionReassignmentsResponse {
+    fn refuse(self, error: &ApiError) -> AlterPartitionReassignmentsResponse {
         AlterPartitionReassignmentsResponse {
-            error_code: fault.code,
-            error_message: fault.message.clone(),
+            error_code: error.code,
+            error_message: error.message.clone(),
             ..Default::default()
         }
     }
 }
 
 impl Refusable for UnregisterBrokerRequest {
-    fn refuse(self, fault: &Fault) -> UnregisterBrokerResponse {
+    fn refuse(self, error: &ApiError) -> UnregisterBrokerResponse {
         UnregisterBrokerResponse {
-            error_code: fault.code,
-            error_message: fault.message.clone(),
+            error_code: error.code,
+            error_message: error.message.clone(),
             ..Default::default()
         }
     }
 }
 
 impl Refusable for DescribeQuorumRequest {
-    fn refuse(self, fault: &Fault) -> DescribeQuorumResponse {
+    fn refuse(self, error: &ApiError) -> DescribeQuorumResponse {
         DescribeQuorumResponse {
-            error_code: fault.code,
-            error_message: fault.message.clone(),
+            error_code: error.code,
+            error_message: error.message.clone(),
             ..Default::default()
         }
     }

@@ -8,12 +8,12 @@ use crate::server::exchange::Exchange;
 use crate::shard::Shard;
 use ringlane_coordinator::partition_for;
 use ringlane_metadata::{GROUPS_TOPIC, TRANSACTIONS_TOPIC};
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::messages::*;
 
 /// Creates an internal topic, unless it exists.
-pub(super) async fn provide(shard: &Rc<Shard>, topic: &str) -> Result<(), Fault> {
+pub(super) async fn provide(shard: &Rc<Shard>, topic: &str) -> Result<(), ApiError> {
     if shard.image().topic(topic).is_some() {
         return Ok(());
     }
@@ -24,7 +24,7 @@ pub(super) async fn provide(shard: &Rc<Shard>, topic: &str) -> Result<(), Fault>
         "Cannot create {topic}. {}",
         failure.error_message.unwrap_or_default()
     );
-    Err(Fault::new(ErrorCode::COORDINATOR_NOT_AVAILABLE, problem))
+    Err(ApiError::new(ErrorCode::COORDINATOR_NOT_AVAILABLE, problem))
 }
 
 pub(super) async fn find(
@@ -39,7 +39,7 @@ pub(super) async fn find(
     };
     let obstacle = match topic {
         Some(topic) => provide(shard, topic).await.err(),
-        None => Some(Fault::new(
+        None => Some(ApiError::new(
             ErrorCode::INVALID_REQUEST,
             "Only groups and transactional ids have coordinators.",
         )),
@@ -57,8 +57,8 @@ pub(super) async fn find(
                 )
             });
         let Some(broker) = leader else {
-            let fault = obstacle.clone().unwrap_or_else(|| {
-                Fault::new(
+            let error = obstacle.clone().unwrap_or_else(|| {
+                ApiError::new(
                     ErrorCode::COORDINATOR_NOT_AVAILABLE,
                     "The key's partition has no leader.",
                 )
@@ -67,8 +67,8 @@ pub(super) async fn find(
                 key,
                 node_id: -1,
                 port: -1,
-                error_code: fault.code,
-                error_message: fault.message,
+                error_code: error.code,
+                error_message: error.message,
                 ..Default::default()
             };
         };

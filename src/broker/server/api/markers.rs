@@ -4,10 +4,10 @@ use super::groups::call_for;
 use super::routing::{Parcels, topic_named};
 use crate::server::exchange::Exchange;
 use crate::shard::{Marks, Message};
-use ringlane_coordinator::EndOffsets;
+use ringlane_coordinator::CompleteTransaction;
 use ringlane_metadata::{GROUPS_TOPIC, is_internal};
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::batch::{Marker, Serial};
 use ringlane_protocol::messages::*;
 
@@ -30,7 +30,7 @@ async fn write_one(exchange: &Exchange, wanted: WritableTxnMarker) -> WritableTx
         serial: Serial(wanted.coordinator_epoch),
         commits: wanted.transaction_result,
     };
-    let end = EndOffsets {
+    let end = CompleteTransaction {
         producer_id: marker.producer_id,
         serial: if is_by_hand {
             Serial::NONE
@@ -60,7 +60,7 @@ async fn write_one(exchange: &Exchange, wanted: WritableTxnMarker) -> WritableTx
                 route => route.map(|route| (route.shard, (route.key, marker))),
             };
             ends.push(ending);
-            parcels.push(item.map_err(Fault::from));
+            parcels.push(item.map_err(ApiError::from));
         }
     }
     let posted = parcels.post(shard, |markers, reply| {
@@ -77,7 +77,7 @@ async fn write_one(exchange: &Exchange, wanted: WritableTxnMarker) -> WritableTx
                 .await
                 .and_then(|it| it.try_into().ok())
                 .expect("a coordinator answers every call"),
-            None => outcome.map_or_else(|fault| fault.code, |_| ErrorCode::NONE),
+            None => outcome.map_or_else(|error| error.code, |_| ErrorCode::NONE),
         });
     }
     let mut codes = codes.into_iter();

@@ -156,7 +156,7 @@ fn describe_topic(image: &Image, topic: &Topic) -> MetadataResponseTopic {
             leader_epoch: partition.leader_epoch,
             error_code: leader_error(partition),
             replica_nodes: partition.nodes().collect(),
-            isr_nodes: partition.in_sync.clone(),
+            isr_nodes: partition.isr.clone(),
             offline_replicas: offline(image, partition),
         });
     MetadataResponseTopic {
@@ -259,8 +259,8 @@ fn page_of(
             leader_epoch: partition.leader_epoch,
             replica_nodes: partition.nodes().collect(),
             offline_replicas: offline(image, partition),
-            isr_nodes: partition.in_sync.clone(),
-            eligible_leader_replicas: Some(partition.eligible.clone()),
+            isr_nodes: partition.isr.clone(),
+            eligible_leader_replicas: Some(partition.elr.clone()),
             last_known_elr: Some(Vec::new()),
             ..Default::default()
         });

@@ -6,7 +6,6 @@ mod configs;
 mod controller;
 mod coordinators;
 mod empty_batches;
-mod enrolment;
 mod fetch;
 mod groups;
 mod guard;
@@ -29,6 +28,7 @@ mod share_admin;
 mod share_fetch;
 mod transactions;
 mod users;
+mod verification;
 mod versions;
 
 use std::rc::Rc;
@@ -63,8 +63,8 @@ macro_rules! served {
                 $(<$request>::KEY => Some(Box::pin(async move {
                     let (exchange, mut request) = Exchange::open::<$request>(peer, header, body).await?;
                     exchange.shard().catch_up();
-                    let ruling = guard::screen(&exchange, &exchange.shard().image(), &mut request);
-                    let response = match ruling {
+                    let answer = guard::screen(&exchange, &exchange.shard().image(), &mut request);
+                    let response = match answer {
                         Ok(amendments) => amendments.apply(&exchange, $handler(&exchange, request).await),
                         Err(refusal) => *refusal,
                     };
@@ -100,7 +100,7 @@ served! {
     AddOffsetsToTxnRequest => transactions::add_offsets,
     EndTxnRequest => transactions::end,
     WriteTxnMarkersRequest => markers::write,
-    TxnOffsetCommitRequest => enrolment::commit_offsets,
+    TxnOffsetCommitRequest => verification::commit_offsets,
     DescribeAclsRequest => acls::describe,
     CreateAclsRequest => acls::change,
     DeleteAclsRequest => acls::change,
@@ -137,8 +137,8 @@ served! {
     DescribeShareGroupOffsetsRequest => share_admin::describe_offsets,
     AlterShareGroupOffsetsRequest => groups::coordinate,
     DeleteShareGroupOffsetsRequest => groups::coordinate,
-    LoadQueueRequest => groups::coordinate,
-    StoreQueueRequest => groups::coordinate,
+    ReadShareStateRequest => groups::coordinate,
+    WriteShareStateRequest => groups::coordinate,
     InspectQueuesRequest => share_admin::inspect,
     DescribeLoadRequest => load::describe,
     DescribeHealthRequest => monitoring::health,

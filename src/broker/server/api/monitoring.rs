@@ -6,14 +6,17 @@ use crate::shard::{TrafficReport, diagnose};
 use ringlane_common::metrics::{Flow, busiest};
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_metadata::Image;
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_protocol::messages::*;
 
 /// Of each kind. It is more than anyone reads, so that sums over nodes lack little.
 const MAX_RATES: usize = 1000;
 
 /// Gives a partition's topic, if it exists and the client may know of it.
-fn namer<'a>(exchange: &'a Exchange, image: &'a Image) -> impl Fn(LogKey) -> Option<&'a str> {
+fn namer<'a>(
+    exchange: &'a Exchange,
+    image: &'a Image,
+) -> impl Fn(TopicIdPartition) -> Option<&'a str> {
     let access = Access::limited(&exchange.peer, image);
     move |key| {
         let name = &*image.topic_by_id(key.topic_id)?.name;

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::enrolment::enrol_batches;
 use super::guard;
 use super::record_errors::RefusedRecords;
 use super::routing::{Parcels, topic_named, topic_with_id};
+use super::verification::verify_batches;
 use crate::server::Hangup;
 use crate::server::connection::{Peer, Pending};
 use crate::server::exchange::Exchange;
@@ -18,13 +18,13 @@ use crate::shard::{Acks, Append, Appended, Message, Offer};
 use ringlane_common::config::TimestampType;
 use ringlane_common::metrics::Flow;
 use ringlane_metadata::{Topic, is_internal};
-use ringlane_protocol::Fault;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::batch::{
     self, Batch, BatchError, BatchHeader, HEADER_BYTES, MAX_INFLATED_BYTES, Rules,
 };
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, RequestHeader};
-use ringlane_runtime::{breathe, now};
+use ringlane_runtime::{now, yield_if_due};
 
 const FIRST_WITH_ZSTD: i16 = 7;
 /// Some clients send 0, and do not mean that a healthy cluster should fail them.
@@ -46,7 +46,7 @@ pub(super) async fn start(
         0 => Ok(Acks::None),
         1 => Ok(Acks::Leader),
         -1 => Ok(Acks::All),
-        other => Err(Fault::new(
+        other => Err(ApiError::new(
             ErrorCode::INVALID_REQUIRED_ACKS,
             format!("acks is {other}; it must be 0, 1 or -1."),
         )),
@@ -79,20 +79,20 @@ pub(super) async fn start(
                 });
                 let (topic, route) = routed.map_err(unexplained)?;
                 if is_internal(&topic.name) {
-                    return Err(Fault::new(
+                    return Err(ApiError::new(
                         ErrorCode::INVALID_TOPIC_EXCEPTION,
                         "Only the broker writes to an internal topic.",
                     ));
                 }
                 if let Some(oversize) = oversize.filter(|_| records.len() <= HEADER_BYTES) {
-                    return Err(Fault::new(ErrorCode::MESSAGE_TOO_LARGE, oversize));
+                    return Err(ApiError::new(ErrorCode::MESSAGE_TOO_LARGE, oversize));
                 }
                 let batch = validate(topic, &records, &exchange, now_ms, &mut inflate_budget)
                     .map_err(|error| {
                         if let BatchError::Records(errors) = &error {
                             refused_records.note(place, errors);
                         }
-                        Fault::new(error.code(), error)
+                        ApiError::new(error.code(), error)
                     })?;
                 exchange.count(Flow::produced(batch.header.size, batch.header.record_count));
                 Ok((
@@ -100,12 +100,12 @@ pub(super) async fn start(
                     Offer {
                         key: route.key,
                         batch,
-                        enrolment: None,
+                        verification: None,
                         refused_ahead,
                     },
                 ))
             }));
-            breathe().await;
+            yield_if_due().await;
         }
     }
     if refused_records.held_bytes > 0 {
@@ -118,7 +118,7 @@ pub(super) async fn start(
     {
         // The connection's next request waits too, which keeps the producer's batches in order.
         let id = request.transactional_id.as_deref();
-        Box::pin(enrol_batches(&exchange, id, &mut offers)).await;
+        Box::pin(verify_batches(&exchange, id, &mut offers)).await;
     }
     let mut parcels = Parcels::new();
     offers.into_iter().for_each(|offer| parcels.push(offer));
@@ -191,8 +191,8 @@ pub(super) async fn start(
     }))
 }
 
-fn unexplained(code: ErrorCode) -> Fault {
-    Fault::from(code)
+fn unexplained(code: ErrorCode) -> ApiError {
+    ApiError::from(code)
 }
 
 fn validate(
@@ -220,7 +220,7 @@ fn validate(
     batch::validate(records, &rules, inflate_budget)
 }
 
-fn partition_response(index: i32, outcome: Result<Appended, Fault>) -> PartitionProduceResponse {
+fn partition_response(index: i32, outcome: Result<Appended, ApiError>) -> PartitionProduceResponse {
     match outcome {
         Ok(Appended {
             base_offset,
@@ -233,7 +233,7 @@ fn partition_response(index: i32, outcome: Result<Appended, Fault>) -> Partition
             log_start_offset,
             ..Default::default()
         },
-        Err(Fault { code, message }) => PartitionProduceResponse {
+        Err(ApiError { code, message }) => PartitionProduceResponse {
             index,
             error_code: code,
             base_offset: -1,

@@ -1,13 +1,13 @@
 //! InitProducerId and DescribeProducers.
 
-use super::controller::SHORT_PATIENCE;
+use super::controller::SHORT_TIMEOUT;
 use super::routing::query;
 use super::transactions::{ask, in_words_for};
-use crate::controller::{Petition, Verdict};
+use crate::controller::{ControllerRequest, ControllerResponse};
 use crate::server::Server;
 use crate::server::exchange::Exchange;
 use crate::shard::{Answer, Question};
-use ringlane_coordinator::transaction::{self, Action, Identity};
+use ringlane_coordinator::transaction::{self, Action, ProducerIdAndEpoch};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
 use ringlane_storage::ProducerSummary;
@@ -32,14 +32,14 @@ pub(super) async fn init(
     };
     let action = Action::Init {
         timeout_ms: request.transaction_timeout_ms,
-        current: (request.producer_id != -1).then_some(Identity {
+        current: (request.producer_id != -1).then_some(ProducerIdAndEpoch {
             id: request.producer_id,
             epoch: request.producer_epoch,
         }),
         spare_id,
     };
     let reply = match request.transactional_id.as_deref() {
-        None => Ok(transaction::Answer::Producer(Identity {
+        None => Ok(transaction::Answer::Producer(ProducerIdAndEpoch {
             id: spare_id,
             epoch: 0,
         })),
@@ -63,9 +63,12 @@ pub(super) async fn init(
 pub(super) async fn next_id(server: &Server) -> Option<i64> {
     let _alone = server.producer_id_refill.enter().await;
     if server.producer_ids.borrow().is_empty()
-        && let Ok(Verdict::ProducerIdBlock(block)) = server
+        && let Ok(ControllerResponse::ProducerIdBlock(block)) = server
             .shard
-            .petition(Petition::ProducerIdsWanted(Box::default()), SHORT_PATIENCE)
+            .request(
+                ControllerRequest::AllocateProducerIds(Box::default()),
+                SHORT_TIMEOUT,
+            )
             .await
     {
         server.producer_ids.replace(block.start..block.end);
@@ -90,7 +93,7 @@ pub(super) async fn describe(
         topic
             .partition_indexes
             .iter()
-            .map(|&index| (topic.name.as_str(), index, -1, Ok(Question::Producers)))
+            .map(|&index| (topic.name.as_str(), index, -1, Ok(Question::ProducerState)))
     });
     let mut answers = query(exchange.shard(), questions).await;
     let state = |producer: &ProducerSummary| ProducerState {
@@ -102,7 +105,7 @@ pub(super) async fn describe(
         current_txn_start_offset: producer.open_since.unwrap_or(-1),
     };
     let mut respond = |partition_index| match answers.next() {
-        Some(Ok(Answer::Producers(producers))) => PartitionResponse {
+        Some(Ok(Answer::ProducerState(producers))) => PartitionResponse {
             partition_index,
             active_producers: producers.iter().map(state).collect(),
             ..Default::default()

@@ -3,8 +3,8 @@
 use super::controller::Refusable;
 use crate::server::exchange::Exchange;
 use ringlane_common::security::quotas::{CLIENT_ID, Entity, Rates, USER};
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::messages::*;
 
 const EXACT: i8 = 0;
@@ -13,12 +13,12 @@ const ANY: i8 = 2;
 /// Kafka's tools ask about these, of which there are none here.
 const IP: &str = "ip";
 
-fn check(components: &[ComponentData]) -> Result<(), Fault> {
-    let invalid = |problem| Err(Fault::new(ErrorCode::INVALID_REQUEST, problem));
+fn check(components: &[ComponentData]) -> Result<(), ApiError> {
+    let invalid = |problem| Err(ApiError::new(ErrorCode::INVALID_REQUEST, problem));
     for (place, component) in components.iter().enumerate() {
         let kind = component.entity_type.as_str();
         if ![USER, CLIENT_ID, IP].contains(&kind) {
-            return Err(Fault::new(
+            return Err(ApiError::new(
                 ErrorCode::UNSUPPORTED_VERSION,
                 "An entity type is user, client-id or ip.",
             ));
@@ -43,8 +43,8 @@ pub(super) async fn describe(
     exchange: &Exchange,
     request: DescribeClientQuotasRequest,
 ) -> DescribeClientQuotasResponse {
-    if let Err(fault) = check(&request.components) {
-        return request.refuse(&fault);
+    if let Err(error) = check(&request.components) {
+        return request.refuse(&error);
     }
     let describe = |(entity, rates): (&Entity, &Rates)| {
         let entity = entity.parts();
@@ -74,10 +74,10 @@ pub(super) async fn describe(
 }
 
 impl Refusable for DescribeClientQuotasRequest {
-    fn refuse(self, fault: &Fault) -> DescribeClientQuotasResponse {
+    fn refuse(self, error: &ApiError) -> DescribeClientQuotasResponse {
         DescribeClientQuotasResponse {
-            error_code: fault.code,
-            error_message: fault.message.clone(),
+            error_code: error.code,
+            error_message: error.message.clone(),
             entries: None,
             ..Default::default()
         }
@@ -85,10 +85,10 @@ impl Refusable for DescribeClientQuotasRequest {
 }
 
 impl Refusable for AlterClientQuotasRequest {
-    fn refuse(self, fault: &Fault) -> AlterClientQuotasResponse {
+    fn refuse(self, error: &ApiError) -> AlterClientQuotasResponse {
         let refused = |entry: AlterQuotaEntry| AlterQuotaEntryResult {
-            error_code: fault.code,
-            error_message: fault.message.clone(),
+            error_code: error.code,
+            error_message: error.message.clone(),
             entity: entry.entity,
         };
         AlterClientQuotasResponse {

@@ -234,13 +234,13 @@ impl Session {
             .iter()
             .filter_map(|&token| Some((token, self.entries.get(token)?)))
         {
-            let verdict = verdicts
+            let response = verdicts
                 .entry(&entry.topic)
                 .or_insert_with(|| match &entry.topic {
                     TopicKey::Name(name) => access.require_on_topic(Read, name, Uuid::nil()),
                     TopicKey::Id(id) => access.require_on_id(Read, *id),
                 });
-            self.denied.extend(verdict.err().map(|code| (token, code)));
+            self.denied.extend(response.err().map(|code| (token, code)));
         }
     }
 

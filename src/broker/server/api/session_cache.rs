@@ -16,7 +16,7 @@ use crate::server::Server;
 use crate::server::connection::Peer;
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::FetchRequest;
-use ringlane_runtime::{Budget, Charge, Inbox, Postbox, ReplyTo, inbox, now, sleep, spawn};
+use ringlane_runtime::{Budget, Charge, Inbox, ReplyTo, Sender, inbox, now, sleep, spawn};
 
 const FIRST_WITH_TOPIC_IDS: i16 = 13;
 const CLOSING_EPOCH: i32 = -1;
@@ -32,7 +32,7 @@ struct Claim(i32, ReplyTo<Option<Luggage>>);
 
 /// How each shard's cache is reached.
 #[derive(Clone)]
-pub(in crate::server) struct SessionLinks(Arc<[(Postbox<Claim>, Inbox<Claim>)]>);
+pub(in crate::server) struct SessionLinks(Arc<[(Sender<Claim>, Inbox<Claim>)]>);
 
 impl SessionLinks {
     pub fn new(shards: usize) -> Self {
@@ -133,14 +133,14 @@ pub(super) async fn resume(
     } else {
         found.ok_or(ErrorCode::FETCH_SESSION_ID_NOT_FOUND)?
     };
-    let fault = if is_full {
+    let error = if is_full {
         None
     } else if session.next_epoch != request.session_epoch {
         Some(ErrorCode::INVALID_FETCH_SESSION_EPOCH)
     } else {
         (session.has_topic_ids != has_topic_ids).then_some(ErrorCode::FETCH_SESSION_TOPIC_ID_ERROR)
     };
-    if fault.is_none() {
+    if error.is_none() {
         session.next_epoch = session.next_epoch.checked_add(1).unwrap_or(1);
         session.apply(request);
         session.authorize(peer);
@@ -149,7 +149,7 @@ pub(super) async fn resume(
     session.memory = None;
     let bytes = (1 + session.entries.len()) * PARTITION_BYTES;
     session.memory = cache.afford(&server.shard.pools.sessions, bytes);
-    if let Some(code) = fault {
+    if let Some(code) = error {
         keep(peer, session);
         return Err(code);
     }

@@ -14,12 +14,12 @@ use crate::server::exchange::Exchange;
 use crate::shard::Message;
 use crate::shard::queues::QueueMessage;
 use ringlane_coordinator::MAX_ID_BYTES;
-use ringlane_protocol::Fault;
-use ringlane_protocol::LogKey;
+use ringlane_protocol::ApiError;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, dead_letter};
 
-const PATIENCE: Duration = Duration::from_secs(8);
+const TIMEOUT: Duration = Duration::from_secs(8);
 
 /// The coordinator knows which queues there are, and the leader of each how deep it is.
 pub(super) async fn describe_offsets(
@@ -75,7 +75,7 @@ async fn add_counts(exchange: &Exchange, group: &mut DescribeShareGroupOffsetsRe
             let response = match leader == shard.node.session.node {
                 true => inspect(exchange, request).await,
                 false => shard
-                    .call(leader, 0, &request, PATIENCE)
+                    .call(leader, 0, &request, TIMEOUT)
                     .await
                     .unwrap_or_default(),
             };
@@ -100,7 +100,7 @@ pub(super) async fn inspect(
         partition,
     } in request.partitions
     {
-        let key = LogKey {
+        let key = TopicIdPartition {
             topic_id,
             partition,
         };
@@ -108,8 +108,8 @@ pub(super) async fn inspect(
     }
     let group = request.group_id.as_str();
     let message = |keys, reply| Message::Queue(QueueMessage::Inspect(group.into(), keys, reply));
-    let failed = |fault: Fault| InspectedQueue {
-        error_code: fault.code,
+    let failed = |error: ApiError| InspectedQueue {
+        error_code: error.code,
         ..Default::default()
     };
     let outcomes = parcels.post(shard, message).outcomes().await;

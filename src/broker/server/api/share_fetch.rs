@@ -18,9 +18,9 @@ use crate::shard::queues::{
 use crate::shard::{Message, Shard};
 use ringlane_common::security::acl::Operation;
 use ringlane_coordinator::{MAX_ID_BYTES, check_acknowledgements};
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_protocol::messages::*;
 use ringlane_runtime::{now, reply_channel, timeout_at};
 
@@ -31,22 +31,22 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A fetch that will wait less than this might be over before its queue has read the disk.
 const MIN_WAIT: Duration = Duration::from_millis(50);
 
-fn key(topic_id: Uuid, partition: i32) -> LogKey {
-    LogKey {
+fn key(topic_id: Uuid, partition: i32) -> TopicIdPartition {
+    TopicIdPartition {
         topic_id,
         partition,
     }
 }
 
-fn invalid(message: &str) -> Fault {
-    Fault::new(ErrorCode::INVALID_REQUEST, message)
+fn invalid(message: &str) -> ApiError {
+    ApiError::new(ErrorCode::INVALID_REQUEST, message)
 }
 
-fn fields(fault: Fault) -> (ErrorCode, Option<String>) {
-    (fault.code, fault.message)
+fn fields(error: ApiError) -> (ErrorCode, Option<String>) {
+    (error.code, error.message)
 }
 
-fn member(group: Option<String>, id: Option<String>) -> Result<ShareMember, Fault> {
+fn member(group: Option<String>, id: Option<String>) -> Result<ShareMember, ApiError> {
     let checked = |id: Option<String>| id.filter(|id| (1..=MAX_ID_BYTES).contains(&id.len()));
     match (checked(group), checked(id)) {
         (Some(group), Some(id)) => Ok(ShareMember {
@@ -65,10 +65,10 @@ fn connection(exchange: &Exchange) -> Rc<ShareConnection> {
 }
 
 /// The shard that holds the partition.
-pub(super) fn owner(shard: &Shard, key: LogKey) -> Result<usize, Fault> {
+pub(super) fn owner(shard: &Shard, key: TopicIdPartition) -> Result<usize, ApiError> {
     let image = shard.image();
     let route = topic_with_id(&image, key.topic_id).and_then(|it| shard.route(it, key.partition));
-    route.map(|route| route.shard).map_err(Fault::from)
+    route.map(|route| route.shard).map_err(ApiError::from)
 }
 
 /// Tells a client that asked the wrong broker which one to ask.
@@ -79,7 +79,7 @@ impl Redirections {
     fn leader(
         &mut self,
         exchange: &Exchange,
-        key: LogKey,
+        key: TopicIdPartition,
         codes: &[ErrorCode],
     ) -> LeaderIdAndEpoch {
         let image = exchange.shard().image();
@@ -105,7 +105,7 @@ impl Redirections {
 }
 
 fn by_topic_id<P>(
-    partitions: impl IntoIterator<Item = (LogKey, P)>,
+    partitions: impl IntoIterator<Item = (TopicIdPartition, P)>,
 ) -> impl Iterator<Item = (Uuid, Vec<P>)> {
     by_topic(
         partitions
@@ -115,7 +115,7 @@ fn by_topic_id<P>(
 }
 
 /// Acknowledgements on their way to being stored.
-struct Receipts(Vec<LogKey>, Posted<(), Fault>);
+struct Receipts(Vec<TopicIdPartition>, Posted<(), ApiError>);
 
 impl Receipts {
     fn post(
@@ -136,7 +136,7 @@ impl Receipts {
     }
 
     /// For a partition that was named twice, the first failure.
-    async fn outcomes(self) -> BTreeMap<LogKey, Result<(), Fault>> {
+    async fn outcomes(self) -> BTreeMap<TopicIdPartition, Result<(), ApiError>> {
         let mut outcomes = BTreeMap::new();
         for (key, outcome) in self.0.into_iter().zip(self.1.outcomes().await) {
             let known = outcomes.entry(key).or_insert(Ok(()));
@@ -161,8 +161,8 @@ pub(super) async fn acknowledge(
 ) -> ShareAcknowledgeResponse {
     try_acknowledge(exchange, request)
         .await
-        .unwrap_or_else(|fault| {
-            let (error_code, error_message) = fields(fault);
+        .unwrap_or_else(|error| {
+            let (error_code, error_message) = fields(error);
             ShareAcknowledgeResponse {
                 error_code,
                 error_message,
@@ -174,7 +174,7 @@ pub(super) async fn acknowledge(
 async fn try_acknowledge(
     exchange: &Exchange,
     request: ShareAcknowledgeRequest,
-) -> Result<ShareAcknowledgeResponse, Fault> {
+) -> Result<ShareAcknowledgeResponse, ApiError> {
     let (member, sessions) = (
         member(request.group_id, request.member_id)?,
         connection(exchange),
@@ -182,7 +182,10 @@ async fn try_acknowledge(
     let epoch = request.share_session_epoch;
     if epoch == OPENING {
         let message = "Only ShareFetch can open a share session.";
-        return Err(Fault::new(ErrorCode::INVALID_SHARE_SESSION_EPOCH, message));
+        return Err(ApiError::new(
+            ErrorCode::INVALID_SHARE_SESSION_EPOCH,
+            message,
+        ));
     }
     sessions
         .resume(&member, Some(epoch).filter(|it| *it != CLOSING))
@@ -223,8 +226,8 @@ async fn try_acknowledge(
 }
 
 pub(super) async fn fetch(exchange: &Exchange, request: ShareFetchRequest) -> ShareFetchResponse {
-    try_fetch(exchange, request).await.unwrap_or_else(|fault| {
-        let (error_code, error_message) = fields(fault);
+    try_fetch(exchange, request).await.unwrap_or_else(|error| {
+        let (error_code, error_message) = fields(error);
         ShareFetchResponse {
             error_code,
             error_message,
@@ -236,7 +239,7 @@ pub(super) async fn fetch(exchange: &Exchange, request: ShareFetchRequest) -> Sh
 async fn try_fetch(
     exchange: &Exchange,
     request: ShareFetchRequest,
-) -> Result<ShareFetchResponse, Fault> {
+) -> Result<ShareFetchResponse, ApiError> {
     let deadline = now() + Duration::from_millis(request.max_wait_ms.max(0) as u64);
     let (member, sessions) = (
         member(request.group_id, request.member_id)?,
@@ -332,7 +335,7 @@ async fn try_fetch(
                 exchange.hold(grant.charge);
                 (data.records, data.acquired_records) = (grant.records, grant.acquired);
             }
-            Err(fault) => (data.error_code, data.error_message) = fields(fault),
+            Err(error) => (data.error_code, data.error_message) = fields(error),
         }
     }
     for (key, outcome) in receipts.outcomes().await {
@@ -382,8 +385,8 @@ impl Search<'_> {
     async fn confirm(
         &mut self,
         sessions: &ShareConnection,
-        partitions: Vec<(LogKey, bool)>,
-    ) -> Vec<LogKey> {
+        partitions: Vec<(TopicIdPartition, bool)>,
+    ) -> Vec<TopicIdPartition> {
         let (shard, member) = (self.exchange.shard(), &self.demand.member);
         let (mut usable, mut new, mut parcels) = (Vec::new(), Vec::new(), Parcels::new());
         for (key, is_confirmed) in partitions {
@@ -408,23 +411,26 @@ impl Search<'_> {
                     usable.push(key);
                 }
                 // Java's client would throw. With no records it simply asks again.
-                Err(fault) if fault.code == ErrorCode::REQUEST_TIMED_OUT => {}
-                Err(fault) => self.findings.push((key, Err(fault))),
+                Err(error) if error.code == ErrorCode::REQUEST_TIMED_OUT => {}
+                Err(error) => self.findings.push((key, Err(error))),
             }
         }
         usable
     }
 
-    async fn find(&mut self, keys: Vec<LogKey>, deadline: Instant) {
+    async fn find(&mut self, keys: Vec<TopicIdPartition>, deadline: Instant) {
         let shard = self.exchange.shard();
-        let (is_single, mut owners) = (keys.len() == 1, Vec::<(usize, Vec<LogKey>)>::new());
+        let (is_single, mut owners) = (
+            keys.len() == 1,
+            Vec::<(usize, Vec<TopicIdPartition>)>::new(),
+        );
         for key in keys {
             match owner(shard, key) {
                 Ok(owner) => match owners.iter_mut().find(|it| it.0 == owner) {
                     Some((_, keys)) => keys.push(key),
                     None => owners.push((owner, vec![key])),
                 },
-                Err(fault) => self.findings.push((key, Err(fault))),
+                Err(error) => self.findings.push((key, Err(error))),
             }
         }
         // With one partition there is nothing to gather, and its queue answers at once if it can.

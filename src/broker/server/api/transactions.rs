@@ -9,7 +9,7 @@ use crate::server::exchange::Exchange;
 use crate::shard::{Message, Shard};
 use ringlane_coordinator::partition_for;
 use ringlane_coordinator::transaction::{
-    Action, Answer, Call, Identity, Partitions, Reply, is_state_name,
+    Action, Answer, Call, Partitions, ProducerIdAndEpoch, Reply, is_state_name,
 };
 use ringlane_metadata::{GROUPS_TOPIC, Image, TRANSACTIONS_TOPIC};
 use ringlane_protocol::ErrorCode;
@@ -98,8 +98,8 @@ async fn add(
     }
     let all_exist =
         (partitions.iter()).all(|(name, indexes)| indexes.iter().all(|&index| exists(name, index)));
-    let action = Action::Enrol {
-        producer: Identity {
+    let action = Action::AddPartitions {
+        producer: ProducerIdAndEpoch {
             id: wanted.producer_id,
             epoch: wanted.producer_epoch,
         },
@@ -112,7 +112,7 @@ async fn add(
     };
     let code_for = |name: &str, index| match &reply {
         _ if !exists(name, index) => ErrorCode::UNKNOWN_TOPIC_OR_PARTITION,
-        Ok(Answer::Enrolled { missing, .. })
+        Ok(Answer::PartitionsAdded { missing, .. })
             if missing.get(name).is_some_and(|it| it.contains(&index)) =>
         {
             ErrorCode::TRANSACTION_ABORTABLE
@@ -134,7 +134,7 @@ async fn add(
         transactional_id: wanted.transactional_id,
         topic_results: results.collect(),
         serial: match reply {
-            Ok(Answer::Enrolled { serial, .. }) if exchange.peer.is_node => serial,
+            Ok(Answer::PartitionsAdded { serial, .. }) if exchange.peer.is_node => serial,
             _ => Serial::NONE,
         },
     }
@@ -153,14 +153,14 @@ pub(super) async fn add_offsets(
     request: AddOffsetsToTxnRequest,
 ) -> AddOffsetsToTxnResponse {
     let shard = exchange.shard();
-    let enrol = async {
+    let add_partitions = async {
         provide(shard, GROUPS_TOPIC)
             .await
-            .map_err(|fault| fault.code)?;
+            .map_err(|error| error.code)?;
         let partition = offsets_partition(&shard.image(), &request.group_id);
         let partition = partition.ok_or(ErrorCode::COORDINATOR_NOT_AVAILABLE)?;
-        let action = Action::Enrol {
-            producer: Identity {
+        let action = Action::AddPartitions {
+            producer: ProducerIdAndEpoch {
                 id: request.producer_id,
                 epoch: request.producer_epoch,
             },
@@ -169,7 +169,7 @@ pub(super) async fn add_offsets(
         };
         ask(shard, &request.transactional_id, action).await
     };
-    let code = enrol.await.err().unwrap_or_default();
+    let code = add_partitions.await.err().unwrap_or_default();
     AddOffsetsToTxnResponse {
         error_code: in_words_for(exchange.version() >= FIRST_WITH_FENCED, code),
         ..Default::default()
@@ -179,13 +179,13 @@ pub(super) async fn add_offsets(
 pub(super) async fn end(exchange: &Exchange, request: EndTxnRequest) -> EndTxnResponse {
     let raises_epoch = exchange.version() >= FIRST_RAISING_EPOCHS;
     let action = Action::End {
-        producer: Identity {
+        producer: ProducerIdAndEpoch {
             id: request.producer_id,
             epoch: request.producer_epoch,
         },
         commits: request.committed,
         raises_epoch,
-        spare_id: match raises_epoch && request.producer_epoch == Identity::LAST_EPOCH {
+        spare_id: match raises_epoch && request.producer_epoch == ProducerIdAndEpoch::LAST_EPOCH {
             true => next_id(&exchange.peer.server).await,
             false => None,
         },

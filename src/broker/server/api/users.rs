@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::controller::Refusable;
 use crate::server::exchange::Exchange;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::messages::*;
 
 pub(super) async fn describe(
@@ -22,12 +22,12 @@ pub(super) async fn describe(
     }
     let describe = |(name, count): (&str, usize)| {
         let found = match image.users.get(name) {
-            _ if count > 1 => Err(Fault::new(
+            _ if count > 1 => Err(ApiError::new(
                 ErrorCode::DUPLICATE_RESOURCE,
                 "The request names this user more than once.",
             )),
             Some(user) => Ok(user),
-            None => Err(Fault::new(
+            None => Err(ApiError::new(
                 ErrorCode::RESOURCE_NOT_FOUND,
                 "The user does not exist.",
             )),
@@ -40,7 +40,7 @@ pub(super) async fn describe(
             })
             .collect();
         credential_infos.sort_by_key(|info| info.mechanism);
-        let (error_code, error_message) = Fault::fields(found);
+        let (error_code, error_message) = ApiError::fields(found);
         DescribeUserScramCredentialsResult {
             user: name.into(),
             error_code,
@@ -56,15 +56,15 @@ pub(super) async fn describe(
 }
 
 impl Refusable for AlterUserScramCredentialsRequest {
-    fn refuse(self, fault: &Fault) -> AlterUserScramCredentialsResponse {
+    fn refuse(self, error: &ApiError) -> AlterUserScramCredentialsResponse {
         let deleted = self.deletions.into_iter().map(|deletion| deletion.name);
         let users: BTreeSet<_> = deleted
             .chain(self.upsertions.into_iter().map(|upsertion| upsertion.name))
             .collect();
         let refused = |user| AlterUserScramCredentialsResult {
             user,
-            error_code: fault.code,
-            error_message: fault.message.clone(),
+            error_code: error.code,
+            error_message: error.message.clone(),
         };
         AlterUserScramCredentialsResponse {
             results: users.into_iter().map(refused).collect(),

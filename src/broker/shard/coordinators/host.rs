@@ -11,7 +11,7 @@ use slab::Slab;
 use super::Hosted;
 use crate::shard::replica::Replica;
 use crate::shard::{Shard, Store};
-use ringlane_coordinator::{Context, ERRAND, Effects, Machine, Unpacker, pack};
+use ringlane_coordinator::{Context, Coordinator, Effects, HOST_TASK, Unpacker, pack};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::Batch;
 use ringlane_runtime::{ReplyTo, Signal, now, wall_ms};
@@ -20,10 +20,10 @@ use ringlane_runtime::{ReplyTo, Signal, now, wall_ms};
 const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Where a reply goes. `None` makes it an errand.
-type Asker<M> = Option<ReplyTo<<M as Machine>::Reply>>;
-type Replies<M> = Vec<(Asker<M>, <M as Machine>::Reply)>;
+type Asker<M> = Option<ReplyTo<<M as Coordinator>::Reply>>;
+type Replies<M> = Vec<(Asker<M>, <M as Coordinator>::Reply)>;
 
-pub(in crate::shard) struct Host<M: Machine> {
+pub(in crate::shard) struct Host<M: Coordinator> {
     shard: Weak<Shard>,
     pub replica: Rc<Replica>,
     pub store: Rc<Store>,
@@ -141,7 +141,7 @@ impl<M: Hosted> Host<M> {
 
     pub fn carry_out(self: &Rc<Self>, Effects { records, replies }: Effects<M::Reply>) {
         let asker = |ticket| self.tickets.borrow_mut().remove(ticket as usize);
-        let redeem = |(ticket, reply)| ((ticket != ERRAND).then(|| asker(ticket)), reply);
+        let redeem = |(ticket, reply)| ((ticket != HOST_TASK).then(|| asker(ticket)), reply);
         let replies = replies.into_iter().map(redeem).collect();
         self.commit(pack(records, wall_ms()), replies);
     }

@@ -11,15 +11,15 @@ use crate::controller::{ControllerLink, Update};
 use crate::shard::{Message, Node, Store};
 use ringlane_common::config::Overrides;
 use ringlane_coordinator::{Call, Reply, Request};
-use ringlane_metadata::{Image, Partition, Session};
+use ringlane_metadata::{BrokerSession, Image, Partition};
 use ringlane_protocol::batch::Batch;
 use ringlane_protocol::messages::*;
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{Awaited, Disk, inbox, sleep};
 use ringlane_schema::cluster::{
-    ChangeT, ReplicaT, SettingT, SettingsT, Subject, TopicRemovalT, TopicT,
+    ConfigResource, MetadataRecordT, ReplicaT, SettingT, SettingsT, TopicRemovalT, TopicT,
 };
-use ringlane_storage::Producers;
+use ringlane_storage::ProducerState;
 use ringlane_storage::{DataDir, Limits, Manifest, SpaceClaims};
 
 const NODE: i32 = 1;
@@ -28,20 +28,20 @@ const ORDERS: Uuid = Uuid::from_u128(2);
 const ORDERS_PARTITIONS: i32 = 1000;
 const MOMENT: Duration = Duration::from_millis(500);
 
-fn placed(topic: Uuid, index: i32, node: i32, leader: i32, leader_epoch: i32) -> ChangeT {
-    ChangeT::Partition(Box::new(Partition {
+fn placed(topic: Uuid, index: i32, node: i32, leader: i32, leader_epoch: i32) -> MetadataRecordT {
+    MetadataRecordT::Partition(Box::new(Partition {
         topic: topic.into(),
         index,
         replicas: vec![ReplicaT { node, slot: 0 }],
-        in_sync: vec![node],
+        isr: vec![node],
         leader,
         leader_epoch,
-        min_in_sync: 1,
+        min_isr: 1,
         ..Partition::default()
     }))
 }
 
-fn changed(mut image: Image, changes: impl IntoIterator<Item = ChangeT>) -> Update {
+fn changed(mut image: Image, changes: impl IntoIterator<Item = MetadataRecordT>) -> Update {
     let mut topics = Vec::new();
     for change in changes {
         image.apply(change, &mut topics).unwrap();
@@ -64,21 +64,21 @@ impl Rig {
         let limits = Limits::new(memory.cache(), 64);
         let found = directory.read_manifest(&*disk).await.unwrap();
         let manifest = found.unwrap_or_else(|| Manifest::new("cluster".into(), NODE));
-        let arranged = directory.arrange_shards::<Producers>(&disk, manifest, 1, limits);
+        let arranged = directory.arrange_shards::<ProducerState>(&disk, manifest, 1, limits);
         let place = directory.store(&arranged.await.unwrap(), 0);
         let store = Store::open(disk, &place, limits, SpaceClaims::default()).await;
 
         let topic = |id: Uuid, name: &str| {
             let (id, name) = (id.into(), name.into());
-            ChangeT::Topic(Box::new(TopicT { id, name }))
+            MetadataRecordT::Topic(Box::new(TopicT { id, name }))
         };
         let mut changes = vec![topic(GROUPS, GROUPS_TOPIC), topic(ORDERS, "orders")];
         changes.push(placed(GROUPS, 0, NODE, NODE, 0));
         changes.extend((0..ORDERS_PARTITIONS).map(|index| placed(ORDERS, index, 2, 2, 0)));
         let image = changed(Image::empty(NODE, Overrides::new()), changes).image;
-        let (postbox, messages) = inbox();
+        let (sender, messages) = inbox();
         let node = Arc::new(Node {
-            session: Session {
+            session: BrokerSession {
                 node: NODE,
                 epoch: 1,
             },
@@ -91,7 +91,7 @@ impl Rig {
             follower_throttle: Default::default(),
             data_dir: directory.0,
             memory,
-            shards: vec![postbox],
+            shards: vec![sender],
             controller: ControllerLink::new().0,
         });
         let shard = Shard::start(0, node, messages, Some(store.unwrap()), image);
@@ -99,7 +99,7 @@ impl Rig {
         Self(shard)
     }
 
-    fn change(&self, change: ChangeT) {
+    fn change(&self, change: MetadataRecordT) {
         let update = changed((*self.0.image()).clone(), [change]);
         self.0.send(0, Message::Image(update));
     }
@@ -247,7 +247,9 @@ fn deleting_the_groups_topic_unloads_its_groups() {
     with_rig(async |rig, _| {
         assert_eq!(rig.commit(7, 1, "").await, ErrorCode::NONE);
         let id = GROUPS.into();
-        rig.change(ChangeT::TopicRemoval(Box::new(TopicRemovalT { id })));
+        rig.change(MetadataRecordT::TopicRemoval(Box::new(TopicRemovalT {
+            id,
+        })));
         assert_eq!(
             (
                 rig.0.groups.total(GroupCoordinator::group_count),
@@ -307,7 +309,7 @@ fn a_groups_settings_follow_its_own_and_the_clusters() {
             name: name.into(),
             value: value.into(),
         };
-        ChangeT::Settings(Box::new(SettingsT {
+        MetadataRecordT::Settings(Box::new(SettingsT {
             subject,
             name: name.into(),
             settings: settings.iter().map(setting).collect(),
@@ -324,9 +326,9 @@ fn a_groups_settings_follow_its_own_and_the_clusters() {
     };
     let own = [("consumer.heartbeat.interval.ms", "6000")];
     let shared = [("group.consumer.assignment.interval.ms", "50")];
-    assert_eq!(after(set(Subject::Group, "g", &own)), (6000, 1000));
-    assert_eq!(after(set(Subject::Cluster, "", &shared)), (6000, 50));
-    assert_eq!(after(set(Subject::Group, "g", &[])), (5000, 50));
+    assert_eq!(after(set(ConfigResource::Group, "g", &own)), (6000, 1000));
+    assert_eq!(after(set(ConfigResource::Cluster, "", &shared)), (6000, 50));
+    assert_eq!(after(set(ConfigResource::Group, "g", &[])), (5000, 50));
 }
 
 #[test]

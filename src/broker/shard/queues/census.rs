@@ -13,7 +13,7 @@ use ringlane_runtime::sleep;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_secs(10);
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const VERSION_WITH_LAG: i16 = 1;
 
 impl Shard {
@@ -28,7 +28,7 @@ impl Shard {
                         topics: None,
                     }],
                 };
-                self.call(self.node.session.node, VERSION_WITH_LAG, &request, PATIENCE)
+                self.call(self.node.session.node, VERSION_WITH_LAG, &request, TIMEOUT)
                     .await;
             }
             sleep(PAUSE).await;

@@ -9,37 +9,37 @@ use bytes::Bytes;
 
 use super::host::QueueHost;
 use super::intake::unreadable;
-use ringlane_coordinator::Doom;
+use ringlane_coordinator::ArchiveReason;
 use ringlane_metadata::Topic;
-use ringlane_protocol::Fault;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::batch::{BatchBuilder, Compression, Header, Producer, Record};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, dead_letter};
-use ringlane_runtime::breathe;
+use ringlane_runtime::yield_if_due;
 
 /// One round of letters stops at this many, or once it has this many bytes.
 const LETTERS: usize = 2000;
 const LETTER_BYTES: usize = 256 << 10;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const CREATE_VERSION: i16 = 4;
 const PRODUCE_VERSION: i16 = 9;
 
-type Doomed = (i64, i16, Doom);
+type Archiving = (i64, i16, ArchiveReason);
 
 impl QueueHost {
     pub async fn post_dead_letters(&self) {
         let (mut pause, mut trouble) = (FIRST_PAUSE, None);
         while self
-            .until(|| self.queue.borrow().doomed().next().is_some())
+            .until(|| self.queue.borrow().archiving().next().is_some())
             .await
         {
-            let doomed: Vec<Doomed> = self.queue.borrow().doomed().take(LETTERS).collect();
-            match self.post(&doomed).await {
+            let archiving: Vec<Archiving> = self.queue.borrow().archiving().take(LETTERS).collect();
+            match self.post(&archiving).await {
                 Ok(count) => {
                     self.change(|queue, _, _| {
-                        doomed[..count].iter().for_each(|it| queue.bury(it.0))
+                        archiving[..count].iter().for_each(|it| queue.archive(it.0))
                     });
                     (pause, trouble) = (FIRST_PAUSE, None);
                 }
@@ -56,15 +56,15 @@ impl QueueHost {
                     pause = LONGEST_PAUSE.min(pause * 2);
                 }
             }
-            breathe().await;
+            yield_if_due().await;
         }
     }
 
     /// Returns how many of them may be given up.
-    async fn post(&self, doomed: &[Doomed]) -> Result<usize, String> {
+    async fn post(&self, archiving: &[Archiving]) -> Result<usize, String> {
         let name = &self.settings().errors_deadletterqueue_topic_name;
         if name.is_empty() {
-            return Ok(doomed.len());
+            return Ok(archiving.len());
         }
         let topic = self.destination(name).await?;
         let index = self.replica.log.key().partition % topic.partitions.len() as i32;
@@ -73,12 +73,12 @@ impl QueueHost {
             .map_or(-1, |partition| partition.leader);
         let max_bytes = LETTER_BYTES.min(topic.settings.max_message_bytes as usize / 2);
         let (records, count) =
-            (self.letters(doomed, max_bytes).await).map_err(|it| it.to_string())?;
+            (self.letters(archiving, max_bytes).await).map_err(|it| it.to_string())?;
         // The request is a second copy.
         let _charge = self.shard.pools.queues.overdraw(2 * records.len());
         let request = ProduceRequest {
             acks: -1,
-            timeout_ms: PATIENCE.as_millis() as i32,
+            timeout_ms: TIMEOUT.as_millis() as i32,
             topic_data: vec![TopicProduceData {
                 name: name.clone(),
                 partition_data: vec![PartitionProduceData {
@@ -91,7 +91,7 @@ impl QueueHost {
         };
         let response = self
             .shard
-            .call(leader, PRODUCE_VERSION, &request, 2 * PATIENCE)
+            .call(leader, PRODUCE_VERSION, &request, 2 * TIMEOUT)
             .await;
         let outcome = response.and_then(|mut it| it.responses.pop()?.partition_responses.pop());
         let outcome = outcome.ok_or("its leader does not answer")?;
@@ -140,7 +140,7 @@ impl QueueHost {
         let own = self.shard.node.session.node;
         let response = self
             .shard
-            .call(own, CREATE_VERSION, &request, 2 * PATIENCE)
+            .call(own, CREATE_VERSION, &request, 2 * TIMEOUT)
             .await;
         match response.and_then(|mut it| it.topics.pop()) {
             None => Err("the controller does not answer".into()),
@@ -150,7 +150,11 @@ impl QueueHost {
     }
 
     /// One batch of letters for the first of these records, and their number.
-    async fn letters(&self, doomed: &[Doomed], max_bytes: usize) -> Result<(Bytes, usize), Fault> {
+    async fn letters(
+        &self,
+        archiving: &[Archiving],
+        max_bytes: usize,
+    ) -> Result<(Bytes, usize), ApiError> {
         let image = self.shard.image();
         let key = self.replica.log.key();
         let mut letters = Letters {
@@ -161,13 +165,13 @@ impl QueueHost {
             partition: key.partition.to_string(),
             group: &self.group,
             timestamp: self.shard.time().ms,
-            left: doomed,
+            left: archiving,
             max_bytes,
         };
         let mut end = i64::MAX;
         if self.settings().errors_deadletterqueue_copy_record_enable {
             let batches;
-            (batches, end) = self.read(doomed[0].0).await?;
+            (batches, end) = self.read(archiving[0].0).await?;
             // Or else a small batch could make a huge letter, which is held until it is committed.
             let mut codecs = batches.iter().filter_map(|it| it.header.compression().ok());
             if let Some(codec) = codecs.find(|it| *it != Compression::None) {
@@ -194,7 +198,7 @@ impl QueueHost {
         letters.add_without_copies(end);
         Ok((
             letters.builder.finish(Producer::NONE),
-            doomed.len() - letters.left.len(),
+            archiving.len() - letters.left.len(),
         ))
     }
 }
@@ -213,7 +217,7 @@ struct Letters<'a> {
     group: &'a str,
     /// The majority's time if this node's clock is wrong. Retention would delete a letter that looked old.
     timestamp: i64,
-    left: &'a [Doomed],
+    left: &'a [Archiving],
     max_bytes: usize,
 }
 
@@ -232,13 +236,13 @@ impl Letters<'_> {
     }
 
     fn add(&mut self, original: Option<&Record>) {
-        let (offset, deliveries, doom) = self.left[0];
+        let (offset, deliveries, archive_reason) = self.left[0];
         self.left = &self.left[1..];
         let (offset, deliveries) = (offset.to_string(), deliveries.to_string());
         // Kafka's words.
-        let message = match doom {
-            Doom::Rejected => "Offset rejected by client.",
-            Doom::OutOfDeliveries => "Offset delivery count exceeded the threshold.",
+        let message = match archive_reason {
+            ArchiveReason::Rejected => "Offset rejected by client.",
+            ArchiveReason::DeliveryLimit => "Offset delivery count exceeded the threshold.",
         };
         let context = [
             (dead_letter::TOPIC, self.topic),

@@ -5,9 +5,9 @@ use std::rc::Rc;
 use super::host::QueueHost;
 use super::{Claim, Demand, Findings, Grant};
 use crate::shard::Shard;
-use ringlane_protocol::Fault;
-use ringlane_protocol::LogKey;
-use ringlane_runtime::{Charge, breathe};
+use ringlane_protocol::ApiError;
+use ringlane_protocol::TopicIdPartition;
+use ringlane_runtime::{Charge, yield_if_due};
 
 /// What one grant may hold while memory is short.
 const RATION_BYTES: usize = 128 << 10;
@@ -16,7 +16,7 @@ impl Shard {
     pub(super) async fn take_records(
         self: &Rc<Self>,
         mut demand: Demand,
-        keys: Vec<LogKey>,
+        keys: Vec<TopicIdPartition>,
     ) -> Findings {
         let mut findings = Findings::new();
         for key in keys {
@@ -36,7 +36,12 @@ impl Shard {
         findings
     }
 
-    pub(super) fn await_records(self: &Rc<Self>, demand: Demand, keys: Vec<LogKey>, claim: Claim) {
+    pub(super) fn await_records(
+        self: &Rc<Self>,
+        demand: Demand,
+        keys: Vec<TopicIdPartition>,
+        claim: Claim,
+    ) {
         for key in keys {
             let host = match self.queue_host(&demand.member.group, key) {
                 Ok(host) => host,
@@ -63,7 +68,7 @@ impl QueueHost {
         let queue = self.queue.borrow();
         self.is_loaded()
             && queue.free_locks(&self.settings()) > 0
-            && (!queue.ready().is_empty() || self.can_take_in())
+            && (!queue.available().is_empty() || self.can_take_in())
     }
 
     fn first_waiting(&self) -> Option<(Demand, Claim)> {
@@ -84,11 +89,11 @@ impl QueueHost {
             if let Err(fault) = self.serve_first().await {
                 self.end(fault);
             }
-            breathe().await;
+            yield_if_due().await;
         }
     }
 
-    async fn serve_first(&self) -> Result<(), Fault> {
+    async fn serve_first(&self) -> Result<(), ApiError> {
         let Some((demand, claim)) = self.first_waiting() else {
             return self.replenish(0).await;
         };
@@ -108,7 +113,7 @@ impl QueueHost {
     }
 
     /// Only the first grant of a response waits for memory, since the others hold some.
-    async fn take(&self, demand: &Demand, is_first: bool) -> Result<Option<Grant>, Fault> {
+    async fn take(&self, demand: &Demand, is_first: bool) -> Result<Option<Grant>, ApiError> {
         if !is_first && !self.has_memory_to_send() {
             return Ok(None);
         }
@@ -131,7 +136,7 @@ impl QueueHost {
         pool.available() > pool.capacity() / 2
     }
 
-    async fn prepare(&self, demand: &Demand, members: usize) -> Result<Charge, Fault> {
+    async fn prepare(&self, demand: &Demand, members: usize) -> Result<Charge, ApiError> {
         let sharers = if self.is_ordered { members } else { 1 };
         let free = self.queue.borrow().free_locks(&self.settings());
         self.replenish(free.min(demand.max_records.saturating_mul(sharers)))
@@ -144,7 +149,7 @@ impl QueueHost {
         !self.is_over()
             && self.is_current()
             && queue.free_locks(&self.settings()) > 0
-            && (queue.ready().first()).is_some_and(|first| self.stock.borrow().has(*first))
+            && (queue.available().first()).is_some_and(|first| self.stock.borrow().has(*first))
     }
 
     fn grant(&self, demand: &Demand, members: usize, mut charge: Charge) -> Grant {
@@ -164,7 +169,7 @@ impl QueueHost {
             let count = picked.offsets.len();
             let acquired = queue.acquire(&demand.member.id, picked.offsets, now_ms, settings);
             for offsets in picked.batches {
-                if queue.ready().range(offsets.clone()).next().is_none() {
+                if queue.available().range(offsets.clone()).next().is_none() {
                     stock.forget_batch(offsets.start);
                 }
             }

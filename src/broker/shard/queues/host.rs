@@ -13,11 +13,11 @@ use super::{Claim, Demand};
 use crate::shard::replica::Replica;
 use crate::shard::{Shard, Store};
 use ringlane_common::config::{GroupSettings, IsolationLevel, Ordering};
-use ringlane_coordinator::Queue;
+use ringlane_coordinator::SharePartition;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::messages::InspectedQueue;
-use ringlane_runtime::{Charge, Gate, Signal, breathe, now, race, timeout_at, wall_ms};
+use ringlane_runtime::{Charge, Gate, Signal, now, race, timeout_at, wall_ms, yield_if_due};
 
 /// The struct, its task, and the first node of each of its trees.
 pub(super) const HOST_BYTES: usize = 6 << 10;
@@ -36,12 +36,12 @@ pub(super) struct QueueHost {
     /// With the index of the image that they come from.
     settings: RefCell<(u64, Rc<GroupSettings>)>,
     born: (Instant, i64),
-    ending: RefCell<Option<Fault>>,
+    ending: RefCell<Option<ApiError>>,
     /// Notified of every change.
     pub stirred: Signal,
 
     /// Blank until the first store.
-    pub queue: RefCell<Queue>,
+    pub queue: RefCell<SharePartition>,
     pub stock: RefCell<Stock>,
     charge: RefCell<Charge>,
     /// Fetches, in the order of their arrival. Some may have been answered by other queues.
@@ -56,16 +56,16 @@ pub(super) struct QueueHost {
     pub last_stored: Cell<Instant>,
 }
 
-pub(super) fn deposed() -> Fault {
-    Fault::new(
+pub(super) fn deposed() -> ApiError {
+    ApiError::new(
         ErrorCode::NOT_LEADER_OR_FOLLOWER,
         "This broker no longer leads the partition.",
     )
 }
 
 /// Under the code on which clients look the leader up and try again.
-pub(super) fn fenced() -> Fault {
-    Fault::new(
+pub(super) fn fenced() -> ApiError {
+    ApiError::new(
         ErrorCode::NOT_LEADER_OR_FOLLOWER,
         "The queue was changed, which ends all locks.",
     )
@@ -132,7 +132,7 @@ impl QueueHost {
             && self.is_ordered == (self.settings().share_ordering == Ordering::Key)
     }
 
-    pub fn end(&self, fault: Fault) {
+    pub fn end(&self, fault: ApiError) {
         if self.is_over() {
             return;
         }
@@ -194,7 +194,10 @@ impl QueueHost {
         }
     }
 
-    pub fn change<T>(&self, change: impl FnOnce(&mut Queue, i64, &GroupSettings) -> T) -> T {
+    pub fn change<T>(
+        &self,
+        change: impl FnOnce(&mut SharePartition, i64, &GroupSettings) -> T,
+    ) -> T {
         let result = change(
             &mut self.queue.borrow_mut(),
             self.now_ms(),
@@ -217,7 +220,7 @@ impl QueueHost {
         self.stores_asked.get()
     }
 
-    pub async fn until_stored(&self, store: i64) -> Result<(), Fault> {
+    pub async fn until_stored(&self, store: i64) -> Result<(), ApiError> {
         let outcome = || match self.stores_done.get() >= store {
             true => Some(Ok(())),
             false => self.ending.borrow().clone().map(Err),
@@ -255,8 +258,8 @@ impl QueueHost {
                 self.last_stored.set(now());
                 self.ask_for_store();
             }
-            self.change(Queue::tick);
-            breathe().await;
+            self.change(SharePartition::tick);
+            yield_if_due().await;
         }
     }
 }

@@ -5,10 +5,10 @@ use twox_hash::XxHash32;
 
 use super::host::{QueueHost, deposed};
 use super::stock::Whole;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::batch::{BatchError, BatchHeader, LooseRecord};
-use ringlane_runtime::{breathe, now};
+use ringlane_runtime::{now, yield_if_due};
 use ringlane_storage::{Plan, ReadError, Want};
 
 const LARGEST_READ_BYTES: usize = 1 << 20;
@@ -58,15 +58,15 @@ impl QueueHost {
     }
 
     /// Reads until `wanted` records are ready, if it can, and the first of them is in stock.
-    pub async fn replenish(&self, wanted: usize) -> Result<(), Fault> {
+    pub async fn replenish(&self, wanted: usize) -> Result<(), ApiError> {
         let _only_reader = self.reading.enter().await;
         self.last_wanted.set(now());
         while !self.is_over() {
             self.drop_deleted();
             let (first, cursor, is_short) = {
                 let queue = self.queue.borrow();
-                let is_short = queue.is_restoring() || queue.ready().len() < wanted;
-                (queue.ready().first().copied(), queue.cursor(), is_short)
+                let is_short = queue.is_restoring() || queue.available().len() < wanted;
+                (queue.available().first().copied(), queue.cursor(), is_short)
             };
             let is_read = cursor < self.stock.borrow().ahead_end;
             let may_read = first.is_none()
@@ -83,7 +83,7 @@ impl QueueHost {
                 _ => break,
             }
             self.weigh();
-            breathe().await;
+            yield_if_due().await;
         }
         Ok(())
     }
@@ -96,7 +96,7 @@ impl QueueHost {
     }
 
     /// Shows the queue the next batch, or as much of it as the queue may track.
-    fn take_in_batch(&self) -> Result<(), Fault> {
+    fn take_in_batch(&self) -> Result<(), ApiError> {
         let (mut left, keeps_records) = (self.look_ahead_left(), self.has_spare_memory());
         let outcome = self.change(|queue, now_ms, settings| {
             let stock = &mut *self.stock.borrow_mut();
@@ -131,7 +131,7 @@ impl QueueHost {
                     }
                 }
             }
-            if queue.ready().range(offsets).any(|it| !stock.has(*it)) {
+            if queue.available().range(offsets).any(|it| !stock.has(*it)) {
                 stock.keep_batch(whole);
             }
             Ok(())
@@ -139,7 +139,7 @@ impl QueueHost {
         outcome.map_err(unreadable)
     }
 
-    async fn read_again(&self, offset: i64) -> Result<(), Fault> {
+    async fn read_again(&self, offset: i64) -> Result<(), ApiError> {
         self.make_room();
         let (batches, end) = self.read(offset).await?;
         self.change(|queue, _, _| {
@@ -149,7 +149,7 @@ impl QueueHost {
                 let offsets = whole.offsets();
                 queue.discard(next..offsets.start.max(next));
                 next = offsets.end;
-                if queue.ready().range(offsets).next().is_some() {
+                if queue.available().range(offsets).next().is_some() {
                     self.stock.borrow_mut().keep_batch(whole);
                 }
             }
@@ -159,7 +159,7 @@ impl QueueHost {
     }
 
     /// The batches that the group may be given from `offset` on, and the offset that they reach.
-    pub async fn read(&self, offset: i64) -> Result<(Vec<Whole>, i64), Fault> {
+    pub async fn read(&self, offset: i64) -> Result<(Vec<Whole>, i64), ApiError> {
         let (log, pools) = (&self.replica.log, &self.shard.pools);
         let read = async {
             // A record that was delivered under the other isolation level may lie past the end.
@@ -197,14 +197,14 @@ impl QueueHost {
         let (slice, aborts) = match read.await {
             Ok((slice, _)) if slice.next_offset <= offset => {
                 let message = format!("The log has nothing to read at offset {offset}.");
-                return Err(Fault::new(ErrorCode::OFFSET_NOT_AVAILABLE, message));
+                return Err(ApiError::new(ErrorCode::OFFSET_NOT_AVAILABLE, message));
             }
             Ok(read) => read,
             Err(ReadError::Gone) if self.is_current() && offset < log.start_offset() => {
                 return Ok((Vec::new(), log.start_offset()));
             }
             Err(ReadError::Gone) => return Err(deposed()),
-            Err(error) => return Err(Fault::new(ErrorCode::KAFKA_STORAGE_ERROR, error)),
+            Err(error) => return Err(ApiError::new(ErrorCode::KAFKA_STORAGE_ERROR, error)),
         };
         let mut bytes = Bytes::from(slice.parts.concat());
         let mut batches = Vec::new();
@@ -223,6 +223,6 @@ impl QueueHost {
     }
 }
 
-pub(super) fn unreadable(error: BatchError) -> Fault {
-    Fault::new(ErrorCode::CORRUPT_MESSAGE, error)
+pub(super) fn unreadable(error: BatchError) -> ApiError {
+    ApiError::new(ErrorCode::CORRUPT_MESSAGE, error)
 }

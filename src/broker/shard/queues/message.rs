@@ -3,9 +3,9 @@
 use std::sync::{Arc, Mutex};
 
 use super::ShareSession;
-use ringlane_protocol::Fault;
-use ringlane_protocol::LogKey;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::Records;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_protocol::messages::{AcknowledgementBatch, AcquiredRecords, InspectedQueue};
 use ringlane_runtime::{Charge, ReplyTo};
 
@@ -14,18 +14,18 @@ pub enum QueueMessage {
     Acknowledge(
         ShareMember,
         Vec<Acknowledging>,
-        ReplyTo<Vec<Result<(), Fault>>>,
+        ReplyTo<Vec<Result<(), ApiError>>>,
     ),
     /// Loads a group's queues, or confirms with its coordinator those that are loaded.
     Inspect(
         Arc<str>,
-        Vec<LogKey>,
-        ReplyTo<Vec<Result<InspectedQueue, Fault>>>,
+        Vec<TopicIdPartition>,
+        ReplyTo<Vec<Result<InspectedQueue, ApiError>>>,
     ),
     /// Acquires what these queues have now, in this order.
-    Take(Demand, Vec<LogKey>, ReplyTo<Findings>),
+    Take(Demand, Vec<TopicIdPartition>, ReplyTo<Findings>),
     /// Acquires from the first of these queues to have records or to fail.
-    Await(Demand, Vec<LogKey>, Claim),
+    Await(Demand, Vec<TopicIdPartition>, Claim),
     /// Takes back all that the member holds.
     Release(ShareMember),
     /// Answered with the member's session, if it is here, and the number of the others.
@@ -39,7 +39,7 @@ pub struct ShareMember {
 }
 
 /// The batches have passed `check_acknowledgements`.
-pub type Acknowledging = (LogKey, Vec<AcknowledgementBatch>);
+pub type Acknowledging = (TopicIdPartition, Vec<AcknowledgementBatch>);
 
 #[derive(Clone, Debug)]
 pub struct Demand {
@@ -53,7 +53,7 @@ pub struct Demand {
 
 impl Demand {
     /// Lowers it by what has been found, and says whether there is room for more.
-    pub fn deduct(&mut self, found: &Result<Grant, Fault>) -> bool {
+    pub fn deduct(&mut self, found: &Result<Grant, ApiError>) -> bool {
         if let Ok(grant) = found {
             self.max_records = self.max_records.saturating_sub(grant.count);
             self.max_bytes = self.max_bytes.saturating_sub(grant.records.len());
@@ -72,7 +72,7 @@ pub struct Grant {
 }
 
 /// Only the partitions that had records, or failed.
-pub type Findings = Vec<(LogKey, Result<Grant, Fault>)>;
+pub type Findings = Vec<(TopicIdPartition, Result<Grant, ApiError>)>;
 
 /// The right to answer a fetch that waits in several queues, which may be on several shards.
 /// Acquiring cannot be undone, so only the queue that takes this may do it.

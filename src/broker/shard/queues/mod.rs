@@ -28,18 +28,18 @@ pub use sessions::{ShareConnection, ShareSession};
 
 use super::Shard;
 use host::{HOST_BYTES, QueueHost};
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_protocol::messages::{AcknowledgementBatch, InspectedQueue};
 use ringlane_runtime::{now, spawn, timeout_at};
 
 /// Longer than a coordinator's failover, and within the clients' own timeouts.
-const ACKNOWLEDGE_PATIENCE: Duration = Duration::from_secs(15);
+const ACKNOWLEDGE_TIMEOUT: Duration = Duration::from_secs(15);
 /// For a queue to be loaded and confirmed.
-const CONFIRM_PATIENCE: Duration = Duration::from_secs(5);
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(5);
 
-type Hosts = FxHashMap<LogKey, Rc<QueueHost>>;
+type Hosts = FxHashMap<TopicIdPartition, Rc<QueueHost>>;
 
 #[derive(Default)]
 pub(super) struct Queues {
@@ -49,7 +49,7 @@ pub(super) struct Queues {
 }
 
 impl Queues {
-    fn get(&self, group: &str, key: LogKey) -> Option<Rc<QueueHost>> {
+    fn get(&self, group: &str, key: TopicIdPartition) -> Option<Rc<QueueHost>> {
         self.by_group.borrow().get(group)?.get(&key).cloned()
     }
 
@@ -88,7 +88,7 @@ impl Shard {
                 let apply =
                     |(key, batches): Acknowledging| self.acknowledge(&member, key, &batches);
                 let hosts: Vec<_> = partitions.into_iter().map(apply).collect();
-                let deadline = now() + ACKNOWLEDGE_PATIENCE;
+                let deadline = now() + ACKNOWLEDGE_TIMEOUT;
                 spawn(async move {
                     let mut outcomes = Vec::with_capacity(hosts.len());
                     for host in hosts {
@@ -129,16 +129,20 @@ impl Shard {
     }
 
     /// The queue, which may yet have to be loaded.
-    fn queue_host(self: &Rc<Self>, group: &Arc<str>, key: LogKey) -> Result<Rc<QueueHost>, Fault> {
+    fn queue_host(
+        self: &Rc<Self>,
+        group: &Arc<str>,
+        key: TopicIdPartition,
+    ) -> Result<Rc<QueueHost>, ApiError> {
         if let Some(host) = self.queues.get(group, key) {
             if host.is_current() {
                 return Ok(host);
             }
             host.end(host::deposed());
         }
-        let (replica, store) = self.serving(key).map_err(Fault::from)?;
+        let (replica, store) = self.serving(key).map_err(ApiError::from)?;
         if self.queues.count.get() * HOST_BYTES > self.pools.queues.capacity() / 2 {
-            return Err(Fault::new(
+            return Err(ApiError::new(
                 ErrorCode::UNKNOWN_SERVER_ERROR,
                 "The broker has as many queues as its --memory allows.",
             ));
@@ -153,11 +157,11 @@ impl Shard {
     fn acknowledge(
         self: &Rc<Self>,
         member: &ShareMember,
-        key: LogKey,
+        key: TopicIdPartition,
         batches: &[AcknowledgementBatch],
-    ) -> Result<(Rc<QueueHost>, i64), Fault> {
+    ) -> Result<(Rc<QueueHost>, i64), ApiError> {
         let host = self.queue_host(&member.group, key)?;
-        let refusal = |cause| Fault::new(ErrorCode::INVALID_RECORD_STATE, cause);
+        let refusal = |cause| ApiError::new(ErrorCode::INVALID_RECORD_STATE, cause);
         if !host.is_loaded() {
             return Err(refusal(
                 "The partition's leader has changed, which ends all locks.".into(),
@@ -175,8 +179,8 @@ impl Shard {
     async fn inspect(
         self: &Rc<Self>,
         group: &Arc<str>,
-        key: LogKey,
-    ) -> Result<InspectedQueue, Fault> {
+        key: TopicIdPartition,
+    ) -> Result<InspectedQueue, ApiError> {
         let confirm = async {
             loop {
                 let host = self.queue_host(group, key)?;
@@ -187,12 +191,12 @@ impl Shard {
                 }
             }
         };
-        (timeout_at(now() + CONFIRM_PATIENCE, confirm).await).unwrap_or_else(|| Err(unstored()))
+        (timeout_at(now() + CONFIRM_TIMEOUT, confirm).await).unwrap_or_else(|| Err(unstored()))
     }
 }
 
-fn unstored() -> Fault {
-    Fault::new(
+fn unstored() -> ApiError {
+    ApiError::new(
         ErrorCode::REQUEST_TIMED_OUT,
         "The group's coordinator did not store the queue in time. It may yet do so.",
     )

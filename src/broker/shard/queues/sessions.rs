@@ -10,9 +10,9 @@ use futures::future::join_all;
 
 use super::{QueueMessage, ShareMember};
 use crate::shard::{Message, Shard};
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_runtime::Charge;
 
 const SESSION_BYTES: usize = 512;
@@ -23,7 +23,7 @@ pub struct ShareSession {
     /// Of the request that it expects.
     epoch: i32,
     /// Each with whether its queue has been confirmed since it was added.
-    pub partitions: BTreeMap<LogKey, bool>,
+    pub partitions: BTreeMap<TopicIdPartition, bool>,
     connection: u64,
     charge: Charge,
 }
@@ -88,12 +88,15 @@ impl ShareConnection {
     }
 
     /// Replaces any session that the member has. What it holds stays locked.
-    pub async fn open(&self, member: &ShareMember) -> Result<(), Fault> {
+    pub async fn open(&self, member: &ShareMember) -> Result<(), ApiError> {
         let (_, others) = self.fetch_home(member).await;
         let limit = self.shard.image().settings.group_share_max_share_sessions;
         if others >= limit as usize {
             let message = format!("group.share.max.share.sessions is {limit}.");
-            return Err(Fault::new(ErrorCode::SHARE_SESSION_LIMIT_REACHED, message));
+            return Err(ApiError::new(
+                ErrorCode::SHARE_SESSION_LIMIT_REACHED,
+                message,
+            ));
         }
         let session = ShareSession {
             epoch: 1,
@@ -106,7 +109,7 @@ impl ShareConnection {
     }
 
     /// Moves on to the session's next epoch. `None` is the last request, which any epoch may precede.
-    pub async fn resume(&self, member: &ShareMember, epoch: Option<i32>) -> Result<(), Fault> {
+    pub async fn resume(&self, member: &ShareMember, epoch: Option<i32>) -> Result<(), ApiError> {
         let is_own = self.edit(member, |session| session.connection == self.number);
         if is_own != Some(true)
             && let (Some(session), _) = self.fetch_home(member).await
@@ -116,7 +119,10 @@ impl ShareConnection {
         let advance = |session: &mut ShareSession| {
             if epoch.is_some_and(|epoch| epoch != session.epoch) {
                 let message = format!("The share session expects epoch {}.", session.epoch);
-                return Err(Fault::new(ErrorCode::INVALID_SHARE_SESSION_EPOCH, message));
+                return Err(ApiError::new(
+                    ErrorCode::INVALID_SHARE_SESSION_EPOCH,
+                    message,
+                ));
             }
             session.epoch = session.epoch.checked_add(1).unwrap_or(1);
             Ok(())
@@ -138,9 +144,9 @@ impl ShareConnection {
     pub fn change_partitions(
         &self,
         member: &ShareMember,
-        added: impl Iterator<Item = LogKey>,
-        forgotten: impl Iterator<Item = LogKey>,
-    ) -> Result<Vec<(LogKey, bool)>, Fault> {
+        added: impl Iterator<Item = TopicIdPartition>,
+        forgotten: impl Iterator<Item = TopicIdPartition>,
+    ) -> Result<Vec<(TopicIdPartition, bool)>, ApiError> {
         let pool = &self.shard.pools.sessions;
         let change = |session: &mut ShareSession| {
             for key in added {
@@ -165,7 +171,7 @@ impl ShareConnection {
             .ok_or_else(|| {
                 self.close(member);
                 let message = "The broker's memory for sessions is used up.";
-                Fault::new(ErrorCode::SHARE_SESSION_LIMIT_REACHED, message)
+                ApiError::new(ErrorCode::SHARE_SESSION_LIMIT_REACHED, message)
             })
     }
 
@@ -190,8 +196,8 @@ impl Drop for ShareConnection {
     }
 }
 
-fn not_found() -> Fault {
-    Fault::new(
+fn not_found() -> ApiError {
+    ApiError::new(
         ErrorCode::SHARE_SESSION_NOT_FOUND,
         "The member has no share session on this broker.",
     )

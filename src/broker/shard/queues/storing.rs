@@ -10,14 +10,14 @@ use super::host::{QueueHost, deposed, fenced};
 use crate::shard::{Answer, Isolation, Message, Query, Question, Shard};
 use ringlane_common::config::OffsetReset;
 use ringlane_coordinator as coordinator;
-use ringlane_coordinator::{Call, Queue, Reply, Window, partition_for};
+use ringlane_coordinator::{Call, Reply, SharePartition, ShareSnapshot, partition_for};
 use ringlane_metadata::GROUPS_TOPIC;
-use ringlane_protocol::Fault;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, Request};
 use ringlane_runtime::now;
 
-const CALL_PATIENCE: Duration = Duration::from_secs(10);
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 impl Shard {
@@ -34,7 +34,7 @@ impl Shard {
                 self.ask_groups_of(shard, partition, request).await
             }
             leader => {
-                self.call(leader, *R::VERSIONS.end(), &request, CALL_PATIENCE)
+                self.call(leader, *R::VERSIONS.end(), &request, CALL_TIMEOUT)
                     .await
             }
         }
@@ -63,8 +63,8 @@ impl Shard {
 
 impl QueueHost {
     pub async fn keep_stored(&self) {
-        let tenure = match self.load().await {
-            Ok(tenure) => tenure,
+        let state_epoch = match self.load().await {
+            Ok(state_epoch) => state_epoch,
             Err(fault) => return self.end(fault),
         };
         let key = self.replica.log.key();
@@ -75,12 +75,12 @@ impl QueueHost {
         };
         while self.until(is_needed).await {
             self.stores_begun.update(|stores| stores + 1);
-            let window = self.queue.borrow_mut().take_window();
-            let request = StoreQueueRequest {
+            let window = self.queue.borrow_mut().take_snapshot();
+            let request = WriteShareStateRequest {
                 group_id: self.group.to_string(),
                 topic_id: key.topic_id,
                 partition: key.partition,
-                tenure,
+                state_epoch,
                 sequence: self.stores_begun.get(),
                 start_offset: window.start_offset(),
                 window: window.encode(),
@@ -105,10 +105,10 @@ impl QueueHost {
         }
     }
 
-    /// Returns the tenure.
-    async fn load(&self) -> Result<i64, Fault> {
+    /// Returns the state epoch.
+    async fn load(&self) -> Result<i64, ApiError> {
         let key = self.replica.log.key();
-        let request = LoadQueueRequest {
+        let request = ReadShareStateRequest {
             group_id: self.group.to_string(),
             topic_id: key.topic_id,
             partition: key.partition,
@@ -125,14 +125,14 @@ impl QueueHost {
                 Some(
                     code @ (ErrorCode::UNKNOWN_TOPIC_OR_PARTITION | ErrorCode::INVALID_GROUP_ID),
                 ) => {
-                    return Err(Fault::new(
+                    return Err(ApiError::new(
                         code,
                         "No member of the group has subscribed to the partition.",
                     ));
                 }
                 Some(ErrorCode::FENCED_LEADER_EPOCH) => return Err(deposed()),
                 _ if self.shard.image().topic(GROUPS_TOPIC).is_none() => {
-                    return Err(Fault::new(
+                    return Err(ApiError::new(
                         ErrorCode::UNKNOWN_TOPIC_OR_PARTITION,
                         "There is no such group.",
                     ));
@@ -141,22 +141,22 @@ impl QueueHost {
             }
         };
         let mut window = match (loaded.start_offset, &loaded.window[..]) {
-            (..0, _) => Window::starting_at(self.first_offset().await?),
-            (start_offset, []) => Window::starting_at(start_offset),
-            (_, window) => Window::decode(window).ok_or_else(|| {
+            (..0, _) => ShareSnapshot::starting_at(self.first_offset().await?),
+            (start_offset, []) => ShareSnapshot::starting_at(start_offset),
+            (_, window) => ShareSnapshot::decode(window).ok_or_else(|| {
                 let message =
                     "The queue's stored state is unreadable; a newer version may have written it.";
-                Fault::new(ErrorCode::UNKNOWN_SERVER_ERROR, message)
+                ApiError::new(ErrorCode::UNKNOWN_SERVER_ERROR, message)
             })?,
         };
         // After an unclean election, or when it was given an offset that does not exist yet.
-        window.cut(self.replica.log.end_offset());
-        self.queue.replace(Queue::new(window));
-        Ok(loaded.tenure)
+        window.truncate(self.replica.log.end_offset());
+        self.queue.replace(SharePartition::new(window));
+        Ok(loaded.state_epoch)
     }
 
     /// Where a new queue starts.
-    async fn first_offset(&self) -> Result<i64, Fault> {
+    async fn first_offset(&self) -> Result<i64, ApiError> {
         let end_offset = self.replica.high_watermark();
         let question = match self.settings().share_auto_offset_reset {
             OffsetReset::Latest => return Ok(end_offset),
@@ -176,7 +176,7 @@ impl QueueHost {
             .ask(self.shard.index, |reply| Message::Query(vec![query], reply));
         match asked.await.and_then(|mut answers| answers.pop()) {
             Some(Ok(Answer::Offset(Some(found)))) => Ok(found.offset),
-            Some(Err(code)) => Err(Fault::from(code)),
+            Some(Err(code)) => Err(ApiError::from(code)),
             _ => Ok(end_offset),
         }
     }

@@ -12,8 +12,8 @@ use rustc_hash::FxHashMap;
 use crate::peer::{Caller, Link, garbage};
 use crate::shard::replica::Replica;
 use crate::shard::{Shard, Store};
-use ringlane_metadata::Session;
-use ringlane_runtime::{Signal, breathe, race, sleep, spawn, timeout};
+use ringlane_metadata::BrokerSession;
+use ringlane_runtime::{Signal, race, sleep, spawn, timeout, yield_if_due};
 use ringlane_schema::cluster::LogEndT;
 use ringlane_schema::peer::{
     FollowT, HeadT, Lane, PieceKind, PieceProducersT, PieceT, PieceTimeT, PiecesT,
@@ -29,7 +29,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(100);
 const THROTTLED_PACKETS_PER_SECOND: i64 = 8;
 
 pub(super) struct Feed {
-    pub follower: Session,
+    pub follower: BrokerSession,
     lane: Lane,
     pub subscriptions: RefCell<FxHashMap<u64, Rc<Subscription>>>,
     /// Requests of a follower whose image is ahead of this shard's, by ticket.
@@ -297,7 +297,7 @@ impl Shard {
                     "a follower asks for more partitions than this node can hold",
                 ));
             }
-            breathe().await;
+            yield_if_due().await;
         }
     }
 
@@ -343,7 +343,7 @@ impl Shard {
                 };
                 feed.unless_closed(paid).await?;
             }
-            breathe().await;
+            yield_if_due().await;
         }
     }
 }

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use crate::peer::{Link, garbage};
 use crate::shard::replica::Replica;
 use crate::shard::{Log, Shard};
-use ringlane_runtime::{Signal, breathe, race, sleep, spawn};
+use ringlane_runtime::{Signal, race, sleep, spawn, yield_if_due};
 use ringlane_schema::cluster::LogEndT;
 use ringlane_schema::peer::{FollowT, HeadT, HelloT, Lane, ProgressT, WantsT};
 
@@ -208,7 +208,7 @@ impl Shard {
             || settings
                 .leader_replication_throttled_replicas
                 .has(partition.index, partition.leader);
-        let lane = match partition.in_sync.contains(&own) {
+        let lane = match partition.isr.contains(&own) {
             true => Lane::Live,
             false if is_throttled => Lane::Throttled,
             false => Lane::Refill,
@@ -301,7 +301,7 @@ impl Shard {
                         self.take_piece(store, &following, piece, &batches, times);
                     }
                 }
-                breathe().await;
+                yield_if_due().await;
             }
             drop(payload);
             self.metrics.borrow_mut().replication_received_bytes += bytes as u64;

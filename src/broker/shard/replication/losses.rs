@@ -5,32 +5,32 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::controller::{Petition, Verdict};
+use crate::controller::{ControllerRequest, ControllerResponse};
 use crate::shard::{Node, Shard};
 use ringlane_metadata::{Image, Partition};
 use ringlane_runtime::sleep;
-use ringlane_schema::cluster::LossesT;
+use ringlane_schema::cluster::LostReplicasT;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Returns an image that shows the losses, unless the controller did not answer.
 pub(super) async fn report<'a>(
     node: &Node,
     partitions: impl Iterator<Item = &'a Arc<Partition>>,
 ) -> Option<Arc<Image>> {
-    let losses = LossesT {
+    let losses = LostReplicasT {
         session: node.session.clone(),
         partitions: partitions.map(|partition| partition.key().into()).collect(),
     };
-    let ruling = node
+    let answer = node
         .controller
-        .ask(Petition::Losses(Box::new(losses)), PATIENCE)
+        .ask(ControllerRequest::LostReplicas(Box::new(losses)), TIMEOUT)
         .await?;
-    matches!(ruling.verdict, Verdict::Done(_)).then_some(())?;
+    matches!(answer.response, ControllerResponse::Done(_)).then_some(())?;
     Some(
         node.controller
-            .until(move |image| image.index >= ruling.index)
+            .until(move |image| image.index >= answer.index)
             .await,
     )
 }

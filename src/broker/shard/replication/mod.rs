@@ -76,7 +76,7 @@ impl Shard {
             none => *none = Some(Leadership::new(&partition, end_offset, now())),
         }
         replica.advance(woken);
-        if !partition.can_commit() {
+        if !partition.has_min_isr() {
             replica
                 .commit_waiters
                 .fail(ErrorCode::NOT_ENOUGH_REPLICAS_AFTER_APPEND, |deadline| {

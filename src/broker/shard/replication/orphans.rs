@@ -7,7 +7,7 @@ use super::ranges::RangeClient;
 use crate::shard::replica::Replica;
 use crate::shard::{Shard, Store};
 use ringlane_protocol::batch;
-use ringlane_runtime::{breathe, sleep};
+use ringlane_runtime::{sleep, yield_if_due};
 use ringlane_storage::{Orphan, OtherReplicas, RangeWanted};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
@@ -45,7 +45,7 @@ impl Shard {
                         return tracing::warn!(%error, "segments that a reset has kept stay on disk until the next start");
                     }
                 }
-                breathe().await;
+                yield_if_due().await;
             }
         }
     }
@@ -55,7 +55,7 @@ impl Shard {
         let is_in_sync = replica
             .partition
             .borrow()
-            .in_sync
+            .isr
             .contains(&self.node.session.node);
         orphan.next_offset.is_some_and(|next| flushed_offset >= next)
             // One that leads after an unclean election is in sync with nobody.

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use crate::peer::{Caller, Link, garbage};
 use crate::shard::Shard;
 use ringlane_metadata::{ClusterVersion, Partition};
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_runtime::timeout;
 use ringlane_schema::peer::{CallT, HeadT, HelloT, Lane, RangeRequestT};
 use ringlane_storage::{OtherReplicas, Pinned, RangeWanted};
@@ -39,7 +39,7 @@ impl<'a> RangeClient<'a> {
     pub fn new(shard: &'a Shard, partition: Arc<Partition>) -> Self {
         let mut nodes: Vec<i32> = partition.nodes().collect();
         nodes.retain(|&node| node != shard.node.session.node);
-        nodes.sort_by_key(|node| !partition.in_sync.contains(node));
+        nodes.sort_by_key(|node| !partition.isr.contains(node));
         Self {
             shard,
             partition,
@@ -143,7 +143,7 @@ impl Shard {
                     "a replica sent something other than a request for a range",
                 ));
             };
-            let key = LogKey::from(&request.partition);
+            let key = TopicIdPartition::from(&request.partition);
             let wanted = RangeWanted {
                 offsets: request.offset..request.end_offset,
                 leader_epoch: request.leader_epoch,

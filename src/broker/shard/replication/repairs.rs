@@ -11,7 +11,7 @@ use super::ranges::RangeClient;
 use crate::shard::replica::Replica;
 use crate::shard::{Shard, Store};
 use ringlane_metadata::{ClusterVersion, MAX_SKEW_MS};
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_runtime::{now, sleep};
 use ringlane_storage::{Repair, RepairError, RewriteError};
 
@@ -32,7 +32,7 @@ struct Attempts {
 
 impl Shard {
     pub(in crate::shard) async fn repair_forever(self: Rc<Self>, store: Rc<Store>) {
-        let mut attempts = FxHashMap::<LogKey, Attempts>::default();
+        let mut attempts = FxHashMap::<TopicIdPartition, Attempts>::default();
         loop {
             self.image_changed
                 .until(|| self.image.borrow().brokers.len() > 1)
@@ -139,7 +139,7 @@ impl Shard {
         }
     }
 
-    /// Whether clients would fare better with another leader. This one then leaves the in-sync set
+    /// Whether clients would fare better with another leader. This one then leaves the ISR
     /// until it has compared its log with that one's, and keeps all its files.
     fn should_resign(&self, replica: &Replica, error: &RepairError) -> bool {
         let (image, partition) = (self.image(), replica.partition.borrow());

@@ -1,21 +1,21 @@
-//! The shard's regular look at its replicas, and the proposals for in-sync sets that follow from it.
+//! The shard's regular look at its replicas, and the proposals for ISRs that follow from it.
 
 use std::rc::Rc;
 use std::time::Duration;
 
-use crate::controller::Petition;
+use crate::controller::ControllerRequest;
 use crate::partition::Extent;
 use crate::shard::Shard;
 use crate::shard::replica::Replica;
-use ringlane_metadata::{Image, Partition, Session};
+use ringlane_metadata::{BrokerSession, Image, Partition};
 use ringlane_protocol::ErrorCode;
-use ringlane_runtime::{breathe, now, sleep};
-use ringlane_schema::cluster::InSyncProposalsT;
+use ringlane_runtime::{now, sleep, yield_if_due};
+use ringlane_schema::cluster::AlterPartitionT;
 
 const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
-fn may_join(image: &Image, partition: &Partition, session: &Session) -> bool {
+fn may_join(image: &Image, partition: &Partition, session: &BrokerSession) -> bool {
     image.is_live(session.node)
         && image.broker_of(session).is_some()
         && !image.is_excluded(partition, session.node)
@@ -42,7 +42,7 @@ impl Shard {
                     .iter()
                     .filter(|_| !self.is_stopping.get())
                     .for_each(|replica| self.review(replica));
-                breathe().await;
+                yield_if_due().await;
             }
             self.replication.progressed.notify();
         }
@@ -120,18 +120,21 @@ impl Shard {
             if let Some(first) = lagging.clone().next() {
                 tracing::warn!(shard = self.index, partitions = lagging.count(), followers = ?first.leaving, "followers have fallen behind, and are to leave their in-sync sets");
             }
-            let petition = InSyncProposalsT {
+            let request = AlterPartitionT {
                 leader: self.node.session.clone(),
                 proposals: proposals.clone(),
             };
             // The records tell the outcome.
             let _ = self
-                .petition(Petition::InSyncProposals(Box::new(petition)), PATIENCE)
+                .request(
+                    ControllerRequest::AlterPartition(Box::new(request)),
+                    TIMEOUT,
+                )
                 .await;
             // A refused follower would be proposed again at once, as fast as the controller commits.
             let is_any_left_out = replicas.iter().zip(&proposals).any(|(replica, sent)| {
-                let in_sync = &replica.partition.borrow().in_sync;
-                sent.joining.iter().any(|it| !in_sync.contains(&it.node))
+                let isr = &replica.partition.borrow().isr;
+                sent.joining.iter().any(|it| !isr.contains(&it.node))
             });
             let unanswered = replicas
                 .into_iter()

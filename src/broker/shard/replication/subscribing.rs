@@ -8,7 +8,7 @@ use crate::partition::Holding;
 use crate::shard::replica::Replica;
 use crate::shard::watch::Watch;
 use crate::shard::{Log, Shard};
-use ringlane_protocol::LogKey;
+use ringlane_protocol::TopicIdPartition;
 use ringlane_schema::cluster::LogEndT;
 use ringlane_schema::peer::{FollowT, PieceKind, WantsT};
 
@@ -94,7 +94,7 @@ impl Shard {
             feed.follower.node,
             self.replicas
                 .borrow()
-                .get(&LogKey::from(&follow.partition))
+                .get(&TopicIdPartition::from(&follow.partition))
                 .cloned(),
         );
         let is_ready = |replica: &Replica| {
@@ -157,7 +157,7 @@ impl Shard {
             leadership.note(node, holding);
         }
         replica.advance(woken);
-        if !replica.partition.borrow().in_sync.contains(&node) {
+        if !replica.partition.borrow().isr.contains(&node) {
             self.consider_proposing(replica);
         }
     }

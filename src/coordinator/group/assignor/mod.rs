@@ -11,8 +11,8 @@ use std::rc::Rc;
 
 use uuid::Uuid;
 
+use super::members::Topics;
 use super::record::Partitions;
-use super::roster::Topics;
 use ringlane_common::config::AssignorKind;
 
 pub struct Candidate<'a> {

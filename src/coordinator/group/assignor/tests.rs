@@ -4,8 +4,8 @@ use fastrand::Rng;
 use uuid::Uuid;
 
 use super::{Candidate, assign};
+use crate::group::members::Topics;
 use crate::group::record::{Partition, Partitions};
-use crate::group::roster::Topics;
 use crate::group::tests::for_seeds;
 use ringlane_common::config::AssignorKind::{self, Range, Uniform};
 

@@ -5,17 +5,18 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use crate::Ticket;
+use crate::CallId;
 use crate::group::call::{Call, refused_join};
 use crate::group::record::{
-    ClassicTerms, Header, Name, Phase, Profile, Protocol, Record, WRONG_TYPE,
+    ClassicMemberMetadata, ClassicState, GroupMetadata, GroupType, MemberMetadata, Name, Record,
+    WRONG_TYPE,
 };
 use crate::group::state::Timer;
 use crate::group::step::Step;
 use crate::group::subscription::Subscription;
 use crate::group::{embedded, limits};
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 
 /// From this version a new member is first given an id, so that its retries leave no ghosts.
@@ -25,27 +26,27 @@ const SKIP_ASSIGNMENT_VERSION: i16 = 9;
 const ID_PREFIX_BYTES: usize = 255;
 
 impl Step<'_> {
-    /// `None` means that the call is answered through its ticket.
+    /// `None` means that the call is answered through its call id.
     pub fn join(
         &mut self,
-        ticket: Ticket,
+        call_id: CallId,
         call: &Call,
         request: &JoinGroupRequest,
-    ) -> Result<Option<JoinGroupResponse>, Fault> {
+    ) -> Result<Option<JoinGroupResponse>, ApiError> {
         let settings = self.context.settings;
         if !(settings.group_min_session_timeout_ms..=settings.group_max_session_timeout_ms)
             .contains(&request.session_timeout_ms)
         {
             return Err(ErrorCode::INVALID_SESSION_TIMEOUT.into());
         }
-        let profile = profile_of(call, request)?;
+        let profile = member_metadata_of(call, request)?;
         let starts_anew = match self.group.group_type() {
-            Protocol::Classic => !self.group.exists(),
-            Protocol::Consumer if self.group.roster.is_empty() => true,
-            Protocol::Consumer => {
+            GroupType::Classic => !self.group.exists(),
+            GroupType::Consumer if self.group.members.is_empty() => true,
+            GroupType::Consumer => {
                 return self.join_consumer_group(call, request, profile).map(Some);
             }
-            Protocol::Share => unreachable!("{WRONG_TYPE}"),
+            GroupType::Share => unreachable!("{WRONG_TYPE}"),
         };
         let instance_id = request.group_instance_id.as_deref();
         let is_new = request.member_id.is_empty();
@@ -53,17 +54,21 @@ impl Step<'_> {
             return Err(ErrorCode::UNKNOWN_MEMBER_ID.into());
         }
         self.check_protocols(&request.protocol_type, &profile)?;
-        let is_promised =
-            instance_id.is_none() && self.group.classic.promised.contains(&*request.member_id);
-        let known = match is_new || is_promised {
-            true => self.group.roster.holder(instance_id),
+        let is_pending = instance_id.is_none()
+            && self
+                .group
+                .classic
+                .pending_members
+                .contains(&*request.member_id);
+        let known = match is_new || is_pending {
+            true => self.group.members.holder(instance_id),
             false => Some(
                 self.group
-                    .roster
+                    .members
                     .identify(&request.member_id, instance_id)?,
             ),
         };
-        if !self.has_seat_for(known.as_deref()) {
+        if !self.has_room_for_member(known.as_deref()) {
             if self.remove_classic(&known.unwrap_or_else(|| request.member_id.as_str().into())) {
                 self.rebalance();
             }
@@ -72,32 +77,34 @@ impl Step<'_> {
         self.check_room_for(&profile, known.as_deref())?;
 
         if starts_anew {
-            self.edit_header(|header| {
-                *header = Header {
-                    empty_since_ms: header.empty_since_ms,
-                    ..Header::SIMPLE
+            self.edit_metadata(|metadata| {
+                *metadata = GroupMetadata {
+                    empty_since_ms: metadata.empty_since_ms,
+                    ..GroupMetadata::SIMPLE
                 }
             });
         }
         let member = self.member_id_for(call, request);
         Ok(match known {
             Some(earlier) if is_new => {
-                self.replace_static(ticket, call.version, &earlier, member, profile)
+                self.replace_static(call_id, call.version, &earlier, member, profile)
             }
-            Some(_) => self.rejoin(ticket, member, profile),
+            Some(_) => self.rejoin(call_id, member, profile),
             None if Self::must_rejoin_with_id(call, request) => {
-                self.group.classic.promised.insert(member.clone());
+                self.group.classic.pending_members.insert(member.clone());
                 self.set_timer(Timer::Session(member.clone()), request.session_timeout_ms);
                 Some(refused_join(&member, ErrorCode::MEMBER_ID_REQUIRED))
             }
             None => {
-                self.group.classic.promised.remove(&member);
+                self.group.classic.pending_members.remove(&member);
                 if let Some(delay) = &mut self.group.classic.initial_delay {
                     delay.saw_newcomer = true;
                 }
-                self.edit_header(|header| header.protocol_type.clone_from(&request.protocol_type));
-                self.write_profile(&member, profile);
-                self.await_generation(ticket, member)
+                self.edit_metadata(|metadata| {
+                    metadata.protocol_type.clone_from(&request.protocol_type)
+                });
+                self.write_member_metadata(&member, profile);
+                self.await_generation(call_id, member)
             }
         })
     }
@@ -125,17 +132,21 @@ impl Step<'_> {
     }
 
     /// This check is why the members of a group always have a protocol in common.
-    pub fn check_protocols(&self, protocol_type: &str, profile: &Profile) -> Result<(), Fault> {
-        let roster = &self.group.roster;
-        let type_fits = match roster.is_empty() {
+    pub fn check_protocols(
+        &self,
+        protocol_type: &str,
+        profile: &MemberMetadata,
+    ) -> Result<(), ApiError> {
+        let members = &self.group.members;
+        let type_fits = match members.is_empty() {
             true => !protocol_type.is_empty(),
-            false => protocol_type == self.group.header().protocol_type,
+            false => protocol_type == self.group.metadata().protocol_type,
         };
         if !type_fits
             || !profile
                 .protocols()
                 .iter()
-                .any(|(name, _)| roster.all_offer(name))
+                .any(|(name, _)| members.all_offer(name))
         {
             return Err(ErrorCode::INCONSISTENT_GROUP_PROTOCOL.into());
         }
@@ -143,67 +154,67 @@ impl Step<'_> {
     }
 
     /// During a rebalance the seats go to whoever joins first, since some members will not return.
-    fn has_seat_for(&self, member: Option<&str>) -> bool {
-        let seats = self.context.settings.group_max_size as usize;
+    fn has_room_for_member(&self, member: Option<&str>) -> bool {
+        let max_size = self.context.settings.group_max_size as usize;
         let joins = &self.group.classic.joins;
-        match self.group.header().classic_phase() {
-            Some(Phase::PreparingRebalance) => {
-                member.is_some_and(|id| joins.contains_key(id)) || joins.len() < seats
+        match self.group.metadata().classic_state() {
+            Some(ClassicState::PreparingRebalance) => {
+                member.is_some_and(|id| joins.contains_key(id)) || joins.len() < max_size
             }
-            _ => member.is_some() || self.group.roster.len() < seats,
+            _ => member.is_some() || self.group.members.len() < max_size,
         }
     }
 
     fn rejoin(
         &mut self,
-        ticket: Ticket,
+        call_id: CallId,
         member: Name,
-        mut profile: Profile,
+        mut profile: MemberMetadata,
     ) -> Option<JoinGroupResponse> {
-        let earlier = self.group.roster.get(&member)?;
+        let earlier = self.group.members.get(&member)?;
         let unchanged = earlier.protocols() == profile.protocols();
         profile.instance_id.clone_from(&earlier.instance_id);
-        let header = self.group.header();
+        let metadata = self.group.metadata();
         // A leader rejoins a stable group when it sees that the topics have changed.
-        let lost_its_reply = match header.classic().phase {
-            Phase::CompletingRebalance => unchanged,
-            Phase::Stable => unchanged && *header.classic().leader != *member,
+        let lost_its_reply = match metadata.classic().state {
+            ClassicState::CompletingRebalance => unchanged,
+            ClassicState::Stable => unchanged && *metadata.classic().leader != *member,
             _ => false,
         };
         if lost_its_reply {
             self.renew_session(&member);
             return Some(self.join_response(&member));
         }
-        self.write_profile(&member, profile);
-        self.await_generation(ticket, member)
+        self.write_member_metadata(&member, profile);
+        self.await_generation(call_id, member)
     }
 
     /// A static member that restarts takes over its earlier self's place, without a rebalance if
     /// the group is stable.
     fn replace_static(
         &mut self,
-        ticket: Ticket,
+        call_id: CallId,
         version: i16,
         earlier: &Name,
         member: Name,
-        profile: Profile,
+        profile: MemberMetadata,
     ) -> Option<JoinGroupResponse> {
         let assignment = self.group.classic_assignment(earlier).cloned();
-        let was_leader = *self.group.header().classic().leader == **earlier;
+        let was_leader = *self.group.metadata().classic().leader == **earlier;
         self.refuse_waiting(earlier, ErrorCode::FENCED_INSTANCE_ID);
         self.remove_classic(earlier);
-        self.write_profile(&member, profile);
+        self.write_member_metadata(&member, profile);
         if assignment.is_some() {
             self.write(Record::ClassicAssignment(member.clone(), assignment));
         }
         if was_leader {
-            self.edit_header(|header| header.classic_mut().leader = member.to_string());
+            self.edit_metadata(|metadata| metadata.classic_mut().leader = member.to_string());
         }
-        let header = self.group.header();
-        if header.classic().phase != Phase::Stable
-            || self.group.roster.elect_protocol() != header.classic().protocol_name
+        let metadata = self.group.metadata();
+        if metadata.classic().state != ClassicState::Stable
+            || self.group.members.elect_protocol() != metadata.classic().protocol_name
         {
-            return self.await_generation(ticket, member);
+            return self.await_generation(call_id, member);
         }
         self.renew_session(&member);
         let mut response = self.join_response(&member);
@@ -217,17 +228,17 @@ impl Step<'_> {
         Some(response)
     }
 
-    fn await_generation(&mut self, ticket: Ticket, member: Name) -> Option<JoinGroupResponse> {
+    fn await_generation(&mut self, call_id: CallId, member: Name) -> Option<JoinGroupResponse> {
         self.refuse_waiting(&member, ErrorCode::REBALANCE_IN_PROGRESS);
         self.renew_session(&member);
         let joins = &mut self.group.classic.joins;
-        joins.insert(member, (joins.len(), ticket));
+        joins.insert(member, (joins.len(), call_id));
         self.rebalance();
         None
     }
 }
 
-fn profile_of(call: &Call, request: &JoinGroupRequest) -> Result<Profile, Fault> {
+fn member_metadata_of(call: &Call, request: &JoinGroupRequest) -> Result<MemberMetadata, ApiError> {
     limits::check_member_ids(&request.member_id, request.group_instance_id.as_deref())?;
     let bytes: usize = request
         .protocols
@@ -242,7 +253,7 @@ fn profile_of(call: &Call, request: &JoinGroupRequest) -> Result<Profile, Fault>
         .protocols
         .iter()
         .filter(|protocol| seen.insert(&protocol.name));
-    let mut profile = Profile {
+    let mut profile = MemberMetadata {
         instance_id: request.group_instance_id.clone(),
         client_id: call.client_id.clone(),
         client_host: call.host(),
@@ -251,7 +262,7 @@ fn profile_of(call: &Call, request: &JoinGroupRequest) -> Result<Profile, Fault>
         } else {
             request.rebalance_timeout_ms
         },
-        classic: Some(ClassicTerms {
+        classic: Some(ClassicMemberMetadata {
             session_timeout_ms: request.session_timeout_ms,
             // Copied, so as not to keep the buffer that the request arrived in.
             protocols: distinct
@@ -263,7 +274,7 @@ fn profile_of(call: &Call, request: &JoinGroupRequest) -> Result<Profile, Fault>
                 })
                 .collect(),
         }),
-        ..Profile::default()
+        ..MemberMetadata::default()
     };
     if request.protocol_type == embedded::CONSUMER
         && let Some((_, subscription)) = embedded::subscription(&profile)

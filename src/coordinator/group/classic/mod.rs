@@ -12,20 +12,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use super::record::Name;
-use crate::Ticket;
+use crate::CallId;
 
 /// A promised id, with the node of the set that holds it. Its timer is counted apart.
-const PROMISE_BYTES: usize = 384;
+const PENDING_MEMBER_BYTES: usize = 384;
 
 /// Who is waiting for what. Connections do not outlive the coordinator, so none of this is stored.
 #[derive(Default)]
-pub struct Round {
+pub struct ClassicRebalance {
     /// Ids handed out with MEMBER_ID_REQUIRED, whose owners have yet to join with them.
-    promised: BTreeSet<Name>,
+    pending_members: BTreeSet<Name>,
     /// Unanswered JoinGroups, each with its place in the order of arrival.
-    joins: BTreeMap<Name, (usize, Ticket)>,
+    joins: BTreeMap<Name, (usize, CallId)>,
     /// Unanswered SyncGroups.
-    syncs: BTreeMap<Name, Ticket>,
+    syncs: BTreeMap<Name, CallId>,
     /// Members of this generation that have sent no SyncGroup.
     unsynced: BTreeSet<Name>,
     initial_delay: Option<InitialDelay>,
@@ -37,12 +37,12 @@ struct InitialDelay {
     saw_newcomer: bool,
 }
 
-impl Round {
+impl ClassicRebalance {
     pub fn held_bytes(&self) -> usize {
-        PROMISE_BYTES * self.promised.len()
+        PENDING_MEMBER_BYTES * self.pending_members.len()
     }
 
     pub fn expects_members(&self) -> bool {
-        !self.promised.is_empty()
+        !self.pending_members.is_empty()
     }
 }

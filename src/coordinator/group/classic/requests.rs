@@ -5,57 +5,57 @@ use std::mem;
 
 use bytes::Bytes;
 
-use crate::Ticket;
+use crate::CallId;
 use crate::group::limits;
-use crate::group::record::{Name, Phase, Protocol, Record, TypeMetadata, WRONG_TYPE};
+use crate::group::record::{ClassicState, GroupType, Name, Record, TypeMetadata, WRONG_TYPE};
 use crate::group::state::Timer;
 use crate::group::step::Step;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::messages::*;
 
 /// From this version a LeaveGroup lists members, and each gets its own error.
 const BATCHED_LEAVE_VERSION: i16 = 3;
 
 impl Step<'_> {
-    /// `None` means that the call is answered through its ticket.
+    /// `None` means that the call is answered through its call id.
     pub fn sync(
         &mut self,
-        ticket: Ticket,
+        call_id: CallId,
         request: &SyncGroupRequest,
-    ) -> Result<Option<SyncGroupResponse>, Fault> {
+    ) -> Result<Option<SyncGroupResponse>, ApiError> {
         let member = self.classic_member(
             &request.member_id,
             request.group_instance_id.as_deref(),
             request.generation_id,
         )?;
         match self.group.group_type() {
-            Protocol::Classic => {}
-            Protocol::Consumer => return self.sync_in_consumer_group(&member, request).map(Some),
-            Protocol::Share => unreachable!("{WRONG_TYPE}"),
+            GroupType::Classic => {}
+            GroupType::Consumer => return self.sync_in_consumer_group(&member, request).map(Some),
+            GroupType::Share => unreachable!("{WRONG_TYPE}"),
         }
-        let header = self.group.header();
+        let metadata = self.group.metadata();
         // Before the protocol, which is fatal to get wrong and may have changed with a downgrade.
-        if header.classic().phase == Phase::PreparingRebalance {
+        if metadata.classic().state == ClassicState::PreparingRebalance {
             return Err(ErrorCode::REBALANCE_IN_PROGRESS.into());
         }
-        Self::check_sync_protocol(request, &header.protocol_type, |name| {
-            name == header.classic().protocol_name
+        Self::check_sync_protocol(request, &metadata.protocol_type, |name| {
+            name == metadata.classic().protocol_name
         })?;
-        if header.classic().phase == Phase::CompletingRebalance
-            && *header.classic().leader == *member
+        if metadata.classic().state == ClassicState::CompletingRebalance
+            && *metadata.classic().leader == *member
         {
             self.store_assignments(&request.assignments)?;
         }
         self.group.classic.unsynced.remove(&member);
         if self.group.classic.unsynced.is_empty() {
-            self.group.timers.cancel(Timer::Phase);
+            self.group.timers.cancel(Timer::ClassicRebalance);
         }
-        if self.group.header().classic().phase == Phase::Stable {
+        if self.group.metadata().classic().state == ClassicState::Stable {
             return Ok(Some(self.hand_over_assignment(&member)));
         }
         self.refuse_waiting(&member, ErrorCode::REBALANCE_IN_PROGRESS);
-        self.group.classic.syncs.insert(member, ticket);
+        self.group.classic.syncs.insert(member, call_id);
         Ok(None)
     }
 
@@ -63,7 +63,7 @@ impl Step<'_> {
         request: &SyncGroupRequest,
         protocol_type: &str,
         name_fits: impl FnOnce(&str) -> bool,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), ApiError> {
         if request
             .protocol_type
             .as_ref()
@@ -75,7 +75,7 @@ impl Step<'_> {
         Ok(())
     }
 
-    fn store_assignments(&mut self, listed: &[SyncGroupRequestAssignment]) -> Result<(), Fault> {
+    fn store_assignments(&mut self, listed: &[SyncGroupRequestAssignment]) -> Result<(), ApiError> {
         let given: BTreeMap<&str, &[u8]> = listed
             .iter()
             .map(|entry| (&*entry.member_id, &*entry.assignment))
@@ -108,22 +108,22 @@ impl Step<'_> {
                 ));
             }
         }
-        self.edit_header(|header| header.classic_mut().phase = Phase::Stable);
-        for (member, ticket) in mem::take(&mut self.group.classic.syncs) {
+        self.edit_metadata(|metadata| metadata.classic_mut().state = ClassicState::Stable);
+        for (member, call_id) in mem::take(&mut self.group.classic.syncs) {
             let response = self.hand_over_assignment(&member);
-            self.answer(ticket, response);
+            self.answer(call_id, response);
         }
-        let (generation, members) = (self.group.header().epoch, self.group.roster.len());
+        let (generation, members) = (self.group.metadata().epoch, self.group.members.len());
         tracing::info!(group = ?self.id, generation, members, "rebalanced");
         Ok(())
     }
 
     fn hand_over_assignment(&mut self, member: &Name) -> SyncGroupResponse {
         self.renew_session(member);
-        let header = self.group.header();
+        let metadata = self.group.metadata();
         SyncGroupResponse {
-            protocol_type: Some(header.protocol_type.clone()),
-            protocol_name: Some(header.classic().protocol_name.clone()),
+            protocol_type: Some(metadata.protocol_type.clone()),
+            protocol_name: Some(metadata.classic().protocol_name.clone()),
             assignment: self
                 .group
                 .classic_assignment(member)
@@ -133,15 +133,15 @@ impl Step<'_> {
         }
     }
 
-    pub fn heartbeat(&mut self, request: &HeartbeatRequest) -> Result<HeartbeatResponse, Fault> {
+    pub fn heartbeat(&mut self, request: &HeartbeatRequest) -> Result<HeartbeatResponse, ApiError> {
         let member = self.classic_member(
             &request.member_id,
             request.group_instance_id.as_deref(),
             request.generation_id,
         )?;
         self.renew_session(&member);
-        match &self.group.header().of_type {
-            TypeMetadata::Classic(classic) if classic.phase == Phase::PreparingRebalance => {
+        match &self.group.metadata().of_type {
+            TypeMetadata::Classic(classic) if classic.state == ClassicState::PreparingRebalance => {
                 return Err(ErrorCode::REBALANCE_IN_PROGRESS.into());
             }
             TypeMetadata::Classic(_) => {}
@@ -158,16 +158,16 @@ impl Step<'_> {
         member_id: &str,
         instance_id: Option<&str>,
         generation: i32,
-    ) -> Result<Name, Fault> {
-        let member = self.group.roster.identify(member_id, instance_id)?;
+    ) -> Result<Name, ApiError> {
+        let member = self.group.members.identify(member_id, instance_id)?;
         let current = match self.group.group_type() {
-            Protocol::Classic => self.group.header().epoch,
-            Protocol::Consumer => self.group.progress(&member).epoch,
-            Protocol::Share => unreachable!("{WRONG_TYPE}"),
+            GroupType::Classic => self.group.metadata().epoch,
+            GroupType::Consumer => self.group.current_assignment(&member).epoch,
+            GroupType::Share => unreachable!("{WRONG_TYPE}"),
         };
         if self
             .group
-            .roster
+            .members
             .get(&member)
             .is_none_or(|profile| profile.classic.is_none())
         {
@@ -200,12 +200,12 @@ impl Step<'_> {
                 group_instance_id: identity.group_instance_id.clone(),
                 error_code: found
                     .as_ref()
-                    .map_or_else(|refusal| refusal.code, |_| ErrorCode::NONE),
+                    .map_or_else(|error| error.code, |_| ErrorCode::NONE),
             });
             leaving.extend(found);
         }
         match self.group.group_type() {
-            Protocol::Classic => {
+            GroupType::Classic => {
                 if leaving
                     .iter()
                     .filter(|member| self.remove_classic(member))
@@ -215,8 +215,8 @@ impl Step<'_> {
                     self.rebalance();
                 }
             }
-            Protocol::Consumer => self.remove_consumers(&leaving),
-            Protocol::Share => unreachable!("{WRONG_TYPE}"),
+            GroupType::Consumer => self.remove_consumers(&leaving),
+            GroupType::Share => unreachable!("{WRONG_TYPE}"),
         }
         if version < BATCHED_LEAVE_VERSION {
             response.error_code = response.members.remove(0).error_code;
@@ -224,15 +224,15 @@ impl Step<'_> {
         response
     }
 
-    fn find_leaver(&self, member_id: &str, instance_id: Option<&str>) -> Result<Name, Fault> {
+    fn find_leaver(&self, member_id: &str, instance_id: Option<&str>) -> Result<Name, ApiError> {
         let by_instance_alone = self
             .group
-            .roster
+            .members
             .holder(instance_id)
             .filter(|_| member_id.is_empty());
-        let promised = self.group.classic.promised.get(member_id).cloned();
+        let pending_members = self.group.classic.pending_members.get(member_id).cloned();
         by_instance_alone
-            .or(promised)
-            .map_or_else(|| self.group.roster.identify(member_id, instance_id), Ok)
+            .or(pending_members)
+            .map_or_else(|| self.group.members.identify(member_id, instance_id), Ok)
     }
 }

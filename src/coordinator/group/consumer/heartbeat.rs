@@ -6,14 +6,14 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
 use crate::group::call::Call;
-use crate::group::record::{Name, Partitions, Profile, Protocol, Record, WRONG_TYPE};
+use crate::group::record::{GroupType, MemberMetadata, Name, Partitions, Record, WRONG_TYPE};
 use crate::group::state::Timer;
 use crate::group::step::Step;
 use crate::group::subscription::Subscription;
 use crate::group::{embedded, limits};
 use ringlane_common::config::AssignorKind;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::messages::{
     Assignment, ConsumerGroupHeartbeatRequest as Request,
     ConsumerGroupHeartbeatResponse as Response, TopicPartitions,
@@ -32,7 +32,7 @@ impl Step<'_> {
         &mut self,
         call: &Call,
         request: &Request,
-    ) -> Result<Response, Fault> {
+    ) -> Result<Response, ApiError> {
         check_form(call.version, request)?;
         let assignor = request
             .server_assignor
@@ -41,12 +41,12 @@ impl Step<'_> {
             .transpose()?;
         let joining = request.member_epoch == JOINING;
         let is_consumer_group = match self.group.group_type() {
-            Protocol::Consumer => true,
-            Protocol::Classic => false,
-            Protocol::Share => unreachable!("{WRONG_TYPE}"),
+            GroupType::Consumer => true,
+            GroupType::Classic => false,
+            GroupType::Share => unreachable!("{WRONG_TYPE}"),
         };
         if !joining && !is_consumer_group {
-            return Err(Fault::new(
+            return Err(ApiError::new(
                 ErrorCode::GROUP_ID_NOT_FOUND,
                 format!("There is no consumer group {}.", self.id),
             ));
@@ -70,20 +70,20 @@ impl Step<'_> {
             false => {
                 let member = self
                     .group
-                    .roster
+                    .members
                     .identify(&request.member_id, request.instance_id.as_deref())?;
                 self.check_epoch(&member, request.member_epoch, owned.as_ref())?;
                 (member.clone(), Some(member))
             }
         };
-        let mut profile = self.updated_profile(&member, call, request)?;
+        let mut profile = self.updated_member_metadata(&member, call, request)?;
         profile.assignor = assignor.or(profile.assignor);
         self.check_room_for(&profile, earlier.as_deref())?;
         if !is_consumer_group {
             self.upgrade()?;
         }
 
-        let missed_a_reply = request.member_epoch != self.group.progress(&member).epoch;
+        let missed_a_reply = request.member_epoch != self.group.current_assignment(&member).epoch;
         let assignment_changed = self.update_consumer(&member, earlier, profile, owned.as_ref());
         // Clients repeat every field after an error, when they may have missed an assignment.
         let is_full = request.rebalance_timeout_ms != UNCHANGED_TIMEOUT
@@ -93,21 +93,22 @@ impl Step<'_> {
     }
 
     fn heartbeat_response(&self, member: &Name, with_assignment: bool) -> Response {
-        let (header, progress) = (self.group.header(), self.group.progress(member));
+        let (metadata, current_assignment) =
+            (self.group.metadata(), self.group.current_assignment(member));
         let mut interval_ms = self
             .context
-            .catalog
+            .metadata
             .group_settings(self.id)
             .consumer_heartbeat_interval_ms;
-        if progress.waiting || header.epoch != header.consumer().assignment_epoch {
+        if current_assignment.waiting || metadata.epoch != metadata.consumer().assignment_epoch {
             interval_ms = interval_ms.min(WAITING_INTERVAL_MS);
         }
         Response {
             member_id: Some(member.to_string()),
-            member_epoch: progress.epoch,
+            member_epoch: current_assignment.epoch,
             heartbeat_interval_ms: interval_ms,
             assignment: with_assignment.then(|| Assignment {
-                topic_partitions: embedded::by_topic(progress.assigned.keys())
+                topic_partitions: embedded::by_topic(current_assignment.assigned.keys())
                     .into_iter()
                     .map(|(topic_id, partitions)| TopicPartitions {
                         topic_id,
@@ -119,13 +120,13 @@ impl Step<'_> {
         }
     }
 
-    fn find_assignor(&self, name: &str) -> Result<AssignorKind, Fault> {
+    fn find_assignor(&self, name: &str) -> Result<AssignorKind, ApiError> {
         let allowed = &self.context.settings.group_consumer_assignors;
         AssignorKind::from_name(name)
             .filter(|assignor| allowed.contains(assignor))
             .ok_or_else(|| {
                 let names: Vec<&str> = allowed.iter().map(|assignor| assignor.name()).collect();
-                Fault::new(
+                ApiError::new(
                     ErrorCode::UNSUPPORTED_ASSIGNOR,
                     format!("The assignor must be one of: {}.", names.join(", ")),
                 )
@@ -133,7 +134,7 @@ impl Step<'_> {
     }
 
     /// The id of a joining member, and that of the member whose place it takes, which may be itself.
-    fn admit(&mut self, request: &Request) -> Result<(Name, Option<Name>), Fault> {
+    fn admit(&mut self, request: &Request) -> Result<(Name, Option<Name>), ApiError> {
         let member: Name = match request.member_id.as_str() {
             "" => URL_SAFE_NO_PAD.encode(self.random_id()).into(),
             chosen => chosen.into(),
@@ -142,12 +143,12 @@ impl Step<'_> {
         if let Some(holder) = earlier.as_ref().filter(|holder| **holder != member)
             && self
                 .group
-                .roster
+                .members
                 .get(holder)
                 .is_some_and(|profile| profile.classic.is_none())
-            && self.group.progress(holder).epoch != AWAY
+            && self.group.current_assignment(holder).epoch != AWAY
         {
-            return Err(Fault::new(
+            return Err(ApiError::new(
                 ErrorCode::UNRELEASED_INSTANCE_ID,
                 format!("Member {holder} still holds this instance id."),
             ));
@@ -161,36 +162,38 @@ impl Step<'_> {
         member: &Name,
         epoch: i32,
         owned: Option<&Partitions>,
-    ) -> Result<(), Fault> {
-        let progress = self.group.progress(member);
+    ) -> Result<(), ApiError> {
+        let current_assignment = self.group.current_assignment(member);
         let owns_no_more = || {
             owned.is_some_and(|owned| {
                 owned
                     .iter()
-                    .all(|partition| progress.assigned.contains_key(partition))
+                    .all(|partition| current_assignment.assigned.contains_key(partition))
             })
         };
-        if epoch == progress.epoch
-            || (epoch == progress.previous_epoch && progress.epoch != AWAY && owns_no_more())
+        if epoch == current_assignment.epoch
+            || (epoch == current_assignment.previous_epoch
+                && current_assignment.epoch != AWAY
+                && owns_no_more())
         {
             return Ok(());
         }
         let message = format!(
             "The member's epoch is {}, not {epoch}. It must give up its partitions and rejoin.",
-            progress.epoch
+            current_assignment.epoch
         );
-        Err(Fault::new(ErrorCode::FENCED_MEMBER_EPOCH, message))
+        Err(ApiError::new(ErrorCode::FENCED_MEMBER_EPOCH, message))
     }
 
     /// A heartbeat leaves out what has not changed. A static member that has restarted has a new
     /// id, and so inherits no regular expression or assignor that it no longer asks for.
-    fn updated_profile(
+    fn updated_member_metadata(
         &self,
         member: &str,
         call: &Call,
         request: &Request,
-    ) -> Result<Profile, Fault> {
-        let mut profile = self.group.roster.get(member).cloned().unwrap_or_default();
+    ) -> Result<MemberMetadata, ApiError> {
+        let mut profile = self.group.members.get(member).cloned().unwrap_or_default();
         profile.instance_id = request.instance_id.clone().or(profile.instance_id);
         profile.rack_id = request.rack_id.clone().or(profile.rack_id);
         (profile.client_id, profile.client_host, profile.classic) =
@@ -215,10 +218,10 @@ impl Step<'_> {
         Ok(profile)
     }
 
-    fn check_regex(&self, subscription: &Subscription) -> Result<(), Fault> {
+    fn check_regex(&self, subscription: &Subscription) -> Result<(), ApiError> {
         let cause = match subscription.regex().map(crate::pattern::check_regex) {
             Some(Err(fault)) => fault,
-            Some(Ok(())) if !self.group.roster.has_room_for_regex(subscription) => {
+            Some(Ok(())) if !self.group.members.has_room_for_regex(subscription) => {
                 format!(
                     "the group has {} different ones already",
                     limits::REGEXES_PER_GROUP
@@ -226,25 +229,25 @@ impl Step<'_> {
             }
             _ => return Ok(()),
         };
-        Err(Fault::new(
+        Err(ApiError::new(
             ErrorCode::INVALID_REGULAR_EXPRESSION,
             format!("The subscription's regular expression is refused: {cause}."),
         ))
     }
 
-    fn consumer_leave(&mut self, request: &Request) -> Result<Response, Fault> {
+    fn consumer_leave(&mut self, request: &Request) -> Result<Response, ApiError> {
         let member = self
             .group
-            .roster
+            .members
             .identify(&request.member_id, request.instance_id.as_deref())?;
         if request.member_epoch == LEAVING {
             self.remove_consumers(&[member]);
         } else {
-            let mut progress = self.group.progress(&member).clone();
-            progress.epoch = AWAY;
-            progress.revoking.clear();
+            let mut current_assignment = self.group.current_assignment(&member).clone();
+            current_assignment.epoch = AWAY;
+            current_assignment.revoking.clear();
             self.group.timers.cancel(Timer::Rebalance(member.clone()));
-            self.write(Record::Progress(member, Some(progress)));
+            self.write(Record::CurrentAssignment(member, Some(current_assignment)));
         }
         Ok(Response {
             member_id: Some(request.member_id.clone()),
@@ -258,7 +261,7 @@ fn names_a_subscription(request: &Request) -> bool {
     request.subscribed_topic_names.is_some() || request.subscribed_topic_regex.is_some()
 }
 
-fn check_form(version: i16, request: &Request) -> Result<(), Fault> {
+fn check_form(version: i16, request: &Request) -> Result<(), ApiError> {
     limits::check_member_ids(&request.member_id, request.instance_id.as_deref())?;
     let is_blank = |text: &str| text.trim().is_empty();
     let joining = request.member_epoch == JOINING;
@@ -305,7 +308,7 @@ fn check_form(version: i16, request: &Request) -> Result<(), Fault> {
         ),
     ];
     match faults.into_iter().find(|(found, _)| *found) {
-        Some((_, message)) => Err(Fault::new(ErrorCode::INVALID_REQUEST, message)),
+        Some((_, message)) => Err(ApiError::new(ErrorCode::INVALID_REQUEST, message)),
         None => Ok(()),
     }
 }

@@ -1,10 +1,12 @@
 //! Adding, changing and removing the members of a consumer group, whichever protocol they speak.
 
-use crate::group::record::{Header, Name, Partitions, Profile, Progress, Record};
+use crate::group::record::{
+    CurrentAssignment, GroupMetadata, MemberMetadata, Name, Partitions, Record,
+};
 use crate::group::state::Timer;
 use crate::group::step::Step;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 
 impl Step<'_> {
     /// The member whose place a joining one takes: itself, or the holder of its instance id.
@@ -13,18 +15,18 @@ impl Step<'_> {
         &self,
         member: &Name,
         instance_id: Option<&str>,
-    ) -> Result<Option<Name>, Fault> {
-        let roster = &self.group.roster;
-        let itself = roster.get(member).map(|_| member.clone());
-        let seats = self.context.settings.group_consumer_max_size;
-        match (roster.holder(instance_id), itself) {
-            (Some(holder), Some(itself)) if holder != itself => Err(Fault::new(
+    ) -> Result<Option<Name>, ApiError> {
+        let members = &self.group.members;
+        let itself = members.get(member).map(|_| member.clone());
+        let max_size = self.context.settings.group_consumer_max_size;
+        match (members.holder(instance_id), itself) {
+            (Some(holder), Some(itself)) if holder != itself => Err(ApiError::new(
                 ErrorCode::FENCED_INSTANCE_ID,
                 "The member id and the instance id belong to different members.",
             )),
-            (None, None) if roster.len() >= seats as usize => Err(Fault::new(
+            (None, None) if members.len() >= max_size as usize => Err(ApiError::new(
                 ErrorCode::GROUP_MAX_SIZE_REACHED,
-                format!("The group is full: group.consumer.max.size is {seats}."),
+                format!("The group is full: group.consumer.max.size is {max_size}."),
             )),
             (holder, itself) => Ok(holder.or(itself)),
         }
@@ -36,12 +38,12 @@ impl Step<'_> {
         &mut self,
         member: &Name,
         earlier: Option<Name>,
-        profile: Profile,
+        profile: MemberMetadata,
         owned: Option<&Partitions>,
     ) -> bool {
         let allowed = &self.context.settings.group_consumer_assignors;
-        let assignor = self.group.roster.elect_assignor(allowed);
-        let before = earlier.as_ref().and_then(|id| self.group.roster.get(id));
+        let assignor = self.group.members.elect_assignor(allowed);
+        let before = earlier.as_ref().and_then(|id| self.group.members.get(id));
         let resubscribed = before.is_none_or(|before| before.subscription != profile.subscription);
         if before.is_some_and(|before| before.principal != profile.principal) {
             self.group.consumer.topics_version = None;
@@ -49,9 +51,9 @@ impl Step<'_> {
         if let Some(earlier) = earlier.filter(|earlier| earlier != member) {
             self.take_over(&earlier, member);
         }
-        self.write_profile(member, profile);
-        if resubscribed || assignor != self.group.roster.elect_assignor(allowed) {
-            self.edit_header(Header::advance_epoch);
+        self.write_member_metadata(member, profile);
+        if resubscribed || assignor != self.group.members.elect_assignor(allowed) {
+            self.edit_metadata(GroupMetadata::advance_epoch);
         }
         self.refresh_targets();
         self.renew_session(member);
@@ -60,14 +62,17 @@ impl Step<'_> {
 
     /// A static member that restarts gets its earlier self's partitions, and nobody else notices.
     fn take_over(&mut self, earlier: &Name, member: &Name) {
-        let progress = Progress {
+        let current_assignment = CurrentAssignment {
             epoch: 0,
             previous_epoch: 0,
-            ..self.group.progress(earlier).clone()
+            ..self.group.current_assignment(earlier).clone()
         };
         let target = self.group.target(earlier).clone();
         self.erase_member(earlier);
-        self.write(Record::Progress(member.clone(), Some(progress)));
+        self.write(Record::CurrentAssignment(
+            member.clone(),
+            Some(current_assignment),
+        ));
         self.write_target(member, target);
     }
 
@@ -82,17 +87,17 @@ impl Step<'_> {
             return self.downgrade(true);
         }
         let (is_empty, now_ms) = (
-            self.group.roster.is_empty(),
+            self.group.members.is_empty(),
             self.context.retention_start_ms(),
         );
         if is_empty {
             self.group.consumer.assigned_at = None;
         }
-        self.edit_header(|header| {
-            header.advance_epoch();
+        self.edit_metadata(|metadata| {
+            metadata.advance_epoch();
             if is_empty {
-                header.consumer_mut().assignment_epoch = header.epoch;
-                header.empty_since_ms = now_ms;
+                metadata.consumer_mut().assignment_epoch = metadata.epoch;
+                metadata.empty_since_ms = now_ms;
             }
         });
     }
@@ -100,7 +105,7 @@ impl Step<'_> {
     /// Starts the time within which a member must do its part, unless that is running already.
     pub(super) fn expect_rebalance(&mut self, member: &Name) {
         let timer = Timer::Rebalance(member.clone());
-        if let Some(profile) = self.group.roster.get(member)
+        if let Some(profile) = self.group.members.get(member)
             && !self.group.timers.is_set(&timer)
         {
             self.set_timer(timer, profile.rebalance_timeout_ms);
@@ -109,7 +114,7 @@ impl Step<'_> {
 
     pub fn resume_consumer(&mut self) {
         for member in self.member_ids() {
-            if !self.group.progress(&member).revoking.is_empty() {
+            if !self.group.current_assignment(&member).revoking.is_empty() {
                 self.expect_rebalance(&member);
             }
         }

@@ -14,7 +14,7 @@ use std::time::Instant;
 
 /// When the targets were last checked and computed. After a load, both are due.
 #[derive(Default)]
-pub struct Freshness {
+pub struct ConsumerState {
     topics_version: Option<u64>,
     assigned_at: Option<Instant>,
 }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::group::record::{Name, Partition, Partitions, Progress, Record};
+use crate::group::record::{CurrentAssignment, Name, Partition, Partitions, Record};
 use crate::group::state::Timer;
 use crate::group::step::Step;
 
@@ -23,8 +23,8 @@ impl Step<'_> {
                 .keys()
                 .any(|partition| owned.is_none_or(|owned| owned.contains(partition)))
         };
-        let epoch = self.group.header().consumer().assignment_epoch;
-        let current = self.group.progress(member);
+        let epoch = self.group.metadata().consumer().assignment_epoch;
+        let current = self.group.current_assignment(member);
         if (current.is_settled_at(epoch) && !resubscribed) || holds_any(&current.revoking) {
             return false;
         }
@@ -40,12 +40,12 @@ impl Step<'_> {
             .filter(is_subscribed)
             .copied()
             .collect();
-        let current = self.group.progress(member);
+        let current = self.group.current_assignment(member);
         let (kept, unwanted) = current
             .assigned
             .iter()
             .partition(|(partition, _)| wanted.contains(partition));
-        let mut next = Progress {
+        let mut next = CurrentAssignment {
             assigned: kept,
             revoking: unwanted,
             waiting: false,
@@ -73,7 +73,7 @@ impl Step<'_> {
         if !next.revoking.is_empty() {
             self.expect_rebalance(member);
         }
-        self.write(Record::Progress(member.clone(), Some(next)));
+        self.write(Record::CurrentAssignment(member.clone(), Some(next)));
         changed
     }
 }

@@ -1,16 +1,18 @@
-//! Describing share groups, and showing, altering and deleting the start offsets of their queues.
+//! Describing share groups, and showing, altering and deleting the start offsets of their share partitions.
 
 use std::collections::BTreeMap;
 
-use super::queues::UNDECIDED;
+use super::share_partitions::UNDECIDED;
 use crate::group::admin::{ALL_OPERATIONS, state_name};
-use crate::group::record::{Name, Profile, Protocol, Record, StoredQueue, Weigh};
+use crate::group::record::{
+    GroupType, HeapSize, MemberMetadata, Name, Record, SharePartitionState,
+};
 use crate::group::state::Group;
 use crate::group::step::Step;
 use crate::group::{GroupCoordinator, embedded};
-use crate::{Catalog, Context};
+use crate::{Context, MetadataView};
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::messages::*;
 
 /// Kafka's only one, which also shares partitions between members.
@@ -27,10 +29,10 @@ impl GroupCoordinator {
                 group_id: id.clone(),
                 ..Default::default()
             };
-            match self.find(id, Protocol::Share) {
+            match self.find(id, GroupType::Share) {
                 _ if id.is_empty() => described.error_code = ErrorCode::INVALID_GROUP_ID,
                 Ok(group) => {
-                    describe(group, context.catalog, &mut described);
+                    describe(group, context.metadata, &mut described);
                     if request.include_authorized_operations {
                         described.authorized_operations = ALL_OPERATIONS;
                     }
@@ -54,19 +56,19 @@ impl GroupCoordinator {
         request: &DescribeShareGroupOffsetsRequest,
         context: &Context,
     ) -> DescribeShareGroupOffsetsResponse {
-        let (catalog, none) = (context.catalog, BTreeMap::new());
+        let (metadata, none) = (context.metadata, BTreeMap::new());
         let describe = |asked: &DescribeShareGroupOffsetsRequestGroup| {
-            let queues = self
+            let share_partitions = self
                 .groups
                 .get(&*asked.group_id)
-                .map_or(&none, Group::queues);
+                .map_or(&none, Group::share_partitions);
             let topic = |(topic_name, partitions): (&str, &[i32])| {
-                let topic_id = catalog
+                let topic_id = metadata
                     .topic_by_name(topic_name)
                     .map(|it| it.id)
                     .unwrap_or_default();
                 let partition = |&partition_index: &i32| {
-                    let queue = queues.get(&(topic_id, partition_index));
+                    let queue = share_partitions.get(&(topic_id, partition_index));
                     DescribeShareGroupOffsetsResponsePartition {
                         partition_index,
                         start_offset: queue.map_or(UNDECIDED, |it| it.start_offset),
@@ -84,8 +86,8 @@ impl GroupCoordinator {
                 Some(topics) => (topics.iter())
                     .map(|it| topic((&it.topic_name, &it.partitions)))
                     .collect(),
-                None => (embedded::by_topic(queues.keys()).iter())
-                    .filter_map(|(id, all)| Some(topic((catalog.topic_by_id(*id)?.name, all))))
+                None => (embedded::by_topic(share_partitions.keys()).iter())
+                    .filter_map(|(id, all)| Some(topic((metadata.topic_by_id(*id)?.name, all))))
                     .collect(),
             };
             DescribeShareGroupOffsetsResponseGroup {
@@ -101,12 +103,12 @@ impl GroupCoordinator {
     }
 }
 
-fn describe(group: &Group, catalog: &dyn Catalog, described: &mut DescribedShareGroup) {
-    let member = |(id, profile): (&Name, &Profile)| {
+fn describe(group: &Group, metadata: &dyn MetadataView, described: &mut DescribedShareGroup) {
+    let member = |(id, profile): (&Name, &MemberMetadata)| {
         let subscription = profile.subscription.clone().unwrap_or_default();
         let topics = subscription
             .names()
-            .filter_map(|name| catalog.topic_by_name(name));
+            .filter_map(|name| metadata.topic_by_name(name));
         let assigned = topics.map(|topic| DescribedTopicPartitions {
             topic_id: topic.id,
             topic_name: topic.name.into(),
@@ -115,7 +117,7 @@ fn describe(group: &Group, catalog: &dyn Catalog, described: &mut DescribedShare
         ShareGroupMember {
             member_id: id.to_string(),
             rack_id: profile.rack_id.clone(),
-            member_epoch: group.progress(id).epoch,
+            member_epoch: group.current_assignment(id).epoch,
             client_id: profile.client_id.clone(),
             client_host: profile.client_host.clone(),
             subscribed_topic_names: subscription.names().map(String::from).collect(),
@@ -125,17 +127,17 @@ fn describe(group: &Group, catalog: &dyn Catalog, described: &mut DescribedShare
         }
     };
     described.group_state = state_name(group).into();
-    described.group_epoch = group.header().epoch;
-    described.assignment_epoch = group.header().epoch;
+    described.group_epoch = group.metadata().epoch;
+    described.assignment_epoch = group.metadata().epoch;
     described.assignor_name = ASSIGNOR.into();
-    described.members = group.roster.iter().map(member).collect();
+    described.members = group.members.iter().map(member).collect();
 }
 
 impl Step<'_> {
-    fn check_empty_share(&self, may_be_new: bool) -> Result<(), Fault> {
+    fn check_empty_share(&self, may_be_new: bool) -> Result<(), ApiError> {
         self.check_share(may_be_new)?;
-        if !self.group.roster.is_empty() {
-            return Err(Fault::new(
+        if !self.group.members.is_empty() {
+            return Err(ApiError::new(
                 ErrorCode::NON_EMPTY_GROUP,
                 "The group is not empty.",
             ));
@@ -143,16 +145,16 @@ impl Step<'_> {
         Ok(())
     }
 
-    /// Each queue starts afresh, and its leader finds that it is no longer in charge.
+    /// Each share partition starts afresh, and its leader finds that it is no longer in charge.
     pub fn alter_share_offsets(
         &mut self,
         request: &AlterShareGroupOffsetsRequest,
-    ) -> Result<AlterShareGroupOffsetsResponse, Fault> {
+    ) -> Result<AlterShareGroupOffsetsResponse, ApiError> {
         self.check_empty_share(true)?;
         let (mut response, mut starts) =
             (AlterShareGroupOffsetsResponse::default(), BTreeMap::new());
         for asked in &request.topics {
-            let topic = self.context.catalog.topic_by_name(&asked.topic_name);
+            let topic = self.context.metadata.topic_by_name(&asked.topic_name);
             let partitions = asked.partitions.iter().map(|asked| {
                 let error_code = match topic.filter(|it| it.has_partition(asked.partition_index)) {
                     None => ErrorCode::UNKNOWN_TOPIC_OR_PARTITION,
@@ -178,17 +180,17 @@ impl Step<'_> {
         }
         let new = starts
             .keys()
-            .filter(|it| !self.group.queues().contains_key(it));
-        self.check_room(new.count() * StoredQueue::starting_at(0).weight())?;
-        self.found_share_group();
+            .filter(|it| !self.group.share_partitions().contains_key(it));
+        self.check_room(new.count() * SharePartitionState::starting_at(0).heap_size())?;
+        self.create_share_group();
         for (partition, start_offset) in starts {
-            let before = self.group.queues().get(&partition);
-            let queue = StoredQueue {
+            let before = self.group.share_partitions().get(&partition);
+            let queue = SharePartitionState {
                 leader_epoch: before.map_or(0, |it| it.leader_epoch),
                 was_subscribed: before.is_some_and(|it| it.was_subscribed),
-                ..StoredQueue::starting_at(start_offset)
+                ..SharePartitionState::starting_at(start_offset)
             };
-            self.write(Record::Queue(partition, Some(queue)));
+            self.write(Record::SharePartition(partition, Some(queue)));
         }
         Ok(response)
     }
@@ -196,12 +198,12 @@ impl Step<'_> {
     pub fn delete_share_offsets(
         &mut self,
         request: &DeleteShareGroupOffsetsRequest,
-    ) -> Result<DeleteShareGroupOffsetsResponse, Fault> {
+    ) -> Result<DeleteShareGroupOffsetsResponse, ApiError> {
         self.check_empty_share(false)?;
         let delete = |asked: &DeleteShareGroupOffsetsRequestTopic| {
             let id = self
                 .context
-                .catalog
+                .metadata
                 .topic_by_name(&asked.topic_name)
                 .map(|it| it.id);
             let cause = match id {

@@ -4,11 +4,11 @@ use std::rc::Rc;
 
 use crate::group::call::Call;
 use crate::group::limits;
-use crate::group::record::{Name, Profile, Progress, Record};
+use crate::group::record::{CurrentAssignment, MemberMetadata, Name, Record};
 use crate::group::step::Step;
 use crate::group::subscription::Subscription;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::messages::{
     Assignment, ShareGroupHeartbeatRequest as Request, ShareGroupHeartbeatResponse as Response,
     TopicPartitions,
@@ -18,7 +18,11 @@ const JOINING: i32 = 0;
 const LEAVING: i32 = -1;
 
 impl Step<'_> {
-    pub fn share_heartbeat(&mut self, call: &Call, request: &Request) -> Result<Response, Fault> {
+    pub fn share_heartbeat(
+        &mut self,
+        call: &Call,
+        request: &Request,
+    ) -> Result<Response, ApiError> {
         check_form(request)?;
         self.check_share(request.member_epoch == JOINING)?;
         let mut response = Response {
@@ -31,40 +35,43 @@ impl Step<'_> {
             self.remove_share_member(&member);
             return Ok(response);
         }
-        let settings = self.context.catalog.group_settings(self.id);
-        let before = self.group.roster.get(&member).cloned();
-        let profile = updated_profile(before.clone().unwrap_or_default(), call, request);
+        let settings = self.context.metadata.group_settings(self.id);
+        let before = self.group.members.get(&member).cloned();
+        let profile = updated_member_metadata(before.clone().unwrap_or_default(), call, request);
         let resubscribed = before.is_none_or(|it| it.subscription != profile.subscription);
         if resubscribed {
             check_no_loop(&profile, &settings.errors_deadletterqueue_topic_name)?;
         }
         self.check_room_for(&profile, Some(&member))?;
 
-        self.found_share_group();
-        self.write_profile(&member, profile);
+        self.create_share_group();
+        self.write_member_metadata(&member, profile);
         self.renew_session(&member);
         let version = self.shared.topics_version;
         if resubscribed || self.group.share.topics_version != Some(version) {
             let topics_hash = self.topics_hash();
-            if resubscribed || topics_hash != self.group.header().share().topics_hash {
-                self.edit_header(|header| {
-                    header.advance_epoch();
-                    header.share_mut().topics_hash = topics_hash;
+            if resubscribed || topics_hash != self.group.metadata().share().topics_hash {
+                self.edit_metadata(|metadata| {
+                    metadata.advance_epoch();
+                    metadata.share_mut().topics_hash = topics_hash;
                 });
             }
-            self.group.share.topics_version = self.create_queues().then_some(version);
+            self.group.share.topics_version = self.create_share_partitions().then_some(version);
         }
         let (epoch, previous_epoch) = (
-            self.group.header().epoch,
-            self.group.progress(&member).epoch,
+            self.group.metadata().epoch,
+            self.group.current_assignment(&member).epoch,
         );
         if epoch != previous_epoch {
-            let progress = Progress {
+            let current_assignment = CurrentAssignment {
                 epoch,
                 previous_epoch,
-                ..Progress::default()
+                ..CurrentAssignment::default()
             };
-            self.write(Record::Progress(member.clone(), Some(progress)));
+            self.write(Record::CurrentAssignment(
+                member.clone(),
+                Some(current_assignment),
+            ));
         }
         if epoch != request.member_epoch || request.subscribed_topic_names.is_some() {
             let whole = |&(topic_id, count): &(_, i32)| TopicPartitions {
@@ -80,28 +87,31 @@ impl Step<'_> {
         Ok(response)
     }
 
-    fn share_member(&self, request: &Request) -> Result<Name, Fault> {
-        let (roster, seats) = (
-            &self.group.roster,
+    fn share_member(&self, request: &Request) -> Result<Name, ApiError> {
+        let (members, max_size) = (
+            &self.group.members,
             self.context.settings.group_share_max_size,
         );
-        let progress = self.group.progress(&request.member_id);
+        let current_assignment = self.group.current_assignment(&request.member_id);
         match (
             request.member_epoch,
-            roster.identify(&request.member_id, None),
+            members.identify(&request.member_id, None),
         ) {
-            (JOINING, Err(_)) if roster.len() >= seats as usize => Err(Fault::new(
+            (JOINING, Err(_)) if members.len() >= max_size as usize => Err(ApiError::new(
                 ErrorCode::GROUP_MAX_SIZE_REACHED,
-                format!("The group is full: group.share.max.size is {seats}."),
+                format!("The group is full: group.share.max.size is {max_size}."),
             )),
             (JOINING, Err(_)) => Ok(request.member_id.as_str().into()),
             // The previous epoch is that of a member that missed a reply.
-            (epoch @ 1.., Ok(_)) if epoch != progress.epoch && epoch != progress.previous_epoch => {
-                Err(Fault::new(
+            (epoch @ 1.., Ok(_))
+                if epoch != current_assignment.epoch
+                    && epoch != current_assignment.previous_epoch =>
+            {
+                Err(ApiError::new(
                     ErrorCode::FENCED_MEMBER_EPOCH,
                     format!(
                         "The member's epoch is {}, not {epoch}. It must rejoin.",
-                        progress.epoch
+                        current_assignment.epoch
                     ),
                 ))
             }
@@ -113,19 +123,23 @@ impl Step<'_> {
     pub fn remove_share_member(&mut self, member: &Name) {
         self.erase_member(member);
         let (topics_hash, now_ms) = (self.topics_hash(), self.context.retention_start_ms());
-        let is_empty = self.group.roster.is_empty();
-        self.edit_header(|header| {
-            header.advance_epoch();
-            header.share_mut().topics_hash = topics_hash;
+        let is_empty = self.group.members.is_empty();
+        self.edit_metadata(|metadata| {
+            metadata.advance_epoch();
+            metadata.share_mut().topics_hash = topics_hash;
             if is_empty {
-                header.empty_since_ms = now_ms;
+                metadata.empty_since_ms = now_ms;
             }
         });
     }
 }
 
 /// A heartbeat leaves out what has not changed.
-fn updated_profile(mut profile: Profile, call: &Call, request: &Request) -> Profile {
+fn updated_member_metadata(
+    mut profile: MemberMetadata,
+    call: &Call,
+    request: &Request,
+) -> MemberMetadata {
     profile.rack_id = request.rack_id.clone().or(profile.rack_id);
     (profile.client_id, profile.client_host) = (call.client_id.clone(), call.host());
     if let Some(names) = &request.subscribed_topic_names {
@@ -135,10 +149,10 @@ fn updated_profile(mut profile: Profile, call: &Call, request: &Request) -> Prof
     profile
 }
 
-fn check_no_loop(profile: &Profile, dead_letters: &str) -> Result<(), Fault> {
+fn check_no_loop(profile: &MemberMetadata, dead_letters: &str) -> Result<(), ApiError> {
     let mut names = profile.subscription.iter().flat_map(|it| it.names());
     if !dead_letters.is_empty() && names.any(|name| name == dead_letters) {
-        return Err(Fault::new(
+        return Err(ApiError::new(
             ErrorCode::INVALID_REQUEST,
             format!(
                 "{dead_letters} is this group's dead-letter topic, so its failures would come back for ever. Read it with another group."
@@ -148,7 +162,7 @@ fn check_no_loop(profile: &Profile, dead_letters: &str) -> Result<(), Fault> {
     Ok(())
 }
 
-fn check_form(request: &Request) -> Result<(), Fault> {
+fn check_form(request: &Request) -> Result<(), ApiError> {
     limits::check_member_ids(&request.member_id, None)?;
     let is_blank = |text: &str| text.trim().is_empty();
     let names = request
@@ -168,5 +182,5 @@ fn check_form(request: &Request) -> Result<(), Fault> {
     } else {
         return Ok(());
     };
-    Err(Fault::new(ErrorCode::INVALID_REQUEST, message))
+    Err(ApiError::new(ErrorCode::INVALID_REQUEST, message))
 }

@@ -1,20 +1,20 @@
-//! Share groups (KIP-932): their members, and the stored state of their queues.
+//! Share groups (KIP-932): their members, and the stored state of their share partitions.
 //!
 //! Every member is assigned all the partitions of its topics, so there is nothing to hand over. A
-//! queue runs on its partition's leader, and is stored here, beside its group. That makes altering
+//! share partition runs on its partition's leader, and is stored here, beside its group. That makes altering
 //! or deleting it one step with the check that the group is empty.
 
 mod admin;
 mod heartbeat;
-mod queues;
+mod share_partitions;
 
 use super::GroupCoordinator;
 use super::call::{Call, Request};
-use super::record::{Header, Protocol, ShareMetadata, TypeMetadata};
+use super::record::{GroupMetadata, GroupType, ShareMetadata, TypeMetadata};
 use super::state::Group;
 use super::step::Step;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 
 /// What only a share group has, and is not stored.
 #[derive(Default)]
@@ -25,7 +25,7 @@ pub struct ShareState {
 
 impl GroupCoordinator {
     /// Keeps the requests of the other protocols away from a share group.
-    pub(super) fn check_group_type(&self, call: &Call) -> Result<(), Fault> {
+    pub(super) fn check_group_type(&self, call: &Call) -> Result<(), ApiError> {
         let (id, code) = match &call.request {
             Request::JoinGroup(it) => (&it.group_id, ErrorCode::INCONSISTENT_GROUP_PROTOCOL),
             Request::SyncGroup(it) => (&it.group_id, ErrorCode::UNKNOWN_MEMBER_ID),
@@ -34,34 +34,36 @@ impl GroupCoordinator {
             Request::ConsumerGroupHeartbeat(it) => (&it.group_id, ErrorCode::GROUP_ID_NOT_FOUND),
             Request::OffsetCommit(it) => (&it.group_id, ErrorCode::GROUP_ID_NOT_FOUND),
             Request::OffsetDelete(it) => (&it.group_id, ErrorCode::GROUP_ID_NOT_FOUND),
-            Request::StageOffsets(it) => (&it.request.group_id, ErrorCode::GROUP_ID_NOT_FOUND),
+            Request::TxnOffsetCommit(it) => (&it.request.group_id, ErrorCode::GROUP_ID_NOT_FOUND),
             _ => return Ok(()),
         };
         match self.groups.get(id.as_str()).map(Group::group_type) {
-            Some(Protocol::Share) => Err(Fault::new(code, format!("Group {id} is a share group."))),
-            Some(Protocol::Classic | Protocol::Consumer) | None => Ok(()),
+            Some(GroupType::Share) => {
+                Err(ApiError::new(code, format!("Group {id} is a share group.")))
+            }
+            Some(GroupType::Classic | GroupType::Consumer) | None => Ok(()),
         }
     }
 }
 
 impl Step<'_> {
-    fn check_share(&self, may_be_new: bool) -> Result<(), Fault> {
+    fn check_share(&self, may_be_new: bool) -> Result<(), ApiError> {
         let message = match self.group.exists() {
-            true if self.group.group_type() == Protocol::Share => return Ok(()),
+            true if self.group.group_type() == GroupType::Share => return Ok(()),
             false if may_be_new => return Ok(()),
             true => format!("Group {} is not a share group.", self.id),
             false => format!("Group {} not found.", self.id),
         };
-        Err(Fault::new(ErrorCode::GROUP_ID_NOT_FOUND, message))
+        Err(ApiError::new(ErrorCode::GROUP_ID_NOT_FOUND, message))
     }
 
-    fn found_share_group(&mut self) {
+    fn create_share_group(&mut self) {
         let empty_since_ms = self.context.retention_start_ms();
         if !self.group.exists() {
-            self.edit_header(|header| {
-                *header = Header {
+            self.edit_metadata(|metadata| {
+                *metadata = GroupMetadata {
                     of_type: TypeMetadata::Share(ShareMetadata { topics_hash: 0 }),
-                    protocol_type: Protocol::Share.name().into(),
+                    protocol_type: GroupType::Share.name().into(),
                     empty_since_ms,
                     epoch: 0,
                 }

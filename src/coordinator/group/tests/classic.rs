@@ -70,9 +70,9 @@ fn the_first_rebalance_waits_while_members_keep_arriving_but_not_past_its_timeou
 fn a_client_before_version_4_joins_without_first_fetching_an_id() {
     for version in 0..4 {
         let mut host = host();
-        let ticket = host.send_at(version, join(""));
+        let call_id = host.send_at(version, join(""));
         host.advance(INITIAL_DELAY_MS);
-        let response = host.joined(ticket);
+        let response = host.joined(call_id);
         assert_eq!(
             (response.error_code, response.generation_id),
             (ErrorCode::NONE, 1)
@@ -135,33 +135,30 @@ fn strangers_and_other_generations_are_refused() {
 fn a_join_that_does_not_fit_the_group_is_refused_without_a_rebalance() {
     let mut host = host();
     host.form([join("")]);
-    let mut refusal = |edit: fn(&mut JoinGroupRequest)| {
+    let mut error = |edit: fn(&mut JoinGroupRequest)| {
         let mut request = join("");
         edit(&mut request);
         host.ask(request).error_code
     };
+    assert_eq!(error(|it| it.group_id.clear()), ErrorCode::INVALID_GROUP_ID);
     assert_eq!(
-        refusal(|it| it.group_id.clear()),
-        ErrorCode::INVALID_GROUP_ID
-    );
-    assert_eq!(
-        refusal(|it| it.session_timeout_ms = 5999),
+        error(|it| it.session_timeout_ms = 5999),
         ErrorCode::INVALID_SESSION_TIMEOUT
     );
     assert_eq!(
-        refusal(|it| it.session_timeout_ms = 1_800_001),
+        error(|it| it.session_timeout_ms = 1_800_001),
         ErrorCode::INVALID_SESSION_TIMEOUT
     );
     let inconsistent = ErrorCode::INCONSISTENT_GROUP_PROTOCOL;
     assert_eq!(
-        refusal(|it| it.protocol_type = "connect".into()),
+        error(|it| it.protocol_type = "connect".into()),
         inconsistent
     );
     assert_eq!(
-        refusal(|it| it.protocols[0].name = "other".into()),
+        error(|it| it.protocols[0].name = "other".into()),
         inconsistent
     );
-    assert_eq!(refusal(|it| it.protocols.clear()), inconsistent);
+    assert_eq!(error(|it| it.protocols.clear()), inconsistent);
     host.world.settings.group_max_size = 1;
     assert_eq!(
         host.ask(join("")).error_code,
@@ -240,11 +237,11 @@ fn a_member_that_does_not_rejoin_in_time_is_removed_unless_it_is_static() {
     for (laggard, members_after) in [(join(""), 1), (static_join("", "i"), 2)] {
         let mut host = host();
         let [a, b] = host.form([join(""), laggard]);
-        let ticket = host.send(join(&a));
+        let call_id = host.send(join(&a));
         linger(&mut host, &b, 1, REBALANCE_MS - 1000);
         assert_eq!(host.waiting.len(), 1, "waiting outlasts a session");
         host.advance(1000);
-        assert_eq!(host.joined(ticket).members.len(), members_after);
+        assert_eq!(host.joined(call_id).members.len(), members_after);
     }
 }
 
@@ -254,10 +251,10 @@ fn a_leader_that_never_syncs_is_removed() {
     let (a, _) = host.newcomer(join(""));
     let (b, _) = host.newcomer(join(""));
     host.advance(2 * INITIAL_DELAY_MS);
-    let ticket = host.send(sync(&b, 1, &[]));
+    let call_id = host.send(sync(&b, 1, &[]));
     linger(&mut host, &a, 1, REBALANCE_MS);
     assert_eq!(
-        host.take::<SyncGroupRequest>(ticket).unwrap().error_code,
+        host.take::<SyncGroupRequest>(call_id).unwrap().error_code,
         ErrorCode::REBALANCE_IN_PROGRESS
     );
     assert_eq!(host.ask(join(&b)).leader, b);
@@ -268,11 +265,11 @@ fn an_id_that_is_never_used_holds_a_rebalance_up_for_one_session() {
     let mut host = host();
     let [a] = host.form([join("")]);
     host.ask(join(""));
-    let ticket = host.send(join(&a));
+    let call_id = host.send(join(&a));
     host.advance(SESSION_MS - 1);
     assert_eq!(host.waiting.len(), 1);
     host.advance(1);
-    assert_eq!(host.joined(ticket).members.len(), 1);
+    assert_eq!(host.joined(call_id).members.len(), 1);
 }
 
 #[test]
@@ -365,9 +362,9 @@ fn members_carry_on_after_a_restart_and_the_silent_still_expire() {
 fn a_restart_midway_through_a_rebalance_does_not_wait_for_a_member_that_never_learnt_its_id() {
     let mut host = host();
     let [a] = host.form([join("")]);
-    let ticket = host.send_at(3, join(""));
+    let call_id = host.send_at(3, join(""));
     host.restart();
-    assert_eq!(host.joined(ticket).error_code, ErrorCode::NOT_COORDINATOR);
+    assert_eq!(host.joined(call_id).error_code, ErrorCode::NOT_COORDINATOR);
     host.advance(0);
     assert_eq!(host.ask(join(&a)).generation_id, 2);
 }

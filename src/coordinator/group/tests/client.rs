@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::host::Host;
 use super::requests::*;
-use crate::Ticket;
+use crate::CallId;
 use crate::group::embedded;
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
@@ -45,7 +45,7 @@ pub struct Client {
     pub wakes_at_ms: u64,
     /// Whether it must join, or send a full heartbeat, at the next opportunity.
     pub has_news: bool,
-    in_flight: Option<Ticket>,
+    in_flight: Option<CallId>,
     lost_last_reply: bool,
     next: Next,
     told_protocol: Option<String>,
@@ -101,16 +101,16 @@ impl Client {
                 self.in_flight = Some(self.send_beat(host, random))
             }
             None => self.in_flight = Some(self.send_classic(host)),
-            Some(ticket) if host.waiting.contains_key(&ticket) => {}
-            Some(ticket) => {
+            Some(call_id) if host.waiting.contains_key(&call_id) => {}
+            Some(call_id) => {
                 self.in_flight = None;
                 self.lost_last_reply = loses && !self.lost_last_reply;
                 if self.lost_last_reply {
                     self.has_news |= self.kind == Kind::Consumer || self.next != Next::Heartbeat;
                 } else if self.kind == Kind::Consumer {
-                    pause_ms += self.on_beat(host, ticket);
+                    pause_ms += self.on_beat(host, call_id);
                 } else {
-                    pause_ms += self.on_classic(host, ticket);
+                    pause_ms += self.on_classic(host, call_id);
                 }
             }
         }
@@ -142,7 +142,7 @@ impl Client {
         (self.epoch, self.has_news) = (0, true);
     }
 
-    fn send_beat(&mut self, host: &mut Host, random: &mut Rng) -> Ticket {
+    fn send_beat(&mut self, host: &mut Host, random: &mut Rng) -> CallId {
         if random.u8(..4) > 0 {
             self.own(self.assigned.clone());
         }
@@ -164,8 +164,8 @@ impl Client {
     }
 
     /// Returns how long to pause.
-    fn on_beat(&mut self, host: &mut Host, ticket: Ticket) -> u64 {
-        let response = host.take::<ConsumerGroupHeartbeatRequest>(ticket).unwrap();
+    fn on_beat(&mut self, host: &mut Host, call_id: CallId) -> u64 {
+        let response = host.take::<ConsumerGroupHeartbeatRequest>(call_id).unwrap();
         match response.error_code {
             ErrorCode::NONE => self.epoch = response.member_epoch,
             ErrorCode::UNRELEASED_INSTANCE_ID => {
@@ -185,7 +185,7 @@ impl Client {
         }
     }
 
-    fn send_classic(&mut self, host: &mut Host) -> Ticket {
+    fn send_classic(&mut self, host: &mut Host) -> CallId {
         if std::mem::take(&mut self.has_news) {
             self.next = Next::Join;
         }
@@ -225,11 +225,11 @@ impl Client {
     }
 
     /// Returns how long to pause.
-    fn on_classic(&mut self, host: &mut Host, ticket: Ticket) -> u64 {
+    fn on_classic(&mut self, host: &mut Host, call_id: CallId) -> u64 {
         let error = match self.next {
-            Next::Join => self.on_join(host.joined(ticket), host),
-            Next::Sync(_) => self.on_sync(host.take::<SyncGroupRequest>(ticket).unwrap()),
-            Next::Heartbeat => host.take::<HeartbeatRequest>(ticket).unwrap().error_code,
+            Next::Join => self.on_join(host.joined(call_id), host),
+            Next::Sync(_) => self.on_sync(host.take::<SyncGroupRequest>(call_id).unwrap()),
+            Next::Heartbeat => host.take::<HeartbeatRequest>(call_id).unwrap().error_code,
         };
         match error {
             ErrorCode::NONE if self.next == Next::Heartbeat => return 3000,

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use uuid::Uuid;
 
 use crate::{
-    Call, Catalog, Context, Effects, GroupCoordinator, Reply, Request, StoredRecord, Ticket,
+    Call, CallId, Context, Effects, GroupCoordinator, MetadataView, Reply, Request, StoredRecord,
     TopicInfo,
 };
 use ringlane_common::config::{BrokerSettings, GroupSettings, Layers, Overrides};
@@ -39,7 +39,7 @@ impl World {
             wall_ms: 1_800_000_000_000 + self.elapsed_ms as i64,
             clock: self.clock,
             settings: &self.settings,
-            catalog: self,
+            metadata: self,
             spare_bytes: self.memory_bytes.saturating_sub(held_bytes),
         }
     }
@@ -54,7 +54,7 @@ impl World {
     }
 }
 
-impl Catalog for World {
+impl MetadataView for World {
     fn topic_by_name(&self, name: &str) -> Option<TopicInfo<'_>> {
         let (name, &(id, partitions)) = self.topics.get_key_value(name)?;
         Some(TopicInfo {
@@ -91,8 +91,8 @@ pub struct Host {
     pub coordinator: GroupCoordinator,
     pub log: Vec<StoredRecord>,
     /// The version of each call that has yet to be answered.
-    pub waiting: BTreeMap<Ticket, i16>,
-    answers: BTreeMap<Ticket, (i16, Reply)>,
+    pub waiting: BTreeMap<CallId, i16>,
+    answers: BTreeMap<CallId, (i16, Reply)>,
     /// Counts tickets and loads alike.
     serial: u64,
 }
@@ -141,7 +141,7 @@ impl Host {
         self.coordinator.topics_deleted(&self.world.context(0));
     }
 
-    pub fn send_at(&mut self, version: i16, request: impl Into<Request>) -> Ticket {
+    pub fn send_at(&mut self, version: i16, request: impl Into<Request>) -> CallId {
         self.serial += 1;
         self.waiting.insert(self.serial, version);
         let context = self.world.context(self.coordinator.held_bytes());
@@ -153,13 +153,13 @@ impl Host {
     }
 
     /// Uses the newest version that names topics.
-    pub fn send<R: Api>(&mut self, request: R) -> Ticket {
+    pub fn send<R: Api>(&mut self, request: R) -> CallId {
         self.send_at((*R::VERSIONS.end()).min(9), request)
     }
 
     /// The answer, if it has come, as a client would decode it.
-    pub fn take<R: Api>(&mut self, ticket: Ticket) -> Option<R::Response> {
-        let (version, reply) = self.answers.remove(&ticket)?;
+    pub fn take<R: Api>(&mut self, call_id: CallId) -> Option<R::Response> {
+        let (version, reply) = self.answers.remove(&call_id)?;
         let frame = encode_response::<R>(0, version, &reply.try_into().unwrap());
         let (body, mut budget) = (Bytes::from(frame.to_vec()).slice(4..), usize::MAX);
         Some(decode_response::<R>(&body, version, &mut budget).unwrap().1)
@@ -167,14 +167,14 @@ impl Host {
 
     #[track_caller]
     pub fn ask<R: Api>(&mut self, request: R) -> R::Response {
-        let ticket = self.send(request);
-        self.take::<R>(ticket).expect("an answer at once")
+        let call_id = self.send(request);
+        self.take::<R>(call_id).expect("an answer at once")
     }
 
     #[track_caller]
     pub fn ask_at<R: Api>(&mut self, version: i16, request: R) -> R::Response {
-        let ticket = self.send_at(version, request);
-        self.take::<R>(ticket).expect("an answer at once")
+        let call_id = self.send_at(version, request);
+        self.take::<R>(call_id).expect("an answer at once")
     }
 
     /// Moves the clock, stopping at each deadline on the way.
@@ -201,9 +201,9 @@ impl Host {
 
     fn carry_out(&mut self, effects: Effects<Reply>) {
         self.log.extend(effects.records);
-        for (ticket, reply) in effects.replies {
-            let version = self.waiting.remove(&ticket).expect("one answer to a call");
-            self.answers.insert(ticket, (version, reply));
+        for (call_id, reply) in effects.replies {
+            let version = self.waiting.remove(&call_id).expect("one answer to a call");
+            self.answers.insert(call_id, (version, reply));
         }
     }
 

@@ -73,10 +73,10 @@ fn an_upgrade_waits_for_what_a_cooperative_member_is_still_giving_up() {
 #[test]
 fn an_upgrade_sends_waiting_members_round_again() {
     let (mut host, _) = classic_owner();
-    let (waiting, ticket) = host.newcomer(join(""));
+    let (waiting, call_id) = host.newcomer(join(""));
     host.step(enter("new", &["t"]));
     assert_eq!(
-        host.joined(ticket).error_code,
+        host.joined(call_id).error_code,
         ErrorCode::REBALANCE_IN_PROGRESS
     );
     assert_eq!(host.ask(join(&waiting)).error_code, ErrorCode::NONE);

@@ -15,11 +15,13 @@ fn send_anything(host: &mut Host, random: &mut Rng) {
     ids.extend(
         group
             .iter()
-            .flat_map(|it| it.roster.ids())
+            .flat_map(|it| it.members.ids())
             .map(|id| id.to_string()),
     );
     let id = &random.choice(ids).unwrap();
-    let (generation, own) = group.map_or((0, 0), |it| (it.header().epoch, it.progress(id).epoch));
+    let (generation, own) = group.map_or((0, 0), |it| {
+        (it.metadata().epoch, it.current_assignment(id).epoch)
+    });
     let epoch = random
         .choice([generation, own, own, own - 1, 0, -1, -2, i32::MAX])
         .unwrap();
@@ -105,7 +107,10 @@ fn nonsense_is_answered_once_gives_no_partition_two_owners_and_leaves_nothing_be
             change_anything(&mut host, &mut random);
             for group in host.coordinator.groups.values() {
                 let mut seen = Partitions::new();
-                let mut owned = group.roster.ids().flat_map(|id| group.progress(id).owned());
+                let mut owned = group
+                    .members
+                    .ids()
+                    .flat_map(|id| group.current_assignment(id).owned());
                 assert!(owned.all(|partition| seen.insert(*partition)));
             }
         }

@@ -2,7 +2,7 @@ use uuid::Uuid;
 
 use super::host::Host;
 use super::requests::*;
-use crate::{EndOffsets, StageOffsets};
+use crate::{CompleteTransaction, TxnOffsetCommit};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::Serial;
 use ringlane_protocol::messages::*;
@@ -349,7 +349,7 @@ fn stage(
         }],
         ..Default::default()
     };
-    let stage = StageOffsets {
+    let stage = TxnOffsetCommit {
         request,
         serial: Serial(serial),
         asked_at: host.world.context(0).now,
@@ -358,7 +358,7 @@ fn stage(
 }
 
 fn commit_staged(host: &mut Host, producer_id: i64, serial: i32) {
-    let end = EndOffsets {
+    let end = CompleteTransaction {
         producer_id,
         serial: Serial(serial),
         commits: true,

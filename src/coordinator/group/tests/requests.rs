@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 
 use super::host::{Host, World};
-use crate::Ticket;
+use crate::CallId;
 use crate::group::embedded;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, encode_embedded};
@@ -205,12 +205,12 @@ impl World {
 
 impl Host {
     /// Takes a new member through MEMBER_ID_REQUIRED, and leaves its second join waiting.
-    pub fn newcomer(&mut self, request: JoinGroupRequest) -> (String, Ticket) {
-        let refusal = self.ask(request.clone());
-        assert_eq!(refusal.error_code, ErrorCode::MEMBER_ID_REQUIRED);
-        let member_id = refusal.member_id.clone();
+    pub fn newcomer(&mut self, request: JoinGroupRequest) -> (String, CallId) {
+        let error = self.ask(request.clone());
+        assert_eq!(error.error_code, ErrorCode::MEMBER_ID_REQUIRED);
+        let member_id = error.member_id.clone();
         (
-            refusal.member_id,
+            error.member_id,
             self.send(JoinGroupRequest {
                 member_id,
                 ..request
@@ -219,8 +219,8 @@ impl Host {
     }
 
     #[track_caller]
-    pub fn joined(&mut self, ticket: Ticket) -> JoinGroupResponse {
-        self.take::<JoinGroupRequest>(ticket)
+    pub fn joined(&mut self, call_id: CallId) -> JoinGroupResponse {
+        self.take::<JoinGroupRequest>(call_id)
             .expect("an answer by now")
     }
 
@@ -231,7 +231,7 @@ impl Host {
             None => self.newcomer(request).1,
         });
         self.advance(2 * INITIAL_DELAY_MS);
-        let members = tickets.map(|ticket| self.joined(ticket).member_id);
+        let members = tickets.map(|call_id| self.joined(call_id).member_id);
         let shares: Vec<_> = members
             .iter()
             .zip(0..)

@@ -1,4 +1,4 @@
-//! Share groups' members, and who may store their queues.
+//! Share groups' members, and who may store their share partitions.
 
 use bytes::Bytes;
 
@@ -16,8 +16,8 @@ fn beat(host: &mut Host, member: &str, member_epoch: i32) -> ShareGroupHeartbeat
     })
 }
 
-fn load(host: &mut Host, partition: i32, leader_epoch: i32) -> LoadQueueResponse {
-    host.ask(LoadQueueRequest {
+fn load(host: &mut Host, partition: i32, leader_epoch: i32) -> ReadShareStateResponse {
+    host.ask(ReadShareStateRequest {
         group_id: "g".into(),
         topic_id: host.world.id("jobs"),
         partition,
@@ -25,12 +25,12 @@ fn load(host: &mut Host, partition: i32, leader_epoch: i32) -> LoadQueueResponse
     })
 }
 
-fn store(host: &mut Host, tenure: i64, sequence: i64) -> ErrorCode {
-    let request = StoreQueueRequest {
+fn store(host: &mut Host, state_epoch: i64, sequence: i64) -> ErrorCode {
+    let request = WriteShareStateRequest {
         group_id: "g".into(),
         topic_id: host.world.id("jobs"),
         partition: 0,
-        tenure,
+        state_epoch,
         sequence,
         start_offset: sequence,
         window: Bytes::from(sequence.to_string()),
@@ -67,7 +67,7 @@ fn members_get_every_partition_and_new_ones_are_read_from_their_start() {
 fn only_the_latest_leader_stores_and_only_forwards() {
     let mut host = Host::new(&[("jobs", 1)]);
     beat(&mut host, "a", 0);
-    let old = load(&mut host, 0, 1).tenure;
+    let old = load(&mut host, 0, 1).state_epoch;
     assert_eq!(store(&mut host, old, 2), ErrorCode::NONE);
     assert_eq!(store(&mut host, old, 1), ErrorCode::FENCED_STATE_EPOCH);
     let new = load(&mut host, 0, 2);
@@ -78,7 +78,7 @@ fn only_the_latest_leader_stores_and_only_forwards() {
         load(&mut host, 0, 1).error_code,
         ErrorCode::FENCED_LEADER_EPOCH
     );
-    assert_eq!(store(&mut host, new.tenure, 1), ErrorCode::NONE);
+    assert_eq!(store(&mut host, new.state_epoch, 1), ErrorCode::NONE);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Elections and in-sync sets under random faults, against a model of one partition's logs.
+//! Elections and ISRs under random faults, against a model of one partition's logs.
 //!
 //! No fault takes the last candidate that has every committed record. The controller must then never drop
 //! that candidate, nor let a replica lead that lacks one, unless it reports an unclean election.
@@ -15,7 +15,7 @@ use ringlane_metadata::settings_change;
 use ringlane_metadata::{Impairment, NO_LEADER, Partition};
 use ringlane_protocol::messages::*;
 use ringlane_schema::cluster::{
-    InSyncProposalT, InSyncProposalsT, LogEndT, LossesT, Standing, Subject,
+    AlterPartitionT, BrokerState, ConfigResource, IsrChangeT, LogEndT, LostReplicasT,
 };
 
 const SEEDS: u64 = 300;
@@ -31,7 +31,7 @@ struct Node {
     directory: u64,
     log: Log,
     /// While it runs.
-    session: Option<Session>,
+    session: Option<BrokerSession>,
     /// The controller gets its heartbeats.
     is_heard: bool,
     /// Its log's length before its last write, until its journal is sealed.
@@ -45,7 +45,7 @@ struct Model {
     committed: Log,
     written: usize,
     /// Any may arrive late, or twice.
-    proposals: Vec<InSyncProposalsT>,
+    proposals: Vec<AlterPartitionT>,
     is_unclean_allowed: bool,
     /// How often each situation came up.
     met: BTreeMap<&'static str, usize>,
@@ -97,7 +97,7 @@ impl Model {
         self.nodes.get_mut(&node).unwrap()
     }
 
-    fn session(&self, node: i32) -> Option<Session> {
+    fn session(&self, node: i32) -> Option<BrokerSession> {
         self.nodes.get(&node)?.session.clone()
     }
 
@@ -136,7 +136,7 @@ impl Model {
         let heard = self.nodes.iter().filter(|(_, node)| node.is_heard);
         let mut draft = draft(&self.image, heard.map(|(&id, _)| id).collect());
         let outcome = decide(&mut draft);
-        draft.mend_all(false);
+        draft.reconcile_all(false);
         draft.image.index += 1;
         let before = self.image.topic(TOPIC).map(|_| self.partition());
         self.image = draft.image;
@@ -171,7 +171,7 @@ impl Model {
                 (node.log, node.unsealed_from) = (Log::new(), None);
             }
             // A journal is sealed sooner than a set changes.
-            if after.in_sync != before.in_sync && node.session.is_some() {
+            if after.isr != before.isr && node.session.is_some() {
                 node.unsealed_from = None;
             }
         }
@@ -191,7 +191,7 @@ impl Model {
             );
         } else {
             assert!(self.image.is_live(after.leader), "a fenced node leads");
-            let knew_doubts = after.in_sync_doubts().all(|node| before.is_in_doubt(node));
+            let knew_doubts = after.doubted_in_isr().all(|node| before.is_in_doubt(node));
             assert!(
                 knew_doubts || after.leader_epoch > before.leader_epoch,
                 "the leader could miss a doubt"
@@ -206,7 +206,7 @@ impl Model {
             assert!(self.is_present(after.leader), "a silent node is elected");
             self.meet(
                 "an eligible replica is elected",
-                before.eligible.contains(&after.leader),
+                before.elr.contains(&after.leader),
             );
             self.meet(
                 "a replica in doubt is elected",
@@ -247,15 +247,15 @@ impl Model {
         self.node(id).is_heard = self.session(id).is_some();
         if self.nodes[&id].is_heard {
             self.round(|draft| {
-                draft.set_standing(id, Standing::Live);
-                draft.mend_all(true);
+                draft.set_broker_state(id, BrokerState::Live);
+                draft.reconcile_all(true);
             });
         }
     }
 
     fn fence(&mut self, id: i32) {
         if !self.nodes[&id].is_heard && self.image.is_live(id) {
-            self.round(|draft| draft.set_standing(id, Standing::Fenced));
+            self.round(|draft| draft.set_broker_state(id, BrokerState::Fenced));
         }
     }
 
@@ -271,8 +271,11 @@ impl Model {
             let before = self.partition();
             self.round(|draft| draft.set_impairment(id, impairment));
             let after = self.partition();
-            let is_spared = !after.in_sync.contains(&id) && before.in_sync.contains(&id);
-            assert!(!is_spared || after.can_commit(), "too few are left in sync");
+            let is_spared = !after.isr.contains(&id) && before.isr.contains(&id);
+            assert!(
+                !is_spared || after.has_min_isr(),
+                "too few are left in sync"
+            );
             self.meet(
                 "an impaired leader gives way",
                 before.leader == id && after.leader != id,
@@ -287,7 +290,7 @@ impl Model {
 
     fn stop(&mut self, id: i32) {
         if let Some(session) = self.session(id) {
-            self.round(|draft| draft.depart(&session).unwrap());
+            self.round(|draft| draft.controlled_shutdown(&session).unwrap());
             self.kill(id);
             self.node(id).unsealed_from = None;
         }
@@ -328,7 +331,7 @@ impl Model {
             let partitions = vec![self.partition().key().into()];
             self.round(|draft| {
                 draft
-                    .note_losses(LossesT {
+                    .record_lost_replicas(LostReplicasT {
                         session,
                         partitions,
                     })
@@ -419,15 +422,15 @@ impl Model {
         let Some(leader) = self.session(partition.leader) else {
             return;
         };
-        let is_in_sync = partition.in_sync.contains(&id);
+        let is_in_sync = partition.isr.contains(&id);
         let has_caught_up = self.nodes[&id].log == self.nodes[&leader.node].log;
-        let proposal = InSyncProposalT {
+        let proposal = IsrChangeT {
             partition: partition.key().into(),
             epoch: partition.epoch,
             leaving: Vec::from_iter(is_in_sync.then_some(id)),
             joining: Vec::from_iter(self.session(id).filter(|_| !is_in_sync && has_caught_up)),
         };
-        self.proposals.push(InSyncProposalsT {
+        self.proposals.push(AlterPartitionT {
             leader,
             proposals: vec![proposal],
         });
@@ -437,9 +440,9 @@ impl Model {
         if let Some(proposals) = self.proposals.iter().rev().nth(age).cloned() {
             let before = self.partition();
             let is_stale = proposals.proposals[0].epoch != before.epoch;
-            let _ = self.round(|draft| draft.alter_in_sync(proposals));
+            let _ = self.round(|draft| draft.alter_partition(proposals));
             let after = self.partition();
-            let has_changed = !after.in_sync.iter().all(|it| before.in_sync.contains(it));
+            let has_changed = !after.isr.iter().all(|it| before.isr.contains(it));
             assert!(!(is_stale && has_changed), "a stale proposal took effect");
             self.meet("a follower rejoins", has_changed);
         }
@@ -447,7 +450,7 @@ impl Model {
 
     fn catch_up(&mut self, id: i32) {
         self.copy(id);
-        if !self.partition().in_sync.contains(&id) {
+        if !self.partition().isr.contains(&id) {
             self.propose(id);
             self.deliver(0);
         }
@@ -492,7 +495,7 @@ impl Model {
             "unclean.leader.election.enable",
             (self.is_unclean_allowed && self.random.bool()).to_string(),
         );
-        self.round(|draft| draft.write(settings_change(Subject::Topic, TOPIC, &settings)));
+        self.round(|draft| draft.write(settings_change(ConfigResource::Topic, TOPIC, &settings)));
     }
 
     fn step(&mut self) {
@@ -549,7 +552,7 @@ impl Model {
         }
         let partition = self.partition();
         assert_ne!(partition.leader, NO_LEADER);
-        assert_eq!(partition.in_sync.len(), partition.replicas.len());
+        assert_eq!(partition.isr.len(), partition.replicas.len());
         assert!(partition.target.is_empty() && partition.doubts.is_empty());
     }
 }

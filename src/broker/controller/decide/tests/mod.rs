@@ -7,9 +7,9 @@ mod version;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use super::{Draft, Outlook};
-use crate::controller::{Petition, Verdict};
-use ringlane_metadata::{Broker, Endpoint, Image, Session};
+use super::{ControllerContext, Draft};
+use crate::controller::{ControllerRequest, ControllerResponse};
+use ringlane_metadata::{Broker, BrokerSession, Endpoint, Image};
 use ringlane_schema::cluster::{IdT, RecoveredLogT, RegistrationT};
 
 fn broker(id: i32, directory: u64) -> Broker {
@@ -28,11 +28,11 @@ fn broker(id: i32, directory: u64) -> Broker {
 }
 
 fn draft(image: &Image, present: BTreeSet<i32>) -> Draft {
-    let outlook = Outlook {
+    let context = ControllerContext {
         present,
-        ..Outlook::default()
+        ..ControllerContext::default()
     };
-    Draft::new(image, Rc::new(outlook))
+    Draft::new(image, Rc::new(context))
 }
 
 /// As a new start of the node.
@@ -40,7 +40,7 @@ fn register(
     draft: &mut Draft,
     broker: Broker,
     doubted_logs: Option<Vec<RecoveredLogT>>,
-) -> Result<Session, Verdict> {
+) -> Result<BrokerSession, ControllerResponse> {
     let (node, previous) = (broker.id, draft.image.brokers.get(&broker.id));
     let registration = RegistrationT {
         previous_epoch: previous.map_or(0, |it| it.epoch),
@@ -52,8 +52,8 @@ fn register(
         founders: previous.is_none().then(String::new),
         ..RegistrationT::default()
     };
-    match draft.decide(Petition::Registration(Box::new(registration))) {
-        Verdict::Registered(registered) => Ok(Session {
+    match draft.decide(ControllerRequest::Registration(Box::new(registration))) {
+        ControllerResponse::Registered(registered) => Ok(BrokerSession {
             node,
             epoch: registered.epoch,
         }),

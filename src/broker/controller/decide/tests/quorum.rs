@@ -7,7 +7,7 @@ use crate::controller::decide::{HeldLog, Member, Quorum, Refounding, founding_of
 use ringlane_metadata::{NO_LEADER, Partition};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
-use ringlane_schema::cluster::{ChangeT, LogEndT, Standing, VersionRangeT};
+use ringlane_schema::cluster::{BrokerState, LogEndT, MetadataRecordT, VersionRangeT};
 
 /// Nodes 1 to `voters` vote. Directory 0 is each node's first.
 fn node(id: i32, directory: u64, voters: i32) -> Broker {
@@ -23,7 +23,7 @@ fn cluster(nodes: i32, voters: i32, replicas: &[&[i32]]) -> Image {
     let mut draft = draft(&Image::empty(1, Default::default()), (1..=nodes).collect());
     for id in 1..=nodes {
         register(&mut draft, node(id, 0, voters), None).unwrap();
-        draft.set_standing(id, Standing::Live);
+        draft.set_broker_state(id, BrokerState::Live);
     }
     let assignment = |(partition_index, nodes): (i32, &&[i32])| CreatableReplicaAssignment {
         partition_index,
@@ -55,19 +55,19 @@ fn round(image: &Image, down: &[i32], learners: &[i32]) -> Draft {
         heard_ms: -1,
     };
     let present = image.brokers.keys().filter(|it| !down.contains(it));
-    let outlook = Outlook {
+    let context = ControllerContext {
         present: present.copied().collect(),
         quorum: Quorum {
             term: 1,
             members: image.brokers.values().map(member).collect(),
         },
-        ..Outlook::default()
+        ..ControllerContext::default()
     };
-    let mut draft = Draft::new(image, Rc::new(outlook));
+    let mut draft = Draft::new(image, Rc::new(context));
     for &node in down {
-        draft.set_standing(node, Standing::Fenced);
+        draft.set_broker_state(node, BrokerState::Fenced);
     }
-    draft.mend_all(true);
+    draft.reconcile_all(true);
     draft
 }
 
@@ -91,8 +91,12 @@ fn refusal(draft: &mut Draft, broker: Broker) -> String {
         broker: Box::new(broker),
         ..RegistrationT::default()
     };
-    match draft.decide(Petition::Registration(Box::new(registration))) {
-        Verdict::Refusal(it) if it.code == ErrorCode::BROKER_ID_NOT_REGISTERED.0 => it.message,
+    match draft.decide(ControllerRequest::Registration(Box::new(registration))) {
+        ControllerResponse::ErrorResponse(it)
+            if it.code == ErrorCode::BROKER_ID_NOT_REGISTERED.0 =>
+        {
+            it.message
+        }
         other => panic!("{other:?}"),
     }
 }
@@ -105,7 +109,7 @@ fn partition(image: &Image, index: usize) -> Partition {
 fn a_directory_that_was_retired_at_version_1_is_refused_with_no_record_of_it() {
     let mut draft = round(&cluster(4, 4, &[]), &[], &[]);
     retire(&mut draft, 4, false).unwrap();
-    assert!(!(draft.changes.iter()).any(|it| matches!(it, ChangeT::Exclusion(_))));
+    assert!(!(draft.changes.iter()).any(|it| matches!(it, MetadataRecordT::Exclusion(_))));
     assert!(refusal(&mut draft, node(4, 0, 4)).contains("node 4 has been retired"));
     register(&mut draft, node(4, 1, 4), None).unwrap();
 }
@@ -119,7 +123,7 @@ fn a_retired_directory_stays_refused_after_a_snapshot_and_once_its_id_is_used_ag
     assert!(refusal(&mut draft, node(4, 0, 4)).contains("an empty --data-dir"));
     // One that was only replaced may be the better copy.
     register(&mut draft, node(3, 1, 4), None).unwrap_err();
-    draft.set_standing(3, Standing::Fenced);
+    draft.set_broker_state(3, BrokerState::Fenced);
     register(&mut draft, node(3, 1, 4), None).unwrap();
     register(&mut draft, node(3, 0, 4), None).unwrap();
 }
@@ -195,16 +199,16 @@ fn refound(image: &Image, held: &[usize], intact: &[i32], now_ms: i64) -> Image 
 fn come_back(image: &Image, broker: Broker, offset: i64) -> Image {
     let id = broker.id;
     let mut draft = draft(image, image.brokers.keys().copied().collect());
-    if let Err(verdict) = register(&mut draft, broker.clone(), None) {
-        assert!(matches!(verdict, Verdict::Outdated(it) if it.wants_logs));
+    if let Err(response) = register(&mut draft, broker.clone(), None) {
+        assert!(matches!(response, ControllerResponse::StaleBrokerEpoch(it) if it.wants_logs));
         let log = RecoveredLogT {
             partition: partition(image, 0).key().into(),
             end: LogEndT { epoch: 7, offset },
         };
         register(&mut draft, broker, Some(vec![log])).unwrap();
     }
-    draft.set_standing(id, Standing::Live);
-    draft.mend_all(true);
+    draft.set_broker_state(id, BrokerState::Live);
+    draft.reconcile_all(true);
     draft.image
 }
 
@@ -215,7 +219,7 @@ fn a_survivor_that_was_out_of_sync_leads_alone_and_the_lost_replicas_are_added_a
     let after = come_back(&refound(&before, &[0], &[], 0), node(1, 0, 3), 100);
     for index in 0..2 {
         let it = partition(&after, index);
-        assert!(it.leader == 1 && it.can_commit());
+        assert!(it.leader == 1 && it.has_min_isr());
         assert_eq!((it.adding, it.target), (vec![2, 3], vec![2, 3, 1]));
     }
     let voters = after.brokers.values().filter(|it| it.is_voter);
@@ -247,7 +251,7 @@ fn a_log_that_the_last_entries_moved_off_the_survivor_is_kept() {
     let after = come_back(&after, node(1, 0, 3), 100);
     let (held, lost) = (partition(&after, 0), partition(&after, 1));
     assert_eq!((held.leader, held.slot_on(1)), (1, Some(5)));
-    assert!(lost.leader == NO_LEADER && lost.in_sync.is_empty());
+    assert!(lost.leader == NO_LEADER && lost.isr.is_empty());
 }
 
 #[test]
@@ -266,7 +270,7 @@ fn counters_pass_those_of_the_lost_quorum_and_of_a_refounding_that_was_missed() 
         assert!(is_far_past(&first, &stale, 1_000_000));
         let again = refound(&first, &[0], &[], 0);
         assert!(is_far_past(&again, &first, 1_000_000));
-        assert_eq!(partition(&again, 0).in_sync, [1]);
+        assert_eq!(partition(&again, 0).isr, [1]);
     }
     let [first, next_day] = [0, 86_400_000].map(|ms| refound(&stale, &[0], &[], NOW_MS + ms));
     assert!(is_far_past(&next_day, &first, 1000));

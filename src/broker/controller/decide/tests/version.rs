@@ -4,10 +4,10 @@ use super::*;
 use crate::controller::decide::{Member, Quorum};
 use ringlane_metadata::ClusterVersion;
 use ringlane_protocol::messages::*;
-use ringlane_schema::cluster::{ChangeT, VersionRangeT};
+use ringlane_schema::cluster::{MetadataRecordT, VersionRangeT};
 
 /// The version once the node has started. None of the nodes sends a heartbeat, so all are fenced.
-fn start(draft: &mut Draft, node: i32, is_new: bool) -> Result<ClusterVersion, Verdict> {
+fn start(draft: &mut Draft, node: i32, is_new: bool) -> Result<ClusterVersion, ControllerResponse> {
     let broker = Broker {
         versions: is_new.then_some(VersionRangeT::OWN),
         ..broker(node, 0)
@@ -32,10 +32,12 @@ fn it_rises_only_when_the_last_start_of_every_node_knows_it() {
         assert_eq!(start(&mut draft, node, is_new), Ok(ClusterVersion::V1));
     }
     assert_eq!(draft.image.outdated_nodes(), [1]);
-    let is_unknown_to_the_release = |change: &ChangeT| {
+    let is_unknown_to_the_release = |change: &MetadataRecordT| {
         matches!(
             change,
-            ChangeT::Version(_) | ChangeT::ClusterSecret(_) | ChangeT::Exclusion(_)
+            MetadataRecordT::Version(_)
+                | MetadataRecordT::ClusterSecret(_)
+                | MetadataRecordT::Exclusion(_)
         )
     };
     assert!(!draft.image.changes().iter().any(is_unknown_to_the_release));
@@ -43,7 +45,7 @@ fn it_rises_only_when_the_last_start_of_every_node_knows_it() {
     assert_eq!(start(&mut draft, 1, true), Ok(ClusterVersion::LATEST));
     assert_eq!(restored(&draft.image).version(), ClusterVersion::LATEST);
     for node in [1, 4] {
-        let Err(Verdict::Refusal(refusal)) = start(&mut draft, node, false) else {
+        let Err(ControllerResponse::ErrorResponse(refusal)) = start(&mut draft, node, false) else {
             panic!("node {node} was not refused");
         };
         assert!(refusal.message.contains("knows only versions 1 to 1"));

@@ -19,7 +19,7 @@ macro_rules! refused_without {
     ($($request:ty: $operation:ident,)*) => {$(
         impl Guarded for $request {
             fn authorize(&mut self, access: &Access, _: i16) -> Ruling<Self::Response> {
-                access.require_on_cluster($operation).map_err(|code| std::mem::take(self).refuse(&fault(code)))?;
+                access.require_on_cluster($operation).map_err(|code| std::mem::take(self).refuse(&error(code)))?;
                 pass()
             }
         }

@@ -20,7 +20,7 @@ use crate::server::exchange::Exchange;
 use ringlane_common::security::acl::Operation::*;
 use ringlane_common::security::acl::Resource::{Cluster, Group, Topic, TransactionalId};
 use ringlane_metadata::Image;
-use ringlane_protocol::Fault;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, Request};
 
@@ -80,12 +80,12 @@ fn pass<T>() -> Ruling<T> {
     Ok(Amendments(Vec::new()))
 }
 
-fn fault(code: ErrorCode) -> Fault {
-    Fault::new(code, "Authorization failed.")
+fn error(code: ErrorCode) -> ApiError {
+    ApiError::new(code, "Authorization failed.")
 }
 
 fn message(code: ErrorCode) -> Option<String> {
-    (code != ErrorCode::UNKNOWN_TOPIC_ID).then(|| fault(code).to_string())
+    (code != ErrorCode::UNKNOWN_TOPIC_ID).then(|| error(code).to_string())
 }
 
 /// Takes out the items that fail the check, and gives their refusals.

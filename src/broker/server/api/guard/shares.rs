@@ -75,13 +75,13 @@ impl Guarded for ShareFetchRequest {
             return Err(refuse(ErrorCode::SHARE_SESSION_NOT_FOUND).into());
         }
         let check = |topic: &ShareFetchTopic| {
-            let verdict = access.require_on_id(Read, topic.topic_id);
+            let response = access.require_on_id(Read, topic.topic_id);
             // The session keeps an unknown topic, whose records are checked if any come.
-            if verdict == Err(ErrorCode::UNKNOWN_TOPIC_ID) {
+            if response == Err(ErrorCode::UNKNOWN_TOPIC_ID) {
                 return Ok(());
             }
-            named.insert(topic.topic_id, verdict.is_ok());
-            verdict
+            named.insert(topic.topic_id, response.is_ok());
+            response
         };
         let refused = take_denied(&mut self.topics, check, |topic, error_code| {
             ShareFetchableTopicResponse {
@@ -106,7 +106,7 @@ impl Guarded for ShareFetchRequest {
         pass::<Self::Response>()?.and_censor(|response, access| {
             for topic in &mut response.responses {
                 if topic.partitions.iter().any(|data| !data.records.is_empty()) {
-                    let verdict = access.require_on_id(Read, topic.topic_id);
+                    let response = access.require_on_id(Read, topic.topic_id);
                     // As readable, so that the next request finds that this has changed.
                     access
                         .peer
@@ -117,7 +117,7 @@ impl Guarded for ShareFetchRequest {
                     for (data, code) in topic
                         .partitions
                         .iter_mut()
-                        .filter_map(|data| Some((data, verdict.err()?)))
+                        .filter_map(|data| Some((data, response.err()?)))
                     {
                         (data.error_code, data.records, data.acquired_records) =
                             (code, Default::default(), Vec::new());
@@ -272,8 +272,8 @@ impl Guarded for DeleteShareGroupOffsetsRequest {
 
 // A client that makes one of these is disconnected before it gets this far.
 needs! {
-    LoadQueueRequest => LoadQueueResponse: ClusterAction on Cluster;
-    StoreQueueRequest => StoreQueueResponse: ClusterAction on Cluster;
+    ReadShareStateRequest => ReadShareStateResponse: ClusterAction on Cluster;
+    WriteShareStateRequest => WriteShareStateResponse: ClusterAction on Cluster;
 }
 
 impl Guarded for InspectQueuesRequest {

@@ -11,7 +11,7 @@ needs! {
 impl Guarded for InitProducerIdRequest {
     fn authorize(&mut self, access: &Access, _: i16) -> Ruling<InitProducerIdResponse> {
         let is_open = access.image.settings.allow_everyone_if_no_acl_found;
-        let verdict = match &self.transactional_id {
+        let response = match &self.transactional_id {
             Some(id) => access.require(Write, TransactionalId, id),
             None if access
                 .image
@@ -22,7 +22,7 @@ impl Guarded for InitProducerIdRequest {
             }
             None => access.require_on_cluster(IdempotentWrite),
         };
-        verdict.map_err(|error_code| {
+        response.map_err(|error_code| {
             with!(InitProducerIdResponse {
                 error_code,
                 producer_epoch: -1
@@ -53,13 +53,13 @@ impl Guarded for AddPartitionsToTxnRequest {
         if transaction.is_ok() && verdicts.iter().all(Result::is_ok) {
             return pass();
         }
-        let refuse = |(topic, verdict): (AddPartitionsToTxnTopic, Result<(), ErrorCode>)| {
+        let refuse = |(topic, response): (AddPartitionsToTxnTopic, Result<(), ErrorCode>)| {
             AddPartitionsToTxnTopicResult {
                 name: topic.name,
                 results_by_partition: each(topic.partitions, |partition_index| {
                     AddPartitionsToTxnPartitionResult {
                         partition_index,
-                        partition_error_code: verdict
+                        partition_error_code: response
                             .err()
                             .unwrap_or(ErrorCode::OPERATION_NOT_ATTEMPTED),
                     }

@@ -4,10 +4,10 @@ use std::error::Error;
 use std::time::Instant;
 
 use super::{Call, GroupCoordinator, Reply};
-use crate::{Context, Effects, Machine, Ticket};
+use crate::{CallId, Context, Coordinator, Effects};
 use ringlane_protocol::ErrorCode;
 
-impl Machine for GroupCoordinator {
+impl Coordinator for GroupCoordinator {
     type Call = Call;
     type Reply = Reply;
 
@@ -23,8 +23,8 @@ impl Machine for GroupCoordinator {
         self.loaded(context)
     }
 
-    fn handle(&mut self, ticket: Ticket, call: Call, context: &Context) -> Effects<Reply> {
-        self.handle(ticket, call, context)
+    fn handle(&mut self, call_id: CallId, call: Call, context: &Context) -> Effects<Reply> {
+        self.handle(call_id, call, context)
     }
 
     fn next_deadline(&self) -> Option<Instant> {
@@ -42,7 +42,7 @@ impl Machine for GroupCoordinator {
         }
     }
 
-    fn unload(self, error: ErrorCode, context: &Context) -> Vec<(Ticket, Reply)> {
+    fn unload(self, error: ErrorCode, context: &Context) -> Vec<(CallId, Reply)> {
         self.unload(error, context)
     }
 

@@ -1,17 +1,17 @@
-//! A queue: one share group's progress through one partition, as its leader keeps it.
+//! A share partition: one share group's progress through one partition, as its leader keeps it.
 //!
 //! The host shows it the log's records in order, hands out those that are ready, and stores its
-//! [`Window`]. A record whose delivery has ended goes nowhere until that is stored: it is neither
+//! [`ShareSnapshot`]. A record whose delivery has ended goes nowhere until that is stored: it is neither
 //! delivered again, nor dead-lettered, nor followed by the next of its key. So a crash repeats only
 //! deliveries whose outcome nobody was told of.
 //!
 //! Only unsettled records take memory, however far apart they lie. Times are in milliseconds since
-//! 1970, on a clock that does not jump while the queue lives.
+//! 1970, on a clock that does not jump while the share partition lives.
 
 mod locks;
+mod snapshot;
 #[cfg(test)]
 mod tests;
-mod window;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
@@ -20,33 +20,33 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 pub use locks::check_acknowledgements;
-pub use window::{Doom, Window};
+pub use snapshot::{ArchiveReason, ShareSnapshot};
 
 use locks::{Lock, LockId};
 use ringlane_common::config::{BackoffMode, GroupSettings};
 use ringlane_protocol::messages::QueueCounts;
-use window::{Mark, Run};
+use snapshot::{DeliveryState, Run};
 
 /// An entry in a tree that is half full, with its place in one set, one lock and the map of keys.
 const ENTRY_BYTES: usize = 224;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Phase {
+enum RecordState {
     /// Behind an earlier record of its key.
     Blocked,
-    Ready,
-    Out(LockId),
+    Available,
+    Acquired(LockId),
     /// Its delivery has ended, and it moves on once that is stored.
     Storing,
     /// As `Storing`, but it is then forgotten.
     Settled,
     Delayed,
-    Doomed,
+    Archiving,
 }
 
-struct Entry {
-    phase: Phase,
-    mark: Mark,
+struct InFlightRecord {
+    phase: RecordState,
+    delivery: DeliveryState,
     /// Its last holder vanished or fell silent, perhaps because of it.
     was_abandoned: bool,
     /// A hash. Keys that collide are ordered together, which costs only speed.
@@ -55,17 +55,17 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub struct Queue {
-    entries: BTreeMap<i64, Entry>,
-    /// The next offset to be shown. It is in the first of `remembered`, or else not before `horizon`.
+pub struct SharePartition {
+    entries: BTreeMap<i64, InFlightRecord>,
+    /// The next offset to be shown. It is in the first of `restored`, or else not before `restored_end`.
     cursor: i64,
     /// The part of the loaded window that has not been shown yet, and that window's end.
-    remembered: VecDeque<Run>,
-    horizon: i64,
+    restored: VecDeque<Run>,
+    restored_end: i64,
     last_of_key: FxHashMap<u64, i64>,
-    ready: BTreeSet<i64>,
+    available: BTreeSet<i64>,
     delayed: BTreeSet<(i64, i64)>,
-    doomed: BTreeSet<i64>,
+    archiving: BTreeSet<i64>,
     locks: BTreeMap<LockId, Lock>,
     locks_made: u32,
     locked: usize,
@@ -78,23 +78,23 @@ pub struct Queue {
 }
 
 /// The wait after this many deliveries.
-fn backoff_ms(settings: &GroupSettings, deliveries: i16) -> i64 {
+fn backoff_ms(settings: &GroupSettings, delivery_count: i16) -> i64 {
     let first = i64::from(settings.share_release_backoff_ms);
     match settings.share_release_backoff_mode {
         BackoffMode::Off => 0,
         BackoffMode::Fixed => first,
-        BackoffMode::Exponential => (first << (deliveries - 1).clamp(0, 31))
+        BackoffMode::Exponential => (first << (delivery_count - 1).clamp(0, 31))
             .min(settings.share_release_backoff_max_ms.into()),
     }
 }
 
-impl Queue {
-    pub fn new(window: Window) -> Self {
+impl SharePartition {
+    pub fn new(snapshot: ShareSnapshot) -> Self {
         Self {
-            cursor: window.start_offset(),
-            horizon: window.next_offset,
-            dead: window.dead,
-            remembered: window.runs.into(),
+            cursor: snapshot.start_offset(),
+            restored_end: snapshot.next_offset,
+            dead: snapshot.dead,
+            restored: snapshot.runs.into(),
             ..Self::default()
         }
     }
@@ -110,7 +110,7 @@ impl Queue {
 
     /// Whether it has yet to be shown some of the records that were unsettled when it was stored.
     pub fn is_restoring(&self) -> bool {
-        !self.remembered.is_empty()
+        !self.restored.is_empty()
     }
 
     /// The unsettled records that it has been shown.
@@ -119,7 +119,7 @@ impl Queue {
     }
 
     pub fn held_bytes(&self) -> usize {
-        ENTRY_BYTES * self.entries.len() + size_of::<Run>() * self.remembered.len()
+        ENTRY_BYTES * self.entries.len() + size_of::<Run>() * self.restored.len()
     }
 
     /// Shows it the next record, with its key if keys are ordered. False if that is settled already.
@@ -134,12 +134,12 @@ impl Queue {
         if offset < self.cursor {
             return false;
         }
-        let mark = self
-            .remembered
+        let delivery = self
+            .restored
             .front()
-            .map_or(Mark::default(), |run| run.mark);
+            .map_or(DeliveryState::default(), |run| run.delivery);
         self.advance(offset + 1);
-        self.track(offset, mark, key, Phase::Blocked);
+        self.track(offset, delivery, key, RecordState::Blocked);
         match key.and_then(|key| self.last_of_key.insert(key, offset)) {
             Some(earlier) => self.entry(earlier).next_of_key = Some(offset),
             None => self.place(offset, now_ms, settings),
@@ -150,35 +150,41 @@ impl Queue {
     /// Tells it that there is nothing to deliver between the cursor and `end`.
     pub fn pass(&mut self, end: i64) {
         while self.cursor < end {
-            let Some(&run) = self.remembered.front() else {
+            let Some(&run) = self.restored.front() else {
                 return self.advance(end);
             };
             let passed = run.start..run.end.min(end);
             self.advance(passed.end);
             // A dead letter is owed even for a record that is gone.
-            for offset in passed.filter(|_| run.mark.doom.is_some()) {
-                self.track(offset, run.mark, None, Phase::Doomed);
-                self.doomed.insert(offset);
+            for offset in passed.filter(|_| run.delivery.archive_reason.is_some()) {
+                self.track(offset, run.delivery, None, RecordState::Archiving);
+                self.archiving.insert(offset);
             }
         }
     }
 
     /// `to` is not past the end of the first remembered run.
     fn advance(&mut self, to: i64) {
-        self.remembered.pop_front_if(|run| run.end <= to);
-        self.cursor = match self.remembered.front_mut() {
+        self.restored.pop_front_if(|run| run.end <= to);
+        self.cursor = match self.restored.front_mut() {
             Some(run) => {
                 run.start = run.start.max(to);
                 run.start
             }
-            None => self.horizon.max(to),
+            None => self.restored_end.max(to),
         };
     }
 
-    fn track(&mut self, offset: i64, mark: Mark, key: Option<u64>, phase: Phase) {
-        let entry = Entry {
+    fn track(
+        &mut self,
+        offset: i64,
+        delivery: DeliveryState,
+        key: Option<u64>,
+        phase: RecordState,
+    ) {
+        let entry = InFlightRecord {
             phase,
-            mark,
+            delivery,
             was_abandoned: false,
             key,
             next_of_key: None,
@@ -186,7 +192,7 @@ impl Queue {
         self.entries.insert(offset, entry);
     }
 
-    fn entry(&mut self, offset: i64) -> &mut Entry {
+    fn entry(&mut self, offset: i64) -> &mut InFlightRecord {
         self.entries
             .get_mut(&offset)
             .expect("every index names tracked records")
@@ -195,51 +201,52 @@ impl Queue {
     /// For a record that nothing holds back but its own mark.
     fn place(&mut self, offset: i64, now_ms: i64, settings: &GroupSettings) {
         let entry = self.entries.get_mut(&offset).expect("it is tracked");
-        let mark = &mut entry.mark;
+        let delivery = &mut entry.delivery;
         // A time from an earlier leader's clock may be far off.
-        mark.due_ms = (mark.due_ms).min(now_ms + backoff_ms(settings, mark.deliveries));
-        entry.phase = if mark.doom.is_some() {
-            self.doomed.insert(offset);
-            Phase::Doomed
-        } else if mark.due_ms > now_ms {
-            self.delayed.insert((mark.due_ms, offset));
-            Phase::Delayed
+        delivery.due_ms =
+            (delivery.due_ms).min(now_ms + backoff_ms(settings, delivery.delivery_count));
+        entry.phase = if delivery.archive_reason.is_some() {
+            self.archiving.insert(offset);
+            RecordState::Archiving
+        } else if delivery.due_ms > now_ms {
+            self.delayed.insert((delivery.due_ms, offset));
+            RecordState::Delayed
         } else {
-            mark.due_ms = 0;
-            self.ready.insert(offset);
-            Phase::Ready
+            delivery.due_ms = 0;
+            self.available.insert(offset);
+            RecordState::Available
         };
     }
 
     /// The records that may be delivered, were there locks for them.
-    pub fn ready(&self) -> &BTreeSet<i64> {
-        &self.ready
+    pub fn available(&self) -> &BTreeSet<i64> {
+        &self.available
     }
 
     /// Settles the ready records of a range that the log no longer holds.
     pub fn discard(&mut self, gone: Range<i64>) {
-        while let Some(&offset) = self.ready.range(gone.clone()).next() {
-            self.ready.remove(&offset);
+        while let Some(&offset) = self.available.range(gone.clone()).next() {
+            self.available.remove(&offset);
             self.settle(offset);
         }
     }
 
     fn settle(&mut self, offset: i64) {
-        self.entry(offset).phase = Phase::Settled;
+        self.entry(offset).phase = RecordState::Settled;
         self.unstored.push(offset);
     }
 
     /// The records that wait for their dead letters, each with its deliveries.
-    pub fn doomed(&self) -> impl Iterator<Item = (i64, i16, Doom)> {
-        self.doomed.iter().filter_map(|offset| {
-            let mark = self.entries[offset].mark;
-            Some((*offset, mark.deliveries, mark.doom?))
+    pub fn archiving(&self) -> impl Iterator<Item = (i64, i16, ArchiveReason)> {
+        self.archiving.iter().filter_map(|offset| {
+            let delivery = self.entries[offset].delivery;
+            Some((*offset, delivery.delivery_count, delivery.archive_reason?))
         })
     }
 
-    /// Gives up a doomed record, whose dead letter is written.
-    pub fn bury(&mut self, offset: i64) {
-        if self.doomed.remove(&offset) {
+    /// Gives up a archiving record, whose dead letter is written.
+    pub fn archive(&mut self, offset: i64) {
+        if self.archiving.remove(&offset) {
             self.dead += 1;
             self.settle(offset);
         }
@@ -266,45 +273,46 @@ impl Queue {
     }
 
     /// What to store. Call `stored` once it is committed, or this again if it may not be.
-    pub fn take_window(&mut self) -> Window {
+    pub fn take_snapshot(&mut self) -> ShareSnapshot {
         self.in_store.append(&mut self.unstored);
-        let mut window = Window {
-            next_offset: self.cursor.max(self.horizon),
+        let mut snapshot = ShareSnapshot {
+            next_offset: self.cursor.max(self.restored_end),
             runs: Vec::new(),
             dead: self.dead,
         };
         for (&start, entry) in &self.entries {
-            if entry.phase != Phase::Settled {
-                window.push(Run {
+            if entry.phase != RecordState::Settled {
+                snapshot.push(Run {
                     start,
                     end: start + 1,
-                    mark: entry.mark,
+                    delivery: entry.delivery,
                 });
             }
         }
-        self.remembered.iter().for_each(|run| window.push(*run));
-        let next_offset = window.next_offset;
-        let is_new = |run: &mut Run| run.end == next_offset && run.mark == Mark::default();
-        if let Some(new) = window.runs.pop_if(is_new) {
-            window.next_offset = new.start;
+        self.restored.iter().for_each(|run| snapshot.push(*run));
+        let next_offset = snapshot.next_offset;
+        let is_new =
+            |run: &mut Run| run.end == next_offset && run.delivery == DeliveryState::default();
+        if let Some(new) = snapshot.runs.pop_if(is_new) {
+            snapshot.next_offset = new.start;
         }
-        window
+        snapshot
     }
 
     /// Lets the records move on whose changes are in the last window. Returns those that are gone.
     pub fn stored(&mut self, now_ms: i64, settings: &GroupSettings) -> Vec<i64> {
         let mut changed = mem::take(&mut self.in_store);
         changed.retain(|&offset| {
-            if self.entry(offset).phase != Phase::Settled {
+            if self.entry(offset).phase != RecordState::Settled {
                 self.place(offset, now_ms, settings);
                 return false;
             }
             match self.entries.remove(&offset) {
-                Some(Entry {
+                Some(InFlightRecord {
                     next_of_key: Some(next),
                     ..
                 }) => self.place(next, now_ms, settings),
-                Some(Entry { key: Some(key), .. }) => drop(self.last_of_key.remove(&key)),
+                Some(InFlightRecord { key: Some(key), .. }) => drop(self.last_of_key.remove(&key)),
                 _ => {}
             }
             true
@@ -318,26 +326,28 @@ impl Queue {
     /// `readable` runs from the log's start to where the records that the group may read end.
     pub fn counts(&self, readable: Range<i64>) -> QueueCounts {
         let mut counts = QueueCounts {
-            depth: (readable.end - self.cursor.max(self.horizon).max(readable.start)).max(0),
+            depth: (readable.end - self.cursor.max(self.restored_end).max(readable.start)).max(0),
             in_flight: self.locked as i64,
             dead: self.dead,
             retrying: 0,
             dying: 0,
         };
-        let tracked = (self.entries.iter()).map(|(&at, it)| (it.phase, it.mark, at..at + 1));
+        let tracked = (self.entries.iter()).map(|(&at, it)| (it.phase, it.delivery, at..at + 1));
         let unshown =
-            (self.remembered.iter()).map(|it| (Phase::Blocked, it.mark, it.start..it.end));
-        for (phase, mark, offsets) in tracked.chain(unshown) {
+            (self.restored.iter()).map(|it| (RecordState::Blocked, it.delivery, it.start..it.end));
+        for (phase, delivery, offsets) in tracked.chain(unshown) {
             // A deleted record is never delivered again, but it can be acknowledged or owe a dead letter.
-            let records = match matches!(phase, Phase::Out(_)) || mark.doom.is_some() {
+            let records = match matches!(phase, RecordState::Acquired(_))
+                || delivery.archive_reason.is_some()
+            {
                 true => offsets.end - offsets.start,
                 false => (offsets.end - offsets.start.max(readable.start)).max(0),
             };
             match phase {
-                Phase::Settled => continue,
-                Phase::Out(_) => {}
-                _ if mark.doom.is_some() => counts.dying += records,
-                _ if mark.deliveries > 0 => counts.retrying += records,
+                RecordState::Settled => continue,
+                RecordState::Acquired(_) => {}
+                _ if delivery.archive_reason.is_some() => counts.dying += records,
+                _ if delivery.delivery_count > 0 => counts.retrying += records,
                 _ => {}
             }
             counts.depth += records;

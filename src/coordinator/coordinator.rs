@@ -3,12 +3,12 @@
 use std::error::Error;
 use std::time::Instant;
 
-use super::{Context, Effects, Ticket};
+use super::{CallId, Context, Effects};
 use ringlane_protocol::ErrorCode;
 
 /// The state of one partition of an internal topic. Its host gives it the partition's records in
 /// order, calls `loaded`, and only then hands it calls.
-pub trait Machine: Sized + 'static {
+pub trait Coordinator: Sized + 'static {
     type Call: Send + 'static;
     type Reply: Send + 'static;
 
@@ -18,7 +18,7 @@ pub trait Machine: Sized + 'static {
     fn loaded(&mut self, context: &Context);
     fn handle(
         &mut self,
-        ticket: Ticket,
+        call_id: CallId,
         call: Self::Call,
         context: &Context,
     ) -> Effects<Self::Reply>;
@@ -29,7 +29,7 @@ pub trait Machine: Sized + 'static {
     /// A topic was created, changed or deleted.
     fn note_topics(&mut self, _any_deleted: bool, _context: &Context) {}
     /// Answers the calls that are still waiting, for a host that is giving up the partition.
-    fn unload(self, error: ErrorCode, context: &Context) -> Vec<(Ticket, Self::Reply)>;
+    fn unload(self, error: ErrorCode, context: &Context) -> Vec<(CallId, Self::Reply)>;
     /// An estimate of the memory in use.
     fn held_bytes(&self) -> usize;
 

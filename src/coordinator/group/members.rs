@@ -6,20 +6,20 @@ use std::rc::Rc;
 use uuid::Uuid;
 
 use super::limits;
-use super::record::{Name, Profile, Weigh};
+use super::record::{HeapSize, MemberMetadata, Name};
 use super::state::count_down;
 use super::subscription::Subscription;
-use crate::Catalog;
+use crate::MetadataView;
 use ringlane_common::config::AssignorKind;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 
 /// The ids and partition counts of the topics that a subscription covers, in order of id.
 pub type Topics = Rc<[(Uuid, i32)]>;
 
 #[derive(Default)]
-pub struct Roster {
-    profiles: BTreeMap<Name, Profile>,
+pub struct Members {
+    profiles: BTreeMap<Name, MemberMetadata>,
     instances: BTreeMap<String, Name>,
     /// How many members offer each classic protocol.
     protocols: BTreeMap<String, usize>,
@@ -45,9 +45,9 @@ impl Subscribers {
     }
 }
 
-impl Roster {
+impl Members {
     /// For `Group::apply` alone.
-    pub(super) fn set(&mut self, id: Name, profile: Option<Profile>) {
+    pub(super) fn set(&mut self, id: Name, profile: Option<MemberMetadata>) {
         let earlier = self.profiles.remove(&id);
         if let Some(instance) = earlier
             .as_ref()
@@ -72,8 +72,8 @@ impl Roster {
         }
     }
 
-    fn index(&mut self, id: &Name, profile: &Profile) {
-        self.bytes += id.len() + profile.weight();
+    fn index(&mut self, id: &Name, profile: &MemberMetadata) {
+        self.bytes += id.len() + profile.heap_size();
         self.classic_members += usize::from(profile.classic.is_some());
         if let Some(instance) = &profile.instance_id {
             self.instances.insert(instance.clone(), id.clone());
@@ -91,8 +91,8 @@ impl Roster {
         }
     }
 
-    fn unindex(&mut self, id: &Name, profile: Profile) {
-        self.bytes -= id.len() + profile.weight();
+    fn unindex(&mut self, id: &Name, profile: MemberMetadata) {
+        self.bytes -= id.len() + profile.heap_size();
         self.classic_members -= usize::from(profile.classic.is_some());
         for (name, _) in profile
             .classic
@@ -128,11 +128,11 @@ impl Roster {
         self.bytes
     }
 
-    pub fn get(&self, id: &str) -> Option<&Profile> {
+    pub fn get(&self, id: &str) -> Option<&MemberMetadata> {
         self.profiles.get(id)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&Name, &Profile)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&Name, &MemberMetadata)> {
         self.profiles.iter()
     }
 
@@ -146,9 +146,9 @@ impl Roster {
     }
 
     /// Finds the member that a request speaks for.
-    pub fn identify(&self, member_id: &str, instance_id: Option<&str>) -> Result<Name, Fault> {
+    pub fn identify(&self, member_id: &str, instance_id: Option<&str>) -> Result<Name, ApiError> {
         let unknown = |what: &str| {
-            Fault::new(
+            ApiError::new(
                 ErrorCode::UNKNOWN_MEMBER_ID,
                 format!("The group has no member with this {what} id."),
             )
@@ -161,7 +161,7 @@ impl Roster {
         }
         match self.holder(instance_id) {
             Some(holder) if *holder == *member_id => Ok(holder),
-            Some(holder) => Err(Fault::new(
+            Some(holder) => Err(ApiError::new(
                 ErrorCode::FENCED_INSTANCE_ID,
                 format!("Member {holder} has taken over this instance id."),
             )),
@@ -209,19 +209,19 @@ impl Roster {
 
     /// The topics that a member subscribes to. Members with equal subscriptions share one `Rc`,
     /// unless ACLs hide some of its topics from them.
-    pub fn topics_of(&mut self, member: &str, catalog: &dyn Catalog, version: u64) -> Topics {
+    pub fn topics_of(&mut self, member: &str, metadata: &dyn MetadataView, version: u64) -> Topics {
         let Some(subscription) = self.get(member).and_then(|it| it.subscription.clone()) else {
             return Topics::default();
         };
-        let topics = self.resolve(&subscription, catalog, version);
+        let topics = self.resolve(&subscription, metadata, version);
         let Some(principal) = &self.profiles[member].principal else {
             return topics;
         };
         // A member that names a topic is told of a denial, by its heartbeat or by its fetch.
         let named: BTreeSet<&str> = subscription.names().collect();
         let is_visible = |(id, _): &(Uuid, i32)| {
-            catalog.topic_by_id(*id).is_some_and(|topic| {
-                named.contains(topic.name) || catalog.may_describe(principal, topic.name)
+            metadata.topic_by_id(*id).is_some_and(|topic| {
+                named.contains(topic.name) || metadata.may_describe(principal, topic.name)
             })
         };
         let visible: Topics = topics.iter().copied().filter(is_visible).collect();
@@ -233,9 +233,9 @@ impl Roster {
     }
 
     /// [`Self::topics_of`] each member, in order. Members that ACLs leave the same topics share one `Rc`.
-    pub fn topics_of_each(&mut self, catalog: &dyn Catalog, version: u64) -> Vec<Topics> {
+    pub fn topics_of_each(&mut self, metadata: &dyn MetadataView, version: u64) -> Vec<Topics> {
         let (mut by_client, mut distinct) = (BTreeMap::new(), BTreeSet::<Topics>::new());
-        let client_of = |(id, profile): (&Name, &Profile)| {
+        let client_of = |(id, profile): (&Name, &MemberMetadata)| {
             // Equal subscriptions are one allocation.
             let subscription = profile.subscription.as_ref().map(Rc::as_ptr);
             (id.clone(), (subscription, profile.principal.clone()))
@@ -243,7 +243,7 @@ impl Roster {
         let members: Vec<_> = self.iter().map(client_of).collect();
         let topics_of = |(id, client): (Name, _)| {
             let shared = by_client.entry(client).or_insert_with(|| {
-                let topics = self.topics_of(&id, catalog, version);
+                let topics = self.topics_of(&id, metadata, version);
                 distinct.get(&topics).cloned().unwrap_or_else(|| {
                     distinct.insert(topics.clone());
                     topics
@@ -259,12 +259,12 @@ impl Roster {
     }
 
     /// The topics that any member subscribes to, whatever the ACLs.
-    pub fn all_topics(&mut self, catalog: &dyn Catalog, version: u64) -> BTreeMap<Uuid, i32> {
+    pub fn all_topics(&mut self, metadata: &dyn MetadataView, version: u64) -> BTreeMap<Uuid, i32> {
         let subscriptions: Vec<_> = self.subscriptions.keys().cloned().collect();
         let mut topics = BTreeMap::new();
         for subscription in subscriptions {
             topics.extend(
-                self.resolve(&subscription, catalog, version)
+                self.resolve(&subscription, metadata, version)
                     .iter()
                     .copied(),
             );
@@ -284,7 +284,7 @@ impl Roster {
     fn resolve(
         &mut self,
         subscription: &Subscription,
-        catalog: &dyn Catalog,
+        metadata: &dyn MetadataView,
         version: u64,
     ) -> Topics {
         let Some(subscribers) = self.subscriptions.get_mut(subscription) else {
@@ -295,7 +295,7 @@ impl Roster {
         {
             return topics.clone();
         }
-        let topics: Topics = subscription.resolve(catalog).into_iter().collect();
+        let topics: Topics = subscription.resolve(metadata).into_iter().collect();
         self.bytes -= subscribers.cached_bytes();
         subscribers.topics = Some((version, topics.clone()));
         self.bytes += subscribers.cached_bytes();

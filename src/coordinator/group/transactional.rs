@@ -1,4 +1,4 @@
-//! Offsets inside transactions. They are staged in records of their own, and the transaction's end
+//! Offsets inside transactions. They are pending in records of their own, and the transaction's end
 //! turns them into committed offsets, or drops them, in one step.
 
 use std::collections::{BTreeSet, VecDeque};
@@ -7,12 +7,12 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 
 use super::offsets::{MEMBER_EPOCH_VERSION, TOPIC_ID_VERSION};
-use super::record::{Name, Offset, Record};
+use super::record::{Name, OffsetAndMetadata, Record};
 use super::step::Step;
 use super::{GroupCoordinator, limits};
 use crate::Context;
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::batch::Serial;
 use ringlane_protocol::messages::*;
 
@@ -23,7 +23,7 @@ const REMEMBERED_ENDS: usize = 1024;
 
 /// A TxnOffsetCommit whose coordinator has said that this partition is in the transaction.
 #[derive(Clone, Debug, PartialEq)]
-pub struct StageOffsets {
+pub struct TxnOffsetCommit {
     pub request: TxnOffsetCommitRequest,
     pub serial: Serial,
     /// Before the coordinator was asked.
@@ -32,24 +32,24 @@ pub struct StageOffsets {
 
 /// What a marker is to other partitions. With no serial, it ends whichever transaction is open.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct EndOffsets {
+pub struct CompleteTransaction {
     pub producer_id: i64,
     pub serial: Serial,
     pub commits: bool,
 }
 
 #[derive(Default)]
-pub(super) struct Staging {
-    /// The groups in which each producer may have staged offsets.
+pub(super) struct PendingTransactions {
+    /// The groups in which each producer may have pending offsets.
     groups: BTreeSet<(i64, Name)>,
-    /// Offsets must not be staged after their transaction's end, or they would stay so for ever.
+    /// Offsets must not be pending after their transaction's end, or they would stay so for ever.
     ended: FxHashMap<i64, Serial>,
     ends: VecDeque<(Instant, i64, Serial)>,
     /// Every end from this time on is remembered.
     pub remembers_since: Option<Instant>,
 }
 
-impl Staging {
+impl PendingTransactions {
     pub fn note(&mut self, producer_id: i64, group_id: Name) {
         self.groups.insert((producer_id, group_id));
     }
@@ -72,19 +72,19 @@ impl Staging {
 }
 
 impl GroupCoordinator {
-    pub(super) fn stage_offsets(
+    pub(super) fn commit_transactional_offsets(
         &mut self,
         version: i16,
-        StageOffsets {
+        TxnOffsetCommit {
             request,
             serial,
             asked_at,
-        }: &StageOffsets,
+        }: &TxnOffsetCommit,
         context: &Context,
-    ) -> Result<TxnOffsetCommitResponse, Fault> {
+    ) -> Result<TxnOffsetCommitResponse, ApiError> {
         limits::check_group_id(&request.group_id)?;
-        let ended = self.staging.ended.get(&request.producer_id);
-        if Some(*asked_at) < self.staging.remembers_since
+        let ended = self.transactional.ended.get(&request.producer_id);
+        if Some(*asked_at) < self.transactional.remembers_since
             || ended.is_some_and(|ended| !serial.is_after(*ended))
         {
             // The client sends it again, and the transaction's coordinator then has the last word.
@@ -106,7 +106,7 @@ impl GroupCoordinator {
             .flat_map(|topic| &topic.partitions)
             .map(|it| it.error_code);
         if errors.clone().any(|code| code == ErrorCode::NONE) {
-            self.staging
+            self.transactional
                 .note(request.producer_id, request.group_id.as_str().into());
         }
         Ok(response(request, || {
@@ -119,50 +119,55 @@ impl GroupCoordinator {
         }))
     }
 
-    pub(super) fn end_offsets(&mut self, end: EndOffsets, context: &Context) {
+    pub(super) fn complete_transaction(&mut self, end: CompleteTransaction, context: &Context) {
         let producer_id = end.producer_id;
-        self.staging.note_end(producer_id, end.serial, context.now);
-        let entries = self.staging.groups.range((producer_id, Name::from(""))..);
+        self.transactional
+            .note_end(producer_id, end.serial, context.now);
+        let entries = self
+            .transactional
+            .groups
+            .range((producer_id, Name::from(""))..);
         let entries: Vec<_> = entries
             .take_while(|(id, _)| *id == producer_id)
             .cloned()
             .collect();
         for entry in entries {
             if self.step(&entry.1, context, |step| step.end_staged(end)) {
-                self.staging.groups.remove(&entry);
+                self.transactional.groups.remove(&entry);
             }
         }
     }
 }
 
 impl Step<'_> {
-    /// False if the producer has staged offsets in a later transaction, which a late end leaves alone.
-    fn end_staged(&mut self, end: EndOffsets) -> bool {
+    /// False if the producer has pending offsets in a later transaction, which a late end leaves alone.
+    fn end_staged(&mut self, end: CompleteTransaction) -> bool {
         let own = self
             .group
-            .staged()
+            .pending_offsets()
             .iter()
             .filter(|((.., id), _)| *id == end.producer_id);
         let (ending, later): (Vec<_>, Vec<_>) = own
-            .map(|(key, staged)| (key.clone(), staged.clone()))
-            .partition(|(_, staged)| {
-                end.serial == Serial::NONE || !staged.serial.is_after(end.serial)
+            .map(|(key, pending_offsets)| (key.clone(), pending_offsets.clone()))
+            .partition(|(_, pending_offsets)| {
+                end.serial == Serial::NONE || !pending_offsets.serial.is_after(end.serial)
             });
-        for (key, staged) in ending {
+        for (key, pending_offsets) in ending {
             let (topic, partition, _) = key.clone();
-            self.write(Record::Staged(key, None));
+            self.write(Record::PendingOffset(key, None));
             // Offsets of an earlier transaction are left only if the record of its end was lost.
-            if end.commits && (end.serial == Serial::NONE || staged.serial == end.serial) {
-                // Of two transactions, the one that staged later wins, whichever commits first.
-                for rival in self.group.staged_for(&topic, partition) {
-                    if self.group.staged()[&rival].offset.committed_ms < staged.offset.committed_ms
+            if end.commits && (end.serial == Serial::NONE || pending_offsets.serial == end.serial) {
+                // Of two transactions, the one that pending later wins, whichever commits first.
+                for rival in self.group.pending_offsets_for(&topic, partition) {
+                    if self.group.pending_offsets()[&rival].offset.committed_ms
+                        < pending_offsets.offset.committed_ms
                     {
-                        self.write(Record::Staged(rival, None));
+                        self.write(Record::PendingOffset(rival, None));
                     }
                 }
-                let offset = Offset {
+                let offset = OffsetAndMetadata {
                     committed_ms: self.context.retention_start_ms(),
-                    ..staged.offset
+                    ..pending_offsets.offset
                 };
                 self.write(Record::Offset(topic, partition, Some(offset)));
             }

@@ -11,24 +11,24 @@ use super::{ReplyTo, reply_channel, spawn};
 
 thread_local! {
     /// `None` while no task is letting others through.
-    static LINE: RefCell<Option<VecDeque<ReplyTo<()>>>> = const { RefCell::new(None) };
+    static WAITING: RefCell<Option<VecDeque<ReplyTo<()>>>> = const { RefCell::new(None) };
 }
 
-pub async fn queue_up() {
+pub async fn wait_for_turn() {
     let (reply, turn) = reply_channel();
-    let is_first = LINE.with_borrow_mut(|line| {
+    let is_first = WAITING.with_borrow_mut(|line| {
         let is_first = line.is_none();
         line.get_or_insert_default().push_back(reply);
         is_first
     });
     if is_first {
-        spawn(let_through());
+        spawn(grant_turns());
     }
     turn.await;
 }
 
-async fn let_through() {
-    while let Some(next) = LINE.with_borrow_mut(|line| line.as_mut()?.pop_front()) {
+async fn grant_turns() {
+    while let Some(next) = WAITING.with_borrow_mut(|line| line.as_mut()?.pop_front()) {
         next.send(());
         let mut has_yielded = false;
         poll_fn(|context| {
@@ -40,5 +40,5 @@ async fn let_through() {
         })
         .await;
     }
-    LINE.set(None);
+    WAITING.set(None);
 }

@@ -12,24 +12,24 @@ use super::origin::Origin;
 use super::platform::Platform;
 use super::resources::Resources;
 use super::{Failure, disk_usage, health, identity, membership, peer_port, protection, threads};
-use crate::controller::{ControllerLink, Ending, Event};
+use crate::controller::{ControllerLink, Event, StopReason};
 use crate::peer::{Credentials, Peers, Socket};
 use crate::server::{Commons, Incoming};
 use crate::shard::{Message, Node};
 use ringlane_common::config::Overrides;
 use ringlane_common::security::User;
 use ringlane_metadata::{Broker, Endpoint, Image};
-use ringlane_runtime::{Inbox, Postbox, inbox, race, sleep, spawn, timeout};
+use ringlane_runtime::{Inbox, Sender, inbox, race, sleep, spawn, timeout};
 use ringlane_schema::cluster::VersionRangeT;
 use ringlane_storage::DataDir;
-use ringlane_storage::Producers;
+use ringlane_storage::ProducerState;
 
 /// Everything acknowledged is durable already, so a shard that cannot finish is not waited for.
-const STOP_PATIENCE: Duration = Duration::from_secs(3);
+const STOP_TIMEOUT: Duration = Duration::from_secs(3);
 /// For the acknowledgements of the last flush to reach their sockets.
-const LAST_WORDS: Duration = Duration::from_millis(30);
+const FINAL_RESPONSE_DELAY: Duration = Duration::from_millis(30);
 
-pub struct Plan {
+pub struct NodeConfig {
     pub directory: DataDir,
     pub node_id: Option<i32>,
     pub listeners: Vec<ringlane_common::config::ListenerSpec>,
@@ -46,38 +46,38 @@ pub struct Plan {
     pub resources: Resources,
 }
 
-impl Plan {
+impl NodeConfig {
     pub(super) fn is_on_copy(&self) -> bool {
         self.origin.as_ref().is_some_and(|origin| origin.is_copy)
     }
 }
 
 /// What every thread starts from.
-pub(super) struct Ground {
-    pub plan: Plan,
+pub(super) struct NodeContext {
+    pub config: NodeConfig,
     pub platform: Arc<dyn Platform>,
-    pub shards: Vec<Postbox<Message>>,
+    pub shards: Vec<Sender<Message>>,
     pub controller: ControllerLink,
     pub disks: Arc<health::Disks>,
 }
 
-pub struct Life {
-    ground: Arc<Ground>,
+pub struct Lifecycle {
+    context: Arc<NodeContext>,
     inboxes: Vec<Inbox<Message>>,
     events: Inbox<Event>,
     callers: Inbox<Box<dyn Socket>>,
 }
 
-impl Life {
+impl Lifecycle {
     /// Also returns where other nodes' connections are to be handed in.
-    pub fn new(plan: Plan, platform: Arc<dyn Platform>) -> (Self, Postbox<Box<dyn Socket>>) {
-        let (shards, inboxes) = plan.resources.cpus.iter().map(|_| inbox()).unzip();
+    pub fn new(config: NodeConfig, platform: Arc<dyn Platform>) -> (Self, Sender<Box<dyn Socket>>) {
+        let (shards, inboxes) = config.resources.cpus.iter().map(|_| inbox()).unzip();
         let ((controller, events), (port, callers)) = (ControllerLink::new(), inbox());
         (
             Self {
-                ground: Arc::new(Ground {
-                    disks: Arc::new(health::Disks::new(plan.resources.cpus.len())),
-                    plan,
+                context: Arc::new(NodeContext {
+                    disks: Arc::new(health::Disks::new(config.resources.cpus.len())),
+                    config,
                     platform,
                     shards,
                     controller,
@@ -90,52 +90,52 @@ impl Life {
         )
     }
 
-    pub fn shards(&self) -> Vec<Postbox<Message>> {
-        self.ground.shards.clone()
+    pub fn shards(&self) -> Vec<Sender<Message>> {
+        self.context.shards.clone()
     }
 
     pub fn controller(&self) -> ControllerLink {
-        self.ground.controller.clone()
+        self.context.controller.clone()
     }
 
     /// `on_ready` is given where each shard takes its clients.
-    pub async fn live(
+    pub async fn run(
         self,
         stop: Inbox<()>,
-        on_ready: impl FnOnce(&Image, Vec<Postbox<Incoming>>),
+        on_ready: impl FnOnce(&Image, Vec<Sender<Incoming>>),
     ) -> Result<(), Failure> {
-        let (end, endings) = inbox();
+        let (end, stop_reasons) = inbox();
         let interrupted = async || {
             let stopped = async {
                 stop.next().await;
                 None
             };
-            race(stopped, endings.next()).await
+            race(stopped, stop_reasons.next()).await
         };
         // Recovery can be cut short at any moment. The sender outlives a start that fails.
         let started = race(
             async { Ok(self.start(end.clone(), on_ready).await) },
             async { Err(interrupted().await) },
         );
-        let ending = match started.await {
+        let reason = match started.await {
             Ok(node) => {
-                let (node, ending) = (node?, interrupted().await);
-                if ending.is_none() {
-                    membership::hand_over(&node).await;
+                let (node, reason) = (node?, interrupted().await);
+                if reason.is_none() {
+                    membership::controlled_shutdown(&node).await;
                 }
                 timeout(
-                    STOP_PATIENCE,
+                    STOP_TIMEOUT,
                     join_all(node.shards.iter().map(|shard| shard.ask(Message::Stop))),
                 )
                 .await;
-                sleep(LAST_WORDS).await;
-                ending
+                sleep(FINAL_RESPONSE_DELAY).await;
+                reason
             }
-            Err(ending) => ending,
+            Err(reason) => reason,
         };
-        match ending {
-            Some(Ending::Refused(reason)) => return Err(reason.into()),
-            Some(Ending::Retired) => {
+        match reason {
+            Some(StopReason::Refused(reason)) => return Err(reason.into()),
+            Some(StopReason::Retired) => {
                 tracing::info!("stopped, since this node has been retired from the cluster")
             }
             None => tracing::info!("stopped"),
@@ -145,35 +145,36 @@ impl Life {
 
     async fn start(
         self,
-        end: Postbox<Ending>,
-        on_ready: impl FnOnce(&Image, Vec<Postbox<Incoming>>),
+        end: Sender<StopReason>,
+        on_ready: impl FnOnce(&Image, Vec<Sender<Incoming>>),
     ) -> Result<Arc<Node>, Failure> {
         let Self {
-            ground,
+            context,
             inboxes,
             events,
             callers,
         } = self;
-        let Ground {
-            plan,
+        let NodeContext {
+            config,
             platform,
             shards,
             controller,
             disks,
-        } = &*ground;
-        let (disk, memory) = (platform.disk()?, plan.resources.memory);
-        let manifest = identity::establish(&disk, &plan.directory, plan.node_id).await?;
+        } = &*context;
+        let (disk, memory) = (platform.disk()?, config.resources.memory);
+        let manifest = identity::establish(&disk, &config.directory, config.node_id).await?;
         let own = Credentials::new(manifest.node_id, &manifest.cluster_id, manifest.format());
-        let peers = Arc::new(Peers::new(own, plan.voters.clone(), platform.network()));
+        let peers = Arc::new(Peers::new(own, config.voters.clone(), platform.network()));
 
         // The controller's thread writes it too, when the cluster version rises.
         let stored = Arc::new(Mutex::new(manifest));
 
-        let image = threads::start_controller(&ground, &peers, stored.clone(), events, end).await?;
-        if plan.peer_address.is_empty() && image.brokers.len() > 1 {
+        let image =
+            threads::start_controller(&context, &peers, stored.clone(), events, end).await?;
+        if config.peer_address.is_empty() && image.brokers.len() > 1 {
             return Err(format!(
                 "{} belongs to a cluster of {} nodes: give --cluster-listen and --voters",
-                plan.directory.0.display(),
+                config.directory.0.display(),
                 image.brokers.len()
             )
             .into());
@@ -186,54 +187,57 @@ impl Life {
         ));
         let manifest = {
             let mut stored = stored.lock().await;
-            *stored = plan
+            *stored = config
                 .directory
-                .arrange_shards::<Producers>(
+                .arrange_shards::<ProducerState>(
                     &disk,
                     stored.clone(),
                     shards.len() as u32,
-                    plan.resources.store,
+                    config.resources.store,
                 )
                 .await?;
             stored.clone()
         };
-        let recovered = threads::recover_shards(&ground, &manifest, inboxes).await?;
+        let recovered = threads::recover_shards(&context, &manifest, inboxes).await?;
 
         let broker = Broker {
             id: manifest.node_id,
             directory: manifest.directory_id.into(),
-            endpoints: plan.endpoints.clone(),
+            endpoints: config.endpoints.clone(),
             rack: image.settings.broker_rack.clone(),
             max_replicas: memory.replicas().try_into().unwrap_or(u32::MAX),
-            peer_address: plan.peer_address.clone(),
+            peer_address: config.peer_address.clone(),
             shards: shards.len() as u32,
-            is_voter: plan.voters.is_empty() || plan.voters.contains_key(&manifest.node_id),
+            is_voter: config.voters.is_empty() || config.voters.contains_key(&manifest.node_id),
             versions: Some(VersionRangeT::OWN),
             ..Broker::default()
         };
         // A copy may lack records that were acknowledged after it was made.
-        let is_in_doubt = plan.is_on_copy() || recovered.iter().any(|shard| shard.is_in_doubt);
+        let is_in_doubt = config.is_on_copy() || recovered.iter().any(|shard| shard.is_in_doubt);
         let logs = recovered.iter().flat_map(|shard| shard.logs.clone());
-        let exposure = plan.cluster_port.as_ref().map(|port| port.exposure.clone());
+        let port_security = config
+            .cluster_port
+            .as_ref()
+            .map(|port| port.port_security.clone());
         let (session, image) = membership::register(
             controller,
             broker,
             logs.collect(),
             is_in_doubt,
-            exposure,
+            port_security,
             &image,
         )
         .await?;
-        plan.origin.iter().for_each(Origin::record);
+        config.origin.iter().for_each(Origin::record);
         if manifest.cluster_id.is_empty() {
             let mut stored = stored.lock().await;
             stored.cluster_id = image.cluster_id.to_string();
-            plan.directory.write_manifest(&*disk, &stored).await?;
+            config.directory.write_manifest(&*disk, &stored).await?;
         }
 
         let node = Arc::new(Node {
             session,
-            data_dir: plan.directory.0.clone(),
+            data_dir: config.directory.0.clone(),
             memory,
             shards: shards.clone(),
             controller: controller.clone(),
@@ -244,7 +248,7 @@ impl Life {
         let commons = Commons::new(
             memory,
             image.settings.max_incremental_fetch_session_cache_slots as usize,
-            &plan.listeners,
+            &config.listeners,
         );
         let doors = join_all(
             recovered
@@ -258,12 +262,12 @@ impl Life {
         if let Some(interval) = image.settings.scrub_interval() {
             spawn(identity::rewrite_forever(
                 disk.clone(),
-                plan.directory.clone(),
+                config.directory.clone(),
                 stored,
                 interval,
             ));
         }
-        if let Some(user) = &plan.first_user {
+        if let Some(user) = &config.first_user {
             protection::add_first_user(controller, user).await;
         }
         on_ready(

@@ -9,17 +9,17 @@ use super::routing::Parcels;
 use super::transactions::{FIRST_FOR_BROKERS, in_words_for, offsets_partition};
 use crate::server::exchange::Exchange;
 use crate::shard::{Answer, Message, Offer, Query, Question, Shard};
-use ringlane_coordinator::transaction::{Identity, Partitions};
-use ringlane_coordinator::{StageOffsets, partition_for};
+use ringlane_coordinator::transaction::{Partitions, ProducerIdAndEpoch};
+use ringlane_coordinator::{TxnOffsetCommit, partition_for};
 use ringlane_metadata::{GROUPS_TOPIC, TRANSACTIONS_TOPIC};
+use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
-use ringlane_protocol::Fault;
 use ringlane_protocol::batch::Serial;
 use ringlane_protocol::messages::*;
 use ringlane_runtime::now;
-use ringlane_storage::Enrolment;
+use ringlane_storage::Verification;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// The first versions that know TRANSACTION_ABORTABLE. From the next on, a write enrols its own
 /// partition (KIP-890).
 const PRODUCE_WITH_ABORTABLE: i16 = 11;
@@ -37,7 +37,7 @@ impl Verdicts {
     async fn ask(
         shard: &Rc<Shard>,
         id: &str,
-        producer: Identity,
+        producer: ProducerIdAndEpoch,
         partitions: Partitions,
         versions_past: i16,
     ) -> Self {
@@ -63,7 +63,7 @@ impl Verdicts {
                 .partition(partition_for(id, topic.partitions.len() as i32))?
                 .leader;
             let mut response = shard
-                .call(leader, FIRST_FOR_BROKERS, &request, PATIENCE)
+                .call(leader, FIRST_FOR_BROKERS, &request, TIMEOUT)
                 .await?;
             response.results_by_transaction.pop()
         };
@@ -96,9 +96,9 @@ impl Verdicts {
     }
 }
 
-fn producer_of(offer: &Offer) -> Identity {
+fn producer_of(offer: &Offer) -> ProducerIdAndEpoch {
     let header = &offer.batch.header;
-    Identity {
+    ProducerIdAndEpoch {
         id: header.producer_id,
         epoch: header.producer_epoch,
     }
@@ -106,10 +106,10 @@ fn producer_of(offer: &Offer) -> Identity {
 
 /// Gets the coordinator's word for each batch that would open a transaction. Each offer comes with
 /// the shard that owns its partition.
-pub(super) async fn enrol_batches(
+pub(super) async fn verify_batches(
     exchange: &Exchange,
     id: Option<&str>,
-    offers: &mut [Result<(usize, Offer), Fault>],
+    offers: &mut [Result<(usize, Offer), ApiError>],
 ) {
     let is_transactional = |it: &&mut (usize, Offer)| it.1.batch.header.is_transactional();
     let mut offers: Vec<_> = offers
@@ -122,7 +122,7 @@ pub(super) async fn enrol_batches(
     };
     let (shard, mut queries) = (exchange.shard(), Parcels::<_, ErrorCode>::new());
     for (owner, offer) in &offers {
-        let Identity { id, epoch } = producer_of(offer);
+        let ProducerIdAndEpoch { id, epoch } = producer_of(offer);
         let question = Question::InTransaction(id, epoch);
         queries.push(Ok((
             *owner,
@@ -168,7 +168,7 @@ pub(super) async fn enrol_batches(
             Err(code) => Err(*code),
         };
         let is_new_epoch = versions_past > 0;
-        offer.enrolment = Some(serial.map(|serial| Enrolment {
+        offer.verification = Some(serial.map(|serial| Verification {
             serial,
             asked_ms,
             is_new_epoch,
@@ -181,10 +181,10 @@ pub(super) async fn commit_offsets(
     request: TxnOffsetCommitRequest,
 ) -> TxnOffsetCommitResponse {
     let (shard, asked_at) = (exchange.shard(), now());
-    let enrol = async {
+    let add_partitions = async {
         let partition = offsets_partition(&shard.image(), &request.group_id)
             .ok_or(ErrorCode::NOT_COORDINATOR)?;
-        let producer = Identity {
+        let producer = ProducerIdAndEpoch {
             id: request.producer_id,
             epoch: request.producer_epoch,
         };
@@ -204,17 +204,17 @@ pub(super) async fn commit_offsets(
             ErrorCode::COORDINATOR_LOAD_IN_PROGRESS,
         )
     };
-    let enrolled = enrol.await;
-    let serial = enrolled.unwrap_or_default();
+    let added = add_partitions.await;
+    let serial = added.unwrap_or_default();
     let call = call_for(
         exchange,
-        StageOffsets {
+        TxnOffsetCommit {
             request,
             serial,
             asked_at,
         },
     );
-    let reply = match enrolled {
+    let reply = match added {
         Ok(_) => deliver(exchange, call).await,
         Err(code) => call.refuse(code),
     };

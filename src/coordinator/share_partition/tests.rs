@@ -1,4 +1,4 @@
-//! Queues on a fake clock, with members that accept, release, reject, vanish and fall silent, and a
+//! Share partitions on a fake clock, with members that accept, release, reject, vanish and fall silent, and a
 //! leader that crashes at any moment.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,9 +23,9 @@ fn range(first_offset: i64, last_offset: i64, types: &[i8]) -> AcknowledgementBa
     }
 }
 
-/// A queue whose every change is stored at once.
+/// A share partition whose every change is stored at once.
 struct Desk {
-    queue: Queue,
+    queue: SharePartition,
     settings: GroupSettings,
     now_ms: i64,
 }
@@ -35,7 +35,7 @@ impl Desk {
         keys: impl IntoIterator<Item = Option<u64>>,
         edit: impl FnOnce(&mut GroupSettings),
     ) -> Self {
-        let (mut queue, mut settings) = (Queue::default(), GroupSettings::default());
+        let (mut queue, mut settings) = (SharePartition::default(), GroupSettings::default());
         edit(&mut settings);
         for (offset, key) in (0..).zip(keys) {
             queue.admit(offset, key, 1, &settings);
@@ -67,7 +67,7 @@ impl Desk {
     fn wait(&mut self, ms: i64) {
         self.now_ms += ms;
         self.queue.tick(self.now_ms, &self.settings);
-        self.queue.take_window();
+        self.queue.take_snapshot();
         self.queue.stored(self.now_ms, &self.settings);
     }
 }
@@ -170,7 +170,7 @@ fn memory_and_the_window_follow_the_unsettled_records_however_far_apart() {
             .unwrap();
     }
     assert_eq!((desk.queue.tracked(), desk.queue.last_of_key.len()), (1, 0));
-    assert!(desk.queue.take_window().encode().len() < 16);
+    assert!(desk.queue.take_snapshot().encode().len() < 16);
 }
 
 #[test]
@@ -179,8 +179,8 @@ fn no_bytes_make_decoding_panic() {
     for _ in 0..20_000 {
         let mut bytes = vec![0; random.usize(..40)];
         random.fill(bytes.get_mut(1..).unwrap_or_default());
-        if let Some(window) = Window::decode(&bytes) {
-            assert_eq!(Window::decode(&window.encode()), Some(window));
+        if let Some(snapshot) = ShareSnapshot::decode(&bytes) {
+            assert_eq!(ShareSnapshot::decode(&snapshot.encode()), Some(snapshot));
         }
     }
 }
@@ -188,14 +188,14 @@ fn no_bytes_make_decoding_panic() {
 /// Each is an offset, an acknowledgement type and its time.
 type Verdicts = Vec<(i64, i8, i64)>;
 
-/// A queue's surroundings, and all that its members have been told.
+/// A share partition's surroundings, and all that its members have been told.
 struct World {
     random: Rng,
     settings: GroupSettings,
     now_ms: i64,
     /// The key at each offset. The offsets between hold nothing to deliver.
     log: BTreeMap<i64, Option<u64>>,
-    queue: Queue,
+    queue: SharePartition,
     stored: Bytes,
     /// The store under way, and the verdicts that it will confirm.
     storing: Option<(Bytes, Verdicts)>,
@@ -237,8 +237,8 @@ impl World {
             settings,
             now_ms: 1,
             log,
-            queue: Queue::default(),
-            stored: Window::default().encode(),
+            queue: SharePartition::default(),
+            stored: ShareSnapshot::default().encode(),
             storing: None,
             unconfirmed: Vec::new(),
             held: BTreeMap::new(),
@@ -357,13 +357,16 @@ impl World {
     fn store(&mut self) {
         match self.storing.take() {
             None => {
-                let window = self.queue.take_window();
-                assert_eq!(Window::decode(&window.encode()).as_ref(), Some(&window));
-                self.storing = Some((window.encode(), mem::take(&mut self.unconfirmed)));
+                let snapshot = self.queue.take_snapshot();
+                assert_eq!(
+                    ShareSnapshot::decode(&snapshot.encode()).as_ref(),
+                    Some(&snapshot)
+                );
+                self.storing = Some((snapshot.encode(), mem::take(&mut self.unconfirmed)));
             }
             Some((_, verdicts)) if self.random.u8(..10) == 0 => self.unconfirmed.extend(verdicts),
-            Some((window, verdicts)) => {
-                self.stored = window;
+            Some((snapshot, verdicts)) => {
+                self.stored = snapshot;
                 self.queue.stored(self.now_ms, &self.settings);
                 for (offset, kind, at_ms) in verdicts {
                     match kind {
@@ -380,23 +383,23 @@ impl World {
     }
 
     fn post_letter(&mut self) {
-        let first = self.queue.doomed().next();
-        if let Some((offset, deliveries, doom)) = first {
+        let first = self.queue.archiving().next();
+        if let Some((offset, delivery_count, archive_reason)) = first {
             assert!(
-                doom == Doom::Rejected
-                    || i32::from(deliveries) == self.settings.share_delivery_count_limit
+                archive_reason == ArchiveReason::Rejected
+                    || i32::from(delivery_count) == self.settings.share_delivery_count_limit
             );
             self.letters.insert(offset);
             self.never_again.insert(offset);
-            self.queue.bury(offset);
+            self.queue.archive(offset);
         }
     }
 
     fn crash(&mut self) {
-        if let Some((window, _)) = self.storing.take().filter(|_| self.random.bool()) {
-            self.stored = window;
+        if let Some((snapshot, _)) = self.storing.take().filter(|_| self.random.bool()) {
+            self.stored = snapshot;
         }
-        self.queue = Queue::new(Window::decode(&self.stored).unwrap());
+        self.queue = SharePartition::new(ShareSnapshot::decode(&self.stored).unwrap());
         (self.held, self.unconfirmed) = Default::default();
     }
 
@@ -410,7 +413,8 @@ fn through_crashes_every_record_ends_accepted_or_dead_lettered_and_keys_keep_the
     for seed in 0..200 {
         println!("seed {seed}");
         let mut world = World::new(seed);
-        let is_over = |world: &World| Window::decode(&world.stored).unwrap().start_offset() == 120;
+        let is_over =
+            |world: &World| ShareSnapshot::decode(&world.stored).unwrap().start_offset() == 120;
         let mut steps = 0..200_000;
         while !is_over(&world) {
             world.step(steps.next().expect("the queue is stuck") < 3000);

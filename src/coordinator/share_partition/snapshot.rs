@@ -1,4 +1,4 @@
-//! What is stored of a queue: how far it has come, and which records before that are unsettled.
+//! What is stored of a share partition: how far it has come, and which records before that are unsettled.
 //!
 //! A window is written whole with each round of acknowledgements, so it is packed as varints:
 //!
@@ -14,38 +14,38 @@ const FORMAT: u64 = 0;
 
 /// Why a record is given up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Doom {
+pub enum ArchiveReason {
     Rejected = 1,
-    OutOfDeliveries = 2,
+    DeliveryLimit = 2,
 }
 
 /// What has become of an unsettled record. The default is that nothing has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Mark {
+pub struct DeliveryState {
     /// Those that have ended. One that a crash cuts short is not counted.
-    pub deliveries: i16,
+    pub delivery_count: i16,
     /// When it may be delivered again, or zero.
     pub due_ms: i64,
-    pub doom: Option<Doom>,
+    pub archive_reason: Option<ArchiveReason>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Run {
     pub start: i64,
     pub end: i64,
-    pub mark: Mark,
+    pub delivery: DeliveryState,
 }
 
 /// A record before `next_offset` is settled unless it is in a run. Those from there on are new.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Window {
+pub struct ShareSnapshot {
     pub next_offset: i64,
     /// In order, and none is empty.
     pub runs: Vec<Run>,
     pub dead: i64,
 }
 
-impl Window {
+impl ShareSnapshot {
     pub fn starting_at(next_offset: i64) -> Self {
         Self {
             next_offset,
@@ -60,13 +60,15 @@ impl Window {
     /// Adds a run after the others.
     pub(super) fn push(&mut self, run: Run) {
         match self.runs.last_mut() {
-            Some(last) if last.end == run.start && last.mark == run.mark => last.end = run.end,
+            Some(last) if last.end == run.start && last.delivery == run.delivery => {
+                last.end = run.end
+            }
             _ => self.runs.push(run),
         }
     }
 
     /// Forgets the offsets from `end` on, which other records will take.
-    pub fn cut(&mut self, end: i64) {
+    pub fn truncate(&mut self, end: i64) {
         self.next_offset = self.next_offset.min(end);
         self.runs.retain_mut(|run| {
             run.end = run.end.min(end);
@@ -81,14 +83,22 @@ impl Window {
         put(self.dead as u64);
         put(self.next_offset as u64);
         let (mut offset, mut due_ms) = (0, 0);
-        for Run { start, end, mark } in &self.runs {
+        for Run {
+            start,
+            end,
+            delivery,
+        } in &self.runs
+        {
             put((start - offset) as u64);
             put((end - start) as u64);
-            put((mark.deliveries as u64) << 2 | mark.doom.map_or(0, |doom| doom as u64));
+            put((delivery.delivery_count as u64) << 2
+                | delivery
+                    .archive_reason
+                    .map_or(0, |archive_reason| archive_reason as u64));
             // Only a record that has been delivered can be due.
-            if mark.deliveries > 0 {
-                put(varint::zigzag(mark.due_ms.wrapping_sub(due_ms)));
-                due_ms = mark.due_ms;
+            if delivery.delivery_count > 0 {
+                put(varint::zigzag(delivery.due_ms.wrapping_sub(due_ms)));
+                due_ms = delivery.due_ms;
             }
             offset = *end;
         }
@@ -107,17 +117,25 @@ impl Window {
             let start = end.checked_add(count(bytes)?)?;
             end = start.checked_add(count(bytes).filter(|length| *length > 0)?)?;
             let packed = take(bytes)?;
-            let mut mark = Mark {
-                deliveries: i16::try_from(packed >> 2).ok()?,
+            let mut delivery = DeliveryState {
+                delivery_count: i16::try_from(packed >> 2).ok()?,
                 due_ms: 0,
-                doom: *[None, Some(Doom::Rejected), Some(Doom::OutOfDeliveries)]
-                    .get(packed as usize & 3)?,
+                archive_reason: *[
+                    None,
+                    Some(ArchiveReason::Rejected),
+                    Some(ArchiveReason::DeliveryLimit),
+                ]
+                .get(packed as usize & 3)?,
             };
-            if mark.deliveries > 0 {
+            if delivery.delivery_count > 0 {
                 due_ms = due_ms.wrapping_add(varint::unzigzag(take(bytes)?));
-                mark.due_ms = due_ms;
+                delivery.due_ms = due_ms;
             }
-            runs.push(Run { start, end, mark });
+            runs.push(Run {
+                start,
+                end,
+                delivery,
+            });
         }
         (end <= next_offset).then_some(Self {
             next_offset,

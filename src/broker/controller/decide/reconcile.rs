@@ -1,45 +1,45 @@
-//! Brings a partition's record in line with its nodes: its leader, its in-sync set, its reassignment.
+//! Brings a partition's record in line with its nodes: its leader, its ISR, its reassignment.
 //!
 //! Every rule here keeps one thing true: each candidate, in sync or eligible, holds every committed
 //! record. The exception is a replica in doubt, which may lack its last write.
 
 use super::Draft;
 use ringlane_metadata::{Broker, Impairment, NO_LEADER, Partition, Topic};
-use ringlane_protocol::LogKey;
-use ringlane_schema::cluster::ChangeT;
+use ringlane_protocol::TopicIdPartition;
+use ringlane_schema::cluster::MetadataRecordT;
 
 /// A topic's settings, as far as they bear on its partitions' records.
 #[derive(Clone, Copy)]
 pub(super) struct Policy {
-    min_in_sync: Option<usize>,
+    min_isr: Option<usize>,
     pub allows_unclean: bool,
 }
 
 impl Policy {
-    fn min_in_sync(self, replicas: usize) -> u16 {
-        ringlane_metadata::effective_min_isr(self.min_in_sync, replicas) as u16
+    fn min_isr(self, replicas: usize) -> u16 {
+        ringlane_metadata::effective_min_isr(self.min_isr, replicas) as u16
     }
 }
 
 impl Draft {
     pub(super) fn policy(&self, topic: &Topic) -> Policy {
         Policy {
-            min_in_sync: self.image.layers.given_min_in_sync(&topic.overrides),
+            min_isr: self.image.layers.given_min_isr(&topic.overrides),
             allows_unclean: topic.settings.unclean_leader_election_enable,
         }
     }
 
     /// A node that is live but not present may have died, with its session yet to run out.
     pub(super) fn is_present(&self, node: i32) -> bool {
-        self.image.is_live(node) && self.outlook.present.contains(&node)
+        self.image.is_live(node) && self.context.present.contains(&node)
     }
 
-    pub(super) fn is_fit_to_lead(&self, partition: &Partition, node: i32) -> bool {
-        partition.in_sync.contains(&node) && self.is_present(node) && !partition.is_in_doubt(node)
+    pub(super) fn can_lead(&self, partition: &Partition, node: i32) -> bool {
+        partition.isr.contains(&node) && self.is_present(node) && !partition.is_in_doubt(node)
     }
 
     pub fn set_impairment(&mut self, node: i32, impairment: Impairment) {
-        self.write(ChangeT::Broker(Box::new(Broker {
+        self.write(MetadataRecordT::Broker(Box::new(Broker {
             is_disk_full: impairment.is_disk_full,
             is_unreachable: impairment.is_unreachable,
             cannot_dial: impairment.cannot_dial,
@@ -48,17 +48,17 @@ impl Draft {
     }
 
     /// The replica that is to take over from an impaired leader. One that cannot follow gives way only
-    /// if it may then leave the in-sync set, since it would hold every write up from there.
+    /// if it may then leave the ISR, since it would hold every write up from there.
     fn successor(&self, partition: &Partition) -> Option<i32> {
         let leader = (self.image.brokers.get(&partition.leader)).filter(|it| it.is_impaired())?;
         (leader.can_follow() || self.image.is_excluded(partition, leader.id)).then_some(())?;
         (partition.nodes())
-            .find(|&node| self.is_fit_to_lead(partition, node) && !self.image.is_impaired(node))
+            .find(|&node| self.can_lead(partition, node) && !self.image.is_impaired(node))
     }
 
     /// Mends every partition, if `always` or if a change of this draft calls for it.
-    pub fn mend_all(&mut self, always: bool) {
-        if std::mem::take(&mut self.needs_mending) || always {
+    pub fn reconcile_all(&mut self, always: bool) {
+        if std::mem::take(&mut self.needs_reconciling) || always {
             self.edit_all(|_, _| ());
         }
     }
@@ -77,7 +77,7 @@ impl Draft {
     /// `None` if there is no such partition. `edit` must change nothing if it fails.
     pub(super) fn edit<T>(
         &mut self,
-        key: LogKey,
+        key: TopicIdPartition,
         edit: impl FnOnce(&Self, &mut Partition) -> T,
     ) -> Option<T> {
         let topic = self.image.topic_by_id(key.topic_id)?;
@@ -91,14 +91,14 @@ impl Draft {
     fn put(&mut self, before: &Partition, mut after: Partition, policy: Policy) {
         let is_forced = after.leader != before.leader
             && (!before.is_candidate(after.leader) || before.is_in_doubt(after.leader));
-        let is_unclean = self.mend(&mut after, policy) || is_forced;
+        let is_unclean = self.reconcile(&mut after, policy) || is_forced;
         if after == *before {
             return;
         }
         // A new epoch also makes the leader forget how far a dropped replica had come, and keeps it from
         // counting a follower before it has heard that the follower is in doubt.
         let has_new_doubt = after.leader != NO_LEADER
-            && after.in_sync_doubts().any(|node| !before.is_in_doubt(node));
+            && after.doubted_in_isr().any(|node| !before.is_in_doubt(node));
         if after.leader != before.leader
             || has_new_doubt
             || before.nodes().any(|node| after.slot_on(node).is_none())
@@ -123,7 +123,7 @@ impl Draft {
                     .into(),
             );
         }
-        self.write(ChangeT::Partition(Box::new(after)));
+        self.write(MetadataRecordT::Partition(Box::new(after)));
     }
 
     fn warn(&mut self, partition: &Partition, problem: String) {
@@ -136,12 +136,12 @@ impl Draft {
     }
 
     /// True if it took an unclean election.
-    pub(super) fn mend(&self, partition: &mut Partition, policy: Policy) -> bool {
+    pub(super) fn reconcile(&self, partition: &mut Partition, policy: Policy) -> bool {
         let mut is_unclean = false;
         self.finish_reassignment(partition, policy);
-        let min_in_sync = policy.min_in_sync(partition.settled_count());
-        partition.min_in_sync = partition.min_in_sync.max(min_in_sync);
-        if !self.image.is_live(partition.leader) || !partition.in_sync.contains(&partition.leader) {
+        let min_isr = policy.min_isr(partition.replication_factor());
+        partition.min_isr = partition.min_isr.max(min_isr);
+        if !self.image.is_live(partition.leader) || !partition.isr.contains(&partition.leader) {
             partition.leader = NO_LEADER;
             is_unclean = self.elect(partition, policy.allows_unclean);
         }
@@ -152,14 +152,14 @@ impl Draft {
                     || partition.is_in_doubt(node)
                     || node != partition.leader && self.image.is_excluded(partition, node)
             };
-            if let Some(staying) = self.in_sync_without(partition, leaves) {
-                partition.set_in_sync(staying);
+            if let Some(staying) = self.shrunk_isr(partition, leaves) {
+                partition.set_isr(staying);
             }
         }
         // A lower minimum drops the eligible replicas, so it waits for a leader that is heard from. Those
         // in sync may have lost their disks.
-        if partition.eligible.is_empty() || self.is_present(partition.leader) {
-            partition.min_in_sync = min_in_sync;
+        if partition.elr.is_empty() || self.is_present(partition.leader) {
+            partition.min_isr = min_isr;
         }
         partition.tidy();
         is_unclean
@@ -167,12 +167,12 @@ impl Draft {
 
     /// `None` if no replica leaves, or none may yet: when nodes die together, none leaves the set in
     /// favour of another that is dead too, and may have lost its disk.
-    pub(super) fn in_sync_without(
+    pub(super) fn shrunk_isr(
         &self,
         partition: &Partition,
         leaves: impl Fn(i32) -> bool,
     ) -> Option<Vec<i32>> {
-        let members = || partition.in_sync.iter().copied();
+        let members = || partition.isr.iter().copied();
         (members().any(&leaves) && members().all(|node| leaves(node) || self.is_present(node)))
             .then(|| members().filter(|&node| !leaves(node)).collect())
     }
@@ -182,7 +182,7 @@ impl Draft {
         let present = || partition.nodes().filter(|&node| self.is_present(node));
         let sure = present()
             .filter(|&node| partition.is_candidate(node) && !partition.is_in_doubt(node))
-            .min_by_key(|node| !partition.in_sync.contains(node));
+            .min_by_key(|node| !partition.isr.contains(node));
         let doubted = || {
             present().filter_map(|node| partition.doubts.iter().find(|doubt| doubt.node == node))
         };
@@ -191,7 +191,7 @@ impl Draft {
             .map(|doubt| doubt.node);
         let is_unrivalled = |&node: &i32| {
             doubted().count() > 1
-                || partition.in_sync == [node]
+                || partition.isr == [node]
                 || !partition.has_candidate_besides(node)
         };
         let may_yet_answer = |node| {
@@ -201,15 +201,15 @@ impl Draft {
         if let Some(leader) = sure.or(longest.filter(is_unrivalled)) {
             partition.leader = leader;
             partition.doubts.retain(|doubt| doubt.node != leader);
-            if !partition.in_sync.contains(&leader) {
-                partition.set_in_sync(vec![leader]);
+            if !partition.isr.contains(&leader) {
+                partition.set_isr(vec![leader]);
             }
         } else if allows_unclean
             && !partition.nodes().any(may_yet_answer)
             && let Some(leader) = longest.or_else(|| present().next())
         {
-            (partition.leader, partition.in_sync) = (leader, vec![leader]);
-            (partition.eligible, partition.doubts) = (Vec::new(), Vec::new());
+            (partition.leader, partition.isr) = (leader, vec![leader]);
+            (partition.elr, partition.doubts) = (Vec::new(), Vec::new());
             return true;
         }
         false
@@ -220,7 +220,7 @@ impl Draft {
         let Partition {
             target,
             adding,
-            in_sync,
+            isr,
             ..
         } = &*partition;
         if target.is_empty() {
@@ -228,20 +228,18 @@ impl Draft {
         }
         let staying = target
             .iter()
-            .filter(|node| in_sync.contains(node) && !partition.is_in_doubt(**node))
+            .filter(|node| isr.contains(node) && !partition.is_in_doubt(**node))
             .count();
-        let original = in_sync.iter().filter(|node| !adding.contains(node)).count();
+        let original = isr.iter().filter(|node| !adding.contains(node)).count();
         let is_only_reordered = adding.is_empty() && target.len() == partition.replicas.len();
         let is_filled = target
             .iter()
-            .all(|node| in_sync.contains(node) || !adding.contains(node))
+            .all(|node| isr.contains(node) || !adding.contains(node))
             && staying
                 >= original
                     .min(target.len())
-                    .max(policy.min_in_sync(target.len()).into())
-            && target
-                .iter()
-                .any(|&node| self.is_fit_to_lead(partition, node));
+                    .max(policy.min_isr(target.len()).into())
+            && target.iter().any(|&node| self.can_lead(partition, node));
         if is_only_reordered || is_filled {
             partition.settle_on(&target.clone());
         }

@@ -1,4 +1,4 @@
-//! The work of the node that leads: it decides petitions in rounds, one round to an entry of the log.
+//! The work of the node that leads: it decides controller requests in rounds, one round to an entry of the log.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
@@ -10,32 +10,32 @@ use super::impairments::{Impairments, log_impairment};
 use super::mesh::ChannelId;
 use super::securing::{due_secret, nodes_without_secret};
 use super::sessions::Sessions;
-use crate::controller::decide::{Draft, Outlook};
+use crate::controller::decide::{ControllerContext, Draft};
 use ringlane_metadata::{ClusterVersion, Image};
 use ringlane_runtime::wall_ms;
-use ringlane_schema::cluster::{ChangeT, Standing};
-use ringlane_schema::peer::{PleaT, RulingT};
+use ringlane_schema::cluster::{BrokerState, MetadataRecordT};
+use ringlane_schema::peer::{RequestEnvelopeT, ResponseEnvelopeT};
 
-/// A round takes no further petition once it has this many changes, which bounds an entry's size.
-const ROUND_CHANGES: usize = 10_000;
-/// Further pleas are dropped, and their senders repeat them.
+/// A round takes no further controller request once it has this many changes, which bounds an entry's size.
+const MAX_ROUND_RECORDS: usize = 10_000;
+/// Further requests are dropped, and their senders repeat them.
 const MAX_WAITING: usize = 10_000;
 
-/// Where a ruling goes: to a connection, or else to this node.
+/// Where a response goes: to a connection, or else to this node.
 pub type Origin = Option<ChannelId>;
 
 #[derive(Default)]
 struct Round {
     index: u64,
-    rulings: Vec<(Origin, RulingT)>,
+    responses: Vec<(Origin, ResponseEnvelopeT)>,
     warnings: Vec<String>,
 }
 
-pub struct Court {
+pub struct ActiveController {
     pub sessions: Sessions,
     pub balancer: Balancer,
     impairments: Impairments,
-    waiting: VecDeque<(Origin, PleaT)>,
+    waiting: VecDeque<(Origin, RequestEnvelopeT)>,
     round: Round,
     /// As of the last round.
     present: BTreeSet<i32>,
@@ -46,7 +46,7 @@ pub struct Court {
     without_secret: Vec<i32>,
 }
 
-impl Court {
+impl ActiveController {
     pub fn new(sessions: Sessions, now: Instant) -> Self {
         Self {
             sessions,
@@ -61,42 +61,49 @@ impl Court {
         }
     }
 
-    pub fn hear(&mut self, origin: Origin, plea: PleaT) {
+    pub fn hear(&mut self, origin: Origin, envelope: RequestEnvelopeT) {
         let is_repeated = self
             .waiting
             .iter()
-            .any(|(from, other)| (*from, other.number) == (origin, plea.number))
+            .any(|(from, other)| (*from, other.number) == (origin, envelope.number))
             || self
                 .round
-                .rulings
+                .responses
                 .iter()
-                .any(|(to, ruling)| (*to, ruling.number) == (origin, plea.number));
+                .any(|(to, answer)| (*to, answer.number) == (origin, envelope.number));
         if !is_repeated && self.waiting.len() < MAX_WAITING {
-            self.waiting.push_back((origin, plea));
+            self.waiting.push_back((origin, envelope));
         }
     }
 
-    /// The rulings of the last round, once the image has reached it.
-    pub fn take_rulings(&mut self, applied: u64) -> Vec<(Origin, RulingT)> {
+    /// The responses of the last round, once the image has reached it.
+    pub fn take_responses(&mut self, applied: u64) -> Vec<(Origin, ResponseEnvelopeT)> {
         if applied < self.round.index {
             return Vec::new();
         }
         let Round {
-            rulings, warnings, ..
+            responses,
+            warnings,
+            ..
         } = std::mem::take(&mut self.round);
         warnings
             .iter()
             .for_each(|warning| tracing::error!("{warning}"));
-        rulings
+        responses
     }
 
     /// Starts a round if there is anything to decide. Call only if `consensus` may decide.
-    pub fn sit(&mut self, consensus: &mut Consensus, incarnation: u64, now: Instant) -> bool {
+    pub fn start_round(
+        &mut self,
+        consensus: &mut Consensus,
+        incarnation: u64,
+        now: Instant,
+    ) -> bool {
         let image = consensus.image();
         let present = self.sessions.present(&image, now);
-        let standings = self.sessions.changes(&image, &present, now);
+        let states = self.sessions.changes(&image, &present, now);
         let impairments = (self.impairments).changes(&image, &self.sessions, &present, now);
-        let someone_came = !present.is_subset(&self.present);
+        let has_new_present_node = !present.is_subset(&self.present);
         self.present = present.clone();
         let interval =
             Duration::from_secs(image.settings.leader_imbalance_check_interval_seconds as u64);
@@ -109,9 +116,9 @@ impl Court {
             || (image.version() < ClusterVersion::LATEST && quorum().due_version(&image).is_some())
             || due_secret(&image, &self.sessions, quorum).is_some();
         if self.waiting.is_empty()
-            && standings.is_empty()
+            && states.is_empty()
             && impairments.is_empty()
-            && !someone_came
+            && !has_new_present_node
             && !is_balancing
             && !is_rebalancing
             && !is_upgrading
@@ -129,17 +136,17 @@ impl Court {
         };
         let mut draft = Draft::new(
             &image,
-            Rc::new(Outlook {
+            Rc::new(ControllerContext {
                 present,
                 incarnation,
                 quorum: consensus.quorum(heard_ms),
             }),
         );
-        for &(node, standing) in &standings {
-            if standing == Standing::Fenced {
+        for &(node, state) in &states {
+            if state == BrokerState::Fenced {
                 tracing::warn!(node, "fencing a node that has fallen silent");
             }
-            draft.set_standing(node, standing);
+            draft.set_broker_state(node, state);
         }
         for (node, impairment) in impairments {
             log_impairment(node, impairment);
@@ -148,55 +155,55 @@ impl Court {
         for (node, versions) in versions {
             draft.set_versions(node, versions);
         }
-        draft.mend_all(someone_came);
-        if someone_came || is_balancing {
+        draft.reconcile_all(has_new_present_node);
+        if has_new_present_node || is_balancing {
             draft.grow_internal_topics();
         }
         if is_balancing {
             self.balanced_at = now;
             draft.restore_preferred_leaders();
         }
-        let mut verdicts = Vec::new();
-        while let Some((origin, plea)) = self
+        let mut decided = Vec::new();
+        while let Some((origin, envelope)) = self
             .waiting
-            .pop_front_if(|_| draft.changes.len() < ROUND_CHANGES)
+            .pop_front_if(|_| draft.changes.len() < MAX_ROUND_RECORDS)
         {
-            verdicts.push((origin, plea.number, draft.decide(plea.petition)));
+            decided.push((origin, envelope.number, draft.decide(envelope.request)));
         }
-        draft.mend_all(false);
+        draft.reconcile_all(false);
         if is_rebalancing {
             self.balancer.run(&mut draft, now);
         }
         draft.raise_version();
         if let Some(secret) = due_secret(&draft.image, &self.sessions, quorum) {
-            draft.write(ChangeT::ClusterSecret(Box::new(secret)));
+            draft.write(MetadataRecordT::ClusterSecret(Box::new(secret)));
         }
-        self.log_holdups(&draft.image);
+        self.log_blocking_nodes(&draft.image);
 
         let index = if draft.changes.is_empty() {
             image.index
         } else {
             consensus.propose(draft.changes)
         };
-        let rulings = verdicts.into_iter().map(|(origin, number, verdict)| {
+        let responses = decided.into_iter().map(|(origin, number, response)| {
             (
                 origin,
-                RulingT {
+                ResponseEnvelopeT {
                     number,
-                    verdict,
+                    response,
                     index,
                 },
             )
         });
         self.round = Round {
             index,
-            rulings: rulings.collect(),
+            responses: responses.collect(),
             warnings: draft.warnings,
         };
         true
     }
 
-    fn log_holdups(&mut self, image: &Image) {
+    fn log_blocking_nodes(&mut self, image: &Image) {
         let nodes = image.outdated_nodes();
         if nodes != self.outdated && !nodes.is_empty() {
             tracing::info!(

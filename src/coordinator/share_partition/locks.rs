@@ -1,8 +1,8 @@
-//! Handing a queue's records to members, and the ways in which a delivery ends.
+//! Handing a share partition's records to members, and the ways in which a delivery ends.
 
 use std::sync::Arc;
 
-use super::{Doom, Phase, Queue, backoff_ms};
+use super::{ArchiveReason, RecordState, SharePartition, backoff_ms};
 use ringlane_common::config::GroupSettings;
 use ringlane_protocol::messages::{AcknowledgementBatch, AcquiredRecords};
 
@@ -33,7 +33,7 @@ pub(super) struct Lock {
     remaining: usize,
 }
 
-/// Checks what needs no queue. The error is the reason for an INVALID_REQUEST.
+/// Checks what needs no share partition. The error is the reason for an INVALID_REQUEST.
 pub fn check_acknowledgements(
     batches: &[AcknowledgementBatch],
     may_renew: bool,
@@ -58,7 +58,7 @@ pub fn check_acknowledgements(
     Ok(())
 }
 
-impl Queue {
+impl SharePartition {
     pub fn free_locks(&self, settings: &GroupSettings) -> usize {
         (settings.share_partition_max_record_locks as usize).saturating_sub(self.locked)
     }
@@ -67,7 +67,7 @@ impl Queue {
     pub fn fair_share(&self, members: usize) -> usize {
         let worthwhile = (SMALLEST_SHARE_US / self.pace_us.max(1)) as usize;
         let least = worthwhile.min(self.last_of_key.len() / FEWEST_SHARES);
-        self.ready.len().div_ceil(members).max(least)
+        self.available.len().div_ceil(members).max(least)
     }
 
     /// The ready records that may go out together, in order. One that may have killed its holders
@@ -76,10 +76,10 @@ impl Queue {
         let last_chance = (settings.share_delivery_count_limit - 1).max(2);
         let is_suspect = move |offset: &i64| {
             let entry = &self.entries[offset];
-            entry.was_abandoned && i32::from(entry.mark.deliveries) >= last_chance
+            entry.was_abandoned && i32::from(entry.delivery.delivery_count) >= last_chance
         };
-        let first = self.ready.first().copied();
-        let company = self.ready.iter().copied().skip(1);
+        let first = self.available.first().copied();
+        let company = self.available.iter().copied().skip(1);
         let goes_alone = first.as_ref().is_some_and(is_suspect);
         (first.into_iter()).chain(company.take_while(move |it| !goes_alone && !is_suspect(it)))
     }
@@ -94,8 +94,8 @@ impl Queue {
     ) -> Vec<AcquiredRecords> {
         let mut ranges: Vec<AcquiredRecords> = Vec::new();
         for &offset in &offsets {
-            assert!(self.ready.remove(&offset), "{offset} was not offered");
-            let delivery_count = self.entry(offset).mark.deliveries.saturating_add(1);
+            assert!(self.available.remove(&offset), "{offset} was not offered");
+            let delivery_count = self.entry(offset).delivery.delivery_count.saturating_add(1);
             match ranges.last_mut() {
                 Some(last)
                     if last.last_offset + 1 == offset && last.delivery_count == delivery_count =>
@@ -129,7 +129,7 @@ impl Queue {
             number: self.locks_made,
         };
         for &offset in &offsets {
-            self.entry(offset).phase = Phase::Out(id);
+            self.entry(offset).phase = RecordState::Acquired(id);
         }
         self.locked += offsets.len();
         let lock = Lock {
@@ -205,7 +205,7 @@ impl Queue {
                 check_holes(next, offset)?;
                 next = offset + 1;
                 match entry.phase {
-                    Phase::Out(id)
+                    RecordState::Acquired(id)
                         if own_lock == Some(id) || *self.locks[&id].member == *member =>
                     {
                         own_lock = Some(id);
@@ -234,20 +234,22 @@ impl Queue {
     /// Ends a delivery that did not succeed.
     fn fail(&mut self, offset: i64, is_rejected: bool, now_ms: i64, settings: &GroupSettings) {
         let entry = self.entry(offset);
-        let mark = &mut entry.mark;
-        mark.deliveries = mark.deliveries.saturating_add(1);
+        let delivery = &mut entry.delivery;
+        delivery.delivery_count = delivery.delivery_count.saturating_add(1);
         if is_rejected {
-            mark.doom = Some(Doom::Rejected);
-        } else if i32::from(mark.deliveries) >= settings.share_delivery_count_limit {
-            mark.doom = Some(Doom::OutOfDeliveries);
-        } else if let wait_ms @ 1.. = backoff_ms(settings, mark.deliveries) {
-            mark.due_ms = now_ms + wait_ms;
+            delivery.archive_reason = Some(ArchiveReason::Rejected);
+        } else if i32::from(delivery.delivery_count) >= settings.share_delivery_count_limit {
+            delivery.archive_reason = Some(ArchiveReason::DeliveryLimit);
+        } else if let wait_ms @ 1.. = backoff_ms(settings, delivery.delivery_count) {
+            delivery.due_ms = now_ms + wait_ms;
         }
-        if mark.doom.is_some() && settings.errors_deadletterqueue_topic_name.is_empty() {
+        if delivery.archive_reason.is_some()
+            && settings.errors_deadletterqueue_topic_name.is_empty()
+        {
             self.dead += 1;
             return self.settle(offset);
         }
-        entry.phase = Phase::Storing;
+        entry.phase = RecordState::Storing;
         self.unstored.push(offset);
     }
 
@@ -275,7 +277,7 @@ impl Queue {
         self.locked -= lock.remaining;
         for offset in lock.offsets {
             if let Some(entry) = self.entries.get_mut(&offset)
-                && entry.phase == Phase::Out(id)
+                && entry.phase == RecordState::Acquired(id)
             {
                 entry.was_abandoned = true;
                 self.fail(offset, false, now_ms, settings);

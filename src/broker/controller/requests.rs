@@ -1,0 +1,91 @@
+//! This node's controller requests. Each is sent to the controller, and again until it is answered or too old.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::ControllerReply;
+use super::consensus::LeaderAndTerm;
+use crate::controller::ControllerRequest;
+use ringlane_runtime::ReplyTo;
+use ringlane_schema::peer::{RequestEnvelopeT, ResponseEnvelopeT};
+
+/// In case its connection broke. A repeat that crosses the response is decided again, so this is long.
+const REPEAT_AFTER: Duration = Duration::from_secs(3);
+/// A registration may be repeated freely, and it is how nodes find each other.
+const REPEAT_REGISTRATION_AFTER: Duration = Duration::from_millis(100);
+
+struct Pending {
+    request: ControllerRequest,
+    deadline: Instant,
+    reply: ReplyTo<ControllerReply>,
+    sent: Option<(Option<LeaderAndTerm>, Instant)>,
+}
+
+#[derive(Default)]
+pub struct PendingRequests {
+    pending: BTreeMap<u64, Pending>,
+    made: u64,
+}
+
+impl PendingRequests {
+    pub fn add(
+        &mut self,
+        request: ControllerRequest,
+        deadline: Instant,
+        reply: ReplyTo<ControllerReply>,
+    ) {
+        self.made += 1;
+        self.pending.insert(
+            self.made,
+            Pending {
+                request,
+                deadline,
+                reply,
+                sent: None,
+            },
+        );
+    }
+
+    pub fn answer(
+        &mut self,
+        ResponseEnvelopeT {
+            number,
+            response,
+            index,
+        }: ResponseEnvelopeT,
+    ) {
+        if let Some(pending) = self.pending.remove(&number) {
+            pending.reply.send(ControllerReply { response, index });
+        }
+    }
+
+    /// Those to send now. Only a registration goes out while no controller is known.
+    pub fn take_due(
+        &mut self,
+        leader_and_term: Option<LeaderAndTerm>,
+        now: Instant,
+    ) -> Vec<RequestEnvelopeT> {
+        self.pending.retain(|_, pending| now < pending.deadline);
+        let mut due = Vec::new();
+        for (&number, pending) in &mut self.pending {
+            let is_registration = matches!(pending.request, ControllerRequest::Registration(_));
+            let pause = if is_registration {
+                REPEAT_REGISTRATION_AFTER
+            } else {
+                REPEAT_AFTER
+            };
+            if (leader_and_term.is_some() || is_registration)
+                && pending
+                    .sent
+                    .is_none_or(|(to, at)| to != leader_and_term || now - at >= pause)
+            {
+                pending.sent = Some((leader_and_term, now));
+                due.push(RequestEnvelopeT {
+                    number,
+                    request: pending.request.clone(),
+                });
+            }
+        }
+        due
+    }
+}
