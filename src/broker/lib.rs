@@ -5,6 +5,7 @@ mod controller;
 #[cfg(any(test, feature = "fuzz"))]
 #[path = "../../tests/fuzz/targets/mod.rs"]
 pub mod fuzz;
+mod internal_client;
 pub mod node;
 pub mod offline;
 mod partition;

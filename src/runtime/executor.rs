@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use glommio::{Latency, LocalExecutorBuilder, Placement, Shares, TaskQueueHandle};
 
-use super::{host, pacing, reply, timer};
+use super::{host, pacing, reply, service, timer};
 
 const NEVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -153,7 +153,13 @@ fn spawn_into(queue: fn(Queues) -> TaskQueueHandle, task: impl Future<Output = (
     if super::sim::is_running() {
         return super::sim::spawn(task);
     }
-    let queues = QUEUES.get().expect("tasks are spawned on executor threads");
+    let Some(queues) = QUEUES.get() else {
+        assert!(
+            service::is_current(),
+            "tasks are spawned on executor threads and service threads"
+        );
+        return drop(tokio::task::spawn_local(task));
+    };
     glommio::spawn_local_into(pacing::paced(task), queue(queues))
         .expect("task queues last as long as their thread")
         .detach();

@@ -14,14 +14,19 @@ use glommio::io::PollableFd;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
+/// Makes a listener non-blocking, with the longest backlog that the kernel allows.
+pub fn prepare_listener(listener: &std::net::TcpListener) -> io::Result<()> {
+    listener.set_nonblocking(true)?;
+    // The kernel lowers this to `net.core.somaxconn`; the default of 128 drops a burst of clients.
+    Ok(rustix::net::listen(listener, i32::MAX)?)
+}
+
 /// Takes a listener from `std`, since glommio's sets `SO_REUSEPORT` and would share a port in use.
 pub struct Listener(PollableFd<std::net::TcpListener>);
 
 impl Listener {
     pub fn new(listener: std::net::TcpListener) -> io::Result<Self> {
-        listener.set_nonblocking(true)?;
-        // The kernel lowers this to `net.core.somaxconn`; the default of 128 drops a burst of clients.
-        rustix::net::listen(&listener, i32::MAX)?;
+        prepare_listener(&listener)?;
         Ok(Self(PollableFd::new(listener)?))
     }
 

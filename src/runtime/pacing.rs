@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use glommio::net::UnixDatagram;
 
-use super::{ring, spawn};
+use super::{ring, service, spawn};
 
 /// Short beside a flush and a network round trip; long beside the few system calls of a reactor turn.
 const SLICE: Duration = Duration::from_micros(500);
@@ -118,10 +118,11 @@ pub async fn yield_if_due() {
     if super::sim::is_running() {
         return super::sim::maybe_yield().await;
     }
-    if PACER
-        .with(|pacer| pacer.poll_started.get())
-        .is_some_and(|started| started.elapsed() >= SLICE)
-    {
-        glommio::executor().yield_task_queue_now().await;
+    match PACER.with(|pacer| pacer.poll_started.get()) {
+        Some(started) if started.elapsed() >= SLICE => {
+            glommio::executor().yield_task_queue_now().await
+        }
+        None if service::is_current() => tokio::task::yield_now().await,
+        _ => {}
     }
 }

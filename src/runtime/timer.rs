@@ -16,6 +16,8 @@ use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
     timerfd_settime,
 };
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 /// Stands in for longer waits, which could overflow an `Instant`.
 const LONGEST_WAIT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
@@ -52,24 +54,56 @@ pub fn wall_ms() -> i64 {
         .map_or(0, |since| since.as_millis() as i64)
 }
 
+fn new_alarm() -> io::Result<OwnedFd> {
+    let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+    Ok(timerfd_create(TimerfdClockId::Monotonic, flags)?)
+}
+
+fn on_alarm() {
+    wake_due(now());
+    DEADLINES.with_borrow_mut(|deadlines| {
+        let next = deadlines.first();
+        deadlines.arm(next);
+    });
+}
+
 pub(super) fn start() -> io::Result<()> {
-    let alarm = timerfd_create(
-        TimerfdClockId::Monotonic,
-        TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
-    )?;
+    let alarm = new_alarm()?;
     let rung = PollableFd::new(alarm.as_raw_fd())?;
     DEADLINES.with_borrow_mut(|deadlines| deadlines.alarm = Some(alarm));
     super::spawn(async move {
         loop {
             let _ = rung.readable().await;
-            wake_due(now());
-            DEADLINES.with_borrow_mut(|deadlines| {
-                let next = deadlines.first();
-                deadlines.arm(next);
-            });
+            on_alarm();
         }
     });
     Ok(())
+}
+
+/// The timerfd of a service thread, which tokio polls.
+pub(super) struct ServiceAlarm {
+    alarm: OwnedFd,
+    rung: AsyncFd<OwnedFd>,
+}
+
+impl ServiceAlarm {
+    pub fn new() -> io::Result<Self> {
+        let alarm = new_alarm()?;
+        // SAFETY: the `AsyncFd` owns this duplicate, so it stays open and is never swapped for another.
+        let rung =
+            unsafe { AsyncFd::register_with_interest(alarm.try_clone()?, Interest::READABLE) }?;
+        Ok(Self { alarm, rung })
+    }
+
+    pub fn start(self) {
+        DEADLINES.with_borrow_mut(|deadlines| deadlines.alarm = Some(self.alarm));
+        super::spawn(async move {
+            while let Ok(mut readiness) = self.rung.readable().await {
+                readiness.clear_ready();
+                on_alarm();
+            }
+        });
+    }
 }
 
 pub(super) fn wake_due(now: Instant) {

@@ -10,9 +10,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::survey::{KnownBounds, Progress, Survey, is_queue};
+use super::progress::{KnownBounds, Progress, is_share_group, progress_of};
+use crate::internal_client::{InternalClient, Lookups};
+use crate::shard::Message;
 use ringlane_common::metrics::{ByQueue, MAX_NAMED_SERIES};
-use ringlane_runtime::{Signal, now, spawn, timeout, yield_if_due};
+use ringlane_metadata::Image;
+use ringlane_runtime::{Sender, Signal, now, spawn, timeout, yield_if_due};
 
 /// The offsets of this many groups are in memory at once.
 const GROUPS_AT_ONCE: usize = 50;
@@ -31,12 +34,13 @@ pub(super) struct GroupLag {
 }
 
 impl GroupLag {
-    pub async fn latest(self: &Rc<Self>, survey: Survey<'_>, shards: usize) -> Lags {
+    pub async fn latest(self: &Rc<Self>, image: &Arc<Image>, shards: &[Sender<Message>]) -> Lags {
         if !self.is_running.replace(true) {
-            let (own, shard, image) = (self.clone(), survey.shard.clone(), survey.image.clone());
+            let (own, shard, image) = (self.clone(), shards[0].clone(), image.clone());
+            let shards = shards.len();
             spawn(async move {
-                let (started, shard, image) = (now(), &shard, &image);
-                *own.last.borrow_mut() = largest(Survey { shard, image }, shards).await;
+                let (started, client, image) = (now(), InternalClient::Through(&shard), &*image);
+                *own.last.borrow_mut() = largest(Lookups { client, image }, shards).await;
                 own.is_slow.set(now() - started > QUICK_PASS);
                 own.is_running.set(false);
                 own.finished.notify();
@@ -50,15 +54,17 @@ impl GroupLag {
     }
 }
 
-async fn largest(survey: Survey<'_>, shards: usize) -> Lags {
-    let own = survey.image.node_id;
-    let mut groups = survey.groups([own].into_iter()).await;
-    groups.retain(|group| !is_queue(group));
+async fn largest(lookups: Lookups<'_>, shards: usize) -> Lags {
+    let own = lookups.image.node_id;
+    let mut groups = lookups.groups([own].into_iter()).await;
+    groups.retain(|group| !is_share_group(group));
     let (mut bounds, mut largest) = (KnownBounds::new(), BTreeMap::new());
     for some in groups.chunks(GROUPS_AT_ONCE) {
         let names = some.iter().map(|it| it.group_id.as_str());
-        for (group, rows) in survey.progress_with(names, &mut bounds).await {
-            let slot = survey.home_of(&group).and_then(|home| home.slot_on(own));
+        for (group, rows) in progress_of(lookups, names, &mut bounds).await {
+            let slot = lookups
+                .coordinator_partition(&group)
+                .and_then(|home| home.slot_on(own));
             let group: Arc<str> = group.into();
             for of_topic in rows.chunk_by(|one, other| one.topic == other.topic) {
                 // A part would look like a lower lag.

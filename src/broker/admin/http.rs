@@ -1,88 +1,63 @@
-//! As much of HTTP as the admin port needs: one request without a body, and one response.
+//! The admin port's HTTP/1.1 server, which is hyper's: GET and HEAD, one request to a connection.
 
 use std::borrow::Cow;
-use std::io::{self, IoSlice};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
 
-use ringlane_common::security::Channel;
+use futures::future::{AbortHandle, Abortable};
+use hyper::body::Incoming;
+use hyper::header::{self, HeaderName, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, StatusCode};
+use hyper_util::rt::TokioIo;
+use ringlane_runtime::{Budget, sleep, spawn, timeout};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::TlsAcceptor;
 
+use super::Admin;
+use super::login::Caller;
+
+pub const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
+/// For a whole connection, so that silent clients give their places back.
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_AFTER: Duration = Duration::from_millis(20);
 pub(super) const TEXT: &str = "text/plain; charset=utf-8";
-pub(super) const UNAUTHORIZED: &str = "401 Unauthorized";
-pub(super) const FORBIDDEN: &str = "403 Forbidden";
-pub(super) const NOT_FOUND: &str = "404 Not Found";
-pub(super) const UNAVAILABLE: &str = "503 Service Unavailable";
-const CHALLENGE: &str = "WWW-Authenticate: Basic realm=\"Ringlane\", charset=\"UTF-8\"\r\n";
-/// Should users' text ever be taken for markup, it could still load and run nothing.
-const ALWAYS: &str = "Content-Security-Policy: default-src 'none'; script-src 'self'; style-src 'self'; \
-    connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'\r\n\
-    X-Content-Type-Options: nosniff\r\nCache-Control: no-store\r\nAllow: GET, HEAD\r\nConnection: close\r\n";
+const CHALLENGE: &str = "Basic realm=\"Ringlane\", charset=\"UTF-8\"";
+const COMMON_HEADERS: [(HeaderName, &str); 4] = [
+    // Should users' text ever be taken for markup, it could still load and run nothing.
+    (
+        header::CONTENT_SECURITY_POLICY,
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
+        base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    ),
+    (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    (header::CACHE_CONTROL, "no-store"),
+    (header::ALLOW, "GET, HEAD"),
+];
 
-#[derive(Default)]
-pub(super) struct Request {
-    pub is_head: bool,
-    pub path: String,
-    query: String,
-    pub host: Option<String>,
-    pub authorization: Option<String>,
-}
-
-pub(super) struct Response {
-    pub status: &'static str,
-    kind: &'static str,
-    body: Cow<'static, str>,
-}
+pub(super) struct Request(hyper::Request<Incoming>);
 
 impl Request {
-    /// The inner error is the answer to something that is no acceptable request.
-    pub async fn read(stream: &Channel) -> io::Result<Result<Self, Response>> {
-        let mut bytes = Vec::with_capacity(MAX_REQUEST_BYTES);
-        loop {
-            if stream.read_into(&mut bytes, MAX_REQUEST_BYTES).await? == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
-            let mut headers = [httparse::EMPTY_HEADER; 100];
-            let mut parsed = httparse::Request::new(&mut headers);
-            match parsed.parse(&bytes) {
-                Ok(httparse::Status::Partial) if bytes.len() < MAX_REQUEST_BYTES => {}
-                Ok(httparse::Status::Complete(_)) => return Ok(Self::of(&parsed)),
-                _ => {
-                    return Ok(Err(Response::refusal(
-                        "400 Bad Request",
-                        "not an HTTP request of at most 16 KiB",
-                    )));
-                }
-            }
-        }
+    pub fn path(&self) -> &str {
+        self.0.uri().path()
     }
 
-    fn of(parsed: &httparse::Request) -> Result<Self, Response> {
-        if !matches!(parsed.method, Some("GET" | "HEAD")) {
-            return Err(Response::refusal(
-                "405 Method Not Allowed",
-                "only GET and HEAD are allowed",
-            ));
-        }
-        let header = |name: &str| {
-            let found = parsed
-                .headers
-                .iter()
-                .find(|it| it.name.eq_ignore_ascii_case(name))?;
-            Some(String::from_utf8_lossy(found.value).into_owned())
-        };
-        let target = parsed.path.unwrap_or_default();
-        let (path, query) = target.split_once('?').unwrap_or((target, ""));
-        Ok(Self {
-            is_head: parsed.method == Some("HEAD"),
-            path: path.into(),
-            query: query.into(),
-            host: header("host"),
-            authorization: header("authorization"),
-        })
+    pub fn header(&self, name: HeaderName) -> Option<Cow<'_, str>> {
+        Some(String::from_utf8_lossy(
+            self.0.headers().get(name)?.as_bytes(),
+        ))
     }
 
     /// Empty if it is not given.
     pub fn parameter(&self, name: &str) -> String {
-        let mut pairs = form_urlencoded::parse(self.query.as_bytes());
+        let mut pairs = form_urlencoded::parse(self.0.uri().query().unwrap_or_default().as_bytes());
         pairs
             .find(|(key, _)| key == name)
             .unwrap_or_default()
@@ -91,39 +66,122 @@ impl Request {
     }
 }
 
+pub(super) struct Response {
+    status: StatusCode,
+    content_type: &'static str,
+    body: String,
+}
+
 impl Response {
-    pub fn ok(kind: &'static str, body: impl Into<Cow<'static, str>>) -> Self {
+    pub fn ok(content_type: &'static str, body: impl Into<String>) -> Self {
         Self {
-            status: "200 OK",
-            kind,
+            status: StatusCode::OK,
+            content_type,
             body: body.into(),
         }
     }
 
-    pub fn refusal(status: &'static str, reason: impl std::fmt::Display) -> Self {
+    pub fn error(status: StatusCode, reason: impl std::fmt::Display) -> Self {
         Self {
             status,
-            kind: TEXT,
-            body: format!("{reason}\n").into(),
+            content_type: TEXT,
+            body: format!("{reason}\n"),
         }
     }
+}
 
-    pub async fn send(self, stream: &Channel, is_head: bool) -> io::Result<()> {
-        let Self { status, kind, body } = self;
-        let challenge = if status == UNAUTHORIZED {
-            CHALLENGE
-        } else {
-            ""
-        };
-        let response = format!(
-            "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\n{challenge}{ALWAYS}\r\n{}",
-            body.len(),
-            if is_head { "" } else { &body },
-        );
-        let mut rest = response.as_bytes();
-        while !rest.is_empty() {
-            rest = &rest[stream.write(&[IoSlice::new(rest)]).await?..];
-        }
-        Ok(())
+impl From<Response> for hyper::Response<String> {
+    fn from(
+        Response {
+            status,
+            content_type,
+            body,
+        }: Response,
+    ) -> Self {
+        let mut response = Self::new(body);
+        *response.status_mut() = status;
+        let challenge =
+            (status == StatusCode::UNAUTHORIZED).then_some((header::WWW_AUTHENTICATE, CHALLENGE));
+        let headers = COMMON_HEADERS
+            .into_iter()
+            .chain([(header::CONTENT_TYPE, content_type)])
+            .chain(challenge);
+        (response.headers_mut())
+            .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
     }
+}
+
+/// At the limit on connections the oldest one is closed, so that silent ones keep no probe out.
+pub(super) async fn serve(admin: Rc<Admin>, listener: TcpListener) {
+    // One descriptor is for the connection that waits for a permit.
+    let permits = Budget::new(MAX_CONNECTIONS - 1);
+    let by_arrival = Rc::new(RefCell::new(BTreeMap::<u64, AbortHandle>::new()));
+    for number in 0.. {
+        let Ok((socket, _)) = listener.accept().await else {
+            sleep(RETRY_AFTER).await;
+            continue;
+        };
+        if permits.available() == 0
+            && let Some((_, oldest)) = by_arrival.borrow_mut().pop_first()
+        {
+            oldest.abort();
+        }
+        let (permit, admin, by_arrival) =
+            (permits.reserve(1).await, admin.clone(), by_arrival.clone());
+        let (handle, registration) = AbortHandle::new_pair();
+        by_arrival.borrow_mut().insert(number, handle);
+        spawn(async move {
+            timeout(
+                CONNECTION_TIMEOUT,
+                Abortable::new(serve_socket(&admin, socket), registration),
+            )
+            .await;
+            by_arrival.borrow_mut().remove(&number);
+            drop(permit);
+        });
+    }
+}
+
+async fn serve_socket(admin: &Admin, socket: TcpStream) -> io::Result<()> {
+    socket.set_nodelay(true)?;
+    let caller = Caller {
+        address: socket.peer_addr()?,
+        called: socket.local_addr()?.ip(),
+    };
+    match &admin.options.security.tls {
+        Some(tls) => {
+            let stream = TlsAcceptor::from(tls.server_config())
+                .accept(socket)
+                .await?;
+            serve_stream(admin, stream, caller).await
+        }
+        None => serve_stream(admin, socket, caller).await,
+    }
+}
+
+async fn serve_stream(
+    admin: &Admin,
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    caller: Caller,
+) -> io::Result<()> {
+    let answer = |request: hyper::Request<Incoming>| async move {
+        let (Ok(response) | Err(response)) = match *request.method() {
+            Method::GET | Method::HEAD => admin.answer(&Request(request), caller).await,
+            _ => Err(Response::error(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "only GET and HEAD are allowed",
+            )),
+        };
+        Ok::<hyper::Response<String>, Infallible>(response.into())
+    };
+    http1::Builder::new()
+        .keep_alive(false)
+        // A script may close its sending side once it has written the request, as `nc` does.
+        .half_close(true)
+        .title_case_headers(true)
+        .max_buf_size(MAX_REQUEST_BYTES)
+        .serve_connection(TokioIo::new(stream), service_fn(answer))
+        .await
+        .map_err(io::Error::other)
 }

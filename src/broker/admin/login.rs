@@ -8,8 +8,10 @@ use std::time::Duration;
 use base64::prelude::*;
 
 use super::Admin;
-use super::http::{FORBIDDEN, Request, Response, UNAUTHORIZED};
+use super::http::{Request, Response};
 use super::reach::{self, Authentication};
+use hyper::StatusCode;
+use hyper::header::{AUTHORIZATION, HOST};
 use ringlane_common::security::Principal;
 use ringlane_metadata::Image;
 use ringlane_runtime::{host, sleep};
@@ -48,24 +50,31 @@ impl Admin {
         let (client, settings) = (caller.address, &image.settings);
         let needed = match settings.admin_login_enable {
             true => Some(Authentication::Password),
-            false => reach::weakest(&self.listeners, client.ip(), caller.called)
+            false => reach::weakest(&self.options.kafka_listeners, client.ip(), caller.called)
                 .filter(|_| settings.max_connections_from(client.ip()) > 0),
         };
-        let hasher = match (needed, &self.entrance.hasher) {
+        let hasher = match (needed, &self.options.security.hasher) {
             (Some(Authentication::Anonymous), _) => {
                 self.check_host(request, image)?;
                 return Ok(Principal::anonymous(client.ip()));
             }
             (Some(Authentication::Password), Some(hasher)) => hasher,
             _ => {
-                return Err(Response::refusal(
-                    UNAUTHORIZED,
+                return Err(Response::error(
+                    StatusCode::UNAUTHORIZED,
                     "no Kafka listener lets this address in anonymously or by password: set admin.login.enable, and log in as a user",
                 ));
             }
         };
-        let unknown = || Response::refusal(UNAUTHORIZED, "this needs a user's name and password");
-        let login = request.authorization.as_deref().and_then(user_and_password);
+        let unknown = || {
+            Response::error(
+                StatusCode::UNAUTHORIZED,
+                "this needs a user's name and password",
+            )
+        };
+        let login = request
+            .header(AUTHORIZATION)
+            .and_then(|it| user_and_password(&it));
         let (user, password) = login.ok_or_else(unknown)?;
         if hasher
             .is_password(&image.users, &user, password.as_bytes())
@@ -85,7 +94,8 @@ impl Admin {
 
     /// Any web site can point a name of its own at this address, and so read it through a visitor's browser.
     fn check_host(&self, request: &Request, image: &Image) -> Result<(), Response> {
-        let Some(asked) = request.host.as_deref().map(without_port) else {
+        let host = request.header(HOST);
+        let Some(asked) = host.as_deref().map(without_port) else {
             return Ok(());
         };
         let (own, broker) = (host::name(), image.brokers.get(&image.node_id));
@@ -102,8 +112,8 @@ impl Admin {
             || names.any(|name| !name.is_empty() && name.eq_ignore_ascii_case(asked))
         {
             true => Ok(()),
-            false => Err(Response::refusal(
-                FORBIDDEN,
+            false => Err(Response::error(
+                StatusCode::FORBIDDEN,
                 "the Host header is not a name of this node: add it to admin.allowed.hosts, or set admin.login.enable",
             )),
         }

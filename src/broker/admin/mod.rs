@@ -1,4 +1,4 @@
-//! The admin listener: the console, the probes and `/metrics`, one request to a connection.
+//! The admin listener: the console, the probes and `/metrics`.
 //!
 //! No answer waits for the controller's thread or for a disk.
 
@@ -6,45 +6,60 @@ mod console;
 mod group_lag;
 mod http;
 mod login;
+mod progress;
 mod reach;
 mod scrape;
-mod survey;
 
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
-use std::io;
+use std::error::Error;
+use std::net::TcpListener;
 use std::rc::Rc;
-use std::time::Duration;
-
-use futures::future::{AbortHandle, Abortable};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::controller::ControllerLink;
+use crate::internal_client::{InternalClient, Lookups};
 use crate::peer::Guard;
 use crate::server::{Entrance, LogLimit};
 use crate::shard::{Message, diagnose, readiness_problems};
 use console::Console;
 use group_lag::GroupLag;
-use http::{FORBIDDEN, NOT_FOUND, Request, Response, TEXT, UNAVAILABLE};
+pub use http::MAX_CONNECTIONS;
+use http::{Request, Response, TEXT};
+use hyper::StatusCode;
 use login::Caller;
 pub use reach::{Authentication, KafkaListener};
 use ringlane_common::security::acl::{CLUSTER, Operation, Resource};
 use ringlane_common::security::tls::Tls;
-use ringlane_runtime::{Accepted, Budget, Listener, Sender, sleep, spawn, timeout, yield_if_due};
-use survey::Survey;
+use ringlane_runtime::{Budget, Sender, prepare_listener, reply_channel, start_service_thread};
 
-pub const MAX_CONNECTIONS: usize = 64;
-/// For a whole exchange, so that silent clients give their places back.
-const TIMEOUT: Duration = Duration::from_secs(5);
-const RETRY_AFTER: Duration = Duration::from_millis(20);
 /// Pages and scrapes that are being made at once, which bounds their memory.
-const SURVEYS: usize = 4;
+const MAX_CONCURRENT_PAGES: usize = 4;
 const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
     Starting,
     Serving,
     Stopping,
+}
+
+/// The node's phase, which its main thread sets and the admin thread reads.
+#[derive(Clone)]
+pub struct SharedPhase(Arc<Mutex<Phase>>);
+
+impl SharedPhase {
+    fn lock(&self) -> MutexGuard<'_, Phase> {
+        self.0.lock().expect("no panic happens under this lock")
+    }
+
+    fn get(&self) -> Phase {
+        *self.lock()
+    }
+
+    /// A node that was told to stop while it started does not go back to serving.
+    pub fn advance_to(&self, next: Phase) {
+        let mut phase = self.lock();
+        *phase = next.max(*phase);
+    }
 }
 
 /// What is known before the data directory has been read.
@@ -53,105 +68,72 @@ pub struct AdminOptions {
     pub address: String,
     pub node_id: i32,
     pub metrics_need_login: bool,
+    /// Of the admin port itself.
+    pub security: Entrance,
+    pub kafka_listeners: Vec<KafkaListener>,
     /// Whether or not this port uses it.
     pub tls: Option<Tls>,
     pub cluster_port: Guard,
 }
 
-pub struct Admin {
+struct Admin {
     options: AdminOptions,
-    surveys: Budget,
+    page_permits: Budget,
     shards: Vec<Sender<Message>>,
     controller: ControllerLink,
-    entrance: Entrance,
-    listeners: Vec<KafkaListener>,
     refusals: LogLimit,
     group_lag: Rc<GroupLag>,
-    pub phase: Cell<Phase>,
-    /// In order of arrival.
-    connections: RefCell<BTreeMap<u64, AbortHandle>>,
+    phase: SharedPhase,
+}
+
+/// Serves the port on a thread of its own, so that a slow page holds up no shard and no new client.
+pub async fn start(
+    listener: TcpListener,
+    options: AdminOptions,
+    shards: Vec<Sender<Message>>,
+    controller: ControllerLink,
+) -> Result<SharedPhase, Box<dyn Error + Send + Sync>> {
+    prepare_listener(&listener)?;
+    let phase = SharedPhase(Arc::new(Mutex::new(Phase::Starting)));
+    let (started, outcome) = reply_channel();
+    start_service_thread("admin", async move || {
+        let listener = match tokio::net::TcpListener::from_std(listener) {
+            Ok(listener) => listener,
+            Err(error) => return started.send(Err(error)),
+        };
+        started.send(Ok(phase.clone()));
+        let admin = Admin {
+            options,
+            page_permits: Budget::new(MAX_CONCURRENT_PAGES),
+            shards,
+            controller,
+            refusals: LogLimit::default(),
+            group_lag: Rc::default(),
+            phase,
+        };
+        http::serve(Rc::new(admin), listener).await;
+    })?;
+    Ok(outcome
+        .await
+        .ok_or("the admin thread ended while it was starting")??)
 }
 
 impl Admin {
-    pub fn new(
-        options: AdminOptions,
-        shards: Vec<Sender<Message>>,
-        controller: ControllerLink,
-        entrance: Entrance,
-        listeners: Vec<KafkaListener>,
-    ) -> Rc<Self> {
-        Rc::new(Self {
-            options,
-            surveys: Budget::new(SURVEYS),
-            shards,
-            controller,
-            entrance,
-            listeners,
-            refusals: LogLimit::default(),
-            group_lag: Rc::default(),
-            phase: Cell::new(Phase::Starting),
-            connections: RefCell::default(),
-        })
-    }
-
-    /// When every seat is taken the oldest connection loses its own, so silent ones keep no probe out.
-    pub async fn serve(self: Rc<Self>, listener: Listener) {
-        // One descriptor is for the connection that waits for a seat.
-        let seats = Budget::new(MAX_CONNECTIONS - 1);
-        for number in 0.. {
-            let Ok(socket) = listener.accept().await else {
-                sleep(RETRY_AFTER).await;
-                continue;
-            };
-            if seats.available() == 0
-                && let Some((_, oldest)) = self.connections.borrow_mut().pop_first()
-            {
-                oldest.abort();
-            }
-            let (seat, admin) = (seats.reserve(1).await, self.clone());
-            let (handle, registration) = AbortHandle::new_pair();
-            self.connections.borrow_mut().insert(number, handle);
-            spawn(async move {
-                let exchange = Abortable::new(admin.exchange(socket), registration);
-                timeout(TIMEOUT, exchange).await;
-                admin.connections.borrow_mut().remove(&number);
-                drop(seat);
-            });
-            yield_if_due().await;
-        }
-    }
-
-    async fn exchange(&self, socket: Accepted) -> io::Result<()> {
-        let caller = Caller {
-            address: socket.peer,
-            called: socket.local_address()?.ip(),
-        };
-        let stream = self.entrance.open(socket, false)?;
-        stream.handshake().await?;
-        match Request::read(&stream).await? {
-            Ok(request) => {
-                let (Ok(response) | Err(response)) = self.answer(&request, caller).await;
-                response.send(&stream, request.is_head).await
-            }
-            Err(refusal) => refusal.send(&stream, false).await,
-        }
-    }
-
     async fn answer(&self, request: &Request, caller: Caller) -> Result<Response, Response> {
-        match request.path.as_str() {
+        match request.path() {
             "/live" => Ok(Response::ok(TEXT, "live\n")),
             "/ready" => probe("ready", self.readiness_problems()),
             "/healthy" => probe("healthy", self.health_problems().await),
             "/metrics" => {
                 self.authorize_scrape(request, caller).await?;
-                let _place = self.surveys.reserve(1).await;
+                let _place = self.page_permits.reserve(1).await;
                 Ok(Response::ok(PROMETHEUS, self.scrape().await))
             }
             path if path == "/" || path.starts_with("/console/") => {
                 self.console(request, caller).await
             }
-            _ => Err(Response::refusal(
-                NOT_FOUND,
+            _ => Err(Response::error(
+                StatusCode::NOT_FOUND,
                 "the routes are /, /live, /ready, /healthy and /metrics",
             )),
         }
@@ -188,12 +170,13 @@ impl Admin {
         if !needs_login {
             return Ok(());
         }
-        let image = image.ok_or_else(|| Response::refusal(UNAVAILABLE, "it is starting"))?;
+        let image = image
+            .ok_or_else(|| Response::error(StatusCode::SERVICE_UNAVAILABLE, "it is starting"))?;
         let principal = self.identify(request, caller, &image).await?;
         match image.allows(&principal, Operation::Describe, Resource::Cluster, CLUSTER) {
             true => Ok(()),
-            false => Err(Response::refusal(
-                FORBIDDEN,
+            false => Err(Response::error(
+                StatusCode::FORBIDDEN,
                 "this needs the right to describe the cluster",
             )),
         }
@@ -201,12 +184,13 @@ impl Admin {
 
     async fn console(&self, request: &Request, caller: Caller) -> Result<Response, Response> {
         let image = (self.controller.image()).filter(|_| self.phase.get() == Phase::Serving);
-        let image = image.ok_or_else(|| Response::refusal(UNAVAILABLE, "not serving"))?;
+        let image =
+            image.ok_or_else(|| Response::error(StatusCode::SERVICE_UNAVAILABLE, "not serving"))?;
         let principal = self.identify(request, caller, &image).await?;
-        let _place = self.surveys.reserve(1).await;
+        let _place = self.page_permits.reserve(1).await;
         let console = Console {
-            survey: Survey {
-                shard: &self.shards[0],
+            lookups: Lookups {
+                client: InternalClient::Through(&self.shards[0]),
                 image: &image,
             },
             principal,
@@ -219,8 +203,8 @@ impl Admin {
 fn probe(state: &str, problems: Vec<String>) -> Result<Response, Response> {
     match problems.is_empty() {
         true => Ok(Response::ok(TEXT, format!("{state}\n"))),
-        false => Err(Response::refusal(
-            UNAVAILABLE,
+        false => Err(Response::error(
+            StatusCode::SERVICE_UNAVAILABLE,
             format!("not {state}: {}", problems.join("; ")),
         )),
     }

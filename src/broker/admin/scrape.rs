@@ -7,7 +7,6 @@ use futures::future::{join_all, join3};
 use rustc_hash::FxHashMap;
 use uuid::Uuid;
 
-use super::survey::Survey;
 use super::{Admin, Phase};
 use crate::shard::{Message, TrafficReport};
 use ringlane_common::metrics;
@@ -119,12 +118,8 @@ impl Admin {
             .image()
             .filter(|_| self.phase.get() != Phase::Starting)
         {
-            let survey = Survey {
-                shard: &self.shards[0],
-                image: &image,
-            };
             let traffic = timeout(SHARD_TIMEOUT, TrafficReport::of_node(&self.shards));
-            let lags = self.group_lag.latest(survey, self.shards.len());
+            let lags = self.group_lag.latest(&image, &self.shards);
             let (measured, traffic, mut lags) = join3(self.measure_shards(), traffic, lags).await;
             shards = measured;
             for (index, metrics) in &mut shards {

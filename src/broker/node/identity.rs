@@ -11,7 +11,7 @@ use ringlane_metadata::ClusterVersion;
 use ringlane_runtime::{Disk, sleep};
 use ringlane_storage::{DataDir, Manifest, OpenError, persist};
 
-const LONE_NODE_ID: i32 = 1;
+pub const LONE_NODE_ID: i32 = 1;
 /// Ringlane would clear out the first, and the second marks a directory of Kafka's.
 const FOREIGN_NAMES: [&str; 2] = ["logs", "meta.properties"];
 

@@ -1,6 +1,6 @@
 //! One broker process: claims its ports and its directory, and lives until it is told to stop.
 //!
-//! The controller and each shard have a thread. One more accepts connections and answers HTTP.
+//! The controller and each shard have a thread. One more accepts connections, and another answers HTTP.
 
 mod claims;
 mod cluster_address;
@@ -26,7 +26,7 @@ use bytesize::ByteSize;
 
 pub use claims::take_lock;
 
-use crate::admin::{Admin, AdminOptions, Phase};
+use crate::admin::{self, AdminOptions, Phase};
 use crate::peer;
 use crate::server::Doorway;
 use cluster_port::ClusterPort;
@@ -116,21 +116,23 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         }),
     );
 
-    let admin = Admin::new(
-        AdminOptions {
-            address: startup.admin_listen,
-            node_id: startup.node_id.unwrap_or(1),
-            metrics_need_login: settings.admin_metrics_login_enable,
-            tls: protection.tls,
-            cluster_port: protection.peers.clone(),
-        },
+    let admin_address = admin_listener.local_addr()?;
+    let admin_options = AdminOptions {
+        address: startup.admin_listen,
+        node_id: startup.node_id.unwrap_or(identity::LONE_NODE_ID),
+        metrics_need_login: settings.admin_metrics_login_enable,
+        security: protection.admin,
+        kafka_listeners,
+        tls: protection.tls,
+        cluster_port: protection.peers.clone(),
+    };
+    let phase = admin::start(
+        admin_listener,
+        admin_options,
         lifecycle.shards(),
         lifecycle.controller(),
-        protection.admin,
-        kafka_listeners,
-    );
-    let admin_address = admin_listener.local_addr()?;
-    spawn(admin.clone().serve(Listener::new(admin_listener)?));
+    )
+    .await?;
     if let Some(listener) = peer_listener {
         spawn(peer::accept_forever(
             Listener::new(listener)?,
@@ -148,10 +150,10 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         .collect::<Result<_, _>>()?;
 
     let (stopping, stopped) = inbox();
-    let readiness = admin.clone();
+    let readiness = phase.clone();
     spawn(async move {
         stop.next().await;
-        readiness.phase.set(Phase::Stopping);
+        readiness.advance_to(Phase::Stopping);
         stopping.send(());
     });
     lifecycle
@@ -162,9 +164,7 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
             {
                 spawn(doorway.clone().accept_forever(place, listener, entrance));
             }
-            if admin.phase.get() == Phase::Starting {
-                admin.phase.set(Phase::Serving);
-            }
+            phase.advance_to(Phase::Serving);
             tracing::info!(
                 listen = %addresses.join(","),
                 admin = %admin_address,

@@ -20,7 +20,6 @@ use ringlane_protocol::batch::Marker;
 use ringlane_protocol::messages::*;
 use ringlane_runtime::{now, reply_channel, timeout};
 
-const VERSION: i16 = 1;
 /// How long a leader waits for its followers to have a marker.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(5);
 const CALL_TIMEOUT: Duration = Duration::from_secs(8);
@@ -103,7 +102,10 @@ impl Shard {
                 ..Default::default()
             }],
         };
-        let response = self.call(node, VERSION, &request, CALL_TIMEOUT).await;
+        let response = self
+            .internal_client()
+            .call(node, &request, CALL_TIMEOUT)
+            .await;
         for topic in response
             .into_iter()
             .flat_map(|it| it.markers)

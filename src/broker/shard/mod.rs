@@ -37,7 +37,6 @@ pub use health::{Connectivity, ShardHealth};
 pub use memory::{MIN_SHARD_BYTES, MemoryPlan, Pools, SMALL_FRAME_BYTES};
 pub use message::*;
 pub use node::Node;
-pub use relay::call_through;
 pub use replication::{give_up_store, log_end};
 pub use traffic::TrafficReport;
 

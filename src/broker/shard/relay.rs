@@ -7,18 +7,14 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::rc::Rc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
-use super::{Message, Shard};
+use super::Shard;
+use crate::internal_client::InternalClient;
 use crate::peer::{Caller, Link, garbage};
-use ringlane_protocol::{Request, decode_response, encode_request};
-use ringlane_runtime::{
-    Budget, Inbox, ReplyTo, Sender, Signal, inbox, race, reply_channel, spawn, timeout,
-    yield_if_due,
-};
+use ringlane_runtime::{Budget, Inbox, ReplyTo, Sender, Signal, inbox, race, spawn, yield_if_due};
 use ringlane_schema::peer::{CallT, HeadT, HelloT, Lane};
 
 /// For one connection. Past it, a caller's calls fail, and a callee stops reading.
@@ -80,49 +76,14 @@ async fn read(link: &Link) -> io::Result<(u64, Bytes)> {
     }
 }
 
-fn without_size(parts: Vec<Bytes>) -> Option<Bytes> {
-    let frame = Bytes::from(parts.concat());
-    (frame.len() >= size_of::<i32>()).then(|| frame.slice(size_of::<i32>()..))
-}
-
-/// As [`Shard::call`], for any thread that can `send` to a shard.
-pub async fn call_through<R: Request>(
-    send: impl FnOnce(Message),
-    node: i32,
-    version: i16,
-    request: &R,
-    patience: Duration,
-) -> Option<R::Response> {
-    let frame = without_size(encode_request(0, "", version, request).into_parts())?;
-    let (reply, awaited) = reply_channel();
-    send(Message::Call(node, frame, reply));
-    let response = without_size(timeout(patience, awaited).await??)?;
-    let (_, response) = decode_response::<R>(&response, version, &mut { usize::MAX }).ok()?;
-    Some(response)
-}
-
 impl Shard {
     /// The calls that this shard's server is to answer.
     pub fn take_calls(&self) -> Inbox<Relayed> {
         self.relay.calls.take().expect("a shard has one server")
     }
 
-    /// `None` if there is no answer in time. The request may then have had its effect, or not.
-    pub async fn call<R: Request>(
-        self: &Rc<Self>,
-        node: i32,
-        version: i16,
-        request: &R,
-        patience: Duration,
-    ) -> Option<R::Response> {
-        call_through(
-            |message| self.handle(message),
-            node,
-            version,
-            request,
-            patience,
-        )
-        .await
+    pub fn internal_client(self: &Rc<Self>) -> InternalClient<'_> {
+        InternalClient::OnShard(self)
     }
 
     /// If the node cannot be asked, the reply is dropped.

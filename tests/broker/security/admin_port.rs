@@ -28,7 +28,8 @@ fn a_login_guards_all_but_readiness_and_by_default_metrics() {
             .get("/metrics?x")
             .unwrap()
             .head
-            .contains("WWW-Authenticate: Basic")
+            .to_lowercase()
+            .contains("www-authenticate: basic")
     );
     let metrics = |user: &str, password: &str| {
         let login = BASE64_STANDARD.encode(format!("{user}:{password}"));

@@ -4,15 +4,16 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 
 use super::{Answer, Console, exact, page_of, search};
-use crate::admin::http::{NOT_FOUND, Request, Response};
-use crate::admin::survey::{Progress, is_queue};
+use crate::admin::http::{Request, Response};
+use crate::admin::progress::{KnownBounds, Progress, is_share_group, progress_of};
+use hyper::StatusCode;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_coordinator::MAX_ID_BYTES;
 use ringlane_protocol::messages::{ListedGroup, QueueCounts};
 
 fn unanswered() -> Response {
-    Response::refusal(
-        NOT_FOUND,
+    Response::error(
+        StatusCode::NOT_FOUND,
         "There is no such group, or its coordinator does not answer.",
     )
 }
@@ -38,13 +39,13 @@ fn totals<'a>(counts: impl Iterator<Item = &'a QueueCounts> + Clone) -> Value {
 impl Console<'_> {
     async fn listed(&self, request: &Request, queues: bool) -> (Vec<ListedGroup>, Value) {
         let (nodes, is_wanted) = (
-            self.survey.image.live_brokers().map(|it| it.id),
+            self.lookups.image.live_brokers().map(|it| it.id),
             search(request),
         );
-        let mut groups = self.survey.groups(nodes).await;
+        let mut groups = self.lookups.groups(nodes).await;
         groups.retain(|group| {
             let name = &group.group_id;
-            is_queue(group) == queues
+            is_share_group(group) == queues
                 && is_wanted(name)
                 && self.may(Operation::Describe, Resource::Group, name)
         });
@@ -61,10 +62,12 @@ impl Console<'_> {
 
     pub(super) async fn groups(&self, request: &Request) -> Answer {
         let (groups, place) = self.listed(request, false).await;
-        let mut progress = self
-            .survey
-            .progress(groups.iter().map(|it| it.group_id.as_str()))
-            .await;
+        let mut progress = progress_of(
+            self.lookups,
+            groups.iter().map(|it| it.group_id.as_str()),
+            &mut KnownBounds::new(),
+        )
+        .await;
         let row = |group: ListedGroup| {
             let lag = progress.remove(&group.group_id).and_then(|rows| {
                 let visible = rows.iter().filter(|it| self.may_describe(&it.topic));
@@ -77,7 +80,12 @@ impl Console<'_> {
 
     pub(super) async fn group(&self, request: &Request) -> Answer {
         let name = self.named_group(request)?;
-        let mut progress = self.survey.progress([name.as_str()].into_iter()).await;
+        let mut progress = progress_of(
+            self.lookups,
+            [name.as_str()].into_iter(),
+            &mut KnownBounds::new(),
+        )
+        .await;
         let mut rows = progress.remove(&name).ok_or_else(unanswered)?;
         rows.retain(|it| self.may_describe(&it.topic));
         let (rows, place) = page_of(request, rows);
@@ -94,7 +102,7 @@ impl Console<'_> {
     }
 
     fn dead_letter_topic(&self, group: &str) -> Option<String> {
-        let overrides = self.survey.image.group_overrides.get(group)?;
+        let overrides = self.lookups.image.group_overrides.get(group)?;
         let topic = overrides.get(ringlane_protocol::dead_letter::NAME)?.trim();
         (!topic.is_empty() && self.may_describe(topic)).then(|| topic.into())
     }
@@ -102,7 +110,7 @@ impl Console<'_> {
     pub(super) async fn queues(&self, request: &Request) -> Answer {
         let (groups, place) = self.listed(request, true).await;
         let row = async |group: ListedGroup| {
-            let counts = self.survey.queues(&group.group_id).await.map(|topics| {
+            let counts = self.lookups.queues(&group.group_id).await.map(|topics| {
                 let visible = topics.iter().filter(|it| self.may_describe(&it.topic_name));
                 totals(visible.flat_map(|it| &it.partitions).map(|it| &it.counts))
             });
@@ -118,7 +126,7 @@ impl Console<'_> {
 
     pub(super) async fn queue(&self, request: &Request) -> Answer {
         let topics = self
-            .survey
+            .lookups
             .queues(&self.named_group(request)?)
             .await
             .ok_or_else(unanswered)?;

@@ -8,9 +8,10 @@ mod topics;
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use super::http::{FORBIDDEN, NOT_FOUND, Request, Response};
-use super::survey::Survey;
+use super::http::{Request, Response};
+use crate::internal_client::Lookups;
 use crate::server::{LogLimit, shown};
+use hyper::StatusCode;
 use ringlane_common::metrics::LATENCY_BOUNDS_US;
 use ringlane_common::security::Principal;
 use ringlane_common::security::acl::{CLUSTER, Operation, Resource};
@@ -23,7 +24,7 @@ const SCRIPT: &str = "text/javascript; charset=utf-8";
 type Answer = Result<Value, Response>;
 
 pub(super) struct Console<'a> {
-    pub survey: Survey<'a>,
+    pub lookups: Lookups<'a>,
     pub principal: Principal,
     pub refusals: &'a LogLimit,
 }
@@ -55,7 +56,7 @@ fn exact(offset: Option<i64>) -> Value {
 
 impl Console<'_> {
     pub async fn answer(self, request: &Request) -> Result<Response, Response> {
-        let data = match request.path.strip_prefix("/console/") {
+        let data = match request.path().strip_prefix("/console/") {
             None => {
                 return Ok(Response::ok(
                     "text/html; charset=utf-8",
@@ -84,13 +85,16 @@ impl Console<'_> {
             Some("group") => self.group(request).await,
             Some("queues") => self.queues(request).await,
             Some("queue") => self.queue(request).await,
-            Some(_) => Err(Response::refusal(NOT_FOUND, "the console has no such part")),
+            Some(_) => Err(Response::error(
+                StatusCode::NOT_FOUND,
+                "the console has no such part",
+            )),
         };
         Ok(Response::ok("application/json", data?.to_string()))
     }
 
     fn may(&self, operation: Operation, resource: Resource, name: &str) -> bool {
-        self.survey
+        self.lookups
             .image
             .allows(&self.principal, operation, resource, name)
     }
@@ -108,15 +112,15 @@ impl Console<'_> {
         if let Some(left_out) = self.refusals.admit() {
             tracing::warn!(principal = ?shown(who), operation = %what, resource = %kind, name = ?shown(name), left_out, "denied on the admin port");
         }
-        Err(Response::refusal(
-            FORBIDDEN,
+        Err(Response::error(
+            StatusCode::FORBIDDEN,
             format!("{who} lacks the right to {what} this {kind}."),
         ))
     }
 
     async fn overview(&self) -> Answer {
         self.require(Operation::Describe, Resource::Cluster, CLUSTER)?;
-        let image = self.survey.image;
+        let image = self.lookups.image;
         let partitions = || image.topics().flat_map(|topic| &topic.partitions);
         Ok(json!({
             "cluster": *image.cluster_id,
@@ -128,7 +132,7 @@ impl Console<'_> {
     }
 
     async fn node(&self, broker: &Broker) -> Value {
-        let load = self.survey.call(broker.id, 0, DescribeLoadRequest {}).await;
+        let load = self.lookups.call(broker.id, DescribeLoadRequest {}).await;
         let shard = |it: ShardLoad| {
             json!({
                 "busy_us": it.busy_us,
@@ -148,7 +152,7 @@ impl Console<'_> {
             "address": broker.endpoints.first().map(|it| format!("{}:{}", it.host, it.port)),
             "rack": broker.rack,
             "is_voter": broker.is_voter,
-            "is_live": self.survey.image.is_live(broker.id),
+            "is_live": self.lookups.image.is_live(broker.id),
             "shards": load.unwrap_or_default().shards.into_iter().map(shard).collect::<Value>(),
         })
     }

@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{Answer, Console, exact};
-use crate::admin::http::{NOT_FOUND, Request, Response, UNAVAILABLE};
+use crate::admin::http::{Request, Response};
+use hyper::StatusCode;
 use ringlane_common::security::acl::Operation;
 use ringlane_metadata::{Partition, Topic};
 use ringlane_protocol::batch::{self, BatchError, Record};
@@ -69,8 +70,8 @@ async fn take(
 }
 
 fn unreadable(cause: impl std::fmt::Display) -> Response {
-    Response::refusal(
-        UNAVAILABLE,
+    Response::error(
+        StatusCode::SERVICE_UNAVAILABLE,
         format!("The partition cannot be read now: {cause}."),
     )
 }
@@ -84,11 +85,11 @@ impl Console<'_> {
             .parse()
             .ok()
             .and_then(|it| topic.partition(it));
-        let partition =
-            partition.ok_or_else(|| Response::refusal(NOT_FOUND, "There is no such partition."))?;
+        let partition = partition
+            .ok_or_else(|| Response::error(StatusCode::NOT_FOUND, "There is no such partition."))?;
         let bound = async |timestamp| {
             let mut found = self
-                .survey
+                .lookups
                 .offsets([(&*topic.name, partition.index)].into(), timestamp)
                 .await;
             found
@@ -143,7 +144,7 @@ impl Console<'_> {
             max_bytes: FETCH_BYTES,
             ..Default::default()
         };
-        let response = self.survey.call(partition.leader, 13, request).await;
+        let response = self.lookups.call(partition.leader, request).await;
         match response.and_then(|mut it| it.responses.pop()?.partitions.pop()) {
             Some(data) if data.error_code.is_ok() => Ok(data),
             Some(data) => Err(unreadable(data.error_code)),

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::{Answer, Console, exact, page_of, search};
-use crate::admin::http::{NOT_FOUND, Request, Response};
+use crate::admin::http::{Request, Response};
+use hyper::StatusCode;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_metadata::{NO_LEADER, Partition, Topic, is_internal};
 use ringlane_protocol::messages::{EARLIEST, LATEST};
@@ -33,13 +34,14 @@ impl Console<'_> {
     ) -> Result<&Topic, Response> {
         let name = request.parameter("name");
         self.require(operation, Resource::Topic, &name)?;
-        let topic = self.survey.image.topic(&name);
-        Ok(topic.ok_or_else(|| Response::refusal(NOT_FOUND, "There is no such topic."))?)
+        let topic = self.lookups.image.topic(&name);
+        Ok(topic
+            .ok_or_else(|| Response::error(StatusCode::NOT_FOUND, "There is no such topic."))?)
     }
 
     pub(super) fn topics(&self, request: &Request) -> Answer {
         let is_wanted = search(request);
-        let mut topics: Vec<_> = self.survey.image.topics().collect();
+        let mut topics: Vec<_> = self.lookups.image.topics().collect();
         topics.retain(|topic| is_wanted(&topic.name) && self.may_describe(&topic.name));
         topics.sort_by_key(|topic| is_internal(&topic.name));
         let (topics, place) = page_of(request, topics);
@@ -64,8 +66,8 @@ impl Console<'_> {
                 .collect()
         };
         let (starts, ends) = futures::join!(
-            self.survey.offsets(named(), EARLIEST),
-            self.survey.offsets(named(), LATEST)
+            self.lookups.offsets(named(), EARLIEST),
+            self.lookups.offsets(named(), LATEST)
         );
         let row = |partition: &&Arc<Partition>| {
             let key = (topic.name.to_string(), partition.index);

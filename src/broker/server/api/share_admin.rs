@@ -75,7 +75,8 @@ async fn add_counts(exchange: &Exchange, group: &mut DescribeShareGroupOffsetsRe
             let response = match leader == shard.node.session.node {
                 true => inspect(exchange, request).await,
                 false => shard
-                    .call(leader, 0, &request, TIMEOUT)
+                    .internal_client()
+                    .call(leader, &request, TIMEOUT)
                     .await
                     .unwrap_or_default(),
             };

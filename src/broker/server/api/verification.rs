@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::groups::{call_for, deliver};
 use super::routing::Parcels;
-use super::transactions::{FIRST_FOR_BROKERS, in_words_for, offsets_partition};
+use super::transactions::{in_words_for, offsets_partition};
 use crate::server::exchange::Exchange;
 use crate::shard::{Answer, Message, Offer, Query, Question, Shard};
 use ringlane_coordinator::transaction::{Partitions, ProducerIdAndEpoch};
@@ -63,7 +63,8 @@ impl Verdicts {
                 .partition(partition_for(id, topic.partitions.len() as i32))?
                 .leader;
             let mut response = shard
-                .call(leader, FIRST_FOR_BROKERS, &request, TIMEOUT)
+                .internal_client()
+                .call(leader, &request, TIMEOUT)
                 .await?;
             response.results_by_transaction.pop()
         };

@@ -14,7 +14,6 @@ use ringlane_runtime::sleep;
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_secs(10);
 const TIMEOUT: Duration = Duration::from_secs(10);
-const VERSION_WITH_LAG: i16 = 1;
 
 impl Shard {
     /// Describes each share group that this shard coordinates, which has its queues loaded.
@@ -28,7 +27,8 @@ impl Shard {
                         topics: None,
                     }],
                 };
-                self.call(self.node.session.node, VERSION_WITH_LAG, &request, TIMEOUT)
+                self.internal_client()
+                    .call(self.node.session.node, &request, TIMEOUT)
                     .await;
             }
             sleep(PAUSE).await;

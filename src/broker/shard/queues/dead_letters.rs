@@ -23,8 +23,6 @@ const LETTER_BYTES: usize = 256 << 10;
 const TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-const CREATE_VERSION: i16 = 4;
-const PRODUCE_VERSION: i16 = 9;
 
 type Archiving = (i64, i16, ArchiveReason);
 
@@ -91,7 +89,8 @@ impl QueueHost {
         };
         let response = self
             .shard
-            .call(leader, PRODUCE_VERSION, &request, 2 * TIMEOUT)
+            .internal_client()
+            .call(leader, &request, 2 * TIMEOUT)
             .await;
         let outcome = response.and_then(|mut it| it.responses.pop()?.partition_responses.pop());
         let outcome = outcome.ok_or("its leader does not answer")?;
@@ -140,7 +139,8 @@ impl QueueHost {
         let own = self.shard.node.session.node;
         let response = self
             .shard
-            .call(own, CREATE_VERSION, &request, 2 * TIMEOUT)
+            .internal_client()
+            .call(own, &request, 2 * TIMEOUT)
             .await;
         match response.and_then(|mut it| it.topics.pop()) {
             None => Err("the controller does not answer".into()),

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::host::{QueueHost, deposed, fenced};
+use crate::internal_client::InternalRequest;
 use crate::shard::{Answer, Isolation, Message, Query, Question, Shard};
 use ringlane_common::config::OffsetReset;
 use ringlane_coordinator as coordinator;
@@ -24,7 +25,7 @@ impl Shard {
     /// Asks a group's coordinator, on whichever node it is. `None` if it gives no answer.
     pub async fn ask_group<R>(self: &Rc<Self>, group: &str, request: R) -> Option<R::Response>
     where
-        R: Request<Response: TryFrom<Reply>> + Into<coordinator::Request>,
+        R: InternalRequest<Response: TryFrom<Reply>> + Into<coordinator::Request>,
     {
         let topic = self.image().topic(GROUPS_TOPIC)?.clone();
         let partition = partition_for(group, topic.partitions.len() as i32);
@@ -34,7 +35,8 @@ impl Shard {
                 self.ask_groups_of(shard, partition, request).await
             }
             leader => {
-                self.call(leader, *R::VERSIONS.end(), &request, CALL_TIMEOUT)
+                self.internal_client()
+                    .call(leader, &request, CALL_TIMEOUT)
                     .await
             }
         }

@@ -147,6 +147,11 @@ impl Tls {
         self.configs().expiries.clone()
     }
 
+    /// For a listener that asks clients for no certificate.
+    pub fn server_config(&self) -> Arc<ServerConfig> {
+        self.configs().open.clone()
+    }
+
     /// `may_ask`: for the client's certificate.
     pub fn accept(&self, may_ask: bool) -> io::Result<Box<TlsSession>> {
         let configs = self.configs();

@@ -1,78 +1,41 @@
-//! Asks the cluster's nodes about groups and offsets, as a client would, but with no regard to ACLs.
-//!
-//! What a node does not tell in time is left out.
+//! Questions whose answers are spread over the cluster: each goes to the leaders or coordinators that the
+//! image names. What a node does not tell in time is left out.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use futures::future::{join, join_all};
+use futures::future::join_all;
 
-use crate::shard::{Message, call_through};
+use super::{InternalClient, InternalRequest};
 use ringlane_coordinator::partition_for;
 use ringlane_metadata::{GROUPS_TOPIC, Image, Partition};
-use ringlane_protocol::Request;
 use ringlane_protocol::messages::*;
-use ringlane_runtime::Sender;
 
 const TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// By topic and partition.
-pub(super) type Offsets = BTreeMap<(String, i32), i64>;
-
-/// The start and end of each partition that has been asked about.
-pub(super) type KnownBounds = BTreeMap<(String, i32), (Option<i64>, Option<i64>)>;
+pub type Offsets = BTreeMap<(String, i32), i64>;
 
 #[derive(Clone, Copy)]
-pub(super) struct Survey<'a> {
-    pub shard: &'a Sender<Message>,
+pub struct Lookups<'a> {
+    pub client: InternalClient<'a>,
     pub image: &'a Image,
 }
 
-/// Where a consumer group stands in one partition.
-pub(super) struct Progress {
-    pub topic: String,
-    pub partition: i32,
-    pub committed: i64,
-    pub start: Option<i64>,
-    pub end: Option<i64>,
-}
-
-impl Progress {
-    pub fn lag(&self) -> Option<i64> {
-        Some(lag(self.committed, self.start?, self.end?))
-    }
-}
-
-pub(super) fn is_queue(group: &ListedGroup) -> bool {
-    group.group_type.eq_ignore_ascii_case("share")
-}
-
-impl Survey<'_> {
-    pub async fn call<R: Request>(
-        self,
-        node: i32,
-        version: i16,
-        request: R,
-    ) -> Option<R::Response> {
-        call_through(
-            |message| self.shard.send(message),
-            node,
-            version,
-            &request,
-            TIMEOUT,
-        )
-        .await
+impl Lookups<'_> {
+    pub async fn call<R: InternalRequest>(self, node: i32, request: R) -> Option<R::Response> {
+        self.client.call(node, &request, TIMEOUT).await
     }
 
-    pub fn home_of(&self, group: &str) -> Option<&Partition> {
+    /// The partition of `__consumer_offsets` whose leader coordinates the group.
+    pub fn coordinator_partition(&self, group: &str) -> Option<&Partition> {
         let topic = self.image.topic(GROUPS_TOPIC)?;
         Some(topic.partition(partition_for(group, topic.partitions.len() as i32))?)
     }
 
     /// The groups that these nodes coordinate, in order of name.
     pub async fn groups(self, nodes: impl Iterator<Item = i32>) -> Vec<ListedGroup> {
-        let lists =
-            join_all(nodes.map(|node| self.call(node, 5, ListGroupsRequest::default()))).await;
+        let lists = join_all(nodes.map(|node| self.call(node, ListGroupsRequest::default()))).await;
         let mut groups: Vec<_> = lists
             .into_iter()
             .flatten()
@@ -105,7 +68,6 @@ impl Survey<'_> {
         let ask = |(leader, topics)| {
             self.call(
                 leader,
-                7,
                 ListOffsetsRequest {
                     replica_id: -1,
                     topics,
@@ -126,22 +88,15 @@ impl Survey<'_> {
         offsets
     }
 
-    /// Of consumer groups, by name.
-    pub async fn progress(
+    /// Each group's topics, partitions and committed offsets.
+    pub async fn committed_offsets(
         self,
         groups: impl Iterator<Item = &str>,
-    ) -> BTreeMap<String, Vec<Progress>> {
-        self.progress_with(groups, &mut KnownBounds::new()).await
-    }
-
-    /// Asks no leader about a partition that is in `bounds`, and adds the others.
-    pub async fn progress_with(
-        self,
-        groups: impl Iterator<Item = &str>,
-        bounds: &mut KnownBounds,
-    ) -> BTreeMap<String, Vec<Progress>> {
+    ) -> BTreeMap<String, Vec<(String, i32, i64)>> {
         let mut by_node = BTreeMap::<i32, Vec<_>>::new();
-        for (group, home) in groups.filter_map(|group| Some((group, self.home_of(group)?))) {
+        for (group, home) in
+            groups.filter_map(|group| Some((group, self.coordinator_partition(group)?)))
+        {
             let asked = OffsetFetchRequestGroup {
                 group_id: group.into(),
                 topics: None,
@@ -152,7 +107,6 @@ impl Survey<'_> {
         let ask = |(node, groups)| {
             self.call(
                 node,
-                8,
                 OffsetFetchRequest {
                     groups,
                     ..Default::default()
@@ -175,27 +129,9 @@ impl Survey<'_> {
                         .partitions
                         .iter()
                         .filter(|it| it.committed_offset >= 0)
-                        .map(|it| Progress {
-                            topic: topic.name.clone(),
-                            partition: it.partition_index,
-                            committed: it.committed_offset,
-                            start: None,
-                            end: None,
-                        }),
+                        .map(|it| (topic.name.clone(), it.partition_index, it.committed_offset)),
                 );
             }
-        }
-        let partitions = all
-            .values()
-            .flatten()
-            .filter(|it| !bounds.contains_key(&(it.topic.clone(), it.partition)))
-            .map(|it| (it.topic.as_str(), it.partition));
-        let at = |timestamp| self.offsets(partitions.clone().collect(), timestamp);
-        let (starts, ends) = join(at(EARLIEST), at(LATEST)).await;
-        for row in all.values_mut().flatten() {
-            let key = (row.topic.clone(), row.partition);
-            let told = (starts.get(&key).copied(), ends.get(&key).copied());
-            (row.start, row.end) = *bounds.entry(key).or_insert(told);
         }
         all
     }
@@ -206,9 +142,9 @@ impl Survey<'_> {
             group_id: group.into(),
             topics: None,
         }];
-        let node = self.home_of(group)?.leader;
+        let node = self.coordinator_partition(group)?.leader;
         let described = self
-            .call(node, 1, DescribeShareGroupOffsetsRequest { groups })
+            .call(node, DescribeShareGroupOffsetsRequest { groups })
             .await?
             .groups
             .pop()?;

@@ -1,0 +1,92 @@
+//! The client with which the broker calls the Kafka APIs of any node, itself included.
+//!
+//! Calls travel over the cluster port, reach the same handlers as clients' requests, and are bound by no ACL.
+
+mod lookups;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{Request, decode_response, encode_request};
+use ringlane_runtime::{Sender, reply_channel, timeout};
+
+use crate::shard::{Message, Shard};
+pub use lookups::Lookups;
+
+/// A request that the broker itself sends.
+pub trait InternalRequest: Request {
+    /// Every release that can share a cluster with this one must serve it, so it rises only with the
+    /// cluster version.
+    const VERSION: i16;
+}
+
+macro_rules! internal_requests {
+    ($($request:ty = $version:literal,)*) => {$(
+        impl InternalRequest for $request {
+            const VERSION: i16 = $version;
+        }
+
+        const _: () = assert!(*<$request>::VERSIONS.start() <= $version && $version <= *<$request>::VERSIONS.end());
+    )*};
+}
+
+internal_requests! {
+    // The first version for brokers, which can ask only to verify (KIP-890).
+    AddPartitionsToTxnRequest = 4,
+    // The first that takes -1 for the default counts.
+    CreateTopicsRequest = 4,
+    DescribeLoadRequest = 0,
+    // The first with lag.
+    DescribeShareGroupOffsetsRequest = 1,
+    // The first that names topics by id.
+    FetchRequest = 13,
+    InspectQueuesRequest = 0,
+    // The first with each group's type.
+    ListGroupsRequest = 5,
+    ListOffsetsRequest = 7,
+    // The first that takes several groups.
+    OffsetFetchRequest = 8,
+    // It names topics by name, and has error messages.
+    ProduceRequest = 9,
+    ReadShareStateRequest = 0,
+    ShareGroupDescribeRequest = 1,
+    WriteShareStateRequest = 0,
+    WriteTxnMarkersRequest = 1,
+}
+
+#[derive(Clone, Copy)]
+pub enum InternalClient<'a> {
+    /// For code that runs on this shard.
+    OnShard(&'a Rc<Shard>),
+    /// For other threads, whose calls this shard passes on.
+    Through(&'a Sender<Message>),
+}
+
+impl InternalClient<'_> {
+    /// `None` if there is no answer in time. The request may then have had its effect, or not.
+    pub async fn call<R: InternalRequest>(
+        self,
+        node: i32,
+        request: &R,
+        limit: Duration,
+    ) -> Option<R::Response> {
+        let frame = without_size(encode_request(0, "", R::VERSION, request).into_parts())?;
+        let (reply, awaited) = reply_channel();
+        let message = Message::Call(node, frame, reply);
+        match self {
+            Self::OnShard(shard) => shard.send(shard.index, message),
+            Self::Through(shard) => shard.send(message),
+        }
+        let response = without_size(timeout(limit, awaited).await??)?;
+        let (_, response) =
+            decode_response::<R>(&response, R::VERSION, &mut { usize::MAX }).ok()?;
+        Some(response)
+    }
+}
+
+fn without_size(parts: Vec<Bytes>) -> Option<Bytes> {
+    let frame = Bytes::from(parts.concat());
+    (frame.len() >= size_of::<i32>()).then(|| frame.slice(size_of::<i32>()..))
+}

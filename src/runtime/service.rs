@@ -1,0 +1,45 @@
+//! Service threads, for work that uses the tokio ecosystem, such as HTTP.
+//!
+//! This crate's tasks, deadlines and replies work on one as they do on a shard. Its sockets and files do not.
+
+use std::cell::Cell;
+use std::io;
+use std::thread;
+
+use tokio::task::LocalSet;
+
+use super::{StartError, reply, timer};
+
+thread_local! {
+    static IS_SERVICE: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(super) fn is_current() -> bool {
+    IS_SERVICE.get()
+}
+
+/// Runs `main` on a new thread that has a single-threaded tokio runtime. The thread ends when `main` does.
+pub fn start_service_thread(
+    name: &str,
+    main: impl AsyncFnOnce() + Send + 'static,
+) -> Result<(), StartError> {
+    let start = || -> io::Result<()> {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        let alarm = {
+            let _context = runtime.enter();
+            timer::ServiceAlarm::new()?
+        };
+        thread::Builder::new().name(name.into()).spawn(move || {
+            IS_SERVICE.set(true);
+            LocalSet::new().block_on(&runtime, async {
+                alarm.start();
+                reply::start();
+                main().await;
+            });
+        })?;
+        Ok(())
+    };
+    start().map_err(StartError::Thread)
+}
