@@ -2,6 +2,7 @@
 
 mod admin;
 mod controller;
+mod coordinator;
 #[cfg(any(test, feature = "fuzz"))]
 #[path = "../../tests/fuzz/targets/mod.rs"]
 pub mod fuzz;
@@ -10,5 +11,8 @@ pub mod node;
 pub mod offline;
 mod partition;
 mod peer;
+mod replica;
+mod replication;
 mod server;
 mod shard;
+mod share;

@@ -36,9 +36,9 @@ pub struct Lane(pub u8);
 #[allow(non_upper_case_globals)]
 impl Lane {
     pub const Controller: Self = Self(0);
-    /// Records for followers that are in sync.
+    /// Records for followers in the ISR.
     pub const Live: Self = Self(1);
-    /// Records for followers that are catching up, so that they hold no others up.
+    /// Records for followers that are catching up, so that they do not delay those in the ISR.
     pub const Refill: Self = Self(2);
     pub const Throttled: Self = Self(3);
     /// Requests in Kafka's format.
@@ -128,49 +128,50 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Lane {}
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MIN_PIECE_KIND: u8 = 0;
+pub const ENUM_MIN_PARTITION_DATA_KIND: u8 = 0;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_PIECE_KIND: u8 = 2;
+pub const ENUM_MAX_PARTITION_DATA_KIND: u8 = 2;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_PIECE_KIND: [PieceKind; 3] = [
-    PieceKind::Records,
-    PieceKind::Diverged,
-    PieceKind::OutOfRange,
+pub const ENUM_VALUES_PARTITION_DATA_KIND: [PartitionDataKind; 3] = [
+    PartitionDataKind::Records,
+    PartitionDataKind::DivergingEpoch,
+    PartitionDataKind::OutOfRange,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
-pub struct PieceKind(pub u8);
+pub struct PartitionDataKind(pub u8);
 #[allow(non_upper_case_globals)]
-impl PieceKind {
+impl PartitionDataKind {
     /// `bytes` of batches, perhaps none, that continue from `at.offset`.
     pub const Records: Self = Self(0);
-    /// The leader's log has epoch `at.epoch` end at `at.offset`. It voids the ticket.
-    pub const Diverged: Self = Self(1);
-    /// The follower must start anew at `start_offset`. It voids the ticket.
+    /// The leader's log has epoch `at.epoch` end at `at.offset` (KIP-595). It ends the fetch.
+    pub const DivergingEpoch: Self = Self(1);
+    /// The follower must truncate fully, and start at `start_offset`. It ends the fetch.
     pub const OutOfRange: Self = Self(2);
 
     pub const ENUM_MIN: u8 = 0;
     pub const ENUM_MAX: u8 = 2;
-    pub const ENUM_VALUES: &'static [Self] = &[Self::Records, Self::Diverged, Self::OutOfRange];
+    pub const ENUM_VALUES: &'static [Self] =
+        &[Self::Records, Self::DivergingEpoch, Self::OutOfRange];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
         match self {
             Self::Records => Some("Records"),
-            Self::Diverged => Some("Diverged"),
+            Self::DivergingEpoch => Some("DivergingEpoch"),
             Self::OutOfRange => Some("OutOfRange"),
             _ => None,
         }
     }
 }
-impl ::core::fmt::Debug for PieceKind {
+impl ::core::fmt::Debug for PartitionDataKind {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
         if let Some(name) = self.variant_name() {
             f.write_str(name)
@@ -179,7 +180,7 @@ impl ::core::fmt::Debug for PieceKind {
         }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for PieceKind {
+impl<'a> ::flatbuffers::Follow<'a> for PartitionDataKind {
     type Inner = Self;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
@@ -188,15 +189,15 @@ impl<'a> ::flatbuffers::Follow<'a> for PieceKind {
     }
 }
 
-impl ::flatbuffers::Push for PieceKind {
-    type Output = PieceKind;
+impl ::flatbuffers::Push for PartitionDataKind {
+    type Output = PartitionDataKind;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
     }
 }
 
-impl ::flatbuffers::EndianScalar for PieceKind {
+impl ::flatbuffers::EndianScalar for PartitionDataKind {
     type Scalar = u8;
     #[inline]
     fn to_little_endian(self) -> u8 {
@@ -210,7 +211,7 @@ impl ::flatbuffers::EndianScalar for PieceKind {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for PieceKind {
+impl<'a> ::flatbuffers::Verifiable for PartitionDataKind {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -220,7 +221,7 @@ impl<'a> ::flatbuffers::Verifiable for PieceKind {
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for PieceKind {}
+impl ::flatbuffers::SimpleToVerifyInSlice for PartitionDataKind {}
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
@@ -247,8 +248,8 @@ pub const ENUM_VALUES_HEAD: [Head; 18] = [
     Head::ControllerRedirect,
     Head::Heartbeat,
     Head::SessionEnded,
-    Head::Wants,
-    Head::Pieces,
+    Head::ReplicaFetchRequest,
+    Head::ReplicaFetchResponse,
     Head::Call,
     Head::MajorityTime,
     Head::RangeRequest,
@@ -272,8 +273,8 @@ impl Head {
     pub const ControllerRedirect: Self = Self(7);
     pub const Heartbeat: Self = Self(8);
     pub const SessionEnded: Self = Self(9);
-    pub const Wants: Self = Self(10);
-    pub const Pieces: Self = Self(11);
+    pub const ReplicaFetchRequest: Self = Self(10);
+    pub const ReplicaFetchResponse: Self = Self(11);
     pub const Call: Self = Self(12);
     pub const MajorityTime: Self = Self(13);
     pub const RangeRequest: Self = Self(14);
@@ -294,8 +295,8 @@ impl Head {
         Self::ControllerRedirect,
         Self::Heartbeat,
         Self::SessionEnded,
-        Self::Wants,
-        Self::Pieces,
+        Self::ReplicaFetchRequest,
+        Self::ReplicaFetchResponse,
         Self::Call,
         Self::MajorityTime,
         Self::RangeRequest,
@@ -316,8 +317,8 @@ impl Head {
             Self::ControllerRedirect => Some("ControllerRedirect"),
             Self::Heartbeat => Some("Heartbeat"),
             Self::SessionEnded => Some("SessionEnded"),
-            Self::Wants => Some("Wants"),
-            Self::Pieces => Some("Pieces"),
+            Self::ReplicaFetchRequest => Some("ReplicaFetchRequest"),
+            Self::ReplicaFetchResponse => Some("ReplicaFetchResponse"),
             Self::Call => Some("Call"),
             Self::MajorityTime => Some("MajorityTime"),
             Self::RangeRequest => Some("RangeRequest"),
@@ -394,8 +395,8 @@ pub enum HeadT {
     ControllerRedirect(alloc::boxed::Box<ControllerRedirectT>),
     Heartbeat(alloc::boxed::Box<HeartbeatT>),
     SessionEnded(alloc::boxed::Box<SessionEndedT>),
-    Wants(alloc::boxed::Box<WantsT>),
-    Pieces(alloc::boxed::Box<PiecesT>),
+    ReplicaFetchRequest(alloc::boxed::Box<ReplicaFetchRequestT>),
+    ReplicaFetchResponse(alloc::boxed::Box<ReplicaFetchResponseT>),
     Call(alloc::boxed::Box<CallT>),
     MajorityTime(alloc::boxed::Box<MajorityTimeT>),
     RangeRequest(alloc::boxed::Box<RangeRequestT>),
@@ -421,8 +422,8 @@ impl HeadT {
             Self::ControllerRedirect(_) => Head::ControllerRedirect,
             Self::Heartbeat(_) => Head::Heartbeat,
             Self::SessionEnded(_) => Head::SessionEnded,
-            Self::Wants(_) => Head::Wants,
-            Self::Pieces(_) => Head::Pieces,
+            Self::ReplicaFetchRequest(_) => Head::ReplicaFetchRequest,
+            Self::ReplicaFetchResponse(_) => Head::ReplicaFetchResponse,
             Self::Call(_) => Head::Call,
             Self::MajorityTime(_) => Head::MajorityTime,
             Self::RangeRequest(_) => Head::RangeRequest,
@@ -446,8 +447,8 @@ impl HeadT {
             Self::ControllerRedirect(v) => Some(v.pack(fbb).as_union_value()),
             Self::Heartbeat(v) => Some(v.pack(fbb).as_union_value()),
             Self::SessionEnded(v) => Some(v.pack(fbb).as_union_value()),
-            Self::Wants(v) => Some(v.pack(fbb).as_union_value()),
-            Self::Pieces(v) => Some(v.pack(fbb).as_union_value()),
+            Self::ReplicaFetchRequest(v) => Some(v.pack(fbb).as_union_value()),
+            Self::ReplicaFetchResponse(v) => Some(v.pack(fbb).as_union_value()),
             Self::Call(v) => Some(v.pack(fbb).as_union_value()),
             Self::MajorityTime(v) => Some(v.pack(fbb).as_union_value()),
             Self::RangeRequest(v) => Some(v.pack(fbb).as_union_value()),
@@ -717,11 +718,13 @@ impl HeadT {
             None
         }
     }
-    /// If the union variant matches, return the owned WantsT, setting the union to NONE.
-    pub fn take_wants(&mut self) -> Option<alloc::boxed::Box<WantsT>> {
-        if let Self::Wants(_) = self {
+    /// If the union variant matches, return the owned ReplicaFetchRequestT, setting the union to NONE.
+    pub fn take_replica_fetch_request(
+        &mut self,
+    ) -> Option<alloc::boxed::Box<ReplicaFetchRequestT>> {
+        if let Self::ReplicaFetchRequest(_) = self {
             let v = ::core::mem::replace(self, Self::NONE);
-            if let Self::Wants(w) = v {
+            if let Self::ReplicaFetchRequest(w) = v {
                 Some(w)
             } else {
                 unreachable!()
@@ -730,27 +733,29 @@ impl HeadT {
             None
         }
     }
-    /// If the union variant matches, return a reference to the WantsT.
-    pub fn as_wants(&self) -> Option<&WantsT> {
-        if let Self::Wants(v) = self {
+    /// If the union variant matches, return a reference to the ReplicaFetchRequestT.
+    pub fn as_replica_fetch_request(&self) -> Option<&ReplicaFetchRequestT> {
+        if let Self::ReplicaFetchRequest(v) = self {
             Some(v.as_ref())
         } else {
             None
         }
     }
-    /// If the union variant matches, return a mutable reference to the WantsT.
-    pub fn as_wants_mut(&mut self) -> Option<&mut WantsT> {
-        if let Self::Wants(v) = self {
+    /// If the union variant matches, return a mutable reference to the ReplicaFetchRequestT.
+    pub fn as_replica_fetch_request_mut(&mut self) -> Option<&mut ReplicaFetchRequestT> {
+        if let Self::ReplicaFetchRequest(v) = self {
             Some(v.as_mut())
         } else {
             None
         }
     }
-    /// If the union variant matches, return the owned PiecesT, setting the union to NONE.
-    pub fn take_pieces(&mut self) -> Option<alloc::boxed::Box<PiecesT>> {
-        if let Self::Pieces(_) = self {
+    /// If the union variant matches, return the owned ReplicaFetchResponseT, setting the union to NONE.
+    pub fn take_replica_fetch_response(
+        &mut self,
+    ) -> Option<alloc::boxed::Box<ReplicaFetchResponseT>> {
+        if let Self::ReplicaFetchResponse(_) = self {
             let v = ::core::mem::replace(self, Self::NONE);
-            if let Self::Pieces(w) = v {
+            if let Self::ReplicaFetchResponse(w) = v {
                 Some(w)
             } else {
                 unreachable!()
@@ -759,17 +764,17 @@ impl HeadT {
             None
         }
     }
-    /// If the union variant matches, return a reference to the PiecesT.
-    pub fn as_pieces(&self) -> Option<&PiecesT> {
-        if let Self::Pieces(v) = self {
+    /// If the union variant matches, return a reference to the ReplicaFetchResponseT.
+    pub fn as_replica_fetch_response(&self) -> Option<&ReplicaFetchResponseT> {
+        if let Self::ReplicaFetchResponse(v) = self {
             Some(v.as_ref())
         } else {
             None
         }
     }
-    /// If the union variant matches, return a mutable reference to the PiecesT.
-    pub fn as_pieces_mut(&mut self) -> Option<&mut PiecesT> {
-        if let Self::Pieces(v) = self {
+    /// If the union variant matches, return a mutable reference to the ReplicaFetchResponseT.
+    pub fn as_replica_fetch_response_mut(&mut self) -> Option<&mut ReplicaFetchResponseT> {
+        if let Self::ReplicaFetchResponse(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -950,20 +955,20 @@ impl HeadT {
         }
     }
 }
-/// Asks for a partition's records from the end of the follower's log on.
-// struct Follow, aligned to 8
+/// Opens a fetch of one partition from the follower's log end, which lasts for the leader epoch.
+// struct ReplicaFetchPartition, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct Follow(pub [u8; 72]);
-impl Default for Follow {
+pub struct ReplicaFetchPartition(pub [u8; 72]);
+impl Default for ReplicaFetchPartition {
     fn default() -> Self {
         Self([0; 72])
     }
 }
-impl ::core::fmt::Debug for Follow {
+impl ::core::fmt::Debug for ReplicaFetchPartition {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
-        f.debug_struct("Follow")
-            .field("ticket", &self.ticket())
+        f.debug_struct("ReplicaFetchPartition")
+            .field("fetch_id", &self.fetch_id())
             .field("partition", &self.partition())
             .field("leader_epoch", &self.leader_epoch())
             .field("end", &self.end())
@@ -973,28 +978,28 @@ impl ::core::fmt::Debug for Follow {
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for Follow {}
-impl<'a> ::flatbuffers::Follow<'a> for Follow {
-    type Inner = &'a Follow;
+impl ::flatbuffers::SimpleToVerifyInSlice for ReplicaFetchPartition {}
+impl<'a> ::flatbuffers::Follow<'a> for ReplicaFetchPartition {
+    type Inner = &'a ReplicaFetchPartition;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { <&'a Follow>::follow(buf, loc) }
+        unsafe { <&'a ReplicaFetchPartition>::follow(buf, loc) }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for &'a Follow {
-    type Inner = &'a Follow;
+impl<'a> ::flatbuffers::Follow<'a> for &'a ReplicaFetchPartition {
+    type Inner = &'a ReplicaFetchPartition;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { ::flatbuffers::follow_cast_ref::<Follow>(buf, loc) }
+        unsafe { ::flatbuffers::follow_cast_ref::<ReplicaFetchPartition>(buf, loc) }
     }
 }
-impl<'b> ::flatbuffers::Push for Follow {
-    type Output = Follow;
+impl<'b> ::flatbuffers::Push for ReplicaFetchPartition {
+    type Output = ReplicaFetchPartition;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         let src = unsafe {
             ::core::slice::from_raw_parts(
-                self as *const Follow as *const u8,
+                self as *const ReplicaFetchPartition as *const u8,
                 <Self as ::flatbuffers::Push>::size(),
             )
         };
@@ -1006,7 +1011,7 @@ impl<'b> ::flatbuffers::Push for Follow {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for Follow {
+impl<'a> ::flatbuffers::Verifiable for ReplicaFetchPartition {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -1016,10 +1021,10 @@ impl<'a> ::flatbuffers::Verifiable for Follow {
     }
 }
 
-impl<'a> Follow {
+impl<'a> ReplicaFetchPartition {
     #[allow(clippy::too_many_arguments)]
     pub fn new(
-        ticket: u64,
+        fetch_id: u64,
         partition: &PartitionId,
         leader_epoch: i32,
         end: &LogEnd,
@@ -1027,7 +1032,7 @@ impl<'a> Follow {
         start_offset: i64,
     ) -> Self {
         let mut s = Self([0; 72]);
-        s.set_ticket(ticket);
+        s.set_fetch_id(fetch_id);
         s.set_partition(partition);
         s.set_leader_epoch(leader_epoch);
         s.set_end(end);
@@ -1036,8 +1041,9 @@ impl<'a> Follow {
         s
     }
 
-    /// Names the partition from here on. A follower's later tickets are higher, and void the earlier.
-    pub fn ticket(&self) -> u64 {
+    /// Identifies the fetch in later messages. A follower's later fetches have higher ids, and replace the
+    /// earlier.
+    pub fn fetch_id(&self) -> u64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
         // Safety:
@@ -1053,7 +1059,7 @@ impl<'a> Follow {
         })
     }
 
-    pub fn set_ticket(&mut self, x: u64) {
+    pub fn set_fetch_id(&mut self, x: u64) {
         let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
         // Safety:
         // Created from a valid Table for this object
@@ -1181,9 +1187,9 @@ impl<'a> Follow {
         }
     }
 
-    pub fn unpack(&self) -> FollowT {
-        FollowT {
-            ticket: self.ticket(),
+    pub fn unpack(&self) -> ReplicaFetchPartitionT {
+        ReplicaFetchPartitionT {
+            fetch_id: self.fetch_id(),
             partition: self.partition().unpack(),
             leader_epoch: self.leader_epoch(),
             end: self.end().unpack(),
@@ -1194,18 +1200,18 @@ impl<'a> Follow {
 }
 
 #[derive(Debug, Clone, PartialEq, Default)]
-pub struct FollowT {
-    pub ticket: u64,
+pub struct ReplicaFetchPartitionT {
+    pub fetch_id: u64,
     pub partition: PartitionIdT,
     pub leader_epoch: i32,
     pub end: LogEndT,
     pub flushed_offset: i64,
     pub start_offset: i64,
 }
-impl FollowT {
-    pub fn pack(&self) -> Follow {
-        Follow::new(
-            self.ticket,
+impl ReplicaFetchPartitionT {
+    pub fn pack(&self) -> ReplicaFetchPartition {
+        ReplicaFetchPartition::new(
+            self.fetch_id,
             &self.partition.pack(),
             self.leader_epoch,
             &self.end.pack(),
@@ -1216,47 +1222,47 @@ impl FollowT {
 }
 
 /// What is durable on a follower.
-// struct Progress, aligned to 8
+// struct ReplicaFetchProgress, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct Progress(pub [u8; 24]);
-impl Default for Progress {
+pub struct ReplicaFetchProgress(pub [u8; 24]);
+impl Default for ReplicaFetchProgress {
     fn default() -> Self {
         Self([0; 24])
     }
 }
-impl ::core::fmt::Debug for Progress {
+impl ::core::fmt::Debug for ReplicaFetchProgress {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
-        f.debug_struct("Progress")
-            .field("ticket", &self.ticket())
+        f.debug_struct("ReplicaFetchProgress")
+            .field("fetch_id", &self.fetch_id())
             .field("flushed_offset", &self.flushed_offset())
             .field("start_offset", &self.start_offset())
             .finish()
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for Progress {}
-impl<'a> ::flatbuffers::Follow<'a> for Progress {
-    type Inner = &'a Progress;
+impl ::flatbuffers::SimpleToVerifyInSlice for ReplicaFetchProgress {}
+impl<'a> ::flatbuffers::Follow<'a> for ReplicaFetchProgress {
+    type Inner = &'a ReplicaFetchProgress;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { <&'a Progress>::follow(buf, loc) }
+        unsafe { <&'a ReplicaFetchProgress>::follow(buf, loc) }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for &'a Progress {
-    type Inner = &'a Progress;
+impl<'a> ::flatbuffers::Follow<'a> for &'a ReplicaFetchProgress {
+    type Inner = &'a ReplicaFetchProgress;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { ::flatbuffers::follow_cast_ref::<Progress>(buf, loc) }
+        unsafe { ::flatbuffers::follow_cast_ref::<ReplicaFetchProgress>(buf, loc) }
     }
 }
-impl<'b> ::flatbuffers::Push for Progress {
-    type Output = Progress;
+impl<'b> ::flatbuffers::Push for ReplicaFetchProgress {
+    type Output = ReplicaFetchProgress;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         let src = unsafe {
             ::core::slice::from_raw_parts(
-                self as *const Progress as *const u8,
+                self as *const ReplicaFetchProgress as *const u8,
                 <Self as ::flatbuffers::Push>::size(),
             )
         };
@@ -1268,7 +1274,7 @@ impl<'b> ::flatbuffers::Push for Progress {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for Progress {
+impl<'a> ::flatbuffers::Verifiable for ReplicaFetchProgress {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -1278,17 +1284,17 @@ impl<'a> ::flatbuffers::Verifiable for Progress {
     }
 }
 
-impl<'a> Progress {
+impl<'a> ReplicaFetchProgress {
     #[allow(clippy::too_many_arguments)]
-    pub fn new(ticket: u64, flushed_offset: i64, start_offset: i64) -> Self {
+    pub fn new(fetch_id: u64, flushed_offset: i64, start_offset: i64) -> Self {
         let mut s = Self([0; 24]);
-        s.set_ticket(ticket);
+        s.set_fetch_id(fetch_id);
         s.set_flushed_offset(flushed_offset);
         s.set_start_offset(start_offset);
         s
     }
 
-    pub fn ticket(&self) -> u64 {
+    pub fn fetch_id(&self) -> u64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
         // Safety:
@@ -1304,7 +1310,7 @@ impl<'a> Progress {
         })
     }
 
-    pub fn set_ticket(&mut self, x: u64) {
+    pub fn set_fetch_id(&mut self, x: u64) {
         let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
         // Safety:
         // Created from a valid Table for this object
@@ -1378,9 +1384,9 @@ impl<'a> Progress {
         }
     }
 
-    pub fn unpack(&self) -> ProgressT {
-        ProgressT {
-            ticket: self.ticket(),
+    pub fn unpack(&self) -> ReplicaFetchProgressT {
+        ReplicaFetchProgressT {
+            fetch_id: self.fetch_id(),
             flushed_offset: self.flushed_offset(),
             start_offset: self.start_offset(),
         }
@@ -1388,30 +1394,30 @@ impl<'a> Progress {
 }
 
 #[derive(Debug, Clone, PartialEq, Default)]
-pub struct ProgressT {
-    pub ticket: u64,
+pub struct ReplicaFetchProgressT {
+    pub fetch_id: u64,
     pub flushed_offset: i64,
     pub start_offset: i64,
 }
-impl ProgressT {
-    pub fn pack(&self) -> Progress {
-        Progress::new(self.ticket, self.flushed_offset, self.start_offset)
+impl ReplicaFetchProgressT {
+    pub fn pack(&self) -> ReplicaFetchProgress {
+        ReplicaFetchProgress::new(self.fetch_id, self.flushed_offset, self.start_offset)
     }
 }
 
-// struct Piece, aligned to 8
+// struct PartitionData, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct Piece(pub [u8; 56]);
-impl Default for Piece {
+pub struct PartitionData(pub [u8; 56]);
+impl Default for PartitionData {
     fn default() -> Self {
         Self([0; 56])
     }
 }
-impl ::core::fmt::Debug for Piece {
+impl ::core::fmt::Debug for PartitionData {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
-        f.debug_struct("Piece")
-            .field("ticket", &self.ticket())
+        f.debug_struct("PartitionData")
+            .field("fetch_id", &self.fetch_id())
             .field("kind", &self.kind())
             .field("bytes", &self.bytes())
             .field("at", &self.at())
@@ -1422,28 +1428,28 @@ impl ::core::fmt::Debug for Piece {
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for Piece {}
-impl<'a> ::flatbuffers::Follow<'a> for Piece {
-    type Inner = &'a Piece;
+impl ::flatbuffers::SimpleToVerifyInSlice for PartitionData {}
+impl<'a> ::flatbuffers::Follow<'a> for PartitionData {
+    type Inner = &'a PartitionData;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { <&'a Piece>::follow(buf, loc) }
+        unsafe { <&'a PartitionData>::follow(buf, loc) }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for &'a Piece {
-    type Inner = &'a Piece;
+impl<'a> ::flatbuffers::Follow<'a> for &'a PartitionData {
+    type Inner = &'a PartitionData;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { ::flatbuffers::follow_cast_ref::<Piece>(buf, loc) }
+        unsafe { ::flatbuffers::follow_cast_ref::<PartitionData>(buf, loc) }
     }
 }
-impl<'b> ::flatbuffers::Push for Piece {
-    type Output = Piece;
+impl<'b> ::flatbuffers::Push for PartitionData {
+    type Output = PartitionData;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         let src = unsafe {
             ::core::slice::from_raw_parts(
-                self as *const Piece as *const u8,
+                self as *const PartitionData as *const u8,
                 <Self as ::flatbuffers::Push>::size(),
             )
         };
@@ -1455,7 +1461,7 @@ impl<'b> ::flatbuffers::Push for Piece {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for Piece {
+impl<'a> ::flatbuffers::Verifiable for PartitionData {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -1465,11 +1471,11 @@ impl<'a> ::flatbuffers::Verifiable for Piece {
     }
 }
 
-impl<'a> Piece {
+impl<'a> PartitionData {
     #[allow(clippy::too_many_arguments)]
     pub fn new(
-        ticket: u64,
-        kind: PieceKind,
+        fetch_id: u64,
+        kind: PartitionDataKind,
         bytes: u32,
         at: &LogEnd,
         start_offset: i64,
@@ -1477,7 +1483,7 @@ impl<'a> Piece {
         floor: i64,
     ) -> Self {
         let mut s = Self([0; 56]);
-        s.set_ticket(ticket);
+        s.set_fetch_id(fetch_id);
         s.set_kind(kind);
         s.set_bytes(bytes);
         s.set_at(at);
@@ -1487,7 +1493,7 @@ impl<'a> Piece {
         s
     }
 
-    pub fn ticket(&self) -> u64 {
+    pub fn fetch_id(&self) -> u64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
         // Safety:
@@ -1503,7 +1509,7 @@ impl<'a> Piece {
         })
     }
 
-    pub fn set_ticket(&mut self, x: u64) {
+    pub fn set_fetch_id(&mut self, x: u64) {
         let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
         // Safety:
         // Created from a valid Table for this object
@@ -1517,10 +1523,10 @@ impl<'a> Piece {
         }
     }
 
-    pub fn kind(&self) -> PieceKind {
-        let mut mem =
-            ::core::mem::MaybeUninit::<<PieceKind as ::flatbuffers::EndianScalar>::Scalar>::uninit(
-            );
+    pub fn kind(&self) -> PartitionDataKind {
+        let mut mem = ::core::mem::MaybeUninit::<
+            <PartitionDataKind as ::flatbuffers::EndianScalar>::Scalar,
+        >::uninit();
         // Safety:
         // Created from a valid Table for this object
         // Which contains a valid value in this slot
@@ -1528,13 +1534,14 @@ impl<'a> Piece {
             ::core::ptr::copy_nonoverlapping(
                 self.0[8..].as_ptr(),
                 mem.as_mut_ptr() as *mut u8,
-                ::core::mem::size_of::<<PieceKind as ::flatbuffers::EndianScalar>::Scalar>(),
+                ::core::mem::size_of::<<PartitionDataKind as ::flatbuffers::EndianScalar>::Scalar>(
+                ),
             );
             mem.assume_init()
         })
     }
 
-    pub fn set_kind(&mut self, x: PieceKind) {
+    pub fn set_kind(&mut self, x: PartitionDataKind) {
         let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
         // Safety:
         // Created from a valid Table for this object
@@ -1543,7 +1550,8 @@ impl<'a> Piece {
             ::core::ptr::copy_nonoverlapping(
                 &x_le as *const _ as *const u8,
                 self.0[8..].as_mut_ptr(),
-                ::core::mem::size_of::<<PieceKind as ::flatbuffers::EndianScalar>::Scalar>(),
+                ::core::mem::size_of::<<PartitionDataKind as ::flatbuffers::EndianScalar>::Scalar>(
+                ),
             );
         }
     }
@@ -1681,9 +1689,9 @@ impl<'a> Piece {
         }
     }
 
-    pub fn unpack(&self) -> PieceT {
-        PieceT {
-            ticket: self.ticket(),
+    pub fn unpack(&self) -> PartitionDataT {
+        PartitionDataT {
+            fetch_id: self.fetch_id(),
             kind: self.kind(),
             bytes: self.bytes(),
             at: self.at().unpack(),
@@ -1695,19 +1703,19 @@ impl<'a> Piece {
 }
 
 #[derive(Debug, Clone, PartialEq, Default)]
-pub struct PieceT {
-    pub ticket: u64,
-    pub kind: PieceKind,
+pub struct PartitionDataT {
+    pub fetch_id: u64,
+    pub kind: PartitionDataKind,
     pub bytes: u32,
     pub at: LogEndT,
     pub start_offset: i64,
     pub high_watermark: i64,
     pub floor: i64,
 }
-impl PieceT {
-    pub fn pack(&self) -> Piece {
-        Piece::new(
-            self.ticket,
+impl PartitionDataT {
+    pub fn pack(&self) -> PartitionData {
+        PartitionData::new(
+            self.fetch_id,
             self.kind,
             self.bytes,
             &self.at.pack(),
@@ -1718,48 +1726,48 @@ impl PieceT {
     }
 }
 
-/// The leader had appended a piece's records before `end_offset` by `time_ms`.
-// struct PieceTime, aligned to 8
+/// The leader had appended a partition's records before `end_offset` by `time_ms`.
+// struct AppendTime, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct PieceTime(pub [u8; 24]);
-impl Default for PieceTime {
+pub struct AppendTime(pub [u8; 24]);
+impl Default for AppendTime {
     fn default() -> Self {
         Self([0; 24])
     }
 }
-impl ::core::fmt::Debug for PieceTime {
+impl ::core::fmt::Debug for AppendTime {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
-        f.debug_struct("PieceTime")
-            .field("piece", &self.piece())
+        f.debug_struct("AppendTime")
+            .field("index", &self.index())
             .field("end_offset", &self.end_offset())
             .field("time_ms", &self.time_ms())
             .finish()
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for PieceTime {}
-impl<'a> ::flatbuffers::Follow<'a> for PieceTime {
-    type Inner = &'a PieceTime;
+impl ::flatbuffers::SimpleToVerifyInSlice for AppendTime {}
+impl<'a> ::flatbuffers::Follow<'a> for AppendTime {
+    type Inner = &'a AppendTime;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { <&'a PieceTime>::follow(buf, loc) }
+        unsafe { <&'a AppendTime>::follow(buf, loc) }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for &'a PieceTime {
-    type Inner = &'a PieceTime;
+impl<'a> ::flatbuffers::Follow<'a> for &'a AppendTime {
+    type Inner = &'a AppendTime;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { ::flatbuffers::follow_cast_ref::<PieceTime>(buf, loc) }
+        unsafe { ::flatbuffers::follow_cast_ref::<AppendTime>(buf, loc) }
     }
 }
-impl<'b> ::flatbuffers::Push for PieceTime {
-    type Output = PieceTime;
+impl<'b> ::flatbuffers::Push for AppendTime {
+    type Output = AppendTime;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         let src = unsafe {
             ::core::slice::from_raw_parts(
-                self as *const PieceTime as *const u8,
+                self as *const AppendTime as *const u8,
                 <Self as ::flatbuffers::Push>::size(),
             )
         };
@@ -1771,7 +1779,7 @@ impl<'b> ::flatbuffers::Push for PieceTime {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for PieceTime {
+impl<'a> ::flatbuffers::Verifiable for AppendTime {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -1781,18 +1789,18 @@ impl<'a> ::flatbuffers::Verifiable for PieceTime {
     }
 }
 
-impl<'a> PieceTime {
+impl<'a> AppendTime {
     #[allow(clippy::too_many_arguments)]
-    pub fn new(piece: u32, end_offset: i64, time_ms: i64) -> Self {
+    pub fn new(index: u32, end_offset: i64, time_ms: i64) -> Self {
         let mut s = Self([0; 24]);
-        s.set_piece(piece);
+        s.set_index(index);
         s.set_end_offset(end_offset);
         s.set_time_ms(time_ms);
         s
     }
 
-    /// Its place in the packet.
-    pub fn piece(&self) -> u32 {
+    /// Into the response's `partitions`.
+    pub fn index(&self) -> u32 {
         let mut mem =
             ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
         // Safety:
@@ -1808,7 +1816,7 @@ impl<'a> PieceTime {
         })
     }
 
-    pub fn set_piece(&mut self, x: u32) {
+    pub fn set_index(&mut self, x: u32) {
         let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
         // Safety:
         // Created from a valid Table for this object
@@ -1882,9 +1890,9 @@ impl<'a> PieceTime {
         }
     }
 
-    pub fn unpack(&self) -> PieceTimeT {
-        PieceTimeT {
-            piece: self.piece(),
+    pub fn unpack(&self) -> AppendTimeT {
+        AppendTimeT {
+            index: self.index(),
             end_offset: self.end_offset(),
             time_ms: self.time_ms(),
         }
@@ -1892,14 +1900,14 @@ impl<'a> PieceTime {
 }
 
 #[derive(Debug, Clone, PartialEq, Default)]
-pub struct PieceTimeT {
-    pub piece: u32,
+pub struct AppendTimeT {
+    pub index: u32,
     pub end_offset: i64,
     pub time_ms: i64,
 }
-impl PieceTimeT {
-    pub fn pack(&self) -> PieceTime {
-        PieceTime::new(self.piece, self.end_offset, self.time_ms)
+impl AppendTimeT {
+    pub fn pack(&self) -> AppendTime {
+        AppendTime::new(self.index, self.end_offset, self.time_ms)
     }
 }
 
@@ -5070,16 +5078,16 @@ impl SessionEndedT {
         )
     }
 }
-pub enum WantsOffset {}
+pub enum ReplicaFetchRequestOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// From a follower's shard. It names only partitions that changed.
-pub struct Wants<'a> {
+/// From a follower's shard. It names only the partitions that have changed. `forgotten` holds fetch ids.
+pub struct ReplicaFetchRequest<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Wants<'a> {
-    type Inner = Wants<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for ReplicaFetchRequest<'a> {
+    type Inner = ReplicaFetchRequest<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -5088,14 +5096,14 @@ impl<'a> ::flatbuffers::Follow<'a> for Wants<'a> {
     }
 }
 
-impl<'a> Wants<'a> {
+impl<'a> ReplicaFetchRequest<'a> {
     pub const VT_FORGOTTEN: ::flatbuffers::VOffsetT = 4;
-    pub const VT_FOLLOWS: ::flatbuffers::VOffsetT = 6;
+    pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 6;
     pub const VT_PROGRESS: ::flatbuffers::VOffsetT = 8;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        Wants { _tab: table }
+        ReplicaFetchRequest { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -5105,14 +5113,14 @@ impl<'a> Wants<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args WantsArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<Wants<'bldr>> {
-        let mut builder = WantsBuilder::new(_fbb);
+        args: &'args ReplicaFetchRequestArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<ReplicaFetchRequest<'bldr>> {
+        let mut builder = ReplicaFetchRequestBuilder::new(_fbb);
         if let Some(x) = args.progress {
             builder.add_progress(x);
         }
-        if let Some(x) = args.follows {
-            builder.add_follows(x);
+        if let Some(x) = args.partitions {
+            builder.add_partitions(x);
         }
         if let Some(x) = args.forgotten {
             builder.add_forgotten(x);
@@ -5120,22 +5128,22 @@ impl<'a> Wants<'a> {
         builder.finish()
     }
 
-    pub fn unpack(&self) -> WantsT {
+    pub fn unpack(&self) -> ReplicaFetchRequestT {
         let forgotten = {
             let x = self.forgotten();
             x.into_iter().collect()
         };
-        let follows = {
-            let x = self.follows();
+        let partitions = {
+            let x = self.partitions();
             x.iter().map(|t| t.unpack()).collect()
         };
         let progress = {
             let x = self.progress();
             x.iter().map(|t| t.unpack()).collect()
         };
-        WantsT {
+        ReplicaFetchRequestT {
             forgotten,
-            follows,
+            partitions,
             progress,
         }
     }
@@ -5148,166 +5156,156 @@ impl<'a> Wants<'a> {
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(
-                    Wants::VT_FORGOTTEN,
+                    ReplicaFetchRequest::VT_FORGOTTEN,
                     None,
                 )
                 .unwrap()
         }
     }
     #[inline]
-    pub fn follows(&self) -> ::flatbuffers::Vector<'a, Follow> {
+    pub fn partitions(&self) -> ::flatbuffers::Vector<'a, ReplicaFetchPartition> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
-            self._tab
-                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Follow>>>(
-                    Wants::VT_FOLLOWS,
-                    None,
-                )
-                .unwrap()
+            self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ReplicaFetchPartition>>>(ReplicaFetchRequest::VT_PARTITIONS, None).unwrap()
         }
     }
     #[inline]
-    pub fn progress(&self) -> ::flatbuffers::Vector<'a, Progress> {
+    pub fn progress(&self) -> ::flatbuffers::Vector<'a, ReplicaFetchProgress> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
-            self._tab
-                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Progress>>>(
-                    Wants::VT_PROGRESS,
-                    None,
-                )
-                .unwrap()
+            self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ReplicaFetchProgress>>>(ReplicaFetchRequest::VT_PROGRESS, None).unwrap()
         }
     }
 }
 
-impl ::flatbuffers::Verifiable for Wants<'_> {
+impl ::flatbuffers::Verifiable for ReplicaFetchRequest<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>(
-                "forgotten",
-                Self::VT_FORGOTTEN,
-                true,
-            )?
-            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Follow>>>(
-                "follows",
-                Self::VT_FOLLOWS,
-                true,
-            )?
-            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Progress>>>(
-                "progress",
-                Self::VT_PROGRESS,
-                true,
-            )?
-            .finish();
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("forgotten", Self::VT_FORGOTTEN, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ReplicaFetchPartition>>>("partitions", Self::VT_PARTITIONS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ReplicaFetchProgress>>>("progress", Self::VT_PROGRESS, true)?
+     .finish();
         Ok(())
     }
 }
-pub struct WantsArgs<'a> {
+pub struct ReplicaFetchRequestArgs<'a> {
     pub forgotten: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
-    pub follows: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Follow>>>,
-    pub progress: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Progress>>>,
+    pub partitions:
+        Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ReplicaFetchPartition>>>,
+    pub progress: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ReplicaFetchProgress>>>,
 }
-impl<'a> Default for WantsArgs<'a> {
+impl<'a> Default for ReplicaFetchRequestArgs<'a> {
     #[inline]
     fn default() -> Self {
-        WantsArgs {
-            forgotten: None, // required field
-            follows: None,   // required field
-            progress: None,  // required field
+        ReplicaFetchRequestArgs {
+            forgotten: None,  // required field
+            partitions: None, // required field
+            progress: None,   // required field
         }
     }
 }
 
-pub struct WantsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct ReplicaFetchRequestBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WantsBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReplicaFetchRequestBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_forgotten(
         &mut self,
         forgotten: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u64>>,
     ) {
-        self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Wants::VT_FORGOTTEN, forgotten);
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            ReplicaFetchRequest::VT_FORGOTTEN,
+            forgotten,
+        );
     }
     #[inline]
-    pub fn add_follows(
+    pub fn add_partitions(
         &mut self,
-        follows: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Follow>>,
+        partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, ReplicaFetchPartition>>,
     ) {
-        self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Wants::VT_FOLLOWS, follows);
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            ReplicaFetchRequest::VT_PARTITIONS,
+            partitions,
+        );
     }
     #[inline]
     pub fn add_progress(
         &mut self,
-        progress: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Progress>>,
+        progress: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, ReplicaFetchProgress>>,
     ) {
-        self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Wants::VT_PROGRESS, progress);
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            ReplicaFetchRequest::VT_PROGRESS,
+            progress,
+        );
     }
     #[inline]
-    pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WantsBuilder<'a, 'b, A> {
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> ReplicaFetchRequestBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        WantsBuilder {
+        ReplicaFetchRequestBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<Wants<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<ReplicaFetchRequest<'a>> {
         let o = self.fbb_.end_table(self.start_);
-        self.fbb_.required(o, Wants::VT_FORGOTTEN, "forgotten");
-        self.fbb_.required(o, Wants::VT_FOLLOWS, "follows");
-        self.fbb_.required(o, Wants::VT_PROGRESS, "progress");
+        self.fbb_
+            .required(o, ReplicaFetchRequest::VT_FORGOTTEN, "forgotten");
+        self.fbb_
+            .required(o, ReplicaFetchRequest::VT_PARTITIONS, "partitions");
+        self.fbb_
+            .required(o, ReplicaFetchRequest::VT_PROGRESS, "progress");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for Wants<'_> {
+impl ::core::fmt::Debug for ReplicaFetchRequest<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("Wants");
+        let mut ds = f.debug_struct("ReplicaFetchRequest");
         ds.field("forgotten", &self.forgotten());
-        ds.field("follows", &self.follows());
+        ds.field("partitions", &self.partitions());
         ds.field("progress", &self.progress());
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct WantsT {
+pub struct ReplicaFetchRequestT {
     pub forgotten: alloc::vec::Vec<u64>,
-    pub follows: alloc::vec::Vec<FollowT>,
-    pub progress: alloc::vec::Vec<ProgressT>,
+    pub partitions: alloc::vec::Vec<ReplicaFetchPartitionT>,
+    pub progress: alloc::vec::Vec<ReplicaFetchProgressT>,
 }
-impl Default for WantsT {
+impl Default for ReplicaFetchRequestT {
     fn default() -> Self {
         Self {
             forgotten: Default::default(),
-            follows: Default::default(),
+            partitions: Default::default(),
             progress: Default::default(),
         }
     }
 }
-impl WantsT {
+impl ReplicaFetchRequestT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<Wants<'b>> {
+    ) -> ::flatbuffers::WIPOffset<ReplicaFetchRequest<'b>> {
         let forgotten = Some({
             let x = &self.forgotten;
             _fbb.create_vector(x)
         });
-        let follows = Some({
-            let x = &self.follows;
+        let partitions = Some({
+            let x = &self.partitions;
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
             _fbb.create_vector(&w)
         });
@@ -5316,26 +5314,26 @@ impl WantsT {
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
             _fbb.create_vector(&w)
         });
-        Wants::create(
+        ReplicaFetchRequest::create(
             _fbb,
-            &WantsArgs {
+            &ReplicaFetchRequestArgs {
                 forgotten,
-                follows,
+                partitions,
                 progress,
             },
         )
     }
 }
-pub enum PieceProducersOffset {}
+pub enum ProducerSnapshotOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
 /// For a follower whose log is empty: the producers whose batches the leader has already deleted.
-pub struct PieceProducers<'a> {
+pub struct ProducerSnapshot<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for PieceProducers<'a> {
-    type Inner = PieceProducers<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for ProducerSnapshot<'a> {
+    type Inner = ProducerSnapshot<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -5344,13 +5342,13 @@ impl<'a> ::flatbuffers::Follow<'a> for PieceProducers<'a> {
     }
 }
 
-impl<'a> PieceProducers<'a> {
-    pub const VT_PIECE: ::flatbuffers::VOffsetT = 4;
+impl<'a> ProducerSnapshot<'a> {
+    pub const VT_INDEX: ::flatbuffers::VOffsetT = 4;
     pub const VT_PACKED: ::flatbuffers::VOffsetT = 6;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        PieceProducers { _tab: table }
+        ProducerSnapshot { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -5360,33 +5358,33 @@ impl<'a> PieceProducers<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args PieceProducersArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<PieceProducers<'bldr>> {
-        let mut builder = PieceProducersBuilder::new(_fbb);
+        args: &'args ProducerSnapshotArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<ProducerSnapshot<'bldr>> {
+        let mut builder = ProducerSnapshotBuilder::new(_fbb);
         if let Some(x) = args.packed {
             builder.add_packed(x);
         }
-        builder.add_piece(args.piece);
+        builder.add_index(args.index);
         builder.finish()
     }
 
-    pub fn unpack(&self) -> PieceProducersT {
-        let piece = self.piece();
+    pub fn unpack(&self) -> ProducerSnapshotT {
+        let index = self.index();
         let packed = {
             let x = self.packed();
             x.into_iter().collect()
         };
-        PieceProducersT { piece, packed }
+        ProducerSnapshotT { index, packed }
     }
 
     #[inline]
-    pub fn piece(&self) -> u32 {
+    pub fn index(&self) -> u32 {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<u32>(PieceProducers::VT_PIECE, Some(0))
+                .get::<u32>(ProducerSnapshot::VT_INDEX, Some(0))
                 .unwrap()
         }
     }
@@ -5399,7 +5397,7 @@ impl<'a> PieceProducers<'a> {
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(
-                    PieceProducers::VT_PACKED,
+                    ProducerSnapshot::VT_PACKED,
                     None,
                 )
                 .unwrap()
@@ -5407,14 +5405,14 @@ impl<'a> PieceProducers<'a> {
     }
 }
 
-impl ::flatbuffers::Verifiable for PieceProducers<'_> {
+impl ::flatbuffers::Verifiable for ProducerSnapshot<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_field::<u32>("piece", Self::VT_PIECE, false)?
+            .visit_field::<u32>("index", Self::VT_INDEX, false)?
             .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>(
                 "packed",
                 Self::VT_PACKED,
@@ -5424,97 +5422,98 @@ impl ::flatbuffers::Verifiable for PieceProducers<'_> {
         Ok(())
     }
 }
-pub struct PieceProducersArgs<'a> {
-    pub piece: u32,
+pub struct ProducerSnapshotArgs<'a> {
+    pub index: u32,
     pub packed: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
 }
-impl<'a> Default for PieceProducersArgs<'a> {
+impl<'a> Default for ProducerSnapshotArgs<'a> {
     #[inline]
     fn default() -> Self {
-        PieceProducersArgs {
-            piece: 0,
+        ProducerSnapshotArgs {
+            index: 0,
             packed: None, // required field
         }
     }
 }
 
-pub struct PieceProducersBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct ProducerSnapshotBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PieceProducersBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProducerSnapshotBuilder<'a, 'b, A> {
     #[inline]
-    pub fn add_piece(&mut self, piece: u32) {
+    pub fn add_index(&mut self, index: u32) {
         self.fbb_
-            .push_slot::<u32>(PieceProducers::VT_PIECE, piece, 0);
+            .push_slot::<u32>(ProducerSnapshot::VT_INDEX, index, 0);
     }
     #[inline]
     pub fn add_packed(&mut self, packed: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u8>>) {
         self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(PieceProducers::VT_PACKED, packed);
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(ProducerSnapshot::VT_PACKED, packed);
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> PieceProducersBuilder<'a, 'b, A> {
+    ) -> ProducerSnapshotBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        PieceProducersBuilder {
+        ProducerSnapshotBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<PieceProducers<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<ProducerSnapshot<'a>> {
         let o = self.fbb_.end_table(self.start_);
-        self.fbb_.required(o, PieceProducers::VT_PACKED, "packed");
+        self.fbb_.required(o, ProducerSnapshot::VT_PACKED, "packed");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for PieceProducers<'_> {
+impl ::core::fmt::Debug for ProducerSnapshot<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("PieceProducers");
-        ds.field("piece", &self.piece());
+        let mut ds = f.debug_struct("ProducerSnapshot");
+        ds.field("index", &self.index());
         ds.field("packed", &self.packed());
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct PieceProducersT {
-    pub piece: u32,
+pub struct ProducerSnapshotT {
+    pub index: u32,
     pub packed: alloc::vec::Vec<u8>,
 }
-impl Default for PieceProducersT {
+impl Default for ProducerSnapshotT {
     fn default() -> Self {
         Self {
-            piece: 0,
+            index: 0,
             packed: Default::default(),
         }
     }
 }
-impl PieceProducersT {
+impl ProducerSnapshotT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<PieceProducers<'b>> {
-        let piece = self.piece;
+    ) -> ::flatbuffers::WIPOffset<ProducerSnapshot<'b>> {
+        let index = self.index;
         let packed = Some({
             let x = &self.packed;
             _fbb.create_vector(x)
         });
-        PieceProducers::create(_fbb, &PieceProducersArgs { piece, packed })
+        ProducerSnapshot::create(_fbb, &ProducerSnapshotArgs { index, packed })
     }
 }
-pub enum PiecesOffset {}
+pub enum ReplicaFetchResponseOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// From a leader's shard. The pieces' batches follow, back to back, as the packet's payload.
-pub struct Pieces<'a> {
+/// From a leader's shard, whenever it has something new. The partitions' batches follow, back to back, as the
+/// packet's payload.
+pub struct ReplicaFetchResponse<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Pieces<'a> {
-    type Inner = Pieces<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for ReplicaFetchResponse<'a> {
+    type Inner = ReplicaFetchResponse<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -5523,14 +5522,14 @@ impl<'a> ::flatbuffers::Follow<'a> for Pieces<'a> {
     }
 }
 
-impl<'a> Pieces<'a> {
-    pub const VT_PIECES: ::flatbuffers::VOffsetT = 4;
+impl<'a> ReplicaFetchResponse<'a> {
+    pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 4;
     pub const VT_TIMES: ::flatbuffers::VOffsetT = 6;
     pub const VT_PRODUCERS: ::flatbuffers::VOffsetT = 8;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        Pieces { _tab: table }
+        ReplicaFetchResponse { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -5540,203 +5539,202 @@ impl<'a> Pieces<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args PiecesArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<Pieces<'bldr>> {
-        let mut builder = PiecesBuilder::new(_fbb);
+        args: &'args ReplicaFetchResponseArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<ReplicaFetchResponse<'bldr>> {
+        let mut builder = ReplicaFetchResponseBuilder::new(_fbb);
         if let Some(x) = args.producers {
             builder.add_producers(x);
         }
         if let Some(x) = args.times {
             builder.add_times(x);
         }
-        if let Some(x) = args.pieces {
-            builder.add_pieces(x);
+        if let Some(x) = args.partitions {
+            builder.add_partitions(x);
         }
         builder.finish()
     }
 
-    pub fn unpack(&self) -> PiecesT {
-        let pieces = {
-            let x = self.pieces();
+    pub fn unpack(&self) -> ReplicaFetchResponseT {
+        let partitions = {
+            let x = self.partitions();
             x.iter().map(|t| t.unpack()).collect()
         };
         let times = self.times().map(|x| x.iter().map(|t| t.unpack()).collect());
         let producers = self
             .producers()
             .map(|x| x.iter().map(|t| t.unpack()).collect());
-        PiecesT {
-            pieces,
+        ReplicaFetchResponseT {
+            partitions,
             times,
             producers,
         }
     }
 
     #[inline]
-    pub fn pieces(&self) -> ::flatbuffers::Vector<'a, Piece> {
+    pub fn partitions(&self) -> ::flatbuffers::Vector<'a, PartitionData> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Piece>>>(
-                    Pieces::VT_PIECES,
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, PartitionData>>>(
+                    ReplicaFetchResponse::VT_PARTITIONS,
                     None,
                 )
                 .unwrap()
         }
     }
-    /// By piece and offset, from the record before each piece on. Times that are not known are left out.
+    /// By index and offset, from the record before each partition's data on. Times that are not known are left
+    /// out.
     #[inline]
-    pub fn times(&self) -> Option<::flatbuffers::Vector<'a, PieceTime>> {
+    pub fn times(&self) -> Option<::flatbuffers::Vector<'a, AppendTime>> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, PieceTime>>>(
-                    Pieces::VT_TIMES,
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, AppendTime>>>(
+                    ReplicaFetchResponse::VT_TIMES,
                     None,
                 )
         }
     }
-    /// By piece. From cluster version 2 on.
+    /// By index. From cluster version 2 on.
     #[inline]
     pub fn producers(
         &self,
-    ) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PieceProducers<'a>>>> {
+    ) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProducerSnapshot<'a>>>>
+    {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab.get::<::flatbuffers::ForwardsUOffset<
-                ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PieceProducers>>,
-            >>(Pieces::VT_PRODUCERS, None)
+                ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProducerSnapshot>>,
+            >>(ReplicaFetchResponse::VT_PRODUCERS, None)
         }
     }
 }
 
-impl ::flatbuffers::Verifiable for Pieces<'_> {
+impl ::flatbuffers::Verifiable for ReplicaFetchResponse<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Piece>>>(
-                "pieces",
-                Self::VT_PIECES,
-                true,
-            )?
-            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, PieceTime>>>(
-                "times",
-                Self::VT_TIMES,
-                false,
-            )?
-            .visit_field::<::flatbuffers::ForwardsUOffset<
-                ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<PieceProducers>>,
-            >>("producers", Self::VT_PRODUCERS, false)?
-            .finish();
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, PartitionData>>>("partitions", Self::VT_PARTITIONS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, AppendTime>>>("times", Self::VT_TIMES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ProducerSnapshot>>>>("producers", Self::VT_PRODUCERS, false)?
+     .finish();
         Ok(())
     }
 }
-pub struct PiecesArgs<'a> {
-    pub pieces: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Piece>>>,
-    pub times: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, PieceTime>>>,
+pub struct ReplicaFetchResponseArgs<'a> {
+    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, PartitionData>>>,
+    pub times: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, AppendTime>>>,
     pub producers: Option<
         ::flatbuffers::WIPOffset<
-            ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PieceProducers<'a>>>,
+            ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ProducerSnapshot<'a>>>,
         >,
     >,
 }
-impl<'a> Default for PiecesArgs<'a> {
+impl<'a> Default for ReplicaFetchResponseArgs<'a> {
     #[inline]
     fn default() -> Self {
-        PiecesArgs {
-            pieces: None, // required field
+        ReplicaFetchResponseArgs {
+            partitions: None, // required field
             times: None,
             producers: None,
         }
     }
 }
 
-pub struct PiecesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct ReplicaFetchResponseBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PiecesBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReplicaFetchResponseBuilder<'a, 'b, A> {
     #[inline]
-    pub fn add_pieces(
+    pub fn add_partitions(
         &mut self,
-        pieces: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Piece>>,
+        partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, PartitionData>>,
     ) {
-        self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Pieces::VT_PIECES, pieces);
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            ReplicaFetchResponse::VT_PARTITIONS,
+            partitions,
+        );
     }
     #[inline]
     pub fn add_times(
         &mut self,
-        times: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, PieceTime>>,
+        times: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, AppendTime>>,
     ) {
         self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Pieces::VT_TIMES, times);
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(ReplicaFetchResponse::VT_TIMES, times);
     }
     #[inline]
     pub fn add_producers(
         &mut self,
         producers: ::flatbuffers::WIPOffset<
-            ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<PieceProducers<'b>>>,
+            ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<ProducerSnapshot<'b>>>,
         >,
     ) {
-        self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Pieces::VT_PRODUCERS, producers);
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            ReplicaFetchResponse::VT_PRODUCERS,
+            producers,
+        );
     }
     #[inline]
-    pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PiecesBuilder<'a, 'b, A> {
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> ReplicaFetchResponseBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        PiecesBuilder {
+        ReplicaFetchResponseBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<Pieces<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<ReplicaFetchResponse<'a>> {
         let o = self.fbb_.end_table(self.start_);
-        self.fbb_.required(o, Pieces::VT_PIECES, "pieces");
+        self.fbb_
+            .required(o, ReplicaFetchResponse::VT_PARTITIONS, "partitions");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for Pieces<'_> {
+impl ::core::fmt::Debug for ReplicaFetchResponse<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("Pieces");
-        ds.field("pieces", &self.pieces());
+        let mut ds = f.debug_struct("ReplicaFetchResponse");
+        ds.field("partitions", &self.partitions());
         ds.field("times", &self.times());
         ds.field("producers", &self.producers());
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct PiecesT {
-    pub pieces: alloc::vec::Vec<PieceT>,
-    pub times: Option<alloc::vec::Vec<PieceTimeT>>,
-    pub producers: Option<alloc::vec::Vec<PieceProducersT>>,
+pub struct ReplicaFetchResponseT {
+    pub partitions: alloc::vec::Vec<PartitionDataT>,
+    pub times: Option<alloc::vec::Vec<AppendTimeT>>,
+    pub producers: Option<alloc::vec::Vec<ProducerSnapshotT>>,
 }
-impl Default for PiecesT {
+impl Default for ReplicaFetchResponseT {
     fn default() -> Self {
         Self {
-            pieces: Default::default(),
+            partitions: Default::default(),
             times: None,
             producers: None,
         }
     }
 }
-impl PiecesT {
+impl ReplicaFetchResponseT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<Pieces<'b>> {
-        let pieces = Some({
-            let x = &self.pieces;
+    ) -> ::flatbuffers::WIPOffset<ReplicaFetchResponse<'b>> {
+        let partitions = Some({
+            let x = &self.partitions;
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
             _fbb.create_vector(&w)
         });
@@ -5748,10 +5746,10 @@ impl PiecesT {
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();
             _fbb.create_vector(&w)
         });
-        Pieces::create(
+        ReplicaFetchResponse::create(
             _fbb,
-            &PiecesArgs {
-                pieces,
+            &ReplicaFetchResponseArgs {
+                partitions,
                 times,
                 producers,
             },
@@ -6519,14 +6517,14 @@ impl<'a> Packet<'a> {
                     .expect("Invalid union table, expected `Head::SessionEnded`.")
                     .unpack(),
             )),
-            Head::Wants => HeadT::Wants(alloc::boxed::Box::new(
-                self.head_as_wants()
-                    .expect("Invalid union table, expected `Head::Wants`.")
+            Head::ReplicaFetchRequest => HeadT::ReplicaFetchRequest(alloc::boxed::Box::new(
+                self.head_as_replica_fetch_request()
+                    .expect("Invalid union table, expected `Head::ReplicaFetchRequest`.")
                     .unpack(),
             )),
-            Head::Pieces => HeadT::Pieces(alloc::boxed::Box::new(
-                self.head_as_pieces()
-                    .expect("Invalid union table, expected `Head::Pieces`.")
+            Head::ReplicaFetchResponse => HeadT::ReplicaFetchResponse(alloc::boxed::Box::new(
+                self.head_as_replica_fetch_response()
+                    .expect("Invalid union table, expected `Head::ReplicaFetchResponse`.")
                     .unpack(),
             )),
             Head::Call => HeadT::Call(alloc::boxed::Box::new(
@@ -6725,13 +6723,13 @@ impl<'a> Packet<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn head_as_wants(&self) -> Option<Wants<'a>> {
-        if self.head_type() == Head::Wants {
+    pub fn head_as_replica_fetch_request(&self) -> Option<ReplicaFetchRequest<'a>> {
+        if self.head_type() == Head::ReplicaFetchRequest {
             self.head().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
-                unsafe { Wants::init_from_table(t) }
+                unsafe { ReplicaFetchRequest::init_from_table(t) }
             })
         } else {
             None
@@ -6740,13 +6738,13 @@ impl<'a> Packet<'a> {
 
     #[inline]
     #[allow(non_snake_case)]
-    pub fn head_as_pieces(&self) -> Option<Pieces<'a>> {
-        if self.head_type() == Head::Pieces {
+    pub fn head_as_replica_fetch_response(&self) -> Option<ReplicaFetchResponse<'a>> {
+        if self.head_type() == Head::ReplicaFetchResponse {
             self.head().map(|t| {
                 // Safety:
                 // Created from a valid Table for this object
                 // Which contains a valid union in this slot
-                unsafe { Pieces::init_from_table(t) }
+                unsafe { ReplicaFetchResponse::init_from_table(t) }
             })
         } else {
             None
@@ -6851,98 +6849,29 @@ impl ::flatbuffers::Verifiable for Packet<'_> {
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_union::<Head, _>(
-                "head_type",
-                Self::VT_HEAD_TYPE,
-                "head",
-                Self::VT_HEAD,
-                false,
-                |key, v, pos| match key {
-                    Head::Hello => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Hello>>(
-                        "Head::Hello",
-                        pos,
-                    ),
-                    Head::Welcome => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<Welcome>>(
-                            "Head::Welcome",
-                            pos,
-                        ),
-                    Head::ErrorResponse => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<ErrorResponse>>(
-                            "Head::ErrorResponse",
-                            pos,
-                        ),
-                    Head::RaftMessage => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<RaftMessage>>(
-                            "Head::RaftMessage",
-                            pos,
-                        ),
-                    Head::RequestEnvelope => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<RequestEnvelope>>(
-                            "Head::RequestEnvelope",
-                            pos,
-                        ),
-                    Head::ResponseEnvelope => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<ResponseEnvelope>>(
-                            "Head::ResponseEnvelope",
-                            pos,
-                        ),
-                    Head::ControllerRedirect => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<ControllerRedirect>>(
-                            "Head::ControllerRedirect",
-                            pos,
-                        ),
-                    Head::Heartbeat => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<Heartbeat>>(
-                            "Head::Heartbeat",
-                            pos,
-                        ),
-                    Head::SessionEnded => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<SessionEnded>>(
-                            "Head::SessionEnded",
-                            pos,
-                        ),
-                    Head::Wants => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Wants>>(
-                        "Head::Wants",
-                        pos,
-                    ),
-                    Head::Pieces => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<Pieces>>(
-                            "Head::Pieces",
-                            pos,
-                        ),
-                    Head::Call => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Call>>(
-                        "Head::Call",
-                        pos,
-                    ),
-                    Head::MajorityTime => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<MajorityTime>>(
-                            "Head::MajorityTime",
-                            pos,
-                        ),
-                    Head::RangeRequest => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<RangeRequest>>(
-                            "Head::RangeRequest",
-                            pos,
-                        ),
-                    Head::Probe => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Probe>>(
-                        "Head::Probe",
-                        pos,
-                    ),
-                    Head::ProbeAnswer => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<ProbeAnswer>>(
-                            "Head::ProbeAnswer",
-                            pos,
-                        ),
-                    Head::DiskUsage => v
-                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<DiskUsage>>(
-                            "Head::DiskUsage",
-                            pos,
-                        ),
-                    _ => Ok(()),
-                },
-            )?
-            .finish();
+     .visit_union::<Head, _>("head_type", Self::VT_HEAD_TYPE, "head", Self::VT_HEAD, false, |key, v, pos| {
+        match key {
+          Head::Hello => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Hello>>("Head::Hello", pos),
+          Head::Welcome => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Welcome>>("Head::Welcome", pos),
+          Head::ErrorResponse => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ErrorResponse>>("Head::ErrorResponse", pos),
+          Head::RaftMessage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RaftMessage>>("Head::RaftMessage", pos),
+          Head::RequestEnvelope => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RequestEnvelope>>("Head::RequestEnvelope", pos),
+          Head::ResponseEnvelope => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ResponseEnvelope>>("Head::ResponseEnvelope", pos),
+          Head::ControllerRedirect => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ControllerRedirect>>("Head::ControllerRedirect", pos),
+          Head::Heartbeat => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Heartbeat>>("Head::Heartbeat", pos),
+          Head::SessionEnded => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SessionEnded>>("Head::SessionEnded", pos),
+          Head::ReplicaFetchRequest => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReplicaFetchRequest>>("Head::ReplicaFetchRequest", pos),
+          Head::ReplicaFetchResponse => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReplicaFetchResponse>>("Head::ReplicaFetchResponse", pos),
+          Head::Call => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Call>>("Head::Call", pos),
+          Head::MajorityTime => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MajorityTime>>("Head::MajorityTime", pos),
+          Head::RangeRequest => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RangeRequest>>("Head::RangeRequest", pos),
+          Head::Probe => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Probe>>("Head::Probe", pos),
+          Head::ProbeAnswer => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ProbeAnswer>>("Head::ProbeAnswer", pos),
+          Head::DiskUsage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<DiskUsage>>("Head::DiskUsage", pos),
+          _ => Ok(()),
+        }
+     })?
+     .finish();
         Ok(())
     }
 }
@@ -7085,8 +7014,8 @@ impl ::core::fmt::Debug for Packet<'_> {
                     )
                 }
             }
-            Head::Wants => {
-                if let Some(x) = self.head_as_wants() {
+            Head::ReplicaFetchRequest => {
+                if let Some(x) = self.head_as_replica_fetch_request() {
                     ds.field("head", &x)
                 } else {
                     ds.field(
@@ -7095,8 +7024,8 @@ impl ::core::fmt::Debug for Packet<'_> {
                     )
                 }
             }
-            Head::Pieces => {
-                if let Some(x) = self.head_as_pieces() {
+            Head::ReplicaFetchResponse => {
+                if let Some(x) = self.head_as_replica_fetch_response() {
                     ds.field("head", &x)
                 } else {
                     ds.field(

@@ -1,64 +1,22 @@
-//! The shard's time of day: what it may date and delete by, and what it says when its clock is wrong.
+//! Logs when this node's clock disagrees with the majority's, which suspends all deletion by time.
 
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::{Shard, Store};
-use ringlane_metadata::{ClockCheck, ClusterVersion, Time};
-use ringlane_runtime::{now, sleep, yield_if_due};
+use super::ShardContext;
+use ringlane_metadata::ClockCheck;
+use ringlane_runtime::{now, sleep};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// A node that has just started waits for the other nodes' times without a word for this long.
+/// A node that has just started waits this long for the other nodes' times before it warns.
 const PENDING_GRACE: Duration = Duration::from_secs(15);
 const REMINDER_INTERVAL: Duration = Duration::from_secs(600);
 
-impl Shard {
-    pub fn time(&self) -> Time {
-        let node_count = self.image.borrow().brokers.len();
-        self.node.controller.clock().time(node_count)
-    }
-
-    /// Whether all nodes, and this one's directory, take append times and the other records of format 2.
-    pub(super) fn has_format_2(&self) -> bool {
-        self.image.borrow().version() >= ClusterVersion::V2
-    }
-
-    /// The time to store and replicate with an append, unless that has to be left for later.
-    pub(super) fn append_ms(&self, time: Time) -> Option<i64> {
-        time.checked_ms().filter(|_| self.has_format_2())
-    }
-
-    /// Dates the records that have no append time, as soon as this node leads them with a good clock.
-    pub(super) async fn date_logs_forever(self: Rc<Self>, store: Rc<Store>) {
-        self.image_changed.until(|| self.has_format_2()).await;
-        loop {
-            // A node on its own has only the records of format 1 to date, and those of a repair.
-            let was_alone = self.image.borrow().brokers.len() == 1;
-            for replicas in self.all_replicas().chunks(64) {
-                let Some(time_ms) = self
-                    .append_ms(self.time())
-                    .filter(|_| !self.is_stopping.get())
-                else {
-                    break;
-                };
-                for replica in replicas {
-                    if (was_alone || replica.leads()) && store.date_unknown(&replica.log, time_ms) {
-                        replica.alert_followers();
-                    }
-                }
-                yield_if_due().await;
-            }
-            self.image_changed
-                .until(|| !was_alone || self.image.borrow().brokers.len() > 1)
-                .await;
-            sleep(CHECK_INTERVAL).await;
-        }
-    }
-
-    /// One shard speaks for the node.
+impl ShardContext {
+    /// Only one shard of a node runs this.
     pub(super) async fn report_clock_forever(self: Rc<Self>) {
-        self.image_changed
-            .until(|| self.image.borrow().brokers.len() > 1)
+        self.image_changed()
+            .until(|| self.image_ref().brokers.len() > 1)
             .await;
         let (started, mut warned) = (now(), None);
         loop {

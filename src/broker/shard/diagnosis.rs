@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 
-use super::{Message, Shard};
+use super::Message;
 use crate::controller::{ControllerLink, Health};
 use ringlane_metadata::{Image, NO_LEADER, Partition};
 use ringlane_protocol::TopicIdPartition;
@@ -14,7 +14,7 @@ use ringlane_schema::cluster::BrokerState;
 
 const SHARD_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Of a node that has started.
+/// The state of a node that has started.
 pub struct Diagnosis {
     /// Empty if the node is healthy.
     pub problems: Vec<String>,
@@ -85,18 +85,4 @@ pub async fn diagnose(controller: &ControllerLink, shards: &[Sender<Message>]) -
         problems.push(format!("it has {} damaged replica(s)", damaged.len()));
     }
     Diagnosis { problems, damaged }
-}
-
-impl Shard {
-    /// A shard without a store has lost all of its replicas.
-    pub(super) fn damaged_replicas(&self) -> Vec<TopicIdPartition> {
-        if self.store.is_none() {
-            let image = self.image();
-            let placed = self.node.partitions_of(self.index, &image);
-            return placed.map(|partition| partition.key()).collect();
-        }
-        let replicas = self.replicas.borrow();
-        let damaged = replicas.iter().filter(|(_, it)| it.log.is_damaged());
-        damaged.map(|(&key, _)| key).collect()
-    }
 }

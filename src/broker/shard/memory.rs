@@ -75,14 +75,14 @@ pub struct Pools {
     pub requests: Budget,
     /// The same, for requests whose response can be far larger than they are.
     pub inquiries: Budget,
-    /// Not bytes, but places for calls whose reply is built before its size is known.
+    /// Counts calls, not bytes: those whose reply is built before its size is known.
     pub surveys: Budget,
     /// Other nodes' requests, on which clients' requests may be waiting.
     pub relayed: Budget,
     /// Records on their way to consumers.
     pub fetches: Budget,
     pub sessions: Budget,
-    /// What share groups' queues track, and the records that they have read ahead.
+    /// The records that share partitions track, and those that they have read ahead.
     pub queues: Budget,
 }
 

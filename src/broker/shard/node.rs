@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::replication::Throttle;
 use super::{MemoryPlan, Message};
 use crate::controller::ControllerLink;
 use crate::peer::Peers;
+use crate::replication::Throttle;
 use ringlane_metadata::{BrokerSession, Image, Partition};
 use ringlane_runtime::Sender;
 
@@ -27,13 +27,13 @@ impl Node {
         Some(partition.slot_on(self.session.node)? as usize % self.shards.len())
     }
 
-    pub(super) fn slot_in(&self, shard: usize, partition: &Partition) -> Option<u32> {
+    pub fn slot_in(&self, shard: usize, partition: &Partition) -> Option<u32> {
         partition
             .slot_on(self.session.node)
             .filter(|_| self.shard_of(partition) == Some(shard))
     }
 
-    pub(super) fn partitions_of<'a>(
+    pub fn partitions_of<'a>(
         &'a self,
         shard: usize,
         image: &'a Image,

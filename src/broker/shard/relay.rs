@@ -11,8 +11,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
-use super::Shard;
-use crate::internal_client::InternalClient;
+use super::ShardContext;
 use crate::peer::{Caller, Link, garbage};
 use ringlane_runtime::{Budget, Inbox, ReplyTo, Sender, Signal, inbox, race, spawn, yield_if_due};
 use ringlane_schema::peer::{CallT, HeadT, HelloT, Lane};
@@ -24,33 +23,23 @@ const MAX_CALLS: usize = 16_384;
 pub type Relayed = (Bytes, ReplyTo<Vec<Bytes>>);
 
 pub(super) struct Relay {
+    context: Rc<ShardContext>,
     to_server: Sender<Relayed>,
     calls: Cell<Option<Inbox<Relayed>>>,
     /// By node and the epoch of its session.
-    lines: RefCell<BTreeMap<(i32, i64), Rc<Line>>>,
+    connections: RefCell<BTreeMap<(i32, i64), Rc<Connection>>>,
 }
 
-impl Default for Relay {
-    fn default() -> Self {
-        let (to_server, calls) = inbox();
-        Self {
-            to_server,
-            calls: Cell::new(Some(calls)),
-            lines: RefCell::default(),
-        }
-    }
-}
-
-/// One end of a connection.
+/// Either end of a connection: the frames to send, and on the caller's end the calls that await a response.
 #[derive(Default)]
-struct Line {
+struct Connection {
     outgoing: RefCell<VecDeque<(u64, Vec<Bytes>)>>,
     filled: Signal,
     awaited: RefCell<FxHashMap<u64, ReplyTo<Vec<Bytes>>>>,
-    made: Cell<u64>,
+    last_number: Cell<u64>,
 }
 
-impl Line {
+impl Connection {
     fn push(&self, number: u64, payload: Vec<Bytes>) {
         self.outgoing.borrow_mut().push_back((number, payload));
         self.filled.notify();
@@ -76,43 +65,53 @@ async fn read(link: &Link) -> io::Result<(u64, Bytes)> {
     }
 }
 
-impl Shard {
-    /// The calls that this shard's server is to answer.
-    pub fn take_calls(&self) -> Inbox<Relayed> {
-        self.relay.calls.take().expect("a shard has one server")
+impl Relay {
+    pub fn new(context: Rc<ShardContext>) -> Rc<Self> {
+        let (to_server, calls) = inbox();
+        Rc::new(Self {
+            context,
+            to_server,
+            calls: Cell::new(Some(calls)),
+            connections: RefCell::default(),
+        })
     }
 
-    pub fn internal_client(self: &Rc<Self>) -> InternalClient<'_> {
-        InternalClient::OnShard(self)
+    /// The calls that this shard's server is to answer.
+    pub fn take_calls(&self) -> Inbox<Relayed> {
+        self.calls.take().expect("a shard has one server")
     }
 
     /// If the node cannot be asked, the reply is dropped.
-    pub(super) fn relay_to(self: &Rc<Self>, node: i32, frame: Bytes, reply: ReplyTo<Vec<Bytes>>) {
-        if node == self.node.session.node {
-            self.relay.to_server.send((frame, reply));
-        } else if let Some(line) = self
-            .line_to(node)
-            .filter(|line| line.awaited.borrow().len() < MAX_CALLS)
+    pub fn send(self: &Rc<Self>, node: i32, frame: Bytes, reply: ReplyTo<Vec<Bytes>>) {
+        if node == self.context.node.session.node {
+            self.to_server.send((frame, reply));
+        } else if let Some(connection) = self
+            .connection_to(node)
+            .filter(|connection| connection.awaited.borrow().len() < MAX_CALLS)
         {
-            line.made.update(|made| made + 1);
-            line.awaited.borrow_mut().insert(line.made.get(), reply);
-            line.push(line.made.get(), vec![frame]);
+            connection.last_number.update(|last_number| last_number + 1);
+            connection
+                .awaited
+                .borrow_mut()
+                .insert(connection.last_number.get(), reply);
+            connection.push(connection.last_number.get(), vec![frame]);
         }
     }
 
-    fn line_to(self: &Rc<Self>, node: i32) -> Option<Rc<Line>> {
-        let broker = self.image().live_broker(node)?.clone();
+    fn connection_to(self: &Rc<Self>, node: i32) -> Option<Rc<Connection>> {
+        let broker = self.context.image().live_broker(node)?.clone();
         let open = || {
-            let (shard, line, broker) = (self.clone(), Rc::<Line>::default(), broker.clone());
-            let own = line.clone();
+            let (relay, connection, broker) =
+                (self.clone(), Rc::<Connection>::default(), broker.clone());
+            let own = connection.clone();
             spawn(async move {
-                let peers = &shard.node.peers;
+                let peers = &relay.context.node.peers;
                 let hello = HelloT {
                     lane: Lane::Calls,
-                    shard: shard.index as u32 % broker.shards,
+                    shard: relay.context.index as u32 % broker.shards,
                     ..peers.hello(node)
                 };
-                let converse = async {
+                let exchange = async {
                     let link = peers
                         .dial(hello, &broker.peer_address)
                         .await
@@ -130,10 +129,12 @@ impl Shard {
                     race(own.write(&link), take_answers).await
                 };
                 let fenced = async {
-                    shard
-                        .image_changed
+                    relay
+                        .context
+                        .image_changed()
                         .until(|| {
-                            shard
+                            relay
+                                .context
                                 .image()
                                 .live_broker(node)
                                 .is_none_or(|live| live.epoch != broker.epoch)
@@ -141,15 +142,14 @@ impl Shard {
                         .await;
                     Ok(())
                 };
-                let ended = race(converse, fenced).await;
+                let ended = race(exchange, fenced).await;
                 tracing::debug!(node, ?ended, "a connection for calls ended");
-                shard.relay.lines.borrow_mut().remove(&(node, broker.epoch));
+                relay.connections.borrow_mut().remove(&(node, broker.epoch));
             });
-            line
+            connection
         };
         Some(
-            self.relay
-                .lines
+            self.connections
                 .borrow_mut()
                 .entry((node, broker.epoch))
                 .or_insert_with(open)
@@ -162,23 +162,23 @@ impl Shard {
             return;
         };
         drop(caller);
-        let (line, places) = (Rc::<Line>::default(), Budget::new(MAX_CALLS));
+        let (connection, slots) = (Rc::<Connection>::default(), Budget::new(MAX_CALLS));
         let take_calls = async {
             loop {
-                let unsent = line.outgoing.borrow().len();
-                let place = places.reserve(1 + unsent).await;
+                let unsent = connection.outgoing.borrow().len();
+                let slot = slots.reserve(1 + unsent).await;
                 let (number, frame) = read(&link).await?;
-                let (awaited, line) = (
-                    self.relay.to_server.ask(|reply| (frame, reply)),
-                    line.clone(),
+                let (awaited, connection) = (
+                    self.to_server.ask(|reply| (frame, reply)),
+                    connection.clone(),
                 );
                 spawn(async move {
-                    line.push(number, awaited.await.unwrap_or_default());
-                    drop(place);
+                    connection.push(number, awaited.await.unwrap_or_default());
+                    drop(slot);
                 });
             }
         };
-        let ended = race(line.write(&link), take_calls).await;
+        let ended = race(connection.write(&link), take_calls).await;
         tracing::debug!(?ended, "a connection for calls ended");
     }
 }

@@ -1,4 +1,4 @@
-//! Who and what makes the load: each shard counts alone, and a report adds them up.
+//! Traffic by topic, partition, user and client id. Each shard counts its own, and a report adds them up.
 
 use std::time::{Duration, Instant};
 
@@ -89,7 +89,7 @@ impl TrafficReport {
 impl Shard {
     pub(super) fn report_traffic(&self) -> TrafficReport {
         let (traffic, mut stored) = (self.traffic.borrow(), FxHashMap::default());
-        for (key, replica) in self.replicas.borrow().iter() {
+        for (key, replica) in self.replicas.table().iter() {
             *stored.entry(key.topic_id).or_default() += replica.log.size_bytes();
         }
         let elapsed = traffic.elapsed();

@@ -133,8 +133,8 @@ fn packet(frame: &[u8]) -> Packet<'_> {
 }
 
 fn has_records(frame: &[u8]) -> bool {
-    (packet(frame).head_as_pieces()).is_some_and(|it| {
-        it.pieces().iter().any(|it| it.bytes() > 0)
+    (packet(frame).head_as_replica_fetch_response()).is_some_and(|it| {
+        it.partitions().iter().any(|it| it.bytes() > 0)
             || it.producers().is_some_and(|it| !it.is_empty())
     })
 }

@@ -1,0 +1,204 @@
+//! Runs retention, compaction and the scrubber in the background. Kafka's LogManager and LogCleaner.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use rustc_hash::FxHashSet;
+
+use super::{DeletionReason, FetchManager, Replica, ReplicaManager, log_deletion};
+use crate::shard::{ShardContext, Store};
+use ringlane_common::config::{BrokerSettings, TopicSettings};
+use ringlane_metadata::{ClockCheck, Time};
+use ringlane_protocol::TopicIdPartition;
+use ringlane_runtime::{now, spawn_background, timeout, yield_if_due};
+use ringlane_storage::{CompactionRule, RetentionRule, Scrubber};
+
+/// A pause of zero is allowed, and must not make an idle shard spin.
+const SHORTEST_PAUSE_MS: i64 = 10;
+
+fn retention_rule(settings: &TopicSettings) -> RetentionRule {
+    let limit = |value: i64| (settings.cleanup_policy.delete && value >= 0).then_some(value);
+    RetentionRule {
+        retention_ms: limit(settings.retention_ms),
+        retention_bytes: limit(settings.retention_bytes).map(|bytes| bytes as u64),
+        segment_ms: settings.segment_ms,
+    }
+}
+
+fn compaction_rule(
+    settings: &TopicSettings,
+    tombstones_below: i64,
+    time: Time,
+) -> Option<CompactionRule> {
+    settings.cleanup_policy.compact.then(|| CompactionRule {
+        segment_bytes: settings
+            .internal_segment_bytes
+            .unwrap_or(settings.segment_bytes) as u64,
+        merge_within_ms: retention_rule(settings).retention_ms.unwrap_or(i64::MAX),
+        delete_retention_ms: settings.delete_retention_ms,
+        tombstones_below,
+        min_lag_ms: settings.min_compaction_lag_ms,
+        max_lag_ms: settings.max_compaction_lag_ms,
+        min_dirty_ratio: settings.min_cleanable_dirty_ratio,
+        trusts_clock: time.check == ClockCheck::Passed,
+        clock_error_ms: match time.check {
+            ClockCheck::Skewed { by_ms } => by_ms.saturating_neg(),
+            _ => 0,
+        },
+    })
+}
+
+impl Replica {
+    fn compaction_need(&self, time: Time) -> Option<f64> {
+        let rule = compaction_rule(&self.settings(), self.log.floor(), time)?;
+        self.log
+            .compaction_need(rule, self.last_stable_offset(), time.ms)
+    }
+}
+
+pub struct LogCleaner {
+    context: Rc<ShardContext>,
+    replicas: Rc<ReplicaManager>,
+    fetches: Rc<FetchManager>,
+}
+
+impl LogCleaner {
+    pub fn new(
+        context: Rc<ShardContext>,
+        replicas: Rc<ReplicaManager>,
+        fetches: Rc<FetchManager>,
+    ) -> Rc<Self> {
+        Rc::new(Self {
+            context,
+            replicas,
+            fetches,
+        })
+    }
+
+    pub fn start(self: &Rc<Self>, store: &Rc<Store>) {
+        spawn_background(self.clone().retain_forever(store.clone()));
+        if self.context.image().settings.log_cleaner_enable {
+            spawn_background(self.clone().compact_forever(store.clone()));
+        }
+        if let Some(interval) = self.context.image().settings.scrub_interval() {
+            spawn_background(Scrubber::run_forever(store.clone(), interval));
+        }
+    }
+
+    async fn retain_forever(self: Rc<Self>, store: Rc<Store>) {
+        loop {
+            self.pause(|settings| settings.log_retention_check_interval_ms)
+                .await;
+            for replica in self.replicas.all_replicas() {
+                if self.context.is_stopping() {
+                    return;
+                }
+                let (log, mut rule) = (&replica.log, retention_rule(&replica.settings()));
+                // A follower takes its log start offset from its leader, but rolls its own segments.
+                if !replica.is_leader() {
+                    (rule.retention_ms, rule.retention_bytes) = (None, None);
+                }
+                let start_offset = log.start_offset();
+                let now_ms = self.context.time().checked_ms();
+                for (segment, breach) in
+                    store.apply_retention(log, rule, replica.high_watermark(), now_ms)
+                {
+                    let offsets = segment.base_offset.max(start_offset)..segment.next_offset;
+                    log_deletion(
+                        &self.context,
+                        log.key(),
+                        offsets,
+                        DeletionReason::Retention(breach),
+                    );
+                }
+                if log.start_offset() > start_offset {
+                    let mut woken = Vec::new();
+                    replica.wake_delayed_fetches(&mut woken);
+                    replica.wake_followers();
+                    self.fetches.complete_delayed_fetches(woken);
+                }
+                yield_if_due().await;
+            }
+        }
+    }
+
+    async fn compact_forever(self: Rc<Self>, store: Rc<Store>) {
+        let mut failing = FxHashSet::default();
+        while !self.context.is_stopping() {
+            let passes = store.stats().compactions;
+            failing = self.compact_those_due(&store, &failing).await;
+            if store.stats().compactions == passes || !failing.is_empty() {
+                self.pause(|settings| settings.log_cleaner_backoff_ms).await;
+            }
+        }
+    }
+
+    /// Compacts each log that is due once, the dirtiest first. Returns those that failed, and logs any not in
+    /// `reported`.
+    async fn compact_those_due(
+        &self,
+        store: &Store,
+        reported: &FxHashSet<TopicIdPartition>,
+    ) -> FxHashSet<TopicIdPartition> {
+        let mut due = Vec::new();
+        for replica in self.replicas.all_replicas() {
+            due.extend(
+                replica
+                    .compaction_need(self.context.time())
+                    .map(|need| (need, replica)),
+            );
+            yield_if_due().await;
+        }
+        due.sort_by(|(one, _), (other, _)| other.total_cmp(one));
+
+        let mut failing = FxHashSet::default();
+        for (_, replica) in due {
+            // The topic may have stopped being compacted during the passes before.
+            let rule = compaction_rule(
+                &replica.settings(),
+                replica.log.floor(),
+                self.context.time(),
+            );
+            let Some(rule) = rule.filter(|_| !self.context.is_stopping()) else {
+                continue;
+            };
+            let (log, memory_bytes) = (&replica.log, self.context.node.memory.cleaner());
+            let pass = store.compact(log, rule, replica.last_stable_offset(), memory_bytes);
+            let key = log.key();
+            match pass.await {
+                Ok(Some(pass)) => tracing::info!(
+                    topic = self.context.topic_name(key),
+                    partition = key.partition,
+                    replaced_before = pass.clean_offset,
+                    tombstones_before = pass.expired_before,
+                    "compaction deleted the records that later ones replace, and the tombstones that are past delete.retention.ms"
+                ),
+                Ok(None) => {}
+                Err(error) => {
+                    if !reported.contains(&key) {
+                        tracing::warn!(topic = self.context.topic_name(key), partition = key.partition, %error, "compaction failed");
+                    }
+                    failing.insert(key);
+                }
+            }
+        }
+        failing
+    }
+
+    /// A change of the setting applies to the pause that is under way.
+    async fn pause(&self, setting: fn(&BrokerSettings) -> i64) {
+        let started = now();
+        let length_ms = || setting(&self.context.image().settings).max(SHORTEST_PAUSE_MS);
+        loop {
+            let planned_ms = length_ms();
+            let left = Duration::from_millis(planned_ms as u64).saturating_sub(now() - started);
+            let changed = self
+                .context
+                .image_changed()
+                .until(|| length_ms() != planned_ms);
+            if timeout(left, changed).await.is_none() {
+                return;
+            }
+        }
+    }
+}

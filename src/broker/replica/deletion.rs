@@ -1,0 +1,60 @@
+//! Logs every deletion of records with its reason, so that an operator can tell why they are gone.
+
+use std::fmt;
+use std::ops::Range;
+
+use crate::shard::ShardContext;
+use ringlane_protocol::TopicIdPartition;
+use ringlane_storage::Breach;
+
+pub enum DeletionReason {
+    Retention(Breach),
+    DeleteRecords,
+    TopicDeleted,
+    ReplicaMoved,
+    LeaderLogStart,
+    Truncation,
+    FullTruncation,
+}
+
+impl fmt::Display for DeletionReason {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Retention(Breach::Time { age_ms }) => write!(
+                out,
+                "the newest is {age_ms} ms old, which is past retention.ms"
+            ),
+            Self::Retention(Breach::Size { remaining_bytes }) => write!(
+                out,
+                "{remaining_bytes} bytes remain, which is enough for retention.bytes"
+            ),
+            Self::DeleteRecords => out.write_str("a client asked, with DeleteRecords"),
+            Self::TopicDeleted => out.write_str("the topic has been deleted"),
+            Self::ReplicaMoved => out.write_str("the replica has been moved off this node"),
+            Self::LeaderLogStart => out.write_str("the leader has deleted them"),
+            Self::Truncation => {
+                out.write_str("truncating to where the log diverges from the leader's")
+            }
+            Self::FullTruncation => {
+                out.write_str("truncating fully, to fetch the leader's log from its start")
+            }
+        }
+    }
+}
+
+/// Logs nothing if `offsets` is empty.
+pub fn log_deletion(
+    context: &ShardContext,
+    key: TopicIdPartition,
+    offsets: Range<i64>,
+    reason: DeletionReason,
+) {
+    if !offsets.is_empty() {
+        tracing::info!(
+            topic = context.topic_name(key),
+            partition = key.partition,
+            ?offsets,
+            "deleting records: {reason}"
+        );
+    }
+}

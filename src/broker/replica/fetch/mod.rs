@@ -1,0 +1,308 @@
+//! Delayed fetch: a consumer's fetch that waits on this shard until one of its partitions changes.
+//!
+//! Each fetch session (KIP-227) has one [`DelayedFetch`] on each shard that holds some of its partitions.
+//! Replicas mark it when they change, so a fetch costs in proportion to its active partitions. It completes in
+//! [`FetchManager::complete_delayed_fetches`]. The Fetch handler adds up the shards' results against
+//! `min_bytes`, and keeps the `max_wait_ms` timer.
+
+mod read;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use rustc_hash::FxHashMap;
+
+use super::{Findings, Isolation, News, Poll, Replica, ReplicaManager, Token, Wanted, WatchId};
+use crate::shard::ShardContext;
+use read::ReadPlan;
+use ringlane_protocol::ErrorCode;
+use ringlane_runtime::{Budget, Charge, ReplyTo, spawn, timeout};
+use ringlane_storage::{ReadError, Want};
+
+/// What one result may hold while memory is short. It fits a socket's buffer, so the memory is freed even if
+/// the consumer does not read.
+const LOW_MEMORY_BYTES: usize = 256 << 10;
+/// After this, a consumer that still has no memory is answered without records.
+const MEMORY_TIMEOUT: Duration = Duration::from_secs(1);
+const READS_AT_ONCE: usize = 8;
+
+#[derive(Default)]
+pub struct DelayedFetch {
+    partitions: RefCell<FxHashMap<Token, Wanted>>,
+    /// In the order of serving. It holds every partition that has something to return, and may hold others.
+    changed: RefCell<BTreeSet<(u64, Token)>>,
+    max_bytes: Cell<usize>,
+    isolation: Cell<Isolation>,
+    rack: RefCell<Option<Arc<str>>>,
+    /// The request that is waiting, if any.
+    parked: RefCell<Option<ReplyTo<Findings>>>,
+    /// These count requests and changes, so that a read that had to wait can tell whether any came meanwhile.
+    fetch_count: Cell<u64>,
+    changes: Cell<u64>,
+}
+
+impl DelayedFetch {
+    /// Returns whether a request is waiting, which the caller must then complete.
+    pub fn mark_changed(&self, token: Token) -> bool {
+        self.changed
+            .borrow_mut()
+            .insert((self.partitions.borrow()[&token].turn, token));
+        self.changes.update(|changes| changes + 1);
+        self.parked.borrow().is_some()
+    }
+}
+
+/// `first` gets the result at hand. If that has fewer bytes than the number in `second`, `second` is parked.
+struct Replies {
+    first: ReplyTo<Findings>,
+    second: Option<(ReplyTo<Findings>, usize)>,
+}
+
+/// Kafka's fetch purgatory, and the reads that answer fetches.
+pub struct FetchManager {
+    context: Rc<ShardContext>,
+    replicas: Rc<ReplicaManager>,
+    sessions: RefCell<FxHashMap<WatchId, Rc<DelayedFetch>>>,
+}
+
+impl FetchManager {
+    pub fn new(context: Rc<ShardContext>, replicas: Rc<ReplicaManager>) -> Rc<Self> {
+        Rc::new(Self {
+            context,
+            replicas,
+            sessions: RefCell::default(),
+        })
+    }
+
+    /// Updates the session and answers with what there is. If that is too little, the fetch is delayed.
+    pub fn fetch(self: &Rc<Self>, request: Poll) {
+        let delayed = self
+            .sessions
+            .borrow_mut()
+            .entry(request.watch)
+            .or_default()
+            .clone();
+        delayed.parked.take();
+        delayed.rack.replace(request.rack);
+        delayed.isolation.set(request.isolation);
+        delayed.fetch_count.update(|count| count + 1);
+        delayed.max_bytes.set(
+            request
+                .max_bytes
+                .min(self.context.pools.fetches.capacity() / 4),
+        );
+        if request.reset {
+            self.forget_all_partitions(request.watch, &delayed);
+        }
+        for token in request.forgotten {
+            let forgotten = delayed.partitions.borrow_mut().remove(&token);
+            if let Some(wanted) = forgotten {
+                delayed.changed.borrow_mut().remove(&(wanted.turn, token));
+                self.unregister(request.watch, &wanted);
+            }
+        }
+        for (token, wanted) in request.updated {
+            if let Some(before) = delayed.partitions.borrow_mut().insert(token, wanted) {
+                delayed.changed.borrow_mut().remove(&(before.turn, token));
+                if before.key != wanted.key {
+                    self.unregister(request.watch, &before);
+                }
+            }
+            if let Some(replica) = self.replicas.table().get(&wanted.key) {
+                replica
+                    .delayed_fetches
+                    .borrow_mut()
+                    .entry(request.watch)
+                    .or_insert_with(|| (delayed.clone(), token));
+            }
+            delayed.mark_changed(token);
+        }
+        self.respond(
+            &delayed,
+            Replies {
+                first: request.now,
+                second: Some((request.later, request.min_bytes)),
+            },
+        );
+    }
+
+    pub fn close_session(&self, id: WatchId) {
+        if let Some(delayed) = self.sessions.borrow_mut().remove(&id) {
+            self.forget_all_partitions(id, &delayed);
+        }
+    }
+
+    fn forget_all_partitions(&self, id: WatchId, delayed: &DelayedFetch) {
+        delayed.changed.borrow_mut().clear();
+        delayed
+            .partitions
+            .borrow_mut()
+            .drain()
+            .for_each(|(_, wanted)| self.unregister(id, &wanted));
+    }
+
+    fn unregister(&self, id: WatchId, wanted: &Wanted) {
+        if let Some(replica) = self.replicas.table().get(&wanted.key) {
+            replica.delayed_fetches.borrow_mut().remove(&id);
+        }
+    }
+
+    /// Answers the requests that are waiting in these fetches.
+    pub fn complete_delayed_fetches(self: &Rc<Self>, woken: Vec<Rc<DelayedFetch>>) {
+        for delayed in woken {
+            if let Some(first) = delayed.parked.take() {
+                self.respond(
+                    &delayed,
+                    Replies {
+                        first,
+                        second: None,
+                    },
+                );
+            }
+        }
+    }
+
+    fn respond(self: &Rc<Self>, delayed: &Rc<DelayedFetch>, replies: Replies) {
+        let read_plan = self.plan_read(delayed, delayed.max_bytes.get());
+        let pool = &self.context.pools.fetches;
+        // A quarter of the pool is kept for small reads, so that a few slow consumers cannot hold it all.
+        let fits = read_plan.memory <= LOW_MEMORY_BYTES
+            || read_plan.memory + pool.capacity() / 4 <= pool.available();
+        let charge = (read_plan.memory > 0)
+            .then(|| fits.then(|| pool.try_reserve(read_plan.memory)).flatten());
+        let seen = (delayed.fetch_count.get(), delayed.changes.get());
+        match charge {
+            None => self.send_result(delayed, seen, read_plan, None, replies),
+            Some(charge @ Some(_)) if read_plan.stored.is_empty() => {
+                self.send_result(delayed, seen, read_plan, charge, replies)
+            }
+            Some(charge) => spawn(self.clone().respond_after_waiting(
+                delayed.clone(),
+                seen,
+                charge.map(|charge| (read_plan, charge)),
+                replies,
+            )),
+        }
+    }
+
+    async fn respond_after_waiting(
+        self: Rc<Self>,
+        delayed: Rc<DelayedFetch>,
+        seen: (u64, u64),
+        reserved: Option<(ReadPlan, Charge)>,
+        replies: Replies,
+    ) {
+        let (mut read_plan, mut charge) = match reserved {
+            Some(reserved) => reserved,
+            None => self.plan_with_little_memory(&delayed).await,
+        };
+        let Some(store) = self.replicas.store() else {
+            return;
+        };
+        self.context.metrics.borrow_mut().cache_misses += read_plan.stored.len() as u64;
+        let read = async |(index, replica, want): (usize, Rc<Replica>, Want)| {
+            let read = match delayed.isolation.get() {
+                Isolation::ReadCommitted => store.read_stable(&replica.log, want).await,
+                _ => store
+                    .read(&replica.log, want)
+                    .await
+                    .map(|slice| (slice, Vec::new())),
+            };
+            (index, read)
+        };
+        let mut reads = futures::stream::iter(std::mem::take(&mut read_plan.stored))
+            .map(read)
+            .buffer_unordered(READS_AT_ONCE);
+        while let Some((index, slice)) = reads.next().await {
+            read_plan.reports[index].news = match slice {
+                Ok((slice, _)) if slice.bytes == 0 => News::Bounds,
+                Ok((slice, aborted)) => News::Records(slice, aborted),
+                Err(ReadError::Gone) => News::Failed(
+                    self.error_for_missing_records(&delayed, read_plan.reports[index].token),
+                ),
+                Err(ReadError::Damaged(_) | ReadError::Unavailable(_)) => {
+                    News::Failed(ErrorCode::KAFKA_STORAGE_ERROR)
+                }
+            };
+        }
+        drop(reads);
+        read_plan.bytes = read_plan
+            .reports
+            .iter()
+            .map(|report| {
+                if let News::Records(slice, _) = &report.news {
+                    slice.bytes
+                } else {
+                    0
+                }
+            })
+            .sum();
+        // A slice keeps a buffer of at most twice its size.
+        charge.resize(charge.bytes().min(2 * read_plan.bytes));
+        self.send_result(&delayed, seen, read_plan, Some(charge), replies);
+    }
+
+    async fn plan_with_little_memory(&self, delayed: &DelayedFetch) -> (ReadPlan, Charge) {
+        let pool = &self.context.pools.fetches;
+        let max_bytes = delayed.max_bytes.get().min(LOW_MEMORY_BYTES);
+        let needed = self.plan_read(delayed, max_bytes).memory;
+        let time_limit = MEMORY_TIMEOUT + Budget::yields_for(needed).min(10 * MEMORY_TIMEOUT);
+        let granted = timeout(time_limit, pool.reserve(needed)).await;
+        let mut read_plan = self.plan_read(delayed, max_bytes);
+        let Some(mut charge) = granted else {
+            read_plan.stored.clear();
+            read_plan
+                .reports
+                .iter_mut()
+                .filter(|report| matches!(report.news, News::Records(..)))
+                .for_each(|report| report.news = News::Bounds);
+            return (read_plan, pool.overdraw(0));
+        };
+        charge.resize(read_plan.memory);
+        (read_plan, charge)
+    }
+
+    fn error_for_missing_records(&self, delayed: &DelayedFetch, token: Token) -> ErrorCode {
+        let key = delayed
+            .partitions
+            .borrow()
+            .get(&token)
+            .map(|wanted| wanted.key);
+        key.and_then(|key| self.replicas.leader_replica(key).err())
+            .unwrap_or(ErrorCode::OFFSET_OUT_OF_RANGE)
+    }
+
+    fn send_result(
+        self: &Rc<Self>,
+        delayed: &Rc<DelayedFetch>,
+        (fetch_count, changes): (u64, u64),
+        read_plan: ReadPlan,
+        charge: Option<Charge>,
+        replies: Replies,
+    ) {
+        self.context.metrics.borrow_mut().cache_hits += read_plan.cache_hits;
+        replies.first.send(Findings {
+            reports: read_plan.reports,
+            is_full: read_plan.is_full,
+            charge,
+        });
+        let Some((second, min_bytes)) = replies.second else {
+            return;
+        };
+        let was_denied = read_plan.bytes == 0 && read_plan.memory > 0;
+        if read_plan.bytes < min_bytes
+            && !was_denied
+            && !read_plan.is_full
+            && delayed.fetch_count.get() == fetch_count
+        {
+            delayed.parked.replace(Some(second));
+            if delayed.changes.get() != changes {
+                self.complete_delayed_fetches(vec![delayed.clone()]);
+            }
+        }
+    }
+}

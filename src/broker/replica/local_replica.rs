@@ -1,0 +1,246 @@
+//! One replica of a partition: its log, its high watermark, and the requests that wait for it. Kafka's
+//! Partition.
+
+use std::cell::{Cell, Ref, RefCell};
+use std::cmp::Ordering;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+
+use super::role::Role;
+use super::waiters::Waiters;
+use super::{Bounds, DelayedFetch, Token, WatchId};
+use crate::partition::Holding;
+use crate::shard::{Log, Store};
+use ringlane_common::config::TopicSettings;
+use ringlane_metadata::Partition;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::Batch;
+use ringlane_runtime::Signal;
+use ringlane_storage::RollRule;
+
+pub struct Replica {
+    pub log: Rc<Log>,
+    /// Notified when its readable records or its role may have changed.
+    pub changed: Signal,
+    /// The log start offset and high watermark that a leader last sent. They outlast the fetch that brought them.
+    pub leader_offsets: Cell<Option<(i64, i64)>>,
+    /// The log start offset that a restart would find, which is what a follower reports to its leader.
+    pub durable_start: Cell<i64>,
+    pub(super) role: RefCell<Role>,
+    /// The fetch sessions that include this partition.
+    pub(super) delayed_fetches: RefCell<FxHashMap<WatchId, (Rc<DelayedFetch>, Token)>>,
+    /// The bytes of its producers and of its aborted transactions that the manager has counted.
+    pub(super) producer_memory: Cell<(usize, usize)>,
+    /// Delayed produces with acks=1.
+    pub(super) flush_waiters: Waiters,
+    /// Delayed produces with acks=all, markers, and coordinators' writes.
+    pub(super) commit_waiters: Waiters,
+    settings: RefCell<Arc<TopicSettings>>,
+    partition: RefCell<Arc<Partition>>,
+    high_watermark: Cell<i64>,
+}
+
+impl Replica {
+    pub fn new(log: Rc<Log>, settings: Arc<TopicSettings>, partition: Arc<Partition>) -> Self {
+        log.set_floor(0);
+        Self {
+            high_watermark: Cell::new(log.start_offset()),
+            durable_start: Cell::new(log.start_offset()),
+            log,
+            settings: RefCell::new(settings),
+            partition: RefCell::new(partition),
+            delayed_fetches: RefCell::default(),
+            producer_memory: Cell::default(),
+            leader_offsets: Cell::new(None),
+            role: RefCell::new(Role::Idle),
+            changed: Signal::default(),
+            flush_waiters: Waiters::default(),
+            commit_waiters: Waiters::default(),
+        }
+    }
+
+    pub fn settings(&self) -> Ref<'_, Arc<TopicSettings>> {
+        self.settings.borrow()
+    }
+
+    /// The partition's leader, ISR and replicas, from the shard's image.
+    pub fn partition(&self) -> Ref<'_, Arc<Partition>> {
+        self.partition.borrow()
+    }
+
+    pub(super) fn replace_settings(&self, settings: Arc<TopicSettings>) -> Arc<TopicSettings> {
+        self.settings.replace(settings)
+    }
+
+    pub(super) fn replace_partition(&self, partition: Arc<Partition>) -> Arc<Partition> {
+        self.partition.replace(partition)
+    }
+
+    /// Records before it are committed: consumers may read them, and only an unclean election can lose them.
+    pub fn high_watermark(&self) -> i64 {
+        self.high_watermark.get()
+    }
+
+    /// The last stable offset (KIP-98): the high watermark, or the first offset of the earliest transaction
+    /// whose marker is not committed.
+    pub fn last_stable_offset(&self) -> i64 {
+        let unstable = self.log.state().transactions().first_unstable_offset();
+        let bound = unstable.map_or(i64::MAX, |offset| offset.max(self.log.start_offset()));
+        bound.min(self.high_watermark())
+    }
+
+    pub fn bounds(&self) -> Bounds {
+        Bounds {
+            log_start: self.log.start_offset(),
+            last_stable: self.last_stable_offset(),
+            high_watermark: self.high_watermark(),
+        }
+    }
+
+    pub fn leader_epoch(&self) -> i32 {
+        self.partition.borrow().leader_epoch
+    }
+
+    /// A task must call this again after each await, before it changes the log.
+    pub fn check_online(&self) -> Result<(), ErrorCode> {
+        if self.is_removed() {
+            Err(ErrorCode::NOT_LEADER_OR_FOLLOWER)
+        } else if self.log.damage().is_some() {
+            Err(ErrorCode::KAFKA_STORAGE_ERROR)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Fences a client by its current leader epoch (KIP-320). -1 means that it gave none.
+    pub(super) fn check_epoch(&self, known: i32) -> Result<(), ErrorCode> {
+        match known.cmp(&self.leader_epoch()) {
+            Ordering::Less if known != -1 => Err(ErrorCode::FENCED_LEADER_EPOCH),
+            Ordering::Greater => Err(ErrorCode::UNKNOWN_LEADER_EPOCH),
+            _ => Ok(()),
+        }
+    }
+
+    /// The largest epoch that is not above `epoch`, and where it ends.
+    pub fn end_of_epoch(&self, epoch: i32) -> Option<(i32, i64)> {
+        match epoch.cmp(&self.leader_epoch()) {
+            Ordering::Less if epoch >= 0 => Some(self.log.end_of_epoch(epoch)),
+            Ordering::Equal => Some((epoch, self.log.end_offset())),
+            _ => None,
+        }
+    }
+
+    pub fn roll_rule(&self) -> RollRule {
+        let settings = self.settings.borrow();
+        RollRule {
+            segment_bytes: settings
+                .internal_segment_bytes
+                .unwrap_or(settings.segment_bytes) as u64,
+            segment_ms: settings.segment_ms,
+        }
+    }
+
+    /// Appends as leader, assigning the batch's offset and epoch. Followers are sent it while it is being
+    /// flushed here.
+    pub fn append(&self, store: &Store, batch: &mut Batch, append_ms: Option<i64>) {
+        assert!(
+            self.is_leader(),
+            "only a leader gives records their offsets"
+        );
+        assert!(
+            self.log.last_epoch() <= Some(self.leader_epoch()),
+            "leader epochs never fall within a log"
+        );
+        (batch.header.base_offset, batch.header.leader_epoch) =
+            (self.log.end_offset(), self.leader_epoch());
+        store.append(&self.log, batch, self.roll_rule(), append_ms);
+        self.wake_followers();
+    }
+
+    /// Calls `waiter` once the high watermark reaches the present log end offset, which may be at once. With no
+    /// deadline it waits for as long as the replica leads, even below `min.insync.replicas`.
+    pub fn when_committed(
+        &self,
+        deadline: Option<Instant>,
+        waiter: impl FnOnce(Result<(), ErrorCode>) + 'static,
+    ) {
+        match self.log.end_offset() {
+            end if end <= self.high_watermark() => waiter(Ok(())),
+            end => self.commit_waiters.add(end, deadline, waiter),
+        }
+    }
+
+    /// Calls `waiter` once the next flush reaches the log end offset.
+    pub(super) fn when_flushed(&self, waiter: impl FnOnce(Result<(), ErrorCode>) + 'static) {
+        self.flush_waiters.add(self.log.end_offset(), None, waiter)
+    }
+
+    /// Times out the delayed produces whose deadline has passed.
+    pub fn expire_delayed_produces(&self, now: Instant) {
+        self.commit_waiters
+            .fail(ErrorCode::REQUEST_TIMED_OUT, |deadline| {
+                deadline.is_some_and(|deadline| deadline <= now)
+            });
+    }
+
+    /// The lowest offsets in the ISR. `None` unless this replica leads and may commit.
+    pub(super) fn isr_offsets(&self) -> Option<Holding> {
+        let own = Holding {
+            start: self.log.start_offset(),
+            flushed: self.log.flushed_offset(),
+        };
+        self.leader_state()?.common(&self.partition.borrow(), own)
+    }
+
+    /// Advances a leader's high watermark to what the whole ISR has flushed, and completes the delayed produces
+    /// that were waiting for that, or for the leader's own flush. Test:
+    /// `what_all_acknowledged_survives_on_the_followers_alone`.
+    pub fn maybe_increment_high_watermark(&self, woken: &mut Vec<Rc<DelayedFetch>>) {
+        self.flush_waiters.complete_up_to(self.log.flushed_offset());
+        let moved = self
+            .isr_offsets()
+            .is_some_and(|common| self.raise_high_watermark(common.flushed, woken));
+        let floor = match self.leader_state() {
+            Some(state) if self.settings.borrow().cleanup_policy.compact => {
+                state.floor(self.high_watermark())
+            }
+            _ => self.log.floor(),
+        };
+        if self.log.set_floor(floor) || moved {
+            self.wake_followers_lazily();
+            self.commit_waiters.complete_up_to(self.high_watermark());
+        }
+    }
+
+    pub fn raise_high_watermark(&self, offset: i64, woken: &mut Vec<Rc<DelayedFetch>>) -> bool {
+        let is_higher = offset > self.high_watermark();
+        if is_higher {
+            assert!(
+                offset <= self.log.flushed_offset(),
+                "what is committed is flushed here"
+            );
+            self.high_watermark.set(offset);
+            self.log.state_mut().settle(offset);
+            self.wake_delayed_fetches(woken);
+        }
+        is_higher
+    }
+
+    /// Keeps the high watermark within the log. A truncation lowers it only after an unclean election.
+    pub fn clamp_high_watermark(&self) {
+        self.high_watermark
+            .update(|offset| offset.clamp(self.log.start_offset(), self.log.end_offset()));
+    }
+
+    pub fn wake_delayed_fetches(&self, woken: &mut Vec<Rc<DelayedFetch>>) {
+        self.changed.notify();
+        for (delayed, token) in self.delayed_fetches.borrow().values() {
+            if delayed.mark_changed(*token) {
+                woken.push(delayed.clone());
+            }
+        }
+    }
+}

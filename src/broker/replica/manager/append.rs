@@ -1,0 +1,242 @@
+//! Appends producers' batches as leader. Each is acknowledged once it is flushed (acks=1) or committed
+//! (acks=all).
+//!
+//! The log's side of idempotence (KIP-98) and of transaction verification (KIP-890) is in `append_batch`.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::ReplicaManager;
+use crate::replica::delayed_produce::{DelayedProduce, produce_error};
+use crate::replica::{Acks, Append, Appended, Offer, Replica};
+use crate::shard::{SMALL_FRAME_BYTES, Store};
+use ringlane_common::metrics::Flow;
+use ringlane_metadata::{Partition, Time};
+use ringlane_protocol::ApiError;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::BatchHeader;
+use ringlane_runtime::{ReplyTo, sleep, spawn, yield_if_due};
+use ringlane_storage::Admission;
+
+impl ReplicaManager {
+    pub fn append_records(self: &Rc<Self>, append: Append) {
+        let is_first = self.backlog.borrow().is_empty();
+        match &self.store {
+            Some(store) if !is_first || !store.has_room() => {
+                self.backlog.borrow_mut().push_back(append);
+                if is_first {
+                    spawn(self.clone().append_backlog(store.clone()));
+                }
+            }
+            _ => self.append_request(append),
+        }
+    }
+
+    async fn append_backlog(self: Rc<Self>, store: Rc<Store>) {
+        loop {
+            yield_if_due().await;
+            store.until_room().await;
+            let append = self
+                .backlog
+                .borrow_mut()
+                .pop_front()
+                .expect("this task ends with the backlog");
+            self.append_request(append);
+            if self.backlog.borrow().is_empty() {
+                return;
+            }
+        }
+    }
+
+    fn append_request(
+        &self,
+        Append {
+            batches,
+            acks,
+            deadline,
+            reply,
+        }: Append,
+    ) {
+        let delayed = DelayedProduce::new(batches.len(), reply);
+        let time = self.context.time();
+        let bytes: usize = batches.iter().map(|offer| offer.batch.header.size).sum();
+        if let Some(store) = self.store.clone().filter(|_| bytes > SMALL_FRAME_BYTES) {
+            // A large request may overfill the cache. Its frame stays charged until there is room again, which
+            // keeps the connections from reading the next large one.
+            let frame = batches[0].batch.body.clone();
+            spawn(async move {
+                store.settled().await;
+                store.until_room().await;
+                drop(frame);
+            });
+        }
+        for (index, mut offer) in batches.into_iter().enumerate() {
+            let (key, header) = (offer.key, offer.batch.header);
+            let refused_here = self.context.refusals.borrow_mut().ahead_of(key, &header);
+            offer.refused_ahead = offer.refused_ahead.or(refused_here);
+            let outcome = self
+                .leader_replica(offer.key)
+                .map_err(produce_error)
+                .and_then(|(replica, store)| {
+                    let appended = self.append_batch(store, &replica, offer, acks, time)?;
+                    Ok((replica, appended))
+                });
+            match outcome {
+                Ok((replica, appended)) => {
+                    let (waiter, log) = (delayed.waiter(index, appended), &replica.log);
+                    // A duplicate's original may not be durable yet, so the duplicate waits in the same way.
+                    match acks {
+                        Acks::All if appended.base_offset >= replica.high_watermark() => {
+                            replica.when_committed(Some(deadline), waiter)
+                        }
+                        Acks::Leader if appended.base_offset >= log.flushed_offset() => {
+                            replica.when_flushed(waiter)
+                        }
+                        _ => waiter(Ok(())),
+                    }
+                }
+                Err(error) => {
+                    self.context
+                        .refusals
+                        .borrow_mut()
+                        .note(key, &header, error.code);
+                    delayed.fail(index, error)
+                }
+            }
+        }
+    }
+
+    fn append_batch(
+        &self,
+        store: &Store,
+        replica: &Replica,
+        Offer {
+            mut batch,
+            verification,
+            refused_ahead,
+            ..
+        }: Offer,
+        acks: Acks,
+        time: Time,
+    ) -> Result<Appended, ApiError> {
+        // The connection's shard set the LogAppendTime, which may be earlier than that of the batch before it.
+        if batch.header.has_log_append_time() && batch.header.max_timestamp < time.ms {
+            batch.header.max_timestamp = time.ms;
+            batch.seal();
+        }
+        let header = batch.header;
+        let appended = |base_offset, max_timestamp| Appended {
+            base_offset,
+            append_time_ms: if header.has_log_append_time() {
+                max_timestamp
+            } else {
+                -1
+            },
+            log_start_offset: replica.log.start_offset(),
+        };
+        // Transaction verification (KIP-890): `admit` lets a batch open a transaction only if the coordinator has
+        // confirmed the partition, for a transaction later than the log's last marker. A delayed batch would otherwise
+        // open one that no marker ends. The Produce handler has already asked the coordinator.
+        let admission = verification
+            .transpose()
+            .map(|it| replica.log.state().admit(&header, it));
+        let may_skip_ahead = || match admission {
+            Ok(Admission::New) => !replica.log.state().knows_sequence(&header),
+            _ => admission == Ok(Admission::Refused(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER)),
+        };
+        if let Some(code) = refused_ahead.filter(|_| may_skip_ahead()) {
+            let problem = "An earlier batch of this producer was refused, and must come first.";
+            return Err(ApiError::new(code, problem));
+        }
+        match admission {
+            Ok(Admission::New) => self.check_writable(store, replica, &header, acks)?,
+            Ok(Admission::Duplicate {
+                base_offset,
+                max_timestamp,
+            }) => return Ok(appended(base_offset, max_timestamp)),
+            Ok(Admission::Unverified) => return Err(produce_error(ErrorCode::NOT_ENOUGH_REPLICAS)),
+            Ok(Admission::Refused(code)) | Err(code) => return Err(produce_error(code)),
+        }
+
+        replica.append(store, &mut batch, self.context.append_ms(time));
+        if header.producer_id >= 0 {
+            self.count_producers(replica);
+        }
+        let flow = Flow::produced(header.size, header.record_count);
+        (self.context.traffic.borrow_mut()).count_partition(replica.log.key(), flow);
+        let metrics = &mut *self.context.metrics.borrow_mut();
+        metrics.produced_bytes += header.size as u64;
+        metrics.produced_records += header.record_count as u64;
+        Ok(appended(batch.header.base_offset, header.max_timestamp))
+    }
+
+    fn check_writable(
+        &self,
+        store: &Store,
+        replica: &Replica,
+        header: &BatchHeader,
+        acks: Acks,
+    ) -> Result<(), ApiError> {
+        let partition = replica.partition();
+        if self.is_draining.get() && partition.isr.len() > 1 {
+            Err(ApiError::new(
+                ErrorCode::NOT_LEADER_OR_FOLLOWER,
+                "This broker is handing the partition over.",
+            ))
+        } else if self.context.is_cut_off_from(&partition) {
+            Err(ApiError::new(
+                ErrorCode::NOT_LEADER_OR_FOLLOWER,
+                "This broker is cut off from the others, which may have elected another leader.",
+            ))
+        } else if acks == Acks::All && !partition.has_min_isr() {
+            let problem = format!(
+                "{} replica(s) are in sync, but min.insync.replicas asks for {}.",
+                partition.isr.len(),
+                partition.min_isr
+            );
+            Err(ApiError::new(ErrorCode::NOT_ENOUGH_REPLICAS, problem))
+        } else if !self.has_disk_space(store, header.size) {
+            Err(ApiError::new(
+                ErrorCode::KAFKA_STORAGE_ERROR,
+                "The broker's disk is full.",
+            ))
+        } else if let Some(node) = self.full_follower(&partition).filter(|_| acks == Acks::All) {
+            let problem =
+                format!("The disk of broker {node}, which must have the records, is full.");
+            Err(ApiError::new(ErrorCode::NOT_ENOUGH_REPLICAS, problem))
+        } else if !self.has_room_for_producer() && replica.log.state().is_of_new_producer(header) {
+            // Of the errors that say nothing was stored, this is one that every client retries.
+            Err(ApiError::new(
+                ErrorCode::NOT_ENOUGH_REPLICAS,
+                "The broker has no memory for another idempotent producer until others expire.",
+            ))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// For a controlled shutdown: rejects new records, and waits until those appended are committed. Otherwise
+    /// their producers would get an error when leadership moves, and send them again.
+    pub async fn drain(self: Rc<Self>, reply: ReplyTo<()>) {
+        self.is_draining.set(true);
+        for replica in self.all_replicas() {
+            let end_offset = replica.log.end_offset();
+            while replica.is_leader()
+                && replica.partition().has_min_isr()
+                && replica.high_watermark() < end_offset
+            {
+                sleep(Duration::from_millis(2)).await;
+            }
+        }
+        reply.send(());
+    }
+
+    /// An ISR member whose disk is full, and that the controller could not remove. An acks=all produce would
+    /// time out on it.
+    fn full_follower(&self, partition: &Partition) -> Option<i32> {
+        let image = self.context.image_ref();
+        let is_full = |node| image.live_broker(node).is_some_and(|it| it.is_disk_full);
+        let mut isr = partition.isr.iter().copied();
+        isr.find(|&node| node != partition.leader && is_full(node))
+    }
+}

@@ -1,0 +1,89 @@
+//! The leader's side of WriteTxnMarkers: appends each commit or abort marker once.
+
+use std::time::Duration;
+
+use super::ReplicaManager;
+use crate::replica::delayed_produce::DelayedProduce;
+use crate::replica::{Appended, Marks, Replica};
+use crate::shard::Store;
+use ringlane_protocol::batch::Marker;
+use ringlane_protocol::{ApiError, ErrorCode};
+use ringlane_runtime::now;
+
+/// How long a leader waits for its followers to have a marker.
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(5);
+
+impl ReplicaManager {
+    /// Markers skip the backlog: they are small, and read_committed consumers wait for them.
+    pub fn append_markers(
+        &self,
+        Marks {
+            markers,
+            is_by_hand,
+            reply,
+        }: Marks,
+    ) {
+        let (delayed, deadline) = (
+            DelayedProduce::new(markers.len(), reply),
+            now() + COMMIT_TIMEOUT,
+        );
+        for (index, (key, marker)) in markers.into_iter().enumerate() {
+            let marked = self.leader_replica(key).and_then(|(replica, store)| {
+                self.append_marker(store, &replica, marker, is_by_hand)
+                    .map(|()| replica)
+            });
+            match marked {
+                Ok(replica) => {
+                    let waiter = delayed.waiter(index, Appended::default());
+                    replica.when_committed(Some(deadline), waiter);
+                }
+                Err(code) => delayed.fail(index, ApiError::from(code)),
+            }
+        }
+    }
+
+    /// Skips a coordinator's marker whose serial is not new: a late retry would end the producer's next transaction.
+    fn append_marker(
+        &self,
+        store: &Store,
+        replica: &Replica,
+        mut marker: Marker,
+        is_by_hand: bool,
+    ) -> Result<(), ErrorCode> {
+        let known = replica.log.state().last_marked(marker.producer_id);
+        let (epoch, serial) = known.unwrap_or_default();
+        // The last marker's serial is lost when the producer's state expires, or its records are deleted before
+        // a refill. The epoch then keeps a late marker from ending a newer transaction.
+        let open = replica
+            .log
+            .state()
+            .transactions()
+            .open_of(marker.producer_id);
+        let is_of_earlier_epoch = open.is_some_and(|(epoch, _)| marker.producer_epoch < epoch);
+        if is_by_hand {
+            if marker.producer_epoch < epoch {
+                return Err(ErrorCode::INVALID_PRODUCER_EPOCH);
+            } else if marker.serial.0 < serial.0 {
+                return Err(ErrorCode::TRANSACTION_COORDINATOR_FENCED);
+            }
+            // An operator's marker keeps the last serial, so that the coordinator's marker, should it come,
+            // still counts as new.
+            marker.serial = serial;
+        } else if !marker.serial.is_after(serial) || is_of_earlier_epoch {
+            return Ok(());
+        }
+        if !replica.partition().has_min_isr() {
+            return Err(ErrorCode::NOT_ENOUGH_REPLICAS);
+        } else if store.spare_bytes_for_own_records() < 0 {
+            return Err(ErrorCode::KAFKA_STORAGE_ERROR);
+        }
+        let time = self.context.time();
+        replica.append(
+            store,
+            &mut marker.to_batch(time.ms),
+            self.context.append_ms(time),
+        );
+        self.count_producers(replica);
+        Ok(())
+    }
+}

@@ -1,0 +1,197 @@
+//! The requests that a shard's replicas take, and their results.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use ringlane_protocol::batch::{Batch, Marker};
+use ringlane_protocol::{ApiError, ErrorCode, TopicIdPartition};
+use ringlane_runtime::{Charge, ReplyTo};
+use ringlane_storage::{Aborted, ProducerSummary, Slice, TimedOffset, Verification};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Acks {
+    None,
+    Leader,
+    All,
+}
+
+/// Validated batches of one request. The reply has an outcome for each, in order.
+pub struct Append {
+    pub batches: Vec<Offer>,
+    pub acks: Acks,
+    /// For the ISR to replicate them, with acks=all.
+    pub deadline: Instant,
+    pub reply: ReplyTo<Vec<Result<Appended, ApiError>>>,
+}
+
+pub struct Offer {
+    pub key: TopicIdPartition,
+    pub batch: Batch,
+    /// The result of transaction verification (KIP-890), if the batch would open a transaction in its
+    /// partition.
+    pub verification: Option<Result<Verification, ErrorCode>>,
+    /// The error of an earlier batch of the same producer, if that has yet to be retried.
+    pub refused_ahead: Option<ErrorCode>,
+}
+
+/// The reply has an outcome for each marker, in order, once it is committed.
+pub struct Marks {
+    pub markers: Vec<(TopicIdPartition, Marker)>,
+    /// An operator sent them, not a coordinator.
+    pub is_by_hand: bool,
+    pub reply: ReplyTo<Vec<Result<Appended, ApiError>>>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Appended {
+    pub base_offset: i64,
+    /// -1 unless the topic uses LogAppendTime.
+    pub append_time_ms: i64,
+    pub log_start_offset: i64,
+}
+
+/// Identifies a fetch session to each shard that holds some of its partitions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct WatchId {
+    pub shard: usize,
+    pub number: u64,
+}
+
+/// A partition's index in its fetch session.
+pub type Token = usize;
+
+/// One shard's part of a Fetch request: the changes to the session's partitions, and where the results go.
+pub struct Poll {
+    pub watch: WatchId,
+    /// The consumer's rack, if it may fetch from a follower (KIP-392).
+    pub rack: Option<Arc<str>>,
+    pub isolation: Isolation,
+    /// Forget all of the session's partitions first.
+    pub reset: bool,
+    pub forgotten: Vec<Token>,
+    pub updated: Vec<(Token, Wanted)>,
+    pub min_bytes: usize,
+    pub max_bytes: usize,
+    pub now: ReplyTo<Findings>,
+    /// If `now` gets less than `min_bytes`, this is answered when there is more. Else it is dropped.
+    pub later: ReplyTo<Findings>,
+}
+
+/// A consumer's position in one partition, and the offsets that it was last sent.
+#[derive(Clone, Copy, Debug)]
+pub struct Wanted {
+    pub key: TopicIdPartition,
+    /// Lower turns are served first.
+    pub turn: u64,
+    pub offset: i64,
+    pub max_bytes: usize,
+    pub leader_epoch: i32,
+    pub last_fetched_epoch: i32,
+    pub known: Bounds,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Isolation {
+    #[default]
+    ReadUncommitted,
+    ReadCommitted,
+}
+
+impl Isolation {
+    pub fn from_level(level: i8) -> Self {
+        if level == 1 {
+            Self::ReadCommitted
+        } else {
+            Self::ReadUncommitted
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bounds {
+    pub log_start: i64,
+    pub last_stable: i64,
+    pub high_watermark: i64,
+}
+
+impl Bounds {
+    pub const UNKNOWN: Self = Self {
+        log_start: -1,
+        last_stable: -1,
+        high_watermark: -1,
+    };
+
+    /// Where a reader must stop.
+    pub fn end(self, isolation: Isolation) -> i64 {
+        match isolation {
+            Isolation::ReadUncommitted => self.high_watermark,
+            Isolation::ReadCommitted => self.last_stable,
+        }
+    }
+}
+
+/// What a fetch found on one shard. Reading changes nothing there, so a result may be dropped unused.
+#[derive(Default)]
+pub struct Findings {
+    pub reports: Vec<Report>,
+    /// Records were left out for lack of room, so waiting would bring no more.
+    pub is_full: bool,
+    /// For the records in `reports`.
+    pub charge: Option<Charge>,
+}
+
+pub struct Report {
+    pub token: Token,
+    pub bounds: Bounds,
+    pub news: News,
+}
+
+pub enum News {
+    Bounds,
+    /// With the aborted transactions among them, for a reader that asked.
+    Records(Slice, Vec<Aborted>),
+    /// A diverging epoch: the consumer has read records that the log does not hold.
+    Diverged {
+        epoch: i32,
+        end_offset: i64,
+    },
+    /// The preferred read replica: a follower in the consumer's rack.
+    Nearer(i32),
+    Failed(ErrorCode),
+}
+
+pub struct Query {
+    pub key: TopicIdPartition,
+    /// As the client knows it, or -1.
+    pub leader_epoch: i32,
+    pub question: Question,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Question {
+    Earliest,
+    Latest(Isolation),
+    FirstAtOrAfter(i64, Isolation),
+    LargestTimestamp(Isolation),
+    /// An offset in tiered storage, of which there is none.
+    Tiered,
+    EndOfEpoch(i32),
+    /// Delete the records before this offset, or before the high watermark.
+    Trim(Option<i64>),
+    Size,
+    ProducerState,
+    /// Whether this producer id and epoch have a transaction open.
+    InTransaction(i64, i16),
+}
+
+#[derive(Clone, Debug)]
+pub enum Answer {
+    Offset(Option<TimedOffset>),
+    /// `lag` counts the committed records that a follower has heard of and lacks.
+    Size {
+        bytes: u64,
+        lag: i64,
+    },
+    ProducerState(Arc<[ProducerSummary]>),
+    InTransaction(bool),
+}

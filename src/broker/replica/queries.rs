@@ -1,0 +1,174 @@
+//! Queries on one partition: ListOffsets, OffsetForLeaderEpoch (KIP-101), DeleteRecords (KIP-107),
+//! DescribeProducers (KIP-664), its size, and whether a write needs transaction verification (KIP-890).
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::{Answer, DeletionReason, FetchManager, Query, Question, ReplicaManager, log_deletion};
+use crate::shard::ShardContext;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::NO_TIMESTAMP;
+use ringlane_runtime::{ReplyTo, now, timeout_at, yield_if_due};
+use ringlane_storage::{ReadError, TimedOffset};
+
+/// A search by time holds a window of its log and inflates one batch.
+const SEARCH_BYTES: usize = 2 << 20;
+/// A producer's description takes this much, several times its stored form, so a huge table is described only
+/// in part.
+const DESCRIBED_PRODUCER_BYTES: usize = 256;
+const DELETE_RECORDS_TIMEOUT: Duration = Duration::from_secs(20);
+
+fn offset(offset: i64, leader_epoch: i32) -> TimedOffset {
+    TimedOffset {
+        offset,
+        timestamp: NO_TIMESTAMP,
+        leader_epoch,
+    }
+}
+
+fn code_for(error: ReadError) -> ErrorCode {
+    match error {
+        ReadError::Gone => ErrorCode::NOT_LEADER_OR_FOLLOWER,
+        ReadError::Damaged(_) | ReadError::Unavailable(_) => ErrorCode::KAFKA_STORAGE_ERROR,
+    }
+}
+
+pub struct QueryHandler {
+    context: Rc<ShardContext>,
+    replicas: Rc<ReplicaManager>,
+    fetches: Rc<FetchManager>,
+}
+
+impl QueryHandler {
+    pub fn new(
+        context: Rc<ShardContext>,
+        replicas: Rc<ReplicaManager>,
+        fetches: Rc<FetchManager>,
+    ) -> Rc<Self> {
+        Rc::new(Self {
+            context,
+            replicas,
+            fetches,
+        })
+    }
+
+    pub async fn answer_queries(
+        self: Rc<Self>,
+        queries: Vec<Query>,
+        reply: ReplyTo<Vec<Result<Answer, ErrorCode>>>,
+    ) {
+        let mut answers = Vec::with_capacity(queries.len());
+        for query in &queries {
+            answers.push(self.answer(query).await);
+            yield_if_due().await;
+        }
+        let deadline = now() + DELETE_RECORDS_TIMEOUT;
+        for (query, answer) in queries.iter().zip(&mut answers) {
+            if let (Question::Trim(_), Ok(Answer::Offset(Some(start)))) = (query.question, &*answer)
+            {
+                let deleted =
+                    timeout_at(deadline, self.until_low_watermark(query, start.offset)).await;
+                if let Err(code) = deleted.unwrap_or(Err(ErrorCode::REQUEST_TIMED_OUT)) {
+                    *answer = Err(code);
+                }
+            }
+        }
+        reply.send(answers);
+    }
+
+    /// Waits until the whole ISR has durably deleted the records, so that no new leader can bring them back.
+    async fn until_low_watermark(&self, query: &Query, start_offset: i64) -> Result<(), ErrorCode> {
+        self.replicas.leader_replica(query.key)?.1.settled().await;
+        let outcome = || match self.replicas.leader_replica(query.key) {
+            Ok((replica, _)) => replica
+                .isr_offsets()
+                .filter(|common| common.start >= start_offset)
+                .map(|_| Ok(())),
+            Err(code) => Some(Err(code)),
+        };
+        self.replicas.follower_progress().until_some(outcome).await
+    }
+
+    async fn answer(&self, query: &Query) -> Result<Answer, ErrorCode> {
+        let (replica, store) = self.replicas.online_replica(query.key)?;
+        replica.check_epoch(query.leader_epoch)?;
+        match query.question {
+            Question::Size | Question::ProducerState => {}
+            _ if !replica.is_leader() => return Err(ErrorCode::NOT_LEADER_OR_FOLLOWER),
+            Question::Earliest
+            | Question::Tiered
+            | Question::EndOfEpoch(_)
+            | Question::InTransaction(..) => {}
+            // The offset could be lower than one that the previous leader gave (KIP-207).
+            _ if replica.is_high_watermark_behind() => return Err(ErrorCode::OFFSET_NOT_AVAILABLE),
+            _ => {}
+        }
+        let (log, bounds) = (&replica.log, replica.bounds());
+        let high_watermark = bounds.high_watermark;
+        let found = match query.question {
+            Question::Size => {
+                return Ok(Answer::Size {
+                    bytes: log.size_bytes(),
+                    lag: replica.lag(),
+                });
+            }
+            Question::ProducerState => {
+                let most = self.context.node.memory.producers() / DESCRIBED_PRODUCER_BYTES;
+                return Ok(Answer::ProducerState(log.state().summaries(most).collect()));
+            }
+            Question::InTransaction(id, epoch) => {
+                return Ok(Answer::InTransaction(
+                    log.state().is_in_transaction(id, epoch),
+                ));
+            }
+            Question::Earliest => Some(offset(
+                log.start_offset(),
+                log.epoch_at(log.start_offset())
+                    .unwrap_or(replica.leader_epoch()),
+            )),
+            Question::Latest(isolation) => {
+                Some(offset(bounds.end(isolation), replica.leader_epoch()))
+            }
+            Question::Tiered => None,
+            Question::EndOfEpoch(epoch) => replica
+                .end_of_epoch(epoch)
+                .map(|(epoch, end)| offset(end, epoch)),
+            Question::FirstAtOrAfter(timestamp, isolation) => {
+                let _memory = self.context.pools.fetches.reserve(SEARCH_BYTES).await;
+                store
+                    .find_by_time(log, timestamp, bounds.end(isolation))
+                    .await
+                    .map_err(code_for)?
+            }
+            Question::LargestTimestamp(isolation) => {
+                let _memory = self.context.pools.fetches.reserve(SEARCH_BYTES).await;
+                store
+                    .find_latest_time(log, bounds.end(isolation))
+                    .await
+                    .map_err(code_for)?
+            }
+            Question::Trim(before) => {
+                let policy = replica.settings().cleanup_policy;
+                if policy.compact && !policy.delete {
+                    return Err(ErrorCode::POLICY_VIOLATION);
+                }
+                let before = Some(before.unwrap_or(high_watermark))
+                    .filter(|before| (0..=high_watermark).contains(before));
+                let before = before.ok_or(ErrorCode::OFFSET_OUT_OF_RANGE)?;
+                log_deletion(
+                    &self.context,
+                    query.key,
+                    log.start_offset()..before,
+                    DeletionReason::DeleteRecords,
+                );
+                store.trim(log, before);
+                let mut woken = Vec::new();
+                replica.wake_delayed_fetches(&mut woken);
+                replica.wake_followers();
+                self.fetches.complete_delayed_fetches(woken);
+                Some(offset(log.start_offset(), replica.leader_epoch()))
+            }
+        };
+        Ok(Answer::Offset(found))
+    }
+}

@@ -1,0 +1,275 @@
+//! The leader's state for one follower connection: its open fetches, which are served round-robin.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use rustc_hash::FxHashMap;
+
+use crate::partition::Divergence;
+use crate::replica::Replica;
+use crate::shard::Store;
+use ringlane_metadata::BrokerSession;
+use ringlane_runtime::{Signal, race, sleep, timeout};
+use ringlane_schema::cluster::LogEndT;
+use ringlane_schema::peer::{
+    AppendTimeT, Lane, PartitionDataKind, PartitionDataT, ProducerSnapshotT,
+    ReplicaFetchPartitionT, ReplicaFetchResponseT,
+};
+use ringlane_storage::{Plan, ReadError, Slice, Want};
+
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+
+pub(super) struct FollowerConnection {
+    pub follower: BrokerSession,
+    pub lane: Lane,
+    pub fetches: RefCell<FxHashMap<u64, Rc<LeaderFetch>>>,
+    /// Fetches that wait for this shard's image to catch up with the follower's, by fetch id.
+    pub parked: RefCell<BTreeMap<u64, ReplicaFetchPartitionT>>,
+    due: RefCell<VecDeque<Rc<LeaderFetch>>>,
+    due_later: RefCell<Vec<Rc<LeaderFetch>>>,
+    changed: Signal,
+    is_closed: Cell<bool>,
+    closed: Signal,
+}
+
+/// One follower's open fetch of one partition, as its leader holds it.
+pub struct LeaderFetch {
+    connection: Rc<FollowerConnection>,
+    pub(super) replica: Rc<Replica>,
+    fetch_id: u64,
+    /// The next offset to send.
+    pub(super) offset: Cell<i64>,
+    /// If set, the follower is sent only this, and must truncate.
+    pub(super) divergence: Option<Divergence>,
+    /// The follower's log starts after deleted records, and it has yet to be sent their producer state.
+    lacks_producers: Cell<bool>,
+    is_due: Cell<bool>,
+    is_due_later: Cell<bool>,
+    is_ended: Cell<bool>,
+}
+
+impl LeaderFetch {
+    pub(super) fn start(
+        connection: &Rc<FollowerConnection>,
+        replica: &Rc<Replica>,
+        requested: &ReplicaFetchPartitionT,
+        divergence: Option<Divergence>,
+        lacks_producers: bool,
+    ) {
+        let fetch = Rc::new(Self {
+            connection: connection.clone(),
+            replica: replica.clone(),
+            fetch_id: requested.fetch_id,
+            offset: Cell::new(requested.end.offset),
+            divergence,
+            lacks_producers: Cell::new(lacks_producers),
+            is_due: Cell::new(false),
+            is_due_later: Cell::new(false),
+            is_ended: Cell::new(false),
+        });
+        fetch.wake();
+        replica.add_follower(fetch.clone());
+        let replaced = connection.fetches.borrow_mut().remove(&requested.fetch_id);
+        replaced.inspect(|replaced| replaced.end());
+        connection
+            .fetches
+            .borrow_mut()
+            .insert(requested.fetch_id, fetch);
+    }
+
+    /// The follower's node id.
+    pub fn node(&self) -> i32 {
+        self.connection.follower.node
+    }
+
+    /// Queues the partition for the next response.
+    pub fn wake(self: &Rc<Self>) {
+        if !self.is_due.replace(true) {
+            self.connection.due.borrow_mut().push_back(self.clone());
+            self.connection.changed.notify();
+        }
+    }
+
+    /// Queues the partition for the next response, but lets that wait for other records.
+    pub fn wake_lazily(self: &Rc<Self>) {
+        if !self.is_due.get() && !self.is_due_later.replace(true) {
+            let due_later = &mut *self.connection.due_later.borrow_mut();
+            if due_later.is_empty() {
+                self.connection.changed.notify();
+            }
+            due_later.push(self.clone());
+        }
+    }
+
+    pub fn end(&self) {
+        if !self.is_ended.replace(true) {
+            self.connection.fetches.borrow_mut().remove(&self.fetch_id);
+            self.replica.remove_follower(self);
+        }
+    }
+
+    fn partition_data(&self, kind: PartitionDataKind, at: LogEndT, bytes: usize) -> PartitionDataT {
+        let replica = &self.replica;
+        PartitionDataT {
+            fetch_id: self.fetch_id,
+            kind,
+            bytes: bytes as u32,
+            at,
+            start_offset: replica.log.start_offset(),
+            high_watermark: replica.high_watermark(),
+            floor: replica.log.floor(),
+        }
+    }
+}
+
+impl FollowerConnection {
+    pub fn new(follower: BrokerSession, lane: Lane) -> Self {
+        Self {
+            follower,
+            lane,
+            fetches: RefCell::default(),
+            parked: RefCell::default(),
+            due: RefCell::default(),
+            due_later: RefCell::default(),
+            changed: Signal::default(),
+            is_closed: Cell::new(false),
+            closed: Signal::default(),
+        }
+    }
+
+    pub(super) fn end_all(&self) {
+        self.fetches.take().values().for_each(|fetch| fetch.end());
+        self.due.take();
+        self.due_later.take();
+    }
+
+    pub fn close(&self) {
+        self.is_closed.set(true);
+        self.closed.notify();
+    }
+
+    pub(super) async fn unless_closed<T>(
+        &self,
+        work: impl Future<Output = io::Result<T>>,
+    ) -> io::Result<T> {
+        let closed = async {
+            self.closed.until(|| self.is_closed.get()).await;
+            Err(io::ErrorKind::ConnectionAborted.into())
+        };
+        race(closed, work).await
+    }
+
+    pub(super) async fn until_due(&self, delay: Duration) -> io::Result<()> {
+        let is_due = || !self.due.borrow().is_empty();
+        self.changed
+            .until(|| is_due() || !self.due_later.borrow().is_empty())
+            .await;
+        timeout(delay, self.changed.until(is_due)).await;
+        for fetch in self.due_later.take() {
+            fetch.is_due_later.set(false);
+            fetch.wake();
+        }
+        Ok(())
+    }
+
+    /// Reads once from each partition that is due, until the packet is full.
+    pub(super) async fn build_response(
+        &self,
+        store: &Store,
+        max_bytes: usize,
+    ) -> (ReplicaFetchResponseT, Vec<Bytes>) {
+        let (mut times, mut producers) = (Vec::new(), Vec::new());
+        let (mut partitions, mut payload, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let turns = self.due.borrow().len();
+        for _ in 0..turns {
+            let fetch = self
+                .due
+                .borrow_mut()
+                .pop_front()
+                .expect("only this task takes from the queue");
+            fetch.is_due.set(false);
+            let (log, offset) = (&fetch.replica.log, fetch.offset.get());
+            let out_of_range = || (offset < log.start_offset()).then_some(Divergence::OutOfRange);
+            if fetch.is_ended.get() || log.damage().is_some() {
+                continue;
+            } else if let Some(divergence) = fetch.divergence.or_else(out_of_range) {
+                let (kind, at) = match divergence {
+                    Divergence::Epoch {
+                        epoch,
+                        end_offset: offset,
+                    } => (PartitionDataKind::DivergingEpoch, LogEndT { epoch, offset }),
+                    Divergence::OutOfRange => (PartitionDataKind::OutOfRange, LogEndT::default()),
+                };
+                partitions.push(fetch.partition_data(kind, at, 0));
+                fetch.end();
+                continue;
+            }
+            let want = Want {
+                offset,
+                end_offset: log.end_offset(),
+                max_bytes: max_bytes.saturating_sub(bytes),
+                at_least_one: bytes == 0,
+                every_batch: true,
+            };
+            let slice: Slice = match log.plan(want) {
+                Plan::Resident(slice) => slice,
+                Plan::Stored { .. } => match store.read(log, want).await {
+                    Ok(slice) if !fetch.is_ended.get() => slice,
+                    // The repair wakes the followers when it ends.
+                    Err(ReadError::Damaged(_)) => continue,
+                    outcome => {
+                        if let Err(ReadError::Unavailable(_)) = outcome {
+                            sleep(RETRY_AFTER).await;
+                        }
+                        fetch.wake();
+                        continue;
+                    }
+                },
+            };
+            if slice.bytes == 0 && offset < want.end_offset {
+                if !fetch.is_due.replace(true) {
+                    self.due.borrow_mut().push_front(fetch);
+                }
+                break;
+            }
+            let index = partitions.len() as u32;
+            if fetch.lacks_producers.take() {
+                let packed = log.state().packed_before(offset);
+                bytes += packed.len();
+                producers.push(ProducerSnapshotT { index, packed });
+            }
+            log.append_times(offset - 1..slice.next_offset, |end_offset, time_ms| {
+                times.push(AppendTimeT {
+                    index,
+                    end_offset,
+                    time_ms,
+                })
+            });
+            partitions.push(fetch.partition_data(
+                PartitionDataKind::Records,
+                LogEndT { epoch: -1, offset },
+                slice.bytes,
+            ));
+            payload.extend(slice.parts);
+            bytes += slice.bytes;
+            fetch.offset.set(slice.next_offset);
+            if slice.next_offset < want.end_offset {
+                fetch.wake();
+            }
+        }
+        let times = Some(times).filter(|it| !it.is_empty());
+        let producers = Some(producers).filter(|it| !it.is_empty());
+        (
+            ReplicaFetchResponseT {
+                partitions,
+                times,
+                producers,
+            },
+            payload,
+        )
+    }
+}

@@ -1,0 +1,209 @@
+//! Replication between shards. [`Replication`] gives each replica its role, and owns:
+//!
+//! - `leader`: serves followers' fetches.
+//! - `follower`: fetches from leaders, and truncates.
+//! - `alter_partition`: asks the controller to shrink or expand ISRs.
+//! - `repair`: restores damaged replicas from the others.
+//!
+//! Unlike in Kafka, a follower sends one fetch for a partition in each leader epoch. From then on the leader
+//! pushes records as they are appended, and the follower reports what it has flushed. An idle partition causes
+//! no traffic.
+
+mod alter_partition;
+mod follower;
+mod leader;
+mod packet_budget;
+mod repair;
+mod throttle;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+pub use follower::{FollowerFetch, log_end};
+pub use leader::LeaderFetch;
+pub use repair::give_up_store;
+pub use throttle::Throttle;
+
+use crate::partition::EpochLog;
+use crate::peer::Caller;
+use crate::replica::{DelayedFetch, FetchManager, Replica, ReplicaManager};
+use crate::shard::{Log, ShardContext, Store};
+use alter_partition::{AlterPartitionManager, max_lag};
+use follower::{OnTruncated, ReplicaFetcherManager};
+use leader::ReplicaFetchServer;
+use packet_budget::PacketBudget;
+use repair::RepairManager;
+use ringlane_runtime::{now, sleep, spawn, spawn_background, yield_if_due};
+use ringlane_schema::peer::Lane;
+
+/// The longest time between two checks of the ISRs.
+const ISR_CHECK_INTERVAL: Duration = Duration::from_millis(250);
+
+pub struct Replication {
+    context: Rc<ShardContext>,
+    replicas: Rc<ReplicaManager>,
+    fetches: Rc<FetchManager>,
+    alter_partition: Rc<AlterPartitionManager>,
+    leader: Rc<ReplicaFetchServer>,
+    follower: Rc<ReplicaFetcherManager>,
+    repairs: Rc<RepairManager>,
+}
+
+impl Replication {
+    pub fn new(
+        context: &Rc<ShardContext>,
+        replicas: &Rc<ReplicaManager>,
+        fetches: &Rc<FetchManager>,
+        on_truncated: OnTruncated,
+    ) -> Rc<Self> {
+        let budget = Rc::new(PacketBudget::new(context.node.memory.replication()));
+        let alter_partition = AlterPartitionManager::new(context.clone());
+        let repairs = RepairManager::new(context.clone(), replicas.clone(), budget.clone());
+        Rc::new(Self {
+            leader: ReplicaFetchServer::new(
+                context.clone(),
+                replicas.clone(),
+                fetches.clone(),
+                alter_partition.clone(),
+                budget.clone(),
+            ),
+            follower: ReplicaFetcherManager::new(
+                context.clone(),
+                replicas.clone(),
+                fetches.clone(),
+                repairs.clone(),
+                budget,
+                on_truncated,
+            ),
+            context: context.clone(),
+            replicas: replicas.clone(),
+            fetches: fetches.clone(),
+            alter_partition,
+            repairs,
+        })
+    }
+
+    pub fn start(self: &Rc<Self>, store: &Rc<Store>) {
+        spawn(self.clone().handle_flushes(store.clone()));
+        spawn(self.clone().check_replicas_forever());
+        spawn(self.alter_partition.clone().send_forever());
+        spawn(self.repairs.clone().remove_orphans(store.clone()));
+        spawn_background(self.repairs.clone().repair_forever(store.clone()));
+    }
+
+    pub fn start_without_store(&self) {
+        spawn(self.repairs.clone().report_lost_store_forever());
+    }
+
+    /// Serves a connection from a follower, or from a replica that is being repaired.
+    pub fn serve(&self, caller: Caller) {
+        match caller.hello.lane {
+            Lane::Repair => spawn(self.repairs.clone().serve_ranges(caller)),
+            _ => spawn(self.leader.clone().serve(caller)),
+        }
+    }
+
+    /// Gives the replica the role that its partition's metadata says.
+    pub fn become_leader_or_follower(
+        &self,
+        replica: &Rc<Replica>,
+        woken: &mut Vec<Rc<DelayedFetch>>,
+    ) {
+        if replica.partition().leader == self.context.node.session.node && !replica.is_truncating()
+        {
+            replica.make_leader(now(), woken);
+        } else {
+            replica.resign();
+            self.follower.start_fetching(replica);
+        }
+    }
+
+    /// Call when a replica may have become leader.
+    pub fn retry_parked(&self, woken: &mut Vec<Rc<DelayedFetch>>) {
+        self.leader.retry_parked(woken);
+    }
+
+    /// A flush can advance a leader's high watermark, and gives a follower progress to report.
+    async fn handle_flushes(self: Rc<Self>, store: Rc<Store>) {
+        loop {
+            let mut woken = Vec::new();
+            for log in store.next_flushed().await {
+                let replica = self.replicas.get(log.key());
+                match replica {
+                    Some(replica) if replica.is_leader() => {
+                        replica.maybe_increment_high_watermark(&mut woken)
+                    }
+                    Some(replica) => self.follower.on_flush(&store, &replica, &mut woken),
+                    None => {}
+                }
+            }
+            self.fetches.complete_delayed_fetches(woken);
+        }
+    }
+
+    /// Checks ISRs, times out delayed produces, and restarts failed fetches. It sleeps while nothing is
+    /// replicated.
+    async fn check_replicas_forever(self: Rc<Self>) {
+        let is_replicated = |replica: &Rc<Replica>| replica.partition().replicas.len() > 1;
+        loop {
+            self.context
+                .image_changed()
+                .until(|| {
+                    self.context.image_ref().brokers.len() > 1
+                        || self.replicas.table().values().any(is_replicated)
+                })
+                .await;
+            sleep(
+                (max_lag(&self.context.image()) / 4)
+                    .clamp(ISR_CHECK_INTERVAL / 10, ISR_CHECK_INTERVAL),
+            )
+            .await;
+            for replicas in self.replicas.all_replicas().chunks(64) {
+                replicas
+                    .iter()
+                    .filter(|_| !self.context.is_stopping())
+                    .for_each(|replica| self.check_replica(replica));
+                yield_if_due().await;
+            }
+            self.replicas.follower_progress().notify();
+        }
+    }
+
+    fn check_replica(&self, replica: &Rc<Replica>) {
+        let (now, mut woken) = (now(), Vec::new());
+        replica.expire_delayed_produces(now);
+        if replica.is_leader() {
+            self.alter_partition.update_caught_up_times(replica, now);
+            replica.maybe_increment_high_watermark(&mut woken);
+            self.alter_partition.maybe_alter_isr(replica);
+        } else if replica.follower_fetch().is_none() && replica.check_online().is_ok() {
+            self.become_leader_or_follower(replica, &mut woken);
+            if replica.is_leader() {
+                self.retry_parked(&mut woken);
+            }
+        }
+        self.fetches.complete_delayed_fetches(woken);
+    }
+}
+
+impl EpochLog for Log {
+    fn start_offset(&self) -> i64 {
+        Log::start_offset(self)
+    }
+
+    fn end_offset(&self) -> i64 {
+        Log::end_offset(self)
+    }
+
+    fn epoch_at(&self, offset: i64) -> Option<i32> {
+        Log::epoch_at(self, offset)
+    }
+
+    fn end_of_epoch(&self, epoch: i32) -> (i32, i64) {
+        Log::end_of_epoch(self, epoch)
+    }
+
+    fn settled_offset(&self) -> i64 {
+        self.state().transactions().settled_offset()
+    }
+}

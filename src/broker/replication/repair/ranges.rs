@@ -1,0 +1,184 @@
+//! Both ends of a repair's connection, on which a damaged replica asks another for a range of offsets.
+
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::RepairManager;
+use crate::peer::{Caller, Link, garbage};
+use crate::shard::ShardContext;
+use ringlane_metadata::{ClusterVersion, Partition};
+use ringlane_protocol::TopicIdPartition;
+use ringlane_runtime::timeout;
+use ringlane_schema::peer::{CallT, HeadT, HelloT, Lane, RangeRequestT};
+use ringlane_storage::{OtherReplicas, Pinned, RangeWanted};
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// An idle connection is closed, so that a repair whose node has vanished stops blocking compaction.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+
+enum Connection {
+    NotDialled,
+    Open(Link),
+    /// It is copying the whole log. The other replica does not compact while the connection stays open, so it
+    /// cannot be redialled.
+    Pinning(Link),
+    Failed,
+}
+
+/// The other replicas of a partition, for one attempt at a repair. Those in sync come first.
+pub(super) struct RangeClient<'a> {
+    context: &'a ShardContext,
+    partition: Arc<Partition>,
+    replicas: Vec<(i32, Connection)>,
+    requests: u64,
+}
+
+impl<'a> RangeClient<'a> {
+    pub fn new(context: &'a ShardContext, partition: Arc<Partition>) -> Self {
+        let mut nodes: Vec<i32> = partition.nodes().collect();
+        nodes.retain(|&node| node != context.node.session.node);
+        nodes.sort_by_key(|node| !partition.isr.contains(node));
+        Self {
+            context,
+            partition,
+            replicas: nodes
+                .into_iter()
+                .map(|node| (node, Connection::NotDialled))
+                .collect(),
+            requests: 0,
+        }
+    }
+
+    pub(super) fn of_leader(context: &'a ShardContext, partition: Arc<Partition>) -> Self {
+        Self {
+            context,
+            replicas: vec![(partition.leader, Connection::NotDialled)],
+            partition,
+            requests: 0,
+        }
+    }
+
+    async fn dial(&self, node: i32) -> Option<Link> {
+        let (image, peers) = (self.context.image(), &self.context.node.peers);
+        let broker = (image.live_broker(node)).filter(|_| image.version() >= ClusterVersion::V2)?;
+        let hello = HelloT {
+            lane: Lane::Repair,
+            shard: self.partition.slot_on(broker.id)? % broker.shards,
+            ..peers.hello(broker.id)
+        };
+        peers.dial(hello, &broker.peer_address).await.ok()
+    }
+}
+
+async fn exchange(link: &Link, request: RangeRequestT) -> io::Result<Bytes> {
+    let number = request.number;
+    link.send(HeadT::RangeRequest(Box::new(request)), Vec::new())
+        .await?;
+    loop {
+        match link.receive().await? {
+            (HeadT::Call(answer), batches) if answer.number == number => return Ok(batches),
+            (HeadT::Call(_), _) => {}
+            _ => return Err(garbage("a replica sent something other than batches")),
+        }
+    }
+}
+
+impl OtherReplicas for RangeClient<'_> {
+    fn count(&self) -> usize {
+        self.replicas.len()
+    }
+
+    async fn fetch(&mut self, replica: usize, wanted: RangeWanted) -> Option<Bytes> {
+        self.requests += 1;
+        let request = RangeRequestT {
+            number: self.requests,
+            partition: self.partition.key().into(),
+            offset: wanted.offsets.start,
+            end_offset: wanted.offsets.end,
+            leader_epoch: wanted.leader_epoch,
+            is_of_whole: wanted.is_of_whole,
+        };
+        let (node, connection) = &mut self.replicas[replica];
+        let (node, connection) = (*node, std::mem::replace(connection, Connection::Failed));
+        let ask = async |link: Link| {
+            let answer = timeout(ANSWER_TIMEOUT, exchange(&link, request.clone())).await;
+            Some((link, answer?.ok()?))
+        };
+        let dial_and_ask = async || ask(self.dial(node).await?).await;
+        let (link, batches) = match connection {
+            Connection::NotDialled => dial_and_ask().await?,
+            // The replica may have closed it as idle, while the intact part of a large segment was written.
+            Connection::Open(link) => match ask(link).await {
+                None => dial_and_ask().await?,
+                Some(answered) => answered,
+            },
+            Connection::Pinning(link) => ask(link).await?,
+            Connection::Failed => return None,
+        };
+        self.replicas[replica].1 = match wanted.is_of_whole {
+            true => Connection::Pinning(link),
+            false => Connection::Open(link),
+        };
+        Some(batches)
+    }
+}
+
+impl RepairManager {
+    pub async fn serve_ranges(self: Rc<Self>, caller: Caller) {
+        let link = Link::open(&*caller.socket);
+        drop(caller);
+        let ended = async { self.answer_range_requests(&link?).await }.await;
+        tracing::debug!(?ended, "a connection for a repair ended");
+    }
+
+    async fn answer_range_requests(&self, link: &Link) -> io::Result<()> {
+        let mut pinned = None;
+        loop {
+            let received = timeout(IDLE_TIMEOUT, link.receive()).await;
+            let (HeadT::RangeRequest(request), _) = received.ok_or(io::ErrorKind::TimedOut)??
+            else {
+                return Err(garbage(
+                    "a replica sent something other than a request for a range",
+                ));
+            };
+            let key = TopicIdPartition::from(&request.partition);
+            let wanted = RangeWanted {
+                offsets: request.offset..request.end_offset,
+                leader_epoch: request.leader_epoch,
+                is_of_whole: request.is_of_whole,
+            };
+            let (replica, store) = self
+                .replicas
+                .online_replica(key)
+                .map_err(|code| io::Error::other(code.to_string()))?;
+            if wanted.is_of_whole {
+                pinned.get_or_insert_with(|| Pinned::new(&replica.log));
+            }
+            let mut batches = store
+                .read_intact(&replica.log, &wanted, self.budget.packet_bytes())
+                .await;
+            if pinned.as_ref().is_some_and(|it| !it.holds(&replica.log)) {
+                return Err(io::Error::other(
+                    "the log changed while it was being copied",
+                ));
+            } else if batches.is_empty() && !wanted.is_of_whole {
+                batches = store
+                    .read_orphaned(key, &wanted, self.budget.packet_bytes())
+                    .await;
+            }
+            let answer = link.send(
+                HeadT::Call(Box::new(CallT {
+                    number: request.number,
+                })),
+                batches,
+            );
+            timeout(IDLE_TIMEOUT, answer)
+                .await
+                .ok_or(io::ErrorKind::TimedOut)??;
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Collects one shard's metrics from its components.
+
+use super::Shard;
+use ringlane_common::metrics::Metrics;
+use ringlane_metadata::ClockCheck;
+use ringlane_runtime::{load, wall_ms};
+
+impl Shard {
+    pub(super) fn measure(&self) -> Metrics {
+        let (stats, load, pools) = (
+            self.replicas
+                .store()
+                .map(|store| store.stats())
+                .unwrap_or_default(),
+            load(),
+            &self.pools,
+        );
+        let memory = [
+            ("cache", stats.cache_bytes as usize),
+            ("frames", pools.heads.used() + pools.frames.used()),
+            ("requests", pools.requests.used() + pools.inquiries.used()),
+            ("relayed", pools.relayed.used()),
+            ("fetches", pools.fetches.used()),
+            ("sessions", pools.sessions.used()),
+            ("queues", pools.queues.used()),
+            ("producers", self.replicas.producer_memory_bytes()),
+            ("groups", self.coordinators.groups.bytes()),
+            ("transactions", self.coordinators.transactions.bytes()),
+        ];
+        let mut metrics = Metrics {
+            unwritten_bytes: stats.unwritten_bytes,
+
+            journal_commits: stats.commits,
+            flush_seconds: stats.flushes,
+            journal_written_bytes: stats.journal_bytes,
+            segment_written_bytes: stats.segment_bytes,
+            segment_read_bytes: stats.read_bytes,
+            checkpoints: stats.checkpoints,
+            open_files: stats.open_files,
+            scrubbed_bytes: stats.scrubbed_bytes,
+            scrub_age_seconds: (stats.scrub_finished_ms)
+                .map_or(0, |at| wall_ms().saturating_sub(at).max(0) as u64 / 1000),
+            expiry_suspended: (self.time().check != ClockCheck::Passed).into(),
+            cluster_version: self.image().version().number().into(),
+            memory_bytes: memory
+                .into_iter()
+                .map(|(pool, bytes)| (pool, bytes as u64))
+                .collect(),
+            busy_seconds: load.busy,
+            stalls: load.stalls,
+            ..self.metrics.borrow().clone()
+        };
+        self.replicas.measure(&mut metrics);
+        self.coordinators.measure(&mut metrics);
+        self.shares.measure(&mut metrics);
+        metrics
+    }
+}

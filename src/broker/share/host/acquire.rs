@@ -1,0 +1,150 @@
+//! Acquires a share partition's available records for share fetches, and completes the delayed ones.
+
+use super::SharePartitionHost;
+use crate::share::{Claim, Demand, Grant};
+use ringlane_protocol::ApiError;
+use ringlane_runtime::{Charge, yield_if_due};
+
+/// What one partition's response may hold while memory is short.
+const LOW_MEMORY_BYTES: usize = 128 << 10;
+
+impl SharePartitionHost {
+    pub fn add_delayed_fetch(&self, demand: &Demand, claim: &Claim) {
+        let delayed_fetches = &mut *self.delayed_fetches.borrow_mut();
+        if delayed_fetches.len() == delayed_fetches.capacity() {
+            delayed_fetches.retain(|(_, claim)| claim.is_open());
+        }
+        delayed_fetches.push_back((demand.clone(), claim.clone()));
+        if self.may_have_records() {
+            self.changed.notify();
+        }
+    }
+
+    /// Whether there may be something to deliver.
+    pub fn may_have_records(&self) -> bool {
+        let state = self.state.borrow();
+        self.is_loaded()
+            && state.free_locks(&self.settings()) > 0
+            && (!state.available().is_empty() || self.can_track_more())
+    }
+
+    fn first_delayed_fetch(&self) -> Option<(Demand, Claim)> {
+        let delayed_fetches = &mut *self.delayed_fetches.borrow_mut();
+        while delayed_fetches
+            .pop_front_if(|(_, claim)| !claim.is_open())
+            .is_some()
+        {}
+        delayed_fetches.front().cloned()
+    }
+
+    pub async fn complete_delayed_fetches(&self) {
+        let is_restoring =
+            || self.is_loaded() && self.state.borrow().is_restoring() && self.can_track_more();
+        let has_work =
+            || is_restoring() || (self.may_have_records() && self.first_delayed_fetch().is_some());
+        while self.until(has_work).await {
+            if let Err(error) = self.complete_first().await {
+                self.end(error);
+            }
+            yield_if_due().await;
+        }
+    }
+
+    async fn complete_first(&self) -> Result<(), ApiError> {
+        let Some((demand, claim)) = self.first_delayed_fetch() else {
+            return self.read_ahead(0).await;
+        };
+        let members = self.delayed_fetches.borrow().len();
+        let charge = self.prepare(&demand, members).await?;
+        if self.can_acquire()
+            && let Some(reply) = claim.take()
+        {
+            let grant = self.grant(&demand, members, charge);
+            reply.send(vec![(self.key(), Ok(grant))]);
+            // Read ahead while the member processes these records.
+            if self.has_spare_memory() {
+                self.read_ahead(demand.max_records).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Only a response's first partition waits for memory. A later one would wait while holding some, and could
+    /// deadlock.
+    pub async fn acquire(
+        &self,
+        demand: &Demand,
+        is_first: bool,
+    ) -> Result<Option<Grant>, ApiError> {
+        if !is_first && !self.has_memory_to_send() {
+            return Ok(None);
+        }
+        let members = self
+            .delayed_fetches
+            .borrow()
+            .iter()
+            .filter(|it| it.1.is_open())
+            .count()
+            + 1;
+        let charge = self.prepare(demand, members).await;
+        let charge = charge.inspect_err(|error| self.end(error.clone()))?;
+        Ok(self
+            .can_acquire()
+            .then(|| self.grant(demand, members, charge)))
+    }
+
+    fn has_memory_to_send(&self) -> bool {
+        let pool = &self.context.pools.fetches;
+        pool.available() > pool.capacity() / 2
+    }
+
+    async fn prepare(&self, demand: &Demand, members: usize) -> Result<Charge, ApiError> {
+        let sharers = if self.is_ordered { members } else { 1 };
+        let free = self.state.borrow().free_locks(&self.settings());
+        self.read_ahead(free.min(demand.max_records.saturating_mul(sharers)))
+            .await?;
+        Ok(self.context.pools.fetches.reserve(LOW_MEMORY_BYTES).await)
+    }
+
+    fn can_acquire(&self) -> bool {
+        let state = self.state.borrow();
+        !self.is_ended()
+            && self.is_current()
+            && state.free_locks(&self.settings()) > 0
+            && (state.available().first()).is_some_and(|first| self.cache.borrow().has(*first))
+    }
+
+    fn grant(&self, demand: &Demand, members: usize, mut charge: Charge) -> Grant {
+        let mut demand = demand.clone();
+        demand.max_bytes = demand.max_bytes.min(match self.has_memory_to_send() {
+            true => self.context.pools.fetches.capacity() / 8,
+            false => LOW_MEMORY_BYTES,
+        });
+        self.change(|state, now_ms, settings| {
+            demand.max_records = demand.max_records.min(state.free_locks(settings));
+            if self.is_ordered {
+                demand.max_records = demand.max_records.min(state.fair_share(members));
+                demand.is_exact = true;
+            }
+            let cache = &mut *self.cache.borrow_mut();
+            let picked = cache.pick(state.offer(settings), &demand);
+            let count = picked.offsets.len();
+            let acquired = state.acquire(&demand.member.id, picked.offsets, now_ms, settings);
+            for offsets in picked.batches {
+                if state.available().range(offsets.clone()).next().is_none() {
+                    cache.forget_batch(offsets.start);
+                }
+            }
+            if self.context.pools.queues.available() == 0 {
+                cache.forget_batches();
+            }
+            charge.resize(picked.records.len());
+            Grant {
+                records: picked.records,
+                acquired,
+                count,
+                charge,
+            }
+        })
+    }
+}
