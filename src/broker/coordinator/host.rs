@@ -32,7 +32,7 @@ pub struct CoordinatorHost<M: CoordinatorKind> {
     /// Or the error that calls get instead.
     pub coordinator: RefCell<Result<M, ErrorCode>>,
     /// Set for good once it is unloaded, or a commit has failed.
-    pub is_unloaded: Cell<bool>,
+    pub is_ended: Cell<bool>,
     pub held_bytes: Cell<usize>,
     /// Calls that the coordinator has yet to answer.
     pub pending_calls: RefCell<Slab<ReplyTo<M::Reply>>>,
@@ -57,7 +57,7 @@ impl<M: CoordinatorKind> CoordinatorHost<M> {
             replica,
             store,
             coordinator: RefCell::new(Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS)),
-            is_unloaded: Cell::new(false),
+            is_ended: Cell::new(false),
             held_bytes: Cell::new(0),
             pending_calls: RefCell::default(),
             uncommitted: RefCell::default(),
@@ -90,13 +90,13 @@ impl<M: CoordinatorKind> CoordinatorHost<M> {
             result.set(Some(committed.is_ok()));
             host.wakeup.notify();
         });
-        let settled = || self.is_unloaded.get().then_some(false).or(outcome.get());
+        let settled = || self.is_ended.get().then_some(false).or(outcome.get());
         self.wakeup.until_some(settled).await
     }
 
     /// Rebuilds the coordinator from its log. If that ends in the middle of a write of several batches, it also
-    /// returns the batches that finish the write. Test:
-    /// `a_commit_of_many_batches_is_loaded_wholly_or_not_at_all`.
+    /// returns the batches that finish the write.
+    /// Test: `a_commit_of_many_batches_is_loaded_wholly_or_not_at_all`.
     pub async fn replay(self: &Rc<Self>) -> Result<(M, Vec<Batch>), Box<dyn Error>> {
         if !self.until_committed().await {
             return Err("the end of its log was not committed".into());
@@ -105,7 +105,7 @@ impl<M: CoordinatorKind> CoordinatorHost<M> {
         let mut apply = |key: &[u8], value: Option<&[u8]>| coordinator.replay(key, value);
         let (log, mut unpacker) = (&self.replica.log, Unpacker::default());
         let visit = |batch: &Batch, _| {
-            if self.is_unloaded.get() {
+            if self.is_ended.get() {
                 return Some("it was unloaded".into());
             }
             let error = unpacker.unpack(batch, &mut apply).err()?;
@@ -135,9 +135,9 @@ impl<M: CoordinatorKind> CoordinatorHost<M> {
         self.replica
             .when_committed(Some(now() + self.commit_timeout), move |committed| {
                 if committed.is_err() {
-                    host.is_unloaded.set(true);
+                    host.is_ended.set(true);
                     host.wakeup.notify();
-                } else if !host.is_unloaded.get() {
+                } else if !host.is_ended.get() {
                     let replies = host.uncommitted.borrow_mut().remove(place);
                     for (reply_to, reply) in replies {
                         match (reply_to, host.runtime.upgrade()) {
@@ -160,7 +160,7 @@ impl<M: CoordinatorKind> CoordinatorHost<M> {
     /// Unloads the coordinator for good, and fails every waiting call.
     pub(super) fn unload(&self, context: &Context) {
         const ERROR: ErrorCode = ErrorCode::NOT_COORDINATOR;
-        self.is_unloaded.set(true);
+        self.is_ended.set(true);
         if let Ok(coordinator) = self.coordinator.replace(Err(ERROR)) {
             let mut pending_calls = self.pending_calls.take();
             for (call_id, reply) in coordinator.unload(ERROR, context) {

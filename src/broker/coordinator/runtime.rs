@@ -2,8 +2,8 @@
 //! CoordinatorRuntime.
 //!
 //! A coordinator lives for one leader epoch, and only while its memory is known to match the log. After that
-//! every waiting call gets NOT_COORDINATOR, and a new one is loaded if the shard still leads. Test:
-//! `a_new_epoch_refuses_waiting_calls_and_loads_the_groups_again`.
+//! every waiting call gets NOT_COORDINATOR, and a new one is loaded if the shard still leads.
+//! Test: `a_new_epoch_refuses_waiting_calls_and_loads_the_groups_again`.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -33,7 +33,7 @@ pub struct CoordinatorRuntime<M: CoordinatorKind> {
 }
 
 impl<M: CoordinatorKind> CoordinatorRuntime<M> {
-    pub fn new(
+    pub(super) fn new(
         context: Rc<ShardContext>,
         replicas: Rc<ReplicaManager>,
         client: ShardClient,
@@ -48,7 +48,7 @@ impl<M: CoordinatorKind> CoordinatorRuntime<M> {
     }
 
     #[cfg(test)]
-    pub fn host(&self, partition: i32) -> Rc<CoordinatorHost<M>> {
+    pub(super) fn host(&self, partition: i32) -> Rc<CoordinatorHost<M>> {
         self.by_partition.borrow()[&partition].clone()
     }
 
@@ -57,7 +57,7 @@ impl<M: CoordinatorKind> CoordinatorRuntime<M> {
     }
 
     /// Sums a measure over those that are loaded.
-    pub fn total(&self, measure: impl Fn(&M) -> usize) -> usize {
+    pub(super) fn total(&self, measure: impl Fn(&M) -> usize) -> usize {
         let of =
             |host: &Rc<CoordinatorHost<M>>| host.coordinator.borrow().as_ref().map_or(0, &measure);
         self.by_partition.borrow().values().map(of).sum()
@@ -137,7 +137,7 @@ impl<M: CoordinatorKind> CoordinatorRuntime<M> {
     }
 
     pub(super) fn is_current(&self, host: &CoordinatorHost<M>) -> bool {
-        !host.is_unloaded.get()
+        !host.is_ended.get()
             && host.replica.leader_epoch() == host.leader_epoch
             && self.check_leader(&host.replica).is_ok()
     }
@@ -180,7 +180,7 @@ impl<M: CoordinatorKind> CoordinatorRuntime<M> {
             host.next_tick.set(host.next_deadline());
             let wakeup = host
                 .wakeup
-                .until(|| host.is_unloaded.get() || host.needs_earlier_tick());
+                .until(|| host.is_ended.get() || host.needs_earlier_tick());
             match host.next_tick.get() {
                 Some(next_tick) => drop(timeout_at(next_tick, wakeup).await),
                 None => wakeup.await,
@@ -215,7 +215,7 @@ impl<M: CoordinatorKind> CoordinatorRuntime<M> {
             if host.replica.log.is_damaged() {
                 pause = FIRST_RETRY;
             }
-            timeout(pause, host.wakeup.until(|| host.is_unloaded.get())).await;
+            timeout(pause, host.wakeup.until(|| host.is_ended.get())).await;
             pause = LONGEST_RETRY.min(pause * 2);
         }
     }

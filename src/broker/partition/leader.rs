@@ -126,7 +126,7 @@ impl Leadership {
         }
     }
 
-    pub fn offsets(&self, node: i32) -> Option<Holding> {
+    pub fn follower_offsets(&self, node: i32) -> Option<Holding> {
         self.followers
             .iter()
             .find(|follower| follower.node == node)?

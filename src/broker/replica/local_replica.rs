@@ -196,8 +196,8 @@ impl Replica {
     }
 
     /// Advances a leader's high watermark to what the whole ISR has flushed, and completes the delayed produces
-    /// that were waiting for that, or for the leader's own flush. Test:
-    /// `what_all_acknowledged_survives_on_the_followers_alone`.
+    /// that were waiting for that, or for the leader's own flush.
+    /// Test: `what_all_acknowledged_survives_on_the_followers_alone`.
     pub fn maybe_increment_high_watermark(&self, woken: &mut Vec<Rc<DelayedFetch>>) {
         self.flush_waiters.complete_up_to(self.log.flushed_offset());
         let moved = self

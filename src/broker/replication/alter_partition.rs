@@ -53,7 +53,6 @@ impl AlterPartitionManager {
     }
 
     /// Queues an AlterPartition request if the leader's ISR should shrink or expand.
-
     pub(super) fn maybe_alter_isr(&self, replica: &Rc<Replica>) {
         let (image, partition) = (self.context.image_ref(), replica.partition());
         let log = LogOffsets {
@@ -88,9 +87,7 @@ impl AlterPartitionManager {
             if proposals.is_empty() {
                 continue;
             }
-            let lagging = proposals
-                .iter()
-                .filter(|pending_isr_change| !pending_isr_change.leaving.is_empty());
+            let lagging = proposals.iter().filter(|change| !change.leaving.is_empty());
             if let Some(first) = lagging.clone().next() {
                 tracing::warn!(shard = self.context.index, partitions = lagging.count(), followers = ?first.leaving, "shrinking the ISR, since followers have fallen behind");
             }

@@ -97,7 +97,7 @@ impl FetchManager {
         };
         let has_offset = |node| {
             state
-                .offsets(node)
+                .follower_offsets(node)
                 .is_some_and(|offsets| (offsets.start..=offsets.flushed).contains(&wanted.offset))
         };
         check_fetch_offset(replica, wanted).or_else(|| {

@@ -1,8 +1,8 @@
 //! Accounts for the memory of producer state, and expires producers by `producer.id.expiration.ms`.
 //!
 //! A producer is never evicted early, since its retry would then be stored twice. When the pool is full, new
-//! producers are rejected instead. Test:
-//! `when_producers_fill_their_memory_new_ones_are_refused_and_no_retry_is_stored_twice`.
+//! producers are rejected instead.
+//! Test: `when_producers_fill_their_memory_new_ones_are_refused_and_no_retry_is_stored_twice`.
 
 use std::cell::Cell;
 use std::rc::Rc;

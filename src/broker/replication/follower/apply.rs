@@ -229,8 +229,8 @@ impl ReplicaFetcherManager {
                     DeletionReason::FullTruncation,
                 );
                 // The replica may stay in the ISR, and become leader before it has the leader's producer
-                // snapshot. So it keeps its own state of the producers before `offset`. Test:
-                // `a_late_retry_is_stored_once`.
+                // snapshot. So it keeps its own state of the producers before `offset`.
+                // Test: `a_late_retry_is_stored_once`.
                 let keeps_producers =
                     self.context.has_cluster_version_2() && offset <= log.end_offset();
                 let producers = keeps_producers.then(|| log.state().packed_before(offset));

@@ -128,7 +128,7 @@ impl ReplicaFetchServer {
                     WATERMARK_DELAY
                 }))
                 .await?;
-            let store = self.replicas.store().expect("a subscription has a log");
+            let store = self.replicas.store().expect("an open fetch has a log");
             let max_bytes = self
                 .budget
                 .packet_bytes()

@@ -106,7 +106,7 @@ impl ReplicaFetchServer {
         }
         let earlier = replica.follower_on(node);
         earlier.inspect(|earlier| earlier.end());
-        // The follower ends inside the compacted range, and got its records from another leader. Tombstones or
+        // The follower ends inside the compacted range, with records perhaps from another leader. Tombstones or
         // markers for those records may be gone here, so it would keep them for ever. It must start again.
         let is_amid_compacted =
             requested.end.epoch >= 0 && requested.end.offset < replica.log.clean_offset();

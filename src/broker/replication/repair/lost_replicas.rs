@@ -1,6 +1,6 @@
 //! Tells the controller of replicas that may no longer be elected. A damaged store is reset only after the
-//! controller has recorded that, so that no election counts on records that are gone. Test:
-//! `a_shard_with_a_damaged_journal_is_refilled_only_if_others_hold_it_all`.
+//! controller has recorded that, so that no election counts on records that are gone.
+//! Test: `a_shard_with_a_damaged_journal_is_refilled_only_if_others_hold_it_all`.
 
 use std::rc::Rc;
 use std::sync::Arc;

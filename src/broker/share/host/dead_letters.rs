@@ -1,7 +1,7 @@
 //! Writes the records that a share partition is archiving to its group's dead-letter topic (KIP-1191).
 //!
-//! A record is archived only once its copy is committed there, however long that takes. Test:
-//! `a_record_waits_for_its_dead_letter_topic_through_kill_9_and_holds_its_key`.
+//! A record is archived only once its copy is committed there, however long that takes.
+//! Test: `a_record_waits_for_its_dead_letter_topic_through_kill_9_and_holds_its_key`.
 
 use std::sync::Arc;
 use std::time::Duration;
