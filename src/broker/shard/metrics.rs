@@ -29,7 +29,6 @@ impl Shard {
         ];
         let mut metrics = Metrics {
             unwritten_bytes: stats.unwritten_bytes,
-
             journal_commits: stats.commits,
             flush_seconds: stats.flushes,
             journal_written_bytes: stats.journal_bytes,

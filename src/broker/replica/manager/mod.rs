@@ -65,7 +65,7 @@ impl ReplicaManager {
         &self.follower_progress
     }
 
-    /// Must not be online across an await.
+    /// Must not be held across an await.
     pub fn table(&self) -> Ref<'_, FxHashMap<TopicIdPartition, Rc<Replica>>> {
         self.replicas.borrow()
     }
@@ -83,13 +83,11 @@ impl ReplicaManager {
         &self,
         key: TopicIdPartition,
     ) -> Result<(Rc<Replica>, &Rc<Store>), ErrorCode> {
-        self.online_replica(key).and_then(|online| {
-            online
-                .0
-                .is_leader()
-                .then_some(online)
-                .ok_or(ErrorCode::NOT_LEADER_OR_FOLLOWER)
-        })
+        let (replica, store) = self.online_replica(key)?;
+        match replica.is_leader() {
+            true => Ok((replica, store)),
+            false => Err(ErrorCode::NOT_LEADER_OR_FOLLOWER),
+        }
     }
 
     /// The replica and its store, unless it is damaged or the shard is stopping.

@@ -139,7 +139,7 @@ impl SharePartitionHost {
         self.writes_completed.get() > 0
     }
 
-    pub fn is_ended(&self) -> bool {
+    fn is_ended(&self) -> bool {
         self.end_reason.borrow().is_some()
     }
 
@@ -169,7 +169,7 @@ impl SharePartitionHost {
     }
 
     /// Waits for a condition on the share partition or its replica. False if the share partition has ended.
-    pub async fn until(&self, condition: impl Fn() -> bool) -> bool {
+    async fn until(&self, condition: impl Fn() -> bool) -> bool {
         let check = || {
             if !self.is_current() {
                 self.end(not_leader());
@@ -186,11 +186,11 @@ impl SharePartitionHost {
         !self.is_ended()
     }
 
-    pub async fn pause(&self, duration: Duration) {
+    async fn pause(&self, duration: Duration) {
         timeout_at(now() + duration, self.until(|| false)).await;
     }
 
-    pub fn settings(&self) -> Rc<GroupSettings> {
+    fn settings(&self) -> Rc<GroupSettings> {
         let (image, cached) = (self.context.image_ref(), &mut *self.settings.borrow_mut());
         if cached.0 != image.index {
             *cached = (image.index, Rc::new(image.group_settings(&self.group)));
@@ -198,7 +198,7 @@ impl SharePartitionHost {
         cached.1.clone()
     }
 
-    pub fn now_ms(&self) -> i64 {
+    fn now_ms(&self) -> i64 {
         self.created.1 + (now() - self.created.0).as_millis() as i64
     }
 
@@ -207,7 +207,7 @@ impl SharePartitionHost {
     }
 
     /// The end of the records that the group may read.
-    pub fn end_offset(&self) -> i64 {
+    fn end_offset(&self) -> i64 {
         match self.reads_committed() {
             true => self.replica.last_stable_offset(),
             false => self.replica.high_watermark(),
@@ -228,7 +228,7 @@ impl SharePartitionHost {
         result
     }
 
-    pub fn account_memory(&self) {
+    fn account_memory(&self) {
         let bytes = HOST_BYTES + self.state.borrow().held_bytes() + self.cache.borrow().bytes();
         self.charge.borrow_mut().resize(bytes);
     }
