@@ -12,7 +12,7 @@ use super::connection::Connection;
 use super::error::check;
 use super::{Error, Result};
 use ringlane_common::config::Mechanism;
-use ringlane_common::security::scram::{Claim, Hash};
+use ringlane_common::security::scram::{Hash, ScramClient};
 use ringlane_common::security::{random_text, tls};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::{
@@ -103,7 +103,7 @@ impl Login {
             None => send(format!("\0{}\0{}", self.user, self.password)).await?,
             Some(hash) => {
                 let unproved = || Error::Impostor(address.into());
-                let (claim, first) = Claim::new(hash, &self.user, random_text());
+                let (claim, first) = ScramClient::new(hash, &self.user, random_text());
                 let challenge = send(first).await?.auth_bytes;
                 let (proof, expected) = claim
                     .prove(&String::from_utf8_lossy(&challenge), &self.password)

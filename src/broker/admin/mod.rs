@@ -18,7 +18,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use crate::controller::ControllerLink;
 use crate::internal_client::{InternalClient, Lookups};
 use crate::peer::Guard;
-use crate::server::{Entrance, LogLimit};
+use crate::server::{ListenerSecurity, LogLimit};
 use crate::shard::{Message, diagnose, readiness_problems};
 use console::Console;
 use group_lag::GroupLag;
@@ -69,7 +69,7 @@ pub struct AdminOptions {
     pub node_id: i32,
     pub metrics_need_login: bool,
     /// Of the admin port itself.
-    pub security: Entrance,
+    pub security: ListenerSecurity,
     pub kafka_listeners: Vec<KafkaListener>,
     /// Whether or not this port uses it.
     pub tls: Option<Tls>,

@@ -14,7 +14,7 @@ use super::resources::Resources;
 use super::{Failure, disk_usage, health, identity, membership, peer_port, protection, threads};
 use crate::controller::{ControllerLink, Event, StopReason};
 use crate::peer::{Credentials, Peers, Socket};
-use crate::server::{Commons, Incoming};
+use crate::server::{NewConnection, SharedState};
 use crate::shard::{Message, Node};
 use ringlane_common::config::Overrides;
 use ringlane_common::security::User;
@@ -102,7 +102,7 @@ impl Lifecycle {
     pub async fn run(
         self,
         stop: Inbox<()>,
-        on_ready: impl FnOnce(&Image, Vec<Sender<Incoming>>),
+        on_ready: impl FnOnce(&Image, Vec<Sender<NewConnection>>),
     ) -> Result<(), Failure> {
         let (end, stop_reasons) = inbox();
         let interrupted = async || {
@@ -146,7 +146,7 @@ impl Lifecycle {
     async fn start(
         self,
         end: Sender<StopReason>,
-        on_ready: impl FnOnce(&Image, Vec<Sender<Incoming>>),
+        on_ready: impl FnOnce(&Image, Vec<Sender<NewConnection>>),
     ) -> Result<Arc<Node>, Failure> {
         let Self {
             context,
@@ -245,7 +245,7 @@ impl Lifecycle {
             leader_throttle: Default::default(),
             follower_throttle: Default::default(),
         });
-        let commons = Commons::new(
+        let shared = SharedState::new(
             memory,
             image.settings.max_incremental_fetch_session_cache_slots as usize,
             &config.listeners,
@@ -253,7 +253,7 @@ impl Lifecycle {
         let doors = join_all(
             recovered
                 .into_iter()
-                .map(|shard| shard.start(node.clone(), image.clone(), commons.clone())),
+                .map(|shard| shard.start(node.clone(), image.clone(), shared.clone())),
         )
         .await;
         let doors = doors.into_iter().collect::<Result<_, _>>()?;

@@ -28,7 +28,7 @@ pub use claims::take_lock;
 
 use crate::admin::{self, AdminOptions, Phase};
 use crate::peer;
-use crate::server::Doorway;
+use crate::server::Acceptor;
 use cluster_port::ClusterPort;
 use lifecycle::{Lifecycle, NodeConfig};
 use origin::Origin;
@@ -158,11 +158,11 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
     });
     lifecycle
         .run(stopped, |image, arrivals| {
-            let doorway = Doorway::new(arrivals, resources.connections);
+            let acceptor = Acceptor::new(arrivals, resources.connections);
             for (place, (listener, entrance)) in
                 listeners.into_iter().zip(protection.entrances).enumerate()
             {
-                spawn(doorway.clone().accept_forever(place, listener, entrance));
+                spawn(acceptor.clone().accept_forever(place, listener, entrance));
             }
             phase.advance_to(Phase::Serving);
             tracing::info!(

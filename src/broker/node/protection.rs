@@ -6,7 +6,7 @@ use super::Failure;
 use crate::admin::{Authentication, KafkaListener};
 use crate::controller::{ControllerLink, ControllerReply, ControllerRequest, ControllerResponse};
 use crate::peer::{ClusterSecret, Guard};
-use crate::server::Entrance;
+use crate::server::ListenerSecurity;
 use ringlane_common::config::{BrokerSettings, ListenerSpec, Mechanism, Startup};
 use ringlane_common::security::scram::Hash;
 use ringlane_common::security::tls::Tls;
@@ -16,8 +16,8 @@ const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);
 
 pub struct Protection {
     /// One for each listener.
-    pub entrances: Vec<Entrance>,
-    pub admin: Entrance,
+    pub entrances: Vec<ListenerSecurity>,
+    pub admin: ListenerSecurity,
     pub peers: Guard,
     pub tls: Option<Tls>,
     pub first_user: Option<User>,
@@ -36,7 +36,7 @@ impl Protection {
         let has_logins = settings.admin_login_enable
             || startup.listeners.iter().any(|spec| spec.scheme.has_sasl());
         let hasher = has_logins.then(Hasher::start).transpose()?;
-        let entrance = |has_tls: bool, has_login: bool| Entrance {
+        let entrance = |has_tls: bool, has_login: bool| ListenerSecurity {
             tls: tls.clone().filter(|_| has_tls),
             hasher: hasher.clone().filter(|_| has_login),
         };

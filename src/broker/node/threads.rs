@@ -13,7 +13,7 @@ use super::{Failure, identity};
 use crate::controller::{Controller, Event, RaftLog, StopReason, Update};
 use crate::peer::Peers;
 use crate::server;
-use crate::server::{Commons, Incoming};
+use crate::server::{NewConnection, SharedState};
 use crate::shard::{Message, Node, Shard, Store, give_up_store, log_end};
 use ringlane_metadata::Image;
 use ringlane_runtime::{Disk, Inbox, ReplyTo, Sender, inbox};
@@ -104,8 +104,8 @@ async fn open_controller(
 type StartSignal = (
     Arc<Node>,
     Arc<Image>,
-    Commons,
-    ReplyTo<Result<Sender<Incoming>, Failure>>,
+    SharedState,
+    ReplyTo<Result<Sender<NewConnection>, Failure>>,
 );
 
 /// A shard that has opened its store, and waits for the node to register.
@@ -121,10 +121,10 @@ impl Recovered {
         self,
         node: Arc<Node>,
         image: Arc<Image>,
-        commons: Commons,
-    ) -> Result<Sender<Incoming>, Failure> {
+        shared: SharedState,
+    ) -> Result<Sender<NewConnection>, Failure> {
         self.go
-            .ask(|reply| (node, image, commons, reply))
+            .ask(|reply| (node, image, shared, reply))
             .await
             .ok_or("a thread ended while it was starting")?
     }
@@ -186,7 +186,7 @@ impl ShardThread {
                 .collect(),
             go,
         }));
-        let Some((node, image, commons, reply)) = orders.next().await else {
+        let Some((node, image, shared, reply)) = orders.next().await else {
             return;
         };
         let ready = match store {
@@ -202,7 +202,7 @@ impl ShardThread {
                     inbox(),
                 );
                 reply.send(Ok(door));
-                server::serve(shard, commons, arrivals).await;
+                server::serve(shard, shared, arrivals).await;
             }
             Err(failure) => reply.send(Err(failure)),
         }

@@ -1,13 +1,13 @@
 //! One connection's task: it reads requests, starts them, and writes their responses in order.
 //!
-//! Produce requests overlap. Any other request starts when all before it have been answered, and
-//! is answered before the next starts, as in Kafka.
+//! Produce requests are pipelined. Any other request starts when all before it have been answered,
+//! and is answered before the next starts, as in Kafka.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::future::{pending, poll_fn};
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::pin::pin;
 use std::rc::Rc;
 use std::task::Poll;
@@ -16,14 +16,15 @@ use std::time::{Duration, Instant};
 use futures::future::{LocalBoxFuture, select};
 use futures::poll;
 
-use super::accept::Seat;
-use super::api::{self, Sessions, SharedTopics, Started};
-use super::frames::Frames;
-use super::login::{self, Login};
+use super::acceptor::{ConnectionPermit, NewConnection};
+use super::api::{self, StartedRequest};
+use super::authenticator::Authenticator;
+use super::close_reason::CloseReason;
+use super::connection_context::ConnectionContext;
+use super::frames::FrameReader;
+use super::isolation::until_unserviceable;
 use super::outgoing::Outgoing;
-use super::stranded::{Activity, until_stranded};
-use super::throttle::{self, Throttle};
-use super::{Hangup, Incoming, Server};
+use super::{Server, authenticator, throttle};
 use ringlane_common::config::BrokerSettings;
 use ringlane_common::security::{Channel, Principal};
 use ringlane_runtime::{
@@ -32,191 +33,173 @@ use ringlane_runtime::{
 
 /// Past this many unanswered requests, the socket is no longer read.
 const MAX_IN_FLIGHT: usize = 1024;
-/// Once no more can be read, requests that were already started get this long to be answered.
-const LAST_RESPONSES: Duration = Duration::from_secs(1);
+/// After reading has ended, the requests in flight get this long to be answered.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 /// A little more than the send buffer that Kafka gives a connection.
 const MAX_UNSENT_BYTES: usize = 128 << 10;
 /// After reading this much, a connection lets the shard's other work go first.
 const TURN_BYTES: usize = 128 << 10;
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-/// A response being made. It is polled only when those before it are ready.
-pub(super) type Pending = LocalBoxFuture<'static, Result<Outgoing, Hangup>>;
-
-/// What handlers know of their connection.
-pub(super) struct Peer {
-    pub server: Rc<Server>,
-    pub address: SocketAddr,
-    pub listener: usize,
-    /// A node of the cluster, not a client.
-    pub is_node: bool,
-    pub sessions: RefCell<Sessions>,
-    pub login: Login,
-    pub throttle: Throttle,
-    pub shared_topics: SharedTopics,
-    pub activity: Activity,
-}
-
-impl Peer {
-    pub fn new(server: Rc<Server>, address: SocketAddr, listener: usize, login: Login) -> Self {
-        Self {
-            server,
-            address,
-            listener,
-            is_node: false,
-            sessions: RefCell::default(),
-            login,
-            throttle: Throttle::default(),
-            shared_topics: SharedTopics::default(),
-            activity: Activity::default(),
-        }
-    }
-}
+/// A response in progress. It is polled only when the responses before it are ready.
+pub(super) type PendingResponse = LocalBoxFuture<'static, Result<Outgoing, CloseReason>>;
 
 struct Connection {
-    peer: Rc<Peer>,
+    context: Rc<ConnectionContext>,
     stream: Channel,
-    queue: RefCell<VecDeque<Pending>>,
-    /// Started, and not yet written.
+    queue: RefCell<VecDeque<PendingResponse>>,
+    /// Requests that have been started, and whose responses are not yet written.
     in_flight: Cell<usize>,
     written: Signal,
-    /// No more than this is waiting in the socket.
-    most_unsent: Cell<usize>,
+    /// At least the number of bytes in the socket's send queue. It saves asking the kernel for each
+    /// request.
+    unsent_upper_bound: Cell<usize>,
     last_active: Cell<Instant>,
 }
 
-pub(super) async fn run(server: Rc<Server>, incoming: Incoming) {
-    let (shard, address) = (server.shard.clone(), incoming.socket.peer);
+pub(super) async fn run(server: Rc<Server>, new_connection: NewConnection) {
+    let (shard, address) = (server.shard.clone(), new_connection.socket.peer);
     shard.metrics.borrow_mut().connections += 1;
-    let Err(hangup) = admit_and_serve(server, incoming).await;
+    let Err(reason) = admit_and_serve(server, new_connection).await;
     let metrics = &mut *shard.metrics.borrow_mut();
     metrics.connections -= 1;
-    if let Hangup::Dropped { reason, detail } = hangup {
-        let so_far = metrics.dropped_connections.entry(reason).or_default();
+    if let Some(label) = reason.label() {
+        let so_far = metrics.dropped_connections.entry(label).or_default();
         *so_far += 1;
         // A flood of bad connections must not flood the log.
         if *so_far <= 100 || so_far.is_power_of_two() {
-            tracing::info!(client = %address, reason, detail, so_far, "closed a connection");
+            let detail = reason.to_string();
+            tracing::info!(client = %address, reason = label, detail, so_far, "closed a connection");
         }
     }
 }
 
-fn check_seat(seat: &Seat, address: IpAddr, settings: &BrokerSettings) -> Result<(), Hangup> {
-    let (in_all, per_address) = (
+fn check_connection_limits(
+    permit: &ConnectionPermit,
+    address: IpAddr,
+    settings: &BrokerSettings,
+) -> Result<(), CloseReason> {
+    let (max_total, max_per_address) = (
         settings.max_connections,
         settings.max_connections_from(address),
     );
-    if seat.number > in_all as usize {
-        Err(Hangup::because(
-            "too_many",
-            format!("max.connections is {in_all}"),
-        ))
-    } else if seat.number_at_address > per_address as usize {
-        Err(Hangup::because(
-            "too_many",
-            format!("max.connections.per.ip is {per_address} for its address"),
-        ))
+    if permit.total_connections > max_total as usize {
+        Err(CloseReason::TooManyConnections(format!(
+            "max.connections is {max_total}"
+        )))
+    } else if permit.connections_from_address > max_per_address as usize {
+        Err(CloseReason::TooManyConnections(format!(
+            "max.connections.per.ip is {max_per_address} for its address"
+        )))
     } else {
         Ok(())
     }
 }
 
-fn too_slow() -> Hangup {
-    Hangup::because(
-        "login",
-        "it did not finish TLS and SASL within connection.setup.timeout.ms",
-    )
-}
-
-async fn admit_and_serve(server: Rc<Server>, incoming: Incoming) -> Result<Infallible, Hangup> {
-    let Incoming {
+async fn admit_and_serve(
+    server: Rc<Server>,
+    new_connection: NewConnection,
+) -> Result<Infallible, CloseReason> {
+    let NewConnection {
         socket,
         listener,
-        entrance,
-        seat,
-    } = incoming;
+        security,
+        permit,
+    } = new_connection;
     let (address, settings) = (socket.peer, server.shard.image().settings.clone());
-    check_seat(&seat, address.ip(), &settings)?;
-    let setup_ends = now() + Duration::from_millis(settings.connection_setup_timeout_ms as u64);
-    let stream = entrance.open(socket, entrance.hasher.is_none())?;
-    timeout_at(setup_ends, stream.handshake())
+    check_connection_limits(&permit, address.ip(), &settings)?;
+    let setup_deadline = now() + Duration::from_millis(settings.connection_setup_timeout_ms as u64);
+    let stream = security.open(socket, security.hasher.is_none())?;
+    timeout_at(setup_deadline, stream.handshake())
         .await
-        .ok_or_else(too_slow)??;
+        .ok_or(CloseReason::SetupTimedOut)??;
     let principal = match stream.subject().transpose()? {
         Some(subject) => Principal::new(&subject, address.ip()),
         None => Principal::anonymous(address.ip()),
     };
-    let login = Login::new(principal, entrance.hasher);
-    let (queue, in_flight, written, most_unsent) = Default::default();
+    let authenticator = Authenticator::new(principal, security.hasher);
+    let (queue, in_flight, written, unsent_upper_bound) = Default::default();
     let connection = Connection {
-        peer: Rc::new(Peer::new(server, address, listener, login)),
+        context: Rc::new(ConnectionContext::new(
+            server,
+            address,
+            listener,
+            authenticator,
+        )),
         stream,
         queue,
         in_flight,
         written,
-        most_unsent,
+        unsent_upper_bound,
         last_active: Cell::new(now()),
     };
-    Err(connection.serve(setup_ends).await)
+    Err(connection.serve(setup_deadline).await)
 }
 
 impl Connection {
-    async fn serve(&self, setup_ends: Instant) -> Hangup {
+    async fn serve(&self, setup_deadline: Instant) -> CloseReason {
         let reading = async {
-            let Err(hangup) = self.read_requests().await;
-            timeout(LAST_RESPONSES, self.until_in_flight(0)).await;
-            hangup
+            let Err(reason) = self.read_requests().await;
+            timeout(DRAIN_TIMEOUT, self.until_in_flight(0)).await;
+            reason
         };
         let writing = async {
-            let Err(hangup) = self.write_responses().await;
-            hangup
+            let Err(reason) = self.write_responses().await;
+            reason
         };
-        // Writing is polled after reading every time, which is how it learns of new requests.
+        // `writing` registers no waker for new requests: it finds them because it is always polled
+        // after `reading`.
         let (reading, writing) = (pin!(reading), pin!(writing));
         let traffic = async { select(reading, writing).await.factor_first().0 };
-        let watch = async {
-            let login = &self.peer.login;
-            if timeout_at(setup_ends, self.written.until(|| !login.is_unknown()))
-                .await
-                .is_none()
+        let timeouts = async {
+            let authenticator = &self.context.authenticator;
+            if timeout_at(
+                setup_deadline,
+                self.written
+                    .until(|| !authenticator.awaits_first_authentication()),
+            )
+            .await
+            .is_none()
             {
-                return too_slow();
+                return CloseReason::SetupTimedOut;
             }
             self.until_idle().await;
-            Hangup::because("idle", "it was silent for connections.max.idle.ms")
+            CloseReason::Idle
         };
-        let stranded = until_stranded(&self.peer.server.shard, &self.peer.activity);
-        race(traffic, race(watch, stranded)).await
+        let unserviceable = until_unserviceable(&self.context.server.shard, &self.context.activity);
+        race(traffic, race(timeouts, unserviceable)).await
     }
 
     async fn until_in_flight(&self, at_most: usize) {
         self.written.until(|| self.in_flight.get() <= at_most).await;
     }
 
-    /// A client that has not read its last responses gets no other, which would hold memory while
-    /// it waited for the socket. The kernel has no event for this that leaves writes unlimited.
-    async fn until_caught_up(&self) -> Result<(), Hangup> {
+    /// Waits until the client has read its earlier responses, so that the next does not hold memory
+    /// while it waits for the socket. It polls, because the kernel has no event for this that does
+    /// not also limit writes.
+    async fn until_socket_drained(&self) -> Result<(), CloseReason> {
         let mut pause = Duration::from_millis(1);
-        while self.most_unsent.get() > MAX_UNSENT_BYTES {
+        while self.unsent_upper_bound.get() > MAX_UNSENT_BYTES {
             let unsent = self.stream.unsent_bytes()?;
-            self.most_unsent.set(unsent);
+            self.unsent_upper_bound.set(unsent);
             if unsent > MAX_UNSENT_BYTES {
                 sleep(pause).await;
-                pause = LONGEST_PAUSE.min(pause + pause / 4);
+                pause = MAX_POLL_INTERVAL.min(pause + pause / 4);
             }
         }
         Ok(())
     }
 
-    async fn read_requests(&self) -> Result<Infallible, Hangup> {
-        let mut frames = Frames::new(&self.peer.server, &self.stream, &self.last_active);
+    async fn read_requests(&self) -> Result<Infallible, CloseReason> {
+        let mut frames = FrameReader::new(&self.context.server, &self.stream, &self.last_active);
         let (mut may_overlap, mut bytes_in_turn) = (true, 0);
         loop {
-            // Reading ahead is how a client that hangs up during a long poll is noticed.
-            let login = &self.peer.login;
-            frames.allow_tokens(login.is_unknown());
+            // Reading the next request's head at once detects a client that disconnects during a
+            // delayed fetch.
+            let authenticator = &self.context.authenticator;
+            frames.allow_tokens(authenticator.awaits_first_authentication());
             let size = frames.head().await?;
-            self.peer.activity.requests.update(|count| count + 1);
+            self.context.activity.requests.update(|count| count + 1);
             // These waits can be long, so the rest of the frame is left in the socket meanwhile.
             let is_produce = frames.is_produce();
             self.until_in_flight(if may_overlap && is_produce {
@@ -226,19 +209,19 @@ impl Connection {
             })
             .await;
             if !is_produce {
-                self.until_caught_up().await?;
+                self.until_socket_drained().await?;
             }
             if bytes_in_turn >= TURN_BYTES {
                 bytes_in_turn = 0;
                 wait_for_turn().await;
             }
             bytes_in_turn += size;
-            if self.peer.throttle.is_paused() {
-                throttle::sit_out(&self.peer).await;
+            if self.context.throttle.is_throttled() {
+                throttle::wait_out_throttle(&self.context).await;
             }
-            if !login.is_open() {
+            if !authenticator.is_ready() {
                 let limit = self
-                    .peer
+                    .context
                     .server
                     .shard
                     .image()
@@ -248,7 +231,7 @@ impl Connection {
                     let detail = format!(
                         "before its login, a request announces {size} bytes, but sasl.server.max.receive.size is {limit}"
                     );
-                    return Err(Hangup::because("too_large", detail));
+                    return Err(CloseReason::RequestTooLarge(detail));
                 }
             }
             let oversize = frames.oversize(size);
@@ -256,12 +239,15 @@ impl Connection {
                 None => frames.take(size).await?,
                 Some(oversize) => Box::pin(oversize.read_produce(&mut frames)).await?,
             };
-            let started = match login.expects_bare_token() {
-                true => Started {
-                    response: Box::pin(login::answer_bare_token(self.peer.clone(), frame)),
+            let started = match authenticator.expects_raw_token() {
+                true => StartedRequest {
+                    response: Box::pin(authenticator::handle_raw_token(
+                        self.context.clone(),
+                        frame,
+                    )),
                     may_overlap: false,
                 },
-                false => api::start(&self.peer, frame, oversize).await?,
+                false => api::start(&self.context, frame, oversize).await?,
             };
             may_overlap = started.may_overlap;
             self.queue.borrow_mut().push_back(started.response);
@@ -270,7 +256,7 @@ impl Connection {
         }
     }
 
-    async fn write_responses(&self) -> Result<Infallible, Hangup> {
+    async fn write_responses(&self) -> Result<Infallible, CloseReason> {
         loop {
             let next = || self.queue.borrow_mut().pop_front();
             let mut outgoing = poll_fn(|_| next().map_or(Poll::Pending, Poll::Ready))
@@ -288,21 +274,22 @@ impl Connection {
                 outcome = ready.map(|ready| outgoing.extend(ready));
                 count += 1;
             }
-            self.most_unsent.update(|bytes| bytes + outgoing.bytes());
+            self.unsent_upper_bound
+                .update(|bytes| bytes + outgoing.bytes());
             outgoing.send(&self.stream, &self.last_active).await?;
             outcome?;
-            if self.peer.login.has_failed() {
-                return Err(login::failure());
+            if self.context.authenticator.has_failed() {
+                return Err(CloseReason::AuthenticationFailed);
             }
             self.in_flight.update(|in_flight| in_flight - count);
-            (self.peer.activity.responses).update(|before| before + count as u64);
+            (self.context.activity.responses).update(|before| before + count as u64);
             self.written.notify();
         }
     }
 
     async fn until_idle(&self) {
         let Ok(limit_ms) = self
-            .peer
+            .context
             .server
             .shard
             .image()

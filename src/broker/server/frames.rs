@@ -1,7 +1,7 @@
-//! Cuts a connection's bytes into frames, within the shard's memory.
+//! Reads size-prefixed frames from a connection, within the shard's memory.
 //!
-//! A frame's announced size is reserved only once its head has really arrived. A sender that then
-//! stalls while others wait for that memory is closed.
+//! A frame's announced size is reserved only once its head has arrived, so a size prefix alone holds
+//! no memory. A client that then stalls while others wait for that memory is disconnected.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
 
+use super::Server;
+use super::close_reason::CloseReason;
 use super::oversize::Oversize;
-use super::progress::{CHECK_INTERVAL, Progress};
-use super::{Hangup, Server};
+use super::stall::{CHECK_INTERVAL, StallDetector};
 use crate::shard::SMALL_FRAME_BYTES;
 use ringlane_common::security::Channel;
 use ringlane_protocol::ApiKey;
@@ -25,7 +26,8 @@ const MIN_FRAME_BYTES: usize = 8;
 const TLS_HANDSHAKE: &[u8] = &[22, 3];
 /// A frame of up to this size needs no reservation of its own.
 pub(super) const HEAD_BYTES: usize = 32 << 10;
-/// The same, once the pool for heads is used up. Every connection can afford it.
+/// Replaces [`HEAD_BYTES`] when the pool for heads is used up. Every connection can afford this
+/// much.
 const SHORT_HEAD_BYTES: usize = 1 << 10;
 /// Long enough for the reactor to notice bytes that are in the socket already.
 const FIRST_CHECK: Duration = Duration::from_millis(5);
@@ -35,7 +37,7 @@ thread_local! {
     static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; HEAD_BYTES].into());
 }
 
-/// Stays charged until the last slice of it is dropped, on whichever shard.
+/// A buffer that stays charged until the last slice of it is dropped, on whichever shard.
 pub(super) struct Charged(
     pub Vec<u8>,
     #[expect(dead_code, reason = "held for its drop")] pub Charge,
@@ -47,17 +49,17 @@ impl AsRef<[u8]> for Charged {
     }
 }
 
-pub(super) struct Frames<'a> {
+pub(super) struct FrameReader<'a> {
     server: &'a Server,
     stream: &'a Channel,
     last_active: &'a Cell<Instant>,
     min_bytes: usize,
     max_bytes: usize,
-    /// Read, and not yet returned. It starts at a size prefix.
+    /// Bytes that have been read and not yet returned. They start at a size prefix.
     pending: Bytes,
 }
 
-impl<'a> Frames<'a> {
+impl<'a> FrameReader<'a> {
     pub fn new(server: &'a Server, stream: &'a Channel, last_active: &'a Cell<Instant>) -> Self {
         let setting = server.shard.image().settings.socket_request_max_bytes as usize;
         Self {
@@ -76,7 +78,7 @@ impl<'a> Frames<'a> {
     }
 
     /// Waits for a whole frame or the head of one, and returns its size for [`Self::take`].
-    pub async fn head(&mut self) -> Result<usize, Hangup> {
+    pub async fn head(&mut self) -> Result<usize, CloseReason> {
         loop {
             let size = self.announced_size()?;
             if let Some(size) = size
@@ -88,27 +90,28 @@ impl<'a> Frames<'a> {
         }
     }
 
-    /// Of the frame whose head has arrived.
+    /// Whether the frame whose head has arrived is a produce request.
     pub fn is_produce(&self) -> bool {
         self.pending[PREFIX_BYTES..].starts_with(&ApiKey::Produce.code().to_be_bytes())
     }
 
     pub fn large_pool(&self) -> &'a Budget {
-        &self.server.commons.large_frames
+        &self.server.shared.large_frames
     }
 
     pub fn head_pool(&self) -> &'a Budget {
         &self.server.shard.pools.heads
     }
 
-    /// `Some` if the frame could never be held whole, and so is not for [`Self::take`].
+    /// `Some` if the frame can never fit in memory. It must then be read with
+    /// [`Oversize::read_produce`], not [`Self::take`].
     pub fn oversize(&self, size: usize) -> Option<Oversize> {
         let limit = self.large_pool().capacity();
         (size > limit).then_some(Oversize { size, limit })
     }
 
-    /// Between one and `most` of the connection's next bytes. Can be cancelled.
-    pub async fn next_bytes(&mut self, most: usize) -> Result<Bytes, Hangup> {
+    /// Reads between one and `most` bytes. Cancelling it loses none.
+    pub async fn next_bytes(&mut self, most: usize) -> Result<Bytes, CloseReason> {
         if self.pending.is_empty() {
             self.read_more().await?;
         }
@@ -119,7 +122,7 @@ impl<'a> Frames<'a> {
         Ok(bytes)
     }
 
-    pub async fn take(&mut self, size: usize) -> Result<Bytes, Hangup> {
+    pub async fn take(&mut self, size: usize) -> Result<Bytes, CloseReason> {
         self.pending.advance(PREFIX_BYTES);
         if self.pending.len() >= size {
             let frame = self.pending.split_to(size);
@@ -131,14 +134,15 @@ impl<'a> Frames<'a> {
         let pool = if size <= SMALL_FRAME_BYTES {
             &self.server.shard.pools.frames
         } else {
-            &self.server.commons.large_frames
+            &self.server.shared.large_frames
         };
-        let (mut progress, mut first_check) = (Progress::default(), None);
+        let (mut stall, mut first_check) = (StallDetector::default(), None);
         let charge = match pool.try_reserve(size) {
             Some(charge) => charge,
             None => {
-                // A live sender fills the socket while it queues, so a stalled one shows at once.
-                progress = Progress::since(now());
+                // A healthy client fills the socket during this wait, so the wait counts towards a
+                // stall, and the first check can come at once.
+                stall = StallDetector::since(now());
                 let charge = pool.reserve(size).await;
                 first_check = Some(now() + FIRST_CHECK);
                 charge
@@ -152,9 +156,9 @@ impl<'a> Frames<'a> {
                 .await
                 .transpose()?
             {
-                Some(0) => return Err(Hangup::Gone),
+                Some(0) => return Err(CloseReason::ClosedByClient),
                 Some(count) => {
-                    progress.note(count);
+                    stall.record(count);
                     self.last_active.set(now());
                 }
                 None => {}
@@ -163,37 +167,36 @@ impl<'a> Frames<'a> {
             first_check = first_check.filter(|at| now() < *at);
             if frame.len() < size
                 && first_check.is_none()
-                && progress.must_go(now(), charge.is_wanted())
+                && stall.should_close(now(), charge.is_wanted())
             {
                 let detail = format!(
                     "it stopped after {} of {size} bytes of a request, while others waited for memory",
                     frame.len()
                 );
-                return Err(Hangup::because("stalled", detail));
+                return Err(CloseReason::Stalled(detail));
             }
         }
         Ok(Bytes::from_owner(Charged(frame, charge)))
     }
 
-    fn announced_size(&self) -> Result<Option<usize>, Hangup> {
+    fn announced_size(&self) -> Result<Option<usize>, CloseReason> {
         let Some(&prefix) = self.pending.first_chunk() else {
             return Ok(None);
         };
         let size = i32::from_be_bytes(prefix);
         match usize::try_from(size) {
             Ok(size) if (self.min_bytes..=self.max_bytes).contains(&size) => Ok(Some(size)),
-            _ if prefix.starts_with(TLS_HANDSHAKE) => Err(Hangup::because(
-                "too_large",
-                "it speaks TLS, which this listener does not",
+            _ if prefix.starts_with(TLS_HANDSHAKE) => Err(CloseReason::RequestTooLarge(
+                "it speaks TLS, which this listener does not".into(),
             )),
             Ok(MIN_FRAME_BYTES..) => {
                 let detail = format!(
                     "a request announces {size} bytes, but socket.request.max.bytes is {}",
                     self.max_bytes
                 );
-                Err(Hangup::because("too_large", detail))
+                Err(CloseReason::RequestTooLarge(detail))
             }
-            _ => Err(Hangup::malformed(format!(
+            _ => Err(CloseReason::Malformed(format!(
                 "a request announces {size} bytes"
             ))),
         }
@@ -207,7 +210,7 @@ impl<'a> Frames<'a> {
         }
     }
 
-    async fn read_more(&mut self) -> Result<(), Hangup> {
+    async fn read_more(&mut self) -> Result<(), CloseReason> {
         let read = poll_fn(|context| {
             SCRATCH.with_borrow_mut(|scratch| {
                 let room = self
@@ -216,7 +219,7 @@ impl<'a> Frames<'a> {
                     .max(PREFIX_BYTES);
                 let count = ready!(self.stream.poll_read(context, &mut scratch[..room]))?;
                 Poll::Ready(if count == 0 {
-                    Err(Hangup::Gone)
+                    Err(CloseReason::ClosedByClient)
                 } else {
                     Ok([&self.pending, &scratch[..count]].concat())
                 })

@@ -15,26 +15,27 @@ const SHOWN_BYTES: usize = 300;
 pub struct LogLimit {
     since: Cell<Option<Instant>>,
     logged: Cell<u64>,
-    left_out: Cell<u64>,
+    suppressed: Cell<u64>,
 }
 
 impl LogLimit {
-    /// If a line may be logged, how many were left out before it.
+    /// `None` if the line must be suppressed, or else the number of lines suppressed since the last
+    /// one.
     pub fn admit(&self) -> Option<u64> {
         if self.since.get().is_none_or(|since| now() - since >= WINDOW) {
             self.since.set(Some(now()));
             self.logged.set(0);
         }
         if self.logged.get() == LINES_PER_WINDOW {
-            self.left_out.update(|count| count + 1);
+            self.suppressed.update(|count| count + 1);
             return None;
         }
         self.logged.update(|count| count + 1);
-        Some(self.left_out.take())
+        Some(self.suppressed.take())
     }
 }
 
-/// As much of a client's text as is logged.
+/// Truncates text from a client for the log.
 pub fn shown(text: &str) -> &str {
     &text[..text.floor_char_boundary(SHOWN_BYTES)]
 }

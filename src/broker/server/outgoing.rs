@@ -1,4 +1,4 @@
-//! Responses on their way to a socket. Records go out from where they lie, by vectored writes.
+//! Encoded responses on their way to a socket. Vectored writes send records without copying them.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use bytes::{Buf, Bytes};
 
-use super::Hangup;
-use super::progress::{CHECK_INTERVAL, Progress};
+use super::close_reason::CloseReason;
+use super::stall::{CHECK_INTERVAL, StallDetector};
 use ringlane_common::security::Channel;
 use ringlane_runtime::{Charge, now, timeout};
 
@@ -35,8 +35,8 @@ impl Outgoing {
         mut self,
         stream: &Channel,
         last_active: &Cell<Instant>,
-    ) -> Result<(), Hangup> {
-        let mut progress = Progress::default();
+    ) -> Result<(), CloseReason> {
+        let mut stall = StallDetector::default();
         let mut is_copied = false;
         while !self.parts.is_empty() {
             let slices: Vec<_> = self
@@ -51,10 +51,11 @@ impl Outgoing {
             {
                 Some(count) => {
                     self.advance(count);
-                    progress.note(count);
+                    stall.record(count);
                     last_active.set(now());
                 }
-                // Each slice keeps a whole block of the cache alive, for which it is not charged.
+                // The client is slow. Each slice keeps a whole cache block alive but is charged
+                // only for its own bytes, so the rest of the response is copied.
                 None if !std::mem::replace(&mut is_copied, true) => {
                     self.parts
                         .iter_mut()
@@ -63,11 +64,10 @@ impl Outgoing {
                 None => {}
             }
             if !self.parts.is_empty()
-                && progress.must_go(now(), self.charges.iter().any(Charge::is_wanted))
+                && stall.should_close(now(), self.charges.iter().any(Charge::is_wanted))
             {
-                return Err(Hangup::because(
-                    "stalled",
-                    "it stopped reading a response, while others waited for memory",
+                return Err(CloseReason::Stalled(
+                    "it stopped reading a response, while others waited for memory".into(),
                 ));
             }
         }

@@ -1,14 +1,14 @@
 //! Reads a produce request that is larger than the memory for requests, so that it can be answered.
 //!
-//! A client whose connection is closed sends the same request again until it times out. So the
+//! Closing the connection would make the client send the same request until it times out. Instead the
 //! request is read as a stream, and copied with only the batches that fit. Each other batch is cut
 //! down to its header, for which the handler answers MESSAGE_TOO_LARGE.
 
 use bytes::Bytes;
 
-use super::Hangup;
-use super::frames::{Charged, Frames, HEAD_BYTES, PREFIX_BYTES};
-use super::progress::{CHECK_INTERVAL, Progress};
+use super::close_reason::CloseReason;
+use super::frames::{Charged, FrameReader, HEAD_BYTES, PREFIX_BYTES};
+use super::stall::{CHECK_INTERVAL, StallDetector};
 use ringlane_protocol::batch::HEADER_BYTES;
 use ringlane_protocol::messages::PRODUCE_WITH_TOPIC_IDS;
 use ringlane_protocol::{ApiKey, varint};
@@ -26,18 +26,18 @@ pub(super) struct Oversize {
 
 impl Oversize {
     /// Takes the frame whose head has arrived. One that is not a produce request ends the connection.
-    pub async fn read_produce(self, frames: &mut Frames<'_>) -> Result<Bytes, Hangup> {
+    pub async fn read_produce(self, frames: &mut FrameReader<'_>) -> Result<Bytes, CloseReason> {
         if !frames.is_produce() {
-            return Err(self.hangup());
+            return Err(self.close_reason());
         }
         let mut reader = Reader {
             charge: frames.head_pool().overdraw(HEAD_BYTES),
             frames,
             oversize: self,
-            left: PREFIX_BYTES + self.size,
+            remaining: PREFIX_BYTES + self.size,
             is_flexible: false,
             kept: Vec::new(),
-            progress: Progress::default(),
+            stall: StallDetector::default(),
         };
         reader.skip(PREFIX_BYTES).await?;
         reader.request().await?;
@@ -51,31 +51,31 @@ impl Oversize {
         Ok(Bytes::from_owner(Charged(kept, charge)))
     }
 
-    fn hangup(self) -> Hangup {
-        Hangup::because("too_large", self)
+    fn close_reason(self) -> CloseReason {
+        CloseReason::RequestTooLarge(self.to_string())
     }
 }
 
 struct Reader<'a, 'b> {
-    frames: &'a mut Frames<'b>,
+    frames: &'a mut FrameReader<'b>,
     oversize: Oversize,
-    /// Of the frame, yet to be read.
-    left: usize,
+    /// The bytes of the frame that are yet to be read.
+    remaining: usize,
     is_flexible: bool,
     kept: Vec<u8>,
-    /// For a head, until `kept` outgrows that. From then on, for the whole limit.
+    /// Covers [`HEAD_BYTES`] until `kept` outgrows that, and then the whole limit.
     charge: Charge,
-    progress: Progress,
+    stall: StallDetector,
 }
 
 impl Reader<'_, '_> {
-    async fn request(&mut self) -> Result<(), Hangup> {
+    async fn request(&mut self) -> Result<(), CloseReason> {
         const CORRELATION_ID_BYTES: usize = 4;
         const ACKS_AND_TIMEOUT_BYTES: usize = 6;
         let [_, _, version @ ..] = self.fixed::<4>().await?;
         let version = i16::from_be_bytes(version);
         if !ApiKey::Produce.versions().contains(&version) {
-            return Err(self.oversize.hangup());
+            return Err(self.oversize.close_reason());
         }
         self.keep(CORRELATION_ID_BYTES).await?;
         // The client id has its classic form in every version.
@@ -97,10 +97,10 @@ impl Reader<'_, '_> {
             self.tagged_fields().await?;
         }
         self.tagged_fields().await?;
-        self.skip(self.left).await
+        self.skip(self.remaining).await
     }
 
-    async fn batch(&mut self) -> Result<(), Hangup> {
+    async fn batch(&mut self) -> Result<(), CloseReason> {
         let (start, limit) = (self.kept.len(), self.oversize.limit);
         let length = self.length().await?;
         if length <= HEADER_BYTES || self.kept.len() + length <= limit - limit / FIELDS_DIVISOR {
@@ -115,7 +115,7 @@ impl Reader<'_, '_> {
         self.skip(length - HEADER_BYTES).await
     }
 
-    async fn string(&mut self) -> Result<(), Hangup> {
+    async fn string(&mut self) -> Result<(), CloseReason> {
         let length = match self.is_flexible {
             true => self.length().await?,
             false => i16::from_be_bytes(self.fixed().await?).max(0) as usize,
@@ -123,15 +123,15 @@ impl Reader<'_, '_> {
         self.keep(length).await
     }
 
-    /// Of an array or of bytes. Null counts as empty.
-    async fn length(&mut self) -> Result<usize, Hangup> {
+    /// Reads the length of an array or of a bytes field. Null counts as empty.
+    async fn length(&mut self) -> Result<usize, CloseReason> {
         Ok(match self.is_flexible {
             true => self.varint().await?.saturating_sub(1),
             false => i32::from_be_bytes(self.fixed().await?).max(0) as usize,
         })
     }
 
-    async fn tagged_fields(&mut self) -> Result<(), Hangup> {
+    async fn tagged_fields(&mut self) -> Result<(), CloseReason> {
         if self.is_flexible {
             for _ in 0..self.varint().await? {
                 let (_tag, length) = (self.varint().await?, self.varint().await?);
@@ -141,29 +141,29 @@ impl Reader<'_, '_> {
         Ok(())
     }
 
-    async fn varint(&mut self) -> Result<usize, Hangup> {
+    async fn varint(&mut self) -> Result<usize, CloseReason> {
         let start = self.kept.len();
         while self.fixed::<1>().await?[0] >= 0x80 {}
         let mut bytes = self.kept[start..].iter().copied();
         let value = varint::read::<32>(|| bytes.next());
-        let too_long = || Hangup::malformed("in Produce, a length is impossible");
+        let too_long = || CloseReason::Malformed("in Produce, a length is impossible".into());
         value.map(|value| value as usize).ok_or_else(too_long)
     }
 
-    async fn fixed<const N: usize>(&mut self) -> Result<[u8; N], Hangup> {
+    async fn fixed<const N: usize>(&mut self) -> Result<[u8; N], CloseReason> {
         self.keep(N).await?;
         Ok(*self.kept.last_chunk().expect("they were just kept"))
     }
 
-    async fn keep(&mut self, count: usize) -> Result<(), Hangup> {
+    async fn keep(&mut self, count: usize) -> Result<(), CloseReason> {
         let (end, limit) = (self.kept.len() + count, self.oversize.limit);
         if end > limit {
-            return Err(self.oversize.hangup());
+            return Err(self.oversize.close_reason());
         }
         if end > self.charge.bytes() {
             self.charge = self.frames.large_pool().reserve(limit).await;
             self.kept.reserve_exact(limit - self.kept.len());
-            self.progress = Progress::default();
+            self.stall = StallDetector::default();
         }
         while self.kept.len() < end {
             let bytes = self.next_bytes(end - self.kept.len()).await?;
@@ -172,30 +172,30 @@ impl Reader<'_, '_> {
         Ok(())
     }
 
-    async fn skip(&mut self, mut count: usize) -> Result<(), Hangup> {
+    async fn skip(&mut self, mut count: usize) -> Result<(), CloseReason> {
         while count > 0 {
             count -= self.next_bytes(count).await?.len();
         }
         Ok(())
     }
 
-    async fn next_bytes(&mut self, wanted: usize) -> Result<Bytes, Hangup> {
-        if wanted > self.left {
-            return Err(Hangup::malformed(
-                "in Produce, a field runs past the end of the message",
+    async fn next_bytes(&mut self, wanted: usize) -> Result<Bytes, CloseReason> {
+        if wanted > self.remaining {
+            return Err(CloseReason::Malformed(
+                "in Produce, a field runs past the end of the message".into(),
             ));
         }
         yield_if_due().await;
         loop {
             let read = timeout(CHECK_INTERVAL, self.frames.next_bytes(wanted)).await;
             let read = read.transpose()?;
-            self.progress.note(read.as_ref().map_or(0, Bytes::len));
-            if self.progress.must_go(now(), self.charge.is_wanted()) {
+            self.stall.record(read.as_ref().map_or(0, Bytes::len));
+            if self.stall.should_close(now(), self.charge.is_wanted()) {
                 let detail = "it stopped within a request, while others waited for memory";
-                return Err(Hangup::because("stalled", detail));
+                return Err(CloseReason::Stalled(detail.into()));
             }
             if let Some(bytes) = read {
-                self.left -= bytes.len();
+                self.remaining -= bytes.len();
                 return Ok(bytes);
             }
         }

@@ -1,30 +1,32 @@
-//! Holds a connection to its quotas. As in Kafka, a response that goes past one is sent at once
-//! and names a pause, during which the connection is not read.
+//! Enforces client quotas (KIP-13) on a connection.
+//!
+//! A response that exceeds a quota is sent at once with its throttle time, and the connection is not
+//! read until that has passed (KIP-219).
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::connection::Peer;
-use super::exchange::Exchange;
+use super::connection_context::ConnectionContext;
+use super::request_context::RequestContext;
 use ringlane_common::security::quotas::{FETCHED, PRODUCED};
 use ringlane_common::security::{Meter, Quotas};
 use ringlane_metadata::Image;
 use ringlane_runtime::{now, sleep_until};
 
-/// How soon a pause ends once its quota has changed.
+/// How soon throttling ends once the quota has changed.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// The longest that `throttle_time_ms` can say.
-const LONGEST_PAUSE: Duration = Duration::from_millis(i32::MAX as u64);
+const MAX_THROTTLE_TIME: Duration = Duration::from_millis(i32::MAX as u64);
 
 #[derive(Clone, Copy)]
-pub(super) enum Flow {
-    Produced,
-    Fetched,
+pub(super) enum QuotaType {
+    Produce,
+    Fetch,
 }
 
-/// A meter, and what it was found by.
-struct Found {
+/// The result of a quota lookup, valid while the quotas and the client id stay the same.
+struct CachedMeter {
     quotas: Quotas,
     client_id: String,
     meter: Option<Arc<Meter>>,
@@ -32,63 +34,99 @@ struct Found {
 
 #[derive(Default)]
 pub(super) struct Throttle {
-    found: RefCell<[Option<Found>; 2]>,
-    pause: Cell<Option<(Flow, Instant)>>,
-    /// Whether it has fetched under a quota.
+    cached: RefCell<[Option<CachedMeter>; 2]>,
+    throttled_until: Cell<Option<(QuotaType, Instant)>>,
+    /// Whether the connection has fetched under a quota.
     has_fetched: Cell<bool>,
 }
 
-fn look_up(peer: &Peer, image: &Image, flow: Flow, client_id: &str) -> Option<Arc<Meter>> {
-    let key = [PRODUCED, FETCHED][flow as usize];
-    let (rate, sharers) = image
-        .quotas
-        .rate(key, peer.login.principal().user(), client_id)?;
-    Some(peer.server.commons.meters.find((key, sharers), rate, now()))
+fn look_up(
+    connection: &ConnectionContext,
+    image: &Image,
+    quota_type: QuotaType,
+    client_id: &str,
+) -> Option<Arc<Meter>> {
+    let key = [PRODUCED, FETCHED][quota_type as usize];
+    let (rate, entity) =
+        image
+            .quotas
+            .rate(key, connection.authenticator.principal().user(), client_id)?;
+    Some(
+        connection
+            .server
+            .shared
+            .quota_meters
+            .find((key, entity), rate, now()),
+    )
 }
 
 /// `None` if no quota applies.
-pub(super) fn meter(exchange: &Exchange, image: &Image, flow: Flow) -> Option<Arc<Meter>> {
-    let (peer, client_id) = (&*exchange.peer, &exchange.header.client_id);
-    if image.quotas.by_entity.is_empty() || peer.is_node {
+pub(super) fn meter(
+    context: &RequestContext,
+    image: &Image,
+    quota_type: QuotaType,
+) -> Option<Arc<Meter>> {
+    let (connection, client_id) = (&*context.connection, &context.header.client_id);
+    if image.quotas.by_entity.is_empty() || connection.is_node {
         return None;
     }
-    let found = &mut peer.throttle.found.borrow_mut()[flow as usize];
-    found.take_if(|found| !found.quotas.is_copy_of(&image.quotas) || found.client_id != *client_id);
-    let find = || Found {
+    let cached = &mut connection.throttle.cached.borrow_mut()[quota_type as usize];
+    cached.take_if(|cached| {
+        !cached.quotas.is_copy_of(&image.quotas) || cached.client_id != *client_id
+    });
+    let find = || CachedMeter {
         quotas: image.quotas.clone(),
         client_id: client_id.clone(),
-        meter: look_up(peer, image, flow, client_id),
+        meter: look_up(connection, image, quota_type, client_id),
     };
-    found.get_or_insert_with(find).meter.clone()
+    cached.get_or_insert_with(find).meter.clone()
 }
 
 /// Counts bytes, and returns the response's `throttle_time_ms`.
-pub(super) fn charge(peer: &Peer, meter: &Meter, flow: Flow, bytes: usize) -> i32 {
+pub(super) fn record_bytes(
+    connection: &ConnectionContext,
+    meter: &Meter,
+    quota_type: QuotaType,
+    bytes: usize,
+) -> i32 {
     let now = now();
-    let pause = meter.add(bytes, now).min(LONGEST_PAUSE);
-    if !pause.is_zero() {
-        peer.throttle.pause.set(Some((flow, now + pause)));
-        peer.server.shard.metrics.borrow_mut().throttled_seconds += pause;
+    let throttle_time = meter.add(bytes, now).min(MAX_THROTTLE_TIME);
+    if !throttle_time.is_zero() {
+        connection
+            .throttle
+            .throttled_until
+            .set(Some((quota_type, now + throttle_time)));
+        connection
+            .server
+            .shard
+            .metrics
+            .borrow_mut()
+            .throttled_seconds += throttle_time;
     }
-    pause.as_millis() as i32
+    throttle_time.as_millis() as i32
 }
 
 impl Throttle {
-    pub fn is_paused(&self) -> bool {
-        self.pause.get().is_some()
+    pub fn is_throttled(&self) -> bool {
+        self.throttled_until.get().is_some()
     }
 }
 
-pub(super) async fn sit_out(peer: &Peer) {
-    let Some((flow, until)) = peer.throttle.pause.take() else {
+pub(super) async fn wait_out_throttle(connection: &ConnectionContext) {
+    let Some((quota_type, until)) = connection.throttle.throttled_until.take() else {
         return;
     };
     let still_applies = || {
-        peer.throttle.found.borrow()[flow as usize]
+        connection.throttle.cached.borrow()[quota_type as usize]
             .as_ref()
-            .is_some_and(|found| {
-                let present = look_up(peer, &peer.server.shard.image(), flow, &found.client_id);
-                present.as_ref().map(Arc::as_ptr) == found.meter.as_ref().map(Arc::as_ptr)
+            .is_some_and(|cached| {
+                let current = look_up(
+                    connection,
+                    &connection.server.shard.image(),
+                    quota_type,
+                    &cached.client_id,
+                );
+                current.as_ref().map(Arc::as_ptr) == cached.meter.as_ref().map(Arc::as_ptr)
             })
     };
     loop {
@@ -99,10 +137,11 @@ pub(super) async fn sit_out(peer: &Peer) {
     }
 }
 
-/// The pause that a connection's first fetch is in, or a client could skip each by connecting again.
-pub(super) fn owed_on_arrival(peer: &Peer, meter: &Meter) -> i32 {
-    match peer.throttle.has_fetched.replace(true) {
+/// On a connection's first fetch, returns the throttle time that its quota still owes. Without
+/// this, a client could avoid throttling by reconnecting.
+pub(super) fn throttle_first_fetch(connection: &ConnectionContext, meter: &Meter) -> i32 {
+    match connection.throttle.has_fetched.replace(true) {
         true => 0,
-        false => charge(peer, meter, Flow::Fetched, 0),
+        false => record_bytes(connection, meter, QuotaType::Fetch, 0),
     }
 }

@@ -8,11 +8,12 @@ use ringlane_schema::cluster::AclT;
 
 /// The name of the one cluster resource.
 pub const CLUSTER: &str = "kafka-cluster";
-/// As a literal name, a user or a host, it stands for every one.
+/// As a literal resource name, a user or a host, it matches all.
 pub const WILDCARD: &str = "*";
 /// In a filter, this code matches every other.
 pub const ANY: i8 = 1;
-/// In a filter, this pattern matches the ACLs that apply to the named resource.
+/// Kafka's pattern type MATCH: in a filter, it selects every ACL that applies to the named
+/// resource.
 pub const APPLYING: i8 = 2;
 const MAX_TEXT_BYTES: usize = 1024;
 
@@ -111,7 +112,7 @@ pub struct Acl {
 }
 
 impl Acl {
-    /// Takes whatever Kafka can hold. See [`Self::check`].
+    /// Accepts any ACL that Kafka can store. [`Self::check`] validates a new one.
     pub fn from_codes(given: AclCreation) -> Result<Self, String> {
         Ok(Self {
             resource: Resource::from_code(given.resource_type)?,
@@ -125,7 +126,8 @@ impl Acl {
         })
     }
 
-    /// Refuses an ACL that could never apply: as a denial, it would leave open what seems shut.
+    /// Rejects an ACL that could never match: a deny of that kind would seem to protect a resource,
+    /// and not do so.
     pub fn check(&self) -> Result<(), String> {
         let user = self.principal.strip_prefix(USER_PREFIX);
         let problem = if self
@@ -158,7 +160,8 @@ impl Acl {
         Err(problem)
     }
 
-    /// Whether it has a say, given that its resource and principal match.
+    /// Whether the ACL matches the operation and the address. The caller has matched its resource
+    /// and principal.
     pub(super) fn covers(&self, operation: Operation, address: IpAddr) -> bool {
         let is_implied = self.permission == Permission::Allow && self.operation.implies(operation);
         (self.operation == operation || self.operation == Operation::All || is_implied)

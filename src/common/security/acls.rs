@@ -13,19 +13,19 @@ use ringlane_schema::cluster::AclT;
 
 const EVERY_USER: &str = "User:*";
 
-/// The ACLs of each name, in order. Only administrators choose the keys, so a fast hash is safe.
+/// Each resource name's ACLs, sorted. Only administrators choose the keys, so a fast hash is safe.
 type ByName = GenericHashMap<String, Arc<Vec<Arc<Acl>>>, FxBuildHasher, DefaultSharedPtr>;
 
-/// For one type of resource.
+/// The ACLs of one resource type.
 #[derive(Clone, Debug, Default)]
-struct Shelf {
+struct ResourceIndex {
     literal: ByName,
     prefixed: ByName,
-    /// How many prefixed ACLs have a name of each length.
+    /// The number of prefixed ACLs for each length of prefix. A lookup tries only these lengths.
     prefix_lengths: BTreeMap<usize, usize>,
 }
 
-impl Shelf {
+impl ResourceIndex {
     fn all(&self) -> impl Iterator<Item = &Arc<Vec<Arc<Acl>>>> {
         self.literal.values().chain(self.prefixed.values())
     }
@@ -40,25 +40,26 @@ impl Shelf {
     }
 }
 
-/// Those of one name's ACLs that have a say.
+/// Of one resource name's ACLs, those that allow or deny the operation to the principal.
 fn covering<'a>(
     acls: &'a [Arc<Acl>],
-    who: &'a Principal,
+    principal: &'a Principal,
     operation: Operation,
 ) -> impl Iterator<Item = &'a Arc<Acl>> {
-    let of = move |principal: &'a str| {
-        let first = acls.partition_point(|acl| acl.principal.as_str() < principal);
+    let of = move |name: &'a str| {
+        let first = acls.partition_point(|acl| acl.principal.as_str() < name);
         acls[first..]
             .iter()
-            .take_while(move |acl| acl.principal == principal)
+            .take_while(move |acl| acl.principal == name)
     };
-    (of(&who.name).chain(of(EVERY_USER))).filter(move |acl| acl.covers(operation, who.address))
+    (of(&principal.name).chain(of(EVERY_USER)))
+        .filter(move |acl| acl.covers(operation, principal.address))
 }
 
-/// A copy shares all that it does not change.
+/// Cloning is cheap: a clone shares everything that it does not change.
 #[derive(Clone, Debug, Default)]
 pub struct Acls {
-    shelves: BTreeMap<Resource, Arc<Shelf>>,
+    by_resource_type: BTreeMap<Resource, Arc<ResourceIndex>>,
     count: usize,
 }
 
@@ -69,7 +70,8 @@ impl Acls {
 
     /// Whether it is a copy of `other` that has not changed since.
     pub fn is_copy_of(&self, other: &Self) -> bool {
-        let [own, other] = [self, other].map(|acls| acls.shelves.values().map(Arc::as_ptr));
+        let [own, other] =
+            [self, other].map(|acls| acls.by_resource_type.values().map(Arc::as_ptr));
         own.eq(other)
     }
 
@@ -81,32 +83,35 @@ impl Acls {
         if self.contains(&acl) != is_removal {
             return Ok(());
         }
-        let shelf = Arc::make_mut(self.shelves.entry(acl.resource).or_default());
+        let index = Arc::make_mut(self.by_resource_type.entry(acl.resource).or_default());
         let step = if is_removal { -1 } else { 1 };
         self.count = self.count.strict_add_signed(step);
         let by_name = match acl.pattern {
-            Pattern::Literal => &mut shelf.literal,
+            Pattern::Literal => &mut index.literal,
             Pattern::Prefixed => {
-                let count = shelf.prefix_lengths.entry(acl.name.len()).or_default();
+                let count = index.prefix_lengths.entry(acl.name.len()).or_default();
                 *count = count.strict_add_signed(step);
-                shelf.prefix_lengths.retain(|_, count| *count > 0);
-                &mut shelf.prefixed
+                index.prefix_lengths.retain(|_, count| *count > 0);
+                &mut index.prefixed
             }
         };
         let acls = Arc::make_mut(by_name.entry(acl.name.clone()).or_default());
         match acls.binary_search_by(|other| (**other).cmp(&acl)) {
             Ok(_) if acls.len() == 1 => drop(by_name.remove(&acl.name)),
-            Ok(place) => drop(acls.remove(place)),
-            Err(place) => acls.insert(place, Arc::new(acl)),
+            Ok(position) => drop(acls.remove(position)),
+            Err(position) => acls.insert(position, Arc::new(acl)),
         }
         Ok(())
     }
 
     fn named(&self, resource: Resource, pattern: Pattern, name: &str) -> &[Arc<Acl>] {
-        let found = self.shelves.get(&resource).and_then(|shelf| match pattern {
-            Pattern::Literal => shelf.literal.get(name),
-            Pattern::Prefixed => shelf.prefixed.get(name),
-        });
+        let found = self
+            .by_resource_type
+            .get(&resource)
+            .and_then(|index| match pattern {
+                Pattern::Literal => index.literal.get(name),
+                Pattern::Prefixed => index.prefixed.get(name),
+            });
         found.map_or(&[], |acls| acls)
     }
 
@@ -117,11 +122,11 @@ impl Acls {
 
     /// In no order.
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Acl>> {
-        let lists = self.shelves.values().flat_map(|shelf| shelf.all());
+        let lists = self.by_resource_type.values().flat_map(|index| index.all());
         lists.flat_map(|acls| acls.iter())
     }
 
-    /// The matches in order, and how many ACLs it took looking at.
+    /// The matching ACLs, sorted, and the number of ACLs that were examined.
     pub fn select(&self, filter: &Filter) -> (Vec<Arc<Acl>>, usize) {
         let resource = Resource::from_code(filter.0.resource_type_filter);
         let pattern = Pattern::from_code(filter.0.pattern_type_filter);
@@ -141,50 +146,51 @@ impl Acls {
         (found, count)
     }
 
-    /// `None` if no ACL at all applies to the resource, for any principal.
+    /// Whether the operation is allowed. A deny overrides any allow. `None` if no ACL applies to
+    /// the resource, for any principal.
     pub fn allow(
         &self,
-        who: &Principal,
+        principal: &Principal,
         operation: Operation,
         resource: Resource,
         name: &str,
     ) -> Option<bool> {
-        let mut verdict = None;
-        for acls in self.shelves.get(&resource)?.applying_to(name) {
-            verdict.get_or_insert(false);
-            for acl in covering(acls, who, operation) {
+        let mut decision = None;
+        for acls in self.by_resource_type.get(&resource)?.applying_to(name) {
+            decision.get_or_insert(false);
+            for acl in covering(acls, principal, operation) {
                 if acl.permission == Permission::Deny {
                     return Some(false);
                 }
-                verdict = Some(true);
+                decision = Some(true);
             }
         }
-        verdict
+        decision
     }
 
-    /// Whether there could be a resource on which the operation is allowed. `is_open`: one without
-    /// ACLs is.
-    pub fn allow_somewhere(
+    /// Whether the operation is allowed on some resource of this type, existing or not, as Kafka's
+    /// `authorizeByResourceType`.
+    pub fn authorize_by_resource_type(
         &self,
-        who: &Principal,
+        principal: &Principal,
         operation: Operation,
         resource: Resource,
-        is_open: bool,
+        allow_if_no_acl: bool,
     ) -> bool {
         // No literal ACL names this, so it stands for the names that only a prefix or `*` reaches.
         const UNNAMED: &str = "\0";
         let allows = |name: &str| {
-            self.allow(who, operation, resource, name)
-                .unwrap_or(is_open)
+            self.allow(principal, operation, resource, name)
+                .unwrap_or(allow_if_no_acl)
         };
         let lists = self
-            .shelves
+            .by_resource_type
             .get(&resource)
             .into_iter()
-            .flat_map(|shelf| shelf.all());
+            .flat_map(|index| index.all());
         allows(UNNAMED)
             || lists
-                .flat_map(|acls| covering(acls, who, operation))
+                .flat_map(|acls| covering(acls, principal, operation))
                 .any(|acl| match acl.pattern {
                     Pattern::Literal => allows(&acl.name),
                     Pattern::Prefixed => allows(&format!("{}{UNNAMED}", acl.name)),
@@ -258,8 +264,8 @@ mod tests {
             ("0.0.0.0/0", "::1", false),
         ] {
             let acls = all(&[acl(Allow, "ann", host, Read, Literal, "t")]);
-            let verdict = acls.allow(&ann_at(address), Read, Resource::Topic, "t");
-            assert_eq!(verdict, Some(expected), "{host} and {address}");
+            let decision = acls.allow(&ann_at(address), Read, Resource::Topic, "t");
+            assert_eq!(decision, Some(expected), "{host} and {address}");
         }
         for host in ["localhost", "", "10.0.0.0/33", "10.*"] {
             let problem = acl(Deny, "ann", host, Read, Literal, "t").check();
@@ -268,7 +274,7 @@ mod tests {
     }
 
     #[test]
-    fn a_right_that_denials_cover_wholly_counts_nowhere() {
+    fn by_resource_type_an_allow_that_denies_cover_wholly_does_not_count() {
         let allow = |pattern, name| acl(Allow, "ann", "*", Write, pattern, name);
         let deny = |pattern, name| acl(Deny, "ann", "*", All, pattern, name);
         for (acls, expected) in [
@@ -279,7 +285,12 @@ mod tests {
             (vec![allow(Prefixed, "a"), deny(Literal, "*")], false),
             (vec![allow(Literal, "*"), deny(Prefixed, "a")], true),
         ] {
-            let found = all(&acls).allow_somewhere(&ann_at("::1"), Write, Resource::Topic, false);
+            let found = all(&acls).authorize_by_resource_type(
+                &ann_at("::1"),
+                Write,
+                Resource::Topic,
+                false,
+            );
             assert_eq!(found, expected, "{acls:?}");
         }
     }
@@ -289,7 +300,7 @@ mod tests {
         fn pick<T: Copy>(random: &mut fastrand::Rng, choices: &[T]) -> T {
             choices[random.usize(..choices.len())]
         }
-        let (random, who) = (&mut fastrand::Rng::with_seed(7), ann_at("10.0.0.1"));
+        let (random, principal) = (&mut fastrand::Rng::with_seed(7), ann_at("10.0.0.1"));
         let (mut acls, mut model) = (Acls::default(), BTreeSet::new());
         let names = ["a", "ab", "abc", "b", "*"];
         for _ in 0..5000 {
@@ -322,11 +333,14 @@ mod tests {
                 applying().any(|acl| {
                     ["User:ann", EVERY_USER].contains(&acl.principal.as_str())
                         && acl.permission == permission
-                        && acl.covers(operation, who.address)
+                        && acl.covers(operation, principal.address)
                 })
             };
             let expected = applying().next().map(|_| says(Allow) && !says(Deny));
-            assert_eq!(acls.allow(&who, operation, Resource::Topic, name), expected);
+            assert_eq!(
+                acls.allow(&principal, operation, Resource::Topic, name),
+                expected
+            );
         }
     }
 }

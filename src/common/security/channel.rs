@@ -1,4 +1,4 @@
-//! A connection, plain or inside TLS. A plain one is its socket and nothing more.
+//! A connection's transport: a socket, with or without TLS. Without TLS it adds no buffer and no copy.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -12,22 +12,23 @@ use rustls::Connection;
 use super::tls::{explain, subject};
 use ringlane_runtime::Stream;
 
-/// A caller that wants less still gets whole small records in one read.
+/// The least that is read from the socket, so that a small TLS record arrives in one read.
 const MIN_READ_BYTES: usize = 4 << 10;
 const MAX_READ_BYTES: usize = 256 << 10;
 
 thread_local! {
-    /// What is read is decrypted at once, so all connections share this.
+    /// Ciphertext is decrypted as soon as it is read, so all connections share this buffer.
     static CIPHERTEXT: RefCell<Box<[u8]>> = RefCell::new(vec![0; MAX_READ_BYTES].into());
 }
 
 /// The state of TLS on one connection. It can move between threads.
 pub struct TlsSession {
     connection: Connection,
-    /// Decrypted, and more than the caller had room for.
+    /// Plaintext that the caller had no room for.
     surplus: Bytes,
-    /// Bytes that have been encrypted, and are reported as written once the socket has them.
-    sealed: usize,
+    /// The number of plaintext bytes that have been encrypted. They are reported as written once
+    /// the socket has taken them.
+    encrypted_unreported: usize,
     is_ended: bool,
 }
 
@@ -36,12 +37,12 @@ impl TlsSession {
         Box::new(Self {
             connection: connection.into(),
             surplus: Bytes::new(),
-            sealed: 0,
+            encrypted_unreported: 0,
             is_ended: false,
         })
     }
 
-    /// For what was read from the socket before the handshake started.
+    /// Feeds in bytes that were read from the socket before the handshake started.
     pub fn take_in(&mut self, mut ciphertext: &[u8]) -> io::Result<()> {
         while !ciphertext.is_empty() && self.connection.read_tls(&mut ciphertext)? > 0 {
             (self.connection.process_new_packets())
@@ -100,7 +101,7 @@ impl TlsSession {
         room: usize,
         mut take: impl FnMut(&[u8]),
     ) -> Poll<io::Result<usize>> {
-        // A record is whole after a few reads, unless it trickles in, which then waits its turn.
+        // A TLS record is normally complete after a few reads. If it is not, yield to other tasks.
         for _ in 0..8 {
             if !self.surplus.is_empty() || self.is_ended {
                 let count = room.min(self.surplus.len());
@@ -121,7 +122,10 @@ impl TlsSession {
 
     fn poll_flush(&mut self, stream: &Stream, context: &mut Context) -> Poll<io::Result<()>> {
         while self.connection.wants_write() {
-            match self.connection.write_tls(&mut Sink(stream, context)) {
+            match self
+                .connection
+                .write_tls(&mut SocketWriter(stream, context))
+            {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Poll::Pending,
                 written => drop(written?),
             }
@@ -135,13 +139,13 @@ impl TlsSession {
         context: &mut Context,
         buffers: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        if self.sealed == 0 {
+        if self.encrypted_unreported == 0 {
             ready!(self.poll_flush(stream, context))?;
-            // It takes up to 64 KiB.
-            self.sealed = self.connection.writer().write_vectored(buffers)?;
+            // rustls takes up to 64 KiB at a time.
+            self.encrypted_unreported = self.connection.writer().write_vectored(buffers)?;
         }
         ready!(self.poll_flush(stream, context))?;
-        Poll::Ready(match std::mem::take(&mut self.sealed) {
+        Poll::Ready(match std::mem::take(&mut self.encrypted_unreported) {
             0 => Err(io::ErrorKind::WriteZero.into()),
             count => Ok(count),
         })
@@ -160,10 +164,10 @@ impl TlsSession {
     }
 }
 
-/// A socket as rustls writes to one.
-struct Sink<'a, 'b>(&'a Stream, &'a mut Context<'b>);
+/// Adapts a socket to the `Write` that rustls needs.
+struct SocketWriter<'a, 'b>(&'a Stream, &'a mut Context<'b>);
 
-impl Write for Sink<'_, '_> {
+impl Write for SocketWriter<'_, '_> {
     fn write_vectored(&mut self, buffers: &[IoSlice]) -> io::Result<usize> {
         match pin!(self.0.write(buffers)).poll(self.1) {
             Poll::Ready(written) => written,
@@ -180,7 +184,7 @@ impl Write for Sink<'_, '_> {
     }
 }
 
-/// One task may read while it also writes.
+/// A read and a write may be in progress at once, within one task.
 pub struct Channel {
     stream: Stream,
     tls: Option<RefCell<Box<TlsSession>>>,
@@ -194,7 +198,7 @@ impl Channel {
         }
     }
 
-    /// Comes before any read or write. The caller sets the deadline.
+    /// Runs the TLS handshake, which must precede any read or write. The caller sets the deadline.
     pub async fn handshake(&self) -> io::Result<()> {
         let Some(tls) = &self.tls else { return Ok(()) };
         poll_fn(|context| tls.borrow_mut().poll_handshake(&self.stream, context)).await
@@ -212,7 +216,8 @@ impl Channel {
         Some(subject(tls.connection.peer_certificates()?.first()?).ok_or_else(unreadable))
     }
 
-    /// Known only to the two ends of this TLS connection. Zeros on a plain one.
+    /// The channel binding (RFC 9266): a secret that only the two ends of this TLS connection know.
+    /// Zeros without TLS.
     pub fn binding(&self) -> io::Result<[u8; 32]> {
         let Some(tls) = &self.tls else {
             return Ok([0; 32]);
@@ -222,7 +227,8 @@ impl Channel {
             .map_err(io::Error::other)
     }
 
-    /// For another channel on the same socket. This one must not be used again.
+    /// Takes the TLS state, for another channel on the same socket. This channel must not be used
+    /// again.
     pub fn take_session(&mut self) -> Option<Box<TlsSession>> {
         self.tls.take().map(RefCell::into_inner)
     }
@@ -276,7 +282,8 @@ impl Channel {
 }
 
 impl Drop for Channel {
-    /// Without this notice, OpenSSL takes the end of a connection for an attack.
+    /// Sends `close_notify`, without which OpenSSL reports the end of the connection as a
+    /// truncation.
     fn drop(&mut self) {
         if let Some(mut tls) = self.take_session() {
             tls.connection.send_close_notify();

@@ -13,18 +13,20 @@ struct Check {
     credential: Credential,
     password: Vec<u8>,
     reply: ReplyTo<bool>,
-    _turn: Charge,
+    _permit: Charge,
 }
 
 #[derive(Clone)]
 pub struct Hasher {
     checks: flume::Sender<Check>,
-    /// A check waits with its connection, and so goes when that does.
-    turns: Budget,
+    /// Bounds the queue. A check waits for a permit in its connection's task, so it is dropped if
+    /// the connection closes.
+    permits: Budget,
 }
 
 impl Hasher {
-    /// Call it on a thread that is not pinned, since the new threads inherit that.
+    /// Must be called on a thread that is not pinned to a core, because the new threads inherit its
+    /// affinity.
     pub fn start() -> io::Result<Self> {
         let (checks, queue) = flume::unbounded::<Check>();
         for _ in 0..THREADS {
@@ -41,20 +43,20 @@ impl Hasher {
         }
         Ok(Self {
             checks,
-            turns: Budget::new(2 * THREADS),
+            permits: Budget::new(2 * THREADS),
         })
     }
 
-    /// It takes as long for a user that does not exist.
+    /// Takes as long for an unknown user as for a real one.
     pub async fn is_password(&self, users: &Users, user: &str, password: &[u8]) -> bool {
-        let turn = self.turns.reserve(1).await;
-        let (reply, verdict) = reply_channel();
+        let permit = self.permits.reserve(1).await;
+        let (reply, is_match) = reply_channel();
         let _ = self.checks.send(Check {
             credential: users.credential(user, &Hash::ALL),
             password: password.into(),
             reply,
-            _turn: turn,
+            _permit: permit,
         });
-        verdict.await == Some(true)
+        is_match.await == Some(true)
     }
 }

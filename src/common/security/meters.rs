@@ -1,5 +1,5 @@
-//! What each quota's clients have used. All shards add to one number, so a quota holds for the
-//! node however its connections are spread. Only finding a meter takes a lock.
+//! Measures clients' byte rates against their quotas (KIP-13). All shards add to one atomic for each
+//! quota, so it holds for the node however its connections are spread. Only finding a meter takes a lock.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, RandomState};
@@ -7,16 +7,18 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-/// After a pause, this much of the quota may be used at once.
+/// An idle client may use this much time's worth of its quota at once.
 const BURST: Duration = Duration::from_secs(1);
-/// Past this many, a meter that no connection holds is forgotten, with what it is owed.
+/// Past this many meters that no connection holds, the rest are dropped, even if their clients are
+/// still throttled.
 const MAX_UNHELD: usize = 20_000;
 
 pub struct Meter {
     bytes_per_second: f64,
     start: Instant,
-    /// When everything so far would have been moved at the quota's rate, since `start`.
-    paid_at_ns: AtomicU64,
+    /// The time since `start` at which all bytes so far would have been transferred at the quota's
+    /// rate.
+    caught_up_at_ns: AtomicU64,
 }
 
 impl Meter {
@@ -24,23 +26,23 @@ impl Meter {
         (self.bytes_per_second * BURST.as_secs_f64()) as i32
     }
 
-    /// Counts bytes, and says how long their client must now pause.
+    /// Counts bytes, and returns the throttle time.
     pub fn add(&self, bytes: usize, now: Instant) -> Duration {
         let now_ns = (now - self.start).as_nanos() as u64;
         let cost_ns = (bytes as f64 * 1e9 / self.bytes_per_second) as u64;
-        let later = |paid_at_ns: u64| paid_at_ns.max(now_ns).saturating_add(cost_ns);
-        let before = self.paid_at_ns.update(Relaxed, Relaxed, later);
+        let later = |caught_up_at_ns: u64| caught_up_at_ns.max(now_ns).saturating_add(cost_ns);
+        let before = self.caught_up_at_ns.update(Relaxed, Relaxed, later);
         Duration::from_nanos(later(before) - now_ns).saturating_sub(BURST)
     }
 
-    fn is_paid(&self, now: Instant) -> bool {
-        Duration::from_nanos(self.paid_at_ns.load(Relaxed)) <= now - self.start
+    fn is_caught_up(&self, now: Instant) -> bool {
+        Duration::from_nanos(self.caught_up_at_ns.load(Relaxed)) <= now - self.start
     }
 }
 
 #[derive(Default)]
 struct Table {
-    /// By a hash, since clients choose their ids and those can be long.
+    /// Keyed by a hash, because clients choose their ids and those can be long.
     meters: HashMap<u64, Arc<Meter>>,
     sweep_at: usize,
 }
@@ -52,15 +54,15 @@ pub struct Meters {
 }
 
 impl Meters {
-    /// A changed rate starts afresh.
-    pub fn find(&self, sharers: impl Hash, bytes_per_second: f64, now: Instant) -> Arc<Meter> {
-        let key = self.hasher.hash_one((sharers, bytes_per_second.to_bits()));
+    /// The meter that the entity's clients share. A changed rate gets a new meter.
+    pub fn find(&self, entity: impl Hash, bytes_per_second: f64, now: Instant) -> Arc<Meter> {
+        let key = self.hasher.hash_one((entity, bytes_per_second.to_bits()));
         let table = &mut *self.table.lock().expect("no panic happens under this lock");
         if table.meters.len() >= table.sweep_at {
             let mut unheld = 0;
             table.meters.retain(|_, meter| {
                 Arc::strong_count(meter) > 1
-                    || !meter.is_paid(now) && {
+                    || !meter.is_caught_up(now) && {
                         unheld += 1;
                         unheld <= MAX_UNHELD
                     }
@@ -71,7 +73,7 @@ impl Meters {
             Arc::new(Meter {
                 bytes_per_second,
                 start: now,
-                paid_at_ns: AtomicU64::new(0),
+                caught_up_at_ns: AtomicU64::new(0),
             })
         };
         table.meters.entry(key).or_insert_with(new).clone()

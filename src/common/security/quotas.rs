@@ -11,13 +11,13 @@ pub const USER: &str = "user";
 pub const CLIENT_ID: &str = "client-id";
 pub const PRODUCED: &str = "producer_byte_rate";
 pub const FETCHED: &str = "consumer_byte_rate";
-/// Kept for the tools that always set them. They limit nothing.
+/// Accepted and stored for the tools that always set them, but not enforced.
 pub const WITHOUT_EFFECT: [&str; 2] = ["request_percentage", "controller_mutation_rate"];
 /// As a name, it stands for each user or client id that has no quota of its own.
 const DEFAULT: &str = "";
 const MAX_NAME_BYTES: usize = 1024;
 
-/// Whom a quota is set for.
+/// The user, client id or pair of them that a quota is set for.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Entity {
     pub user: Option<String>,
@@ -32,7 +32,7 @@ impl Entity {
             entity_name,
         } in parts
         {
-            let place = match entity_type.as_str() {
+            let field = match entity_type.as_str() {
                 USER => &mut entity.user,
                 CLIENT_ID => &mut entity.client_id,
                 other => {
@@ -50,7 +50,7 @@ impl Entity {
                     "The name of a {entity_type} has 1 to {MAX_NAME_BYTES} bytes."
                 ));
             }
-            if place
+            if field
                 .replace(entity_name.clone().unwrap_or(DEFAULT.into()))
                 .is_some()
             {
@@ -122,7 +122,8 @@ impl Quotas {
         self.by_entity.ptr_eq(&other.by_entity)
     }
 
-    /// The most specific rate, and who shares it.
+    /// The most specific quota for the client, in Kafka's order of precedence, and the entity whose
+    /// clients share it.
     pub fn rate(&self, key: &str, user: &str, client_id: &str) -> Option<(f64, Entity)> {
         let choices = |name| [Some(name), Some(DEFAULT), None];
         let pairs = choices(user).map(|user| choices(client_id).map(|client_id| (user, client_id)));
@@ -167,8 +168,8 @@ mod tests {
         let mut quotas = Quotas::default();
         for (rate, (user, client_id)) in (1..).map(f64::from).zip(weakest_first) {
             quotas.apply(entity(user, client_id).record(&[(PRODUCED.into(), rate)].into()));
-            let sharers = entity(user.and(ann), client_id.and(app));
-            assert_eq!(quotas.rate(PRODUCED, "ann", "app"), Some((rate, sharers)));
+            let metered = entity(user.and(ann), client_id.and(app));
+            assert_eq!(quotas.rate(PRODUCED, "ann", "app"), Some((rate, metered)));
         }
         assert_eq!(quotas.rate(FETCHED, "ann", "app"), None);
     }

@@ -11,7 +11,7 @@ use super::random_text;
 use crate::config::Mechanism;
 pub use ringlane_schema::cluster::CredentialT as Credential;
 
-/// Kafka's bounds.
+/// The iteration counts that Kafka accepts.
 pub const ITERATIONS: RangeInclusive<u32> = 4096..=16_384;
 
 /// `as i8` gives its code in Kafka's messages.
@@ -71,7 +71,7 @@ impl Hash {
         salted
     }
 
-    /// What a broker keeps, which is not enough to log in with.
+    /// The credential that a broker stores. It is not enough to authenticate with.
     pub fn credential(self, salted_password: &[u8], salt: &[u8], iterations: u32) -> Credential {
         Credential {
             mechanism: self as i8,
@@ -112,11 +112,11 @@ fn attributes<'a, const N: usize>(message: &'a str, names: [&str; N]) -> Option<
 }
 
 /// Whether a client's first message says that its name and password are a delegation token's (KIP-48).
-pub fn claims_a_token(first: &str) -> bool {
+pub fn uses_delegation_token(first: &str) -> bool {
     (first.split(',')).any(|extension| extension.eq_ignore_ascii_case("tokenauth=true"))
 }
 
-/// The broker's end, between its challenge and the client's proof.
+/// The server's state between its challenge and the client's proof.
 pub struct Challenge {
     pub user: String,
     hash: Hash,
@@ -126,7 +126,8 @@ pub struct Challenge {
 }
 
 impl Challenge {
-    /// Answers the client's first message. `None` if that is malformed, or asks to act as another.
+    /// Returns the server-first message for a client-first message. `None` if that is malformed, or
+    /// its authorization id names another user.
     pub fn new(
         hash: Hash,
         first: &str,
@@ -134,9 +135,9 @@ impl Challenge {
         look_up: impl FnOnce(&str) -> Credential,
     ) -> Option<(Self, String)> {
         let unbound = first.strip_prefix("n,").or(first.strip_prefix("y,"))?;
-        let (acting_as, bare) = unbound.split_once(',')?;
+        let (authorization_id, bare) = unbound.split_once(',')?;
         let [name, nonce] = attributes(bare, ["n=", "r="])?;
-        if !acting_as.is_empty() && acting_as.strip_prefix("a=") != Some(name) {
+        if !authorization_id.is_empty() && authorization_id.strip_prefix("a=") != Some(name) {
             return None;
         }
         let user = name.replace("=2C", ",").replace("=3D", "=");
@@ -156,7 +157,7 @@ impl Challenge {
         ))
     }
 
-    /// The broker's last message, if the client's proves the password.
+    /// Returns the server-final message, if the client-final message proves the password.
     pub fn verify(&self, last: &str) -> Option<String> {
         let (unproved, proof) = last.rsplit_once(",p=")?;
         let [_, nonce] = attributes(unproved, ["c=", "r="])?;
@@ -180,15 +181,15 @@ impl Challenge {
     }
 }
 
-/// The client's end.
-pub struct Claim {
+/// The client's state between its first message and the server's challenge.
+pub struct ScramClient {
     hash: Hash,
     nonce: String,
     bare: String,
 }
 
-impl Claim {
-    /// Also gives the first message.
+impl ScramClient {
+    /// Also returns the client-first message.
     pub fn new(hash: Hash, user: &str, nonce: String) -> (Self, String) {
         let bare = format!(
             "n={},r={nonce}",
@@ -198,8 +199,9 @@ impl Claim {
         (Self { hash, nonce, bare }, first)
     }
 
-    /// The last message, and the answer of a broker that knows the password. `None` if the
-    /// challenge is malformed, or would have the password hashed too little or for too long.
+    /// Returns the client-final message, and the server-final message to expect from a broker that
+    /// has the credential. `None` if the challenge is malformed, or its iteration count is outside
+    /// [`ITERATIONS`].
     pub fn prove(&self, challenge: &str, password: &str) -> Option<(String, String)> {
         let [nonce, salt, iterations] = attributes(challenge, ["r=", "s=", "i="])?;
         let (salt, iterations) = (BASE64_STANDARD.decode(salt).ok()?, iterations.parse().ok()?);
@@ -233,18 +235,18 @@ mod tests {
             BASE64_STANDARD.decode("W22ZaJ0SNY7soEsUEjb6gQ==").unwrap(),
         );
         let credential = hash.credential(&hash.salt_password(b"pencil", &salt, 4096), &salt, 4096);
-        let (claim, first) = Claim::new(hash, "user", "rOprNGfwEbeRWgbNEkqO".into());
+        let (client, first) = ScramClient::new(hash, "user", "rOprNGfwEbeRWgbNEkqO".into());
         let (challenge, reply) =
             Challenge::new(hash, &first, "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0", |_| {
                 credential
             })
             .unwrap();
-        let (last, expected) = claim.prove(&reply, "pencil").unwrap();
+        let (last, expected) = client.prove(&reply, "pencil").unwrap();
         assert!(last.ends_with(",p=dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ="));
         assert_eq!(expected, "v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=");
         assert_eq!(challenge.verify(&last), Some(expected));
         assert_eq!(
-            challenge.verify(&claim.prove(&reply, "pen").unwrap().0),
+            challenge.verify(&client.prove(&reply, "pen").unwrap().0),
             None
         );
     }
@@ -253,12 +255,12 @@ mod tests {
     fn a_proof_is_good_only_whole_and_for_its_own_challenge() {
         let (hash, user) = (Hash::Sha512, "a=2C,b");
         let credential = hash.credential_for("secret");
-        let (claim, first) = Claim::new(hash, user, "one".into());
+        let (client, first) = ScramClient::new(hash, user, "one".into());
         let challenge =
             |nonce| Challenge::new(hash, &first, nonce, |_| credential.clone()).unwrap();
         let (own, reply) = challenge("two");
         assert_eq!(own.user, user);
-        let (last, _) = claim.prove(&reply, "secret").unwrap();
+        let (last, _) = client.prove(&reply, "secret").unwrap();
         assert!(own.verify(&last).is_some());
         assert_eq!(challenge("three").0.verify(&last), None);
         assert!((0..last.len()).all(|end| own.verify(&last[..end]).is_none()));

@@ -15,7 +15,7 @@ pub(super) fn as_text(bytes: &[u8]) -> String {
     bytes.iter().filter_map(digit).collect()
 }
 
-/// Holds over 128 random bits.
+/// Random text with over 128 bits of entropy.
 pub fn random_text() -> String {
     let bytes = generate::<[u8; 26]>(&SystemRandom::new());
     as_text(&bytes.expect("the kernel has random bytes").expose())
@@ -25,7 +25,7 @@ fn open(path: &Path) -> Result<File, String> {
     File::open(path).map_err(|error| format!("cannot read {path:?}: {error}"))
 }
 
-/// Without a byte order mark. Errors start from `name`.
+/// Reads text, without its byte order mark. Errors call the source `name`.
 fn decode(source: impl Read, name: &str) -> Result<String, String> {
     let mut bytes = Vec::new();
     (source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
@@ -47,7 +47,7 @@ pub fn read_secret(path: &Path) -> Result<String, String> {
     read_secret_from(open(path)?, &format!("{path:?}"))
 }
 
-/// Its one line, without the ending.
+/// Reads a secret of one line, without the line ending.
 pub fn read_secret_from(source: impl Read, name: &str) -> Result<String, String> {
     match decode(source, name)?.trim_end_matches(['\r', '\n']) {
         "" => Err(format!("{name} is empty")),

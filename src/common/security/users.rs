@@ -1,4 +1,5 @@
-//! The users that can log in. One that does not exist gets a credential that no password fits.
+//! Users and their SCRAM credentials (KIP-554). An unknown user gets a decoy credential that no password
+//! matches, so that authentication does not reveal which users exist.
 
 use std::sync::Arc;
 
@@ -11,8 +12,8 @@ use super::secret::as_text;
 pub use ringlane_schema::cluster::UserT as User;
 
 const MAX_NAME_BYTES: usize = 512;
-/// Enough users to find a model for made-up credentials among, without a long search.
-const MODELS: usize = 256;
+/// A decoy copies the iteration count and the salt's form from one of this many users.
+const MAX_TEMPLATES: usize = 256;
 
 pub fn check_user_name(name: &str) -> Result<(), String> {
     match name {
@@ -55,18 +56,19 @@ impl Users {
         self.by_name.values().map(|user| &**user)
     }
 
-    /// The latest credential that the user has, of these hashes, or else one that looks real.
+    /// The user's latest credential for one of these hashes, or else a decoy. Test:
+    /// `an_unknown_users_salt_looks_real_and_outlasts_a_restart`.
     pub fn credential(&self, name: &str, hashes: &[Hash]) -> Credential {
-        // Made for real users too, so that the time taken tells nothing.
-        let models: Vec<_> = self
+        // The decoy is built for real users too, so that the time taken reveals nothing.
+        let templates: Vec<_> = self
             .iter()
-            .take(MODELS)
+            .take(MAX_TEMPLATES)
             .filter_map(|it| latest_credential(it, hashes))
             .collect();
-        let lot = Hash::Sha256.sign(self.decoy_key.as_bytes(), name)[0];
-        let mut decoy = models
-            .get(usize::from(lot) % models.len().max(1))
-            .map(|&model| model.clone())
+        let choice = Hash::Sha256.sign(self.decoy_key.as_bytes(), name)[0];
+        let mut decoy = templates
+            .get(usize::from(choice) % templates.len().max(1))
+            .map(|&template| template.clone())
             .unwrap_or_else(|| Credential {
                 mechanism: hashes[0] as i8,
                 iterations: *ITERATIONS.start(),

@@ -1,4 +1,5 @@
-//! The requests that the group coordinator answers, and the form that a refusal takes for each.
+//! The requests that the group coordinator answers, and the error response of each. The broker's
+//! handlers use the same error responses for what fails before it reaches a coordinator.
 
 use std::net::IpAddr;
 
@@ -13,7 +14,7 @@ pub struct Call {
     pub version: i16,
     pub client_id: String,
     pub client_host: IpAddr,
-    /// `None` if no ACL binds the client.
+    /// `None` if no ACL applies to the client.
     pub principal: Option<Principal>,
     pub request: Request,
 }
@@ -83,8 +84,8 @@ impl Call {
         self.refuse_with(error.into())
     }
 
-    /// Whether a full disk must refuse it. Members that are in a group may stay or leave: were they
-    /// refused, their sessions would end, and that is written too.
+    /// Whether the call must fail while the disk is full. Existing members may still heartbeat and
+    /// leave: failing those calls would end their sessions, which writes records too.
     pub fn needs_disk_space(&self) -> bool {
         match &self.request {
             Request::JoinGroup(_)
@@ -111,117 +112,125 @@ impl Call {
         }
     }
 
-    /// As Java prints an address, which is what Kafka's tools show.
+    /// The client's address as Java prints it, which is what Kafka's tools show.
     pub(super) fn host(&self) -> String {
         format!("/{}", self.client_host.to_canonical())
     }
 
     pub(super) fn refuse_with(&self, error: ApiError) -> Reply {
+        self.request.error_response(self.version, error)
+    }
+}
+
+impl Request {
+    /// The response that fails the whole request, as Kafka's `getErrorResponse`.
+    pub fn error_response(&self, version: i16, error: ApiError) -> Reply {
         let error_code = error.code;
-        match &self.request {
-            Request::JoinGroup(request) => refused_join(&request.member_id, error_code).into(),
-            Request::SyncGroup(_) => refused_sync(error_code).into(),
-            // Sessions start afresh after loading, so a member has no reason to do anything.
-            Request::Heartbeat(_) if error_code == ErrorCode::COORDINATOR_LOAD_IN_PROGRESS => {
+        match self {
+            Self::JoinGroup(request) => refused_join(&request.member_id, error_code).into(),
+            Self::SyncGroup(_) => refused_sync(error_code).into(),
+            // Session timeouts restart once the coordinator has loaded, so the heartbeat succeeds
+            // and the member need do nothing.
+            Self::Heartbeat(_) if error_code == ErrorCode::COORDINATOR_LOAD_IN_PROGRESS => {
                 HeartbeatResponse::default().into()
             }
-            Request::Heartbeat(_) => HeartbeatResponse {
+            Self::Heartbeat(_) => HeartbeatResponse {
                 error_code,
                 ..Default::default()
             }
             .into(),
-            Request::LeaveGroup(_) => LeaveGroupResponse {
+            Self::LeaveGroup(_) => LeaveGroupResponse {
                 error_code,
                 ..Default::default()
             }
             .into(),
-            Request::ConsumerGroupHeartbeat(_) => ConsumerGroupHeartbeatResponse {
+            Self::ConsumerGroupHeartbeat(_) => ConsumerGroupHeartbeatResponse {
                 error_code,
                 error_message: error.message,
                 ..Default::default()
             }
             .into(),
-            Request::OffsetCommit(request) => {
+            Self::OffsetCommit(request) => {
                 offsets::commit_response(request, std::iter::repeat(error_code)).into()
             }
-            Request::TxnOffsetCommit(stage) => {
-                transactional::response(&stage.request, || error_code).into()
+            Self::TxnOffsetCommit(commit) => {
+                transactional::response(&commit.request, || error_code).into()
             }
-            Request::CompleteTransaction(_) => error_code.into(),
-            Request::OffsetFetch(request) => {
-                offset_fetch::response(self.version, request, |_| Err(error_code)).into()
+            Self::CompleteTransaction(_) => error_code.into(),
+            Self::OffsetFetch(request) => {
+                offset_fetch::response(version, request, |_| Err(error_code)).into()
             }
-            Request::OffsetDelete(_) => OffsetDeleteResponse {
+            Self::OffsetDelete(_) => OffsetDeleteResponse {
                 error_code,
                 ..Default::default()
             }
             .into(),
-            Request::ListGroups(_) => ListGroupsResponse {
+            Self::ListGroups(_) => ListGroupsResponse {
                 error_code,
                 ..Default::default()
             }
             .into(),
-            Request::DescribeGroups(request) => {
-                let refused = |id: &String| DescribedGroup {
+            Self::DescribeGroups(request) => {
+                let failed = |id: &String| DescribedGroup {
                     group_id: id.clone(),
                     error_code,
                     ..Default::default()
                 };
                 DescribeGroupsResponse {
-                    groups: request.groups.iter().map(refused).collect(),
+                    groups: request.groups.iter().map(failed).collect(),
                     ..Default::default()
                 }
                 .into()
             }
-            Request::ConsumerGroupDescribe(request) => {
-                let refused = |id: &String| DescribedConsumerGroup {
+            Self::ConsumerGroupDescribe(request) => {
+                let failed = |id: &String| DescribedConsumerGroup {
                     group_id: id.clone(),
                     error_code,
                     ..Default::default()
                 };
                 ConsumerGroupDescribeResponse {
-                    groups: request.group_ids.iter().map(refused).collect(),
+                    groups: request.group_ids.iter().map(failed).collect(),
                     ..Default::default()
                 }
                 .into()
             }
-            Request::ShareGroupHeartbeat(_) => ShareGroupHeartbeatResponse {
+            Self::ShareGroupHeartbeat(_) => ShareGroupHeartbeatResponse {
                 error_code,
                 error_message: error.message,
                 ..Default::default()
             }
             .into(),
-            Request::AlterShareGroupOffsets(_) => AlterShareGroupOffsetsResponse {
+            Self::AlterShareGroupOffsets(_) => AlterShareGroupOffsetsResponse {
                 error_code,
                 error_message: error.message,
                 ..Default::default()
             }
             .into(),
-            Request::DeleteShareGroupOffsets(_) => DeleteShareGroupOffsetsResponse {
+            Self::DeleteShareGroupOffsets(_) => DeleteShareGroupOffsetsResponse {
                 error_code,
                 error_message: error.message,
                 ..Default::default()
             }
             .into(),
-            Request::ReadShareState(_) => ReadShareStateResponse {
+            Self::ReadShareState(_) => ReadShareStateResponse {
                 error_code,
                 ..Default::default()
             }
             .into(),
-            Request::WriteShareState(_) => WriteShareStateResponse { error_code }.into(),
-            Request::ShareGroupDescribe(request) => {
-                let refused = |id: &String| DescribedShareGroup {
+            Self::WriteShareState(_) => WriteShareStateResponse { error_code }.into(),
+            Self::ShareGroupDescribe(request) => {
+                let failed = |id: &String| DescribedShareGroup {
                     group_id: id.clone(),
                     error_code,
                     ..Default::default()
                 };
                 ShareGroupDescribeResponse {
-                    groups: request.group_ids.iter().map(refused).collect(),
+                    groups: request.group_ids.iter().map(failed).collect(),
                     ..Default::default()
                 }
                 .into()
             }
-            Request::DescribeShareGroupOffsets(request) => {
+            Self::DescribeShareGroupOffsets(request) => {
                 let groups =
                     request
                         .groups
@@ -237,14 +246,14 @@ impl Call {
                 }
                 .into()
             }
-            Request::DeleteGroups(request) => {
-                let refused = |id: &String| DeletableGroupResult {
+            Self::DeleteGroups(request) => {
+                let failed = |id: &String| DeletableGroupResult {
                     group_id: id.clone(),
                     error_code,
                     ..Default::default()
                 };
                 DeleteGroupsResponse {
-                    results: request.groups_names.iter().map(refused).collect(),
+                    results: request.groups_names.iter().map(failed).collect(),
                     ..Default::default()
                 }
                 .into()
@@ -254,39 +263,42 @@ impl Call {
 }
 
 impl Reply {
-    /// Turns a reply that was held back into a refusal, when its records could not be committed.
+    /// Fails a reply that was held back, because its records could not be committed.
+    ///
+    /// The request is gone by then. A reply that lists groups or partitions keeps its list, and each
+    /// entry gets the error. Any other reply is replaced by its API's error response.
     pub fn fail(&mut self, error: ErrorCode) {
+        let replacement = |request: Request| request.error_response(0, error.into());
         match self {
             Self::JoinGroup(response) => *response = refused_join(&response.member_id, error),
             Self::SyncGroup(response) => *response = refused_sync(error),
+            Self::LeaveGroup(_) => *self = replacement(LeaveGroupRequest::default().into()),
+            Self::ConsumerGroupHeartbeat(_) => {
+                *self = replacement(ConsumerGroupHeartbeatRequest::default().into())
+            }
+            Self::OffsetDelete(_) => *self = replacement(OffsetDeleteRequest::default().into()),
+            Self::ListGroups(_) => *self = replacement(ListGroupsRequest::default().into()),
+            Self::ShareGroupHeartbeat(_) => {
+                *self = replacement(ShareGroupHeartbeatRequest::default().into())
+            }
+            Self::AlterShareGroupOffsets(_) => {
+                *self = replacement(AlterShareGroupOffsetsRequest::default().into())
+            }
+            Self::DeleteShareGroupOffsets(_) => {
+                *self = replacement(DeleteShareGroupOffsetsRequest::default().into())
+            }
+            Self::ReadShareState(_) => *self = replacement(ReadShareStateRequest::default().into()),
             Self::Heartbeat(response) => response.error_code = error,
-            Self::LeaveGroup(response) => {
-                *response = LeaveGroupResponse {
-                    error_code: error,
-                    ..Default::default()
-                }
-            }
-            Self::ConsumerGroupHeartbeat(response) => {
-                *response = ConsumerGroupHeartbeatResponse {
-                    error_code: error,
-                    ..Default::default()
-                }
-            }
-            Self::OffsetCommit(response) => {
-                for partition in response
-                    .topics
-                    .iter_mut()
-                    .flat_map(|topic| &mut topic.partitions)
-                {
-                    partition.error_code = error;
-                }
-            }
+            Self::WriteShareState(response) => response.error_code = error,
+            Self::CompleteTransaction(code) => *code = error,
+            Self::OffsetCommit(response) => (response.topics.iter_mut())
+                .flat_map(|topic| &mut topic.partitions)
+                .for_each(|partition| partition.error_code = error),
             Self::TxnOffsetCommit(response) => (response.topics.iter_mut())
                 .flat_map(|topic| &mut topic.partitions)
                 .for_each(|partition| partition.error_code = error),
-            Self::CompleteTransaction(code) => *code = error,
             Self::OffsetFetch(response) => {
-                // Which of these three places a client reads depends on the version.
+                // The version decides which of these three fields the client reads.
                 response.error_code = error;
                 for partition in response
                     .topics
@@ -299,63 +311,20 @@ impl Reply {
                     (group.topics, group.error_code) = (Vec::new(), error);
                 }
             }
-            Self::OffsetDelete(response) => {
-                *response = OffsetDeleteResponse {
-                    error_code: error,
-                    ..Default::default()
-                }
+            Self::DescribeGroups(response) => {
+                (response.groups.iter_mut()).for_each(|group| group.error_code = error)
             }
-            Self::ListGroups(response) => {
-                *response = ListGroupsResponse {
-                    error_code: error,
-                    ..Default::default()
-                }
+            Self::ConsumerGroupDescribe(response) => {
+                (response.groups.iter_mut()).for_each(|group| group.error_code = error)
             }
-            Self::DescribeGroups(response) => response
-                .groups
-                .iter_mut()
-                .for_each(|group| group.error_code = error),
-            Self::ConsumerGroupDescribe(response) => response
-                .groups
-                .iter_mut()
-                .for_each(|group| group.error_code = error),
-            Self::ShareGroupHeartbeat(response) => {
-                *response = ShareGroupHeartbeatResponse {
-                    error_code: error,
-                    ..Default::default()
-                }
+            Self::ShareGroupDescribe(response) => {
+                (response.groups.iter_mut()).for_each(|group| group.error_code = error)
             }
-            Self::AlterShareGroupOffsets(response) => {
-                *response = AlterShareGroupOffsetsResponse {
-                    error_code: error,
-                    ..Default::default()
-                }
-            }
-            Self::DeleteShareGroupOffsets(response) => {
-                *response = DeleteShareGroupOffsetsResponse {
-                    error_code: error,
-                    ..Default::default()
-                }
-            }
-            Self::ReadShareState(response) => {
-                *response = ReadShareStateResponse {
-                    error_code: error,
-                    ..Default::default()
-                }
-            }
-            Self::WriteShareState(response) => response.error_code = error,
-            Self::ShareGroupDescribe(response) => response
-                .groups
-                .iter_mut()
-                .for_each(|group| group.error_code = error),
-            Self::DescribeShareGroupOffsets(response) => response
-                .groups
-                .iter_mut()
+            Self::DescribeShareGroupOffsets(response) => (response.groups.iter_mut())
                 .for_each(|group| (group.topics, group.error_code) = (Vec::new(), error)),
-            Self::DeleteGroups(response) => response
-                .results
-                .iter_mut()
-                .for_each(|group| group.error_code = error),
+            Self::DeleteGroups(response) => {
+                (response.results.iter_mut()).for_each(|group| group.error_code = error)
+            }
         }
     }
 }
@@ -371,7 +340,8 @@ pub(super) fn refused_join(member_id: &str, error_code: ErrorCode) -> JoinGroupR
 
 pub(super) fn refused_sync(error_code: ErrorCode) -> SyncGroupResponse {
     SyncGroupResponse {
-        // Java's client dies of the former in this one response. The latter makes it rejoin.
+        // Java's client treats COORDINATOR_LOAD_IN_PROGRESS in a SyncGroup response as fatal.
+        // REBALANCE_IN_PROGRESS makes it rejoin.
         error_code: match error_code {
             ErrorCode::COORDINATOR_LOAD_IN_PROGRESS => ErrorCode::REBALANCE_IN_PROGRESS,
             other => other,

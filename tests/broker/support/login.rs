@@ -2,7 +2,7 @@
 
 use ringlane_common::config::Mechanism;
 use ringlane_common::security::acl::{Operation, Pattern, Permission, Resource};
-use ringlane_common::security::scram::{Claim, Hash};
+use ringlane_common::security::scram::{Hash, ScramClient};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
 
@@ -59,7 +59,7 @@ impl Client {
         let Some(hash) = Hash::of(mechanism) else {
             return self.send_token(format!("\0{user}\0{password}"));
         };
-        let (claim, first) = Claim::new(hash, user, "nonce".into());
+        let (claim, first) = ScramClient::new(hash, user, "nonce".into());
         let challenge = self.send_token(first).auth_bytes;
         let (proof, expected) = claim
             .prove(str::from_utf8(&challenge).unwrap(), password)

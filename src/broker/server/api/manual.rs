@@ -1,10 +1,10 @@
-//! Writes the table of docs/compatibility.md, and fails when the page is out of date.
+//! Generates the table of docs/compatibility.md, and fails when the page is out of date.
 
 use super::SERVED;
 use ringlane_protocol::ApiKey;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/compatibility.md");
-const MARKER: &str = "<!-- The rest is generated from src/server/api/mod.rs: UPDATE_DOCS=1 cargo test --lib manual -->\n";
+const MARKER: &str = "<!-- The rest is generated from src/broker/server/api/mod.rs: UPDATE_DOCS=1 cargo test --lib manual -->\n";
 
 #[test]
 fn the_page_matches_the_served_apis() {

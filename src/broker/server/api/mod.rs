@@ -1,156 +1,175 @@
-//! The APIs that the broker serves, and the handler of each.
+//! The APIs that the broker serves. Each has a module with its [`Handler`]: its authorization, its
+//! handling and its error response. `routing` holds what they share to reach a partition's owner, a
+//! coordinator or the controller.
 
 mod acls;
-mod cluster;
-mod configs;
-mod controller;
-mod coordinators;
-mod empty_batches;
+mod add_offsets_to_txn;
+mod add_partitions_to_txn;
+mod alter_configs;
+mod api_versions;
+mod classic_group;
+mod client_quotas;
+mod consumer_group;
+mod create_partitions;
+mod create_topics;
+mod delete_records;
+mod delete_topics;
+mod describe_cluster;
+mod describe_configs;
+mod describe_producers;
+mod describe_quorum;
+mod describe_topic_partitions;
+mod elect_leaders;
+mod end_txn;
 mod fetch;
-mod groups;
-mod guard;
-mod load;
+mod find_coordinator;
+mod group_admin;
+mod handler;
+mod init_producer_id;
+mod list_config_resources;
+mod list_offsets;
+mod log_dirs;
 #[cfg(test)]
 mod manual;
-mod markers;
 mod metadata;
 mod monitoring;
-mod node_settings;
-mod offsets;
+mod offset_commit;
+mod offset_delete;
+mod offset_fetch;
+mod offset_for_leader_epoch;
+mod partition_reassignments;
 mod produce;
-mod producers;
-mod quotas;
-mod record_errors;
+mod producer_ids;
 mod routing;
-mod session;
-mod session_cache;
-mod share_admin;
+mod sasl;
 mod share_fetch;
-mod transactions;
-mod users;
-mod verification;
-mod versions;
+mod share_group;
+mod share_group_offsets;
+mod share_state;
+mod transaction_admin;
+mod transaction_verification;
+mod txn_offset_commit;
+mod unregister_broker;
+mod user_scram_credentials;
+mod write_txn_markers;
 
 use std::rc::Rc;
 
 use bytes::Bytes;
 
-pub(super) use guard::SharedTopics;
-pub(super) use session_cache::{SessionCache, SessionLinks, Sessions};
-
-use super::connection::{Peer, Pending};
-use super::exchange::Exchange;
+use super::close_reason::CloseReason;
+use super::connection::PendingResponse;
+use super::connection_context::ConnectionContext;
 use super::oversize::Oversize;
-use super::{Hangup, login};
+use super::request_context::RequestContext;
+use handler::{Handler, Rejection, admit};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiKey, HeaderError, Request, RequestHeader};
 
-pub(super) struct Started {
-    pub response: Pending,
-    /// Its work is under way, and later requests like it need not wait. Any other does nothing
-    /// until it is polled.
-    pub may_overlap: bool,
-}
+pub(super) use fetch::{ConnectionFetchSessions, FetchSessionCache, FetchSessionInboxes};
+pub(super) use producer_ids::ProducerIdManager;
+pub(super) use share_fetch::ConnectionShareSessions;
 
 macro_rules! served {
-    ($($request:ty => $handler:path,)*) => {
-        /// Each in every version that the codec knows.
+    ($($request:ty,)*) => {
+        /// Each is served in every version that the codec knows.
         const SERVED: &[ApiKey] = &[ApiKey::Produce, $(<$request>::KEY,)*];
 
-        fn in_turn(peer: Rc<Peer>, header: RequestHeader, body: Bytes) -> Option<Pending> {
+        /// `None` if the API is not served to this connection.
+        fn dispatch(connection: Rc<ConnectionContext>, header: RequestHeader, body: Bytes) -> Option<PendingResponse> {
             match header.api_key {
-                api if api.is_between_nodes() && !peer.is_node => None,
-                $(<$request>::KEY => Some(Box::pin(async move {
-                    let (exchange, mut request) = Exchange::open::<$request>(peer, header, body).await?;
-                    exchange.shard().catch_up();
-                    let answer = guard::screen(&exchange, &exchange.shard().image(), &mut request);
-                    let response = match answer {
-                        Ok(amendments) => amendments.apply(&exchange, $handler(&exchange, request).await),
-                        Err(refusal) => *refusal,
-                    };
-                    Ok(exchange.respond::<$request>(&response))
-                })),)*
+                api if api.is_between_nodes() && !connection.is_node => None,
+                $(<$request>::KEY => Some(serve::<$request>(connection, header, body)),)*
                 _ => None,
             }
         }
     };
 }
 
+// In the order of their keys. Produce is pipelined, so `start` dispatches it itself.
 served! {
-    FetchRequest => fetch::fetch,
-    ListOffsetsRequest => offsets::list,
-    MetadataRequest => metadata::metadata,
-    OffsetCommitRequest => groups::coordinate,
-    OffsetFetchRequest => groups::coordinate,
-    FindCoordinatorRequest => coordinators::find,
-    JoinGroupRequest => groups::coordinate,
-    HeartbeatRequest => groups::coordinate,
-    LeaveGroupRequest => groups::coordinate,
-    SyncGroupRequest => groups::coordinate,
-    DescribeGroupsRequest => groups::coordinate,
-    ListGroupsRequest => groups::coordinate,
-    SaslHandshakeRequest => login::handshake,
-    ApiVersionsRequest => versions::list,
-    CreateTopicsRequest => controller::forward,
-    DeleteTopicsRequest => controller::forward,
-    DeleteRecordsRequest => offsets::delete_records,
-    InitProducerIdRequest => producers::init,
-    OffsetForLeaderEpochRequest => offsets::for_leader_epoch,
-    AddPartitionsToTxnRequest => transactions::add_partitions,
-    AddOffsetsToTxnRequest => transactions::add_offsets,
-    EndTxnRequest => transactions::end,
-    WriteTxnMarkersRequest => markers::write,
-    TxnOffsetCommitRequest => verification::commit_offsets,
-    DescribeAclsRequest => acls::describe,
-    CreateAclsRequest => acls::change,
-    DeleteAclsRequest => acls::change,
-    DescribeConfigsRequest => configs::describe,
-    AlterConfigsRequest => share_admin::alter_settings,
-    AlterReplicaLogDirsRequest => cluster::alter_log_dirs,
-    DescribeLogDirsRequest => cluster::describe_log_dirs,
-    SaslAuthenticateRequest => login::authenticate,
-    CreatePartitionsRequest => controller::forward,
-    DeleteGroupsRequest => groups::coordinate,
-    ElectLeadersRequest => controller::forward,
-    IncrementalAlterConfigsRequest => share_admin::alter_settings,
-    AlterPartitionReassignmentsRequest => controller::forward,
-    ListPartitionReassignmentsRequest => cluster::list_reassignments,
-    OffsetDeleteRequest => groups::coordinate,
-    DescribeClientQuotasRequest => quotas::describe,
-    AlterClientQuotasRequest => controller::forward,
-    DescribeUserScramCredentialsRequest => users::describe,
-    AlterUserScramCredentialsRequest => controller::forward,
-    DescribeQuorumRequest => controller::forward,
-    DescribeClusterRequest => cluster::describe,
-    DescribeProducersRequest => producers::describe,
-    UnregisterBrokerRequest => controller::forward,
-    DescribeTransactionsRequest => transactions::describe,
-    ListTransactionsRequest => transactions::list,
-    ConsumerGroupHeartbeatRequest => groups::coordinate,
-    ConsumerGroupDescribeRequest => groups::coordinate,
-    ListConfigResourcesRequest => configs::list_resources,
-    DescribeTopicPartitionsRequest => metadata::describe_partitions,
-    ShareGroupHeartbeatRequest => groups::coordinate,
-    ShareGroupDescribeRequest => groups::coordinate,
-    ShareFetchRequest => share_fetch::fetch,
-    ShareAcknowledgeRequest => share_fetch::acknowledge,
-    DescribeShareGroupOffsetsRequest => share_admin::describe_offsets,
-    AlterShareGroupOffsetsRequest => groups::coordinate,
-    DeleteShareGroupOffsetsRequest => groups::coordinate,
-    ReadShareStateRequest => groups::coordinate,
-    WriteShareStateRequest => groups::coordinate,
-    InspectQueuesRequest => share_admin::inspect,
-    DescribeLoadRequest => load::describe,
-    DescribeHealthRequest => monitoring::health,
-    DescribeTrafficRequest => monitoring::traffic,
+    FetchRequest,
+    ListOffsetsRequest,
+    MetadataRequest,
+    OffsetCommitRequest,
+    OffsetFetchRequest,
+    FindCoordinatorRequest,
+    JoinGroupRequest,
+    HeartbeatRequest,
+    LeaveGroupRequest,
+    SyncGroupRequest,
+    DescribeGroupsRequest,
+    ListGroupsRequest,
+    SaslHandshakeRequest,
+    ApiVersionsRequest,
+    CreateTopicsRequest,
+    DeleteTopicsRequest,
+    DeleteRecordsRequest,
+    InitProducerIdRequest,
+    OffsetForLeaderEpochRequest,
+    AddPartitionsToTxnRequest,
+    AddOffsetsToTxnRequest,
+    EndTxnRequest,
+    WriteTxnMarkersRequest,
+    TxnOffsetCommitRequest,
+    DescribeAclsRequest,
+    CreateAclsRequest,
+    DeleteAclsRequest,
+    DescribeConfigsRequest,
+    AlterConfigsRequest,
+    AlterReplicaLogDirsRequest,
+    DescribeLogDirsRequest,
+    SaslAuthenticateRequest,
+    CreatePartitionsRequest,
+    DeleteGroupsRequest,
+    ElectLeadersRequest,
+    IncrementalAlterConfigsRequest,
+    AlterPartitionReassignmentsRequest,
+    ListPartitionReassignmentsRequest,
+    OffsetDeleteRequest,
+    DescribeClientQuotasRequest,
+    AlterClientQuotasRequest,
+    DescribeUserScramCredentialsRequest,
+    AlterUserScramCredentialsRequest,
+    DescribeQuorumRequest,
+    DescribeClusterRequest,
+    DescribeProducersRequest,
+    UnregisterBrokerRequest,
+    DescribeTransactionsRequest,
+    ListTransactionsRequest,
+    ConsumerGroupHeartbeatRequest,
+    ConsumerGroupDescribeRequest,
+    ListConfigResourcesRequest,
+    DescribeTopicPartitionsRequest,
+    ShareGroupHeartbeatRequest,
+    ShareGroupDescribeRequest,
+    ShareFetchRequest,
+    ShareAcknowledgeRequest,
+    DescribeShareGroupOffsetsRequest,
+    AlterShareGroupOffsetsRequest,
+    DeleteShareGroupOffsetsRequest,
+    ReadShareStateRequest,
+    WriteShareStateRequest,
+    InspectQueuesRequest,
+    DescribeLoadRequest,
+    DescribeHealthRequest,
+    DescribeTrafficRequest,
 }
 
-/// `oversize` is given for a produce request that lacks the batches for which memory had no room.
+pub(super) struct StartedRequest {
+    pub response: PendingResponse,
+    /// True for a produce request: its appends are under way, and the next produce request need not
+    /// wait for it. Any other request does nothing until `response` is polled.
+    pub may_overlap: bool,
+}
+
+/// Decodes a request's header, and dispatches it. `oversize` is given for a produce request from
+/// which the batches that did not fit in memory were dropped.
 pub(super) async fn start(
-    peer: &Rc<Peer>,
+    connection: &Rc<ConnectionContext>,
     frame: Bytes,
     oversize: Option<Oversize>,
-) -> Result<Started, Hangup> {
+) -> Result<StartedRequest, CloseReason> {
     let (header, body) = match RequestHeader::decode(&frame) {
         Ok(parts) => parts,
         Err(HeaderError::UnsupportedVersion {
@@ -158,39 +177,52 @@ pub(super) async fn start(
             correlation_id,
             ..
         }) => {
-            let refusal = versions::refuse_version(correlation_id);
-            return Ok(Started {
-                response: Box::pin(async { Ok(refusal) }),
+            let response = api_versions::unsupported_version_response(correlation_id);
+            return Ok(StartedRequest {
+                response: Box::pin(async { Ok(response) }),
                 may_overlap: false,
             });
         }
         Err(HeaderError::Malformed(error)) => {
-            return Err(Hangup::malformed(format!("in a request's header, {error}")));
+            return Err(CloseReason::Malformed(format!(
+                "in a request's header, {error}"
+            )));
         }
-        Err(error) => return Err(Hangup::because("unsupported", error)),
+        Err(error) => return Err(CloseReason::Unsupported(error.to_string())),
     };
     drop(frame);
     let api = header.api_key;
-    peer.login.admit(api)?;
-    if !peer.is_node {
-        let metrics = &mut *peer.server.shard.metrics.borrow_mut();
+    connection.authenticator.check_request(api)?;
+    if !connection.is_node {
+        let metrics = &mut *connection.server.shard.metrics.borrow_mut();
         *metrics.requests.entry(api.name()).or_default() += 1;
     }
     let response = match api {
-        ApiKey::Produce => produce::start(peer.clone(), header, body, oversize).await?,
-        _ => in_turn(peer.clone(), header, body)
-            .ok_or_else(|| Hangup::because("unsupported", format!("{api} is not supported")))?,
+        ApiKey::Produce => produce::start(connection.clone(), header, body, oversize).await?,
+        _ => dispatch(connection.clone(), header, body)
+            .ok_or_else(|| CloseReason::Unsupported(format!("{api} is not supported")))?,
     };
-    Ok(Started {
+    Ok(StartedRequest {
         response,
         may_overlap: api == ApiKey::Produce,
     })
 }
 
-/// Without an authorizer, a client may do everything. These are the bits of Kafka's ACL operations.
-fn operations(is_asked: bool, all: i32) -> i32 {
-    if is_asked { all } else { i32::MIN }
+fn serve<R: Handler>(
+    connection: Rc<ConnectionContext>,
+    header: RequestHeader,
+    body: Bytes,
+) -> PendingResponse {
+    Box::pin(async move {
+        let (context, mut request) = RequestContext::decode::<R>(connection, header, body).await?;
+        // Authorize against an image that has every change that any client has been told of.
+        context.shard().catch_up();
+        let admission = admit(&context, &context.shard().image(), &mut request);
+        let response = match admission {
+            Ok(edits) => edits.apply(&context, request.handle(&context).await),
+            Err(Rejection::Error(error)) => request.error_response(context.version(), &error),
+            Err(Rejection::Response(response)) => *response,
+        };
+        Ok(context.respond::<R>(&response))
+    })
 }
-
-const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
-const CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;

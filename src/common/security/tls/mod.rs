@@ -1,4 +1,4 @@
-//! TLS 1.2 and 1.3, set up from PEM files. Every error names the file at fault.
+//! TLS 1.2 and 1.3, set up from PEM files. Every error names the file that caused it.
 
 mod pem;
 mod serving;
@@ -50,7 +50,7 @@ pub fn server_name(address: &str) -> std::io::Result<ServerName<'static>> {
     ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).map_err(std::io::Error::other)
 }
 
-/// In words that say what to change, where rustls has only a code.
+/// Describes a TLS error, and says what to change where rustls gives only a code.
 pub fn explain(error: &Error) -> String {
     let is_old = |cause: &rustls::OtherError| {
         cause.0.downcast_ref() == Some(&webpki::Error::UnsupportedCertVersion)

@@ -27,16 +27,17 @@ impl Pem {
         })
     }
 
-    pub fn blame(&self, problem: impl std::fmt::Display) -> String {
+    /// An error message that names this file.
+    pub fn error(&self, problem: impl std::fmt::Display) -> String {
         format!("{:?}: {problem}", self.path)
     }
 
     /// Never empty.
     pub fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, String> {
         match CertificateDer::pem_slice_iter(self.text.as_bytes()).collect::<Result<Vec<_>, _>>() {
-            Ok(found) if found.is_empty() => Err(self.blame("it holds no certificate in PEM")),
+            Ok(found) if found.is_empty() => Err(self.error("it holds no certificate in PEM")),
             Ok(found) => Ok(found),
-            Err(_) => Err(self.blame("its PEM is damaged")),
+            Err(_) => Err(self.error("its PEM is damaged")),
         }
     }
 
@@ -45,7 +46,7 @@ impl Pem {
         for certificate in self.certificates()? {
             roots
                 .add(certificate)
-                .map_err(|error| self.blame(explain(&error)))?;
+                .map_err(|error| self.error(explain(&error)))?;
         }
         Ok(roots)
     }
@@ -64,22 +65,22 @@ impl Pem {
         certificates.filter_map(not_after).min()
     }
 
-    /// Of the first certificate, which is the holder's own.
+    /// Checks the validity period of the first certificate, which is the holder's own.
     pub fn check_dates(&self) -> Result<(), String> {
         let date = |time: UnixTime| {
             humantime::format_rfc3339(UNIX_EPOCH + std::time::Duration::from_secs(time.as_secs()))
         };
         check_dates(&self.certificates()?[0], UnixTime::now()).map_err(|error| match error {
             Error::InvalidCertificate(CertificateError::ExpiredContext { not_after, .. }) => {
-                self.blame(format!("the certificate expired at {}", date(not_after)))
+                self.error(format!("the certificate expired at {}", date(not_after)))
             }
             Error::InvalidCertificate(CertificateError::NotValidYetContext {
                 not_before, ..
-            }) => self.blame(format!(
+            }) => self.error(format!(
                 "the certificate is not valid before {}",
                 date(not_before)
             )),
-            other => self.blame(explain(&other)),
+            other => self.error(explain(&other)),
         })
     }
 }
@@ -102,7 +103,7 @@ pub(super) fn check_dates(certificate: &CertificateDer, now: UnixTime) -> Result
 pub(super) fn identity(chain: &Pem, key: &Pem) -> Result<CertifiedKey, String> {
     chain.check_dates()?;
     let private = PrivateKeyDer::from_pem_slice(key.text.as_bytes()).map_err(|_| {
-        key.blame(match key.text.contains("ENCRYPTED") {
+        key.error(match key.text.contains("ENCRYPTED") {
             true => "the key is encrypted; `openssl pkey` takes its passphrase off",
             false => "it holds no private key in PEM",
         })
@@ -111,13 +112,13 @@ pub(super) fn identity(chain: &Pem, key: &Pem) -> Result<CertifiedKey, String> {
         .key_provider
         .load_private_key(private)
         .map_err(|_| {
-            key.blame(
+            key.error(
                 "the key is not RSA of 2,048 to 4,096 bits, ECDSA on P-256 or P-384, or Ed25519",
             )
         })?;
     let identity = CertifiedKey::new(chain.certificates()?, signer);
     let mismatch = |_| {
-        key.blame(format!(
+        key.error(format!(
             "it is not the key of the first certificate in {:?}",
             chain.path
         ))

@@ -27,11 +27,10 @@ struct Contents {
 }
 
 struct Configs {
-    /// Asks for no certificate.
-    open: Arc<ServerConfig>,
-    /// As `ssl.client.auth` says.
-    asking: Arc<ServerConfig>,
-    dialling: Option<Arc<ClientConfig>>,
+    without_client_auth: Arc<ServerConfig>,
+    /// Requests or requires the client's certificate, as `ssl.client.auth` says.
+    with_client_auth: Arc<ServerConfig>,
+    to_nodes: Option<Arc<ClientConfig>>,
     expiries: Vec<(&'static str, UnixTime)>,
 }
 
@@ -68,8 +67,8 @@ impl Contents {
                 (Arc::new(NoServerSessionStorage {}), 0);
             Arc::new(config)
         };
-        let open = serving(WebPkiClientVerifier::no_client_auth());
-        let asking = match &self.client_authorities {
+        let without_client_auth = serving(WebPkiClientVerifier::no_client_auth());
+        let with_client_auth = match &self.client_authorities {
             Some(authorities) if client_auth != ClientAuth::None => {
                 let mut verifier = WebPkiClientVerifier::builder_with_provider(
                     authorities.roots()?.into(),
@@ -78,9 +77,9 @@ impl Contents {
                 if client_auth == ClientAuth::Requested {
                     verifier = verifier.allow_unauthenticated();
                 }
-                serving(verifier.build().map_err(|error| authorities.blame(error))?)
+                serving(verifier.build().map_err(|error| authorities.error(error))?)
             }
-            _ => open.clone(),
+            _ => without_client_auth.clone(),
         };
         let trust = self
             .cluster_authorities
@@ -88,10 +87,10 @@ impl Contents {
             .map(Trust::of)
             .transpose()?;
         Ok(Configs {
-            open,
-            asking,
+            without_client_auth,
+            with_client_auth,
             expiries: self.expiries(),
-            dialling: trust.map(|trust| Arc::new(trust.client_config())),
+            to_nodes: trust.map(|trust| Arc::new(trust.client_config())),
         })
     }
 }
@@ -113,17 +112,17 @@ impl Tls {
         Ok(tls)
     }
 
-    fn watch(&self, files: &TlsFiles, mut in_force: Contents) {
+    fn watch(&self, files: &TlsFiles, mut current: Contents) {
         let mut reported = None;
         loop {
             std::thread::sleep(CHECK_INTERVAL);
             let outcome = Contents::read(files).and_then(|found| {
-                if found == in_force {
+                if found == current {
                     return found.chain.check_dates();
                 }
                 let configs = Arc::new(found.configs(files.client_auth)?);
                 *self.0.write().expect("no panic happens under this lock") = configs;
-                in_force = found;
+                current = found;
                 tracing::info!(certificate = ?files.certificate, "reloaded the TLS files");
                 Ok(())
             });
@@ -142,34 +141,35 @@ impl Tls {
             .clone()
     }
 
-    /// Of the files in force, by the flag that names each.
+    /// When the loaded certificates expire, by the flag that names each file.
     pub fn expiries(&self) -> Vec<(&'static str, UnixTime)> {
         self.configs().expiries.clone()
     }
 
     /// For a listener that asks clients for no certificate.
     pub fn server_config(&self) -> Arc<ServerConfig> {
-        self.configs().open.clone()
+        self.configs().without_client_auth.clone()
     }
 
-    /// `may_ask`: for the client's certificate.
-    pub fn accept(&self, may_ask: bool) -> io::Result<Box<TlsSession>> {
+    /// Starts the server's side of a connection. `ssl.client.auth` applies only if
+    /// `may_request_certificate` is set.
+    pub fn accept(&self, may_request_certificate: bool) -> io::Result<Box<TlsSession>> {
         let configs = self.configs();
-        let config = if may_ask {
-            &configs.asking
+        let config = if may_request_certificate {
+            &configs.with_client_auth
         } else {
-            &configs.open
+            &configs.without_client_auth
         };
         ServerConnection::new(config.clone())
             .map(TlsSession::new)
             .map_err(io::Error::other)
     }
 
-    /// To another node.
+    /// Starts the client's side of a connection to another node.
     pub fn dial(&self, address: &str) -> io::Result<Box<TlsSession>> {
         let config = self
             .configs()
-            .dialling
+            .to_nodes
             .clone()
             .ok_or(io::ErrorKind::Unsupported)?;
         ClientConnection::new(config, server_name(address)?)

@@ -20,7 +20,7 @@ pub(super) struct Trust {
 impl Trust {
     pub fn of(authorities: &Pem) -> Result<Self, String> {
         Self::new(authorities.roots()?, authorities.certificates()?)
-            .ok_or_else(|| authorities.blame("it holds no authority"))
+            .ok_or_else(|| authorities.error("it holds no authority"))
     }
 
     pub fn of_system() -> Result<Self, String> {

@@ -1,0 +1,43 @@
+//! ElectLeaders (KIP-460), forwarded to the controller.
+
+use super::handler::{Admission, Handler, allow, with_message};
+use super::routing::controller;
+use crate::server::authorizer::Authorizer;
+use crate::server::request_context::RequestContext;
+use ringlane_common::security::acl::Operation;
+use ringlane_protocol::ApiError;
+use ringlane_protocol::messages::*;
+
+impl Handler for ElectLeadersRequest {
+    fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {
+        authorizer
+            .require_on_cluster(Operation::Alter)
+            .map_err(with_message)?;
+        Ok(allow())
+    }
+
+    async fn handle(self, context: &RequestContext) -> Self::Response {
+        controller::forward(context, self).await
+    }
+
+    fn error_response(self, _: i16, error: &ApiError) -> Self::Response {
+        let failed = |partition_id| PartitionResult {
+            partition_id,
+            error_code: error.code,
+            error_message: error.message.clone(),
+        };
+        let topics =
+            self.topic_partitions
+                .into_iter()
+                .flatten()
+                .map(|topic| ReplicaElectionResult {
+                    topic: topic.topic,
+                    partition_result: topic.partitions.into_iter().map(failed).collect(),
+                });
+        ElectLeadersResponse {
+            error_code: error.code,
+            replica_election_results: topics.collect(),
+            ..Default::default()
+        }
+    }
+}

@@ -1,0 +1,353 @@
+//! A fetch session (KIP-227): the partitions that a consumer reads, and the changes to them that their
+//! owning shards have yet to be told.
+//!
+//! Each owning shard keeps its part of the session between fetches, so a fetch costs in proportion to
+//! the partitions that changed. A sessionless fetch uses a session too, filled afresh.
+
+use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use slab::Slab;
+use uuid::Uuid;
+
+use crate::server::Server;
+use crate::server::api::routing::partitions::{topic_by_id, topic_by_name};
+use crate::server::authorizer::Authorizer;
+use crate::server::connection_context::ConnectionContext;
+use crate::shard::{Bounds, Message, Route, Shard, Token, Wanted, WatchId};
+use ringlane_common::security::Acls;
+use ringlane_common::security::acl::Operation::Read;
+use ringlane_common::security::acl::Resource;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::{FetchPartition, FetchRequest};
+use ringlane_runtime::Charge;
+
+pub(super) const INVALID_SESSION_ID: i32 = 0;
+pub(super) const INITIAL_EPOCH: i32 = 0;
+
+type PartitionError = (Token, ErrorCode);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum TopicKey {
+    Name(Arc<str>),
+    Id(Uuid),
+}
+
+pub(super) struct CachedPartition {
+    pub topic: TopicKey,
+    /// The fetch offset and the limits that the consumer last sent.
+    pub requested: FetchPartition,
+    /// Lower values are read and listed first.
+    pub order: u64,
+    /// The log start offset, last stable offset and high watermark that the consumer was last sent.
+    pub last_sent: Bounds,
+    pub route: Option<Route>,
+    /// Whether its token is in `FetchSession::changed`.
+    is_changed: bool,
+}
+
+/// The changes to a session that one owning shard has yet to be told.
+#[derive(Default)]
+pub(super) struct ShardChanges {
+    pub reset: bool,
+    pub forgotten: Vec<Token>,
+    pub updated: Vec<(Token, Wanted)>,
+}
+
+#[derive(Default)]
+struct OwningShard {
+    partition_count: usize,
+    changes: ShardChanges,
+}
+
+pub(super) struct FetchSession {
+    pub id: i32,
+    /// Names the session on the owning shards.
+    pub watch: WatchId,
+    pub partitions: Slab<CachedPartition>,
+    pub next_epoch: i32,
+    pub has_topic_ids: bool,
+    /// `None` if the shard has no memory to keep the session after this fetch.
+    pub memory: Option<Charge>,
+    pub slot: Option<Charge>,
+    /// The principal that opened the session. No other may use it.
+    pub principal: String,
+    shard: Rc<Shard>,
+    /// The ACLs that every partition has been checked against.
+    checked_acls: Option<Acls>,
+    /// The partitions that the client may not read, in the current fetch.
+    denied: HashMap<Token, ErrorCode>,
+    tokens: HashMap<(TopicKey, i32), Token>,
+    changed: Vec<Token>,
+    next_order: u64,
+    /// The shards that own some of its partitions, by index.
+    owners: BTreeMap<usize, OwningShard>,
+}
+
+/// A session on its way to another shard.
+pub(super) struct DetachedSession {
+    principal: String,
+    id: i32,
+    next_epoch: i32,
+    has_topic_ids: bool,
+    partitions: Slab<CachedPartition>,
+    tokens: HashMap<(TopicKey, i32), Token>,
+    next_order: u64,
+    slot: Option<Charge>,
+}
+
+impl FetchSession {
+    pub fn new(server: &Server) -> Self {
+        let number = server.fetch_sessions.next_watch_number();
+        Self {
+            id: INVALID_SESSION_ID,
+            watch: WatchId {
+                shard: server.shard.index,
+                number,
+            },
+            partitions: Slab::new(),
+            principal: String::new(),
+            shard: server.shard.clone(),
+            checked_acls: None,
+            denied: HashMap::new(),
+            next_epoch: INITIAL_EPOCH,
+            has_topic_ids: false,
+            tokens: HashMap::new(),
+            changed: Vec::new(),
+            next_order: 0,
+            owners: BTreeMap::new(),
+            memory: None,
+            slot: None,
+        }
+    }
+
+    pub fn detach(mut self) -> DetachedSession {
+        DetachedSession {
+            principal: std::mem::take(&mut self.principal),
+            id: self.id,
+            next_epoch: self.next_epoch,
+            has_topic_ids: self.has_topic_ids,
+            partitions: std::mem::take(&mut self.partitions),
+            tokens: std::mem::take(&mut self.tokens),
+            next_order: self.next_order,
+            slot: self.slot.take(),
+        }
+    }
+
+    /// The session gets a new `watch`, so its owning shards are told of every partition again.
+    pub fn attach(server: &Server, detached: DetachedSession) -> Self {
+        let mut session = Self::new(server);
+        DetachedSession {
+            principal: session.principal,
+            id: session.id,
+            next_epoch: session.next_epoch,
+            has_topic_ids: session.has_topic_ids,
+            partitions: session.partitions,
+            tokens: session.tokens,
+            next_order: session.next_order,
+            slot: session.slot,
+        } = detached;
+        for (token, cached) in &mut session.partitions {
+            (cached.route, cached.is_changed) = (None, true);
+            session.changed.push(token);
+        }
+        session
+    }
+
+    pub fn reset(&mut self, has_topic_ids: bool) {
+        (self.id, self.next_epoch, self.has_topic_ids, self.slot) =
+            (INVALID_SESSION_ID, INITIAL_EPOCH, has_topic_ids, None);
+        (self.partitions, self.tokens, self.changed) = Default::default();
+        for owner in self.owners.values_mut() {
+            *owner = OwningShard {
+                partition_count: 0,
+                changes: ShardChanges {
+                    reset: true,
+                    ..ShardChanges::default()
+                },
+            };
+        }
+    }
+
+    /// Adds, updates and forgets the partitions that the request lists.
+    pub fn apply(&mut self, request: &FetchRequest) {
+        let has_topic_ids = self.has_topic_ids;
+        let key = |name: &str, id| {
+            if has_topic_ids {
+                TopicKey::Id(id)
+            } else {
+                TopicKey::Name(name.into())
+            }
+        };
+        for listed in &request.topics {
+            let topic = key(&listed.topic, listed.topic_id);
+            for requested in &listed.partitions {
+                let token = *self
+                    .tokens
+                    .entry((topic.clone(), requested.partition))
+                    .or_insert_with(|| {
+                        self.next_order += 1;
+                        let (topic, requested) = (topic.clone(), requested.clone());
+                        self.partitions.insert(CachedPartition {
+                            topic,
+                            requested,
+                            order: self.next_order,
+                            last_sent: Bounds::UNKNOWN,
+                            route: None,
+                            is_changed: false,
+                        })
+                    });
+                self.partitions[token].requested = requested.clone();
+                self.mark_changed(token);
+            }
+        }
+        for forgotten in request
+            .forgotten_topics_data
+            .iter()
+            .filter(|_| request.session_epoch > INITIAL_EPOCH)
+        {
+            let topic = key(&forgotten.topic, forgotten.topic_id);
+            for &partition in &forgotten.partitions {
+                if let Some(token) = self.tokens.remove(&(topic.clone(), partition)) {
+                    self.reroute(token, None);
+                    self.partitions.remove(token);
+                }
+            }
+        }
+    }
+
+    /// Checks Read on the topics of the changed partitions, or of all partitions if the ACLs have
+    /// changed.
+    pub fn authorize(&mut self, connection: &ConnectionContext) {
+        self.denied.clear();
+        if !connection.server.is_authorizer_enabled {
+            return;
+        }
+        let image = self.shard.image();
+        let Some(authorizer) = Authorizer::for_connection(connection, &image) else {
+            return;
+        };
+        if !self
+            .checked_acls
+            .as_ref()
+            .is_some_and(|acls| acls.is_copy_of(&image.acls))
+        {
+            self.checked_acls = Some(image.acls.clone());
+            let tokens: Vec<_> = self.partitions.iter().map(|(token, _)| token).collect();
+            tokens
+                .into_iter()
+                .for_each(|token| self.mark_changed(token));
+        }
+        let mut by_topic = HashMap::new();
+        for (token, cached) in self
+            .changed
+            .iter()
+            .filter_map(|&token| Some((token, self.partitions.get(token)?)))
+        {
+            let result = by_topic
+                .entry(&cached.topic)
+                .or_insert_with(|| match &cached.topic {
+                    TopicKey::Name(name) => authorizer.require(Read, Resource::Topic, name),
+                    TopicKey::Id(id) => authorizer.require_on_topic_id(Read, *id),
+                });
+            self.denied.extend(result.err().map(|code| (token, code)));
+        }
+    }
+
+    pub fn mark_changed(&mut self, token: Token) {
+        if !std::mem::replace(&mut self.partitions[token].is_changed, true) {
+            self.changed.push(token);
+        }
+    }
+
+    /// Called for a partition that returned records, so that it cannot starve the others.
+    pub fn move_to_back(&mut self, token: Token) {
+        self.next_order += 1;
+        self.partitions[token].order = self.next_order;
+    }
+
+    fn reroute(&mut self, token: Token, route: Option<Route>) {
+        let before = std::mem::replace(&mut self.partitions[token].route, route);
+        if before != route {
+            if let Some(before) = before {
+                let owner = self.owners.entry(before.shard).or_default();
+                owner.partition_count -= 1;
+                owner.changes.forgotten.push(token);
+            }
+            if let Some(route) = route {
+                self.owners.entry(route.shard).or_default().partition_count += 1;
+            }
+        }
+    }
+
+    /// Returns the changes for each shard that must be read, and the errors of partitions that are
+    /// denied or have no replica on this node.
+    pub fn take_changes(&mut self) -> (Vec<(usize, ShardChanges)>, Vec<PartitionError>) {
+        let (image, mut failures) = (self.shard.image(), Vec::new());
+        for token in std::mem::take(&mut self.changed) {
+            let Some(cached) = self
+                .partitions
+                .get_mut(token)
+                .filter(|cached| cached.is_changed)
+            else {
+                continue;
+            };
+            cached.is_changed = false;
+            let topic = match &cached.topic {
+                _ if let Some(&code) = self.denied.get(&token) => Err(code),
+                TopicKey::Name(name) => topic_by_name(&image, name),
+                TopicKey::Id(id) => topic_by_id(&image, *id),
+            };
+            let route = topic.and_then(|topic| self.shard.route(topic, cached.requested.partition));
+            self.reroute(token, route.ok());
+            let CachedPartition {
+                requested,
+                order,
+                last_sent,
+                ..
+            } = &self.partitions[token];
+            match route {
+                Ok(Route { key, shard }) => {
+                    let wanted = Wanted {
+                        key,
+                        turn: *order,
+                        offset: requested.fetch_offset,
+                        max_bytes: requested.partition_max_bytes.max(0) as usize,
+                        leader_epoch: requested.current_leader_epoch,
+                        last_fetched_epoch: requested.last_fetched_epoch,
+                        known: *last_sent,
+                    };
+                    self.owners
+                        .entry(shard)
+                        .or_default()
+                        .changes
+                        .updated
+                        .push((token, wanted));
+                }
+                Err(code) => failures.push((token, code)),
+            }
+        }
+        for (owner, _) in self
+            .owners
+            .extract_if(.., |_, owner| owner.partition_count == 0)
+        {
+            self.shard.send(owner, Message::Unwatch(self.watch));
+        }
+        (
+            self.owners
+                .iter_mut()
+                .map(|(&shard, owner)| (shard, std::mem::take(&mut owner.changes)))
+                .collect(),
+            failures,
+        )
+    }
+}
+
+impl Drop for FetchSession {
+    fn drop(&mut self) {
+        self.owners
+            .keys()
+            .for_each(|&owner| self.shard.send(owner, Message::Unwatch(self.watch)));
+    }
+}

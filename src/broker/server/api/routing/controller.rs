@@ -1,0 +1,105 @@
+//! Forwards requests that change the cluster's metadata to the active controller, like KIP-590. They
+//! are authorized here first: the controller checks no ACL.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::controller::ControllerRequest;
+use crate::server::api::handler::Handler;
+use crate::server::request_context::RequestContext;
+use crate::shard::Shard;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode, decode_response, encode_request};
+use ringlane_schema::cluster::KafkaFrameT;
+
+/// Long enough for the voters to elect another controller, and within clients' own timeouts.
+const TIMEOUT: Duration = Duration::from_secs(15);
+/// For a call that the client did not ask for, such as creating a topic automatically. The client has
+/// other requests waiting behind it.
+pub const SHORT_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub async fn forward<R: Handler>(context: &RequestContext, request: R) -> R::Response {
+    send(context.shard(), context.version(), request, TIMEOUT).await
+}
+
+async fn send<R: Handler>(
+    shard: &Rc<Shard>,
+    version: i16,
+    request: R,
+    timeout: Duration,
+) -> R::Response {
+    let bytes = encode_request(0, "", version, &request)
+        .to_vec()
+        .split_off(size_of::<i32>());
+    let response = shard
+        .request(
+            ControllerRequest::KafkaFrame(Box::new(KafkaFrameT { bytes })),
+            timeout,
+        )
+        .await;
+    let response = response.and_then(|mut response| {
+        let frame = Bytes::from(
+            response
+                .take_kafka_frame()
+                .ok_or_else(ApiError::unanswered)?
+                .bytes,
+        );
+        decode_response::<R>(&frame, version, &mut { usize::MAX })
+            .map_err(|_| ApiError::unanswered())
+    });
+    response.map_or_else(
+        |error| request.error_response(version, &error),
+        |(_, response)| response,
+    )
+}
+
+/// Creates topics with the broker's defaults, and returns the results of those that still do not exist.
+pub async fn auto_create_topics(
+    shard: &Rc<Shard>,
+    names: Vec<String>,
+) -> Vec<CreatableTopicResult> {
+    // The last version whose response does not list every setting of every topic.
+    const VERSION: i16 = 4;
+    let topic = |name| CreatableTopic {
+        name,
+        num_partitions: -1,
+        replication_factor: -1,
+        ..Default::default()
+    };
+    let request = CreateTopicsRequest {
+        topics: names.into_iter().map(topic).collect(),
+        ..Default::default()
+    };
+    let mut failures = send(shard, VERSION, request, SHORT_TIMEOUT).await.topics;
+    failures.retain(|result| {
+        !matches!(
+            result.error_code,
+            ErrorCode::NONE | ErrorCode::TOPIC_ALREADY_EXISTS
+        )
+    });
+    // Clients retry after LEADER_NOT_AVAILABLE.
+    for failure in failures
+        .iter_mut()
+        .filter(|failure| failure.error_code == ErrorCode::REQUEST_TIMED_OUT)
+    {
+        failure.error_code = ErrorCode::LEADER_NOT_AVAILABLE;
+    }
+    failures
+}
+
+/// Creates an internal topic, unless it exists.
+pub async fn ensure_internal_topic(shard: &Rc<Shard>, topic: &str) -> Result<(), ApiError> {
+    if shard.image().topic(topic).is_some() {
+        return Ok(());
+    }
+    let Some(failure) = auto_create_topics(shard, vec![topic.into()]).await.pop() else {
+        return Ok(());
+    };
+    let problem = format!(
+        "Cannot create {topic}. {}",
+        failure.error_message.unwrap_or_default()
+    );
+    Err(ApiError::new(ErrorCode::COORDINATOR_NOT_AVAILABLE, problem))
+}
