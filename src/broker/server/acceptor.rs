@@ -1,5 +1,5 @@
-//! The acceptor: accepts connections within the limit of the process, and assigns them to the shards
-//! round-robin.
+//! The acceptor: accepts connections within the limit of the process, and assigns them to the
+//! shards round-robin.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;

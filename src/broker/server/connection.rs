@@ -39,7 +39,8 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_UNSENT_BYTES: usize = 128 << 10;
 /// After reading this much, a connection lets the shard's other work go first.
 const TURN_BYTES: usize = 128 << 10;
-const MAX_POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// The longest pause between two checks of the socket's send queue.
+const MAX_DRAIN_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A response in progress. It is polled only when the responses before it are ready.
 pub(super) type PendingResponse = LocalBoxFuture<'static, Result<Outgoing, CloseReason>>;
@@ -184,7 +185,7 @@ impl Connection {
             self.unsent_upper_bound.set(unsent);
             if unsent > MAX_UNSENT_BYTES {
                 sleep(pause).await;
-                pause = MAX_POLL_INTERVAL.min(pause + pause / 4);
+                pause = MAX_DRAIN_CHECK_INTERVAL.min(pause + pause / 4);
             }
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! Reads size-prefixed frames from a connection, within the shard's memory.
 //!
-//! A frame's announced size is reserved only once its head has arrived, so a size prefix alone holds
-//! no memory. A client that then stalls while others wait for that memory is disconnected.
+//! A frame's announced size is reserved only once its head has arrived, so a size prefix alone
+//! holds no memory. A client that then stalls while others wait for that memory is disconnected.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;

@@ -1,7 +1,7 @@
 //! Client connections and their requests: Kafka's `SocketServer` and `KafkaApis`.
 //!
-//! A connection lives on one shard. That shard decodes its requests, sends one message to each shard
-//! that owns some of their partitions, and writes the responses in the order of the requests.
+//! A connection lives on one shard. That shard decodes its requests, sends one message to each
+//! shard that owns some of their partitions, and writes the responses in the order of the requests.
 
 mod acceptor;
 mod api;

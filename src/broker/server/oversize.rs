@@ -1,8 +1,8 @@
 //! Reads a produce request that is larger than the memory for requests, so that it can be answered.
 //!
-//! Closing the connection would make the client send the same request until it times out. Instead the
-//! request is read as a stream, and copied with only the batches that fit. Each other batch is cut
-//! down to its header, for which the handler answers MESSAGE_TOO_LARGE.
+//! Closing the connection would make the client send the same request until it times out. Instead
+//! the request is read as a stream, and copied with only the batches that fit. Each other batch is
+//! cut down to its header, for which the handler answers MESSAGE_TOO_LARGE.
 
 use bytes::Bytes;
 
@@ -25,7 +25,8 @@ pub(super) struct Oversize {
 }
 
 impl Oversize {
-    /// Takes the frame whose head has arrived. One that is not a produce request ends the connection.
+    /// Takes the frame whose head has arrived. One that is not a produce request ends the
+    /// connection.
     pub async fn read_produce(self, frames: &mut FrameReader<'_>) -> Result<Bytes, CloseReason> {
         if !frames.is_produce() {
             return Err(self.close_reason());

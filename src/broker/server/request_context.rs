@@ -23,7 +23,8 @@ use ringlane_runtime::{Budget, Charge, now};
 /// Nearly every request decodes within this many bytes. A larger one is decoded again with a larger
 /// allowance.
 const FIRST_ALLOWANCE: usize = 16 << 10;
-/// A request is charged this many times its decoded size, for the messages and the response it causes.
+/// A request is charged this many times its decoded size, for the messages and the response it
+/// causes.
 const EXPANSION: usize = 4;
 /// What the smallest request holds: its future, its reply channels and the head of its frame.
 const BASE_BYTES: usize = 2 << 10;
@@ -59,7 +60,8 @@ pub(super) struct RequestContext {
     pub header: RequestHeader,
     /// The size of the encoded request, without its header.
     pub body_bytes: usize,
-    /// Set for a produce request from which batches were dropped because they did not fit in memory.
+    /// Set for a produce request from which batches were dropped because they did not fit in
+    /// memory.
     pub oversize: Option<Oversize>,
     started_at: Instant,
     /// The records that the request has produced or fetched.

@@ -1,7 +1,7 @@
 //! Enforces client quotas (KIP-13) on a connection.
 //!
-//! A response that exceeds a quota is sent at once with its throttle time, and the connection is not
-//! read until that has passed (KIP-219).
+//! A response that exceeds a quota is sent at once with its throttle time, and the connection is
+//! not read until that has passed (KIP-219).
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;

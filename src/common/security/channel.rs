@@ -1,4 +1,5 @@
-//! A connection's transport: a socket, with or without TLS. Without TLS it adds no buffer and no copy.
+//! A connection's transport: a socket, with or without TLS. Without TLS it adds no buffer and no
+//! copy.
 
 use std::cell::RefCell;
 use std::future::poll_fn;

@@ -1,5 +1,6 @@
-//! Measures clients' byte rates against their quotas (KIP-13). All shards add to one atomic for each
-//! quota, so it holds for the node however its connections are spread. Only finding a meter takes a lock.
+//! Measures clients' byte rates against their quotas (KIP-13). All shards add to one atomic for
+//! each quota, so it holds for the node however its connections are spread. Only finding a meter
+//! takes a lock.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, RandomState};

@@ -111,7 +111,8 @@ fn attributes<'a, const N: usize>(message: &'a str, names: [&str; N]) -> Option<
     values.collect::<Option<Vec<_>>>()?.try_into().ok()
 }
 
-/// Whether a client's first message says that its name and password are a delegation token's (KIP-48).
+/// Whether a client's first message says that its name and password are a delegation token's
+/// (KIP-48).
 pub fn uses_delegation_token(first: &str) -> bool {
     (first.split(',')).any(|extension| extension.eq_ignore_ascii_case("tokenauth=true"))
 }

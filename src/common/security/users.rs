@@ -1,5 +1,5 @@
-//! Users and their SCRAM credentials (KIP-554). An unknown user gets a decoy credential that no password
-//! matches, so that authentication does not reveal which users exist.
+//! Users and their SCRAM credentials (KIP-554). An unknown user gets a decoy credential that no
+//! password matches, so that authentication does not reveal which users exist.
 
 use std::sync::Arc;
 

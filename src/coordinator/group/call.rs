@@ -265,8 +265,8 @@ impl Request {
 impl Reply {
     /// Fails a reply that was held back, because its records could not be committed.
     ///
-    /// The request is gone by then. A reply that lists groups or partitions keeps its list, and each
-    /// entry gets the error. Any other reply is replaced by its API's error response.
+    /// The request is gone by then. A reply that lists groups or partitions keeps its list, and
+    /// each entry gets the error. Any other reply is replaced by its API's error response.
     pub fn fail(&mut self, error: ErrorCode) {
         let replacement = |request: Request| request.error_response(0, error.into());
         match self {

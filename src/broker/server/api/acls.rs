@@ -1,5 +1,5 @@
-//! DescribeAcls, CreateAcls and DeleteAcls (KIP-140). The first is answered from the shard's image, and
-//! the others are forwarded to the controller.
+//! DescribeAcls, CreateAcls and DeleteAcls (KIP-140). The first is answered from the shard's image,
+//! and the others are forwarded to the controller.
 
 use super::handler::{Admission, Handler, allow, with_message};
 use super::routing::controller;

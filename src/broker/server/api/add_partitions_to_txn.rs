@@ -1,12 +1,11 @@
-//! AddPartitionsToTxn (KIP-98), answered by the transaction coordinator. A transaction's partitions are
-//! added all together or not at all.
+//! AddPartitionsToTxn (KIP-98), answered by the transaction coordinator. A transaction's partitions
+//! are added all together or not at all.
 //!
 //! Clients send versions up to 3. Brokers send the later ones, to verify or add a partition for a
 //! write (KIP-890): see [`super::transaction_verification`].
 
 use super::handler::{Admission, Handler, Rejection, allow};
-use super::routing::transaction_coordinator;
-use super::routing::transaction_coordinator::downgrade_producer_fenced;
+use super::routing::transaction_coordinator::{self, downgrade_producer_fenced};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};

@@ -1,7 +1,7 @@
 //! AlterConfigs (KIP-133) and IncrementalAlterConfigs (KIP-339), forwarded to the controller.
 //!
-//! A share group's dead-letter topic gets two checks here that the controller cannot make. The client
-//! must have Write on that topic, and the group must not read it.
+//! A share group's dead-letter topic gets two checks here that the controller cannot make. The
+//! client must have Write on that topic, and the group must not read it.
 
 use super::describe_configs::require_on_config_resource;
 use super::handler::{Admission, Handler, authorize_each, with_message};
@@ -119,8 +119,8 @@ async fn check_dead_letter_loop<'a>(
     Ok(())
 }
 
-/// False if the coordinator does not answer. That is safe, because a share partition never writes dead
-/// letters to its own topic.
+/// False if the coordinator does not answer. That is safe, because a share partition never writes
+/// dead letters to its own topic.
 async fn group_reads_topic(context: &RequestContext, group: &str, topic: &str) -> bool {
     if group.len() > MAX_ID_BYTES {
         return false;

@@ -85,7 +85,8 @@ impl Handler for ApiVersionsRequest {
     }
 }
 
-/// For a request that is too new to decode. It is encoded in version 0, which every client can read.
+/// For a request that is too new to decode. It is encoded in version 0, which every client can
+/// read.
 pub(super) fn unsupported_version_response(correlation_id: i32) -> Outgoing {
     let response =
         ApiVersionsRequest::default().error_response(0, &ErrorCode::UNSUPPORTED_VERSION.into());
@@ -98,7 +99,8 @@ pub(super) fn unsupported_version_response(correlation_id: i32) -> Outgoing {
 
 fn advertised(api: ApiKey) -> ApiVersion {
     let (oldest, newest) = api.versions().into_inner();
-    // Old versions of librdkafka turn compression off unless Produce v0 is listed. Kafka lists it too.
+    // Old versions of librdkafka turn compression off unless Produce v0 is listed. Kafka lists it
+    // too.
     ApiVersion {
         api_key: api.code(),
         min_version: if api == ApiKey::Produce { 0 } else { oldest },

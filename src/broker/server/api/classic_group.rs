@@ -1,5 +1,5 @@
-//! JoinGroup, SyncGroup, Heartbeat and LeaveGroup: the classic rebalance protocol. Each needs Read on
-//! the group, and is answered by the group coordinator.
+//! JoinGroup, SyncGroup, Heartbeat and LeaveGroup: the classic rebalance protocol. Each needs Read
+//! on the group, and is answered by the group coordinator.
 
 use super::handler::{Admission, Handler, Rejection, allow};
 use super::routing::group_coordinator;

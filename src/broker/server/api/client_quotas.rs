@@ -1,5 +1,5 @@
-//! DescribeClientQuotas and AlterClientQuotas (KIP-546). The first is answered from the shard's image,
-//! and the second is forwarded to the controller.
+//! DescribeClientQuotas and AlterClientQuotas (KIP-546). The first is answered from the shard's
+//! image, and the second is forwarded to the controller.
 
 use super::handler::{Admission, Handler, allow, with_message};
 use super::routing::controller;

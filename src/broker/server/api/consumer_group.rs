@@ -88,8 +88,8 @@ pub(super) fn has_hidden_topics(authorizer: &Authorizer, assignment: &DescribedA
     })
 }
 
-/// Whether the member is assigned a hidden topic that it subscribed to by name. Hidden topics that only
-/// its regular expression matched are removed from its assignments instead.
+/// Whether the member is assigned a hidden topic that it subscribed to by name. Hidden topics that
+/// only its regular expression matched are removed from its assignments instead.
 fn subscribes_to_hidden_topics(authorizer: &Authorizer, member: &mut ConsumerGroupMember) -> bool {
     let named = &member.subscribed_topic_names;
     [&mut member.assignment, &mut member.target_assignment]

@@ -12,8 +12,8 @@ use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
 
 impl Handler for DescribeTopicPartitionsRequest {
-    /// Rewrites the request to name only topics that the client may describe. Filtering the response
-    /// would not do, because its cursor could name a hidden topic. Test:
+    /// Rewrites the request to name only topics that the client may describe. Filtering the
+    /// response would not do, because its cursor could name a hidden topic. Test:
     /// `listings_and_their_cursors_name_only_what_may_be_described`.
     fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {
         let first = self.cursor.clone().unwrap_or_default().topic_name;
@@ -71,7 +71,6 @@ impl Handler for DescribeTopicPartitionsRequest {
             .iter()
             .map(|topic| topic.name.as_str())
             .collect();
-
         let is_invalid = |cursor: &Cursor| {
             cursor.partition_index < 0
                 || !(names.is_empty() || names.contains(cursor.topic_name.as_str()))

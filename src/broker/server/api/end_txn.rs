@@ -1,8 +1,7 @@
 //! EndTxn (KIP-98): asks the transaction coordinator to commit or abort.
 
 use super::handler::{Admission, Handler, allow};
-use super::routing::transaction_coordinator;
-use super::routing::transaction_coordinator::downgrade_producer_fenced;
+use super::routing::transaction_coordinator::{self, downgrade_producer_fenced};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};

@@ -1,5 +1,5 @@
-//! FindCoordinator, for one key or for several (KIP-699). The first request for a type of key creates
-//! its internal topic.
+//! FindCoordinator, for one key or for several (KIP-699). The first request for a type of key
+//! creates its internal topic.
 
 use super::handler::{Admission, Handler, Rejection, allow, authorize_each, with_message};
 use super::routing::controller::ensure_internal_topic;

@@ -1,9 +1,9 @@
 //! The trait that every served request implements, and the helpers for authorizing one in parts.
 //!
 //! A request is authorized, then throttled, then handled. Authorization either rejects it whole, or
-//! removes its denied parts and adds their errors to the handler's response. Rights are checked before
-//! existence, so a denial does not tell whether a resource exists. tests/broker/security/every_api.rs
-//! sends every API as a user without rights.
+//! removes its denied parts and adds their errors to the handler's response. Rights are checked
+//! before existence, so a denial does not tell whether a resource exists.
+//! tests/broker/security/every_api.rs sends every API as a user without rights.
 
 use std::cell::Cell;
 
@@ -14,8 +14,8 @@ use ringlane_protocol::{ApiError, ErrorCode, Request};
 
 /// One Kafka API. `Output` differs from the response only for Produce, which is pipelined.
 pub(super) trait Handler<Output = <Self as Request>::Response>: Request + 'static {
-    /// Checks the request against the ACLs. It has no default, so that every API decides: one that is
-    /// open to all returns `Ok(allow())`. It is not called for a client to which no ACL applies.
+    /// Checks the request against the ACLs. It has no default, so that every API decides: one that
+    /// is open to all returns `Ok(allow())`. It is not called for a client to which no ACL applies.
     fn authorize(&mut self, authorizer: &Authorizer, version: i16) -> Admission<Self::Response>;
 
     /// Applies the client's quota to what `authorize` has left of the request.
@@ -156,8 +156,8 @@ pub(super) fn take_denied<I, O, E>(
 
 /// Authorizes a request that is a list of parts, such as topics or groups, one part at a time.
 ///
-/// A denied part is removed, and gets the results that [`Handler::error_response`] gives to a request
-/// of only that part. The handler is skipped if every part is denied.
+/// A denied part is removed, and gets the results that [`Handler::error_response`] gives to a
+/// request of only that part. The handler is skipped if every part is denied.
 pub(super) fn authorize_each<R, I, O: 'static, E: Into<ApiError>>(
     request: &mut R,
     version: i16,

@@ -1,9 +1,9 @@
-//! InitProducerId (KIP-98, KIP-360). The transaction coordinator answers a transactional producer. An
-//! idempotent one gets a new id from this shard each time, even if it asks for a new epoch, as in Kafka.
+//! InitProducerId (KIP-98, KIP-360). The transaction coordinator answers a transactional producer.
+//! An idempotent one gets a new id from this shard each time, even if it asks for a new epoch, as
+//! in Kafka.
 
 use super::handler::{Admission, Handler, allow};
-use super::routing::transaction_coordinator;
-use super::routing::transaction_coordinator::downgrade_producer_fenced;
+use super::routing::transaction_coordinator::{self, downgrade_producer_fenced};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};
@@ -14,7 +14,8 @@ use ringlane_protocol::{ApiError, ErrorCode};
 const FIRST_WITH_PRODUCER_FENCED: i16 = 4;
 
 impl Handler for InitProducerIdRequest {
-    /// An idempotent producer needs Write on any topic (KIP-679), or IdempotentWrite on the cluster.
+    /// An idempotent producer needs Write on any topic (KIP-679), or IdempotentWrite on the
+    /// cluster.
     fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {
         let may_write_any_topic = || {
             let (image, principal) = (authorizer.image, &authorizer.principal);
@@ -67,7 +68,8 @@ async fn init_producer(
         return Err(ErrorCode::INVALID_REQUEST);
     }
     let (shard, producer_ids) = (context.shard(), &context.connection.server.producer_ids);
-    // The coordinator cannot wait for the controller, so it is given an id in case it needs a new one.
+    // The coordinator cannot wait for the controller, so it is given an id in case it needs a new
+    // one.
     let spare_id = producer_ids
         .next_id(shard)
         .await

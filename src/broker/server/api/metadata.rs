@@ -1,5 +1,5 @@
-//! Metadata, answered from the shard's image. It creates the topics that it names, if the request and
-//! `auto.create.topics.enable` allow that.
+//! Metadata, answered from the shard's image. It creates the topics that it names, if the request
+//! and `auto.create.topics.enable` allow that.
 
 use std::collections::{HashMap, HashSet};
 
@@ -216,8 +216,8 @@ pub(super) fn missing_topic_error(name: &str) -> ErrorCode {
     })
 }
 
-/// The `controller_id` that clients are given. Every node forwards admin requests to the controller,
-/// so a node names itself while it is live.
+/// The `controller_id` that clients are given. Every node forwards admin requests to the
+/// controller, so a node names itself while it is live.
 pub(super) fn advertised_controller(image: &Image) -> i32 {
     let broker = image
         .live_broker(image.node_id)

@@ -76,7 +76,11 @@ macro_rules! served {
         const SERVED: &[ApiKey] = &[ApiKey::Produce, $(<$request>::KEY,)*];
 
         /// `None` if the API is not served to this connection.
-        fn dispatch(connection: Rc<ConnectionContext>, header: RequestHeader, body: Bytes) -> Option<PendingResponse> {
+        fn dispatch(
+            connection: Rc<ConnectionContext>,
+            header: RequestHeader,
+            body: Bytes,
+        ) -> Option<PendingResponse> {
             match header.api_key {
                 api if api.is_between_nodes() && !connection.is_node => None,
                 $(<$request>::KEY => Some(serve::<$request>(connection, header, body)),)*

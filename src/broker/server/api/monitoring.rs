@@ -1,5 +1,5 @@
-//! DescribeLoad, DescribeHealth and DescribeTraffic: Ringlane's own APIs, which report on this node to
-//! the console and to `ringlane cluster`. Topics that the client may not describe are left out.
+//! DescribeLoad, DescribeHealth and DescribeTraffic: Ringlane's own APIs, which report on this node
+//! to the console and to `ringlane cluster`. Topics that the client may not describe are left out.
 
 use futures::future::join_all;
 
@@ -13,8 +13,8 @@ use ringlane_metadata::Image;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, TopicIdPartition};
 
-/// The most entries in each list of DescribeTraffic. It is far more than is shown, so that sums over
-/// the nodes miss little.
+/// The most entries in each list of DescribeTraffic. It is far more than is shown, so that sums
+/// over the nodes miss little.
 const MAX_RATES: usize = 1000;
 
 impl Handler for DescribeLoadRequest {
@@ -120,7 +120,8 @@ impl Handler for DescribeTrafficRequest {
     }
 }
 
-/// Returns a lookup of a partition's topic name, which fails unless the client may describe the topic.
+/// Returns a lookup of a partition's topic name, which fails unless the client may describe the
+/// topic.
 fn visible_topic_names<'a>(
     context: &'a RequestContext,
     image: &'a Image,

@@ -9,7 +9,8 @@ use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
 
 impl Handler for OffsetDeleteRequest {
-    /// The coordinator is asked even if every topic is denied, so the group's own errors are reported.
+    /// The coordinator is asked even if every topic is denied, so the group's own errors are
+    /// reported.
     fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {
         authorizer.require(Operation::Delete, Resource::Group, &self.group_id)?;
         let denied = take_denied(

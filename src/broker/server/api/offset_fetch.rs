@@ -1,7 +1,7 @@
 //! OffsetFetch, for one group or for several (KIP-709), answered by the group coordinator.
 //!
-//! A named topic that the client may not describe gets an error. A request for all of a group's topics
-//! leaves such a topic out.
+//! A named topic that the client may not describe gets an error. A request for all of a group's
+//! topics leaves such a topic out.
 
 use std::collections::HashMap;
 

@@ -1,5 +1,5 @@
-//! AlterPartitionReassignments and ListPartitionReassignments (KIP-455). The first is forwarded to the
-//! controller, and the second is answered from the shard's image.
+//! AlterPartitionReassignments and ListPartitionReassignments (KIP-455). The first is forwarded to
+//! the controller, and the second is answered from the shard's image.
 
 use std::collections::BTreeSet;
 

@@ -55,8 +55,8 @@ impl Handler for SaslAuthenticateRequest {
             );
             return self.error_response(version, &error);
         }
-        // An unauthenticated client must not hold request memory while it waits for the hasher, so the
-        // token is copied out of its frame. One byte past the limit is enough to reject it.
+        // An unauthenticated client must not hold request memory while it waits for the hasher, so
+        // the token is copied out of its frame. One byte past the limit is enough to reject it.
         let token = self.auth_bytes[..self.auth_bytes.len().min(MAX_TOKEN_BYTES + 1)].to_vec();
         self.auth_bytes = Bytes::new();
         context.release_request();

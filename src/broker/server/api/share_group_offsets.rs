@@ -1,5 +1,5 @@
-//! DescribeShareGroupOffsets, AlterShareGroupOffsets and DeleteShareGroupOffsets (KIP-932), answered by
-//! the group coordinator.
+//! DescribeShareGroupOffsets, AlterShareGroupOffsets and DeleteShareGroupOffsets (KIP-932),
+//! answered by the group coordinator.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;

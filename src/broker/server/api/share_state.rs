@@ -1,5 +1,5 @@
-//! ReadShareState, WriteShareState and InspectQueues: Ringlane's own APIs between the leader of a share
-//! partition and its group's coordinator.
+//! ReadShareState, WriteShareState and InspectQueues: Ringlane's own APIs between the leader of a
+//! share partition and its group's coordinator.
 //!
 //! Only nodes may send them: a client that does is disconnected before its request is authorized.
 

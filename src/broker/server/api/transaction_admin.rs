@@ -33,7 +33,8 @@ impl Handler for DescribeTransactionsRequest {
 
     async fn handle(self, context: &RequestContext) -> Self::Response {
         let (mut response, mut seen) = (DescribeTransactionsResponse::default(), HashSet::new());
-        // A transaction may have many partitions, so it is described once however often it is named.
+        // A transaction may have many partitions, so it is described once however often it is
+        // named.
         for id in self.transactional_ids.iter().filter(|id| seen.insert(*id)) {
             let reply = transaction_coordinator::ask(context.shard(), id, Action::Describe).await;
             response.transaction_states.push(match reply {

@@ -9,10 +9,10 @@
 //!
 //! 1. The partition's owner says whether the producer has a transaction open there already. If it
 //!    has, the batch needs no verification.
-//! 2. The coordinator is sent AddPartitionsToTxn for the other partitions. It only verifies them for
-//!    an older client, and adds them for a client of transaction version 2.
-//! 3. The batch goes to its partition with the result, which is an error or the transaction's serial.
-//!    The transaction may have ended since step 2, so the partition appends the batch only if that
+//! 2. The coordinator is sent AddPartitionsToTxn for the other partitions. It only verifies them
+//!    for an older client, and adds them for a client of transaction version 2.
+//! 3. The batch goes to its partition with the result: an error or the transaction's serial. The
+//!    transaction may have ended since step 2, so the partition appends the batch only if that
 //!    serial is later than its last marker's. See "The marker rule" in docs/transactions.md.
 //!
 //! TxnOffsetCommit does step 2 in [`verify_offset_commit`], and the group coordinator does step 3.
@@ -60,8 +60,8 @@ impl ClientSupport {
     }
 }
 
-/// Sets the `verification` of each batch that would open a transaction in its partition. Each append
-/// comes with the shard that owns its partition.
+/// Sets the `verification` of each batch that would open a transaction in its partition. Each
+/// append comes with the shard that owns its partition.
 pub(super) async fn verify_batches(
     context: &RequestContext,
     transactional_id: Option<&str>,

@@ -1,5 +1,5 @@
-//! TxnOffsetCommit (KIP-98): verifies the transaction, and passes the offsets to the group coordinator,
-//! which keeps them pending until the transaction's marker arrives.
+//! TxnOffsetCommit (KIP-98): verifies the transaction, and passes the offsets to the group
+//! coordinator, which keeps them pending until the transaction's marker arrives.
 
 use super::handler::{Admission, Handler, authorize_each};
 use super::routing::group_coordinator;

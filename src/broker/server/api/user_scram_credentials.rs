@@ -1,5 +1,5 @@
-//! DescribeUserScramCredentials and AlterUserScramCredentials (KIP-554). The first is answered from the
-//! shard's image, and the second is forwarded to the controller.
+//! DescribeUserScramCredentials and AlterUserScramCredentials (KIP-554). The first is answered from
+//! the shard's image, and the second is forwarded to the controller.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,5 +1,5 @@
-//! WriteTxnMarkers: from a transaction coordinator, or from an operator who aborts a hanging transaction
-//! (KIP-664). The request's `coordinator_epoch` carries the transaction's serial.
+//! WriteTxnMarkers: from a transaction coordinator, or from an operator who aborts a hanging
+//! transaction (KIP-664). The request's `coordinator_epoch` carries the transaction's serial.
 
 use super::handler::{Admission, Handler, allow};
 use super::routing::group_coordinator;

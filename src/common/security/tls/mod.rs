@@ -27,7 +27,8 @@ pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| Arc::new(rustls::crypto::ring::default_provider()));
 const HAS_VERSIONS: &str = "ring has cipher suites for both versions";
 
-/// Trusts the certificates in `authorities`, or else the system's. `identity` is a certificate and its key.
+/// Trusts the certificates in `authorities`, or else the system's. `identity` is a certificate and
+/// its key.
 pub fn client_config(
     authorities: Option<&Path>,
     identity: Option<(&Path, &Path)>,

@@ -1,9 +1,10 @@
 //! A delayed fetch: how a fetch waits for `min_bytes`, and when it completes.
 //!
 //! There is no shared purgatory. The fetch waits in its connection's task, and sends a read to each
-//! shard that owns some of its partitions. A shard answers at once with what it has. If that is less
-//! than `min_bytes`, it answers a second time when one of the partitions changes, as when its high
-//! watermark advances. A read does not move the fetch offset, so each result replaces the one before.
+//! shard that owns some of its partitions. A shard answers at once with what it has. If that is
+//! less than `min_bytes`, it answers a second time when one of the partitions changes, as when its
+//! high watermark advances. A read does not move the fetch offset, so each result replaces the one
+//! before.
 //!
 //! The fetch completes when [`DelayedFetch::can_complete`] holds, when `max_wait_ms` has passed, or
 //! when other requests wait for memory that it holds. The `a_long_poll_*` tests in
@@ -24,7 +25,8 @@ use ringlane_runtime::{Awaited, now, reply_channel, sleep_until, timeout_at};
 
 /// Each shard may read this much, even if together they read more than the response can take.
 const MIN_SHARD_BYTES: usize = 1 << 20;
-/// The pause before reading again, so that a fetch with a large `min_bytes` does not read at every append.
+/// The pause before reading again, so that a fetch with a large `min_bytes` does not read at every
+/// append.
 const REREAD_DELAY: Duration = Duration::from_millis(2);
 /// How often a waiting fetch checks whether others need the memory that it holds.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -163,7 +165,8 @@ impl<'a> DelayedFetch<'a> {
         for partition in self.reads.iter().flat_map(|read| &read.result.reports) {
             match &partition.news {
                 News::Bounds => {}
-                // The read stopped before the last readable offset, so waiting would not lengthen it.
+                // The read stopped before the last readable offset, so waiting would not lengthen
+                // it.
                 News::Records(slice, _)
                     if slice.next_offset < partition.bounds.end(self.isolation) =>
                 {

@@ -13,7 +13,8 @@ use ringlane_storage::Slice;
 /// The newest version of Fetch that kafka-go's reader sends.
 const KAFKA_GO_VERSION: i16 = 10;
 
-/// kafka-go's reader asks for one partition, and gives the request and the partition the same limit.
+/// kafka-go's reader asks for one partition, and gives the request and the partition the same
+/// limit.
 pub(super) fn may_be_from_kafka_go(request: &FetchRequest, version: i16) -> bool {
     let mut partitions = request.topics.iter().flat_map(|it| &it.partitions);
     version <= KAFKA_GO_VERSION

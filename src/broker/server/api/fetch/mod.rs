@@ -15,8 +15,7 @@ use std::time::Duration;
 use super::handler::{Admission, Handler, Rejection, allow};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use crate::server::throttle;
-use crate::server::throttle::QuotaType;
+use crate::server::throttle::{self, QuotaType};
 use crate::shard::{Bounds, News, Report};
 use delayed_fetch::DelayedFetch;
 use response::ResponseBuilder;
@@ -69,7 +68,8 @@ impl Handler for FetchRequest {
         };
         if let throttle_time_ms @ 1.. = throttle::throttle_first_fetch(&context.connection, &meter)
         {
-            // The session's epoch does not advance, so an incremental fetch must open a new session.
+            // The session's epoch does not advance, so an incremental fetch must open a new
+            // session.
             let error_code = match self.session_epoch > INITIAL_EPOCH {
                 true => ErrorCode::FETCH_SESSION_ID_NOT_FOUND,
                 false => ErrorCode::NONE,
@@ -109,7 +109,8 @@ impl Handler for FetchRequest {
         let may_be_kafka_go = empty_batches::may_be_from_kafka_go(&self, version);
         let min_bytes = match self.min_bytes.max(0) as usize {
             _ if must_not_wait => 0,
-            // kafka-go cannot get past an empty batch at the log end, and would fetch it in a busy loop.
+            // kafka-go cannot get past an empty batch at the log end, and would fetch it in a busy
+            // loop.
             1..=HEADER_BYTES if may_be_kafka_go => HEADER_BYTES + 1,
             requested => requested,
         }

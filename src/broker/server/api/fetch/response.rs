@@ -1,5 +1,5 @@
-//! Builds a fetch's response within its byte limits, and records in the session what the consumer has
-//! been told. An incremental response lists only the partitions that have changed (KIP-227).
+//! Builds a fetch's response within its byte limits, and records in the session what the consumer
+//! has been told. An incremental response lists only the partitions that have changed (KIP-227).
 
 use bytes::Bytes;
 
@@ -79,6 +79,7 @@ impl ResponseBuilder {
         let needs_action = data.error_code != ErrorCode::NONE
             || data.diverging_epoch != DivergingEpoch::default()
             || data.preferred_read_replica >= 0;
+        // An incremental response leaves out a partition that has nothing new.
         if std::mem::replace(&mut cached.last_sent, bounds) == bounds
             && !(has_records || needs_action || self.is_full_fetch)
         {
@@ -110,6 +111,7 @@ impl ResponseBuilder {
         if has_records {
             session.move_to_back(token);
         }
+        // The owning shard must learn what the consumer has now been sent.
         session.mark_changed(token);
     }
 

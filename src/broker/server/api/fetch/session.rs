@@ -1,8 +1,8 @@
-//! A fetch session (KIP-227): the partitions that a consumer reads, and the changes to them that their
-//! owning shards have yet to be told.
+//! A fetch session (KIP-227): the partitions that a consumer reads, and the changes to them that
+//! their owning shards have yet to be told.
 //!
-//! Each owning shard keeps its part of the session between fetches, so a fetch costs in proportion to
-//! the partitions that changed. A sessionless fetch uses a session too, filled afresh.
+//! Each owning shard keeps its part of the session between fetches, so a fetch costs in proportion
+//! to the partitions that changed. A sessionless fetch uses a session too, filled afresh.
 
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
@@ -17,8 +17,7 @@ use crate::server::authorizer::Authorizer;
 use crate::server::connection_context::ConnectionContext;
 use crate::shard::{Bounds, Message, Route, Shard, Token, Wanted, WatchId};
 use ringlane_common::security::Acls;
-use ringlane_common::security::acl::Operation::Read;
-use ringlane_common::security::acl::Resource;
+use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::{FetchPartition, FetchRequest};
 use ringlane_runtime::Charge;
@@ -248,8 +247,10 @@ impl FetchSession {
             let result = by_topic
                 .entry(&cached.topic)
                 .or_insert_with(|| match &cached.topic {
-                    TopicKey::Name(name) => authorizer.require(Read, Resource::Topic, name),
-                    TopicKey::Id(id) => authorizer.require_on_topic_id(Read, *id),
+                    TopicKey::Name(name) => {
+                        authorizer.require(Operation::Read, Resource::Topic, name)
+                    }
+                    TopicKey::Id(id) => authorizer.require_on_topic_id(Operation::Read, *id),
                 });
             self.denied.extend(result.err().map(|code| (token, code)));
         }

@@ -1,4 +1,5 @@
-//! The fetch session cache (KIP-227). A session is kept on the shard of the connection that last used it.
+//! The fetch session cache (KIP-227). A session is kept on the shard of the connection that last
+//! used it.
 //!
 //! As in Kafka, a session may continue on another connection. If that is on another shard, the
 //! session moves there. A session whose connection has closed is kept for a short while.
@@ -65,7 +66,8 @@ pub(in crate::server) struct FetchSessionCache {
 }
 
 impl FetchSessionCache {
-    /// Starts the tasks that hand sessions over to other shards, and evict those of closed connections.
+    /// Starts the tasks that hand sessions over to other shards, and evict those of closed
+    /// connections.
     pub fn start(server: &Rc<Server>) {
         let (receiver, sweeper) = (server.clone(), server.clone());
         spawn(async move {

@@ -1,5 +1,5 @@
-//! Forwards requests that change the cluster's metadata to the active controller, like KIP-590. They
-//! are authorized here first: the controller checks no ACL.
+//! Forwards requests that change the cluster's metadata to the active controller, like KIP-590.
+//! They are authorized here first: the controller checks no ACL.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -16,8 +16,8 @@ use ringlane_schema::cluster::KafkaFrameT;
 
 /// Long enough for the voters to elect another controller, and within clients' own timeouts.
 const TIMEOUT: Duration = Duration::from_secs(15);
-/// For a call that the client did not ask for, such as creating a topic automatically. The client has
-/// other requests waiting behind it.
+/// For a call that the client did not ask for, such as creating a topic automatically. The client
+/// has other requests waiting behind it.
 pub const SHORT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub async fn forward<R: Handler>(context: &RequestContext, request: R) -> R::Response {
@@ -55,7 +55,8 @@ async fn send<R: Handler>(
     )
 }
 
-/// Creates topics with the broker's defaults, and returns the results of those that still do not exist.
+/// Creates topics with the broker's defaults, and returns the results of those that still do not
+/// exist.
 pub async fn auto_create_topics(
     shard: &Rc<Shard>,
     names: Vec<String>,

@@ -1,5 +1,5 @@
-//! Passes a group's requests to the shard that hosts its coordinator. A request for several groups is
-//! split by their partitions of `__consumer_offsets`, and the replies are merged.
+//! Passes a group's requests to the shard that hosts its coordinator. A request for several groups
+//! is split by their partitions of `__consumer_offsets`, and the replies are merged.
 
 use futures::future::Either;
 

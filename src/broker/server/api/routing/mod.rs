@@ -1,5 +1,5 @@
-//! Takes a request to whoever can answer it: the shards that own its partitions, a coordinator on this
-//! node, or the controller.
+//! Takes a request to whoever can answer it: the shards that own its partitions, a coordinator on
+//! this node, or the controller.
 
 pub(super) mod controller;
 pub(super) mod group_coordinator;

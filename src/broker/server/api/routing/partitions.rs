@@ -28,8 +28,8 @@ pub fn owning_shard(shard: &Shard, key: TopicIdPartition) -> Result<usize, ApiEr
     route.map(|route| route.shard).map_err(ApiError::from)
 }
 
-/// A request's items of type `I`, grouped by shard. An item that has already failed with an `E` goes
-/// to no shard, and keeps its position.
+/// A request's items of type `I`, grouped by shard. An item that has already failed with an `E`
+/// goes to no shard, and keeps its position.
 pub struct PerShardRequests<I, E> {
     /// For each item in order, the index of its group in `by_shard`.
     order: Vec<Result<usize, E>>,
@@ -104,8 +104,8 @@ impl<O: 'static, E: 'static> PerShardResponses<O, E> {
     }
 }
 
-/// Queries partitions, each given by its topic's name, its index and the leader epoch that the client
-/// knows. The answers are in the same order.
+/// Queries partitions, each given by its topic's name, its index and the leader epoch that the
+/// client knows. The answers are in the same order.
 pub async fn query<'a>(
     shard: &Rc<Shard>,
     questions: impl Iterator<Item = (&'a str, i32, i32, Result<Question, ErrorCode>)>,

@@ -1,5 +1,5 @@
-//! Passes a transactional id's requests to the shard that hosts its coordinator. If that is on another
-//! node, the reply is NOT_COORDINATOR.
+//! Passes a transactional id's requests to the shard that hosts its coordinator. If that is on
+//! another node, the reply is NOT_COORDINATOR.
 
 use std::rc::Rc;
 

@@ -115,7 +115,8 @@ async fn acknowledge(
     })
 }
 
-/// Acknowledgements that have been sent to their share partitions, which reply once they are stored.
+/// Acknowledgements that have been sent to their share partitions, which reply once they are
+/// stored.
 pub(super) struct PendingAcknowledgements {
     partitions: Vec<TopicIdPartition>,
     responses: PerShardResponses<(), ApiError>,

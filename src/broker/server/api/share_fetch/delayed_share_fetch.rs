@@ -1,7 +1,8 @@
 //! A delayed share fetch (KIP-932): acquires records from share partitions, or waits for some.
 //!
-//! Unlike a read, acquiring locks records and counts a delivery. So the owning shards are asked one at
-//! a time, each for what is still wanted, and only one share partition may complete a fetch that waits.
+//! Unlike a read, acquiring locks records and counts a delivery. So the owning shards are asked one
+//! at a time, each for what is still wanted, and only one share partition may complete a fetch that
+//! waits.
 
 use std::time::{Duration, Instant};
 
@@ -14,7 +15,8 @@ use ringlane_runtime::{now, reply_channel, timeout_at};
 
 /// How often a waiting fetch checks whether others need the memory that it holds.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// A fetch that waits for less than this might time out before its share partition has read the disk.
+/// A fetch that waits for less than this might time out before its share partition has read the
+/// disk.
 const MIN_WAIT: Duration = Duration::from_millis(50);
 
 pub(super) struct DelayedShareFetch<'a> {
@@ -23,7 +25,8 @@ pub(super) struct DelayedShareFetch<'a> {
     pub results: Findings,
 }
 
-/// Withdraws a waiting fetch when it is dropped, so that no records are acquired for a fetch that has ended.
+/// Withdraws a waiting fetch when it is dropped, so that no records are acquired for a fetch that
+/// has ended.
 struct WithdrawOnDrop(Claim);
 
 impl Drop for WithdrawOnDrop {
@@ -72,7 +75,8 @@ impl DelayedShareFetch<'_> {
         usable
     }
 
-    /// Acquires the records that are available now. If there are none, waits for some until `deadline`.
+    /// Acquires the records that are available now. If there are none, waits for some until
+    /// `deadline`.
     pub async fn acquire_or_wait(&mut self, keys: Vec<TopicIdPartition>, deadline: Instant) {
         let shard = self.context.shard();
         let (is_single, mut owners) = (

@@ -1,7 +1,7 @@
 //! ShareFetch and ShareAcknowledge (KIP-932), which use the same share session.
 //!
-//! A share fetch first sends its acknowledgements to their share partitions. They are stored while it
-//! acquires records as a [`delayed_share_fetch`], and its response waits for both.
+//! A share fetch first sends its acknowledgements to their share partitions. They are stored while
+//! it acquires records as a [`delayed_share_fetch`], and its response waits for both.
 
 mod acknowledge;
 mod delayed_share_fetch;
@@ -15,8 +15,7 @@ use uuid::Uuid;
 use super::handler::{Admission, Handler, allow, take_denied};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use crate::server::throttle;
-use crate::server::throttle::QuotaType;
+use crate::server::throttle::{self, QuotaType};
 use crate::shard::queues::{Demand, Findings, ShareMember};
 use acknowledge::PendingAcknowledgements;
 use delayed_share_fetch::DelayedShareFetch;
@@ -30,8 +29,8 @@ use session::{FINAL_EPOCH, INITIAL_EPOCH, validate_member};
 pub(in crate::server) use session::ConnectionShareSessions;
 
 impl Handler for ShareFetchRequest {
-    /// A share session goes on acquiring records from topics that later requests do not name. So when
-    /// the right to read one of them changes, the client is made to open a new session.
+    /// A share session goes on acquiring records from topics that later requests do not name. So
+    /// when the right to read one of them changes, the client is made to open a new session.
     fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {
         let group = self.group_id.as_deref().unwrap_or_default();
         authorizer.require(Operation::Read, Resource::Group, group)?;
@@ -118,7 +117,8 @@ fn denied_topic(topic: ShareFetchTopic, error_code: ErrorCode) -> ShareFetchable
     }
 }
 
-/// For a right that was revoked while the fetch waited, or a topic that was unknown when it started.
+/// For a right that was revoked while the fetch waited, or a topic that was unknown when it
+/// started.
 fn remove_unreadable_records(authorizer: &Authorizer, topic: &mut ShareFetchableTopicResponse) {
     if topic.partitions.iter().all(|data| data.records.is_empty()) {
         return;

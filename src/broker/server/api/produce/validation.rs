@@ -1,0 +1,119 @@
+//! Routes and validates the batches of one produce request, within limits that they share.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use uuid::Uuid;
+
+use super::record_errors::RequestRecordErrors;
+use crate::server::request_context::RequestContext;
+use crate::shard::Offer;
+use ringlane_common::config::TimestampType;
+use ringlane_common::metrics::Flow;
+use ringlane_metadata::{Topic, is_internal};
+use ringlane_protocol::batch::{
+    self, Batch, BatchError, BatchHeader, HEADER_BYTES, MAX_INFLATED_BYTES, Rules,
+};
+use ringlane_protocol::{ApiError, ErrorCode};
+
+const FIRST_WITH_ZSTD: i16 = 7;
+/// A request's batches may decompress to this many times its size, beyond what one batch may.
+const INFLATION: usize = 64;
+
+pub(super) struct Validator<'a> {
+    context: &'a RequestContext,
+    now_ms: i64,
+    inflate_budget: usize,
+    record_errors: RequestRecordErrors,
+}
+
+impl<'a> Validator<'a> {
+    pub fn new(context: &'a RequestContext, now_ms: i64) -> Self {
+        Self {
+            context,
+            now_ms,
+            inflate_budget: MAX_INFLATED_BYTES + INFLATION * context.body_bytes,
+            record_errors: RequestRecordErrors::default(),
+        }
+    }
+
+    pub fn into_record_errors(self) -> RequestRecordErrors {
+        self.record_errors
+    }
+
+    /// Returns one partition's append, with the shard that owns the partition. `position` is its
+    /// index in the request, and `name` its topic's name and id, and its index, as the client gave
+    /// them.
+    pub fn prepare_append(
+        &mut self,
+        position: usize,
+        name @ (_, _, partition): (&str, Uuid, i32),
+        topic: Result<&Arc<Topic>, ErrorCode>,
+        records: &Bytes,
+    ) -> Result<(usize, Offer), ApiError> {
+        let shard = self.context.shard();
+        let routed = topic.and_then(|topic| Ok((topic, shard.route(topic, partition)?)));
+        // If an idempotent batch finds no partition, the batches pipelined behind it must fail too,
+        // or librdkafka takes it for stored. Test:
+        // `a_batch_sent_behind_one_that_found_no_partition_waits_for_it`.
+        let refused_ahead = BatchHeader::parse(records).ok().and_then(|header| {
+            let refusals = &mut *shard.refusals.borrow_mut();
+            let refused_ahead = refusals.ahead_of(name, &header);
+            if let Err(code) = routed {
+                refusals.note(name, &header, code);
+            }
+            refused_ahead
+        });
+        let (topic, route) = routed?;
+        if is_internal(&topic.name) {
+            return Err(ApiError::new(
+                ErrorCode::INVALID_TOPIC_EXCEPTION,
+                "Only the broker writes to an internal topic.",
+            ));
+        }
+        if let Some(oversize) = self
+            .context
+            .oversize
+            .filter(|_| records.len() <= HEADER_BYTES)
+        {
+            return Err(ApiError::new(ErrorCode::MESSAGE_TOO_LARGE, oversize));
+        }
+        let batch = self.validate(topic, records).map_err(|error| {
+            if let BatchError::Records(errors) = &error {
+                self.record_errors.add(position, errors);
+            }
+            ApiError::new(error.code(), error)
+        })?;
+        self.context
+            .count(Flow::produced(batch.header.size, batch.header.record_count));
+        Ok((
+            route.shard,
+            Offer {
+                key: route.key,
+                batch,
+                verification: None,
+                refused_ahead,
+            },
+        ))
+    }
+
+    fn validate(&mut self, topic: &Topic, records: &Bytes) -> Result<Batch, BatchError> {
+        let settings = &topic.settings;
+        let rules = Rules {
+            // A node produces only dead letters, which must not be refused for the headers that
+            // were added to them.
+            max_batch_bytes: match self.context.connection.is_node {
+                true => usize::MAX,
+                false => settings.max_message_bytes as usize,
+            },
+            max_inflated_record_bytes: settings.max_decompressed_message_bytes as usize,
+            now_ms: self.now_ms,
+            log_append_time: settings.message_timestamp_type == TimestampType::LogAppendTime,
+            timestamp_before_max_ms: settings.message_timestamp_before_max_ms,
+            timestamp_after_max_ms: settings.message_timestamp_after_max_ms,
+            require_keys: settings.cleanup_policy.compact,
+            allow_zstd: self.context.version() >= FIRST_WITH_ZSTD,
+        };
+        batch::validate(records, &rules, &mut self.inflate_budget)
+    }
+}
