@@ -1,4 +1,4 @@
-//! TLS 1.2 and 1.3, set up from PEM files. Every error names the file at fault.
+//! TLS 1.2 and 1.3, set up from PEM files. Every error names the file that caused it.
 
 mod pem;
 mod serving;
@@ -27,7 +27,8 @@ pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| Arc::new(rustls::crypto::ring::default_provider()));
 const HAS_VERSIONS: &str = "ring has cipher suites for both versions";
 
-/// Trusts the certificates in `authorities`, or else the system's. `identity` is a certificate and its key.
+/// Trusts the certificates in `authorities`, or else the system's. `identity` is a certificate and
+/// its key.
 pub fn client_config(
     authorities: Option<&Path>,
     identity: Option<(&Path, &Path)>,
@@ -50,7 +51,7 @@ pub fn server_name(address: &str) -> std::io::Result<ServerName<'static>> {
     ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).map_err(std::io::Error::other)
 }
 
-/// In words that say what to change, where rustls has only a code.
+/// Describes a TLS error, and says what to change where rustls gives only a code.
 pub fn explain(error: &Error) -> String {
     let is_old = |cause: &rustls::OtherError| {
         cause.0.downcast_ref() == Some(&webpki::Error::UnsupportedCertVersion)
