@@ -8,7 +8,7 @@ use std::net::{IpAddr, Ipv4Addr, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use ringlane_schema::peer::{HeadT, Lane, Packet};
+use ringlane_schema::peer::{ConnectionKind, HeadT, Packet};
 use ringlane_schema::verified;
 
 use crate::harness::*;
@@ -35,7 +35,7 @@ pub fn call_without_secret(cluster: &Cluster, node: i32, id: &str) -> Result<Tcp
     let mut stream = TcpStream::connect(cluster.peer_address(node)).unwrap();
     stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream
-        .write_all(&greeting(node, id, 2, Lane::Calls))
+        .write_all(&greeting(node, id, 2, ConnectionKind::Calls))
         .unwrap();
     let mut length = [0; 4];
     // The node may close it at any moment, if it begins to require the secret.

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 
 use ringlane_schema::cluster::VersionRangeT;
-use ringlane_schema::peer::{HeadT, HelloT, Lane, Packet, PacketT};
+use ringlane_schema::peer::{ConnectionKind, HeadT, HelloT, Packet, PacketT};
 use ringlane_schema::{to_bytes, verified};
 
 use crate::harness::*;
@@ -27,10 +27,15 @@ fn frame(head: &[u8]) -> Vec<u8> {
     [&lead.map(u32::to_le_bytes).concat(), head].concat()
 }
 
-pub fn greeting(to: i32, cluster_id: &str, version: u16, lane: Lane) -> Vec<u8> {
+pub fn greeting(
+    to: i32,
+    cluster_id: &str,
+    version: u16,
+    connection_kind: ConnectionKind,
+) -> Vec<u8> {
     let (mut hello, mut packet) = (HelloT::default(), PacketT::default());
     (hello.version, hello.cluster_id) = (version, cluster_id.into());
-    (hello.from.node, hello.to, hello.lane) = (9, to, lane);
+    (hello.from.node, hello.to, hello.connection_kind) = (9, to, connection_kind);
     hello.versions = (version > 1).then_some(VersionRangeT::OWN);
     packet.head = HeadT::Hello(Box::new(hello));
     frame(&to_bytes(|builder| packet.pack(builder)))
@@ -119,7 +124,7 @@ fn an_unknown_version_is_told_so_and_garbage_closes_only_its_connection() {
         (99, "peer protocol version 99"),
         (1, "the cluster is at version 2, but node 9"),
     ] {
-        let hello = greeting(1, &id, version, Lane::Controller);
+        let hello = greeting(1, &id, version, ConnectionKind::Controller);
         let answer = until_closed(connect(&cluster), &hello, false);
         let HeadT::ErrorResponse(refusal) =
             verified::<Packet>(&answer[12..]).unwrap().unpack().head
@@ -141,10 +146,12 @@ fn an_unknown_version_is_told_so_and_garbage_closes_only_its_connection() {
     for bytes in &garbage {
         assert_eq!(until_closed(connect(&cluster), bytes, false), [0; 0]);
     }
-    for lane in [Lane::Controller, Lane::Live] {
+    for connection_kind in [ConnectionKind::Controller, ConnectionKind::Live] {
         for bytes in &garbage[1..] {
             let mut stream = connect(&cluster);
-            stream.write_all(&greeting(1, &id, 2, lane)).unwrap();
+            stream
+                .write_all(&greeting(1, &id, 2, connection_kind))
+                .unwrap();
             assert_eq!(stream.peek(&mut [0]).unwrap(), 1, "no welcome came");
             until_closed(stream, bytes, false);
         }

@@ -8,33 +8,33 @@ use crate::cluster::*;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MIN_LANE: u8 = 0;
+pub const ENUM_MIN_CONNECTION_KIND: u8 = 0;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_LANE: u8 = 6;
+pub const ENUM_MAX_CONNECTION_KIND: u8 = 6;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_LANE: [Lane; 7] = [
-    Lane::Controller,
-    Lane::Live,
-    Lane::Refill,
-    Lane::Throttled,
-    Lane::Calls,
-    Lane::Repair,
-    Lane::Probes,
+pub const ENUM_VALUES_CONNECTION_KIND: [ConnectionKind; 7] = [
+    ConnectionKind::Controller,
+    ConnectionKind::Live,
+    ConnectionKind::Refill,
+    ConnectionKind::Throttled,
+    ConnectionKind::Calls,
+    ConnectionKind::Repair,
+    ConnectionKind::Probes,
 ];
 
 /// What a connection carries.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
-pub struct Lane(pub u8);
+pub struct ConnectionKind(pub u8);
 #[allow(non_upper_case_globals)]
-impl Lane {
+impl ConnectionKind {
     pub const Controller: Self = Self(0);
     /// Records for followers in the ISR.
     pub const Live: Self = Self(1);
@@ -73,7 +73,7 @@ impl Lane {
         }
     }
 }
-impl ::core::fmt::Debug for Lane {
+impl ::core::fmt::Debug for ConnectionKind {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
         if let Some(name) = self.variant_name() {
             f.write_str(name)
@@ -82,7 +82,7 @@ impl ::core::fmt::Debug for Lane {
         }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for Lane {
+impl<'a> ::flatbuffers::Follow<'a> for ConnectionKind {
     type Inner = Self;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
@@ -91,15 +91,15 @@ impl<'a> ::flatbuffers::Follow<'a> for Lane {
     }
 }
 
-impl ::flatbuffers::Push for Lane {
-    type Output = Lane;
+impl ::flatbuffers::Push for ConnectionKind {
+    type Output = ConnectionKind;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
     }
 }
 
-impl ::flatbuffers::EndianScalar for Lane {
+impl ::flatbuffers::EndianScalar for ConnectionKind {
     type Scalar = u8;
     #[inline]
     fn to_little_endian(self) -> u8 {
@@ -113,7 +113,7 @@ impl ::flatbuffers::EndianScalar for Lane {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for Lane {
+impl<'a> ::flatbuffers::Verifiable for ConnectionKind {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -123,7 +123,7 @@ impl<'a> ::flatbuffers::Verifiable for Lane {
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for Lane {}
+impl ::flatbuffers::SimpleToVerifyInSlice for ConnectionKind {}
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
@@ -2064,7 +2064,7 @@ impl<'a> Hello<'a> {
     pub const VT_CLUSTER_ID: ::flatbuffers::VOffsetT = 6;
     pub const VT_FROM: ::flatbuffers::VOffsetT = 8;
     pub const VT_TO: ::flatbuffers::VOffsetT = 10;
-    pub const VT_LANE: ::flatbuffers::VOffsetT = 12;
+    pub const VT_CONNECTION_KIND: ::flatbuffers::VOffsetT = 12;
     pub const VT_SHARD: ::flatbuffers::VOffsetT = 14;
     pub const VT_VERSIONS: ::flatbuffers::VOffsetT = 16;
 
@@ -2095,7 +2095,7 @@ impl<'a> Hello<'a> {
             builder.add_cluster_id(x);
         }
         builder.add_version(args.version);
-        builder.add_lane(args.lane);
+        builder.add_connection_kind(args.connection_kind);
         builder.finish()
     }
 
@@ -2110,7 +2110,7 @@ impl<'a> Hello<'a> {
             x.unpack()
         };
         let to = self.to();
-        let lane = self.lane();
+        let connection_kind = self.connection_kind();
         let shard = self.shard();
         let versions = self.versions().map(|x| x.unpack());
         HelloT {
@@ -2118,7 +2118,7 @@ impl<'a> Hello<'a> {
             cluster_id,
             from,
             to,
-            lane,
+            connection_kind,
             shard,
             versions,
         }
@@ -2144,7 +2144,7 @@ impl<'a> Hello<'a> {
                 .unwrap()
         }
     }
-    /// Its epoch counts only outside the controller's lane.
+    /// Its epoch counts only on connections other than the controller's.
     #[inline]
     pub fn from(&self) -> &'a BrokerSession {
         // Safety:
@@ -2164,17 +2164,17 @@ impl<'a> Hello<'a> {
         unsafe { self._tab.get::<i32>(Hello::VT_TO, Some(0)).unwrap() }
     }
     #[inline]
-    pub fn lane(&self) -> Lane {
+    pub fn connection_kind(&self) -> ConnectionKind {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<Lane>(Hello::VT_LANE, Some(Lane::Controller))
+                .get::<ConnectionKind>(Hello::VT_CONNECTION_KIND, Some(ConnectionKind::Controller))
                 .unwrap()
         }
     }
-    /// The shard that it is for, outside the controller's lane.
+    /// The shard that it is for, on connections other than the controller's.
     #[inline]
     pub fn shard(&self) -> u32 {
         // Safety:
@@ -2206,7 +2206,7 @@ impl ::flatbuffers::Verifiable for Hello<'_> {
             )?
             .visit_field::<BrokerSession>("from", Self::VT_FROM, true)?
             .visit_field::<i32>("to", Self::VT_TO, false)?
-            .visit_field::<Lane>("lane", Self::VT_LANE, false)?
+            .visit_field::<ConnectionKind>("connection_kind", Self::VT_CONNECTION_KIND, false)?
             .visit_field::<u32>("shard", Self::VT_SHARD, false)?
             .visit_field::<VersionRange>("versions", Self::VT_VERSIONS, false)?
             .finish();
@@ -2218,7 +2218,7 @@ pub struct HelloArgs<'a> {
     pub cluster_id: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub from: Option<&'a BrokerSession>,
     pub to: i32,
-    pub lane: Lane,
+    pub connection_kind: ConnectionKind,
     pub shard: u32,
     pub versions: Option<&'a VersionRange>,
 }
@@ -2230,7 +2230,7 @@ impl<'a> Default for HelloArgs<'a> {
             cluster_id: None, // required field
             from: None,       // required field
             to: 0,
-            lane: Lane::Controller,
+            connection_kind: ConnectionKind::Controller,
             shard: 0,
             versions: None,
         }
@@ -2261,9 +2261,12 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HelloBuilder<'a, 'b, A> {
         self.fbb_.push_slot::<i32>(Hello::VT_TO, to, 0);
     }
     #[inline]
-    pub fn add_lane(&mut self, lane: Lane) {
-        self.fbb_
-            .push_slot::<Lane>(Hello::VT_LANE, lane, Lane::Controller);
+    pub fn add_connection_kind(&mut self, connection_kind: ConnectionKind) {
+        self.fbb_.push_slot::<ConnectionKind>(
+            Hello::VT_CONNECTION_KIND,
+            connection_kind,
+            ConnectionKind::Controller,
+        );
     }
     #[inline]
     pub fn add_shard(&mut self, shard: u32) {
@@ -2298,7 +2301,7 @@ impl ::core::fmt::Debug for Hello<'_> {
         ds.field("cluster_id", &self.cluster_id());
         ds.field("from", &self.from());
         ds.field("to", &self.to());
-        ds.field("lane", &self.lane());
+        ds.field("connection_kind", &self.connection_kind());
         ds.field("shard", &self.shard());
         ds.field("versions", &self.versions());
         ds.finish()
@@ -2310,7 +2313,7 @@ pub struct HelloT {
     pub cluster_id: alloc::string::String,
     pub from: BrokerSessionT,
     pub to: i32,
-    pub lane: Lane,
+    pub connection_kind: ConnectionKind,
     pub shard: u32,
     pub versions: Option<VersionRangeT>,
 }
@@ -2321,7 +2324,7 @@ impl Default for HelloT {
             cluster_id: alloc::string::ToString::to_string(""),
             from: Default::default(),
             to: 0,
-            lane: Lane::Controller,
+            connection_kind: ConnectionKind::Controller,
             shard: 0,
             versions: None,
         }
@@ -2340,7 +2343,7 @@ impl HelloT {
         let from_tmp = Some(self.from.pack());
         let from = from_tmp.as_ref();
         let to = self.to;
-        let lane = self.lane;
+        let connection_kind = self.connection_kind;
         let shard = self.shard;
         let versions_tmp = self.versions.as_ref().map(|x| x.pack());
         let versions = versions_tmp.as_ref();
@@ -2351,7 +2354,7 @@ impl HelloT {
                 cluster_id,
                 from,
                 to,
-                lane,
+                connection_kind,
                 shard,
                 versions,
             },

@@ -10,7 +10,7 @@ use uuid::Uuid;
 use super::*;
 use crate::controller::{ControllerLink, Update};
 use crate::peer::{Credentials, Peers, Tcp};
-use crate::shard::{Message, Node, Shard, Store};
+use crate::shard::{Message, NodeShared, Shard, Store};
 use ringlane_common::config::Overrides;
 use ringlane_coordinator::{Call, Reply, Request};
 use ringlane_metadata::{BrokerSession, Image, Partition};
@@ -80,7 +80,7 @@ impl Rig {
         changes.extend((0..ORDERS_PARTITIONS).map(|index| placed(ORDERS, index, 2, 2, 0)));
         let image = changed(Image::empty(NODE, Overrides::new()), changes).image;
         let (sender, messages) = inbox();
-        let node = Arc::new(Node {
+        let node = Arc::new(NodeShared {
             session: BrokerSession {
                 node: NODE,
                 epoch: 1,

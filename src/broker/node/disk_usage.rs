@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 
-use crate::shard::{Message, Node};
+use crate::shard::{Message, NodeShared};
 use ringlane_metadata::Image;
 use ringlane_runtime::sleep;
 use ringlane_schema::peer::DiskUsageT;
 
-pub async fn report_forever(node: Arc<Node>) {
+pub async fn report_forever(node: Arc<NodeShared>) {
     loop {
         let is_on = |image: &Image| image.rebalance_interval().is_some();
         let image = node.controller.until(is_on).await;
@@ -23,7 +23,7 @@ pub async fn report_forever(node: Arc<Node>) {
 }
 
 /// `None` if a shard has no working store. The node then gets no replicas.
-async fn measure(node: &Node) -> Option<DiskUsageT> {
+async fn measure(node: &NodeShared) -> Option<DiskUsageT> {
     let answers = join_all(node.shards.iter().map(|it| it.ask(Message::DiskUsage))).await;
     let shards: Vec<DiskUsageT> = answers.into_iter().collect::<Option<_>>()?;
     shards.into_iter().reduce(|mut all, shard| {

@@ -15,7 +15,7 @@ use super::{Failure, disk_usage, health, identity, membership, peer_port, protec
 use crate::controller::{ControllerLink, Event, StopReason};
 use crate::peer::{Credentials, Peers, Socket};
 use crate::server::{NewConnection, SharedState};
-use crate::shard::{Message, Node};
+use crate::shard::{Message, NodeShared};
 use ringlane_common::config::Overrides;
 use ringlane_common::security::User;
 use ringlane_metadata::{Broker, Endpoint, Image};
@@ -147,7 +147,7 @@ impl Lifecycle {
         self,
         end: Sender<StopReason>,
         on_ready: impl FnOnce(&Image, Vec<Sender<NewConnection>>),
-    ) -> Result<Arc<Node>, Failure> {
+    ) -> Result<Arc<NodeShared>, Failure> {
         let Self {
             context,
             inboxes,
@@ -235,7 +235,7 @@ impl Lifecycle {
             config.directory.write_manifest(&*disk, &stored).await?;
         }
 
-        let node = Arc::new(Node {
+        let node = Arc::new(NodeShared {
             session,
             data_dir: config.directory.0.clone(),
             memory,

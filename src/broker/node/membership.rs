@@ -7,7 +7,7 @@ use futures::future::join_all;
 
 use super::Failure;
 use crate::controller::{ControllerLink, ControllerReply, ControllerRequest, ControllerResponse};
-use crate::shard::{Message, Node};
+use crate::shard::{Message, NodeShared};
 use ringlane_metadata::{Broker, BrokerSession, Image};
 use ringlane_protocol::ErrorCode;
 use ringlane_runtime::{now, sleep, timeout};
@@ -107,7 +107,7 @@ pub async fn register(
 }
 
 /// Gives the node's leaderships to others, as far as that can be done in time.
-pub async fn controlled_shutdown(node: &Node) {
+pub async fn controlled_shutdown(node: &NodeShared) {
     let steps = async {
         let image = node.controller.until(|_| true).await;
         if !image.settings.controlled_shutdown_enable

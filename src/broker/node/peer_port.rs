@@ -11,7 +11,7 @@ use crate::controller::ControllerLink;
 use crate::peer::{Peers, Socket};
 use crate::shard::Message;
 use ringlane_runtime::{Budget, Inbox, Sender, now, race, sleep, spawn};
-use ringlane_schema::peer::Lane;
+use ringlane_schema::peer::ConnectionKind;
 
 /// Connections that have yet to say who they are. Silent ones give way, so that they shut nobody out.
 const MAX_UNGREETED: usize = 32;
@@ -66,10 +66,10 @@ pub async fn admit_forever(
                 }
             };
             match race(peers.admit(socket), crowded_out).await {
-                Ok(caller) if caller.hello.lane == Lane::Controller => {
+                Ok(caller) if caller.hello.connection_kind == ConnectionKind::Controller => {
                     controller.take_caller(caller)
                 }
-                Ok(caller) if caller.hello.lane == Lane::Probes => {
+                Ok(caller) if caller.hello.connection_kind == ConnectionKind::Probes => {
                     spawn(answer_probes(caller, controller))
                 }
                 Ok(caller) => {

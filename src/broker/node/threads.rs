@@ -12,9 +12,10 @@ use super::platform::launch;
 use super::{Failure, identity};
 use crate::controller::{Controller, Event, RaftLog, StopReason, Update};
 use crate::peer::Peers;
+use crate::replication::{give_up_store, log_end};
 use crate::server;
 use crate::server::{NewConnection, SharedState};
-use crate::shard::{Message, Node, Shard, Store, give_up_store, log_end};
+use crate::shard::{Message, NodeShared, Shard, Store};
 use ringlane_metadata::Image;
 use ringlane_runtime::{Disk, Inbox, ReplyTo, Sender, inbox};
 use ringlane_schema::cluster::RecoveredLogT;
@@ -102,7 +103,7 @@ async fn open_controller(
 }
 
 type StartSignal = (
-    Arc<Node>,
+    Arc<NodeShared>,
     Arc<Image>,
     SharedState,
     ReplyTo<Result<Sender<NewConnection>, Failure>>,
@@ -119,7 +120,7 @@ impl Recovered {
     /// Returns where it takes its clients.
     pub async fn start(
         self,
-        node: Arc<Node>,
+        node: Arc<NodeShared>,
         image: Arc<Image>,
         shared: SharedState,
     ) -> Result<Sender<NewConnection>, Failure> {
@@ -229,7 +230,7 @@ impl ShardThread {
     async fn replace_store(
         &self,
         disk: &Rc<dyn Disk>,
-        node: &Node,
+        node: &NodeShared,
         image: Arc<Image>,
     ) -> Result<(Option<Rc<Store>>, Arc<Image>), Failure> {
         let (image, is_replaceable) = give_up_store(node, self.index, image).await;

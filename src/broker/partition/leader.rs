@@ -22,7 +22,7 @@ pub struct LogOffsets {
 
 /// The log start offset and log end offset that are durable on a replica whose log matches the leader's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Holding {
+pub struct ReplicaOffsets {
     pub start: i64,
     pub flushed: i64,
 }
@@ -31,7 +31,7 @@ struct Follower {
     node: i32,
     /// The broker epoch and fetch id of its latest fetch. Earlier fetches are ignored.
     request: (i64, u64),
-    offsets: Option<Holding>,
+    offsets: Option<ReplicaOffsets>,
     /// Kafka's `lastCaughtUpTime`: when the leader last had no more than the follower has now.
     caught_up_at: Instant,
     /// The leader's log end offset at some check, and the time of that check. It stays until the follower
@@ -45,7 +45,7 @@ struct Follower {
     is_silent: bool,
 }
 
-pub struct Leadership {
+pub struct LeaderState {
     pub epoch: i32,
     /// The leader epoch's start offset. Earlier leaders may have committed any record before it.
     pub epoch_start: i64,
@@ -53,7 +53,7 @@ pub struct Leadership {
     pending_isr_change: Option<IsrChangeT>,
 }
 
-impl Leadership {
+impl LeaderState {
     pub fn new(partition: &Partition, end_offset: i64, now: Instant) -> Self {
         let mut state = Self {
             epoch: partition.leader_epoch,
@@ -111,22 +111,28 @@ impl Leadership {
     }
 
     /// Records the offsets that the follower reports for its latest fetch.
-    pub fn note(&mut self, node: i32, Holding { start, flushed }: Holding) {
+    pub fn update_follower(
+        &mut self,
+        node: i32,
+        ReplicaOffsets { start, flushed }: ReplicaOffsets,
+    ) {
         if let Some(follower) = self
             .followers
             .iter_mut()
             .find(|follower| follower.node == node)
         {
             follower.is_silent = false;
-            let before = follower.offsets.unwrap_or(Holding { start, flushed });
-            follower.offsets = Some(Holding {
+            let before = follower
+                .offsets
+                .unwrap_or(ReplicaOffsets { start, flushed });
+            follower.offsets = Some(ReplicaOffsets {
                 start: start.max(before.start),
                 flushed: flushed.max(before.flushed),
             });
         }
     }
 
-    pub fn follower_offsets(&self, node: i32) -> Option<Holding> {
+    pub fn follower_offsets(&self, node: i32) -> Option<ReplicaOffsets> {
         self.followers
             .iter()
             .find(|follower| follower.node == node)?
@@ -140,7 +146,11 @@ impl Leadership {
     /// The lowest offsets in the maximal ISR, of which `flushed` is the new high watermark. `None` while
     /// nothing may be committed: the ISR is below `min.insync.replicas`, or a member is in doubt or has not
     /// fetched.
-    pub fn common(&self, partition: &Partition, own: Holding) -> Option<Holding> {
+    pub fn isr_offsets(
+        &self,
+        partition: &Partition,
+        own: ReplicaOffsets,
+    ) -> Option<ReplicaOffsets> {
         let is_joining = |node| {
             self.pending_isr_change
                 .iter()
@@ -157,8 +167,8 @@ impl Leadership {
             .iter()
             .filter(counts)
             .try_fold(own, |common, follower| {
-                let Holding { start, flushed } = follower.offsets?;
-                Some(Holding {
+                let ReplicaOffsets { start, flushed } = follower.offsets?;
+                Some(ReplicaOffsets {
                     start: start.min(common.start),
                     flushed: flushed.min(common.flushed),
                 })

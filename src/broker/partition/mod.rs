@@ -8,5 +8,5 @@ pub use follower::{
     Divergence, EpochLog, FollowerAction, FollowerState, LeaderResponse, Truncation,
     find_divergence,
 };
-pub use leader::{Holding, Leadership, LogOffsets};
-pub use rejected_batches::Refusals;
+pub use leader::{LeaderState, LogOffsets, ReplicaOffsets};
+pub use rejected_batches::RejectedBatches;

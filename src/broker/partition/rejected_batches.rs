@@ -16,12 +16,12 @@ use ringlane_protocol::batch::BatchHeader;
 const REMEMBERED: usize = 7000;
 
 #[derive(Default)]
-pub struct Refusals {
+pub struct RejectedBatches {
     /// By a hash of partition and producer. The newer ones come first.
-    generations: [FxHashMap<u64, Refused>; 2],
+    generations: [FxHashMap<u64, Rejected>; 2],
 }
 
-struct Refused {
+struct Rejected {
     epoch: i16,
     /// Of the latest batch seen. A batch that does not come after it shows that the client is retrying.
     sequence: i32,
@@ -32,17 +32,21 @@ fn key(partition: impl Hash, header: &BatchHeader) -> u64 {
     FxBuildHasher.hash_one((partition, header.producer_id))
 }
 
-impl Refusals {
+impl RejectedBatches {
     /// The error of the rejected batch that this one was sent behind, if any. Call once for every batch.
-    pub fn ahead_of(&mut self, partition: impl Hash, header: &BatchHeader) -> Option<ErrorCode> {
+    pub fn earlier_error(
+        &mut self,
+        partition: impl Hash,
+        header: &BatchHeader,
+    ) -> Option<ErrorCode> {
         let key = key(partition, header);
         let generation = (self.generations.iter_mut()).find(|it| it.contains_key(&key))?;
-        let refused = generation.get_mut(&key)?;
+        let rejected = generation.get_mut(&key)?;
         // Sequences wrap at 2^31.
-        let distance = header.base_sequence.wrapping_sub(refused.sequence) & i32::MAX;
-        if refused.epoch == header.producer_epoch && (1..1 << 30).contains(&distance) {
-            refused.sequence = header.base_sequence;
-            return Some(refused.code);
+        let distance = header.base_sequence.wrapping_sub(rejected.sequence) & i32::MAX;
+        if rejected.epoch == header.producer_epoch && (1..1 << 30).contains(&distance) {
+            rejected.sequence = header.base_sequence;
+            return Some(rejected.code);
         }
         generation.remove(&key);
         None
@@ -53,13 +57,13 @@ impl Refusals {
         if header.producer_id < 0 || !code.is_retriable() {
             return;
         }
-        let refused = Refused {
+        let rejected = Rejected {
             epoch: header.producer_epoch,
             sequence: header.base_sequence,
             code,
         };
         older.remove(&key);
-        newer.insert(key, refused);
+        newer.insert(key, rejected);
         if newer.len() == REMEMBERED {
             *older = std::mem::take(newer);
         }
@@ -86,51 +90,51 @@ mod tests {
     #[test]
     fn batches_are_held_back_until_the_first_is_sent_again_or_given_up() {
         for end in [header(0, i32::MAX), header(0, i32::MAX - 1), header(1, 0)] {
-            let mut refusals = Refusals::default();
-            refusals.note("p", &header(0, i32::MAX), CODE);
+            let mut batches = RejectedBatches::default();
+            batches.note("p", &header(0, i32::MAX), CODE);
             for sequence in 0..4 {
-                assert_eq!(refusals.ahead_of("q", &header(0, sequence)), None);
-                assert_eq!(refusals.ahead_of("p", &header(0, sequence)), Some(CODE));
-                refusals.note("p", &header(0, sequence), CODE);
+                assert_eq!(batches.earlier_error("q", &header(0, sequence)), None);
+                assert_eq!(batches.earlier_error("p", &header(0, sequence)), Some(CODE));
+                batches.note("p", &header(0, sequence), CODE);
             }
-            assert_eq!(refusals.ahead_of("p", &end), None);
-            assert_eq!(refusals.ahead_of("p", &header(0, 5)), None);
+            assert_eq!(batches.earlier_error("p", &end), None);
+            assert_eq!(batches.earlier_error("p", &header(0, 5)), None);
         }
     }
 
     #[test]
     fn a_batch_that_another_node_took_holds_nothing_back_for_ever() {
-        let mut refusals = Refusals::default();
-        refusals.note("p", &header(0, 0), CODE);
-        let held = (0..100).take_while(|_| refusals.ahead_of("p", &header(0, 9)).is_some());
+        let mut batches = RejectedBatches::default();
+        batches.note("p", &header(0, 0), CODE);
+        let held = (0..100).take_while(|_| batches.earlier_error("p", &header(0, 9)).is_some());
         assert_eq!(held.count(), 1);
     }
 
     #[test]
     fn a_refusal_holds_however_long_ago_an_earlier_one_was() {
         for stored in 1..100 {
-            let mut refusals = Refusals::default();
-            refusals.note("p", &header(0, 0), ErrorCode::NOT_ENOUGH_REPLICAS);
+            let mut batches = RejectedBatches::default();
+            batches.note("p", &header(0, 0), ErrorCode::NOT_ENOUGH_REPLICAS);
             (0..REMEMBERED * (stored as usize % 2))
-                .for_each(|other| refusals.note(other, &header(0, 0), CODE));
+                .for_each(|other| batches.note(other, &header(0, 0), CODE));
             for sequence in 1..=stored {
-                refusals.ahead_of("p", &header(0, sequence));
+                batches.earlier_error("p", &header(0, sequence));
             }
-            refusals.note("p", &header(0, stored), CODE);
+            batches.note("p", &header(0, stored), CODE);
             for sequence in stored + 1..stored + 40 {
-                assert_eq!(refusals.ahead_of("p", &header(0, sequence)), Some(CODE));
+                assert_eq!(batches.earlier_error("p", &header(0, sequence)), Some(CODE));
             }
-            assert_eq!(refusals.ahead_of("p", &header(0, stored)), None);
-            assert_eq!(refusals.ahead_of("p", &header(0, stored + 1)), None);
+            assert_eq!(batches.earlier_error("p", &header(0, stored)), None);
+            assert_eq!(batches.earlier_error("p", &header(0, stored + 1)), None);
         }
     }
 
     #[test]
     fn only_the_oldest_are_forgotten() {
-        let mut refusals = Refusals::default();
-        (0..3 * REMEMBERED).for_each(|partition| refusals.note(partition, &header(0, 0), CODE));
+        let mut batches = RejectedBatches::default();
+        (0..3 * REMEMBERED).for_each(|partition| batches.note(partition, &header(0, 0), CODE));
         for partition in 0..3 * REMEMBERED {
-            let is_held = refusals.ahead_of(partition, &header(0, 1)).is_some();
+            let is_held = batches.earlier_error(partition, &header(0, 1)).is_some();
             assert_eq!(is_held, partition >= 2 * REMEMBERED);
         }
     }

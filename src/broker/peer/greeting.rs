@@ -12,7 +12,7 @@ use ringlane_protocol::ErrorCode;
 use ringlane_runtime::timeout;
 use ringlane_schema::ClusterVersion;
 use ringlane_schema::cluster::{BrokerSessionT, ErrorResponseT, VersionRangeT};
-use ringlane_schema::peer::{HeadT, HelloT, Lane};
+use ringlane_schema::peer::{ConnectionKind, HeadT, HelloT};
 
 const GREETING_BYTES: usize = 1024;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
@@ -120,7 +120,7 @@ impl Peers {
                 epoch: 0,
             },
             to,
-            lane: Lane::Controller,
+            connection_kind: ConnectionKind::Controller,
             shard: 0,
             versions: Some(VersionRangeT::OWN),
         }
@@ -129,10 +129,10 @@ impl Peers {
     /// While the node is down, this waits up to half a second for the next attempt, which all threads
     /// share. The controller's lane never waits: it has one connection, and elections depend on it.
     pub async fn dial(&self, hello: HelloT, registered: &str) -> Result<Link, DialError> {
-        let (node, lane) = (hello.to, hello.lane);
+        let (node, connection_kind) = (hello.to, hello.connection_kind);
         let dial = self.dial_now(hello, registered);
-        match lane {
-            Lane::Controller => dial.await.inspect(|_| self.backoff.clear(node)),
+        match connection_kind {
+            ConnectionKind::Controller => dial.await.inspect(|_| self.backoff.clear(node)),
             _ => self.backoff.pace(&(node, registered.into()), dial).await,
         }
     }
@@ -234,14 +234,16 @@ impl Credentials {
         let (own, caller) = (self.node_id, hello.from.node);
         let cluster = self.cluster_id.get().map_or("", String::as_str);
         let one_is_new = cluster.is_empty() || hello.cluster_id.is_empty();
-        if ClusterVersion::known(hello.version).is_none() || hello.lane.variant_name().is_none() {
+        if ClusterVersion::known(hello.version).is_none()
+            || hello.connection_kind.variant_name().is_none()
+        {
             let problem = format!(
                 "node {caller} speaks peer protocol version {}, but node {own} knows only versions up to {}",
                 hello.version,
                 ClusterVersion::LATEST
             );
             Some((ErrorCode::UNSUPPORTED_VERSION, problem))
-        } else if one_is_new && hello.lane != Lane::Controller {
+        } else if one_is_new && hello.connection_kind != ConnectionKind::Controller {
             Some((
                 ErrorCode::BROKER_NOT_AVAILABLE,
                 format!("node {own} or node {caller} has yet to join the cluster"),

@@ -11,8 +11,8 @@ use rustc_hash::FxHashMap;
 
 use super::role::Role;
 use super::waiters::Waiters;
-use super::{Bounds, DelayedFetch, Token, WatchId};
-use crate::partition::Holding;
+use super::{DelayedFetch, DelayedFetchId, PartitionOffsets, Token};
+use crate::partition::ReplicaOffsets;
 use crate::shard::{Log, Store};
 use ringlane_common::config::TopicSettings;
 use ringlane_metadata::Partition;
@@ -31,7 +31,7 @@ pub struct Replica {
     pub durable_start: Cell<i64>,
     pub(super) role: RefCell<Role>,
     /// The fetch sessions that include this partition.
-    pub(super) delayed_fetches: RefCell<FxHashMap<WatchId, (Rc<DelayedFetch>, Token)>>,
+    pub(super) delayed_fetches: RefCell<FxHashMap<DelayedFetchId, (Rc<DelayedFetch>, Token)>>,
     /// The bytes of its producers and of its aborted transactions that the manager has counted.
     pub(super) producer_memory: Cell<(usize, usize)>,
     /// Delayed produces with acks=1.
@@ -92,8 +92,8 @@ impl Replica {
         bound.min(self.high_watermark())
     }
 
-    pub fn bounds(&self) -> Bounds {
-        Bounds {
+    pub fn bounds(&self) -> PartitionOffsets {
+        PartitionOffsets {
             log_start: self.log.start_offset(),
             last_stable: self.last_stable_offset(),
             high_watermark: self.high_watermark(),
@@ -187,12 +187,13 @@ impl Replica {
     }
 
     /// The lowest offsets in the ISR. `None` unless this replica leads and may commit.
-    pub(super) fn isr_offsets(&self) -> Option<Holding> {
-        let own = Holding {
+    pub(super) fn isr_offsets(&self) -> Option<ReplicaOffsets> {
+        let own = ReplicaOffsets {
             start: self.log.start_offset(),
             flushed: self.log.flushed_offset(),
         };
-        self.leader_state()?.common(&self.partition.borrow(), own)
+        self.leader_state()?
+            .isr_offsets(&self.partition.borrow(), own)
     }
 
     /// Advances a leader's high watermark to what the whole ISR has flushed, and completes the delayed produces

@@ -17,28 +17,28 @@ pub enum Acks {
 
 /// Validated batches of one request. The reply has an outcome for each, in order.
 pub struct Append {
-    pub batches: Vec<Offer>,
+    pub batches: Vec<PartitionAppend>,
     pub acks: Acks,
     /// For the ISR to replicate them, with acks=all.
     pub deadline: Instant,
     pub reply: ReplyTo<Vec<Result<Appended, ApiError>>>,
 }
 
-pub struct Offer {
+pub struct PartitionAppend {
     pub key: TopicIdPartition,
     pub batch: Batch,
     /// The result of transaction verification (KIP-890), if the batch would open a transaction in its
     /// partition.
     pub verification: Option<Result<Verification, ErrorCode>>,
     /// The error of an earlier batch of the same producer, if that has yet to be retried.
-    pub refused_ahead: Option<ErrorCode>,
+    pub earlier_batch_error: Option<ErrorCode>,
 }
 
 /// The reply has an outcome for each marker, in order, once it is committed.
-pub struct Marks {
+pub struct WriteMarkers {
     pub markers: Vec<(TopicIdPartition, Marker)>,
     /// An operator sent them, not a coordinator.
-    pub is_by_hand: bool,
+    pub is_from_operator: bool,
     pub reply: ReplyTo<Vec<Result<Appended, ApiError>>>,
 }
 
@@ -52,7 +52,7 @@ pub struct Appended {
 
 /// Identifies a fetch session to each shard that holds some of its partitions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct WatchId {
+pub struct DelayedFetchId {
     pub shard: usize,
     pub number: u64,
 }
@@ -61,25 +61,25 @@ pub struct WatchId {
 pub type Token = usize;
 
 /// One shard's part of a Fetch request: the changes to the session's partitions, and where the results go.
-pub struct Poll {
-    pub watch: WatchId,
+pub struct ShardFetch {
+    pub delayed_fetch_id: DelayedFetchId,
     /// The consumer's rack, if it may fetch from a follower (KIP-392).
     pub rack: Option<Arc<str>>,
     pub isolation: Isolation,
     /// Forget all of the session's partitions first.
     pub reset: bool,
     pub forgotten: Vec<Token>,
-    pub updated: Vec<(Token, Wanted)>,
+    pub updated: Vec<(Token, FetchPosition)>,
     pub min_bytes: usize,
     pub max_bytes: usize,
-    pub now: ReplyTo<Findings>,
+    pub now: ReplyTo<ReadResult>,
     /// If `now` gets less than `min_bytes`, this is answered when there is more. Else it is dropped.
-    pub later: ReplyTo<Findings>,
+    pub later: ReplyTo<ReadResult>,
 }
 
 /// A consumer's position in one partition, and the offsets that it was last sent.
 #[derive(Clone, Copy, Debug)]
-pub struct Wanted {
+pub struct FetchPosition {
     pub key: TopicIdPartition,
     /// Lower turns are served first.
     pub turn: u64,
@@ -87,7 +87,7 @@ pub struct Wanted {
     pub max_bytes: usize,
     pub leader_epoch: i32,
     pub last_fetched_epoch: i32,
-    pub known: Bounds,
+    pub known: PartitionOffsets,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -108,13 +108,13 @@ impl Isolation {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Bounds {
+pub struct PartitionOffsets {
     pub log_start: i64,
     pub last_stable: i64,
     pub high_watermark: i64,
 }
 
-impl Bounds {
+impl PartitionOffsets {
     pub const UNKNOWN: Self = Self {
         log_start: -1,
         last_stable: -1,
@@ -132,22 +132,22 @@ impl Bounds {
 
 /// What a fetch found on one shard. Reading changes nothing there, so a result may be dropped unused.
 #[derive(Default)]
-pub struct Findings {
-    pub reports: Vec<Report>,
+pub struct ReadResult {
+    pub reports: Vec<PartitionReadResult>,
     /// Records were left out for lack of room, so waiting would bring no more.
     pub is_full: bool,
     /// For the records in `reports`.
     pub charge: Option<Charge>,
 }
 
-pub struct Report {
+pub struct PartitionReadResult {
     pub token: Token,
-    pub bounds: Bounds,
-    pub news: News,
+    pub bounds: PartitionOffsets,
+    pub read_outcome: ReadOutcome,
 }
 
-pub enum News {
-    Bounds,
+pub enum ReadOutcome {
+    NoRecords,
     /// With the aborted transactions among them, for a reader that asked.
     Records(Slice, Vec<Aborted>),
     /// A diverging epoch: the consumer has read records that the log does not hold.
@@ -156,7 +156,7 @@ pub enum News {
         end_offset: i64,
     },
     /// The preferred read replica: a follower in the consumer's rack.
-    Nearer(i32),
+    PreferredReadReplica(i32),
     Failed(ErrorCode),
 }
 
@@ -164,11 +164,11 @@ pub struct Query {
     pub key: TopicIdPartition,
     /// As the client knows it, or -1.
     pub leader_epoch: i32,
-    pub question: Question,
+    pub query_kind: QueryKind,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Question {
+pub enum QueryKind {
     Earliest,
     Latest(Isolation),
     FirstAtOrAfter(i64, Isolation),
@@ -177,7 +177,7 @@ pub enum Question {
     Tiered,
     EndOfEpoch(i32),
     /// Delete the records before this offset, or before the high watermark.
-    Trim(Option<i64>),
+    DeleteRecords(Option<i64>),
     Size,
     ProducerState,
     /// Whether this producer id and epoch have a transaction open.
@@ -185,7 +185,7 @@ pub enum Question {
 }
 
 #[derive(Clone, Debug)]
-pub enum Answer {
+pub enum QueryResult {
     Offset(Option<TimedOffset>),
     /// `lag` counts the committed records that a follower has heard of and lacks.
     Size {

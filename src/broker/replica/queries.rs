@@ -4,7 +4,9 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::{Answer, DeletionReason, FetchManager, Query, Question, ReplicaManager, log_deletion};
+use super::{
+    DeletionReason, FetchManager, Query, QueryKind, QueryResult, ReplicaManager, log_deletion,
+};
 use crate::shard::ShardContext;
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::NO_TIMESTAMP;
@@ -55,7 +57,7 @@ impl QueryHandler {
     pub async fn answer_queries(
         self: Rc<Self>,
         queries: Vec<Query>,
-        reply: ReplyTo<Vec<Result<Answer, ErrorCode>>>,
+        reply: ReplyTo<Vec<Result<QueryResult, ErrorCode>>>,
     ) {
         let mut answers = Vec::with_capacity(queries.len());
         for query in &queries {
@@ -64,7 +66,8 @@ impl QueryHandler {
         }
         let deadline = now() + DELETE_RECORDS_TIMEOUT;
         for (query, answer) in queries.iter().zip(&mut answers) {
-            if let (Question::Trim(_), Ok(Answer::Offset(Some(start)))) = (query.question, &*answer)
+            if let (QueryKind::DeleteRecords(_), Ok(QueryResult::Offset(Some(start)))) =
+                (query.query_kind, &*answer)
             {
                 let deleted =
                     timeout_at(deadline, self.until_low_watermark(query, start.offset)).await;
@@ -89,65 +92,67 @@ impl QueryHandler {
         self.replicas.follower_progress().until_some(outcome).await
     }
 
-    async fn answer(&self, query: &Query) -> Result<Answer, ErrorCode> {
+    async fn answer(&self, query: &Query) -> Result<QueryResult, ErrorCode> {
         let (replica, store) = self.replicas.online_replica(query.key)?;
         replica.check_epoch(query.leader_epoch)?;
-        match query.question {
-            Question::Size | Question::ProducerState => {}
+        match query.query_kind {
+            QueryKind::Size | QueryKind::ProducerState => {}
             _ if !replica.is_leader() => return Err(ErrorCode::NOT_LEADER_OR_FOLLOWER),
-            Question::Earliest
-            | Question::Tiered
-            | Question::EndOfEpoch(_)
-            | Question::InTransaction(..) => {}
+            QueryKind::Earliest
+            | QueryKind::Tiered
+            | QueryKind::EndOfEpoch(_)
+            | QueryKind::InTransaction(..) => {}
             // The offset could be lower than one that the previous leader gave (KIP-207).
             _ if replica.is_high_watermark_behind() => return Err(ErrorCode::OFFSET_NOT_AVAILABLE),
             _ => {}
         }
         let (log, bounds) = (&replica.log, replica.bounds());
         let high_watermark = bounds.high_watermark;
-        let found = match query.question {
-            Question::Size => {
-                return Ok(Answer::Size {
+        let found = match query.query_kind {
+            QueryKind::Size => {
+                return Ok(QueryResult::Size {
                     bytes: log.size_bytes(),
                     lag: replica.lag(),
                 });
             }
-            Question::ProducerState => {
+            QueryKind::ProducerState => {
                 let most = self.context.node.memory.producers() / DESCRIBED_PRODUCER_BYTES;
-                return Ok(Answer::ProducerState(log.state().summaries(most).collect()));
+                return Ok(QueryResult::ProducerState(
+                    log.state().summaries(most).collect(),
+                ));
             }
-            Question::InTransaction(id, epoch) => {
-                return Ok(Answer::InTransaction(
+            QueryKind::InTransaction(id, epoch) => {
+                return Ok(QueryResult::InTransaction(
                     log.state().is_in_transaction(id, epoch),
                 ));
             }
-            Question::Earliest => Some(offset(
+            QueryKind::Earliest => Some(offset(
                 log.start_offset(),
                 log.epoch_at(log.start_offset())
                     .unwrap_or(replica.leader_epoch()),
             )),
-            Question::Latest(isolation) => {
+            QueryKind::Latest(isolation) => {
                 Some(offset(bounds.end(isolation), replica.leader_epoch()))
             }
-            Question::Tiered => None,
-            Question::EndOfEpoch(epoch) => replica
+            QueryKind::Tiered => None,
+            QueryKind::EndOfEpoch(epoch) => replica
                 .end_of_epoch(epoch)
                 .map(|(epoch, end)| offset(end, epoch)),
-            Question::FirstAtOrAfter(timestamp, isolation) => {
+            QueryKind::FirstAtOrAfter(timestamp, isolation) => {
                 let _memory = self.context.pools.fetches.reserve(SEARCH_BYTES).await;
                 store
                     .find_by_time(log, timestamp, bounds.end(isolation))
                     .await
                     .map_err(code_for)?
             }
-            Question::LargestTimestamp(isolation) => {
+            QueryKind::LargestTimestamp(isolation) => {
                 let _memory = self.context.pools.fetches.reserve(SEARCH_BYTES).await;
                 store
                     .find_latest_time(log, bounds.end(isolation))
                     .await
                     .map_err(code_for)?
             }
-            Question::Trim(before) => {
+            QueryKind::DeleteRecords(before) => {
                 let policy = replica.settings().cleanup_policy;
                 if policy.compact && !policy.delete {
                     return Err(ErrorCode::POLICY_VIOLATION);
@@ -169,6 +174,6 @@ impl QueryHandler {
                 Some(offset(log.start_offset(), replica.leader_epoch()))
             }
         };
-        Ok(Answer::Offset(found))
+        Ok(QueryResult::Offset(found))
     }
 }

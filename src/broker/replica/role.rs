@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use super::{DelayedFetch, Replica};
-use crate::partition::Leadership;
+use crate::partition::LeaderState;
 use crate::replication::{FollowerFetch, LeaderFetch};
 use ringlane_protocol::ErrorCode;
 
@@ -13,7 +13,7 @@ pub(super) enum Role {
     /// It neither leads nor fetches: it is new, its partition has no leader, or its fetch has failed.
     Idle,
     Leader {
-        state: Leadership,
+        state: LeaderState,
         followers: Vec<Rc<LeaderFetch>>,
     },
     Follower(Rc<FollowerFetch>),
@@ -36,7 +36,7 @@ impl Replica {
         matches!(*self.role.borrow(), Role::Removed)
     }
 
-    pub fn leader_state(&self) -> Option<Ref<'_, Leadership>> {
+    pub fn leader_state(&self) -> Option<Ref<'_, LeaderState>> {
         Ref::filter_map(self.role.borrow(), |role| match role {
             Role::Leader { state, .. } => Some(state),
             _ => None,
@@ -45,7 +45,7 @@ impl Replica {
     }
 
     /// While the result is held, nothing may ask for the role. [`Self::check_online`] does.
-    pub fn leader_state_mut(&self) -> Option<RefMut<'_, Leadership>> {
+    pub fn leader_state_mut(&self) -> Option<RefMut<'_, LeaderState>> {
         RefMut::filter_map(self.role.borrow_mut(), |role| match role {
             Role::Leader { state, .. } => Some(state),
             _ => None,
@@ -74,7 +74,7 @@ impl Replica {
             Role::Leader { state, .. } => state.update_partition(&partition, end_offset, now),
             role @ Role::Idle => {
                 *role = Role::Leader {
-                    state: Leadership::new(&partition, end_offset, now),
+                    state: LeaderState::new(&partition, end_offset, now),
                     followers: Vec::new(),
                 }
             }

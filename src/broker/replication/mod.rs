@@ -34,7 +34,7 @@ use leader::ReplicaFetchServer;
 use packet_budget::PacketBudget;
 use repair::RepairManager;
 use ringlane_runtime::{now, sleep, spawn, spawn_background, yield_if_due};
-use ringlane_schema::peer::Lane;
+use ringlane_schema::peer::ConnectionKind;
 
 /// The longest time between two checks of the ISRs.
 const ISR_CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -97,8 +97,8 @@ impl Replication {
 
     /// Serves a connection from a follower, or from a replica that is being repaired.
     pub fn serve(&self, caller: Caller) {
-        match caller.hello.lane {
-            Lane::Repair => spawn(self.repairs.clone().serve_ranges(caller)),
+        match caller.hello.connection_kind {
+            ConnectionKind::Repair => spawn(self.repairs.clone().serve_ranges(caller)),
             _ => spawn(self.leader.clone().serve(caller)),
         }
     }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::traffic::Traffic;
-use super::{Connectivity, Node, Pools};
+use super::{Connectivity, NodeShared, Pools};
 use crate::controller::{ControllerRequest, ControllerResponse};
-use crate::partition::Refusals;
+use crate::partition::RejectedBatches;
 use ringlane_common::metrics::Metrics;
 use ringlane_metadata::{ClusterVersion, Image, Partition, Time, Topic};
 use ringlane_protocol::{ApiError, ErrorCode, TopicIdPartition};
@@ -22,12 +22,12 @@ pub struct Route {
 
 pub struct ShardContext {
     pub index: usize,
-    pub node: Arc<Node>,
+    pub node: Arc<NodeShared>,
     pub pools: Pools,
     pub metrics: RefCell<Metrics>,
     pub traffic: RefCell<Traffic>,
     /// Batches rejected by this shard's connections, by topic name, and by its replicas, by topic id.
-    pub refusals: RefCell<Refusals>,
+    pub rejected_batches: RefCell<RejectedBatches>,
     image: RefCell<Arc<Image>>,
     image_changed: Signal,
     connectivity: RefCell<Connectivity>,
@@ -36,14 +36,14 @@ pub struct ShardContext {
 }
 
 impl ShardContext {
-    pub(super) fn new(index: usize, node: Arc<Node>, image: Arc<Image>) -> Self {
+    pub(super) fn new(index: usize, node: Arc<NodeShared>, image: Arc<Image>) -> Self {
         Self {
             index,
             pools: Pools::new(node.memory),
             node,
             metrics: RefCell::default(),
             traffic: RefCell::default(),
-            refusals: RefCell::default(),
+            rejected_batches: RefCell::default(),
             image: RefCell::new(image),
             image_changed: Signal::default(),
             connectivity: RefCell::default(),

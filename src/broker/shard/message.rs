@@ -4,8 +4,8 @@ use bytes::Bytes;
 
 use crate::controller::Update;
 use crate::peer::Caller;
-use crate::replica::{Answer, Append, Marks, Poll, Query, WatchId};
-use crate::share::QueueMessage;
+use crate::replica::{Append, DelayedFetchId, Query, QueryResult, ShardFetch, WriteMarkers};
+use crate::share::ShareMessage;
 use ringlane_common::metrics::Metrics;
 use ringlane_coordinator::{Call, Reply, transaction};
 use ringlane_protocol::{ErrorCode, TopicIdPartition};
@@ -15,15 +15,15 @@ use ringlane_schema::peer::DiskUsageT;
 pub enum Message {
     Image(Update),
     Append(Append),
-    Poll(Poll),
-    Unwatch(WatchId),
-    Query(Vec<Query>, ReplyTo<Vec<Result<Answer, ErrorCode>>>),
+    Fetch(ShardFetch),
+    CloseFetchSession(DelayedFetchId),
+    Query(Vec<Query>, ReplyTo<Vec<Result<QueryResult, ErrorCode>>>),
     /// For the coordinator of this partition of the groups' topic.
     Group(i32, Box<Call>, ReplyTo<Reply>),
     /// For the coordinator of this partition of the transactions' topic.
     Transaction(i32, Box<transaction::Call>, ReplyTo<transaction::Reply>),
-    Mark(Marks),
-    Queue(QueueMessage),
+    WriteMarkers(WriteMarkers),
+    Share(ShareMessage),
     Metrics(ReplyTo<Metrics>),
     /// Not answered by a shard without a store.
     DiskUsage(ReplyTo<DiskUsageT>),

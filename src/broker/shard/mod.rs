@@ -25,15 +25,8 @@ pub use diagnosis::{diagnose, readiness_problems};
 pub use health::{Connectivity, ShardHealth};
 pub use memory::{MIN_SHARD_BYTES, MemoryPlan, Pools, SMALL_FRAME_BYTES};
 pub use message::Message;
-pub use node::Node;
+pub use node::NodeShared;
 pub use traffic::TrafficReport;
-
-pub use crate::replica::{
-    Acks, Answer, Append, Appended, Bounds, Findings, Isolation, Marks, News, Offer, Poll, Query,
-    Question, Report, Token, Wanted, WatchId,
-};
-pub use crate::replication::{give_up_store, log_end};
-pub(crate) use crate::share as queues;
 
 use crate::coordinator::Coordinators;
 use crate::internal_client::InternalClient;
@@ -43,7 +36,7 @@ use crate::share::{ShareConnection, SharePartitionManager};
 use relay::{Relay, Relayed};
 use ringlane_metadata::Image;
 use ringlane_runtime::{Awaited, Inbox, ReplyTo, reply_channel, spawn};
-use ringlane_schema::peer::Lane;
+use ringlane_schema::peer::ConnectionKind;
 use ringlane_storage as storage;
 use ringlane_storage::ProducerState;
 
@@ -75,7 +68,7 @@ impl Shard {
     /// `image` must be no older than any that the store's logs were made from.
     pub fn start(
         index: usize,
-        node: Arc<Node>,
+        node: Arc<NodeShared>,
         inbox: Inbox<Message>,
         store: Option<Rc<Store>>,
         image: Arc<Image>,
@@ -177,9 +170,9 @@ impl Shard {
         match message {
             Message::Image(update) => self.apply_image(update),
             Message::Append(append) => self.replicas.append_records(append),
-            Message::Mark(markers) => self.replicas.append_markers(markers),
-            Message::Poll(fetch) => self.fetches.fetch(fetch),
-            Message::Unwatch(id) => self.fetches.close_session(id),
+            Message::WriteMarkers(markers) => self.replicas.append_markers(markers),
+            Message::Fetch(fetch) => self.fetches.fetch(fetch),
+            Message::CloseFetchSession(id) => self.fetches.close_session(id),
             Message::Query(queries, reply) => {
                 spawn(self.queries.clone().answer_queries(queries, reply))
             }
@@ -189,9 +182,9 @@ impl Shard {
             Message::Transaction(partition, call, reply) => {
                 self.coordinators.transactions.call(partition, *call, reply)
             }
-            Message::Queue(message) => self.shares.handle(message),
+            Message::Share(message) => self.shares.handle(message),
             Message::Call(node, frame, reply) => self.relay.send(node, frame, reply),
-            Message::Caller(caller) if caller.hello.lane == Lane::Calls => {
+            Message::Caller(caller) if caller.hello.connection_kind == ConnectionKind::Calls => {
                 spawn(self.relay.clone().answer_calls(caller))
             }
             Message::Caller(caller) => self.replication.serve(caller),

@@ -10,7 +10,7 @@ use crate::replication::Throttle;
 use ringlane_metadata::{BrokerSession, Image, Partition};
 use ringlane_runtime::Sender;
 
-pub struct Node {
+pub struct NodeShared {
     pub session: BrokerSession,
     pub data_dir: PathBuf,
     pub memory: MemoryPlan,
@@ -21,7 +21,7 @@ pub struct Node {
     pub follower_throttle: Throttle,
 }
 
-impl Node {
+impl NodeShared {
     /// The shard that holds this node's replica, if it has one.
     pub fn shard_of(&self, partition: &Partition) -> Option<usize> {
         Some(partition.slot_on(self.session.node)? as usize % self.shards.len())

@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 use super::ShardContext;
 use crate::peer::{Caller, Link, garbage};
 use ringlane_runtime::{Budget, Inbox, ReplyTo, Sender, Signal, inbox, race, spawn, yield_if_due};
-use ringlane_schema::peer::{CallT, HeadT, HelloT, Lane};
+use ringlane_schema::peer::{CallT, ConnectionKind, HeadT, HelloT};
 
 /// For one connection. Past it, a caller's calls fail, and a callee stops reading.
 const MAX_CALLS: usize = 16_384;
@@ -107,7 +107,7 @@ impl Relay {
             spawn(async move {
                 let peers = &relay.context.node.peers;
                 let hello = HelloT {
-                    lane: Lane::Calls,
+                    connection_kind: ConnectionKind::Calls,
                     shard: relay.context.index as u32 % broker.shards,
                     ..peers.hello(node)
                 };

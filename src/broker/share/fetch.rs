@@ -2,50 +2,50 @@
 
 use std::rc::Rc;
 
-use super::{Claim, Demand, Findings, SharePartitionManager};
+use super::{CompletionClaim, ShareFetchParams, ShareFetchResult, SharePartitionManager};
 use ringlane_protocol::TopicIdPartition;
 
 impl SharePartitionManager {
     pub(super) async fn acquire_records(
         self: &Rc<Self>,
-        mut demand: Demand,
+        mut params: ShareFetchParams,
         keys: Vec<TopicIdPartition>,
-    ) -> Findings {
-        let mut findings = Findings::new();
+    ) -> ShareFetchResult {
+        let mut fetch_result = ShareFetchResult::new();
         for key in keys {
-            let found = match self.get_or_load(&demand.member.group, key) {
+            let found = match self.get_or_load(&params.member.group, key) {
                 Ok(host) if host.may_have_records() => {
-                    host.acquire(&demand, findings.is_empty()).await
+                    host.acquire(&params, fetch_result.is_empty()).await
                 }
                 Ok(_) => continue,
                 Err(error) => Err(error),
             };
             if let Some(found) = found.transpose() {
-                let has_room = demand.deduct(&found);
-                findings.push((key, found));
+                let has_room = params.deduct(&found);
+                fetch_result.push((key, found));
                 if !has_room {
                     break;
                 }
             }
         }
-        findings
+        fetch_result
     }
 
     pub(super) fn delay_fetch(
         self: &Rc<Self>,
-        demand: Demand,
+        params: ShareFetchParams,
         keys: Vec<TopicIdPartition>,
-        claim: Claim,
+        claim: CompletionClaim,
     ) {
         for key in keys {
-            let host = match self.get_or_load(&demand.member.group, key) {
+            let host = match self.get_or_load(&params.member.group, key) {
                 Ok(host) => host,
                 Err(error) => {
                     return (claim.take().into_iter())
                         .for_each(|it| it.send(vec![(key, Err(error.clone()))]));
                 }
             };
-            host.add_delayed_fetch(&demand, &claim);
+            host.add_delayed_fetch(&params, &claim);
         }
     }
 }

@@ -9,11 +9,11 @@ use ringlane_protocol::TopicIdPartition;
 use ringlane_protocol::messages::{AcknowledgementBatch, AcquiredRecords, InspectedQueue};
 use ringlane_runtime::{Charge, ReplyTo};
 
-pub enum QueueMessage {
+pub enum ShareMessage {
     /// Takes effect at once, and is answered when that is stored.
     Acknowledge(
         ShareMember,
-        Vec<Acknowledging>,
+        Vec<PartitionAcknowledgements>,
         ReplyTo<Vec<Result<(), ApiError>>>,
     ),
     /// Loads a group's share partitions, or confirms with its coordinator those that are loaded.
@@ -23,13 +23,17 @@ pub enum QueueMessage {
         ReplyTo<Vec<Result<InspectedQueue, ApiError>>>,
     ),
     /// Acquires what these share partitions have now, in this order.
-    Take(Demand, Vec<TopicIdPartition>, ReplyTo<Findings>),
+    Acquire(
+        ShareFetchParams,
+        Vec<TopicIdPartition>,
+        ReplyTo<ShareFetchResult>,
+    ),
     /// Acquires from the first of these share partitions to have records or to fail.
-    Await(Demand, Vec<TopicIdPartition>, Claim),
+    DelayFetch(ShareFetchParams, Vec<TopicIdPartition>, CompletionClaim),
     /// Releases every record that the member has acquired.
     Release(ShareMember),
     /// Answered with the member's session, if it is here, and the number of the others.
-    GiveUpSession(ShareMember, ReplyTo<(Option<ShareSession>, usize)>),
+    TakeSession(ShareMember, ReplyTo<(Option<ShareSession>, usize)>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -39,10 +43,10 @@ pub struct ShareMember {
 }
 
 /// The batches have passed `check_acknowledgements`.
-pub type Acknowledging = (TopicIdPartition, Vec<AcknowledgementBatch>);
+pub type PartitionAcknowledgements = (TopicIdPartition, Vec<AcknowledgementBatch>);
 
 #[derive(Clone, Debug)]
-pub struct Demand {
+pub struct ShareFetchParams {
     pub member: ShareMember,
     pub max_records: usize,
     /// The first batch may be larger.
@@ -51,12 +55,12 @@ pub struct Demand {
     pub is_exact: bool,
 }
 
-impl Demand {
+impl ShareFetchParams {
     /// Lowers it by what has been found, and says whether there is room for more.
-    pub fn deduct(&mut self, found: &Result<Grant, ApiError>) -> bool {
-        if let Ok(grant) = found {
-            self.max_records = self.max_records.saturating_sub(grant.count);
-            self.max_bytes = self.max_bytes.saturating_sub(grant.records.len());
+    pub fn deduct(&mut self, found: &Result<Acquisition, ApiError>) -> bool {
+        if let Ok(acquisition) = found {
+            self.max_records = self.max_records.saturating_sub(acquisition.count);
+            self.max_bytes = self.max_bytes.saturating_sub(acquisition.records.len());
             return self.max_records > 0 && self.max_bytes > 0;
         }
         true
@@ -64,7 +68,7 @@ impl Demand {
 }
 
 /// Records that are locked for a member. The batches may hold others too.
-pub struct Grant {
+pub struct Acquisition {
     pub records: Records,
     pub acquired: Vec<AcquiredRecords>,
     pub count: usize,
@@ -72,19 +76,19 @@ pub struct Grant {
 }
 
 /// Only the partitions that had records, or failed.
-pub type Findings = Vec<(TopicIdPartition, Result<Grant, ApiError>)>;
+pub type ShareFetchResult = Vec<(TopicIdPartition, Result<Acquisition, ApiError>)>;
 
 /// The right to answer a delayed share fetch, which waits on several share partitions, perhaps on several
 /// shards. Acquiring records cannot be undone, so only the one that takes this may acquire.
 #[derive(Clone)]
-pub struct Claim(Arc<Mutex<Option<ReplyTo<Findings>>>>);
+pub struct CompletionClaim(Arc<Mutex<Option<ReplyTo<ShareFetchResult>>>>);
 
-impl Claim {
-    pub fn new(reply: ReplyTo<Findings>) -> Self {
+impl CompletionClaim {
+    pub fn new(reply: ReplyTo<ShareFetchResult>) -> Self {
         Self(Arc::new(Mutex::new(Some(reply))))
     }
 
-    pub fn take(&self) -> Option<ReplyTo<Findings>> {
+    pub fn take(&self) -> Option<ReplyTo<ShareFetchResult>> {
         self.0.lock().expect("no panic happens under it").take()
     }
 

@@ -19,7 +19,10 @@ use std::time::Duration;
 use futures::future::join_all;
 use rustc_hash::FxHashMap;
 
-pub use message::{Acknowledging, Claim, Demand, Findings, Grant, QueueMessage, ShareMember};
+pub use message::{
+    Acquisition, CompletionClaim, PartitionAcknowledgements, ShareFetchParams, ShareFetchResult,
+    ShareMember, ShareMessage,
+};
 pub use sessions::{ShareConnection, ShareSession};
 
 use crate::replica::ReplicaManager;
@@ -98,12 +101,13 @@ impl SharePartitionManager {
         self.count.update(|count| count - 1);
     }
 
-    pub fn handle(self: &Rc<Self>, message: QueueMessage) {
+    pub fn handle(self: &Rc<Self>, message: ShareMessage) {
         let manager = self.clone();
         match message {
-            QueueMessage::Acknowledge(member, partitions, reply) => {
-                let apply =
-                    |(key, batches): Acknowledging| self.acknowledge(&member, key, &batches);
+            ShareMessage::Acknowledge(member, partitions, reply) => {
+                let apply = |(key, batches): PartitionAcknowledgements| {
+                    self.acknowledge(&member, key, &batches)
+                };
                 let hosts: Vec<_> = partitions.into_iter().map(apply).collect();
                 let deadline = now() + ACKNOWLEDGE_TIMEOUT;
                 spawn(async move {
@@ -119,15 +123,15 @@ impl SharePartitionManager {
                     reply.send(outcomes);
                 });
             }
-            QueueMessage::Inspect(group, keys, reply) => spawn(async move {
+            ShareMessage::Inspect(group, keys, reply) => spawn(async move {
                 let inspect = |key| manager.inspect(&group, key);
                 reply.send(join_all(keys.into_iter().map(inspect)).await);
             }),
-            QueueMessage::Take(demand, keys, reply) => {
-                spawn(async move { reply.send(manager.acquire_records(demand, keys).await) })
+            ShareMessage::Acquire(params, keys, reply) => {
+                spawn(async move { reply.send(manager.acquire_records(params, keys).await) })
             }
-            QueueMessage::Await(demand, keys, claim) => self.delay_fetch(demand, keys, claim),
-            QueueMessage::Release(member) => {
+            ShareMessage::DelayFetch(params, keys, claim) => self.delay_fetch(params, keys, claim),
+            ShareMessage::Release(member) => {
                 let by_group = self.by_group.borrow();
                 for host in by_group
                     .get(&member.group)
@@ -139,7 +143,7 @@ impl SharePartitionManager {
                     });
                 }
             }
-            QueueMessage::GiveUpSession(member, reply) => reply.send(self.sessions.take(&member)),
+            ShareMessage::TakeSession(member, reply) => reply.send(self.sessions.take(&member)),
         }
     }
 

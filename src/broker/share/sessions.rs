@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use futures::future::join_all;
 
-use super::{QueueMessage, ShareMember, SharePartitionManager};
+use super::{ShareMember, ShareMessage, SharePartitionManager};
 use crate::shard::Message;
 use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
@@ -68,8 +68,7 @@ impl ShareConnection {
     /// Takes the member's session from whichever shard has it, and counts the node's others.
     async fn take_session(&self, member: &ShareMember) -> (Option<ShareSession>, usize) {
         let ask = |shard| {
-            let message =
-                |reply| Message::Queue(QueueMessage::GiveUpSession(member.clone(), reply));
+            let message = |reply| Message::Share(ShareMessage::TakeSession(member.clone(), reply));
             self.manager.client.ask(shard, message)
         };
         let answers = join_all((0..self.manager.context.node.shards.len()).map(ask)).await;
@@ -187,8 +186,8 @@ impl ShareConnection {
         self.members.borrow_mut().remove(member);
         self.sessions().borrow_mut().remove(member);
         for shard in 0..self.manager.context.node.shards.len() {
-            let release = QueueMessage::Release(member.clone());
-            self.manager.client.send(shard, Message::Queue(release));
+            let release = ShareMessage::Release(member.clone());
+            self.manager.client.send(shard, Message::Share(release));
         }
     }
 }

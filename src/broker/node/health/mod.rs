@@ -14,7 +14,7 @@ use futures::future::join_all;
 pub use probes::answer_probes;
 
 use crate::controller::{Health, NodeReport};
-use crate::shard::{Connectivity, Message, Node, ShardHealth};
+use crate::shard::{Connectivity, Message, NodeShared, ShardHealth};
 use probes::Probes;
 use ringlane_metadata::Image;
 use ringlane_runtime::{DiskActivity, now, sleep, spawn, timeout};
@@ -35,7 +35,7 @@ impl Disks {
         }
     }
 
-    fn sample(&self, node: &Node, shards: &[ShardHealth]) -> Sample {
+    fn sample(&self, node: &NodeShared, shards: &[ShardHealth]) -> Sample {
         let all = self.shards.iter().chain([&self.controller]);
         let disks: Vec<_> = all.map(|disk| disk.progress()).collect();
         // A commit that waits for free space is no stall: the node says that its disk is full.
@@ -53,11 +53,11 @@ impl Disks {
     }
 }
 
-fn image_of(node: &Node) -> Arc<Image> {
+fn image_of(node: &NodeShared) -> Arc<Image> {
     (node.controller.image()).expect("a registered node has an image")
 }
 
-pub fn start(node: &Arc<Node>, disks: Arc<Disks>) {
+pub fn start(node: &Arc<NodeShared>, disks: Arc<Disks>) {
     let probes = Probes::new(node.clone());
     let pace = Rc::new(Cell::new(Pace::Moving));
     spawn(send_heartbeats(
@@ -70,7 +70,7 @@ pub fn start(node: &Arc<Node>, disks: Arc<Disks>) {
 }
 
 async fn send_heartbeats(
-    node: Arc<Node>,
+    node: Arc<NodeShared>,
     disks: Arc<Disks>,
     probes: Rc<Probes>,
     last_pace: Rc<Cell<Pace>>,
@@ -103,7 +103,7 @@ async fn send_heartbeats(
     }
 }
 
-async fn judge_forever(node: Arc<Node>, probes: Rc<Probes>, pace: Rc<Cell<Pace>>) {
+async fn judge_forever(node: Arc<NodeShared>, probes: Rc<Probes>, pace: Rc<Cell<Pace>>) {
     // Every node starts out fenced.
     let is_started = |image: &Image| {
         (image.broker_of(&node.session)).is_none_or(|own| own.state != BrokerState::Fenced)

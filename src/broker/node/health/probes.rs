@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use super::connectivity::PeerState;
 use crate::controller::ControllerLink;
 use crate::peer::{Caller, DialError, Link, garbage};
-use crate::shard::Node;
+use crate::shard::NodeShared;
 use ringlane_metadata::{Broker, BrokerSession, ClusterVersion, Image};
 use ringlane_runtime::{now, sleep, spawn, timeout, yield_if_due};
-use ringlane_schema::peer::{HeadT, HelloT, Lane, ProbeAnswerT, ProbeT};
+use ringlane_schema::peer::{ConnectionKind, HeadT, HelloT, ProbeAnswerT, ProbeT};
 
 /// A firewall may keep old connections and refuse new ones, so a probe's is opened anew this often,
 /// in a cluster of three.
@@ -34,13 +34,13 @@ struct Peer {
 }
 
 pub struct Probes {
-    node: Arc<Node>,
+    node: Arc<NodeShared>,
     peers: RefCell<BTreeMap<i32, Rc<Peer>>>,
     is_fetching_image: Cell<bool>,
 }
 
 impl Probes {
-    pub fn new(node: Arc<Node>) -> Rc<Self> {
+    pub fn new(node: Arc<NodeShared>) -> Rc<Self> {
         Rc::new(Self {
             node,
             peers: RefCell::default(),
@@ -190,7 +190,7 @@ impl Probes {
         let peers = &self.node.peers;
         let hello = HelloT {
             from: self.node.session.clone(),
-            lane: Lane::Probes,
+            connection_kind: ConnectionKind::Probes,
             ..peers.hello(broker.id)
         };
         let dialled = peers.dial(hello, &broker.peer_address).await;

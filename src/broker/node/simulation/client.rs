@@ -13,7 +13,7 @@ use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiKey, ErrorCode, Request, decode_response, encode_request};
 use ringlane_runtime::{sleep, timeout};
 use ringlane_schema::ClusterVersion;
-use ringlane_schema::peer::{CallT, HeadT, HelloT, Lane};
+use ringlane_schema::peer::{CallT, ConnectionKind, HeadT, HelloT};
 
 const HOST: i32 = 0;
 const TIMEOUT: Duration = Duration::from_millis(1500);
@@ -68,7 +68,7 @@ impl Client {
                     .peers
                     .dial(
                         HelloT {
-                            lane: Lane::Calls,
+                            connection_kind: ConnectionKind::Calls,
                             ..self.peers.hello(node)
                         },
                         &node.to_string(),

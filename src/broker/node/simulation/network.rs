@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use crate::peer::{Network, Socket, Wire};
 use ringlane_runtime::{Io, Sender, now, sleep, sleep_until, timeout};
-use ringlane_schema::peer::{Lane, Packet};
+use ringlane_schema::peer::{ConnectionKind, Packet};
 use ringlane_schema::verified;
 
 /// After this, the kernel gives up on a connection that is cut.
@@ -101,7 +101,8 @@ impl Network for Host {
                 .get(&to)
                 .cloned()
                 .ok_or(ErrorKind::ConnectionRefused)?;
-            let (there, back, lane) = (flume::unbounded(), flume::unbounded(), Arc::default());
+            let (there, back, connection_kind) =
+                (flume::unbounded(), flume::unbounded(), Arc::default());
             let end = |host, other, sender, frames| {
                 let end = Arc::new(End {
                     net: net.clone(),
@@ -111,7 +112,7 @@ impl Network for Host {
                     is_dropped: AtomicBool::new(false),
                     sender: Mutex::new(Some(sender)),
                     frames,
-                    lane: Arc::clone(&lane),
+                    connection_kind: Arc::clone(&connection_kind),
                     sent: Mutex::default(),
                 });
                 net.state().ends.retain(|end| end.strong_count() > 0);
@@ -148,7 +149,7 @@ struct End {
     is_dropped: AtomicBool,
     sender: Mutex<Option<flume::Sender<(Instant, Bytes)>>>,
     frames: flume::Receiver<(Instant, Bytes)>,
-    lane: Arc<Mutex<Option<Lane>>>,
+    connection_kind: Arc<Mutex<Option<ConnectionKind>>>,
     /// How many frames, and one of them to send again later.
     sent: Mutex<(usize, Option<Bytes>)>,
 }
@@ -162,20 +163,21 @@ impl End {
     /// own queues drop messages, so there any one may go missing or be overtaken.
     fn mangle(&self, frame: Bytes) -> Vec<Bytes> {
         let (count, stash) = &mut *self.sent.lock().unwrap();
-        let lane = *self
-            .lane
+        let connection_kind = *self
+            .connection_kind
             .lock()
             .unwrap()
-            .get_or_insert_with(|| packet(&frame).head_as_hello().unwrap().lane());
+            .get_or_insert_with(|| packet(&frame).head_as_hello().unwrap().connection_kind());
         *count += 1;
         let mut frames = vec![frame.clone()];
         if *count > 1 {
             frames.extend(stash.take_if(|_| fastrand::u8(..8) == 0));
             if self.net.mishap() {
-                self.net.state().repeated_calls += u64::from(lane == Lane::Calls);
+                self.net.state().repeated_calls +=
+                    u64::from(connection_kind == ConnectionKind::Calls);
                 *stash = Some(frame);
             }
-            if lane == Lane::Controller && self.net.mishap() {
+            if connection_kind == ConnectionKind::Controller && self.net.mishap() {
                 frames.remove(0);
             }
         }

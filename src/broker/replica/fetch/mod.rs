@@ -16,7 +16,10 @@ use std::time::Duration;
 use futures::StreamExt;
 use rustc_hash::FxHashMap;
 
-use super::{Findings, Isolation, News, Poll, Replica, ReplicaManager, Token, Wanted, WatchId};
+use super::{
+    DelayedFetchId, FetchPosition, Isolation, ReadOutcome, ReadResult, Replica, ReplicaManager,
+    ShardFetch, Token,
+};
 use crate::shard::ShardContext;
 use read::ReadPlan;
 use ringlane_protocol::ErrorCode;
@@ -32,14 +35,14 @@ const READS_AT_ONCE: usize = 8;
 
 #[derive(Default)]
 pub struct DelayedFetch {
-    partitions: RefCell<FxHashMap<Token, Wanted>>,
+    partitions: RefCell<FxHashMap<Token, FetchPosition>>,
     /// In the order of serving. It holds every partition that has something to return, and may hold others.
     changed: RefCell<BTreeSet<(u64, Token)>>,
     max_bytes: Cell<usize>,
     isolation: Cell<Isolation>,
     rack: RefCell<Option<Arc<str>>>,
     /// The request that is waiting, if any.
-    parked: RefCell<Option<ReplyTo<Findings>>>,
+    parked: RefCell<Option<ReplyTo<ReadResult>>>,
     /// These count requests and changes, so that a read that had to wait can tell whether any came meanwhile.
     fetch_count: Cell<u64>,
     changes: Cell<u64>,
@@ -58,15 +61,15 @@ impl DelayedFetch {
 
 /// `first` gets the result at hand. If that has fewer bytes than the number in `second`, `second` is parked.
 struct Replies {
-    first: ReplyTo<Findings>,
-    second: Option<(ReplyTo<Findings>, usize)>,
+    first: ReplyTo<ReadResult>,
+    second: Option<(ReplyTo<ReadResult>, usize)>,
 }
 
 /// Kafka's fetch purgatory, and the reads that answer fetches.
 pub struct FetchManager {
     context: Rc<ShardContext>,
     replicas: Rc<ReplicaManager>,
-    sessions: RefCell<FxHashMap<WatchId, Rc<DelayedFetch>>>,
+    sessions: RefCell<FxHashMap<DelayedFetchId, Rc<DelayedFetch>>>,
 }
 
 impl FetchManager {
@@ -79,11 +82,11 @@ impl FetchManager {
     }
 
     /// Updates the session and answers with what there is. If that is too little, the fetch is delayed.
-    pub fn fetch(self: &Rc<Self>, request: Poll) {
+    pub fn fetch(self: &Rc<Self>, request: ShardFetch) {
         let delayed = self
             .sessions
             .borrow_mut()
-            .entry(request.watch)
+            .entry(request.delayed_fetch_id)
             .or_default()
             .clone();
         delayed.parked.take();
@@ -96,27 +99,27 @@ impl FetchManager {
                 .min(self.context.pools.fetches.capacity() / 4),
         );
         if request.reset {
-            self.forget_all_partitions(request.watch, &delayed);
+            self.forget_all_partitions(request.delayed_fetch_id, &delayed);
         }
         for token in request.forgotten {
             let forgotten = delayed.partitions.borrow_mut().remove(&token);
-            if let Some(wanted) = forgotten {
-                delayed.changed.borrow_mut().remove(&(wanted.turn, token));
-                self.unregister(request.watch, &wanted);
+            if let Some(position) = forgotten {
+                delayed.changed.borrow_mut().remove(&(position.turn, token));
+                self.unregister(request.delayed_fetch_id, &position);
             }
         }
-        for (token, wanted) in request.updated {
-            if let Some(before) = delayed.partitions.borrow_mut().insert(token, wanted) {
+        for (token, position) in request.updated {
+            if let Some(before) = delayed.partitions.borrow_mut().insert(token, position) {
                 delayed.changed.borrow_mut().remove(&(before.turn, token));
-                if before.key != wanted.key {
-                    self.unregister(request.watch, &before);
+                if before.key != position.key {
+                    self.unregister(request.delayed_fetch_id, &before);
                 }
             }
-            if let Some(replica) = self.replicas.table().get(&wanted.key) {
+            if let Some(replica) = self.replicas.table().get(&position.key) {
                 replica
                     .delayed_fetches
                     .borrow_mut()
-                    .entry(request.watch)
+                    .entry(request.delayed_fetch_id)
                     .or_insert_with(|| (delayed.clone(), token));
             }
             delayed.mark_changed(token);
@@ -130,23 +133,23 @@ impl FetchManager {
         );
     }
 
-    pub fn close_session(&self, id: WatchId) {
+    pub fn close_session(&self, id: DelayedFetchId) {
         if let Some(delayed) = self.sessions.borrow_mut().remove(&id) {
             self.forget_all_partitions(id, &delayed);
         }
     }
 
-    fn forget_all_partitions(&self, id: WatchId, delayed: &DelayedFetch) {
+    fn forget_all_partitions(&self, id: DelayedFetchId, delayed: &DelayedFetch) {
         delayed.changed.borrow_mut().clear();
         delayed
             .partitions
             .borrow_mut()
             .drain()
-            .for_each(|(_, wanted)| self.unregister(id, &wanted));
+            .for_each(|(_, position)| self.unregister(id, &position));
     }
 
-    fn unregister(&self, id: WatchId, wanted: &Wanted) {
-        if let Some(replica) = self.replicas.table().get(&wanted.key) {
+    fn unregister(&self, id: DelayedFetchId, position: &FetchPosition) {
+        if let Some(replica) = self.replicas.table().get(&position.key) {
             replica.delayed_fetches.borrow_mut().remove(&id);
         }
     }
@@ -218,14 +221,14 @@ impl FetchManager {
             .map(read)
             .buffer_unordered(READS_AT_ONCE);
         while let Some((index, slice)) = reads.next().await {
-            read_plan.reports[index].news = match slice {
-                Ok((slice, _)) if slice.bytes == 0 => News::Bounds,
-                Ok((slice, aborted)) => News::Records(slice, aborted),
-                Err(ReadError::Gone) => News::Failed(
+            read_plan.reports[index].read_outcome = match slice {
+                Ok((slice, _)) if slice.bytes == 0 => ReadOutcome::NoRecords,
+                Ok((slice, aborted)) => ReadOutcome::Records(slice, aborted),
+                Err(ReadError::Gone) => ReadOutcome::Failed(
                     self.error_for_missing_records(&delayed, read_plan.reports[index].token),
                 ),
                 Err(ReadError::Damaged(_) | ReadError::Unavailable(_)) => {
-                    News::Failed(ErrorCode::KAFKA_STORAGE_ERROR)
+                    ReadOutcome::Failed(ErrorCode::KAFKA_STORAGE_ERROR)
                 }
             };
         }
@@ -234,7 +237,7 @@ impl FetchManager {
             .reports
             .iter()
             .map(|report| {
-                if let News::Records(slice, _) = &report.news {
+                if let ReadOutcome::Records(slice, _) = &report.read_outcome {
                     slice.bytes
                 } else {
                     0
@@ -258,8 +261,8 @@ impl FetchManager {
             read_plan
                 .reports
                 .iter_mut()
-                .filter(|report| matches!(report.news, News::Records(..)))
-                .for_each(|report| report.news = News::Bounds);
+                .filter(|report| matches!(report.read_outcome, ReadOutcome::Records(..)))
+                .for_each(|report| report.read_outcome = ReadOutcome::NoRecords);
             return (read_plan, pool.overdraw(0));
         };
         charge.resize(read_plan.memory);
@@ -271,7 +274,7 @@ impl FetchManager {
             .partitions
             .borrow()
             .get(&token)
-            .map(|wanted| wanted.key);
+            .map(|position| position.key);
         key.and_then(|key| self.replicas.leader_replica(key).err())
             .unwrap_or(ErrorCode::OFFSET_OUT_OF_RANGE)
     }
@@ -285,7 +288,7 @@ impl FetchManager {
         replies: Replies,
     ) {
         self.context.metrics.borrow_mut().cache_hits += read_plan.cache_hits;
-        replies.first.send(Findings {
+        replies.first.send(ReadResult {
             reports: read_plan.reports,
             is_full: read_plan.is_full,
             charge,

@@ -4,14 +4,16 @@
 use std::rc::Rc;
 
 use super::{DelayedFetch, FetchManager};
-use crate::replica::{Bounds, Isolation, News, Replica, Report, Wanted};
+use crate::replica::{
+    FetchPosition, Isolation, PartitionOffsets, PartitionReadResult, ReadOutcome, Replica,
+};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::HEADER_BYTES;
 use ringlane_storage::{Derived, Plan, Slice, Want};
 
 #[derive(Default)]
 pub(super) struct ReadPlan {
-    pub reports: Vec<Report>,
+    pub reports: Vec<PartitionReadResult>,
     /// Records to read from disk, each with the index of its entry in `reports`.
     pub stored: Vec<(usize, Rc<Replica>, Want)>,
     pub bytes: usize,
@@ -25,21 +27,21 @@ impl FetchManager {
         let mut read_plan = ReadPlan::default();
         let partitions = delayed.partitions.borrow();
         delayed.changed.borrow_mut().retain(|&(_, token)| {
-            let wanted = &partitions[&token];
-            let (bounds, news) = match self.replicas.online_replica(wanted.key) {
-                Err(code) => (Bounds::UNKNOWN, News::Failed(code)),
+            let position = &partitions[&token];
+            let (bounds, read_outcome) = match self.replicas.online_replica(position.key) {
+                Err(code) => (PartitionOffsets::UNKNOWN, ReadOutcome::Failed(code)),
                 Ok((replica, _)) => {
                     match self.check_read_replica(
                         &replica,
-                        wanted,
+                        position,
                         delayed.rack.borrow().as_deref(),
                     ) {
-                        Some(news) => (replica.bounds(), news),
+                        Some(read_outcome) => (replica.bounds(), read_outcome),
                         None => (
                             replica.bounds(),
                             read_plan.add_partition(
                                 replica,
-                                wanted,
+                                position,
                                 delayed.isolation.get(),
                                 max_bytes,
                             ),
@@ -47,14 +49,14 @@ impl FetchManager {
                     }
                 }
             };
-            let has_update = !matches!(news, News::Bounds)
-                || bounds != wanted.known
-                || wanted.offset < bounds.high_watermark;
+            let has_update = !matches!(read_outcome, ReadOutcome::NoRecords)
+                || bounds != position.known
+                || position.offset < bounds.high_watermark;
             if has_update {
-                read_plan.reports.push(Report {
+                read_plan.reports.push(PartitionReadResult {
                     token,
                     bounds,
-                    news,
+                    read_outcome,
                 });
             }
             has_update
@@ -68,9 +70,9 @@ impl FetchManager {
     fn check_read_replica(
         &self,
         replica: &Replica,
-        wanted: &Wanted,
+        position: &FetchPosition,
         rack: Option<&str>,
-    ) -> Option<News> {
+    ) -> Option<ReadOutcome> {
         let (image, partition, own) = (
             self.context.image_ref(),
             replica.partition(),
@@ -80,11 +82,11 @@ impl FetchManager {
             let may_serve = rack.is_some()
                 && partition.isr.contains(&own)
                 && !replica.is_truncating()
-                && check_fetch_offset(replica, wanted).is_none();
+                && check_fetch_offset(replica, position).is_none();
             return (!may_serve).then(|| {
-                News::Failed(
+                ReadOutcome::Failed(
                     replica
-                        .check_epoch(wanted.leader_epoch)
+                        .check_epoch(position.leader_epoch)
                         .err()
                         .unwrap_or(ErrorCode::NOT_LEADER_OR_FOLLOWER),
                 )
@@ -98,42 +100,42 @@ impl FetchManager {
         let has_offset = |node| {
             state
                 .follower_offsets(node)
-                .is_some_and(|offsets| (offsets.start..=offsets.flushed).contains(&wanted.offset))
+                .is_some_and(|offsets| (offsets.start..=offsets.flushed).contains(&position.offset))
         };
-        check_fetch_offset(replica, wanted).or_else(|| {
+        check_fetch_offset(replica, position).or_else(|| {
             rack.filter(|_| !is_in_rack(own))?;
             partition
                 .isr
                 .iter()
                 .copied()
                 .find(|&node| is_in_rack(node) && has_offset(node))
-                .map(News::Nearer)
+                .map(ReadOutcome::PreferredReadReplica)
         })
     }
 }
 
 /// Checks the consumer's leader epoch and offset, and whether its last fetched epoch diverges from the log
 /// (KIP-320).
-fn check_fetch_offset(replica: &Replica, wanted: &Wanted) -> Option<News> {
-    if let Err(code) = replica.check_epoch(wanted.leader_epoch) {
-        return Some(News::Failed(code));
+fn check_fetch_offset(replica: &Replica, position: &FetchPosition) -> Option<ReadOutcome> {
+    if let Err(code) = replica.check_epoch(position.leader_epoch) {
+        return Some(ReadOutcome::Failed(code));
     }
-    let out_of_range = Some(News::Failed(ErrorCode::OFFSET_OUT_OF_RANGE));
-    if wanted.offset < replica.log.start_offset() {
+    let out_of_range = Some(ReadOutcome::Failed(ErrorCode::OFFSET_OUT_OF_RANGE));
+    if position.offset < replica.log.start_offset() {
         return out_of_range;
     }
-    if wanted.last_fetched_epoch >= 0 {
-        match replica.end_of_epoch(wanted.last_fetched_epoch) {
+    if position.last_fetched_epoch >= 0 {
+        match replica.end_of_epoch(position.last_fetched_epoch) {
             None => return out_of_range,
             Some((epoch, end_offset))
-                if epoch < wanted.last_fetched_epoch || end_offset < wanted.offset =>
+                if epoch < position.last_fetched_epoch || end_offset < position.offset =>
             {
-                return Some(News::Diverged { epoch, end_offset });
+                return Some(ReadOutcome::Diverged { epoch, end_offset });
             }
             Some(_) => {}
         }
     }
-    out_of_range.filter(|_| wanted.offset > replica.log.end_offset())
+    out_of_range.filter(|_| position.offset > replica.log.end_offset())
 }
 
 impl ReadPlan {
@@ -142,14 +144,14 @@ impl ReadPlan {
     fn add_partition(
         &mut self,
         replica: Rc<Replica>,
-        wanted: &Wanted,
+        position: &FetchPosition,
         isolation: Isolation,
         max_bytes: usize,
-    ) -> News {
+    ) -> ReadOutcome {
         let mut want = Want {
-            offset: wanted.offset,
+            offset: position.offset,
             end_offset: replica.bounds().end(isolation),
-            max_bytes: wanted.max_bytes.min(max_bytes.saturating_sub(self.bytes)),
+            max_bytes: position.max_bytes.min(max_bytes.saturating_sub(self.bytes)),
             at_least_one: self.bytes == 0,
             every_batch: false,
         };
@@ -185,19 +187,19 @@ impl ReadPlan {
             plan => plan,
         };
         match plan {
-            Plan::Resident(slice) if slice.bytes == 0 => News::Bounds,
+            Plan::Resident(slice) if slice.bytes == 0 => ReadOutcome::NoRecords,
             Plan::Resident(slice) => {
                 self.bytes += slice.bytes;
                 self.memory += slice.bytes;
                 self.cache_hits += 1;
                 let aborted = aborts.flatten().map(|aborts| aborts.among(&slice));
-                News::Records(slice, aborted.unwrap_or_default())
+                ReadOutcome::Records(slice, aborted.unwrap_or_default())
             }
             Plan::Stored { bytes, memory } => {
                 self.bytes += bytes;
                 self.memory += memory;
                 self.stored.push((self.reports.len(), replica, want));
-                News::Bounds
+                ReadOutcome::NoRecords
             }
         }
     }

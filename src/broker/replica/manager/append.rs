@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::ReplicaManager;
 use crate::replica::delayed_produce::{DelayedProduce, produce_error};
-use crate::replica::{Acks, Append, Appended, Offer, Replica};
+use crate::replica::{Acks, Append, Appended, PartitionAppend, Replica};
 use crate::shard::{SMALL_FRAME_BYTES, Store};
 use ringlane_common::metrics::Flow;
 use ringlane_metadata::{Partition, Time};
@@ -59,7 +59,7 @@ impl ReplicaManager {
     ) {
         let delayed = DelayedProduce::new(batches.len(), reply);
         let time = self.context.time();
-        let bytes: usize = batches.iter().map(|offer| offer.batch.header.size).sum();
+        let bytes: usize = batches.iter().map(|entry| entry.batch.header.size).sum();
         if let Some(store) = self.store.clone().filter(|_| bytes > SMALL_FRAME_BYTES) {
             // A large request may overfill the cache. Its frame stays charged until there is room again, which
             // keeps the connections from reading the next large one.
@@ -70,15 +70,19 @@ impl ReplicaManager {
                 drop(frame);
             });
         }
-        for (index, mut offer) in batches.into_iter().enumerate() {
-            let (key, header) = (offer.key, offer.batch.header);
-            let refused_here = self.context.refusals.borrow_mut().ahead_of(key, &header);
-            offer.refused_ahead = offer.refused_ahead.or(refused_here);
+        for (index, mut entry) in batches.into_iter().enumerate() {
+            let (key, header) = (entry.key, entry.batch.header);
+            let error_here = self
+                .context
+                .rejected_batches
+                .borrow_mut()
+                .earlier_error(key, &header);
+            entry.earlier_batch_error = entry.earlier_batch_error.or(error_here);
             let outcome = self
-                .leader_replica(offer.key)
+                .leader_replica(entry.key)
                 .map_err(produce_error)
                 .and_then(|(replica, store)| {
-                    let appended = self.append_batch(store, &replica, offer, acks, time)?;
+                    let appended = self.append_batch(store, &replica, entry, acks, time)?;
                     Ok((replica, appended))
                 });
             match outcome {
@@ -97,7 +101,7 @@ impl ReplicaManager {
                 }
                 Err(error) => {
                     self.context
-                        .refusals
+                        .rejected_batches
                         .borrow_mut()
                         .note(key, &header, error.code);
                     delayed.fail(index, error)
@@ -110,12 +114,12 @@ impl ReplicaManager {
         &self,
         store: &Store,
         replica: &Replica,
-        Offer {
+        PartitionAppend {
             mut batch,
             verification,
-            refused_ahead,
+            earlier_batch_error,
             ..
-        }: Offer,
+        }: PartitionAppend,
         acks: Acks,
         time: Time,
     ) -> Result<Appended, ApiError> {
@@ -144,7 +148,7 @@ impl ReplicaManager {
             Ok(Admission::New) => !replica.log.state().knows_sequence(&header),
             _ => admission == Ok(Admission::Refused(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER)),
         };
-        if let Some(code) = refused_ahead.filter(|_| may_skip_ahead()) {
+        if let Some(code) = earlier_batch_error.filter(|_| may_skip_ahead()) {
             let problem = "An earlier batch of this producer was refused, and must come first.";
             return Err(ApiError::new(code, problem));
         }

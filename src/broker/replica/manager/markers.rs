@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::ReplicaManager;
 use crate::replica::delayed_produce::DelayedProduce;
-use crate::replica::{Appended, Marks, Replica};
+use crate::replica::{Appended, Replica, WriteMarkers};
 use crate::shard::Store;
 use ringlane_protocol::batch::Marker;
 use ringlane_protocol::{ApiError, ErrorCode};
@@ -17,11 +17,11 @@ impl ReplicaManager {
     /// Markers skip the backlog: they are small, and read_committed consumers wait for them.
     pub fn append_markers(
         &self,
-        Marks {
+        WriteMarkers {
             markers,
-            is_by_hand,
+            is_from_operator,
             reply,
-        }: Marks,
+        }: WriteMarkers,
     ) {
         let (delayed, deadline) = (
             DelayedProduce::new(markers.len(), reply),
@@ -29,7 +29,7 @@ impl ReplicaManager {
         );
         for (index, (key, marker)) in markers.into_iter().enumerate() {
             let marked = self.leader_replica(key).and_then(|(replica, store)| {
-                self.append_marker(store, &replica, marker, is_by_hand)
+                self.append_marker(store, &replica, marker, is_from_operator)
                     .map(|()| replica)
             });
             match marked {
@@ -48,7 +48,7 @@ impl ReplicaManager {
         store: &Store,
         replica: &Replica,
         mut marker: Marker,
-        is_by_hand: bool,
+        is_from_operator: bool,
     ) -> Result<(), ErrorCode> {
         let known = replica.log.state().last_marked(marker.producer_id);
         let (epoch, serial) = known.unwrap_or_default();
@@ -60,7 +60,7 @@ impl ReplicaManager {
             .transactions()
             .open_of(marker.producer_id);
         let is_of_earlier_epoch = open.is_some_and(|(epoch, _)| marker.producer_epoch < epoch);
-        if is_by_hand {
+        if is_from_operator {
             if marker.producer_epoch < epoch {
                 return Err(ErrorCode::INVALID_PRODUCER_EPOCH);
             } else if marker.serial.0 < serial.0 {

@@ -13,7 +13,7 @@ use crate::shard::Log;
 use ringlane_runtime::Signal;
 use ringlane_schema::cluster::LogEndT;
 use ringlane_schema::peer::{
-    HeadT, Lane, ReplicaFetchPartitionT, ReplicaFetchProgressT, ReplicaFetchRequestT,
+    ConnectionKind, HeadT, ReplicaFetchPartitionT, ReplicaFetchProgressT, ReplicaFetchRequestT,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,7 +22,7 @@ pub(super) struct Source {
     /// The leader's broker epoch. A node that restarts may have another address, and another number of shards.
     pub epoch: i64,
     pub shard: u32,
-    pub lane: Lane,
+    pub connection_kind: ConnectionKind,
 }
 
 pub(super) struct Fetcher {

@@ -23,7 +23,7 @@ use crate::shard::ShardContext;
 use fetcher::{Fetcher, Source};
 use refill_pace::RefillPace;
 use ringlane_runtime::{race, sleep, spawn, yield_if_due};
-use ringlane_schema::peer::{HeadT, HelloT, Lane};
+use ringlane_schema::peer::{ConnectionKind, HeadT, HelloT};
 
 const RECONNECT_AFTER: Duration = Duration::from_millis(100);
 
@@ -110,10 +110,10 @@ impl ReplicaFetcherManager {
             || settings
                 .leader_replication_throttled_replicas
                 .has(partition.index, partition.leader);
-        let lane = match partition.isr.contains(&own) {
-            true => Lane::Live,
-            false if is_throttled => Lane::Throttled,
-            false => Lane::Refill,
+        let connection_kind = match partition.isr.contains(&own) {
+            true => ConnectionKind::Live,
+            false if is_throttled => ConnectionKind::Throttled,
+            false => ConnectionKind::Refill,
         };
         let leader = self
             .context
@@ -125,7 +125,7 @@ impl ReplicaFetcherManager {
             node: leader.id,
             epoch: leader.epoch,
             shard: partition.slot_on(leader.id)? % leader.shards,
-            lane,
+            connection_kind,
         })
     }
 
@@ -143,7 +143,10 @@ impl ReplicaFetcherManager {
     async fn connect_and_fetch(self: &Rc<Self>, fetcher: &Fetcher) -> Result<(), Box<dyn Error>> {
         let (
             Source {
-                node, shard, lane, ..
+                node,
+                shard,
+                connection_kind,
+                ..
             },
             peers,
         ) = (fetcher.source, &self.context.node.peers);
@@ -159,7 +162,7 @@ impl ReplicaFetcherManager {
             .dial(
                 HelloT {
                     from,
-                    lane,
+                    connection_kind,
                     shard,
                     ..peers.hello(node)
                 },
@@ -183,7 +186,7 @@ impl ReplicaFetcherManager {
                 ));
             };
             let bytes = payload.len();
-            if fetcher.source.lane != Lane::Live && bytes > 0 {
+            if fetcher.source.connection_kind != ConnectionKind::Live && bytes > 0 {
                 self.refill_pace.admit(store, bytes).await;
             }
             let mut later_times = packet.times.as_deref().unwrap_or_default();
@@ -213,7 +216,7 @@ impl ReplicaFetcherManager {
             }
             drop(payload);
             self.context.metrics.borrow_mut().replication_received_bytes += bytes as u64;
-            if fetcher.source.lane == Lane::Throttled {
+            if fetcher.source.connection_kind == ConnectionKind::Throttled {
                 self.context
                     .node
                     .follower_throttle

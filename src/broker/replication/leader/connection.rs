@@ -16,7 +16,7 @@ use ringlane_metadata::BrokerSession;
 use ringlane_runtime::{Signal, race, sleep, timeout};
 use ringlane_schema::cluster::LogEndT;
 use ringlane_schema::peer::{
-    AppendTimeT, Lane, PartitionDataKind, PartitionDataT, ProducerSnapshotT,
+    AppendTimeT, ConnectionKind, PartitionDataKind, PartitionDataT, ProducerSnapshotT,
     ReplicaFetchPartitionT, ReplicaFetchResponseT,
 };
 use ringlane_storage::{Plan, ReadError, Slice, Want};
@@ -25,7 +25,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(100);
 
 pub(super) struct FollowerConnection {
     pub follower: BrokerSession,
-    pub lane: Lane,
+    pub connection_kind: ConnectionKind,
     pub fetches: RefCell<FxHashMap<u64, Rc<LeaderFetch>>>,
     /// Fetches that wait for this shard's image to catch up with the follower's, by fetch id.
     pub parked: RefCell<BTreeMap<u64, ReplicaFetchPartitionT>>,
@@ -127,10 +127,10 @@ impl LeaderFetch {
 }
 
 impl FollowerConnection {
-    pub fn new(follower: BrokerSession, lane: Lane) -> Self {
+    pub fn new(follower: BrokerSession, connection_kind: ConnectionKind) -> Self {
         Self {
             follower,
-            lane,
+            connection_kind,
             fetches: RefCell::default(),
             parked: RefCell::default(),
             due: RefCell::default(),

@@ -19,7 +19,7 @@ use crate::replica::{FetchManager, ReplicaManager};
 use crate::shard::ShardContext;
 use connection::FollowerConnection;
 use ringlane_runtime::{spawn, yield_if_due};
-use ringlane_schema::peer::{HeadT, Lane};
+use ringlane_schema::peer::{ConnectionKind, HeadT};
 
 /// A new high watermark waits this long for records that it can be sent with.
 const WATERMARK_DELAY: Duration = Duration::from_millis(50);
@@ -60,7 +60,7 @@ impl ReplicaFetchServer {
             return;
         };
         drop(socket);
-        let connection = Rc::new(FollowerConnection::new(hello.from, hello.lane));
+        let connection = Rc::new(FollowerConnection::new(hello.from, hello.connection_kind));
         let place = self.connections.borrow_mut().insert(connection.clone());
         self.budget.add_connection();
         let (server, shared, incoming) = (self.clone(), connection.clone(), link.clone());
@@ -105,8 +105,8 @@ impl ReplicaFetchServer {
     }
 
     async fn send_responses(&self, connection: &FollowerConnection, link: &Link) -> io::Result<()> {
-        let rate = || match connection.lane {
-            Lane::Throttled => {
+        let rate = || match connection.connection_kind {
+            ConnectionKind::Throttled => {
                 self.context
                     .image_ref()
                     .settings
@@ -144,7 +144,7 @@ impl ReplicaFetchServer {
                 self.context.metrics.borrow_mut().replication_sent_bytes += bytes as u64;
                 self.context.metrics.borrow_mut().replication_packets += 1;
             }
-            if connection.lane == Lane::Throttled {
+            if connection.connection_kind == ConnectionKind::Throttled {
                 let throttled = async {
                     self.context
                         .node

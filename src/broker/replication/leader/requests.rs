@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::ReplicaFetchServer;
 use super::connection::{FollowerConnection, LeaderFetch};
-use crate::partition::{Divergence, Holding, find_divergence};
+use crate::partition::{Divergence, ReplicaOffsets, find_divergence};
 use crate::replica::{DelayedFetch, Replica};
 use ringlane_protocol::TopicIdPartition;
 use ringlane_schema::peer::{ReplicaFetchPartitionT, ReplicaFetchRequestT};
@@ -31,7 +31,7 @@ impl ReplicaFetchServer {
         }
         for report in progress {
             if let Some(fetch) = fetch(report.fetch_id).filter(|fetch| fetch.divergence.is_none()) {
-                let offsets = Holding {
+                let offsets = ReplicaOffsets {
                     start: report.start_offset,
                     flushed: report.flushed_offset.min(fetch.offset.get()),
                 };
@@ -120,7 +120,7 @@ impl ReplicaFetchServer {
         // A follower that lacks producer state reports its offsets once that is durable. If it joined the ISR
         // before, it could become leader and store a producer's retry twice.
         if divergence.is_none() && !lacks_producers {
-            let offsets = Holding {
+            let offsets = ReplicaOffsets {
                 start: requested.start_offset,
                 flushed: requested.flushed_offset.min(requested.end.offset),
             };
@@ -139,11 +139,11 @@ impl ReplicaFetchServer {
         &self,
         replica: &Rc<Replica>,
         node: i32,
-        offsets: Holding,
+        offsets: ReplicaOffsets,
         woken: &mut Vec<Rc<DelayedFetch>>,
     ) {
         if let Some(mut state) = replica.leader_state_mut() {
-            state.note(node, offsets);
+            state.update_follower(node, offsets);
         }
         replica.maybe_increment_high_watermark(woken);
         if !replica.partition().isr.contains(&node) {

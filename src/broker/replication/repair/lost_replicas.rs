@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::RepairManager;
 use crate::controller::{ControllerRequest, ControllerResponse};
-use crate::shard::Node;
+use crate::shard::NodeShared;
 use ringlane_metadata::{Image, Partition};
 use ringlane_runtime::sleep;
 use ringlane_schema::cluster::LostReplicasT;
@@ -18,7 +18,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Returns an image that shows the losses, unless the controller did not answer.
 pub async fn report_lost_replicas<'a>(
-    node: &Node,
+    node: &NodeShared,
     partitions: impl Iterator<Item = &'a Arc<Partition>>,
 ) -> Option<Arc<Image>> {
     let losses = LostReplicasT {
@@ -39,7 +39,11 @@ pub async fn report_lost_replicas<'a>(
 
 /// For a shard whose store is damaged as a whole, before its node is live. Returns a newer image, and
 /// whether other nodes have all that the store held.
-pub async fn give_up_store(node: &Node, shard: usize, image: Arc<Image>) -> (Arc<Image>, bool) {
+pub async fn give_up_store(
+    node: &NodeShared,
+    shard: usize,
+    image: Arc<Image>,
+) -> (Arc<Image>, bool) {
     let image = loop {
         match report_lost_replicas(node, node.partitions_of(shard, &image)).await {
             Some(image) => break image,

@@ -13,7 +13,7 @@ use crate::shard::ShardContext;
 use ringlane_metadata::{ClusterVersion, Partition};
 use ringlane_protocol::TopicIdPartition;
 use ringlane_runtime::timeout;
-use ringlane_schema::peer::{CallT, HeadT, HelloT, Lane, RangeRequestT};
+use ringlane_schema::peer::{CallT, ConnectionKind, HeadT, HelloT, RangeRequestT};
 use ringlane_storage::{OtherReplicas, Pinned, RangeWanted};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -66,7 +66,7 @@ impl<'a> RangeClient<'a> {
         let (image, peers) = (self.context.image(), &self.context.node.peers);
         let broker = (image.live_broker(node)).filter(|_| image.version() >= ClusterVersion::V2)?;
         let hello = HelloT {
-            lane: Lane::Repair,
+            connection_kind: ConnectionKind::Repair,
             shard: self.partition.slot_on(broker.id)? % broker.shards,
             ..peers.hello(broker.id)
         };

@@ -2,9 +2,9 @@
 
 use super::handler::{Admission, Handler, authorize_each};
 use super::routing::partitions::{downgrade_offset_not_available, next_offset, query};
+use crate::replica::QueryKind;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use crate::shard::Question;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_metadata::is_internal;
 use ringlane_protocol::messages::*;
@@ -23,20 +23,25 @@ impl Handler for DeleteRecordsRequest {
 
     async fn handle(self, context: &RequestContext) -> Self::Response {
         const HIGH_WATERMARK: i64 = -1;
-        let questions = self.topics.iter().flat_map(|topic| {
+        let query_kinds = self.topics.iter().flat_map(|topic| {
             topic.partitions.iter().map(|requested| {
-                let advance_log_start = Question::Trim(
+                let advance_log_start = QueryKind::DeleteRecords(
                     Some(requested.offset).filter(|&offset| offset != HIGH_WATERMARK),
                 );
-                let question = if is_internal(&topic.name) {
+                let query_kind = if is_internal(&topic.name) {
                     Err(ErrorCode::INVALID_TOPIC_EXCEPTION)
                 } else {
                     Ok(advance_log_start)
                 };
-                (topic.name.as_str(), requested.partition_index, -1, question)
+                (
+                    topic.name.as_str(),
+                    requested.partition_index,
+                    -1,
+                    query_kind,
+                )
             })
         });
-        let answers = &mut query(context.shard(), questions).await;
+        let answers = &mut query(context.shard(), query_kinds).await;
         let respond = |requested: &DeleteRecordsPartition| {
             let (error_code, found) = next_offset(answers);
             DeleteRecordsPartitionResult {

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use super::handler::{Admission, Handler, authorize_each};
 use super::routing::partitions::query;
+use crate::replica::{QueryKind, QueryResult};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use crate::shard::{Answer, Question};
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
@@ -33,13 +33,13 @@ impl Handler for DescribeProducersRequest {
         {
             indexes.retain(|&index| seen.insert((topic, index)));
         }
-        let questions = self.topics.iter().flat_map(|topic| {
+        let query_kinds = self.topics.iter().flat_map(|topic| {
             topic
                 .partition_indexes
                 .iter()
-                .map(|&index| (topic.name.as_str(), index, -1, Ok(Question::ProducerState)))
+                .map(|&index| (topic.name.as_str(), index, -1, Ok(QueryKind::ProducerState)))
         });
-        let mut answers = query(context.shard(), questions).await;
+        let mut answers = query(context.shard(), query_kinds).await;
         let state = |producer: &ProducerSummary| ProducerState {
             producer_id: producer.id,
             producer_epoch: producer.epoch.into(),
@@ -49,7 +49,7 @@ impl Handler for DescribeProducersRequest {
             current_txn_start_offset: producer.open_since.unwrap_or(-1),
         };
         let respond = |partition_index| match answers.next() {
-            Some(Ok(Answer::ProducerState(producers))) => PartitionResponse {
+            Some(Ok(QueryResult::ProducerState(producers))) => PartitionResponse {
                 partition_index,
                 active_producers: producers.iter().map(state).collect(),
                 ..Default::default()

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use super::handler::{Admission, Handler, authorize_each};
 use super::routing::partitions::{downgrade_offset_not_available, next_offset, query};
+use crate::replica::{Isolation, QueryKind};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use crate::shard::{Isolation, Question};
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
@@ -46,12 +46,12 @@ impl Handler for ListOffsetsRequest {
                 .entry((topic, partition.partition_index))
                 .or_default() += 1
         });
-        let questions = requested().map(|(topic, partition)| {
+        let query_kinds = requested().map(|(topic, partition)| {
             let is_repeated = mentions[&(topic, partition.partition_index)] > 1;
-            let question = if is_repeated {
+            let query_kind = if is_repeated {
                 Err(ErrorCode::INVALID_REQUEST)
             } else {
-                question_for(
+                query_kind_for(
                     partition.timestamp,
                     context.version(),
                     Isolation::from_level(self.isolation_level),
@@ -61,10 +61,10 @@ impl Handler for ListOffsetsRequest {
                 topic,
                 partition.partition_index,
                 partition.current_leader_epoch,
-                question,
+                query_kind,
             )
         });
-        let answers = &mut query(context.shard(), questions).await;
+        let answers = &mut query(context.shard(), query_kinds).await;
         let respond = |partition: &ListOffsetsPartition| {
             let (error_code, found) = next_offset(answers);
             let TimedOffset {
@@ -114,13 +114,17 @@ fn response(
 }
 
 /// A special timestamp is valid from the version that introduced it.
-fn question_for(timestamp: i64, version: i16, isolation: Isolation) -> Result<Question, ErrorCode> {
+fn query_kind_for(
+    timestamp: i64,
+    version: i16,
+    isolation: Isolation,
+) -> Result<QueryKind, ErrorCode> {
     match (timestamp, version) {
-        (0.., _) => Ok(Question::FirstAtOrAfter(timestamp, isolation)),
-        (LATEST, _) => Ok(Question::Latest(isolation)),
-        (EARLIEST, _) | (EARLIEST_LOCAL, 8..) => Ok(Question::Earliest),
-        (MAX_TIMESTAMP, 7..) => Ok(Question::LargestTimestamp(isolation)),
-        (LATEST_TIERED, 9..) | (EARLIEST_PENDING_UPLOAD, 11..) => Ok(Question::Tiered),
+        (0.., _) => Ok(QueryKind::FirstAtOrAfter(timestamp, isolation)),
+        (LATEST, _) => Ok(QueryKind::Latest(isolation)),
+        (EARLIEST, _) | (EARLIEST_LOCAL, 8..) => Ok(QueryKind::Earliest),
+        (MAX_TIMESTAMP, 7..) => Ok(QueryKind::LargestTimestamp(isolation)),
+        (LATEST_TIERED, 9..) | (EARLIEST_PENDING_UPLOAD, 11..) => Ok(QueryKind::Tiered),
         _ => Err(ErrorCode::UNSUPPORTED_VERSION),
     }
 }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::handler::{Admission, Handler, allow};
 use super::routing::partitions::query;
+use crate::replica::{QueryKind, QueryResult};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use crate::shard::{Answer, Question};
 use ringlane_common::security::acl::Operation;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
@@ -43,12 +43,12 @@ impl Handler for DescribeLogDirsRequest {
             shard,
             requested
                 .iter()
-                .map(|&(topic, index)| (topic, index, -1, Ok(Question::Size))),
+                .map(|&(topic, index)| (topic, index, -1, Ok(QueryKind::Size))),
         )
         .await;
         let mut topics = BTreeMap::<&str, Vec<_>>::new();
         for (&(topic, partition_index), answer) in requested.iter().zip(answers) {
-            if let Ok(Answer::Size { bytes, lag }) = answer {
+            if let Ok(QueryResult::Size { bytes, lag }) = answer {
                 topics
                     .entry(topic)
                     .or_default()

@@ -2,9 +2,9 @@
 
 use super::handler::{Admission, Handler, allow, authorize_each};
 use super::routing::partitions::{next_offset, query};
+use crate::replica::QueryKind;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use crate::shard::Question;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_protocol::ApiError;
 use ringlane_protocol::messages::*;
@@ -24,18 +24,18 @@ impl Handler for OffsetForLeaderEpochRequest {
     }
 
     async fn handle(self, context: &RequestContext) -> Self::Response {
-        let questions = self.topics.iter().flat_map(|topic| {
+        let query_kinds = self.topics.iter().flat_map(|topic| {
             let ask = |requested: &OffsetForLeaderPartition| {
                 (
                     topic.topic.as_str(),
                     requested.partition,
                     requested.current_leader_epoch,
-                    Ok(Question::EndOfEpoch(requested.leader_epoch)),
+                    Ok(QueryKind::EndOfEpoch(requested.leader_epoch)),
                 )
             };
             topic.partitions.iter().map(ask)
         });
-        let answers = &mut query(context.shard(), questions).await;
+        let answers = &mut query(context.shard(), query_kinds).await;
         let respond = |requested: &OffsetForLeaderPartition| {
             let (error_code, found) = next_offset(answers);
             EpochEndOffset {

@@ -9,7 +9,7 @@ use super::routing::partitions::{PerShardRequests, owning_shard};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use crate::shard::Message;
-use crate::shard::queues::QueueMessage;
+use crate::share::ShareMessage;
 use ringlane_common::security::acl::Operation;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, TopicIdPartition};
@@ -66,7 +66,7 @@ impl Handler for InspectQueuesRequest {
         }
         let group = self.group_id.as_str();
         let message =
-            |keys, reply| Message::Queue(QueueMessage::Inspect(group.into(), keys, reply));
+            |keys, reply| Message::Share(ShareMessage::Inspect(group.into(), keys, reply));
         let failed = |error: ApiError| InspectedQueue {
             error_code: error.code,
             ..Default::default()

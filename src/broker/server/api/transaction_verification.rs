@@ -24,8 +24,9 @@ use std::time::Duration;
 use super::routing::group_coordinator;
 use super::routing::partitions::PerShardRequests;
 use super::routing::transaction_coordinator::downgrade_producer_fenced;
+use crate::replica::{PartitionAppend, Query, QueryKind, QueryResult};
 use crate::server::request_context::RequestContext;
-use crate::shard::{Answer, Message, Offer, Query, Question, Shard};
+use crate::shard::{Message, Shard};
 use ringlane_coordinator::partition_for;
 use ringlane_coordinator::transaction::{Partitions, ProducerIdAndEpoch};
 use ringlane_metadata::{GROUPS_TOPIC, TRANSACTIONS_TOPIC};
@@ -65,9 +66,10 @@ impl ClientSupport {
 pub(super) async fn verify_batches(
     context: &RequestContext,
     transactional_id: Option<&str>,
-    appends: &mut [Result<(usize, Offer), ApiError>],
+    appends: &mut [Result<(usize, PartitionAppend), ApiError>],
 ) {
-    let is_transactional = |it: &&mut (usize, Offer)| it.1.batch.header.is_transactional();
+    let is_transactional =
+        |it: &&mut (usize, PartitionAppend)| it.1.batch.header.is_transactional();
     let mut appends: Vec<_> = appends
         .iter_mut()
         .flatten()
@@ -84,19 +86,19 @@ pub(super) async fn verify_batches(
         let query = Query {
             key: append.key,
             leader_epoch: -1,
-            question: Question::InTransaction(id, epoch),
+            query_kind: QueryKind::InTransaction(id, epoch),
         };
         queries.push(Ok((*owner, query)));
     }
     let mut answers = queries.send(shard, Message::Query).outcomes().await;
-    appends.retain(|_| matches!(answers.next(), Some(Ok(Answer::InTransaction(false)))));
+    appends.retain(|_| matches!(answers.next(), Some(Ok(QueryResult::InTransaction(false)))));
     if appends.is_empty() {
         return;
     }
 
     // Step 2: ask the coordinator.
     let (image, asked_ms) = (shard.image(), shard.time().ms);
-    let topic_of = |append: &Offer| {
+    let topic_of = |append: &PartitionAppend| {
         image
             .topic_by_id(append.key.topic_id)
             .map_or("", |it| &it.name)
@@ -163,7 +165,7 @@ pub(super) async fn verify_offset_commit(
     )
 }
 
-fn producer_of(append: &Offer) -> ProducerIdAndEpoch {
+fn producer_of(append: &PartitionAppend) -> ProducerIdAndEpoch {
     let header = &append.batch.header;
     ProducerIdAndEpoch {
         id: header.producer_id,

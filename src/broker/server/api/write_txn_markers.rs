@@ -4,9 +4,10 @@
 use super::handler::{Admission, Handler, allow};
 use super::routing::group_coordinator;
 use super::routing::partitions::{PerShardRequests, topic_by_name};
+use crate::replica::WriteMarkers;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use crate::shard::{Marks, Message};
+use crate::shard::Message;
 use ringlane_common::security::acl::Operation;
 use ringlane_coordinator::CompleteTransaction;
 use ringlane_metadata::{GROUPS_TOPIC, is_internal};
@@ -86,9 +87,9 @@ async fn write_marker(
         }
     }
     let responses = requests.send(shard, |markers, reply| {
-        Message::Mark(Marks {
+        Message::WriteMarkers(WriteMarkers {
             markers,
-            is_by_hand: is_from_operator,
+            is_from_operator,
             reply,
         })
     });

@@ -1,7 +1,7 @@
 //! Acquires a share partition's available records for share fetches, and completes the delayed ones.
 
 use super::SharePartitionHost;
-use crate::share::{Claim, Demand, Grant};
+use crate::share::{Acquisition, CompletionClaim, ShareFetchParams};
 use ringlane_protocol::ApiError;
 use ringlane_runtime::{Charge, yield_if_due};
 
@@ -9,12 +9,12 @@ use ringlane_runtime::{Charge, yield_if_due};
 const LOW_MEMORY_BYTES: usize = 128 << 10;
 
 impl SharePartitionHost {
-    pub fn add_delayed_fetch(&self, demand: &Demand, claim: &Claim) {
+    pub fn add_delayed_fetch(&self, params: &ShareFetchParams, claim: &CompletionClaim) {
         let delayed_fetches = &mut *self.delayed_fetches.borrow_mut();
         if delayed_fetches.len() == delayed_fetches.capacity() {
             delayed_fetches.retain(|(_, claim)| claim.is_open());
         }
-        delayed_fetches.push_back((demand.clone(), claim.clone()));
+        delayed_fetches.push_back((params.clone(), claim.clone()));
         if self.may_have_records() {
             self.changed.notify();
         }
@@ -28,7 +28,7 @@ impl SharePartitionHost {
             && (!state.available().is_empty() || self.can_track_more())
     }
 
-    fn first_delayed_fetch(&self) -> Option<(Demand, Claim)> {
+    fn first_delayed_fetch(&self) -> Option<(ShareFetchParams, CompletionClaim)> {
         let delayed_fetches = &mut *self.delayed_fetches.borrow_mut();
         while delayed_fetches
             .pop_front_if(|(_, claim)| !claim.is_open())
@@ -51,19 +51,19 @@ impl SharePartitionHost {
     }
 
     async fn complete_first(&self) -> Result<(), ApiError> {
-        let Some((demand, claim)) = self.first_delayed_fetch() else {
+        let Some((params, claim)) = self.first_delayed_fetch() else {
             return self.read_ahead(0).await;
         };
         let members = self.delayed_fetches.borrow().len();
-        let charge = self.prepare(&demand, members).await?;
+        let charge = self.prepare(&params, members).await?;
         if self.can_acquire()
             && let Some(reply) = claim.take()
         {
-            let grant = self.grant(&demand, members, charge);
-            reply.send(vec![(self.key(), Ok(grant))]);
+            let acquisition = self.acquisition(&params, members, charge);
+            reply.send(vec![(self.key(), Ok(acquisition))]);
             // Read ahead while the member processes these records.
             if self.has_spare_memory() {
-                self.read_ahead(demand.max_records).await?;
+                self.read_ahead(params.max_records).await?;
             }
         }
         Ok(())
@@ -73,9 +73,9 @@ impl SharePartitionHost {
     /// deadlock.
     pub async fn acquire(
         &self,
-        demand: &Demand,
+        params: &ShareFetchParams,
         is_first: bool,
-    ) -> Result<Option<Grant>, ApiError> {
+    ) -> Result<Option<Acquisition>, ApiError> {
         if !is_first && !self.has_memory_to_send() {
             return Ok(None);
         }
@@ -86,11 +86,11 @@ impl SharePartitionHost {
             .filter(|it| it.1.is_open())
             .count()
             + 1;
-        let charge = self.prepare(demand, members).await;
+        let charge = self.prepare(params, members).await;
         let charge = charge.inspect_err(|error| self.end(error.clone()))?;
         Ok(self
             .can_acquire()
-            .then(|| self.grant(demand, members, charge)))
+            .then(|| self.acquisition(params, members, charge)))
     }
 
     fn has_memory_to_send(&self) -> bool {
@@ -98,10 +98,10 @@ impl SharePartitionHost {
         pool.available() > pool.capacity() / 2
     }
 
-    async fn prepare(&self, demand: &Demand, members: usize) -> Result<Charge, ApiError> {
+    async fn prepare(&self, params: &ShareFetchParams, members: usize) -> Result<Charge, ApiError> {
         let sharers = if self.is_ordered { members } else { 1 };
         let free = self.state.borrow().free_locks(&self.settings());
-        self.read_ahead(free.min(demand.max_records.saturating_mul(sharers)))
+        self.read_ahead(free.min(params.max_records.saturating_mul(sharers)))
             .await?;
         Ok(self.context.pools.fetches.reserve(LOW_MEMORY_BYTES).await)
     }
@@ -114,22 +114,27 @@ impl SharePartitionHost {
             && (state.available().first()).is_some_and(|first| self.cache.borrow().has(*first))
     }
 
-    fn grant(&self, demand: &Demand, members: usize, mut charge: Charge) -> Grant {
-        let mut demand = demand.clone();
-        demand.max_bytes = demand.max_bytes.min(match self.has_memory_to_send() {
+    fn acquisition(
+        &self,
+        params: &ShareFetchParams,
+        members: usize,
+        mut charge: Charge,
+    ) -> Acquisition {
+        let mut params = params.clone();
+        params.max_bytes = params.max_bytes.min(match self.has_memory_to_send() {
             true => self.context.pools.fetches.capacity() / 8,
             false => LOW_MEMORY_BYTES,
         });
         self.change(|state, now_ms, settings| {
-            demand.max_records = demand.max_records.min(state.free_locks(settings));
+            params.max_records = params.max_records.min(state.free_locks(settings));
             if self.is_ordered {
-                demand.max_records = demand.max_records.min(state.fair_share(members));
-                demand.is_exact = true;
+                params.max_records = params.max_records.min(state.fair_share(members));
+                params.is_exact = true;
             }
             let cache = &mut *self.cache.borrow_mut();
-            let picked = cache.pick(state.offer(settings), &demand);
+            let picked = cache.pick(state.offer(settings), &params);
             let count = picked.offsets.len();
-            let acquired = state.acquire(&demand.member.id, picked.offsets, now_ms, settings);
+            let acquired = state.acquire(&params.member.id, picked.offsets, now_ms, settings);
             for offsets in picked.batches {
                 if state.available().range(offsets.clone()).next().is_none() {
                     cache.forget_batch(offsets.start);
@@ -139,7 +144,7 @@ impl SharePartitionHost {
                 cache.forget_batches();
             }
             charge.resize(picked.records.len());
-            Grant {
+            Acquisition {
                 records: picked.records,
                 acquired,
                 count,

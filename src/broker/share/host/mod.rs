@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::join4;
 
-use super::{Claim, Demand, SharePartitionManager};
+use super::{CompletionClaim, ShareFetchParams, SharePartitionManager};
 use crate::replica::Replica;
 use crate::shard::{ShardContext, Store};
 use record_cache::RecordCache;
@@ -53,7 +53,7 @@ pub(super) struct SharePartitionHost {
     cache: RefCell<RecordCache>,
     charge: RefCell<Charge>,
     /// In order of arrival. Some may already have been answered by other share partitions.
-    delayed_fetches: RefCell<VecDeque<(Demand, Claim)>>,
+    delayed_fetches: RefCell<VecDeque<(ShareFetchParams, CompletionClaim)>>,
     reading: Gate,
     last_wanted: Cell<Instant>,
 

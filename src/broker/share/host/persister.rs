@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use super::{SharePartitionHost, fenced, not_leader};
-use crate::replica::{Answer, Isolation, Query, Question};
+use crate::replica::{Isolation, Query, QueryKind, QueryResult};
 use crate::shard::Message;
 use ringlane_common::config::OffsetReset;
 use ringlane_coordinator::{SharePartition, ShareSnapshot};
@@ -123,10 +123,10 @@ impl SharePartitionHost {
     /// Where a new share partition starts, by `share.auto.offset.reset`.
     async fn first_offset(&self) -> Result<i64, ApiError> {
         let end_offset = self.replica.high_watermark();
-        let question = match self.settings().share_auto_offset_reset {
+        let query_kind = match self.settings().share_auto_offset_reset {
             OffsetReset::Latest => return Ok(end_offset),
             OffsetReset::Earliest => return Ok(self.replica.log.start_offset()),
-            OffsetReset::ByDuration { ms } => Question::FirstAtOrAfter(
+            OffsetReset::ByDuration { ms } => QueryKind::FirstAtOrAfter(
                 (self.context.time().ms - ms).max(0),
                 Isolation::ReadUncommitted,
             ),
@@ -134,13 +134,13 @@ impl SharePartitionHost {
         let query = Query {
             key: self.key(),
             leader_epoch: self.leader_epoch,
-            question,
+            query_kind,
         };
         let asked = self.manager.client.ask(self.context.index, |reply| {
             Message::Query(vec![query], reply)
         });
         match asked.await.and_then(|mut answers| answers.pop()) {
-            Some(Ok(Answer::Offset(Some(found)))) => Ok(found.offset),
+            Some(Ok(QueryResult::Offset(Some(found)))) => Ok(found.offset),
             Some(Err(code)) => Err(ApiError::from(code)),
             _ => Ok(end_offset),
         }

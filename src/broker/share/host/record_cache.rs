@@ -10,7 +10,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
-use crate::share::Demand;
+use crate::share::ShareFetchParams;
 use ringlane_protocol::Records;
 use ringlane_protocol::batch::{Batch, BatchHeader, HEADER_BYTES, LooseRecord, gather};
 
@@ -123,24 +123,32 @@ impl RecordCache {
     }
 
     /// Picks from the start of `offered`, until the fetch's limits are reached or a record is not cached.
-    pub(super) fn pick(&self, offered: impl Iterator<Item = i64>, demand: &Demand) -> Picked {
+    pub(super) fn pick(
+        &self,
+        offered: impl Iterator<Item = i64>,
+        params: &ShareFetchParams,
+    ) -> Picked {
         let mut offered = offered.peekable();
         match offered.peek() {
-            Some(first) if self.records.contains_key(first) => self.pick_records(offered, demand),
-            _ => self.pick_batches(offered, demand),
+            Some(first) if self.records.contains_key(first) => self.pick_records(offered, params),
+            _ => self.pick_batches(offered, params),
         }
     }
 
-    fn pick_batches(&self, offered: impl Iterator<Item = i64>, demand: &Demand) -> Picked {
+    fn pick_batches(
+        &self,
+        offered: impl Iterator<Item = i64>,
+        params: &ShareFetchParams,
+    ) -> Picked {
         let (mut picked, mut bytes) = (Picked::default(), 0);
         for offset in offered {
-            let is_met = picked.offsets.len() >= demand.max_records;
-            if is_met && demand.is_exact {
+            let is_met = picked.offsets.len() >= params.max_records;
+            if is_met && params.is_exact {
                 break;
             }
             if picked.batches.last().is_none_or(|last| offset >= last.end) {
                 let fits = |it: &&CachedBatch| {
-                    !is_met && (bytes == 0 || bytes + it.bytes.len() <= demand.max_bytes)
+                    !is_met && (bytes == 0 || bytes + it.bytes.len() <= params.max_bytes)
                 };
                 let Some(batch) = self.batch_at(offset).filter(fits) else {
                     break;
@@ -154,11 +162,15 @@ impl RecordCache {
         picked
     }
 
-    fn pick_records(&self, offered: impl Iterator<Item = i64>, demand: &Demand) -> Picked {
+    fn pick_records(
+        &self,
+        offered: impl Iterator<Item = i64>,
+        params: &ShareFetchParams,
+    ) -> Picked {
         let (mut offsets, mut records, mut bytes) = (Vec::new(), Vec::new(), 0);
-        for offset in offered.take(demand.max_records) {
+        for offset in offered.take(params.max_records) {
             let fits =
-                |it: &&LooseRecord| bytes == 0 || bytes + it.most_bytes() <= demand.max_bytes;
+                |it: &&LooseRecord| bytes == 0 || bytes + it.most_bytes() <= params.max_bytes;
             let Some(record) = self.records.get(&offset).filter(fits) else {
                 break;
             };

@@ -9,7 +9,7 @@ use std::time::Instant;
 use fastrand::Rng;
 
 use super::*;
-use crate::partition::{Holding, Leadership};
+use crate::partition::{LeaderState, ReplicaOffsets};
 use ringlane_common::config::Overrides;
 use ringlane_metadata::settings_change;
 use ringlane_metadata::{Impairment, NO_LEADER, Partition};
@@ -395,20 +395,20 @@ impl Model {
     fn commit(&mut self) {
         let partition = self.partition();
         let log = &self.nodes[&partition.leader].log;
-        let whole = Holding {
+        let whole = ReplicaOffsets {
             start: 0,
             flushed: log.len() as i64,
         };
         let is_level = |node| self.nodes[&node].log == *log;
-        let mut leadership = Leadership::new(&partition, 0, Instant::now());
+        let mut leadership = LeaderState::new(&partition, 0, Instant::now());
         for node in partition.nodes().filter(|&node| is_level(node)) {
-            leadership.note(node, whole);
+            leadership.update_follower(node, whole);
         }
         let proposed = self.proposals.iter().map(|it| &it.proposals[0]);
         let mut joining = proposed
             .filter(|it| it.epoch == partition.epoch)
             .flat_map(|it| &it.joining);
-        if leadership.common(&partition, whole) == Some(whole)
+        if leadership.isr_offsets(&partition, whole) == Some(whole)
             && joining.all(|it| is_level(it.node))
         {
             assert!(log.starts_with(&self.committed));

@@ -18,8 +18,11 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 
 use super::session::ShardChanges;
+use crate::replica::{
+    DelayedFetchId, Isolation, PartitionReadResult, ReadOutcome, ReadResult, ShardFetch,
+};
 use crate::server::request_context::RequestContext;
-use crate::shard::{Findings, Isolation, Message, News, Poll, Report, WatchId};
+use crate::shard::Message;
 use ringlane_protocol::messages::*;
 use ringlane_runtime::{Awaited, now, reply_channel, sleep_until, timeout_at};
 
@@ -37,14 +40,14 @@ struct ShardRead {
     /// Changes to the session, which go with the first read.
     changes: Option<ShardChanges>,
     /// The latest result.
-    result: Findings,
+    result: ReadResult,
     /// The shard's second answer, until it arrives or the shard drops it.
-    wakeup: Option<Awaited<Findings>>,
+    wakeup: Option<Awaited<ReadResult>>,
 }
 
 pub(super) struct DelayedFetch<'a> {
     context: &'a RequestContext,
-    watch: WatchId,
+    delayed_fetch_id: DelayedFetchId,
     /// The consumer's rack, for choosing a preferred read replica (KIP-392).
     rack: Option<Arc<str>>,
     isolation: Isolation,
@@ -58,7 +61,7 @@ impl<'a> DelayedFetch<'a> {
     pub fn new(
         context: &'a RequestContext,
         request: &FetchRequest,
-        watch: WatchId,
+        delayed_fetch_id: DelayedFetchId,
         changes: Vec<(usize, ShardChanges)>,
         min_bytes: usize,
         max_bytes: usize,
@@ -70,12 +73,12 @@ impl<'a> DelayedFetch<'a> {
         let read = |(shard, changes)| ShardRead {
             shard,
             changes: Some(changes),
-            result: Findings::default(),
+            result: ReadResult::default(),
             wakeup: None,
         };
         Self {
             context,
-            watch,
+            delayed_fetch_id,
             rack: (!request.rack_id.is_empty()).then(|| request.rack_id.as_str().into()),
             isolation: Isolation::from_level(request.isolation_level),
             reads: changes.into_iter().map(read).collect(),
@@ -96,7 +99,7 @@ impl<'a> DelayedFetch<'a> {
     }
 
     /// Hands over each partition's result. Their memory stays charged until the response is sent.
-    pub fn drain_into(self, results: &mut Vec<Report>) {
+    pub fn drain_into(self, results: &mut Vec<PartitionReadResult>) {
         for ShardRead { result, .. } in self.reads {
             results.extend(result.reports);
             if let Some(charge) = result.charge {
@@ -115,12 +118,15 @@ impl<'a> DelayedFetch<'a> {
                 updated,
             } = read.changes.take().unwrap_or_default();
             let (later, wakeup) = reply_channel();
-            (read.wakeup, read.result) = (Some(wakeup), Findings::default());
-            let (watch, min_bytes, max_bytes) =
-                (self.watch, self.min_bytes, self.max_bytes_per_shard);
+            (read.wakeup, read.result) = (Some(wakeup), ReadResult::default());
+            let (delayed_fetch_id, min_bytes, max_bytes) = (
+                self.delayed_fetch_id,
+                self.min_bytes,
+                self.max_bytes_per_shard,
+            );
             let message = |now| {
-                Message::Poll(Poll {
-                    watch,
+                Message::Fetch(ShardFetch {
+                    delayed_fetch_id,
                     rack: self.rack.clone(),
                     isolation: self.isolation,
                     reset,
@@ -163,18 +169,20 @@ impl<'a> DelayedFetch<'a> {
     fn can_complete(&self) -> bool {
         let mut bytes = 0;
         for partition in self.reads.iter().flat_map(|read| &read.result.reports) {
-            match &partition.news {
-                News::Bounds => {}
+            match &partition.read_outcome {
+                ReadOutcome::NoRecords => {}
                 // The read stopped before the last readable offset, so waiting would not lengthen
                 // it.
-                News::Records(slice, _)
+                ReadOutcome::Records(slice, _)
                     if slice.next_offset < partition.bounds.end(self.isolation) =>
                 {
                     return true;
                 }
-                News::Records(slice, _) => bytes += slice.bytes,
+                ReadOutcome::Records(slice, _) => bytes += slice.bytes,
                 // A diverging epoch, a preferred read replica or an error is returned at once.
-                News::Diverged { .. } | News::Nearer(_) | News::Failed(_) => return true,
+                ReadOutcome::Diverged { .. }
+                | ReadOutcome::PreferredReadReplica(_)
+                | ReadOutcome::Failed(_) => return true,
             }
         }
         bytes >= self.min_bytes || self.reads.iter().any(|read| read.result.is_full)

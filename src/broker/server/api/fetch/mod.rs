@@ -13,10 +13,10 @@ mod session_cache;
 use std::time::Duration;
 
 use super::handler::{Admission, Handler, Rejection, allow};
+use crate::replica::{PartitionOffsets, PartitionReadResult, ReadOutcome};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use crate::server::throttle::{self, QuotaType};
-use crate::shard::{Bounds, News, Report};
 use delayed_fetch::DelayedFetch;
 use response::ResponseBuilder;
 use ringlane_common::security::acl::Operation;
@@ -116,16 +116,22 @@ impl Handler for FetchRequest {
         }
         .min(max_bytes.max(1));
 
-        let mut delayed =
-            DelayedFetch::new(context, &self, session.watch, changes, min_bytes, max_bytes);
+        let mut delayed = DelayedFetch::new(
+            context,
+            &self,
+            session.delayed_fetch_id,
+            changes,
+            min_bytes,
+            max_bytes,
+        );
         delayed.wait_until_complete(deadline).await;
 
-        let failed = |(token, code)| Report {
+        let failed = |(token, code)| PartitionReadResult {
             token,
-            bounds: Bounds::UNKNOWN,
-            news: News::Failed(code),
+            bounds: PartitionOffsets::UNKNOWN,
+            read_outcome: ReadOutcome::Failed(code),
         };
-        let mut results: Vec<Report> = failures.into_iter().map(failed).collect();
+        let mut results: Vec<PartitionReadResult> = failures.into_iter().map(failed).collect();
         delayed.drain_into(&mut results);
         results.sort_unstable_by_key(|result| session.partitions[result.token].order);
         let mut builder = ResponseBuilder::new(&self, max_bytes, is_full_fetch, may_be_kafka_go);

@@ -5,8 +5,8 @@ use bytes::Bytes;
 
 use super::empty_batches;
 use super::session::{CachedPartition, FetchSession, TopicKey};
+use crate::replica::{Isolation, PartitionReadResult, ReadOutcome};
 use crate::server::request_context::RequestContext;
-use crate::shard::{Isolation, News, Report};
 use ringlane_protocol::batch::HEADER_BYTES;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, Records};
@@ -39,11 +39,16 @@ impl ResponseBuilder {
         }
     }
 
-    pub fn add(&mut self, context: &RequestContext, session: &mut FetchSession, result: Report) {
-        let Report {
+    pub fn add(
+        &mut self,
+        context: &RequestContext,
+        session: &mut FetchSession,
+        result: PartitionReadResult,
+    ) {
+        let PartitionReadResult {
             token,
             bounds,
-            news,
+            read_outcome,
         } = result;
         let cached = &mut session.partitions[token];
         let mut data = PartitionData {
@@ -54,9 +59,9 @@ impl ResponseBuilder {
             aborted_transactions: self.read_committed.then(Vec::new),
             ..Default::default()
         };
-        match news {
-            News::Bounds => {}
-            News::Records(slice, aborted) => {
+        match read_outcome {
+            ReadOutcome::NoRecords => {}
+            ReadOutcome::Records(slice, aborted) => {
                 data.records = self.take_fitting(empty_batches::remove_inner(slice), cached);
                 if let Some(route) = cached.route {
                     context.count_fetched(route.key, data.records.len());
@@ -69,11 +74,11 @@ impl ResponseBuilder {
                     list.extend(aborted.into_iter().map(aborted_transaction));
                 }
             }
-            News::Diverged { epoch, end_offset } => {
+            ReadOutcome::Diverged { epoch, end_offset } => {
                 data.diverging_epoch = DivergingEpoch { epoch, end_offset }
             }
-            News::Nearer(node) => data.preferred_read_replica = node,
-            News::Failed(code) => data.error_code = code,
+            ReadOutcome::PreferredReadReplica(node) => data.preferred_read_replica = node,
+            ReadOutcome::Failed(code) => data.error_code = code,
         }
         let has_records = !data.records.is_empty();
         let needs_action = data.error_code != ErrorCode::NONE

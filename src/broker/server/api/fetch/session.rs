@@ -11,11 +11,12 @@ use std::sync::Arc;
 use slab::Slab;
 use uuid::Uuid;
 
+use crate::replica::{DelayedFetchId, FetchPosition, PartitionOffsets, Token};
 use crate::server::Server;
 use crate::server::api::routing::partitions::{topic_by_id, topic_by_name};
 use crate::server::authorizer::Authorizer;
 use crate::server::connection_context::ConnectionContext;
-use crate::shard::{Bounds, Message, Route, Shard, Token, Wanted, WatchId};
+use crate::shard::{Message, Route, Shard};
 use ringlane_common::security::Acls;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_protocol::ErrorCode;
@@ -40,7 +41,7 @@ pub(super) struct CachedPartition {
     /// Lower values are read and listed first.
     pub order: u64,
     /// The log start offset, last stable offset and high watermark that the consumer was last sent.
-    pub last_sent: Bounds,
+    pub last_sent: PartitionOffsets,
     pub route: Option<Route>,
     /// Whether its token is in `FetchSession::changed`.
     is_changed: bool,
@@ -51,7 +52,7 @@ pub(super) struct CachedPartition {
 pub(super) struct ShardChanges {
     pub reset: bool,
     pub forgotten: Vec<Token>,
-    pub updated: Vec<(Token, Wanted)>,
+    pub updated: Vec<(Token, FetchPosition)>,
 }
 
 #[derive(Default)]
@@ -63,7 +64,7 @@ struct OwningShard {
 pub(super) struct FetchSession {
     pub id: i32,
     /// Names the session on the owning shards.
-    pub watch: WatchId,
+    pub delayed_fetch_id: DelayedFetchId,
     pub partitions: Slab<CachedPartition>,
     pub next_epoch: i32,
     pub has_topic_ids: bool,
@@ -101,7 +102,7 @@ impl FetchSession {
         let number = server.fetch_sessions.next_watch_number();
         Self {
             id: INVALID_SESSION_ID,
-            watch: WatchId {
+            delayed_fetch_id: DelayedFetchId {
                 shard: server.shard.index,
                 number,
             },
@@ -134,7 +135,7 @@ impl FetchSession {
         }
     }
 
-    /// The session gets a new `watch`, so its owning shards are told of every partition again.
+    /// The session gets a new `delayed_fetch_id`, so its owning shards are told of every partition again.
     pub fn attach(server: &Server, detached: DetachedSession) -> Self {
         let mut session = Self::new(server);
         DetachedSession {
@@ -192,7 +193,7 @@ impl FetchSession {
                             topic,
                             requested,
                             order: self.next_order,
-                            last_sent: Bounds::UNKNOWN,
+                            last_sent: PartitionOffsets::UNKNOWN,
                             route: None,
                             is_changed: false,
                         })
@@ -310,7 +311,7 @@ impl FetchSession {
             } = &self.partitions[token];
             match route {
                 Ok(Route { key, shard }) => {
-                    let wanted = Wanted {
+                    let wanted = FetchPosition {
                         key,
                         turn: *order,
                         offset: requested.fetch_offset,
@@ -333,7 +334,8 @@ impl FetchSession {
             .owners
             .extract_if(.., |_, owner| owner.partition_count == 0)
         {
-            self.shard.send(owner, Message::Unwatch(self.watch));
+            self.shard
+                .send(owner, Message::CloseFetchSession(self.delayed_fetch_id));
         }
         (
             self.owners
@@ -347,8 +349,9 @@ impl FetchSession {
 
 impl Drop for FetchSession {
     fn drop(&mut self) {
-        self.owners
-            .keys()
-            .for_each(|&owner| self.shard.send(owner, Message::Unwatch(self.watch)));
+        self.owners.keys().for_each(|&owner| {
+            self.shard
+                .send(owner, Message::CloseFetchSession(self.delayed_fetch_id))
+        });
     }
 }

@@ -5,12 +5,13 @@ use std::time::Instant;
 
 use super::record_errors::RequestRecordErrors;
 use super::{partition_response, topic_response};
+use crate::replica::{Acks, Appended};
 use crate::server::api::handler::ResponseEdits;
 use crate::server::api::routing::partitions::PerShardResponses;
 use crate::server::close_reason::CloseReason;
 use crate::server::outgoing::Outgoing;
 use crate::server::request_context::RequestContext;
-use crate::shard::{Acks, Appended, Shard};
+use crate::shard::Shard;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
 use ringlane_runtime::now;

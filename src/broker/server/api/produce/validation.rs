@@ -6,8 +6,8 @@ use bytes::Bytes;
 use uuid::Uuid;
 
 use super::record_errors::RequestRecordErrors;
+use crate::replica::PartitionAppend;
 use crate::server::request_context::RequestContext;
-use crate::shard::Offer;
 use ringlane_common::config::TimestampType;
 use ringlane_common::metrics::Flow;
 use ringlane_metadata::{Topic, is_internal};
@@ -50,19 +50,19 @@ impl<'a> Validator<'a> {
         name @ (_, _, partition): (&str, Uuid, i32),
         topic: Result<&Arc<Topic>, ErrorCode>,
         records: &Bytes,
-    ) -> Result<(usize, Offer), ApiError> {
+    ) -> Result<(usize, PartitionAppend), ApiError> {
         let shard = self.context.shard();
         let routed = topic.and_then(|topic| Ok((topic, shard.route(topic, partition)?)));
         // If an idempotent batch finds no partition, the batches pipelined behind it must fail too,
         // or librdkafka takes it for stored. Test:
         // `a_batch_sent_behind_one_that_found_no_partition_waits_for_it`.
-        let refused_ahead = BatchHeader::parse(records).ok().and_then(|header| {
-            let refusals = &mut *shard.refusals.borrow_mut();
-            let refused_ahead = refusals.ahead_of(name, &header);
+        let earlier_batch_error = BatchHeader::parse(records).ok().and_then(|header| {
+            let rejected = &mut *shard.rejected_batches.borrow_mut();
+            let earlier_batch_error = rejected.earlier_error(name, &header);
             if let Err(code) = routed {
-                refusals.note(name, &header, code);
+                rejected.note(name, &header, code);
             }
-            refused_ahead
+            earlier_batch_error
         });
         let (topic, route) = routed?;
         if is_internal(&topic.name) {
@@ -88,11 +88,11 @@ impl<'a> Validator<'a> {
             .count(Flow::produced(batch.header.size, batch.header.record_count));
         Ok((
             route.shard,
-            Offer {
+            PartitionAppend {
                 key: route.key,
                 batch,
                 verification: None,
-                refused_ahead,
+                earlier_batch_error,
             },
         ))
     }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use crate::shard::{Answer, Message, Query, Question, Shard};
+use crate::replica::{Query, QueryKind, QueryResult};
+use crate::shard::{Message, Shard};
 use ringlane_metadata::{Image, Topic};
 use ringlane_protocol::{ApiError, ErrorCode, TopicIdPartition};
 use ringlane_runtime::{Awaited, ReplyTo};
@@ -108,19 +109,19 @@ impl<O: 'static, E: 'static> PerShardResponses<O, E> {
 /// client knows. The answers are in the same order.
 pub async fn query<'a>(
     shard: &Rc<Shard>,
-    questions: impl Iterator<Item = (&'a str, i32, i32, Result<Question, ErrorCode>)>,
-) -> std::vec::IntoIter<Result<Answer, ErrorCode>> {
+    query_kinds: impl Iterator<Item = (&'a str, i32, i32, Result<QueryKind, ErrorCode>)>,
+) -> std::vec::IntoIter<Result<QueryResult, ErrorCode>> {
     let (image, mut requests) = (shard.image(), PerShardRequests::new());
-    for (topic, partition, leader_epoch, question) in questions {
+    for (topic, partition, leader_epoch, query_kind) in query_kinds {
         let route = topic_by_name(&image, topic).and_then(|topic| shard.route(topic, partition));
-        requests.push(question.and_then(|question| {
+        requests.push(query_kind.and_then(|query_kind| {
             route.map(|route| {
                 (
                     route.shard,
                     Query {
                         key: route.key,
                         leader_epoch,
-                        question,
+                        query_kind,
                     },
                 )
             })
@@ -136,7 +137,7 @@ pub async fn query<'a>(
 
 /// Takes the next answer to a query for an offset. Without an offset, every field is -1.
 pub fn next_offset(
-    answers: &mut impl Iterator<Item = Result<Answer, ErrorCode>>,
+    answers: &mut impl Iterator<Item = Result<QueryResult, ErrorCode>>,
 ) -> (ErrorCode, TimedOffset) {
     const NOT_FOUND: TimedOffset = TimedOffset {
         offset: -1,
@@ -144,7 +145,7 @@ pub fn next_offset(
         leader_epoch: -1,
     };
     match answers.next() {
-        Some(Ok(Answer::Offset(Some(found)))) => (ErrorCode::NONE, found),
+        Some(Ok(QueryResult::Offset(Some(found)))) => (ErrorCode::NONE, found),
         Some(Err(code)) => (code, NOT_FOUND),
         _ => (ErrorCode::NONE, NOT_FOUND),
     }

@@ -9,7 +9,7 @@ use crate::server::api::routing::partitions::{PerShardRequests, PerShardResponse
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use crate::shard::Message;
-use crate::shard::queues::{Acknowledging, QueueMessage, ShareMember};
+use crate::share::{PartitionAcknowledgements, ShareMember, ShareMessage};
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_coordinator::check_acknowledgements;
 use ringlane_protocol::messages::*;
@@ -126,7 +126,7 @@ impl PendingAcknowledgements {
     pub fn send(
         context: &RequestContext,
         member: &ShareMember,
-        all: Vec<Acknowledging>,
+        all: Vec<PartitionAcknowledgements>,
         may_renew: bool,
     ) -> Self {
         let (shard, mut requests) = (context.shard(), PerShardRequests::new());
@@ -136,7 +136,7 @@ impl PendingAcknowledgements {
             requests.push(checked.and_then(|()| Ok((owning_shard(shard, key)?, (key, batches)))));
         }
         let message =
-            |all, reply| Message::Queue(QueueMessage::Acknowledge(member.clone(), all, reply));
+            |all, reply| Message::Share(ShareMessage::Acknowledge(member.clone(), all, reply));
         Self {
             partitions: keys,
             responses: requests.send(shard, message),

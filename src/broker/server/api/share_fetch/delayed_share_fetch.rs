@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 use crate::server::api::routing::partitions::{PerShardRequests, owning_shard};
 use crate::server::request_context::RequestContext;
 use crate::shard::Message;
-use crate::shard::queues::{Claim, Demand, Findings, QueueMessage, ShareConnection};
+use crate::share::{
+    CompletionClaim, ShareConnection, ShareFetchParams, ShareFetchResult, ShareMessage,
+};
 use ringlane_protocol::{ErrorCode, TopicIdPartition};
 use ringlane_runtime::{now, reply_channel, timeout_at};
 
@@ -21,13 +23,13 @@ const MIN_WAIT: Duration = Duration::from_millis(50);
 
 pub(super) struct DelayedShareFetch<'a> {
     pub context: &'a RequestContext,
-    pub demand: Demand,
-    pub results: Findings,
+    pub params: ShareFetchParams,
+    pub results: ShareFetchResult,
 }
 
 /// Withdraws a waiting fetch when it is dropped, so that no records are acquired for a fetch that
 /// has ended.
-struct WithdrawOnDrop(Claim);
+struct WithdrawOnDrop(CompletionClaim);
 
 impl Drop for WithdrawOnDrop {
     fn drop(&mut self) {
@@ -44,7 +46,7 @@ impl DelayedShareFetch<'_> {
         sessions: &ShareConnection,
         partitions: Vec<(TopicIdPartition, bool)>,
     ) -> Vec<TopicIdPartition> {
-        let (shard, member) = (self.context.shard(), &self.demand.member);
+        let (shard, member) = (self.context.shard(), &self.params.member);
         let (mut usable, mut new, mut requests) = (Vec::new(), Vec::new(), PerShardRequests::new());
         for (key, is_confirmed) in partitions {
             if is_confirmed {
@@ -55,7 +57,7 @@ impl DelayedShareFetch<'_> {
             }
         }
         let message =
-            |keys, reply| Message::Queue(QueueMessage::Inspect(member.group.clone(), keys, reply));
+            |keys, reply| Message::Share(ShareMessage::Inspect(member.group.clone(), keys, reply));
         for (key, outcome) in new
             .into_iter()
             .zip(requests.send(shard, message).outcomes().await)
@@ -98,10 +100,14 @@ impl DelayedShareFetch<'_> {
         if !(is_single && can_wait) {
             for (owner, keys) in &owners {
                 let message = |reply| {
-                    Message::Queue(QueueMessage::Take(self.demand.clone(), keys.clone(), reply))
+                    Message::Share(ShareMessage::Acquire(
+                        self.params.clone(),
+                        keys.clone(),
+                        reply,
+                    ))
                 };
                 let found = shard.ask(*owner, message).await.unwrap_or_default();
-                let has_room = found.iter().all(|(_, found)| self.demand.deduct(found));
+                let has_room = found.iter().all(|(_, found)| self.params.deduct(found));
                 self.results.extend(found);
                 if !has_room {
                     break;
@@ -112,10 +118,10 @@ impl DelayedShareFetch<'_> {
             return;
         }
         let (reply, mut awaited) = reply_channel();
-        let waiting = WithdrawOnDrop(Claim::new(reply));
+        let waiting = WithdrawOnDrop(CompletionClaim::new(reply));
         for (owner, keys) in owners {
-            let message = QueueMessage::Await(self.demand.clone(), keys, waiting.0.clone());
-            shard.send(owner, Message::Queue(message));
+            let message = ShareMessage::DelayFetch(self.params.clone(), keys, waiting.0.clone());
+            shard.send(owner, Message::Share(message));
         }
         while now() < deadline && !self.context.holds_wanted_memory() {
             if let Some(found) =

@@ -16,7 +16,7 @@ use super::handler::{Admission, Handler, allow, take_denied};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use crate::server::throttle::{self, QuotaType};
-use crate::shard::queues::{Demand, Findings, ShareMember};
+use crate::share::{ShareFetchParams, ShareFetchResult, ShareMember};
 use acknowledge::PendingAcknowledgements;
 use delayed_share_fetch::DelayedShareFetch;
 use ringlane_common::security::acl::{Operation, Resource};
@@ -197,14 +197,14 @@ async fn fetch(
     let acknowledgements =
         PendingAcknowledgements::send(context, &member, acknowledged, request.is_renew_ack);
 
-    let mut results = Findings::new();
+    let mut results = ShareFetchResult::new();
     if epoch == FINAL_EPOCH {
         sessions.close(&member);
     } else if request.max_records > 0 && request.max_bytes > 0 {
         let max_bytes = context.shard().image().settings.fetch_max_bytes;
         let mut delayed = DelayedShareFetch {
             context,
-            demand: Demand {
+            params: ShareFetchParams {
                 member: member.clone(),
                 max_records: request.max_records as usize,
                 max_bytes: request.max_bytes.min(max_bytes) as usize,
@@ -234,7 +234,7 @@ async fn build_response(
     context: &RequestContext,
     member: &ShareMember,
     always_listed: Vec<TopicIdPartition>,
-    results: Findings,
+    results: ShareFetchResult,
     acknowledgements: PendingAcknowledgements,
 ) -> ShareFetchResponse {
     let mut partitions = BTreeMap::<_, ShareFetchPartitionData>::new();
@@ -246,14 +246,15 @@ async fn build_response(
     for (key, found) in results {
         let data = partitions.entry(key).or_default();
         match found {
-            Ok(grant) => {
-                context.shard().metrics.borrow_mut().fetched_bytes += grant.records.len() as u64;
-                if !grant.records.is_empty() {
+            Ok(acquisition) => {
+                context.shard().metrics.borrow_mut().fetched_bytes +=
+                    acquisition.records.len() as u64;
+                if !acquisition.records.is_empty() {
                     context.connection.activity.record_useful_response();
                 }
-                context.count_fetched(key, grant.records.len());
-                context.hold(grant.charge);
-                (data.records, data.acquired_records) = (grant.records, grant.acquired);
+                context.count_fetched(key, acquisition.records.len());
+                context.hold(acquisition.charge);
+                (data.records, data.acquired_records) = (acquisition.records, acquisition.acquired);
             }
             Err(error) => (data.error_code, data.error_message) = fields(error),
         }

@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use super::invalid;
 use crate::server::request_context::RequestContext;
-use crate::shard::queues::{ShareConnection, ShareMember};
+use crate::share::{ShareConnection, ShareMember};
 use ringlane_coordinator::MAX_ID_BYTES;
 use ringlane_protocol::ApiError;
 
