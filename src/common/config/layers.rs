@@ -75,7 +75,7 @@ impl Layers {
         i32::parse(given.text).map(|count| count as usize)
     }
 
-    fn default_of(&self, setting: &'static Setting) -> Option<&'static str> {
+    pub(super) fn default_of(&self, setting: &'static Setting) -> Option<&'static str> {
         match (setting.name.as_str(), self.copies) {
             ("min.insync.replicas", 3..) => Some("2"),
             (name, 2) if name.ends_with(".replication.factor") => Some("2"),

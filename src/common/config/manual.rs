@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use super::layers::Layers;
 use super::schema::{Scope, Setting};
 use super::value::Kind;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/settings.md");
-const MARKER: &str = "<!-- The rest is generated from src/config/table.rs: UPDATE_DOCS=1 cargo test --lib config -->\n";
+const MARKER: &str = "<!-- The rest is generated from src/common/config/table.rs: UPDATE_DOCS=1 cargo test --lib config -->\n";
 
 fn allowed(setting: &Setting) -> String {
     let kind = match setting.kind {
@@ -23,6 +24,15 @@ fn allowed(setting: &Setting) -> String {
         .chain(relations)
         .collect();
     parts.join(", ")
+}
+
+/// The defaults of replication follow the size of the cluster.
+fn default(setting: &'static Setting) -> String {
+    match [1, 3].map(|copies| Layers::default().fitted_to(copies).default_of(setting)) {
+        [Some(alone), Some(replicated)] if alone != replicated => format!("`{alone}` to `{replicated}`"),
+        [Some(text), _] => format!("`{text}`"),
+        [None, _] => "none".into(),
+    }
 }
 
 fn marked(setting: &Setting) -> String {
@@ -60,10 +70,7 @@ fn section(title: &str, scope: Scope) -> String {
         };
         let inherited = broker_names(setting);
         if setting.honoured {
-            let default = setting
-                .default
-                .as_ref()
-                .map_or("none".into(), |text| format!("`{text}`"));
+            let default = default(setting);
             text += &format!(
                 "| {name} | {default} | {} | {} |",
                 allowed(setting),

@@ -34,7 +34,7 @@ settings! {
         auto_rebalance_interval_ms: i64 = "5000", "How often nodes report their disks, and the controller may start automatic moves.", range(100, 86400000), dynamic();
         auto_rebalance_max_moves: i32 = "5", "Most automatic moves at once. Swapping two replicas takes two.", range(2, 1000), dynamic();
         auto_rebalance_node_gone_ms: i64 = "1800000", "With `auto.rebalance.enable`, the replicas of a node that has been down this long are copied to others.", range(1000, 31536000000), dynamic();
-        replica_lag_time_max_ms: i64 = "30000", "A follower that has been behind this long leaves the in-sync set.", min(1), dynamic();
+        replica_lag_time_max_ms: i64 = "30000", "A follower that has been behind this long leaves the ISR.", min(1), dynamic();
         leader_replication_throttled_rate: i64 = "9223372036854775807", "Bytes a second that this broker sends to throttled replicas.", min(1), dynamic();
         follower_replication_throttled_rate: i64 = "9223372036854775807", "Bytes a second that this broker's throttled replicas take in.", min(1), dynamic();
 
