@@ -9,12 +9,15 @@ use clap::{Args, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use ringlane_broker::offline::{Damage, Fate, Plan, RefoundPlan, Report, Stopped};
+use ringlane_broker::offline::{
+    Damage, InspectReport, RefoundPlan, RefoundedPartition, RepairPlan, StoppedNode,
+};
 use ringlane_cli::output::{self, Output, count, list, printable, table};
 use ringlane_cli::record_format::Format;
 use ringlane_cli::{DataDirOptions, Outcome};
 use ringlane_client::TopicPartition;
 use ringlane_protocol::batch::Batch;
+use ringlane_protocol::{NodeId, Offset};
 use ringlane_runtime::start_thread;
 
 #[derive(Args)]
@@ -64,11 +67,11 @@ pub struct Repair {
 
 fn on_executor(
     path: PathBuf,
-    work: impl AsyncFnOnce(Stopped) -> Outcome + Send + 'static,
+    work: impl AsyncFnOnce(StoppedNode) -> Outcome + Send + 'static,
 ) -> Outcome {
     let (finish, finished) = mpsc::channel();
     start_thread("offline".into(), None, move || async move {
-        let _ = finish.send(async { work(Stopped::open(&path).await?).await }.await);
+        let _ = finish.send(async { work(StoppedNode::open(&path).await?).await }.await);
         std::future::pending::<()>().await;
     })?;
     finished.recv()?
@@ -86,11 +89,15 @@ async fn with_progress<T>(doing: &'static str, work: impl AsyncFnOnce(&ProgressB
     outcome
 }
 
-fn offsets(first: i64, next: i64) -> String {
+fn offsets(first: Offset, next: Offset) -> String {
     match next - first {
         1 => format!("offset {first}"),
         _ => format!("offsets {first} to {}", next - 1),
     }
+}
+
+fn node_list(nodes: &[NodeId]) -> String {
+    list(&NodeId::to_raw_list(nodes))
 }
 
 fn describe(damage: &Damage) -> String {
@@ -202,12 +209,12 @@ impl Inspect {
 }
 
 fn summary(
-    Report {
+    InspectReport {
         partitions,
         damage,
-        unsealed_shards,
+        shards_in_doubt,
         ..
-    }: &Report,
+    }: &InspectReport,
 ) -> String {
     let rows = partitions.iter().map(|it| {
         [
@@ -219,12 +226,12 @@ fn summary(
             ByteSize(it.bytes).to_string(),
         ]
     });
-    let mut verdict = match damage.is_empty() {
+    let mut conclusion = match damage.is_empty() {
         true => format!("No damage in {}.\n", count(partitions.len(), "partition")),
         false => damage.iter().map(describe).collect(),
     };
-    for shard in unsealed_shards {
-        verdict += &format!(
+    for shard in shards_in_doubt {
+        conclusion += &format!(
             "Shard {shard} was cut off while it wrote, so damage to its last commit would pass for a write that was never acknowledged.\n"
         );
     }
@@ -239,7 +246,7 @@ fn summary(
         ],
         rows,
     ) + "\n"
-        + &verdict
+        + &conclusion
 }
 
 impl Repair {
@@ -249,11 +256,11 @@ impl Repair {
                 return self.refound(&stopped).await;
             }
             stopped.has_peers = !self.no_peers;
-            let survey = async |bar: &ProgressBar| {
+            let make_plan = async |bar: &ProgressBar| {
                 let report = stopped.inspect(|_, _| true, bar, |_, _, _| Ok(())).await?;
                 stopped.plan(report, bar).await
             };
-            let plan = with_progress("Checking", survey).await?;
+            let plan = with_progress("Checking", make_plan).await?;
             Output {
                 json: self.options.json,
             }
@@ -275,8 +282,8 @@ impl Repair {
         })
     }
 
-    async fn refound(&self, stopped: &Stopped) -> Outcome {
-        let intact = self.intact.iter().copied().collect();
+    async fn refound(&self, stopped: &StoppedNode) -> Outcome {
+        let intact = self.intact.iter().copied().map(NodeId).collect();
         let plan = stopped.plan_refounding(&intact).await?;
         let json = self.options.json;
         Output { json }.show(&plan, || explain_refounding(&plan))?;
@@ -306,25 +313,30 @@ impl Repair {
 }
 
 fn explain_refounding(plan: &RefoundPlan) -> String {
-    let at_risk = |fate: &Fate| {
-        let which = match fate.end_offset {
-            Some(end) if fate.kept_on.is_empty() => {
+    let at_risk = |refounded: &RefoundedPartition| {
+        let which = match refounded.end_offset {
+            Some(end) if refounded.kept_on.is_empty() => {
                 return format!(
                     "all, up to offset {end}: it is here, but not in this node's metadata"
                 );
             }
-            _ if fate.kept_on.is_empty() => return "all: no replica is left".to_owned(),
+            _ if refounded.kept_on.is_empty() => return "all: no replica is left".to_owned(),
             Some(end) => format!("any from offset {end} on"),
             None => "any that those nodes lack".to_owned(),
         };
-        match fate.was_in_sync {
+        match refounded.was_in_sync {
             true => format!("{which} (last known to be in sync)"),
             false => format!("{which} (was OUT OF SYNC)"),
         }
     };
     let rows = plan.partitions.iter().map(|it| {
         let partition = it.partition.to_string();
-        [it.topic.clone(), partition, list(&it.kept_on), at_risk(it)]
+        [
+            it.topic.clone(),
+            partition,
+            node_list(&it.kept_on),
+            at_risk(it),
+        ]
     });
     let heads = ["TOPIC", "PARTITION", "KEPT ON", "RECORDS THAT MAY BE LOST"];
     let mut text = table(heads, rows);
@@ -333,7 +345,7 @@ fn explain_refounding(plan: &RefoundPlan) -> String {
         Any later change is lost: settings, users, ACLs, and topics with their records on every node.\n",
         plan.node, plan.metadata_term, plan.metadata_index
     );
-    for (nodes, fate) in [
+    for (nodes, heading) in [
         (
             &plan.lost_nodes,
             "Shut out until they start with empty directories",
@@ -341,20 +353,20 @@ fn explain_refounding(plan: &RefoundPlan) -> String {
         (&plan.kept_nodes, "To come back with their data"),
     ] {
         if !nodes.is_empty() {
-            text += &format!("{fate}: node(s) {}.\n", list(nodes));
+            text += &format!("{heading}: node(s) {}.\n", node_list(nodes));
         }
     }
     text
 }
 
 fn explain(
-    Plan {
+    RepairPlan {
         losses,
         transactions,
         left_to_peers,
         to_repair,
         ..
-    }: &Plan,
+    }: &RepairPlan,
 ) -> String {
     let mut text: String = left_to_peers.iter().map(describe).collect();
     if !left_to_peers.is_empty() {
@@ -384,7 +396,7 @@ fn explain(
             it.partition.to_string(),
             it.producer_id.to_string(),
             offsets(it.first_offset, it.last_offset + 1),
-            it.outcome.to_owned(),
+            it.outcome.name().to_owned(),
         ]
     });
     let heads = [

@@ -2,10 +2,10 @@
 
 use serde::Serialize;
 
-use super::payload::Reading;
+use super::payload::DecodedValue;
 use super::seen::Seen;
 
-/// Of one run. It bounds what a damaged number can allocate.
+/// The highest record number accepted from an earlier run. It bounds what a corrupt number can allocate.
 const MAX_RECORDS: u64 = 1 << 33;
 
 pub struct Backlog {
@@ -18,7 +18,7 @@ pub struct Backlog {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Drained {
+pub struct DrainReport {
     pub records: u64,
     pub duplicated: u64,
     pub seconds: f64,
@@ -44,30 +44,31 @@ impl Backlog {
         self.ends.iter().zip(positions).all(|(end, at)| at >= end)
     }
 
-    /// Returns `false` unless a run with the same record size wrote it so.
-    pub fn arrived(&mut self, reading: Reading, now_us: u64) -> bool {
-        let Reading::Earlier(run_id, stamp) = reading else {
+    /// Counts a backlog record. Returns `false` unless it is an intact record of an earlier run with the same
+    /// record size.
+    pub fn arrived(&mut self, decoded: DecodedValue, now_us: u64) -> bool {
+        let DecodedValue::Earlier(run_id, stamp) = decoded else {
             return false;
         };
         if let Some(number) = stamp.number {
             if number > MAX_RECORDS {
                 return false;
             }
-            let place = self.seen.iter().rposition(|(id, _)| *id == run_id);
-            let place = place.unwrap_or_else(|| {
+            let index = self.seen.iter().rposition(|(id, _)| *id == run_id);
+            let index = index.unwrap_or_else(|| {
                 self.seen.push((run_id, Seen::default()));
                 self.seen.len() - 1
             });
-            self.duplicated += u64::from(!self.seen[place].1.insert(number));
+            self.duplicated += u64::from(!self.seen[index].1.insert(number));
         }
         self.records += 1;
         self.last_us = now_us;
         true
     }
 
-    pub fn report(&self, record_bytes: usize) -> Drained {
+    pub fn report(&self, record_bytes: usize) -> DrainReport {
         let seconds = self.last_us.max(1) as f64 / 1e6;
-        Drained {
+        DrainReport {
             records: self.records,
             duplicated: self.duplicated,
             seconds,

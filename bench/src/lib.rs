@@ -2,21 +2,22 @@
 //!
 //! This file owns a run from its topic to its report.
 
-mod alarm;
 mod backlog;
-mod crew;
 mod export;
-mod page;
+mod html;
 mod payload;
 mod reader;
 mod run;
 mod schedule;
 mod seen;
-mod tally;
-mod transactor;
+mod stats;
+mod timer;
+mod transactional_writer;
+mod workers;
 mod writer;
 
 use std::cell::Cell;
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,16 +27,16 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 
 pub use export::histogram_log;
-pub use page::html_page;
+pub use html::html_page;
 pub use payload::STAMP_BYTES;
-pub use tally::Percentiles;
+pub use stats::Percentiles;
 
-use backlog::Drained;
-use crew::Crews;
+use backlog::DrainReport;
 use ringlane_client as client;
 use ringlane_client::{Acks, Client, NewTopic, Position, Topic, TopicPartition};
 use ringlane_protocol::ErrorCode;
-use run::{Ledger, Run};
+use run::{Run, RunState};
+use workers::Workers;
 
 const DEFAULT_PARTITIONS: i32 = 8;
 /// Kafka's default `max.message.bytes`, rounded down.
@@ -54,9 +55,9 @@ pub struct Workload {
     pub partitions: Option<i32>,
     pub threads: usize,
     pub producers: usize,
-    /// In each group.
+    /// The number of consumers in each group.
     pub consumers: usize,
-    /// Each reads every record.
+    /// The number of consumer groups, each of which reads every record.
     pub groups: usize,
     /// Consumers start at the topic's start, and the run ends when they have read what it held.
     pub drains: bool,
@@ -77,14 +78,14 @@ pub enum Length {
     Duration(Duration),
 }
 
-/// What only consumers can tell is `None` in a run without them.
+/// The results of a run. Figures that need consumers are `None` in a run without them.
 #[derive(Debug, Serialize)]
 pub struct Report {
     pub topic: String,
     pub partitions: usize,
     pub rate: Option<u64>,
     pub sent: u64,
-    /// By all groups together.
+    /// Records received by all groups together.
     pub received: u64,
     pub lost: Option<u64>,
     pub duplicated: u64,
@@ -96,11 +97,29 @@ pub struct Report {
     pub end_to_end_latency_us: Option<Percentiles>,
     pub transactions_per_s: Option<f64>,
     pub commit_to_visible_us: Option<Percentiles>,
-    pub backlog: Option<Drained>,
+    pub backlog: Option<DrainReport>,
     pub cpu_seconds: f64,
-    /// Those that have any value, by name, in microseconds.
+    /// The latency histograms that are not empty, in microseconds.
     #[serde(skip)]
-    pub histograms: Vec<(&'static str, Histogram<u64>)>,
+    histograms: Vec<(LatencyKind, Histogram<u64>)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum LatencyKind {
+    Produce,
+    EndToEnd,
+    CommitToVisible,
+}
+
+/// The tag in an HdrHistogram log.
+impl fmt::Display for LatencyKind {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Produce => "produce",
+            Self::EndToEnd => "end_to_end",
+            Self::CommitToVisible => "commit_to_visible",
+        })
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -175,19 +194,19 @@ pub async fn run(
         false => ends.clone(),
     };
     let run = Arc::new(Run::new(workload, topic, starts, ends));
-    let mut crews = Crews::start(client.contact(), &run).await?;
+    let mut workers = Workers::start(client.config(), &run).await?;
 
     let cpu_at_start = Cell::new(cpu_seconds());
     let finish = async {
-        crews.all_done().await?;
+        workers.all_done().await?;
         tokio::select! {
             outcome = await_readers(client, &partitions, &run) => outcome,
-            failure = crews.failure() => failure,
+            failure = workers.failure() => failure,
         }
     };
     let interruptions = async {
         interrupt().await;
-        run.cut_short();
+        run.stop_writing();
         interrupt().await;
     };
     let progress = ProgressBar::new_spinner();
@@ -224,23 +243,24 @@ async fn await_readers(
     loop {
         let is_at_end =
             |positions: &Vec<i64>| ends.values().zip(positions).all(|(end, at)| at >= end);
-        let (at_end, has_all, last_news_us) = {
-            let Ledger {
-                tally, positions, ..
-            } = &*run.ledger();
-            let has_all = tally.received == tally.sent * positions.len() as u64;
+        let (at_end, has_all, last_arrival_us) = {
+            let RunState {
+                stats, positions, ..
+            } = &*run.state();
+            let has_all = stats.received == stats.sent * positions.len() as u64;
             (
                 positions.iter().all(is_at_end),
                 has_all,
-                tally.consume.last_us.max(written_at_us),
+                stats.consume.last_us.max(written_at_us),
             )
         };
-        let patience = if at_end {
+        let idle_timeout = if at_end {
             READABLE_WITHIN
         } else {
             client.timeout()
         };
-        if at_end && has_all || Duration::from_micros(run.now_us() - last_news_us) > patience {
+        if at_end && has_all || Duration::from_micros(run.now_us() - last_arrival_us) > idle_timeout
+        {
             return Ok(());
         }
         tokio::time::sleep(DRAIN_CHECK_INTERVAL).await;
@@ -251,11 +271,11 @@ async fn await_readers(
 async fn show_progress(bar: &ProgressBar, run: &Run, phase: &str) {
     loop {
         let (sent, received, rate) = {
-            let tally = &run.ledger().tally;
+            let stats = &run.state().stats;
             (
-                tally.sent,
-                tally.received,
-                tally.records_per_second(&tally.produce),
+                stats.sent,
+                stats.received,
+                stats.records_per_second(&stats.produce),
             )
         };
         let seconds = run.now_us() / 1_000_000;
@@ -273,45 +293,45 @@ fn cpu_seconds() -> f64 {
 }
 
 fn report(topic: &Topic, run: &Run, cpu_seconds: f64) -> Report {
-    let Ledger {
-        tally,
+    let RunState {
+        stats,
         backlog,
         positions,
-    } = &*run.ledger();
+    } = &*run.state();
     let was_read = run.workload.consumers > 0;
-    let records_per_s = tally.records_per_second(&tally.produce);
+    let records_per_s = stats.records_per_second(&stats.produce);
     Report {
         topic: topic.name.clone(),
         partitions: topic.partitions.len(),
         rate: run.workload.rate,
-        sent: tally.sent,
-        received: tally.received,
-        lost: was_read.then(|| tally.sent * positions.len() as u64 - tally.received),
-        duplicated: tally.duplicated,
-        seconds: tally.seconds(&tally.produce),
+        sent: stats.sent,
+        received: stats.received,
+        lost: was_read.then(|| stats.sent * positions.len() as u64 - stats.received),
+        duplicated: stats.duplicated,
+        seconds: stats.seconds(&stats.produce),
         records_per_s,
         bytes_per_s: records_per_s * run.workload.record_bytes as f64,
-        consumed_records_per_s: was_read.then(|| tally.records_per_second(&tally.consume)),
-        produce_latency_us: tally.produce.percentiles(),
-        end_to_end_latency_us: was_read.then(|| tally.consume.percentiles()),
+        consumed_records_per_s: was_read.then(|| stats.records_per_second(&stats.consume)),
+        produce_latency_us: stats.produce.percentiles(),
+        end_to_end_latency_us: was_read.then(|| stats.consume.percentiles()),
         transactions_per_s: run
             .workload
             .transaction_size
             .map(|size| records_per_s / size as f64),
         commit_to_visible_us: (was_read && run.workload.transaction_size.is_some())
-            .then(|| tally.visibility.percentiles()),
+            .then(|| stats.visibility.percentiles()),
         backlog: backlog
             .as_ref()
             .map(|it| it.report(run.workload.record_bytes)),
         cpu_seconds,
         histograms: [
-            ("produce", &tally.produce),
-            ("end_to_end", &tally.consume),
-            ("commit_to_visible", &tally.visibility),
+            (LatencyKind::Produce, &stats.produce),
+            (LatencyKind::EndToEnd, &stats.consume),
+            (LatencyKind::CommitToVisible, &stats.visibility),
         ]
         .into_iter()
-        .filter(|(_, flow)| !flow.latency_us.is_empty())
-        .map(|(name, flow)| (name, flow.latency_us.clone()))
+        .filter(|(_, events)| !events.latency_us.is_empty())
+        .map(|(kind, events)| (kind, events.latency_us.clone()))
         .collect(),
     }
 }

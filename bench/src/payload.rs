@@ -10,14 +10,14 @@ const UNCOUNTED: u64 = FIELD_MASK;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stamp {
-    /// From 0, over all producers. `None` in the warm-up.
+    /// The record's number, counted from 0 over all producers. `None` in the warm-up.
     pub number: Option<u64>,
-    /// Since the start of the run.
+    /// When the record was due, since the start of the run.
     pub due_us: u64,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Reading {
+pub enum DecodedValue {
     Ours(Stamp),
     /// Intact, and written by the run with this id.
     Earlier(u32, Stamp),
@@ -50,9 +50,9 @@ impl Payload {
         &self.value
     }
 
-    pub fn read(&self, value: &[u8]) -> Reading {
+    pub fn read(&self, value: &[u8]) -> DecodedValue {
         let Some((stamp, filler)) = value.split_first_chunk() else {
-            return Reading::Foreign;
+            return DecodedValue::Foreign;
         };
         let bits = u128::from_be_bytes(*stamp);
         let run_id = (bits >> (2 * FIELD_BITS)) as u32;
@@ -62,10 +62,10 @@ impl Payload {
             due_us: bits as u64 & FIELD_MASK,
         };
         match (run_id == self.run_id, filler == &self.value[STAMP_BYTES..]) {
-            (true, true) => Reading::Ours(stamp),
-            (true, false) => Reading::Altered,
-            (false, true) => Reading::Earlier(run_id, stamp),
-            (false, false) => Reading::Foreign,
+            (true, true) => DecodedValue::Ours(stamp),
+            (true, false) => DecodedValue::Altered,
+            (false, true) => DecodedValue::Earlier(run_id, stamp),
+            (false, false) => DecodedValue::Foreign,
         }
     }
 }
@@ -83,17 +83,17 @@ mod tests {
                 due_us: 123_456_789_012,
             };
             let mut value = payload.stamped(stamp).to_vec();
-            assert_eq!(payload.read(&value), Reading::Ours(stamp));
+            assert_eq!(payload.read(&value), DecodedValue::Ours(stamp));
             assert_eq!(
                 Payload::new(100).read(&value),
-                Reading::Earlier(payload.run_id, stamp)
+                DecodedValue::Earlier(payload.run_id, stamp)
             );
-            assert_eq!(payload.read(&value[..99]), Reading::Altered);
+            assert_eq!(payload.read(&value[..99]), DecodedValue::Altered);
             value[50] ^= 1;
-            assert_eq!(payload.read(&value), Reading::Altered);
+            assert_eq!(payload.read(&value), DecodedValue::Altered);
             value[0] ^= 1;
-            assert_eq!(payload.read(&value), Reading::Foreign);
+            assert_eq!(payload.read(&value), DecodedValue::Foreign);
         }
-        assert_eq!(payload.read(b"hello"), Reading::Foreign);
+        assert_eq!(payload.read(b"hello"), DecodedValue::Foreign);
     }
 }

@@ -1,15 +1,15 @@
 //! One consumer of a run: it checks and times every record of its partitions.
 
 use super::Error;
-use super::payload::Reading;
-use super::run::{Ledger, Run};
+use super::payload::DecodedValue;
+use super::run::{Run, RunState};
 use ringlane_client as client;
 use ringlane_client::{Fetcher, TopicPartition};
 use ringlane_protocol::batch::BatchError;
 
-/// Ends only by failing.
+/// Reads until an error occurs. It never returns `Ok`.
 pub async fn read(mut fetcher: Fetcher, group: usize, run: &Run) -> Result<(), Error> {
-    let mut readings = Vec::new();
+    let mut decoded_values = Vec::new();
     loop {
         let response = fetcher.next().await?;
         let now_us = run.now_us();
@@ -20,7 +20,7 @@ pub async fn read(mut fetcher: Fetcher, group: usize, run: &Run) -> Result<(), E
                 let mut records = batch.records().map_err(unreadable)?;
                 while let Some(record) = records.next_record().map_err(unreadable)? {
                     if record.offset >= fetched.from_offset {
-                        readings.push((
+                        decoded_values.push((
                             record.offset,
                             run.payload.read(record.value.unwrap_or_default()),
                         ));
@@ -28,25 +28,25 @@ pub async fn read(mut fetcher: Fetcher, group: usize, run: &Run) -> Result<(), E
                 }
             }
             let (index, numbered) = (partition.partition as usize, run.numbered());
-            let Ledger {
-                tally,
+            let RunState {
+                stats,
                 positions,
                 backlog,
-            } = &mut *run.ledger();
-            for (offset, reading) in readings.drain(..) {
-                let is_sound = match (
+            } = &mut *run.state();
+            for (offset, decoded) in decoded_values.drain(..) {
+                let is_intact = match (
                     backlog.as_mut().filter(|it| it.holds(index, offset)),
-                    reading,
+                    decoded,
                 ) {
-                    (Some(backlog), reading) => backlog.arrived(reading, now_us),
-                    (None, Reading::Ours(stamp)) => {
+                    (Some(backlog), decoded) => backlog.arrived(decoded, now_us),
+                    (None, DecodedValue::Ours(stamp)) => {
                         stamp.number.is_none_or(|number| number < numbered)
-                            && tally.arrived(group, stamp, now_us)
+                            && stats.arrived(group, stamp, now_us)
                     }
-                    (None, Reading::Earlier(..) | Reading::Foreign) => true,
-                    (None, Reading::Altered) => false,
+                    (None, DecodedValue::Earlier(..) | DecodedValue::Foreign) => true,
+                    (None, DecodedValue::Altered) => false,
                 };
-                if !is_sound {
+                if !is_intact {
                     return Err(Error::Altered {
                         partition: partition.clone(),
                         offset,
@@ -58,7 +58,7 @@ pub async fn read(mut fetcher: Fetcher, group: usize, run: &Run) -> Result<(), E
                 .as_ref()
                 .is_some_and(|it| it.is_drained(&positions[group]))
             {
-                run.cut_short();
+                run.stop_writing();
             }
         }
     }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::Workload;
 use super::backlog::Backlog;
 use super::payload::Payload;
-use super::tally::Tally;
+use super::stats::Stats;
 use ringlane_client as client;
 use ringlane_client::{Offsets, Topic};
 
@@ -17,16 +17,16 @@ pub struct Run {
     /// Where consumers start.
     pub starts: Offsets,
     pub payload: Payload,
-    /// With the time of day, in milliseconds.
+    /// When the run started, as an instant and as milliseconds since the Unix epoch.
     start: OnceLock<(Instant, i64)>,
     /// Counted records that have been given a number.
     numbered: AtomicU64,
-    is_cut_short: AtomicBool,
-    ledger: Mutex<Ledger>,
+    is_writing_stopped: AtomicBool,
+    state: Mutex<RunState>,
 }
 
-pub struct Ledger {
-    pub tally: Tally,
+pub struct RunState {
+    pub stats: Stats,
     /// The next offset to be read, by group and partition.
     pub positions: Vec<Vec<i64>>,
     pub backlog: Option<Backlog>,
@@ -34,8 +34,8 @@ pub struct Ledger {
 
 impl Run {
     pub fn new(workload: &Workload, topic: &Topic, starts: Offsets, ends: Offsets) -> Self {
-        let ledger = Ledger {
-            tally: Tally::new(workload.warmup.as_micros() as u64, workload.groups),
+        let state = RunState {
+            stats: Stats::new(workload.warmup.as_micros() as u64, workload.groups),
             positions: vec![starts.values().copied().collect(); workload.groups],
             backlog: (workload.drains).then(|| Backlog::ending_at(ends.into_values().collect())),
         };
@@ -46,8 +46,8 @@ impl Run {
             payload: Payload::new(workload.record_bytes),
             start: OnceLock::new(),
             numbered: AtomicU64::new(0),
-            is_cut_short: AtomicBool::new(false),
-            ledger: Mutex::new(ledger),
+            is_writing_stopped: AtomicBool::new(false),
+            state: Mutex::new(state),
         }
     }
 
@@ -73,19 +73,16 @@ impl Run {
         self.numbered.load(Relaxed)
     }
 
-    /// Ends the writing.
-    pub fn cut_short(&self) {
-        self.is_cut_short.store(true, Relaxed);
+    pub fn stop_writing(&self) {
+        self.is_writing_stopped.store(true, Relaxed);
     }
 
-    pub fn is_cut_short(&self) -> bool {
-        self.is_cut_short.load(Relaxed)
+    pub fn is_writing_stopped(&self) -> bool {
+        self.is_writing_stopped.load(Relaxed)
     }
 
-    /// Other threads wait for it, so records are built and compared without it.
-    pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger
-            .lock()
-            .expect("no panic happens under this lock")
+    /// Other threads wait for this lock, so records are built and compared without holding it.
+    pub fn state(&self) -> MutexGuard<'_, RunState> {
+        self.state.lock().expect("no panic happens under this lock")
     }
 }

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 use tokio::sync::Mutex;
 
 use super::Error;
-use super::alarm::Alarm;
 use super::payload::{Payload, Stamp};
 use super::run::Run;
 use super::schedule::{Next, Schedule};
+use super::timer::Timer;
 use ringlane_client::{Acknowledged, NewRecord, Producer, REQUEST_BYTES};
 use ringlane_protocol::batch::HEADER_BYTES;
 
@@ -52,9 +52,10 @@ impl Writer {
         }
     }
 
-    /// Busy producers take turns, with the consumers between them. Fifty would otherwise starve two.
+    /// Busy producers take turns, with the consumers between them. Otherwise many producers would starve the
+    /// few consumers on their thread.
     pub async fn run(mut self, run: &Run, turn: &Mutex<()>) -> Result<(), Error> {
-        let mut alarm = Alarm::new().map_err(Error::Timer)?;
+        let mut timer = Timer::new().map_err(Error::Timer)?;
         let mut acknowledged = Vec::new();
         loop {
             let stopped_by = self.write_due(run);
@@ -72,12 +73,12 @@ impl Writer {
                 tokio::select! {
                     biased;
                     outcome = progress => outcome?,
-                    outcome = async { alarm.wait(due_us, run.now_us()).await } => outcome.map_err(Error::Timer)?,
+                    outcome = async { timer.wait(due_us, run.now_us()).await } => outcome.map_err(Error::Timer)?,
                 }
             } else {
                 progress.await?;
             }
-            self.note(run, acknowledged.drain(..));
+            self.record_acknowledgements(run, acknowledged.drain(..));
         }
     }
 
@@ -85,7 +86,7 @@ impl Writer {
     ///
     /// Records that find no room stay due, so a stalled broker costs no memory and hides no latency.
     fn write_due(&mut self, run: &Run) -> Option<Next> {
-        if run.is_cut_short() {
+        if run.is_writing_stopped() {
             return Some(Next::Finished);
         }
         let room = self.room(run);
@@ -136,9 +137,13 @@ impl Writer {
         free_requests * one_batch_each.min(REQUEST_BYTES) + filling
     }
 
-    fn note(&mut self, run: &Run, acknowledged: impl Iterator<Item = Acknowledged>) {
+    fn record_acknowledgements(
+        &mut self,
+        run: &Run,
+        acknowledged: impl Iterator<Item = Acknowledged>,
+    ) {
         let now_us = run.now_us();
-        let tally = &mut run.ledger().tally;
+        let stats = &mut run.state().stats;
         for Acknowledged { partition, records } in acknowledged {
             let queue = &mut self.unacknowledged[partition];
             let mut left = records as u64;
@@ -147,7 +152,7 @@ impl Writer {
                     .front_mut()
                     .expect("only what was written is acknowledged");
                 let records = left.min(oldest.records);
-                tally.acknowledged(records, oldest.due_us, oldest.counted, now_us);
+                stats.acknowledged(records, oldest.due_us, oldest.counted, now_us);
                 oldest.records -= records;
                 left -= records;
                 queue.pop_front_if(|oldest| oldest.records == 0);

@@ -1,17 +1,14 @@
 //! The types of `schema/`, and how they turn into bytes and back.
 
-mod broker_record;
 mod generated;
-mod partition_record;
 mod version;
 
 use flatbuffers::{FlatBufferBuilder, Follow, Verifiable, VerifierOptions, WIPOffset};
 use uuid::Uuid;
 
-pub use broker_record::Impairment;
-use cluster::IdT;
+use cluster::{IdT, PartitionIdT};
 pub use generated::*;
-pub use partition_record::NO_LEADER;
+use ringlane_protocol::{ApiError, TopicIdPartition};
 pub use version::ClusterVersion;
 
 impl From<Uuid> for IdT {
@@ -44,11 +41,29 @@ pub fn verified<'a, T: Follow<'a> + Verifiable + 'a>(bytes: &'a [u8]) -> Result<
     flatbuffers::root_with_opts::<T>(&options, bytes).map_err(|error| error.to_string())
 }
 
-impl From<ringlane_protocol::ApiError> for cluster::ControllerResponseT {
-    fn from(error: ringlane_protocol::ApiError) -> Self {
+impl From<ApiError> for cluster::ControllerResponseT {
+    fn from(error: ApiError) -> Self {
         Self::ErrorResponse(Box::new(cluster::ErrorResponseT {
             code: error.code.0,
             message: error.to_string(),
         }))
+    }
+}
+
+impl From<TopicIdPartition> for PartitionIdT {
+    fn from(key: TopicIdPartition) -> Self {
+        Self {
+            topic: key.topic_id.into(),
+            index: key.partition,
+        }
+    }
+}
+
+impl From<&PartitionIdT> for TopicIdPartition {
+    fn from(id: &PartitionIdT) -> Self {
+        Self {
+            topic_id: Uuid::from(&id.topic),
+            partition: id.index,
+        }
     }
 }

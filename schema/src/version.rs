@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use ringlane_protocol::NodeId;
+
 use super::cluster::VersionRangeT;
 
 /// It is also the number of the data directory's format, and of the protocol between nodes.
@@ -52,7 +54,7 @@ impl VersionRangeT {
     }
 
     /// Fails with the reason to refuse a node that has this range.
-    pub fn check(&self, node: i32, version: ClusterVersion) -> Result<(), String> {
+    pub fn check(&self, node: NodeId, version: ClusterVersion) -> Result<(), String> {
         let Self { oldest, newest } = self;
         match self.contains(version) {
             true => Ok(()),

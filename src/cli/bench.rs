@@ -16,7 +16,7 @@ const MAX_BYTES: u64 = 64 << 20;
 const MAX_CLIENTS: i64 = 10_000;
 const MAX_GROUPS: i64 = 100;
 const MAX_RATE: u64 = 1_000_000_000;
-/// Within what a record's stamp can number.
+/// Fits the 48 bits that a record's stamp has for its number.
 const MAX_RECORDS: u64 = 1 << 47;
 
 #[derive(Args)]
@@ -123,7 +123,7 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
     if workload.drains && workload.consumers == 0 {
         return Err("--drain needs at least one consumer".into());
     }
-    // A bad path must not cost a whole run.
+    // The output files are created first, so that a bad path does not waste a whole run.
     let page = arguments.html.map(Destination::create).transpose()?;
     let log = arguments.histograms.map(Destination::create).transpose()?;
     let topic = bench::prepare_topic(client, &workload).await?;
@@ -139,18 +139,18 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
         }
     }
     let reports = outcome?;
-    let headed = |(rate, report)| format!("At {rate} records/s:\n{}", for_people(report));
+    let with_heading = |(rate, report)| format!("At {rate} records/s:\n{}", to_text(report));
     let text = || {
         arguments
             .sweep
             .iter()
             .zip(&reports)
-            .map(headed)
+            .map(with_heading)
             .collect::<Vec<_>>()
             .join("\n")
     };
     match arguments.sweep.is_empty() {
-        true => output.show(&reports[0], || for_people(&reports[0]))?,
+        true => output.show(&reports[0], || to_text(&reports[0]))?,
         false => output.show(&reports, text)?,
     }
     if let Some(page) = page {
@@ -214,7 +214,7 @@ impl Destination {
     }
 }
 
-fn for_people(report: &Report) -> String {
+fn to_text(report: &Report) -> String {
     let summary = fields([
         (
             "Sent",

@@ -11,16 +11,16 @@ use clap::Args;
 use tokio::sync::watch;
 
 use super::output::Output;
-use super::printer::{Ending, Printer};
+use super::printer::{Printer, StopReason};
 use super::record_format::Format;
 use super::share_consume::{Acknowledge, Worker};
 use super::{Interrupts, Outcome, values, warn};
 use ringlane_client::{Client, Member, Offsets, Position};
 
-/// Partitions tend to arrive soon after a change, so heartbeats start at this pace and slow down.
-const EAGER_HEARTBEAT: Duration = Duration::from_millis(50);
+/// Partitions tend to be assigned soon after a change, so heartbeats start at this interval and slow down.
+const MIN_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(50);
 /// How long an interrupted member has to commit and leave.
-pub(super) const GRACE: Duration = Duration::from_secs(5);
+pub(super) const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 pub struct Arguments {
@@ -108,22 +108,22 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
         committed: Offsets::new(),
         interrupted: &interrupted,
     };
-    let give_up = async {
+    let shutdown_deadline = async {
         interrupts.next().await;
         interrupted.set(true);
         printer.stop();
-        let _ = tokio::time::timeout(GRACE, interrupts.next()).await;
+        let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, interrupts.next()).await;
     };
     tokio::select! {
         outcome = consumer.run() => outcome,
-        () = give_up => Err("interrupted before the last offsets were committed".into()),
+        () = shutdown_deadline => Err("interrupted before the last offsets were committed".into()),
     }
 }
 
 struct GroupConsumer<'a> {
     member: Member,
     printer: &'a Printer,
-    /// For the partitions in which the group has no offset.
+    /// Where to start in the partitions for which the group has no committed offset.
     starts: Offsets,
     committed: Offsets,
     interrupted: &'a Cell<bool>,
@@ -160,7 +160,7 @@ impl GroupConsumer<'_> {
         let (printed, reassigned) = tokio::join!(
             async {
                 let outcome = printing.await;
-                report.send_replace(Some(*outcome.as_ref().unwrap_or(&Ending::Stopped)));
+                report.send_replace(Some(*outcome.as_ref().unwrap_or(&StopReason::Stopped)));
                 outcome
             },
             async {
@@ -171,33 +171,36 @@ impl GroupConsumer<'_> {
         );
         let reassigned = reassigned?;
         self.commit().await?;
-        Ok(printed? != Ending::LimitReached && reassigned)
+        Ok(printed? != StopReason::LimitReached && reassigned)
     }
 
     /// Commits and heartbeats until the assignment changes (`true`) or the work is done.
-    async fn stay_in_group(&mut self, mut ended: watch::Receiver<Option<Ending>>) -> Outcome<bool> {
+    async fn stay_in_group(
+        &mut self,
+        mut ended: watch::Receiver<Option<StopReason>>,
+    ) -> Outcome<bool> {
         let assignment = self.member.assignment().clone();
-        let mut pause = EAGER_HEARTBEAT;
+        let mut pause = MIN_HEARTBEAT_INTERVAL;
         loop {
             let _ = tokio::time::timeout(pause, ended.changed()).await;
-            let ending = *ended.borrow();
-            match ending {
+            let stop_reason = *ended.borrow();
+            match stop_reason {
                 _ if self.interrupted.get() => return Ok(false),
-                Some(Ending::LimitReached | Ending::Stopped) => return Ok(false),
-                Some(Ending::AtEnd) if self.member.is_settled().await? => return Ok(false),
-                Some(Ending::AtEnd) | None => {}
+                Some(StopReason::LimitReached | StopReason::Stopped) => return Ok(false),
+                Some(StopReason::AtEnd) if self.member.is_reconciled().await? => return Ok(false),
+                Some(StopReason::AtEnd) | None => {}
             }
             self.commit().await?;
             self.member.heartbeat().await?;
             if *self.member.assignment() != assignment {
                 return Ok(true);
             }
-            let slowest = if ending.is_some() {
-                4 * EAGER_HEARTBEAT
+            let slowest = if stop_reason.is_some() {
+                4 * MIN_HEARTBEAT_INTERVAL
             } else {
                 self.member.interval()
             };
-            pause = (pause * 2).min(slowest).max(EAGER_HEARTBEAT);
+            pause = (pause * 2).min(slowest).max(MIN_HEARTBEAT_INTERVAL);
         }
     }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::output::{Output, count, fields, optional, table};
-use super::{Outcome, queue, redrive, values};
+use super::{Outcome, redrive, share_group, values};
 use ringlane_client::{Client, Error, GroupMember, Position, TopicPartition};
 use ringlane_protocol::messages::lag;
 
@@ -158,7 +158,7 @@ struct Partition {
 async fn describe(name: &str, client: &Client, output: Output) -> Outcome {
     let group = client.group(name).await?;
     if group.is_share() {
-        return queue::describe(name, group, client, output).await;
+        return share_group::describe(name, group, client, output).await;
     }
     let committed = client.committed(name).await?;
     let owners: BTreeMap<_, _> = (group.members.iter())
@@ -209,7 +209,7 @@ async fn describe(name: &str, client: &Client, output: Output) -> Outcome {
     let members = group.members.into_iter().map(Member::from);
     let described = Described {
         name: name.to_owned(),
-        protocol: group.protocol,
+        protocol: group.protocol.name(),
         state: group.state,
         assignor: group.assignor,
         lag: partitions
@@ -219,11 +219,11 @@ async fn describe(name: &str, client: &Client, output: Output) -> Outcome {
         members: members.collect(),
         partitions,
     };
-    output.show(&described, || described.for_people())
+    output.show(&described, || described.to_text())
 }
 
 impl Described {
-    fn for_people(&self) -> String {
+    fn to_text(&self) -> String {
         let mut sections = vec![fields([
             ("Group", self.name.clone()),
             ("Protocol", self.protocol.to_owned()),
@@ -265,7 +265,7 @@ async fn alter(Alter { group, set, unset }: Alter, client: &Client, output: Outp
 }
 
 #[derive(Serialize)]
-struct Moved {
+struct ResetRow {
     topic: String,
     partition: i32,
     previous_offset: Option<i64>,
@@ -287,8 +287,8 @@ async fn reset(arguments: Reset, client: &Client, output: Output) -> Outcome {
         .into());
     }
     let previous = match is_share {
-        true => (client.queues(name).await?.into_iter())
-            .map(|(partition, queue)| (partition, queue.start_offset))
+        true => (client.share_partitions(name).await?.into_iter())
+            .map(|(partition, state)| (partition, state.start_offset))
             .collect(),
         false => client.committed(name).await?,
     };
@@ -306,18 +306,18 @@ async fn reset(arguments: Reset, client: &Client, output: Output) -> Outcome {
     let offsets = client.offsets_in_log(&partitions, arguments.to).await?;
     match is_share {
         _ if arguments.dry_run => {}
-        true => client.start_queues(name, &offsets).await?,
+        true => client.reset_share_partitions(name, &offsets).await?,
         false => client.commit(name, &offsets).await?,
     }
-    let moved = offsets.into_iter().map(|(partition, offset)| Moved {
+    let rows = offsets.into_iter().map(|(partition, offset)| ResetRow {
         previous_offset: previous.get(&partition).copied(),
         topic: partition.topic,
         partition: partition.partition,
         offset,
     });
-    let moved: Vec<_> = moved.collect();
-    output.show(&moved, || {
-        let row = |row: &Moved| {
+    let rows: Vec<_> = rows.collect();
+    output.show(&rows, || {
+        let row = |row: &ResetRow| {
             [
                 row.topic.clone(),
                 row.partition.to_string(),
@@ -327,7 +327,7 @@ async fn reset(arguments: Reset, client: &Client, output: Output) -> Outcome {
         };
         table(
             ["TOPIC", "PARTITION", "PREVIOUS", "OFFSET"],
-            moved.iter().map(row),
+            rows.iter().map(row),
         )
     })
 }

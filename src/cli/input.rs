@@ -7,7 +7,7 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use tokio::sync::mpsc;
 
-use super::record_format::OwnedRecord;
+use super::record_format::InputRecord;
 use super::{Outcome, warn};
 
 /// Sixty-four times the default `max.message.bytes`.
@@ -18,8 +18,8 @@ const UTF16_MARKS: [&[u8]; 2] = [b"\xff\xfe", b"\xfe\xff"];
 
 /// Sends the records of each read together. An error follows the records before it, and is last.
 pub fn read_records(
-    parse: impl Fn(&[u8]) -> Outcome<Option<OwnedRecord>> + Send + 'static,
-) -> mpsc::Receiver<Outcome<Vec<OwnedRecord>>> {
+    parse: impl Fn(&[u8]) -> Outcome<Option<InputRecord>> + Send + 'static,
+) -> mpsc::Receiver<Outcome<Vec<InputRecord>>> {
     let (sender, receiver) = mpsc::channel(2);
     std::thread::spawn(move || {
         let mut input = BufReader::with_capacity(READ_BYTES, io::stdin().lock());

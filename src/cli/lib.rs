@@ -10,11 +10,11 @@ mod input;
 pub mod output;
 mod printer;
 mod produce;
-mod queue;
 pub mod record_format;
 mod redrive;
 mod security;
 mod share_consume;
+mod share_group;
 mod topic;
 mod transaction;
 mod user;
@@ -28,7 +28,7 @@ use clap::{Args, Subcommand};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use output::Output;
-use ringlane_client::{Client, Contact};
+use ringlane_client::{Client, ClientConfig};
 
 /// A command's result. An error's text is the one line that the user sees.
 type Failure = Box<dyn std::error::Error + Send + Sync>;
@@ -89,8 +89,8 @@ impl Command {
                     timeout: Some(timeout),
                     ..client
                 }
-                .run_unconnected(async |contact, output| {
-                    cluster::wait::run(contact, limit, output).await
+                .run_unconnected(async |config, output| {
+                    cluster::wait::run(config, limit, output).await
                 })
             }
             Command::Cluster(Nested { command, client }) => client.run(command, cluster::run),
@@ -170,9 +170,9 @@ impl ClientOptions {
         arguments: A,
         command: impl AsyncFnOnce(A, &Client, Output) -> Outcome,
     ) -> Outcome {
-        self.run_unconnected(async |contact, output| {
-            let is_anonymous = contact.is_anonymous();
-            let client = Client::reach(contact).await.map_err(|error| match error {
+        self.run_unconnected(async |config, output| {
+            let is_anonymous = config.is_anonymous();
+            let client = Client::connect(config).await.map_err(|error| match error {
                 ringlane_client::Error::Connect { .. }
                 | ringlane_client::Error::TimedOut { .. } => {
                     format!("{error}; start a broker there, or name one with --bootstrap")
@@ -186,14 +186,17 @@ impl ClientOptions {
         })
     }
 
-    fn run_unconnected(self, command: impl AsyncFnOnce(Contact, Output) -> Outcome) -> Outcome {
+    fn run_unconnected(
+        self,
+        command: impl AsyncFnOnce(ClientConfig, Output) -> Outcome,
+    ) -> Outcome {
         let timeout = self.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        let contact = Contact::new(self.bootstrap, timeout, self.security.load()?);
+        let config = ClientConfig::new(self.bootstrap, timeout, self.security.load()?);
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
         let output = Output { json: self.json };
-        let outcome = tokio::task::LocalSet::new().block_on(&runtime, command(contact, output));
+        let outcome = tokio::task::LocalSet::new().block_on(&runtime, command(config, output));
         // A thread may be blocked on standard input or output.
         runtime.shutdown_background();
         outcome

@@ -17,7 +17,7 @@ use super::Outcome;
 #[error("cannot write to standard output: {0}")]
 pub struct WriteError(pub io::Error);
 
-/// The reader has all that it wants, as with `| head`. That is no failure.
+/// Whether the reader closed standard output, as `| head` does. That is not a failure.
 pub fn is_closed_pipe(error: &(dyn Error + 'static)) -> bool {
     error
         .downcast_ref()
@@ -69,12 +69,12 @@ pub struct Output {
 }
 
 impl Output {
-    /// Prints `value` as one line of JSON, or else what `for_people` makes.
-    pub fn show(self, value: &impl Serialize, for_people: impl FnOnce() -> String) -> Outcome {
+    /// Prints `value` as one line of JSON, or else what `to_text` makes.
+    pub fn show(self, value: &impl Serialize, to_text: impl FnOnce() -> String) -> Outcome {
         let text = if self.json {
             serde_json::to_string(value)? + "\n"
         } else {
-            for_people()
+            to_text()
         };
         write(text.as_bytes())
     }

@@ -9,11 +9,11 @@ use super::record_format::Format;
 use super::{Outcome, output};
 use ringlane_client::{Client, Error, Fetched, Fetcher, Offsets, TopicPartition};
 
-/// Output is written in pieces of about this size, however far a batch inflates.
-const PIECE_BYTES: usize = 256 << 10;
+/// Output is written in chunks of about this size, however far a batch inflates.
+const CHUNK_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum StopReason {
     AtEnd,
     LimitReached,
     Stopped,
@@ -30,9 +30,9 @@ pub struct Printer {
 
 /// Text not yet written, and the offsets that writing it reaches.
 #[derive(Default)]
-struct Piece {
+struct Chunk {
     text: Vec<u8>,
-    reaches: Vec<(TopicPartition, i64)>,
+    next_offsets: Vec<(TopicPartition, i64)>,
 }
 
 impl Printer {
@@ -57,13 +57,13 @@ impl Printer {
         self.stop.send_replace(true);
     }
 
-    pub fn print(&self, starts: Offsets) -> impl Future<Output = Outcome<Ending>> + use<'_> {
+    pub fn print(&self, starts: Offsets) -> impl Future<Output = Outcome<StopReason>> + use<'_> {
         self.stop.send_replace(false);
         self.printed.replace(starts);
         self.copy()
     }
 
-    async fn copy(&self) -> Outcome<Ending> {
+    async fn copy(&self) -> Outcome<StopReason> {
         let mut unfinished = self.printed();
         unfinished.retain(|partition, offset| *offset < self.end_of(partition));
         let mut fetcher = Fetcher::open(&self.client, &unfinished).await?;
@@ -71,26 +71,26 @@ impl Printer {
         let mut closed_pipe = pin!(output::closed_pipe());
         loop {
             if self.records_left.get() == 0 {
-                return Ok(Ending::LimitReached);
+                return Ok(StopReason::LimitReached);
             }
             if self.ends.is_some() && unfinished.is_empty() {
-                return Ok(Ending::AtEnd);
+                return Ok(StopReason::AtEnd);
             }
             let response = tokio::select! {
                 biased;
-                _ = stop.wait_for(|stop| *stop) => return Ok(Ending::Stopped),
+                _ = stop.wait_for(|stop| *stop) => return Ok(StopReason::Stopped),
                 error = &mut closed_pipe => return Err(error.into()),
                 response = fetcher.next() => response?,
             };
-            let mut piece = Piece::default();
+            let mut chunk = Chunk::default();
             for fetched in &response {
                 let partition = fetcher.partition(fetched.slot);
-                self.add(partition, fetched, &mut piece).await?;
+                self.add(partition, fetched, &mut chunk).await?;
                 if fetched.next_offset >= self.end_of(partition) {
                     unfinished.remove(partition);
                 }
             }
-            self.write(piece).await?;
+            self.write(chunk).await?;
         }
     }
 
@@ -104,7 +104,7 @@ impl Printer {
         &self,
         partition: &TopicPartition,
         fetched: &Fetched,
-        piece: &mut Piece,
+        chunk: &mut Chunk,
     ) -> Outcome {
         let unreadable = |cause| Error::BadRecords {
             subject: partition.to_string(),
@@ -121,22 +121,24 @@ impl Printer {
                     until = until.min(record.offset);
                     break 'batches;
                 }
-                self.format.print(partition, &record, &mut piece.text)?;
+                self.format.print(partition, &record, &mut chunk.text)?;
                 self.records_left.update(|left| left - 1);
-                if piece.text.len() >= PIECE_BYTES {
-                    piece.reaches.push((partition.clone(), record.offset + 1));
-                    self.write(std::mem::take(piece)).await?;
+                if chunk.text.len() >= CHUNK_BYTES {
+                    chunk
+                        .next_offsets
+                        .push((partition.clone(), record.offset + 1));
+                    self.write(std::mem::take(chunk)).await?;
                 }
             }
         }
-        piece.reaches.push((partition.clone(), until));
+        chunk.next_offsets.push((partition.clone(), until));
         Ok(())
     }
 
     /// Writes on another thread, so that a slow reader does not hold up heartbeats.
-    async fn write(&self, Piece { text, reaches }: Piece) -> Outcome {
+    async fn write(&self, Chunk { text, next_offsets }: Chunk) -> Outcome {
         tokio::task::spawn_blocking(move || output::write(&text)).await??;
-        self.printed.borrow_mut().extend(reaches);
+        self.printed.borrow_mut().extend(next_offsets);
         Ok(())
     }
 }

@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum};
 use serde_json::json;
 
 use super::output::{Output, count};
-use super::record_format::{Format, OwnedRecord};
+use super::record_format::{Format, InputRecord};
 use super::{Outcome, input, values, warn};
 use ringlane_client as client;
 use ringlane_client::{Acks, Client, NewRecord, Producer, ProducerOptions};
@@ -91,8 +91,8 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
     }
 }
 
-/// Records that each fit a topic must not be refused for having been batched. A user who may not
-/// read the topic's settings can still write to it.
+/// The topic's `max.message.bytes`, so that records that each fit are not rejected as a batch. `None` if the
+/// user may not read the topic's settings, which does not prevent writing.
 async fn batch_limit(client: &Client, topic: &str) -> Option<usize> {
     let settings = client.topic_settings(topic).await.ok()?;
     settings
@@ -134,7 +134,7 @@ async fn copy(
     end_of_input.unwrap_or(Ok(()))
 }
 
-fn push(records: &[OwnedRecord], arguments: &Arguments, producer: &mut Producer) {
+fn push(records: &[InputRecord], arguments: &Arguments, producer: &mut Producer) {
     let now = client::timestamp_now();
     let mut headers = Vec::new();
     for record in records {

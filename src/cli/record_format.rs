@@ -13,7 +13,7 @@ use ringlane_protocol::batch::Record;
 const JSON_EXAMPLE: &str = r#"{"key": "k", "value": "v", "timestamp": WHOLE_MILLISECONDS}"#;
 
 #[derive(Default)]
-pub struct OwnedRecord {
+pub struct InputRecord {
     pub timestamp: Option<i64>,
     pub key: Option<Vec<u8>>,
     pub value: Option<Vec<u8>>,
@@ -85,7 +85,7 @@ pub enum Format {
 
 impl Format {
     /// `None` for a blank line in a format where that cannot be a record.
-    pub fn parse(&self, line: &[u8]) -> Outcome<Option<OwnedRecord>> {
+    pub fn parse(&self, line: &[u8]) -> Outcome<Option<InputRecord>> {
         let (key, value) = match self {
             Self::Text {
                 key_separator: None,
@@ -107,7 +107,7 @@ impl Format {
             Self::Json if line.trim_ascii().is_empty() => return Ok(None),
             Self::Json => return parse_json(line).map(Some),
         };
-        Ok(Some(OwnedRecord {
+        Ok(Some(InputRecord {
             key: key.map(Vec::from),
             value: Some(value.to_vec()),
             ..Default::default()
@@ -147,7 +147,7 @@ impl Format {
     }
 }
 
-fn parse_json(line: &[u8]) -> Outcome<OwnedRecord> {
+fn parse_json(line: &[u8]) -> Outcome<InputRecord> {
     let record: JsonRecord = serde_json::from_slice(line)
         // The parser sees one line at a time, so its line number would mislead.
         .map_err(|cause| {
@@ -165,7 +165,7 @@ fn parse_json(line: &[u8]) -> Outcome<OwnedRecord> {
             bytes_of("value", header.value, header.value_base64)?,
         ))
     };
-    Ok(OwnedRecord {
+    Ok(InputRecord {
         timestamp: record.timestamp,
         key: bytes_of("key", record.key, record.key_base64)?,
         value: bytes_of("value", record.value, record.value_base64)?,

@@ -1,4 +1,4 @@
-//! `ringlane consume --share-group`. A record is settled only once it has been written out.
+//! `ringlane consume --share-group` (KIP-932). A record is acknowledged only once it has been written out.
 
 use std::cell::Cell;
 use std::pin::pin;
@@ -7,7 +7,7 @@ use clap::ValueEnum;
 
 use super::record_format::Format;
 use super::{Interrupts, Outcome, output, warn};
-use ringlane_client::{Client, Offsets, ShareConsumer, Topic, Verdict};
+use ringlane_client::{AcknowledgeType, Client, Offsets, ShareConsumer, Topic};
 use ringlane_protocol::ErrorCode;
 
 const RECORDS_PER_POLL: u64 = 500;
@@ -27,24 +27,24 @@ pub struct Worker<'a> {
     pub group: String,
     pub format: Format,
     pub acknowledge: Acknowledge,
-    /// Stop when every record before these is settled.
+    /// Stop when every record before these is acknowledged or archived.
     pub ends: Option<Offsets>,
     pub records_left: u64,
 }
 
 impl Worker<'_> {
     pub async fn run(mut self, topics: Vec<Topic>, starts: Offsets) -> Outcome {
-        self.start_new_queues(starts).await?;
+        self.set_missing_start_offsets(starts).await?;
         let mut interrupts = Interrupts::catch()?;
         let mut consumer = ShareConsumer::new(self.client, &self.group, topics);
         let is_stopped = Cell::new(false);
-        let give_up = async {
+        let shutdown_deadline = async {
             tokio::select! {
                 () = interrupts.next() => {}
                 _ = output::closed_pipe() => {}
             }
             is_stopped.set(true);
-            let _ = tokio::time::timeout(super::consume::GRACE, interrupts.next()).await;
+            let _ = tokio::time::timeout(super::consume::SHUTDOWN_TIMEOUT, interrupts.next()).await;
         };
         let work = async {
             let outcome = self.work(&mut consumer, &is_stopped).await;
@@ -52,13 +52,14 @@ impl Worker<'_> {
         };
         tokio::select! {
             outcome = pin!(work) => outcome,
-            () = give_up => Err("interrupted before the last records were acknowledged".into()),
+            () = shutdown_deadline => Err("interrupted before the last records were acknowledged".into()),
         }
     }
 
-    /// Unless the group has members, or a setting that says where to start.
-    async fn start_new_queues(&self, mut starts: Offsets) -> Outcome {
-        let begun = self.client.queues(&self.group).await?;
+    /// Sets the start offsets of the topics that the group has not read yet, unless it has members or
+    /// `share.auto.offset.reset`.
+    async fn set_missing_start_offsets(&self, mut starts: Offsets) -> Outcome {
+        let begun = self.client.share_partitions(&self.group).await?;
         starts.retain(|partition, _| !begun.keys().any(|it| it.topic == partition.topic));
         let settings = self
             .client
@@ -68,17 +69,21 @@ impl Worker<'_> {
         if starts.is_empty() || settings.contains_key("share.auto.offset.reset") {
             return Ok(());
         }
-        match self.client.start_queues(&self.group, &starts).await {
+        match self
+            .client
+            .reset_share_partitions(&self.group, &starts)
+            .await
+        {
             Err(error) if error.code() == Some(ErrorCode::NON_EMPTY_GROUP) => Ok(()),
             outcome => Ok(outcome?),
         }
     }
 
     async fn work(&mut self, consumer: &mut ShareConsumer, is_stopped: &Cell<bool>) -> Outcome {
-        let verdict = match self.acknowledge {
-            Acknowledge::Accept => Verdict::Accept,
-            Acknowledge::Release => Verdict::Release,
-            Acknowledge::Reject => Verdict::Reject,
+        let acknowledge_type = match self.acknowledge {
+            Acknowledge::Accept => AcknowledgeType::Accept,
+            Acknowledge::Release => AcknowledgeType::Release,
+            Acknowledge::Reject => AcknowledgeType::Reject,
         };
         while self.records_left > 0 && !is_stopped.get() {
             let polled = consumer
@@ -98,14 +103,14 @@ impl Worker<'_> {
                     self.format.print(&acquired.partition, record, &mut text)
                 })?;
                 tokio::task::spawn_blocking(move || output::write(&text)).await??;
-                let verdict = |offset| {
+                let acknowledge_type = |offset| {
                     if offset < unprinted {
-                        verdict
+                        acknowledge_type
                     } else {
-                        Verdict::Release
+                        AcknowledgeType::Release
                     }
                 };
-                if let Err(error) = consumer.settle(&acquired, verdict).await {
+                if let Err(error) = consumer.acknowledge(&acquired, acknowledge_type).await {
                     warn(format!("{error}; some records may be delivered again"));
                 }
             }
@@ -117,11 +122,11 @@ impl Worker<'_> {
         let Some(ends) = &self.ends else {
             return Ok(false);
         };
-        let queues = self.client.queues(&self.group).await?;
+        let share_partitions = self.client.share_partitions(&self.group).await?;
         Ok(ends.iter().all(|(partition, end)| {
-            queues
+            share_partitions
                 .get(partition)
-                .is_some_and(|queue| queue.start_offset >= *end || queue.lag == 0)
+                .is_some_and(|state| state.start_offset >= *end || state.lag == 0)
         }))
     }
 }

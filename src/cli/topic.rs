@@ -122,6 +122,13 @@ fn replication_factor(topic: &Topic) -> usize {
         .map_or(0, |partition| partition.replica_nodes.len())
 }
 
+#[derive(PartialEq, Eq)]
+enum Creation {
+    Validated,
+    Created,
+    AlreadyExists,
+}
+
 async fn create(arguments: Create, client: &Client, output: Output) -> Outcome {
     let name = &arguments.topic;
     let topic = NewTopic {
@@ -130,20 +137,26 @@ async fn create(arguments: Create, client: &Client, output: Output) -> Outcome {
         replication_factor: arguments.replication_factor,
         settings: &arguments.set,
     };
-    let (verb, partitions) = match client.create_topic(&topic, arguments.dry_run).await {
-        Ok(result) if arguments.dry_run => ("Would create", result.num_partitions),
-        Ok(result) => ("Created", result.num_partitions),
+    let (creation, partitions) = match client.create_topic(&topic, arguments.dry_run).await {
+        Ok(result) if arguments.dry_run => (Creation::Validated, result.num_partitions),
+        Ok(result) => (Creation::Created, result.num_partitions),
         Err(error)
             if arguments.if_not_exists && error.code() == Some(ErrorCode::TOPIC_ALREADY_EXISTS) =>
         {
             (
-                "Found",
+                Creation::AlreadyExists,
                 client.await_topic(name, false).await?.partitions.len() as i32,
             )
         }
         Err(error) => return Err(error.into()),
     };
-    let result = json!({ "name": name, "partitions": partitions, "created": verb == "Created" });
+    let verb = match creation {
+        Creation::Validated => "Would create",
+        Creation::Created => "Created",
+        Creation::AlreadyExists => "Found",
+    };
+    let created = creation == Creation::Created;
+    let result = json!({ "name": name, "partitions": partitions, "created": created });
     output.show(&result, || {
         format!(
             "{verb} topic {name:?} with {}\n",
@@ -161,7 +174,8 @@ struct Listed {
     size_bytes: Option<u64>,
 }
 
-/// Of one copy. `None` if that of any partition is unknown, since a part would look like a smaller topic.
+/// The size of one replica of each partition. `None` if any is unknown, since a partial sum would look like a
+/// smaller topic.
 fn total_size(topic: &Topic, sizes: &BTreeMap<TopicPartition, u64>) -> Option<u64> {
     let indexes = topic.partitions.iter().map(|it| it.partition_index);
     indexes
@@ -228,22 +242,49 @@ struct Partition {
 struct Setting {
     name: String,
     value: Option<String>,
-    source: &'static str,
+    source: ConfigSource,
 }
 
-/// Names the values of Kafka's `ConfigSource`.
-fn source_name(source: i8) -> &'static str {
-    match source {
-        1 => "topic",
-        2 => "broker",
-        3 => "cluster",
-        4 => "start-up",
-        5 => "default",
-        _ => "unknown",
+/// Where a setting's value comes from, as DescribeConfigs reports it (KIP-226).
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(into = "&str")]
+enum ConfigSource {
+    Topic,
+    Broker,
+    Cluster,
+    Startup,
+    Default,
+    Unknown,
+}
+
+impl ConfigSource {
+    fn from_code(code: i8) -> Self {
+        match code {
+            1 => Self::Topic,
+            2 => Self::Broker,
+            3 => Self::Cluster,
+            4 => Self::Startup,
+            5 => Self::Default,
+            _ => Self::Unknown,
+        }
     }
 }
 
-/// Asks the live nodes how they are. It warns if one is cut off, since that one may have been asked.
+impl From<ConfigSource> for &str {
+    fn from(source: ConfigSource) -> Self {
+        match source {
+            ConfigSource::Topic => "topic",
+            ConfigSource::Broker => "broker",
+            ConfigSource::Cluster => "cluster",
+            ConfigSource::Startup => "start-up",
+            ConfigSource::Default => "default",
+            ConfigSource::Unknown => "unknown",
+        }
+    }
+}
+
+/// Asks the live nodes for their health. Warns if one has no controller, since the command's metadata may
+/// have come from that node.
 async fn health_reports(client: &Client) -> Outcome<Vec<DescribeHealthResponse>> {
     let mut nodes = client.nodes().await?;
     nodes.retain(|node| !node.is_fenced);
@@ -274,7 +315,8 @@ async fn describe(name: &str, all_settings: bool, client: &Client, output: Outpu
     let sizes = client.leader_sizes(std::slice::from_ref(&topic));
     let (sizes, damaged) = tokio::join!(sizes, damaged_replicas(&topic, client));
     let (damaged, mut led) = (damaged?, topic.led_partitions());
-    // A leader that tells no size of a damaged replica has taken it offline, and would tell no offsets.
+    // A leader that reports no size for a damaged replica has taken it offline, and would not answer
+    // ListOffsets.
     led.retain(|key| sizes.contains_key(key) || !damaged.contains_key(&key.partition));
     let starts = client.offsets(&led, Position::Start).await?;
     let ends = client.offsets(&led, Position::End).await?;
@@ -298,25 +340,25 @@ async fn describe(name: &str, all_settings: bool, client: &Client, output: Outpu
         .map(|setting| Setting {
             name: setting.name,
             value: setting.value,
-            source: source_name(setting.config_source),
+            source: ConfigSource::from_code(setting.config_source),
         });
     let described = Described {
         name: name.to_owned(),
-        // As Kafka's tools print it.
+        // The id is encoded as Kafka's tools print it.
         id: BASE64_URL_SAFE_NO_PAD.encode(topic.id),
         internal: topic.internal,
         replication_factor: replication_factor(&topic),
         size_bytes: total_size(&topic, &sizes),
         partitions: partitions.collect(),
         settings: settings
-            .filter(|setting| all_settings || setting.source == "topic")
+            .filter(|setting| all_settings || setting.source == ConfigSource::Topic)
             .collect(),
     };
-    output.show(&described, || described.for_people())
+    output.show(&described, || described.to_text())
 }
 
 impl Described {
-    fn for_people(&self) -> String {
+    fn to_text(&self) -> String {
         let partitions = self.partitions.iter().map(|partition| {
             [
                 partition.partition.to_string(),
@@ -354,7 +396,7 @@ impl Described {
                 [
                     setting.name.clone(),
                     optional(setting.value.as_ref()),
-                    setting.source.to_owned(),
+                    <&str>::from(setting.source).to_owned(),
                 ]
             };
             sections.push(table(
@@ -382,11 +424,11 @@ async fn alter(arguments: Alter, client: &Client, output: Output) -> Outcome {
                 .await?;
         }
         if let Some(partitions) = arguments.partitions {
-            client.grow_topic(name, partitions, dry_run).await?;
+            client.create_partitions(name, partitions, dry_run).await?;
         }
         Ok(())
     };
-    // These are two requests, and a refusal of the second should not leave the first done.
+    // Both requests are validated first, so that an error in the second does not leave the first applied.
     apply(true).await?;
     if !arguments.dry_run {
         apply(false).await?;
@@ -428,7 +470,7 @@ async fn trim(arguments: Trim, client: &Client, output: Output) -> Outcome {
     let previous = client.offsets(&partitions, Position::Start).await?;
     let mut starts = client.offsets_in_log(&partitions, arguments.before).await?;
     if !arguments.dry_run {
-        starts = client.trim(&starts).await?;
+        starts = client.delete_records(&starts).await?;
     }
     let trimmed: Vec<_> = partitions
         .iter()

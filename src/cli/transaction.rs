@@ -68,9 +68,10 @@ async fn list(client: &Client, output: Output) -> Outcome {
     })
 }
 
-/// What only a coordinator knows is `None` if none owns the producer.
+/// An open transaction in one partition. The optional fields come from the coordinator, and are `None` if
+/// none knows the producer.
 #[derive(Serialize)]
-struct Blocker {
+struct OpenTransaction {
     topic: String,
     partition: i32,
     first_offset: i64,
@@ -115,7 +116,7 @@ async fn blocking(names: &[String], client: &Client, output: Output) -> Outcome 
         let started_ms = state
             .map(|it| it.transaction_start_time_ms)
             .filter(|ms| *ms >= 0);
-        Blocker {
+        OpenTransaction {
             first_offset: producer.current_txn_start_offset,
             offsets_held_back: (ends[&at] - producer.current_txn_start_offset).max(0),
             topic: at.topic,
@@ -130,7 +131,7 @@ async fn blocking(names: &[String], client: &Client, output: Output) -> Outcome 
     let blockers: Vec<_> = blockers.collect();
     output.show(&blockers, || {
         let seconds = |ms: i64| format!("{:.1} s", ms as f64 / 1e3);
-        let row = |it: &Blocker| {
+        let row = |it: &OpenTransaction| {
             [
                 it.topic.clone(),
                 it.partition.to_string(),
@@ -171,7 +172,7 @@ async fn abort(id: &str, client: &Client, output: Output) -> Outcome {
         .into());
     }
     client
-        .take_over_transactional_id(id, Some(found.transaction_timeout_ms))
+        .init_transactions(id, Some(found.transaction_timeout_ms))
         .await?;
     output.show(&json!({ "fenced": id }), || {
         format!("Fenced the producer of {id:?}. What it had not committed is aborted.\n")

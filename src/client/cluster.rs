@@ -1,4 +1,4 @@
-//! The cluster itself: its nodes and voters, elections, and moves of replicas.
+//! The cluster itself: its nodes and voters, leader elections (KIP-460), and reassignments (KIP-455).
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -24,7 +24,7 @@ pub enum Election {
     Unclean = 1,
 }
 
-/// A move that is under way.
+/// A reassignment that is under way.
 pub struct Reassignment {
     pub target: Vec<i32>,
     pub adding: Vec<i32>,
@@ -43,7 +43,7 @@ pub(super) fn features_request() -> ApiVersionsRequest {
 pub struct DiskUsage {
     pub total_bytes: Option<u64>,
     pub free_bytes: Option<u64>,
-    /// It is to get no new replicas.
+    /// The node should get no new replicas (KIP-1066).
     pub is_cordoned: bool,
     pub replicas: BTreeMap<TopicPartition, u64>,
 }
@@ -92,7 +92,7 @@ fn check_settings(response: IncrementalAlterConfigsResponse) -> Result<()> {
 }
 
 impl Client {
-    /// By id, with the fenced ones where the broker can tell of them.
+    /// The nodes in order of id, including fenced ones if the broker can list them (KIP-1073).
     pub async fn nodes(&self) -> Result<Vec<DescribeClusterBroker>> {
         let request = DescribeClusterRequest {
             include_fenced_brokers: true,
@@ -108,7 +108,7 @@ impl Client {
         .await
     }
 
-    /// `None` from a broker that states none: Kafka, or the first release of Ringlane.
+    /// The cluster version. `None` from a broker that states none: Kafka, or the first release of Ringlane.
     pub async fn cluster_version(&self) -> Result<Option<i16>> {
         let request = features_request();
         let response = self.retry(async || self.call_any(&request).await).await?;
@@ -120,7 +120,7 @@ impl Client {
         Ok(found.map(|feature| feature.max_version_level))
     }
 
-    /// `None` if no controller answers. It fails if no ACL lets the client ask.
+    /// The controller quorum, or `None` if no controller answers. Fails if no ACL lets the client ask.
     pub async fn quorum(&self) -> Result<Option<DescribeQuorumResponsePartition>> {
         let request = DescribeQuorumRequest {
             topics: vec![DescribeQuorumRequestTopic {
@@ -173,18 +173,18 @@ impl Client {
         Ok(outcomes)
     }
 
-    pub async fn start_moves(&self, targets: &Assignment) -> Result<()> {
+    pub async fn start_reassignments(&self, targets: &Assignment) -> Result<()> {
         let targets = targets.iter();
-        self.alter_moves(targets.map(|(partition, nodes)| (partition, Some(nodes.clone()))))
+        self.alter_reassignments(targets.map(|(partition, nodes)| (partition, Some(nodes.clone()))))
             .await
     }
 
-    pub async fn cancel_moves(&self, partitions: &[TopicPartition]) -> Result<()> {
-        self.alter_moves(partitions.iter().map(|partition| (partition, None)))
+    pub async fn cancel_reassignments(&self, partitions: &[TopicPartition]) -> Result<()> {
+        self.alter_reassignments(partitions.iter().map(|partition| (partition, None)))
             .await
     }
 
-    async fn alter_moves(
+    async fn alter_reassignments(
         &self,
         moves: impl Iterator<Item = (&TopicPartition, Option<Vec<i32>>)>,
     ) -> Result<()> {
@@ -220,7 +220,7 @@ impl Client {
         .await
     }
 
-    pub async fn moves(&self) -> Result<BTreeMap<TopicPartition, Reassignment>> {
+    pub async fn reassignments(&self) -> Result<BTreeMap<TopicPartition, Reassignment>> {
         let request = ListPartitionReassignmentsRequest {
             timeout_ms: self.broker_timeout_ms(),
             topics: None,
@@ -258,7 +258,7 @@ impl Client {
         Ok(self.disk_usage(node, partitions).await?.replicas)
     }
 
-    /// With the sizes of those of these partitions that the node has.
+    /// A node's disk space, and the sizes of its replicas of `partitions`.
     pub async fn disk_usage(
         &self,
         node: i32,
@@ -308,7 +308,7 @@ impl Client {
             .await
     }
 
-    /// Kafka takes a node's own settings only from that node. One that is down is asked of another.
+    /// Kafka accepts a node's own settings only on that node. If the node is down, another is asked.
     pub async fn change_node_settings(&self, node: i32, changes: &[SettingChange]) -> Result<()> {
         let request = IncrementalAlterConfigsRequest {
             resources: vec![settings_resource(

@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWrite};
 use tokio::time::{Instant, Sleep};
 
 use super::error::check;
-use super::login::{Socket, blame_tls};
+use super::login::{Socket, classify_io_error};
 use super::{Error, Result, Security};
 use ringlane_protocol::messages::ApiVersionsRequest;
 use ringlane_protocol::{ApiKey, Request, decode_response, encode_request};
@@ -26,25 +26,26 @@ const TLS_ALERT: &[u8] = &[21, 3];
 const READ_BYTES: usize = 16 << 10;
 const SLICES_PER_WRITE: usize = 128;
 
-pub struct Connection {
+pub(super) struct Connection {
     stream: Box<dyn Socket>,
-    /// A little before the broker will want another login.
+    /// Shortly before the broker will require re-authentication (KIP-368).
     expires: Option<Instant>,
     address: String,
     timeout: Duration,
     /// The newest version of each API that both sides know.
     versions: HashMap<ApiKey, i16>,
-    outbox: VecDeque<Bytes>,
-    inbox: BytesMut,
-    awaited: VecDeque<Awaited>,
+    send_buffer: VecDeque<Bytes>,
+    receive_buffer: BytesMut,
+    in_flight: VecDeque<InFlightRequest>,
     last_correlation_id: i32,
     /// When writing counts as stalled, if no response is awaited.
     write_deadline: Instant,
-    /// Moved only when it rings early or would ring late, so most requests leave it alone.
-    alarm: Pin<Box<Sleep>>,
+    /// The deadline timer. It is reset only if it fires early or would fire late, so most requests leave it
+    /// alone.
+    timer: Pin<Box<Sleep>>,
 }
 
-struct Awaited {
+struct InFlightRequest {
     correlation_id: i32,
     version: i16,
     deadline: Instant,
@@ -60,12 +61,16 @@ fn newest_version(api: ApiKey) -> i16 {
 }
 
 impl Connection {
-    pub async fn open(address: &str, timeout: Duration, security: &Security) -> Result<Self> {
+    pub(super) async fn open(
+        address: &str,
+        timeout: Duration,
+        security: &Security,
+    ) -> Result<Self> {
         let connect = async { tokio::time::timeout(timeout, security.connect(address)).await? };
         let unreached = |address, cause| Error::Connect { address, cause };
         let stream = connect
             .await
-            .map_err(|cause| blame_tls(address, cause, unreached))?;
+            .map_err(|cause| classify_io_error(address, cause, unreached))?;
         let mut connection = Self {
             stream,
             expires: None,
@@ -73,12 +78,12 @@ impl Connection {
             timeout,
             // Every broker answers version 0, and later ones add nothing that is used here.
             versions: HashMap::from([(ApiKey::ApiVersions, 0)]),
-            outbox: VecDeque::new(),
-            inbox: BytesMut::new(),
-            awaited: VecDeque::new(),
+            send_buffer: VecDeque::new(),
+            receive_buffer: BytesMut::new(),
+            in_flight: VecDeque::new(),
             last_correlation_id: 0,
             write_deadline: Instant::now() + timeout,
-            alarm: Box::pin(tokio::time::sleep(timeout)),
+            timer: Box::pin(tokio::time::sleep(timeout)),
         };
         let response = connection.call(&ApiVersionsRequest::default()).await?;
         check(response.error_code, None, || address.to_owned())?;
@@ -100,19 +105,19 @@ impl Connection {
         Ok(connection)
     }
 
-    pub fn is_expiring(&self) -> bool {
+    pub(super) fn is_expiring(&self) -> bool {
         self.expires.is_some_and(|at| at <= Instant::now())
     }
 
-    pub async fn call<R: Request>(&mut self, request: &R) -> Result<R::Response> {
+    pub(super) async fn call<R: Request>(&mut self, request: &R) -> Result<R::Response> {
         self.enqueue(request, Duration::ZERO)?;
         std::future::poll_fn(|context| self.poll_response::<R>(context)).await
     }
 
     /// Queues a request that the broker may hold for `wait` before it counts as late.
-    pub fn enqueue<R: Request>(&mut self, request: &R, wait: Duration) -> Result<()> {
+    pub(super) fn enqueue<R: Request>(&mut self, request: &R, wait: Duration) -> Result<()> {
         let version = self.enqueue_unanswered(request)?;
-        self.awaited.push_back(Awaited {
+        self.in_flight.push_back(InFlightRequest {
             correlation_id: self.last_correlation_id,
             version,
             deadline: self.write_deadline + wait,
@@ -121,7 +126,7 @@ impl Connection {
     }
 
     /// Queues a request that gets no response, and returns the version used.
-    pub fn enqueue_unanswered<R: Request>(&mut self, request: &R) -> Result<i16> {
+    pub(super) fn enqueue_unanswered<R: Request>(&mut self, request: &R) -> Result<i16> {
         let unlisted = R::KEY.is_for_commands().then_some(0);
         let Some(version) = self.versions.get(&R::KEY).copied().or(unlisted) else {
             return Err(Error::Unsupported {
@@ -132,28 +137,28 @@ impl Connection {
         self.last_correlation_id = self.last_correlation_id.wrapping_add(1);
         self.write_deadline = Instant::now() + self.timeout;
         let frame = encode_request(self.last_correlation_id, CLIENT_NAME, version, request);
-        self.outbox.extend(frame.into_parts());
+        self.send_buffer.extend(frame.into_parts());
         Ok(version)
     }
 
     /// Ready once the socket has taken all that is queued.
-    pub fn poll_flush(&mut self, context: &mut Context) -> Poll<Result<()>> {
-        while !self.outbox.is_empty() {
+    pub(super) fn poll_flush(&mut self, context: &mut Context) -> Poll<Result<()>> {
+        while !self.send_buffer.is_empty() {
             let mut slices = [IoSlice::new(&[]); SLICES_PER_WRITE];
-            for (slice, part) in slices.iter_mut().zip(&self.outbox) {
+            for (slice, part) in slices.iter_mut().zip(&self.send_buffer) {
                 *slice = IoSlice::new(part);
             }
-            let slices = &slices[..self.outbox.len().min(SLICES_PER_WRITE)];
+            let slices = &slices[..self.send_buffer.len().min(SLICES_PER_WRITE)];
             let Poll::Ready(written) =
                 Pin::new(&mut self.stream).poll_write_vectored(context, slices)
             else {
                 return self.poll_deadline(context).map(Err);
             };
             let mut written = written.map_err(|cause| self.disconnected(cause))?;
-            while let Some(part) = self.outbox.pop_front_if(|part| part.len() <= written) {
+            while let Some(part) = self.send_buffer.pop_front_if(|part| part.len() <= written) {
                 written -= part.len();
             }
-            if let Some(part) = self.outbox.front_mut() {
+            if let Some(part) = self.send_buffer.front_mut() {
                 part.advance(written);
             }
         }
@@ -165,7 +170,7 @@ impl Connection {
     }
 
     /// Writes what is queued, and reads the response to the oldest request, which is an `R`.
-    pub fn poll_response<R: Request>(
+    pub(super) fn poll_response<R: Request>(
         &mut self,
         context: &mut Context,
     ) -> Poll<Result<R::Response>> {
@@ -175,15 +180,15 @@ impl Connection {
         let Poll::Ready(frame) = self.poll_frame(context)? else {
             return self.poll_deadline(context).map(Err);
         };
-        let awaited = self
-            .awaited
+        let in_flight = self
+            .in_flight
             .pop_front()
             .expect("a response is polled for after its request");
         Poll::Ready(
-            match decode_response::<R>(&frame, awaited.version, &mut { MAX_RESPONSE_BYTES }) {
-                Ok((id, response)) if id == awaited.correlation_id => Ok(response),
-                Ok(_) => Err(self.not_kafka("it answered a request that was not sent")),
-                Err(cause) => Err(self.not_kafka(cause)),
+            match decode_response::<R>(&frame, in_flight.version, &mut { MAX_RESPONSE_BYTES }) {
+                Ok((id, response)) if id == in_flight.correlation_id => Ok(response),
+                Ok(_) => Err(self.protocol_error("it answered a request that was not sent")),
+                Err(cause) => Err(self.protocol_error(cause)),
             },
         )
     }
@@ -191,22 +196,22 @@ impl Connection {
     fn poll_frame(&mut self, context: &mut Context) -> Poll<Result<Bytes>> {
         loop {
             let mut missing = READ_BYTES;
-            if let Some((prefix, body)) = self.inbox.split_first_chunk() {
+            if let Some((prefix, body)) = self.receive_buffer.split_first_chunk() {
                 let size = u32::from_be_bytes(*prefix) as usize;
                 if prefix.starts_with(TLS_ALERT) {
-                    return Poll::Ready(Err(self.not_kafka("it speaks TLS; see --tls-ca")));
+                    return Poll::Ready(Err(self.protocol_error("it speaks TLS; see --tls-ca")));
                 } else if size > MAX_RESPONSE_BYTES {
                     let cause = format!("it announced a response of {size} bytes");
-                    return Poll::Ready(Err(self.not_kafka(cause)));
+                    return Poll::Ready(Err(self.protocol_error(cause)));
                 }
                 if size <= body.len() {
-                    self.inbox.advance(size_of::<u32>());
-                    return Poll::Ready(Ok(self.inbox.split_to(size).freeze()));
+                    self.receive_buffer.advance(size_of::<u32>());
+                    return Poll::Ready(Ok(self.receive_buffer.split_to(size).freeze()));
                 }
                 missing = size - body.len();
             }
-            self.inbox.reserve(missing);
-            let read = ready!(pin!(self.stream.read_buf(&mut self.inbox)).poll(context));
+            self.receive_buffer.reserve(missing);
+            let read = ready!(pin!(self.stream.read_buf(&mut self.receive_buffer)).poll(context));
             if read.map_err(|cause| self.disconnected(cause))? == 0 {
                 return Poll::Ready(Err(
                     self.disconnected(io::Error::other("the broker closed it"))
@@ -217,32 +222,32 @@ impl Connection {
 
     fn poll_deadline(&mut self, context: &mut Context) -> Poll<Error> {
         let deadline = self
-            .awaited
+            .in_flight
             .front()
             .map_or(self.write_deadline, |oldest| oldest.deadline);
         loop {
-            if self.alarm.deadline() <= deadline {
-                ready!(self.alarm.as_mut().poll(context));
+            if self.timer.deadline() <= deadline {
+                ready!(self.timer.as_mut().poll(context));
             }
-            if self.alarm.deadline() == deadline {
+            if self.timer.deadline() == deadline {
                 let address = self.address.clone();
                 return Poll::Ready(Error::TimedOut {
                     address,
                     waited: self.timeout,
                 });
             }
-            self.alarm.as_mut().reset(deadline);
+            self.timer.as_mut().reset(deadline);
         }
     }
 
     fn disconnected(&self, cause: io::Error) -> Error {
-        blame_tls(&self.address, cause, |address, cause| Error::Disconnected {
+        classify_io_error(&self.address, cause, |address, cause| Error::Disconnected {
             address,
             cause,
         })
     }
 
-    fn not_kafka(&self, cause: impl ToString) -> Error {
+    fn protocol_error(&self, cause: impl ToString) -> Error {
         Error::Protocol {
             address: self.address.clone(),
             cause: cause.to_string(),

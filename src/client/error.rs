@@ -22,19 +22,19 @@ pub enum Error {
     #[error("TLS with {address} failed: {cause}")]
     Tls { address: String, cause: String },
     #[error("{0} did not prove that it knows this user's password")]
-    Impostor(String),
+    BadServerSignature(String),
     #[error("{address} supports no version of {api} that this program can use")]
     Unsupported { address: String, api: ApiKey },
     #[error("broker {0} is not in the cluster")]
     UnknownBroker(i32),
     #[error("{subject}: {} ({code})", .message.as_deref().unwrap_or(explain(*.code)))]
-    Refused {
+    Api {
         subject: String,
         code: ErrorCode,
         message: Option<String>,
     },
     #[error("the broker's answer leaves out {0}")]
-    Unanswered(String),
+    MissingResult(String),
     #[error("topic {0:?} does not exist")]
     NoSuchTopic(String),
     #[error("topic {topic:?} has no partition {partition}: it has {count}, numbered from 0")]
@@ -60,7 +60,7 @@ pub enum Error {
 impl Error {
     pub fn code(&self) -> Option<ErrorCode> {
         match self {
-            Self::Refused { code, .. } => Some(*code),
+            Self::Api { code, .. } => Some(*code),
             _ => None,
         }
     }
@@ -71,7 +71,7 @@ impl Error {
             | Self::Disconnected { .. }
             | Self::TimedOut { .. }
             | Self::UnknownBroker(_) => true,
-            Self::Refused { code, .. } => code.is_retriable(),
+            Self::Api { code, .. } => code.is_retriable(),
             _ => false,
         }
     }
@@ -87,7 +87,7 @@ pub(super) fn check(
         return Ok(());
     }
     let message = message.map(|text| text.trim_end_matches(['.', ' ']));
-    Err(Error::Refused {
+    Err(Error::Api {
         subject: subject(),
         code,
         message: message.filter(|text| !text.is_empty()).map(str::to_owned),
@@ -99,7 +99,7 @@ pub(super) fn only<T>(results: Vec<T>, subject: impl FnOnce() -> String) -> Resu
     results
         .into_iter()
         .next()
-        .ok_or_else(|| Error::Unanswered(subject()))
+        .ok_or_else(|| Error::MissingResult(subject()))
 }
 
 /// Words for the codes that people meet and that come without a message.

@@ -1,4 +1,4 @@
-//! Reading given partitions: one fetch session and one long poll for each leader.
+//! Reading given partitions: one fetch session (KIP-227) and one long poll for each leader.
 //!
 //! Each partition's batches arrive in order, once, and with their checksums verified.
 
@@ -23,21 +23,21 @@ const RESPONSE_BYTES: i32 = 50 << 20;
 
 /// What one response held for one partition.
 pub struct Fetched {
-    /// The partition's place among the offsets that the fetcher was given.
+    /// The partition's index among the offsets that the fetcher was given.
     pub slot: usize,
     /// The first batch may hold records before this offset, which the reader must pass over.
     pub from_offset: i64,
     pub next_offset: i64,
-    /// Without control batches, or those of aborted transactions if the fetcher reads committed.
+    /// Control batches are left out, and with `read_committed` so are the batches of aborted transactions.
     pub batches: Vec<Batch>,
 }
 
 pub struct Fetcher {
     client: Client,
     isolation_level: i8,
-    /// In the order of their partitions.
+    /// Sorted by partition.
     slots: Vec<Slot>,
-    /// One for each leader, or none after a failure.
+    /// One session for each leader, or none after a failure.
     sessions: Vec<Session>,
     /// The slots whose offsets a leader no longer has.
     out_of_range: Vec<usize>,
@@ -214,12 +214,13 @@ impl Session {
     /// Queues the next fetch. Within a session it names only the partitions that `moved`.
     fn request(&mut self, slots: &[Slot], moved: &[usize]) -> Result<()> {
         if self.id == 0 {
-            // Without a session the broker serves in the order asked, so the order must turn.
+            // Without a session the broker fills the response in the order asked, so the order rotates to
+            // starve no partition.
             let last_served = moved
                 .last()
                 .and_then(|last| self.slots.iter().position(|slot| slot == last));
             self.slots
-                .rotate_left(last_served.map_or(0, |place| place + 1));
+                .rotate_left(last_served.map_or(0, |position| position + 1));
         }
         let named = if self.id == 0 { &self.slots } else { moved };
         let entries = named.iter().map(|&slot| &slots[slot]).map(|slot| {
@@ -273,10 +274,10 @@ impl Session {
                 _ => &topic.topic,
             };
             for data in topic.partitions {
-                let place = slots.binary_search_by_key(&(name, data.partition_index), |slot| {
+                let position = slots.binary_search_by_key(&(name, data.partition_index), |slot| {
                     (&slot.partition.topic, slot.partition.partition)
                 });
-                match place {
+                match position {
                     Ok(index) if data.error_code == ErrorCode::OFFSET_OUT_OF_RANGE => {
                         out_of_range.push(index)
                     }

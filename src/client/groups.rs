@@ -10,18 +10,36 @@ use ringlane_protocol::{ErrorCode, Request, decode_embedded};
 /// Far above the assignment of any real member.
 const ASSIGNMENT_BUDGET_BYTES: usize = 64 << 20;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GroupProtocol {
+    Classic,
+    /// KIP-848.
+    Consumer,
+    /// KIP-932.
+    Share,
+}
+
+impl GroupProtocol {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Classic => "classic",
+            Self::Consumer => "consumer",
+            Self::Share => "share",
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Group {
     pub state: String,
-    /// `classic`, `consumer` for KIP-848, or `share`.
-    pub protocol: &'static str,
+    pub protocol: GroupProtocol,
     pub assignor: String,
     pub members: Vec<GroupMember>,
 }
 
 impl Group {
     pub fn is_share(&self) -> bool {
-        self.protocol == "share"
+        self.protocol == GroupProtocol::Share
     }
 }
 
@@ -121,7 +139,7 @@ impl Client {
             };
             Ok(Group {
                 state: group.group_state,
-                protocol: "consumer",
+                protocol: GroupProtocol::Consumer,
                 assignor: group.assignor_name,
                 members: group.members.into_iter().map(member).collect(),
             })
@@ -155,7 +173,7 @@ impl Client {
         }
         check_group(group.error_code, group.error_message.as_deref(), name)?;
         let member = |member: DescribedGroupMember| {
-            // Members have none during a rebalance, and other kinds of group have their own format.
+            // Members have no assignment during a rebalance, and other protocol types have their own format.
             let assignment =
                 decode_embedded::<ConsumerProtocolAssignment>(&member.member_assignment, &mut {
                     ASSIGNMENT_BUDGET_BYTES
@@ -179,7 +197,7 @@ impl Client {
         Ok(Group {
             members: group.members.into_iter().map(member).collect(),
             state: group.group_state,
-            protocol: "classic",
+            protocol: GroupProtocol::Classic,
             assignor: group.protocol_data,
         })
     }
@@ -232,7 +250,7 @@ impl Client {
                 }
                 check_group(code, None, group)
             };
-            // Up to version 7 the one group is at the top.
+            // Up to version 7 the response is for one group, whose fields are at the top level.
             check_group(response.error_code, None, group)?;
             for topic in &response.topics {
                 for found in &topic.partitions {

@@ -13,9 +13,9 @@ mod member;
 mod monitoring;
 mod offsets;
 mod producer;
-mod queues;
 mod security;
-mod share;
+mod share_consumer;
+mod share_groups;
 mod topics;
 mod transactions;
 
@@ -29,7 +29,7 @@ pub use cluster::{Assignment, Election, Reassignment};
 use connection::Connection;
 pub use error::{Error, Result};
 pub use fetcher::{Fetched, Fetcher};
-pub use groups::{Group, GroupMember};
+pub use groups::{Group, GroupMember, GroupProtocol};
 pub use login::{Login, Security};
 pub use member::Member;
 pub use monitoring::NodeAnswer;
@@ -37,14 +37,15 @@ pub use offsets::{Offsets, Position, TopicPartition};
 pub use producer::{
     Acknowledged, Acks, NewRecord, Producer, ProducerOptions, REQUEST_BYTES, partition_of_key,
 };
-pub use share::{ShareConsumer, Verdict};
+pub use share_consumer::{AcknowledgeType, ShareConsumer};
 pub use topics::{NewTopic, SettingChange, Topic};
 
 use ringlane_protocol::Request;
 use ringlane_protocol::messages::{MetadataRequest, MetadataRequestTopic, MetadataResponse};
 
-/// For all bootstrap addresses together. A wrong one is often silent, and its user is waiting.
-const FIRST_CONTACT: Duration = Duration::from_secs(8);
+/// The time allowed for all bootstrap addresses together. It is short because a wrong address is often
+/// silent, and a user is waiting.
+const BOOTSTRAP_TIMEOUT: Duration = Duration::from_secs(8);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
@@ -54,14 +55,14 @@ pub struct Client(Rc<Shared>);
 
 /// What another thread needs to make a client of its own.
 #[derive(Clone)]
-pub struct Contact {
+pub struct ClientConfig {
     bootstrap: Vec<String>,
     timeout: Duration,
     security: Arc<Security>,
 }
 
-impl Contact {
-    /// `timeout` bounds each response, and each spell of retries.
+impl ClientConfig {
+    /// `timeout` bounds each response, and each series of retries.
     pub fn new(bootstrap: Vec<String>, timeout: Duration, security: Security) -> Self {
         Self {
             bootstrap,
@@ -85,8 +86,8 @@ struct Shared {
 }
 
 impl Client {
-    pub fn contact(&self) -> Contact {
-        Contact {
+    pub fn config(&self) -> ClientConfig {
+        ClientConfig {
             bootstrap: self.0.bootstrap.clone(),
             timeout: self.0.timeout,
             security: self.0.security.clone(),
@@ -94,12 +95,12 @@ impl Client {
     }
 
     /// Reaches one of the bootstrap addresses, or fails at once.
-    pub async fn reach(
-        Contact {
+    pub async fn connect(
+        ClientConfig {
             bootstrap,
             timeout,
             security,
-        }: Contact,
+        }: ClientConfig,
     ) -> Result<Self> {
         let client = Self(Rc::new(Shared {
             bootstrap,
@@ -108,8 +109,8 @@ impl Client {
             brokers: RefCell::default(),
             idle: RefCell::default(),
         }));
-        let patience = timeout.min(FIRST_CONTACT / client.0.bootstrap.len() as u32);
-        client.metadata_within(patience, Some(&[]), false).await?;
+        let time_limit = timeout.min(BOOTSTRAP_TIMEOUT / client.0.bootstrap.len() as u32);
+        client.metadata_within(time_limit, Some(&[]), false).await?;
         Ok(client)
     }
 
@@ -123,12 +124,13 @@ impl Client {
         topics: Option<&[&str]>,
         create: bool,
     ) -> Result<MetadataResponse> {
-        self.metadata_within(self.silence(), topics, create).await
+        self.metadata_within(self.response_timeout(), topics, create)
+            .await
     }
 
     async fn metadata_within(
         &self,
-        patience: Duration,
+        time_limit: Duration,
         topics: Option<&[&str]>,
         create: bool,
     ) -> Result<MetadataResponse> {
@@ -141,7 +143,7 @@ impl Client {
             allow_auto_topic_creation: create,
             ..Default::default()
         };
-        let response = self.call_any_within(patience, &request).await?;
+        let response = self.call_any_within(time_limit, &request).await?;
         error::check(response.error_code, None, || {
             "the cluster's metadata".to_owned()
         })?;
@@ -159,9 +161,9 @@ impl Client {
         self.call_any_within(Duration::MAX, request).await
     }
 
-    /// How long a broker may be silent before it counts as frozen. Where another could take its place,
-    /// that leaves time to find the other.
-    fn silence(&self) -> Duration {
+    /// How long a broker may be silent before it counts as frozen. With several brokers this is a part of the
+    /// timeout, which leaves time to try another.
+    fn response_timeout(&self) -> Duration {
         match self.0.brokers.borrow().len() {
             0 | 1 => self.0.timeout,
             _ => self.0.timeout / 4,
@@ -206,7 +208,12 @@ impl Client {
 
     /// A connection for one producer or fetcher to keep.
     async fn open(&self, broker: i32) -> Result<Connection> {
-        Connection::open(&self.address_of(broker)?, self.silence(), &self.0.security).await
+        Connection::open(
+            &self.address_of(broker)?,
+            self.response_timeout(),
+            &self.0.security,
+        )
+        .await
     }
 
     fn address_of(&self, broker: i32) -> Result<String> {
@@ -223,7 +230,7 @@ impl Client {
         i32::try_from(self.0.timeout.as_millis() * 9 / 10).unwrap_or(i32::MAX)
     }
 
-    /// Repeats `attempt` while it fails in a way that time can heal.
+    /// Repeats `attempt` while it fails with a retriable error, up to the timeout.
     async fn retry<T>(&self, mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
         let mut backoff = Backoff::new(self.0.timeout);
         loop {
@@ -249,16 +256,16 @@ pub fn address(host: &str, port: i32) -> String {
     }
 }
 
-/// Paces one spell of failures, and ends it when patience runs out.
+/// Spaces out the retries of one series of failures, and ends them after a timeout.
 struct Backoff {
-    patience: Duration,
+    time_limit: Duration,
     first_failure: Option<Instant>,
 }
 
 impl Backoff {
-    fn new(patience: Duration) -> Self {
+    fn new(time_limit: Duration) -> Self {
         Self {
-            patience,
+            time_limit,
             first_failure: None,
         }
     }
@@ -274,13 +281,13 @@ impl Backoff {
             .ok_or(error)
     }
 
-    /// The pause after a failure that took `waited` to show.
+    /// The pause after a failure that took `waited` to show, or `None` once the timeout has passed.
     fn pause(&mut self, waited: Duration) -> Option<Duration> {
         let failing_for = self
             .first_failure
             .get_or_insert_with(Instant::now)
             .elapsed();
-        (failing_for + waited < self.patience)
+        (failing_for + waited < self.time_limit)
             .then(|| failing_for.clamp(FIRST_PAUSE, LONGEST_PAUSE))
     }
 

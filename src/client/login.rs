@@ -1,4 +1,4 @@
-//! How a client proves who it is, and checks whom it has reached.
+//! The client's side of TLS and of SASL authentication, with PLAIN (KIP-43) or SCRAM (KIP-84).
 
 use std::io;
 use std::sync::Arc;
@@ -35,8 +35,9 @@ pub(super) trait Socket: AsyncRead + AsyncWrite + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin> Socket for T {}
 
-/// A failure of TLS itself, which trying again cannot heal, or else `otherwise`.
-pub(super) fn blame_tls(
+/// [`Error::Tls`], which is not retriable, if TLS itself caused the error. Otherwise the error that
+/// `otherwise` makes.
+pub(super) fn classify_io_error(
     address: &str,
     cause: io::Error,
     otherwise: fn(String, io::Error) -> Error,
@@ -71,7 +72,7 @@ impl Security {
 }
 
 impl Login {
-    /// Returns how long the broker will honour it, if not for ever.
+    /// Authenticates, and returns the session's lifetime if the broker limits it (KIP-368).
     pub(super) async fn perform(
         &self,
         connection: &mut Connection,
@@ -102,7 +103,7 @@ impl Login {
         let last = match Hash::of(self.mechanism) {
             None => send(format!("\0{}\0{}", self.user, self.password)).await?,
             Some(hash) => {
-                let unproved = || Error::Impostor(address.into());
+                let unproved = || Error::BadServerSignature(address.into());
                 let (claim, first) = ScramClient::new(hash, &self.user, random_text());
                 let challenge = send(first).await?.auth_bytes;
                 let (proof, expected) = claim

@@ -27,8 +27,8 @@ pub struct Member {
     interval: Duration,
 }
 
-/// The group has moved on without this member, whose next heartbeat will set that right.
-fn is_superseded(error: &Error) -> bool {
+/// Whether the coordinator has fenced or forgotten this member. Its next heartbeat then rejoins the group.
+fn is_fenced(error: &Error) -> bool {
     matches!(
         error.code(),
         Some(
@@ -65,7 +65,7 @@ impl Member {
     /// Tells the group that this member holds its assignment and no more, and takes the next one.
     pub async fn heartbeat(&mut self) -> Result<()> {
         let response = match self.send(self.epoch).await {
-            Err(error) if is_superseded(&error) => {
+            Err(error) if is_fenced(&error) => {
                 self.epoch = JOIN_EPOCH;
                 self.assignment.clear();
                 return Ok(());
@@ -98,8 +98,8 @@ impl Member {
         Ok(())
     }
 
-    /// Whether the assignment is all that the group means to give, with none still on its way.
-    pub async fn is_settled(&self) -> Result<bool> {
+    /// Whether the member has reached its target assignment in the group's current epoch.
+    pub async fn is_reconciled(&self) -> Result<bool> {
         let group = self
             .client
             .retry(async || self.client.consumer_group(&self.group).await)
@@ -133,14 +133,14 @@ impl Member {
             .commit_as(&self.group, &self.id, self.epoch, offsets, "")
             .await
         {
-            Err(error) if is_superseded(&error) => Ok(false),
+            Err(error) if is_fenced(&error) => Ok(false),
             outcome => outcome.map(|()| true),
         }
     }
 
     pub async fn leave(&self) -> Result<()> {
         match self.send(LEAVE_EPOCH).await {
-            Err(error) if is_superseded(&error) => Ok(()),
+            Err(error) if is_fenced(&error) => Ok(()),
             outcome => outcome.map(drop),
         }
     }

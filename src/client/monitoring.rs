@@ -6,13 +6,13 @@ use std::time::Duration;
 use futures::future::join_all;
 
 use super::error::check;
-use super::{Client, Contact, Error, Result, Topic, TopicPartition, address};
+use super::{Client, ClientConfig, Error, Result, Topic, TopicPartition, address};
 use ringlane_protocol::Request;
 use ringlane_protocol::messages::*;
 
 /// A node gives up on its own shards after 2 s.
 const NODE_TIMEOUT: Duration = Duration::from_secs(3);
-/// A fenced node is seldom there to answer.
+/// Short, because a fenced node is usually down.
 const FENCED_NODE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A node's answer. `None` from one that has no such request: Kafka, or the first release of Ringlane.
@@ -29,7 +29,7 @@ async fn within<T>(
 }
 
 impl Client {
-    /// Asks all at once, and each only once.
+    /// Sends the request to all the nodes at once, without retries.
     async fn ask_nodes<R: Request>(
         &self,
         nodes: &[DescribeClusterBroker],
@@ -63,7 +63,7 @@ impl Client {
         for (&node, answer) in &mut answers {
             // Another node may have been given a stopped one's address.
             if matches!(answer, Ok(Some(health)) if health.node_id != node) {
-                *answer = Err(Error::Unanswered(format!("node {node}")));
+                *answer = Err(Error::MissingResult(format!("node {node}")));
             }
         }
         answers
@@ -85,11 +85,11 @@ impl Client {
     }
 
     /// A client that asks this node first.
-    pub async fn through(&self, node: &DescribeClusterBroker) -> Result<Self> {
+    pub async fn connect_through(&self, node: &DescribeClusterBroker) -> Result<Self> {
         let bootstrap = vec![address(&node.host, node.port)];
-        Self::reach(Contact {
+        Self::connect(ClientConfig {
             bootstrap,
-            ..self.contact()
+            ..self.config()
         })
         .await
     }

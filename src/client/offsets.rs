@@ -1,4 +1,5 @@
-//! Places in partitions: naming them, looking them up at their leaders, and trimming up to them.
+//! Offsets in partitions: naming them, looking them up at their leaders, and deleting the records before them
+//! (KIP-107).
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -53,7 +54,7 @@ fn require_all<'a>(
         .into_iter()
         .find(|partition| !found.contains_key(partition))
     {
-        Some(missing) => Err(Error::Unanswered(missing.to_string())),
+        Some(missing) => Err(Error::MissingResult(missing.to_string())),
         None => Ok(found),
     }
 }
@@ -180,7 +181,7 @@ impl Client {
     }
 
     /// Deletes the records before each offset, and returns where each log now starts.
-    pub async fn trim(&self, offsets: &Offsets) -> Result<Offsets> {
+    pub async fn delete_records(&self, offsets: &Offsets) -> Result<Offsets> {
         self.retry(async || {
             let mut starts = Offsets::new();
             for (leader, led) in self.by_leader(offsets.keys()).await?.0 {

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::error::check;
-use super::transactions::Transactor;
+use super::transactions::TransactionManager;
 use super::{Backoff, Client, Connection, Error, Result, Topic, TopicPartition};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::{self, BatchBuilder, Compression, Header, sequence_after};
@@ -34,7 +34,7 @@ pub enum Acks {
 pub struct ProducerOptions {
     pub acks: Acks,
     pub compression: Compression,
-    /// Before compression. A larger record is a batch of its own.
+    /// The batch size before compression. A larger record is a batch of its own.
     pub batch_bytes: usize,
 }
 
@@ -57,10 +57,10 @@ pub struct Producer {
     client: Client,
     topic: Topic,
     options: ProducerOptions,
-    transactor: Option<Transactor>,
+    transaction_manager: Option<TransactionManager>,
     partitions: Vec<Partition>,
-    /// One for each leader, or none after a failure.
-    links: Vec<Link>,
+    /// One connection for each leader, or none after a failure.
+    links: Vec<LeaderConnection>,
     backoff: Backoff,
     reconnect_at: Instant,
     /// Where records without a key go, and how many bytes have gone there since it was chosen.
@@ -75,14 +75,15 @@ struct Partition {
     /// Finished and unacknowledged batches with their record counts. The first `sent` are in flight.
     batches: VecDeque<(Bytes, usize)>,
     sent: usize,
-    /// A broker takes any sequence from a new producer, so the first batch must not be overtaken.
+    /// False until a batch is acknowledged. A broker accepts any sequence from a new producer, so the first
+    /// batch must not be overtaken.
     may_pipeline: bool,
     last_batch_bytes: usize,
     link: usize,
     is_waiting: bool,
 }
 
-struct Link {
+struct LeaderConnection {
     connection: Connection,
     /// The partitions with something to send, in turn.
     waiting: VecDeque<usize>,
@@ -120,7 +121,7 @@ impl Producer {
         Self::open_as(client, topic, options, identity, None).await
     }
 
-    /// Its records are in a transaction, until [`Producer::commit`] starts the next.
+    /// Opens a producer whose records are in a transaction. [`Producer::commit`] ends it and starts the next.
     pub async fn open_transactional(
         client: &Client,
         topic: Topic,
@@ -128,17 +129,24 @@ impl Producer {
         id: &str,
     ) -> Result<Self> {
         topic.partition(0)?;
-        let identity = client.take_over_transactional_id(id, None).await?;
-        Self::open_as(client, topic, options, identity, Some(Transactor::new(id))).await
+        let identity = client.init_transactions(id, None).await?;
+        Self::open_as(
+            client,
+            topic,
+            options,
+            identity,
+            Some(TransactionManager::new(id)),
+        )
+        .await
     }
 
-    /// Every record must have been acknowledged.
+    /// Commits the transaction. Every record must have been acknowledged.
     pub async fn commit(&mut self) -> Result<()> {
-        let transactor = self
-            .transactor
+        let transaction_manager = self
+            .transaction_manager
             .as_mut()
             .expect("the producer is transactional");
-        let next = transactor
+        let next = transaction_manager
             .commit(&self.client, self.partitions[0].identity)
             .await?;
         self.partitions
@@ -152,7 +160,7 @@ impl Producer {
         topic: Topic,
         options: ProducerOptions,
         identity: batch::Producer,
-        transactor: Option<Transactor>,
+        transaction_manager: Option<TransactionManager>,
     ) -> Result<Self> {
         let partition = |_| Partition {
             open: BatchBuilder::new(options.compression),
@@ -167,7 +175,7 @@ impl Producer {
         let mut producer = Self {
             client: client.clone(),
             options,
-            transactor,
+            transaction_manager,
             partitions: topic.partitions.iter().map(partition).collect(),
             links: Vec::new(),
             backoff: Backoff::new(client.timeout()),
@@ -240,7 +248,7 @@ impl Producer {
         }
         self.unsent_bytes += after - before;
         self.unacknowledged_records += 1;
-        self.offer(index);
+        self.schedule(index);
         index
     }
 
@@ -274,7 +282,7 @@ impl Producer {
     }
 
     /// Puts a partition in line for its leader's next request, if it has something to send.
-    fn offer(&mut self, index: usize) {
+    fn schedule(&mut self, index: usize) {
         let partition = &mut self.partitions[index];
         if !partition.is_waiting
             && partition.can_send()
@@ -291,13 +299,13 @@ impl Producer {
             return Err(Error::TopicReplaced(topic.name));
         }
         let mut links = Vec::new();
-        let mut link_of_leader = BTreeMap::new();
+        let mut index_of_leader = BTreeMap::new();
         for (index, partition) in self.partitions.iter_mut().enumerate() {
             let leader = topic.leader(index as i32)?;
-            partition.link = *link_of_leader.entry(leader).or_insert(links.len());
+            partition.link = *index_of_leader.entry(leader).or_insert(links.len());
             if partition.link == links.len() {
                 let connection = self.client.open(leader).await?;
-                links.push(Link {
+                links.push(LeaderConnection {
                     connection,
                     waiting: VecDeque::new(),
                     requests: VecDeque::new(),
@@ -305,7 +313,7 @@ impl Producer {
             }
         }
         self.links = links;
-        (0..self.partitions.len()).for_each(|index| self.offer(index));
+        (0..self.partitions.len()).for_each(|index| self.schedule(index));
         Ok(())
     }
 
@@ -341,7 +349,7 @@ impl Producer {
                         .map(Some),
                 };
                 let Poll::Ready(response) = answer else { break };
-                self.settle(link, response, acknowledged)?;
+                self.complete_request(link, response, acknowledged)?;
             }
         }
         if acknowledged.len() > before {
@@ -379,10 +387,10 @@ impl Producer {
                 index: index as i32,
                 records: Some(batch),
             });
-            self.offer(index);
+            self.schedule(index);
         }
         let request = ProduceRequest {
-            transactional_id: self.transactor.as_ref().map(|it| it.id.clone()),
+            transactional_id: self.transaction_manager.as_ref().map(|it| it.id.clone()),
             acks: self.options.acks as i16,
             timeout_ms: self.client.broker_timeout_ms(),
             topic_data: vec![TopicProduceData {
@@ -400,8 +408,8 @@ impl Producer {
         }
     }
 
-    /// Ends the oldest request. Its batches that were stored count even if others were refused.
-    fn settle(
+    /// Completes the oldest request. Its batches that were stored are acknowledged even if others failed.
+    fn complete_request(
         &mut self,
         link: usize,
         response: Option<ProduceResponse>,
@@ -415,9 +423,10 @@ impl Producer {
             results
         });
         let mut outcome = Ok(());
-        for (place, index) in indexes.into_iter().enumerate() {
+        for (position, index) in indexes.into_iter().enumerate() {
             if let Some(results) = &results
-                && let Err(error) = verdict(&self.topic.name, index as i32, results.get(place))
+                && let Err(error) =
+                    check_produce_result(&self.topic.name, index as i32, results.get(position))
             {
                 outcome = outcome.and(Err(error));
                 continue;
@@ -434,21 +443,25 @@ impl Producer {
                 partition: index,
                 records,
             });
-            self.offer(index);
+            self.schedule(index);
         }
         outcome
     }
 }
 
-/// As Kafka's Java client chooses.
+/// The partition that Kafka's Java client chooses for a key.
 pub fn partition_of_key(key: &[u8], partitions: usize) -> usize {
     (murmur2::murmur2(key, murmur2::KAFKA_SEED) & i32::MAX as u32) as usize % partitions
 }
 
-fn verdict(topic: &str, index: i32, result: Option<&PartitionProduceResponse>) -> Result<()> {
+fn check_produce_result(
+    topic: &str,
+    index: i32,
+    result: Option<&PartitionProduceResponse>,
+) -> Result<()> {
     let subject = || TopicPartition::new(topic, index).to_string();
     match result.filter(|result| result.index == index) {
-        None => Err(Error::Unanswered(subject())),
+        None => Err(Error::MissingResult(subject())),
         Some(result) if result.error_code == ErrorCode::DUPLICATE_SEQUENCE_NUMBER => Ok(()),
         Some(result) => {
             let of_record = result
@@ -508,7 +521,7 @@ impl Client {
                 .responses
                 .iter()
                 .flat_map(|it| &it.partition_responses);
-            verdict(&to.topic, to.partition, results.next())
+            check_produce_result(&to.topic, to.partition, results.next())
         })
         .await
     }

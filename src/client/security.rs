@@ -9,11 +9,11 @@ use ringlane_protocol::messages::*;
 
 fn acl(given: AclCreation) -> Result<Acl> {
     Acl::from_codes(given)
-        .map_err(|problem| Error::Unanswered(format!("an ACL that can be read: {problem}")))
+        .map_err(|problem| Error::MissingResult(format!("an ACL that can be read: {problem}")))
 }
 
 impl Client {
-    /// By name. Naming a user that does not exist is an error.
+    /// The users, in order of name. Naming a user that does not exist is an error.
     pub async fn users(
         &self,
         name: Option<&str>,
@@ -39,7 +39,7 @@ impl Client {
         .await
     }
 
-    /// The password itself is not sent.
+    /// Sends the salted password (KIP-554), and never the password itself.
     pub async fn set_password(
         &self,
         name: &str,
@@ -101,7 +101,7 @@ impl Client {
         .await
     }
 
-    /// In order.
+    /// The ACLs that match the filter, sorted.
     pub async fn acls(&self, filter: DeleteAclsFilter) -> Result<Vec<Acl>> {
         let request = DescribeAclsRequest {
             resource_type_filter: filter.resource_type_filter,

@@ -10,7 +10,7 @@ use super::{Backoff, Client, Error, Result, TopicPartition};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
 
-/// Kafka answers alike while it creates a topic on first use and when it never will.
+/// Kafka gives the same error while it auto-creates a topic and when it never will, so the wait is bounded.
 const CREATION_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
@@ -131,7 +131,7 @@ impl Client {
         Topic::from_metadata(only(response.topics, || subject(name))?)
     }
 
-    /// Waits for a topic that was just created. With `create`, this is its first use.
+    /// Waits for a topic that was just created. With `create`, the broker may auto-create it.
     pub async fn await_topic(&self, name: &str, create: bool) -> Result<Topic> {
         let mut backoff = Backoff::new(self.timeout().min(CREATION_TIMEOUT));
         loop {
@@ -187,7 +187,7 @@ impl Client {
         Ok(created)
     }
 
-    pub async fn grow_topic(&self, name: &str, count: i32, dry_run: bool) -> Result<()> {
+    pub async fn create_partitions(&self, name: &str, count: i32, dry_run: bool) -> Result<()> {
         let request = CreatePartitionsRequest {
             topics: vec![CreatePartitionsTopic {
                 name: name.to_owned(),

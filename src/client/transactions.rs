@@ -29,7 +29,7 @@ impl Client {
             ..Default::default()
         };
         let found = self.call_any(&request).await?.coordinators.pop();
-        let found = found.ok_or_else(|| super::Error::Unanswered(subject(id)))?;
+        let found = found.ok_or_else(|| super::Error::MissingResult(subject(id)))?;
         check(found.error_code, found.error_message.as_deref(), || {
             subject(id)
         })?;
@@ -40,7 +40,7 @@ impl Client {
     }
 
     /// Aborts the id's open transaction, if there is one, and fences its producer.
-    pub async fn take_over_transactional_id(
+    pub async fn init_transactions(
         &self,
         id: &str,
         timeout_ms: Option<i32>,
@@ -71,13 +71,14 @@ impl Client {
             let state = response
                 .transaction_states
                 .pop()
-                .ok_or_else(|| super::Error::Unanswered(subject(id)))?;
+                .ok_or_else(|| super::Error::MissingResult(subject(id)))?;
             check(state.error_code, None, || subject(id)).map(|()| state)
         })
         .await
     }
 
-    /// Those of every broker, by id. With no `producer_ids`, all of them.
+    /// The transactions of these producers on every broker, sorted by transactional id (KIP-664). Empty
+    /// `producer_ids` selects all.
     pub async fn transactions(&self, producer_ids: &[i64]) -> Result<Vec<ListedTransaction>> {
         let request = ListTransactionsRequest {
             producer_id_filters: producer_ids.to_vec(),
@@ -136,13 +137,13 @@ impl Client {
     }
 }
 
-/// A transactional producer's line to its coordinator. It speaks KIP-890's protocol only.
-pub(super) struct Transactor {
+/// A transactional producer's connection to its coordinator. It speaks KIP-890's protocol only.
+pub(super) struct TransactionManager {
     pub id: String,
     coordinator: Option<super::Connection>,
 }
 
-impl Transactor {
+impl TransactionManager {
     pub fn new(id: &str) -> Self {
         Self {
             id: id.to_owned(),
@@ -150,7 +151,7 @@ impl Transactor {
         }
     }
 
-    /// Returns who the producer is in its next transaction.
+    /// Commits, and returns the producer id and epoch for the next transaction.
     pub async fn commit(
         &mut self,
         client: &Client,

@@ -1,25 +1,27 @@
-//! Puts a step's records into batches of bounded size, so that they take effect all or not at all.
+//! Packs the records of one call or tick into batches of bounded size, so that they take effect atomically.
 //!
-//! Nearly every step fits one batch. A larger one is cut into pieces, and written in three parts:
+//! Nearly every write fits one batch. A larger one is cut into pieces, and written in three parts:
 //!
 //! 1. Each piece as the value of a staging record, the first piece last.
 //! 2. The pieces themselves.
 //! 3. Tombstones for the staging records, in one batch.
 //!
-//! A crash or a failover can leave any prefix of that. If the first piece was pending, the next load
+//! A crash or a failover can leave any prefix of that. If the first piece was staged, the next load
 //! writes parts 2 and 3 again. If not, it only clears the staging records. These have keys of their
-//! own, so an abandoned step never makes compaction drop an earlier value.
+//! own, so an abandoned write never makes compaction drop an earlier value
+//! (test: `a_large_step_cut_at_any_batch_takes_effect_wholly_or_not_at_all`).
 
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
 use super::StoredRecord;
+use ringlane_protocol::Timestamp;
 use ringlane_protocol::batch::{Batch, BatchBuilder, BatchError, Compression, Producer};
 
-/// Under Kafka's default `max.message.bytes`, with room to wrap a piece. A larger record goes alone.
+/// Under Kafka's default `max.message.bytes`, with room to wrap a piece. A larger record gets its own batch.
 const BATCH_BYTES: usize = 1_000_000;
-/// The first byte of a staging record's key, which the piece's number follows.
+/// The first byte of a staging record's key. The piece's number follows.
 const STAGING: u8 = 0;
 
 fn staging_key(number: u32) -> [u8; 5] {
@@ -29,12 +31,12 @@ fn staging_key(number: u32) -> [u8; 5] {
 
 fn batch_of<K: AsRef<[u8]>, V: AsRef<[u8]>>(
     records: impl IntoIterator<Item = (K, Option<V>)>,
-    now_ms: i64,
+    now_ms: Timestamp,
 ) -> Bytes {
     let mut builder = BatchBuilder::new(Compression::None);
     for (key, value) in records {
         builder.push(
-            now_ms,
+            now_ms.0,
             Some(key.as_ref()),
             value.as_ref().map(V::as_ref),
             &[],
@@ -43,7 +45,7 @@ fn batch_of<K: AsRef<[u8]>, V: AsRef<[u8]>>(
     builder.finish(Producer::NONE)
 }
 
-fn clearing(numbers: impl Iterator<Item = u32>, now_ms: i64) -> Bytes {
+fn clearing(numbers: impl Iterator<Item = u32>, now_ms: Timestamp) -> Bytes {
     let tombstone = |number| (staging_key(number), None::<Bytes>);
     batch_of(numbers.map(tombstone), now_ms)
 }
@@ -53,7 +55,7 @@ fn parsed(bytes: &Bytes) -> Batch {
 }
 
 /// The batches to append, in this order and with no other between them.
-pub fn pack(records: Vec<StoredRecord>, now_ms: i64) -> Vec<Batch> {
+pub fn pack(records: Vec<StoredRecord>, now_ms: Timestamp) -> Vec<Batch> {
     /// More than a record's lengths and deltas take.
     const FRAMING_BYTES: usize = 20;
     let size = |record: &StoredRecord| {
@@ -73,7 +75,7 @@ pub fn pack(records: Vec<StoredRecord>, now_ms: i64) -> Vec<Batch> {
         if !builder.is_empty() && builder.size() + size(&record) > BATCH_BYTES {
             pieces.push(builder.finish(Producer::NONE));
         }
-        builder.push(now_ms, Some(&record.key), record.value.as_deref(), &[]);
+        builder.push(now_ms.0, Some(&record.key), record.value.as_deref(), &[]);
     }
     pieces.push(builder.finish(Producer::NONE));
 
@@ -114,9 +116,9 @@ impl Unpacker {
         Ok(())
     }
 
-    /// At the log's end: the batches that finish or abandon a step that was cut short. They must be
-    /// unpacked as well, and appended before any other.
-    pub fn remainder(&self, now_ms: i64) -> Result<Vec<Batch>, BatchError> {
+    /// Call at the log's end. Returns the batches that finish or abandon an interrupted write. The caller
+    /// must unpack them too, and append them before any other.
+    pub fn remainder(&self, now_ms: Timestamp) -> Result<Vec<Batch>, BatchError> {
         let mut batches = Vec::new();
         if self.staged.contains_key(&0) {
             for piece in self.staged.values() {
@@ -177,7 +179,7 @@ mod tests {
             }
         };
         read(&mut unpacker, log);
-        let remainder = unpacker.remainder(0).unwrap();
+        let remainder = unpacker.remainder(Timestamp::ZERO).unwrap();
         read(&mut unpacker, &remainder);
         assert!(unpacker.staged.is_empty());
         log.extend(remainder);
@@ -193,31 +195,31 @@ mod tests {
             }
         }
         let records = latest.iter().map(|(key, value)| (key, Some(value)));
-        vec![parsed(&batch_of(records, 0))]
+        vec![parsed(&batch_of(records, Timestamp::ZERO))]
     }
 
     #[test]
     fn a_small_step_or_a_lone_record_is_one_batch() {
-        assert_eq!(pack(Vec::new(), 0).len(), 0);
-        assert_eq!(pack(step(1, 200, 1000), 0).len(), 1);
-        assert_eq!(pack(step(1, 1, 2 << 20), 0).len(), 1);
+        assert_eq!(pack(Vec::new(), Timestamp::ZERO).len(), 0);
+        assert_eq!(pack(step(1, 200, 1000), Timestamp::ZERO).len(), 1);
+        assert_eq!(pack(step(1, 1, 2 << 20), Timestamp::ZERO).len(), 1);
     }
 
     #[test]
     fn a_large_step_cut_at_any_batch_takes_effect_wholly_or_not_at_all() {
         let (earlier, large, later) = (step(0, 60, 10), step(1, 60, 80_000), step(2, 20, 80_000));
-        let batches = pack(large.clone(), 0);
+        let batches = pack(large.clone(), Timestamp::ZERO);
         assert!(batches.iter().all(|batch| batch.header.size < 1 << 20));
         let pieces = batches.len() / 2;
         assert!(pieces > 2);
 
         for kept in 0..=batches.len() {
             let survivor: &[_] = if kept >= pieces { &large } else { &[] };
-            let cut = [&pack(earlier.clone(), 0), &batches[..kept]].concat();
+            let cut = [&pack(earlier.clone(), Timestamp::ZERO), &batches[..kept]].concat();
             for mut log in [compacted(&cut), cut] {
                 assert!(load(&mut log) == after(&[&earlier, survivor]), "{kept}");
                 // Nothing of the cut step comes back with the next, which has fewer pieces.
-                log.extend(pack(later.clone(), 0));
+                log.extend(pack(later.clone(), Timestamp::ZERO));
                 log.pop();
                 assert!(load(&mut log) == after(&[&earlier, survivor, &later]));
             }

@@ -1,4 +1,5 @@
-//! What a coordinator is told about the world, and what it asks its host to do.
+//! A coordinator's inputs ([`Context`]) and outputs ([`Effects`]). The host is the shard that leads the
+//! coordinator's partition.
 
 use std::time::Instant;
 
@@ -7,35 +8,40 @@ use uuid::Uuid;
 use ringlane_common::config::{BrokerSettings, GroupSettings};
 use ringlane_common::security::Principal;
 use ringlane_metadata::ClockCheck;
+use ringlane_protocol::Timestamp;
 
-/// The host's name for a call. Each is answered exactly once, perhaps by a later call or tick.
+/// The host's id for a call. Each call is answered exactly once, possibly in the effects of a later call or
+/// tick.
 pub type CallId = u64;
-/// A reply to this is an errand for the host itself, to run once the records so far are committed.
+/// A reply with this id is a task for the host, such as writing markers, to run once all earlier records are
+/// committed.
 pub const HOST_TASK: CallId = CallId::MAX;
 
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
     /// For timeouts.
     pub now: Instant,
-    /// Since the Unix epoch, for times that are stored.
-    pub wall_ms: i64,
+    /// For times that are stored.
+    pub wall_ms: Timestamp,
     pub clock: ClockCheck,
     pub settings: &'a BrokerSettings,
     pub metadata: &'a dyn MetadataView,
-    /// How much more the coordinator may hold. What would add more is refused.
+    /// How much more memory the coordinator may use. A call that needs more is refused.
     pub spare_bytes: usize,
 }
 
-/// Stored in place of a time from an unchecked clock. Nothing expires by it, and a later sweep replaces it.
-pub(super) const UNKNOWN_MS: i64 = i64::MAX;
+/// Stored in place of a time from an unchecked clock. Nothing expires by it, and a later expiry sweep
+/// replaces it.
+pub(super) const UNKNOWN_MS: Timestamp = Timestamp::MAX;
 
 impl Context<'_> {
     pub(super) fn may_expire(&self) -> bool {
         self.clock == ClockCheck::Passed
     }
 
-    /// The time to store where offsets will expire by it. A slow clock's would lose them early.
-    pub(super) fn retention_start_ms(&self) -> i64 {
+    /// The time from which retention counts. An unchecked clock may be slow, and offsets stamped by it would
+    /// expire early (test: `offsets_do_not_expire_by_a_clock_that_is_unchecked_or_skewed`).
+    pub(super) fn retention_start_ms(&self) -> Timestamp {
         match self.clock {
             ClockCheck::Pending => UNKNOWN_MS,
             _ => self.wall_ms,
@@ -79,9 +85,9 @@ pub struct StoredRecord {
 #[derive(Debug)]
 #[must_use]
 pub struct Effects<R> {
-    /// To [`pack`](super::pack) and append after those of earlier effects.
+    /// The host must [`pack`](super::pack) these and append them after those of earlier effects.
     pub records: Vec<StoredRecord>,
-    /// To hold back until these records and all earlier ones are committed.
+    /// The host must hold these back until `records` and all earlier records are committed.
     pub replies: Vec<(CallId, R)>,
 }
 

@@ -1,4 +1,4 @@
-//! What every kind of coordinator offers to its host.
+//! The interface between a coordinator and its host.
 
 use std::error::Error;
 use std::time::Instant;
@@ -22,9 +22,9 @@ pub trait Coordinator: Sized + 'static {
         call: Self::Call,
         context: &Context,
     ) -> Effects<Self::Reply>;
-    /// When to call `tick`. Any other call may change it. It lies in the past while work is left.
+    /// When to call `tick`. Any other call may change the deadline, which is in the past while work remains.
     fn next_deadline(&self) -> Option<Instant>;
-    /// Does a bounded share of what is due. It also follows `loaded` at once.
+    /// Does a bounded part of the work that is due. The host also calls it right after `loaded`.
     fn tick(&mut self, context: &Context) -> Effects<Self::Reply>;
     /// A topic was created, changed or deleted.
     fn note_topics(&mut self, _any_deleted: bool, _context: &Context) {}
@@ -37,6 +37,6 @@ pub trait Coordinator: Sized + 'static {
     fn refuse(call: &Self::Call, error: ErrorCode) -> Self::Reply;
     /// Turns a reply that was held back into a refusal, when its records could not be committed.
     fn fail(reply: &mut Self::Reply, error: ErrorCode);
-    /// Whether the call is refused while the disk is full or too few replicas are in sync.
+    /// Whether the call is refused while the disk is full or the ISR is too small.
     fn needs_disk_space(call: &Self::Call) -> bool;
 }

@@ -1,4 +1,4 @@
-//! The image, as coordinators see it.
+//! [`MetadataView`] for the metadata image.
 
 use uuid::Uuid;
 

@@ -18,7 +18,7 @@ pub use context::{CallId, Context, Effects, HOST_TASK, MetadataView, StoredRecor
 pub use coordinator::Coordinator;
 pub use group::MAX_ID_BYTES;
 pub use group::{
-    Call, CompleteTransaction, GroupCoordinator, ReplayError, Reply, Request, SplitCall,
-    TxnOffsetCommit, partition_for,
+    Call, CompleteTransaction, GroupCoordinator, Reply, Request, SplitCall, TxnOffsetCommit,
+    partition_for,
 };
 pub use share_partition::{ArchiveReason, SharePartition, ShareSnapshot, check_acknowledgements};

@@ -6,13 +6,13 @@ const COMPILED_BYTES: usize = 1 << 20;
 
 /// Fails with the reason why a pattern cannot be used.
 pub fn check_regex(pattern: &str) -> Result<(), String> {
-    // Alone first, or a stray parenthesis could pair with those added around it.
+    // Compile the pattern alone first, or a stray parenthesis could pair with those that `whole_name` adds.
     let outcome = compile(&unquote(pattern)).and_then(|_| whole_name(pattern));
     outcome.map(drop).map_err(|error| {
-        // The last line names the fault. Those before it repeat the pattern, which may be long.
+        // The last line gives the cause. The others repeat the pattern, which may be long.
         let text = error.to_string();
-        let fault = text.lines().last().unwrap_or_default();
-        fault
+        let cause = text.lines().last().unwrap_or_default();
+        cause
             .trim_start_matches("error: ")
             .trim_end_matches('.')
             .into()

@@ -53,8 +53,8 @@ impl<K: Clone + Ord> Timers<K> {
     }
 }
 
-/// A timeout from the wire or the settings. Negative means none at all, and the cap of 24 days
-/// keeps sums of times from overflowing.
+/// A timeout from the wire or the settings. A negative one is zero, and the cap of 24 days keeps sums of
+/// times from overflowing.
 pub(super) fn millis(count: impl Into<i64>) -> Duration {
     Duration::from_millis(count.into().clamp(0, i32::MAX.into()).unsigned_abs())
 }

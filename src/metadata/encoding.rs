@@ -5,7 +5,7 @@ use ringlane_schema::{to_bytes, verified};
 
 use crate::Image;
 
-pub fn encode_changes(changes: Vec<MetadataRecordT>) -> Vec<u8> {
+pub fn encode_records(changes: Vec<MetadataRecordT>) -> Vec<u8> {
     let records = changes
         .into_iter()
         .map(|change| RecordEntryT { change })
@@ -14,7 +14,7 @@ pub fn encode_changes(changes: Vec<MetadataRecordT>) -> Vec<u8> {
 }
 
 /// A new leader's first entry is empty.
-pub fn decode_changes(bytes: &[u8]) -> Result<Vec<MetadataRecordT>, String> {
+pub fn decode_records(bytes: &[u8]) -> Result<Vec<MetadataRecordT>, String> {
     if bytes.is_empty() {
         return Ok(Vec::new());
     }
@@ -27,13 +27,13 @@ pub fn decode_changes(bytes: &[u8]) -> Result<Vec<MetadataRecordT>, String> {
 
 impl Image {
     pub fn encoded(&self) -> Vec<u8> {
-        encode_changes(self.changes())
+        encode_records(self.records())
     }
 
     /// This node's view of an encoded image.
     pub fn restored(&self, encoded: &[u8], index: u64) -> Result<Self, String> {
         let mut image = Self::empty(self.node_id, self.layers.startup.clone());
-        decode_changes(encoded)?
+        decode_records(encoded)?
             .into_iter()
             .try_for_each(|change| image.apply(change, &mut Vec::new()))?;
         image.index = index;

@@ -1,14 +1,14 @@
 //! The data directories with which no node may register again: retired, or left out of a refounding.
 
+use ringlane_protocol::NodeId;
 use ringlane_protocol::{ApiError, ErrorCode};
-use uuid::Uuid;
 
 use crate::{Broker, Image};
 
 const WAY_BACK: &str = "To add it again on purpose, start it with an empty --data-dir";
 
 /// Why a node stops whose directory a refounding has left out.
-pub fn lost_directory(node: i32) -> String {
+pub fn lost_directory(node: NodeId) -> String {
     format!(
         "the cluster was refounded without this data directory of node {node}, which may hold records \
         that the cluster lacks: `ringlane inspect --records` prints them. {WAY_BACK}"
@@ -16,7 +16,7 @@ pub fn lost_directory(node: i32) -> String {
 }
 
 /// Why a node stops that has been retired.
-pub fn retired_directory(node: i32) -> String {
+pub fn retired_directory(node: NodeId) -> String {
     format!("node {node} has been retired, and this is the data directory that it had. {WAY_BACK}")
 }
 
@@ -28,7 +28,7 @@ impl Image {
     /// Fails if the node's directory is recorded as retired or lost. That is never taken back, so any
     /// node's image may be asked.
     pub fn check_directory(&self, broker: &Broker) -> Result<(), ApiError> {
-        let problem = match self.exclusions.get(&Uuid::from(&broker.directory)) {
+        let problem = match self.exclusions.get(&broker.directory) {
             None => return Ok(()),
             Some(exclusion) if exclusion.is_lost => lost_directory(broker.id),
             Some(_) => retired_directory(broker.id),

@@ -1,4 +1,5 @@
-//! The cluster's metadata at one point of its log. A copy shares all that it does not change.
+//! The cluster's metadata at one index of the metadata log: Kafka's `MetadataImage`. A clone shares all that
+//! it does not change.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use uuid::Uuid;
 use super::{Broker, BrokerSession, ClusterVersion, Partition};
 use ringlane_common::config::{BrokerSettings, GroupSettings, Layers, Overrides, TopicSettings};
 use ringlane_common::security::{Acls, Quotas, Users};
+use ringlane_protocol::NodeId;
 use ringlane_schema::cluster::{
     BrokerState, ClusterSecretT, ClusterT, ConfigResource, DecoyKeyT, ExclusionT, MetadataRecordT,
     ProducerIdsT, SettingT, SettingsT, TopicT, VersionRangeT, VersionT,
@@ -27,7 +29,7 @@ pub struct Topic {
     pub id: Uuid,
     pub name: Arc<str>,
     pub overrides: Arc<Overrides>,
-    /// As they apply on this node.
+    /// The overrides and defaults, as they apply on this node.
     pub settings: Arc<TopicSettings>,
     pub partitions: Vector<Arc<Partition>>,
 }
@@ -49,16 +51,16 @@ pub struct Usage {
 
 #[derive(Clone, Debug)]
 pub struct Image {
-    /// Of the last log entry that it includes.
+    /// The index of the last log entry that it includes.
     pub index: u64,
     /// The node that holds this copy, and whose settings it resolves.
-    pub node_id: i32,
+    pub node_id: NodeId,
     /// Empty until the cluster is founded.
     pub cluster_id: Arc<str>,
     pub layers: Arc<Layers>,
     pub settings: Arc<BrokerSettings>,
-    pub brokers: OrdMap<i32, Arc<Broker>>,
-    pub node_overrides: OrdMap<i32, Overrides>,
+    pub brokers: OrdMap<NodeId, Arc<Broker>>,
+    pub node_overrides: OrdMap<NodeId, Overrides>,
     pub group_overrides: OrdMap<String, Overrides>,
     pub users: Users,
     pub acls: Acls,
@@ -67,7 +69,7 @@ pub struct Image {
     pub secret: Option<ClusterSecretT>,
     /// By directory id.
     pub exclusions: OrdMap<Uuid, ExclusionT>,
-    pub usage: OrdMap<i32, Usage>,
+    pub usage: OrdMap<NodeId, Usage>,
     pub producer_ids_end: i64,
     version: ClusterVersion,
     by_name: OrdMap<Arc<str>, Arc<Topic>>,
@@ -84,7 +86,7 @@ fn metric_name(name: &str) -> String {
     name.replace('.', "_")
 }
 
-pub fn settings_change(
+pub fn settings_record(
     subject: ConfigResource,
     name: &str,
     overrides: &Overrides,
@@ -104,7 +106,7 @@ pub fn settings_change(
 }
 
 impl Image {
-    pub fn empty(node_id: i32, startup: Overrides) -> Self {
+    pub fn empty(node_id: NodeId, startup: Overrides) -> Self {
         let layers = Layers {
             startup,
             ..Layers::default()
@@ -142,11 +144,11 @@ impl Image {
     }
 
     /// Whether the node is serving, as far as the controller knows.
-    pub fn is_live(&self, node: i32) -> bool {
+    pub fn is_live(&self, node: NodeId) -> bool {
         self.live_broker(node).is_some()
     }
 
-    pub fn live_broker(&self, node: i32) -> Option<&Arc<Broker>> {
+    pub fn live_broker(&self, node: NodeId) -> Option<&Arc<Broker>> {
         self.brokers
             .get(&node)
             .filter(|broker| broker.state == BrokerState::Live)
@@ -159,7 +161,7 @@ impl Image {
     }
 
     /// The node's record, unless it has registered again or been retired since.
-    pub fn broker_of(&self, session: &BrokerSession) -> Option<&Arc<Broker>> {
+    pub fn broker_of(&self, session: BrokerSession) -> Option<&Arc<Broker>> {
         (self.brokers.get(&session.node)).filter(|broker| broker.epoch == session.epoch)
     }
 
@@ -171,7 +173,7 @@ impl Image {
         Duration::from_millis(self.settings.broker_heartbeat_interval_ms as u64)
     }
 
-    /// With its topic's defaults, which depend on its number of replicas.
+    /// The layers of settings with the topic's defaults, which depend on its replication factor.
     pub fn layers_of(&self, topic: &Topic) -> Layers {
         self.layers.fitted_to(
             topic
@@ -220,9 +222,9 @@ impl Image {
             .map(|it| &**it)
     }
 
-    /// Moves that the controller did not start to rebalance.
+    /// Whether a reassignment is under way that the controller did not start to rebalance.
     pub fn has_other_moves(&self) -> bool {
-        (self.partitions()).any(|it| !it.target.is_empty() && !it.is_rebalancing)
+        (self.partitions()).any(|it| !it.target_replicas.is_empty() && !it.is_rebalancing)
     }
     /// `None` at the latest version.
     pub fn next_version(&self) -> Option<ClusterVersion> {
@@ -230,7 +232,7 @@ impl Image {
     }
 
     /// The nodes, fenced or not, that are not recorded as knowing the next version.
-    pub fn outdated_nodes(&self) -> Vec<i32> {
+    pub fn outdated_nodes(&self) -> Vec<NodeId> {
         let Some(next) = self.next_version() else {
             return Vec::new();
         };
@@ -241,7 +243,7 @@ impl Image {
             .collect()
     }
 
-    /// Adds the topics that the change touches to `touched`.
+    /// Applies one metadata record, and adds the topics that it touches to `touched`.
     pub fn apply(
         &mut self,
         change: MetadataRecordT,
@@ -250,11 +252,12 @@ impl Image {
         match change {
             MetadataRecordT::Cluster(cluster) => self.cluster_id = cluster.id.into(),
             MetadataRecordT::Broker(broker) => {
-                self.brokers.insert(broker.id, Arc::from(broker));
+                self.brokers
+                    .insert(NodeId(broker.id), Arc::new((*broker).into()));
                 self.count_voters();
             }
             MetadataRecordT::BrokerRemoval(removal) => {
-                self.brokers.remove(&removal.id);
+                self.brokers.remove(&NodeId(removal.id));
                 self.count_voters();
             }
             MetadataRecordT::Topic(topic) => {
@@ -282,7 +285,7 @@ impl Image {
                 touched.push(topic.id);
             }
             MetadataRecordT::Partition(partition) => {
-                self.set_partition(Arc::from(partition), touched)?
+                self.set_partition(Arc::new((&*partition).into()), touched)?
             }
             MetadataRecordT::Settings(settings) => self.set_settings(*settings, touched)?,
             MetadataRecordT::ProducerIds(ids) => self.producer_ids_end = ids.end,
@@ -317,14 +320,14 @@ impl Image {
         partition: Arc<Partition>,
         touched: &mut Vec<Uuid>,
     ) -> Result<(), String> {
-        let mut topic = self.take(Uuid::from(&partition.topic))?;
+        let mut topic = self.take(partition.topic_id)?;
         for (place, replica) in partition.replicas.iter().enumerate() {
             let usage = self.usage.entry(replica.node).or_default();
             usage.replicas += 1;
             usage.preferred_leaders += u32::from(place == 0);
             // A reassignment puts its new replicas last, also the one that is to lead.
             let is_preferred =
-                (partition.target.first()).map_or(place == 0, |&it| it == replica.node);
+                (partition.target_replicas.first()).map_or(place == 0, |&it| it == replica.node);
             let next_slot = &mut usage.next_slots[usize::from(is_preferred)];
             *next_slot = replica.slot.wrapping_add(1).max(*next_slot);
         }
@@ -403,6 +406,7 @@ impl Image {
             ConfigResource::Node => {
                 let node = name
                     .parse()
+                    .map(NodeId)
                     .map_err(|_| "settings are recorded for a malformed node id")?;
                 if node == self.node_id {
                     layers.node = overrides.clone();
@@ -456,76 +460,76 @@ impl Image {
         self.by_name.insert(topic.name.clone(), topic);
     }
 
-    /// The changes that lead from an empty image to this one.
-    pub fn changes(&self) -> Vec<MetadataRecordT> {
-        let mut changes = vec![
+    /// The records that lead from an empty image to this one.
+    pub fn records(&self) -> Vec<MetadataRecordT> {
+        let mut records = vec![
             MetadataRecordT::Cluster(Box::new(ClusterT {
                 id: self.cluster_id.to_string(),
             })),
             MetadataRecordT::ProducerIds(Box::new(ProducerIdsT {
                 end: self.producer_ids_end,
             })),
-            settings_change(ConfigResource::Cluster, "", &self.layers.cluster),
+            settings_record(ConfigResource::Cluster, "", &self.layers.cluster),
             MetadataRecordT::DecoyKey(Box::new(DecoyKeyT {
                 key: self.users.decoy_key.into(),
             })),
         ];
         if self.version > ClusterVersion::V1 {
             let number = self.version.number();
-            changes.push(MetadataRecordT::Version(Box::new(VersionT { number })));
+            records.push(MetadataRecordT::Version(Box::new(VersionT { number })));
         }
-        changes.extend(
+        records.extend(
             self.secret
                 .clone()
                 .map(Box::new)
                 .map(MetadataRecordT::ClusterSecret),
         );
         let exclusions = self.exclusions.values().cloned();
-        changes.extend(exclusions.map(Box::new).map(MetadataRecordT::Exclusion));
+        records.extend(exclusions.map(Box::new).map(MetadataRecordT::Exclusion));
         let (users, acls, quotas) = (
             self.users.iter(),
             self.acls.iter(),
             self.quotas.by_entity.iter(),
         );
-        changes.extend(users.map(|user| MetadataRecordT::User(Box::new(user.clone()))));
-        changes.extend(acls.map(|acl| MetadataRecordT::Acl(Box::new(acl.record(false)))));
-        changes.extend(
+        records.extend(users.map(|user| MetadataRecordT::User(Box::new(user.clone()))));
+        records.extend(acls.map(|acl| MetadataRecordT::Acl(Box::new(acl.record(false)))));
+        records.extend(
             quotas.map(|(entity, rates)| MetadataRecordT::Quota(Box::new(entity.record(rates)))),
         );
-        changes.extend(
+        records.extend(
             self.brokers
                 .values()
-                .map(|broker| MetadataRecordT::Broker(Box::new((**broker).clone()))),
+                .map(|broker| Broker::clone(broker).into()),
         );
-        changes.extend(
+        records.extend(
             self.node_overrides
                 .iter()
-                .map(|(node, own)| settings_change(ConfigResource::Node, &node.to_string(), own)),
+                .map(|(node, own)| settings_record(ConfigResource::Node, &node.to_string(), own)),
         );
-        changes.extend(
+        records.extend(
             self.group_overrides
                 .iter()
-                .map(|(group, own)| settings_change(ConfigResource::Group, group, own)),
+                .map(|(group, own)| settings_record(ConfigResource::Group, group, own)),
         );
         for topic in self.topics() {
-            changes.push(MetadataRecordT::Topic(Box::new(TopicT {
+            records.push(MetadataRecordT::Topic(Box::new(TopicT {
                 id: topic.id.into(),
                 name: topic.name.to_string(),
             })));
             if !topic.overrides.is_empty() {
-                changes.push(settings_change(
+                records.push(settings_record(
                     ConfigResource::Topic,
                     &topic.name,
                     &topic.overrides,
                 ));
             }
-            changes.extend(
+            records.extend(
                 topic
                     .partitions
                     .iter()
-                    .map(|partition| MetadataRecordT::Partition(Box::new((**partition).clone()))),
+                    .map(|partition| MetadataRecordT::from(&**partition)),
             );
         }
-        changes
+        records
     }
 }

@@ -1,15 +1,17 @@
-//! Nodes that are live but sick, and what they are then spared.
+//! Nodes that are live but impaired, by a full disk or failing connections, and when they stay out of the
+//! ISR.
 
 use super::{Image, Partition};
+use ringlane_protocol::NodeId;
 
 impl Image {
-    pub fn is_impaired(&self, node: i32) -> bool {
+    pub fn is_impaired(&self, node: NodeId) -> bool {
         self.brokers.get(&node).is_some_and(|it| it.is_impaired())
     }
 
     /// Whether the node is to stay out of the ISR: it cannot follow, and enough of the others can.
     /// Otherwise it stays, so that offset commits and deletion go on when every disk is full.
-    pub fn is_excluded(&self, partition: &Partition, node: i32) -> bool {
+    pub fn is_excluded(&self, partition: &Partition, node: NodeId) -> bool {
         let can_follow = |node| self.live_broker(node).is_some_and(|it| it.can_follow());
         let others = || partition.isr.iter().filter(|&&it| it != node);
         self.brokers.get(&node).is_some_and(|it| !it.can_follow())

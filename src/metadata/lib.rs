@@ -2,24 +2,26 @@
 //!
 //! Nothing here does I/O. The broker's controller changes an [`Image`] by applying records to it.
 
+mod broker;
 mod clock;
 mod encoding;
 mod exclusions;
 mod image;
 mod impairment;
+mod invariants;
+mod partition;
 pub mod planner;
 mod rights;
 mod tolerance;
 
+pub use broker::{Broker, BrokerSession, Impairment};
 pub use clock::{ClockCheck, MAX_SKEW_MS, MajorityClock, Time, majority_ms};
-pub use encoding::{decode_changes, encode_changes};
+pub use encoding::{decode_records, encode_records};
 pub use exclusions::{lost_directory, retired_directory};
 pub use image::{
-    GROUPS_TOPIC, Image, TRANSACTIONS_TOPIC, Topic, Usage, is_internal, settings_change,
+    GROUPS_TOPIC, Image, TRANSACTIONS_TOPIC, Topic, Usage, is_internal, settings_record,
 };
-pub use ringlane_schema::cluster::{
-    BrokerSessionT as BrokerSession, BrokerT as Broker, EndpointT as Endpoint,
-    PartitionT as Partition,
-};
-pub use ringlane_schema::{ClusterVersion, Impairment, NO_LEADER};
+pub use partition::{Doubt, LogEnd, Partition, Replica};
+pub use ringlane_schema::ClusterVersion;
+pub use ringlane_schema::cluster::{BrokerState, EndpointT as Endpoint};
 pub use tolerance::{check_replicas_left, check_voters_left, effective_min_isr};

@@ -40,6 +40,7 @@ mod tests {
     use super::*;
     use ringlane_common::security::User;
     use ringlane_common::security::scram::Hash;
+    use ringlane_protocol::NodeId;
     use ringlane_schema::cluster::{AclT, DecoyKeyT, MetadataRecordT, QuotaT, RateT};
 
     #[test]
@@ -72,11 +73,11 @@ mod tests {
                 }],
             })),
         ];
-        let mut image = Image::empty(1, Default::default());
+        let mut image = Image::empty(NodeId(1), Default::default());
         for change in changes.clone() {
             image.apply(change, &mut Vec::new()).unwrap();
         }
-        let snapshot = image.changes();
+        let snapshot = image.records();
         assert!(changes.iter().all(|change| snapshot.contains(change)));
     }
 }

@@ -151,21 +151,21 @@ impl ApiKey {
         self as i16
     }
 
-    pub const fn is_kafkas(self) -> bool {
+    pub const fn is_kafka_api(self) -> bool {
         self.code() < Self::ReadShareState.code()
     }
 
-    /// Whether it is Ringlane's own, for its commands.
+    /// Whether the API is Ringlane's own, for its commands.
     pub const fn is_for_commands(self) -> bool {
         self.code() >= Self::DescribeHealth.code()
     }
 
-    /// Whether it is Ringlane's own, for its nodes alone.
+    /// Whether the API is Ringlane's own, for its nodes alone.
     pub const fn is_between_nodes(self) -> bool {
-        !self.is_kafkas() && !self.is_for_commands()
+        !self.is_kafka_api() && !self.is_for_commands()
     }
 
-    /// Whether `version` has compact lengths and tagged fields.
+    /// Whether `version` has compact lengths and tagged fields (KIP-482).
     pub fn is_flexible(self, version: i16) -> bool {
         self.first_flexible_version()
             .is_some_and(|first| version >= first)

@@ -26,7 +26,7 @@ impl ApiError {
         )
     }
 
-    pub fn unanswered() -> Self {
+    pub fn controller_timed_out() -> Self {
         Self::new(
             ErrorCode::REQUEST_TIMED_OUT,
             "The controller did not answer. It needs a majority of the voters.",

@@ -1,10 +1,10 @@
-//! The names that dead letters go by (KIP-1191).
+//! The settings and record headers of dead-letter topics (KIP-1191).
 
 use super::batch::Header;
 
-/// The group setting that names their topic.
+/// The group setting that names the dead-letter topic.
 pub const NAME: &str = "errors.deadletterqueue.topic.name";
-/// The topic setting that lets a topic take them.
+/// The topic setting that lets a topic take dead letters.
 pub const ENABLE: &str = "errors.deadletterqueue.group.enable";
 
 pub const TOPIC: &str = "__dlq.errors.topic";
@@ -14,10 +14,11 @@ pub const GROUP: &str = "__dlq.errors.group";
 pub const DELIVERY_COUNT: &str = "__dlq.errors.delivery.count";
 pub const MESSAGE: &str = "__dlq.errors.message";
 
-/// Whether the broker added the header, to say where a letter comes from.
+/// Whether the broker added the header, to say where a dead letter comes from.
 pub fn is_context(header: &Header) -> bool {
     header.key.starts_with(b"__dlq.errors.")
 }
 
-/// Added to a share group's name, it names the consumer group that holds `ringlane group redrive`'s place.
+/// Added to a share group's name, this names the consumer group whose offsets record the progress of
+/// `ringlane group redrive`.
 pub const REDRIVE_SUFFIX: &str = ".redrive";

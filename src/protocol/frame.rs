@@ -185,7 +185,8 @@ pub fn decode_response<R: Request>(
     Ok((correlation_id, Wire::decode(reader)?))
 }
 
-/// A client reads the answer to ApiVersions before it knows which headers the broker writes.
+/// An ApiVersions response never has a flexible header, because a client reads it before it knows the
+/// broker's versions (KIP-511).
 fn response_header_has_tags(key: ApiKey) -> bool {
     key != ApiKey::ApiVersions
 }

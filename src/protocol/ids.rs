@@ -144,6 +144,16 @@ macro_rules! epochs {
 
 epochs!(LeaderEpoch, PartitionEpoch, BrokerEpoch, ProducerEpoch);
 
+impl NodeId {
+    pub fn from_raw_list(ids: &[i32]) -> Vec<Self> {
+        ids.iter().copied().map(Self).collect()
+    }
+
+    pub fn to_raw_list(ids: &[Self]) -> Vec<i32> {
+        ids.iter().map(|id| id.0).collect()
+    }
+}
+
 /// A partition, by its topic's id (KIP-516).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicIdPartition {

@@ -23,4 +23,4 @@ pub use frame::{
     encode_embedded, encode_request, encode_response,
 };
 pub use ids::*;
-pub use wire::{DecodeError, Problem, Records, Wire};
+pub use wire::{DecodeError, DecodeErrorKind, Records, Wire};

@@ -33,7 +33,7 @@ pub fn write(out: &mut impl BufMut, mut value: u64) {
 }
 
 #[inline]
-pub fn encoded_len(value: u64) -> usize {
+pub(crate) fn encoded_len(value: u64) -> usize {
     (value | 1).ilog2() as usize / 7 + 1
 }
 

@@ -1,4 +1,4 @@
-//! How each field type is read and written, in classic and flexible versions.
+//! How each field type is read and written, in classic and flexible (KIP-482) versions.
 
 use bytes::{BufMut, Bytes};
 use uuid::Uuid;
@@ -18,11 +18,11 @@ const ALLOCATION_GRAIN_BYTES: usize = 16;
 pub struct DecodeError {
     /// The field being read, or the last one before a struct's tagged fields.
     pub field: &'static str,
-    pub problem: Problem,
+    pub problem: DecodeErrorKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Problem {
+pub enum DecodeErrorKind {
     #[error("runs past the end of the message")]
     Truncated,
     #[error("has an impossible length")]
@@ -52,7 +52,7 @@ enum Width {
     Long,
 }
 
-/// A place in a message, and the heap bytes that decoding it may still take.
+/// A position in a message, and the heap bytes that decoding it may still take.
 pub struct Reader<'a> {
     frame: &'a Bytes,
     rest: &'a [u8],
@@ -84,7 +84,7 @@ impl<'a> Reader<'a> {
     }
 
     #[cold]
-    fn error(&self, problem: Problem) -> DecodeError {
+    fn error(&self, problem: DecodeErrorKind) -> DecodeError {
         DecodeError {
             field: self.field,
             problem,
@@ -95,7 +95,7 @@ impl<'a> Reader<'a> {
     fn take(&mut self, len: usize) -> Result<&'a [u8], DecodeError> {
         self.rest
             .split_off(..len)
-            .ok_or_else(|| self.error(Problem::Truncated))
+            .ok_or_else(|| self.error(DecodeErrorKind::Truncated))
     }
 
     #[inline]
@@ -103,7 +103,7 @@ impl<'a> Reader<'a> {
         let (bytes, rest) = self
             .rest
             .split_first_chunk()
-            .ok_or_else(|| self.error(Problem::Truncated))?;
+            .ok_or_else(|| self.error(DecodeErrorKind::Truncated))?;
         self.rest = rest;
         Ok(*bytes)
     }
@@ -111,8 +111,8 @@ impl<'a> Reader<'a> {
     fn varint(&mut self) -> Result<usize, DecodeError> {
         match varint::read::<32>(|| self.rest.split_off_first().copied()) {
             Some(value) => Ok(value as usize),
-            None if self.rest.is_empty() => Err(self.error(Problem::Truncated)),
-            None => Err(self.error(Problem::BadLength)),
+            None if self.rest.is_empty() => Err(self.error(DecodeErrorKind::Truncated)),
+            None => Err(self.error(DecodeErrorKind::BadLength)),
         }
     }
 
@@ -124,7 +124,7 @@ impl<'a> Reader<'a> {
             (false, Width::Long) => usize::try_from(i32::decode(self)?).ok(),
         };
         match length {
-            Some(length) if length > self.rest.len() => Err(self.error(Problem::Truncated)),
+            Some(length) if length > self.rest.len() => Err(self.error(DecodeErrorKind::Truncated)),
             _ => Ok(length),
         }
     }
@@ -133,7 +133,7 @@ impl<'a> Reader<'a> {
         *self.budget = bytes
             .checked_next_multiple_of(ALLOCATION_GRAIN_BYTES)
             .and_then(|bytes| self.budget.checked_sub(bytes))
-            .ok_or_else(|| self.error(Problem::OverBudget))?;
+            .ok_or_else(|| self.error(DecodeErrorKind::OverBudget))?;
         Ok(())
     }
 
@@ -161,7 +161,7 @@ impl<'a> Reader<'a> {
 /// A message being written: one buffer, and the large slices to be spliced into it.
 pub struct Writer {
     pub(super) buffer: Vec<u8>,
-    /// Each slice, with the length that `buffer` had when its turn came.
+    /// Each large slice, with the position in `buffer` at which it belongs.
     pub(super) splices: Vec<(usize, Bytes)>,
     pub(super) version: i16,
     pub(super) flexible: bool,
@@ -308,7 +308,7 @@ impl Nullable for String {
             return Ok(None);
         };
         if length > MAX_STRING_BYTES {
-            return Err(reader.error(Problem::BadLength));
+            return Err(reader.error(DecodeErrorKind::BadLength));
         }
         let bytes = reader.take(length)?;
         if let Ok(text) = str::from_utf8(bytes) {
@@ -368,7 +368,7 @@ macro_rules! never_null {
             }
 
             fn decode(reader: &mut Reader) -> Result<Self, DecodeError> {
-                Self::decode_nullable(reader)?.ok_or_else(|| reader.error(Problem::UnexpectedNull))
+                Self::decode_nullable(reader)?.ok_or_else(|| reader.error(DecodeErrorKind::UnexpectedNull))
             }
         }
     )*};
@@ -414,8 +414,8 @@ pub(super) fn encode_not_null<T: Wire + Default>(value: &Option<T>, writer: &mut
 
 /// The batches of a fetch response, as slices that follow each other on the wire.
 ///
-/// None at all is written as zero length, since librdkafka fails on null. Decoding gives one
-/// slice at most.
+/// An empty list is written with length zero, since librdkafka fails on null. Decoding gives one slice at
+/// most.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Records(pub Vec<Bytes>);
 

@@ -58,7 +58,7 @@ impl Budget {
     }
 
     /// Whether anyone is waiting for bytes.
-    pub fn is_contended(&self) -> bool {
+    fn is_contended(&self) -> bool {
         self.0.waiter_count.load(SeqCst) > 0
     }
 
@@ -70,8 +70,9 @@ impl Budget {
         }
     }
 
-    /// How long a waiter for `bytes` lets smaller ones pass. One that gives up sooner can starve.
-    pub fn yields_for(bytes: usize) -> Duration {
+    /// How long a waiter for `bytes` lets smaller requests pass. A caller that times out sooner than this can
+    /// starve.
+    pub fn queueing_delay(bytes: usize) -> Duration {
         let kib = u32::try_from(bytes / 1024).unwrap_or(u32::MAX);
         DELAY_PER_KIB.saturating_mul(kib).min(LONGEST_DELAY)
     }
@@ -82,21 +83,21 @@ impl Budget {
             return charge;
         }
         let (reply, granted) = reply_channel();
-        let turn = now() + Self::yields_for(bytes);
-        let place = {
+        let turn = now() + Self::queueing_delay(bytes);
+        let guard = {
             let mut waiters = self.waiters();
             waiters.arrivals += 1;
             let key = (turn, waiters.arrivals);
             waiters.queue.insert(key, (bytes, reply));
             self.0.waiter_count.store(waiters.queue.len(), SeqCst);
-            QueuePlace { budget: self, key }
+            WaiterGuard { budget: self, key }
         };
         // Bytes may have been released before we could be seen to wait.
         self.grant();
         let charge = granted
             .await
             .expect("a waiter leaves the queue only with its charge");
-        drop(place);
+        drop(guard);
         charge
     }
 
@@ -135,7 +136,7 @@ impl Budget {
             granted.push((first.remove().1, charge));
         }
         self.0.waiter_count.store(waiters.queue.len(), SeqCst);
-        // An unwanted charge is released at once, which needs the lock.
+        // A charge whose waiter is gone is released inside `send`, which needs the lock.
         drop(waiters);
         for (reply, charge) in granted {
             reply.send(charge);
@@ -151,12 +152,12 @@ impl Budget {
 }
 
 /// Takes a waiter that gave up out of the queue.
-struct QueuePlace<'a> {
+struct WaiterGuard<'a> {
     budget: &'a Budget,
     key: (Instant, u64),
 }
 
-impl Drop for QueuePlace<'_> {
+impl Drop for WaiterGuard<'_> {
     fn drop(&mut self) {
         let abandoned = self.budget.waiters().queue.remove(&self.key);
         if abandoned.is_some() {
@@ -170,8 +171,8 @@ impl Charge {
         self.bytes
     }
 
-    /// Whether someone is waiting for the budget that this came from.
-    pub fn is_wanted(&self) -> bool {
+    /// Whether someone is waiting for the budget that this charge came from.
+    pub fn has_waiters(&self) -> bool {
         self.bytes > 0 && self.budget.is_contended()
     }
 

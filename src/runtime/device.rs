@@ -19,10 +19,11 @@ use super::{AlignedBuf, BLOCK, DirEntry, Disk, File, Flush, Io, Open, block_floo
 /// Most interruptions pass at once, so the first pause is short beside a flush.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
-/// After about a second of pauses.
+/// An operation is logged once it has failed this often, which is after about a second of pauses.
 const WARN_AT_ATTEMPT: u32 = 20;
-/// A filesystem with small blocks gives part of a block, again and again, when that is all it has left.
-const MOST_PARTIAL_BLOCKS: u32 = 8;
+/// This many writes in a row that complete no whole block mean that the disk is full. A filesystem with small
+/// blocks writes part of a block, again and again, when that is all the space it has left.
+const MAX_PARTIAL_BLOCKS: u32 = 8;
 
 /// How often an operation has been tried in vain.
 #[derive(Clone, Copy, Debug, Default)]
@@ -61,14 +62,14 @@ pub(super) async fn resubmit<T>(
     let mut attempt = Attempt::default();
     loop {
         match operation(attempt).await {
-            Err(error) if is_transient(&error) => attempt.pause(&naming(path, error)).await,
-            outcome => return outcome.map_err(|error| naming(path, error)),
+            Err(error) if is_transient(&error) => attempt.pause(&with_path(path, error)).await,
+            outcome => return outcome.map_err(|error| with_path(path, error)),
         }
     }
 }
 
-pub(super) fn naming(path: &Path, error: io::Error) -> io::Error {
-    // Running out of descriptors has no kind of its own, and callers need to know that it passes.
+pub(super) fn with_path(path: &Path, error: io::Error) -> io::Error {
+    // Running out of descriptors has no error kind of its own, and callers need to know that it is temporary.
     let kind = match error.raw_os_error() {
         Some(libc::EMFILE | libc::ENFILE) => io::ErrorKind::ResourceBusy,
         _ => error.kind(),
@@ -214,8 +215,8 @@ impl<F: DeviceFile> OpenFile<F> {
             // Direct I/O can only go on from the start of a block.
             let mut written = block_floor(resubmit(&self.path, once).await? as u64) as usize;
             partial_blocks = if written == 0 { partial_blocks + 1 } else { 0 };
-            if partial_blocks == MOST_PARTIAL_BLOCKS {
-                return Err(naming(&self.path, io::ErrorKind::StorageFull.into()));
+            if partial_blocks == MAX_PARTIAL_BLOCKS {
+                return Err(with_path(&self.path, io::ErrorKind::StorageFull.into()));
             }
             position += written as u64;
             while let Some(first) = blocks.pop_front_if(|first| first.len() <= written) {
@@ -242,7 +243,7 @@ impl<F: DeviceFile> File for OpenFile<F> {
                 let filled = buffer.len() - start;
                 let cause = match result {
                     Err(error) if is_transient(&error) => error,
-                    Err(error) => return Err(naming(&self.path, error)),
+                    Err(error) => return Err(with_path(&self.path, error)),
                     Ok(()) if filled == done => break,
                     Ok(()) if filled.is_multiple_of(BLOCK) => {
                         (done, attempt) = (filled, Attempt::default());
@@ -254,7 +255,7 @@ impl<F: DeviceFile> File for OpenFile<F> {
                 done = block_floor(filled as u64) as usize;
                 // SAFETY: this function has owned the buffer since it was `start` long, and made no view.
                 unsafe { buffer.truncate(start + done) };
-                attempt.pause(&naming(&self.path, cause)).await;
+                attempt.pause(&with_path(&self.path, cause)).await;
             }
             Ok(buffer)
         })
@@ -264,8 +265,9 @@ impl<F: DeviceFile> File for OpenFile<F> {
         blocks.retain(|block| !block.is_empty());
         let end = position + blocks.iter().map(|block| block.len() as u64).sum::<u64>();
         Box::pin(async move {
-            // With O_DSYNC, ext4 flushes a direct write before it records the file's new size, and a
-            // power cut then loses the write. Linux commit 91562895f803, in 6.1.64, mends that.
+            // With O_DSYNC, ext4 flushes a direct write before it records the file's new size, and a power
+            // cut then loses the write. Linux commit 91562895f803, in 6.1.64, fixes that. See the test
+            // `a_flushed_write_that_makes_its_file_longer_survives_a_power_cut`.
             if flush == Flush::Now && end > self.durable_size.get() {
                 self.write_all(position, blocks.into(), Flush::Later)
                     .await?;

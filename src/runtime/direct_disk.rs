@@ -13,10 +13,10 @@ use bytes::Bytes;
 use io_uring::{opcode, squeue, types};
 use rustix::io::retry_on_intr;
 
-use super::device::{Attempt, Device, DeviceFile, PathOperation, naming};
+use super::device::{Attempt, Device, DeviceFile, PathOperation, with_path};
 use super::{AlignedBuf, DirEntry, Flush, Open, ring};
 
-const HERE: types::Fd = types::Fd(libc::AT_FDCWD);
+const CWD: types::Fd = types::Fd(libc::AT_FDCWD);
 /// The kernel's limit on the buffers of one write.
 const MAX_BUFFERS: usize = 1024;
 
@@ -75,14 +75,14 @@ pub(super) fn list(path: &Path) -> io::Result<Vec<DirEntry>> {
     loop {
         match std::fs::read_dir(path).and_then(|all| all.map(describe).filter(remains).collect()) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            listed => return listed.map_err(|error| naming(path, error)),
+            listed => return listed.map_err(|error| with_path(path, error)),
         }
     }
 }
 
 async fn open(path: &Path, flags: i32, attempt: Attempt) -> io::Result<DirectFile> {
     let entry = |path, _| {
-        opcode::OpenAt::new(HERE, path)
+        opcode::OpenAt::new(CWD, path)
             .flags(flags | libc::O_CLOEXEC)
             .mode(0o640)
             .build()
@@ -119,14 +119,14 @@ impl Device for DirectDisk {
         operation: PathOperation<'_>,
         attempt: Attempt,
     ) -> io::Result<()> {
-        let unlink = |flags| move |path, _| opcode::UnlinkAt::new(HERE, path).flags(flags).build();
+        let unlink = |flags| move |path, _| opcode::UnlinkAt::new(CWD, path).flags(flags).build();
         let outcome = match operation {
             PathOperation::CreateDir => {
-                let entry = |path, _| opcode::MkDirAt::new(HERE, path).mode(0o750).build();
+                let entry = |path, _| opcode::MkDirAt::new(CWD, path).mode(0o750).build();
                 on_paths((path, path), attempt, entry).await
             }
             PathOperation::RenameTo(to) => {
-                let entry = |from, to| opcode::RenameAt::new(HERE, from, HERE, to).build();
+                let entry = |from, to| opcode::RenameAt::new(CWD, from, CWD, to).build();
                 on_paths((path, to), attempt, entry).await
             }
             PathOperation::RemoveFile => on_paths((path, path), attempt, unlink(0)).await,
@@ -246,7 +246,7 @@ impl DeviceFile for DirectFile {
     }
 
     async fn try_free(&self, positions: Range<u64>, attempt: Attempt) -> io::Result<()> {
-        // Someone may keep the file under another name, as a backup.
+        // A file that still has a name, such as a backup's hard link, must keep its contents.
         if rustix::fs::fstat(&*self.0)?.st_nlink > 0 {
             return Ok(());
         }

@@ -38,7 +38,7 @@ pub struct DirEntry {
 
 /// A name that was made, changed or removed survives a power cut only after [`Disk::sync_dir`].
 pub trait Disk {
-    /// Await it to the end: a dropped call leaks the descriptor.
+    /// The caller must await the result: a dropped call leaks the descriptor.
     fn open<'a>(&'a self, path: &'a Path, how: Open) -> Io<'a, Rc<dyn File>>;
     /// Succeeds if the directory exists already.
     fn create_dir<'a>(&'a self, path: &'a Path) -> Io<'a, ()>;

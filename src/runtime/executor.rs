@@ -1,7 +1,7 @@
 //! Starts executor threads and spawns tasks on them, in the one way that avoids glommio's faults.
 //!
 //! - glommio can park with runnable tasks when its preemption timer fires, so the timer is set to a
-//!   year and [`pacing`] ends time slices instead.
+//!   year and [`time_slice`] ends time slices instead.
 //! - A parked task that is dropped is never freed, so tasks are always detached and stop by signal.
 
 use std::cell::Cell;
@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use glommio::{Latency, LocalExecutorBuilder, Placement, Shares, TaskQueueHandle};
 
-use super::{host, pacing, reply, service, timer};
+use super::{host, reply, service, time_slice, timer};
 
 const NEVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -114,12 +114,12 @@ fn start_services() -> io::Result<()> {
             "background",
         ),
     }));
-    pacing::start()?;
+    time_slice::start()?;
     timer::start()?;
     reply::start();
-    let (nudge, nudges) = flume::bounded(1);
-    let _ = WATCHDOG.send(nudge);
-    spawn(async move { while nudges.recv_async().await.is_ok() {} });
+    let (wake_sender, wake_receiver) = flume::bounded(1);
+    let _ = WATCHDOG.send(wake_sender);
+    spawn(async move { while wake_receiver.recv_async().await.is_ok() {} });
     Ok(())
 }
 
@@ -131,8 +131,9 @@ static WATCHDOG: LazyLock<mpsc::Sender<flume::Sender<()>>> = LazyLock::new(|| {
         loop {
             thread::sleep(Duration::from_secs(1));
             executors.extend(registered.try_iter());
-            executors
-                .retain(|nudge| nudge.try_send(()) != Err(flume::TrySendError::Disconnected(())));
+            executors.retain(|wake_sender| {
+                wake_sender.try_send(()) != Err(flume::TrySendError::Disconnected(()))
+            });
         }
     });
     register
@@ -160,7 +161,7 @@ fn spawn_into(queue: fn(Queues) -> TaskQueueHandle, task: impl Future<Output = (
         );
         return drop(tokio::task::spawn_local(task));
     };
-    glommio::spawn_local_into(pacing::paced(task), queue(queues))
+    glommio::spawn_local_into(time_slice::metered(task), queue(queues))
         .expect("task queues last as long as their thread")
         .detach();
 }

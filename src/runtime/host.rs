@@ -60,8 +60,8 @@ pub fn name() -> String {
 }
 
 /// Each huge page that the allocator touches is resident whole, which costs about 15 MiB a shard.
-pub fn do_without_huge_pages() {
-    // SAFETY: this option takes only numbers. A refusal leaves things as they were.
+pub fn disable_huge_pages() {
+    // SAFETY: this option takes only numbers. A failure leaves things as they were.
     unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1usize, 0usize, 0usize, 0usize) };
 }
 

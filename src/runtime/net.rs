@@ -50,11 +50,7 @@ pub struct Accepted {
 }
 
 impl Accepted {
-    pub fn local_address(&self) -> io::Result<SocketAddr> {
-        self.socket.local_addr()
-    }
-
-    /// The caller sets the deadline.
+    /// Connects with no timeout, so the caller must set one.
     pub async fn connect(peer: SocketAddr) -> io::Result<Self> {
         let family = match peer {
             SocketAddr::V4(_) => AddressFamily::INET,
@@ -70,7 +66,7 @@ impl Accepted {
             outcome => outcome?,
         }
         let socket = std::net::TcpStream::from(socket);
-        // As an accepted socket is, which is what glommio expects.
+        // glommio expects a blocking socket, as `accept` returns it.
         socket.set_nonblocking(false)?;
         Ok(Self { socket, peer })
     }
@@ -90,7 +86,7 @@ impl Accepted {
     }
 
     /// Makes the kernel end the connection once the other host has been unreachable for this long.
-    pub fn give_up_after(&self, silence: Duration) -> io::Result<()> {
+    pub fn set_unreachable_timeout(&self, silence: Duration) -> io::Result<()> {
         sockopt::set_tcp_keepidle(&self.socket, silence / 2)?;
         sockopt::set_tcp_keepintvl(&self.socket, Duration::from_secs(1))?;
         Ok(sockopt::set_tcp_user_timeout(

@@ -1,7 +1,7 @@
 //! One-shot replies between tasks, on one thread or across two.
 //!
-//! A reply from another thread goes through the asker's reply inbox, so that a burst of replies
-//! costs one wake-up. Its place is taken when the question is asked, so sending never waits.
+//! A reply from another thread goes through the asker's reply inbox, so that a burst of replies costs one
+//! wake-up. A reply's slot is reserved when the question is asked, so sending never waits.
 
 use std::any::Any;
 use std::cell::RefCell;
@@ -15,23 +15,24 @@ use slab::Slab;
 type Answer = Option<Box<dyn Any + Send>>;
 type Delivery = (usize, Answer);
 
-enum Place {
+enum Slot {
     Waiting(Option<Waker>),
     Answered(Answer),
-    /// The asker is gone. The place stays taken until the answer comes, so keys are never confused.
+    /// The asker is gone. The slot stays reserved until the answer comes, so that a late answer cannot reach
+    /// another asker.
     Abandoned,
 }
 
 struct Table {
-    places: RefCell<Slab<Place>>,
-    home: flume::Sender<Delivery>,
+    slots: RefCell<Slab<Slot>>,
+    asker_inbox: flume::Sender<Delivery>,
     deliveries: flume::Receiver<Delivery>,
 }
 
 thread_local! {
     static TABLE: Table = {
-        let (home, deliveries) = flume::unbounded();
-        Table { places: RefCell::default(), home, deliveries }
+        let (asker_inbox, deliveries) = flume::unbounded();
+        Table { slots: RefCell::default(), asker_inbox, deliveries }
     };
 }
 
@@ -49,13 +50,13 @@ pub(super) fn start() {
 
 impl Table {
     fn deliver(&self, key: usize, answer: Answer) {
-        let mut places = self.places.borrow_mut();
-        match std::mem::replace(&mut places[key], Place::Answered(answer)) {
-            Place::Waiting(waker) => waker.into_iter().for_each(Waker::wake),
-            Place::Abandoned | Place::Answered(_) => {
-                let unwanted = places.remove(key);
+        let mut slots = self.slots.borrow_mut();
+        match std::mem::replace(&mut slots[key], Slot::Answered(answer)) {
+            Slot::Waiting(waker) => waker.into_iter().for_each(Waker::wake),
+            Slot::Abandoned | Slot::Answered(_) => {
+                let unwanted = slots.remove(key);
                 // Dropping an answer can send another reply.
-                drop(places);
+                drop(slots);
                 drop(unwanted);
             }
         }
@@ -64,9 +65,9 @@ impl Table {
 
 pub fn reply_channel<T: Send + 'static>() -> (ReplyTo<T>, Awaited<T>) {
     TABLE.with(|table| {
-        let key = table.places.borrow_mut().insert(Place::Waiting(None));
+        let key = table.slots.borrow_mut().insert(Slot::Waiting(None));
         let reply = ReplyTo {
-            home: table.home.clone(),
+            asker_inbox: table.asker_inbox.clone(),
             key,
             answer: None,
             kind: PhantomData,
@@ -81,9 +82,9 @@ pub fn reply_channel<T: Send + 'static>() -> (ReplyTo<T>, Awaited<T>) {
     })
 }
 
-/// Where one answer goes. It can move to any thread.
+/// The sending half of a reply. It can move to any thread.
 pub struct ReplyTo<T> {
-    home: flume::Sender<Delivery>,
+    asker_inbox: flume::Sender<Delivery>,
     key: usize,
     answer: Answer,
     kind: PhantomData<fn(T)>,
@@ -98,19 +99,20 @@ impl<T: Send + 'static> ReplyTo<T> {
 impl<T> Drop for ReplyTo<T> {
     fn drop(&mut self) {
         let delivered = TABLE.try_with(|table| {
-            let at_home = table.home.same_channel(&self.home);
-            if at_home {
+            let is_same_thread = table.asker_inbox.same_channel(&self.asker_inbox);
+            if is_same_thread {
                 table.deliver(self.key, self.answer.take());
             }
-            at_home
+            is_same_thread
         });
         if delivered != Ok(true) {
-            let _ = self.home.send((self.key, self.answer.take()));
+            let _ = self.asker_inbox.send((self.key, self.answer.take()));
         }
     }
 }
 
-/// Resolves to the answer, or to `None` if its [`ReplyTo`] was dropped. It stays on its thread.
+/// Resolves to the answer, or to `None` if its [`ReplyTo`] was dropped. It cannot leave the thread that made
+/// it.
 pub struct Awaited<T> {
     key: Option<usize>,
     kind: PhantomData<*const T>,
@@ -124,14 +126,14 @@ impl<T: 'static> Future for Awaited<T> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<T>> {
         let key = self.key.expect("a reply is not awaited twice");
         TABLE.with(|table| {
-            let mut places = table.places.borrow_mut();
-            if let Place::Waiting(waker) = &mut places[key] {
+            let mut slots = table.slots.borrow_mut();
+            if let Slot::Waiting(waker) = &mut slots[key] {
                 *waker = Some(context.waker().clone());
                 return Poll::Pending;
             }
             self.key = None;
-            let Place::Answered(answer) = places.remove(key) else {
-                unreachable!("only dropping abandons a place")
+            let Slot::Answered(answer) = slots.remove(key) else {
+                unreachable!("only dropping abandons a slot")
             };
             Poll::Ready(answer.map(|answer| *answer.downcast().expect("both ends share the type")))
         })
@@ -142,12 +144,12 @@ impl<T> Drop for Awaited<T> {
     fn drop(&mut self) {
         let Some(key) = self.key else { return };
         let unwanted = TABLE.try_with(|table| {
-            let mut places = table.places.borrow_mut();
-            let place = std::mem::replace(&mut places[key], Place::Abandoned);
-            if matches!(place, Place::Answered(_)) {
-                places.remove(key);
+            let mut slots = table.slots.borrow_mut();
+            let slot = std::mem::replace(&mut slots[key], Slot::Abandoned);
+            if matches!(slot, Slot::Answered(_)) {
+                slots.remove(key);
             }
-            place
+            slot
         });
         drop(unwanted);
     }

@@ -1,4 +1,5 @@
-//! Looks names up for all threads. A look-up blocks, so it takes a thread, but a name has only one at a time.
+//! Resolves host names for all threads. A look-up blocks, so it takes a thread, but each name has only one
+//! look-up at a time.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -12,7 +13,7 @@ use super::{now, timeout_at};
 const REUSE_FOR: Duration = Duration::from_millis(500);
 /// A look-up that takes longer goes on, and its answer serves a later call.
 const TIMEOUT: Duration = Duration::from_secs(1);
-/// The same, for a name whose earlier addresses can be tried meanwhile.
+/// Replaces [`TIMEOUT`] for a name whose earlier addresses can be tried meanwhile.
 const REFRESH_TIMEOUT: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Default)]
@@ -20,9 +21,10 @@ pub struct Resolver(Arc<Mutex<BTreeMap<String, Name>>>);
 
 #[derive(Default)]
 struct Name {
-    /// From the last look-up that succeeded, so that nodes find each other while name servers are down.
+    /// The result of the last look-up that succeeded, so that nodes find each other while name servers are
+    /// down.
     addresses: Vec<SocketAddr>,
-    /// Of the last look-up that failed.
+    /// The error of the last look-up that failed.
     error: Option<String>,
     answered: Option<Instant>,
     /// When the running look-up began, and a channel that closes at its end.

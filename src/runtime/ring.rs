@@ -28,13 +28,13 @@ struct Ring {
     is_retrying: bool,
     /// What the next calls of `io_uring_enter` are to fail with.
     #[cfg(test)]
-    refusals: Vec<i32>,
+    injected_errors: Vec<i32>,
 }
 
 impl Ring {
     fn enter(&mut self) -> io::Result<usize> {
         #[cfg(test)]
-        if let Some(code) = self.refusals.pop() {
+        if let Some(code) = self.injected_errors.pop() {
             return Err(io::Error::from_raw_os_error(code));
         }
         self.uring.submit()
@@ -71,22 +71,22 @@ fn with_ring<T>(act: impl FnOnce(&mut Ring) -> T) -> T {
 }
 
 /// Submits the backlog after pauses, in which the thread serves its other tasks.
-async fn retry_backlog(mut refusal: io::Error) {
+async fn retry_backlog(mut cause: io::Error) {
     let mut attempt = Attempt::default();
     loop {
-        attempt.pause(&refusal).await;
+        attempt.pause(&cause).await;
         // EBUSY lasts until completions have been taken.
         reap();
         match with_ring(Ring::submit_backlog) {
             Ok(()) => return with_ring(|ring| ring.is_retrying = false),
-            Err(error) => refusal = error,
+            Err(error) => cause = error,
         }
     }
 }
 
 #[cfg(test)]
-pub(super) fn refuse_next_submissions(codes: &[i32]) {
-    with_ring(|ring| ring.refusals = codes.to_vec());
+pub(super) fn fail_next_submissions(codes: &[i32]) {
+    with_ring(|ring| ring.injected_errors = codes.to_vec());
 }
 
 struct Pending {
@@ -113,7 +113,7 @@ pub(super) fn start(lock: BorrowedFd<'_>) -> io::Result<()> {
         backlog: VecDeque::new(),
         is_retrying: false,
         #[cfg(test)]
-        refusals: Vec::new(),
+        injected_errors: Vec::new(),
     }));
     assert!(previous.is_none(), "a thread has one ring");
     super::spawn(async move {
@@ -161,7 +161,7 @@ pub(super) unsafe fn submit<R: 'static>(
 ) -> Operation<R> {
     let mut resources = Box::new(resources);
     let entry = entry(&mut resources);
-    let (key, refusal) = with_ring(|ring| {
+    let (key, cause) = with_ring(|ring| {
         let key = ring.operations.insert(Pending {
             resources,
             result: None,
@@ -172,12 +172,12 @@ pub(super) unsafe fn submit<R: 'static>(
         if ring.is_retrying {
             return (key, None);
         }
-        let refusal = ring.submit_backlog().err();
-        ring.is_retrying = refusal.is_some();
-        (key, refusal)
+        let cause = ring.submit_backlog().err();
+        ring.is_retrying = cause.is_some();
+        (key, cause)
     });
-    if let Some(refusal) = refusal {
-        super::spawn(retry_backlog(refusal));
+    if let Some(cause) = cause {
+        super::spawn(retry_backlog(cause));
     }
     Operation {
         key: Some(key),

@@ -27,14 +27,14 @@ pub fn start_service_thread(
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
-        let alarm = {
+        let service_timer = {
             let _context = runtime.enter();
-            timer::ServiceAlarm::new()?
+            timer::ServiceTimer::new()?
         };
         thread::Builder::new().name(name.into()).spawn(move || {
             IS_SERVICE.set(true);
             LocalSet::new().block_on(&runtime, async {
-                alarm.start();
+                service_timer.start();
                 reply::start();
                 main().await;
             });

@@ -92,7 +92,7 @@ fn submissions_that_io_uring_refuses_wait_without_holding_the_thread() {
         let directory = tempfile::tempdir().unwrap();
         let lock = std::fs::File::open(directory.path()).unwrap();
         let disk = DirectDisk::new(directory.path(), &lock).unwrap();
-        ring::refuse_next_submissions(&[libc::EAGAIN, libc::EINTR, libc::EBUSY].repeat(3));
+        ring::fail_next_submissions(&[libc::EAGAIN, libc::EINTR, libc::EBUSY].repeat(3));
         // More than the submission queue holds.
         let paths: Vec<_> = (0..300)
             .map(|number| directory.path().join(number.to_string()))
@@ -186,10 +186,10 @@ fn a_small_request_passes_a_huge_one_and_a_waiter_that_gives_up_blocks_nobody() 
         let held = budget.reserve(900 << 10).await;
         let mut huge = Box::pin(budget.reserve(1 << 20));
         assert!(futures::poll!(&mut huge).is_pending());
-        assert!(held.is_wanted());
+        assert!(held.has_waiters());
         drop(budget.reserve(1024).await);
         drop(huge);
-        assert!(!held.is_wanted());
+        assert!(!held.has_waiters());
         drop(held);
         assert_eq!(budget.reserve(5 << 20).await.bytes(), 5 << 20);
         assert_eq!(budget.used(), 0);

@@ -26,8 +26,9 @@ const LONGEST_WAIT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 struct Deadlines {
     waiting: BTreeMap<(Instant, u64), Waker>,
     next_id: u64,
-    alarm: Option<OwnedFd>,
-    /// Most sleeps are dropped early. The alarm is left to ring for nothing, to save a system call.
+    timerfd: Option<OwnedFd>,
+    /// When the timerfd fires. Most sleeps are dropped early, and it is then left to fire needlessly, to save
+    /// a system call.
     armed_for: Option<Instant>,
 }
 
@@ -54,12 +55,12 @@ pub fn wall_ms() -> i64 {
         .map_or(0, |since| since.as_millis() as i64)
 }
 
-fn new_alarm() -> io::Result<OwnedFd> {
+fn new_timerfd() -> io::Result<OwnedFd> {
     let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
     Ok(timerfd_create(TimerfdClockId::Monotonic, flags)?)
 }
 
-fn on_alarm() {
+fn on_timer() {
     wake_due(now());
     DEADLINES.with_borrow_mut(|deadlines| {
         let next = deadlines.first();
@@ -68,39 +69,39 @@ fn on_alarm() {
 }
 
 pub(super) fn start() -> io::Result<()> {
-    let alarm = new_alarm()?;
-    let rung = PollableFd::new(alarm.as_raw_fd())?;
-    DEADLINES.with_borrow_mut(|deadlines| deadlines.alarm = Some(alarm));
+    let timerfd = new_timerfd()?;
+    let expired = PollableFd::new(timerfd.as_raw_fd())?;
+    DEADLINES.with_borrow_mut(|deadlines| deadlines.timerfd = Some(timerfd));
     super::spawn(async move {
         loop {
-            let _ = rung.readable().await;
-            on_alarm();
+            let _ = expired.readable().await;
+            on_timer();
         }
     });
     Ok(())
 }
 
 /// The timerfd of a service thread, which tokio polls.
-pub(super) struct ServiceAlarm {
-    alarm: OwnedFd,
-    rung: AsyncFd<OwnedFd>,
+pub(super) struct ServiceTimer {
+    timerfd: OwnedFd,
+    expired: AsyncFd<OwnedFd>,
 }
 
-impl ServiceAlarm {
+impl ServiceTimer {
     pub fn new() -> io::Result<Self> {
-        let alarm = new_alarm()?;
+        let timerfd = new_timerfd()?;
         // SAFETY: the `AsyncFd` owns this duplicate, so it stays open and is never swapped for another.
-        let rung =
-            unsafe { AsyncFd::register_with_interest(alarm.try_clone()?, Interest::READABLE) }?;
-        Ok(Self { alarm, rung })
+        let expired =
+            unsafe { AsyncFd::register_with_interest(timerfd.try_clone()?, Interest::READABLE) }?;
+        Ok(Self { timerfd, expired })
     }
 
     pub fn start(self) {
-        DEADLINES.with_borrow_mut(|deadlines| deadlines.alarm = Some(self.alarm));
+        DEADLINES.with_borrow_mut(|deadlines| deadlines.timerfd = Some(self.timerfd));
         super::spawn(async move {
-            while let Ok(mut readiness) = self.rung.readable().await {
+            while let Ok(mut readiness) = self.expired.readable().await {
                 readiness.clear_ready();
-                on_alarm();
+                on_timer();
             }
         });
     }
@@ -127,7 +128,7 @@ impl Deadlines {
 
     /// Setting a timerfd also clears its readiness.
     fn arm(&mut self, at: Option<Instant>) {
-        let Some(alarm) = &self.alarm else { return };
+        let Some(timerfd) = &self.timerfd else { return };
         // Zero disarms.
         let wait = at.map_or(Duration::ZERO, |at| {
             at.saturating_duration_since(now())
@@ -140,7 +141,7 @@ impl Deadlines {
                 tv_nsec: wait.subsec_nanos().into(),
             },
         };
-        timerfd_settime(alarm, TimerfdTimerFlags::empty(), &setting)
+        timerfd_settime(timerfd, TimerfdTimerFlags::empty(), &setting)
             .expect("the timerfd and the time are valid");
         self.armed_for = at;
     }

@@ -4,21 +4,21 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::future::poll_fn;
-use std::task::Poll;
+
+use futures_lite::future::yield_now;
 
 use super::{ReplyTo, reply_channel, spawn};
 
 thread_local! {
-    /// `None` while no task is letting others through.
+    /// The tasks that wait for a turn. `None` while [`grant_turns`] is not running.
     static WAITING: RefCell<Option<VecDeque<ReplyTo<()>>>> = const { RefCell::new(None) };
 }
 
 pub async fn wait_for_turn() {
     let (reply, turn) = reply_channel();
-    let is_first = WAITING.with_borrow_mut(|line| {
-        let is_first = line.is_none();
-        line.get_or_insert_default().push_back(reply);
+    let is_first = WAITING.with_borrow_mut(|queue| {
+        let is_first = queue.is_none();
+        queue.get_or_insert_default().push_back(reply);
         is_first
     });
     if is_first {
@@ -28,17 +28,9 @@ pub async fn wait_for_turn() {
 }
 
 async fn grant_turns() {
-    while let Some(next) = WAITING.with_borrow_mut(|line| line.as_mut()?.pop_front()) {
+    while let Some(next) = WAITING.with_borrow_mut(|queue| queue.as_mut()?.pop_front()) {
         next.send(());
-        let mut has_yielded = false;
-        poll_fn(|context| {
-            if std::mem::replace(&mut has_yielded, true) {
-                return Poll::Ready(());
-            }
-            context.waker().wake_by_ref();
-            Poll::Pending
-        })
-        .await;
+        yield_now().await;
     }
     WAITING.set(None);
 }

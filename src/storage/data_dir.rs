@@ -18,8 +18,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::OpenError;
-use super::record_file::read_file;
+use crate::error::OpenError;
+use crate::record_file::read_file;
+use ringlane_protocol::NodeId;
 use ringlane_runtime::{AlignedBuf, BLOCK, Disk, Flush, Open, random_id};
 use ringlane_schema::ClusterVersion;
 
@@ -27,15 +28,15 @@ pub const ORIGIN_FILE: &str = "origin";
 const MANIFEST: &str = "manifest.json";
 const METADATA_COPY: &str = "metadata-copy";
 const MANIFEST_DRAFT: &str = "manifest.draft";
-pub(super) const GENERATION_PREFIX: &str = "shards-";
+pub(crate) const GENERATION_PREFIX: &str = "shards-";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
     /// The newest cluster version that the node has seen. Nothing in the directory is newer.
-    pub(super) format: u16,
+    pub(crate) format: u16,
     /// Empty until the node has founded or joined a cluster.
     pub cluster_id: String,
-    pub node_id: i32,
+    pub node_id: NodeId,
     /// Tells this directory from a later one of the same node.
     pub directory_id: Uuid,
     pub shards: u32,
@@ -43,7 +44,8 @@ pub struct Manifest {
     pub generation: u64,
 }
 
-/// A wrong number of shards would pass their logs off as leftovers, so the file has a checksum.
+/// The manifest has a checksum, because with a wrong number of shards recovery would remove their logs as leftovers.
+/// Test: `a_manifest_with_any_digit_changed_is_refused_and_nothing_is_removed`.
 #[derive(Serialize, Deserialize)]
 struct ManifestFile {
     #[serde(flatten)]
@@ -66,7 +68,7 @@ impl Manifest {
     }
 
     /// For a directory that has no shards yet. It may join a cluster of the oldest version.
-    pub fn new(cluster_id: String, node_id: i32) -> Self {
+    pub fn new(cluster_id: String, node_id: NodeId) -> Self {
         Self {
             format: ClusterVersion::V1.number(),
             cluster_id,
@@ -90,16 +92,16 @@ fn has_damaged_format(text: &[u8]) -> bool {
     })
 }
 
-/// Where one shard's store is, and which logs are its.
+/// The directories of one shard's store, and which logs belong to it.
 #[derive(Clone, Debug)]
-pub struct StorePlace {
+pub struct StoreLocation {
     pub directory: PathBuf,
     pub logs: PathBuf,
     shard: u32,
     shards: u32,
 }
 
-impl StorePlace {
+impl StoreLocation {
     /// The same shard, under another directory.
     pub fn within(&self, root: &Path) -> Self {
         Self {
@@ -153,17 +155,17 @@ impl DataDir {
         Ok(generations)
     }
 
-    pub(super) fn logs(&self) -> PathBuf {
+    pub(crate) fn logs(&self) -> PathBuf {
         self.0.join("logs")
     }
 
-    pub(super) fn generation(&self, generation: u64) -> PathBuf {
+    pub(crate) fn generation(&self, generation: u64) -> PathBuf {
         self.0.join(format!("{GENERATION_PREFIX}{generation}"))
     }
 
-    pub fn store(&self, manifest: &Manifest, shard: u32) -> StorePlace {
+    pub fn store(&self, manifest: &Manifest, shard: u32) -> StoreLocation {
         let directory = self.generation(manifest.generation).join(shard.to_string());
-        StorePlace {
+        StoreLocation {
             directory,
             logs: self.logs(),
             shard,
@@ -212,7 +214,8 @@ impl DataDir {
         if checksum != manifest.checksum() {
             return Err(OpenError::damaged(&path, "it fails its checksum"));
         }
-        // It may be a rename that kill -9 left unsynced.
+        // The manifest may come from a rename that kill -9 left unsynced, so it is made durable before it is relied
+        // on.
         disk.sync_dir(&self.0).await?;
         Ok(Some(manifest))
     }

@@ -1,4 +1,4 @@
-//! How storage fails, and which failures pass.
+//! Storage's errors, and the policy for I/O errors: wait out a transient one, and stop the process on any other.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(200);
 pub enum OpenError {
     #[error("{} is damaged: {problem}", path.display())]
     Damaged { path: PathBuf, problem: String },
-    /// The directory is sound, but not for this process. Nothing in it was changed.
+    /// The directory is intact, but this process may not use it. Nothing in it was changed.
     #[error("{0}")]
     Refused(String),
     #[error(transparent)]
@@ -34,7 +34,7 @@ pub enum ReadError {
     Gone,
     #[error("{0}")]
     Damaged(String),
-    /// Such as a shortage of descriptors. The same read may succeed later.
+    /// A transient error, such as a shortage of file descriptors. The same read may succeed later.
     #[error(transparent)]
     Unavailable(io::Error),
 }
@@ -46,8 +46,9 @@ impl ReadError {
     }
 }
 
-/// Whether the error is a shortage, after which the disk's contents can still be trusted.
-pub fn is_passing(error: &io::Error) -> bool {
+/// Whether the error is a shortage of space, memory or descriptors, after which the disk's contents can still be
+/// trusted.
+pub fn is_transient(error: &io::Error) -> bool {
     use io::ErrorKind::{OutOfMemory, QuotaExceeded, ResourceBusy, StorageFull};
     matches!(
         error.kind(),
@@ -66,26 +67,26 @@ pub fn halt(error: &dyn std::fmt::Display) -> ! {
     std::process::exit(1)
 }
 
-/// Waits out a shortage, and halts on any other error.
-pub async fn survive(error: io::Error) {
-    if !is_passing(&error) {
+/// Sleeps after a transient error, so that the caller can retry. Halts on any other error.
+pub async fn wait_or_halt(error: io::Error) {
+    if !is_transient(&error) {
         halt(&error);
     }
     tracing::debug!(%error, "a write has to wait");
     sleep(RETRY_AFTER).await;
 }
 
-/// Repeats `attempt` until it succeeds.
-pub async fn persist<T>(mut attempt: impl AsyncFnMut() -> io::Result<T>) -> T {
+/// Repeats `attempt` until it succeeds. Halts on an error that is not transient.
+pub async fn retry_transient<T>(mut attempt: impl AsyncFnMut() -> io::Result<T>) -> T {
     let mut reported = false;
     loop {
         match attempt().await {
             Ok(value) => return value,
             Err(error) => {
-                if is_passing(&error) && !std::mem::replace(&mut reported, true) {
+                if is_transient(&error) && !std::mem::replace(&mut reported, true) {
                     tracing::warn!(%error, "a write has to wait");
                 }
-                survive(error).await;
+                wait_or_halt(error).await;
             }
         }
     }

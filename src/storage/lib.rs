@@ -1,76 +1,69 @@
-//! Logs on disk. Each shard has one [`Store`], which holds the logs of its partitions.
+//! Logs on disk. Each shard has one [`Store`], which holds the [`Log`] of each of its partitions.
 //!
-//! A change is applied in memory at once and becomes durable when the shard's one journal commits
-//! it. Segment files are written behind, in whole blocks that are never changed afterwards. A
-//! checkpoint describes every log, and lets the journal's older files be used again.
+//! A change is applied in memory at once and becomes durable when the shard's one journal commits it. Segment files
+//! are written behind, in whole blocks that are never changed afterwards. A checkpoint describes every log, and lets
+//! the journal's older files be recycled.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `store` | Wires the parts together. The table of logs, the cache, open files and disk space. |
+//! | `log` | One log in memory: segments, indexes, the leader epoch cache and append times. |
+//! | `write` | Appends, truncation, retention, the committer, write-behind, file removal and checkpoints. |
+//! | `read` | Fetches, lookups by timestamp, and the aborted transaction index. |
+//! | `journal` | The write-ahead journal and its entries. |
+//! | `producer_state` | Idempotent producers and transactions. |
+//! | `compaction` | The log cleaner. |
+//! | `recovery` | Opening, resetting, resharding and salvaging a store. |
+//! | `verify` | The scrubber, and the repair of damaged segments. |
 
-mod aborts;
-mod append_times;
-mod cache;
-mod checkpoint;
-mod committer;
+mod clock;
 mod compaction;
-mod copy;
-mod damage;
 mod data_dir;
-mod entry;
 mod error;
-mod examine;
-mod files;
 #[cfg(any(test, feature = "simulation"))]
 #[path = "../../tests/fuzz/targets/recovery.rs"]
 pub mod fuzz;
-mod index;
-mod intact;
 mod journal;
 mod log;
-mod lookup;
-mod mend;
-mod new_segment;
-mod orphans;
-mod pace;
-mod plausible;
+mod position;
 mod producer_state;
 mod read;
 mod record_file;
 mod recovery;
-mod removal;
-mod repair;
-mod reset;
-mod reshard;
-mod resident;
-mod retention;
-mod salvage;
-mod scanner;
-mod scrub;
-mod segment;
-mod space;
 mod store;
-mod sweep;
 #[cfg(test)]
 mod tests;
-mod truncation;
-mod write_behind;
+mod throttle;
+mod verify;
+mod write;
 
-pub use aborts::{Aborted, Aborts};
-pub use compaction::{CompactError, CompactionRule};
-pub use data_dir::{DataDir, Manifest, ORIGIN_FILE, StorePlace, make_directory};
-pub use error::{OpenError, ReadError, halt, is_passing, persist, survive};
-pub use examine::{Finding, Hole};
-pub use intact::Pinned;
-pub use journal::{Commit, Geometry, Journal};
-pub use log::{Derived, Log, SegmentSummary};
-pub use lookup::TimedOffset;
-pub use mend::Patch;
-pub use new_segment::{RewriteError, filler};
-pub use orphans::Orphan;
-pub use producer_state::{Admission, ProducerState, ProducerSummary, Verification};
-pub use read::{Plan, Slice, Want};
+pub use compaction::checkpoint::CleanerResult;
+pub use compaction::{CleanerConfig, CompactError};
+pub use data_dir::{DataDir, Manifest, ORIGIN_FILE, StoreLocation, make_directory};
+pub use error::{OpenError, ReadError, halt, is_transient, retry_transient, wait_or_halt};
+pub use journal::commit::Commit;
+pub use journal::{Journal, JournalSize};
+pub use log::Log;
+pub use log::cleaner_pause::CleanerPause;
+pub use log::contents::Generation;
+pub use log::filler::filler;
+pub use log::producer_tracker::ProducerTracker;
+pub use log::segment_info::SegmentInfo;
+pub use position::FilePosition;
+pub use producer_state::{AppendCheck, ProducerState, ProducerSummary, Verification};
+pub use read::aborted_txns::{AbortedTxn, AbortedTxnIndex};
+pub use read::timestamps::TimestampAndOffset;
+pub use read::{ReadPlan, ReadRequest, Slice};
 pub use record_file::{RecordWriter, read_records};
-pub use repair::{OtherReplicas, RangeWanted, Repair, RepairError};
-pub use retention::{Breach, RetentionRule};
-use ringlane_protocol::TopicIdPartition;
-pub use salvage::{Remains, Salvaged};
-pub use scrub::Scrubber;
-pub use space::SpaceClaims;
-pub use store::{Limits, RollRule, Store, StoreStats};
+pub use recovery::salvage::{SalvageSources, Salvaged};
+pub use store::space::SpaceClaims;
+pub use store::stats::StoreStats;
+pub use store::{Limits, Store};
+pub use verify::offline_repair::Patch;
+pub use verify::orphans::Orphan;
+pub use verify::repair::{OtherReplicas, Repair, RepairError, RepairRequest};
+pub use verify::scrub::Scrubber;
+pub use verify::segment_scan::{Hole, ScanItem};
+pub use write::append::RollConfig;
+pub use write::new_segment::RewriteError;
+pub use write::retention::{DeletionReason, RetentionConfig};

@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use bytes::{Buf, Bytes};
 
-use super::OpenError;
+use crate::error::OpenError;
 use ringlane_runtime::{AlignedBuf, Disk, File, Flush, Open};
 
 const BUFFER_BYTES: usize = 256 << 10;
@@ -90,7 +90,7 @@ impl<'a> RecordWriter<'a> {
 }
 
 /// The whole of a file, or `None` if there is no such file. For start-up only.
-pub(super) async fn read_file(disk: &dyn Disk, path: &Path) -> io::Result<Option<Bytes>> {
+pub(crate) async fn read_file(disk: &dyn Disk, path: &Path) -> io::Result<Option<Bytes>> {
     let entries = match disk.list(path.parent().expect("a file has a directory")) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         entries => entries?,
@@ -132,7 +132,7 @@ pub async fn read_records(disk: &dyn Disk, path: &Path) -> Result<Vec<Bytes>, Op
 }
 
 /// The records of a damaged file that still match their checksums.
-pub(super) fn intact_records(file: Bytes) -> Vec<Bytes> {
+pub(crate) fn intact_records(file: Bytes) -> Vec<Bytes> {
     let record_at = |position: usize| {
         let mut rest = &file[position..];
         let (length, checksum) = (rest.try_get_u32_le().ok()?, rest.try_get_u32_le().ok()?);
@@ -143,7 +143,7 @@ pub(super) fn intact_records(file: Bytes) -> Vec<Bytes> {
     while position < file.len() {
         position += 1;
         if let Some((record, checksum, end)) = record_at(position - 1) {
-            // A damaged record's frame is believed if the next record is chained to it.
+            // A damaged record's length is trusted if the next record's checksum is chained to it.
             if chained(previous, record) == checksum {
                 records.push(file.slice_ref(record));
             } else if record_at(end).is_none_or(|(next, sum, _)| chained(checksum, next) != sum) {

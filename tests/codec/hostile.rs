@@ -6,7 +6,7 @@ use bytes::Bytes;
 use proptest::prelude::*;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{
-    ApiKey, HeaderError, Problem, Records, Request, RequestHeader, decode_request, decode_response,
+    ApiKey, HeaderError, DecodeErrorKind, Records, Request, RequestHeader, decode_request, decode_response,
     encode_response,
 };
 
@@ -65,11 +65,11 @@ where
         let response = response_body::<R>(version, &Sample::sample(&mut Source::new(0)));
         for len in 0..request.len() {
             let error = read_request::<R>(&request.slice(..len), version).unwrap_err();
-            assert_eq!(error.problem, Problem::Truncated);
+            assert_eq!(error.problem, DecodeErrorKind::Truncated);
         }
         for len in 0..response.len() {
             let error = read_response::<R>(&response.slice(..len), version).unwrap_err();
-            assert_eq!(error.problem, Problem::Truncated);
+            assert_eq!(error.problem, DecodeErrorKind::Truncated);
         }
         for _ in 0..200 {
             assert_within_budget::<R>(version, &mutate(&request, &mut random));
@@ -117,7 +117,7 @@ fn elements_that_are_small_on_the_wire_are_charged_at_their_size_in_memory() {
     };
     let body = request_body(5, &request);
     let error = decode_request::<DescribeGroupsRequest>(&body, 5, &mut (10 * body.len()));
-    assert_eq!(error.unwrap_err().problem, Problem::OverBudget);
+    assert_eq!(error.unwrap_err().problem, DecodeErrorKind::OverBudget);
 }
 
 #[test]
@@ -136,7 +136,7 @@ fn null_is_refused_where_the_version_has_none() {
         None
     );
     let error = read_request::<MetadataRequest>(&null, 0).unwrap_err();
-    assert_eq!(error.problem, Problem::UnexpectedNull);
+    assert_eq!(error.problem, DecodeErrorKind::UnexpectedNull);
 }
 
 #[test]

@@ -25,10 +25,10 @@ pub const ENUM_VALUES_BROKER_STATE: [BrokerState; 3] =
 pub struct BrokerState(pub u8);
 #[allow(non_upper_case_globals)]
 impl BrokerState {
-    /// It is starting, or its heartbeats have stopped. The next heartbeat makes it live.
+    /// The node is starting, or its heartbeats have stopped. The next heartbeat makes it live.
     pub const Fenced: Self = Self(0);
     pub const Live: Self = Self(1);
-    /// It is stopping, and stays out until it registers again.
+    /// The node is in controlled shutdown, and stays out until it registers again.
     pub const Left: Self = Self(2);
 
     pub const ENUM_MIN: u8 = 0;
@@ -3019,7 +3019,7 @@ impl<'a> PortSecurity {
         }
     }
 
-    /// Its cluster port listens beyond loopback, and required no secret when it started.
+    /// The node's cluster port listens beyond loopback, and required no secret when the node started.
     pub fn is_port_open(&self) -> bool {
         let mut mem =
             ::core::mem::MaybeUninit::<<bool as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -3637,7 +3637,7 @@ impl<'a> Broker<'a> {
         // which contains a valid value in this slot
         unsafe { self._tab.get::<i32>(Broker::VT_ID, Some(0)).unwrap() }
     }
-    /// Set by the controller. It grows each time that the node starts.
+    /// The broker epoch (KIP-380), set by the controller. It grows each time that the node starts.
     #[inline]
     pub fn epoch(&self) -> i64 {
         // Safety:
@@ -3678,7 +3678,7 @@ impl<'a> Broker<'a> {
                 .get::<::flatbuffers::ForwardsUOffset<&str>>(Broker::VT_RACK, None)
         }
     }
-    /// As many as its memory allows.
+    /// The most replicas that the node's memory allows.
     #[inline]
     pub fn max_replicas(&self) -> u32 {
         // Safety:
@@ -3702,7 +3702,7 @@ impl<'a> Broker<'a> {
                 .unwrap()
         }
     }
-    /// Its id in Raft, which belongs to its copy of the metadata log.
+    /// The node's id in Raft, which belongs to its copy of the metadata log.
     #[inline]
     pub fn member(&self) -> u64 {
         // Safety:
@@ -3710,7 +3710,7 @@ impl<'a> Broker<'a> {
         // which contains a valid value in this slot
         unsafe { self._tab.get::<u64>(Broker::VT_MEMBER, Some(0)).unwrap() }
     }
-    /// Empty without `--cluster-listen`.
+    /// The address of the cluster port. Empty without `--cluster-listen`.
     #[inline]
     pub fn peer_address(&self) -> &'a str {
         // Safety:
@@ -3729,7 +3729,7 @@ impl<'a> Broker<'a> {
         // which contains a valid value in this slot
         unsafe { self._tab.get::<u32>(Broker::VT_SHARDS, Some(0)).unwrap() }
     }
-    /// Whether it is to vote. Raft's own membership follows, one step at a time.
+    /// Whether the node should be a voter. Raft's own membership follows, one step at a time.
     #[inline]
     pub fn is_voter(&self) -> bool {
         // Safety:
@@ -3759,7 +3759,7 @@ impl<'a> Broker<'a> {
         // which contains a valid value in this slot
         unsafe { self._tab.get::<VersionRange>(Broker::VT_VERSIONS, None) }
     }
-    /// The controller sets these three from heartbeats, from cluster version 2 on.
+    /// The controller sets this flag and the next two from heartbeats, from cluster version 2 on.
     #[inline]
     pub fn is_disk_full(&self) -> bool {
         // Safety:
@@ -3771,7 +3771,7 @@ impl<'a> Broker<'a> {
                 .unwrap()
         }
     }
-    /// Other nodes cannot dial it.
+    /// Other nodes cannot dial this node.
     #[inline]
     pub fn is_unreachable(&self) -> bool {
         // Safety:
@@ -3783,7 +3783,7 @@ impl<'a> Broker<'a> {
                 .unwrap()
         }
     }
-    /// It cannot dial other nodes.
+    /// This node cannot dial other nodes.
     #[inline]
     pub fn cannot_dial(&self) -> bool {
         // Safety:
@@ -4308,7 +4308,7 @@ impl<'a> Exclusion<'a> {
         // which contains a valid value in this slot
         unsafe { self._tab.get::<Id>(Exclusion::VT_DIRECTORY, None).unwrap() }
     }
-    /// The cluster was refounded without it. Otherwise its node was retired.
+    /// The cluster was refounded without this directory. Otherwise its node was retired.
     #[inline]
     pub fn is_lost(&self) -> bool {
         // Safety:
@@ -4893,7 +4893,7 @@ impl<'a> Partition<'a> {
                 .unwrap()
         }
     }
-    /// -1 if there is none.
+    /// The leader's node id, or -1 if there is no leader.
     #[inline]
     pub fn leader(&self) -> i32 {
         // Safety:
@@ -4912,7 +4912,7 @@ impl<'a> Partition<'a> {
                 .unwrap()
         }
     }
-    /// Grows with every change to this record.
+    /// The partition epoch, which grows with every change to this record.
     #[inline]
     pub fn epoch(&self) -> i32 {
         // Safety:
@@ -4920,7 +4920,7 @@ impl<'a> Partition<'a> {
         // which contains a valid value in this slot
         unsafe { self._tab.get::<i32>(Partition::VT_EPOCH, Some(0)).unwrap() }
     }
-    /// With fewer in sync, nothing more is committed.
+    /// While the ISR is smaller than this, the high watermark does not advance.
     #[inline]
     pub fn min_isr(&self) -> u16 {
         // Safety:
@@ -4932,7 +4932,8 @@ impl<'a> Partition<'a> {
                 .unwrap()
         }
     }
-    /// Out of sync, but holding every committed record, since too few have been in sync after them.
+    /// The eligible leader replicas (KIP-966). They left the ISR but hold every committed record, because the
+    /// ISR has been smaller than `min_isr` since.
     #[inline]
     pub fn elr(&self) -> ::flatbuffers::Vector<'a, i32> {
         // Safety:
@@ -5479,7 +5480,7 @@ impl SettingT {
 pub enum SettingsOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Everything that is set for one subject.
+/// All the settings of one config resource.
 pub struct Settings<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -5839,7 +5840,7 @@ impl ProducerIdsT {
 pub enum CredentialOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// What SCRAM keeps of a password.
+/// What SCRAM stores of a password (KIP-84).
 pub struct Credential<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -5914,7 +5915,7 @@ impl<'a> Credential<'a> {
         }
     }
 
-    /// Kafka's code for it.
+    /// Kafka's code for the SCRAM mechanism.
     #[inline]
     pub fn mechanism(&self) -> i8 {
         // Safety:
@@ -6151,7 +6152,8 @@ impl CredentialT {
 pub enum UserOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// One without credentials is removed. As a controller request, it asks to be the cluster's first user.
+/// A user without credentials is removed. As a controller request, this asks to create the cluster's first
+/// user.
 pub struct User<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -6382,7 +6384,8 @@ impl UserT {
 pub enum DecoyKeyOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// From which the salts of users that do not exist are made.
+/// The key from which SCRAM salts are derived for users that do not exist, so that a login does not reveal
+/// which users exist.
 pub struct DecoyKey<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -6520,7 +6523,7 @@ impl DecoyKeyT {
 pub enum AclOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Its numbers are Kafka's codes.
+/// The numeric fields hold Kafka's codes.
 pub struct Acl<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -7031,7 +7034,7 @@ impl RateT {
 pub enum QuotaOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Everything that is set for one entity. An empty name stands for the default.
+/// All the quotas of one entity (KIP-546). An empty name stands for the default.
 pub struct Quota<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -7320,7 +7323,7 @@ impl<'a> ClusterSecret<'a> {
                 .unwrap()
         }
     }
-    /// Otherwise some node may not have stored it yet.
+    /// False while some node may not have stored the secret yet.
     #[inline]
     pub fn is_required(&self) -> bool {
         // Safety:
@@ -8541,7 +8544,7 @@ impl<'a> RaftEntry<'a> {
         // which contains a valid value in this slot
         unsafe { self._tab.get::<u64>(RaftEntry::VT_INDEX, Some(0)).unwrap() }
     }
-    /// Then `data` is a RoleChange, and otherwise Records.
+    /// If set, `data` is a RoleChange. Otherwise it is a RecordBatch.
     #[inline]
     pub fn changes_role(&self) -> bool {
         // Safety:
@@ -9082,7 +9085,7 @@ impl<'a> RaftWrite<'a> {
         }
     }
 
-    /// Whose log this is.
+    /// The Raft id of the member whose log this is.
     #[inline]
     pub fn member(&self) -> u64 {
         // Safety:
@@ -9122,7 +9125,7 @@ impl<'a> RaftWrite<'a> {
                 .get::<::flatbuffers::ForwardsUOffset<RaftSnapshot>>(RaftWrite::VT_SNAPSHOT, None)
         }
     }
-    /// They replace any from their first index on.
+    /// These entries replace any stored ones from their first index on.
     #[inline]
     pub fn entries(
         &self,
@@ -9138,7 +9141,7 @@ impl<'a> RaftWrite<'a> {
                 .unwrap()
         }
     }
-    /// All that this member knows of.
+    /// Every acknowledgement that this member knows of.
     #[inline]
     pub fn acknowledgements(&self) -> Option<::flatbuffers::Vector<'a, Acknowledgement>> {
         // Safety:
@@ -10103,7 +10106,8 @@ impl<'a> Registration<'a> {
                 .unwrap()
         }
     }
-    /// Of the registration that it replaces, so that a late one from an earlier start is void.
+    /// The broker epoch of the registration that this one replaces, so that a delayed registration from an
+    /// earlier start is rejected.
     #[inline]
     pub fn previous_epoch(&self) -> i64 {
         // Safety:
@@ -10115,7 +10119,7 @@ impl<'a> Registration<'a> {
                 .unwrap()
         }
     }
-    /// Its `--voters`, if it has never been part of a cluster.
+    /// The node's `--voters`, if it has never been part of a cluster.
     #[inline]
     pub fn founders(&self) -> Option<&'a str> {
         // Safety:
@@ -10126,7 +10130,7 @@ impl<'a> Registration<'a> {
                 .get::<::flatbuffers::ForwardsUOffset<&str>>(Registration::VT_FOUNDERS, None)
         }
     }
-    /// All its logs, if its journals did not end sealed.
+    /// The end of each of the node's logs, if its journals did not end sealed.
     #[inline]
     pub fn doubted_logs(&self) -> Option<::flatbuffers::Vector<'a, RecoveredLog>> {
         // Safety:
@@ -10311,7 +10315,7 @@ impl RegistrationT {
 pub enum RegisteredOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// The epoch that a registration got.
+/// The broker epoch that a registration got.
 pub struct Registered<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -10825,7 +10829,7 @@ impl<'a> IsrChange<'a> {
                 .unwrap()
         }
     }
-    /// It is void unless the partition's record still has this epoch.
+    /// The change is rejected unless the partition still has this partition epoch.
     #[inline]
     pub fn epoch(&self) -> i32 {
         // Safety:

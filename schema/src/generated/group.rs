@@ -458,7 +458,7 @@ impl<'a> Partition {
         }
     }
 
-    /// The member's epoch when it was given the partition. Zero in a target.
+    /// The member epoch at which the partition was assigned. Zero in a target assignment.
     pub fn epoch(&self) -> i32 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -528,7 +528,7 @@ impl<'a> ::flatbuffers::Follow<'a> for GroupMetadata<'a> {
 }
 
 impl<'a> GroupMetadata<'a> {
-    pub const VT_PROTOCOL: ::flatbuffers::VOffsetT = 4;
+    pub const VT_GROUP_TYPE: ::flatbuffers::VOffsetT = 4;
     pub const VT_EPOCH: ::flatbuffers::VOffsetT = 6;
     pub const VT_EMPTY_SINCE_MS: ::flatbuffers::VOffsetT = 8;
     pub const VT_STATE: ::flatbuffers::VOffsetT = 10;
@@ -567,12 +567,12 @@ impl<'a> GroupMetadata<'a> {
         }
         builder.add_epoch(args.epoch);
         builder.add_state(args.state);
-        builder.add_protocol(args.protocol);
+        builder.add_group_type(args.group_type);
         builder.finish()
     }
 
     pub fn unpack(&self) -> GroupMetadataT {
-        let protocol = self.protocol();
+        let group_type = self.group_type();
         let epoch = self.epoch();
         let empty_since_ms = self.empty_since_ms();
         let state = self.state();
@@ -591,7 +591,7 @@ impl<'a> GroupMetadata<'a> {
         let assignment_epoch = self.assignment_epoch();
         let topics_hash = self.topics_hash();
         GroupMetadataT {
-            protocol,
+            group_type,
             epoch,
             empty_since_ms,
             state,
@@ -604,13 +604,13 @@ impl<'a> GroupMetadata<'a> {
     }
 
     #[inline]
-    pub fn protocol(&self) -> GroupType {
+    pub fn group_type(&self) -> GroupType {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<GroupType>(GroupMetadata::VT_PROTOCOL, Some(GroupType::Classic))
+                .get::<GroupType>(GroupMetadata::VT_GROUP_TYPE, Some(GroupType::Classic))
                 .unwrap()
         }
     }
@@ -712,7 +712,7 @@ impl ::flatbuffers::Verifiable for GroupMetadata<'_> {
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_field::<GroupType>("protocol", Self::VT_PROTOCOL, false)?
+            .visit_field::<GroupType>("group_type", Self::VT_GROUP_TYPE, false)?
             .visit_field::<i32>("epoch", Self::VT_EPOCH, false)?
             .visit_field::<i64>("empty_since_ms", Self::VT_EMPTY_SINCE_MS, false)?
             .visit_field::<ClassicState>("state", Self::VT_STATE, false)?
@@ -734,7 +734,7 @@ impl ::flatbuffers::Verifiable for GroupMetadata<'_> {
     }
 }
 pub struct GroupMetadataArgs<'a> {
-    pub protocol: GroupType,
+    pub group_type: GroupType,
     pub epoch: i32,
     pub empty_since_ms: i64,
     pub state: ClassicState,
@@ -748,7 +748,7 @@ impl<'a> Default for GroupMetadataArgs<'a> {
     #[inline]
     fn default() -> Self {
         GroupMetadataArgs {
-            protocol: GroupType::Classic,
+            group_type: GroupType::Classic,
             epoch: 0,
             empty_since_ms: 0,
             state: ClassicState::Empty,
@@ -767,9 +767,12 @@ pub struct GroupMetadataBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> GroupMetadataBuilder<'a, 'b, A> {
     #[inline]
-    pub fn add_protocol(&mut self, protocol: GroupType) {
-        self.fbb_
-            .push_slot::<GroupType>(GroupMetadata::VT_PROTOCOL, protocol, GroupType::Classic);
+    pub fn add_group_type(&mut self, group_type: GroupType) {
+        self.fbb_.push_slot::<GroupType>(
+            GroupMetadata::VT_GROUP_TYPE,
+            group_type,
+            GroupType::Classic,
+        );
     }
     #[inline]
     pub fn add_epoch(&mut self, epoch: i32) {
@@ -840,7 +843,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> GroupMetadataBuilder<'a, 'b, 
 impl ::core::fmt::Debug for GroupMetadata<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
         let mut ds = f.debug_struct("GroupMetadata");
-        ds.field("protocol", &self.protocol());
+        ds.field("group_type", &self.group_type());
         ds.field("epoch", &self.epoch());
         ds.field("empty_since_ms", &self.empty_since_ms());
         ds.field("state", &self.state());
@@ -854,7 +857,7 @@ impl ::core::fmt::Debug for GroupMetadata<'_> {
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct GroupMetadataT {
-    pub protocol: GroupType,
+    pub group_type: GroupType,
     pub epoch: i32,
     pub empty_since_ms: i64,
     pub state: ClassicState,
@@ -867,7 +870,7 @@ pub struct GroupMetadataT {
 impl Default for GroupMetadataT {
     fn default() -> Self {
         Self {
-            protocol: GroupType::Classic,
+            group_type: GroupType::Classic,
             epoch: 0,
             empty_since_ms: 0,
             state: ClassicState::Empty,
@@ -884,7 +887,7 @@ impl GroupMetadataT {
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
     ) -> ::flatbuffers::WIPOffset<GroupMetadata<'b>> {
-        let protocol = self.protocol;
+        let group_type = self.group_type;
         let epoch = self.epoch;
         let empty_since_ms = self.empty_since_ms;
         let state = self.state;
@@ -905,7 +908,7 @@ impl GroupMetadataT {
         GroupMetadata::create(
             _fbb,
             &GroupMetadataArgs {
-                protocol,
+                group_type,
                 epoch,
                 empty_since_ms,
                 state,
@@ -1706,7 +1709,8 @@ impl<'a> MemberMetadata<'a> {
                 )
         }
     }
-    /// Whose ACLs limit what its regular expression matches, and that client's address. Absent if none do.
+    /// The principal whose ACLs limit what the member's regular expression matches, and the client's address.
+    /// Absent if no ACLs apply.
     #[inline]
     pub fn principal(&self) -> Option<&'a str> {
         // Safety:
@@ -2250,7 +2254,7 @@ impl<'a> CurrentAssignment<'a> {
                 .unwrap()
         }
     }
-    /// Whether part of its target still belongs to other members.
+    /// Whether part of the member's target assignment is still owned by other members.
     #[inline]
     pub fn waiting(&self) -> bool {
         // Safety:
@@ -3116,7 +3120,7 @@ impl<'a> SharePartitionState<'a> {
     pub const VT_STATE_EPOCH: ::flatbuffers::VOffsetT = 6;
     pub const VT_SEQUENCE: ::flatbuffers::VOffsetT = 8;
     pub const VT_START_OFFSET: ::flatbuffers::VOffsetT = 10;
-    pub const VT_WINDOW: ::flatbuffers::VOffsetT = 12;
+    pub const VT_SNAPSHOT: ::flatbuffers::VOffsetT = 12;
     pub const VT_WAS_SUBSCRIBED: ::flatbuffers::VOffsetT = 14;
 
     #[inline]
@@ -3137,8 +3141,8 @@ impl<'a> SharePartitionState<'a> {
         builder.add_start_offset(args.start_offset);
         builder.add_sequence(args.sequence);
         builder.add_state_epoch(args.state_epoch);
-        if let Some(x) = args.window {
-            builder.add_window(x);
+        if let Some(x) = args.snapshot {
+            builder.add_snapshot(x);
         }
         builder.add_leader_epoch(args.leader_epoch);
         builder.add_was_subscribed(args.was_subscribed);
@@ -3150,8 +3154,8 @@ impl<'a> SharePartitionState<'a> {
         let state_epoch = self.state_epoch();
         let sequence = self.sequence();
         let start_offset = self.start_offset();
-        let window = {
-            let x = self.window();
+        let snapshot = {
+            let x = self.snapshot();
             x.into_iter().collect()
         };
         let was_subscribed = self.was_subscribed();
@@ -3160,7 +3164,7 @@ impl<'a> SharePartitionState<'a> {
             state_epoch,
             sequence,
             start_offset,
-            window,
+            snapshot,
             was_subscribed,
         }
     }
@@ -3176,7 +3180,7 @@ impl<'a> SharePartitionState<'a> {
                 .unwrap()
         }
     }
-    /// Names the last load, whose stores alone are taken.
+    /// Chosen when a leader reads the state. Only writes that carry it are accepted.
     #[inline]
     pub fn state_epoch(&self) -> i64 {
         // Safety:
@@ -3210,22 +3214,22 @@ impl<'a> SharePartitionState<'a> {
                 .unwrap()
         }
     }
-    /// Laid out in src/coordinator/queue/window.rs.
+    /// Laid out in src/coordinator/share_partition/snapshot.rs.
     #[inline]
-    pub fn window(&self) -> ::flatbuffers::Vector<'a, u8> {
+    pub fn snapshot(&self) -> ::flatbuffers::Vector<'a, u8> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(
-                    SharePartitionState::VT_WINDOW,
+                    SharePartitionState::VT_SNAPSHOT,
                     None,
                 )
                 .unwrap()
         }
     }
-    /// A member has subscribed to its topic.
+    /// Whether a member has ever subscribed to the topic.
     #[inline]
     pub fn was_subscribed(&self) -> bool {
         // Safety:
@@ -3251,8 +3255,8 @@ impl ::flatbuffers::Verifiable for SharePartitionState<'_> {
             .visit_field::<i64>("sequence", Self::VT_SEQUENCE, false)?
             .visit_field::<i64>("start_offset", Self::VT_START_OFFSET, false)?
             .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>(
-                "window",
-                Self::VT_WINDOW,
+                "snapshot",
+                Self::VT_SNAPSHOT,
                 true,
             )?
             .visit_field::<bool>("was_subscribed", Self::VT_WAS_SUBSCRIBED, false)?
@@ -3265,7 +3269,7 @@ pub struct SharePartitionStateArgs<'a> {
     pub state_epoch: i64,
     pub sequence: i64,
     pub start_offset: i64,
-    pub window: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub snapshot: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub was_subscribed: bool,
 }
 impl<'a> Default for SharePartitionStateArgs<'a> {
@@ -3276,7 +3280,7 @@ impl<'a> Default for SharePartitionStateArgs<'a> {
             state_epoch: 0,
             sequence: 0,
             start_offset: 0,
-            window: None, // required field
+            snapshot: None, // required field
             was_subscribed: false,
         }
     }
@@ -3308,10 +3312,13 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SharePartitionStateBuilder<'a
             .push_slot::<i64>(SharePartitionState::VT_START_OFFSET, start_offset, 0);
     }
     #[inline]
-    pub fn add_window(&mut self, window: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u8>>) {
+    pub fn add_snapshot(
+        &mut self,
+        snapshot: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u8>>,
+    ) {
         self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
-            SharePartitionState::VT_WINDOW,
-            window,
+            SharePartitionState::VT_SNAPSHOT,
+            snapshot,
         );
     }
     #[inline]
@@ -3336,7 +3343,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SharePartitionStateBuilder<'a
     pub fn finish(self) -> ::flatbuffers::WIPOffset<SharePartitionState<'a>> {
         let o = self.fbb_.end_table(self.start_);
         self.fbb_
-            .required(o, SharePartitionState::VT_WINDOW, "window");
+            .required(o, SharePartitionState::VT_SNAPSHOT, "snapshot");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
@@ -3348,7 +3355,7 @@ impl ::core::fmt::Debug for SharePartitionState<'_> {
         ds.field("state_epoch", &self.state_epoch());
         ds.field("sequence", &self.sequence());
         ds.field("start_offset", &self.start_offset());
-        ds.field("window", &self.window());
+        ds.field("snapshot", &self.snapshot());
         ds.field("was_subscribed", &self.was_subscribed());
         ds.finish()
     }
@@ -3359,7 +3366,7 @@ pub struct SharePartitionStateT {
     pub state_epoch: i64,
     pub sequence: i64,
     pub start_offset: i64,
-    pub window: alloc::vec::Vec<u8>,
+    pub snapshot: alloc::vec::Vec<u8>,
     pub was_subscribed: bool,
 }
 impl Default for SharePartitionStateT {
@@ -3369,7 +3376,7 @@ impl Default for SharePartitionStateT {
             state_epoch: 0,
             sequence: 0,
             start_offset: 0,
-            window: Default::default(),
+            snapshot: Default::default(),
             was_subscribed: false,
         }
     }
@@ -3383,8 +3390,8 @@ impl SharePartitionStateT {
         let state_epoch = self.state_epoch;
         let sequence = self.sequence;
         let start_offset = self.start_offset;
-        let window = Some({
-            let x = &self.window;
+        let snapshot = Some({
+            let x = &self.snapshot;
             _fbb.create_vector(x)
         });
         let was_subscribed = self.was_subscribed;
@@ -3395,7 +3402,7 @@ impl SharePartitionStateT {
                 state_epoch,
                 sequence,
                 start_offset,
-                window,
+                snapshot,
                 was_subscribed,
             },
         )

@@ -347,7 +347,7 @@ impl<'a> Producer {
         }
     }
 
-    /// No earlier than its latest append. Only the first release reads it.
+    /// No earlier than the producer's latest append. Only the first release reads it.
     pub fn last_append_ms(&self) -> i64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -378,7 +378,7 @@ impl<'a> Producer {
         }
     }
 
-    /// Of its latest marker, or -1.
+    /// The offset of the producer's latest marker, or -1.
     pub fn marker_offset(&self) -> i64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -439,7 +439,7 @@ impl<'a> Producer {
         }
     }
 
-    /// It outlasts the batches, which truncation can take. -1 if any may come next.
+    /// Stored apart from the batches, which a truncation can remove. -1 if any sequence may come next.
     pub fn next_sequence(&self) -> i32 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -849,7 +849,7 @@ impl ::core::fmt::Debug for AbortedTransaction {
             .field("producer_id", &self.producer_id())
             .field("first_offset", &self.first_offset())
             .field("marker_offset", &self.marker_offset())
-            .field("stable_offset", &self.stable_offset())
+            .field("last_stable_offset", &self.last_stable_offset())
             .finish()
     }
 }
@@ -903,13 +903,13 @@ impl<'a> AbortedTransaction {
         producer_id: i64,
         first_offset: i64,
         marker_offset: i64,
-        stable_offset: i64,
+        last_stable_offset: i64,
     ) -> Self {
         let mut s = Self([0; 32]);
         s.set_producer_id(producer_id);
         s.set_first_offset(first_offset);
         s.set_marker_offset(marker_offset);
-        s.set_stable_offset(stable_offset);
+        s.set_last_stable_offset(last_stable_offset);
         s
     }
 
@@ -1004,7 +1004,7 @@ impl<'a> AbortedTransaction {
     }
 
     /// No transaction that began before this offset ended after this one.
-    pub fn stable_offset(&self) -> i64 {
+    pub fn last_stable_offset(&self) -> i64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
         // Safety:
@@ -1020,7 +1020,7 @@ impl<'a> AbortedTransaction {
         })
     }
 
-    pub fn set_stable_offset(&mut self, x: i64) {
+    pub fn set_last_stable_offset(&mut self, x: i64) {
         let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
         // Safety:
         // Created from a valid Table for this object
@@ -1039,7 +1039,7 @@ impl<'a> AbortedTransaction {
             producer_id: self.producer_id(),
             first_offset: self.first_offset(),
             marker_offset: self.marker_offset(),
-            stable_offset: self.stable_offset(),
+            last_stable_offset: self.last_stable_offset(),
         }
     }
 }
@@ -1049,7 +1049,7 @@ pub struct AbortedTransactionT {
     pub producer_id: i64,
     pub first_offset: i64,
     pub marker_offset: i64,
-    pub stable_offset: i64,
+    pub last_stable_offset: i64,
 }
 impl AbortedTransactionT {
     pub fn pack(&self) -> AbortedTransaction {
@@ -1057,7 +1057,7 @@ impl AbortedTransactionT {
             self.producer_id,
             self.first_offset,
             self.marker_offset,
-            self.stable_offset,
+            self.last_stable_offset,
         )
     }
 }
@@ -1083,7 +1083,7 @@ impl<'a> Transactions<'a> {
     pub const VT_UNSTABLE: ::flatbuffers::VOffsetT = 4;
     pub const VT_ABORTED: ::flatbuffers::VOffsetT = 6;
     pub const VT_ABORTS_KNOWN_FROM: ::flatbuffers::VOffsetT = 8;
-    pub const VT_SETTLED_OFFSET: ::flatbuffers::VOffsetT = 10;
+    pub const VT_COMMITTED_MARKERS_END: ::flatbuffers::VOffsetT = 10;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1100,7 +1100,7 @@ impl<'a> Transactions<'a> {
         args: &'args TransactionsArgs<'args>,
     ) -> ::flatbuffers::WIPOffset<Transactions<'bldr>> {
         let mut builder = TransactionsBuilder::new(_fbb);
-        builder.add_settled_offset(args.settled_offset);
+        builder.add_committed_markers_end(args.committed_markers_end);
         builder.add_aborts_known_from(args.aborts_known_from);
         if let Some(x) = args.aborted {
             builder.add_aborted(x);
@@ -1121,12 +1121,12 @@ impl<'a> Transactions<'a> {
             x.iter().map(|t| t.unpack()).collect()
         };
         let aborts_known_from = self.aborts_known_from();
-        let settled_offset = self.settled_offset();
+        let committed_markers_end = self.committed_markers_end();
         TransactionsT {
             unstable,
             aborted,
             aborts_known_from,
-            settled_offset,
+            committed_markers_end,
         }
     }
 
@@ -1165,15 +1165,15 @@ impl<'a> Transactions<'a> {
                 .unwrap()
         }
     }
-    /// Markers before this offset can no longer be taken back.
+    /// Markers before this offset are below the high watermark, so no clean truncation removes them.
     #[inline]
-    pub fn settled_offset(&self) -> i64 {
+    pub fn committed_markers_end(&self) -> i64 {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i64>(Transactions::VT_SETTLED_OFFSET, Some(0))
+                .get::<i64>(Transactions::VT_COMMITTED_MARKERS_END, Some(0))
                 .unwrap()
         }
     }
@@ -1189,7 +1189,7 @@ impl ::flatbuffers::Verifiable for Transactions<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Unstable>>>("unstable", Self::VT_UNSTABLE, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, AbortedTransaction>>>("aborted", Self::VT_ABORTED, true)?
      .visit_field::<i64>("aborts_known_from", Self::VT_ABORTS_KNOWN_FROM, false)?
-     .visit_field::<i64>("settled_offset", Self::VT_SETTLED_OFFSET, false)?
+     .visit_field::<i64>("committed_markers_end", Self::VT_COMMITTED_MARKERS_END, false)?
      .finish();
         Ok(())
     }
@@ -1198,7 +1198,7 @@ pub struct TransactionsArgs<'a> {
     pub unstable: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Unstable>>>,
     pub aborted: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, AbortedTransaction>>>,
     pub aborts_known_from: i64,
-    pub settled_offset: i64,
+    pub committed_markers_end: i64,
 }
 impl<'a> Default for TransactionsArgs<'a> {
     #[inline]
@@ -1207,7 +1207,7 @@ impl<'a> Default for TransactionsArgs<'a> {
             unstable: None, // required field
             aborted: None,  // required field
             aborts_known_from: 0,
-            settled_offset: 0,
+            committed_markers_end: 0,
         }
     }
 }
@@ -1239,9 +1239,12 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TransactionsBuilder<'a, 'b, A
             .push_slot::<i64>(Transactions::VT_ABORTS_KNOWN_FROM, aborts_known_from, 0);
     }
     #[inline]
-    pub fn add_settled_offset(&mut self, settled_offset: i64) {
-        self.fbb_
-            .push_slot::<i64>(Transactions::VT_SETTLED_OFFSET, settled_offset, 0);
+    pub fn add_committed_markers_end(&mut self, committed_markers_end: i64) {
+        self.fbb_.push_slot::<i64>(
+            Transactions::VT_COMMITTED_MARKERS_END,
+            committed_markers_end,
+            0,
+        );
     }
     #[inline]
     pub fn new(
@@ -1268,7 +1271,7 @@ impl ::core::fmt::Debug for Transactions<'_> {
         ds.field("unstable", &self.unstable());
         ds.field("aborted", &self.aborted());
         ds.field("aborts_known_from", &self.aborts_known_from());
-        ds.field("settled_offset", &self.settled_offset());
+        ds.field("committed_markers_end", &self.committed_markers_end());
         ds.finish()
     }
 }
@@ -1277,7 +1280,7 @@ pub struct TransactionsT {
     pub unstable: alloc::vec::Vec<UnstableT>,
     pub aborted: alloc::vec::Vec<AbortedTransactionT>,
     pub aborts_known_from: i64,
-    pub settled_offset: i64,
+    pub committed_markers_end: i64,
 }
 impl Default for TransactionsT {
     fn default() -> Self {
@@ -1285,7 +1288,7 @@ impl Default for TransactionsT {
             unstable: Default::default(),
             aborted: Default::default(),
             aborts_known_from: 0,
-            settled_offset: 0,
+            committed_markers_end: 0,
         }
     }
 }
@@ -1305,14 +1308,14 @@ impl TransactionsT {
             _fbb.create_vector(&w)
         });
         let aborts_known_from = self.aborts_known_from;
-        let settled_offset = self.settled_offset;
+        let committed_markers_end = self.committed_markers_end;
         Transactions::create(
             _fbb,
             &TransactionsArgs {
                 unstable,
                 aborted,
                 aborts_known_from,
-                settled_offset,
+                committed_markers_end,
             },
         )
     }
@@ -1391,7 +1394,7 @@ impl<'a> PartitionState<'a> {
         }
     }
 
-    /// These two are of format 1.
+    /// `producers` and `batches` are used by format 1 only.
     #[inline]
     pub fn producers(&self) -> ::flatbuffers::Vector<'a, Producer> {
         // Safety:
@@ -1420,7 +1423,7 @@ impl<'a> PartitionState<'a> {
                 .unwrap()
         }
     }
-    /// Absent if there has never been one.
+    /// Absent if the partition has never had a transaction.
     #[inline]
     pub fn transactions(&self) -> Option<Transactions<'a>> {
         // Safety:
@@ -1434,7 +1437,7 @@ impl<'a> PartitionState<'a> {
                 )
         }
     }
-    /// The producers, from format 2 on. src/partition/producer_table.rs defines the bytes.
+    /// The producers, from format 2 on. src/storage/producer_state/table.rs defines the bytes.
     #[inline]
     pub fn packed_producers(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
         // Safety:

@@ -2132,7 +2132,7 @@ impl<'a> Hello<'a> {
         // which contains a valid value in this slot
         unsafe { self._tab.get::<u16>(Hello::VT_VERSION, Some(0)).unwrap() }
     }
-    /// Empty for a node that has yet to join one.
+    /// Empty for a node that has yet to join a cluster.
     #[inline]
     pub fn cluster_id(&self) -> &'a str {
         // Safety:
@@ -2144,7 +2144,7 @@ impl<'a> Hello<'a> {
                 .unwrap()
         }
     }
-    /// Its epoch counts only on connections other than the controller's.
+    /// The caller. Its broker epoch is checked only on connections other than the controller's.
     #[inline]
     pub fn from(&self) -> &'a BrokerSession {
         // Safety:
@@ -2174,7 +2174,7 @@ impl<'a> Hello<'a> {
                 .unwrap()
         }
     }
-    /// The shard that it is for, on connections other than the controller's.
+    /// The shard that the connection is for, on connections other than the controller's.
     #[inline]
     pub fn shard(&self) -> u32 {
         // Safety:
@@ -2709,7 +2709,8 @@ impl<'a> RaftMessage<'a> {
                 .get::<::flatbuffers::ForwardsUOffset<RaftSnapshot>>(RaftMessage::VT_SNAPSHOT, None)
         }
     }
-    /// The receiver's, as far as the sender knows. A heartbeat to a voter has every member's.
+    /// How much of the log the receiver has acknowledged, as far as the sender knows. A heartbeat to a voter
+    /// has this for every member.
     #[inline]
     pub fn acknowledgements(&self) -> Option<::flatbuffers::Vector<'a, Acknowledgement>> {
         // Safety:
@@ -3581,7 +3582,7 @@ impl<'a> ResponseEnvelope<'a> {
                 )
         }
     }
-    /// Images from this index on show its effect.
+    /// Metadata images from this index on show the request's effect.
     #[inline]
     pub fn index(&self) -> u64 {
         // Safety:
@@ -4196,7 +4197,7 @@ impl<'a> Heartbeat<'a> {
         // which contains a valid value in this slot
         unsafe { self._tab.get::<u64>(Heartbeat::VT_MEMBER, Some(0)).unwrap() }
     }
-    /// Repeated from its registration, which an older controller may have taken.
+    /// Repeated from the node's registration, because an older controller may have dropped the field.
     #[inline]
     pub fn versions(&self) -> Option<&'a VersionRange> {
         // Safety:
@@ -4214,7 +4215,7 @@ impl<'a> Heartbeat<'a> {
                 .get::<PortSecurity>(Heartbeat::VT_PORT_SECURITY, None)
         }
     }
-    /// It has durably stored the secret that the controller generated.
+    /// The node has durably stored the secret that the controller generated.
     #[inline]
     pub fn holds_secret(&self) -> bool {
         // Safety:
@@ -4245,7 +4246,7 @@ impl<'a> Heartbeat<'a> {
                 .unwrap()
         }
     }
-    /// The nodes that have not answered its probes for a while.
+    /// The nodes that have not answered this node's probes for a while.
     #[inline]
     pub fn failed_dials(&self) -> Option<::flatbuffers::Vector<'a, BrokerSession>> {
         // Safety:
@@ -4578,7 +4579,7 @@ impl ProbeT {
 pub enum ProbeAnswerOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// If an image was wanted, its Records are the payload.
+/// If the probe wanted an image, the packet's payload is that image as a RecordBatch.
 pub struct ProbeAnswer<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -4637,7 +4638,7 @@ impl<'a> ProbeAnswer<'a> {
                 .unwrap()
         }
     }
-    /// Of the node's image.
+    /// The metadata log index of the answering node's image.
     #[inline]
     pub fn index(&self) -> u64 {
         // Safety:
@@ -4805,7 +4806,7 @@ impl<'a> MajorityTime<'a> {
                 .unwrap()
         }
     }
-    /// The heartbeat's.
+    /// The time that the heartbeat carried.
     #[inline]
     pub fn asked_ms(&self) -> i64 {
         // Safety:
@@ -4971,7 +4972,7 @@ impl<'a> SessionEnded<'a> {
                 .unwrap()
         }
     }
-    /// The cluster was refounded without it. With neither, its id has a later session.
+    /// The cluster was refounded without the node. If neither flag is set, the node's id has a later session.
     #[inline]
     pub fn is_lost(&self) -> bool {
         // Safety:
@@ -6053,7 +6054,7 @@ impl RangeRequestT {
 pub enum CallOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Its payload is a request, or the response to the request of this number.
+/// The packet's payload is a request in Kafka's format, or the response to the request of this number.
 pub struct Call<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -6178,7 +6179,8 @@ impl CallT {
 pub enum DiskUsageOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// For the controller, while it rebalances by itself. From cluster version 2 on.
+/// A node's disk space and replica sizes, sent to the controller while it rebalances automatically. From
+/// cluster version 2 on.
 pub struct DiskUsage<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }

@@ -2,18 +2,18 @@
 // @generated
 extern crate alloc;
 
-// struct JournalPlace, aligned to 8
+// struct JournalPosition, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
-pub struct JournalPlace(pub [u8; 48]);
-impl Default for JournalPlace {
+pub struct JournalPosition(pub [u8; 48]);
+impl Default for JournalPosition {
     fn default() -> Self {
         Self([0; 48])
     }
 }
-impl ::core::fmt::Debug for JournalPlace {
+impl ::core::fmt::Debug for JournalPosition {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
-        f.debug_struct("JournalPlace")
+        f.debug_struct("JournalPosition")
             .field("journal_id", &self.journal_id())
             .field("file_bytes", &self.file_bytes())
             .field("file", &self.file())
@@ -24,28 +24,28 @@ impl ::core::fmt::Debug for JournalPlace {
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for JournalPlace {}
-impl<'a> ::flatbuffers::Follow<'a> for JournalPlace {
-    type Inner = &'a JournalPlace;
+impl ::flatbuffers::SimpleToVerifyInSlice for JournalPosition {}
+impl<'a> ::flatbuffers::Follow<'a> for JournalPosition {
+    type Inner = &'a JournalPosition;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { <&'a JournalPlace>::follow(buf, loc) }
+        unsafe { <&'a JournalPosition>::follow(buf, loc) }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for &'a JournalPlace {
-    type Inner = &'a JournalPlace;
+impl<'a> ::flatbuffers::Follow<'a> for &'a JournalPosition {
+    type Inner = &'a JournalPosition;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { ::flatbuffers::follow_cast_ref::<JournalPlace>(buf, loc) }
+        unsafe { ::flatbuffers::follow_cast_ref::<JournalPosition>(buf, loc) }
     }
 }
-impl<'b> ::flatbuffers::Push for JournalPlace {
-    type Output = JournalPlace;
+impl<'b> ::flatbuffers::Push for JournalPosition {
+    type Output = JournalPosition;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         let src = unsafe {
             ::core::slice::from_raw_parts(
-                self as *const JournalPlace as *const u8,
+                self as *const JournalPosition as *const u8,
                 <Self as ::flatbuffers::Push>::size(),
             )
         };
@@ -57,7 +57,7 @@ impl<'b> ::flatbuffers::Push for JournalPlace {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for JournalPlace {
+impl<'a> ::flatbuffers::Verifiable for JournalPosition {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -67,7 +67,7 @@ impl<'a> ::flatbuffers::Verifiable for JournalPlace {
     }
 }
 
-impl<'a> JournalPlace {
+impl<'a> JournalPosition {
     #[allow(clippy::too_many_arguments)]
     pub fn new(
         journal_id: u64,
@@ -209,7 +209,7 @@ impl<'a> JournalPlace {
         }
     }
 
-    /// Of the commit that is expected at this place.
+    /// The sequence number of the commit that is expected at this position.
     pub fn sequence(&self) -> u64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -270,8 +270,8 @@ impl<'a> JournalPlace {
         }
     }
 
-    pub fn unpack(&self) -> JournalPlaceT {
-        JournalPlaceT {
+    pub fn unpack(&self) -> JournalPositionT {
+        JournalPositionT {
             journal_id: self.journal_id(),
             file_bytes: self.file_bytes(),
             file: self.file(),
@@ -283,7 +283,7 @@ impl<'a> JournalPlace {
 }
 
 #[derive(Debug, Clone, PartialEq, Default)]
-pub struct JournalPlaceT {
+pub struct JournalPositionT {
     pub journal_id: u64,
     pub file_bytes: u64,
     pub file: u64,
@@ -291,9 +291,9 @@ pub struct JournalPlaceT {
     pub sequence: u64,
     pub previous_checksum: u32,
 }
-impl JournalPlaceT {
-    pub fn pack(&self) -> JournalPlace {
-        JournalPlace::new(
+impl JournalPositionT {
+    pub fn pack(&self) -> JournalPosition {
+        JournalPosition::new(
             self.journal_id,
             self.file_bytes,
             self.file,
@@ -737,7 +737,7 @@ impl<'a> SegmentInfo {
         }
     }
 
-    /// The largest of its first batch.
+    /// The max timestamp of the segment's first batch.
     pub fn first_timestamp(&self) -> i64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -768,8 +768,8 @@ impl<'a> SegmentInfo {
         }
     }
 
-    /// The times of its first and its latest append. They decide only when it is sealed, since format 1
-    /// took them from this node's clock or from a batch's timestamp.
+    /// The times of the segment's first and latest append. They decide only when it is rolled, never retention,
+    /// because format 1 took them from this node's clock or from a batch's timestamp.
     pub fn first_append_ms(&self) -> i64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -988,7 +988,7 @@ impl ::core::fmt::Debug for AppendTime {
         f.debug_struct("AppendTime")
             .field("end_offset", &self.end_offset())
             .field("time_ms", &self.time_ms())
-            .field("is_undated", &self.is_undated())
+            .field("lacks_timestamp", &self.lacks_timestamp())
             .finish()
     }
 }
@@ -1038,11 +1038,11 @@ impl<'a> ::flatbuffers::Verifiable for AppendTime {
 
 impl<'a> AppendTime {
     #[allow(clippy::too_many_arguments)]
-    pub fn new(end_offset: i64, time_ms: i64, is_undated: bool) -> Self {
+    pub fn new(end_offset: i64, time_ms: i64, lacks_timestamp: bool) -> Self {
         let mut s = Self([0; 24]);
         s.set_end_offset(end_offset);
         s.set_time_ms(time_ms);
-        s.set_is_undated(is_undated);
+        s.set_lacks_timestamp(lacks_timestamp);
         s
     }
 
@@ -1076,7 +1076,7 @@ impl<'a> AppendTime {
         }
     }
 
-    /// The largest number if it is not known yet.
+    /// The largest int64 if the time is not known yet.
     pub fn time_ms(&self) -> i64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -1107,8 +1107,8 @@ impl<'a> AppendTime {
         }
     }
 
-    /// A batch since the entry before has no timestamp from its producer.
-    pub fn is_undated(&self) -> bool {
+    /// Some batch since the previous entry has no timestamp from its producer.
+    pub fn lacks_timestamp(&self) -> bool {
         let mut mem =
             ::core::mem::MaybeUninit::<<bool as ::flatbuffers::EndianScalar>::Scalar>::uninit();
         // Safety:
@@ -1124,7 +1124,7 @@ impl<'a> AppendTime {
         })
     }
 
-    pub fn set_is_undated(&mut self, x: bool) {
+    pub fn set_lacks_timestamp(&mut self, x: bool) {
         let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
         // Safety:
         // Created from a valid Table for this object
@@ -1142,7 +1142,7 @@ impl<'a> AppendTime {
         AppendTimeT {
             end_offset: self.end_offset(),
             time_ms: self.time_ms(),
-            is_undated: self.is_undated(),
+            lacks_timestamp: self.lacks_timestamp(),
         }
     }
 }
@@ -1151,11 +1151,11 @@ impl<'a> AppendTime {
 pub struct AppendTimeT {
     pub end_offset: i64,
     pub time_ms: i64,
-    pub is_undated: bool,
+    pub lacks_timestamp: bool,
 }
 impl AppendTimeT {
     pub fn pack(&self) -> AppendTime {
-        AppendTime::new(self.end_offset, self.time_ms, self.is_undated)
+        AppendTime::new(self.end_offset, self.time_ms, self.lacks_timestamp)
     }
 }
 
@@ -1343,7 +1343,7 @@ impl TombstonesT {
     }
 }
 
-/// What a finished pass of compaction did. It is a journal entry.
+/// The result of a finished pass of the log cleaner, as a journal entry holds it.
 // struct CompactionPass, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
@@ -1356,7 +1356,7 @@ impl Default for CompactionPass {
 impl ::core::fmt::Debug for CompactionPass {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
         f.debug_struct("CompactionPass")
-            .field("clean_offset", &self.clean_offset())
+            .field("first_dirty_offset", &self.first_dirty_offset())
             .field("expired_before", &self.expired_before())
             .field("tombstones", &self.tombstones())
             .field("joins_since_ms", &self.joins_since_ms())
@@ -1410,20 +1410,20 @@ impl<'a> ::flatbuffers::Verifiable for CompactionPass {
 impl<'a> CompactionPass {
     #[allow(clippy::too_many_arguments)]
     pub fn new(
-        clean_offset: i64,
+        first_dirty_offset: i64,
         expired_before: i64,
         tombstones: &Tombstones,
         joins_since_ms: i64,
     ) -> Self {
         let mut s = Self([0; 48]);
-        s.set_clean_offset(clean_offset);
+        s.set_first_dirty_offset(first_dirty_offset);
         s.set_expired_before(expired_before);
         s.set_tombstones(tombstones);
         s.set_joins_since_ms(joins_since_ms);
         s
     }
 
-    pub fn clean_offset(&self) -> i64 {
+    pub fn first_dirty_offset(&self) -> i64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
         // Safety:
@@ -1439,7 +1439,7 @@ impl<'a> CompactionPass {
         })
     }
 
-    pub fn set_clean_offset(&mut self, x: i64) {
+    pub fn set_first_dirty_offset(&mut self, x: i64) {
         let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
         // Safety:
         // Created from a valid Table for this object
@@ -1484,7 +1484,7 @@ impl<'a> CompactionPass {
         }
     }
 
-    /// Those that it met for the first time. The range is empty if there were none.
+    /// The tombstones that the pass saw for the first time. The range is empty if there were none.
     pub fn tombstones(&self) -> &Tombstones {
         // Safety:
         // Created from a valid Table for this object
@@ -1497,7 +1497,7 @@ impl<'a> CompactionPass {
         self.0[16..16 + 24].copy_from_slice(&x.0)
     }
 
-    /// They join the latest range if that is no older than this, and it then expires with them.
+    /// If the latest range is no older than this, the new tombstones join it and both expire together.
     pub fn joins_since_ms(&self) -> i64 {
         let mut mem =
             ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
@@ -1530,7 +1530,7 @@ impl<'a> CompactionPass {
 
     pub fn unpack(&self) -> CompactionPassT {
         CompactionPassT {
-            clean_offset: self.clean_offset(),
+            first_dirty_offset: self.first_dirty_offset(),
             expired_before: self.expired_before(),
             tombstones: self.tombstones().unpack(),
             joins_since_ms: self.joins_since_ms(),
@@ -1540,7 +1540,7 @@ impl<'a> CompactionPass {
 
 #[derive(Debug, Clone, PartialEq, Default)]
 pub struct CompactionPassT {
-    pub clean_offset: i64,
+    pub first_dirty_offset: i64,
     pub expired_before: i64,
     pub tombstones: TombstonesT,
     pub joins_since_ms: i64,
@@ -1548,7 +1548,7 @@ pub struct CompactionPassT {
 impl CompactionPassT {
     pub fn pack(&self) -> CompactionPass {
         CompactionPass::new(
-            self.clean_offset,
+            self.first_dirty_offset,
             self.expired_before,
             &self.tombstones.pack(),
             self.joins_since_ms,
@@ -1556,7 +1556,7 @@ impl CompactionPassT {
     }
 }
 
-/// An offset of a log at which the scrubber has met damage.
+/// An offset of a log at which the scrubber has found damage.
 // struct ScrubFinding, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
@@ -1734,8 +1734,8 @@ impl<'a> LogCheckpoint<'a> {
     pub const VT_SEGMENTS: ::flatbuffers::VOffsetT = 18;
     pub const VT_TAIL: ::flatbuffers::VOffsetT = 20;
     pub const VT_INDEX_TAIL: ::flatbuffers::VOffsetT = 22;
-    pub const VT_STATE: ::flatbuffers::VOffsetT = 24;
-    pub const VT_CLEAN_OFFSET: ::flatbuffers::VOffsetT = 26;
+    pub const VT_PRODUCER_STATE: ::flatbuffers::VOffsetT = 24;
+    pub const VT_FIRST_DIRTY_OFFSET: ::flatbuffers::VOffsetT = 26;
     pub const VT_TOMBSTONES: ::flatbuffers::VOffsetT = 28;
     pub const VT_APPEND_TIMES: ::flatbuffers::VOffsetT = 30;
 
@@ -1754,7 +1754,7 @@ impl<'a> LogCheckpoint<'a> {
         args: &'args LogCheckpointArgs<'args>,
     ) -> ::flatbuffers::WIPOffset<LogCheckpoint<'bldr>> {
         let mut builder = LogCheckpointBuilder::new(_fbb);
-        builder.add_clean_offset(args.clean_offset);
+        builder.add_first_dirty_offset(args.first_dirty_offset);
         builder.add_start_offset(args.start_offset);
         builder.add_change(args.change);
         builder.add_incarnation(args.incarnation);
@@ -1764,8 +1764,8 @@ impl<'a> LogCheckpoint<'a> {
         if let Some(x) = args.tombstones {
             builder.add_tombstones(x);
         }
-        if let Some(x) = args.state {
-            builder.add_state(x);
+        if let Some(x) = args.producer_state {
+            builder.add_producer_state(x);
         }
         if let Some(x) = args.index_tail {
             builder.add_index_tail(x);
@@ -1813,11 +1813,11 @@ impl<'a> LogCheckpoint<'a> {
             let x = self.index_tail();
             x.into_iter().collect()
         };
-        let state = {
-            let x = self.state();
+        let producer_state = {
+            let x = self.producer_state();
             x.into_iter().collect()
         };
-        let clean_offset = self.clean_offset();
+        let first_dirty_offset = self.first_dirty_offset();
         let tombstones = {
             let x = self.tombstones();
             x.iter().map(|t| t.unpack()).collect()
@@ -1836,8 +1836,8 @@ impl<'a> LogCheckpoint<'a> {
             segments,
             tail,
             index_tail,
-            state,
-            clean_offset,
+            producer_state,
+            first_dirty_offset,
             tombstones,
             append_times,
         }
@@ -1890,7 +1890,7 @@ impl<'a> LogCheckpoint<'a> {
                 .unwrap()
         }
     }
-    /// The last change that this state includes. Replay skips those up to it.
+    /// The number of the last change that this record includes. Replay skips changes up to it.
     #[inline]
     pub fn change(&self) -> u64 {
         // Safety:
@@ -1927,7 +1927,7 @@ impl<'a> LogCheckpoint<'a> {
                 .unwrap()
         }
     }
-    /// Oldest first. The last one takes appends; all others are whole in their files.
+    /// Oldest first. The last is the active segment; all others are complete in their files.
     #[inline]
     pub fn segments(&self) -> ::flatbuffers::Vector<'a, SegmentInfo> {
         // Safety:
@@ -1974,28 +1974,28 @@ impl<'a> LogCheckpoint<'a> {
     }
     /// A PartitionState from partition.fbs.
     #[inline]
-    pub fn state(&self) -> ::flatbuffers::Vector<'a, u8> {
+    pub fn producer_state(&self) -> ::flatbuffers::Vector<'a, u8> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(
-                    LogCheckpoint::VT_STATE,
+                    LogCheckpoint::VT_PRODUCER_STATE,
                     None,
                 )
                 .unwrap()
         }
     }
-    /// Compaction has mapped the keys before this offset.
+    /// The log cleaner has deduplicated the keys before this offset.
     #[inline]
-    pub fn clean_offset(&self) -> i64 {
+    pub fn first_dirty_offset(&self) -> i64 {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i64>(LogCheckpoint::VT_CLEAN_OFFSET, Some(0))
+                .get::<i64>(LogCheckpoint::VT_FIRST_DIRTY_OFFSET, Some(0))
                 .unwrap()
         }
     }
@@ -2068,11 +2068,11 @@ impl ::flatbuffers::Verifiable for LogCheckpoint<'_> {
                 true,
             )?
             .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>(
-                "state",
-                Self::VT_STATE,
+                "producer_state",
+                Self::VT_PRODUCER_STATE,
                 true,
             )?
-            .visit_field::<i64>("clean_offset", Self::VT_CLEAN_OFFSET, false)?
+            .visit_field::<i64>("first_dirty_offset", Self::VT_FIRST_DIRTY_OFFSET, false)?
             .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Tombstones>>>(
                 "tombstones",
                 Self::VT_TOMBSTONES,
@@ -2098,8 +2098,8 @@ pub struct LogCheckpointArgs<'a> {
     pub segments: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, SegmentInfo>>>,
     pub tail: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub index_tail: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
-    pub state: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
-    pub clean_offset: i64,
+    pub producer_state: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub first_dirty_offset: i64,
     pub tombstones: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Tombstones>>>,
     pub append_times: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, AppendTime>>>,
 }
@@ -2113,12 +2113,12 @@ impl<'a> Default for LogCheckpointArgs<'a> {
             incarnation: 0,
             change: 0,
             start_offset: 0,
-            epochs: None,     // required field
-            segments: None,   // required field
-            tail: None,       // required field
-            index_tail: None, // required field
-            state: None,      // required field
-            clean_offset: 0,
+            epochs: None,         // required field
+            segments: None,       // required field
+            tail: None,           // required field
+            index_tail: None,     // required field
+            producer_state: None, // required field
+            first_dirty_offset: 0,
             tombstones: None, // required field
             append_times: None,
         }
@@ -2194,14 +2194,19 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LogCheckpointBuilder<'a, 'b, 
         );
     }
     #[inline]
-    pub fn add_state(&mut self, state: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u8>>) {
-        self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(LogCheckpoint::VT_STATE, state);
+    pub fn add_producer_state(
+        &mut self,
+        producer_state: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, u8>>,
+    ) {
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            LogCheckpoint::VT_PRODUCER_STATE,
+            producer_state,
+        );
     }
     #[inline]
-    pub fn add_clean_offset(&mut self, clean_offset: i64) {
+    pub fn add_first_dirty_offset(&mut self, first_dirty_offset: i64) {
         self.fbb_
-            .push_slot::<i64>(LogCheckpoint::VT_CLEAN_OFFSET, clean_offset, 0);
+            .push_slot::<i64>(LogCheckpoint::VT_FIRST_DIRTY_OFFSET, first_dirty_offset, 0);
     }
     #[inline]
     pub fn add_tombstones(
@@ -2244,7 +2249,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LogCheckpointBuilder<'a, 'b, 
         self.fbb_.required(o, LogCheckpoint::VT_TAIL, "tail");
         self.fbb_
             .required(o, LogCheckpoint::VT_INDEX_TAIL, "index_tail");
-        self.fbb_.required(o, LogCheckpoint::VT_STATE, "state");
+        self.fbb_
+            .required(o, LogCheckpoint::VT_PRODUCER_STATE, "producer_state");
         self.fbb_
             .required(o, LogCheckpoint::VT_TOMBSTONES, "tombstones");
         ::flatbuffers::WIPOffset::new(o.value())
@@ -2264,8 +2270,8 @@ impl ::core::fmt::Debug for LogCheckpoint<'_> {
         ds.field("segments", &self.segments());
         ds.field("tail", &self.tail());
         ds.field("index_tail", &self.index_tail());
-        ds.field("state", &self.state());
-        ds.field("clean_offset", &self.clean_offset());
+        ds.field("producer_state", &self.producer_state());
+        ds.field("first_dirty_offset", &self.first_dirty_offset());
         ds.field("tombstones", &self.tombstones());
         ds.field("append_times", &self.append_times());
         ds.finish()
@@ -2283,8 +2289,8 @@ pub struct LogCheckpointT {
     pub segments: alloc::vec::Vec<SegmentInfoT>,
     pub tail: alloc::vec::Vec<u8>,
     pub index_tail: alloc::vec::Vec<u8>,
-    pub state: alloc::vec::Vec<u8>,
-    pub clean_offset: i64,
+    pub producer_state: alloc::vec::Vec<u8>,
+    pub first_dirty_offset: i64,
     pub tombstones: alloc::vec::Vec<TombstonesT>,
     pub append_times: Option<alloc::vec::Vec<AppendTimeT>>,
 }
@@ -2301,8 +2307,8 @@ impl Default for LogCheckpointT {
             segments: Default::default(),
             tail: Default::default(),
             index_tail: Default::default(),
-            state: Default::default(),
-            clean_offset: 0,
+            producer_state: Default::default(),
+            first_dirty_offset: 0,
             tombstones: Default::default(),
             append_times: None,
         }
@@ -2340,11 +2346,11 @@ impl LogCheckpointT {
             let x = &self.index_tail;
             _fbb.create_vector(x)
         });
-        let state = Some({
-            let x = &self.state;
+        let producer_state = Some({
+            let x = &self.producer_state;
             _fbb.create_vector(x)
         });
-        let clean_offset = self.clean_offset;
+        let first_dirty_offset = self.first_dirty_offset;
         let tombstones = Some({
             let x = &self.tombstones;
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
@@ -2367,8 +2373,8 @@ impl LogCheckpointT {
                 segments,
                 tail,
                 index_tail,
-                state,
-                clean_offset,
+                producer_state,
+                first_dirty_offset,
                 tombstones,
                 append_times,
             },
@@ -2432,13 +2438,13 @@ impl<'a> ShardCheckpoint<'a> {
     }
 
     #[inline]
-    pub fn replay_from(&self) -> &'a JournalPlace {
+    pub fn replay_from(&self) -> &'a JournalPosition {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<JournalPlace>(ShardCheckpoint::VT_REPLAY_FROM, None)
+                .get::<JournalPosition>(ShardCheckpoint::VT_REPLAY_FROM, None)
                 .unwrap()
         }
     }
@@ -2462,14 +2468,14 @@ impl ::flatbuffers::Verifiable for ShardCheckpoint<'_> {
         pos: usize,
     ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
         v.visit_table(pos)?
-            .visit_field::<JournalPlace>("replay_from", Self::VT_REPLAY_FROM, true)?
+            .visit_field::<JournalPosition>("replay_from", Self::VT_REPLAY_FROM, true)?
             .visit_field::<u64>("next_change", Self::VT_NEXT_CHANGE, false)?
             .finish();
         Ok(())
     }
 }
 pub struct ShardCheckpointArgs<'a> {
-    pub replay_from: Option<&'a JournalPlace>,
+    pub replay_from: Option<&'a JournalPosition>,
     pub next_change: u64,
 }
 impl<'a> Default for ShardCheckpointArgs<'a> {
@@ -2488,9 +2494,9 @@ pub struct ShardCheckpointBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> 
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ShardCheckpointBuilder<'a, 'b, A> {
     #[inline]
-    pub fn add_replay_from(&mut self, replay_from: &JournalPlace) {
+    pub fn add_replay_from(&mut self, replay_from: &JournalPosition) {
         self.fbb_
-            .push_slot_always::<&JournalPlace>(ShardCheckpoint::VT_REPLAY_FROM, replay_from);
+            .push_slot_always::<&JournalPosition>(ShardCheckpoint::VT_REPLAY_FROM, replay_from);
     }
     #[inline]
     pub fn add_next_change(&mut self, next_change: u64) {
@@ -2526,7 +2532,7 @@ impl ::core::fmt::Debug for ShardCheckpoint<'_> {
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct ShardCheckpointT {
-    pub replay_from: JournalPlaceT,
+    pub replay_from: JournalPositionT,
     pub next_change: u64,
 }
 impl Default for ShardCheckpointT {
@@ -2554,16 +2560,16 @@ impl ShardCheckpointT {
         )
     }
 }
-pub enum ScrubPlaceOffset {}
+pub enum ScrubProgressOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// How far the scrubber has come. It is the one record of a shard's file `scrub`.
-pub struct ScrubPlace<'a> {
+/// The scrubber's progress: the only record of a shard's file `scrub`.
+pub struct ScrubProgress<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for ScrubPlace<'a> {
-    type Inner = ScrubPlace<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for ScrubProgress<'a> {
+    type Inner = ScrubProgress<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -2572,7 +2578,7 @@ impl<'a> ::flatbuffers::Follow<'a> for ScrubPlace<'a> {
     }
 }
 
-impl<'a> ScrubPlace<'a> {
+impl<'a> ScrubProgress<'a> {
     pub const VT_STARTED_MS: ::flatbuffers::VOffsetT = 4;
     pub const VT_FINISHED_MS: ::flatbuffers::VOffsetT = 6;
     pub const VT_IS_UNDER_WAY: ::flatbuffers::VOffsetT = 8;
@@ -2582,7 +2588,7 @@ impl<'a> ScrubPlace<'a> {
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        ScrubPlace { _tab: table }
+        ScrubProgress { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -2592,9 +2598,9 @@ impl<'a> ScrubPlace<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args ScrubPlaceArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<ScrubPlace<'bldr>> {
-        let mut builder = ScrubPlaceBuilder::new(_fbb);
+        args: &'args ScrubProgressArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<ScrubProgress<'bldr>> {
+        let mut builder = ScrubProgressBuilder::new(_fbb);
         builder.add_offset(args.offset);
         builder.add_incarnation(args.incarnation);
         builder.add_finished_ms(args.finished_ms);
@@ -2606,7 +2612,7 @@ impl<'a> ScrubPlace<'a> {
         builder.finish()
     }
 
-    pub fn unpack(&self) -> ScrubPlaceT {
+    pub fn unpack(&self) -> ScrubProgressT {
         let started_ms = self.started_ms();
         let finished_ms = self.finished_ms();
         let is_under_way = self.is_under_way();
@@ -2615,7 +2621,7 @@ impl<'a> ScrubPlace<'a> {
         let findings = self
             .findings()
             .map(|x| x.iter().map(|t| t.unpack()).collect());
-        ScrubPlaceT {
+        ScrubProgressT {
             started_ms,
             finished_ms,
             is_under_way,
@@ -2632,7 +2638,7 @@ impl<'a> ScrubPlace<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i64>(ScrubPlace::VT_STARTED_MS, Some(0))
+                .get::<i64>(ScrubProgress::VT_STARTED_MS, Some(0))
                 .unwrap()
         }
     }
@@ -2644,7 +2650,7 @@ impl<'a> ScrubPlace<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i64>(ScrubPlace::VT_FINISHED_MS, Some(0))
+                .get::<i64>(ScrubProgress::VT_FINISHED_MS, Some(0))
                 .unwrap()
         }
     }
@@ -2655,7 +2661,7 @@ impl<'a> ScrubPlace<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<bool>(ScrubPlace::VT_IS_UNDER_WAY, Some(false))
+                .get::<bool>(ScrubProgress::VT_IS_UNDER_WAY, Some(false))
                 .unwrap()
         }
     }
@@ -2667,7 +2673,7 @@ impl<'a> ScrubPlace<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<u64>(ScrubPlace::VT_INCARNATION, Some(0))
+                .get::<u64>(ScrubProgress::VT_INCARNATION, Some(0))
                 .unwrap()
         }
     }
@@ -2678,11 +2684,11 @@ impl<'a> ScrubPlace<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i64>(ScrubPlace::VT_OFFSET, Some(0))
+                .get::<i64>(ScrubProgress::VT_OFFSET, Some(0))
                 .unwrap()
         }
     }
-    /// Those that may still await their repair. A start checks them first.
+    /// Damage that may still await repair. It is checked first after a restart.
     #[inline]
     pub fn findings(&self) -> Option<::flatbuffers::Vector<'a, ScrubFinding>> {
         // Safety:
@@ -2691,14 +2697,14 @@ impl<'a> ScrubPlace<'a> {
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ScrubFinding>>>(
-                    ScrubPlace::VT_FINDINGS,
+                    ScrubProgress::VT_FINDINGS,
                     None,
                 )
         }
     }
 }
 
-impl ::flatbuffers::Verifiable for ScrubPlace<'_> {
+impl ::flatbuffers::Verifiable for ScrubProgress<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -2719,7 +2725,7 @@ impl ::flatbuffers::Verifiable for ScrubPlace<'_> {
         Ok(())
     }
 }
-pub struct ScrubPlaceArgs<'a> {
+pub struct ScrubProgressArgs<'a> {
     pub started_ms: i64,
     pub finished_ms: i64,
     pub is_under_way: bool,
@@ -2727,10 +2733,10 @@ pub struct ScrubPlaceArgs<'a> {
     pub offset: i64,
     pub findings: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ScrubFinding>>>,
 }
-impl<'a> Default for ScrubPlaceArgs<'a> {
+impl<'a> Default for ScrubProgressArgs<'a> {
     #[inline]
     fn default() -> Self {
-        ScrubPlaceArgs {
+        ScrubProgressArgs {
             started_ms: 0,
             finished_ms: 0,
             is_under_way: false,
@@ -2741,34 +2747,35 @@ impl<'a> Default for ScrubPlaceArgs<'a> {
     }
 }
 
-pub struct ScrubPlaceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct ScrubProgressBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ScrubPlaceBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ScrubProgressBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_started_ms(&mut self, started_ms: i64) {
         self.fbb_
-            .push_slot::<i64>(ScrubPlace::VT_STARTED_MS, started_ms, 0);
+            .push_slot::<i64>(ScrubProgress::VT_STARTED_MS, started_ms, 0);
     }
     #[inline]
     pub fn add_finished_ms(&mut self, finished_ms: i64) {
         self.fbb_
-            .push_slot::<i64>(ScrubPlace::VT_FINISHED_MS, finished_ms, 0);
+            .push_slot::<i64>(ScrubProgress::VT_FINISHED_MS, finished_ms, 0);
     }
     #[inline]
     pub fn add_is_under_way(&mut self, is_under_way: bool) {
         self.fbb_
-            .push_slot::<bool>(ScrubPlace::VT_IS_UNDER_WAY, is_under_way, false);
+            .push_slot::<bool>(ScrubProgress::VT_IS_UNDER_WAY, is_under_way, false);
     }
     #[inline]
     pub fn add_incarnation(&mut self, incarnation: u64) {
         self.fbb_
-            .push_slot::<u64>(ScrubPlace::VT_INCARNATION, incarnation, 0);
+            .push_slot::<u64>(ScrubProgress::VT_INCARNATION, incarnation, 0);
     }
     #[inline]
     pub fn add_offset(&mut self, offset: i64) {
-        self.fbb_.push_slot::<i64>(ScrubPlace::VT_OFFSET, offset, 0);
+        self.fbb_
+            .push_slot::<i64>(ScrubProgress::VT_OFFSET, offset, 0);
     }
     #[inline]
     pub fn add_findings(
@@ -2776,28 +2783,28 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ScrubPlaceBuilder<'a, 'b, A> 
         findings: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, ScrubFinding>>,
     ) {
         self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(ScrubPlace::VT_FINDINGS, findings);
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(ScrubProgress::VT_FINDINGS, findings);
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> ScrubPlaceBuilder<'a, 'b, A> {
+    ) -> ScrubProgressBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        ScrubPlaceBuilder {
+        ScrubProgressBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<ScrubPlace<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<ScrubProgress<'a>> {
         let o = self.fbb_.end_table(self.start_);
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for ScrubPlace<'_> {
+impl ::core::fmt::Debug for ScrubProgress<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("ScrubPlace");
+        let mut ds = f.debug_struct("ScrubProgress");
         ds.field("started_ms", &self.started_ms());
         ds.field("finished_ms", &self.finished_ms());
         ds.field("is_under_way", &self.is_under_way());
@@ -2808,7 +2815,7 @@ impl ::core::fmt::Debug for ScrubPlace<'_> {
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct ScrubPlaceT {
+pub struct ScrubProgressT {
     pub started_ms: i64,
     pub finished_ms: i64,
     pub is_under_way: bool,
@@ -2816,7 +2823,7 @@ pub struct ScrubPlaceT {
     pub offset: i64,
     pub findings: Option<alloc::vec::Vec<ScrubFindingT>>,
 }
-impl Default for ScrubPlaceT {
+impl Default for ScrubProgressT {
     fn default() -> Self {
         Self {
             started_ms: 0,
@@ -2828,11 +2835,11 @@ impl Default for ScrubPlaceT {
         }
     }
 }
-impl ScrubPlaceT {
+impl ScrubProgressT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<ScrubPlace<'b>> {
+    ) -> ::flatbuffers::WIPOffset<ScrubProgress<'b>> {
         let started_ms = self.started_ms;
         let finished_ms = self.finished_ms;
         let is_under_way = self.is_under_way;
@@ -2842,9 +2849,9 @@ impl ScrubPlaceT {
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
             _fbb.create_vector(&w)
         });
-        ScrubPlace::create(
+        ScrubProgress::create(
             _fbb,
-            &ScrubPlaceArgs {
+            &ScrubProgressArgs {
                 started_ms,
                 finished_ms,
                 is_under_way,

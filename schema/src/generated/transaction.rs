@@ -6,31 +6,31 @@ extern crate alloc;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MIN_PHASE: u8 = 0;
+pub const ENUM_MIN_TRANSACTION_STATE: u8 = 0;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_PHASE: u8 = 5;
+pub const ENUM_MAX_TRANSACTION_STATE: u8 = 5;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_PHASE: [Phase; 6] = [
-    Phase::Empty,
-    Phase::Ongoing,
-    Phase::PrepareCommit,
-    Phase::PrepareAbort,
-    Phase::CompleteCommit,
-    Phase::CompleteAbort,
+pub const ENUM_VALUES_TRANSACTION_STATE: [TransactionState; 6] = [
+    TransactionState::Empty,
+    TransactionState::Ongoing,
+    TransactionState::PrepareCommit,
+    TransactionState::PrepareAbort,
+    TransactionState::CompleteCommit,
+    TransactionState::CompleteAbort,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
 #[repr(transparent)]
-pub struct Phase(pub u8);
+pub struct TransactionState(pub u8);
 #[allow(non_upper_case_globals)]
-impl Phase {
+impl TransactionState {
     pub const Empty: Self = Self(0);
     pub const Ongoing: Self = Self(1);
     pub const PrepareCommit: Self = Self(2);
@@ -61,7 +61,7 @@ impl Phase {
         }
     }
 }
-impl ::core::fmt::Debug for Phase {
+impl ::core::fmt::Debug for TransactionState {
     fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
         if let Some(name) = self.variant_name() {
             f.write_str(name)
@@ -70,7 +70,7 @@ impl ::core::fmt::Debug for Phase {
         }
     }
 }
-impl<'a> ::flatbuffers::Follow<'a> for Phase {
+impl<'a> ::flatbuffers::Follow<'a> for TransactionState {
     type Inner = Self;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
@@ -79,15 +79,15 @@ impl<'a> ::flatbuffers::Follow<'a> for Phase {
     }
 }
 
-impl ::flatbuffers::Push for Phase {
-    type Output = Phase;
+impl ::flatbuffers::Push for TransactionState {
+    type Output = TransactionState;
     #[inline]
     unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
         unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
     }
 }
 
-impl ::flatbuffers::EndianScalar for Phase {
+impl ::flatbuffers::EndianScalar for TransactionState {
     type Scalar = u8;
     #[inline]
     fn to_little_endian(self) -> u8 {
@@ -101,7 +101,7 @@ impl ::flatbuffers::EndianScalar for Phase {
     }
 }
 
-impl<'a> ::flatbuffers::Verifiable for Phase {
+impl<'a> ::flatbuffers::Verifiable for TransactionState {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -111,7 +111,7 @@ impl<'a> ::flatbuffers::Verifiable for Phase {
     }
 }
 
-impl ::flatbuffers::SimpleToVerifyInSlice for Phase {}
+impl ::flatbuffers::SimpleToVerifyInSlice for TransactionState {}
 // struct ProducerIdAndEpoch, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
@@ -453,15 +453,15 @@ impl TransactionTopicT {
         TransactionTopic::create(_fbb, &TransactionTopicArgs { name, partitions })
     }
 }
-pub enum TransactionOffset {}
+pub enum TransactionMetadataOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct Transaction<'a> {
+pub struct TransactionMetadata<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Transaction<'a> {
-    type Inner = Transaction<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for TransactionMetadata<'a> {
+    type Inner = TransactionMetadata<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -470,11 +470,11 @@ impl<'a> ::flatbuffers::Follow<'a> for Transaction<'a> {
     }
 }
 
-impl<'a> Transaction<'a> {
+impl<'a> TransactionMetadata<'a> {
     pub const VT_PRODUCER: ::flatbuffers::VOffsetT = 4;
     pub const VT_PREVIOUS: ::flatbuffers::VOffsetT = 6;
-    pub const VT_MARKED_AS: ::flatbuffers::VOffsetT = 8;
-    pub const VT_PHASE: ::flatbuffers::VOffsetT = 10;
+    pub const VT_MARKER_PRODUCER: ::flatbuffers::VOffsetT = 8;
+    pub const VT_STATE: ::flatbuffers::VOffsetT = 10;
     pub const VT_SERIAL: ::flatbuffers::VOffsetT = 12;
     pub const VT_TIMEOUT_MS: ::flatbuffers::VOffsetT = 14;
     pub const VT_STARTED_MS: ::flatbuffers::VOffsetT = 16;
@@ -483,7 +483,7 @@ impl<'a> Transaction<'a> {
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        Transaction { _tab: table }
+        TransactionMetadata { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -493,9 +493,9 @@ impl<'a> Transaction<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args TransactionArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<Transaction<'bldr>> {
-        let mut builder = TransactionBuilder::new(_fbb);
+        args: &'args TransactionMetadataArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<TransactionMetadata<'bldr>> {
+        let mut builder = TransactionMetadataBuilder::new(_fbb);
         builder.add_updated_ms(args.updated_ms);
         builder.add_started_ms(args.started_ms);
         if let Some(x) = args.topics {
@@ -503,8 +503,8 @@ impl<'a> Transaction<'a> {
         }
         builder.add_timeout_ms(args.timeout_ms);
         builder.add_serial(args.serial);
-        if let Some(x) = args.marked_as {
-            builder.add_marked_as(x);
+        if let Some(x) = args.marker_producer {
+            builder.add_marker_producer(x);
         }
         if let Some(x) = args.previous {
             builder.add_previous(x);
@@ -512,18 +512,18 @@ impl<'a> Transaction<'a> {
         if let Some(x) = args.producer {
             builder.add_producer(x);
         }
-        builder.add_phase(args.phase);
+        builder.add_state(args.state);
         builder.finish()
     }
 
-    pub fn unpack(&self) -> TransactionT {
+    pub fn unpack(&self) -> TransactionMetadataT {
         let producer = {
             let x = self.producer();
             x.unpack()
         };
         let previous = self.previous().map(|x| x.unpack());
-        let marked_as = self.marked_as().map(|x| x.unpack());
-        let phase = self.phase();
+        let marker_producer = self.marker_producer().map(|x| x.unpack());
+        let state = self.state();
         let serial = self.serial();
         let timeout_ms = self.timeout_ms();
         let started_ms = self.started_ms();
@@ -532,11 +532,11 @@ impl<'a> Transaction<'a> {
             let x = self.topics();
             x.iter().map(|t| t.unpack()).collect()
         };
-        TransactionT {
+        TransactionMetadataT {
             producer,
             previous,
-            marked_as,
-            phase,
+            marker_producer,
+            state,
             serial,
             timeout_ms,
             started_ms,
@@ -552,11 +552,11 @@ impl<'a> Transaction<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<ProducerIdAndEpoch>(Transaction::VT_PRODUCER, None)
+                .get::<ProducerIdAndEpoch>(TransactionMetadata::VT_PRODUCER, None)
                 .unwrap()
         }
     }
-    /// What the producer was before its epoch was raised, if it may still ask under that name.
+    /// The id and epoch before the last epoch bump, while a retry may still carry them.
     #[inline]
     pub fn previous(&self) -> Option<&'a ProducerIdAndEpoch> {
         // Safety:
@@ -564,28 +564,31 @@ impl<'a> Transaction<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<ProducerIdAndEpoch>(Transaction::VT_PREVIOUS, None)
+                .get::<ProducerIdAndEpoch>(TransactionMetadata::VT_PREVIOUS, None)
         }
     }
-    /// What the markers carry, in the phases that prepare.
+    /// The id and epoch that the markers carry. Present in PrepareCommit and PrepareAbort.
     #[inline]
-    pub fn marked_as(&self) -> Option<&'a ProducerIdAndEpoch> {
+    pub fn marker_producer(&self) -> Option<&'a ProducerIdAndEpoch> {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<ProducerIdAndEpoch>(Transaction::VT_MARKED_AS, None)
+                .get::<ProducerIdAndEpoch>(TransactionMetadata::VT_MARKER_PRODUCER, None)
         }
     }
     #[inline]
-    pub fn phase(&self) -> Phase {
+    pub fn state(&self) -> TransactionState {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<Phase>(Transaction::VT_PHASE, Some(Phase::Empty))
+                .get::<TransactionState>(
+                    TransactionMetadata::VT_STATE,
+                    Some(TransactionState::Empty),
+                )
                 .unwrap()
         }
     }
@@ -596,7 +599,7 @@ impl<'a> Transaction<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i32>(Transaction::VT_SERIAL, Some(0))
+                .get::<i32>(TransactionMetadata::VT_SERIAL, Some(0))
                 .unwrap()
         }
     }
@@ -607,7 +610,7 @@ impl<'a> Transaction<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i32>(Transaction::VT_TIMEOUT_MS, Some(0))
+                .get::<i32>(TransactionMetadata::VT_TIMEOUT_MS, Some(0))
                 .unwrap()
         }
     }
@@ -618,7 +621,7 @@ impl<'a> Transaction<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i64>(Transaction::VT_STARTED_MS, Some(0))
+                .get::<i64>(TransactionMetadata::VT_STARTED_MS, Some(0))
                 .unwrap()
         }
     }
@@ -629,7 +632,7 @@ impl<'a> Transaction<'a> {
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<i64>(Transaction::VT_UPDATED_MS, Some(0))
+                .get::<i64>(TransactionMetadata::VT_UPDATED_MS, Some(0))
                 .unwrap()
         }
     }
@@ -644,13 +647,13 @@ impl<'a> Transaction<'a> {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<
                     ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TransactionTopic>>,
-                >>(Transaction::VT_TOPICS, None)
+                >>(TransactionMetadata::VT_TOPICS, None)
                 .unwrap()
         }
     }
 }
 
-impl ::flatbuffers::Verifiable for Transaction<'_> {
+impl ::flatbuffers::Verifiable for TransactionMetadata<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -659,8 +662,8 @@ impl ::flatbuffers::Verifiable for Transaction<'_> {
         v.visit_table(pos)?
             .visit_field::<ProducerIdAndEpoch>("producer", Self::VT_PRODUCER, true)?
             .visit_field::<ProducerIdAndEpoch>("previous", Self::VT_PREVIOUS, false)?
-            .visit_field::<ProducerIdAndEpoch>("marked_as", Self::VT_MARKED_AS, false)?
-            .visit_field::<Phase>("phase", Self::VT_PHASE, false)?
+            .visit_field::<ProducerIdAndEpoch>("marker_producer", Self::VT_MARKER_PRODUCER, false)?
+            .visit_field::<TransactionState>("state", Self::VT_STATE, false)?
             .visit_field::<i32>("serial", Self::VT_SERIAL, false)?
             .visit_field::<i32>("timeout_ms", Self::VT_TIMEOUT_MS, false)?
             .visit_field::<i64>("started_ms", Self::VT_STARTED_MS, false)?
@@ -672,11 +675,11 @@ impl ::flatbuffers::Verifiable for Transaction<'_> {
         Ok(())
     }
 }
-pub struct TransactionArgs<'a> {
+pub struct TransactionMetadataArgs<'a> {
     pub producer: Option<&'a ProducerIdAndEpoch>,
     pub previous: Option<&'a ProducerIdAndEpoch>,
-    pub marked_as: Option<&'a ProducerIdAndEpoch>,
-    pub phase: Phase,
+    pub marker_producer: Option<&'a ProducerIdAndEpoch>,
+    pub state: TransactionState,
     pub serial: i32,
     pub timeout_ms: i32,
     pub started_ms: i64,
@@ -687,14 +690,14 @@ pub struct TransactionArgs<'a> {
         >,
     >,
 }
-impl<'a> Default for TransactionArgs<'a> {
+impl<'a> Default for TransactionMetadataArgs<'a> {
     #[inline]
     fn default() -> Self {
-        TransactionArgs {
+        TransactionMetadataArgs {
             producer: None, // required field
             previous: None,
-            marked_as: None,
-            phase: Phase::Empty,
+            marker_producer: None,
+            state: TransactionState::Empty,
             serial: 0,
             timeout_ms: 0,
             started_ms: 0,
@@ -704,50 +707,55 @@ impl<'a> Default for TransactionArgs<'a> {
     }
 }
 
-pub struct TransactionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct TransactionMetadataBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TransactionBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TransactionMetadataBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_producer(&mut self, producer: &ProducerIdAndEpoch) {
         self.fbb_
-            .push_slot_always::<&ProducerIdAndEpoch>(Transaction::VT_PRODUCER, producer);
+            .push_slot_always::<&ProducerIdAndEpoch>(TransactionMetadata::VT_PRODUCER, producer);
     }
     #[inline]
     pub fn add_previous(&mut self, previous: &ProducerIdAndEpoch) {
         self.fbb_
-            .push_slot_always::<&ProducerIdAndEpoch>(Transaction::VT_PREVIOUS, previous);
+            .push_slot_always::<&ProducerIdAndEpoch>(TransactionMetadata::VT_PREVIOUS, previous);
     }
     #[inline]
-    pub fn add_marked_as(&mut self, marked_as: &ProducerIdAndEpoch) {
-        self.fbb_
-            .push_slot_always::<&ProducerIdAndEpoch>(Transaction::VT_MARKED_AS, marked_as);
+    pub fn add_marker_producer(&mut self, marker_producer: &ProducerIdAndEpoch) {
+        self.fbb_.push_slot_always::<&ProducerIdAndEpoch>(
+            TransactionMetadata::VT_MARKER_PRODUCER,
+            marker_producer,
+        );
     }
     #[inline]
-    pub fn add_phase(&mut self, phase: Phase) {
-        self.fbb_
-            .push_slot::<Phase>(Transaction::VT_PHASE, phase, Phase::Empty);
+    pub fn add_state(&mut self, state: TransactionState) {
+        self.fbb_.push_slot::<TransactionState>(
+            TransactionMetadata::VT_STATE,
+            state,
+            TransactionState::Empty,
+        );
     }
     #[inline]
     pub fn add_serial(&mut self, serial: i32) {
         self.fbb_
-            .push_slot::<i32>(Transaction::VT_SERIAL, serial, 0);
+            .push_slot::<i32>(TransactionMetadata::VT_SERIAL, serial, 0);
     }
     #[inline]
     pub fn add_timeout_ms(&mut self, timeout_ms: i32) {
         self.fbb_
-            .push_slot::<i32>(Transaction::VT_TIMEOUT_MS, timeout_ms, 0);
+            .push_slot::<i32>(TransactionMetadata::VT_TIMEOUT_MS, timeout_ms, 0);
     }
     #[inline]
     pub fn add_started_ms(&mut self, started_ms: i64) {
         self.fbb_
-            .push_slot::<i64>(Transaction::VT_STARTED_MS, started_ms, 0);
+            .push_slot::<i64>(TransactionMetadata::VT_STARTED_MS, started_ms, 0);
     }
     #[inline]
     pub fn add_updated_ms(&mut self, updated_ms: i64) {
         self.fbb_
-            .push_slot::<i64>(Transaction::VT_UPDATED_MS, updated_ms, 0);
+            .push_slot::<i64>(TransactionMetadata::VT_UPDATED_MS, updated_ms, 0);
     }
     #[inline]
     pub fn add_topics(
@@ -756,35 +764,39 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TransactionBuilder<'a, 'b, A>
             ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<TransactionTopic<'b>>>,
         >,
     ) {
-        self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Transaction::VT_TOPICS, topics);
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            TransactionMetadata::VT_TOPICS,
+            topics,
+        );
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> TransactionBuilder<'a, 'b, A> {
+    ) -> TransactionMetadataBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        TransactionBuilder {
+        TransactionMetadataBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<Transaction<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<TransactionMetadata<'a>> {
         let o = self.fbb_.end_table(self.start_);
-        self.fbb_.required(o, Transaction::VT_PRODUCER, "producer");
-        self.fbb_.required(o, Transaction::VT_TOPICS, "topics");
+        self.fbb_
+            .required(o, TransactionMetadata::VT_PRODUCER, "producer");
+        self.fbb_
+            .required(o, TransactionMetadata::VT_TOPICS, "topics");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for Transaction<'_> {
+impl ::core::fmt::Debug for TransactionMetadata<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("Transaction");
+        let mut ds = f.debug_struct("TransactionMetadata");
         ds.field("producer", &self.producer());
         ds.field("previous", &self.previous());
-        ds.field("marked_as", &self.marked_as());
-        ds.field("phase", &self.phase());
+        ds.field("marker_producer", &self.marker_producer());
+        ds.field("state", &self.state());
         ds.field("serial", &self.serial());
         ds.field("timeout_ms", &self.timeout_ms());
         ds.field("started_ms", &self.started_ms());
@@ -794,24 +806,24 @@ impl ::core::fmt::Debug for Transaction<'_> {
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct TransactionT {
+pub struct TransactionMetadataT {
     pub producer: ProducerIdAndEpochT,
     pub previous: Option<ProducerIdAndEpochT>,
-    pub marked_as: Option<ProducerIdAndEpochT>,
-    pub phase: Phase,
+    pub marker_producer: Option<ProducerIdAndEpochT>,
+    pub state: TransactionState,
     pub serial: i32,
     pub timeout_ms: i32,
     pub started_ms: i64,
     pub updated_ms: i64,
     pub topics: alloc::vec::Vec<TransactionTopicT>,
 }
-impl Default for TransactionT {
+impl Default for TransactionMetadataT {
     fn default() -> Self {
         Self {
             producer: Default::default(),
             previous: None,
-            marked_as: None,
-            phase: Phase::Empty,
+            marker_producer: None,
+            state: TransactionState::Empty,
             serial: 0,
             timeout_ms: 0,
             started_ms: 0,
@@ -820,18 +832,18 @@ impl Default for TransactionT {
         }
     }
 }
-impl TransactionT {
+impl TransactionMetadataT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<Transaction<'b>> {
+    ) -> ::flatbuffers::WIPOffset<TransactionMetadata<'b>> {
         let producer_tmp = Some(self.producer.pack());
         let producer = producer_tmp.as_ref();
         let previous_tmp = self.previous.as_ref().map(|x| x.pack());
         let previous = previous_tmp.as_ref();
-        let marked_as_tmp = self.marked_as.as_ref().map(|x| x.pack());
-        let marked_as = marked_as_tmp.as_ref();
-        let phase = self.phase;
+        let marker_producer_tmp = self.marker_producer.as_ref().map(|x| x.pack());
+        let marker_producer = marker_producer_tmp.as_ref();
+        let state = self.state;
         let serial = self.serial;
         let timeout_ms = self.timeout_ms;
         let started_ms = self.started_ms;
@@ -841,13 +853,13 @@ impl TransactionT {
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();
             _fbb.create_vector(&w)
         });
-        Transaction::create(
+        TransactionMetadata::create(
             _fbb,
-            &TransactionArgs {
+            &TransactionMetadataArgs {
                 producer,
                 previous,
-                marked_as,
-                phase,
+                marker_producer,
+                state,
                 serial,
                 timeout_ms,
                 started_ms,

@@ -13,7 +13,7 @@ use std::time::Duration;
 use super::progress::{KnownBounds, Progress, is_share_group, progress_of};
 use crate::internal_client::{InternalClient, Lookups};
 use crate::shard::Message;
-use ringlane_common::metrics::{ByQueue, MAX_NAMED_SERIES};
+use ringlane_common::metrics::{ByGroupAndTopic, MAX_NAMED_SERIES};
 use ringlane_metadata::Image;
 use ringlane_runtime::{Sender, Signal, now, spawn, timeout, yield_if_due};
 
@@ -23,7 +23,7 @@ const GROUPS_AT_ONCE: usize = 50;
 const QUICK_PASS: Duration = Duration::from_secs(1);
 
 /// By the shard that coordinates the group.
-type Lags = BTreeMap<usize, ByQueue>;
+type Lags = BTreeMap<usize, ByGroupAndTopic>;
 
 #[derive(Default)]
 pub(super) struct GroupLag {
@@ -67,7 +67,8 @@ async fn largest(lookups: Lookups<'_>, shards: usize) -> Lags {
                 .and_then(|home| home.slot_on(own));
             let group: Arc<str> = group.into();
             for of_topic in rows.chunk_by(|one, other| one.topic == other.topic) {
-                // A part would look like a lower lag.
+                // A topic is left out if one partition's lag is unknown, since a partial sum would look like
+                // a lower lag.
                 if let Some(lag) = of_topic.iter().map(Progress::lag).sum::<Option<i64>>() {
                     let names = (group.clone(), of_topic[0].topic.as_str().into());
                     largest.insert((Reverse(lag), names), slot.unwrap_or(0) as usize % shards);

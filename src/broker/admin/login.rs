@@ -92,7 +92,8 @@ impl Admin {
         Err(unknown())
     }
 
-    /// Any web site can point a name of its own at this address, and so read it through a visitor's browser.
+    /// Guards against DNS rebinding: a web site can point a name of its own at this address, and then read
+    /// the console through a visitor's browser.
     fn check_host(&self, request: &Request, image: &Image) -> Result<(), Response> {
         let host = request.header(HOST);
         let Some(asked) = host.as_deref().map(without_port) else {

@@ -29,6 +29,7 @@ use login::Caller;
 pub use reach::{Authentication, KafkaListener};
 use ringlane_common::security::acl::{CLUSTER, Operation, Resource};
 use ringlane_common::security::tls::Tls;
+use ringlane_protocol::NodeId;
 use ringlane_runtime::{Budget, Sender, prepare_listener, reply_channel, start_service_thread};
 
 /// Pages and scrapes that are being made at once, which bounds their memory.
@@ -64,14 +65,14 @@ impl SharedPhase {
 
 /// What is known before the data directory has been read.
 pub struct AdminOptions {
-    /// As it was given.
+    /// `--admin-listen`, as it was given.
     pub address: String,
-    pub node_id: i32,
+    pub node_id: NodeId,
     pub metrics_need_login: bool,
-    /// Of the admin port itself.
+    /// The TLS and the login of the admin port itself.
     pub security: ListenerSecurity,
     pub kafka_listeners: Vec<KafkaListener>,
-    /// Whether or not this port uses it.
+    /// The node's certificates, whose expiry is a metric whether or not this port uses them.
     pub tls: Option<Tls>,
     pub cluster_port: Guard,
 }

@@ -3,25 +3,26 @@
 use std::collections::BTreeMap;
 
 use futures::future::join;
+use ringlane_protocol::Offset;
 use ringlane_protocol::messages::{EARLIEST, LATEST, ListedGroup, lag};
 
 use crate::internal_client::Lookups;
 
 /// The start and end of each partition that has been asked about.
-pub(super) type KnownBounds = BTreeMap<(String, i32), (Option<i64>, Option<i64>)>;
+pub(super) type KnownBounds = BTreeMap<(String, i32), (Option<Offset>, Option<Offset>)>;
 
 /// Where a consumer group stands in one partition.
 pub(super) struct Progress {
     pub topic: String,
     pub partition: i32,
-    pub committed: i64,
-    pub start: Option<i64>,
-    pub end: Option<i64>,
+    pub committed: Offset,
+    pub start: Option<Offset>,
+    pub end: Option<Offset>,
 }
 
 impl Progress {
     pub fn lag(&self) -> Option<i64> {
-        Some(lag(self.committed, self.start?, self.end?))
+        Some(lag(self.committed.0, self.start?.0, self.end?.0))
     }
 }
 

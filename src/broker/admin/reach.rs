@@ -1,4 +1,4 @@
-//! What a caller of the admin port would be let in as at the Kafka listeners that it can reach.
+//! The weakest authentication that the Kafka listeners would ask of a caller of the admin port.
 
 use std::net::IpAddr;
 

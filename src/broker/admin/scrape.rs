@@ -11,12 +11,12 @@ use super::{Admin, Phase};
 use crate::shard::{Message, TrafficReport};
 use ringlane_common::metrics;
 use ringlane_common::metrics::{Flow, MAX_NAMED_SERIES, Metrics, NodeMetrics, Series, busiest};
-use ringlane_metadata::{Image, NO_LEADER};
+use ringlane_metadata::Image;
 use ringlane_runtime::timeout;
 
 /// A shard that takes longer is left out.
 const SHARD_TIMEOUT: Duration = Duration::from_secs(2);
-/// Of partitions, of users and of client ids.
+/// How many of the busiest partitions, users and client ids get series of their own.
 const BUSIEST: usize = 20;
 
 fn only(value: impl Into<f64>) -> Series {
@@ -25,9 +25,10 @@ fn only(value: impl Into<f64>) -> Series {
 
 fn add_cluster(node: &mut NodeMetrics, image: &Image) {
     let fenced = image.brokers.len() - image.live_brokers().count();
-    let unreachable = (image.live_brokers()).filter(|it| it.is_unreachable || it.cannot_dial);
-    let partitions = image.topics().flat_map(|topic| &topic.partitions);
-    let leaderless = partitions.filter(|partition| partition.leader == NO_LEADER);
+    let unreachable = (image.live_brokers())
+        .filter(|it| it.impairment.is_unreachable || it.impairment.cannot_dial);
+    let partitions = image.partitions();
+    let leaderless = partitions.filter(|partition| partition.leader.is_none());
     node.fenced_nodes = only(fenced as u32);
     node.unreachable_nodes = only(unreachable.count() as u32);
     node.leaderless_partitions = only(leaderless.count() as u32);
@@ -146,7 +147,9 @@ impl Admin {
 
     fn add_own_state(&self, node: &mut NodeMetrics) {
         let (health, image) = (self.controller.health(), self.controller.image());
-        node.node_id = image.as_ref().map_or(self.options.node_id, |it| it.node_id);
+        node.node_id = image
+            .as_ref()
+            .map_or(self.options.node_id.0, |it| it.node_id.0);
         node.build_info = vec![(vec![env!("CARGO_PKG_VERSION").into()], 1.0)];
         node.ready = only(self.readiness_problems().is_empty());
         node.has_controller = only(health.has_controller);

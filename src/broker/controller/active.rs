@@ -1,4 +1,5 @@
-//! The work of the node that leads: it decides controller requests in rounds, one round to an entry of the log.
+//! The active controller. It decides the waiting requests in rounds, and each round becomes one entry of the
+//! metadata log. A round's responses are held back until its entry is committed.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
@@ -12,11 +13,12 @@ use super::securing::{due_secret, nodes_without_secret};
 use super::sessions::Sessions;
 use crate::controller::decide::{ControllerContext, Draft};
 use ringlane_metadata::{ClusterVersion, Image};
+use ringlane_protocol::{NodeId, Timestamp};
 use ringlane_runtime::wall_ms;
 use ringlane_schema::cluster::{BrokerState, MetadataRecordT};
 use ringlane_schema::peer::{RequestEnvelopeT, ResponseEnvelopeT};
 
-/// A round takes no further controller request once it has this many changes, which bounds an entry's size.
+/// A round takes no further request once it has this many records, which bounds an entry's size.
 const MAX_ROUND_RECORDS: usize = 10_000;
 /// Further requests are dropped, and their senders repeat them.
 const MAX_WAITING: usize = 10_000;
@@ -37,13 +39,13 @@ pub struct ActiveController {
     impairments: Impairments,
     waiting: VecDeque<(Origin, RequestEnvelopeT)>,
     round: Round,
-    /// As of the last round.
-    present: BTreeSet<i32>,
+    /// The nodes that were heard from lately, as of the last round.
+    present: BTreeSet<NodeId>,
     balanced_at: Instant,
     /// The nodes that hold the cluster version back, as last logged.
-    outdated: Vec<i32>,
+    outdated: Vec<NodeId>,
     /// The nodes that keep the cluster ports open, as last logged.
-    without_secret: Vec<i32>,
+    without_secret: Vec<NodeId>,
 }
 
 impl ActiveController {
@@ -111,7 +113,7 @@ impl ActiveController {
             image.settings.auto_leader_rebalance_enable && now - self.balanced_at >= interval;
         let is_rebalancing = self.balancer.is_due(&image, now);
         let versions = self.sessions.unrecorded_versions(&image);
-        let quorum = || consensus.quorum(|_| -1);
+        let quorum = || consensus.quorum(|_| None);
         let is_upgrading = !versions.is_empty()
             || (image.version() < ClusterVersion::LATEST && quorum().due_version(&image).is_some())
             || due_secret(&image, &self.sessions, quorum).is_some();
@@ -126,25 +128,25 @@ impl ActiveController {
             return false;
         }
 
-        let heard_ms = |member| {
+        let heard_at = |member| {
             let heard = image
                 .brokers
                 .values()
                 .find(|broker| broker.member == member)
                 .and_then(|broker| self.sessions.heard(broker));
-            heard.map_or(-1, |at| wall_ms() - (now - at).as_millis() as i64)
+            heard.map(|at| Timestamp(wall_ms()) - (now - at).as_millis() as i64)
         };
         let mut draft = Draft::new(
             &image,
             Rc::new(ControllerContext {
                 present,
                 incarnation,
-                quorum: consensus.quorum(heard_ms),
+                quorum: consensus.quorum(heard_at),
             }),
         );
         for &(node, state) in &states {
             if state == BrokerState::Fenced {
-                tracing::warn!(node, "fencing a node that has fallen silent");
+                tracing::warn!(%node, "fencing a node that has fallen silent");
             }
             draft.set_broker_state(node, state);
         }
@@ -166,7 +168,7 @@ impl ActiveController {
         let mut decided = Vec::new();
         while let Some((origin, envelope)) = self
             .waiting
-            .pop_front_if(|_| draft.changes.len() < MAX_ROUND_RECORDS)
+            .pop_front_if(|_| draft.records.len() < MAX_ROUND_RECORDS)
         {
             decided.push((origin, envelope.number, draft.decide(envelope.request)));
         }
@@ -180,10 +182,10 @@ impl ActiveController {
         }
         self.log_blocking_nodes(&draft.image);
 
-        let index = if draft.changes.is_empty() {
+        let index = if draft.records.is_empty() {
             image.index
         } else {
-            consensus.propose(draft.changes)
+            consensus.propose(draft.records)
         };
         let responses = decided.into_iter().map(|(origin, number, response)| {
             (
@@ -213,7 +215,7 @@ impl ActiveController {
             );
         }
         self.outdated = nodes;
-        // A live node is about to store it.
+        // A live node is about to store the secret, so only the others are worth a warning.
         let mut nodes = nodes_without_secret(image, &self.sessions);
         nodes.retain(|&node| !image.is_live(node));
         if nodes != self.without_secret && !nodes.is_empty() {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::controller::decide::{Draft, Observations};
 use ringlane_metadata::Image;
+use ringlane_protocol::NodeId;
 use ringlane_schema::peer::DiskUsageT;
 
 /// A report counts for this many intervals.
@@ -17,11 +18,11 @@ const PAUSE_PER_REPLICA: Duration = Duration::from_micros(100);
 pub struct Balancer {
     last_round: Instant,
     least_pause: Duration,
-    reports: BTreeMap<i32, (DiskUsageT, Instant)>,
-    /// As far as this controller has seen, so a change of controller only makes a node's wait longer.
-    down_since: BTreeMap<i32, Instant>,
+    reports: BTreeMap<NodeId, (DiskUsageT, Instant)>,
+    /// When this controller first saw each node down. A new controller starts again, which only delays moves.
+    down_since: BTreeMap<NodeId, Instant>,
     had_other_moves: bool,
-    /// As last logged.
+    /// What rebalancing waits for, as last logged.
     obstacle: Option<String>,
 }
 
@@ -38,12 +39,14 @@ impl Balancer {
     }
 
     pub fn take_report(&mut self, image: &Image, usage: DiskUsageT, now: Instant) {
-        if image.broker_of(&usage.session).is_some() {
-            self.reports.insert(usage.session.node, (usage, now));
+        if image.broker_of((&usage.session).into()).is_some() {
+            self.reports
+                .insert(NodeId(usage.session.node), (usage, now));
         }
     }
 
-    /// Call it often: a node that is live for a moment has not been gone.
+    /// Call this often, because it also notes the nodes that are live: one that was live for a moment is not
+    /// gone.
     pub fn is_due(&mut self, image: &Image, now: Instant) -> bool {
         self.down_since.retain(|&node, _| !image.is_live(node));
         (image.rebalance_interval())
@@ -57,7 +60,8 @@ impl Balancer {
         };
         self.last_round = now;
         self.reports.retain(|_, (usage, at)| {
-            image.broker_of(&usage.session).is_some() && now - *at < REPORT_INTERVALS * interval
+            image.broker_of((&usage.session).into()).is_some()
+                && now - *at < REPORT_INTERVALS * interval
         });
         // A node that was removed by force may still be named as a replica.
         let holders = image
@@ -70,7 +74,7 @@ impl Balancer {
             .keys()
             .chain(holders)
             .filter(|&&it| !image.is_live(it));
-        let since = |&node: &i32| (node, self.down_since.get(&node).copied().unwrap_or(now));
+        let since = |&node: &NodeId| (node, self.down_since.get(&node).copied().unwrap_or(now));
         self.down_since = down.map(since).collect();
         let gone_after = Duration::from_millis(image.settings.auto_rebalance_node_gone_ms as u64);
         let gone = self
@@ -78,7 +82,7 @@ impl Balancer {
             .iter()
             .filter(|(_, since)| now - **since >= gone_after);
 
-        let changes_before = draft.changes.len();
+        let records_before = draft.records.len();
         let obstacle = draft.rebalance(&Observations {
             usage: self
                 .reports
@@ -88,7 +92,7 @@ impl Balancer {
             gone: gone.map(|(&node, _)| node).collect(),
             had_other_moves: std::mem::replace(&mut self.had_other_moves, image.has_other_moves()),
         });
-        self.least_pause = match draft.changes.len() == changes_before {
+        self.least_pause = match draft.records.len() == records_before {
             true => PAUSE_PER_REPLICA * image.usage.values().map(|it| it.replicas).sum::<u32>(),
             false => Duration::ZERO,
         };

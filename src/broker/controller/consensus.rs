@@ -12,7 +12,8 @@ use super::raft_log::RaftLog;
 use super::restores::{RestoreCheck, with_acknowledgements};
 use crate::controller::decide::{Member, Quorum, founding_of};
 use ringlane_metadata::Image;
-use ringlane_metadata::{decode_changes, encode_changes};
+use ringlane_metadata::{decode_records, encode_records};
+use ringlane_protocol::Timestamp;
 use ringlane_schema::cluster::{
     AcknowledgementT, MetadataRecordT, RaftSnapshotT, Role, RoleChange, RoleChangeT,
 };
@@ -21,13 +22,15 @@ use ringlane_schema::{to_bytes, verified};
 use ringlane_storage::{ORIGIN_FILE, halt};
 
 pub const TICK: Duration = Duration::from_millis(100);
-/// A voter stands for election after one to two times this. Two tries fit in a node's session.
+/// A voter stands for election after one to two times this many ticks. Two elections fit in a broker session.
 const ELECTION_TICKS: usize = 8;
 /// A learner may vote once it lacks no more entries than this.
 const NEARLY_CAUGHT_UP: u64 = 8;
-/// A leader adds an empty entry this often, so that the log shows any older snapshot of a disk to be old.
+/// The leader appends an empty entry this often. The log then grows even in an idle cluster, which lets
+/// `restores` recognise a disk that was rolled back to a snapshot.
 const MARK_TICKS: u64 = 100;
-/// Several elections, after which a copied directory that still waits for voters says so.
+/// A node on a copied directory logs which voters it is waiting for after this long, which is several
+/// elections.
 const COPY_WARNING_TICKS: u64 = 50;
 
 /// A leader, and its term.
@@ -42,7 +45,7 @@ pub struct Consensus {
     log: RaftLog,
     restore_check: RestoreCheck,
     ticks: u64,
-    /// Set at most once a tick, so that acknowledgements add few writes.
+    /// New acknowledgements are to be saved. Set at most once a tick, so that they add few writes.
     is_save_due: bool,
     /// The topics that have changed since they were last taken.
     pub touched: Vec<Uuid>,
@@ -99,7 +102,7 @@ impl Consensus {
             index: 1,
             voters,
             learners: Vec::new(),
-            data: encode_changes(changes),
+            data: encode_records(changes),
         };
         self.log
             .install(snapshot, None, Vec::new())
@@ -130,7 +133,8 @@ impl Consensus {
         self.node.raft.state == StateRole::Leader
     }
 
-    /// Whether the image shows the whole log, and an entry can be added.
+    /// Whether this node leads and has applied its whole log, so that a new entry would follow from the
+    /// image.
     pub fn may_decide(&self) -> bool {
         let raft = &self.node.raft;
         self.leads()
@@ -142,13 +146,13 @@ impl Consensus {
         self.node.raft.prs().get(member).is_some()
     }
 
-    pub fn quorum(&self, heard_ms: impl Fn(u64) -> i64) -> Quorum {
+    pub fn quorum(&self, heard_at: impl Fn(u64) -> Option<Timestamp>) -> Quorum {
         let voters = self.log.roles().voters;
         let members = self.node.raft.prs().iter().map(|(&id, progress)| Member {
             id,
             votes: voters.contains(&id),
             last_index: progress.matched,
-            heard_ms: heard_ms(id),
+            heard_at: heard_at(id),
         });
         Quorum {
             term: self.node.raft.term,
@@ -157,7 +161,7 @@ impl Consensus {
     }
 
     pub fn tick(&mut self) {
-        // The crate draws this from a generator that a simulation cannot seed.
+        // The `raft` crate draws the election timeout from a generator that a simulation cannot seed.
         if self.node.raft.election_elapsed == 0 {
             self.node
                 .raft
@@ -183,14 +187,18 @@ impl Consensus {
     fn record_progress(&mut self) {
         let raft = &self.node.raft;
         for (&member, progress) in raft.prs().iter() {
-            // A later leader may take back an entry that is not committed.
+            // Only committed entries count as acknowledged, since a later leader may truncate the others.
             let index = progress.matched.min(raft.raft_log.committed);
             self.restore_check.note(AcknowledgementT { member, index });
         }
-        // The room that a full disk has left in the log is for deleting topics.
+        // No empty entries while a disk is full: the room left in the log is needed to delete topics.
         if self.ticks.is_multiple_of(MARK_TICKS)
             && self.may_decide()
-            && !self.image().brokers.values().any(|it| it.is_disk_full)
+            && !self
+                .image()
+                .brokers
+                .values()
+                .any(|it| it.impairment.is_disk_full)
         {
             self.propose(Vec::new());
         }
@@ -218,13 +226,14 @@ impl Consensus {
         self.restore_check.suspect_copy();
     }
 
-    /// Whether the sender has yet to learn that the cluster was refounded. Raft must not see its message:
-    /// the answer would give it a term with which the old voters could depose the new leader.
+    /// Whether the sender has yet to learn that the cluster was refounded. Raft must not see such a message,
+    /// because its answer would give the old voters a term with which to depose the new leader. Test:
+    /// `a_survivor_that_was_behind_repeats_no_id_or_epoch_and_shuts_the_old_majority_out`.
     pub fn is_superseded(&self, message: &RaftMessageT) -> bool {
         founding_of(message.term) < founding_of(self.node.raft.term)
     }
 
-    /// Fails if the sender knows this log to have had entries that it lacks.
+    /// Fails if the sender knows that this node once stored entries that its log now lacks.
     pub fn step(&mut self, mut message: RaftMessageT) -> Result<(), String> {
         let acknowledgements = message.acknowledgements.take().unwrap_or_default();
         let Some(message) = unpack(message).filter(|message| message.to == self.member()) else {
@@ -238,15 +247,17 @@ impl Consensus {
         Ok(())
     }
 
-    /// Returns the index that the image has once they are committed. Call only if it may decide.
+    /// Returns the index that the image will have once the records are committed. Call only if
+    /// [`Self::may_decide`].
     pub fn propose(&mut self, changes: Vec<MetadataRecordT>) -> u64 {
         self.node
-            .propose(Vec::new(), encode_changes(changes))
+            .propose(Vec::new(), encode_records(changes))
             .expect("a leader takes proposals");
         self.node.raft.raft_log.last_index()
     }
 
-    /// Takes one step toward the roles that the image gives its nodes. Call only if it may decide.
+    /// Makes one change of Raft's membership toward the roles that the image gives the nodes. Call only if
+    /// [`Self::may_decide`].
     pub fn adjust_roles(&mut self) -> bool {
         let (image, roles) = (self.image(), self.log.roles());
         let brokers = || image.brokers.values();
@@ -270,7 +281,7 @@ impl Consensus {
         });
         let due = due.map(|broker| (broker.member, Role::Voter));
         let former = former.map(|&member| (member, Role::Absent));
-        // The last voter cannot go before another has come.
+        // The last voter cannot be removed before another has been added.
         let removal = former.filter(|(member, _)| roles.voters != [*member]);
         match missing.or(removal).or(due) {
             None => false,
@@ -348,7 +359,8 @@ impl Consensus {
         if std::mem::take(&mut self.is_save_due) {
             self.log.save(None, Vec::new()).await;
         }
-        // If one is lost, its receiver rejects the next entries and is sent another.
+        // A snapshot counts as delivered. If it was lost, its receiver rejects the next entries and is sent
+        // another.
         snapshots_sent
             .into_iter()
             .for_each(|member| self.node.report_snapshot(member, SnapshotStatus::Finish));
@@ -374,7 +386,7 @@ impl Consensus {
 
     fn apply_entry(&mut self, entry: &Entry, image: &mut Image) -> Result<(), String> {
         if entry.entry_type == EntryType::EntryNormal {
-            return decode_changes(&entry.data)?
+            return decode_records(&entry.data)?
                 .into_iter()
                 .try_for_each(|change| image.apply(change, &mut self.touched));
         }

@@ -6,8 +6,8 @@ use raft::prelude::{ConfState, Entry, EntryType, Message, MessageType, Snapshot}
 use ringlane_schema::cluster::{RaftEntryT, RaftSnapshotT};
 use ringlane_schema::peer::RaftMessageT;
 
-/// Proposals are not among them: only the leader makes any.
-const TRAVELLING: [MessageType; 10] = [
+/// The types of message that nodes send each other. Proposals are not among them: only the leader makes any.
+const SENT_TYPES: [MessageType; 10] = [
     MessageType::MsgAppend,
     MessageType::MsgAppendResponse,
     MessageType::MsgRequestVote,
@@ -148,7 +148,7 @@ pub fn unpack(message: RaftMessageT) -> Option<Message> {
         snapshot,
         acknowledgements: _,
     } = message;
-    let msg_type = TRAVELLING.into_iter().find(|&known| known as i32 == kind)?;
+    let msg_type = SENT_TYPES.into_iter().find(|&known| known as i32 == kind)?;
     let is_sound = term > 0
         && from > 0
         && (1..)

@@ -1,5 +1,6 @@
-//! Founding a cluster. The listed voter with the lowest id does it, once it has heard from every other
-//! that it is new and has the same list. A node that has lost its disk thus never founds a second one.
+//! Founding a cluster. The voter with the lowest id in `--voters` does it, once every other listed voter has
+//! told it that it is new too and has the same list. So a node that has lost its disk never founds a second
+//! cluster. Test: `no_cluster_is_founded_until_the_voter_lists_agree`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -12,25 +13,27 @@ use crate::peer::Peers;
 use ringlane_metadata::Broker;
 use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::{BrokerEpoch, NodeId};
 use ringlane_runtime::random_id;
 use ringlane_schema::cluster::{
     BrokerState, ClusterT, MetadataRecordT, PortSecurityT, RegistrationT,
 };
 
-/// A founder that refuses to found stays this long, to tell the other voters. They ask ten times a second.
+/// A founder that refuses to found keeps running this long, so that the other voters, which ask ten times a
+/// second, learn the reason.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub struct Founding {
     /// `--voters`, in one spelling.
     list: String,
-    founders: BTreeSet<i32>,
+    founders: BTreeSet<NodeId>,
     is_founder: bool,
-    heard: BTreeMap<i32, (Broker, PortSecurityT)>,
+    heard: BTreeMap<NodeId, (Broker, PortSecurityT)>,
     refusing_since: Option<Instant>,
-    disputed: BTreeMap<i32, String>,
+    disputed: BTreeMap<NodeId, String>,
 }
 
-pub fn spelled_list(peers: &Peers) -> String {
+pub fn voter_list(peers: &Peers) -> String {
     let entries: Vec<_> = peers
         .listed
         .iter()
@@ -41,12 +44,12 @@ pub fn spelled_list(peers: &Peers) -> String {
 
 impl Founding {
     pub fn new(peers: &Peers) -> Self {
-        let mut founders: BTreeSet<i32> = peers.listed.keys().copied().collect();
+        let mut founders: BTreeSet<NodeId> = peers.listed.keys().copied().collect();
         if founders.is_empty() {
             founders.insert(peers.own.node_id);
         }
         Self {
-            list: spelled_list(peers),
+            list: voter_list(peers),
             is_founder: founders.first() == Some(&peers.own.node_id),
             founders,
             heard: BTreeMap::new(),
@@ -65,6 +68,7 @@ impl Founding {
         }: RegistrationT,
         now: Instant,
     ) -> Result<(), ApiError> {
+        let broker = Broker::from(*broker);
         let node = broker.id;
         self.heard.remove(&node);
         match founders {
@@ -84,15 +88,17 @@ impl Founding {
             }
             Some(_) if self.founders.contains(&node) && broker.member != 0 => drop(
                 self.heard
-                    .insert(node, (*broker, port_security.unwrap_or_default())),
+                    .insert(node, (broker, port_security.unwrap_or_default())),
             ),
             _ => {}
         }
-        self.check_exposure(node, now)
+        self.check_port_security(node, now)
     }
 
-    /// Only now is it certain that the nodes are not joining a cluster, which may have no secret yet.
-    fn check_exposure(&mut self, asking: i32, now: Instant) -> Result<(), ApiError> {
+    /// Refuses to found a cluster whose open cluster ports would bypass its logins. That is checked only once
+    /// all founders are heard, because until then a node may be joining an existing cluster that has no
+    /// secret yet.
+    fn check_port_security(&mut self, asking: NodeId, now: Instant) -> Result<(), ApiError> {
         if self.members().is_none() || !self.is_exposed() {
             self.refusing_since = None;
             return Ok(());
@@ -133,12 +139,12 @@ impl Founding {
                     id: URL_SAFE_NO_PAD.encode(random_id()),
                 }));
                 let founder = |(broker, _): &(Broker, _)| {
-                    MetadataRecordT::Broker(Box::new(Broker {
-                        epoch: 0,
+                    MetadataRecordT::from(Broker {
+                        epoch: BrokerEpoch::ZERO,
                         is_voter: true,
                         state: BrokerState::Fenced,
                         ..broker.clone()
-                    }))
+                    })
                 };
                 (
                     members.into_iter().collect(),

@@ -4,17 +4,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use super::sessions::Sessions;
-use ringlane_metadata::{Broker, ClusterVersion, Image, Impairment};
+use ringlane_metadata::{Broker, BrokerSession, ClusterVersion, Image, Impairment};
+use ringlane_protocol::NodeId;
 
 /// The nodes to blame for failed dials, each with whether it is unreachable and whether it cannot dial.
-type Blame = BTreeMap<i32, (bool, bool)>;
+type Blame = BTreeMap<NodeId, (bool, bool)>;
 
-/// Blames few nodes: each time the one with a part in most of the `(caller, callee)` pairs that are left.
-/// Between equals it is one that `is_blamed` already, or else a callee, which can stay in sync.
-fn blame(mut failures: Vec<(i32, i32)>, is_blamed: impl Fn(i32) -> bool) -> Blame {
+/// Explains failed `(caller, callee)` dials by as few nodes as it can: it repeatedly blames the node that is
+/// part of most of the remaining pairs. A tie goes to a node that `is_blamed` already, and then to a callee,
+/// which can at least stay in the ISR.
+fn blame(mut failures: Vec<(NodeId, NodeId)>, is_blamed: impl Fn(NodeId) -> bool) -> Blame {
     let mut blamed = Blame::new();
     loop {
-        let mut parts = BTreeMap::<i32, (usize, usize)>::new();
+        let mut parts = BTreeMap::<NodeId, (usize, usize)>::new();
         for &(caller, callee) in &failures {
             parts.entry(callee).or_default().0 += 1;
             parts.entry(caller).or_default().1 += 1;
@@ -30,7 +32,7 @@ fn blame(mut failures: Vec<(i32, i32)>, is_blamed: impl Fn(i32) -> bool) -> Blam
 
 #[derive(Default)]
 pub struct Impairments {
-    /// The latest finding, and since when it has stood.
+    /// The latest result of [`blame`], and since when it has been the same.
     finding: Option<(Blame, Instant)>,
 }
 
@@ -40,50 +42,58 @@ impl Impairments {
         &mut self,
         image: &Image,
         sessions: &Sessions,
-        present: &BTreeSet<i32>,
+        present: &BTreeSet<NodeId>,
         now: Instant,
-    ) -> Vec<(i32, Impairment)> {
+    ) -> Vec<(NodeId, Impairment)> {
         if image.version() < ClusterVersion::V2 {
             return Vec::new();
         }
         let blamed = self.settled_blame(image, sessions, present, now);
         let change = |broker: &Broker| {
-            let mut due = broker.impairment();
+            let mut due = broker.impairment;
             due.is_disk_full = sessions.last_heartbeat(broker)?.is_disk_full;
             if let Some(blamed) = blamed {
                 (due.is_unreachable, due.cannot_dial) =
                     blamed.get(&broker.id).copied().unwrap_or_default();
             }
-            (due != broker.impairment()).then_some((broker.id, due))
+            (due != broker.impairment).then_some((broker.id, due))
         };
         (present.iter())
             .filter_map(|node| change(&image.brokers[node]))
             .collect()
     }
 
-    /// `None` until it has stood for half a session, with every live node heard. Dials also fail to a
-    /// node that has died or paused, and reports of that last a little longer than the cause.
+    /// The blame, once it has been the same for half a session with every live node heard. Dials also fail to
+    /// a node that has just died or paused, and that must not count as an impairment.
     fn settled_blame(
         &mut self,
         image: &Image,
         sessions: &Sessions,
-        present: &BTreeSet<i32>,
+        present: &BTreeSet<NodeId>,
         now: Instant,
     ) -> Option<&Blame> {
         if image.live_brokers().any(|it| !present.contains(&it.id)) {
             self.finding = None;
             return None;
         }
-        let beats =
+        let heartbeats =
             (present.iter()).filter_map(|node| sessions.last_heartbeat(&image.brokers[node]));
-        let failures = beats.flat_map(|heartbeat| {
-            let callees = heartbeat.failed_dials.iter().flatten().filter(|callee| {
-                present.contains(&callee.node) && image.brokers[&callee.node].epoch == callee.epoch
-            });
-            callees.map(|callee| (heartbeat.session.node, callee.node))
+        let failures = heartbeats.flat_map(|heartbeat| {
+            let callees = heartbeat
+                .failed_dials
+                .iter()
+                .flatten()
+                .map(BrokerSession::from)
+                .filter(|callee| {
+                    present.contains(&callee.node)
+                        && image.brokers[&callee.node].epoch == callee.epoch
+                });
+            callees.map(|callee| (NodeId(heartbeat.session.node), callee.node))
         });
-        let is_blamed =
-            |node| image.brokers[&node].is_unreachable || image.brokers[&node].cannot_dial;
+        let is_blamed = |node| {
+            image.brokers[&node].impairment.is_unreachable
+                || image.brokers[&node].impairment.cannot_dial
+        };
         let blamed = blame(failures.collect(), is_blamed);
         self.finding.take_if(|(before, _)| *before != blamed);
         let (blamed, since) = self.finding.get_or_insert((blamed, now));
@@ -91,7 +101,7 @@ impl Impairments {
     }
 }
 
-pub fn log_impairment(node: i32, impairment: Impairment) {
+pub fn log_impairment(node: NodeId, impairment: Impairment) {
     let causes = [
         (impairment.is_disk_full, "its disk is full"),
         (
@@ -102,9 +112,9 @@ pub fn log_impairment(node: i32, impairment: Impairment) {
     ];
     let causes: Vec<_> = causes.iter().filter(|it| it.0).map(|it| it.1).collect();
     match causes.is_empty() {
-        true => tracing::info!(node, "a node is fit to lead again"),
+        true => tracing::info!(%node, "a node is fit to lead again"),
         false => tracing::warn!(
-            node,
+            %node,
             "a node is impaired, and hands its partitions over wherever a healthy replica can take them: {}",
             causes.join(", and ")
         ),
@@ -117,7 +127,14 @@ mod tests {
 
     #[test]
     fn the_node_that_the_failures_have_in_common_is_blamed() {
-        let blamed = |failures: &[(i32, i32)]| Vec::from_iter(blame(failures.to_vec(), |_| false));
+        let run = |failures: &[(i32, i32)], already: i32| {
+            let failures = failures
+                .iter()
+                .map(|&(from, to)| (NodeId(from), NodeId(to)));
+            let blamed = blame(failures.collect(), |node| node.0 == already);
+            Vec::from_iter(blamed.into_iter().map(|(node, why)| (node.0, why)))
+        };
+        let blamed = |failures: &[(i32, i32)]| run(failures, 0);
         assert_eq!(blamed(&[]), []);
         assert_eq!(blamed(&[(1, 2), (3, 2)]), [(2, (true, false))]);
         assert_eq!(blamed(&[(2, 1), (2, 3)]), [(2, (false, true))]);
@@ -127,7 +144,6 @@ mod tests {
             blamed(&[(1, 2), (3, 2), (4, 5)]),
             [(2, (true, false)), (5, (true, false))]
         );
-        let kept = blame(vec![(1, 2), (2, 1)], |node| node == 1);
-        assert_eq!(Vec::from_iter(kept), [(1, (true, true))]);
+        assert_eq!(run(&[(1, 2), (2, 1)], 1), [(1, (true, true))]);
     }
 }

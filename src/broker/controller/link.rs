@@ -9,6 +9,7 @@ use super::mesh::ChannelId;
 use crate::controller::{ControllerRequest, ControllerResponse, Health, Status};
 use crate::peer::{Caller, DialError};
 use ringlane_metadata::{BrokerSession, Image, MajorityClock};
+use ringlane_protocol::NodeId;
 use ringlane_runtime::{Charge, Inbox, ReplyTo, Sender, inbox, now};
 use ringlane_schema::peer::{DiskUsageT, HeadT, HeartbeatT};
 
@@ -22,7 +23,7 @@ pub struct Update {
 
 pub struct ControllerReply {
     pub response: ControllerResponse,
-    /// Images from this index on show its effect.
+    /// Images from this index on show the request's effect.
     pub index: u64,
 }
 
@@ -44,9 +45,9 @@ pub struct NodeReport {
 impl NodeReport {
     pub(super) fn fill(&self, heartbeat: HeartbeatT) -> HeartbeatT {
         HeartbeatT {
-            session: self.session.clone(),
+            session: self.session.into(),
             is_disk_full: self.is_disk_full,
-            failed_dials: Some(self.failed_dials.clone()),
+            failed_dials: Some(self.failed_dials.iter().map(|&it| it.into()).collect()),
             ..heartbeat
         }
     }
@@ -61,7 +62,7 @@ pub enum Event {
     DiskUsage(Box<DiskUsageT>, ReplyTo<()>),
     Resign(ReplyTo<()>),
     Caller(Caller),
-    Dialled(i32, Option<DialError>),
+    Dialled(NodeId, Option<DialError>),
     Heard(ChannelId, HeadT, Charge),
 }
 
@@ -89,7 +90,7 @@ impl ControllerLink {
         &self.2
     }
 
-    /// The newest that the shards have been sent. `None` until the metadata log has been read.
+    /// The newest image that the shards have been sent. `None` until the metadata log has been read.
     pub fn image(&self) -> Option<Arc<Image>> {
         self.2.image()
     }
@@ -98,18 +99,19 @@ impl ControllerLink {
         self.2.health()
     }
 
-    /// `None` if no controller answers in time. The controller request may then have had its effect, or not.
+    /// Sends a request to the active controller. `None` if there is no answer in time, in which case the
+    /// request may or may not have taken effect.
     pub async fn ask(
         &self,
         request: ControllerRequest,
-        patience: Duration,
+        limit: Duration,
     ) -> Option<ControllerReply> {
         self.0
-            .ask(|reply| Event::Request(request, now() + patience, reply))
+            .ask(|reply| Event::Request(request, now() + limit, reply))
             .await
     }
 
-    /// The first image that meets the condition. The shards have been sent it.
+    /// Waits for an image that meets the condition. The shards have been sent that image already.
     pub async fn until(&self, condition: impl Fn(&Image) -> bool + Send + 'static) -> Arc<Image> {
         match self
             .0
@@ -121,12 +123,12 @@ impl ControllerLink {
         }
     }
 
-    /// Says that the node's shards are working.
+    /// Sends a heartbeat, which says that the node's shards and disk are working.
     pub fn heartbeat(&self, report: NodeReport) {
         self.0.send(Event::Heartbeat(report));
     }
 
-    /// Returns once it has been passed on, so that reports do not pile up behind a stalled disk.
+    /// Returns once the report has been passed on, so that reports do not pile up behind a stalled disk.
     pub async fn report_disk(&self, usage: DiskUsageT) {
         self.0
             .ask(|reply| Event::DiskUsage(Box::new(usage), reply))

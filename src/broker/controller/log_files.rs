@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use ringlane_runtime::{Disk, Gate, spawn, timeout};
 use ringlane_schema::cluster::RaftWriteT;
-use ringlane_schema::storage::{JournalPlace, JournalPlaceT};
+use ringlane_schema::storage::{JournalPosition, JournalPositionT};
 use ringlane_schema::to_bytes;
 use ringlane_storage::{
-    Commit, Geometry, Journal, OpenError, RecordWriter, make_directory, persist, read_records,
+    Commit, Journal, JournalSize, OpenError, RecordWriter, make_directory, read_records,
+    retry_transient,
 };
 
 const CHECKPOINT: &str = "checkpoint";
-const GEOMETRY: Geometry = Geometry {
+const GEOMETRY: JournalSize = JournalSize {
     file_bytes: 1 << 20,
     max_files: 4,
 };
@@ -29,7 +30,7 @@ pub struct LogFiles {
 async fn write_checkpoint(
     disk: &dyn Disk,
     directory: &Path,
-    replay_from: &JournalPlaceT,
+    replay_from: &JournalPositionT,
     state: &RaftWriteT,
 ) -> io::Result<()> {
     let path = directory.join(CHECKPOINT);
@@ -57,9 +58,10 @@ impl LogFiles {
         }
         let start = Journal::format(&*disk, directory, GEOMETRY).await?;
         let journal = Journal::open(disk.clone(), directory, GEOMETRY, start, |_| Ok(())).await?;
-        // With a commit before the checkpoint's place, a journal that was wiped cannot pass for a new one.
+        // Sealing writes a commit before the checkpoint's place, so that a wiped journal cannot pass for a
+        // new one.
         journal.seal().await;
-        write_checkpoint(&*disk, directory, &journal.place(), state).await?;
+        write_checkpoint(&*disk, directory, &journal.position(), state).await?;
         Ok(Self::new(disk, directory, journal))
     }
 
@@ -75,7 +77,7 @@ impl LogFiles {
         let [place, state] = &records[..] else {
             return Err(malformed());
         };
-        let replay_from = JournalPlace(place[..].try_into().map_err(|_| malformed())?).unpack();
+        let replay_from = JournalPosition(place[..].try_into().map_err(|_| malformed())?).unpack();
         replay(state).map_err(|problem| OpenError::damaged(&path, problem))?;
         let replay = |payload: &[u8]| match payload.is_empty() {
             true => Ok(()),
@@ -94,9 +96,10 @@ impl LogFiles {
         }
     }
 
-    /// Starts the tasks that keep the journal in room. `state` is as for [`Self::checkpoint`].
+    /// Starts the tasks that checkpoint the journal before it fills. `state` is as for [`Self::checkpoint`].
     ///
-    /// Only a start reads these files, so they are written anew once in each `scrub_interval`.
+    /// Only a start reads these files, so damage would go unseen. They are rewritten once in each
+    /// `scrub_interval`.
     pub fn start(
         self: &Rc<Self>,
         scrub_interval: Option<Duration>,
@@ -119,8 +122,8 @@ impl LogFiles {
     /// `state` gives the effect of every write so far, and perhaps of the next one too.
     pub async fn checkpoint(&self, state: impl AsyncFnOnce() -> RaftWriteT) {
         let _alone = self.checkpointing.enter().await;
-        let (replay_from, state) = (self.journal.place(), state().await);
-        persist(async || {
+        let (replay_from, state) = (self.journal.position(), state().await);
+        retry_transient(async || {
             write_checkpoint(&*self.disk, &self.directory, &replay_from, &state).await
         })
         .await;

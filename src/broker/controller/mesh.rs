@@ -9,19 +9,22 @@ use std::time::{Duration, Instant};
 
 use super::Event;
 use crate::peer::{Caller, DialError, Link, Peers};
+use ringlane_protocol::NodeId;
 use ringlane_runtime::{Budget, Sender, Signal, now, race, sleep, spawn, timeout, yield_if_due};
 use ringlane_schema::peer::HeadT;
 
-/// For one connection. It fills in some seconds if the other node is frozen.
+/// The messages that may wait for one connection. The queue fills in some seconds if the other node is
+/// frozen.
 const MAX_QUEUED: usize = 1024;
 const MAX_UNREAD: usize = 1024;
 const MAX_CHANNELS: usize = 4096;
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
-/// Shorter than an election, so that a restarted voter hears from the leader before it stands.
+/// The longest pause between dials. It is shorter than an election timeout, so that a restarted voter hears
+/// from the leader before it stands for election.
 const LONGEST_PAUSE: Duration = Duration::from_millis(320);
 
-/// Several of Raft's heartbeats. A firewall may have dropped a connection that is silent for longer, which
-/// the kernel notices only after many elections.
+/// A connection is suspect after this long without a message, which is several of Raft's heartbeats. A
+/// firewall may have dropped it, and the kernel would notice only after many elections.
 const SILENCE: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,7 +35,7 @@ struct Channel {
     queue: RefCell<VecDeque<HeadT>>,
     filled: Signal,
     heard_at: Cell<Option<Instant>>,
-    /// For one that this node dials.
+    /// Empty unless this node dialled the connection.
     address: RefCell<String>,
 }
 
@@ -42,7 +45,7 @@ pub struct Mesh {
     unread: Budget,
     channels: RefCell<BTreeMap<ChannelId, Rc<Channel>>>,
     opened: Cell<u64>,
-    by_node: RefCell<BTreeMap<i32, ChannelId>>,
+    by_node: RefCell<BTreeMap<NodeId, ChannelId>>,
     by_member: RefCell<BTreeMap<u64, ChannelId>>,
 }
 
@@ -71,7 +74,8 @@ impl Mesh {
         }
     }
 
-    /// The first connection keeps a member for as long as it is heard, so a copy of a node cannot steal it.
+    /// Notes the connection on which a Raft member was heard. An earlier one stays in use for as long as it
+    /// carries messages, so that a copy of the node cannot take the member's traffic.
     pub fn note_member(&self, member: u64, channel: ChannelId) {
         if self.channels.borrow().contains_key(&channel) {
             let by_member = &mut *self.by_member.borrow_mut();
@@ -97,7 +101,7 @@ impl Mesh {
     }
 
     /// Dials if need be.
-    pub fn to_node(self: &Rc<Self>, node: i32, address: &str) -> ChannelId {
+    pub fn to_node(self: &Rc<Self>, node: NodeId, address: &str) -> ChannelId {
         let id = *self.by_node.borrow_mut().entry(node).or_insert_with(|| {
             let (id, channel) = self.open();
             channel.address.replace(address.into());
@@ -137,7 +141,7 @@ impl Mesh {
         self.by_member.borrow_mut().retain(|_, other| *other != id);
     }
 
-    async fn dial(self: Rc<Self>, node: i32, id: ChannelId, channel: Rc<Channel>) {
+    async fn dial(self: Rc<Self>, node: NodeId, id: ChannelId, channel: Rc<Channel>) {
         let (mut pause, mut reported) = (FIRST_PAUSE, String::new());
         loop {
             let address = channel.address.borrow().clone();
@@ -151,8 +155,8 @@ impl Mesh {
             };
             if std::mem::replace(&mut reported, error.to_string()) != reported {
                 match error {
-                    DialError::Refused { .. } => tracing::error!(node, "{reported:?}"),
-                    DialError::Unreachable { .. } => tracing::info!(node, "{reported}"),
+                    DialError::Refused { .. } => tracing::error!(%node, "{reported:?}"),
+                    DialError::Unreachable { .. } => tracing::info!(%node, "{reported}"),
                 }
             }
             self.events.send(Event::Dialled(node, Some(error)));

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use super::active::Origin;
-use super::founding::spelled_list;
+use super::founding::voter_list;
 use super::mesh::ChannelId;
-use super::{Controller, Event, NodeReport, StopReason, way_to};
+use super::{Controller, Event, NodeReport, StopReason, channel_to};
 use crate::controller::ControllerRequest;
 use crate::peer::DialError;
-use ringlane_metadata::lost_directory;
+use ringlane_metadata::{BrokerSession, lost_directory};
 use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::NodeId;
+use ringlane_protocol::Timestamp;
 use ringlane_runtime::{now, wall_ms};
 use ringlane_schema::cluster::VersionRangeT;
 use ringlane_schema::peer::{
@@ -55,12 +57,12 @@ impl Controller {
                 if self.published.is_refounded()
                     && brokers.values().all(|it| it.member != message.from)
                 {
-                    let dismissal = SessionEndedT {
+                    let ended = SessionEndedT {
                         is_retired: false,
                         is_lost: true,
                     };
                     self.mesh
-                        .send(channel, HeadT::SessionEnded(Box::new(dismissal)));
+                        .send(channel, HeadT::SessionEnded(Box::new(ended)));
                 }
             }
             HeadT::RaftMessage(message) => {
@@ -79,13 +81,13 @@ impl Controller {
             }
             HeadT::RequestEnvelope(envelope) => self.accept_request(Some(channel), *envelope),
             HeadT::ResponseEnvelope(answer) => self.requests.answer(*answer),
-            HeadT::ControllerRedirect(referral) => {
-                self.referral = Some((referral.node, referral.address))
+            HeadT::ControllerRedirect(redirect) => {
+                self.redirect = Some((NodeId(redirect.node), redirect.address))
             }
             HeadT::Heartbeat(heartbeat) => {
-                if let Some(dismissal) = self.accept_heartbeat(&heartbeat) {
+                if let Some(ended) = self.accept_heartbeat(&heartbeat) {
                     self.mesh
-                        .send(channel, HeadT::SessionEnded(Box::new(dismissal)));
+                        .send(channel, HeadT::SessionEnded(Box::new(ended)));
                 } else if let Some(time) = self.majority_time(&heartbeat) {
                     self.mesh.send(channel, HeadT::MajorityTime(Box::new(time)));
                 }
@@ -95,11 +97,11 @@ impl Controller {
                     active.balancer.take_report(&self.published, *usage, now());
                 }
             }
-            HeadT::MajorityTime(time) => self.clock.set(time.wall_ms, time.asked_ms),
-            HeadT::SessionEnded(dismissal) if dismissal.is_retired => {
+            HeadT::MajorityTime(time) => self.set_majority_clock(&time),
+            HeadT::SessionEnded(ended) if ended.is_retired => {
                 return Err(StopReason::Retired);
             }
-            HeadT::SessionEnded(dismissal) if dismissal.is_lost => {
+            HeadT::SessionEnded(ended) if ended.is_lost => {
                 return Err(StopReason::Refused(lost_directory(self.published.node_id)));
             }
             HeadT::SessionEnded(_) => {
@@ -114,8 +116,8 @@ impl Controller {
     }
 
     /// A node that is starting gives up if most of the voters that it was told of refuse it.
-    fn note_dialled(&mut self, node: i32, error: Option<DialError>) -> Result<(), StopReason> {
-        self.strangers.remove(&node);
+    fn note_dialled(&mut self, node: NodeId, error: Option<DialError>) -> Result<(), StopReason> {
+        self.untried_voters.remove(&node);
         self.refusals.remove(&node);
         if let Some(
             error @ DialError::Refused {
@@ -151,14 +153,14 @@ impl Controller {
                     .cluster_id
                     .get()
                     .is_none()
-                    .then(|| spelled_list(&self.peers));
+                    .then(|| voter_list(&self.peers));
                 for (node, address) in self.contacts() {
                     self.mesh.send(
                         self.mesh.to_node(node, &address),
                         HeadT::RequestEnvelope(Box::new(envelope.clone())),
                     );
                 }
-                if self.strangers.is_empty() {
+                if self.untried_voters.is_empty() {
                     self.accept_request(None, envelope);
                 }
             } else if self.active.is_some() {
@@ -170,7 +172,7 @@ impl Controller {
     }
 
     /// The other nodes that may be the controller, or know of it.
-    fn contacts(&self) -> BTreeMap<i32, String> {
+    fn contacts(&self) -> BTreeMap<NodeId, String> {
         let voters = self
             .published
             .brokers
@@ -179,12 +181,13 @@ impl Controller {
         let listed = self.peers.listed.keys().map(|&node| (node, String::new()));
         let all = listed
             .chain(voters.map(|broker| (broker.id, broker.peer_address.clone())))
-            .chain(self.referral.clone());
-        // A second node under the controller's id must still reach it, to be told so.
+            .chain(self.redirect.clone());
+        // This node's own id is left out, unless a redirect names it: a second node with the controller's id
+        // must reach the controller to be told that the id is taken.
         let is_own_place = |node| {
             node == self.published.node_id
                 && self
-                    .referral
+                    .redirect
                     .as_ref()
                     .is_none_or(|(referred, _)| *referred != node)
         };
@@ -197,7 +200,8 @@ impl Controller {
             .leader_and_term
             .map(|leader_and_term| leader_and_term.member)
             .or(self.last_leader.map(|(member, _)| member));
-        if let Some(channel) = leader.and_then(|member| way_to(&self.mesh, &self.published, member))
+        if let Some(channel) =
+            leader.and_then(|member| channel_to(&self.mesh, &self.published, member))
         {
             self.mesh.send(channel, head);
         }
@@ -220,8 +224,10 @@ impl Controller {
             response: error.into(),
             index: 0,
         };
-        // While it is still a member, its vote may be needed to remove it.
-        if let Err(error) = self.published.check_directory(&registration.broker)
+        // An excluded directory is refused only once it has left Raft, since removing it may need its vote.
+        if let Err(error) = self
+            .published
+            .check_directory(&(*registration.broker).clone().into())
             && !self.consensus.includes(registration.broker.member)
         {
             return self.deliver_response(origin, refusal(error));
@@ -233,12 +239,12 @@ impl Controller {
                 .find(|broker| broker.member == leader_and_term.member)
         });
         if let Some((leader, channel)) = leader.zip(origin) {
-            let referral = ControllerRedirectT {
-                node: leader.id,
+            let redirect = ControllerRedirectT {
+                node: leader.id.0,
                 address: leader.peer_address.clone(),
             };
             self.mesh
-                .send(channel, HeadT::ControllerRedirect(Box::new(referral)));
+                .send(channel, HeadT::ControllerRedirect(Box::new(redirect)));
         } else if self.peers.own.cluster_id.get().is_none()
             && let Err(error) = self.founding.hear(*registration, now())
         {
@@ -264,18 +270,22 @@ impl Controller {
             wall_ms: Some(wall_ms()),
             ..HeartbeatT::default()
         });
-        self.sent_beat = Some(Rc::new(heartbeat.clone()));
+        self.sent_heartbeat = Some(Rc::new(heartbeat.clone()));
         match self.active {
             Some(_) => {
                 self.accept_heartbeat(&heartbeat);
-                (self.majority_time(&heartbeat))
-                    .inspect(|time| self.clock.set(time.wall_ms, time.asked_ms));
+                (self.majority_time(&heartbeat)).inspect(|time| self.set_majority_clock(time));
             }
             None => self.send_to_leader(HeadT::Heartbeat(Box::new(heartbeat))),
         }
     }
 
-    /// `None` for the heartbeat of a release that has no use for it.
+    fn set_majority_clock(&self, time: &MajorityTimeT) {
+        self.clock
+            .set(Timestamp(time.wall_ms), Timestamp(time.asked_ms));
+    }
+
+    /// `None` for a heartbeat without a time, as the first release sends.
     fn majority_time(&self, heartbeat: &HeartbeatT) -> Option<MajorityTimeT> {
         Some(MajorityTimeT {
             asked_ms: heartbeat.wall_ms?,
@@ -283,7 +293,8 @@ impl Controller {
                 .active
                 .as_ref()?
                 .sessions
-                .majority_ms(&self.published, now())?,
+                .majority_ms(&self.published, now())?
+                .0,
         })
     }
 
@@ -291,15 +302,15 @@ impl Controller {
         let HeartbeatT {
             session, member, ..
         } = heartbeat;
-        let image = &self.published;
+        let (session, image) = (BrokerSession::from(session), &self.published);
         // A node that was retired while it was frozen still sends to the controller that it knew.
         if let Some(active) = &mut self.active {
             active.sessions.heartbeat(image, heartbeat, now());
         }
         match image.brokers.get(&session.node) {
             Some(broker) => (broker.epoch > session.epoch).then_some(SessionEndedT::default()),
-            // Its vote may be needed to remove it.
-            None => (image.index as i64 > session.epoch && !self.consensus.includes(*member))
+            // A retired node is told to stop only once it has left Raft, since removing it may need its vote.
+            None => (image.index as i64 > session.epoch.0 && !self.consensus.includes(*member))
                 .then_some(SessionEndedT {
                     is_retired: true,
                     is_lost: false,

@@ -1,5 +1,9 @@
-//! A node's controller thread. It keeps the node's copy of the metadata log, carries the node's
-//! controller requests and heartbeats to the leader, and is that leader when elected.
+//! The controller, which does the job of Kafka's KRaft quorum (KIP-595, KIP-631).
+//!
+//! Every node has a controller thread. It keeps the node's copy of the metadata log as a Raft voter or
+//! learner, gives the shards a new image as entries commit, and carries the node's requests and heartbeats to
+//! the active controller. On the Raft leader it is the active controller: see `active`, and `decide` for the
+//! rules.
 
 mod active;
 mod balancer;
@@ -42,6 +46,7 @@ use mesh::{ChannelId, Mesh};
 pub use raft_log::{RaftLog, StoredLog};
 use requests::PendingRequests;
 use ringlane_metadata::{Image, MajorityClock};
+use ringlane_protocol::NodeId;
 use ringlane_runtime::{Disk, Inbox, ReplyTo, now, race, random_id, timeout_at, yield_if_due};
 use ringlane_schema::cluster::PortSecurityT;
 use ringlane_schema::peer::{HeadT, HeartbeatT, RaftMessageT};
@@ -66,7 +71,7 @@ pub struct Controller {
     awaiting: Vec<(Condition, ReplyTo<Arc<Image>>)>,
     requests: PendingRequests,
     founding: Founding,
-    /// While this node leads.
+    /// Present while this node is the Raft leader.
     active: Option<ActiveController>,
     leader_and_term: Option<LeaderAndTerm>,
     /// The last other node to lead, and when it was last heard.
@@ -74,18 +79,19 @@ pub struct Controller {
     /// When each member was last heard.
     members_heard: BTreeMap<u64, Instant>,
     last_heartbeat: Option<(NodeReport, Instant)>,
-    sent_beat: Option<Rc<HeartbeatT>>,
+    sent_heartbeat: Option<Rc<HeartbeatT>>,
     /// Where another node has said that the controller is.
-    referral: Option<(i32, String)>,
-    /// Listed voters that are not in the cluster, and have not been tried. They may have one of their own.
-    strangers: BTreeSet<i32>,
-    /// Listed voters that will have nothing to do with this node, and why.
-    refusals: BTreeMap<i32, String>,
+    redirect: Option<(NodeId, String)>,
+    /// The nodes in `--voters` that are not in the image and have not been dialled yet. They may belong to
+    /// another cluster, so this node does not register with itself before it has tried them.
+    untried_voters: BTreeSet<NodeId>,
+    /// The nodes in `--voters` that refuse this node's connections, and why.
+    refusals: BTreeMap<NodeId, String>,
     resignation: Option<ReplyTo<()>>,
 }
 
 /// The connection on which a member has been heard, or else one to the address of its node.
-fn way_to(mesh: &Rc<Mesh>, image: &Image, member: u64) -> Option<ChannelId> {
+fn channel_to(mesh: &Rc<Mesh>, image: &Image, member: u64) -> Option<ChannelId> {
     (mesh.to_member(member)).or_else(|| dial_member(mesh, image, member))
 }
 
@@ -118,7 +124,8 @@ impl Controller {
                 path.display()
             )));
         }
-        let is_stranger = |node: &i32| *node != image.node_id && !image.brokers.contains_key(node);
+        let is_untried =
+            |node: &NodeId| *node != image.node_id && !image.brokers.contains_key(node);
         Ok(Self {
             consensus: Consensus::new(log).map_err(|error| OpenError::damaged(path, error))?,
             mesh: Mesh::new(peers.clone(), link.0.clone()),
@@ -134,9 +141,9 @@ impl Controller {
             last_leader: None,
             members_heard: BTreeMap::new(),
             last_heartbeat: None,
-            sent_beat: None,
-            referral: None,
-            strangers: peers.listed.keys().copied().filter(is_stranger).collect(),
+            sent_heartbeat: None,
+            redirect: None,
+            untried_voters: peers.listed.keys().copied().filter(is_untried).collect(),
             refusals: BTreeMap::new(),
             resignation: None,
             published: image,
@@ -165,7 +172,7 @@ impl Controller {
                     .map_or(0, |leader_and_term| leader_and_term.term),
                 leader: (self.last_leader.filter(|_| self.active.is_none()))
                     .and_then(|(member, _)| self.mesh.to_member(member)),
-                heartbeat: self.sent_beat.clone(),
+                heartbeat: self.sent_heartbeat.clone(),
             };
             let may_have_more = race(self.work(&publish), standby.serve(&events, before)).await;
             self.status.set_log_busy_since(None);
@@ -178,8 +185,8 @@ impl Controller {
             for event in (standby.deferred.drain(..).chain(first))
                 .chain(std::iter::from_fn(|| events.try_next()).take(EVENTS_PER_TURN))
             {
-                if let Err(ending) = self.handle(event) {
-                    return ending;
+                if let Err(reason) = self.handle(event) {
+                    return reason;
                 }
             }
             let now = now();
@@ -194,7 +201,7 @@ impl Controller {
         }
     }
 
-    /// The controller counts as having one for as long as a majority of the voters answers it.
+    /// On the active controller, health reports a controller for as long as a majority of the voters answers.
     fn note_majority(&mut self, now: Instant) {
         (self.members_heard).retain(|&member, _| self.consensus.includes(member));
         if self.active.is_some() {
@@ -242,8 +249,9 @@ impl Controller {
     async fn settle(&mut self, publish: &impl AsyncFn(Update)) {
         let (mesh, log) = (&self.mesh, self.consensus.log());
         let send = |message: RaftMessageT| {
-            if let Some(channel) = way_to(mesh, &log.image(), message.to) {
-                // The member may have opened that connection, and this node's own may still work.
+            if let Some(channel) = channel_to(mesh, &log.image(), message.to) {
+                // The silent connection may be one that the member opened, while one that this node dials
+                // still works.
                 let is_small = message.entries.is_empty() && message.snapshot.is_none();
                 if is_small
                     && mesh.is_silent(channel)
@@ -302,12 +310,13 @@ impl Controller {
                 .then(|| ActiveController::new(sessions(), now()));
             if self.active.is_some() && self.published.brokers.len() > 1 {
                 tracing::info!(
-                    node = self.published.node_id,
+                    node = %self.published.node_id,
                     "this node is now the controller"
                 );
             }
             self.note_majority(now());
-            // The new controller elects nobody that it has not heard from.
+            // A new controller elects no leader that it has not heard from, so it is sent a heartbeat at
+            // once.
             if leader_and_term.is_some() {
                 self.repeat_heartbeat();
             }

@@ -1,8 +1,9 @@
-//! The controller's Raft log: in memory for `raft` to read, and twice on disk.
+//! The metadata log: in memory for `raft` to read, and twice on disk.
 //!
-//! Each write goes to the primary and then to the copy, before anything acts on it. So the copy has
-//! all that the node has relied on, for `ringlane repair`. It is also never ahead of the primary,
-//! unless the primary has lost writes.
+//! Each write goes to the primary and then to the copy, before anything acts on it. So the copy has all that
+//! the node has relied on, and `ringlane repair` can restore a damaged primary from it. A copy that is ahead
+//! shows that the primary has lost writes. Test:
+//! `after_any_crash_the_log_opens_and_its_copy_has_every_write_that_returned`.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -18,23 +19,24 @@ use raft::{GetEntriesContext, RaftState, StorageError};
 use super::encoding::{pack_entry, unpack_entry, unpack_snapshot};
 use super::log_files::LogFiles;
 use crate::controller::decide::refounded_term;
-use ringlane_metadata::decode_changes;
+use ringlane_metadata::decode_records;
 use ringlane_metadata::{ClusterVersion, Image};
 use ringlane_runtime::{Disk, Gate, ReadOnlyDisk, sleep, spawn, wall_ms};
 use ringlane_schema::cluster::{
     AcknowledgementT, RaftEntryT, RaftSnapshotT, RaftWrite, RaftWriteT,
 };
 use ringlane_schema::{to_bytes, verified};
-use ringlane_storage::{DataDir, OpenError, halt, is_passing, survive};
+use ringlane_storage::{DataDir, OpenError, halt, is_transient, wait_or_halt};
 
-/// A copy that found the disk full is made once this much is free: half of what appends leave free.
+/// A copy that could not be made on a full disk is made once this much is free: half of what produces leave
+/// free.
 const ROOM_FOR_COPY: u64 = 4 << 20;
 const ROOM_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 struct Contents {
     member: u64,
     hard_state: HardState,
-    /// As of the image.
+    /// The voters and learners, as of the image.
     roles: ConfState,
     /// The index and term of the entry before the first of `entries`.
     base: (u64, u64),
@@ -120,7 +122,7 @@ impl Contents {
         let is_change =
             |it: &&Entry| it.index > self.image.index && it.entry_type == EntryType::EntryNormal;
         for entry in self.entries.iter().filter(is_change) {
-            let mut changes = decode_changes(&entry.data)?.into_iter();
+            let mut changes = decode_records(&entry.data)?.into_iter();
             changes.try_for_each(|change| image.apply(change, &mut Vec::new()))?;
         }
         Ok(image)
@@ -274,8 +276,8 @@ impl Contents {
 }
 
 impl RaftLog {
-    /// Makes a blank log. It has a Raft id of its own: a node that has lost its log and voted as its
-    /// old self could elect a leader that lacks committed entries.
+    /// Makes a blank log, with a new Raft id. A node that had lost its log and voted under its old id could
+    /// elect a leader that lacks committed entries. Test: `a_wiped_node_refills_and_votes_again`.
     pub async fn format(disk: Rc<dyn Disk>, directory: &DataDir) -> Result<(), OpenError> {
         let (high, low) = ringlane_runtime::random_id().as_u64_pair();
         let state = RaftWriteT {
@@ -289,7 +291,8 @@ impl RaftLog {
     /// Renames the log and its copy, which makes way for a blank one.
     pub async fn set_aside(disk: &dyn Disk, directory: &DataDir) -> io::Result<()> {
         let extension = format!("damaged-{}", wall_ms());
-        // The primary goes first, since the copy may be all that shows it to be damaged.
+        // The primary is renamed first. The copy may be the only evidence that the primary is damaged, so a
+        // crash between the two must not leave the primary alone.
         for path in [directory.controller(), directory.metadata_copy()] {
             if disk.list(&path).is_ok() {
                 disk.rename(&path, &path.with_extension(&extension)).await?;
@@ -313,7 +316,7 @@ impl RaftLog {
                 contents.check_against(&copied, &path)?;
                 (copied.position() == contents.position()).then_some(files)
             }
-            Err(OpenError::Io(error)) if is_passing(&error) => return Err(error.into()),
+            Err(OpenError::Io(error)) if is_transient(&error) => return Err(error.into()),
             Err(problem) => {
                 if disk.list(&copy_path).is_ok() {
                     tracing::warn!(%problem, "making the metadata log's copy anew");
@@ -337,7 +340,7 @@ impl RaftLog {
             Some(files) => log.adopt_copy(files),
             None => match log.make_copy(&disk, &copy_path).await {
                 // A node must start on a full disk, so that topics can be deleted.
-                Err(OpenError::Io(error)) if is_passing(&error) => {
+                Err(OpenError::Io(error)) if is_transient(&error) => {
                     tracing::warn!(%error, "the metadata log gets its copy once there is room");
                     let log = log.clone();
                     spawn(async move { log.make_copy_later(&disk, &copy_path).await });
@@ -416,7 +419,7 @@ impl RaftLog {
             if disk.free_bytes().is_ok_and(|free| free >= ROOM_FOR_COPY) {
                 match self.make_copy(disk, path).await {
                     Ok(()) => tracing::info!("the metadata log has its copy"),
-                    Err(OpenError::Io(error)) => survive(error).await,
+                    Err(OpenError::Io(error)) => wait_or_halt(error).await,
                     Err(damage) => halt(&damage),
                 }
             }
@@ -456,7 +459,7 @@ impl RaftLog {
         Ok(())
     }
 
-    /// Returns once they are durable. Calls must not overlap.
+    /// Returns once the state and the entries are durable. Calls must not overlap.
     pub async fn save(&self, hard_state: Option<&HardState>, entries: Vec<Entry>) {
         let saving = self.saving.enter().await;
         let stored = entries.iter().map(pack_entry).collect();
@@ -465,7 +468,8 @@ impl RaftLog {
         let bytes = to_bytes(|builder| write.pack(builder));
         self.primary.commit(&bytes).await;
         drop(saving);
-        // Logs are deleted on the strength of this write, so damage to it must never pass for a torn one.
+        // Shards delete logs on the strength of this write, so later damage to it must never pass for a torn
+        // write.
         let copy = async {
             if let Some(copy) = self.copy.get() {
                 copy.commit(&bytes).await;
@@ -509,7 +513,7 @@ impl RaftLog {
         Some(AcknowledgementT { member, index })
     }
 
-    /// True if that is news. It becomes durable with the next write.
+    /// Returns true if the index is higher than the one known. It becomes durable with the next write.
     pub fn note_acknowledgement(
         &self,
         AcknowledgementT { member, index }: AcknowledgementT,
@@ -574,7 +578,7 @@ mod tests {
 
     use super::*;
     use crate::controller::decide::founding_of;
-    use ringlane_metadata::encode_changes;
+    use ringlane_metadata::encode_records;
     use ringlane_runtime::sim::{self, SimDisk};
     use ringlane_schema::cluster::{MetadataRecordT, ProducerIdsT};
 
@@ -583,7 +587,7 @@ mod tests {
     }
 
     fn empty() -> Image {
-        Image::empty(1, Default::default())
+        Image::empty(ringlane_protocol::NodeId(1), Default::default())
     }
 
     /// Writes for ever, and sets `saved` to each index that a write has returned for.
@@ -598,7 +602,7 @@ mod tests {
         };
         for index in last_index + 1.. {
             let (term, end) = (hard_state.term, index as i64);
-            let data = encode_changes(vec![MetadataRecordT::ProducerIds(Box::new(ProducerIdsT {
+            let data = encode_records(vec![MetadataRecordT::ProducerIds(Box::new(ProducerIdsT {
                 end,
             }))]);
             if fastrand::u16(..400) == 0 {

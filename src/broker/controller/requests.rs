@@ -1,4 +1,4 @@
-//! This node's controller requests. Each is sent to the controller, and again until it is answered or too old.
+//! This node's requests to the active controller. Each is sent again until it is answered or its time is up.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -9,7 +9,8 @@ use crate::controller::ControllerRequest;
 use ringlane_runtime::ReplyTo;
 use ringlane_schema::peer::{RequestEnvelopeT, ResponseEnvelopeT};
 
-/// In case its connection broke. A repeat that crosses the response is decided again, so this is long.
+/// A request is repeated in case its connection broke. A repeat that crosses the response is decided a second
+/// time, so this is long.
 const REPEAT_AFTER: Duration = Duration::from_secs(3);
 /// A registration may be repeated freely, and it is how nodes find each other.
 const REPEAT_REGISTRATION_AFTER: Duration = Duration::from_millis(100);
@@ -59,7 +60,7 @@ impl PendingRequests {
         }
     }
 
-    /// Those to send now. Only a registration goes out while no controller is known.
+    /// The requests to send now. Only a registration goes out while no controller is known.
     pub fn take_due(
         &mut self,
         leader_and_term: Option<LeaderAndTerm>,

@@ -1,8 +1,9 @@
-//! Keeps a member whose log was restored from a backup from acting on it.
+//! Stops a Raft member whose log was rolled back, as by restoring a backup, before it votes with that log.
 //!
 //! Voters store how much of the log each member has acknowledged, and each message tells its receiver. A
-//! receiver that has less stops before it handles the message. Only some voters may know, so a member
-//! whose directory is a copy also takes no part in elections until all of them, or a leader, have spoken.
+//! receiver that has less stops before it handles the message. Only some voters may know, so a member whose
+//! directory is a copy also stays out of elections until it has heard from every voter, or from a leader. The
+//! tests are below and in tests/cluster/restores.rs.
 
 use std::collections::BTreeSet;
 
@@ -24,7 +25,7 @@ pub struct RestoreCheck {
     has_unsaved: bool,
 }
 
-/// The message as it travels.
+/// Packs a message, with the acknowledgements that its receiver is to be told.
 pub fn with_acknowledgements(message: &Message, log: &RaftLog) -> RaftMessageT {
     let tells_all =
         message.msg_type == MessageType::MsgHeartbeat && log.roles().voters.contains(&message.to);
@@ -66,8 +67,8 @@ impl RestoreCheck {
         std::mem::take(&mut self.has_unsaved)
     }
 
-    /// Whether Raft may handle the message. Fails if its sender knows this log, which is at `term` and
-    /// ends at `last_index`, to have had more.
+    /// Whether Raft may handle the message. This node's log is at `term` and ends at `last_index`. Fails if
+    /// the sender knows that it once had more.
     pub fn admit(
         &mut self,
         message: &Message,
@@ -77,7 +78,8 @@ impl RestoreCheck {
         use MessageType::*;
         let is_from_leader = matches!(message.msg_type, MsgHeartbeat | MsgAppend | MsgSnapshot)
             && message.term >= term;
-        // All that a leader of the first release tells.
+        // A leader of the first release sends no acknowledgements, but a heartbeat's commit index implies
+        // one.
         if is_from_leader && message.msg_type == MsgHeartbeat && message.commit > last_index {
             return Err(RESTORED.into());
         }
@@ -114,7 +116,7 @@ mod tests {
     const OWN: (u64, u64) = (3, 20);
 
     async fn open(disk: &Rc<dyn Disk>) -> RaftLog {
-        let empty = Image::empty(1, Default::default());
+        let empty = Image::empty(ringlane_protocol::NodeId(1), Default::default());
         let log = RaftLog::open(disk.clone(), &DataDir("/".into()), empty)
             .await
             .unwrap();

@@ -7,6 +7,7 @@ use super::sessions::Sessions;
 use crate::controller::decide::Quorum;
 use ringlane_common::security::random_text;
 use ringlane_metadata::{ClusterVersion, Image};
+use ringlane_protocol::NodeId;
 use ringlane_schema::cluster::{ClusterSecretT, PortSecurityT};
 
 /// Whether a stranger could get past some node's logins or ACLs by acting as a node.
@@ -18,7 +19,7 @@ pub fn bypasses_logins<'a>(nodes: impl Iterator<Item = &'a PortSecurityT>) -> bo
 }
 
 /// The nodes, fenced or not, that keep a recorded secret from being required.
-pub fn nodes_without_secret(image: &Image, sessions: &Sessions) -> Vec<i32> {
+pub fn nodes_without_secret(image: &Image, sessions: &Sessions) -> Vec<NodeId> {
     let is_pending = image.secret.as_ref().is_some_and(|it| !it.is_required);
     let holds = |broker| {
         sessions
@@ -41,16 +42,15 @@ pub fn due_secret(
 ) -> Option<ClusterSecretT> {
     match &image.secret {
         None if image.version() >= ClusterVersion::V2 => {
-            let beats = image
+            let heartbeats = image
                 .brokers
                 .values()
                 .filter_map(|it| sessions.last_heartbeat(it));
-            bypasses_logins(beats.filter_map(|heartbeat| heartbeat.port_security.as_ref())).then(
-                || ClusterSecretT {
+            bypasses_logins(heartbeats.filter_map(|heartbeat| heartbeat.port_security.as_ref()))
+                .then(|| ClusterSecretT {
                     text: random_text(),
                     is_required: false,
-                },
-            )
+                })
         }
         Some(secret) if !secret.is_required => {
             let is_due =

@@ -15,15 +15,15 @@ use ringlane_metadata::Image;
 use ringlane_runtime::{Inbox, now, sleep, timeout, wall_ms};
 use ringlane_schema::peer::{HeadT, HeartbeatT};
 
-/// Most writes end sooner, and their events can wait.
+/// The standby starts only after this long. Most writes end sooner, and events can wait for those.
 const DELAY: Duration = Duration::from_millis(50);
-/// Past this many, the oldest of what other nodes repeat anyway is dropped.
+/// Past this many deferred events, the oldest of those that other nodes repeat anyway is dropped.
 const MAX_DEFERRED: usize = 256;
 
 pub struct Standby {
     mesh: Rc<Mesh>,
     status: Arc<Status>,
-    /// For when the write has ended.
+    /// The events to handle once the write has ended.
     pub deferred: VecDeque<Event>,
 }
 
@@ -45,7 +45,7 @@ impl Standby {
         }
     }
 
-    /// It never ends, and loses no event when it is dropped.
+    /// Never returns. The caller drops it when the write has ended, which loses no event.
     pub async fn serve<T>(&mut self, events: &Inbox<Event>, mut before: Before) -> T {
         let started = now();
         sleep(DELAY).await;

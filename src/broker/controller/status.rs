@@ -83,8 +83,9 @@ impl Status {
         self.state().publish(update, false);
     }
 
-    /// For an image from another node. It is committed too, so the shards may act on it. A restart
-    /// gives them no older one, since they wait for the image that shows the new registration.
+    /// Publishes an image fetched from another node, while this node's log is held up. That image is
+    /// committed too, so the shards may act on it. A restart cannot take them back to an older one, since
+    /// they start only with the image that shows the new registration.
     pub fn publish_fetched(&self, image: Arc<Image>) {
         let topics = Arc::default();
         self.state().publish(Update { image, topics }, true);

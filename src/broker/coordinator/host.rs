@@ -12,8 +12,8 @@ use super::{CoordinatorKind, CoordinatorRuntime};
 use crate::replica::Replica;
 use crate::shard::Store;
 use ringlane_coordinator::{Context, Coordinator, Effects, HOST_TASK, Unpacker, pack};
-use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::Batch;
+use ringlane_protocol::{ErrorCode, LeaderEpoch, Offset, Timestamp};
 use ringlane_runtime::{ReplyTo, Signal, now, wall_ms};
 
 /// Storage does not announce damage, so a coordinator with waiting calls checks its log this often.
@@ -27,9 +27,9 @@ pub struct CoordinatorHost<M: CoordinatorKind> {
     runtime: Weak<CoordinatorRuntime<M>>,
     pub replica: Rc<Replica>,
     pub store: Rc<Store>,
-    pub leader_epoch: i32,
+    pub leader_epoch: LeaderEpoch,
     commit_timeout: Duration,
-    /// Or the error that calls get instead.
+    /// The coordinator once it is loaded, or else the error that calls get.
     pub coordinator: RefCell<Result<M, ErrorCode>>,
     /// Set for good once it is unloaded, or a commit has failed.
     pub is_ended: Cell<bool>,
@@ -49,10 +49,10 @@ impl<M: CoordinatorKind> CoordinatorHost<M> {
         replica: Rc<Replica>,
         store: Rc<Store>,
     ) -> Self {
-        let patience_ms = runtime.context.image().settings.offsets_commit_timeout_ms;
+        let timeout_ms = runtime.context.image().settings.offsets_commit_timeout_ms;
         Self {
             runtime: Rc::downgrade(runtime),
-            commit_timeout: Duration::from_millis(patience_ms as u64),
+            commit_timeout: Duration::from_millis(timeout_ms as u64),
             leader_epoch: replica.leader_epoch(),
             replica,
             store,
@@ -90,8 +90,8 @@ impl<M: CoordinatorKind> CoordinatorHost<M> {
             result.set(Some(committed.is_ok()));
             host.wakeup.notify();
         });
-        let settled = || self.is_ended.get().then_some(false).or(outcome.get());
-        self.wakeup.until_some(settled).await
+        let finished = || self.is_ended.get().then_some(false).or(outcome.get());
+        self.wakeup.until_some(finished).await
     }
 
     /// Rebuilds the coordinator from its log. If that ends in the middle of a write of several batches, it also
@@ -111,10 +111,14 @@ impl<M: CoordinatorKind> CoordinatorHost<M> {
             let error = unpacker.unpack(batch, &mut apply).err()?;
             Some(format!("at offset {}: {error}", batch.header.base_offset))
         };
-        if let Some(problem) = self.store.scan(log, 0, log.end_offset(), visit).await? {
+        if let Some(problem) = self
+            .store
+            .scan(log, Offset::ZERO, log.log_end_offset(), visit)
+            .await?
+        {
             return Err(problem.into());
         }
-        let remainder = unpacker.remainder(wall_ms())?;
+        let remainder = unpacker.remainder(Timestamp(wall_ms()))?;
         for batch in &remainder {
             unpacker.unpack(batch, &mut apply)?;
         }
@@ -131,14 +135,14 @@ impl<M: CoordinatorKind> CoordinatorHost<M> {
         for mut batch in batches {
             self.replica.append(&self.store, &mut batch, append_ms);
         }
-        let (host, place) = (self.clone(), self.uncommitted.borrow_mut().insert(replies));
+        let (host, slot) = (self.clone(), self.uncommitted.borrow_mut().insert(replies));
         self.replica
             .when_committed(Some(now() + self.commit_timeout), move |committed| {
                 if committed.is_err() {
                     host.is_ended.set(true);
                     host.wakeup.notify();
                 } else if !host.is_ended.get() {
-                    let replies = host.uncommitted.borrow_mut().remove(place);
+                    let replies = host.uncommitted.borrow_mut().remove(slot);
                     for (reply_to, reply) in replies {
                         match (reply_to, host.runtime.upgrade()) {
                             (Some(reply_to), _) => reply_to.send(reply),
@@ -154,7 +158,7 @@ impl<M: CoordinatorKind> CoordinatorHost<M> {
         let reply_to = |call_id| self.pending_calls.borrow_mut().remove(call_id as usize);
         let address = |(call_id, reply)| ((call_id != HOST_TASK).then(|| reply_to(call_id)), reply);
         let replies = replies.into_iter().map(address).collect();
-        self.commit(pack(records, wall_ms()), replies);
+        self.commit(pack(records, Timestamp(wall_ms())), replies);
     }
 
     /// Unloads the coordinator for good, and fails every waiting call.

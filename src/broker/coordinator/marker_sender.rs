@@ -12,9 +12,9 @@ use super::host::CoordinatorHost;
 use ringlane_coordinator::transaction::{
     Action, Call, Decision, Partitions, TransactionCoordinator,
 };
-use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::Marker;
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, NodeId};
 use ringlane_runtime::{reply_channel, timeout};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(8);
@@ -39,8 +39,8 @@ impl CoordinatorRuntime<TransactionCoordinator> {
         while self.is_current(&host) {
             let index = self.context.image().index;
             let sent = self.by_leader(partitions).into_iter();
-            let left = join_all(sent.map(|(node, partitions_of_node)| {
-                self.send_marker(node, marker, partitions_of_node)
+            let left = join_all(sent.map(|(leader, partitions_of_node)| {
+                self.send_marker(leader, marker, partitions_of_node)
             }))
             .await;
             partitions = Partitions::new();
@@ -57,8 +57,8 @@ impl CoordinatorRuntime<TransactionCoordinator> {
         }
     }
 
-    /// Leaves out the partitions that have been deleted.
-    fn by_leader(&self, partitions: Partitions) -> BTreeMap<i32, Partitions> {
+    /// Leaves out the partitions that have been deleted. Those without a leader are under `None`.
+    fn by_leader(&self, partitions: Partitions) -> BTreeMap<Option<NodeId>, Partitions> {
         let (image, mut by_leader) = (self.context.image(), BTreeMap::<_, Partitions>::new());
         for (name, indexes) in partitions {
             let placed = |index| image.topic(&name)?.partition(index);
@@ -76,10 +76,13 @@ impl CoordinatorRuntime<TransactionCoordinator> {
     /// Returns the partitions that may still lack the marker.
     async fn send_marker(
         &self,
-        node: i32,
+        leader: Option<NodeId>,
         marker: Marker,
         mut partitions: Partitions,
     ) -> Partitions {
+        let Some(leader) = leader else {
+            return partitions;
+        };
         let topics = partitions
             .iter()
             .map(|(name, indexes)| WritableTxnMarkerTopic {
@@ -96,7 +99,7 @@ impl CoordinatorRuntime<TransactionCoordinator> {
                 ..Default::default()
             }],
         };
-        let response = self.client.call(node, &request, CALL_TIMEOUT).await;
+        let response = self.client.call(leader, &request, CALL_TIMEOUT).await;
         for topic in response
             .into_iter()
             .flat_map(|it| it.markers)

@@ -13,35 +13,42 @@ use crate::peer::{Credentials, Peers, Tcp};
 use crate::shard::{Message, NodeShared, Shard, Store};
 use ringlane_common::config::Overrides;
 use ringlane_coordinator::{Call, Reply, Request};
-use ringlane_metadata::{BrokerSession, Image, Partition};
-use ringlane_protocol::ErrorCode;
+use ringlane_metadata::{BrokerSession, Image, Partition, Replica};
 use ringlane_protocol::batch::Batch;
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{BrokerEpoch, ErrorCode, LeaderEpoch, NodeId, Offset};
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{Awaited, Disk, inbox, now, sleep};
 use ringlane_schema::cluster::{
-    ConfigResource, MetadataRecordT, ReplicaT, SettingT, SettingsT, TopicRemovalT, TopicT,
+    ConfigResource, MetadataRecordT, SettingT, SettingsT, TopicRemovalT, TopicT,
 };
 use ringlane_storage::ProducerState;
 use ringlane_storage::{DataDir, Limits, Manifest, SpaceClaims};
 
-const NODE: i32 = 1;
+const NODE: NodeId = NodeId(1);
+const OTHER_NODE: NodeId = NodeId(2);
 const GROUPS: Uuid = Uuid::from_u128(1);
 const ORDERS: Uuid = Uuid::from_u128(2);
 const ORDERS_PARTITIONS: i32 = 1000;
 const MOMENT: Duration = Duration::from_millis(500);
 
-fn placed(topic: Uuid, index: i32, node: i32, leader: i32, leader_epoch: i32) -> MetadataRecordT {
-    MetadataRecordT::Partition(Box::new(Partition {
-        topic: topic.into(),
+fn placed(
+    topic: Uuid,
+    index: i32,
+    node: NodeId,
+    leader: NodeId,
+    leader_epoch: i32,
+) -> MetadataRecordT {
+    MetadataRecordT::from(&Partition {
+        topic_id: topic,
         index,
-        replicas: vec![ReplicaT { node, slot: 0 }],
+        replicas: vec![Replica { node, slot: 0 }],
         isr: vec![node],
-        leader,
-        leader_epoch,
+        leader: Some(leader),
+        leader_epoch: LeaderEpoch(leader_epoch),
         min_isr: 1,
         ..Partition::default()
-    }))
+    })
 }
 
 fn changed(mut image: Image, changes: impl IntoIterator<Item = MetadataRecordT>) -> Update {
@@ -77,13 +84,15 @@ impl Rig {
         };
         let mut changes = vec![topic(GROUPS, GROUPS_TOPIC), topic(ORDERS, "orders")];
         changes.push(placed(GROUPS, 0, NODE, NODE, 0));
-        changes.extend((0..ORDERS_PARTITIONS).map(|index| placed(ORDERS, index, 2, 2, 0)));
+        changes.extend(
+            (0..ORDERS_PARTITIONS).map(|index| placed(ORDERS, index, OTHER_NODE, OTHER_NODE, 0)),
+        );
         let image = changed(Image::empty(NODE, Overrides::new()), changes).image;
         let (sender, messages) = inbox();
         let node = Arc::new(NodeShared {
             session: BrokerSession {
                 node: NODE,
-                epoch: 1,
+                epoch: BrokerEpoch(1),
             },
             peers: Arc::new(Peers::new(
                 Credentials::new(NODE, "", ringlane_metadata::ClusterVersion::V1),
@@ -227,7 +236,7 @@ fn only_the_leader_holds_groups() {
     with_rig(async |rig, _| {
         assert_eq!(rig.commit(7, 1, "").await, ErrorCode::NONE);
         let joining = rig.join();
-        rig.change(placed(GROUPS, 0, NODE, 2, 1));
+        rig.change(placed(GROUPS, 0, NODE, OTHER_NODE, 1));
         assert_eq!(joining.await, ErrorCode::NOT_COORDINATOR);
         sleep(MOMENT).await;
         assert_eq!(rig.offsets().await, Err(ErrorCode::NOT_COORDINATOR));
@@ -360,7 +369,7 @@ fn a_commit_of_many_batches_is_loaded_wholly_or_not_at_all() {
         };
         let log = &host.replica.log;
         host.store
-            .scan(log, 0, log.end_offset(), keep)
+            .scan(log, Offset::ZERO, log.log_end_offset(), keep)
             .await
             .unwrap();
         // The first commit, then three pieces staged, written and cleared.

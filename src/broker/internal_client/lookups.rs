@@ -10,11 +10,12 @@ use super::{InternalClient, InternalRequest};
 use ringlane_coordinator::partition_for;
 use ringlane_metadata::{GROUPS_TOPIC, Image, Partition};
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{NodeId, Offset};
 
 const TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// By topic and partition.
-pub type Offsets = BTreeMap<(String, i32), i64>;
+pub type Offsets = BTreeMap<(String, i32), Offset>;
 
 #[derive(Clone, Copy)]
 pub struct Lookups<'a> {
@@ -23,7 +24,7 @@ pub struct Lookups<'a> {
 }
 
 impl Lookups<'_> {
-    pub async fn call<R: InternalRequest>(self, node: i32, request: R) -> Option<R::Response> {
+    pub async fn call<R: InternalRequest>(self, node: NodeId, request: R) -> Option<R::Response> {
         self.client.call(node, &request, TIMEOUT).await
     }
 
@@ -34,7 +35,7 @@ impl Lookups<'_> {
     }
 
     /// The groups that these nodes coordinate, in order of name.
-    pub async fn groups(self, nodes: impl Iterator<Item = i32>) -> Vec<ListedGroup> {
+    pub async fn groups(self, nodes: impl Iterator<Item = NodeId>) -> Vec<ListedGroup> {
         let lists = join_all(nodes.map(|node| self.call(node, ListGroupsRequest::default()))).await;
         let mut groups: Vec<_> = lists
             .into_iter()
@@ -46,16 +47,17 @@ impl Lookups<'_> {
     }
 
     pub async fn offsets(self, partitions: BTreeSet<(&str, i32)>, timestamp: i64) -> Offsets {
-        let mut by_leader = BTreeMap::<i32, Vec<ListOffsetsTopic>>::new();
+        let mut by_leader = BTreeMap::<NodeId, Vec<ListOffsetsTopic>>::new();
         for (name, partition_index) in partitions {
-            let Some(placed) = self
+            let Some(leader) = self
                 .image
                 .topic(name)
                 .and_then(|it| it.partition(partition_index))
+                .and_then(|it| it.leader)
             else {
                 continue;
             };
-            let topics = by_leader.entry(placed.leader).or_default();
+            let topics = by_leader.entry(leader).or_default();
             let mut topic = topics.pop_if(|it| it.name == name).unwrap_or_default();
             name.clone_into(&mut topic.name);
             topic.partitions.push(ListOffsetsPartition {
@@ -83,7 +85,9 @@ impl Lookups<'_> {
             .flat_map(|it| it.topics)
         {
             let found = topic.partitions.iter().filter(|it| it.error_code.is_ok());
-            offsets.extend(found.map(|it| ((topic.name.clone(), it.partition_index), it.offset)));
+            offsets.extend(
+                found.map(|it| ((topic.name.clone(), it.partition_index), Offset(it.offset))),
+            );
         }
         offsets
     }
@@ -92,17 +96,17 @@ impl Lookups<'_> {
     pub async fn committed_offsets(
         self,
         groups: impl Iterator<Item = &str>,
-    ) -> BTreeMap<String, Vec<(String, i32, i64)>> {
-        let mut by_node = BTreeMap::<i32, Vec<_>>::new();
-        for (group, home) in
-            groups.filter_map(|group| Some((group, self.coordinator_partition(group)?)))
+    ) -> BTreeMap<String, Vec<(String, i32, Offset)>> {
+        let mut by_node = BTreeMap::<NodeId, Vec<_>>::new();
+        for (group, leader) in
+            groups.filter_map(|group| Some((group, self.coordinator_partition(group)?.leader?)))
         {
             let asked = OffsetFetchRequestGroup {
                 group_id: group.into(),
                 topics: None,
                 ..Default::default()
             };
-            by_node.entry(home.leader).or_default().push(asked);
+            by_node.entry(leader).or_default().push(asked);
         }
         let ask = |(node, groups)| {
             self.call(
@@ -129,7 +133,13 @@ impl Lookups<'_> {
                         .partitions
                         .iter()
                         .filter(|it| it.committed_offset >= 0)
-                        .map(|it| (topic.name.clone(), it.partition_index, it.committed_offset)),
+                        .map(|it| {
+                            (
+                                topic.name.clone(),
+                                it.partition_index,
+                                Offset(it.committed_offset),
+                            )
+                        }),
                 );
             }
         }
@@ -142,7 +152,7 @@ impl Lookups<'_> {
             group_id: group.into(),
             topics: None,
         }];
-        let node = self.coordinator_partition(group)?.leader;
+        let node = self.coordinator_partition(group)?.leader?;
         let described = self
             .call(node, DescribeShareGroupOffsetsRequest { groups })
             .await?

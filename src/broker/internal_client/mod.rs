@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{Request, decode_response, encode_request};
+use ringlane_protocol::{NodeId, Request, decode_response, encode_request};
 use ringlane_runtime::{Sender, reply_channel, timeout};
 
 use crate::shard::{Message, Shard};
@@ -68,7 +68,7 @@ impl InternalClient<'_> {
     /// `None` if there is no answer in time. The request may then have had its effect, or not.
     pub async fn call<R: InternalRequest>(
         self,
-        node: i32,
+        node: NodeId,
         request: &R,
         limit: Duration,
     ) -> Option<R::Response> {

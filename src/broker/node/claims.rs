@@ -12,15 +12,16 @@ use ringlane_metadata::Endpoint;
 use ringlane_runtime::host;
 use ringlane_storage::DataDir;
 
-/// The kernel keeps a process's lock and ports after its exit, until it has torn down its rings.
-const PREDECESSOR: Duration = Duration::from_secs(2);
+/// How long to wait for a lock or a port. The kernel keeps them after a process's exit, until it has torn
+/// down that process's rings.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_millis(10);
 
 fn wait_for_release<T, E>(
     is_taken: impl Fn(&E) -> bool,
     attempt: impl Fn() -> Result<T, E>,
 ) -> Result<T, E> {
-    let deadline = Instant::now() + PREDECESSOR;
+    let deadline = Instant::now() + RELEASE_TIMEOUT;
     loop {
         match attempt() {
             Err(error) if is_taken(&error) && Instant::now() < deadline => {

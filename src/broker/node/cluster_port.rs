@@ -22,7 +22,7 @@ const PENDING_FILE: &str = "cluster.secret.pending";
 const DRAFT_FILE: &str = "cluster.secret.draft";
 
 pub struct ClusterPort {
-    /// As of the start.
+    /// What the node tells the controller about its port. It is as of the node's start.
     pub port_security: PortSecurityT,
     guard: Guard,
     directory: DataDir,
@@ -105,7 +105,7 @@ impl ClusterPort {
 
     /// Returns once the secret is durable and in use. It blocks the thread, at most twice in a start.
     pub fn adopt(&self, secret: &ClusterSecretT) -> io::Result<()> {
-        // The metadata log holds the secret too.
+        // The metadata log holds the secret too, so it is made private as well.
         for log in [self.directory.controller(), self.directory.metadata_copy()] {
             if let Err(error) = fs::set_permissions(&log, Permissions::from_mode(0o700)) {
                 tracing::warn!(?log, %error, "cannot make the metadata log private to this user");

@@ -1,4 +1,5 @@
-//! Tells the controller how full this node's disk is, and with what, while it rebalances by itself.
+//! Reports this node's free space and the sizes of its replicas to the controller, for
+//! `auto.rebalance.enable`.
 
 use std::sync::Arc;
 

@@ -8,14 +8,16 @@ use futures::lock::Mutex;
 
 use crate::controller::RaftLog;
 use ringlane_metadata::ClusterVersion;
+use ringlane_protocol::NodeId;
 use ringlane_runtime::{Disk, sleep};
-use ringlane_storage::{DataDir, Manifest, OpenError, persist};
+use ringlane_storage::{DataDir, Manifest, OpenError, retry_transient};
 
-pub const LONE_NODE_ID: i32 = 1;
-/// Ringlane would clear out the first, and the second marks a directory of Kafka's.
+pub const LONE_NODE_ID: NodeId = NodeId(1);
+/// A directory with one of these is refused. Ringlane would clear out the first, and the second shows that
+/// the directory is Kafka's.
 const FOREIGN_NAMES: [&str; 2] = ["logs", "meta.properties"];
 
-/// For damage to the manifest or the metadata log, which stops the start.
+/// Adds the remedy to an error about damage to the manifest or the metadata log, which stops the start.
 pub fn advise_repair(mut error: OpenError) -> OpenError {
     if let OpenError::Damaged { problem, .. } = &mut error {
         problem.push_str("; run `ringlane repair`");
@@ -26,7 +28,7 @@ pub fn advise_repair(mut error: OpenError) -> OpenError {
 pub async fn establish(
     disk: &Rc<dyn Disk>,
     directory: &DataDir,
-    node_id: Option<i32>,
+    node_id: Option<NodeId>,
 ) -> Result<Manifest, OpenError> {
     let path = directory.0.display();
     if let Some(manifest) = directory
@@ -68,13 +70,13 @@ pub async fn raise_format(
 ) {
     let mut manifest = manifest.lock().await;
     manifest.raise_format(version);
-    persist(async || directory.write_manifest(disk, &manifest).await).await;
+    retry_transient(async || directory.write_manifest(disk, &manifest).await).await;
     tracing::info!(
         "the cluster is at version {version}, so older releases can no longer open this data directory"
     );
 }
 
-/// Only a start reads the manifest. Writing it anew keeps damage from lying in wait until then.
+/// Only a start reads the manifest, so damage to it would go unseen until then. Rewriting it repairs that.
 pub async fn rewrite_forever(
     disk: Rc<dyn Disk>,
     directory: DataDir,

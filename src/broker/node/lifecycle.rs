@@ -1,4 +1,4 @@
-//! A node from start to stop: it recovers, registers, serves, and hands over.
+//! A node from start to stop: recovery, registration, serving and controlled shutdown.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,6 +19,7 @@ use crate::shard::{Message, NodeShared};
 use ringlane_common::config::Overrides;
 use ringlane_common::security::User;
 use ringlane_metadata::{Broker, Endpoint, Image};
+use ringlane_protocol::NodeId;
 use ringlane_runtime::{Inbox, Sender, inbox, race, sleep, spawn, timeout};
 use ringlane_schema::cluster::VersionRangeT;
 use ringlane_storage::DataDir;
@@ -26,12 +27,12 @@ use ringlane_storage::ProducerState;
 
 /// Everything acknowledged is durable already, so a shard that cannot finish is not waited for.
 const STOP_TIMEOUT: Duration = Duration::from_secs(3);
-/// For the acknowledgements of the last flush to reach their sockets.
+/// A pause before exit, so that the acknowledgements of the last flush reach their sockets.
 const FINAL_RESPONSE_DELAY: Duration = Duration::from_millis(30);
 
 pub struct NodeConfig {
     pub directory: DataDir,
-    pub node_id: Option<i32>,
+    pub node_id: Option<NodeId>,
     pub listeners: Vec<ringlane_common::config::ListenerSpec>,
     pub endpoints: Vec<Endpoint>,
     /// Empty if it does not listen for other nodes.
@@ -40,7 +41,7 @@ pub struct NodeConfig {
     pub cluster_port: Option<ClusterPort>,
     /// `None` where `cluster_port` is.
     pub origin: Option<Origin>,
-    pub voters: BTreeMap<i32, String>,
+    pub voters: BTreeMap<NodeId, String>,
     pub overrides: Overrides,
     pub first_user: Option<User>,
     pub resources: Resources,
@@ -98,7 +99,7 @@ impl Lifecycle {
         self.context.controller.clone()
     }
 
-    /// `on_ready` is given where each shard takes its clients.
+    /// `on_ready` is called with the sender through which each shard takes new connections.
     pub async fn run(
         self,
         stop: Inbox<()>,
@@ -112,7 +113,8 @@ impl Lifecycle {
             };
             race(stopped, stop_reasons.next()).await
         };
-        // Recovery can be cut short at any moment. The sender outlives a start that fails.
+        // A signal may stop the node at any moment of its recovery. `end` is cloned so that a failed start,
+        // which drops its copy, does not look like a stop.
         let started = race(
             async { Ok(self.start(end.clone(), on_ready).await) },
             async { Err(interrupted().await) },
@@ -166,7 +168,7 @@ impl Lifecycle {
         let own = Credentials::new(manifest.node_id, &manifest.cluster_id, manifest.format());
         let peers = Arc::new(Peers::new(own, config.voters.clone(), platform.network()));
 
-        // The controller's thread writes it too, when the cluster version rises.
+        // The manifest is shared, because the controller's thread rewrites it when the cluster version rises.
         let stored = Arc::new(Mutex::new(manifest));
 
         let image =
@@ -202,7 +204,7 @@ impl Lifecycle {
 
         let broker = Broker {
             id: manifest.node_id,
-            directory: manifest.directory_id.into(),
+            directory: manifest.directory_id,
             endpoints: config.endpoints.clone(),
             rack: image.settings.broker_rack.clone(),
             max_replicas: memory.replicas().try_into().unwrap_or(u32::MAX),
@@ -212,7 +214,9 @@ impl Lifecycle {
             versions: Some(VersionRangeT::OWN),
             ..Broker::default()
         };
-        // A copy may lack records that were acknowledged after it was made.
+        // A copied directory may lack records that were acknowledged after the copy was made, so its replicas
+        // must not lead before they have been compared with others. Test:
+        // `a_restored_replica_that_still_counts_as_in_sync_does_not_lead`.
         let is_in_doubt = config.is_on_copy() || recovered.iter().any(|shard| shard.is_in_doubt);
         let logs = recovered.iter().flat_map(|shard| shard.logs.clone());
         let port_security = config
@@ -250,13 +254,13 @@ impl Lifecycle {
             image.settings.max_incremental_fetch_session_cache_slots as usize,
             &config.listeners,
         );
-        let doors = join_all(
+        let connection_senders = join_all(
             recovered
                 .into_iter()
                 .map(|shard| shard.start(node.clone(), image.clone(), shared.clone())),
         )
         .await;
-        let doors = doors.into_iter().collect::<Result<_, _>>()?;
+        let connection_senders = connection_senders.into_iter().collect::<Result<_, _>>()?;
         health::start(&node, disks.clone());
         spawn(disk_usage::report_forever(node.clone()));
         if let Some(interval) = image.settings.scrub_interval() {
@@ -272,7 +276,7 @@ impl Lifecycle {
         }
         on_ready(
             &*controller.until(|image| image.is_live(image.node_id)).await,
-            doors,
+            connection_senders,
         );
         Ok(node)
     }

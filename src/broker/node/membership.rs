@@ -1,4 +1,4 @@
-//! A node's session with the controller: registering, and leaving in good order.
+//! A node's session with the controller (KIP-631): registration and controlled shutdown.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +9,7 @@ use super::Failure;
 use crate::controller::{ControllerLink, ControllerReply, ControllerRequest, ControllerResponse};
 use crate::shard::{Message, NodeShared};
 use ringlane_metadata::{Broker, BrokerSession, Image};
+use ringlane_protocol::BrokerEpoch;
 use ringlane_protocol::ErrorCode;
 use ringlane_runtime::{now, sleep, timeout};
 use ringlane_schema::cluster::{ControlledShutdownT, PortSecurityT, RecoveredLogT, RegistrationT};
@@ -17,10 +18,11 @@ const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 const HANDOVER_TIMEOUT: Duration = Duration::from_millis(4500);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
-/// For clients to hear that leadership has moved, and to be told where to.
+/// A pause before stopping, so that clients learn the new leaders from this node.
 const LINGER: Duration = Duration::from_millis(200);
 
-/// Tries until the cluster takes the node, or plainly never will. Returns an image that shows it.
+/// Tries until the cluster accepts the node, or plainly never will. Returns an image that shows the
+/// registration.
 pub async fn register(
     controller: &ControllerLink,
     broker: Broker,
@@ -33,18 +35,17 @@ pub async fn register(
     let previous_epoch = known
         .brokers
         .get(&node)
-        .map_or(0, |previous| previous.epoch);
+        .map_or(0, |previous| previous.epoch.0);
     let mut registration = Box::new(RegistrationT {
-        broker: Box::new(broker),
+        broker: Box::new(broker.into()),
         previous_epoch,
         founders: None,
         doubted_logs: is_in_doubt.then(|| logs.clone()),
         port_security,
     });
-    // A dead node's session runs out well within this.
-    let rival_patience =
-        Duration::from_millis(known.settings.broker_session_timeout_ms as u64 * 5 / 2);
-    let (mut reported, mut rival_since) = (String::new(), None);
+    // If the id is in use, the node keeps trying this long. A dead node's session runs out well within it.
+    let duplicate_timeout = known.session_timeout() * 5 / 2;
+    let (mut reported, mut duplicate_since) = (String::new(), None);
     loop {
         let answer = controller
             .ask(
@@ -61,40 +62,38 @@ pub async fn register(
                 return Ok((
                     BrokerSession {
                         node,
-                        epoch: registered.epoch,
+                        epoch: BrokerEpoch(registered.epoch),
                     },
                     image,
                 ));
             }
             Some(ControllerReply {
-                response: ControllerResponse::StaleBrokerEpoch(outdated),
+                response: ControllerResponse::StaleBrokerEpoch(stale),
                 ..
             }) => {
-                registration.previous_epoch = outdated.epoch;
-                if outdated.wants_logs {
+                registration.previous_epoch = stale.epoch;
+                if stale.wants_logs {
                     registration.doubted_logs = Some(logs.clone());
                 }
                 continue;
             }
             Some(ControllerReply {
-                response: ControllerResponse::ErrorResponse(refusal),
+                response: ControllerResponse::ErrorResponse(error),
                 ..
-            }) => match ErrorCode(refusal.code) {
-                ErrorCode::INCONSISTENT_VOTER_SET => refusal.message,
+            }) => match ErrorCode(error.code) {
+                ErrorCode::INCONSISTENT_VOTER_SET => error.message,
                 ErrorCode::DUPLICATE_BROKER_REGISTRATION
-                    if now() - *rival_since.get_or_insert(now()) < rival_patience =>
+                    if now() - *duplicate_since.get_or_insert(now()) < duplicate_timeout =>
                 {
-                    refusal.message
+                    error.message
                 }
-                ErrorCode::CLUSTER_AUTHORIZATION_FAILED => return Err(refusal.message.into()),
+                ErrorCode::CLUSTER_AUTHORIZATION_FAILED => return Err(error.message.into()),
                 _ => {
-                    return Err(
-                        format!("the cluster refused this node: {}", refusal.message).into(),
-                    );
+                    return Err(format!("the cluster refused this node: {}", error.message).into());
                 }
             },
             _ => {
-                rival_since = None;
+                duplicate_since = None;
                 "no controller answers. Founding a cluster takes every listed voter, and running one takes a majority. If most voters have lost their disks, see `ringlane repair --refound`".into()
             }
         };
@@ -122,11 +121,11 @@ pub async fn controlled_shutdown(node: &NodeShared) {
             join_all(node.shards.iter().map(|shard| shard.ask(Message::Drain))),
         )
         .await;
-        let departure = ControllerRequest::ControlledShutdown(Box::new(ControlledShutdownT {
-            session: node.session.clone(),
+        let request = ControllerRequest::ControlledShutdown(Box::new(ControlledShutdownT {
+            session: node.session.into(),
         }));
         if let Some(ControllerReply { index, .. }) =
-            node.controller.ask(departure, HANDOVER_TIMEOUT).await
+            node.controller.ask(request, HANDOVER_TIMEOUT).await
         {
             node.controller
                 .until(move |image| image.index >= index)

@@ -36,6 +36,7 @@ use platform::Machine;
 use protection::Protection;
 use resources::Resources;
 use ringlane_common::config::Startup;
+use ringlane_protocol::NodeId;
 use ringlane_runtime::{Inbox, Listener, inbox, race, spawn};
 
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;
@@ -89,7 +90,7 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         .collect::<Result<_, _>>()?;
     let kafka_listeners = protection::kafka_listeners(&startup, &listeners)?;
     let config = NodeConfig {
-        node_id: startup.node_id,
+        node_id: startup.node_id.map(NodeId),
         peer_address: peer_address.map_or_else(String::new, |address| address.to_string()),
         origin: (cluster_port.as_ref())
             .map(|_| Origin::read(&directory))
@@ -98,7 +99,7 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         voters: startup
             .voters
             .iter()
-            .map(|(&node, address)| (node, address.to_string()))
+            .map(|(&node, address)| (NodeId(node), address.to_string()))
             .collect(),
         overrides: startup.overrides,
         first_user: protection.first_user,
@@ -119,7 +120,10 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
     let admin_address = admin_listener.local_addr()?;
     let admin_options = AdminOptions {
         address: startup.admin_listen,
-        node_id: startup.node_id.unwrap_or(identity::LONE_NODE_ID),
+        node_id: startup
+            .node_id
+            .map(NodeId)
+            .unwrap_or(identity::LONE_NODE_ID),
         metrics_need_login: settings.admin_metrics_login_enable,
         security: protection.admin,
         kafka_listeners,
@@ -157,18 +161,22 @@ pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         stopping.send(());
     });
     lifecycle
-        .run(stopped, |image, arrivals| {
-            let acceptor = Acceptor::new(arrivals, resources.connections);
-            for (place, (listener, entrance)) in
-                listeners.into_iter().zip(protection.entrances).enumerate()
+        .run(stopped, |image, connection_senders| {
+            let acceptor = Acceptor::new(connection_senders, resources.connections);
+            for (place, (listener, listener_security)) in
+                listeners.into_iter().zip(protection.listeners).enumerate()
             {
-                spawn(acceptor.clone().accept_forever(place, listener, entrance));
+                spawn(
+                    acceptor
+                        .clone()
+                        .accept_forever(place, listener, listener_security),
+                );
             }
             phase.advance_to(Phase::Serving);
             tracing::info!(
                 listen = %addresses.join(","),
                 admin = %admin_address,
-                node = image.node_id,
+                node = %image.node_id,
                 cluster = %image.cluster_id,
                 cluster_version = %image.version(),
                 shards = resources.cpus.len(),

@@ -53,7 +53,7 @@ impl Origin {
             fs::rename(draft, path)?;
             File::open(&self.root)?.sync_all()
         };
-        // A node must start on a full disk.
+        // A failure to record it must not stop the start, since a node must start on a full disk.
         if !self.is_recorded
             && let Err(error) = write()
         {

@@ -13,7 +13,8 @@ use crate::shard::Message;
 use ringlane_runtime::{Budget, Inbox, Sender, now, race, sleep, spawn};
 use ringlane_schema::peer::ConnectionKind;
 
-/// Connections that have yet to say who they are. Silent ones give way, so that they shut nobody out.
+/// The limit on connections that have yet to say who they are. The oldest give way, so that silent ones shut
+/// nobody out.
 const MAX_UNGREETED: usize = 32;
 const GRACE: Duration = Duration::from_millis(50);
 /// A refused node keeps calling, so its refusal is logged only this often.
@@ -58,7 +59,7 @@ pub async fn admit_forever(
             let crowded_out = async {
                 loop {
                     sleep(GRACE).await;
-                    if place.is_wanted() {
+                    if place.has_waiters() {
                         return Err(io::Error::other(
                             "it sent no greeting, and others are waiting",
                         ));

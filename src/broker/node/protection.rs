@@ -16,7 +16,7 @@ const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);
 
 pub struct Protection {
     /// One for each listener.
-    pub entrances: Vec<ListenerSecurity>,
+    pub listeners: Vec<ListenerSecurity>,
     pub admin: ListenerSecurity,
     pub peers: Guard,
     pub tls: Option<Tls>,
@@ -36,7 +36,7 @@ impl Protection {
         let has_logins = settings.admin_login_enable
             || startup.listeners.iter().any(|spec| spec.scheme.has_sasl());
         let hasher = has_logins.then(Hasher::start).transpose()?;
-        let entrance = |has_tls: bool, has_login: bool| ListenerSecurity {
+        let listener_security = |has_tls: bool, has_login: bool| ListenerSecurity {
             tls: tls.clone().filter(|_| has_tls),
             hasher: hasher.clone().filter(|_| has_login),
         };
@@ -65,12 +65,12 @@ impl Protection {
             options.cluster_optional,
         );
         Ok(Self {
-            entrances: startup
+            listeners: startup
                 .listeners
                 .iter()
-                .map(|spec| entrance(spec.scheme.has_tls(), spec.scheme.has_sasl()))
+                .map(|spec| listener_security(spec.scheme.has_tls(), spec.scheme.has_sasl()))
                 .collect(),
-            admin: entrance(settings.admin_tls_enable, has_logins),
+            admin: listener_security(settings.admin_tls_enable, has_logins),
             peers,
             first_user: options
                 .first_user

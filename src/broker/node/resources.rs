@@ -10,7 +10,7 @@ use ringlane_runtime::host;
 use ringlane_storage::Limits;
 
 const DEFAULT_SHARD_BYTES: u64 = 512 << 20;
-/// The memory of a shard from which huge pages fit the margin above `--memory`.
+/// With less memory for each shard, huge pages would take the process too far above `--memory`.
 const HUGE_PAGES_FROM: u64 = 256 << 20;
 /// A thread's rings, timers and wake-ups, and its journal and checkpoint files.
 const DESCRIPTORS_PER_THREAD: usize = 24;
@@ -44,7 +44,7 @@ impl Resources {
             return Err(format!("{total} is too little for {shards} shard(s), which need {least} each: raise --memory or lower --shards").into());
         }
         if total < HUGE_PAGES_FROM * shards as u64 {
-            host::do_without_huge_pages();
+            host::disable_huge_pages();
         }
         let memory = MemoryPlan {
             total: total as usize,

@@ -19,7 +19,7 @@ use crate::shard::{Message, NodeShared, Shard, Store};
 use ringlane_metadata::Image;
 use ringlane_runtime::{Disk, Inbox, ReplyTo, Sender, inbox};
 use ringlane_schema::cluster::RecoveredLogT;
-use ringlane_storage::{Manifest, OpenError, SpaceClaims, StorePlace, persist};
+use ringlane_storage::{Manifest, OpenError, SpaceClaims, StoreLocation, retry_transient};
 
 /// Returns the image that the node's copy of the log gives, which may be behind the cluster's.
 pub(super) async fn start_controller(
@@ -33,7 +33,8 @@ pub(super) async fn start_controller(
     let main = async move |started: ReplyTo<_>| match open_controller(&own, &peers).await {
         Ok((controller, disk)) => {
             let adopted = RefCell::new(None);
-            // What an image asks of this node is durable before any other thread acts on the image.
+            // A new cluster version or secret is made durable here, before any other thread acts on the
+            // image.
             let prepare = async |image: &Image| {
                 if image.version() > peers.own.version() {
                     identity::raise_format(
@@ -48,7 +49,7 @@ pub(super) async fn start_controller(
                 if let (Some(port), Some(secret)) = (&own.config.cluster_port, &image.secret)
                     && adopted.replace(Some(secret.clone())).as_ref() != Some(secret)
                 {
-                    persist(async || port.adopt(secret)).await;
+                    retry_transient(async || port.adopt(secret)).await;
                 }
             };
             prepare(&controller.image()).await;
@@ -117,7 +118,7 @@ pub(super) struct Recovered {
 }
 
 impl Recovered {
-    /// Returns where it takes its clients.
+    /// Returns the sender through which the shard takes new connections.
     pub async fn start(
         self,
         node: Arc<NodeShared>,
@@ -161,7 +162,7 @@ pub(super) async fn recover_shards(
 struct ShardThread {
     context: Arc<NodeContext>,
     index: usize,
-    place: StorePlace,
+    place: StoreLocation,
     claims: SpaceClaims,
 }
 
@@ -178,11 +179,11 @@ impl ShardThread {
         let (go, orders) = inbox();
         let logs = store.iter().flat_map(|store| store.logs());
         started.send(Ok(Recovered {
-            is_in_doubt: store.as_ref().is_some_and(|store| !store.was_sealed()),
+            is_in_doubt: store.as_ref().is_some_and(|store| store.is_in_doubt()),
             logs: logs
                 .map(|log| RecoveredLogT {
                     partition: log.key().into(),
-                    end: log_end(&log),
+                    end: log_end(&log).into(),
                 })
                 .collect(),
             go,
@@ -196,20 +197,20 @@ impl ShardThread {
         };
         match ready {
             Ok((store, image)) => {
-                // The controller has recorded it.
+                // The registration has told the controller of the doubt, so the journal may be sealed again.
                 store.iter().for_each(|store| store.clear_doubt());
-                let (shard, (door, arrivals)) = (
+                let (shard, (connection_sender, arrivals)) = (
                     Shard::start(self.index, node, messages, store, image),
                     inbox(),
                 );
-                reply.send(Ok(door));
+                reply.send(Ok(connection_sender));
                 server::serve(shard, shared, arrivals).await;
             }
             Err(failure) => reply.send(Err(failure)),
         }
     }
 
-    /// `None` if it is damaged.
+    /// `None` if the shard's journal or checkpoint is damaged.
     async fn open_store(&self, disk: &Rc<dyn Disk>) -> Result<Option<Rc<Store>>, Failure> {
         match Store::open(
             disk.clone(),

@@ -1,8 +1,9 @@
-//! Ending the transactions whose markers may have been among a log's lost offsets.
+//! Finds the transactions whose markers may have been among a log's lost offsets.
 //!
-//! Left alone, such a transaction would take the outcome of its producer's next one. So it gets a
-//! marker at one of the lost offsets: as it was, if the shard's checkpoint still knows the outcome,
-//! and otherwise an abort.
+//! Without a marker, such a transaction would take the outcome of its producer's next one, so aborted records
+//! could become committed. Each therefore gets a replacement marker at one of the lost offsets: the original
+//! outcome if the shard's producer state still knows it, and otherwise an abort. Test:
+//! `no_loss_turns_an_abort_into_a_commit_or_undoes_a_commit_unreported`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Range, RangeInclusive};
@@ -10,54 +11,66 @@ use std::ops::{Range, RangeInclusive};
 use rustc_hash::FxHashMap;
 
 use ringlane_protocol::batch::{Batch, BatchHeader, Marker, Serial, sequence_after};
-use ringlane_storage::Derived;
-use ringlane_storage::ProducerState;
+use ringlane_protocol::{Offset, ProducerId};
+use ringlane_storage::{ProducerState, ProducerTracker};
 
 /// How a repair ends one transaction in one partition.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Ending {
+pub(super) struct TxnResolution {
     pub marker: Marker,
-    /// From its first batch to its last.
-    pub offsets: RangeInclusive<i64>,
-    /// `None` if the lost offsets are too few for every marker. Its records are then removed.
-    pub marker_offset: Option<i64>,
-    /// Of its last batch. The marker gets it too, so that retention is not put off.
-    timestamp: i64,
+    /// From the transaction's first record to its last.
+    pub offsets: RangeInclusive<Offset>,
+    /// `None` if no lost offset is free for the marker. The transaction's records are then removed instead.
+    pub marker_offset: Option<Offset>,
+    /// The `max_timestamp` field of the transaction's last batch, even if negative. The marker carries it
+    /// too, so that the repair does not postpone retention.
+    raw_timestamp: i64,
 }
 
-impl Ending {
+impl TxnResolution {
     pub fn to_batch(&self) -> Option<Batch> {
-        let mut batch = self.marker.to_batch(self.timestamp);
-        batch.header.base_offset = self.marker_offset?;
+        let mut batch = self.marker.to_batch(self.raw_timestamp);
+        batch.header.base_offset = self.marker_offset?.0;
         Some(batch)
     }
 
     pub fn removes(&self, header: &BatchHeader) -> bool {
         self.marker_offset.is_none()
-            && header.producer_id == self.marker.producer_id
-            && self.offsets.contains(&header.base_offset)
+            && header.producer_id() == self.marker.producer_id()
+            && self.offsets.contains(&header.base_offset())
     }
 }
 
+/// A run of lost offsets.
 struct Gap {
-    offsets: Range<i64>,
-    /// How many of them producers' sequences show to have been records.
+    offsets: Range<Offset>,
+    /// How many of the offsets held records, as far as producers' sequence numbers show.
     records: i64,
 }
 
-/// Lost offsets between a batch of an open transaction and its producer's next batch.
-struct Interruption {
-    /// The first offset of the transaction, or the first after its previous interruption.
-    first_offset: i64,
-    /// The index of that previous interruption.
+impl Gap {
+    /// If so, the gap held no marker.
+    fn is_all_records(&self) -> bool {
+        self.records == self.offsets.end - self.offsets.start
+    }
+}
+
+/// The gaps between a batch of an open transaction and its producer's next batch. The transaction's marker
+/// may have been in them.
+struct TxnGaps {
+    /// The transaction's first offset, or its first after the `previous` gaps.
+    first_offset: Offset,
+    /// The index of the producer's previous entry in `MarkerSearch::txn_gaps`, if no marker lies between.
     previous: Option<usize>,
+    /// The producer's last batch before the gaps.
     before: BatchHeader,
+    /// The producer's first batch after the gaps.
     after: Option<BatchHeader>,
-    /// Indexes into the log's gaps.
+    /// Indexes into `MarkerSearch::gaps`.
     gaps: Range<usize>,
-    /// Of the producer's previous marker.
+    /// The serial of the producer's previous marker.
     serial: Serial,
-    /// The producer's next marker, if there is one.
+    /// The producer's first intact marker after the gaps.
     next_marker: Option<Marker>,
 }
 
@@ -66,64 +79,68 @@ struct Producer {
     /// How many gaps lay before `last`.
     gaps_seen: usize,
     serial: Serial,
-    /// As [`Interruption::first_offset`], while a transaction is open.
-    open_since: Option<i64>,
-    /// Indexes of the interruptions since its last marker.
-    interruptions: Vec<usize>,
+    /// While a transaction is open: its first offset, or its first after the latest gap.
+    open_txn_first_offset: Option<Offset>,
+    /// Indexes into `MarkerSearch::txn_gaps`, since the producer's last marker.
+    txn_gaps: Vec<usize>,
 }
 
-/// Is shown the intact batches of one log, in order.
+/// Takes the intact batches of one log in offset order, and then decides which markers to replace.
 #[derive(Default)]
-pub struct MarkerSearch {
-    producers: FxHashMap<i64, Producer>,
+pub(super) struct MarkerSearch {
+    producers: FxHashMap<ProducerId, Producer>,
     gaps: Vec<Gap>,
-    interruptions: Vec<Interruption>,
-    next_offset: Option<i64>,
-    /// Where the last batch ends that compaction or an earlier repair has emptied.
-    emptied_until: i64,
+    txn_gaps: Vec<TxnGaps>,
+    next_offset: Option<Offset>,
+    /// The end of the last batch that compaction or an earlier repair has emptied. Records that are missing
+    /// from a producer's sequence may have been in that batch, and not in a gap.
+    emptied_until: Offset,
 }
 
 impl MarkerSearch {
-    pub fn note(&mut self, batch: &Batch) {
+    pub fn add_batch(&mut self, batch: &Batch) {
         let header = batch.header;
-        self.note_gap_before(header.base_offset);
-        self.next_offset = Some(header.next_offset());
-        if header.producer_id < 0 {
+        self.add_gap_before(header.base_offset());
+        self.next_offset = Some(header.end_offset());
+        if !header.has_producer_id() {
             if header.record_count == 0 {
-                self.emptied_until = header.next_offset();
+                self.emptied_until = header.end_offset();
             }
             return;
         }
         let gaps_seen = self.gaps.len();
         let producer = self
             .producers
-            .entry(header.producer_id)
+            .entry(header.producer_id())
             .or_insert(Producer {
                 last: header,
                 gaps_seen,
                 serial: Serial::NONE,
-                open_since: None,
-                interruptions: Vec::new(),
+                open_txn_first_offset: None,
+                txn_gaps: Vec::new(),
             });
-        if producer.gaps_seen + 1 == gaps_seen && self.emptied_until <= producer.last.base_offset {
+        if producer.gaps_seen + 1 == gaps_seen && self.emptied_until <= producer.last.base_offset()
+        {
             self.gaps[producer.gaps_seen].records += records_between(&producer.last, &header);
         }
-        if let Some(interruption) = producer.interrupt(Some(header), gaps_seen) {
-            producer.interruptions.push(self.interruptions.len());
-            self.interruptions.push(interruption);
+        if let Some(entry) = producer.take_txn_gaps(Some(header), gaps_seen) {
+            producer.txn_gaps.push(self.txn_gaps.len());
+            self.txn_gaps.push(entry);
         }
         (producer.last, producer.gaps_seen) = (header, gaps_seen);
         if let Some(marker) = Marker::read(&header, &batch.body) {
-            (producer.serial, producer.open_since) = (marker.serial, None);
-            for index in producer.interruptions.drain(..) {
-                self.interruptions[index].next_marker = Some(marker);
+            (producer.serial, producer.open_txn_first_offset) = (marker.serial, None);
+            for index in producer.txn_gaps.drain(..) {
+                self.txn_gaps[index].next_marker = Some(marker);
             }
         } else if header.is_transactional() && !header.is_control() {
-            producer.open_since.get_or_insert(header.base_offset);
+            producer
+                .open_txn_first_offset
+                .get_or_insert(header.base_offset());
         }
     }
 
-    fn note_gap_before(&mut self, offset: i64) {
+    fn add_gap_before(&mut self, offset: Offset) {
         if let Some(start) = self.next_offset.filter(|start| *start < offset) {
             self.gaps.push(Gap {
                 offsets: start..offset,
@@ -132,72 +149,82 @@ impl MarkerSearch {
         }
     }
 
-    /// For a log whose end and producers' state are intact.
-    pub fn finish(mut self, end_offset: i64, state: &ProducerState) -> Vec<Ending> {
-        self.note_gap_before(end_offset);
+    /// For a log whose end offset and producer state are intact.
+    pub fn finish(mut self, log_end_offset: Offset, state: &ProducerState) -> Vec<TxnResolution> {
+        self.add_gap_before(log_end_offset);
         self.decide(Some(state))
     }
 
-    /// For a log of which only the batches are left. Any number of offsets may have followed those.
-    pub fn finish_without_state(mut self) -> Vec<Ending> {
-        self.note_gap_before(i64::MAX);
+    /// For a log of which only batches are left. Any number of offsets may have been lost after the last.
+    pub fn finish_without_state(mut self) -> Vec<TxnResolution> {
+        self.add_gap_before(Offset::MAX);
         self.decide(None)
     }
 
-    fn decide(mut self, state: Option<&ProducerState>) -> Vec<Ending> {
+    fn decide(mut self, state: Option<&ProducerState>) -> Vec<TxnResolution> {
         let producers = self.producers.values_mut();
-        let at_end = producers.filter_map(|it| it.interrupt(None, self.gaps.len()));
-        self.interruptions.extend(at_end);
+        let at_end = producers.filter_map(|it| it.take_txn_gaps(None, self.gaps.len()));
+        self.txn_gaps.extend(at_end);
 
-        // For each interruption without a marker, where the transaction begins that goes on past it.
-        let (mut needed, mut continued) = (Vec::new(), BTreeMap::new());
-        for (index, interruption) in self.interruptions.iter().enumerate() {
-            let gaps = &self.gaps[interruption.gaps.clone()];
-            let need = match state.and_then(|state| interruption.judge_by_state(state, gaps)) {
-                Some(need) => need,
-                None => interruption.judge_by_batches(gaps),
+        // `continued` maps each `TxnGaps` that held no marker to the first offset of the transaction that
+        // goes on after it.
+        let (mut lost_markers, mut continued) = (Vec::new(), BTreeMap::new());
+        for (index, entry) in self.txn_gaps.iter().enumerate() {
+            let gaps = &self.gaps[entry.gaps.clone()];
+            let lost_marker = match state.and_then(|state| entry.lost_marker_by_state(state, gaps))
+            {
+                Some(lost_marker) => lost_marker,
+                None => entry.lost_marker_by_batches(gaps),
             };
-            let earlier = interruption.previous.and_then(|it| continued.remove(&it));
-            let first_offset = earlier.unwrap_or(interruption.first_offset);
-            match need {
-                Some(need) => needed.push((need, first_offset, interruption)),
+            let earlier = entry.previous.and_then(|it| continued.remove(&it));
+            let first_offset = earlier.unwrap_or(entry.first_offset);
+            match lost_marker {
+                Some(lost_marker) => lost_markers.push((lost_marker, first_offset, entry)),
                 None => drop(continued.insert(index, first_offset)),
             }
         }
-        // Serving first those whose choice ends first leaves the most for the others.
-        needed.sort_by_key(|(need, first_offset, it)| (*need, it.gaps.end, *first_offset));
+        // Markers compete for the lost offsets. The best known go first, and among equals the one whose gaps
+        // end first, which leaves the most offsets for the others.
+        lost_markers.sort_by_key(|(lost_marker, first_offset, it)| {
+            (*lost_marker, it.gaps.end, *first_offset)
+        });
 
-        // For each gap's first offset, the offset from which it may still have free ones.
+        // `free_from` maps each gap's first offset to the lowest of its offsets that may still be free.
         let (mut free_from, mut taken) = (BTreeMap::new(), BTreeSet::new());
-        let mut endings = Vec::new();
-        for (need, first_offset, interruption) in needed {
-            let mut gaps = self.gaps[interruption.gaps.clone()].iter();
-            let marker_offset = match need {
-                Need::AbortAt(offset) => Some(offset),
-                _ => gaps.find_map(|Gap { offsets, records }| {
-                    let from = free_from.entry(offsets.start).or_insert(offsets.start);
-                    let is_all_records = *records == offsets.end - offsets.start;
-                    *from = (*from..offsets.end).find(|it| !taken.contains(it))?;
-                    (need == Need::Commit || !is_all_records).then_some(*from)
+        let mut resolutions = Vec::new();
+        for (lost_marker, first_offset, entry) in lost_markers {
+            let mut gaps = self.gaps[entry.gaps.clone()].iter();
+            let marker_offset = match lost_marker {
+                LostMarker::AbortAt(offset) => Some(offset),
+                _ => gaps.find_map(|gap| {
+                    let Range { start, end } = gap.offsets;
+                    let from = free_from.entry(start).or_insert(start);
+                    while *from < end && taken.contains(from) {
+                        *from += 1;
+                    }
+                    let may_hold_marker =
+                        lost_marker == LostMarker::Commit || !gap.is_all_records();
+                    (*from < end && may_hold_marker).then_some(*from)
                 }),
             };
             taken.extend(marker_offset);
-            let before = &interruption.before;
-            endings.push(Ending {
+            let before = &entry.before;
+            resolutions.push(TxnResolution {
                 marker: Marker {
                     producer_id: before.producer_id,
                     producer_epoch: before.producer_epoch,
-                    // The coordinator's own marker for a transaction, should it come, must still count.
-                    serial: interruption.serial,
-                    commits: need == Need::Commit && marker_offset.is_some(),
+                    // The previous marker's serial, so that the partition still accepts the coordinator's own
+                    // marker for this transaction if it arrives later.
+                    serial: entry.serial,
+                    commits: lost_marker == LostMarker::Commit && marker_offset.is_some(),
                 },
-                offsets: first_offset..=before.last_offset(),
+                offsets: first_offset..=before.last_record_offset(),
                 marker_offset,
-                timestamp: before.max_timestamp,
+                raw_timestamp: before.max_timestamp,
             });
         }
-        endings.sort_by_key(|it| (it.marker_offset, *it.offsets.start()));
-        endings
+        resolutions.sort_by_key(|it| (it.marker_offset, *it.offsets.start()));
+        resolutions
     }
 }
 
@@ -212,10 +239,13 @@ fn records_between(earlier: &BatchHeader, later: &BatchHeader) -> i64 {
 }
 
 impl Producer {
-    fn interrupt(&mut self, after: Option<BatchHeader>, gaps_seen: usize) -> Option<Interruption> {
-        Some(Interruption {
-            first_offset: self.open_since.take_if(|_| self.gaps_seen < gaps_seen)?,
-            previous: self.interruptions.last().copied(),
+    /// `Some` if a transaction is open and there has been a gap since the producer's last batch.
+    fn take_txn_gaps(&mut self, after: Option<BatchHeader>, gaps_seen: usize) -> Option<TxnGaps> {
+        Some(TxnGaps {
+            first_offset: self
+                .open_txn_first_offset
+                .take_if(|_| self.gaps_seen < gaps_seen)?,
+            previous: self.txn_gaps.last().copied(),
             before: self.last,
             after,
             gaps: self.gaps_seen..gaps_seen,
@@ -225,67 +255,82 @@ impl Producer {
     }
 }
 
+/// A marker that must be replaced. The variants are in the order in which they are given offsets.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Need {
-    /// The lost marker is known, with its offset.
-    AbortAt(i64),
-    /// The lost marker is known, but not its offset.
+enum LostMarker {
+    /// An abort marker was lost at this offset.
+    AbortAt(Offset),
+    /// A commit marker was lost, at an unknown offset.
     Commit,
-    /// Nothing rules out that a marker was lost.
+    /// A marker may have been lost, and its outcome is unknown.
     Abort,
 }
 
-impl Interruption {
-    /// `None` if the state no longer has the aborts of these offsets.
-    fn judge_by_state(&self, state: &ProducerState, gaps: &[Gap]) -> Option<Option<Need>> {
-        let open = state.transactions().open_of(self.before.producer_id);
-        let is_open = |it: &BatchHeader| open.is_some_and(|(_, since)| since <= it.last_offset());
+impl TxnGaps {
+    /// `Some(None)` if no marker needs replacing. `None` if the producer state no longer lists the aborted
+    /// transactions at these offsets.
+    fn lost_marker_by_state(
+        &self,
+        state: &ProducerState,
+        gaps: &[Gap],
+    ) -> Option<Option<LostMarker>> {
+        let open = state.transactions().open_txn_of(self.before.producer_id());
+        let is_open =
+            |it: &BatchHeader| open.is_some_and(|(_, since)| since <= it.last_record_offset());
         if is_open(&self.before) {
             return Some(None);
         }
-        if let Some(aborted) = state.aborts_from(gaps[0].offsets.start)?.of(&self.before) {
+        if let Some(aborted) = state
+            .aborted_txns_from(gaps[0].offsets.start)?
+            .of(&self.before)
+        {
             let is_lost = |gap: &Gap| gap.offsets.contains(&aborted.marker_offset);
-            let need = Need::AbortAt(aborted.marker_offset);
-            return Some(gaps.iter().any(is_lost).then_some(need));
+            let lost_marker = LostMarker::AbortAt(aborted.marker_offset);
+            return Some(gaps.iter().any(is_lost).then_some(lost_marker));
         }
-        // It was committed. Its marker is missed only if what follows was not.
+        // The transaction was committed. If the producer's next batch is committed too, the next marker gives
+        // both the right outcome.
         let is_committed = |after: BatchHeader| match after.is_control() {
             true => self.next_marker.is_some_and(|marker| marker.commits),
             false => {
-                let aborts = state.aborts_from(after.base_offset);
+                let aborts = state.aborted_txns_from(after.base_offset());
                 !is_open(&after) && aborts.is_some_and(|it| it.of(&after).is_none())
             }
         };
-        Some((!self.after.is_some_and(is_committed)).then_some(Need::Commit))
+        Some((!self.after.is_some_and(is_committed)).then_some(LostMarker::Commit))
     }
 
-    fn judge_by_batches(&self, gaps: &[Gap]) -> Option<Need> {
+    /// Assumes that a marker was lost, unless the producer's next marker belongs to this transaction or the
+    /// gaps held only records.
+    fn lost_marker_by_batches(&self, gaps: &[Gap]) -> Option<LostMarker> {
         let epoch = self.before.producer_epoch;
-        let goes_on = (self.after).is_some_and(|it| !it.is_control() && it.producer_epoch == epoch);
+        let continues =
+            (self.after).is_some_and(|it| !it.is_control() && it.producer_epoch == epoch);
         let is_own = |marker: Marker| {
-            // Only under KIP-890 does a commit raise the epoch, and there an epoch has one transaction.
+            // Only under KIP-890 does a commit bump the epoch, and there an epoch has one transaction.
             let ends_epoch = marker.commits && marker.producer_epoch.checked_sub(1) == Some(epoch);
-            marker.serial == self.serial.next() || (goes_on && ends_epoch)
+            marker.serial == self.serial.next() || (continues && ends_epoch)
         };
-        let has_no_marker = |gap: &Gap| gap.records == gap.offsets.end - gap.offsets.start;
-        let is_intact = self.next_marker.is_some_and(is_own) || gaps.iter().all(has_no_marker);
-        (!is_intact).then_some(Need::Abort)
+        let is_intact =
+            self.next_marker.is_some_and(is_own) || gaps.iter().all(Gap::is_all_records);
+        (!is_intact).then_some(LostMarker::Abort)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use ringlane_protocol::Timestamp;
     use ringlane_protocol::batch::{self, BatchBuilder, Compression};
 
     struct Writer {
         producer: batch::Producer,
         serial: Serial,
-        raises_epoch: bool,
+        bumps_epoch: bool,
         is_open: bool,
     }
 
-    /// Four producers' transactions, of both protocols, some of which pass this partition by.
+    /// Transactions of four producers, with and without KIP-890. Some write nothing to this partition.
     fn random_log(random: &mut fastrand::Rng) -> Vec<Batch> {
         let mut writers = [0, 1, 2, 3].map(|id| Writer {
             producer: batch::Producer {
@@ -295,7 +340,7 @@ mod tests {
                 transactional: true,
             },
             serial: Serial(0),
-            raises_epoch: random.bool(),
+            bumps_epoch: random.bool(),
             is_open: false,
         });
         let mut log: Vec<Batch> = Vec::new();
@@ -310,8 +355,8 @@ mod tests {
                 Batch::parse(&bytes).unwrap()
             } else {
                 let (commits, serial) = (random.bool(), writer.serial);
-                // An abort by the coordinator raises the epoch in either protocol.
-                if writer.raises_epoch || (!commits && random.bool()) {
+                // An abort by the coordinator bumps the epoch in either protocol.
+                if writer.bumps_epoch || (!commits && random.bool()) {
                     (writer.producer.epoch, writer.producer.base_sequence) =
                         (writer.producer.epoch + 1, 0);
                 }
@@ -334,13 +379,13 @@ mod tests {
     }
 
     /// For each batch of records, whether its producer's next marker commits.
-    fn outcomes(log: &[Batch]) -> BTreeMap<i64, Option<bool>> {
+    fn outcomes(log: &[Batch]) -> BTreeMap<Offset, Option<bool>> {
         let (mut next, mut outcomes) = (BTreeMap::new(), BTreeMap::new());
         for Batch { header, body } in log.iter().rev() {
             match Marker::read(header, body) {
                 Some(marker) => drop(next.insert(marker.producer_id, marker.commits)),
                 None => drop(
-                    outcomes.insert(header.base_offset, next.get(&header.producer_id).copied()),
+                    outcomes.insert(header.base_offset(), next.get(&header.producer_id).copied()),
                 ),
             }
         }
@@ -351,8 +396,8 @@ mod tests {
         let mut state = ProducerState::default();
         for Batch { header, body } in log {
             match Marker::read(header, body) {
-                Some(marker) => state.apply_marker(marker, header.base_offset, 0),
-                None => state.apply(header, 0),
+                Some(marker) => state.apply_marker(marker, header.base_offset(), Timestamp::ZERO),
+                None => state.apply(header, Timestamp::ZERO),
             }
         }
         state
@@ -360,47 +405,48 @@ mod tests {
 
     fn search(kept: &[Batch]) -> MarkerSearch {
         let mut search = MarkerSearch::default();
-        kept.iter().for_each(|batch| search.note(batch));
+        kept.iter().for_each(|batch| search.add_batch(batch));
         search
     }
 
-    fn repaired(kept: &[Batch], endings: &[Ending]) -> Vec<Batch> {
+    fn repaired(kept: &[Batch], resolutions: &[TxnResolution]) -> Vec<Batch> {
         let mut log = kept.to_vec();
-        log.retain(|batch| !endings.iter().any(|it| it.removes(&batch.header)));
-        log.extend(endings.iter().filter_map(Ending::to_batch));
+        log.retain(|batch| !resolutions.iter().any(|it| it.removes(&batch.header)));
+        log.extend(resolutions.iter().filter_map(TxnResolution::to_batch));
         log.sort_by_key(|batch| batch.header.base_offset);
         assert!(log.is_sorted_by(|a, b| a.header.next_offset() <= b.header.base_offset));
         log
     }
 
     #[test]
-    fn whatever_is_lost_no_abort_becomes_a_commit_and_no_commit_is_undone_unreported() {
+    fn no_loss_turns_an_abort_into_a_commit_or_undoes_a_commit_unreported() {
         for seed in 0..3000 {
             let mut random = fastrand::Rng::with_seed(seed);
             let log = random_log(&mut random);
-            let (truth, end) = (outcomes(&log), log[log.len() - 1].header.next_offset());
+            let (truth, end) = (outcomes(&log), log[log.len() - 1].header.end_offset());
             let (mut kept, mut state) = (log.clone(), state_of(&log));
             let one_in = random.u8(2..30);
             kept.retain(|_| random.u8(..one_in) > 0);
 
-            let endings = search(&kept).finish(end, &state);
-            let after = outcomes(&repaired(&kept, &endings));
-            let is_kept = |offset: &i64| kept.iter().any(|it| it.header.base_offset == *offset);
+            let resolutions = search(&kept).finish(end, &state);
+            let after = outcomes(&repaired(&kept, &resolutions));
+            let is_kept =
+                |offset: &Offset| kept.iter().any(|it| it.header.base_offset() == *offset);
             let expected = truth.clone().into_iter().filter(|(at, _)| is_kept(at));
             assert!(after.into_iter().eq(expected), "seed {seed}");
 
             (0..random.u8(1..6)).for_each(|_| state.forget_older_aborts());
-            for endings in [
+            for resolutions in [
                 search(&kept).finish(end, &state),
                 search(&kept).finish_without_state(),
             ] {
-                let after = outcomes(&repaired(&kept, &endings));
+                let after = outcomes(&repaired(&kept, &resolutions));
                 for (offset, was) in truth.iter().filter(|(offset, _)| is_kept(offset)) {
                     let is_reported =
-                        |it: &Ending| it.offsets.contains(offset) && !it.marker.commits;
+                        |it: &TxnResolution| it.offsets.contains(offset) && !it.marker.commits;
                     let now = after.get(offset).copied().unwrap_or(Some(false));
                     assert!(
-                        now == *was || (now == Some(false) && endings.iter().any(is_reported)),
+                        now == *was || (now == Some(false) && resolutions.iter().any(is_reported)),
                         "seed {seed}, offset {offset}: {was:?} became {now:?}"
                     );
                 }
@@ -418,9 +464,9 @@ mod tests {
                 continue;
             };
             let lost = log.remove(first + 1).header;
-            let endings = search(&log).finish_without_state();
-            let at_end = |it: &Ending| it.marker_offset > Some(lost.last_offset());
-            assert!(endings.iter().all(at_end), "seed {seed}");
+            let resolutions = search(&log).finish_without_state();
+            let at_end = |it: &TxnResolution| it.marker_offset > Some(lost.last_record_offset());
+            assert!(resolutions.iter().all(at_end), "seed {seed}");
             spared += 1;
         }
         assert!(spared > 10);

@@ -1,16 +1,18 @@
-//! Bringing back a node's manifest and its metadata log.
+//! Reads a node's manifest and metadata log, and restores them if they are damaged.
 //!
-//! The log comes from its copy. The manifest comes from the node's last registration in the log, and
-//! from the shards' directories.
+//! The log is restored from its second copy. The manifest is rebuilt from the node's last registration in the
+//! log, and from the shards' directories. Test:
+//! `any_damage_to_the_manifest_or_the_metadata_log_is_repaired_with_nothing_lost_or_reused`.
 
 use std::fs::{self, File};
 use std::path::Path;
 
-use super::repair::{STAGING, keep, sync};
-use super::{Damage, Failure, Stopped, limits};
+use super::files::{STAGING, link_aside, sync_directory};
+use super::{Damage, Failure, StoppedNode, store_limits};
 use crate::controller::{RaftLog, StoredLog};
 use crate::shard::Store;
 use ringlane_metadata::{Broker, Image};
+use ringlane_protocol::NodeId;
 use ringlane_runtime::{Disk, ReadOnlyDisk};
 use ringlane_storage::{DataDir, Manifest, OpenError};
 
@@ -37,7 +39,7 @@ impl Metadata {
                 format!("{shown} has no manifest.json, so it is no data directory of Ringlane's")
             })?,
         };
-        let log = read_log(directory, manifest.node_id).await?;
+        let log = read_metadata_log(directory, manifest.node_id).await?;
         if let Some(OpenError::Damaged { path, problem }) = log.damage {
             damage.push(Damage::of_file(path, problem));
         }
@@ -50,7 +52,7 @@ impl Metadata {
     }
 }
 
-async fn read_log(directory: &DataDir, node_id: i32) -> Result<StoredLog, Failure> {
+async fn read_metadata_log(directory: &DataDir, node_id: NodeId) -> Result<StoredLog, Failure> {
     let empty = Image::empty(node_id, Default::default());
     match RaftLog::read_stored(directory, empty).await {
         Err(damage @ OpenError::Damaged { .. }) => Err(format!("{damage}. {NO_REMEDY}").into()),
@@ -59,8 +61,8 @@ async fn read_log(directory: &DataDir, node_id: i32) -> Result<StoredLog, Failur
 }
 
 async fn rebuild_manifest(directory: &DataDir) -> Result<Manifest, Failure> {
-    // The node's id only decides which settings apply, and those are not used here.
-    let StoredLog { member, image, .. } = read_log(directory, -1).await?;
+    // The node's id is not known yet. It only decides which per-broker settings apply, and none is used here.
+    let StoredLog { member, image, .. } = read_metadata_log(directory, NodeId(-1)).await?;
     let own = image.brokers.values().find(|it| it.member == member);
     let own: &Broker = own.ok_or_else(|| {
         format!(
@@ -69,10 +71,11 @@ async fn rebuild_manifest(directory: &DataDir) -> Result<Manifest, Failure> {
     })?;
     let mut registered = Manifest::new(image.cluster_id.to_string(), own.id);
     registered.raise_format(image.version());
-    (registered.directory_id, registered.shards) = ((&own.directory).into(), own.shards);
+    (registered.directory_id, registered.shards) = (own.directory, own.shards);
 
-    // There are two generations while `--shards` changes. The node has served only from the one that
-    // it registered with, which is removed once the other is whole.
+    // While `--shards` changes there are two generations of shard directories. The node has served only from
+    // the one that it registered with, which is removed once the new one is complete. Test:
+    // `a_manifest_is_rebuilt_beside_a_lost_shard_and_an_unfinished_change_of_shards`.
     let generations = directory.generations(&ReadOnlyDisk)?;
     let layout = |(generation, shards)| {
         let mut manifest = registered.clone();
@@ -92,7 +95,8 @@ async fn rebuild_manifest(directory: &DataDir) -> Result<Manifest, Failure> {
             return Ok(manifest);
         }
     }
-    // Fewer shards than were registered: either the last ones are lost, or `--shards` was lowered.
+    // If there are fewer shards than were registered, either the last ones are lost or `--shards` was
+    // lowered. A log in the wrong shard shows that it was lowered.
     let complete = layout((newest, own.shards.max(found)));
     match check_shards(directory, &complete)
         .await?
@@ -109,17 +113,21 @@ async fn check_shards(
     manifest: &Manifest,
 ) -> Result<Vec<Option<bool>>, Failure> {
     let mut checks = Vec::new();
-    for place in (0..manifest.shards).map(|shard| directory.store(manifest, shard)) {
-        checks.push(match Store::open_to_read(&place, limits()).await {
+    for location in (0..manifest.shards).map(|shard| directory.store(manifest, shard)) {
+        checks.push(match Store::open_to_read(&location, store_limits()).await {
             Err(OpenError::Damaged { .. }) => None,
-            opened => Some(opened?.logs().iter().all(|log| place.holds(log.slot()))),
+            opened => Some(opened?.logs().iter().all(|log| location.holds(log.slot()))),
         });
     }
     Ok(checks)
 }
 
 /// Copies one of the metadata log's two directories, durably.
-pub(super) async fn copy_log(disk: &dyn Disk, from: &Path, to: &Path) -> Result<(), Failure> {
+pub(super) async fn copy_metadata_log(
+    disk: &dyn Disk,
+    from: &Path,
+    to: &Path,
+) -> Result<(), Failure> {
     disk.create_dir(to).await?;
     // The log may hold the cluster's secret.
     fs::set_permissions(to, fs::metadata(from)?.permissions())?;
@@ -129,10 +137,10 @@ pub(super) async fn copy_log(disk: &dyn Disk, from: &Path, to: &Path) -> Result<
         fs::copy(entry.path(), &target)?;
         File::open(target)?.sync_all()?;
     }
-    Ok(sync(to)?)
+    Ok(sync_directory(to)?)
 }
 
-impl Stopped {
+impl StoppedNode {
     /// Whether a start would fetch the damaged file from other voters.
     pub(super) fn voters_can_replace(&self, damage: &Damage) -> bool {
         let mut brokers = self.image.brokers.values();
@@ -141,7 +149,7 @@ impl Stopped {
             && brokers.any(|it| it.is_voter && it.id != self.manifest.node_id)
     }
 
-    /// `damage` is of the manifest or of the metadata log.
+    /// Restores the manifest or the metadata log, whichever `damage` names.
     pub(super) async fn restore_metadata(
         &self,
         disk: &dyn Disk,
@@ -150,7 +158,7 @@ impl Stopped {
     ) -> Result<(), Failure> {
         if damage.file == self.directory.manifest() {
             if damage.file.exists() {
-                keep(&damage.file, aside)?;
+                link_aside(&damage.file, aside)?;
             }
             return Ok(self.directory.write_manifest(disk, &self.manifest).await?);
         }
@@ -158,12 +166,12 @@ impl Stopped {
         if draft.exists() {
             fs::remove_dir_all(&draft)?;
         }
-        copy_log(disk, &self.directory.metadata_copy(), &draft).await?;
+        copy_metadata_log(disk, &self.directory.metadata_copy(), &draft).await?;
         if log.exists() {
             fs::rename(&log, aside.join("controller"))?;
-            aside.ancestors().take(3).try_for_each(sync)?;
+            aside.ancestors().take(3).try_for_each(sync_directory)?;
         }
         fs::rename(&draft, &log)?;
-        Ok(sync(&self.directory.0)?)
+        Ok(sync_directory(&self.directory.0)?)
     }
 }

@@ -1,57 +1,58 @@
 //! Makes a stopped node the only voter of its cluster, after most voters have lost their disks.
 //!
-//! It changes the manifest's format and the metadata log, each in one step, and no record.
+//! It raises the manifest's format and replaces the metadata log, each atomically. No partition's log changes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::metadata::copy_log;
-use super::repair::sync;
-use super::{Failure, Stopped, limits};
+use super::files::sync_directory;
+use super::metadata::copy_metadata_log;
+use super::{Failure, StoppedNode, store_limits};
 use crate::controller::{HeldLog, RaftLog, Refounding};
 use crate::replication::log_end;
 use crate::shard::Store;
 use ringlane_metadata::{Image, Partition};
-use ringlane_protocol::TopicIdPartition;
+use ringlane_protocol::{NodeId, Offset, TopicIdPartition};
 use ringlane_runtime::wall_ms;
 use ringlane_storage::OpenError;
 
 const REPAIR_FIRST: &str = "run `ringlane repair --no-peers` first";
 
-/// What becomes of one partition.
+/// What refounding does to one partition.
 #[derive(Debug, Serialize)]
-pub struct Fate {
-    /// Its id, if the metadata log does not have the topic.
+pub struct RefoundedPartition {
+    /// The topic's name, or its id if the metadata log does not have the topic.
     pub topic: String,
     pub partition: i32,
-    /// The nodes whose replicas it goes on from. With none, all its records are lost.
-    pub kept_on: Vec<i32>,
-    /// Whether one of those had every committed record, as far as this node's metadata knows.
+    /// The new ISR. If it is empty, all the partition's records are lost.
+    pub kept_on: Vec<NodeId>,
+    /// Whether one of `kept_on` was in the ISR or the ELR, as far as this node's metadata knows.
     pub was_in_sync: bool,
-    /// Where this node's replica ends, if it has one.
-    pub end_offset: Option<i64>,
+    /// The log end offset of this node's replica, if it has one.
+    pub end_offset: Option<Offset>,
 }
 
 #[derive(Debug, Serialize)]
 pub struct RefoundPlan {
-    pub node: i32,
-    /// Of the last entry of the metadata log. Of two survivors, that with the higher pair knows more.
+    pub node: NodeId,
+    /// The term and the index of the metadata log's last entry. Of two survivors, the one with the higher
+    /// pair has the newer metadata.
     pub metadata_term: u64,
     pub metadata_index: u64,
-    /// They can come back only with empty directories.
-    pub lost_nodes: Vec<i32>,
-    /// They come back with their data.
-    pub kept_nodes: Vec<i32>,
-    pub partitions: Vec<Fate>,
+    /// The nodes that can rejoin only with empty directories.
+    pub lost_nodes: Vec<NodeId>,
+    /// The nodes that rejoin with their data.
+    pub kept_nodes: Vec<NodeId>,
+    pub partitions: Vec<RefoundedPartition>,
     #[serde(skip)]
     image: Image,
 }
 
-impl Stopped {
+impl StoppedNode {
     /// `intact` are other voters that still have their directories.
-    pub async fn plan_refounding(&self, intact: &BTreeSet<i32>) -> Result<RefoundPlan, Failure> {
+    pub async fn plan_refounding(&self, intact: &BTreeSet<NodeId>) -> Result<RefoundPlan, Failure> {
         let node = self.manifest.node_id;
         if let Some(damage) = self
             .metadata_damage
@@ -63,7 +64,7 @@ impl Stopped {
             return Err(format!("{file}: {problem}; {REPAIR_FIRST}").into());
         }
         let own = self.image.brokers.get(&node);
-        if own.is_none_or(|it| it.directory != self.manifest.directory_id.into()) {
+        if own.is_none_or(|it| it.directory != self.manifest.directory_id) {
             return Err(format!(
                 "the metadata log here does not have this directory as node {node}: it is new, or the node was retired. Refound on a node that kept its data"
             )
@@ -92,9 +93,11 @@ impl Stopped {
             now_ms: wall_ms(),
         };
         let image = refounding.image();
-        let fate = |after: &Partition| {
-            let (topic, before) = self.placed(after.key()).expect("no partition is added");
-            Fate {
+        let refounded = |after: &Partition| {
+            let (topic, before) = self
+                .find_partition(after.key())
+                .expect("no partition is added");
+            RefoundedPartition {
                 topic: topic.into(),
                 partition: after.index,
                 kept_on: after.isr.clone(),
@@ -102,9 +105,11 @@ impl Stopped {
                 end_offset: held.get(&after.key()).map(|log| log.end.offset),
             }
         };
-        let partitions = image.topics().flat_map(|topic| &topic.partitions);
-        let unknown = held.iter().filter(|(key, _)| self.placed(**key).is_none());
-        let unknown = unknown.map(|(key, log)| Fate {
+        let partitions = image.partitions();
+        let unknown = held
+            .iter()
+            .filter(|(key, _)| self.find_partition(**key).is_none());
+        let unknown = unknown.map(|(key, log)| RefoundedPartition {
             topic: (self.image.topic_by_id(key.topic_id))
                 .map_or_else(|| key.topic_id.to_string(), |it| it.name.to_string()),
             partition: key.partition,
@@ -112,7 +117,7 @@ impl Stopped {
             was_in_sync: false,
             end_offset: Some(log.end.offset),
         });
-        let partitions = partitions.map(|it| fate(it)).chain(unknown).collect();
+        let partitions = partitions.map(refounded).chain(unknown).collect();
         let others = self.image.brokers.keys().copied().filter(|&it| it != node);
         let (lost_nodes, kept_nodes) = others.partition(|&it| refounding.is_lost(it));
         Ok(RefoundPlan {
@@ -129,7 +134,7 @@ impl Stopped {
     async fn held_logs(&self) -> Result<BTreeMap<TopicIdPartition, HeldLog>, Failure> {
         let mut held = BTreeMap::new();
         for shard in 0..self.manifest.shards {
-            let store = match Store::open_to_read(&self.place(shard), limits()).await {
+            let store = match Store::open_to_read(&self.location(shard), store_limits()).await {
                 Err(damage @ OpenError::Damaged { .. }) => {
                     return Err(format!("{damage}; {REPAIR_FIRST}").into());
                 }
@@ -146,13 +151,13 @@ impl Stopped {
     /// Returns the directory that keeps the earlier metadata log.
     pub async fn refound(&self, plan: &RefoundPlan) -> Result<PathBuf, Failure> {
         let (disk, aside) = self.start_writing()?;
-        copy_log(
+        copy_metadata_log(
             &*disk,
             &self.directory.controller(),
             &aside.join("controller"),
         )
         .await?;
-        aside.ancestors().take(3).try_for_each(sync)?;
+        aside.ancestors().take(3).try_for_each(sync_directory)?;
         let mut manifest = self.manifest.clone();
         manifest.raise_format(plan.image.version());
         self.directory.write_manifest(&*disk, &manifest).await?;

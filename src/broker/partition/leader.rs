@@ -7,6 +7,9 @@
 use std::time::{Duration, Instant};
 
 use ringlane_metadata::{BrokerSession, Partition};
+use ringlane_protocol::{
+    BrokerEpoch, LeaderEpoch, NodeId, Offset, PartitionEpoch, TopicIdPartition,
+};
 use ringlane_schema::cluster::IsrChangeT;
 
 /// The high watermark waits for a follower outside the ISR that was caught up within this time.
@@ -15,28 +18,49 @@ const NEARLY_CAUGHT_UP: Duration = Duration::from_millis(400);
 /// The leader's own log.
 #[derive(Clone, Copy, Debug)]
 pub struct LogOffsets {
-    pub start: i64,
-    pub high_watermark: i64,
-    pub end: i64,
+    pub start: Offset,
+    pub high_watermark: Offset,
+    pub end: Offset,
 }
 
 /// The log start offset and log end offset that are durable on a replica whose log matches the leader's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ReplicaOffsets {
-    pub start: i64,
-    pub flushed: i64,
+    pub start: Offset,
+    pub flushed: Offset,
+}
+
+/// One partition's part of an AlterPartition request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct IsrChange {
+    pub key: TopicIdPartition,
+    /// The controller ignores the change unless the partition still has this epoch.
+    pub partition_epoch: PartitionEpoch,
+    pub leaving: Vec<NodeId>,
+    pub joining: Vec<BrokerSession>,
+}
+
+impl From<&IsrChange> for IsrChangeT {
+    fn from(change: &IsrChange) -> Self {
+        Self {
+            partition: change.key.into(),
+            epoch: change.partition_epoch.0,
+            leaving: NodeId::to_raw_list(&change.leaving),
+            joining: change.joining.iter().map(|&it| it.into()).collect(),
+        }
+    }
 }
 
 struct Follower {
-    node: i32,
+    node: NodeId,
     /// The broker epoch and fetch id of its latest fetch. Earlier fetches are ignored.
-    request: (i64, u64),
+    request: (BrokerEpoch, u64),
     offsets: Option<ReplicaOffsets>,
     /// Kafka's `lastCaughtUpTime`: when the leader last had no more than the follower has now.
     caught_up_at: Instant,
     /// The leader's log end offset at some check, and the time of that check. It stays until the follower
     /// reaches it.
-    catch_up_target: (i64, Instant),
+    catch_up_target: (Offset, Instant),
     /// Outside the ISR, but nearly caught up. Under steady writes it would never reach the high watermark, and
     /// so never rejoin, unless the high watermark waits for it.
     is_awaited: bool,
@@ -46,15 +70,15 @@ struct Follower {
 }
 
 pub struct LeaderState {
-    pub epoch: i32,
+    pub epoch: LeaderEpoch,
     /// The leader epoch's start offset. Earlier leaders may have committed any record before it.
-    pub epoch_start: i64,
+    pub epoch_start: Offset,
     followers: Vec<Follower>,
-    pending_isr_change: Option<IsrChangeT>,
+    pending_isr_change: Option<IsrChange>,
 }
 
 impl LeaderState {
-    pub fn new(partition: &Partition, end_offset: i64, now: Instant) -> Self {
+    pub fn new(partition: &Partition, end_offset: Offset, now: Instant) -> Self {
         let mut state = Self {
             epoch: partition.leader_epoch,
             epoch_start: end_offset,
@@ -67,10 +91,10 @@ impl LeaderState {
 
     /// Applies a change of the partition's metadata within this leader epoch. A new partition epoch settles the
     /// pending ISR change.
-    pub fn update_partition(&mut self, partition: &Partition, end_offset: i64, now: Instant) {
+    pub fn update_partition(&mut self, partition: &Partition, end_offset: Offset, now: Instant) {
         self.pending_isr_change
-            .take_if(|change| change.epoch != partition.epoch);
-        for node in partition.nodes().filter(|&node| node != partition.leader) {
+            .take_if(|change| change.partition_epoch != partition.partition_epoch);
+        for node in partition.nodes().filter(|&node| !partition.is_led_by(node)) {
             match self
                 .followers
                 .iter_mut()
@@ -79,7 +103,7 @@ impl LeaderState {
                 Some(follower) => follower.is_awaited = false,
                 None => self.followers.push(Follower {
                     node,
-                    request: (0, 0),
+                    request: (BrokerEpoch::ZERO, 0),
                     offsets: None,
                     caught_up_at: now,
                     catch_up_target: (end_offset, now),
@@ -90,14 +114,14 @@ impl LeaderState {
         }
     }
 
-    pub fn has_fetched(&self, node: i32) -> bool {
+    pub fn has_fetched(&self, node: NodeId) -> bool {
         self.followers
             .iter()
             .any(|follower| follower.node == node && follower.request.1 > 0)
     }
 
     /// Starts over with the follower's offsets. False if the node is not a follower, or has sent a later fetch.
-    pub fn accept_fetch(&mut self, session: &BrokerSession, fetch_id: u64) -> bool {
+    pub fn accept_fetch(&mut self, session: BrokerSession, fetch_id: u64) -> bool {
         let request = (session.epoch, fetch_id);
         let follower = self
             .followers
@@ -113,7 +137,7 @@ impl LeaderState {
     /// Records the offsets that the follower reports for its latest fetch.
     pub fn update_follower(
         &mut self,
-        node: i32,
+        node: NodeId,
         ReplicaOffsets { start, flushed }: ReplicaOffsets,
     ) {
         if let Some(follower) = self
@@ -132,14 +156,14 @@ impl LeaderState {
         }
     }
 
-    pub fn follower_offsets(&self, node: i32) -> Option<ReplicaOffsets> {
+    pub fn follower_offsets(&self, node: NodeId) -> Option<ReplicaOffsets> {
         self.followers
             .iter()
             .find(|follower| follower.node == node)?
             .offsets
     }
 
-    pub fn pending_isr_change(&self) -> Option<&IsrChangeT> {
+    pub fn pending_isr_change(&self) -> Option<&IsrChange> {
         self.pending_isr_change.as_ref()
     }
 
@@ -177,21 +201,22 @@ impl LeaderState {
 
     /// The offset that every replica has flushed, in the ISR or not. Compaction keeps tombstones and markers
     /// from there on.
-    pub fn floor(&self, high_watermark: i64) -> i64 {
-        let reached = self
-            .followers
-            .iter()
-            .map(|follower| follower.offsets.map_or(0, |offsets| offsets.flushed));
-        reached.fold(high_watermark, i64::min)
+    pub fn fully_replicated_offset(&self, high_watermark: Offset) -> Offset {
+        let reached = self.followers.iter().map(|follower| {
+            follower
+                .offsets
+                .map_or(Offset::ZERO, |offsets| offsets.flushed)
+        });
+        reached.fold(high_watermark, Offset::min)
     }
 
     /// Call at regular intervals, before [`Self::maybe_alter_isr`].
     pub fn update_caught_up_times(
         &mut self,
         partition: &Partition,
-        end_offset: i64,
+        end_offset: Offset,
         now: Instant,
-        may_join: impl Fn(&BrokerSession) -> bool,
+        may_join: impl Fn(BrokerSession) -> bool,
     ) {
         for follower in &mut self.followers {
             let (catch_up_target, set_at) = follower.catch_up_target;
@@ -201,7 +226,7 @@ impl LeaderState {
                 .filter(|&flushed| flushed >= catch_up_target);
             follower.is_awaited = reached.is_some()
                 && !partition.isr.contains(&follower.node)
-                && may_join(&follower.session());
+                && may_join(follower.session());
             if let Some(flushed) = reached {
                 follower.caught_up_at =
                     follower
@@ -224,7 +249,7 @@ impl LeaderState {
         log: LogOffsets,
         max_lag: Duration,
         now: Instant,
-        may_join: impl Fn(&BrokerSession) -> bool,
+        may_join: impl Fn(BrokerSession) -> bool,
     ) -> bool {
         if self.pending_isr_change.is_some() {
             return false;
@@ -232,9 +257,9 @@ impl LeaderState {
         let leaving = self.maybe_shrink_isr(partition, log, max_lag, now);
         let joining = self.maybe_expand_isr(partition, log, now, may_join);
         let is_changed = !leaving.is_empty() || !joining.is_empty();
-        self.pending_isr_change = is_changed.then(|| IsrChangeT {
-            partition: partition.key().into(),
-            epoch: partition.epoch,
+        self.pending_isr_change = is_changed.then(|| IsrChange {
+            key: partition.key(),
+            partition_epoch: partition.partition_epoch,
             leaving,
             joining,
         });
@@ -248,7 +273,7 @@ impl LeaderState {
         log: LogOffsets,
         max_lag: Duration,
         now: Instant,
-    ) -> Vec<i32> {
+    ) -> Vec<NodeId> {
         let mut leaving = Vec::new();
         for follower in &mut self.followers {
             let is_caught_up = follower
@@ -272,7 +297,7 @@ impl LeaderState {
         partition: &Partition,
         log: LogOffsets,
         now: Instant,
-        may_join: impl Fn(&BrokerSession) -> bool,
+        may_join: impl Fn(BrokerSession) -> bool,
     ) -> Vec<BrokerSession> {
         let (needed, mut joining) = (log.high_watermark.max(self.epoch_start), Vec::new());
         for follower in &mut self.followers {
@@ -281,7 +306,7 @@ impl LeaderState {
                     .offsets
                     .is_some_and(|offsets| offsets.flushed >= needed && offsets.start >= log.start)
                 && !follower.is_silent
-                && may_join(&follower.session())
+                && may_join(follower.session())
             {
                 follower.caught_up_at = now;
                 joining.push(follower.session());

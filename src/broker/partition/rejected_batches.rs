@@ -9,8 +9,8 @@ use std::hash::{BuildHasher, Hash};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::BatchHeader;
+use ringlane_protocol::{ErrorCode, ProducerEpoch};
 
 /// At least this many of the latest are remembered, and at most twice as many.
 const REMEMBERED: usize = 7000;
@@ -22,14 +22,14 @@ pub struct RejectedBatches {
 }
 
 struct Rejected {
-    epoch: i16,
+    epoch: ProducerEpoch,
     /// Of the latest batch seen. A batch that does not come after it shows that the client is retrying.
     sequence: i32,
     code: ErrorCode,
 }
 
 fn key(partition: impl Hash, header: &BatchHeader) -> u64 {
-    FxBuildHasher.hash_one((partition, header.producer_id))
+    FxBuildHasher.hash_one((partition, header.producer_id()))
 }
 
 impl RejectedBatches {
@@ -44,7 +44,7 @@ impl RejectedBatches {
         let rejected = generation.get_mut(&key)?;
         // Sequences wrap at 2^31.
         let distance = header.base_sequence.wrapping_sub(rejected.sequence) & i32::MAX;
-        if rejected.epoch == header.producer_epoch && (1..1 << 30).contains(&distance) {
+        if rejected.epoch == header.producer_epoch() && (1..1 << 30).contains(&distance) {
             rejected.sequence = header.base_sequence;
             return Some(rejected.code);
         }
@@ -54,11 +54,11 @@ impl RejectedBatches {
 
     pub fn note(&mut self, partition: impl Hash, header: &BatchHeader, code: ErrorCode) {
         let (key, [newer, older]) = (key(partition, header), &mut self.generations);
-        if header.producer_id < 0 || !code.is_retriable() {
+        if !header.has_producer_id() || !code.is_retriable() {
             return;
         }
         let rejected = Rejected {
-            epoch: header.producer_epoch,
+            epoch: header.producer_epoch(),
             sequence: header.base_sequence,
             code,
         };

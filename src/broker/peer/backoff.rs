@@ -8,16 +8,18 @@ use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::DialError;
+use ringlane_protocol::{BrokerEpoch, NodeId};
 use ringlane_runtime::{now, timeout_at};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 /// How long a peer that is back can go unnoticed.
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-/// An outage that nobody has dialled into for this long is of a retired node, or of an old address.
+/// An outage is forgotten when nobody has dialled for this long: the node was retired, or its address has
+/// changed.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
 
 /// A node, and the address that it has registered.
-pub(super) type Target = (i32, String);
+pub(super) type Target = (NodeId, String);
 
 #[derive(Default)]
 pub(super) struct Backoff(Mutex<State>);
@@ -28,7 +30,7 @@ struct State {
     /// Numbers the failures, so that a waiting dial can tell a new one.
     failures: u64,
     /// For each live node, the epoch of its session.
-    live: BTreeMap<i32, i64>,
+    live: BTreeMap<NodeId, BrokerEpoch>,
 }
 
 struct Outage {
@@ -54,7 +56,7 @@ struct Attempt<'a> {
     began: Instant,
     /// The failure that it retries.
     after: Option<u64>,
-    epoch: Option<i64>,
+    epoch: Option<BrokerEpoch>,
 }
 
 impl Backoff {
@@ -106,15 +108,15 @@ impl Backoff {
     }
 
     /// The node has answered.
-    pub fn clear(&self, node: i32) {
+    pub fn clear(&self, node: NodeId) {
         self.state().outages.retain(|target, _| target.0 != node);
     }
 
     /// Forgets the failures of each node that has become live, or has a new session.
-    pub fn set_live(&self, live: BTreeMap<i32, i64>) {
+    pub fn set_live(&self, live: BTreeMap<NodeId, BrokerEpoch>) {
         let state = &mut *self.state();
         let is_back = |node| live.contains_key(node) && live.get(node) != state.live.get(node);
-        let back: Vec<i32> = live.keys().filter(|node| is_back(*node)).copied().collect();
+        let back: Vec<NodeId> = live.keys().filter(|node| is_back(*node)).copied().collect();
         state.outages.retain(|(node, _), _| !back.contains(node));
         state.live = live;
     }
@@ -194,7 +196,10 @@ mod tests {
                     cause: ErrorKind::ConnectionRefused.into(),
                 })
             };
-            self.backoff.pace(&(2, "b".into()), attempt).await.is_ok()
+            self.backoff
+                .pace(&(NodeId(2), "b".into()), attempt)
+                .await
+                .is_ok()
         }
 
         /// As a follower does.
@@ -209,6 +214,13 @@ mod tests {
                 assert!(!self.dial().await);
             }
         }
+    }
+
+    fn live(nodes: &[(i32, i64)]) -> BTreeMap<NodeId, BrokerEpoch> {
+        (nodes
+            .iter()
+            .map(|&(node, epoch)| (NodeId(node), BrokerEpoch(epoch))))
+        .collect()
     }
 
     #[test]
@@ -252,15 +264,15 @@ mod tests {
     fn a_peer_that_registers_anew_is_dialled_at_once() {
         sim::run(0, async {
             let peer = Peer::default();
-            peer.backoff.set_live([(2, 7)].into());
+            peer.backoff.set_live(live(&[(2, 7)]));
             peer.reach_longest_pause().await;
             let began = now();
             let restart = async {
-                peer.backoff.set_live([(2, 7), (3, 8)].into());
+                peer.backoff.set_live(live(&[(2, 7), (3, 8)]));
                 sleep(SECOND / 10).await;
                 assert_eq!(peer.attempts.get(), 8);
                 peer.is_up.set(true);
-                peer.backoff.set_live([(2, 9), (3, 8)].into());
+                peer.backoff.set_live(live(&[(2, 9), (3, 8)]));
             };
             assert!(join(peer.dial(), restart).await.0);
             assert!(now() - began < SECOND / 5);

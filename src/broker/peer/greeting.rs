@@ -7,8 +7,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::backoff::Backoff;
-use super::{Link, Network, Socket, garbage};
+use super::{Link, Network, Socket, protocol_error};
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::{BrokerEpoch, NodeId};
 use ringlane_runtime::timeout;
 use ringlane_schema::ClusterVersion;
 use ringlane_schema::cluster::{BrokerSessionT, ErrorResponseT, VersionRangeT};
@@ -18,18 +19,18 @@ const GREETING_BYTES: usize = 1024;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Credentials {
-    pub node_id: i32,
+    pub node_id: NodeId,
     /// Unset until the node has founded or joined a cluster.
     pub cluster_id: OnceLock<String>,
     /// The number of the cluster version.
     version: AtomicU16,
 }
 
-/// This node as the others see it, and its ways to them.
+/// This node's identity, and the means to dial the other nodes.
 pub struct Peers {
     pub own: Credentials,
     /// The addresses in `--voters`.
-    pub listed: BTreeMap<i32, String>,
+    pub listed: BTreeMap<NodeId, String>,
     pub network: Arc<dyn Network>,
     backoff: Backoff,
 }
@@ -96,7 +97,11 @@ async fn greeting(link: &Link) -> io::Result<HeadT> {
 }
 
 impl Peers {
-    pub fn new(own: Credentials, listed: BTreeMap<i32, String>, network: Arc<dyn Network>) -> Self {
+    pub fn new(
+        own: Credentials,
+        listed: BTreeMap<NodeId, String>,
+        network: Arc<dyn Network>,
+    ) -> Self {
         Self {
             own,
             listed,
@@ -106,20 +111,20 @@ impl Peers {
     }
 
     /// The live nodes, with their sessions' epochs. One that is back is dialled without a pause.
-    pub fn set_live(&self, live: BTreeMap<i32, i64>) {
+    pub fn set_live(&self, live: BTreeMap<NodeId, BrokerEpoch>) {
         self.backoff.set_live(live);
     }
 
     /// The greeting for another node's controller.
-    pub fn hello(&self, to: i32) -> HelloT {
+    pub fn hello(&self, to: NodeId) -> HelloT {
         HelloT {
             version: self.own.version().number(),
             cluster_id: self.own.cluster_id.get().cloned().unwrap_or_default(),
             from: BrokerSessionT {
-                node: self.own.node_id,
+                node: self.own.node_id.0,
                 epoch: 0,
             },
-            to,
+            to: to.0,
             connection_kind: ConnectionKind::Controller,
             shard: 0,
             versions: Some(VersionRangeT::OWN),
@@ -129,7 +134,7 @@ impl Peers {
     /// While the node is down, this waits up to half a second for the next attempt, which all threads
     /// share. The controller's lane never waits: it has one connection, and elections depend on it.
     pub async fn dial(&self, hello: HelloT, registered: &str) -> Result<Link, DialError> {
-        let (node, connection_kind) = (hello.to, hello.connection_kind);
+        let (node, connection_kind) = (NodeId(hello.to), hello.connection_kind);
         let dial = self.dial_now(hello, registered);
         match connection_kind {
             ConnectionKind::Controller => dial.await.inspect(|_| self.backoff.clear(node)),
@@ -141,8 +146,8 @@ impl Peers {
     async fn dial_now(&self, hello: HelloT, registered: &str) -> Result<Link, DialError> {
         let first = self
             .listed
-            .get(&hello.to)
-            .filter(|_| hello.to != self.own.node_id)
+            .get(&NodeId(hello.to))
+            .filter(|_| NodeId(hello.to) != self.own.node_id)
             .map_or(registered, String::as_str);
         match self.dial_at(first, &hello).await {
             Err(_) if !registered.is_empty() && registered != first => {
@@ -160,7 +165,9 @@ impl Peers {
             match greeting(&link).await? {
                 HeadT::Welcome(_) => Ok(Ok(link)),
                 HeadT::ErrorResponse(refusal) => Ok(Err(refusal)),
-                _ => Err(garbage("it answers with neither a welcome nor a refusal")),
+                _ => Err(protocol_error(
+                    "it answers with neither a welcome nor a refusal",
+                )),
             }
         };
         let (outcome, address) = (exchange.await, address.to_owned());
@@ -179,9 +186,9 @@ impl Peers {
     pub async fn admit(&self, socket: Box<dyn Socket>) -> io::Result<Caller> {
         let link = secured(&*socket).await?;
         let HeadT::Hello(hello) = greeting(&link).await? else {
-            return Err(garbage("its first packet is not a greeting"));
+            return Err(protocol_error("its first packet is not a greeting"));
         };
-        if let Some((code, message)) = self.own.objection(&hello) {
+        if let Some((code, message)) = self.own.reason_to_refuse(&hello) {
             let kind = if code == ErrorCode::BROKER_NOT_AVAILABLE {
                 io::ErrorKind::NotConnected
             } else {
@@ -209,7 +216,7 @@ impl Peers {
 
 impl Credentials {
     /// An empty `cluster_id` is for a node that has yet to join a cluster.
-    pub fn new(node_id: i32, cluster_id: &str, version: ClusterVersion) -> Self {
+    pub fn new(node_id: NodeId, cluster_id: &str, version: ClusterVersion) -> Self {
         Self {
             node_id,
             cluster_id: match cluster_id {
@@ -230,8 +237,8 @@ impl Credentials {
         self.version.fetch_max(version.number(), Ordering::Relaxed);
     }
 
-    fn objection(&self, hello: &HelloT) -> Option<(ErrorCode, String)> {
-        let (own, caller) = (self.node_id, hello.from.node);
+    fn reason_to_refuse(&self, hello: &HelloT) -> Option<(ErrorCode, String)> {
+        let (own, caller) = (self.node_id, NodeId(hello.from.node));
         let cluster = self.cluster_id.get().map_or("", String::as_str);
         let one_is_new = cluster.is_empty() || hello.cluster_id.is_empty();
         if ClusterVersion::known(hello.version).is_none()
@@ -258,7 +265,7 @@ impl Credentials {
             VersionRangeT::or_first_release(&hello.versions).check(caller, self.version())
         {
             Some((ErrorCode::UNSUPPORTED_VERSION, problem))
-        } else if hello.to != own {
+        } else if NodeId(hello.to) != own {
             let problem = format!(
                 "node {caller} expects node {} at the address of node {own}; check --voters",
                 hello.to

@@ -15,7 +15,7 @@ use ring::digest::SHA256_OUTPUT_LEN;
 use ring::hmac;
 
 use super::tcp::TcpWire;
-use super::{Link, Wire, garbage};
+use super::{Link, Wire, protocol_error};
 use ringlane_common::config::OptionalProtection;
 use ringlane_common::security::tls::Tls;
 use ringlane_common::security::{random_text, read_secret};
@@ -38,7 +38,7 @@ const NO_TLS: &[u8] = b"ringlane no tls";
 /// Enough to read the greeting of a node that has no secret, and say so.
 const MAX_FRAME_BYTES: usize = 1024;
 
-/// Its copies share the secret.
+/// Clones share the secret.
 #[derive(Clone, Default)]
 pub struct Guard {
     pub(super) tls: Option<Tls>,
@@ -142,7 +142,7 @@ impl Guard {
         match &wire.receive(MAX_FRAME_BYTES).await?[..] {
             HAS_TLS => Ok(true),
             NO_TLS => Ok(false),
-            _ => Err(garbage("it does not say whether it has TLS")),
+            _ => Err(protocol_error("it does not say whether it has TLS")),
         }
     }
 

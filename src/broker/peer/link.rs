@@ -5,7 +5,7 @@ use std::io;
 
 use bytes::{Buf, Bytes};
 
-use super::{Socket, Wire, garbage};
+use super::{Socket, Wire, protocol_error};
 use ringlane_schema::peer::{HeadT, Packet, PacketT};
 use ringlane_schema::{to_bytes, verified};
 
@@ -41,13 +41,13 @@ impl Link {
     }
 
     pub fn parse(mut frame: Bytes) -> io::Result<(HeadT, Bytes)> {
-        let length = frame.try_get_u32_le().map_err(garbage)? as usize;
-        let checksum = frame.try_get_u32_le().map_err(garbage)?;
+        let length = frame.try_get_u32_le().map_err(protocol_error)? as usize;
+        let checksum = frame.try_get_u32_le().map_err(protocol_error)?;
         let head = frame
             .get(..length)
             .filter(|head| crc32fast::hash(head) == checksum);
-        let head = head.ok_or_else(|| garbage("a packet fails its checksum"))?;
-        let packet = verified::<Packet>(head).map_err(garbage)?.unpack();
+        let head = head.ok_or_else(|| protocol_error("a packet fails its checksum"))?;
+        let packet = verified::<Packet>(head).map_err(protocol_error)?.unpack();
         Ok((packet.head, frame.slice(length..)))
     }
 }

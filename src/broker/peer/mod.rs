@@ -43,6 +43,6 @@ pub trait Wire {
 }
 
 /// The error for something that no node would send.
-pub fn garbage(problem: impl ToString) -> io::Error {
+pub fn protocol_error(problem: impl ToString) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, problem.to_string())
 }

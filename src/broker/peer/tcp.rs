@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{Guard, Network, Socket, Wire, garbage};
+use super::{Guard, Network, Socket, Wire, protocol_error};
 use ringlane_common::security::{Channel, TlsSession};
 use ringlane_runtime::{Accepted, Io, Listener, Resolver, Stream, sleep, timeout, yield_if_due};
 
@@ -67,7 +67,7 @@ pub async fn accept_forever(listener: Listener, guard: Guard, take: impl Fn(Box<
     }
 }
 
-/// What one wire of a socket leaves to the next.
+/// What a socket keeps between two wires, when it moves to another thread.
 #[derive(Default)]
 struct Parked {
     session: Option<Box<TlsSession>>,
@@ -113,7 +113,7 @@ impl TcpSocket {
             self.has_tls.get(),
             "a secured socket has one wire at a time"
         );
-        self.accepted.give_up_after(SILENCE)?;
+        self.accepted.set_unreachable_timeout(SILENCE)?;
         Ok(TcpWire {
             stream: Channel::new(Stream::new(self.accepted.duplicate()?)?, session),
             accepted: self.accepted.clone(),
@@ -199,11 +199,11 @@ impl TcpWire {
         let length =
             u32::from_le_bytes(*buffer.first_chunk().expect("it was just filled")) as usize;
         if length > max_bytes && buffer.starts_with(TLS_HANDSHAKE) {
-            return Err(garbage(
+            return Err(protocol_error(
                 "it speaks TLS; give --cluster-tls-ca to every node, with --cluster-optional tls until all have it",
             ));
         } else if length > max_bytes {
-            return Err(garbage(format!(
+            return Err(protocol_error(format!(
                 "a frame of {length} bytes is past the limit of {max_bytes}"
             )));
         }
@@ -212,7 +212,7 @@ impl TcpWire {
         Ok((buffer, end))
     }
 
-    /// What it reads is still to be received.
+    /// Consumes nothing: a later receive still gets the bytes that this reads.
     pub async fn starts_with_tls(&self) -> io::Result<bool> {
         let mut buffer = self.ahead.take();
         self.fill(&mut buffer, TLS_HANDSHAKE.len(), LOOKAHEAD_BYTES)

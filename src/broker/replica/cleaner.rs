@@ -9,32 +9,32 @@ use super::{DeletionReason, FetchManager, Replica, ReplicaManager, log_deletion}
 use crate::shard::{ShardContext, Store};
 use ringlane_common::config::{BrokerSettings, TopicSettings};
 use ringlane_metadata::{ClockCheck, Time};
-use ringlane_protocol::TopicIdPartition;
+use ringlane_protocol::{Offset, TopicIdPartition};
 use ringlane_runtime::{now, spawn_background, timeout, yield_if_due};
-use ringlane_storage::{CompactionRule, RetentionRule, Scrubber};
+use ringlane_storage::{CleanerConfig, RetentionConfig, Scrubber};
 
 /// A pause of zero is allowed, and must not make an idle shard spin.
 const SHORTEST_PAUSE_MS: i64 = 10;
 
-fn retention_rule(settings: &TopicSettings) -> RetentionRule {
+fn retention_config(settings: &TopicSettings) -> RetentionConfig {
     let limit = |value: i64| (settings.cleanup_policy.delete && value >= 0).then_some(value);
-    RetentionRule {
+    RetentionConfig {
         retention_ms: limit(settings.retention_ms),
         retention_bytes: limit(settings.retention_bytes).map(|bytes| bytes as u64),
         segment_ms: settings.segment_ms,
     }
 }
 
-fn compaction_rule(
+fn cleaner_config(
     settings: &TopicSettings,
-    tombstones_below: i64,
+    tombstones_below: Offset,
     time: Time,
-) -> Option<CompactionRule> {
-    settings.cleanup_policy.compact.then(|| CompactionRule {
+) -> Option<CleanerConfig> {
+    settings.cleanup_policy.compact.then(|| CleanerConfig {
         segment_bytes: settings
             .internal_segment_bytes
             .unwrap_or(settings.segment_bytes) as u64,
-        merge_within_ms: retention_rule(settings).retention_ms.unwrap_or(i64::MAX),
+        merge_within_ms: retention_config(settings).retention_ms.unwrap_or(i64::MAX),
         delete_retention_ms: settings.delete_retention_ms,
         tombstones_below,
         min_lag_ms: settings.min_compaction_lag_ms,
@@ -49,10 +49,10 @@ fn compaction_rule(
 }
 
 impl Replica {
-    fn compaction_need(&self, time: Time) -> Option<f64> {
-        let rule = compaction_rule(&self.settings(), self.log.floor(), time)?;
+    fn compaction_priority(&self, time: Time) -> Option<f64> {
+        let config = cleaner_config(&self.settings(), self.log.fully_replicated_offset(), time)?;
         self.log
-            .compaction_need(rule, self.last_stable_offset(), time.ms)
+            .compaction_priority(config, self.last_stable_offset(), time.ms)
     }
 }
 
@@ -93,25 +93,25 @@ impl LogCleaner {
                 if self.context.is_stopping() {
                     return;
                 }
-                let (log, mut rule) = (&replica.log, retention_rule(&replica.settings()));
+                let (log, mut config) = (&replica.log, retention_config(&replica.settings()));
                 // A follower takes its log start offset from its leader, but rolls its own segments.
                 if !replica.is_leader() {
-                    (rule.retention_ms, rule.retention_bytes) = (None, None);
+                    (config.retention_ms, config.retention_bytes) = (None, None);
                 }
-                let start_offset = log.start_offset();
+                let start_offset = log.log_start_offset();
                 let now_ms = self.context.time().checked_ms();
-                for (segment, breach) in
-                    store.apply_retention(log, rule, replica.high_watermark(), now_ms)
+                for (segment, reason) in
+                    store.apply_retention(log, config, replica.high_watermark(), now_ms)
                 {
                     let offsets = segment.base_offset.max(start_offset)..segment.next_offset;
                     log_deletion(
                         &self.context,
                         log.key(),
                         offsets,
-                        DeletionReason::Retention(breach),
+                        DeletionReason::Retention(reason),
                     );
                 }
-                if log.start_offset() > start_offset {
+                if log.log_start_offset() > start_offset {
                     let mut woken = Vec::new();
                     replica.wake_delayed_fetches(&mut woken);
                     replica.wake_followers();
@@ -144,7 +144,7 @@ impl LogCleaner {
         for replica in self.replicas.all_replicas() {
             due.extend(
                 replica
-                    .compaction_need(self.context.time())
+                    .compaction_priority(self.context.time())
                     .map(|need| (need, replica)),
             );
             yield_if_due().await;
@@ -154,23 +154,23 @@ impl LogCleaner {
         let mut failing = FxHashSet::default();
         for (_, replica) in due {
             // The topic may have stopped being compacted during the passes before.
-            let rule = compaction_rule(
+            let config = cleaner_config(
                 &replica.settings(),
-                replica.log.floor(),
+                replica.log.fully_replicated_offset(),
                 self.context.time(),
             );
-            let Some(rule) = rule.filter(|_| !self.context.is_stopping()) else {
+            let Some(config) = config.filter(|_| !self.context.is_stopping()) else {
                 continue;
             };
             let (log, memory_bytes) = (&replica.log, self.context.node.memory.cleaner());
-            let pass = store.compact(log, rule, replica.last_stable_offset(), memory_bytes);
+            let pass = store.compact(log, config, replica.last_stable_offset(), memory_bytes);
             let key = log.key();
             match pass.await {
                 Ok(Some(pass)) => tracing::info!(
                     topic = self.context.topic_name(key),
                     partition = key.partition,
-                    replaced_before = pass.clean_offset,
-                    tombstones_before = pass.expired_before,
+                    replaced_before = %pass.first_dirty_offset,
+                    tombstones_before = %pass.expired_before,
                     "compaction deleted the records that later ones replace, and the tombstones that are past delete.retention.ms"
                 ),
                 Ok(None) => {}

@@ -4,11 +4,11 @@ use std::fmt;
 use std::ops::Range;
 
 use crate::shard::ShardContext;
-use ringlane_protocol::TopicIdPartition;
-use ringlane_storage::Breach;
+use ringlane_protocol::{Offset, TopicIdPartition};
+use ringlane_storage as storage;
 
 pub enum DeletionReason {
-    Retention(Breach),
+    Retention(storage::DeletionReason),
     DeleteRecords,
     TopicDeleted,
     ReplicaMoved,
@@ -20,11 +20,11 @@ pub enum DeletionReason {
 impl fmt::Display for DeletionReason {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Retention(Breach::Time { age_ms }) => write!(
+            Self::Retention(storage::DeletionReason::Time { age_ms }) => write!(
                 out,
                 "the newest is {age_ms} ms old, which is past retention.ms"
             ),
-            Self::Retention(Breach::Size { remaining_bytes }) => write!(
+            Self::Retention(storage::DeletionReason::Size { remaining_bytes }) => write!(
                 out,
                 "{remaining_bytes} bytes remain, which is enough for retention.bytes"
             ),
@@ -46,7 +46,7 @@ impl fmt::Display for DeletionReason {
 pub fn log_deletion(
     context: &ShardContext,
     key: TopicIdPartition,
-    offsets: Range<i64>,
+    offsets: Range<Offset>,
     reason: DeletionReason,
 ) {
     if !offsets.is_empty() {

@@ -16,19 +16,19 @@ use crate::partition::ReplicaOffsets;
 use crate::shard::{Log, Store};
 use ringlane_common::config::TopicSettings;
 use ringlane_metadata::Partition;
-use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::Batch;
+use ringlane_protocol::{ErrorCode, LeaderEpoch, Offset, Timestamp};
 use ringlane_runtime::Signal;
-use ringlane_storage::RollRule;
+use ringlane_storage::RollConfig;
 
 pub struct Replica {
     pub log: Rc<Log>,
     /// Notified when its readable records or its role may have changed.
     pub changed: Signal,
     /// The log start offset and high watermark that a leader last sent. They outlast the fetch that brought them.
-    pub leader_offsets: Cell<Option<(i64, i64)>>,
+    pub leader_offsets: Cell<Option<(Offset, Offset)>>,
     /// The log start offset that a restart would find, which is what a follower reports to its leader.
-    pub durable_start: Cell<i64>,
+    pub durable_start: Cell<Offset>,
     pub(super) role: RefCell<Role>,
     /// The fetch sessions that include this partition.
     pub(super) delayed_fetches: RefCell<FxHashMap<DelayedFetchId, (Rc<DelayedFetch>, Token)>>,
@@ -40,15 +40,15 @@ pub struct Replica {
     pub(super) commit_waiters: Waiters,
     settings: RefCell<Arc<TopicSettings>>,
     partition: RefCell<Arc<Partition>>,
-    high_watermark: Cell<i64>,
+    high_watermark: Cell<Offset>,
 }
 
 impl Replica {
     pub fn new(log: Rc<Log>, settings: Arc<TopicSettings>, partition: Arc<Partition>) -> Self {
-        log.set_floor(0);
+        log.set_fully_replicated_offset(Offset::ZERO);
         Self {
-            high_watermark: Cell::new(log.start_offset()),
-            durable_start: Cell::new(log.start_offset()),
+            high_watermark: Cell::new(log.log_start_offset()),
+            durable_start: Cell::new(log.log_start_offset()),
             log,
             settings: RefCell::new(settings),
             partition: RefCell::new(partition),
@@ -80,27 +80,33 @@ impl Replica {
     }
 
     /// Records before it are committed: consumers may read them, and only an unclean election can lose them.
-    pub fn high_watermark(&self) -> i64 {
+    pub fn high_watermark(&self) -> Offset {
         self.high_watermark.get()
     }
 
     /// The last stable offset (KIP-98): the high watermark, or the first offset of the earliest transaction
     /// whose marker is not committed.
-    pub fn last_stable_offset(&self) -> i64 {
-        let unstable = self.log.state().transactions().first_unstable_offset();
-        let bound = unstable.map_or(i64::MAX, |offset| offset.max(self.log.start_offset()));
+    pub fn last_stable_offset(&self) -> Offset {
+        let unstable = self
+            .log
+            .producer_state()
+            .transactions()
+            .first_unstable_offset();
+        let bound = unstable.map_or(Offset::MAX, |offset| {
+            offset.max(self.log.log_start_offset())
+        });
         bound.min(self.high_watermark())
     }
 
     pub fn bounds(&self) -> PartitionOffsets {
         PartitionOffsets {
-            log_start: self.log.start_offset(),
+            log_start: self.log.log_start_offset(),
             last_stable: self.last_stable_offset(),
             high_watermark: self.high_watermark(),
         }
     }
 
-    pub fn leader_epoch(&self) -> i32 {
+    pub fn leader_epoch(&self) -> LeaderEpoch {
         self.partition.borrow().leader_epoch
     }
 
@@ -115,27 +121,29 @@ impl Replica {
         }
     }
 
-    /// Fences a client by its current leader epoch (KIP-320). -1 means that it gave none.
-    pub(super) fn check_epoch(&self, known: i32) -> Result<(), ErrorCode> {
-        match known.cmp(&self.leader_epoch()) {
-            Ordering::Less if known != -1 => Err(ErrorCode::FENCED_LEADER_EPOCH),
-            Ordering::Greater => Err(ErrorCode::UNKNOWN_LEADER_EPOCH),
+    /// Fences a client by its current leader epoch (KIP-320), if it gave one.
+    pub(super) fn check_epoch(&self, known: Option<LeaderEpoch>) -> Result<(), ErrorCode> {
+        match known.map(|known| known.cmp(&self.leader_epoch())) {
+            Some(Ordering::Less) => Err(ErrorCode::FENCED_LEADER_EPOCH),
+            Some(Ordering::Greater) => Err(ErrorCode::UNKNOWN_LEADER_EPOCH),
             _ => Ok(()),
         }
     }
 
     /// The largest epoch that is not above `epoch`, and where it ends.
-    pub fn end_of_epoch(&self, epoch: i32) -> Option<(i32, i64)> {
+    pub fn end_offset_for_epoch(&self, epoch: LeaderEpoch) -> Option<(LeaderEpoch, Offset)> {
         match epoch.cmp(&self.leader_epoch()) {
-            Ordering::Less if epoch >= 0 => Some(self.log.end_of_epoch(epoch)),
-            Ordering::Equal => Some((epoch, self.log.end_offset())),
+            Ordering::Less if epoch >= LeaderEpoch::ZERO => {
+                Some(self.log.end_offset_for_epoch(epoch))
+            }
+            Ordering::Equal => Some((epoch, self.log.log_end_offset())),
             _ => None,
         }
     }
 
-    pub fn roll_rule(&self) -> RollRule {
+    pub fn roll_config(&self) -> RollConfig {
         let settings = self.settings.borrow();
-        RollRule {
+        RollConfig {
             segment_bytes: settings
                 .internal_segment_bytes
                 .unwrap_or(settings.segment_bytes) as u64,
@@ -145,18 +153,18 @@ impl Replica {
 
     /// Appends as leader, assigning the batch's offset and epoch. Followers are sent it while it is being
     /// flushed here.
-    pub fn append(&self, store: &Store, batch: &mut Batch, append_ms: Option<i64>) {
+    pub fn append(&self, store: &Store, batch: &mut Batch, append_ms: Option<Timestamp>) {
         assert!(
             self.is_leader(),
             "only a leader gives records their offsets"
         );
         assert!(
-            self.log.last_epoch() <= Some(self.leader_epoch()),
+            self.log.latest_epoch() <= Some(self.leader_epoch()),
             "leader epochs never fall within a log"
         );
         (batch.header.base_offset, batch.header.leader_epoch) =
-            (self.log.end_offset(), self.leader_epoch());
-        store.append(&self.log, batch, self.roll_rule(), append_ms);
+            (self.log.log_end_offset().0, self.leader_epoch().0);
+        store.append(&self.log, batch, self.roll_config(), append_ms);
         self.wake_followers();
     }
 
@@ -167,7 +175,7 @@ impl Replica {
         deadline: Option<Instant>,
         waiter: impl FnOnce(Result<(), ErrorCode>) + 'static,
     ) {
-        match self.log.end_offset() {
+        match self.log.log_end_offset() {
             end if end <= self.high_watermark() => waiter(Ok(())),
             end => self.commit_waiters.add(end, deadline, waiter),
         }
@@ -175,7 +183,8 @@ impl Replica {
 
     /// Calls `waiter` once the next flush reaches the log end offset.
     pub(super) fn when_flushed(&self, waiter: impl FnOnce(Result<(), ErrorCode>) + 'static) {
-        self.flush_waiters.add(self.log.end_offset(), None, waiter)
+        self.flush_waiters
+            .add(self.log.log_end_offset(), None, waiter)
     }
 
     /// Times out the delayed produces whose deadline has passed.
@@ -189,7 +198,7 @@ impl Replica {
     /// The lowest offsets in the ISR. `None` unless this replica leads and may commit.
     pub(super) fn isr_offsets(&self) -> Option<ReplicaOffsets> {
         let own = ReplicaOffsets {
-            start: self.log.start_offset(),
+            start: self.log.log_start_offset(),
             flushed: self.log.flushed_offset(),
         };
         self.leader_state()?
@@ -204,19 +213,19 @@ impl Replica {
         let moved = self
             .isr_offsets()
             .is_some_and(|common| self.raise_high_watermark(common.flushed, woken));
-        let floor = match self.leader_state() {
+        let fully_replicated = match self.leader_state() {
             Some(state) if self.settings.borrow().cleanup_policy.compact => {
-                state.floor(self.high_watermark())
+                state.fully_replicated_offset(self.high_watermark())
             }
-            _ => self.log.floor(),
+            _ => self.log.fully_replicated_offset(),
         };
-        if self.log.set_floor(floor) || moved {
+        if self.log.set_fully_replicated_offset(fully_replicated) || moved {
             self.wake_followers_lazily();
             self.commit_waiters.complete_up_to(self.high_watermark());
         }
     }
 
-    pub fn raise_high_watermark(&self, offset: i64, woken: &mut Vec<Rc<DelayedFetch>>) -> bool {
+    pub fn raise_high_watermark(&self, offset: Offset, woken: &mut Vec<Rc<DelayedFetch>>) -> bool {
         let is_higher = offset > self.high_watermark();
         if is_higher {
             assert!(
@@ -224,7 +233,9 @@ impl Replica {
                 "what is committed is flushed here"
             );
             self.high_watermark.set(offset);
-            self.log.state_mut().settle(offset);
+            self.log
+                .producer_state_mut()
+                .on_high_watermark_updated(offset);
             self.wake_delayed_fetches(woken);
         }
         is_higher
@@ -233,7 +244,7 @@ impl Replica {
     /// Keeps the high watermark within the log. A truncation lowers it only after an unclean election.
     pub fn clamp_high_watermark(&self) {
         self.high_watermark
-            .update(|offset| offset.clamp(self.log.start_offset(), self.log.end_offset()));
+            .update(|offset| offset.clamp(self.log.log_start_offset(), self.log.log_end_offset()));
     }
 
     pub fn wake_delayed_fetches(&self, woken: &mut Vec<Rc<DelayedFetch>>) {

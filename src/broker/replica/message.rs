@@ -4,9 +4,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ringlane_protocol::batch::{Batch, Marker};
-use ringlane_protocol::{ApiError, ErrorCode, TopicIdPartition};
+use ringlane_protocol::{
+    ApiError, ErrorCode, LeaderEpoch, NodeId, Offset, ProducerEpoch, ProducerId, Timestamp,
+    TopicIdPartition,
+};
 use ringlane_runtime::{Charge, ReplyTo};
-use ringlane_storage::{Aborted, ProducerSummary, Slice, TimedOffset, Verification};
+use ringlane_storage::{AbortedTxn, ProducerSummary, Slice, TimestampAndOffset, Verification};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Acks {
@@ -44,10 +47,10 @@ pub struct WriteMarkers {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Appended {
-    pub base_offset: i64,
-    /// -1 unless the topic uses LogAppendTime.
-    pub append_time_ms: i64,
-    pub log_start_offset: i64,
+    pub base_offset: Offset,
+    /// `None` unless the topic uses LogAppendTime.
+    pub append_time_ms: Option<Timestamp>,
+    pub log_start_offset: Offset,
 }
 
 /// Identifies a fetch session to each shard that holds some of its partitions.
@@ -83,11 +86,19 @@ pub struct FetchPosition {
     pub key: TopicIdPartition,
     /// Lower turns are served first.
     pub turn: u64,
-    pub offset: i64,
+    pub offset: Offset,
     pub max_bytes: usize,
-    pub leader_epoch: i32,
-    pub last_fetched_epoch: i32,
-    pub known: PartitionOffsets,
+    /// From [`current_leader_epoch`].
+    pub leader_epoch: Option<LeaderEpoch>,
+    pub last_fetched_epoch: Option<LeaderEpoch>,
+    /// `None` if it has been sent none.
+    pub known: Option<PartitionOffsets>,
+}
+
+/// Reads a request's `current_leader_epoch` (KIP-320). Unlike in [`LeaderEpoch::from_raw`], only -1 means none:
+/// a lower number is fenced, as in Kafka.
+pub fn current_leader_epoch(raw: i32) -> Option<LeaderEpoch> {
+    (raw != -1).then_some(LeaderEpoch(raw))
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -109,20 +120,14 @@ impl Isolation {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PartitionOffsets {
-    pub log_start: i64,
-    pub last_stable: i64,
-    pub high_watermark: i64,
+    pub log_start: Offset,
+    pub last_stable: Offset,
+    pub high_watermark: Offset,
 }
 
 impl PartitionOffsets {
-    pub const UNKNOWN: Self = Self {
-        log_start: -1,
-        last_stable: -1,
-        high_watermark: -1,
-    };
-
     /// Where a reader must stop.
-    pub fn end(self, isolation: Isolation) -> i64 {
+    pub fn end(self, isolation: Isolation) -> Offset {
         match isolation {
             Isolation::ReadUncommitted => self.high_watermark,
             Isolation::ReadCommitted => self.last_stable,
@@ -142,28 +147,29 @@ pub struct ReadResult {
 
 pub struct PartitionReadResult {
     pub token: Token,
-    pub bounds: PartitionOffsets,
+    /// `None` if the replica is not online here.
+    pub bounds: Option<PartitionOffsets>,
     pub read_outcome: ReadOutcome,
 }
 
 pub enum ReadOutcome {
     NoRecords,
     /// With the aborted transactions among them, for a reader that asked.
-    Records(Slice, Vec<Aborted>),
+    Records(Slice, Vec<AbortedTxn>),
     /// A diverging epoch: the consumer has read records that the log does not hold.
     Diverged {
-        epoch: i32,
-        end_offset: i64,
+        epoch: LeaderEpoch,
+        end_offset: Offset,
     },
     /// The preferred read replica: a follower in the consumer's rack.
-    PreferredReadReplica(i32),
+    PreferredReadReplica(NodeId),
     Failed(ErrorCode),
 }
 
 pub struct Query {
     pub key: TopicIdPartition,
-    /// As the client knows it, or -1.
-    pub leader_epoch: i32,
+    /// From [`current_leader_epoch`].
+    pub leader_epoch: Option<LeaderEpoch>,
     pub query_kind: QueryKind,
 }
 
@@ -171,22 +177,22 @@ pub struct Query {
 pub enum QueryKind {
     Earliest,
     Latest(Isolation),
-    FirstAtOrAfter(i64, Isolation),
+    FirstAtOrAfter(Timestamp, Isolation),
     LargestTimestamp(Isolation),
     /// An offset in tiered storage, of which there is none.
     Tiered,
-    EndOfEpoch(i32),
+    EndOfEpoch(LeaderEpoch),
     /// Delete the records before this offset, or before the high watermark.
-    DeleteRecords(Option<i64>),
+    DeleteRecords(Option<Offset>),
     Size,
     ProducerState,
     /// Whether this producer id and epoch have a transaction open.
-    InTransaction(i64, i16),
+    InTransaction(ProducerId, ProducerEpoch),
 }
 
 #[derive(Clone, Debug)]
 pub enum QueryResult {
-    Offset(Option<TimedOffset>),
+    Offset(Option<TimestampAndOffset>),
     /// `lag` counts the committed records that a follower has heard of and lacks.
     Size {
         bytes: u64,

@@ -8,10 +8,10 @@ use super::{
     DeletionReason, FetchManager, Query, QueryKind, QueryResult, ReplicaManager, log_deletion,
 };
 use crate::shard::ShardContext;
-use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::NO_TIMESTAMP;
+use ringlane_protocol::{ErrorCode, LeaderEpoch, Offset, Timestamp};
 use ringlane_runtime::{ReplyTo, now, timeout_at, yield_if_due};
-use ringlane_storage::{ReadError, TimedOffset};
+use ringlane_storage::{ReadError, TimestampAndOffset};
 
 /// A search by time holds a window of its log and inflates one batch.
 const SEARCH_BYTES: usize = 2 << 20;
@@ -20,10 +20,10 @@ const SEARCH_BYTES: usize = 2 << 20;
 const DESCRIBED_PRODUCER_BYTES: usize = 256;
 const DELETE_RECORDS_TIMEOUT: Duration = Duration::from_secs(20);
 
-fn offset(offset: i64, leader_epoch: i32) -> TimedOffset {
-    TimedOffset {
+fn offset(offset: Offset, leader_epoch: LeaderEpoch) -> TimestampAndOffset {
+    TimestampAndOffset {
         offset,
-        timestamp: NO_TIMESTAMP,
+        timestamp: Timestamp(NO_TIMESTAMP),
         leader_epoch,
     }
 }
@@ -80,8 +80,16 @@ impl QueryHandler {
     }
 
     /// Waits until the whole ISR has durably deleted the records, so that no new leader can bring them back.
-    async fn until_low_watermark(&self, query: &Query, start_offset: i64) -> Result<(), ErrorCode> {
-        self.replicas.leader_replica(query.key)?.1.settled().await;
+    async fn until_low_watermark(
+        &self,
+        query: &Query,
+        start_offset: Offset,
+    ) -> Result<(), ErrorCode> {
+        self.replicas
+            .leader_replica(query.key)?
+            .1
+            .until_durable()
+            .await;
         let outcome = || match self.replicas.leader_replica(query.key) {
             Ok((replica, _)) => replica
                 .isr_offsets()
@@ -118,17 +126,17 @@ impl QueryHandler {
             QueryKind::ProducerState => {
                 let most = self.context.node.memory.producers() / DESCRIBED_PRODUCER_BYTES;
                 return Ok(QueryResult::ProducerState(
-                    log.state().summaries(most).collect(),
+                    log.producer_state().summaries(most).collect(),
                 ));
             }
             QueryKind::InTransaction(id, epoch) => {
                 return Ok(QueryResult::InTransaction(
-                    log.state().is_in_transaction(id, epoch),
+                    log.producer_state().is_in_transaction(id, epoch),
                 ));
             }
             QueryKind::Earliest => Some(offset(
-                log.start_offset(),
-                log.epoch_at(log.start_offset())
+                log.log_start_offset(),
+                log.epoch_at(log.log_start_offset())
                     .unwrap_or(replica.leader_epoch()),
             )),
             QueryKind::Latest(isolation) => {
@@ -136,19 +144,19 @@ impl QueryHandler {
             }
             QueryKind::Tiered => None,
             QueryKind::EndOfEpoch(epoch) => replica
-                .end_of_epoch(epoch)
+                .end_offset_for_epoch(epoch)
                 .map(|(epoch, end)| offset(end, epoch)),
             QueryKind::FirstAtOrAfter(timestamp, isolation) => {
                 let _memory = self.context.pools.fetches.reserve(SEARCH_BYTES).await;
                 store
-                    .find_by_time(log, timestamp, bounds.end(isolation))
+                    .offset_for_timestamp(log, timestamp, bounds.end(isolation))
                     .await
                     .map_err(code_for)?
             }
             QueryKind::LargestTimestamp(isolation) => {
                 let _memory = self.context.pools.fetches.reserve(SEARCH_BYTES).await;
                 store
-                    .find_latest_time(log, bounds.end(isolation))
+                    .offset_of_max_timestamp(log, bounds.end(isolation))
                     .await
                     .map_err(code_for)?
             }
@@ -158,20 +166,20 @@ impl QueryHandler {
                     return Err(ErrorCode::POLICY_VIOLATION);
                 }
                 let before = Some(before.unwrap_or(high_watermark))
-                    .filter(|before| (0..=high_watermark).contains(before));
+                    .filter(|before| (Offset::ZERO..=high_watermark).contains(before));
                 let before = before.ok_or(ErrorCode::OFFSET_OUT_OF_RANGE)?;
                 log_deletion(
                     &self.context,
                     query.key,
-                    log.start_offset()..before,
+                    log.log_start_offset()..before,
                     DeletionReason::DeleteRecords,
                 );
-                store.trim(log, before);
+                store.advance_log_start_offset(log, before);
                 let mut woken = Vec::new();
                 replica.wake_delayed_fetches(&mut woken);
                 replica.wake_followers();
                 self.fetches.complete_delayed_fetches(woken);
-                Some(offset(log.start_offset(), replica.leader_epoch()))
+                Some(offset(log.log_start_offset(), replica.leader_epoch()))
             }
         };
         Ok(QueryResult::Offset(found))

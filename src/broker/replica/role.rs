@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::{DelayedFetch, Replica};
 use crate::partition::LeaderState;
 use crate::replication::{FollowerFetch, LeaderFetch};
-use ringlane_protocol::ErrorCode;
+use ringlane_protocol::{ErrorCode, NodeId};
 
 pub(super) enum Role {
     /// It neither leads nor fetches: it is new, its partition has no leader, or its fetch has failed.
@@ -61,7 +61,7 @@ impl Replica {
 
     /// Starts the partition's leader epoch, or applies a change of the ISR or the replicas within it.
     pub fn make_leader(&self, now: Instant, woken: &mut Vec<Rc<DelayedFetch>>) {
-        let (partition, end_offset) = (self.partition().clone(), self.log.end_offset());
+        let (partition, end_offset) = (self.partition().clone(), self.log.log_end_offset());
         self.stop_fetching();
         // Delayed produces go on waiting, since their records are still in the leader's log.
         if self
@@ -119,7 +119,7 @@ impl Replica {
         }
     }
 
-    pub fn follower_on(&self, node: i32) -> Option<Rc<LeaderFetch>> {
+    pub fn follower_on(&self, node: NodeId) -> Option<Rc<LeaderFetch>> {
         match &*self.role.borrow() {
             Role::Leader { followers, .. } => {
                 followers.iter().find(|it| it.node() == node).cloned()
@@ -128,14 +128,14 @@ impl Replica {
         }
     }
 
-    /// Has the followers sent the log's new records, or its new start offset, at once.
+    /// Sends the followers the log's new records, or its new start offset, at once.
     pub fn wake_followers(&self) {
         if let Role::Leader { followers, .. } = &*self.role.borrow() {
             followers.iter().for_each(LeaderFetch::wake);
         }
     }
 
-    /// Has the followers sent the high watermark with the next records, or after a short delay.
+    /// Sends the followers the high watermark with the next records, or after a short delay.
     pub(super) fn wake_followers_lazily(&self) {
         if let Role::Leader { followers, .. } = &*self.role.borrow() {
             followers.iter().for_each(LeaderFetch::wake_lazily);
@@ -171,7 +171,7 @@ impl Replica {
     }
 
     pub fn begin_truncation(&self) {
-        assert!(!self.is_leader(), "a leader never takes records back");
+        assert!(!self.is_leader(), "a leader never truncates its log");
         self.stop_fetching();
         if !self.is_removed() {
             self.role.replace(Role::Truncating);
@@ -185,7 +185,7 @@ impl Replica {
         }
         self.clamp_high_watermark();
         self.durable_start
-            .update(|start| start.min(self.log.start_offset()));
+            .update(|start| start.min(self.log.log_start_offset()));
     }
 
     pub fn remove(&self, woken: &mut Vec<Rc<DelayedFetch>>) {

@@ -4,10 +4,10 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use ringlane_protocol::ErrorCode;
+use ringlane_protocol::{ErrorCode, Offset};
 
 struct Waiter {
-    offset: i64,
+    offset: Offset,
     deadline: Option<Instant>,
     callback: Box<dyn FnOnce(Result<(), ErrorCode>)>,
 }
@@ -20,7 +20,7 @@ impl Waiters {
     /// Offsets never fall from one call to the next.
     pub fn add(
         &self,
-        offset: i64,
+        offset: Offset,
         deadline: Option<Instant>,
         callback: impl FnOnce(Result<(), ErrorCode>) + 'static,
     ) {
@@ -33,7 +33,7 @@ impl Waiters {
         });
     }
 
-    pub(super) fn complete_up_to(&self, offset: i64) {
+    pub(super) fn complete_up_to(&self, offset: Offset) {
         let next = || {
             self.0
                 .borrow_mut()

@@ -13,11 +13,11 @@ use crate::replica::Replica;
 use crate::shard::ShardContext;
 use ringlane_metadata::{BrokerSession, Image, Partition};
 use ringlane_runtime::{Signal, now, sleep};
-use ringlane_schema::cluster::AlterPartitionT;
+use ringlane_schema::cluster::{AlterPartitionT, IsrChangeT};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-fn may_join(image: &Image, partition: &Partition, session: &BrokerSession) -> bool {
+fn may_join(image: &Image, partition: &Partition, session: BrokerSession) -> bool {
     image.is_live(session.node)
         && image.broker_of(session).is_some()
         && !image.is_excluded(partition, session.node)
@@ -46,9 +46,12 @@ impl AlterPartitionManager {
     pub(super) fn update_caught_up_times(&self, replica: &Replica, now: Instant) {
         let (image, partition) = (self.context.image_ref(), replica.partition());
         if let Some(mut state) = replica.leader_state_mut() {
-            state.update_caught_up_times(&partition, replica.log.end_offset(), now, |session| {
-                may_join(&image, &partition, session)
-            });
+            state.update_caught_up_times(
+                &partition,
+                replica.log.log_end_offset(),
+                now,
+                |session| may_join(&image, &partition, session),
+            );
         }
     }
 
@@ -56,9 +59,9 @@ impl AlterPartitionManager {
     pub(super) fn maybe_alter_isr(&self, replica: &Rc<Replica>) {
         let (image, partition) = (self.context.image_ref(), replica.partition());
         let log = LogOffsets {
-            start: replica.log.start_offset(),
+            start: replica.log.log_start_offset(),
             high_watermark: replica.high_watermark(),
-            end: replica.log.end_offset(),
+            end: replica.log.log_end_offset(),
         };
         if replica.check_online().is_ok()
             && let Some(mut state) = replica.leader_state_mut()
@@ -92,8 +95,8 @@ impl AlterPartitionManager {
                 tracing::warn!(shard = self.context.index, partitions = lagging.count(), followers = ?first.leaving, "shrinking the ISR, since followers have fallen behind");
             }
             let request = AlterPartitionT {
-                leader: self.context.node.session.clone(),
-                proposals: proposals.clone(),
+                leader: self.context.node.session.into(),
+                proposals: proposals.iter().map(IsrChangeT::from).collect(),
             };
             // The outcome arrives in the metadata, so the response is not needed.
             let _ = self

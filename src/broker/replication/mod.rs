@@ -33,6 +33,7 @@ use follower::{OnTruncated, ReplicaFetcherManager};
 use leader::ReplicaFetchServer;
 use packet_budget::PacketBudget;
 use repair::RepairManager;
+use ringlane_protocol::{LeaderEpoch, Offset};
 use ringlane_runtime::{now, sleep, spawn, spawn_background, yield_if_due};
 use ringlane_schema::peer::ConnectionKind;
 
@@ -109,7 +110,10 @@ impl Replication {
         replica: &Rc<Replica>,
         woken: &mut Vec<Rc<DelayedFetch>>,
     ) {
-        if replica.partition().leader == self.context.node.session.node && !replica.is_truncating()
+        if replica
+            .partition()
+            .is_led_by(self.context.node.session.node)
+            && !replica.is_truncating()
         {
             replica.make_leader(now(), woken);
         } else {
@@ -187,23 +191,23 @@ impl Replication {
 }
 
 impl EpochLog for Log {
-    fn start_offset(&self) -> i64 {
-        Log::start_offset(self)
+    fn start_offset(&self) -> Offset {
+        self.log_start_offset()
     }
 
-    fn end_offset(&self) -> i64 {
-        Log::end_offset(self)
+    fn end_offset(&self) -> Offset {
+        self.log_end_offset()
     }
 
-    fn epoch_at(&self, offset: i64) -> Option<i32> {
+    fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
         Log::epoch_at(self, offset)
     }
 
-    fn end_of_epoch(&self, epoch: i32) -> (i32, i64) {
-        Log::end_of_epoch(self, epoch)
+    fn end_offset_for_epoch(&self, epoch: LeaderEpoch) -> (LeaderEpoch, Offset) {
+        Log::end_offset_for_epoch(self, epoch)
     }
 
-    fn settled_offset(&self) -> i64 {
-        self.state().transactions().settled_offset()
+    fn committed_markers_end(&self) -> Offset {
+        self.producer_state().transactions().committed_markers_end()
     }
 }

@@ -167,7 +167,7 @@ impl<'a> FrameReader<'a> {
             first_check = first_check.filter(|at| now() < *at);
             if frame.len() < size
                 && first_check.is_none()
-                && stall.should_close(now(), charge.is_wanted())
+                && stall.should_close(now(), charge.has_waiters())
             {
                 let detail = format!(
                     "it stopped after {} of {size} bytes of a request, while others waited for memory",

@@ -64,7 +64,7 @@ impl Outgoing {
                 None => {}
             }
             if !self.parts.is_empty()
-                && stall.should_close(now(), self.charges.iter().any(Charge::is_wanted))
+                && stall.should_close(now(), self.charges.iter().any(Charge::has_waiters))
             {
                 return Err(CloseReason::Stalled(
                     "it stopped reading a response, while others waited for memory".into(),

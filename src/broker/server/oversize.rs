@@ -191,7 +191,7 @@ impl Reader<'_, '_> {
             let read = timeout(CHECK_INTERVAL, self.frames.next_bytes(wanted)).await;
             let read = read.transpose()?;
             self.stall.record(read.as_ref().map_or(0, Bytes::len));
-            if self.stall.should_close(now(), self.charge.is_wanted()) {
+            if self.stall.should_close(now(), self.charge.has_waiters()) {
                 let detail = "it stopped within a request, while others waited for memory";
                 return Err(CloseReason::Stalled(detail.into()));
             }

@@ -16,7 +16,7 @@ use crate::shard::Shard;
 use ringlane_common::metrics::Flow;
 use ringlane_metadata::{Broker, Endpoint, Image};
 use ringlane_protocol::{
-    ApiKey, Problem, Request, RequestHeader, TopicIdPartition, decode_request, encode_response,
+    ApiKey, DecodeErrorKind, Request, RequestHeader, TopicIdPartition, decode_request, encode_response,
 };
 use ringlane_runtime::{Budget, Charge, now};
 
@@ -100,7 +100,7 @@ impl RequestContext {
                         request,
                     ));
                 }
-                Err(error) if error.problem == Problem::OverBudget && allowance < limit => {
+                Err(error) if error.problem == DecodeErrorKind::OverBudget && allowance < limit => {
                     allowance = limit.min(allowance * 16)
                 }
                 Err(error) => {
@@ -147,7 +147,7 @@ impl RequestContext {
 
     /// Whether others wait for memory that this request holds.
     pub fn holds_wanted_memory(&self) -> bool {
-        self.charges.borrow().iter().any(Charge::is_wanted)
+        self.charges.borrow().iter().any(Charge::has_waiters)
     }
 
     pub fn count(&self, flow: Flow) {

@@ -9,7 +9,7 @@ use crate::internal_client::InternalRequest;
 use ringlane_coordinator as coordinator;
 use ringlane_coordinator::{Call, Reply, partition_for};
 use ringlane_metadata::GROUPS_TOPIC;
-use ringlane_protocol::Request;
+use ringlane_protocol::{NodeId, Request};
 use ringlane_runtime::{Awaited, ReplyTo, reply_channel};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -40,7 +40,7 @@ impl ShardClient {
     /// Calls a Kafka API of any node. `None` if there is no answer in time.
     pub async fn call<R: InternalRequest>(
         &self,
-        node: i32,
+        node: NodeId,
         request: &R,
         limit: Duration,
     ) -> Option<R::Response> {
@@ -84,7 +84,7 @@ impl Shard {
     {
         let topic = self.image().topic(GROUPS_TOPIC)?.clone();
         let partition = partition_for(group, topic.partitions.len() as i32);
-        match topic.partition(partition)?.leader {
+        match topic.partition(partition)?.leader? {
             leader if leader == self.node.session.node => {
                 let shard = self.route(&topic, partition).ok()?.shard;
                 self.ask_groups_of(shard, partition, request).await

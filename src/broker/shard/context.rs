@@ -10,7 +10,7 @@ use crate::controller::{ControllerRequest, ControllerResponse};
 use crate::partition::RejectedBatches;
 use ringlane_common::metrics::Metrics;
 use ringlane_metadata::{ClusterVersion, Image, Partition, Time, Topic};
-use ringlane_protocol::{ApiError, ErrorCode, TopicIdPartition};
+use ringlane_protocol::{ApiError, ErrorCode, Timestamp, TopicIdPartition};
 use ringlane_runtime::{Signal, timeout};
 
 /// Where requests for a partition go.
@@ -97,10 +97,10 @@ impl ShardContext {
             .controller
             .ask(request, time_limit)
             .await
-            .ok_or_else(ApiError::unanswered)?;
+            .ok_or_else(ApiError::controller_timed_out)?;
         timeout(time_limit, self.until_image(answer.index))
             .await
-            .ok_or_else(ApiError::unanswered)?;
+            .ok_or_else(ApiError::controller_timed_out)?;
         match answer.response {
             ControllerResponse::ErrorResponse(refusal) => {
                 Err(ApiError::new(ErrorCode(refusal.code), refusal.message))
@@ -143,7 +143,7 @@ impl ShardContext {
 
     /// The append time to store and replicate. `None` leaves it to be assigned later, when the clock can be
     /// trusted.
-    pub fn append_ms(&self, time: Time) -> Option<i64> {
+    pub fn append_ms(&self, time: Time) -> Option<Timestamp> {
         time.checked_ms().filter(|_| self.has_cluster_version_2())
     }
 

@@ -7,8 +7,8 @@ use futures::future::join_all;
 
 use super::Message;
 use crate::controller::{ControllerLink, Health};
-use ringlane_metadata::{Image, NO_LEADER, Partition};
-use ringlane_protocol::TopicIdPartition;
+use ringlane_metadata::{Image, Partition};
+use ringlane_protocol::{NodeId, TopicIdPartition};
 use ringlane_runtime::{Sender, timeout};
 use ringlane_schema::cluster::BrokerState;
 
@@ -39,8 +39,8 @@ pub fn readiness_problems(image: &Image, health: Health) -> Vec<String> {
 }
 
 /// Whether the node's replica could take the partition over at once. One in doubt could not.
-fn is_in_sync(partition: &Partition, node: i32) -> bool {
-    partition.leader != NO_LEADER
+fn is_in_sync(partition: &Partition, node: NodeId) -> bool {
+    partition.leader.is_some()
         && partition.isr.contains(&node)
         && !partition.doubted_in_isr().any(|doubted| doubted == node)
 }
@@ -56,9 +56,12 @@ fn health_problems(image: &Image, health: Health) -> Vec<String> {
             "its copy of the metadata is behind",
         ),
         (own.is_voter && !health.is_voting, "it does not vote yet"),
-        (health.is_disk_full || own.is_disk_full, "its disk is full"),
-        (own.is_unreachable, "other nodes cannot dial it"),
-        (own.cannot_dial, "it cannot dial other nodes"),
+        (
+            health.is_disk_full || own.impairment.is_disk_full,
+            "its disk is full",
+        ),
+        (own.impairment.is_unreachable, "other nodes cannot dial it"),
+        (own.impairment.cannot_dial, "it cannot dial other nodes"),
     ]));
     let partitions = image.topics().flat_map(|topic| &topic.partitions);
     let held = partitions.filter(|partition| partition.slot_on(own.id).is_some());

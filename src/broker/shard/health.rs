@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Shard, Store};
+use ringlane_protocol::NodeId;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ShardHealth {
@@ -20,7 +21,7 @@ pub enum Connectivity {
     /// Its image shows that it is fenced, and names the new leaders.
     Fenced,
     /// A majority of the voters is out of reach, and may have given its partitions to other leaders.
-    CutOff { from: Arc<[i32]> },
+    CutOff { from: Arc<[NodeId]> },
 }
 
 impl Shard {

@@ -8,7 +8,7 @@ use crate::replica::{Append, DelayedFetchId, Query, QueryResult, ShardFetch, Wri
 use crate::share::ShareMessage;
 use ringlane_common::metrics::Metrics;
 use ringlane_coordinator::{Call, Reply, transaction};
-use ringlane_protocol::{ErrorCode, TopicIdPartition};
+use ringlane_protocol::{ErrorCode, NodeId, TopicIdPartition};
 use ringlane_runtime::ReplyTo;
 use ringlane_schema::peer::DiskUsageT;
 
@@ -31,7 +31,7 @@ pub enum Message {
     /// Asks for the replicas that are damaged.
     Damaged(ReplyTo<Vec<TopicIdPartition>>),
     /// A request in Kafka's format, without its size, for this node or another. No ACL applies.
-    Call(i32, Bytes, ReplyTo<Vec<Bytes>>),
+    Call(NodeId, Bytes, ReplyTo<Vec<Bytes>>),
     /// Another node's connection.
     Caller(Caller),
     Ping(ReplyTo<super::ShardHealth>),

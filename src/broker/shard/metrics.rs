@@ -3,6 +3,7 @@
 use super::Shard;
 use ringlane_common::metrics::Metrics;
 use ringlane_metadata::ClockCheck;
+use ringlane_protocol::Timestamp;
 use ringlane_runtime::{load, wall_ms};
 
 impl Shard {
@@ -37,8 +38,9 @@ impl Shard {
             checkpoints: stats.checkpoints,
             open_files: stats.open_files,
             scrubbed_bytes: stats.scrubbed_bytes,
-            scrub_age_seconds: (stats.scrub_finished_ms)
-                .map_or(0, |at| wall_ms().saturating_sub(at).max(0) as u64 / 1000),
+            scrub_age_seconds: stats.scrub_finished.map_or(0, |at| {
+                Timestamp(wall_ms()).saturating_since(at).max(0) as u64 / 1000
+            }),
             expiry_suspended: (self.time().check != ClockCheck::Passed).into(),
             cluster_version: self.image().version().number().into(),
             memory_bytes: memory

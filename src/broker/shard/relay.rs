@@ -12,7 +12,8 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
 use super::ShardContext;
-use crate::peer::{Caller, Link, garbage};
+use crate::peer::{Caller, Link, protocol_error};
+use ringlane_protocol::{BrokerEpoch, NodeId};
 use ringlane_runtime::{Budget, Inbox, ReplyTo, Sender, Signal, inbox, race, spawn, yield_if_due};
 use ringlane_schema::peer::{CallT, ConnectionKind, HeadT, HelloT};
 
@@ -26,8 +27,8 @@ pub(super) struct Relay {
     context: Rc<ShardContext>,
     to_server: Sender<Relayed>,
     calls: Cell<Option<Inbox<Relayed>>>,
-    /// By node and the epoch of its session.
-    connections: RefCell<BTreeMap<(i32, i64), Rc<Connection>>>,
+    /// By node and broker epoch.
+    connections: RefCell<BTreeMap<(NodeId, BrokerEpoch), Rc<Connection>>>,
 }
 
 /// Either end of a connection: the frames to send, and on the caller's end the calls that await a response.
@@ -61,7 +62,7 @@ async fn read(link: &Link) -> io::Result<(u64, Bytes)> {
     yield_if_due().await;
     match link.receive().await? {
         (HeadT::Call(call), payload) => Ok((call.number, payload)),
-        _ => Err(garbage("a node sent something other than a call")),
+        _ => Err(protocol_error("a node sent something other than a call")),
     }
 }
 
@@ -82,7 +83,7 @@ impl Relay {
     }
 
     /// If the node cannot be asked, the reply is dropped.
-    pub fn send(self: &Rc<Self>, node: i32, frame: Bytes, reply: ReplyTo<Vec<Bytes>>) {
+    pub fn send(self: &Rc<Self>, node: NodeId, frame: Bytes, reply: ReplyTo<Vec<Bytes>>) {
         if node == self.context.node.session.node {
             self.to_server.send((frame, reply));
         } else if let Some(connection) = self
@@ -98,7 +99,7 @@ impl Relay {
         }
     }
 
-    fn connection_to(self: &Rc<Self>, node: i32) -> Option<Rc<Connection>> {
+    fn connection_to(self: &Rc<Self>, node: NodeId) -> Option<Rc<Connection>> {
         let broker = self.context.image().live_broker(node)?.clone();
         let open = || {
             let (relay, connection, broker) =
@@ -143,7 +144,7 @@ impl Relay {
                     Ok(())
                 };
                 let ended = race(exchange, fenced).await;
-                tracing::debug!(node, ?ended, "a connection for calls ended");
+                tracing::debug!(%node, ?ended, "a connection for calls ended");
                 relay.connections.borrow_mut().remove(&(node, broker.epoch));
             });
             connection

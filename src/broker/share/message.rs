@@ -6,7 +6,7 @@ use super::ShareSession;
 use ringlane_protocol::ApiError;
 use ringlane_protocol::Records;
 use ringlane_protocol::TopicIdPartition;
-use ringlane_protocol::messages::{AcknowledgementBatch, AcquiredRecords, InspectedQueue};
+use ringlane_protocol::messages::{AcknowledgementBatch, AcquiredRecords, InspectedSharePartition};
 use ringlane_runtime::{Charge, ReplyTo};
 
 pub enum ShareMessage {
@@ -20,7 +20,7 @@ pub enum ShareMessage {
     Inspect(
         Arc<str>,
         Vec<TopicIdPartition>,
-        ReplyTo<Vec<Result<InspectedQueue, ApiError>>>,
+        ReplyTo<Vec<Result<InspectedSharePartition, ApiError>>>,
     ),
     /// Acquires what these share partitions have now, in this order.
     Acquire(
@@ -56,7 +56,7 @@ pub struct ShareFetchParams {
 }
 
 impl ShareFetchParams {
-    /// Lowers it by what has been found, and says whether there is room for more.
+    /// Lowers the limits by what has been acquired, and says whether there is room for more.
     pub fn deduct(&mut self, found: &Result<Acquisition, ApiError>) -> bool {
         if let Ok(acquisition) = found {
             self.max_records = self.max_records.saturating_sub(acquisition.count);

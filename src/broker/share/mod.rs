@@ -31,7 +31,7 @@ use host::{HOST_BYTES, SharePartitionHost};
 use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::TopicIdPartition;
-use ringlane_protocol::messages::{AcknowledgementBatch, InspectedQueue};
+use ringlane_protocol::messages::{AcknowledgementBatch, InspectedSharePartition};
 use ringlane_runtime::{now, spawn, timeout_at};
 use sessions::Sessions;
 
@@ -200,7 +200,7 @@ impl SharePartitionManager {
         self: &Rc<Self>,
         group: &Arc<str>,
         key: TopicIdPartition,
-    ) -> Result<InspectedQueue, ApiError> {
+    ) -> Result<InspectedSharePartition, ApiError> {
         let confirm = async {
             loop {
                 let host = self.get_or_load(group, key)?;

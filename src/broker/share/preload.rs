@@ -73,7 +73,7 @@ impl SharePartitionManager {
                 (&mut metrics.queue_depth, counts.depth),
                 (&mut metrics.queue_in_flight, counts.in_flight),
                 (&mut metrics.queue_retrying, counts.retrying),
-                (&mut metrics.queue_dead_letters_waiting, counts.dying),
+                (&mut metrics.queue_dead_letters_waiting, counts.dead_letters_waiting),
                 (&mut metrics.queue_dead, counts.dead),
             ] {
                 *metric

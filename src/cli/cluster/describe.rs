@@ -32,7 +32,7 @@ struct Broker {
     disk_full: bool,
     unreachable: bool,
     cannot_dial: bool,
-    /// Empty if it is healthy.
+    /// Empty if the broker is healthy.
     problems: Vec<String>,
     leaders: usize,
     replicas: usize,

@@ -10,21 +10,23 @@ use ringlane_client::{Assignment, Client, TopicPartition};
 use ringlane_metadata::planner::{
     Availability, DiskSpace, Layout, NodeInfo, Placement, StoredReplica,
 };
+use ringlane_protocol::NodeId;
 
 const SIZE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Nodes, with their racks.
 pub type Racks = BTreeMap<i32, Option<String>>;
 
-/// Its partitions are numbered in the order of `headed`. `leaving` need not be live.
+/// Builds the planner's layout, with its partitions numbered in the order of `planned`. The `leaving` node
+/// need not be live.
 pub async fn measure(
     client: &Client,
-    headed: &Assignment,
+    planned: &Assignment,
     (live, fenced): (&Racks, &Racks),
     leaving: Option<i32>,
 ) -> Layout {
     let ask =
-        |&node: &i32| tokio::time::timeout(SIZE_TIMEOUT, client.disk_usage(node, headed.keys()));
+        |&node: &i32| tokio::time::timeout(SIZE_TIMEOUT, client.disk_usage(node, planned.keys()));
     let answers = join_all(live.keys().map(ask)).await;
     let (mut nodes, mut sizes) = (BTreeMap::new(), BTreeMap::new());
     for ((&node, rack), answer) in live.iter().zip(answers) {
@@ -48,7 +50,7 @@ pub async fn measure(
             ));
             info.availability = Availability::Impaired;
         }
-        nodes.insert(node, info);
+        nodes.insert(NodeId(node), info);
     }
     for (&node, rack) in fenced {
         let info = NodeInfo {
@@ -56,27 +58,27 @@ pub async fn measure(
             availability: Availability::Down,
             ..NodeInfo::default()
         };
-        nodes.insert(node, info);
+        nodes.insert(NodeId(node), info);
     }
     if let Some(node) = leaving {
-        nodes.entry(node).or_default().availability = Availability::Leaving;
+        nodes.entry(NodeId(node)).or_default().availability = Availability::Leaving;
     }
 
     let placement = |&(partition, nodes): &(&TopicPartition, &Vec<i32>)| {
         let stored = sizes.iter().filter_map(|(&node, held)| {
             Some(StoredReplica {
-                node,
+                node: NodeId(node),
                 bytes: *held.get(partition)?,
                 shard: None,
             })
         });
         Placement {
-            nodes: nodes.clone(),
+            nodes: NodeId::from_raw_list(nodes),
             stored: stored.collect(),
             is_pinned: false,
         }
     };
-    let partitions = Vec::from_iter(headed);
+    let partitions = Vec::from_iter(planned);
     let topics = partitions.chunk_by(|one, next| one.0.topic == next.0.topic);
     Layout::new(
         nodes,
@@ -86,7 +88,12 @@ pub async fn measure(
     )
 }
 
-/// What a layout that was made from `headed` has come to.
-pub fn assignment(headed: &Assignment, layout: Layout) -> Assignment {
-    headed.keys().cloned().zip(layout.into_nodes()).collect()
+/// The replicas of each partition in a layout that [`measure`] built from `planned`.
+pub fn assignment(planned: &Assignment, layout: Layout) -> Assignment {
+    let nodes = layout.into_nodes().into_iter();
+    planned
+        .keys()
+        .cloned()
+        .zip(nodes.map(|it| NodeId::to_raw_list(&it)))
+        .collect()
 }

@@ -2,12 +2,12 @@
 
 mod describe;
 mod elect;
+mod fault_tolerance;
 mod layout;
-mod moves;
 mod progress;
+mod reassign;
 mod status;
 mod throttle;
-mod tolerance;
 mod top;
 pub mod wait;
 
@@ -55,7 +55,7 @@ pub enum Command {
         #[arg(long, conflicts_with_all = ["to", "throttle", "no_wait", "dry_run"])]
         cancel: bool,
         #[command(flatten)]
-        pace: Pace,
+        options: ReassignOptions,
     },
     /// Show how far the moves of replicas have come
     Reassignments {
@@ -69,7 +69,7 @@ pub enum Command {
         #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
         replication_factor: Option<u16>,
         #[command(flatten)]
-        pace: Pace,
+        options: ReassignOptions,
     },
     /// Move a node's replicas to others, and remove it from the cluster
     Retire {
@@ -82,7 +82,7 @@ pub enum Command {
         #[arg(long)]
         force: bool,
         #[command(flatten)]
-        pace: Pace,
+        options: ReassignOptions,
     },
 }
 
@@ -97,7 +97,7 @@ pub struct Selection {
 }
 
 #[derive(Args)]
-pub struct Pace {
+pub struct ReassignOptions {
     /// The most bytes a second that each node sends and takes in for the move, such as 50MiB
     #[arg(long, value_name = "RATE", value_parser = rate)]
     throttle: Option<u64>,
@@ -147,21 +147,21 @@ pub async fn run(command: Command, client: &Client, output: Output) -> Outcome {
             selection,
             cancel: true,
             ..
-        } => moves::cancel(&selection, client, output).await,
+        } => reassign::cancel(&selection, client, output).await,
         Command::Reassign {
             selection,
             to,
-            pace,
+            options,
             ..
-        } => moves::reassign(&selection, &to, &pace, client, output).await,
+        } => reassign::reassign(&selection, &to, &options, client, output).await,
         Command::Reassignments { wait } => progress::run(wait, client, output).await,
         Command::Rebalance {
             replication_factor,
-            pace,
+            options,
         } => {
-            moves::rebalance(
+            reassign::rebalance(
                 replication_factor.unwrap_or(1).into(),
-                &pace,
+                &options,
                 client,
                 output,
             )
@@ -171,7 +171,7 @@ pub async fn run(command: Command, client: &Client, output: Output) -> Outcome {
             node,
             shrink,
             force,
-            pace,
-        } => moves::retire(node, shrink, force, &pace, client, output).await,
+            options,
+        } => reassign::retire(node, shrink, force, &options, client, output).await,
     }
 }

@@ -1,4 +1,5 @@
-//! How far moves have come: `ringlane cluster reassignments`, and the wait that other commands end with.
+//! The progress of reassignments: `ringlane cluster reassignments`, and the wait that other commands end
+//! with.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -25,7 +26,7 @@ struct Row {
     target: Vec<i32>,
     adding: Vec<i32>,
     removing: Vec<i32>,
-    /// Over all the replicas that are being added.
+    /// Summed over all the replicas that are being added.
     copied_bytes: u64,
     total_bytes: u64,
 }
@@ -64,7 +65,7 @@ pub async fn wait(client: &Client, is_awaited: impl Fn(&TopicPartition) -> bool)
         // Finished moves keep their part of the bar.
         let mut totals = BTreeMap::new();
         loop {
-            let mut moves = client.moves().await?;
+            let mut moves = client.reassignments().await?;
             moves.retain(|partition, _| is_awaited(partition));
             if moves.is_empty() {
                 return Ok(());
@@ -99,7 +100,7 @@ pub async fn run(waits: bool, client: &Client, output: Output) -> Outcome {
         let topics = client.topics().await?;
         throttle::clear(client, topics.iter().map(|topic| &*topic.name)).await?;
     }
-    let rows = measure(client, client.moves().await?).await;
+    let rows = measure(client, client.reassignments().await?).await;
     output.show(&rows, || {
         if rows.is_empty() {
             return "No partition is moving.\n".to_owned();

@@ -18,12 +18,12 @@ impl Status {
     pub async fn ask(client: &Client) -> Result<Self> {
         let mut nodes = client.nodes().await?;
         let health = client.health(&nodes).await;
-        // The node that was reached first may be cut off, and know only the past.
+        // The node that was reached first may be cut off from the controller, and have stale metadata.
         let is_connected = |node: &&DescribeClusterBroker| matches!(&health[&node.broker_id], Ok(Some(it)) if it.has_controller);
         let mut client = client.clone();
         if nodes.iter().any(|node| !is_connected(&node))
             && let Some(connected) = nodes.iter().find(is_connected)
-            && let Ok(better) = client.through(connected).await
+            && let Ok(better) = client.connect_through(connected).await
         {
             nodes = better.nodes().await?;
             client = better;
@@ -43,7 +43,8 @@ impl Status {
     }
 
     pub fn has_controller(&self) -> bool {
-        // Kafka and the first release send no reports, so nothing then speaks against there being one.
+        // Kafka and the first release send no health reports. If the quorum is hidden too, a controller is
+        // assumed.
         self.quorum.is_some()
             || self.reports().any(|report| report.has_controller)
             || self.is_quorum_hidden && self.reports().next().is_none()
@@ -73,7 +74,7 @@ impl Status {
         self.reports().map(|report| report.damaged.len()).sum()
     }
 
-    /// As the controller has recorded it.
+    /// The node's disk and network problems, as the controller has recorded them.
     pub fn impairment(&self, node: i32) -> ImpairedNode {
         let current = self.reports().max_by_key(|report| report.has_controller);
         let mut impaired = current.iter().flat_map(|report| &report.impaired);

@@ -1,4 +1,5 @@
-//! Kafka's four throttle settings: a rate on each node, and on each topic the replicas that it binds.
+//! Kafka's four replication throttle settings (KIP-73): two rates on each node, and two lists of throttled
+//! replicas on each topic.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,7 +23,7 @@ pub async fn set(
     targets: &Assignment,
 ) -> Outcome {
     // The lists are replaced whole, so they must go on naming a topic's other moves.
-    let moves = client.moves().await?.into_iter();
+    let moves = client.reassignments().await?.into_iter();
     let mut all: Assignment = moves
         .map(|(partition, ongoing)| (partition, ongoing.target))
         .collect();
@@ -59,9 +60,9 @@ pub async fn set(
     Ok(client.change_settings_of_topics(changes).await?)
 }
 
-/// Leaves whatever a move that is still under way needs.
+/// Removes the throttles, except those that a reassignment still under way needs.
 pub async fn clear(client: &Client, topics: impl IntoIterator<Item = &str>) -> Outcome {
-    let (moves, mut topics) = (client.moves().await?, BTreeSet::from_iter(topics));
+    let (moves, mut topics) = (client.reassignments().await?, BTreeSet::from_iter(topics));
     topics.retain(|topic| moves.keys().all(|moving| moving.topic != *topic));
     let unset = REPLICAS.map(|name| (name.to_owned(), None));
     let changes = topics.into_iter().map(|topic| (topic, unset.to_vec()));

@@ -15,7 +15,7 @@ struct Top {
     partitions: Vec<Row>,
     users: Vec<Row>,
     clients: Vec<Row>,
-    /// Their traffic is missing.
+    /// The nodes that did not report, whose traffic is missing from the rows.
     silent_nodes: Vec<i32>,
 }
 

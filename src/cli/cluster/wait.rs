@@ -8,17 +8,17 @@ use tokio::time::{Instant, sleep, timeout};
 use super::status::Status;
 use crate::output::{Output, count};
 use crate::{Outcome, warn};
-use ringlane_client::{Client, Contact, Result};
+use ringlane_client::{Client, ClientConfig, Result};
 
-/// Catching up can take far longer than an answer.
+/// Replicas can take far longer to catch up than the usual timeout for a response.
 pub const DEFAULT_LIMIT: Duration = Duration::from_secs(600);
 /// Short, so that a frozen node does not keep the command from asking the others.
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
-/// Counts change with every poll while replicas catch up.
+/// Limits how often progress is printed, since the counts change with every poll while replicas catch up.
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 
-fn obstacles(status: &Status) -> Vec<String> {
+fn health_problems(status: &Status) -> Vec<String> {
     let mut found = Vec::new();
     if !status.has_controller() {
         found.push("no controller answers".to_owned());
@@ -41,7 +41,8 @@ fn obstacles(status: &Status) -> Vec<String> {
     found
 }
 
-/// No amount of waiting makes a stop free of cost for these.
+/// Warns of a quorum or partitions that will be unavailable while a node is stopped, however long the command
+/// waits.
 fn warn_of_too_few_copies(status: &Status) {
     if let voters @ 1..3 = status.voters().len() {
         warn(format!(
@@ -58,19 +59,20 @@ fn warn_of_too_few_copies(status: &Status) {
     }
 }
 
-async fn poll(contact: &Contact, client: &mut Option<Client>) -> Result<Status> {
+async fn poll(config: &ClientConfig, client: &mut Option<Client>) -> Result<Status> {
     if client.is_none() {
-        *client = Some(Client::reach(contact.clone()).await?);
+        *client = Some(Client::connect(config.clone()).await?);
     }
     Status::ask(client.as_ref().expect("it has just been reached")).await
 }
 
-/// Keeps `awaited` up to date, for a caller that gives up.
-async fn until_healthy(contact: &Contact, awaited: &mut String) -> Result<Status> {
+/// Polls until the cluster is healthy. `awaited` always says what is still wrong, for a caller that times
+/// out.
+async fn until_healthy(config: &ClientConfig, awaited: &mut String) -> Result<Status> {
     let (mut client, mut reported, mut next_report) = (None, String::new(), Instant::now());
     loop {
-        *awaited = match poll(contact, &mut client).await {
-            Ok(status) => match obstacles(&status).join("; ") {
+        *awaited = match poll(config, &mut client).await {
+            Ok(status) => match health_problems(&status).join("; ") {
                 none if none.is_empty() => return Ok(status),
                 some => some,
             },
@@ -86,9 +88,9 @@ async fn until_healthy(contact: &Contact, awaited: &mut String) -> Result<Status
     }
 }
 
-pub async fn run(contact: Contact, limit: Duration, output: Output) -> Outcome {
+pub async fn run(config: ClientConfig, limit: Duration, output: Output) -> Outcome {
     let mut awaited = "no controller or node has answered yet".to_owned();
-    let Ok(status) = timeout(limit, until_healthy(&contact, &mut awaited)).await else {
+    let Ok(status) = timeout(limit, until_healthy(&config, &mut awaited)).await else {
         let limit = humantime::format_duration(limit);
         return Err(format!("no node may be stopped yet, after {limit}: {awaited}").into());
     };

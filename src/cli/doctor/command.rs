@@ -8,9 +8,7 @@ use crate::{DataDirOptions, Outcome};
 
 pub fn run(DataDirOptions { data_dir, json }: DataDirOptions) -> Outcome {
     let diagnosis = diagnose(&data_dir)?;
-    Output { json }.show(&diagnosis, || {
-        for_people(&diagnosis, &shell_word(&data_dir))
-    })?;
+    Output { json }.show(&diagnosis, || to_text(&diagnosis, &shell_word(&data_dir)))?;
     match diagnosis
         .checks
         .iter()
@@ -26,7 +24,7 @@ pub fn run(DataDirOptions { data_dir, json }: DataDirOptions) -> Outcome {
     }
 }
 
-fn for_people(
+fn to_text(
     Diagnosis {
         checks,
         cpus,

@@ -17,7 +17,7 @@ fn parse_list(text: &str) -> Vec<usize> {
     text.split(',').filter_map(range).flatten().collect()
 }
 
-/// As `--cpus` and the kernel write them. They are ascending.
+/// Formats ascending CPU numbers as `--cpus` and the kernel write them, such as `2-5,8`.
 pub(super) fn list(cpus: &[usize]) -> String {
     let run = |run: &[usize]| match run {
         [first, .., last] => format!("{first}-{last}"),
@@ -110,7 +110,8 @@ fn governor(system: &System, chosen: &[usize]) -> Check {
     }
 }
 
-/// Those of disks are left out: the kernel places them, and a completion belongs on the core that waits for it.
+/// Looks for busy interrupts on the shards' CPUs. Disk interrupts are left out: the kernel places them, and a
+/// completion belongs on the core that waits for it.
 fn interrupts(system: &System, allowed: &[usize], chosen: &[usize]) -> Check {
     let Some(table) = system.read("proc/interrupts").filter(|it| !it.is_empty()) else {
         return Check::unknown("irq", "/proc/interrupts cannot be read");

@@ -6,7 +6,7 @@ use rustix::process::{Resource, getrlimit};
 use super::{Check, System};
 use ringlane_runtime::host;
 
-/// The first with every operation that is used.
+/// The first kernel with every io_uring operation that the broker uses.
 const OLDEST_KERNEL: (u32, u32) = (5, 15);
 const ENOUGH_FILES: u64 = 65_536;
 /// The kernel's own default since 5.16. Rings count against it for a user who is not root.

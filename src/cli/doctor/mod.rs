@@ -17,7 +17,7 @@ use ringlane_runtime::host;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Status {
+enum Status {
     Ok,
     /// The host does not tell.
     Unknown,
@@ -28,22 +28,22 @@ pub enum Status {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Check {
-    pub name: &'static str,
-    pub status: Status,
-    pub finding: String,
-    pub advice: Option<&'static str>,
-    pub command: Option<String>,
+struct Check {
+    name: &'static str,
+    status: Status,
+    finding: String,
+    advice: Option<&'static str>,
+    command: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Diagnosis {
-    pub checks: Vec<Check>,
+struct Diagnosis {
+    checks: Vec<Check>,
     /// For `--cpus`. Absent under a CPU quota, where shards are better left unpinned.
-    pub cpus: Option<String>,
-    pub shards: usize,
+    cpus: Option<String>,
+    shards: usize,
     /// For `--memory`.
-    pub memory: String,
+    memory: String,
 }
 
 impl Check {
@@ -105,8 +105,8 @@ impl System {
     }
 }
 
-/// One word of a shell's command, whatever the text holds.
-pub fn shell_word(path: &Path) -> String {
+/// Quotes a path as one shell word.
+fn shell_word(path: &Path) -> String {
     shell_words::quote(&path.to_string_lossy()).into_owned()
 }
 
@@ -115,7 +115,7 @@ fn proposed_memory_mib(limit_bytes: u64, shards: usize) -> u64 {
     (limit_bytes >> 21).min(2048 * shards as u64) / 8 * 8
 }
 
-pub fn diagnose(data_dir: &Path) -> Result<Diagnosis, sysinfo::Error> {
+fn diagnose(data_dir: &Path) -> Result<Diagnosis, sysinfo::Error> {
     let (system, allowed, usable) = (
         System("/".into()),
         host::allowed_cpus(),

@@ -1,13 +1,13 @@
 //! `ringlane group redrive`: sends a group's dead letters back to the partitions that they came from.
 //!
-//! Each letter is sent once, even if a run is cut short. Letters are read a window at a time, and
-//! sent in order of origin and offset, one batch at a time. Before each batch, the run commits the
-//! window's start under a consumer group of its own, with an [`Intent`] as the offset's metadata. The
-//! next run then knows that all before that batch was sent, and looks whether the batch itself was.
+//! Each dead letter is sent once, even if a run is interrupted. They are read a page at a time, and sent in
+//! order of origin and offset, one batch at a time. Before each batch, the run commits the page's start under
+//! a consumer group of its own, with an [`Intent`] as the offset's metadata. The next run then knows that
+//! everything before that batch was sent, and checks whether the batch itself was.
 //!
-//! A transaction would not do: by default, share groups deliver the records of aborted ones too.
+//! A transaction would not do: by default, share groups deliver the records of aborted transactions too.
 
-mod letters;
+mod dead_letters;
 
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
@@ -18,12 +18,13 @@ use serde_json::json;
 
 use super::output::{Output, count};
 use super::{Failure, Outcome, values, warn};
-use letters::{Content, Letter, end_of, read_original, read_window, search};
+use dead_letters::{Content, DeadLetter, end_of, read_original, read_page, search};
 use ringlane_client::{Client, Error, Position, TopicPartition, partition_of_key};
 use ringlane_protocol::batch::{BatchBuilder, Producer, sequence_after};
 use ringlane_protocol::{ErrorCode, dead_letter};
 
-/// Before compression. Each batch costs a commit, so they are large, but well under Kafka's default limit.
+/// The batch size before compression. Each batch costs a commit, so batches are large, but well under Kafka's
+/// default limit.
 const BATCH_BYTES: usize = 256 << 10;
 
 #[derive(Args)]
@@ -38,13 +39,15 @@ pub struct Arguments {
     dry_run: bool,
 }
 
-/// The one batch that may or may not have been stored.
+/// The one batch that may or may not have been stored. It is kept as JSON in an offset's metadata, so the
+/// field names must not change.
 #[derive(Serialize, Deserialize)]
 struct Intent {
+    /// The end of the page that the batch belongs to.
     window_end: i64,
     topic: String,
     origin_partition: i32,
-    /// Their offsets in the dead-letter topic.
+    /// The offsets of the batch's dead letters in the dead-letter topic.
     letters: RangeInclusive<i64>,
     partition: i32,
     /// If the batch was stored, it is at this offset of that partition or later.
@@ -54,39 +57,39 @@ struct Intent {
     sequence: i32,
 }
 
-/// Letters of one origin that go back together, each with its offset in the dead-letter topic.
-struct Outgoing {
+/// Dead letters of one origin that go back together, each with its offset in the dead-letter topic.
+struct OutgoingBatch {
     to: TopicPartition,
     records: Vec<(i64, Content)>,
     bytes: usize,
 }
 
 /// The part of the dead-letter topic that is being sent.
-struct Place<'a> {
+struct PageRange<'a> {
     partition: &'a TopicPartition,
-    window: Range<i64>,
+    page: Range<i64>,
 }
 
 struct Redrive<'a> {
     client: &'a Client,
     arguments: &'a Arguments,
-    /// The consumer group that holds the place.
-    bookmark: String,
-    /// This run's own, with sequence 0.
+    /// The consumer group whose committed offsets record the redrive's progress.
+    progress_group: String,
+    /// The producer id of this run, with sequence 0.
     producer: Option<Producer>,
-    /// Who writes the next batch to each partition.
+    /// The producer id and sequence for the next batch to each partition.
     producers: BTreeMap<TopicPartition, Producer>,
     sent: usize,
-    /// Letters whose topic or only copy is gone, or that their topic refuses for their size.
-    lost: usize,
+    /// Dead letters whose topic or only copy is gone, or that their topic refuses for their size.
+    skipped: usize,
 }
 
 fn code_of(error: &Failure) -> Option<ErrorCode> {
     error.downcast_ref().and_then(Error::code)
 }
 
-/// Whether the error shows that a letter can never be sent back.
-fn is_final(error: &Failure) -> bool {
+/// Whether the error shows that a dead letter can never be sent back.
+fn is_permanent(error: &Failure) -> bool {
     matches!(
         error.downcast_ref(),
         Some(Error::NoSuchTopic(_) | Error::NoSuchPartition { .. })
@@ -115,28 +118,30 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
     let mut redrive = Redrive {
         client,
         arguments: &arguments,
-        bookmark: format!("{group}{}", dead_letter::REDRIVE_SUFFIX),
+        progress_group: format!("{group}{}", dead_letter::REDRIVE_SUFFIX),
         producer: None,
         producers: BTreeMap::new(),
         sent: 0,
-        lost: 0,
+        skipped: 0,
     };
-    let mut places = client.committed_with_metadata(&redrive.bookmark).await?;
+    let mut progress = client
+        .committed_with_metadata(&redrive.progress_group)
+        .await?;
     for (partition, start) in client.offsets(&partitions, Position::Start).await? {
-        let (committed, metadata) = places.remove(&partition).unwrap_or_default();
+        let (committed, metadata) = progress.remove(&partition).unwrap_or_default();
         let (mut next, mut intent) = (committed.max(start), serde_json::from_str(&metadata).ok());
         while next < ends[&partition] {
             let offsets = next..ends[&partition];
             next = redrive
-                .send_window(&partition, offsets, intent.take())
+                .send_page(&partition, offsets, intent.take())
                 .await?;
         }
     }
-    let Redrive { sent, lost, .. } = redrive;
-    if lost > 0 {
+    let Redrive { sent, skipped, .. } = redrive;
+    if skipped > 0 {
         warn(format!(
             "passed over {} that cannot be sent back",
-            count(lost, "dead letter")
+            count(skipped, "dead letter")
         ));
     }
     let verb = if arguments.dry_run {
@@ -145,55 +150,55 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
         "Sent"
     };
     output.show(
-        &json!({ "group": group, "topic": topic, "sent": sent, "passed_over": lost }),
+        &json!({ "group": group, "topic": topic, "sent": sent, "passed_over": skipped }),
         || format!("{verb} back {}\n", count(sent, "dead letter")),
     )
 }
 
 impl Redrive<'_> {
-    /// Sends the first window of `offsets`, or the rest of the one that an earlier run left. Returns its end.
-    async fn send_window(
+    /// Sends the first page of `offsets`, or the rest of the one that an earlier run left. Returns its end.
+    async fn send_page(
         &mut self,
         partition: &TopicPartition,
         mut offsets: Range<i64>,
         intent: Option<Intent>,
     ) -> Outcome<i64> {
-        // Retention may have removed the whole window since.
+        // Retention may have removed the whole page since.
         let intent = intent.filter(|it| it.window_end > offsets.start);
         offsets.end = (intent.as_ref()).map_or(offsets.end, |it| it.window_end.min(offsets.end));
         let (group, range) = (&self.arguments.group, (partition, offsets.clone()));
-        let mut window = read_window(self.client, group, range, intent.is_some()).await?;
-        let place = Place {
+        let mut page = read_page(self.client, group, range, intent.is_some()).await?;
+        let source = PageRange {
             partition,
-            window: offsets.start..window.end,
+            page: offsets.start..page.end,
         };
         if let Some(intent) = intent {
             let origin = TopicPartition::new(&intent.topic, intent.origin_partition);
-            window.by_origin.retain(|other, _| *other >= origin);
-            let letters = window.by_origin.entry(origin.clone()).or_default();
+            page.by_origin.retain(|other, _| *other >= origin);
+            let letters = page.by_origin.entry(origin.clone()).or_default();
             letters.retain(|letter| letter.offset >= *intent.letters.start());
             let in_doubt = letters.extract_if(.., |it| intent.letters.contains(&it.offset));
             let in_doubt = in_doubt.collect();
             if !self.find_batch(&intent).await? {
-                self.send(&place, &origin, in_doubt).await?;
+                self.send(&source, &origin, in_doubt).await?;
             }
         }
-        for (origin, letters) in window.by_origin {
-            self.send(&place, &origin, letters).await?;
+        for (origin, letters) in page.by_origin {
+            self.send(&source, &origin, letters).await?;
         }
         if !self.arguments.dry_run {
-            let reached = [(partition.clone(), window.end)].into();
-            self.client.commit(&self.bookmark, &reached).await?;
+            let reached = [(partition.clone(), page.end)].into();
+            self.client.commit(&self.progress_group, &reached).await?;
         }
-        Ok(window.end)
+        Ok(page.end)
     }
 
-    /// Whether the batch was stored. If not it may still be on its way, so it is to be sent again as
-    /// the same producer's, which the broker stores only once.
+    /// Whether the batch was stored. If not, it may still be in flight, so it is sent again with the same
+    /// producer id and sequence, which the broker deduplicates.
     async fn find_batch(&mut self, intent: &Intent) -> Outcome<bool> {
         let to = TopicPartition::new(&intent.topic, intent.partition);
         let end = match end_of(self.client, &to).await {
-            Err(error) if is_final(&error) => return Ok(false),
+            Err(error) if is_permanent(&error) => return Ok(false),
             end => end?,
         };
         let wanted = (intent.producer_id, intent.sequence);
@@ -213,33 +218,32 @@ impl Redrive<'_> {
         Ok(false)
     }
 
-    fn pass_over(&mut self, place: &Place, offset: i64, error: Failure) -> Outcome {
-        if !is_final(&error) {
+    fn skip(&mut self, source: &PageRange, offset: i64, error: Failure) -> Outcome {
+        if !is_permanent(&error) {
             return Err(error);
         }
         warn(format!(
             "the letter at offset {offset} of {}: {error}",
-            place.partition
+            source.partition
         ));
-        self.lost += 1;
+        self.skipped += 1;
         Ok(())
     }
 
     async fn send(
         &mut self,
-        place: &Place<'_>,
+        source: &PageRange<'_>,
         origin: &TopicPartition,
-        letters: Vec<Letter>,
+        letters: Vec<DeadLetter>,
     ) -> Outcome {
         let partitions = match self.client.topic(&origin.topic).await {
             Err(Error::NoSuchTopic(name)) => {
                 let gone = || Error::NoSuchTopic(name.clone()).into();
-                return (letters.iter())
-                    .try_for_each(|it| self.pass_over(place, it.offset, gone()));
+                return (letters.iter()).try_for_each(|it| self.skip(source, it.offset, gone()));
             }
             topic => topic?.partitions.len(),
         };
-        let mut open: Option<Outgoing> = None;
+        let mut open: Option<OutgoingBatch> = None;
         for letter in letters {
             let content = match letter.copy {
                 Some(copy) => Ok(Some(copy)),
@@ -248,11 +252,11 @@ impl Redrive<'_> {
             let content = match content {
                 Ok(Some(content)) => content,
                 Ok(None) => {
-                    self.lost += 1;
+                    self.skipped += 1;
                     continue;
                 }
                 Err(error) => {
-                    self.pass_over(place, letter.offset, error)?;
+                    self.skip(source, letter.offset, error)?;
                     continue;
                 }
             };
@@ -263,15 +267,15 @@ impl Redrive<'_> {
             let by_key =
                 || (content.key.as_deref()).map_or(0, |key| partition_of_key(key, partitions));
             let to = TopicPartition::new(&origin.topic, index.unwrap_or_else(by_key) as i32);
-            let is_closed = |batch: &mut Outgoing| {
+            let is_closed = |batch: &mut OutgoingBatch| {
                 batch.to != to
                     || batch.records[0].1.compression != content.compression
                     || batch.bytes + content.bytes > BATCH_BYTES
             };
             if let Some(closed) = open.take_if(is_closed) {
-                self.send_in_parts(place, origin, closed).await?;
+                self.send_in_parts(source, origin, closed).await?;
             }
-            let batch = open.get_or_insert_with(|| Outgoing {
+            let batch = open.get_or_insert_with(|| OutgoingBatch {
                 to,
                 records: Vec::new(),
                 bytes: 0,
@@ -280,7 +284,7 @@ impl Redrive<'_> {
             batch.records.push((letter.offset, content));
         }
         match open {
-            Some(last) => self.send_in_parts(place, origin, last).await,
+            Some(last) => self.send_in_parts(source, origin, last).await,
             None => Ok(()),
         }
     }
@@ -288,19 +292,19 @@ impl Redrive<'_> {
     /// Halves a batch that is refused for its size, so that one large record takes no other with it.
     async fn send_in_parts(
         &mut self,
-        place: &Place<'_>,
+        source: &PageRange<'_>,
         origin: &TopicPartition,
-        batch: Outgoing,
+        batch: OutgoingBatch,
     ) -> Outcome {
         let mut parts = vec![&batch.records[..]];
         while let Some(part) = parts.pop() {
-            match self.store(place, origin, &batch.to, part).await {
+            match self.store(source, origin, &batch.to, part).await {
                 Ok(()) => self.sent += part.len(),
-                Err(error) if part.len() > 1 && is_final(&error) => {
+                Err(error) if part.len() > 1 && is_permanent(&error) => {
                     let (first, second) = part.split_at(part.len() / 2);
                     parts.extend([second, first]);
                 }
-                Err(error) => self.pass_over(place, part[0].0, error)?,
+                Err(error) => self.skip(source, part[0].0, error)?,
             }
         }
         Ok(())
@@ -308,7 +312,7 @@ impl Redrive<'_> {
 
     async fn store(
         &mut self,
-        place: &Place<'_>,
+        source: &PageRange<'_>,
         origin: &TopicPartition,
         to: &TopicPartition,
         records: &[(i64, Content)],
@@ -322,7 +326,7 @@ impl Redrive<'_> {
         };
         let producer = self.producers.entry(to.clone()).or_insert(own);
         let intent = Intent {
-            window_end: place.window.end,
+            window_end: source.page.end,
             topic: origin.topic.clone(),
             origin_partition: origin.partition,
             letters: records[0].0..=records[records.len() - 1].0,
@@ -333,13 +337,14 @@ impl Redrive<'_> {
             sequence: producer.base_sequence,
         };
         let (start, metadata) = (
-            [(place.partition.clone(), place.window.start)].into(),
+            [(source.partition.clone(), source.page.start)].into(),
             serde_json::to_string(&intent)?,
         );
-        // Not one of the errors for which a letter is passed over, whatever its code.
+        // The error becomes text, so that [`is_permanent`] cannot mistake a failed commit for a dead letter that
+        // should be skipped.
         (self
             .client
-            .commit_with_metadata(&self.bookmark, &start, &metadata)
+            .commit_with_metadata(&self.progress_group, &start, &metadata)
             .await)
             .map_err(|error| error.to_string())?;
         let mut builder = BatchBuilder::new(records[0].1.compression);

@@ -12,7 +12,7 @@ pub struct Description {
     pub source: Source,
     pub kind: Kind,
     pub read_only: bool,
-    /// Every value given for it, strongest first.
+    /// Every value given for the setting, in order of precedence (KIP-226).
     pub synonyms: Vec<Synonym>,
     pub documentation: String,
 }

@@ -30,7 +30,7 @@ pub enum ConfigError {
 
 impl ConfigError {
     /// Whether Kafka answers this with INVALID_REQUEST. It answers the rest with INVALID_CONFIG.
-    pub fn is_invalid_request(&self) -> bool {
+    pub(super) fn is_invalid_request(&self) -> bool {
         matches!(
             self,
             Self::StartupOnly { .. } | Self::Repeated { .. } | Self::NoValue { .. }

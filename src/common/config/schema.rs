@@ -64,7 +64,8 @@ pub(super) struct Setting {
     pub honoured: bool,
     /// Whether a broker setting can change at run time. Topic and group settings always can.
     pub dynamic: bool,
-    /// The broker settings that it defaults from, strongest first, each with the size of its unit.
+    /// The broker settings that this setting defaults from, in order of precedence, each with the size of its
+    /// unit.
     pub inherits: Vec<(&'static str, i64)>,
     /// True for a broker setting that exists as the default of a topic or group setting.
     pub derived: bool,
@@ -214,7 +215,7 @@ fn by_name(rows: impl IntoIterator<Item = Setting>) -> Rows {
 }
 
 impl Scope {
-    /// Of every setting that is accepted.
+    /// The name of every setting that is accepted in this scope.
     pub fn names(self) -> impl Iterator<Item = &'static str> {
         self.rows().keys().map(String::as_str)
     }
@@ -241,7 +242,7 @@ impl Scope {
     pub(super) fn find(self, name: &str) -> Result<&'static Setting, ConfigError> {
         let rows = self.rows();
         rows.get(name).ok_or_else(|| {
-            // Giving a setting's name from the wrong scope is commoner than a slip of the finger.
+            // A name from the wrong scope is a more common mistake than a typo, so that is suggested first.
             let counterpart = match self {
                 Self::Broker => [Self::Topic, Self::Group]
                     .into_iter()

@@ -68,7 +68,7 @@ impl fmt::Debug for FirstUser {
     }
 }
 
-/// What this node uses with other nodes that have it, and does without otherwise.
+/// The protections that this node uses with nodes that have them, but does not require.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct OptionalProtection {
     pub secret: bool,

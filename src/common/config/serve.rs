@@ -78,7 +78,7 @@ pub struct Startup {
     pub memory: Option<u64>,
     pub node_id: Option<i32>,
     pub cluster_listen: Option<HostPort>,
-    /// Only with `cluster_listen`.
+    /// Set only together with `cluster_listen`.
     pub cluster_advertise: Option<HostPort>,
     /// By node id. Empty for a node on its own.
     pub voters: BTreeMap<i32, HostPort>,
@@ -89,7 +89,8 @@ pub struct Startup {
 }
 
 impl Startup {
-    /// Right for the settings that cannot change while the broker runs.
+    /// The broker settings without dynamic overrides, which is correct for those that cannot change while the
+    /// broker runs.
     pub fn settings(&self) -> BrokerSettings {
         let startup = self.overrides.clone();
         Layers {
@@ -123,7 +124,7 @@ impl HostPort {
             .is_ok_and(|ip: IpAddr| ip.is_unspecified())
     }
 
-    /// Whether it has a name that may stand for different addresses on different hosts.
+    /// Whether the host is a name that may resolve to different addresses on different hosts.
     pub fn is_host_name(&self) -> bool {
         self.host.parse::<IpAddr>().is_err() && !is_localhost(&self.host)
     }
@@ -260,7 +261,7 @@ impl ServeFlags {
     }
 }
 
-/// Whatever is left in `sources` once the options are taken.
+/// Validates whatever is left in `sources` once the options are taken, as broker settings.
 fn broker_settings(sources: &mut Sources) -> Result<Overrides, StartupError> {
     let mut layers = Layers::default();
     for (name, given) in &sources.given {

@@ -1,4 +1,4 @@
-//! The values of share groups' settings.
+//! The values of share groups' settings (KIP-932).
 
 use std::sync::LazyLock;
 
@@ -10,7 +10,7 @@ choice!(BackoffMode compared by str::eq { Off = "off", Fixed = "fixed", Exponent
 choice!(Ordering compared by str::eq { None = "none", Key = "key" });
 choice!(IsolationLevel compared by str::eq { ReadUncommitted = "read_uncommitted", ReadCommitted = "read_committed" });
 
-/// Where a new queue starts.
+/// Where a new share partition starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OffsetReset {
     Latest,

@@ -197,7 +197,7 @@ fn read_toml(path: &Path) -> Result<toml::Table, String> {
             .filter(|byte| *byte == b'\n')
             .count();
         let shown = text.lines().nth(line).unwrap_or_default();
-        // The first user's line holds a password.
+        // The line is cut after "user", because `bootstrap.user` holds a password.
         let shown = quote(shown.split_inclusive("user").next().unwrap_or_default());
         format!(
             "not valid TOML at line {}, {shown}: {}",

@@ -183,7 +183,7 @@ impl Scheme {
     }
 }
 
-/// Separated by semicolons, since a certificate's subject has commas.
+/// A set of principals. They are separated by semicolons, since a certificate's subject has commas.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Principals(pub BTreeSet<String>);
 

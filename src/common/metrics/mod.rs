@@ -23,7 +23,7 @@ pub const LATENCY_BOUNDS_US: [u64; 14] = [
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Latencies {
-    /// Up to each bound from the one before, and then past the last.
+    /// The count of each bucket, not cumulative. The last bucket is for latencies past the last bound.
     pub counts: [u64; LATENCY_BOUNDS_US.len() + 1],
     total: Duration,
 }
@@ -44,7 +44,7 @@ pub type ByApi = BTreeMap<&'static str, Latencies>;
 pub type ByApiAndError = BTreeMap<(&'static str, &'static str), u64>;
 
 /// Values by a group and a topic. The encoder escapes their names.
-pub type ByQueue = BTreeMap<(Arc<str>, Arc<str>), u64>;
+pub type ByGroupAndTopic = BTreeMap<(Arc<str>, Arc<str>), u64>;
 
 trait Metric {
     fn encode(
@@ -108,7 +108,7 @@ impl Metric for Labelled {
     }
 }
 
-impl Metric for ByQueue {
+impl Metric for ByGroupAndTopic {
     fn encode(
         &self,
         encoder: &mut MetricEncoder,
@@ -234,15 +234,15 @@ metrics! {
     Counter replication_received_bytes: u64, "Bytes of record batches received from leaders.";
     Counter replication_packets: u64, "Packets sent to followers.";
     Gauge groups: u64, "Groups that the shard coordinates.";
-    Gauge group_lag: ByQueue, "Records after a consumer group's committed offsets.";
+    Gauge group_lag: ByGroupAndTopic, "Records after a consumer group's committed offsets.";
     Gauge transactional_ids: u64, "Transactional ids that the shard coordinates.";
     Gauge open_transactions: u64, "Open transactions, counted once for each partition that the shard leads and they have written to.";
     Gauge producers: u64, "Idempotent producers remembered, counted once for each partition.";
-    Gauge queue_depth: ByQueue, "Records that a share group has not settled.";
-    Gauge queue_in_flight: ByQueue, "Records that are locked by a share group's consumers.";
-    Gauge queue_retrying: ByQueue, "Records that have been delivered, and wait for another delivery.";
-    Gauge queue_dead_letters_waiting: ByQueue, "Records that wait for their dead letters to be written.";
-    Gauge queue_dead: ByQueue, "Records that a share group has given up since it began or was reset.";
+    Gauge queue_depth: ByGroupAndTopic, "Records that a share group has not settled.";
+    Gauge queue_in_flight: ByGroupAndTopic, "Records that are locked by a share group's consumers.";
+    Gauge queue_retrying: ByGroupAndTopic, "Records that have been delivered, and wait for another delivery.";
+    Gauge queue_dead_letters_waiting: ByGroupAndTopic, "Records that wait for their dead letters to be written.";
+    Gauge queue_dead: ByGroupAndTopic, "Records that a share group has given up since it began or was reset.";
     Gauge stored_bytes: u64, "Bytes of record batches in the shard's logs.";
     Gauge unwritten_bytes: u64, "Bytes that are in the journal but not yet in segment files.";
     Gauge disk_spare_bytes: u64, "Bytes that may be added to the disk before produces are refused.";
@@ -264,31 +264,31 @@ metrics! {
 #[derive(Debug)]
 struct Scrape(Vec<(usize, Metrics)>);
 
-/// Of each metric that is labelled with users' names, on one node.
+/// The most series that one node publishes of each metric that is labelled with names that users choose.
 pub const MAX_NAMED_SERIES: usize = 1000;
 
-/// Keeps the largest values.
-fn cap(shards: &mut [(usize, Metrics)], metric: fn(&mut Metrics) -> &mut ByQueue) {
+/// Keeps only the [`MAX_NAMED_SERIES`] largest values of a metric, over all shards.
+fn keep_largest(shards: &mut [(usize, Metrics)], metric: fn(&mut Metrics) -> &mut ByGroupAndTopic) {
     let mut all = Vec::new();
-    for (place, (_, metrics)) in shards.iter_mut().enumerate() {
+    for (index, (_, metrics)) in shards.iter_mut().enumerate() {
         all.extend(
             std::mem::take(metric(metrics))
                 .into_iter()
-                .map(|entry| (place, entry)),
+                .map(|entry| (index, entry)),
         );
     }
     all.sort_by_key(|(_, (_, value))| std::cmp::Reverse(*value));
-    for (place, (names, value)) in all.into_iter().take(MAX_NAMED_SERIES) {
-        metric(&mut shards[place].1).insert(names, value);
+    for (index, (names, value)) in all.into_iter().take(MAX_NAMED_SERIES) {
+        metric(&mut shards[index].1).insert(names, value);
     }
 }
 
 pub fn render(node: NodeMetrics, mut shards: Vec<(usize, Metrics)>) -> String {
-    cap(&mut shards, |it| &mut it.queue_depth);
-    cap(&mut shards, |it| &mut it.queue_in_flight);
-    cap(&mut shards, |it| &mut it.queue_retrying);
-    cap(&mut shards, |it| &mut it.queue_dead_letters_waiting);
-    cap(&mut shards, |it| &mut it.queue_dead);
+    keep_largest(&mut shards, |it| &mut it.queue_depth);
+    keep_largest(&mut shards, |it| &mut it.queue_in_flight);
+    keep_largest(&mut shards, |it| &mut it.queue_retrying);
+    keep_largest(&mut shards, |it| &mut it.queue_dead_letters_waiting);
+    keep_largest(&mut shards, |it| &mut it.queue_dead);
     let mut registry = Registry::default();
     registry.register_collector(Box::new(node));
     registry.register_collector(Box::new(Scrape(shards)));

@@ -11,7 +11,7 @@ pub type Series = Vec<(Vec<String>, f64)>;
 
 macro_rules! node_metrics {
     ($($kind:ident $name:ident [$($label:ident),*], $help:literal;)*) => {
-        /// Each is published as `ringlane_NAME`. One that is not known has no series.
+        /// Each metric is published as `ringlane_NAME`. A metric whose value is unknown has no series.
         #[derive(Debug, Default)]
         pub struct NodeMetrics {
             pub node_id: i32,

@@ -39,7 +39,7 @@ impl Flow {
         }
     }
 
-    /// What "busiest" goes by.
+    /// The measure by which [`busiest`] ranks flows.
     pub fn weight(&self) -> u64 {
         (self.produced_bytes + self.fetched_bytes + self.requests * REQUEST_WEIGHT_BYTES).ceil()
             as u64
@@ -109,8 +109,9 @@ impl Windows {
     }
 }
 
-/// It holds at most twice its capacity. Idle keys go first, and then the least busy, so any number of
-/// small clients cannot displace a large one. `now` is the time since any fixed moment.
+/// A rate for each key, with at most twice `capacity` keys. Idle keys are evicted first, and then the least
+/// busy, so any number of small clients cannot displace a large one. `now` is the time since any fixed
+/// moment.
 pub struct Rates<K> {
     windows: FxHashMap<K, Windows>,
     capacity: usize,
@@ -157,7 +158,7 @@ impl<K: Hash + Eq + Clone> Rates<K> {
         self.sweep_at = SMALLEST_SWEEP.max(2 * self.windows.len());
     }
 
-    /// Of the keys that are not idle.
+    /// The rate of each key that is not idle.
     pub fn per_second(&self, now: Duration) -> Vec<(K, Flow)> {
         let rates = (self.windows.iter()).map(|(key, it)| (key, it.rate(now.as_millis() as u64)));
         let active = rates.filter(|(_, rate)| rate.weight() > 0);

@@ -1,10 +1,10 @@
-//! Listing, describing and deleting groups.
+//! ListGroups, DescribeGroups, ConsumerGroupDescribe and DeleteGroups.
 
 use super::record::{
     ClassicState, GroupType, MemberMetadata, Name, Partition, Record, TypeMetadata,
 };
 use super::state::Group;
-use super::step::Step;
+use super::update::GroupUpdate;
 use super::{GroupCoordinator, embedded, limits};
 use crate::{Context, MetadataView};
 use ringlane_protocol::ErrorCode;
@@ -20,7 +20,7 @@ impl GroupCoordinator {
         let fits =
             |filter: &[String], name: &str| filter.is_empty() || filter.iter().any(|it| it == name);
         let mut request = request.clone();
-        tidy_filters(&mut request);
+        normalize_filters(&mut request);
         let groups = self.groups.iter().map(|(id, group)| ListedGroup {
             group_id: id.to_string(),
             protocol_type: group.metadata().protocol_type.clone(),
@@ -119,12 +119,12 @@ impl GroupCoordinator {
             let error_code = match self.groups.get(id.as_str()) {
                 None => ErrorCode::GROUP_ID_NOT_FOUND,
                 Some(group) if !group.is_idle() => ErrorCode::NON_EMPTY_GROUP,
-                // Clients retry this, and the call stays a write of bounded size.
+                // Clients retry this error, so each call writes a bounded number of tombstones.
                 Some(_) if written > limits::WRITE_BYTES => ErrorCode::COORDINATOR_LOAD_IN_PROGRESS,
                 Some(_) => {
-                    let earlier = self.shared.effects.records.len();
-                    self.step(id, context, |step| step.erase_group());
-                    let tombstones = &self.shared.effects.records[earlier..];
+                    let earlier = self.common.effects.records.len();
+                    self.update_group(id, context, |update| update.delete_group());
+                    let tombstones = &self.common.effects.records[earlier..];
                     written += tombstones.iter().map(|it| it.key.len()).sum::<usize>();
                     ErrorCode::NONE
                 }
@@ -142,9 +142,9 @@ impl GroupCoordinator {
     }
 }
 
-impl Step<'_> {
+impl GroupUpdate<'_> {
     /// Deletes a group that has no members.
-    pub fn erase_group(&mut self) {
+    pub fn delete_group(&mut self) {
         let offsets = self.group.offsets().iter();
         let tombstones: Vec<Record> = offsets
             .flat_map(|(topic, offsets)| {
@@ -160,14 +160,15 @@ impl Step<'_> {
             )
             .collect();
         tombstones.into_iter().for_each(|record| self.write(record));
-        self.erase_share_partitions(|_| true);
+        self.delete_share_partitions(|_| true);
         self.write(Record::GroupMetadata(None));
         self.refuse_all_waiting(ErrorCode::UNKNOWN_MEMBER_ID);
     }
 }
 
-/// Cuts the filters down to a few short names that select the same groups.
-pub fn tidy_filters(request: &mut ListGroupsRequest) {
+/// Reduces the filters to known names that select the same groups, because the request is copied to every
+/// partition.
+pub fn normalize_filters(request: &mut ListGroupsRequest) {
     const NAMES: [&str; 9] = [
         "PreparingRebalance",
         "CompletingRebalance",
@@ -216,16 +217,16 @@ fn describe_classic(group: &Group, described: &mut DescribedGroup) {
     if is_stable {
         described.protocol_data = metadata.classic().protocol_name.clone();
     }
-    for (id, profile) in group.members.iter() {
+    for (id, member_metadata) in group.members.iter() {
         let mut member = DescribedGroupMember {
             member_id: id.to_string(),
-            group_instance_id: profile.instance_id.clone(),
-            client_id: profile.client_id.clone(),
-            client_host: profile.client_host.clone(),
+            group_instance_id: member_metadata.instance_id.clone(),
+            client_id: member_metadata.client_id.clone(),
+            client_host: member_metadata.client_host.clone(),
             ..Default::default()
         };
         if is_stable {
-            member.member_metadata = profile.metadata(&metadata.classic().protocol_name);
+            member.member_metadata = member_metadata.metadata(&metadata.classic().protocol_name);
             member.member_assignment = group.classic_assignment(id).cloned().unwrap_or_default();
         }
         described.members.push(member);
@@ -233,15 +234,15 @@ fn describe_classic(group: &Group, described: &mut DescribedGroup) {
 }
 
 fn describe_consumer(group: &Group, context: &Context, described: &mut DescribedConsumerGroup) {
-    let member = |(id, profile): (&Name, &MemberMetadata)| {
-        let subscription = profile.subscription.clone().unwrap_or_default();
+    let member = |(id, member_metadata): (&Name, &MemberMetadata)| {
+        let subscription = member_metadata.subscription.clone().unwrap_or_default();
         ConsumerGroupMember {
             member_id: id.to_string(),
-            instance_id: profile.instance_id.clone(),
-            rack_id: profile.rack_id.clone(),
+            instance_id: member_metadata.instance_id.clone(),
+            rack_id: member_metadata.rack_id.clone(),
             member_epoch: group.current_assignment(id).epoch,
-            client_id: profile.client_id.clone(),
-            client_host: profile.client_host.clone(),
+            client_id: member_metadata.client_id.clone(),
+            client_host: member_metadata.client_host.clone(),
             subscribed_topic_names: subscription.names().map(String::from).collect(),
             subscribed_topic_regex: Some(subscription.regex().unwrap_or_default().into()),
             assignment: describe_partitions(
@@ -249,7 +250,7 @@ fn describe_consumer(group: &Group, context: &Context, described: &mut Described
                 context.metadata,
             ),
             target_assignment: describe_partitions(group.target(id), context.metadata),
-            member_type: profile.classic.is_none().into(),
+            member_type: member_metadata.classic.is_none().into(),
         }
     };
     described.group_state = state_name(group).into();

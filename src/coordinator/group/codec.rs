@@ -1,4 +1,4 @@
-//! Records as stored. Values are the tables of schema/group.fbs.
+//! The encoding of the records of `__consumer_offsets`. Values are the tables of schema/group.fbs.
 //!
 //! Compaction compares keys byte by byte, and FlatBuffers does not promise the same bytes for the
 //! same data, so keys have a fixed layout:
@@ -10,8 +10,8 @@
 //!
 //! A share partition's key ends with its partition and its topic id.
 //!
-//! Numbers are big-endian. Kind 0 stages large steps (see `batches.rs`). Other kinds not listed
-//! here are free for other sorts of group.
+//! Numbers are big-endian. Kind 0 is for the staging records of `batches.rs`. Kinds not listed
+//! here are free for new group types.
 
 use bytes::Bytes;
 use flatbuffers::{FlatBufferBuilder, InvalidFlatbuffer};
@@ -23,16 +23,17 @@ use crate::StoredRecord;
 use ringlane_common::config::AssignorKind;
 use ringlane_common::security::Principal;
 use ringlane_protocol::batch::Serial;
+use ringlane_protocol::{LeaderEpoch, Offset, ProducerId, Timestamp};
 use ringlane_schema::group as stored;
 
-const HEADER: u8 = 1;
-const PROFILE: u8 = 2;
+const GROUP_METADATA: u8 = 1;
+const MEMBER_METADATA: u8 = 2;
 const CLASSIC_ASSIGNMENT: u8 = 3;
-const PROGRESS: u8 = 4;
-const TARGET: u8 = 5;
+const CURRENT_ASSIGNMENT: u8 = 4;
+const TARGET_ASSIGNMENT: u8 = 5;
 const OFFSET: u8 = 6;
-const QUEUE: u8 = 16;
-const STAGED: u8 = 7;
+const SHARE_PARTITION: u8 = 16;
+const PENDING_OFFSET: u8 = 7;
 
 /// The builder's buffer is reused, unless a rare large record has blown it up.
 const KEPT_BUFFER_BYTES: usize = 32 << 10;
@@ -51,18 +52,18 @@ pub fn encode(group_id: &str, record: &Record, builder: &mut FlatBufferBuilder) 
     builder.reset();
     let (kind, name, root) = match record {
         Record::GroupMetadata(metadata) => (
-            HEADER,
+            GROUP_METADATA,
             "",
             metadata
                 .as_ref()
-                .map(|it| pack_header(it).pack(builder).as_union_value()),
+                .map(|it| pack_group_metadata(it).pack(builder).as_union_value()),
         ),
-        Record::MemberMetadata(id, profile) => (
-            PROFILE,
+        Record::MemberMetadata(id, member_metadata) => (
+            MEMBER_METADATA,
             &**id,
-            profile
+            member_metadata
                 .as_ref()
-                .map(|it| pack_profile(it).pack(builder).as_union_value()),
+                .map(|it| pack_member_metadata(it).pack(builder).as_union_value()),
         ),
         Record::ClassicAssignment(id, bytes) => {
             let table = bytes.as_ref().map(|it| stored::ClassicAssignmentT {
@@ -75,11 +76,11 @@ pub fn encode(group_id: &str, record: &Record, builder: &mut FlatBufferBuilder) 
             )
         }
         Record::CurrentAssignment(id, current_assignment) => (
-            PROGRESS,
+            CURRENT_ASSIGNMENT,
             &**id,
             current_assignment
                 .as_ref()
-                .map(|it| pack_progress(it).pack(builder).as_union_value()),
+                .map(|it| pack_current_assignment(it).pack(builder).as_union_value()),
         ),
         Record::TargetAssignment(id, target) => {
             let table = target.as_ref().map(|it| stored::TargetAssignmentT {
@@ -89,17 +90,17 @@ pub fn encode(group_id: &str, record: &Record, builder: &mut FlatBufferBuilder) 
                     .collect(),
             });
             (
-                TARGET,
+                TARGET_ASSIGNMENT,
                 &**id,
                 table.map(|it| it.pack(builder).as_union_value()),
             )
         }
-        Record::SharePartition(_, queue) => (
-            QUEUE,
+        Record::SharePartition(_, state) => (
+            SHARE_PARTITION,
             "",
-            queue
+            state
                 .as_ref()
-                .map(|it| pack_queue(it).pack(builder).as_union_value()),
+                .map(|it| pack_share_partition(it).pack(builder).as_union_value()),
         ),
         Record::Offset(topic, _, offset) => (
             OFFSET,
@@ -108,13 +109,13 @@ pub fn encode(group_id: &str, record: &Record, builder: &mut FlatBufferBuilder) 
                 .as_ref()
                 .map(|it| pack_offset(it).pack(builder).as_union_value()),
         ),
-        Record::PendingOffset((topic, ..), pending_offsets) => {
-            let table = pending_offsets.as_ref().map(|it| stored::PendingOffsetT {
+        Record::PendingOffset((topic, ..), pending) => {
+            let table = pending.as_ref().map(|it| stored::PendingOffsetT {
                 offset: Box::new(pack_offset(&it.offset)),
                 serial: it.serial.0,
             });
             (
-                STAGED,
+                PENDING_OFFSET,
                 &**topic,
                 table.map(|it| it.pack(builder).as_union_value()),
             )
@@ -129,7 +130,7 @@ pub fn encode(group_id: &str, record: &Record, builder: &mut FlatBufferBuilder) 
         key.extend(partition.to_be_bytes());
     }
     if let Record::PendingOffset((.., producer_id), _) = record {
-        key.extend(producer_id.to_be_bytes());
+        key.extend(producer_id.0.to_be_bytes());
     }
     if let Record::SharePartition((topic, partition), _) = record {
         key.extend(partition.to_be_bytes());
@@ -153,25 +154,25 @@ pub fn decode<'a>(key: &'a [u8], value: Option<&[u8]>) -> Result<(&'a str, Recor
         .ok_or(ReplayError::Key)?;
     let text = |bytes| str::from_utf8(bytes).map_err(|_| ReplayError::Key);
     let record = match kind {
-        HEADER => Record::GroupMetadata(
+        GROUP_METADATA => Record::GroupMetadata(
             root::<stored::GroupMetadata>(value)?
-                .map(unpack_header)
+                .map(unpack_group_metadata)
                 .transpose()?,
         ),
-        PROFILE => Record::MemberMetadata(
+        MEMBER_METADATA => Record::MemberMetadata(
             text(rest)?.into(),
-            root::<stored::MemberMetadata>(value)?.map(unpack_profile),
+            root::<stored::MemberMetadata>(value)?.map(unpack_member_metadata),
         ),
         CLASSIC_ASSIGNMENT => Record::ClassicAssignment(
             text(rest)?.into(),
             root::<stored::ClassicAssignment>(value)?
                 .map(|it| Bytes::copy_from_slice(it.assignment().bytes())),
         ),
-        PROGRESS => Record::CurrentAssignment(
+        CURRENT_ASSIGNMENT => Record::CurrentAssignment(
             text(rest)?.into(),
-            root::<stored::CurrentAssignment>(value)?.map(unpack_progress),
+            root::<stored::CurrentAssignment>(value)?.map(unpack_current_assignment),
         ),
-        TARGET => Record::TargetAssignment(
+        TARGET_ASSIGNMENT => Record::TargetAssignment(
             text(rest)?.into(),
             root::<stored::TargetAssignment>(value)?.map(|it| {
                 it.partitions()
@@ -185,27 +186,24 @@ pub fn decode<'a>(key: &'a [u8], value: Option<&[u8]>) -> Result<(&'a str, Recor
             let offset = root::<stored::CommittedOffset>(value)?.map(unpack_offset);
             Record::Offset(text(topic)?.into(), i32::from_be_bytes(*partition), offset)
         }
-        STAGED => {
+        PENDING_OFFSET => {
             let (partition, rest) = rest.split_first_chunk().ok_or(ReplayError::Key)?;
             let (producer_id, topic) = rest.split_first_chunk().ok_or(ReplayError::Key)?;
-            let pending_offsets = root::<stored::PendingOffset>(value)?.map(|it| PendingOffset {
+            let pending = root::<stored::PendingOffset>(value)?.map(|it| PendingOffset {
                 offset: unpack_offset(it.offset()),
                 serial: Serial(it.serial()),
             });
             let (partition, producer_id) = (
                 i32::from_be_bytes(*partition),
-                i64::from_be_bytes(*producer_id),
+                ProducerId(i64::from_be_bytes(*producer_id)),
             );
-            Record::PendingOffset(
-                (text(topic)?.into(), partition, producer_id),
-                pending_offsets,
-            )
+            Record::PendingOffset((text(topic)?.into(), partition, producer_id), pending)
         }
-        QUEUE => {
+        SHARE_PARTITION => {
             let (partition, topic) = rest.split_first_chunk().ok_or(ReplayError::Key)?;
             let topic = Uuid::from_slice(topic).map_err(|_| ReplayError::Key)?;
-            let queue = root::<stored::SharePartitionState>(value)?.map(unpack_queue);
-            Record::SharePartition((topic, i32::from_be_bytes(*partition)), queue)
+            let state = root::<stored::SharePartitionState>(value)?.map(unpack_share_partition);
+            Record::SharePartition((topic, i32::from_be_bytes(*partition)), state)
         }
         _ => return Err(ReplayError::Unknown("kind")),
     };
@@ -219,16 +217,16 @@ where
     value.map(flatbuffers::root::<T>).transpose()
 }
 
-fn pack_header(metadata: &GroupMetadata) -> stored::GroupMetadataT {
+fn pack_group_metadata(metadata: &GroupMetadata) -> stored::GroupMetadataT {
     let mut packed = stored::GroupMetadataT {
         epoch: metadata.epoch,
-        empty_since_ms: metadata.empty_since_ms,
+        empty_since_ms: metadata.empty_since_ms.0,
         protocol_type: metadata.protocol_type.clone(),
         ..Default::default()
     };
     match &metadata.of_type {
         TypeMetadata::Classic(classic) => {
-            packed.protocol = stored::GroupType::Classic;
+            packed.group_type = stored::GroupType::Classic;
             packed.state = match classic.state {
                 ClassicState::Empty => stored::ClassicState::Empty,
                 ClassicState::PreparingRebalance => stored::ClassicState::PreparingRebalance,
@@ -239,12 +237,12 @@ fn pack_header(metadata: &GroupMetadata) -> stored::GroupMetadataT {
             packed.leader = classic.leader.clone();
         }
         TypeMetadata::Consumer(consumer) => {
-            packed.protocol = stored::GroupType::Consumer;
+            packed.group_type = stored::GroupType::Consumer;
             packed.assignment_epoch = consumer.assignment_epoch;
             packed.topics_hash = consumer.topics_hash;
         }
         TypeMetadata::Share(share) => {
-            packed.protocol = stored::GroupType::Share;
+            packed.group_type = stored::GroupType::Share;
             packed.assignment_epoch = metadata.epoch;
             packed.topics_hash = share.topics_hash;
         }
@@ -252,9 +250,9 @@ fn pack_header(metadata: &GroupMetadata) -> stored::GroupMetadataT {
     packed
 }
 
-fn unpack_header(metadata: stored::GroupMetadata) -> Result<GroupMetadata, ReplayError> {
+fn unpack_group_metadata(metadata: stored::GroupMetadata) -> Result<GroupMetadata, ReplayError> {
     let topics_hash = metadata.topics_hash();
-    let of_type = match metadata.protocol() {
+    let of_type = match metadata.group_type() {
         stored::GroupType::Classic => TypeMetadata::Classic(ClassicMetadata {
             state: match metadata.state() {
                 stored::ClassicState::Empty => ClassicState::Empty,
@@ -275,33 +273,38 @@ fn unpack_header(metadata: stored::GroupMetadata) -> Result<GroupMetadata, Repla
     };
     Ok(GroupMetadata {
         epoch: metadata.epoch(),
-        empty_since_ms: metadata.empty_since_ms(),
+        empty_since_ms: Timestamp(metadata.empty_since_ms()),
         protocol_type: metadata.protocol_type().into(),
         of_type,
     })
 }
 
-fn pack_profile(profile: &MemberMetadata) -> stored::MemberMetadataT {
+fn pack_member_metadata(member_metadata: &MemberMetadata) -> stored::MemberMetadataT {
     let protocol = |(name, metadata): &(String, Bytes)| stored::ClassicProtocolT {
         name: name.clone(),
         metadata: metadata.to_vec(),
     };
     stored::MemberMetadataT {
-        instance_id: profile.instance_id.clone(),
-        rack_id: profile.rack_id.clone(),
-        client_id: profile.client_id.clone(),
-        client_host: profile.client_host.clone(),
-        rebalance_timeout_ms: profile.rebalance_timeout_ms,
-        assignor: profile.assignor.map(|assignor| assignor.name().into()),
-        subscription: profile.subscription.as_ref().map(|it| {
+        instance_id: member_metadata.instance_id.clone(),
+        rack_id: member_metadata.rack_id.clone(),
+        client_id: member_metadata.client_id.clone(),
+        client_host: member_metadata.client_host.clone(),
+        rebalance_timeout_ms: member_metadata.rebalance_timeout_ms,
+        assignor: member_metadata
+            .assignor
+            .map(|assignor| assignor.name().into()),
+        subscription: member_metadata.subscription.as_ref().map(|it| {
             Box::new(stored::SubscriptionT {
                 topics: it.names().map(String::from).collect(),
                 regex: it.regex().map(String::from),
             })
         }),
-        principal: profile.principal.as_ref().map(|it| it.name.clone()),
-        principal_address: profile.principal.as_ref().map(|it| it.address.to_string()),
-        classic: profile.classic.as_ref().map(|it| {
+        principal: member_metadata.principal.as_ref().map(|it| it.name.clone()),
+        principal_address: member_metadata
+            .principal
+            .as_ref()
+            .map(|it| it.address.to_string()),
+        classic: member_metadata.classic.as_ref().map(|it| {
             Box::new(stored::ClassicMemberMetadataT {
                 session_timeout_ms: it.session_timeout_ms,
                 protocols: it.protocols.iter().map(protocol).collect(),
@@ -310,25 +313,29 @@ fn pack_profile(profile: &MemberMetadata) -> stored::MemberMetadataT {
     }
 }
 
-fn unpack_profile(profile: stored::MemberMetadata) -> MemberMetadata {
-    let profile = profile.unpack();
+fn unpack_member_metadata(member_metadata: stored::MemberMetadata) -> MemberMetadata {
+    let member_metadata = member_metadata.unpack();
     MemberMetadata {
-        instance_id: profile.instance_id,
-        rack_id: profile.rack_id,
-        client_id: profile.client_id,
-        client_host: profile.client_host,
-        rebalance_timeout_ms: profile.rebalance_timeout_ms,
-        assignor: profile
+        instance_id: member_metadata.instance_id,
+        rack_id: member_metadata.rack_id,
+        client_id: member_metadata.client_id,
+        client_host: member_metadata.client_host,
+        rebalance_timeout_ms: member_metadata.rebalance_timeout_ms,
+        assignor: member_metadata
             .assignor
             .as_deref()
             .and_then(AssignorKind::from_name),
-        subscription: profile.subscription.map(|it| {
+        subscription: member_metadata.subscription.map(|it| {
             Subscription::new(it.topics.iter().map(String::as_str), it.regex.as_deref()).into()
         }),
-        principal: (profile.principal)
-            .zip(profile.principal_address.and_then(|it| it.parse().ok()))
+        principal: (member_metadata.principal)
+            .zip(
+                member_metadata
+                    .principal_address
+                    .and_then(|it| it.parse().ok()),
+            )
             .map(|(name, address)| Principal { name, address }.into()),
-        classic: profile.classic.map(|it| ClassicMemberMetadata {
+        classic: member_metadata.classic.map(|it| ClassicMemberMetadata {
             session_timeout_ms: it.session_timeout_ms,
             protocols: it
                 .protocols
@@ -339,7 +346,7 @@ fn unpack_profile(profile: stored::MemberMetadata) -> MemberMetadata {
     }
 }
 
-fn pack_progress(current_assignment: &CurrentAssignment) -> stored::CurrentAssignmentT {
+fn pack_current_assignment(current_assignment: &CurrentAssignment) -> stored::CurrentAssignmentT {
     stored::CurrentAssignmentT {
         epoch: current_assignment.epoch,
         previous_epoch: current_assignment.previous_epoch,
@@ -357,7 +364,7 @@ fn pack_progress(current_assignment: &CurrentAssignment) -> stored::CurrentAssig
     }
 }
 
-fn unpack_progress(current_assignment: stored::CurrentAssignment) -> CurrentAssignment {
+fn unpack_current_assignment(current_assignment: stored::CurrentAssignment) -> CurrentAssignment {
     CurrentAssignment {
         epoch: current_assignment.epoch(),
         previous_epoch: current_assignment.previous_epoch(),
@@ -378,44 +385,44 @@ fn unpack_progress(current_assignment: stored::CurrentAssignment) -> CurrentAssi
 fn pack_offset(offset: &OffsetAndMetadata) -> stored::CommittedOffsetT {
     stored::CommittedOffsetT {
         topic: pack_topic(offset.topic_id),
-        offset: offset.offset,
-        leader_epoch: offset.leader_epoch,
+        offset: offset.offset.0,
+        leader_epoch: LeaderEpoch::to_raw(offset.leader_epoch),
         metadata: (!offset.metadata.is_empty()).then(|| offset.metadata.to_string()),
-        committed_ms: offset.committed_ms,
-        expires_ms: offset.expires_ms,
+        committed_ms: offset.committed_ms.0,
+        expires_ms: offset.expires_ms.map(|it| it.0),
     }
 }
 
 fn unpack_offset(offset: stored::CommittedOffset) -> OffsetAndMetadata {
     OffsetAndMetadata {
         topic_id: unpack_topic(offset.topic()),
-        offset: offset.offset(),
-        leader_epoch: offset.leader_epoch(),
+        offset: Offset(offset.offset()),
+        leader_epoch: LeaderEpoch::from_raw(offset.leader_epoch()),
         metadata: offset.metadata().unwrap_or_default().into(),
-        committed_ms: offset.committed_ms(),
-        expires_ms: offset.expires_ms(),
+        committed_ms: Timestamp(offset.committed_ms()),
+        expires_ms: offset.expires_ms().map(Timestamp),
     }
 }
 
-fn pack_queue(queue: &SharePartitionState) -> stored::SharePartitionStateT {
+fn pack_share_partition(state: &SharePartitionState) -> stored::SharePartitionStateT {
     stored::SharePartitionStateT {
-        leader_epoch: queue.leader_epoch,
-        state_epoch: queue.state_epoch,
-        sequence: queue.sequence,
-        start_offset: queue.start_offset,
-        window: queue.window.to_vec(),
-        was_subscribed: queue.was_subscribed,
+        leader_epoch: state.leader_epoch.0,
+        state_epoch: state.state_epoch,
+        sequence: state.sequence,
+        start_offset: Offset::to_raw(state.start_offset),
+        snapshot: state.snapshot.to_vec(),
+        was_subscribed: state.was_subscribed,
     }
 }
 
-fn unpack_queue(queue: stored::SharePartitionState) -> SharePartitionState {
+fn unpack_share_partition(state: stored::SharePartitionState) -> SharePartitionState {
     SharePartitionState {
-        leader_epoch: queue.leader_epoch(),
-        state_epoch: queue.state_epoch(),
-        sequence: queue.sequence(),
-        start_offset: queue.start_offset(),
-        window: Bytes::copy_from_slice(queue.window().bytes()),
-        was_subscribed: queue.was_subscribed(),
+        leader_epoch: LeaderEpoch(state.leader_epoch()),
+        state_epoch: state.state_epoch(),
+        sequence: state.sequence(),
+        start_offset: Offset::from_raw(state.start_offset()),
+        snapshot: Bytes::copy_from_slice(state.snapshot().bytes()),
+        was_subscribed: state.was_subscribed(),
     }
 }
 

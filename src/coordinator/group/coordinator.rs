@@ -1,4 +1,4 @@
-//! The group coordinator as its host sees it.
+//! The [`Coordinator`] implementation of the group coordinator.
 
 use std::error::Error;
 use std::time::Instant;

@@ -25,22 +25,27 @@ pub fn decode<M: Wire>(bytes: &Bytes) -> Option<(i16, M)> {
 }
 
 /// Consumers send the same topics under each protocol that they offer, so the first will do.
-pub fn subscription(profile: &MemberMetadata) -> Option<(i16, ConsumerProtocolSubscription)> {
-    let bytes = &profile.protocols().first()?.1;
+pub fn subscription(
+    member_metadata: &MemberMetadata,
+) -> Option<(i16, ConsumerProtocolSubscription)> {
+    let bytes = &member_metadata.protocols().first()?.1;
     // kafka-go declares version 1, and writes the fields of version 0.
     decode(bytes).or_else(|| decode(&[&[0, 0], bytes.get(2..)?].concat().into()))
 }
 
 /// What a classic member said that it owned when it last joined.
-pub fn claimed_partitions(profile: &MemberMetadata, metadata: &dyn MetadataView) -> Partitions {
-    subscription(profile).map_or_else(Partitions::new, |(_, subscription)| {
+pub fn claimed_partitions(
+    member_metadata: &MemberMetadata,
+    metadata: &dyn MetadataView,
+) -> Partitions {
+    subscription(member_metadata).map_or_else(Partitions::new, |(_, subscription)| {
         by_id(&subscription.owned_partitions, metadata)
     })
 }
 
 /// An assignment in a version that the member can read.
 pub fn encode_assignment<'a>(
-    profile: &MemberMetadata,
+    member_metadata: &MemberMetadata,
     partitions: impl IntoIterator<Item = &'a Partition>,
     metadata: &dyn MetadataView,
 ) -> Bytes {
@@ -54,7 +59,8 @@ pub fn encode_assignment<'a>(
         assigned_partitions: by_topic(partitions).into_iter().filter_map(named).collect(),
         user_data: None,
     };
-    let version = subscription(profile).map_or(0, |(version, _)| version.min(NEWEST_VERSION));
+    let version =
+        subscription(member_metadata).map_or(0, |(version, _)| version.min(NEWEST_VERSION));
     encode_embedded(version, &assignment)
 }
 

@@ -1,17 +1,18 @@
-//! Sweeps through the groups, a slice each tick, deleting offsets and groups that are of no more use.
+//! Offset and group expiration (KIP-211), and the deletion of the offsets of deleted topics. A sweep visits
+//! every group, a bounded number in each tick.
 
 use std::ops::Bound;
 use std::time::Instant;
 
 use super::GroupCoordinator;
 use super::record::{ClassicState, GroupType, Name, OffsetAndMetadata, Record};
-use super::step::Step;
+use super::update::GroupUpdate;
 use crate::Context;
 use crate::context::UNKNOWN_MS;
 use crate::timers::millis;
 use ringlane_protocol::dead_letter::REDRIVE_SUFFIX;
 
-/// A tick stops after the group that takes it past this many groups and offsets looked at.
+/// A tick stops once it has examined this many groups and offsets.
 const SLICE: usize = 2000;
 /// Lets one sweep serve a burst of topic deletions.
 const DELETION_DELAY_MS: i32 = 1000;
@@ -24,7 +25,7 @@ pub struct Expiry {
 
 struct Sweep {
     started: Instant,
-    /// Otherwise it deletes only the offsets of deleted topics.
+    /// Whether to apply retention. If not, the sweep deletes only the offsets of deleted topics.
     expires: bool,
     from: Bound<Name>,
 }
@@ -76,9 +77,9 @@ fn next_expiry(context: &Context) -> Instant {
 impl GroupCoordinator {
     pub(super) fn sweep(&mut self, context: &Context) {
         let Some(mut sweep) = self
-            .sweeps
+            .expiry
             .as_mut()
-            .and_then(|sweeps| sweeps.take_due(context))
+            .and_then(|expiry| expiry.take_due(context))
         else {
             return;
         };
@@ -95,18 +96,18 @@ impl GroupCoordinator {
                     .map(|offsets| offsets.len())
                     .sum::<usize>();
             let id = id.clone();
-            self.step(&id, context, |step| step.sweep(sweep.expires));
+            self.update_group(&id, context, |update| update.sweep(sweep.expires));
             sweep.from = Bound::Excluded(id);
         }
-        if let Some(sweeps) = &mut self.sweeps {
-            sweeps.running = Some(sweep);
+        if let Some(expiry) = &mut self.expiry {
+            expiry.running = Some(sweep);
         }
     }
 }
 
-impl Step<'_> {
-    /// Starts the retention of what was stored while the clock was unchecked.
-    fn date_unknown(&mut self) {
+impl GroupUpdate<'_> {
+    /// Gives the current time to what was stored while the clock was unchecked, which starts its retention.
+    fn set_unknown_timestamps(&mut self) {
         let now_ms = self.context.wall_ms;
         if self.group.metadata().empty_since_ms == UNKNOWN_MS {
             self.edit_metadata(|metadata| metadata.empty_since_ms = now_ms);
@@ -136,19 +137,21 @@ impl Step<'_> {
         } = *self.context;
         let expires = expires && self.context.may_expire();
         if expires {
-            self.date_unknown();
+            self.set_unknown_timestamps();
         }
-        // Midway through a classic rebalance, the member list may lack members that are about to join.
+        // During a classic rebalance the member list may be incomplete, so a subscribed topic's offsets could
+        // look unused (test: `old_offsets_survive_a_rebalance_that_is_briefly_without_members`).
         let expires = expires
             && matches!(
                 self.group.metadata().classic_state(),
                 None | Some(ClassicState::Empty | ClassicState::Stable)
             );
-        // Without its place, `ringlane group redrive` would send every old dead letter again. No
-        // member ever joins that group, so it has no protocol type.
-        let is_redrive_place =
+        // If the offsets of `ringlane group redrive` expired, it would send every old dead letter again
+        // (test: `the_offsets_of_a_redrive_never_expire`). No member joins its group, so that has no protocol
+        // type.
+        let is_redrive_group =
             self.id.ends_with(REDRIVE_SUFFIX) && self.group.metadata().protocol_type.is_empty();
-        let subscribed = (expires && !is_redrive_place)
+        let subscribed = (expires && !is_redrive_group)
             .then(|| self.subscribed_topics())
             .flatten();
         let retention_ms = i64::from(settings.offsets_retention_minutes) * 60_000;
@@ -166,12 +169,13 @@ impl Step<'_> {
         let mut tombstones = Vec::new();
         for (name, offsets) in self.group.offsets() {
             let topic_id = metadata.topic_by_name(name).map(|topic| topic.id);
-            let useless = offsets.iter().filter(|(index, offset)| {
+            let obsolete = offsets.iter().filter(|(index, offset)| {
                 Some(offset.topic_id) != topic_id
                     || (has_expired(offset)
                         && self.group.pending_offsets_for(name, **index).is_empty())
             });
-            tombstones.extend(useless.map(|(index, _)| Record::Offset(name.clone(), *index, None)));
+            tombstones
+                .extend(obsolete.map(|(index, _)| Record::Offset(name.clone(), *index, None)));
         }
         let offsets = self.group.offsets().values().flat_map(|it| it.values());
         let expired = offsets.filter(|offset| has_expired(offset)).count();
@@ -179,8 +183,9 @@ impl Step<'_> {
             tracing::info!(group = ?self.id, count = expired, "deleting offsets that are past offsets.retention.minutes");
         }
         tombstones.into_iter().for_each(|record| self.write(record));
-        self.erase_share_partitions(|topic| metadata.topic_by_id(topic).is_none());
-        // A share group's share partitions never expire, since they hold work that is yet to be done.
+        self.delete_share_partitions(|topic| metadata.topic_by_id(topic).is_none());
+        // Share partitions never expire, since they track records that are yet to be processed (test:
+        // `share_partitions_outlive_the_retention_of_offsets_but_not_their_topic`).
         let is_kept = match self.group.group_type() {
             GroupType::Share => {
                 !self.group.share_partitions().is_empty()
@@ -195,7 +200,7 @@ impl Step<'_> {
             && self.group.pending_offsets().is_empty()
             && !self.group.classic.expects_members()
         {
-            self.erase_group();
+            self.delete_group();
         }
     }
 }

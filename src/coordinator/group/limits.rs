@@ -13,9 +13,10 @@ pub const PROTOCOLS: usize = 64;
 pub const MEMBER_BYTES: usize = 1 << 20;
 /// The records of one commit or one DeleteGroups, or the assignments of one SyncGroup.
 pub const WRITE_BYTES: usize = 16 << 20;
-/// New groups may not take the last of the memory: this fraction of what is held already.
+/// A new group is refused unless spare memory exceeds the memory in use divided by this, so that existing
+/// groups can grow.
 pub const RESERVE_DIVISOR: usize = 8;
-/// Each is matched against every topic whenever topics change.
+/// Each regular expression is matched against every topic whenever topics change.
 pub const REGEXES_PER_GROUP: usize = 256;
 
 pub fn check_group_id(id: &str) -> Result<(), ApiError> {

@@ -19,7 +19,7 @@ pub type Topics = Rc<[(Uuid, i32)]>;
 
 #[derive(Default)]
 pub struct Members {
-    profiles: BTreeMap<Name, MemberMetadata>,
+    by_id: BTreeMap<Name, MemberMetadata>,
     instances: BTreeMap<String, Name>,
     /// How many members offer each classic protocol.
     protocols: BTreeMap<String, usize>,
@@ -46,9 +46,9 @@ impl Subscribers {
 }
 
 impl Members {
-    /// For `Group::apply` alone.
-    pub(super) fn set(&mut self, id: Name, profile: Option<MemberMetadata>) {
-        let earlier = self.profiles.remove(&id);
+    /// Only `Group::apply` may call this.
+    pub(super) fn set(&mut self, id: Name, member_metadata: Option<MemberMetadata>) {
+        let earlier = self.by_id.remove(&id);
         if let Some(instance) = earlier
             .as_ref()
             .and_then(|earlier| earlier.instance_id.as_ref())
@@ -57,54 +57,55 @@ impl Members {
             self.instances.remove(instance);
         }
         // Adding before subtracting keeps the cache of a subscription that has not changed.
-        if let Some(mut profile) = profile {
-            // Shared, but charged to each member, since descriptions and records repeat it.
-            if let Some(subscription) = &mut profile.subscription
+        if let Some(mut member_metadata) = member_metadata {
+            // Equal subscriptions share an allocation, but each member is charged, since responses and
+            // records repeat it.
+            if let Some(subscription) = &mut member_metadata.subscription
                 && let Some((first, _)) = self.subscriptions.get_key_value(subscription)
             {
                 *subscription = first.clone();
             }
-            self.index(&id, &profile);
-            self.profiles.insert(id.clone(), profile);
+            self.index(&id, &member_metadata);
+            self.by_id.insert(id.clone(), member_metadata);
         }
         if let Some(earlier) = earlier {
             self.unindex(&id, earlier);
         }
     }
 
-    fn index(&mut self, id: &Name, profile: &MemberMetadata) {
-        self.bytes += id.len() + profile.heap_size();
-        self.classic_members += usize::from(profile.classic.is_some());
-        if let Some(instance) = &profile.instance_id {
+    fn index(&mut self, id: &Name, member_metadata: &MemberMetadata) {
+        self.bytes += id.len() + member_metadata.heap_size();
+        self.classic_members += usize::from(member_metadata.classic.is_some());
+        if let Some(instance) = &member_metadata.instance_id {
             self.instances.insert(instance.clone(), id.clone());
         }
-        for (name, _) in profile.protocols() {
+        for (name, _) in member_metadata.protocols() {
             *self.protocols.entry(name.clone()).or_default() += 1;
         }
-        if let Some(assignor) = profile.assignor {
+        if let Some(assignor) = member_metadata.assignor {
             *self.assignors.entry(assignor).or_default() += 1;
         }
-        if let Some(subscription) = &profile.subscription {
+        if let Some(subscription) = &member_metadata.subscription {
             let subscribers = self.subscriptions.entry(subscription.clone()).or_default();
             self.regexes += usize::from(subscribers.count == 0 && subscription.regex().is_some());
             subscribers.count += 1;
         }
     }
 
-    fn unindex(&mut self, id: &Name, profile: MemberMetadata) {
-        self.bytes -= id.len() + profile.heap_size();
-        self.classic_members -= usize::from(profile.classic.is_some());
-        for (name, _) in profile
+    fn unindex(&mut self, id: &Name, member_metadata: MemberMetadata) {
+        self.bytes -= id.len() + member_metadata.heap_size();
+        self.classic_members -= usize::from(member_metadata.classic.is_some());
+        for (name, _) in member_metadata
             .classic
             .into_iter()
-            .flat_map(|terms| terms.protocols)
+            .flat_map(|classic| classic.protocols)
         {
             count_down(&mut self.protocols, name);
         }
-        if let Some(assignor) = profile.assignor {
+        if let Some(assignor) = member_metadata.assignor {
             count_down(&mut self.assignors, assignor);
         }
-        if let Some(subscription) = profile.subscription
+        if let Some(subscription) = member_metadata.subscription
             && let Some(subscribers) = self.subscriptions.get_mut(&subscription)
         {
             subscribers.count -= 1;
@@ -117,11 +118,11 @@ impl Members {
     }
 
     pub fn len(&self) -> usize {
-        self.profiles.len()
+        self.by_id.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.profiles.is_empty()
+        self.by_id.is_empty()
     }
 
     pub fn held_bytes(&self) -> usize {
@@ -129,23 +130,23 @@ impl Members {
     }
 
     pub fn get(&self, id: &str) -> Option<&MemberMetadata> {
-        self.profiles.get(id)
+        self.by_id.get(id)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Name, &MemberMetadata)> {
-        self.profiles.iter()
+        self.by_id.iter()
     }
 
     pub fn ids(&self) -> impl Iterator<Item = &Name> {
-        self.profiles.keys()
+        self.by_id.keys()
     }
 
-    /// The member that holds a static instance id.
-    pub fn holder(&self, instance_id: Option<&str>) -> Option<Name> {
+    /// The member with this `group.instance.id` (KIP-345).
+    pub fn static_member(&self, instance_id: Option<&str>) -> Option<Name> {
         self.instances.get(instance_id?).cloned()
     }
 
-    /// Finds the member that a request speaks for.
+    /// Validates a request's member id and instance id, and returns the member's id.
     pub fn identify(&self, member_id: &str, instance_id: Option<&str>) -> Result<Name, ApiError> {
         let unknown = |what: &str| {
             ApiError::new(
@@ -154,16 +155,16 @@ impl Members {
             )
         };
         if instance_id.is_none() {
-            let found = self.profiles.get_key_value(member_id);
+            let found = self.by_id.get_key_value(member_id);
             return found
                 .map(|(id, _)| id.clone())
                 .ok_or_else(|| unknown("member"));
         }
-        match self.holder(instance_id) {
-            Some(holder) if *holder == *member_id => Ok(holder),
-            Some(holder) => Err(ApiError::new(
+        match self.static_member(instance_id) {
+            Some(static_member) if *static_member == *member_id => Ok(static_member),
+            Some(static_member) => Err(ApiError::new(
                 ErrorCode::FENCED_INSTANCE_ID,
-                format!("Member {holder} has taken over this instance id."),
+                format!("Member {static_member} has taken over this instance id."),
             )),
             None => Err(unknown("instance")),
         }
@@ -178,11 +179,11 @@ impl Members {
         self.protocols.get(protocol).copied().unwrap_or(0) == self.classic_members
     }
 
-    /// Each member votes for its favourite among the protocols that all offer.
+    /// Each member votes for its most preferred protocol among those that all members support.
     pub fn elect_protocol(&self) -> String {
         let mut votes: BTreeMap<&str, usize> = BTreeMap::new();
-        for profile in self.profiles.values() {
-            if let Some((name, _)) = profile
+        for member_metadata in self.by_id.values() {
+            if let Some((name, _)) = member_metadata
                 .protocols()
                 .iter()
                 .find(|(name, _)| self.all_offer(name))
@@ -214,10 +215,11 @@ impl Members {
             return Topics::default();
         };
         let topics = self.resolve(&subscription, metadata, version);
-        let Some(principal) = &self.profiles[member].principal else {
+        let Some(principal) = &self.by_id[member].principal else {
             return topics;
         };
-        // A member that names a topic is told of a denial, by its heartbeat or by its fetch.
+        // A topic subscribed to by name is not filtered: the member's heartbeat or fetch reports the
+        // authorization error.
         let named: BTreeSet<&str> = subscription.names().collect();
         let is_visible = |(id, _): &(Uuid, i32)| {
             metadata.topic_by_id(*id).is_some_and(|topic| {
@@ -235,10 +237,13 @@ impl Members {
     /// [`Self::topics_of`] each member, in order. Members that ACLs leave the same topics share one `Rc`.
     pub fn topics_of_each(&mut self, metadata: &dyn MetadataView, version: u64) -> Vec<Topics> {
         let (mut by_client, mut distinct) = (BTreeMap::new(), BTreeSet::<Topics>::new());
-        let client_of = |(id, profile): (&Name, &MemberMetadata)| {
+        let client_of = |(id, member_metadata): (&Name, &MemberMetadata)| {
             // Equal subscriptions are one allocation.
-            let subscription = profile.subscription.as_ref().map(Rc::as_ptr);
-            (id.clone(), (subscription, profile.principal.clone()))
+            let subscription = member_metadata.subscription.as_ref().map(Rc::as_ptr);
+            (
+                id.clone(),
+                (subscription, member_metadata.principal.clone()),
+            )
         };
         let members: Vec<_> = self.iter().map(client_of).collect();
         let topics_of = |(id, client): (Name, _)| {
@@ -272,7 +277,7 @@ impl Members {
         topics
     }
 
-    /// False if a member's metadata hides what it reads.
+    /// False if a classic member's metadata is not a consumer's subscription, as with Connect workers.
     pub fn knows_all_subscriptions(&self) -> bool {
         self.subscriptions
             .values()
@@ -320,6 +325,6 @@ impl Members {
             self.classic_members,
             self.regexes,
         );
-        (&self.profiles, &self.instances, subscribers, counts)
+        (&self.by_id, &self.instances, subscribers, counts)
     }
 }

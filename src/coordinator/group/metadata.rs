@@ -3,6 +3,8 @@
 //! Code that depends on the type matches on [`GroupType`] or [`TypeMetadata`] with no wildcard, so a new
 //! type fails to compile wherever it must be handled.
 
+use ringlane_protocol::Timestamp;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GroupType {
     Classic,
@@ -27,7 +29,7 @@ pub struct GroupMetadata {
     /// A classic group's generation, or the group epoch of the other types.
     pub epoch: i32,
     /// When the last member left. Zero if that never happened.
-    pub empty_since_ms: i64,
+    pub empty_since_ms: Timestamp,
     pub protocol_type: String,
     pub of_type: TypeMetadata,
 }
@@ -61,14 +63,14 @@ pub enum ClassicState {
 pub struct ConsumerMetadata {
     /// The group epoch for which the target assignment was computed.
     pub assignment_epoch: i32,
-    /// Of the subscribed topics at that time.
+    /// A hash of the subscribed topics at that epoch.
     pub topics_hash: u64,
 }
 
 /// Every member is assigned all partitions of its topics, so the assignment epoch is the group epoch.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ShareMetadata {
-    /// Of the subscribed topics when the epoch last changed.
+    /// A hash of the subscribed topics at the last epoch bump.
     pub topics_hash: u64,
 }
 
@@ -103,7 +105,7 @@ impl GroupMetadata {
     /// Kafka's "simple" group: a classic one that has only ever had offsets committed to it.
     pub const SIMPLE: Self = Self {
         epoch: 0,
-        empty_since_ms: 0,
+        empty_since_ms: Timestamp::ZERO,
         protocol_type: String::new(),
         of_type: TypeMetadata::Classic(ClassicMetadata::EMPTY),
     };
@@ -122,7 +124,7 @@ impl GroupMetadata {
         }
     }
 
-    /// Only a classic group has phases. The other types hand partitions over one member at a time.
+    /// `None` for the other types, which have no group-wide rebalance.
     pub fn classic_state(&self) -> Option<ClassicState> {
         match &self.of_type {
             TypeMetadata::Classic(classic) => Some(classic.state),
@@ -130,8 +132,8 @@ impl GroupMetadata {
         }
     }
 
-    /// Zero and below have meanings of their own, so the count wraps to one.
-    pub fn advance_epoch(&mut self) {
+    /// Epochs of zero and below mean joining and leaving, so the epoch wraps to one.
+    pub fn bump_epoch(&mut self) {
         self.epoch = self.epoch.checked_add(1).unwrap_or(1);
     }
 }

@@ -1,4 +1,5 @@
-//! Changes a group's protocol while it runs. Members, their metadata and offsets stay as they are.
+//! Online migration between the classic and the consumer protocol (KIP-848). Members, their metadata and
+//! offsets are kept.
 
 use std::collections::BTreeMap;
 
@@ -7,14 +8,14 @@ use super::record::{
     ClassicMetadata, ClassicState, ConsumerMetadata, CurrentAssignment, GroupMetadata, Name,
     Partitions, Record, TypeMetadata,
 };
-use super::step::Step;
+use super::update::GroupUpdate;
 use ringlane_common::config::MigrationPolicy;
 use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::ConsumerProtocolAssignment;
+use ringlane_protocol::{ErrorCode, Timestamp};
 
-impl Step<'_> {
-    /// Makes a consumer group of a classic one, or of none, because a member of that protocol joins.
+impl GroupUpdate<'_> {
+    /// Converts a classic or new group to a consumer group, when a member joins with the consumer protocol.
     pub fn upgrade(&mut self) -> Result<(), ApiError> {
         let assignments = self.read_classic_assignments().map_err(|cause| {
             let message = format!(
@@ -49,14 +50,12 @@ impl Step<'_> {
             .map(|(member, partitions)| (member, take(partitions)))
             .collect();
         for (member, assigned) in assignments {
-            // A cooperative member may still be giving up what the last rebalance took from it.
-            let claimed = self
-                .group
-                .members
-                .get(&member)
-                .map(|profile| embedded::claimed_partitions(profile, self.context.metadata));
+            // A cooperative member may still be revoking partitions from the last rebalance.
+            let claimed = self.group.members.get(&member).map(|member_metadata| {
+                embedded::claimed_partitions(member_metadata, self.context.metadata)
+            });
             let revoking = take(claimed.unwrap_or_default());
-            self.erase_assignments(&member);
+            self.delete_assignments(&member);
             self.write_target(&member, assigned.keys().copied().collect());
             self.write(Record::CurrentAssignment(
                 member,
@@ -81,7 +80,7 @@ impl Step<'_> {
                 }),
             };
             if is_unbalanced {
-                metadata.advance_epoch();
+                metadata.bump_epoch();
             }
         });
         self.group.consumer = Default::default();
@@ -141,11 +140,11 @@ impl Step<'_> {
     pub fn downgrade(&mut self, must_rebalance: bool) {
         let metadata = self.context.metadata;
         let assignments: Vec<_> = (self.group.members.iter())
-            .map(|(id, profile)| {
+            .map(|(id, member_metadata)| {
                 (
                     id.clone(),
                     embedded::encode_assignment(
-                        profile,
+                        member_metadata,
                         self.group.current_assignment(id).assigned.keys(),
                         metadata,
                     ),
@@ -157,15 +156,15 @@ impl Step<'_> {
             .map(|(id, _)| id.to_string())
             .unwrap_or_default();
         for (member, assignment) in assignments {
-            self.erase_assignments(&member);
+            self.delete_assignments(&member);
             self.write(Record::ClassicAssignment(member, Some(assignment)));
         }
         let protocol_name = self.group.members.elect_protocol();
         self.edit_metadata(|metadata| {
             *metadata = GroupMetadata {
-                // What every member that has caught up knows as its generation.
+                // Every reconciled member already uses this as its generation.
                 epoch: metadata.consumer().assignment_epoch,
-                empty_since_ms: 0,
+                empty_since_ms: Timestamp::ZERO,
                 protocol_type: embedded::CONSUMER.into(),
                 of_type: TypeMetadata::Classic(ClassicMetadata {
                     state: ClassicState::Stable,

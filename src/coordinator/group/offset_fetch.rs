@@ -1,4 +1,4 @@
-//! OffsetFetch. Offsets of a topic that has been deleted are never shown, even if its name is back.
+//! OffsetFetch. The offsets of a deleted topic are never returned, even if a new topic has its name.
 
 use super::GroupCoordinator;
 use super::offsets::{find_topic, stale_epoch_error};
@@ -6,13 +6,13 @@ use super::record::GroupType;
 use super::record::{HeapSize, OffsetAndMetadata};
 use super::state::Group;
 use crate::{Context, MetadataView};
-use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, LeaderEpoch};
 
 const GROUP_ERROR_VERSION: i16 = 2;
 pub const MANY_GROUPS_VERSION: i16 = 8;
-/// How far a reply may exceed all that the coordinator holds. Only a request that repeats itself
-/// can exceed that at all.
+/// How far a response may exceed the size of all the coordinator's state. Only a request that repeats
+/// partitions can reach this limit.
 const REPEAT_BYTES: usize = 1 << 20;
 
 type Fetched = Result<Vec<OffsetFetchResponseTopics>, ErrorCode>;
@@ -31,10 +31,13 @@ impl GroupCoordinator {
             budget: self.held_bytes() + REPEAT_BYTES,
         };
         let absent = Group::default();
-        response(version, request, |asked| {
-            let group = self.groups.get(asked.group_id.as_str()).unwrap_or(&absent);
-            check_fetcher(group, asked)?;
-            match &asked.topics {
+        response(version, request, |requested| {
+            let group = self
+                .groups
+                .get(requested.group_id.as_str())
+                .unwrap_or(&absent);
+            check_fetcher(group, requested)?;
+            match &requested.topics {
                 Some(topics) => topics
                     .iter()
                     .map(|topic| reader.listed(group, topic))
@@ -45,18 +48,18 @@ impl GroupCoordinator {
     }
 }
 
-/// Anyone may read offsets, but a member that names itself must be current.
-fn check_fetcher(group: &Group, asked: &OffsetFetchRequestGroup) -> Result<(), ErrorCode> {
-    let member_id = asked.member_id.as_deref().unwrap_or_default();
+/// Anyone may fetch offsets, but a request with a member id must carry that member's current epoch.
+fn check_fetcher(group: &Group, requested: &OffsetFetchRequestGroup) -> Result<(), ErrorCode> {
+    let member_id = requested.member_id.as_deref().unwrap_or_default();
     let has_member_epochs = match group.group_type() {
         GroupType::Consumer => true,
         GroupType::Classic | GroupType::Share => false,
     };
-    if !has_member_epochs || (member_id.is_empty() && asked.member_epoch < 0) {
+    if !has_member_epochs || (member_id.is_empty() && requested.member_epoch < 0) {
         return Ok(());
     }
     let stale = stale_epoch_error(group, member_id)?;
-    if asked.member_epoch == group.current_assignment(member_id).epoch {
+    if requested.member_epoch == group.current_assignment(member_id).epoch {
         Ok(())
     } else {
         Err(stale)
@@ -78,26 +81,34 @@ impl Reader<'_> {
     fn listed(
         &mut self,
         group: &Group,
-        asked: &OffsetFetchRequestTopics,
+        requested: &OffsetFetchRequestTopics,
     ) -> Result<OffsetFetchResponseTopics, ErrorCode> {
-        let topic = find_topic(self.metadata, self.version, &asked.name, asked.topic_id);
-        let partitions = asked.partition_indexes.iter().map(|&index| match topic {
-            Ok(topic) if self.must_wait(group, topic.name, index) => {
-                Ok(missing(index, ErrorCode::UNSTABLE_OFFSET_COMMIT))
-            }
-            Ok(topic) => match group
-                .offset(topic.name, index)
-                .filter(|offset| offset.topic_id == topic.id)
-            {
-                Some(offset) => self.found(index, offset),
-                None => Ok(missing(index, ErrorCode::NONE)),
-            },
-            Err(ErrorCode::UNKNOWN_TOPIC_ID) => Ok(missing(index, ErrorCode::UNKNOWN_TOPIC_ID)),
-            Err(_) => Ok(missing(index, ErrorCode::NONE)),
-        });
+        let topic = find_topic(
+            self.metadata,
+            self.version,
+            &requested.name,
+            requested.topic_id,
+        );
+        let partitions = requested
+            .partition_indexes
+            .iter()
+            .map(|&index| match topic {
+                Ok(topic) if self.must_wait(group, topic.name, index) => {
+                    Ok(missing(index, ErrorCode::UNSTABLE_OFFSET_COMMIT))
+                }
+                Ok(topic) => match group
+                    .offset(topic.name, index)
+                    .filter(|offset| offset.topic_id == topic.id)
+                {
+                    Some(offset) => self.found(index, offset),
+                    None => Ok(missing(index, ErrorCode::NONE)),
+                },
+                Err(ErrorCode::UNKNOWN_TOPIC_ID) => Ok(missing(index, ErrorCode::UNKNOWN_TOPIC_ID)),
+                Err(_) => Ok(missing(index, ErrorCode::NONE)),
+            });
         Ok(OffsetFetchResponseTopics {
-            name: asked.name.clone(),
-            topic_id: asked.topic_id,
+            name: requested.name.clone(),
+            topic_id: requested.topic_id,
             partitions: partitions.collect::<Result<_, _>>()?,
         })
     }
@@ -141,8 +152,8 @@ impl Reader<'_> {
             .ok_or(ErrorCode::INVALID_REQUEST)?;
         Ok(OffsetFetchResponsePartitions {
             partition_index,
-            committed_offset: offset.offset,
-            committed_leader_epoch: offset.leader_epoch,
+            committed_offset: offset.offset.0,
+            committed_leader_epoch: LeaderEpoch::to_raw(offset.leader_epoch),
             metadata: Some(offset.metadata.to_string()),
             error_code: ErrorCode::NONE,
         })
@@ -166,13 +177,13 @@ pub fn response(
 ) -> OffsetFetchResponse {
     let mut response = OffsetFetchResponse::default();
     if version >= MANY_GROUPS_VERSION {
-        for asked in &request.groups {
-            let (topics, error_code) = fetch(asked).map_or_else(
+        for requested in &request.groups {
+            let (topics, error_code) = fetch(requested).map_or_else(
                 |error| (Vec::new(), error),
                 |topics| (topics, ErrorCode::NONE),
             );
             response.groups.push(OffsetFetchResponseGroup {
-                group_id: asked.group_id.clone(),
+                group_id: requested.group_id.clone(),
                 topics,
                 error_code,
             });
@@ -184,7 +195,7 @@ pub fn response(
         partition_indexes: topic.partition_indexes.clone(),
         ..Default::default()
     };
-    let asked = OffsetFetchRequestGroup {
+    let requested = OffsetFetchRequestGroup {
         group_id: request.group_id.clone(),
         topics: request
             .topics
@@ -192,7 +203,7 @@ pub fn response(
             .map(|topics| topics.iter().map(newer).collect()),
         ..Default::default()
     };
-    match fetch(&asked) {
+    match fetch(&requested) {
         Ok(topics) => {
             response.topics = topics
                 .into_iter()
@@ -211,7 +222,7 @@ pub fn response(
                         .collect(),
                 )
             };
-            response.topics = asked.topics.into_iter().flatten().map(failed).collect();
+            response.topics = requested.topics.into_iter().flatten().map(failed).collect();
         }
     }
     response

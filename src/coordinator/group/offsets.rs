@@ -1,4 +1,4 @@
-//! Committing and deleting offsets, and who may.
+//! OffsetCommit and OffsetDelete, and the validation of the committing member.
 
 use std::collections::BTreeMap;
 
@@ -9,13 +9,13 @@ use super::record::{
     WRONG_TYPE,
 };
 use super::state::{Group, TOPIC_BYTES};
-use super::step::Step;
+use super::update::GroupUpdate;
 use super::{embedded, limits};
 use crate::{Context, MetadataView, TopicInfo};
 use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::Serial;
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, LeaderEpoch, Offset, ProducerId};
 
 /// From this version of OffsetCommit, a client knows the consumer protocol's errors.
 pub const MEMBER_EPOCH_VERSION: i16 = 9;
@@ -39,13 +39,13 @@ pub fn find_topic<'a>(
     }
 }
 
-impl Step<'_> {
-    /// With the producer id and serial of a transaction, it only stages the offsets.
+impl GroupUpdate<'_> {
+    /// With a transaction's producer id and serial, the offsets are stored as pending.
     pub fn commit(
         &mut self,
         version: i16,
         request: &OffsetCommitRequest,
-        transaction: Option<(i64, Serial)>,
+        transaction: Option<(ProducerId, Serial)>,
     ) -> OffsetCommitResponse {
         let Context {
             metadata, settings, ..
@@ -76,10 +76,11 @@ impl Step<'_> {
                 } else {
                     let offset = OffsetAndMetadata {
                         topic_id: topic.id,
-                        offset: partition.committed_offset,
-                        leader_epoch: partition.committed_leader_epoch.max(-1),
+                        offset: Offset(partition.committed_offset),
+                        leader_epoch: LeaderEpoch::from_raw(partition.committed_leader_epoch),
                         metadata: metadata.into(),
-                        // A pending offset's time orders it among its rivals, and is replaced at its commit.
+                        // A pending offset's time orders it against other transactions' offsets, and is
+                        // replaced when it commits.
                         committed_ms: transaction.map_or(wall_ms, |_| self.context.wall_ms),
                         expires_ms,
                     };
@@ -91,14 +92,14 @@ impl Step<'_> {
                 commits.push((topic, offsets));
             }
         }
-        let verdict = self
+        let outcome = self
             .store_commits(version, request, commits, transaction)
             .map_or_else(|error| error.code, |()| ErrorCode::NONE);
         commit_response(
             request,
             errors.into_iter().map(|error| {
                 if error == ErrorCode::NONE {
-                    verdict
+                    outcome
                 } else {
                     error
                 }
@@ -111,7 +112,7 @@ impl Step<'_> {
         version: i16,
         request: &OffsetCommitRequest,
         commits: Vec<Commits>,
-        transaction: Option<(i64, Serial)>,
+        transaction: Option<(ProducerId, Serial)>,
     ) -> Result<(), ApiError> {
         if commits.is_empty() {
             return Ok(());
@@ -151,7 +152,7 @@ impl Step<'_> {
                         ));
                     }
                     None => {
-                        self.unstage(&name, index);
+                        self.delete_pending_offsets(&name, index);
                         self.write(Record::Offset(name.clone(), index, Some(offset)));
                     }
                 }
@@ -160,8 +161,9 @@ impl Step<'_> {
         Ok(())
     }
 
-    /// A later commit or deletion outranks what a transaction has pending, however that ends.
-    fn unstage(&mut self, topic: &str, partition: i32) {
+    /// A later commit or deletion overrides a transaction's pending offset, even if that transaction then
+    /// commits.
+    fn delete_pending_offsets(&mut self, topic: &str, partition: i32) {
         for key in self.group.pending_offsets_for(topic, partition) {
             self.write(Record::PendingOffset(key, None));
         }
@@ -175,10 +177,10 @@ impl Step<'_> {
         is_transactional: bool,
     ) -> Result<(), ApiError> {
         let epoch = request.generation_id_or_member_epoch;
-        // Older producers do not know their consumer's place in the group.
-        let is_nameless =
+        // Producers from before KIP-447 send no member id or generation.
+        let is_anonymous =
             is_transactional && request.member_id.is_empty() && request.group_instance_id.is_none();
-        if epoch < 0 && (self.group.is_idle() || is_nameless) {
+        if epoch < 0 && (self.group.is_idle() || is_anonymous) {
             return Ok(());
         }
         if !self.group.exists() {
@@ -212,8 +214,8 @@ impl Step<'_> {
         if stale == ErrorCode::STALE_MEMBER_EPOCH && version < MEMBER_EPOCH_VERSION {
             return Err(ErrorCode::UNSUPPORTED_VERSION.into());
         }
-        // A commit can cross a heartbeat that advances the epoch. It is still good for partitions
-        // that the member has owned all along (KIP-1251).
+        // A commit can race with a heartbeat that bumps the epoch. It is still valid for partitions that the
+        // member has owned since its epoch (KIP-1251).
         let current_assignment = self.group.current_assignment(&request.member_id);
         let owned_then = |partition| {
             current_assignment
@@ -256,7 +258,7 @@ impl Step<'_> {
                     Some(_) => ErrorCode::NONE,
                 };
                 if error_code == ErrorCode::NONE {
-                    self.unstage(&listed.name, partition_index);
+                    self.delete_pending_offsets(&listed.name, partition_index);
                 }
                 if error_code == ErrorCode::NONE
                     && self.group.offset(&listed.name, partition_index).is_some()
@@ -289,13 +291,13 @@ impl Step<'_> {
     }
 }
 
-/// How a member of a consumer group is told that its epoch is wrong.
+/// The error for a member of a consumer group whose epoch is wrong. `Err` if there is no such member.
 pub fn stale_epoch_error(group: &Group, member_id: &str) -> Result<ErrorCode, ErrorCode> {
-    let profile = group
+    let member_metadata = group
         .members
         .get(member_id)
         .ok_or(ErrorCode::UNKNOWN_MEMBER_ID)?;
-    Ok(if profile.classic.is_some() {
+    Ok(if member_metadata.classic.is_some() {
         ErrorCode::ILLEGAL_GENERATION
     } else {
         ErrorCode::STALE_MEMBER_EPOCH

@@ -1,4 +1,5 @@
-//! The durable facts about a group. Each record sets one of them, or clears it with `None`.
+//! The records of `__consumer_offsets`, decoded. Each sets one part of a group's state, or deletes it with
+//! `None`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -11,6 +12,7 @@ use super::subscription::Subscription;
 use ringlane_common::config::AssignorKind;
 use ringlane_common::security::Principal;
 use ringlane_protocol::batch::Serial;
+use ringlane_protocol::{LeaderEpoch, Offset, ProducerId, Timestamp};
 
 /// The name of a group, member or topic, shared between the maps that mention it.
 pub type Name = Rc<str>;
@@ -33,7 +35,7 @@ pub enum Record {
 }
 
 /// A topic, a partition and a producer id.
-pub type PendingOffsetKey = (Name, i32, i64);
+pub type PendingOffsetKey = (Name, i32, ProducerId);
 
 /// An offset that takes effect if its transaction commits.
 #[derive(Clone, Debug, PartialEq)]
@@ -42,7 +44,7 @@ pub struct PendingOffset {
     pub serial: Serial,
 }
 
-/// What a member has said about itself. It is the same in both kinds of group.
+/// What a member sent about itself. All group types use it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct MemberMetadata {
     pub instance_id: Option<String>,
@@ -62,7 +64,9 @@ pub struct MemberMetadata {
 impl MemberMetadata {
     /// Names and metadata, most preferred first.
     pub fn protocols(&self) -> &[(String, Bytes)] {
-        self.classic.as_ref().map_or(&[], |terms| &terms.protocols)
+        self.classic
+            .as_ref()
+            .map_or(&[], |classic| &classic.protocols)
     }
 
     pub fn metadata(&self, protocol: &str) -> Bytes {
@@ -80,16 +84,16 @@ pub struct ClassicMemberMetadata {
     pub protocols: Vec<(String, Bytes)>,
 }
 
-/// How far a member of a consumer group has come towards its target. It owns the partitions of
-/// both maps, each of which gives the epoch at which the member got the partition.
+/// A member's reconciliation state (KIP-848). The member owns the partitions of both maps, whose values are
+/// the epochs at which they were assigned.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CurrentAssignment {
     pub epoch: i32,
     pub previous_epoch: i32,
-    /// Whether part of its target still belongs to other members.
+    /// Whether part of the member's target assignment is still owned by other members.
     pub waiting: bool,
     pub assigned: BTreeMap<Partition, i32>,
-    /// What it has been told to give up, and has not yet reported gone.
+    /// The partitions that the member was told to revoke, and has not yet reported as revoked.
     pub revoking: BTreeMap<Partition, i32>,
 }
 
@@ -114,38 +118,41 @@ impl CurrentAssignment {
 pub struct OffsetAndMetadata {
     /// Tells this topic from an earlier or later one of the same name.
     pub topic_id: Uuid,
-    pub offset: i64,
-    pub leader_epoch: i32,
+    /// Whatever the client committed, even if negative.
+    pub offset: Offset,
+    pub leader_epoch: Option<LeaderEpoch>,
     pub metadata: Box<str>,
-    pub committed_ms: i64,
+    pub committed_ms: Timestamp,
     /// Set by clients old enough to choose their own retention.
-    pub expires_ms: Option<i64>,
+    pub expires_ms: Option<Timestamp>,
 }
 
-/// A share group's progress through one partition.
+/// The stored state of a share partition: a share group's progress through one partition.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SharePartitionState {
-    /// Of the partition, when the share partition was last loaded.
-    pub leader_epoch: i32,
-    /// Names that load, whose stores alone are taken. Zero if there was none.
+    /// The partition's leader epoch when this state was last read.
+    pub leader_epoch: LeaderEpoch,
+    /// Chosen at that read. Only writes that carry it are accepted. Zero until the first read.
     pub state_epoch: i64,
-    /// Of the last store in this state epoch.
+    /// The sequence number of the last write in this state epoch.
     pub sequence: i64,
-    pub start_offset: i64,
-    /// Only the partition's leader reads it.
-    pub window: Bytes,
-    /// A member has subscribed to its topic. A share partition can also come from setting its offset.
+    /// `None` until the leader applies `share.auto.offset.reset`.
+    pub start_offset: Option<Offset>,
+    /// An encoded `ShareSnapshot`, which only the partition's leader decodes.
+    pub snapshot: Bytes,
+    /// Whether a member has ever subscribed to the topic. AlterShareGroupOffsets creates share partitions
+    /// without that.
     pub was_subscribed: bool,
 }
 
 impl SharePartitionState {
-    pub fn starting_at(start_offset: i64) -> Self {
+    pub fn starting_at(start_offset: Option<Offset>) -> Self {
         Self {
-            leader_epoch: 0,
+            leader_epoch: LeaderEpoch::ZERO,
             state_epoch: 0,
             sequence: 0,
             start_offset,
-            window: Bytes::new(),
+            snapshot: Bytes::new(),
             was_subscribed: false,
         }
     }
@@ -160,7 +167,7 @@ pub trait HeapSize {
 const ENTRY_BYTES: usize = 64;
 /// A partition in a member's target.
 pub const TARGETED_BYTES: usize = 40;
-/// A partition in a member's progress, and in the group's count of owners.
+/// A partition in a member's current assignment, and in the group's count of owners.
 pub const OWNED_BYTES: usize = 112;
 
 impl HeapSize for GroupMetadata {
@@ -240,6 +247,6 @@ impl HeapSize for PendingOffset {
 
 impl HeapSize for SharePartitionState {
     fn heap_size(&self) -> usize {
-        4 * ENTRY_BYTES + self.window.len()
+        4 * ENTRY_BYTES + self.snapshot.len()
     }
 }

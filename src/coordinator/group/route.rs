@@ -1,9 +1,10 @@
-//! Which partition a group belongs to, and how a call that names several is split and rejoined.
+//! Maps a group to its partition of `__consumer_offsets`, splits a call that names several groups, and merges
+//! the replies.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-use super::admin::tidy_filters;
+use super::admin::normalize_filters;
 use super::call::{Call, Reply, Request};
 use super::offset_fetch::MANY_GROUPS_VERSION;
 use ringlane_protocol::ErrorCode;
@@ -29,7 +30,7 @@ pub struct SplitCall {
 }
 
 impl Call {
-    /// One call for each partition that must answer, and never none. ListGroups goes to all.
+    /// Returns a call for each partition that must answer, and at least one. ListGroups goes to all.
     pub fn split(mut self, partitions: i32) -> (Vec<(i32, Call)>, SplitCall) {
         let group_id = match &mut self.request {
             Request::JoinGroup(request) => &request.group_id,
@@ -44,14 +45,14 @@ impl Call {
             Request::DeleteShareGroupOffsets(request) => &request.group_id,
             Request::ReadShareState(request) => &request.group_id,
             Request::WriteShareState(request) => &request.group_id,
-            Request::TxnOffsetCommit(stage) => &stage.request.group_id,
+            Request::TxnOffsetCommit(commit) => &commit.request.group_id,
             Request::CompleteTransaction(_) => unreachable!("a marker names its partition"),
             Request::OffsetFetch(request) if self.version < MANY_GROUPS_VERSION => {
                 &request.group_id
             }
             Request::OffsetFetch(request) => {
                 let (groups, mut blank) = (mem::take(&mut request.groups), request.clone());
-                return self.deal(
+                return self.split_by_partition(
                     groups,
                     partitions,
                     |group| &group.group_id,
@@ -62,7 +63,7 @@ impl Call {
                 );
             }
             Request::ListGroups(request) => {
-                tidy_filters(request);
+                normalize_filters(request);
                 return (
                     (0..partitions)
                         .map(|partition| (partition, self.clone()))
@@ -72,7 +73,7 @@ impl Call {
             }
             Request::DescribeGroups(request) => {
                 let (ids, mut blank) = (distinct(&mut request.groups), request.clone());
-                return self.deal(
+                return self.split_by_partition(
                     ids,
                     partitions,
                     |id| id,
@@ -84,7 +85,7 @@ impl Call {
             }
             Request::ConsumerGroupDescribe(request) => {
                 let (ids, mut blank) = (distinct(&mut request.group_ids), request.clone());
-                return self.deal(
+                return self.split_by_partition(
                     ids,
                     partitions,
                     |id| id,
@@ -96,7 +97,7 @@ impl Call {
             }
             Request::ShareGroupDescribe(request) => {
                 let (ids, mut blank) = (distinct(&mut request.group_ids), request.clone());
-                return self.deal(
+                return self.split_by_partition(
                     ids,
                     partitions,
                     |id| id,
@@ -110,11 +111,16 @@ impl Call {
                 let (mut groups, mut seen) = (mem::take(&mut request.groups), BTreeSet::new());
                 groups.retain(|group| seen.insert(group.group_id.clone()));
                 let request_for = |groups| DescribeShareGroupOffsetsRequest { groups }.into();
-                return self.deal(groups, partitions, |group| &group.group_id, request_for);
+                return self.split_by_partition(
+                    groups,
+                    partitions,
+                    |group| &group.group_id,
+                    request_for,
+                );
             }
             Request::DeleteGroups(request) => {
                 let (ids, mut blank) = (distinct(&mut request.groups_names), request.clone());
-                return self.deal(
+                return self.split_by_partition(
                     ids,
                     partitions,
                     |id| id,
@@ -131,7 +137,7 @@ impl Call {
         )
     }
 
-    fn deal<T>(
+    fn split_by_partition<T>(
         self,
         groups: Vec<T>,
         partitions: i32,
@@ -142,16 +148,16 @@ impl Call {
             return (vec![(0, self)], SplitCall::default());
         }
         let mut positions = BTreeMap::new();
-        let mut shares: Vec<(i32, Vec<T>)> = Vec::new();
-        let mut gather = SplitCall::default();
+        let mut parts: Vec<(i32, Vec<T>)> = Vec::new();
+        let mut split = SplitCall::default();
         for group in groups {
             let partition = partition_for(id(&group), partitions);
             let position = *positions.entry(partition).or_insert_with(|| {
-                shares.push((partition, Vec::new()));
-                shares.len() - 1
+                parts.push((partition, Vec::new()));
+                parts.len() - 1
             });
-            shares[position].1.push(group);
-            gather.sources.push(position);
+            parts[position].1.push(group);
+            split.sources.push(position);
         }
         let part = |(partition, groups)| {
             (
@@ -162,12 +168,12 @@ impl Call {
                 },
             )
         };
-        (shares.into_iter().map(part).collect(), gather)
+        (parts.into_iter().map(part).collect(), split)
     }
 }
 
-/// Takes the ids without repeats, or a few bytes of request could ask for a large group's
-/// description over and over.
+/// Takes the ids without duplicates. Otherwise a small request could ask for a large group's description many
+/// times.
 fn distinct(ids: &mut Vec<String>) -> Vec<String> {
     let mut seen = BTreeSet::new();
     ids.retain(|id| seen.insert(id.clone()));

@@ -11,6 +11,7 @@ use super::members::Members;
 use super::record::*;
 use super::share::ShareState;
 use crate::timers::Timers;
+use ringlane_protocol::ProducerId;
 
 /// The struct itself, and the first node of each map that it uses.
 pub const GROUP_BYTES: usize = 2048;
@@ -24,7 +25,8 @@ const TIMER_BYTES: usize = 256;
 pub enum Timer {
     /// The member has been silent for too long.
     Session(Name),
-    /// A member of a consumer group has not done its part of a rebalance.
+    /// A member of a consumer group has not revoked its partitions, or rejoined, within its rebalance
+    /// timeout.
     Rebalance(Name),
     /// A classic group has waited long enough for joins or syncs.
     ClassicRebalance,
@@ -38,7 +40,7 @@ pub struct Group {
     metadata: Option<GroupMetadata>,
     pub members: Members,
     classic_assignments: BTreeMap<Name, Bytes>,
-    current_assignment: BTreeMap<Name, CurrentAssignment>,
+    current_assignments: BTreeMap<Name, CurrentAssignment>,
     targets: BTreeMap<Name, Partitions>,
     offsets: BTreeMap<Name, BTreeMap<i32, OffsetAndMetadata>>,
     pending_offsets: BTreeMap<PendingOffsetKey, PendingOffset>,
@@ -49,7 +51,7 @@ pub struct Group {
     targeted: usize,
     stored_bytes: usize,
 
-    // Started afresh on load.
+    // Not stored, and reset on load.
     pub timers: Timers<Timer>,
     pub classic: ClassicRebalance,
     pub consumer: ConsumerState,
@@ -65,12 +67,12 @@ impl Group {
                 *bytes -= self.metadata.as_ref().map_or(0, HeapSize::heap_size);
                 self.metadata = metadata;
             }
-            Record::MemberMetadata(id, profile) => self.members.set(id, profile),
+            Record::MemberMetadata(id, member_metadata) => self.members.set(id, member_metadata),
             Record::ClassicAssignment(id, assignment) => {
                 drop(put(&mut self.classic_assignments, id, assignment, bytes))
             }
-            Record::SharePartition(partition, queue) => {
-                drop(put(&mut self.share_partitions, partition, queue, bytes))
+            Record::SharePartition(partition, state) => {
+                drop(put(&mut self.share_partitions, partition, state, bytes))
             }
             Record::TargetAssignment(id, target) => {
                 self.targeted += target.as_ref().map_or(0, Partitions::len);
@@ -80,15 +82,15 @@ impl Group {
                 for partition in current_assignment.iter().flat_map(CurrentAssignment::owned) {
                     *self.owners.entry(*partition).or_default() += 1;
                 }
-                for partition in put(&mut self.current_assignment, id, current_assignment, bytes)
+                for partition in put(&mut self.current_assignments, id, current_assignment, bytes)
                     .iter()
                     .flat_map(CurrentAssignment::owned)
                 {
                     count_down(&mut self.owners, *partition);
                 }
             }
-            Record::PendingOffset(key, pending_offsets) => {
-                drop(put(&mut self.pending_offsets, key, pending_offsets, bytes))
+            Record::PendingOffset(key, pending) => {
+                drop(put(&mut self.pending_offsets, key, pending, bytes))
             }
             Record::Offset(topic, partition, offset) => {
                 let topic_bytes = TOPIC_BYTES + topic.len();
@@ -118,7 +120,7 @@ impl Group {
         GROUP_BYTES
             + MEMBER_MAPS_BYTES * usize::from(has_had_members)
             + self.stored_bytes
-            // Charged ahead, because handing a partition to its member is never refused.
+            // Charged in advance, because assigning a targeted partition to its member is never refused.
             + OWNED_BYTES * self.targeted.saturating_sub(self.owners.len())
             + self.members.held_bytes()
             + self.classic.held_bytes()
@@ -153,7 +155,7 @@ impl Group {
     }
 
     pub fn stored_assignment(&self, member: &str) -> Option<&CurrentAssignment> {
-        self.current_assignment.get(member)
+        self.current_assignments.get(member)
     }
 
     pub fn current_assignment(&self, member: &str) -> &CurrentAssignment {
@@ -173,7 +175,7 @@ impl Group {
         self.targets.get(member).unwrap_or(&EMPTY)
     }
 
-    /// What it would add to the memory held if the targets came to have this many partitions.
+    /// How much more memory the group would use if its target assignment had this many partitions.
     pub fn bytes_to_target(&self, partitions: usize) -> usize {
         (TARGETED_BYTES + OWNED_BYTES) * partitions.saturating_sub(self.targeted)
     }
@@ -210,7 +212,9 @@ impl Group {
             return Vec::new();
         }
         let key = |producer_id| (Name::from(topic), partition, producer_id);
-        let found = self.pending_offsets.range(key(i64::MIN)..=key(i64::MAX));
+        let found = self
+            .pending_offsets
+            .range(key(ProducerId(i64::MIN))..=key(ProducerId::MAX));
         found.map(|(key, _)| key.clone()).collect()
     }
 
@@ -219,7 +223,7 @@ impl Group {
     pub fn durable(&self) -> impl std::fmt::Debug {
         let assignments = (
             &self.classic_assignments,
-            &self.current_assignment,
+            &self.current_assignments,
             &self.targets,
             &self.share_partitions,
         );
@@ -234,7 +238,7 @@ impl Group {
     }
 }
 
-/// Sets or clears an entry, keeping `bytes` in step, and returns what was there.
+/// Sets or removes an entry, updates `bytes`, and returns the previous value.
 fn put<K: Ord, V: HeapSize>(
     map: &mut BTreeMap<K, V>,
     key: K,

@@ -48,7 +48,7 @@ impl Subscription {
         self.names.len() + size_of_val(&*self.name_ends) + self.regex().map_or(0, str::len)
     }
 
-    /// The ids and partition counts of the topics that it covers, in order of id.
+    /// The ids and partition counts of the subscribed topics, in order of id.
     pub fn resolve(&self, metadata: &dyn MetadataView) -> BTreeSet<(Uuid, i32)> {
         let named = self.names().filter_map(|name| metadata.topic_by_name(name));
         let regex = self.regex().and_then(|pattern| whole_name(pattern).ok());

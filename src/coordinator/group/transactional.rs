@@ -1,5 +1,9 @@
-//! Offsets inside transactions. They are pending in records of their own, and the transaction's end
-//! turns them into committed offsets, or drops them, in one step.
+//! Transactional offset commits (KIP-98, KIP-447). TxnOffsetCommit stores pending offsets, and the
+//! transaction's completion commits or drops them all in one write.
+//!
+//! The broker first verifies with the transaction coordinator (KIP-890) that this partition of
+//! `__consumer_offsets` is in the transaction. The transaction can complete between that verification and the
+//! commit's arrival here, so recent completions are remembered, and such a commit is refused.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
@@ -8,32 +12,33 @@ use rustc_hash::FxHashMap;
 
 use super::offsets::{MEMBER_EPOCH_VERSION, TOPIC_ID_VERSION};
 use super::record::{Name, OffsetAndMetadata, Record};
-use super::step::Step;
+use super::update::GroupUpdate;
 use super::{GroupCoordinator, limits};
 use crate::Context;
 use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::Serial;
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, ProducerId};
 
 /// From this version of TxnOffsetCommit, topics go by id and the consumer protocol's errors are known.
 const MODERN_VERSION: i16 = 6;
-/// Enough for the ends that can come while one commit's coordinator is being asked.
-const REMEMBERED_ENDS: usize = 1024;
+/// Enough for the transactions that can complete while one commit is being verified.
+const REMEMBERED_COMPLETIONS: usize = 1024;
 
-/// A TxnOffsetCommit whose coordinator has said that this partition is in the transaction.
+/// A TxnOffsetCommit that has passed transaction verification (KIP-890).
 #[derive(Clone, Debug, PartialEq)]
 pub struct TxnOffsetCommit {
     pub request: TxnOffsetCommitRequest,
     pub serial: Serial,
-    /// Before the coordinator was asked.
+    /// When the verification began.
     pub asked_at: Instant,
 }
 
-/// What a marker is to other partitions. With no serial, it ends whichever transaction is open.
+/// The equivalent of a transaction marker for `__consumer_offsets`. With `Serial::NONE` it completes
+/// whichever transaction is open.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CompleteTransaction {
-    pub producer_id: i64,
+    pub producer_id: ProducerId,
     pub serial: Serial,
     pub commits: bool,
 }
@@ -41,27 +46,28 @@ pub struct CompleteTransaction {
 #[derive(Default)]
 pub(super) struct PendingTransactions {
     /// The groups in which each producer may have pending offsets.
-    groups: BTreeSet<(i64, Name)>,
-    /// Offsets must not be pending after their transaction's end, or they would stay so for ever.
-    ended: FxHashMap<i64, Serial>,
-    ends: VecDeque<(Instant, i64, Serial)>,
-    /// Every end from this time on is remembered.
+    groups: BTreeSet<(ProducerId, Name)>,
+    /// Each producer's last completed transaction. An offset that became pending after its transaction's
+    /// completion would stay pending for ever, and block `require_stable` fetches.
+    ended: FxHashMap<ProducerId, Serial>,
+    ends: VecDeque<(Instant, ProducerId, Serial)>,
+    /// Every completion since this time is in `ended`.
     pub remembers_since: Option<Instant>,
 }
 
 impl PendingTransactions {
-    pub fn note(&mut self, producer_id: i64, group_id: Name) {
+    pub fn note(&mut self, producer_id: ProducerId, group_id: Name) {
         self.groups.insert((producer_id, group_id));
     }
 
-    fn note_end(&mut self, producer_id: i64, serial: Serial, now: Instant) {
+    fn record_completion(&mut self, producer_id: ProducerId, serial: Serial, now: Instant) {
         let latest = self.ended.get(&producer_id).copied().unwrap_or_default();
         if serial == Serial::NONE || !serial.is_after(latest) {
             return;
         }
         self.ended.insert(producer_id, serial);
         self.ends.push_back((now, producer_id, serial));
-        if self.ends.len() > REMEMBERED_ENDS
+        if self.ends.len() > REMEMBERED_COMPLETIONS
             && let Some((time, producer_id, serial)) = self.ends.pop_front()
             && self.ended.get(&producer_id) == Some(&serial)
         {
@@ -83,11 +89,13 @@ impl GroupCoordinator {
         context: &Context,
     ) -> Result<TxnOffsetCommitResponse, ApiError> {
         limits::check_group_id(&request.group_id)?;
-        let ended = self.transactional.ended.get(&request.producer_id);
+        let producer_id = ProducerId(request.producer_id);
+        let ended = self.transactional.ended.get(&producer_id);
         if Some(*asked_at) < self.transactional.remembers_since
             || ended.is_some_and(|ended| !serial.is_after(*ended))
         {
-            // The client sends it again, and the transaction's coordinator then has the last word.
+            // The transaction has, or may have, completed since it was verified. The client retries this
+            // error, and the retry is verified again.
             return Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS.into());
         }
         let is_modern = version >= MODERN_VERSION;
@@ -96,9 +104,9 @@ impl GroupCoordinator {
         } else {
             MEMBER_EPOCH_VERSION
         };
-        let (commit, transaction) = (as_commit(request), Some((request.producer_id, *serial)));
-        let outcome = self.step(&request.group_id, context, |step| {
-            step.commit(as_version, &commit, transaction)
+        let (commit, transaction) = (as_commit(request), Some((producer_id, *serial)));
+        let outcome = self.update_group(&request.group_id, context, |update| {
+            update.commit(as_version, &commit, transaction)
         });
         let mut errors = outcome
             .topics
@@ -107,7 +115,7 @@ impl GroupCoordinator {
             .map(|it| it.error_code);
         if errors.clone().any(|code| code == ErrorCode::NONE) {
             self.transactional
-                .note(request.producer_id, request.group_id.as_str().into());
+                .note(producer_id, request.group_id.as_str().into());
         }
         Ok(response(request, || {
             match errors.next().unwrap_or_default() {
@@ -122,7 +130,7 @@ impl GroupCoordinator {
     pub(super) fn complete_transaction(&mut self, end: CompleteTransaction, context: &Context) {
         let producer_id = end.producer_id;
         self.transactional
-            .note_end(producer_id, end.serial, context.now);
+            .record_completion(producer_id, end.serial, context.now);
         let entries = self
             .transactional
             .groups
@@ -132,42 +140,47 @@ impl GroupCoordinator {
             .cloned()
             .collect();
         for entry in entries {
-            if self.step(&entry.1, context, |step| step.end_staged(end)) {
+            if self.update_group(&entry.1, context, |update| {
+                update.complete_pending_offsets(end)
+            }) {
                 self.transactional.groups.remove(&entry);
             }
         }
     }
 }
 
-impl Step<'_> {
-    /// False if the producer has pending offsets in a later transaction, which a late end leaves alone.
-    fn end_staged(&mut self, end: CompleteTransaction) -> bool {
+impl GroupUpdate<'_> {
+    /// Returns false if the producer also has pending offsets of a later transaction, which a late marker
+    /// must not touch.
+    fn complete_pending_offsets(&mut self, end: CompleteTransaction) -> bool {
         let own = self
             .group
             .pending_offsets()
             .iter()
             .filter(|((.., id), _)| *id == end.producer_id);
         let (ending, later): (Vec<_>, Vec<_>) = own
-            .map(|(key, pending_offsets)| (key.clone(), pending_offsets.clone()))
-            .partition(|(_, pending_offsets)| {
-                end.serial == Serial::NONE || !pending_offsets.serial.is_after(end.serial)
+            .map(|(key, pending)| (key.clone(), pending.clone()))
+            .partition(|(_, pending)| {
+                end.serial == Serial::NONE || !pending.serial.is_after(end.serial)
             });
-        for (key, pending_offsets) in ending {
+        for (key, pending) in ending {
             let (topic, partition, _) = key.clone();
             self.write(Record::PendingOffset(key, None));
-            // Offsets of an earlier transaction are left only if the record of its end was lost.
-            if end.commits && (end.serial == Serial::NONE || pending_offsets.serial == end.serial) {
-                // Of two transactions, the one that pending later wins, whichever commits first.
-                for rival in self.group.pending_offsets_for(&topic, partition) {
-                    if self.group.pending_offsets()[&rival].offset.committed_ms
-                        < pending_offsets.offset.committed_ms
+            // Offsets of an earlier transaction remain only if its abort was lost, so they are dropped (test:
+            // `offsets_whose_abort_was_lost_are_not_committed_by_the_producers_next_transaction`).
+            if end.commits && (end.serial == Serial::NONE || pending.serial == end.serial) {
+                // Of two transactions, the one whose TxnOffsetCommit came later wins, whichever commits first
+                // (test: `the_later_txn_offset_commit_wins_though_the_clock_was_unchecked`).
+                for other in self.group.pending_offsets_for(&topic, partition) {
+                    if self.group.pending_offsets()[&other].offset.committed_ms
+                        < pending.offset.committed_ms
                     {
-                        self.write(Record::PendingOffset(rival, None));
+                        self.write(Record::PendingOffset(other, None));
                     }
                 }
                 let offset = OffsetAndMetadata {
                     committed_ms: self.context.retention_start_ms(),
-                    ..pending_offsets.offset
+                    ..pending.offset
                 };
                 self.write(Record::Offset(topic, partition, Some(offset)));
             }

@@ -1,39 +1,40 @@
-//! Handing a share partition's records to members, and the ways in which a delivery ends.
+//! Acquiring a share partition's records, acknowledging them, and the expiry of acquisition locks (KIP-932).
 
 use std::sync::Arc;
 
 use super::{ArchiveReason, RecordState, SharePartition, backoff_ms};
 use ringlane_common::config::GroupSettings;
 use ringlane_protocol::messages::{AcknowledgementBatch, AcquiredRecords};
+use ringlane_protocol::{Offset, Timestamp};
 
 const GAP: i8 = 0;
 const ACCEPT: i8 = 1;
-// Type 2 releases.
+// Type 2 is RELEASE.
 const REJECT: i8 = 3;
 const RENEW: i8 = 4;
 
-/// Less work than this is not worth a request of its own, while there are many keys.
-const SMALLEST_SHARE_US: i64 = 50_000;
-/// However quick the work, this many members can have a part of the keys at once.
-const FEWEST_SHARES: usize = 4;
+/// With many keys, a fetch gets at least this much processing time's worth of records.
+const MIN_WORK_PER_FETCH_US: i64 = 50_000;
+/// However fast records are processed, that minimum leaves keys for this many members.
+const MIN_CONCURRENT_MEMBERS: usize = 4;
 
-/// They sort by when they expire.
+/// Identifies an acquisition lock. Ids sort by expiry time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct LockId {
-    pub expires_ms: i64,
+    pub expires_ms: Timestamp,
     number: u32,
 }
 
-/// The records that a member was given, or renewed, at one time.
+/// An acquisition lock on the records that a member acquired, or renewed, together.
 pub(super) struct Lock {
     member: Arc<str>,
-    taken_ms: i64,
-    /// Some may have left it since.
-    offsets: Vec<i64>,
+    taken_ms: Timestamp,
+    /// Includes records that have been acknowledged since.
+    offsets: Vec<Offset>,
     remaining: usize,
 }
 
-/// Checks what needs no share partition. The error is the reason for an INVALID_REQUEST.
+/// Validates the form of acknowledgement batches. The error is the message for an INVALID_REQUEST.
 pub fn check_acknowledgements(
     batches: &[AcknowledgementBatch],
     may_renew: bool,
@@ -63,48 +64,55 @@ impl SharePartition {
         (settings.share_partition_max_record_locks as usize).saturating_sub(self.locked)
     }
 
-    /// How many of the ready records the first of these members should get, so that keys spread.
+    /// How many available records to give the first of `members` waiting members, so that keys spread among
+    /// them.
     pub fn fair_share(&self, members: usize) -> usize {
-        let worthwhile = (SMALLEST_SHARE_US / self.pace_us.max(1)) as usize;
-        let least = worthwhile.min(self.last_of_key.len() / FEWEST_SHARES);
+        let worthwhile = (MIN_WORK_PER_FETCH_US / self.us_per_record.max(1)) as usize;
+        let least = worthwhile.min(self.last_of_key.len() / MIN_CONCURRENT_MEMBERS);
         self.available.len().div_ceil(members).max(least)
     }
 
-    /// The ready records that may go out together, in order. One that may have killed its holders
-    /// has its last delivery alone, so that it takes no others with it.
-    pub fn offer(&self, settings: &GroupSettings) -> impl Iterator<Item = i64> {
-        let last_chance = (settings.share_delivery_count_limit - 1).max(2);
-        let is_suspect = move |offset: &i64| {
-            let entry = &self.entries[offset];
-            entry.was_abandoned && i32::from(entry.delivery.delivery_count) >= last_chance
+    /// The available records that one fetch may acquire, in order. A record whose consumers keep timing out
+    /// may be crashing them, so its last delivery is made alone. Otherwise its neighbours would reach the
+    /// delivery limit with it (test: `records_whose_holders_keep_vanishing_have_their_last_delivery_alone`).
+    pub fn acquirable(&self, settings: &GroupSettings) -> impl Iterator<Item = Offset> {
+        let isolate_from_count = (settings.share_delivery_count_limit - 1).max(2);
+        let is_suspect = move |offset: &Offset| {
+            let record = &self.records[offset];
+            record.was_abandoned && i32::from(record.delivery.delivery_count) >= isolate_from_count
         };
         let first = self.available.first().copied();
-        let company = self.available.iter().copied().skip(1);
+        let rest = self.available.iter().copied().skip(1);
         let goes_alone = first.as_ref().is_some_and(is_suspect);
-        (first.into_iter()).chain(company.take_while(move |it| !goes_alone && !is_suspect(it)))
+        (first.into_iter()).chain(rest.take_while(move |it| !goes_alone && !is_suspect(it)))
     }
 
-    /// Takes offsets that were offered.
+    /// `offsets` must come from [`Self::acquirable`].
     pub fn acquire(
         &mut self,
         member: &Arc<str>,
-        offsets: Vec<i64>,
-        now_ms: i64,
+        offsets: Vec<Offset>,
+        now_ms: Timestamp,
         settings: &GroupSettings,
     ) -> Vec<AcquiredRecords> {
         let mut ranges: Vec<AcquiredRecords> = Vec::new();
         for &offset in &offsets {
             assert!(self.available.remove(&offset), "{offset} was not offered");
-            let delivery_count = self.entry(offset).delivery.delivery_count.saturating_add(1);
+            let delivery_count = self
+                .record(offset)
+                .delivery
+                .delivery_count
+                .saturating_add(1);
             match ranges.last_mut() {
                 Some(last)
-                    if last.last_offset + 1 == offset && last.delivery_count == delivery_count =>
+                    if last.last_offset + 1 == offset.0
+                        && last.delivery_count == delivery_count =>
                 {
-                    last.last_offset = offset
+                    last.last_offset = offset.0
                 }
                 _ => ranges.push(AcquiredRecords {
-                    first_offset: offset,
-                    last_offset: offset,
+                    first_offset: offset.0,
+                    last_offset: offset.0,
                     delivery_count,
                 }),
             }
@@ -116,8 +124,8 @@ impl SharePartition {
     fn lock(
         &mut self,
         member: &Arc<str>,
-        offsets: Vec<i64>,
-        now_ms: i64,
+        offsets: Vec<Offset>,
+        now_ms: Timestamp,
         settings: &GroupSettings,
     ) {
         if offsets.is_empty() {
@@ -129,7 +137,7 @@ impl SharePartition {
             number: self.locks_made,
         };
         for &offset in &offsets {
-            self.entry(offset).phase = RecordState::Acquired(id);
+            self.record(offset).state = RecordState::Acquired(id);
         }
         self.locked += offsets.len();
         let lock = Lock {
@@ -141,30 +149,32 @@ impl SharePartition {
         self.locks.insert(id, lock);
     }
 
-    /// Applies all of the checked batches or none. The error is the reason for an INVALID_RECORD_STATE.
+    /// Applies all the batches or none. They must have passed [`check_acknowledgements`]. The error is the
+    /// message for an INVALID_RECORD_STATE.
     pub fn acknowledge(
         &mut self,
         member: &Arc<str>,
         batches: &[AcknowledgementBatch],
-        now_ms: i64,
+        now_ms: Timestamp,
         settings: &GroupSettings,
     ) -> Result<(), String> {
         self.expire_locks(now_ms, settings);
-        let verdicts = self.verdicts(member, batches, settings)?;
-        if let Some((_, first, _)) = verdicts.first() {
+        let acknowledgements = self.validate_acknowledgements(member, batches, settings)?;
+        if let Some((_, first, _)) = acknowledgements.first() {
             let held_us = 1000 * (now_ms - self.locks[first].taken_ms);
-            self.pace_us += (held_us / verdicts.len() as i64 - self.pace_us) / 4;
+            self.us_per_record +=
+                (held_us / acknowledgements.len() as i64 - self.us_per_record) / 4;
         }
         let mut renewed = Vec::new();
-        for same_lock in verdicts.chunk_by(|one, other| one.1 == other.1) {
+        for same_lock in acknowledgements.chunk_by(|one, other| one.1 == other.1) {
             self.unlock(same_lock[0].1, same_lock.len());
         }
-        for (offset, _, kind) in verdicts {
+        for (offset, _, kind) in acknowledgements {
             match kind {
                 GAP | ACCEPT => self.settle(offset),
                 RENEW => renewed.push(offset),
                 _ => {
-                    self.entry(offset).was_abandoned = false;
+                    self.record(offset).was_abandoned = false;
                     self.fail(offset, kind == REJECT, now_ms, settings);
                 }
             }
@@ -173,27 +183,30 @@ impl SharePartition {
         Ok(())
     }
 
-    /// Each acknowledged offset, with its lock and its acknowledge type.
-    fn verdicts(
+    /// Checks that the member has acquired each record. Returns each offset with its lock and its acknowledge
+    /// type.
+    fn validate_acknowledgements(
         &self,
         member: &str,
         batches: &[AcknowledgementBatch],
         settings: &GroupSettings,
-    ) -> Result<Vec<(i64, LockId, i8)>, String> {
-        let not_held = |offset| format!("The member does not hold the record at offset {offset}.");
-        let (start, mut verdicts, mut own_lock) = (self.start_offset(), Vec::new(), None);
-        // As in Kafka, what lies before the start is no error.
-        for batch in batches.iter().filter(|batch| batch.last_offset >= start) {
+    ) -> Result<Vec<(Offset, LockId, i8)>, String> {
+        let not_held =
+            |offset: Offset| format!("The member does not hold the record at offset {offset}.");
+        let (start, mut acknowledgements, mut own_lock) = (self.start_offset(), Vec::new(), None);
+        // As in Kafka, offsets before the start offset are ignored.
+        for batch in batches.iter().filter(|batch| batch.last_offset >= start.0) {
             let (first, last, types) = (
-                batch.first_offset,
-                batch.last_offset,
+                Offset(batch.first_offset),
+                Offset(batch.last_offset),
                 &batch.acknowledge_types,
             );
-            let kind_at = |offset: i64| types[((offset - first) as usize).min(types.len() - 1)];
-            // A client may report as gaps the offsets that were never handed out.
-            let check_holes = |from: i64, end: i64| match types[..] {
+            let kind_at = |offset: Offset| types[((offset - first) as usize).min(types.len() - 1)];
+            // A client may acknowledge offsets that were never delivered, but only as gaps.
+            let check_holes = |from: Offset, end: Offset| match types[..] {
                 [GAP] => Ok(()),
-                _ => (from..end)
+                _ => (from.0..end.0)
+                    .map(Offset)
                     .find(|offset| kind_at(*offset) != GAP)
                     .map_or(Ok(()), |offset| Err(not_held(offset))),
             };
@@ -201,15 +214,15 @@ impl SharePartition {
                 return Err(not_held(last));
             }
             let mut next = first.max(start);
-            for (&offset, entry) in self.entries.range(next..=last) {
+            for (&offset, record) in self.records.range(next..=last) {
                 check_holes(next, offset)?;
                 next = offset + 1;
-                match entry.phase {
+                match record.state {
                     RecordState::Acquired(id)
                         if own_lock == Some(id) || *self.locks[&id].member == *member =>
                     {
                         own_lock = Some(id);
-                        verdicts.push((offset, id, kind_at(offset)));
+                        acknowledgements.push((offset, id, kind_at(offset)));
                     }
                     _ => return Err(not_held(offset)),
                 }
@@ -219,7 +232,7 @@ impl SharePartition {
                 return Err("The group's share.renew.acknowledge.enable is false.".into());
             }
         }
-        Ok(verdicts)
+        Ok(acknowledgements)
     }
 
     fn unlock(&mut self, id: LockId, records: usize) {
@@ -231,10 +244,16 @@ impl SharePartition {
         }
     }
 
-    /// Ends a delivery that did not succeed.
-    fn fail(&mut self, offset: i64, is_rejected: bool, now_ms: i64, settings: &GroupSettings) {
-        let entry = self.entry(offset);
-        let delivery = &mut entry.delivery;
+    /// Ends a delivery that was released, rejected or timed out.
+    fn fail(
+        &mut self,
+        offset: Offset,
+        is_rejected: bool,
+        now_ms: Timestamp,
+        settings: &GroupSettings,
+    ) {
+        let record = self.record(offset);
+        let delivery = &mut record.delivery;
         delivery.delivery_count = delivery.delivery_count.saturating_add(1);
         if is_rejected {
             delivery.archive_reason = Some(ArchiveReason::Rejected);
@@ -249,12 +268,12 @@ impl SharePartition {
             self.dead += 1;
             return self.settle(offset);
         }
-        entry.phase = RecordState::Storing;
+        record.state = RecordState::Storing;
         self.unstored.push(offset);
     }
 
-    /// Takes back all that a member holds, because its session has ended.
-    pub fn release(&mut self, member: &str, now_ms: i64, settings: &GroupSettings) {
+    /// Releases all that a member has acquired, because its share session has ended.
+    pub fn release(&mut self, member: &str, now_ms: Timestamp, settings: &GroupSettings) {
         let own = self
             .locks
             .iter()
@@ -264,7 +283,7 @@ impl SharePartition {
         }
     }
 
-    pub(super) fn expire_locks(&mut self, now_ms: i64, settings: &GroupSettings) {
+    pub(super) fn expire_locks(&mut self, now_ms: Timestamp, settings: &GroupSettings) {
         while let Some(&id) = self.locks.keys().next()
             && id.expires_ms <= now_ms
         {
@@ -272,14 +291,14 @@ impl SharePartition {
         }
     }
 
-    fn abandon(&mut self, id: LockId, now_ms: i64, settings: &GroupSettings) {
+    fn abandon(&mut self, id: LockId, now_ms: Timestamp, settings: &GroupSettings) {
         let lock = self.locks.remove(&id).expect("the caller found it");
         self.locked -= lock.remaining;
         for offset in lock.offsets {
-            if let Some(entry) = self.entries.get_mut(&offset)
-                && entry.phase == RecordState::Acquired(id)
+            if let Some(record) = self.records.get_mut(&offset)
+                && record.state == RecordState::Acquired(id)
             {
-                entry.was_abandoned = true;
+                record.was_abandoned = true;
                 self.fail(offset, false, now_ms, settings);
             }
         }

@@ -24,33 +24,38 @@ fn range(first_offset: i64, last_offset: i64, types: &[i8]) -> AcknowledgementBa
 }
 
 /// A share partition whose every change is stored at once.
-struct Desk {
-    queue: SharePartition,
+struct Fixture {
+    partition: SharePartition,
     settings: GroupSettings,
     now_ms: i64,
 }
 
-impl Desk {
+impl Fixture {
     fn with(
         keys: impl IntoIterator<Item = Option<u64>>,
         edit: impl FnOnce(&mut GroupSettings),
     ) -> Self {
-        let (mut queue, mut settings) = (SharePartition::default(), GroupSettings::default());
+        let (mut partition, mut settings) = (SharePartition::default(), GroupSettings::default());
         edit(&mut settings);
         for (offset, key) in (0..).zip(keys) {
-            queue.admit(offset, key, 1, &settings);
+            partition.add_record(Offset(offset), key, Timestamp(1), &settings);
         }
         Self {
-            queue,
+            partition,
             settings,
             now_ms: 1,
         }
     }
 
     fn take(&mut self, member: &str) -> Vec<i64> {
-        let offsets: Vec<_> = self.queue.offer(&self.settings).collect();
-        (self.queue).acquire(&member.into(), offsets.clone(), self.now_ms, &self.settings);
-        offsets
+        let offsets: Vec<_> = self.partition.acquirable(&self.settings).collect();
+        (self.partition).acquire(
+            &member.into(),
+            offsets.clone(),
+            Timestamp(self.now_ms),
+            &self.settings,
+        );
+        offsets.iter().map(|offset| offset.0).collect()
     }
 
     fn acknowledge(
@@ -58,73 +63,88 @@ impl Desk {
         member: &str,
         batches: &[AcknowledgementBatch],
     ) -> Result<(), String> {
-        let outcome =
-            (self.queue).acknowledge(&member.into(), batches, self.now_ms, &self.settings);
+        let outcome = (self.partition).acknowledge(
+            &member.into(),
+            batches,
+            Timestamp(self.now_ms),
+            &self.settings,
+        );
         self.wait(0);
         outcome
     }
 
     fn wait(&mut self, ms: i64) {
         self.now_ms += ms;
-        self.queue.tick(self.now_ms, &self.settings);
-        self.queue.take_snapshot();
-        self.queue.stored(self.now_ms, &self.settings);
+        self.partition.tick(Timestamp(self.now_ms), &self.settings);
+        self.partition.take_snapshot();
+        self.partition
+            .stored(Timestamp(self.now_ms), &self.settings);
     }
 }
 
 #[test]
 fn each_retry_waits_twice_as_long_up_to_the_limit() {
-    let mut desk = Desk::with([None], |settings| {
+    let mut fixture = Fixture::with([None], |settings| {
         settings.share_release_backoff_mode = BackoffMode::Exponential;
         (
             settings.share_release_backoff_ms,
             settings.share_release_backoff_max_ms,
         ) = (100, 350);
     });
-    assert_eq!(desk.take("a"), [0]);
+    assert_eq!(fixture.take("a"), [0]);
     for wait_ms in [100, 200, 350, 350] {
-        desk.acknowledge("a", &[range(0, 0, &[RELEASE])]).unwrap();
-        desk.wait(wait_ms - 1);
-        assert_eq!(desk.take("a"), [0; 0]);
-        desk.wait(1);
-        assert_eq!(desk.take("a"), [0]);
+        fixture
+            .acknowledge("a", &[range(0, 0, &[RELEASE])])
+            .unwrap();
+        fixture.wait(wait_ms - 1);
+        assert_eq!(fixture.take("a"), [0; 0]);
+        fixture.wait(1);
+        assert_eq!(fixture.take("a"), [0]);
     }
 }
 
 #[test]
 fn a_key_that_waits_blocks_only_itself_and_no_key_blocks_nothing() {
-    let mut desk = Desk::with(
+    let mut fixture = Fixture::with(
         [Some(1), Some(1), Some(2), Some(2), None, None],
         |settings| {
             settings.share_release_backoff_mode = BackoffMode::Fixed;
         },
     );
-    assert_eq!(desk.take("a"), [0, 2, 4, 5]);
-    desk.acknowledge("a", &[range(0, 0, &[RELEASE]), range(2, 2, &[ACCEPT])])
+    assert_eq!(fixture.take("a"), [0, 2, 4, 5]);
+    fixture
+        .acknowledge("a", &[range(0, 0, &[RELEASE]), range(2, 2, &[ACCEPT])])
         .unwrap();
-    assert_eq!(desk.take("b"), [3]);
-    desk.wait(1000);
-    assert_eq!(desk.take("b"), [0]);
-    desk.acknowledge("b", &[range(0, 0, &[REJECT])]).unwrap();
-    assert_eq!(desk.take("a"), [1]);
+    assert_eq!(fixture.take("b"), [3]);
+    fixture.wait(1000);
+    assert_eq!(fixture.take("b"), [0]);
+    fixture.acknowledge("b", &[range(0, 0, &[REJECT])]).unwrap();
+    assert_eq!(fixture.take("a"), [1]);
 }
 
 #[test]
 fn an_acknowledgement_that_is_wrong_in_part_changes_nothing() {
-    let mut desk = Desk::with([None; 3], |_| {});
-    desk.take("a");
-    desk.acknowledge("a", &[range(1, 1, &[ACCEPT])]).unwrap();
+    let mut fixture = Fixture::with([None; 3], |_| {});
+    fixture.take("a");
+    fixture.acknowledge("a", &[range(1, 1, &[ACCEPT])]).unwrap();
     for (member, batch) in [
         ("a", range(0, 2, &[ACCEPT])),
         ("a", range(2, i64::MAX, &[0])),
         ("b", range(0, 0, &[ACCEPT])),
     ] {
-        assert!(desk.acknowledge(member, &[batch]).is_err());
-        assert_eq!(desk.queue.counts(0..3).in_flight, 2);
+        assert!(fixture.acknowledge(member, &[batch]).is_err());
+        assert_eq!(fixture.partition.counts(Offset(0)..Offset(3)).in_flight, 2);
     }
-    desk.acknowledge("a", &[range(0, 2, &[ACCEPT, 0, ACCEPT])])
+    fixture
+        .acknowledge("a", &[range(0, 2, &[ACCEPT, 0, ACCEPT])])
         .unwrap();
-    assert_eq!((desk.queue.start_offset(), desk.queue.held_bytes()), (3, 0));
+    assert_eq!(
+        (
+            fixture.partition.start_offset().0,
+            fixture.partition.held_bytes()
+        ),
+        (3, 0)
+    );
 }
 
 #[test]
@@ -146,31 +166,42 @@ fn malformed_acknowledgements_are_told_from_good_ones() {
 
 #[test]
 fn records_whose_holders_keep_vanishing_have_their_last_delivery_alone() {
-    let mut desk = Desk::with([None; 2], |settings| {
+    let mut fixture = Fixture::with([None; 2], |settings| {
         settings.share_delivery_count_limit = 3
     });
     for _ in 0..2 {
-        assert_eq!(desk.take("a"), [0, 1]);
-        desk.wait(30_000);
+        assert_eq!(fixture.take("a"), [0, 1]);
+        fixture.wait(30_000);
     }
-    assert_eq!((desk.take("a"), desk.take("b")), (vec![0], vec![1]));
+    assert_eq!((fixture.take("a"), fixture.take("b")), (vec![0], vec![1]));
 }
 
 #[test]
-fn memory_and_the_window_follow_the_unsettled_records_however_far_apart() {
-    let mut desk = Desk::with([None], |_| {});
-    desk.take("slow");
+fn memory_and_the_snapshot_follow_the_unsettled_records_however_far_apart() {
+    let mut fixture = Fixture::with([None], |_| {});
+    fixture.take("slow");
     for first in (1..50_000).step_by(1000) {
         for offset in first..first + 1000 {
-            desk.queue
-                .admit(offset, Some(offset as u64), 1, &desk.settings);
+            fixture.partition.add_record(
+                Offset(offset),
+                Some(offset as u64),
+                Timestamp(1),
+                &fixture.settings,
+            );
         }
-        desk.take("quick");
-        desk.acknowledge("quick", &[range(first, first + 999, &[ACCEPT])])
+        fixture.take("quick");
+        fixture
+            .acknowledge("quick", &[range(first, first + 999, &[ACCEPT])])
             .unwrap();
     }
-    assert_eq!((desk.queue.tracked(), desk.queue.last_of_key.len()), (1, 0));
-    assert!(desk.queue.take_snapshot().encode().len() < 16);
+    assert_eq!(
+        (
+            fixture.partition.tracked(),
+            fixture.partition.last_of_key.len()
+        ),
+        (1, 0)
+    );
+    assert!(fixture.partition.take_snapshot().encode().len() < 16);
 }
 
 #[test]
@@ -186,7 +217,7 @@ fn no_bytes_make_decoding_panic() {
 }
 
 /// Each is an offset, an acknowledgement type and its time.
-type Verdicts = Vec<(i64, i8, i64)>;
+type Acknowledgements = Vec<(i64, i8, i64)>;
 
 /// A share partition's surroundings, and all that its members have been told.
 struct World {
@@ -195,18 +226,18 @@ struct World {
     now_ms: i64,
     /// The key at each offset. The offsets between hold nothing to deliver.
     log: BTreeMap<i64, Option<u64>>,
-    queue: SharePartition,
+    partition: SharePartition,
     stored: Bytes,
-    /// The store under way, and the verdicts that it will confirm.
-    storing: Option<(Bytes, Verdicts)>,
-    unconfirmed: Verdicts,
+    /// The store under way, and the acknowledgements that it will confirm.
+    storing: Option<(Bytes, Acknowledgements)>,
+    unconfirmed: Acknowledgements,
     /// By offset: the member, and when the lock ends.
     held: BTreeMap<i64, (Arc<str>, i64)>,
     /// Whether or not it was stored, and once it was confirmed.
     accepted: BTreeSet<i64>,
     never_again: BTreeSet<i64>,
     not_before: BTreeMap<i64, i64>,
-    letters: BTreeSet<i64>,
+    dead_letters: BTreeSet<i64>,
     latest_of_key: BTreeMap<u64, i64>,
 }
 
@@ -237,7 +268,7 @@ impl World {
             settings,
             now_ms: 1,
             log,
-            queue: SharePartition::default(),
+            partition: SharePartition::default(),
             stored: ShareSnapshot::default().encode(),
             storing: None,
             unconfirmed: Vec::new(),
@@ -245,7 +276,7 @@ impl World {
             accepted: BTreeSet::new(),
             never_again: BTreeSet::new(),
             not_before: BTreeMap::new(),
-            letters: BTreeSet::new(),
+            dead_letters: BTreeSet::new(),
             latest_of_key: BTreeMap::new(),
         }
     }
@@ -253,44 +284,53 @@ impl World {
     fn step(&mut self, may_crash: bool) {
         let member: Arc<str> = ["a", "b", "c"][self.random.usize(..3)].into();
         match self.random.u8(..100) {
-            0..15 => self.take_in(),
+            0..15 => self.add_records(),
             15..35 => self.deliver(&member),
             35..60 => self.acknowledge(&member),
             60..80 => self.store(),
-            80..88 => self.post_letter(),
+            80..88 => self.write_dead_letter(),
             88..95 => {
                 self.now_ms += self.random.i64(0..100);
-                self.queue.tick(self.now_ms, &self.settings);
+                self.partition.tick(Timestamp(self.now_ms), &self.settings);
                 self.held.retain(|_, (_, until)| *until > self.now_ms);
             }
             95..97 => {
-                self.queue.release(&member, self.now_ms, &self.settings);
+                self.partition
+                    .release(&member, Timestamp(self.now_ms), &self.settings);
                 self.held.retain(|_, (holder, _)| *holder != member);
             }
             _ if may_crash => self.crash(),
             _ => {}
         }
-        assert_eq!(self.queue.counts(0..0).in_flight, self.held.len() as i64);
+        assert_eq!(
+            self.partition.counts(Offset(0)..Offset(0)).in_flight,
+            self.held.len() as i64
+        );
     }
 
-    fn take_in(&mut self) {
+    fn add_records(&mut self) {
         for _ in 0..self.random.usize(..12) {
-            match self.log.range(self.queue.cursor()..).next() {
+            match self.log.range(self.partition.cursor().0..).next() {
                 Some((&offset, &key)) => {
-                    self.queue.admit(offset, key, self.now_ms, &self.settings);
+                    self.partition.add_record(
+                        Offset(offset),
+                        key,
+                        Timestamp(self.now_ms),
+                        &self.settings,
+                    );
                 }
-                None => self.queue.pass(120),
+                None => self.partition.skip_to(Offset(120)),
             }
         }
     }
 
     fn deliver(&mut self, member: &Arc<str>) {
         let offsets: Vec<_> = self
-            .queue
-            .offer(&self.settings)
+            .partition
+            .acquirable(&self.settings)
             .take(self.random.usize(1..8))
             .collect();
-        for &offset in &offsets {
+        for &Offset(offset) in &offsets {
             assert!(!self.never_again.contains(&offset), "{offset} was settled");
             assert!(
                 self.not_before
@@ -314,9 +354,9 @@ impl World {
             let latest = self.latest_of_key.insert(key, offset);
             assert!(latest <= Some(offset), "{offset} came after {latest:?}");
         }
-        for acquired in self
-            .queue
-            .acquire(member, offsets, self.now_ms, &self.settings)
+        for acquired in
+            self.partition
+                .acquire(member, offsets, Timestamp(self.now_ms), &self.settings)
         {
             assert!(
                 (1..=self.settings.share_delivery_count_limit)
@@ -335,8 +375,8 @@ impl World {
         let batches: Vec<_> = (own.iter())
             .map(|&offset| range(offset, offset, &[kinds[self.random.usize(..kinds.len())]]))
             .collect();
-        self.queue
-            .acknowledge(member, &batches, self.now_ms, &self.settings)
+        self.partition
+            .acknowledge(member, &batches, Timestamp(self.now_ms), &self.settings)
             .unwrap();
         for batch in batches {
             let (offset, kind) = (batch.first_offset, batch.acknowledge_types[0]);
@@ -357,18 +397,21 @@ impl World {
     fn store(&mut self) {
         match self.storing.take() {
             None => {
-                let snapshot = self.queue.take_snapshot();
+                let snapshot = self.partition.take_snapshot();
                 assert_eq!(
                     ShareSnapshot::decode(&snapshot.encode()).as_ref(),
                     Some(&snapshot)
                 );
                 self.storing = Some((snapshot.encode(), mem::take(&mut self.unconfirmed)));
             }
-            Some((_, verdicts)) if self.random.u8(..10) == 0 => self.unconfirmed.extend(verdicts),
-            Some((snapshot, verdicts)) => {
+            Some((_, acknowledgements)) if self.random.u8(..10) == 0 => {
+                self.unconfirmed.extend(acknowledgements)
+            }
+            Some((snapshot, acknowledgements)) => {
                 self.stored = snapshot;
-                self.queue.stored(self.now_ms, &self.settings);
-                for (offset, kind, at_ms) in verdicts {
+                self.partition
+                    .stored(Timestamp(self.now_ms), &self.settings);
+                for (offset, kind, at_ms) in acknowledgements {
                     match kind {
                         ACCEPT | REJECT => drop(self.never_again.insert(offset)),
                         RELEASE => drop(
@@ -382,16 +425,16 @@ impl World {
         }
     }
 
-    fn post_letter(&mut self) {
-        let first = self.queue.archiving().next();
-        if let Some((offset, delivery_count, archive_reason)) = first {
+    fn write_dead_letter(&mut self) {
+        let first = self.partition.archiving().next();
+        if let Some((Offset(offset), delivery_count, archive_reason)) = first {
             assert!(
                 archive_reason == ArchiveReason::Rejected
                     || i32::from(delivery_count) == self.settings.share_delivery_count_limit
             );
-            self.letters.insert(offset);
+            self.dead_letters.insert(offset);
             self.never_again.insert(offset);
-            self.queue.archive(offset);
+            self.partition.archive(Offset(offset));
         }
     }
 
@@ -399,12 +442,12 @@ impl World {
         if let Some((snapshot, _)) = self.storing.take().filter(|_| self.random.bool()) {
             self.stored = snapshot;
         }
-        self.queue = SharePartition::new(ShareSnapshot::decode(&self.stored).unwrap());
+        self.partition = SharePartition::new(ShareSnapshot::decode(&self.stored).unwrap());
         (self.held, self.unconfirmed) = Default::default();
     }
 
     fn is_done(&self, offset: i64) -> bool {
-        self.accepted.contains(&offset) || self.letters.contains(&offset)
+        self.accepted.contains(&offset) || self.dead_letters.contains(&offset)
     }
 }
 
@@ -413,14 +456,18 @@ fn through_crashes_every_record_ends_accepted_or_dead_lettered_and_keys_keep_the
     for seed in 0..200 {
         println!("seed {seed}");
         let mut world = World::new(seed);
-        let is_over =
-            |world: &World| ShareSnapshot::decode(&world.stored).unwrap().start_offset() == 120;
+        let is_over = |world: &World| {
+            ShareSnapshot::decode(&world.stored).unwrap().start_offset() == Offset(120)
+        };
         let mut steps = 0..200_000;
         while !is_over(&world) {
-            world.step(steps.next().expect("the queue is stuck") < 3000);
+            world.step(steps.next().expect("the share partition is stuck") < 3000);
         }
         assert!(world.log.keys().all(|offset| world.is_done(*offset)));
-        let counts = world.queue.counts(0..120);
-        assert_eq!((counts.depth, counts.dead), (0, world.letters.len() as i64));
+        let counts = world.partition.counts(Offset(0)..Offset(120));
+        assert_eq!(
+            (counts.depth, counts.dead),
+            (0, world.dead_letters.len() as i64)
+        );
     }
 }

@@ -3,19 +3,20 @@
 use std::collections::HashSet;
 
 use super::call::{Answer, Reply};
-use super::record::{Phase, Transaction};
+use super::record::{TransactionMetadata, TransactionState};
 use super::table::Table;
 use crate::pattern::{check_regex, whole_name};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::messages::*;
+use ringlane_protocol::messages::{self, *};
+use ringlane_protocol::{ErrorCode, Timestamp};
 
-/// Kafka has two more, in which no transaction is ever seen.
+/// Whether a ListTransactions filter names a state. Dead and PrepareEpochFence are valid in Kafka, but never
+/// occur here.
 pub fn is_state_name(name: &str) -> bool {
-    let mut phases = Phase::ENUM_VALUES.iter();
-    matches!(name, "Dead" | "PrepareEpochFence") || phases.any(|it| it.variant_name() == Some(name))
+    let mut states = TransactionState::ENUM_VALUES.iter();
+    matches!(name, "Dead" | "PrepareEpochFence") || states.any(|it| it.variant_name() == Some(name))
 }
 
-pub fn describe(id: &str, transaction: &Transaction) -> Answer {
+pub fn describe(id: &str, transaction: &TransactionMetadata) -> Answer {
     let topics = transaction
         .partitions
         .iter()
@@ -23,19 +24,19 @@ pub fn describe(id: &str, transaction: &Transaction) -> Answer {
             topic: name.clone(),
             partitions: indexes.iter().copied().collect(),
         });
-    Answer::Described(Box::new(TransactionState {
+    Answer::Described(Box::new(messages::TransactionState {
         error_code: ErrorCode::NONE,
         transactional_id: id.into(),
-        transaction_state: transaction.phase_name().into(),
+        transaction_state: transaction.state_name().into(),
         transaction_timeout_ms: transaction.timeout_ms,
-        transaction_start_time_ms: transaction.started_ms,
-        producer_id: transaction.producer.id,
-        producer_epoch: transaction.producer.epoch,
+        transaction_start_time_ms: Timestamp::to_raw(transaction.started_ms),
+        producer_id: transaction.producer.id.0,
+        producer_epoch: transaction.producer.epoch.0,
         topics: topics.collect(),
     }))
 }
 
-pub fn list(table: &Table, filters: &ListTransactionsRequest, now_ms: i64) -> Reply {
+pub fn list(table: &Table, filters: &ListTransactionsRequest, now_ms: Timestamp) -> Reply {
     let pattern = filters
         .transactional_id_pattern
         .as_deref()
@@ -46,17 +47,17 @@ pub fn list(table: &Table, filters: &ListTransactionsRequest, now_ms: i64) -> Re
     let states: HashSet<_> = filters.state_filters.iter().map(String::as_str).collect();
     let producers: HashSet<_> = filters.producer_id_filters.iter().collect();
     let listed = table.iter().filter(|(id, it)| {
-        (states.is_empty() || states.contains(it.phase_name()))
-            && (producers.is_empty() || producers.contains(&it.producer.id))
-            && (filters.duration_filter < 0 || now_ms - it.started_ms > filters.duration_filter)
+        (states.is_empty() || states.contains(it.state_name()))
+            && (producers.is_empty() || producers.contains(&it.producer.id.0))
+            && (filters.duration_filter < 0 || it.age_ms(now_ms) > filters.duration_filter)
             && pattern
                 .as_ref()
                 .is_none_or(|pattern| pattern.is_match(id.as_bytes()))
     });
-    let row = |(id, it): (&std::rc::Rc<str>, &Transaction)| ListedTransaction {
+    let row = |(id, it): (&std::rc::Rc<str>, &TransactionMetadata)| ListedTransaction {
         transactional_id: id.to_string(),
-        producer_id: it.producer.id,
-        transaction_state: it.phase_name().into(),
+        producer_id: it.producer.id.0,
+        transaction_state: it.state_name().into(),
     };
     Ok(Answer::Listed(listed.map(row).collect()))
 }

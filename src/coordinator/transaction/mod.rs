@@ -1,8 +1,11 @@
-//! The coordinator of the transactional ids that belong to one partition of `__transaction_state`.
+//! The transaction coordinator (KIP-98), for the transactional ids of one partition of `__transaction_state`.
 //!
-//! A transaction is decided when the record of its outcome is committed. Only then are its markers
-//! written, by this coordinator and again by any successor, until all are committed. The id's next
-//! transaction waits for that.
+//! A transaction's outcome is final once its PrepareCommit or PrepareAbort record is committed. Only then are
+//! its markers written, by this coordinator and again by any successor, until all are committed. The id's
+//! next transaction waits for that (test: `whatever_the_calls_and_crashes_a_transaction_has_one_outcome`).
+//!
+//! Transaction verification (KIP-890) arrives as [`Action::AddPartitions`], and is answered by
+//! `TransactionMetadata::add_partitions` in `rules.rs`.
 
 mod call;
 mod listing;
@@ -23,19 +26,21 @@ pub use record::abort_if_open;
 
 use super::timers::{Timers, millis};
 use super::{CallId, Context, Coordinator, Effects, HOST_TASK};
-use record::{Phase, Transaction};
+use record::{TransactionMetadata, TransactionState};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::Marker;
 use table::{Id, Table};
 
-const LONGEST_ID_BYTES: usize = i16::MAX as usize;
-/// A call waits this long for the last transaction's markers, before its client is told to retry.
-const PARKING_TIME: Duration = Duration::from_secs(1);
-/// One for each broker that a producer writes to at once.
-const MOST_PARKED: usize = 64;
-/// That the markers are written is stored late, since the next transaction's first record says so too.
-const SAVING_DELAY: Duration = Duration::from_millis(200);
-/// When memory is short, an id may be forgotten after it has been idle this long.
+const MAX_ID_BYTES: usize = i16::MAX as usize;
+/// A call waits this long for the previous transaction's markers, and then gets CONCURRENT_TRANSACTIONS.
+const MAX_DELAY: Duration = Duration::from_secs(1);
+/// For each transactional id: enough for one call from each broker that its producer writes to.
+const MAX_DELAYED_CALLS: usize = 64;
+/// CompleteCommit and CompleteAbort are written late, since the next transaction's first record makes them
+/// unnecessary. If one is lost, the markers are written again.
+const COMPLETION_WRITE_DELAY: Duration = Duration::from_millis(200);
+/// When memory is short, an id that has run at most one transaction may expire after this idle time, and any
+/// other after the longer one.
 const BRIEF_GRACE_MS: i64 = 1000;
 const ESTABLISHED_GRACE_MS: i64 = 600_000;
 const TICK_RECORDS: usize = 1000;
@@ -43,9 +48,10 @@ const TICK_RECORDS: usize = 1000;
 #[derive(Default)]
 pub struct TransactionCoordinator {
     table: Table,
-    /// An open transaction's timeout, the end of parking, or the time to store a completion.
+    /// For each id: the transaction timeout, the deadline of its delayed calls, or the time to write its
+    /// completion.
     timers: Timers<Id>,
-    parked: BTreeMap<Id, Vec<(CallId, Action)>>,
+    delayed: BTreeMap<Id, Vec<(CallId, Action)>>,
     next_expiry: Option<Instant>,
     warned_of_memory: Option<Instant>,
     effects: Effects<Reply>,
@@ -56,7 +62,7 @@ impl TransactionCoordinator {
         self.table.len()
     }
 
-    fn store(&mut self, id: &str, mut transaction: Option<Transaction>, context: &Context) {
+    fn store(&mut self, id: &str, mut transaction: Option<TransactionMetadata>, context: &Context) {
         transaction
             .iter_mut()
             .for_each(|it| it.updated_ms = context.wall_ms);
@@ -64,34 +70,34 @@ impl TransactionCoordinator {
             .records
             .push(record::encode(id, transaction.as_ref()));
         let id = self.table.set(id, transaction);
-        self.follow_up(id, context);
+        self.schedule(id, context);
     }
 
-    /// Starts what a stored transaction's phase calls for.
-    fn follow_up(&mut self, id: Id, context: &Context) {
+    /// Starts the timeout of an Ongoing transaction, or asks the host to write the markers of a prepared one.
+    fn schedule(&mut self, id: Id, context: &Context) {
         match self.table.get(&id) {
-            Some(open) if open.phase == Phase::Ongoing => {
-                let left_ms = open.started_ms + i64::from(open.timeout_ms) - context.wall_ms;
+            Some(open) if open.state == TransactionState::Ongoing => {
+                let left_ms = i64::from(open.timeout_ms) - open.age_ms(context.wall_ms);
                 return self.timers.set(
                     id,
                     context.now + millis(left_ms.min(open.timeout_ms.into())),
                 );
             }
             Some(
-                decided @ &Transaction {
-                    marked_as: Some(producer),
+                prepared @ &TransactionMetadata {
+                    marker_producer: Some(producer),
                     ..
                 },
             ) => {
                 let decision = Decision {
                     transactional_id: id.to_string(),
                     marker: Marker {
-                        producer_id: producer.id,
-                        producer_epoch: producer.epoch,
-                        serial: decided.serial,
-                        commits: decided.phase == Phase::PrepareCommit,
+                        producer_id: producer.id.0,
+                        producer_epoch: producer.epoch.0,
+                        serial: prepared.serial,
+                        commits: prepared.state == TransactionState::PrepareCommit,
                     },
-                    partitions: decided.partitions.clone(),
+                    partitions: prepared.partitions.clone(),
                 };
                 self.effects
                     .replies
@@ -102,10 +108,10 @@ impl TransactionCoordinator {
         self.timers.cancel(id);
     }
 
-    fn act(&mut self, call_id: CallId, id: &str, action: Action, context: &Context) {
+    fn handle_action(&mut self, call_id: CallId, id: &str, action: Action, context: &Context) {
         let reply = match (self.table.get(id), action) {
-            _ if id.is_empty() || id.len() > LONGEST_ID_BYTES => Err(ErrorCode::INVALID_REQUEST),
-            (_, Action::Init { timeout_ms, .. })
+            _ if id.is_empty() || id.len() > MAX_ID_BYTES => Err(ErrorCode::INVALID_REQUEST),
+            (_, Action::InitProducerId { timeout_ms, .. })
                 if !(1..=context.settings.transaction_max_timeout_ms).contains(&timeout_ms) =>
             {
                 Err(ErrorCode::INVALID_TRANSACTION_TIMEOUT)
@@ -114,41 +120,41 @@ impl TransactionCoordinator {
                 .map(|it| listing::describe(id, it))
                 .ok_or(ErrorCode::TRANSACTIONAL_ID_NOT_FOUND),
             (found, Action::MarkersWritten(serial)) => {
-                if let Some(marked) = found.filter(|it| it.is_ending() && it.serial == serial) {
+                if let Some(marked) = found.filter(|it| it.is_prepared() && it.serial == serial) {
                     self.complete(id, marked.clone(), context);
                 }
                 Ok(Answer::Noted)
             }
-            (Some(found), action) if found.is_ending() => {
-                return self.park(call_id, id, action, context);
+            (Some(found), action) if found.is_prepared() => {
+                return self.delay(call_id, id, action, context);
             }
-            (found, action) => self.change(id, found.cloned(), action, context),
+            (found, action) => self.apply_action(id, found.cloned(), action, context),
         };
         self.effects.replies.push((call_id, reply));
     }
 
-    fn change(
+    fn apply_action(
         &mut self,
         id: &str,
-        found: Option<Transaction>,
+        found: Option<TransactionMetadata>,
         action: Action,
         context: &Context,
     ) -> Reply {
         let (reply, changed) = match (found, action) {
             (
                 None,
-                Action::Init {
+                Action::InitProducerId {
                     timeout_ms,
                     spare_id,
                     ..
                 },
             ) => {
-                let new = Transaction::new(spare_id, timeout_ms);
+                let new = TransactionMetadata::new(spare_id, timeout_ms);
                 (Ok(Answer::Producer(new.producer)), new)
             }
             (
                 Some(mut it),
-                Action::Init {
+                Action::InitProducerId {
                     timeout_ms,
                     current,
                     spare_id,
@@ -162,7 +168,7 @@ impl TransactionCoordinator {
                     verify_only,
                 },
             ) => {
-                // A partition that the catalog lacks would get no marker.
+                // A partition that is not in this node's metadata would get no marker.
                 let exists = |(name, indexes): (&String, &std::collections::BTreeSet<i32>)| {
                     let topic = context.metadata.topic_by_name(name);
                     topic.is_some_and(|topic| {
@@ -179,20 +185,20 @@ impl TransactionCoordinator {
             }
             (
                 Some(mut it),
-                Action::End {
+                Action::EndTxn {
                     producer,
                     commits,
-                    raises_epoch,
+                    bumps_epoch,
                     spare_id,
                 },
-            ) => (it.end(producer, commits, raises_epoch, spare_id), it),
+            ) => (it.end(producer, commits, bumps_epoch, spare_id), it),
             _ => return Err(ErrorCode::INVALID_PRODUCER_ID_MAPPING),
         };
         let before = self.table.get(id);
         if before != Some(&changed) {
             let growth = changed
-                .weight(id)
-                .saturating_sub(before.map_or(0, |it| it.weight(id)));
+                .held_bytes(id)
+                .saturating_sub(before.map_or(0, |it| it.held_bytes(id)));
             if growth > 0 && !self.make_room(id, growth, before.is_none(), context) {
                 return Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS);
             }
@@ -201,8 +207,8 @@ impl TransactionCoordinator {
         reply
     }
 
-    /// A coordinator that holds more than is left forgets idle ids of its own as it gains others.
-    /// So room stays for the other coordinators of its shard, and for transactions under way.
+    /// Returns whether `bytes` more fit. A coordinator that uses more memory than is spare expires its own
+    /// idle ids as it grows, which leaves room for its shard's other coordinators and for open transactions.
     fn make_room(&mut self, for_id: &str, bytes: usize, is_new: bool, context: &Context) -> bool {
         let (held, now_ms) = (self.table.held_bytes(), context.wall_ms);
         let is_short = context.spare_bytes < held + bytes;
@@ -232,47 +238,48 @@ impl TransactionCoordinator {
         freed >= bytes || bytes + reserve <= context.spare_bytes + freed
     }
 
-    fn park(&mut self, call_id: CallId, id: &str, action: Action, context: &Context) {
+    fn delay(&mut self, call_id: CallId, id: &str, action: Action, context: &Context) {
         let id = Id::from(id);
-        let parked = self.parked.entry(id.clone()).or_default();
-        if parked.len() >= MOST_PARKED {
+        let delayed = self.delayed.entry(id.clone()).or_default();
+        if delayed.len() >= MAX_DELAYED_CALLS {
             return self
                 .effects
                 .replies
                 .push((call_id, Err(ErrorCode::CONCURRENT_TRANSACTIONS)));
         }
-        parked.push((call_id, action));
+        delayed.push((call_id, action));
         if !self.timers.is_set(&id) {
-            self.timers.set(id, context.now + PARKING_TIME);
+            self.timers.set(id, context.now + MAX_DELAY);
         }
     }
 
-    fn complete(&mut self, id: &str, mut transaction: Transaction, context: &Context) {
+    fn complete(&mut self, id: &str, mut transaction: TransactionMetadata, context: &Context) {
         transaction.complete();
         transaction.updated_ms = context.wall_ms;
         let id = self.table.set(id, Some(transaction));
-        self.timers.set(id.clone(), context.now + SAVING_DELAY);
-        for (call_id, action) in self.parked.remove(&id).unwrap_or_default() {
-            self.act(call_id, &id, action, context);
+        self.timers
+            .set(id.clone(), context.now + COMPLETION_WRITE_DELAY);
+        for (call_id, action) in self.delayed.remove(&id).unwrap_or_default() {
+            self.handle_action(call_id, &id, action, context);
         }
     }
 
-    fn fire(&mut self, id: &str, context: &Context) {
+    fn on_timer(&mut self, id: &str, context: &Context) {
         let Some(mut transaction) = self.table.get(id).cloned() else {
             return;
         };
-        if transaction.is_ending() {
-            let parked = self.parked.remove(id).into_iter().flatten();
+        if transaction.is_prepared() {
+            let delayed = self.delayed.remove(id).into_iter().flatten();
             let error = |(call_id, _)| (call_id, Err(ErrorCode::CONCURRENT_TRANSACTIONS));
-            return self.effects.replies.extend(parked.map(error));
-        } else if transaction.phase == Phase::Ongoing {
+            return self.effects.replies.extend(delayed.map(error));
+        } else if transaction.state == TransactionState::Ongoing {
             tracing::info!(transactional_id = ?id, "aborting a transaction that timed out");
             transaction.abort_and_fence();
         }
         self.store(id, Some(transaction), context);
     }
 
-    fn plan_expiry(&mut self, context: &Context) {
+    fn schedule_expiry(&mut self, context: &Context) {
         let interval_ms = context
             .settings
             .transaction_remove_expired_transaction_cleanup_interval_ms;
@@ -292,7 +299,7 @@ impl TransactionCoordinator {
                     tracing::info!(transactional_id = ?id, "forgetting an id that is past transactional.id.expiration.ms");
                     self.store(&id, None, context);
                 }
-                None => return self.plan_expiry(context),
+                None => return self.schedule_expiry(context),
             }
         }
     }
@@ -315,14 +322,14 @@ impl Coordinator for TransactionCoordinator {
     fn loaded(&mut self, context: &Context) {
         let busy = self.table.iter().filter(|(_, it)| !it.is_idle());
         for id in busy.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
-            self.follow_up(id, context);
+            self.schedule(id, context);
         }
-        self.plan_expiry(context);
+        self.schedule_expiry(context);
     }
 
     fn handle(&mut self, call_id: CallId, call: Call, context: &Context) -> Effects<Reply> {
         match call {
-            Call::For(id, action) => self.act(call_id, &id, action, context),
+            Call::For(id, action) => self.handle_action(call_id, &id, action, context),
             Call::List(filters) => {
                 let listed = listing::list(&self.table, &filters, context.wall_ms);
                 self.effects.replies.push((call_id, listed));
@@ -339,7 +346,7 @@ impl Coordinator for TransactionCoordinator {
         while self.effects.records.len() < TICK_RECORDS
             && let Some(id) = self.timers.pop_due(context.now)
         {
-            self.fire(&id, context);
+            self.on_timer(&id, context);
         }
         if self.next_expiry.is_some_and(|due| due <= context.now) {
             self.expire(context);
@@ -348,8 +355,8 @@ impl Coordinator for TransactionCoordinator {
     }
 
     fn unload(self, error: ErrorCode, _: &Context) -> Vec<(CallId, Reply)> {
-        let parked = self.parked.into_values().flatten();
-        parked.map(|(call_id, _)| (call_id, Err(error))).collect()
+        let delayed = self.delayed.into_values().flatten();
+        delayed.map(|(call_id, _)| (call_id, Err(error))).collect()
     }
 
     fn held_bytes(&self) -> usize {
@@ -365,17 +372,17 @@ impl Coordinator for TransactionCoordinator {
     }
 
     fn needs_disk_space(call: &Call) -> bool {
-        use Action::{AddPartitions, End, Init};
+        use Action::{AddPartitions, EndTxn, InitProducerId};
         matches!(
             call,
             Call::For(
                 _,
-                Init { .. }
+                InitProducerId { .. }
                     | AddPartitions {
                         verify_only: false,
                         ..
                     }
-                    | End { .. }
+                    | EndTxn { .. }
             )
         )
     }

@@ -1,4 +1,4 @@
-//! What is stored about one transactional id. Its latest record says everything.
+//! The record of `__transaction_state`. The latest one holds all the state of a transactional id.
 
 use std::collections::BTreeSet;
 use std::error::Error;
@@ -8,59 +8,73 @@ use flatbuffers::FlatBufferBuilder;
 use super::call::{Partitions, ProducerIdAndEpoch};
 use crate::StoredRecord;
 use ringlane_protocol::batch::Serial;
-pub use ringlane_schema::transaction::Phase;
+use ringlane_protocol::{ProducerEpoch, ProducerId, Timestamp};
+pub use ringlane_schema::transaction::TransactionState;
 use ringlane_schema::transaction::{
-    self as stored, ProducerIdAndEpochT, TransactionT, TransactionTopicT,
+    self as stored, ProducerIdAndEpochT, TransactionMetadataT, TransactionTopicT,
 };
 
-/// The first byte of a key. Zero stages large steps.
+/// The first byte of a key. Zero is for the staging records of `batches.rs`.
 const TRANSACTION: u8 = 1;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Transaction {
+pub struct TransactionMetadata {
     pub producer: ProducerIdAndEpoch,
-    /// What the producer was before its epoch was raised, if it may still ask under that name.
+    /// The id and epoch before the last epoch bump, while a retry may still carry them. Kafka's
+    /// `lastProducerEpoch` and `prevProducerId`.
     pub previous: Option<ProducerIdAndEpoch>,
-    /// What the markers carry, while they are being written.
-    pub marked_as: Option<ProducerIdAndEpoch>,
-    pub phase: Phase,
+    /// The id and epoch that the markers carry, in PrepareCommit and PrepareAbort. `producer` may already
+    /// have a new id.
+    pub marker_producer: Option<ProducerIdAndEpoch>,
+    pub state: TransactionState,
     pub serial: Serial,
     pub timeout_ms: i32,
-    pub started_ms: i64,
-    pub updated_ms: i64,
+    pub started_ms: Option<Timestamp>,
+    pub updated_ms: Timestamp,
     pub partitions: Partitions,
 }
 
-impl Transaction {
-    pub fn is_ending(&self) -> bool {
-        matches!(self.phase, Phase::PrepareCommit | Phase::PrepareAbort)
+impl TransactionMetadata {
+    pub fn is_prepared(&self) -> bool {
+        matches!(
+            self.state,
+            TransactionState::PrepareCommit | TransactionState::PrepareAbort
+        )
+    }
+
+    /// The time since the transaction began. Without one it counts from -1, as Kafka's duration filter does.
+    pub fn age_ms(&self, now_ms: Timestamp) -> i64 {
+        now_ms - Timestamp(Timestamp::to_raw(self.started_ms))
     }
 
     pub fn is_idle(&self) -> bool {
-        self.phase != Phase::Ongoing && !self.is_ending()
+        self.state != TransactionState::Ongoing && !self.is_prepared()
     }
 
-    /// Kafka's name for it.
-    pub fn phase_name(&self) -> &'static str {
-        self.phase.variant_name().unwrap_or_default()
+    /// Kafka's name for the state.
+    pub fn state_name(&self) -> &'static str {
+        self.state.variant_name().unwrap_or_default()
     }
 
-    /// With its share of the maps and timers that it is in.
-    pub fn weight(&self, id: &str) -> usize {
+    /// An estimate of the memory in use, including entries in the maps and timers.
+    pub fn held_bytes(&self, id: &str) -> usize {
         let nodes = if self.is_idle() { 0 } else { 1024 };
-        3 * size_of::<Self>() + id.len() + nodes + weight_of(&self.partitions)
+        3 * size_of::<Self>() + id.len() + nodes + partitions_bytes(&self.partitions)
     }
 }
 
-pub fn weight_of(partitions: &Partitions) -> usize {
+fn partitions_bytes(partitions: &Partitions) -> usize {
     let topics = partitions.iter();
     topics
         .map(|(name, indexes)| 192 + name.len() + 16 * indexes.len())
         .sum()
 }
 
-pub fn encode(id: &str, transaction: Option<&Transaction>) -> StoredRecord {
-    let pack = |ProducerIdAndEpoch { id, epoch }| ProducerIdAndEpochT { id, epoch };
+pub fn encode(id: &str, transaction: Option<&TransactionMetadata>) -> StoredRecord {
+    let pack = |ProducerIdAndEpoch { id, epoch }| ProducerIdAndEpochT {
+        id: id.0,
+        epoch: epoch.0,
+    };
     let value = transaction.map(|it| {
         let topics = it
             .partitions
@@ -69,15 +83,15 @@ pub fn encode(id: &str, transaction: Option<&Transaction>) -> StoredRecord {
                 name: name.clone(),
                 partitions: indexes.iter().copied().collect(),
             });
-        let table = TransactionT {
+        let table = TransactionMetadataT {
             producer: pack(it.producer),
             previous: it.previous.map(pack),
-            marked_as: it.marked_as.map(pack),
-            phase: it.phase,
+            marker_producer: it.marker_producer.map(pack),
+            state: it.state,
             serial: it.serial.0,
             timeout_ms: it.timeout_ms,
-            started_ms: it.started_ms,
-            updated_ms: it.updated_ms,
+            started_ms: Timestamp::to_raw(it.started_ms),
+            updated_ms: it.updated_ms.0,
             topics: topics.collect(),
         };
         let mut builder = FlatBufferBuilder::with_capacity(256);
@@ -91,15 +105,16 @@ pub fn encode(id: &str, transaction: Option<&Transaction>) -> StoredRecord {
     }
 }
 
-/// If the record is of an open transaction of one of these producers, the record that aborts it.
+/// If the record is of an Ongoing transaction of one of these producers, returns the record that aborts it.
 pub fn abort_if_open(
     key: &[u8],
     value: Option<&[u8]>,
-    producer_ids: &BTreeSet<i64>,
+    producer_ids: &BTreeSet<ProducerId>,
 ) -> Result<Option<StoredRecord>, Box<dyn Error>> {
     let (id, transaction) = decode(key, value)?;
-    let open = transaction
-        .filter(|it| it.phase == Phase::Ongoing && producer_ids.contains(&it.producer.id));
+    let open = transaction.filter(|it| {
+        it.state == TransactionState::Ongoing && producer_ids.contains(&it.producer.id)
+    });
     Ok(open.map(|mut open| {
         open.abort_and_fence();
         encode(id, Some(&open))
@@ -109,26 +124,29 @@ pub fn abort_if_open(
 pub fn decode<'a>(
     key: &'a [u8],
     value: Option<&[u8]>,
-) -> Result<(&'a str, Option<Transaction>), Box<dyn Error>> {
+) -> Result<(&'a str, Option<TransactionMetadata>), Box<dyn Error>> {
     const UNKNOWN: &str =
         "a transaction record is of an unknown kind; a newer version may have written it";
     let id = str::from_utf8(key.strip_prefix(&[TRANSACTION]).ok_or(UNKNOWN)?)?;
     let Some(value) = value else {
         return Ok((id, None));
     };
-    let table = flatbuffers::root::<stored::Transaction>(value)?.unpack();
-    table.phase.variant_name().ok_or(UNKNOWN)?;
-    let unpack = |ProducerIdAndEpochT { id, epoch }| ProducerIdAndEpoch { id, epoch };
+    let table = flatbuffers::root::<stored::TransactionMetadata>(value)?.unpack();
+    table.state.variant_name().ok_or(UNKNOWN)?;
+    let unpack = |ProducerIdAndEpochT { id, epoch }| ProducerIdAndEpoch {
+        id: ProducerId(id),
+        epoch: ProducerEpoch(epoch),
+    };
     let topics = table.topics.into_iter();
-    let transaction = Transaction {
+    let transaction = TransactionMetadata {
         producer: unpack(table.producer),
         previous: table.previous.map(unpack),
-        marked_as: table.marked_as.map(unpack),
-        phase: table.phase,
+        marker_producer: table.marker_producer.map(unpack),
+        state: table.state,
         serial: Serial(table.serial),
         timeout_ms: table.timeout_ms,
-        started_ms: table.started_ms,
-        updated_ms: table.updated_ms,
+        started_ms: Timestamp::from_raw(table.started_ms),
+        updated_ms: Timestamp(table.updated_ms),
         partitions: topics
             .map(|it| (it.name, it.partitions.into_iter().collect()))
             .collect(),

@@ -1,29 +1,31 @@
-//! How each call changes a transaction. A call that is refused changes nothing.
+//! A transaction's state transitions: InitProducerId, AddPartitionsToTxn with verification, and EndTxn.
+//!
+//! A refused call changes nothing, except that InitProducerId aborts an Ongoing transaction.
 
 use super::call::{Answer, Partitions, ProducerIdAndEpoch, Reply};
-use super::record::{Phase, Transaction};
-use ringlane_protocol::ErrorCode;
+use super::record::{TransactionMetadata, TransactionState};
 use ringlane_protocol::batch::Serial;
+use ringlane_protocol::{ErrorCode, ProducerEpoch, ProducerId, Timestamp};
 
-impl Transaction {
-    pub fn new(producer_id: i64, timeout_ms: i32) -> Self {
+impl TransactionMetadata {
+    pub fn new(producer_id: ProducerId, timeout_ms: i32) -> Self {
         Self {
             producer: ProducerIdAndEpoch {
                 id: producer_id,
-                epoch: 0,
+                epoch: ProducerEpoch::ZERO,
             },
             previous: None,
-            marked_as: None,
-            phase: Phase::Empty,
+            marker_producer: None,
+            state: TransactionState::Empty,
             serial: Serial::NONE,
             timeout_ms,
-            started_ms: -1,
-            updated_ms: 0,
+            started_ms: None,
+            updated_ms: Timestamp::ZERO,
             partitions: Partitions::new(),
         }
     }
 
-    fn check(&self, producer: ProducerIdAndEpoch) -> Result<(), ErrorCode> {
+    fn check_producer(&self, producer: ProducerIdAndEpoch) -> Result<(), ErrorCode> {
         if producer == self.producer && producer.epoch <= ProducerIdAndEpoch::LAST_EPOCH {
             Ok(())
         } else if producer.id == self.producer.id
@@ -35,87 +37,105 @@ impl Transaction {
         }
     }
 
-    fn raise_epoch(&mut self) {
+    fn bump_epoch(&mut self) {
         self.previous = Some(self.producer);
-        self.producer.epoch = self.producer.epoch.saturating_add(1);
+        self.producer.epoch = ProducerEpoch(self.producer.epoch.0.saturating_add(1));
     }
 
-    /// What the producer is to be from now on. Past the last epoch, that is a new id.
-    fn hand_out(&mut self, spare_id: Option<i64>) -> Reply {
+    /// Replies with the producer's id and epoch, after switching to `spare_id` if the epochs are exhausted.
+    fn reply_with_producer(&mut self, spare_id: Option<ProducerId>) -> Reply {
         if self.producer.epoch > ProducerIdAndEpoch::LAST_EPOCH {
             let id = spare_id.ok_or(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS)?;
-            self.producer = ProducerIdAndEpoch { id, epoch: 0 };
+            self.producer = ProducerIdAndEpoch {
+                id,
+                epoch: ProducerEpoch::ZERO,
+            };
         }
         Ok(Answer::Producer(self.producer))
     }
 
-    fn decide(&mut self, commits: bool) {
-        self.marked_as = Some(self.producer);
-        self.phase = if commits {
-            Phase::PrepareCommit
+    fn prepare(&mut self, commits: bool) {
+        self.marker_producer = Some(self.producer);
+        self.state = if commits {
+            TransactionState::PrepareCommit
         } else {
-            Phase::PrepareAbort
+            TransactionState::PrepareAbort
         };
     }
 
-    /// Ends an open transaction without its producer, whose later writes are fenced.
+    /// Aborts an Ongoing transaction, with an epoch bump that fences its producer's later writes.
     pub fn abort_and_fence(&mut self) {
-        self.raise_epoch();
-        self.decide(false);
+        self.bump_epoch();
+        self.prepare(false);
     }
 
     pub fn complete(&mut self) {
-        self.phase = match self.phase {
-            Phase::PrepareCommit => Phase::CompleteCommit,
-            _ => Phase::CompleteAbort,
+        self.state = match self.state {
+            TransactionState::PrepareCommit => TransactionState::CompleteCommit,
+            _ => TransactionState::CompleteAbort,
         };
-        (self.marked_as, self.partitions) = (None, Partitions::new());
+        (self.marker_producer, self.partitions) = (None, Partitions::new());
     }
 
-    /// Unlike the other calls, it changes an open transaction although it answers with an error.
+    /// InitProducerId. An Ongoing transaction is aborted first, and the client retries on
+    /// CONCURRENT_TRANSACTIONS.
     pub fn init(
         &mut self,
         timeout_ms: i32,
         current: Option<ProducerIdAndEpoch>,
-        spare_id: i64,
+        spare_id: ProducerId,
     ) -> Reply {
         let is_retry = current.is_some() && current == self.previous;
         match current {
-            // Once the new epoch has been used, the old one cannot be its owner's.
-            Some(_) if is_retry && self.phase != Phase::Ongoing => {}
+            // A retry carries the previous epoch (KIP-360). Once a transaction has begun with the new epoch,
+            // the request is from a fenced instance instead.
+            Some(_) if is_retry && self.state != TransactionState::Ongoing => {}
             Some(current) => self
-                .check(current)
+                .check_producer(current)
                 .map_err(|_| ErrorCode::PRODUCER_FENCED)?,
             None => {}
         }
-        if self.phase == Phase::Ongoing {
+        if self.state == TransactionState::Ongoing {
             self.abort_and_fence();
             self.previous = current;
             return Err(ErrorCode::CONCURRENT_TRANSACTIONS);
         } else if !is_retry {
-            self.raise_epoch();
+            self.bump_epoch();
             self.previous = current;
         }
-        (self.phase, self.timeout_ms, self.started_ms) = (Phase::Empty, timeout_ms, -1);
-        self.hand_out(Some(spare_id))
+        (self.state, self.timeout_ms, self.started_ms) =
+            (TransactionState::Empty, timeout_ms, None);
+        self.reply_with_producer(Some(spare_id))
     }
 
+    /// AddPartitionsToTxn, and the coordinator's side of transaction verification (KIP-890).
+    ///
+    /// A partition's leader asks before it appends a transaction's first batch. Otherwise a delayed batch could
+    /// land after the marker, and open a hanging transaction that no marker ever ends. Both forms first fence
+    /// a stale producer id or epoch.
+    ///
+    /// - With `verify_only`, for clients that add their partitions themselves, nothing changes. The reply
+    ///   lists the partitions that are not in the Ongoing transaction, and the leader refuses their batches.
+    /// - Without it the partitions are added, and the first of them begins the transaction. Under transaction
+    ///   version 2, the leader does this for the client.
+    ///
+    /// The reply carries the transaction's serial, so the leader can tell if its marker has arrived meanwhile.
     pub fn add_partitions(
         &mut self,
         producer: ProducerIdAndEpoch,
         mut partitions: Partitions,
         verify_only: bool,
-        now_ms: i64,
+        now_ms: Timestamp,
     ) -> Reply {
-        self.check(producer)?;
+        self.check_producer(producer)?;
         partitions.retain(|name, indexes| {
             let added = self.partitions.get(name);
             indexes.retain(|index| added.is_none_or(|added| !added.contains(index)));
             !indexes.is_empty()
         });
         if !verify_only {
-            if self.phase != Phase::Ongoing && !partitions.is_empty() {
-                (self.phase, self.started_ms) = (Phase::Ongoing, now_ms);
+            if self.state != TransactionState::Ongoing && !partitions.is_empty() {
+                (self.state, self.started_ms) = (TransactionState::Ongoing, Some(now_ms));
                 (self.serial, self.previous) = (self.serial.next(), None);
             }
             for (name, indexes) in std::mem::take(&mut partitions) {
@@ -128,42 +148,44 @@ impl Transaction {
         })
     }
 
+    /// EndTxn. A retry with the same outcome succeeds again.
     pub fn end(
         &mut self,
         producer: ProducerIdAndEpoch,
         commits: bool,
-        raises_epoch: bool,
-        spare_id: Option<i64>,
+        bumps_epoch: bool,
+        spare_id: Option<ProducerId>,
     ) -> Reply {
-        let outcome = match self.phase {
-            Phase::CompleteCommit => Some(true),
-            Phase::CompleteAbort => Some(false),
+        let outcome = match self.state {
+            TransactionState::CompleteCommit => Some(true),
+            TransactionState::CompleteAbort => Some(false),
             _ => None,
         };
-        let is_retry = raises_epoch && outcome.is_some() && self.previous == Some(producer);
+        let is_retry = bumps_epoch && outcome.is_some() && self.previous == Some(producer);
         if !is_retry {
-            self.check(producer)?;
+            self.check_producer(producer)?;
         }
-        if is_retry || (!raises_epoch && self.phase != Phase::Ongoing) {
+        if is_retry || (!bumps_epoch && self.state != TransactionState::Ongoing) {
             return match outcome == Some(commits) {
-                true => self.hand_out(spare_id),
+                true => self.reply_with_producer(spare_id),
                 false => Err(ErrorCode::INVALID_TXN_STATE),
             };
-        } else if commits && self.phase != Phase::Ongoing {
+        } else if commits && self.state != TransactionState::Ongoing {
             return Err(ErrorCode::INVALID_TXN_STATE);
-        } else if raises_epoch
+        } else if bumps_epoch
             && producer.epoch == ProducerIdAndEpoch::LAST_EPOCH
             && spare_id.is_none()
         {
             return Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS);
-        } else if raises_epoch {
-            self.raise_epoch();
+        } else if bumps_epoch {
+            self.bump_epoch();
         }
-        match self.phase {
-            Phase::Ongoing => self.decide(commits),
-            // The producer cannot know whether any of its writes arrived. The new epoch fences them.
-            _ => self.phase = Phase::CompleteAbort,
+        match self.state {
+            TransactionState::Ongoing => self.prepare(commits),
+            // An abort with no Ongoing transaction: the producer cannot know whether any of its writes
+            // arrived, and the epoch bump fences those still in flight.
+            _ => self.state = TransactionState::CompleteAbort,
         }
-        self.hand_out(spare_id)
+        self.reply_with_producer(spare_id)
     }
 }

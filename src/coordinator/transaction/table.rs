@@ -1,32 +1,33 @@
-//! A coordinator's transactional ids, and which of them to forget first.
+//! A coordinator's transactional ids, indexed by idle time for expiration.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use super::record::Transaction;
+use super::record::TransactionMetadata;
+use ringlane_protocol::Timestamp;
 use ringlane_protocol::batch::Serial;
 
 pub type Id = Rc<str>;
 
 #[derive(Default)]
 pub struct Table {
-    by_id: BTreeMap<Id, Transaction>,
+    by_id: BTreeMap<Id, TransactionMetadata>,
     /// The ids with no transaction under way, by the time of their last change. The first set has
     /// those that have run one transaction at most.
-    idle: [BTreeSet<(i64, Id)>; 2],
+    idle: [BTreeSet<(Timestamp, Id)>; 2],
     held_bytes: usize,
 }
 
-fn class(transaction: &Transaction) -> usize {
+fn class(transaction: &TransactionMetadata) -> usize {
     usize::from(!matches!(transaction.serial, Serial::NONE | Serial(0)))
 }
 
 impl Table {
-    pub fn get(&self, id: &str) -> Option<&Transaction> {
+    pub fn get(&self, id: &str) -> Option<&TransactionMetadata> {
         self.by_id.get(id)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&Id, &Transaction)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&Id, &TransactionMetadata)> {
         self.by_id.iter()
     }
 
@@ -38,18 +39,18 @@ impl Table {
         self.held_bytes
     }
 
-    /// Returns the id as the table shares it.
-    pub fn set(&mut self, id: &str, transaction: Option<Transaction>) -> Id {
+    /// Returns the table's own copy of the id.
+    pub fn set(&mut self, id: &str, transaction: Option<TransactionMetadata>) -> Id {
         let id = match self.by_id.remove_entry(id) {
             Some((id, before)) => {
-                self.held_bytes -= before.weight(&id);
+                self.held_bytes -= before.held_bytes(&id);
                 self.idle[class(&before)].remove(&(before.updated_ms, id.clone()));
                 id
             }
             None => id.into(),
         };
         if let Some(transaction) = transaction {
-            self.held_bytes += transaction.weight(&id);
+            self.held_bytes += transaction.held_bytes(&id);
             if transaction.is_idle() {
                 self.idle[class(&transaction)].insert((transaction.updated_ms, id.clone()));
             }
@@ -58,9 +59,10 @@ impl Table {
         id
     }
 
-    /// The id that has been idle longest, if that is since before the time given for its class.
-    pub fn idle_since_before(&self, brief_ms: i64, established_ms: i64) -> Option<Id> {
-        let oldest = |(idle, before_ms): (&BTreeSet<(i64, Id)>, i64)| {
+    /// The longest idle id, if its last change was before the cutoff: `brief_ms` for ids that have run at
+    /// most one transaction, which go first, and `established_ms` for the others.
+    pub fn idle_since_before(&self, brief_ms: Timestamp, established_ms: Timestamp) -> Option<Id> {
+        let oldest = |(idle, before_ms): (&BTreeSet<(Timestamp, Id)>, Timestamp)| {
             idle.first()
                 .filter(|(since_ms, _)| *since_ms < before_ms)
                 .map(|(_, id)| id.clone())

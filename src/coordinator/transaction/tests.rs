@@ -8,6 +8,7 @@ use super::*;
 use crate::{MetadataView, StoredRecord, TopicInfo};
 use ringlane_common::config::{BrokerSettings, GroupSettings, Layers, Overrides};
 use ringlane_protocol::batch::Serial;
+use ringlane_protocol::{ProducerId, Timestamp};
 
 const TIMEOUT_MS: i32 = 60_000;
 const TOPIC: TopicInfo = TopicInfo {
@@ -45,7 +46,7 @@ struct Host {
     started: Instant,
     elapsed_ms: u64,
     log: Vec<StoredRecord>,
-    errands: Vec<Decision>,
+    host_tasks: Vec<Decision>,
     replies: BTreeMap<CallId, Reply>,
     calls: u64,
 }
@@ -59,7 +60,7 @@ impl Host {
             started: Instant::now(),
             elapsed_ms: 0,
             log: Vec::new(),
-            errands: Vec::new(),
+            host_tasks: Vec::new(),
             replies: BTreeMap::new(),
             calls: 0,
         };
@@ -73,7 +74,7 @@ impl Host {
     ) {
         let context = Context {
             now: self.started + Duration::from_millis(self.elapsed_ms),
-            wall_ms: 1_800_000_000_000 + self.elapsed_ms as i64,
+            wall_ms: Timestamp(1_800_000_000_000 + self.elapsed_ms as i64),
             clock: ringlane_metadata::ClockCheck::Passed,
             settings: &self.settings,
             metadata: &TOPIC,
@@ -85,7 +86,7 @@ impl Host {
         self.log.extend(effects.records);
         for (call_id, reply) in effects.replies {
             match reply {
-                Ok(Answer::Decided(decision)) => self.errands.push(decision),
+                Ok(Answer::Decided(decision)) => self.host_tasks.push(decision),
                 reply => assert_eq!(self.replies.insert(call_id, reply), None),
             }
         }
@@ -93,7 +94,7 @@ impl Host {
 
     fn reload(&mut self) {
         self.coordinator = TransactionCoordinator::default();
-        self.errands.clear();
+        self.host_tasks.clear();
         for record in &self.log {
             self.coordinator
                 .replay(&record.key, record.value.as_deref())
@@ -110,7 +111,7 @@ impl Host {
         self.drive(TransactionCoordinator::tick);
     }
 
-    /// `None` if it is parked.
+    /// `None` if the call is delayed.
     fn call(&mut self, id: &str, action: Action) -> Option<Reply> {
         self.calls += 1;
         let call_id = self.calls;
@@ -130,10 +131,10 @@ impl Host {
         id: &str,
         current: Option<ProducerIdAndEpoch>,
     ) -> Result<ProducerIdAndEpoch, ErrorCode> {
-        let spare_id = self.calls as i64;
+        let spare_id = ProducerId(self.calls as i64);
         self.identity(
             id,
-            Action::Init {
+            Action::InitProducerId {
                 timeout_ms: TIMEOUT_MS,
                 current,
                 spare_id,
@@ -145,15 +146,15 @@ impl Host {
         &mut self,
         producer: ProducerIdAndEpoch,
         commits: bool,
-        raises_epoch: bool,
+        bumps_epoch: bool,
     ) -> Result<ProducerIdAndEpoch, ErrorCode> {
-        let spare_id = Some(self.calls as i64);
+        let spare_id = Some(ProducerId(self.calls as i64));
         self.identity(
             "a",
-            Action::End {
+            Action::EndTxn {
                 producer,
                 commits,
-                raises_epoch,
+                bumps_epoch,
                 spare_id,
             },
         )
@@ -168,14 +169,14 @@ impl Host {
     }
 
     fn write_markers(&mut self) -> Vec<Marker> {
-        let errands = mem::take(&mut self.errands);
-        for it in &errands {
+        let host_tasks = mem::take(&mut self.host_tasks);
+        for it in &host_tasks {
             self.call(
                 &it.transactional_id,
                 Action::MarkersWritten(it.marker.serial),
             );
         }
-        errands.into_iter().map(|it| it.marker).collect()
+        host_tasks.into_iter().map(|it| it.marker).collect()
     }
 }
 
@@ -216,12 +217,12 @@ fn an_open_transaction_outlasts_reloads_until_its_timeout() {
     host.add_partitions(producer, 0).unwrap().unwrap();
     host.wait(TIMEOUT_MS as u64 - 1);
     host.reload();
-    assert_eq!(host.errands, []);
+    assert_eq!(host.host_tasks, []);
     host.wait(1);
     let marker = host.write_markers()[0];
     assert_eq!(
         (marker.commits, marker.producer_epoch),
-        (false, producer.epoch + 1)
+        (false, producer.epoch.0 + 1)
     );
     assert_eq!(
         host.end(producer, true, false),
@@ -234,11 +235,11 @@ fn an_open_transaction_outlasts_reloads_until_its_timeout() {
     // The same producer may go on, in either protocol.
     assert_eq!(
         host.end(producer, false, true).unwrap().epoch,
-        producer.epoch + 1
+        producer.epoch.next()
     );
     assert_eq!(
         host.init("a", Some(producer)).unwrap().epoch,
-        producer.epoch + 1
+        producer.epoch.next()
     );
 }
 
@@ -246,7 +247,7 @@ fn an_open_transaction_outlasts_reloads_until_its_timeout() {
 fn a_producer_that_runs_out_of_epochs_gets_a_new_id_however_it_does() {
     for way in ["commit", "timeout", "init"] {
         let mut host = Host::new();
-        let mut last = Transaction::new(77, TIMEOUT_MS);
+        let mut last = TransactionMetadata::new(ProducerId(77), TIMEOUT_MS);
         last.producer.epoch = ProducerIdAndEpoch::LAST_EPOCH;
         host.log.push(record::encode("a", Some(&last)));
         host.reload();
@@ -268,7 +269,7 @@ fn a_producer_that_runs_out_of_epochs_gets_a_new_id_however_it_does() {
             _ => host.end(old, way == "commit", true).unwrap(),
         };
         let (new, again) = (ask(), ask());
-        assert!(new.id != 77 && new.epoch == 0 && again == new, "{way}");
+        assert!(new.id.0 != 77 && new.epoch.0 == 0 && again == new, "{way}");
         assert_eq!(
             host.add_partitions(old, 0),
             Some(Err(ErrorCode::PRODUCER_FENCED))
@@ -316,7 +317,7 @@ fn a_flood_of_ids_stays_within_memory_and_spares_one_in_use() {
 
 #[test]
 fn whatever_the_calls_and_crashes_a_transaction_has_one_outcome() {
-    let mut decided = 0;
+    let mut prepared = 0;
     for seed in 0..300 {
         let (mut random, mut host) = (fastrand::Rng::with_seed(seed), Host::new());
         let mut identities = vec![host.init("a", None).unwrap()];
@@ -328,19 +329,19 @@ fn whatever_the_calls_and_crashes_a_transaction_has_one_outcome() {
                 identities[random.usize(recent..identities.len())],
                 random.i32(0..5),
             );
-            let (commits, raises_epoch, spare_id) =
-                (random.bool(), random.bool(), host.calls as i64);
+            let (commits, bumps_epoch, spare_id) =
+                (random.bool(), random.bool(), ProducerId(host.calls as i64));
             let action = match random.u8(..12) {
-                0 => Action::Init {
+                0 => Action::InitProducerId {
                     timeout_ms: TIMEOUT_MS,
                     current: random.bool().then_some(producer),
                     spare_id,
                 },
                 1..=4 => adding(producer, partition),
-                5..=7 => Action::End {
+                5..=7 => Action::EndTxn {
                     producer,
                     commits,
-                    raises_epoch,
+                    bumps_epoch,
                     spare_id: None,
                 },
                 other => {
@@ -360,21 +361,21 @@ fn whatever_the_calls_and_crashes_a_transaction_has_one_outcome() {
                 }
                 (Some(Ok(Answer::Producer(given))), action) => {
                     identities.push(given);
-                    if let Action::End { commits: true, .. } = action {
-                        let phase = host.coordinator.table.get("a").unwrap().phase;
+                    if let Action::EndTxn { commits: true, .. } = action {
+                        let state = host.coordinator.table.get("a").unwrap().state;
                         assert!(matches!(
-                            phase,
-                            Phase::PrepareCommit | Phase::CompleteCommit
+                            state,
+                            TransactionState::PrepareCommit | TransactionState::CompleteCommit
                         ));
                     }
                 }
-                (Some(Err(ErrorCode::CONCURRENT_TRANSACTIONS)), Action::Init { .. }) => {}
+                (Some(Err(ErrorCode::CONCURRENT_TRANSACTIONS)), Action::InitProducerId { .. }) => {}
                 _ => assert_eq!(
                     (host.coordinator.table.get("a"), host.log.len()),
                     (before.as_ref(), stored)
                 ),
             }
-            for decision in &host.errands {
+            for decision in &host.host_tasks {
                 let serial = decision.marker.serial.0;
                 assert_eq!(
                     decisions.entry(serial).or_insert(decision.clone()),
@@ -389,7 +390,7 @@ fn whatever_the_calls_and_crashes_a_transaction_has_one_outcome() {
                 );
             }
         }
-        decided += decisions.len();
+        prepared += decisions.len();
     }
-    assert!(decided > 1000, "only {decided} were decided");
+    assert!(prepared > 1000, "only {prepared} were decided");
 }

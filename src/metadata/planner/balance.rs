@@ -1,4 +1,4 @@
-//! The steps that nothing forces: off filling disks, out of shared racks, and towards even loads.
+//! Rebalancing: moves replicas off filling disks, out of shared racks, and towards even loads.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -6,9 +6,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use rustc_hash::FxHashMap;
 
 use super::{Availability, Layout, Role, Transfer};
+use ringlane_protocol::NodeId;
 
-/// Moving a smaller replica frees nothing to speak of.
-const MIN_RELIEF_BYTES: u64 = 64 << 10;
+/// Moving a smaller replica frees too little space to be worth it.
+const MIN_OFFLOAD_BYTES: u64 = 64 << 10;
 /// Two nodes count as even within this part of their mean bytes, so that sizes can drift without moves.
 const TOLERANCE_DIVISOR: u64 = 10;
 /// Bounds the search for ways to pass a leadership on within one topic, which is made for each node and topic.
@@ -18,13 +19,14 @@ impl Layout {
     pub fn rebalance(&mut self) {
         self.relieve_disks();
         while self.spread_over_racks() | self.even_out(Role::Replica) {}
-        // A plan that ran out of budget has yet to settle where the replicas go.
+        // If the budget for copies ran out, replicas will move again, so spreading leaders waits for a later
+        // plan.
         if self.budgets[Role::Replica as usize] > 0 {
             self.spread_leaders();
         }
     }
 
-    /// Only reorders replicas.
+    /// Evens out the preferred leaders. This only reorders replicas, and copies nothing.
     pub fn spread_leaders(&mut self) {
         while self.even_out(Role::Leader) {}
     }
@@ -33,21 +35,23 @@ impl Layout {
     pub fn relieve_disks(&mut self) {
         let running = [Availability::Impaired, Availability::Available].map(|it| self.ids(it));
         for from in running.concat() {
-            if self.nodes[&from].room.excess_bytes(self.limits.filling) > 0 {
+            if self.nodes[&from].capacity.excess_bytes(self.limits.filling) > 0 {
                 while self
-                    .relief(from)
+                    .next_to_offload(from)
                     .is_some_and(|it| self.transfer(Role::Replica, &[it]))
                 {}
             }
         }
     }
 
-    /// The smallest replica that is enough, or else the largest.
-    fn relief(&self, from: i32) -> Option<Transfer> {
-        let excess = self.nodes[&from].room.excess_bytes(self.limits.receiving);
+    /// The next replica to move off a filling disk: the smallest that frees enough, or else the largest.
+    fn next_to_offload(&self, from: NodeId) -> Option<Transfer> {
+        let excess = self.nodes[&from]
+            .capacity
+            .excess_bytes(self.limits.receiving);
         let bytes = |partition: usize| self.entries[partition].bytes_on(from);
         let mut held: Vec<usize> = (self.movable(Role::Replica, from, 0..usize::MAX))
-            .filter(|&partition| excess > 0 && bytes(partition) >= MIN_RELIEF_BYTES)
+            .filter(|&partition| excess > 0 && bytes(partition) >= MIN_OFFLOAD_BYTES)
             .collect();
         held.sort_by_key(|&it| (bytes(it) < excess, bytes(it).abs_diff(excess)));
         held.into_iter().find_map(|partition| {
@@ -63,15 +67,16 @@ impl Layout {
     fn spread_over_racks(&mut self) -> bool {
         let mut has_changed = false;
         for partition in 0..self.entries.len() {
-            let crowd = |node| self.rack_mates(partition, node, Some(node));
-            let mut crowded = self.nodes_of(partition).to_vec();
-            crowded
-                .retain(|&it| self.is_available(it) && !self.is_pinned(partition) && crowd(it) > 0);
+            let in_same_rack = |node| self.replicas_in_rack(partition, node, Some(node));
+            let mut sharing_racks = self.nodes_of(partition).to_vec();
+            sharing_racks.retain(|&it| {
+                self.is_available(it) && !self.is_pinned(partition) && in_same_rack(it) > 0
+            });
             let topic = self.entries[partition].topic;
-            crowded.sort_by_key(|&node| self.rank(Role::Replica, topic, node));
-            let better = crowded.into_iter().rev().find_map(|from| {
+            sharing_racks.sort_by_key(|&node| self.rank(Role::Replica, topic, node));
+            let better = sharing_racks.into_iter().rev().find_map(|from| {
                 let is_better = |to| {
-                    self.rack_mates(partition, to, Some(from)) < crowd(from)
+                    self.replicas_in_rack(partition, to, Some(from)) < in_same_rack(from)
                         && self.may_transfer(Role::Replica, (partition, from, to))
                 };
                 Some((
@@ -85,7 +90,7 @@ impl Layout {
         has_changed
     }
 
-    /// True if anything changed.
+    /// Evens out each topic over the nodes, and then the nodes' weights. True if anything changed.
     fn even_out(&mut self, role: Role) -> bool {
         let (nodes, budget) = (
             self.ids(Availability::Available),
@@ -113,34 +118,34 @@ impl Layout {
     }
 
     fn may_transfer(&self, role: Role, (partition, from, to): Transfer) -> bool {
-        let mates = |node| self.rack_mates(partition, node, Some(from));
+        let in_rack = |node| self.replicas_in_rack(partition, node, Some(from));
         let is_held = self.nodes_of(partition).contains(&to);
         self.is_available(to)
             && match role {
                 Role::Leader => is_held,
                 Role::Replica => {
                     !is_held
-                        && mates(to) <= mates(from)
+                        && in_rack(to) <= in_rack(from)
                         && self.has_room(partition, to, self.limits.receiving)
                 }
             }
     }
 
-    fn rank(&self, role: Role, topic: usize, node: i32) -> (u32, u64) {
+    fn rank(&self, role: Role, topic: usize, node: NodeId) -> (u32, u64) {
         (
             self.topic_load(role, topic, node).count,
             self.weight(role, node),
         )
     }
 
-    /// Takes one of the topic's replicas or leaderships from a node to one that has two fewer.
-    fn topic_step(&self, role: Role, topic: usize, nodes: &[i32]) -> Option<Vec<Transfer>> {
+    /// Moves one of the topic's replicas or leaderships from a node to another that has at least two fewer.
+    fn topic_step(&self, role: Role, topic: usize, nodes: &[NodeId]) -> Option<Vec<Transfer>> {
         let count = |node| self.topic_load(role, topic, node).count;
         let mut nodes = nodes.to_vec();
         nodes.sort_by_cached_key(|&node| self.rank(role, topic, node));
         let least = count(*nodes.first()?);
-        let mut givers = nodes.iter().rev().take_while(|&&it| count(it) > least + 1);
-        givers.find_map(|&first| {
+        let mut sources = nodes.iter().rev().take_while(|&&it| count(it) > least + 1);
+        sources.find_map(|&first| {
             let is_end = |to| count(to) + 1 < count(first);
             // Passing a leadership through another node is free. Passing a replica is one more copy.
             let pick = |from, to| {
@@ -153,10 +158,10 @@ impl Layout {
 
     /// Prefers a replica that was to be copied anyway, then a size that evens the topic's bytes out, then
     /// a move from a shard that has many of the topic to one that has few.
-    fn pick_of_topic(&self, role: Role, topic: usize, from: i32, to: i32) -> Option<usize> {
+    fn pick_of_topic(&self, role: Role, topic: usize, from: NodeId, to: NodeId) -> Option<usize> {
         let held = |node| self.movable(role, node, self.topics[topic].clone());
         let shard = |partition: usize, node| self.entries[partition].stored_on(node)?.shard;
-        let mut on_shard = FxHashMap::<(i32, u32), i64>::default();
+        let mut on_shard = FxHashMap::<(NodeId, u32), i64>::default();
         for node in [from, to] {
             let shards = held(node).filter_map(|partition| shard(partition, node));
             shards.for_each(|shard| *on_shard.entry((node, shard)).or_default() += 1);
@@ -165,9 +170,9 @@ impl Layout {
             let found = shard(partition, node).and_then(|shard| on_shard.get(&(node, shard)));
             found.copied().unwrap_or(0)
         };
-        let [giver, taker] = [from, to].map(|node| self.topic_load(role, topic, node));
-        let ideal = giver.bytes.saturating_sub(taker.bytes)
-            / u64::from(giver.count.saturating_sub(taker.count).max(1));
+        let [source, target] = [from, to].map(|node| self.topic_load(role, topic, node));
+        let ideal = source.bytes.saturating_sub(target.bytes)
+            / u64::from(source.count.saturating_sub(target.count).max(1));
         let allowed = held(from).filter(|&it| self.may_transfer(role, (it, from, to)));
         allowed.min_by_key(|&partition| {
             let entry = &self.entries[partition];
@@ -180,7 +185,7 @@ impl Layout {
     }
 
     /// Evens out two nodes' weights, and leaves each topic at least as well spread. True if anything changed.
-    fn even_out_weights(&mut self, role: Role, nodes: &[i32]) -> bool {
+    fn even_out_weights(&mut self, role: Role, nodes: &[NodeId]) -> bool {
         let mut nodes = nodes.to_vec();
         nodes.sort_by_key(|&node| self.weight(role, node));
         let between_two = nodes.iter().rev().find_map(|&from| {
@@ -215,16 +220,17 @@ impl Layout {
         has_changed
     }
 
-    fn is_heavier(&self, role: Role, one: i32, other: i32) -> bool {
+    fn is_heavier(&self, role: Role, one: NodeId, other: NodeId) -> bool {
         self.weight(role, one)
             > self.weight(role, other) + self.base_bytes + self.tolerance(role, one, other)
     }
 
-    /// For nodes that share no suitable partition. `nodes` are in order of weight.
-    fn leader_chain(&self, nodes: &[i32]) -> Option<Vec<Transfer>> {
-        let is_giver = |&&node: &&i32| self.is_heavier(Role::Leader, node, nodes[0]);
-        let mut givers = nodes.iter().rev().filter(is_giver).peekable();
-        givers.peek()?;
+    /// Passes leadership through other nodes, where a heavy and a light node share no suitable partition.
+    /// `nodes` are in order of weight.
+    fn leader_chain(&self, nodes: &[NodeId]) -> Option<Vec<Transfer>> {
+        let is_source = |&&node: &&NodeId| self.is_heavier(Role::Leader, node, nodes[0]);
+        let mut sources = nodes.iter().rev().filter(is_source).peekable();
+        sources.peek()?;
         let routes: BTreeMap<_, _> = nodes
             .iter()
             .map(|&it| (it, self.leader_routes(it)))
@@ -238,12 +244,13 @@ impl Layout {
                 && self.gain(Role::Leader, step).is_some()
         };
         let route = |from, to| routes[&from].get(&to).cloned();
-        givers.find_map(|&from| chain(from, nodes, route, is_complete))
+        sources.find_map(|&from| chain(from, nodes, route, is_complete))
     }
 
-    /// For each node, a short way to pass it a leadership of `first` in a topic of which it leads fewer.
-    fn leader_routes(&self, first: i32) -> BTreeMap<i32, Vec<Transfer>> {
-        let (role, mut routes) = (Role::Leader, BTreeMap::<i32, Vec<Transfer>>::new());
+    /// For each node, a short series of transfers that passes it one of `first`'s leaderships, in a topic
+    /// where it leads fewer partitions.
+    fn leader_routes(&self, first: NodeId) -> BTreeMap<NodeId, Vec<Transfer>> {
+        let (role, mut routes) = (Role::Leader, BTreeMap::<NodeId, Vec<Transfer>>::new());
         let cost = |route: &[Transfer]| (route.len(), self.entries[route[0].0].bytes);
         let led = self.movable(role, first, 0..usize::MAX);
         for topic in BTreeSet::from_iter(led.map(|it| self.entries[it].topic)) {
@@ -273,7 +280,7 @@ impl Layout {
     }
 
     /// The single transfers, and swaps of a large partition for a small one of its topic, that help. The best is first.
-    fn exchanges(&self, role: Role, from: i32, to: i32) -> Vec<Vec<Transfer>> {
+    fn exchanges(&self, role: Role, from: NodeId, to: NodeId) -> Vec<Vec<Transfer>> {
         let key = |partition: usize| (self.entries[partition].topic, self.entries[partition].bytes);
         let mut returnable = Vec::from_iter(self.transferable(role, to, from));
         returnable.sort_by_key(|&it| key(it));
@@ -281,8 +288,8 @@ impl Layout {
         let steps = self.transferable(role, from, to).flat_map(|partition| {
             let ((topic, bytes), there) = (key(partition), (partition, from, to));
             let ideal = (topic, bytes.saturating_sub(half_gap));
-            let place = returnable.partition_point(|&it| key(it) < ideal);
-            let nearest = returnable[place.saturating_sub(1)..].iter().take(2);
+            let position = returnable.partition_point(|&it| key(it) < ideal);
+            let nearest = returnable[position.saturating_sub(1)..].iter().take(2);
             // Two partitions of about one size are not worth copying for their difference.
             let swaps = nearest.filter(move |&&it| key(it).0 == topic && key(it).1 < bytes / 3 * 2);
             let swaps = swaps.map(move |&back| vec![there, (back, to, from)]);
@@ -298,7 +305,7 @@ impl Layout {
         rated.into_iter().map(|(_, step)| step).collect()
     }
 
-    fn transferable(&self, role: Role, from: i32, to: i32) -> impl Iterator<Item = usize> {
+    fn transferable(&self, role: Role, from: NodeId, to: NodeId) -> impl Iterator<Item = usize> {
         let held = self.movable(role, from, 0..usize::MAX);
         held.filter(move |&it| self.may_transfer(role, (it, from, to)))
     }
@@ -311,20 +318,20 @@ impl Layout {
         count(from) > count(to)
     }
 
-    fn tolerance(&self, role: Role, one: i32, other: i32) -> u64 {
+    fn tolerance(&self, role: Role, one: NodeId, other: NodeId) -> u64 {
         let bytes = |node| self.nodes[&node].loads[role as usize].bytes;
         self.base_bytes / 2 + bytes(one).midpoint(bytes(other)) / TOLERANCE_DIVISOR
     }
 
     /// By how much the step lowers the sum of the squared weights. `None` if that is within the tolerance.
     fn gain(&self, role: Role, step: &[Transfer]) -> Option<i128> {
-        let mut changes = BTreeMap::<i32, i128>::new();
+        let mut changes = BTreeMap::<NodeId, i128>::new();
         for &(partition, from, to) in step {
             let weight = i128::from(self.entries[partition].bytes + self.base_bytes);
             *changes.entry(from).or_default() -= weight;
             *changes.entry(to).or_default() += weight;
         }
-        let fall = |(&node, &change): (&i32, &i128)| {
+        let fall = |(&node, &change): (&NodeId, &i128)| {
             -change * (2 * i128::from(self.weight(role, node)) + change)
         };
         let (gain, (_, from, to)) = (changes.iter().map(fall).sum::<i128>(), step[0]);
@@ -335,9 +342,9 @@ impl Layout {
 
 /// The shortest series of transfers from `first` through distinct nodes that `is_complete` accepts.
 fn chain(
-    first: i32,
-    nodes: &[i32],
-    pick: impl Fn(i32, i32) -> Option<Vec<Transfer>>,
+    first: NodeId,
+    nodes: &[NodeId],
+    pick: impl Fn(NodeId, NodeId) -> Option<Vec<Transfer>>,
     is_complete: impl Fn(&[Transfer]) -> bool,
 ) -> Option<Vec<Transfer>> {
     let (mut reached, mut queue) = (

@@ -5,30 +5,31 @@
 //! none before it, so planning ends, and a plan that has been carried out leaves nothing to undo.
 
 mod balance;
-mod room;
+mod capacity;
 #[cfg(test)]
 mod tests;
 
+use ringlane_protocol::NodeId;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-pub use room::DiskSpace;
-use room::{Limits, Room};
+pub use capacity::DiskSpace;
+use capacity::{Capacity, Limits};
 
-/// What a replica weighs besides its bytes, at least. So small partitions are evened out by number.
+/// The least weight that a replica has besides its bytes, so that small partitions are evened out by number.
 const MIN_BASE_BYTES: u64 = 1 << 20;
 
-/// In the order in which nodes are chosen.
+/// Whether a node can take replicas. The variants are in order of preference.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Availability {
     #[default]
     Available,
     Impaired,
-    /// Its replicas stay where they are.
+    /// The node's replicas stay where they are.
     Down,
-    /// [`Layout::vacate`] moves its replicas off.
+    /// [`Layout::vacate`] moves the node's replicas off it.
     Leaving,
 }
 
@@ -37,37 +38,37 @@ pub struct NodeInfo {
     pub availability: Availability,
     pub rack: Option<String>,
     pub disk: Option<DiskSpace>,
-    /// How many more its memory allows.
+    /// How many more replicas the node's memory allows.
     pub spare_replicas: Option<u32>,
-    /// Over all topics, for a layout that lists only some.
+    /// The node's replica and leader counts over all topics, for a layout that lists only some topics.
     pub replicas: u32,
     pub leaders: u32,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Placement {
-    /// Once any move under way has ended. The preferred leader is first.
-    pub nodes: Vec<i32>,
-    /// What the nodes held of it when their disks were measured.
+    /// The replicas once any reassignment under way has ended. The preferred leader is first.
+    pub nodes: Vec<NodeId>,
+    /// What each node held of the partition when the disks were measured.
     pub stored: Vec<StoredReplica>,
-    /// It counts towards its nodes' loads, but is not changed.
+    /// The partition counts towards its nodes' loads, but is not changed.
     pub is_pinned: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct StoredReplica {
-    pub node: i32,
+    pub node: NodeId,
     pub bytes: u64,
-    /// Kafka's protocol does not tell.
+    /// `None` in the commands, because Kafka's protocol does not report it.
     pub shard: Option<u32>,
 }
 
 /// Which nodes may take a replica that must go somewhere.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Need {
+pub enum PlacementMode {
     /// An available node whose disk does not come to count as filling.
     Automatic,
-    /// Failing that, any running node on which it fits.
+    /// Any running node on which the replica fits, though available nodes are preferred.
     Requested,
 }
 
@@ -85,8 +86,8 @@ struct Load {
 
 struct Node {
     info: NodeInfo,
-    room: Room,
-    /// By role.
+    capacity: Capacity,
+    /// The partitions that the node holds and that it leads, indexed by [`Role`].
     partitions: [BTreeSet<usize>; 2],
     loads: [Load; 2],
 }
@@ -94,27 +95,28 @@ struct Node {
 struct Entry {
     topic: usize,
     placement: Placement,
-    /// Of its largest replica.
+    /// The size of the partition's largest replica.
     bytes: u64,
-    original: Vec<i32>,
+    original: Vec<NodeId>,
 }
 
 impl Entry {
-    fn stored_on(&self, node: i32) -> Option<&StoredReplica> {
+    fn stored_on(&self, node: NodeId) -> Option<&StoredReplica> {
         self.placement.stored.iter().find(|it| it.node == node)
     }
 
-    fn bytes_on(&self, node: i32) -> u64 {
+    fn bytes_on(&self, node: NodeId) -> u64 {
         self.stored_on(node).map_or(0, |it| it.bytes)
     }
 }
 
-/// Partitions are numbered through all topics, in the order given.
+/// The cluster's nodes and partitions, as a plan changes them. Partitions are numbered through all topics, in
+/// the order given.
 pub struct Layout {
-    nodes: BTreeMap<i32, Node>,
+    nodes: BTreeMap<NodeId, Node>,
     entries: Vec<Entry>,
     topics: Vec<Range<usize>>,
-    topic_loads: FxHashMap<(Role, usize, i32), Load>,
+    topic_loads: FxHashMap<(Role, usize, NodeId), Load>,
     base_bytes: u64,
     limits: Limits,
     /// By role, how many more changes may be planned.
@@ -123,14 +125,14 @@ pub struct Layout {
 
 impl Layout {
     /// A node that holds replicas but is not in `nodes` counts as down.
-    pub fn new(nodes: BTreeMap<i32, NodeInfo>, topics: Vec<Vec<Placement>>) -> Self {
+    pub fn new(nodes: BTreeMap<NodeId, NodeInfo>, topics: Vec<Vec<Placement>>) -> Self {
         let available = nodes
             .values()
             .filter(|it| it.availability == Availability::Available);
         let limits = Limits::new(available.filter_map(|it| it.disk));
-        let node = |(id, info): (i32, NodeInfo)| {
+        let node = |(id, info): (NodeId, NodeInfo)| {
             let node = Node {
-                room: Room::new(info.disk, info.spare_replicas),
+                capacity: Capacity::new(info.disk, info.spare_replicas),
                 partitions: Default::default(),
                 loads: Default::default(),
                 info,
@@ -157,7 +159,8 @@ impl Layout {
                 load.count = load.count.max(total);
             }
         }
-        // Among large partitions too, a node is not to collect all the empty ones.
+        // The base weight grows with the mean size, so that among large partitions no node collects all the
+        // empty ones.
         let bytes: u64 = layout.entries.iter().map(|it| it.bytes).sum();
         layout.base_bytes += bytes / layout.entries.len().max(1) as u64 / 8;
         layout
@@ -172,7 +175,7 @@ impl Layout {
     }
 
     /// The nodes of each partition.
-    pub fn into_nodes(self) -> Vec<Vec<i32>> {
+    pub fn into_nodes(self) -> Vec<Vec<NodeId>> {
         (self.entries.into_iter().map(|it| it.placement.nodes)).collect()
     }
 
@@ -189,11 +192,11 @@ impl Layout {
     }
 
     /// Gives each partition at least `count` replicas. Returns the first that is left with fewer.
-    pub fn grow_to(&mut self, count: usize, need: Need) -> Option<usize> {
+    pub fn grow_to(&mut self, count: usize, mode: PlacementMode) -> Option<usize> {
         let mut short = None;
         for partition in 0..self.entries.len() {
             while self.nodes_of(partition).len() < count && !self.is_pinned(partition) {
-                let Some(node) = self.needed_node(partition, None, need) else {
+                let Some(node) = self.required_node(partition, None, mode) else {
                     short = short.or(Some(partition));
                     break;
                 };
@@ -204,13 +207,13 @@ impl Layout {
     }
 
     /// Moves replicas off the nodes that are leaving. Returns the partitions for which no node is left.
-    pub fn vacate(&mut self, need: Need) -> Vec<usize> {
+    pub fn vacate(&mut self, mode: PlacementMode) -> Vec<usize> {
         let mut stuck = Vec::new();
         for from in self.ids(Availability::Leaving) {
             let mut held = Vec::from_iter(self.movable(Role::Replica, from, 0..usize::MAX));
             held.sort_by_key(|&partition| std::cmp::Reverse(self.entries[partition].bytes));
             for partition in held {
-                match self.needed_node(partition, Some(from), need) {
+                match self.required_node(partition, Some(from), mode) {
                     Some(to) if self.transfer(Role::Replica, &[(partition, from, to)]) => {}
                     Some(_) => return stuck,
                     None => stuck.push(partition),
@@ -225,7 +228,7 @@ impl Layout {
         self.topics.last_mut().expect("there is a topic").end += 1;
         for stored in &placement.stored {
             if let Some(node) = self.nodes.get_mut(&stored.node) {
-                node.room.stored_bytes += stored.bytes;
+                node.capacity.stored_bytes += stored.bytes;
             }
         }
         self.entries.push(Entry {
@@ -243,28 +246,28 @@ impl Layout {
         partition
     }
 
-    fn edit(&mut self, partition: usize, edit: impl FnOnce(&mut Vec<i32>)) {
+    fn edit(&mut self, partition: usize, edit: impl FnOnce(&mut Vec<NodeId>)) {
         self.count(partition, false);
         edit(&mut self.entries[partition].placement.nodes);
         self.count(partition, true);
     }
 
-    /// Adds the partition to its nodes' tallies, or takes it out.
+    /// Adds the partition to its nodes' loads, or takes it out.
     fn count(&mut self, partition: usize, adds: bool) {
         let entry = &self.entries[partition];
         let change = |total: &mut u64, by| *total = if adds { *total + by } else { *total - by };
-        for (place, &id) in entry.placement.nodes.iter().enumerate() {
+        for (position, &id) in entry.placement.nodes.iter().enumerate() {
             let Some(node) = self.nodes.get_mut(&id) else {
                 continue;
             };
-            let (room, stored) = (&mut node.room, entry.bytes_on(id));
-            change(&mut room.incoming_bytes, entry.bytes - stored);
-            change(&mut room.kept_bytes, stored);
+            let (capacity, stored) = (&mut node.capacity, entry.bytes_on(id));
+            change(&mut capacity.incoming_bytes, entry.bytes - stored);
+            change(&mut capacity.kept_bytes, stored);
             change(
-                &mut room.new_replicas,
+                &mut capacity.new_replicas,
                 (!entry.original.contains(&id)).into(),
             );
-            for &role in &[Role::Replica, Role::Leader][..if place == 0 { 2 } else { 1 }] {
+            for &role in &[Role::Replica, Role::Leader][..if position == 0 { 2 } else { 1 }] {
                 let of_topic = self.topic_loads.entry((role, entry.topic, id)).or_default();
                 for load in [&mut node.loads[role as usize], of_topic] {
                     load.count = if adds { load.count + 1 } else { load.count - 1 };
@@ -295,29 +298,30 @@ impl Layout {
         true
     }
 
-    fn needed_node(&self, partition: usize, leaving: Option<i32>, need: Need) -> Option<i32> {
+    fn required_node(&self, partition: usize, leaving: Option<NodeId>, mode: PlacementMode) -> Option<NodeId> {
         let is_within =
             |fill| move |node| self.is_available(node) && self.has_room(partition, node, fill);
         let fits = |node| {
             self.nodes[&node].info.availability <= Availability::Impaired
-                && self.has_room(partition, node, Limits::LAST_RESORT)
+                && self.has_room(partition, node, Limits::MAX_FILL)
         };
-        match need {
-            Need::Automatic => {
+        match mode {
+            PlacementMode::Automatic => {
                 let fill = self.limits.replacing(self.entries[partition].bytes);
                 self.best_node(partition, leaving, is_within(fill))
             }
-            Need::Requested => self.best_node(partition, leaving, fits),
+            PlacementMode::Requested => self.best_node(partition, leaving, fits),
         }
     }
 
-    /// The best of the allowed nodes to add to the partition. The first that it gets is its leader.
+    /// The best of the allowed nodes to add to the partition. A partition's first node is its preferred
+    /// leader.
     fn best_node(
         &self,
         partition: usize,
-        leaving: Option<i32>,
-        is_allowed: impl Fn(i32) -> bool,
-    ) -> Option<i32> {
+        leaving: Option<NodeId>,
+        is_allowed: impl Fn(NodeId) -> bool,
+    ) -> Option<NodeId> {
         let (topic, held) = (self.entries[partition].topic, self.nodes_of(partition));
         let role = if held.is_empty() {
             Role::Leader
@@ -327,45 +331,50 @@ impl Layout {
         let round = (partition - self.topics[topic].start) / self.nodes.len().max(1);
         let free = (self.nodes.iter().enumerate())
             .filter(|(_, (id, _))| !held.contains(id) && is_allowed(**id));
-        let best = free.min_by_key(|&(place, (&id, node))| {
+        let best = free.min_by_key(|&(position, (&id, node))| {
             (
-                !self.has_room(partition, id, Limits::LAST_RESORT),
+                !self.has_room(partition, id, Limits::MAX_FILL),
                 node.info.availability,
-                self.rack_mates(partition, id, leaving),
+                self.replicas_in_rack(partition, id, leaving),
                 !self.has_room(partition, id, self.limits.receiving),
                 self.topic_load(role, topic, id).count,
                 self.weight(role, id),
-                // Ties go round, so that a node's partitions do not all fail over to one other.
-                (place + round) % self.nodes.len(),
+                // Ties rotate, so that a node's partitions do not all fail over to the same other node.
+                (position + round) % self.nodes.len(),
             )
         });
         best.map(|(_, (&id, _))| id)
     }
 
-    fn has_room(&self, partition: usize, node: i32, max_fill: f64) -> bool {
+    fn has_room(&self, partition: usize, node: NodeId, max_fill: f64) -> bool {
         let entry = &self.entries[partition];
         let (bytes, is_new) = (
             entry.bytes - entry.bytes_on(node),
             !entry.original.contains(&node),
         );
-        self.nodes[&node].room.can_take(bytes, is_new, max_fill)
+        self.nodes[&node].capacity.can_take(bytes, is_new, max_fill)
     }
 
     /// How many of the partition's replicas, apart from `leaving`, are in the node's rack.
-    fn rack_mates(&self, partition: usize, node: i32, leaving: Option<i32>) -> usize {
+    fn replicas_in_rack(&self, partition: usize, node: NodeId, leaving: Option<NodeId>) -> usize {
         let rack = |node| self.nodes.get(&node)?.info.rack.as_deref();
         let Some(own) = rack(node) else { return 0 };
-        let is_mate = |&&other: &&i32| Some(other) != leaving && rack(other) == Some(own);
-        self.nodes_of(partition).iter().filter(is_mate).count()
+        let is_in_rack = |&&other: &&NodeId| Some(other) != leaving && rack(other) == Some(own);
+        self.nodes_of(partition).iter().filter(is_in_rack).count()
     }
 
-    /// Those of the partitions in which the node has the role, and which may change.
-    fn movable(&self, role: Role, node: i32, among: Range<usize>) -> impl Iterator<Item = usize> {
+    /// The partitions within `among` in which the node has the role, and which are not pinned.
+    fn movable(
+        &self,
+        role: Role,
+        node: NodeId,
+        among: Range<usize>,
+    ) -> impl Iterator<Item = usize> {
         let held = self.nodes[&node].partitions[role as usize].range(among);
         held.copied().filter(|&it| !self.is_pinned(it))
     }
 
-    fn ids(&self, availability: Availability) -> Vec<i32> {
+    fn ids(&self, availability: Availability) -> Vec<NodeId> {
         let nodes = self
             .nodes
             .iter()
@@ -373,7 +382,7 @@ impl Layout {
         nodes.map(|(&id, _)| id).collect()
     }
 
-    fn is_available(&self, node: i32) -> bool {
+    fn is_available(&self, node: NodeId) -> bool {
         (self.nodes.get(&node)).is_some_and(|it| it.info.availability == Availability::Available)
     }
 
@@ -381,19 +390,19 @@ impl Layout {
         self.entries[partition].placement.is_pinned
     }
 
-    fn nodes_of(&self, partition: usize) -> &[i32] {
+    fn nodes_of(&self, partition: usize) -> &[NodeId] {
         &self.entries[partition].placement.nodes
     }
 
-    fn topic_load(&self, role: Role, topic: usize, node: i32) -> Load {
+    fn topic_load(&self, role: Role, topic: usize, node: NodeId) -> Load {
         (self.topic_loads.get(&(role, topic, node)).copied()).unwrap_or_default()
     }
 
-    fn weight(&self, role: Role, node: i32) -> u64 {
+    fn weight(&self, role: Role, node: NodeId) -> u64 {
         let Load { count, bytes } = self.nodes[&node].loads[role as usize];
         bytes + u64::from(count) * self.base_bytes
     }
 }
 
 /// A partition, the node that gives up its role in it, and the node that takes it.
-type Transfer = (usize, i32, i32);
+type Transfer = (usize, NodeId, NodeId);

@@ -8,7 +8,7 @@ const GIB: u64 = 1 << 30;
 const SEEDS: u64 = 200;
 
 #[derive(Clone, Debug, PartialEq)]
-struct Part {
+struct TestPartition {
     topic: usize,
     bytes: u64,
     nodes: Vec<i32>,
@@ -16,13 +16,17 @@ struct Part {
 }
 
 #[derive(Clone, Default)]
-struct World {
+struct TestCluster {
     nodes: BTreeMap<i32, NodeInfo>,
     disk_bytes: BTreeMap<i32, u64>,
-    parts: Vec<Part>,
+    parts: Vec<TestPartition>,
 }
 
-impl World {
+fn by_id(nodes: BTreeMap<i32, NodeInfo>) -> BTreeMap<NodeId, NodeInfo> {
+    (nodes.into_iter().map(|(id, info)| (NodeId(id), info))).collect()
+}
+
+impl TestCluster {
     fn of(nodes: i32) -> Self {
         Self {
             nodes: (1..=nodes).map(|id| (id, NodeInfo::default())).collect(),
@@ -31,7 +35,7 @@ impl World {
     }
 
     fn add(&mut self, topic: usize, bytes: u64, nodes: &[i32]) {
-        self.parts.push(Part {
+        self.parts.push(TestPartition {
             topic,
             bytes,
             nodes: nodes.into(),
@@ -46,28 +50,28 @@ impl World {
 
     fn random_with(random: &mut Rng, max_bytes: u64, replicas: Range<usize>) -> Self {
         let old = random.i32(3..6);
-        let mut world = Self::of(old + random.i32(0..4));
+        let mut cluster = Self::of(old + random.i32(0..4));
         for topic in 0..random.usize(1..8) {
             let (replicas, scale) = (random.usize(replicas.clone()), max_bytes >> random.u8(..8));
             for _ in 0..[1, 1, 3, 6, 20][random.usize(..5)] {
                 let mut nodes = random.choose_multiple(1..=old, replicas);
                 random.shuffle(&mut nodes);
-                world.add(topic, random.u64(..=scale) >> random.u8(..3), &nodes);
+                cluster.add(topic, random.u64(..=scale) >> random.u8(..3), &nodes);
             }
         }
-        world
+        cluster
     }
 
     /// With racks, small disks, nodes that are not available, and pinned partitions.
-    fn troubled(random: &mut Rng) -> Self {
-        let mut world = Self::random(random, 100 * GIB);
+    fn random_with_constraints(random: &mut Rng) -> Self {
+        let mut cluster = Self::random(random, 100 * GIB);
         let racks = random.i32(0..4);
-        for id in 1..=world.nodes.len() as i32 {
-            let size = world.bytes_on(id) * random.u64(101..200) / 100;
-            world
+        for id in 1..=cluster.nodes.len() as i32 {
+            let size = cluster.bytes_on(id) * random.u64(101..200) / 100;
+            cluster
                 .disk_bytes
                 .insert(id, size.max(random.u64(1..300) * GIB));
-            let node = world.nodes.get_mut(&id).unwrap();
+            let node = cluster.nodes.get_mut(&id).unwrap();
             node.rack = (racks > 0).then(|| (id % racks).to_string());
             node.availability = match random.u8(..10) {
                 0 => Availability::Impaired,
@@ -75,8 +79,8 @@ impl World {
                 _ => Availability::Available,
             };
         }
-        (world.parts.iter_mut()).for_each(|it| it.is_pinned = random.u8(..10) == 0);
-        world
+        (cluster.parts.iter_mut()).for_each(|it| it.is_pinned = random.u8(..10) == 0);
+        cluster
     }
 
     fn layout(&self) -> Layout {
@@ -87,10 +91,10 @@ impl World {
                 free_bytes: total_bytes - self.bytes_on(id),
             });
         }
-        let placement = |part: &Part| Placement {
-            nodes: part.nodes.clone(),
+        let placement = |part: &TestPartition| Placement {
+            nodes: NodeId::from_raw_list(&part.nodes),
             stored: Vec::from_iter(part.nodes.iter().map(|&node| StoredReplica {
-                node,
+                node: NodeId(node),
                 bytes: part.bytes,
                 shard: None,
             })),
@@ -98,7 +102,7 @@ impl World {
         };
         let topics = self.parts.chunk_by(|one, next| one.topic == next.topic);
         Layout::new(
-            nodes,
+            by_id(nodes),
             topics
                 .map(|it| it.iter().map(placement).collect())
                 .collect(),
@@ -110,7 +114,7 @@ impl World {
         let mut after = self.clone();
         for (part, nodes) in after.parts.iter_mut().zip(layout.into_nodes()) {
             assert_eq!(BTreeSet::from_iter(&nodes).len(), nodes.len());
-            part.nodes = nodes;
+            part.nodes = NodeId::to_raw_list(&nodes);
         }
         after
     }
@@ -131,7 +135,7 @@ impl World {
     /// For each node, in how many partitions of the topic, or of all, it has the role.
     fn counts(&self, role: Role, topic: Option<usize>) -> Vec<usize> {
         let parts = || (self.parts.iter()).filter(|it| topic.is_none_or(|topic| topic == it.topic));
-        let has_role = |part: &Part, node: &i32| match role {
+        let has_role = |part: &TestPartition, node: &i32| match role {
             Role::Replica => part.nodes.contains(node),
             Role::Leader => part.nodes[0] == *node,
         };
@@ -146,11 +150,11 @@ impl World {
     /// The new replicas: their partitions and nodes.
     fn copies_since(&self, before: &Self) -> Vec<(usize, i32)> {
         let all = self.parts.iter().enumerate();
-        let all = all.flat_map(|(place, it)| it.nodes.iter().map(move |&node| (place, node)));
-        (all.filter(|(place, node)| !before.parts[*place].nodes.contains(node))).collect()
+        let all = all.flat_map(|(position, it)| it.nodes.iter().map(move |&node| (position, node)));
+        (all.filter(|(position, node)| !before.parts[*position].nodes.contains(node))).collect()
     }
 
-    fn racks_of(&self, part: &Part) -> usize {
+    fn racks_of(&self, part: &TestPartition) -> usize {
         BTreeSet::from_iter(part.nodes.iter().map(|it| &self.nodes[it].rack)).len()
     }
 }
@@ -161,11 +165,11 @@ fn gap(counts: &[usize]) -> usize {
 
 #[test]
 fn one_node_to_three_spreads_the_leaders_of_the_only_real_topic() {
-    let mut world = World::of(3);
-    (0..50).for_each(|_| world.add(0, 0, &[2, 3, 1]));
-    (0..6).for_each(|_| world.add(1, GIB, &[1]));
-    let after = world.after(world.layout(), |layout| {
-        assert_eq!(layout.grow_to(3, Need::Requested), None);
+    let mut cluster = TestCluster::of(3);
+    (0..50).for_each(|_| cluster.add(0, 0, &[2, 3, 1]));
+    (0..6).for_each(|_| cluster.add(1, GIB, &[1]));
+    let after = cluster.after(cluster.layout(), |layout| {
+        assert_eq!(layout.grow_to(3, PlacementMode::Requested), None);
         layout.rebalance()
     });
     assert_eq!(after.counts(Role::Leader, Some(1)), [2, 2, 2]);
@@ -175,8 +179,9 @@ fn one_node_to_three_spreads_the_leaders_of_the_only_real_topic() {
 #[test]
 fn each_topic_is_spread_and_a_second_plan_is_empty() {
     for seed in 0..SEEDS {
-        let after = World::random(&mut Rng::with_seed(seed), [0, 100 * GIB][seed as usize % 2])
-            .rebalanced();
+        let after =
+            TestCluster::random(&mut Rng::with_seed(seed), [0, 100 * GIB][seed as usize % 2])
+                .rebalanced();
         for topic in after.topics() {
             let [replicas, leaders] =
                 [Role::Replica, Role::Leader].map(|it| after.counts(it, topic));
@@ -191,8 +196,9 @@ fn each_topic_is_spread_and_a_second_plan_is_empty() {
 fn small_partitions_are_evened_out_by_number() {
     for seed in 0..SEEDS {
         let replicas = seed as usize % 3 + 1;
-        let after = World::random_with(&mut Rng::with_seed(seed), 1000, replicas..replicas + 1)
-            .rebalanced();
+        let after =
+            TestCluster::random_with(&mut Rng::with_seed(seed), 1000, replicas..replicas + 1)
+                .rebalanced();
         for role in [Role::Replica, Role::Leader] {
             let counts = after.counts(role, None);
             assert!(gap(&counts) <= 1, "seed {seed}, {role:?}: {counts:?}");
@@ -203,7 +209,7 @@ fn small_partitions_are_evened_out_by_number() {
 #[test]
 fn a_topic_is_copied_only_to_the_nodes_that_gain() {
     for seed in 0..SEEDS {
-        let mut before = World::random(&mut Rng::with_seed(seed), 0);
+        let mut before = TestCluster::random(&mut Rng::with_seed(seed), 0);
         before.parts.iter_mut().for_each(|it| it.topic = 0);
         let after = before.rebalanced();
         let [then, now] = [&before, &after].map(|it| it.counts(Role::Replica, None));
@@ -223,18 +229,18 @@ fn a_topic_is_copied_only_to_the_nodes_that_gain() {
 fn a_node_that_joins_gets_its_share_of_bytes_for_little_more_copying() {
     let (mut copied, mut gained) = (0, 0);
     for seed in 0..SEEDS {
-        let (random, mut world) = (&mut Rng::with_seed(seed), World::of(4));
+        let (random, mut cluster) = (&mut Rng::with_seed(seed), TestCluster::of(4));
         for topic in 0..30 {
             let scale = (10 * GIB) >> random.u8(..6);
             for _ in 0..random.u8(1..5) {
-                world.add(
+                cluster.add(
                     topic,
                     random.u64(..scale),
                     &random.choose_multiple(1..=4, 2),
                 );
             }
         }
-        let mut before = world.rebalanced();
+        let mut before = cluster.rebalanced();
         before.nodes.insert(5, NodeInfo::default());
         let after = before.rebalanced();
         let bytes = Vec::from_iter((1..=5).map(|node| after.bytes_on(node)));
@@ -252,10 +258,10 @@ fn a_node_that_joins_gets_its_share_of_bytes_for_little_more_copying() {
 
 #[test]
 fn large_partitions_change_places_with_small_ones_of_their_topic() {
-    let mut world = World::of(2);
-    (0..4).for_each(|_| world.add(0, GIB, &[1]));
-    (0..4).for_each(|_| world.add(0, 0, &[2]));
-    let after = world.rebalanced();
+    let mut cluster = TestCluster::of(2);
+    (0..4).for_each(|_| cluster.add(0, GIB, &[1]));
+    (0..4).for_each(|_| cluster.add(0, 0, &[2]));
+    let after = cluster.rebalanced();
     assert_eq!([after.bytes_on(1), after.bytes_on(2)], [2 * GIB; 2]);
     assert_eq!(after.counts(Role::Replica, None), [4, 4]);
 }
@@ -264,7 +270,7 @@ fn large_partitions_change_places_with_small_ones_of_their_topic() {
 fn sizes_that_drift_a_little_move_nothing_back() {
     for seed in 0..SEEDS {
         let random = &mut Rng::with_seed(seed);
-        let before = World::random(random, 100 * GIB);
+        let before = TestCluster::random(random, 100 * GIB);
         let mut after = before.rebalanced();
         let (mut copies, mut rounds_with_moves) = (0, 0);
         for _ in 0..20 {
@@ -284,7 +290,7 @@ fn sizes_that_drift_a_little_move_nothing_back() {
 #[test]
 fn plans_within_a_budget_end_and_harm_no_rack_disk_or_pinned_partition() {
     for seed in 0..3 * SEEDS {
-        let mut before = World::troubled(&mut Rng::with_seed(seed));
+        let mut before = TestCluster::random_with_constraints(&mut Rng::with_seed(seed));
         let mut seen = Vec::new();
         while !seen.contains(&before.parts) {
             seen.push(before.parts.clone());
@@ -326,54 +332,54 @@ fn plans_within_a_budget_end_and_harm_no_rack_disk_or_pinned_partition() {
 #[test]
 fn replicas_end_in_different_racks_also_after_a_node_has_left() {
     for seed in 0..SEEDS {
-        let (random, mut world) = (&mut Rng::with_seed(seed), World::of(7));
-        (world.nodes.iter_mut()).for_each(|(id, it)| it.rack = Some((id % 3).to_string()));
+        let (random, mut cluster) = (&mut Rng::with_seed(seed), TestCluster::of(7));
+        (cluster.nodes.iter_mut()).for_each(|(id, it)| it.rack = Some((id % 3).to_string()));
         for index in 0..40 {
-            world.add(
+            cluster.add(
                 index / 20,
                 random.u64(..GIB),
                 &random.choose_multiple(1..=7, 3),
             );
         }
-        let mut after = world.rebalanced();
+        let mut after = cluster.rebalanced();
         after.nodes.get_mut(&1).unwrap().availability = Availability::Leaving;
         let vacated = after.after(after.layout(), |it| {
-            assert!(it.vacate(Need::Requested).is_empty())
+            assert!(it.vacate(PlacementMode::Requested).is_empty())
         });
         assert!(vacated.parts.iter().all(|it| !it.nodes.contains(&1)));
-        assert!((after.parts.iter().chain(&vacated.parts)).all(|it| world.racks_of(it) == 3));
+        assert!((after.parts.iter().chain(&vacated.parts)).all(|it| cluster.racks_of(it) == 3));
     }
 }
 
 #[test]
 fn a_filling_disk_gives_away_little_and_only_to_a_node_with_room() {
-    let mut world = World::of(3);
-    world.disk_bytes = [(1, 100 * GIB), (2, 100 * GIB), (3, 100 * GIB)].into();
+    let mut cluster = TestCluster::of(3);
+    cluster.disk_bytes = [(1, 100 * GIB), (2, 100 * GIB), (3, 100 * GIB)].into();
     for (topic, (gib, node)) in [(70, 1), (10, 1), (4, 1), (79, 2), (60, 3)]
         .into_iter()
         .enumerate()
     {
-        world.add(topic, gib * GIB, &[node]);
+        cluster.add(topic, gib * GIB, &[node]);
     }
-    let relieved = |world: &World| world.after(world.layout(), Layout::relieve_disks);
-    assert_eq!(relieved(&world).parts, world.parts);
-    world.parts[0].bytes += 2 * GIB;
-    assert_eq!(relieved(&world).copies_since(&world), [(1, 3)]);
+    let relieved = |cluster: &TestCluster| cluster.after(cluster.layout(), Layout::relieve_disks);
+    assert_eq!(relieved(&cluster).parts, cluster.parts);
+    cluster.parts[0].bytes += 2 * GIB;
+    assert_eq!(relieved(&cluster).copies_since(&cluster), [(1, 3)]);
 }
 
 #[test]
 fn only_a_request_takes_the_last_of_a_disk_or_an_impaired_node() {
-    let vacated = |used_gib, availability, need| {
-        let mut world = World::of(3);
-        world.nodes.get_mut(&1).unwrap().availability = Availability::Leaving;
-        world.nodes.get_mut(&3).unwrap().availability = availability;
-        world.disk_bytes = [(2, 100 * GIB), (3, 100 * GIB)].into();
-        world.add(0, 10 * GIB, &[1, 2]);
-        world.add(1, used_gib * GIB, &[3]);
-        world.layout().vacate(need).is_empty()
+    let vacated = |used_gib, availability, mode| {
+        let mut cluster = TestCluster::of(3);
+        cluster.nodes.get_mut(&1).unwrap().availability = Availability::Leaving;
+        cluster.nodes.get_mut(&3).unwrap().availability = availability;
+        cluster.disk_bytes = [(2, 100 * GIB), (3, 100 * GIB)].into();
+        cluster.add(0, 10 * GIB, &[1, 2]);
+        cluster.add(1, used_gib * GIB, &[3]);
+        cluster.layout().vacate(mode).is_empty()
     };
     let both =
-        |used_gib, state| [Need::Automatic, Need::Requested].map(|it| vacated(used_gib, state, it));
+        |used_gib, state| [PlacementMode::Automatic, PlacementMode::Requested].map(|it| vacated(used_gib, state, it));
     assert_eq!(both(70, Availability::Available), [true, true]);
     assert_eq!(both(80, Availability::Available), [false, true]);
     assert_eq!(both(90, Availability::Available), [false, false]);
@@ -383,72 +389,75 @@ fn only_a_request_takes_the_last_of_a_disk_or_an_impaired_node() {
 
 #[test]
 fn replacing_a_gone_node_stops_before_the_other_disks_fill_together() {
-    let mut world = World::of(4);
-    world.nodes.get_mut(&4).unwrap().availability = Availability::Leaving;
-    world.disk_bytes = (1..=3).map(|node| (node, 100 * GIB)).collect();
+    let mut cluster = TestCluster::of(4);
+    cluster.nodes.get_mut(&4).unwrap().availability = Availability::Leaving;
+    cluster.disk_bytes = (1..=3).map(|node| (node, 100 * GIB)).collect();
     for first in 0..96 {
-        world.add(0, GIB, &[0, 1, 2].map(|it| (first + it) % 4 + 1));
+        cluster.add(0, GIB, &[0, 1, 2].map(|it| (first + it) % 4 + 1));
     }
     for _ in 0..10 {
-        world = world.after(world.layout(), |it| drop(it.vacate(Need::Automatic)));
+        cluster = cluster.after(cluster.layout(), |it| drop(it.vacate(PlacementMode::Automatic)));
     }
-    assert_eq!([1, 2, 3].map(|it| world.bytes_on(it) / GIB), [85; 3]);
+    assert_eq!([1, 2, 3].map(|it| cluster.bytes_on(it) / GIB), [85; 3]);
 }
 
 #[test]
 fn new_partitions_even_out_their_topic_and_avoid_impaired_nodes_while_others_will_do() {
-    let mut world = World::of(4);
-    world.nodes.get_mut(&2).unwrap().availability = Availability::Impaired;
-    world.add(0, 0, &[1, 3]);
-    world.add(0, 0, &[1, 3]);
+    let mut cluster = TestCluster::of(4);
+    cluster.nodes.get_mut(&2).unwrap().availability = Availability::Impaired;
+    cluster.add(0, 0, &[1, 3]);
+    cluster.add(0, 0, &[1, 3]);
     let placed = |count, replicas| {
-        let mut layout = world.layout();
+        let mut layout = cluster.layout();
         layout.add_partitions(count, replicas);
         layout.into_nodes()
     };
     let leaders = |node| placed(4, 3).iter().filter(|it| it[0] == node).count();
-    assert_eq!([1, 2, 3, 4].map(leaders), [2, 0, 2, 2]);
-    assert!(placed(4, 3).iter().all(|it| !it.contains(&2)));
-    assert!(placed(4, 4)[2..].iter().all(|it| it[3] == 2));
+    assert_eq!([1, 2, 3, 4].map(NodeId).map(leaders), [2, 0, 2, 2]);
+    assert!(placed(4, 3).iter().all(|it| !it.contains(&NodeId(2))));
+    assert!(placed(4, 4)[2..].iter().all(|it| it[3] == NodeId(2)));
 }
 
 #[test]
 fn leaders_are_spread_over_the_shards_where_those_are_known() {
     let partition = |index: u32| Placement {
-        nodes: vec![1, 2],
+        nodes: vec![NodeId(1), NodeId(2)],
         stored: Vec::from_iter([(1, index / 4), (2, index / 2 % 2)].map(|(node, shard)| {
             StoredReplica {
-                node,
+                node: NodeId(node),
                 bytes: 0,
                 shard: Some(shard),
             }
         })),
         is_pinned: false,
     };
-    let mut layout = Layout::new(World::of(2).nodes, vec![(0..8).map(partition).collect()]);
+    let mut layout = Layout::new(
+        by_id(TestCluster::of(2).nodes),
+        vec![(0..8).map(partition).collect()],
+    );
     layout.spread_leaders();
     let mut led = BTreeMap::<_, usize>::new();
     for (index, nodes) in (0..).zip(layout.into_nodes()) {
-        let shard = partition(index).stored[nodes[0] as usize - 1].shard;
+        let shard = partition(index).stored[nodes[0].0 as usize - 1].shard;
         *led.entry((nodes[0], shard)).or_default() += 1;
     }
     assert_eq!(Vec::from_iter(led.into_values()), [2; 4]);
 }
 
-/// The controller's thread also answers heartbeats.
+/// Planning runs on the controller's thread, which also answers heartbeats.
 #[test]
 fn a_round_takes_time_in_proportion_to_the_partitions() {
     let time_for = |partitions: usize| {
-        let (random, mut world) = (&mut Rng::with_seed(0), World::of(10));
+        let (random, mut cluster) = (&mut Rng::with_seed(0), TestCluster::of(10));
         for index in 0..partitions {
             // One large topic, and many small ones.
             let topic = index.saturating_sub(partitions / 2) / 3;
-            world.add(topic, random.u64(..GIB), &random.choose_multiple(1..=9, 3));
+            cluster.add(topic, random.u64(..GIB), &random.choose_multiple(1..=9, 3));
         }
         let cpu = || rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
         let began = cpu();
-        world.layout().with_budget(5, 50).rebalance();
-        world.layout().with_budget(0, 50).spread_leaders();
+        cluster.layout().with_budget(5, 50).rebalance();
+        cluster.layout().with_budget(0, 50).spread_leaders();
         std::time::Duration::try_from(cpu() - began).unwrap()
     };
     let (small, large) = (time_for(1000), time_for(16_000));

@@ -6,7 +6,7 @@ use super::header::write_checksum;
 use super::{BatchHeader, Compression, HEADER_BYTES, Header};
 use crate::varint;
 
-/// Who wrote a batch, and where it falls in their sequence.
+/// The producer id, epoch and first sequence number of a batch (KIP-98).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Producer {
     pub id: i64,

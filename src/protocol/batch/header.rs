@@ -4,11 +4,12 @@ use bytes::{Buf, BufMut};
 use crc_fast::{CrcAlgorithm, Digest};
 
 use super::{BatchError, Compression};
+use crate::{LeaderEpoch, Offset, ProducerEpoch, ProducerId, Timestamp};
 
 pub const HEADER_BYTES: usize = 61;
 /// The base offset and the length, which the length does not count.
 const PREFIX_BYTES: usize = 12;
-/// The same in every format, so that older ones can be recognised.
+/// The magic byte is at this position in every format, so that older formats can be recognised.
 const MAGIC_POSITION: usize = 16;
 const MAGIC: i8 = 2;
 /// The checksum covers the attributes and all that follows.
@@ -153,4 +154,53 @@ pub fn checksum_matches(batch: &[u8]) -> bool {
 pub(super) fn write_checksum(batch: &mut [u8]) {
     let crc = crc_fast::crc32_iscsi(&batch[CHECKED_FROM..]);
     batch[MAGIC_POSITION + 1..CHECKED_FROM].copy_from_slice(&crc.to_be_bytes());
+}
+
+/// The wire's plain integers as the types that the rest of the broker uses.
+impl BatchHeader {
+    #[inline]
+    pub fn base_offset(&self) -> Offset {
+        Offset(self.base_offset)
+    }
+
+    #[inline]
+    pub fn last_record_offset(&self) -> Offset {
+        Offset(self.last_offset())
+    }
+
+    /// The offset after the batch's last record.
+    #[inline]
+    pub fn end_offset(&self) -> Offset {
+        Offset(self.next_offset())
+    }
+
+    /// Meaningful once a leader has appended the batch.
+    #[inline]
+    pub fn leader_epoch(&self) -> LeaderEpoch {
+        LeaderEpoch(self.leader_epoch)
+    }
+
+    /// `None` if the producer gave no timestamp, or a negative one.
+    #[inline]
+    pub fn max_timestamp(&self) -> Option<Timestamp> {
+        Timestamp::from_raw(self.max_timestamp)
+    }
+
+    /// Whether an idempotent or transactional producer sent the batch.
+    #[inline]
+    pub fn has_producer_id(&self) -> bool {
+        self.producer_id >= 0
+    }
+
+    /// Meaningful only if [`Self::has_producer_id`].
+    #[inline]
+    pub fn producer_id(&self) -> ProducerId {
+        ProducerId(self.producer_id)
+    }
+
+    /// Meaningful only if [`Self::has_producer_id`].
+    #[inline]
+    pub fn producer_epoch(&self) -> ProducerEpoch {
+        ProducerEpoch(self.producer_epoch)
+    }
 }

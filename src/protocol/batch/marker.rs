@@ -1,4 +1,4 @@
-//! The control batch that ends a transaction in one partition.
+//! The control batch that ends a transaction in one partition (KIP-98).
 
 use std::fmt;
 
@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::{Batch, BatchBuilder, BatchHeader, Compression, Producer};
 use crate::wire::{DecodeError, Reader, Wire, Writer};
+use crate::{ProducerEpoch, ProducerId};
 
 /// Counts the transactions of one transactional id. It takes the place of Kafka's coordinator
 /// epoch in a marker, so a partition can tell a late write or a late marker from the next
@@ -27,7 +28,7 @@ impl Serial {
         }
     }
 
-    /// Serials wrap, so the nearer way round decides.
+    /// Serials wrap around, so one counts as later if it is less than half of the range ahead.
     pub fn is_after(self, other: Self) -> bool {
         other == Self::NONE
             || (1..i32::MAX / 2).contains(&(self.0.wrapping_sub(other.0) & i32::MAX))
@@ -65,7 +66,15 @@ pub struct Marker {
 }
 
 impl Marker {
-    /// `body` need only be there if the header is a control batch's.
+    pub fn producer_id(&self) -> ProducerId {
+        ProducerId(self.producer_id)
+    }
+
+    pub fn producer_epoch(&self) -> ProducerEpoch {
+        ProducerEpoch(self.producer_epoch)
+    }
+
+    /// The marker in a batch, if it holds one. `body` is read only if the header is a control batch's.
     pub fn read(header: &BatchHeader, body: &[u8]) -> Option<Self> {
         if !header.is_control() {
             return None;
@@ -76,7 +85,7 @@ impl Marker {
         };
         let mut records = batch.records().ok()?;
         let record = records.next_record().ok()??;
-        // Each starts with a version of two bytes.
+        // The key and the value each start with a version of two bytes.
         match (record.key?, record.value?) {
             (&[_, _, 0, kind @ (0 | 1)], &[_, _, a, b, c, d]) => Some(Self {
                 producer_id: header.producer_id,

@@ -1,9 +1,9 @@
-//! Record batches in Kafka's format v2: checking, reading and building them.
+//! Record batches in Kafka's format v2 (KIP-98): checking, reading and building them.
 
 mod builder;
 mod error;
 mod header;
-mod loose;
+mod owned_record;
 mod marker;
 mod records;
 mod validate;
@@ -14,7 +14,7 @@ pub use super::compression::{Compression, MAX_INFLATED_BYTES};
 pub use builder::{BatchBuilder, Producer};
 pub use error::{BatchError, RecordError, RecordErrors};
 pub use header::{BatchHeader, HEADER_BYTES, checksum_matches, sequence_after};
-pub use loose::{LooseRecord, gather};
+pub use owned_record::{OwnedRecord, build_batches};
 pub use marker::{Marker, Serial};
 pub use records::{Header, Headers, Record, RecordReader};
 pub use validate::{Rules, validate};

@@ -4,6 +4,7 @@ use super::validate::skim_record;
 use super::{Batch, BatchError, BatchHeader, Compression, MAX_INFLATED_BYTES};
 use crate::compression::Inflater;
 use crate::varint;
+use crate::{Offset, Timestamp};
 
 /// Bytes that are read once, in order: a slice, or a stream being inflated.
 pub(super) trait Input {
@@ -83,6 +84,19 @@ pub struct Record<'a> {
     pub raw: &'a [u8],
 }
 
+impl Record<'_> {
+    #[inline]
+    pub fn offset(&self) -> Offset {
+        Offset(self.offset)
+    }
+
+    /// `None` if the producer gave no timestamp, or a negative one.
+    #[inline]
+    pub fn timestamp(&self) -> Option<Timestamp> {
+        Timestamp::from_raw(self.timestamp)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header<'a> {
     pub key: &'a [u8],
@@ -100,7 +114,7 @@ impl<'a> Headers<'a> {
     }
 }
 
-/// Reads a batch's records one at a time, and inflates no more than the one that it lends.
+/// Reads a batch's records one at a time, and decompresses no further than the record that it returns.
 pub struct RecordReader<'a> {
     header: &'a BatchHeader,
     source: Source<'a>,
@@ -152,9 +166,9 @@ impl<'a> RecordReader<'a> {
             .ok_or(BatchError::MalformedRecord { index })
     }
 
-    /// The next record's offset and timestamp, which take no memory however large it is.
-    pub fn next_place(&mut self) -> Option<(i64, i64)> {
-        let outline = match &mut self.source {
+    /// The next record's offset and timestamp. This takes no memory, however large the record is.
+    pub fn next_offset_and_timestamp(&mut self) -> Option<(i64, i64)> {
+        let summary = match &mut self.source {
             _ if self.index >= self.header.record_count => None,
             Source::Plain(rest) => skim_record(rest),
             Source::Compressed { inflater, .. } => skim_record(&mut **inflater),
@@ -165,12 +179,12 @@ impl<'a> RecordReader<'a> {
             false => self
                 .header
                 .base_timestamp
-                .wrapping_add(outline.timestamp_delta),
+                .wrapping_add(summary.timestamp_delta),
         };
         Some((
             self.header
                 .base_offset
-                .wrapping_add(outline.offset_delta.into()),
+                .wrapping_add(summary.offset_delta.into()),
             timestamp,
         ))
     }

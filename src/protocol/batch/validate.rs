@@ -127,7 +127,7 @@ fn check_records(
     let claims_append_time = rules.log_append_time && header.has_log_append_time();
     let (mut max_timestamp, mut errors) = (NO_TIMESTAMP, RecordErrors::default());
     for index in 0..header.record_count {
-        let Some(Outline {
+        let Some(RecordSummary {
             timestamp_delta,
             offset_delta,
             has_key,
@@ -165,7 +165,7 @@ fn check_records(
 }
 
 /// What the rules need to know of a record.
-pub(super) struct Outline {
+pub(super) struct RecordSummary {
     pub timestamp_delta: i64,
     pub offset_delta: i32,
     has_key: bool,
@@ -174,7 +174,7 @@ pub(super) struct Outline {
 
 /// Passes over one record. `None` unless its fields fill its stated length exactly.
 #[inline(always)]
-pub(super) fn skim_record(input: &mut impl Input) -> Option<Outline> {
+pub(super) fn skim_record(input: &mut impl Input) -> Option<RecordSummary> {
     let length = input.length()?;
     let start = input.position();
     let _attributes = input.byte()?;
@@ -187,7 +187,7 @@ pub(super) fn skim_record(input: &mut impl Input) -> Option<Outline> {
         input.skip(key_length)?;
         skip_nullable(input)?;
     }
-    (input.position() - start == length).then_some(Outline {
+    (input.position() - start == length).then_some(RecordSummary {
         timestamp_delta,
         offset_delta,
         has_key,

@@ -176,7 +176,8 @@ impl Inflater {
             Stream::Snappy(blocks) => blocks.next(buffer, self.limit),
             Stream::Lz4(blocks) => blocks.next(buffer),
             Stream::Gzip(decoder) => match decoder.read(room(buffer, PIECE_BYTES)) {
-                // librdkafka would not read a second member.
+                // Bytes after the stream are an error, because librdkafka would not read a second gzip
+                // member.
                 Ok(0) if decoder.get_ref().has_remaining() => {
                     Err(Compression::Gzip.corrupt("bytes follow the stream"))
                 }

@@ -35,7 +35,7 @@ impl Compression {
     pub const ALL: [Self; 5] = [Self::None, Self::Gzip, Self::Snappy, Self::Lz4, Self::Zstd];
 
     /// The codec with this number in a batch's attributes.
-    pub fn from_id(id: i16) -> Option<Self> {
+    pub(crate) fn from_id(id: i16) -> Option<Self> {
         Self::ALL.get(usize::try_from(id).ok()?).copied()
     }
 

@@ -1,4 +1,5 @@
-//! The classic group protocol, and the subscriptions and assignments that consumers embed in it.
+//! The classic group protocol, with static membership (KIP-345), and the subscriptions and assignments that
+//! consumers embed in it (KIP-429).
 
 use super::*;
 

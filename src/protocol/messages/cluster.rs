@@ -1,4 +1,5 @@
-//! Administering brokers, the quorum, leaders and replicas.
+//! Administering brokers (KIP-700), log directories (KIP-113), the quorum (KIP-595), leader elections
+//! (KIP-460) and reassignments (KIP-455).
 
 use super::*;
 
@@ -135,7 +136,7 @@ structs! {
 structs! {
     UnregisterBrokerRequest {
         broker_id: i32,
-        /// Ringlane's own: even if the cluster would then not survive one failure.
+        /// Ringlane's own: unregister the broker even if the cluster would then not survive one failure.
         is_forced: bool [0.., tag 10000],
     }
     UnregisterBrokerResponse {

@@ -1,4 +1,4 @@
-//! Settings of topics, brokers and groups.
+//! Describing and altering the settings of topics, brokers and groups (KIP-133, KIP-339).
 
 use super::*;
 

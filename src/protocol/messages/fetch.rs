@@ -1,4 +1,5 @@
-//! Reading records, and finding offsets by time or leader epoch.
+//! Fetch with its sessions (KIP-227), and finding offsets by time (KIP-79) or by leader epoch (KIP-101,
+//! KIP-320).
 
 use super::*;
 

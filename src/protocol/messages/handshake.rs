@@ -1,4 +1,4 @@
-//! What a client asks first: API versions, SASL, metadata and coordinators.
+//! What a client asks first: API versions (KIP-35), SASL (KIP-43, KIP-152), metadata and coordinators.
 
 use super::*;
 

@@ -5,15 +5,15 @@ use super::*;
 
 structs! {
     DescribeHealthRequest {}
-    /// Of the node that is asked.
+    /// The health of the node that is asked.
     DescribeHealthResponse {
         node_id: i32,
         has_controller: bool,
         /// What `/healthy` would list.
         problems: Vec<String>,
-        /// Of the topics that the client may describe.
+        /// The node's damaged replicas, in the topics that the client may describe.
         damaged: Vec<DamagedReplica>,
-        /// Of the whole cluster, as this node knows it.
+        /// The impaired nodes of the whole cluster, as far as this node knows.
         impaired: Vec<ImpairedNode>,
     }
     DamagedReplica {
@@ -41,7 +41,7 @@ structs! {
     /// Recent amounts per second.
     TrafficRate {
         name: String,
-        /// -1 unless it is a partition's.
+        /// -1 unless the rate is a partition's.
         partition: i32 = -1,
         produced_bytes: f64,
         produced_records: f64,

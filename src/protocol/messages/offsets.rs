@@ -1,4 +1,4 @@
-//! Committed offsets.
+//! Committing, fetching and deleting (KIP-496) a group's offsets.
 
 use super::*;
 

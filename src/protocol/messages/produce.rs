@@ -1,4 +1,4 @@
-//! Writing records, and the producer ids that make it idempotent.
+//! Produce, and the producer ids that make it idempotent (KIP-98, KIP-360).
 
 use super::*;
 

@@ -1,4 +1,4 @@
-//! ACLs, SCRAM credentials and client quotas.
+//! ACLs (KIP-140), SCRAM credentials (KIP-554) and client quotas (KIP-546).
 
 use super::*;
 

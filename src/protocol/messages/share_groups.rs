@@ -1,4 +1,4 @@
-//! Share groups: membership, acquiring and acknowledging records, and start offsets.
+//! Share groups (KIP-932): membership, acquiring and acknowledging records, and start offsets.
 
 use super::*;
 
@@ -184,7 +184,7 @@ structs! {
         error_code: ErrorCode,
         error_message: Option<String>,
         /// Ringlane's own. Other clients pass over a tag that they do not know.
-        counts: QueueCounts [1.., tag 10000],
+        counts: SharePartitionCounts [1.., tag 10000],
     }
 }
 

@@ -1,4 +1,5 @@
-//! Creating, growing, describing, trimming and deleting topics.
+//! Creating and deleting topics (KIP-4), adding partitions (KIP-195), describing them (KIP-966), and deleting
+//! records (KIP-107).
 
 use super::*;
 

@@ -1,4 +1,4 @@
-//! Transactions, and the state of producers.
+//! Transactions (KIP-98, KIP-890), and describing them and their producers (KIP-664).
 
 use super::*;
 

@@ -37,7 +37,7 @@ struct Write {
     position: usize,
     bytes: Vec<u8>,
     completed: bool,
-    /// Where later, flushed writes have gone. This one can no longer land there.
+    /// The ranges that later, flushed writes have covered. This write can no longer land there.
     superseded: Vec<Range<usize>>,
 }
 
@@ -60,7 +60,7 @@ struct State {
     bytes_written: u64,
     bytes_read: u64,
     write_delay: Duration,
-    /// Bytes a second, and when the writes that it has been given will all have ended.
+    /// Bytes a second, and when all the queued writes will have ended.
     write_rate: Option<(u64, Instant)>,
     hang: Hang,
     ignores_flushes: bool,
@@ -72,7 +72,7 @@ struct State {
     most_open_files: usize,
 }
 
-/// The operations that do not end.
+/// Which operations hang.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Hang {
     #[default]
@@ -112,7 +112,7 @@ fn tear(target: &mut Vec<u8>, write: &Write, garbage: bool) {
     }
 }
 
-fn rename_all(names: &mut BTreeMap<PathBuf, Node>, change: &NameChange) {
+fn apply_name_change(names: &mut BTreeMap<PathBuf, Node>, change: &NameChange) {
     for (path, node) in change {
         match node {
             Some(node) => names.insert(path.clone(), node.clone()),
@@ -190,7 +190,7 @@ impl State {
     }
 
     fn change_names(&mut self, change: NameChange) {
-        rename_all(&mut self.names, &change);
+        apply_name_change(&mut self.names, &change);
         self.unsynced.push(change);
     }
 
@@ -279,7 +279,7 @@ impl SimDisk {
         self.0.borrow_mut().ignores_flushes = true;
     }
 
-    /// As EIO does. Any part of that write may land.
+    /// Makes the next write fail as with EIO. Any part of that write may land.
     pub fn set_next_write_fails(&self, fails: bool) {
         self.0.borrow_mut().fails_next_write = fails;
     }
@@ -323,7 +323,7 @@ impl SimDisk {
             .collect()
     }
 
-    /// Changes a file behind its owner's back.
+    /// Changes a file's contents directly, as corruption would.
     pub fn damage<T>(&self, path: &Path, change: impl FnOnce(&mut Vec<u8>) -> T) -> T {
         let Some(Node::File(inode)) = self.0.borrow().names.get(path).cloned() else {
             panic!("no file {path:?}")
@@ -356,7 +356,7 @@ impl SimDisk {
         let state = &mut *self.0.borrow_mut();
         for change in std::mem::take(&mut state.unsynced) {
             if fastrand::bool() {
-                rename_all(&mut state.durable_names, &change);
+                apply_name_change(&mut state.durable_names, &change);
             }
         }
         state.names.clear();
@@ -385,7 +385,7 @@ impl SimDisk {
         }
     }
 
-    async fn sit_out(&self, hang: Hang) {
+    async fn wait_while_hung(&self, hang: Hang) {
         while self.0.borrow().hang == hang {
             sleep(Duration::from_millis(20)).await;
         }
@@ -405,14 +405,17 @@ impl SimDisk {
         if let Some(at) = turn_ends {
             sleep_until(at).await;
         }
-        self.sit_out(Hang::Writes).await;
+        self.wait_while_hung(Hang::Writes).await;
     }
 
-    async fn later<T>(&self, act: impl FnOnce(&mut State) -> io::Result<T>) -> io::Result<T> {
-        self.sit_out(Hang::Everything).await;
+    async fn after_latency<T>(
+        &self,
+        act: impl FnOnce(&mut State) -> io::Result<T>,
+    ) -> io::Result<T> {
+        self.wait_while_hung(Hang::Everything).await;
         device_delay().await;
         let result = act(&mut self.0.borrow_mut());
-        // A crash can fall between the effect and the news of it.
+        // A crash can fall between an operation's effect and its completion.
         sleep(Duration::from_micros(20)).await;
         result
     }
@@ -422,7 +425,7 @@ impl Device for SimDisk {
     type File = SimFile;
 
     async fn try_open(&self, path: &Path, how: Open, _: Attempt) -> io::Result<SimFile> {
-        self.later(move |state| {
+        self.after_latency(move |state| {
             state.maybe_interrupt()?;
             state.require_directory(path.parent().unwrap())?;
             let inode = match state.names.get(path) {
@@ -457,8 +460,8 @@ impl Device for SimDisk {
         operation: PathOperation<'_>,
         _: Attempt,
     ) -> io::Result<()> {
-        self.sit_out(Hang::Writes).await;
-        self.later(|state| {
+        self.wait_while_hung(Hang::Writes).await;
+        self.after_latency(|state| {
             state.maybe_interrupt()?;
             let node = state.names.get(path).cloned();
             match operation {
@@ -486,7 +489,7 @@ impl Device for SimDisk {
                         .unsynced
                         .extract_if(.., |change| change[0].0.parent() == Some(path))
                     {
-                        rename_all(&mut state.durable_names, &change);
+                        apply_name_change(&mut state.durable_names, &change);
                     }
                 }
             }
@@ -595,7 +598,7 @@ impl DeviceFile for SimFile {
             state.bytes_read += count as u64;
             Ok(())
         };
-        (self.disk.later(read).await, buffer)
+        (self.disk.after_latency(read).await, buffer)
     }
 
     async fn try_write(
@@ -616,7 +619,7 @@ impl DeviceFile for SimFile {
         }
         let count = match self.accept(position, bytes.len()) {
             Ok(count) => count,
-            Err(error) => return self.disk.later(|_| Err(error)).await,
+            Err(error) => return self.disk.after_latency(|_| Err(error)).await,
         };
         bytes.truncate(count);
         let id = self.begin_write(position, bytes);
@@ -626,7 +629,7 @@ impl DeviceFile for SimFile {
                 return Ok(count);
             };
             if std::mem::take(&mut state.fails_next_write) {
-                // It stays incomplete, so the end of its process tears it.
+                // The write stays incomplete, so it is torn when its process ends.
                 return Err(io::Error::other(INJECTED));
             }
             inode.unflushed[index].completed = true;
@@ -639,7 +642,7 @@ impl DeviceFile for SimFile {
         let delay = self.disk.0.borrow().write_delay;
         sleep(delay).await;
         self.disk.queue_write(count).await;
-        self.disk.later(complete).await
+        self.disk.after_latency(complete).await
     }
 
     async fn try_sync(&self, _: Attempt) -> io::Result<()> {
@@ -650,11 +653,11 @@ impl DeviceFile for SimFile {
             }
             Ok(())
         };
-        self.disk.later(sync).await
+        self.disk.after_latency(sync).await
     }
 
     async fn try_free(&self, _: Range<u64>, _: Attempt) -> io::Result<()> {
-        self.disk.later(State::maybe_interrupt).await
+        self.disk.after_latency(State::maybe_interrupt).await
     }
 
     fn size(&self) -> io::Result<u64> {

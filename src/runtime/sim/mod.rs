@@ -5,7 +5,6 @@ mod disk;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
@@ -33,12 +32,12 @@ struct World {
     runnable: Arc<Mutex<Vec<u64>>>,
     last_id: u64,
     current: Process,
-    /// Each with the tasks that have been woken meanwhile.
+    /// The paused processes, each with the tasks that have been woken meanwhile.
     paused: Vec<(Process, Vec<u64>)>,
     /// How far each process's time of day is off.
     skews_ms: BTreeMap<Process, i64>,
-    /// The processes that may exit by themselves, and what then follows.
-    undertakers: BTreeMap<Process, Box<dyn FnOnce()>>,
+    /// The processes that may exit by themselves, each with the handler that runs when it does.
+    exit_handlers: BTreeMap<Process, Box<dyn FnOnce()>>,
 }
 
 /// What a task unwinds with, to end its process.
@@ -72,7 +71,10 @@ impl Drop for Run {
             eprintln!("the simulation failed with seed {}", self.0);
         }
         let tasks = world(|world| std::mem::take(&mut world.tasks));
-        drop((tasks, world(|world| std::mem::take(&mut world.undertakers))));
+        drop((
+            tasks,
+            world(|world| std::mem::take(&mut world.exit_handlers)),
+        ));
         drop(WORLD.take());
     }
 }
@@ -89,7 +91,7 @@ pub fn run(seed: u64, test: impl Future<Output = ()> + 'static) {
         current: Process(0),
         paused: Vec::new(),
         skews_ms: BTreeMap::new(),
-        undertakers: BTreeMap::new(),
+        exit_handlers: BTreeMap::new(),
     }));
     fastrand::seed(seed);
     let _run = Run(seed);
@@ -137,7 +139,7 @@ fn step() -> bool {
             })),
             Err(cause) if cause.is::<Exit>() => {
                 drop(task);
-                world(|world| world.undertakers.remove(&process))
+                world(|world| world.exit_handlers.remove(&process))
                     .expect("only such a process exits")();
             }
             Err(cause) => resume_unwind(cause),
@@ -168,7 +170,7 @@ pub(super) fn spawn(task: impl Future<Output = ()> + 'static) {
     spawn_in(world(|world| world.current), task);
 }
 
-pub fn spawn_in(process: Process, task: impl Future<Output = ()> + 'static) {
+fn spawn_in(process: Process, task: impl Future<Output = ()> + 'static) {
     world(|world| {
         world.last_id += 1;
         let waker = Waker::from(Arc::new(TaskWaker {
@@ -216,21 +218,21 @@ pub fn set_clock_skew(process: Process, skew_ms: i64) {
     world(|world| world.skews_ms.insert(process, skew_ms));
 }
 
-/// `undertaker` must kill the process.
-pub fn allow_exit(process: Process, undertaker: impl FnOnce() + 'static) {
+/// Lets the process end itself with [`exit_if_allowed`]. `on_exit` then runs, and must [`kill`] the process.
+pub fn allow_exit(process: Process, on_exit: impl FnOnce() + 'static) {
     drop(world(|world| {
-        world.undertakers.insert(process, Box::new(undertaker))
+        world.exit_handlers.insert(process, Box::new(on_exit))
     }));
 }
 
 /// Ends the current process, if [`allow_exit`] was called for it. Otherwise it returns.
 pub fn exit_if_allowed() {
-    if is_running() && world(|world| world.undertakers.contains_key(&world.current)) {
+    if is_running() && world(|world| world.exit_handlers.contains_key(&world.current)) {
         resume_unwind(Box::new(Exit));
     }
 }
 
-/// As SIGSTOP does.
+/// Stops running the process's tasks until [`resume`], as SIGSTOP does.
 pub fn pause(process: Process) {
     resume(process);
     world(|world| world.paused.push((process, Vec::new())));
@@ -250,13 +252,7 @@ pub fn resume(process: Process) {
 }
 
 pub(super) async fn maybe_yield() {
-    let mut yielding = world(|world| world.rng.bool());
-    poll_fn(|context| {
-        if std::mem::take(&mut yielding) {
-            context.waker().wake_by_ref();
-            return Poll::Pending;
-        }
-        Poll::Ready(())
-    })
-    .await;
+    if world(|world| world.rng.bool()) {
+        futures_lite::future::yield_now().await;
+    }
 }

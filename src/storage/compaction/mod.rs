@@ -1,62 +1,69 @@
-//! Compaction: dropping the records that a later one of the same key has replaced.
+//! The log cleaner: it removes the records that a later record of the same key has replaced.
 //!
-//! A pass maps the keys after the log's clean offset, as far as memory allows. It then rewrites the
-//! segments up to there, and each new segment takes the place of old ones in one journal entry.
-//! Only after all of them does the clean offset move, and only a tombstone before the clean offset
-//! can expire. So a crash at any step loses work, but no record, and brings no deleted key back.
+//! A pass builds an offset map from the first dirty offset on, as far as memory allows. It then rewrites the
+//! segments up to there, and each new segment replaces old ones in one journal entry. Only after all of them does
+//! the first dirty offset move, and only a tombstone before it can expire. So a crash at any step loses work, but no
+//! record, and brings no deleted key back. Test:
+//! `power_cuts_during_compaction_lose_no_latest_value_and_bring_no_key_back`.
 
-mod draft;
-mod io;
-mod key_map;
-mod need;
-mod outcomes;
-mod sieve;
+pub(crate) mod checkpoint;
+mod cleanable;
+mod cleaned_segment;
+mod filter;
+mod offset_map;
+mod reader;
+mod transactions;
 
 use std::ops::Range;
 use std::rc::Rc;
 
-pub(super) use need::Progress;
-
-use self::draft::Draft;
-use self::io::Batches;
-use self::key_map::KeyMap;
-use self::outcomes::{Fate, Outcomes};
-use self::sieve::Sieve;
-use super::ReadError;
-use super::entry::Change;
-use super::log::{Derived, Log, SegmentSummary};
-use super::new_segment::RewriteError;
-use super::store::Store;
+use crate::clock::wall_time;
+use crate::compaction::checkpoint::{CleanerResult, TombstoneRange, start_of_step};
+use crate::compaction::cleaned_segment::CleanedSegment;
+use crate::compaction::filter::RecordFilter;
+use crate::compaction::offset_map::OffsetMap;
+use crate::compaction::reader::Batches;
+use crate::compaction::transactions::{BatchRetention, CleanedTransactions};
+use crate::error::ReadError;
+use crate::journal::entry::Change;
+use crate::log::Log;
+use crate::log::contents::Generation;
+use crate::log::producer_tracker::ProducerTracker;
+use crate::log::segment_info::SegmentInfo;
+use crate::store::Store;
+use crate::write::new_segment::RewriteError;
+use ringlane_protocol::Offset;
 use ringlane_protocol::batch::{BatchError, HEADER_BYTES};
-use ringlane_runtime::{BLOCK, wall_ms, yield_if_due};
-use ringlane_schema::storage::{CompactionPassT, TombstonesT};
+use ringlane_runtime::{BLOCK, Gate, yield_if_due};
 
-/// One read or write keeps the disk from the journal for no longer than a bulk append does.
+/// One read or write delays a journal commit by no more than a bulk append does.
 const MAX_IO_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug)]
-pub struct CompactionRule {
-    /// Neighbouring segments are merged up to this size,
+pub struct CleanerConfig {
+    /// Neighbouring segments are merged up to this size.
     pub segment_bytes: u64,
-    /// if they were appended within this time. Retention waits for a segment's newest record.
+    /// Segments are merged only if they were appended within this time, because retention waits for a segment's
+    /// newest record.
     pub merge_within_ms: i64,
     pub delete_retention_ms: i64,
-    /// No tombstone from this offset on expires. A replica that lacks one would keep its key for ever.
-    pub tombstones_below: i64,
+    /// No tombstone from this offset on expires, because a replica that missed it would keep its key for ever. Test:
+    /// `a_tombstone_outlives_its_retention_until_every_replica_has_it`.
+    pub tombstones_below: Offset,
     pub min_lag_ms: i64,
     pub max_lag_ms: i64,
     pub min_dirty_ratio: f64,
-    /// Without it no tombstone or marker expires, and no record comes of age.
+    /// If false, no tombstone or marker expires, and the minimum and maximum compaction lags never elapse.
     pub trusts_clock: bool,
     /// What to add to this node's clock, if it is known to be wrong.
     pub clock_error_ms: i64,
 }
 
-/// Whichever it is, the log holds every record that it should.
+/// After any of these errors, the log still holds every record that it should.
 #[derive(Debug, thiserror::Error)]
 pub enum CompactError {
     #[error("the transaction at offset {0} has no marker")]
-    Undecided(i64),
+    Undecided(Offset),
     #[error(transparent)]
     Read(#[from] ReadError),
     #[error("a batch cannot be read: {0}")]
@@ -66,133 +73,148 @@ pub enum CompactError {
 }
 
 impl CompactError {
-    fn is_overtaken(&self) -> bool {
+    fn is_log_changed(&self) -> bool {
         matches!(
             self,
-            Self::Read(ReadError::Gone) | Self::Rewrite(RewriteError::Overtaken)
+            Self::Read(ReadError::Gone) | Self::Rewrite(RewriteError::LogChanged)
         )
     }
 }
 
-struct Pass<'a, S> {
-    store: &'a Store<S>,
-    log: &'a Rc<Log<S>>,
-    rule: CompactionRule,
-    io_bytes: usize,
-    generation: (u64, u64),
-    /// No tombstone or marker from this offset on expires.
-    expires_below: i64,
+#[derive(Default)]
+pub(crate) struct LogCleaner {
+    /// Held during a pass, so that the store's passes share one memory budget.
+    lock: Gate,
 }
 
-impl<S: Derived> Store<S> {
-    /// Makes one pass, if [`Log::compaction_need`] calls for one, and returns what it did. A store makes one at a time.
+struct CleanerPass<'a, S> {
+    store: &'a Store<S>,
+    log: &'a Rc<Log<S>>,
+    config: CleanerConfig,
+    io_bytes: usize,
+    generation: Generation,
+    /// No tombstone or marker from this offset on expires.
+    expires_below: Offset,
+}
+
+impl<S: ProducerTracker> Store<S> {
+    /// Runs one cleaner pass, if [`Log::compaction_priority`] calls for one, and returns its result. A store runs one
+    /// pass at a time.
     ///
-    /// No record at or after `stable_offset` is dropped, or causes another to be. Besides
-    /// `memory_bytes` it holds one batch, as read and as rewritten, and one inflated record.
+    /// No record at or after `last_stable_offset` is removed, or causes another to be. Besides `memory_bytes` the
+    /// pass holds one batch, as read and as rewritten, and one decompressed record.
     pub async fn compact(
         &self,
         log: &Rc<Log<S>>,
-        rule: CompactionRule,
-        stable_offset: i64,
+        config: CleanerConfig,
+        last_stable_offset: Offset,
         memory_bytes: usize,
-    ) -> Result<Option<CompactionPassT>, CompactError> {
-        let _only_pass = self.compacting.enter().await;
+    ) -> Result<Option<CleanerResult>, CompactError> {
+        let _only_pass = self.cleaner().lock.enter().await;
         if !self.is_serving(log) {
             return Ok(None);
-        } else if rule.trusts_clock {
-            self.roll_at_age(log, rule.max_lag_ms, wall_ms());
+        } else if config.trusts_clock {
+            self.roll_at_age(log, config.max_lag_ms, wall_time());
         }
-        let pass = Pass {
+        let pass = CleanerPass {
             store: self,
             log,
-            rule,
+            config,
             io_bytes: (memory_bytes / 16).clamp(BLOCK, MAX_IO_BYTES),
             generation: log.generation(),
-            expires_below: log.expires_below(rule, wall_ms()),
+            expires_below: log.expires_below(config, wall_time()),
         };
         let table_bytes = memory_bytes.saturating_sub(4 * pass.io_bytes);
-        match pass.run(stable_offset, table_bytes).await {
-            // Deletion or truncation overtook it. The next pass starts from what is left.
-            Err(error) if error.is_overtaken() => Ok(None),
+        match pass.run(last_stable_offset, table_bytes).await {
+            // The log was deleted or truncated during the pass. The next pass starts from what is left.
+            Err(error) if error.is_log_changed() => Ok(None),
             outcome => outcome,
         }
     }
 }
 
-impl<S: Derived> Pass<'_, S> {
+impl<S: ProducerTracker> CleanerPass<'_, S> {
     /// Fails once what the pass has learnt of the log may no longer be true.
     fn check_log(&self) -> Result<(), ReadError> {
         let is_same = self.store.holds(self.log)
             && self.log.may_be_compacted()
             && self.log.generation() == self.generation
-            && self.log.floor() >= self.rule.tombstones_below;
+            && self.log.fully_replicated_offset() >= self.config.tombstones_below;
         is_same.then_some(()).ok_or(ReadError::Gone)
     }
 
     async fn run(
         &self,
-        stable_offset: i64,
+        last_stable_offset: Offset,
         table_bytes: usize,
-    ) -> Result<Option<CompactionPassT>, CompactError> {
-        let need = self.log.need(self.rule, stable_offset, wall_ms());
-        if need.dirty.is_empty() && need.expired.is_empty() {
+    ) -> Result<Option<CleanerResult>, CompactError> {
+        let cleanable = self
+            .log
+            .cleanable(self.config, last_stable_offset, wall_time());
+        if cleanable.dirty.is_empty() && cleanable.expired.is_empty() {
             return Ok(None);
         }
-        let mut keys = KeyMap::new(need.dirty.clone(), table_bytes);
-        let (clean_offset, tombstones) = self.map_keys(&mut keys, need.dirty.clone()).await?;
-        let sieve = Sieve {
+        let mut keys = OffsetMap::new(cleanable.dirty.clone(), table_bytes);
+        let (first_dirty_offset, tombstones) = self
+            .build_offset_map(&mut keys, cleanable.dirty.clone())
+            .await?;
+        let filter = RecordFilter {
             keys,
-            start_offset: self.log.start_offset(),
-            expired_before: need.expired.end,
+            start_offset: self.log.log_start_offset(),
+            expired_before: cleanable.expired.end,
         };
-        let range = match need.dirty.is_empty() {
-            true => need.expired.clone(),
-            false => 0..clean_offset,
+        let range = match cleanable.dirty.is_empty() {
+            true => cleanable.expired.clone(),
+            false => Offset::ZERO..first_dirty_offset,
         };
-        self.rewrite_all(&sieve, range).await?;
+        self.rewrite_all(&filter, range).await?;
 
         self.check_log()?;
-        let now_ms = wall_ms().saturating_add(self.rule.clock_error_ms);
-        let pass = CompactionPassT {
-            clean_offset,
-            expired_before: need.expired.end,
-            tombstones: TombstonesT {
+        let now = wall_time().saturating_add(self.config.clock_error_ms);
+        let pass = CleanerResult {
+            first_dirty_offset,
+            expired_before: cleanable.expired.end,
+            tombstones: TombstoneRange {
                 from: tombstones.start,
                 to: tombstones.end,
-                since_ms: now_ms,
+                since: now,
             },
-            joins_since_ms: need::start_of_step(now_ms, self.rule),
+            joins_since: start_of_step(now, self.config),
         };
-        self.log.contents.borrow_mut().compaction.note(&pass);
-        let (number, change) = (self.store.take_number(), Change::Compacted(pass.clone()));
+        self.log.contents_mut().compaction.note(&pass);
+        let (number, change) = (
+            self.store.take_change_number(),
+            Change::Compacted(pass.clone()),
+        );
         self.store.enqueue(self.log, number, change, Vec::new());
-        self.store.stats.borrow_mut().compactions += 1;
+        self.store.counters().record_compaction();
         Ok(Some(pass))
     }
 
-    /// Returns the offset at which the map ends, and a range that holds the tombstones in it.
-    async fn map_keys(
+    /// Fills the offset map. Returns the offset at which the map ends, and a range that holds the tombstones in it.
+    async fn build_offset_map(
         &self,
-        keys: &mut KeyMap,
-        dirty: Range<i64>,
-    ) -> Result<(i64, Range<i64>), CompactError> {
-        let (mut tombstones, mut outcomes) = (0..0, Outcomes::default());
+        keys: &mut OffsetMap,
+        dirty: Range<Offset>,
+    ) -> Result<(Offset, Range<Offset>), CompactError> {
+        let (mut tombstones, mut transactions) =
+            (Offset::ZERO..Offset::ZERO, CleanedTransactions::default());
         let mut batches = Batches::new(self, dirty.clone());
         while let Some(batch) = batches.next().await? {
-            let fate = outcomes.fate(self, &batch.header).await?;
+            let retention = transactions.retention(self, &batch.header).await?;
             let mut records = batch.records()?;
-            while fate == Fate::ByKey
+            while retention == BatchRetention::ByKey
                 && let Some(record) = records.next_record()?
             {
-                if let Some(key) = record.key.filter(|_| record.offset >= dirty.start) {
-                    if !keys.try_insert(key, record.offset) {
-                        return Ok((record.offset, tombstones));
+                if let Some(key) = record.key.filter(|_| record.offset() >= dirty.start) {
+                    if !keys.try_insert(key, record.offset()) {
+                        return Ok((record.offset(), tombstones));
                     }
                     if record.value.is_none() {
                         if tombstones.is_empty() {
-                            tombstones.start = record.offset;
+                            tombstones.start = record.offset();
                         }
-                        tombstones.end = record.offset + 1;
+                        tombstones.end = record.offset() + 1;
                     }
                 }
                 yield_if_due().await;
@@ -201,23 +223,29 @@ impl<S: Derived> Pass<'_, S> {
         Ok((dirty.end, tombstones))
     }
 
-    /// Goes on past segments for which there is no room, since later ones may free some.
-    async fn rewrite_all(&self, sieve: &Sieve, mut range: Range<i64>) -> Result<(), CompactError> {
+    /// Cleans the segments in `range`. It goes on past those for which the disk has no room, since later ones may
+    /// free some.
+    async fn rewrite_all(
+        &self,
+        filter: &RecordFilter,
+        mut range: Range<Offset>,
+    ) -> Result<(), CompactError> {
         let mut outcome = Ok(());
-        let mut outcomes = match range.start <= sieve.start_offset {
-            true => Outcomes::dropping_markers(),
-            false => Outcomes::default(),
+        let mut transactions = match range.start <= filter.start_offset {
+            true => CleanedTransactions::dropping_markers(),
+            false => CleanedTransactions::default(),
         };
         while let Some(group) = self.next_group(range.clone()) {
             self.check_log()?;
-            // After a failure, batches stay that the walk has not seen stay.
+            // A failed group keeps batches that were not tracked, so the tracking is reset and later markers are
+            // kept.
             match self
-                .rewrite(sieve, &group, std::mem::take(&mut outcomes))
+                .rewrite(filter, &group, std::mem::take(&mut transactions))
                 .await
             {
-                Ok(after) => outcomes = after,
+                Ok(after) => transactions = after,
                 Err(full @ CompactError::Rewrite(RewriteError::Full)) => outcome = Err(full),
-                Err(error) if error.is_overtaken() => continue,
+                Err(error) if error.is_log_changed() => continue,
                 Err(error) => return Err(error),
             }
             range.start = group.offsets().end;
@@ -226,24 +254,24 @@ impl<S: Derived> Pass<'_, S> {
     }
 
     /// The first segments with records in `range`, as many as should become one.
-    fn next_group(&self, range: Range<i64>) -> Option<Group> {
-        let contents = self.log.contents.borrow();
-        let start = range.start.max(contents.start_offset);
+    fn next_group(&self, range: Range<Offset>) -> Option<SegmentGroup> {
+        let contents = self.log.contents();
+        let start = range.start.max(contents.log_start_offset());
         let passed = contents
-            .segments
+            .segments()
             .partition_point(|segment| segment.borrow().info.next_offset <= start);
         let mut segments = contents
-            .segments
+            .segments()
             .range(passed..)
             .map(|segment| segment.borrow().info.clone())
             .take_while(|segment| start.max(segment.base_offset) < range.end);
-        let mut group = Group::of(&segments.next()?);
+        let mut group = SegmentGroup::of(&segments.next()?);
         for segment in segments {
             let time_of = |offset| contents.append_times.latest(offset..offset + 1);
             let span_ms =
-                time_of(segment.next_offset - 1).saturating_sub(time_of(group.first.base_offset));
-            if group.bytes + segment.bytes > self.rule.segment_bytes
-                || span_ms > self.rule.merge_within_ms
+                time_of(segment.next_offset - 1).saturating_since(time_of(group.first.base_offset));
+            if group.bytes + segment.bytes > self.config.segment_bytes
+                || span_ms > self.config.merge_within_ms
             {
                 break;
             }
@@ -254,39 +282,39 @@ impl<S: Derived> Pass<'_, S> {
 
     async fn rewrite(
         &self,
-        sieve: &Sieve,
-        group: &Group,
-        mut outcomes: Outcomes,
-    ) -> Result<Outcomes, CompactError> {
-        let mut unchanged = outcomes.clone();
+        filter: &RecordFilter,
+        group: &SegmentGroup,
+        mut transactions: CleanedTransactions,
+    ) -> Result<CleanedTransactions, CompactError> {
+        let mut unchanged = transactions.clone();
         if !self
-            .is_worth_rewriting(sieve, group, &mut unchanged)
+            .is_worth_rewriting(filter, group, &mut unchanged)
             .await?
         {
             return Ok(unchanged);
         }
-        let mut draft = Draft::start(self, group)?;
+        let mut cleaned = CleanedSegment::start(self, group)?;
         let mut batches = Batches::new(self, group.offsets());
         while let Some(batch) = batches.next().await? {
-            let fate = outcomes.fate(self, &batch.header).await?;
-            let verdict = sieve.judge(&batch, fate).await?;
-            if verdict.is_empty() && !self.log.state().needs_batch(&batch.header) {
-                draft.skip(&batch.header).await?;
+            let retention = transactions.retention(self, &batch.header).await?;
+            let filtered = filter.filter_batch(&batch, retention).await?;
+            if filtered.is_empty() && !self.log.producer_state().needs_batch(&batch.header) {
+                cleaned.skip(&batch.header).await?;
             } else {
-                outcomes.note_kept(&batch.header);
-                draft.push(&verdict.apply(batch).await?).await?;
+                transactions.note_kept(&batch.header);
+                cleaned.push(&filtered.apply(batch).await?).await?;
             }
         }
-        draft.finish().await.map(|()| outcomes)
+        cleaned.finish().await.map(|()| transactions)
     }
 
-    /// Reads only until it knows both that something would change and that the result would fit.
-    /// Finding that out by writing would take the last of the disk from producers.
+    /// Whether cleaning would change the group. It reads until it also knows that the result would fit, because
+    /// running out of space while writing would take the last of the disk from producers.
     async fn is_worth_rewriting(
         &self,
-        sieve: &Sieve,
-        group: &Group,
-        outcomes: &mut Outcomes,
+        filter: &RecordFilter,
+        group: &SegmentGroup,
+        transactions: &mut CleanedTransactions,
     ) -> Result<bool, CompactError> {
         let (mut changes, mut bytes) = (group.first.id != group.last.id, group.bytes as i64);
         let mut batches = Batches::new(self, group.offsets());
@@ -298,15 +326,15 @@ impl<S: Derived> Pass<'_, S> {
                     Ok(false)
                 };
             };
-            let fate = outcomes.fate(self, &batch.header).await?;
-            let (header, verdict) = (&batch.header, sieve.judge(&batch, fate).await?);
-            changes |= !verdict.is_whole();
-            bytes -= (verdict.dropped_share() * batch.body.len() as f64) as i64;
-            if verdict.is_empty() && !self.log.state().needs_batch(header) {
-                changes |= header.producer_id >= 0;
+            let retention = transactions.retention(self, &batch.header).await?;
+            let (header, filtered) = (&batch.header, filter.filter_batch(&batch, retention).await?);
+            changes |= !filtered.is_unchanged();
+            bytes -= (filtered.dropped_share() * batch.body.len() as f64) as i64;
+            if filtered.is_empty() && !self.log.producer_state().needs_batch(header) {
+                changes |= header.has_producer_id();
                 bytes -= HEADER_BYTES as i64;
             } else {
-                outcomes.note_kept(header);
+                transactions.note_kept(header);
             }
         }
         Ok(true)
@@ -314,14 +342,14 @@ impl<S: Derived> Pass<'_, S> {
 }
 
 /// Neighbouring segments that become one.
-struct Group {
-    first: SegmentSummary,
-    last: SegmentSummary,
+struct SegmentGroup {
+    first: SegmentInfo,
+    last: SegmentInfo,
     bytes: u64,
 }
 
-impl Group {
-    fn of(segment: &SegmentSummary) -> Self {
+impl SegmentGroup {
+    fn of(segment: &SegmentInfo) -> Self {
         Self {
             first: segment.clone(),
             last: segment.clone(),
@@ -329,12 +357,12 @@ impl Group {
         }
     }
 
-    fn merge(&mut self, next: &SegmentSummary) {
+    fn merge(&mut self, next: &SegmentInfo) {
         self.last = next.clone();
         self.bytes += next.bytes;
     }
 
-    fn offsets(&self) -> Range<i64> {
+    fn offsets(&self) -> Range<Offset> {
         self.first.base_offset..self.last.next_offset
     }
 }

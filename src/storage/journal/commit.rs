@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut, Bytes};
 
 use ringlane_runtime::AlignedBuf;
-use ringlane_schema::storage::JournalPlaceT;
+use ringlane_schema::storage::JournalPositionT;
 
 pub(super) const HEADER_BYTES: usize = 32;
 const CHECKED_BYTES: usize = HEADER_BYTES - 4;
@@ -26,15 +26,15 @@ impl Commit {
         self.0.len() as u64
     }
 
-    /// The blocks to write as the commit expected at `place`, and the checksum that the next chains to.
-    pub(super) fn finish(self, place: &JournalPlaceT) -> (Bytes, u32) {
+    /// The blocks to write as the commit expected at `at`, and the checksum that the next chains to.
+    pub(super) fn finish(self, at: &JournalPositionT) -> (Bytes, u32) {
         let Self(mut buffer) = self;
         let payload = &buffer[HEADER_BYTES..];
         let mut header = [0; HEADER_BYTES];
         let mut fields = &mut header[..];
-        fields.put_u64_le(place.journal_id);
-        fields.put_u64_le(place.sequence);
-        fields.put_u32_le(place.previous_checksum);
+        fields.put_u64_le(at.journal_id);
+        fields.put_u64_le(at.sequence);
+        fields.put_u32_le(at.previous_checksum);
         fields.put_u32_le(payload.len() as u32);
         fields.put_u32_le(crc32fast::hash(payload));
         let checksum = crc32fast::hash(&header[..CHECKED_BYTES]);
@@ -45,7 +45,7 @@ impl Commit {
     }
 }
 
-/// The start of a block, read as a header. It may be anything else.
+/// The start of a block, parsed as a commit header. The block may hold anything else, so check `is_valid`.
 pub(super) struct Header {
     pub journal_id: u64,
     pub sequence: u64,
@@ -54,7 +54,7 @@ pub(super) struct Header {
     payload_checksum: u32,
     pub checksum: u32,
     /// Whether the fields match `checksum`.
-    pub is_sound: bool,
+    pub is_valid: bool,
 }
 
 impl Header {
@@ -66,15 +66,15 @@ impl Header {
             previous_checksum: fields.get_u32_le(),
             payload_bytes: fields.get_u32_le() as usize,
             payload_checksum: fields.get_u32_le(),
-            is_sound: fields == crc32fast::hash(&bytes[..CHECKED_BYTES]).to_le_bytes(),
+            is_valid: fields == crc32fast::hash(&bytes[..CHECKED_BYTES]).to_le_bytes(),
             checksum: fields.get_u32_le(),
         })
     }
 
-    pub fn belongs_at(&self, place: &JournalPlaceT) -> bool {
-        self.is_sound
+    pub fn belongs_at(&self, at: &JournalPositionT) -> bool {
+        self.is_valid
             && (self.journal_id, self.sequence, self.previous_checksum)
-                == (place.journal_id, place.sequence, place.previous_checksum)
+                == (at.journal_id, at.sequence, at.previous_checksum)
     }
 
     /// The payload that follows this header in `bytes`, if it is whole.

@@ -1,13 +1,15 @@
-//! A journal: a chain of commits, each one flushed write, in numbered files that are used again.
+//! A write-ahead journal: a chain of commits, each one flushed write, in numbered files that are recycled.
 //!
-//! One commit is in flight at a time. So a later commit on disk proves that all before it were
-//! whole, which is how replay tells damage from the torn last write of a crash.
+//! One commit is in flight at a time. So a later commit on disk proves that all before it were complete, which is
+//! how replay tells damage from the torn last write of a crash.
 //!
-//! That cannot vouch for the last commit, and damage can wipe one without a trace. So a journal at
-//! rest may get an end mark, which the next commit overwrites. Finding it proves that none followed.
+//! Nothing proves that for the last commit, and damage can erase one without a trace. So an idle journal may get an
+//! end mark, which the next commit overwrites. Finding the mark proves that no commit followed. Test:
+//! `a_last_commit_that_is_wiped_without_a_trace_raises_doubt_even_after_a_seal`.
 
-mod commit;
-mod replay;
+pub(crate) mod commit;
+pub(crate) mod entry;
+pub(crate) mod replay;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -16,22 +18,21 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use bytes::Bytes;
-pub use commit::Commit;
-pub(super) use replay::intact_payloads;
 
-use super::error::{OpenError, persist, survive};
-use super::plausible;
+use crate::error::{OpenError, retry_transient, wait_or_halt};
+use crate::journal::commit::Commit;
+use crate::recovery::validation;
 use ringlane_runtime::{AlignedBuf, BLOCK, Disk, File, Flush, Open, Signal};
-use ringlane_schema::storage::JournalPlaceT;
+use ringlane_schema::storage::JournalPositionT;
 
-pub(super) const FILE_PREFIX: &str = "journal-";
+pub(crate) const FILE_PREFIX: &str = "journal-";
 const DRAFT: &str = "journal.draft";
 const ZEROS_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Geometry {
-    /// Whole blocks. A commit that starts a file may make it longer. A journal keeps the size that
-    /// it was made with, and follows a later geometry by its number of files.
+pub struct JournalSize {
+    /// A whole number of blocks. A commit that starts a file may make it longer. A journal keeps the file size that
+    /// it was formatted with, and follows a later configuration by its number of files.
     pub file_bytes: u64,
     /// At least two.
     pub max_files: u64,
@@ -40,17 +41,18 @@ pub struct Geometry {
 pub struct Journal {
     disk: Rc<dyn Disk>,
     directory: PathBuf,
-    geometry: Geometry,
+    size: JournalSize,
     /// Where the next commit to complete is expected.
-    place: RefCell<JournalPlaceT>,
+    position: RefCell<JournalPositionT>,
     current: RefCell<Rc<dyn File>>,
     /// The file after the current one, once it is ready.
     next: RefCell<Option<Rc<dyn File>>>,
     files: RefCell<BTreeSet<u64>>,
     /// The file in which the latest checkpoint starts replay.
     needed_from: Cell<u64>,
-    starved: Cell<bool>,
-    /// The end mark is at `place`.
+    /// No next file can be prepared until a checkpoint frees one.
+    needs_free_file: Cell<bool>,
+    /// Whether the end mark is at `position`.
     is_marked: Cell<bool>,
     changed: Signal,
 }
@@ -59,16 +61,17 @@ fn file_path(directory: &Path, number: u64) -> PathBuf {
     directory.join(format!("{FILE_PREFIX}{number}"))
 }
 
-/// An empty commit under another journal id, so that it is no link of the chain.
-fn end_mark(place: &JournalPlaceT) -> Bytes {
-    let foreign = JournalPlaceT {
-        journal_id: !place.journal_id,
-        ..place.clone()
+/// An empty commit under another journal id, so that replay does not take it for part of the chain.
+fn end_mark(at: &JournalPositionT) -> Bytes {
+    let foreign = JournalPositionT {
+        journal_id: !at.journal_id,
+        ..at.clone()
     };
     Commit::with_capacity(0).finish(&foreign).0
 }
 
-/// Overwriting blocks is twice as fast as a first write, which must flush the filesystem's own journal.
+/// Creates a file full of zeros. Overwriting blocks is twice as fast as a first write, which must flush the
+/// filesystem's own journal.
 async fn make_file(disk: &dyn Disk, path: &Path, bytes: u64) -> io::Result<()> {
     let draft = path.with_file_name(DRAFT);
     let make = async {
@@ -90,33 +93,33 @@ async fn make_file(disk: &dyn Disk, path: &Path, bytes: u64) -> io::Result<()> {
 }
 
 impl Journal {
-    /// Makes an empty journal, and returns the place to open it from.
+    /// Makes an empty journal, and returns the position to open it from.
     pub async fn format(
         disk: &dyn Disk,
         directory: &Path,
-        geometry: Geometry,
-    ) -> io::Result<JournalPlaceT> {
+        size: JournalSize,
+    ) -> io::Result<JournalPositionT> {
         for number in 0..2 {
-            make_file(disk, &file_path(directory, number), geometry.file_bytes).await?;
+            make_file(disk, &file_path(directory, number), size.file_bytes).await?;
         }
         disk.sync_dir(directory).await?;
         let (high, low) = ringlane_runtime::random_id().as_u64_pair();
-        Ok(JournalPlaceT {
+        Ok(JournalPositionT {
             journal_id: high ^ low,
-            file_bytes: geometry.file_bytes,
-            ..JournalPlaceT::default()
+            file_bytes: size.file_bytes,
+            ..JournalPositionT::default()
         })
     }
 
     /// As [`Self::mark_end`], for a journal that has just been formatted.
-    pub(super) async fn mark_new(
+    pub(crate) async fn mark_new(
         disk: &dyn Disk,
         directory: &Path,
-        place: &JournalPlaceT,
+        at: &JournalPositionT,
     ) -> io::Result<()> {
-        let path = file_path(directory, place.file);
+        let path = file_path(directory, at.file);
         let file = disk.open(&path, Open::Existing).await?;
-        file.write(place.position, vec![end_mark(place)], Flush::Now)
+        file.write(at.position, vec![end_mark(at)], Flush::Now)
             .await
     }
 
@@ -127,11 +130,11 @@ impl Journal {
     pub async fn open(
         disk: Rc<dyn Disk>,
         directory: &Path,
-        geometry: Geometry,
-        from: JournalPlaceT,
+        size: JournalSize,
+        from: JournalPositionT,
         apply: impl FnMut(&[u8]) -> Result<(), String>,
     ) -> Result<Self, OpenError> {
-        if !plausible::place(&from) {
+        if !validation::is_valid_journal_position(&from) {
             let problem = "its journal is to be replayed from an impossible place";
             return Err(OpenError::damaged(directory, problem));
         }
@@ -143,25 +146,25 @@ impl Journal {
             .filter_map(|entry| entry.name.strip_prefix(FILE_PREFIX)?.parse().ok())
             .collect();
         let needed_from = from.file;
-        let geometry = Geometry {
+        let size = JournalSize {
             file_bytes: from.file_bytes,
-            max_files: (geometry.max_files * geometry.file_bytes / from.file_bytes).max(2),
+            max_files: (size.max_files * size.file_bytes / from.file_bytes).max(2),
         };
-        let (place, is_marked) = replay::replay(&*disk, directory, &files, from, apply).await?;
+        let (at, is_marked) = replay::replay(&*disk, directory, &files, from, apply).await?;
         disk.remove_file(&directory.join(DRAFT)).await?;
         let current = disk
-            .open(&file_path(directory, place.file), Open::Existing)
+            .open(&file_path(directory, at.file), Open::Existing)
             .await?;
         Ok(Self {
             disk,
             directory: directory.to_owned(),
-            geometry,
-            place: RefCell::new(place),
+            size,
+            position: RefCell::new(at),
             current: RefCell::new(current),
             next: RefCell::default(),
             files: RefCell::new(files),
             needed_from: Cell::new(needed_from),
-            starved: Cell::new(false),
+            needs_free_file: Cell::new(false),
             is_marked: Cell::new(is_marked),
             changed: Signal::default(),
         })
@@ -169,7 +172,7 @@ impl Journal {
 
     /// Returns once the commit is durable, with its size on disk. Calls must not overlap.
     pub async fn commit(&self, commit: Commit) -> u64 {
-        // A commit that starts the next file would leave the mark standing.
+        // A commit that starts the next file would not overwrite the end mark, so an empty commit does that first.
         if self.is_marked.take() && !self.fits(commit.bytes()) {
             self.write(Commit::with_capacity(0)).await;
         }
@@ -177,31 +180,31 @@ impl Journal {
     }
 
     fn fits(&self, bytes: u64) -> bool {
-        let position = self.place.borrow().position;
-        position == 0 || position + bytes <= self.geometry.file_bytes
+        let position = self.position.borrow().position;
+        position == 0 || position + bytes <= self.size.file_bytes
     }
 
     async fn write(&self, commit: Commit) -> u64 {
-        let mut place = self.place();
-        let (blocks, checksum) = commit.finish(&place);
+        let mut at = self.position();
+        let (blocks, checksum) = commit.finish(&at);
         let bytes = blocks.len() as u64;
         let starts_file = !self.fits(bytes);
         let file = if starts_file {
-            (place.file, place.position) = (place.file + 1, 0);
+            (at.file, at.position) = (at.file + 1, 0);
             self.changed.until_some(|| self.next.borrow().clone()).await
         } else {
             self.current.borrow().clone()
         };
-        persist(async || {
-            file.write(place.position, vec![blocks.clone()], Flush::Now)
+        retry_transient(async || {
+            file.write(at.position, vec![blocks.clone()], Flush::Now)
                 .await
         })
         .await;
-        self.place.replace(JournalPlaceT {
-            position: place.position + bytes,
-            sequence: place.sequence + 1,
+        self.position.replace(JournalPositionT {
+            position: at.position + bytes,
+            sequence: at.sequence + 1,
             previous_checksum: checksum,
-            ..place
+            ..at
         });
         if starts_file {
             self.current.replace(file);
@@ -211,58 +214,59 @@ impl Journal {
         bytes
     }
 
-    pub(super) fn file_bytes(&self) -> u64 {
-        self.geometry.file_bytes
+    pub(crate) fn file_bytes(&self) -> u64 {
+        self.size.file_bytes
     }
 
     /// Waits until `commit` would leave a quarter of a file free. Freeing a file takes a checkpoint,
     /// which takes space, so on a full disk that quarter is all there is for deletions and restarts.
-    pub(super) async fn until_room_beyond(&self, commit: &Commit) {
-        let end = self.place.borrow().position + commit.bytes();
-        if end > self.geometry.file_bytes / 4 * 3 {
+    pub(crate) async fn until_room_beyond(&self, commit: &Commit) {
+        let end = self.position.borrow().position + commit.bytes();
+        if end > self.size.file_bytes / 4 * 3 {
             self.changed.until(|| self.next.borrow().is_some()).await;
         }
     }
 
-    /// Commits nothing, which proves to any later replay that the commit before was whole.
+    /// Writes an empty commit, which proves to any later replay that the commit before it was complete.
     pub async fn seal(&self) {
         self.commit(Commit::with_capacity(0)).await;
     }
 
-    /// Proves to any later replay that nothing more was committed. It must not overlap a commit.
-    pub(super) async fn mark_end(&self) {
+    /// Writes the end mark, which proves to any later replay that nothing more was committed. It must not overlap a
+    /// commit.
+    pub(crate) async fn mark_end(&self) {
         if !self.fits(BLOCK as u64) {
             self.seal().await;
         }
-        let (place, file) = (self.place(), self.current.borrow().clone());
+        let (at, file) = (self.position(), self.current.borrow().clone());
         let write = async || {
-            file.write(place.position, vec![end_mark(&place)], Flush::Now)
+            file.write(at.position, vec![end_mark(&at)], Flush::Now)
                 .await
         };
-        persist(write).await;
+        retry_transient(write).await;
         self.is_marked.set(true);
     }
 
-    pub(super) fn is_marked(&self) -> bool {
+    pub(crate) fn is_marked(&self) -> bool {
         self.is_marked.get()
     }
 
     /// Where replay must start to see every commit that has not yet completed.
-    pub fn place(&self) -> JournalPlaceT {
-        self.place.borrow().clone()
+    pub fn position(&self) -> JournalPositionT {
+        self.position.borrow().clone()
     }
 
-    /// Frees the files before `place`, which a durable checkpoint now replays from.
-    pub fn release_before(&self, place: &JournalPlaceT) {
-        self.needed_from.set(place.file);
-        self.starved.set(false);
+    /// Frees the files before `at`, which a durable checkpoint now replays from.
+    pub fn release_before(&self, at: &JournalPositionT) {
+        self.needed_from.set(at.file);
+        self.needs_free_file.set(false);
         self.changed.notify();
     }
 
-    /// Half of the journal is in use, or it needs a file back.
+    /// Whether half of the journal is in use, or it needs a file to recycle.
     fn is_checkpoint_due(&self) -> bool {
-        let filled = self.place.borrow().file - self.needed_from.get();
-        filled >= self.geometry.max_files / 2 || (filled > 0 && self.starved.get())
+        let filled = self.position.borrow().file - self.needed_from.get();
+        filled >= self.size.max_files / 2 || (filled > 0 && self.needs_free_file.get())
     }
 
     pub async fn until_checkpoint_is_due(&self) {
@@ -270,8 +274,8 @@ impl Journal {
     }
 
     /// Waits until neither a checkpoint nor the next file is being made.
-    pub(super) async fn until_at_rest(&self) {
-        let has_next = || self.next.borrow().is_some() || self.starved.get();
+    pub(crate) async fn until_idle(&self) {
+        let has_next = || self.next.borrow().is_some() || self.needs_free_file.get();
         self.changed
             .until(|| has_next() && !self.is_checkpoint_due())
             .await;
@@ -281,18 +285,18 @@ impl Journal {
     pub async fn prepare_files(&self, may_grow: impl Fn() -> bool) {
         loop {
             self.changed
-                .until(|| self.next.borrow().is_none() && !self.starved.get())
+                .until(|| self.next.borrow().is_none() && !self.needs_free_file.get())
                 .await;
             match self.prepare_next(may_grow()).await {
                 Ok(file) => drop(self.next.replace(file)),
-                Err(error) => survive(error).await,
+                Err(error) => wait_or_halt(error).await,
             }
             self.changed.notify();
         }
     }
 
     async fn prepare_next(&self, may_grow: bool) -> io::Result<Option<Rc<dyn File>>> {
-        let number = self.place.borrow().file + 1;
+        let number = self.position.borrow().file + 1;
         let path = file_path(&self.directory, number);
         let (exists, oldest, count) = {
             let files = self.files.borrow();
@@ -308,10 +312,10 @@ impl Journal {
                     .rename(&file_path(&self.directory, oldest), &path)
                     .await?;
                 self.files.borrow_mut().remove(&oldest);
-            } else if count < 2 || (may_grow && count < self.geometry.max_files) {
-                make_file(&*self.disk, &path, self.geometry.file_bytes).await?;
+            } else if count < 2 || (may_grow && count < self.size.max_files) {
+                make_file(&*self.disk, &path, self.size.file_bytes).await?;
             } else {
-                self.starved.set(true);
+                self.needs_free_file.set(true);
                 return Ok(None);
             }
             self.files.borrow_mut().insert(number);

@@ -1,38 +1,77 @@
-//! A partition's producers, packed. None may be forgotten before it expires, and a shard can have
+//! A partition's producers, in a packed table. None may be forgotten before it expires, and a shard can have
 //! millions that wrote once, so each takes about 25 bytes.
 //!
-//! A page holds neighbouring ids in order. An entry is a varint of its id less the page's, a byte
-//! that counts the rest, and the zigzag varints of [`Producer::pack`]. A checkpoint holds each page
-//! after varints of its id and its length.
+//! A page holds neighbouring ids in order. An entry is a varint of its id less the page's, a byte that counts the
+//! rest, and the zigzag varints of [`Producer::pack`]. A checkpoint holds each page after varints of its id and its
+//! length.
 
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 
 use bytes::Buf;
 
-use ringlane_protocol::batch::{Serial, sequence_after};
-use ringlane_protocol::varint;
-use ringlane_schema::partition::RecentBatchT;
+use ringlane_protocol::batch::{BatchHeader, Serial, sequence_after};
+use ringlane_protocol::{Offset, ProducerEpoch, ProducerId, Timestamp, varint};
+use ringlane_schema::partition as stored;
 
 /// A client has at most this many batches of a partition in flight, so it can retry no older one.
 pub(super) const REMEMBERED_BATCHES: usize = 5;
 pub(super) const ANY_SEQUENCE: i32 = -1;
 /// A lookup passes over half of a page, and each page costs [`PAGE_OVERHEAD_BYTES`].
 const PAGE_BYTES: usize = 768;
-/// Its place in the tree, and the allocator's rounding.
+/// A page's node in the tree, and the allocator's rounding.
 const PAGE_OVERHEAD_BYTES: usize = 128;
+
+/// What is needed to recognise a retry of a batch, and to answer it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct RecentBatch {
+    pub base_offset: Offset,
+    /// As in the batch's header, so it may be negative.
+    pub max_timestamp: Timestamp,
+    pub base_sequence: i32,
+    pub last_offset_delta: i32,
+}
+
+impl RecentBatch {
+    pub fn of(header: &BatchHeader) -> Self {
+        Self {
+            base_offset: header.base_offset(),
+            max_timestamp: Timestamp(header.max_timestamp),
+            base_sequence: header.base_sequence,
+            last_offset_delta: header.last_offset_delta,
+        }
+    }
+
+    pub fn from_stored(stored: &stored::RecentBatch) -> Self {
+        Self {
+            base_offset: Offset(stored.base_offset()),
+            max_timestamp: Timestamp(stored.max_timestamp()),
+            base_sequence: stored.base_sequence(),
+            last_offset_delta: stored.last_offset_delta(),
+        }
+    }
+
+    pub fn to_stored(&self) -> stored::RecentBatch {
+        stored::RecentBatch::new(
+            self.base_offset.0,
+            self.max_timestamp.0,
+            self.base_sequence,
+            self.last_offset_delta,
+        )
+    }
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Producer {
-    pub epoch: i16,
+    pub epoch: ProducerEpoch,
     pub next_sequence: i32,
     pub marker_serial: Serial,
-    /// Of its latest marker, or -1.
-    pub marker_offset: i64,
-    /// Of its latest record or marker. It expires by that offset's append time.
-    pub last_offset: i64,
+    /// The offset of the producer's latest marker.
+    pub marker_offset: Option<Offset>,
+    /// The offset of the producer's latest record or marker. The producer expires by that offset's append time.
+    pub last_offset: Offset,
     /// Oldest first, and all of `epoch`.
-    pub batches: Vec<RecentBatchT>,
+    pub batches: Vec<RecentBatch>,
 }
 
 fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
@@ -40,13 +79,13 @@ fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
 }
 
 impl Producer {
-    pub fn new(epoch: i16) -> Self {
+    pub fn new(epoch: ProducerEpoch) -> Self {
         Self {
             epoch,
             next_sequence: ANY_SEQUENCE,
             marker_serial: Serial::NONE,
-            marker_offset: -1,
-            last_offset: 0,
+            marker_offset: None,
+            last_offset: Offset::ZERO,
             batches: Vec::new(),
         }
     }
@@ -60,9 +99,9 @@ impl Producer {
     }
 
     /// Forgets its batches that have an offset at or past `end_offset`, and expects the first of them next.
-    pub fn truncate(&mut self, end_offset: i64) {
+    pub fn truncate(&mut self, end_offset: Offset) {
         let stays =
-            |it: &RecentBatchT| it.base_offset < end_offset - i64::from(it.last_offset_delta);
+            |it: &RecentBatch| it.base_offset < end_offset - i64::from(it.last_offset_delta);
         let staying = self.batches.partition_point(stays);
         if let Some(first) = self.batches.drain(staying..).next() {
             self.next_sequence = first.base_sequence.max(0);
@@ -73,42 +112,45 @@ impl Producer {
     fn pack(&self, out: &mut Vec<u8>) {
         assert!(self.batches.len() <= REMEMBERED_BATCHES);
         let mut put = |value: i64| varint::write(out, varint::zigzag(value));
-        put(self.epoch.into());
+        put(self.epoch.0.into());
         put(self.next_sequence.into());
         put(self.marker_serial.0.into());
-        put(self.marker_offset);
-        put(self.last_offset);
+        put(Offset::to_raw(self.marker_offset));
+        put(self.last_offset.0);
         let (mut offset, mut timestamp, mut sequence) =
-            (self.last_offset, 0i64, self.next_sequence);
+            (self.last_offset.0, 0i64, self.next_sequence);
         for batch in self.batches.iter().rev() {
-            put(offset.wrapping_sub(batch.base_offset));
-            put(timestamp.wrapping_sub(batch.max_timestamp));
+            put(offset.wrapping_sub(batch.base_offset.0));
+            put(timestamp.wrapping_sub(batch.max_timestamp.0));
             put(sequence.wrapping_sub(batch.base_sequence).into());
             put(batch.last_offset_delta.into());
-            (offset, timestamp, sequence) =
-                (batch.base_offset, batch.max_timestamp, batch.base_sequence);
+            (offset, timestamp, sequence) = (
+                batch.base_offset.0,
+                batch.max_timestamp.0,
+                batch.base_sequence,
+            );
         }
     }
 
     fn unpack(mut bytes: &[u8]) -> Option<Self> {
         let take = |bytes: &mut &[u8]| take_varint(bytes).map(varint::unzigzag);
         let mut producer = Self {
-            epoch: take(&mut bytes)? as i16,
+            epoch: ProducerEpoch(take(&mut bytes)? as i16),
             next_sequence: take(&mut bytes)? as i32,
             marker_serial: Serial(take(&mut bytes)? as i32),
-            marker_offset: take(&mut bytes)?,
-            last_offset: take(&mut bytes)?,
+            marker_offset: Offset::from_raw(take(&mut bytes)?),
+            last_offset: Offset(take(&mut bytes)?),
             batches: Vec::with_capacity(REMEMBERED_BATCHES),
         };
         let (mut offset, mut timestamp, mut sequence) =
-            (producer.last_offset, 0i64, producer.next_sequence);
+            (producer.last_offset.0, 0i64, producer.next_sequence);
         while !bytes.is_empty() && producer.batches.len() < REMEMBERED_BATCHES {
             offset = offset.wrapping_sub(take(&mut bytes)?);
             timestamp = timestamp.wrapping_sub(take(&mut bytes)?);
             sequence = sequence.wrapping_sub(take(&mut bytes)? as i32);
-            producer.batches.push(RecentBatchT {
-                base_offset: offset,
-                max_timestamp: timestamp,
+            producer.batches.push(RecentBatch {
+                base_offset: Offset(offset),
+                max_timestamp: Timestamp(timestamp),
                 base_sequence: sequence,
                 last_offset_delta: take(&mut bytes)? as i32,
             });
@@ -130,7 +172,7 @@ impl Entry<'_> {
     }
 }
 
-/// It ends at the first entry that is cut short.
+/// The entries of a page, up to the first that is incomplete.
 fn entries(first_key: u64, page: &[u8]) -> impl Iterator<Item = Entry<'_>> {
     let mut rest = page;
     std::iter::from_fn(move || {
@@ -150,13 +192,13 @@ fn entries(first_key: u64, page: &[u8]) -> impl Iterator<Item = Entry<'_>> {
 struct Page {
     bytes: Vec<u8>,
     /// Every entry's last offset is within these, which spares expiry and truncation most pages.
-    last_offsets: (i64, i64),
+    last_offsets: (Offset, Offset),
 }
 
 impl Page {
     const EMPTY: Self = Self {
         bytes: Vec::new(),
-        last_offsets: (i64::MAX, i64::MIN),
+        last_offsets: (Offset::MAX, Offset(i64::MIN)),
     };
 
     /// Puts an entry in place of the bytes at `positions`.
@@ -178,7 +220,7 @@ impl Page {
         self.cover(producer.last_offset);
     }
 
-    fn cover(&mut self, last_offset: i64) {
+    fn cover(&mut self, last_offset: Offset) {
         let (lowest, highest) = self.last_offsets;
         self.last_offsets = (lowest.min(last_offset), highest.max(last_offset));
     }
@@ -226,23 +268,23 @@ impl ProducerTable {
         self.packed_bytes + self.pages.len() * PAGE_OVERHEAD_BYTES
     }
 
-    pub fn get(&self, id: i64) -> Option<Producer> {
-        let (&first_key, page) = self.pages.range(..=id as u64).next_back()?;
-        let entry = entries(first_key, &page.bytes).find(|it| it.key >= id as u64)?;
-        (entry.key == id as u64).then(|| entry.producer())
+    pub fn get(&self, id: ProducerId) -> Option<Producer> {
+        let (&first_key, page) = self.pages.range(..=id.0 as u64).next_back()?;
+        let entry = entries(first_key, &page.bytes).find(|it| it.key >= id.0 as u64)?;
+        (entry.key == id.0 as u64).then(|| entry.producer())
     }
 
-    /// By id.
-    pub fn iter(&self) -> impl Iterator<Item = (i64, Producer)> {
+    /// The producers, sorted by id.
+    pub fn iter(&self) -> impl Iterator<Item = (ProducerId, Producer)> {
         let all = self
             .pages
             .iter()
             .flat_map(|(&key, page)| entries(key, &page.bytes));
-        all.map(|entry| (entry.key as i64, entry.producer()))
+        all.map(|entry| (ProducerId(entry.key as i64), entry.producer()))
     }
 
-    pub fn put(&mut self, id: i64, producer: &Producer) {
-        let key = id as u64;
+    pub fn put(&mut self, id: ProducerId, producer: &Producer) {
+        let key = id.0 as u64;
         let (first_key, page) = match self.pages.range_mut(..=key).next_back() {
             Some((&first_key, page)) => (first_key, page),
             None => (0, self.pages.entry(0).or_insert(Page::EMPTY)),
@@ -281,11 +323,12 @@ impl ProducerTable {
         self.packed_bytes -= replaced.map_or(0, |it| it.bytes.len());
     }
 
-    /// Shows `edit` each producer whose last offset is in the range, and removes those for which it returns false.
+    /// Calls `edit` for each producer whose last offset is in the range, and removes those for which it returns
+    /// false.
     pub fn edit(
         &mut self,
-        last_offsets: RangeInclusive<i64>,
-        mut edit: impl FnMut(i64, &mut Producer) -> bool,
+        last_offsets: RangeInclusive<Offset>,
+        mut edit: impl FnMut(ProducerId, &mut Producer) -> bool,
     ) {
         let overlaps = |page: &Page| {
             page.last_offsets.0 <= *last_offsets.end()
@@ -296,7 +339,7 @@ impl ProducerTable {
             let mut producers = self.pages[&first_key].producers(first_key);
             self.count -= producers.len();
             producers.retain_mut(|(key, it)| {
-                !last_offsets.contains(&it.last_offset) || edit(*key as i64, it)
+                !last_offsets.contains(&it.last_offset) || edit(ProducerId(*key as i64), it)
             });
             self.count += producers.len();
             self.set_page(first_key, producers);
@@ -343,9 +386,9 @@ mod tests {
 
     fn any_producer() -> impl Strategy<Value = Producer> {
         let batch = any::<(i64, i64, i32, i32)>().prop_map(
-            |(base_offset, max_timestamp, base_sequence, last_offset_delta)| RecentBatchT {
-                base_offset,
-                max_timestamp,
+            |(base_offset, max_timestamp, base_sequence, last_offset_delta)| RecentBatch {
+                base_offset: Offset(base_offset),
+                max_timestamp: Timestamp(max_timestamp),
                 base_sequence,
                 last_offset_delta,
             },
@@ -353,11 +396,11 @@ mod tests {
         let batches = prop::collection::vec(batch, 0..=REMEMBERED_BATCHES);
         (any::<(i16, i32, i32, i64)>(), 0..100i64, batches).prop_map(
             |((epoch, next_sequence, serial, marker_offset), last_offset, batches)| Producer {
-                epoch,
+                epoch: ProducerEpoch(epoch),
                 next_sequence,
                 marker_serial: Serial(serial),
-                marker_offset,
-                last_offset,
+                marker_offset: Offset::from_raw(marker_offset),
+                last_offset: Offset(last_offset),
                 batches,
             },
         )
@@ -368,18 +411,18 @@ mod tests {
         let mut table = ProducerTable::default();
         let allocated = allocation_counter::measure(|| {
             for id in 0..20_000 {
-                let batch = RecentBatchT {
-                    base_offset: 1_000_000_000 + id,
-                    max_timestamp: 1_800_000_000_000,
+                let batch = RecentBatch {
+                    base_offset: Offset(1_000_000_000 + id),
+                    max_timestamp: Timestamp(1_800_000_000_000),
                     ..Default::default()
                 };
                 let producer = Producer {
                     next_sequence: 1,
                     last_offset: batch.base_offset,
                     batches: vec![batch],
-                    ..Producer::new(0)
+                    ..Producer::new(ProducerEpoch::ZERO)
                 };
-                table.put(5_000_000 + id, &producer);
+                table.put(ProducerId(5_000_000 + id), &producer);
             }
         });
         assert!(allocated.bytes_current as usize <= table.memory_bytes());
@@ -398,19 +441,19 @@ mod tests {
         ) {
             let (mut table, mut map) = (ProducerTable::default(), BTreeMap::new());
             for (id, producer, cutoff) in steps {
-                prop_assert_eq!(table.get(id), map.get(&(id as u64)).cloned());
-                table.put(id, &producer);
+                prop_assert_eq!(table.get(ProducerId(id)), map.get(&(id as u64)).cloned());
+                table.put(ProducerId(id), &producer);
                 map.insert(id as u64, producer);
                 if cutoff < 30 {
-                    table.edit(0..=cutoff, |_, _| false);
-                    map.retain(|_, it: &mut Producer| it.last_offset > cutoff);
+                    table.edit(Offset::ZERO..=Offset(cutoff), |_, _| false);
+                    map.retain(|_, it: &mut Producer| it.last_offset > Offset(cutoff));
                 } else if cutoff > 380 {
                     table = ProducerTable::from_bytes(&table.to_bytes()).unwrap();
                 }
             }
             prop_assert_eq!(table.count(), map.len());
-            prop_assert!(table.iter().eq(map.into_iter().map(|(key, it)| (key as i64, it))));
-            table.edit(0..=100, |_, _| false);
+            prop_assert!(table.iter().eq(map.into_iter().map(|(key, it)| (ProducerId(key as i64), it))));
+            table.edit(Offset::ZERO..=Offset(100), |_, _| false);
             prop_assert_eq!(table.memory_bytes(), 0);
         }
     }

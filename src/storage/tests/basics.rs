@@ -15,8 +15,8 @@ async fn write(disk: Rc<dyn Disk>, directory: DataDir) -> Vec<Batch> {
     for bytes in [10, 5_000, 70_000, 300].repeat(20) {
         store.until_room().await;
         batches.push(append_bytes(store, &log, bytes, roll_at(400_000)));
-        store.settled().await;
-        assert_eq!(log.flushed_offset(), log.end_offset());
+        store.until_durable().await;
+        assert_eq!(log.flushed_offset().0, log.log_end_offset().0);
     }
     assert!(read_all(store, &log).await.unwrap() == batches);
     store.close().await;

@@ -4,14 +4,15 @@ use std::time::Duration;
 
 use super::fixture::*;
 use crate::Limits;
-use crate::write_behind::WRITE_DEPTH;
+use crate::write::write_behind::WRITE_DEPTH;
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{BLOCK, sleep};
 
 /// Counted from the segments themselves, not from the cache's books.
 fn resident_bytes(logs: &[TestLog]) -> usize {
     let of_log = |log: &TestLog| -> usize {
-        let segments = &log.contents.borrow().segments;
+        let contents = log.contents();
+        let segments = contents.segments();
         let held = segments.iter().map(|one| one.borrow().resident.capacity());
         held.sum()
     };
@@ -33,7 +34,7 @@ fn five_thousand_active_logs_stay_within_the_cache_and_the_descriptor_cap() {
                     assert!(resident_bytes(&logs) <= limits.cache_bytes + (LOGS + 1) * BLOCK);
                 }
             }
-            store.settled().await;
+            store.until_durable().await;
             assert!(store.stats().checkpoints > 0);
             sleep(Duration::from_secs(300)).await;
             assert_eq!(resident_bytes(&logs), LOGS * BLOCK);
@@ -47,7 +48,9 @@ fn five_thousand_active_logs_stay_within_the_cache_and_the_descriptor_cap() {
         one_life(&disk, limits, async |store| {
             let logs = sorted_logs(&store);
             assert_eq!(
-                logs.iter().filter(|log| log.end_offset() == 3).count(),
+                logs.iter()
+                    .filter(|log| log.log_end_offset().0 == 3)
+                    .count(),
                 LOGS
             );
             for log in logs.iter().step_by(50) {
@@ -71,7 +74,7 @@ fn bulk_data_is_written_once_and_a_restart_does_not_read_it() {
                 for _ in 0..count {
                     append_bytes(&store, &log, bytes, roll_at(8 << 20));
                 }
-                store.settled().await;
+                store.until_durable().await;
             }
             let ratio = (own.bytes_written() - before) as f64 / log.size_bytes() as f64;
             assert!((0.99..1.05).contains(&ratio), "{ratio}");

@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use super::fixture::*;
-use crate::{CompactError, CompactionRule, Plan, ReadError, RewriteError, Want};
+use crate::{CleanerConfig, CompactError, ReadError, ReadPlan, ReadRequest, RewriteError};
 use ringlane_protocol::batch::{Batch, BatchBuilder, Compression, Header, Producer};
+use ringlane_protocol::{Offset, Timestamp};
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{sleep, wall_ms};
 
 const MEMORY: usize = 1 << 20;
 
-const KEEP_TOMBSTONES: CompactionRule = CompactionRule {
+const KEEP_TOMBSTONES: CleanerConfig = CleanerConfig {
     delete_retention_ms: i64::MAX,
     ..EAGER
 };
@@ -38,7 +39,7 @@ impl Subject {
     }
 
     async fn restart(self) -> Self {
-        self.store.settled().await;
+        self.store.until_durable().await;
         sim::kill(self.process);
         self.disk.power_cut();
         Self::open(self.disk).await
@@ -62,7 +63,7 @@ impl Subject {
                 letters => drop(self.put_as(Producer::NONE, letters)),
             }
         }
-        self.store.settled().await;
+        self.store.until_durable().await;
     }
 
     /// Appends `count` batches of one 10 kB record, with `keys` keys in turn, and seals them.
@@ -107,19 +108,20 @@ impl Subject {
         words.join(" ")
     }
 
-    fn need(&self, rule: CompactionRule) -> Option<f64> {
-        self.log.compaction_need(rule, i64::MAX, wall_ms())
+    fn need(&self, rule: CleanerConfig) -> Option<f64> {
+        self.log
+            .compaction_priority(rule, Offset::MAX, Timestamp(wall_ms()))
     }
 
-    async fn try_pass(&self, rule: CompactionRule) -> Result<(), CompactError> {
+    async fn try_pass(&self, rule: CleanerConfig) -> Result<(), CompactError> {
         self.store
-            .compact(&self.log, rule, i64::MAX, MEMORY)
+            .compact(&self.log, rule, Offset::MAX, MEMORY)
             .await
             .map(drop)
     }
 
-    async fn after_pass(&self, rule: CompactionRule) -> String {
-        self.store.settled().await;
+    async fn after_pass(&self, rule: CleanerConfig) -> String {
+        self.store.until_durable().await;
         self.try_pass(rule).await.unwrap();
         self.records().await
     }
@@ -174,7 +176,7 @@ fn neither_the_last_segment_nor_unstable_records_take_part() {
         subject.put("a a | a | a").await;
         subject
             .store
-            .compact(&subject.log, EAGER, 2, MEMORY)
+            .compact(&subject.log, EAGER, Offset(2), MEMORY)
             .await
             .unwrap();
         assert_eq!(subject.records().await, "a1 a2 a3");
@@ -185,7 +187,7 @@ fn neither_the_last_segment_nor_unstable_records_take_part() {
 #[test]
 fn a_tombstone_stays_for_its_retention_after_the_pass_that_met_it_even_over_restarts() {
     with_log(async |mut subject| {
-        let rule = CompactionRule {
+        let rule = CleanerConfig {
             delete_retention_ms: 60_000,
             ..EAGER
         };
@@ -207,16 +209,16 @@ fn a_tombstone_stays_for_its_retention_after_the_pass_that_met_it_even_over_rest
 #[test]
 fn a_tombstone_outlives_its_retention_until_every_replica_has_it() {
     with_log(async |subject| {
-        let below = |tombstones_below| CompactionRule {
+        let below = |tombstones_below| CleanerConfig {
             tombstones_below,
             ..EAGER
         };
         subject.put("a b A |").await;
         for bound in [0, 1, 2] {
-            assert_eq!(subject.after_pass(below(bound)).await, "b1 A2");
-            assert_eq!(subject.need(below(bound)), None);
+            assert_eq!(subject.after_pass(below(Offset(bound))).await, "b1 A2");
+            assert_eq!(subject.need(below(Offset(bound))), None);
         }
-        assert_eq!(subject.after_pass(below(3)).await, "b1");
+        assert_eq!(subject.after_pass(below(Offset(3))).await, "b1");
     });
 }
 
@@ -225,8 +227,9 @@ fn a_pass_under_way_drops_no_tombstone_once_a_replica_starts_to_refill() {
     with_log(async |subject| {
         subject.put("a b A |").await;
         assert_eq!(subject.after_pass(KEEP_TOMBSTONES).await, "b1 A2");
-        let (outcome, _) =
-            futures::join!(subject.try_pass(EAGER), async { subject.log.set_floor(0) });
+        let (outcome, _) = futures::join!(subject.try_pass(EAGER), async {
+            subject.log.set_fully_replicated_offset(Offset::ZERO)
+        });
         outcome.unwrap();
         assert_eq!(subject.records().await, "b1 A2");
     });
@@ -235,7 +238,7 @@ fn a_pass_under_way_drops_no_tombstone_once_a_replica_starts_to_refill() {
 #[test]
 fn the_dirty_ratio_counts_from_a_clean_point_that_survives_restarts_and_checkpoints() {
     with_log(async |mut subject| {
-        let rule = CompactionRule {
+        let rule = CleanerConfig {
             min_dirty_ratio: 0.5,
             ..EAGER
         };
@@ -263,7 +266,7 @@ fn the_dirty_ratio_counts_from_a_clean_point_that_survives_restarts_and_checkpoi
 #[test]
 fn young_records_wait_for_the_least_lag_and_old_ones_do_not_wait_past_the_most() {
     with_log(async |subject| {
-        let rule = CompactionRule {
+        let rule = CleanerConfig {
             min_lag_ms: 10_000,
             max_lag_ms: 60_000,
             min_dirty_ratio: 0.9,
@@ -290,14 +293,17 @@ fn small_segments_merge_within_the_size_and_the_time_allowed() {
         sleep(Duration::from_secs(100)).await;
         subject.put("e | f |").await;
         let segment_bytes = 3 * subject.log.segments()[0].bytes;
-        let rule = CompactionRule {
+        let rule = CleanerConfig {
             segment_bytes,
             merge_within_ms: 50_000,
             ..EAGER
         };
         assert_eq!(subject.after_pass(rule).await, "a0 b1 c2 d3 e4 f5");
         let segments = subject.restart().await.log.segments();
-        let starts: Vec<_> = segments.iter().map(|segment| segment.base_offset).collect();
+        let starts: Vec<_> = segments
+            .iter()
+            .map(|segment| segment.base_offset.0)
+            .collect();
         assert_eq!(starts, [0, 3, 4, 6]);
     });
 }
@@ -355,10 +361,10 @@ fn a_record_of_an_open_transaction_replaces_nothing() {
         );
         let Subject { store, log, .. } = &subject;
         store.roll(log);
-        store.settled().await;
+        store.until_durable().await;
         // Even if the caller's stable offset is wrong.
-        let pass = store.compact(log, EAGER, i64::MAX, MEMORY).await;
-        assert!(matches!(pass, Err(CompactError::Undecided(1))));
+        let pass = store.compact(log, EAGER, Offset::MAX, MEMORY).await;
+        assert!(matches!(pass, Err(CompactError::Undecided(Offset(1)))));
         assert_eq!(subject.records().await, "a0 A1");
     });
 }
@@ -376,25 +382,31 @@ fn a_read_from_any_offset_starts_at_a_record_or_goes_to_the_end() {
         compact_fully(&subject.store, &subject.log, EAGER, MEMORY).await;
         assert_eq!(subject.records().await, "b300 c304");
         let Subject { store, log, .. } = &subject;
-        let end_offset = log.end_offset();
+        let end_offset = log.log_end_offset().0;
         for offset in 0..end_offset {
-            let want = Want {
-                offset,
-                end_offset,
+            let request = ReadRequest {
+                offset: Offset(offset),
+                end_offset: Offset(end_offset),
                 max_bytes: 1,
-                at_least_one: true,
-                every_batch: false,
+                min_one_batch: true,
+                include_empty_batches: false,
             };
-            let slice = store.read(log, want).await.unwrap();
+            let slice = store.read(log, request).await.unwrap();
             let first = slice.batches().next().unwrap().header;
             let expected = match offset {
                 ..=300 => (301, 1),
                 301..=304 => (305, 1),
                 _ => (end_offset, 0),
             };
-            assert_eq!((slice.next_offset, first.record_count), expected);
-            assert_eq!(log.epoch_at(first.last_offset()), Some(first.leader_epoch));
-            assert!(matches!(log.plan(want), Plan::Stored { bytes, .. } if bytes >= slice.bytes));
+            assert_eq!((slice.next_offset.0, first.record_count), expected);
+            assert_eq!(
+                log.epoch_at(Offset(first.last_offset()))
+                    .map(|epoch| epoch.0),
+                Some(first.leader_epoch)
+            );
+            assert!(
+                matches!(log.plan_read(request), ReadPlan::OnDisk { bytes, .. } if bytes >= slice.bytes)
+            );
         }
     });
 }
@@ -468,7 +480,7 @@ fn a_pass_that_runs_out_of_space_or_is_overtaken_by_deletion_leaves_nothing_behi
                 sleep(Duration::from_millis(step)).await;
                 match step % 3 {
                     0 => disk.set_capacity(disk.used_bytes()),
-                    1 => store.trim(log, 100),
+                    1 => store.advance_log_start_offset(log, Offset(100)),
                     _ => store.delete(log),
                 }
             };

@@ -1,4 +1,4 @@
-//! Two replicas that take turns to lead, compact and trim each in its own time, and crash.
+//! Two replicas that take turns to lead, compact and delete old records, each in its own time, and crash.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -8,10 +8,11 @@ use std::time::Duration;
 use futures::channel::oneshot;
 
 use super::fixture::*;
-use crate::new_segment::filler;
-use crate::{Admission, ProducerState};
-use crate::{CompactionRule, Log, Store, Want};
+use crate::filler;
+use crate::{AppendCheck, ProducerState};
+use crate::{CleanerConfig, Log, ReadRequest, Store};
 use ringlane_protocol::batch::{Batch, BatchBuilder, BatchHeader, Producer};
+use ringlane_protocol::{LeaderEpoch, Offset, Timestamp};
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{sleep, spawn, wall_ms};
 
@@ -34,8 +35,8 @@ struct Partition {
     high_watermark: Cell<i64>,
     /// Whether the follower is known to hold nothing that the leader does not.
     is_agreed: Cell<bool>,
-    /// A replica that restarted here knows no producer of earlier batches.
-    restarted_at: Cell<i64>,
+    /// A replica that was fully truncated to this offset knows no producer of earlier batches.
+    fully_truncated_at: Cell<i64>,
     /// Follows with a consumer's reads, which leave gaps.
     skips_empties: bool,
     met: Rc<RefCell<BTreeMap<&'static str, u32>>>,
@@ -65,7 +66,7 @@ impl Partition {
     fn start_epoch(&self, leader: &Replica) {
         self.epoch.update(|epoch| epoch + 1);
         self.is_agreed.set(false);
-        let end = leader.log.end_offset();
+        let end = leader.log.log_end_offset().0;
         assert!(end >= self.high_watermark.get());
         (self.batches.borrow_mut()).retain(|batch| batch.header.base_offset < end);
     }
@@ -100,30 +101,40 @@ impl Partition {
         }
         let mut batch = Batch::parse(&builder.finish(producer)).unwrap();
         (batch.header.base_offset, batch.header.leader_epoch) =
-            (log.end_offset(), self.epoch.get());
-        assert!(self.skips_empties || log.state().admit(&batch.header, None) == Admission::New);
-        store.append(log, &batch, roll_at(SEGMENT_BYTES), Some(wall_ms()));
+            (log.log_end_offset().0, self.epoch.get());
+        assert!(
+            self.skips_empties
+                || log.producer_state().check_append(&batch.header, None) == AppendCheck::New
+        );
+        store.append(
+            log,
+            &batch,
+            roll_at(SEGMENT_BYTES),
+            Some(Timestamp(wall_ms())),
+        );
         self.batches.borrow_mut().push(batch);
     }
 
-    fn restart(&self, Replica { store, log }: &Replica, start: i64) {
-        self.meet("a restart");
-        store.restart_at(log, start);
-        self.restarted_at.update(|offset| offset.max(start));
+    fn truncate_fully(&self, Replica { store, log }: &Replica, start: i64) {
+        self.meet("a full truncation");
+        store.truncate_fully_and_start_at(log, Offset(start));
+        self.fully_truncated_at.update(|offset| offset.max(start));
     }
 
     async fn agree(&self, leader: &Replica, follower: &Replica) {
         let Replica { store, log } = follower;
-        while let Some(last_epoch) = log.last_epoch() {
-            let (epoch, end) = leader.log.end_of_epoch(last_epoch);
-            let start = leader.log.start_offset();
-            if end <= start && leader.log.epoch_at(start - 1) != Some(last_epoch) {
+        while let Some(latest_epoch) = log.latest_epoch().map(|epoch| epoch.0) {
+            let (epoch, end) = leader.log.end_offset_for_epoch(LeaderEpoch(latest_epoch));
+            let start = leader.log.log_start_offset().0;
+            if end <= Offset(start)
+                && leader.log.epoch_at(Offset(start - 1)).map(|epoch| epoch.0) != Some(latest_epoch)
+            {
                 // The logs may have parted among records that the leader no longer has.
-                self.restart(follower, start);
+                self.truncate_fully(follower, start);
                 break;
             }
-            let end = end.min(log.end_of_epoch(epoch).1);
-            if end >= log.end_offset() {
+            let end = end.min(log.end_offset_for_epoch(epoch).1);
+            if end >= log.log_end_offset() {
                 break;
             }
             self.meet("a truncation");
@@ -137,50 +148,56 @@ impl Partition {
         if !self.is_agreed.get() {
             self.agree(leader, follower).await;
         }
-        let start = leader.log.start_offset();
-        if log.end_offset() < start || (log.last_epoch().is_none() && log.end_offset() != start) {
-            self.restart(follower, start);
+        let start = leader.log.log_start_offset().0;
+        if log.log_end_offset().0 < start
+            || (log.latest_epoch().map(|epoch| epoch.0).is_none()
+                && log.log_end_offset().0 != start)
+        {
+            self.truncate_fully(follower, start);
         }
-        let want = Want {
-            offset: log.end_offset(),
-            end_offset: leader.log.end_offset(),
+        let request = ReadRequest {
+            offset: log.log_end_offset(),
+            end_offset: leader.log.log_end_offset(),
             max_bytes: [0, 3_000, 100_000][fastrand::usize(..3)],
-            at_least_one: true,
-            every_batch: !self.skips_empties,
+            min_one_batch: true,
+            include_empty_batches: !self.skips_empties,
         };
         for batch in leader
             .store
-            .read(&leader.log, want)
+            .read(&leader.log, request)
             .await
             .unwrap()
             .batches()
         {
             store.until_room().await;
-            let (header, end) = (&batch.header, log.end_offset());
+            let (header, end) = (&batch.header, log.log_end_offset().0);
             self.meet(match (header.base_offset - end, header.record_count) {
                 (1.., _) => "a gap",
-                (..0, 0) if log.start_offset() < end => "a filler that begins earlier",
+                (..0, 0) if log.log_start_offset().0 < end => "a filler that begins earlier",
                 (..0, _) => "a start within a batch",
                 (0, 0) if header.producer_id >= 0 => "a producer's empty batch",
                 _ => "a plain batch",
             });
             let rule = roll_at(2 * SEGMENT_BYTES);
             store
-                .append_copy(log, &batch, rule, Some(wall_ms()))
+                .append_as_follower(log, &batch, rule, Some(Timestamp(wall_ms())))
                 .unwrap();
-            assert_eq!(log.end_offset(), header.next_offset());
+            assert_eq!(log.log_end_offset().0, header.next_offset());
         }
     }
 
     async fn catch_up_and_compare(&self, leader: &Replica, follower: &Replica) {
         self.fetch(leader, follower).await;
-        while follower.log.end_offset() < leader.log.end_offset() {
+        while follower.log.log_end_offset().0 < leader.log.log_end_offset().0 {
             self.fetch(leader, follower).await;
         }
         let batches = self.batches.borrow().clone();
         for Replica { store, log } in [leader, follower] {
-            store.settled().await;
-            let (read, start) = (read_all(store, log).await.unwrap(), log.start_offset());
+            store.until_durable().await;
+            let (read, start) = (
+                read_all(store, log).await.unwrap(),
+                log.log_start_offset().0,
+            );
             let (found, expected) = (latest_values(&read, start), latest_values(&batches, start));
             let offsets = |values: &BTreeMap<_, (i64, _)>| -> Vec<i64> {
                 values.values().map(|(offset, _)| *offset).collect()
@@ -197,19 +214,22 @@ impl Partition {
         let headers = || batches.iter().map(|batch| batch.header);
         for asked in 0..=self.epoch.get() {
             let last = headers().rfind(|header| header.leader_epoch <= asked);
-            match last.filter(|last| last.next_offset() > log.start_offset()) {
+            match last.filter(|last| last.next_offset() > log.log_start_offset().0) {
                 Some(last) => assert_eq!(
-                    log.end_of_epoch(asked),
-                    (last.leader_epoch, last.next_offset())
+                    log.end_offset_for_epoch(LeaderEpoch(asked)),
+                    (last.leader_epoch(), last.end_offset())
                 ),
-                None => assert_eq!(log.end_of_epoch(asked).1, log.start_offset()),
+                None => assert_eq!(
+                    log.end_offset_for_epoch(LeaderEpoch(asked)).1,
+                    log.log_start_offset()
+                ),
             }
         }
         for last in (0..PRODUCERS).filter_map(|id| self.headers_of(id).pop()) {
-            let admission = log.state().admit(&last, None);
+            let admission = log.producer_state().check_append(&last, None);
             assert!(
-                matches!(admission, Admission::Duplicate { base_offset, .. } if base_offset == last.base_offset)
-                    || last.next_offset() <= self.restarted_at.get(),
+                matches!(admission, AppendCheck::Duplicate { base_offset, .. } if base_offset == Offset(last.base_offset))
+                    || last.next_offset() <= self.fully_truncated_at.get(),
                 "{admission:?} for {last:?}"
             );
         }
@@ -221,7 +241,7 @@ impl Partition {
             &replicas[1 - self.leader.get()],
         );
         let shared = if self.is_agreed.get() {
-            follower.log.flushed_offset()
+            follower.log.flushed_offset().0
         } else {
             0
         };
@@ -234,24 +254,30 @@ impl Partition {
             45..52 => self.fetch(leader, follower).await,
             52 => self.catch_up_and_compare(leader, follower).await,
             // The leader may go on alone, as when the follower is out of sync.
-            53..62 => self.high_watermark.set(leader.log.flushed_offset()),
+            53..62 => self.high_watermark.set(leader.log.flushed_offset().0),
             62..72 if self.is_agreed.get() && shared >= self.high_watermark.get() => {
                 self.meet("a new leader");
                 self.leader.update(|leader| 1 - leader);
                 self.start_epoch(follower);
             }
             72 => self.start_epoch(leader),
-            73 if committed > log.start_offset() => {
-                store.trim(&log, fastrand::i64(log.start_offset()..committed));
+            73 if committed > log.log_start_offset().0 => {
+                store.advance_log_start_offset(
+                    &log,
+                    Offset(fastrand::i64(log.log_start_offset().0..committed)),
+                );
             }
             74..86 => {
-                let rule = CompactionRule {
+                let rule = CleanerConfig {
                     segment_bytes: fastrand::u64(..20_000),
-                    tombstones_below: shared,
+                    tombstones_below: Offset(shared),
                     ..EAGER
                 };
                 spawn(async move {
-                    store.compact(&log, rule, committed, 1 << 20).await.unwrap();
+                    store
+                        .compact(&log, rule, Offset(committed), 1 << 20)
+                        .await
+                        .unwrap();
                 });
             }
             _ => sleep(Duration::from_micros(fastrand::u64(..20_000))).await,
@@ -323,7 +349,9 @@ fn a_batch_that_does_not_fit_is_refused_with_the_reason_and_changes_nothing() {
             .await
             .unwrap();
         let log = store.create(key(0), 0);
-        let copy = |batch: &Batch| store.append_copy(&log, batch, NEVER_ROLL, Some(0));
+        let copy = |batch: &Batch| {
+            store.append_as_follower(&log, batch, NEVER_ROLL, Some(Timestamp::ZERO))
+        };
         let mut builder = BatchBuilder::default();
         (0..3).for_each(|_| builder.push(0, None, Some(b"value"), &[]));
         let records = Batch::parse(&builder.finish(Producer::NONE)).unwrap();
@@ -344,16 +372,22 @@ fn a_batch_that_does_not_fit_is_refused_with_the_reason_and_changes_nothing() {
             (resized, "checksum"),
             (at(-1, 5), "out of range"),
             (at(i64::MAX - 1, 5), "out of range"),
-            (filler(3, -1, 5), "out of range"),
+            (filler(Offset(3), -1, LeaderEpoch(5)), "out of range"),
             (at(0, 5), "no later offset"),
             (at(3, 4), "older"),
             (at(1 << 40, 5), "gap"),
             (at(2, 5), "overlaps"),
-            (filler(2, 9, 6), "overlaps"),
+            (filler(Offset(2), 9, LeaderEpoch(6)), "overlaps"),
         ] {
             let problem = copy(&batch).unwrap_err();
             assert!(problem.contains(reason), "{problem}");
-            assert_eq!((log.end_offset(), log.last_epoch()), (3, Some(5)));
+            assert_eq!(
+                (
+                    log.log_end_offset().0,
+                    log.latest_epoch().map(|epoch| epoch.0)
+                ),
+                (3, Some(5))
+            );
         }
         store.delete(&log);
         assert!(copy(&at(3, 5)).unwrap_err().contains("deleted"));

@@ -19,7 +19,7 @@ const SMALL_LOGS: Shape = Shape {
     segment_bytes: 120_000,
     removes: true,
     compacts: false,
-    cuts: false,
+    truncations: false,
 };
 
 const COMPACTED_LOGS: Shape = Shape {
@@ -28,7 +28,7 @@ const COMPACTED_LOGS: Shape = Shape {
     segment_bytes: 40_000,
     removes: true,
     compacts: true,
-    cuts: false,
+    truncations: false,
 };
 
 /// Segments long enough to fill pages of their index.
@@ -38,7 +38,7 @@ const LONG_LOG: Shape = Shape {
     segment_bytes: 12 << 20,
     removes: false,
     compacts: false,
-    cuts: false,
+    truncations: false,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,7 +53,7 @@ struct Tally {
     /// By phase.
     power_cuts: [Cell<u32>; 3],
     kills: Cell<u32>,
-    cuts: Cell<usize>,
+    truncations: Cell<usize>,
     checkpoints: Cell<u64>,
     compactions: Cell<u64>,
     read_bytes: Cell<u64>,
@@ -151,7 +151,9 @@ fn crash_repeatedly(seed: u64, shape: Shape, steps: u32, tally: &Rc<Tally>, disk
         }
         let stores = run.start(shards).await;
         run.history.check_everything().await;
-        run.tally.cuts.update(|sum| sum + run.history.cuts());
+        run.tally
+            .truncations
+            .update(|sum| sum + run.history.truncations());
         if shape.compacts {
             run.history.check_compaction_finishes().await;
         }
@@ -201,13 +203,13 @@ fn power_cuts_during_compaction_lose_no_latest_value_and_bring_no_key_back() {
 }
 
 #[test]
-fn power_cuts_around_truncations_and_restarts_leave_each_done_or_undone() {
+fn power_cuts_around_truncations_leave_each_done_or_undone() {
     for shape in [SMALL_LOGS, COMPACTED_LOGS] {
         let tally = Rc::<Tally>::default();
-        let is_enough = || tally.cuts.get() >= 500;
+        let is_enough = || tally.truncations.get() >= 500;
         for seed in seeds_until(0..30, is_enough) {
             let shape = Shape {
-                cuts: true,
+                truncations: true,
                 logs: 2,
                 ..shape
             };

@@ -5,7 +5,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::fixture::*;
-use crate::{Limits, OpenError, ReadError, Store, Want};
+use crate::{Limits, OpenError, ReadError, ReadRequest, Store};
+use ringlane_protocol::Offset;
 use ringlane_protocol::batch::Batch;
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{BLOCK, Disk, sleep};
@@ -25,7 +26,7 @@ async fn fill(disk: SimDisk) -> Vec<Vec<Batch>> {
         let bytes = [10, 100, 3_000, 30_000][fastrand::usize(..4)];
         let batch = append_bytes(store(slot), &logs[slot], bytes, roll_at(80_000));
         written[slot].push(batch);
-        store(slot).settled().await;
+        store(slot).until_durable().await;
     }
     for store in &stores {
         store.close().await;
@@ -62,16 +63,16 @@ async fn is_reported(disk: SimDisk, shards: u32, written: Vec<Vec<Batch>>) -> bo
         for log in sorted_logs(store) {
             logs += 1;
             let written = &written[log.key().partition as usize];
-            assert_eq!(log.end_offset(), written.len() as i64, "silently cut");
+            assert_eq!(log.log_end_offset().0, written.len() as i64, "silently cut");
             for (offset, batch) in written.iter().enumerate().rev() {
-                let want = Want {
-                    offset: offset as i64,
-                    end_offset: offset as i64 + 1,
+                let request = ReadRequest {
+                    offset: Offset(offset as i64),
+                    end_offset: Offset(offset as i64 + 1),
                     max_bytes: 10_000,
-                    at_least_one: true,
-                    every_batch: false,
+                    min_one_batch: true,
+                    include_empty_batches: false,
                 };
-                match store.read(&log, want).await {
+                match store.read(&log, request).await {
                     Ok(slice) => assert!(slice.batches().eq([batch.clone()])),
                     Err(ReadError::Damaged(_)) if log.damage().is_some() => is_reported = true,
                     Err(error) => panic!("{error}"),
@@ -132,9 +133,9 @@ fn a_torn_last_commit_is_set_aside_and_the_rest_is_served() {
         let written = one_life(&disk, TINY, async |store| {
             let log = store.create(key(0), 0);
             let first = append_bytes(&store, &log, 100, NEVER_ROLL);
-            store.settled().await;
+            store.until_durable().await;
             append_bytes(&store, &log, 100, NEVER_ROLL);
-            store.settled().await;
+            store.until_durable().await;
             first
         });
         let written = written.await;
@@ -163,7 +164,7 @@ fn a_segment_removed_under_a_running_store_takes_only_its_log_offline() {
         for round in 0..2 {
             for log in &logs {
                 append_bytes(&store, log, 50_000, NEVER_ROLL);
-                store.settled().await;
+                store.until_durable().await;
             }
             if round == 0 {
                 disk.remove_file(&disk.files()[0]).await.unwrap();
@@ -196,7 +197,7 @@ fn a_damaged_log_can_be_deleted_and_made_again() {
             one_life(&disk, TINY, async |store| {
                 let log = store.create(key(0), 0);
                 append_bytes(&store, &log, 50_000, NEVER_ROLL);
-                store.settled().await;
+                store.until_durable().await;
             })
             .await;
             if !is_running {
@@ -207,7 +208,7 @@ fn a_damaged_log_can_be_deleted_and_made_again() {
                 if is_running {
                     spoil().await;
                     append_bytes(&store, &log, 50_000, roll_at(0));
-                    store.settled().await;
+                    store.until_durable().await;
                 }
                 assert!(read_all(&store, &log).await.is_err() && log.damage().is_some());
                 store.delete(&log);
@@ -249,16 +250,18 @@ fn store_files(disk: &SimDisk, prefix: &str) -> Vec<(String, Vec<u8>)> {
 /// Opens shard 0, which is damaged or has been reset.
 async fn open_or_reset(disk: SimDisk) -> TestStore {
     let manifest = root().read_manifest(&disk).await.unwrap().unwrap();
-    let (disk, place): (Rc<dyn Disk>, _) = (Rc::new(disk), root().store(&manifest, 0));
-    let open = async || Store::open(disk.clone(), &place, TINY, Default::default()).await;
+    let (disk, location): (Rc<dyn Disk>, _) = (Rc::new(disk), root().store(&manifest, 0));
+    let open = async || Store::open(disk.clone(), &location, TINY, Default::default()).await;
     let store: TestStore = match open().await {
         Err(OpenError::Damaged { .. }) => {
-            Store::<Digest>::reset(&disk, &place, TINY).await.unwrap();
+            Store::<Digest>::reset(&disk, &location, TINY)
+                .await
+                .unwrap();
             open().await.unwrap()
         }
         store => store.unwrap(),
     };
-    assert!(store.logs().is_empty() && !store.was_sealed());
+    assert!(store.logs().is_empty() && store.is_in_doubt());
     store
 }
 
@@ -314,9 +317,9 @@ fn a_reset_that_crashes_anywhere_ends_with_an_empty_store_one_copy_and_other_sha
             let stores = open_shards(Rc::new(disk), &root(), SHARDS, TINY)
                 .await
                 .unwrap();
-            assert_eq!(stores[0].logs()[0].end_offset(), 1);
+            assert_eq!(stores[0].logs()[0].log_end_offset().0, 1);
             assert!(read_all(&stores[1], &stores[1].logs()[0]).await.unwrap() == written[1]);
-            assert!(stores[1].was_sealed());
+            assert!(!stores[1].is_in_doubt());
         });
     }
 }

@@ -10,27 +10,27 @@ use crate::OpenError;
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{BLOCK, sleep};
 
-async fn was_sealed(disk: &SimDisk) -> bool {
-    one_life(disk, TINY, async |store| store.was_sealed()).await
+async fn has_no_doubt(disk: &SimDisk) -> bool {
+    one_life(disk, TINY, async |store| !store.is_in_doubt()).await
 }
 
 /// Ends with an append that has just been acknowledged. Returns the journal file that holds it, and where.
 async fn work(store: &TestStore) -> (PathBuf, std::ops::Range<usize>) {
     let log = store.create(key(store.logs().len() as i32), 0);
-    let mut before = store.journal.place();
+    let mut before = store.journal().position();
     for _ in 0..fastrand::u8(1..8) {
         sleep(Duration::from_millis([0, 100, 500][fastrand::usize(..3)])).await;
-        before = store.journal.place();
+        before = store.journal().position();
         append_bytes(store, &log, fastrand::usize(..12_000), NEVER_ROLL);
-        store.settled().await;
+        store.until_durable().await;
     }
-    let after = store.journal.place();
+    let after = store.journal().position();
     let start = if after.file == before.file {
         before.position
     } else {
         0
     };
-    let path = store.directory.join(format!("journal-{}", after.file));
+    let path = store.directory().join(format!("journal-{}", after.file));
     (path, start as usize..after.position as usize)
 }
 
@@ -41,7 +41,7 @@ fn a_store_that_was_new_idle_or_stopped_has_no_doubt() {
             let disk = SimDisk::new(SimDisk::ENDLESS);
             for _ in 0..5 {
                 one_life(&disk, TINY, async |store| {
-                    assert!(store.was_sealed());
+                    assert!(!store.is_in_doubt());
                     work(&store).await;
                     match fastrand::bool() {
                         true => store.close().await,
@@ -51,7 +51,7 @@ fn a_store_that_was_new_idle_or_stopped_has_no_doubt() {
                 .await;
             }
             let stores = open_shards(Rc::new(disk), &root(), 2, TINY).await.unwrap();
-            assert!(stores.iter().all(|store| store.was_sealed()));
+            assert!(stores.iter().all(|store| !store.is_in_doubt()));
         });
     }
 }
@@ -68,7 +68,7 @@ fn a_last_commit_that_is_wiped_without_a_trace_raises_doubt_even_after_a_seal() 
             match open_one(&disk, TINY).await {
                 Err(OpenError::Damaged { .. }) => {}
                 store => {
-                    assert!(!store.unwrap().was_sealed());
+                    assert!(store.unwrap().is_in_doubt());
                     doubts.update(|count| count + 1);
                 }
             }
@@ -88,7 +88,7 @@ fn doubt_outlasts_crashes_stops_and_changes_of_shards_until_it_is_cleared() {
                 let process = sim::start_process(async move {
                     let shards = fastrand::u32(1..3);
                     for store in open_shards(own, &root(), shards, TINY).await.unwrap() {
-                        assert!(!store.was_sealed());
+                        assert!(store.is_in_doubt());
                         if shards == 1 && fastrand::bool() {
                             work(&store).await;
                         }
@@ -99,15 +99,15 @@ fn doubt_outlasts_crashes_stops_and_changes_of_shards_until_it_is_cleared() {
                 crash_within(latest_us, process, &disk).await;
             }
             one_life(&disk, TINY, async |store| {
-                assert!(!store.was_sealed());
+                assert!(store.is_in_doubt());
                 if fastrand::bool() {
                     store.create(key(-1), 0);
                 }
                 store.clear_doubt();
-                store.settled().await;
+                store.until_durable().await;
             })
             .await;
-            assert!(was_sealed(&disk).await);
+            assert!(has_no_doubt(&disk).await);
         });
     }
 }

@@ -10,13 +10,14 @@ use uuid::Uuid;
 
 use crate::*;
 use ringlane_protocol::batch::{Batch, BatchBuilder, BatchHeader, Compression, Producer};
+use ringlane_protocol::{NodeId, Offset, Timestamp, TopicIdPartition};
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{BLOCK, Disk, sleep, wall_ms};
 
 /// Small enough that a few hundred kilobytes reach every limit.
 pub const TINY: Limits = Limits {
     cache_bytes: 128 << 10,
-    journal: Geometry {
+    journal: JournalSize {
         file_bytes: 8 * BLOCK as u64,
         max_files: 4,
     },
@@ -24,17 +25,17 @@ pub const TINY: Limits = Limits {
     bulk_bytes: 16 << 10,
 };
 
-pub const NEVER_ROLL: RollRule = RollRule {
+pub const NEVER_ROLL: RollConfig = RollConfig {
     segment_bytes: 1 << 30,
     segment_ms: i64::MAX,
 };
 
 /// Everything is due at once, and nothing is merged.
-pub const EAGER: CompactionRule = CompactionRule {
+pub const EAGER: CleanerConfig = CleanerConfig {
     segment_bytes: 0,
     merge_within_ms: i64::MAX,
     delete_retention_ms: 0,
-    tombstones_below: i64::MAX,
+    tombstones_below: Offset::MAX,
     min_lag_ms: 0,
     max_lag_ms: i64::MAX,
     min_dirty_ratio: 0.0,
@@ -57,16 +58,16 @@ pub struct Digest {
     producer_end: i64,
 }
 
-impl Derived for Digest {
-    fn apply(&mut self, header: &BatchHeader, _: i64) {
+impl ProducerTracker for Digest {
+    fn apply(&mut self, header: &BatchHeader, _: Timestamp) {
         self.hash = self.hash.wrapping_mul(31).wrapping_add(header.crc.into());
         if header.producer_id == IDEMPOTENT.id {
             self.producer_end = header.next_offset();
         }
     }
 
-    fn truncate(&mut self, end_offset: i64) {
-        self.hash = self.hash.wrapping_mul(37).wrapping_add(end_offset as u64);
+    fn truncate(&mut self, end_offset: Offset) {
+        self.hash = self.hash.wrapping_mul(37).wrapping_add(end_offset.0 as u64);
     }
 
     fn encode(&self, _: ringlane_schema::ClusterVersion) -> Vec<u8> {
@@ -98,7 +99,7 @@ pub async fn open_shards(
 }
 
 /// Starts as the broker does, with every shard on this thread.
-pub async fn open_shards_of<S: Derived>(
+pub async fn open_shards_of<S: ProducerTracker>(
     disk: Rc<dyn Disk>,
     directory: &DataDir,
     shards: u32,
@@ -107,7 +108,7 @@ pub async fn open_shards_of<S: Derived>(
     let manifest = match directory.read_manifest(&*disk).await? {
         Some(manifest) => manifest,
         None => {
-            let manifest = Manifest::new("cluster".into(), 1);
+            let manifest = Manifest::new("cluster".into(), NodeId(1));
             directory.write_manifest(&*disk, &manifest).await?;
             manifest
         }
@@ -117,8 +118,8 @@ pub async fn open_shards_of<S: Derived>(
         .await?;
     let claims = SpaceClaims::default();
     let open = async |shard| {
-        let place = directory.store(&manifest, shard);
-        Store::open(disk.clone(), &place, limits, claims.clone()).await
+        let location = directory.store(&manifest, shard);
+        Store::open(disk.clone(), &location, limits, claims.clone()).await
     };
     futures::future::try_join_all((0..shards).map(open)).await
 }
@@ -170,7 +171,7 @@ pub fn seeds(usual: Range<u64>) -> impl Iterator<Item = u64> {
 pub fn seeds_until(usual: Range<u64>, is_enough: impl Fn() -> bool) -> impl Iterator<Item = u64> {
     let chosen: Vec<u64> = seeds(usual).collect();
     let (first, count) = (chosen[0], chosen.len() as u64);
-    let more = (count..3 * count).map(move |place| first.wrapping_add(place));
+    let more = (count..3 * count).map(move |step| first.wrapping_add(step));
     chosen
         .into_iter()
         .chain(more.take_while(move |_| !is_enough()))
@@ -182,8 +183,8 @@ pub fn sorted_logs(store: &TestStore) -> Vec<TestLog> {
     logs
 }
 
-pub fn roll_at(segment_bytes: u64) -> RollRule {
-    RollRule {
+pub fn roll_at(segment_bytes: u64) -> RollConfig {
+    RollConfig {
         segment_bytes,
         ..NEVER_ROLL
     }
@@ -205,13 +206,16 @@ pub fn append_built(
     log: &TestLog,
     builder: &mut BatchBuilder,
     producer: Producer,
-    rule: RollRule,
+    rule: RollConfig,
 ) -> Batch {
     let mut batch = Batch::parse(&builder.finish(producer)).unwrap();
-    batch.header.base_offset = log.end_offset();
-    let epoch = log.epoch_at(log.end_offset()).unwrap_or(0);
+    batch.header.base_offset = log.log_end_offset().0;
+    let epoch = log
+        .epoch_at(log.log_end_offset())
+        .map(|epoch| epoch.0)
+        .unwrap_or(0);
     batch.header.leader_epoch = epoch + i32::from(fastrand::u8(..32) == 0);
-    store.append(log, &batch, rule, Some(wall_ms()));
+    store.append(log, &batch, rule, Some(Timestamp(wall_ms())));
     batch
 }
 
@@ -223,40 +227,48 @@ pub fn key(partition: i32) -> TopicIdPartition {
 }
 
 /// Appends one record with a random value of `bytes`.
-pub fn append_bytes(store: &TestStore, log: &TestLog, bytes: usize, rule: RollRule) -> Batch {
+pub fn append_bytes(store: &TestStore, log: &TestLog, bytes: usize, rule: RollConfig) -> Batch {
     let mut builder = BatchBuilder::new(Compression::None);
     builder.push(wall_ms(), None, Some(noise(bytes)), &[]);
     append_built(store, log, &mut builder, Producer::NONE, rule)
 }
 
-pub async fn read_all<S: Derived>(store: &Store<S>, log: &Log<S>) -> Result<Vec<Batch>, ReadError> {
+pub async fn read_all<S: ProducerTracker>(
+    store: &Store<S>,
+    log: &Log<S>,
+) -> Result<Vec<Batch>, ReadError> {
     let mut batches = Vec::new();
     let keep = |batch: &Batch, _| {
         batches.push(batch.clone());
         None::<()>
     };
-    store.scan(log, 0, log.flushed_offset(), keep).await?;
+    store
+        .scan(log, Offset::ZERO, log.flushed_offset(), keep)
+        .await?;
     Ok(batches)
 }
 
 /// Seals the log and compacts it until nothing more is due. Returns the number of passes.
-pub async fn compact_fully<S: Derived>(
+pub async fn compact_fully<S: ProducerTracker>(
     store: &Store<S>,
     log: &Rc<Log<S>>,
-    rule: CompactionRule,
+    rule: CleanerConfig,
     memory_bytes: usize,
 ) -> u32 {
     store.roll(log);
-    store.settled().await;
+    store.until_durable().await;
     let mut passes = 0;
-    while log.compaction_need(rule, i64::MAX, wall_ms()).is_some() {
+    while log
+        .compaction_priority(rule, Offset::MAX, Timestamp(wall_ms()))
+        .is_some()
+    {
         store
-            .compact(log, rule, i64::MAX, memory_bytes)
+            .compact(log, rule, Offset::MAX, memory_bytes)
             .await
             .unwrap();
         passes += 1;
         assert!(passes < 1_000, "compaction makes no progress");
     }
-    store.settled().await;
+    store.until_durable().await;
     passes
 }

@@ -4,14 +4,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::fixture::*;
-use crate::{Geometry, Limits, OpenError};
+use crate::{JournalSize, Limits, OpenError};
 use ringlane_protocol::batch::Batch;
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::sleep;
 
 /// The journal's files are as small as a broker's can be.
 const LIMITS: Limits = Limits {
-    journal: Geometry {
+    journal: JournalSize {
         file_bytes: 256 << 10,
         max_files: 2,
     },
@@ -31,7 +31,7 @@ async fn fill(store: &TestStore, most_batches: usize) -> Vec<Vec<Batch>> {
         let index = fastrand::usize(..logs.len());
         written[index].push(append_bytes(store, &logs[index], bytes, roll_at(200_000)));
     }
-    store.settled().await;
+    store.until_durable().await;
     written
 }
 
@@ -56,9 +56,9 @@ async fn restart_and_make_room(
         let used = own.used_bytes();
         logs[..2].iter().for_each(|log| store.delete(log));
         for log in &logs[2..] {
-            store.trim(log, log.end_offset());
+            store.advance_log_start_offset(log, log.log_end_offset());
         }
-        store.settled().await;
+        store.until_durable().await;
         sleep(Duration::from_secs(1)).await;
         assert!(own.used_bytes() < used / 2);
         then();

@@ -5,8 +5,9 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::fixture::{Digest, TestLog};
-use crate::{Derived, TimedOffset};
+use crate::{ProducerTracker, TimestampAndOffset};
 use ringlane_protocol::batch::Batch;
+use ringlane_protocol::{Offset, Timestamp};
 
 pub const LOST: &str = "something acknowledged was lost";
 
@@ -39,31 +40,31 @@ pub struct Model {
     pub promised: Promised,
     /// The highest offset that compaction was allowed to reach.
     pub stable: i64,
-    /// For each truncation or restart, the offset from which records went.
-    pub cuts: Vec<i64>,
-    /// The derived state after the last cut, and the number of batches that it covers.
-    pub at_cut: (Digest, usize),
-    /// What a crash brings back while the last cut is not durable.
-    pub before_cut: Option<Box<Model>>,
+    /// For each truncation, full or not, the offset from which records went.
+    pub truncations: Vec<i64>,
+    /// The producer state after the last truncation, and the number of batches that it covers.
+    pub at_truncation: (Digest, usize),
+    /// What a crash brings back while the last truncation is not durable.
+    pub before_truncation: Option<Box<Model>>,
     pub is_truncating: bool,
 }
 
 impl Model {
-    /// The derived state of the batches that start before `end`.
+    /// The producer state of the batches that start before `end`.
     fn digest(&self, end: i64) -> Digest {
-        let (mut digest, covered) = self.at_cut;
+        let (mut digest, covered) = self.at_truncation;
         let headers = self.batches[covered..].iter().map(|batch| &batch.header);
         for header in headers.take_while(|header| header.base_offset < end) {
-            digest.apply(header, 0);
+            digest.apply(header, Timestamp::ZERO);
         }
         digest
     }
 
-    fn note_cut(&mut self, flushed: i64, gone_from: i64) {
+    fn note_truncation(&mut self, flushed: i64, gone_from: i64) {
         let mut before = self.clone();
         before.promised.end = flushed;
-        self.before_cut = Some(Box::new(before));
-        self.cuts.push(gone_from);
+        self.before_truncation = Some(Box::new(before));
+        self.truncations.push(gone_from);
     }
 
     fn batches_before(&self, end: i64) -> usize {
@@ -84,9 +85,9 @@ impl Model {
             assert!(is_replaced || record.value.is_none() || record.is_excused);
         }
         let (mut digest, staying) = (self.digest(i64::MAX), self.batches_before(end));
-        self.note_cut(flushed, end);
-        digest.truncate(end);
-        self.at_cut = (digest, staying);
+        self.note_truncation(flushed, end);
+        digest.truncate(Offset(end));
+        self.at_truncation = (digest, staying);
         self.batches.truncate(staying);
         let gone = self.records.split_off(end as usize);
         for (gone, _) in gone.iter().zip(end..self.stable) {
@@ -98,24 +99,24 @@ impl Model {
         self.promised.start = self.start;
     }
 
-    pub fn restart(&mut self, start: i64, flushed: i64) {
-        self.note_cut(flushed, 0);
-        self.at_cut = Default::default();
+    pub fn truncate_fully(&mut self, start: i64, flushed: i64) {
+        self.note_truncation(flushed, 0);
+        self.at_truncation = Default::default();
         self.batches.clear();
         self.records = vec![Written::default(); start as usize];
         (self.start, self.promised.start) = (start, start);
     }
 
-    /// Whether a cut after the first `known` took any offset before `end`.
-    pub fn is_cut_below(&self, end: i64, known: usize) -> bool {
-        self.cuts[known..].iter().any(|&cut| cut < end)
+    /// Whether a truncation after the first `known` took any offset before `end`.
+    pub fn is_truncated_below(&self, end: i64, known: usize) -> bool {
+        self.truncations[known..].iter().any(|&cut| cut < end)
     }
 
     fn could_be(&self, log: &TestLog) -> bool {
-        let (start, end) = (log.start_offset(), log.end_offset());
+        let (start, end) = (log.log_start_offset().0, log.log_end_offset().0);
         (self.promised.start..=self.start).contains(&start)
             && end <= self.records.len() as i64
-            && *log.state() == self.digest(end)
+            && *log.producer_state() == self.digest(end)
     }
 
     /// Checks what recovery found, which from then on is promised too.
@@ -125,15 +126,19 @@ impl Model {
             (self.is_deleted, self.promised.is_deleted) = (true, true);
             return;
         };
-        if let Some(before) = self.before_cut.take().filter(|_| !self.could_be(log)) {
+        if let Some(before) = self
+            .before_truncation
+            .take()
+            .filter(|_| !self.could_be(log))
+        {
             *self = *before;
         }
         self.is_truncating = false;
-        let (start, end) = (log.start_offset(), log.end_offset());
+        let (start, end) = (log.log_start_offset().0, log.log_end_offset().0);
         assert!(!self.promised.is_deleted, "{LOST}: a deletion");
-        assert!(start >= self.promised.start, "{LOST}: a trim");
+        assert!(start >= self.promised.start, "{LOST}: a log start offset");
         assert!(end >= self.promised.end, "{LOST}: records from {end}");
-        assert!(start <= self.start && end == log.flushed_offset());
+        assert!(start <= self.start && end == log.flushed_offset().0);
         assert_eq!(log.damage(), None);
 
         self.batches.retain(|batch| batch.header.base_offset < end);
@@ -145,14 +150,20 @@ impl Model {
             (end, end)
         );
         if start < end {
-            assert_eq!(log.last_epoch(), last.map(|last| last.header.leader_epoch));
+            assert_eq!(
+                log.latest_epoch().map(|epoch| epoch.0),
+                last.map(|last| last.header.leader_epoch)
+            );
         }
         for Batch { header, .. } in &self.batches {
             if header.base_offset >= start {
-                assert_eq!(log.epoch_at(header.base_offset), Some(header.leader_epoch));
+                assert_eq!(
+                    log.epoch_at(header.base_offset()).map(|epoch| epoch.0),
+                    Some(header.leader_epoch)
+                );
             }
         }
-        assert_eq!(*log.state(), self.digest(end));
+        assert_eq!(*log.producer_state(), self.digest(end));
         (self.start, self.is_deleted) = (start, false);
         self.promised = Promised {
             exists: true,
@@ -164,11 +175,11 @@ impl Model {
 
     /// The offsets in `range` that nothing gives the log a right to drop.
     pub fn required(&self, log: &TestLog, range: Range<i64>) -> Vec<i64> {
-        let range = range.start.max(log.start_offset())..range.end;
+        let range = range.start.max(log.log_start_offset().0)..range.end;
         if !self.is_compacted {
             return range.collect();
         }
-        let flushed = self.records.iter().zip(0..log.flushed_offset());
+        let flushed = self.records.iter().zip(0..log.flushed_offset().0);
         let latest: FxHashMap<u8, i64> = flushed.map(|(record, at)| (record.key, at)).collect();
         let is_required = |&offset: &i64| {
             let record = &self.records[offset as usize];
@@ -211,7 +222,7 @@ impl Model {
 
     /// Checks a read of the whole log, during which nothing changed.
     pub fn check_whole(&self, log: &TestLog, batches: &[Batch]) {
-        let range = log.start_offset()..log.end_offset();
+        let range = log.log_start_offset().0..log.log_end_offset().0;
         let mut read = self.check_read(log, range.clone(), batches);
         read.retain(|offset| range.contains(offset));
         let latest = |offsets: Vec<i64>| -> FxHashMap<u8, i64> {
@@ -230,16 +241,16 @@ impl Model {
         log: &TestLog,
         range: Range<i64>,
         timestamp: i64,
-        found: Option<TimedOffset>,
+        found: Option<TimestampAndOffset>,
     ) {
         if let Some(found) = found {
-            assert!(range.contains(&found.offset) && found.timestamp >= timestamp);
+            assert!(range.contains(&found.offset.0) && found.timestamp >= Timestamp(timestamp));
             assert_eq!(
                 found.timestamp,
-                self.records[found.offset as usize].timestamp
+                Timestamp(self.records[found.offset.0 as usize].timestamp)
             );
         }
-        let passed = range.start..found.map_or(range.end, |found| found.offset);
+        let passed = range.start..found.map_or(range.end, |found| found.offset.0);
         for offset in self.required(log, passed) {
             let missed = self.records[offset as usize].timestamp >= timestamp;
             assert!(!missed, "{found:?} misses {offset}");

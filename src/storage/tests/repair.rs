@@ -11,6 +11,7 @@ use super::fixture::*;
 use crate::ProducerState;
 use crate::*;
 use ringlane_protocol::batch::{Batch, BatchBuilder, Marker, Producer, Serial};
+use ringlane_protocol::{Offset, Timestamp};
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{Disk, sleep, wall_ms};
 
@@ -30,7 +31,7 @@ impl OtherReplicas for Others {
         self.0.len()
     }
 
-    async fn fetch(&mut self, replica: usize, wanted: RangeWanted) -> Option<Bytes> {
+    async fn fetch(&mut self, replica: usize, wanted: RepairRequest) -> Option<Bytes> {
         let Replica { store, log } = &self.0[replica];
         let mut parts = store.read_intact(log, &wanted, 5_000).await;
         if parts.is_empty() {
@@ -76,10 +77,15 @@ async fn write(disk: &SimDisk, batches: Vec<Batch>, then: impl AsyncFnOnce(&[Rep
         for Replica { store, log } in &replicas {
             for batch in &batches {
                 store.until_room().await;
-                store.append(log, batch, roll_at(SEGMENT_BYTES), Some(wall_ms()));
+                store.append(
+                    log,
+                    batch,
+                    roll_at(SEGMENT_BYTES),
+                    Some(Timestamp(wall_ms())),
+                );
             }
             store.roll(log);
-            store.settled().await;
+            store.until_durable().await;
         }
         then(&replicas).await;
         for Replica { store, .. } in &replicas {
@@ -179,28 +185,33 @@ fn a_batch_that_no_replica_has_leaves_every_file_as_it_is_and_the_rest_readable(
         (0..3).for_each(|slot| flip(&disk, slot, 10));
         let (all, files) = (open(&disk).await, files_of(&disk, 0));
         let Replica { store, log } = &all[0];
-        let mut want = Want {
-            offset: 0,
-            end_offset: COUNT,
+        let mut request = ReadRequest {
+            offset: Offset::ZERO,
+            end_offset: Offset(COUNT),
             max_bytes: 1 << 20,
-            at_least_one: true,
-            every_batch: false,
+            min_one_batch: true,
+            include_empty_batches: false,
         };
-        while let Ok(slice) = store.read(log, want).await {
-            assert!(slice.next_offset > want.offset);
-            want.offset = slice.next_offset;
+        while let Ok(slice) = store.read(log, request).await {
+            assert!(slice.next_offset > request.offset);
+            request.offset = slice.next_offset;
         }
-        assert_eq!(want.offset, 10);
+        assert_eq!(request.offset, Offset(10));
         for most_written in [SEGMENT_BYTES, 0] {
             let mut repair = all[0].repair(&all, false);
             assert!(
-                matches!(repair.run().await, Err(RepairError::Missing(offsets)) if offsets == (10..11))
+                matches!(repair.run().await, Err(RepairError::Missing(offsets)) if offsets == (Offset(10)..Offset(11)))
             );
             assert!(repair.written_bytes <= most_written);
         }
         sleep(Duration::from_secs(1)).await;
         assert!(files_of(&disk, 0) == files && find(&disk, 0, 11).is_some());
-        assert!(store.scan(log, 30, COUNT, |_, _| None::<()>).await.is_ok());
+        assert!(
+            store
+                .scan(log, Offset(30), Offset(COUNT), |_, _| None::<()>)
+                .await
+                .is_ok()
+        );
     });
 }
 
@@ -210,7 +221,7 @@ fn a_follower_truncates_a_segment_whose_file_is_gone_though_no_other_has_its_end
         let disk = SimDisk::new(SimDisk::ENDLESS);
         write(&disk, plain_batches(), async |all| {
             for Replica { store, log } in &all[1..] {
-                store.truncate(log, 30).await.unwrap();
+                store.truncate(log, Offset(30)).await.unwrap();
             }
         })
         .await;
@@ -220,8 +231,18 @@ fn a_follower_truncates_a_segment_whose_file_is_gone_though_no_other_has_its_end
         let own = disk.clone();
         sim::run_process(async move {
             let all = open(&own).await;
-            assert!(all[0].store.truncate(&all[0].log, 30).await.is_err());
-            all[0].repair(&all, false).truncate(30).await.unwrap();
+            assert!(
+                all[0]
+                    .store
+                    .truncate(&all[0].log, Offset(30))
+                    .await
+                    .is_err()
+            );
+            all[0]
+                .repair(&all, false)
+                .truncate(Offset(30))
+                .await
+                .unwrap();
             sleep(Duration::from_secs(1)).await;
         })
         .await;
@@ -257,7 +278,10 @@ fn batches_to_compact() -> Vec<Batch> {
 
 /// Each key's offset, as a `read_committed` consumer ends up with.
 async fn table_of(Replica { store, log }: &Replica) -> BTreeMap<u8, i64> {
-    let (mut table, aborts) = (BTreeMap::new(), store.aborts_from(log, 0).await.unwrap());
+    let (mut table, aborts) = (
+        BTreeMap::new(),
+        store.aborted_txns_from(log, Offset::ZERO).await.unwrap(),
+    );
     for batch in read_all(store, log).await.unwrap() {
         let mut records = batch.records().unwrap();
         while let Some(record) = records.next_record().unwrap()
@@ -321,7 +345,7 @@ fn replicas_that_are_all_damaged_and_compacted_apart_repair_each_other_if_nothin
     sim::run(0, async {
         let disk = SimDisk::new(SimDisk::ENDLESS);
         write(&disk, batches_to_compact(), async |all| {
-            let rule = CompactionRule {
+            let rule = CleanerConfig {
                 delete_retention_ms: i64::MAX,
                 ..EAGER
             };
@@ -333,12 +357,12 @@ fn replicas_that_are_all_damaged_and_compacted_apart_repair_each_other_if_nothin
         let all = open(&disk).await;
         assert!(read_all(&all[0].store, &all[0].log).await.is_err());
         let mut repair = all[0].repair(&all, true);
-        repair.unexpired_from = 1;
+        repair.unexpired_from = Offset(1);
         assert!(matches!(
             repair.run().await,
-            Err(RepairError::CompactedApart)
+            Err(RepairError::CompactedDifferently)
         ));
-        repair.unexpired_from = 0;
+        repair.unexpired_from = Offset::ZERO;
         repair.run().await.unwrap();
         let mut expected: BTreeMap<u8, i64> = (0..COUNT).map(|it| (it as u8, it)).collect();
         expected.retain(|_, offset| ![5, 7, 40, 41].contains(offset));
@@ -362,10 +386,10 @@ fn the_segments_of_a_store_that_was_reset_serve_repairs_until_they_are_removed()
             .await
             .unwrap();
         let all = open(&disk).await;
-        assert_eq!(all[2].log.end_offset(), 0);
+        assert_eq!(all[2].log.log_end_offset().0, 0);
         assert!(all[0].read_and_repair(&all, false).await.0 == plain_batches());
         let (_, last) = all[2].store.orphans().pop().unwrap();
-        assert_eq!(all[2].store.orphan_end(&last).await.unwrap(), COUNT);
+        assert_eq!(all[2].store.orphan_end(&last).await.unwrap(), Offset(COUNT));
         for (key, orphan) in all[2].store.orphans() {
             all[2].store.remove_orphan(key, &orphan).await.unwrap();
         }

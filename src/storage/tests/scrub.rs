@@ -1,4 +1,4 @@
-//! The scrubber: what it finds, its pace, and its place across restarts.
+//! The scrubber: what it finds, its rate, and its progress across restarts.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -48,7 +48,9 @@ fn it_finds_any_flipped_bit_within_an_interval_and_takes_nothing_offline() {
             let [log] = &damaged().collect::<Vec<_>>()[..] else {
                 panic!("not one log is damaged")
             };
-            assert!(path.starts_with(store.files.directory(&log.name)) && log.damage().is_none());
+            assert!(
+                path.starts_with(store.files().directory(log.name())) && log.damage().is_none()
+            );
         });
     }
 }
@@ -70,7 +72,7 @@ fn damage_that_it_has_found_is_known_again_after_each_restart() {
 }
 
 #[test]
-fn a_pass_mends_indexes_and_the_checkpoint() {
+fn a_pass_repairs_indexes_and_the_checkpoint() {
     sim::run(0, async {
         let disk = disk_with(1, 25, 10_000).await;
         let (own, index) = (disk.clone(), files(&disk, "index").remove(0));
@@ -88,7 +90,7 @@ fn a_pass_mends_indexes_and_the_checkpoint() {
 }
 
 #[test]
-fn it_keeps_its_pace_and_goes_on_from_its_place_after_a_crash() {
+fn it_keeps_its_rate_and_resumes_after_a_crash() {
     sim::run(0, async {
         const MIB: u64 = 1 << 20;
         let disk = disk_with(4, 80, 250_000).await;
@@ -100,7 +102,7 @@ fn it_keeps_its_pace_and_goes_on_from_its_place_after_a_crash() {
             };
             one_life(&disk, TINY, life).await
         };
-        // Of 76 MiB, at 1 MiB a second. The place is stored every 30 seconds.
+        // Of 76 MiB, at 1 MiB a second. Progress is stored every 30 seconds.
         assert!((33..=36).contains(&scrub_for(35).await));
         assert!((45..=50).contains(&scrub_for(100).await));
         assert_eq!(scrub_for(3000).await, 0);

@@ -1,4 +1,4 @@
-//! What a reader of committed records gets, through crashes, truncation, trimming, compaction and
+//! What a reader of committed records gets, through crashes, truncation, deletion of old records, compaction and
 //! a memory too small for the aborts.
 
 use std::cell::RefCell;
@@ -7,8 +7,9 @@ use std::rc::Rc;
 
 use super::fixture::*;
 use crate::ProducerState;
-use crate::{Log, Store, Want};
+use crate::{Log, ReadRequest, Store};
 use ringlane_protocol::batch::{Batch, BatchBuilder, Compression, Marker, Producer, Serial};
+use ringlane_protocol::{Offset, Timestamp};
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::wall_ms;
 
@@ -61,7 +62,7 @@ impl Model {
 }
 
 fn append(store: &Store<ProducerState>, log: &Rc<Log<ProducerState>>, model: &mut Model) {
-    let (id, offset) = (fastrand::i64(-1..PRODUCERS), log.end_offset());
+    let (id, offset) = (fastrand::i64(-1..PRODUCERS), log.log_end_offset().0);
     let mut batch = if id >= 0 && fastrand::u8(..3) == 0 {
         let (serial, commits) = (Serial(offset as i32), fastrand::bool());
         Marker {
@@ -92,7 +93,7 @@ fn append(store: &Store<ProducerState>, log: &Rc<Log<ProducerState>>, model: &mu
         Batch::parse(&builder.finish(producer)).unwrap()
     };
     (batch.header.base_offset, batch.header.leader_epoch) = (offset, 0);
-    store.append(log, &batch, roll_at(60_000), Some(wall_ms()));
+    store.append(log, &batch, roll_at(60_000), Some(Timestamp(wall_ms())));
     model.batches.push(batch);
 }
 
@@ -106,19 +107,19 @@ async fn read_committed(
     let mut found = Vec::new();
     while offset < end_offset {
         let max_bytes = fastrand::usize(1..50_000);
-        let want = Want {
-            offset,
-            end_offset,
+        let request = ReadRequest {
+            offset: Offset(offset),
+            end_offset: Offset(end_offset),
             max_bytes,
-            at_least_one: true,
-            every_batch: false,
+            min_one_batch: true,
+            include_empty_batches: false,
         };
-        let (slice, mut ahead) = store.read_stable(log, want).await.unwrap();
+        let (slice, mut ahead) = store.read_committed(log, request).await.unwrap();
         let mut aborting = BTreeSet::new();
         for batch in slice.batches().filter(|it| it.header.record_count > 0) {
             let header = batch.header;
-            let begun = ahead.extract_if(.., |it| it.first_offset <= header.last_offset());
-            aborting.extend(begun.map(|it| it.producer_id));
+            let begun = ahead.extract_if(.., |it| it.first_offset <= Offset(header.last_offset()));
+            aborting.extend(begun.map(|it| it.producer_id.0));
             match Marker::read(&header, &batch.body) {
                 Some(marker) if !marker.commits => drop(aborting.remove(&header.producer_id)),
                 None if !aborting.contains(&header.producer_id) => {
@@ -127,8 +128,11 @@ async fn read_committed(
                 _ => {}
             }
         }
-        assert!(slice.next_offset > offset, "a reader is stuck at {offset}");
-        offset = slice.next_offset;
+        assert!(
+            slice.next_offset > Offset(offset),
+            "a reader is stuck at {offset}"
+        );
+        offset = slice.next_offset.0;
     }
     found
 }
@@ -138,37 +142,43 @@ async fn live(store: Rc<Store<ProducerState>>, model: &mut Model, compacts: bool
         .logs()
         .pop()
         .unwrap_or_else(|| store.create(key(0), 0));
-    model.batches.truncate(log.end_offset() as usize);
+    model.batches.truncate(log.log_end_offset().0 as usize);
     for _ in 0..fastrand::usize(..12) {
         for _ in 0..fastrand::usize(..20) {
             store.until_room().await;
             append(&store, &log, model);
         }
-        store.settled().await;
-        model.high_watermark = fastrand::i64(model.high_watermark..=log.end_offset());
-        log.state_mut().settle(model.high_watermark);
+        store.until_durable().await;
+        model.high_watermark = fastrand::i64(model.high_watermark..=log.log_end_offset().0);
+        log.producer_state_mut()
+            .on_high_watermark_updated(Offset(model.high_watermark));
         let stable = model.stable_offset();
         match fastrand::u8(..8) {
             0 => {
-                let end = fastrand::i64(model.high_watermark..=log.end_offset());
-                store.truncate(&log, end).await.unwrap();
+                let end = fastrand::i64(model.high_watermark..=log.log_end_offset().0);
+                store.truncate(&log, Offset(end)).await.unwrap();
                 model.batches.truncate(end as usize);
             }
-            1 => store.trim(&log, fastrand::i64(0..=stable / 2)),
-            2 | 3 => log.state_mut().forget_older_aborts(),
+            1 => store.advance_log_start_offset(&log, Offset(fastrand::i64(0..=stable / 2))),
+            2 | 3 => log.producer_state_mut().forget_older_aborts(),
             4 | 5 if compacts => {
                 store.roll(&log);
-                store.compact(&log, EAGER, stable, 1 << 20).await.unwrap();
+                store
+                    .compact(&log, EAGER, Offset(stable), 1 << 20)
+                    .await
+                    .unwrap();
             }
             _ => {}
         }
-        let unstable = log.state().transactions().first_unstable_offset();
+        let unstable = log.producer_state().transactions().first_unstable_offset();
         assert_eq!(
-            unstable.unwrap_or(i64::MAX).min(model.high_watermark),
-            stable
+            unstable
+                .unwrap_or(Offset::MAX)
+                .min(Offset(model.high_watermark)),
+            Offset(stable)
         );
 
-        let from = fastrand::i64(log.start_offset()..=stable);
+        let from = fastrand::i64(log.log_start_offset().0..=stable);
         let (found, expected) = (
             read_committed(&store, &log, from, stable).await,
             model.visible(from, stable),
@@ -225,18 +235,22 @@ fn compaction_leaves_nothing_of_old_transactions_but_the_latest_values() {
             append(&store, &log, &mut model);
         }
         store.roll(&log);
-        store.settled().await;
-        model.high_watermark = log.end_offset();
-        log.state_mut().settle(model.high_watermark);
+        store.until_durable().await;
+        model.high_watermark = log.log_end_offset().0;
+        log.producer_state_mut()
+            .on_high_watermark_updated(Offset(model.high_watermark));
         let stable = model.stable_offset();
-        store.compact(&log, EAGER, stable, 1 << 20).await.unwrap();
+        store
+            .compact(&log, EAGER, Offset(stable), 1 << 20)
+            .await
+            .unwrap();
         let sealed = log.segments().into_iter().map(|it| it.next_offset);
-        let clean = sealed.filter(|end| *end <= stable).max().unwrap();
+        let clean = sealed.filter(|end| *end <= Offset(stable)).max().unwrap();
         let left = read_all(&store, &log).await.unwrap();
         let left = left
             .iter()
-            .filter(|it| it.header.base_offset < clean && it.header.record_count > 0);
+            .filter(|it| it.header.base_offset < clean.0 && it.header.record_count > 0);
         // Eight keys with a marker each, and a marker for each batch that a producer may still retry.
-        assert!(clean > 400 && left.count() <= 16 + 6 * PRODUCERS as usize);
+        assert!(clean > Offset(400) && left.count() <= 16 + 6 * PRODUCERS as usize);
     });
 }

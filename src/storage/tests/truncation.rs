@@ -3,19 +3,20 @@
 use std::time::Duration;
 
 use super::fixture::*;
-use crate::new_segment::filler;
-use crate::{ReadError, SegmentSummary, Want};
+use crate::filler;
+use crate::{ReadError, ReadRequest, SegmentInfo};
 use ringlane_protocol::batch::{Batch, BatchBuilder, Producer};
+use ringlane_protocol::{LeaderEpoch, Offset, Timestamp};
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::sleep;
 
-fn one_batch_at(offset: i64, end_offset: i64) -> Want {
-    Want {
-        offset,
-        end_offset,
+fn one_batch_at(offset: i64, end_offset: i64) -> ReadRequest {
+    ReadRequest {
+        offset: Offset(offset),
+        end_offset: Offset(end_offset),
         max_bytes: 0,
-        at_least_one: true,
-        every_batch: true,
+        min_one_batch: true,
+        include_empty_batches: true,
     }
 }
 
@@ -30,14 +31,16 @@ fn long_segment() -> Vec<Batch> {
         (batch.header.base_offset, batch.header.leader_epoch) = (offset, 0);
         batches.push(batch);
         if round % 150 == 0 {
-            batches.extend((1..2_000).map(|later| filler(offset + later, 0, 0)));
+            batches.extend(
+                (1..2_000).map(|later| filler(Offset(offset + later), 0, LeaderEpoch::ZERO)),
+            );
         }
     }
     batches
 }
 
 #[test]
-fn a_cut_segment_is_described_as_if_it_had_never_been_longer_and_is_not_written_again() {
+fn a_truncated_segment_is_described_as_if_it_had_never_been_longer_and_is_not_written_again() {
     sim::run(0, async {
         let disk = SimDisk::new(SimDisk::ENDLESS);
         let store = open_one(&disk, TINY).await.unwrap();
@@ -46,25 +49,25 @@ fn a_cut_segment_is_described_as_if_it_had_never_been_longer_and_is_not_written_
         for batch in &batches {
             stages.push(log.segments().remove(0));
             store.until_room().await;
-            store.append(&log, batch, NEVER_ROLL, Some(7));
+            store.append(&log, batch, NEVER_ROLL, Some(Timestamp(7)));
         }
         let (mut end, mut written) = (batches.len(), None);
         while end > 1 {
             let is_empty = batches[end - 1].body.is_empty();
             end -= fastrand::usize(1..if is_empty { 300 } else { 6 }).min(end - 1);
-            store.truncate(&log, end as i64).await.unwrap();
+            store.truncate(&log, Offset(end as i64)).await.unwrap();
             let [kept, active] = &log.segments()[..] else {
                 panic!("{:?}", log.segments())
             };
             let largest_batch = kept.largest_batch;
             assert_eq!(
                 *kept,
-                SegmentSummary {
+                SegmentInfo {
                     largest_batch,
                     ..stages[end]
                 }
             );
-            assert!(active.id > kept.id && active.base_offset == end as i64);
+            assert!(active.id > kept.id && active.base_offset == Offset(end as i64));
             for offset in [end - 1, fastrand::usize(..end)] {
                 let slice = store
                     .read(&log, one_batch_at(offset as i64, end as i64))
@@ -93,13 +96,13 @@ fn a_read_that_a_truncation_overtakes_is_served_only_if_all_that_it_wanted_stays
             let append = |_| append_bytes(&store, &log, 50_000, roll_at(0));
             let mut batches: Vec<_> = (0..8).map(append).collect();
             sleep(Duration::from_secs(300)).await;
-            let (staying, cut) = (batches[1].clone(), batches[2].clone());
+            let (staying, truncated) = (batches[1].clone(), batches[2].clone());
             let replace = async {
                 sleep(Duration::from_micros(1)).await;
-                store.truncate(&log, 2).await.unwrap();
+                store.truncate(&log, Offset(2)).await.unwrap();
                 for batch in &mut batches[2..] {
                     batch.header.leader_epoch = 100;
-                    store.append(&log, batch, NEVER_ROLL, Some(0));
+                    store.append(&log, batch, NEVER_ROLL, Some(Timestamp::ZERO));
                 }
             };
             let read = |offset| store.read(&log, one_batch_at(offset, offset + 1));
@@ -107,7 +110,7 @@ fn a_read_that_a_truncation_overtakes_is_served_only_if_all_that_it_wanted_stays
             assert!(below.unwrap().batches().eq([staying]));
             match above {
                 Err(ReadError::Gone) => refusals.update(|count| count + 1),
-                slice => assert!(slice.unwrap().batches().eq([cut])),
+                slice => assert!(slice.unwrap().batches().eq([truncated])),
             }
             assert_eq!(log.damage(), None);
         });
@@ -116,19 +119,19 @@ fn a_read_that_a_truncation_overtakes_is_served_only_if_all_that_it_wanted_stays
 }
 
 #[test]
-fn a_truncation_that_finds_the_disk_full_cuts_nothing_and_can_be_repeated() {
+fn a_truncation_that_finds_the_disk_full_removes_nothing_and_can_be_repeated() {
     sim::run(0, async {
         let disk = SimDisk::new(SimDisk::ENDLESS);
         let store = open_one(&disk, TINY).await.unwrap();
         let log = store.create(key(0), 0);
         let batches = [0; 3].map(|_| append_bytes(&store, &log, 100, NEVER_ROLL));
-        store.settled().await;
+        store.until_durable().await;
         disk.set_capacity(disk.used_bytes());
-        let outcome = store.truncate(&log, 2).await;
+        let outcome = store.truncate(&log, Offset(2)).await;
         assert!(matches!(outcome, Err(ReadError::Unavailable(_))));
         assert_eq!(read_all(&store, &log).await.unwrap(), batches);
         disk.set_capacity(SimDisk::ENDLESS);
-        store.truncate(&log, 2).await.unwrap();
+        store.truncate(&log, Offset(2)).await.unwrap();
         assert_eq!(read_all(&store, &log).await.unwrap(), batches[..2]);
     });
 }

@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use super::fixture::*;
 use super::model::{Model, Written};
-use crate::{CompactionRule, Plan, ReadError, RetentionRule, Want};
+use crate::{CleanerConfig, ReadError, ReadPlan, ReadRequest, RetentionConfig};
 use ringlane_protocol::batch::{BatchBuilder, Compression, Producer};
+use ringlane_protocol::{Offset, Timestamp};
 use ringlane_runtime::{sleep, spawn, wall_ms};
 
 /// How much a run writes.
@@ -18,11 +19,11 @@ pub struct Shape {
     pub logs: usize,
     pub largest_value: usize,
     pub segment_bytes: u64,
-    /// Whether logs are rolled, trimmed and deleted too.
+    /// Whether logs are rolled and deleted, and their log start offsets advanced, too.
     pub removes: bool,
     pub compacts: bool,
-    /// Whether logs are truncated and restarted.
-    pub cuts: bool,
+    /// Whether logs are truncated, also fully.
+    pub truncations: bool,
 }
 
 /// A log of the running process.
@@ -64,13 +65,16 @@ impl History {
     /// Whatever counted as flushed at this moment may have been acknowledged and read.
     pub fn crashed(&self) {
         for Live { log, model, .. } in self.live.take() {
-            model.borrow_mut().promised.end = log.flushed_offset();
+            model.borrow_mut().promised.end = log.flushed_offset().0;
         }
     }
 
-    pub fn cuts(&self) -> usize {
+    pub fn truncations(&self) -> usize {
         let models = self.models.borrow();
-        models.iter().map(|model| model.borrow().cuts.len()).sum()
+        models
+            .iter()
+            .map(|model| model.borrow().truncations.len())
+            .sum()
     }
 
     pub async fn check_everything(&self) {
@@ -87,7 +91,10 @@ impl History {
         for Live { store, log, model } in live {
             compact_fully(&store, &log, EAGER, 1 << 20).await;
             let batches = read_all(&store, &log).await.unwrap();
-            let (model, range) = (model.borrow(), log.start_offset()..log.end_offset());
+            let (model, range) = (
+                model.borrow(),
+                log.log_start_offset().0..log.log_end_offset().0,
+            );
             let mut read = model.check_read(&log, range.clone(), &batches);
             read.retain(|&at| range.contains(&at) && !model.records[at as usize].is_excused);
             assert_eq!(read, model.required(&log, range));
@@ -108,21 +115,21 @@ impl History {
             62..68 => spawn(live.look_up()),
             68..71 if shape.removes => live.store.roll(&live.log),
             71..75 if shape.compacts && fastrand::u8(..4) > 0 => {}
-            71..73 if shape.removes => live.trim(),
+            71..73 if shape.removes => live.advance_log_start_offset(),
             73..75 if shape.removes => live.apply_retention(),
             75 if shape.removes => live.delete(),
-            76..80 => live.store.settled().await,
+            76..80 => live.store.until_durable().await,
             // Long enough for the journal to be sealed.
             80 => sleep(Duration::from_millis(150)).await,
             81..85 if shape.compacts => spawn(live.compact()),
             85 if shape.compacts => live.compact().await,
-            86..91 if shape.cuts && live.model.borrow().is_truncating => {}
-            86..91 if shape.cuts && live.model.borrow().before_cut.is_some() => {}
-            86..90 if shape.cuts => {
+            86..91 if shape.truncations && live.model.borrow().is_truncating => {}
+            86..91 if shape.truncations && live.model.borrow().before_truncation.is_some() => {}
+            86..90 if shape.truncations => {
                 live.model.borrow_mut().is_truncating = true;
                 spawn(live.truncate());
             }
-            90 if shape.cuts => live.restart(),
+            90 if shape.truncations => live.truncate_fully(),
             _ => sleep(Duration::from_micros(fastrand::u64(..1500))).await,
         }
     }
@@ -146,7 +153,7 @@ impl Live {
     fn when_settled(&self, promise: impl FnOnce(&mut Model) + 'static) {
         let Self { store, model, .. } = self.clone();
         spawn(async move {
-            store.settled().await;
+            store.until_durable().await;
             promise(&mut model.borrow_mut());
         });
     }
@@ -174,27 +181,32 @@ impl Live {
         model.batches.push(batch);
     }
 
-    fn trim(&self) {
-        let (start, end) = (self.log.start_offset(), self.log.flushed_offset());
-        self.store.trim(&self.log, fastrand::i64(start..=end));
+    fn advance_log_start_offset(&self) {
+        let (start, end) = (self.log.log_start_offset().0, self.log.flushed_offset().0);
+        self.store
+            .advance_log_start_offset(&self.log, Offset(fastrand::i64(start..=end)));
         self.start_moved();
     }
 
     fn apply_retention(&self) {
-        let rule = RetentionRule {
+        let rule = RetentionConfig {
             retention_ms: fastrand::bool().then(|| fastrand::i64(0..1_000)),
             retention_bytes: fastrand::bool().then(|| fastrand::u64(..100_000)),
             segment_ms: fastrand::i64(1..1_000),
         };
         let high_watermark = self.some_end();
-        self.store
-            .apply_retention(&self.log, rule, high_watermark, Some(wall_ms()));
-        assert!(self.log.start_offset() <= high_watermark);
+        self.store.apply_retention(
+            &self.log,
+            rule,
+            Offset(high_watermark),
+            Some(Timestamp(wall_ms())),
+        );
+        assert!(self.log.log_start_offset().0 <= high_watermark);
         self.start_moved();
     }
 
     async fn compact(self) {
-        let rule = CompactionRule {
+        let rule = CleanerConfig {
             segment_bytes: fastrand::u64(..100_000),
             delete_retention_ms: [0, 100][fastrand::usize(..2)],
             max_lag_ms: [10, i64::MAX][fastrand::usize(..2)],
@@ -204,54 +216,57 @@ impl Live {
         let memory_bytes = [0, 1 << 20][fastrand::usize(..2)];
         let (end, stable) = (self.some_end(), self.model.borrow().stable);
         self.model.borrow_mut().stable = stable.max(end);
-        let pass = self.store.compact(&self.log, rule, end, memory_bytes);
+        let pass = self
+            .store
+            .compact(&self.log, rule, Offset(end), memory_bytes);
         pass.await.unwrap();
     }
 
     async fn truncate(self) {
         let Self { store, log, model } = &self;
         let reach = [3, 10, 40, i64::MAX][fastrand::usize(..4)];
-        let lowest = (log.end_offset() - reach)
-            .max(log.start_offset() - 3)
+        let lowest = (log.log_end_offset().0 - reach)
+            .max(log.log_start_offset().0 - 3)
             .max(0);
-        let asked = fastrand::i64(lowest..=log.end_offset() + 1);
-        let mut end = log.end_offset();
-        let mut truncation = pin!(store.truncate(log, asked));
-        // The model follows at the very moment of the cut, as other tasks compare with it.
+        let asked = fastrand::i64(lowest..=log.log_end_offset().0 + 1);
+        let mut end = log.log_end_offset().0;
+        let mut truncation = pin!(store.truncate(log, Offset(asked)));
+        // The model follows at the very moment of the truncation, as other tasks compare with it.
         let outcome = poll_fn(|context| {
-            let (last_cut, flushed) = (log.last_cut(), log.flushed_offset());
+            let (last_truncation, flushed) = (log.last_truncation(), log.flushed_offset().0);
             let outcome = truncation.as_mut().poll(context);
-            if log.last_cut() != last_cut {
-                end = log.end_offset();
+            if log.last_truncation() != last_truncation {
+                end = log.log_end_offset().0;
                 model.borrow_mut().truncate(asked, end, flushed);
             }
             outcome
         });
         let outcome = outcome.await;
         let model = &mut *model.borrow_mut();
-        (model.is_truncating, model.before_cut) = (false, None);
+        (model.is_truncating, model.before_truncation) = (false, None);
         if !model.is_deleted {
             outcome.unwrap();
             assert!(end <= asked);
-            assert_eq!((log.end_offset(), log.flushed_offset()), (end, end));
-            assert_eq!(log.start_offset(), model.start);
+            assert_eq!((log.log_end_offset().0, log.flushed_offset().0), (end, end));
+            assert_eq!(log.log_start_offset().0, model.start);
         }
     }
 
-    fn restart(&self) {
-        let start = fastrand::i64(0..self.log.end_offset() + 20);
-        let flushed = self.log.flushed_offset();
-        self.store.restart_at(&self.log, start);
-        self.model.borrow_mut().restart(start, flushed);
-        self.when_settled(|model| model.before_cut = None);
+    fn truncate_fully(&self) {
+        let start = fastrand::i64(0..self.log.log_end_offset().0 + 20);
+        let flushed = self.log.flushed_offset().0;
+        self.store
+            .truncate_fully_and_start_at(&self.log, Offset(start));
+        self.model.borrow_mut().truncate_fully(start, flushed);
+        self.when_settled(|model| model.before_truncation = None);
     }
 
     fn start_moved(&self) {
-        let start = self.log.start_offset();
+        let start = self.log.log_start_offset().0;
         self.model.borrow_mut().start = start;
-        let cuts = self.model.borrow().cuts.len();
+        let truncations = self.model.borrow().truncations.len();
         self.when_settled(move |model| {
-            if model.cuts.len() == cuts {
+            if model.truncations.len() == truncations {
                 model.promised.start = model.promised.start.max(start);
             }
         });
@@ -269,31 +284,40 @@ impl Live {
         let ends = model.batches.iter().map(|batch| batch.header.next_offset());
         let end = fastrand::choice(ends).filter(|_| fastrand::bool());
         end.unwrap_or(i64::MAX)
-            .clamp(self.log.start_offset(), self.log.flushed_offset())
+            .clamp(self.log.log_start_offset().0, self.log.flushed_offset().0)
     }
 
     async fn read(self) {
         // Followers read what is not yet flushed.
-        let end_offset = [self.some_end(), self.log.end_offset()][fastrand::usize(..2)];
-        let cuts = self.model.borrow().cuts.len();
-        let is_cut = || self.model.borrow().is_cut_below(end_offset, cuts);
-        let mut want = Want {
-            offset: fastrand::i64(self.log.start_offset()..=end_offset),
-            end_offset,
+        let end_offset = [self.some_end(), self.log.log_end_offset().0][fastrand::usize(..2)];
+        let truncations = self.model.borrow().truncations.len();
+        let is_truncated = || {
+            self.model
+                .borrow()
+                .is_truncated_below(end_offset, truncations)
+        };
+        let mut request = ReadRequest {
+            offset: Offset(fastrand::i64(self.log.log_start_offset().0..=end_offset)),
+            end_offset: Offset(end_offset),
             max_bytes: [0, 100, 5_000, 70_000, usize::MAX][fastrand::usize(..5)],
-            at_least_one: fastrand::u8(..4) > 0,
-            every_batch: fastrand::u8(..4) == 0,
+            min_one_batch: fastrand::u8(..4) > 0,
+            include_empty_batches: fastrand::u8(..4) == 0,
         };
         for _ in 0..3 {
-            if want.offset < self.log.start_offset() || want.offset >= end_offset || is_cut() {
+            if request.offset < self.log.log_start_offset()
+                || request.offset >= Offset(end_offset)
+                || is_truncated()
+            {
                 return;
             }
-            let slice = match self.log.plan(want) {
-                Plan::Resident(slice) => slice,
-                Plan::Stored { .. } => match self.store.read(&self.log, want).await {
+            let slice = match self.log.plan_read(request) {
+                ReadPlan::Cached(slice) => slice,
+                ReadPlan::OnDisk { .. } => match self.store.read(&self.log, request).await {
                     Err(ReadError::Gone) => {
-                        let is_trimmed = want.offset < self.log.start_offset();
-                        return assert!(is_trimmed || is_cut() || self.model.borrow().is_deleted);
+                        let is_before_start = request.offset < self.log.log_start_offset();
+                        return assert!(
+                            is_before_start || is_truncated() || self.model.borrow().is_deleted
+                        );
                     }
                     slice => slice.unwrap(),
                 },
@@ -302,40 +326,48 @@ impl Live {
             let sizes: Vec<_> = batches.iter().map(|batch| batch.header.size).collect();
             assert_eq!(slice.bytes, sizes.iter().sum::<usize>());
             assert_eq!(slice.first_batch_bytes, *sizes.first().unwrap_or(&0));
-            assert!(slice.bytes <= want.max_bytes || (want.at_least_one && sizes.len() == 1));
+            assert!(
+                slice.bytes <= request.max_bytes || (request.min_one_batch && sizes.len() == 1)
+            );
             let Some(last) = batches.last() else {
-                return assert!(!want.at_least_one && slice.next_offset == want.offset);
+                return assert!(!request.min_one_batch && slice.next_offset == request.offset);
             };
-            assert_eq!(slice.next_offset, last.header.next_offset());
-            assert!(batches[0].header.next_offset() > want.offset);
-            assert!(!want.every_batch || batches[0].header.base_offset <= want.offset);
+            assert_eq!(slice.next_offset, Offset(last.header.next_offset()));
+            assert!(batches[0].header.next_offset() > request.offset.0);
+            assert!(
+                !request.include_empty_batches || batches[0].header.base_offset <= request.offset.0
+            );
             assert!(last.header.base_offset < end_offset);
-            let range = want.offset..slice.next_offset.min(end_offset);
+            let range = request.offset.0..slice.next_offset.0.min(end_offset);
             self.model.borrow().check_read(&self.log, range, &batches);
-            want.offset = slice.next_offset;
+            request.offset = slice.next_offset;
         }
     }
 
     async fn look_up(self) {
         let Self { store, log, model } = &self;
-        let range = log.start_offset()..self.some_end();
+        let range = log.log_start_offset().0..self.some_end();
         if range.is_empty() {
             return;
         }
         let near = model.borrow().records[fastrand::i64(range.clone()) as usize].timestamp;
         let (timestamp, wants_latest) = (near + fastrand::i64(-1..=1), fastrand::u8(..3) == 0);
-        let cuts = model.borrow().cuts.len();
+        let truncations = model.borrow().truncations.len();
         let found = match wants_latest {
-            true => store.find_latest_time(log, range.end).await,
-            false => store.find_by_time(log, timestamp, range.end).await,
+            true => store.offset_of_max_timestamp(log, Offset(range.end)).await,
+            false => {
+                store
+                    .offset_for_timestamp(log, Timestamp(timestamp), Offset(range.end))
+                    .await
+            }
         };
         let model = model.borrow();
-        if model.is_deleted || model.is_cut_below(range.end, cuts) {
+        if model.is_deleted || model.is_truncated_below(range.end, truncations) {
             return;
         }
         let found = found.unwrap();
         if wants_latest {
-            let latest = found.map_or(0, |found| found.timestamp);
+            let latest = found.map_or(0, |found| found.timestamp.0);
             model.check_lookup(log, range.clone(), latest, found);
             model.check_lookup(log, range, latest + 1, None);
         } else {

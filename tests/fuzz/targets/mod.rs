@@ -5,10 +5,10 @@ use bytes::Bytes;
 use crate::controller::encoding::unpack;
 use crate::peer::Link;
 use ringlane_metadata::Image;
-use ringlane_metadata::decode_changes;
+use ringlane_metadata::decode_records;
 use ringlane_protocol::batch::{self, Batch, BatchBuilder, Compression, Marker, Producer, Rules};
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiKey, Request, RequestHeader, decode_request, encode_request};
+use ringlane_protocol::{ApiKey, NodeId, Request, RequestHeader, decode_request, encode_request};
 use ringlane_schema::peer::HeadT;
 use ringlane_storage::fuzz::{checkpoint, framing, journal, segment};
 
@@ -102,8 +102,8 @@ pub fn peer(input: &[u8]) {
     {
         drop(unpack(*message));
     }
-    let mut image = Image::empty(1, Default::default());
-    let mut changes = decode_changes(input).unwrap_or_default().into_iter();
+    let mut image = Image::empty(NodeId(1), Default::default());
+    let mut changes = decode_records(input).unwrap_or_default().into_iter();
     let _ = changes.try_for_each(|change| image.apply(change, &mut Vec::new()));
 }
 

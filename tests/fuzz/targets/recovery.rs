@@ -9,18 +9,20 @@ use std::rc::Rc;
 
 use uuid::Uuid;
 
-use super::journal::intact_payloads;
+use super::journal::replay::intact_payloads;
 use super::record_file::read_file;
+use super::write::checkpoint;
 use super::*;
 use crate::ProducerState;
 use ringlane_protocol::batch::{Batch, BatchBuilder, Producer};
+use ringlane_protocol::{NodeId, Offset, Timestamp, TopicIdPartition};
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{BLOCK, Disk};
 use ringlane_schema::storage::ShardCheckpoint;
 
 const LIMITS: Limits = Limits {
     cache_bytes: 128 << 10,
-    journal: Geometry {
+    journal: JournalSize {
         file_bytes: 8 * BLOCK as u64,
         max_files: 8,
     },
@@ -33,14 +35,14 @@ fn value(offset: i64) -> Vec<u8> {
 }
 
 /// It has a checkpoint, and then journal entries of most kinds.
-async fn build(disk: Rc<dyn Disk>) -> StorePlace {
+async fn build(disk: Rc<dyn Disk>) -> StoreLocation {
     let root = DataDir("/".into());
     let manifest = root
-        .arrange_shards::<ProducerState>(&disk, Manifest::new("c".into(), 1), 1, LIMITS)
+        .arrange_shards::<ProducerState>(&disk, Manifest::new("c".into(), NodeId(1)), 1, LIMITS)
         .await
         .unwrap();
-    let place = root.store(&manifest, 0);
-    let store = Store::<ProducerState>::open(disk, &place, LIMITS, SpaceClaims::default())
+    let location = root.store(&manifest, 0);
+    let store = Store::<ProducerState>::open(disk, &location, LIMITS, SpaceClaims::default())
         .await
         .unwrap();
     let log = store.create(
@@ -64,32 +66,33 @@ async fn build(disk: Rc<dyn Disk>) -> StorePlace {
         store.append(
             &log,
             &batch,
-            RollRule {
+            RollConfig {
                 segment_bytes: 12_000,
                 segment_ms: i64::MAX,
             },
-            (offset > 2).then_some(offset),
+            (offset > 2).then_some(Timestamp(offset)),
         );
         if offset == 7 {
-            store.settled().await;
+            store.until_durable().await;
             store.checkpoint().await.unwrap();
         }
     }
-    store.settled().await;
-    store.trim(&log, 1);
-    store.truncate(&log, 11).await.unwrap();
+    store.until_durable().await;
+    store.advance_log_start_offset(&log, Offset(1));
+    store.truncate(&log, Offset(11)).await.unwrap();
     store.close().await;
-    place
+    location
 }
 
 fn edit(bytes: &mut [u8], input: &[u8]) {
     // Most bytes are inside a record's value, where one is as good as another.
     let is_filling = |at: usize| at > 8 && bytes[at] != 0 && bytes[at - 9..at] == [bytes[at]; 9];
-    let places: Vec<_> = (0..bytes.len()).filter(|&at| !is_filling(at)).collect();
+    let positions: Vec<_> = (0..bytes.len()).filter(|&at| !is_filling(at)).collect();
     for &[high, low, byte] in input.as_chunks().0 {
-        if let Some(place) = usize::from(u16::from_be_bytes([high, low])).checked_rem(places.len())
+        if let Some(index) =
+            usize::from(u16::from_be_bytes([high, low])).checked_rem(positions.len())
         {
-            bytes[places[place]] = byte;
+            bytes[positions[index]] = byte;
         }
     }
 }
@@ -105,12 +108,16 @@ fn recover(tamper: impl AsyncFnOnce(&SimDisk, PathBuf) + 'static) -> (Vec<Batch>
     let kept = served.clone();
     sim::run(0, async move {
         let disk = SimDisk::new(SimDisk::ENDLESS);
-        let place = sim::run_process(build(Rc::new(disk.clone()))).await;
+        let location = sim::run_process(build(Rc::new(disk.clone()))).await;
         disk.process_killed();
-        tamper(&disk, place.directory.clone()).await;
-        let Ok(store) =
-            Store::<ProducerState>::recover(Rc::new(disk), &place, LIMITS, SpaceClaims::default())
-                .await
+        tamper(&disk, location.directory.clone()).await;
+        let Ok(store) = Store::<ProducerState>::recover(
+            Rc::new(disk),
+            &location,
+            LIMITS,
+            SpaceClaims::default(),
+        )
+        .await
         else {
             return kept.borrow_mut().1 = true;
         };
@@ -119,7 +126,9 @@ fn recover(tamper: impl AsyncFnOnce(&SimDisk, PathBuf) + 'static) -> (Vec<Batch>
                 kept.borrow_mut().0.push(batch.clone());
                 None::<()>
             };
-            let scanned = store.scan(&log, 0, log.end_offset(), keep).await;
+            let scanned = store
+                .scan(&log, Offset::ZERO, log.log_end_offset(), keep)
+                .await;
             kept.borrow_mut().1 |= scanned.is_err() || log.damage().is_some();
         }
     });
@@ -209,16 +218,16 @@ pub fn journal(input: &[u8]) {
         let mut payload = intact_payloads(&files).concat();
         edit(&mut payload, &edits);
         // All of it as the first commit of a new journal, under the same checkpoint.
-        let geometry = Geometry {
+        let size = JournalSize {
             file_bytes: from.file_bytes,
             ..LIMITS.journal
         };
-        let place = Journal::format(disk, &directory, geometry).await.unwrap();
+        let position = Journal::format(disk, &directory, size).await.unwrap();
         let journal = Journal::open(
             Rc::new(disk.clone()),
             &directory,
-            geometry,
-            place.clone(),
+            size,
+            position.clone(),
             |_| Ok(()),
         )
         .await
@@ -230,7 +239,7 @@ pub fn journal(input: &[u8]) {
             checkpoint::path(&directory),
             flatbuffers::root::<ShardCheckpoint>(&records[0]).unwrap(),
         );
-        let mut writer = checkpoint::start(disk, &path, place, head.next_change())
+        let mut writer = checkpoint::start(disk, &path, position, head.next_change())
             .await
             .unwrap();
         writer.push(&records[1]).await.unwrap();

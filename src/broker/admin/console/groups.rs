@@ -9,7 +9,8 @@ use crate::admin::progress::{KnownBounds, Progress, is_share_group, progress_of}
 use hyper::StatusCode;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_coordinator::MAX_ID_BYTES;
-use ringlane_protocol::messages::{ListedGroup, QueueCounts};
+use ringlane_protocol::Offset;
+use ringlane_protocol::messages::{ListedGroup, SharePartitionCounts};
 
 fn unanswered() -> Response {
     Response::error(
@@ -19,8 +20,8 @@ fn unanswered() -> Response {
 }
 
 /// A total is null if any part of it is unknown.
-fn totals<'a>(counts: impl Iterator<Item = &'a QueueCounts> + Clone) -> Value {
-    let total = |pick: fn(&QueueCounts) -> i64| {
+fn totals<'a>(counts: impl Iterator<Item = &'a SharePartitionCounts> + Clone) -> Value {
+    let total = |pick: fn(&SharePartitionCounts) -> i64| {
         counts
             .clone()
             .map(pick)
@@ -31,7 +32,7 @@ fn totals<'a>(counts: impl Iterator<Item = &'a QueueCounts> + Clone) -> Value {
         "depth": total(|it| it.depth),
         "in_flight": total(|it| it.in_flight),
         "retrying": total(|it| it.retrying),
-        "dying": total(|it| it.dying),
+        "dying": total(|it| it.dead_letters_waiting),
         "dead": total(|it| it.dead),
     })
 }
@@ -142,7 +143,7 @@ impl Console<'_> {
             json!({
                 "topic": topic,
                 "partition": queue.partition_index,
-                "start": exact(Some(queue.start_offset)),
+                "start": exact(Some(Offset(queue.start_offset))),
                 "counts": totals([&queue.counts].into_iter()),
             })
         });

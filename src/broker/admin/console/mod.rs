@@ -16,6 +16,7 @@ use ringlane_common::metrics::LATENCY_BOUNDS_US;
 use ringlane_common::security::Principal;
 use ringlane_common::security::acl::{CLUSTER, Operation, Resource};
 use ringlane_metadata::Broker;
+use ringlane_protocol::Offset;
 use ringlane_protocol::messages::{DescribeLoadRequest, ShardLoad};
 
 const ROWS_PER_PAGE: usize = 100;
@@ -50,8 +51,11 @@ fn search(request: &Request) -> impl Fn(&str) -> bool + use<> {
 }
 
 /// Offsets go as text, since JavaScript rounds numbers above 2^53.
-fn exact(offset: Option<i64>) -> Value {
-    offset.filter(|it| *it >= 0).map(|it| it.to_string()).into()
+fn exact(offset: Option<Offset>) -> Value {
+    offset
+        .filter(|it| *it >= Offset::ZERO)
+        .map(|it| it.to_string())
+        .into()
 }
 
 impl Console<'_> {

@@ -7,13 +7,14 @@ use crate::admin::http::{Request, Response};
 use hyper::StatusCode;
 use ringlane_common::security::acl::Operation;
 use ringlane_metadata::{Partition, Topic};
+use ringlane_protocol::Offset;
 use ringlane_protocol::batch::{self, BatchError, Record};
 use ringlane_protocol::messages::*;
 use ringlane_runtime::yield_if_due;
 
 const RECORDS: usize = 25;
 const FETCH_BYTES: i32 = 512 << 10;
-/// A page takes several where batches are large, or segments small.
+/// The most fetches for one page. It takes several where batches are large, or segments small.
 const FETCHES: usize = 8;
 const SHOWN_BYTES: usize = 4096;
 const SHOWN_HEADERS: usize = 32;
@@ -35,7 +36,7 @@ fn shown(bytes: Option<&[u8]>) -> Value {
 fn row(record: &Record) -> Value {
     let headers = record.headers.iter().take(SHOWN_HEADERS);
     json!({
-        "offset": exact(Some(record.offset)),
+        "offset": exact(Some(Offset(record.offset))),
         "timestamp": record.timestamp,
         "key": shown(record.key),
         "value": shown(record.value),
@@ -102,13 +103,13 @@ impl Console<'_> {
             .parameter("offset")
             .trim()
             .parse()
-            .unwrap_or(end - RECORDS as i64);
+            .map_or(end - RECORDS as i64, Offset);
         let from = asked.min(end).max(start);
         let (mut next, mut rows) = (from, Vec::new());
         for _ in 0..FETCHES {
             if next < end && rows.len() < RECORDS {
-                let data = self.fetch(topic, partition, next).await?;
-                take(&data, &mut next, &mut rows)
+                let data = self.fetch(topic, partition, next.0).await?;
+                take(&data, &mut next.0, &mut rows)
                     .await
                     .map_err(unreadable)?;
             }
@@ -144,7 +145,10 @@ impl Console<'_> {
             max_bytes: FETCH_BYTES,
             ..Default::default()
         };
-        let response = self.lookups.call(partition.leader, request).await;
+        let leader = partition
+            .leader
+            .ok_or_else(|| unreadable("its leader does not answer"))?;
+        let response = self.lookups.call(leader, request).await;
         match response.and_then(|mut it| it.responses.pop()?.partitions.pop()) {
             Some(data) if data.error_code.is_ok() => Ok(data),
             Some(data) => Err(unreadable(data.error_code)),

@@ -8,14 +8,14 @@ use super::{Answer, Console, exact, page_of, search};
 use crate::admin::http::{Request, Response};
 use hyper::StatusCode;
 use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_metadata::{NO_LEADER, Partition, Topic, is_internal};
+use ringlane_metadata::{Partition, Topic, is_internal};
 use ringlane_protocol::messages::{EARLIEST, LATEST};
 
 pub(super) fn health<'a>(partitions: impl Iterator<Item = &'a Arc<Partition>>) -> Value {
     let (mut count, mut leaderless, mut under_replicated) = (0, 0, 0);
     for partition in partitions {
         count += 1;
-        leaderless += usize::from(partition.leader == NO_LEADER);
+        leaderless += usize::from(partition.leader.is_none());
         under_replicated += usize::from(partition.isr.len() < partition.replication_factor());
     }
     json!({"partitions": count, "leaderless": leaderless, "under_replicated": under_replicated})
@@ -73,8 +73,8 @@ impl Console<'_> {
             let key = (topic.name.to_string(), partition.index);
             json!({
                 "partition": partition.index,
-                "leader": (partition.leader != NO_LEADER).then_some(partition.leader),
-                "replicas": partition.nodes().collect::<Value>(),
+                "leader": partition.leader,
+                "replicas": Vec::from_iter(partition.nodes()),
                 "in_sync": partition.isr,
                 "start": exact(starts.get(&key).copied()),
                 "end": exact(ends.get(&key).copied()),

@@ -9,7 +9,7 @@ use ringlane_protocol::messages::*;
 use ringlane_schema::cluster::MetadataRecordT;
 
 const MAX_ACLS: usize = 100_000;
-/// For one request's filters together, which bounds how long it holds the controller.
+/// The ACLs that one request's filters may examine together, which bounds how long it holds the controller.
 const MAX_EXAMINED: usize = 100 * MAX_ACLS;
 
 fn too_many(problem: impl ToString) -> ApiError {
@@ -59,7 +59,7 @@ impl Draft {
 
     /// Each filter reports all that it matches, even if another matches that too.
     pub(super) fn delete_acls(&mut self, request: DeleteAclsRequest) -> DeleteAclsResponse {
-        let (mut doomed, mut examined, mut reported) = (BTreeSet::new(), 0, 0);
+        let (mut matching, mut examined, mut reported) = (BTreeSet::new(), 0, 0);
         let mut select = |given| {
             let filter = Filter::new(given).map_err(malformed)?;
             if examined >= MAX_EXAMINED || reported >= MAX_ACLS {
@@ -69,7 +69,7 @@ impl Draft {
             }
             let (found, count) = self.image.acls.select(&filter);
             (examined, reported) = (examined + count, reported + found.len());
-            doomed.extend(found.iter().cloned());
+            matching.extend(found.iter().cloned());
             Ok(found)
         };
         let answer = |given| {
@@ -83,8 +83,8 @@ impl Draft {
             }
         };
         let filter_results = request.filters.into_iter().map(answer).collect();
-        // From the last, so that no list has to close a gap.
-        for acl in doomed.into_iter().rev() {
+        // ACLs are removed from the last to the first, so that no list has to shift its tail.
+        for acl in matching.into_iter().rev() {
             self.write(MetadataRecordT::Acl(Box::new(acl.record(true))));
         }
         DeleteAclsResponse {

@@ -1,15 +1,17 @@
-//! The moves that the controller starts by itself, with `auto.rebalance.enable`.
+//! The reassignments that the controller starts by itself, with `auto.rebalance.enable`.
 //!
-//! They are marked in their partitions' records, and a node's record says whether it has had its share.
-//! So a new controller goes on where the last one stopped, and tells its moves from an operator's.
+//! A partition's record marks such a reassignment, and a node's record says whether the node has had its
+//! share of replicas. So a new controller goes on where the last one stopped, and can tell its own
+//! reassignments from an operator's.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
 use super::Draft;
-use ringlane_metadata::planner::{Availability, DiskSpace, Layout, Need, Placement, StoredReplica};
-use ringlane_metadata::{Broker, NO_LEADER, Partition};
+use ringlane_metadata::planner::{Availability, DiskSpace, Layout, PlacementMode, Placement, StoredReplica};
+use ringlane_metadata::{Broker, Partition};
+use ringlane_protocol::NodeId;
 use ringlane_protocol::TopicIdPartition;
 use ringlane_schema::cluster::MetadataRecordT;
 use ringlane_schema::peer::DiskUsageT;
@@ -20,15 +22,15 @@ const LEADER_CHANGES_PER_MOVE: usize = 10;
 /// What the controller has seen over time.
 pub struct Observations<'a> {
     /// The recent reports.
-    pub usage: BTreeMap<i32, &'a DiskUsageT>,
+    pub usage: BTreeMap<NodeId, &'a DiskUsageT>,
     /// The nodes that have been down for `auto.rebalance.node.gone.ms`.
-    pub gone: BTreeSet<i32>,
+    pub gone: BTreeSet<NodeId>,
     /// An operator's move was under way at the last round. `retire` may be about to remove its node.
     pub had_other_moves: bool,
 }
 
 impl Observations<'_> {
-    fn disk(&self, node: i32) -> Option<DiskSpace> {
+    fn disk(&self, node: NodeId) -> Option<DiskSpace> {
         self.usage.get(&node).map(|it| DiskSpace {
             total_bytes: it.total_bytes,
             free_bytes: it.free_bytes,
@@ -37,21 +39,23 @@ impl Observations<'_> {
 }
 
 impl Draft {
-    /// One round. Returns what it waits for, if a node has yet to get its share.
+    /// Runs one round. If a node has yet to get its share and the round must wait, returns the reason.
     pub fn rebalance(&mut self, seen: &Observations) -> Option<String> {
-        self.cancel_stuck_moves(seen);
+        self.cancel_stuck_reassignments(seen);
         let image = self.image.clone();
         let max_moves = image.settings.auto_rebalance_max_moves as usize;
-        // One without a leader that could not be cancelled copies nothing, and takes no other's turn.
-        let is_running = |it: &&Partition| it.is_rebalancing && it.leader != NO_LEADER;
+        // A reassignment of a leaderless partition copies nothing, so it does not count toward the limit.
+        let is_running = |it: &&Partition| it.is_rebalancing && it.leader.is_some();
         let mut moving = image.partitions().filter(is_running).count();
         for &node in &seen.gone {
             self.set_has_share(node, false);
         }
 
         let holds_any = |node| image.usage.get(node).is_some_and(|it| it.replicas > 0);
-        let may_be_filling = |&node: &i32| seen.disk(node).is_some_and(DiskSpace::may_be_filling);
-        // `retire` empties a node, which would look like the best place for the others' replicas.
+        let may_be_filling =
+            |&node: &NodeId| seen.disk(node).is_some_and(DiskSpace::may_be_filling);
+        // Full disks are not relieved during an operator's reassignment: `retire` empties a node, which would
+        // then look like the best place for other replicas.
         let may_relieve = !seen.had_other_moves && !image.has_other_moves();
         let reason = match (
             seen.gone.iter().any(holds_any),
@@ -64,11 +68,11 @@ impl Draft {
         };
         if let Some(reason) = reason.filter(|_| moving < max_moves) {
             let mut layout = self.layout(seen).with_budget(max_moves - moving, 0);
-            layout.vacate(Need::Automatic);
+            layout.vacate(PlacementMode::Automatic);
             if may_relieve {
                 layout.relieve_disks();
             }
-            moving += self.start_moves(layout, reason);
+            moving += self.start_reassignments(layout, reason);
         }
         if moving > 0 {
             return None;
@@ -81,7 +85,7 @@ impl Draft {
         let leader_changes = LEADER_CHANGES_PER_MOVE * max_moves;
         let mut layout = self.layout(seen).with_budget(max_moves, leader_changes);
         layout.rebalance();
-        let started = self.start_moves(layout, "a node has yet to get its share");
+        let started = self.start_reassignments(layout, "a node has yet to get its share");
         if self.elect_some_preferred(leader_changes) + started == 0 {
             tracing::info!("the cluster is balanced");
             (image.live_brokers()).for_each(|it| self.set_has_share(it.id, true));
@@ -89,36 +93,44 @@ impl Draft {
         None
     }
 
-    fn cancel_stuck_moves(&mut self, seen: &Observations) {
+    fn cancel_stuck_reassignments(&mut self, seen: &Observations) {
         for partition in self
             .image
             .clone()
             .partitions()
             .filter(|it| it.is_rebalancing)
         {
-            let can_fill = |node: i32| {
+            let can_fill = |node: NodeId| {
                 self.image
                     .live_broker(node)
                     .is_some_and(|it| it.can_follow())
                     && !seen.disk(node).is_some_and(DiskSpace::is_nearly_full)
             };
-            let mut unfilled = (partition.adding.iter()).filter(|it| !partition.isr.contains(it));
+            let mut unfilled =
+                (partition.adding_replicas.iter()).filter(|it| !partition.isr.contains(it));
             let is_stuck = unfilled.any(|&node| !can_fill(node))
-                || partition.leader == NO_LEADER
-                || partition.target.iter().any(|it| seen.gone.contains(it))
-                    && partition.adding.iter().all(|it| partition.isr.contains(it));
-            if is_stuck && self.edit(partition.key(), Self::cancel_move) == Some(Ok(())) {
+                || partition.leader.is_none()
+                || partition
+                    .target_replicas
+                    .iter()
+                    .any(|it| seen.gone.contains(it))
+                    && partition
+                        .adding_replicas
+                        .iter()
+                        .all(|it| partition.isr.contains(it));
+            if is_stuck && self.edit(partition.key(), Self::cancel_reassignment) == Some(Ok(())) {
                 tracing::warn!(
                     topic = self.topic_name(partition),
                     partition = partition.index,
-                    to = ?partition.target,
+                    to = ?partition.target_replicas,
                     "cancelling an automatic move, since a node that it needs is down, sick or nearly full"
                 );
             }
         }
     }
 
-    /// Evening out can wait, so it waits for a cluster in which nothing else is going on.
+    /// Why replicas may not be evened out now. That is never urgent, so it waits until all is well and
+    /// nothing moves.
     fn obstacle_to_balance(&self, seen: &Observations) -> Option<String> {
         let mut nodes = self
             .image
@@ -142,29 +154,33 @@ impl Draft {
         if seen.had_other_moves || self.image.has_other_moves() {
             return Some("other moves are under way".into());
         }
-        // One that has only gone nodes left is past help from moves.
-        let is_unwell = |it: &&Partition| {
+        // A partition whose replicas are all on gone nodes cannot be helped, so it is not waited for.
+        let is_out_of_sync = |it: &&Partition| {
             !self.may_move(it, seen) && it.nodes().any(|node| !seen.gone.contains(&node))
         };
-        let unwell = self.image.partitions().find(is_unwell)?;
+        let unwell = self.image.partitions().find(is_out_of_sync)?;
         let (index, topic) = (unwell.index, self.topic_name(unwell));
         Some(format!(
             "partition {index} of {topic} has replicas out of sync"
         ))
     }
 
-    /// Its leader can be copied from, and no replica is catching up. Those on gone or full nodes cannot.
+    /// Whether the partition has a leader to copy from, and no replica that is catching up. Replicas on gone
+    /// or full nodes cannot catch up, so they do not count.
     fn may_move(&self, partition: &Partition, seen: &Observations) -> bool {
         let broker = |node| self.image.live_broker(node);
         let is_settled = |node| {
             partition.isr.contains(&node) && self.is_present(node)
                 || seen.gone.contains(&node)
-                || broker(node).is_some_and(|it| it.is_disk_full)
+                || broker(node).is_some_and(|it| it.impairment.is_disk_full)
         };
-        partition.target.is_empty()
+        partition.target_replicas.is_empty()
             && partition.doubts.is_empty()
-            && self.is_present(partition.leader)
-            && broker(partition.leader).is_some_and(|it| !it.is_unreachable)
+            && self.has_present_leader(partition)
+            && partition
+                .leader
+                .and_then(broker)
+                .is_some_and(|it| !it.impairment.is_unreachable)
             && partition.nodes().all(is_settled)
     }
 
@@ -179,7 +195,7 @@ impl Draft {
         for &id in &seen.gone {
             nodes.entry(id).or_default().availability = Availability::Leaving;
         }
-        let mut sizes = FxHashMap::<TopicIdPartition, Vec<(i32, u64)>>::default();
+        let mut sizes = FxHashMap::<TopicIdPartition, Vec<(NodeId, u64)>>::default();
         for (&node, usage) in &seen.usage {
             for replica in &usage.replicas {
                 let of_partition = sizes
@@ -189,7 +205,7 @@ impl Draft {
             }
         }
         let placement = |partition: &Partition| {
-            let stored = |&(node, bytes): &(i32, u64)| StoredReplica {
+            let stored = |&(node, bytes): &(NodeId, u64)| StoredReplica {
                 node,
                 bytes,
                 shard: (partition.slot_on(node).zip(self.image.brokers.get(&node)))
@@ -209,13 +225,13 @@ impl Draft {
         Layout::new(nodes, topics.collect())
     }
 
-    /// Returns how many it started.
-    fn start_moves(&mut self, layout: Layout, reason: &str) -> usize {
+    /// Returns the number of reassignments that it started.
+    fn start_reassignments(&mut self, layout: Layout, reason: &str) -> usize {
         let (image, mut started) = (self.image.clone(), 0);
         for (partition, target) in image.partitions().zip(layout.into_nodes()) {
             let from = partition.target_nodes();
             let start = |draft: &Self, partition: &mut Partition| {
-                let outcome = draft.start_move(partition, target.clone(), false);
+                let outcome = draft.start_reassignment(partition, target.clone(), false);
                 partition.is_rebalancing = outcome.is_ok();
                 outcome.is_ok()
             };
@@ -231,23 +247,24 @@ impl Draft {
     /// Returns how many leaders changed.
     fn elect_some_preferred(&mut self, most: usize) -> usize {
         let image = self.image.clone();
-        let astray = (image.partitions())
-            .filter(|it| it.target.is_empty() && it.leader != it.replicas[0].node);
-        let elected = astray.filter(|it| self.edit(it.key(), Self::prefer) == Some(Ok(())));
+        let not_preferred = (image.partitions())
+            .filter(|it| it.target_replicas.is_empty() && !it.is_led_by(it.replicas[0].node));
+        let elected =
+            not_preferred.filter(|it| self.edit(it.key(), Self::elect_preferred) == Some(Ok(())));
         elected.take(most).count()
     }
 
-    fn set_has_share(&mut self, node: i32, has_share: bool) {
+    fn set_has_share(&mut self, node: NodeId, has_share: bool) {
         if let Some(broker) = (self.image.brokers.get(&node)).filter(|it| it.has_share != has_share)
         {
-            self.write(MetadataRecordT::Broker(Box::new(Broker {
+            self.write(MetadataRecordT::from(Broker {
                 has_share,
                 ..Broker::clone(broker)
-            })));
+            }));
         }
     }
 
     fn topic_name(&self, partition: &Partition) -> &str {
-        (self.image.topic_by_id(partition.key().topic_id)).map_or("", |topic| &topic.name)
+        (self.image.topic_by_id(partition.topic_id)).map_or("", |topic| &topic.name)
     }
 }

@@ -1,28 +1,31 @@
-//! Nodes that start, fall silent and stop.
+//! Broker registration, fencing and controlled shutdown (KIP-631).
 
 use rustc_hash::FxHashMap;
 
 use super::refounding::lacks_log_ends_of;
 use super::{ApiError, Draft, done, malformed};
 use crate::controller::ControllerResponse;
-use ringlane_metadata::{Broker, BrokerSession};
+use ringlane_metadata::{Broker, BrokerSession, Doubt, LogEnd};
+use ringlane_protocol::BrokerEpoch;
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::NodeId;
 use ringlane_protocol::TopicIdPartition;
 use ringlane_schema::cluster::{
-    BrokerState, DoubtT, LogEndT, MetadataRecordT, RecoveredLogT, RegisteredT, RegistrationT,
-    StaleBrokerEpochT, VersionRangeT,
+    BrokerState, MetadataRecordT, RecoveredLogT, RegisteredT, RegistrationT, StaleBrokerEpochT,
+    VersionRangeT,
 };
 
 const MAX_BROKERS: usize = 1000;
 
 impl Draft {
-    /// The node starts out fenced, which ends its leaderships. Records that it had not flushed are gone,
-    /// so it must not lead again in the same epoch.
+    /// A node starts out fenced, which ends its leaderships. It has lost the records that it had not flushed,
+    /// so if it led again in the same leader epoch, it would write others at offsets that followers already
+    /// hold. Test: `a_leader_that_restarts_before_it_is_missed_loses_nothing`.
     pub(super) fn register(
         &mut self,
         registration: RegistrationT,
     ) -> Result<ControllerResponse, ApiError> {
-        let mut broker = registration.broker;
+        let mut broker = Broker::from(*registration.broker);
         let (node, previous) = (broker.id, self.image.brokers.get(&broker.id).cloned());
         self.check_return(&broker, registration.founders.is_none())?;
         self.check_new_broker(&broker)?;
@@ -31,12 +34,13 @@ impl Draft {
             .is_some_and(|previous| previous.directory == broker.directory);
         if let Some(previous) = previous {
             let epoch = previous.epoch;
-            if previous.incarnation == broker.incarnation && epoch > 0 {
+            if previous.incarnation == broker.incarnation && epoch > BrokerEpoch::ZERO {
                 return Ok(ControllerResponse::Registered(Box::new(RegisteredT {
-                    epoch,
+                    epoch: epoch.0,
                 })));
             }
-            // Two processes cannot listen on one address, so this one has outlived the other.
+            // Two processes cannot listen on one address, so a registration from the same directory and
+            // address means that the earlier process has ended.
             let is_restart = has_its_logs
                 && (previous.peer_address == broker.peer_address
                     || broker.incarnation == self.context.incarnation);
@@ -53,41 +57,48 @@ impl Draft {
             let wants_logs = has_its_logs
                 && registration.doubted_logs.is_none()
                 && lacks_log_ends_of(&self.image, node);
-            if registration.previous_epoch != epoch || wants_logs {
+            if BrokerEpoch(registration.previous_epoch) != epoch || wants_logs {
                 return Ok(ControllerResponse::StaleBrokerEpoch(Box::new(
-                    StaleBrokerEpochT { epoch, wants_logs },
+                    StaleBrokerEpochT {
+                        epoch: epoch.0,
+                        wants_logs,
+                    },
                 )));
             }
             broker.is_voter |= previous.is_voter;
             broker.has_share = previous.has_share;
         }
-        let epoch = self.image.index as i64 + 1;
+        let epoch = BrokerEpoch(self.image.index as i64 + 1);
         (broker.epoch, broker.state) = (epoch, BrokerState::Fenced);
-        self.write(MetadataRecordT::Broker(broker));
+        self.write(broker.into());
 
         let ends = |logs: Vec<RecoveredLogT>| {
             logs.into_iter()
-                .map(|log| (TopicIdPartition::from(&log.partition), log.end))
+                .map(|log| {
+                    (
+                        TopicIdPartition::from(&log.partition),
+                        LogEnd::from(&log.end),
+                    )
+                })
                 .collect()
         };
-        let ends: Option<FxHashMap<TopicIdPartition, LogEndT>> =
-            registration.doubted_logs.map(ends);
+        let ends: Option<FxHashMap<TopicIdPartition, LogEnd>> = registration.doubted_logs.map(ends);
         self.edit_all(|_, partition| match &ends {
             _ if !partition.is_candidate(node) => {}
             _ if !has_its_logs => partition.disqualify(node),
             Some(ends) if partition.has_candidate_besides(node) => {
-                let end = ends.get(&partition.key()).cloned().unwrap_or(LogEndT {
-                    epoch: -1,
-                    offset: 0,
-                });
+                let end = ends.get(&partition.key()).copied().unwrap_or_default();
                 partition.doubts.retain(|doubt| doubt.node != node);
-                partition.doubts.push(DoubtT { node, end });
+                partition.doubts.push(Doubt {
+                    node,
+                    end: Some(end),
+                });
             }
             _ => {}
         });
         self.needs_reconciling = false;
         Ok(ControllerResponse::Registered(Box::new(RegisteredT {
-            epoch,
+            epoch: epoch.0,
         })))
     }
 
@@ -98,7 +109,7 @@ impl Draft {
                 .values()
                 .filter(|other| other.id != broker.id)
         };
-        if broker.id < 0
+        if broker.id < NodeId::ZERO
             || broker.member == 0
             || broker.shards == 0
             || broker.endpoints.is_empty()
@@ -117,24 +128,24 @@ impl Draft {
         }
     }
 
-    pub fn set_broker_state(&mut self, node: i32, state: BrokerState) {
+    pub fn set_broker_state(&mut self, node: NodeId, state: BrokerState) {
         if let Some(broker) = self
             .image
             .brokers
             .get(&node)
             .filter(|broker| broker.state != state)
         {
-            self.write(MetadataRecordT::Broker(Box::new(Broker {
+            self.write(MetadataRecordT::from(Broker {
                 state,
                 ..(**broker).clone()
-            })));
+            }));
         }
     }
 
-    pub(super) fn check_session(&self, session: &BrokerSession) -> Result<(), ApiError> {
-        match self.image.brokers.get(&session.node) {
-            Some(broker) if broker.epoch == session.epoch => Ok(()),
-            _ => Err(ApiError::new(
+    pub(super) fn check_session(&self, session: BrokerSession) -> Result<(), ApiError> {
+        match self.image.broker_of(session) {
+            Some(_) => Ok(()),
+            None => Err(ApiError::new(
                 ErrorCode::STALE_BROKER_EPOCH,
                 "the node's session is over",
             )),
@@ -143,7 +154,7 @@ impl Draft {
 
     pub(super) fn controlled_shutdown(
         &mut self,
-        session: &BrokerSession,
+        session: BrokerSession,
     ) -> Result<ControllerResponse, ApiError> {
         self.check_session(session)?;
         self.set_broker_state(session.node, BrokerState::Left);

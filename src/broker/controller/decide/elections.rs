@@ -1,7 +1,8 @@
-//! Elections that no failure forces: of preferred leaders, and unclean ones.
+//! ElectLeaders (KIP-460): preferred and unclean elections. [`super::reconcile`] holds the elections after a
+//! failure.
 
 use super::{ApiError, Draft, malformed};
-use ringlane_metadata::{NO_LEADER, Partition};
+use ringlane_metadata::Partition;
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::TopicIdPartition;
 use ringlane_protocol::messages::*;
@@ -11,7 +12,7 @@ const UNCLEAN: i8 = 1;
 
 impl Draft {
     pub fn restore_preferred_leaders(&mut self) {
-        self.edit_all(|draft, partition| drop(draft.prefer(partition)));
+        self.edit_all(|draft, partition| drop(draft.elect_preferred(partition)));
     }
 
     pub(super) fn elect_leaders(&mut self, request: ElectLeadersRequest) -> ElectLeadersResponse {
@@ -32,8 +33,8 @@ impl Draft {
                 let outcome =
                     self.edit_named(&topic, partition_id, |draft, partition| {
                         match request.election_type {
-                            PREFERRED => draft.prefer(partition),
-                            UNCLEAN => draft.force(partition),
+                            PREFERRED => draft.elect_preferred(partition),
+                            UNCLEAN => draft.elect_unclean(partition),
                             other => Err(malformed(format!("Election type {other} is unknown."))),
                         }
                     });
@@ -90,16 +91,16 @@ impl Draft {
         .unwrap_or_else(unknown)
     }
 
-    pub(super) fn prefer(&self, partition: &mut Partition) -> Result<(), ApiError> {
+    pub(super) fn elect_preferred(&self, partition: &mut Partition) -> Result<(), ApiError> {
         match partition.replicas[0].node {
-            preferred if preferred == partition.leader => Err(ApiError::new(
+            preferred if partition.is_led_by(preferred) => Err(ApiError::new(
                 ErrorCode::ELECTION_NOT_NEEDED,
                 "The preferred replica leads already.",
             )),
             preferred
                 if self.can_lead(partition, preferred) && !self.image.is_impaired(preferred) =>
             {
-                partition.leader = preferred;
+                partition.leader = Some(preferred);
                 Ok(())
             }
             _ => Err(ApiError::new(
@@ -109,8 +110,8 @@ impl Draft {
         }
     }
 
-    fn force(&self, partition: &mut Partition) -> Result<(), ApiError> {
-        if partition.leader != NO_LEADER {
+    fn elect_unclean(&self, partition: &mut Partition) -> Result<(), ApiError> {
+        if partition.leader.is_some() {
             return Err(ApiError::new(
                 ErrorCode::ELECTION_NOT_NEEDED,
                 "The partition has a leader.",
@@ -118,7 +119,7 @@ impl Draft {
         }
         self.elect(partition, true);
         match partition.leader {
-            NO_LEADER => Err(ApiError::new(
+            None => Err(ApiError::new(
                 ErrorCode::ELIGIBLE_LEADERS_NOT_AVAILABLE,
                 "No replica of the partition is running.",
             )),

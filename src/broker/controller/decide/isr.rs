@@ -1,22 +1,26 @@
-//! Changes to ISRs that nodes ask for: leaders for their followers, and replicas for themselves.
+//! AlterPartition (KIP-497): a leader asks to shrink or expand an ISR. Also replicas that report their own loss.
 
 use super::{ApiError, Draft, done};
 use crate::controller::ControllerResponse;
 use ringlane_metadata::{BrokerSession, Partition};
+use ringlane_protocol::{NodeId, PartitionEpoch};
 use ringlane_schema::cluster::{AlterPartitionT, IsrChangeT, LostReplicasT};
 
 impl Draft {
-    /// A leader learns each outcome from the partition's record.
+    /// The response says nothing of each change: the leader learns the outcome from the partition's record.
     pub(super) fn alter_partition(
         &mut self,
         AlterPartitionT { leader, proposals }: AlterPartitionT,
     ) -> Result<ControllerResponse, ApiError> {
-        self.check_session(&leader)?;
+        let leader = BrokerSession::from(&leader);
+        self.check_session(leader)?;
         for proposal in proposals {
             self.edit((&proposal.partition).into(), |draft, partition| {
-                if (partition.leader, partition.epoch) == (leader.node, proposal.epoch) {
-                    // Even if it is refused, so that a late copy of the proposal is void.
-                    partition.epoch += 1;
+                if partition.is_led_by(leader.node)
+                    && partition.partition_epoch == PartitionEpoch(proposal.epoch)
+                {
+                    // The epoch rises even if the ISR stays as it is, so that a late copy of the request is void.
+                    partition.partition_epoch = partition.partition_epoch.next();
                     draft.apply_isr_change(partition, &proposal);
                 }
             });
@@ -25,24 +29,22 @@ impl Draft {
     }
 
     fn apply_isr_change(&self, partition: &mut Partition, proposal: &IsrChangeT) {
-        // What the leader knows of a follower holds only for the start of it that the leader heard from.
-        let is_current = |session: &BrokerSession| {
-            self.image
-                .live_broker(session.node)
-                .is_some_and(|broker| broker.epoch == session.epoch)
-        };
+        // A follower that has restarted since the leader heard from it may have lost its log, so it joins
+        // only under the broker epoch that the leader names (KIP-903).
         let joins = |node| {
+            let session = self.image.live_broker(node).map(|broker| broker.session());
             !partition.isr.contains(&node)
                 && self.is_present(node)
                 && proposal
                     .joining
                     .iter()
-                    .any(|session| session.node == node && is_current(session))
+                    .any(|named| Some(named.into()) == session)
         };
-        let leaves = |node| node != partition.leader && proposal.leaving.contains(&node);
+        let leaves =
+            |node: NodeId| !partition.is_led_by(node) && proposal.leaving.contains(&node.0);
         let staying = self.shrunk_isr(partition, leaves);
         let staying = staying.as_ref().unwrap_or(&partition.isr);
-        let joined: Vec<i32> = partition.nodes().filter(|&node| joins(node)).collect();
+        let joined: Vec<_> = partition.nodes().filter(|&node| joins(node)).collect();
         let isr = partition
             .nodes()
             .filter(|node| staying.contains(node) || joined.contains(node))
@@ -53,7 +55,8 @@ impl Draft {
         partition.set_isr(isr);
     }
 
-    /// The last candidate stays one, damaged as it is: nothing better can take its place.
+    /// Takes a node's damaged replicas out of the ISR and the ELR. A partition's last candidate stays one,
+    /// since no other replica has more of its records.
     pub(super) fn record_lost_replicas(
         &mut self,
         LostReplicasT {
@@ -61,15 +64,16 @@ impl Draft {
             partitions,
         }: LostReplicasT,
     ) -> Result<ControllerResponse, ApiError> {
-        self.check_session(&session)?;
-        for name in &partitions {
-            self.edit(name.into(), |_, partition| {
+        let session = BrokerSession::from(&session);
+        self.check_session(session)?;
+        for id in &partitions {
+            self.edit(id.into(), |_, partition| {
                 if partition.slot_on(session.node).is_some()
                     && partition.has_candidate_besides(session.node)
                 {
                     partition.disqualify(session.node);
-                    // The leader must forget how far the replica had come.
-                    partition.leader_epoch += 1;
+                    // A new leader epoch makes the leader forget how far this replica had come.
+                    partition.leader_epoch = partition.leader_epoch.next();
                 }
             });
         }

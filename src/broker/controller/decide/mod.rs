@@ -1,4 +1,4 @@
-//! The controller's rules: what each controller request changes, and what its sender is told.
+//! The controller's rules, with no I/O: the metadata records that each request leads to, and its response.
 
 mod acls;
 mod balance;
@@ -31,36 +31,39 @@ pub use settings::{ResourceType, names_this_node};
 pub use topics::check_topic_name;
 
 use super::{ControllerRequest, ControllerResponse};
-use ringlane_metadata::Image;
+use ringlane_metadata::{Image, Partition};
 use ringlane_protocol::ApiError;
+use ringlane_protocol::NodeId;
 use ringlane_protocol::{
     ApiKey, ErrorCode, Request, RequestHeader, decode_request, encode_response,
 };
 use ringlane_schema::cluster::{KafkaFrameT, MetadataRecordT, ProducerIdBlockT, ProducerIdsT};
 
 const PRODUCER_ID_BLOCK: i64 = 1000;
-/// For one admin request. The shard that passed it on has applied a limit of its own.
+/// The memory that one forwarded admin request may decode to. The shard that forwarded it has a limit of its
+/// own.
 const DECODED_BYTES: usize = 64 << 20;
 
 /// What the controller knows that is not in the image.
 #[derive(Default)]
 pub(super) struct ControllerContext {
-    /// The nodes that it has heard from lately.
-    pub present: BTreeSet<i32>,
-    /// Of its own process.
+    /// The nodes whose heartbeats it has heard lately.
+    pub present: BTreeSet<NodeId>,
+    /// The incarnation id of the controller's own process.
     pub incarnation: u64,
     pub quorum: Quorum,
 }
 
-/// The image as it will be once `changes` commit. Later controller requests of a round see earlier ones.
+/// The image as it will be once `records` commit. Each request of a round sees the effects of the earlier
+/// ones.
 #[derive(Clone)]
 pub(super) struct Draft {
     pub image: Image,
-    pub changes: Vec<MetadataRecordT>,
-    /// For the log, once the changes have committed.
+    pub records: Vec<MetadataRecordT>,
+    /// To be logged once the records have committed.
     pub warnings: Vec<String>,
     context: Rc<ControllerContext>,
-    /// A change has been made that partitions may have to follow.
+    /// A broker or a setting has changed, so partitions may need new leaders or ISRs.
     needs_reconciling: bool,
 }
 
@@ -68,7 +71,7 @@ impl Draft {
     pub fn new(image: &Image, context: Rc<ControllerContext>) -> Self {
         Self {
             image: image.clone(),
-            changes: Vec::new(),
+            records: Vec::new(),
             warnings: Vec::new(),
             context,
             needs_reconciling: false,
@@ -76,8 +79,9 @@ impl Draft {
     }
 
     pub fn write(&mut self, change: MetadataRecordT) {
-        if let MetadataRecordT::Partition(partition) = &change {
-            let topic = self.image.topic_by_id(partition.key().topic_id);
+        if let MetadataRecordT::Partition(record) = &change {
+            let partition = Partition::from(&**record);
+            let topic = self.image.topic_by_id(partition.topic_id);
             let before = topic.and_then(|topic| topic.partition(partition.index));
             partition.assert_may_follow(before.map(|before| &**before));
         }
@@ -90,10 +94,10 @@ impl Draft {
         self.image
             .apply(change.clone(), &mut Vec::new())
             .expect("the controller writes only changes that apply");
-        self.changes.push(change);
+        self.records.push(change);
     }
 
-    /// Runs `decide`, and keeps its changes unless the client asked only for their verdict.
+    /// Runs `decide`, and discards its records if the client set `validate_only`.
     fn unless_only_validating<T>(
         &mut self,
         validate_only: bool,
@@ -111,7 +115,7 @@ impl Draft {
             ControllerRequest::KafkaFrame(frame) => self.handle_kafka_request(frame.bytes.into()),
             ControllerRequest::Registration(registration) => self.register(*registration),
             ControllerRequest::ControlledShutdown(departure) => {
-                self.controlled_shutdown(&departure.session)
+                self.controlled_shutdown((&departure.session).into())
             }
             ControllerRequest::AlterPartition(proposals) => self.alter_partition(*proposals),
             ControllerRequest::LostReplicas(losses) => self.record_lost_replicas(*losses),

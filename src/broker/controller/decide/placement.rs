@@ -6,16 +6,17 @@ use uuid::Uuid;
 
 use super::{ApiError, Draft};
 use ringlane_metadata::planner::{Availability, Layout, NodeInfo, Placement};
-use ringlane_metadata::{Broker, Partition, Topic};
+use ringlane_metadata::{Broker, Partition, Replica, Topic};
 use ringlane_protocol::ErrorCode;
-use ringlane_schema::cluster::{MetadataRecordT, ReplicaT};
+use ringlane_protocol::NodeId;
+use ringlane_schema::cluster::MetadataRecordT;
 
 /// For each partition its nodes, the preferred leader first.
-pub(super) type Assignment = Vec<Vec<i32>>;
+pub(super) type Assignment = Vec<Vec<NodeId>>;
 
 impl Draft {
-    /// Every registered node, without its disk.
-    pub(super) fn node_infos(&self) -> BTreeMap<i32, NodeInfo> {
+    /// Every registered node as the planner sees it, without its disk usage.
+    pub(super) fn node_infos(&self) -> BTreeMap<NodeId, NodeInfo> {
         let info = |broker: &Broker| {
             let usage = self
                 .image
@@ -39,7 +40,8 @@ impl Draft {
         (self.image.brokers.iter().map(|(&id, it)| (id, info(it)))).collect()
     }
 
-    /// Of one topic, or of a new one. It knows the others only by their numbers of replicas.
+    /// The planner's layout of one topic, or of a new one. Other topics count only by their numbers of
+    /// replicas.
     pub(super) fn layout_of(
         &self,
         topic: Option<&Topic>,
@@ -115,7 +117,7 @@ impl Draft {
     }
 
     pub(super) fn check_capacity(&self, assignment: &Assignment) -> Result<(), ApiError> {
-        let mut added = BTreeMap::<i32, u32>::new();
+        let mut added = BTreeMap::<NodeId, u32>::new();
         assignment
             .iter()
             .flatten()
@@ -137,9 +139,9 @@ impl Draft {
         Ok(())
     }
 
-    pub(super) fn new_replica(&self, node: i32, is_preferred: bool) -> ReplicaT {
+    pub(super) fn new_replica(&self, node: NodeId, is_preferred: bool) -> Replica {
         let usage = self.image.usage.get(&node).copied().unwrap_or_default();
-        ReplicaT {
+        Replica {
             node,
             slot: usage.next_slots[usize::from(is_preferred)],
         }
@@ -153,18 +155,18 @@ impl Draft {
         );
         for (index, nodes) in (first_index..).zip(assignment) {
             let mut partition = Partition {
-                topic: topic.into(),
+                topic_id: topic,
                 index,
                 replicas: nodes
                     .iter()
                     .map(|&node| self.new_replica(node, node == nodes[0]))
                     .collect(),
-                leader: nodes[0],
+                leader: Some(nodes[0]),
                 isr: nodes,
                 ..Partition::default()
             };
             self.reconcile(&mut partition, policy);
-            self.write(MetadataRecordT::Partition(Box::new(partition)));
+            self.write(MetadataRecordT::from(&partition));
         }
     }
 }

@@ -1,11 +1,9 @@
-//! Describing who keeps the metadata log.
-
-use uuid::Uuid;
+//! DescribeQuorum (KIP-595): the voters and observers of the metadata log.
 
 use super::Draft;
 use ringlane_metadata::Image;
-use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, Timestamp};
 
 #[derive(Default)]
 pub struct Quorum {
@@ -17,13 +15,13 @@ pub struct Member {
     pub id: u64,
     pub votes: bool,
     pub last_index: u64,
-    /// By the wall clock, or -1.
-    pub heard_ms: i64,
+    pub heard_at: Option<Timestamp>,
 }
 
 impl Quorum {
-    /// False until a retired or replaced node has left Raft. Its vote may be needed to remove it, so until
-    /// then nothing may be recorded that would stop it or lock it out.
+    /// Whether every Raft member is a registered node. A retired or replaced node stays a member until it is
+    /// removed, which may need its vote. Until then the controller records nothing that would lock it out.
+    /// Test: `a_retired_old_node_holds_it_back_until_it_has_left_raft`.
     pub fn is_registered(&self, image: &Image) -> bool {
         let is_registered = |id| image.brokers.values().any(|broker| broker.member == id);
         self.members.iter().all(|member| is_registered(member.id))
@@ -51,15 +49,13 @@ impl Draft {
         let states = |votes| {
             members(votes)
                 .map(|(broker, member)| QuorumReplicaState {
-                    replica_id: broker.id,
-                    replica_directory_id: Uuid::from(&broker.directory),
+                    replica_id: broker.id.0,
+                    replica_directory_id: broker.directory,
                     log_end_offset: member.last_index as i64,
-                    last_fetch_timestamp: member.heard_ms,
-                    last_caught_up_timestamp: if member.last_index >= image.index {
-                        member.heard_ms
-                    } else {
-                        -1
-                    },
+                    last_fetch_timestamp: Timestamp::to_raw(member.heard_at),
+                    last_caught_up_timestamp: Timestamp::to_raw(
+                        member.heard_at.filter(|_| member.last_index >= image.index),
+                    ),
                 })
                 .collect()
         };
@@ -68,7 +64,7 @@ impl Draft {
             (METADATA_TOPIC, 0) if std::mem::take(&mut is_first) => {
                 DescribeQuorumResponsePartition {
                     error_message: None,
-                    leader_id: image.node_id,
+                    leader_id: image.node_id.0,
                     leader_epoch: quorum.term as i32,
                     high_watermark: image.index as i64,
                     current_voters: states(true),
@@ -102,7 +98,7 @@ impl Draft {
             })
         };
         let nodes = members(true).map(|(broker, _)| Node {
-            node_id: broker.id,
+            node_id: broker.id.0,
             listeners: listener(&broker.peer_address).into_iter().collect(),
         });
         DescribeQuorumResponse {

@@ -1,4 +1,4 @@
-//! Setting and removing quotas.
+//! AlterClientQuotas (KIP-546).
 
 use super::{ApiError, Draft, distinct, malformed, refuse_repeated};
 use ringlane_common::security::quotas::{Entity, FETCHED, PRODUCED, WITHOUT_EFFECT};

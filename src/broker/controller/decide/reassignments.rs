@@ -1,9 +1,11 @@
-//! Starting and cancelling moves of replicas. [`super::reconcile`] finishes them.
+//! AlterPartitionReassignments (KIP-455): starting and cancelling reassignments. [`super::reconcile`]
+//! completes them.
 
 use super::{ApiError, Draft};
 use ringlane_metadata::Partition;
-use ringlane_metadata::planner::Need;
+use ringlane_metadata::planner::PlacementMode;
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::NodeId;
 use ringlane_protocol::messages::*;
 
 impl Draft {
@@ -22,8 +24,12 @@ impl Draft {
                     &name,
                     partition_index,
                     |draft, partition| match replicas {
-                        Some(target) => draft.start_move(partition, target, may_resize),
-                        None => draft.cancel_move(partition),
+                        Some(target) => draft.start_reassignment(
+                            partition,
+                            NodeId::from_raw_list(&target),
+                            may_resize,
+                        ),
+                        None => draft.cancel_reassignment(partition),
                     },
                 ));
                 ReassignablePartitionResponse {
@@ -43,10 +49,10 @@ impl Draft {
         }
     }
 
-    pub(super) fn start_move(
+    pub(super) fn start_reassignment(
         &self,
         partition: &mut Partition,
-        target: Vec<i32>,
+        target: Vec<NodeId>,
         may_resize: bool,
     ) -> Result<(), ApiError> {
         self.check_assignment(&vec![target.clone()], target.len())?;
@@ -61,7 +67,7 @@ impl Draft {
                 problem,
             ));
         }
-        let added: Vec<i32> = target
+        let added: Vec<NodeId> = target
             .iter()
             .copied()
             .filter(|&node| partition.slot_on(node).is_none())
@@ -72,23 +78,23 @@ impl Draft {
                 .iter()
                 .map(|&node| self.new_replica(node, node == target[0])),
         );
-        partition.adding.extend(added);
-        (partition.target, partition.is_rebalancing) = (target, false);
+        partition.adding_replicas.extend(added);
+        (partition.target_replicas, partition.is_rebalancing) = (target, false);
         Ok(())
     }
 
-    pub(super) fn cancel_move(&self, partition: &mut Partition) -> Result<(), ApiError> {
-        let original: Vec<i32> = partition
+    pub(super) fn cancel_reassignment(&self, partition: &mut Partition) -> Result<(), ApiError> {
+        let original: Vec<NodeId> = partition
             .nodes()
-            .filter(|node| !partition.adding.contains(node))
+            .filter(|node| !partition.adding_replicas.contains(node))
             .collect();
-        if partition.target.is_empty() {
+        if partition.target_replicas.is_empty() {
             Err(ApiError::new(
                 ErrorCode::NO_REASSIGNMENT_IN_PROGRESS,
                 "The partition is not being reassigned.",
             ))
         } else if partition
-            .adding
+            .adding_replicas
             .iter()
             .any(|&node| partition.is_candidate(node))
             && !original.iter().any(|&node| self.can_lead(partition, node))
@@ -98,7 +104,7 @@ impl Draft {
                 "None of the original replicas is running and in sync, so going back to them could lose records.",
             ))
         } else {
-            partition.settle_on(&original);
+            partition.end_reassignment(&original);
             Ok(())
         }
     }
@@ -111,19 +117,21 @@ impl Draft {
                 continue;
             };
             let wanted = (internal.replicas as usize).min(image.live_brokers().count());
-            let is_short = |it: &Partition| it.target.is_empty() && it.replicas.len() < wanted;
+            let is_short =
+                |it: &Partition| it.target_replicas.is_empty() && it.replicas.len() < wanted;
             if !topic.partitions.iter().any(|it| is_short(it)) {
                 continue;
             }
-            // A node that is impaired or has no room is asked again at the next change of the cluster.
+            // A node that is impaired or has no room gets no replica now, and is tried again when the cluster
+            // next changes.
             let mut layout = self.layout_of(Some(topic), is_short);
-            layout.grow_to(wanted, Need::Automatic);
-            // So that the new nodes come to coordinate their share of groups.
+            layout.grow_to(wanted, PlacementMode::Automatic);
+            // Leaders are spread too, so that the new nodes coordinate their share of the groups.
             layout.spread_leaders();
             for (partition, target) in topic.partitions.iter().zip(layout.into_nodes()) {
                 if is_short(partition) && target.len() > partition.replicas.len() {
                     self.edit(partition.key(), |draft, partition| {
-                        draft.start_move(partition, target, true)
+                        draft.start_reassignment(partition, target, true)
                     });
                 }
             }

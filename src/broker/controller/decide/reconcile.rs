@@ -1,10 +1,13 @@
-//! Brings a partition's record in line with its nodes: its leader, its ISR, its reassignment.
+//! Brings a partition's leader, ISR and reassignment in line with the state of its nodes: leader elections
+//! after a failure, and the ISR shrinks that the controller makes by itself.
 //!
-//! Every rule here keeps one thing true: each candidate, in sync or eligible, holds every committed
-//! record. The exception is a replica in doubt, which may lack its last write.
+//! Every rule here keeps one thing true: each candidate, in the ISR or the ELR (KIP-966), holds every
+//! committed record. The exception is a replica in doubt, which may lack its last write. The model in
+//! `tests/elections.rs` checks that under random faults.
 
 use super::Draft;
-use ringlane_metadata::{Broker, Impairment, NO_LEADER, Partition, Topic};
+use ringlane_metadata::{Broker, Impairment, Partition, Topic};
+use ringlane_protocol::NodeId;
 use ringlane_protocol::TopicIdPartition;
 use ringlane_schema::cluster::MetadataRecordT;
 
@@ -29,34 +32,39 @@ impl Draft {
         }
     }
 
-    /// A node that is live but not present may have died, with its session yet to run out.
-    pub(super) fn is_present(&self, node: i32) -> bool {
+    /// Whether the node is live and its heartbeats are recent. A node that is only live may have died, with
+    /// its session yet to run out.
+    pub(super) fn is_present(&self, node: NodeId) -> bool {
         self.image.is_live(node) && self.context.present.contains(&node)
     }
 
-    pub(super) fn can_lead(&self, partition: &Partition, node: i32) -> bool {
+    pub(super) fn has_present_leader(&self, partition: &Partition) -> bool {
+        partition
+            .leader
+            .is_some_and(|leader| self.is_present(leader))
+    }
+
+    pub(super) fn can_lead(&self, partition: &Partition, node: NodeId) -> bool {
         partition.isr.contains(&node) && self.is_present(node) && !partition.is_in_doubt(node)
     }
 
-    pub fn set_impairment(&mut self, node: i32, impairment: Impairment) {
-        self.write(MetadataRecordT::Broker(Box::new(Broker {
-            is_disk_full: impairment.is_disk_full,
-            is_unreachable: impairment.is_unreachable,
-            cannot_dial: impairment.cannot_dial,
+    pub fn set_impairment(&mut self, node: NodeId, impairment: Impairment) {
+        self.write(MetadataRecordT::from(Broker {
+            impairment,
             ..Broker::clone(&self.image.brokers[&node])
-        })));
+        }));
     }
 
-    /// The replica that is to take over from an impaired leader. One that cannot follow gives way only
-    /// if it may then leave the ISR, since it would hold every write up from there.
-    fn successor(&self, partition: &Partition) -> Option<i32> {
-        let leader = (self.image.brokers.get(&partition.leader)).filter(|it| it.is_impaired())?;
+    /// The replica that is to take over from an impaired leader. A leader that could not follow gives way
+    /// only if it may then leave the ISR, since as an ISR member it would hold up every write.
+    fn successor(&self, partition: &Partition) -> Option<NodeId> {
+        let leader = (self.image.brokers.get(&partition.leader?)).filter(|it| it.is_impaired())?;
         (leader.can_follow() || self.image.is_excluded(partition, leader.id)).then_some(())?;
         (partition.nodes())
             .find(|&node| self.can_lead(partition, node) && !self.image.is_impaired(node))
     }
 
-    /// Mends every partition, if `always` or if a change of this draft calls for it.
+    /// Reconciles every partition, if `always` or if a record of this draft calls for it.
     pub fn reconcile_all(&mut self, always: bool) {
         if std::mem::take(&mut self.needs_reconciling) || always {
             self.edit_all(|_, _| ());
@@ -90,44 +98,47 @@ impl Draft {
 
     fn put(&mut self, before: &Partition, mut after: Partition, policy: Policy) {
         let is_forced = after.leader != before.leader
-            && (!before.is_candidate(after.leader) || before.is_in_doubt(after.leader));
+            && after
+                .leader
+                .is_none_or(|it| !before.is_candidate(it) || before.is_in_doubt(it));
         let is_unclean = self.reconcile(&mut after, policy) || is_forced;
         if after == *before {
             return;
         }
-        // A new epoch also makes the leader forget how far a dropped replica had come, and keeps it from
-        // counting a follower before it has heard that the follower is in doubt.
-        let has_new_doubt = after.leader != NO_LEADER
-            && after.doubted_in_isr().any(|node| !before.is_in_doubt(node));
+        // The leader epoch rises in two cases besides a new leader. When a replica is dropped, the leader
+        // must forget how far it had come. When a follower comes into doubt, the leader must not count that
+        // follower's reports before it has seen this record.
+        let has_new_doubt =
+            after.leader.is_some() && after.doubted_in_isr().any(|node| !before.is_in_doubt(node));
         if after.leader != before.leader
             || has_new_doubt
             || before.nodes().any(|node| after.slot_on(node).is_none())
         {
-            after.leader_epoch = before.leader_epoch + 1;
+            after.leader_epoch = before.leader_epoch.next();
         }
-        after.epoch = before.epoch + 1;
+        after.partition_epoch = before.partition_epoch.next();
         tracing::debug!(partition = ?after, "changing a partition");
-        let had_candidates = before.has_candidate_besides(NO_LEADER);
+        let had_candidates = before.candidates().next().is_some();
         if is_unclean {
             self.warn(
                 &after,
                 format!(
                     "node {} leads after an unclean election, so records may be lost",
-                    after.leader
+                    NodeId::to_raw(after.leader)
                 ),
             );
-        } else if had_candidates && !after.has_candidate_besides(NO_LEADER) {
+        } else if had_candidates && after.candidates().next().is_none() {
             self.warn(
                 &after,
                 "its last complete copy is lost, and it is offline until an unclean election"
                     .into(),
             );
         }
-        self.write(MetadataRecordT::Partition(Box::new(after)));
+        self.write(MetadataRecordT::from(&after));
     }
 
     fn warn(&mut self, partition: &Partition, problem: String) {
-        if let Some(topic) = self.image.topic_by_id(partition.key().topic_id) {
+        if let Some(topic) = self.image.topic_by_id(partition.topic_id) {
             self.warnings.push(format!(
                 "partition {} of {}: {problem}",
                 partition.index, topic.name
@@ -135,61 +146,67 @@ impl Draft {
         }
     }
 
-    /// True if it took an unclean election.
+    /// Elects a leader if the partition has none, and shrinks the ISR by the replicas that are fenced, in
+    /// doubt or unable to follow. Returns true if the election was unclean.
     pub(super) fn reconcile(&self, partition: &mut Partition, policy: Policy) -> bool {
         let mut is_unclean = false;
         self.finish_reassignment(partition, policy);
         let min_isr = policy.min_isr(partition.replication_factor());
         partition.min_isr = partition.min_isr.max(min_isr);
-        if !self.image.is_live(partition.leader) || !partition.isr.contains(&partition.leader) {
-            partition.leader = NO_LEADER;
+        if !partition
+            .leader
+            .is_some_and(|it| self.image.is_live(it) && partition.isr.contains(&it))
+        {
+            partition.leader = None;
             is_unclean = self.elect(partition, policy.allows_unclean);
         }
-        partition.leader = self.successor(partition).unwrap_or(partition.leader);
-        if self.is_present(partition.leader) {
+        partition.leader = self.successor(partition).or(partition.leader);
+        if self.has_present_leader(partition) {
             let leaves = |node| {
                 !self.image.is_live(node)
                     || partition.is_in_doubt(node)
-                    || node != partition.leader && self.image.is_excluded(partition, node)
+                    || !partition.is_led_by(node) && self.image.is_excluded(partition, node)
             };
             if let Some(staying) = self.shrunk_isr(partition, leaves) {
                 partition.set_isr(staying);
             }
         }
-        // A lower minimum drops the eligible replicas, so it waits for a leader that is heard from. Those
-        // in sync may have lost their disks.
-        if partition.elr.is_empty() || self.is_present(partition.leader) {
+        // Lowering `min_isr` empties the ELR. That waits for a leader that is heard from, because the ISR's
+        // members may have lost their disks, and the ELR would then hold the only complete copies.
+        if partition.elr.is_empty() || self.has_present_leader(partition) {
             partition.min_isr = min_isr;
         }
-        partition.tidy();
+        partition.prune_elr_and_doubts();
         is_unclean
     }
 
-    /// `None` if no replica leaves, or none may yet: when nodes die together, none leaves the set in
-    /// favour of another that is dead too, and may have lost its disk.
+    /// The ISR without the replicas that `leaves` names. `None` if there are none, or if a member that would
+    /// stay has not been heard from lately: when nodes die together, the one left in the ISR might come back
+    /// with an empty disk. Test: `no_replica_leaves_the_in_sync_set_in_favour_of_a_dead_one`.
     pub(super) fn shrunk_isr(
         &self,
         partition: &Partition,
-        leaves: impl Fn(i32) -> bool,
-    ) -> Option<Vec<i32>> {
+        leaves: impl Fn(NodeId) -> bool,
+    ) -> Option<Vec<NodeId>> {
         let members = || partition.isr.iter().copied();
         (members().any(&leaves) && members().all(|node| leaves(node) || self.is_present(node)))
             .then(|| members().filter(|&node| !leaves(node)).collect())
     }
 
-    /// For a partition with no leader. True if the election is unclean.
+    /// Elects a leader for a partition that has none: an ISR member, else an ELR member, else the replica in
+    /// doubt with the longest log. Returns true if it fell back on an unclean election.
     pub(super) fn elect(&self, partition: &mut Partition, allows_unclean: bool) -> bool {
         let present = || partition.nodes().filter(|&node| self.is_present(node));
-        let sure = present()
+        let undoubted = present()
             .filter(|&node| partition.is_candidate(node) && !partition.is_in_doubt(node))
             .min_by_key(|node| !partition.isr.contains(node));
         let doubted = || {
             present().filter_map(|node| partition.doubts.iter().find(|doubt| doubt.node == node))
         };
         let longest = doubted()
-            .min_by_key(|doubt| std::cmp::Reverse((doubt.end.epoch, doubt.end.offset)))
+            .min_by_key(|doubt| std::cmp::Reverse(doubt.end))
             .map(|doubt| doubt.node);
-        let is_unrivalled = |&node: &i32| {
+        let has_been_compared = |&node: &NodeId| {
             doubted().count() > 1
                 || partition.isr == [node]
                 || !partition.has_candidate_besides(node)
@@ -198,8 +215,8 @@ impl Draft {
             partition.is_candidate(node) && self.image.is_live(node) && !self.is_present(node)
         };
 
-        if let Some(leader) = sure.or(longest.filter(is_unrivalled)) {
-            partition.leader = leader;
+        if let Some(leader) = undoubted.or(longest.filter(has_been_compared)) {
+            partition.leader = Some(leader);
             partition.doubts.retain(|doubt| doubt.node != leader);
             if !partition.isr.contains(&leader) {
                 partition.set_isr(vec![leader]);
@@ -208,18 +225,19 @@ impl Draft {
             && !partition.nodes().any(may_yet_answer)
             && let Some(leader) = longest.or_else(|| present().next())
         {
-            (partition.leader, partition.isr) = (leader, vec![leader]);
+            (partition.leader, partition.isr) = (Some(leader), vec![leader]);
             (partition.elr, partition.doubts) = (Vec::new(), Vec::new());
             return true;
         }
         false
     }
 
-    /// It ends once the new replicas are in sync, unless that would leave fewer in sync than need be.
+    /// Completes a reassignment once the adding replicas are in the ISR, unless dropping the old ones would
+    /// leave the ISR smaller than it was or than `min.insync.replicas`.
     fn finish_reassignment(&self, partition: &mut Partition, policy: Policy) {
         let Partition {
-            target,
-            adding,
+            target_replicas: target,
+            adding_replicas: adding,
             isr,
             ..
         } = &*partition;
@@ -241,7 +259,7 @@ impl Draft {
                     .max(policy.min_isr(target.len()).into())
             && target.iter().any(|&node| self.can_lead(partition, node));
         if is_only_reordered || is_filled {
-            partition.settle_on(&target.clone());
+            partition.end_reassignment(&target.clone());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Retiring a node: when that is allowed, and refusing its data directory afterwards.
+//! UnregisterBroker: when a node may be retired, and refusing its data directory afterwards.
 
 use super::{ApiError, Draft, malformed};
 use ringlane_metadata::{
@@ -6,12 +6,13 @@ use ringlane_metadata::{
     retired_directory,
 };
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::NodeId;
 use ringlane_protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
 use ringlane_schema::cluster::{BrokerRemovalT, ExclusionT, MetadataRecordT};
 
 impl Draft {
-    /// A directory that has been in the cluster, under an id that no longer is, was retired. That holds
-    /// with no record of it, which cluster version 1 does not have.
+    /// Refuses the directory of a retired node. Cluster version 1 keeps no record of those, so a directory
+    /// that has been in the cluster, under an id that is no longer registered, counts as retired too.
     pub(super) fn check_return(&self, broker: &Broker, has_joined: bool) -> Result<(), ApiError> {
         self.image.check_directory(broker)?;
         if !has_joined || self.image.brokers.contains_key(&broker.id) {
@@ -30,7 +31,7 @@ impl Draft {
         request: UnregisterBrokerRequest,
     ) -> UnregisterBrokerResponse {
         let (error_code, error_message) =
-            ApiError::fields(self.retire(request.broker_id, request.is_forced));
+            ApiError::fields(self.retire(NodeId(request.broker_id), request.is_forced));
         UnregisterBrokerResponse {
             error_code,
             error_message,
@@ -38,7 +39,7 @@ impl Draft {
         }
     }
 
-    fn retire(&mut self, id: i32, is_forced: bool) -> Result<(), ApiError> {
+    fn retire(&mut self, id: NodeId, is_forced: bool) -> Result<(), ApiError> {
         let broker = self.image.brokers.get(&id).cloned().ok_or_else(|| {
             ApiError::new(
                 ErrorCode::BROKER_ID_NOT_REGISTERED,
@@ -46,7 +47,7 @@ impl Draft {
             )
         })?;
         self.check_retirement(&broker)?;
-        // At version 1 the request may have come through a node that drops `is_forced`.
+        // At cluster version 1 the request may have been forwarded by a node that drops `is_forced`.
         if self.image.version() >= ClusterVersion::V2 {
             if !is_forced {
                 self.check_tolerance(&broker).map_err(|problem| {
@@ -56,28 +57,28 @@ impl Draft {
                 })?;
             }
             self.write(MetadataRecordT::Exclusion(Box::new(ExclusionT {
-                directory: broker.directory.clone(),
+                directory: broker.directory.into(),
                 is_lost: false,
             })));
         }
-        // Other replicas must not wait to compare their logs with one that will never return.
+        // The node stops being a candidate, or replicas in doubt would wait for ever to compare logs with it.
         self.edit_all(|_, partition| {
             if partition.is_candidate(id) && partition.has_candidate_besides(id) {
                 partition.disqualify(id);
             }
         });
         self.write(MetadataRecordT::BrokerRemoval(Box::new(BrokerRemovalT {
-            id,
+            id: id.0,
         })));
         Ok(())
     }
 
-    fn voters_besides(&self, node: i32) -> impl Iterator<Item = &Broker> {
+    fn voters_besides(&self, node: NodeId) -> impl Iterator<Item = &Broker> {
         let brokers = self.image.brokers.values().map(|it| &**it);
         brokers.filter(move |other| other.is_voter && other.id != node)
     }
 
-    /// What not even force allows.
+    /// Refuses what not even `--force` allows.
     fn check_retirement(&self, broker: &Broker) -> Result<(), ApiError> {
         let node = broker.id;
         let held = self.image.usage.get(&node).map_or(0, |it| it.replicas);
@@ -102,7 +103,7 @@ impl Draft {
     fn check_tolerance(&self, broker: &Broker) -> Result<(), String> {
         let node = broker.id;
         if broker.is_voter {
-            // One that is still catching up has no vote yet.
+            // A voter that is still catching up is only a learner in Raft.
             let members = &self.context.quorum.members;
             let votes = |it: &&Broker| {
                 self.is_present(it.id) && members.iter().any(|m| m.id == it.member && m.votes)

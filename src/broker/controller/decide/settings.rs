@@ -1,15 +1,16 @@
-//! Changing the settings of topics, groups and brokers.
+//! AlterConfigs and IncrementalAlterConfigs (KIP-339), for topics, groups and brokers.
 
 use super::{ApiError, Draft, check_topic_name, distinct, malformed, refuse_repeated};
 use ringlane_common::config::{BackoffMode, GroupSettings, Layers, Operation, Overrides, Scope};
 use ringlane_metadata::ClusterVersion;
-use ringlane_metadata::settings_change;
+use ringlane_metadata::settings_record;
 use ringlane_metadata::{Image, is_internal};
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::NodeId;
 use ringlane_protocol::messages::*;
 use ringlane_schema::cluster::ConfigResource;
 
-/// A group needs no existence to be given settings, so their number has a limit of its own.
+/// A group can have settings before it exists, so the number of such groups has a limit of its own.
 const MAX_GROUPS_WITH_SETTINGS: usize = 10_000;
 const MAX_GROUP_ID_BYTES: usize = 1024;
 /// For all the names and values of one topic, group or broker.
@@ -33,8 +34,8 @@ impl ResourceType {
     }
 }
 
-fn node_id(name: &str) -> Result<i32, ApiError> {
-    name.parse().map_err(|_| {
+fn node_id(name: &str) -> Result<NodeId, ApiError> {
+    name.parse().map(NodeId).map_err(|_| {
         malformed("A broker is named by its id, or by the empty string for all brokers.")
     })
 }
@@ -50,7 +51,7 @@ pub fn names_this_node(image: &Image, name: &str) -> Result<(), ApiError> {
     }
 }
 
-fn check_queue_settings(image: &Image, settings: &GroupSettings) -> Result<(), ApiError> {
+fn check_share_settings(image: &Image, settings: &GroupSettings) -> Result<(), ApiError> {
     let (topic, prefix) = (
         &settings.errors_deadletterqueue_topic_name,
         &image.settings.errors_deadletterqueue_topic_name_prefix,
@@ -215,7 +216,7 @@ impl Draft {
             ResourceType::Topic => self.check_topic_settings(name, &changed)?,
             ResourceType::Group => {
                 self.check_settings(scope, &changed)?;
-                check_queue_settings(image, &image.layers.group(&changed))?;
+                check_share_settings(image, &image.layers.group(&changed))?;
             }
             ResourceType::Broker => {
                 self.check_settings(scope, &changed)?;
@@ -230,7 +231,7 @@ impl Draft {
             }
         }
         if changed != *present.unwrap_or(&none) {
-            self.write(settings_change(subject, name, &changed));
+            self.write(settings_record(subject, name, &changed));
         }
         Ok(())
     }
@@ -319,13 +320,16 @@ mod tests {
 
     #[test]
     fn a_topic_on_which_the_first_release_stored_remote_storage_enable_stays_alterable() {
-        let mut draft = Draft::new(&Image::empty(1, Default::default()), Default::default());
+        let mut draft = Draft::new(
+            &Image::empty(NodeId(1), Default::default()),
+            Default::default(),
+        );
         draft.write(MetadataRecordT::Topic(Box::new(TopicT {
             id: uuid::Uuid::max().into(),
             name: "t".into(),
         })));
         let stored = [("remote.storage.enable", "true")].into_iter().collect();
-        draft.write(settings_change(ConfigResource::Topic, "t", &stored));
+        draft.write(settings_record(ConfigResource::Topic, "t", &stored));
         let mut set = |name, value| {
             let altered = draft.change(ResourceType::Topic, "t", |layers, scope, present| {
                 Ok(layers.alter(scope, present, [(name, Operation::Set, Some(value))])?)

@@ -1,4 +1,4 @@
-//! Creating, growing and deleting topics.
+//! CreateTopics, CreatePartitions and DeleteTopics.
 
 use std::collections::HashSet;
 
@@ -7,9 +7,10 @@ use uuid::Uuid;
 use super::placement::Assignment;
 use super::{ApiError, Draft, distinct, malformed, refuse_repeated};
 use ringlane_common::config::{Overrides, Scope};
-use ringlane_metadata::settings_change;
+use ringlane_metadata::settings_record;
 use ringlane_metadata::{GROUPS_TOPIC, TRANSACTIONS_TOPIC, is_internal};
 use ringlane_protocol::ErrorCode;
+use ringlane_protocol::NodeId;
 use ringlane_protocol::messages::*;
 use ringlane_runtime::random_id;
 use ringlane_schema::cluster::{ConfigResource, MetadataRecordT, TopicRemovalT, TopicT};
@@ -101,7 +102,7 @@ impl Draft {
         } else {
             self.manual_assignment(wanted, allowance)?
         };
-        // Users' topics must not leave groups and transactions without a place.
+        // Internal topics are exempt from the limit on replicas, so that users' topics cannot crowd them out.
         if !(is_internal(name) && wanted.num_partitions == -1 && wanted.assignments.is_empty()) {
             self.check_capacity(&assignment)?;
         }
@@ -116,7 +117,7 @@ impl Draft {
             name: name.clone(),
         })));
         if !overrides.is_empty() {
-            self.write(settings_change(ConfigResource::Topic, name, &overrides));
+            self.write(settings_record(ConfigResource::Topic, name, &overrides));
         }
         self.add_partitions(id, 0, assignment);
         let configs = self
@@ -263,7 +264,7 @@ impl Draft {
         }
         let assignment: Assignment = partitions
             .into_iter()
-            .map(|partition| partition.broker_ids.clone())
+            .map(|partition| NodeId::from_raw_list(&partition.broker_ids))
             .collect();
         self.check_assignment(&assignment, assignment[0].len())?;
         Ok(assignment)
@@ -329,7 +330,7 @@ impl Draft {
             None => self.place(self.image.topic_by_id(id).map(|it| &**it), added, replicas)?,
             Some(chosen) if chosen.len() == added => chosen
                 .iter()
-                .map(|partition| partition.broker_ids.clone())
+                .map(|partition| NodeId::from_raw_list(&partition.broker_ids))
                 .collect(),
             Some(chosen) => {
                 let problem = format!(

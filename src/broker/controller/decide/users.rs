@@ -1,4 +1,4 @@
-//! Adding, changing and removing users. Only keys derived from a password are recorded.
+//! AlterUserScramCredentials (KIP-554), and the first user. Only keys derived from a password are recorded.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ use ringlane_schema::cluster::{DecoyKeyT, MetadataRecordT};
 const MAX_USERS: usize = 20_000;
 const MAX_SALT_BYTES: usize = 256;
 
-/// A mechanism's code, and what it is to be. Without that, it is removed.
+/// A mechanism's code and its new credential, or `None` to remove it.
 type Step = (i8, Option<ScramCredentialUpsertion>);
 
 fn unacceptable(problem: impl ToString) -> ApiError {

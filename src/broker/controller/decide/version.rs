@@ -2,6 +2,7 @@
 
 use super::{Draft, Quorum};
 use ringlane_metadata::{Broker, ClusterVersion, Image};
+use ringlane_protocol::NodeId;
 use ringlane_schema::cluster::{MetadataRecordT, VersionRangeT, VersionT};
 
 impl Quorum {
@@ -13,13 +14,14 @@ impl Quorum {
 }
 
 impl Draft {
-    /// For a range that a heartbeat has stated, and an older controller has dropped from the record.
-    pub fn set_versions(&mut self, node: i32, versions: Option<VersionRangeT>) {
+    /// Records the versions that a node's heartbeat states. A controller of the first release drops them from
+    /// the registration.
+    pub fn set_versions(&mut self, node: NodeId, versions: Option<VersionRangeT>) {
         if let Some(broker) = self.image.brokers.get(&node) {
-            self.write(MetadataRecordT::Broker(Box::new(Broker {
+            self.write(MetadataRecordT::from(Broker {
                 versions,
                 ..(**broker).clone()
-            })));
+            }));
         }
     }
 

@@ -1,10 +1,11 @@
-//! Decides whether the other nodes may have moved on without this one.
+//! Decides whether this node is cut off, so that the other nodes may have elected new leaders without it.
 
 use std::collections::BTreeMap;
 
 use crate::controller::Health;
 use crate::shard::Connectivity;
 use ringlane_metadata::Image;
+use ringlane_protocol::NodeId;
 use ringlane_schema::cluster::BrokerState;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,18 +19,18 @@ pub enum PeerState {
     Silent,
 }
 
-pub fn judge(image: &Image, health: Health, peers: &BTreeMap<i32, PeerState>) -> Connectivity {
+pub fn assess(image: &Image, health: Health, peers: &BTreeMap<NodeId, PeerState>) -> Connectivity {
     if (image.brokers.get(&image.node_id)).is_some_and(|own| own.state == BrokerState::Fenced) {
         return Connectivity::Fenced;
     }
-    // Its images keep coming, from the controller or from a node that has one.
+    // The node still gets new images, from the controller or from a node that has one.
     let is_informed = health.has_controller && !health.is_disk_stalled
         || (peers.values()).any(|&it| {
             it == PeerState::Answering {
                 has_controller: true,
             }
         });
-    let is_silent = |node: &i32| peers.get(node) == Some(&PeerState::Silent);
+    let is_silent = |node: &NodeId| peers.get(node) == Some(&PeerState::Silent);
     let voters = || image.brokers.values().filter(|it| it.is_voter);
     if is_informed || 2 * voters().filter(|it| is_silent(&it.id)).count() <= voters().count() {
         return Connectivity::Informed;

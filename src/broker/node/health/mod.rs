@@ -1,5 +1,5 @@
-//! A running node's watch over itself. It sends a heartbeat only if its shards answer and its disk
-//! moves, and it tells the shards when clients would do better at another node.
+//! A running node's checks of its own health. It sends a heartbeat only if its shards answer and its disk
+//! makes progress, and it tells the shards when they are fenced or cut off.
 
 mod connectivity;
 mod probes;
@@ -19,7 +19,7 @@ use probes::Probes;
 use ringlane_metadata::Image;
 use ringlane_runtime::{DiskActivity, now, sleep, spawn, timeout};
 use ringlane_schema::cluster::BrokerState;
-use stall::{Pace, Sample, StallDetector};
+use stall::{DiskState, Sample, StallDetector};
 
 /// How each of a node's threads uses the disk.
 pub struct Disks {
@@ -59,21 +59,21 @@ fn image_of(node: &NodeShared) -> Arc<Image> {
 
 pub fn start(node: &Arc<NodeShared>, disks: Arc<Disks>) {
     let probes = Probes::new(node.clone());
-    let pace = Rc::new(Cell::new(Pace::Moving));
+    let disk_state = Rc::new(Cell::new(DiskState::Moving));
     spawn(send_heartbeats(
         node.clone(),
         disks,
         probes.clone(),
-        pace.clone(),
+        disk_state.clone(),
     ));
-    spawn(judge_forever(node.clone(), probes, pace));
+    spawn(assess_forever(node.clone(), probes, disk_state));
 }
 
 async fn send_heartbeats(
     node: Arc<NodeShared>,
     disks: Arc<Disks>,
     probes: Rc<Probes>,
-    last_pace: Rc<Cell<Pace>>,
+    last_disk_state: Rc<Cell<DiskState>>,
 ) {
     let (mut detector, mut is_disk_full) = (StallDetector::default(), false);
     let mut pings = None;
@@ -89,12 +89,12 @@ async fn send_heartbeats(
             is_disk_full = shards.iter().any(|it| it.is_disk_full);
         }
         let sample = shards.map(|shards| disks.sample(&node, &shards));
-        let pace = detector.check(sample.as_ref(), session, now());
-        last_pace.set(pace);
-        (node.controller.status()).set_disk(pace == Pace::Stalled, is_disk_full);
-        if pace == Pace::Moving {
+        let disk_state = detector.check(sample.as_ref(), session, now());
+        last_disk_state.set(disk_state);
+        (node.controller.status()).set_disk(disk_state == DiskState::Stalled, is_disk_full);
+        if disk_state == DiskState::Moving {
             node.controller.heartbeat(NodeReport {
-                session: node.session.clone(),
+                session: node.session,
                 is_disk_full,
                 failed_dials: probes.failed_dials(&image),
             });
@@ -103,10 +103,14 @@ async fn send_heartbeats(
     }
 }
 
-async fn judge_forever(node: Arc<NodeShared>, probes: Rc<Probes>, pace: Rc<Cell<Pace>>) {
+async fn assess_forever(
+    node: Arc<NodeShared>,
+    probes: Rc<Probes>,
+    disk_state: Rc<Cell<DiskState>>,
+) {
     // Every node starts out fenced.
     let is_started = |image: &Image| {
-        (image.broker_of(&node.session)).is_none_or(|own| own.state != BrokerState::Fenced)
+        (image.broker_of(node.session)).is_none_or(|own| own.state != BrokerState::Fenced)
     };
     let mut last = None;
     loop {
@@ -116,10 +120,10 @@ async fn judge_forever(node: Arc<NodeShared>, probes: Rc<Probes>, pace: Rc<Cell<
             last = Some((health, Connectivity::Informed));
         }
         if let Some((last_health, last_connectivity)) = &mut last {
-            let connectivity = connectivity::judge(&image, health, &probes.states());
+            let connectivity = connectivity::assess(&image, health, &probes.states());
             log_health(std::mem::replace(last_health, health), health);
             if connectivity != *last_connectivity {
-                log_connectivity(last_connectivity, &connectivity, health, pace.get());
+                log_connectivity(last_connectivity, &connectivity, health, disk_state.get());
                 (node.shards.iter())
                     .for_each(|it| it.send(Message::Connectivity(connectivity.clone())));
                 *last_connectivity = connectivity;
@@ -148,12 +152,12 @@ fn log_connectivity(
     before: &Connectivity,
     connectivity: &Connectivity,
     health: Health,
-    pace: Pace,
+    disk_state: DiskState,
 ) {
-    let cause = match (pace, health.has_controller) {
-        (Pace::Waiting | Pace::Stalled, _) => "its disk or a shard is stalled",
-        (Pace::Moving, false) => "it cannot reach the controller",
-        (Pace::Moving, true) => "its heartbeats did not reach the controller in time",
+    let cause = match (disk_state, health.has_controller) {
+        (DiskState::Waiting | DiskState::Stalled, _) => "its disk or a shard is stalled",
+        (DiskState::Moving, false) => "it cannot reach the controller",
+        (DiskState::Moving, true) => "its heartbeats did not reach the controller in time",
     };
     match (before, connectivity) {
         (Connectivity::CutOff { .. }, Connectivity::CutOff { .. }) => {}

@@ -10,14 +10,15 @@ use std::time::{Duration, Instant};
 
 use super::connectivity::PeerState;
 use crate::controller::ControllerLink;
-use crate::peer::{Caller, DialError, Link, garbage};
+use crate::peer::{Caller, DialError, Link, protocol_error};
 use crate::shard::NodeShared;
 use ringlane_metadata::{Broker, BrokerSession, ClusterVersion, Image};
+use ringlane_protocol::NodeId;
 use ringlane_runtime::{now, sleep, spawn, timeout, yield_if_due};
 use ringlane_schema::peer::{ConnectionKind, HeadT, HelloT, ProbeAnswerT, ProbeT};
 
-/// A firewall may keep old connections and refuse new ones, so a probe's is opened anew this often,
-/// in a cluster of three.
+/// A firewall may keep old connections and refuse new ones, so a probe's connection is opened anew this
+/// often, in a cluster of three.
 const REDIAL_AFTER: Duration = Duration::from_secs(2);
 /// The largest image is tens of megabytes.
 const IMAGE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,7 +26,7 @@ const IMAGE_TIMEOUT: Duration = Duration::from_secs(10);
 const SLOW_LOG_WRITE: Duration = Duration::from_millis(500);
 
 /// What is known of one start of another node.
-struct Peer {
+struct ProbedNode {
     session: BrokerSession,
     state: Cell<PeerState>,
     /// Since when no probe has been answered, and why.
@@ -35,7 +36,7 @@ struct Peer {
 
 pub struct Probes {
     node: Arc<NodeShared>,
-    peers: RefCell<BTreeMap<i32, Rc<Peer>>>,
+    peers: RefCell<BTreeMap<NodeId, Rc<ProbedNode>>>,
     is_fetching_image: Cell<bool>,
 }
 
@@ -51,14 +52,11 @@ impl Probes {
     /// Starts to probe the nodes that have registered since the last call.
     pub fn follow(self: &Rc<Self>, image: &Image) {
         let peers = &mut *self.peers.borrow_mut();
-        peers.retain(|_, peer| image.broker_of(&peer.session).is_some());
+        peers.retain(|_, peer| image.broker_of(peer.session).is_some());
         for broker in image.brokers.values().filter(|it| it.id != image.node_id) {
             peers.entry(broker.id).or_insert_with(|| {
-                let peer = Rc::new(Peer {
-                    session: BrokerSession {
-                        node: broker.id,
-                        epoch: broker.epoch,
-                    },
+                let peer = Rc::new(ProbedNode {
+                    session: broker.session(),
                     state: Cell::new(PeerState::Silent),
                     failure: RefCell::default(),
                     is_reported: Cell::new(false),
@@ -69,41 +67,45 @@ impl Probes {
         }
     }
 
-    pub fn states(&self) -> BTreeMap<i32, PeerState> {
+    pub fn states(&self) -> BTreeMap<NodeId, PeerState> {
         let peers = self.peers.borrow();
         (peers.iter().map(|(&node, it)| (node, it.state.get()))).collect()
     }
 
-    /// The nodes that have answered no probe for half a session. It logs those that pass for live.
+    /// The nodes that have answered no probe for half a session. Also logs the failures that the controller
+    /// has confirmed.
     pub fn failed_dials(&self, image: &Image) -> Vec<BrokerSession> {
         // A node that has been retired has no record, and runs until its next heartbeat is answered.
-        let cannot_dial = (image.brokers.get(&image.node_id)).is_some_and(|own| own.cannot_dial);
+        let cannot_dial =
+            (image.brokers.get(&image.node_id)).is_some_and(|own| own.impairment.cannot_dial);
         let mut failed = Vec::new();
         for (&node, peer) in &*self.peers.borrow() {
             let Some((since, cause)) = &*peer.failure.borrow() else {
                 if peer.is_reported.take() {
-                    tracing::info!(node, "this node can dial the node again");
+                    tracing::info!(%node, "this node can dial the node again");
                 }
                 continue;
             };
             if now() - *since >= image.session_timeout() / 2 {
-                failed.push(peer.session.clone());
+                failed.push(peer.session);
             }
-            let is_unreachable = image.live_broker(node).is_some_and(|it| it.is_unreachable);
+            let is_unreachable = image
+                .live_broker(node)
+                .is_some_and(|it| it.impairment.is_unreachable);
             if (is_unreachable || cannot_dial) && !peer.is_reported.replace(true) {
-                tracing::warn!(node, cause, "this node cannot dial a node that is running");
+                tracing::warn!(%node, cause, "this node cannot dial a node that is running");
             }
         }
         failed
     }
 
     fn image(&self) -> Arc<Image> {
-        (self.node.controller.image()).expect("a registered node has an image")
+        super::image_of(&self.node)
     }
 
-    async fn probe_forever(self: Rc<Self>, peer: Rc<Peer>) {
+    async fn probe_forever(self: Rc<Self>, peer: Rc<ProbedNode>) {
         let (mut link, mut may_be_filtered) = (None, false);
-        while let Some(broker) = self.image().broker_of(&peer.session).cloned() {
+        while let Some(broker) = self.image().broker_of(peer.session).cloned() {
             let (image, started) = (self.image(), now());
             let next = sleep(image.heartbeat_interval());
             if image.version() < ClusterVersion::V2 {
@@ -139,8 +141,8 @@ impl Probes {
         }
     }
 
-    /// Only its cluster port may be closed, so its clients' port is tried too. That matters only to a
-    /// node without a controller.
+    /// The state of a node whose cluster port refuses connections. A firewall may have closed only that port,
+    /// so its clients' port is tried too. That matters only while this node has no controller.
     async fn state_of_silent(&self, broker: &Broker) -> PeerState {
         if self.node.controller.health().has_controller {
             return PeerState::Down;
@@ -189,7 +191,7 @@ impl Probes {
     async fn dial(&self, broker: &Broker) -> io::Result<Link> {
         let peers = &self.node.peers;
         let hello = HelloT {
-            from: self.node.session.clone(),
+            from: self.node.session.into(),
             connection_kind: ConnectionKind::Probes,
             ..peers.hello(broker.id)
         };
@@ -210,9 +212,12 @@ impl Probes {
     async fn fetch_image(&self, link: &Link) -> io::Result<()> {
         let (answer, records) = ask(link, true, IMAGE_TIMEOUT).await?;
         let own = self.image();
-        let image = own.restored(&records, answer.index).map_err(garbage)?;
-        // A new version must first be durable here, and a node that is no member must change nothing.
-        if image.version() == own.version() && image.broker_of(&self.node.session).is_some() {
+        let image = own
+            .restored(&records, answer.index)
+            .map_err(protocol_error)?;
+        // An image of a new cluster version is not used, because the manifest must be raised first. Nor is
+        // one in which this node's session is over, because the shards would delete its replicas.
+        if image.version() == own.version() && image.broker_of(self.node.session).is_some() {
             let status = self.node.controller.status();
             status.publish_fetched(Arc::new(image));
         }
@@ -234,7 +239,7 @@ async fn ask(
                     return Ok((*answer, records));
                 }
                 (HeadT::ProbeAnswer(_), _) => {}
-                _ => return Err(garbage("a node sent something other than an answer")),
+                _ => return Err(protocol_error("a node sent something other than an answer")),
             }
         }
     };

@@ -1,4 +1,5 @@
-//! A Kafka client inside the simulation. It comes in as a node's calls do, and reaches the same handlers.
+//! A Kafka client inside the simulation. There are no client sockets, so it sends its requests to the cluster
+//! port, as a node that forwards a request does. They reach the same handlers.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -10,11 +11,12 @@ use super::cluster::Cluster;
 use crate::peer::{Credentials, Link, Peers};
 use ringlane_protocol::batch::{self, Batch};
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiKey, ErrorCode, Request, decode_response, encode_request};
+use ringlane_protocol::{ApiKey, ErrorCode, NodeId, Request, decode_response, encode_request};
 use ringlane_runtime::{sleep, timeout};
 use ringlane_schema::ClusterVersion;
 use ringlane_schema::peer::{CallT, ConnectionKind, HeadT, HelloT};
 
+/// The clients' host on the simulated network. Nodes are numbered from 1.
 const HOST: i32 = 0;
 const TIMEOUT: Duration = Duration::from_millis(1500);
 
@@ -24,14 +26,14 @@ pub struct Client {
     links: BTreeMap<i32, Link>,
     calls: u64,
     leaders: BTreeMap<(String, i32), i32>,
-    /// The highest leader epoch that it has heard of. Real clients ignore older metadata too.
+    /// Each partition's highest leader epoch so far. Metadata with an older one is ignored (KIP-320).
     epochs: BTreeMap<(String, i32), i32>,
 }
 
 impl Client {
     pub fn new(cluster: &Rc<Cluster>) -> Self {
         let id = cluster.id.get().map_or("", String::as_str);
-        let own = Credentials::new(HOST, id, ClusterVersion::V1);
+        let own = Credentials::new(NodeId(HOST), id, ClusterVersion::V1);
         let peers = Peers::new(own, BTreeMap::new(), cluster.net.seen_from(HOST));
         Self {
             cluster: cluster.clone(),
@@ -43,7 +45,7 @@ impl Client {
         }
     }
 
-    /// In the last version that names topics.
+    /// Uses the latest version that still has topic names, and a single group or key.
     pub async fn call<R: Request>(&mut self, node: i32, request: &R) -> Option<R::Response> {
         let version = match R::KEY {
             ApiKey::Fetch => 12,
@@ -69,7 +71,7 @@ impl Client {
                     .dial(
                         HelloT {
                             connection_kind: ConnectionKind::Calls,
-                            ..self.peers.hello(node)
+                            ..self.peers.hello(NodeId(node))
                         },
                         &node.to_string(),
                     )
@@ -100,7 +102,7 @@ impl Client {
     }
 
     pub async fn call_any<R: Request>(&mut self, request: &R) -> Option<R::Response> {
-        self.call(self.cluster.any().id, request).await
+        self.call(self.cluster.random_node().id, request).await
     }
 
     pub async fn describe(
@@ -127,7 +129,7 @@ impl Client {
             .nth(partition as usize)
     }
 
-    /// It keeps to the leader that it knows until that fails it, as real clients do.
+    /// The leader stays cached until `back_off`, as a real client keeps it until a request fails.
     pub async fn leader(&mut self, topic: &str, partition: i32) -> i32 {
         loop {
             if let Some(&leader) = self.leaders.get(&(topic.into(), partition)) {
@@ -202,7 +204,7 @@ impl Client {
         }
     }
 
-    /// From this replica, whether it leads or not.
+    /// Fetches from `node`, even if that is a follower (KIP-392).
     pub async fn fetch(
         &mut self,
         node: i32,

@@ -8,9 +8,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::client::Client;
+use super::corruption::Corruption;
 use super::network::Net;
-use super::rot::Rot;
-use super::{clocks, sickness};
+use super::{clocks, degradation};
 use crate::node::Failure;
 use crate::node::lifecycle::{Lifecycle, NodeConfig};
 use crate::node::platform::{Platform, ThreadMain};
@@ -18,6 +18,7 @@ use crate::node::resources::Resources;
 use crate::peer::Network;
 use crate::shard::{MemoryPlan, Message, Shard};
 use ringlane_metadata::Endpoint;
+use ringlane_protocol::NodeId;
 use ringlane_protocol::messages::*;
 use ringlane_runtime::sim::{self, Process, SimDisk};
 use ringlane_runtime::{Disk, Sender, inbox, now, sleep, spawn};
@@ -26,7 +27,7 @@ use ringlane_storage::{DataDir, Limits};
 type Settings = &'static [(&'static str, &'static str)];
 
 pub const VOTERS: i32 = 3;
-/// Small and short, so that logs roll, are compacted and fall out of the cache.
+/// Small sizes and short intervals, so that logs roll, are compacted and fall out of the cache.
 const SETTINGS: Settings = &[
     ("log.retention.check.interval.ms", "1000"),
     ("producer.id.expiration.check.interval.ms", "1000"),
@@ -44,11 +45,14 @@ const SETTINGS: Settings = &[
 ];
 
 thread_local! {
-    /// A platform must be able to cross threads, and a simulated disk cannot.
+    /// Each node's disk. `Machine` cannot hold it, because a `Platform` is `Send` and a `SimDisk` is not.
     static DISKS: RefCell<BTreeMap<i32, SimDisk>> = RefCell::default();
 }
 
-struct Machine(i32, Net);
+struct Machine {
+    host: i32,
+    net: Net,
+}
 
 impl Platform for Machine {
     fn start_thread(&self, _: String, _: Option<usize>, main: ThreadMain) -> Result<(), Failure> {
@@ -57,11 +61,13 @@ impl Platform for Machine {
     }
 
     fn disk(&self) -> io::Result<Rc<dyn Disk>> {
-        Ok(Rc::new(DISKS.with_borrow(|disks| disks[&self.0].clone())))
+        Ok(Rc::new(
+            DISKS.with_borrow(|disks| disks[&self.host].clone()),
+        ))
     }
 
     fn network(&self) -> Arc<dyn Network> {
-        self.1.seen_from(self.0)
+        self.net.seen_from(self.host)
     }
 }
 
@@ -79,11 +85,11 @@ pub struct Node {
 pub struct Cluster {
     pub net: Net,
     pub id: OnceLock<String>,
-    pub rot: RefCell<Rot>,
-    /// Those that any clock has had.
+    pub corruption: RefCell<Corruption>,
+    /// Every wrong skew that a clock has had, so that none is used twice.
     pub wrong_skews_ms: RefCell<BTreeSet<i64>>,
     shard_bytes: usize,
-    /// In place of the usual ones.
+    /// Overrides of `SETTINGS`.
     settings: Settings,
     nodes: Vec<Rc<Node>>,
 }
@@ -101,19 +107,19 @@ pub async fn eventually<T>(what: &str, mut attempt: impl AsyncFnMut() -> Option<
 }
 
 impl Cluster {
-    pub async fn found(size: i32) -> Rc<Self> {
-        Self::found_with(size, &[]).await
+    pub async fn bootstrap(size: i32) -> Rc<Self> {
+        Self::bootstrap_with(size, &[]).await
     }
 
-    pub async fn found_with(size: i32, settings: Settings) -> Rc<Self> {
-        Self::found_as(size, 64 << 20, settings).await
+    pub async fn bootstrap_with(size: i32, settings: Settings) -> Rc<Self> {
+        Self::bootstrap_as(size, 64 << 20, settings).await
     }
 
-    pub async fn found_with_memory(size: i32, shard_bytes: usize) -> Rc<Self> {
-        Self::found_as(size, shard_bytes, &[]).await
+    pub async fn bootstrap_with_memory(size: i32, shard_bytes: usize) -> Rc<Self> {
+        Self::bootstrap_as(size, shard_bytes, &[]).await
     }
 
-    async fn found_as(size: i32, shard_bytes: usize, settings: Settings) -> Rc<Self> {
+    async fn bootstrap_as(size: i32, shard_bytes: usize, settings: Settings) -> Rc<Self> {
         let node = |id| Node {
             id,
             disk: RefCell::new(SimDisk::new(SimDisk::ENDLESS)),
@@ -127,17 +133,17 @@ impl Cluster {
         let cluster = Rc::new(Self {
             net: Net::default(),
             id: OnceLock::new(),
-            rot: RefCell::default(),
+            corruption: RefCell::default(),
             wrong_skews_ms: RefCell::default(),
             shard_bytes,
             settings,
             nodes: (1..=size).map(node).map(Rc::new).collect(),
         });
-        // Founding must resume after a crash at any step.
+        // Bootstrapping must resume after a crash at any step.
         for _ in 0..fastrand::u8(..4) {
             cluster.nodes().for_each(|node| cluster.start(node));
             sleep(Duration::from_millis(fastrand::u64(..150))).await;
-            cluster.cut_power(cluster.any());
+            cluster.cut_power(cluster.random_node());
         }
         cluster.heal().await;
         cluster
@@ -147,11 +153,11 @@ impl Cluster {
         self.nodes.iter()
     }
 
-    pub fn any(&self) -> &Rc<Node> {
+    pub fn random_node(&self) -> &Rc<Node> {
         fastrand::choice(&self.nodes).unwrap()
     }
 
-    /// Does nothing if it is running.
+    /// Does nothing if the node is running.
     pub fn start(self: &Rc<Self>, node: &Rc<Node>) {
         if node.has_ended.get() {
             self.kill(node);
@@ -163,7 +169,7 @@ impl Cluster {
         let (shards, rack) = (node.shards.get(), node.id.to_string());
         let config = NodeConfig {
             directory: DataDir("/".into()),
-            node_id: Some(node.id),
+            node_id: Some(NodeId(node.id)),
             listeners: Vec::new(),
             endpoints: vec![Endpoint {
                 host: node.id.to_string(),
@@ -174,7 +180,7 @@ impl Cluster {
             origin: None,
             first_user: None,
             voters: (1..=VOTERS)
-                .map(|voter| (voter, voter.to_string()))
+                .map(|voter| (NodeId(voter), voter.to_string()))
                 .collect(),
             overrides: SETTINGS
                 .iter()
@@ -192,8 +198,13 @@ impl Cluster {
                 connections: 0,
             },
         };
-        let (lifecycle, port) =
-            Lifecycle::new(config, Arc::new(Machine(node.id, self.net.clone())));
+        let (lifecycle, port) = Lifecycle::new(
+            config,
+            Arc::new(Machine {
+                host: node.id,
+                net: self.net.clone(),
+            }),
+        );
         self.net.state().ports.insert(node.id, port);
         node.inboxes.replace(lifecycle.shards());
         let ((stop, stops), cluster, own) = (inbox(), self.clone(), node.clone());
@@ -205,11 +216,14 @@ impl Cluster {
                 );
                 own.is_ready.set(true);
             });
-            // Its former self stays unfenced for as long as controllers keep changing.
-            let excuses = ["already in use", sim::INJECTED, "no storage space"];
+            // A start may fail with "already in use": the node's previous registration stays unfenced for as
+            // long as the controller keeps changing.
+            let expected_errors = ["already in use", sim::INJECTED, "no storage space"];
             if let Err(failure) = ended.await {
                 assert!(
-                    excuses.iter().any(|it| failure.to_string().contains(it)),
+                    expected_errors
+                        .iter()
+                        .any(|it| failure.to_string().contains(it)),
                     "node {}: {failure}",
                     own.id
                 );
@@ -225,7 +239,7 @@ impl Cluster {
             tracing::info!(node = node.id, "SIM kill");
             sim::kill(process);
             node.inboxes.take();
-            self.net.hang_up(node.id);
+            self.net.close_host(node.id);
             node.disk.borrow().process_killed();
             node.disk.borrow().set_next_write_fails(false);
             node.disk.borrow().set_next_read_fails(false);
@@ -239,7 +253,7 @@ impl Cluster {
         node.disk.borrow().power_cut();
     }
 
-    /// As SIGTERM does.
+    /// A controlled shutdown, as on SIGTERM.
     pub async fn stop(&self, node: &Node) {
         let Some((process, stop)) = node.running.borrow().clone() else {
             return;
@@ -266,7 +280,7 @@ impl Cluster {
         }
     }
 
-    /// The node must then exit, whatever it was writing.
+    /// Fails the node's next disk write, after which the node may exit.
     pub fn fail_next_write(self: &Rc<Self>, node: &Rc<Node>) {
         if let Some((process, _)) = *node.running.borrow() {
             let (cluster, own) = (self.clone(), node.clone());
@@ -282,7 +296,7 @@ impl Cluster {
         }
     }
 
-    /// It outlasts the node's process.
+    /// The skew stays across restarts of the node.
     pub fn set_clock_skew(&self, node: &Node, skew_ms: i64) {
         tracing::info!(node = node.id, skew_ms, "SIM clock");
         node.skew_ms.set(skew_ms);
@@ -291,12 +305,12 @@ impl Cluster {
         }
     }
 
-    /// Ends every fault, and waits until every node agrees that all are in sync and all voters vote.
+    /// Ends every fault, and waits until every node reports full ISRs and a full quorum.
     pub async fn heal(self: &Rc<Self>) {
         tracing::info!("SIM heal");
-        self.net.repair();
-        sickness::cure_disks(self);
-        clocks::set_all_right(self);
+        self.net.heal();
+        degradation::heal_disks(self);
+        clocks::correct_all(self);
         for node in self.nodes() {
             self.set_paused(node, false);
             node.disk.borrow().set_next_write_fails(false);
@@ -321,7 +335,7 @@ impl Cluster {
             }],
         };
         for node in self.nodes() {
-            // It returns once the node's image is as new as the controller's.
+            // DescribeQuorum returns only once the node's image is as new as the controller's.
             let described = client.call(node.id, &quorum).await?;
             (described.topics.first()?.partitions[0].current_voters.len() == VOTERS as usize)
                 .then_some(())?;
@@ -335,11 +349,11 @@ impl Cluster {
                 )
                 .await?;
             let mut partitions = metadata.topics.iter().flat_map(|topic| &topic.partitions);
-            let is_whole = |partition: &MetadataResponsePartition| {
+            let is_fully_replicated = |partition: &MetadataResponsePartition| {
                 partition.leader_id > 0
                     && (partition.isr_nodes.len(), partition.replica_nodes.len()) == (3, 3)
             };
-            (metadata.brokers.len() == self.nodes.len() && partitions.all(is_whole))
+            (metadata.brokers.len() == self.nodes.len() && partitions.all(is_fully_replicated))
                 .then_some(())?;
         }
         Some(())

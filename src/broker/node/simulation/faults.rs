@@ -1,16 +1,16 @@
-//! The faults, one after another and overlapping. None takes the last copy of anything.
+//! Random faults, which may overlap. None destroys the last copy of anything.
 
 use std::rc::Rc;
 use std::time::Duration;
 
 use super::cluster::{Cluster, Node};
-use super::sickness::{self, Sickness};
-use super::{clocks, rot};
+use super::degradation::{self, Degradation};
+use super::{clocks, corruption};
 use ringlane_runtime::sim::SimDisk;
 use ringlane_runtime::{now, sleep, spawn};
 
-async fn up_to(ms: u64) {
-    // Mostly short, so that one fault meets the recovery from the last.
+async fn sleep_up_to(ms: u64) {
+    // Mostly short, so that a fault often hits during the recovery from the previous one.
     sleep(Duration::from_millis(
         fastrand::u64(..ms) >> fastrand::u8(..5),
     ))
@@ -20,15 +20,15 @@ async fn up_to(ms: u64) {
 pub async fn cut_all_power(cluster: &Rc<Cluster>) {
     cluster.nodes().for_each(|node| cluster.cut_power(node));
     for node in cluster.nodes() {
-        up_to(3000).await;
+        sleep_up_to(3000).await;
         cluster.start(node);
     }
 }
 
-pub async fn rage(cluster: &Rc<Cluster>, length: Duration) {
+pub async fn inject_random_faults(cluster: &Rc<Cluster>, length: Duration) {
     let (end, mut may_damage) = (now() + length, true);
     while now() < end {
-        let (node, other) = (cluster.any(), cluster.any());
+        let (node, other) = (cluster.random_node(), cluster.random_node());
         let fault = fastrand::u8(..32);
         tracing::info!(fault, node = node.id, other = other.id, "SIM fault");
         match fault {
@@ -50,38 +50,39 @@ pub async fn rage(cluster: &Rc<Cluster>, length: Duration) {
                     .cuts
                     .extend([(node.id, other.id), (other.id, node.id)])
             }),
-            8 | 9 => cluster.net.state().mishaps = [0.002, 0.02, 0.1][fastrand::usize(..3)],
+            8 | 9 => cluster.net.state().fault_chance = [0.002, 0.02, 0.1][fastrand::usize(..3)],
             10 => {
                 cluster.heal().await;
                 cluster.kill(node);
                 node.disk.replace(SimDisk::new(SimDisk::ENDLESS));
                 cluster.start(node);
             }
-            // Damage can lie unnoticed, so a second could meet it in the other copies.
+            // At most once in a run: damage can stay unnoticed, so a second could destroy the remaining
+            // copies.
             11 if std::mem::take(&mut may_damage) => {
                 cluster.heal().await;
                 if fastrand::u8(..4) == 0 {
                     node.disk.borrow().set_next_read_fails(true);
                 } else {
                     cluster.kill(node);
-                    damage(node);
+                    flip_random_bit(node);
                     cluster.start(node);
                 }
             }
-            12 | 13 => cluster.net.repair(),
+            12 | 13 => cluster.net.heal(),
             14 => cluster.fail_next_write(node),
             15 => {
-                // Either the broker sees it coming, or another program takes the last byte.
+                // The disk fills gradually, or at once as if another program had taken the space.
                 let disk = node.disk.borrow();
                 disk.set_capacity(
                     disk.used_bytes() + [0, 100_000, 9_000_000][fastrand::usize(..3)],
                 );
             }
-            16 | 25 => sickness::cure_disks(cluster),
+            16 | 25 => degradation::heal_disks(cluster),
             17 | 18 => clocks::set_wrong(cluster, node),
-            19 | 20 => rot::damage_replicas(cluster),
+            19 | 20 => corruption::damage_replicas(cluster),
             21 => fill_memory(cluster, node),
-            22..=24 => Sickness::any().strike(cluster, node),
+            22..=24 => Degradation::random().inject(cluster, node),
             _ => cluster
                 .nodes()
                 .filter(|_| fastrand::u8(..4) > 0)
@@ -90,11 +91,11 @@ pub async fn rage(cluster: &Rc<Cluster>, length: Duration) {
                     cluster.start(node);
                 }),
         }
-        up_to(6000).await;
+        sleep_up_to(6000).await;
     }
 }
 
-/// Takes all of some pools of the node, for a few seconds.
+/// Exhausts some of the node's memory pools, for a few seconds.
 fn fill_memory(cluster: &Cluster, node: &Node) {
     cluster.on_shards(node, |shard| {
         let pools = &shard.pools;
@@ -110,7 +111,7 @@ fn fill_memory(cluster: &Cluster, node: &Node) {
         let taken: Vec<_> = chosen.map(|pool| pool.overdraw(pool.capacity())).collect();
         let release_producers = shard.fill_producer_pool();
         spawn(async move {
-            up_to(8000).await;
+            sleep_up_to(8000).await;
             drop(taken);
             release_producers();
         });
@@ -118,7 +119,7 @@ fn fill_memory(cluster: &Cluster, node: &Node) {
 }
 
 /// Flips a bit among the used bytes of a journal, a checkpoint or an index.
-fn damage(node: &Node) {
+fn flip_random_bit(node: &Node) {
     let disk = node.disk.borrow();
     let part = ["shards-", "shards-", ".index"][fastrand::usize(..3)];
     let files: Vec<_> = disk

@@ -1,40 +1,44 @@
-//! What clients have been told, and the promises that it must keep.
+//! What clients have been told, against which the replicas are checked.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::groups::Members;
-use super::queues::Jobs;
-use super::retention::Retained;
-use super::retries::Retries;
-use super::table::Table;
-use super::topics::Topics;
-use super::transactions::Ledger;
+use super::compaction::CompactionModel;
+use super::consumer_groups::ConsumerGroupModel;
+use super::retention::RetentionModel;
+use super::retries::RetryModel;
+use super::share_groups::ShareGroupModel;
+use super::topics::TopicsModel;
+use super::transactions::TxnModel;
 
 #[derive(Default)]
 pub struct History {
     /// By partition and offset: every record that was acknowledged with acks=all, or read.
-    promised: RefCell<BTreeMap<(i32, i64), String>>,
-    /// By partition: the highest start that was asked for, and the highest that was acknowledged.
-    pub trims: RefCell<BTreeMap<i32, (i64, i64)>>,
-    /// Acknowledged offsets, with their groups.
+    committed: RefCell<BTreeMap<(i32, i64), String>>,
+    /// By partition: the highest log start offset that DeleteRecords asked for, and the highest that it
+    /// acknowledged.
+    pub log_start_offsets: RefCell<BTreeMap<i32, (i64, i64)>>,
+    /// Each acknowledged offset commit: the group and the offset.
     pub commits: RefCell<Vec<(String, i64)>>,
-    pub ledger: Ledger,
-    pub table: Table,
-    pub retained: Retained,
-    pub retries: Retries,
-    pub jobs: Jobs,
-    pub topics: Topics,
-    pub members: Members,
+    pub txns: TxnModel,
+    pub compaction: CompactionModel,
+    pub retention: RetentionModel,
+    pub retries: RetryModel,
+    pub jobs: ShareGroupModel,
+    pub topics: TopicsModel,
+    pub members: ConsumerGroupModel,
+    /// Tells the workloads to finish.
     pub is_ending: Cell<bool>,
+    /// How many workload loops are still running.
     pub clients: Cell<usize>,
 }
 
 impl History {
-    pub fn promise(&self, partition: i32, offset: i64, value: String) {
+    /// Fails if clients were told of another record at this offset.
+    pub fn record_committed(&self, partition: i32, offset: i64, value: String) {
         let earlier = self
-            .promised
+            .committed
             .borrow_mut()
             .insert((partition, offset), value.clone());
         assert!(
@@ -45,13 +49,15 @@ impl History {
 
     /// The offset after the last that is known to be committed.
     pub fn end(&self, partition: i32) -> i64 {
-        self.promised
+        self.committed
             .borrow()
             .range((partition, 0)..(partition + 1, 0))
             .next_back()
             .map_or(0, |((_, offset), _)| offset + 1)
     }
 
+    /// Checks a replica's log start offset, that it has every committed record, and that it has no duplicate
+    /// from an idempotent producer.
     pub fn check_replica(
         &self,
         node: i32,
@@ -60,7 +66,7 @@ impl History {
         log: &BTreeMap<i64, String>,
     ) {
         let (asked, acknowledged) = self
-            .trims
+            .log_start_offsets
             .borrow()
             .get(&partition)
             .copied()
@@ -70,7 +76,7 @@ impl History {
             "partition {partition} starts at {start} on node {node}, not within {acknowledged}..={asked}"
         );
         for (&(_, offset), value) in self
-            .promised
+            .committed
             .borrow()
             .range((partition, start)..(partition + 1, 0))
         {
@@ -91,7 +97,7 @@ impl History {
 
     pub fn digest(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
-        self.promised.borrow().hash(&mut hasher);
+        self.committed.borrow().hash(&mut hasher);
         hasher.finish()
     }
 }

@@ -1,22 +1,26 @@
-//! Whole clusters of production nodes, on simulated disks, networks and clocks. One seed decides
-//! everything. `tests/prove` runs many, and `RUST_LOG=info` shows what happens in them.
+//! Deterministic simulation of whole clusters: production nodes on simulated disks, networks and clocks.
+//!
+//! One seed decides everything, so a failure replays. Adding, removing or reordering a random choice changes
+//! what every seed does. `tests/prove` runs many seeds, and `RUST_LOG=info` shows what happens in one.
+//!
+//! The clients and their models use Kafka's messages, and so keep offsets and ids as plain integers.
 
-mod ambushes;
 mod client;
 mod clocks;
 mod cluster;
+mod compaction;
+mod consumer_groups;
+mod corruption;
+mod degradation;
 mod faults;
-mod groups;
 mod history;
 mod network;
-mod queues;
 mod rebalancing;
 mod records;
 mod retention;
 mod retries;
-mod rot;
-mod sickness;
-mod table;
+mod share_groups;
+mod targeted_faults;
 mod topics;
 mod transactions;
 mod workload;
@@ -50,17 +54,18 @@ fn try_seeds<F: Future<Output = ()> + 'static>(count: u64, scenario: fn() -> F) 
     (0..count).for_each(|it| simulate(first.wrapping_add(it), scenario()));
 }
 
-async fn storm(faults: impl AsyncFnOnce(&Rc<Cluster>)) -> Rc<History> {
-    let cluster = Cluster::found(fastrand::i32(3..=4)).await;
+/// Runs every workload while `faults` runs, then heals the cluster and checks every model.
+async fn run_workloads(faults: impl AsyncFnOnce(&Rc<Cluster>)) -> Rc<History> {
+    let cluster = Cluster::bootstrap(fastrand::i32(3..=4)).await;
     let history = records::start(&cluster).await;
     transactions::start(&cluster, &history).await;
-    table::start(&cluster, &history).await;
-    queues::start(&cluster, &history).await;
+    compaction::start(&cluster, &history).await;
+    share_groups::start(&cluster, &history).await;
     retention::start(&cluster, &history).await;
     retries::start(&cluster, &history).await;
-    groups::start(&cluster, &history);
+    consumer_groups::start(&cluster, &history);
     topics::start(&cluster, &history);
-    // With three nodes, it only changes leaders.
+    // With three nodes every replica is placed already, so rebalancing only moves leadership.
     if fastrand::u8(..4) > 0 {
         rebalancing::turn_on(&cluster).await;
     }
@@ -68,25 +73,28 @@ async fn storm(faults: impl AsyncFnOnce(&Rc<Cluster>)) -> Rc<History> {
     cluster.heal().await;
     records::finish(&cluster, &history).await;
     let client = &mut client::Client::new(&cluster);
-    transactions::check(client, &history.ledger).await;
-    table::check(client, &history.table).await;
-    queues::check(client, &history.jobs).await;
-    groups::check(&history.members).await;
+    transactions::check(client, &history.txns).await;
+    compaction::check(client, &history.compaction).await;
+    share_groups::check(client, &history.jobs).await;
+    consumer_groups::check(&history.members).await;
     retries::check(client, &history.retries).await;
-    retention::check(client, &history.retained).await;
+    retention::check(client, &history.retention).await;
     topics::check(client, &history.topics).await;
     history
 }
 
-async fn rage_for(seconds: u64) -> Rc<History> {
-    storm(async |cluster| faults::rage(cluster, Duration::from_secs(seconds)).await).await
+async fn run_random_faults(seconds: u64) -> Rc<History> {
+    run_workloads(async |cluster| {
+        faults::inject_random_faults(cluster, Duration::from_secs(seconds)).await
+    })
+    .await
 }
 
 /// `SIM_SEED` chooses the seed.
 #[test]
-fn no_fault_breaks_a_promise() {
+fn no_fault_breaks_a_guarantee() {
     let seed = std::env::var("SIM_SEED").map_or(0, |text| text.parse().unwrap());
-    simulate(seed, async { drop(rage_for(40).await) });
+    simulate(seed, async { drop(run_random_faults(40).await) });
 }
 
 #[test]
@@ -94,7 +102,7 @@ fn a_seed_replays_exactly() {
     let run = || {
         let (sender, digest) = std::sync::mpsc::channel();
         simulate(100, async move {
-            sender.send(rage_for(8).await.digest()).unwrap()
+            sender.send(run_random_faults(8).await.digest()).unwrap()
         });
         digest.recv().unwrap()
     };

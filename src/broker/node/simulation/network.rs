@@ -13,8 +13,8 @@ use ringlane_runtime::{Io, Sender, now, sleep, sleep_until, timeout};
 use ringlane_schema::peer::{ConnectionKind, Packet};
 use ringlane_schema::verified;
 
-/// After this, the kernel gives up on a connection that is cut.
-const SILENCE: Duration = Duration::from_secs(10);
+/// How long a connection may be cut before it times out, as TCP would.
+const CUT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct State {
@@ -23,13 +23,13 @@ pub struct State {
     pub cuts: BTreeSet<(i32, i32)>,
     /// The first host cannot open connections to the second.
     blocked_dials: BTreeSet<(i32, i32)>,
-    /// The chance of each kind of mishap, for each frame.
-    pub mishaps: f64,
-    /// How many requests and responses have been kept, to arrive a second time.
+    /// The chance of each kind of fault, for each frame: repeated, lost, late, or a broken connection.
+    pub fault_chance: f64,
+    /// How many requests and responses have been chosen to arrive a second time.
     pub repeated_calls: u64,
-    /// A leader's connection breaks when it would carry records or producers to a follower.
+    /// If set, a leader's connection breaks when it would carry records or producer state to a follower.
     pub stops_records: bool,
-    ends: Vec<Weak<End>>,
+    ends: Vec<Weak<ConnectionEnd>>,
 }
 
 #[derive(Clone, Default)]
@@ -44,8 +44,8 @@ impl Net {
         Arc::new(Host(self.clone(), host))
     }
 
-    /// The host's process has ended.
-    pub fn hang_up(&self, host: i32) {
+    /// Closes the host's port and its connections, as the end of its process does.
+    pub fn close_host(&self, host: i32) {
         let port = self.state().ports.remove(&host);
         drop(port);
         let ends: Vec<_> = self.state().ends.iter().filter_map(Weak::upgrade).collect();
@@ -54,7 +54,8 @@ impl Net {
             .for_each(|end| end.close());
     }
 
-    /// As a firewall does, which may let the open connections go on, or else drops their packets too.
+    /// Blocks new connections, as a firewall does. At random, the open ones either go on or lose their
+    /// packets.
     pub fn block_dials(&self, pairs: impl Iterator<Item = (i32, i32)>) {
         let (state, keeps_open_ones) = (&mut *self.state(), fastrand::bool());
         state.blocked_dials.extend(pairs);
@@ -64,9 +65,9 @@ impl Net {
         }
     }
 
-    pub fn repair(&self) {
+    pub fn heal(&self) {
         let state = &mut *self.state();
-        (state.cuts, state.blocked_dials, state.mishaps) = Default::default();
+        (state.cuts, state.blocked_dials, state.fault_chance) = Default::default();
         for end in state.ends.iter().filter_map(Weak::upgrade) {
             end.is_dropped.store(false, Relaxed);
         }
@@ -76,8 +77,8 @@ impl Net {
         self.state().cuts.contains(&(from, to))
     }
 
-    fn mishap(&self) -> bool {
-        fastrand::f64() < self.state().mishaps
+    fn draws_fault(&self) -> bool {
+        fastrand::f64() < self.state().fault_chance
     }
 }
 
@@ -86,7 +87,8 @@ struct Host(Net, i32);
 impl Network for Host {
     fn connect<'a>(&'a self, address: &'a str) -> Io<'a, Box<dyn Socket>> {
         Box::pin(async move {
-            // A host's port for clients is tried only to see whether it is open.
+            // Nodes dial a client port (`HOST:1`) only to see whether the host is up, so the cluster port
+            // stands in for it.
             let host = address.strip_suffix(":1").unwrap_or(address);
             let (Self(net, from), to) = (self, host.parse().map_err(io::Error::other)?);
             let is_blocked = net.state().blocked_dials.contains(&(*from, to));
@@ -104,7 +106,7 @@ impl Network for Host {
             let (there, back, connection_kind) =
                 (flume::unbounded(), flume::unbounded(), Arc::default());
             let end = |host, other, sender, frames| {
-                let end = Arc::new(End {
+                let end = Arc::new(ConnectionEnd {
                     net: net.clone(),
                     host,
                     other,
@@ -140,29 +142,30 @@ fn has_records(frame: &[u8]) -> bool {
     })
 }
 
-struct End {
+/// One end of a connection.
+struct ConnectionEnd {
     net: Net,
     host: i32,
     other: i32,
-    /// The caller and the callee.
+    /// The host that dialled, and the host that accepted.
     dialled: (i32, i32),
     is_dropped: AtomicBool,
     sender: Mutex<Option<flume::Sender<(Instant, Bytes)>>>,
     frames: flume::Receiver<(Instant, Bytes)>,
     connection_kind: Arc<Mutex<Option<ConnectionKind>>>,
-    /// How many frames, and one of them to send again later.
+    /// How many frames have been sent, and one that is kept to be sent again later.
     sent: Mutex<(usize, Option<Bytes>)>,
 }
 
-impl End {
+impl ConnectionEnd {
     fn close(&self) {
         self.sender.lock().unwrap().take();
     }
 
-    /// The frames that arrive in place of one. A stream loses one only by breaking; the controller's
-    /// own queues drop messages, so there any one may go missing or be overtaken.
-    fn mangle(&self, frame: Bytes) -> Vec<Bytes> {
-        let (count, stash) = &mut *self.sent.lock().unwrap();
+    /// The frames that arrive in place of `frame`. TCP loses a frame only by breaking, but the controller's
+    /// own queues drop messages, so on its connections any frame may be lost or overtaken.
+    fn with_faults(&self, frame: Bytes) -> Vec<Bytes> {
+        let (count, duplicate) = &mut *self.sent.lock().unwrap();
         let connection_kind = *self
             .connection_kind
             .lock()
@@ -171,13 +174,13 @@ impl End {
         *count += 1;
         let mut frames = vec![frame.clone()];
         if *count > 1 {
-            frames.extend(stash.take_if(|_| fastrand::u8(..8) == 0));
-            if self.net.mishap() {
+            frames.extend(duplicate.take_if(|_| fastrand::u8(..8) == 0));
+            if self.net.draws_fault() {
                 self.net.state().repeated_calls +=
                     u64::from(connection_kind == ConnectionKind::Calls);
-                *stash = Some(frame);
+                *duplicate = Some(frame);
             }
-            if connection_kind == ConnectionKind::Controller && self.net.mishap() {
+            if connection_kind == ConnectionKind::Controller && self.net.draws_fault() {
                 frames.remove(0);
             }
         }
@@ -185,7 +188,7 @@ impl End {
     }
 }
 
-impl Socket for Arc<End> {
+impl Socket for Arc<ConnectionEnd> {
     fn open(&self) -> io::Result<Box<dyn Wire>> {
         Ok(Box::new(self.clone()))
     }
@@ -195,15 +198,15 @@ impl Socket for Arc<End> {
     }
 }
 
-impl Wire for Arc<End> {
+impl Wire for Arc<ConnectionEnd> {
     fn send(&self, parts: Vec<Bytes>) -> Io<'_, ()> {
         Box::pin(async move {
             let frame = Bytes::from(parts.concat());
             let is_stopped = self.net.state().stops_records && has_records(&frame);
-            if is_stopped || self.net.mishap() && fastrand::u8(..4) == 0 {
+            if is_stopped || self.net.draws_fault() && fastrand::u8(..4) == 0 {
                 self.close();
             }
-            let is_late = self.net.mishap() && fastrand::bool();
+            let is_late = self.net.draws_fault() && fastrand::bool();
             let at = now() + latency() * if is_late { fastrand::u32(..2000) } else { 1 };
             let sender = self
                 .sender
@@ -211,7 +214,7 @@ impl Wire for Arc<End> {
                 .unwrap()
                 .clone()
                 .ok_or(ErrorKind::BrokenPipe)?;
-            self.mangle(frame)
+            self.with_faults(frame)
                 .into_iter()
                 .try_for_each(|frame| sender.send((at, frame)))
                 .map_err(|_| ErrorKind::BrokenPipe.into())
@@ -226,7 +229,7 @@ impl Wire for Arc<End> {
                     sleep(Duration::from_millis(50)).await;
                 }
             };
-            timeout(SILENCE, passable)
+            timeout(CUT_TIMEOUT, passable)
                 .await
                 .ok_or(ErrorKind::TimedOut)?;
             let (at, frame) = next.map_err(|_| ErrorKind::UnexpectedEof)?;

@@ -1,4 +1,5 @@
-//! Automatic moves, for which a node that is down counts as gone within a fault's length.
+//! Turns on automatic rebalancing, with intervals so short that one fault is enough to move a node's
+//! replicas.
 
 use std::rc::Rc;
 
@@ -27,7 +28,7 @@ pub async fn turn_on(cluster: &Rc<Cluster>) {
         validate_only: false,
     };
     let client = &mut Client::new(cluster);
-    eventually("automatic moves to be turned on", async || {
+    eventually("rebalancing to be turned on", async || {
         let response = client.call_any(&request).await?;
         response.responses[0].error_code.is_ok().then_some(())
     })

@@ -1,4 +1,5 @@
-//! The clients: producers, consumers, a group that commits, and an operator who moves and trims.
+//! The basic workload: producers, consumers, offset commits, and an operator who reassigns partitions and
+//! deletes records.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -6,8 +7,8 @@ use std::rc::Rc;
 use super::client::{Client, batches, values};
 use super::cluster::{Cluster, eventually};
 use super::history::History;
-use super::workload::{append_once, batch, create_topic, keep_doing, pause};
-use super::{retention, retries, table};
+use super::workload::{append_once, batch, create_topic, pause, spawn_workload};
+use super::{compaction, retention, retries};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::Producer;
 use ringlane_protocol::messages::*;
@@ -25,16 +26,16 @@ pub async fn start(cluster: &Rc<Cluster>) -> Rc<History> {
     .await;
 
     for partition in 0..PARTITIONS {
-        keep_doing(
+        spawn_workload(
             cluster,
             &history,
             None,
             async move |client, history, state| {
-                produce_once_each(client, history, partition, state).await
+                produce_idempotently(client, history, partition, state).await
             },
         );
-        keep_doing(cluster, &history, (), async move |client, _, ()| {
-            // These may vanish, which makes logs diverge.
+        spawn_workload(cluster, &history, (), async move |client, _, ()| {
+            // Records written with `acks=1` may be lost in a failover, which makes logs diverge.
             pause(1000).await;
             client
                 .produce(
@@ -47,23 +48,23 @@ pub async fn start(cluster: &Rc<Cluster>) -> Rc<History> {
                 .ok()
                 .map(drop)
         });
-        keep_doing(
+        spawn_workload(
             cluster,
             &history,
             (0, None),
             async move |client, history, state| consume(client, history, partition, state).await,
         );
     }
-    keep_doing(cluster, &history, (), async |client, history, ()| {
+    spawn_workload(cluster, &history, (), async |client, history, ()| {
         commit(client, history).await
     });
-    keep_doing(cluster, &history, (), async |client, history, ()| {
+    spawn_workload(cluster, &history, (), async |client, history, ()| {
         operate(client, history).await
     });
     history
 }
 
-async fn produce_once_each(
+async fn produce_idempotently(
     client: &mut Client,
     history: &History,
     partition: i32,
@@ -74,18 +75,18 @@ async fn produce_once_each(
     let make = |producer: Producer| {
         sent.extend(
             (0..fastrand::i32(1..4))
-                .map(|place| format!("once {} {}", producer.id, producer.base_sequence + place)),
+                .map(|index| format!("once {} {}", producer.id, producer.base_sequence + index)),
         );
         batch(&sent, producer)
     };
     let base_offset = append_once(client, (TOPIC, partition), state, make).await?;
     (base_offset..)
         .zip(sent)
-        .for_each(|(offset, value)| history.promise(partition, offset, value));
+        .for_each(|(offset, value)| history.record_committed(partition, offset, value));
     Some(())
 }
 
-/// Stays with one replica for as long as that serves it.
+/// Keeps fetching from one replica until a fetch fails.
 async fn consume(
     client: &mut Client,
     history: &History,
@@ -96,22 +97,22 @@ async fn consume(
         Some(node) => node,
         None => fastrand::choice(client.describe(TOPIC, partition).await?.replica_nodes)?,
     };
-    let trimmed = history
-        .trims
+    let log_start_offset = history
+        .log_start_offsets
         .borrow()
         .get(&partition)
         .map_or(0, |(asked, _)| *asked);
     *offset = if fastrand::u8(..50) == 0 {
-        trimmed
+        log_start_offset
     } else {
-        trimmed.max(*offset)
+        log_start_offset.max(*offset)
     };
     let data = client
         .fetch(node, TOPIC, partition, *offset, 0)
         .await
         .filter(|data| data.error_code == ErrorCode::NONE)?;
     for (at, value) in batches(&data).flat_map(|batch| values(&batch)) {
-        history.promise(partition, at, value);
+        history.record_committed(partition, at, value);
         *offset = at + 1;
     }
     *source = Some(node);
@@ -120,7 +121,7 @@ async fn consume(
 
 async fn commit(client: &mut Client, history: &History) -> Option<()> {
     pause(600).await;
-    // Each to a group of its own, since the network may repeat an earlier commit after a later one.
+    // Each commit goes to a new group, since the network may repeat an earlier commit after a later one.
     let (group_id, committed_offset) =
         (format!("{GROUP} {}", fastrand::u64(..)), fastrand::i64(0..));
     let coordinator = client.coordinator(&group_id, 0).await?;
@@ -148,6 +149,7 @@ async fn commit(client: &mut Client, history: &History) -> Option<()> {
     })
 }
 
+/// Starts or cancels a reassignment, or deletes the first half of a partition.
 async fn operate(client: &mut Client, history: &History) -> Option<()> {
     pause(5000).await;
     let partition_index = fastrand::i32(0..PARTITIONS);
@@ -161,7 +163,7 @@ async fn operate(client: &mut Client, history: &History) -> Option<()> {
             retention::BY_TIME,
             retention::BY_SIZE,
             retries::TOPIC,
-            table::TOPIC,
+            compaction::TOPIC,
         ];
         let (name, partition_index) = match fastrand::bool() {
             true => (TOPIC, partition_index),
@@ -186,7 +188,7 @@ async fn operate(client: &mut Client, history: &History) -> Option<()> {
     let note = |edit: &dyn Fn(&mut (i64, i64))| {
         edit(
             history
-                .trims
+                .log_start_offsets
                 .borrow_mut()
                 .entry(partition_index)
                 .or_default(),
@@ -200,6 +202,7 @@ async fn operate(client: &mut Client, history: &History) -> Option<()> {
     Some(())
 }
 
+/// Stops all workloads, and checks every replica and every offset commit against the history.
 pub async fn finish(cluster: &Rc<Cluster>, history: &History) {
     history.is_ending.set(true);
     eventually("every client to get through", async || {
@@ -246,7 +249,7 @@ pub async fn finish(cluster: &Rc<Cluster>, history: &History) {
     }
 }
 
-/// Its start and its records. `None` until it has as much as clients have been told of.
+/// The replica's log start offset and records. `None` until it serves every record that clients were told of.
 async fn read_replica(
     client: &mut Client,
     history: &History,

@@ -8,7 +8,9 @@ use super::client::{Client, values};
 use super::clocks::TOLERANCE_MS;
 use super::cluster::{Cluster, eventually};
 use super::history::History;
-use super::workload::{append_once, create_topic, dated_batch, keep_doing, odd_timestamp, pause};
+use super::workload::{
+    append_once, create_topic, pause, random_timestamp, spawn_workload, timestamped_batch,
+};
 use ringlane_protocol::ErrorCode;
 use ringlane_runtime::wall_ms;
 
@@ -16,22 +18,22 @@ pub const BY_TIME: &str = "by-time";
 pub const BY_SIZE: &str = "by-size";
 const RETENTION_MS: i64 = 15_000;
 const VALUE_BYTES: usize = 930;
-/// What one value makes of a batch.
+/// The size of a batch with one such value.
 const BATCH_BYTES: i64 = 1_000;
 const RETAINED_BATCHES: i64 = 20;
-/// Batches that the leader counts beyond the acknowledged ones.
+/// How many batches the leader may have beyond the acknowledged ones.
 const UNACKNOWLEDGED_BATCHES: i64 = 1;
 
 struct Acknowledged {
     value: String,
-    /// The earliest time from which its age may be counted.
-    dated_ms: i64,
+    /// The earliest time from which retention may count the record's age.
+    age_from_ms: i64,
 }
 
 #[derive(Default)]
-pub struct Retained(RefCell<BTreeMap<(&'static str, i64), Acknowledged>>);
+pub struct RetentionModel(RefCell<BTreeMap<(&'static str, i64), Acknowledged>>);
 
-impl Retained {
+impl RetentionModel {
     fn end(&self, topic: &'static str) -> i64 {
         let records = self.0.borrow();
         let last = records.range((topic, 0)..(topic, i64::MAX)).next_back();
@@ -42,7 +44,7 @@ impl Retained {
     fn check_start(&self, topic: &'static str, node: i32, start: i64) {
         let (end, now_ms) = (self.end(topic), wall_ms());
         for ((_, offset), record) in self.0.borrow().range((topic, 0)..(topic, start)) {
-            let age_ms = now_ms - record.dated_ms;
+            let age_ms = now_ms - record.age_from_ms;
             let is_due = match topic {
                 BY_TIME => age_ms + TOLERANCE_MS > RETENTION_MS,
                 _ => end + UNACKNOWLEDGED_BATCHES - offset > RETAINED_BATCHES,
@@ -54,7 +56,7 @@ impl Retained {
         }
     }
 
-    /// Returns the replica's start, once it serves all that is acknowledged from there on.
+    /// Returns the replica's log start offset, once it serves every acknowledged record from there on.
     async fn check_replica(
         &self,
         client: &mut Client,
@@ -93,7 +95,7 @@ pub async fn start(cluster: &Rc<Cluster>, history: &Rc<History>) {
             ("message.timestamp.type", timestamps),
         ];
         create_topic(&mut Client::new(cluster), topic, 1, &settings).await;
-        keep_doing(
+        spawn_workload(
             cluster,
             history,
             None,
@@ -102,39 +104,40 @@ pub async fn start(cluster: &Rc<Cluster>, history: &Rc<History>) {
                 let (value, sent_ms, timestamp) = (
                     format!("{:x}", fastrand::u64(..)),
                     wall_ms(),
-                    odd_timestamp(),
+                    random_timestamp(),
                 );
                 let make = |producer| {
-                    let batch = dated_batch(&format!("{value:VALUE_BYTES$}"), timestamp, producer);
+                    let batch =
+                        timestamped_batch(&format!("{value:VALUE_BYTES$}"), timestamp, producer);
                     assert_eq!(batch.len() as i64, BATCH_BYTES);
                     batch
                 };
                 let offset = append_once(client, (topic, 0), producer, make).await?;
-                let dated_ms = match has_append_times || timestamp < 0 {
+                let age_from_ms = match has_append_times || timestamp < 0 {
                     true => sent_ms,
                     false => timestamp.min(sent_ms),
                 };
-                let records = &mut history.retained.0.borrow_mut();
-                records.insert((topic, offset), Acknowledged { value, dated_ms });
+                let records = &mut history.retention.0.borrow_mut();
+                records.insert((topic, offset), Acknowledged { value, age_from_ms });
                 Some(())
             },
         );
-        keep_doing(cluster, history, (), async move |client, history, ()| {
+        spawn_workload(cluster, history, (), async move |client, history, ()| {
             pause(4000).await;
             let node = fastrand::choice(client.describe(topic, 0).await?.replica_nodes)?;
-            let checked = history.retained.check_replica(client, topic, node).await;
+            let checked = history.retention.check_replica(client, topic, node).await;
             checked.map(drop)
         });
     }
 }
 
-/// Retention must also do its work, on every replica, whatever the timestamps were.
-pub async fn check(client: &mut Client, retained: &Retained) {
+/// Every replica must also delete what is due, whatever the timestamps were.
+pub async fn check(client: &mut Client, retention: &RetentionModel) {
     for (topic, most_kept) in [(BY_SIZE, RETAINED_BATCHES + 6), (BY_TIME, 0)] {
         eventually("retention to delete what is due", async || {
             for node in client.describe(topic, 0).await?.replica_nodes {
-                let start = retained.check_replica(client, topic, node).await?;
-                (retained.end(topic) - start <= most_kept).then_some(())?;
+                let start = retention.check_replica(client, topic, node).await?;
+                (retention.end(topic) - start <= most_kept).then_some(())?;
             }
             Some(())
         })

@@ -1,5 +1,5 @@
-//! Producers that write once, and retry long afterwards. Every leader must know them all, even once
-//! their records are deleted.
+//! Idempotent producers that write one batch, and retry it long afterwards. Every leader must detect the
+//! duplicate, even after the record has been deleted.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -9,19 +9,21 @@ use bytes::Bytes;
 use super::client::Client;
 use super::cluster::{Cluster, eventually};
 use super::history::History;
-use super::workload::{append_once, create_topic, dated_batch, keep_doing, odd_timestamp, pause};
+use super::workload::{
+    append_once, create_topic, pause, random_timestamp, spawn_workload, timestamped_batch,
+};
 
 pub const TOPIC: &str = "retried";
 
 /// Each producer's acknowledged batch, and its offset.
 #[derive(Default)]
-pub struct Retries(RefCell<Vec<(Bytes, i64)>>);
+pub struct RetryModel(RefCell<Vec<(Bytes, i64)>>);
 
-impl Retries {
+impl RetryModel {
     pub async fn write(&self, client: &mut Client, timestamp: i64) -> Option<()> {
         let mut sent = Bytes::new();
         let make = |producer| {
-            sent = dated_batch("payment", timestamp, producer);
+            sent = timestamped_batch("payment", timestamp, producer);
             sent.clone()
         };
         let offset = append_once(client, (TOPIC, 0), &mut None, make).await?;
@@ -29,8 +31,8 @@ impl Retries {
         Some(())
     }
 
-    async fn retry(&self, client: &mut Client, place: usize) -> Option<()> {
-        let (batch, offset) = self.0.borrow()[place].clone();
+    async fn retry(&self, client: &mut Client, index: usize) -> Option<()> {
+        let (batch, offset) = self.0.borrow()[index].clone();
         let again = client.produce(TOPIC, 0, -1, batch).await.ok()?;
         assert_eq!(again, offset, "a retry was stored a second time");
         Some(())
@@ -45,29 +47,29 @@ pub async fn start(cluster: &Rc<Cluster>, history: &Rc<History>) {
         &[("retention.ms", "-1")],
     )
     .await;
-    keep_doing(
+    spawn_workload(
         cluster,
         history,
         (),
         async |client, History { retries, .. }, ()| {
             pause(1500).await;
-            retries.write(client, odd_timestamp()).await?;
+            retries.write(client, random_timestamp()).await?;
             if fastrand::u8(..10) == 0 {
-                // -1 stands for all that is committed.
+                // -1 stands for the high watermark.
                 client.delete_records(TOPIC, 0, -1).await?;
             }
-            let place = fastrand::usize(..retries.0.borrow().len());
-            retries.retry(client, place).await
+            let index = fastrand::usize(..retries.0.borrow().len());
+            retries.retry(client, index).await
         },
     );
 }
 
-pub async fn check(client: &mut Client, retries: &Retries) {
+pub async fn check(client: &mut Client, retries: &RetryModel) {
     let count = retries.0.borrow().len();
     assert!(count > 0);
-    for place in 0..count {
+    for index in 0..count {
         eventually("a retry to be answered", async || {
-            let outcome = retries.retry(client, place).await;
+            let outcome = retries.retry(client, index).await;
             if outcome.is_none() {
                 client.back_off().await;
             }

@@ -1,4 +1,5 @@
-//! Topics that come and go. One that was created stays until it is deleted, and then never returns.
+//! Creates and deletes topics. A created topic must exist until it is deleted, and must never reappear
+//! afterwards.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -9,20 +10,20 @@ use uuid::Uuid;
 use super::client::Client;
 use super::cluster::Cluster;
 use super::history::History;
-use super::workload::{batch, keep_doing, pause};
+use super::workload::{batch, pause, spawn_workload};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::Producer;
 use ringlane_protocol::messages::*;
 
 #[derive(Default)]
-pub struct Topics {
+pub struct TopicsModel {
     /// Created, and not asked to be deleted.
     kept: RefCell<BTreeSet<Uuid>>,
     deleted: RefCell<BTreeSet<Uuid>>,
 }
 
 pub fn start(cluster: &Rc<Cluster>, history: &Rc<History>) {
-    keep_doing(
+    spawn_workload(
         cluster,
         history,
         (),
@@ -65,7 +66,7 @@ pub fn start(cluster: &Rc<Cluster>, history: &Rc<History>) {
     );
 }
 
-pub async fn check(client: &mut Client, topics: &Topics) {
+pub async fn check(client: &mut Client, topics: &TopicsModel) {
     let cluster = client.cluster.clone();
     // This brings every node's image up to date.
     cluster.heal().await;

@@ -1,5 +1,5 @@
-//! Transactional producers of both protocols, and readers that must see each transaction wholly or
-//! not at all.
+//! Transactional producers, with and without KIP-890, and `read_committed` consumers that must see all of
+//! each transaction or none of it.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,7 +8,7 @@ use std::rc::Rc;
 use super::client::{Client, batches, values};
 use super::cluster::{Cluster, eventually};
 use super::history::History;
-use super::workload::{batch, create_topic, keep_doing, pause};
+use super::workload::{batch, create_topic, pause, spawn_workload};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::{Marker, Producer};
 use ringlane_protocol::messages::*;
@@ -17,32 +17,35 @@ const TOPIC: &str = "ledger";
 const PARTITIONS: i32 = 3;
 const READ_COMMITTED: i8 = 1;
 
+/// What the producer knows of its transaction's outcome.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Fate {
+enum KnownOutcome {
     NotAskedToCommit,
-    InDoubt,
+    /// EndTxn asked to commit, but no success came back, so either outcome is allowed.
+    CommitUnconfirmed,
     Committed,
 }
 
 #[derive(Debug)]
 struct Attempt {
     partitions: Vec<i32>,
-    fate: Fate,
+    known_outcome: KnownOutcome,
 }
 
-/// Every transaction, by the name that is the value of its records and the group of its offset.
+/// Every transaction, by name. The name is also the value of its records, and the group for which it commits
+/// an offset.
 #[derive(Default)]
-pub struct Ledger {
+pub struct TxnModel {
     attempts: RefCell<BTreeMap<String, Attempt>>,
     /// By partition: the names that a reader was shown.
     seen: RefCell<BTreeSet<(i32, String)>>,
 }
 
-struct Session {
+struct TxnProducer {
     id: String,
-    /// KIP-890's protocol, and not the older one.
-    is_modern: bool,
-    identity: Option<(i64, i16)>,
+    /// Whether it uses transaction version 2 (KIP-890).
+    is_txn_v2: bool,
+    id_and_epoch: Option<(i64, i16)>,
     sequences: BTreeMap<i32, i32>,
 }
 
@@ -54,45 +57,44 @@ pub async fn start(cluster: &Rc<Cluster>, history: &Rc<History>) {
     })
     .await;
     for number in 0..3 {
-        let session = Session {
+        let session = TxnProducer {
             id: format!("writer {number}"),
-            is_modern: number > 0,
-            identity: None,
+            is_txn_v2: number > 0,
+            id_and_epoch: None,
             sequences: BTreeMap::new(),
         };
-        keep_doing(
+        spawn_workload(
             cluster,
             history,
             session,
             async |client, history, session| {
                 pause(500).await;
-                let outcome = session.transact(client, &history.ledger).await;
-                // As an application does that has met an error, it starts again, which aborts.
-                session.identity = session.identity.filter(|_| outcome.is_some());
+                let outcome = session.transact(client, &history.txns).await;
+                // After an error the producer initializes again, as an application would. That aborts its
+                // open transaction.
+                session.id_and_epoch = session.id_and_epoch.filter(|_| outcome.is_some());
                 outcome
             },
         );
     }
     for partition in 0..PARTITIONS {
-        keep_doing(cluster, history, 0, async move |client, history, offset| {
+        spawn_workload(cluster, history, 0, async move |client, history, offset| {
             pause(300).await;
             let node = fastrand::choice(client.describe(TOPIC, partition).await?.replica_nodes)?;
-            // Also from inside a transaction.
+            // Sometimes it seeks back, possibly into the middle of a transaction.
             let from = if fastrand::u8(..10) == 0 {
                 fastrand::i64(0..=*offset)
             } else {
                 *offset
             };
-            *offset = read(client, &history.ledger, node, partition, from)
-                .await?
-                .1;
+            *offset = read(client, &history.txns, node, partition, from).await?.1;
             Some(())
         });
     }
 }
 
-/// Repeats a request while its error may pass, but not for ever. Sets `was_repeated` if it does.
-async fn insist<T>(
+/// Sends a request up to 8 times while its error is retriable. Sets `was_repeated` if an attempt failed.
+async fn with_retries<T>(
     client: &mut Client,
     was_repeated: &mut bool,
     mut attempt: impl AsyncFnMut(&mut Client) -> Option<(ErrorCode, T)>,
@@ -111,7 +113,7 @@ async fn insist<T>(
     None
 }
 
-impl Session {
+impl TxnProducer {
     async fn init(&mut self, client: &mut Client) -> Option<(i64, i16)> {
         let request = InitProducerIdRequest {
             transactional_id: Some(self.id.clone()),
@@ -119,7 +121,7 @@ impl Session {
             ..Default::default()
         };
         self.sequences.clear();
-        insist(client, &mut false, async |client| {
+        with_retries(client, &mut false, async |client| {
             let coordinator = client.coordinator(&self.id, 1).await?;
             let it = client.call(coordinator, &request).await?;
             Some((it.error_code, (it.producer_id, it.producer_epoch)))
@@ -127,24 +129,30 @@ impl Session {
         .await
     }
 
-    async fn transact(&mut self, client: &mut Client, ledger: &Ledger) -> Option<()> {
-        let (producer_id, producer_epoch) = match self.identity {
-            Some(identity) => identity,
+    async fn transact(&mut self, client: &mut Client, txns: &TxnModel) -> Option<()> {
+        let (producer_id, producer_epoch) = match self.id_and_epoch {
+            Some(id_and_epoch) => id_and_epoch,
             None => self.init(client).await?,
         };
-        self.identity = Some((producer_id, producer_epoch));
-        let name = format!("{}/{}", self.id, ledger.attempts.borrow().len());
+        self.id_and_epoch = Some((producer_id, producer_epoch));
+        let name = format!("{}/{}", self.id, txns.attempts.borrow().len());
         let partitions: Vec<i32> = (0..PARTITIONS).filter(|_| fastrand::u8(..3) > 0).collect();
         let attempt = Attempt {
             partitions: partitions.clone(),
-            fate: Fate::NotAskedToCommit,
+            known_outcome: KnownOutcome::NotAskedToCommit,
         };
-        ledger.attempts.borrow_mut().insert(name.clone(), attempt);
-        let note = |fate| ledger.attempts.borrow_mut().get_mut(&name).unwrap().fate = fate;
+        txns.attempts.borrow_mut().insert(name.clone(), attempt);
+        let note = |known_outcome| {
+            txns.attempts
+                .borrow_mut()
+                .get_mut(&name)
+                .unwrap()
+                .known_outcome = known_outcome
+        };
         let repeated_calls = client.cluster.net.state().repeated_calls;
-        let (id, is_modern, repeated) = (&self.id, self.is_modern, &mut false);
+        let (id, is_txn_v2, repeated) = (&self.id, self.is_txn_v2, &mut false);
 
-        if !is_modern {
+        if !is_txn_v2 {
             let topics = vec![AddPartitionsToTxnTopic {
                 name: TOPIC.into(),
                 partitions: (0..PARTITIONS).collect(),
@@ -162,7 +170,7 @@ impl Session {
                 producer_epoch,
                 group_id: name.clone(),
             };
-            insist(client, repeated, async |client| {
+            with_retries(client, repeated, async |client| {
                 let coordinator = client.coordinator(id, 1).await?;
                 let added = client.call_version(coordinator, 3, &request).await?;
                 match added.results_by_topic_v3_and_below[0].results_by_partition[0]
@@ -186,9 +194,9 @@ impl Session {
             };
             let (bytes, version) = (
                 batch(std::slice::from_ref(&name), producer),
-                if is_modern { 12 } else { 10 },
+                if is_txn_v2 { 12 } else { 10 },
             );
-            insist(client, repeated, async |client| {
+            with_retries(client, repeated, async |client| {
                 let sent = client
                     .produce_as(Some(id), version, (TOPIC, partition), -1, bytes.clone())
                     .await;
@@ -212,17 +220,17 @@ impl Session {
             }],
             ..Default::default()
         };
-        insist(client, repeated, async |client| {
+        with_retries(client, repeated, async |client| {
             let coordinator = client.coordinator(&name, 0).await?;
             let response = client
-                .call_version(coordinator, if is_modern { 5 } else { 3 }, &request)
+                .call_version(coordinator, if is_txn_v2 { 5 } else { 3 }, &request)
                 .await?;
             Some((response.topics[0].partitions[0].error_code, ()))
         })
         .await?;
 
         let committed = match fastrand::u8(..12) {
-            // It is left to the timeout, or to the next start.
+            // The transaction is abandoned, for the timeout or the next InitProducerId to abort.
             0 => {
                 pause(8000).await;
                 return None;
@@ -230,9 +238,9 @@ impl Session {
             choice => choice > 3,
         };
         note(if committed {
-            Fate::InDoubt
+            KnownOutcome::CommitUnconfirmed
         } else {
-            Fate::NotAskedToCommit
+            KnownOutcome::NotAskedToCommit
         });
         let request = EndTxnRequest {
             transactional_id: id.clone(),
@@ -240,34 +248,36 @@ impl Session {
             producer_epoch,
             committed,
         };
-        let next = insist(client, repeated, async |client| {
+        let next = with_retries(client, repeated, async |client| {
             let coordinator = client.coordinator(id, 1).await?;
             let it = client
-                .call_version(coordinator, if is_modern { 5 } else { 3 }, &request)
+                .call_version(coordinator, if is_txn_v2 { 5 } else { 3 }, &request)
                 .await?;
             Some((it.error_code, (it.producer_id, it.producer_epoch)))
         })
         .await?;
         note(if committed {
-            Fate::Committed
+            KnownOutcome::Committed
         } else {
-            Fate::NotAskedToCommit
+            KnownOutcome::NotAskedToCommit
         });
-        if is_modern {
-            self.identity = Some(next);
+        if is_txn_v2 {
+            self.id_and_epoch = Some(next);
             self.sequences.clear();
         } else if *repeated || client.cluster.net.state().repeated_calls > repeated_calls {
-            // In the older protocol a late copy of a request cannot be told from the next transaction's.
-            self.identity = None;
+            // Without KIP-890 a late duplicate of a request could join the next transaction, so the producer
+            // gets a new epoch first.
+            self.id_and_epoch = None;
         }
         Some(())
     }
 }
 
-/// Reads as a consumer does. Returns the names, the next offset and the high watermark.
+/// Fetches once, and drops aborted records as a `read_committed` consumer does. Returns the transactions'
+/// names, the next offset and the high watermark.
 async fn read(
     client: &mut Client,
-    ledger: &Ledger,
+    txns: &TxnModel,
     node: i32,
     partition: i32,
     mut offset: i64,
@@ -299,13 +309,13 @@ async fn read(
         }
     }
     for name in &names {
-        let fate = ledger.attempts.borrow()[name].fate;
+        let known_outcome = txns.attempts.borrow()[name].known_outcome;
         assert_ne!(
-            fate,
-            Fate::NotAskedToCommit,
+            known_outcome,
+            KnownOutcome::NotAskedToCommit,
             "node {node} showed {name} in partition {partition}"
         );
-        ledger.seen.borrow_mut().insert((partition, name.clone()));
+        txns.seen.borrow_mut().insert((partition, name.clone()));
     }
     Some((names, offset, data.high_watermark))
 }
@@ -330,18 +340,18 @@ async fn has_offset(client: &mut Client, name: &str) -> Option<bool> {
         .map(|it| it.committed_offset == 1)
 }
 
-pub async fn check(client: &mut Client, ledger: &Ledger) {
+pub async fn check(client: &mut Client, txns: &TxnModel) {
     let mut expected = BTreeMap::<i32, BTreeSet<String>>::new();
-    for (name, attempt) in ledger.attempts.take() {
+    for (name, attempt) in txns.attempts.take() {
         let is_committed =
             eventually("stable offsets", async || has_offset(client, &name).await).await;
-        let is_allowed =
-            attempt.fate == Fate::InDoubt || is_committed == (attempt.fate == Fate::Committed);
+        let is_allowed = attempt.known_outcome == KnownOutcome::CommitUnconfirmed
+            || is_committed == (attempt.known_outcome == KnownOutcome::Committed);
         assert!(is_allowed, "the offset of {name} goes against {attempt:?}");
         for partition in attempt.partitions.iter().filter(|_| is_committed) {
             expected.entry(*partition).or_default().insert(name.clone());
         }
-        ledger.attempts.borrow_mut().insert(name, attempt);
+        txns.attempts.borrow_mut().insert(name, attempt);
     }
     for partition in 0..PARTITIONS {
         let expected = expected.remove(&partition).unwrap_or_default();
@@ -354,7 +364,7 @@ pub async fn check(client: &mut Client, ledger: &Ledger) {
                 let (mut log, mut offset) = (Vec::new(), 0);
                 loop {
                     let (names, next, high_watermark) =
-                        read(client, ledger, node, partition, offset).await?;
+                        read(client, txns, node, partition, offset).await?;
                     log.extend(names);
                     if next >= high_watermark {
                         break;
@@ -374,7 +384,7 @@ pub async fn check(client: &mut Client, ledger: &Ledger) {
                 "partition {partition} shows {log:?}, not {expected:?}"
             );
         }
-        let seen = ledger.seen.borrow();
+        let seen = txns.seen.borrow();
         let mut vanished = seen
             .iter()
             .filter(|(at, name)| *at == partition && !expected.contains(name));

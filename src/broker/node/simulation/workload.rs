@@ -1,4 +1,4 @@
-//! What the workloads share.
+//! Helpers that the workloads share: their loop, topic creation and batches.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -14,6 +14,7 @@ use ringlane_protocol::batch::{Batch, BatchBuilder, Compression, NO_TIMESTAMP, P
 use ringlane_protocol::messages::*;
 use ringlane_runtime::{sleep, spawn, wall_ms};
 
+/// Sleeps for a random time below `ms`, more often a short one.
 pub async fn pause(ms: u64) {
     sleep(Duration::from_millis(
         fastrand::u64(..ms) >> fastrand::u8(..4),
@@ -21,8 +22,9 @@ pub async fn pause(ms: u64) {
     .await;
 }
 
-/// Runs `step` over and over until the end, and once more after it, to show that it can.
-pub fn keep_doing<S: 'static>(
+/// Repeats `step` until the history ends, and then until it succeeds once more, which shows that the cluster
+/// has recovered. A step returns `None` if it failed.
+pub fn spawn_workload<S: 'static>(
     cluster: &Rc<Cluster>,
     history: &Rc<History>,
     mut state: S,
@@ -75,7 +77,7 @@ pub async fn create_topic(
         (ErrorCode::NONE, 3)
     );
     if settings.iter().all(|(name, _)| *name != "cleanup.policy") {
-        let uncompacted = &mut client.cluster.rot.borrow_mut().uncompacted_topics;
+        let uncompacted = &mut client.cluster.corruption.borrow_mut().uncompacted_topics;
         uncompacted.insert(created.topics[0].topic_id);
     }
 }
@@ -93,14 +95,14 @@ pub fn batch(values: &[String], producer: Producer) -> Bytes {
     builder.finish(producer)
 }
 
-pub fn dated_batch(value: &str, timestamp: i64, producer: Producer) -> Bytes {
+pub fn timestamped_batch(value: &str, timestamp: i64, producer: Producer) -> Bytes {
     let mut builder = BatchBuilder::new(Compression::None);
     builder.push(timestamp, None, Some(value.as_bytes()), &[]);
     builder.finish(producer)
 }
 
-/// The present, or as often a timestamp that is late, in the future or missing.
-pub fn odd_timestamp() -> i64 {
+/// Half the time the present, and otherwise a timestamp that is old, in the future or missing.
+pub fn random_timestamp() -> i64 {
     match fastrand::u8(..12) {
         0 | 1 => wall_ms() - 8 * DAY_MS,
         2 => wall_ms() - fastrand::i64(0..20_000),
@@ -111,7 +113,7 @@ pub fn odd_timestamp() -> i64 {
     }
 }
 
-/// Writes one batch as an idempotent producer, as often as it takes. Returns its offset.
+/// Writes one batch as an idempotent producer, retrying until it is acknowledged. Returns its base offset.
 pub async fn append_once(
     client: &mut Client,
     (topic, partition): (&str, i32),

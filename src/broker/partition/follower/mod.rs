@@ -8,48 +8,51 @@
 #[cfg(test)]
 mod tests;
 
-use ringlane_schema::cluster::LogEndT;
+use ringlane_metadata::LogEnd;
+use ringlane_protocol::{LeaderEpoch, Offset};
 
 /// What the rules need to know of a log.
 pub trait EpochLog {
-    fn start_offset(&self) -> i64;
-    fn end_offset(&self) -> i64;
+    fn start_offset(&self) -> Offset;
+    fn end_offset(&self) -> Offset;
     /// Known from the record before the start offset on, if the log ever held that.
-    fn epoch_at(&self, offset: i64) -> Option<i32>;
+    fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch>;
     /// The log's largest epoch that is not above `epoch`, and its end offset. Without one, `epoch` itself and
     /// the offset where the log's epochs begin.
-    fn end_of_epoch(&self, epoch: i32) -> (i32, i64);
+    fn end_offset_for_epoch(&self, epoch: LeaderEpoch) -> (LeaderEpoch, Offset);
     /// The log has forgotten the transactions that ended before this offset.
-    fn settled_offset(&self) -> i64;
+    fn committed_markers_end(&self) -> Offset;
 }
 
 /// Why a leader cannot continue a follower's log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Divergence {
     /// The leader's largest epoch that is not above the follower's last, and its end offset.
-    Epoch { epoch: i32, end_offset: i64 },
+    Epoch {
+        epoch: LeaderEpoch,
+        end_offset: Offset,
+    },
     /// The logs cannot be compared.
     OutOfRange,
 }
 
-/// The leader's check of a follower's log end, whose epoch is negative if the follower knows none.
-pub fn find_divergence(leader: &impl EpochLog, follower: &LogEndT) -> Option<Divergence> {
-    let (start, (epoch, end_offset)) = (leader.start_offset(), leader.end_of_epoch(follower.epoch));
-    let is_out_of_range = match follower.epoch {
-        _ if follower.offset < start => true,
-        ..0 => follower.offset > leader.end_offset(),
-        // The logs could agree only in records that the leader has deleted. Unless its last deleted record has the
-        // follower's epoch, the follower's producer state may come from batches that the leader never had.
-        // Test: `logs_that_could_agree_only_in_deleted_records_are_out_of_range`.
-        _ => {
-            end_offset.min(follower.offset) <= start
-                && leader.epoch_at(start - 1) != Some(follower.epoch)
-        }
-    };
-    if is_out_of_range {
+/// The leader's check of a follower's log end.
+pub fn find_divergence(leader: &impl EpochLog, follower: LogEnd) -> Option<Divergence> {
+    let start = leader.start_offset();
+    if follower.offset < start {
         return Some(Divergence::OutOfRange);
     }
-    (follower.epoch >= 0 && (epoch < follower.epoch || end_offset < follower.offset))
+    let Some(last_epoch) = follower.epoch else {
+        return (follower.offset > leader.end_offset()).then_some(Divergence::OutOfRange);
+    };
+    let (epoch, end_offset) = leader.end_offset_for_epoch(last_epoch);
+    // The logs could agree only in records that the leader has deleted. Unless its last deleted record has the
+    // follower's epoch, the follower's producer state may come from batches that the leader never had.
+    // Test: `logs_that_could_agree_only_in_deleted_records_are_out_of_range`.
+    if end_offset.min(follower.offset) <= start && leader.epoch_at(start - 1) != Some(last_epoch) {
+        return Some(Divergence::OutOfRange);
+    }
+    (epoch < last_epoch || end_offset < follower.offset)
         .then_some(Divergence::Epoch { epoch, end_offset })
 }
 
@@ -57,8 +60,8 @@ pub fn find_divergence(leader: &impl EpochLog, follower: &LogEndT) -> Option<Div
 pub enum LeaderResponse {
     /// Batches, perhaps none, that continue from `base_offset`.
     Records {
-        base_offset: i64,
-        high_watermark: i64,
+        base_offset: Offset,
+        high_watermark: Offset,
     },
     Diverged(Divergence),
     /// Of a kind that this release does not know.
@@ -78,9 +81,9 @@ pub enum FollowerAction {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Truncation {
     /// Delete the records from this offset on.
-    To(i64),
+    To(Offset),
     /// Delete all records, and continue at this offset.
-    FullyAndStartAt(i64),
+    FullyAndStartAt(Offset),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -96,8 +99,8 @@ enum Phase {
 pub struct FollowerState {
     phase: Phase,
     /// These two come only with records that continue the log, so they never apply to a divergent one.
-    leader_start_offset: i64,
-    leader_high_watermark: i64,
+    leader_start_offset: Offset,
+    leader_high_watermark: Offset,
 }
 
 impl FollowerState {
@@ -118,7 +121,7 @@ impl FollowerState {
     pub fn on_response(
         &mut self,
         log: &impl EpochLog,
-        leader_start_offset: i64,
+        leader_start_offset: Offset,
         response: LeaderResponse,
     ) -> FollowerAction {
         if self.phase != Phase::Fetching {
@@ -143,32 +146,36 @@ impl FollowerState {
     }
 
     /// The leader's high watermark, as far as the follower has flushed.
-    pub fn high_watermark(&self, flushed_offset: i64) -> i64 {
+    pub fn high_watermark(&self, flushed_offset: Offset) -> Offset {
         self.leader_high_watermark.min(flushed_offset)
     }
 
     /// The leader's log start offset, as far as the follower has flushed.
-    pub fn log_start_offset(&self, flushed_offset: i64) -> i64 {
+    pub fn log_start_offset(&self, flushed_offset: Offset) -> Offset {
         self.leader_start_offset.min(flushed_offset)
     }
 
     /// How many committed records the follower has heard of and lacks.
-    pub fn lag(&self, end_offset: i64) -> i64 {
+    pub fn lag(&self, end_offset: Offset) -> i64 {
         (self.leader_high_watermark - end_offset).max(0)
     }
 }
 
-fn truncation(log: &impl EpochLog, divergence: Divergence, leader_start_offset: i64) -> Truncation {
+fn truncation(
+    log: &impl EpochLog,
+    divergence: Divergence,
+    leader_start_offset: Offset,
+) -> Truncation {
     let fully = Truncation::FullyAndStartAt(leader_start_offset);
     let Divergence::Epoch { epoch, end_offset } = divergence else {
         return fully;
     };
-    let (_, own_end_offset) = log.end_of_epoch(epoch);
+    let (_, own_end_offset) = log.end_offset_for_epoch(epoch);
     match own_end_offset.min(end_offset) {
         // After an unclean election the logs can diverge before a committed marker. Truncating there would reopen
         // a transaction that the follower has forgotten.
         // Test: `a_follower_truncates_fully_rather_than_reopen_a_forgotten_transaction`.
-        offset if offset < log.settled_offset() => fully,
+        offset if offset < log.committed_markers_end() => fully,
         offset if offset < log.end_offset() => Truncation::To(offset),
         // After an unclean election the logs can diverge in records that the follower has already deleted. There
         // is then nothing to truncate, and asking again would bring the same answer for ever.

@@ -21,10 +21,10 @@ use super::{
     ShardFetch, Token,
 };
 use crate::shard::ShardContext;
-use read::ReadPlan;
+use read::FetchPlan;
 use ringlane_protocol::ErrorCode;
 use ringlane_runtime::{Budget, Charge, ReplyTo, spawn, timeout};
-use ringlane_storage::{ReadError, Want};
+use ringlane_storage::{ReadError, ReadRequest};
 
 /// What one result may hold while memory is short. It fits a socket's buffer, so the memory is freed even if
 /// the consumer does not read.
@@ -170,23 +170,23 @@ impl FetchManager {
     }
 
     fn respond(self: &Rc<Self>, delayed: &Rc<DelayedFetch>, replies: Replies) {
-        let read_plan = self.plan_read(delayed, delayed.max_bytes.get());
+        let fetch_plan = self.plan_fetch(delayed, delayed.max_bytes.get());
         let pool = &self.context.pools.fetches;
         // A quarter of the pool is kept for small reads, so that a few slow consumers cannot hold it all.
-        let fits = read_plan.memory <= LOW_MEMORY_BYTES
-            || read_plan.memory + pool.capacity() / 4 <= pool.available();
-        let charge = (read_plan.memory > 0)
-            .then(|| fits.then(|| pool.try_reserve(read_plan.memory)).flatten());
+        let fits = fetch_plan.memory <= LOW_MEMORY_BYTES
+            || fetch_plan.memory + pool.capacity() / 4 <= pool.available();
+        let charge = (fetch_plan.memory > 0)
+            .then(|| fits.then(|| pool.try_reserve(fetch_plan.memory)).flatten());
         let seen = (delayed.fetch_count.get(), delayed.changes.get());
         match charge {
-            None => self.send_result(delayed, seen, read_plan, None, replies),
-            Some(charge @ Some(_)) if read_plan.stored.is_empty() => {
-                self.send_result(delayed, seen, read_plan, charge, replies)
+            None => self.send_result(delayed, seen, fetch_plan, None, replies),
+            Some(charge @ Some(_)) if fetch_plan.on_disk.is_empty() => {
+                self.send_result(delayed, seen, fetch_plan, charge, replies)
             }
             Some(charge) => spawn(self.clone().respond_after_waiting(
                 delayed.clone(),
                 seen,
-                charge.map(|charge| (read_plan, charge)),
+                charge.map(|charge| (fetch_plan, charge)),
                 replies,
             )),
         }
@@ -196,36 +196,36 @@ impl FetchManager {
         self: Rc<Self>,
         delayed: Rc<DelayedFetch>,
         seen: (u64, u64),
-        reserved: Option<(ReadPlan, Charge)>,
+        reserved: Option<(FetchPlan, Charge)>,
         replies: Replies,
     ) {
-        let (mut read_plan, mut charge) = match reserved {
+        let (mut fetch_plan, mut charge) = match reserved {
             Some(reserved) => reserved,
             None => self.plan_with_little_memory(&delayed).await,
         };
         let Some(store) = self.replicas.store() else {
             return;
         };
-        self.context.metrics.borrow_mut().cache_misses += read_plan.stored.len() as u64;
-        let read = async |(index, replica, want): (usize, Rc<Replica>, Want)| {
+        self.context.metrics.borrow_mut().cache_misses += fetch_plan.on_disk.len() as u64;
+        let read = async |(index, replica, request): (usize, Rc<Replica>, ReadRequest)| {
             let read = match delayed.isolation.get() {
-                Isolation::ReadCommitted => store.read_stable(&replica.log, want).await,
+                Isolation::ReadCommitted => store.read_committed(&replica.log, request).await,
                 _ => store
-                    .read(&replica.log, want)
+                    .read(&replica.log, request)
                     .await
                     .map(|slice| (slice, Vec::new())),
             };
             (index, read)
         };
-        let mut reads = futures::stream::iter(std::mem::take(&mut read_plan.stored))
+        let mut reads = futures::stream::iter(std::mem::take(&mut fetch_plan.on_disk))
             .map(read)
             .buffer_unordered(READS_AT_ONCE);
         while let Some((index, slice)) = reads.next().await {
-            read_plan.reports[index].read_outcome = match slice {
+            fetch_plan.reports[index].read_outcome = match slice {
                 Ok((slice, _)) if slice.bytes == 0 => ReadOutcome::NoRecords,
                 Ok((slice, aborted)) => ReadOutcome::Records(slice, aborted),
                 Err(ReadError::Gone) => ReadOutcome::Failed(
-                    self.error_for_missing_records(&delayed, read_plan.reports[index].token),
+                    self.error_for_missing_records(&delayed, fetch_plan.reports[index].token),
                 ),
                 Err(ReadError::Damaged(_) | ReadError::Unavailable(_)) => {
                     ReadOutcome::Failed(ErrorCode::KAFKA_STORAGE_ERROR)
@@ -233,7 +233,7 @@ impl FetchManager {
             };
         }
         drop(reads);
-        read_plan.bytes = read_plan
+        fetch_plan.bytes = fetch_plan
             .reports
             .iter()
             .map(|report| {
@@ -245,28 +245,28 @@ impl FetchManager {
             })
             .sum();
         // A slice keeps a buffer of at most twice its size.
-        charge.resize(charge.bytes().min(2 * read_plan.bytes));
-        self.send_result(&delayed, seen, read_plan, Some(charge), replies);
+        charge.resize(charge.bytes().min(2 * fetch_plan.bytes));
+        self.send_result(&delayed, seen, fetch_plan, Some(charge), replies);
     }
 
-    async fn plan_with_little_memory(&self, delayed: &DelayedFetch) -> (ReadPlan, Charge) {
+    async fn plan_with_little_memory(&self, delayed: &DelayedFetch) -> (FetchPlan, Charge) {
         let pool = &self.context.pools.fetches;
         let max_bytes = delayed.max_bytes.get().min(LOW_MEMORY_BYTES);
-        let needed = self.plan_read(delayed, max_bytes).memory;
-        let time_limit = MEMORY_TIMEOUT + Budget::yields_for(needed).min(10 * MEMORY_TIMEOUT);
+        let needed = self.plan_fetch(delayed, max_bytes).memory;
+        let time_limit = MEMORY_TIMEOUT + Budget::queueing_delay(needed).min(10 * MEMORY_TIMEOUT);
         let granted = timeout(time_limit, pool.reserve(needed)).await;
-        let mut read_plan = self.plan_read(delayed, max_bytes);
+        let mut fetch_plan = self.plan_fetch(delayed, max_bytes);
         let Some(mut charge) = granted else {
-            read_plan.stored.clear();
-            read_plan
+            fetch_plan.on_disk.clear();
+            fetch_plan
                 .reports
                 .iter_mut()
                 .filter(|report| matches!(report.read_outcome, ReadOutcome::Records(..)))
                 .for_each(|report| report.read_outcome = ReadOutcome::NoRecords);
-            return (read_plan, pool.overdraw(0));
+            return (fetch_plan, pool.overdraw(0));
         };
-        charge.resize(read_plan.memory);
-        (read_plan, charge)
+        charge.resize(fetch_plan.memory);
+        (fetch_plan, charge)
     }
 
     fn error_for_missing_records(&self, delayed: &DelayedFetch, token: Token) -> ErrorCode {
@@ -283,23 +283,23 @@ impl FetchManager {
         self: &Rc<Self>,
         delayed: &Rc<DelayedFetch>,
         (fetch_count, changes): (u64, u64),
-        read_plan: ReadPlan,
+        fetch_plan: FetchPlan,
         charge: Option<Charge>,
         replies: Replies,
     ) {
-        self.context.metrics.borrow_mut().cache_hits += read_plan.cache_hits;
+        self.context.metrics.borrow_mut().cache_hits += fetch_plan.cache_hits;
         replies.first.send(ReadResult {
-            reports: read_plan.reports,
-            is_full: read_plan.is_full,
+            reports: fetch_plan.reports,
+            is_full: fetch_plan.is_full,
             charge,
         });
         let Some((second, min_bytes)) = replies.second else {
             return;
         };
-        let was_denied = read_plan.bytes == 0 && read_plan.memory > 0;
-        if read_plan.bytes < min_bytes
+        let was_denied = fetch_plan.bytes == 0 && fetch_plan.memory > 0;
+        if fetch_plan.bytes < min_bytes
             && !was_denied
-            && !read_plan.is_full
+            && !fetch_plan.is_full
             && delayed.fetch_count.get() == fetch_count
         {
             delayed.parked.replace(Some(second));

@@ -4,18 +4,16 @@
 use std::rc::Rc;
 
 use super::{DelayedFetch, FetchManager};
-use crate::replica::{
-    FetchPosition, Isolation, PartitionOffsets, PartitionReadResult, ReadOutcome, Replica,
-};
+use crate::replica::{FetchPosition, Isolation, PartitionReadResult, ReadOutcome, Replica};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::HEADER_BYTES;
-use ringlane_storage::{Derived, Plan, Slice, Want};
+use ringlane_storage::{ProducerTracker, ReadPlan, ReadRequest, Slice};
 
 #[derive(Default)]
-pub(super) struct ReadPlan {
+pub(super) struct FetchPlan {
     pub reports: Vec<PartitionReadResult>,
     /// Records to read from disk, each with the index of its entry in `reports`.
-    pub stored: Vec<(usize, Rc<Replica>, Want)>,
+    pub on_disk: Vec<(usize, Rc<Replica>, ReadRequest)>,
     pub bytes: usize,
     pub memory: usize,
     pub is_full: bool,
@@ -23,23 +21,23 @@ pub(super) struct ReadPlan {
 }
 
 impl FetchManager {
-    pub(super) fn plan_read(&self, delayed: &DelayedFetch, max_bytes: usize) -> ReadPlan {
-        let mut read_plan = ReadPlan::default();
+    pub(super) fn plan_fetch(&self, delayed: &DelayedFetch, max_bytes: usize) -> FetchPlan {
+        let mut fetch_plan = FetchPlan::default();
         let partitions = delayed.partitions.borrow();
         delayed.changed.borrow_mut().retain(|&(_, token)| {
             let position = &partitions[&token];
             let (bounds, read_outcome) = match self.replicas.online_replica(position.key) {
-                Err(code) => (PartitionOffsets::UNKNOWN, ReadOutcome::Failed(code)),
+                Err(code) => (None, ReadOutcome::Failed(code)),
                 Ok((replica, _)) => {
                     match self.check_read_replica(
                         &replica,
                         position,
                         delayed.rack.borrow().as_deref(),
                     ) {
-                        Some(read_outcome) => (replica.bounds(), read_outcome),
+                        Some(read_outcome) => (Some(replica.bounds()), read_outcome),
                         None => (
-                            replica.bounds(),
-                            read_plan.add_partition(
+                            Some(replica.bounds()),
+                            fetch_plan.add_partition(
                                 replica,
                                 position,
                                 delayed.isolation.get(),
@@ -51,9 +49,9 @@ impl FetchManager {
             };
             let has_update = !matches!(read_outcome, ReadOutcome::NoRecords)
                 || bounds != position.known
-                || position.offset < bounds.high_watermark;
+                || bounds.is_some_and(|bounds| position.offset < bounds.high_watermark);
             if has_update {
-                read_plan.reports.push(PartitionReadResult {
+                fetch_plan.reports.push(PartitionReadResult {
                     token,
                     bounds,
                     read_outcome,
@@ -61,7 +59,7 @@ impl FetchManager {
             }
             has_update
         });
-        read_plan
+        fetch_plan
     }
 
     /// `None` if this replica is to serve the consumer. Otherwise an error, or a preferred read replica
@@ -121,24 +119,24 @@ fn check_fetch_offset(replica: &Replica, position: &FetchPosition) -> Option<Rea
         return Some(ReadOutcome::Failed(code));
     }
     let out_of_range = Some(ReadOutcome::Failed(ErrorCode::OFFSET_OUT_OF_RANGE));
-    if position.offset < replica.log.start_offset() {
+    if position.offset < replica.log.log_start_offset() {
         return out_of_range;
     }
-    if position.last_fetched_epoch >= 0 {
-        match replica.end_of_epoch(position.last_fetched_epoch) {
+    if let Some(last_fetched_epoch) = position.last_fetched_epoch {
+        match replica.end_offset_for_epoch(last_fetched_epoch) {
             None => return out_of_range,
             Some((epoch, end_offset))
-                if epoch < position.last_fetched_epoch || end_offset < position.offset =>
+                if epoch < last_fetched_epoch || end_offset < position.offset =>
             {
                 return Some(ReadOutcome::Diverged { epoch, end_offset });
             }
             Some(_) => {}
         }
     }
-    out_of_range.filter(|_| position.offset > replica.log.end_offset())
+    out_of_range.filter(|_| position.offset > replica.log.log_end_offset())
 }
 
-impl ReadPlan {
+impl FetchPlan {
     /// Plans to return as many of the partition's records as fit. The caller must push its entry to `reports`
     /// next.
     fn add_partition(
@@ -148,38 +146,45 @@ impl ReadPlan {
         isolation: Isolation,
         max_bytes: usize,
     ) -> ReadOutcome {
-        let mut want = Want {
+        let mut request = ReadRequest {
             offset: position.offset,
             end_offset: replica.bounds().end(isolation),
             max_bytes: position.max_bytes.min(max_bytes.saturating_sub(self.bytes)),
-            at_least_one: self.bytes == 0,
-            every_batch: false,
+            min_one_batch: self.bytes == 0,
+            include_empty_batches: false,
         };
         // The inner `None` means that the aborted transactions are not in memory, and must be found in the log.
-        let mut aborts = (isolation == Isolation::ReadCommitted && want.offset < want.end_offset)
-            .then(|| replica.log.state().aborts_from(want.offset));
+        let mut aborts = (isolation == Isolation::ReadCommitted
+            && request.offset < request.end_offset)
+            .then(|| {
+                replica
+                    .log
+                    .producer_state()
+                    .aborted_txns_from(request.offset)
+            });
         if let Some(Some(known)) = &aborts
-            && known.until < want.end_offset
+            && known.until < request.end_offset
         {
-            let narrowed = Want {
+            let narrowed = ReadRequest {
                 end_offset: known.until,
-                ..want
+                ..request
             };
-            match replica.log.plan(narrowed) {
-                Plan::Resident(slice) if slice.bytes != HEADER_BYTES => want = narrowed,
-                // The range whose aborts are known may have no record. `read_stable` then goes on to the next
+            match replica.log.plan_read(narrowed) {
+                ReadPlan::Cached(slice) if slice.bytes != HEADER_BYTES => request = narrowed,
+                // The range whose aborts are known may have no record. `read_committed` then goes on to the next
                 // range.
                 _ => aborts = Some(None),
             }
         }
-        self.is_full |=
-            self.bytes > 0 && want.max_bytes < HEADER_BYTES && want.offset < want.end_offset;
-        let plan = match replica.log.plan(want) {
-            Plan::Resident(Slice {
+        self.is_full |= self.bytes > 0
+            && request.max_bytes < HEADER_BYTES
+            && request.offset < request.end_offset;
+        let plan = match replica.log.plan_read(request) {
+            ReadPlan::Cached(Slice {
                 bytes: bytes @ 1.., ..
             }) if matches!(aborts, Some(None)) => {
-                want.max_bytes = bytes;
-                Plan::Stored {
+                request.max_bytes = bytes;
+                ReadPlan::OnDisk {
                     bytes,
                     memory: 2 * bytes,
                 }
@@ -187,18 +192,18 @@ impl ReadPlan {
             plan => plan,
         };
         match plan {
-            Plan::Resident(slice) if slice.bytes == 0 => ReadOutcome::NoRecords,
-            Plan::Resident(slice) => {
+            ReadPlan::Cached(slice) if slice.bytes == 0 => ReadOutcome::NoRecords,
+            ReadPlan::Cached(slice) => {
                 self.bytes += slice.bytes;
                 self.memory += slice.bytes;
                 self.cache_hits += 1;
                 let aborted = aborts.flatten().map(|aborts| aborts.among(&slice));
                 ReadOutcome::Records(slice, aborted.unwrap_or_default())
             }
-            Plan::Stored { bytes, memory } => {
+            ReadPlan::OnDisk { bytes, memory } => {
                 self.bytes += bytes;
                 self.memory += memory;
-                self.stored.push((self.reports.len(), replica, want));
+                self.on_disk.push((self.reports.len(), replica, request));
                 ReadOutcome::NoRecords
             }
         }

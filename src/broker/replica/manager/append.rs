@@ -12,11 +12,11 @@ use crate::replica::{Acks, Append, Appended, PartitionAppend, Replica};
 use crate::shard::{SMALL_FRAME_BYTES, Store};
 use ringlane_common::metrics::Flow;
 use ringlane_metadata::{Partition, Time};
-use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::BatchHeader;
+use ringlane_protocol::{ApiError, NodeId, Timestamp};
 use ringlane_runtime::{ReplyTo, sleep, spawn, yield_if_due};
-use ringlane_storage::Admission;
+use ringlane_storage::AppendCheck;
 
 impl ReplicaManager {
     pub fn append_records(self: &Rc<Self>, append: Append) {
@@ -65,7 +65,7 @@ impl ReplicaManager {
             // keeps the connections from reading the next large one.
             let frame = batches[0].batch.body.clone();
             spawn(async move {
-                store.settled().await;
+                store.until_durable().await;
                 store.until_room().await;
                 drop(frame);
             });
@@ -124,46 +124,49 @@ impl ReplicaManager {
         time: Time,
     ) -> Result<Appended, ApiError> {
         // The connection's shard set the LogAppendTime, which may be earlier than that of the batch before it.
-        if batch.header.has_log_append_time() && batch.header.max_timestamp < time.ms {
-            batch.header.max_timestamp = time.ms;
+        if batch.header.has_log_append_time() && batch.header.max_timestamp < time.ms.0 {
+            batch.header.max_timestamp = time.ms.0;
             batch.seal();
         }
         let header = batch.header;
         let appended = |base_offset, max_timestamp| Appended {
             base_offset,
-            append_time_ms: if header.has_log_append_time() {
-                max_timestamp
-            } else {
-                -1
-            },
-            log_start_offset: replica.log.start_offset(),
+            append_time_ms: header.has_log_append_time().then_some(max_timestamp),
+            log_start_offset: replica.log.log_start_offset(),
         };
-        // Transaction verification (KIP-890): `admit` lets a batch open a transaction only if the coordinator has
+        // Transaction verification (KIP-890): `check_append` lets a batch open a transaction only if the coordinator has
         // confirmed the partition, for a transaction later than the log's last marker. A delayed batch would otherwise
         // open one that no marker ends. The Produce handler has already asked the coordinator.
-        let admission = verification
+        let check = verification
             .transpose()
-            .map(|it| replica.log.state().admit(&header, it));
-        let may_skip_ahead = || match admission {
-            Ok(Admission::New) => !replica.log.state().knows_sequence(&header),
-            _ => admission == Ok(Admission::Refused(ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER)),
+            .map(|it| replica.log.producer_state().check_append(&header, it));
+        let may_skip_ahead = || match check {
+            Ok(AppendCheck::New) => !replica.log.producer_state().knows_sequence(&header),
+            _ => {
+                check
+                    == Ok(AppendCheck::Refused(
+                        ErrorCode::OUT_OF_ORDER_SEQUENCE_NUMBER,
+                    ))
+            }
         };
         if let Some(code) = earlier_batch_error.filter(|_| may_skip_ahead()) {
             let problem = "An earlier batch of this producer was refused, and must come first.";
             return Err(ApiError::new(code, problem));
         }
-        match admission {
-            Ok(Admission::New) => self.check_writable(store, replica, &header, acks)?,
-            Ok(Admission::Duplicate {
+        match check {
+            Ok(AppendCheck::New) => self.check_writable(store, replica, &header, acks)?,
+            Ok(AppendCheck::Duplicate {
                 base_offset,
                 max_timestamp,
             }) => return Ok(appended(base_offset, max_timestamp)),
-            Ok(Admission::Unverified) => return Err(produce_error(ErrorCode::NOT_ENOUGH_REPLICAS)),
-            Ok(Admission::Refused(code)) | Err(code) => return Err(produce_error(code)),
+            Ok(AppendCheck::Unverified) => {
+                return Err(produce_error(ErrorCode::NOT_ENOUGH_REPLICAS));
+            }
+            Ok(AppendCheck::Refused(code)) | Err(code) => return Err(produce_error(code)),
         }
 
         replica.append(store, &mut batch, self.context.append_ms(time));
-        if header.producer_id >= 0 {
+        if header.has_producer_id() {
             self.count_producers(replica);
         }
         let flow = Flow::produced(header.size, header.record_count);
@@ -171,7 +174,10 @@ impl ReplicaManager {
         let metrics = &mut *self.context.metrics.borrow_mut();
         metrics.produced_bytes += header.size as u64;
         metrics.produced_records += header.record_count as u64;
-        Ok(appended(batch.header.base_offset, header.max_timestamp))
+        Ok(appended(
+            batch.header.base_offset(),
+            Timestamp(header.max_timestamp),
+        ))
     }
 
     fn check_writable(
@@ -208,7 +214,9 @@ impl ReplicaManager {
             let problem =
                 format!("The disk of broker {node}, which must have the records, is full.");
             Err(ApiError::new(ErrorCode::NOT_ENOUGH_REPLICAS, problem))
-        } else if !self.has_room_for_producer() && replica.log.state().is_of_new_producer(header) {
+        } else if !self.has_room_for_producer()
+            && replica.log.producer_state().is_of_new_producer(header)
+        {
             // Of the errors that say nothing was stored, this is one that every client retries.
             Err(ApiError::new(
                 ErrorCode::NOT_ENOUGH_REPLICAS,
@@ -224,7 +232,7 @@ impl ReplicaManager {
     pub async fn drain(self: Rc<Self>, reply: ReplyTo<()>) {
         self.is_draining.set(true);
         for replica in self.all_replicas() {
-            let end_offset = replica.log.end_offset();
+            let end_offset = replica.log.log_end_offset();
             while replica.is_leader()
                 && replica.partition().has_min_isr()
                 && replica.high_watermark() < end_offset
@@ -237,10 +245,14 @@ impl ReplicaManager {
 
     /// An ISR member whose disk is full, and that the controller could not remove. An acks=all produce would
     /// time out on it.
-    fn full_follower(&self, partition: &Partition) -> Option<i32> {
+    fn full_follower(&self, partition: &Partition) -> Option<NodeId> {
         let image = self.context.image_ref();
-        let is_full = |node| image.live_broker(node).is_some_and(|it| it.is_disk_full);
+        let is_full = |node| {
+            image
+                .live_broker(node)
+                .is_some_and(|it| it.impairment.is_disk_full)
+        };
         let mut isr = partition.isr.iter().copied();
-        isr.find(|&node| node != partition.leader && is_full(node))
+        isr.find(|&node| !partition.is_led_by(node) && is_full(node))
     }
 }

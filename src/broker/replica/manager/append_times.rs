@@ -30,7 +30,7 @@ impl ReplicaManager {
                 };
                 for replica in replicas {
                     if (was_alone || replica.is_leader())
-                        && store.date_unknown(&replica.log, time_ms)
+                        && store.set_unknown_append_times(&replica.log, time_ms)
                     {
                         replica.wake_followers();
                     }

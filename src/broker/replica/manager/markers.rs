@@ -50,18 +50,21 @@ impl ReplicaManager {
         mut marker: Marker,
         is_from_operator: bool,
     ) -> Result<(), ErrorCode> {
-        let known = replica.log.state().last_marked(marker.producer_id);
+        let known = replica
+            .log
+            .producer_state()
+            .latest_marker(marker.producer_id());
         let (epoch, serial) = known.unwrap_or_default();
         // The last marker's serial is lost when the producer's state expires, or its records are deleted before
         // a refill. The epoch then keeps a late marker from ending a newer transaction.
         let open = replica
             .log
-            .state()
+            .producer_state()
             .transactions()
-            .open_of(marker.producer_id);
-        let is_of_earlier_epoch = open.is_some_and(|(epoch, _)| marker.producer_epoch < epoch);
+            .open_txn_of(marker.producer_id());
+        let is_of_earlier_epoch = open.is_some_and(|(epoch, _)| marker.producer_epoch() < epoch);
         if is_from_operator {
-            if marker.producer_epoch < epoch {
+            if marker.producer_epoch() < epoch {
                 return Err(ErrorCode::INVALID_PRODUCER_EPOCH);
             } else if marker.serial.0 < serial.0 {
                 return Err(ErrorCode::TRANSACTION_COORDINATOR_FENCED);
@@ -80,7 +83,7 @@ impl ReplicaManager {
         let time = self.context.time();
         replica.append(
             store,
-            &mut marker.to_batch(time.ms),
+            &mut marker.to_batch(time.ms.0),
             self.context.append_ms(time),
         );
         self.count_producers(replica);

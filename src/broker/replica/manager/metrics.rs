@@ -27,7 +27,7 @@ impl ReplicaManager {
             bytes: replica.log.size_bytes(),
         });
         Some(DiskUsageT {
-            session: self.context.node.session.clone(),
+            session: self.context.node.session.into(),
             total_bytes: disk.total_bytes().ok()?,
             free_bytes: disk.free_bytes().ok()?,
             replicas: sizes.collect(),
@@ -50,11 +50,11 @@ impl ReplicaManager {
         metrics.under_min_in_sync_partitions =
             led().filter(|partition| !partition.has_min_isr()).count() as u64;
         metrics.open_transactions = leaders()
-            .map(|replica| replica.log.state().transactions().open_count() as u64)
+            .map(|replica| replica.log.producer_state().transactions().open_count() as u64)
             .sum();
         metrics.producers = replicas
             .values()
-            .map(|replica| replica.log.state().count() as u64)
+            .map(|replica| replica.log.producer_state().count() as u64)
             .sum();
         metrics.stored_bytes = replicas
             .values()

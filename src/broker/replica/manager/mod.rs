@@ -173,7 +173,7 @@ impl ReplicaManager {
         log_deletion(
             &self.context,
             log.key(),
-            log.start_offset()..log.end_offset(),
+            log.log_start_offset()..log.log_end_offset(),
             reason,
         );
         store.delete(log);

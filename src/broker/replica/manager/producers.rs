@@ -41,7 +41,10 @@ impl ReplicaManager {
                 };
                 let cutoff_ms = now_ms - i64::from(expiration_ms);
                 let cutoff_offset = replica.log.end_at_time(cutoff_ms);
-                expired += replica.log.state_mut().expire(cutoff_offset, cutoff_ms);
+                expired += replica
+                    .log
+                    .producer_state_mut()
+                    .expire(cutoff_offset, cutoff_ms);
                 self.count_producers(&replica);
                 yield_if_due().await;
             }
@@ -61,14 +64,14 @@ impl ReplicaManager {
         // Aborted transactions may leave memory, because fetches can find them in the log.
         if self.producers.abort_bytes.get() > self.context.node.memory.aborts() {
             for replica in self.all_replicas() {
-                replica.log.state_mut().forget_older_aborts();
+                replica.log.producer_state_mut().forget_older_aborts();
                 self.recount(&replica);
             }
         }
     }
 
     fn recount(&self, replica: &Replica) {
-        let state = replica.log.state();
+        let state = replica.log.producer_state();
         let (producers, aborts) = match replica.is_removed() {
             true => (0, 0),
             false => (state.producer_bytes(), state.abort_bytes()),

@@ -11,6 +11,7 @@ use crate::replica::{DelayedFetch, DeletionReason, Replica, log_deletion};
 use crate::shard::Store;
 use ringlane_metadata::is_internal;
 use ringlane_protocol::batch;
+use ringlane_protocol::{LeaderEpoch, Offset, Timestamp};
 use ringlane_runtime::spawn;
 use ringlane_schema::peer::{AppendTimeT, PartitionDataKind, PartitionDataT};
 use ringlane_storage::ReadError;
@@ -31,31 +32,32 @@ impl ReplicaFetcherManager {
         } else {
             &[]
         };
+        let (start_offset, high_watermark) =
+            (Offset(data.start_offset), Offset(data.high_watermark));
         let response = match data.kind {
             PartitionDataKind::Records => LeaderResponse::Records {
-                base_offset: data.at.offset,
-                high_watermark: data.high_watermark,
+                base_offset: Offset(data.at.offset),
+                high_watermark,
             },
             PartitionDataKind::DivergingEpoch => LeaderResponse::Diverged(Divergence::Epoch {
-                epoch: data.at.epoch,
-                end_offset: data.at.offset,
+                epoch: LeaderEpoch(data.at.epoch),
+                end_offset: Offset(data.at.offset),
             }),
             PartitionDataKind::OutOfRange => LeaderResponse::Diverged(Divergence::OutOfRange),
             _ => LeaderResponse::Unknown,
         };
-        let action =
-            fetch
-                .state
-                .borrow_mut()
-                .on_response(&*replica.log, data.start_offset, response);
+        let action = fetch
+            .state
+            .borrow_mut()
+            .on_response(&*replica.log, start_offset, response);
         match action {
             FollowerAction::Append => {
                 replica
                     .leader_offsets
-                    .set(Some((data.start_offset, data.high_watermark)));
-                replica.log.set_floor(data.floor);
+                    .set(Some((start_offset, high_watermark)));
+                replica.log.set_fully_replicated_offset(Offset(data.floor));
                 if let Some(first) = times.first() {
-                    store.date_unknown(&replica.log, first.time_ms);
+                    store.set_unknown_append_times(&replica.log, Timestamp(first.time_ms));
                 }
                 let mut woken = Vec::new();
                 // Before the append, since advancing the log start offset may be what frees a full disk.
@@ -96,11 +98,11 @@ impl ReplicaFetcherManager {
             fetch.replica.stop_fetching();
             return Ok(false);
         }
-        store.inherit(&fetch.replica.log, packed)?;
+        store.load_producer_snapshot(&fetch.replica.log, packed)?;
         self.replicas.count_producers(&fetch.replica);
         let (store, fetch) = (store.clone(), fetch.clone());
         spawn(async move {
-            store.settled().await;
+            store.until_durable().await;
             fetch.report();
         });
         Ok(true)
@@ -127,15 +129,15 @@ impl ReplicaFetcherManager {
         {
             return false;
         }
-        let rule = replica.roll_rule();
+        let config = replica.roll_config();
         let copied = batch::batches(batches).try_for_each(|batch| {
             let batch = batch.map_err(|error| error.to_string())?;
             let index = times.partition_point(|it| it.end_offset <= batch.header.last_offset());
-            store.append_copy(
+            store.append_as_follower(
                 &replica.log,
                 &batch,
-                rule,
-                times.get(index).map(|it| it.time_ms),
+                config,
+                times.get(index).map(|it| Timestamp(it.time_ms)),
             )
         });
         self.replicas.count_producers(replica);
@@ -166,28 +168,28 @@ impl ReplicaFetcherManager {
         let flushed = replica.log.flushed_offset();
         replica.raise_high_watermark(state.high_watermark(flushed), woken);
         let start = state.log_start_offset(flushed);
-        if start > replica.log.start_offset() {
-            let offsets = replica.log.start_offset()..start;
+        if start > replica.log.log_start_offset() {
+            let offsets = replica.log.log_start_offset()..start;
             log_deletion(
                 &self.context,
                 replica.log.key(),
                 offsets,
                 DeletionReason::LeaderLogStart,
             );
-            store.trim(&replica.log, start);
+            store.advance_log_start_offset(&replica.log, start);
             replica.clamp_high_watermark();
             replica.wake_delayed_fetches(woken);
         }
         // The leader is told only a durable log start offset. That may also have advanced while this replica
         // led.
-        let start = replica.log.start_offset();
+        let start = replica.log.log_start_offset();
         if start > replica.durable_start.get() {
             let (store, replica) = (store.clone(), replica.clone());
             spawn(async move {
-                store.settled().await;
+                store.until_durable().await;
                 replica
                     .durable_start
-                    .update(|before| before.max(start).min(replica.log.start_offset()));
+                    .update(|before| before.max(start).min(replica.log.log_start_offset()));
                 replica.follower_fetch().inspect(|fetch| fetch.report());
             });
         }
@@ -203,12 +205,12 @@ impl ReplicaFetcherManager {
         let is_done = match truncation {
             Truncation::To(offset) => {
                 if offset < replica.high_watermark() {
-                    tracing::error!(%key.topic_id, key.partition, offset, "dropping committed records, which the leader lacks after an unclean election");
+                    tracing::error!(%key.topic_id, key.partition, %offset, "dropping committed records, which the leader lacks after an unclean election");
                 }
                 log_deletion(
                     &self.context,
                     key,
-                    offset..log.end_offset(),
+                    offset..log.log_end_offset(),
                     DeletionReason::Truncation,
                 );
                 match store.truncate(log, offset).await {
@@ -225,19 +227,20 @@ impl ReplicaFetcherManager {
                 log_deletion(
                     &self.context,
                     key,
-                    log.start_offset()..log.end_offset(),
+                    log.log_start_offset()..log.log_end_offset(),
                     DeletionReason::FullTruncation,
                 );
                 // The replica may stay in the ISR, and become leader before it has the leader's producer
                 // snapshot. So it keeps its own state of the producers before `offset`.
                 // Test: `a_late_retry_is_stored_once`.
                 let keeps_producers =
-                    self.context.has_cluster_version_2() && offset <= log.end_offset();
-                let producers = keeps_producers.then(|| log.state().packed_before(offset));
-                store.restart_at(log, offset);
-                (store.inherit(log, &producers.unwrap_or_default()))
+                    self.context.has_cluster_version_2() && offset <= log.log_end_offset();
+                let producers =
+                    keeps_producers.then(|| log.producer_state().snapshot_before(offset));
+                store.truncate_fully_and_start_at(log, offset);
+                (store.load_producer_snapshot(log, &producers.unwrap_or_default()))
                     .expect("they were just packed");
-                store.settled().await;
+                store.until_durable().await;
                 true
             }
         };

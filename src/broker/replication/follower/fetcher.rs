@@ -10,17 +10,18 @@ use crate::partition::FollowerState;
 use crate::peer::Link;
 use crate::replica::Replica;
 use crate::shard::Log;
+use ringlane_metadata::LogEnd;
+use ringlane_protocol::{BrokerEpoch, LeaderEpoch, NodeId};
 use ringlane_runtime::Signal;
-use ringlane_schema::cluster::LogEndT;
 use ringlane_schema::peer::{
     ConnectionKind, HeadT, ReplicaFetchPartitionT, ReplicaFetchProgressT, ReplicaFetchRequestT,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Source {
-    pub node: i32,
+    pub node: NodeId,
     /// The leader's broker epoch. A node that restarts may have another address, and another number of shards.
-    pub epoch: i64,
+    pub epoch: BrokerEpoch,
     pub shard: u32,
     pub connection_kind: ConnectionKind,
 }
@@ -39,7 +40,7 @@ pub struct FollowerFetch {
     fetcher: Rc<Fetcher>,
     pub(super) replica: Rc<Replica>,
     fetch_id: u64,
-    leader_epoch: i32,
+    leader_epoch: LeaderEpoch,
     pub(super) state: RefCell<FollowerState>,
     is_unreported: Cell<bool>,
 }
@@ -69,7 +70,7 @@ impl FollowerFetch {
     }
 
     pub fn lag(&self) -> i64 {
-        self.state.borrow().lag(self.replica.log.end_offset())
+        self.state.borrow().lag(self.replica.log.log_end_offset())
     }
 
     /// Queues the first request, or a report of the replica's offsets.
@@ -89,10 +90,10 @@ impl FollowerFetch {
     }
 }
 
-pub fn log_end(log: &Log) -> LogEndT {
-    LogEndT {
-        epoch: log.last_epoch().unwrap_or(-1),
-        offset: log.end_offset(),
+pub fn log_end(log: &Log) -> LogEnd {
+    LogEnd {
+        epoch: log.latest_epoch(),
+        offset: log.log_end_offset(),
     }
 }
 
@@ -136,8 +137,10 @@ impl Fetcher {
             let (replica, fetch_id) = (&fetch.replica, fetch.fetch_id);
             // Only flushed records are reported, since the leader acknowledges by them.
             // Test: `what_all_acknowledged_survives_on_the_followers_alone`.
-            let (flushed_offset, start_offset) =
-                (replica.log.flushed_offset(), replica.durable_start.get());
+            let (flushed_offset, start_offset) = (
+                replica.log.flushed_offset().0,
+                replica.durable_start.get().0,
+            );
             if !fetch.state.borrow_mut().begin_request() {
                 request.progress.push(ReplicaFetchProgressT {
                     fetch_id,
@@ -145,12 +148,12 @@ impl Fetcher {
                     start_offset,
                 });
             } else {
-                let (partition, leader_epoch) = (replica.log.key().into(), fetch.leader_epoch);
+                let (partition, leader_epoch) = (replica.log.key().into(), fetch.leader_epoch.0);
                 request.partitions.push(ReplicaFetchPartitionT {
                     fetch_id,
                     partition,
                     leader_epoch,
-                    end: log_end(&replica.log),
+                    end: log_end(&replica.log).into(),
                     flushed_offset,
                     start_offset,
                 });

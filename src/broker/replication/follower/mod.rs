@@ -17,7 +17,7 @@ use std::time::Duration;
 pub use fetcher::{FollowerFetch, log_end};
 
 use super::{PacketBudget, RepairManager};
-use crate::peer::{Link, garbage};
+use crate::peer::{Link, protocol_error};
 use crate::replica::{FetchManager, Replica, ReplicaManager};
 use crate::shard::ShardContext;
 use fetcher::{Fetcher, Source};
@@ -97,7 +97,8 @@ impl ReplicaFetcherManager {
             replica.settings(),
             self.context.node.session.node,
         );
-        if partition.leader == own
+        let leader = partition.leader?;
+        if leader == own
             || replica.is_truncating()
             || replica.check_online().is_err()
             || self.context.is_stopping()
@@ -106,21 +107,16 @@ impl ReplicaFetcherManager {
         }
         let is_throttled = settings
             .follower_replication_throttled_replicas
-            .has(partition.index, own)
+            .has(partition.index, own.0)
             || settings
                 .leader_replication_throttled_replicas
-                .has(partition.index, partition.leader);
+                .has(partition.index, leader.0);
         let connection_kind = match partition.isr.contains(&own) {
             true => ConnectionKind::Live,
             false if is_throttled => ConnectionKind::Throttled,
             false => ConnectionKind::Refill,
         };
-        let leader = self
-            .context
-            .image_ref()
-            .brokers
-            .get(&partition.leader)?
-            .clone();
+        let leader = self.context.image_ref().brokers.get(&leader)?.clone();
         Some(Source {
             node: leader.id,
             epoch: leader.epoch,
@@ -157,7 +153,7 @@ impl ReplicaFetcherManager {
             .get(&node)
             .map(|leader| leader.peer_address.clone())
             .unwrap_or_default();
-        let from = self.context.node.session.clone();
+        let from = self.context.node.session.into();
         let link = peers
             .dial(
                 HelloT {
@@ -181,7 +177,7 @@ impl ReplicaFetcherManager {
         let store = self.replicas.store().expect("a replica has a store");
         loop {
             let (HeadT::ReplicaFetchResponse(packet), mut payload) = link.receive().await? else {
-                return Err(garbage(
+                return Err(protocol_error(
                     "a leader sent something other than a fetch response",
                 ));
             };
@@ -196,7 +192,9 @@ impl ReplicaFetcherManager {
                 let times = later_times.split_off(..count).unwrap_or_default();
                 let producers = later_producers.next_if(|it| it.index == index);
                 if data.bytes as usize > payload.len() {
-                    return Err(garbage("a partition's data is longer than its packet"));
+                    return Err(protocol_error(
+                        "a partition's data is longer than its packet",
+                    ));
                 }
                 let batches = payload.split_to(data.bytes as usize);
                 if !batches.is_empty() && !store.has_room() {
@@ -208,7 +206,7 @@ impl ReplicaFetcherManager {
                 }) {
                     let taken =
                         producers.map(|it| self.load_producer_snapshot(store, &fetch, &it.packed));
-                    if taken.unwrap_or(Ok(true)).map_err(garbage)? {
+                    if taken.unwrap_or(Ok(true)).map_err(protocol_error)? {
                         self.process_partition_data(store, &fetch, data, &batches, times);
                     }
                 }

@@ -64,7 +64,7 @@ impl RefillPace {
         let _turn = self.flushing.enter().await;
         if self.taken_bytes.get() >= self.window.borrow().bytes {
             let started = now();
-            store.settled().await;
+            store.until_durable().await;
             let rest = self.window.borrow_mut().on_flush(now() - started);
             sleep(rest).await;
             self.taken_bytes.set(0);

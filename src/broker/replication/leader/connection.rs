@@ -12,16 +12,21 @@ use rustc_hash::FxHashMap;
 use crate::partition::Divergence;
 use crate::replica::Replica;
 use crate::shard::Store;
-use ringlane_metadata::BrokerSession;
+use ringlane_metadata::{BrokerSession, LogEnd};
+use ringlane_protocol::{LeaderEpoch, NodeId, Offset};
 use ringlane_runtime::{Signal, race, sleep, timeout};
-use ringlane_schema::cluster::LogEndT;
 use ringlane_schema::peer::{
     AppendTimeT, ConnectionKind, PartitionDataKind, PartitionDataT, ProducerSnapshotT,
     ReplicaFetchPartitionT, ReplicaFetchResponseT,
 };
-use ringlane_storage::{Plan, ReadError, Slice, Want};
+use ringlane_storage::{ReadError, ReadPlan, ReadRequest, Slice};
 
 const RETRY_AFTER: Duration = Duration::from_millis(100);
+/// Fills a required field that the follower does not read.
+const UNUSED_POSITION: LogEnd = LogEnd {
+    epoch: Some(LeaderEpoch::ZERO),
+    offset: Offset::ZERO,
+};
 
 pub(super) struct FollowerConnection {
     pub follower: BrokerSession,
@@ -42,7 +47,7 @@ pub struct LeaderFetch {
     pub(super) replica: Rc<Replica>,
     fetch_id: u64,
     /// The next offset to send.
-    pub(super) offset: Cell<i64>,
+    pub(super) offset: Cell<Offset>,
     /// If set, the follower is sent only this, and must truncate.
     pub(super) divergence: Option<Divergence>,
     /// The follower's log starts after deleted records, and it has yet to be sent their producer state.
@@ -64,7 +69,7 @@ impl LeaderFetch {
             connection: connection.clone(),
             replica: replica.clone(),
             fetch_id: requested.fetch_id,
-            offset: Cell::new(requested.end.offset),
+            offset: Cell::new(Offset(requested.end.offset)),
             divergence,
             lacks_producers: Cell::new(lacks_producers),
             is_due: Cell::new(false),
@@ -82,7 +87,7 @@ impl LeaderFetch {
     }
 
     /// The follower's node id.
-    pub fn node(&self) -> i32 {
+    pub fn node(&self) -> NodeId {
         self.connection.follower.node
     }
 
@@ -112,16 +117,16 @@ impl LeaderFetch {
         }
     }
 
-    fn partition_data(&self, kind: PartitionDataKind, at: LogEndT, bytes: usize) -> PartitionDataT {
+    fn partition_data(&self, kind: PartitionDataKind, at: LogEnd, bytes: usize) -> PartitionDataT {
         let replica = &self.replica;
         PartitionDataT {
             fetch_id: self.fetch_id,
             kind,
             bytes: bytes as u32,
-            at,
-            start_offset: replica.log.start_offset(),
-            high_watermark: replica.high_watermark(),
-            floor: replica.log.floor(),
+            at: at.into(),
+            start_offset: replica.log.log_start_offset().0,
+            high_watermark: replica.high_watermark().0,
+            floor: replica.log.fully_replicated_offset().0,
         }
     }
 }
@@ -193,7 +198,8 @@ impl FollowerConnection {
                 .expect("only this task takes from the queue");
             fetch.is_due.set(false);
             let (log, offset) = (&fetch.replica.log, fetch.offset.get());
-            let out_of_range = || (offset < log.start_offset()).then_some(Divergence::OutOfRange);
+            let out_of_range =
+                || (offset < log.log_start_offset()).then_some(Divergence::OutOfRange);
             if fetch.is_ended.get() || log.damage().is_some() {
                 continue;
             } else if let Some(divergence) = fetch.divergence.or_else(out_of_range) {
@@ -201,23 +207,29 @@ impl FollowerConnection {
                     Divergence::Epoch {
                         epoch,
                         end_offset: offset,
-                    } => (PartitionDataKind::DivergingEpoch, LogEndT { epoch, offset }),
-                    Divergence::OutOfRange => (PartitionDataKind::OutOfRange, LogEndT::default()),
+                    } => (
+                        PartitionDataKind::DivergingEpoch,
+                        LogEnd {
+                            epoch: Some(epoch),
+                            offset,
+                        },
+                    ),
+                    Divergence::OutOfRange => (PartitionDataKind::OutOfRange, UNUSED_POSITION),
                 };
                 partitions.push(fetch.partition_data(kind, at, 0));
                 fetch.end();
                 continue;
             }
-            let want = Want {
+            let request = ReadRequest {
                 offset,
-                end_offset: log.end_offset(),
+                end_offset: log.log_end_offset(),
                 max_bytes: max_bytes.saturating_sub(bytes),
-                at_least_one: bytes == 0,
-                every_batch: true,
+                min_one_batch: bytes == 0,
+                include_empty_batches: true,
             };
-            let slice: Slice = match log.plan(want) {
-                Plan::Resident(slice) => slice,
-                Plan::Stored { .. } => match store.read(log, want).await {
+            let slice: Slice = match log.plan_read(request) {
+                ReadPlan::Cached(slice) => slice,
+                ReadPlan::OnDisk { .. } => match store.read(log, request).await {
                     Ok(slice) if !fetch.is_ended.get() => slice,
                     // The repair wakes the followers when it ends.
                     Err(ReadError::Damaged(_)) => continue,
@@ -230,7 +242,7 @@ impl FollowerConnection {
                     }
                 },
             };
-            if slice.bytes == 0 && offset < want.end_offset {
+            if slice.bytes == 0 && offset < request.end_offset {
                 if !fetch.is_due.replace(true) {
                     self.due.borrow_mut().push_front(fetch);
                 }
@@ -238,26 +250,29 @@ impl FollowerConnection {
             }
             let index = partitions.len() as u32;
             if fetch.lacks_producers.take() {
-                let packed = log.state().packed_before(offset);
+                let packed = log.producer_state().snapshot_before(offset);
                 bytes += packed.len();
                 producers.push(ProducerSnapshotT { index, packed });
             }
             log.append_times(offset - 1..slice.next_offset, |end_offset, time_ms| {
                 times.push(AppendTimeT {
                     index,
-                    end_offset,
-                    time_ms,
+                    end_offset: end_offset.0,
+                    time_ms: time_ms.0,
                 })
             });
             partitions.push(fetch.partition_data(
                 PartitionDataKind::Records,
-                LogEndT { epoch: -1, offset },
+                LogEnd {
+                    epoch: None,
+                    offset,
+                },
                 slice.bytes,
             ));
             payload.extend(slice.parts);
             bytes += slice.bytes;
             fetch.offset.set(slice.next_offset);
-            if slice.next_offset < want.end_offset {
+            if slice.next_offset < request.end_offset {
                 fetch.wake();
             }
         }

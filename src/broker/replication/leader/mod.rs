@@ -14,7 +14,7 @@ use slab::Slab;
 pub use connection::LeaderFetch;
 
 use super::{AlterPartitionManager, PacketBudget};
-use crate::peer::{Caller, Link, garbage};
+use crate::peer::{Caller, Link, protocol_error};
 use crate::replica::{FetchManager, ReplicaManager};
 use crate::shard::ShardContext;
 use connection::FollowerConnection;
@@ -60,8 +60,11 @@ impl ReplicaFetchServer {
             return;
         };
         drop(socket);
-        let connection = Rc::new(FollowerConnection::new(hello.from, hello.connection_kind));
-        let place = self.connections.borrow_mut().insert(connection.clone());
+        let connection = Rc::new(FollowerConnection::new(
+            (&hello.from).into(),
+            hello.connection_kind,
+        ));
+        let key = self.connections.borrow_mut().insert(connection.clone());
         self.budget.add_connection();
         let (server, shared, incoming) = (self.clone(), connection.clone(), link.clone());
         spawn(async move {
@@ -69,7 +72,7 @@ impl ReplicaFetchServer {
                 .unless_closed(server.receive_requests(&shared, &incoming))
                 .await;
             tracing::debug!(
-                follower = shared.follower.node,
+                follower = %shared.follower.node,
                 ?ended,
                 "a follower's connection ended"
             );
@@ -78,7 +81,7 @@ impl ReplicaFetchServer {
         // Sending ends only when the connection does, which the receiving task logs.
         let _ = self.send_responses(&connection, &link).await;
         connection.close();
-        self.connections.borrow_mut().remove(place);
+        self.connections.borrow_mut().remove(key);
         self.budget.remove_connection();
         connection.end_all();
     }
@@ -90,13 +93,13 @@ impl ReplicaFetchServer {
     ) -> io::Result<()> {
         loop {
             let (HeadT::ReplicaFetchRequest(request), _) = link.receive().await? else {
-                return Err(garbage(
+                return Err(protocol_error(
                     "a follower sent something other than a fetch request",
                 ));
             };
             self.handle_request(connection, *request);
             if connection.parked.borrow().len() > self.context.node.memory.replicas() {
-                return Err(garbage(
+                return Err(protocol_error(
                     "a follower asks for more partitions than this node can hold",
                 ));
             }

@@ -7,7 +7,8 @@ use super::ReplicaFetchServer;
 use super::connection::{FollowerConnection, LeaderFetch};
 use crate::partition::{Divergence, ReplicaOffsets, find_divergence};
 use crate::replica::{DelayedFetch, Replica};
-use ringlane_protocol::TopicIdPartition;
+use ringlane_metadata::LogEnd;
+use ringlane_protocol::{LeaderEpoch, NodeId, Offset, TopicIdPartition};
 use ringlane_schema::peer::{ReplicaFetchPartitionT, ReplicaFetchRequestT};
 
 impl ReplicaFetchServer {
@@ -32,8 +33,8 @@ impl ReplicaFetchServer {
         for report in progress {
             if let Some(fetch) = fetch(report.fetch_id).filter(|fetch| fetch.divergence.is_none()) {
                 let offsets = ReplicaOffsets {
-                    start: report.start_offset,
-                    flushed: report.flushed_offset.min(fetch.offset.get()),
+                    start: Offset(report.start_offset),
+                    flushed: Offset(report.flushed_offset).min(fetch.offset.get()),
                 };
                 self.update_follower_offsets(
                     &fetch.replica,
@@ -79,28 +80,31 @@ impl ReplicaFetchServer {
             self.replicas
                 .get(TopicIdPartition::from(&requested.partition)),
         );
+        let (leader_epoch, end) = (
+            LeaderEpoch(requested.leader_epoch),
+            LogEnd::from(&requested.end),
+        );
         let is_ready =
             |replica: &Replica| replica.is_leader() && replica.partition().slot_on(node).is_some();
-        let replica = match replica
-            .map(|replica| (replica.leader_epoch().cmp(&requested.leader_epoch), replica))
-        {
-            Some((Ordering::Equal, replica)) if is_ready(&replica) => replica,
-            // The follower asks again when it sees the newer epoch.
-            Some((Ordering::Greater, _)) => return,
-            _ => {
-                connection
-                    .parked
-                    .borrow_mut()
-                    .insert(requested.fetch_id, requested);
-                return;
-            }
-        };
+        let replica =
+            match replica.map(|replica| (replica.leader_epoch().cmp(&leader_epoch), replica)) {
+                Some((Ordering::Equal, replica)) if is_ready(&replica) => replica,
+                // The follower asks again when it sees the newer epoch.
+                Some((Ordering::Greater, _)) => return,
+                _ => {
+                    connection
+                        .parked
+                        .borrow_mut()
+                        .insert(requested.fetch_id, requested);
+                    return;
+                }
+            };
         let has_fetched = replica
             .leader_state()
             .is_some_and(|it| it.has_fetched(node));
         if !replica
             .leader_state_mut()
-            .is_some_and(|mut state| state.accept_fetch(&connection.follower, requested.fetch_id))
+            .is_some_and(|mut state| state.accept_fetch(connection.follower, requested.fetch_id))
         {
             return;
         }
@@ -109,20 +113,20 @@ impl ReplicaFetchServer {
         // The follower ends inside the compacted range, with records perhaps from another leader. Tombstones or
         // markers for those records may be gone here, so it would keep them for ever. It must start again.
         let is_amid_compacted =
-            requested.end.epoch >= 0 && requested.end.offset < replica.log.clean_offset();
+            end.epoch.is_some() && end.offset < replica.log.first_dirty_offset();
         let divergence = match is_amid_compacted && !has_fetched {
             true => Some(Divergence::OutOfRange),
-            false => find_divergence(&*replica.log, &requested.end),
+            false => find_divergence(&*replica.log, end),
         };
-        let lacks_producers = requested.end.epoch < 0
-            && requested.end.offset > 0
+        let lacks_producers = end.epoch.is_none()
+            && end.offset > Offset::ZERO
             && self.context.has_cluster_version_2();
         // A follower that lacks producer state reports its offsets once that is durable. If it joined the ISR
         // before, it could become leader and store a producer's retry twice.
         if divergence.is_none() && !lacks_producers {
             let offsets = ReplicaOffsets {
-                start: requested.start_offset,
-                flushed: requested.flushed_offset.min(requested.end.offset),
+                start: Offset(requested.start_offset),
+                flushed: Offset(requested.flushed_offset).min(end.offset),
             };
             self.update_follower_offsets(&replica, node, offsets, woken);
         }
@@ -138,7 +142,7 @@ impl ReplicaFetchServer {
     fn update_follower_offsets(
         &self,
         replica: &Rc<Replica>,
-        node: i32,
+        node: NodeId,
         offsets: ReplicaOffsets,
         woken: &mut Vec<Rc<DelayedFetch>>,
     ) {

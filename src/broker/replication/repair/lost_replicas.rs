@@ -22,7 +22,7 @@ pub async fn report_lost_replicas<'a>(
     partitions: impl Iterator<Item = &'a Arc<Partition>>,
 ) -> Option<Arc<Image>> {
     let losses = LostReplicasT {
-        session: node.session.clone(),
+        session: node.session.into(),
         partitions: partitions.map(|partition| partition.key().into()).collect(),
     };
     let answer = node

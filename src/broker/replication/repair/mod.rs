@@ -18,7 +18,7 @@ use crate::shard::{ShardContext, Store};
 use lost_replicas::report_lost_replicas;
 use ranges::RangeClient;
 use ringlane_metadata::{ClusterVersion, MAX_SKEW_MS};
-use ringlane_protocol::TopicIdPartition;
+use ringlane_protocol::{Offset, TopicIdPartition};
 use ringlane_runtime::{now, sleep};
 use ringlane_storage::{Repair, RepairError, RewriteError};
 
@@ -87,7 +87,7 @@ impl RepairManager {
         &self,
         store: &Store,
         replica: &Replica,
-        truncate_to: Option<i64>,
+        truncate_to: Option<Offset>,
     ) -> (u64, Result<(), RepairError>) {
         let others = RangeClient::new(&self.context, replica.partition().clone());
         let is_compacted = replica.settings().cleanup_policy.compact;
@@ -95,7 +95,7 @@ impl RepairManager {
         if let Some(now_ms) = self.context.time().checked_ms() {
             let retention_ms = replica.settings().delete_retention_ms;
             // Another replica may act on a clock that is ahead of this one's.
-            let latest_ms = now_ms.saturating_add_unsigned(2 * MAX_SKEW_MS);
+            let latest_ms = now_ms.saturating_add(2 * MAX_SKEW_MS as i64);
             repair.unexpired_from = replica
                 .log
                 .end_at_time(latest_ms.saturating_sub(retention_ms));
@@ -125,7 +125,7 @@ impl RepairManager {
             return;
         };
         attempts.pause = match error {
-            RepairError::CompactedApart => LONGEST_PAUSE.min(2 * attempts.pause),
+            RepairError::CompactedDifferently => LONGEST_PAUSE.min(2 * attempts.pause),
             _ => CHECK_INTERVAL,
         };
         attempts.next_at = now()
@@ -133,14 +133,14 @@ impl RepairManager {
             + Duration::from_secs_f64(written_bytes as f64 / WASTED_BYTES_PER_SECOND);
         let (image, key) = (self.context.image(), replica.log.key());
         let problem = match error {
-            RepairError::Rewrite(RewriteError::Overtaken) => return,
+            RepairError::Rewrite(RewriteError::LogChanged) => return,
             RepairError::Missing(_) if image.version() < ClusterVersion::V2 => {
                 format!(
                     "that needs cluster version 2, which nodes {:?} hold back",
                     image.outdated_nodes()
                 )
             }
-            RepairError::Missing(_) | RepairError::CompactedApart => format!(
+            RepairError::Missing(_) | RepairError::CompactedDifferently => format!(
                 "{error}. If every copy is gone for good, stop one node and run `ringlane repair --no-peers`"
             ),
             ref error => error.to_string(),
@@ -169,8 +169,9 @@ impl RepairManager {
     /// compared its log with the new leader's, and keeps all its files.
     fn should_resign(&self, replica: &Replica, error: &RepairError) -> bool {
         let (image, partition) = (self.context.image(), replica.partition());
-        let is_successor =
-            |node| node != partition.leader && partition.is_candidate(node) && image.is_live(node);
+        let is_successor = |node| {
+            !partition.is_led_by(node) && partition.is_candidate(node) && image.is_live(node)
+        };
         let would_help = match error {
             // Followers cannot fetch past damaged records that only the leader had. Those are not committed, so
             // as a follower this replica can truncate them.

@@ -9,7 +9,7 @@ use crate::replica::Replica;
 use crate::shard::Store;
 use ringlane_protocol::batch;
 use ringlane_runtime::{sleep, yield_if_due};
-use ringlane_storage::{Orphan, OtherReplicas, RangeWanted};
+use ringlane_storage::{Orphan, OtherReplicas, RepairRequest};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -53,8 +53,7 @@ impl RepairManager {
                 match store.remove_orphan(key, &orphan).await {
                     Ok(()) => tracing::info!(
                         topic,
-                        partition = key.partition,
-                        offset,
+                        partition = key.partition, %offset,
                         reason = reason.describe(),
                         "deleted a segment that a reset had kept"
                     ),
@@ -96,15 +95,15 @@ impl RepairManager {
         let mut leader = RangeClient::of_leader(&self.context, partition);
         let mut offsets = orphan.base_offset.max(start_offset)..end_offset;
         while !offsets.is_empty() {
-            let wanted = RangeWanted {
+            let wanted = RepairRequest {
                 offsets: offsets.clone(),
                 leader_epoch: None,
-                is_of_whole: false,
+                is_part_of_full_copy: false,
             };
             let answer = leader.fetch(0, wanted).await.unwrap_or_default();
             match batch::batches(&answer).map_while(Result::ok).last() {
-                Some(last) if last.header.next_offset() > offsets.start => {
-                    offsets.start = last.header.next_offset()
+                Some(last) if last.header.end_offset() > offsets.start => {
+                    offsets.start = last.header.end_offset()
                 }
                 _ => return false,
             }

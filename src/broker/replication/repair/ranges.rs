@@ -8,13 +8,13 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::RepairManager;
-use crate::peer::{Caller, Link, garbage};
+use crate::peer::{Caller, Link, protocol_error};
 use crate::shard::ShardContext;
 use ringlane_metadata::{ClusterVersion, Partition};
-use ringlane_protocol::TopicIdPartition;
+use ringlane_protocol::{LeaderEpoch, NodeId, Offset, TopicIdPartition};
 use ringlane_runtime::timeout;
 use ringlane_schema::peer::{CallT, ConnectionKind, HeadT, HelloT, RangeRequestT};
-use ringlane_storage::{OtherReplicas, Pinned, RangeWanted};
+use ringlane_storage::{CleanerPause, OtherReplicas, RepairRequest};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// An idle connection is closed, so that a repair whose node has vanished stops blocking compaction.
@@ -25,7 +25,7 @@ enum Connection {
     Open(Link),
     /// It is copying the whole log. The other replica does not compact while the connection stays open, so it
     /// cannot be redialled.
-    Pinning(Link),
+    FullCopy(Link),
     Failed,
 }
 
@@ -33,13 +33,13 @@ enum Connection {
 pub(super) struct RangeClient<'a> {
     context: &'a ShardContext,
     partition: Arc<Partition>,
-    replicas: Vec<(i32, Connection)>,
+    replicas: Vec<(NodeId, Connection)>,
     requests: u64,
 }
 
 impl<'a> RangeClient<'a> {
     pub fn new(context: &'a ShardContext, partition: Arc<Partition>) -> Self {
-        let mut nodes: Vec<i32> = partition.nodes().collect();
+        let mut nodes: Vec<NodeId> = partition.nodes().collect();
         nodes.retain(|&node| node != context.node.session.node);
         nodes.sort_by_key(|node| !partition.isr.contains(node));
         Self {
@@ -53,16 +53,17 @@ impl<'a> RangeClient<'a> {
         }
     }
 
+    /// Every fetch fails if the partition has no leader.
     pub(super) fn of_leader(context: &'a ShardContext, partition: Arc<Partition>) -> Self {
         Self {
             context,
-            replicas: vec![(partition.leader, Connection::NotDialled)],
+            replicas: Vec::from_iter(partition.leader.map(|node| (node, Connection::NotDialled))),
             partition,
             requests: 0,
         }
     }
 
-    async fn dial(&self, node: i32) -> Option<Link> {
+    async fn dial(&self, node: NodeId) -> Option<Link> {
         let (image, peers) = (self.context.image(), &self.context.node.peers);
         let broker = (image.live_broker(node)).filter(|_| image.version() >= ClusterVersion::V2)?;
         let hello = HelloT {
@@ -82,7 +83,11 @@ async fn exchange(link: &Link, request: RangeRequestT) -> io::Result<Bytes> {
         match link.receive().await? {
             (HeadT::Call(answer), batches) if answer.number == number => return Ok(batches),
             (HeadT::Call(_), _) => {}
-            _ => return Err(garbage("a replica sent something other than batches")),
+            _ => {
+                return Err(protocol_error(
+                    "a replica sent something other than batches",
+                ));
+            }
         }
     }
 }
@@ -92,17 +97,17 @@ impl OtherReplicas for RangeClient<'_> {
         self.replicas.len()
     }
 
-    async fn fetch(&mut self, replica: usize, wanted: RangeWanted) -> Option<Bytes> {
+    async fn fetch(&mut self, replica: usize, wanted: RepairRequest) -> Option<Bytes> {
         self.requests += 1;
         let request = RangeRequestT {
             number: self.requests,
             partition: self.partition.key().into(),
-            offset: wanted.offsets.start,
-            end_offset: wanted.offsets.end,
-            leader_epoch: wanted.leader_epoch,
-            is_of_whole: wanted.is_of_whole,
+            offset: wanted.offsets.start.0,
+            end_offset: wanted.offsets.end.0,
+            leader_epoch: wanted.leader_epoch.map(|epoch| epoch.0),
+            is_of_whole: wanted.is_part_of_full_copy,
         };
-        let (node, connection) = &mut self.replicas[replica];
+        let (node, connection) = self.replicas.get_mut(replica)?;
         let (node, connection) = (*node, std::mem::replace(connection, Connection::Failed));
         let ask = async |link: Link| {
             let answer = timeout(ANSWER_TIMEOUT, exchange(&link, request.clone())).await;
@@ -116,11 +121,11 @@ impl OtherReplicas for RangeClient<'_> {
                 None => dial_and_ask().await?,
                 Some(answered) => answered,
             },
-            Connection::Pinning(link) => ask(link).await?,
+            Connection::FullCopy(link) => ask(link).await?,
             Connection::Failed => return None,
         };
-        self.replicas[replica].1 = match wanted.is_of_whole {
-            true => Connection::Pinning(link),
+        self.replicas[replica].1 = match wanted.is_part_of_full_copy {
+            true => Connection::FullCopy(link),
             false => Connection::Open(link),
         };
         Some(batches)
@@ -136,36 +141,39 @@ impl RepairManager {
     }
 
     async fn answer_range_requests(&self, link: &Link) -> io::Result<()> {
-        let mut pinned = None;
+        let mut cleaner_pause = None;
         loop {
             let received = timeout(IDLE_TIMEOUT, link.receive()).await;
             let (HeadT::RangeRequest(request), _) = received.ok_or(io::ErrorKind::TimedOut)??
             else {
-                return Err(garbage(
+                return Err(protocol_error(
                     "a replica sent something other than a request for a range",
                 ));
             };
             let key = TopicIdPartition::from(&request.partition);
-            let wanted = RangeWanted {
-                offsets: request.offset..request.end_offset,
-                leader_epoch: request.leader_epoch,
-                is_of_whole: request.is_of_whole,
+            let wanted = RepairRequest {
+                offsets: Offset(request.offset)..Offset(request.end_offset),
+                leader_epoch: request.leader_epoch.map(LeaderEpoch),
+                is_part_of_full_copy: request.is_of_whole,
             };
             let (replica, store) = self
                 .replicas
                 .online_replica(key)
                 .map_err(|code| io::Error::other(code.to_string()))?;
-            if wanted.is_of_whole {
-                pinned.get_or_insert_with(|| Pinned::new(&replica.log));
+            if wanted.is_part_of_full_copy {
+                cleaner_pause.get_or_insert_with(|| CleanerPause::new(&replica.log));
             }
             let mut batches = store
                 .read_intact(&replica.log, &wanted, self.budget.packet_bytes())
                 .await;
-            if pinned.as_ref().is_some_and(|it| !it.holds(&replica.log)) {
+            if cleaner_pause
+                .as_ref()
+                .is_some_and(|it| !it.holds(&replica.log))
+            {
                 return Err(io::Error::other(
                     "the log changed while it was being copied",
                 ));
-            } else if batches.is_empty() && !wanted.is_of_whole {
+            } else if batches.is_empty() && !wanted.is_part_of_full_copy {
                 batches = store
                     .read_orphaned(key, &wanted, self.budget.packet_bytes())
                     .await;

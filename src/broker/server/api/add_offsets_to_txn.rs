@@ -13,7 +13,7 @@ use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_coordinator::transaction::{Action, ProducerIdAndEpoch};
 use ringlane_metadata::GROUPS_TOPIC;
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
+use ringlane_protocol::{ApiError, ErrorCode, ProducerEpoch, ProducerId};
 
 const FIRST_WITH_PRODUCER_FENCED: i16 = 2;
 
@@ -55,8 +55,8 @@ async fn add_offsets_partition(
         .ok_or(ErrorCode::COORDINATOR_NOT_AVAILABLE)?;
     let action = Action::AddPartitions {
         producer: ProducerIdAndEpoch {
-            id: request.producer_id,
-            epoch: request.producer_epoch,
+            id: ProducerId(request.producer_id),
+            epoch: ProducerEpoch(request.producer_epoch),
         },
         partitions: [(GROUPS_TOPIC.into(), [partition].into())].into(),
         verify_only: false,

@@ -13,7 +13,7 @@ use ringlane_coordinator::transaction::{Action, Answer, Partitions, ProducerIdAn
 use ringlane_metadata::is_internal;
 use ringlane_protocol::batch::Serial;
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
+use ringlane_protocol::{ApiError, ErrorCode, ProducerEpoch, ProducerId};
 
 const FIRST_WITH_PRODUCER_FENCED: i16 = 2;
 const FIRST_FOR_BROKERS: i16 = 4;
@@ -106,8 +106,8 @@ async fn add_partitions(
         (partitions.iter()).all(|(name, indexes)| indexes.iter().all(|&index| exists(name, index)));
     let action = Action::AddPartitions {
         producer: ProducerIdAndEpoch {
-            id: transaction.producer_id,
-            epoch: transaction.producer_epoch,
+            id: ProducerId(transaction.producer_id),
+            epoch: ProducerEpoch(transaction.producer_epoch),
         },
         partitions,
         verify_only: transaction.verify_only,

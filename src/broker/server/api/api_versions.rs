@@ -7,7 +7,7 @@ use crate::server::outgoing::Outgoing;
 use crate::server::request_context::RequestContext;
 use ringlane_metadata::ClusterVersion;
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ApiKey, ErrorCode, encode_response};
+use ringlane_protocol::{ApiError, ApiKey, ErrorCode, NodeId, encode_response};
 
 /// Kafka's features, and the level at which each is served.
 const FEATURES: [(&str, i16); 3] = [
@@ -30,11 +30,9 @@ impl Handler for ApiVersionsRequest {
         if !is_named || self.cluster_id.is_some() != (self.node_id != -1) {
             return self.error_response(version, &ErrorCode::INVALID_REQUEST.into());
         }
-        if self
-            .cluster_id
-            .as_deref()
-            .is_some_and(|expected| *expected != *image.cluster_id || self.node_id != image.node_id)
-        {
+        if self.cluster_id.as_deref().is_some_and(|expected| {
+            *expected != *image.cluster_id || NodeId(self.node_id) != image.node_id
+        }) {
             return self.error_response(version, &ErrorCode::REBOOTSTRAP_REQUIRED.into());
         }
         let supported = (
@@ -47,7 +45,7 @@ impl Handler for ApiVersionsRequest {
             api_keys: SERVED
                 .iter()
                 .copied()
-                .filter(|api| api.is_kafkas())
+                .filter(|api| api.is_kafka_api())
                 .map(advertised)
                 .collect(),
             supported_features: FEATURES

@@ -8,7 +8,7 @@ use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_metadata::is_internal;
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
+use ringlane_protocol::{ApiError, ErrorCode, Offset};
 
 impl Handler for DeleteRecordsRequest {
     fn authorize(&mut self, authorizer: &Authorizer, version: i16) -> Admission<Self::Response> {
@@ -22,11 +22,12 @@ impl Handler for DeleteRecordsRequest {
     }
 
     async fn handle(self, context: &RequestContext) -> Self::Response {
+        // Any other negative offset is out of range.
         const HIGH_WATERMARK: i64 = -1;
         let query_kinds = self.topics.iter().flat_map(|topic| {
             topic.partitions.iter().map(|requested| {
                 let advance_log_start = QueryKind::DeleteRecords(
-                    Some(requested.offset).filter(|&offset| offset != HIGH_WATERMARK),
+                    (requested.offset != HIGH_WATERMARK).then_some(Offset(requested.offset)),
                 );
                 let query_kind = if is_internal(&topic.name) {
                     Err(ErrorCode::INVALID_TOPIC_EXCEPTION)
@@ -36,7 +37,7 @@ impl Handler for DeleteRecordsRequest {
                 (
                     topic.name.as_str(),
                     requested.partition_index,
-                    -1,
+                    None,
                     query_kind,
                 )
             })
@@ -46,7 +47,7 @@ impl Handler for DeleteRecordsRequest {
             let (error_code, found) = next_offset(answers);
             DeleteRecordsPartitionResult {
                 partition_index: requested.partition_index,
-                low_watermark: found.offset,
+                low_watermark: Offset::to_raw(found.map(|it| it.offset)),
                 error_code: downgrade_offset_not_available(error_code),
             }
         };

@@ -5,7 +5,7 @@ use super::metadata::advertised_controller;
 use crate::server::authorizer::{Authorizer, CLUSTER_OPERATIONS, authorized_operations};
 use crate::server::request_context::RequestContext;
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
+use ringlane_protocol::{ApiError, ErrorCode, NodeId};
 
 const BROKER_ENDPOINTS: i8 = 1;
 const CONTROLLER_ENDPOINTS: i8 = 2;
@@ -35,7 +35,7 @@ impl Handler for DescribeClusterRequest {
         let brokers = brokers.map(|broker| {
             let endpoint = context.endpoint_of(broker);
             DescribeClusterBroker {
-                broker_id: broker.id,
+                broker_id: broker.id.0,
                 host: endpoint.host.clone(),
                 port: endpoint.port.into(),
                 rack: broker.rack.clone(),
@@ -44,7 +44,7 @@ impl Handler for DescribeClusterRequest {
         });
         DescribeClusterResponse {
             cluster_id: image.cluster_id.to_string(),
-            controller_id: advertised_controller(&image),
+            controller_id: NodeId::to_raw(advertised_controller(&image)),
             brokers: brokers.collect(),
             cluster_authorized_operations: authorized_operations(
                 self.include_cluster_authorized_operations,

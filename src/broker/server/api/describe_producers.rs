@@ -9,7 +9,7 @@ use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
+use ringlane_protocol::{ApiError, ErrorCode, Offset, Timestamp};
 use ringlane_storage::ProducerSummary;
 
 impl Handler for DescribeProducersRequest {
@@ -34,19 +34,23 @@ impl Handler for DescribeProducersRequest {
             indexes.retain(|&index| seen.insert((topic, index)));
         }
         let query_kinds = self.topics.iter().flat_map(|topic| {
-            topic
-                .partition_indexes
-                .iter()
-                .map(|&index| (topic.name.as_str(), index, -1, Ok(QueryKind::ProducerState)))
+            topic.partition_indexes.iter().map(|&index| {
+                (
+                    topic.name.as_str(),
+                    index,
+                    None,
+                    Ok(QueryKind::ProducerState),
+                )
+            })
         });
         let mut answers = query(context.shard(), query_kinds).await;
         let state = |producer: &ProducerSummary| ProducerState {
-            producer_id: producer.id,
-            producer_epoch: producer.epoch.into(),
+            producer_id: producer.id.0,
+            producer_epoch: producer.epoch.0.into(),
             last_sequence: producer.last_sequence,
-            last_timestamp: producer.last_timestamp,
+            last_timestamp: Timestamp::to_raw(producer.last_timestamp),
             coordinator_epoch: producer.marker_serial.0,
-            current_txn_start_offset: producer.open_since.unwrap_or(-1),
+            current_txn_start_offset: Offset::to_raw(producer.open_txn_first_offset),
         };
         let respond = |partition_index| match answers.next() {
             Some(Ok(QueryResult::ProducerState(producers))) => PartitionResponse {

@@ -9,7 +9,7 @@ use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_metadata::{Image, Topic, is_internal};
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
+use ringlane_protocol::{ApiError, ErrorCode, NodeId};
 
 impl Handler for DescribeTopicPartitionsRequest {
     /// Rewrites the request to name only topics that the client may describe. Filtering the
@@ -156,12 +156,12 @@ fn page_of(
         .take(count)
         .map(|partition| DescribeTopicPartitionsResponsePartition {
             partition_index: partition.index,
-            leader_id: partition.leader,
-            leader_epoch: partition.leader_epoch,
-            replica_nodes: partition.nodes().collect(),
+            leader_id: NodeId::to_raw(partition.leader),
+            leader_epoch: partition.leader_epoch.0,
+            replica_nodes: partition.nodes().map(|node| node.0).collect(),
             offline_replicas: offline_replicas(image, partition),
-            isr_nodes: partition.isr.clone(),
-            eligible_leader_replicas: Some(partition.elr.clone()),
+            isr_nodes: NodeId::to_raw_list(&partition.isr),
+            eligible_leader_replicas: Some(NodeId::to_raw_list(&partition.elr)),
             last_known_elr: Some(Vec::new()),
             ..Default::default()
         });

@@ -6,8 +6,8 @@ use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_coordinator::transaction::{Action, Answer, ProducerIdAndEpoch};
-use ringlane_protocol::ApiError;
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ProducerEpoch, ProducerId};
 
 const FIRST_WITH_PRODUCER_FENCED: i16 = 2;
 /// From this version on, ending a transaction bumps the producer's epoch (KIP-890).
@@ -25,24 +25,25 @@ impl Handler for EndTxnRequest {
 
     async fn handle(self, context: &RequestContext) -> Self::Response {
         let (shard, version) = (context.shard(), context.version());
-        let raises_epoch = version >= FIRST_WITH_EPOCH_BUMP;
-        let action = Action::End {
-            producer: ProducerIdAndEpoch {
-                id: self.producer_id,
-                epoch: self.producer_epoch,
-            },
+        let bumps_epoch = version >= FIRST_WITH_EPOCH_BUMP;
+        let producer = ProducerIdAndEpoch {
+            id: ProducerId(self.producer_id),
+            epoch: ProducerEpoch(self.producer_epoch),
+        };
+        let action = Action::EndTxn {
+            producer,
             commits: self.committed,
-            raises_epoch,
+            bumps_epoch,
             // A producer whose epochs are used up continues under a new id.
-            spare_id: match raises_epoch && self.producer_epoch == ProducerIdAndEpoch::LAST_EPOCH {
+            spare_id: match bumps_epoch && producer.epoch == ProducerIdAndEpoch::LAST_EPOCH {
                 true => context.connection.server.producer_ids.next_id(shard).await,
                 false => None,
             },
         };
         match transaction_coordinator::ask(shard, &self.transactional_id, action).await {
             Ok(Answer::Producer(producer)) => EndTxnResponse {
-                producer_id: producer.id,
-                producer_epoch: producer.epoch,
+                producer_id: producer.id.0,
+                producer_epoch: producer.epoch.0,
                 ..Default::default()
             },
             other => self.error_response(version, &other.err().unwrap_or_default().into()),

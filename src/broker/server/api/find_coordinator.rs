@@ -71,7 +71,7 @@ impl Handler for FindCoordinatorRequest {
 fn find(context: &RequestContext, image: &Image, topic: &str, key: String) -> Coordinator {
     let leader = image.topic(topic).and_then(|topic| {
         let partition = topic.partition(partition_for(&key, topic.partitions.len() as i32))?;
-        image.brokers.get(&partition.leader)
+        image.brokers.get(&partition.leader?)
     });
     let Some(broker) = leader else {
         let message = "The key's partition has no leader.";
@@ -83,7 +83,7 @@ fn find(context: &RequestContext, image: &Image, topic: &str, key: String) -> Co
     let endpoint = context.endpoint_of(broker);
     Coordinator {
         key,
-        node_id: broker.id,
+        node_id: broker.id.0,
         host: endpoint.host.clone(),
         port: endpoint.port.into(),
         ..Default::default()

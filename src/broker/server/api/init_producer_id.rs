@@ -9,7 +9,7 @@ use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_coordinator::transaction::{Action, Answer, ProducerIdAndEpoch};
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
+use ringlane_protocol::{ApiError, ErrorCode, ProducerEpoch, ProducerId};
 
 const FIRST_WITH_PRODUCER_FENCED: i16 = 4;
 
@@ -38,8 +38,8 @@ impl Handler for InitProducerIdRequest {
     async fn handle(self, context: &RequestContext) -> Self::Response {
         match init_producer(context, &self).await {
             Ok(Answer::Producer(producer)) => InitProducerIdResponse {
-                producer_id: producer.id,
-                producer_epoch: producer.epoch,
+                producer_id: producer.id.0,
+                producer_epoch: producer.epoch.0,
                 ..Default::default()
             },
             other => {
@@ -74,18 +74,18 @@ async fn init_producer(
         .next_id(shard)
         .await
         .ok_or(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS)?;
-    let action = Action::Init {
+    let action = Action::InitProducerId {
         timeout_ms: request.transaction_timeout_ms,
         current: (request.producer_id != -1).then_some(ProducerIdAndEpoch {
-            id: request.producer_id,
-            epoch: request.producer_epoch,
+            id: ProducerId(request.producer_id),
+            epoch: ProducerEpoch(request.producer_epoch),
         }),
         spare_id,
     };
     match request.transactional_id.as_deref() {
         None => Ok(Answer::Producer(ProducerIdAndEpoch {
             id: spare_id,
-            epoch: 0,
+            epoch: ProducerEpoch::ZERO,
         })),
         Some("") => Err(ErrorCode::INVALID_REQUEST),
         Some(id) => transaction_coordinator::ask(shard, id, action).await,

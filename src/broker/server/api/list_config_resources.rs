@@ -6,7 +6,7 @@ use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::Operation;
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
+use ringlane_protocol::{ApiError, ErrorCode, NodeId};
 
 impl Handler for ListConfigResourcesRequest {
     fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {
@@ -31,7 +31,7 @@ impl Handler for ListConfigResourcesRequest {
         let list = |kind: ResourceType| {
             let names: Vec<String> = match kind {
                 ResourceType::Topic => image.topics().map(|topic| topic.name.to_string()).collect(),
-                ResourceType::Broker => image.brokers.keys().map(i32::to_string).collect(),
+                ResourceType::Broker => image.brokers.keys().map(NodeId::to_string).collect(),
                 ResourceType::Group => image.group_overrides.keys().cloned().collect(),
             };
             names.into_iter().map(move |resource_name| ConfigResource {

@@ -4,13 +4,12 @@ use std::collections::HashMap;
 
 use super::handler::{Admission, Handler, authorize_each};
 use super::routing::partitions::{downgrade_offset_not_available, next_offset, query};
-use crate::replica::{Isolation, QueryKind};
+use crate::replica::{Isolation, QueryKind, current_leader_epoch};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
-use ringlane_storage::TimedOffset;
+use ringlane_protocol::{ApiError, ErrorCode, LeaderEpoch, Offset, Timestamp};
 
 const FIRST_WITH_OFFSET_NOT_AVAILABLE: i16 = 5;
 
@@ -60,18 +59,13 @@ impl Handler for ListOffsetsRequest {
             (
                 topic,
                 partition.partition_index,
-                partition.current_leader_epoch,
+                current_leader_epoch(partition.current_leader_epoch),
                 query_kind,
             )
         });
         let answers = &mut query(context.shard(), query_kinds).await;
         let respond = |partition: &ListOffsetsPartition| {
             let (error_code, found) = next_offset(answers);
-            let TimedOffset {
-                offset,
-                timestamp,
-                leader_epoch,
-            } = found;
             ListOffsetsPartitionResponse {
                 partition_index: partition.partition_index,
                 error_code: if context.version() < FIRST_WITH_OFFSET_NOT_AVAILABLE {
@@ -79,9 +73,9 @@ impl Handler for ListOffsetsRequest {
                 } else {
                     error_code
                 },
-                timestamp,
-                offset,
-                leader_epoch,
+                timestamp: Timestamp::to_raw(found.map(|it| it.timestamp)),
+                offset: Offset::to_raw(found.map(|it| it.offset)),
+                leader_epoch: LeaderEpoch::to_raw(found.map(|it| it.leader_epoch)),
             }
         };
         response(self, respond)
@@ -120,7 +114,7 @@ fn query_kind_for(
     isolation: Isolation,
 ) -> Result<QueryKind, ErrorCode> {
     match (timestamp, version) {
-        (0.., _) => Ok(QueryKind::FirstAtOrAfter(timestamp, isolation)),
+        (0.., _) => Ok(QueryKind::FirstAtOrAfter(Timestamp(timestamp), isolation)),
         (LATEST, _) => Ok(QueryKind::Latest(isolation)),
         (EARLIEST, _) | (EARLIEST_LOCAL, 8..) => Ok(QueryKind::Earliest),
         (MAX_TIMESTAMP, 7..) => Ok(QueryKind::LargestTimestamp(isolation)),

@@ -43,7 +43,7 @@ impl Handler for DescribeLogDirsRequest {
             shard,
             requested
                 .iter()
-                .map(|&(topic, index)| (topic, index, -1, Ok(QueryKind::Size))),
+                .map(|&(topic, index)| (topic, index, None, Ok(QueryKind::Size))),
         )
         .await;
         let mut topics = BTreeMap::<&str, Vec<_>>::new();

@@ -11,7 +11,7 @@ fn the_page_matches_the_served_apis() {
     let page = std::fs::read_to_string(PAGE).unwrap();
     let (preface, _) = page.split_once(MARKER).expect("the page has its marker");
     let mut current = format!("{preface}{MARKER}\n| Key | API | Versions |\n|---|---|---|\n");
-    for api in ApiKey::ALL.iter().filter(|api| api.is_kafkas()) {
+    for api in ApiKey::ALL.iter().filter(|api| api.is_kafka_api()) {
         let versions = match api.versions().into_inner() {
             (oldest, newest) if oldest == newest => oldest.to_string(),
             (oldest, newest) => format!("{oldest}–{newest}"),

@@ -11,9 +11,9 @@ use crate::server::authorizer::{
 };
 use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_metadata::{Broker, Endpoint, Image, NO_LEADER, Partition, Topic, is_internal};
+use ringlane_metadata::{Broker, Endpoint, Image, Partition, Topic, is_internal};
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
+use ringlane_protocol::{ApiError, ErrorCode, NodeId};
 
 impl Handler for MetadataRequest {
     /// A listing of all topics leaves out those that the client may not describe.
@@ -124,7 +124,7 @@ impl Handler for MetadataRequest {
         let broker = |broker: &Broker| {
             let Endpoint { host, port } = context.endpoint_of(broker).clone();
             MetadataResponseBroker {
-                node_id: broker.id,
+                node_id: broker.id.0,
                 host,
                 port: port.into(),
                 rack: broker.rack.clone(),
@@ -136,7 +136,7 @@ impl Handler for MetadataRequest {
                 .map(|registered| broker(registered))
                 .collect(),
             cluster_id: Some(image.cluster_id.to_string()),
-            controller_id: advertised_controller(&image),
+            controller_id: NodeId::to_raw(advertised_controller(&image)),
             topics: match requested {
                 Some(requested) => requested.into_iter().map(look_up).collect(),
                 None => image.topics().map(|topic| describe(topic)).collect(),
@@ -179,11 +179,11 @@ fn describe_topic(image: &Image, topic: &Topic) -> MetadataResponseTopic {
         .iter()
         .map(|partition| MetadataResponsePartition {
             partition_index: partition.index,
-            leader_id: partition.leader,
-            leader_epoch: partition.leader_epoch,
+            leader_id: NodeId::to_raw(partition.leader),
+            leader_epoch: partition.leader_epoch.0,
             error_code: leader_error(partition),
-            replica_nodes: partition.nodes().collect(),
-            isr_nodes: partition.isr.clone(),
+            replica_nodes: partition.nodes().map(|node| node.0).collect(),
+            isr_nodes: NodeId::to_raw_list(&partition.isr),
             offline_replicas: offline_replicas(image, partition),
         });
     MetadataResponseTopic {
@@ -196,7 +196,7 @@ fn describe_topic(image: &Image, topic: &Topic) -> MetadataResponseTopic {
 }
 
 fn leader_error(partition: &Partition) -> ErrorCode {
-    if partition.leader == NO_LEADER {
+    if partition.leader.is_none() {
         ErrorCode::LEADER_NOT_AVAILABLE
     } else {
         ErrorCode::NONE
@@ -207,6 +207,7 @@ pub(super) fn offline_replicas(image: &Image, partition: &Partition) -> Vec<i32>
     partition
         .nodes()
         .filter(|&node| !image.is_live(node))
+        .map(|node| node.0)
         .collect()
 }
 
@@ -218,9 +219,9 @@ pub(super) fn missing_topic_error(name: &str) -> ErrorCode {
 
 /// The `controller_id` that clients are given. Every node forwards admin requests to the
 /// controller, so a node names itself while it is live.
-pub(super) fn advertised_controller(image: &Image) -> i32 {
+pub(super) fn advertised_controller(image: &Image) -> Option<NodeId> {
     let broker = image
         .live_broker(image.node_id)
         .or_else(|| image.live_brokers().next());
-    broker.map_or(-1, |broker| broker.id)
+    broker.map(|broker| broker.id)
 }

@@ -63,13 +63,13 @@ impl Handler for DescribeHealthRequest {
         });
         let impaired = image.live_brokers().filter(|broker| broker.is_impaired());
         let impaired = impaired.map(|broker| ImpairedNode {
-            node_id: broker.id,
-            is_disk_full: broker.is_disk_full,
-            is_unreachable: broker.is_unreachable,
-            cannot_dial: broker.cannot_dial,
+            node_id: broker.id.0,
+            is_disk_full: broker.impairment.is_disk_full,
+            is_unreachable: broker.impairment.is_unreachable,
+            cannot_dial: broker.impairment.cannot_dial,
         });
         DescribeHealthResponse {
-            node_id: image.node_id,
+            node_id: image.node_id.0,
             has_controller: node.controller.health().has_controller,
             problems: diagnosis.problems,
             damaged: damaged.collect(),

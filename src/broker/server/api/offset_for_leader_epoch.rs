@@ -2,12 +2,12 @@
 
 use super::handler::{Admission, Handler, allow, authorize_each};
 use super::routing::partitions::{next_offset, query};
-use crate::replica::QueryKind;
+use crate::replica::{QueryKind, current_leader_epoch};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::ApiError;
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, LeaderEpoch, Offset};
 
 impl Handler for OffsetForLeaderEpochRequest {
     fn authorize(&mut self, authorizer: &Authorizer, version: i16) -> Admission<Self::Response> {
@@ -29,8 +29,8 @@ impl Handler for OffsetForLeaderEpochRequest {
                 (
                     topic.topic.as_str(),
                     requested.partition,
-                    requested.current_leader_epoch,
-                    Ok(QueryKind::EndOfEpoch(requested.leader_epoch)),
+                    current_leader_epoch(requested.current_leader_epoch),
+                    Ok(QueryKind::EndOfEpoch(LeaderEpoch(requested.leader_epoch))),
                 )
             };
             topic.partitions.iter().map(ask)
@@ -41,8 +41,8 @@ impl Handler for OffsetForLeaderEpochRequest {
             EpochEndOffset {
                 error_code,
                 partition: requested.partition,
-                leader_epoch: found.leader_epoch,
-                end_offset: found.offset,
+                leader_epoch: LeaderEpoch::to_raw(found.map(|it| it.leader_epoch)),
+                end_offset: Offset::to_raw(found.map(|it| it.offset)),
             }
         };
         response(self, respond)

@@ -9,8 +9,8 @@ use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::Operation;
 use ringlane_metadata::{Partition, Topic};
-use ringlane_protocol::ApiError;
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, NodeId};
 
 impl Handler for AlterPartitionReassignmentsRequest {
     fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {
@@ -51,20 +51,20 @@ impl Handler for ListPartitionReassignmentsRequest {
         };
         let requested = self.topics.as_ref().map(indexes);
         let describe = |partition: &Partition| {
-            let removing: Vec<i32> = partition
+            let target = &partition.target_replicas;
+            let removing: Vec<NodeId> = partition
                 .nodes()
-                .filter(|node| !partition.target.contains(node))
+                .filter(|node| !target.contains(node))
                 .collect();
+            let adding = partition
+                .adding_replicas
+                .iter()
+                .filter(|node| target.contains(node));
             OngoingPartitionReassignment {
                 partition_index: partition.index,
-                replicas: [&partition.target[..], &removing].concat(),
-                adding_replicas: partition
-                    .adding
-                    .iter()
-                    .copied()
-                    .filter(|node| partition.target.contains(node))
-                    .collect(),
-                removing_replicas: removing,
+                replicas: target.iter().chain(&removing).map(|node| node.0).collect(),
+                adding_replicas: adding.map(|node| node.0).collect(),
+                removing_replicas: NodeId::to_raw_list(&removing),
             }
         };
         let ongoing = |topic: &Topic| {
@@ -73,10 +73,9 @@ impl Handler for ListPartitionReassignmentsRequest {
                     .as_ref()
                     .is_none_or(|requested| requested.contains(&(topic.name.to_string(), index)))
             };
-            let moving = topic
-                .partitions
-                .iter()
-                .filter(|partition| !partition.target.is_empty() && is_requested(partition.index));
+            let moving = topic.partitions.iter().filter(|partition| {
+                !partition.target_replicas.is_empty() && is_requested(partition.index)
+            });
             let partitions: Vec<_> = moving.map(|partition| describe(partition)).collect();
             (!partitions.is_empty()).then(|| OngoingTopicReassignment {
                 name: topic.name.to_string(),

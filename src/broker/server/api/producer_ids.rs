@@ -10,6 +10,7 @@ use std::rc::Rc;
 use super::routing::controller;
 use crate::controller::{ControllerRequest, ControllerResponse};
 use crate::shard::Shard;
+use ringlane_protocol::ProducerId;
 use ringlane_runtime::Gate;
 
 /// One shard's current block.
@@ -22,7 +23,7 @@ pub(in crate::server) struct ProducerIdManager {
 
 impl ProducerIdManager {
     /// `None` if the block is used up and the controller does not answer.
-    pub(super) async fn next_id(&self, shard: &Rc<Shard>) -> Option<i64> {
+    pub(super) async fn next_id(&self, shard: &Rc<Shard>) -> Option<ProducerId> {
         let _guard = self.allocation.enter().await;
         if self.block.borrow().is_empty() {
             let request = ControllerRequest::AllocateProducerIds(Box::default());
@@ -31,6 +32,6 @@ impl ProducerIdManager {
                 self.block.replace(block.start..block.end);
             }
         }
-        self.block.borrow_mut().next()
+        self.block.borrow_mut().next().map(ProducerId)
     }
 }

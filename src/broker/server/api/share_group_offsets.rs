@@ -11,8 +11,8 @@ use super::routing::group_coordinator;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::ApiError;
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, NodeId};
 
 const INSPECT_TIMEOUT: Duration = Duration::from_secs(8);
 
@@ -86,7 +86,7 @@ impl Handler for DescribeShareGroupOffsetsRequest {
 
 /// A share partition whose leader does not answer keeps its stored start offset, and gets no lag.
 async fn add_lag(context: &RequestContext, group: &mut DescribeShareGroupOffsetsResponseGroup) {
-    let (shard, mut by_leader) = (context.shard(), BTreeMap::<i32, Vec<_>>::new());
+    let (shard, mut by_leader) = (context.shard(), BTreeMap::<NodeId, Vec<_>>::new());
     let image = shard.image();
     for topic in &mut group.topics {
         for described in topic
@@ -95,18 +95,15 @@ async fn add_lag(context: &RequestContext, group: &mut DescribeShareGroupOffsets
             .filter(|it| it.start_offset >= 0)
         {
             let (topic_id, partition) = (topic.topic_id, described.partition_index);
-            if let Some(placed) = image
+            if let Some(leader) = image
                 .topic_by_id(topic_id)
-                .and_then(|it| it.partition(partition))
+                .and_then(|it| it.partition(partition)?.leader)
             {
                 let name = InspectedPartition {
                     topic_id,
                     partition,
                 };
-                by_leader
-                    .entry(placed.leader)
-                    .or_default()
-                    .push((name, described));
+                by_leader.entry(leader).or_default().push((name, described));
             }
         }
     }

@@ -67,7 +67,7 @@ impl Handler for InspectQueuesRequest {
         let group = self.group_id.as_str();
         let message =
             |keys, reply| Message::Share(ShareMessage::Inspect(group.into(), keys, reply));
-        let failed = |error: ApiError| InspectedQueue {
+        let failed = |error: ApiError| InspectedSharePartition {
             error_code: error.code,
             ..Default::default()
         };

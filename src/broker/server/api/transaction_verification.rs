@@ -32,7 +32,7 @@ use ringlane_coordinator::transaction::{Partitions, ProducerIdAndEpoch};
 use ringlane_metadata::{GROUPS_TOPIC, TRANSACTIONS_TOPIC};
 use ringlane_protocol::batch::Serial;
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
+use ringlane_protocol::{ApiError, ErrorCode, ProducerEpoch, ProducerId};
 use ringlane_storage::Verification;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -85,7 +85,7 @@ pub(super) async fn verify_batches(
         let ProducerIdAndEpoch { id, epoch } = producer_of(append);
         let query = Query {
             key: append.key,
-            leader_epoch: -1,
+            leader_epoch: None,
             query_kind: QueryKind::InTransaction(id, epoch),
         };
         queries.push(Ok((*owner, query)));
@@ -97,7 +97,7 @@ pub(super) async fn verify_batches(
     }
 
     // Step 2: ask the coordinator.
-    let (image, asked_ms) = (shard.image(), shard.time().ms);
+    let (image, asked_at) = (shard.image(), shard.time().ms);
     let topic_of = |append: &PartitionAppend| {
         image
             .topic_by_id(append.key.topic_id)
@@ -130,7 +130,7 @@ pub(super) async fn verify_batches(
         let is_new_epoch = client == ClientSupport::TransactionV2;
         append.verification = Some(serial.map(|serial| Verification {
             serial,
-            asked_ms,
+            asked_at,
             is_new_epoch,
         }));
     }
@@ -145,8 +145,8 @@ pub(super) async fn verify_offset_commit(
     let partition = group_coordinator::offsets_partition(&shard.image(), &request.group_id)
         .ok_or(ErrorCode::NOT_COORDINATOR)?;
     let producer = ProducerIdAndEpoch {
-        id: request.producer_id,
-        epoch: request.producer_epoch,
+        id: ProducerId(request.producer_id),
+        epoch: ProducerEpoch(request.producer_epoch),
     };
     let partitions = [(GROUPS_TOPIC.into(), [partition].into())].into();
     let client = ClientSupport::of(context.version(), TXN_OFFSET_COMMIT_WITH_ABORTABLE);
@@ -168,8 +168,8 @@ pub(super) async fn verify_offset_commit(
 fn producer_of(append: &PartitionAppend) -> ProducerIdAndEpoch {
     let header = &append.batch.header;
     ProducerIdAndEpoch {
-        id: header.producer_id,
-        epoch: header.producer_epoch,
+        id: header.producer_id(),
+        epoch: header.producer_epoch(),
     }
 }
 
@@ -190,8 +190,8 @@ async fn ask_coordinator(
     let request = AddPartitionsToTxnRequest {
         transactions: vec![AddPartitionsToTxnTransaction {
             transactional_id: transactional_id.into(),
-            producer_id: producer.id,
-            producer_epoch: producer.epoch,
+            producer_id: producer.id.0,
+            producer_epoch: producer.epoch.0,
             verify_only: client != ClientSupport::TransactionV2,
             topics: topics.collect(),
         }],
@@ -200,7 +200,7 @@ async fn ask_coordinator(
     let call = async {
         let topic = shard.image().topic(TRANSACTIONS_TOPIC)?.clone();
         let partition = partition_for(transactional_id, topic.partitions.len() as i32);
-        let leader = topic.partition(partition)?.leader;
+        let leader = topic.partition(partition)?.leader?;
         let mut response = shard
             .internal_client()
             .call(leader, &request, TIMEOUT)

@@ -51,7 +51,7 @@ async fn write_marker(
         commits: requested.transaction_result,
     };
     let complete = CompleteTransaction {
-        producer_id: marker.producer_id,
+        producer_id: marker.producer_id(),
         serial: if is_from_operator {
             Serial::NONE
         } else {

@@ -132,7 +132,7 @@ impl SharePartitionHost {
                 params.is_exact = true;
             }
             let cache = &mut *self.cache.borrow_mut();
-            let picked = cache.pick(state.offer(settings), &params);
+            let picked = cache.pick(state.acquirable(settings), &params);
             let count = picked.offsets.len();
             let acquired = state.acquire(&params.member.id, picked.offsets, now_ms, settings);
             for offsets in picked.batches {

@@ -12,10 +12,9 @@ use super::SharePartitionHost;
 use super::read::unreadable;
 use ringlane_coordinator::ArchiveReason;
 use ringlane_metadata::Topic;
-use ringlane_protocol::ApiError;
 use ringlane_protocol::batch::{BatchBuilder, Compression, Header, Producer, Record};
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ErrorCode, dead_letter};
+use ringlane_protocol::{ApiError, ErrorCode, Offset, Timestamp, dead_letter};
 use ringlane_runtime::yield_if_due;
 
 /// One batch for the dead-letter topic ends at this many records, or this many bytes.
@@ -26,7 +25,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// A record's offset and delivery count, and why it is being archived.
-type Archiving = (i64, i16, ArchiveReason);
+type Archiving = (Offset, i16, ArchiveReason);
 
 /// Why records cannot be written to the dead-letter topic yet.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -96,11 +95,12 @@ impl SharePartitionHost {
         let index = self.key().partition % topic.partitions.len() as i32;
         let leader = topic
             .partition(index)
-            .map_or(-1, |partition| partition.leader);
+            .and_then(|partition| partition.leader);
         let max_bytes = MAX_BATCH_BYTES.min(topic.settings.max_message_bytes as usize / 2);
         let (records, count) =
             (self.build_batch(archiving, max_bytes).await).map_err(DeadLetterError::Unreadable)?;
-        // The request is a second copy.
+        let leader = leader.ok_or(DeadLetterError::NoLeader)?;
+        // Encoding the request copies the records, so they are charged twice.
         let _charge = self.context.pools.queues.overdraw(2 * records.len());
         let request = ProduceRequest {
             acks: -1,
@@ -190,7 +190,7 @@ impl SharePartitionHost {
             left: archiving,
             max_bytes,
         };
-        let mut end = i64::MAX;
+        let mut end = Offset::MAX;
         if self.settings().errors_deadletterqueue_copy_record_enable {
             let batches;
             (batches, end) = self.read(archiving[0].0).await?;
@@ -201,18 +201,18 @@ impl SharePartitionHost {
                 dead_letters.builder = BatchBuilder::new(codec);
             }
             for cached in batches {
-                dead_letters.add_without_copies(cached.header.base_offset);
+                dead_letters.add_without_copies(cached.header.base_offset());
                 if dead_letters
                     .next()
-                    .is_none_or(|next| next >= cached.header.next_offset())
+                    .is_none_or(|next| next >= cached.header.end_offset())
                 {
                     continue;
                 }
                 let batch = cached.batch();
                 let mut records = batch.records().map_err(unreadable)?;
                 while let Some(record) = records.next_record().map_err(unreadable)? {
-                    dead_letters.add_without_copies(record.offset);
-                    if dead_letters.next() == Some(record.offset) {
+                    dead_letters.add_without_copies(record.offset());
+                    if dead_letters.next() == Some(record.offset()) {
                         dead_letters.add(Some(&record));
                     }
                 }
@@ -239,20 +239,20 @@ struct DeadLetterBatch<'a> {
     partition: String,
     group: &'a str,
     /// The majority's time if this node's clock is wrong. Retention would delete a record that looked old.
-    timestamp: i64,
+    timestamp: Timestamp,
     left: &'a [Archiving],
     max_bytes: usize,
 }
 
 impl DeadLetterBatch<'_> {
     /// The offset of the next record to add, unless the batch is full.
-    fn next(&self) -> Option<i64> {
+    fn next(&self) -> Option<Offset> {
         let has_room = self.builder.is_empty() || self.builder.size() < self.max_bytes;
         self.left.first().filter(|_| has_room).map(|it| it.0)
     }
 
     /// For records that are not to be copied, or that the log no longer holds.
-    fn add_without_copies(&mut self, end: i64) {
+    fn add_without_copies(&mut self, end: Offset) {
         while self.next().is_some_and(|next| next < end) {
             self.add(None);
         }
@@ -282,6 +282,6 @@ impl DeadLetterBatch<'_> {
             value: Some(value.as_bytes()),
         }));
         let (key, value) = original.map_or((None, None), |record| (record.key, record.value));
-        self.builder.push(self.timestamp, key, value, &headers);
+        self.builder.push(self.timestamp.0, key, value, &headers);
     }
 }

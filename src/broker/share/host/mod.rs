@@ -21,9 +21,8 @@ use crate::shard::{ShardContext, Store};
 use record_cache::RecordCache;
 use ringlane_common::config::{GroupSettings, IsolationLevel, Ordering};
 use ringlane_coordinator::SharePartition;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::messages::InspectedQueue;
-use ringlane_protocol::{ErrorCode, TopicIdPartition};
+use ringlane_protocol::messages::InspectedSharePartition;
+use ringlane_protocol::{ApiError, ErrorCode, LeaderEpoch, Offset, Timestamp, TopicIdPartition};
 use ringlane_runtime::{Charge, Gate, Signal, now, race, timeout_at, wall_ms, yield_if_due};
 
 /// The struct, its task, and the first node of each of its trees.
@@ -39,11 +38,12 @@ pub(super) struct SharePartitionHost {
     store: Rc<Store>,
     replica: Rc<Replica>,
     group: Arc<str>,
-    leader_epoch: i32,
+    leader_epoch: LeaderEpoch,
     is_ordered: bool,
-    /// With the index of the image that they come from.
+    /// The group's settings, with the index of the image that they come from.
     settings: RefCell<(u64, Rc<GroupSettings>)>,
-    created: (Instant, i64),
+    /// Both clocks when it was created. `now_ms` counts from here, so that it never jumps.
+    created: (Instant, Timestamp),
     end_reason: RefCell<Option<ApiError>>,
     /// Notified of every change.
     changed: Signal,
@@ -97,7 +97,7 @@ impl SharePartitionHost {
             group: group.clone(),
             is_ordered: settings.share_ordering == Ordering::Key,
             settings: RefCell::new((image.index, Rc::new(settings))),
-            created: (now(), wall_ms()),
+            created: (now(), Timestamp(wall_ms())),
             end_reason: RefCell::default(),
             changed: Signal::default(),
             state: RefCell::default(),
@@ -198,7 +198,7 @@ impl SharePartitionHost {
         cached.1.clone()
     }
 
-    fn now_ms(&self) -> i64 {
+    fn now_ms(&self) -> Timestamp {
         self.created.1 + (now() - self.created.0).as_millis() as i64
     }
 
@@ -207,7 +207,7 @@ impl SharePartitionHost {
     }
 
     /// The end of the records that the group may read.
-    fn end_offset(&self) -> i64 {
+    fn end_offset(&self) -> Offset {
         match self.reads_committed() {
             true => self.replica.last_stable_offset(),
             false => self.replica.high_watermark(),
@@ -216,7 +216,7 @@ impl SharePartitionHost {
 
     pub fn change<T>(
         &self,
-        change: impl FnOnce(&mut SharePartition, i64, &GroupSettings) -> T,
+        change: impl FnOnce(&mut SharePartition, Timestamp, &GroupSettings) -> T,
     ) -> T {
         let result = change(
             &mut self.state.borrow_mut(),
@@ -248,19 +248,20 @@ impl SharePartitionHost {
         self.changed.until_some(outcome).await
     }
 
-    pub fn inspect(&self) -> InspectedQueue {
+    pub fn inspect(&self) -> InspectedSharePartition {
         self.drop_deleted();
         let state = self.state.borrow();
-        InspectedQueue {
+        InspectedSharePartition {
             error_code: ErrorCode::NONE,
-            start_offset: state.start_offset(),
-            counts: state.counts(self.replica.log.start_offset()..self.end_offset()),
+            start_offset: state.start_offset().0,
+            counts: state.counts(self.replica.log.log_start_offset()..self.end_offset()),
         }
     }
 
     fn next_deadline(&self) -> Instant {
-        let instant =
-            |ms: i64| self.created.0 + Duration::from_millis((ms - self.created.1).max(0) as u64);
+        let instant = |ms: Timestamp| {
+            self.created.0 + Duration::from_millis((ms - self.created.1).max(0) as u64)
+        };
         let due = self.state.borrow().next_deadline_ms().map(instant);
         let stale =
             (self.cache.borrow().bytes() > 0).then(|| self.last_wanted.get() + CACHE_IDLE_TIMEOUT);

@@ -10,9 +10,8 @@ use crate::shard::Message;
 use ringlane_common::config::OffsetReset;
 use ringlane_coordinator::{SharePartition, ShareSnapshot};
 use ringlane_metadata::GROUPS_TOPIC;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode, Offset, Timestamp};
 use ringlane_runtime::now;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -31,15 +30,15 @@ impl SharePartitionHost {
         };
         while self.until(is_needed).await {
             self.writes_started.update(|writes| writes + 1);
-            let window = self.state.borrow_mut().take_snapshot();
+            let snapshot = self.state.borrow_mut().take_snapshot();
             let request = WriteShareStateRequest {
                 group_id: self.group.to_string(),
                 topic_id: key.topic_id,
                 partition: key.partition,
                 state_epoch,
                 sequence: self.writes_started.get(),
-                start_offset: window.start_offset(),
-                window: window.encode(),
+                start_offset: snapshot.start_offset().0,
+                snapshot: snapshot.encode(),
             };
             match self
                 .manager
@@ -69,7 +68,7 @@ impl SharePartitionHost {
             group_id: self.group.to_string(),
             topic_id: key.topic_id,
             partition: key.partition,
-            leader_epoch: self.leader_epoch,
+            leader_epoch: self.leader_epoch.0,
         };
         let loaded = loop {
             // While the high watermark is behind, it may lie before records that the previous leader delivered.
@@ -104,10 +103,10 @@ impl SharePartitionHost {
                 _ => self.pause(RETRY_PAUSE).await,
             }
         };
-        let mut window = match (loaded.start_offset, &loaded.window[..]) {
-            (..0, _) => ShareSnapshot::starting_at(self.first_offset().await?),
-            (start_offset, []) => ShareSnapshot::starting_at(start_offset),
-            (_, window) => ShareSnapshot::decode(window).ok_or_else(|| {
+        let mut snapshot = match (Offset::from_raw(loaded.start_offset), &loaded.snapshot[..]) {
+            (None, _) => ShareSnapshot::starting_at(self.first_offset().await?),
+            (Some(start_offset), []) => ShareSnapshot::starting_at(start_offset),
+            (Some(_), encoded) => ShareSnapshot::decode(encoded).ok_or_else(|| {
                 let message =
                     "The queue's stored state is unreadable; a newer version may have written it.";
                 ApiError::new(ErrorCode::UNKNOWN_SERVER_ERROR, message)
@@ -115,25 +114,25 @@ impl SharePartitionHost {
         };
         // The state can reach past the log end after an unclean election, or if an operator set a start offset
         // that does not exist yet.
-        window.truncate(self.replica.log.end_offset());
-        self.state.replace(SharePartition::new(window));
+        snapshot.truncate(self.replica.log.log_end_offset());
+        self.state.replace(SharePartition::new(snapshot));
         Ok(loaded.state_epoch)
     }
 
     /// Where a new share partition starts, by `share.auto.offset.reset`.
-    async fn first_offset(&self) -> Result<i64, ApiError> {
+    async fn first_offset(&self) -> Result<Offset, ApiError> {
         let end_offset = self.replica.high_watermark();
         let query_kind = match self.settings().share_auto_offset_reset {
             OffsetReset::Latest => return Ok(end_offset),
-            OffsetReset::Earliest => return Ok(self.replica.log.start_offset()),
+            OffsetReset::Earliest => return Ok(self.replica.log.log_start_offset()),
             OffsetReset::ByDuration { ms } => QueryKind::FirstAtOrAfter(
-                (self.context.time().ms - ms).max(0),
+                (self.context.time().ms - ms).max(Timestamp::ZERO),
                 Isolation::ReadUncommitted,
             ),
         };
         let query = Query {
             key: self.key(),
-            leader_epoch: self.leader_epoch,
+            leader_epoch: Some(self.leader_epoch),
             query_kind,
         };
         let asked = self.manager.client.ask(self.context.index, |reply| {

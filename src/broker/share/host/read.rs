@@ -5,11 +5,10 @@ use twox_hash::XxHash32;
 
 use super::record_cache::CachedBatch;
 use super::{SharePartitionHost, not_leader};
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::batch::{BatchError, BatchHeader, LooseRecord};
+use ringlane_protocol::batch::{BatchError, BatchHeader, OwnedRecord};
+use ringlane_protocol::{ApiError, ErrorCode, Offset};
 use ringlane_runtime::{now, yield_if_due};
-use ringlane_storage::{Plan, ReadError, Want};
+use ringlane_storage::{ReadError, ReadPlan, ReadRequest};
 
 const LARGEST_READ_BYTES: usize = 1 << 20;
 const SMALLEST_READ_BYTES: usize = 16 << 10;
@@ -51,11 +50,11 @@ impl SharePartitionHost {
 
     /// Forgets the records that retention or DeleteRecords has taken.
     pub(super) fn drop_deleted(&self) {
-        let start = self.replica.log.start_offset();
+        let start = self.replica.log.log_start_offset();
         if self.state.borrow().start_offset() < start {
             self.change(|state, _, _| {
-                state.pass(start);
-                state.discard(0..start);
+                state.skip_to(start);
+                state.discard(Offset::ZERO..start);
             });
         }
     }
@@ -104,13 +103,14 @@ impl SharePartitionHost {
         let outcome = self.change(|state, now_ms, settings| {
             let cache = &mut *self.cache.borrow_mut();
             let Some(cached) = cache.next_ahead(state.cursor()) else {
-                state.pass(cache.ahead_end);
+                state.skip_to(cache.ahead_end);
                 return Ok(());
             };
             let (offsets, header) = (cached.offsets(), cached.header);
             if !self.is_ordered && header.record_count - 1 == header.last_offset_delta {
-                for offset in (state.cursor().max(offsets.start)..offsets.end).take(left) {
-                    state.admit(offset, None, now_ms, settings);
+                let first = state.cursor().max(offsets.start);
+                for delta in (0..offsets.end - first).take(left) {
+                    state.add_record(first + delta, None, now_ms, settings);
                 }
             } else {
                 let batch = cached.batch();
@@ -118,18 +118,18 @@ impl SharePartitionHost {
                     (batch.records()?, self.context.pools.queues.available() / 2);
                 while left > 0 {
                     let Some(record) = records.next_record()? else {
-                        state.pass(offsets.end);
+                        state.skip_to(offsets.end);
                         break;
                     };
                     let key = record.key.filter(|_| self.is_ordered).map(hash);
-                    if record.offset >= state.cursor()
-                        && state.admit(record.offset, key, now_ms, settings)
+                    if record.offset() >= state.cursor()
+                        && state.add_record(record.offset(), key, now_ms, settings)
                     {
                         left -= 1;
                         // A small batch can inflate to any size.
                         spare = spare.saturating_sub(record.raw.len());
                         if self.is_ordered && keeps_records && spare > 0 {
-                            cache.keep_record(record.offset, LooseRecord::new(&record, &header));
+                            cache.keep_record(record.offset(), OwnedRecord::new(&record, &header));
                         }
                     }
                 }
@@ -142,7 +142,7 @@ impl SharePartitionHost {
         outcome.map_err(unreadable)
     }
 
-    async fn read_again(&self, offset: i64) -> Result<(), ApiError> {
+    async fn read_again(&self, offset: Offset) -> Result<(), ApiError> {
         self.make_room();
         let (batches, end) = self.read(offset).await?;
         self.change(|state, _, _| {
@@ -162,34 +162,37 @@ impl SharePartitionHost {
     }
 
     /// The batches that the group may be given from `offset` on, and the offset that they reach.
-    pub(super) async fn read(&self, offset: i64) -> Result<(Vec<CachedBatch>, i64), ApiError> {
+    pub(super) async fn read(
+        &self,
+        offset: Offset,
+    ) -> Result<(Vec<CachedBatch>, Offset), ApiError> {
         let (log, pools) = (&self.replica.log, &self.context.pools);
         let read = async {
             // A record that was delivered under the other isolation level may lie past the end.
             let is_committed = self.reads_committed() && offset < self.end_offset();
             let generation = log.generation();
             let aborts = match is_committed {
-                true => Some(self.store.aborts_from(log, offset).await?),
+                true => Some(self.store.aborted_txns_from(log, offset).await?),
                 false => None,
             };
-            let want = Want {
+            let request = ReadRequest {
                 offset,
                 end_offset: (aborts.as_ref()).map_or(self.replica.high_watermark(), |it| {
                     it.until.min(self.end_offset())
                 }),
                 max_bytes: (pools.queues.available() / 8)
                     .clamp(SMALLEST_READ_BYTES, LARGEST_READ_BYTES),
-                at_least_one: true,
-                every_batch: false,
+                min_one_batch: true,
+                include_empty_batches: false,
             };
-            if offset < log.start_offset() || !self.is_current() {
+            if offset < log.log_start_offset() || !self.is_current() {
                 return Err(ReadError::Gone);
             }
-            let slice = match log.plan(want) {
-                Plan::Resident(slice) => slice,
-                Plan::Stored { memory, .. } => {
+            let slice = match log.plan_read(request) {
+                ReadPlan::Cached(slice) => slice,
+                ReadPlan::OnDisk { memory, .. } => {
                     let _memory = pools.fetches.reserve(memory).await;
-                    self.store.read(log, want).await?
+                    self.store.read(log, request).await?
                 }
             };
             match log.generation() == generation {
@@ -203,8 +206,8 @@ impl SharePartitionHost {
                 return Err(ApiError::new(ErrorCode::OFFSET_NOT_AVAILABLE, message));
             }
             Ok(read) => read,
-            Err(ReadError::Gone) if self.is_current() && offset < log.start_offset() => {
-                return Ok((Vec::new(), log.start_offset()));
+            Err(ReadError::Gone) if self.is_current() && offset < log.log_start_offset() => {
+                return Ok((Vec::new(), log.log_start_offset()));
             }
             Err(ReadError::Gone) => return Err(not_leader()),
             Err(error) => return Err(ApiError::new(ErrorCode::KAFKA_STORAGE_ERROR, error)),

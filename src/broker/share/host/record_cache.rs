@@ -11,8 +11,8 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
 use crate::share::ShareFetchParams;
-use ringlane_protocol::Records;
-use ringlane_protocol::batch::{Batch, BatchHeader, HEADER_BYTES, LooseRecord, gather};
+use ringlane_protocol::batch::{Batch, BatchHeader, HEADER_BYTES, OwnedRecord, build_batches};
+use ringlane_protocol::{Offset, Records};
 
 /// What a map's entry takes besides the bytes that it names.
 const ENTRY_BYTES: usize = 128;
@@ -25,8 +25,8 @@ pub(super) struct CachedBatch {
 }
 
 impl CachedBatch {
-    pub fn offsets(&self) -> Range<i64> {
-        self.header.base_offset..self.header.next_offset()
+    pub fn offsets(&self) -> Range<Offset> {
+        self.header.base_offset()..self.header.end_offset()
     }
 
     pub fn batch(&self) -> Batch {
@@ -45,10 +45,10 @@ impl CachedBatch {
 pub(super) struct RecordCache {
     /// Every batch to be delivered from the share partition's cursor until `ahead_end`.
     ahead: VecDeque<CachedBatch>,
-    pub ahead_end: i64,
+    pub ahead_end: Offset,
     /// By their first offsets.
-    batches: BTreeMap<i64, CachedBatch>,
-    records: FxHashMap<i64, LooseRecord>,
+    batches: BTreeMap<Offset, CachedBatch>,
+    records: FxHashMap<Offset, OwnedRecord>,
     batch_bytes: usize,
     record_bytes: usize,
 }
@@ -66,14 +66,14 @@ impl RecordCache {
         (self.ahead, self.batches, self.ahead_end, self.batch_bytes) = Default::default();
     }
 
-    pub(super) fn set_ahead(&mut self, batches: Vec<CachedBatch>, end: i64) {
+    pub(super) fn set_ahead(&mut self, batches: Vec<CachedBatch>, end: Offset) {
         self.batch_bytes += batches.iter().map(CachedBatch::weight).sum::<usize>();
         self.batch_bytes -= self.ahead.iter().map(CachedBatch::weight).sum::<usize>();
         (self.ahead, self.ahead_end) = (batches.into(), end);
     }
 
     /// The first batch that reaches past the cursor.
-    pub(super) fn next_ahead(&mut self, cursor: i64) -> Option<CachedBatch> {
+    pub(super) fn next_ahead(&mut self, cursor: Offset) -> Option<CachedBatch> {
         while let Some(passed) = self.ahead.pop_front_if(|it| it.offsets().end <= cursor) {
             self.batch_bytes -= passed.weight();
         }
@@ -82,23 +82,23 @@ impl RecordCache {
 
     pub(super) fn keep_batch(&mut self, batch: CachedBatch) {
         self.batch_bytes += batch.weight();
-        let replaced = self.batches.insert(batch.header.base_offset, batch);
+        let replaced = self.batches.insert(batch.header.base_offset(), batch);
         self.batch_bytes -= replaced.as_ref().map_or(0, CachedBatch::weight);
     }
 
-    pub(super) fn forget_batch(&mut self, base_offset: i64) {
+    pub(super) fn forget_batch(&mut self, base_offset: Offset) {
         self.batch_bytes -= self
             .batches
             .remove(&base_offset)
             .map_or(0, |it| it.weight());
     }
 
-    pub(super) fn keep_record(&mut self, offset: i64, record: LooseRecord) {
-        self.record_bytes += record.most_bytes();
+    pub(super) fn keep_record(&mut self, offset: Offset, record: OwnedRecord) {
+        self.record_bytes += record.max_encoded_bytes();
         self.records.insert(offset, record);
     }
 
-    pub(super) fn forget_records(&mut self, offsets: &[i64]) {
+    pub(super) fn forget_records(&mut self, offsets: &[Offset]) {
         if self.records.is_empty() {
             return;
         }
@@ -106,42 +106,44 @@ impl RecordCache {
             .iter()
             .filter_map(|offset| self.records.remove(offset))
         {
-            self.record_bytes -= record.most_bytes();
+            self.record_bytes -= record.max_encoded_bytes();
         }
         if self.records.is_empty() {
             self.records = FxHashMap::default();
         }
     }
 
-    fn batch_at(&self, offset: i64) -> Option<&CachedBatch> {
+    fn batch_at(&self, offset: Offset) -> Option<&CachedBatch> {
         let (_, batch) = self.batches.range(..=offset).next_back()?;
         batch.offsets().contains(&offset).then_some(batch)
     }
 
-    pub fn has(&self, offset: i64) -> bool {
+    pub fn has(&self, offset: Offset) -> bool {
         self.records.contains_key(&offset) || self.batch_at(offset).is_some()
     }
 
-    /// Picks from the start of `offered`, until the fetch's limits are reached or a record is not cached.
+    /// Picks from the start of `acquirable`, until the fetch's limits are reached or a record is not cached.
     pub(super) fn pick(
         &self,
-        offered: impl Iterator<Item = i64>,
+        acquirable: impl Iterator<Item = Offset>,
         params: &ShareFetchParams,
     ) -> Picked {
-        let mut offered = offered.peekable();
-        match offered.peek() {
-            Some(first) if self.records.contains_key(first) => self.pick_records(offered, params),
-            _ => self.pick_batches(offered, params),
+        let mut acquirable = acquirable.peekable();
+        match acquirable.peek() {
+            Some(first) if self.records.contains_key(first) => {
+                self.pick_records(acquirable, params)
+            }
+            _ => self.pick_batches(acquirable, params),
         }
     }
 
     fn pick_batches(
         &self,
-        offered: impl Iterator<Item = i64>,
+        acquirable: impl Iterator<Item = Offset>,
         params: &ShareFetchParams,
     ) -> Picked {
         let (mut picked, mut bytes) = (Picked::default(), 0);
-        for offset in offered {
+        for offset in acquirable {
             let is_met = picked.offsets.len() >= params.max_records;
             if is_met && params.is_exact {
                 break;
@@ -164,23 +166,23 @@ impl RecordCache {
 
     fn pick_records(
         &self,
-        offered: impl Iterator<Item = i64>,
+        acquirable: impl Iterator<Item = Offset>,
         params: &ShareFetchParams,
     ) -> Picked {
         let (mut offsets, mut records, mut bytes) = (Vec::new(), Vec::new(), 0);
-        for offset in offered.take(params.max_records) {
+        for offset in acquirable.take(params.max_records) {
             let fits =
-                |it: &&LooseRecord| bytes == 0 || bytes + it.most_bytes() <= params.max_bytes;
+                |it: &&OwnedRecord| bytes == 0 || bytes + it.max_encoded_bytes() <= params.max_bytes;
             let Some(record) = self.records.get(&offset).filter(fits) else {
                 break;
             };
-            bytes += record.most_bytes();
+            bytes += record.max_encoded_bytes();
             offsets.push(offset);
             records.push(record);
         }
         Picked {
             offsets,
-            records: Records(vec![gather(&records)]),
+            records: Records(vec![build_batches(&records)]),
             batches: Vec::new(),
         }
     }
@@ -188,8 +190,8 @@ impl RecordCache {
 
 #[derive(Default)]
 pub(super) struct Picked {
-    pub offsets: Vec<i64>,
+    pub offsets: Vec<Offset>,
     pub records: Records,
     /// The offsets of the whole batches among the records.
-    pub batches: Vec<Range<i64>>,
+    pub batches: Vec<Range<Offset>>,
 }

@@ -1,5 +1,5 @@
-//! The assignors of the consumer protocol. Each gives every partition of a subscribed topic to
-//! exactly one of its subscribers, and depends on nothing but its input.
+//! The server-side assignors of the consumer protocol (KIP-848). Each gives every partition of a subscribed
+//! topic to exactly one of its subscribers, and is deterministic.
 
 mod range;
 #[cfg(test)]
@@ -15,15 +15,15 @@ use super::members::Topics;
 use super::record::Partitions;
 use ringlane_common::config::AssignorKind;
 
-pub struct Candidate<'a> {
+pub struct MemberSpec<'a> {
     pub instance_id: Option<&'a str>,
     pub topics: Topics,
-    /// Its last target.
+    /// The member's previous target assignment.
     pub current: &'a Partitions,
 }
 
 /// Takes members in order of id, and returns their targets in the same order.
-pub fn assign(kind: AssignorKind, members: &[Candidate]) -> Vec<Partitions> {
+pub fn assign(kind: AssignorKind, members: &[MemberSpec]) -> Vec<Partitions> {
     let pools = pools(members);
     match kind {
         AssignorKind::Uniform => uniform::assign(members, &pools),
@@ -35,34 +35,40 @@ pub fn assign(kind: AssignorKind, members: &[Candidate]) -> Vec<Partitions> {
 /// costs members plus partitions, not members times topics.
 struct Pool {
     topics: Vec<(Uuid, i32)>,
-    /// Positions among the candidates, ascending.
+    /// Indexes into the members, ascending.
     subscribers: Vec<usize>,
 }
 
-fn pools(members: &[Candidate]) -> Vec<Pool> {
+fn pools(members: &[MemberSpec]) -> Vec<Pool> {
     let mut positions = BTreeMap::new();
     let mut subscriptions: Vec<(&Topics, Vec<usize>)> = Vec::new();
-    for (member, candidate) in members.iter().enumerate() {
+    for (member, spec) in members.iter().enumerate() {
         let position = *positions
-            .entry(Rc::as_ptr(&candidate.topics))
+            .entry(Rc::as_ptr(&spec.topics))
             .or_insert(subscriptions.len());
         if position == subscriptions.len() {
-            subscriptions.push((&candidate.topics, Vec::new()));
+            subscriptions.push((&spec.topics, Vec::new()));
         }
         subscriptions[position].1.push(member);
     }
-    let mut audiences: BTreeMap<(Uuid, i32), Vec<usize>> = BTreeMap::new();
+    let mut subscriptions_by_topic: BTreeMap<(Uuid, i32), Vec<usize>> = BTreeMap::new();
     for (position, (topics, _)) in subscriptions.iter().enumerate() {
         for topic in topics.iter() {
-            audiences.entry(*topic).or_default().push(position);
+            subscriptions_by_topic
+                .entry(*topic)
+                .or_default()
+                .push(position);
         }
     }
     let mut pooled: BTreeMap<Vec<usize>, Vec<(Uuid, i32)>> = BTreeMap::new();
-    for (topic, audience) in audiences {
-        pooled.entry(audience).or_default().push(topic);
+    for (topic, subscription_positions) in subscriptions_by_topic {
+        pooled
+            .entry(subscription_positions)
+            .or_default()
+            .push(topic);
     }
-    let pool = |(audience, topics): (Vec<usize>, _)| {
-        let mut subscribers: Vec<usize> = audience
+    let pool = |(subscription_positions, topics): (Vec<usize>, _)| {
+        let mut subscribers: Vec<usize> = subscription_positions
             .iter()
             .flat_map(|position| &subscriptions[*position].1)
             .copied()

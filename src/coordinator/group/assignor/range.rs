@@ -1,13 +1,13 @@
-//! Gives each subscriber a run of each topic's partitions, so that topics with the same partition
-//! count and subscribers line up for joins.
+//! The range assignor. It gives each subscriber a range of each topic's partitions, so that topics with the
+//! same partition count and subscribers are co-partitioned.
 
-use super::{Candidate, Pool};
+use super::{MemberSpec, Pool};
 use crate::group::record::Partitions;
 
-pub(super) fn assign(members: &[Candidate], pools: &[Pool]) -> Vec<Partitions> {
+pub(super) fn assign(members: &[MemberSpec], pools: &[Pool]) -> Vec<Partitions> {
     let mut targets = vec![Partitions::new(); members.len()];
     for pool in pools {
-        // A static member gets a new id with each restart, so its instance id fixes its place.
+        // A static member gets a new member id at each restart, so sort by instance id to keep its range.
         let mut subscribers = pool.subscribers.clone();
         subscribers.sort_by_key(|member| {
             (

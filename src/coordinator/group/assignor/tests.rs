@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use uuid::Uuid;
 
-use super::{Candidate, assign};
+use super::{MemberSpec, assign};
 use crate::group::members::Topics;
 use crate::group::record::{Partition, Partitions};
 use crate::group::tests::for_seeds;
@@ -22,7 +22,7 @@ fn partitions(topics: &Topics) -> impl Iterator<Item = Partition> {
 /// Checks that every subscribed partition goes to exactly one subscriber.
 fn run(kind: AssignorKind, subscriptions: &[Topics], current: &[Partitions]) -> Vec<Partitions> {
     let members: Vec<_> = (subscriptions.iter().zip(current))
-        .map(|(topics, current)| Candidate {
+        .map(|(topics, current)| MemberSpec {
             instance_id: None,
             topics: topics.clone(),
             current,
@@ -138,7 +138,7 @@ fn range_gives_even_runs_of_each_topic() {
 #[test]
 fn range_lines_topics_up_and_keeps_a_static_members_place_whatever_its_id() {
     let (both, none) = (topics([3, 3]), Partitions::new());
-    let member = |instance_id| Candidate {
+    let member = |instance_id| MemberSpec {
         instance_id,
         topics: both.clone(),
         current: &none,

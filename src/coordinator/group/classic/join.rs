@@ -1,4 +1,4 @@
-//! JoinGroup: who may join, and whether a join starts a rebalance.
+//! JoinGroup: validating a join, and deciding whether it starts a rebalance.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -12,21 +12,22 @@ use crate::group::record::{
     WRONG_TYPE,
 };
 use crate::group::state::Timer;
-use crate::group::step::Step;
 use crate::group::subscription::Subscription;
+use crate::group::update::GroupUpdate;
 use crate::group::{embedded, limits};
 use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 
-/// From this version a new member is first given an id, so that its retries leave no ghosts.
+/// From this version a new member must rejoin with an id that it is given (KIP-394), so that its retries do
+/// not each add a member.
 const ID_REQUIRED_VERSION: i16 = 4;
 const SKIP_ASSIGNMENT_VERSION: i16 = 9;
 /// How much of a client or instance id goes into a member id.
 const ID_PREFIX_BYTES: usize = 255;
 
-impl Step<'_> {
-    /// `None` means that the call is answered through its call id.
+impl GroupUpdate<'_> {
+    /// `None` means that the response is delayed, and is sent later under `call_id`.
     pub fn join(
         &mut self,
         call_id: CallId,
@@ -39,12 +40,14 @@ impl Step<'_> {
         {
             return Err(ErrorCode::INVALID_SESSION_TIMEOUT.into());
         }
-        let profile = member_metadata_of(call, request)?;
+        let member_metadata = member_metadata_of(call, request)?;
         let starts_anew = match self.group.group_type() {
             GroupType::Classic => !self.group.exists(),
             GroupType::Consumer if self.group.members.is_empty() => true,
             GroupType::Consumer => {
-                return self.join_consumer_group(call, request, profile).map(Some);
+                return self
+                    .join_consumer_group(call, request, member_metadata)
+                    .map(Some);
             }
             GroupType::Share => unreachable!("{WRONG_TYPE}"),
         };
@@ -53,7 +56,7 @@ impl Step<'_> {
         if !is_new && !self.group.exists() {
             return Err(ErrorCode::UNKNOWN_MEMBER_ID.into());
         }
-        self.check_protocols(&request.protocol_type, &profile)?;
+        self.check_protocols(&request.protocol_type, &member_metadata)?;
         let is_pending = instance_id.is_none()
             && self
                 .group
@@ -61,7 +64,7 @@ impl Step<'_> {
                 .pending_members
                 .contains(&*request.member_id);
         let known = match is_new || is_pending {
-            true => self.group.members.holder(instance_id),
+            true => self.group.members.static_member(instance_id),
             false => Some(
                 self.group
                     .members
@@ -74,7 +77,7 @@ impl Step<'_> {
             }
             return Ok(Some(refused_join("", ErrorCode::GROUP_MAX_SIZE_REACHED)));
         }
-        self.check_room_for(&profile, known.as_deref())?;
+        self.check_room_for(&member_metadata, known.as_deref())?;
 
         if starts_anew {
             self.edit_metadata(|metadata| {
@@ -87,9 +90,9 @@ impl Step<'_> {
         let member = self.member_id_for(call, request);
         Ok(match known {
             Some(earlier) if is_new => {
-                self.replace_static(call_id, call.version, &earlier, member, profile)
+                self.replace_static(call_id, call.version, &earlier, member, member_metadata)
             }
-            Some(_) => self.rejoin(call_id, member, profile),
+            Some(_) => self.rejoin(call_id, member, member_metadata),
             None if Self::must_rejoin_with_id(call, request) => {
                 self.group.classic.pending_members.insert(member.clone());
                 self.set_timer(Timer::Session(member.clone()), request.session_timeout_ms);
@@ -98,12 +101,12 @@ impl Step<'_> {
             None => {
                 self.group.classic.pending_members.remove(&member);
                 if let Some(delay) = &mut self.group.classic.initial_delay {
-                    delay.saw_newcomer = true;
+                    delay.saw_new_member = true;
                 }
                 self.edit_metadata(|metadata| {
                     metadata.protocol_type.clone_from(&request.protocol_type)
                 });
-                self.write_member_metadata(&member, profile);
+                self.write_member_metadata(&member, member_metadata);
                 self.await_generation(call_id, member)
             }
         })
@@ -131,11 +134,11 @@ impl Step<'_> {
         .into()
     }
 
-    /// This check is why the members of a group always have a protocol in common.
+    /// Ensures that the members of a group always have a protocol in common.
     pub fn check_protocols(
         &self,
         protocol_type: &str,
-        profile: &MemberMetadata,
+        member_metadata: &MemberMetadata,
     ) -> Result<(), ApiError> {
         let members = &self.group.members;
         let type_fits = match members.is_empty() {
@@ -143,7 +146,7 @@ impl Step<'_> {
             false => protocol_type == self.group.metadata().protocol_type,
         };
         if !type_fits
-            || !profile
+            || !member_metadata
                 .protocols()
                 .iter()
                 .any(|(name, _)| members.all_offer(name))
@@ -153,7 +156,8 @@ impl Step<'_> {
         Ok(())
     }
 
-    /// During a rebalance the seats go to whoever joins first, since some members will not return.
+    /// During a rebalance only members that have rejoined count towards `group.max.size`, since the others
+    /// may never return.
     fn has_room_for_member(&self, member: Option<&str>) -> bool {
         let max_size = self.context.settings.group_max_size as usize;
         let joins = &self.group.classic.joins;
@@ -169,13 +173,14 @@ impl Step<'_> {
         &mut self,
         call_id: CallId,
         member: Name,
-        mut profile: MemberMetadata,
+        mut member_metadata: MemberMetadata,
     ) -> Option<JoinGroupResponse> {
         let earlier = self.group.members.get(&member)?;
-        let unchanged = earlier.protocols() == profile.protocols();
-        profile.instance_id.clone_from(&earlier.instance_id);
+        let unchanged = earlier.protocols() == member_metadata.protocols();
+        member_metadata.instance_id.clone_from(&earlier.instance_id);
         let metadata = self.group.metadata();
-        // A leader rejoins a stable group when it sees that the topics have changed.
+        // An unchanged rejoin is a retry after a lost response, except from the leader of a stable group,
+        // which rejoins to trigger a rebalance when the topics have changed.
         let lost_its_reply = match metadata.classic().state {
             ClassicState::CompletingRebalance => unchanged,
             ClassicState::Stable => unchanged && *metadata.classic().leader != *member,
@@ -185,25 +190,25 @@ impl Step<'_> {
             self.renew_session(&member);
             return Some(self.join_response(&member));
         }
-        self.write_member_metadata(&member, profile);
+        self.write_member_metadata(&member, member_metadata);
         self.await_generation(call_id, member)
     }
 
-    /// A static member that restarts takes over its earlier self's place, without a rebalance if
-    /// the group is stable.
+    /// A restarted static member (KIP-345) replaces its earlier member id and keeps the assignment, without a
+    /// rebalance if the group is stable.
     fn replace_static(
         &mut self,
         call_id: CallId,
         version: i16,
         earlier: &Name,
         member: Name,
-        profile: MemberMetadata,
+        member_metadata: MemberMetadata,
     ) -> Option<JoinGroupResponse> {
         let assignment = self.group.classic_assignment(earlier).cloned();
         let was_leader = *self.group.metadata().classic().leader == **earlier;
         self.refuse_waiting(earlier, ErrorCode::FENCED_INSTANCE_ID);
         self.remove_classic(earlier);
-        self.write_member_metadata(&member, profile);
+        self.write_member_metadata(&member, member_metadata);
         if assignment.is_some() {
             self.write(Record::ClassicAssignment(member.clone(), assignment));
         }
@@ -221,7 +226,8 @@ impl Step<'_> {
         if was_leader && version >= SKIP_ASSIGNMENT_VERSION {
             response.skip_assignment = true;
         } else if was_leader {
-            // An older client that knew itself to be the leader would assign, and go unheard.
+            // A client without `skip_assignment` (KIP-814) would compute an assignment that the stable group
+            // ignores, so it is not told that it is the leader.
             response.leader = earlier.to_string();
             response.members.clear();
         }
@@ -253,7 +259,7 @@ fn member_metadata_of(call: &Call, request: &JoinGroupRequest) -> Result<MemberM
         .protocols
         .iter()
         .filter(|protocol| seen.insert(&protocol.name));
-    let mut profile = MemberMetadata {
+    let mut member_metadata = MemberMetadata {
         instance_id: request.group_instance_id.clone(),
         client_id: call.client_id.clone(),
         client_host: call.host(),
@@ -277,11 +283,11 @@ fn member_metadata_of(call: &Call, request: &JoinGroupRequest) -> Result<MemberM
         ..MemberMetadata::default()
     };
     if request.protocol_type == embedded::CONSUMER
-        && let Some((_, subscription)) = embedded::subscription(&profile)
+        && let Some((_, subscription)) = embedded::subscription(&member_metadata)
     {
-        profile.rack_id = subscription.rack_id.filter(|rack| !rack.is_empty());
+        member_metadata.rack_id = subscription.rack_id.filter(|rack| !rack.is_empty());
         let names = subscription.topics.iter().map(String::as_str);
-        profile.subscription = Some(Rc::new(Subscription::new(names, None)));
+        member_metadata.subscription = Some(Rc::new(Subscription::new(names, None)));
     }
-    Ok(profile)
+    Ok(member_metadata)
 }

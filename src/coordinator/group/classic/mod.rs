@@ -1,11 +1,11 @@
-//! The classic protocol, in which the members' leader assigns.
+//! The classic group protocol, in which the group's leader computes the assignment.
 //!
-//! A rebalance collects every member's JoinGroup, answers them together with a new generation,
-//! then holds their SyncGroups until the leader's brings the assignments. Whether it is eager or
-//! cooperative is the members' business.
+//! A rebalance collects every member's JoinGroup, answers them together with a new generation, and then
+//! delays their SyncGroups until the leader's brings the assignments. Eager and cooperative (KIP-429)
+//! rebalancing differ only in the clients.
 
 mod join;
-mod phases;
+mod rebalance;
 mod requests;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,13 +14,13 @@ use std::time::Instant;
 use super::record::Name;
 use crate::CallId;
 
-/// A promised id, with the node of the set that holds it. Its timer is counted apart.
+/// A pending member's id, with its node in the set. Its timer is counted separately.
 const PENDING_MEMBER_BYTES: usize = 384;
 
-/// Who is waiting for what. Connections do not outlive the coordinator, so none of this is stored.
+/// The delayed requests of a rebalance. They are not stored, since a new coordinator cannot answer them.
 #[derive(Default)]
 pub struct ClassicRebalance {
-    /// Ids handed out with MEMBER_ID_REQUIRED, whose owners have yet to join with them.
+    /// Ids returned with MEMBER_ID_REQUIRED, with which no member has joined yet.
     pending_members: BTreeSet<Name>,
     /// Unanswered JoinGroups, each with its place in the order of arrival.
     joins: BTreeMap<Name, (usize, CallId)>,
@@ -31,10 +31,10 @@ pub struct ClassicRebalance {
     initial_delay: Option<InitialDelay>,
 }
 
-/// A group that was empty waits for as long as members keep arriving.
+/// `group.initial.rebalance.delay.ms` (KIP-134): the first rebalance waits while new members keep arriving.
 struct InitialDelay {
     limit: Instant,
-    saw_newcomer: bool,
+    saw_new_member: bool,
 }
 
 impl ClassicRebalance {

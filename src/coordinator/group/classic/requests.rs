@@ -9,7 +9,7 @@ use crate::CallId;
 use crate::group::limits;
 use crate::group::record::{ClassicState, GroupType, Name, Record, TypeMetadata, WRONG_TYPE};
 use crate::group::state::Timer;
-use crate::group::step::Step;
+use crate::group::update::GroupUpdate;
 use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
@@ -17,8 +17,8 @@ use ringlane_protocol::messages::*;
 /// From this version a LeaveGroup lists members, and each gets its own error.
 const BATCHED_LEAVE_VERSION: i16 = 3;
 
-impl Step<'_> {
-    /// `None` means that the call is answered through its call id.
+impl GroupUpdate<'_> {
+    /// `None` means that the response is delayed, and is sent later under `call_id`.
     pub fn sync(
         &mut self,
         call_id: CallId,
@@ -35,7 +35,8 @@ impl Step<'_> {
             GroupType::Share => unreachable!("{WRONG_TYPE}"),
         }
         let metadata = self.group.metadata();
-        // Before the protocol, which is fatal to get wrong and may have changed with a downgrade.
+        // Checked before the protocol, which a downgrade may have changed: clients treat a protocol mismatch
+        // as fatal.
         if metadata.classic().state == ClassicState::PreparingRebalance {
             return Err(ErrorCode::REBALANCE_IN_PROGRESS.into());
         }
@@ -52,7 +53,7 @@ impl Step<'_> {
             self.group.timers.cancel(Timer::ClassicRebalance);
         }
         if self.group.metadata().classic().state == ClassicState::Stable {
-            return Ok(Some(self.hand_over_assignment(&member)));
+            return Ok(Some(self.sync_response(&member)));
         }
         self.refuse_waiting(&member, ErrorCode::REBALANCE_IN_PROGRESS);
         self.group.classic.syncs.insert(member, call_id);
@@ -110,7 +111,7 @@ impl Step<'_> {
         }
         self.edit_metadata(|metadata| metadata.classic_mut().state = ClassicState::Stable);
         for (member, call_id) in mem::take(&mut self.group.classic.syncs) {
-            let response = self.hand_over_assignment(&member);
+            let response = self.sync_response(&member);
             self.answer(call_id, response);
         }
         let (generation, members) = (self.group.metadata().epoch, self.group.members.len());
@@ -118,7 +119,7 @@ impl Step<'_> {
         Ok(())
     }
 
-    fn hand_over_assignment(&mut self, member: &Name) -> SyncGroupResponse {
+    fn sync_response(&mut self, member: &Name) -> SyncGroupResponse {
         self.renew_session(member);
         let metadata = self.group.metadata();
         SyncGroupResponse {
@@ -151,8 +152,8 @@ impl Step<'_> {
         Ok(HeartbeatResponse::default())
     }
 
-    /// The classic member that a request speaks for, in either kind of group. In a consumer group
-    /// each has a generation of its own: its epoch.
+    /// Validates a classic member's id and generation, in a classic or a consumer group. In a consumer group,
+    /// its generation is its member epoch.
     pub fn classic_member(
         &self,
         member_id: &str,
@@ -169,7 +170,7 @@ impl Step<'_> {
             .group
             .members
             .get(&member)
-            .is_none_or(|profile| profile.classic.is_none())
+            .is_none_or(|member_metadata| member_metadata.classic.is_none())
         {
             Err(ErrorCode::UNKNOWN_MEMBER_ID.into())
         } else if generation != current {
@@ -179,7 +180,7 @@ impl Step<'_> {
         }
     }
 
-    /// Serves both kinds of group, since administrators remove members with it.
+    /// Serves consumer groups too, since admin clients remove members with LeaveGroup.
     pub fn leave(&mut self, version: i16, request: &LeaveGroupRequest) -> LeaveGroupResponse {
         let single = [MemberIdentity {
             member_id: request.member_id.clone(),
@@ -193,8 +194,8 @@ impl Step<'_> {
         let mut response = LeaveGroupResponse::default();
         let mut leaving = Vec::new();
         for identity in listed {
-            let found =
-                self.find_leaver(&identity.member_id, identity.group_instance_id.as_deref());
+            let found = self
+                .find_leaving_member(&identity.member_id, identity.group_instance_id.as_deref());
             response.members.push(MemberResponse {
                 member_id: identity.member_id.clone(),
                 group_instance_id: identity.group_instance_id.clone(),
@@ -224,11 +225,15 @@ impl Step<'_> {
         response
     }
 
-    fn find_leaver(&self, member_id: &str, instance_id: Option<&str>) -> Result<Name, ApiError> {
+    fn find_leaving_member(
+        &self,
+        member_id: &str,
+        instance_id: Option<&str>,
+    ) -> Result<Name, ApiError> {
         let by_instance_alone = self
             .group
             .members
-            .holder(instance_id)
+            .static_member(instance_id)
             .filter(|_| member_id.is_empty());
         let pending_members = self.group.classic.pending_members.get(member_id).cloned();
         by_instance_alone

@@ -1,13 +1,13 @@
-//! Classic members of a consumer group, during a migration.
+//! Classic members of a consumer group, during an online migration (KIP-848).
 //!
-//! Each rebalances alone: its JoinGroup reports what it owns, its SyncGroup fetches what it may
-//! have, and its Heartbeat is told to rejoin whenever there is a further step to take.
+//! Each reconciles on its own: its JoinGroup reports the partitions that it owns, its SyncGroup returns its
+//! assignment, and its Heartbeat gets REBALANCE_IN_PROGRESS whenever it must rejoin.
 
 use crate::group::call::{Call, refused_join};
 use crate::group::embedded;
 use crate::group::record::{MemberMetadata, Name};
 use crate::group::state::Timer;
-use crate::group::step::Step;
+use crate::group::update::GroupUpdate;
 use ringlane_common::config::MigrationPolicy;
 use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
@@ -15,19 +15,19 @@ use ringlane_protocol::messages::{
     JoinGroupRequest, JoinGroupResponse, SyncGroupRequest, SyncGroupResponse,
 };
 
-impl Step<'_> {
+impl GroupUpdate<'_> {
     pub fn join_consumer_group(
         &mut self,
         call: &Call,
         request: &JoinGroupRequest,
-        profile: MemberMetadata,
+        member_metadata: MemberMetadata,
     ) -> Result<JoinGroupResponse, ApiError> {
         if self.context.settings.group_consumer_migration_policy == MigrationPolicy::Disabled
-            || profile.subscription.is_none()
+            || member_metadata.subscription.is_none()
         {
             return Err(ErrorCode::INCONSISTENT_GROUP_PROTOCOL.into());
         }
-        self.check_protocols(&request.protocol_type, &profile)?;
+        self.check_protocols(&request.protocol_type, &member_metadata)?;
         let instance_id = request.group_instance_id.as_deref();
         if instance_id.is_some() && !request.member_id.is_empty() {
             self.group
@@ -35,20 +35,21 @@ impl Step<'_> {
                 .identify(&request.member_id, instance_id)?;
         }
         let member = self.member_id_for(call, request);
-        let earlier = self.find_place(&member, instance_id)?;
-        self.check_room_for(&profile, earlier.as_deref())?;
+        let earlier = self.find_replaced_member(&member, instance_id)?;
+        self.check_room_for(&member_metadata, earlier.as_deref())?;
         if Self::must_rejoin_with_id(call, request) {
             return Ok(refused_join(&member, ErrorCode::MEMBER_ID_REQUIRED));
         }
 
-        let mut protocol_name = favourite_protocol(&profile).to_owned();
-        let owned = embedded::claimed_partitions(&profile, self.context.metadata);
-        self.update_consumer(&member, earlier, profile, Some(&owned));
+        let mut protocol_name = preferred_protocol(&member_metadata).to_owned();
+        let owned = embedded::claimed_partitions(&member_metadata, self.context.metadata);
+        self.update_consumer(&member, earlier, member_metadata, Some(&owned));
         let generation_id = self.group.current_assignment(&member).epoch;
         self.group.timers.cancel(Timer::Rebalance(member.clone()));
         if self.may_downgrade() {
-            // It has replaced the last member that spoke the consumer protocol. Another that is
-            // between its join and its sync may have been told a protocol that loses the vote.
+            // This member has replaced the last one that used the consumer protocol. A member between its
+            // JoinGroup and its SyncGroup may have been told a protocol that now loses the vote, so it forces
+            // a rebalance.
             let is_midway = |id: &Name| self.group.timers.is_set(&Timer::Rebalance(id.clone()));
             self.downgrade(!self.group.is_settled() || self.group.members.ids().any(is_midway));
             protocol_name.clone_from(&self.group.metadata().classic().protocol_name);
@@ -69,16 +70,17 @@ impl Step<'_> {
         member: &Name,
         request: &SyncGroupRequest,
     ) -> Result<SyncGroupResponse, ApiError> {
-        let profile = self
+        let member_metadata = self
             .group
             .members
             .get(member)
             .ok_or(ErrorCode::UNKNOWN_MEMBER_ID)?;
-        // One that joined before an upgrade was told the group's protocol, not its own favourite.
-        let is_offered = |name: &str| profile.protocols().iter().any(|(it, _)| it == name);
+        // A member that joined before an upgrade was told the group's protocol, which may not be its
+        // preferred one.
+        let is_offered = |name: &str| member_metadata.protocols().iter().any(|(it, _)| it == name);
         Self::check_sync_protocol(request, embedded::CONSUMER, is_offered)?;
         let current_assignment = self.group.current_assignment(member);
-        // One with partitions to give up must hear of that first, whatever has happened since.
+        // A member with partitions to revoke must get that assignment first, even if the epoch has moved on.
         if current_assignment.epoch != self.group.metadata().consumer().assignment_epoch
             && current_assignment.revoking.is_empty()
         {
@@ -86,7 +88,7 @@ impl Step<'_> {
             return Err(ErrorCode::REBALANCE_IN_PROGRESS.into());
         }
         let assignment = embedded::encode_assignment(
-            profile,
+            member_metadata,
             current_assignment.assigned.keys(),
             self.context.metadata,
         );
@@ -103,7 +105,8 @@ impl Step<'_> {
     pub fn heartbeat_in_consumer_group(&mut self, member: &Name) -> Result<(), ApiError> {
         self.refresh_targets();
         let current_assignment = self.group.current_assignment(member);
-        // An eager member stops reading in order to rejoin, so it waits until all of them are free.
+        // An eager member stops consuming when it rejoins, so it is told to only once all its new partitions
+        // are released.
         let all_released = || {
             let mut target = self.group.target(member).iter();
             target.all(|partition| {
@@ -122,6 +125,9 @@ impl Step<'_> {
     }
 }
 
-fn favourite_protocol(profile: &MemberMetadata) -> &str {
-    profile.protocols().first().map_or("", |(name, _)| name)
+fn preferred_protocol(member_metadata: &MemberMetadata) -> &str {
+    member_metadata
+        .protocols()
+        .first()
+        .map_or("", |(name, _)| name)
 }

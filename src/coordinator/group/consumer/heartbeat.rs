@@ -8,8 +8,8 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use crate::group::call::Call;
 use crate::group::record::{GroupType, MemberMetadata, Name, Partitions, Record, WRONG_TYPE};
 use crate::group::state::Timer;
-use crate::group::step::Step;
 use crate::group::subscription::Subscription;
+use crate::group::update::GroupUpdate;
 use crate::group::{embedded, limits};
 use ringlane_common::config::AssignorKind;
 use ringlane_protocol::ApiError;
@@ -21,19 +21,20 @@ use ringlane_protocol::messages::{
 
 const JOINING: i32 = 0;
 const LEAVING: i32 = -1;
-/// A static member that means to come back, and keeps its partitions until its session ends.
-const AWAY: i32 = -2;
+/// The epoch of a static member that has left temporarily. It keeps its partitions until its session expires.
+const LEAVING_STATIC: i32 = -2;
 const UNCHANGED_TIMEOUT: i32 = -1;
-/// A member that waits for partitions learns of them only by asking, so it is told to ask often.
+/// A member learns that partitions were released only from a heartbeat, so one that waits gets a short
+/// interval.
 const WAITING_INTERVAL_MS: i32 = 500;
 
-impl Step<'_> {
+impl GroupUpdate<'_> {
     pub fn consumer_heartbeat(
         &mut self,
         call: &Call,
         request: &Request,
     ) -> Result<Response, ApiError> {
-        check_form(call.version, request)?;
+        validate_request(call.version, request)?;
         let assignor = request
             .server_assignor
             .as_deref()
@@ -76,15 +77,16 @@ impl Step<'_> {
                 (member.clone(), Some(member))
             }
         };
-        let mut profile = self.updated_member_metadata(&member, call, request)?;
-        profile.assignor = assignor.or(profile.assignor);
-        self.check_room_for(&profile, earlier.as_deref())?;
+        let mut member_metadata = self.updated_member_metadata(&member, call, request)?;
+        member_metadata.assignor = assignor.or(member_metadata.assignor);
+        self.check_room_for(&member_metadata, earlier.as_deref())?;
         if !is_consumer_group {
             self.upgrade()?;
         }
 
         let missed_a_reply = request.member_epoch != self.group.current_assignment(&member).epoch;
-        let assignment_changed = self.update_consumer(&member, earlier, profile, owned.as_ref());
+        let assignment_changed =
+            self.update_consumer(&member, earlier, member_metadata, owned.as_ref());
         // Clients repeat every field after an error, when they may have missed an assignment.
         let is_full = request.rebalance_timeout_ms != UNCHANGED_TIMEOUT
             && names_a_subscription(request)
@@ -133,30 +135,32 @@ impl Step<'_> {
             })
     }
 
-    /// The id of a joining member, and that of the member whose place it takes, which may be itself.
+    /// Returns the id of a joining member, and the id of the member that it replaces, which may be the same.
     fn admit(&mut self, request: &Request) -> Result<(Name, Option<Name>), ApiError> {
         let member: Name = match request.member_id.as_str() {
             "" => URL_SAFE_NO_PAD.encode(self.random_id()).into(),
             chosen => chosen.into(),
         };
-        let earlier = self.find_place(&member, request.instance_id.as_deref())?;
-        if let Some(holder) = earlier.as_ref().filter(|holder| **holder != member)
+        let earlier = self.find_replaced_member(&member, request.instance_id.as_deref())?;
+        if let Some(static_member) = earlier
+            .as_ref()
+            .filter(|static_member| **static_member != member)
             && self
                 .group
                 .members
-                .get(holder)
-                .is_some_and(|profile| profile.classic.is_none())
-            && self.group.current_assignment(holder).epoch != AWAY
+                .get(static_member)
+                .is_some_and(|member_metadata| member_metadata.classic.is_none())
+            && self.group.current_assignment(static_member).epoch != LEAVING_STATIC
         {
             return Err(ApiError::new(
                 ErrorCode::UNRELEASED_INSTANCE_ID,
-                format!("Member {holder} still holds this instance id."),
+                format!("Member {static_member} still holds this instance id."),
             ));
         }
         Ok((member, earlier))
     }
 
-    /// The previous epoch is good too if the member only missed the reply that advanced it.
+    /// The previous epoch is accepted too, if the member only missed the response that bumped it.
     fn check_epoch(
         &self,
         member: &Name,
@@ -173,7 +177,7 @@ impl Step<'_> {
         };
         if epoch == current_assignment.epoch
             || (epoch == current_assignment.previous_epoch
-                && current_assignment.epoch != AWAY
+                && current_assignment.epoch != LEAVING_STATIC
                 && owns_no_more())
         {
             return Ok(());
@@ -193,16 +197,19 @@ impl Step<'_> {
         call: &Call,
         request: &Request,
     ) -> Result<MemberMetadata, ApiError> {
-        let mut profile = self.group.members.get(member).cloned().unwrap_or_default();
-        profile.instance_id = request.instance_id.clone().or(profile.instance_id);
-        profile.rack_id = request.rack_id.clone().or(profile.rack_id);
-        (profile.client_id, profile.client_host, profile.classic) =
-            (call.client_id.clone(), call.host(), None);
+        let mut member_metadata = self.group.members.get(member).cloned().unwrap_or_default();
+        member_metadata.instance_id = request.instance_id.clone().or(member_metadata.instance_id);
+        member_metadata.rack_id = request.rack_id.clone().or(member_metadata.rack_id);
+        (
+            member_metadata.client_id,
+            member_metadata.client_host,
+            member_metadata.classic,
+        ) = (call.client_id.clone(), call.host(), None);
         if request.rebalance_timeout_ms != UNCHANGED_TIMEOUT {
-            profile.rebalance_timeout_ms = request.rebalance_timeout_ms;
+            member_metadata.rebalance_timeout_ms = request.rebalance_timeout_ms;
         }
         if names_a_subscription(request) {
-            let before = profile.subscription.unwrap_or_default();
+            let before = member_metadata.subscription.unwrap_or_default();
             let regex = request.subscribed_topic_regex.as_deref().or(before.regex());
             let subscription = match &request.subscribed_topic_names {
                 Some(names) => Subscription::new(names.iter().map(String::as_str), regex),
@@ -211,16 +218,19 @@ impl Step<'_> {
             if subscription != *before {
                 self.check_regex(&subscription)?;
             }
-            profile.subscription = Some(Rc::new(subscription));
+            member_metadata.subscription = Some(Rc::new(subscription));
         }
-        let regex = profile.subscription.as_ref().and_then(|it| it.regex());
-        profile.principal = regex.and_then(|_| call.principal.clone()).map(Rc::new);
-        Ok(profile)
+        let regex = member_metadata
+            .subscription
+            .as_ref()
+            .and_then(|it| it.regex());
+        member_metadata.principal = regex.and_then(|_| call.principal.clone()).map(Rc::new);
+        Ok(member_metadata)
     }
 
     fn check_regex(&self, subscription: &Subscription) -> Result<(), ApiError> {
         let cause = match subscription.regex().map(crate::pattern::check_regex) {
-            Some(Err(fault)) => fault,
+            Some(Err(cause)) => cause,
             Some(Ok(())) if !self.group.members.has_room_for_regex(subscription) => {
                 format!(
                     "the group has {} different ones already",
@@ -244,7 +254,7 @@ impl Step<'_> {
             self.remove_consumers(&[member]);
         } else {
             let mut current_assignment = self.group.current_assignment(&member).clone();
-            current_assignment.epoch = AWAY;
+            current_assignment.epoch = LEAVING_STATIC;
             current_assignment.revoking.clear();
             self.group.timers.cancel(Timer::Rebalance(member.clone()));
             self.write(Record::CurrentAssignment(member, Some(current_assignment)));
@@ -261,7 +271,7 @@ fn names_a_subscription(request: &Request) -> bool {
     request.subscribed_topic_names.is_some() || request.subscribed_topic_regex.is_some()
 }
 
-fn check_form(version: i16, request: &Request) -> Result<(), ApiError> {
+fn validate_request(version: i16, request: &Request) -> Result<(), ApiError> {
     limits::check_member_ids(&request.member_id, request.instance_id.as_deref())?;
     let is_blank = |text: &str| text.trim().is_empty();
     let joining = request.member_epoch == JOINING;
@@ -271,7 +281,7 @@ fn check_form(version: i16, request: &Request) -> Result<(), ApiError> {
         .flatten()
         .map(|name| name.len() + 1)
         .sum();
-    let faults = [
+    let checks = [
         // Only in version 0 does the coordinator choose the id.
         (
             is_blank(&request.member_id) && (version > 0 || !joining),
@@ -298,16 +308,19 @@ fn check_form(version: i16, request: &Request) -> Result<(), ApiError> {
             "A joining member must give topic names or a regular expression.",
         ),
         (
-            request.member_epoch == AWAY && request.instance_id.is_none(),
+            request.member_epoch == LEAVING_STATIC && request.instance_id.is_none(),
             "Only a member with an instance id can leave for a while.",
         ),
-        (request.member_epoch < AWAY, "The member epoch is below -2."),
+        (
+            request.member_epoch < LEAVING_STATIC,
+            "The member epoch is below -2.",
+        ),
         (
             name_bytes > limits::MEMBER_BYTES,
             "The subscribed topic names take more than 1 MiB.",
         ),
     ];
-    match faults.into_iter().find(|(found, _)| *found) {
+    match checks.into_iter().find(|(found, _)| *found) {
         Some((_, message)) => Err(ApiError::new(ErrorCode::INVALID_REQUEST, message)),
         None => Ok(()),
     }

@@ -4,14 +4,14 @@ use crate::group::record::{
     CurrentAssignment, GroupMetadata, MemberMetadata, Name, Partitions, Record,
 };
 use crate::group::state::Timer;
-use crate::group::step::Step;
+use crate::group::update::GroupUpdate;
 use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
 
-impl Step<'_> {
-    /// The member whose place a joining one takes: itself, or the holder of its instance id.
-    /// `None` means a new place.
-    pub(super) fn find_place(
+impl GroupUpdate<'_> {
+    /// The member that a joining one replaces: itself, or the static member with its instance id. `None` for
+    /// a new member.
+    pub(super) fn find_replaced_member(
         &self,
         member: &Name,
         instance_id: Option<&str>,
@@ -19,8 +19,8 @@ impl Step<'_> {
         let members = &self.group.members;
         let itself = members.get(member).map(|_| member.clone());
         let max_size = self.context.settings.group_consumer_max_size;
-        match (members.holder(instance_id), itself) {
-            (Some(holder), Some(itself)) if holder != itself => Err(ApiError::new(
+        match (members.static_member(instance_id), itself) {
+            (Some(static_member), Some(itself)) if static_member != itself => Err(ApiError::new(
                 ErrorCode::FENCED_INSTANCE_ID,
                 "The member id and the instance id belong to different members.",
             )),
@@ -28,47 +28,49 @@ impl Step<'_> {
                 ErrorCode::GROUP_MAX_SIZE_REACHED,
                 format!("The group is full: group.consumer.max.size is {max_size}."),
             )),
-            (holder, itself) => Ok(holder.or(itself)),
+            (static_member, itself) => Ok(static_member.or(itself)),
         }
     }
 
-    /// Stores what a member says, moves it towards its target and says whether its assignment
-    /// changed. `owned` is what it reports having, if it reports.
+    /// Stores a member's metadata, reconciles it, and returns whether its assignment changed. `owned` is the
+    /// partitions that it reported, if any.
     pub(super) fn update_consumer(
         &mut self,
         member: &Name,
         earlier: Option<Name>,
-        profile: MemberMetadata,
+        member_metadata: MemberMetadata,
         owned: Option<&Partitions>,
     ) -> bool {
         let allowed = &self.context.settings.group_consumer_assignors;
         let assignor = self.group.members.elect_assignor(allowed);
         let before = earlier.as_ref().and_then(|id| self.group.members.get(id));
-        let resubscribed = before.is_none_or(|before| before.subscription != profile.subscription);
-        if before.is_some_and(|before| before.principal != profile.principal) {
+        let resubscribed =
+            before.is_none_or(|before| before.subscription != member_metadata.subscription);
+        if before.is_some_and(|before| before.principal != member_metadata.principal) {
             self.group.consumer.topics_version = None;
         }
         if let Some(earlier) = earlier.filter(|earlier| earlier != member) {
-            self.take_over(&earlier, member);
+            self.replace_static_member(&earlier, member);
         }
-        self.write_member_metadata(member, profile);
+        self.write_member_metadata(member, member_metadata);
         if resubscribed || assignor != self.group.members.elect_assignor(allowed) {
-            self.edit_metadata(GroupMetadata::advance_epoch);
+            self.edit_metadata(GroupMetadata::bump_epoch);
         }
         self.refresh_targets();
         self.renew_session(member);
         self.reconcile(member, resubscribed, owned)
     }
 
-    /// A static member that restarts gets its earlier self's partitions, and nobody else notices.
-    fn take_over(&mut self, earlier: &Name, member: &Name) {
+    /// A restarted static member (KIP-345) inherits the assignment of its earlier member id, without an epoch
+    /// bump.
+    fn replace_static_member(&mut self, earlier: &Name, member: &Name) {
         let current_assignment = CurrentAssignment {
             epoch: 0,
             previous_epoch: 0,
             ..self.group.current_assignment(earlier).clone()
         };
         let target = self.group.target(earlier).clone();
-        self.erase_member(earlier);
+        self.delete_member(earlier);
         self.write(Record::CurrentAssignment(
             member.clone(),
             Some(current_assignment),
@@ -81,7 +83,7 @@ impl Step<'_> {
             return;
         }
         for member in members {
-            self.erase_member(member);
+            self.delete_member(member);
         }
         if self.may_downgrade() {
             return self.downgrade(true);
@@ -94,7 +96,7 @@ impl Step<'_> {
             self.group.consumer.assigned_at = None;
         }
         self.edit_metadata(|metadata| {
-            metadata.advance_epoch();
+            metadata.bump_epoch();
             if is_empty {
                 metadata.consumer_mut().assignment_epoch = metadata.epoch;
                 metadata.empty_since_ms = now_ms;
@@ -102,13 +104,13 @@ impl Step<'_> {
         });
     }
 
-    /// Starts the time within which a member must do its part, unless that is running already.
+    /// Starts the member's rebalance timeout, unless it is already running.
     pub(super) fn expect_rebalance(&mut self, member: &Name) {
         let timer = Timer::Rebalance(member.clone());
-        if let Some(profile) = self.group.members.get(member)
+        if let Some(member_metadata) = self.group.members.get(member)
             && !self.group.timers.is_set(&timer)
         {
-            self.set_timer(timer, profile.rebalance_timeout_ms);
+            self.set_timer(timer, member_metadata.rebalance_timeout_ms);
         }
     }
 

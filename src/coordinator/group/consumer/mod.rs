@@ -1,8 +1,8 @@
-//! The consumer protocol of KIP-848, in which the coordinator assigns.
+//! The consumer group protocol (KIP-848), in which the coordinator computes the assignment.
 //!
-//! A change of members, subscriptions or topics advances the group's epoch. The assignor then gives
-//! each member a target for that epoch, and each member moves towards its own, heartbeat by
-//! heartbeat. A partition is handed over only once its owner has let go of it.
+//! A change of members, subscriptions or topics bumps the group epoch. The assignor then computes a target
+//! assignment for that epoch, and each member reconciles towards it through its heartbeats. A partition is
+//! assigned to its new owner only after the old owner has revoked it.
 
 mod classic_members;
 mod heartbeat;
@@ -12,7 +12,7 @@ mod targets;
 
 use std::time::Instant;
 
-/// When the targets were last checked and computed. After a load, both are due.
+/// When the target assignment was last checked and computed. Not stored, so both are due after a load.
 #[derive(Default)]
 pub struct ConsumerState {
     topics_version: Option<u64>,

@@ -1,17 +1,18 @@
-//! Moves one member towards its target, so that no partition ever has two owners.
+//! Reconciliation (KIP-848): moves one member towards its target assignment, so that no partition ever has
+//! two owners.
 //!
-//! A member first gives up what is no longer in its target, staying at its epoch meanwhile. Then it
-//! moves to the target's epoch, and takes each new partition as soon as nobody owns it.
+//! A member first revokes what is no longer in its target, and keeps its epoch meanwhile. Then it moves to
+//! the assignment epoch, and gets each new partition as soon as no other member owns it.
 
 use std::collections::BTreeMap;
 
 use crate::group::record::{CurrentAssignment, Name, Partition, Partitions, Record};
 use crate::group::state::Timer;
-use crate::group::step::Step;
+use crate::group::update::GroupUpdate;
 
-impl Step<'_> {
-    /// Says whether the member's assignment changed. One that does not report what it `owned` is
-    /// taken to own all that it was given.
+impl GroupUpdate<'_> {
+    /// Returns whether the member's assignment changed. A member that does not report `owned` is assumed to
+    /// own all that it was assigned.
     pub(super) fn reconcile(
         &mut self,
         member: &Name,

@@ -1,26 +1,26 @@
-//! Keeps a consumer group's targets in step with its members and their topics.
+//! Recomputes a consumer group's target assignment when its members or their topics change.
 
 use std::collections::BTreeSet;
 
 use crc_fast::{CrcAlgorithm, Digest};
 use uuid::Uuid;
 
-use crate::group::assignor::{self, Candidate};
+use crate::group::assignor::{self, MemberSpec};
 use crate::group::members::Topics;
 use crate::group::record::{ConsumerMetadata, GroupMetadata, Name, Partitions, Record};
-use crate::group::step::Step;
+use crate::group::update::GroupUpdate;
 use crate::timers::millis;
 
-impl Step<'_> {
+impl GroupUpdate<'_> {
     /// Costs nothing unless the topics or the group have changed.
     pub(super) fn refresh_targets(&mut self) {
-        let version = Some(self.shared.topics_version);
+        let version = Some(self.common.topics_version);
         let is_current =
             |metadata: &GroupMetadata| metadata.epoch == metadata.consumer().assignment_epoch;
         if is_current(self.group.metadata()) && self.group.consumer.topics_version != version {
             self.group.consumer.topics_version = version;
             if self.topics_hash() != self.group.metadata().consumer().topics_hash {
-                self.edit_metadata(GroupMetadata::advance_epoch);
+                self.edit_metadata(GroupMetadata::bump_epoch);
             }
         }
         if is_current(self.group.metadata()) {
@@ -47,7 +47,7 @@ impl Step<'_> {
     fn assign(&mut self) {
         let topics = self.all_topics();
         let topics_hash = self.topics_hash();
-        // Dealing the same partitions out afresh is never refused.
+        // Reassigning the same partitions is never refused for lack of memory.
         let partitions = topics.values().map(|count| *count as usize).sum();
         if topics_hash != self.group.metadata().consumer().topics_hash
             && !self.has_room(self.group.bytes_to_target(partitions))
@@ -56,9 +56,9 @@ impl Step<'_> {
         }
         let members = self.member_ids();
         let topics = self.topics_of_each();
-        let candidates: Vec<Candidate> = (self.group.members.iter().zip(topics))
-            .map(|((id, profile), topics)| Candidate {
-                instance_id: profile.instance_id.as_deref(),
+        let specs: Vec<MemberSpec> = (self.group.members.iter().zip(topics))
+            .map(|((id, member_metadata), topics)| MemberSpec {
+                instance_id: member_metadata.instance_id.as_deref(),
                 topics,
                 current: self.group.target(id),
             })
@@ -67,7 +67,7 @@ impl Step<'_> {
             .group
             .members
             .elect_assignor(&self.context.settings.group_consumer_assignors);
-        for (member, target) in members.iter().zip(assignor::assign(kind, &candidates)) {
+        for (member, target) in members.iter().zip(assignor::assign(kind, &specs)) {
             self.write_target(member, target);
         }
         self.edit_metadata(|metadata| {
@@ -89,7 +89,7 @@ impl Step<'_> {
     }
 
     fn topics_of_each(&mut self) -> Vec<Topics> {
-        (self.group.members).topics_of_each(self.context.metadata, self.shared.topics_version)
+        (self.group.members).topics_of_each(self.context.metadata, self.common.topics_version)
     }
 
     /// Stored with the targets, so that a change of topics or ACLs during a restart is noticed too.

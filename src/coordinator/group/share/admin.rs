@@ -2,20 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use super::share_partitions::UNDECIDED;
 use crate::group::admin::{ALL_OPERATIONS, state_name};
 use crate::group::record::{
     GroupType, HeapSize, MemberMetadata, Name, Record, SharePartitionState,
 };
 use crate::group::state::Group;
-use crate::group::step::Step;
+use crate::group::update::GroupUpdate;
 use crate::group::{GroupCoordinator, embedded};
 use crate::{Context, MetadataView};
 use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, LeaderEpoch, Offset};
 
-/// Kafka's only one, which also shares partitions between members.
+/// The name of Kafka's only share assignor.
 const ASSIGNOR: &str = "simple";
 
 impl GroupCoordinator {
@@ -50,17 +49,17 @@ impl GroupCoordinator {
         }
     }
 
-    /// Without the lag, which only each partition's leader knows.
+    /// Leaves out the lag, which only each partition's leader knows.
     pub(in crate::group) fn describe_share_offsets(
         &self,
         request: &DescribeShareGroupOffsetsRequest,
         context: &Context,
     ) -> DescribeShareGroupOffsetsResponse {
         let (metadata, none) = (context.metadata, BTreeMap::new());
-        let describe = |asked: &DescribeShareGroupOffsetsRequestGroup| {
+        let describe = |requested: &DescribeShareGroupOffsetsRequestGroup| {
             let share_partitions = self
                 .groups
-                .get(&*asked.group_id)
+                .get(&*requested.group_id)
                 .map_or(&none, Group::share_partitions);
             let topic = |(topic_name, partitions): (&str, &[i32])| {
                 let topic_id = metadata
@@ -68,11 +67,11 @@ impl GroupCoordinator {
                     .map(|it| it.id)
                     .unwrap_or_default();
                 let partition = |&partition_index: &i32| {
-                    let queue = share_partitions.get(&(topic_id, partition_index));
+                    let state = share_partitions.get(&(topic_id, partition_index));
                     DescribeShareGroupOffsetsResponsePartition {
                         partition_index,
-                        start_offset: queue.map_or(UNDECIDED, |it| it.start_offset),
-                        leader_epoch: queue.map_or(0, |it| it.leader_epoch),
+                        start_offset: Offset::to_raw(state.and_then(|it| it.start_offset)),
+                        leader_epoch: state.map_or(0, |it| it.leader_epoch.0),
                         ..Default::default()
                     }
                 };
@@ -82,7 +81,7 @@ impl GroupCoordinator {
                     partitions: partitions.iter().map(partition).collect(),
                 }
             };
-            let topics = match &asked.topics {
+            let topics = match &requested.topics {
                 Some(topics) => (topics.iter())
                     .map(|it| topic((&it.topic_name, &it.partitions)))
                     .collect(),
@@ -91,7 +90,7 @@ impl GroupCoordinator {
                     .collect(),
             };
             DescribeShareGroupOffsetsResponseGroup {
-                group_id: asked.group_id.clone(),
+                group_id: requested.group_id.clone(),
                 topics,
                 ..Default::default()
             }
@@ -104,8 +103,8 @@ impl GroupCoordinator {
 }
 
 fn describe(group: &Group, metadata: &dyn MetadataView, described: &mut DescribedShareGroup) {
-    let member = |(id, profile): (&Name, &MemberMetadata)| {
-        let subscription = profile.subscription.clone().unwrap_or_default();
+    let member = |(id, member_metadata): (&Name, &MemberMetadata)| {
+        let subscription = member_metadata.subscription.clone().unwrap_or_default();
         let topics = subscription
             .names()
             .filter_map(|name| metadata.topic_by_name(name));
@@ -116,10 +115,10 @@ fn describe(group: &Group, metadata: &dyn MetadataView, described: &mut Describe
         });
         ShareGroupMember {
             member_id: id.to_string(),
-            rack_id: profile.rack_id.clone(),
+            rack_id: member_metadata.rack_id.clone(),
             member_epoch: group.current_assignment(id).epoch,
-            client_id: profile.client_id.clone(),
-            client_host: profile.client_host.clone(),
+            client_id: member_metadata.client_id.clone(),
+            client_host: member_metadata.client_host.clone(),
             subscribed_topic_names: subscription.names().map(String::from).collect(),
             assignment: DescribedAssignment {
                 topic_partitions: assigned.collect(),
@@ -133,7 +132,7 @@ fn describe(group: &Group, metadata: &dyn MetadataView, described: &mut Describe
     described.members = group.members.iter().map(member).collect();
 }
 
-impl Step<'_> {
+impl GroupUpdate<'_> {
     fn check_empty_share(&self, may_be_new: bool) -> Result<(), ApiError> {
         self.check_share(may_be_new)?;
         if !self.group.members.is_empty() {
@@ -145,7 +144,7 @@ impl Step<'_> {
         Ok(())
     }
 
-    /// Each share partition starts afresh, and its leader finds that it is no longer in charge.
+    /// Resets each share partition's state and its state epoch, which fences the leader's next write.
     pub fn alter_share_offsets(
         &mut self,
         request: &AlterShareGroupOffsetsRequest,
@@ -153,19 +152,25 @@ impl Step<'_> {
         self.check_empty_share(true)?;
         let (mut response, mut starts) =
             (AlterShareGroupOffsetsResponse::default(), BTreeMap::new());
-        for asked in &request.topics {
-            let topic = self.context.metadata.topic_by_name(&asked.topic_name);
-            let partitions = asked.partitions.iter().map(|asked| {
-                let error_code = match topic.filter(|it| it.has_partition(asked.partition_index)) {
-                    None => ErrorCode::UNKNOWN_TOPIC_OR_PARTITION,
-                    Some(_) if asked.start_offset < UNDECIDED => ErrorCode::INVALID_REQUEST,
-                    Some(topic) => {
-                        starts.insert((topic.id, asked.partition_index), asked.start_offset);
-                        ErrorCode::NONE
-                    }
-                };
+        for requested in &request.topics {
+            let topic = self.context.metadata.topic_by_name(&requested.topic_name);
+            let partitions = requested.partitions.iter().map(|requested| {
+                let error_code =
+                    match topic.filter(|it| it.has_partition(requested.partition_index)) {
+                        None => ErrorCode::UNKNOWN_TOPIC_OR_PARTITION,
+                        Some(_) if requested.start_offset < Offset::to_raw(None) => {
+                            ErrorCode::INVALID_REQUEST
+                        }
+                        Some(topic) => {
+                            starts.insert(
+                                (topic.id, requested.partition_index),
+                                Offset::from_raw(requested.start_offset),
+                            );
+                            ErrorCode::NONE
+                        }
+                    };
                 AlterShareGroupOffsetsResponsePartition {
-                    partition_index: asked.partition_index,
+                    partition_index: requested.partition_index,
                     error_code,
                     error_message: None,
                 }
@@ -173,7 +178,7 @@ impl Step<'_> {
             response
                 .responses
                 .push(AlterShareGroupOffsetsResponseTopic {
-                    topic_name: asked.topic_name.clone(),
+                    topic_name: requested.topic_name.clone(),
                     topic_id: topic.map(|it| it.id).unwrap_or_default(),
                     partitions: partitions.collect(),
                 });
@@ -181,16 +186,16 @@ impl Step<'_> {
         let new = starts
             .keys()
             .filter(|it| !self.group.share_partitions().contains_key(it));
-        self.check_room(new.count() * SharePartitionState::starting_at(0).heap_size())?;
+        self.check_room(new.count() * SharePartitionState::starting_at(None).heap_size())?;
         self.create_share_group();
         for (partition, start_offset) in starts {
             let before = self.group.share_partitions().get(&partition);
-            let queue = SharePartitionState {
-                leader_epoch: before.map_or(0, |it| it.leader_epoch),
+            let state = SharePartitionState {
+                leader_epoch: before.map_or(LeaderEpoch::ZERO, |it| it.leader_epoch),
                 was_subscribed: before.is_some_and(|it| it.was_subscribed),
                 ..SharePartitionState::starting_at(start_offset)
             };
-            self.write(Record::SharePartition(partition, Some(queue)));
+            self.write(Record::SharePartition(partition, Some(state)));
         }
         Ok(response)
     }
@@ -200,21 +205,21 @@ impl Step<'_> {
         request: &DeleteShareGroupOffsetsRequest,
     ) -> Result<DeleteShareGroupOffsetsResponse, ApiError> {
         self.check_empty_share(false)?;
-        let delete = |asked: &DeleteShareGroupOffsetsRequestTopic| {
+        let delete = |requested: &DeleteShareGroupOffsetsRequestTopic| {
             let id = self
                 .context
                 .metadata
-                .topic_by_name(&asked.topic_name)
+                .topic_by_name(&requested.topic_name)
                 .map(|it| it.id);
             let cause = match id {
                 None => Some("The topic does not exist."),
-                Some(id) if self.erase_queues_of(id) == 0 => {
+                Some(id) if self.delete_share_partitions_of(id) == 0 => {
                     Some("There is no offset information to delete.")
                 }
                 Some(_) => None,
             };
             DeleteShareGroupOffsetsResponseTopic {
-                topic_name: asked.topic_name.clone(),
+                topic_name: requested.topic_name.clone(),
                 topic_id: id.unwrap_or_default(),
                 error_code: cause
                     .map_or(ErrorCode::NONE, |_| ErrorCode::UNKNOWN_TOPIC_OR_PARTITION),

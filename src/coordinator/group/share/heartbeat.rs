@@ -5,8 +5,8 @@ use std::rc::Rc;
 use crate::group::call::Call;
 use crate::group::limits;
 use crate::group::record::{CurrentAssignment, MemberMetadata, Name, Record};
-use crate::group::step::Step;
 use crate::group::subscription::Subscription;
+use crate::group::update::GroupUpdate;
 use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::{
@@ -17,13 +17,13 @@ use ringlane_protocol::messages::{
 const JOINING: i32 = 0;
 const LEAVING: i32 = -1;
 
-impl Step<'_> {
+impl GroupUpdate<'_> {
     pub fn share_heartbeat(
         &mut self,
         call: &Call,
         request: &Request,
     ) -> Result<Response, ApiError> {
-        check_form(request)?;
+        validate_request(request)?;
         self.check_share(request.member_epoch == JOINING)?;
         let mut response = Response {
             member_id: Some(request.member_id.clone()),
@@ -37,22 +37,26 @@ impl Step<'_> {
         }
         let settings = self.context.metadata.group_settings(self.id);
         let before = self.group.members.get(&member).cloned();
-        let profile = updated_member_metadata(before.clone().unwrap_or_default(), call, request);
-        let resubscribed = before.is_none_or(|it| it.subscription != profile.subscription);
+        let member_metadata =
+            updated_member_metadata(before.clone().unwrap_or_default(), call, request);
+        let resubscribed = before.is_none_or(|it| it.subscription != member_metadata.subscription);
         if resubscribed {
-            check_no_loop(&profile, &settings.errors_deadletterqueue_topic_name)?;
+            check_not_dead_letter_topic(
+                &member_metadata,
+                &settings.errors_deadletterqueue_topic_name,
+            )?;
         }
-        self.check_room_for(&profile, Some(&member))?;
+        self.check_room_for(&member_metadata, Some(&member))?;
 
         self.create_share_group();
-        self.write_member_metadata(&member, profile);
+        self.write_member_metadata(&member, member_metadata);
         self.renew_session(&member);
-        let version = self.shared.topics_version;
+        let version = self.common.topics_version;
         if resubscribed || self.group.share.topics_version != Some(version) {
             let topics_hash = self.topics_hash();
             if resubscribed || topics_hash != self.group.metadata().share().topics_hash {
                 self.edit_metadata(|metadata| {
-                    metadata.advance_epoch();
+                    metadata.bump_epoch();
                     metadata.share_mut().topics_hash = topics_hash;
                 });
             }
@@ -102,7 +106,7 @@ impl Step<'_> {
                 format!("The group is full: group.share.max.size is {max_size}."),
             )),
             (JOINING, Err(_)) => Ok(request.member_id.as_str().into()),
-            // The previous epoch is that of a member that missed a reply.
+            // A member that missed a response sends its previous epoch.
             (epoch @ 1.., Ok(_))
                 if epoch != current_assignment.epoch
                     && epoch != current_assignment.previous_epoch =>
@@ -119,13 +123,13 @@ impl Step<'_> {
         }
     }
 
-    /// Its records are taken back when its share sessions or their locks end.
+    /// The member's acquired records are released when its share sessions close or their locks expire.
     pub fn remove_share_member(&mut self, member: &Name) {
-        self.erase_member(member);
+        self.delete_member(member);
         let (topics_hash, now_ms) = (self.topics_hash(), self.context.retention_start_ms());
         let is_empty = self.group.members.is_empty();
         self.edit_metadata(|metadata| {
-            metadata.advance_epoch();
+            metadata.bump_epoch();
             metadata.share_mut().topics_hash = topics_hash;
             if is_empty {
                 metadata.empty_since_ms = now_ms;
@@ -136,21 +140,28 @@ impl Step<'_> {
 
 /// A heartbeat leaves out what has not changed.
 fn updated_member_metadata(
-    mut profile: MemberMetadata,
+    mut member_metadata: MemberMetadata,
     call: &Call,
     request: &Request,
 ) -> MemberMetadata {
-    profile.rack_id = request.rack_id.clone().or(profile.rack_id);
-    (profile.client_id, profile.client_host) = (call.client_id.clone(), call.host());
+    member_metadata.rack_id = request.rack_id.clone().or(member_metadata.rack_id);
+    (member_metadata.client_id, member_metadata.client_host) =
+        (call.client_id.clone(), call.host());
     if let Some(names) = &request.subscribed_topic_names {
         let names = names.iter().map(String::as_str);
-        profile.subscription = Some(Rc::new(Subscription::new(names, None)));
+        member_metadata.subscription = Some(Rc::new(Subscription::new(names, None)));
     }
-    profile
+    member_metadata
 }
 
-fn check_no_loop(profile: &MemberMetadata, dead_letters: &str) -> Result<(), ApiError> {
-    let mut names = profile.subscription.iter().flat_map(|it| it.names());
+fn check_not_dead_letter_topic(
+    member_metadata: &MemberMetadata,
+    dead_letters: &str,
+) -> Result<(), ApiError> {
+    let mut names = member_metadata
+        .subscription
+        .iter()
+        .flat_map(|it| it.names());
     if !dead_letters.is_empty() && names.any(|name| name == dead_letters) {
         return Err(ApiError::new(
             ErrorCode::INVALID_REQUEST,
@@ -162,7 +173,7 @@ fn check_no_loop(profile: &MemberMetadata, dead_letters: &str) -> Result<(), Api
     Ok(())
 }
 
-fn check_form(request: &Request) -> Result<(), ApiError> {
+fn validate_request(request: &Request) -> Result<(), ApiError> {
     limits::check_member_ids(&request.member_id, None)?;
     let is_blank = |text: &str| text.trim().is_empty();
     let names = request

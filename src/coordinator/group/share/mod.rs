@@ -1,8 +1,8 @@
 //! Share groups (KIP-932): their members, and the stored state of their share partitions.
 //!
-//! Every member is assigned all the partitions of its topics, so there is nothing to hand over. A
-//! share partition runs on its partition's leader, and is stored here, beside its group. That makes altering
-//! or deleting it one step with the check that the group is empty.
+//! Every member is assigned all the partitions of its topics, so there is no reconciliation. There is no
+//! separate share coordinator: a share partition's state is stored with its group, so altering or deleting it
+//! is atomic with the check that the group is empty.
 
 mod admin;
 mod heartbeat;
@@ -12,7 +12,7 @@ use super::GroupCoordinator;
 use super::call::{Call, Request};
 use super::record::{GroupMetadata, GroupType, ShareMetadata, TypeMetadata};
 use super::state::Group;
-use super::step::Step;
+use super::update::GroupUpdate;
 use ringlane_protocol::ApiError;
 use ringlane_protocol::ErrorCode;
 
@@ -24,7 +24,7 @@ pub struct ShareState {
 }
 
 impl GroupCoordinator {
-    /// Keeps the requests of the other protocols away from a share group.
+    /// Refuses requests of the classic and consumer protocols that name a share group.
     pub(super) fn check_group_type(&self, call: &Call) -> Result<(), ApiError> {
         let (id, code) = match &call.request {
             Request::JoinGroup(it) => (&it.group_id, ErrorCode::INCONSISTENT_GROUP_PROTOCOL),
@@ -46,7 +46,7 @@ impl GroupCoordinator {
     }
 }
 
-impl Step<'_> {
+impl GroupUpdate<'_> {
     fn check_share(&self, may_be_new: bool) -> Result<(), ApiError> {
         let message = match self.group.exists() {
             true if self.group.group_type() == GroupType::Share => return Ok(()),

@@ -2,7 +2,8 @@
 
 use super::host::{Host, call};
 use super::requests::*;
-use crate::{GroupCoordinator, ReplayError, Reply, Request, partition_for};
+use crate::group::ReplayError;
+use crate::{GroupCoordinator, Reply, Request, partition_for};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
 
@@ -123,16 +124,16 @@ fn each_describe_api_disowns_the_other_kind_of_group() {
 #[test]
 fn only_a_group_without_members_can_be_deleted_and_nothing_of_it_remains() {
     let mut host = three_groups();
-    let mut verdicts = |ids| -> Vec<_> {
+    let mut error_codes = |ids| -> Vec<_> {
         host.ask(delete(ids))
             .results
             .iter()
             .map(|it| it.error_code)
             .collect()
     };
-    assert_eq!(verdicts(&["g", "c"]), [ErrorCode::NON_EMPTY_GROUP; 2]);
+    assert_eq!(error_codes(&["g", "c"]), [ErrorCode::NON_EMPTY_GROUP; 2]);
     assert_eq!(
-        verdicts(&["o", "absent"]),
+        error_codes(&["o", "absent"]),
         [ErrorCode::NONE, ErrorCode::GROUP_ID_NOT_FOUND]
     );
     host.advance(CONSUMER_SESSION_MS);

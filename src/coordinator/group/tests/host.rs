@@ -36,7 +36,7 @@ impl World {
     pub fn context(&self, held_bytes: usize) -> Context<'_> {
         Context {
             now: self.started + Duration::from_millis(self.elapsed_ms),
-            wall_ms: 1_800_000_000_000 + self.elapsed_ms as i64,
+            wall_ms: ringlane_protocol::Timestamp(1_800_000_000_000 + self.elapsed_ms as i64),
             clock: self.clock,
             settings: &self.settings,
             metadata: self,

@@ -69,7 +69,7 @@ fn an_oversized_assignment_fails_the_leaders_sync_and_starts_another_rebalance()
 fn a_group_has_a_limited_number_of_different_regexes() {
     let mut host = Host::new(&[]);
     host.world.group_settings.consumer_assignment_interval_ms = 1000;
-    let mut verdict = |member: usize, pattern: usize| {
+    let mut error_code = |member: usize, pattern: usize| {
         let subscribed_topic_regex = Some(pattern.to_string());
         host.ask(ConsumerGroupHeartbeatRequest {
             subscribed_topic_regex,
@@ -77,9 +77,12 @@ fn a_group_has_a_limited_number_of_different_regexes() {
         })
         .error_code
     };
-    assert!((0..REGEXES_PER_GROUP).all(|index| verdict(index, index) == ErrorCode::NONE));
-    assert_eq!(verdict(1000, 1000), ErrorCode::INVALID_REGULAR_EXPRESSION);
-    assert_eq!(verdict(1000, 0), ErrorCode::NONE);
+    assert!((0..REGEXES_PER_GROUP).all(|index| error_code(index, index) == ErrorCode::NONE));
+    assert_eq!(
+        error_code(1000, 1000),
+        ErrorCode::INVALID_REGULAR_EXPRESSION
+    );
+    assert_eq!(error_code(1000, 0), ErrorCode::NONE);
 }
 
 #[test]
@@ -87,11 +90,11 @@ fn a_flood_of_new_groups_is_refused_while_running_ones_carry_on_and_grow() {
     let mut host = Host::new(&[("t", 4)]);
     host.world.memory_bytes = 1 << 20;
     let [a] = host.form([join("")]);
-    let verdicts: Vec<_> = (0..1000)
+    let error_codes: Vec<_> = (0..1000)
         .map(|index| commit_to(&mut host, index.to_string(), &named("t", [0])))
         .collect();
     assert_eq!(
-        (verdicts[0], verdicts[999]),
+        (error_codes[0], error_codes[999]),
         (ErrorCode::NONE, ErrorCode::INVALID_COMMIT_OFFSET_SIZE)
     );
     let response = host.ask(ConsumerGroupHeartbeatRequest {

@@ -130,7 +130,7 @@ fn version_10_goes_by_topic_id() {
 }
 
 #[test]
-fn each_partition_of_a_commit_gets_its_own_verdict() {
+fn each_partition_of_a_commit_gets_its_own_error_code() {
     let mut host = Host::new(&[("t", 2)]);
     let mut request = commit("", -1, &(&named("s", [0]) | &named("t", -1..3)), 1);
     request.topics[2].partitions[0].committed_metadata = Some("x".repeat(4097));
@@ -310,7 +310,7 @@ fn an_old_client_chooses_its_own_retention() {
 }
 
 #[test]
-fn the_place_of_a_redrive_never_expires() {
+fn the_offsets_of_a_redrive_never_expire() {
     let mut host = forgetful();
     for group_id in ["jobs.redrive", "jobs"] {
         host.ask(OffsetCommitRequest {
@@ -327,7 +327,7 @@ fn the_place_of_a_redrive_never_expires() {
     );
 }
 
-fn stage(
+fn commit_in_transaction(
     host: &mut Host,
     producer_id: i64,
     serial: i32,
@@ -349,17 +349,17 @@ fn stage(
         }],
         ..Default::default()
     };
-    let stage = TxnOffsetCommit {
+    let commit = TxnOffsetCommit {
         request,
         serial: Serial(serial),
         asked_at: host.world.context(0).now,
     };
-    host.send_at(5, stage);
+    host.send_at(5, commit);
 }
 
-fn commit_staged(host: &mut Host, producer_id: i64, serial: i32) {
+fn commit_transaction(host: &mut Host, producer_id: i64, serial: i32) {
     let end = CompleteTransaction {
-        producer_id,
+        producer_id: ringlane_protocol::ProducerId(producer_id),
         serial: Serial(serial),
         commits: true,
     };
@@ -369,21 +369,21 @@ fn commit_staged(host: &mut Host, producer_id: i64, serial: i32) {
 #[test]
 fn offsets_whose_abort_was_lost_are_not_committed_by_the_producers_next_transaction() {
     let mut host = Host::new(&[("t", 2)]);
-    (0..2).for_each(|number| stage(&mut host, 0, number, number, 5));
-    commit_staged(&mut host, 0, 1);
+    (0..2).for_each(|number| commit_in_transaction(&mut host, 0, number, number, 5));
+    commit_transaction(&mut host, 0, 1);
     assert_eq!(host.offsets(), [(("t".into(), 1), 5)]);
 }
 
 #[test]
-fn the_transaction_that_staged_later_wins_though_the_clock_was_unchecked() {
+fn the_later_txn_offset_commit_wins_though_the_clock_was_unchecked() {
     for order in [[1, 2], [2, 1]] {
         let mut host = Host::new(&[("t", 1)]);
         host.world.clock = ringlane_metadata::ClockCheck::Pending;
-        stage(&mut host, 1, 0, 0, 10);
+        commit_in_transaction(&mut host, 1, 0, 0, 10);
         host.advance(10);
         host.world.clock = ringlane_metadata::ClockCheck::Passed;
-        stage(&mut host, 2, 0, 0, 20);
-        (order.into_iter()).for_each(|producer_id| commit_staged(&mut host, producer_id, 0));
+        commit_in_transaction(&mut host, 2, 0, 0, 20);
+        (order.into_iter()).for_each(|producer_id| commit_transaction(&mut host, producer_id, 0));
         assert_eq!(host.offsets(), [(("t".into(), 0), 20)]);
     }
 }

@@ -257,7 +257,7 @@ impl Host {
         }
     }
 
-    /// The verdict on a commit of one partition of "t".
+    /// The error code of a commit of one partition of "t".
     pub fn try_commit(&mut self, member: &str, epoch: i32, index: i32) -> ErrorCode {
         self.ask(commit(member, epoch, &named("t", [index]), 7))
             .topics[0]

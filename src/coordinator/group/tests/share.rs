@@ -33,7 +33,7 @@ fn store(host: &mut Host, state_epoch: i64, sequence: i64) -> ErrorCode {
         state_epoch,
         sequence,
         start_offset: sequence,
-        window: Bytes::from(sequence.to_string()),
+        snapshot: Bytes::from(sequence.to_string()),
     };
     host.ask(request).error_code
 }
@@ -71,7 +71,7 @@ fn only_the_latest_leader_stores_and_only_forwards() {
     assert_eq!(store(&mut host, old, 2), ErrorCode::NONE);
     assert_eq!(store(&mut host, old, 1), ErrorCode::FENCED_STATE_EPOCH);
     let new = load(&mut host, 0, 2);
-    assert_eq!((new.start_offset, &new.window[..]), (2, &b"2"[..]));
+    assert_eq!((new.start_offset, &new.snapshot[..]), (2, &b"2"[..]));
     host.restart();
     assert_eq!(store(&mut host, old, 3), ErrorCode::FENCED_STATE_EPOCH);
     assert_eq!(
@@ -82,7 +82,7 @@ fn only_the_latest_leader_stores_and_only_forwards() {
 }
 
 #[test]
-fn queues_outlive_the_retention_of_offsets_but_not_their_topic() {
+fn share_partitions_outlive_the_retention_of_offsets_but_not_their_topic() {
     const MONTH_MS: u64 = 30 * 86_400_000;
     let mut host = Host::new(&[("jobs", 1)]);
     beat(&mut host, "a", 0);

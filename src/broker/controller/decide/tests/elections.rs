@@ -11,9 +11,10 @@ use fastrand::Rng;
 use super::*;
 use crate::partition::{LeaderState, ReplicaOffsets};
 use ringlane_common::config::Overrides;
-use ringlane_metadata::settings_change;
-use ringlane_metadata::{Impairment, NO_LEADER, Partition};
+use ringlane_metadata::settings_record;
+use ringlane_metadata::{Impairment, Partition};
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{LeaderEpoch, Offset};
 use ringlane_schema::cluster::{
     AlterPartitionT, BrokerState, ConfigResource, IsrChangeT, LogEndT, LostReplicasT,
 };
@@ -24,7 +25,7 @@ const NODES: i32 = 4;
 const TOPIC: &str = "t";
 
 /// Each record's leader epoch, and a number that no other record has.
-type Log = Vec<(i32, usize)>;
+type Log = Vec<(LeaderEpoch, usize)>;
 
 #[derive(Default)]
 struct Node {
@@ -41,7 +42,7 @@ struct Node {
 struct Model {
     random: Rng,
     image: Image,
-    nodes: BTreeMap<i32, Node>,
+    nodes: BTreeMap<NodeId, Node>,
     committed: Log,
     written: usize,
     /// Any may arrive late, or twice.
@@ -64,8 +65,10 @@ impl Model {
     fn new(seed: u64) -> Self {
         let mut model = Self {
             random: Rng::with_seed(seed),
-            image: Image::empty(1, Overrides::new()),
-            nodes: (1..=NODES).map(|id| (id, Node::default())).collect(),
+            image: Image::empty(NodeId(1), Overrides::new()),
+            nodes: (1..=NODES)
+                .map(|id| (NodeId(id), Node::default()))
+                .collect(),
             committed: Log::new(),
             written: 0,
             proposals: Vec::new(),
@@ -73,7 +76,7 @@ impl Model {
             met: BTreeMap::new(),
             trace: vec![format!("SEED_OFFSET={seed}")],
         };
-        (1..=NODES).for_each(|node| model.start(node));
+        (1..=NODES).for_each(|node| model.start(NodeId(node)));
         let topic = CreatableTopic {
             name: TOPIC.into(),
             num_partitions: 1,
@@ -93,29 +96,33 @@ impl Model {
         Partition::clone(&self.image.topic(TOPIC).unwrap().partitions[0])
     }
 
-    fn node(&mut self, node: i32) -> &mut Node {
+    fn node(&mut self, node: NodeId) -> &mut Node {
         self.nodes.get_mut(&node).unwrap()
     }
 
-    fn session(&self, node: i32) -> Option<BrokerSession> {
+    fn session(&self, node: NodeId) -> Option<BrokerSession> {
         self.nodes.get(&node)?.session.clone()
     }
 
-    fn is_present(&self, node: i32) -> bool {
+    fn leader_session(&self) -> Option<BrokerSession> {
+        self.session(self.partition().leader?)
+    }
+
+    fn is_present(&self, node: NodeId) -> bool {
         self.nodes[&node].is_heard && self.image.is_live(node)
     }
 
-    fn is_complete(&self, node: i32) -> bool {
+    fn is_complete(&self, node: NodeId) -> bool {
         !self.is_wiped(node) && self.nodes[&node].log.starts_with(&self.committed)
     }
 
     /// And the controller has yet to learn of it.
-    fn is_wiped(&self, node: i32) -> bool {
+    fn is_wiped(&self, node: NodeId) -> bool {
         let registered = self.image.brokers.get(&node);
-        registered.is_some_and(|it| it.directory.low != self.nodes[&node].directory)
+        registered.is_some_and(|it| it.directory.as_u64_pair().1 != self.nodes[&node].directory)
     }
 
-    fn complete_candidates(&self) -> Vec<i32> {
+    fn complete_candidates(&self) -> Vec<NodeId> {
         let partition = self.partition();
         let nodes = partition.nodes();
         nodes
@@ -123,7 +130,7 @@ impl Model {
             .collect()
     }
 
-    fn can_spare(&self, node: i32) -> bool {
+    fn can_spare(&self, node: NodeId) -> bool {
         self.complete_candidates().iter().any(|&it| it != node)
     }
 
@@ -157,7 +164,7 @@ impl Model {
             .any(|it| it.contains("after an unclean election"))
         {
             assert!(self.is_unclean_allowed, "{warnings:?}");
-            let log = &self.nodes[&after.leader].log;
+            let log = &self.nodes[&after.leader.unwrap()].log;
             let kept = self
                 .committed
                 .iter()
@@ -178,10 +185,10 @@ impl Model {
 
         assert_ne!(
             self.complete_candidates(),
-            [0; 0],
+            [NodeId::ZERO; 0],
             "no candidate has all that is committed"
         );
-        if after.leader == NO_LEADER {
+        if after.leader.is_none() {
             let could_lead = |node| {
                 after.is_candidate(node) && self.is_present(node) && !after.is_in_doubt(node)
             };
@@ -189,37 +196,37 @@ impl Model {
                 !after.nodes().any(could_lead),
                 "a fit candidate is not elected"
             );
-        } else {
-            assert!(self.image.is_live(after.leader), "a fenced node leads");
+        }
+        if let Some(leader) = after.leader {
+            assert!(self.image.is_live(leader), "a fenced node leads");
             let knew_doubts = after.doubted_in_isr().all(|node| before.is_in_doubt(node));
             assert!(
                 knew_doubts || after.leader_epoch > before.leader_epoch,
                 "the leader could miss a doubt"
             );
-            let is_running = self.session(after.leader).is_some();
+            let is_running = self.session(leader).is_some();
             assert!(
-                !is_running || self.is_complete(after.leader),
+                !is_running || self.is_complete(leader),
                 "the leader lacks committed records"
             );
         }
-        if after.leader != before.leader && after.leader != NO_LEADER {
-            assert!(self.is_present(after.leader), "a silent node is elected");
+        if after.leader != before.leader
+            && let Some(leader) = after.leader
+        {
+            assert!(self.is_present(leader), "a silent node is elected");
             self.meet(
                 "an eligible replica is elected",
-                before.elr.contains(&after.leader),
+                before.elr.contains(&leader),
             );
-            self.meet(
-                "a replica in doubt is elected",
-                before.is_in_doubt(after.leader),
-            );
+            self.meet("a replica in doubt is elected", before.is_in_doubt(leader));
         }
         self.meet(
             "a reassignment ends",
-            !before.adding.is_empty() && after.nodes().eq(before.target.clone()),
+            !before.adding_replicas.is_empty() && after.nodes().eq(before.target_replicas.clone()),
         );
     }
 
-    fn start(&mut self, id: i32) {
+    fn start(&mut self, id: NodeId) {
         if self.session(id).is_some() {
             return;
         }
@@ -233,7 +240,7 @@ impl Model {
             vec![RecoveredLogT {
                 partition: self.partition().key().into(),
                 end: LogEndT {
-                    epoch: log.last().map_or(-1, |record| record.0),
+                    epoch: log.last().map_or(-1, |record| record.0.0),
                     offset: log.len() as i64,
                 },
             }]
@@ -243,7 +250,7 @@ impl Model {
         self.hear(id);
     }
 
-    fn hear(&mut self, id: i32) {
+    fn hear(&mut self, id: NodeId) {
         self.node(id).is_heard = self.session(id).is_some();
         if self.nodes[&id].is_heard {
             self.round(|draft| {
@@ -253,14 +260,14 @@ impl Model {
         }
     }
 
-    fn fence(&mut self, id: i32) {
+    fn fence(&mut self, id: NodeId) {
         if !self.nodes[&id].is_heard && self.image.is_live(id) {
             self.round(|draft| draft.set_broker_state(id, BrokerState::Fenced));
         }
     }
 
     /// Most often it recovers.
-    fn impair(&mut self, id: i32) {
+    fn impair(&mut self, id: NodeId) {
         let mut is_ill = || self.random.u8(..5) == 0;
         let impairment = Impairment {
             is_disk_full: is_ill(),
@@ -278,25 +285,25 @@ impl Model {
             );
             self.meet(
                 "an impaired leader gives way",
-                before.leader == id && after.leader != id,
+                before.is_led_by(id) && !after.is_led_by(id),
             );
         }
     }
 
-    fn kill(&mut self, id: i32) {
+    fn kill(&mut self, id: NodeId) {
         let node = self.node(id);
         (node.session, node.is_heard) = (None, false);
     }
 
-    fn stop(&mut self, id: i32) {
+    fn stop(&mut self, id: NodeId) {
         if let Some(session) = self.session(id) {
-            self.round(|draft| draft.controlled_shutdown(&session).unwrap());
+            self.round(|draft| draft.controlled_shutdown(session).unwrap());
             self.kill(id);
             self.node(id).unsealed_from = None;
         }
     }
 
-    fn wipe(&mut self, id: i32) {
+    fn wipe(&mut self, id: NodeId) {
         if self.can_spare(id) {
             let directory = self.nodes[&id].directory + 1;
             *self.node(id) = Node {
@@ -308,7 +315,7 @@ impl Model {
 
     /// Comparing two logs makes up for damage to one of them, so only one is damaged at a time. One counts
     /// as damaged for as long as the controller knows it by where it ended then.
-    fn lose_last_write(&mut self, id: i32) {
+    fn lose_last_write(&mut self, id: NodeId) {
         let (partition, complete) = (self.partition(), self.complete_candidates());
         let is_sound = |node| !partition.is_candidate(node) || complete.contains(&node);
         if let Some(length) = self.nodes[&id].unsealed_from
@@ -317,7 +324,7 @@ impl Model {
             && partition
                 .doubts
                 .iter()
-                .all(|it| it.end.offset >= self.committed.len() as i64)
+                .all(|it| it.end.unwrap().offset.0 >= self.committed.len() as i64)
         {
             self.kill(id);
             self.node(id).log.truncate(length);
@@ -326,13 +333,13 @@ impl Model {
         }
     }
 
-    fn report_damage(&mut self, id: i32) {
+    fn report_damage(&mut self, id: NodeId) {
         if let Some(session) = self.session(id).filter(|_| self.can_spare(id)) {
             let partitions = vec![self.partition().key().into()];
             self.round(|draft| {
                 draft
                     .record_lost_replicas(LostReplicasT {
-                        session,
+                        session: session.into(),
                         partitions,
                     })
                     .unwrap()
@@ -346,11 +353,11 @@ impl Model {
         }
     }
 
-    fn retire(&mut self, id: i32) {
+    fn retire(&mut self, id: NodeId) {
         if self.session(id).is_none() && self.can_spare(id) {
             self.round(|draft| {
                 draft.unregister(UnregisterBrokerRequest {
-                    broker_id: id,
+                    broker_id: id.0,
                     is_forced: true,
                 })
             });
@@ -359,11 +366,11 @@ impl Model {
 
     fn write(&mut self) {
         let partition = self.partition();
-        if self.session(partition.leader).is_some() {
+        if let Some(session) = self.leader_session() {
             self.written += 1;
             let (record, leader) = (
                 (partition.leader_epoch, self.written),
-                self.node(partition.leader),
+                self.node(session.node),
             );
             leader.unsealed_from = Some(leader.log.len());
             leader.log.push(record);
@@ -371,14 +378,14 @@ impl Model {
         }
     }
 
-    fn copy(&mut self, id: i32) {
+    fn copy(&mut self, id: NodeId) {
         let partition = self.partition();
-        let are_running = self
-            .session(partition.leader)
-            .and(self.session(id))
-            .is_some();
+        let are_running = self.leader_session().and(self.session(id)).is_some();
         if are_running && partition.slot_on(id).is_some() {
-            let (log, follower) = (self.nodes[&partition.leader].log.clone(), self.node(id));
+            let (log, follower) = (
+                self.nodes[&partition.leader.unwrap()].log.clone(),
+                self.node(id),
+            );
             if log != follower.log {
                 let shared = log
                     .iter()
@@ -394,22 +401,22 @@ impl Model {
     /// By the real leader's rule. It also waits for the followers that have been proposed.
     fn commit(&mut self) {
         let partition = self.partition();
-        let log = &self.nodes[&partition.leader].log;
+        let log = &self.nodes[&partition.leader.unwrap()].log;
         let whole = ReplicaOffsets {
-            start: 0,
-            flushed: log.len() as i64,
+            start: Offset::ZERO,
+            flushed: Offset(log.len() as i64),
         };
         let is_level = |node| self.nodes[&node].log == *log;
-        let mut leadership = LeaderState::new(&partition, 0, Instant::now());
+        let mut leadership = LeaderState::new(&partition, Offset::ZERO, Instant::now());
         for node in partition.nodes().filter(|&node| is_level(node)) {
             leadership.update_follower(node, whole);
         }
         let proposed = self.proposals.iter().map(|it| &it.proposals[0]);
         let mut joining = proposed
-            .filter(|it| it.epoch == partition.epoch)
+            .filter(|it| it.epoch == partition.partition_epoch.0)
             .flat_map(|it| &it.joining);
         if leadership.isr_offsets(&partition, whole) == Some(whole)
-            && joining.all(|it| is_level(it.node))
+            && joining.all(|it| is_level(NodeId(it.node)))
         {
             assert!(log.starts_with(&self.committed));
             self.committed = log.clone();
@@ -417,21 +424,25 @@ impl Model {
     }
 
     /// The leader asks to drop the follower if it is in sync, and otherwise to add it if it has caught up.
-    fn propose(&mut self, id: i32) {
+    fn propose(&mut self, id: NodeId) {
         let partition = self.partition();
-        let Some(leader) = self.session(partition.leader) else {
+        let Some(leader) = self.leader_session() else {
             return;
         };
         let is_in_sync = partition.isr.contains(&id);
         let has_caught_up = self.nodes[&id].log == self.nodes[&leader.node].log;
         let proposal = IsrChangeT {
             partition: partition.key().into(),
-            epoch: partition.epoch,
-            leaving: Vec::from_iter(is_in_sync.then_some(id)),
-            joining: Vec::from_iter(self.session(id).filter(|_| !is_in_sync && has_caught_up)),
+            epoch: partition.partition_epoch.0,
+            leaving: Vec::from_iter(is_in_sync.then_some(id.0)),
+            joining: Vec::from_iter(
+                self.session(id)
+                    .filter(|_| !is_in_sync && has_caught_up)
+                    .map(Into::into),
+            ),
         };
         self.proposals.push(AlterPartitionT {
-            leader,
+            leader: leader.into(),
             proposals: vec![proposal],
         });
     }
@@ -439,7 +450,7 @@ impl Model {
     fn deliver(&mut self, age: usize) {
         if let Some(proposals) = self.proposals.iter().rev().nth(age).cloned() {
             let before = self.partition();
-            let is_stale = proposals.proposals[0].epoch != before.epoch;
+            let is_stale = proposals.proposals[0].epoch != before.partition_epoch.0;
             let _ = self.round(|draft| draft.alter_partition(proposals));
             let after = self.partition();
             let has_changed = !after.isr.iter().all(|it| before.isr.contains(it));
@@ -448,7 +459,7 @@ impl Model {
         }
     }
 
-    fn catch_up(&mut self, id: i32) {
+    fn catch_up(&mut self, id: NodeId) {
         self.copy(id);
         if !self.partition().isr.contains(&id) {
             self.propose(id);
@@ -495,19 +506,19 @@ impl Model {
             "unclean.leader.election.enable",
             (self.is_unclean_allowed && self.random.bool()).to_string(),
         );
-        self.round(|draft| draft.write(settings_change(ConfigResource::Topic, TOPIC, &settings)));
+        self.round(|draft| draft.write(settings_record(ConfigResource::Topic, TOPIC, &settings)));
     }
 
     fn step(&mut self) {
-        type Step = (&'static str, usize, fn(&mut Model, i32));
+        type Step = (&'static str, usize, fn(&mut Model, NodeId));
         const WEIGHTED: [Step; 21] = [
             ("write", 6, |model, _| model.write()),
             ("replicate", 6, |model, _| {
-                (1..=NODES).for_each(|node| model.copy(node))
+                (1..=NODES).for_each(|node| model.copy(NodeId(node)))
             }),
             ("catch up", 10, Model::catch_up),
             ("propose", 3, Model::propose),
-            ("deliver", 3, |model, age| model.deliver(age as usize - 1)),
+            ("deliver", 3, |model, age| model.deliver(age.0 as usize - 1)),
             ("kill", 3, Model::kill),
             ("stop", 1, Model::stop),
             ("start", 10, Model::start),
@@ -533,7 +544,7 @@ impl Model {
             .iter()
             .flat_map(|step| std::iter::repeat_n(step, step.1));
         let (name, _, step) = deck.nth(self.random.usize(..deck.clone().count())).unwrap();
-        let node = self.random.i32(1..=NODES);
+        let node = NodeId(self.random.i32(1..=NODES));
         self.trace.push(format!("{name} {node}"));
         step(self, node);
     }
@@ -542,18 +553,18 @@ impl Model {
         self.trace.push("heal".into());
         self.image = restored(&self.image);
         for node in 1..=NODES {
-            self.start(node);
-            self.hear(node);
-            self.round(|draft| draft.set_impairment(node, Impairment::default()));
+            self.start(NodeId(node));
+            self.hear(NodeId(node));
+            self.round(|draft| draft.set_impairment(NodeId(node), Impairment::default()));
         }
         // A change of leader or of replicas can make a follower copy again.
         for _ in 0..3 {
-            (1..=NODES).for_each(|node| self.catch_up(node));
+            (1..=NODES).for_each(|node| self.catch_up(NodeId(node)));
         }
         let partition = self.partition();
-        assert_ne!(partition.leader, NO_LEADER);
+        assert!(partition.leader.is_some());
         assert_eq!(partition.isr.len(), partition.replicas.len());
-        assert!(partition.target.is_empty() && partition.doubts.is_empty());
+        assert!(partition.target_replicas.is_empty() && partition.doubts.is_empty());
     }
 }
 

@@ -10,24 +10,22 @@ use std::rc::Rc;
 use super::{ControllerContext, Draft};
 use crate::controller::{ControllerRequest, ControllerResponse};
 use ringlane_metadata::{Broker, BrokerSession, Endpoint, Image};
-use ringlane_schema::cluster::{IdT, RecoveredLogT, RegistrationT};
+use ringlane_protocol::{BrokerEpoch, NodeId};
+use ringlane_schema::cluster::{RecoveredLogT, RegistrationT};
 
-fn broker(id: i32, directory: u64) -> Broker {
+fn broker(id: NodeId, directory: u64) -> Broker {
     Broker {
         id,
-        directory: IdT {
-            high: id as u64,
-            low: directory,
-        },
+        directory: uuid::Uuid::from_u64_pair(id.0 as u64, directory),
         endpoints: vec![Endpoint::default()],
         max_replicas: 100,
-        member: id as u64,
+        member: id.0 as u64,
         shards: 1,
         ..Broker::default()
     }
 }
 
-fn draft(image: &Image, present: BTreeSet<i32>) -> Draft {
+fn draft(image: &Image, present: BTreeSet<NodeId>) -> Draft {
     let context = ControllerContext {
         present,
         ..ControllerContext::default()
@@ -43,11 +41,14 @@ fn register(
 ) -> Result<BrokerSession, ControllerResponse> {
     let (node, previous) = (broker.id, draft.image.brokers.get(&broker.id));
     let registration = RegistrationT {
-        previous_epoch: previous.map_or(0, |it| it.epoch),
-        broker: Box::new(Broker {
-            incarnation: previous.map_or(0, |it| it.incarnation + 1),
-            ..broker
-        }),
+        previous_epoch: previous.map_or(0, |it| it.epoch.0),
+        broker: Box::new(
+            Broker {
+                incarnation: previous.map_or(0, |it| it.incarnation + 1),
+                ..broker
+            }
+            .into(),
+        ),
         doubted_logs,
         founders: previous.is_none().then(String::new),
         ..RegistrationT::default()
@@ -55,7 +56,7 @@ fn register(
     match draft.decide(ControllerRequest::Registration(Box::new(registration))) {
         ControllerResponse::Registered(registered) => Ok(BrokerSession {
             node,
-            epoch: registered.epoch,
+            epoch: BrokerEpoch(registered.epoch),
         }),
         other => Err(other),
     }
@@ -64,7 +65,7 @@ fn register(
 /// What a node makes of a snapshot of the image.
 fn restored(image: &Image) -> Image {
     let mut copy = Image::empty(image.node_id, image.layers.startup.clone());
-    for change in image.changes() {
+    for change in image.records() {
         copy.apply(change, &mut Vec::new()).unwrap();
     }
     copy.index = image.index;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::*;
 use crate::controller::decide::{HeldLog, Member, Quorum, Refounding, founding_of, refounded_term};
-use ringlane_metadata::{NO_LEADER, Partition};
+use ringlane_metadata::Partition;
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
 use ringlane_schema::cluster::{BrokerState, LogEndT, MetadataRecordT, VersionRangeT};
@@ -14,16 +14,19 @@ fn node(id: i32, directory: u64, voters: i32) -> Broker {
     Broker {
         is_voter: id <= voters,
         versions: Some(VersionRangeT::OWN),
-        ..broker(id, directory)
+        ..broker(NodeId(id), directory)
     }
 }
 
 /// At version 1, with every node live, and a topic `t` with these replicas.
 fn cluster(nodes: i32, voters: i32, replicas: &[&[i32]]) -> Image {
-    let mut draft = draft(&Image::empty(1, Default::default()), (1..=nodes).collect());
+    let mut draft = draft(
+        &Image::empty(NodeId(1), Default::default()),
+        (1..=nodes).map(NodeId).collect(),
+    );
     for id in 1..=nodes {
         register(&mut draft, node(id, 0, voters), None).unwrap();
-        draft.set_broker_state(id, BrokerState::Live);
+        draft.set_broker_state(NodeId(id), BrokerState::Live);
     }
     let assignment = |(partition_index, nodes): (i32, &&[i32])| CreatableReplicaAssignment {
         partition_index,
@@ -50,11 +53,11 @@ fn cluster(nodes: i32, voters: i32, replicas: &[&[i32]]) -> Image {
 fn round(image: &Image, down: &[i32], learners: &[i32]) -> Draft {
     let member = |broker: &std::sync::Arc<Broker>| Member {
         id: broker.member,
-        votes: broker.is_voter && !learners.contains(&broker.id),
+        votes: broker.is_voter && !learners.contains(&broker.id.0),
         last_index: image.index,
-        heard_ms: -1,
+        heard_at: None,
     };
-    let present = image.brokers.keys().filter(|it| !down.contains(it));
+    let present = image.brokers.keys().filter(|it| !down.contains(&it.0));
     let context = ControllerContext {
         present: present.copied().collect(),
         quorum: Quorum {
@@ -65,7 +68,7 @@ fn round(image: &Image, down: &[i32], learners: &[i32]) -> Draft {
     };
     let mut draft = Draft::new(image, Rc::new(context));
     for &node in down {
-        draft.set_broker_state(node, BrokerState::Fenced);
+        draft.set_broker_state(NodeId(node), BrokerState::Fenced);
     }
     draft.reconcile_all(true);
     draft
@@ -88,7 +91,7 @@ fn retire(draft: &mut Draft, broker_id: i32, is_forced: bool) -> Result<(), Stri
 /// Why a directory that has been in the cluster is refused.
 fn refusal(draft: &mut Draft, broker: Broker) -> String {
     let registration = RegistrationT {
-        broker: Box::new(broker),
+        broker: Box::new(broker.into()),
         ..RegistrationT::default()
     };
     match draft.decide(ControllerRequest::Registration(Box::new(registration))) {
@@ -109,7 +112,7 @@ fn partition(image: &Image, index: usize) -> Partition {
 fn a_directory_that_was_retired_at_version_1_is_refused_with_no_record_of_it() {
     let mut draft = round(&cluster(4, 4, &[]), &[], &[]);
     retire(&mut draft, 4, false).unwrap();
-    assert!(!(draft.changes.iter()).any(|it| matches!(it, MetadataRecordT::Exclusion(_))));
+    assert!(!(draft.records.iter()).any(|it| matches!(it, MetadataRecordT::Exclusion(_))));
     assert!(refusal(&mut draft, node(4, 0, 4)).contains("node 4 has been retired"));
     register(&mut draft, node(4, 1, 4), None).unwrap();
 }
@@ -123,7 +126,7 @@ fn a_retired_directory_stays_refused_after_a_snapshot_and_once_its_id_is_used_ag
     assert!(refusal(&mut draft, node(4, 0, 4)).contains("an empty --data-dir"));
     // One that was only replaced may be the better copy.
     register(&mut draft, node(3, 1, 4), None).unwrap_err();
-    draft.set_broker_state(3, BrokerState::Fenced);
+    draft.set_broker_state(NodeId(3), BrokerState::Fenced);
     register(&mut draft, node(3, 1, 4), None).unwrap();
     register(&mut draft, node(3, 0, 4), None).unwrap();
 }
@@ -148,7 +151,9 @@ fn a_voter_retires_without_force_only_if_the_rest_survive_one_more_failure() {
         assert_eq!(outcome.is_ok(), is_safe, "{voters} {down:?} {learners:?}");
         if let Err(message) = outcome {
             assert!(message.contains("retire 2 --force"), "{message}");
-            assert!(draft.image.brokers.contains_key(&2) && draft.image.exclusions.is_empty());
+            assert!(
+                draft.image.brokers.contains_key(&NodeId(2)) && draft.image.exclusions.is_empty()
+            );
             retire(&mut draft, 2, true).unwrap();
         }
     }
@@ -183,13 +188,19 @@ fn refound(image: &Image, held: &[usize], intact: &[i32], now_ms: i64) -> Image 
             epoch: 7,
             offset: 100,
         };
-        (partition(image, index).key(), HeldLog { slot: 5, end })
+        (
+            partition(image, index).key(),
+            HeldLog {
+                slot: 5,
+                end: (&end).into(),
+            },
+        )
     };
     let refounding = Refounding {
         image,
         last_index: image.index,
         held: &BTreeMap::from_iter(held.iter().map(log)),
-        intact: &intact.iter().copied().collect(),
+        intact: &intact.iter().copied().map(NodeId).collect(),
         now_ms,
     };
     restored(&refounding.image())
@@ -215,20 +226,26 @@ fn come_back(image: &Image, broker: Broker, offset: i64) -> Image {
 #[test]
 fn a_survivor_that_was_out_of_sync_leads_alone_and_the_lost_replicas_are_added_again() {
     let before = round(&cluster(3, 3, &[&[2, 3, 1], &[2, 3, 1]]), &[1], &[]).image;
-    assert!(!partition(&before, 0).is_candidate(1));
+    assert!(!partition(&before, 0).is_candidate(NodeId(1)));
     let after = come_back(&refound(&before, &[0], &[], 0), node(1, 0, 3), 100);
     for index in 0..2 {
         let it = partition(&after, index);
-        assert!(it.leader == 1 && it.has_min_isr());
-        assert_eq!((it.adding, it.target), (vec![2, 3], vec![2, 3, 1]));
+        assert!(it.is_led_by(NodeId(1)) && it.has_min_isr());
+        assert_eq!(
+            (
+                NodeId::to_raw_list(&it.adding_replicas),
+                NodeId::to_raw_list(&it.target_replicas)
+            ),
+            (vec![2, 3], vec![2, 3, 1])
+        );
     }
     let voters = after.brokers.values().filter(|it| it.is_voter);
-    assert_eq!(Vec::from_iter(voters.map(|it| it.id)), [1]);
+    assert_eq!(Vec::from_iter(voters.map(|it| it.id.0)), [1]);
 
     let mut draft = round(&after, &[], &[]);
     assert!(refusal(&mut draft, node(2, 0, 3)).contains("refounded without"));
     register(&mut draft, node(2, 1, 3), None).unwrap();
-    assert!(draft.image.brokers[&2].is_voter);
+    assert!(draft.image.brokers[&NodeId(2)].is_voter);
 }
 
 #[test]
@@ -238,9 +255,9 @@ fn of_the_replicas_that_are_left_the_longest_leads_once_they_have_been_compared(
         for (offset, leader) in [(99, 1), (101, 4)] {
             let before = cluster(4, voters, &[&[1, 2, 4]]);
             let alone = come_back(&refound(&before, &[0], intact, 0), node(1, 0, voters), 100);
-            assert_eq!(partition(&alone, 0).leader, NO_LEADER);
+            assert_eq!(partition(&alone, 0).leader, None);
             let both = come_back(&alone, node(4, 0, voters), offset);
-            assert_eq!(partition(&both, 0).leader, leader);
+            assert_eq!(partition(&both, 0).leader, Some(NodeId(leader)));
         }
     }
 }
@@ -250,8 +267,11 @@ fn a_log_that_the_last_entries_moved_off_the_survivor_is_kept() {
     let after = refound(&cluster(3, 3, &[&[2, 3], &[2, 3]]), &[0], &[], 0);
     let after = come_back(&after, node(1, 0, 3), 100);
     let (held, lost) = (partition(&after, 0), partition(&after, 1));
-    assert_eq!((held.leader, held.slot_on(1)), (1, Some(5)));
-    assert!(lost.leader == NO_LEADER && lost.isr.is_empty());
+    assert_eq!(
+        (held.leader, held.slot_on(NodeId(1))),
+        (Some(NodeId(1)), Some(5))
+    );
+    assert!(lost.leader.is_none() && lost.isr.is_empty());
 }
 
 #[test]
@@ -259,7 +279,7 @@ fn counters_pass_those_of_the_lost_quorum_and_of_a_refounding_that_was_missed() 
     const NOW_MS: i64 = 1_800_000_000_000;
     let stale = cluster(3, 3, &[&[1, 2, 3]]);
     let counters = |image: &Image| {
-        let epoch = partition(image, 0).leader_epoch.into();
+        let epoch = partition(image, 0).leader_epoch.0.into();
         [image.index as i64, image.producer_ids_end, epoch]
     };
     let is_far_past = |new: &Image, old: &Image, by: i64| {
@@ -270,7 +290,7 @@ fn counters_pass_those_of_the_lost_quorum_and_of_a_refounding_that_was_missed() 
         assert!(is_far_past(&first, &stale, 1_000_000));
         let again = refound(&first, &[0], &[], 0);
         assert!(is_far_past(&again, &first, 1_000_000));
-        assert_eq!(partition(&again, 0).isr, [1]);
+        assert_eq!(partition(&again, 0).isr, [NodeId(1)]);
     }
     let [first, next_day] = [0, 86_400_000].map(|ms| refound(&stale, &[0], &[], NOW_MS + ms));
     assert!(is_far_past(&next_day, &first, 1000));

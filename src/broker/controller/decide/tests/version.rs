@@ -10,7 +10,7 @@ use ringlane_schema::cluster::{MetadataRecordT, VersionRangeT};
 fn start(draft: &mut Draft, node: i32, is_new: bool) -> Result<ClusterVersion, ControllerResponse> {
     let broker = Broker {
         versions: is_new.then_some(VersionRangeT::OWN),
-        ..broker(node, 0)
+        ..broker(NodeId(node), 0)
     };
     register(draft, broker, None)?;
     draft.raise_version();
@@ -18,7 +18,10 @@ fn start(draft: &mut Draft, node: i32, is_new: bool) -> Result<ClusterVersion, C
 }
 
 fn old_cluster() -> Draft {
-    let mut draft = draft(&Image::empty(1, Default::default()), BTreeSet::new());
+    let mut draft = draft(
+        &Image::empty(NodeId(1), Default::default()),
+        BTreeSet::new(),
+    );
     for node in 1..=3 {
         assert_eq!(start(&mut draft, node, false), Ok(ClusterVersion::V1));
     }
@@ -31,7 +34,7 @@ fn it_rises_only_when_the_last_start_of_every_node_knows_it() {
     for (node, is_new) in [(1, true), (2, true), (1, false), (3, true)] {
         assert_eq!(start(&mut draft, node, is_new), Ok(ClusterVersion::V1));
     }
-    assert_eq!(draft.image.outdated_nodes(), [1]);
+    assert_eq!(draft.image.outdated_nodes(), [NodeId(1)]);
     let is_unknown_to_the_release = |change: &MetadataRecordT| {
         matches!(
             change,
@@ -40,7 +43,7 @@ fn it_rises_only_when_the_last_start_of_every_node_knows_it() {
                 | MetadataRecordT::Exclusion(_)
         )
     };
-    assert!(!draft.image.changes().iter().any(is_unknown_to_the_release));
+    assert!(!draft.image.records().iter().any(is_unknown_to_the_release));
 
     assert_eq!(start(&mut draft, 1, true), Ok(ClusterVersion::LATEST));
     assert_eq!(restored(&draft.image).version(), ClusterVersion::LATEST);
@@ -96,7 +99,7 @@ fn a_retired_old_node_holds_it_back_until_it_has_left_raft() {
             id,
             votes: true,
             last_index: 0,
-            heard_ms: -1,
+            heard_at: None,
         })),
     };
     assert_eq!(quorum(3).due_version(&draft.image), None);

@@ -174,7 +174,9 @@ impl<'a> DelayedFetch<'a> {
                 // The read stopped before the last readable offset, so waiting would not lengthen
                 // it.
                 ReadOutcome::Records(slice, _)
-                    if slice.next_offset < partition.bounds.end(self.isolation) =>
+                    if partition
+                        .bounds
+                        .is_some_and(|it| slice.next_offset < it.end(self.isolation)) =>
                 {
                     return true;
                 }
@@ -190,6 +192,6 @@ impl<'a> DelayedFetch<'a> {
 
     fn holds_wanted_memory(&self) -> bool {
         let mut charges = self.reads.iter().flat_map(|read| &read.result.charge);
-        self.context.holds_wanted_memory() || charges.any(|charge| charge.is_wanted())
+        self.context.holds_wanted_memory() || charges.any(|charge| charge.has_waiters())
     }
 }

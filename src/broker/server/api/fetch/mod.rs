@@ -13,7 +13,7 @@ mod session_cache;
 use std::time::Duration;
 
 use super::handler::{Admission, Handler, Rejection, allow};
-use crate::replica::{PartitionOffsets, PartitionReadResult, ReadOutcome};
+use crate::replica::{PartitionReadResult, ReadOutcome};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use crate::server::throttle::{self, QuotaType};
@@ -128,7 +128,7 @@ impl Handler for FetchRequest {
 
         let failed = |(token, code)| PartitionReadResult {
             token,
-            bounds: PartitionOffsets::UNKNOWN,
+            bounds: None,
             read_outcome: ReadOutcome::Failed(code),
         };
         let mut results: Vec<PartitionReadResult> = failures.into_iter().map(failed).collect();

@@ -9,8 +9,8 @@ use crate::replica::{Isolation, PartitionReadResult, ReadOutcome};
 use crate::server::request_context::RequestContext;
 use ringlane_protocol::batch::HEADER_BYTES;
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ErrorCode, Records};
-use ringlane_storage::{Aborted, Slice};
+use ringlane_protocol::{ErrorCode, Offset, Records};
+use ringlane_storage::{AbortedTxn, Slice};
 
 pub(super) struct ResponseBuilder {
     topics: Vec<(TopicKey, FetchableTopicResponse)>,
@@ -53,9 +53,9 @@ impl ResponseBuilder {
         let cached = &mut session.partitions[token];
         let mut data = PartitionData {
             partition_index: cached.requested.partition,
-            high_watermark: bounds.high_watermark,
-            last_stable_offset: bounds.last_stable,
-            log_start_offset: bounds.log_start,
+            high_watermark: Offset::to_raw(bounds.map(|it| it.high_watermark)),
+            last_stable_offset: Offset::to_raw(bounds.map(|it| it.last_stable)),
+            log_start_offset: Offset::to_raw(bounds.map(|it| it.log_start)),
             aborted_transactions: self.read_committed.then(Vec::new),
             ..Default::default()
         };
@@ -66,18 +66,21 @@ impl ResponseBuilder {
                 if let Some(route) = cached.route {
                     context.count_fetched(route.key, data.records.len());
                 }
-                let aborted_transaction = |it: Aborted| AbortedTransaction {
-                    producer_id: it.producer_id,
-                    first_offset: it.first_offset,
+                let aborted_transaction = |it: AbortedTxn| AbortedTransaction {
+                    producer_id: it.producer_id.0,
+                    first_offset: it.first_offset.0,
                 };
                 if let Some(list) = &mut data.aborted_transactions {
                     list.extend(aborted.into_iter().map(aborted_transaction));
                 }
             }
             ReadOutcome::Diverged { epoch, end_offset } => {
-                data.diverging_epoch = DivergingEpoch { epoch, end_offset }
+                data.diverging_epoch = DivergingEpoch {
+                    epoch: epoch.0,
+                    end_offset: end_offset.0,
+                }
             }
-            ReadOutcome::PreferredReadReplica(node) => data.preferred_read_replica = node,
+            ReadOutcome::PreferredReadReplica(node) => data.preferred_read_replica = node.0,
             ReadOutcome::Failed(code) => data.error_code = code,
         }
         let has_records = !data.records.is_empty();

@@ -11,7 +11,9 @@ use std::sync::Arc;
 use slab::Slab;
 use uuid::Uuid;
 
-use crate::replica::{DelayedFetchId, FetchPosition, PartitionOffsets, Token};
+use crate::replica::{
+    DelayedFetchId, FetchPosition, PartitionOffsets, Token, current_leader_epoch,
+};
 use crate::server::Server;
 use crate::server::api::routing::partitions::{topic_by_id, topic_by_name};
 use crate::server::authorizer::Authorizer;
@@ -19,8 +21,8 @@ use crate::server::connection_context::ConnectionContext;
 use crate::shard::{Message, Route, Shard};
 use ringlane_common::security::Acls;
 use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::{FetchPartition, FetchRequest};
+use ringlane_protocol::{ErrorCode, LeaderEpoch, Offset};
 use ringlane_runtime::Charge;
 
 pub(super) const INVALID_SESSION_ID: i32 = 0;
@@ -41,7 +43,7 @@ pub(super) struct CachedPartition {
     /// Lower values are read and listed first.
     pub order: u64,
     /// The log start offset, last stable offset and high watermark that the consumer was last sent.
-    pub last_sent: PartitionOffsets,
+    pub last_sent: Option<PartitionOffsets>,
     pub route: Option<Route>,
     /// Whether its token is in `FetchSession::changed`.
     is_changed: bool,
@@ -99,7 +101,7 @@ pub(super) struct DetachedSession {
 
 impl FetchSession {
     pub fn new(server: &Server) -> Self {
-        let number = server.fetch_sessions.next_watch_number();
+        let number = server.fetch_sessions.next_delayed_fetch_number();
         Self {
             id: INVALID_SESSION_ID,
             delayed_fetch_id: DelayedFetchId {
@@ -193,7 +195,7 @@ impl FetchSession {
                             topic,
                             requested,
                             order: self.next_order,
-                            last_sent: PartitionOffsets::UNKNOWN,
+                            last_sent: None,
                             route: None,
                             is_changed: false,
                         })
@@ -311,13 +313,13 @@ impl FetchSession {
             } = &self.partitions[token];
             match route {
                 Ok(Route { key, shard }) => {
-                    let wanted = FetchPosition {
+                    let position = FetchPosition {
                         key,
                         turn: *order,
-                        offset: requested.fetch_offset,
+                        offset: Offset(requested.fetch_offset),
                         max_bytes: requested.partition_max_bytes.max(0) as usize,
-                        leader_epoch: requested.current_leader_epoch,
-                        last_fetched_epoch: requested.last_fetched_epoch,
+                        leader_epoch: current_leader_epoch(requested.current_leader_epoch),
+                        last_fetched_epoch: LeaderEpoch::from_raw(requested.last_fetched_epoch),
                         known: *last_sent,
                     };
                     self.owners
@@ -325,7 +327,7 @@ impl FetchSession {
                         .or_default()
                         .changes
                         .updated
-                        .push((token, wanted));
+                        .push((token, position));
                 }
                 Err(code) => failures.push((token, code)),
             }

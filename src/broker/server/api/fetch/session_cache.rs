@@ -62,7 +62,7 @@ struct CachedSession {
 #[derive(Default)]
 pub(in crate::server) struct FetchSessionCache {
     by_id: RefCell<HashMap<i32, CachedSession>>,
-    watches_created: Cell<u64>,
+    delayed_fetches_created: Cell<u64>,
 }
 
 impl FetchSessionCache {
@@ -84,8 +84,9 @@ impl FetchSessionCache {
         });
     }
 
-    pub(super) fn next_watch_number(&self) -> u64 {
-        self.watches_created.replace(self.watches_created.get() + 1)
+    pub(super) fn next_delayed_fetch_number(&self) -> u64 {
+        self.delayed_fetches_created
+            .replace(self.delayed_fetches_created.get() + 1)
     }
 
     fn take(&self, id: i32) -> Option<FetchSession> {

@@ -30,7 +30,7 @@ use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_metadata::Image;
 use ringlane_protocol::batch::BatchHeader;
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode, RequestHeader};
+use ringlane_protocol::{ApiError, ErrorCode, RequestHeader, Timestamp};
 use ringlane_runtime::{now, yield_if_due};
 use validation::Validator;
 
@@ -195,9 +195,9 @@ fn partition_response(index: i32, outcome: Result<Appended, ApiError>) -> Partit
             log_start_offset,
         }) => PartitionProduceResponse {
             index,
-            base_offset,
-            log_append_time_ms: append_time_ms,
-            log_start_offset,
+            base_offset: base_offset.0,
+            log_append_time_ms: Timestamp::to_raw(append_time_ms),
+            log_start_offset: log_start_offset.0,
             ..Default::default()
         },
         Err(ApiError { code, message }) => PartitionProduceResponse {

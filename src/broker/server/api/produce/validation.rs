@@ -14,7 +14,7 @@ use ringlane_metadata::{Topic, is_internal};
 use ringlane_protocol::batch::{
     self, Batch, BatchError, BatchHeader, HEADER_BYTES, MAX_INFLATED_BYTES, Rules,
 };
-use ringlane_protocol::{ApiError, ErrorCode};
+use ringlane_protocol::{ApiError, ErrorCode, Timestamp};
 
 const FIRST_WITH_ZSTD: i16 = 7;
 /// A request's batches may decompress to this many times its size, beyond what one batch may.
@@ -22,13 +22,13 @@ const INFLATION: usize = 64;
 
 pub(super) struct Validator<'a> {
     context: &'a RequestContext,
-    now_ms: i64,
+    now_ms: Timestamp,
     inflate_budget: usize,
     record_errors: RequestRecordErrors,
 }
 
 impl<'a> Validator<'a> {
-    pub fn new(context: &'a RequestContext, now_ms: i64) -> Self {
+    pub fn new(context: &'a RequestContext, now_ms: Timestamp) -> Self {
         Self {
             context,
             now_ms,
@@ -107,7 +107,7 @@ impl<'a> Validator<'a> {
                 false => settings.max_message_bytes as usize,
             },
             max_inflated_record_bytes: settings.max_decompressed_message_bytes as usize,
-            now_ms: self.now_ms,
+            now_ms: self.now_ms.0,
             log_append_time: settings.message_timestamp_type == TimestampType::LogAppendTime,
             timestamp_before_max_ms: settings.message_timestamp_before_max_ms,
             timestamp_after_max_ms: settings.message_timestamp_after_max_ms,

@@ -43,11 +43,11 @@ async fn send<R: Handler>(
         let frame = Bytes::from(
             response
                 .take_kafka_frame()
-                .ok_or_else(ApiError::unanswered)?
+                .ok_or_else(ApiError::controller_timed_out)?
                 .bytes,
         );
         decode_response::<R>(&frame, version, &mut { usize::MAX })
-            .map_err(|_| ApiError::unanswered())
+            .map_err(|_| ApiError::controller_timed_out())
     });
     response.map_or_else(
         |error| request.error_response(version, &error),

@@ -62,7 +62,7 @@ pub async fn send(context: &RequestContext, call: Call) -> Reply {
     let is_led_here = |index| {
         topic
             .partition(index)
-            .is_some_and(|partition| partition.leader == shard.node.session.node)
+            .is_some_and(|partition| partition.is_led_by(shard.node.session.node))
     };
     let may_wait_long = matches!(
         call.request,

@@ -9,9 +9,9 @@ use uuid::Uuid;
 use crate::replica::{Query, QueryKind, QueryResult};
 use crate::shard::{Message, Shard};
 use ringlane_metadata::{Image, Topic};
-use ringlane_protocol::{ApiError, ErrorCode, TopicIdPartition};
+use ringlane_protocol::{ApiError, ErrorCode, LeaderEpoch, TopicIdPartition};
 use ringlane_runtime::{Awaited, ReplyTo};
-use ringlane_storage::TimedOffset;
+use ringlane_storage::TimestampAndOffset;
 
 pub fn topic_by_name<'a>(image: &'a Image, name: &str) -> Result<&'a Arc<Topic>, ErrorCode> {
     image
@@ -109,7 +109,14 @@ impl<O: 'static, E: 'static> PerShardResponses<O, E> {
 /// client knows. The answers are in the same order.
 pub async fn query<'a>(
     shard: &Rc<Shard>,
-    query_kinds: impl Iterator<Item = (&'a str, i32, i32, Result<QueryKind, ErrorCode>)>,
+    query_kinds: impl Iterator<
+        Item = (
+            &'a str,
+            i32,
+            Option<LeaderEpoch>,
+            Result<QueryKind, ErrorCode>,
+        ),
+    >,
 ) -> std::vec::IntoIter<Result<QueryResult, ErrorCode>> {
     let (image, mut requests) = (shard.image(), PerShardRequests::new());
     for (topic, partition, leader_epoch, query_kind) in query_kinds {
@@ -135,19 +142,14 @@ pub async fn query<'a>(
         .into_iter()
 }
 
-/// Takes the next answer to a query for an offset. Without an offset, every field is -1.
+/// Takes the next answer to a query for an offset.
 pub fn next_offset(
     answers: &mut impl Iterator<Item = Result<QueryResult, ErrorCode>>,
-) -> (ErrorCode, TimedOffset) {
-    const NOT_FOUND: TimedOffset = TimedOffset {
-        offset: -1,
-        timestamp: -1,
-        leader_epoch: -1,
-    };
+) -> (ErrorCode, Option<TimestampAndOffset>) {
     match answers.next() {
-        Some(Ok(QueryResult::Offset(Some(found)))) => (ErrorCode::NONE, found),
-        Some(Err(code)) => (code, NOT_FOUND),
-        _ => (ErrorCode::NONE, NOT_FOUND),
+        Some(Ok(QueryResult::Offset(found))) => (ErrorCode::NONE, found),
+        Some(Err(code)) => (code, None),
+        _ => (ErrorCode::NONE, None),
     }
 }
 

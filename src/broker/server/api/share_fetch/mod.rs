@@ -22,7 +22,7 @@ use delayed_share_fetch::DelayedShareFetch;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_metadata::Image;
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode, Records, TopicIdPartition};
+use ringlane_protocol::{ApiError, ErrorCode, NodeId, Records, TopicIdPartition};
 use ringlane_runtime::now;
 use session::{FINAL_EPOCH, INITIAL_EPOCH, validate_member};
 
@@ -319,7 +319,7 @@ fn lock_duration_ms(context: &RequestContext, member: &ShareMember) -> i32 {
 
 /// The endpoints of the leaders that a response redirects its client to (KIP-951).
 #[derive(Default)]
-struct LeaderEndpoints(BTreeMap<i32, NodeEndpoint>);
+struct LeaderEndpoints(BTreeMap<NodeId, NodeEndpoint>);
 
 impl LeaderEndpoints {
     /// The partition's leader, if one of `codes` says that this node is not.
@@ -332,18 +332,18 @@ impl LeaderEndpoints {
         let image = context.shard().image();
         let mut find = || {
             let partition = image.topic_by_id(key.topic_id)?.partition(key.partition)?;
-            let broker = image.live_broker(partition.leader)?;
+            let broker = image.live_broker(partition.leader?)?;
             let endpoint = context.endpoint_of(broker);
             let endpoint = NodeEndpoint {
-                node_id: broker.id,
+                node_id: broker.id.0,
                 host: endpoint.host.clone(),
                 port: endpoint.port.into(),
                 rack: broker.rack.clone(),
             };
             self.0.insert(broker.id, endpoint);
             Some(LeaderIdAndEpoch {
-                leader_id: broker.id,
-                leader_epoch: partition.leader_epoch,
+                leader_id: broker.id.0,
+                leader_epoch: partition.leader_epoch.0,
             })
         };
         let is_misdirected = codes.contains(&ErrorCode::NOT_LEADER_OR_FOLLOWER);

@@ -1,0 +1,58 @@
+//! The log cleaner's throttled reads.
+
+use std::ops::Range;
+
+use bytes::{Buf, Bytes};
+
+use crate::compaction::{CleanerPass, CompactError};
+use crate::log::producer_tracker::ProducerTracker;
+use crate::read::ReadRequest;
+use crate::throttle::throttled;
+use ringlane_protocol::Offset;
+use ringlane_protocol::batch::Batch;
+use ringlane_runtime::yield_if_due;
+
+/// Every batch with offsets in a range, checked, empty ones included.
+pub(super) struct Batches<'a, S> {
+    pass: &'a CleanerPass<'a, S>,
+    unread: Range<Offset>,
+    window: Bytes,
+}
+
+impl<'a, S: ProducerTracker> Batches<'a, S> {
+    pub fn new(pass: &'a CleanerPass<'a, S>, offsets: Range<Offset>) -> Self {
+        Self {
+            pass,
+            unread: offsets,
+            window: Bytes::new(),
+        }
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Batch>, CompactError> {
+        yield_if_due().await;
+        if self.window.is_empty() {
+            if self.unread.is_empty() {
+                return Ok(None);
+            }
+            // Even an empty view keeps its buffer alive, so it is dropped before the next read.
+            self.window = Bytes::new();
+            let CleanerPass { store, log, .. } = self.pass;
+            let request = ReadRequest {
+                offset: self.unread.start,
+                end_offset: self.unread.end,
+                max_bytes: self.pass.io_bytes,
+                min_one_batch: true,
+                include_empty_batches: true,
+            };
+            let read = store.with_segment_at(log, request.offset, async |segment| {
+                self.pass.check_log()?;
+                store.read_stored(log, segment, request).await
+            });
+            let mut slice = throttled(read).await?;
+            (self.unread.start, self.window) = (slice.next_offset, slice.parts.remove(0));
+        }
+        let batch = Batch::parse(&self.window)?;
+        self.window.advance(batch.header.size);
+        Ok(Some(batch))
+    }
+}

@@ -1,0 +1,40 @@
+//! What a log asks of its producer state: Kafka's `ProducerStateManager`, as the log sees it.
+
+use crate::read::aborted_txns::AbortedTxnIndex;
+use ringlane_protocol::batch::{BatchHeader, Marker};
+use ringlane_protocol::{Offset, Timestamp};
+use ringlane_schema::ClusterVersion;
+
+/// The producer state of a log, which follows from its batches alone. It is checkpointed and recovered with the log.
+/// The broker uses [`ProducerState`](crate::ProducerState); tests use a digest of the batches.
+pub trait ProducerTracker: Default + 'static {
+    fn apply(&mut self, header: &BatchHeader, now: Timestamp);
+    /// Takes the place of [`Self::apply`] for the marker of a transaction.
+    fn apply_marker(&mut self, _marker: Marker, _offset: Offset, _now: Timestamp) {}
+    /// Called when the log start offset advances.
+    fn advance_log_start_offset(&mut self, _start_offset: Offset) {}
+    /// Forgets the batches that have an offset at or past `end_offset`.
+    fn truncate(&mut self, end_offset: Offset);
+    /// Called when a repair has copied the batches before `end_offset` from another replica. The copy may hold
+    /// aborted batches that compaction had removed here.
+    fn forget_aborts_before(&mut self, _end_offset: Offset) {}
+    /// Loads the leader's snapshot of the producers whose batches it had deleted before this log was copied. Returns
+    /// whether that changed anything.
+    fn load_producer_snapshot(&mut self, _bytes: &[u8]) -> Result<bool, String> {
+        Ok(false)
+    }
+    fn encode(&self, format: ClusterVersion) -> Vec<u8>;
+    fn decode(bytes: &[u8]) -> Result<Self, String>;
+
+    /// Whether compaction must keep this batch's header even if none of its records stays, as for
+    /// the last batches of a live producer.
+    fn needs_batch(&self, _header: &BatchHeader) -> bool {
+        false
+    }
+
+    /// The aborted transactions from `offset` on. `None` if they are no longer in memory, and have to be found in
+    /// the log.
+    fn aborted_txns_from(&self, _offset: Offset) -> Option<AbortedTxnIndex> {
+        None
+    }
+}

@@ -1,0 +1,114 @@
+//! Owns the memory budget of segments' resident chunks, which takes the place of the page cache. Chunks are evicted
+//! oldest first, once they have been written.
+//!
+//! The one block that holds the end of each log is not counted, because it is never evicted.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use crate::log::Log;
+use crate::log::segment::SharedSegment;
+use crate::position::FilePosition;
+use ringlane_runtime::{Signal, now};
+
+/// Chunks are evicted at this age, so that an idle broker frees its memory. Consumers at the log end read far
+/// sooner.
+const MAX_AGE: Duration = Duration::from_secs(120);
+
+/// Memory that is freed by evicting `segment` up to `end`.
+pub(crate) struct CachedChunk<S> {
+    pub log: Rc<Log<S>>,
+    pub segment: SharedSegment,
+    end: FilePosition,
+    bytes: usize,
+    since: Instant,
+}
+
+pub(crate) struct Cache<S> {
+    held: RefCell<VecDeque<CachedChunk<S>>>,
+    used: Cell<usize>,
+    capacity: usize,
+    room_freed: Signal,
+}
+
+impl<S> Cache<S> {
+    pub fn new(capacity: usize) -> Self {
+        Self {
+            held: RefCell::default(),
+            used: Cell::new(0),
+            capacity,
+            room_freed: Signal::default(),
+        }
+    }
+
+    pub fn used(&self) -> usize {
+        self.used.get()
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.used() < self.capacity
+    }
+
+    pub async fn until_room(&self) {
+        self.room_freed.until(|| self.has_room()).await;
+    }
+
+    pub fn add(&self, log: &Rc<Log<S>>, segment: &SharedSegment, end: FilePosition, bytes: usize) {
+        self.used.update(|used| used + bytes);
+        self.held.borrow_mut().push_back(CachedChunk {
+            log: log.clone(),
+            segment: segment.clone(),
+            end,
+            bytes,
+            since: now(),
+        });
+    }
+
+    /// Eviction starts early, so that appends seldom have to wait for it.
+    pub fn wants_eviction(&self) -> bool {
+        self.used() > self.capacity / 4 * 3
+            || self
+                .held
+                .borrow()
+                .front()
+                .is_some_and(|oldest| now() - oldest.since > MAX_AGE)
+    }
+
+    /// Evicts the chunks that are due and already written, and wakes appends that wait for room.
+    pub fn evict_written(&self) {
+        while self.wants_eviction()
+            && let Some(held) = self
+                .held
+                .borrow_mut()
+                .pop_front_if(|held| held.segment.borrow_mut().try_evict(held.end))
+        {
+            self.used.update(|used| used - held.bytes);
+        }
+        self.room_freed.notify();
+    }
+
+    /// Takes the oldest chunks. The caller writes them, and passes them to [`Self::put_back`].
+    pub fn take_oldest(&self) -> Vec<CachedChunk<S>> {
+        let mut bytes = 0;
+        let wanted = |held: &&CachedChunk<S>| {
+            let is_wanted = bytes < self.capacity / 16;
+            bytes += held.bytes;
+            is_wanted
+        };
+        let count = self.held.borrow().iter().take_while(wanted).count();
+        self.held.borrow_mut().drain(..count).collect()
+    }
+
+    /// Evicts the chunks. One that is still being appended to goes to the back of the queue.
+    pub fn put_back(&self, taken: Vec<CachedChunk<S>>) {
+        for held in taken {
+            self.used.update(|used| used - held.bytes);
+            if !held.segment.borrow_mut().try_evict(held.end) {
+                self.add(&held.log, &held.segment, held.end, held.bytes);
+            }
+        }
+        self.room_freed.notify();
+    }
+}

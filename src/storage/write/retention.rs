@@ -1,0 +1,134 @@
+//! Retention: deleting a log's oldest segments by `retention.ms` and `retention.bytes`, and advancing the log start
+//! offset.
+//!
+//! Ages come from the records' timestamps and the leader's append times, never from when this replica wrote its
+//! copy.
+
+use std::rc::Rc;
+
+use crate::journal::entry::Change;
+use crate::log::Log;
+use crate::log::append_times::AppendTimes;
+use crate::log::producer_tracker::ProducerTracker;
+use crate::log::segment_info::SegmentInfo;
+use crate::store::Store;
+use ringlane_protocol::batch::BatchHeader;
+use ringlane_protocol::{Offset, Timestamp};
+
+#[derive(Clone, Copy, Debug)]
+pub struct RetentionConfig {
+    /// A segment is deleted once its newest record is older than this.
+    pub retention_ms: Option<i64>,
+    /// A segment is deleted if this much would remain.
+    pub retention_bytes: Option<u64>,
+    /// The active segment is rolled at this age, even if nothing is appended.
+    pub segment_ms: i64,
+}
+
+/// Why retention deleted a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeletionReason {
+    Time { age_ms: i64 },
+    Size { remaining_bytes: u64 },
+}
+
+impl AppendTimes {
+    /// The age of a segment's newest record. A record without a timestamp counts from its append. So does one whose
+    /// timestamp is in the future, which would otherwise keep the segment for ever. Test:
+    /// `a_future_or_missing_timestamp_counts_from_the_append`.
+    pub(crate) fn newest_age_ms(&self, segment: &SegmentInfo, now: Timestamp) -> i64 {
+        let offsets = segment.base_offset..segment.next_offset;
+        let newest = match segment.max_timestamp.filter(|&it| it <= now) {
+            Some(timestamp) => timestamp.max(
+                self.latest_without_timestamp(offsets)
+                    .unwrap_or(Timestamp::ZERO),
+            ),
+            None => self.latest(offsets),
+        };
+        now.saturating_since(newest)
+    }
+
+    /// Whether the segment's first batch was appended more than `age_ms` ago.
+    pub(crate) fn is_older_than(&self, segment: &SegmentInfo, age_ms: i64, now: Timestamp) -> bool {
+        let first = segment.base_offset..segment.base_offset + 1;
+        segment.bytes > 0 && now.saturating_since(self.latest(first)) > age_ms
+    }
+}
+
+/// Whether the batch's timestamp is more than `span_ms` after the segment's first, as when old records are loaded.
+pub(super) fn exceeds_time_span(segment: &SegmentInfo, header: &BatchHeader, span_ms: i64) -> bool {
+    let latest = Timestamp(header.max_timestamp);
+    segment
+        .first_timestamp
+        .is_some_and(|first| latest.saturating_since(first) > span_ms)
+}
+
+impl<S: ProducerTracker> Store<S> {
+    /// Advances the log start offset, and deletes the segments before it. `start_offset` is at most the flushed
+    /// offset.
+    pub fn advance_log_start_offset(&self, log: &Rc<Log<S>>, start_offset: Offset) {
+        assert!(start_offset <= log.flushed_offset());
+        if start_offset > log.log_start_offset() {
+            if start_offset == log.log_end_offset() {
+                self.roll(log);
+            }
+            let removed = log.contents_mut().advance_log_start_offset(start_offset);
+            self.enqueue(
+                log,
+                self.take_change_number(),
+                Change::AdvanceLogStart { start_offset },
+                removed,
+            );
+        }
+    }
+
+    /// Returns the segments that it deletes. Deletes nothing at or after `high_watermark`, nothing by age without
+    /// `now`, and nothing of an offline or deleted log.
+    pub fn apply_retention(
+        &self,
+        log: &Rc<Log<S>>,
+        config: RetentionConfig,
+        high_watermark: Offset,
+        now: Option<Timestamp>,
+    ) -> Vec<(SegmentInfo, DeletionReason)> {
+        if !self.is_serving(log) {
+            return Vec::new();
+        }
+        let limit = high_watermark.min(log.flushed_offset());
+        let (mut due, mut remaining_bytes) = (Vec::new(), log.size_bytes());
+        for segment in log.segments() {
+            remaining_bytes -= segment.bytes;
+            let times = &log.contents().append_times;
+            let age_ms = now.map(|now| times.newest_age_ms(&segment, now));
+            let reason = match age_ms.zip(config.retention_ms) {
+                _ if segment.bytes == 0 || segment.next_offset > limit => break,
+                Some((age_ms, most)) if age_ms > most => DeletionReason::Time { age_ms },
+                _ if config
+                    .retention_bytes
+                    .is_some_and(|most| remaining_bytes >= most) =>
+                {
+                    DeletionReason::Size { remaining_bytes }
+                }
+                _ => break,
+            };
+            due.push((segment, reason));
+        }
+        if let Some((last, _)) = due.last() {
+            self.advance_log_start_offset(log, last.next_offset);
+        }
+        if let Some(now) = now {
+            self.roll_at_age(log, config.segment_ms, now);
+        }
+        due
+    }
+
+    pub(crate) fn roll_at_age(&self, log: &Rc<Log<S>>, age_ms: i64, now: Timestamp) {
+        let is_due = {
+            let contents = log.contents();
+            (contents.append_times).is_older_than(&contents.active().borrow().info, age_ms, now)
+        };
+        if is_due {
+            self.roll(log);
+        }
+    }
+}
