@@ -7,8 +7,6 @@ use std::sync::mpsc;
 use bytesize::ByteSize;
 use clap::{Args, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
-use serde_json::json;
-
 use ringlane_broker::offline::{
     Damage, InspectReport, RefoundPlan, RefoundedPartition, RepairPlan, StoppedNode,
 };
@@ -19,6 +17,7 @@ use ringlane_client::TopicPartition;
 use ringlane_protocol::batch::Batch;
 use ringlane_protocol::{NodeId, Offset};
 use ringlane_runtime::start_thread;
+use serde_json::json;
 
 #[derive(Args)]
 pub struct Inspect {

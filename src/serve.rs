@@ -3,14 +3,13 @@
 use std::io::{IsTerminal, stderr};
 use std::sync::mpsc;
 
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
-use tracing::level_filters::LevelFilter;
-
 use ringlane_broker::node;
 use ringlane_cli::Outcome;
 use ringlane_common::config::ServeFlags;
 use ringlane_runtime::{inbox, start_thread};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tracing::level_filters::LevelFilter;
 
 pub fn run(flags: ServeFlags) -> Outcome {
     let mut signals = Signals::new([SIGTERM, SIGINT])?;

@@ -21,21 +21,19 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hdrhistogram::Histogram;
-use indicatif::ProgressBar;
-use rustix::time::{ClockId, clock_gettime};
-use serde::Serialize;
-
-pub use export::histogram_log;
-pub use html::html_page;
-pub use payload::STAMP_BYTES;
-pub use stats::Percentiles;
-
 use backlog::DrainReport;
+pub use export::histogram_log;
+use hdrhistogram::Histogram;
+pub use html::html_page;
+use indicatif::ProgressBar;
+pub use payload::STAMP_BYTES;
 use ringlane_client as client;
 use ringlane_client::{Acks, Client, NewTopic, Position, Topic, TopicPartition};
 use ringlane_protocol::ErrorCode;
 use run::{Run, RunState};
+use rustix::time::{ClockId, clock_gettime};
+use serde::Serialize;
+pub use stats::Percentiles;
 use workers::Workers;
 
 const DEFAULT_PARTITIONS: i32 = 8;

@@ -1,11 +1,12 @@
 //! One consumer of a run: it checks and times every record of its partitions.
 
-use super::Error;
-use super::payload::DecodedValue;
-use super::run::{Run, RunState};
 use ringlane_client as client;
 use ringlane_client::{Fetcher, TopicPartition};
 use ringlane_protocol::batch::BatchError;
+
+use super::Error;
+use super::payload::DecodedValue;
+use super::run::{Run, RunState};
 
 /// Reads until an error occurs. It never returns `Ok`.
 pub async fn read(mut fetcher: Fetcher, group: usize, run: &Run) -> Result<(), Error> {

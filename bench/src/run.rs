@@ -1,15 +1,17 @@
 //! What the producers and consumers of a run share, across its threads.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::Instant;
+
+use ringlane_client as client;
+use ringlane_client::{Offsets, Topic};
 
 use super::Workload;
 use super::backlog::Backlog;
 use super::payload::Payload;
 use super::stats::Stats;
-use ringlane_client as client;
-use ringlane_client::{Offsets, Topic};
 
 pub struct Run {
     pub workload: Workload,

@@ -109,8 +109,9 @@ impl Schedule {
 mod tests {
     use std::time::Duration;
 
-    use super::*;
     use ringlane_client::Acks;
+
+    use super::*;
 
     fn workload(rate: Option<u64>, length: Length) -> Workload {
         Workload {

@@ -1,11 +1,12 @@
 //! One transactional producer of a run: it writes a few records, commits them, and starts again.
 
+use ringlane_client::{NewRecord, Producer};
+
 use super::Error;
 use super::payload::Stamp;
 use super::run::Run;
 use super::schedule::{Next, Schedule};
 use super::timer::Timer;
-use ringlane_client::{NewRecord, Producer};
 
 pub async fn transact(
     mut producer: Producer,

@@ -3,6 +3,8 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use ringlane_client::{Client, ClientConfig, Fetcher, Offsets, Producer, ProducerOptions};
+use ringlane_protocol::batch::Compression;
 use tokio::sync::{Mutex, mpsc, watch};
 use tokio::task::{JoinSet, LocalSet};
 
@@ -10,8 +12,6 @@ use super::run::Run;
 use super::schedule::Schedule;
 use super::writer::Writer;
 use super::{Error, reader, transactional_writer};
-use ringlane_client::{Client, ClientConfig, Fetcher, Offsets, Producer, ProducerOptions};
-use ringlane_protocol::batch::Compression;
 
 pub struct Workers {
     count: usize,

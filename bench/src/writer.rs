@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use ringlane_client::{Acknowledged, NewRecord, Producer, REQUEST_BYTES};
+use ringlane_protocol::batch::HEADER_BYTES;
 use tokio::sync::Mutex;
 
 use super::Error;
@@ -9,8 +11,6 @@ use super::payload::{Payload, Stamp};
 use super::run::Run;
 use super::schedule::{Next, Schedule};
 use super::timer::Timer;
-use ringlane_client::{Acknowledged, NewRecord, Producer, REQUEST_BYTES};
-use ringlane_protocol::batch::HEADER_BYTES;
 
 /// Keyed records are spread thin, so a saturated producer holds some back to let batches fill, as
 /// real ones do. This is enough for 250 partitions at Java's default batch size.

@@ -3,12 +3,11 @@
 mod generated;
 mod version;
 
-use flatbuffers::{FlatBufferBuilder, Follow, Verifiable, VerifierOptions, WIPOffset};
-use uuid::Uuid;
-
 use cluster::{IdT, PartitionIdT};
+use flatbuffers::{FlatBufferBuilder, Follow, Verifiable, VerifierOptions, WIPOffset};
 pub use generated::*;
 use ringlane_protocol::{ApiError, TopicIdPartition};
+use uuid::Uuid;
 pub use version::ClusterVersion;
 
 impl From<Uuid> for IdT {

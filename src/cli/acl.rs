@@ -1,14 +1,14 @@
 //! `ringlane acl`.
 
 use clap::{Args, Subcommand};
-
-use super::output::{Output, count, table};
-use super::{Outcome, values};
 use ringlane_client::Client;
 use ringlane_common::security::acl::{
     ANY, Acl, CLUSTER, Operation, Pattern, Permission, Resource, WILDCARD,
 };
 use ringlane_protocol::messages::{AclCreation, DeleteAclsFilter};
+
+use super::output::{Output, count, table};
+use super::{Outcome, values};
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::{Args, value_parser};
-
-use super::output::{Output, count, fields, optional, table};
-use super::{Interrupts, Outcome, values, warn};
 use ringlane_bench as bench;
 use ringlane_bench::{Length, Percentiles, Report, STAMP_BYTES, Workload};
 use ringlane_client::{Acks, Client, Topic};
+
+use super::output::{Output, count, fields, optional, table};
+use super::{Interrupts, Outcome, values, warn};
 
 const MAX_BYTES: u64 = 64 << 20;
 const MAX_CLIENTS: i64 = 10_000;

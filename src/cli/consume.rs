@@ -8,6 +8,7 @@ use std::io::IsTerminal;
 use std::time::Duration;
 
 use clap::Args;
+use ringlane_client::{Client, Member, Offsets, Position};
 use tokio::sync::watch;
 
 use super::output::Output;
@@ -15,7 +16,6 @@ use super::printer::{Printer, StopReason};
 use super::record_format::Format;
 use super::share_consume::{Acknowledge, Worker};
 use super::{Interrupts, Outcome, values, warn};
-use ringlane_client::{Client, Member, Offsets, Position};
 
 /// Partitions tend to be assigned soon after a change, so heartbeats start at this interval and slow down.
 const MIN_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(50);

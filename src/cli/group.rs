@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use clap::{ArgGroup, Args, Subcommand};
+use ringlane_client::{Client, Error, GroupMember, Position, TopicPartition};
+use ringlane_protocol::messages::lag;
 use serde::Serialize;
 use serde_json::json;
 
 use super::output::{Output, count, fields, optional, table};
 use super::{Outcome, redrive, share_group, values};
-use ringlane_client::{Client, Error, GroupMember, Position, TopicPartition};
-use ringlane_protocol::messages::lag;
 
 #[derive(Subcommand)]
 pub enum Command {

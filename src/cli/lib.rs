@@ -25,10 +25,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use tokio::signal::unix::{Signal, SignalKind, signal};
-
 use output::Output;
 use ringlane_client::{Client, ClientConfig};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// A command's result. An error's text is the one line that the user sees.
 type Failure = Box<dyn std::error::Error + Send + Sync>;

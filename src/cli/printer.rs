@@ -3,11 +3,11 @@
 use std::cell::{Cell, RefCell};
 use std::pin::pin;
 
+use ringlane_client::{Client, Error, Fetched, Fetcher, Offsets, TopicPartition};
 use tokio::sync::watch;
 
 use super::record_format::Format;
 use super::{Outcome, output};
-use ringlane_client::{Client, Error, Fetched, Fetcher, Offsets, TopicPartition};
 
 /// Output is written in chunks of about this size, however far a batch inflates.
 const CHUNK_BYTES: usize = 256 << 10;

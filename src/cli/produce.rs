@@ -3,14 +3,14 @@
 use std::io::IsTerminal;
 
 use clap::{Args, ValueEnum};
+use ringlane_client as client;
+use ringlane_client::{Acks, Client, NewRecord, Producer, ProducerOptions};
+use ringlane_protocol::batch::{Compression, Header};
 use serde_json::json;
 
 use super::output::{Output, count};
 use super::record_format::{Format, InputRecord};
 use super::{Outcome, input, values, warn};
-use ringlane_client as client;
-use ringlane_client::{Acks, Client, NewRecord, Producer, ProducerOptions};
-use ringlane_protocol::batch::{Compression, Header};
 
 const BATCH_BYTES: usize = 256 << 10;
 /// Input is not read while this much waits to be sent.

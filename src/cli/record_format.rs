@@ -3,12 +3,12 @@
 use std::borrow::Cow;
 
 use base64::prelude::*;
+use ringlane_client::TopicPartition;
+use ringlane_protocol::batch::Record;
 use serde::{Deserialize, Serialize};
 
 use super::Outcome;
 use super::output::printable;
-use ringlane_client::TopicPartition;
-use ringlane_protocol::batch::Record;
 
 const JSON_EXAMPLE: &str = r#"{"key": "k", "value": "v", "timestamp": WHOLE_MILLISECONDS}"#;
 

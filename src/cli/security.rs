@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use clap::Args;
-
-use super::{Outcome, values};
 use ringlane_client::{Login, Security};
 use ringlane_common::config::Mechanism;
 use ringlane_common::security::{read_secret, tls};
+
+use super::{Outcome, values};
 
 const PASSWORD_VARIABLE: &str = "RINGLANE_PASSWORD";
 

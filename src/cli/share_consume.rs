@@ -4,11 +4,11 @@ use std::cell::Cell;
 use std::pin::pin;
 
 use clap::ValueEnum;
+use ringlane_client::{AcknowledgeType, Client, Offsets, ShareConsumer, Topic};
+use ringlane_protocol::ErrorCode;
 
 use super::record_format::Format;
 use super::{Interrupts, Outcome, output, warn};
-use ringlane_client::{AcknowledgeType, Client, Offsets, ShareConsumer, Topic};
-use ringlane_protocol::ErrorCode;
 
 const RECORDS_PER_POLL: u64 = 500;
 

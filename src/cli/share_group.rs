@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use ringlane_client::{Client, Group};
+use ringlane_protocol::messages::DescribeShareGroupOffsetsResponsePartition as SharePartition;
 use serde::Serialize;
 
 use super::Outcome;
 use super::group::{Member, members_table};
 use super::output::{Output, fields, optional, table};
-use ringlane_client::{Client, Group};
-use ringlane_protocol::messages::DescribeShareGroupOffsetsResponsePartition as SharePartition;
 
 #[derive(Serialize)]
 struct Described {

@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use base64::prelude::*;
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args, Subcommand, value_parser};
+use ringlane_client::{Client, Error, NewTopic, Position, Topic, TopicPartition};
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::DescribeHealthResponse;
 use serde::Serialize;
 use serde_json::json;
 
 use super::output::{Output, count, fields, list, optional, table};
 use super::{Outcome, values, warn};
-use ringlane_client::{Client, Error, NewTopic, Position, Topic, TopicPartition};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::messages::DescribeHealthResponse;
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use clap::Subcommand;
+use ringlane_client::{Client, Position, timestamp_now};
 use serde::Serialize;
 use serde_json::json;
 
 use super::output::{Output, optional, table};
 use super::{Outcome, values};
-use ringlane_client::{Client, Position, timestamp_now};
 
 #[derive(Subcommand)]
 pub enum Command {

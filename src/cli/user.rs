@@ -3,15 +3,15 @@
 use std::io::{IsTerminal, stdin};
 
 use clap::{Args, Subcommand, value_parser};
-use serde_json::json;
-
-use super::output::{Output, table};
-use super::{Outcome, values};
 use ringlane_client::Client;
 use ringlane_common::security::read_secret_from;
 use ringlane_common::security::scram::{Hash, ITERATIONS};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::{CredentialInfo, DescribeUserScramCredentialsResult};
+use serde_json::json;
+
+use super::output::{Output, table};
+use super::{Outcome, values};
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::error::check;
-use super::{Client, Error, Result, SettingChange, TopicPartition};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
+
+use super::error::check;
+use super::{Client, Error, Result, SettingChange, TopicPartition};
 
 /// Long enough for an election. Without a quorum, a broker holds the request for much longer.
 const QUORUM_TIMEOUT: Duration = Duration::from_secs(5);

@@ -9,14 +9,14 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
+use ringlane_protocol::messages::ApiVersionsRequest;
+use ringlane_protocol::{ApiKey, Request, decode_response, encode_request};
 use tokio::io::{AsyncReadExt, AsyncWrite};
 use tokio::time::{Instant, Sleep};
 
 use super::error::check;
 use super::login::{Socket, classify_io_error};
 use super::{Error, Result, Security};
-use ringlane_protocol::messages::ApiVersionsRequest;
-use ringlane_protocol::{ApiKey, Request, decode_response, encode_request};
 
 const CLIENT_NAME: &str = "ringlane";
 /// Above any real response, and below what the first bytes of HTTP or TLS read as.

@@ -3,9 +3,10 @@
 use std::io;
 use std::time::Duration;
 
-use super::TopicPartition;
 use ringlane_protocol::batch::BatchError;
 use ringlane_protocol::{ApiKey, ErrorCode};
+
+use super::TopicPartition;
 
 pub type Result<T> = std::result::Result<T, Error>;
 

@@ -7,14 +7,14 @@ use std::future::poll_fn;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::{Batch, BatchError, Marker, batches};
+use ringlane_protocol::messages::*;
 use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::error::check;
 use super::{Backoff, Client, Connection, Error, Offsets, Position, Result, TopicPartition};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::batch::{Batch, BatchError, Marker, batches};
-use ringlane_protocol::messages::*;
 
 // The defaults of Kafka's Java consumer.
 const MAX_WAIT: Duration = Duration::from_millis(500);

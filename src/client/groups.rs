@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::error::{check, only};
-use super::{Client, Error, Offsets, Result, TopicPartition, address};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, Request, decode_embedded};
+
+use super::error::{check, only};
+use super::{Client, Error, Offsets, Result, TopicPartition, address};
 
 /// Far above the assignment of any real member.
 const ASSIGNMENT_BUDGET_BYTES: usize = 64 << 20;

@@ -37,11 +37,10 @@ pub use offsets::{Offsets, Position, TopicPartition};
 pub use producer::{
     Acknowledged, Acks, NewRecord, Producer, ProducerOptions, REQUEST_BYTES, partition_of_key,
 };
-pub use share_consumer::{AcknowledgeType, ShareConsumer};
-pub use topics::{NewTopic, SettingChange, Topic};
-
 use ringlane_protocol::Request;
 use ringlane_protocol::messages::{MetadataRequest, MetadataRequestTopic, MetadataResponse};
+pub use share_consumer::{AcknowledgeType, ShareConsumer};
+pub use topics::{NewTopic, SettingChange, Topic};
 
 /// The time allowed for all bootstrap addresses together. It is short because a wrong address is often
 /// silent, and a user is waiting.

@@ -4,13 +4,6 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
-
-use super::connection::Connection;
-use super::error::check;
-use super::{Error, Result};
 use ringlane_common::config::Mechanism;
 use ringlane_common::security::scram::{Hash, ScramClient};
 use ringlane_common::security::{random_text, tls};
@@ -18,6 +11,13 @@ use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::{
     SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest,
 };
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use super::connection::Connection;
+use super::error::check;
+use super::{Error, Result};
 
 #[derive(Default)]
 pub struct Security {

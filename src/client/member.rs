@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use uuid::Uuid;
-
-use super::groups::check_group;
-use super::{Client, Error, Offsets, Result, Topic, TopicPartition};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::{
     ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse, TopicPartitions, by_topic,
 };
+use uuid::Uuid;
+
+use super::groups::check_group;
+use super::{Client, Error, Offsets, Result, Topic, TopicPartition};
 
 const JOIN_EPOCH: i32 = 0;
 const LEAVE_EPOCH: i32 = -1;

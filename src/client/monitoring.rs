@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures::future::join_all;
+use ringlane_protocol::Request;
+use ringlane_protocol::messages::*;
 
 use super::error::check;
 use super::{Client, ClientConfig, Error, Result, Topic, TopicPartition, address};
-use ringlane_protocol::Request;
-use ringlane_protocol::messages::*;
 
 /// A node gives up on its own shards after 2 s.
 const NODE_TIMEOUT: Duration = Duration::from_secs(3);

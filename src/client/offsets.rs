@@ -4,9 +4,10 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use ringlane_protocol::messages::*;
+
 use super::error::check;
 use super::{Client, Error, Result, Topic};
-use ringlane_protocol::messages::*;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TopicPartition {

@@ -9,14 +9,14 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::{self, BatchBuilder, Compression, Header, sequence_after};
+use ringlane_protocol::messages::*;
 use tokio::time::Instant;
 
 use super::error::check;
 use super::transactions::TransactionManager;
 use super::{Backoff, Client, Connection, Error, Result, Topic, TopicPartition};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::batch::{self, BatchBuilder, Compression, Header, sequence_after};
-use ringlane_protocol::messages::*;
 
 /// Brokers recognise a retry of the last five batches.
 const REQUESTS_IN_FLIGHT: usize = 5;

@@ -1,11 +1,12 @@
 //! Managing users and ACLs.
 
-use super::error::{check, only};
-use super::{Client, Error, Result};
 use ringlane_common::security::acl::Acl;
 use ringlane_common::security::random_text;
 use ringlane_common::security::scram::Hash;
 use ringlane_protocol::messages::*;
+
+use super::error::{check, only};
+use super::{Client, Error, Result};
 
 fn acl(given: AclCreation) -> Result<Acl> {
     Acl::from_codes(given)

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
+use ringlane_protocol::batch::{Batch, BatchError, Record, batches};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, Request};
 use uuid::Uuid;
 
 use super::connection::Connection;
 use super::error::check;
 use super::groups::check_group;
 use super::{Backoff, Client, Error, Result, Topic, TopicPartition};
-use ringlane_protocol::batch::{Batch, BatchError, Record, batches};
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ErrorCode, Request};
 
 const JOIN_EPOCH: i32 = 0;
 const LAST_EPOCH: i32 = -1;

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
+
 use super::error::only;
 use super::groups::{GroupProtocol, check_group, partitions_of, subject};
 use super::{Client, Group, GroupMember, Offsets, Result, SettingChange, TopicPartition};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::messages::*;
 
 const GROUP_RESOURCE: i8 = 32;
 

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 use uuid::Uuid;
 
 use super::cluster::{TOPIC_RESOURCE, settings_resource};
 use super::error::{check, only};
 use super::{Backoff, Client, Error, Result, TopicPartition};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::messages::*;
 
 /// Kafka gives the same error while it auto-creates a topic and when it never will, so the wait is bounded.
 const CREATION_TIMEOUT: Duration = Duration::from_secs(10);

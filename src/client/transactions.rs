@@ -1,9 +1,10 @@
 //! Transactions: starting and ending a producer's, and finding those that hold readers back.
 
-use super::error::check;
-use super::{Client, Result, TopicPartition};
 use ringlane_protocol::batch;
 use ringlane_protocol::messages::*;
+
+use super::error::check;
+use super::{Client, Result, TopicPartition};
 
 /// The default of Kafka's Java producer.
 const TIMEOUT_MS: i32 = 60_000;

@@ -14,10 +14,10 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-
-use super::StoredRecord;
 use ringlane_protocol::Timestamp;
 use ringlane_protocol::batch::{Batch, BatchBuilder, BatchError, Compression, Producer};
+
+use super::StoredRecord;
 
 /// Under Kafka's default `max.message.bytes`, with room to wrap a piece. A larger record gets its own batch.
 const BATCH_BYTES: usize = 1_000_000;

@@ -3,12 +3,11 @@
 
 use std::time::Instant;
 
-use uuid::Uuid;
-
 use ringlane_common::config::{BrokerSettings, GroupSettings};
 use ringlane_common::security::Principal;
 use ringlane_metadata::ClockCheck;
 use ringlane_protocol::Timestamp;
+use uuid::Uuid;
 
 /// The host's id for a call. Each call is answered exactly once, possibly in the effects of a later call or
 /// tick.

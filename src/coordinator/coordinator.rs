@@ -3,8 +3,9 @@
 use std::error::Error;
 use std::time::Instant;
 
-use super::{CallId, Context, Effects};
 use ringlane_protocol::ErrorCode;
+
+use super::{CallId, Context, Effects};
 
 /// The state of one partition of an internal topic. Its host gives it the partition's records in
 /// order, calls `loaded`, and only then hands it calls.

@@ -1,12 +1,12 @@
 //! [`MetadataView`] for the metadata image.
 
-use uuid::Uuid;
-
-use crate::{MetadataView, TopicInfo};
 use ringlane_common::config::GroupSettings;
 use ringlane_common::security::Principal;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_metadata::{Image, Topic};
+use uuid::Uuid;
+
+use crate::{MetadataView, TopicInfo};
 
 fn info(topic: &Topic) -> TopicInfo<'_> {
     TopicInfo {

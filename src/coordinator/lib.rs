@@ -16,9 +16,8 @@ pub mod transaction;
 pub use batches::{Unpacker, pack};
 pub use context::{CallId, Context, Effects, HOST_TASK, MetadataView, StoredRecord, TopicInfo};
 pub use coordinator::Coordinator;
-pub use group::MAX_ID_BYTES;
 pub use group::{
-    Call, CompleteTransaction, GroupCoordinator, Reply, Request, SplitCall, TxnOffsetCommit,
-    partition_for,
+    Call, CompleteTransaction, GroupCoordinator, MAX_ID_BYTES, Reply, Request, SplitCall,
+    TxnOffsetCommit, partition_for,
 };
 pub use share_partition::{ArchiveReason, SharePartition, ShareSnapshot, check_acknowledgements};

@@ -3,7 +3,8 @@
 //! Heartbeats carry each node's time, and the controller answers with the time on which a majority agrees. A
 //! node advances that time by its monotonic clock, so it notices a jump of its own wall clock at once.
 
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use ringlane_protocol::Timestamp;
@@ -54,14 +55,16 @@ pub struct MajorityClock {
     at_origin_ms: AtomicI64,
 }
 
-impl MajorityClock {
-    pub fn new() -> Self {
+impl Default for MajorityClock {
+    fn default() -> Self {
         Self {
             origin: now(),
             at_origin_ms: NOT_HEARD.into(),
         }
     }
+}
 
+impl MajorityClock {
     fn elapsed_ms(&self) -> i64 {
         (now() - self.origin).as_millis() as i64
     }

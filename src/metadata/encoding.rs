@@ -1,6 +1,6 @@
 //! Metadata records as bytes: the content of a Raft entry, or of a snapshot.
 
-use ringlane_schema::cluster::{MetadataRecordT, RecordBatch, RecordBatchT, RecordEntryT};
+use ringlane_schema::cluster::{MetadataBatch, MetadataBatchT, MetadataRecordT, RecordEntryT};
 use ringlane_schema::{to_bytes, verified};
 
 use crate::Image;
@@ -10,7 +10,7 @@ pub fn encode_records(changes: Vec<MetadataRecordT>) -> Vec<u8> {
         .into_iter()
         .map(|change| RecordEntryT { change })
         .collect();
-    to_bytes(|builder| RecordBatchT { records }.pack(builder))
+    to_bytes(|builder| MetadataBatchT { records }.pack(builder))
 }
 
 /// A new leader's first entry is empty.
@@ -18,7 +18,7 @@ pub fn decode_records(bytes: &[u8]) -> Result<Vec<MetadataRecordT>, String> {
     if bytes.is_empty() {
         return Ok(Vec::new());
     }
-    Ok(verified::<RecordBatch>(bytes)?
+    Ok(verified::<MetadataBatch>(bytes)?
         .records()
         .iter()
         .map(|record| record.unpack().change)

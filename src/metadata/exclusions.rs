@@ -1,7 +1,6 @@
 //! The data directories with which no node may register again: retired, or left out of a refounding.
 
-use ringlane_protocol::NodeId;
-use ringlane_protocol::{ApiError, ErrorCode};
+use ringlane_protocol::{ApiError, ErrorCode, NodeId};
 
 use crate::{Broker, Image};
 

@@ -5,9 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use imbl::{HashMap, OrdMap, Vector};
-use uuid::Uuid;
-
-use super::{Broker, BrokerSession, ClusterVersion, Partition};
 use ringlane_common::config::{BrokerSettings, GroupSettings, Layers, Overrides, TopicSettings};
 use ringlane_common::security::{Acls, Quotas, Users};
 use ringlane_protocol::NodeId;
@@ -15,6 +12,9 @@ use ringlane_schema::cluster::{
     BrokerState, ClusterSecretT, ClusterT, ConfigResource, DecoyKeyT, ExclusionT, MetadataRecordT,
     ProducerIdsT, SettingT, SettingsT, TopicT, VersionRangeT, VersionT,
 };
+use uuid::Uuid;
+
+use super::{Broker, BrokerSession, ClusterVersion, Partition};
 
 pub const GROUPS_TOPIC: &str = "__consumer_offsets";
 pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";

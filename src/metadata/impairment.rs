@@ -1,8 +1,9 @@
 //! Nodes that are live but impaired, by a full disk or failing connections, and when they stay out of the
 //! ISR.
 
-use super::{Image, Partition};
 use ringlane_protocol::NodeId;
+
+use super::{Image, Partition};
 
 impl Image {
     pub fn is_impaired(&self, node: NodeId) -> bool {

@@ -1,8 +1,9 @@
 //! Who may do what, by an image's ACLs, users and settings together.
 
-use super::Image;
 use ringlane_common::security::Principal;
 use ringlane_common::security::acl::{Operation, Resource};
+
+use super::Image;
 
 impl Image {
     /// Whether no ACL binds the principal.
@@ -37,11 +38,12 @@ impl Image {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use ringlane_common::security::User;
     use ringlane_common::security::scram::Hash;
     use ringlane_protocol::NodeId;
     use ringlane_schema::cluster::{AclT, DecoyKeyT, MetadataRecordT, QuotaT, RateT};
+
+    use super::*;
 
     #[test]
     fn a_snapshot_keeps_users_acls_and_quotas() {

@@ -134,7 +134,8 @@ macro_rules! field {
     };
 }
 
-pub(super) use {field, structs};
+pub(super) use field;
+pub(super) use structs;
 
 /// The default of a nullable field for which Kafka does not name null as the default.
 pub(super) fn empty<T: Default>() -> Option<T> {

@@ -5,10 +5,9 @@
 //! - A parked task that is dropped is never freed, so tasks are always detached and stop by signal.
 
 use std::cell::Cell;
-use std::io;
 use std::sync::{LazyLock, mpsc};
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use glommio::{Latency, LocalExecutorBuilder, Placement, Shares, TaskQueueHandle};
 

@@ -3,8 +3,7 @@
 //! This crate's tasks, deadlines and replies work on one as they do on a shard. Its sockets and files do not.
 
 use std::cell::Cell;
-use std::io;
-use std::thread;
+use std::{io, thread};
 
 use tokio::task::LocalSet;
 

@@ -15,14 +15,14 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use ringlane_protocol::NodeId;
+use ringlane_runtime::{AlignedBuf, BLOCK, Disk, Flush, Open, random_id};
+use ringlane_schema::ClusterVersion;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::error::OpenError;
 use crate::record_file::read_file;
-use ringlane_protocol::NodeId;
-use ringlane_runtime::{AlignedBuf, BLOCK, Disk, Flush, Open, random_id};
-use ringlane_schema::ClusterVersion;
 
 pub const ORIGIN_FILE: &str = "origin";
 const MANIFEST: &str = "manifest.json";

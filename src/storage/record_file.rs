@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use bytes::{Buf, Bytes};
+use ringlane_runtime::{AlignedBuf, Disk, File, Flush, Open};
 
 use crate::error::OpenError;
-use ringlane_runtime::{AlignedBuf, Disk, File, Flush, Open};
 
 const BUFFER_BYTES: usize = 256 << 10;
 

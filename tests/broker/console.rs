@@ -20,6 +20,7 @@ fn without_a_login_only_this_nodes_names_are_answered() {
         let request = format!("GET {path} HTTP/1.1\r\nHost: {host}\r\n\r\n");
         broker.http(request.as_bytes()).unwrap().status
     };
+    assert_eq!(status("http://other.example/", "localhost"), 404);
     for host in [
         "localhost:1",
         "LOCALHOST",

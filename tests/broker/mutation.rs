@@ -5,8 +5,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use bytes::Bytes;
-use ringlane_protocol::batch::Serial;
-use ringlane_protocol::batch::{Batch, Compression};
+use ringlane_protocol::batch::{Batch, Compression, Serial};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiKey, ErrorCode, Records, Request, decode_response, encode_request};
 use uuid::Uuid;
@@ -152,7 +151,8 @@ mod declare {
             }
         )*};
     }
-    pub(super) use {structs, structs as empty};
+    pub(super) use structs;
+    pub(super) use structs as empty;
 }
 
 /// Returns whether a response came, which must then be well formed.

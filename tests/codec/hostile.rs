@@ -6,8 +6,8 @@ use bytes::Bytes;
 use proptest::prelude::*;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{
-    ApiKey, HeaderError, DecodeErrorKind, Records, Request, RequestHeader, decode_request, decode_response,
-    encode_response,
+    ApiKey, DecodeErrorKind, HeaderError, Records, Request, RequestHeader, decode_request,
+    decode_response, encode_response,
 };
 
 use crate::samples::{Sample, Source};

@@ -92,5 +92,6 @@ mod declare {
             }
         )*};
     }
-    pub(super) use {structs, structs as empty};
+    pub(super) use structs;
+    pub(super) use structs as empty;
 }

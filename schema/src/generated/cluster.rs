@@ -8146,16 +8146,16 @@ impl RecordEntryT {
         )
     }
 }
-pub enum RecordBatchOffset {}
+pub enum MetadataBatchOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
 /// The content of a Raft entry, or of a snapshot.
-pub struct RecordBatch<'a> {
+pub struct MetadataBatch<'a> {
     pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for RecordBatch<'a> {
-    type Inner = RecordBatch<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for MetadataBatch<'a> {
+    type Inner = MetadataBatch<'a>;
     #[inline]
     unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
         Self {
@@ -8164,12 +8164,12 @@ impl<'a> ::flatbuffers::Follow<'a> for RecordBatch<'a> {
     }
 }
 
-impl<'a> RecordBatch<'a> {
+impl<'a> MetadataBatch<'a> {
     pub const VT_RECORDS: ::flatbuffers::VOffsetT = 4;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-        RecordBatch { _tab: table }
+        MetadataBatch { _tab: table }
     }
     #[allow(unused_mut)]
     pub fn create<
@@ -8179,21 +8179,21 @@ impl<'a> RecordBatch<'a> {
         A: ::flatbuffers::Allocator + 'bldr,
     >(
         _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-        args: &'args RecordBatchArgs<'args>,
-    ) -> ::flatbuffers::WIPOffset<RecordBatch<'bldr>> {
-        let mut builder = RecordBatchBuilder::new(_fbb);
+        args: &'args MetadataBatchArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<MetadataBatch<'bldr>> {
+        let mut builder = MetadataBatchBuilder::new(_fbb);
         if let Some(x) = args.records {
             builder.add_records(x);
         }
         builder.finish()
     }
 
-    pub fn unpack(&self) -> RecordBatchT {
+    pub fn unpack(&self) -> MetadataBatchT {
         let records = {
             let x = self.records();
             x.iter().map(|t| t.unpack()).collect()
         };
-        RecordBatchT { records }
+        MetadataBatchT { records }
     }
 
     #[inline]
@@ -8207,13 +8207,13 @@ impl<'a> RecordBatch<'a> {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<
                     ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<RecordEntry>>,
-                >>(RecordBatch::VT_RECORDS, None)
+                >>(MetadataBatch::VT_RECORDS, None)
                 .unwrap()
         }
     }
 }
 
-impl ::flatbuffers::Verifiable for RecordBatch<'_> {
+impl ::flatbuffers::Verifiable for MetadataBatch<'_> {
     #[inline]
     fn run_verifier(
         v: &mut ::flatbuffers::Verifier,
@@ -8227,27 +8227,27 @@ impl ::flatbuffers::Verifiable for RecordBatch<'_> {
         Ok(())
     }
 }
-pub struct RecordBatchArgs<'a> {
+pub struct MetadataBatchArgs<'a> {
     pub records: Option<
         ::flatbuffers::WIPOffset<
             ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<RecordEntry<'a>>>,
         >,
     >,
 }
-impl<'a> Default for RecordBatchArgs<'a> {
+impl<'a> Default for MetadataBatchArgs<'a> {
     #[inline]
     fn default() -> Self {
-        RecordBatchArgs {
+        MetadataBatchArgs {
             records: None, // required field
         }
     }
 }
 
-pub struct RecordBatchBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct MetadataBatchBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
     fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RecordBatchBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MetadataBatchBuilder<'a, 'b, A> {
     #[inline]
     pub fn add_records(
         &mut self,
@@ -8256,55 +8256,55 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RecordBatchBuilder<'a, 'b, A>
         >,
     ) {
         self.fbb_
-            .push_slot_always::<::flatbuffers::WIPOffset<_>>(RecordBatch::VT_RECORDS, records);
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(MetadataBatch::VT_RECORDS, records);
     }
     #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-    ) -> RecordBatchBuilder<'a, 'b, A> {
+    ) -> MetadataBatchBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
-        RecordBatchBuilder {
+        MetadataBatchBuilder {
             fbb_: _fbb,
             start_: start,
         }
     }
     #[inline]
-    pub fn finish(self) -> ::flatbuffers::WIPOffset<RecordBatch<'a>> {
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<MetadataBatch<'a>> {
         let o = self.fbb_.end_table(self.start_);
-        self.fbb_.required(o, RecordBatch::VT_RECORDS, "records");
+        self.fbb_.required(o, MetadataBatch::VT_RECORDS, "records");
         ::flatbuffers::WIPOffset::new(o.value())
     }
 }
 
-impl ::core::fmt::Debug for RecordBatch<'_> {
+impl ::core::fmt::Debug for MetadataBatch<'_> {
     fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-        let mut ds = f.debug_struct("RecordBatch");
+        let mut ds = f.debug_struct("MetadataBatch");
         ds.field("records", &self.records());
         ds.finish()
     }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct RecordBatchT {
+pub struct MetadataBatchT {
     pub records: alloc::vec::Vec<RecordEntryT>,
 }
-impl Default for RecordBatchT {
+impl Default for MetadataBatchT {
     fn default() -> Self {
         Self {
             records: Default::default(),
         }
     }
 }
-impl RecordBatchT {
+impl MetadataBatchT {
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
         &self,
         _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
-    ) -> ::flatbuffers::WIPOffset<RecordBatch<'b>> {
+    ) -> ::flatbuffers::WIPOffset<MetadataBatch<'b>> {
         let records = Some({
             let x = &self.records;
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();
             _fbb.create_vector(&w)
         });
-        RecordBatch::create(_fbb, &RecordBatchArgs { records })
+        MetadataBatch::create(_fbb, &MetadataBatchArgs { records })
     }
 }
 pub enum RoleChangeOffset {}

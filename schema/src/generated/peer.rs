@@ -5784,7 +5784,7 @@ impl<'a> RangeRequest<'a> {
     pub const VT_OFFSET: ::flatbuffers::VOffsetT = 8;
     pub const VT_END_OFFSET: ::flatbuffers::VOffsetT = 10;
     pub const VT_LEADER_EPOCH: ::flatbuffers::VOffsetT = 12;
-    pub const VT_IS_OF_WHOLE: ::flatbuffers::VOffsetT = 14;
+    pub const VT_IS_PART_OF_FULL_COPY: ::flatbuffers::VOffsetT = 14;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5810,7 +5810,7 @@ impl<'a> RangeRequest<'a> {
         if let Some(x) = args.partition {
             builder.add_partition(x);
         }
-        builder.add_is_of_whole(args.is_of_whole);
+        builder.add_is_part_of_full_copy(args.is_part_of_full_copy);
         builder.finish()
     }
 
@@ -5823,14 +5823,14 @@ impl<'a> RangeRequest<'a> {
         let offset = self.offset();
         let end_offset = self.end_offset();
         let leader_epoch = self.leader_epoch();
-        let is_of_whole = self.is_of_whole();
+        let is_part_of_full_copy = self.is_part_of_full_copy();
         RangeRequestT {
             number,
             partition,
             offset,
             end_offset,
             leader_epoch,
-            is_of_whole,
+            is_part_of_full_copy,
         }
     }
 
@@ -5888,13 +5888,13 @@ impl<'a> RangeRequest<'a> {
     }
     /// The replica stops compacting the log until the connection ends.
     #[inline]
-    pub fn is_of_whole(&self) -> bool {
+    pub fn is_part_of_full_copy(&self) -> bool {
         // Safety:
         // Created from valid Table for this object
         // which contains a valid value in this slot
         unsafe {
             self._tab
-                .get::<bool>(RangeRequest::VT_IS_OF_WHOLE, Some(false))
+                .get::<bool>(RangeRequest::VT_IS_PART_OF_FULL_COPY, Some(false))
                 .unwrap()
         }
     }
@@ -5912,7 +5912,7 @@ impl ::flatbuffers::Verifiable for RangeRequest<'_> {
             .visit_field::<i64>("offset", Self::VT_OFFSET, false)?
             .visit_field::<i64>("end_offset", Self::VT_END_OFFSET, false)?
             .visit_field::<i32>("leader_epoch", Self::VT_LEADER_EPOCH, false)?
-            .visit_field::<bool>("is_of_whole", Self::VT_IS_OF_WHOLE, false)?
+            .visit_field::<bool>("is_part_of_full_copy", Self::VT_IS_PART_OF_FULL_COPY, false)?
             .finish();
         Ok(())
     }
@@ -5923,7 +5923,7 @@ pub struct RangeRequestArgs<'a> {
     pub offset: i64,
     pub end_offset: i64,
     pub leader_epoch: Option<i32>,
-    pub is_of_whole: bool,
+    pub is_part_of_full_copy: bool,
 }
 impl<'a> Default for RangeRequestArgs<'a> {
     #[inline]
@@ -5934,7 +5934,7 @@ impl<'a> Default for RangeRequestArgs<'a> {
             offset: 0,
             end_offset: 0,
             leader_epoch: None,
-            is_of_whole: false,
+            is_part_of_full_copy: false,
         }
     }
 }
@@ -5970,9 +5970,12 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RangeRequestBuilder<'a, 'b, A
             .push_slot_always::<i32>(RangeRequest::VT_LEADER_EPOCH, leader_epoch);
     }
     #[inline]
-    pub fn add_is_of_whole(&mut self, is_of_whole: bool) {
-        self.fbb_
-            .push_slot::<bool>(RangeRequest::VT_IS_OF_WHOLE, is_of_whole, false);
+    pub fn add_is_part_of_full_copy(&mut self, is_part_of_full_copy: bool) {
+        self.fbb_.push_slot::<bool>(
+            RangeRequest::VT_IS_PART_OF_FULL_COPY,
+            is_part_of_full_copy,
+            false,
+        );
     }
     #[inline]
     pub fn new(
@@ -6001,7 +6004,7 @@ impl ::core::fmt::Debug for RangeRequest<'_> {
         ds.field("offset", &self.offset());
         ds.field("end_offset", &self.end_offset());
         ds.field("leader_epoch", &self.leader_epoch());
-        ds.field("is_of_whole", &self.is_of_whole());
+        ds.field("is_part_of_full_copy", &self.is_part_of_full_copy());
         ds.finish()
     }
 }
@@ -6012,7 +6015,7 @@ pub struct RangeRequestT {
     pub offset: i64,
     pub end_offset: i64,
     pub leader_epoch: Option<i32>,
-    pub is_of_whole: bool,
+    pub is_part_of_full_copy: bool,
 }
 impl Default for RangeRequestT {
     fn default() -> Self {
@@ -6022,7 +6025,7 @@ impl Default for RangeRequestT {
             offset: 0,
             end_offset: 0,
             leader_epoch: None,
-            is_of_whole: false,
+            is_part_of_full_copy: false,
         }
     }
 }
@@ -6037,7 +6040,7 @@ impl RangeRequestT {
         let offset = self.offset;
         let end_offset = self.end_offset;
         let leader_epoch = self.leader_epoch;
-        let is_of_whole = self.is_of_whole;
+        let is_part_of_full_copy = self.is_part_of_full_copy;
         RangeRequest::create(
             _fbb,
             &RangeRequestArgs {
@@ -6046,7 +6049,7 @@ impl RangeRequestT {
                 offset,
                 end_offset,
                 leader_epoch,
-                is_of_whole,
+                is_part_of_full_copy,
             },
         )
     }

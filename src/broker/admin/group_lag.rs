@@ -10,12 +10,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::progress::{KnownBounds, Progress, is_share_group, progress_of};
-use crate::internal_client::{InternalClient, Lookups};
-use crate::shard::Message;
 use ringlane_common::metrics::{ByGroupAndTopic, MAX_NAMED_SERIES};
 use ringlane_metadata::Image;
 use ringlane_runtime::{Sender, Signal, now, spawn, timeout, yield_if_due};
+
+use super::progress::{KnownBounds, Progress, is_share_group, progress_of};
+use crate::internal_client::{InternalClient, Lookups};
+use crate::shard::Message;
 
 /// The offsets of this many groups are in memory at once.
 const GROUPS_AT_ONCE: usize = 50;

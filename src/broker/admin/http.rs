@@ -45,8 +45,11 @@ const COMMON_HEADERS: [(HeaderName, &str); 4] = [
 pub(super) struct Request(hyper::Request<Incoming>);
 
 impl Request {
+    /// Empty for a target that names a host, as a request to a proxy does. The check of the Host header would
+    /// miss that name, so no route matches it.
     pub fn path(&self) -> &str {
-        self.0.uri().path()
+        let uri = self.0.uri();
+        uri.authority().map_or(uri.path(), |_| "")
     }
 
     pub fn header(&self, name: HeaderName) -> Option<Cow<'_, str>> {

@@ -6,15 +6,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use base64::prelude::*;
-
-use super::Admin;
-use super::http::{Request, Response};
-use super::reach::{self, Authentication};
 use hyper::StatusCode;
 use hyper::header::{AUTHORIZATION, HOST};
 use ringlane_common::security::Principal;
 use ringlane_metadata::Image;
 use ringlane_runtime::{host, sleep};
+
+use super::Admin;
+use super::http::{Request, Response};
+use super::reach::{self, Authentication};
 
 #[derive(Clone, Copy)]
 pub(super) struct Caller {

@@ -15,11 +15,6 @@ use std::net::TcpListener;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use crate::controller::ControllerLink;
-use crate::internal_client::{InternalClient, Lookups};
-use crate::peer::Guard;
-use crate::server::{ListenerSecurity, LogLimit};
-use crate::shard::{Message, diagnose, readiness_problems};
 use console::Console;
 use group_lag::GroupLag;
 pub use http::MAX_CONNECTIONS;
@@ -31,6 +26,12 @@ use ringlane_common::security::acl::{CLUSTER, Operation, Resource};
 use ringlane_common::security::tls::Tls;
 use ringlane_protocol::NodeId;
 use ringlane_runtime::{Budget, Sender, prepare_listener, reply_channel, start_service_thread};
+
+use crate::controller::ControllerLink;
+use crate::internal_client::{InternalClient, Lookups};
+use crate::peer::Guard;
+use crate::server::{ListenerSecurity, LogLimit};
+use crate::shard::{Message, diagnose, readiness_problems};
 
 /// Pages and scrapes that are being made at once, which bounds their memory.
 const MAX_CONCURRENT_PAGES: usize = 4;

@@ -4,15 +4,15 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use futures::future::{join_all, join3};
+use ringlane_common::metrics;
+use ringlane_common::metrics::{Flow, MAX_NAMED_SERIES, Metrics, NodeMetrics, Series, busiest};
+use ringlane_metadata::Image;
+use ringlane_runtime::timeout;
 use rustc_hash::FxHashMap;
 use uuid::Uuid;
 
 use super::{Admin, Phase};
 use crate::shard::{Message, TrafficReport};
-use ringlane_common::metrics;
-use ringlane_common::metrics::{Flow, MAX_NAMED_SERIES, Metrics, NodeMetrics, Series, busiest};
-use ringlane_metadata::Image;
-use ringlane_runtime::timeout;
 
 /// A shard that takes longer is left out.
 const SHARD_TIMEOUT: Duration = Duration::from_secs(2);

@@ -5,6 +5,12 @@ use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use ringlane_metadata::{ClusterVersion, Image};
+use ringlane_protocol::{NodeId, Timestamp};
+use ringlane_runtime::wall_ms;
+use ringlane_schema::cluster::{BrokerState, MetadataRecordT};
+use ringlane_schema::peer::{RequestEnvelopeT, ResponseEnvelopeT};
+
 use super::balancer::Balancer;
 use super::consensus::Consensus;
 use super::impairments::{Impairments, log_impairment};
@@ -12,11 +18,6 @@ use super::mesh::ChannelId;
 use super::securing::{due_secret, nodes_without_secret};
 use super::sessions::Sessions;
 use crate::controller::decide::{ControllerContext, Draft};
-use ringlane_metadata::{ClusterVersion, Image};
-use ringlane_protocol::{NodeId, Timestamp};
-use ringlane_runtime::wall_ms;
-use ringlane_schema::cluster::{BrokerState, MetadataRecordT};
-use ringlane_schema::peer::{RequestEnvelopeT, ResponseEnvelopeT};
 
 /// A round takes no further request once it has this many records, which bounds an entry's size.
 const MAX_ROUND_RECORDS: usize = 10_000;

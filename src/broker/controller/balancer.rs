@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::controller::decide::{Draft, Observations};
 use ringlane_metadata::Image;
 use ringlane_protocol::NodeId;
 use ringlane_schema::peer::DiskUsageT;
+
+use crate::controller::decide::{Draft, Observations};
 
 /// A report counts for this many intervals.
 const REPORT_INTERVALS: u32 = 3;

@@ -5,14 +5,7 @@ use std::time::Duration;
 
 use raft::prelude::{ConfChange, ConfChangeType, Entry, EntryType, Message};
 use raft::{RawNode, SnapshotStatus, StateRole};
-use uuid::Uuid;
-
-use super::encoding::{pack_snapshot, unpack};
-use super::raft_log::RaftLog;
-use super::restores::{RestoreCheck, with_acknowledgements};
-use crate::controller::decide::{Member, Quorum, founding_of};
-use ringlane_metadata::Image;
-use ringlane_metadata::{decode_records, encode_records};
+use ringlane_metadata::{Image, decode_records, encode_records};
 use ringlane_protocol::Timestamp;
 use ringlane_schema::cluster::{
     AcknowledgementT, MetadataRecordT, RaftSnapshotT, Role, RoleChange, RoleChangeT,
@@ -20,6 +13,12 @@ use ringlane_schema::cluster::{
 use ringlane_schema::peer::RaftMessageT;
 use ringlane_schema::{to_bytes, verified};
 use ringlane_storage::{ORIGIN_FILE, halt};
+use uuid::Uuid;
+
+use super::encoding::{pack_snapshot, unpack};
+use super::raft_log::RaftLog;
+use super::restores::{RestoreCheck, with_acknowledgements};
+use crate::controller::decide::{Member, Quorum, founding_of};
 
 pub const TICK: Duration = Duration::from_millis(100);
 /// A voter stands for election after one to two times this many ticks. Two elections fit in a broker session.

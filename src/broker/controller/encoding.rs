@@ -2,7 +2,6 @@
 //! ever filled in field by field, so that its parser never sees bytes from a disk or a network.
 
 use raft::prelude::{ConfState, Entry, EntryType, Message, MessageType, Snapshot};
-
 use ringlane_schema::cluster::{RaftEntryT, RaftSnapshotT};
 use ringlane_schema::peer::RaftMessageT;
 

@@ -7,17 +7,15 @@ use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-
-use super::securing::bypasses_logins;
-use crate::peer::Peers;
 use ringlane_metadata::Broker;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::{BrokerEpoch, NodeId};
+use ringlane_protocol::{ApiError, BrokerEpoch, ErrorCode, NodeId};
 use ringlane_runtime::random_id;
 use ringlane_schema::cluster::{
     BrokerState, ClusterT, MetadataRecordT, PortSecurityT, RegistrationT,
 };
+
+use super::securing::bypasses_logins;
+use crate::peer::Peers;
 
 /// A founder that refuses to found keeps running this long, so that the other voters, which ask ten times a
 /// second, learn the reason.

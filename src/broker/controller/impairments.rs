@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use super::sessions::Sessions;
 use ringlane_metadata::{Broker, BrokerSession, ClusterVersion, Image, Impairment};
 use ringlane_protocol::NodeId;
+
+use super::sessions::Sessions;
 
 /// The nodes to blame for failed dials, each with whether it is unreachable and whether it cannot dial.
 type Blame = BTreeMap<NodeId, (bool, bool)>;

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ringlane_metadata::{BrokerSession, Image, MajorityClock};
+use ringlane_protocol::NodeId;
+use ringlane_runtime::{Charge, Inbox, ReplyTo, Sender, inbox, now};
+use ringlane_schema::peer::{DiskUsageT, HeadT, HeartbeatT};
 use uuid::Uuid;
 
 use super::mesh::ChannelId;
 use crate::controller::{ControllerRequest, ControllerResponse, Health, Status};
 use crate::peer::{Caller, DialError};
-use ringlane_metadata::{BrokerSession, Image, MajorityClock};
-use ringlane_protocol::NodeId;
-use ringlane_runtime::{Charge, Inbox, ReplyTo, Sender, inbox, now};
-use ringlane_schema::peer::{DiskUsageT, HeadT, HeartbeatT};
 
 /// A new image, for the shards.
 #[derive(Clone)]
@@ -76,10 +76,7 @@ pub struct ControllerLink(
 impl ControllerLink {
     pub fn new() -> (Self, Inbox<Event>) {
         let (sender, events) = inbox();
-        (
-            Self(sender, Arc::new(MajorityClock::new()), Arc::default()),
-            events,
-        )
+        (Self(sender, Arc::default(), Arc::default()), events)
     }
 
     pub fn clock(&self) -> &MajorityClock {

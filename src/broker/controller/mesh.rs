@@ -7,11 +7,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Event;
-use crate::peer::{Caller, DialError, Link, Peers};
 use ringlane_protocol::NodeId;
 use ringlane_runtime::{Budget, Sender, Signal, now, race, sleep, spawn, timeout, yield_if_due};
 use ringlane_schema::peer::HeadT;
+
+use super::Event;
+use crate::peer::{Caller, DialError, Link, Peers};
 
 /// The messages that may wait for one connection. The queue fills in some seconds if the other node is
 /// frozen.

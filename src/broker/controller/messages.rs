@@ -3,23 +3,21 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use super::active::Origin;
-use super::founding::voter_list;
-use super::mesh::ChannelId;
-use super::{Controller, Event, NodeReport, StopReason, channel_to};
-use crate::controller::ControllerRequest;
-use crate::peer::DialError;
 use ringlane_metadata::{BrokerSession, lost_directory};
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::NodeId;
-use ringlane_protocol::Timestamp;
+use ringlane_protocol::{ApiError, ErrorCode, NodeId, Timestamp};
 use ringlane_runtime::{now, wall_ms};
 use ringlane_schema::cluster::VersionRangeT;
 use ringlane_schema::peer::{
     ControllerRedirectT, HeadT, HeartbeatT, MajorityTimeT, RequestEnvelopeT, ResponseEnvelopeT,
     SessionEndedT,
 };
+
+use super::active::Origin;
+use super::founding::voter_list;
+use super::mesh::ChannelId;
+use super::{Controller, Event, NodeReport, StopReason, channel_to};
+use crate::controller::ControllerRequest;
+use crate::peer::DialError;
 
 impl Controller {
     pub(super) fn handle(&mut self, event: Event) -> Result<(), StopReason> {

@@ -29,19 +29,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use link::{ControllerLink, ControllerReply, Event, NodeReport, StopReason, Update};
-
-pub use decide::{HeldLog, Refounding, ResourceType, check_topic_name, names_this_node};
-pub use ringlane_schema::cluster::{
-    ControllerRequestT as ControllerRequest, ControllerResponseT as ControllerResponse,
-};
-pub use status::{Health, Status};
-
-use crate::peer::Peers;
 use active::ActiveController;
 use consensus::{Consensus, LeaderAndTerm, TICK};
+pub use decide::{HeldLog, Refounding, ResourceType, check_topic_name, names_this_node};
 use founding::Founding;
 use link::Condition;
+pub use link::{ControllerLink, ControllerReply, Event, NodeReport, StopReason, Update};
 use mesh::{ChannelId, Mesh};
 pub use raft_log::{RaftLog, StoredLog};
 use requests::PendingRequests;
@@ -49,10 +42,16 @@ use ringlane_metadata::{Image, MajorityClock};
 use ringlane_protocol::NodeId;
 use ringlane_runtime::{Disk, Inbox, ReplyTo, now, race, random_id, timeout_at, yield_if_due};
 use ringlane_schema::cluster::PortSecurityT;
+pub use ringlane_schema::cluster::{
+    ControllerRequestT as ControllerRequest, ControllerResponseT as ControllerResponse,
+};
 use ringlane_schema::peer::{HeadT, HeartbeatT, RaftMessageT};
 use ringlane_storage::{DataDir, OpenError};
 use sessions::Sessions;
 use standby::{Before, Standby};
+pub use status::{Health, Status};
+
+use crate::peer::Peers;
 
 /// A tick this late means that the thread was held up, and has heard nobody meanwhile.
 const STALL: Duration = Duration::from_millis(700);

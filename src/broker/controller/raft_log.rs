@@ -15,18 +15,18 @@ use std::time::Duration;
 
 use raft::prelude::{ConfState, Entry, EntryType, HardState, Snapshot};
 use raft::{GetEntriesContext, RaftState, StorageError};
-
-use super::encoding::{pack_entry, unpack_entry, unpack_snapshot};
-use super::log_files::LogFiles;
-use crate::controller::decide::refounded_term;
-use ringlane_metadata::decode_records;
-use ringlane_metadata::{ClusterVersion, Image};
+use ringlane_metadata::{ClusterVersion, Image, decode_records};
+use ringlane_protocol::Timestamp;
 use ringlane_runtime::{Disk, Gate, ReadOnlyDisk, sleep, spawn, wall_ms};
 use ringlane_schema::cluster::{
     AcknowledgementT, RaftEntryT, RaftSnapshotT, RaftWrite, RaftWriteT,
 };
 use ringlane_schema::{to_bytes, verified};
 use ringlane_storage::{DataDir, OpenError, halt, is_transient, wait_or_halt};
+
+use super::encoding::{pack_entry, unpack_entry, unpack_snapshot};
+use super::log_files::LogFiles;
+use crate::controller::decide::refounded_term;
 
 /// A copy that could not be made on a full disk is made once this much is free: half of what produces leave
 /// free.
@@ -391,7 +391,7 @@ impl RaftLog {
         let empty = Image::empty(image.node_id, Default::default());
         let log = Self::open(disk, directory, empty).await?;
         let snapshot = RaftSnapshotT {
-            term: refounded_term(log.contents.borrow().hard_state.term, wall_ms()),
+            term: refounded_term(log.contents.borrow().hard_state.term, Timestamp(wall_ms())),
             index: image.index,
             voters: vec![log.member()],
             learners: Vec::new(),
@@ -519,11 +519,11 @@ impl RaftLog {
         AcknowledgementT { member, index }: AcknowledgementT,
     ) -> bool {
         let acknowledged = &mut self.contents.borrow_mut().acknowledged;
-        let is_news = index > acknowledged.get(&member).copied().unwrap_or(0);
-        if is_news {
+        let is_new = index > acknowledged.get(&member).copied().unwrap_or(0);
+        if is_new {
             acknowledged.insert(member, index);
         }
-        is_news
+        is_new
     }
 }
 
@@ -576,11 +576,12 @@ impl raft::Storage for RaftLog {
 mod tests {
     use std::cell::Cell;
 
-    use super::*;
-    use crate::controller::decide::founding_of;
     use ringlane_metadata::encode_records;
     use ringlane_runtime::sim::{self, SimDisk};
     use ringlane_schema::cluster::{MetadataRecordT, ProducerIdsT};
+
+    use super::*;
+    use crate::controller::decide::founding_of;
 
     fn directory() -> DataDir {
         DataDir("/".into())

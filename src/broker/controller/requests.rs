@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use ringlane_runtime::ReplyTo;
+use ringlane_schema::peer::{RequestEnvelopeT, ResponseEnvelopeT};
+
 use super::ControllerReply;
 use super::consensus::LeaderAndTerm;
 use crate::controller::ControllerRequest;
-use ringlane_runtime::ReplyTo;
-use ringlane_schema::peer::{RequestEnvelopeT, ResponseEnvelopeT};
 
 /// A request is repeated in case its connection broke. A repeat that crosses the response is decided a second
 /// time, so this is long.

@@ -8,11 +8,11 @@
 use std::collections::BTreeSet;
 
 use raft::prelude::{Message, MessageType};
+use ringlane_schema::cluster::AcknowledgementT;
+use ringlane_schema::peer::RaftMessageT;
 
 use super::encoding::pack;
 use super::raft_log::RaftLog;
-use ringlane_schema::cluster::AcknowledgementT;
-use ringlane_schema::peer::RaftMessageT;
 
 const RESTORED: &str = "the data directory is older than the cluster remembers it, as after a restore from a backup; \
     start the node with an empty directory, and it refills from its peers";
@@ -105,12 +105,12 @@ mod tests {
     use std::rc::Rc;
 
     use raft::prelude::ConfState;
-
-    use super::*;
     use ringlane_metadata::Image;
     use ringlane_runtime::Disk;
     use ringlane_runtime::sim::{self, SimDisk};
     use ringlane_storage::DataDir;
+
+    use super::*;
 
     /// The term and the last index of the member under test.
     const OWN: (u64, u64) = (3, 20);

@@ -3,12 +3,13 @@
 //! The controller first records a secret, which each node stores. Once every registered node has said
 //! that it holds the secret, a second record makes all require it. So no node is locked out.
 
-use super::sessions::Sessions;
-use crate::controller::decide::Quorum;
 use ringlane_common::security::random_text;
 use ringlane_metadata::{ClusterVersion, Image};
 use ringlane_protocol::NodeId;
 use ringlane_schema::cluster::{ClusterSecretT, PortSecurityT};
+
+use super::sessions::Sessions;
+use crate::controller::decide::Quorum;
 
 /// Whether a stranger could get past some node's logins or ACLs by acting as a node.
 pub fn bypasses_logins<'a>(nodes: impl Iterator<Item = &'a PortSecurityT>) -> bool {

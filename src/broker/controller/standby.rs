@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use raft::prelude::MessageType;
+use ringlane_metadata::Image;
+use ringlane_runtime::{Inbox, now, sleep, timeout, wall_ms};
+use ringlane_schema::peer::{HeadT, HeartbeatT};
 
 use super::Event;
 use super::mesh::{ChannelId, Mesh};
 use crate::controller::Status;
-use ringlane_metadata::Image;
-use ringlane_runtime::{Inbox, now, sleep, timeout, wall_ms};
-use ringlane_schema::peer::{HeadT, HeartbeatT};
 
 /// The standby starts only after this long. Most writes end sooner, and events can wait for those.
 const DELAY: Duration = Duration::from_millis(50);

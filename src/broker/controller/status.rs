@@ -3,9 +3,10 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use super::Update;
 use ringlane_metadata::Image;
 use ringlane_runtime::now;
+
+use super::Update;
 
 /// Longer than an election, so that a change of controller does not count as having none.
 const SHORTEST_SILENCE: Duration = Duration::from_secs(2);

@@ -6,15 +6,15 @@ use std::error::Error;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
+use ringlane_coordinator::{Context, Coordinator, Effects, HOST_TASK, Unpacker, pack};
+use ringlane_protocol::batch::Batch;
+use ringlane_protocol::{ErrorCode, LeaderEpoch, Offset, Timestamp};
+use ringlane_runtime::{ReplyTo, Signal, now, wall_ms};
 use slab::Slab;
 
 use super::{CoordinatorKind, CoordinatorRuntime};
 use crate::replica::Replica;
 use crate::shard::Store;
-use ringlane_coordinator::{Context, Coordinator, Effects, HOST_TASK, Unpacker, pack};
-use ringlane_protocol::batch::Batch;
-use ringlane_protocol::{ErrorCode, LeaderEpoch, Offset, Timestamp};
-use ringlane_runtime::{ReplyTo, Signal, now, wall_ms};
 
 /// Storage does not announce damage, so a coordinator with waiting calls checks its log this often.
 const HEALTH_INTERVAL: Duration = Duration::from_secs(1);

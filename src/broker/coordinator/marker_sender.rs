@@ -6,9 +6,6 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures::future::join_all;
-
-use super::CoordinatorRuntime;
-use super::host::CoordinatorHost;
 use ringlane_coordinator::transaction::{
     Action, Call, Decision, Partitions, TransactionCoordinator,
 };
@@ -16,6 +13,9 @@ use ringlane_protocol::batch::Marker;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, NodeId};
 use ringlane_runtime::{reply_channel, timeout};
+
+use super::CoordinatorRuntime;
+use super::host::CoordinatorHost;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(8);
 /// The pause between attempts doubles from the first of these to the second. A new image ends it.

@@ -9,8 +9,6 @@ mod tests;
 
 use std::rc::Rc;
 
-use crate::replica::ReplicaManager;
-use crate::shard::{MemoryPlan, ShardClient, ShardContext};
 use host::CoordinatorHost;
 use ringlane_common::metrics::Metrics;
 use ringlane_coordinator::transaction::{self, Answer, TransactionCoordinator};
@@ -19,6 +17,9 @@ use ringlane_metadata::{GROUPS_TOPIC, TRANSACTIONS_TOPIC};
 use ringlane_protocol::TopicIdPartition;
 use ringlane_runtime::spawn;
 use runtime::CoordinatorRuntime;
+
+use crate::replica::ReplicaManager;
+use crate::shard::{MemoryPlan, ShardClient, ShardContext};
 
 /// What the runtime needs to know of a kind of coordinator.
 pub trait CoordinatorKind: Coordinator {

@@ -10,14 +10,14 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
+use ringlane_coordinator::{Context, Effects};
+use ringlane_protocol::{ErrorCode, TopicIdPartition};
+use ringlane_runtime::{ReplyTo, now, spawn, timeout, timeout_at, yield_if_due};
+
 use super::CoordinatorKind;
 use super::host::CoordinatorHost;
 use crate::replica::{Replica, ReplicaManager};
 use crate::shard::{ShardClient, ShardContext};
-use ringlane_coordinator::{Context, Effects};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::TopicIdPartition;
-use ringlane_runtime::{ReplyTo, now, spawn, timeout, timeout_at, yield_if_due};
 
 /// The pause after a failed load doubles from the first of these to the second.
 const FIRST_RETRY: Duration = Duration::from_secs(1);

@@ -5,12 +5,6 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use uuid::Uuid;
-
-use super::*;
-use crate::controller::{ControllerLink, Update};
-use crate::peer::{Credentials, Peers, Tcp};
-use crate::shard::{Message, NodeShared, Shard, Store};
 use ringlane_common::config::Overrides;
 use ringlane_coordinator::{Call, Reply, Request};
 use ringlane_metadata::{BrokerSession, Image, Partition, Replica};
@@ -22,8 +16,13 @@ use ringlane_runtime::{Awaited, Disk, inbox, now, sleep};
 use ringlane_schema::cluster::{
     ConfigResource, MetadataRecordT, SettingT, SettingsT, TopicRemovalT, TopicT,
 };
-use ringlane_storage::ProducerState;
-use ringlane_storage::{DataDir, Limits, Manifest, SpaceClaims};
+use ringlane_storage::{DataDir, Limits, Manifest, ProducerState, SpaceClaims};
+use uuid::Uuid;
+
+use super::*;
+use crate::controller::{ControllerLink, Update};
+use crate::peer::{Credentials, Peers, Tcp};
+use crate::shard::{Message, NodeShared, Shard, Store};
 
 const NODE: NodeId = NodeId(1);
 const OTHER_NODE: NodeId = NodeId(2);

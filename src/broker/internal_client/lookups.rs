@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures::future::join_all;
-
-use super::{InternalClient, InternalRequest};
 use ringlane_coordinator::partition_for;
 use ringlane_metadata::{GROUPS_TOPIC, Image, Partition};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{NodeId, Offset};
+
+use super::{InternalClient, InternalRequest};
 
 const TIMEOUT: Duration = Duration::from_millis(1500);
 

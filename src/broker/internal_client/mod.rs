@@ -8,12 +8,12 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
+pub use lookups::Lookups;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{NodeId, Request, decode_response, encode_request};
 use ringlane_runtime::{Sender, reply_channel, timeout};
 
 use crate::shard::{Message, Shard};
-pub use lookups::Lookups;
 
 /// A request that the broker itself sends.
 pub trait InternalRequest: Request {

@@ -6,11 +6,12 @@ use std::net::TcpListener;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::Failure;
 use ringlane_common::config::{HostPort, ListenerSpec, is_localhost};
 use ringlane_metadata::Endpoint;
 use ringlane_runtime::host;
 use ringlane_storage::DataDir;
+
+use super::Failure;
 
 /// How long to wait for a lock or a port. The kernel keeps them after a process's exit, until it has torn
 /// down that process's rings.

@@ -8,11 +8,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::time::Duration;
 
 use futures::future::join_all;
+use ringlane_common::config::{HostPort, Startup};
+use ringlane_runtime::{Resolver, host, now, sleep};
 
 use super::protection::is_exposed;
 use super::{Failure, claims};
-use ringlane_common::config::{HostPort, Startup};
-use ringlane_runtime::{Resolver, host, now, sleep};
 
 /// Twice as long as Kubernetes' name server remembers that a name does not exist.
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(60);

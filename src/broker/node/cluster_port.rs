@@ -9,14 +9,15 @@ use std::net::TcpListener;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use super::Failure;
-use super::protection::{authentication, is_exposed};
-use crate::admin::Authentication;
-use crate::peer::{ClusterSecret, GENERATED_SECRET_FILE, Guard};
 use ringlane_common::config::{BrokerSettings, ListenerSpec, Startup};
 use ringlane_common::security::read_secret;
 use ringlane_schema::cluster::{ClusterSecretT, PortSecurityT};
 use ringlane_storage::DataDir;
+
+use super::Failure;
+use super::protection::{authentication, is_exposed};
+use crate::admin::Authentication;
+use crate::peer::{ClusterSecret, GENERATED_SECRET_FILE, Guard};
 
 const PENDING_FILE: &str = "cluster.secret.pending";
 const DRAFT_FILE: &str = "cluster.secret.draft";
@@ -86,14 +87,14 @@ impl ClusterPort {
             is_port_open: is_exposed(bound) && !guard.requires_secret(),
         };
         if port_security.is_port_open {
-            let outlook = match port_security.has_logins {
+            let consequence = match port_security.has_logins {
                 true => {
                     "Since clients must log in or ACLs are on, no cluster is founded without --cluster-secret, and an existing one generates a secret once every node runs this release"
                 }
                 false => "See --cluster-secret",
             };
             tracing::warn!(
-                "the cluster port listens beyond loopback without authentication: anyone who can reach it can act as a node. {outlook}"
+                "the cluster port listens beyond loopback without authentication: anyone who can reach it can act as a node. {consequence}"
             );
         }
         Ok(Self {

@@ -4,11 +4,11 @@
 use std::sync::Arc;
 
 use futures::future::join_all;
-
-use crate::shard::{Message, NodeShared};
 use ringlane_metadata::Image;
 use ringlane_runtime::sleep;
 use ringlane_schema::peer::DiskUsageT;
+
+use crate::shard::{Message, NodeShared};
 
 pub async fn report_forever(node: Arc<NodeShared>) {
     loop {

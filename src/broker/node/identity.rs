@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::lock::Mutex;
-
-use crate::controller::RaftLog;
 use ringlane_metadata::ClusterVersion;
 use ringlane_protocol::NodeId;
 use ringlane_runtime::{Disk, sleep};
 use ringlane_storage::{DataDir, Manifest, OpenError, retry_transient};
+
+use crate::controller::RaftLog;
 
 pub const LONE_NODE_ID: NodeId = NodeId(1);
 /// A directory with one of these is refused. Ringlane would clear out the first, and the second shows that

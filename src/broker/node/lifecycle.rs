@@ -6,6 +6,13 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use futures::lock::Mutex;
+use ringlane_common::config::Overrides;
+use ringlane_common::security::User;
+use ringlane_metadata::{Broker, Endpoint, Image};
+use ringlane_protocol::NodeId;
+use ringlane_runtime::{Inbox, Sender, inbox, race, sleep, spawn, timeout};
+use ringlane_schema::cluster::VersionRangeT;
+use ringlane_storage::{DataDir, ProducerState};
 
 use super::cluster_port::ClusterPort;
 use super::origin::Origin;
@@ -16,14 +23,6 @@ use crate::controller::{ControllerLink, Event, StopReason};
 use crate::peer::{Credentials, Peers, Socket};
 use crate::server::{NewConnection, SharedState};
 use crate::shard::{Message, NodeShared};
-use ringlane_common::config::Overrides;
-use ringlane_common::security::User;
-use ringlane_metadata::{Broker, Endpoint, Image};
-use ringlane_protocol::NodeId;
-use ringlane_runtime::{Inbox, Sender, inbox, race, sleep, spawn, timeout};
-use ringlane_schema::cluster::VersionRangeT;
-use ringlane_storage::DataDir;
-use ringlane_storage::ProducerState;
 
 /// Everything acknowledged is durable already, so a shard that cannot finish is not waited for.
 const STOP_TIMEOUT: Duration = Duration::from_secs(3);

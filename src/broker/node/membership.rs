@@ -4,15 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
+use ringlane_metadata::{Broker, BrokerSession, Image};
+use ringlane_protocol::{BrokerEpoch, ErrorCode};
+use ringlane_runtime::{now, sleep, timeout};
+use ringlane_schema::cluster::{ControlledShutdownT, PortSecurityT, RecoveredLogT, RegistrationT};
 
 use super::Failure;
 use crate::controller::{ControllerLink, ControllerReply, ControllerRequest, ControllerResponse};
 use crate::shard::{Message, NodeShared};
-use ringlane_metadata::{Broker, BrokerSession, Image};
-use ringlane_protocol::BrokerEpoch;
-use ringlane_protocol::ErrorCode;
-use ringlane_runtime::{now, sleep, timeout};
-use ringlane_schema::cluster::{ControlledShutdownT, PortSecurityT, RecoveredLogT, RegistrationT};
 
 const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_millis(100);

@@ -23,12 +23,7 @@ use std::net::TcpListener;
 use std::sync::Arc;
 
 use bytesize::ByteSize;
-
 pub use claims::take_lock;
-
-use crate::admin::{self, AdminOptions, Phase};
-use crate::peer;
-use crate::server::Acceptor;
 use cluster_port::ClusterPort;
 use lifecycle::{Lifecycle, NodeConfig};
 use origin::Origin;
@@ -38,6 +33,10 @@ use resources::Resources;
 use ringlane_common::config::Startup;
 use ringlane_protocol::NodeId;
 use ringlane_runtime::{Inbox, Listener, inbox, race, spawn};
+
+use crate::admin::{self, AdminOptions, Phase};
+use crate::peer;
+use crate::server::Acceptor;
 
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 

@@ -6,12 +6,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ringlane_runtime::{Budget, Inbox, Sender, now, race, sleep, spawn};
+use ringlane_schema::peer::ConnectionKind;
+
 use super::health::answer_probes;
 use crate::controller::ControllerLink;
 use crate::peer::{Peers, Socket};
 use crate::shard::Message;
-use ringlane_runtime::{Budget, Inbox, Sender, now, race, sleep, spawn};
-use ringlane_schema::peer::ConnectionKind;
 
 /// The limit on connections that have yet to say who they are. The oldest give way, so that silent ones shut
 /// nobody out.

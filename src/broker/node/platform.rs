@@ -7,10 +7,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures::future::LocalBoxFuture;
+use ringlane_runtime::{DirectDisk, Disk, ReplyTo, reply_channel, start_thread};
 
 use super::Failure;
 use crate::peer::{Guard, Network, Tcp};
-use ringlane_runtime::{DirectDisk, Disk, ReplyTo, reply_channel, start_thread};
 
 pub type ThreadMain = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
 

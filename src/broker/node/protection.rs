@@ -2,15 +2,16 @@
 
 use std::net::TcpListener;
 
+use ringlane_common::config::{BrokerSettings, ListenerSpec, Mechanism, Startup};
+use ringlane_common::security::scram::Hash;
+use ringlane_common::security::tls::Tls;
+use ringlane_common::security::{Hasher, User, check_user_name};
+
 use super::Failure;
 use crate::admin::{Authentication, KafkaListener};
 use crate::controller::{ControllerLink, ControllerReply, ControllerRequest, ControllerResponse};
 use crate::peer::{ClusterSecret, Guard};
 use crate::server::ListenerSecurity;
-use ringlane_common::config::{BrokerSettings, ListenerSpec, Mechanism, Startup};
-use ringlane_common::security::scram::Hash;
-use ringlane_common::security::tls::Tls;
-use ringlane_common::security::{Hasher, User, check_user_name};
 
 const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);
 

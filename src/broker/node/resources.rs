@@ -1,13 +1,13 @@
 //! Divides the host's processors, memory and descriptors among the shards.
 
 use bytesize::ByteSize;
+use ringlane_common::config::Startup;
+use ringlane_runtime::host;
+use ringlane_storage::Limits;
 
 use super::Failure;
 use crate::admin;
 use crate::shard::{MIN_SHARD_BYTES, MemoryPlan};
-use ringlane_common::config::Startup;
-use ringlane_runtime::host;
-use ringlane_storage::Limits;
 
 const DEFAULT_SHARD_BYTES: u64 = 512 << 20;
 /// With less memory for each shard, huge pages would take the process too far above `--memory`.
@@ -53,6 +53,7 @@ impl Resources {
 
         let descriptors = host::raise_descriptor_limit();
         let open_files = (descriptors / 4 / shards).clamp(8, 4096);
+        // The listener's and the admin port's threads open no data files, and together need less than one share.
         let taken =
             DESCRIPTORS_PER_THREAD * (shards + 2) + admin::MAX_CONNECTIONS + open_files * shards;
         if descriptors < taken + MIN_CONNECTIONS {

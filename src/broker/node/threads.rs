@@ -6,6 +6,10 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use futures::lock::Mutex;
+use ringlane_metadata::Image;
+use ringlane_runtime::{Disk, Inbox, ReplyTo, Sender, inbox};
+use ringlane_schema::cluster::RecoveredLogT;
+use ringlane_storage::{Manifest, OpenError, SpaceClaims, StoreLocation, retry_transient};
 
 use super::lifecycle::NodeContext;
 use super::platform::launch;
@@ -16,10 +20,6 @@ use crate::replication::{give_up_store, log_end};
 use crate::server;
 use crate::server::{NewConnection, SharedState};
 use crate::shard::{Message, NodeShared, Shard, Store};
-use ringlane_metadata::Image;
-use ringlane_runtime::{Disk, Inbox, ReplyTo, Sender, inbox};
-use ringlane_schema::cluster::RecoveredLogT;
-use ringlane_storage::{Manifest, OpenError, SpaceClaims, StoreLocation, retry_transient};
 
 /// Returns the image that the node's copy of the log gives, which may be behind the cluster's.
 pub(super) async fn start_controller(

@@ -8,15 +8,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::rc::Rc;
 
-use super::files::sync_directory;
-use super::{Damage, Failure, StoppedNode, store_limits};
-use crate::shard::Store;
 use ringlane_coordinator::transaction::abort_if_open;
 use ringlane_coordinator::{Unpacker, pack};
 use ringlane_metadata::TRANSACTIONS_TOPIC;
 use ringlane_protocol::{ProducerId, Timestamp};
 use ringlane_runtime::{Disk, wall_ms};
 use ringlane_storage::{Log, ProducerState, RollConfig, ScanItem, SpaceClaims};
+
+use super::files::sync_directory;
+use super::{Damage, Failure, StoppedNode, store_limits};
+use crate::shard::Store;
 
 impl StoppedNode {
     /// Reports the file of [`Self::store_producers_to_fence`], if an interrupted repair has left it behind.

@@ -6,8 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use super::{Failure, StoppedNode};
 use ringlane_runtime::{DirectDisk, Disk, wall_ms};
+
+use super::{Failure, StoppedNode};
 
 const SET_ASIDE: &str = "set-aside";
 /// The directory in which a replacement is built before it is renamed into place.

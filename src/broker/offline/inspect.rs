@@ -7,14 +7,14 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use indicatif::ProgressBar;
+use ringlane_protocol::batch::Batch;
+use ringlane_protocol::{Offset, TopicIdPartition};
+use ringlane_storage::{OpenError, ScanItem};
 use serde::Serialize;
 
 use super::markers::{MarkerSearch, TxnResolution};
 use super::{Failure, StoppedNode, store_limits};
 use crate::shard::Store;
-use ringlane_protocol::batch::Batch;
-use ringlane_protocol::{Offset, TopicIdPartition};
-use ringlane_storage::{OpenError, ScanItem};
 
 /// One damaged place. `topic` and `partition` are `None` for a shard's journal or checkpoint, and `shard` is
 /// too for the manifest or the metadata log.

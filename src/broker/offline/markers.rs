@@ -8,11 +8,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Range, RangeInclusive};
 
-use rustc_hash::FxHashMap;
-
 use ringlane_protocol::batch::{Batch, BatchHeader, Marker, Serial, sequence_after};
 use ringlane_protocol::{Offset, ProducerId};
 use ringlane_storage::{ProducerState, ProducerTracker};
+use rustc_hash::FxHashMap;
 
 /// How a repair ends one transaction in one partition.
 #[derive(Clone, Debug, PartialEq)]
@@ -319,9 +318,10 @@ impl TxnGaps {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use ringlane_protocol::Timestamp;
     use ringlane_protocol::batch::{self, BatchBuilder, Compression};
+
+    use super::*;
 
     struct Writer {
         producer: batch::Producer,

@@ -7,14 +7,15 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use super::files::{STAGING, link_aside, sync_directory};
-use super::{Damage, Failure, StoppedNode, store_limits};
-use crate::controller::{RaftLog, StoredLog};
-use crate::shard::Store;
 use ringlane_metadata::{Broker, Image};
 use ringlane_protocol::NodeId;
 use ringlane_runtime::{Disk, ReadOnlyDisk};
 use ringlane_storage::{DataDir, Manifest, OpenError};
+
+use super::files::{STAGING, link_aside, sync_directory};
+use super::{Damage, Failure, StoppedNode, store_limits};
+use crate::controller::{RaftLog, StoredLog};
+use crate::shard::Store;
 
 const NO_REMEDY: &str = "Restore a backup or, in a cluster, start the node empty";
 

@@ -16,14 +16,14 @@ use std::fs::{File, TryLockError};
 use std::path::Path;
 
 pub use inspect::{Damage, InspectReport, PartitionSummary};
+use metadata::Metadata;
 pub use plan::{Loss, RepairPlan, ResolvedTxn, TxnOutcome};
 pub use refound::{RefoundPlan, RefoundedPartition};
-
-use crate::node::take_lock;
-use metadata::Metadata;
 use ringlane_metadata::{Image, Partition};
 use ringlane_protocol::TopicIdPartition;
 use ringlane_storage::{DataDir, Limits, Manifest, RollConfig, StoreLocation};
+
+use crate::node::take_lock;
 
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 

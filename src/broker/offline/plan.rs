@@ -6,13 +6,13 @@
 use std::collections::BTreeMap;
 
 use indicatif::ProgressBar;
+use ringlane_protocol::batch::Batch;
+use ringlane_protocol::{Offset, ProducerId, TopicIdPartition};
+use ringlane_storage::{ProducerState, SalvageSources};
 use serde::{Serialize, Serializer};
 
 use super::markers::{MarkerSearch, TxnResolution};
 use super::{Damage, Failure, InspectReport, StoppedNode};
-use ringlane_protocol::batch::Batch;
-use ringlane_protocol::{Offset, ProducerId, TopicIdPartition};
-use ringlane_storage::{ProducerState, SalvageSources};
 
 /// A range of offsets that the repair gives up.
 #[derive(Debug, Serialize)]

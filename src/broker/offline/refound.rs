@@ -5,6 +5,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
+use ringlane_metadata::{Image, Partition};
+use ringlane_protocol::{NodeId, Offset, Timestamp, TopicIdPartition};
+use ringlane_runtime::wall_ms;
+use ringlane_storage::OpenError;
 use serde::Serialize;
 
 use super::files::sync_directory;
@@ -13,10 +17,6 @@ use super::{Failure, StoppedNode, store_limits};
 use crate::controller::{HeldLog, RaftLog, Refounding};
 use crate::replication::log_end;
 use crate::shard::Store;
-use ringlane_metadata::{Image, Partition};
-use ringlane_protocol::{NodeId, Offset, TopicIdPartition};
-use ringlane_runtime::wall_ms;
-use ringlane_storage::OpenError;
 
 const REPAIR_FIRST: &str = "run `ringlane repair --no-peers` first";
 
@@ -90,7 +90,7 @@ impl StoppedNode {
             last_index: metadata_index,
             held: &held,
             intact,
-            now_ms: wall_ms(),
+            now_ms: Timestamp(wall_ms()),
         };
         let image = refounding.image();
         let refounded = |after: &Partition| {

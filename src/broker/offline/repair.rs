@@ -8,16 +8,16 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use indicatif::ProgressBar;
+use ringlane_protocol::Offset;
+use ringlane_protocol::batch::{Batch, BatchHeader};
+use ringlane_runtime::Disk;
+use ringlane_storage::{Patch, ProducerState, SalvageSources, SpaceClaims, filler};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::files::{STAGING, link_aside, sync_directory};
 use super::markers::{MarkerSearch, TxnResolution};
 use super::{Damage, Failure, RepairPlan, StoppedNode, store_limits};
 use crate::shard::Store;
-use ringlane_protocol::Offset;
-use ringlane_protocol::batch::{Batch, BatchHeader};
-use ringlane_runtime::Disk;
-use ringlane_storage::{Patch, ProducerState, SalvageSources, SpaceClaims, filler};
 
 impl StoppedNode {
     /// Returns the directory that keeps what was replaced.

@@ -51,10 +51,18 @@ impl From<&IsrChange> for IsrChangeT {
     }
 }
 
+/// Orders a follower's fetches: by the registration that made them, and then by their ids.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct FetchVersion {
+    broker_epoch: BrokerEpoch,
+    /// Zero before the first fetch.
+    fetch_id: u64,
+}
+
 struct Follower {
     node: NodeId,
-    /// The broker epoch and fetch id of its latest fetch. Earlier fetches are ignored.
-    request: (BrokerEpoch, u64),
+    /// Earlier fetches are ignored.
+    latest_fetch: FetchVersion,
     offsets: Option<ReplicaOffsets>,
     /// Kafka's `lastCaughtUpTime`: when the leader last had no more than the follower has now.
     caught_up_at: Instant,
@@ -63,10 +71,10 @@ struct Follower {
     catch_up_target: (Offset, Instant),
     /// Outside the ISR, but nearly caught up. Under steady writes it would never reach the high watermark, and
     /// so never rejoin, unless the high watermark waits for it.
-    is_awaited: bool,
+    holds_high_watermark: bool,
     /// It was removed for lag, and has not reported since. It may be dead, so its old offsets must not bring it
     /// back.
-    is_silent: bool,
+    must_report_again: bool,
 }
 
 pub struct LeaderState {
@@ -100,15 +108,15 @@ impl LeaderState {
                 .iter_mut()
                 .find(|follower| follower.node == node)
             {
-                Some(follower) => follower.is_awaited = false,
+                Some(follower) => follower.holds_high_watermark = false,
                 None => self.followers.push(Follower {
                     node,
-                    request: (BrokerEpoch::ZERO, 0),
+                    latest_fetch: FetchVersion::default(),
                     offsets: None,
                     caught_up_at: now,
                     catch_up_target: (end_offset, now),
-                    is_awaited: false,
-                    is_silent: false,
+                    holds_high_watermark: false,
+                    must_report_again: false,
                 }),
             }
         }
@@ -117,19 +125,26 @@ impl LeaderState {
     pub fn has_fetched(&self, node: NodeId) -> bool {
         self.followers
             .iter()
-            .any(|follower| follower.node == node && follower.request.1 > 0)
+            .any(|follower| follower.node == node && follower.latest_fetch.fetch_id > 0)
     }
 
     /// Starts over with the follower's offsets. False if the node is not a follower, or has sent a later fetch.
     pub fn accept_fetch(&mut self, session: BrokerSession, fetch_id: u64) -> bool {
-        let request = (session.epoch, fetch_id);
+        let fetch = FetchVersion {
+            broker_epoch: session.epoch,
+            fetch_id,
+        };
         let follower = self
             .followers
             .iter_mut()
-            .find(|follower| follower.node == session.node && follower.request < request);
+            .find(|follower| follower.node == session.node && follower.latest_fetch < fetch);
         follower
             .map(|follower| {
-                (follower.request, follower.offsets, follower.is_awaited) = (request, None, false)
+                (
+                    follower.latest_fetch,
+                    follower.offsets,
+                    follower.holds_high_watermark,
+                ) = (fetch, None, false)
             })
             .is_some()
     }
@@ -145,7 +160,7 @@ impl LeaderState {
             .iter_mut()
             .find(|follower| follower.node == node)
         {
-            follower.is_silent = false;
+            follower.must_report_again = false;
             let before = follower
                 .offsets
                 .unwrap_or(ReplicaOffsets { start, flushed });
@@ -183,7 +198,7 @@ impl LeaderState {
         };
         let counts = |follower: &&Follower| {
             partition.isr.contains(&follower.node)
-                || follower.is_awaited
+                || follower.holds_high_watermark
                 || is_joining(follower.node)
         };
         (partition.has_min_isr() && partition.doubted_in_isr().next().is_none()).then_some(())?;
@@ -224,7 +239,7 @@ impl LeaderState {
                 .offsets
                 .map(|offsets| offsets.flushed)
                 .filter(|&flushed| flushed >= catch_up_target);
-            follower.is_awaited = reached.is_some()
+            follower.holds_high_watermark = reached.is_some()
                 && !partition.isr.contains(&follower.node)
                 && may_join(follower.session());
             if let Some(flushed) = reached {
@@ -235,7 +250,7 @@ impl LeaderState {
                 // A follower that reaches the log end of some time ago is making progress, so it is not dropped
                 // for lag. It may still be far behind, so that alone does not make the high watermark wait for
                 // it.
-                follower.is_awaited &= now - follower.caught_up_at < NEARLY_CAUGHT_UP;
+                follower.holds_high_watermark &= now - follower.caught_up_at < NEARLY_CAUGHT_UP;
                 follower.catch_up_target = (end_offset, now);
             }
         }
@@ -283,7 +298,7 @@ impl LeaderState {
                 && !is_caught_up
                 && now - follower.caught_up_at > max_lag
             {
-                follower.is_silent = true;
+                follower.must_report_again = true;
                 leaving.push(follower.node);
             }
         }
@@ -305,7 +320,7 @@ impl LeaderState {
                 && follower
                     .offsets
                     .is_some_and(|offsets| offsets.flushed >= needed && offsets.start >= log.start)
-                && !follower.is_silent
+                && !follower.must_report_again
                 && may_join(follower.session())
             {
                 follower.caught_up_at = now;
@@ -320,7 +335,7 @@ impl Follower {
     fn session(&self) -> BrokerSession {
         BrokerSession {
             node: self.node,
-            epoch: self.request.0,
+            epoch: self.latest_fetch.broker_epoch,
         }
     }
 }

@@ -7,10 +7,9 @@
 
 use std::hash::{BuildHasher, Hash};
 
-use rustc_hash::{FxBuildHasher, FxHashMap};
-
 use ringlane_protocol::batch::BatchHeader;
 use ringlane_protocol::{ErrorCode, ProducerEpoch};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 /// At least this many of the latest are remembered, and at most twice as many.
 const REMEMBERED: usize = 7000;
@@ -72,8 +71,9 @@ impl RejectedBatches {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use ringlane_protocol::batch::{BatchBuilder, Producer};
+
+    use super::*;
 
     const CODE: ErrorCode = ErrorCode::NOT_LEADER_OR_FOLLOWER;
 

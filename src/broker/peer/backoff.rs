@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use super::DialError;
 use ringlane_protocol::{BrokerEpoch, NodeId};
 use ringlane_runtime::{now, timeout_at};
+
+use super::DialError;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 /// How long a peer that is back can go unnoticed.
@@ -80,7 +81,7 @@ impl Backoff {
         };
         let outcome = dial.await;
         match &outcome {
-            Err(error) if error.concerns_every_lane() => attempt.fail(error),
+            Err(error) if error.concerns_every_connection() => attempt.fail(error),
             _ => self.clear(target.0),
         }
         outcome
@@ -168,9 +169,9 @@ mod tests {
     use std::io::ErrorKind;
 
     use futures::future::{join, join_all};
+    use ringlane_runtime::{sim, sleep, timeout};
 
     use super::*;
-    use ringlane_runtime::{sim, sleep, timeout};
 
     const SECOND: Duration = Duration::from_secs(1);
 

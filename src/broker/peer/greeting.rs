@@ -6,14 +6,14 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::backoff::Backoff;
-use super::{Link, Network, Socket, protocol_error};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::{BrokerEpoch, NodeId};
+use ringlane_protocol::{BrokerEpoch, ErrorCode, NodeId};
 use ringlane_runtime::timeout;
 use ringlane_schema::ClusterVersion;
 use ringlane_schema::cluster::{BrokerSessionT, ErrorResponseT, VersionRangeT};
 use ringlane_schema::peer::{ConnectionKind, HeadT, HelloT};
+
+use super::backoff::Backoff;
+use super::{Link, Network, Socket, protocol_error};
 
 const GREETING_BYTES: usize = 1024;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
@@ -54,8 +54,8 @@ pub enum DialError {
 }
 
 impl DialError {
-    /// Whether a dial on any other lane would fail too.
-    pub(super) fn concerns_every_lane(&self) -> bool {
+    /// Whether a dial of any other kind of connection would fail too.
+    pub(super) fn concerns_every_connection(&self) -> bool {
         !matches!(
             self,
             Self::Refused {
@@ -132,7 +132,7 @@ impl Peers {
     }
 
     /// While the node is down, this waits up to half a second for the next attempt, which all threads
-    /// share. The controller's lane never waits: it has one connection, and elections depend on it.
+    /// share. The controller's dial never waits: it has one connection, and elections depend on it.
     pub async fn dial(&self, hello: HelloT, registered: &str) -> Result<Link, DialError> {
         let (node, connection_kind) = (NodeId(hello.to), hello.connection_kind);
         let dial = self.dial_now(hello, registered);

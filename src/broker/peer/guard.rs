@@ -13,9 +13,6 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use bytes::Bytes;
 use ring::digest::SHA256_OUTPUT_LEN;
 use ring::hmac;
-
-use super::tcp::TcpWire;
-use super::{Link, Wire, protocol_error};
 use ringlane_common::config::OptionalProtection;
 use ringlane_common::security::tls::Tls;
 use ringlane_common::security::{random_text, read_secret};
@@ -23,6 +20,9 @@ use ringlane_protocol::ErrorCode;
 use ringlane_runtime::Accepted;
 use ringlane_schema::cluster::ErrorResponseT;
 use ringlane_schema::peer::HeadT;
+
+use super::tcp::TcpWire;
+use super::{Link, Wire, protocol_error};
 
 /// In the data directory of each node of a cluster that has generated its secret.
 pub const GENERATED_SECRET_FILE: &str = "cluster.secret";

@@ -4,10 +4,10 @@
 use std::io;
 
 use bytes::{Buf, Bytes};
-
-use super::{Socket, Wire, protocol_error};
 use ringlane_schema::peer::{HeadT, Packet, PacketT};
 use ringlane_schema::{to_bytes, verified};
+
+use super::{Socket, Wire, protocol_error};
 
 /// Above the largest batch that a client can send by default, and the largest snapshot.
 const MAX_PACKET_BYTES: usize = 1 << 30;

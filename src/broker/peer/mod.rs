@@ -11,13 +11,11 @@ mod tcp;
 use std::io;
 
 use bytes::Bytes;
-
 pub use greeting::{Caller, Credentials, DialError, Peers};
 pub use guard::{ClusterSecret, GENERATED_SECRET_FILE, Guard};
 pub use link::Link;
-pub use tcp::{Tcp, accept_forever};
-
 use ringlane_runtime::Io;
+pub use tcp::{Tcp, accept_forever};
 
 pub trait Network: Send + Sync {
     fn connect<'a>(&'a self, address: &'a str) -> Io<'a, Box<dyn Socket>>;

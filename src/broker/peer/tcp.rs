@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
-
-use super::{Guard, Network, Socket, Wire, protocol_error};
 use ringlane_common::security::{Channel, TlsSession};
 use ringlane_runtime::{Accepted, Io, Listener, Resolver, Stream, sleep, timeout, yield_if_due};
+
+use super::{Guard, Network, Socket, Wire, protocol_error};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// An idle connection carries nothing, so only the kernel can notice that the other host is gone.

@@ -3,15 +3,15 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use rustc_hash::FxHashSet;
-
-use super::{DeletionReason, FetchManager, Replica, ReplicaManager, log_deletion};
-use crate::shard::{ShardContext, Store};
 use ringlane_common::config::{BrokerSettings, TopicSettings};
 use ringlane_metadata::{ClockCheck, Time};
 use ringlane_protocol::{Offset, TopicIdPartition};
 use ringlane_runtime::{now, spawn_background, timeout, yield_if_due};
 use ringlane_storage::{CleanerConfig, RetentionConfig, Scrubber};
+use rustc_hash::FxHashSet;
+
+use super::{DeletionReason, FetchManager, Replica, ReplicaManager, log_deletion};
+use crate::shard::{ShardContext, Store};
 
 /// A pause of zero is allowed, and must not make an idle shard spin.
 const SHORTEST_PAUSE_MS: i64 = 10;
@@ -56,13 +56,13 @@ impl Replica {
     }
 }
 
-pub struct LogCleaner {
+pub struct LogManager {
     context: Rc<ShardContext>,
     replicas: Rc<ReplicaManager>,
     fetches: Rc<FetchManager>,
 }
 
-impl LogCleaner {
+impl LogManager {
     pub fn new(
         context: Rc<ShardContext>,
         replicas: Rc<ReplicaManager>,

@@ -9,10 +9,10 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use super::Appended;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
+use ringlane_protocol::{ApiError, ErrorCode};
 use ringlane_runtime::ReplyTo;
+
+use super::Appended;
 
 pub(super) struct DelayedProduce {
     outcomes: RefCell<Vec<Outcome>>,
@@ -95,9 +95,9 @@ pub(super) fn produce_error(code: ErrorCode) -> ApiError {
 #[cfg(test)]
 mod tests {
     use futures::FutureExt;
+    use ringlane_runtime::reply_channel;
 
     use super::*;
-    use ringlane_runtime::reply_channel;
 
     #[test]
     fn only_a_waiter_that_completes_with_success_acknowledges() {

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::shard::ShardContext;
 use ringlane_protocol::{Offset, TopicIdPartition};
 use ringlane_storage as storage;
+
+use crate::shard::ShardContext;
 
 pub enum DeletionReason {
     Retention(storage::DeletionReason),

@@ -7,31 +7,31 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rustc_hash::FxHashMap;
-
-use super::role::Role;
-use super::waiters::Waiters;
-use super::{DelayedFetch, DelayedFetchId, PartitionOffsets, Token};
-use crate::partition::ReplicaOffsets;
-use crate::shard::{Log, Store};
 use ringlane_common::config::TopicSettings;
 use ringlane_metadata::Partition;
 use ringlane_protocol::batch::Batch;
 use ringlane_protocol::{ErrorCode, LeaderEpoch, Offset, Timestamp};
 use ringlane_runtime::Signal;
 use ringlane_storage::RollConfig;
+use rustc_hash::FxHashMap;
+
+use super::role::Role;
+use super::waiters::Waiters;
+use super::{DelayedFetchId, PartitionOffsets, ShardDelayedFetch, Token};
+use crate::partition::ReplicaOffsets;
+use crate::shard::{Log, Store};
 
 pub struct Replica {
     pub log: Rc<Log>,
     /// Notified when its readable records or its role may have changed.
     pub changed: Signal,
     /// The log start offset and high watermark that a leader last sent. They outlast the fetch that brought them.
-    pub leader_offsets: Cell<Option<(Offset, Offset)>>,
+    leader_offsets: Cell<Option<(Offset, Offset)>>,
     /// The log start offset that a restart would find, which is what a follower reports to its leader.
-    pub durable_start: Cell<Offset>,
+    pub(super) durable_start: Cell<Offset>,
     pub(super) role: RefCell<Role>,
     /// The fetch sessions that include this partition.
-    pub(super) delayed_fetches: RefCell<FxHashMap<DelayedFetchId, (Rc<DelayedFetch>, Token)>>,
+    pub(super) delayed_fetches: RefCell<FxHashMap<DelayedFetchId, (Rc<ShardDelayedFetch>, Token)>>,
     /// The bytes of its producers and of its aborted transactions that the manager has counted.
     pub(super) producer_memory: Cell<(usize, usize)>,
     /// Delayed produces with acks=1.
@@ -80,6 +80,24 @@ impl Replica {
     }
 
     /// Records before it are committed: consumers may read them, and only an unclean election can lose them.
+    pub fn leader_offsets(&self) -> Option<(Offset, Offset)> {
+        self.leader_offsets.get()
+    }
+
+    pub fn set_leader_offsets(&self, log_start_offset: Offset, high_watermark: Offset) {
+        self.leader_offsets
+            .set(Some((log_start_offset, high_watermark)));
+    }
+
+    pub fn durable_start(&self) -> Offset {
+        self.durable_start.get()
+    }
+
+    /// `start` has become durable. A full truncation may have moved the log start offset back meanwhile.
+    pub fn advance_durable_start(&self, start: Offset) {
+        (self.durable_start).update(|before| before.max(start).min(self.log.log_start_offset()));
+    }
+
     pub fn high_watermark(&self) -> Offset {
         self.high_watermark.get()
     }
@@ -208,7 +226,7 @@ impl Replica {
     /// Advances a leader's high watermark to what the whole ISR has flushed, and completes the delayed produces
     /// that were waiting for that, or for the leader's own flush.
     /// Test: `what_all_acknowledged_survives_on_the_followers_alone`.
-    pub fn maybe_increment_high_watermark(&self, woken: &mut Vec<Rc<DelayedFetch>>) {
+    pub fn maybe_increment_high_watermark(&self, woken: &mut Vec<Rc<ShardDelayedFetch>>) {
         self.flush_waiters.complete_up_to(self.log.flushed_offset());
         let moved = self
             .isr_offsets()
@@ -225,7 +243,11 @@ impl Replica {
         }
     }
 
-    pub fn raise_high_watermark(&self, offset: Offset, woken: &mut Vec<Rc<DelayedFetch>>) -> bool {
+    pub fn raise_high_watermark(
+        &self,
+        offset: Offset,
+        woken: &mut Vec<Rc<ShardDelayedFetch>>,
+    ) -> bool {
         let is_higher = offset > self.high_watermark();
         if is_higher {
             assert!(
@@ -247,7 +269,7 @@ impl Replica {
             .update(|offset| offset.clamp(self.log.log_start_offset(), self.log.log_end_offset()));
     }
 
-    pub fn wake_delayed_fetches(&self, woken: &mut Vec<Rc<DelayedFetch>>) {
+    pub fn wake_delayed_fetches(&self, woken: &mut Vec<Rc<ShardDelayedFetch>>) {
         self.changed.notify();
         for (delayed, token) in self.delayed_fetches.borrow().values() {
             if delayed.mark_changed(*token) {

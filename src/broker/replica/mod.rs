@@ -5,7 +5,7 @@
 //! | [`ReplicaManager`] | The table of replicas, appends, transaction markers, delayed produce, producer expiry. |
 //! | [`FetchManager`] | Consumers' fetches, and delayed fetch. |
 //! | [`QueryHandler`] | ListOffsets, OffsetForLeaderEpoch, DeleteRecords and DescribeProducers. |
-//! | [`LogCleaner`] | Retention and compaction. |
+//! | [`LogManager`] | Retention and compaction. |
 //!
 //! A function that may give a delayed fetch something to return adds that fetch to a `woken` list. Whoever
 //! made the list passes it to [`FetchManager::complete_delayed_fetches`] once all its changes are made.
@@ -21,9 +21,9 @@ mod queries;
 mod role;
 mod waiters;
 
-pub use cleaner::LogCleaner;
+pub use cleaner::LogManager;
 pub use deletion::{DeletionReason, log_deletion};
-pub use fetch::{DelayedFetch, FetchManager};
+pub use fetch::{FetchManager, ShardDelayedFetch};
 pub use local_replica::Replica;
 pub use manager::ReplicaManager;
 pub use message::*;

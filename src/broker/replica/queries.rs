@@ -4,14 +4,15 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::{
-    DeletionReason, FetchManager, Query, QueryKind, QueryResult, ReplicaManager, log_deletion,
-};
-use crate::shard::ShardContext;
 use ringlane_protocol::batch::NO_TIMESTAMP;
 use ringlane_protocol::{ErrorCode, LeaderEpoch, Offset, Timestamp};
 use ringlane_runtime::{ReplyTo, now, timeout_at, yield_if_due};
 use ringlane_storage::{ReadError, TimestampAndOffset};
+
+use super::{
+    DeletionReason, FetchManager, Query, QueryKind, QueryResult, ReplicaManager, log_deletion,
+};
+use crate::shard::ShardContext;
 
 /// A search by time holds a window of its log and inflates one batch.
 const SEARCH_BYTES: usize = 2 << 20;

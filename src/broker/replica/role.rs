@@ -4,10 +4,11 @@ use std::cell::{Ref, RefMut};
 use std::rc::Rc;
 use std::time::Instant;
 
-use super::{DelayedFetch, Replica};
+use ringlane_protocol::{ErrorCode, NodeId};
+
+use super::{Replica, ShardDelayedFetch};
 use crate::partition::LeaderState;
 use crate::replication::{FollowerFetch, LeaderFetch};
-use ringlane_protocol::{ErrorCode, NodeId};
 
 pub(super) enum Role {
     /// It neither leads nor fetches: it is new, its partition has no leader, or its fetch has failed.
@@ -60,7 +61,7 @@ impl Replica {
     }
 
     /// Starts the partition's leader epoch, or applies a change of the ISR or the replicas within it.
-    pub fn make_leader(&self, now: Instant, woken: &mut Vec<Rc<DelayedFetch>>) {
+    pub fn make_leader(&self, now: Instant, woken: &mut Vec<Rc<ShardDelayedFetch>>) {
         let (partition, end_offset) = (self.partition().clone(), self.log.log_end_offset());
         self.stop_fetching();
         // Delayed produces go on waiting, since their records are still in the leader's log.
@@ -188,7 +189,7 @@ impl Replica {
             .update(|start| start.min(self.log.log_start_offset()));
     }
 
-    pub fn remove(&self, woken: &mut Vec<Rc<DelayedFetch>>) {
+    pub fn remove(&self, woken: &mut Vec<Rc<ShardDelayedFetch>>) {
         self.wake_delayed_fetches(woken);
         self.delayed_fetches.take();
         self.resign();

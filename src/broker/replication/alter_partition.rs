@@ -6,14 +6,15 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use ringlane_metadata::{BrokerSession, Image, Partition};
+use ringlane_runtime::{Signal, now, sleep};
+use ringlane_schema::cluster::{AlterPartitionT, IsrChangeT};
+
 use super::ISR_CHECK_INTERVAL;
 use crate::controller::ControllerRequest;
 use crate::partition::LogOffsets;
 use crate::replica::Replica;
 use crate::shard::ShardContext;
-use ringlane_metadata::{BrokerSession, Image, Partition};
-use ringlane_runtime::{Signal, now, sleep};
-use ringlane_schema::cluster::{AlterPartitionT, IsrChangeT};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 

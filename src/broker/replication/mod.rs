@@ -19,23 +19,23 @@ mod throttle;
 use std::rc::Rc;
 use std::time::Duration;
 
+use alter_partition::{AlterPartitionManager, max_lag};
 pub use follower::{FollowerFetch, log_end};
+use follower::{OnTruncated, ReplicaFetcherManager};
 pub use leader::LeaderFetch;
+use leader::ReplicaFetchServer;
+use packet_budget::PacketBudget;
+use repair::RepairManager;
 pub use repair::give_up_store;
+use ringlane_protocol::{LeaderEpoch, Offset};
+use ringlane_runtime::{now, sleep, spawn, spawn_background, yield_if_due};
+use ringlane_schema::peer::ConnectionKind;
 pub use throttle::Throttle;
 
 use crate::partition::EpochLog;
 use crate::peer::Caller;
-use crate::replica::{DelayedFetch, FetchManager, Replica, ReplicaManager};
+use crate::replica::{FetchManager, Replica, ReplicaManager, ShardDelayedFetch};
 use crate::shard::{Log, ShardContext, Store};
-use alter_partition::{AlterPartitionManager, max_lag};
-use follower::{OnTruncated, ReplicaFetcherManager};
-use leader::ReplicaFetchServer;
-use packet_budget::PacketBudget;
-use repair::RepairManager;
-use ringlane_protocol::{LeaderEpoch, Offset};
-use ringlane_runtime::{now, sleep, spawn, spawn_background, yield_if_due};
-use ringlane_schema::peer::ConnectionKind;
 
 /// The longest time between two checks of the ISRs.
 const ISR_CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -108,7 +108,7 @@ impl Replication {
     pub fn become_leader_or_follower(
         &self,
         replica: &Rc<Replica>,
-        woken: &mut Vec<Rc<DelayedFetch>>,
+        woken: &mut Vec<Rc<ShardDelayedFetch>>,
     ) {
         if replica
             .partition()
@@ -123,7 +123,7 @@ impl Replication {
     }
 
     /// Call when a replica may have become leader.
-    pub fn retry_parked(&self, woken: &mut Vec<Rc<DelayedFetch>>) {
+    pub fn retry_parked(&self, woken: &mut Vec<Rc<ShardDelayedFetch>>) {
         self.leader.retry_parked(woken);
     }
 

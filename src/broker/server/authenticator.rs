@@ -9,16 +9,16 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use ringlane_common::config::Mechanism;
+use ringlane_common::security::{Hasher, Principal};
+use ringlane_protocol::{ApiKey, ErrorCode};
+use ringlane_runtime::{now, sleep};
 
 use super::close_reason::CloseReason;
 use super::connection_context::ConnectionContext;
 use super::log_limit::shown;
 use super::outgoing::Outgoing;
 use super::sasl::{Credentials, Failure, FailureCause, SaslServer, Step};
-use ringlane_common::config::Mechanism;
-use ringlane_common::security::{Hasher, Principal};
-use ringlane_protocol::{ApiKey, ErrorCode};
-use ringlane_runtime::{now, sleep};
 
 /// Room for any name and password, and little enough to keep between two messages.
 pub(super) const MAX_TOKEN_BYTES: usize = 8 << 10;

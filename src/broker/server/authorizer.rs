@@ -5,14 +5,14 @@
 
 use std::rc::Rc;
 
-use uuid::Uuid;
-
-use super::connection_context::ConnectionContext;
-use super::log_limit::shown;
 use ringlane_common::security::Principal;
 use ringlane_common::security::acl::{CLUSTER, Operation, Resource};
 use ringlane_metadata::Image;
 use ringlane_protocol::ErrorCode;
+use uuid::Uuid;
+
+use super::connection_context::ConnectionContext;
+use super::log_limit::shown;
 
 /// Every operation that applies to a topic, as the bit field of KIP-430.
 pub(super) const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;

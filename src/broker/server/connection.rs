@@ -15,6 +15,11 @@ use std::time::{Duration, Instant};
 
 use futures::future::{LocalBoxFuture, select};
 use futures::poll;
+use ringlane_common::config::BrokerSettings;
+use ringlane_common::security::{Channel, Principal};
+use ringlane_runtime::{
+    Signal, now, race, sleep, timeout, timeout_at, wait_for_turn, yield_if_due,
+};
 
 use super::acceptor::{ConnectionPermit, NewConnection};
 use super::api::{self, StartedRequest};
@@ -25,11 +30,6 @@ use super::frames::FrameReader;
 use super::isolation::until_unserviceable;
 use super::outgoing::Outgoing;
 use super::{Server, authenticator, throttle};
-use ringlane_common::config::BrokerSettings;
-use ringlane_common::security::{Channel, Principal};
-use ringlane_runtime::{
-    Signal, now, race, sleep, timeout, timeout_at, wait_for_turn, yield_if_due,
-};
 
 /// Past this many unanswered requests, the socket is no longer read.
 const MAX_IN_FLIGHT: usize = 1024;

@@ -9,15 +9,15 @@ use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
+use ringlane_common::security::Channel;
+use ringlane_protocol::ApiKey;
+use ringlane_runtime::{Budget, Charge, now, timeout_at};
 
 use super::Server;
 use super::close_reason::CloseReason;
 use super::oversize::Oversize;
 use super::stall::{CHECK_INTERVAL, StallDetector};
 use crate::shard::SMALL_FRAME_BYTES;
-use ringlane_common::security::Channel;
-use ringlane_protocol::ApiKey;
-use ringlane_runtime::{Budget, Charge, now, timeout_at};
 
 pub(super) const PREFIX_BYTES: usize = 4;
 /// An API key, a version and a correlation id.

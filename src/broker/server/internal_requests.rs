@@ -3,11 +3,12 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::rc::Rc;
 
+use ringlane_common::security::Principal;
+use ringlane_runtime::spawn;
+
 use super::authenticator::Authenticator;
 use super::connection_context::ConnectionContext;
 use super::{Server, api};
-use ringlane_common::security::Principal;
-use ringlane_runtime::spawn;
 
 pub(super) async fn serve(server: Rc<Server>) {
     let calls = server.shard.take_calls();

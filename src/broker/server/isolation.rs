@@ -6,9 +6,10 @@
 use std::cell::Cell;
 use std::time::Duration;
 
+use ringlane_runtime::sleep;
+
 use super::close_reason::CloseReason;
 use crate::shard::{Connectivity, Shard};
-use ringlane_runtime::sleep;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// Long enough for a client that has no other node to ask to authenticate, get metadata and start

@@ -24,14 +24,14 @@ mod throttle;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::shard::Shard;
-use crate::shard::MemoryPlan;
+pub use acceptor::{Acceptor, ListenerSecurity, NewConnection};
+pub use log_limit::{LogLimit, shown};
 use ringlane_common::config::ListenerSpec;
 use ringlane_common::security::Meters;
 use ringlane_runtime::{Budget, Inbox, spawn};
 
-pub use acceptor::{Acceptor, ListenerSecurity, NewConnection};
-pub use log_limit::{LogLimit, shown};
+use super::shard::Shard;
+use crate::shard::MemoryPlan;
 
 /// State that the connections of all shards share.
 #[derive(Clone)]

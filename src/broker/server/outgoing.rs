@@ -6,11 +6,11 @@ use std::io::IoSlice;
 use std::time::Instant;
 
 use bytes::{Buf, Bytes};
+use ringlane_common::security::Channel;
+use ringlane_runtime::{Charge, now, timeout};
 
 use super::close_reason::CloseReason;
 use super::stall::{CHECK_INTERVAL, StallDetector};
-use ringlane_common::security::Channel;
-use ringlane_runtime::{Charge, now, timeout};
 
 /// The kernel's limit for one write.
 const MAX_SLICES: usize = 1024;

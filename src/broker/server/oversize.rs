@@ -5,14 +5,14 @@
 //! cut down to its header, for which the handler answers MESSAGE_TOO_LARGE.
 
 use bytes::Bytes;
-
-use super::close_reason::CloseReason;
-use super::frames::{Charged, FrameReader, HEAD_BYTES, PREFIX_BYTES};
-use super::stall::{CHECK_INTERVAL, StallDetector};
 use ringlane_protocol::batch::HEADER_BYTES;
 use ringlane_protocol::messages::PRODUCE_WITH_TOPIC_IDS;
 use ringlane_protocol::{ApiKey, varint};
 use ringlane_runtime::{Charge, now, timeout, yield_if_due};
+
+use super::close_reason::CloseReason;
+use super::frames::{Charged, FrameReader, HEAD_BYTES, PREFIX_BYTES};
+use super::stall::{CHECK_INTERVAL, StallDetector};
 
 /// One part in this many of the limit is kept for the fields that follow the last batch that fits.
 const FIELDS_DIVISOR: usize = 8;

@@ -6,6 +6,13 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use bytes::Bytes;
+use ringlane_common::metrics::Flow;
+use ringlane_metadata::{Broker, Endpoint, Image};
+use ringlane_protocol::{
+    ApiKey, DecodeErrorKind, Request, RequestHeader, TopicIdPartition, decode_request,
+    encode_response,
+};
+use ringlane_runtime::{Budget, Charge, now};
 
 use super::authorizer::Authorizer;
 use super::close_reason::CloseReason;
@@ -13,12 +20,6 @@ use super::connection_context::ConnectionContext;
 use super::outgoing::Outgoing;
 use super::oversize::Oversize;
 use crate::shard::Shard;
-use ringlane_common::metrics::Flow;
-use ringlane_metadata::{Broker, Endpoint, Image};
-use ringlane_protocol::{
-    ApiKey, DecodeErrorKind, Request, RequestHeader, TopicIdPartition, decode_request, encode_response,
-};
-use ringlane_runtime::{Budget, Charge, now};
 
 /// Nearly every request decodes within this many bytes. A larger one is decoded again with a larger
 /// allowance.

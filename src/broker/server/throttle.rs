@@ -7,12 +7,13 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::connection_context::ConnectionContext;
-use super::request_context::RequestContext;
 use ringlane_common::security::quotas::{FETCHED, PRODUCED};
 use ringlane_common::security::{Meter, Quotas};
 use ringlane_metadata::Image;
 use ringlane_runtime::{now, sleep_until};
+
+use super::connection_context::ConnectionContext;
+use super::request_context::RequestContext;
 
 /// How soon throttling ends once the quota has changed.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);

@@ -4,13 +4,14 @@ use std::net::Ipv4Addr;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use super::{Message, Shard};
-use crate::internal_client::InternalRequest;
 use ringlane_coordinator as coordinator;
 use ringlane_coordinator::{Call, Reply, partition_for};
 use ringlane_metadata::GROUPS_TOPIC;
 use ringlane_protocol::{NodeId, Request};
 use ringlane_runtime::{Awaited, ReplyTo, reply_channel};
+
+use super::{Message, Shard};
+use crate::internal_client::InternalRequest;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 

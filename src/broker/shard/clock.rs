@@ -3,9 +3,10 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::ShardContext;
 use ringlane_metadata::ClockCheck;
 use ringlane_runtime::{now, sleep};
+
+use super::ShardContext;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A node that has just started waits this long for the other nodes' times before it warns.

@@ -4,14 +4,15 @@ use std::cell::{Cell, Ref, RefCell};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::traffic::Traffic;
-use super::{Connectivity, NodeShared, Pools};
-use crate::controller::{ControllerRequest, ControllerResponse};
-use crate::partition::RejectedBatches;
 use ringlane_common::metrics::Metrics;
 use ringlane_metadata::{ClusterVersion, Image, Partition, Time, Topic};
 use ringlane_protocol::{ApiError, ErrorCode, Timestamp, TopicIdPartition};
 use ringlane_runtime::{Signal, timeout};
+
+use super::traffic::Traffic;
+use super::{Connectivity, NodeShared, Pools};
+use crate::controller::{ControllerRequest, ControllerResponse};
+use crate::partition::RejectedBatches;
 
 /// Where requests for a partition go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,13 +4,13 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-
-use super::Message;
-use crate::controller::{ControllerLink, Health};
 use ringlane_metadata::{Image, Partition};
 use ringlane_protocol::{NodeId, TopicIdPartition};
 use ringlane_runtime::{Sender, timeout};
 use ringlane_schema::cluster::BrokerState;
+
+use super::Message;
+use crate::controller::{ControllerLink, Health};
 
 const SHARD_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -39,7 +39,7 @@ pub fn readiness_problems(image: &Image, health: Health) -> Vec<String> {
 }
 
 /// Whether the node's replica could take the partition over at once. One in doubt could not.
-fn is_in_sync(partition: &Partition, node: NodeId) -> bool {
+fn is_in_isr(partition: &Partition, node: NodeId) -> bool {
     partition.leader.is_some()
         && partition.isr.contains(&node)
         && !partition.doubted_in_isr().any(|doubted| doubted == node)
@@ -65,7 +65,7 @@ fn health_problems(image: &Image, health: Health) -> Vec<String> {
     ]));
     let partitions = image.topics().flat_map(|topic| &topic.partitions);
     let held = partitions.filter(|partition| partition.slot_on(own.id).is_some());
-    if let behind @ 1.. = held.filter(|it| !is_in_sync(it, own.id)).count() {
+    if let behind @ 1.. = held.filter(|it| !is_in_isr(it, own.id)).count() {
         problems.push(format!("it has {behind} replica(s) out of sync"));
     }
     problems

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Shard, Store};
 use ringlane_protocol::NodeId;
+
+use super::{Shard, Store};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ShardHealth {

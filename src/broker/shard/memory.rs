@@ -76,7 +76,7 @@ pub struct Pools {
     /// The same, for requests whose response can be far larger than they are.
     pub inquiries: Budget,
     /// Counts calls, not bytes: those whose reply is built before its size is known.
-    pub surveys: Budget,
+    pub large_replies: Budget,
     /// Other nodes' requests, on which clients' requests may be waiting.
     pub relayed: Budget,
     /// Records on their way to consumers.
@@ -94,7 +94,7 @@ impl Pools {
             frames: pool(10),
             requests: pool(4),
             inquiries: pool(3),
-            surveys: Budget::new(4),
+            large_replies: Budget::new(4),
             relayed: pool(2),
             fetches: pool(10),
             sessions: pool(2),

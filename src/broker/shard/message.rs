@@ -1,16 +1,16 @@
 //! Everything that one thread can ask of a shard. A message's handler never waits.
 
 use bytes::Bytes;
-
-use crate::controller::Update;
-use crate::peer::Caller;
-use crate::replica::{Append, DelayedFetchId, Query, QueryResult, ShardFetch, WriteMarkers};
-use crate::share::ShareMessage;
 use ringlane_common::metrics::Metrics;
 use ringlane_coordinator::{Call, Reply, transaction};
 use ringlane_protocol::{ErrorCode, NodeId, TopicIdPartition};
 use ringlane_runtime::ReplyTo;
 use ringlane_schema::peer::DiskUsageT;
+
+use crate::controller::Update;
+use crate::peer::Caller;
+use crate::replica::{Append, DelayedFetchId, Query, QueryResult, ShardFetch, WriteMarkers};
+use crate::share::ShareMessage;
 
 pub enum Message {
     Image(Update),

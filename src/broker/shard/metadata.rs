@@ -3,13 +3,13 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use ringlane_metadata::{Partition, Topic};
+use ringlane_protocol::TopicIdPartition;
 use rustc_hash::FxHashMap;
 
 use super::{Log, Shard, Store};
 use crate::controller::Update;
-use crate::replica::{DelayedFetch, Replica};
-use ringlane_metadata::{Partition, Topic};
-use ringlane_protocol::TopicIdPartition;
+use crate::replica::{Replica, ShardDelayedFetch};
 
 impl Shard {
     /// Matches the recovered logs with the image. A crash may have come between a change to the
@@ -86,7 +86,7 @@ impl Shard {
         topic: &Topic,
         partition: &Arc<Partition>,
         log_for: &mut dyn FnMut(TopicIdPartition, u32) -> Rc<Log>,
-        woken: &mut Vec<Rc<DelayedFetch>>,
+        woken: &mut Vec<Rc<ShardDelayedFetch>>,
     ) {
         if let Some(replica) = self
             .replicas

@@ -1,10 +1,11 @@
 //! Collects one shard's metrics from its components.
 
-use super::Shard;
 use ringlane_common::metrics::Metrics;
 use ringlane_metadata::ClockCheck;
 use ringlane_protocol::Timestamp;
 use ringlane_runtime::{load, wall_ms};
+
+use super::Shard;
 
 impl Shard {
     pub(super) fn measure(&self) -> Metrics {

@@ -26,19 +26,19 @@ pub use health::{Connectivity, ShardHealth};
 pub use memory::{MIN_SHARD_BYTES, MemoryPlan, Pools, SMALL_FRAME_BYTES};
 pub use message::Message;
 pub use node::NodeShared;
-pub use traffic::TrafficReport;
-
-use crate::coordinator::Coordinators;
-use crate::internal_client::InternalClient;
-use crate::replica::{FetchManager, LogCleaner, QueryHandler, Replica, ReplicaManager};
-use crate::replication::Replication;
-use crate::share::{ShareConnection, SharePartitionManager};
 use relay::{Relay, Relayed};
 use ringlane_metadata::Image;
 use ringlane_runtime::{Awaited, Inbox, ReplyTo, reply_channel, spawn};
 use ringlane_schema::peer::ConnectionKind;
 use ringlane_storage as storage;
 use ringlane_storage::ProducerState;
+pub use traffic::TrafficReport;
+
+use crate::coordinator::Coordinators;
+use crate::internal_client::InternalClient;
+use crate::replica::{FetchManager, LogManager, QueryHandler, Replica, ReplicaManager};
+use crate::replication::Replication;
+use crate::share::{ShareConnection, SharePartitionManager};
 
 pub type Store = storage::Store<ProducerState>;
 pub type Log = storage::Log<ProducerState>;
@@ -80,7 +80,7 @@ impl Shard {
             shard.replicas.start(store);
             shard.replication.start(store);
             shard.shares.start();
-            LogCleaner::new(
+            LogManager::new(
                 shard.context.clone(),
                 shard.replicas.clone(),
                 shard.fetches.clone(),

@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use ringlane_metadata::{BrokerSession, Image, Partition};
+use ringlane_runtime::Sender;
+
 use super::{MemoryPlan, Message};
 use crate::controller::ControllerLink;
 use crate::peer::Peers;
 use crate::replication::Throttle;
-use ringlane_metadata::{BrokerSession, Image, Partition};
-use ringlane_runtime::Sender;
 
 pub struct NodeShared {
     pub session: BrokerSession,

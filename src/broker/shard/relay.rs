@@ -9,13 +9,13 @@ use std::io;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use ringlane_protocol::{BrokerEpoch, NodeId};
+use ringlane_runtime::{Budget, Inbox, ReplyTo, Sender, Signal, inbox, race, spawn, yield_if_due};
+use ringlane_schema::peer::{CallT, ConnectionKind, HeadT, HelloT};
 use rustc_hash::FxHashMap;
 
 use super::ShardContext;
 use crate::peer::{Caller, Link, protocol_error};
-use ringlane_protocol::{BrokerEpoch, NodeId};
-use ringlane_runtime::{Budget, Inbox, ReplyTo, Sender, Signal, inbox, race, spawn, yield_if_due};
-use ringlane_schema::peer::{CallT, ConnectionKind, HeadT, HelloT};
 
 /// For one connection. Past it, a caller's calls fail, and a callee stops reading.
 const MAX_CALLS: usize = 16_384;

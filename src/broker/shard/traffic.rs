@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use rustc_hash::FxHashMap;
-use uuid::Uuid;
-
-use super::{Message, Shard};
 use ringlane_common::metrics::{Flow, Rates};
 use ringlane_metadata::Image;
 use ringlane_protocol::TopicIdPartition;
 use ringlane_runtime::{Sender, now};
+use rustc_hash::FxHashMap;
+use uuid::Uuid;
+
+use super::{Message, Shard};
 
 /// With the next, this keeps a shard's two tables of names within 400 KiB.
 const NAMES_PER_SHARD: usize = 256;

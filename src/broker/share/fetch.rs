@@ -2,8 +2,9 @@
 
 use std::rc::Rc;
 
-use super::{CompletionClaim, ShareFetchParams, ShareFetchResult, SharePartitionManager};
 use ringlane_protocol::TopicIdPartition;
+
+use super::{CompletionClaim, ShareFetchParams, ShareFetchResult, SharePartitionManager};
 
 impl SharePartitionManager {
     pub(super) async fn acquire_records(

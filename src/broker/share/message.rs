@@ -2,12 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::ShareSession;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::Records;
-use ringlane_protocol::TopicIdPartition;
 use ringlane_protocol::messages::{AcknowledgementBatch, AcquiredRecords, InspectedSharePartition};
+use ringlane_protocol::{ApiError, Records, TopicIdPartition};
 use ringlane_runtime::{Charge, ReplyTo};
+
+use super::ShareSession;
 
 pub enum ShareMessage {
     /// Takes effect at once, and is answered when that is stored.

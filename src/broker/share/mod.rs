@@ -17,23 +17,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use rustc_hash::FxHashMap;
-
+use host::{HOST_BYTES, SharePartitionHost};
 pub use message::{
     Acquisition, CompletionClaim, PartitionAcknowledgements, ShareFetchParams, ShareFetchResult,
     ShareMember, ShareMessage,
 };
+use ringlane_protocol::messages::{AcknowledgementBatch, InspectedSharePartition};
+use ringlane_protocol::{ApiError, ErrorCode, TopicIdPartition};
+use ringlane_runtime::{now, spawn, timeout_at};
+use rustc_hash::FxHashMap;
+use sessions::Sessions;
 pub use sessions::{ShareConnection, ShareSession};
 
 use crate::replica::ReplicaManager;
 use crate::shard::{ShardClient, ShardContext};
-use host::{HOST_BYTES, SharePartitionHost};
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::TopicIdPartition;
-use ringlane_protocol::messages::{AcknowledgementBatch, InspectedSharePartition};
-use ringlane_runtime::{now, spawn, timeout_at};
-use sessions::Sessions;
 
 /// Longer than a coordinator's failover, and within the clients' own timeouts.
 const ACKNOWLEDGE_TIMEOUT: Duration = Duration::from_secs(15);

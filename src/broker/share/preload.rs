@@ -5,11 +5,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::SharePartitionManager;
 use ringlane_common::metrics::Metrics;
 use ringlane_metadata::GROUPS_TOPIC;
 use ringlane_protocol::messages::*;
 use ringlane_runtime::sleep;
+
+use super::SharePartitionManager;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_secs(10);
@@ -73,7 +74,10 @@ impl SharePartitionManager {
                 (&mut metrics.queue_depth, counts.depth),
                 (&mut metrics.queue_in_flight, counts.in_flight),
                 (&mut metrics.queue_retrying, counts.retrying),
-                (&mut metrics.queue_dead_letters_waiting, counts.dead_letters_waiting),
+                (
+                    &mut metrics.queue_dead_letters_waiting,
+                    counts.dead_letters_waiting,
+                ),
                 (&mut metrics.queue_dead, counts.dead),
             ] {
                 *metric

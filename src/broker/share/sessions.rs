@@ -7,13 +7,11 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::rc::Rc;
 
 use futures::future::join_all;
+use ringlane_protocol::{ApiError, ErrorCode, TopicIdPartition};
+use ringlane_runtime::Charge;
 
 use super::{ShareMember, ShareMessage, SharePartitionManager};
 use crate::shard::Message;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::TopicIdPartition;
-use ringlane_runtime::Charge;
 
 const SESSION_BYTES: usize = 512;
 /// A partition's entry in the session, and in its share partition's list of delayed fetches.

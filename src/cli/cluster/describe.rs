@@ -1,11 +1,11 @@
 //! `ringlane cluster describe`.
 
+use ringlane_client::{Client, address};
 use serde::Serialize;
 
 use super::status::Status;
 use crate::Outcome;
 use crate::output::{Output, fields, list, optional, table};
-use ringlane_client::{Client, address};
 
 #[derive(Serialize)]
 struct Cluster {

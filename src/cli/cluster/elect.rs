@@ -1,11 +1,11 @@
 //! `ringlane cluster elect`.
 
+use ringlane_client::{Client, Election};
 use serde::Serialize;
 
 use super::Selection;
 use crate::Outcome;
 use crate::output::{Output, count, table};
-use ringlane_client::{Client, Election};
 
 #[derive(Serialize)]
 struct Row<'a> {

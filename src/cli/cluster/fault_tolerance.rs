@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use crate::Outcome;
 use ringlane_client::{Assignment, Client};
 use ringlane_metadata::{check_replicas_left, check_voters_left, effective_min_isr};
+
+use crate::Outcome;
 
 /// Kafka's code for a setting that nobody has set.
 const DEFAULT_SOURCE: i8 = 5;

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::future::join_all;
-
-use crate::warn;
 use ringlane_client::{Assignment, Client, TopicPartition};
 use ringlane_metadata::planner::{
     Availability, DiskSpace, Layout, NodeInfo, Placement, StoredReplica,
 };
 use ringlane_protocol::NodeId;
+
+use crate::warn;
 
 const SIZE_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -13,10 +13,10 @@ pub mod wait;
 
 use bytesize::ByteSize;
 use clap::{Args, Subcommand, value_parser};
+use ringlane_client::{Client, Election, TopicPartition};
 
 use super::output::Output;
 use super::{Outcome, values};
-use ringlane_client::{Client, Election, TopicPartition};
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressStyle};
+use ringlane_client::{Client, Reassignment, TopicPartition};
 use serde::Serialize;
 
 use super::throttle;
 use crate::output::{Output, count, list, table};
 use crate::{Interrupts, Outcome};
-use ringlane_client::{Client, Reassignment, TopicPartition};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// A frozen node must not hold up the report on the others.

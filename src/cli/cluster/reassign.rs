@@ -3,14 +3,14 @@
 
 use std::time::{Duration, Instant};
 
+use ringlane_client::{Assignment, Client, Election, TopicPartition};
+use ringlane_metadata::planner::PlacementMode;
 use serde::Serialize;
 
 use super::layout::{self, Racks};
 use super::{ReassignOptions, Selection, fault_tolerance, progress, throttle};
 use crate::output::{Output, count, list, table};
 use crate::{Outcome, warn};
-use ringlane_client::{Assignment, Client, Election, TopicPartition};
-use ringlane_metadata::planner::PlacementMode;
 
 /// How long the broker that is asked may take to learn of a metadata change made through another broker.
 const METADATA_PROPAGATION_TIMEOUT: Duration = Duration::from_secs(5);

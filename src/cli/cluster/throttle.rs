@@ -3,8 +3,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::Outcome;
 use ringlane_client::{Assignment, Client};
+
+use crate::Outcome;
 
 const RATES: [&str; 2] = [
     "leader.replication.throttled.rate",

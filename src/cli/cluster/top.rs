@@ -1,13 +1,13 @@
 //! `ringlane cluster top`.
 
 use bytesize::ByteSize;
+use ringlane_client::Client;
+use ringlane_common::metrics::{Flow, busiest};
+use ringlane_protocol::messages::{DescribeTrafficResponse, TrafficRate};
 use serde::Serialize;
 
 use crate::output::{Output, table};
 use crate::{Outcome, warn};
-use ringlane_client::Client;
-use ringlane_common::metrics::{Flow, busiest};
-use ringlane_protocol::messages::{DescribeTrafficResponse, TrafficRate};
 
 #[derive(Serialize)]
 struct Top {

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use ringlane_client::{Client, ClientConfig, Result};
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::status::Status;
 use crate::output::{Output, count};
 use crate::{Outcome, warn};
-use ringlane_client::{Client, ClientConfig, Result};
 
 /// Replicas can take far longer to catch up than the usual timeout for a response.
 pub const DEFAULT_LIMIT: Duration = Duration::from_secs(600);

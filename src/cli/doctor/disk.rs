@@ -7,10 +7,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
+use ringlane_runtime::{AlignedBuf, BLOCK};
 use rustix::fs::{AtFlags, StatxFlags, major, minor};
 
 use super::{Check, System, shell_word};
-use ringlane_runtime::{AlignedBuf, BLOCK};
 
 const BLOCKS: usize = 200;
 const MEASURE_FOR: Duration = Duration::from_secs(2);

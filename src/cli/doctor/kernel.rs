@@ -1,10 +1,10 @@
 //! The kernel, and what it allows this process.
 
 use bytesize::ByteSize;
+use ringlane_runtime::host;
 use rustix::process::{Resource, getrlimit};
 
 use super::{Check, System};
-use ringlane_runtime::host;
 
 /// The first kernel with every io_uring operation that the broker uses.
 const OLDEST_KERNEL: (u32, u32) = (5, 15);

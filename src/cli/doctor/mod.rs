@@ -7,13 +7,11 @@ mod kernel;
 #[cfg(test)]
 mod tests;
 
-pub use command::run;
-
 use std::path::{Path, PathBuf};
 
-use serde::Serialize;
-
+pub use command::run;
 use ringlane_runtime::host;
+use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

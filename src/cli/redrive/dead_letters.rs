@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::Outcome;
 use ringlane_client::{Client, Fetcher, Position, TopicPartition, timestamp_now};
 use ringlane_protocol::batch::{Batch, BatchBuilder, Compression, Header, Record};
 use ringlane_protocol::dead_letter;
+
+use crate::Outcome;
 
 /// A page ends once its dead letters take this much memory.
 const PAGE_BYTES: usize = 8 << 20;

@@ -13,15 +13,15 @@ use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 
 use clap::Args;
+use dead_letters::{Content, DeadLetter, end_of, read_original, read_page, search};
+use ringlane_client::{Client, Error, Position, TopicPartition, partition_of_key};
+use ringlane_protocol::batch::{BatchBuilder, Producer, sequence_after};
+use ringlane_protocol::{ErrorCode, dead_letter};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::output::{Output, count};
 use super::{Failure, Outcome, values, warn};
-use dead_letters::{Content, DeadLetter, end_of, read_original, read_page, search};
-use ringlane_client::{Client, Error, Position, TopicPartition, partition_of_key};
-use ringlane_protocol::batch::{BatchBuilder, Producer, sequence_after};
-use ringlane_protocol::{ErrorCode, dead_letter};
 
 /// The batch size before compression. Each batch costs a commit, so batches are large, but well under Kafka's
 /// default limit.

@@ -29,7 +29,9 @@ fn allowed(setting: &Setting) -> String {
 /// The defaults of replication follow the size of the cluster.
 fn default(setting: &'static Setting) -> String {
     match [1, 3].map(|copies| Layers::default().fitted_to(copies).default_of(setting)) {
-        [Some(alone), Some(replicated)] if alone != replicated => format!("`{alone}` to `{replicated}`"),
+        [Some(alone), Some(replicated)] if alone != replicated => {
+            format!("`{alone}` to `{replicated}`")
+        }
         [Some(text), _] => format!("`{text}`"),
         [None, _] => "none".into(),
     }

@@ -8,12 +8,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use node::{NodeMetrics, Series};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
-
-pub use node::{NodeMetrics, Series};
 pub use rates::{Flow, Rates, busiest};
 
 pub const LATENCY_BOUNDS_US: [u64; 14] = [

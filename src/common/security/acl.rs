@@ -2,9 +2,10 @@
 
 use std::net::IpAddr;
 
-use super::USER_PREFIX;
 use ringlane_protocol::messages::{AclCreation, DeleteAclsFilter};
 use ringlane_schema::cluster::AclT;
+
+use super::USER_PREFIX;
 
 /// The name of the one cluster resource.
 pub const CLUSTER: &str = "kafka-cluster";

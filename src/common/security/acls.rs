@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use imbl::GenericHashMap;
 use imbl::shared_ptr::DefaultSharedPtr;
+use ringlane_schema::cluster::AclT;
 use rustc_hash::FxBuildHasher;
 
 use super::Principal;
 use super::acl::{Acl, Filter, Operation, Pattern, Permission, Resource, WILDCARD};
-use ringlane_schema::cluster::AclT;
 
 const EVERY_USER: &str = "User:*";
 
@@ -202,9 +202,12 @@ impl Acls {
 mod tests {
     use std::collections::BTreeSet;
 
-    use super::*;
+    use Operation::*;
+    use Pattern::*;
+    use Permission::*;
     use ringlane_protocol::messages::AclCreation;
-    use {Operation::*, Pattern::*, Permission::*};
+
+    use super::*;
 
     fn acl(
         permission: Permission,

@@ -8,10 +8,10 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::{Buf, Bytes};
+use ringlane_runtime::Stream;
 use rustls::Connection;
 
 use super::tls::{explain, subject};
-use ringlane_runtime::Stream;
 
 /// The least that is read from the socket, so that a small TLS record arrives in one read.
 const MIN_READ_BYTES: usize = 4 << 10;

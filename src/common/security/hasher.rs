@@ -2,9 +2,10 @@
 
 use std::io;
 
+use ringlane_runtime::{Budget, Charge, ReplyTo, reply_channel};
+
 use super::Users;
 use super::scram::{Credential, Hash, is_password_of};
-use ringlane_runtime::{Budget, Charge, ReplyTo, reply_channel};
 
 /// About a thousand checks a second, and all the processor time that a flood of logins can take.
 const THREADS: usize = 2;

@@ -14,6 +14,8 @@ mod secret;
 pub mod tls;
 mod users;
 
+use std::net::IpAddr;
+
 pub use acls::Acls;
 pub use channel::{Channel, TlsSession};
 pub use hasher::Hasher;
@@ -21,8 +23,6 @@ pub use meters::{Meter, Meters};
 pub use quotas::Quotas;
 pub use secret::{random_text, read_secret, read_secret_from};
 pub use users::{User, Users, check_user_name};
-
-use std::net::IpAddr;
 
 const USER_PREFIX: &str = "User:";
 const ANONYMOUS: &str = "ANONYMOUS";

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use imbl::OrdMap;
-
 use ringlane_protocol::messages::EntityData;
 use ringlane_schema::cluster::{QuotaT, RateT};
 

@@ -5,11 +5,11 @@ use std::ops::RangeInclusive;
 
 use base64::prelude::*;
 use ring::{digest, hmac, pbkdf2};
+pub use ringlane_schema::cluster::CredentialT as Credential;
 use subtle::ConstantTimeEq;
 
 use super::random_text;
 use crate::config::Mechanism;
-pub use ringlane_schema::cluster::CredentialT as Credential;
 
 /// The iteration counts that Kafka accepts.
 pub const ITERATIONS: RangeInclusive<u32> = 4096..=16_384;

@@ -4,12 +4,12 @@
 use std::sync::Arc;
 
 use imbl::OrdMap;
+pub use ringlane_schema::cluster::UserT as User;
 use uuid::Uuid;
 
 use super::ANONYMOUS;
 use super::scram::{Credential, Hash, ITERATIONS};
 use super::secret::as_text;
-pub use ringlane_schema::cluster::UserT as User;
 
 const MAX_NAME_BYTES: usize = 512;
 /// A decoy copies the iteration count and the salt's form from one of this many users.

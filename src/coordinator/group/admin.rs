@@ -1,5 +1,9 @@
 //! ListGroups, DescribeGroups, ConsumerGroupDescribe and DeleteGroups.
 
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
+
+use super::metadata::GroupState;
 use super::record::{
     ClassicState, GroupType, MemberMetadata, Name, Partition, Record, TypeMetadata,
 };
@@ -7,8 +11,6 @@ use super::state::Group;
 use super::update::GroupUpdate;
 use super::{GroupCoordinator, embedded, limits};
 use crate::{Context, MetadataView};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::messages::*;
 
 /// Before this version of DescribeGroups, a group that does not exist is Dead but no error.
 const NOT_FOUND_VERSION: i16 = 6;
@@ -24,7 +26,7 @@ impl GroupCoordinator {
         let groups = self.groups.iter().map(|(id, group)| ListedGroup {
             group_id: id.to_string(),
             protocol_type: group.metadata().protocol_type.clone(),
-            group_state: state_name(group).into(),
+            group_state: state_of(group).name().into(),
             group_type: group.group_type().name().into(),
         });
         let groups = groups.filter(|group| {
@@ -169,50 +171,42 @@ impl GroupUpdate<'_> {
 /// Reduces the filters to known names that select the same groups, because the request is copied to every
 /// partition.
 pub fn normalize_filters(request: &mut ListGroupsRequest) {
-    const NAMES: [&str; 9] = [
-        "PreparingRebalance",
-        "CompletingRebalance",
-        "Stable",
-        "Empty",
-        "Assigning",
-        "Reconciling",
-        "classic",
-        "consumer",
-        "share",
-    ];
     for filter in [&mut request.states_filter, &mut request.types_filter] {
         if !filter.is_empty() {
             let is_asked =
                 |name: &&str| filter.iter().any(|it| it.trim().eq_ignore_ascii_case(name));
             // The blank name selects nothing, whereas a filter without names would select all.
-            let names = NAMES.into_iter().filter(is_asked).chain([""]);
+            let known = GroupState::NAMES.iter().chain(GroupType::NAMES).copied();
+            let names = known.filter(is_asked).chain([""]);
             *filter = names.map(String::from).collect();
         }
     }
 }
 
-pub fn state_name(group: &Group) -> &'static str {
+pub fn state_of(group: &Group) -> GroupState {
     let metadata = group.metadata();
     match &metadata.of_type {
         TypeMetadata::Classic(classic) => match classic.state {
-            ClassicState::Empty => "Empty",
-            ClassicState::PreparingRebalance => "PreparingRebalance",
-            ClassicState::CompletingRebalance => "CompletingRebalance",
-            ClassicState::Stable => "Stable",
+            ClassicState::Empty => GroupState::Empty,
+            ClassicState::PreparingRebalance => GroupState::PreparingRebalance,
+            ClassicState::CompletingRebalance => GroupState::CompletingRebalance,
+            ClassicState::Stable => GroupState::Stable,
         },
-        TypeMetadata::Consumer(_) | TypeMetadata::Share(_) if group.members.is_empty() => "Empty",
-        TypeMetadata::Consumer(consumer) if metadata.epoch != consumer.assignment_epoch => {
-            "Assigning"
+        TypeMetadata::Consumer(_) | TypeMetadata::Share(_) if group.members.is_empty() => {
+            GroupState::Empty
         }
-        TypeMetadata::Consumer(_) if !group.is_settled() => "Reconciling",
-        TypeMetadata::Consumer(_) | TypeMetadata::Share(_) => "Stable",
+        TypeMetadata::Consumer(consumer) if metadata.epoch != consumer.assignment_epoch => {
+            GroupState::Assigning
+        }
+        TypeMetadata::Consumer(_) if !group.is_settled() => GroupState::Reconciling,
+        TypeMetadata::Consumer(_) | TypeMetadata::Share(_) => GroupState::Stable,
     }
 }
 
 fn describe_classic(group: &Group, described: &mut DescribedGroup) {
     let metadata = group.metadata();
     let is_stable = metadata.classic().state == ClassicState::Stable;
-    described.group_state = state_name(group).into();
+    described.group_state = state_of(group).name().into();
     described.protocol_type = metadata.protocol_type.clone();
     if is_stable {
         described.protocol_data = metadata.classic().protocol_name.clone();
@@ -253,7 +247,7 @@ fn describe_consumer(group: &Group, context: &Context, described: &mut Described
             member_type: member_metadata.classic.is_none().into(),
         }
     };
-    described.group_state = state_name(group).into();
+    described.group_state = state_of(group).name().into();
     described.group_epoch = group.metadata().epoch;
     described.assignment_epoch = group.metadata().consumer().assignment_epoch;
     described.assignor_name = group

@@ -3,11 +3,12 @@
 
 use std::net::IpAddr;
 
-use super::transactional::{self, CompleteTransaction, TxnOffsetCommit};
-use super::{offset_fetch, offsets};
 use ringlane_common::security::Principal;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
+
+use super::transactional::{self, CompleteTransaction, TxnOffsetCommit};
+use super::{offset_fetch, offsets};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Call {

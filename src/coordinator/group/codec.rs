@@ -15,16 +15,16 @@
 
 use bytes::Bytes;
 use flatbuffers::{FlatBufferBuilder, InvalidFlatbuffer};
-use uuid::Uuid;
-
-use super::record::*;
-use super::subscription::Subscription;
-use crate::StoredRecord;
 use ringlane_common::config::AssignorKind;
 use ringlane_common::security::Principal;
 use ringlane_protocol::batch::Serial;
 use ringlane_protocol::{LeaderEpoch, Offset, ProducerId, Timestamp};
 use ringlane_schema::group as stored;
+use uuid::Uuid;
+
+use super::record::*;
+use super::subscription::Subscription;
+use crate::StoredRecord;
 
 const GROUP_METADATA: u8 = 1;
 const MEMBER_METADATA: u8 = 2;

@@ -3,9 +3,10 @@
 use std::error::Error;
 use std::time::Instant;
 
+use ringlane_protocol::ErrorCode;
+
 use super::{Call, GroupCoordinator, Reply};
 use crate::{CallId, Context, Coordinator, Effects};
-use ringlane_protocol::ErrorCode;
 
 impl Coordinator for GroupCoordinator {
     type Call = Call;

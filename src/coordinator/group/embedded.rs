@@ -2,14 +2,14 @@
 //! between the forms that a set of partitions takes.
 
 use bytes::Bytes;
-use uuid::Uuid;
-
-use super::record::{MemberMetadata, Partition, Partitions};
-use crate::MetadataView;
 use ringlane_protocol::messages::{
     ConsumerProtocolAssignment, ConsumerProtocolSubscription, ConsumerProtocolTopic,
 };
 use ringlane_protocol::{Wire, decode_embedded, encode_embedded};
+use uuid::Uuid;
+
+use super::record::{MemberMetadata, Partition, Partitions};
+use crate::MetadataView;
 
 /// The protocol type of groups whose members are consumers, as opposed to Connect workers, say.
 pub const CONSUMER: &str = "consumer";

@@ -4,13 +4,14 @@
 use std::ops::Bound;
 use std::time::Instant;
 
+use ringlane_protocol::dead_letter::REDRIVE_SUFFIX;
+
 use super::GroupCoordinator;
 use super::record::{ClassicState, GroupType, Name, OffsetAndMetadata, Record};
 use super::update::GroupUpdate;
 use crate::Context;
 use crate::context::UNKNOWN_MS;
 use crate::timers::millis;
-use ringlane_protocol::dead_letter::REDRIVE_SUFFIX;
 
 /// A tick stops once it has examined this many groups and offsets.
 const SLICE: usize = 2000;

@@ -1,7 +1,6 @@
 //! Bounds on what clients may make the coordinator keep. docs/groups.md lists them.
 
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
+use ringlane_protocol::{ApiError, ErrorCode};
 
 /// A group id is repeated in the key of every offset, so Kafka's 32 KiB would let a small commit
 /// write hundreds of megabytes. The same holds for member and instance ids.

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
+use ringlane_common::config::AssignorKind;
+use ringlane_protocol::{ApiError, ErrorCode};
 use uuid::Uuid;
 
 use super::limits;
@@ -10,9 +12,6 @@ use super::record::{HeapSize, MemberMetadata, Name};
 use super::state::count_down;
 use super::subscription::Subscription;
 use crate::MetadataView;
-use ringlane_common::config::AssignorKind;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
 
 /// The ids and partition counts of the topics that a subscription covers, in order of id.
 pub type Topics = Rc<[(Uuid, i32)]>;

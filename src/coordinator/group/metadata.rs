@@ -5,22 +5,42 @@
 
 use ringlane_protocol::Timestamp;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum GroupType {
-    Classic,
-    /// KIP-848.
-    Consumer,
-    /// KIP-932.
-    Share,
+/// An enum whose variants have names in Kafka's protocol. `NAMES` cannot miss one.
+macro_rules! named {
+    ($(#[$doc:meta])* $kind:ident { $($(#[$variant_doc:meta])* $variant:ident = $name:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $kind { $($(#[$variant_doc])* $variant,)* }
+
+        impl $kind {
+            pub const NAMES: &[&str] = &[$($name,)*];
+
+            pub fn name(self) -> &'static str {
+                Self::NAMES[self as usize]
+            }
+        }
+    };
 }
 
-impl GroupType {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Classic => "classic",
-            Self::Consumer => "consumer",
-            Self::Share => "share",
-        }
+named! {
+    GroupType {
+        Classic = "classic",
+        /// KIP-848.
+        Consumer = "consumer",
+        /// KIP-932.
+        Share = "share",
+    }
+}
+
+named! {
+    /// The state that ListGroups and the describe APIs report, for a group of any type.
+    GroupState {
+        PreparingRebalance = "PreparingRebalance",
+        CompletingRebalance = "CompletingRebalance",
+        Stable = "Stable",
+        Empty = "Empty",
+        Assigning = "Assigning",
+        Reconciling = "Reconciling",
     }
 }
 

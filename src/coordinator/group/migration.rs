@@ -3,16 +3,16 @@
 
 use std::collections::BTreeMap;
 
+use ringlane_common::config::MigrationPolicy;
+use ringlane_protocol::messages::ConsumerProtocolAssignment;
+use ringlane_protocol::{ApiError, ErrorCode, Timestamp};
+
 use super::embedded;
 use super::record::{
     ClassicMetadata, ClassicState, ConsumerMetadata, CurrentAssignment, GroupMetadata, Name,
     Partitions, Record, TypeMetadata,
 };
 use super::update::GroupUpdate;
-use ringlane_common::config::MigrationPolicy;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::messages::ConsumerProtocolAssignment;
-use ringlane_protocol::{ErrorCode, Timestamp};
 
 impl GroupUpdate<'_> {
     /// Converts a classic or new group to a consumer group, when a member joins with the consumer protocol.

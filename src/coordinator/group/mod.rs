@@ -34,20 +34,19 @@ use std::mem;
 use std::time::Instant;
 
 pub use call::{Call, Reply, Request};
+use codec::ReplayError;
+use expiry::Expiry;
 pub use limits::ID_BYTES as MAX_ID_BYTES;
+use record::Name;
+use ringlane_protocol::{ApiError, ErrorCode};
 pub use route::{SplitCall, partition_for};
+use state::Group;
+use transactional::PendingTransactions;
 pub use transactional::{CompleteTransaction, TxnOffsetCommit};
+use update::{CommonState, GroupUpdate};
 
 use super::timers::Timers;
 use super::{CallId, Context, Effects};
-use codec::ReplayError;
-use expiry::Expiry;
-use record::Name;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
-use state::Group;
-use transactional::PendingTransactions;
-use update::{CommonState, GroupUpdate};
 
 /// Past this many records or replies, a tick leaves the rest of what is due to the next one.
 const TICK_EFFECTS: usize = 1000;

@@ -1,13 +1,13 @@
 //! OffsetFetch. The offsets of a deleted topic are never returned, even if a new topic has its name.
 
-use super::GroupCoordinator;
-use super::offsets::{find_topic, stale_epoch_error};
-use super::record::GroupType;
-use super::record::{HeapSize, OffsetAndMetadata};
-use super::state::Group;
-use crate::{Context, MetadataView};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, LeaderEpoch};
+
+use super::GroupCoordinator;
+use super::offsets::{find_topic, stale_epoch_error};
+use super::record::{GroupType, HeapSize, OffsetAndMetadata};
+use super::state::Group;
+use crate::{Context, MetadataView};
 
 const GROUP_ERROR_VERSION: i16 = 2;
 pub const MANY_GROUPS_VERSION: i16 = 8;

@@ -2,6 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use ringlane_protocol::batch::Serial;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode, LeaderEpoch, Offset, ProducerId};
 use uuid::Uuid;
 
 use super::record::{
@@ -12,10 +15,6 @@ use super::state::{Group, TOPIC_BYTES};
 use super::update::GroupUpdate;
 use super::{embedded, limits};
 use crate::{Context, MetadataView, TopicInfo};
-use ringlane_protocol::ApiError;
-use ringlane_protocol::batch::Serial;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ErrorCode, LeaderEpoch, Offset, ProducerId};
 
 /// From this version of OffsetCommit, a client knows the consumer protocol's errors.
 pub const MEMBER_EPOCH_VERSION: i16 = 9;

@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use bytes::Bytes;
-use uuid::Uuid;
-
-pub use super::metadata::*;
-use super::subscription::Subscription;
 use ringlane_common::config::AssignorKind;
 use ringlane_common::security::Principal;
 use ringlane_protocol::batch::Serial;
 use ringlane_protocol::{LeaderEpoch, Offset, ProducerId, Timestamp};
+use uuid::Uuid;
+
+pub use super::metadata::*;
+use super::subscription::Subscription;
 
 /// The name of a group, member or topic, shared between the maps that mention it.
 pub type Name = Rc<str>;

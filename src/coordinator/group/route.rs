@@ -4,15 +4,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-use super::admin::normalize_filters;
-use super::call::{Call, Reply, Request};
-use super::offset_fetch::MANY_GROUPS_VERSION;
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::{
     ConsumerGroupDescribeResponse, DeleteGroupsResponse, DescribeGroupsResponse,
     DescribeShareGroupOffsetsRequest, DescribeShareGroupOffsetsResponse, ListGroupsResponse,
     OffsetFetchResponse, ShareGroupDescribeResponse,
 };
+
+use super::admin::normalize_filters;
+use super::call::{Call, Reply, Request};
+use super::offset_fetch::MANY_GROUPS_VERSION;
 
 /// The partition of `__consumer_offsets` that holds a group, by Kafka's rule: Java's string hash.
 pub fn partition_for(group_id: &str, partitions: i32) -> i32 {

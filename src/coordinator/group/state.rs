@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
 use bytes::Bytes;
+use ringlane_protocol::ProducerId;
 
 use super::classic::ClassicRebalance;
 use super::consumer::ConsumerState;
@@ -11,7 +12,6 @@ use super::members::Members;
 use super::record::*;
 use super::share::ShareState;
 use crate::timers::Timers;
-use ringlane_protocol::ProducerId;
 
 /// The struct itself, and the first node of each map that it uses.
 pub const GROUP_BYTES: usize = 2048;

@@ -8,6 +8,9 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Instant;
 
+use ringlane_protocol::batch::Serial;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode, ProducerId};
 use rustc_hash::FxHashMap;
 
 use super::offsets::{MEMBER_EPOCH_VERSION, TOPIC_ID_VERSION};
@@ -15,10 +18,6 @@ use super::record::{Name, OffsetAndMetadata, Record};
 use super::update::GroupUpdate;
 use super::{GroupCoordinator, limits};
 use crate::Context;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::batch::Serial;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ErrorCode, ProducerId};
 
 /// From this version of TxnOffsetCommit, topics go by id and the consumer protocol's errors are known.
 const MODERN_VERSION: i16 = 6;

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use flatbuffers::FlatBufferBuilder;
+use ringlane_protocol::{ApiError, ErrorCode};
 use uuid::Uuid;
 
 use super::call::Reply;
@@ -17,8 +18,6 @@ use super::state::{GROUP_BYTES, Group, Timer};
 use super::{codec, limits};
 use crate::timers::millis;
 use crate::{CallId, Context, Effects};
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
 
 /// The state that all groups of a coordinator have in common.
 pub struct CommonState {

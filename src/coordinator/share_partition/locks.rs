@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{ArchiveReason, RecordState, SharePartition, backoff_ms};
 use ringlane_common::config::GroupSettings;
 use ringlane_protocol::messages::{AcknowledgementBatch, AcquiredRecords};
 use ringlane_protocol::{Offset, Timestamp};
+
+use super::{ArchiveReason, RecordState, SharePartition, backoff_ms};
 
 const GAP: i8 = 0;
 const ACCEPT: i8 = 1;

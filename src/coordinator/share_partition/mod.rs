@@ -18,15 +18,13 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
-
 pub use locks::check_acknowledgements;
-pub use snapshot::{ArchiveReason, ShareSnapshot};
-
 use locks::{Lock, LockId};
 use ringlane_common::config::{BackoffMode, GroupSettings};
 use ringlane_protocol::messages::SharePartitionCounts;
 use ringlane_protocol::{Offset, Timestamp};
+use rustc_hash::FxHashMap;
+pub use snapshot::{ArchiveReason, ShareSnapshot};
 use snapshot::{DeliveryState, Run};
 
 /// A record's entry in a half-full tree, and in one set, one lock and the map of keys.

@@ -7,7 +7,6 @@
 //! ```
 
 use bytes::Bytes;
-
 use ringlane_protocol::{Offset, Timestamp, varint};
 
 const FORMAT: u64 = 0;

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use fastrand::Rng;
+use ringlane_protocol::messages::AcknowledgementBatch;
 
 use super::*;
-use ringlane_protocol::messages::AcknowledgementBatch;
 
 const ACCEPT: i8 = 1;
 const RELEASE: i8 = 2;

@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 
+use ringlane_protocol::messages::{self, *};
+use ringlane_protocol::{ErrorCode, Timestamp};
+
 use super::call::{Answer, Reply};
 use super::record::{TransactionMetadata, TransactionState};
 use super::table::Table;
 use crate::pattern::{check_regex, whole_name};
-use ringlane_protocol::messages::{self, *};
-use ringlane_protocol::{ErrorCode, Timestamp};
 
 /// Whether a ListTransactions filter names a state. Dead and PrepareEpochFence are valid in Kafka, but never
 /// occur here.

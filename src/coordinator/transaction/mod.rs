@@ -23,13 +23,13 @@ use std::time::{Duration, Instant};
 pub use call::{Action, Answer, Call, Decision, Partitions, ProducerIdAndEpoch, Reply};
 pub use listing::is_state_name;
 pub use record::abort_if_open;
-
-use super::timers::{Timers, millis};
-use super::{CallId, Context, Coordinator, Effects, HOST_TASK};
 use record::{TransactionMetadata, TransactionState};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::Marker;
 use table::{Id, Table};
+
+use super::timers::{Timers, millis};
+use super::{CallId, Context, Coordinator, Effects, HOST_TASK};
 
 const MAX_ID_BYTES: usize = i16::MAX as usize;
 /// A call waits this long for the previous transaction's markers, and then gets CONCURRENT_TRANSACTIONS.

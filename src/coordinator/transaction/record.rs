@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 use std::error::Error;
 
 use flatbuffers::FlatBufferBuilder;
-
-use super::call::{Partitions, ProducerIdAndEpoch};
-use crate::StoredRecord;
 use ringlane_protocol::batch::Serial;
 use ringlane_protocol::{ProducerEpoch, ProducerId, Timestamp};
 pub use ringlane_schema::transaction::TransactionState;
 use ringlane_schema::transaction::{
     self as stored, ProducerIdAndEpochT, TransactionMetadataT, TransactionTopicT,
 };
+
+use super::call::{Partitions, ProducerIdAndEpoch};
+use crate::StoredRecord;
 
 /// The first byte of a key. Zero is for the staging records of `batches.rs`.
 const TRANSACTION: u8 = 1;

@@ -2,10 +2,11 @@
 //!
 //! A refused call changes nothing, except that InitProducerId aborts an Ongoing transaction.
 
-use super::call::{Answer, Partitions, ProducerIdAndEpoch, Reply};
-use super::record::{TransactionMetadata, TransactionState};
 use ringlane_protocol::batch::Serial;
 use ringlane_protocol::{ErrorCode, ProducerEpoch, ProducerId, Timestamp};
+
+use super::call::{Answer, Partitions, ProducerIdAndEpoch, Reply};
+use super::record::{TransactionMetadata, TransactionState};
 
 impl TransactionMetadata {
     pub fn new(producer_id: ProducerId, timeout_ms: i32) -> Self {

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use super::record::TransactionMetadata;
 use ringlane_protocol::Timestamp;
 use ringlane_protocol::batch::Serial;
+
+use super::record::TransactionMetadata;
 
 pub type Id = Rc<str>;
 

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use ringlane_common::config::{BrokerSettings, GroupSettings, Layers, Overrides};
+use ringlane_protocol::batch::Serial;
+use ringlane_protocol::{ProducerId, Timestamp};
 use uuid::Uuid;
 
 use super::*;
 use crate::{MetadataView, StoredRecord, TopicInfo};
-use ringlane_common::config::{BrokerSettings, GroupSettings, Layers, Overrides};
-use ringlane_protocol::batch::Serial;
-use ringlane_protocol::{ProducerId, Timestamp};
 
 const TIMEOUT_MS: i32 = 60_000;
 const TOPIC: TopicInfo = TopicInfo {

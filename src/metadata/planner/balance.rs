@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use ringlane_protocol::NodeId;
 use rustc_hash::FxHashMap;
 
 use super::{Availability, Layout, Role, Transfer};
-use ringlane_protocol::NodeId;
 
 /// Moving a smaller replica frees too little space to be worth it.
 const MIN_OFFLOAD_BYTES: u64 = 64 << 10;

@@ -9,14 +9,13 @@ mod capacity;
 #[cfg(test)]
 mod tests;
 
-use ringlane_protocol::NodeId;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
-
 pub use capacity::DiskSpace;
 use capacity::{Capacity, Limits};
+use ringlane_protocol::NodeId;
+use rustc_hash::FxHashMap;
 
 /// The least weight that a replica has besides its bytes, so that small partitions are evened out by number.
 const MIN_BASE_BYTES: u64 = 1 << 20;
@@ -298,7 +297,12 @@ impl Layout {
         true
     }
 
-    fn required_node(&self, partition: usize, leaving: Option<NodeId>, mode: PlacementMode) -> Option<NodeId> {
+    fn required_node(
+        &self,
+        partition: usize,
+        leaving: Option<NodeId>,
+        mode: PlacementMode,
+    ) -> Option<NodeId> {
         let is_within =
             |fill| move |node| self.is_available(node) && self.has_room(partition, node, fill);
         let fits = |node| {

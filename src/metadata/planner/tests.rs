@@ -378,8 +378,9 @@ fn only_a_request_takes_the_last_of_a_disk_or_an_impaired_node() {
         cluster.add(1, used_gib * GIB, &[3]);
         cluster.layout().vacate(mode).is_empty()
     };
-    let both =
-        |used_gib, state| [PlacementMode::Automatic, PlacementMode::Requested].map(|it| vacated(used_gib, state, it));
+    let both = |used_gib, state| {
+        [PlacementMode::Automatic, PlacementMode::Requested].map(|it| vacated(used_gib, state, it))
+    };
     assert_eq!(both(70, Availability::Available), [true, true]);
     assert_eq!(both(80, Availability::Available), [false, true]);
     assert_eq!(both(90, Availability::Available), [false, false]);
@@ -396,7 +397,9 @@ fn replacing_a_gone_node_stops_before_the_other_disks_fill_together() {
         cluster.add(0, GIB, &[0, 1, 2].map(|it| (first + it) % 4 + 1));
     }
     for _ in 0..10 {
-        cluster = cluster.after(cluster.layout(), |it| drop(it.vacate(PlacementMode::Automatic)));
+        cluster = cluster.after(cluster.layout(), |it| {
+            drop(it.vacate(PlacementMode::Automatic))
+        });
     }
     assert_eq!([1, 2, 3].map(|it| cluster.bytes_on(it) / GIB), [85; 3]);
 }

@@ -3,21 +3,21 @@
 mod builder;
 mod error;
 mod header;
-mod owned_record;
 mod marker;
+mod owned_record;
 mod records;
 mod validate;
 
-use bytes::{BufMut, Bytes};
-
-pub use super::compression::{Compression, MAX_INFLATED_BYTES};
 pub use builder::{BatchBuilder, Producer};
+use bytes::{BufMut, Bytes};
 pub use error::{BatchError, RecordError, RecordErrors};
 pub use header::{BatchHeader, HEADER_BYTES, checksum_matches, sequence_after};
-pub use owned_record::{OwnedRecord, build_batches};
 pub use marker::{Marker, Serial};
+pub use owned_record::{OwnedRecord, build_batches};
 pub use records::{Header, Headers, Record, RecordReader};
 pub use validate::{Rules, validate};
+
+pub use super::compression::{Compression, MAX_INFLATED_BYTES};
 
 pub const NO_TIMESTAMP: i64 = -1;
 

@@ -148,7 +148,9 @@ mod tests {
         }
         let (expected, records): (Vec<_>, Vec<_>) =
             chosen.iter().map(|(seen, it)| (seen.clone(), it)).unzip();
-        let gathered: Vec<_> = batches(&build_batches(&records)).map(Result::unwrap).collect();
+        let gathered: Vec<_> = batches(&build_batches(&records))
+            .map(Result::unwrap)
+            .collect();
         assert!(gathered.iter().all(Batch::checksum_matches));
         assert!(
             gathered

@@ -3,8 +3,7 @@
 use super::validate::skim_record;
 use super::{Batch, BatchError, BatchHeader, Compression, MAX_INFLATED_BYTES};
 use crate::compression::Inflater;
-use crate::varint;
-use crate::{Offset, Timestamp};
+use crate::{Offset, Timestamp, varint};
 
 /// Bytes that are read once, in order: a slice, or a stream being inflated.
 pub(super) trait Input {

@@ -21,9 +21,9 @@ mod load;
 mod monitoring;
 mod offsets;
 mod produce;
-mod share_state;
 mod security;
 mod share_groups;
+mod share_state;
 mod topics;
 mod transactions;
 
@@ -38,9 +38,9 @@ pub use load::*;
 pub use monitoring::*;
 pub use offsets::*;
 pub use produce::*;
-pub use share_state::*;
 pub use security::*;
 pub use share_groups::*;
+pub use share_state::*;
 pub use topics::*;
 pub use transactions::*;
 

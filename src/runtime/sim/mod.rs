@@ -10,9 +10,8 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
-use futures::future::LocalBoxFuture;
-
 pub use disk::{Hang, INJECTED, SimDisk};
+use futures::future::LocalBoxFuture;
 
 use super::timer;
 

@@ -1,8 +1,9 @@
 //! What a log remembers of past cleaner passes: Kafka's cleaner offset checkpoint, and when tombstones may expire.
 
-use crate::compaction::CleanerConfig;
 use ringlane_protocol::{Offset, Timestamp};
 use ringlane_schema::storage as stored;
+
+use crate::compaction::CleanerConfig;
 
 /// Tombstones expire in this many steps per `delete.retention.ms`, which bounds the ranges that a log has to
 /// remember.

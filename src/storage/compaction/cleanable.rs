@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use ringlane_protocol::{Offset, Timestamp};
+
 use crate::compaction::CleanerConfig;
 use crate::compaction::checkpoint::TombstoneRange;
 use crate::log::Log;
 use crate::log::producer_tracker::ProducerTracker;
 use crate::log::segment_info::SegmentInfo;
-use ringlane_protocol::{Offset, Timestamp};
 
 pub(super) struct CleanableRanges {
     /// The offsets that are due for the offset map. The range starts at the first dirty offset.

@@ -3,11 +3,12 @@
 //! As in any segment, offsets have no gap: a filler batch covers each run of removed batches. So a read can still
 //! check every batch's base offset.
 
+use ringlane_protocol::batch::{Batch, BatchHeader};
+
 use crate::compaction::{CleanerPass, CompactError, SegmentGroup};
 use crate::log::filler::filler;
 use crate::log::producer_tracker::ProducerTracker;
 use crate::write::new_segment::NewSegment;
-use ringlane_protocol::batch::{Batch, BatchHeader};
 
 pub(super) struct CleanedSegment<'a, S: ProducerTracker> {
     pass: &'a CleanerPass<'a, S>,

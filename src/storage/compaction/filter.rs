@@ -1,11 +1,12 @@
 //! Decides which records of a batch the log cleaner keeps, and builds the batch that holds only those.
 
-use crate::compaction::offset_map::OffsetMap;
-use crate::compaction::transactions::BatchRetention;
 use ringlane_protocol::batch::{Batch, BatchError, BatchHeader, Record};
 use ringlane_protocol::compression::Deflater;
 use ringlane_protocol::{Offset, Timestamp};
 use ringlane_runtime::yield_if_due;
+
+use crate::compaction::offset_map::OffsetMap;
+use crate::compaction::transactions::BatchRetention;
 
 /// This many bytes are compressed between two chances for other tasks to run.
 const PIECE_BYTES: usize = 32 << 10;

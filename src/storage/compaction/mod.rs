@@ -17,6 +17,10 @@ mod transactions;
 use std::ops::Range;
 use std::rc::Rc;
 
+use ringlane_protocol::Offset;
+use ringlane_protocol::batch::{BatchError, HEADER_BYTES};
+use ringlane_runtime::{BLOCK, Gate, yield_if_due};
+
 use crate::clock::wall_time;
 use crate::compaction::checkpoint::{CleanerResult, TombstoneRange, start_of_step};
 use crate::compaction::cleaned_segment::CleanedSegment;
@@ -32,9 +36,6 @@ use crate::log::producer_tracker::ProducerTracker;
 use crate::log::segment_info::SegmentInfo;
 use crate::store::Store;
 use crate::write::new_segment::RewriteError;
-use ringlane_protocol::Offset;
-use ringlane_protocol::batch::{BatchError, HEADER_BYTES};
-use ringlane_runtime::{BLOCK, Gate, yield_if_due};
 
 /// One read or write delays a journal commit by no more than a bulk append does.
 const MAX_IO_BYTES: usize = 256 << 10;

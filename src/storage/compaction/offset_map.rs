@@ -6,9 +6,8 @@
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 
-use rustc_hash::{FxBuildHasher, FxHashMap};
-
 use ringlane_protocol::Offset;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 /// Four 32-bit words, because wider words would pad each entry from 20 bytes to 24.
 type Digest = [u32; 4];

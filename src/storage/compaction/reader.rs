@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use bytes::{Buf, Bytes};
+use ringlane_protocol::Offset;
+use ringlane_protocol::batch::Batch;
+use ringlane_runtime::yield_if_due;
 
 use crate::compaction::{CleanerPass, CompactError};
 use crate::log::producer_tracker::ProducerTracker;
 use crate::read::ReadRequest;
 use crate::throttle::throttled;
-use ringlane_protocol::Offset;
-use ringlane_protocol::batch::Batch;
-use ringlane_runtime::yield_if_due;
 
 /// Every batch with offsets in a range, checked, empty ones included.
 pub(super) struct Batches<'a, S> {

@@ -1,13 +1,13 @@
 //! What transactions mean for the log cleaner: Kafka's `CleanedTransactionMetadata`. Aborted records are removed,
 //! and replace no others. A marker is removed once nothing is left of its transaction.
 
+use ringlane_protocol::ProducerId;
+use ringlane_protocol::batch::BatchHeader;
 use rustc_hash::FxHashSet;
 
 use crate::compaction::{CleanerPass, CompactError};
 use crate::log::producer_tracker::ProducerTracker;
 use crate::read::aborted_txns::AbortedTxnIndex;
-use ringlane_protocol::ProducerId;
-use ringlane_protocol::batch::BatchHeader;
 
 /// With more transactions than this open at one offset, the pass keeps all later markers.
 const MOST_TRACKED: usize = 10_000;

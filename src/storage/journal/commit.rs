@@ -1,7 +1,6 @@
 //! The format of one commit: a header, the payload, and zeros up to a whole block.
 
 use bytes::{Buf, BufMut, Bytes};
-
 use ringlane_runtime::AlignedBuf;
 use ringlane_schema::storage::JournalPositionT;
 

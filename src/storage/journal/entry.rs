@@ -6,6 +6,9 @@
 use std::ops::Range;
 
 use bytes::{Buf, BufMut, TryGetError};
+use ringlane_protocol::batch::{BatchHeader, HEADER_BYTES};
+use ringlane_protocol::{Offset, Timestamp, TopicIdPartition};
+use ringlane_schema::storage as stored;
 use uuid::Uuid;
 
 use crate::compaction::checkpoint::CleanerResult;
@@ -13,9 +16,6 @@ use crate::log::contents::BatchTime;
 use crate::log::segment_info::SegmentInfo;
 use crate::position::FilePosition;
 use crate::recovery::validation;
-use ringlane_protocol::batch::{BatchHeader, HEADER_BYTES};
-use ringlane_protocol::{Offset, Timestamp, TopicIdPartition};
-use ringlane_schema::storage as stored;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Change {

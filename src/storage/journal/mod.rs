@@ -18,12 +18,12 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use bytes::Bytes;
+use ringlane_runtime::{AlignedBuf, BLOCK, Disk, File, Flush, Open, Signal};
+use ringlane_schema::storage::JournalPositionT;
 
 use crate::error::{OpenError, retry_transient, wait_or_halt};
 use crate::journal::commit::Commit;
 use crate::recovery::validation;
-use ringlane_runtime::{AlignedBuf, BLOCK, Disk, File, Flush, Open, Signal};
-use ringlane_schema::storage::JournalPositionT;
 
 pub(crate) const FILE_PREFIX: &str = "journal-";
 const DRAFT: &str = "journal.draft";

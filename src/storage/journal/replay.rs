@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use bytes::Bytes;
+use ringlane_runtime::{AlignedBuf, BLOCK, Disk, Flush, Open, block_ceil, yield_if_due};
+use ringlane_schema::storage::JournalPositionT;
 
 use crate::error::OpenError;
 use crate::journal::commit::{HEADER_BYTES, Header};
 use crate::journal::{end_mark, file_path};
 use crate::record_file::read_file;
-use ringlane_runtime::{AlignedBuf, BLOCK, Disk, Flush, Open, block_ceil, yield_if_due};
-use ringlane_schema::storage::JournalPositionT;
 
 /// Torn commits are kept under this many names, so that they cannot pile up.
 const SET_ASIDE_FILES: u64 = 8;

@@ -8,9 +8,10 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use crate::log::segment::SharedSegment;
 use ringlane_protocol::{Offset, Timestamp};
 use ringlane_schema::storage as stored;
+
+use crate::log::segment::SharedSegment;
 
 /// The time of records for which no leader with a checked clock has given one yet, such as those of format 1. They
 /// count as just appended, and take the next time that is known.

@@ -3,6 +3,9 @@
 
 use std::collections::VecDeque;
 
+use ringlane_protocol::batch::{BatchHeader, Marker};
+use ringlane_protocol::{Offset, Timestamp};
+
 use crate::compaction::checkpoint::CleanerCheckpoint;
 use crate::log::append_times::AppendTimes;
 use crate::log::cursors::ReadCursors;
@@ -11,8 +14,6 @@ use crate::log::leader_epoch_cache::LeaderEpochCache;
 use crate::log::producer_tracker::ProducerTracker;
 use crate::log::segment::{Segment, SharedSegment};
 use crate::log::segment_info::SegmentInfo;
-use ringlane_protocol::batch::{BatchHeader, Marker};
-use ringlane_protocol::{Offset, Timestamp};
 
 /// The time of an append.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

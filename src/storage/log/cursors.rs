@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 
-use crate::log::index::IndexEntry;
 use ringlane_protocol::Offset;
+
+use crate::log::index::IndexEntry;
 
 /// This many readers can each go through a log in order without using its index.
 const MAX_CURSORS: usize = 8;

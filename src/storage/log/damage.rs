@@ -6,10 +6,11 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
+use ringlane_protocol::{Offset, TopicIdPartition};
+
 use crate::log::Log;
 use crate::log::producer_tracker::ProducerTracker;
 use crate::log::segment::SharedSegment;
-use ringlane_protocol::{Offset, TopicIdPartition};
 
 #[derive(Default)]
 pub(crate) struct Damage {
@@ -92,12 +93,12 @@ impl<S: ProducerTracker> Log<S> {
     fn note_damage(&self, id: u64, problem: &str, was_met: bool) {
         let contents = &mut *self.contents_mut();
         let segments = &contents.damage.segments;
-        let is_news = segments.get(&id).is_none_or(|it| was_met && !it.was_met)
+        let is_new = segments.get(&id).is_none_or(|it| was_met && !it.was_met)
             && contents
                 .segments()
                 .iter()
                 .any(|it| it.borrow().info.id == id);
-        if !is_news {
+        if !is_new {
             return;
         }
         if segments.values().all(|it| it.problem != problem) {

@@ -4,11 +4,11 @@
 use std::ops::Range;
 
 use bytes::Bytes;
+use ringlane_protocol::batch::{Batch, BatchHeader, NO_TIMESTAMP, Producer};
+use ringlane_protocol::{LeaderEpoch, Offset};
 
 use crate::log::Log;
 use crate::log::producer_tracker::ProducerTracker;
-use ringlane_protocol::batch::{Batch, BatchHeader, NO_TIMESTAMP, Producer};
-use ringlane_protocol::{LeaderEpoch, Offset};
 
 /// An empty batch of no producer, which only takes up offsets.
 pub fn filler(base_offset: Offset, last_offset_delta: i32, leader_epoch: LeaderEpoch) -> Batch {

@@ -4,11 +4,11 @@
 //! entries after the last whole page live in memory and in checkpoints.
 
 use bytes::{Buf, BufMut, Bytes};
-
-use crate::position::FilePosition;
 use ringlane_protocol::batch::BatchHeader;
 use ringlane_protocol::{Offset, Timestamp};
 use ringlane_runtime::{AlignedBuf, BLOCK};
+
+use crate::position::FilePosition;
 
 /// A batch gets an entry if it starts this far after the last that did. A lookup reads past at most
 /// this much, and the index is under 0.1% of its segment.

@@ -17,11 +17,12 @@ pub(crate) mod segment_info;
 use std::cell::{Cell, Ref, RefCell, RefMut};
 use std::ops::Range;
 
+use ringlane_protocol::{LeaderEpoch, Offset, Timestamp, TopicIdPartition};
+use ringlane_runtime::Gate;
+
 use crate::log::contents::{Contents, Generation};
 use crate::log::producer_tracker::ProducerTracker;
 use crate::log::segment_info::SegmentInfo;
-use ringlane_protocol::{LeaderEpoch, Offset, Timestamp, TopicIdPartition};
-use ringlane_runtime::Gate;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct LogName {

@@ -1,9 +1,10 @@
 //! What a log asks of its producer state: Kafka's `ProducerStateManager`, as the log sees it.
 
-use crate::read::aborted_txns::AbortedTxnIndex;
 use ringlane_protocol::batch::{BatchHeader, Marker};
 use ringlane_protocol::{Offset, Timestamp};
 use ringlane_schema::ClusterVersion;
+
+use crate::read::aborted_txns::AbortedTxnIndex;
 
 /// The producer state of a log, which follows from its batches alone. It is checkpointed and recovered with the log.
 /// The broker uses [`ProducerState`](crate::ProducerState); tests use a digest of the batches.

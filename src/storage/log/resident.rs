@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytes::Bytes;
+use ringlane_runtime::{AlignedBuf, BLOCK};
 
 use crate::position::FilePosition;
-use ringlane_runtime::{AlignedBuf, BLOCK};
 
 const MAX_CHUNK_BYTES: usize = 256 << 10;
 

@@ -4,15 +4,15 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use ringlane_protocol::batch::BatchHeader;
+use ringlane_protocol::{Offset, Timestamp};
+use ringlane_runtime::AlignedBuf;
 
 use crate::log::index;
 use crate::log::index::{INTERVAL_BYTES, IndexEntry, PAGE_ENTRIES};
 use crate::log::resident::{BatchStart, Resident};
 use crate::log::segment_info::SegmentInfo;
 use crate::position::FilePosition;
-use ringlane_protocol::batch::BatchHeader;
-use ringlane_protocol::{Offset, Timestamp};
-use ringlane_runtime::AlignedBuf;
 
 pub(crate) type SharedSegment = Rc<RefCell<Segment>>;
 

@@ -1,8 +1,9 @@
 //! The description of a segment, and its conversion to and from the form in checkpoints and the journal.
 
-use crate::position::FilePosition;
 use ringlane_protocol::{Offset, Timestamp};
 use ringlane_schema::storage as stored;
+
+use crate::position::FilePosition;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct SegmentInfo {

@@ -9,6 +9,10 @@ mod tests;
 mod transactions;
 
 use flatbuffers::FlatBufferBuilder;
+use ringlane_protocol::batch::{BatchHeader, Marker, Serial, sequence_after};
+use ringlane_protocol::{ErrorCode, Offset, ProducerEpoch, ProducerId, Timestamp};
+use ringlane_schema::partition::{PartitionState, PartitionStateArgs};
+use ringlane_schema::{ClusterVersion, partition as stored, verified};
 
 use crate::log::producer_tracker::ProducerTracker;
 use crate::producer_state::table::{
@@ -16,10 +20,6 @@ use crate::producer_state::table::{
 };
 use crate::producer_state::transactions::Transactions;
 use crate::read::aborted_txns::AbortedTxnIndex;
-use ringlane_protocol::batch::{BatchHeader, Marker, Serial, sequence_after};
-use ringlane_protocol::{ErrorCode, Offset, ProducerEpoch, ProducerId, Timestamp};
-use ringlane_schema::partition::{PartitionState, PartitionStateArgs};
-use ringlane_schema::{ClusterVersion, partition as stored, verified};
 
 /// The memory of one aborted transaction, with the room that its list keeps for growth.
 const ABORT_BYTES: usize = 64;

@@ -9,7 +9,6 @@ use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 
 use bytes::Buf;
-
 use ringlane_protocol::batch::{BatchHeader, Serial, sequence_after};
 use ringlane_protocol::{Offset, ProducerEpoch, ProducerId, Timestamp, varint};
 use ringlane_schema::partition as stored;

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use rustc_hash::FxHashMap;
-
-use crate::read::aborted_txns::{AbortedTxn, AbortedTxnIndex};
 use ringlane_protocol::batch::{BatchHeader, Marker, Serial};
 use ringlane_protocol::{Offset, ProducerEpoch, ProducerId};
 use ringlane_schema::partition::{AbortedTransactionT, TransactionsT, UnstableT};
+use rustc_hash::FxHashMap;
+
+use crate::read::aborted_txns::{AbortedTxn, AbortedTxnIndex};
 
 /// A reader gets an index of about this many aborted transactions, so that a fetch costs the same however many
 /// follow.

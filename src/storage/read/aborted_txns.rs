@@ -7,6 +7,9 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
+use ringlane_protocol::batch::{Batch, BatchHeader, HEADER_BYTES, Marker};
+use ringlane_protocol::{Offset, ProducerId};
+use ringlane_runtime::Gate;
 use rustc_hash::FxHashMap;
 
 use crate::error::ReadError;
@@ -15,9 +18,6 @@ use crate::log::contents::Generation;
 use crate::log::producer_tracker::ProducerTracker;
 use crate::read::{ReadRequest, Slice};
 use crate::store::Store;
-use ringlane_protocol::batch::{Batch, BatchHeader, HEADER_BYTES, Marker};
-use ringlane_protocol::{Offset, ProducerId};
-use ringlane_runtime::Gate;
 
 /// A search goes on for this many bytes, so that the reads that follow can use its result too.
 const SEARCH_BYTES: usize = 4 << 20;

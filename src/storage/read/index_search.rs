@@ -1,6 +1,9 @@
 //! Searching a segment's index. A damaged index is rebuilt from the segment, so it never loses records.
 
 use bytes::{Buf, Bytes};
+use ringlane_protocol::batch::HEADER_BYTES;
+use ringlane_protocol::{Offset, Timestamp};
+use ringlane_runtime::{AlignedBuf, BLOCK, Flush, Open};
 
 use crate::error::ReadError;
 use crate::log::index::{IndexEntry, PAGE_ENTRIES};
@@ -13,9 +16,6 @@ use crate::read::segment_file::check_header;
 use crate::store::Store;
 use crate::store::files::{FileName, Part};
 use crate::throttle::throttled;
-use ringlane_protocol::batch::HEADER_BYTES;
-use ringlane_protocol::{Offset, Timestamp};
-use ringlane_runtime::{AlignedBuf, BLOCK, Flush, Open};
 
 fn start_of(segment: &Segment) -> IndexEntry {
     IndexEntry::new(segment.info.base_offset, FilePosition::ZERO, None)

@@ -10,6 +10,9 @@ mod segment_file;
 pub(crate) mod timestamps;
 
 use bytes::{Buf, Bytes};
+use ringlane_protocol::batch::{Batch, BatchHeader, HEADER_BYTES};
+use ringlane_protocol::{Offset, batch};
+use ringlane_runtime::{BLOCK, yield_if_due};
 
 use crate::error::ReadError;
 use crate::log::Log;
@@ -19,9 +22,6 @@ use crate::log::segment::{Segment, SharedSegment};
 use crate::position::FilePosition;
 use crate::store::Store;
 use crate::store::files::{FileName, Part};
-use ringlane_protocol::batch::{Batch, BatchHeader, HEADER_BYTES};
-use ringlane_protocol::{Offset, batch};
-use ringlane_runtime::{BLOCK, yield_if_due};
 
 /// The size of one read of a scan.
 const SCAN_BYTES: usize = 128 << 10;

@@ -4,6 +4,9 @@ use std::io;
 use std::ops::Range;
 
 use bytes::Bytes;
+use ringlane_protocol::batch;
+use ringlane_protocol::batch::{BatchHeader, HEADER_BYTES};
+use ringlane_runtime::AlignedBuf;
 
 use crate::error::{ReadError, is_transient};
 use crate::log::Log;
@@ -14,9 +17,6 @@ use crate::position::FilePosition;
 use crate::read::{ReadRequest, Slice};
 use crate::store::Store;
 use crate::store::files::{FileName, Part};
-use ringlane_protocol::batch;
-use ringlane_protocol::batch::{BatchHeader, HEADER_BYTES};
-use ringlane_runtime::AlignedBuf;
 
 impl<S: ProducerTracker> Store<S> {
     /// Reads and verifies batches from the segment's file. The slice has one part.

@@ -1,13 +1,14 @@
 //! Finding offsets by timestamp, for ListOffsets (KIP-79), and the offset of the max timestamp (KIP-734).
 
+use ringlane_protocol::batch::{Batch, NO_TIMESTAMP};
+use ringlane_protocol::{LeaderEpoch, Offset, Timestamp};
+
 use crate::error::ReadError;
 use crate::log::Log;
 use crate::log::index::IndexEntry;
 use crate::log::producer_tracker::ProducerTracker;
 use crate::position::FilePosition;
 use crate::store::Store;
-use ringlane_protocol::batch::{Batch, NO_TIMESTAMP};
-use ringlane_protocol::{LeaderEpoch, Offset, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TimestampAndOffset {

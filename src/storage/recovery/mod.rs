@@ -13,6 +13,10 @@ pub(crate) mod validation;
 
 use std::rc::Rc;
 
+use ringlane_runtime::{BLOCK, Disk, spawn, yield_if_due};
+use ringlane_schema::storage::ShardCheckpoint;
+use ringlane_schema::verified;
+
 use crate::data_dir::StoreLocation;
 use crate::error::OpenError;
 use crate::journal::Journal;
@@ -24,9 +28,6 @@ use crate::store::files::Files;
 use crate::store::space::SpaceClaims;
 use crate::store::{Limits, Recovered, Store};
 use crate::write::checkpoint;
-use ringlane_runtime::{BLOCK, Disk, spawn, yield_if_due};
-use ringlane_schema::storage::ShardCheckpoint;
-use ringlane_schema::verified;
 
 /// The journal grows by a file only while there is room for this many.
 const GROWTH_HEADROOM: i64 = 16;

@@ -3,6 +3,7 @@
 use std::io;
 use std::rc::Rc;
 
+use ringlane_runtime::yield_if_due;
 use rustc_hash::FxHashMap;
 
 use crate::data_dir::StoreLocation;
@@ -10,7 +11,6 @@ use crate::log::producer_tracker::ProducerTracker;
 use crate::log::{Log, LogName};
 use crate::store::files::{FileName, Files, Part};
 use crate::verify::orphans::{Orphan, OrphanTable};
-use ringlane_runtime::yield_if_due;
 
 impl Files {
     /// Removes the shard's segment files that `logs` do not name, marks segments whose files are missing or short as

@@ -3,6 +3,7 @@
 
 use std::rc::Rc;
 
+use ringlane_protocol::batch::{BatchHeader, HEADER_BYTES};
 use rustc_hash::FxHashMap;
 
 use crate::journal::entry::{Append, Change, Entry, head_bytes};
@@ -12,7 +13,6 @@ use crate::log::segment::Segment;
 use crate::log::{Log, LogName};
 use crate::recovery::validation;
 use crate::store::log_table::LogTable;
-use ringlane_protocol::batch::{BatchHeader, HEADER_BYTES};
 
 pub(super) struct Replay<S> {
     logs: FxHashMap<u64, Rc<Log<S>>>,

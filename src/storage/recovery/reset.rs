@@ -8,6 +8,8 @@ use std::io;
 use std::path::Path;
 use std::rc::Rc;
 
+use ringlane_runtime::{Disk, Open};
+
 use crate::data_dir::{StoreLocation, make_directory};
 use crate::error::OpenError;
 use crate::journal::{FILE_PREFIX, Journal};
@@ -17,7 +19,6 @@ use crate::store::files::{FileName, Files, Part};
 use crate::store::{Limits, Store};
 use crate::verify::orphans::orphan_all;
 use crate::write::checkpoint;
-use ringlane_runtime::{Disk, Open};
 
 const ASIDE_PREFIX: &str = "damaged-";
 /// Empty files that say how far a reset has come, so that the next one keeps what it has set aside.

@@ -8,6 +8,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use futures::StreamExt;
+use ringlane_runtime::{Disk, yield_if_due};
 
 use crate::data_dir::{DataDir, GENERATION_PREFIX, Manifest, make_directory};
 use crate::error::OpenError;
@@ -17,7 +18,6 @@ use crate::store::space::SpaceClaims;
 use crate::store::{Limits, Store};
 use crate::write::checkpoint;
 use crate::write::write_behind::WRITE_DEPTH;
-use ringlane_runtime::{Disk, yield_if_due};
 
 impl DataDir {
     /// Returns the manifest that the stores of `shards` shards can be opened with.

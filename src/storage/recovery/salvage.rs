@@ -9,6 +9,9 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
+use ringlane_protocol::batch::Batch;
+use ringlane_protocol::{LeaderEpoch, Offset, TopicIdPartition};
+use ringlane_runtime::{DirEntry, Disk, Open, ReadOnlyDisk};
 use rustc_hash::FxHashMap;
 
 use crate::data_dir::StoreLocation;
@@ -22,9 +25,6 @@ use crate::record_file::{intact_records, read_file};
 use crate::store::files::{FileName, Part};
 use crate::verify::scanner::Scanner;
 use crate::write::checkpoint;
-use ringlane_protocol::batch::Batch;
-use ringlane_protocol::{LeaderEpoch, Offset, TopicIdPartition};
-use ringlane_runtime::{DirEntry, Disk, Open, ReadOnlyDisk};
 
 /// In a shard's directory: the logs that an unfinished rebuild has put among the damaged ones.
 const COPIES: &str = "repair.copies";

@@ -3,15 +3,16 @@
 //! A checksum shows only that bytes are as they were written. If they were wrong by then, the store is reported as
 //! damaged, and nothing overflows. Test: `extreme_numbers_under_right_checksums_cause_no_panic`.
 
+use ringlane_protocol::Offset;
+use ringlane_runtime::{BLOCK, block_floor};
+use ringlane_schema::storage::{JournalPositionT, LogCheckpointT};
+
 use crate::journal::entry::Change;
 use crate::log::contents::Contents;
 use crate::log::index;
 use crate::log::index::{INTERVAL_BYTES, PAGE_ENTRIES};
 use crate::log::producer_tracker::ProducerTracker;
 use crate::log::segment_info::SegmentInfo;
-use ringlane_protocol::Offset;
-use ringlane_runtime::{BLOCK, block_floor};
-use ringlane_schema::storage::{JournalPositionT, LogCheckpointT};
 
 /// No counter gets this far, and the sum of two that are below it cannot overflow.
 const NUMBER_LIMIT: u64 = 1 << 62;

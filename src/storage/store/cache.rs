@@ -8,10 +8,11 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use ringlane_runtime::{Signal, now};
+
 use crate::log::Log;
 use crate::log::segment::SharedSegment;
 use crate::position::FilePosition;
-use ringlane_runtime::{Signal, now};
 
 /// Chunks are evicted at this age, so that an idle broker frees its memory. Consumers at the log end read far
 /// sooner.

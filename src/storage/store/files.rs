@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use ringlane_protocol::{Offset, TopicIdPartition};
+use ringlane_runtime::{Disk, File, Open, now};
 use rustc_hash::FxHashMap;
 
 use crate::log::producer_tracker::ProducerTracker;
 use crate::log::segment_info::SegmentInfo;
 use crate::log::{Log, LogName};
-use ringlane_protocol::{Offset, TopicIdPartition};
-use ringlane_runtime::{Disk, File, Open, now};
 
 const CLOSE_AFTER: Duration = Duration::from_secs(60);
 

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
+use ringlane_protocol::TopicIdPartition;
 use rustc_hash::FxHashMap;
 
 use crate::journal::entry::Change;
@@ -10,7 +11,6 @@ use crate::log::contents::Contents;
 use crate::log::producer_tracker::ProducerTracker;
 use crate::log::{Log, LogName};
 use crate::store::Store;
-use ringlane_protocol::TopicIdPartition;
 
 pub(crate) struct LogTable<S> {
     by_incarnation: RefCell<FxHashMap<u64, Rc<Log<S>>>>,

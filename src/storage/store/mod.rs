@@ -12,6 +12,8 @@ pub(crate) mod stats;
 
 use std::path::{Path, PathBuf};
 
+use ringlane_runtime::Disk;
+
 use crate::compaction::LogCleaner;
 use crate::journal::{Journal, JournalSize};
 use crate::log::producer_tracker::ProducerTracker;
@@ -26,7 +28,6 @@ use crate::write::checkpoint::Checkpointer;
 use crate::write::commit_queue::CommitQueue;
 use crate::write::removal::RemovalQueue;
 use crate::write::write_behind::WriteBehind;
-use ringlane_runtime::Disk;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {

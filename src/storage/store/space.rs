@@ -8,9 +8,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use ringlane_runtime::{BLOCK, Disk, now};
+
 use crate::log::producer_tracker::ProducerTracker;
 use crate::store::Store;
-use ringlane_runtime::{BLOCK, Disk, now};
 
 /// Space that producers may not use. It is kept for the controller, the filesystem and the broker's own records.
 const RESERVE_BYTES: i64 = 8 << 20;

@@ -2,11 +2,12 @@
 
 use std::rc::Rc;
 
-use super::fixture::*;
-use crate::DataDir;
 use ringlane_protocol::batch::Batch;
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{DirectDisk, Disk, start_thread};
+
+use super::fixture::*;
+use crate::DataDir;
 
 async fn write(disk: Rc<dyn Disk>, directory: DataDir) -> Vec<Batch> {
     let store = &open_shards(disk, &directory, 1, TINY).await.unwrap()[0];

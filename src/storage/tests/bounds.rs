@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use ringlane_runtime::sim::{self, SimDisk};
+use ringlane_runtime::{BLOCK, sleep};
+
 use super::fixture::*;
 use crate::Limits;
 use crate::write::write_behind::WRITE_DEPTH;
-use ringlane_runtime::sim::{self, SimDisk};
-use ringlane_runtime::{BLOCK, sleep};
 
 /// Counted from the segments themselves, not from the cache's books.
 fn resident_bytes(logs: &[TestLog]) -> usize {

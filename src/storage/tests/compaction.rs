@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use super::fixture::*;
-use crate::{CleanerConfig, CompactError, ReadError, ReadPlan, ReadRequest, RewriteError};
 use ringlane_protocol::batch::{Batch, BatchBuilder, Compression, Header, Producer};
 use ringlane_protocol::{Offset, Timestamp};
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{sleep, wall_ms};
+
+use super::fixture::*;
+use crate::{CleanerConfig, CompactError, ReadError, ReadPlan, ReadRequest, RewriteError};
 
 const MEMORY: usize = 1 << 20;
 

@@ -6,15 +6,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures::channel::oneshot;
-
-use super::fixture::*;
-use crate::filler;
-use crate::{AppendCheck, ProducerState};
-use crate::{CleanerConfig, Log, ReadRequest, Store};
 use ringlane_protocol::batch::{Batch, BatchBuilder, BatchHeader, Producer};
 use ringlane_protocol::{LeaderEpoch, Offset, Timestamp};
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{sleep, spawn, wall_ms};
+
+use super::fixture::*;
+use crate::{AppendCheck, CleanerConfig, Log, ProducerState, ReadRequest, Store, filler};
 
 const PRODUCERS: i64 = 3;
 const SEGMENT_BYTES: u64 = 6_000;

@@ -5,13 +5,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures::channel::oneshot;
+use ringlane_runtime::sim::{self, SimDisk};
+use ringlane_runtime::sleep;
 
 use super::fixture::*;
 use super::model::LOST;
 use super::workload::{History, Shape};
 use crate::Limits;
-use ringlane_runtime::sim::{self, SimDisk};
-use ringlane_runtime::sleep;
 
 const SMALL_LOGS: Shape = Shape {
     logs: 6,

@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::fixture::*;
-use crate::{Limits, OpenError, ReadError, ReadRequest, Store};
 use ringlane_protocol::Offset;
 use ringlane_protocol::batch::Batch;
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{BLOCK, Disk, sleep};
+
+use super::fixture::*;
+use crate::{Limits, OpenError, ReadError, ReadRequest, Store};
 
 const SHARDS: u32 = 2;
 

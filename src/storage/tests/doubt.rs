@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::fixture::*;
-use crate::OpenError;
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{BLOCK, sleep};
+
+use super::fixture::*;
+use crate::OpenError;
 
 async fn has_no_doubt(disk: &SimDisk) -> bool {
     one_life(disk, TINY, async |store| !store.is_in_doubt()).await

@@ -6,13 +6,13 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use bytes::Buf;
-use uuid::Uuid;
-
-use crate::*;
 use ringlane_protocol::batch::{Batch, BatchBuilder, BatchHeader, Compression, Producer};
 use ringlane_protocol::{NodeId, Offset, Timestamp, TopicIdPartition};
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{BLOCK, Disk, sleep, wall_ms};
+use uuid::Uuid;
+
+use crate::*;
 
 /// Small enough that a few hundred kilobytes reach every limit.
 pub const TINY: Limits = Limits {

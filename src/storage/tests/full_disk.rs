@@ -3,11 +3,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::fixture::*;
-use crate::{JournalSize, Limits, OpenError};
 use ringlane_protocol::batch::Batch;
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::sleep;
+
+use super::fixture::*;
+use crate::{JournalSize, Limits, OpenError};
 
 /// The journal's files are as small as a broker's can be.
 const LIMITS: Limits = Limits {

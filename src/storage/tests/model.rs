@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
+use ringlane_protocol::batch::Batch;
+use ringlane_protocol::{Offset, Timestamp};
 use rustc_hash::FxHashMap;
 
 use super::fixture::{Digest, TestLog};
 use crate::{ProducerTracker, TimestampAndOffset};
-use ringlane_protocol::batch::Batch;
-use ringlane_protocol::{Offset, Timestamp};
 
 pub const LOST: &str = "something acknowledged was lost";
 

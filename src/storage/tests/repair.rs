@@ -6,14 +6,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-
-use super::fixture::*;
-use crate::ProducerState;
-use crate::*;
 use ringlane_protocol::batch::{Batch, BatchBuilder, Marker, Producer, Serial};
 use ringlane_protocol::{Offset, Timestamp};
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{Disk, sleep, wall_ms};
+
+use super::fixture::*;
+use crate::{ProducerState, *};
 
 const SEGMENT_BYTES: u64 = 30_000;
 const COUNT: i64 = 60;

@@ -1,10 +1,11 @@
 //! Retention by age and by size.
 
-use super::fixture::*;
-use crate::{DeletionReason, RetentionConfig};
 use ringlane_protocol::batch::{Batch, BatchBuilder, Producer};
 use ringlane_protocol::{Offset, Timestamp};
 use ringlane_runtime::sim::{self, SimDisk};
+
+use super::fixture::*;
+use crate::{DeletionReason, RetentionConfig};
 
 const KEEP_ALL: RetentionConfig = RetentionConfig {
     retention_ms: None,

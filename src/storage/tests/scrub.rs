@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::fixture::*;
-use crate::Scrubber;
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{sleep, spawn};
+
+use super::fixture::*;
+use crate::Scrubber;
 
 const HOUR: Duration = Duration::from_secs(3600);
 

@@ -5,13 +5,13 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use super::fixture::*;
-use crate::ProducerState;
-use crate::{Log, ReadRequest, Store};
 use ringlane_protocol::batch::{Batch, BatchBuilder, Compression, Marker, Producer, Serial};
 use ringlane_protocol::{Offset, Timestamp};
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::wall_ms;
+
+use super::fixture::*;
+use crate::{Log, ProducerState, ReadRequest, Store};
 
 const PRODUCERS: i64 = 4;
 

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use super::fixture::*;
-use crate::filler;
-use crate::{ReadError, ReadRequest, SegmentInfo};
 use ringlane_protocol::batch::{Batch, BatchBuilder, Producer};
 use ringlane_protocol::{LeaderEpoch, Offset, Timestamp};
 use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::sleep;
+
+use super::fixture::*;
+use crate::{ReadError, ReadRequest, SegmentInfo, filler};
 
 fn one_batch_at(offset: i64, end_offset: i64) -> ReadRequest {
     ReadRequest {

@@ -6,12 +6,13 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::fixture::*;
-use super::model::{Model, Written};
-use crate::{CleanerConfig, ReadError, ReadPlan, ReadRequest, RetentionConfig};
 use ringlane_protocol::batch::{BatchBuilder, Compression, Producer};
 use ringlane_protocol::{Offset, Timestamp};
 use ringlane_runtime::{sleep, spawn, wall_ms};
+
+use super::fixture::*;
+use super::model::{Model, Written};
+use crate::{CleanerConfig, ReadError, ReadPlan, ReadRequest, RetentionConfig};
 
 /// How much a run writes.
 #[derive(Clone, Copy)]

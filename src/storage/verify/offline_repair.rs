@@ -8,6 +8,9 @@ use std::io;
 use std::ops::Range;
 use std::rc::Rc;
 
+use ringlane_protocol::batch::{Batch, BatchHeader};
+use ringlane_protocol::{LeaderEpoch, Offset};
+
 use crate::journal::entry::Change;
 use crate::log::Log;
 use crate::log::filler::fillers;
@@ -15,8 +18,6 @@ use crate::log::producer_tracker::ProducerTracker;
 use crate::log::segment::Segment;
 use crate::store::Store;
 use crate::verify::segment_scan::ScanItem;
-use ringlane_protocol::batch::{Batch, BatchHeader};
-use ringlane_protocol::{LeaderEpoch, Offset};
 
 const WRITE_BYTES: u64 = 4 << 20;
 

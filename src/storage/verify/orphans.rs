@@ -9,6 +9,8 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use ringlane_protocol::{Offset, TopicIdPartition};
+use ringlane_runtime::{Disk, Open, yield_if_due};
 
 use crate::data_dir::StoreLocation;
 use crate::log::LogName;
@@ -19,8 +21,6 @@ use crate::store::files::{FileName, Part};
 use crate::verify::repair::RepairRequest;
 use crate::verify::repair_source::BatchRun;
 use crate::verify::scanner::Scanner;
-use ringlane_protocol::{Offset, TopicIdPartition};
-use ringlane_runtime::{Disk, Open, yield_if_due};
 
 const SUFFIX: &str = ".orphan";
 

@@ -16,6 +16,9 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use ringlane_protocol::batch::Batch;
+use ringlane_protocol::{LeaderEpoch, Offset, batch};
+use ringlane_runtime::yield_if_due;
 
 use crate::journal::entry::Change;
 use crate::log::Log;
@@ -26,9 +29,6 @@ use crate::log::segment_info::SegmentInfo;
 use crate::store::Store;
 use crate::verify::segment_scan::ScanItem;
 use crate::write::new_segment::{NewSegment, RewriteError};
-use ringlane_protocol::batch::Batch;
-use ringlane_protocol::{LeaderEpoch, Offset, batch};
-use ringlane_runtime::yield_if_due;
 
 /// One write delays a journal commit by no more than a bulk append does.
 const WRITE_BYTES: usize = 256 << 10;

@@ -1,6 +1,8 @@
 //! Serving another replica's repair: whatever is intact of a range, even in a damaged segment.
 
 use bytes::Bytes;
+use ringlane_protocol::Offset;
+use ringlane_protocol::batch::Batch;
 
 use crate::error::ReadError;
 use crate::log::Log;
@@ -10,8 +12,6 @@ use crate::read::ReadRequest;
 use crate::store::Store;
 use crate::verify::repair::RepairRequest;
 use crate::verify::segment_scan::ScanItem;
-use ringlane_protocol::Offset;
-use ringlane_protocol::batch::Batch;
 
 /// Collects consecutive batches, up to a size that the last may exceed.
 pub(crate) struct BatchRun {

@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::{Buf, Bytes};
-
-use crate::position::FilePosition;
 use ringlane_protocol::Offset;
 use ringlane_protocol::batch::{Batch, BatchHeader, HEADER_BYTES};
 use ringlane_runtime::{AlignedBuf, BLOCK, File, yield_if_due};
+
+use crate::position::FilePosition;
 
 const WINDOW_BYTES: usize = 1 << 20;
 

@@ -7,6 +7,9 @@
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use ringlane_protocol::Offset;
+use ringlane_runtime::{BLOCK, now, sleep, sleep_until, yield_if_due};
+
 use crate::clock::wall_time;
 use crate::error::{is_transient, retry_transient};
 use crate::log::Log;
@@ -17,8 +20,6 @@ use crate::record_file::{RecordWriter, read_records};
 use crate::store::Store;
 use crate::verify::scrub_state::{ScrubFinding, ScrubState};
 use crate::verify::segment_scan::{Hole, ONLINE_WINDOW_BYTES, ScanItem};
-use ringlane_protocol::Offset;
-use ringlane_runtime::{BLOCK, now, sleep, sleep_until, yield_if_due};
 
 const STATE_FILE: &str = "scrub";
 /// A crash repeats at most this much of the work.

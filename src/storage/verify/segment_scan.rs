@@ -5,6 +5,10 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::rc::Rc;
 
+use ringlane_protocol::Offset;
+use ringlane_protocol::batch::{Batch, BatchHeader};
+use ringlane_runtime::{Open, ReadOnlyDisk};
+
 use crate::data_dir::StoreLocation;
 use crate::error::{OpenError, is_transient};
 use crate::log::Log;
@@ -16,9 +20,6 @@ use crate::store::files::{FileName, Part};
 use crate::store::space::SpaceClaims;
 use crate::store::{Limits, Store};
 use crate::verify::scanner::Scanner;
-use ringlane_protocol::Offset;
-use ringlane_protocol::batch::{Batch, BatchHeader};
-use ringlane_runtime::{Open, ReadOnlyDisk};
 
 /// The size of one read in a running store. It delays a journal commit by no more than a bulk append does.
 pub(super) const ONLINE_WINDOW_BYTES: usize = 256 << 10;

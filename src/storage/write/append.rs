@@ -2,6 +2,10 @@
 
 use std::rc::Rc;
 
+use ringlane_protocol::Timestamp;
+use ringlane_protocol::batch::Batch;
+use ringlane_runtime::BLOCK;
+
 use crate::clock::wall_time;
 use crate::journal::entry::{Append, Change};
 use crate::log::Log;
@@ -11,9 +15,6 @@ use crate::position::FilePosition;
 use crate::store::Store;
 use crate::write::commit_queue::Queued;
 use crate::write::retention::exceeds_time_span;
-use ringlane_protocol::Timestamp;
-use ringlane_protocol::batch::Batch;
-use ringlane_runtime::BLOCK;
 
 /// When a log rolls a new segment: Kafka's `segment.bytes` and `segment.ms`.
 #[derive(Clone, Copy, Debug)]

@@ -10,6 +10,10 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use flatbuffers::FlatBufferBuilder;
+use ringlane_protocol::{Offset, TopicIdPartition};
+use ringlane_runtime::{Disk, Gate, yield_if_due};
+use ringlane_schema::storage::{JournalPositionT, LogCheckpoint, LogCheckpointT, ShardCheckpointT};
+use ringlane_schema::{ClusterVersion, verified};
 use uuid::Uuid;
 
 use crate::compaction::checkpoint::{CleanerCheckpoint, TombstoneRange};
@@ -25,10 +29,6 @@ use crate::log::{Log, LogName, index};
 use crate::record_file::RecordWriter;
 use crate::recovery::validation;
 use crate::store::Store;
-use ringlane_protocol::{Offset, TopicIdPartition};
-use ringlane_runtime::{Disk, Gate, yield_if_due};
-use ringlane_schema::storage::{JournalPositionT, LogCheckpoint, LogCheckpointT, ShardCheckpointT};
-use ringlane_schema::{ClusterVersion, verified};
 
 /// This many logs are captured before their segments are written, which bounds the memory that a checkpoint takes.
 const LOGS_AT_ONCE: usize = 64;

@@ -6,6 +6,9 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Instant;
 
+use ringlane_protocol::Offset;
+use ringlane_runtime::{Signal, now};
+
 use crate::journal::entry::{Append, Change};
 use crate::log::Log;
 use crate::log::append_times::RESOLUTION_MS;
@@ -13,8 +16,6 @@ use crate::log::contents::{BatchTime, Contents};
 use crate::log::producer_tracker::ProducerTracker;
 use crate::log::segment::SharedSegment;
 use crate::store::Store;
-use ringlane_protocol::Offset;
-use ringlane_runtime::{Signal, now};
 
 /// A larger write gains no throughput, and holds up the acknowledgements at its front.
 pub(super) const MAX_COMMIT_BYTES: u64 = 2 << 20;

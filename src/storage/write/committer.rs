@@ -9,6 +9,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use ringlane_protocol::batch::{BatchHeader, HEADER_BYTES};
+use ringlane_runtime::{now, timeout};
 
 use crate::error::{halt, is_transient};
 use crate::journal::commit::Commit;
@@ -20,8 +22,6 @@ use crate::store::Store;
 use crate::write::commit_queue::{ENTRY_BYTES, MAX_COMMIT_BYTES, Queued};
 use crate::write::removal::Removal;
 use crate::write::write_behind::WRITE_DEPTH;
-use ringlane_protocol::batch::{BatchHeader, HEADER_BYTES};
-use ringlane_runtime::{now, timeout};
 
 /// After this long without a change, the last commit is sealed.
 const SEAL_AFTER: Duration = Duration::from_millis(100);

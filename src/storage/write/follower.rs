@@ -3,14 +3,15 @@
 
 use std::rc::Rc;
 
+use ringlane_protocol::batch::{Batch, HEADER_BYTES};
+use ringlane_protocol::{LeaderEpoch, Offset, Timestamp};
+
 use crate::journal::entry::Change;
 use crate::log::Log;
 use crate::log::filler::{filler, is_filler};
 use crate::log::producer_tracker::ProducerTracker;
 use crate::store::Store;
 use crate::write::append::RollConfig;
-use ringlane_protocol::batch::{Batch, HEADER_BYTES};
-use ringlane_protocol::{LeaderEpoch, Offset, Timestamp};
 
 impl<S: ProducerTracker> Store<S> {
     /// Gives an empty log the leader's producer snapshot for the batches before the log start offset. Requires

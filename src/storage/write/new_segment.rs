@@ -5,6 +5,9 @@ use std::io;
 use std::ops::Range;
 use std::rc::Rc;
 
+use ringlane_protocol::batch::Batch;
+use ringlane_protocol::{Offset, Timestamp};
+
 use crate::error::{halt, is_transient};
 use crate::journal::entry::Change;
 use crate::log::Log;
@@ -14,8 +17,6 @@ use crate::log::segment_info::SegmentInfo;
 use crate::store::Store;
 use crate::throttle::throttled;
 use crate::write::removal::Removal;
-use ringlane_protocol::batch::Batch;
-use ringlane_protocol::{Offset, Timestamp};
 
 #[derive(Debug, thiserror::Error)]
 pub enum RewriteError {

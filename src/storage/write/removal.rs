@@ -6,6 +6,8 @@ use std::collections::VecDeque;
 use std::io;
 use std::rc::Rc;
 
+use ringlane_runtime::Signal;
+
 use crate::log::Log;
 use crate::log::producer_tracker::ProducerTracker;
 use crate::log::resident::Resident;
@@ -14,7 +16,6 @@ use crate::log::segment_info::SegmentInfo;
 use crate::store::Store;
 use crate::store::files::{FileName, Part};
 use crate::throttle::throttled;
-use ringlane_runtime::Signal;
 
 /// Large files are freed in steps of this size. On a filesystem that discards freed blocks, freeing gigabytes at
 /// once blocks every write for most of a second.

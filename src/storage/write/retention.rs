@@ -6,14 +6,15 @@
 
 use std::rc::Rc;
 
+use ringlane_protocol::batch::BatchHeader;
+use ringlane_protocol::{Offset, Timestamp};
+
 use crate::journal::entry::Change;
 use crate::log::Log;
 use crate::log::append_times::AppendTimes;
 use crate::log::producer_tracker::ProducerTracker;
 use crate::log::segment_info::SegmentInfo;
 use crate::store::Store;
-use ringlane_protocol::batch::BatchHeader;
-use ringlane_protocol::{Offset, Timestamp};
 
 #[derive(Clone, Copy, Debug)]
 pub struct RetentionConfig {

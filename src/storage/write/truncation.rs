@@ -7,6 +7,8 @@
 
 use std::rc::Rc;
 
+use ringlane_protocol::Offset;
+
 use crate::error::{ReadError, halt, is_transient};
 use crate::journal::entry::Change;
 use crate::log::Log;
@@ -16,7 +18,6 @@ use crate::log::segment::{Segment, SharedSegment};
 use crate::log::segment_info::SegmentInfo;
 use crate::position::FilePosition;
 use crate::store::Store;
-use ringlane_protocol::Offset;
 
 impl<S: ProducerTracker> Store<S> {
     /// Removes every batch that has an offset at or past `end_offset`, and returns once the whole log is durable.

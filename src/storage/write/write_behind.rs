@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use ringlane_runtime::{BLOCK, Flush, Open, Signal, now, timeout_at};
 
 use crate::error::retry_transient;
 use crate::log::Log;
@@ -16,7 +17,6 @@ use crate::log::segment::SharedSegment;
 use crate::position::FilePosition;
 use crate::store::Store;
 use crate::store::files::{FileName, Part};
-use ringlane_runtime::{BLOCK, Flush, Open, Signal, now, timeout_at};
 
 /// Segment writes in flight at once: enough for the filesystem to flush them together.
 pub(crate) const WRITE_DEPTH: usize = 16;

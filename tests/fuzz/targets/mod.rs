@@ -1,16 +1,15 @@
 //! What the fuzzers call. It is built into the crate, to reach parsers that are private.
 
 use bytes::Bytes;
-
-use crate::controller::encoding::unpack;
-use crate::peer::Link;
-use ringlane_metadata::Image;
-use ringlane_metadata::decode_records;
+use ringlane_metadata::{Image, decode_records};
 use ringlane_protocol::batch::{self, Batch, BatchBuilder, Compression, Marker, Producer, Rules};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiKey, NodeId, Request, RequestHeader, decode_request, encode_request};
 use ringlane_schema::peer::HeadT;
 use ringlane_storage::fuzz::{checkpoint, framing, journal, segment};
+
+use crate::controller::encoding::unpack;
+use crate::peer::Link;
 
 pub type Target = fn(&[u8]);
 

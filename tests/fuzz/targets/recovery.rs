@@ -7,6 +7,11 @@ use std::cell::RefCell;
 use std::path::PathBuf;
 use std::rc::Rc;
 
+use ringlane_protocol::batch::{Batch, BatchBuilder, Producer};
+use ringlane_protocol::{NodeId, Offset, Timestamp, TopicIdPartition};
+use ringlane_runtime::sim::{self, SimDisk};
+use ringlane_runtime::{BLOCK, Disk};
+use ringlane_schema::storage::ShardCheckpoint;
 use uuid::Uuid;
 
 use super::journal::replay::intact_payloads;
@@ -14,11 +19,6 @@ use super::record_file::read_file;
 use super::write::checkpoint;
 use super::*;
 use crate::ProducerState;
-use ringlane_protocol::batch::{Batch, BatchBuilder, Producer};
-use ringlane_protocol::{NodeId, Offset, Timestamp, TopicIdPartition};
-use ringlane_runtime::sim::{self, SimDisk};
-use ringlane_runtime::{BLOCK, Disk};
-use ringlane_schema::storage::ShardCheckpoint;
 
 const LIMITS: Limits = Limits {
     cache_bytes: 128 << 10,

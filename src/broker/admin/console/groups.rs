@@ -1,16 +1,16 @@
 //! Consumer groups with their lag, and share groups with their queues.
 
 use futures::future::join_all;
-use serde_json::{Value, json};
-
-use super::{Answer, Console, exact, page_of, search};
-use crate::admin::http::{Request, Response};
-use crate::admin::progress::{KnownBounds, Progress, is_share_group, progress_of};
 use hyper::StatusCode;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_coordinator::MAX_ID_BYTES;
 use ringlane_protocol::Offset;
 use ringlane_protocol::messages::{ListedGroup, SharePartitionCounts};
+use serde_json::{Value, json};
+
+use super::{Answer, Console, exact, page_of, search};
+use crate::admin::http::{Request, Response};
+use crate::admin::progress::{KnownBounds, Progress, is_share_group, progress_of};
 
 fn unanswered() -> Response {
     Response::error(

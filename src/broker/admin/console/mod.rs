@@ -6,11 +6,6 @@ mod records;
 mod topics;
 
 use futures::future::join_all;
-use serde_json::{Value, json};
-
-use super::http::{Request, Response};
-use crate::internal_client::Lookups;
-use crate::server::{LogLimit, shown};
 use hyper::StatusCode;
 use ringlane_common::metrics::LATENCY_BOUNDS_US;
 use ringlane_common::security::Principal;
@@ -18,6 +13,11 @@ use ringlane_common::security::acl::{CLUSTER, Operation, Resource};
 use ringlane_metadata::Broker;
 use ringlane_protocol::Offset;
 use ringlane_protocol::messages::{DescribeLoadRequest, ShardLoad};
+use serde_json::{Value, json};
+
+use super::http::{Request, Response};
+use crate::internal_client::Lookups;
+use crate::server::{LogLimit, shown};
 
 const ROWS_PER_PAGE: usize = 100;
 const SCRIPT: &str = "text/javascript; charset=utf-8";

@@ -1,9 +1,5 @@
 //! A page of one partition's records.
 
-use serde_json::{Value, json};
-
-use super::{Answer, Console, exact};
-use crate::admin::http::{Request, Response};
 use hyper::StatusCode;
 use ringlane_common::security::acl::Operation;
 use ringlane_metadata::{Partition, Topic};
@@ -11,6 +7,10 @@ use ringlane_protocol::Offset;
 use ringlane_protocol::batch::{self, BatchError, Record};
 use ringlane_protocol::messages::*;
 use ringlane_runtime::yield_if_due;
+use serde_json::{Value, json};
+
+use super::{Answer, Console, exact};
+use crate::admin::http::{Request, Response};
 
 const RECORDS: usize = 25;
 const FETCH_BYTES: i32 = 512 << 10;
@@ -108,7 +108,7 @@ impl Console<'_> {
         let (mut next, mut rows) = (from, Vec::new());
         for _ in 0..FETCHES {
             if next < end && rows.len() < RECORDS {
-                let data = self.fetch(topic, partition, next.0).await?;
+                let data = self.fetch(topic, partition, next).await?;
                 take(&data, &mut next.0, &mut rows)
                     .await
                     .map_err(unreadable)?;
@@ -127,11 +127,11 @@ impl Console<'_> {
         &self,
         topic: &Topic,
         partition: &Partition,
-        fetch_offset: i64,
+        fetch_offset: Offset,
     ) -> Result<PartitionData, Response> {
         let wanted = FetchPartition {
             partition: partition.index,
-            fetch_offset,
+            fetch_offset: fetch_offset.0,
             partition_max_bytes: FETCH_BYTES,
             ..Default::default()
         };

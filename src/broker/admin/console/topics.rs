@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use serde_json::{Value, json};
-
-use super::{Answer, Console, exact, page_of, search};
-use crate::admin::http::{Request, Response};
 use hyper::StatusCode;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_metadata::{Partition, Topic, is_internal};
 use ringlane_protocol::messages::{EARLIEST, LATEST};
+use serde_json::{Value, json};
+
+use super::{Answer, Console, exact, page_of, search};
+use crate::admin::http::{Request, Response};
 
 pub(super) fn health<'a>(partitions: impl Iterator<Item = &'a Arc<Partition>>) -> Value {
     let (mut count, mut leaderless, mut under_replicated) = (0, 0, 0);

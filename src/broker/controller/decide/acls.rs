@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::{ApiError, Draft, malformed};
 use ringlane_common::security::acl::{Acl, Filter};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
 use ringlane_schema::cluster::MetadataRecordT;
+
+use super::{ApiError, Draft, malformed};
 
 const MAX_ACLS: usize = 100_000;
 /// The ACLs that one request's filters may examine together, which bounds how long it holds the controller.

@@ -5,16 +5,18 @@
 //! reassignments from an operator's.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 
+use ringlane_metadata::planner::{
+    Availability, DiskSpace, Layout, Placement, PlacementMode, StoredReplica,
+};
+use ringlane_metadata::{Broker, Partition};
+use ringlane_protocol::{NodeId, TopicIdPartition};
+use ringlane_schema::cluster::MetadataRecordT;
+use ringlane_schema::peer::DiskUsageT;
 use rustc_hash::FxHashMap;
 
 use super::Draft;
-use ringlane_metadata::planner::{Availability, DiskSpace, Layout, PlacementMode, Placement, StoredReplica};
-use ringlane_metadata::{Broker, Partition};
-use ringlane_protocol::NodeId;
-use ringlane_protocol::TopicIdPartition;
-use ringlane_schema::cluster::MetadataRecordT;
-use ringlane_schema::peer::DiskUsageT;
 
 /// A change of leader copies nothing, so a round makes this many for each move that it may make.
 const LEADER_CHANGES_PER_MOVE: usize = 10;
@@ -27,6 +29,26 @@ pub struct Observations<'a> {
     pub gone: BTreeSet<NodeId>,
     /// An operator's move was under way at the last round. `retire` may be about to remove its node.
     pub had_other_moves: bool,
+}
+
+/// Why the controller starts a reassignment.
+#[derive(Clone, Copy)]
+enum Reason {
+    NodeGone,
+    DiskFilling,
+    GoneOrFilling,
+    Unbalanced,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::NodeGone => "a node is gone",
+            Self::DiskFilling => "a disk is filling",
+            Self::GoneOrFilling => "a node is gone or a disk is filling",
+            Self::Unbalanced => "a node has yet to get its share",
+        })
+    }
 }
 
 impl Observations<'_> {
@@ -61,9 +83,9 @@ impl Draft {
             seen.gone.iter().any(holds_any),
             may_relieve && seen.usage.keys().any(may_be_filling),
         ) {
-            (true, true) => Some("a node is gone or a disk is filling"),
-            (true, false) => Some("a node is gone"),
-            (false, true) => Some("a disk is filling"),
+            (true, true) => Some(Reason::GoneOrFilling),
+            (true, false) => Some(Reason::NodeGone),
+            (false, true) => Some(Reason::DiskFilling),
             (false, false) => None,
         };
         if let Some(reason) = reason.filter(|_| moving < max_moves) {
@@ -85,7 +107,7 @@ impl Draft {
         let leader_changes = LEADER_CHANGES_PER_MOVE * max_moves;
         let mut layout = self.layout(seen).with_budget(max_moves, leader_changes);
         layout.rebalance();
-        let started = self.start_reassignments(layout, "a node has yet to get its share");
+        let started = self.start_reassignments(layout, Reason::Unbalanced);
         if self.elect_some_preferred(leader_changes) + started == 0 {
             tracing::info!("the cluster is balanced");
             (image.live_brokers()).for_each(|it| self.set_has_share(it.id, true));
@@ -226,7 +248,7 @@ impl Draft {
     }
 
     /// Returns the number of reassignments that it started.
-    fn start_reassignments(&mut self, layout: Layout, reason: &str) -> usize {
+    fn start_reassignments(&mut self, layout: Layout, reason: Reason) -> usize {
         let (image, mut started) = (self.image.clone(), 0);
         for (partition, target) in image.partitions().zip(layout.into_nodes()) {
             let from = partition.target_nodes();

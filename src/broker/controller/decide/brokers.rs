@@ -1,19 +1,16 @@
 //! Broker registration, fencing and controlled shutdown (KIP-631).
 
+use ringlane_metadata::{Broker, BrokerSession, Doubt, LogEnd};
+use ringlane_protocol::{BrokerEpoch, ErrorCode, NodeId, TopicIdPartition};
+use ringlane_schema::cluster::{
+    BrokerState, MetadataRecordT, RecoveredLogT, RegisteredT, RegistrationT, StaleBrokerEpochT,
+    VersionRangeT,
+};
 use rustc_hash::FxHashMap;
 
 use super::refounding::lacks_log_ends_of;
 use super::{ApiError, Draft, done, malformed};
 use crate::controller::ControllerResponse;
-use ringlane_metadata::{Broker, BrokerSession, Doubt, LogEnd};
-use ringlane_protocol::BrokerEpoch;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::NodeId;
-use ringlane_protocol::TopicIdPartition;
-use ringlane_schema::cluster::{
-    BrokerState, MetadataRecordT, RecoveredLogT, RegisteredT, RegistrationT, StaleBrokerEpochT,
-    VersionRangeT,
-};
 
 const MAX_BROKERS: usize = 1000;
 

@@ -1,11 +1,11 @@
 //! ElectLeaders (KIP-460): preferred and unclean elections. [`super::reconcile`] holds the elections after a
 //! failure.
 
-use super::{ApiError, Draft, malformed};
 use ringlane_metadata::Partition;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::TopicIdPartition;
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, TopicIdPartition};
+
+use super::{ApiError, Draft, malformed};
 
 const PREFERRED: i8 = 0;
 const UNCLEAN: i8 = 1;

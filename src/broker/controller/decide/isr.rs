@@ -1,10 +1,11 @@
 //! AlterPartition (KIP-497): a leader asks to shrink or expand an ISR. Also replicas that report their own loss.
 
-use super::{ApiError, Draft, done};
-use crate::controller::ControllerResponse;
 use ringlane_metadata::{BrokerSession, Partition};
 use ringlane_protocol::{NodeId, PartitionEpoch};
 use ringlane_schema::cluster::{AlterPartitionT, IsrChangeT, LostReplicasT};
+
+use super::{ApiError, Draft, done};
+use crate::controller::ControllerResponse;
 
 impl Draft {
     /// The response says nothing of each change: the leader learns the outcome from the partition's record.

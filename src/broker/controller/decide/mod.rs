@@ -22,22 +22,19 @@ mod version;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use bytes::Bytes;
-
 pub(super) use balance::Observations;
+use bytes::Bytes;
 pub(super) use quorum::{Member, Quorum};
 pub use refounding::{HeldLog, Refounding, founding_of, refounded_term};
+use ringlane_metadata::{Image, Partition};
+use ringlane_protocol::{
+    ApiError, ApiKey, ErrorCode, NodeId, Request, RequestHeader, decode_request, encode_response,
+};
+use ringlane_schema::cluster::{KafkaFrameT, MetadataRecordT, ProducerIdBlockT, ProducerIdsT};
 pub use settings::{ResourceType, names_this_node};
 pub use topics::check_topic_name;
 
 use super::{ControllerRequest, ControllerResponse};
-use ringlane_metadata::{Image, Partition};
-use ringlane_protocol::ApiError;
-use ringlane_protocol::NodeId;
-use ringlane_protocol::{
-    ApiKey, ErrorCode, Request, RequestHeader, decode_request, encode_response,
-};
-use ringlane_schema::cluster::{KafkaFrameT, MetadataRecordT, ProducerIdBlockT, ProducerIdsT};
 
 const PRODUCER_ID_BLOCK: i64 = 1000;
 /// The memory that one forwarded admin request may decode to. The shard that forwarded it has a limit of its
@@ -130,7 +127,7 @@ impl Draft {
                     ProducerIdBlockT { start, end },
                 )))
             }
-            ControllerRequest::NONE => Err(malformed("the controller does not know this petition")),
+            ControllerRequest::NONE => Err(malformed("the controller does not know this request")),
         };
         response.unwrap_or_else(ControllerResponse::from)
     }

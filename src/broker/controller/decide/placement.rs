@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use ringlane_metadata::planner::{Availability, Layout, NodeInfo, Placement};
+use ringlane_metadata::{Broker, Partition, Replica, Topic};
+use ringlane_protocol::{ErrorCode, NodeId};
+use ringlane_schema::cluster::MetadataRecordT;
 use uuid::Uuid;
 
 use super::{ApiError, Draft};
-use ringlane_metadata::planner::{Availability, Layout, NodeInfo, Placement};
-use ringlane_metadata::{Broker, Partition, Replica, Topic};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::NodeId;
-use ringlane_schema::cluster::MetadataRecordT;
 
 /// For each partition its nodes, the preferred leader first.
 pub(super) type Assignment = Vec<Vec<NodeId>>;

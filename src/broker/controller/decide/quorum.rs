@@ -1,9 +1,10 @@
 //! DescribeQuorum (KIP-595): the voters and observers of the metadata log.
 
-use super::Draft;
 use ringlane_metadata::Image;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, Timestamp};
+
+use super::Draft;
 
 #[derive(Default)]
 pub struct Quorum {

@@ -1,10 +1,11 @@
 //! AlterClientQuotas (KIP-546).
 
-use super::{ApiError, Draft, distinct, malformed, refuse_repeated};
 use ringlane_common::security::quotas::{Entity, FETCHED, PRODUCED, WITHOUT_EFFECT};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
 use ringlane_schema::cluster::MetadataRecordT;
+
+use super::{ApiError, Draft, distinct, malformed, refuse_repeated};
 
 const MAX_ENTITIES: usize = 20_000;
 

@@ -1,12 +1,12 @@
 //! AlterPartitionReassignments (KIP-455): starting and cancelling reassignments. [`super::reconcile`]
 //! completes them.
 
-use super::{ApiError, Draft};
 use ringlane_metadata::Partition;
 use ringlane_metadata::planner::PlacementMode;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::NodeId;
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, NodeId};
+
+use super::{ApiError, Draft};
 
 impl Draft {
     pub(super) fn reassign(

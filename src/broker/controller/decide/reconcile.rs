@@ -5,11 +5,11 @@
 //! committed record. The exception is a replica in doubt, which may lack its last write. The model in
 //! `tests/elections.rs` checks that under random faults.
 
-use super::Draft;
 use ringlane_metadata::{Broker, Impairment, Partition, Topic};
-use ringlane_protocol::NodeId;
-use ringlane_protocol::TopicIdPartition;
+use ringlane_protocol::{NodeId, TopicIdPartition};
 use ringlane_schema::cluster::MetadataRecordT;
+
+use super::Draft;
 
 /// A topic's settings, as far as they bear on its partitions' records.
 #[derive(Clone, Copy)]

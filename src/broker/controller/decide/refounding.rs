@@ -6,13 +6,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use uuid::Uuid;
-
 use ringlane_metadata::{Broker, ClusterVersion, Doubt, Image, LogEnd, Partition, Replica};
-use ringlane_protocol::NodeId;
-use ringlane_protocol::TopicIdPartition;
-use ringlane_protocol::{BrokerEpoch, LeaderEpoch, PartitionEpoch};
+use ringlane_protocol::{
+    BrokerEpoch, LeaderEpoch, NodeId, PartitionEpoch, Timestamp, TopicIdPartition,
+};
 use ringlane_schema::cluster::{BrokerState, ExclusionT, MetadataRecordT, ProducerIdsT, VersionT};
+use uuid::Uuid;
 
 /// Added to the log index, which is also the source of broker epochs, and to the next producer id. It covers
 /// four million blocks of producer ids.
@@ -27,8 +26,8 @@ pub fn founding_of(term: u64) -> u64 {
 }
 
 /// The first term of a cluster that is refounded at `now_ms`, on a log that was at `term`.
-pub fn refounded_term(term: u64, now_ms: i64) -> u64 {
-    let seconds = u32::try_from(now_ms / 1000).unwrap_or(0);
+pub fn refounded_term(term: u64, now_ms: Timestamp) -> u64 {
+    let seconds = u32::try_from(now_ms.0 / 1000).unwrap_or(0);
     (founding_of(term) + 1).max(seconds.into()) << 32
 }
 
@@ -47,7 +46,7 @@ pub struct Refounding<'a> {
     /// Other voters that still have their directories. Nodes that do not vote are taken to have theirs.
     pub intact: &'a BTreeSet<NodeId>,
     /// Counters also rise with this, in case the survivor has missed an earlier refounding.
-    pub now_ms: i64,
+    pub now_ms: Timestamp,
 }
 
 /// Whether a partition waits to hear where this node's log ends.
@@ -109,11 +108,11 @@ impl Refounding<'_> {
     }
 
     fn counter_after(&self, known: i64) -> i64 {
-        (known + COUNTER_MARGIN).max(self.now_ms * 1000)
+        (known + COUNTER_MARGIN).max(self.now_ms.0 * 1000)
     }
 
     fn epoch_after(&self, known: i32) -> i32 {
-        let by_time = i32::try_from(self.now_ms / 10_000).unwrap_or(0);
+        let by_time = i32::try_from(self.now_ms.0 / 10_000).unwrap_or(0);
         known.saturating_add(EPOCH_MARGIN).max(by_time)
     }
 

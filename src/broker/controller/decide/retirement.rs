@@ -1,14 +1,14 @@
 //! UnregisterBroker: when a node may be retired, and refusing its data directory afterwards.
 
-use super::{ApiError, Draft, malformed};
 use ringlane_metadata::{
     Broker, ClusterVersion, check_replicas_left, check_voters_left, lost_directory,
     retired_directory,
 };
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::NodeId;
 use ringlane_protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
+use ringlane_protocol::{ErrorCode, NodeId};
 use ringlane_schema::cluster::{BrokerRemovalT, ExclusionT, MetadataRecordT};
+
+use super::{ApiError, Draft, malformed};
 
 impl Draft {
     /// Refuses the directory of a retired node. Cluster version 1 keeps no record of those, so a directory

@@ -1,14 +1,12 @@
 //! AlterConfigs and IncrementalAlterConfigs (KIP-339), for topics, groups and brokers.
 
-use super::{ApiError, Draft, check_topic_name, distinct, malformed, refuse_repeated};
 use ringlane_common::config::{BackoffMode, GroupSettings, Layers, Operation, Overrides, Scope};
-use ringlane_metadata::ClusterVersion;
-use ringlane_metadata::settings_record;
-use ringlane_metadata::{Image, is_internal};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::NodeId;
+use ringlane_metadata::{ClusterVersion, Image, is_internal, settings_record};
 use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, NodeId};
 use ringlane_schema::cluster::ConfigResource;
+
+use super::{ApiError, Draft, check_topic_name, distinct, malformed, refuse_repeated};
 
 /// A group can have settings before it exists, so the number of such groups has a limit of its own.
 const MAX_GROUPS_WITH_SETTINGS: usize = 10_000;
@@ -315,8 +313,9 @@ impl Draft {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use ringlane_schema::cluster::{MetadataRecordT, TopicT};
+
+    use super::*;
 
     #[test]
     fn a_topic_on_which_the_first_release_stored_remote_storage_enable_stays_alterable() {

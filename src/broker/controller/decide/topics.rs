@@ -2,18 +2,16 @@
 
 use std::collections::HashSet;
 
+use ringlane_common::config::{Overrides, Scope};
+use ringlane_metadata::{GROUPS_TOPIC, TRANSACTIONS_TOPIC, is_internal, settings_record};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, NodeId};
+use ringlane_runtime::random_id;
+use ringlane_schema::cluster::{ConfigResource, MetadataRecordT, TopicRemovalT, TopicT};
 use uuid::Uuid;
 
 use super::placement::Assignment;
 use super::{ApiError, Draft, distinct, malformed, refuse_repeated};
-use ringlane_common::config::{Overrides, Scope};
-use ringlane_metadata::settings_record;
-use ringlane_metadata::{GROUPS_TOPIC, TRANSACTIONS_TOPIC, is_internal};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::NodeId;
-use ringlane_protocol::messages::*;
-use ringlane_runtime::random_id;
-use ringlane_schema::cluster::{ConfigResource, MetadataRecordT, TopicRemovalT, TopicT};
 
 const MAX_NAME_BYTES: usize = 249;
 /// Kafka's limit on the partitions that one request adds.

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use super::{ApiError, Draft, done};
-use crate::controller::ControllerResponse;
 use ringlane_common::security::scram::{Credential, Hash, ITERATIONS};
 use ringlane_common::security::{User, check_user_name};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
 use ringlane_runtime::random_id;
 use ringlane_schema::cluster::{DecoyKeyT, MetadataRecordT};
+
+use super::{ApiError, Draft, done};
+use crate::controller::ControllerResponse;
 
 const MAX_USERS: usize = 20_000;
 const MAX_SALT_BYTES: usize = 256;

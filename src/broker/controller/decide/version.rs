@@ -1,9 +1,10 @@
 //! Raising the cluster version, once every registered node knows the next.
 
-use super::{Draft, Quorum};
 use ringlane_metadata::{Broker, ClusterVersion, Image};
 use ringlane_protocol::NodeId;
 use ringlane_schema::cluster::{MetadataRecordT, VersionRangeT, VersionT};
+
+use super::{Draft, Quorum};
 
 impl Quorum {
     /// The version to raise the cluster to now.

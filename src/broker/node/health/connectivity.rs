@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use crate::controller::Health;
-use crate::shard::Connectivity;
 use ringlane_metadata::Image;
 use ringlane_protocol::NodeId;
 use ringlane_schema::cluster::BrokerState;
+
+use crate::controller::Health;
+use crate::shard::Connectivity;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PeerState {

@@ -10,16 +10,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures::future::join_all;
-
-pub use probes::answer_probes;
-
-use crate::controller::{Health, NodeReport};
-use crate::shard::{Connectivity, Message, NodeShared, ShardHealth};
 use probes::Probes;
+pub use probes::answer_probes;
 use ringlane_metadata::Image;
 use ringlane_runtime::{DiskActivity, now, sleep, spawn, timeout};
 use ringlane_schema::cluster::BrokerState;
 use stall::{DiskState, Sample, StallDetector};
+
+use crate::controller::{Health, NodeReport};
+use crate::shard::{Connectivity, Message, NodeShared, ShardHealth};
 
 /// How each of a node's threads uses the disk.
 pub struct Disks {

@@ -8,14 +8,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::connectivity::PeerState;
-use crate::controller::ControllerLink;
-use crate::peer::{Caller, DialError, Link, protocol_error};
-use crate::shard::NodeShared;
 use ringlane_metadata::{Broker, BrokerSession, ClusterVersion, Image};
 use ringlane_protocol::NodeId;
 use ringlane_runtime::{now, sleep, spawn, timeout, yield_if_due};
 use ringlane_schema::peer::{ConnectionKind, HeadT, HelloT, ProbeAnswerT, ProbeT};
+
+use super::connectivity::PeerState;
+use crate::controller::ControllerLink;
+use crate::peer::{Caller, DialError, Link, protocol_error};
+use crate::shard::NodeShared;
 
 /// A firewall may keep old connections and refuse new ones, so a probe's connection is opened anew this
 /// often, in a cluster of three.

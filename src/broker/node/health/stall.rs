@@ -25,7 +25,8 @@ impl Sample {
             let oldest = (self.disks.iter().filter_map(|it| kind(it).waiting_since)).min()?;
             // Progress of writes excuses a waiting read, which may be queued behind them. Progress of reads
             // excuses no write, since a frozen filesystem still reads.
-            let progress_of = |it: &DiskProgress| kind(it).last_progress.max(it.writes.last_progress);
+            let progress_of =
+                |it: &DiskProgress| kind(it).last_progress.max(it.writes.last_progress);
             let last_progress = self.disks.iter().filter_map(progress_of).max();
             Some(last_progress.map_or(oldest, |at| at.clamp(oldest, oldest + LONGEST_WAIT)))
         });

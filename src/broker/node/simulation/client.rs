@@ -6,15 +6,15 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-
-use super::cluster::Cluster;
-use crate::peer::{Credentials, Link, Peers};
 use ringlane_protocol::batch::{self, Batch};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiKey, ErrorCode, NodeId, Request, decode_response, encode_request};
 use ringlane_runtime::{sleep, timeout};
 use ringlane_schema::ClusterVersion;
 use ringlane_schema::peer::{CallT, ConnectionKind, HeadT, HelloT};
+
+use super::cluster::Cluster;
+use crate::peer::{Credentials, Link, Peers};
 
 /// The clients' host on the simulated network. Nodes are numbered from 1.
 const HOST: i32 = 0;

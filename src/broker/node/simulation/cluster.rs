@@ -7,6 +7,13 @@ use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use ringlane_metadata::Endpoint;
+use ringlane_protocol::NodeId;
+use ringlane_protocol::messages::*;
+use ringlane_runtime::sim::{self, Process, SimDisk};
+use ringlane_runtime::{Disk, Sender, inbox, now, sleep, spawn};
+use ringlane_storage::{DataDir, Limits};
+
 use super::client::Client;
 use super::corruption::Corruption;
 use super::network::Net;
@@ -17,12 +24,6 @@ use crate::node::platform::{Platform, ThreadMain};
 use crate::node::resources::Resources;
 use crate::peer::Network;
 use crate::shard::{MemoryPlan, Message, Shard};
-use ringlane_metadata::Endpoint;
-use ringlane_protocol::NodeId;
-use ringlane_protocol::messages::*;
-use ringlane_runtime::sim::{self, Process, SimDisk};
-use ringlane_runtime::{Disk, Sender, inbox, now, sleep, spawn};
-use ringlane_storage::{DataDir, Limits};
 
 type Settings = &'static [(&'static str, &'static str)];
 

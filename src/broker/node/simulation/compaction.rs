@@ -4,13 +4,14 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use ringlane_protocol::batch::BatchBuilder;
+use ringlane_runtime::wall_ms;
+
 use super::client::{Client, values};
 use super::clocks::TOLERANCE_MS;
 use super::cluster::{Cluster, eventually};
 use super::history::History;
 use super::workload::{append_once, create_topic, pause, spawn_workload};
-use ringlane_protocol::batch::BatchBuilder;
-use ringlane_runtime::wall_ms;
 
 pub const TOPIC: &str = "table";
 const MIN_LAG_MS: i64 = 4_000;

@@ -4,14 +4,15 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
+use ringlane_runtime::spawn;
+
 use super::client::Client;
 use super::cluster::{Cluster, eventually};
 use super::history::History;
 use super::records::{PARTITIONS, TOPIC};
 use super::workload::pause;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::messages::*;
-use ringlane_runtime::spawn;
 
 const GROUP: &str = "members";
 

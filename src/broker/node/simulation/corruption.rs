@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use ringlane_protocol::batch::BatchHeader;
 use uuid::Uuid;
 
 use super::cluster::{Cluster, Node};
-use ringlane_protocol::batch::BatchHeader;
 
 const SECTOR: usize = 512;
 

@@ -5,12 +5,13 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use ringlane_runtime::sim::{Hang, SimDisk};
+use ringlane_runtime::{now, sleep, spawn};
+
 use super::client::Client;
 use super::cluster::{Cluster, Node};
 use super::workload::{append_once, batch, create_topic};
 use super::{records, try_seeds};
-use ringlane_runtime::sim::{Hang, SimDisk};
-use ringlane_runtime::{now, sleep, spawn};
 
 const TOPIC: &str = "available";
 const PARTITIONS: i32 = 6;

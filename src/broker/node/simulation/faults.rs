@@ -3,11 +3,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use ringlane_runtime::sim::SimDisk;
+use ringlane_runtime::{now, sleep, spawn};
+
 use super::cluster::{Cluster, Node};
 use super::degradation::{self, Degradation};
 use super::{clocks, corruption};
-use ringlane_runtime::sim::SimDisk;
-use ringlane_runtime::{now, sleep, spawn};
 
 async fn sleep_up_to(ms: u64) {
     // Mostly short, so that a fault often hits during the recovery from the previous one.

@@ -2,16 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-
-use crate::peer::{Network, Socket, Wire};
 use ringlane_runtime::{Io, Sender, now, sleep, sleep_until, timeout};
 use ringlane_schema::peer::{ConnectionKind, Packet};
 use ringlane_schema::verified;
+
+use crate::peer::{Network, Socket, Wire};
 
 /// How long a connection may be cut before it times out, as TCP would.
 const CUT_TIMEOUT: Duration = Duration::from_secs(10);

@@ -3,9 +3,10 @@
 
 use std::rc::Rc;
 
+use ringlane_protocol::messages::*;
+
 use super::client::Client;
 use super::cluster::{Cluster, eventually};
-use ringlane_protocol::messages::*;
 
 const SETTINGS: [(&str, &str); 3] = [
     ("auto.rebalance.enable", "true"),

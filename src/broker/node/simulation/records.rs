@@ -4,14 +4,15 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::Producer;
+use ringlane_protocol::messages::*;
+
 use super::client::{Client, batches, values};
 use super::cluster::{Cluster, eventually};
 use super::history::History;
 use super::workload::{append_once, batch, create_topic, pause, spawn_workload};
 use super::{compaction, retention, retries};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::batch::Producer;
-use ringlane_protocol::messages::*;
 
 pub const TOPIC: &str = "records";
 pub const PARTITIONS: i32 = 3;

@@ -4,6 +4,9 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use ringlane_protocol::ErrorCode;
+use ringlane_runtime::wall_ms;
+
 use super::client::{Client, values};
 use super::clocks::TOLERANCE_MS;
 use super::cluster::{Cluster, eventually};
@@ -11,8 +14,6 @@ use super::history::History;
 use super::workload::{
     append_once, create_topic, pause, random_timestamp, spawn_workload, timestamped_batch,
 };
-use ringlane_protocol::ErrorCode;
-use ringlane_runtime::wall_ms;
 
 pub const BY_TIME: &str = "by-time";
 pub const BY_SIZE: &str = "by-size";

@@ -5,13 +5,14 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, dead_letter};
+use ringlane_runtime::spawn;
+
 use super::client::Client;
 use super::cluster::{Cluster, eventually};
 use super::history::History;
 use super::workload::{append_once, batch, create_topic, pause, spawn_workload};
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ErrorCode, dead_letter};
-use ringlane_runtime::spawn;
 
 const TOPIC: &str = "jobs";
 const DEAD_LETTERS: &str = "dlq.jobs";

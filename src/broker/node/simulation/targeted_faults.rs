@@ -3,6 +3,10 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use ringlane_protocol::batch::Producer;
+use ringlane_protocol::messages::{CreatableTopic, CreateTopicsRequest, MetadataRequest};
+use ringlane_runtime::{inbox, sim, sleep, wall_ms};
+
 use super::client::{Client, values};
 use super::clocks::DAY_MS;
 use super::cluster::{Cluster, Node, eventually};
@@ -11,9 +15,6 @@ use super::retries::RetryModel;
 use super::workload::{append_once, batch, create_topic, pause, timestamped_batch};
 use super::{corruption, faults, records, retries, try_seeds};
 use crate::shard::MIN_SHARD_BYTES;
-use ringlane_protocol::batch::Producer;
-use ringlane_protocol::messages::{CreatableTopic, CreateTopicsRequest, MetadataRequest};
-use ringlane_runtime::{inbox, sim, sleep, wall_ms};
 
 const TOPIC: &str = "ambushed";
 

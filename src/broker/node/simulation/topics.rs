@@ -5,15 +5,15 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::Producer;
+use ringlane_protocol::messages::*;
 use uuid::Uuid;
 
 use super::client::Client;
 use super::cluster::Cluster;
 use super::history::History;
 use super::workload::{batch, pause, spawn_workload};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::batch::Producer;
-use ringlane_protocol::messages::*;
 
 #[derive(Default)]
 pub struct TopicsModel {

@@ -5,13 +5,14 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::{Marker, Producer};
+use ringlane_protocol::messages::*;
+
 use super::client::{Client, batches, values};
 use super::cluster::{Cluster, eventually};
 use super::history::History;
 use super::workload::{batch, create_topic, pause, spawn_workload};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::batch::{Marker, Producer};
-use ringlane_protocol::messages::*;
 
 const TOPIC: &str = "ledger";
 const PARTITIONS: i32 = 3;

@@ -4,15 +4,15 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::{Batch, BatchBuilder, Compression, NO_TIMESTAMP, Producer};
+use ringlane_protocol::messages::*;
+use ringlane_runtime::{sleep, spawn, wall_ms};
 
 use super::client::Client;
 use super::clocks::DAY_MS;
 use super::cluster::Cluster;
 use super::history::History;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::batch::{Batch, BatchBuilder, Compression, NO_TIMESTAMP, Producer};
-use ringlane_protocol::messages::*;
-use ringlane_runtime::{sleep, spawn, wall_ms};
 
 /// Sleeps for a random time below `ms`, more often a short one.
 pub async fn pause(ms: u64) {

@@ -1,6 +1,6 @@
 //! Delayed fetch: a consumer's fetch that waits on this shard until one of its partitions changes.
 //!
-//! Each fetch session (KIP-227) has one [`DelayedFetch`] on each shard that holds some of its partitions.
+//! Each fetch session (KIP-227) has one [`ShardDelayedFetch`] on each shard that holds some of its partitions.
 //! Replicas mark it when they change, so a fetch costs in proportion to its active partitions. It completes in
 //! [`FetchManager::complete_delayed_fetches`]. The Fetch handler adds up the shards' results against
 //! `min_bytes`, and keeps the `max_wait_ms` timer.
@@ -14,6 +14,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use read::FetchPlan;
+use ringlane_protocol::ErrorCode;
+use ringlane_runtime::{Budget, Charge, ReplyTo, spawn, timeout};
+use ringlane_storage::{ReadError, ReadRequest};
 use rustc_hash::FxHashMap;
 
 use super::{
@@ -21,10 +25,6 @@ use super::{
     ShardFetch, Token,
 };
 use crate::shard::ShardContext;
-use read::FetchPlan;
-use ringlane_protocol::ErrorCode;
-use ringlane_runtime::{Budget, Charge, ReplyTo, spawn, timeout};
-use ringlane_storage::{ReadError, ReadRequest};
 
 /// What one result may hold while memory is short. It fits a socket's buffer, so the memory is freed even if
 /// the consumer does not read.
@@ -34,7 +34,7 @@ const MEMORY_TIMEOUT: Duration = Duration::from_secs(1);
 const READS_AT_ONCE: usize = 8;
 
 #[derive(Default)]
-pub struct DelayedFetch {
+pub struct ShardDelayedFetch {
     partitions: RefCell<FxHashMap<Token, FetchPosition>>,
     /// In the order of serving. It holds every partition that has something to return, and may hold others.
     changed: RefCell<BTreeSet<(u64, Token)>>,
@@ -48,7 +48,7 @@ pub struct DelayedFetch {
     changes: Cell<u64>,
 }
 
-impl DelayedFetch {
+impl ShardDelayedFetch {
     /// Returns whether a request is waiting, which the caller must then complete.
     pub fn mark_changed(&self, token: Token) -> bool {
         self.changed
@@ -69,7 +69,7 @@ struct Replies {
 pub struct FetchManager {
     context: Rc<ShardContext>,
     replicas: Rc<ReplicaManager>,
-    sessions: RefCell<FxHashMap<DelayedFetchId, Rc<DelayedFetch>>>,
+    sessions: RefCell<FxHashMap<DelayedFetchId, Rc<ShardDelayedFetch>>>,
 }
 
 impl FetchManager {
@@ -139,7 +139,7 @@ impl FetchManager {
         }
     }
 
-    fn forget_all_partitions(&self, id: DelayedFetchId, delayed: &DelayedFetch) {
+    fn forget_all_partitions(&self, id: DelayedFetchId, delayed: &ShardDelayedFetch) {
         delayed.changed.borrow_mut().clear();
         delayed
             .partitions
@@ -155,7 +155,7 @@ impl FetchManager {
     }
 
     /// Answers the requests that are waiting in these fetches.
-    pub fn complete_delayed_fetches(self: &Rc<Self>, woken: Vec<Rc<DelayedFetch>>) {
+    pub fn complete_delayed_fetches(self: &Rc<Self>, woken: Vec<Rc<ShardDelayedFetch>>) {
         for delayed in woken {
             if let Some(first) = delayed.parked.take() {
                 self.respond(
@@ -169,7 +169,7 @@ impl FetchManager {
         }
     }
 
-    fn respond(self: &Rc<Self>, delayed: &Rc<DelayedFetch>, replies: Replies) {
+    fn respond(self: &Rc<Self>, delayed: &Rc<ShardDelayedFetch>, replies: Replies) {
         let fetch_plan = self.plan_fetch(delayed, delayed.max_bytes.get());
         let pool = &self.context.pools.fetches;
         // A quarter of the pool is kept for small reads, so that a few slow consumers cannot hold it all.
@@ -194,7 +194,7 @@ impl FetchManager {
 
     async fn respond_after_waiting(
         self: Rc<Self>,
-        delayed: Rc<DelayedFetch>,
+        delayed: Rc<ShardDelayedFetch>,
         seen: (u64, u64),
         reserved: Option<(FetchPlan, Charge)>,
         replies: Replies,
@@ -249,7 +249,7 @@ impl FetchManager {
         self.send_result(&delayed, seen, fetch_plan, Some(charge), replies);
     }
 
-    async fn plan_with_little_memory(&self, delayed: &DelayedFetch) -> (FetchPlan, Charge) {
+    async fn plan_with_little_memory(&self, delayed: &ShardDelayedFetch) -> (FetchPlan, Charge) {
         let pool = &self.context.pools.fetches;
         let max_bytes = delayed.max_bytes.get().min(LOW_MEMORY_BYTES);
         let needed = self.plan_fetch(delayed, max_bytes).memory;
@@ -269,7 +269,7 @@ impl FetchManager {
         (fetch_plan, charge)
     }
 
-    fn error_for_missing_records(&self, delayed: &DelayedFetch, token: Token) -> ErrorCode {
+    fn error_for_missing_records(&self, delayed: &ShardDelayedFetch, token: Token) -> ErrorCode {
         let key = delayed
             .partitions
             .borrow()
@@ -281,7 +281,7 @@ impl FetchManager {
 
     fn send_result(
         self: &Rc<Self>,
-        delayed: &Rc<DelayedFetch>,
+        delayed: &Rc<ShardDelayedFetch>,
         (fetch_count, changes): (u64, u64),
         fetch_plan: FetchPlan,
         charge: Option<Charge>,

@@ -3,11 +3,12 @@
 
 use std::rc::Rc;
 
-use super::{DelayedFetch, FetchManager};
-use crate::replica::{FetchPosition, Isolation, PartitionReadResult, ReadOutcome, Replica};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::HEADER_BYTES;
 use ringlane_storage::{ProducerTracker, ReadPlan, ReadRequest, Slice};
+
+use super::{FetchManager, ShardDelayedFetch};
+use crate::replica::{FetchPosition, Isolation, PartitionReadResult, ReadOutcome, Replica};
 
 #[derive(Default)]
 pub(super) struct FetchPlan {
@@ -21,7 +22,7 @@ pub(super) struct FetchPlan {
 }
 
 impl FetchManager {
-    pub(super) fn plan_fetch(&self, delayed: &DelayedFetch, max_bytes: usize) -> FetchPlan {
+    pub(super) fn plan_fetch(&self, delayed: &ShardDelayedFetch, max_bytes: usize) -> FetchPlan {
         let mut fetch_plan = FetchPlan::default();
         let partitions = delayed.partitions.borrow();
         delayed.changed.borrow_mut().retain(|&(_, token)| {

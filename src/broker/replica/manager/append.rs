@@ -6,17 +6,17 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use ringlane_common::metrics::Flow;
+use ringlane_metadata::{Partition, Time};
+use ringlane_protocol::batch::BatchHeader;
+use ringlane_protocol::{ApiError, ErrorCode, NodeId, Timestamp};
+use ringlane_runtime::{ReplyTo, sleep, spawn, yield_if_due};
+use ringlane_storage::AppendCheck;
+
 use super::ReplicaManager;
 use crate::replica::delayed_produce::{DelayedProduce, produce_error};
 use crate::replica::{Acks, Append, Appended, PartitionAppend, Replica};
 use crate::shard::{SMALL_FRAME_BYTES, Store};
-use ringlane_common::metrics::Flow;
-use ringlane_metadata::{Partition, Time};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::batch::BatchHeader;
-use ringlane_protocol::{ApiError, NodeId, Timestamp};
-use ringlane_runtime::{ReplyTo, sleep, spawn, yield_if_due};
-use ringlane_storage::AppendCheck;
 
 impl ReplicaManager {
     pub fn append_records(self: &Rc<Self>, append: Append) {

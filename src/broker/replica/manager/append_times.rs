@@ -3,9 +3,10 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use ringlane_runtime::{sleep, yield_if_due};
+
 use super::ReplicaManager;
 use crate::shard::Store;
-use ringlane_runtime::{sleep, yield_if_due};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 

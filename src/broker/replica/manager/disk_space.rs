@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use ringlane_runtime::now;
+
 use super::ReplicaManager;
 use crate::shard::Store;
-use ringlane_runtime::now;
 
 /// A full disk counts as having room again with this much more, so that it does not flap.
 const HYSTERESIS_BYTES: i64 = 4 << 20;

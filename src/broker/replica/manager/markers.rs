@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use ringlane_protocol::batch::Marker;
+use ringlane_protocol::{ApiError, ErrorCode};
+use ringlane_runtime::now;
+
 use super::ReplicaManager;
 use crate::replica::delayed_produce::DelayedProduce;
 use crate::replica::{Appended, Replica, WriteMarkers};
 use crate::shard::Store;
-use ringlane_protocol::batch::Marker;
-use ringlane_protocol::{ApiError, ErrorCode};
-use ringlane_runtime::now;
 
 /// How long a leader waits for its followers to have a marker.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(5);

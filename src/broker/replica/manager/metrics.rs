@@ -1,9 +1,10 @@
 //! Read-only summaries of a shard's replicas, for metrics, health checks and the controller.
 
-use super::ReplicaManager;
 use ringlane_common::metrics::Metrics;
 use ringlane_protocol::TopicIdPartition;
 use ringlane_schema::peer::{DiskUsageT, ReplicaSizeT};
+
+use super::ReplicaManager;
 
 impl ReplicaManager {
     /// A shard without a store has lost all of its replicas.

@@ -12,16 +12,16 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-
-use super::deletion::{DeletionReason, log_deletion};
-use super::{Append, DelayedFetch, Replica};
-use crate::shard::{Log, ShardContext, Store};
 use disk_space::DiskSpace;
 use producers::ProducerPool;
 use ringlane_metadata::{Partition, Topic};
 use ringlane_protocol::{ErrorCode, TopicIdPartition};
 use ringlane_runtime::{Signal, spawn};
+use rustc_hash::FxHashMap;
+
+use super::deletion::{DeletionReason, log_deletion};
+use super::{Append, Replica, ShardDelayedFetch};
+use crate::shard::{Log, ShardContext, Store};
 
 pub struct ReplicaManager {
     context: Rc<ShardContext>,
@@ -114,7 +114,7 @@ impl ReplicaManager {
         topic: &Topic,
         partition: &Arc<Partition>,
         log_for: &mut dyn FnMut(TopicIdPartition, u32) -> Rc<Log>,
-        woken: &mut Vec<Rc<DelayedFetch>>,
+        woken: &mut Vec<Rc<ShardDelayedFetch>>,
     ) -> Option<Rc<Replica>> {
         let (key, slot) = (
             partition.key(),
@@ -155,7 +155,7 @@ impl ReplicaManager {
         &self,
         store: &Store,
         key: TopicIdPartition,
-        woken: &mut Vec<Rc<DelayedFetch>>,
+        woken: &mut Vec<Rc<ShardDelayedFetch>>,
     ) {
         let removed = self.replicas.borrow_mut().remove(&key);
         if let Some(replica) = removed {

@@ -8,9 +8,10 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use ringlane_runtime::{sleep, yield_if_due};
+
 use super::ReplicaManager;
 use crate::replica::Replica;
-use ringlane_runtime::{sleep, yield_if_due};
 
 /// Totals over all of a shard's replicas.
 #[derive(Default)]

@@ -4,17 +4,16 @@
 use std::rc::Rc;
 
 use bytes::Bytes;
-
-use super::{FollowerFetch, ReplicaFetcherManager};
-use crate::partition::{Divergence, FollowerAction, LeaderResponse, Truncation};
-use crate::replica::{DelayedFetch, DeletionReason, Replica, log_deletion};
-use crate::shard::Store;
 use ringlane_metadata::is_internal;
-use ringlane_protocol::batch;
-use ringlane_protocol::{LeaderEpoch, Offset, Timestamp};
+use ringlane_protocol::{LeaderEpoch, Offset, Timestamp, batch};
 use ringlane_runtime::spawn;
 use ringlane_schema::peer::{AppendTimeT, PartitionDataKind, PartitionDataT};
 use ringlane_storage::ReadError;
+
+use super::{FollowerFetch, ReplicaFetcherManager};
+use crate::partition::{Divergence, FollowerAction, LeaderResponse, Truncation};
+use crate::replica::{DeletionReason, Replica, ShardDelayedFetch, log_deletion};
+use crate::shard::Store;
 
 impl ReplicaFetcherManager {
     pub(super) fn process_partition_data(
@@ -52,9 +51,7 @@ impl ReplicaFetcherManager {
             .on_response(&*replica.log, start_offset, response);
         match action {
             FollowerAction::Append => {
-                replica
-                    .leader_offsets
-                    .set(Some((start_offset, high_watermark)));
+                replica.set_leader_offsets(start_offset, high_watermark);
                 replica.log.set_fully_replicated_offset(Offset(data.floor));
                 if let Some(first) = times.first() {
                     store.set_unknown_append_times(&replica.log, Timestamp(first.time_ms));
@@ -149,7 +146,7 @@ impl ReplicaFetcherManager {
         &self,
         store: &Rc<Store>,
         replica: &Replica,
-        woken: &mut Vec<Rc<DelayedFetch>>,
+        woken: &mut Vec<Rc<ShardDelayedFetch>>,
     ) {
         let fetch = replica.follower_fetch();
         if let Some(fetch) = fetch.filter(|_| !self.context.is_stopping()) {
@@ -162,7 +159,7 @@ impl ReplicaFetcherManager {
         &self,
         store: &Rc<Store>,
         fetch: &FollowerFetch,
-        woken: &mut Vec<Rc<DelayedFetch>>,
+        woken: &mut Vec<Rc<ShardDelayedFetch>>,
     ) {
         let (replica, state) = (&fetch.replica, *fetch.state.borrow());
         let flushed = replica.log.flushed_offset();
@@ -183,13 +180,11 @@ impl ReplicaFetcherManager {
         // The leader is told only a durable log start offset. That may also have advanced while this replica
         // led.
         let start = replica.log.log_start_offset();
-        if start > replica.durable_start.get() {
+        if start > replica.durable_start() {
             let (store, replica) = (store.clone(), replica.clone());
             spawn(async move {
                 store.until_durable().await;
-                replica
-                    .durable_start
-                    .update(|before| before.max(start).min(replica.log.log_start_offset()));
+                replica.advance_durable_start(start);
                 replica.follower_fetch().inspect(|fetch| fetch.report());
             });
         }

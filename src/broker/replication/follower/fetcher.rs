@@ -4,18 +4,18 @@ use std::cell::{Cell, RefCell};
 use std::io;
 use std::rc::Rc;
 
-use rustc_hash::FxHashMap;
-
-use crate::partition::FollowerState;
-use crate::peer::Link;
-use crate::replica::Replica;
-use crate::shard::Log;
 use ringlane_metadata::LogEnd;
 use ringlane_protocol::{BrokerEpoch, LeaderEpoch, NodeId};
 use ringlane_runtime::Signal;
 use ringlane_schema::peer::{
     ConnectionKind, HeadT, ReplicaFetchPartitionT, ReplicaFetchProgressT, ReplicaFetchRequestT,
 };
+use rustc_hash::FxHashMap;
+
+use crate::partition::FollowerState;
+use crate::peer::Link;
+use crate::replica::Replica;
+use crate::shard::Log;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Source {
@@ -137,10 +137,8 @@ impl Fetcher {
             let (replica, fetch_id) = (&fetch.replica, fetch.fetch_id);
             // Only flushed records are reported, since the leader acknowledges by them.
             // Test: `what_all_acknowledged_survives_on_the_followers_alone`.
-            let (flushed_offset, start_offset) = (
-                replica.log.flushed_offset().0,
-                replica.durable_start.get().0,
-            );
+            let (flushed_offset, start_offset) =
+                (replica.log.flushed_offset().0, replica.durable_start().0);
             if !fetch.state.borrow_mut().begin_request() {
                 request.progress.push(ReplicaFetchProgressT {
                     fetch_id,

@@ -14,16 +14,16 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
+use fetcher::{Fetcher, Source};
 pub use fetcher::{FollowerFetch, log_end};
+use refill_pace::RefillPace;
+use ringlane_runtime::{race, sleep, spawn, yield_if_due};
+use ringlane_schema::peer::{ConnectionKind, HeadT, HelloT};
 
 use super::{PacketBudget, RepairManager};
 use crate::peer::{Link, protocol_error};
 use crate::replica::{FetchManager, Replica, ReplicaManager};
 use crate::shard::ShardContext;
-use fetcher::{Fetcher, Source};
-use refill_pace::RefillPace;
-use ringlane_runtime::{race, sleep, spawn, yield_if_due};
-use ringlane_schema::peer::{ConnectionKind, HeadT, HelloT};
 
 const RECONNECT_AFTER: Duration = Duration::from_millis(100);
 

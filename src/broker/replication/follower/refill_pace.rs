@@ -6,8 +6,9 @@
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
-use crate::shard::Store;
 use ringlane_runtime::{Gate, now, sleep};
+
+use crate::shard::Store;
 
 const MIN_WINDOW_BYTES: usize = 256 << 10;
 const MAX_WINDOW_BYTES: usize = 16 << 20;

@@ -7,11 +7,6 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use rustc_hash::FxHashMap;
-
-use crate::partition::Divergence;
-use crate::replica::Replica;
-use crate::shard::Store;
 use ringlane_metadata::{BrokerSession, LogEnd};
 use ringlane_protocol::{LeaderEpoch, NodeId, Offset};
 use ringlane_runtime::{Signal, race, sleep, timeout};
@@ -20,6 +15,11 @@ use ringlane_schema::peer::{
     ReplicaFetchPartitionT, ReplicaFetchResponseT,
 };
 use ringlane_storage::{ReadError, ReadPlan, ReadRequest, Slice};
+use rustc_hash::FxHashMap;
+
+use crate::partition::Divergence;
+use crate::replica::Replica;
+use crate::shard::Store;
 
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 /// Fills a required field that the follower does not read.

@@ -9,17 +9,16 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use slab::Slab;
-
+use connection::FollowerConnection;
 pub use connection::LeaderFetch;
+use ringlane_runtime::{spawn, yield_if_due};
+use ringlane_schema::peer::{ConnectionKind, HeadT};
+use slab::Slab;
 
 use super::{AlterPartitionManager, PacketBudget};
 use crate::peer::{Caller, Link, protocol_error};
 use crate::replica::{FetchManager, ReplicaManager};
 use crate::shard::ShardContext;
-use connection::FollowerConnection;
-use ringlane_runtime::{spawn, yield_if_due};
-use ringlane_schema::peer::{ConnectionKind, HeadT};
 
 /// A new high watermark waits this long for records that it can be sent with.
 const WATERMARK_DELAY: Duration = Duration::from_millis(50);

@@ -3,13 +3,14 @@
 use std::cmp::Ordering;
 use std::rc::Rc;
 
-use super::ReplicaFetchServer;
-use super::connection::{FollowerConnection, LeaderFetch};
-use crate::partition::{Divergence, ReplicaOffsets, find_divergence};
-use crate::replica::{DelayedFetch, Replica};
 use ringlane_metadata::LogEnd;
 use ringlane_protocol::{LeaderEpoch, NodeId, Offset, TopicIdPartition};
 use ringlane_schema::peer::{ReplicaFetchPartitionT, ReplicaFetchRequestT};
+
+use super::ReplicaFetchServer;
+use super::connection::{FollowerConnection, LeaderFetch};
+use crate::partition::{Divergence, ReplicaOffsets, find_divergence};
+use crate::replica::{Replica, ShardDelayedFetch};
 
 impl ReplicaFetchServer {
     pub(super) fn handle_request(
@@ -53,7 +54,7 @@ impl ReplicaFetchServer {
     }
 
     /// Retries the fetches that came before this shard's image had made it their leader.
-    pub fn retry_parked(&self, woken: &mut Vec<Rc<DelayedFetch>>) {
+    pub fn retry_parked(&self, woken: &mut Vec<Rc<ShardDelayedFetch>>) {
         let connections: Vec<_> = self
             .connections
             .borrow()
@@ -73,7 +74,7 @@ impl ReplicaFetchServer {
         &self,
         connection: &Rc<FollowerConnection>,
         requested: ReplicaFetchPartitionT,
-        woken: &mut Vec<Rc<DelayedFetch>>,
+        woken: &mut Vec<Rc<ShardDelayedFetch>>,
     ) {
         let (node, replica) = (
             connection.follower.node,
@@ -144,7 +145,7 @@ impl ReplicaFetchServer {
         replica: &Rc<Replica>,
         node: NodeId,
         offsets: ReplicaOffsets,
-        woken: &mut Vec<Rc<DelayedFetch>>,
+        woken: &mut Vec<Rc<ShardDelayedFetch>>,
     ) {
         if let Some(mut state) = replica.leader_state_mut() {
             state.update_follower(node, offsets);

@@ -6,12 +6,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::RepairManager;
-use crate::controller::{ControllerRequest, ControllerResponse};
-use crate::shard::NodeShared;
 use ringlane_metadata::{Image, Partition};
 use ringlane_runtime::sleep;
 use ringlane_schema::cluster::LostReplicasT;
+
+use super::RepairManager;
+use crate::controller::{ControllerRequest, ControllerResponse};
+use crate::shard::NodeShared;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 const TIMEOUT: Duration = Duration::from_secs(10);

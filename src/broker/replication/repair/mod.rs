@@ -8,19 +8,18 @@ mod ranges;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
-
 pub use lost_replicas::give_up_store;
-
-use super::PacketBudget;
-use crate::replica::{Replica, ReplicaManager};
-use crate::shard::{ShardContext, Store};
 use lost_replicas::report_lost_replicas;
 use ranges::RangeClient;
 use ringlane_metadata::{ClusterVersion, MAX_SKEW_MS};
 use ringlane_protocol::{Offset, TopicIdPartition};
 use ringlane_runtime::{now, sleep};
 use ringlane_storage::{Repair, RepairError, RewriteError};
+use rustc_hash::FxHashMap;
+
+use super::PacketBudget;
+use crate::replica::{Replica, ReplicaManager};
+use crate::shard::{ShardContext, Store};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// Attempts that fail write no more than this, on average.

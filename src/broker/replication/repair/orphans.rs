@@ -3,13 +3,14 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use ringlane_protocol::batch;
+use ringlane_runtime::{sleep, yield_if_due};
+use ringlane_storage::{Orphan, OtherReplicas, RepairRequest};
+
 use super::RepairManager;
 use super::ranges::RangeClient;
 use crate::replica::Replica;
 use crate::shard::Store;
-use ringlane_protocol::batch;
-use ringlane_runtime::{sleep, yield_if_due};
-use ringlane_storage::{Orphan, OtherReplicas, RepairRequest};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -68,14 +69,14 @@ impl RepairManager {
 
     fn has_copied(&self, replica: &Replica, orphan: &Orphan) -> bool {
         let flushed_offset = replica.log.flushed_offset();
-        let is_in_sync = replica
+        let is_in_isr = replica
             .partition()
             .isr
             .contains(&self.context.node.session.node);
         orphan.next_offset.is_some_and(|next| flushed_offset >= next)
             // A replica elected uncleanly is in the ISR without having fetched anything, so its orphans may be
             // the only copy.
-            || (is_in_sync && (flushed_offset > orphan.base_offset || !replica.is_leader()))
+            || (is_in_isr && (flushed_offset > orphan.base_offset || !replica.is_leader()))
     }
 
     /// Reads the orphan's offsets from the leader. Without this, orphans could leave no room for their own replacements.
@@ -84,7 +85,7 @@ impl RepairManager {
             return false;
         };
         let (partition, Some((start_offset, high_watermark))) =
-            (replica.partition().clone(), replica.leader_offsets.get())
+            (replica.partition().clone(), replica.leader_offsets())
         else {
             return false;
         };

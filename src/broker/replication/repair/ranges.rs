@@ -6,15 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-
-use super::RepairManager;
-use crate::peer::{Caller, Link, protocol_error};
-use crate::shard::ShardContext;
 use ringlane_metadata::{ClusterVersion, Partition};
 use ringlane_protocol::{LeaderEpoch, NodeId, Offset, TopicIdPartition};
 use ringlane_runtime::timeout;
 use ringlane_schema::peer::{CallT, ConnectionKind, HeadT, HelloT, RangeRequestT};
 use ringlane_storage::{CleanerPause, OtherReplicas, RepairRequest};
+
+use super::RepairManager;
+use crate::peer::{Caller, Link, protocol_error};
+use crate::shard::ShardContext;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// An idle connection is closed, so that a repair whose node has vanished stops blocking compaction.
@@ -105,7 +105,7 @@ impl OtherReplicas for RangeClient<'_> {
             offset: wanted.offsets.start.0,
             end_offset: wanted.offsets.end.0,
             leader_epoch: wanted.leader_epoch.map(|epoch| epoch.0),
-            is_of_whole: wanted.is_part_of_full_copy,
+            is_part_of_full_copy: wanted.is_part_of_full_copy,
         };
         let (node, connection) = self.replicas.get_mut(replica)?;
         let (node, connection) = (*node, std::mem::replace(connection, Connection::Failed));
@@ -154,7 +154,7 @@ impl RepairManager {
             let wanted = RepairRequest {
                 offsets: Offset(request.offset)..Offset(request.end_offset),
                 leader_epoch: request.leader_epoch.map(LeaderEpoch),
-                is_part_of_full_copy: request.is_of_whole,
+                is_part_of_full_copy: request.is_part_of_full_copy,
             };
             let (replica, store) = self
                 .replicas

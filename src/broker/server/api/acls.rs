@@ -1,13 +1,14 @@
 //! DescribeAcls, CreateAcls and DeleteAcls (KIP-140). The first is answered from the shard's image,
 //! and the others are forwarded to the controller.
 
+use ringlane_common::security::acl::{Acl, Filter, Operation};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode};
+
 use super::handler::{Admission, Handler, allow, with_message};
 use super::routing::controller;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Acl, Filter, Operation};
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
 
 impl Handler for DescribeAclsRequest {
     fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {

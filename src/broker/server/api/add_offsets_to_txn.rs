@@ -2,6 +2,12 @@
 
 use std::rc::Rc;
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_coordinator::transaction::{Action, ProducerIdAndEpoch};
+use ringlane_metadata::GROUPS_TOPIC;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode, ProducerEpoch, ProducerId};
+
 use super::handler::{Admission, Handler, allow};
 use super::routing::controller::ensure_internal_topic;
 use super::routing::transaction_coordinator::downgrade_producer_fenced;
@@ -9,11 +15,6 @@ use super::routing::{group_coordinator, transaction_coordinator};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use crate::shard::Shard;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_coordinator::transaction::{Action, ProducerIdAndEpoch};
-use ringlane_metadata::GROUPS_TOPIC;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode, ProducerEpoch, ProducerId};
 
 const FIRST_WITH_PRODUCER_FENCED: i16 = 2;
 

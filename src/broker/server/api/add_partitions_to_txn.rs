@@ -4,16 +4,17 @@
 //! Clients send versions up to 3. Brokers send the later ones, to verify or add a partition for a
 //! write (KIP-890): see [`super::transaction_verification`].
 
-use super::handler::{Admission, Handler, Rejection, allow};
-use super::routing::transaction_coordinator::{self, downgrade_producer_fenced};
-use crate::server::authorizer::Authorizer;
-use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_coordinator::transaction::{Action, Answer, Partitions, ProducerIdAndEpoch};
 use ringlane_metadata::is_internal;
 use ringlane_protocol::batch::Serial;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode, ProducerEpoch, ProducerId};
+
+use super::handler::{Admission, Handler, Rejection, allow};
+use super::routing::transaction_coordinator::{self, downgrade_producer_fenced};
+use crate::server::authorizer::Authorizer;
+use crate::server::request_context::RequestContext;
 
 const FIRST_WITH_PRODUCER_FENCED: i16 = 2;
 const FIRST_FOR_BROKERS: i16 = 4;

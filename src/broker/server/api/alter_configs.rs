@@ -3,16 +3,17 @@
 //! A share group's dead-letter topic gets two checks here that the controller cannot make. The
 //! client must have Write on that topic, and the group must not read it.
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_coordinator::MAX_ID_BYTES;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode, dead_letter};
+
 use super::describe_configs::require_on_config_resource;
 use super::handler::{Admission, Handler, authorize_each, with_message};
 use super::routing::controller;
 use crate::controller::ResourceType;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_coordinator::MAX_ID_BYTES;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode, dead_letter};
 
 /// The two requests have the same field names, in different types.
 macro_rules! alter_configs_handler {

@@ -1,13 +1,14 @@
 //! ApiVersions (KIP-35): the APIs that are served, and the cluster's features (KIP-584).
 
+use ringlane_metadata::ClusterVersion;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ApiKey, ErrorCode, NodeId, encode_response};
+
 use super::SERVED;
 use super::handler::{Admission, Handler, allow};
 use crate::server::authorizer::Authorizer;
 use crate::server::outgoing::Outgoing;
 use crate::server::request_context::RequestContext;
-use ringlane_metadata::ClusterVersion;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ApiKey, ErrorCode, NodeId, encode_response};
 
 /// Kafka's features, and the level at which each is served.
 const FEATURES: [(&str, i16); 3] = [

@@ -1,13 +1,14 @@
 //! JoinGroup, SyncGroup, Heartbeat and LeaveGroup: the classic rebalance protocol. Each needs Read
 //! on the group, and is answered by the group coordinator.
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_protocol::ApiError;
+use ringlane_protocol::messages::*;
+
 use super::handler::{Admission, Handler, Rejection, allow};
 use super::routing::group_coordinator;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::ApiError;
-use ringlane_protocol::messages::*;
 
 impl Handler for JoinGroupRequest {
     /// Unlike the coordinator's errors, a denial has an empty member id and an empty protocol name.

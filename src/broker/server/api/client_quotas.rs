@@ -1,14 +1,15 @@
 //! DescribeClientQuotas and AlterClientQuotas (KIP-546). The first is answered from the shard's
 //! image, and the second is forwarded to the controller.
 
-use super::handler::{Admission, Handler, allow, with_message};
-use super::routing::controller;
-use crate::server::authorizer::Authorizer;
-use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::Operation;
 use ringlane_common::security::quotas::{CLIENT_ID, Entity, Rates, USER};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
+
+use super::handler::{Admission, Handler, allow, with_message};
+use super::routing::controller;
+use crate::server::authorizer::Authorizer;
+use crate::server::request_context::RequestContext;
 
 const MATCH_EXACT: i8 = 0;
 const MATCH_DEFAULT: i8 = 1;

@@ -1,13 +1,14 @@
 //! ConsumerGroupHeartbeat and ConsumerGroupDescribe: the consumer rebalance protocol (KIP-848). The
 //! group coordinator answers both.
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode};
+
 use super::handler::{Admission, Handler, allow, authorize_each};
 use super::routing::group_coordinator;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
 
 impl Handler for ConsumerGroupHeartbeatRequest {
     /// A regular expression is not checked here: the coordinator matches it only against the topics

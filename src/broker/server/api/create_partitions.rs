@@ -1,12 +1,13 @@
 //! CreatePartitions (KIP-195), forwarded to the controller.
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_protocol::ApiError;
+use ringlane_protocol::messages::*;
+
 use super::handler::{Admission, Handler, authorize_each, with_message};
 use super::routing::controller;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::ApiError;
-use ringlane_protocol::messages::*;
 
 impl Handler for CreatePartitionsRequest {
     fn authorize(&mut self, authorizer: &Authorizer, version: i16) -> Admission<Self::Response> {

@@ -1,12 +1,13 @@
 //! CreateTopics, forwarded to the controller.
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode};
+
 use super::handler::{Admission, Handler, authorize_each, with_message};
 use super::routing::controller;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
 
 impl Handler for CreateTopicsRequest {
     /// A new topic's configs are returned only to a client that may describe them (KIP-525).

@@ -1,14 +1,15 @@
 //! DeleteRecords (KIP-107): advances the log start offset of partitions.
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_metadata::is_internal;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode, Offset};
+
 use super::handler::{Admission, Handler, authorize_each};
 use super::routing::partitions::{downgrade_offset_not_available, next_offset, query};
 use crate::replica::QueryKind;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_metadata::is_internal;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode, Offset};
 
 impl Handler for DeleteRecordsRequest {
     fn authorize(&mut self, authorizer: &Authorizer, version: i16) -> Admission<Self::Response> {

@@ -1,14 +1,14 @@
 //! DeleteTopics, by name or by id, forwarded to the controller.
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode};
 use uuid::Uuid;
 
 use super::handler::{Admission, Handler, allow, authorize_each, take_denied};
 use super::routing::controller;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
 
 impl Handler for DeleteTopicsRequest {
     /// A client that may describe a topic, but not delete it, is told if it does not exist, and is

@@ -1,11 +1,12 @@
 //! DescribeCluster (KIP-700), answered from the shard's image.
 
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode, NodeId};
+
 use super::handler::{Admission, Handler, allow};
 use super::metadata::advertised_controller;
 use crate::server::authorizer::{Authorizer, CLUSTER_OPERATIONS, authorized_operations};
 use crate::server::request_context::RequestContext;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode, NodeId};
 
 const BROKER_ENDPOINTS: i8 = 1;
 const CONTROLLER_ENDPOINTS: i8 = 2;

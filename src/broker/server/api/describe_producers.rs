@@ -2,15 +2,16 @@
 
 use std::collections::HashSet;
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode, Offset, Timestamp};
+use ringlane_storage::ProducerSummary;
+
 use super::handler::{Admission, Handler, authorize_each};
 use super::routing::partitions::query;
 use crate::replica::{QueryKind, QueryResult};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode, Offset, Timestamp};
-use ringlane_storage::ProducerSummary;
 
 impl Handler for DescribeProducersRequest {
     fn authorize(&mut self, authorizer: &Authorizer, version: i16) -> Admission<Self::Response> {

@@ -1,12 +1,13 @@
 //! DescribeQuorum (KIP-595), forwarded to the controller.
 
+use ringlane_common::security::acl::Operation;
+use ringlane_protocol::ApiError;
+use ringlane_protocol::messages::*;
+
 use super::handler::{Admission, Handler, allow, with_message};
 use super::routing::controller;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::Operation;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::messages::*;
 
 impl Handler for DescribeQuorumRequest {
     fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {

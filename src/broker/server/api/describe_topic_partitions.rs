@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use super::handler::{Admission, Handler, Rejection, allow, take_denied};
-use super::metadata::{missing_topic_error, offline_replicas};
-use crate::server::authorizer::{Authorizer, TOPIC_OPERATIONS};
-use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_metadata::{Image, Topic, is_internal};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode, NodeId};
+
+use super::handler::{Admission, Handler, Rejection, allow, take_denied};
+use super::metadata::{missing_topic_error, offline_replicas};
+use crate::server::authorizer::{Authorizer, TOPIC_OPERATIONS};
+use crate::server::request_context::RequestContext;
 
 impl Handler for DescribeTopicPartitionsRequest {
     /// Rewrites the request to name only topics that the client may describe. Filtering the

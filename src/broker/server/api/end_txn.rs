@@ -1,13 +1,14 @@
 //! EndTxn (KIP-98): asks the transaction coordinator to commit or abort.
 
-use super::handler::{Admission, Handler, allow};
-use super::routing::transaction_coordinator::{self, downgrade_producer_fenced};
-use crate::server::authorizer::Authorizer;
-use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_coordinator::transaction::{Action, Answer, ProducerIdAndEpoch};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ProducerEpoch, ProducerId};
+
+use super::handler::{Admission, Handler, allow};
+use super::routing::transaction_coordinator::{self, downgrade_producer_fenced};
+use crate::server::authorizer::Authorizer;
+use crate::server::request_context::RequestContext;
 
 const FIRST_WITH_PRODUCER_FENCED: i16 = 2;
 /// From this version on, ending a transaction bumps the producer's epoch (KIP-890).

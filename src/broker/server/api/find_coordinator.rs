@@ -1,15 +1,16 @@
 //! FindCoordinator, for one key or for several (KIP-699). The first request for a type of key
 //! creates its internal topic.
 
-use super::handler::{Admission, Handler, Rejection, allow, authorize_each, with_message};
-use super::routing::controller::ensure_internal_topic;
-use crate::server::authorizer::Authorizer;
-use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_coordinator::partition_for;
 use ringlane_metadata::{GROUPS_TOPIC, Image, TRANSACTIONS_TOPIC};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
+
+use super::handler::{Admission, Handler, Rejection, allow, authorize_each, with_message};
+use super::routing::controller::ensure_internal_topic;
+use crate::server::authorizer::Authorizer;
+use crate::server::request_context::RequestContext;
 
 impl Handler for FindCoordinatorRequest {
     fn authorize(&mut self, authorizer: &Authorizer, version: i16) -> Admission<Self::Response> {

@@ -1,12 +1,13 @@
 //! ListGroups, DescribeGroups and DeleteGroups. The group coordinators on this node answer them.
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_protocol::ApiError;
+use ringlane_protocol::messages::*;
+
 use super::handler::{Admission, Handler, allow, authorize_each};
 use super::routing::group_coordinator;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::ApiError;
-use ringlane_protocol::messages::*;
 
 impl Handler for ListGroupsRequest {
     /// Without Describe on the cluster, a client sees only the groups that it may describe.

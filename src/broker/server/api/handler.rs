@@ -7,10 +7,11 @@
 
 use std::cell::Cell;
 
-use crate::server::authorizer::Authorizer;
-use crate::server::request_context::RequestContext;
 use ringlane_metadata::Image;
 use ringlane_protocol::{ApiError, ErrorCode, Request};
+
+use crate::server::authorizer::Authorizer;
+use crate::server::request_context::RequestContext;
 
 /// One Kafka API. `Output` differs from the response only for Produce, which is pipelined.
 pub(super) trait Handler<Output = <Self as Request>::Response>: Request + 'static {

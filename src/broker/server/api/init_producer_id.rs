@@ -2,14 +2,15 @@
 //! An idempotent one gets a new id from this shard each time, even if it asks for a new epoch, as
 //! in Kafka.
 
-use super::handler::{Admission, Handler, allow};
-use super::routing::transaction_coordinator::{self, downgrade_producer_fenced};
-use crate::server::authorizer::Authorizer;
-use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_coordinator::transaction::{Action, Answer, ProducerIdAndEpoch};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode, ProducerEpoch, ProducerId};
+
+use super::handler::{Admission, Handler, allow};
+use super::routing::transaction_coordinator::{self, downgrade_producer_fenced};
+use crate::server::authorizer::Authorizer;
+use crate::server::request_context::RequestContext;
 
 const FIRST_WITH_PRODUCER_FENCED: i16 = 4;
 

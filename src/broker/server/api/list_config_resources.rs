@@ -1,12 +1,13 @@
 //! ListConfigResources (KIP-1142), answered from the shard's image.
 
+use ringlane_common::security::acl::Operation;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode, NodeId};
+
 use super::handler::{Admission, Handler, allow};
 use crate::controller::ResourceType;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::Operation;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode, NodeId};
 
 impl Handler for ListConfigResourcesRequest {
     fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {

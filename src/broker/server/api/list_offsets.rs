@@ -2,14 +2,15 @@
 
 use std::collections::HashMap;
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode, LeaderEpoch, Offset, Timestamp};
+
 use super::handler::{Admission, Handler, authorize_each};
 use super::routing::partitions::{downgrade_offset_not_available, next_offset, query};
 use crate::replica::{Isolation, QueryKind, current_leader_epoch};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode, LeaderEpoch, Offset, Timestamp};
 
 const FIRST_WITH_OFFSET_NOT_AVAILABLE: i16 = 5;
 

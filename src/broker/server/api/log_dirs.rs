@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ringlane_common::security::acl::Operation;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode};
+
 use super::handler::{Admission, Handler, allow};
 use super::routing::partitions::query;
 use crate::replica::{QueryKind, QueryResult};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::Operation;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
 
 impl Handler for DescribeLogDirsRequest {
     fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {

@@ -1,7 +1,8 @@
 //! Generates the table of docs/compatibility.md, and fails when the page is out of date.
 
-use super::SERVED;
 use ringlane_protocol::ApiKey;
+
+use super::SERVED;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/compatibility.md");
 const MARKER: &str = "<!-- The rest is generated from src/broker/server/api/mod.rs: UPDATE_DOCS=1 cargo test --lib manual -->\n";

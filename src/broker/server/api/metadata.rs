@@ -3,6 +3,11 @@
 
 use std::collections::{HashMap, HashSet};
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_metadata::{Broker, Endpoint, Image, Partition, Topic, is_internal};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode, NodeId};
+
 use super::handler::{Admission, Handler, allow, take_denied};
 use super::routing::controller::auto_create_topics;
 use crate::controller::check_topic_name;
@@ -10,10 +15,6 @@ use crate::server::authorizer::{
     Authorizer, CLUSTER_OPERATIONS, TOPIC_OPERATIONS, authorized_operations,
 };
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_metadata::{Broker, Endpoint, Image, Partition, Topic, is_internal};
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode, NodeId};
 
 impl Handler for MetadataRequest {
     /// A listing of all topics leaves out those that the client may not describe.

@@ -56,19 +56,18 @@ mod write_txn_markers;
 use std::rc::Rc;
 
 use bytes::Bytes;
+pub(super) use fetch::{ConnectionFetchSessions, FetchSessionCache, FetchSessionInboxes};
+use handler::{Handler, Rejection, admit};
+pub(super) use producer_ids::ProducerIdManager;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiKey, HeaderError, Request, RequestHeader};
+pub(super) use share_fetch::ConnectionShareSessions;
 
 use super::close_reason::CloseReason;
 use super::connection::PendingResponse;
 use super::connection_context::ConnectionContext;
 use super::oversize::Oversize;
 use super::request_context::RequestContext;
-use handler::{Handler, Rejection, admit};
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiKey, HeaderError, Request, RequestHeader};
-
-pub(super) use fetch::{ConnectionFetchSessions, FetchSessionCache, FetchSessionInboxes};
-pub(super) use producer_ids::ProducerIdManager;
-pub(super) use share_fetch::ConnectionShareSessions;
 
 macro_rules! served {
     ($($request:ty,)*) => {

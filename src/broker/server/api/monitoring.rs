@@ -2,16 +2,16 @@
 //! to the console and to `ringlane cluster`. Topics that the client may not describe are left out.
 
 use futures::future::join_all;
-
-use super::handler::{Admission, Handler, allow};
-use crate::server::authorizer::Authorizer;
-use crate::server::request_context::RequestContext;
-use crate::shard::{Message, TrafficReport, diagnose};
 use ringlane_common::metrics::{Flow, Metrics, busiest};
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_metadata::Image;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, TopicIdPartition};
+
+use super::handler::{Admission, Handler, allow};
+use crate::server::authorizer::Authorizer;
+use crate::server::request_context::RequestContext;
+use crate::shard::{Message, TrafficReport, diagnose};
 
 /// The most entries in each list of DescribeTraffic. It is far more than is shown, so that sums
 /// over the nodes miss little.
@@ -91,7 +91,7 @@ impl Handler for DescribeTrafficRequest {
 
     async fn handle(self, context: &RequestContext) -> Self::Response {
         // A report is as large as the node's list of replicas, so only a few are built at once.
-        let _permit = context.shard().pools.surveys.reserve(1).await;
+        let _permit = context.shard().pools.large_replies.reserve(1).await;
         let report = TrafficReport::of_node(&context.shard().node.shards).await;
         let (report, image) = (report.unwrap_or_default(), context.shard().image());
         let name_of = visible_topic_names(context, &image);

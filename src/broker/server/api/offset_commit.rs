@@ -1,12 +1,13 @@
 //! OffsetCommit, answered by the group coordinator.
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_protocol::ApiError;
+use ringlane_protocol::messages::*;
+
 use super::handler::{Admission, Handler, authorize_each};
 use super::routing::group_coordinator;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::ApiError;
-use ringlane_protocol::messages::*;
 
 impl Handler for OffsetCommitRequest {
     fn authorize(&mut self, authorizer: &Authorizer, version: i16) -> Admission<Self::Response> {

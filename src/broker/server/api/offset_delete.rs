@@ -1,12 +1,13 @@
 //! OffsetDelete (KIP-496), answered by the group coordinator.
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode};
+
 use super::handler::{Admission, Handler, allow, take_denied};
 use super::routing::group_coordinator;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
 
 impl Handler for OffsetDeleteRequest {
     /// The coordinator is asked even if every topic is denied, so the group's own errors are

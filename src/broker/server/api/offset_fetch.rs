@@ -5,13 +5,14 @@
 
 use std::collections::HashMap;
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_protocol::ApiError;
+use ringlane_protocol::messages::*;
+
 use super::handler::{Admission, Handler, allow, authorize_each, take_denied};
 use super::routing::group_coordinator;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::ApiError;
-use ringlane_protocol::messages::*;
 
 const FIRST_WITH_MANY_GROUPS: i16 = 8;
 

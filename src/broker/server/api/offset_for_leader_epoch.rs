@@ -1,13 +1,14 @@
 //! OffsetForLeaderEpoch: where a leader epoch ends, for a consumer to detect truncation (KIP-320).
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, LeaderEpoch, Offset};
+
 use super::handler::{Admission, Handler, allow, authorize_each};
 use super::routing::partitions::{next_offset, query};
 use crate::replica::{QueryKind, current_leader_epoch};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, LeaderEpoch, Offset};
 
 impl Handler for OffsetForLeaderEpochRequest {
     fn authorize(&mut self, authorizer: &Authorizer, version: i16) -> Admission<Self::Response> {

@@ -3,14 +3,15 @@
 
 use std::collections::BTreeSet;
 
-use super::handler::{Admission, Handler, allow, with_message};
-use super::routing::controller;
-use crate::server::authorizer::Authorizer;
-use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::Operation;
 use ringlane_metadata::{Partition, Topic};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, NodeId};
+
+use super::handler::{Admission, Handler, allow, with_message};
+use super::routing::controller;
+use crate::server::authorizer::Authorizer;
+use crate::server::request_context::RequestContext;
 
 impl Handler for AlterPartitionReassignmentsRequest {
     fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {

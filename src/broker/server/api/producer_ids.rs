@@ -7,11 +7,12 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::rc::Rc;
 
+use ringlane_protocol::ProducerId;
+use ringlane_runtime::Gate;
+
 use super::routing::controller;
 use crate::controller::{ControllerRequest, ControllerResponse};
 use crate::shard::Shard;
-use ringlane_protocol::ProducerId;
-use ringlane_runtime::Gate;
 
 /// One shard's current block.
 #[derive(Default)]

@@ -2,13 +2,13 @@
 //! [`authenticator`]. Both are open to every client.
 
 use bytes::Bytes;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode};
 
 use super::handler::{Admission, Handler, allow};
 use crate::server::authenticator::{self, MAX_TOKEN_BYTES};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
 
 impl Handler for SaslHandshakeRequest {
     fn authorize(&mut self, _: &Authorizer, _: i16) -> Admission<Self::Response> {

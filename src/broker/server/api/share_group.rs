@@ -1,13 +1,14 @@
 //! ShareGroupHeartbeat and ShareGroupDescribe (KIP-932), answered by the group coordinator.
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode};
+
 use super::consumer_group::{HIDDEN_TOPICS, has_hidden_topics, require_to_subscribe};
 use super::handler::{Admission, Handler, allow, authorize_each};
 use super::routing::group_coordinator;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
 
 impl Handler for ShareGroupHeartbeatRequest {
     fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {

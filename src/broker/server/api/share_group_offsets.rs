@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use futures::future::join_all;
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, NodeId};
 
 use super::handler::{Admission, Handler, allow, authorize_each, take_denied};
 use super::routing::group_coordinator;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, NodeId};
 
 const INSPECT_TIMEOUT: Duration = Duration::from_secs(8);
 

@@ -3,6 +3,10 @@
 //!
 //! Only nodes may send them: a client that does is disconnected before its request is authorized.
 
+use ringlane_common::security::acl::Operation;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, TopicIdPartition};
+
 use super::handler::{Admission, Handler, allow};
 use super::routing::group_coordinator;
 use super::routing::partitions::{PerShardRequests, owning_shard};
@@ -10,9 +14,6 @@ use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use crate::shard::Message;
 use crate::share::ShareMessage;
-use ringlane_common::security::acl::Operation;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, TopicIdPartition};
 
 impl Handler for ReadShareStateRequest {
     fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {

@@ -3,15 +3,16 @@
 
 use std::collections::HashSet;
 
-use super::handler::{Admission, Handler, allow, authorize_each};
-use super::routing::transaction_coordinator;
-use crate::server::authorizer::Authorizer;
-use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_coordinator::transaction::{Action, Answer, Call, is_state_name};
 use ringlane_metadata::TRANSACTIONS_TOPIC;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
+
+use super::handler::{Admission, Handler, allow, authorize_each};
+use super::routing::transaction_coordinator;
+use crate::server::authorizer::Authorizer;
+use crate::server::request_context::RequestContext;
 
 impl Handler for DescribeTransactionsRequest {
     fn authorize(&mut self, authorizer: &Authorizer, version: i16) -> Admission<Self::Response> {

@@ -21,12 +21,6 @@ use std::cmp::Ordering;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::routing::group_coordinator;
-use super::routing::partitions::PerShardRequests;
-use super::routing::transaction_coordinator::downgrade_producer_fenced;
-use crate::replica::{PartitionAppend, Query, QueryKind, QueryResult};
-use crate::server::request_context::RequestContext;
-use crate::shard::{Message, Shard};
 use ringlane_coordinator::partition_for;
 use ringlane_coordinator::transaction::{Partitions, ProducerIdAndEpoch};
 use ringlane_metadata::{GROUPS_TOPIC, TRANSACTIONS_TOPIC};
@@ -34,6 +28,13 @@ use ringlane_protocol::batch::Serial;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode, ProducerEpoch, ProducerId};
 use ringlane_storage::Verification;
+
+use super::routing::group_coordinator;
+use super::routing::partitions::PerShardRequests;
+use super::routing::transaction_coordinator::downgrade_producer_fenced;
+use crate::replica::{PartitionAppend, Query, QueryKind, QueryResult};
+use crate::server::request_context::RequestContext;
+use crate::shard::{Message, Shard};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// The first versions that know TRANSACTION_ABORTABLE. Later ones mean transaction version 2.

@@ -1,17 +1,18 @@
 //! TxnOffsetCommit (KIP-98): verifies the transaction, and passes the offsets to the group
 //! coordinator, which keeps them pending until the transaction's marker arrives.
 
-use super::handler::{Admission, Handler, authorize_each};
-use super::routing::group_coordinator;
-use super::transaction_verification::verify_offset_commit;
-use crate::server::authorizer::Authorizer;
-use crate::server::request_context::RequestContext;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_coordinator::TxnOffsetCommit;
 use ringlane_protocol::ApiError;
 use ringlane_protocol::batch::Serial;
 use ringlane_protocol::messages::*;
 use ringlane_runtime::now;
+
+use super::handler::{Admission, Handler, authorize_each};
+use super::routing::group_coordinator;
+use super::transaction_verification::verify_offset_commit;
+use crate::server::authorizer::Authorizer;
+use crate::server::request_context::RequestContext;
 
 impl Handler for TxnOffsetCommitRequest {
     fn authorize(&mut self, authorizer: &Authorizer, version: i16) -> Admission<Self::Response> {

@@ -3,13 +3,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ringlane_common::security::acl::Operation;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode};
+
 use super::handler::{Admission, Handler, allow, with_message};
 use super::routing::controller;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_common::security::acl::Operation;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
 
 impl Handler for DescribeUserScramCredentialsRequest {
     fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {

@@ -1,6 +1,13 @@
 //! WriteTxnMarkers: from a transaction coordinator, or from an operator who aborts a hanging
 //! transaction (KIP-664). The request's `coordinator_epoch` carries the transaction's serial.
 
+use ringlane_common::security::acl::Operation;
+use ringlane_coordinator::CompleteTransaction;
+use ringlane_metadata::{GROUPS_TOPIC, is_internal};
+use ringlane_protocol::batch::{Marker, Serial};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode};
+
 use super::handler::{Admission, Handler, allow};
 use super::routing::group_coordinator;
 use super::routing::partitions::{PerShardRequests, topic_by_name};
@@ -8,12 +15,6 @@ use crate::replica::WriteMarkers;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use crate::shard::Message;
-use ringlane_common::security::acl::Operation;
-use ringlane_coordinator::CompleteTransaction;
-use ringlane_metadata::{GROUPS_TOPIC, is_internal};
-use ringlane_protocol::batch::{Marker, Serial};
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
 
 impl Handler for WriteTxnMarkersRequest {
     fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {

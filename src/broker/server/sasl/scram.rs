@@ -1,9 +1,10 @@
 //! SASL/SCRAM (KIP-84): the client's first message gets a challenge, and its final message proves
 //! the password. An unknown user is challenged like a real one, and fails only at the proof.
 
-use super::{Credentials, Failure, FailureCause, Step};
 use ringlane_common::security::random_text;
 use ringlane_common::security::scram::{Challenge, Hash, uses_delegation_token};
+
+use super::{Credentials, Failure, FailureCause, Step};
 
 pub struct ScramServer {
     hash: Hash,

@@ -1,9 +1,10 @@
 //! Acquires a share partition's available records for share fetches, and completes the delayed ones.
 
-use super::SharePartitionHost;
-use crate::share::{Acquisition, CompletionClaim, ShareFetchParams};
 use ringlane_protocol::ApiError;
 use ringlane_runtime::{Charge, yield_if_due};
+
+use super::SharePartitionHost;
+use crate::share::{Acquisition, CompletionClaim, ShareFetchParams};
 
 /// What one partition's response may hold while memory is short.
 const LOW_MEMORY_BYTES: usize = 128 << 10;

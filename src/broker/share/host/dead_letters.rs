@@ -7,15 +7,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-
-use super::SharePartitionHost;
-use super::read::unreadable;
 use ringlane_coordinator::ArchiveReason;
 use ringlane_metadata::Topic;
 use ringlane_protocol::batch::{BatchBuilder, Compression, Header, Producer, Record};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode, Offset, Timestamp, dead_letter};
 use ringlane_runtime::yield_if_due;
+
+use super::SharePartitionHost;
+use super::read::unreadable;
 
 /// One batch for the dead-letter topic ends at this many records, or this many bytes.
 const MAX_BATCH_RECORDS: usize = 2000;

@@ -14,16 +14,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::future::join4;
-
-use super::{CompletionClaim, ShareFetchParams, SharePartitionManager};
-use crate::replica::Replica;
-use crate::shard::{ShardContext, Store};
 use record_cache::RecordCache;
 use ringlane_common::config::{GroupSettings, IsolationLevel, Ordering};
 use ringlane_coordinator::SharePartition;
 use ringlane_protocol::messages::InspectedSharePartition;
 use ringlane_protocol::{ApiError, ErrorCode, LeaderEpoch, Offset, Timestamp, TopicIdPartition};
 use ringlane_runtime::{Charge, Gate, Signal, now, race, timeout_at, wall_ms, yield_if_due};
+
+use super::{CompletionClaim, ShareFetchParams, SharePartitionManager};
+use crate::replica::Replica;
+use crate::shard::{ShardContext, Store};
 
 /// The struct, its task, and the first node of each of its trees.
 pub(super) const HOST_BYTES: usize = 6 << 10;

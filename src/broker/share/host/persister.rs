@@ -4,15 +4,16 @@
 
 use std::time::Duration;
 
-use super::{SharePartitionHost, fenced, not_leader};
-use crate::replica::{Isolation, Query, QueryKind, QueryResult};
-use crate::shard::Message;
 use ringlane_common::config::OffsetReset;
 use ringlane_coordinator::{SharePartition, ShareSnapshot};
 use ringlane_metadata::GROUPS_TOPIC;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode, Offset, Timestamp};
 use ringlane_runtime::now;
+
+use super::{SharePartitionHost, fenced, not_leader};
+use crate::replica::{Isolation, Query, QueryKind, QueryResult};
+use crate::shard::Message;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 

@@ -1,14 +1,14 @@
 //! Reads the log for a share partition: new records as they are needed, and earlier ones for redelivery.
 
 use bytes::{Buf, Bytes};
-use twox_hash::XxHash32;
-
-use super::record_cache::CachedBatch;
-use super::{SharePartitionHost, not_leader};
 use ringlane_protocol::batch::{BatchError, BatchHeader, OwnedRecord};
 use ringlane_protocol::{ApiError, ErrorCode, Offset};
 use ringlane_runtime::{now, yield_if_due};
 use ringlane_storage::{ReadError, ReadPlan, ReadRequest};
+use twox_hash::XxHash32;
+
+use super::record_cache::CachedBatch;
+use super::{SharePartitionHost, not_leader};
 
 const LARGEST_READ_BYTES: usize = 1 << 20;
 const SMALLEST_READ_BYTES: usize = 16 << 10;

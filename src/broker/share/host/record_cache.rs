@@ -8,11 +8,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use bytes::Bytes;
+use ringlane_protocol::batch::{Batch, BatchHeader, HEADER_BYTES, OwnedRecord, build_batches};
+use ringlane_protocol::{Offset, Records};
 use rustc_hash::FxHashMap;
 
 use crate::share::ShareFetchParams;
-use ringlane_protocol::batch::{Batch, BatchHeader, HEADER_BYTES, OwnedRecord, build_batches};
-use ringlane_protocol::{Offset, Records};
 
 /// What a map's entry takes besides the bytes that it names.
 const ENTRY_BYTES: usize = 128;
@@ -171,8 +171,9 @@ impl RecordCache {
     ) -> Picked {
         let (mut offsets, mut records, mut bytes) = (Vec::new(), Vec::new(), 0);
         for offset in acquirable.take(params.max_records) {
-            let fits =
-                |it: &&OwnedRecord| bytes == 0 || bytes + it.max_encoded_bytes() <= params.max_bytes;
+            let fits = |it: &&OwnedRecord| {
+                bytes == 0 || bytes + it.max_encoded_bytes() <= params.max_bytes
+            };
             let Some(record) = self.records.get(&offset).filter(fits) else {
                 break;
             };

@@ -8,15 +8,13 @@ mod trust;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
+use pem::Pem;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::ServerName;
 use rustls::sign::SingleCertAndKey;
 use rustls::{CertificateError, ClientConfig, Error, InvalidMessage};
-
 pub use serving::Tls;
 pub(super) use subject::subject;
-
-use pem::Pem;
 use trust::Trust;
 
 #[expect(

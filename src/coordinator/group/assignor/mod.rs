@@ -9,11 +9,11 @@ mod uniform;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use ringlane_common::config::AssignorKind;
 use uuid::Uuid;
 
 use super::members::Topics;
 use super::record::Partitions;
-use ringlane_common::config::AssignorKind;
 
 pub struct MemberSpec<'a> {
     pub instance_id: Option<&'a str>,

@@ -1,13 +1,13 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
+use ringlane_common::config::AssignorKind::{self, Range, Uniform};
 use uuid::Uuid;
 
 use super::{MemberSpec, assign};
 use crate::group::members::Topics;
 use crate::group::record::{Partition, Partitions};
 use crate::group::tests::for_seeds;
-use ringlane_common::config::AssignorKind::{self, Range, Uniform};
 
 fn topics(counts: impl IntoIterator<Item = i32>) -> Topics {
     (1..).map(Uuid::from_u128).zip(counts).collect()

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use ringlane_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
+use ringlane_protocol::{ApiError, ErrorCode};
 
 use crate::CallId;
 use crate::group::call::{Call, refused_join};
@@ -15,9 +17,6 @@ use crate::group::state::Timer;
 use crate::group::subscription::Subscription;
 use crate::group::update::GroupUpdate;
 use crate::group::{embedded, limits};
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 
 /// From this version a new member must rejoin with an id that it is given (KIP-394), so that its retries do
 /// not each add a member.

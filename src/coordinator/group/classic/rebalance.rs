@@ -2,14 +2,15 @@
 
 use std::mem;
 
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::{JoinGroupResponse, JoinGroupResponseMember};
+
 use super::{ClassicRebalance, InitialDelay};
 use crate::group::call::{refused_join, refused_sync};
 use crate::group::record::{ClassicState, Name};
 use crate::group::state::Timer;
 use crate::group::update::GroupUpdate;
 use crate::timers::millis;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::messages::{JoinGroupResponse, JoinGroupResponseMember};
 
 impl GroupUpdate<'_> {
     /// Moves to PreparingRebalance if the group is not there already, and completes the join if all members

@@ -4,15 +4,14 @@ use std::collections::BTreeMap;
 use std::mem;
 
 use bytes::Bytes;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode};
 
 use crate::CallId;
 use crate::group::limits;
 use crate::group::record::{ClassicState, GroupType, Name, Record, TypeMetadata, WRONG_TYPE};
 use crate::group::state::Timer;
 use crate::group::update::GroupUpdate;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::messages::*;
 
 /// From this version a LeaveGroup lists members, and each gets its own error.
 const BATCHED_LEAVE_VERSION: i16 = 3;

@@ -3,17 +3,17 @@
 //! Each reconciles on its own: its JoinGroup reports the partitions that it owns, its SyncGroup returns its
 //! assignment, and its Heartbeat gets REBALANCE_IN_PROGRESS whenever it must rejoin.
 
+use ringlane_common::config::MigrationPolicy;
+use ringlane_protocol::messages::{
+    JoinGroupRequest, JoinGroupResponse, SyncGroupRequest, SyncGroupResponse,
+};
+use ringlane_protocol::{ApiError, ErrorCode};
+
 use crate::group::call::{Call, refused_join};
 use crate::group::embedded;
 use crate::group::record::{MemberMetadata, Name};
 use crate::group::state::Timer;
 use crate::group::update::GroupUpdate;
-use ringlane_common::config::MigrationPolicy;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::messages::{
-    JoinGroupRequest, JoinGroupResponse, SyncGroupRequest, SyncGroupResponse,
-};
 
 impl GroupUpdate<'_> {
     pub fn join_consumer_group(

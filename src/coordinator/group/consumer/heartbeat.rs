@@ -4,6 +4,12 @@ use std::rc::Rc;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use ringlane_common::config::AssignorKind;
+use ringlane_protocol::messages::{
+    Assignment, ConsumerGroupHeartbeatRequest as Request,
+    ConsumerGroupHeartbeatResponse as Response, TopicPartitions,
+};
+use ringlane_protocol::{ApiError, ErrorCode};
 
 use crate::group::call::Call;
 use crate::group::record::{GroupType, MemberMetadata, Name, Partitions, Record, WRONG_TYPE};
@@ -11,13 +17,6 @@ use crate::group::state::Timer;
 use crate::group::subscription::Subscription;
 use crate::group::update::GroupUpdate;
 use crate::group::{embedded, limits};
-use ringlane_common::config::AssignorKind;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::messages::{
-    Assignment, ConsumerGroupHeartbeatRequest as Request,
-    ConsumerGroupHeartbeatResponse as Response, TopicPartitions,
-};
 
 const JOINING: i32 = 0;
 const LEAVING: i32 = -1;

@@ -1,12 +1,12 @@
 //! Adding, changing and removing the members of a consumer group, whichever protocol they speak.
 
+use ringlane_protocol::{ApiError, ErrorCode};
+
 use crate::group::record::{
     CurrentAssignment, GroupMetadata, MemberMetadata, Name, Partitions, Record,
 };
 use crate::group::state::Timer;
 use crate::group::update::GroupUpdate;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
 
 impl GroupUpdate<'_> {
     /// The member that a joining one replaces: itself, or the static member with its instance id. `None` for

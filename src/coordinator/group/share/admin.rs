@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::group::admin::{ALL_OPERATIONS, state_name};
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode, LeaderEpoch, Offset};
+
+use crate::group::admin::{ALL_OPERATIONS, state_of};
 use crate::group::record::{
     GroupType, HeapSize, MemberMetadata, Name, Record, SharePartitionState,
 };
@@ -10,9 +13,6 @@ use crate::group::state::Group;
 use crate::group::update::GroupUpdate;
 use crate::group::{GroupCoordinator, embedded};
 use crate::{Context, MetadataView};
-use ringlane_protocol::ApiError;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ErrorCode, LeaderEpoch, Offset};
 
 /// The name of Kafka's only share assignor.
 const ASSIGNOR: &str = "simple";
@@ -125,7 +125,7 @@ fn describe(group: &Group, metadata: &dyn MetadataView, described: &mut Describe
             },
         }
     };
-    described.group_state = state_name(group).into();
+    described.group_state = state_of(group).name().into();
     described.group_epoch = group.metadata().epoch;
     described.assignment_epoch = group.metadata().epoch;
     described.assignor_name = ASSIGNOR.into();

@@ -2,17 +2,17 @@
 
 use std::rc::Rc;
 
+use ringlane_protocol::messages::{
+    Assignment, ShareGroupHeartbeatRequest as Request, ShareGroupHeartbeatResponse as Response,
+    TopicPartitions,
+};
+use ringlane_protocol::{ApiError, ErrorCode};
+
 use crate::group::call::Call;
 use crate::group::limits;
 use crate::group::record::{CurrentAssignment, MemberMetadata, Name, Record};
 use crate::group::subscription::Subscription;
 use crate::group::update::GroupUpdate;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::messages::{
-    Assignment, ShareGroupHeartbeatRequest as Request, ShareGroupHeartbeatResponse as Response,
-    TopicPartitions,
-};
 
 const JOINING: i32 = 0;
 const LEAVING: i32 = -1;

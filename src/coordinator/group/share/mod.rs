@@ -8,13 +8,13 @@ mod admin;
 mod heartbeat;
 mod share_partitions;
 
+use ringlane_protocol::{ApiError, ErrorCode};
+
 use super::GroupCoordinator;
 use super::call::{Call, Request};
 use super::record::{GroupMetadata, GroupType, ShareMetadata, TypeMetadata};
 use super::state::Group;
 use super::update::GroupUpdate;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::ErrorCode;
 
 /// What only a share group has, and is not stored.
 #[derive(Default)]
@@ -35,7 +35,20 @@ impl GroupCoordinator {
             Request::OffsetCommit(it) => (&it.group_id, ErrorCode::GROUP_ID_NOT_FOUND),
             Request::OffsetDelete(it) => (&it.group_id, ErrorCode::GROUP_ID_NOT_FOUND),
             Request::TxnOffsetCommit(it) => (&it.request.group_id, ErrorCode::GROUP_ID_NOT_FOUND),
-            _ => return Ok(()),
+            // Each of these serves any type of group, or checks the type itself.
+            Request::OffsetFetch(_)
+            | Request::ListGroups(_)
+            | Request::DescribeGroups(_)
+            | Request::ConsumerGroupDescribe(_)
+            | Request::DeleteGroups(_)
+            | Request::CompleteTransaction(_)
+            | Request::ShareGroupHeartbeat(_)
+            | Request::ShareGroupDescribe(_)
+            | Request::DescribeShareGroupOffsets(_)
+            | Request::AlterShareGroupOffsets(_)
+            | Request::DeleteShareGroupOffsets(_)
+            | Request::ReadShareState(_)
+            | Request::WriteShareState(_) => return Ok(()),
         };
         match self.groups.get(id.as_str()).map(Group::group_type) {
             Some(GroupType::Share) => {

@@ -2,14 +2,13 @@
 //! partition leaders.
 
 use bytes::Bytes;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode, LeaderEpoch, Offset};
 use uuid::Uuid;
 
 use crate::group::embedded;
 use crate::group::record::{HeapSize, Record, SharePartitionState};
 use crate::group::update::GroupUpdate;
-use ringlane_protocol::ApiError;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ErrorCode, LeaderEpoch, Offset};
 
 /// The start offset of a share partition until its leader applies `share.auto.offset.reset`.
 const UNINITIALIZED: Option<Offset> = None;

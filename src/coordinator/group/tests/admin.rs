@@ -1,11 +1,12 @@
 //! Listing, describing and deleting, and what the host is given to route and to refuse calls with.
 
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
+
 use super::host::{Host, call};
 use super::requests::*;
 use crate::group::ReplayError;
 use crate::{GroupCoordinator, Reply, Request, partition_for};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::messages::*;
 
 fn describe(ids: &[&str]) -> DescribeGroupsRequest {
     DescribeGroupsRequest {

@@ -1,7 +1,8 @@
-use super::host::Host;
-use super::requests::*;
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
+
+use super::host::Host;
+use super::requests::*;
 
 fn host() -> Host {
     Host::new(&[("t", 4)])

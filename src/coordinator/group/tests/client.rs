@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
 
 use super::host::Host;
 use super::requests::*;
 use crate::CallId;
 use crate::group::embedded;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::messages::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {

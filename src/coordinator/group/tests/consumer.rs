@@ -1,7 +1,8 @@
-use super::host::Host;
-use super::requests::*;
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::{ConsumerGroupHeartbeatRequest as Heartbeat, *};
+
+use super::host::Host;
+use super::requests::*;
 
 /// "a" is at epoch 2 with all four partitions of "t", and "b" has joined at epoch 3 to take two.
 fn contested() -> Host {

@@ -1,13 +1,13 @@
 //! Work and memory, counted in records and allocations so that the machine's speed plays no part.
 
 use allocation_counter::measure;
+use ringlane_protocol::messages::*;
 
 use super::client::Kind;
 use super::host::{Host, call};
 use super::requests::*;
 use super::simulation::Simulation;
 use crate::{GroupCoordinator, Request};
-use ringlane_protocol::messages::*;
 
 /// Starts all members at once, with ten partitions for each, and runs until they have settled.
 fn settled(kind: Kind, members: usize) -> Simulation {

@@ -5,16 +5,16 @@ use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use ringlane_common::config::{BrokerSettings, GroupSettings, Layers, Overrides};
+use ringlane_metadata::ClockCheck;
+use ringlane_protocol as protocol;
+use ringlane_protocol::{ErrorCode, decode_response, encode_response};
 use uuid::Uuid;
 
 use crate::{
     Call, CallId, Context, Effects, GroupCoordinator, MetadataView, Reply, Request, StoredRecord,
     TopicInfo,
 };
-use ringlane_common::config::{BrokerSettings, GroupSettings, Layers, Overrides};
-use ringlane_metadata::ClockCheck;
-use ringlane_protocol as protocol;
-use ringlane_protocol::{ErrorCode, decode_response, encode_response};
 
 /// A request of the group coordinator's.
 pub trait Api: protocol::Request<Response: TryFrom<Reply, Error = Reply>> + Into<Request> {}

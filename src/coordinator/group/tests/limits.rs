@@ -1,8 +1,9 @@
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::*;
+
 use super::host::Host;
 use super::requests::*;
 use crate::group::limits::*;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::messages::*;
 
 fn commit_to(host: &mut Host, group_id: String, partitions: &Named) -> ErrorCode {
     let request = OffsetCommitRequest {

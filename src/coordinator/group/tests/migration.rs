@@ -1,10 +1,10 @@
 use bytes::Bytes;
-
-use super::host::Host;
-use super::requests::*;
 use ringlane_common::config::MigrationPolicy;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, encode_embedded};
+
+use super::host::Host;
+use super::requests::*;
 
 fn owning(member: &str, owned: &Named) -> JoinGroupRequest {
     JoinGroupRequest {

@@ -1,13 +1,13 @@
 //! Requests in any order, from clients that follow no protocol.
 
 use fastrand::Rng;
+use ringlane_common::config::MigrationPolicy;
+use ringlane_protocol::messages::*;
 
 use super::for_seeds;
 use super::host::Host;
 use super::requests::*;
 use crate::group::record::Partitions;
-use ringlane_common::config::MigrationPolicy;
-use ringlane_protocol::messages::*;
 
 fn send_anything(host: &mut Host, random: &mut Rng) {
     let group = host.coordinator.groups.get(GROUP);

@@ -1,11 +1,11 @@
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::batch::Serial;
+use ringlane_protocol::messages::*;
 use uuid::Uuid;
 
 use super::host::Host;
 use super::requests::*;
 use crate::{CompleteTransaction, TxnOffsetCommit};
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::batch::Serial;
-use ringlane_protocol::messages::*;
 
 const RETENTION_MS: u64 = 60_000;
 

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, encode_embedded};
 
 use super::host::{Host, World};
 use crate::CallId;
 use crate::group::embedded;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ErrorCode, encode_embedded};
 
 pub const GROUP: &str = "g";
 pub const SESSION_MS: u64 = 10_000;

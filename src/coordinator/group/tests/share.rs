@@ -1,10 +1,10 @@
 //! Share groups' members, and who may store their share partitions.
 
 use bytes::Bytes;
-
-use super::host::Host;
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
+
+use super::host::Host;
 
 fn beat(host: &mut Host, member: &str, member_epoch: i32) -> ShareGroupHeartbeatResponse {
     host.ask(ShareGroupHeartbeatRequest {

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
+use ringlane_protocol::ErrorCode;
 
 use super::client::{Client, Kind};
 use super::for_seeds;
 use super::host::Host;
 use super::requests::*;
-use ringlane_protocol::ErrorCode;
 
 const TOPICS: [&str; 3] = ["t", "u", "v"];
 const KINDS: [Kind; 3] = [Kind::Eager, Kind::Cooperative, Kind::Consumer];

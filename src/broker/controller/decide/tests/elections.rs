@@ -7,17 +7,16 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use fastrand::Rng;
-
-use super::*;
-use crate::partition::{LeaderState, ReplicaOffsets};
 use ringlane_common::config::Overrides;
-use ringlane_metadata::settings_record;
-use ringlane_metadata::{Impairment, Partition};
+use ringlane_metadata::{Impairment, Partition, settings_record};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{LeaderEpoch, Offset};
 use ringlane_schema::cluster::{
     AlterPartitionT, BrokerState, ConfigResource, IsrChangeT, LogEndT, LostReplicasT,
 };
+
+use super::*;
+use crate::partition::{LeaderState, ReplicaOffsets};
 
 const SEEDS: u64 = 300;
 const STEPS: usize = 400;
@@ -101,7 +100,7 @@ impl Model {
     }
 
     fn session(&self, node: NodeId) -> Option<BrokerSession> {
-        self.nodes.get(&node)?.session.clone()
+        self.nodes.get(&node)?.session
     }
 
     fn leader_session(&self) -> Option<BrokerSession> {
@@ -429,15 +428,15 @@ impl Model {
         let Some(leader) = self.leader_session() else {
             return;
         };
-        let is_in_sync = partition.isr.contains(&id);
+        let is_in_isr = partition.isr.contains(&id);
         let has_caught_up = self.nodes[&id].log == self.nodes[&leader.node].log;
         let proposal = IsrChangeT {
             partition: partition.key().into(),
             epoch: partition.partition_epoch.0,
-            leaving: Vec::from_iter(is_in_sync.then_some(id.0)),
+            leaving: Vec::from_iter(is_in_isr.then_some(id.0)),
             joining: Vec::from_iter(
                 self.session(id)
-                    .filter(|_| !is_in_sync && has_caught_up)
+                    .filter(|_| !is_in_isr && has_caught_up)
                     .map(Into::into),
             ),
         };

@@ -7,11 +7,12 @@ mod version;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use super::{ControllerContext, Draft};
-use crate::controller::{ControllerRequest, ControllerResponse};
 use ringlane_metadata::{Broker, BrokerSession, Endpoint, Image};
 use ringlane_protocol::{BrokerEpoch, NodeId};
 use ringlane_schema::cluster::{RecoveredLogT, RegistrationT};
+
+use super::{ControllerContext, Draft};
+use crate::controller::{ControllerRequest, ControllerResponse};
 
 fn broker(id: NodeId, directory: u64) -> Broker {
     Broker {

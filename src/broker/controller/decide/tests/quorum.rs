@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use ringlane_metadata::Partition;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, Timestamp};
+use ringlane_schema::cluster::{BrokerState, LogEndT, MetadataRecordT, VersionRangeT};
+
 use super::*;
 use crate::controller::decide::{HeldLog, Member, Quorum, Refounding, founding_of, refounded_term};
-use ringlane_metadata::Partition;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::messages::*;
-use ringlane_schema::cluster::{BrokerState, LogEndT, MetadataRecordT, VersionRangeT};
 
 /// Nodes 1 to `voters` vote. Directory 0 is each node's first.
 fn node(id: i32, directory: u64, voters: i32) -> Broker {
@@ -201,7 +202,7 @@ fn refound(image: &Image, held: &[usize], intact: &[i32], now_ms: i64) -> Image 
         last_index: image.index,
         held: &BTreeMap::from_iter(held.iter().map(log)),
         intact: &intact.iter().copied().map(NodeId).collect(),
-        now_ms,
+        now_ms: Timestamp(now_ms),
     };
     restored(&refounding.image())
 }
@@ -294,7 +295,7 @@ fn counters_pass_those_of_the_lost_quorum_and_of_a_refounding_that_was_missed() 
     }
     let [first, next_day] = [0, 86_400_000].map(|ms| refound(&stale, &[0], &[], NOW_MS + ms));
     assert!(is_far_past(&next_day, &first, 1000));
-    let term = refounded_term(9, NOW_MS);
+    let term = refounded_term(9, Timestamp(NOW_MS));
     assert!(founding_of(9) < founding_of(term));
-    assert!(founding_of(term + 9) < founding_of(refounded_term(term + 9, 0)));
+    assert!(founding_of(term + 9) < founding_of(refounded_term(term + 9, Timestamp(0))));
 }

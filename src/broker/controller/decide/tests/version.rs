@@ -1,10 +1,11 @@
 //! When the cluster version rises, and whom it then refuses.
 
-use super::*;
-use crate::controller::decide::{Member, Quorum};
 use ringlane_metadata::ClusterVersion;
 use ringlane_protocol::messages::*;
 use ringlane_schema::cluster::{MetadataRecordT, VersionRangeT};
+
+use super::*;
+use crate::controller::decide::{Member, Quorum};
 
 /// The version once the node has started. None of the nodes sends a heartbeat, so all are fenced.
 fn start(draft: &mut Draft, node: i32, is_new: bool) -> Result<ClusterVersion, ControllerResponse> {

@@ -4,18 +4,19 @@ mod node_settings;
 
 use std::collections::HashSet;
 
-use super::handler::{Admission, Handler, authorize_each, with_message};
-use super::routing::partitions::topic_by_name;
-use crate::controller::{ResourceType, check_topic_name, names_this_node};
-use crate::server::Server;
-use crate::server::authorizer::Authorizer;
-use crate::server::request_context::RequestContext;
 use ringlane_common::config::{Description, Overrides, Scope, Synonym};
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_metadata::Image;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
 use ringlane_runtime::yield_if_due;
+
+use super::handler::{Admission, Handler, authorize_each, with_message};
+use super::routing::partitions::topic_by_name;
+use crate::controller::{ResourceType, check_topic_name, names_this_node};
+use crate::server::Server;
+use crate::server::authorizer::Authorizer;
+use crate::server::request_context::RequestContext;
 
 /// The size of one setting in a response, in memory and encoded, without its documentation.
 const SETTING_BYTES: usize = 300;

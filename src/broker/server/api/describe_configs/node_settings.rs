@@ -1,8 +1,9 @@
 //! This node's `ringlane serve` flags, described as Kafka's read-only broker configs.
 
-use crate::server::Server;
 use ringlane_common::config::{Description, HostPort, Kind, Source, Synonym};
 use ringlane_metadata::Image;
+
+use crate::server::Server;
 
 pub(super) fn describe(server: &Server, image: &Image) -> Vec<Description> {
     let (listeners, broker) = (&server.shared.listeners, image.brokers.get(&image.node_id));

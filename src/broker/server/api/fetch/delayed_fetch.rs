@@ -4,7 +4,7 @@
 //! shard that owns some of its partitions. A shard answers at once with what it has. If that is
 //! less than `min_bytes`, it answers a second time when one of the partitions changes, as when its
 //! high watermark advances. A read does not move the fetch offset, so each result replaces the one
-//! before.
+//! before. A shard's side of this is in `replica/fetch`.
 //!
 //! The fetch completes when [`DelayedFetch::can_complete`] holds, when `max_wait_ms` has passed, or
 //! when other requests wait for memory that it holds. The `a_long_poll_*` tests in
@@ -16,6 +16,8 @@ use std::task::Poll::{Pending, Ready};
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
+use ringlane_protocol::messages::*;
+use ringlane_runtime::{Awaited, now, reply_channel, sleep_until, timeout_at};
 
 use super::session::ShardChanges;
 use crate::replica::{
@@ -23,8 +25,6 @@ use crate::replica::{
 };
 use crate::server::request_context::RequestContext;
 use crate::shard::Message;
-use ringlane_protocol::messages::*;
-use ringlane_runtime::{Awaited, now, reply_channel, sleep_until, timeout_at};
 
 /// Each shard may read this much, even if together they read more than the response can take.
 const MIN_SHARD_BYTES: usize = 1 << 20;

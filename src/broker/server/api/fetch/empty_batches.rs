@@ -5,7 +5,6 @@
 //! others are left out. Followers do not read through here, and get every batch.
 
 use bytes::Bytes;
-
 use ringlane_protocol::Offset;
 use ringlane_protocol::batch::{BatchBuilder, HEADER_BYTES, Producer};
 use ringlane_protocol::messages::FetchRequest;

@@ -12,11 +12,6 @@ mod session_cache;
 
 use std::time::Duration;
 
-use super::handler::{Admission, Handler, Rejection, allow};
-use crate::replica::{PartitionReadResult, ReadOutcome};
-use crate::server::authorizer::Authorizer;
-use crate::server::request_context::RequestContext;
-use crate::server::throttle::{self, QuotaType};
 use delayed_fetch::DelayedFetch;
 use response::ResponseBuilder;
 use ringlane_common::security::acl::Operation;
@@ -26,10 +21,15 @@ use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
 use ringlane_runtime::now;
 use session::INITIAL_EPOCH;
-
 pub(in crate::server) use session_cache::{
     ConnectionFetchSessions, FetchSessionCache, FetchSessionInboxes,
 };
+
+use super::handler::{Admission, Handler, Rejection, allow};
+use crate::replica::{PartitionReadResult, ReadOutcome};
+use crate::server::authorizer::Authorizer;
+use crate::server::request_context::RequestContext;
+use crate::server::throttle::{self, QuotaType};
 
 impl Handler for FetchRequest {
     /// An incremental fetch need not name the topics that it reads, so `FetchSession::authorize`

@@ -2,15 +2,15 @@
 //! has been told. An incremental response lists only the partitions that have changed (KIP-227).
 
 use bytes::Bytes;
+use ringlane_protocol::batch::HEADER_BYTES;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ErrorCode, Offset, Records};
+use ringlane_storage::{AbortedTxn, Slice};
 
 use super::empty_batches;
 use super::session::{CachedPartition, FetchSession, TopicKey};
 use crate::replica::{Isolation, PartitionReadResult, ReadOutcome};
 use crate::server::request_context::RequestContext;
-use ringlane_protocol::batch::HEADER_BYTES;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ErrorCode, Offset, Records};
-use ringlane_storage::{AbortedTxn, Slice};
 
 pub(super) struct ResponseBuilder {
     topics: Vec<(TopicKey, FetchableTopicResponse)>,

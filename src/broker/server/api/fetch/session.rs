@@ -8,6 +8,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use ringlane_common::security::Acls;
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_protocol::messages::{FetchPartition, FetchRequest};
+use ringlane_protocol::{ErrorCode, LeaderEpoch, Offset};
+use ringlane_runtime::Charge;
 use slab::Slab;
 use uuid::Uuid;
 
@@ -19,11 +24,6 @@ use crate::server::api::routing::partitions::{topic_by_id, topic_by_name};
 use crate::server::authorizer::Authorizer;
 use crate::server::connection_context::ConnectionContext;
 use crate::shard::{Message, Route, Shard};
-use ringlane_common::security::Acls;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_protocol::messages::{FetchPartition, FetchRequest};
-use ringlane_protocol::{ErrorCode, LeaderEpoch, Offset};
-use ringlane_runtime::Charge;
 
 pub(super) const INVALID_SESSION_ID: i32 = 0;
 pub(super) const INITIAL_EPOCH: i32 = 0;

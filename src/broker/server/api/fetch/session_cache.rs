@@ -11,13 +11,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
+use ringlane_protocol::ErrorCode;
+use ringlane_protocol::messages::FetchRequest;
+use ringlane_runtime::{Budget, Charge, Inbox, ReplyTo, Sender, inbox, now, sleep, spawn};
 
 use super::session::{DetachedSession, FetchSession, INITIAL_EPOCH, INVALID_SESSION_ID};
 use crate::server::Server;
 use crate::server::connection_context::ConnectionContext;
-use ringlane_protocol::ErrorCode;
-use ringlane_protocol::messages::FetchRequest;
-use ringlane_runtime::{Budget, Charge, Inbox, ReplyTo, Sender, inbox, now, sleep, spawn};
 
 const FIRST_WITH_TOPIC_IDS: i16 = 13;
 const FINAL_EPOCH: i32 = -1;

@@ -3,6 +3,10 @@
 
 use std::time::Instant;
 
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode};
+use ringlane_runtime::now;
+
 use super::record_errors::RequestRecordErrors;
 use super::{partition_response, topic_response};
 use crate::replica::{Acks, Appended};
@@ -12,9 +16,6 @@ use crate::server::close_reason::CloseReason;
 use crate::server::outgoing::Outgoing;
 use crate::server::request_context::RequestContext;
 use crate::shard::Shard;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode};
-use ringlane_runtime::now;
 
 pub(super) struct DelayedProduce {
     /// The request's topics and partitions, without their records.

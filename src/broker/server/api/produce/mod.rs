@@ -12,6 +12,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use delayed_produce::DelayedProduce;
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_metadata::Image;
+use ringlane_protocol::batch::BatchHeader;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode, RequestHeader, Timestamp};
+use ringlane_runtime::{now, yield_if_due};
+use validation::Validator;
 
 use super::handler::{Admission, Handler, admit, allow, take_denied};
 use super::routing::partitions::{PerShardRequests, topic_by_id, topic_by_name};
@@ -25,14 +33,6 @@ use crate::server::oversize::Oversize;
 use crate::server::request_context::RequestContext;
 use crate::server::throttle::{self, QuotaType};
 use crate::shard::Message;
-use delayed_produce::DelayedProduce;
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_metadata::Image;
-use ringlane_protocol::batch::BatchHeader;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode, RequestHeader, Timestamp};
-use ringlane_runtime::{now, yield_if_due};
-use validation::Validator;
 
 /// Some clients send a timeout of 0, and do not mean that a healthy cluster should fail them.
 const MIN_TIMEOUT_MS: i32 = 250;

@@ -3,11 +3,6 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use uuid::Uuid;
-
-use super::record_errors::RequestRecordErrors;
-use crate::replica::PartitionAppend;
-use crate::server::request_context::RequestContext;
 use ringlane_common::config::TimestampType;
 use ringlane_common::metrics::Flow;
 use ringlane_metadata::{Topic, is_internal};
@@ -15,6 +10,11 @@ use ringlane_protocol::batch::{
     self, Batch, BatchError, BatchHeader, HEADER_BYTES, MAX_INFLATED_BYTES, Rules,
 };
 use ringlane_protocol::{ApiError, ErrorCode, Timestamp};
+use uuid::Uuid;
+
+use super::record_errors::RequestRecordErrors;
+use crate::replica::PartitionAppend;
+use crate::server::request_context::RequestContext;
 
 const FIRST_WITH_ZSTD: i16 = 7;
 /// A request's batches may decompress to this many times its size, beyond what one batch may.

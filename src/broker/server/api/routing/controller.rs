@@ -5,14 +5,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode, decode_response, encode_request};
+use ringlane_schema::cluster::KafkaFrameT;
 
 use crate::controller::ControllerRequest;
 use crate::server::api::handler::Handler;
 use crate::server::request_context::RequestContext;
 use crate::shard::Shard;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode, decode_response, encode_request};
-use ringlane_schema::cluster::KafkaFrameT;
 
 /// Long enough for the voters to elect another controller, and within clients' own timeouts.
 const TIMEOUT: Duration = Duration::from_secs(15);

@@ -2,14 +2,14 @@
 //! is split by their partitions of `__consumer_offsets`, and the replies are merged.
 
 use futures::future::Either;
-
-use crate::server::request_context::RequestContext;
-use crate::shard::Message;
 use ringlane_common::security::Principal;
 use ringlane_coordinator as coordinator;
 use ringlane_coordinator::{Call, Reply, partition_for};
 use ringlane_metadata::{GROUPS_TOPIC, Image};
 use ringlane_protocol::{ApiError, ErrorCode, Request};
+
+use crate::server::request_context::RequestContext;
+use crate::shard::Message;
 
 pub async fn handle<R>(context: &RequestContext, request: R) -> R::Response
 where
@@ -70,7 +70,7 @@ pub async fn send(context: &RequestContext, call: Call) -> Reply {
     );
     let _permit = match may_get_large_reply(&call.request) {
         true => {
-            let permit = shard.pools.surveys.reserve(1).await;
+            let permit = shard.pools.large_replies.reserve(1).await;
             // Wait while earlier large replies have overdrawn the pool.
             drop(shard.pools.inquiries.reserve(0).await);
             Some(permit)

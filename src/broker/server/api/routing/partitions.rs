@@ -4,14 +4,14 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use uuid::Uuid;
-
-use crate::replica::{Query, QueryKind, QueryResult};
-use crate::shard::{Message, Shard};
 use ringlane_metadata::{Image, Topic};
 use ringlane_protocol::{ApiError, ErrorCode, LeaderEpoch, TopicIdPartition};
 use ringlane_runtime::{Awaited, ReplyTo};
 use ringlane_storage::TimestampAndOffset;
+use uuid::Uuid;
+
+use crate::replica::{Query, QueryKind, QueryResult};
+use crate::shard::{Message, Shard};
 
 pub fn topic_by_name<'a>(image: &'a Image, name: &str) -> Result<&'a Arc<Topic>, ErrorCode> {
     image

@@ -3,11 +3,12 @@
 
 use std::rc::Rc;
 
-use crate::shard::{Message, Shard};
 use ringlane_coordinator::partition_for;
 use ringlane_coordinator::transaction::{Action, Call, Reply};
 use ringlane_metadata::TRANSACTIONS_TOPIC;
 use ringlane_protocol::ErrorCode;
+
+use crate::shard::{Message, Shard};
 
 pub async fn ask(shard: &Rc<Shard>, id: &str, action: Action) -> Reply {
     send_to_partition(

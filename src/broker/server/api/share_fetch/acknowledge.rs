@@ -2,6 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_coordinator::check_acknowledgements;
+use ringlane_protocol::messages::*;
+use ringlane_protocol::{ApiError, ErrorCode, TopicIdPartition};
+
 use super::session::{self, FINAL_EPOCH, INITIAL_EPOCH, validate_member};
 use super::{LeaderEndpoints, by_topic_id, fields, invalid, key, lock_duration_ms};
 use crate::server::api::handler::{Admission, Handler, allow, take_denied};
@@ -10,10 +15,6 @@ use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 use crate::shard::Message;
 use crate::share::{PartitionAcknowledgements, ShareMember, ShareMessage};
-use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_coordinator::check_acknowledgements;
-use ringlane_protocol::messages::*;
-use ringlane_protocol::{ApiError, ErrorCode, TopicIdPartition};
 
 impl Handler for ShareAcknowledgeRequest {
     /// The handler runs even if every topic is denied, because the session's epoch must advance.

@@ -6,14 +6,15 @@
 
 use std::time::{Duration, Instant};
 
+use ringlane_protocol::{ErrorCode, TopicIdPartition};
+use ringlane_runtime::{now, reply_channel, timeout_at};
+
 use crate::server::api::routing::partitions::{PerShardRequests, owning_shard};
 use crate::server::request_context::RequestContext;
 use crate::shard::Message;
 use crate::share::{
     CompletionClaim, ShareConnection, ShareFetchParams, ShareFetchResult, ShareMessage,
 };
-use ringlane_protocol::{ErrorCode, TopicIdPartition};
-use ringlane_runtime::{now, reply_channel, timeout_at};
 
 /// How often a waiting fetch checks whether others need the memory that it holds.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);

@@ -10,13 +10,6 @@ mod session;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use uuid::Uuid;
-
-use super::handler::{Admission, Handler, allow, take_denied};
-use crate::server::authorizer::Authorizer;
-use crate::server::request_context::RequestContext;
-use crate::server::throttle::{self, QuotaType};
-use crate::share::{ShareFetchParams, ShareFetchResult, ShareMember};
 use acknowledge::PendingAcknowledgements;
 use delayed_share_fetch::DelayedShareFetch;
 use ringlane_common::security::acl::{Operation, Resource};
@@ -24,9 +17,15 @@ use ringlane_metadata::Image;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode, NodeId, Records, TopicIdPartition};
 use ringlane_runtime::now;
-use session::{FINAL_EPOCH, INITIAL_EPOCH, validate_member};
-
 pub(in crate::server) use session::ConnectionShareSessions;
+use session::{FINAL_EPOCH, INITIAL_EPOCH, validate_member};
+use uuid::Uuid;
+
+use super::handler::{Admission, Handler, allow, take_denied};
+use crate::server::authorizer::Authorizer;
+use crate::server::request_context::RequestContext;
+use crate::server::throttle::{self, QuotaType};
+use crate::share::{ShareFetchParams, ShareFetchResult, ShareMember};
 
 impl Handler for ShareFetchRequest {
     /// A share session goes on acquiring records from topics that later requests do not name. So

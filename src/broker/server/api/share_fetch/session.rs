@@ -4,13 +4,13 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use ringlane_coordinator::MAX_ID_BYTES;
+use ringlane_protocol::ApiError;
 use uuid::Uuid;
 
 use super::invalid;
 use crate::server::request_context::RequestContext;
 use crate::share::{ShareConnection, ShareMember};
-use ringlane_coordinator::MAX_ID_BYTES;
-use ringlane_protocol::ApiError;
 
 pub(super) const INITIAL_EPOCH: i32 = 0;
 pub(super) const FINAL_EPOCH: i32 = -1;
