@@ -25,6 +25,7 @@ use std::sync::Arc;
 use bytesize::ByteSize;
 pub use claims::take_lock;
 use cluster_port::ClusterPort;
+use futures::future::LocalBoxFuture;
 use lifecycle::{Lifecycle, NodeConfig};
 use origin::Origin;
 use platform::Machine;
@@ -41,7 +42,12 @@ use crate::server::Acceptor;
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 /// Serves until `stop` has a message. It runs on an executor thread, which it keeps for its listeners.
-pub async fn run(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
+pub fn run(startup: Startup, stop: Inbox<()>) -> LocalBoxFuture<'static, Result<(), Failure>> {
+    // An `async fn` is compiled in the crate that awaits it. Boxing keeps the node's code out of the binary's crate.
+    Box::pin(serve(startup, stop))
+}
+
+async fn serve(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
     let resources = Resources::plan(&startup)?;
     let settings = startup.settings();
     let protection = Protection::load(&startup, &settings)?;

@@ -79,7 +79,6 @@ impl Replica {
         self.partition.replace(partition)
     }
 
-    /// Records before it are committed: consumers may read them, and only an unclean election can lose them.
     pub fn leader_offsets(&self) -> Option<(Offset, Offset)> {
         self.leader_offsets.get()
     }
@@ -98,6 +97,7 @@ impl Replica {
         (self.durable_start).update(|before| before.max(start).min(self.log.log_start_offset()));
     }
 
+    /// Records before it are committed: consumers may read them, and only an unclean election can lose them.
     pub fn high_watermark(&self) -> Offset {
         self.high_watermark.get()
     }

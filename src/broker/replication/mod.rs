@@ -5,9 +5,9 @@
 //! - `alter_partition`: asks the controller to shrink or expand ISRs.
 //! - `repair`: restores damaged replicas from the others.
 //!
-//! Unlike in Kafka, a follower sends one fetch for a partition in each leader epoch. From then on the leader
-//! pushes records as they are appended, and the follower reports what it has flushed. An idle partition causes
-//! no traffic.
+//! Unlike in Kafka, a fetch stays open: the leader pushes records as they are appended, and the follower reports
+//! what it has flushed. A follower fetches anew only after a change, such as of the leader epoch, its connection
+//! or its place in the ISR. An idle partition causes no traffic.
 
 mod alter_partition;
 mod follower;

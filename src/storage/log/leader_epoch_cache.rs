@@ -80,7 +80,7 @@ impl LeaderEpochCache {
             .find(|&start| start > offset)
     }
 
-    /// See [`Log::end_offset_for_epoch`](crate::Log::end_of_epoch). `log_offsets` runs from the log start offset to
+    /// See [`Log::end_offset_for_epoch`](crate::Log::end_offset_for_epoch). `log_offsets` runs from the log start offset to
     /// the log end offset.
     pub fn end_offset_for(
         &self,

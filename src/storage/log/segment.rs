@@ -41,7 +41,6 @@ impl Segment {
             base_offset,
             next_offset: base_offset,
             records_end: base_offset,
-
             ..SegmentInfo::default()
         };
         Self::active(info, &[], Vec::new())

@@ -101,7 +101,7 @@ impl<S: ProducerTracker> Log<S> {
         request
     }
 
-    /// Reads from memory if it can. `want.offset` is within the log.
+    /// Reads from memory if it can. `request.offset` is within the log.
     pub fn plan_read(&self, request: ReadRequest) -> ReadPlan {
         if request.offset >= request.end_offset
             || (request.max_bytes < HEADER_BYTES && !request.min_one_batch)
