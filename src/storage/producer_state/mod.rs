@@ -277,7 +277,7 @@ impl ProducerState {
                 marker_serial: Serial(stored.marker_serial()),
                 marker_offset: Offset::from_raw(stored.marker_offset()),
                 last_offset: last_batch_end.max(Offset(stored.marker_offset())),
-                batches,
+                batches: batches.into(),
             };
             self.by_id.put(ProducerId(stored.id()), &producer);
             self.last_append_time = self
@@ -293,23 +293,23 @@ impl ProducerTracker for ProducerState {
             return;
         }
         self.transactions.note_batch(header);
-        let fresh = || Producer::new(header.producer_epoch());
-        let mut producer = self.by_id.get(header.producer_id()).unwrap_or_else(fresh);
-        // A gap in the sequence means that the producer had expired. Replay does not repeat expiry, so its old
-        // batches are dropped here.
-        if producer.epoch != header.producer_epoch()
-            || header.base_sequence != producer.next_sequence
-        {
-            producer.batches.clear();
-        }
-        if producer.batches.len() == REMEMBERED_BATCHES {
-            producer.batches.remove(0);
-        }
-        producer.batches.push(RecentBatch::of(header));
-        (producer.epoch, producer.last_offset) =
-            (header.producer_epoch(), header.last_record_offset());
-        producer.next_sequence = sequence_after(producer.last_sequence(), 1);
-        self.by_id.put(header.producer_id(), &producer);
+        self.by_id
+            .update(header.producer_id(), header.producer_epoch(), |producer| {
+                // A gap in the sequence means that the producer had expired. Replay does not repeat expiry, so its old
+                // batches are dropped here.
+                if producer.epoch != header.producer_epoch()
+                    || header.base_sequence != producer.next_sequence
+                {
+                    producer.batches.clear();
+                }
+                if producer.batches.len() == REMEMBERED_BATCHES {
+                    producer.batches.remove(0);
+                }
+                producer.batches.push(RecentBatch::of(header));
+                (producer.epoch, producer.last_offset) =
+                    (header.producer_epoch(), header.last_record_offset());
+                producer.next_sequence = sequence_after(producer.last_sequence(), 1);
+            });
         self.last_append_time = self.last_append_time.max(now);
     }
 

@@ -8,10 +8,10 @@
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 
-use bytes::Buf;
 use ringlane_protocol::batch::{BatchHeader, Serial, sequence_after};
 use ringlane_protocol::{Offset, ProducerEpoch, ProducerId, Timestamp, varint};
 use ringlane_schema::partition as stored;
+use smallvec::SmallVec;
 
 /// A client has at most this many batches of a partition in flight, so it can retry no older one.
 pub(super) const REMEMBERED_BATCHES: usize = 5;
@@ -70,11 +70,12 @@ pub(super) struct Producer {
     /// The offset of the producer's latest record or marker. The producer expires by that offset's append time.
     pub last_offset: Offset,
     /// Oldest first, and all of `epoch`.
-    pub batches: Vec<RecentBatch>,
+    pub batches: SmallVec<[RecentBatch; REMEMBERED_BATCHES]>,
 }
 
+#[inline(always)]
 fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
-    varint::read::<64>(|| bytes.try_get_u8().ok())
+    varint::read::<64>(|| bytes.split_off_first().copied())
 }
 
 impl Producer {
@@ -85,7 +86,7 @@ impl Producer {
             marker_serial: Serial::NONE,
             marker_offset: None,
             last_offset: Offset::ZERO,
-            batches: Vec::new(),
+            batches: SmallVec::new(),
         }
     }
 
@@ -108,9 +109,9 @@ impl Producer {
     }
 
     /// Batches go latest first, each as its differences from the one after it.
-    fn pack(&self, out: &mut Vec<u8>) {
+    fn pack(&self, out: &mut EntryBytes) {
         assert!(self.batches.len() <= REMEMBERED_BATCHES);
-        let mut put = |value: i64| varint::write(out, varint::zigzag(value));
+        let mut put = |value: i64| out.put(varint::zigzag(value));
         put(self.epoch.0.into());
         put(self.next_sequence.into());
         put(self.marker_serial.0.into());
@@ -139,7 +140,7 @@ impl Producer {
             marker_serial: Serial(take(&mut bytes)? as i32),
             marker_offset: Offset::from_raw(take(&mut bytes)?),
             last_offset: Offset(take(&mut bytes)?),
-            batches: Vec::with_capacity(REMEMBERED_BATCHES),
+            batches: SmallVec::new(),
         };
         let (mut offset, mut timestamp, mut sequence) =
             (producer.last_offset.0, 0i64, producer.next_sequence);
@@ -156,6 +157,25 @@ impl Producer {
         }
         producer.batches.reverse();
         bytes.is_empty().then_some(producer)
+    }
+}
+
+/// An entry while it is packed.
+struct EntryBytes {
+    /// A key, a length and 25 varints take under 256 bytes, so a `u8` can index them without a check.
+    bytes: [u8; 256],
+    len: u8,
+}
+
+impl EntryBytes {
+    #[inline(always)]
+    fn put(&mut self, mut value: u64) {
+        while value >= 0x80 {
+            self.bytes[usize::from(self.len)] = value as u8 | 0x80;
+            (self.len, value) = (self.len + 1, value >> 7);
+        }
+        self.bytes[usize::from(self.len)] = value as u8;
+        self.len += 1;
     }
 }
 
@@ -177,7 +197,7 @@ fn entries(first_key: u64, page: &[u8]) -> impl Iterator<Item = Entry<'_>> {
     std::iter::from_fn(move || {
         let start = page.len() - rest.len();
         let key = first_key.wrapping_add(take_varint(&mut rest)?);
-        let length = rest.try_get_u8().ok()?;
+        let length = *rest.split_off_first()?;
         let packed = rest.split_off(..usize::from(length))?;
         Some(Entry {
             key,
@@ -202,20 +222,25 @@ impl Page {
 
     /// Puts an entry in place of the bytes at `positions`.
     fn splice(&mut self, positions: Range<usize>, relative_key: u64, producer: &Producer) {
-        let mut entry = Vec::with_capacity(128);
-        varint::write(&mut entry, relative_key);
-        let length_at = entry.len();
-        entry.push(0);
+        let mut entry = EntryBytes {
+            bytes: [0; 256],
+            len: 0,
+        };
+        entry.put(relative_key);
+        let length_at = entry.len;
+        entry.put(0);
         producer.pack(&mut entry);
-        entry[length_at] =
-            u8::try_from(entry.len() - length_at - 1).expect("25 varints take under 200 bytes");
-        if entry.len() == positions.len() {
-            self.bytes[positions].copy_from_slice(&entry);
-        } else {
-            self.bytes
-                .reserve_exact(entry.len().saturating_sub(positions.len()));
-            self.bytes.splice(positions, entry);
+        entry.bytes[usize::from(length_at)] = entry.len - length_at - 1;
+        let entry = &entry.bytes[..usize::from(entry.len)];
+        let (before, end) = (self.bytes.len(), positions.start + entry.len());
+        if end != positions.end {
+            let after = before - positions.len() + entry.len();
+            self.bytes.reserve_exact(after.saturating_sub(before));
+            self.bytes.resize(before.max(after), 0);
+            self.bytes.copy_within(positions.end..before, end);
+            self.bytes.truncate(after);
         }
+        self.bytes[positions.start..end].copy_from_slice(entry);
         self.cover(producer.last_offset);
     }
 
@@ -283,6 +308,16 @@ impl ProducerTable {
     }
 
     pub fn put(&mut self, id: ProducerId, producer: &Producer) {
+        self.update(id, producer.epoch, |stored| stored.clone_from(producer));
+    }
+
+    /// Changes a producer with one lookup. One that is unknown starts with `epoch`.
+    pub fn update(
+        &mut self,
+        id: ProducerId,
+        epoch: ProducerEpoch,
+        change: impl FnOnce(&mut Producer),
+    ) {
         let key = id.0 as u64;
         let (first_key, page) = match self.pages.range_mut(..=key).next_back() {
             Some((&first_key, page)) => (first_key, page),
@@ -290,13 +325,17 @@ impl ProducerTable {
         };
         let before = page.bytes.len();
         let next = entries(first_key, &page.bytes).find(|it| it.key >= key);
-        let positions = match next {
-            Some(entry) if entry.key == key => entry.positions,
-            Some(entry) => entry.positions.start..entry.positions.start,
-            None => before..before,
+        let (positions, mut producer) = match next {
+            Some(entry) if entry.key == key => (entry.positions.clone(), entry.producer()),
+            Some(entry) => (
+                entry.positions.start..entry.positions.start,
+                Producer::new(epoch),
+            ),
+            None => (before..before, Producer::new(epoch)),
         };
+        change(&mut producer);
         self.count += usize::from(positions.is_empty());
-        page.splice(positions, key - first_key, producer);
+        page.splice(positions, key - first_key, &producer);
         self.packed_bytes = self.packed_bytes + page.bytes.len() - before;
         if page.bytes.len() > PAGE_BYTES {
             let mut lower = page.producers(first_key);
@@ -400,7 +439,7 @@ mod tests {
                 marker_serial: Serial(serial),
                 marker_offset: Offset::from_raw(marker_offset),
                 last_offset: Offset(last_offset),
-                batches,
+                batches: batches.into(),
             },
         )
     }
@@ -418,7 +457,7 @@ mod tests {
                 let producer = Producer {
                     next_sequence: 1,
                     last_offset: batch.base_offset,
-                    batches: vec![batch],
+                    batches: smallvec::smallvec![batch],
                     ..Producer::new(ProducerEpoch::ZERO)
                 };
                 table.put(ProducerId(5_000_000 + id), &producer);

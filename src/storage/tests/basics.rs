@@ -1,13 +1,14 @@
-//! The same short story on the simulated disk and on the real one.
+//! Appending and reading back, on the real disk and the simulated one, and the order of commits.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use ringlane_protocol::batch::Batch;
 use ringlane_runtime::sim::{self, SimDisk};
-use ringlane_runtime::{DirectDisk, Disk, start_thread};
+use ringlane_runtime::{DirectDisk, Disk, sleep, start_thread, timeout};
 
 use super::fixture::*;
-use crate::DataDir;
+use crate::{DataDir, Limits};
 
 async fn write(disk: Rc<dyn Disk>, directory: DataDir) -> Vec<Batch> {
     let store = &open_shards(disk, &directory, 1, TINY).await.unwrap()[0];
@@ -63,4 +64,86 @@ fn appended_batches_are_read_back_after_reopening_the_real_disk() {
     let directory = DataDir(temporary.path().to_owned());
     let written = on_real_disk(&directory, write);
     assert!(on_real_disk(&directory, read_on_two_shards) == written);
+}
+
+#[test]
+fn small_appends_are_committed_while_another_logs_segment_write_hangs() {
+    for seed in seeds(0..50) {
+        sim::run(seed, async {
+            let disk = SimDisk::new(SimDisk::ENDLESS);
+            let small = one_life(&disk, TINY, async |store| {
+                let logs = [0, 1, 2].map(|partition| store.create(key(partition), 0));
+                let [bulk, small, deleted] = &logs;
+                store.until_durable().await;
+                let hang = bulk.file_lock().enter().await;
+                append_bytes(&store, bulk, 20_000, NEVER_ROLL);
+                let mut batches = Vec::new();
+                for _ in 0..3 {
+                    batches.push(append_bytes(&store, small, 100, NEVER_ROLL));
+                    sleep(Duration::from_secs(1)).await;
+                    assert_eq!(small.flushed_offset(), small.log_end_offset());
+                    append_bytes(&store, bulk, 100, NEVER_ROLL);
+                }
+                // Neither the deletion nor what follows it may pass.
+                store.delete(deleted);
+                append_bytes(&store, small, 100, NEVER_ROLL);
+                let second = Duration::from_secs(1);
+                assert!(timeout(second, store.until_durable()).await.is_none());
+                assert_eq!((bulk.flushed_offset().0, small.flushed_offset().0), (0, 3));
+                std::mem::forget(hang);
+                batches
+            })
+            .await;
+            one_life(&disk, TINY, async move |store| {
+                let logs = sorted_logs(&store);
+                assert_eq!(logs.len(), 3);
+                assert_eq!(logs[0].log_end_offset().0, 0);
+                assert!(read_all(&store, &logs[1]).await.unwrap() == small);
+            })
+            .await;
+        });
+    }
+}
+
+/// The bursts are large enough to lower the threshold for bulk appends, and to overlap rounds with commits.
+#[test]
+fn a_power_cut_among_overlapping_rounds_and_commits_loses_nothing_that_was_flushed() {
+    for seed in seeds(0..12) {
+        sim::run(seed, async {
+            let (disk, limits) = (SimDisk::new(SimDisk::ENDLESS), Limits::new(64 << 20, 64));
+            let flushed = one_life(&disk, limits, async move |store| {
+                let logs = [0, 1, 2, 3, 4, 5].map(|partition| store.create(key(partition), 0));
+                let mut batches = vec![Vec::new(); logs.len()];
+                store.until_durable().await;
+                for _ in 0..30 {
+                    for _ in 0..[1, 3, 10, 40][fastrand::usize(..4)] {
+                        let index = fastrand::usize(..logs.len());
+                        let bytes = [100, 9_000, 70_000, 300_000][fastrand::usize(..4)];
+                        let batch = append_bytes(&store, &logs[index], bytes, roll_at(3 << 20));
+                        batches[index].push(batch);
+                    }
+                    match fastrand::u8(..8) {
+                        0 => {
+                            store.until_durable().await;
+                            assert!(
+                                logs.iter()
+                                    .all(|it| it.flushed_offset() == it.log_end_offset())
+                            );
+                        }
+                        _ => sleep(Duration::from_micros(fastrand::u64(..2000))).await,
+                    }
+                }
+                let counts = logs.iter().map(|log| log.flushed_offset().0 as usize);
+                counts.zip(batches).collect::<Vec<_>>()
+            })
+            .await;
+            one_life(&disk, limits, async move |store| {
+                for (log, (count, batches)) in sorted_logs(&store).iter().zip(flushed) {
+                    let found = read_all(&store, log).await.unwrap();
+                    assert!(found.len() >= count && batches.starts_with(&found));
+                }
+            })
+            .await;
+        });
+    }
 }

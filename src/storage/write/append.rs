@@ -13,7 +13,6 @@ use crate::log::contents::BatchTime;
 use crate::log::producer_tracker::ProducerTracker;
 use crate::position::FilePosition;
 use crate::store::Store;
-use crate::write::commit_queue::Queued;
 use crate::write::retention::exceeds_time_span;
 
 /// When a log rolls a new segment: Kafka's `segment.bytes` and `segment.ms`.
@@ -76,13 +75,8 @@ impl<S: ProducerTracker> Store<S> {
             .open_append
             .is_some_and(|index| self.commit_queue().merge(index, &append, contents));
         if !merged {
-            contents.open_append = Some(self.commit_queue().push(Queued {
-                log: log.clone(),
-                number: contents.change,
-                change: Change::Append(append),
-                end_offset: contents.log_end_offset(),
-                segments: vec![segment],
-            }));
+            let (queue, change) = (self.commit_queue(), Change::Append(append));
+            contents.open_append = Some(queue.push(log, contents, change, vec![segment]));
         }
     }
 

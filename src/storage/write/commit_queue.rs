@@ -1,5 +1,5 @@
-//! Owns the changes that wait for the committer, and the tasks that wait for them to become durable. Changes are
-//! committed in the order in which they were queued.
+//! Owns the changes that wait for the committer, and the tasks that wait for them to become durable. A log's changes
+//! are committed in the order in which they were queued.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -16,11 +16,10 @@ use crate::log::contents::{BatchTime, Contents};
 use crate::log::producer_tracker::ProducerTracker;
 use crate::log::segment::SharedSegment;
 use crate::store::Store;
+use crate::write::commit_plan::{Planner, RecentRate, Stage};
 
 /// A larger write gains no throughput, and holds up the acknowledgements at its front.
 pub(super) const MAX_COMMIT_BYTES: u64 = 2 << 20;
-
-const MAX_BULK_BYTES: u64 = 16 << 20;
 
 /// An upper bound on the size of an entry's fields.
 pub(crate) const ENTRY_BYTES: u64 = 128;
@@ -33,6 +32,17 @@ pub(crate) struct Queued<S> {
     pub end_offset: Offset,
     /// The segment that was appended to or sealed, or those that were removed.
     pub segments: Vec<SharedSegment>,
+    pub stage: Stage,
+    /// Its place in the queue, which counts from the opening of the store.
+    index: u64,
+}
+
+/// What the committer is to start. It has at least one of the two, unless a round is in flight.
+pub(super) struct Work<S> {
+    /// Segments to write, after which [`CommitQueue::on_round_ended`] is due.
+    pub round: Vec<(Rc<Log<S>>, SharedSegment)>,
+    /// Changes to commit, after which [`CommitQueue::on_committed`] is due.
+    pub changes: Vec<Queued<S>>,
 }
 
 impl<S> Queued<S> {
@@ -53,7 +63,7 @@ impl<S> Queued<S> {
     /// Whether both changes must be in one commit. A repair may replace many segments with another replica's, and a
     /// crash must not leave a mix of the two. Nor may it leave a fully truncated log without its producer snapshot.
     /// Test: `a_repair_from_replicas_that_are_compacted_differently_brings_no_deleted_key_back`.
-    fn must_commit_with(&self, next: &Self) -> bool {
+    pub fn must_commit_with(&self, next: &Self) -> bool {
         Rc::ptr_eq(&self.log, &next.log)
             && matches!(
                 (&self.change, &next.change),
@@ -74,11 +84,15 @@ enum Doubt {
     Cleared,
 }
 
-/// The queued changes, in order. Each has an index, which counts from the opening of the store.
+/// The queued changes, in order.
 pub(crate) struct CommitQueue<S> {
     waiting: RefCell<VecDeque<Queued<S>>>,
-    taken: Cell<u64>,
+    next_index: Cell<u64>,
+    /// Every change before this index is committed.
     committed: Cell<u64>,
+    /// When the round that is in flight began.
+    round_started: Cell<Option<Instant>>,
+    rate: RefCell<RecentRate>,
     /// Since when changes have waited without any commit completing.
     waiting_since: Cell<Option<Instant>>,
     /// Logs whose flushed offset has moved, for [`Self::next_flushed`].
@@ -95,7 +109,9 @@ impl<S: ProducerTracker> CommitQueue<S> {
     pub fn new(is_in_doubt: bool) -> Self {
         Self {
             waiting: RefCell::default(),
-            taken: Cell::new(0),
+            next_index: Cell::new(0),
+            round_started: Cell::new(None),
+            rate: RefCell::default(),
             committed: Cell::new(0),
             waiting_since: Cell::new(None),
             flushed: RefCell::default(),
@@ -131,25 +147,41 @@ impl<S: ProducerTracker> CommitQueue<S> {
         !self.is_empty() || self.is_clearing()
     }
 
-    pub fn push(&self, queued: Queued<S>) -> u64 {
-        self.waiting.borrow_mut().push_back(queued);
+    /// Queues the latest change to `log`, and returns its index.
+    pub fn push(
+        &self,
+        log: &Rc<Log<S>>,
+        contents: &Contents<S>,
+        change: Change,
+        segments: Vec<SharedSegment>,
+    ) -> u64 {
+        let index = self.next_index.replace(self.next_index.get() + 1);
+        self.waiting.borrow_mut().push_back(Queued {
+            log: log.clone(),
+            number: contents.change,
+            change,
+            end_offset: contents.log_end_offset(),
+            segments,
+            stage: Stage::Queued,
+            index,
+        });
         self.waiting_since
             .update(|since| since.or_else(|| Some(now())));
         self.arrived.notify();
-        self.end() - 1
+        index
     }
 
-    /// Extends the queued append at `append_index` by the log's latest append. Returns false if it has been taken or
+    /// Extends the queued append at `append_index` by the log's latest append. Returns false if it is being written or
     /// has no room.
     pub fn merge(&self, append_index: u64, latest: &Append, contents: &Contents<S>) -> bool {
         let mut waiting = self.waiting.borrow_mut();
-        let queued = append_index
-            .checked_sub(self.taken.get())
-            .and_then(|index| waiting.get_mut(index as usize));
+        let position = waiting.binary_search_by_key(&append_index, |queued| queued.index);
+        let queued = position.ok().map(|position| &mut waiting[position]);
         let Some(Queued {
             change: Change::Append(append),
             number,
             end_offset,
+            stage: Stage::Queued,
             ..
         }) = queued
         else {
@@ -172,7 +204,7 @@ impl<S: ProducerTracker> CommitQueue<S> {
 
     /// Waits until every change queued so far is committed, and any clearing of doubt is durable.
     pub async fn drained(&self) {
-        let end = self.end();
+        let end = self.next_index.get();
         self.progressed
             .until(|| self.committed.get() >= end && !self.is_clearing())
             .await;
@@ -226,54 +258,69 @@ impl<S: ProducerTracker> CommitQueue<S> {
 
     /// Everything that has been taken is durable.
     pub fn on_committed(&self) {
-        self.committed.set(self.taken.get());
+        let first_waiting = self.waiting.borrow().front().map(|queued| queued.index);
+        self.committed
+            .set(first_waiting.unwrap_or(self.next_index.get()));
         self.waiting_since.set((!self.is_empty()).then(now));
         self.progressed.notify();
         self.flushed_changed.notify();
-    }
-
-    fn end(&self) -> u64 {
-        self.taken.get() + self.waiting.borrow().len() as u64
     }
 
     pub fn is_empty(&self) -> bool {
         self.waiting.borrow().is_empty()
     }
 
-    /// The size from which an append is written straight to its segment. That is slower than the journal, but writes
-    /// the bytes once instead of twice, so the threshold drops when the queue is long.
-    pub fn bulk_bytes(&self, usual: u64) -> u64 {
-        let mut bytes = 0;
-        let is_crowded = self.waiting.borrow().iter().any(|queued| {
-            bytes += queued.appended_bytes();
-            bytes > 2 * MAX_COMMIT_BYTES
-        });
-        if is_crowded { usual / 4 } else { usual }
+    /// Takes the next work, which may be none while a round is in flight. No commit may be in flight.
+    pub(super) fn take(&self, most_journaled: u64, bulk_bytes: u64) -> Work<S> {
+        let waiting = &mut *self.waiting.borrow_mut();
+        let (planner, mut round) = (
+            Planner::new(
+                waiting,
+                most_journaled,
+                bulk_bytes,
+                self.rate.borrow().is_busy(),
+            ),
+            Vec::new(),
+        );
+        if self.round_started.get().is_none() {
+            for position in planner.round(waiting) {
+                let queued = &mut waiting[position];
+                queued.stage = Stage::InRound;
+                round.push((queued.log.clone(), queued.segments[0].clone()));
+            }
+            self.round_started.set((!round.is_empty()).then(now));
+        }
+        let positions = planner.commit(waiting, self.round_started.get().is_some());
+        let (mut changes, mut passed) = (Vec::with_capacity(positions.len()), Vec::new());
+        let end = positions.last().map_or(0, |last| last + 1);
+        for (position, queued) in waiting.drain(..end).enumerate() {
+            match positions.get(changes.len()) == Some(&position) {
+                true => changes.push(queued),
+                false => passed.push(queued),
+            }
+        }
+        (passed.into_iter().rev()).for_each(|queued| waiting.push_front(queued));
+        (self.rate.borrow_mut()).add(changes.iter().map(Queued::appended_bytes).sum(), now());
+        Work { round, changes }
     }
 
-    /// Takes the changes for the next commit.
-    pub fn take(&self, most_journaled: u64, bulk_bytes: u64) -> Vec<Queued<S>> {
-        let mut waiting = self.waiting.borrow_mut();
-        let (mut journaled, mut bulk) = (0, 0);
-        let fits = |queued: &&Queued<S>| {
-            let bytes = queued.appended_bytes();
-            *(if bytes >= bulk_bytes {
-                &mut bulk
-            } else {
-                &mut journaled
-            }) += bytes + ENTRY_BYTES;
-            journaled += queued.snapshot_bytes();
-            journaled <= most_journaled && bulk <= MAX_BULK_BYTES
-        };
-        let mut count = waiting.iter().take_while(fits).count().max(1);
-        while waiting
-            .get(count)
-            .is_some_and(|next| waiting[count - 1].must_commit_with(next))
-        {
-            count += 1;
+    pub fn on_round_ended(&self) {
+        let started = self.round_started.take().expect("a round was in flight");
+        for queued in &mut *self.waiting.borrow_mut() {
+            if queued.stage == Stage::InRound {
+                queued.stage = Stage::Written(started);
+            }
         }
-        self.taken.set(self.taken.get() + count as u64);
-        waiting.drain(..count).collect()
+        self.arrived.notify();
+    }
+
+    /// Waits until [`Self::take`] may have more to give, after it has given no changes.
+    pub async fn until_round_ends_or_change_arrives(&self) {
+        assert!(self.round_started.get().is_some());
+        let next_index = self.next_index.get();
+        self.arrived
+            .until(|| self.round_started.get().is_none() || self.next_index.get() != next_index)
+            .await;
     }
 }
 
@@ -310,13 +357,7 @@ impl<S: ProducerTracker> Store<S> {
         let contents = &mut *log.contents_mut();
         contents.change = number;
         contents.open_append = None;
-        self.commit_queue().push(Queued {
-            log: log.clone(),
-            number,
-            change,
-            end_offset: contents.log_end_offset(),
-            segments,
-        });
+        self.commit_queue().push(log, contents, change, segments);
     }
 
     /// Waits until everything is committed and sealed. Callers have stopped making changes.

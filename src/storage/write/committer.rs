@@ -10,16 +10,18 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use ringlane_protocol::batch::{BatchHeader, HEADER_BYTES};
-use ringlane_runtime::{now, timeout};
+use ringlane_runtime::{now, spawn, timeout};
 
 use crate::error::{halt, is_transient};
 use crate::journal::commit::Commit;
 use crate::journal::entry::{Append, Change, Entry, head_bytes};
+use crate::log::Log;
 use crate::log::producer_tracker::ProducerTracker;
-use crate::log::segment::Segment;
+use crate::log::segment::{Segment, SharedSegment};
 use crate::position::FilePosition;
 use crate::store::Store;
-use crate::write::commit_queue::{ENTRY_BYTES, MAX_COMMIT_BYTES, Queued};
+use crate::write::commit_plan::Stage;
+use crate::write::commit_queue::{ENTRY_BYTES, MAX_COMMIT_BYTES, Queued, Work};
 use crate::write::removal::Removal;
 use crate::write::write_behind::WRITE_DEPTH;
 
@@ -38,9 +40,15 @@ impl<S: ProducerTracker> Store<S> {
             }
             queue.idle_until_work().await;
             while !queue.is_empty() {
-                let bulk_bytes = queue.bulk_bytes(self.limits().bulk_bytes);
-                self.commit(queue.take(most_journaled, bulk_bytes), bulk_bytes)
-                    .await;
+                let Work { round, changes } = queue.take(most_journaled, self.limits().bulk_bytes);
+                if !round.is_empty() {
+                    spawn(self.clone().write_round(round));
+                }
+                if changes.is_empty() {
+                    queue.until_round_ends_or_change_arrives().await;
+                    continue;
+                }
+                self.commit(changes).await;
                 if queue.is_clearing() {
                     break;
                 }
@@ -49,21 +57,27 @@ impl<S: ProducerTracker> Store<S> {
         }
     }
 
-    async fn commit(&self, mut changes: Vec<Queued<S>>, bulk_bytes: u64) {
-        let started = now();
-        let bulk = (changes.iter()).filter(|queued| queued.appended_bytes() >= bulk_bytes);
-        let write = async |queued: &Queued<S>| match self
-            .write_segment(&queued.log, &queued.segments[0])
-            .await
-        {
-            Err(error) if !is_transient(&error) => halt(&error),
-            // What did not reach the segment goes through the journal.
-            _ => (),
+    async fn write_round(self: Rc<Self>, round: Vec<(Rc<Log<S>>, SharedSegment)>) {
+        let write = async |(log, segment): &(Rc<Log<S>>, SharedSegment)| {
+            match self.write_segment(log, segment).await {
+                Err(error) if !is_transient(&error) => halt(&error),
+                // What did not reach the segment goes through the journal.
+                _ => (),
+            }
         };
-        futures::stream::iter(bulk)
+        futures::stream::iter(&round)
             .for_each_concurrent(WRITE_DEPTH, write)
             .await;
+        self.commit_queue().on_round_ended();
+    }
 
+    async fn commit(&self, mut changes: Vec<Queued<S>>) {
+        let started = changes
+            .iter()
+            .fold(now(), |started, queued| match queued.stage {
+                Stage::Written(round_started) => started.min(round_started),
+                _ => started,
+            });
         let commit = encode(&mut changes);
         if changes
             .iter()
@@ -86,6 +100,7 @@ impl<S: ProducerTracker> Store<S> {
             change,
             end_offset,
             mut segments,
+            ..
         }: Queued<S>,
     ) {
         let moves_end = matches!(change, Change::Append(_) | Change::Truncate { .. });

@@ -4,6 +4,7 @@
 
 pub(crate) mod append;
 pub(crate) mod checkpoint;
+pub(crate) mod commit_plan;
 pub(crate) mod commit_queue;
 mod committer;
 mod follower;
