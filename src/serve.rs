@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use ringlane_broker::node;
 use ringlane_cli::Outcome;
 use ringlane_common::config::ServeFlags;
-use ringlane_runtime::{inbox, start_thread};
+use ringlane_runtime::{inbox, ring_features, start_thread_with};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::level_filters::LevelFilter;
@@ -23,10 +23,16 @@ pub fn run(flags: ServeFlags) -> Outcome {
     let (stop, stops) = inbox();
     std::thread::spawn(move || signals.forever().for_each(|_| stop.send(())));
     let (finish, finished) = mpsc::channel();
-    start_thread("listener".into(), None, move || async move {
-        let _ = finish.send(node::run(startup, stops).await);
-        std::future::pending::<()>().await;
-    })?;
+    start_thread_with(
+        startup.ring_features,
+        "listener".into(),
+        None,
+        move || async move {
+            tracing::info!(features = ?ring_features(), "using io_uring");
+            let _ = finish.send(node::run(startup, stops).await);
+            std::future::pending::<()>().await;
+        },
+    )?;
     finished.recv()?
 }
 

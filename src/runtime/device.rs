@@ -46,7 +46,7 @@ impl Attempt {
 }
 
 /// Whether the operation was not carried out, through no fault of the disk's. Nothing here cancels
-/// operations, but io_uring does when it cannot start a worker thread.
+/// disk operations, but io_uring does when it cannot start a worker thread.
 fn is_transient(error: &io::Error) -> bool {
     matches!(
         error.raw_os_error(),

@@ -27,7 +27,7 @@ pub struct DirectDisk {
 impl DirectDisk {
     /// The disk that holds `root`, for this thread. `lock` stays held until all its I/O has ended.
     pub fn new(root: &Path, lock: &std::fs::File) -> io::Result<Self> {
-        ring::start(lock.as_fd())?;
+        ring::hold(lock.as_fd())?;
         Ok(Self {
             root: root.to_owned(),
         })

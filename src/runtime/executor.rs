@@ -1,19 +1,19 @@
-//! Starts executor threads and spawns tasks on them, in the one way that avoids glommio's faults.
+//! Starts executor threads and spawns tasks on them.
 //!
-//! - glommio can park with runnable tasks when its preemption timer fires, so the timer is set to a
-//!   year and [`time_slice`] ends time slices instead.
-//! - A parked task that is dropped is never freed, so tasks are always detached and stop by signal.
+//! glommio only polls the tasks. Its reactor never runs, because the [`scheduler`] does all the waiting in the
+//! thread's own ring.
 
-use std::cell::Cell;
-use std::sync::{LazyLock, mpsc};
+use std::sync::mpsc;
 use std::time::Duration;
 use std::{io, thread};
 
-use glommio::{Latency, LocalExecutorBuilder, Placement, Shares, TaskQueueHandle};
+use glommio::{LocalExecutorBuilder, Placement, TaskQueueHandle};
 
-use super::{host, reply, service, time_slice, timer};
+use super::scheduler::{self, Priority};
+use super::{RingFeatures, host, reply, ring, service};
 
-const NEVER: Duration = Duration::from_secs(365 * 24 * 3600);
+/// glommio's preemption timer would send it to its reactor, where it can park with runnable tasks.
+const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -35,19 +35,25 @@ pub enum StartError {
     Thread(io::Error),
 }
 
-#[derive(Clone, Copy)]
-struct Queues {
-    foreground: TaskQueueHandle,
-    background: TaskQueueHandle,
-}
-
-thread_local! {
-    static QUEUES: Cell<Option<Queues>> = const { Cell::new(None) };
-}
-
 /// Runs the future that `main` makes on a new thread with an executor of its own, pinned to `cpu`
 /// if one is given. Returns once the executor is up. The thread ends when the future does.
+///
+/// Its ring has the features of the calling thread's, or else all that the kernel has.
 pub fn start_thread<F: Future<Output = ()> + 'static>(
+    name: String,
+    cpu: Option<usize>,
+    main: impl FnOnce() -> F + Send + 'static,
+) -> Result<thread::JoinHandle<()>, StartError> {
+    let features = match scheduler::is_current() {
+        true => ring::features(),
+        false => RingFeatures::Current,
+    };
+    start_thread_with(features, name, cpu, main)
+}
+
+/// As [`start_thread`], with at most these features.
+pub fn start_thread_with<F: Future<Output = ()> + 'static>(
+    features: RingFeatures,
     name: String,
     cpu: Option<usize>,
     main: impl FnOnce() -> F + Send + 'static,
@@ -56,23 +62,14 @@ pub fn start_thread<F: Future<Output = ()> + 'static>(
     if lockable < host::LEAST_LOCKED_BYTES {
         return Err(StartError::Memlock(lockable));
     }
-    // glommio panics where io_uring is refused, so ask the kernel first.
-    io_uring::IoUring::new(2).map_err(StartError::IoUring)?;
     let (started, outcome) = mpsc::channel();
-    let run = move || match make_executor(cpu) {
-        Ok(executor) => executor.run(async move {
-            let services = start_services();
-            let failed = services.is_err();
-            let _ = started.send(services.map_err(StartError::Thread));
-            if !failed {
-                let (finished, done) = futures::channel::oneshot::channel();
-                spawn(async move {
-                    main().await;
-                    let _ = finished.send(());
-                });
-                let _ = done.await;
-            }
-        }),
+    let run = move || match make_executor(features, cpu) {
+        Ok(executor) => executor.run(scheduler::task(Priority::Foreground, async move {
+            let _ = started.send(Ok(()));
+            reply::start();
+            main().await;
+            scheduler::stop();
+        })),
         Err(error) => drop(started.send(Err(error))),
     };
     let thread = thread::Builder::new()
@@ -85,82 +82,49 @@ pub fn start_thread<F: Future<Output = ()> + 'static>(
     Ok(thread)
 }
 
-fn make_executor(cpu: Option<usize>) -> Result<glommio::LocalExecutor, StartError> {
+fn make_executor(
+    features: RingFeatures,
+    cpu: Option<usize>,
+) -> Result<glommio::LocalExecutor, StartError> {
     if let Some(id) = cpu
         && !core_affinity::set_for_current(core_affinity::CoreId { id })
     {
         return Err(StartError::Pin(id));
     }
+    // This comes first, because glommio panics where io_uring is refused.
+    scheduler::start(ring::start(features).map_err(StartError::IoUring)?);
     LocalExecutorBuilder::new(Placement::Unbound)
         .preempt_timer(NEVER)
-        // Files go through our own ring, so glommio gets the fewest registered buffers that it takes.
+        // glommio does no I/O, so it gets the fewest registered buffers that it takes.
         .io_memory(0)
         .make()
         .map_err(|error| StartError::IoUring(error.into()))
 }
 
-fn start_services() -> io::Result<()> {
-    let executor = glommio::executor();
-    QUEUES.set(Some(Queues {
-        foreground: executor.create_task_queue(
-            Shares::Static(1000),
-            Latency::Matters(NEVER),
-            "foreground",
-        ),
-        background: executor.create_task_queue(
-            Shares::Static(100),
-            Latency::NotImportant,
-            "background",
-        ),
-    }));
-    time_slice::start()?;
-    timer::start()?;
-    reply::start();
-    let (wake_sender, wake_receiver) = flume::bounded(1);
-    let _ = WATCHDOG.send(wake_sender);
-    spawn(async move { while wake_receiver.recv_async().await.is_ok() {} });
-    Ok(())
-}
-
-/// Wakes every executor once a second: a safety net, should one ever park with runnable tasks.
-static WATCHDOG: LazyLock<mpsc::Sender<flume::Sender<()>>> = LazyLock::new(|| {
-    let (register, registered) = mpsc::channel::<flume::Sender<()>>();
-    thread::spawn(move || {
-        let mut executors = Vec::new();
-        loop {
-            thread::sleep(Duration::from_secs(1));
-            executors.extend(registered.try_iter());
-            executors.retain(|wake_sender| {
-                wake_sender.try_send(()) != Err(flume::TrySendError::Disconnected(()))
-            });
-        }
-    });
-    register
-});
-
 /// Starts a task on this thread. It cannot be cancelled: it must end by itself.
 pub fn spawn(task: impl Future<Output = ()> + 'static) {
-    spawn_into(|queues| queues.foreground, task);
+    spawn_into(Priority::Foreground, task);
 }
 
 /// As [`spawn`], for work that gets a tenth of the processor while other tasks want it.
 pub fn spawn_background(task: impl Future<Output = ()> + 'static) {
-    spawn_into(|queues| queues.background, task);
+    spawn_into(Priority::Background, task);
 }
 
-fn spawn_into(queue: fn(Queues) -> TaskQueueHandle, task: impl Future<Output = ()> + 'static) {
+fn spawn_into(priority: Priority, task: impl Future<Output = ()> + 'static) {
     #[cfg(any(test, feature = "simulation"))]
     if super::sim::is_running() {
         return super::sim::spawn(task);
     }
-    let Some(queues) = QUEUES.get() else {
+    if !scheduler::is_current() {
         assert!(
             service::is_current(),
             "tasks are spawned on executor threads and service threads"
         );
         return drop(tokio::task::spawn_local(task));
-    };
-    glommio::spawn_local_into(time_slice::metered(task), queue(queues))
-        .expect("task queues last as long as their thread")
+    }
+    // glommio never frees a task that is dropped while it waits, so tasks are detached.
+    glommio::spawn_local_into(scheduler::task(priority, task), TaskQueueHandle::default())
+        .expect("the default queue lasts as long as its thread")
         .detach();
 }

@@ -84,8 +84,6 @@ pub fn missing_ring_operations() -> std::io::Result<Vec<&'static str>> {
         RenameAt,
         UnlinkAt,
         PollAdd,
-        Recv,
-        Send,
         SendMsg,
         Timeout,
         AsyncCancel

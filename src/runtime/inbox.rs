@@ -1,7 +1,18 @@
 //! A thread's inbox. Sending never waits, so two busy threads cannot deadlock. The queue is bounded
 //! by its senders: each message belongs to a request that holds a share of some [`super::Budget`].
 
+use std::cell::Cell;
+
 use super::{Awaited, ReplyTo, reply_channel};
+
+thread_local! {
+    /// The messages and replies that this thread has put into inboxes.
+    pub(super) static MESSAGES_SENT: Cell<u64> = const { Cell::new(0) };
+}
+
+pub(super) fn count_message() {
+    MESSAGES_SENT.set(MESSAGES_SENT.get() + 1);
+}
 
 pub fn inbox<M>() -> (Sender<M>, Inbox<M>) {
     let (sender, receiver) = flume::unbounded();
@@ -20,6 +31,7 @@ impl<M> Clone for Sender<M> {
 impl<M> Sender<M> {
     /// A message to a thread that has stopped is dropped, and with it any reply that it carries.
     pub fn send(&self, message: M) {
+        count_message();
         let _ = self.0.send(message);
     }
 

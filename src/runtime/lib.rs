@@ -20,13 +20,13 @@ mod read_only;
 mod reply;
 mod resolver;
 mod ring;
+mod scheduler;
 mod service;
 mod signal;
 #[cfg(any(test, feature = "simulation"))]
 pub mod sim;
 #[cfg(test)]
 mod tests;
-mod time_slice;
 mod timer;
 mod turns;
 
@@ -35,7 +35,7 @@ pub use buffer::{AlignedBuf, BLOCK, block_ceil, block_floor};
 pub use direct_disk::DirectDisk;
 pub use disk::{DirEntry, Disk, File, Flush, Io, Open};
 pub use disk_activity::{DiskActivity, DiskProgress, Progress};
-pub use executor::{StartError, spawn, spawn_background, start_thread};
+pub use executor::{StartError, spawn, spawn_background, start_thread, start_thread_with};
 pub use inbox::{Inbox, Sender, inbox};
 pub use net::{Accepted, Listener, Stream, prepare_listener};
 pub use race::race;
@@ -43,8 +43,9 @@ pub use random::random_id;
 pub use read_only::ReadOnlyDisk;
 pub use reply::{Awaited, ReplyTo, reply_channel};
 pub use resolver::Resolver;
+pub use ring::{RingFeatures, features as ring_features};
+pub use scheduler::{Load, coarse_now, load, yield_if_due};
 pub use service::start_service_thread;
 pub use signal::{Gate, GateGuard, Signal};
-pub use time_slice::{Load, load, yield_if_due};
 pub use timer::{Sleep, now, sleep, sleep_until, timeout, timeout_at, wall_ms};
 pub use turns::wait_for_turn;

@@ -106,6 +106,7 @@ impl<T> Drop for ReplyTo<T> {
             is_same_thread
         });
         if delivered != Ok(true) {
+            super::inbox::count_message();
             let _ = self.asker_inbox.send((self.key, self.answer.take()));
         }
     }

@@ -1,17 +1,15 @@
-//! Clocks and deadlines: one ordered map per thread, behind one timerfd.
-//!
-//! glommio's own timers register again on every poll and are all scanned on every reactor turn.
+//! Clocks and deadlines: one ordered map for each thread. An executor thread waits in its ring until the first
+//! deadline, and a service thread has a timerfd.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use futures::future::{Either, select};
-use glommio::io::PollableFd;
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
     timerfd_settime,
@@ -26,6 +24,8 @@ const LONGEST_WAIT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 struct Deadlines {
     waiting: BTreeMap<(Instant, u64), Waker>,
     next_id: u64,
+    /// Every deadline up to this has been taken from `waiting`, unless it was added later.
+    woken_until: Option<Instant>,
     timerfd: Option<OwnedFd>,
     /// When the timerfd fires. Most sleeps are dropped early, and it is then left to fire needlessly, to save
     /// a system call.
@@ -68,19 +68,6 @@ fn on_timer() {
     });
 }
 
-pub(super) fn start() -> io::Result<()> {
-    let timerfd = new_timerfd()?;
-    let expired = PollableFd::new(timerfd.as_raw_fd())?;
-    DEADLINES.with_borrow_mut(|deadlines| deadlines.timerfd = Some(timerfd));
-    super::spawn(async move {
-        loop {
-            let _ = expired.readable().await;
-            on_timer();
-        }
-    });
-    Ok(())
-}
-
 /// The timerfd of a service thread, which tokio polls.
 pub(super) struct ServiceTimer {
     timerfd: OwnedFd,
@@ -108,6 +95,7 @@ impl ServiceTimer {
 }
 
 pub(super) fn wake_due(now: Instant) {
+    DEADLINES.with_borrow_mut(|deadlines| deadlines.woken_until = Some(now));
     while let Some(waker) = DEADLINES.with_borrow_mut(|deadlines| {
         let first = deadlines.waiting.first_entry()?;
         (first.key().0 <= now).then(|| first.remove())
@@ -116,7 +104,6 @@ pub(super) fn wake_due(now: Instant) {
     }
 }
 
-#[cfg(any(test, feature = "simulation"))]
 pub(super) fn next_deadline() -> Option<Instant> {
     DEADLINES.with_borrow(Deadlines::first)
 }
@@ -150,11 +137,15 @@ impl Deadlines {
 /// Completes at a deadline. Dropping it removes the deadline.
 pub struct Sleep {
     at: Instant,
-    id: Option<u64>,
+    /// Its id in the thread's deadlines, and the waker that it has there.
+    registered: Option<(u64, Waker)>,
 }
 
 pub fn sleep_until(at: Instant) -> Sleep {
-    Sleep { at, id: None }
+    Sleep {
+        at,
+        registered: None,
+    }
 }
 
 pub fn sleep(duration: Duration) -> Sleep {
@@ -166,14 +157,20 @@ impl Future for Sleep {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
         let at = self.at;
+        // A connection's timeouts are polled with each of its requests, so this case reads no clock.
+        if let Some((_, waker)) = &self.registered
+            && waker.will_wake(context.waker())
+            && DEADLINES.with_borrow(|deadlines| deadlines.woken_until < Some(at))
+        {
+            return Poll::Pending;
+        }
         if at <= now() {
             return Poll::Ready(());
         }
         DEADLINES.with_borrow_mut(|deadlines| {
-            let id = *self.id.get_or_insert_with(|| {
-                deadlines.next_id += 1;
-                deadlines.next_id
-            });
+            deadlines.next_id += 1;
+            let id = (self.registered.as_ref()).map_or(deadlines.next_id, |(id, _)| *id);
+            self.registered = Some((id, context.waker().clone()));
             deadlines.waiting.insert((at, id), context.waker().clone());
             if deadlines.armed_for.is_none_or(|armed| at < armed) {
                 deadlines.arm(Some(at));
@@ -185,7 +182,7 @@ impl Future for Sleep {
 
 impl Drop for Sleep {
     fn drop(&mut self) {
-        if let Some(id) = self.id {
+        if let Some((id, _)) = self.registered {
             let _ = DEADLINES
                 .try_with(|deadlines| deadlines.borrow_mut().waiting.remove(&(self.at, id)));
         }

@@ -338,3 +338,25 @@ fn a_consumer_protocol_member_carries_on_after_a_kill() {
     assert_eq!(response.assignment, Some(assigned));
     assert_may_commit(&mut client, "member", heartbeat.member_epoch);
 }
+
+#[test]
+fn with_only_the_ring_features_of_linux_5_15_acknowledged_records_survive_kill_9() {
+    let mut broker = Broker::new(CRAMPED);
+    broker.variables = vec![("RINGLANE_IO_URING".into(), "5.15".into())];
+    broker.spawn();
+    assert!(!broker.wait_exit().success());
+    assert!(broker.log().contains("auto or baseline"));
+
+    broker.variables[0].1 = "baseline".into();
+    broker.start();
+    assert!(broker.log().contains("features=Baseline"));
+    let load = Load::start(&broker);
+    for _ in 0..3 {
+        load.advance(100);
+        broker.freeze();
+        broker.thaw();
+        load.advance(100);
+        broker.kill_and_start();
+    }
+    load.finish_and_check(&broker);
+}

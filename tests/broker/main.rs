@@ -24,6 +24,7 @@ mod repair;
 mod requests;
 mod security;
 mod settings;
+mod subscriptions;
 mod support;
 mod traffic;
 mod transactions;

@@ -1,7 +1,8 @@
 //! Frames over TCP, each behind its length.
 
 use std::cell::Cell;
-use std::io::{self, IoSlice};
+use std::collections::VecDeque;
+use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -173,6 +174,10 @@ pub(super) struct TcpWire {
 
 impl Drop for TcpWire {
     fn drop(&mut self) {
+        // A later wire on this socket must not start in the middle of a frame.
+        if self.stream.holds_bytes() {
+            self.accepted.shut_down();
+        }
         self.parking.swap(Parked {
             session: self.stream.take_session(),
             ahead: self.ahead.take(),
@@ -235,13 +240,10 @@ impl Wire for TcpWire {
     fn send(&self, parts: Vec<Bytes>) -> Io<'_, ()> {
         Box::pin(async move {
             let length = (parts.iter().map(Bytes::len).sum::<usize>() as u32).to_le_bytes();
-            let all = std::iter::once(&length[..]).chain(parts.iter().map(|part| &part[..]));
-            let mut slices: Vec<_> = all.map(IoSlice::new).collect();
-            let mut left = &mut slices[..];
-            while !left.is_empty() {
-                let at_once = left.len().min(libc::UIO_MAXIOV as usize);
-                let sent = self.stream.write(&left[..at_once]).await?;
-                IoSlice::advance_slices(&mut left, sent);
+            let mut parts = VecDeque::from(parts);
+            parts.push_front(Bytes::copy_from_slice(&length));
+            while !parts.is_empty() {
+                self.stream.send(&mut parts).await?;
             }
             Ok(())
         })

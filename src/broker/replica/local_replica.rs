@@ -227,10 +227,11 @@ impl Replica {
     /// that were waiting for that, or for the leader's own flush.
     /// Test: `what_all_acknowledged_survives_on_the_followers_alone`.
     pub fn maybe_increment_high_watermark(&self, woken: &mut Vec<Rc<ShardDelayedFetch>>) {
-        self.flush_waiters.complete_up_to(self.log.flushed_offset());
         let moved = self
             .isr_offsets()
             .is_some_and(|common| self.raise_high_watermark(common.flushed, woken));
+        // Acknowledgements come after the subscriptions have ended.
+        self.flush_waiters.complete_up_to(self.log.flushed_offset());
         let fully_replicated = match self.leader_state() {
             Some(state) if self.settings.borrow().cleanup_policy.compact => {
                 state.fully_replicated_offset(self.high_watermark())

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::Subscription;
 use ringlane_protocol::batch::{Batch, Marker};
 use ringlane_protocol::{
     ApiError, ErrorCode, LeaderEpoch, NodeId, Offset, ProducerEpoch, ProducerId, Timestamp,
@@ -66,18 +67,27 @@ pub type Token = usize;
 /// One shard's part of a Fetch request: the changes to the session's partitions, and where the results go.
 pub struct ShardFetch {
     pub delayed_fetch_id: DelayedFetchId,
-    /// The consumer's rack, if it may fetch from a follower (KIP-392).
-    pub rack: Option<Arc<str>>,
-    pub isolation: Isolation,
+    pub limits: ReadLimits,
     /// Forget all of the session's partitions first.
     pub reset: bool,
     pub forgotten: Vec<Token>,
     pub updated: Vec<(Token, FetchPosition)>,
+    /// Gets the result at hand. Without it, `later` gets that result unless it is empty.
+    pub now: Option<ReplyTo<ReadResult>>,
+    /// If the result at hand has less than `min_bytes`, the subscription starts, and this is answered when there is
+    /// more. Else it is dropped.
+    pub later: ReplyTo<ReadResult>,
+    pub subscription: Subscription,
+}
+
+/// What a fetch asks of each owning shard, apart from its partitions.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct ReadLimits {
+    /// The consumer's rack, if it may fetch from a follower (KIP-392).
+    pub rack: Option<Arc<str>>,
+    pub isolation: Isolation,
     pub min_bytes: usize,
     pub max_bytes: usize,
-    pub now: ReplyTo<ReadResult>,
-    /// If `now` gets less than `min_bytes`, this is answered when there is more. Else it is dropped.
-    pub later: ReplyTo<ReadResult>,
 }
 
 /// A consumer's position in one partition, and the offsets that it was last sent.

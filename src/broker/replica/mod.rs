@@ -23,7 +23,7 @@ mod waiters;
 
 pub use cleaner::LogManager;
 pub use deletion::{DeletionReason, log_deletion};
-pub use fetch::{FetchManager, ShardDelayedFetch};
+pub use fetch::{FetchManager, ShardDelayedFetch, Subscription};
 pub use local_replica::Replica;
 pub use manager::ReplicaManager;
 pub use message::*;

@@ -43,6 +43,28 @@ pub(super) struct Authenticator {
     uses_raw_tokens: Cell<bool>,
 }
 
+/// The state of an authenticator that is ready, on its way to another shard.
+pub(super) struct Login {
+    principal: Principal,
+    hasher: Option<Hasher>,
+    mechanism: Option<Mechanism>,
+    session_expiry: Option<Instant>,
+    uses_raw_tokens: bool,
+}
+
+impl From<Login> for Authenticator {
+    fn from(login: Login) -> Self {
+        Self {
+            state: RefCell::new(State::Ready),
+            principal: RefCell::new(login.principal.into()),
+            hasher: login.hasher,
+            mechanism: Cell::new(login.mechanism),
+            session_expiry: Cell::new(login.session_expiry),
+            uses_raw_tokens: Cell::new(login.uses_raw_tokens),
+        }
+    }
+}
+
 impl Authenticator {
     /// With a hasher, the client must authenticate before anything else is served.
     pub fn new(principal: Principal, hasher: Option<Hasher>) -> Self {
@@ -56,6 +78,20 @@ impl Authenticator {
             mechanism: Cell::new(None),
             session_expiry: Cell::new(None),
             uses_raw_tokens: Cell::new(false),
+        }
+    }
+
+    pub fn login(&self) -> Login {
+        assert!(
+            self.is_ready(),
+            "a login that is unfinished must not become ready"
+        );
+        Login {
+            principal: Principal::clone(&self.principal()),
+            hasher: self.hasher.clone(),
+            mechanism: self.mechanism.get(),
+            session_expiry: self.session_expiry.get(),
+            uses_raw_tokens: self.uses_raw_tokens.get(),
         }
     }
 

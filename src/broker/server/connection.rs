@@ -7,14 +7,15 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::future::{pending, poll_fn};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
 use std::rc::Rc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures::future::{LocalBoxFuture, select};
-use futures::poll;
+use futures::{FutureExt, poll};
 use ringlane_common::config::BrokerSettings;
 use ringlane_common::security::{Channel, Principal};
 use ringlane_runtime::{
@@ -27,9 +28,11 @@ use super::authenticator::Authenticator;
 use super::close_reason::CloseReason;
 use super::connection_context::ConnectionContext;
 use super::frames::FrameReader;
+use super::handover::MovingConnection;
 use super::isolation::until_unserviceable;
 use super::outgoing::Outgoing;
 use super::{Server, authenticator, throttle};
+use crate::shard::Shard;
 
 /// Past this many unanswered requests, the socket is no longer read.
 const MAX_IN_FLIGHT: usize = 1024;
@@ -58,12 +61,45 @@ struct Connection {
     last_active: Cell<Instant>,
 }
 
+/// Why a shard stops serving a connection.
+enum End {
+    Closed(CloseReason),
+    /// It has no request in flight, and goes to this shard with the bytes that have been read from it.
+    Moves(usize, Bytes),
+}
+
 pub(super) async fn run(server: Rc<Server>, new_connection: NewConnection) {
     let (shard, address) = (server.shard.clone(), new_connection.socket.peer);
+    counted(&shard, address, admit_and_serve(server, new_connection)).await;
+}
+
+/// Goes on with a connection that another shard has served so far.
+pub(super) async fn resume(server: Rc<Server>, moving: MovingConnection) {
+    let (shard, address) = (server.shard.clone(), moving.address);
+    let serve = async move {
+        let mut context =
+            ConnectionContext::new(server, address, moving.listener, moving.login.into());
+        context.affinity.home = moving.home;
+        let connection = Connection::new(context, moving.channel.attach()?);
+        (connection.serve(now(), moving.unread, moving.permit)).await
+    };
+    counted(&shard, address, serve).await;
+}
+
+/// Keeps the shard's metrics of connections. `serve` returns `Ok` if the connection has moved on.
+async fn counted(
+    shard: &Shard,
+    address: SocketAddr,
+    serve: impl Future<Output = Result<(), CloseReason>>,
+) {
     shard.metrics.borrow_mut().connections += 1;
-    let Err(reason) = admit_and_serve(server, new_connection).await;
+    let outcome = serve.await;
     let metrics = &mut *shard.metrics.borrow_mut();
     metrics.connections -= 1;
+    let Err(reason) = outcome else {
+        metrics.moved_connections += 1;
+        return;
+    };
     if let Some(label) = reason.label() {
         let so_far = metrics.dropped_connections.entry(label).or_default();
         *so_far += 1;
@@ -100,7 +136,7 @@ fn check_connection_limits(
 async fn admit_and_serve(
     server: Rc<Server>,
     new_connection: NewConnection,
-) -> Result<Infallible, CloseReason> {
+) -> Result<(), CloseReason> {
     let NewConnection {
         socket,
         listener,
@@ -119,34 +155,70 @@ async fn admit_and_serve(
         None => Principal::anonymous(address.ip()),
     };
     let authenticator = Authenticator::new(principal, security.hasher);
-    let (queue, in_flight, written, unsent_upper_bound) = Default::default();
-    let connection = Connection {
-        context: Rc::new(ConnectionContext::new(
-            server,
-            address,
-            listener,
-            authenticator,
-        )),
-        stream,
-        queue,
-        in_flight,
-        written,
-        unsent_upper_bound,
-        last_active: Cell::new(now()),
-    };
-    Err(connection.serve(setup_deadline).await)
+    let context = ConnectionContext::new(server, address, listener, authenticator);
+    (Connection::new(context, stream).serve(setup_deadline, Bytes::new(), permit)).await
 }
 
 impl Connection {
-    async fn serve(&self, setup_deadline: Instant) -> CloseReason {
+    fn new(context: ConnectionContext, stream: Channel) -> Self {
+        let (queue, in_flight, written, unsent_upper_bound) = Default::default();
+        Self {
+            context: Rc::new(context),
+            stream,
+            queue,
+            in_flight,
+            written,
+            unsent_upper_bound,
+            last_active: Cell::new(now()),
+        }
+    }
+
+    /// Returns `Ok` once the connection has been sent to another shard.
+    async fn serve(
+        mut self,
+        setup_deadline: Instant,
+        mut unread: Bytes,
+        permit: ConnectionPermit,
+    ) -> Result<(), CloseReason> {
+        let (shard, channel) = loop {
+            match self.until_end(setup_deadline, unread).await {
+                End::Closed(reason) => return Err(reason),
+                End::Moves(shard, left) => {
+                    unread = left;
+                    // Without a free descriptor, or with zero-copy sends outstanding, the connection stays.
+                    if let Ok(channel) = self.stream.detach() {
+                        break (shard, channel);
+                    }
+                }
+            }
+        };
+        let context = &self.context;
+        let moving = MovingConnection {
+            channel,
+            unread,
+            login: context.authenticator.login(),
+            address: context.address,
+            listener: context.listener,
+            home: context.affinity.home,
+            permit,
+        };
+        context.server.shared.handovers.send(shard, moving);
+        Ok(())
+    }
+
+    async fn until_end(&self, setup_deadline: Instant, unread: Bytes) -> End {
         let reading = async {
-            let Err(reason) = self.read_requests().await;
-            timeout(DRAIN_TIMEOUT, self.until_in_flight(0)).await;
-            reason
+            match self.read_requests(unread).await {
+                Ok((shard, unread)) => End::Moves(shard, unread),
+                Err(reason) => {
+                    timeout(DRAIN_TIMEOUT, self.until_in_flight(0)).await;
+                    End::Closed(reason)
+                }
+            }
         };
         let writing = async {
             let Err(reason) = self.write_responses().await;
-            reason
+            End::Closed(reason)
         };
         // `writing` registers no waker for new requests: it finds them because it is always polled
         // after `reading`.
@@ -168,7 +240,7 @@ impl Connection {
             CloseReason::Idle
         };
         let unserviceable = until_unserviceable(&self.context.server.shard, &self.context.activity);
-        race(traffic, race(timeouts, unserviceable)).await
+        race(traffic, race(timeouts, unserviceable).map(End::Closed)).await
     }
 
     async fn until_in_flight(&self, at_most: usize) {
@@ -191,8 +263,10 @@ impl Connection {
         Ok(())
     }
 
-    async fn read_requests(&self) -> Result<Infallible, CloseReason> {
-        let mut frames = FrameReader::new(&self.context.server, &self.stream, &self.last_active);
+    /// Returns `Ok` if the connection is to move, with the shard and the bytes that are not yet handled.
+    async fn read_requests(&self, unread: Bytes) -> Result<(usize, Bytes), CloseReason> {
+        let server = &*self.context.server;
+        let mut frames = FrameReader::new(server, &self.stream, &self.last_active, unread);
         let (mut may_overlap, mut bytes_in_turn) = (true, 0);
         loop {
             // Reading the next request's head at once detects a client that disconnects during a
@@ -200,6 +274,15 @@ impl Connection {
             let authenticator = &self.context.authenticator;
             frames.allow_tokens(authenticator.awaits_first_authentication());
             let size = frames.head().await?;
+            let (current, limits) = (server.shard.index, &server.shared.handovers.limits);
+            if let Some(shard) = self.context.affinity.next_shard(current, limits, now)
+                && self.context.can_move()
+            {
+                self.until_in_flight(0).await;
+                if self.context.can_move() && !self.stream.holds_bytes() {
+                    return Ok((shard, frames.into_unread()));
+                }
+            }
             self.context.activity.requests.update(|count| count + 1);
             // These waits can be long, so the rest of the frame is left in the socket meanwhile.
             let is_produce = frames.is_produce();

@@ -4,7 +4,10 @@ use std::cell::RefCell;
 use std::net::SocketAddr;
 use std::rc::Rc;
 
+use ringlane_runtime::now;
+
 use super::Server;
+use super::affinity::Affinity;
 use super::api::{ConnectionFetchSessions, ConnectionShareSessions};
 use super::authenticator::Authenticator;
 use super::isolation::Activity;
@@ -22,6 +25,7 @@ pub(super) struct ConnectionContext {
     pub authenticator: Authenticator,
     pub throttle: Throttle,
     pub activity: Activity,
+    pub affinity: Affinity,
 }
 
 impl ConnectionContext {
@@ -32,6 +36,7 @@ impl ConnectionContext {
         authenticator: Authenticator,
     ) -> Self {
         Self {
+            affinity: Affinity::new(server.shard.index, now()),
             server,
             address,
             listener,
@@ -42,5 +47,13 @@ impl ConnectionContext {
             throttle: Throttle::default(),
             activity: Activity::default(),
         }
+    }
+
+    /// Whether nothing ties the connection to this shard. Its share sessions would end, and a quota's pause is timed
+    /// here.
+    pub fn can_move(&self) -> bool {
+        self.authenticator.is_ready()
+            && !self.share_sessions.is_used()
+            && !self.throttle.has_quota()
     }
 }

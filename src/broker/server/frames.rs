@@ -29,7 +29,7 @@ pub(super) const HEAD_BYTES: usize = 32 << 10;
 /// Replaces [`HEAD_BYTES`] when the pool for heads is used up. Every connection can afford this
 /// much.
 const SHORT_HEAD_BYTES: usize = 1 << 10;
-/// Long enough for the reactor to notice bytes that are in the socket already.
+/// Long enough for the ring to notice bytes that are in the socket already.
 const FIRST_CHECK: Duration = Duration::from_millis(5);
 
 thread_local! {
@@ -60,7 +60,12 @@ pub(super) struct FrameReader<'a> {
 }
 
 impl<'a> FrameReader<'a> {
-    pub fn new(server: &'a Server, stream: &'a Channel, last_active: &'a Cell<Instant>) -> Self {
+    pub fn new(
+        server: &'a Server,
+        stream: &'a Channel,
+        last_active: &'a Cell<Instant>,
+        unread: Bytes,
+    ) -> Self {
         let setting = server.shard.image().settings.socket_request_max_bytes as usize;
         Self {
             server,
@@ -68,8 +73,13 @@ impl<'a> FrameReader<'a> {
             last_active,
             min_bytes: MIN_FRAME_BYTES,
             max_bytes: setting,
-            pending: Bytes::new(),
+            pending: unread,
         }
+    }
+
+    /// The bytes that have been read and not yet taken, for the reader that follows this one.
+    pub fn into_unread(self) -> Bytes {
+        self.pending
     }
 
     /// A SASL token can be shorter than any request.

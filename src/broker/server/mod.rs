@@ -1,9 +1,10 @@
 //! Client connections and their requests: Kafka's `SocketServer` and `KafkaApis`.
 //!
-//! A connection lives on one shard. That shard decodes its requests, sends one message to each
+//! A connection lives on one shard at a time. That shard decodes its requests, sends one message to each
 //! shard that owns some of their partitions, and writes the responses in the order of the requests.
 
 mod acceptor;
+mod affinity;
 mod api;
 mod authenticator;
 mod authorizer;
@@ -11,6 +12,7 @@ mod close_reason;
 mod connection;
 mod connection_context;
 mod frames;
+mod handover;
 mod internal_requests;
 mod isolation;
 mod log_limit;
@@ -41,6 +43,7 @@ pub struct SharedState {
     /// One unit for each fetch session.
     fetch_session_slots: Budget,
     fetch_session_inboxes: api::FetchSessionInboxes,
+    handovers: handover::Handovers,
     quota_meters: Meters,
     listeners: Arc<[ListenerSpec]>,
 }
@@ -51,6 +54,7 @@ impl SharedState {
             large_frames: Budget::new(memory.large_frames()),
             fetch_session_slots: Budget::new(fetch_session_slots),
             fetch_session_inboxes: api::FetchSessionInboxes::new(memory.shards),
+            handovers: handover::Handovers::new(memory.shards),
             quota_meters: Meters::default(),
             listeners: listeners.into(),
         }
@@ -81,6 +85,7 @@ pub async fn serve(shard: Rc<Shard>, shared: SharedState, new_connections: Inbox
         authentication_failure_log: LogLimit::default(),
     });
     api::FetchSessionCache::start(&server);
+    handover::Handovers::start(&server);
     spawn(internal_requests::serve(server.clone()));
     while let Some(new_connection) = new_connections.next().await {
         spawn(connection::run(server.clone(), new_connection));

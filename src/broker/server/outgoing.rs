@@ -2,18 +2,14 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::io::IoSlice;
 use std::time::Instant;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use ringlane_common::security::Channel;
 use ringlane_runtime::{Charge, now, timeout};
 
 use super::close_reason::CloseReason;
 use super::stall::{CHECK_INTERVAL, StallDetector};
-
-/// The kernel's limit for one write.
-const MAX_SLICES: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Outgoing {
@@ -39,18 +35,11 @@ impl Outgoing {
         let mut stall = StallDetector::default();
         let mut is_copied = false;
         while !self.parts.is_empty() {
-            let slices: Vec<_> = self
-                .parts
-                .iter()
-                .take(MAX_SLICES)
-                .map(|part| IoSlice::new(part))
-                .collect();
-            match timeout(CHECK_INTERVAL, stream.write(&slices))
+            match timeout(CHECK_INTERVAL, stream.send(&mut self.parts))
                 .await
                 .transpose()?
             {
                 Some(count) => {
-                    self.advance(count);
                     stall.record(count);
                     last_active.set(now());
                 }
@@ -72,14 +61,5 @@ impl Outgoing {
             }
         }
         Ok(())
-    }
-
-    fn advance(&mut self, mut count: usize) {
-        while let Some(sent) = self.parts.pop_front_if(|part| part.len() <= count) {
-            count -= sent.len();
-        }
-        if let Some(first) = self.parts.front_mut() {
-            first.advance(count);
-        }
     }
 }

@@ -108,6 +108,10 @@ pub(super) fn record_bytes(
 }
 
 impl Throttle {
+    pub fn has_quota(&self) -> bool {
+        (self.cached.borrow().iter().flatten()).any(|cached| cached.meter.is_some())
+    }
+
     pub fn is_throttled(&self) -> bool {
         self.throttled_until.get().is_some()
     }

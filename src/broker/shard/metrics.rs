@@ -50,6 +50,7 @@ impl Shard {
                 .collect(),
             busy_seconds: load.busy,
             stalls: load.stalls,
+            thread_messages: load.messages_sent,
             ..self.metrics.borrow().clone()
         };
         self.replicas.measure(&mut metrics);

@@ -6,7 +6,7 @@ use futures::future::join_all;
 use ringlane_common::metrics::{Flow, Rates};
 use ringlane_metadata::Image;
 use ringlane_protocol::TopicIdPartition;
-use ringlane_runtime::{Sender, now};
+use ringlane_runtime::{Sender, coarse_now};
 use rustc_hash::FxHashMap;
 use uuid::Uuid;
 
@@ -38,7 +38,7 @@ pub struct TrafficReport {
 impl Default for Traffic {
     fn default() -> Self {
         Self {
-            started: now(),
+            started: coarse_now(),
             topics: FxHashMap::default(),
             // The node's limit on replicas bounds these.
             partitions: Rates::new(usize::MAX),
@@ -50,7 +50,7 @@ impl Default for Traffic {
 
 impl Traffic {
     fn elapsed(&self) -> Duration {
-        now() - self.started
+        coarse_now() - self.started
     }
 
     pub fn count_partition(&mut self, key: TopicIdPartition, flow: Flow) {

@@ -6,6 +6,8 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::PathBuf;
 
+use ringlane_runtime::RingFeatures;
+
 use super::error::quote;
 use super::layers::Layers;
 use super::overrides::Overrides;
@@ -44,6 +46,9 @@ pub struct ServeFlags {
     /// Ceiling on memory, such as 2GiB [default: 512MiB a shard, at most half of the host's]
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
+    /// Which features of io_uring to use: auto, or baseline for only those of Linux 5.15 [default: auto]
+    #[arg(long, value_name = "FEATURES")]
+    io_uring: Option<String>,
     /// This broker's id [default: 1]
     #[arg(long, value_name = "N")]
     node_id: Option<String>,
@@ -76,6 +81,7 @@ pub struct Startup {
     /// Ascending, without repeats, never empty.
     pub cpus: Option<Vec<usize>>,
     pub memory: Option<u64>,
+    pub ring_features: RingFeatures,
     pub node_id: Option<i32>,
     pub cluster_listen: Option<HostPort>,
     /// Set only together with `cluster_listen`.
@@ -201,6 +207,8 @@ impl ServeFlags {
             shards: sources.take("shards", |text| number(text, 1, MAX_CPUS))?,
             cpus: sources.take("cpus", cpu_list)?,
             memory: sources.take("memory", size)?,
+            ring_features: (sources.take("io.uring", ring_features)?)
+                .unwrap_or(RingFeatures::Current),
             node_id,
             cluster_listen,
             cluster_advertise,
@@ -245,6 +253,7 @@ impl ServeFlags {
             ("shards", &self.shards),
             ("cpus", &self.cpus),
             ("memory", &self.memory),
+            ("io-uring", &self.io_uring),
             ("node-id", &self.node_id),
             ("cluster-listen", &self.cluster_listen),
             ("cluster-advertise", &self.cluster_advertise),
@@ -317,6 +326,14 @@ fn listeners(sources: &mut Sources) -> Result<Vec<ListenerSpec>, StartupError> {
             advertise: advertised.next(),
         })
         .collect())
+}
+
+fn ring_features(text: &str) -> Result<RingFeatures, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" => Ok(RingFeatures::Current),
+        "baseline" => Ok(RingFeatures::Baseline),
+        _ => Err("auto or baseline".into()),
+    }
 }
 
 fn voter_list(list: &str) -> Result<BTreeMap<i32, HostPort>, String> {

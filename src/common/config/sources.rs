@@ -14,7 +14,7 @@ pub(super) const VARIABLE_PREFIX: &str = "RINGLANE_";
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Options of `serve` that the file and the variables can give too.
-const OPTIONS: [&str; 19] = [
+const OPTIONS: [&str; 20] = [
     "data.dir",
     "listen",
     "advertise",
@@ -22,6 +22,7 @@ const OPTIONS: [&str; 19] = [
     "shards",
     "cpus",
     "memory",
+    "io.uring",
     "node.id",
     "cluster.listen",
     "cluster.advertise",

@@ -216,6 +216,7 @@ metrics! {
     Histogram request_seconds: ByApi, "From the start of a request until its response is ready, long polls included.";
     Counter request_errors: ByApiAndError, "Responses that hold an error, by the first.";
     Gauge connections: u64, "Open client connections.";
+    Counter moved_connections: u64, "Connections that the shard has handed to another.";
     Counter dropped_connections: Labelled ["reason"], "Connections that the broker closed.";
     Counter denials: Labelled ["resource"], "Operations that no ACL allowed, by type of resource.";
     Counter throttled_seconds: Duration, "Pauses that quotas imposed on connections.";
@@ -255,7 +256,8 @@ metrics! {
     Counter checkpoints: u64, "Checkpoints written.";
     Gauge open_files: u64, "Open segment and index files.";
     Gauge memory_bytes: Labelled ["pool"], "Memory in use.";
-    Counter busy_seconds: Duration, "Time that the shard's thread spent running tasks.";
+    Counter busy_seconds: Duration, "CPU time of the shard's thread.";
+    Counter thread_messages: u64, "Messages and replies that the shard has sent to the node's other threads.";
     Counter stalls: u64, "Times that one task held the shard's thread for 100 ms or more.";
 }
 

@@ -2,13 +2,13 @@
 //! copy.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io::{self, BufRead, IoSlice, Write};
-use std::pin::pin;
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::{Buf, Bytes};
-use ringlane_runtime::Stream;
+use ringlane_runtime::{Accepted, Stream};
 use rustls::Connection;
 
 use super::tls::{explain, subject};
@@ -16,6 +16,8 @@ use super::tls::{explain, subject};
 /// The least that is read from the socket, so that a small TLS record arrives in one read.
 const MIN_READ_BYTES: usize = 4 << 10;
 const MAX_READ_BYTES: usize = 256 << 10;
+/// The most parts that one write offers to rustls.
+const MAX_TLS_PARTS: usize = 1024;
 
 thread_local! {
     /// Ciphertext is decrypted as soon as it is read, so all connections share this buffer.
@@ -170,7 +172,7 @@ struct SocketWriter<'a, 'b>(&'a Stream, &'a mut Context<'b>);
 
 impl Write for SocketWriter<'_, '_> {
     fn write_vectored(&mut self, buffers: &[IoSlice]) -> io::Result<usize> {
-        match pin!(self.0.write(buffers)).poll(self.1) {
+        match self.0.poll_write(self.1, buffers) {
             Poll::Ready(written) => written,
             Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
         }
@@ -189,6 +191,18 @@ impl Write for SocketWriter<'_, '_> {
 pub struct Channel {
     stream: Stream,
     tls: Option<RefCell<Box<TlsSession>>>,
+}
+
+/// A channel on its way to another thread.
+pub struct DetachedChannel {
+    socket: Accepted,
+    tls: Option<Box<TlsSession>>,
+}
+
+impl DetachedChannel {
+    pub fn attach(self) -> io::Result<Channel> {
+        Ok(Channel::new(Stream::new(self.socket)?, self.tls))
+    }
 }
 
 impl Channel {
@@ -267,14 +281,40 @@ impl Channel {
         .await
     }
 
-    /// Writes some of the bytes. If the future is dropped, the next write must start with the same.
-    pub async fn write(&self, buffers: &[IoSlice<'_>]) -> io::Result<usize> {
-        match &self.tls {
-            None => self.stream.write(buffers).await,
+    /// Sends the start of `parts`, and takes it off them. Returns how many bytes. If the future is dropped, the next
+    /// send must start with the same bytes.
+    pub async fn send(&self, parts: &mut VecDeque<Bytes>) -> io::Result<usize> {
+        let count = match &self.tls {
+            None => self.stream.send(parts.iter()).await?,
             Some(tls) => {
-                poll_fn(|context| tls.borrow_mut().poll_write(&self.stream, context, buffers)).await
+                let slices = parts.iter().take(MAX_TLS_PARTS);
+                let slices: Vec<_> = slices.map(|part| IoSlice::new(part)).collect();
+                poll_fn(|context| tls.borrow_mut().poll_write(&self.stream, context, &slices))
+                    .await?
             }
+        };
+        let mut left = count;
+        while let Some(sent) = parts.pop_front_if(|part| part.len() <= left) {
+            left -= sent.len();
         }
+        if let Some(first) = parts.front_mut() {
+            first.advance(left);
+        }
+        Ok(count)
+    }
+
+    /// No send may be unfinished, and the channel must not [hold bytes](Self::holds_bytes). This channel must not be
+    /// used again, unless it fails.
+    pub fn detach(&mut self) -> io::Result<DetachedChannel> {
+        Ok(DetachedChannel {
+            socket: self.stream.duplicate()?,
+            tls: self.take_session(),
+        })
+    }
+
+    /// As [`Stream::holds_bytes`].
+    pub fn holds_bytes(&self) -> bool {
+        self.stream.holds_bytes()
     }
 
     pub fn unsent_bytes(&self) -> io::Result<usize> {

@@ -7,6 +7,7 @@ mod every_api;
 mod limits;
 mod logins;
 mod monitoring;
+mod moves;
 mod rights;
 mod tls;
 

@@ -6,6 +6,7 @@
 //! `min_bytes`, and keeps the `max_wait_ms` timer.
 
 mod read;
+mod subscription;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -19,6 +20,7 @@ use ringlane_protocol::ErrorCode;
 use ringlane_runtime::{Budget, Charge, ReplyTo, spawn, timeout};
 use ringlane_storage::{ReadError, ReadRequest};
 use rustc_hash::FxHashMap;
+pub use subscription::Subscription;
 
 use super::{
     DelayedFetchId, FetchPosition, Isolation, ReadOutcome, ReadResult, Replica, ReplicaManager,
@@ -41,8 +43,8 @@ pub struct ShardDelayedFetch {
     max_bytes: Cell<usize>,
     isolation: Cell<Isolation>,
     rack: RefCell<Option<Arc<str>>>,
-    /// The request that is waiting, if any.
-    parked: RefCell<Option<ReplyTo<ReadResult>>>,
+    /// Where the next change is to be sent, if the subscription says that a request is waiting.
+    parked: RefCell<Option<(ReplyTo<ReadResult>, Subscription)>>,
     /// These count requests and changes, so that a read that had to wait can tell whether any came meanwhile.
     fetch_count: Cell<u64>,
     changes: Cell<u64>,
@@ -55,14 +57,19 @@ impl ShardDelayedFetch {
             .borrow_mut()
             .insert((self.partitions.borrow()[&token].turn, token));
         self.changes.update(|changes| changes + 1);
-        self.parked.borrow().is_some()
+        (self.parked.borrow().as_ref()).is_some_and(|(_, subscription)| subscription.end())
     }
 }
 
-/// `first` gets the result at hand. If that has fewer bytes than the number in `second`, `second` is parked.
-struct Replies {
-    first: ReplyTo<ReadResult>,
-    second: Option<(ReplyTo<ReadResult>, usize)>,
+enum Replies {
+    /// The fields of a [`ShardFetch`].
+    First {
+        now: Option<ReplyTo<ReadResult>>,
+        later: ReplyTo<ReadResult>,
+        subscription: Subscription,
+        min_bytes: usize,
+    },
+    Second(ReplyTo<ReadResult>),
 }
 
 /// Kafka's fetch purgatory, and the reads that answer fetches.
@@ -90,11 +97,12 @@ impl FetchManager {
             .or_default()
             .clone();
         delayed.parked.take();
-        delayed.rack.replace(request.rack);
-        delayed.isolation.set(request.isolation);
+        delayed.rack.replace(request.limits.rack);
+        delayed.isolation.set(request.limits.isolation);
         delayed.fetch_count.update(|count| count + 1);
         delayed.max_bytes.set(
             request
+                .limits
                 .max_bytes
                 .min(self.context.pools.fetches.capacity() / 4),
         );
@@ -126,9 +134,11 @@ impl FetchManager {
         }
         self.respond(
             &delayed,
-            Replies {
-                first: request.now,
-                second: Some((request.later, request.min_bytes)),
+            Replies::First {
+                now: request.now,
+                later: request.later,
+                subscription: request.subscription,
+                min_bytes: request.limits.min_bytes,
             },
         );
     }
@@ -157,14 +167,8 @@ impl FetchManager {
     /// Answers the requests that are waiting in these fetches.
     pub fn complete_delayed_fetches(self: &Rc<Self>, woken: Vec<Rc<ShardDelayedFetch>>) {
         for delayed in woken {
-            if let Some(first) = delayed.parked.take() {
-                self.respond(
-                    &delayed,
-                    Replies {
-                        first,
-                        second: None,
-                    },
-                );
+            if let Some((reply, _)) = delayed.parked.take() {
+                self.respond(&delayed, Replies::Second(reply));
             }
         }
     }
@@ -288,24 +292,41 @@ impl FetchManager {
         replies: Replies,
     ) {
         self.context.metrics.borrow_mut().cache_hits += fetch_plan.cache_hits;
-        replies.first.send(ReadResult {
+        let result = ReadResult {
             reports: fetch_plan.reports,
             is_full: fetch_plan.is_full,
             charge,
-        });
-        let Some((second, min_bytes)) = replies.second else {
-            return;
+        };
+        let (now, later, subscription, min_bytes) = match replies {
+            Replies::Second(reply) => return reply.send(result),
+            Replies::First {
+                now: None, later, ..
+            } if !result.reports.is_empty() => {
+                return later.send(result);
+            }
+            Replies::First {
+                now,
+                later,
+                subscription,
+                min_bytes,
+            } => (now, later, subscription, min_bytes),
         };
         let was_denied = fetch_plan.bytes == 0 && fetch_plan.memory > 0;
+        let mut woken = Vec::new();
         if fetch_plan.bytes < min_bytes
             && !was_denied
             && !fetch_plan.is_full
             && delayed.fetch_count.get() == fetch_count
         {
-            delayed.parked.replace(Some(second));
-            if delayed.changes.get() != changes {
-                self.complete_delayed_fetches(vec![delayed.clone()]);
+            subscription.start();
+            if delayed.changes.get() != changes && subscription.end() {
+                woken.push(delayed.clone());
             }
+            delayed.parked.replace(Some((later, subscription)));
         }
+        if let Some(now) = now {
+            now.send(result);
+        }
+        self.complete_delayed_fetches(woken);
     }
 }

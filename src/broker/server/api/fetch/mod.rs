@@ -116,14 +116,8 @@ impl Handler for FetchRequest {
         }
         .min(max_bytes.max(1));
 
-        let mut delayed = DelayedFetch::new(
-            context,
-            &self,
-            session.delayed_fetch_id,
-            changes,
-            min_bytes,
-            max_bytes,
-        );
+        let mut delayed =
+            DelayedFetch::new(context, &self, &mut session, changes, min_bytes, max_bytes);
         delayed.wait_until_complete(deadline).await;
 
         let failed = |(token, code)| PartitionReadResult {
@@ -132,12 +126,9 @@ impl Handler for FetchRequest {
             read_outcome: ReadOutcome::Failed(code),
         };
         let mut results: Vec<PartitionReadResult> = failures.into_iter().map(failed).collect();
-        delayed.drain_into(&mut results);
-        results.sort_unstable_by_key(|result| session.partitions[result.token].order);
+        session.subscriptions = delayed.finish(&mut results);
         let mut builder = ResponseBuilder::new(&self, max_bytes, is_full_fetch, may_be_kafka_go);
-        for result in results {
-            builder.add(context, &mut session, result);
-        }
+        builder.add_all(context, &mut session, results);
         let response = builder.finish(context, session.id);
         session_cache::store(connection, session);
         response

@@ -39,7 +39,24 @@ impl ResponseBuilder {
         }
     }
 
-    pub fn add(
+    pub fn add_all(
+        &mut self,
+        context: &RequestContext,
+        session: &mut FetchSession,
+        mut results: Vec<PartitionReadResult>,
+    ) {
+        if self.is_full_fetch {
+            // The next full fetch may list them in another order, which their owners must then learn.
+            (results.iter()).for_each(|result| session.mark_changed(result.token));
+            results.extend(session.unchanged_partitions());
+        }
+        results.sort_unstable_by_key(|result| session.partitions[result.token].order);
+        for result in results {
+            self.add(context, session, result);
+        }
+    }
+
+    fn add(
         &mut self,
         context: &RequestContext,
         session: &mut FetchSession,
@@ -65,6 +82,7 @@ impl ResponseBuilder {
                 data.records = self.take_fitting(empty_batches::remove_inner(slice), cached);
                 if let Some(route) = cached.route {
                     context.count_fetched(route.key, data.records.len());
+                    (context.connection.affinity).note(Some(route.shard), data.records.len());
                 }
                 let aborted_transaction = |it: AbortedTxn| AbortedTransaction {
                     producer_id: it.producer_id.0,
@@ -88,9 +106,10 @@ impl ResponseBuilder {
             || data.diverging_epoch != DivergingEpoch::default()
             || data.preferred_read_replica >= 0;
         // An incremental response leaves out a partition that has nothing new.
-        if std::mem::replace(&mut cached.last_sent, bounds) == bounds
-            && !(has_records || needs_action || self.is_full_fetch)
-        {
+        let has_changed = std::mem::replace(&mut cached.last_sent, bounds) != bounds
+            || has_records
+            || needs_action;
+        if !has_changed && !self.is_full_fetch {
             return;
         }
         if self
@@ -120,7 +139,9 @@ impl ResponseBuilder {
             session.move_to_back(token);
         }
         // The owning shard must learn what the consumer has now been sent.
-        session.mark_changed(token);
+        if has_changed {
+            session.mark_changed(token);
+        }
     }
 
     pub fn finish(self, context: &RequestContext, session_id: i32) -> FetchResponse {

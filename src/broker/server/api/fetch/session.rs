@@ -2,22 +2,26 @@
 //! their owning shards have yet to be told.
 //!
 //! Each owning shard keeps its part of the session between fetches, so a fetch costs in proportion
-//! to the partitions that changed. A sessionless fetch uses a session too, filled afresh.
+//! to the partitions that changed. A connection's sessionless fetches share a session too, and each
+//! is compared with the one before.
 
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use ringlane_common::security::Acls;
 use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_metadata::Image;
 use ringlane_protocol::messages::{FetchPartition, FetchRequest};
 use ringlane_protocol::{ErrorCode, LeaderEpoch, Offset};
 use ringlane_runtime::Charge;
 use slab::Slab;
 use uuid::Uuid;
 
+use super::delayed_fetch::Subscriptions;
 use crate::replica::{
-    DelayedFetchId, FetchPosition, PartitionOffsets, Token, current_leader_epoch,
+    DelayedFetchId, FetchPosition, PartitionOffsets, PartitionReadResult, ReadOutcome, Token,
+    current_leader_epoch,
 };
 use crate::server::Server;
 use crate::server::api::routing::partitions::{topic_by_id, topic_by_name};
@@ -57,6 +61,12 @@ pub(super) struct ShardChanges {
     pub updated: Vec<(Token, FetchPosition)>,
 }
 
+impl ShardChanges {
+    pub fn is_empty(&self) -> bool {
+        !self.reset && self.forgotten.is_empty() && self.updated.is_empty()
+    }
+}
+
 #[derive(Default)]
 struct OwningShard {
     partition_count: usize,
@@ -75,7 +85,10 @@ pub(super) struct FetchSession {
     pub slot: Option<Charge>,
     /// The principal that opened the session. No other may use it.
     pub principal: String,
+    pub subscriptions: Subscriptions,
     shard: Rc<Shard>,
+    /// The image at the last reset.
+    image: Weak<Image>,
     /// The ACLs that every partition has been checked against.
     checked_acls: Option<Acls>,
     /// The partitions that the client may not read, in the current fetch.
@@ -110,7 +123,9 @@ impl FetchSession {
             },
             partitions: Slab::new(),
             principal: String::new(),
+            subscriptions: Subscriptions::default(),
             shard: server.shard.clone(),
+            image: Weak::new(),
             checked_acls: None,
             denied: HashMap::new(),
             next_epoch: INITIAL_EPOCH,
@@ -157,7 +172,16 @@ impl FetchSession {
         session
     }
 
+    /// Whether a sessionless fetch may be applied without a reset. After a change of metadata, a topic's name may
+    /// mean another topic.
+    pub fn can_be_reused(&self, has_topic_ids: bool, principal: &str) -> bool {
+        self.id == INVALID_SESSION_ID
+            && (self.has_topic_ids, &*self.principal) == (has_topic_ids, principal)
+            && self.image.as_ptr() == Arc::as_ptr(&self.shard.image_ref())
+    }
+
     pub fn reset(&mut self, has_topic_ids: bool) {
+        self.image = Arc::downgrade(&self.shard.image_ref());
         (self.id, self.next_epoch, self.has_topic_ids, self.slot) =
             (INVALID_SESSION_ID, INITIAL_EPOCH, has_topic_ids, None);
         (self.partitions, self.tokens, self.changed) = Default::default();
@@ -172,9 +196,9 @@ impl FetchSession {
         }
     }
 
-    /// Adds, updates and forgets the partitions that the request lists.
-    pub fn apply(&mut self, request: &FetchRequest) {
-        let has_topic_ids = self.has_topic_ids;
+    /// Adds, updates and forgets the partitions that the request lists. A full fetch forgets all others.
+    pub fn apply(&mut self, request: &FetchRequest, is_full_fetch: bool) {
+        let (has_topic_ids, earlier_orders) = (self.has_topic_ids, ..=self.next_order);
         let key = |name: &str, id| {
             if has_topic_ids {
                 TopicKey::Id(id)
@@ -200,23 +224,50 @@ impl FetchSession {
                             is_changed: false,
                         })
                     });
-                self.partitions[token].requested = requested.clone();
-                self.mark_changed(token);
-            }
-        }
-        for forgotten in request
-            .forgotten_topics_data
-            .iter()
-            .filter(|_| request.session_epoch > INITIAL_EPOCH)
-        {
-            let topic = key(&forgotten.topic, forgotten.topic_id);
-            for &partition in &forgotten.partitions {
-                if let Some(token) = self.tokens.remove(&(topic.clone(), partition)) {
-                    self.reroute(token, None);
-                    self.partitions.remove(token);
+                let cached = &mut self.partitions[token];
+                let is_known = is_full_fetch && earlier_orders.contains(&cached.order);
+                if is_known {
+                    self.next_order += 1;
+                    cached.order = self.next_order;
+                }
+                if !is_known || cached.requested != *requested {
+                    cached.requested = requested.clone();
+                    self.mark_changed(token);
                 }
             }
         }
+        if is_full_fetch {
+            let is_unlisted =
+                |_: &_, token: &mut Token| earlier_orders.contains(&self.partitions[*token].order);
+            let unlisted: Vec<_> = self.tokens.extract_if(is_unlisted).collect();
+            return unlisted
+                .into_iter()
+                .for_each(|(_, token)| self.forget(token));
+        }
+        for forgotten in &request.forgotten_topics_data {
+            let topic = key(&forgotten.topic, forgotten.topic_id);
+            for &partition in &forgotten.partitions {
+                if let Some(token) = self.tokens.remove(&(topic.clone(), partition)) {
+                    self.forget(token);
+                }
+            }
+        }
+    }
+
+    fn forget(&mut self, token: Token) {
+        self.reroute(token, None);
+        self.partitions.remove(token);
+    }
+
+    /// What a full response says of the partitions that no shard has reported, once the others are marked as changed.
+    pub fn unchanged_partitions(&self) -> impl Iterator<Item = PartitionReadResult> {
+        (self.partitions.iter())
+            .filter(|(_, cached)| !cached.is_changed && cached.last_sent.is_some())
+            .map(|(token, cached)| PartitionReadResult {
+                token,
+                bounds: cached.last_sent,
+                read_outcome: ReadOutcome::NoRecords,
+            })
     }
 
     /// Checks Read on the topics of the changed partitions, or of all partitions if the ACLs have

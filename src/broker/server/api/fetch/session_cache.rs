@@ -141,8 +141,12 @@ pub(super) async fn resume(
     let mut session = if is_full_fetch {
         let reused = found.or_else(|| connection.fetch_sessions.borrow_mut().sessionless.take());
         let mut session = reused.unwrap_or_else(|| FetchSession::new(server));
-        session.reset(has_topic_ids);
-        session.principal.clone_from(&principal.name);
+        if request.session_epoch == INITIAL_EPOCH
+            || !session.can_be_reused(has_topic_ids, &principal.name)
+        {
+            session.reset(has_topic_ids);
+            session.principal.clone_from(&principal.name);
+        }
         session
     } else {
         found.ok_or(ErrorCode::FETCH_SESSION_ID_NOT_FOUND)?
@@ -156,7 +160,7 @@ pub(super) async fn resume(
     };
     if error.is_none() {
         session.next_epoch = session.next_epoch.checked_add(1).unwrap_or(1);
-        session.apply(request);
+        session.apply(request, is_full_fetch);
         session.authorize(connection);
     }
 

@@ -92,7 +92,7 @@ impl Handler<DelayedProduce> for ProduceRequest {
         let (image, now_ms) = (shard.image(), shard.time().ms);
         let edits = admit(context, &image, &mut self).expect("a produce is denied only in parts");
         let mut validator = Validator::new(context, now_ms);
-        let mut appends = Vec::new();
+        let mut appends = Vec::with_capacity(record_sets(&self).count());
         for data in &mut self.topic_data {
             let topic = match context.version() >= PRODUCE_WITH_TOPIC_IDS {
                 true => topic_by_id(&image, data.topic_id),
@@ -106,7 +106,9 @@ impl Handler<DelayedProduce> for ProduceRequest {
                     acks.clone()
                         .and_then(|_| validator.prepare_append(position, name, topic, &records)),
                 );
-                yield_if_due().await;
+                if validator.is_clock_check_due() {
+                    yield_if_due().await;
+                }
             }
         }
         let record_errors = validator.into_record_errors();
@@ -120,7 +122,7 @@ impl Handler<DelayedProduce> for ProduceRequest {
             Box::pin(verify_batches(context, transactional_id, &mut appends)).await;
         }
 
-        let mut requests = PerShardRequests::new();
+        let mut requests = PerShardRequests::with_capacity(appends.len(), shard.node.shards.len());
         appends.into_iter().for_each(|append| requests.push(append));
         let acks = acks.unwrap_or(Acks::All);
         let deadline = now() + Duration::from_millis(self.timeout_ms.max(MIN_TIMEOUT_MS) as u64);

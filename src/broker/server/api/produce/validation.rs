@@ -19,11 +19,17 @@ use crate::server::request_context::RequestContext;
 const FIRST_WITH_ZSTD: i16 = 7;
 /// A request's batches may decompress to this many times its size, beyond what one batch may.
 const INFLATION: usize = 64;
+/// Reading the clock costs as much as validating a small batch, so it is read after this much work. A batch counts for
+/// its size, and at least [`BATCH_WEIGHT`].
+const CLOCK_CHECK_WEIGHT: usize = 64 << 10;
+const BATCH_WEIGHT: usize = 1 << 10;
 
 pub(super) struct Validator<'a> {
     context: &'a RequestContext,
     now_ms: Timestamp,
     inflate_budget: usize,
+    /// Since the clock was last checked.
+    weight: usize,
     record_errors: RequestRecordErrors,
 }
 
@@ -33,8 +39,13 @@ impl<'a> Validator<'a> {
             context,
             now_ms,
             inflate_budget: MAX_INFLATED_BYTES + INFLATION * context.body_bytes,
+            weight: 0,
             record_errors: RequestRecordErrors::default(),
         }
+    }
+
+    pub fn is_clock_check_due(&mut self) -> bool {
+        self.weight >= CLOCK_CHECK_WEIGHT && std::mem::take(&mut self.weight) > 0
     }
 
     pub fn into_record_errors(self) -> RequestRecordErrors {
@@ -52,7 +63,10 @@ impl<'a> Validator<'a> {
         records: &Bytes,
     ) -> Result<(usize, PartitionAppend), ApiError> {
         let shard = self.context.shard();
+        self.weight += records.len().max(BATCH_WEIGHT);
         let routed = topic.and_then(|topic| Ok((topic, shard.route(topic, partition)?)));
+        let owner = routed.ok().map(|(_, route)| route.shard);
+        self.context.connection.affinity.note(owner, records.len());
         // If an idempotent batch finds no partition, the batches pipelined behind it must fail too,
         // or librdkafka takes it for stored. Test:
         // `a_batch_sent_behind_one_that_found_no_partition_waits_for_it`.
@@ -114,6 +128,9 @@ impl<'a> Validator<'a> {
             require_keys: settings.cleanup_policy.compact,
             allow_zstd: self.context.version() >= FIRST_WITH_ZSTD,
         };
-        batch::validate(records, &rules, &mut self.inflate_budget)
+        let budget = self.inflate_budget;
+        let batch = batch::validate(records, &rules, &mut self.inflate_budget);
+        self.weight += budget - self.inflate_budget;
+        batch
     }
 }

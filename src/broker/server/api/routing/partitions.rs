@@ -35,6 +35,7 @@ pub struct PerShardRequests<I, E> {
     /// For each item in order, the index of its group in `by_shard`.
     order: Vec<Result<usize, E>>,
     by_shard: Vec<(usize, Vec<I>)>,
+    items_per_shard: usize,
 }
 
 /// The replies that [`PerShardRequests`] waits for.
@@ -45,9 +46,14 @@ pub struct PerShardResponses<O, E> {
 
 impl<I, E: Send + 'static> PerShardRequests<I, E> {
     pub fn new() -> Self {
+        Self::with_capacity(0, 1)
+    }
+
+    pub fn with_capacity(items: usize, shards: usize) -> Self {
         Self {
-            order: Vec::new(),
+            order: Vec::with_capacity(items),
             by_shard: Vec::new(),
+            items_per_shard: items.div_ceil(shards),
         }
     }
 
@@ -59,7 +65,8 @@ impl<I, E: Send + 'static> PerShardRequests<I, E> {
                 .iter()
                 .position(|(owner, _)| *owner == shard)
                 .unwrap_or_else(|| {
-                    self.by_shard.push((shard, Vec::new()));
+                    self.by_shard
+                        .push((shard, Vec::with_capacity(self.items_per_shard)));
                     self.by_shard.len() - 1
                 });
             self.by_shard[index].1.push(item);

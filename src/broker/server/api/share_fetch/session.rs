@@ -23,6 +23,12 @@ pub(in crate::server) struct ConnectionShareSessions {
     pub(super) readable: RefCell<BTreeMap<Uuid, bool>>,
 }
 
+impl ConnectionShareSessions {
+    pub fn is_used(&self) -> bool {
+        self.sessions.borrow().is_some()
+    }
+}
+
 pub(super) fn sessions_of(context: &RequestContext) -> Rc<ShareConnection> {
     let sessions = &mut *context.connection.share_sessions.sessions.borrow_mut();
     (sessions.get_or_insert_with(|| Rc::new(ShareConnection::new(context.shard())))).clone()

@@ -1,68 +1,44 @@
-//! Each of glommio's traps, on real executor threads, and the kernel's, on the simulated disk.
-//! A regression shows as a hang, not as slowness.
+//! The runtime on real executor threads, and the kernel's traps on the simulated disk. A regression shows as a
+//! hang, not as slowness.
 
-use std::cell::Cell;
+mod scheduling;
+mod sockets;
+
 use std::path::Path;
-use std::rc::Rc;
 use std::sync::mpsc;
 use std::time::Duration;
 
 use super::*;
 
-fn run_on_executor<F: Future<Output = ()> + 'static>(test: impl FnOnce() -> F + Send + 'static) {
+const FEATURE_SETS: [RingFeatures; 2] = [RingFeatures::Baseline, RingFeatures::Current];
+
+fn run_with<F: Future<Output = ()> + 'static>(
+    features: RingFeatures,
+    test: impl FnOnce() -> F + Send + 'static,
+) {
     let (finished, done) = mpsc::channel();
     let main = move || async move {
         test().await;
         finished.send(()).unwrap();
     };
-    start_thread("test".into(), None, main).unwrap();
+    executor::start_thread_with(features, format!("{features:?}"), None, main).unwrap();
     done.recv_timeout(Duration::from_secs(120))
         .expect("the test hung or panicked");
 }
 
-fn keep_busy(stop: Rc<Cell<bool>>, spawn: fn(futures::future::LocalBoxFuture<'static, ()>)) {
-    spawn(Box::pin(async move {
-        while !stop.get() {
-            yield_if_due().await;
-        }
-    }));
+fn run_on_executor<F: Future<Output = ()> + 'static>(test: impl FnOnce() -> F + Send + 'static) {
+    run_with(RingFeatures::Current, test);
 }
 
-#[test]
-fn a_thread_that_never_idles_still_answers_other_threads_and_fires_deadlines() {
-    let (sender, questions) = inbox::<(u32, ReplyTo<u32>)>();
-    let answer = move || async move {
-        let stop = Rc::new(Cell::new(false));
-        keep_busy(stop.clone(), spawn);
-        keep_busy(stop.clone(), spawn_background);
-        while let Some((number, reply)) = questions.next().await {
-            sleep(Duration::from_micros(50)).await;
-            reply.send(number + 1);
-        }
-        stop.set(true);
-    };
-    start_thread("busy".into(), None, answer).unwrap();
-    // More round trips than the watchdog could rescue before the test gives up.
-    run_on_executor(move || async move {
-        for number in 0..300 {
-            assert_eq!(sender.ask(|reply| (number, reply)).await, Some(number + 1));
-        }
-    });
-}
-
-#[test]
-fn a_dropped_question_resolves_to_none_and_a_dropped_sleep_leaves_no_deadline() {
-    run_on_executor(|| async {
-        let (reply, awaited) = reply_channel::<u8>();
-        std::thread::spawn(move || drop(reply));
-        assert_eq!(timeout(Duration::MAX, awaited).await, Some(None));
-        assert_eq!(timer::next_deadline(), None);
-    });
+fn run_with_each_feature_set<F: Future<Output = ()> + 'static>(test: fn() -> F) {
+    FEATURE_SETS
+        .into_iter()
+        .for_each(|features| run_with(features, test));
 }
 
 #[test]
 fn the_real_disk_writes_more_buffers_than_one_call_takes_and_stops_reading_at_the_end() {
-    run_on_executor(|| async {
+    run_with_each_feature_set(|| async {
         let directory = tempfile::tempdir().unwrap();
         let disk = DirectDisk::new(
             directory.path(),
