@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .machine import ROOT, ComparisonError, confined, free_ports, record_files, wait_for
+from .machine import LOOPBACK, ROOT, ComparisonError, confined, free_ports, record_files, wait_for
 
 TOPIC = "compare"
 # Ringlane's --memory, and Kafka's heap. Kafka has the page cache besides.
@@ -24,8 +24,8 @@ class Server:
     address: str
     pid: int
     directory: Path
-    # How `ringlane bench` reaches its TLS listener, if it has one.
-    tls_flags: tuple[str, ...] = ()
+    # The address of its TLS listener and the certificate there, if it has one.
+    tls: tuple[str, Path] | None = None
     # The other nodes of its cluster.
     other_pids: tuple[int, ...] = ()
     admin_port: int | None = None
@@ -47,12 +47,16 @@ class Broker:
     def emptied(self) -> Iterator[Server]:
         """One of its nodes. The topic that a run makes is deleted afterwards."""
         yield replace(self.nodes[0], other_pids=tuple(node.pid for node in self.nodes[1:]))
+        self.delete(TOPIC)
+
+    def delete(self, topic: str) -> None:
+        """Returns once its files are gone."""
         # Kafka names a partition's directory after the topic, and Ringlane after its id.
-        topic_id = base64.urlsafe_b64decode(json.loads(self.topic("describe", TOPIC))["id"] + "==").hex()
-        self.topic("delete", TOPIC)
+        topic_id = base64.urlsafe_b64decode(json.loads(self.topic("describe", topic))["id"] + "==").hex()
+        self.topic("delete", topic)
 
         def is_gone(node: Server) -> bool:
-            return not any(path.parent.name.startswith((TOPIC, topic_id)) for path in record_files(node.directory))
+            return not any(path.parent.name.startswith((topic, topic_id)) for path in record_files(node.directory))
 
         wait_for(lambda: all(map(is_gone, self.nodes)), f"{self.name} to delete its topic")
 
@@ -62,18 +66,17 @@ class Broker:
 
 
 @contextmanager
-def self_signed(parent: Path) -> Iterator[Path]:
-    """One PEM file with a key and its certificate, for 127.0.0.1."""
-    command = "openssl req -x509 -newkey rsa -noenc -keyout - -subj /CN=bench -addext subjectAltName=IP:127.0.0.1"
+def self_signed(parent: Path, host: str) -> Iterator[Path]:
+    """One PEM file with a key and its certificate."""
+    command = f"openssl req -x509 -newkey rsa -noenc -keyout - -subj /CN=bench -addext subjectAltName=IP:{host}"
     with tempfile.TemporaryDirectory(dir=parent) as directory:
         identity = Path(directory, "identity.pem")
         identity.write_bytes(subprocess.run(command.split(), check=True, capture_output=True).stdout)
         yield identity
 
 
-def _server(port: int, pid: int, directory: Path, tls_port: int, identity: Path | None) -> Server:
-    tls_flags = (f"--bootstrap=127.0.0.1:{tls_port}", f"--tls-ca={identity}") if identity else ()
-    return Server(f"127.0.0.1:{port}", pid, directory, tls_flags)
+def _server(host: str, port: int, pid: int, directory: Path, tls_port: int, identity: Path | None) -> Server:
+    return Server(f"{host}:{port}", pid, directory, (f"{host}:{tls_port}", identity) if identity else None)
 
 
 @contextmanager
@@ -103,7 +106,11 @@ def _serving(name: str, command: list[str], ready: Callable[[], bool]) -> Iterat
 
 
 class Ringlane:
-    def __init__(self, binary: Path, parent: Path, cpus: list[int], identity: Path | None = None) -> None:
+    def __init__(
+        self, binary: Path, parent: Path, cpus: list[int], identity: Path | None = None, host: str = LOOPBACK
+    ) -> None:
+        self.binary = binary
+        self._host = host
         self._command = [*confined(cpus), str(binary), "serve"]
         self._parent = parent
         self._identity = identity
@@ -133,15 +140,15 @@ class Ringlane:
         command = [
             *self._command,
             f"--data-dir={directory}",
-            f"--listen=127.0.0.1:{port}",
+            f"--listen={self._host}:{port}",
             f"--memory={memory_mib}MiB",
             *flags,
         ]
         command += [f"--admin-listen=127.0.0.1:{admin_port}", *(f"--set={setting}" for setting in settings)]
         if identity := self._identity:
-            command += [f"--listen=ssl://127.0.0.1:{tls_port}", f"--tls-cert={identity}", f"--tls-key={identity}"]
+            command += [f"--listen=ssl://{self._host}:{tls_port}", f"--tls-cert={identity}", f"--tls-key={identity}"]
         with _serving("Ringlane", command, ready) as pid:
-            yield replace(_server(port, pid, directory, tls_port, identity), admin_port=admin_port)
+            yield replace(_server(self._host, port, pid, directory, tls_port, identity), admin_port=admin_port)
 
 
 @contextmanager
@@ -151,6 +158,7 @@ def kafka_node(
     identity: Path | None = None,
     controller_port: int | None = None,
     own_settings: dict[str, str] | None = None,
+    host: str = LOOPBACK,
 ) -> Iterator[Server]:
     port, spare_port, tls_port = free_ports(3)
     controller_port = controller_port or spare_port
@@ -166,17 +174,17 @@ def kafka_node(
         "auto.create.topics.enable": "false",
         **(own_settings or {}),
     }
+    listeners = f"PLAINTEXT://{host}:{port},CONTROLLER://{LOOPBACK}:{controller_port}"
+    settings["listeners"] = listeners + (f",SSL://{host}:{tls_port}" if identity else "")
     if identity:
-        ports = {"PLAINTEXT": port, "CONTROLLER": controller_port, "SSL": tls_port}
         settings |= {
-            "listeners": ",".join(f"{name}://127.0.0.1:{number}" for name, number in ports.items()),
             "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SSL:SSL",
             "ssl.keystore.type": "PEM",
             "ssl.keystore.location": identity,
         }
 
     def ready() -> bool:
-        with socket.create_connection(("127.0.0.1", port)) as probe:
+        with socket.create_connection((host, port)) as probe:
             # It listens long before it answers. This is ApiVersions, version 0.
             probe.sendall(struct.pack(">ihhih", 10, 18, 0, 0, -1))
             return bool(probe.recv(1))
@@ -187,4 +195,4 @@ def kafka_node(
         for name, value in settings.items():
             command += ["--set", f"{name}={value}"]
         with _serving("Kafka", command, ready) as pid:
-            yield _server(port, pid, Path(directory, "data"), tls_port, identity)
+            yield _server(host, port, pid, Path(directory, "data"), tls_port, identity)

@@ -37,7 +37,7 @@ def ringlane_cluster(ringlane: Ringlane) -> Iterator[list[Server]]:
             yield servers
 
 
-def kafka_cluster(parent: Path, cpus: list[int]) -> AbstractContextManager[list[Server]]:
+def kafka_cluster(parent: Path, cpus: list[int], host: str) -> AbstractContextManager[list[Server]]:
     ports = free_ports(len(_NODES))
     shared = {
         "controller.quorum.voters": _voters(ports),
@@ -48,7 +48,7 @@ def kafka_cluster(parent: Path, cpus: list[int]) -> AbstractContextManager[list[
     }
     return _together(
         [
-            kafka_node(parent, cpus, controller_port=port, own_settings=shared | {"node.id": str(node)})
+            kafka_node(parent, cpus, controller_port=port, own_settings=shared | {"node.id": str(node)}, host=host)
             for node, port in zip(_NODES, ports, strict=True)
         ]
     )

@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+LOOPBACK = "127.0.0.1"
+# PF_KTHREAD, among the flags in /proc/PID/stat.
+_KERNEL_THREAD = 0x200000
 
 
 class ComparisonError(Exception):
@@ -41,7 +44,9 @@ def confined(cpus: list[int]) -> list[str]:
 
 def output_of(command: list[str], cpus: list[int]) -> str:
     # A command takes seconds. The timeout only ends one that is stuck.
-    finished = subprocess.run(confined(cpus) + command, capture_output=True, text=True, timeout=300, check=False)
+    finished = subprocess.run(
+        confined(cpus) + command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300, check=False
+    )
     if finished.returncode != 0:
         raise ComparisonError(f"{' '.join(command)} failed:\n{finished.stderr}{finished.stdout}")
     return finished.stdout
@@ -90,6 +95,17 @@ def cpu_seconds(pid: int) -> float:
     """User and system time of all its threads, io_uring's workers among them."""
     after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return (int(after_name[11]) + int(after_name[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def kernel_cpu_seconds() -> dict[int, float]:
+    """Of each kernel thread, such as those that write the page cache back. A container shows none."""
+    seconds = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            after_name = (process / "stat").read_text().rpartition(")")[2].split()
+            if int(after_name[6]) & _KERNEL_THREAD:
+                seconds[int(process.name)] = cpu_seconds(int(process.name))
+    return seconds
 
 
 def reset_peak_memory(pid: int) -> None:

@@ -4,25 +4,17 @@ import json
 from dataclasses import asdict, dataclass
 from statistics import median
 
+from .limits import Limit
 from .machine import dirty_threshold_bytes
 from .runs import Sample
-from .workloads import Measure, Workload
+from .schedule import Outcome
+from .targets import Target, targets_of
+from .workloads import Measure, format_figure
 
 # The generator has half of the cores, to itself or as its fair share. Near all of that, it may be the limit.
 _GENERATOR_SHARE_LIMIT = 0.45
 # An open-loop run that falls this far short of its rate measures a growing queue.
 _KEPT_UP = 0.95
-
-
-@dataclass(frozen=True)
-class Outcome:
-    workload: Workload
-    ringlane: list[Sample]
-    kafka: list[Sample]
-    # Kafka with flush.messages=1.
-    flushing: list[Sample]
-    # Records per second, if the loop was open.
-    rate: int | None = None
 
 
 @dataclass(frozen=True)
@@ -32,6 +24,7 @@ class Summary:
     spread: float
     runs: list[float]
     cpu_s_per_gb: float
+    kernel_cpu_s_per_gb: float
     peak_memory_bytes: int
     generator_cpu_s_per_gb: float
     generator_may_be_the_limit: bool
@@ -41,17 +34,18 @@ class Summary:
     end_to_end_latency_us: dict[str, float]
 
     @classmethod
-    def of(cls, samples: list[Sample], rate: int | None, cores: int) -> "Summary":
+    def of(cls, samples: list[Sample], rate: int | None, cores: int | None) -> "Summary":
         figures = [each.figure for each in samples]
         return cls(
             median=median(figures),
             spread=(max(figures) - min(figures)) / median(figures),
             runs=figures,
             cpu_s_per_gb=median(each.cpu_s_per_gb for each in samples),
+            kernel_cpu_s_per_gb=median(each.kernel_cpu_s_per_gb for each in samples),
             peak_memory_bytes=max(each.peak_memory_bytes for each in samples),
             generator_cpu_s_per_gb=median(each.generator_cpu_s_per_gb for each in samples),
-            generator_may_be_the_limit=median(each.generator_cores for each in samples)
-            > _GENERATOR_SHARE_LIMIT * cores,
+            generator_may_be_the_limit=cores is not None
+            and median(each.generator_cores for each in samples) > _GENERATOR_SHARE_LIMIT * cores,
             fell_behind=rate is not None and median(each.records_per_s for each in samples) < _KEPT_UP * rate,
             wrote_past_dirty_threshold=min(each.written_bytes for each in samples) > dirty_threshold_bytes(),
             end_to_end_latency_us={
@@ -71,39 +65,68 @@ class Row:
     kafka: Summary
     kafka_flushing: Summary | None
     rate: int | None
+    limits: dict[str, list[Limit]]
+    targets: list[Target]
 
     @classmethod
-    def of(cls, outcome: Outcome, cores: int) -> "Row":
+    def of(cls, outcome: Outcome, cores: int | None) -> "Row":
+        """`cores` are those that the brokers and the generator have together. None if it has a host of its own."""
         ringlane, kafka = (Summary.of(samples, outcome.rate, cores) for samples in (outcome.ringlane, outcome.kafka))
         measure = outcome.workload.measure
         advantage = kafka.median / ringlane.median if measure.is_latency else ringlane.median / kafka.median
         flushing = Summary.of(outcome.flushing, outcome.rate, cores) if outcome.flushing else None
-        return cls(outcome.workload.name, measure, advantage, ringlane, kafka, flushing, outcome.rate)
+        return cls(
+            outcome.workload.name,
+            measure,
+            advantage,
+            ringlane,
+            kafka,
+            flushing,
+            outcome.rate,
+            outcome.limits,
+            targets_of(outcome),
+        )
 
 
-def format_figure(measure: Measure, figure: float) -> str:
-    match measure:
-        case Measure.BYTES | Measure.DRAINED | Measure.READ:
-            return f"{figure / 1e6:,.0f} MB/s"
-        case Measure.RECORDS:
-            return f"{figure:,.0f} records/s"
-        case Measure.TRANSACTIONS:
-            return f"{figure:,.0f} transactions/s"
-        case Measure.P99 | Measure.VISIBLE:
-            return f"{figure / 1e3:,.2f} ms p99"
+@dataclass(frozen=True)
+class Check:
+    """A part with targets, and no run of Kafka."""
+
+    workload: str
+    targets: list[Target]
 
 
-def as_json(rows: list[Row]) -> str:
-    return json.dumps([asdict(row) | {"measure": row.measure.value} for row in rows], indent=2)
+def as_json(rows: list[Row | Check]) -> str:
+    return json.dumps([asdict(row) for row in rows], indent=2, default=lambda measure: measure.value)
 
 
-def as_table(rows: list[Row]) -> str:
+def as_tables(rows: list[Row | Check]) -> str:
+    beside_kafka = [row for row in rows if isinstance(row, Row)]
+    tables = [_workloads(beside_kafka)] if beside_kafka else []
+    return "\n\n".join(tables + ([_targets(rows)] if any(row.targets for row in rows) else []))
+
+
+def _targets(rows: list[Row | Check]) -> str:
+    table = [["Workload", "Measure", "Result", "Target", "Met", "Figures and limit"]]
+    for row in rows:
+        for each in row.targets:
+            result = "not measured" if each.value is None else f"{each.value:.2f}"
+            target = f"{'at least' if each.higher_is_better else 'at most'} {each.target:g}"
+            met = {True: "yes", False: "no", None: "-"}[each.is_met]
+            table.append([row.workload, each.measure, result, target, met, each.detail])
+    notes = ["Of two figures, the first is Ringlane's. A p99 is also met within 1.25 times the floor's."]
+    return markdown(table, notes)
+
+
+def _workloads(rows: list[Row]) -> str:
     table = [["Workload", "Ringlane", "Kafka", "Advantage", "CPU s/GB", "Peak MiB", "Kafka, flushing"]]
     notes = [
         "Figures are medians; in brackets, the highest run less the lowest. Above 1, Ringlane is ahead.",
-        "CPU and memory are Ringlane's / Kafka's. Kafka's leave out the page cache and its write-back.",
+        "CPU and memory are Ringlane's / Kafka's. CPU includes write-back; memory leaves out the page cache.",
     ]
-    if short := [row.workload for row in rows if not row.kafka.wrote_past_dirty_threshold]:
+    if short := [
+        row.workload for row in rows if row.measure is Measure.BYTES and not row.kafka.wrote_past_dirty_threshold
+    ]:
         notes.append(f"{', '.join(short)}: Kafka wrote less than the kernel's threshold for dirty pages in a run.")
     for row in rows:
         both = {"Ringlane": row.ringlane, "Kafka": row.kafka}
@@ -112,7 +135,7 @@ def as_table(rows: list[Row]) -> str:
                 row.workload,
                 *(f"{format_figure(row.measure, each.median)} ({each.spread:.0%})" for each in both.values()),
                 f"{row.advantage:.2f}",
-                " / ".join(f"{each.cpu_s_per_gb:.2f}" for each in both.values()),
+                " / ".join(f"{each.cpu_s_per_gb + each.kernel_cpu_s_per_gb:.2f}" for each in both.values()),
                 " / ".join(f"{each.peak_memory_bytes / 2**20:.0f}" for each in both.values()),
                 format_figure(row.measure, row.kafka_flushing.median) if row.kafka_flushing else "-",
             ]

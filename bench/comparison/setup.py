@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from .machine import ROOT, ComparisonError, Cores, progress
+from .machine import ROOT, ComparisonError, Cores
 from .workloads import GB
 
 TARGET = ROOT / os.environ.get("CARGO_TARGET_DIR", "target")
@@ -34,9 +34,18 @@ def prepare(arguments: argparse.Namespace, most_bytes: int) -> tuple[Path, Path,
     binary = (arguments.binary or TARGET / "release/ringlane").resolve(strict=True)
     subprocess.run([ROOT / "tests/kafka/fetch"], check=True, stdout=subprocess.DEVNULL)
 
-    cores = Cores.divide()
-    progress(f"Brokers on CPUs {cores.broker}, load generator on {cores.generator}")
-    return parent, binary, cores
+    return parent, binary, Cores.divide()
+
+
+def tmpfs_problem(directory: Path, needed_bytes: int) -> str | None:
+    """Why the brokers cannot keep their data there."""
+    try:
+        os.close(os.open(directory, os.O_TMPFILE | os.O_RDWR | os.O_DIRECT))
+    except OSError as error:
+        return f"{directory} takes no direct I/O, which needs Linux 6.6: {error}"
+    if shutil.disk_usage(directory).free < needed_bytes:
+        return f"{directory} has less than {needed_bytes / GB:.0f} GB free"
+    return None
 
 
 def exit_status(program: str, measure: Callable[[], None]) -> int:

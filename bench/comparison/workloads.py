@@ -8,6 +8,8 @@ GB = 10**9
 RUN_LIMIT_BYTES = 8 * GB
 # The rest of the limit is for journals, indexes and preallocated space.
 _RECORDS_LIMIT_BYTES = 7 * GB
+# The most that one run may leave in memory.
+TMPFS_LIMIT_BYTES = 3 * GB
 # A batch header of 61 bytes, a record's own header and a key: the worst case, one record to a batch.
 _RECORD_OVERHEAD_BYTES = 100
 
@@ -24,6 +26,18 @@ class Measure(Enum):
     @property
     def is_latency(self) -> bool:
         return self in (Measure.P99, Measure.VISIBLE)
+
+
+def format_figure(measure: Measure, figure: float) -> str:
+    match measure:
+        case Measure.BYTES | Measure.DRAINED | Measure.READ:
+            return f"{figure / 1e6:,.0f} MB/s"
+        case Measure.RECORDS:
+            return f"{figure:,.0f} records/s"
+        case Measure.TRANSACTIONS:
+            return f"{figure:,.0f} transactions/s"
+        case Measure.P99 | Measure.VISIBLE:
+            return f"{figure / 1e3:,.2f} ms p99"
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,11 @@ class Workload:
     transaction_size: int | None = None
     # Open loop, at half of what Kafka reaches in that workload.
     paced_by: "Workload | None" = None
+    # Open loop, at this many records a second.
+    rate: int | None = None
+    # Runs on another topic meanwhile, at half of the disk's rate.
+    beside: "Workload | None" = None
+    on_tmpfs: bool = False
 
     def flags(self) -> list[str]:
         """Its options for `ringlane bench`."""
@@ -61,7 +80,8 @@ class Workload:
     @property
     def most_records(self) -> int:
         """How many fit in one run."""
-        return _RECORDS_LIMIT_BYTES // (self.record_bytes + _RECORD_OVERHEAD_BYTES) // self.replicas
+        limit = TMPFS_LIMIT_BYTES if self.on_tmpfs else _RECORDS_LIMIT_BYTES
+        return limit // (self.record_bytes + _RECORD_OVERHEAD_BYTES) // self.replicas
 
 
 BULK = Workload("bulk", Measure.BYTES, partitions=16, producers=4, record_bytes=1024, batch_bytes=128 * 1024)
@@ -75,13 +95,25 @@ TRANSACTIONS = Workload(
     batch_bytes=1200,
     transaction_size=10,
 )
+SMALL = Workload("small", Measure.RECORDS, partitions=16, producers=64, record_bytes=200, batch_bytes=200)
+KEYED = Workload("keyed", Measure.BYTES, partitions=200, producers=50, record_bytes=1024, batch_bytes=16384, keys=10**6)
+LONE = Workload(
+    "lone", Measure.P99, partitions=16, producers=1, consumers=1, record_bytes=1024, batch_bytes=1024, rate=1000
+)
+# One partition gets every record, and the consumer's fetches wait for all.
+WIDE = replace(LONE, name="wide idle fetch", partitions=256, keys=1)
 WORKLOADS = (
+    LONE,
     BULK,
-    Workload("small", Measure.RECORDS, partitions=16, producers=64, record_bytes=200, batch_bytes=200),
-    Workload("keyed", Measure.BYTES, partitions=200, producers=50, record_bytes=1024, batch_bytes=16384, keys=10**6),
-    replace(BULK, name="latency", measure=Measure.P99, paced_by=BULK),
+    SMALL,
+    KEYED,
+    replace(BULK, name="latency-low", measure=Measure.P99, rate=10**7 // BULK.record_bytes),
+    replace(BULK, name="latency", measure=Measure.P99, rate=5 * 10**7 // BULK.record_bytes),
+    replace(LONE, name="neighbour", beside=BULK),
     replace(BULK, name="backlog", measure=Measure.DRAINED),
     replace(BULK, name="fan-out", measure=Measure.READ, consumers=1, groups=8),
+    replace(BULK, name="bulk-tmpfs", on_tmpfs=True),
+    replace(KEYED, name="keyed-tmpfs", on_tmpfs=True),
     REPLICATED,
 )
 # Run only when they are named.
@@ -104,7 +136,12 @@ class Effort:
     flushing_rounds: int
     # A run that is measured in bytes written is at least this multiple of the kernel's threshold for dirty pages.
     dirty_thresholds: float
+    fio_bytes: int
 
 
-QUICK = Effort(rounds=3, run_s=3, warm_up_s=10, backlog_bytes=2 * GB, flushing_rounds=0, dirty_thresholds=0)
-FULL = Effort(rounds=5, run_s=10, warm_up_s=30, backlog_bytes=5 * GB, flushing_rounds=1, dirty_thresholds=1.05)
+QUICK = Effort(
+    rounds=3, run_s=3, warm_up_s=10, backlog_bytes=2 * GB, flushing_rounds=0, dirty_thresholds=0, fio_bytes=GB
+)
+FULL = Effort(
+    rounds=5, run_s=10, warm_up_s=30, backlog_bytes=5 * GB, flushing_rounds=1, dirty_thresholds=1.05, fio_bytes=2 * GB
+)

@@ -8,6 +8,7 @@ from statistics import median
 
 from .. import setup
 from ..brokers import Ringlane
+from ..machine import progress
 from ..report import markdown
 from . import acls, cleaning, endurance, failover, footprint, groups, queues, restarts, scaling, scrubbing, tools
 from .plan import FULL, QUICK, Result, Rig
@@ -47,6 +48,7 @@ def _measure() -> None:
     arguments = _parse_arguments()
     scale = QUICK if arguments.quick else FULL
     parent, binary, cores = setup.prepare(arguments, scale.most_bytes)
+    progress(f"Brokers on CPUs {cores.broker}, load generator on {cores.generator}")
     groups.build()
     queues.build()
     rig = Rig(scale, Ringlane(binary, parent, cores.broker), binary, parent, cores)

@@ -29,11 +29,11 @@ def build() -> None:
     subprocess.run(["javac", *options, "-cp", _jars(), "-d", str(_CLASSES), str(source)], check=True)
 
 
-def _fill(rig: Rig, server: Server, records: int) -> None:
+def fill(rig: Rig, server: Server, records: int) -> None:
     rig.run(server, f"{_FILL} --topic=jobs-{records} --records={records}")
 
 
-def _work(rig: Rig, server: Server, records: int, consumers: int, ordered: bool = False) -> float:
+def work(rig: Rig, server: Server, records: int, consumers: int, ordered: bool = False) -> float:
     """The records a second of a new group."""
     group = str(uuid.uuid4())
     settings = "--set=share.auto.offset.reset=earliest" + " --set=share.ordering=key" * ordered
@@ -50,17 +50,17 @@ def measure(rig: Rig) -> Iterator[Result]:
     records = rig.scale.waiting_records
     with rig.kafka() as kafka, rig.ringlane.emptied() as ringlane:
         for server in (kafka, ringlane):
-            _fill(rig, server, records)
+            fill(rig, server, records)
         progress("queues: warming Kafka up")
         for _ in range(rig.scale.rounds):
-            _work(rig, kafka, records, consumers=8)
+            work(rig, kafka, records, consumers=8)
         for consumers in rig.scale.share_consumers:
             name = f"{consumers} share consumer{'s' * (consumers > 1)} on one partition"
             theirs, ours, ordered = [], [], []
             for _ in range(rig.scale.rounds):
-                theirs.append(_work(rig, kafka, records, consumers))
-                ours.append(_work(rig, ringlane, records, consumers))
-                ordered.append(_work(rig, ringlane, records, consumers, ordered=True))
+                theirs.append(work(rig, kafka, records, consumers))
+                ours.append(work(rig, ringlane, records, consumers))
+                ordered.append(work(rig, ringlane, records, consumers, ordered=True))
                 progress(f"{name}: ringlane {ours[-1]:,.0f}, by key {ordered[-1]:,.0f}, kafka {theirs[-1]:,.0f}")
             yield Result(name, "records/s", ours, "Kafka", theirs)
             yield Result(f"{name}, in order of {_KEYS:,} keys", "records/s", ordered, "unordered", ours)
@@ -74,9 +74,9 @@ def _memory(rig: Rig) -> Result:
     for records in (few, many):
         with rig.ringlane.directory() as directory:
             with rig.ringlane.serving(directory) as server:
-                _fill(rig, server, records)
+                fill(rig, server, records)
             with rig.ringlane.serving(directory) as server:
                 machine.reset_peak_memory(server.pid)
-                _work(rig, server, records, consumers=8, ordered=True)
+                work(rig, server, records, consumers=8, ordered=True)
                 peaks.append([machine.peak_memory_bytes(server.pid) / 2**20])
     return Result(f"peak memory with {many:,} waiting, in key order", "MiB", peaks[1], f"{few:,} waiting", peaks[0])
