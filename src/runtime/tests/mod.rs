@@ -16,6 +16,8 @@ fn run_with<F: Future<Output = ()> + 'static>(
     features: RingFeatures,
     test: impl FnOnce() -> F + Send + 'static,
 ) {
+    // Some tests hold hundreds of sockets.
+    host::raise_descriptor_limit();
     let (finished, done) = mpsc::channel();
     let main = move || async move {
         test().await;

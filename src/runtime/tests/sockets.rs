@@ -230,7 +230,7 @@ fn a_full_socket_whose_peer_has_shut_down_its_half_is_not_tried_in_a_busy_loop()
 fn bytes_that_arrived_while_the_thread_was_held_are_read_before_their_timeouts_fire() {
     run_with_each_feature_set(|| async {
         let (mut outcomes, mut clients) = (Vec::new(), Vec::new());
-        for _ in 0..100 {
+        for _ in 0..250 {
             let ((stream, client), (reply, outcome)) = (connection().await, reply_channel());
             let mut bytes = Vec::with_capacity(1);
             spawn(async move {
@@ -240,9 +240,10 @@ fn bytes_that_arrived_while_the_thread_was_held_are_read_before_their_timeouts_f
             outcomes.push(outcome);
             clients.push(client);
         }
-        futures_lite::future::yield_now().await;
-        (clients.iter_mut()).for_each(|client| client.write_all(&[1]).unwrap());
+        sleep(Duration::from_millis(10)).await;
+        // In reverse, so that the first timeout belongs to the last completion.
+        (clients.iter_mut().rev()).for_each(|client| client.write_all(&[1]).unwrap());
         thread::sleep(Duration::from_millis(1100));
-        assert_eq!(join_all(outcomes).await, [Some(true); 100]);
+        assert_eq!(join_all(outcomes).await, [Some(true); 250]);
     });
 }
