@@ -91,10 +91,18 @@ def wait_for(condition: Callable[[], bool], what: str, patience_s: int = 120, in
         time.sleep(interval_s)
 
 
+def _stat(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat after the name, which may hold spaces."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
+def _cpu_seconds_in(stat: list[str]) -> float:
+    return (int(stat[11]) + int(stat[12])) / os.sysconf("SC_CLK_TCK")
+
+
 def cpu_seconds(pid: int) -> float:
     """User and system time of all its threads, io_uring's workers among them."""
-    after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(after_name[11]) + int(after_name[12])) / os.sysconf("SC_CLK_TCK")
+    return _cpu_seconds_in(_stat(pid))
 
 
 def kernel_cpu_seconds() -> dict[int, float]:
@@ -102,9 +110,9 @@ def kernel_cpu_seconds() -> dict[int, float]:
     seconds = {}
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(FileNotFoundError, ProcessLookupError):
-            after_name = (process / "stat").read_text().rpartition(")")[2].split()
-            if int(after_name[6]) & _KERNEL_THREAD:
-                seconds[int(process.name)] = cpu_seconds(int(process.name))
+            stat = _stat(int(process.name))
+            if int(stat[6]) & _KERNEL_THREAD:
+                seconds[int(process.name)] = _cpu_seconds_in(stat)
     return seconds
 
 

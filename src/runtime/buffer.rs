@@ -1,11 +1,12 @@
 //! Block-aligned memory for direct I/O, which can be shared across threads while it still grows.
 
 use std::alloc::{self, Layout};
+use std::collections::VecDeque;
 use std::ops::{Deref, Range};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 
 /// The unit of direct I/O. It suits devices with 512-byte and with 4 KiB sectors.
 pub const BLOCK: usize = 4096;
@@ -16,6 +17,16 @@ pub const fn block_floor(position: u64) -> u64 {
 
 pub const fn block_ceil(position: u64) -> u64 {
     position.next_multiple_of(BLOCK as u64)
+}
+
+/// Takes the first `count` bytes off `parts`, after a write of them that may have stopped short.
+pub fn advance_parts(parts: &mut VecDeque<Bytes>, mut count: usize) {
+    while let Some(written) = parts.pop_front_if(|part| part.len() <= count) {
+        count -= written.len();
+    }
+    if let Some(first) = parts.front_mut() {
+        first.advance(count);
+    }
 }
 
 struct Allocation {

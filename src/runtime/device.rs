@@ -12,9 +12,11 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 
-use super::{AlignedBuf, BLOCK, DirEntry, Disk, File, Flush, Io, Open, block_floor, sleep};
+use super::{
+    AlignedBuf, BLOCK, DirEntry, Disk, File, Flush, Io, Open, advance_parts, block_floor, sleep,
+};
 
 /// Most interruptions pass at once, so the first pause is short beside a flush.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
@@ -213,18 +215,13 @@ impl<F: DeviceFile> OpenFile<F> {
         while !blocks.is_empty() {
             let once = async |attempt| self.file.try_write(position, &blocks, flush, attempt).await;
             // Direct I/O can only go on from the start of a block.
-            let mut written = block_floor(resubmit(&self.path, once).await? as u64) as usize;
+            let written = block_floor(resubmit(&self.path, once).await? as u64) as usize;
             partial_blocks = if written == 0 { partial_blocks + 1 } else { 0 };
             if partial_blocks == MAX_PARTIAL_BLOCKS {
                 return Err(with_path(&self.path, io::ErrorKind::StorageFull.into()));
             }
             position += written as u64;
-            while let Some(first) = blocks.pop_front_if(|first| first.len() <= written) {
-                written -= first.len();
-            }
-            if let Some(first) = blocks.front_mut() {
-                first.advance(written);
-            }
+            advance_parts(&mut blocks, written);
         }
         Ok(())
     }

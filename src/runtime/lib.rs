@@ -31,7 +31,7 @@ mod timer;
 mod turns;
 
 pub use budget::{Budget, Charge};
-pub use buffer::{AlignedBuf, BLOCK, block_ceil, block_floor};
+pub use buffer::{AlignedBuf, BLOCK, advance_parts, block_ceil, block_floor};
 pub use direct_disk::DirectDisk;
 pub use disk::{DirEntry, Disk, File, Flush, Io, Open};
 pub use disk_activity::{DiskActivity, DiskProgress, Progress};

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::future::{pending, poll_fn};
 use std::net::{IpAddr, SocketAddr};
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -70,27 +70,29 @@ enum End {
 
 pub(super) async fn run(server: Rc<Server>, new_connection: NewConnection) {
     let (shard, address) = (server.shard.clone(), new_connection.socket.peer);
-    counted(&shard, address, admit_and_serve(server, new_connection)).await;
+    let serve = pin!(admit_and_serve(server, new_connection));
+    counted(&shard, address, serve).await;
 }
 
 /// Goes on with a connection that another shard has served so far.
 pub(super) async fn resume(server: Rc<Server>, moving: MovingConnection) {
     let (shard, address) = (server.shard.clone(), moving.address);
-    let serve = async move {
+    let serve = pin!(async move {
         let mut context =
             ConnectionContext::new(server, address, moving.listener, moving.login.into());
         context.affinity.home = moving.home;
         let connection = Connection::new(context, moving.channel.attach()?);
         (connection.serve(now(), moving.unread, moving.permit)).await
-    };
+    });
     counted(&shard, address, serve).await;
 }
 
-/// Keeps the shard's metrics of connections. `serve` returns `Ok` if the connection has moved on.
+/// Keeps the shard's metrics of connections. `serve` returns `Ok` if the connection has moved on. It is borrowed,
+/// because an `async fn` would store a future that it owns twice.
 async fn counted(
     shard: &Shard,
     address: SocketAddr,
-    serve: impl Future<Output = Result<(), CloseReason>>,
+    serve: Pin<&mut impl Future<Output = Result<(), CloseReason>>>,
 ) {
     shard.metrics.borrow_mut().connections += 1;
     let outcome = serve.await;

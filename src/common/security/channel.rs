@@ -8,7 +8,7 @@ use std::io::{self, BufRead, IoSlice, Write};
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::{Buf, Bytes};
-use ringlane_runtime::{Accepted, Stream};
+use ringlane_runtime::{Accepted, Stream, advance_parts};
 use rustls::Connection;
 
 use super::tls::{explain, subject};
@@ -293,13 +293,7 @@ impl Channel {
                     .await?
             }
         };
-        let mut left = count;
-        while let Some(sent) = parts.pop_front_if(|part| part.len() <= left) {
-            left -= sent.len();
-        }
-        if let Some(first) = parts.front_mut() {
-            first.advance(left);
-        }
+        advance_parts(parts, count);
         Ok(count)
     }
 

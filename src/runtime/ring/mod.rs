@@ -28,7 +28,7 @@ use wakeup::Wakeups;
 
 /// A turn with more operations enters the kernel again. The kernel keeps completions that overflow their queue.
 const ENTRIES: u32 = 256;
-/// The pause after the kernel has refused a submission for want of memory. Its tasks go on meanwhile.
+/// The pause after the kernel has refused a submission for want of memory, if no task can run.
 const RETRY_PAUSE: Duration = Duration::from_millis(1);
 
 /// What a completion belongs to. It is the entry's `user_data`.
@@ -247,6 +247,6 @@ impl Ring {
 impl Drop for Ring {
     fn drop(&mut self) {
         // The kernel may still be using the buffers of unfinished operations.
-        std::mem::forget((std::mem::take(&mut self.operations), self.buffers.take()));
+        std::mem::forget(std::mem::take(&mut self.operations));
     }
 }

@@ -12,11 +12,11 @@ use crate::executor::start_thread_with;
 use crate::*;
 
 /// Returns the number of slices that the task has had.
-fn keep_busy(stop: &Rc<Cell<bool>>, spawn: fn(LocalBoxFuture<'static, ()>)) -> Rc<Cell<u32>> {
-    let (stop, slices) = (stop.clone(), Rc::new(Cell::new(0)));
+fn keep_busy(spawn: fn(LocalBoxFuture<'static, ()>)) -> Rc<Cell<u32>> {
+    let slices = Rc::new(Cell::new(0));
     let counted = slices.clone();
     spawn(Box::pin(async move {
-        while !stop.get() {
+        loop {
             let mut yielding = std::pin::pin!(yield_if_due());
             if futures::poll!(&mut yielding).is_pending() {
                 counted.update(|slices| slices + 1);
@@ -32,9 +32,8 @@ fn a_thread_that_never_idles_still_answers_other_threads_and_fires_deadlines() {
     for features in FEATURE_SETS {
         let (sender, questions) = inbox::<(u32, ReplyTo<u32>)>();
         let answer = move || async move {
-            let stop = Rc::default();
-            keep_busy(&stop, spawn);
-            keep_busy(&stop, spawn_background);
+            keep_busy(spawn);
+            keep_busy(spawn_background);
             while let Some((number, reply)) = questions.next().await {
                 sleep(Duration::from_micros(50)).await;
                 reply.send(number + 1);
@@ -83,9 +82,7 @@ fn no_wakeup_is_lost_between_threads_that_keep_falling_asleep() {
 #[test]
 fn a_background_task_gets_fewer_slices_than_a_foreground_one_but_is_never_starved() {
     run_on_executor(|| async {
-        let stop = Rc::default();
-        let (foreground, background) =
-            (keep_busy(&stop, spawn), keep_busy(&stop, spawn_background));
+        let (foreground, background) = (keep_busy(spawn), keep_busy(spawn_background));
         while background.get() < 40 {
             sleep(Duration::from_millis(1)).await;
         }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::Duration;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use futures::channel::oneshot;
 use futures::future::join_all;
 
@@ -43,14 +43,7 @@ fn impatience() -> Duration {
 async fn send_all(stream: &Stream, mut parts: VecDeque<Bytes>) {
     while !parts.is_empty() {
         let sent = timeout(impatience(), stream.send(parts.iter())).await;
-        let mut sent = sent.transpose().unwrap().unwrap_or(0);
-        while let Some(part) = parts.pop_front_if(|part| part.len() <= sent) {
-            sent -= part.len();
-        }
-        parts
-            .front_mut()
-            .into_iter()
-            .for_each(|it| it.advance(sent));
+        advance_parts(&mut parts, sent.transpose().unwrap().unwrap_or(0));
     }
 }
 

@@ -315,15 +315,15 @@ impl ProducerTracker for ProducerState {
 
     fn apply_marker(&mut self, marker: Marker, offset: Offset, now: Timestamp) {
         self.transactions.note_marker(marker, offset);
-        let fresh = || Producer::new(marker.producer_epoch());
-        let mut producer = self.by_id.get(marker.producer_id()).unwrap_or_else(fresh);
-        if marker.producer_epoch() > producer.epoch {
-            (producer.epoch, producer.next_sequence) = (marker.producer_epoch(), 0);
-            producer.batches.clear();
-        }
-        (producer.marker_serial, producer.marker_offset) = (marker.serial, Some(offset));
-        producer.last_offset = offset;
-        self.by_id.put(marker.producer_id(), &producer);
+        self.by_id
+            .update(marker.producer_id(), marker.producer_epoch(), |producer| {
+                if marker.producer_epoch() > producer.epoch {
+                    (producer.epoch, producer.next_sequence) = (marker.producer_epoch(), 0);
+                    producer.batches.clear();
+                }
+                (producer.marker_serial, producer.marker_offset) = (marker.serial, Some(offset));
+                producer.last_offset = offset;
+            });
         self.last_append_time = self.last_append_time.max(now);
     }
 
