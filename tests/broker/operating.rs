@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::net::TcpListener;
-use std::time::Duration;
+use std::io::ErrorKind;
+use std::net::{TcpListener, TcpStream};
+use std::time::{Duration, Instant};
 
 use ringlane_protocol::messages::*;
 use rustix::process::Signal;
@@ -119,6 +120,23 @@ fn a_port_in_use_is_reported_with_its_flag() {
     let mut broker = Broker::new(&[]);
     let _taken = TcpListener::bind(broker.admin_port.address).unwrap();
     assert_refuses(&mut broker, "--admin-listen");
+}
+
+#[test]
+fn a_killed_broker_refuses_connections_at_once() {
+    let mut broker = Broker::new(&["--shards", "1"]);
+    for _ in 0..5 {
+        broker.start();
+        broker.signal(Signal::KILL);
+        // `wait_exit` pauses for longer than the kernel takes to tear down the broker's rings.
+        let deadline = Instant::now() + TIMEOUT;
+        while broker.exit_status().is_none() && Instant::now() < deadline {
+            std::thread::yield_now();
+        }
+        let refusal = TcpStream::connect(broker.port.address).unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused);
+        broker.wait_exit();
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -16,6 +16,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use io_uring::{opcode, types};
 use receive::Receiver;
+use rustix::event::epoll;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use send::Sender;
@@ -43,20 +44,28 @@ pub fn prepare_listener(listener: &std::net::TcpListener) -> io::Result<()> {
     Ok(rustix::net::listen(listener, i32::MAX)?)
 }
 
-pub struct Listener(Rc<std::net::TcpListener>);
+pub struct Listener {
+    socket: std::net::TcpListener,
+    /// The ring polls this, and not the socket. A ring outlives its killed process by some milliseconds, and a socket
+    /// that it held would go on accepting clients. Test: `a_killed_broker_refuses_connections_at_once`.
+    epoll: Rc<OwnedFd>,
+}
 
 impl Listener {
-    pub fn new(listener: std::net::TcpListener) -> io::Result<Self> {
-        prepare_listener(&listener)?;
-        Ok(Self(Rc::new(listener)))
+    pub fn new(socket: std::net::TcpListener) -> io::Result<Self> {
+        prepare_listener(&socket)?;
+        let epoll = Rc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        let unused = epoll::EventData::new_u64(0);
+        epoll::add(&epoll, &socket, unused, epoll::EventFlags::IN)?;
+        Ok(Self { socket, epoll })
     }
 
     pub async fn accept(&self) -> io::Result<Accepted> {
         loop {
-            match self.0.accept() {
+            match self.socket.accept() {
                 Ok((socket, peer)) => return Ok(Accepted { socket, peer }),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    drop(poll_for(&self.0, libc::POLLIN).await)
+                    drop(poll_for(&self.epoll, libc::POLLIN).await)
                 }
                 Err(error) => return Err(error),
             }
