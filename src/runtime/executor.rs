@@ -10,7 +10,7 @@ use std::{io, thread};
 use glommio::{LocalExecutorBuilder, Placement, TaskQueueHandle};
 
 use super::scheduler::{self, Priority};
-use super::{RingFeatures, host, reply, ring, service};
+use super::{RingFeatures, host, ring, service};
 
 /// glommio's preemption timer would send it to its reactor, where it can park with runnable tasks.
 const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
@@ -66,7 +66,6 @@ pub fn start_thread_with<F: Future<Output = ()> + 'static>(
     let run = move || match make_executor(features, cpu) {
         Ok(executor) => executor.run(scheduler::task(Priority::Foreground, async move {
             let _ = started.send(Ok(()));
-            reply::start();
             main().await;
             scheduler::stop();
         })),

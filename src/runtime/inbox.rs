@@ -14,6 +14,11 @@ pub(super) fn count_message() {
     MESSAGES_SENT.set(MESSAGES_SENT.get() + 1);
 }
 
+/// A number that no other running thread has.
+pub(super) fn this_thread() -> usize {
+    MESSAGES_SENT.with(|count| std::ptr::from_ref(count).addr())
+}
+
 pub fn inbox<M>() -> (Sender<M>, Inbox<M>) {
     let (sender, receiver) = flume::unbounded();
     (Sender(sender), Inbox(receiver))

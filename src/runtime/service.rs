@@ -7,7 +7,7 @@ use std::{io, thread};
 
 use tokio::task::LocalSet;
 
-use super::{StartError, reply, timer};
+use super::{StartError, timer};
 
 thread_local! {
     static IS_SERVICE: Cell<bool> = const { Cell::new(false) };
@@ -34,7 +34,6 @@ pub fn start_service_thread(
             IS_SERVICE.set(true);
             LocalSet::new().block_on(&runtime, async {
                 service_timer.start();
-                reply::start();
                 main().await;
             });
         })?;
