@@ -24,12 +24,17 @@ pub fn read<const BITS: u32>(mut next_byte: impl FnMut() -> Option<u8>) -> Optio
 }
 
 #[inline]
-pub fn write(out: &mut impl BufMut, mut value: u64) {
+pub fn write(out: &mut impl BufMut, value: u64) {
+    for_each_byte(value, |byte| out.put_u8(byte));
+}
+
+#[inline(always)]
+pub fn for_each_byte(mut value: u64, mut put: impl FnMut(u8)) {
     while value >= 0x80 {
-        out.put_u8(value as u8 | 0x80);
+        put(value as u8 | 0x80);
         value >>= 7;
     }
-    out.put_u8(value as u8);
+    put(value as u8);
 }
 
 #[inline]

@@ -9,7 +9,7 @@ mod tests;
 mod transactions;
 
 use flatbuffers::FlatBufferBuilder;
-use ringlane_protocol::batch::{BatchHeader, Marker, Serial, sequence_after};
+use ringlane_protocol::batch::{BatchHeader, Marker, Serial};
 use ringlane_protocol::{ErrorCode, Offset, ProducerEpoch, ProducerId, Timestamp};
 use ringlane_schema::partition::{PartitionState, PartitionStateArgs};
 use ringlane_schema::{ClusterVersion, partition as stored, verified};
@@ -103,18 +103,27 @@ impl ProducerState {
         header: &BatchHeader,
         verification: Option<Verification>,
     ) -> AppendCheck {
+        let is_outside_transactions = || {
+            !header.is_transactional()
+                && self
+                    .transactions
+                    .open_txn_of(header.producer_id())
+                    .is_none()
+        };
+        // The usual case. It is no duplicate, since every remembered batch has an earlier sequence.
+        if header.has_producer_id()
+            && is_outside_transactions()
+            && self.by_id.is_continued_by(header)
+        {
+            return AppendCheck::New;
+        }
         let producer = self.producer_of(header);
         let producer = producer.as_ref();
         if producer.is_some_and(|producer| header.producer_epoch() < producer.epoch) {
             return AppendCheck::Refused(ErrorCode::INVALID_PRODUCER_EPOCH);
         } else if header.is_transactional() && !self.is_verified(header, verification) {
             return AppendCheck::Unverified;
-        } else if !header.is_transactional()
-            && self
-                .transactions
-                .open_txn_of(header.producer_id())
-                .is_some()
-        {
+        } else if !header.is_transactional() && !is_outside_transactions() {
             return AppendCheck::Refused(ErrorCode::INVALID_TXN_STATE);
         }
         let must_be_first = verification.is_some_and(|verification| verification.is_new_epoch);
@@ -293,23 +302,10 @@ impl ProducerTracker for ProducerState {
             return;
         }
         self.transactions.note_batch(header);
-        self.by_id
-            .update(header.producer_id(), header.producer_epoch(), |producer| {
-                // A gap in the sequence means that the producer had expired. Replay does not repeat expiry, so its old
-                // batches are dropped here.
-                if producer.epoch != header.producer_epoch()
-                    || header.base_sequence != producer.next_sequence
-                {
-                    producer.batches.clear();
-                }
-                if producer.batches.len() == REMEMBERED_BATCHES {
-                    producer.batches.remove(0);
-                }
-                producer.batches.push(RecentBatch::of(header));
-                (producer.epoch, producer.last_offset) =
-                    (header.producer_epoch(), header.last_record_offset());
-                producer.next_sequence = sequence_after(producer.last_sequence(), 1);
-            });
+        if !self.by_id.try_continue(header) {
+            let (id, epoch) = (header.producer_id(), header.producer_epoch());
+            self.by_id.update(id, epoch, |it| it.push(header));
+        }
         self.last_append_time = self.last_append_time.max(now);
     }
 

@@ -78,6 +78,11 @@ fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
     varint::read::<64>(|| bytes.split_off_first().copied())
 }
 
+#[inline(always)]
+fn take_signed(bytes: &mut &[u8]) -> Option<i64> {
+    take_varint(bytes).map(varint::unzigzag)
+}
+
 impl Producer {
     pub fn new(epoch: ProducerEpoch) -> Self {
         Self {
@@ -98,6 +103,20 @@ impl Producer {
             })
     }
 
+    pub fn push(&mut self, header: &BatchHeader) {
+        // A gap in the sequence means that the producer had expired. Replay does not repeat expiry, so its old batches
+        // are dropped here.
+        if self.epoch != header.producer_epoch() || header.base_sequence != self.next_sequence {
+            self.batches.clear();
+        }
+        if self.batches.len() == REMEMBERED_BATCHES {
+            self.batches.remove(0);
+        }
+        self.batches.push(RecentBatch::of(header));
+        (self.epoch, self.last_offset) = (header.producer_epoch(), header.last_record_offset());
+        self.next_sequence = sequence_after(self.last_sequence(), 1);
+    }
+
     /// Forgets its batches that have an offset at or past `end_offset`, and expects the first of them next.
     pub fn truncate(&mut self, end_offset: Offset) {
         let stays =
@@ -111,7 +130,7 @@ impl Producer {
     /// Batches go latest first, each as its differences from the one after it.
     fn pack(&self, out: &mut EntryBytes) {
         assert!(self.batches.len() <= REMEMBERED_BATCHES);
-        let mut put = |value: i64| out.put(varint::zigzag(value));
+        let mut put = |value: i64| out.put_signed(value);
         put(self.epoch.0.into());
         put(self.next_sequence.into());
         put(self.marker_serial.0.into());
@@ -133,7 +152,7 @@ impl Producer {
     }
 
     fn unpack(mut bytes: &[u8]) -> Option<Self> {
-        let take = |bytes: &mut &[u8]| take_varint(bytes).map(varint::unzigzag);
+        let take = take_signed;
         let mut producer = Self {
             epoch: ProducerEpoch(take(&mut bytes)? as i16),
             next_sequence: take(&mut bytes)? as i32,
@@ -160,22 +179,96 @@ impl Producer {
     }
 }
 
+/// Takes the epoch and the next sequence off a packed producer, and returns whether they are the batch's.
+fn expects(packed: &mut &[u8], header: &BatchHeader) -> bool {
+    header.base_sequence != ANY_SEQUENCE
+        && take_signed(packed) == Some(header.producer_epoch.into())
+        && take_signed(packed) == Some(header.base_sequence.into())
+}
+
+/// Packs the producer as it is after the batch, or returns `None` if it does not expect that batch. Only the latest
+/// of its earlier batches is packed anew: the others are differences that stay as they are.
+fn pack_continued(mut packed: &[u8], header: &BatchHeader, out: &mut EntryBytes) -> Option<()> {
+    let packed = &mut packed;
+    expects(packed, header).then_some(())?;
+    let (next_sequence, last_offset) = (
+        sequence_after(
+            sequence_after(header.base_sequence, header.last_offset_delta),
+            1,
+        ),
+        header.last_record_offset().0,
+    );
+    out.put_signed(header.producer_epoch.into());
+    out.put_signed(next_sequence.into());
+    // The marker's serial and offset.
+    out.put(take_varint(packed)?);
+    out.put(take_varint(packed)?);
+    let earlier_last_offset = take_signed(packed)?;
+    out.put_signed(last_offset);
+    out.put_signed(last_offset.wrapping_sub(header.base_offset));
+    out.put_signed(header.max_timestamp.wrapping_neg());
+    out.put_signed(next_sequence.wrapping_sub(header.base_sequence).into());
+    out.put_signed(header.last_offset_delta.into());
+    if packed.is_empty() {
+        return Some(());
+    }
+    let earlier_base_offset = earlier_last_offset.wrapping_sub(take_signed(packed)?);
+    out.put_signed(header.base_offset.wrapping_sub(earlier_base_offset));
+    out.put_signed(header.max_timestamp.wrapping_add(take_signed(packed)?));
+    // That batch's sequence is already relative to this one's. Its last two varints stay, with three more batches.
+    let mut varints = 2 + 4 * (REMEMBERED_BATCHES - 2);
+    for &byte in *packed {
+        out.put_byte(byte);
+        varints -= usize::from(byte < 0x80);
+        if varints == 0 {
+            break;
+        }
+    }
+    Some(())
+}
+
 /// An entry while it is packed.
 struct EntryBytes {
     /// A key, a length and 25 varints take under 256 bytes, so a `u8` can index them without a check.
     bytes: [u8; 256],
     len: u8,
+    /// Where the byte that counts the rest goes.
+    length_at: u8,
 }
 
 impl EntryBytes {
     #[inline(always)]
-    fn put(&mut self, mut value: u64) {
-        while value >= 0x80 {
-            self.bytes[usize::from(self.len)] = value as u8 | 0x80;
-            (self.len, value) = (self.len + 1, value >> 7);
-        }
-        self.bytes[usize::from(self.len)] = value as u8;
+    fn new(relative_key: u64) -> Self {
+        let mut entry = Self {
+            bytes: [0; 256],
+            len: 0,
+            length_at: 0,
+        };
+        entry.put(relative_key);
+        entry.length_at = entry.len;
+        entry.put(0);
+        entry
+    }
+
+    #[inline(always)]
+    fn put_byte(&mut self, byte: u8) {
+        self.bytes[usize::from(self.len)] = byte;
         self.len += 1;
+    }
+
+    #[inline(always)]
+    fn put(&mut self, value: u64) {
+        varint::for_each_byte(value, |byte| self.put_byte(byte));
+    }
+
+    #[inline(always)]
+    fn put_signed(&mut self, value: i64) {
+        self.put(varint::zigzag(value));
+    }
+
+    fn finish(&mut self) -> &[u8] {
+        self.bytes[usize::from(self.length_at)] = self.len - self.length_at - 1;
+        &self.bytes[..usize::from(self.len)]
     }
 }
 
@@ -222,16 +315,12 @@ impl Page {
 
     /// Puts an entry in place of the bytes at `positions`.
     fn splice(&mut self, positions: Range<usize>, relative_key: u64, producer: &Producer) {
-        let mut entry = EntryBytes {
-            bytes: [0; 256],
-            len: 0,
-        };
-        entry.put(relative_key);
-        let length_at = entry.len;
-        entry.put(0);
+        let mut entry = EntryBytes::new(relative_key);
         producer.pack(&mut entry);
-        entry.bytes[usize::from(length_at)] = entry.len - length_at - 1;
-        let entry = &entry.bytes[..usize::from(entry.len)];
+        self.replace(positions, entry.finish(), producer.last_offset);
+    }
+
+    fn replace(&mut self, positions: Range<usize>, entry: &[u8], last_offset: Offset) {
         let (before, end) = (self.bytes.len(), positions.start + entry.len());
         if end != positions.end {
             let after = before - positions.len() + entry.len();
@@ -241,7 +330,7 @@ impl Page {
             self.bytes.truncate(after);
         }
         self.bytes[positions.start..end].copy_from_slice(entry);
-        self.cover(producer.last_offset);
+        self.cover(last_offset);
     }
 
     fn cover(&mut self, last_offset: Offset) {
@@ -292,10 +381,43 @@ impl ProducerTable {
         self.packed_bytes + self.pages.len() * PAGE_OVERHEAD_BYTES
     }
 
-    pub fn get(&self, id: ProducerId) -> Option<Producer> {
+    fn entry(&self, id: ProducerId) -> Option<Entry<'_>> {
         let (&first_key, page) = self.pages.range(..=id.0 as u64).next_back()?;
         let entry = entries(first_key, &page.bytes).find(|it| it.key >= id.0 as u64)?;
-        (entry.key == id.0 as u64).then(|| entry.producer())
+        (entry.key == id.0 as u64).then_some(entry)
+    }
+
+    pub fn get(&self, id: ProducerId) -> Option<Producer> {
+        self.entry(id).map(|entry| entry.producer())
+    }
+
+    /// Whether the batch is the one that its producer is expected to send next. That takes no unpacking.
+    pub fn is_continued_by(&self, header: &BatchHeader) -> bool {
+        let entry = self.entry(header.producer_id());
+        entry.is_some_and(|entry| expects(&mut { entry.packed }, header))
+    }
+
+    /// Adds a batch to its producer's, if it is the expected one and its entry stays within the page. Otherwise it
+    /// returns false, and changes nothing. The result is that of [`Producer::push`], for less work.
+    pub fn try_continue(&mut self, header: &BatchHeader) -> bool {
+        let key = header.producer_id as u64;
+        let Some((&first_key, page)) = self.pages.range_mut(..=key).next_back() else {
+            return false;
+        };
+        let found = entries(first_key, &page.bytes).find(|it| it.key >= key);
+        let Some(old) = found.filter(|it| it.key == key) else {
+            return false;
+        };
+        let mut new = EntryBytes::new(key - first_key);
+        let (positions, before) = (old.positions, page.bytes.len());
+        if pack_continued(old.packed, header, &mut new).is_none()
+            || before - positions.len() + usize::from(new.len) > PAGE_BYTES
+        {
+            return false;
+        }
+        page.replace(positions, new.finish(), header.last_record_offset());
+        self.packed_bytes = self.packed_bytes + page.bytes.len() - before;
+        true
     }
 
     /// The producers, sorted by id.
@@ -419,6 +541,7 @@ impl ProducerTable {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use ringlane_protocol::batch::{self, BatchBuilder};
 
     use super::*;
 
@@ -469,6 +592,54 @@ mod tests {
             "{}",
             table.memory_bytes()
         );
+    }
+
+    #[test]
+    fn continuing_a_packed_producer_gives_what_unpacking_it_would() {
+        let random = &mut fastrand::Rng::with_seed(1);
+        let (mut fast, mut plain) = (ProducerTable::default(), ProducerTable::default());
+        let batch = BatchBuilder::default().finish(batch::Producer::NONE);
+        let (mut header, mut continued) = (BatchHeader::parse(&batch).unwrap(), 0);
+        header.last_offset_delta = 0;
+        for _ in 0..20_000 {
+            header.base_offset += i64::from(header.last_offset_delta) + 1;
+            header.last_offset_delta = random.i32(0..i32::MAX) >> random.u32(..32);
+            header.max_timestamp = random.i64(..) >> random.u32(..64);
+            header.producer_id = random.i64(0..40) << 7;
+            let id = header.producer_id();
+            let known = plain.get(id).unwrap_or(Producer::new(ProducerEpoch::ZERO));
+            (header.producer_epoch, header.base_sequence) = (known.epoch.0, known.next_sequence);
+            match random.u8(..40) {
+                0 => header.producer_epoch += 1,
+                1 => header.base_sequence = random.i32(0..),
+                2 => {
+                    let mut marked = known;
+                    marked.marker_serial = Serial(random.i32(..));
+                    marked.last_offset = header.base_offset();
+                    marked.marker_offset = Some(marked.last_offset);
+                    marked.batches.truncate(random.usize(..6));
+                    fast.put(id, &marked);
+                    plain.put(id, &marked);
+                    continue;
+                }
+                _ => {}
+            }
+            let is_expected = header.base_sequence != ANY_SEQUENCE
+                && (header.producer_epoch(), header.base_sequence)
+                    == (known.epoch, known.next_sequence);
+            assert_eq!(fast.is_continued_by(&header), is_expected);
+            plain.update(id, header.producer_epoch(), |it| it.push(&header));
+            match fast.try_continue(&header) {
+                true => continued += 1,
+                false => fast.update(id, header.producer_epoch(), |it| it.push(&header)),
+            }
+            let summary = |table: &ProducerTable| {
+                let covered: Vec<_> = table.pages.values().map(|it| it.last_offsets).collect();
+                (table.to_bytes(), table.memory_bytes(), covered)
+            };
+            assert_eq!(summary(&fast), summary(&plain));
+        }
+        assert!(continued > 15_000, "{continued}");
     }
 
     proptest! {

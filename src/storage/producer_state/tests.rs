@@ -1,6 +1,7 @@
 //! Sequence checks and duplicate detection, through truncation, expiry and checkpoints.
 
 use proptest::prelude::*;
+use ringlane_protocol::batch::sequence_after;
 
 use super::*;
 
