@@ -215,7 +215,7 @@ impl SharePartition {
                 return Err(not_held(last));
             }
             let mut next = first.max(start);
-            for (&offset, record) in self.records.range(next..=last) {
+            for (offset, record) in self.records.range(next..=last) {
                 check_holes(next, offset)?;
                 next = offset + 1;
                 match record.state {
@@ -296,7 +296,7 @@ impl SharePartition {
         let lock = self.locks.remove(&id).expect("the caller found it");
         self.locked -= lock.remaining;
         for offset in lock.offsets {
-            if let Some(record) = self.records.get_mut(&offset)
+            if let Some(record) = self.records.get_mut(offset)
                 && record.state == RecordState::Acquired(id)
             {
                 record.was_abandoned = true;

@@ -10,6 +10,7 @@
 //! memory, however far apart they lie. The host's timestamps must not jump while the share partition exists.
 
 mod locks;
+mod offset_table;
 mod snapshot;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ use std::ops::Range;
 
 pub use locks::check_acknowledgements;
 use locks::{Lock, LockId};
+use offset_table::OffsetTable;
 use ringlane_common::config::{BackoffMode, GroupSettings};
 use ringlane_protocol::messages::SharePartitionCounts;
 use ringlane_protocol::{Offset, Timestamp};
@@ -27,7 +29,7 @@ use rustc_hash::FxHashMap;
 pub use snapshot::{ArchiveReason, ShareSnapshot};
 use snapshot::{DeliveryState, Run};
 
-/// A record's entry in a half-full tree, and in one set, one lock and the map of keys.
+/// A record's entry in a half-full table, and in one set, one lock and the map of keys.
 const RECORD_BYTES: usize = 224;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +61,7 @@ struct InFlightRecord {
 
 #[derive(Default)]
 pub struct SharePartition {
-    records: BTreeMap<Offset, InFlightRecord>,
+    records: OffsetTable<InFlightRecord>,
     /// The next offset to add. It is in the first run of `restored`, or else not before `restored_end`.
     cursor: Offset,
     /// The runs of the loaded snapshot whose records have not been added yet, and that snapshot's next
@@ -111,7 +113,7 @@ impl SharePartition {
     }
 
     pub fn start_offset(&self) -> Offset {
-        self.records.keys().next().copied().unwrap_or(self.cursor)
+        self.records.first_offset().unwrap_or(self.cursor)
     }
 
     /// Whether some unsettled records of the loaded snapshot have yet to be added.
@@ -197,19 +199,19 @@ impl SharePartition {
             key,
             next_of_key: None,
         };
-        self.records.insert(offset, record);
+        self.records.push(offset, record);
     }
 
     fn record(&mut self, offset: Offset) -> &mut InFlightRecord {
         self.records
-            .get_mut(&offset)
+            .get_mut(offset)
             .expect("every index names tracked records")
     }
 
     /// Makes a record Archiving, Delayed or Available, by its delivery state. No earlier record of its key
     /// may be unsettled.
     fn schedule(&mut self, offset: Offset, now_ms: Timestamp, settings: &GroupSettings) {
-        let record = self.records.get_mut(&offset).expect("it is tracked");
+        let record = self.records.get_mut(offset).expect("it is tracked");
         let delivery = &mut record.delivery;
         // A due time from an earlier leader's clock may be far in the future, so cap it.
         delivery.due_ms =
@@ -290,7 +292,7 @@ impl SharePartition {
             runs: Vec::new(),
             dead: self.dead,
         };
-        for (&start, record) in &self.records {
+        for (start, record) in self.records.iter() {
             if record.state != RecordState::Settled {
                 snapshot.push(Run {
                     start,
@@ -318,7 +320,7 @@ impl SharePartition {
                 self.schedule(offset, now_ms, settings);
                 return false;
             }
-            match self.records.remove(&offset) {
+            match self.records.remove(offset) {
                 Some(InFlightRecord {
                     next_of_key: Some(next),
                     ..
@@ -343,7 +345,7 @@ impl SharePartition {
             retrying: 0,
             dead_letters_waiting: 0,
         };
-        let tracked = (self.records.iter()).map(|(&at, it)| (it.state, it.delivery, at..at + 1));
+        let tracked = (self.records.iter()).map(|(at, it)| (it.state, it.delivery, at..at + 1));
         let not_yet_read =
             (self.restored.iter()).map(|it| (RecordState::Blocked, it.delivery, it.start..it.end));
         for (state, delivery, offsets) in tracked.chain(not_yet_read) {
