@@ -57,7 +57,8 @@ impl RecentRate {
         self.bytes += bytes;
     }
 
-    pub fn is_busy(&self) -> bool {
+    pub fn is_busy(&mut self, now: Instant) -> bool {
+        self.add(0, now);
         self.was_busy || self.bytes >= Self::BUSY_BYTES
     }
 }
@@ -145,5 +146,18 @@ impl Planner {
             positions.push(position);
         }
         positions
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_counts_for_the_next_window_and_not_after_a_pause() {
+        let (mut rate, start) = (RecentRate::default(), Instant::now());
+        rate.add(RecentRate::BUSY_BYTES, start);
+        let is_busy_after = |ms| { rate }.is_busy(start + Duration::from_millis(ms));
+        assert_eq!([50, 150, 250].map(is_busy_after), [true, true, false]);
     }
 }

@@ -278,7 +278,7 @@ impl<S: ProducerTracker> CommitQueue<S> {
                 waiting,
                 most_journaled,
                 bulk_bytes,
-                self.rate.borrow().is_busy(),
+                self.rate.borrow_mut().is_busy(now()),
             ),
             Vec::new(),
         );
