@@ -22,6 +22,8 @@ use super::{Backoff, Client, Connection, Error, Result, Topic, TopicPartition};
 const REQUESTS_IN_FLIGHT: usize = 5;
 /// The default of Kafka's `max.request.size`. A first batch may exceed it.
 pub const REQUEST_BYTES: usize = 1 << 20;
+/// Small batches of a partition share a buffer of this size, which saves most of them an allocation.
+const MIN_BUFFER_BYTES: usize = 4 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Acks {
@@ -239,8 +241,8 @@ impl Producer {
             self.seal(index);
             return self.push(partition, record);
         }
-        if before == 0 {
-            target.open.reserve(target.last_batch_bytes);
+        if before == 0 && target.open.capacity() < target.last_batch_bytes {
+            (target.open).reserve(target.last_batch_bytes.max(MIN_BUFFER_BYTES));
         }
         target.open.push(timestamp, key, value, headers);
         if is_sticky {

@@ -75,6 +75,11 @@ impl BatchBuilder {
         self.buffer.reserve(size.saturating_sub(self.buffer.len()));
     }
 
+    /// The size that the batch can reach without being moved.
+    pub fn capacity(&self) -> usize {
+        self.buffer.capacity()
+    }
+
     pub fn push(
         &mut self,
         timestamp: i64,
