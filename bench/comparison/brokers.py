@@ -19,6 +19,14 @@ TOPIC = "compare"
 MEMORY_MIB = 1024
 
 
+def admin_get(port: int | None, path: str) -> str | None:
+    """A page of a Ringlane broker's admin port, or None if it does not answer 200."""
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as admin:
+        admin.request("GET", path)
+        response = admin.getresponse()
+        return response.read().decode() if response.status == http.HTTPStatus.OK else None
+
+
 @dataclass(frozen=True)
 class Server:
     address: str
@@ -133,9 +141,7 @@ class Ringlane:
         port, admin_port, tls_port = free_ports(3)
 
         def ready() -> bool:
-            with closing(http.client.HTTPConnection("127.0.0.1", admin_port, timeout=60)) as admin:
-                admin.request("GET", "/ready")
-                return admin.getresponse().status == 200
+            return admin_get(admin_port, "/ready") is not None
 
         command = [
             *self._command,

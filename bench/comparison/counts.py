@@ -1,16 +1,14 @@
 """Counts of a Ringlane broker's system calls and messages, which are steady where times are not."""
 
-import http.client
 import json
 import shutil
 import subprocess
 import tempfile
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from .brokers import Broker, Server
-from .machine import progress
+from .brokers import Broker, Server, admin_get
+from .machine import ComparisonError, progress
 from .runs import Generator
 from .workloads import Workload
 
@@ -56,7 +54,7 @@ def _can_count() -> bool:
 
 
 def _messages(server: Server) -> float:
-    with closing(http.client.HTTPConnection("127.0.0.1", server.admin_port, timeout=60)) as admin:
-        admin.request("GET", "/metrics")
-        lines = admin.getresponse().read().decode().splitlines()
+    if (metrics := admin_get(server.admin_port, "/metrics")) is None:
+        raise ComparisonError("the broker did not serve /metrics")
+    lines = metrics.splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith("ringlane_thread_messages_total"))

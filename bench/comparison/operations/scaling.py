@@ -1,14 +1,13 @@
 """What changes with the number of shards, partitions and connections, and with someone watching."""
 
-import http.client
 import json
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 
 from .. import machine
-from ..brokers import Server
+from ..brokers import Server, admin_get
 from .plan import Result, Rig
 
 _SMALL = "--record-size=200 --batch-size=200"
@@ -52,12 +51,8 @@ def _watched(server: Server) -> Iterator[None]:
     def watch() -> None:
         while not done.wait(1):
             for path in ("/metrics", "/console/overview"):
-                with closing(http.client.HTTPConnection("127.0.0.1", server.admin_port, timeout=60)) as admin:
-                    admin.request("GET", path)
-                    response = admin.getresponse()
-                    response.read()
-                    if response.status != http.HTTPStatus.OK:
-                        raise machine.ComparisonError(f"{path} answered {response.status}")
+                if admin_get(server.admin_port, path) is None:
+                    raise machine.ComparisonError(f"the broker did not serve {path}")
 
     with ThreadPoolExecutor(1) as threads:
         watcher = threads.submit(watch)
