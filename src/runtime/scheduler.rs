@@ -265,7 +265,13 @@ impl Scheduler {
             self.stalls += 1;
             if self.stalls.is_power_of_two() {
                 let (millis, stalls) = (spent.as_millis(), self.stalls);
-                tracing::warn!(millis, stalls, "a task held its thread");
+                let thread = std::thread::current();
+                tracing::warn!(
+                    thread = thread.name(),
+                    millis,
+                    stalls,
+                    "a task held its thread"
+                );
             }
         }
     }

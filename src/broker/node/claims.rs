@@ -4,11 +4,11 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::net::TcpListener;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ringlane_common::config::{HostPort, ListenerSpec, is_localhost};
 use ringlane_metadata::Endpoint;
-use ringlane_runtime::host;
+use ringlane_runtime::{host, now, sleep};
 use ringlane_storage::DataDir;
 
 use super::Failure;
@@ -18,30 +18,29 @@ use super::Failure;
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_millis(10);
 
-fn wait_for_release<T, E>(
+async fn wait_for_release<T, E>(
     is_taken: impl Fn(&E) -> bool,
     attempt: impl Fn() -> Result<T, E>,
 ) -> Result<T, E> {
-    let deadline = Instant::now() + RELEASE_TIMEOUT;
+    let deadline = now() + RELEASE_TIMEOUT;
     loop {
         match attempt() {
-            Err(error) if is_taken(&error) && Instant::now() < deadline => {
-                std::thread::sleep(RETRY_AFTER)
-            }
+            Err(error) if is_taken(&error) && now() < deadline => sleep(RETRY_AFTER).await,
             outcome => return outcome,
         }
     }
 }
 
-pub fn take_lock(lock: &File) -> Result<(), TryLockError> {
+pub async fn take_lock(lock: &File) -> Result<(), TryLockError> {
     wait_for_release(
         |error| matches!(error, TryLockError::WouldBlock),
         || lock.try_lock(),
     )
+    .await
 }
 
 /// Makes the directory if it is missing, and locks it for as long as the file stays open.
-pub fn lock_directory(path: &Path) -> Result<(DataDir, File), Failure> {
+pub async fn lock_directory(path: &Path) -> Result<(DataDir, File), Failure> {
     let unusable = |error: io::Error| {
         format!(
             "cannot use {} as the data directory: {error}",
@@ -65,7 +64,7 @@ pub fn lock_directory(path: &Path) -> Result<(DataDir, File), Failure> {
         .append(true)
         .open(directory.lock())
         .map_err(unusable)?;
-    match take_lock(&lock) {
+    match take_lock(&lock).await {
         Ok(()) => Ok((directory, lock)),
         Err(TryLockError::WouldBlock) => Err(format!(
             "{} is locked: another broker is using it",
@@ -76,11 +75,12 @@ pub fn lock_directory(path: &Path) -> Result<(DataDir, File), Failure> {
     }
 }
 
-pub fn bind(address: &str, flag: &str) -> Result<TcpListener, Failure> {
+pub async fn bind(address: &str, flag: &str) -> Result<TcpListener, Failure> {
     let bound = wait_for_release(
         |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse,
         || TcpListener::bind(address),
-    );
+    )
+    .await;
     Ok(bound.map_err(|error| {
         format!("cannot listen on {address}: {error}; choose another address with {flag}")
     })?)

@@ -32,7 +32,7 @@ pub async fn bind(
             .to_string(),
         false => given.to_string(),
     };
-    let bound = claims::bind(&address, "--cluster-listen")?;
+    let bound = claims::bind(&address, "--cluster-listen").await?;
     for (spec, listener) in startup.listeners.iter().zip(listeners) {
         if is_exposed(&bound) && !is_exposed(listener) && spec.advertise.is_none() {
             tracing::warn!(

@@ -51,18 +51,17 @@ async fn serve(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
     let resources = Resources::plan(&startup)?;
     let settings = startup.settings();
     let protection = Protection::load(&startup, &settings)?;
-    let (directory, lock) = claims::lock_directory(&startup.data_dir)?;
+    let (directory, lock) = claims::lock_directory(&startup.data_dir).await?;
     if directory.unfenced().try_exists()? {
         return Err(
             "`ringlane repair` was cut short while it ended transactions: run it again".into(),
         );
     }
-    let listeners: Vec<TcpListener> = startup
-        .listeners
-        .iter()
-        .map(|spec| claims::bind(&spec.bind, "--listen"))
-        .collect::<Result<_, _>>()?;
-    let admin_listener = claims::bind(&startup.admin_listen, "--admin-listen")?;
+    let mut listeners: Vec<TcpListener> = Vec::new();
+    for spec in &startup.listeners {
+        listeners.push(claims::bind(&spec.bind, "--listen").await?);
+    }
+    let admin_listener = claims::bind(&startup.admin_listen, "--admin-listen").await?;
     let bound = async { Some(cluster_address::bind(&startup, &listeners).await) };
     let Some(peer_listener) = race(bound, async { stop.next().await.and(None) })
         .await

@@ -54,7 +54,7 @@ impl StoppedNode {
         let lock = File::open(directory.lock())
             .or_else(|_| File::open(path))
             .map_err(unusable)?;
-        match take_lock(&lock) {
+        match take_lock(&lock).await {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
                 return Err(format!("{shown} is locked: stop the broker that is using it").into());
