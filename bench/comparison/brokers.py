@@ -19,12 +19,11 @@ TOPIC = "compare"
 MEMORY_MIB = 1024
 
 
-def admin_get(port: int | None, path: str) -> str | None:
-    """A page of a Ringlane broker's admin port, or None if it does not answer 200."""
+def _admin_get(port: int | None, path: str) -> tuple[int, str]:
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as admin:
         admin.request("GET", path)
         response = admin.getresponse()
-        return response.read().decode() if response.status == http.HTTPStatus.OK else None
+        return response.status, response.read().decode()
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,17 @@ class Server:
     @property
     def pids(self) -> tuple[int, ...]:
         return (self.pid, *self.other_pids)
+
+    def admin_page(self, path: str) -> str:
+        status, text = _admin_get(self.admin_port, path)
+        if status != http.HTTPStatus.OK:
+            raise ComparisonError(f"{path} answered {status}")
+        return text
+
+    def metric(self, name: str) -> float:
+        """The sum over all its labels."""
+        lines = self.admin_page("/metrics").splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
 
 
 @dataclass(frozen=True)
@@ -141,7 +151,8 @@ class Ringlane:
         port, admin_port, tls_port = free_ports(3)
 
         def ready() -> bool:
-            return admin_get(admin_port, "/ready") is not None
+            status, _ = _admin_get(admin_port, "/ready")
+            return status == http.HTTPStatus.OK
 
         command = [
             *self._command,

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 
 from .. import machine
-from ..brokers import Server, admin_get
+from ..brokers import Server
 from .plan import Result, Rig
 
 _SMALL = "--record-size=200 --batch-size=200"
@@ -51,8 +51,7 @@ def _watched(server: Server) -> Iterator[None]:
     def watch() -> None:
         while not done.wait(1):
             for path in ("/metrics", "/console/overview"):
-                if admin_get(server.admin_port, path) is None:
-                    raise machine.ComparisonError(f"the broker did not serve {path}")
+                server.admin_page(path)
 
     with ThreadPoolExecutor(1) as threads:
         watcher = threads.submit(watch)

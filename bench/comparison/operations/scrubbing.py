@@ -1,11 +1,9 @@
 """Produce latency while the scrubber reads stored records, and with it switched off."""
 
-import http.client
 import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import closing
 from statistics import median
 
 from ..brokers import Server
@@ -42,7 +40,8 @@ def measure(rig: Rig) -> Iterator[Result]:
             with rig.ringlane.serving(directory, *paces[pace]) as server:
                 started = time.monotonic()
                 runs[pace].append(_produce_p99_ms(rig, server))
-                rates[pace].append(_scrubbed_bytes(server) / (time.monotonic() - started) / 1e6)
+                scrubbed_bytes = server.metric("ringlane_scrubbed_bytes_total")
+                rates[pace].append(scrubbed_bytes / (time.monotonic() - started) / 1e6)
             progress(f"scrubbing, {pace}: p99 {runs[pace][-1]:.2f} ms, reading {rates[pace][-1]:.1f} MB/s")
             if (rates[pace][-1] == 0) != (pace == _OFF):
                 raise ComparisonError(f"scrubbing, {pace}: the scrubber read {rates[pace][-1]:.1f} MB/s")
@@ -55,10 +54,3 @@ def _produce_p99_ms(rig: Rig, server: Server) -> float:
     line = f"bench --topic=probe --partitions={_PARTITIONS} --consumers=0 --record-size={_RECORD_BYTES} --rate={_RATE}"
     report = json.loads(rig.run(server, f"{line} --warmup=1s --duration={rig.scale.quiet_s}s"))
     return float(report["produce_latency_us"]["p99"]) / 1000
-
-
-def _scrubbed_bytes(server: Server) -> float:
-    with closing(http.client.HTTPConnection("127.0.0.1", server.admin_port, timeout=60)) as admin:
-        admin.request("GET", "/metrics")
-        lines = admin.getresponse().read().decode().splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith("ringlane_scrubbed_bytes_total"))
