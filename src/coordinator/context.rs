@@ -1,6 +1,7 @@
 //! A coordinator's inputs ([`Context`]) and outputs ([`Effects`]). The host is the shard that leads the
 //! coordinator's partition.
 
+use std::cell::Cell;
 use std::time::Instant;
 
 use ringlane_common::config::{BrokerSettings, GroupSettings};
@@ -27,6 +28,8 @@ pub struct Context<'a> {
     pub metadata: &'a dyn MetadataView,
     /// How much more memory the coordinator may use. A call that needs more is refused.
     pub spare_bytes: usize,
+    /// Set when something is refused for lack of memory, for the host to log and count.
+    pub is_short: &'a Cell<bool>,
 }
 
 /// Stored in place of a time from an unchecked clock. Nothing expires by it, and a later expiry sweep
@@ -34,6 +37,12 @@ pub struct Context<'a> {
 pub(super) const UNKNOWN_MS: Timestamp = Timestamp::MAX;
 
 impl Context<'_> {
+    pub(super) fn has_room(&self, bytes: usize) -> bool {
+        let fits = bytes <= self.spare_bytes;
+        self.is_short.update(|is_short| is_short || !fits);
+        fits
+    }
+
     pub(super) fn may_expire(&self) -> bool {
         self.clock == ClockCheck::Passed
     }

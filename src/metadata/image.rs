@@ -14,6 +14,7 @@ use ringlane_schema::cluster::{
 };
 use uuid::Uuid;
 
+use super::memory::settings_bytes;
 use super::{Broker, BrokerSession, ClusterVersion, Partition};
 
 pub const GROUPS_TOPIC: &str = "__consumer_offsets";
@@ -71,6 +72,8 @@ pub struct Image {
     pub exclusions: OrdMap<Uuid, ExclusionT>,
     pub usage: OrdMap<NodeId, Usage>,
     pub producer_ids_end: i64,
+    /// The memory of the settings of topics and groups.
+    pub(crate) settings_bytes: usize,
     version: ClusterVersion,
     by_name: OrdMap<Arc<str>, Arc<Topic>>,
     by_id: HashMap<Uuid, Arc<Topic>>,
@@ -130,6 +133,7 @@ impl Image {
             exclusions: OrdMap::new(),
             usage: OrdMap::new(),
             producer_ids_end: 0,
+            settings_bytes: 0,
             version: ClusterVersion::V1,
             by_name: OrdMap::new(),
             by_id: HashMap::new(),
@@ -277,6 +281,7 @@ impl Image {
             }
             MetadataRecordT::TopicRemoval(removal) => {
                 let topic = self.take(Uuid::from(&removal.id))?;
+                self.settings_bytes -= settings_bytes(&topic.overrides);
                 self.by_metric_name.remove(&metric_name(&topic.name));
                 topic
                     .partitions
@@ -381,6 +386,14 @@ impl Image {
             .into_iter()
             .map(|setting| (setting.name, setting.value))
             .collect();
+        let before = match subject {
+            ConfigResource::Topic => Some(self.topic(&name).map(|it| &*it.overrides)),
+            ConfigResource::Group => Some(self.group_overrides.get(&name)),
+            _ => None,
+        };
+        if let Some(freed) = before.map(|it| it.map_or(0, settings_bytes)) {
+            self.settings_bytes = self.settings_bytes + settings_bytes(&overrides) - freed;
+        }
         let mut layers = (*self.layers).clone();
         match subject {
             ConfigResource::Topic => {

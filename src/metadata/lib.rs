@@ -9,6 +9,7 @@ mod exclusions;
 mod image;
 mod impairment;
 mod invariants;
+mod memory;
 mod partition;
 pub mod planner;
 mod rights;

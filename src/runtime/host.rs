@@ -60,9 +60,25 @@ pub fn name() -> String {
 }
 
 /// Each huge page that the allocator touches is resident whole, which costs about 15 MiB a shard.
-pub fn disable_huge_pages() {
+pub fn set_huge_pages(are_allowed: bool) {
+    let is_disabled = usize::from(!are_allowed);
     // SAFETY: this option takes only numbers. A failure leaves things as they were.
-    unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1usize, 0usize, 0usize, 0usize) };
+    unsafe {
+        libc::prctl(
+            libc::PR_SET_THP_DISABLE,
+            is_disabled,
+            0usize,
+            0usize,
+            0usize,
+        )
+    };
+}
+
+/// This process's resident memory, or zero without `/proc`.
+pub fn resident_bytes() -> usize {
+    let fields = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
+    let pages = fields.split(' ').nth(1).and_then(|it| it.parse().ok());
+    pages.unwrap_or(0) * rustix::param::page_size()
 }
 
 /// The io_uring operations that the broker uses and this kernel lacks. It fails if io_uring is refused.

@@ -4,7 +4,6 @@
 //! on [`sim`], a seeded executor with a fake clock and a disk that loses unflushed writes.
 #![allow(unsafe_code)]
 
-mod budget;
 mod buffer;
 mod device;
 mod direct_disk;
@@ -13,6 +12,7 @@ mod disk_activity;
 mod executor;
 pub mod host;
 mod inbox;
+pub mod memory;
 mod net;
 mod race;
 mod random;
@@ -30,13 +30,13 @@ mod tests;
 mod timer;
 mod turns;
 
-pub use budget::{Budget, Charge};
 pub use buffer::{AlignedBuf, BLOCK, advance_parts, block_ceil, block_floor};
 pub use direct_disk::DirectDisk;
 pub use disk::{DirEntry, Disk, File, Flush, Io, Open};
 pub use disk_activity::{DiskActivity, DiskProgress, Progress};
 pub use executor::{StartError, spawn, spawn_background, start_thread, start_thread_with};
 pub use inbox::{Inbox, Sender, inbox};
+pub use memory::{Budget, Charge};
 pub use net::{Accepted, Listener, Stream, prepare_listener};
 pub use race::race;
 pub use random::random_id;

@@ -13,6 +13,7 @@ mod full_disk;
 mod load;
 mod lost_markers;
 mod lost_metadata;
+mod memory;
 mod monitoring;
 mod mutation;
 mod operating;

@@ -110,9 +110,9 @@ impl Crowd {
 fn assert_all_given_back(broker: &Broker) {
     wait_until("connections and their memory to be let go", || {
         let metrics = broker.metrics();
-        let pools = ["frames", "requests", "fetches", "sessions"];
+        let pools = ["frames", "requests", "fetches", "sessions", "connections"];
         let held = pools.map(|pool| metrics.sum_with("ringlane_memory_bytes", pool));
-        metrics.sum("ringlane_connections") == 0.0 && held == [0.0; 4]
+        metrics.sum("ringlane_connections") == 0.0 && held == [0.0; 5]
     });
     assert_within_memory(broker);
 }

@@ -456,8 +456,8 @@ fn when_producers_fill_their_memory_new_ones_are_refused_and_no_retry_is_stored_
         stored.extend(refusal.is_none().then_some(request));
         refusal
     });
-    assert!(refusal.unwrap().unwrap_err().is_retriable() && stored.len() > 250);
-    assert!(broker.log().contains("refusing new ones"));
+    assert!(refusal.unwrap().unwrap_err().is_retriable() && stored.len() > 500);
+    assert!(broker.log().contains("pool=\"producers\""));
     broker.kill_and_start();
     let mut client = broker.client();
     for (offset, request) in (0..).zip(&stored).step_by(7) {

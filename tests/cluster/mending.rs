@@ -123,7 +123,6 @@ fn a_refill_of_more_than_memory_stays_within_it_while_writes_go_on() {
     const MEMORY_MIB: usize = 64;
     let mut cluster = Cluster::new(&[]);
     for node in ALL {
-        // The bound is promised from this much for each shard.
         cluster.node(node).set_flag("--shards", 1);
         cluster
             .node(node)
@@ -227,4 +226,28 @@ fn a_topic_deleted_while_a_node_was_down_leaves_its_disk_too() {
     wait_until("the segments to go", || {
         fs::read_dir(&logs).unwrap().next().is_none()
     });
+}
+
+#[test]
+fn a_node_catches_up_on_the_largest_records_within_its_memory() {
+    const MEMORY_MIB: u64 = 128;
+    let mut cluster = Cluster::new(&["message.max.bytes=30000000"]);
+    for node in ALL {
+        cluster.node(node).set_flag("--shards", 4);
+        (cluster.node(node)).set_flag("--memory", format!("{MEMORY_MIB}MiB"));
+    }
+    cluster.start(&ALL);
+    let replicas: Vec<&[i32]> = [&ALL[..], &[2, 1, 3]].repeat(4);
+    cluster.create_on("big", &replicas, &[]);
+    cluster.settle("big");
+    cluster.stop(3);
+    for partition in 0..8 {
+        cluster.produce("big", partition, [vec![7; 22 << 20]]);
+    }
+    cluster.start(&[3]);
+    cluster.settle("big");
+    for (id, node) in &cluster.nodes {
+        let peak = node.peak_rss_bytes() >> 20;
+        assert!(peak <= MEMORY_MIB * 5 / 4, "node {id} took {peak} MiB");
+    }
 }

@@ -15,18 +15,17 @@ use ringlane_coordinator::transaction::{self, Answer, TransactionCoordinator};
 use ringlane_coordinator::{Coordinator, GroupCoordinator};
 use ringlane_metadata::{GROUPS_TOPIC, TRANSACTIONS_TOPIC};
 use ringlane_protocol::TopicIdPartition;
-use ringlane_runtime::spawn;
+use ringlane_runtime::{Budget, spawn};
 use runtime::CoordinatorRuntime;
 
 use crate::replica::ReplicaManager;
-use crate::shard::{MemoryPlan, ShardClient, ShardContext};
+use crate::shard::{Pools, ShardClient, ShardContext};
 
 /// What the runtime needs to know of a kind of coordinator.
 pub trait CoordinatorKind: Coordinator {
     const TOPIC: &str;
 
-    /// What all of a shard's coordinators of this kind may hold.
-    fn memory(plan: MemoryPlan) -> usize;
+    fn pool(pools: &Pools) -> &Budget;
     /// Takes a committed reply to [`HOST_TASK`](ringlane_coordinator::HOST_TASK). The coordinator may be
     /// borrowed, so this must yield before it calls it.
     fn start_task(
@@ -40,16 +39,16 @@ pub trait CoordinatorKind: Coordinator {
 impl CoordinatorKind for GroupCoordinator {
     const TOPIC: &str = GROUPS_TOPIC;
 
-    fn memory(plan: MemoryPlan) -> usize {
-        plan.groups()
+    fn pool(pools: &Pools) -> &Budget {
+        &pools.groups
     }
 }
 
 impl CoordinatorKind for TransactionCoordinator {
     const TOPIC: &str = TRANSACTIONS_TOPIC;
 
-    fn memory(plan: MemoryPlan) -> usize {
-        plan.transactions()
+    fn pool(pools: &Pools) -> &Budget {
+        &pools.transactions
     }
 
     fn start_task(

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use ringlane_coordinator::{Context, Effects};
 use ringlane_protocol::{ErrorCode, TopicIdPartition};
-use ringlane_runtime::{ReplyTo, now, spawn, timeout, timeout_at, yield_if_due};
+use ringlane_runtime::{Charge, ReplyTo, now, spawn, timeout, timeout_at, yield_if_due};
 
 use super::CoordinatorKind;
 use super::host::CoordinatorHost;
@@ -29,7 +29,10 @@ pub struct CoordinatorRuntime<M: CoordinatorKind> {
     pub(super) client: ShardClient,
     replicas: Rc<ReplicaManager>,
     by_partition: RefCell<BTreeMap<i32, Rc<CoordinatorHost<M>>>>,
-    bytes: Cell<usize>,
+    memory: RefCell<Charge>,
+    /// The part of the pool that the node's coordinators may grow into. The rest is for those that it would take
+    /// over from other nodes.
+    own_part: Cell<f64>,
 }
 
 impl<M: CoordinatorKind> CoordinatorRuntime<M> {
@@ -39,21 +42,18 @@ impl<M: CoordinatorKind> CoordinatorRuntime<M> {
         client: ShardClient,
     ) -> Rc<Self> {
         Rc::new(Self {
+            memory: RefCell::new(M::pool(&context.pools).overdraw(0)),
+            own_part: Cell::new(1.0),
             context,
             client,
             replicas,
             by_partition: RefCell::default(),
-            bytes: Cell::new(0),
         })
     }
 
     #[cfg(test)]
     pub(super) fn host(&self, partition: i32) -> Rc<CoordinatorHost<M>> {
         self.by_partition.borrow()[&partition].clone()
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.bytes.get()
     }
 
     /// Sums a measure over those that are loaded.
@@ -64,8 +64,27 @@ impl<M: CoordinatorKind> CoordinatorRuntime<M> {
     }
 
     fn account_memory(&self, host: &CoordinatorHost<M>, bytes: usize) {
-        self.bytes
-            .update(|total| total + bytes - host.held_bytes.replace(bytes));
+        let memory = &mut *self.memory.borrow_mut();
+        memory.resize(memory.bytes() + bytes - host.held_bytes.replace(bytes));
+    }
+
+    fn spare_bytes(&self) -> usize {
+        let pool = M::pool(&self.context.pools);
+        let limit = (pool.capacity() as f64 * self.own_part.get()) as usize;
+        (pool.available()).min(limit.saturating_sub(pool.borrowed_by_node()))
+    }
+
+    fn count_own_part(&self) {
+        let (image, node) = (self.context.image(), self.context.node.session.node);
+        let partitions = image
+            .topic(M::TOPIC)
+            .into_iter()
+            .flat_map(|it| &it.partitions);
+        let (mut led, mut hosted) = (0, 0);
+        for partition in partitions.filter(|it| it.slot_on(node).is_some()) {
+            (led, hosted) = (led + u32::from(partition.is_led_by(node)), hosted + 1);
+        }
+        (self.own_part).set(f64::from(led.max(1)) / f64::from(hosted.max(1)));
     }
 
     pub fn call(self: &Rc<Self>, partition: i32, call: M::Call, reply_to: ReplyTo<M::Reply>) {
@@ -92,6 +111,7 @@ impl<M: CoordinatorKind> CoordinatorRuntime<M> {
     }
 
     pub(super) fn on_metadata_change(self: &Rc<Self>, any_deleted: bool) {
+        self.count_own_part();
         let count = self
             .context
             .image()
@@ -237,14 +257,20 @@ impl<M: CoordinatorKind> CoordinatorRuntime<M> {
 
     fn with_context<T>(&self, work: impl FnOnce(&Context) -> T) -> T {
         let (image, time) = (self.context.image(), self.context.time());
-        work(&Context {
+        let is_short = Cell::new(false);
+        let outcome = work(&Context {
             now: now(),
             wall_ms: time.ms,
             clock: time.check,
             settings: &image.settings,
             metadata: &*image,
-            spare_bytes: M::memory(self.context.node.memory).saturating_sub(self.bytes()),
-        })
+            spare_bytes: self.spare_bytes(),
+            is_short: &is_short,
+        });
+        if is_short.get() {
+            M::pool(&self.context.pools).note_shortage();
+        }
+        outcome
     }
 
     /// Does nothing unless the coordinator is loaded.

@@ -66,11 +66,11 @@ struct Rig(Rc<Shard>);
 impl Rig {
     async fn start(disk: SimDisk) -> Self {
         let (disk, directory): (Rc<dyn Disk>, _) = (Rc::new(disk), DataDir("/".into()));
-        let memory = MemoryPlan {
+        let memory = crate::shard::MemoryPlan {
             total: 256 << 20,
             shards: 1,
         };
-        let limits = Limits::new(memory.cache(), 64);
+        let limits = Limits::new(memory.usual_cache(), 64);
         let found = directory.read_manifest(&*disk).await.unwrap();
         let manifest = found.unwrap_or_else(|| Manifest::new("cluster".into(), NODE));
         let arranged = directory.arrange_shards::<ProducerState>(&disk, manifest, 1, limits);
@@ -102,6 +102,7 @@ impl Rig {
             follower_throttle: Default::default(),
             data_dir: directory.0,
             memory,
+            accounts: crate::shard::Accounts::new(memory, limits.cache_bytes, false),
             shards: vec![sender],
             controller: ControllerLink::new().0,
         });
@@ -245,7 +246,7 @@ fn only_the_leader_holds_groups() {
                     .coordinators()
                     .groups
                     .total(GroupCoordinator::group_count),
-                rig.0.coordinators().groups.bytes()
+                rig.0.pools.groups.used()
             ),
             (0, 0)
         );
@@ -270,7 +271,7 @@ fn deleting_the_groups_topic_unloads_its_groups() {
                     .coordinators()
                     .groups
                     .total(GroupCoordinator::group_count),
-                rig.0.coordinators().groups.bytes()
+                rig.0.pools.groups.used()
             ),
             (0, 0)
         );

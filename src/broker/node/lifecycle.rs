@@ -22,7 +22,7 @@ use super::{Failure, disk_usage, health, identity, membership, peer_port, protec
 use crate::controller::{ControllerLink, Event, StopReason};
 use crate::peer::{Credentials, Peers, Socket};
 use crate::server::{NewConnection, SharedState};
-use crate::shard::{Message, NodeShared};
+use crate::shard::{Accounts, Message, NodeShared};
 
 /// Everything acknowledged is durable already, so a shard that cannot finish is not waited for.
 const STOP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -242,6 +242,11 @@ impl Lifecycle {
             session,
             data_dir: config.directory.0.clone(),
             memory,
+            accounts: Accounts::new(
+                memory,
+                config.resources.store.cache_bytes,
+                config.resources.watches_resident_memory,
+            ),
             shards: shards.clone(),
             controller: controller.clone(),
             peers,
@@ -260,6 +265,7 @@ impl Lifecycle {
         )
         .await;
         let connection_senders = connection_senders.into_iter().collect::<Result<_, _>>()?;
+        spawn(node.accounts.node.clone().supervise_forever());
         health::start(&node, disks.clone());
         spawn(disk_usage::report_forever(node.clone()));
         if let Some(interval) = image.settings.scrub_interval() {

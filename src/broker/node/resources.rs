@@ -10,6 +10,8 @@ use crate::admin;
 use crate::shard::{MIN_SHARD_BYTES, MemoryPlan};
 
 const DEFAULT_SHARD_BYTES: u64 = 512 << 20;
+/// With less memory for each CPU, the default is fewer shards.
+const LEAST_DEFAULT_SHARD_BYTES: u64 = 32 << 20;
 /// With less memory for each shard, huge pages would take the process too far above `--memory`.
 const HUGE_PAGES_FROM: u64 = 256 << 20;
 /// A thread's rings, timers and wake-ups, and its journal and checkpoint files.
@@ -27,25 +29,27 @@ pub struct Resources {
     /// For each shard, the CPU that it is pinned to.
     pub cpus: Vec<Option<usize>>,
     pub memory: MemoryPlan,
+    /// False in a simulation, whose nodes share a process.
+    pub watches_resident_memory: bool,
     pub store: Limits,
     pub connections: usize,
 }
 
 impl Resources {
     pub fn plan(startup: &Startup) -> Result<Self, Failure> {
-        let cpus = choose_cpus(startup)?;
-        let shards = cpus.len();
-        let total = match startup.memory {
+        let most_memory = match startup.memory {
             Some(total) => total,
-            None => (DEFAULT_SHARD_BYTES * shards as u64).min(host::memory_limit()? / 2),
+            None => host::memory_limit()? / 2,
         };
+        let cpus = choose_cpus(startup, most_memory)?;
+        let shards = cpus.len();
+        let total =
+            (startup.memory).unwrap_or(most_memory.min(DEFAULT_SHARD_BYTES * shards as u64));
         if total < (MIN_SHARD_BYTES * shards) as u64 {
             let (total, least) = (ByteSize(total), ByteSize(MIN_SHARD_BYTES as u64));
             return Err(format!("{total} is too little for {shards} shard(s), which need {least} each: raise --memory or lower --shards").into());
         }
-        if total < HUGE_PAGES_FROM * shards as u64 {
-            host::disable_huge_pages();
-        }
+        host::set_huge_pages(total >= HUGE_PAGES_FROM * shards as u64);
         let memory = MemoryPlan {
             total: total as usize,
             shards,
@@ -63,7 +67,8 @@ impl Resources {
         Ok(Self {
             cpus,
             memory,
-            store: Limits::new(memory.cache(), open_files),
+            watches_resident_memory: true,
+            store: Limits::new(memory.usual_cache(), open_files),
             connections: memory.connections().min(descriptors - taken - for_peers),
         })
     }
@@ -93,7 +98,7 @@ fn descriptors_for_peers(startup: &Startup, shards: usize, limit: usize, left: u
     reserved
 }
 
-fn choose_cpus(startup: &Startup) -> Result<Vec<Option<usize>>, Failure> {
+fn choose_cpus(startup: &Startup, memory: u64) -> Result<Vec<Option<usize>>, Failure> {
     let (allowed, usable) = (host::allowed_cpus(), host::usable_cpu_count());
     if let Some(cpu) = startup
         .cpus
@@ -106,7 +111,11 @@ fn choose_cpus(startup: &Startup) -> Result<Vec<Option<usize>>, Failure> {
         );
     }
     let available = startup.cpus.as_ref().map_or(usable, Vec::len);
-    let shards = startup.shards.unwrap_or(available);
+    let affordable = (memory / LEAST_DEFAULT_SHARD_BYTES).max(1) as usize;
+    let shards = startup.shards.unwrap_or(match startup.cpus {
+        Some(_) => available,
+        None => available.min(affordable),
+    });
     if shards > available {
         tracing::warn!(
             shards,

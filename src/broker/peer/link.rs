@@ -32,6 +32,11 @@ impl Link {
         parts.collect()
     }
 
+    /// Waits for the next packet and returns its size, so that memory can be reserved for it.
+    pub async fn next_length(&self) -> io::Result<usize> {
+        Ok(self.0.next_length().await?.min(MAX_PACKET_BYTES))
+    }
+
     pub async fn receive(&self) -> io::Result<(HeadT, Bytes)> {
         self.receive_at_most(MAX_PACKET_BYTES).await
     }

@@ -38,6 +38,9 @@ pub trait Socket: Send {
 pub trait Wire {
     fn send(&self, parts: Vec<Bytes>) -> Io<'_, ()>;
     fn receive(&self, max_bytes: usize) -> Io<'_, Bytes>;
+    fn next_length(&self) -> Io<'_, usize> {
+        Box::pin(async { Ok(0) })
+    }
 }
 
 /// The error for something that no node would send.

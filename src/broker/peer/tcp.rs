@@ -237,6 +237,17 @@ impl TcpWire {
 }
 
 impl Wire for TcpWire {
+    fn next_length(&self) -> Io<'_, usize> {
+        Box::pin(async move {
+            let mut buffer = self.ahead.take();
+            self.fill(&mut buffer, LENGTH_BYTES, LOOKAHEAD_BYTES)
+                .await?;
+            let length = u32::from_le_bytes(*buffer.first_chunk().expect("it was just filled"));
+            self.ahead.set(buffer);
+            Ok(length as usize)
+        })
+    }
+
     fn send(&self, parts: Vec<Bytes>) -> Io<'_, ()> {
         Box::pin(async move {
             let length = (parts.iter().map(Bytes::len).sum::<usize>() as u32).to_le_bytes();

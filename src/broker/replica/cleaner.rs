@@ -111,6 +111,7 @@ impl LogManager {
                         DeletionReason::Retention(reason),
                     );
                 }
+                self.replicas.count_segments(&replica);
                 if log.log_start_offset() > start_offset {
                     let mut woken = Vec::new();
                     replica.wake_delayed_fetches(&mut woken);
@@ -163,6 +164,7 @@ impl LogManager {
                 continue;
             };
             let (log, memory_bytes) = (&replica.log, self.context.node.memory.cleaner());
+            let _memory = self.context.pools.compaction.reserve(memory_bytes).await;
             let pass = store.compact(log, config, replica.last_stable_offset(), memory_bytes);
             let key = log.key();
             match pass.await {

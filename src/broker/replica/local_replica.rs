@@ -34,6 +34,8 @@ pub struct Replica {
     pub(super) delayed_fetches: RefCell<FxHashMap<DelayedFetchId, (Rc<ShardDelayedFetch>, Token)>>,
     /// The bytes of its producers and of its aborted transactions that the manager has counted.
     pub(super) producer_memory: Cell<(usize, usize)>,
+    /// The segments that the manager has counted.
+    pub(super) counted_segments: Cell<usize>,
     /// Delayed produces with acks=1.
     pub(super) flush_waiters: Waiters,
     /// Delayed produces with acks=all, markers, and coordinators' writes.
@@ -54,6 +56,7 @@ impl Replica {
             partition: RefCell::new(partition),
             delayed_fetches: RefCell::default(),
             producer_memory: Cell::default(),
+            counted_segments: Cell::new(0),
             leader_offsets: Cell::new(None),
             role: RefCell::new(Role::Idle),
             changed: Signal::default(),

@@ -14,8 +14,8 @@ use super::{
 };
 use crate::shard::ShardContext;
 
-/// A search by time holds a window of its log and inflates one batch.
-const SEARCH_BYTES: usize = 2 << 20;
+/// A search by time holds a window of its log. The store reserves for large batches, and for inflating.
+const SEARCH_BYTES: usize = 1 << 20;
 /// A producer's description takes this much, several times its stored form, so a huge table is described only
 /// in part.
 const DESCRIBED_PRODUCER_BYTES: usize = 256;
@@ -125,7 +125,8 @@ impl QueryHandler {
                 });
             }
             QueryKind::ProducerState => {
-                let most = self.context.node.memory.producers() / DESCRIBED_PRODUCER_BYTES;
+                let most =
+                    self.context.node.memory.described_producers() / DESCRIBED_PRODUCER_BYTES;
                 return Ok(QueryResult::ProducerState(
                     log.producer_state().summaries(most).collect(),
                 ));

@@ -57,7 +57,7 @@ impl Replication {
         fetches: &Rc<FetchManager>,
         on_truncated: OnTruncated,
     ) -> Rc<Self> {
-        let budget = Rc::new(PacketBudget::new(context.node.memory.replication()));
+        let budget = Rc::new(PacketBudget::new(context.node.memory.packets()));
         let alter_partition = AlterPartitionManager::new(context.clone());
         let repairs = RepairManager::new(context.clone(), replicas.clone(), budget.clone());
         Rc::new(Self {

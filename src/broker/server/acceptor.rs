@@ -10,8 +10,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringlane_common::security::tls::Tls;
-use ringlane_common::security::{Channel, Hasher};
+use ringlane_common::security::{Channel, Hasher, TLS_SESSION_BYTES};
 use ringlane_runtime::{Accepted, Budget, Charge, Listener, Sender, Stream, sleep, yield_if_due};
+
+use crate::shard::CONNECTION_BYTES;
 
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
@@ -24,17 +26,26 @@ pub struct ListenerSecurity {
 }
 
 impl ListenerSecurity {
+    /// The memory that an idle connection takes.
+    pub(super) fn connection_bytes(&self) -> usize {
+        CONNECTION_BYTES + self.tls.as_ref().map_or(0, |_| TLS_SESSION_BYTES)
+    }
+
     /// Wraps the socket. The caller then runs the TLS handshake.
     pub(super) fn open(
         &self,
         socket: Accepted,
         may_request_certificate: bool,
+        memory: &Budget,
     ) -> io::Result<Channel> {
-        let session = self
+        let mut session = self
             .tls
             .as_ref()
             .map(|tls| tls.accept(may_request_certificate))
             .transpose()?;
+        if let Some(session) = &mut session {
+            session.charge_to(memory.overdraw(TLS_SESSION_BYTES));
+        }
         Ok(Channel::new(Stream::new(socket)?, session))
     }
 }
@@ -54,6 +65,8 @@ pub(super) struct ConnectionPermit {
     pub total_connections: usize,
     /// The same count, for the client's IP address only.
     pub connections_from_address: usize,
+    /// The shard that takes the connection charges it.
+    pub memory: Option<Charge>,
     _charge: Charge,
     _address: Arc<()>,
 }
@@ -115,6 +128,7 @@ impl Acceptor {
         let permit = ConnectionPermit {
             total_connections: self.permits.used(),
             connections_from_address: Arc::strong_count(address),
+            memory: None,
             _charge: charge,
             _address: address.clone(),
         };

@@ -67,6 +67,7 @@ impl From<io::Error> for CloseReason {
         match error.kind() {
             // A `Channel` reports every TLS failure with this kind.
             io::ErrorKind::InvalidData => Self::Tls(error),
+            io::ErrorKind::OutOfMemory => Self::TooManyConnections(error.to_string()),
             _ => Self::ClosedByClient,
         }
     }

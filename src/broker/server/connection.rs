@@ -32,7 +32,7 @@ use super::handover::MovingConnection;
 use super::isolation::until_unserviceable;
 use super::outgoing::Outgoing;
 use super::{Server, authenticator, throttle};
-use crate::shard::Shard;
+use crate::shard::{CONNECTION_BYTES, Shard};
 
 /// Past this many unanswered requests, the socket is no longer read.
 const MAX_IN_FLIGHT: usize = 1024;
@@ -143,12 +143,19 @@ async fn admit_and_serve(
         socket,
         listener,
         security,
-        permit,
+        mut permit,
     } = new_connection;
     let (address, settings) = (socket.peer, server.shard.image().settings.clone());
     check_connection_limits(&permit, address.ip(), &settings)?;
+    let pool = &server.shard.pools.connections;
+    if !pool.has_room(security.connection_bytes()) {
+        pool.note_shortage();
+        let detail = "--memory has no room for another connection";
+        return Err(CloseReason::TooManyConnections(detail.into()));
+    }
+    permit.memory = Some(pool.overdraw(CONNECTION_BYTES));
     let setup_deadline = now() + Duration::from_millis(settings.connection_setup_timeout_ms as u64);
-    let stream = security.open(socket, security.hasher.is_none())?;
+    let stream = security.open(socket, security.hasher.is_none(), pool)?;
     timeout_at(setup_deadline, stream.handshake())
         .await
         .ok_or(CloseReason::SetupTimedOut)??;

@@ -6,18 +6,17 @@
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::task::{Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::{Buf, Bytes};
 use ringlane_common::security::Channel;
 use ringlane_protocol::ApiKey;
-use ringlane_runtime::{Budget, Charge, now, timeout_at};
+use ringlane_runtime::{Budget, now};
 
 use super::Server;
 use super::close_reason::CloseReason;
+use super::frame_body::FrameBody;
 use super::oversize::Oversize;
-use super::stall::{CHECK_INTERVAL, StallDetector};
-use crate::shard::SMALL_FRAME_BYTES;
 
 pub(super) const PREFIX_BYTES: usize = 4;
 /// An API key, a version and a correlation id.
@@ -29,24 +28,10 @@ pub(super) const HEAD_BYTES: usize = 32 << 10;
 /// Replaces [`HEAD_BYTES`] when the pool for heads is used up. Every connection can afford this
 /// much.
 const SHORT_HEAD_BYTES: usize = 1 << 10;
-/// Long enough for the ring to notice bytes that are in the socket already.
-const FIRST_CHECK: Duration = Duration::from_millis(5);
 
 thread_local! {
     /// Idle connections all wait to read into this one buffer.
     static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; HEAD_BYTES].into());
-}
-
-/// A buffer that stays charged until the last slice of it is dropped, on whichever shard.
-pub(super) struct Charged(
-    pub Vec<u8>,
-    #[expect(dead_code, reason = "held for its drop")] pub Charge,
-);
-
-impl AsRef<[u8]> for Charged {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
 }
 
 pub(super) struct FrameReader<'a> {
@@ -106,7 +91,7 @@ impl<'a> FrameReader<'a> {
     }
 
     pub fn large_pool(&self) -> &'a Budget {
-        &self.server.shared.large_frames
+        &self.server.shard.pools.large_frames
     }
 
     pub fn head_pool(&self) -> &'a Budget {
@@ -116,7 +101,7 @@ impl<'a> FrameReader<'a> {
     /// `Some` if the frame can never fit in memory. It must then be read with
     /// [`Oversize::read_produce`], not [`Self::take`].
     pub fn oversize(&self, size: usize) -> Option<Oversize> {
-        let limit = self.large_pool().capacity();
+        let limit = self.server.shard.node.memory.largest_request();
         (size > limit).then_some(Oversize { size, limit })
     }
 
@@ -141,52 +126,9 @@ impl<'a> FrameReader<'a> {
             }
             return Ok(frame);
         }
-        let pool = if size <= SMALL_FRAME_BYTES {
-            &self.server.shard.pools.frames
-        } else {
-            &self.server.shared.large_frames
-        };
-        let (mut stall, mut first_check) = (StallDetector::default(), None);
-        let charge = match pool.try_reserve(size) {
-            Some(charge) => charge,
-            None => {
-                // A healthy client fills the socket during this wait, so the wait counts towards a
-                // stall, and the first check can come at once.
-                stall = StallDetector::since(now());
-                let charge = pool.reserve(size).await;
-                first_check = Some(now() + FIRST_CHECK);
-                charge
-            }
-        };
-        let mut frame = Vec::with_capacity(size);
-        frame.extend_from_slice(&std::mem::take(&mut self.pending));
-        while frame.len() < size {
-            let deadline = first_check.unwrap_or_else(|| now() + CHECK_INTERVAL);
-            match timeout_at(deadline, self.stream.read_into(&mut frame, size))
-                .await
-                .transpose()?
-            {
-                Some(0) => return Err(CloseReason::ClosedByClient),
-                Some(count) => {
-                    stall.record(count);
-                    self.last_active.set(now());
-                }
-                None => {}
-            }
-            // One read of TLS may give only the rest of a record, however much is in the socket.
-            first_check = first_check.filter(|at| now() < *at);
-            if frame.len() < size
-                && first_check.is_none()
-                && stall.should_close(now(), charge.has_waiters())
-            {
-                let detail = format!(
-                    "it stopped after {} of {size} bytes of a request, while others waited for memory",
-                    frame.len()
-                );
-                return Err(CloseReason::Stalled(detail));
-            }
-        }
-        Ok(Bytes::from_owner(Charged(frame, charge)))
+        let head = std::mem::take(&mut self.pending);
+        let body = FrameBody::start(&self.server.shard.pools, size, head).await;
+        body.read(self.stream, self.last_active).await
     }
 
     fn announced_size(&self) -> Result<Option<usize>, CloseReason> {
@@ -213,7 +155,7 @@ impl<'a> FrameReader<'a> {
     }
 
     fn allowance(&self) -> usize {
-        if self.server.shard.pools.heads.available() >= HEAD_BYTES {
+        if self.server.shard.pools.heads.has_room(HEAD_BYTES) {
             HEAD_BYTES
         } else {
             SHORT_HEAD_BYTES
@@ -237,7 +179,7 @@ impl<'a> FrameReader<'a> {
         });
         let bytes = read.await?;
         let charge = self.server.shard.pools.heads.overdraw(bytes.len());
-        self.pending = Bytes::from_owner(Charged(bytes, charge));
+        self.pending = charge.hold(bytes);
         self.last_active.set(now());
         Ok(())
     }

@@ -11,6 +11,7 @@ mod authorizer;
 mod close_reason;
 mod connection;
 mod connection_context;
+mod frame_body;
 mod frames;
 mod handover;
 mod internal_requests;
@@ -38,8 +39,6 @@ use crate::shard::MemoryPlan;
 /// State that the connections of all shards share.
 #[derive(Clone)]
 pub struct SharedState {
-    /// Memory for the requests that are too large for a shard's own pool.
-    large_frames: Budget,
     /// One unit for each fetch session.
     fetch_session_slots: Budget,
     fetch_session_inboxes: api::FetchSessionInboxes,
@@ -51,7 +50,6 @@ pub struct SharedState {
 impl SharedState {
     pub fn new(memory: MemoryPlan, fetch_session_slots: usize, listeners: &[ListenerSpec]) -> Self {
         Self {
-            large_frames: Budget::new(memory.large_frames()),
             fetch_session_slots: Budget::new(fetch_session_slots),
             fetch_session_inboxes: api::FetchSessionInboxes::new(memory.shards),
             handovers: handover::Handovers::new(memory.shards),

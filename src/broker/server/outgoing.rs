@@ -11,6 +11,9 @@ use ringlane_runtime::{Charge, now, timeout};
 use super::close_reason::CloseReason;
 use super::stall::{CHECK_INTERVAL, StallDetector};
 
+/// A slice of this size is half of the largest block in the cache.
+const MOSTLY_OWN_BYTES: usize = 128 << 10;
+
 #[derive(Default)]
 pub(super) struct Outgoing {
     pub parts: VecDeque<Bytes>,
@@ -44,10 +47,10 @@ impl Outgoing {
                     last_active.set(now());
                 }
                 // The client is slow. Each slice keeps a whole cache block alive but is charged
-                // only for its own bytes, so the rest of the response is copied.
+                // only for its own bytes, so the small ones are copied.
                 None if !std::mem::replace(&mut is_copied, true) => {
-                    self.parts
-                        .iter_mut()
+                    (self.parts.iter_mut())
+                        .filter(|part| part.len() < MOSTLY_OWN_BYTES)
                         .for_each(|part| *part = Bytes::copy_from_slice(part));
                 }
                 None => {}

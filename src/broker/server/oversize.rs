@@ -11,7 +11,7 @@ use ringlane_protocol::{ApiKey, varint};
 use ringlane_runtime::{Charge, now, timeout, yield_if_due};
 
 use super::close_reason::CloseReason;
-use super::frames::{Charged, FrameReader, HEAD_BYTES, PREFIX_BYTES};
+use super::frames::{FrameReader, HEAD_BYTES, PREFIX_BYTES};
 use super::stall::{CHECK_INTERVAL, StallDetector};
 
 /// One part in this many of the limit is kept for the fields that follow the last batch that fits.
@@ -48,8 +48,8 @@ impl Oversize {
             ..
         } = reader;
         kept.shrink_to_fit();
-        charge.resize(kept.len());
-        Ok(Bytes::from_owner(Charged(kept, charge)))
+        charge.resize(2 * kept.len());
+        Ok(charge.hold(kept))
     }
 
     fn close_reason(self) -> CloseReason {
@@ -64,7 +64,7 @@ struct Reader<'a, 'b> {
     remaining: usize,
     is_flexible: bool,
     kept: Vec<u8>,
-    /// Covers [`HEAD_BYTES`] until `kept` outgrows that, and then the whole limit.
+    /// Covers [`HEAD_BYTES`] until `kept` outgrows that, and then the whole limit, with its copy in the cache.
     charge: Charge,
     stall: StallDetector,
 }
@@ -162,7 +162,7 @@ impl Reader<'_, '_> {
             return Err(self.oversize.close_reason());
         }
         if end > self.charge.bytes() {
-            self.charge = self.frames.large_pool().reserve(limit).await;
+            self.charge = self.frames.large_pool().reserve(2 * limit).await;
             self.kept.reserve_exact(limit - self.kept.len());
             self.stall = StallDetector::default();
         }

@@ -30,15 +30,15 @@ const EXPANSION: usize = 4;
 /// What the smallest request holds: its future, its reply channels and the head of its frame.
 const BASE_BYTES: usize = 2 << 10;
 
-/// The memory pool for an API's requests. Records and heartbeats have their own, so that large
-/// admin responses that nobody reads cannot block them.
+/// The memory pool for an API's requests. Records and heartbeats have their own, so that neither
+/// long polls nor large admin responses that nobody reads can block them.
 fn pool_for(api: ApiKey, connection: &ConnectionContext) -> &Budget {
     use ApiKey::*;
     let shard = &connection.server.shard;
     match api {
         _ if connection.is_node => &shard.pools.relayed,
+        Fetch | ShareFetch => &shard.pools.polls,
         Produce
-        | Fetch
         | ListOffsets
         | InitProducerId
         | AddPartitionsToTxn
@@ -49,7 +49,6 @@ fn pool_for(api: ApiKey, connection: &ConnectionContext) -> &Budget {
         | Heartbeat
         | ConsumerGroupHeartbeat
         | ShareGroupHeartbeat
-        | ShareFetch
         | ShareAcknowledge
         | ApiVersions => &shard.pools.requests,
         _ => &shard.pools.inquiries,

@@ -1,18 +1,21 @@
 //! What all of a shard's components share: its identity, metadata image, clock, memory pools and counters.
 
 use std::cell::{Cell, Ref, RefCell};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ringlane_common::metrics::Metrics;
 use ringlane_metadata::{ClusterVersion, Image, Partition, Time, Topic};
 use ringlane_protocol::{ApiError, ErrorCode, Timestamp, TopicIdPartition};
-use ringlane_runtime::{Signal, timeout};
+use ringlane_runtime::{Budget, Signal, timeout};
 
 use super::traffic::Traffic;
 use super::{Connectivity, NodeShared, Pools};
 use crate::controller::{ControllerRequest, ControllerResponse};
 use crate::partition::RejectedBatches;
+
+const LARGE_REPLIES: usize = 4;
 
 /// Where requests for a partition go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +28,8 @@ pub struct ShardContext {
     pub index: usize,
     pub node: Arc<NodeShared>,
     pub pools: Pools,
+    /// Counts the calls whose reply is built before its size is known.
+    pub large_replies: Budget,
     pub metrics: RefCell<Metrics>,
     pub traffic: RefCell<Traffic>,
     /// Batches rejected by this shard's connections, by topic name, and by its replicas, by topic id.
@@ -40,7 +45,8 @@ impl ShardContext {
     pub(super) fn new(index: usize, node: Arc<NodeShared>, image: Arc<Image>) -> Self {
         Self {
             index,
-            pools: Pools::new(node.memory),
+            pools: Pools::new(&node.accounts),
+            large_replies: Budget::new(LARGE_REPLIES),
             node,
             metrics: RefCell::default(),
             traffic: RefCell::default(),
@@ -71,6 +77,16 @@ impl ShardContext {
         let before = self.image.replace(image);
         self.image_changed.notify();
         before
+    }
+
+    /// All shards share the image, so one of them runs this.
+    pub(super) async fn charge_image_forever(self: Rc<Self>) {
+        let mut charge = self.pools.metadata.overdraw(0);
+        loop {
+            let (bytes, index) = (self.image_ref().held_bytes(), self.image_ref().index);
+            charge.resize(bytes);
+            self.until_image(index + 1).await;
+        }
     }
 
     pub fn is_stopping(&self) -> bool {

@@ -1,18 +1,26 @@
-//! How `--memory` is shared out. Every user of memory has a pool, so that none can starve another.
+//! The uses of `--memory`, and the terms on which each borrows from it. docs/operations.md has the same table.
 
 use ringlane_runtime::Budget;
+use ringlane_runtime::memory::{Account, Class, MemoryLimits, NodeMemory, Terms};
 
-/// Larger frames come out of a pool that all shards share.
+/// A larger frame or packet is reserved twice: for itself, and for its copy in the cache.
 pub const SMALL_FRAME_BYTES: usize = 2 << 20;
 pub const MIN_SHARD_BYTES: usize = 8 << 20;
-/// A replica that is written to keeps about a third of this resident, outside any pool: its
-/// bookkeeping, its last partial block, and the allocator's gaps around them.
-const BYTES_PER_REPLICA: usize = 48 << 10;
-/// A connection's task and buffers take a tenth of this while it is idle.
-const BYTES_PER_CONNECTION: usize = 32 << 10;
+/// From this much `--memory` on, resident memory is held to it.
+const LEAST_PROMISED_BYTES: usize = 64 << 20;
+/// What no pool accounts for: the program, and each shard's ring, stack and buffers.
+const PROGRAM_BYTES: usize = 20 << 20;
+const THREAD_BYTES: usize = 1 << 20;
+/// A replica that is written to takes about a sixth of this, and needs room in the cache besides.
+pub const MEMORY_PER_REPLICA: usize = 48 << 10;
+const MEMORY_PER_CONNECTION: usize = 32 << 10;
+/// Every node has room for this many connections without TLS.
+const LEAST_CONNECTIONS: usize = 2048;
+/// A connection's task, and what it keeps of its login and its client.
+pub const CONNECTION_BYTES: usize = 7 << 10;
+/// More than zstd's largest window that is allowed, with the decoder's tables.
+const LEAST_INFLATION_BYTES: usize = 10 << 20;
 
-/// Replicas and connections have no share. They live in the margin above `--memory`, and in what
-/// the pools leave unused.
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryPlan {
     pub total: usize,
@@ -20,27 +28,46 @@ pub struct MemoryPlan {
 }
 
 impl MemoryPlan {
-    fn of_shard(self, percent: usize) -> usize {
-        self.total / self.shards / 100 * percent
+    fn of_node(self, percent: usize) -> usize {
+        self.total / 100 * percent
     }
 
-    pub fn cache(self) -> usize {
+    fn of_shard(self, percent: usize) -> usize {
+        self.of_node(percent) / self.shards
+    }
+
+    /// What is left for the pools. With very little memory the program exceeds it, so that the node still works.
+    fn lendable(self) -> usize {
+        let fixed = PROGRAM_BYTES + self.shards * (THREAD_BYTES + 2 * self.kept_for_inflation());
+        self.total.saturating_sub(fixed).max(self.of_node(60))
+    }
+
+    /// Sizes a shard's journal, which recovery replays into the cache.
+    pub fn usual_cache(self) -> usize {
         self.of_shard(19)
     }
 
-    pub fn large_frames(self) -> usize {
-        (self.of_shard(20) * self.shards).max(SMALL_FRAME_BYTES)
+    pub fn largest_request(self) -> usize {
+        self.of_node(20).max(SMALL_FRAME_BYTES)
     }
 
-    pub fn groups(self) -> usize {
-        self.of_shard(8)
+    /// The most that decompressing one batch may hold at once.
+    pub fn largest_inflation(self) -> usize {
+        self.of_node(20).max(LEAST_INFLATION_BYTES)
     }
 
-    pub fn transactions(self) -> usize {
-        self.of_shard(2)
+    /// The largest decoder or buffer that a shard keeps from one compressed batch to the next.
+    pub fn kept_for_inflation(self) -> usize {
+        self.of_shard(2).min(LEAST_INFLATION_BYTES)
     }
 
-    pub fn replication(self) -> usize {
+    /// The most that one shard reads for one fetch, unless a single batch is larger.
+    pub fn largest_read(self) -> usize {
+        self.of_shard(10) / 4
+    }
+
+    /// For the packets of all of a shard's followers together.
+    pub fn packets(self) -> usize {
         self.of_shard(4)
     }
 
@@ -48,57 +75,157 @@ impl MemoryPlan {
         self.of_shard(4)
     }
 
-    /// All but 1% of this comes out of the margin above `--memory`.
-    pub fn producers(self) -> usize {
+    /// For one partition's answer to DescribeProducers.
+    pub fn described_producers(self) -> usize {
         self.of_shard(9)
     }
 
+    /// Older aborted transactions are read from the disk.
     pub fn aborts(self) -> usize {
         self.of_shard(2)
     }
 
     pub fn replicas(self) -> usize {
-        self.total / BYTES_PER_REPLICA
+        self.total / MEMORY_PER_REPLICA
     }
 
     pub fn connections(self) -> usize {
-        (self.total / BYTES_PER_CONNECTION).max(2048)
+        (self.total / MEMORY_PER_CONNECTION).max(LEAST_CONNECTIONS)
     }
-}
 
-/// One shard's pools for requests and responses.
-pub struct Pools {
-    /// What is read from a socket before the size of its frame is reserved.
-    pub heads: Budget,
-    pub frames: Budget,
-    /// Decoded requests, and responses without their records.
-    pub requests: Budget,
-    /// The same, for requests whose response can be far larger than they are.
-    pub inquiries: Budget,
-    /// Counts calls, not bytes: those whose reply is built before its size is known.
-    pub large_replies: Budget,
-    /// Other nodes' requests, on which clients' requests may be waiting.
-    pub relayed: Budget,
-    /// Records on their way to consumers.
-    pub fetches: Budget,
-    pub sessions: Budget,
-    /// The records that share partitions track, and those that they have read ahead.
-    pub queues: Budget,
-}
-
-impl Pools {
-    pub fn new(plan: MemoryPlan) -> Self {
-        let pool = |percent| Budget::new(plan.of_shard(percent));
-        Self {
-            heads: pool(4),
-            frames: pool(10),
-            requests: pool(4),
-            inquiries: pool(3),
-            large_replies: Budget::new(4),
-            relayed: pool(2),
-            fetches: pool(10),
-            sessions: pool(2),
-            queues: pool(5),
+    fn limits(self, is_watched: bool) -> MemoryLimits {
+        let total = self.lendable();
+        MemoryLimits {
+            total,
+            // The largest request must fit, with its copy.
+            transit: (total / 100 * 60).max(self.of_node(45)),
+            state: total / 100 * 45,
+            step: (total / self.shards / 128).min(8 << 20),
+            resident: (is_watched && self.total >= LEAST_PROMISED_BYTES).then_some(self.total),
         }
     }
+}
+
+/// The terms of one account, and the reserve of each shard's pool.
+type Share = (Terms, usize);
+
+/// Derives the terms of the accounts from a plan.
+struct Shares {
+    plan: MemoryPlan,
+    usual_cache: usize,
+}
+
+impl Shares {
+    /// A twentieth of the memory is kept for the caches, and they may borrow nearly a half.
+    fn cache(&self, name: &'static str) -> Share {
+        let limit = self.usual_cache * self.plan.shards / 2 * 5;
+        (terms(name, Class::Cache, 0, limit), self.usual_cache / 4)
+    }
+
+    /// The reserve is in thousandths of the shard's memory, and the limit in hundredths of the node's.
+    fn transit(&self, name: &'static str, reserve: usize, limit: usize) -> Share {
+        let terms = terms(name, Class::Transit, 0, self.plan.of_node(limit));
+        (terms, self.plan.of_shard(reserve) / 10)
+    }
+
+    /// State has a floor for the node, and no reserve on each shard: most shards may never need one.
+    fn state(&self, name: &'static str, limit: usize) -> Share {
+        let part = |percent| self.plan.lendable() / 100 * percent;
+        (terms(name, Class::State, part(3), part(limit)), 0)
+    }
+
+    fn connections(&self, name: &'static str) -> Share {
+        let floor = LEAST_CONNECTIONS * CONNECTION_BYTES + (1 << 20);
+        let limit = floor + self.state(name, 45).0.limit;
+        (terms(name, Class::State, floor, limit), 0)
+    }
+}
+
+fn terms(name: &'static str, class: Class, floor: usize, limit: usize) -> Terms {
+    Terms {
+        name,
+        class,
+        floor,
+        limit,
+    }
+}
+
+macro_rules! pools {
+    ($($(#[$doc:meta])* $pool:ident = $share:ident($($argument:expr),*);)*) => {
+        /// The node's memory, with an account for each use.
+        pub struct Accounts {
+            pub node: NodeMemory,
+            $($pool: (Account, usize),)*
+        }
+
+        /// One shard's pools. Work that holds a charge waits only for pools that come later in this list.
+        pub struct Pools {
+            $($(#[$doc])* pub $pool: Budget,)*
+        }
+
+        impl Accounts {
+            /// `is_watched`: this node is alone in its process, so resident memory is its own.
+            pub fn new(plan: MemoryPlan, usual_cache: usize, is_watched: bool) -> Self {
+                let node = NodeMemory::new(plan.limits(is_watched));
+                let shares = Shares { plan, usual_cache };
+                let open = |(terms, reserve): Share| (node.account(terms), reserve);
+                Self {
+                    $($pool: open(shares.$share($($argument),*)),)*
+                    node,
+                }
+            }
+        }
+
+        impl Pools {
+            pub fn new(accounts: &Accounts) -> Self {
+                Self {
+                    $($pool: accounts.$pool.0.pool(accounts.$pool.1),)*
+                }
+            }
+
+            pub fn all(&self) -> impl Iterator<Item = &Budget> {
+                [$(&self.$pool),*].into_iter()
+            }
+        }
+    };
+}
+
+pools! {
+    /// What is read from a socket before the size of its frame is reserved.
+    heads = transit("frames", 5, 8);
+    frames = transit("frames", 10, 25);
+    large_frames = transit("large_frames", 0, 42);
+    /// Frames that arrive slowly, which must not hold up those that do not.
+    slow_frames = transit("slow_frames", 0, 25);
+    /// Decoded requests, and responses without their records.
+    requests = transit("requests", 10, 15);
+    /// The same, for fetches, which may wait long.
+    polls = transit("requests", 5, 25);
+    /// The same, for requests whose response can be far larger than they are.
+    inquiries = transit("requests", 5, 10);
+    /// Other nodes' requests, on which clients' requests may be waiting.
+    relayed = transit("relayed", 5, 10);
+    /// Records on their way to consumers.
+    fetches = transit("fetches", 10, 25);
+    to_followers = transit("replication", 5, 25);
+    from_leaders = transit("replication", 5, 44);
+    /// The log cleaner's map of keys, and its buffers.
+    compaction = transit("compaction", 0, 10);
+    /// Large batches that the broker itself reads.
+    scans = transit("scans", 0, 42);
+    inflation = transit("decompression", 0, 25);
+    cache = cache("cache");
+    connections = connections("connections");
+    sessions = state("sessions", 25);
+    groups = state("groups", 48);
+    transactions = state("transactions", 48);
+    /// Idempotent producers, and recent aborted transactions.
+    producers = state("producers", 30);
+    /// What a share partition takes whatever it tracks.
+    share_partitions = state("queues", 10);
+    /// The records that share partitions track, and those that they have read ahead.
+    queues = state("queues", 10);
+    /// The controller admits replicas, and users, ACLs and quotas, by each node's `--memory`.
+    replicas = state("replicas", 48);
+    metadata = state("metadata", 48);
 }

@@ -17,18 +17,6 @@ impl Shard {
             load(),
             &self.pools,
         );
-        let memory = [
-            ("cache", stats.cache_bytes as usize),
-            ("frames", pools.heads.used() + pools.frames.used()),
-            ("requests", pools.requests.used() + pools.inquiries.used()),
-            ("relayed", pools.relayed.used()),
-            ("fetches", pools.fetches.used()),
-            ("sessions", pools.sessions.used()),
-            ("queues", pools.queues.used()),
-            ("producers", self.replicas.producer_memory_bytes()),
-            ("groups", self.coordinators.groups.bytes()),
-            ("transactions", self.coordinators.transactions.bytes()),
-        ];
         let mut metrics = Metrics {
             unwritten_bytes: stats.unwritten_bytes,
             journal_commits: stats.commits,
@@ -44,15 +32,17 @@ impl Shard {
             }),
             expiry_suspended: (self.time().check != ClockCheck::Passed).into(),
             cluster_version: self.image().version().number().into(),
-            memory_bytes: memory
-                .into_iter()
-                .map(|(pool, bytes)| (pool, bytes as u64))
-                .collect(),
             busy_seconds: load.busy,
             stalls: load.stalls,
             thread_messages: load.messages_sent,
             ..self.metrics.borrow().clone()
         };
+        for pool in pools.all() {
+            *metrics.memory_bytes.entry(pool.name()).or_default() += pool.used() as u64;
+            *metrics.memory_shortages.entry(pool.name()).or_default() += pool.shortages();
+        }
+        // The cache is charged for its capacity, of which it may hold less.
+        (metrics.memory_bytes).insert(pools.cache.name(), stats.cache_bytes);
         self.replicas.measure(&mut metrics);
         self.coordinators.measure(&mut metrics);
         self.shares.measure(&mut metrics);

@@ -23,15 +23,19 @@ pub use client::ShardClient;
 pub use context::{Route, ShardContext};
 pub use diagnosis::{diagnose, readiness_problems};
 pub use health::{Connectivity, ShardHealth};
-pub use memory::{MIN_SHARD_BYTES, MemoryPlan, Pools, SMALL_FRAME_BYTES};
+pub use memory::{
+    Accounts, CONNECTION_BYTES, MEMORY_PER_REPLICA, MIN_SHARD_BYTES, MemoryPlan, Pools,
+    SMALL_FRAME_BYTES,
+};
 pub use message::Message;
 pub use node::NodeShared;
 use relay::{Relay, Relayed};
 use ringlane_metadata::Image;
+use ringlane_protocol::compression;
 use ringlane_runtime::{Awaited, Inbox, ReplyTo, reply_channel, spawn};
 use ringlane_schema::peer::ConnectionKind;
 use ringlane_storage as storage;
-use ringlane_storage::ProducerState;
+use ringlane_storage::{ProducerState, StorePools};
 pub use traffic::TrafficReport;
 
 use crate::coordinator::Coordinators;
@@ -73,9 +77,15 @@ impl Shard {
         store: Option<Rc<Store>>,
         image: Arc<Image>,
     ) -> Rc<Self> {
+        compression::keep_at_most(node.memory.kept_for_inflation());
         let context = Rc::new(ShardContext::new(index, node, image));
         let shard = Rc::new_cyclic(|this| Self::wire(this, context, inbox, store));
         if let Some(store) = shard.replicas.store() {
+            store.borrow_memory(StorePools {
+                cache: shard.pools.cache.clone(),
+                scans: shard.pools.scans.clone(),
+                inflation: shard.pools.inflation.clone(),
+            });
             shard.load_replicas(store);
             shard.replicas.start(store);
             shard.replication.start(store);
@@ -91,6 +101,7 @@ impl Shard {
         }
         if index == 0 {
             spawn(shard.context.clone().report_clock_forever());
+            spawn(shard.context.clone().charge_image_forever());
         }
         spawn(shard.clone().receive());
         shard
@@ -228,10 +239,5 @@ impl ShareConnection {
 impl Shard {
     pub fn coordinators(&self) -> &Coordinators {
         &self.coordinators
-    }
-
-    /// Makes the producers' memory count as full until the result is called.
-    pub fn fill_producer_pool(&self) -> impl FnOnce() + use<> {
-        self.replicas.fill_producer_pool()
     }
 }

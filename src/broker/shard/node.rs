@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ringlane_metadata::{BrokerSession, Image, Partition};
 use ringlane_runtime::Sender;
 
-use super::{MemoryPlan, Message};
+use super::{Accounts, MemoryPlan, Message};
 use crate::controller::ControllerLink;
 use crate::peer::Peers;
 use crate::replication::Throttle;
@@ -15,6 +15,7 @@ pub struct NodeShared {
     pub session: BrokerSession,
     pub data_dir: PathBuf,
     pub memory: MemoryPlan,
+    pub accounts: Accounts,
     pub shards: Vec<Sender<Message>>,
     pub controller: ControllerLink,
     pub peers: Arc<Peers>,

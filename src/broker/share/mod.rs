@@ -10,7 +10,7 @@ mod message;
 mod preload;
 mod sessions;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -44,7 +44,6 @@ pub struct SharePartitionManager {
     replicas: Rc<ReplicaManager>,
     client: ShardClient,
     by_group: RefCell<HashMap<Arc<str>, Hosts>>,
-    count: Cell<usize>,
     sessions: Sessions,
 }
 
@@ -59,7 +58,6 @@ impl SharePartitionManager {
             replicas,
             client,
             by_group: RefCell::default(),
-            count: Cell::default(),
             sessions: Sessions::default(),
         })
     }
@@ -85,7 +83,6 @@ impl SharePartitionManager {
         let by_group = &mut *self.by_group.borrow_mut();
         let hosts = by_group.entry(host.group().clone()).or_default();
         hosts.insert(host.key(), host.clone());
-        self.count.update(|count| count + 1);
     }
 
     fn remove(&self, host: &SharePartitionHost) {
@@ -95,7 +92,6 @@ impl SharePartitionManager {
         if hosts.is_empty() {
             by_group.remove(host.group());
         }
-        self.count.update(|count| count - 1);
     }
 
     pub fn handle(self: &Rc<Self>, message: ShareMessage) {
@@ -157,7 +153,8 @@ impl SharePartitionManager {
             host.end(host::not_leader());
         }
         let (replica, store) = self.replicas.leader_replica(key).map_err(ApiError::from)?;
-        if self.count.get() * HOST_BYTES > self.context.pools.queues.capacity() / 2 {
+        if !self.context.pools.share_partitions.has_room(HOST_BYTES) {
+            self.context.pools.share_partitions.note_shortage();
             return Err(ApiError::new(
                 ErrorCode::UNKNOWN_SERVER_ERROR,
                 "The broker has as many queues as its --memory allows.",

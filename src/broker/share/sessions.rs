@@ -151,7 +151,6 @@ impl ShareConnection {
         added: impl Iterator<Item = TopicIdPartition>,
         forgotten: impl Iterator<Item = TopicIdPartition>,
     ) -> Result<Vec<(TopicIdPartition, bool)>, ApiError> {
-        let pool = &self.manager.context.pools.sessions;
         let change = |session: &mut ShareSession| {
             for key in added {
                 session.partitions.entry(key).or_default();
@@ -161,8 +160,7 @@ impl ShareConnection {
             }
             let ids = member.group.len() + member.id.len();
             let bytes = SESSION_BYTES + ids + PARTITION_BYTES * session.partitions.len();
-            (bytes <= session.charge.bytes() + pool.available()).then(|| {
-                session.charge.resize(bytes);
+            session.charge.try_resize(bytes).then(|| {
                 session
                     .partitions
                     .iter()

@@ -256,6 +256,7 @@ metrics! {
     Counter checkpoints: u64, "Checkpoints written.";
     Gauge open_files: u64, "Open segment and index files.";
     Gauge memory_bytes: Labelled ["pool"], "Memory in use.";
+    Counter memory_shortages: Labelled ["pool"], "Times that work was refused, or waited a second, for lack of memory.";
     Counter busy_seconds: Duration, "CPU time of the shard's thread.";
     Counter thread_messages: u64, "Messages and replies that the shard has sent to the node's other threads.";
     Counter stalls: u64, "Times that one task held the shard's thread for 100 ms or more.";

@@ -12,6 +12,8 @@ use super::Principal;
 use super::acl::{Acl, Filter, Operation, Pattern, Permission, Resource, WILDCARD};
 
 const EVERY_USER: &str = "User:*";
+/// An ACL and its place in the index, without its texts.
+const ACL_BYTES: usize = 384;
 
 /// Each resource name's ACLs, sorted. Only administrators choose the keys, so a fast hash is safe.
 type ByName = GenericHashMap<String, Arc<Vec<Arc<Acl>>>, FxBuildHasher, DefaultSharedPtr>;
@@ -61,11 +63,16 @@ fn covering<'a>(
 pub struct Acls {
     by_resource_type: BTreeMap<Resource, Arc<ResourceIndex>>,
     count: usize,
+    held_bytes: usize,
 }
 
 impl Acls {
     pub fn count(&self) -> usize {
         self.count
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.held_bytes
     }
 
     /// Whether it is a copy of `other` that has not changed since.
@@ -86,6 +93,8 @@ impl Acls {
         let index = Arc::make_mut(self.by_resource_type.entry(acl.resource).or_default());
         let step = if is_removal { -1 } else { 1 };
         self.count = self.count.strict_add_signed(step);
+        let bytes = ACL_BYTES + 2 * acl.name.len() + acl.principal.len() + acl.host.len();
+        self.held_bytes = self.held_bytes.strict_add_signed(step * bytes as isize);
         let by_name = match acl.pattern {
             Pattern::Literal => &mut index.literal,
             Pattern::Prefixed => {

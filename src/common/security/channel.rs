@@ -8,7 +8,7 @@ use std::io::{self, BufRead, IoSlice, Write};
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::{Buf, Bytes};
-use ringlane_runtime::{Accepted, Stream, advance_parts};
+use ringlane_runtime::{Accepted, Charge, Stream, advance_parts};
 use rustls::Connection;
 
 use super::tls::{explain, subject};
@@ -18,6 +18,13 @@ const MIN_READ_BYTES: usize = 4 << 10;
 const MAX_READ_BYTES: usize = 256 << 10;
 /// The most parts that one write offers to rustls.
 const MAX_TLS_PARTS: usize = 1024;
+/// What an idle session takes: its keys, and rustls's smallest buffer.
+pub const TLS_SESSION_BYTES: usize = 7 << 10;
+/// The most that rustls holds of an unfinished record, and of an unfinished handshake.
+const MAX_RECORD_BYTES: usize = 19 << 10;
+const MAX_HANDSHAKE_BYTES: usize = 64 << 10;
+/// The most that a record without padding adds to its plaintext.
+const RECORD_OVERHEAD_BYTES: usize = 29;
 
 thread_local! {
     /// Ciphertext is decrypted as soon as it is read, so all connections share this buffer.
@@ -33,6 +40,10 @@ pub struct TlsSession {
     /// the socket has taken them.
     encrypted_unreported: usize,
     is_ended: bool,
+    /// About how much rustls holds of a record, or a handshake, that has not arrived whole.
+    undecrypted: usize,
+    /// A client's session is charged for its buffers.
+    memory: Option<Charge>,
 }
 
 impl TlsSession {
@@ -42,7 +53,29 @@ impl TlsSession {
             surplus: Bytes::new(),
             encrypted_unreported: 0,
             is_ended: false,
+            undecrypted: 0,
+            memory: None,
         })
+    }
+
+    /// `memory` covers [`TLS_SESSION_BYTES`], and grows with what the session buffers.
+    pub fn charge_to(&mut self, memory: Charge) {
+        self.memory = Some(memory);
+    }
+
+    /// Call when the socket has no more to give, or takes no more. It fails if there is no memory for what the
+    /// session must then hold.
+    fn account(&mut self) -> io::Result<()> {
+        // Up to a small read fits in the buffer that an idle session has.
+        let unread = self.undecrypted.saturating_sub(MIN_READ_BYTES) + self.surplus.len();
+        let bytes = TLS_SESSION_BYTES + unread + self.encrypted_unreported;
+        match self.memory.as_mut().is_none_or(|it| it.try_resize(bytes)) {
+            true => Ok(()),
+            false => Err(io::Error::new(
+                io::ErrorKind::OutOfMemory,
+                "--memory has no room for its TLS buffers",
+            )),
+        }
     }
 
     /// Feeds in bytes that were read from the socket before the handshake started.
@@ -66,7 +99,9 @@ impl TlsSession {
             let wanted = room.clamp(MIN_READ_BYTES, MAX_READ_BYTES);
             let count = ready!(stream.poll_read(context, &mut buffer[..wanted]))?;
             let (mut ciphertext, mut taken, mut surplus) = (&buffer[..count], 0, Vec::new());
+            let was_handshaking = self.connection.is_handshaking();
             self.is_ended |= count == 0;
+            self.undecrypted += count;
             while !ciphertext.is_empty() && !self.is_ended {
                 self.connection.read_tls(&mut ciphertext)?;
                 match self.connection.process_new_packets() {
@@ -88,12 +123,24 @@ impl TlsSession {
                     taken += fitting.len();
                     let count = plain.len();
                     reader.consume(count);
+                    self.undecrypted =
+                        (self.undecrypted).saturating_sub(count + RECORD_OVERHEAD_BYTES);
                 }
             }
             if !surplus.is_empty() {
                 self.surplus = [&self.surplus[..], &surplus].concat().into();
             }
-            Poll::Ready(Ok(taken))
+            self.undecrypted = self
+                .undecrypted
+                .min(match self.connection.is_handshaking() {
+                    true => MAX_HANDSHAKE_BYTES,
+                    false if was_handshaking => count,
+                    false => MAX_RECORD_BYTES,
+                });
+            // rustls shrinks its buffer only at the start of a read, so an idle session would keep room for its
+            // last record. Test: `idle_tls_connections_stay_within_memory`.
+            let _ = self.connection.read_tls(&mut NoBytes);
+            Poll::Ready(self.account().map(|()| taken))
         })
     }
 
@@ -147,8 +194,13 @@ impl TlsSession {
             // rustls takes up to 64 KiB at a time.
             self.encrypted_unreported = self.connection.writer().write_vectored(buffers)?;
         }
-        ready!(self.poll_flush(stream, context))?;
-        Poll::Ready(match std::mem::take(&mut self.encrypted_unreported) {
+        if self.poll_flush(stream, context)?.is_pending() {
+            self.account()?;
+            return Poll::Pending;
+        }
+        let count = std::mem::take(&mut self.encrypted_unreported);
+        self.account()?;
+        Poll::Ready(match count {
             0 => Err(io::ErrorKind::WriteZero.into()),
             count => Ok(count),
         })
@@ -164,6 +216,15 @@ impl TlsSession {
             }
             ready!(self.poll_decrypt(stream, context, 0, &mut |_| {}))?;
         }
+    }
+}
+
+/// A source that has nothing yet. One that reads zero bytes would end the session.
+struct NoBytes;
+
+impl io::Read for NoBytes {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(io::ErrorKind::WouldBlock.into())
     }
 }
 

@@ -17,7 +17,7 @@ mod users;
 use std::net::IpAddr;
 
 pub use acls::Acls;
-pub use channel::{Channel, DetachedChannel, TlsSession};
+pub use channel::{Channel, DetachedChannel, TLS_SESSION_BYTES, TlsSession};
 pub use hasher::Hasher;
 pub use meters::{Meter, Meters};
 pub use quotas::Quotas;

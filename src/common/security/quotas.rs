@@ -91,9 +91,13 @@ impl Entity {
 
 pub type Rates = BTreeMap<String, f64>;
 
+/// An entity and its rates, without its names.
+const ENTITY_BYTES: usize = 640;
+
 #[derive(Clone, Debug, Default)]
 pub struct Quotas {
     pub by_entity: OrdMap<Entity, Rates>,
+    held_bytes: usize,
 }
 
 impl Quotas {
@@ -110,10 +114,18 @@ impl Quotas {
             .into_iter()
             .map(|rate| (rate.key, rate.value))
             .collect();
-        match rates.is_empty() {
+        let names = entity.user.iter().chain(&entity.client_id);
+        let bytes = ENTITY_BYTES + names.map(String::len).sum::<usize>();
+        self.held_bytes += bytes * usize::from(!rates.is_empty());
+        let before = match rates.is_empty() {
             true => self.by_entity.remove(&entity),
             false => self.by_entity.insert(entity, rates),
         };
+        self.held_bytes -= before.map_or(0, |_| bytes);
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.held_bytes
     }
 
     /// Whether it is a copy of `other` that has not changed since.

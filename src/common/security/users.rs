@@ -31,9 +31,16 @@ fn latest_credential<'a>(user: &'a User, hashes: &[Hash]) -> Option<&'a Credenti
     user.credentials.iter().rfind(is_wanted)
 }
 
+/// An estimate of the user's memory.
+fn bytes_of(user: &User) -> usize {
+    let of_one = |it: &Credential| 384 + it.salt.len() + 2 * user.name.len();
+    user.credentials.iter().map(of_one).sum()
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Users {
     by_name: OrdMap<String, Arc<User>>,
+    held_bytes: usize,
     /// Secret, and the same on every node, so that a made-up salt is as constant as a real one.
     pub decoy_key: Uuid,
 }
@@ -41,10 +48,16 @@ pub struct Users {
 impl Users {
     /// A user without credentials is removed.
     pub fn apply(&mut self, user: User) {
-        match user.credentials.is_empty() {
+        self.held_bytes += bytes_of(&user);
+        let before = match user.credentials.is_empty() {
             true => self.by_name.remove(&user.name),
             false => self.by_name.insert(user.name.clone(), Arc::new(user)),
         };
+        self.held_bytes -= before.map_or(0, |user| bytes_of(&user));
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.held_bytes
     }
 
     pub fn get(&self, name: &str) -> Option<&User> {

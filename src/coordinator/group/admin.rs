@@ -149,11 +149,7 @@ impl GroupUpdate<'_> {
     pub fn delete_group(&mut self) {
         let offsets = self.group.offsets().iter();
         let tombstones: Vec<Record> = offsets
-            .flat_map(|(topic, offsets)| {
-                offsets
-                    .keys()
-                    .map(|index| Record::Offset(topic.clone(), *index, None))
-            })
+            .map(|(topic, index, _)| Record::Offset(topic.clone(), index, None))
             .chain(
                 self.group
                     .pending_offsets()

@@ -89,13 +89,7 @@ impl GroupCoordinator {
             let Some((id, group)) = self.groups.range((sweep.from, Bound::Unbounded)).next() else {
                 return;
             };
-            looked_at += 1
-                + group.share_partitions().len()
-                + group
-                    .offsets()
-                    .values()
-                    .map(|offsets| offsets.len())
-                    .sum::<usize>();
+            looked_at += 1 + group.share_partitions().len() + group.offsets().len();
             let id = id.clone();
             self.update_group(&id, context, |update| update.sweep(sweep.expires));
             sweep.from = Bound::Excluded(id);
@@ -114,16 +108,14 @@ impl GroupUpdate<'_> {
             self.edit_metadata(|metadata| metadata.empty_since_ms = now_ms);
         }
         let mut dated = Vec::new();
-        for (name, offsets) in self.group.offsets() {
-            for (index, offset) in offsets {
-                if offset.committed_ms == UNKNOWN_MS {
-                    let offset = OffsetAndMetadata {
-                        committed_ms: now_ms,
-                        expires_ms: None,
-                        ..offset.clone()
-                    };
-                    dated.push(Record::Offset(name.clone(), *index, Some(offset)));
-                }
+        for (name, index, offset) in self.group.offsets().iter() {
+            if offset.committed_ms == UNKNOWN_MS {
+                let offset = OffsetAndMetadata {
+                    committed_ms: now_ms,
+                    expires_ms: None,
+                    ..offset
+                };
+                dated.push(Record::Offset(name.clone(), index, Some(offset)));
             }
         }
         dated.into_iter().for_each(|record| self.write(record));
@@ -167,19 +159,16 @@ impl GroupUpdate<'_> {
                 .is_some_and(|topics| !topics.contains_key(&offset.topic_id))
                 && offset.expires_ms.unwrap_or(by_retention) <= wall_ms
         };
-        let mut tombstones = Vec::new();
-        for (name, offsets) in self.group.offsets() {
-            let topic_id = metadata.topic_by_name(name).map(|topic| topic.id);
-            let obsolete = offsets.iter().filter(|(index, offset)| {
-                Some(offset.topic_id) != topic_id
-                    || (has_expired(offset)
-                        && self.group.pending_offsets_for(name, **index).is_empty())
-            });
-            tombstones
-                .extend(obsolete.map(|(index, _)| Record::Offset(name.clone(), *index, None)));
+        let (mut tombstones, mut expired) = (Vec::new(), 0);
+        for (name, index, offset) in self.group.offsets().iter() {
+            let is_expired = has_expired(&offset);
+            expired += usize::from(is_expired);
+            if metadata.topic_by_name(name).map(|topic| topic.id) != Some(offset.topic_id)
+                || (is_expired && self.group.pending_offsets_for(name, index).is_empty())
+            {
+                tombstones.push(Record::Offset(name.clone(), index, None));
+            }
         }
-        let offsets = self.group.offsets().values().flat_map(|it| it.values());
-        let expired = offsets.filter(|offset| has_expired(offset)).count();
         if expired > 0 {
             tracing::info!(group = ?self.id, count = expired, "deleting offsets that are past offsets.retention.minutes");
         }

@@ -18,6 +18,7 @@ mod members;
 mod metadata;
 mod migration;
 mod offset_fetch;
+mod offset_table;
 mod offsets;
 mod record;
 mod route;

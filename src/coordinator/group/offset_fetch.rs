@@ -5,7 +5,7 @@ use ringlane_protocol::{ErrorCode, LeaderEpoch};
 
 use super::GroupCoordinator;
 use super::offsets::{find_topic, stale_epoch_error};
-use super::record::{GroupType, HeapSize, OffsetAndMetadata};
+use super::record::{GroupType, Name, OffsetAndMetadata};
 use super::state::Group;
 use crate::{Context, MetadataView};
 
@@ -14,6 +14,8 @@ pub const MANY_GROUPS_VERSION: i16 = 8;
 /// How far a response may exceed the size of all the coordinator's state. Only a request that repeats
 /// partitions can reach this limit.
 const REPEAT_BYTES: usize = 1 << 20;
+/// No more than an offset takes in its group, besides its metadata.
+const FOUND_BYTES: usize = 24;
 
 type Fetched = Result<Vec<OffsetFetchResponseTopics>, ErrorCode>;
 
@@ -89,6 +91,7 @@ impl Reader<'_> {
             &requested.name,
             requested.topic_id,
         );
+        let name = Name::from(topic.map_or("", |it| it.name));
         let partitions = requested
             .partition_indexes
             .iter()
@@ -96,11 +99,10 @@ impl Reader<'_> {
                 Ok(topic) if self.must_wait(group, topic.name, index) => {
                     Ok(missing(index, ErrorCode::UNSTABLE_OFFSET_COMMIT))
                 }
-                Ok(topic) => match group
-                    .offset(topic.name, index)
+                Ok(topic) => match (group.offsets().get(&name, index))
                     .filter(|offset| offset.topic_id == topic.id)
                 {
-                    Some(offset) => self.found(index, offset),
+                    Some(offset) => self.found(index, &offset),
                     None => Ok(missing(index, ErrorCode::NONE)),
                 },
                 Err(ErrorCode::UNKNOWN_TOPIC_ID) => Ok(missing(index, ErrorCode::UNKNOWN_TOPIC_ID)),
@@ -114,29 +116,27 @@ impl Reader<'_> {
     }
 
     fn all(&mut self, group: &Group) -> Fetched {
-        let mut topics = Vec::new();
-        for (name, offsets) in group.offsets() {
-            let Some(topic) = self.metadata.topic_by_name(name) else {
+        let mut topics: Vec<OffsetFetchResponseTopics> = Vec::new();
+        for (name, index, offset) in group.offsets().iter() {
+            if (self.metadata.topic_by_name(name)).is_none_or(|it| it.id != offset.topic_id) {
                 continue;
-            };
-            let current = offsets
-                .iter()
-                .filter(|(_, offset)| offset.topic_id == topic.id);
-            let partitions: Vec<_> = current
-                .map(
-                    |(index, offset)| match self.must_wait(group, name, *index) {
-                        true => Ok(missing(*index, ErrorCode::UNSTABLE_OFFSET_COMMIT)),
-                        false => self.found(*index, offset),
-                    },
-                )
-                .collect::<Result<_, _>>()?;
-            if !partitions.is_empty() {
+            }
+            if topics.last().is_none_or(|last| last.name != **name) {
                 topics.push(OffsetFetchResponseTopics {
                     name: name.to_string(),
-                    topic_id: topic.id,
-                    partitions,
+                    topic_id: offset.topic_id,
+                    partitions: Vec::new(),
                 });
             }
+            let partition = match self.must_wait(group, name, index) {
+                true => missing(index, ErrorCode::UNSTABLE_OFFSET_COMMIT),
+                false => self.found(index, &offset)?,
+            };
+            topics
+                .last_mut()
+                .expect("pushed above")
+                .partitions
+                .push(partition);
         }
         Ok(topics)
     }
@@ -148,7 +148,7 @@ impl Reader<'_> {
     ) -> Result<OffsetFetchResponsePartitions, ErrorCode> {
         self.budget = self
             .budget
-            .checked_sub(offset.heap_size())
+            .checked_sub(FOUND_BYTES + offset.metadata.len())
             .ok_or(ErrorCode::INVALID_REQUEST)?;
         Ok(OffsetFetchResponsePartitions {
             partition_index,

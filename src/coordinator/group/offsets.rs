@@ -11,7 +11,7 @@ use super::record::{
     ClassicState, GroupType, HeapSize, Name, OffsetAndMetadata, Partition, PendingOffset, Record,
     WRONG_TYPE,
 };
-use super::state::{Group, TOPIC_BYTES};
+use super::state::Group;
 use super::update::GroupUpdate;
 use super::{embedded, limits};
 use crate::{Context, MetadataView, TopicInfo};
@@ -122,20 +122,16 @@ impl GroupUpdate<'_> {
         self.check_committer(version, request, partitions, transaction.is_some())?;
         let (mut written, mut growth) = (0, 0);
         for (topic, offsets) in &commits {
-            let held = self.group.offsets().get(topic.name);
-            growth += if held.is_some() { 0 } else { TOPIC_BYTES };
-            for (index, offset) in offsets {
+            growth += self.group.offsets().growth(&topic.name.into(), offsets);
+            for (_, offset) in offsets {
                 written += self.id.len() + topic.name.len() + offset.heap_size();
                 growth += transaction.map_or(0, |_| PendingOffset::BYTES + offset.heap_size());
-                growth += offset.heap_size().saturating_sub(
-                    held.and_then(|held| held.get(index))
-                        .map_or(0, HeapSize::heap_size),
-                );
             }
         }
-        if written > limits::WRITE_BYTES || !self.has_room(growth) {
+        if written > limits::WRITE_BYTES {
             return Err(ErrorCode::INVALID_COMMIT_OFFSET_SIZE.into());
         }
+        self.check_room(growth)?;
         if !self.group.exists() {
             self.edit_metadata(|_| {});
         }
@@ -243,6 +239,7 @@ impl GroupUpdate<'_> {
         let mut response = OffsetDeleteResponse::default();
         for listed in &request.topics {
             let topic = self.context.metadata.topic_by_name(&listed.name);
+            let name = Name::from(listed.name.as_str());
             let mut partitions = Vec::with_capacity(listed.partitions.len());
             for &OffsetDeleteRequestPartition { partition_index } in &listed.partitions {
                 let error_code = match topic.filter(|topic| topic.has_partition(partition_index)) {
@@ -260,13 +257,9 @@ impl GroupUpdate<'_> {
                     self.delete_pending_offsets(&listed.name, partition_index);
                 }
                 if error_code == ErrorCode::NONE
-                    && self.group.offset(&listed.name, partition_index).is_some()
+                    && self.group.offsets().get(&name, partition_index).is_some()
                 {
-                    self.write(Record::Offset(
-                        listed.name.as_str().into(),
-                        partition_index,
-                        None,
-                    ));
+                    self.write(Record::Offset(name.clone(), partition_index, None));
                 }
                 partitions.push(OffsetDeleteResponsePartition {
                     partition_index,

@@ -9,14 +9,13 @@ use ringlane_protocol::ProducerId;
 use super::classic::ClassicRebalance;
 use super::consumer::ConsumerState;
 use super::members::Members;
+use super::offset_table::OffsetTable;
 use super::record::*;
 use super::share::ShareState;
 use crate::timers::Timers;
 
-/// The struct itself, and the first node of each map that it uses.
-pub const GROUP_BYTES: usize = 2048;
-/// A topic's entry among the offsets, and the first node of its map.
-pub const TOPIC_BYTES: usize = 1024;
+/// The struct itself, in a tree node that is half full.
+pub const GROUP_BYTES: usize = 2 * size_of::<Group>();
 /// The first nodes of the maps of members, which stay allocated after the last has left.
 const MEMBER_MAPS_BYTES: usize = 4096;
 const TIMER_BYTES: usize = 256;
@@ -42,7 +41,7 @@ pub struct Group {
     classic_assignments: BTreeMap<Name, Bytes>,
     current_assignments: BTreeMap<Name, CurrentAssignment>,
     targets: BTreeMap<Name, Partitions>,
-    offsets: BTreeMap<Name, BTreeMap<i32, OffsetAndMetadata>>,
+    offsets: OffsetTable,
     pending_offsets: BTreeMap<PendingOffsetKey, PendingOffset>,
     share_partitions: BTreeMap<Partition, SharePartitionState>,
     /// How many members own each partition: one, except midway through replaying a compacted log.
@@ -92,18 +91,7 @@ impl Group {
             Record::PendingOffset(key, pending) => {
                 drop(put(&mut self.pending_offsets, key, pending, bytes))
             }
-            Record::Offset(topic, partition, offset) => {
-                let topic_bytes = TOPIC_BYTES + topic.len();
-                let offsets = self.offsets.entry(topic.clone()).or_insert_with(|| {
-                    *bytes += topic_bytes;
-                    BTreeMap::new()
-                });
-                put(offsets, partition, offset, bytes);
-                if offsets.is_empty() {
-                    *bytes -= topic_bytes;
-                    self.offsets.remove(&topic);
-                }
-            }
+            Record::Offset(topic, partition, offset) => self.offsets.set(topic, partition, offset),
         }
     }
 
@@ -112,7 +100,7 @@ impl Group {
     }
 
     pub fn is_blank(&self) -> bool {
-        self.stored_bytes == 0 && self.members.is_empty()
+        self.stored_bytes == 0 && self.offsets.is_empty() && self.members.is_empty()
     }
 
     pub fn held_bytes(&self) -> usize {
@@ -120,6 +108,7 @@ impl Group {
         GROUP_BYTES
             + MEMBER_MAPS_BYTES * usize::from(has_had_members)
             + self.stored_bytes
+            + self.offsets.held_bytes()
             // Charged in advance, because assigning a targeted partition to its member is never refused.
             + OWNED_BYTES * self.targeted.saturating_sub(self.owners.len())
             + self.members.held_bytes()
@@ -194,12 +183,8 @@ impl Group {
                 .all(|id| self.current_assignment(id).is_settled_at(epoch))
     }
 
-    pub fn offsets(&self) -> &BTreeMap<Name, BTreeMap<i32, OffsetAndMetadata>> {
+    pub fn offsets(&self) -> &OffsetTable {
         &self.offsets
-    }
-
-    pub fn offset(&self, topic: &str, partition: i32) -> Option<&OffsetAndMetadata> {
-        self.offsets.get(topic)?.get(&partition)
     }
 
     pub fn pending_offsets(&self) -> &BTreeMap<PendingOffsetKey, PendingOffset> {
@@ -232,7 +217,7 @@ impl Group {
             &self.metadata,
             self.members.durable(),
             assignments,
-            (&self.offsets, &self.pending_offsets),
+            (Vec::from_iter(self.offsets.iter()), &self.pending_offsets),
             totals,
         )
     }

@@ -5,7 +5,6 @@
 //! writes anything.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
 
 use flatbuffers::FlatBufferBuilder;
 use ringlane_protocol::{ApiError, ErrorCode};
@@ -27,7 +26,6 @@ pub struct CommonState {
     pub held_bytes: usize,
     random: fastrand::Rng,
     builder: FlatBufferBuilder<'static>,
-    warned_of_memory: Option<Instant>,
 }
 
 impl CommonState {
@@ -38,7 +36,6 @@ impl CommonState {
             held_bytes: 0,
             random: fastrand::Rng::with_seed(seed),
             builder: FlatBufferBuilder::new(),
-            warned_of_memory: None,
         }
     }
 }
@@ -166,18 +163,7 @@ impl<'a> GroupUpdate<'a> {
             true => 0,
             false => GROUP_BYTES + self.common.held_bytes / limits::RESERVE_DIVISOR,
         };
-        let fits = bytes + for_the_group <= self.context.spare_bytes;
-        let now = self.context.now;
-        if !fits
-            && self
-                .common
-                .warned_of_memory
-                .is_none_or(|at| now >= at + millis(60_000))
-        {
-            self.common.warned_of_memory = Some(now);
-            tracing::warn!(group = ?self.id, "groups have used their share of --memory: refusing what would add to them");
-        }
-        fits
+        self.context.has_room(bytes + for_the_group)
     }
 
     /// Refuses a member that is new, or has grown, when memory is short.
@@ -195,7 +181,7 @@ impl<'a> GroupUpdate<'a> {
     pub fn check_room(&mut self, bytes: usize) -> Result<(), ApiError> {
         if !self.has_room(bytes) {
             return Err(ApiError::new(
-                ErrorCode::GROUP_MAX_SIZE_REACHED,
+                ErrorCode::COORDINATOR_NOT_AVAILABLE,
                 "The broker's memory for groups is used up.",
             ));
         }

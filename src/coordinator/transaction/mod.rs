@@ -39,10 +39,9 @@ const MAX_DELAYED_CALLS: usize = 64;
 /// CompleteCommit and CompleteAbort are written late, since the next transaction's first record makes them
 /// unnecessary. If one is lost, the markers are written again.
 const COMPLETION_WRITE_DELAY: Duration = Duration::from_millis(200);
-/// When memory is short, an id that has run at most one transaction may expire after this idle time, and any
-/// other after the longer one.
-const BRIEF_GRACE_MS: i64 = 1000;
-const ESTABLISHED_GRACE_MS: i64 = 600_000;
+/// A new id is refused unless spare memory exceeds the memory in use divided by this, so that the others can still
+/// open transactions.
+const RESERVE_DIVISOR: usize = 4;
 const TICK_RECORDS: usize = 1000;
 
 #[derive(Default)]
@@ -53,7 +52,6 @@ pub struct TransactionCoordinator {
     timers: Timers<Id>,
     delayed: BTreeMap<Id, Vec<(CallId, Action)>>,
     next_expiry: Option<Instant>,
-    warned_of_memory: Option<Instant>,
     effects: Effects<Reply>,
 }
 
@@ -199,43 +197,14 @@ impl TransactionCoordinator {
             let growth = changed
                 .held_bytes(id)
                 .saturating_sub(before.map_or(0, |it| it.held_bytes(id)));
-            if growth > 0 && !self.make_room(id, growth, before.is_none(), context) {
+            let reserve = before.map_or(self.table.held_bytes() / RESERVE_DIVISOR, |_| 0);
+            // No id is forgotten early to make room, since its producer would fail for good.
+            if !context.has_room(growth + reserve) {
                 return Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS);
             }
             self.store(id, Some(changed), context);
         }
         reply
-    }
-
-    /// Returns whether `bytes` more fit. A coordinator that uses more memory than is spare expires its own
-    /// idle ids as it grows, which leaves room for its shard's other coordinators and for open transactions.
-    fn make_room(&mut self, for_id: &str, bytes: usize, is_new: bool, context: &Context) -> bool {
-        let (held, now_ms) = (self.table.held_bytes(), context.wall_ms);
-        let is_short = context.spare_bytes < held + bytes;
-        while is_short
-            && held - self.table.held_bytes() <= bytes
-            && let Some(idle) = self
-                .table
-                .idle_since_before(now_ms - BRIEF_GRACE_MS, now_ms - ESTABLISHED_GRACE_MS)
-            && *idle != *for_id
-        {
-            self.store(&idle, None, context);
-        }
-        if is_short
-            && self
-                .warned_of_memory
-                .is_none_or(|at| context.now >= at + millis(600_000))
-        {
-            self.warned_of_memory = Some(context.now);
-            tracing::warn!(
-                "transactional ids have used their share of --memory: forgetting idle ones early"
-            );
-        }
-        let (freed, reserve) = (
-            held - self.table.held_bytes(),
-            if is_new { held / 2 } else { 0 },
-        );
-        freed >= bytes || bytes + reserve <= context.spare_bytes + freed
     }
 
     fn delay(&mut self, call_id: CallId, id: &str, action: Action, context: &Context) {
@@ -292,7 +261,7 @@ impl TransactionCoordinator {
         while self.effects.records.len() < TICK_RECORDS {
             match self
                 .table
-                .idle_since_before(cutoff_ms, cutoff_ms)
+                .idle_since_before(cutoff_ms)
                 .filter(|_| context.may_expire())
             {
                 Some(id) => {

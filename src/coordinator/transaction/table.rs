@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use ringlane_protocol::Timestamp;
-use ringlane_protocol::batch::Serial;
 
 use super::record::TransactionMetadata;
 
@@ -13,14 +12,9 @@ pub type Id = Rc<str>;
 #[derive(Default)]
 pub struct Table {
     by_id: BTreeMap<Id, TransactionMetadata>,
-    /// The ids with no transaction under way, by the time of their last change. The first set has
-    /// those that have run one transaction at most.
-    idle: [BTreeSet<(Timestamp, Id)>; 2],
+    /// The ids with no transaction under way, by the time of their last change.
+    idle: BTreeSet<(Timestamp, Id)>,
     held_bytes: usize,
-}
-
-fn class(transaction: &TransactionMetadata) -> usize {
-    usize::from(!matches!(transaction.serial, Serial::NONE | Serial(0)))
 }
 
 impl Table {
@@ -45,7 +39,7 @@ impl Table {
         let id = match self.by_id.remove_entry(id) {
             Some((id, before)) => {
                 self.held_bytes -= before.held_bytes(&id);
-                self.idle[class(&before)].remove(&(before.updated_ms, id.clone()));
+                self.idle.remove(&(before.updated_ms, id.clone()));
                 id
             }
             None => id.into(),
@@ -53,24 +47,16 @@ impl Table {
         if let Some(transaction) = transaction {
             self.held_bytes += transaction.held_bytes(&id);
             if transaction.is_idle() {
-                self.idle[class(&transaction)].insert((transaction.updated_ms, id.clone()));
+                self.idle.insert((transaction.updated_ms, id.clone()));
             }
             self.by_id.insert(id.clone(), transaction);
         }
         id
     }
 
-    /// The longest idle id, if its last change was before the cutoff: `brief_ms` for ids that have run at
-    /// most one transaction, which go first, and `established_ms` for the others.
-    pub fn idle_since_before(&self, brief_ms: Timestamp, established_ms: Timestamp) -> Option<Id> {
-        let oldest = |(idle, before_ms): (&BTreeSet<(Timestamp, Id)>, Timestamp)| {
-            idle.first()
-                .filter(|(since_ms, _)| *since_ms < before_ms)
-                .map(|(_, id)| id.clone())
-        };
-        self.idle
-            .iter()
-            .zip([brief_ms, established_ms])
-            .find_map(oldest)
+    /// The longest idle id, if its last change was before `cutoff_ms`.
+    pub fn idle_since_before(&self, cutoff_ms: Timestamp) -> Option<Id> {
+        let (since_ms, id) = self.idle.first()?;
+        (*since_ms < cutoff_ms).then(|| id.clone())
     }
 }

@@ -81,6 +81,7 @@ impl Host {
             spare_bytes: self
                 .memory_bytes
                 .saturating_sub(self.coordinator.held_bytes()),
+            is_short: &Default::default(),
         };
         let effects = step(&mut self.coordinator, &context);
         self.log.extend(effects.records);
@@ -298,7 +299,7 @@ fn idle_ids_expire_and_open_ones_do_not() {
 }
 
 #[test]
-fn a_flood_of_ids_stays_within_memory_and_spares_one_in_use() {
+fn a_flood_of_ids_stays_within_memory_and_none_is_forgotten() {
     let mut host = Host::new();
     host.memory_bytes = 2 << 20;
     let mut producer = host.init("a", None).unwrap();
@@ -307,12 +308,15 @@ fn a_flood_of_ids_stays_within_memory_and_spares_one_in_use() {
         producer = host.end(producer, true, true).unwrap();
         host.write_markers();
     }
+    let idle = host.init("idle", None).unwrap();
     for number in 0..30_000 {
-        host.init(&format!("brief {number}"), None).unwrap();
+        let refusal = host.init(&format!("brief {number}"), None).err();
+        assert!(refusal.is_none_or(|code| number > 3000 && code.is_retriable()));
         host.wait(1);
         assert!(host.coordinator.held_bytes() <= host.memory_bytes);
     }
     assert_eq!(host.add_partitions(producer, 0), Some(Ok(())));
+    assert_eq!(host.init("idle", Some(idle)).unwrap().id, idle.id);
 }
 
 #[test]

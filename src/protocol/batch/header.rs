@@ -129,6 +129,15 @@ impl BatchHeader {
         Compression::from_id(id).ok_or(BatchError::UnknownCompression(id))
     }
 
+    /// The codec of the batch that `bytes` starts with, without parsing the rest of its header.
+    #[inline]
+    pub fn peek_compression(bytes: &[u8]) -> Option<Compression> {
+        /// The low byte of the attributes.
+        const CODEC_AT: usize = 22;
+        let header = bytes.first_chunk::<HEADER_BYTES>()?;
+        Compression::from_id(i16::from(header[CODEC_AT]) & Self::COMPRESSION_MASK)
+    }
+
     /// The CRC-32C that belongs in `crc` for this header and `body`.
     pub fn checksum(&self, body: &[u8]) -> u32 {
         let mut digest = Digest::new(CrcAlgorithm::Crc32Iscsi);

@@ -30,6 +30,11 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// See [`Compression::inflation_bytes`].
+    pub fn inflation_bytes(&self) -> usize {
+        (self.header.compression()).map_or(0, |codec| codec.inflation_bytes(&self.body))
+    }
+
     /// Takes the batch at the start of `bytes`, without checking its checksum or its records.
     pub fn parse(bytes: &Bytes) -> Result<Self, BatchError> {
         let header = BatchHeader::parse(bytes)?;

@@ -19,8 +19,8 @@ const PIECE_BYTES: usize = 64 << 10;
 const ZSTD_WINDOW_BYTES: usize = 8 << 20;
 /// The window, with the decoder's tables and block buffers.
 const ZSTD_CONTEXT_BYTES: usize = ZSTD_WINDOW_BYTES + (1 << 20);
-/// The largest LZ4 block. A buffer that snappy grew beyond this is not kept.
-const KEPT_BUFFER_BYTES: usize = 4 << 20;
+/// zstd's tables and block buffers, for a frame that states a small size.
+const ZSTD_TABLE_BYTES: usize = 512 << 10;
 
 #[derive(Default)]
 struct Scratch {
@@ -31,6 +31,23 @@ struct Scratch {
 
 thread_local! {
     static SCRATCH: Cell<Scratch> = Cell::default();
+    static KEPT_BYTES: Cell<usize> = const { Cell::new(ZSTD_CONTEXT_BYTES) };
+}
+
+/// Bounds the decoder, and the buffer, that this thread keeps from one batch to the next.
+pub fn keep_at_most(bytes: usize) {
+    KEPT_BYTES.set(bytes.max(PIECE_BYTES));
+}
+
+/// zstd's window is no larger than its frame's content, if the frame states that.
+pub(super) fn zstd_bytes(body: &[u8]) -> usize {
+    let is_one_frame = zstd_safe::find_frame_compressed_size(body) == Ok(body.len());
+    match zstd_safe::get_frame_content_size(body) {
+        Ok(Some(stated)) if is_one_frame && stated < ZSTD_WINDOW_BYTES as u64 => {
+            stated as usize + ZSTD_TABLE_BYTES
+        }
+        _ => ZSTD_CONTEXT_BYTES,
+    }
 }
 
 enum Stream {
@@ -217,10 +234,13 @@ impl Drop for Inflater {
     fn drop(&mut self) {
         self.stop(Stream::Ended);
         let mut scratch = std::mem::take(&mut self.scratch);
-        scratch
-            .zstd
-            .take_if(|context| context.sizeof() > ZSTD_CONTEXT_BYTES);
-        if scratch.buffer.len() > KEPT_BUFFER_BYTES {
+        let kept_bytes = KEPT_BYTES.get();
+        // Only as much of a window is resident as has been inflated into it.
+        scratch.zstd.take_if(|context| {
+            context.sizeof() > ZSTD_CONTEXT_BYTES
+                || context.sizeof().min(self.inflated) > kept_bytes
+        });
+        if scratch.buffer.len() > kept_bytes {
             scratch.buffer = Vec::new();
         }
         // This fails only while the thread is ending, when there is nothing to keep it for.

@@ -26,6 +26,24 @@ pub fn encoder(out: &mut Vec<u8>) -> FrameEncoder<&mut Vec<u8>> {
     FrameEncoder::with_frame_info(FrameInfo::new().block_size(BlockSize::Max64KB), out)
 }
 
+fn max_block_bytes(block_size: u8) -> Option<usize> {
+    match block_size {
+        0x40 => Some(64 << 10),
+        0x50 => Some(256 << 10),
+        0x60 => Some(1 << 20),
+        0x70 => Some(4 << 20),
+        _ => None,
+    }
+}
+
+/// The largest buffer that [`Blocks::next`] may need.
+pub fn largest_block(input: &[u8]) -> usize {
+    /// After the magic number and the flags.
+    const BLOCK_SIZE_AT: usize = 5;
+    let stated = input.get(BLOCK_SIZE_AT).and_then(|&it| max_block_bytes(it));
+    stated.unwrap_or(0).min(input.len() * MAX_RATIO)
+}
+
 pub struct Blocks {
     rest: Bytes,
     max_block_bytes: usize,
@@ -49,13 +67,8 @@ impl Blocks {
                 "only version 1 frames with independent blocks and no dictionary are supported",
             ));
         }
-        let max_block_bytes = match block_size {
-            0x40 => 64 << 10,
-            0x50 => 256 << 10,
-            0x60 => 1 << 20,
-            0x70 => 4 << 20,
-            _ => return Err(corrupt("the frame's block size is unknown")),
-        };
+        let max_block_bytes = max_block_bytes(block_size)
+            .ok_or_else(|| corrupt("the frame's block size is unknown"))?;
         let stated_bytes = (flags & CONTENT_SIZE != 0).then(|| fields.try_get_u64_le());
         let stated_bytes = stated_bytes.transpose().map_err(corrupt)?;
         let descriptor = input.split_to(input.len() - fields.len());

@@ -9,6 +9,7 @@ use std::fmt;
 
 pub use deflater::Deflater;
 pub(super) use inflater::Inflater;
+pub use inflater::keep_at_most;
 
 /// The most that one batch may inflate to: 64 times the default `max.message.bytes`.
 pub const MAX_INFLATED_BYTES: usize = 64 << 20;
@@ -54,6 +55,16 @@ impl Compression {
         let mut deflater = Deflater::new(self, plain.len(), out);
         deflater.push(plain);
         deflater.finish();
+    }
+
+    /// An upper bound on what inflating `body` holds at once, beyond buffers of a fixed, small size.
+    pub fn inflation_bytes(self, body: &[u8]) -> usize {
+        match self {
+            Self::None | Self::Gzip => 0,
+            Self::Snappy => snappy::largest_block(body).min(MAX_INFLATED_BYTES),
+            Self::Lz4 => lz4::largest_block(body),
+            Self::Zstd => inflater::zstd_bytes(body),
+        }
     }
 
     fn corrupt(self, cause: impl fmt::Display) -> InflateError {

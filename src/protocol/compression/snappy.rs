@@ -29,6 +29,23 @@ pub fn compress(plain: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
     Ok(())
 }
 
+/// The most that any block inflates to. Blocks that [`Blocks::next`] refuses count for little.
+pub fn largest_block(input: &[u8]) -> usize {
+    let inflated = |block: &[u8]| {
+        let stated = snap::raw::decompress_len(block).unwrap_or(0);
+        stated.min((block.len() + 1) * MAX_RATIO)
+    };
+    let framed = input.strip_prefix(XERIAL_MAGIC);
+    let Some(mut rest) = framed.and_then(|it| it.get(XERIAL_VERSIONS.len()..)) else {
+        return inflated(input);
+    };
+    let blocks = std::iter::from_fn(|| {
+        let size = rest.try_get_u32().ok()?;
+        rest.split_off(..size as usize)
+    });
+    blocks.map(inflated).max().unwrap_or(0)
+}
+
 pub struct Blocks {
     rest: Bytes,
     framed: bool,

@@ -156,20 +156,3 @@ fn a_flushed_write_that_makes_its_file_longer_survives_a_power_cut() {
         });
     }
 }
-
-#[test]
-fn a_small_request_passes_a_huge_one_and_a_waiter_that_gives_up_blocks_nobody() {
-    sim::run(1, async {
-        let budget = Budget::new(1 << 20);
-        let held = budget.reserve(900 << 10).await;
-        let mut huge = Box::pin(budget.reserve(1 << 20));
-        assert!(futures::poll!(&mut huge).is_pending());
-        assert!(held.has_waiters());
-        drop(budget.reserve(1024).await);
-        drop(huge);
-        assert!(!held.has_waiters());
-        drop(held);
-        assert_eq!(budget.reserve(5 << 20).await.bytes(), 5 << 20);
-        assert_eq!(budget.used(), 0);
-    });
-}

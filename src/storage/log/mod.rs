@@ -188,6 +188,10 @@ impl<S: ProducerTracker> Log<S> {
             .collect()
     }
 
+    pub fn segment_count(&self) -> usize {
+        self.contents().segments().len()
+    }
+
     pub fn size_bytes(&self) -> u64 {
         self.contents()
             .segments()

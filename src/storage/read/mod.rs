@@ -209,6 +209,7 @@ impl<S: ProducerTracker> Store<S> {
             if offset >= end_offset {
                 return Ok(None);
             }
+            let _batches = self.reserve_to_scan(log, offset).await;
             let slice = match self
                 .read(
                     log,
@@ -226,6 +227,7 @@ impl<S: ProducerTracker> Store<S> {
                 slice => slice?,
             };
             for batch in slice.batches() {
+                let _inflation = self.reserve_to_inflate(&batch).await;
                 if let Some(found) = visit(&batch, log.log_start_offset()) {
                     return Ok(Some(found));
                 }

@@ -1,5 +1,6 @@
-//! Owns the memory budget of segments' resident chunks, which takes the place of the page cache. Chunks are evicted
-//! oldest first, once they have been written.
+//! Owns the memory of segments' resident chunks, which takes the place of the page cache. Chunks are evicted oldest
+//! first, once they have been written. The cache grows into memory that the node has free, and shrinks when that is
+//! wanted.
 //!
 //! The one block that holds the end of each log is not counted, because it is never evicted.
 
@@ -8,7 +9,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use ringlane_runtime::{Signal, now};
+use ringlane_runtime::{Budget, Charge, Signal, now};
 
 use crate::log::Log;
 use crate::log::segment::SharedSegment;
@@ -17,6 +18,14 @@ use crate::position::FilePosition;
 /// Chunks are evicted at this age, so that an idle broker frees its memory. Consumers at the log end read far
 /// sooner.
 const MAX_AGE: Duration = Duration::from_secs(120);
+/// A cache that may not grow asks again after this long.
+const ASK_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The cache's capacity as the node's budget knows it.
+struct Loan {
+    charge: Charge,
+    next_ask: Instant,
+}
 
 /// Memory that is freed by evicting `segment` up to `end`.
 pub(crate) struct CachedChunk<S> {
@@ -30,7 +39,10 @@ pub(crate) struct CachedChunk<S> {
 pub(crate) struct Cache<S> {
     held: RefCell<VecDeque<CachedChunk<S>>>,
     used: Cell<usize>,
-    capacity: usize,
+    capacity: Cell<usize>,
+    /// The capacity of a cache that has no loan.
+    usual_capacity: usize,
+    loan: RefCell<Option<Loan>>,
     room_freed: Signal,
 }
 
@@ -39,9 +51,57 @@ impl<S> Cache<S> {
         Self {
             held: RefCell::default(),
             used: Cell::new(0),
-            capacity,
+            capacity: Cell::new(capacity),
+            usual_capacity: capacity,
+            loan: RefCell::default(),
             room_freed: Signal::default(),
         }
+    }
+
+    pub fn borrow_from(&self, pool: &Budget) {
+        self.loan.replace(Some(Loan {
+            charge: pool.overdraw(0),
+            next_ask: now(),
+        }));
+        self.shrink();
+    }
+
+    /// Lowers the capacity to what the node allows, and to little more than is in use. Eviction follows.
+    pub fn shrink(&self) {
+        if let Some(loan) = &*self.loan.borrow() {
+            let allowed = loan.charge.budget().cache_allowance(false);
+            let wanted = self.used() + self.usual_capacity / 2;
+            self.capacity.set(allowed.min(wanted));
+        }
+        self.account();
+    }
+
+    fn grow(&self) {
+        if let Some(loan) = &mut *self.loan.borrow_mut()
+            && now() >= loan.next_ask
+        {
+            let allowed = loan.charge.budget().cache_allowance(true);
+            if allowed <= self.capacity.replace(allowed) {
+                loan.next_ask = now() + ASK_INTERVAL;
+            }
+        }
+        self.account();
+    }
+
+    /// Call after the capacity has changed, or what is in use while that is more.
+    fn account(&self) {
+        if let Some(loan) = &mut *self.loan.borrow_mut() {
+            loan.charge.resize(self.capacity.get().max(self.used()));
+        }
+    }
+
+    /// What eviction keeps free, so that appends seldom have to wait for it.
+    fn slack(&self) -> usize {
+        self.capacity.get().min(self.usual_capacity) / 4
+    }
+
+    fn is_nearly_full(&self) -> bool {
+        self.used() + self.slack() > self.capacity.get()
     }
 
     pub fn used(&self) -> usize {
@@ -49,7 +109,7 @@ impl<S> Cache<S> {
     }
 
     pub fn has_room(&self) -> bool {
-        self.used() < self.capacity
+        self.used() < self.capacity.get()
     }
 
     pub async fn until_room(&self) {
@@ -65,11 +125,13 @@ impl<S> Cache<S> {
             bytes,
             since: now(),
         });
+        if self.is_nearly_full() {
+            self.grow();
+        }
     }
 
-    /// Eviction starts early, so that appends seldom have to wait for it.
     pub fn wants_eviction(&self) -> bool {
-        self.used() > self.capacity / 4 * 3
+        self.is_nearly_full()
             || self
                 .held
                 .borrow()
@@ -87,6 +149,7 @@ impl<S> Cache<S> {
         {
             self.used.update(|used| used - held.bytes);
         }
+        self.account();
         self.room_freed.notify();
     }
 
@@ -94,7 +157,7 @@ impl<S> Cache<S> {
     pub fn take_oldest(&self) -> Vec<CachedChunk<S>> {
         let mut bytes = 0;
         let wanted = |held: &&CachedChunk<S>| {
-            let is_wanted = bytes < self.capacity / 16;
+            let is_wanted = bytes < self.usual_capacity / 16;
             bytes += held.bytes;
             is_wanted
         };
@@ -110,6 +173,7 @@ impl<S> Cache<S> {
                 self.add(&held.log, &held.segment, held.end, held.bytes);
             }
         }
+        self.account();
         self.room_freed.notify();
     }
 }

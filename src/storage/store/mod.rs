@@ -7,6 +7,7 @@
 mod cache;
 pub(crate) mod files;
 pub(crate) mod log_table;
+pub(crate) mod memory;
 pub(crate) mod space;
 pub(crate) mod stats;
 
@@ -21,6 +22,7 @@ use crate::read::aborted_txns::AbortSearches;
 use crate::store::cache::Cache;
 use crate::store::files::Files;
 use crate::store::log_table::LogTable;
+use crate::store::memory::WorkingMemory;
 use crate::store::space::{Space, SpaceClaims};
 use crate::store::stats::{Counters, StoreStats};
 use crate::verify::orphans::OrphanTable;
@@ -31,6 +33,7 @@ use crate::write::write_behind::WriteBehind;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
+    /// The size of the cache, unless it [borrows its memory](Store::borrow_memory).
     pub cache_bytes: usize,
     pub journal: JournalSize,
     pub open_files: usize,
@@ -67,6 +70,7 @@ pub struct Store<S> {
     commit_queue: CommitQueue<S>,
     write_behind: WriteBehind<S>,
     cache: Cache<S>,
+    working_memory: WorkingMemory,
     removals: RemovalQueue<S>,
     checkpointer: Checkpointer,
     cleaner: LogCleaner,
@@ -101,6 +105,7 @@ impl<S: ProducerTracker> Store<S> {
             log_table: recovered.log_table,
             write_behind: WriteBehind::new(),
             cache: Cache::new(limits.cache_bytes),
+            working_memory: WorkingMemory::default(),
             removals: RemovalQueue::new(),
             checkpointer: Checkpointer::new(recovered.checkpoint_bytes),
             cleaner: LogCleaner::default(),

@@ -149,7 +149,7 @@ impl<S: ProducerTracker> Store<S> {
             .await;
     }
 
-    pub(super) fn evict_written(&self) {
+    pub(crate) fn evict_written(&self) {
         self.cache().evict_written();
         if self.cache().wants_eviction() {
             self.write_behind().wake();
@@ -165,6 +165,7 @@ impl<S: ProducerTracker> Store<S> {
             if now() >= tidy_at {
                 tidy_at = now() + TIDY_INTERVAL;
                 self.files().close_idle();
+                self.cache().shrink();
                 // Keeps this store's claim on the disk up to date for the others.
                 self.spare_bytes();
             }

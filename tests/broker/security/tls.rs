@@ -280,3 +280,22 @@ fn a_file_that_cannot_be_used_stops_the_start_and_is_named() {
         assert!(!broker.data_dir.exists());
     }
 }
+
+#[test]
+fn idle_tls_connections_stay_within_memory() {
+    ringlane_runtime::host::raise_descriptor_limit();
+    let authority = Authority::new("ca");
+    let (broker, port) = serving(&authority, &["--memory=128MiB"]);
+    // The request fills a TLS record.
+    let request = produce_request("absent", -1, [(0, batch([vec![0; 17_000]]))]);
+    let request = encode_request(1, "", 12, &request).to_vec();
+    let open = |_| {
+        let mut stream = connect(&authority, &port, &TLS13);
+        stream.sock.set_nodelay(true).unwrap();
+        stream.write_all(&request).unwrap();
+        receive::<ProduceRequest>(&mut stream);
+        stream
+    };
+    let _idle: Vec<_> = (0..4000).map(open).collect();
+    crate::memory::assert_within(&broker, 128);
+}

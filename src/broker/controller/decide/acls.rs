@@ -53,6 +53,7 @@ impl Draft {
             if self.image.acls.count() >= MAX_ACLS {
                 return Err(too_many(format!("A cluster has at most {MAX_ACLS} ACLs.")));
             }
+            self.check_memory()?;
             self.write(MetadataRecordT::Acl(Box::new(acl.record(false))));
         }
         Ok(())

@@ -5,6 +5,7 @@ mod balance;
 mod brokers;
 mod elections;
 mod isr;
+mod memory;
 mod placement;
 mod quorum;
 mod quotas;

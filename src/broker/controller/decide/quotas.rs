@@ -78,6 +78,9 @@ impl Draft {
             let problem = format!("At most {MAX_ENTITIES} entities have quotas.");
             return Err(ApiError::new(ErrorCode::POLICY_VIOLATION, problem));
         }
+        if !all.contains_key(&entity) {
+            self.check_memory()?;
+        }
         self.write(MetadataRecordT::Quota(Box::new(entity.record(&rates))));
         Ok(())
     }

@@ -32,6 +32,13 @@ impl ResourceType {
     }
 }
 
+fn given_bytes(overrides: &Overrides) -> usize {
+    (overrides
+        .iter()
+        .map(|(name, value)| name.len() + value.len()))
+    .sum()
+}
+
 fn node_id(name: &str) -> Result<NodeId, ApiError> {
     name.parse().map(NodeId).map_err(|_| {
         malformed("A broker is named by its id, or by the empty string for all brokers.")
@@ -229,6 +236,10 @@ impl Draft {
             }
         }
         if changed != *present.unwrap_or(&none) {
+            let is_counted = matches!(subject, ConfigResource::Topic | ConfigResource::Group);
+            if is_counted && given_bytes(&changed) > given_bytes(present.unwrap_or(&none)) {
+                self.check_memory()?;
+            }
             self.write(settings_record(subject, name, &changed));
         }
         Ok(())
@@ -253,12 +264,7 @@ impl Draft {
     }
 
     fn check_settings(&self, scope: Scope, overrides: &Overrides) -> Result<(), ApiError> {
-        if overrides
-            .iter()
-            .map(|(name, value)| name.len() + value.len())
-            .sum::<usize>()
-            > MAX_SETTINGS_BYTES
-        {
+        if given_bytes(overrides) > MAX_SETTINGS_BYTES {
             return Err(ApiError::new(
                 ErrorCode::INVALID_CONFIG,
                 format!("The settings are longer than {MAX_SETTINGS_BYTES} bytes in all."),

@@ -105,6 +105,9 @@ impl Draft {
             self.check_capacity(&assignment)?;
         }
 
+        if !overrides.is_empty() && !is_internal(name) {
+            self.check_memory()?;
+        }
         let (id, num_partitions, replication_factor) = (
             new_topic_id(),
             assignment.len() as i32,

@@ -102,10 +102,10 @@ impl Draft {
                     format!("A cluster has at most {MAX_USERS} users."),
                 ));
             }
-            None => User {
+            None => self.check_memory().map(|()| User {
                 name: name.into(),
                 ..User::default()
-            },
+            })?,
         };
         for (place, (code, given)) in steps.iter().enumerate() {
             let unknown = || {

@@ -55,9 +55,11 @@ pub struct StallDetector {
 impl StallDetector {
     /// Call once for each heartbeat interval. `None` is for a shard that has not answered.
     pub fn check(&mut self, sample: Option<&Sample>, session: Duration, now: Instant) -> DiskState {
+        // At the first check the node has only just recovered, so its disk has moved.
+        let is_first = self.last_moved.is_none();
         let last_moved = *self.last_moved.get_or_insert(now);
-        let has_moved =
-            sample.is_some_and(|it| it.stuck_since().is_none_or(|since| since >= last_moved));
+        let has_moved = sample
+            .is_some_and(|it| is_first || it.stuck_since().is_none_or(|since| since >= last_moved));
         if has_moved {
             self.last_moved = Some(now);
             self.probation_ends.take_if(|at| *at <= now);

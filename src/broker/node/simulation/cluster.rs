@@ -195,7 +195,8 @@ impl Cluster {
                     total: shards * self.shard_bytes,
                     shards,
                 },
-                store: Limits::new(256 << 10, 16),
+                watches_resident_memory: false,
+                store: Limits::new(128 << 10, 16),
                 connections: 0,
             },
         };

@@ -99,22 +99,15 @@ pub async fn inject_random_faults(cluster: &Rc<Cluster>, length: Duration) {
 /// Exhausts some of the node's memory pools, for a few seconds.
 fn fill_memory(cluster: &Cluster, node: &Node) {
     cluster.on_shards(node, |shard| {
-        let pools = &shard.pools;
-        let all = [
-            &pools.requests,
-            &pools.inquiries,
-            &pools.relayed,
-            &pools.fetches,
-            &pools.sessions,
-            &pools.queues,
-        ];
-        let chosen = all.into_iter().filter(|_| fastrand::bool());
+        let chosen = shard
+            .pools
+            .all()
+            .filter(|pool| pool.name() != "cache" && fastrand::u8(..4) == 0);
+        let chosen = chosen.chain([&shard.pools.producers]);
         let taken: Vec<_> = chosen.map(|pool| pool.overdraw(pool.capacity())).collect();
-        let release_producers = shard.fill_producer_pool();
         spawn(async move {
             sleep_up_to(8000).await;
             drop(taken);
-            release_producers();
         });
     });
 }

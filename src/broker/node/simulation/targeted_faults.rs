@@ -318,7 +318,10 @@ async fn producers_retry_late() {
             let batch = timestamped_batch("crowd", wall_ms(), producer);
             client.produce(retries::TOPIC, 0, 1, batch).await.unwrap();
         }
-        cluster.on_shards(&first, |shard| drop(shard.fill_producer_pool()));
+        cluster.on_shards(&first, |shard| {
+            let pool = &shard.pools.producers;
+            std::mem::forget(pool.overdraw(pool.capacity()));
+        });
         let producer = Producer {
             id: 1 << 50,
             epoch: 0,

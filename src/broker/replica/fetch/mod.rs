@@ -104,7 +104,7 @@ impl FetchManager {
             request
                 .limits
                 .max_bytes
-                .min(self.context.pools.fetches.capacity() / 4),
+                .min(self.context.node.memory.largest_read()),
         );
         if request.reset {
             self.forget_all_partitions(request.delayed_fetch_id, &delayed);
@@ -176,9 +176,9 @@ impl FetchManager {
     fn respond(self: &Rc<Self>, delayed: &Rc<ShardDelayedFetch>, replies: Replies) {
         let fetch_plan = self.plan_fetch(delayed, delayed.max_bytes.get());
         let pool = &self.context.pools.fetches;
-        // A quarter of the pool is kept for small reads, so that a few slow consumers cannot hold it all.
+        // Some of the pool is kept for small reads, so that a few slow consumers cannot hold it all.
         let fits = fetch_plan.memory <= LOW_MEMORY_BYTES
-            || fetch_plan.memory + pool.capacity() / 4 <= pool.available();
+            || pool.has_room(fetch_plan.memory + self.context.node.memory.largest_read());
         let charge = (fetch_plan.memory > 0)
             .then(|| fits.then(|| pool.try_reserve(fetch_plan.memory)).flatten());
         let seen = (delayed.fetch_count.get(), delayed.changes.get());

@@ -16,7 +16,7 @@ use ringlane_storage::AppendCheck;
 use super::ReplicaManager;
 use crate::replica::delayed_produce::{DelayedProduce, produce_error};
 use crate::replica::{Acks, Append, Appended, PartitionAppend, Replica};
-use crate::shard::{SMALL_FRAME_BYTES, Store};
+use crate::shard::Store;
 
 impl ReplicaManager {
     pub fn append_records(self: &Rc<Self>, append: Append) {
@@ -59,17 +59,6 @@ impl ReplicaManager {
     ) {
         let delayed = DelayedProduce::new(batches.len(), reply);
         let time = self.context.time();
-        let bytes: usize = batches.iter().map(|entry| entry.batch.header.size).sum();
-        if let Some(store) = self.store.clone().filter(|_| bytes > SMALL_FRAME_BYTES) {
-            // A large request may overfill the cache. Its frame stays charged until there is room again, which
-            // keeps the connections from reading the next large one.
-            let frame = batches[0].batch.body.clone();
-            spawn(async move {
-                store.until_durable().await;
-                store.until_room().await;
-                drop(frame);
-            });
-        }
         for (index, mut entry) in batches.into_iter().enumerate() {
             let (key, header) = (entry.key, entry.batch.header);
             let error_here = self
@@ -169,6 +158,7 @@ impl ReplicaManager {
         if header.has_producer_id() {
             self.count_producers(replica);
         }
+        self.count_segments(replica);
         let flow = Flow::produced(header.size, header.record_count);
         (self.context.traffic.borrow_mut()).count_partition(replica.log.key(), flow);
         let metrics = &mut *self.context.metrics.borrow_mut();
@@ -217,6 +207,7 @@ impl ReplicaManager {
         } else if !self.has_room_for_producer()
             && replica.log.producer_state().is_of_new_producer(header)
         {
+            self.context.pools.producers.note_shortage();
             // Of the errors that say nothing was stored, this is one that every client retries.
             Err(ApiError::new(
                 ErrorCode::NOT_ENOUGH_REPLICAS,

@@ -4,6 +4,7 @@ mod append;
 mod append_times;
 mod disk_space;
 mod markers;
+mod memory;
 mod metrics;
 mod producers;
 
@@ -13,7 +14,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use disk_space::DiskSpace;
-use producers::ProducerPool;
+use memory::ReplicaMemory;
 use ringlane_metadata::{Partition, Topic};
 use ringlane_protocol::{ErrorCode, TopicIdPartition};
 use ringlane_runtime::{Signal, spawn};
@@ -29,7 +30,7 @@ pub struct ReplicaManager {
     replicas: RefCell<FxHashMap<TopicIdPartition, Rc<Replica>>>,
     /// Appends that wait for room in the store, oldest first.
     backlog: RefCell<VecDeque<Append>>,
-    producers: ProducerPool,
+    memory: RefCell<ReplicaMemory>,
     disk_space: RefCell<DiskSpace>,
     /// Set in a controlled shutdown, while leadership is handed over.
     is_draining: Cell<bool>,
@@ -39,11 +40,11 @@ pub struct ReplicaManager {
 impl ReplicaManager {
     pub fn new(context: Rc<ShardContext>, store: Option<Rc<Store>>) -> Rc<Self> {
         Rc::new(Self {
+            memory: RefCell::new(ReplicaMemory::new(&context.pools)),
             context,
             store,
             replicas: RefCell::default(),
             backlog: RefCell::default(),
-            producers: ProducerPool::default(),
             disk_space: RefCell::default(),
             is_draining: Cell::default(),
             follower_progress: Signal::default(),
@@ -144,6 +145,7 @@ impl ReplicaManager {
                 ));
                 self.replicas.borrow_mut().insert(key, replica.clone());
                 self.count_producers(&replica);
+                self.count_segments(&replica);
                 replica
             }
         };
@@ -161,6 +163,7 @@ impl ReplicaManager {
         if let Some(replica) = removed {
             replica.remove(woken);
             self.count_producers(&replica);
+            self.count_segments(&replica);
             self.delete_log(store, &replica.log);
         }
     }

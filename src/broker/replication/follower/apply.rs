@@ -138,6 +138,7 @@ impl ReplicaFetcherManager {
             )
         });
         self.replicas.count_producers(replica);
+        self.replicas.count_segments(replica);
         copied.inspect_err(|problem| tracing::warn!(%key.topic_id, key.partition, problem, "cannot copy the leader's records")).is_ok()
     }
 

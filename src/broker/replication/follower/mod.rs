@@ -23,7 +23,7 @@ use ringlane_schema::peer::{ConnectionKind, HeadT, HelloT};
 use super::{PacketBudget, RepairManager};
 use crate::peer::{Link, protocol_error};
 use crate::replica::{FetchManager, Replica, ReplicaManager};
-use crate::shard::ShardContext;
+use crate::shard::{SMALL_FRAME_BYTES, ShardContext};
 
 const RECONNECT_AFTER: Duration = Duration::from_millis(100);
 
@@ -172,10 +172,18 @@ impl ReplicaFetcherManager {
         .await?)
     }
 
-    /// While the store has no room nothing is read, which pushes back on the leader.
+    /// While there is no memory for a packet, or no room in the store, nothing is read, which pushes back on the leader.
     async fn receive_responses(self: &Rc<Self>, fetcher: &Fetcher, link: &Link) -> io::Result<()> {
         let store = self.replicas.store().expect("a replica has a store");
         loop {
+            let length = link.next_length().await?;
+            let copies = 1 + usize::from(length > SMALL_FRAME_BYTES);
+            let memory = self
+                .context
+                .pools
+                .from_leaders
+                .reserve(copies * length)
+                .await;
             let (HeadT::ReplicaFetchResponse(packet), mut payload) = link.receive().await? else {
                 return Err(protocol_error(
                     "a leader sent something other than a fetch response",
@@ -212,7 +220,7 @@ impl ReplicaFetcherManager {
                 }
                 yield_if_due().await;
             }
-            drop(payload);
+            drop((payload, memory));
             self.context.metrics.borrow_mut().replication_received_bytes += bytes as u64;
             if fetcher.source.connection_kind == ConnectionKind::Throttled {
                 self.context

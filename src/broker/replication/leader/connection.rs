@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use ringlane_metadata::{BrokerSession, LogEnd};
 use ringlane_protocol::{LeaderEpoch, NodeId, Offset};
-use ringlane_runtime::{Signal, race, sleep, timeout};
+use ringlane_runtime::{Charge, Signal, race, sleep, timeout};
 use ringlane_schema::peer::{
     AppendTimeT, ConnectionKind, PartitionDataKind, PartitionDataT, ProducerSnapshotT,
     ReplicaFetchPartitionT, ReplicaFetchResponseT,
@@ -117,6 +117,51 @@ impl LeaderFetch {
         }
     }
 
+    /// `None` if the fetch has ended, or the log no longer starts at or before its offset.
+    fn request(&self, max_bytes: usize, min_one_batch: bool) -> Option<ReadRequest> {
+        let (log, offset) = (&self.replica.log, self.offset.get());
+        (!self.is_ended.get() && offset >= log.log_start_offset()).then(|| ReadRequest {
+            offset,
+            end_offset: log.log_end_offset(),
+            max_bytes,
+            min_one_batch,
+            include_empty_batches: true,
+        })
+    }
+
+    fn memory_for_one_batch(&self) -> usize {
+        match (self.request(0, true)).map(|it| self.replica.log.plan_read(it)) {
+            Some(ReadPlan::Cached(slice)) => slice.bytes,
+            Some(ReadPlan::OnDisk { memory, .. }) => memory,
+            None => 0,
+        }
+    }
+
+    /// After `None` the fetch is due again, unless the log is damaged. The repair wakes the followers when it ends.
+    async fn read(
+        self: &Rc<Self>,
+        store: &Store,
+        max_bytes: usize,
+        min_one_batch: bool,
+    ) -> Option<Slice> {
+        let log = &self.replica.log;
+        let outcome = match self.request(max_bytes, min_one_batch) {
+            None => Err(ReadError::Gone),
+            Some(request) => match log.plan_read(request) {
+                ReadPlan::Cached(slice) => Ok(slice),
+                ReadPlan::OnDisk { .. } => store.read(log, request).await,
+            },
+        };
+        match outcome {
+            Ok(slice) if !self.is_ended.get() => return Some(slice),
+            Err(ReadError::Damaged(_)) => return None,
+            Err(ReadError::Unavailable(_)) => sleep(RETRY_AFTER).await,
+            Ok(_) | Err(ReadError::Gone) => {}
+        }
+        self.wake();
+        None
+    }
+
     fn partition_data(&self, kind: PartitionDataKind, at: LogEnd, bytes: usize) -> PartitionDataT {
         let replica = &self.replica;
         PartitionDataT {
@@ -181,12 +226,13 @@ impl FollowerConnection {
         Ok(())
     }
 
-    /// Reads once from each partition that is due, until the packet is full.
+    /// Reads once from each partition that is due, until the packet is full. `memory` then covers it.
     pub(super) async fn build_response(
         &self,
         store: &Store,
         max_bytes: usize,
-    ) -> (ReplicaFetchResponseT, Vec<Bytes>) {
+        memory: &mut Charge,
+    ) -> io::Result<(ReplicaFetchResponseT, Vec<Bytes>)> {
         let (mut times, mut producers) = (Vec::new(), Vec::new());
         let (mut partitions, mut payload, mut bytes) = (Vec::new(), Vec::new(), 0);
         let turns = self.due.borrow().len();
@@ -220,29 +266,23 @@ impl FollowerConnection {
                 fetch.end();
                 continue;
             }
-            let request = ReadRequest {
-                offset,
-                end_offset: log.log_end_offset(),
-                max_bytes: max_bytes.saturating_sub(bytes),
-                min_one_batch: bytes == 0,
-                include_empty_batches: true,
+            let room = max_bytes.saturating_sub(bytes);
+            let Some(mut slice) = fetch.read(store, room, false).await else {
+                continue;
             };
-            let slice: Slice = match log.plan_read(request) {
-                ReadPlan::Cached(slice) => slice,
-                ReadPlan::OnDisk { .. } => match store.read(log, request).await {
-                    Ok(slice) if !fetch.is_ended.get() => slice,
-                    // The repair wakes the followers when it ends.
-                    Err(ReadError::Damaged(_)) => continue,
-                    outcome => {
-                        if let Err(ReadError::Unavailable(_)) = outcome {
-                            sleep(RETRY_AFTER).await;
-                        }
-                        fetch.wake();
-                        continue;
-                    }
-                },
-            };
-            if slice.bytes == 0 && offset < request.end_offset {
+            let is_behind = |offset| offset < log.log_end_offset();
+            if slice.bytes == 0 && bytes == 0 && is_behind(offset) {
+                // The next batch is larger than a packet.
+                let needed = fetch.memory_for_one_batch();
+                let reserved = async { Ok(memory.budget().reserve(needed).await) };
+                *memory = self.unless_closed(reserved).await?;
+                let Some(one_batch) = fetch.read(store, 0, true).await else {
+                    memory.resize(0);
+                    continue;
+                };
+                slice = one_batch;
+            }
+            if slice.bytes == 0 && is_behind(offset) {
                 if !fetch.is_due.replace(true) {
                     self.due.borrow_mut().push_front(fetch);
                 }
@@ -272,19 +312,18 @@ impl FollowerConnection {
             payload.extend(slice.parts);
             bytes += slice.bytes;
             fetch.offset.set(slice.next_offset);
-            if slice.next_offset < request.end_offset {
+            if is_behind(slice.next_offset) {
                 fetch.wake();
             }
         }
         let times = Some(times).filter(|it| !it.is_empty());
         let producers = Some(producers).filter(|it| !it.is_empty());
-        (
-            ReplicaFetchResponseT {
-                partitions,
-                times,
-                producers,
-            },
-            payload,
-        )
+        memory.resize(bytes);
+        let packet = ReplicaFetchResponseT {
+            partitions,
+            times,
+            producers,
+        };
+        Ok((packet, payload))
     }
 }

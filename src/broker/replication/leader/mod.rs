@@ -135,7 +135,9 @@ impl ReplicaFetchServer {
                 .budget
                 .packet_bytes()
                 .min((rate() / THROTTLED_PACKETS_PER_SECOND) as usize);
-            let (packet, payload) = connection.build_response(store, max_bytes).await;
+            let mut memory = self.context.pools.to_followers.overdraw(0);
+            let (packet, payload) =
+                (connection.build_response(store, max_bytes, &mut memory)).await?;
             let bytes: usize = payload.iter().map(Bytes::len).sum();
             if !packet.partitions.is_empty() {
                 connection
@@ -146,6 +148,7 @@ impl ReplicaFetchServer {
                 self.context.metrics.borrow_mut().replication_sent_bytes += bytes as u64;
                 self.context.metrics.borrow_mut().replication_packets += 1;
             }
+            drop(memory);
             if connection.connection_kind == ConnectionKind::Throttled {
                 let throttled = async {
                     self.context

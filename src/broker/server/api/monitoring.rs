@@ -91,7 +91,7 @@ impl Handler for DescribeTrafficRequest {
 
     async fn handle(self, context: &RequestContext) -> Self::Response {
         // A report is as large as the node's list of replicas, so only a few are built at once.
-        let _permit = context.shard().pools.large_replies.reserve(1).await;
+        let _permit = context.shard().large_replies.reserve(1).await;
         let report = TrafficReport::of_node(&context.shard().node.shards).await;
         let (report, image) = (report.unwrap_or_default(), context.shard().image());
         let name_of = visible_topic_names(context, &image);

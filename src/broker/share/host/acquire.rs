@@ -95,8 +95,7 @@ impl SharePartitionHost {
     }
 
     fn has_memory_to_send(&self) -> bool {
-        let pool = &self.context.pools.fetches;
-        pool.available() > pool.capacity() / 2
+        (self.context.pools.fetches).has_room(2 * self.context.node.memory.largest_read())
     }
 
     async fn prepare(&self, params: &ShareFetchParams, members: usize) -> Result<Charge, ApiError> {
@@ -123,7 +122,7 @@ impl SharePartitionHost {
     ) -> Acquisition {
         let mut params = params.clone();
         params.max_bytes = params.max_bytes.min(match self.has_memory_to_send() {
-            true => self.context.pools.fetches.capacity() / 8,
+            true => self.context.node.memory.largest_read() / 2,
             false => LOW_MEMORY_BYTES,
         });
         self.change(|state, now_ms, settings| {
@@ -141,7 +140,7 @@ impl SharePartitionHost {
                     cache.forget_batch(offsets.start);
                 }
             }
-            if self.context.pools.queues.available() == 0 {
+            if !self.context.pools.queues.has_room(1) {
                 cache.forget_batches();
             }
             charge.resize(picked.records.len());

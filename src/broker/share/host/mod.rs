@@ -52,6 +52,7 @@ pub(super) struct SharePartitionHost {
     state: RefCell<SharePartition>,
     cache: RefCell<RecordCache>,
     charge: RefCell<Charge>,
+    _own_memory: Charge,
     /// In order of arrival. Some may already have been answered by other share partitions.
     delayed_fetches: RefCell<VecDeque<(ShareFetchParams, CompletionClaim)>>,
     reading: Gate,
@@ -102,7 +103,8 @@ impl SharePartitionHost {
             changed: Signal::default(),
             state: RefCell::default(),
             cache: RefCell::default(),
-            charge: RefCell::new(context.pools.queues.overdraw(HOST_BYTES)),
+            _own_memory: context.pools.share_partitions.overdraw(HOST_BYTES),
+            charge: RefCell::new(context.pools.queues.overdraw(0)),
             delayed_fetches: RefCell::default(),
             reading: Gate::default(),
             last_wanted: Cell::new(now()),
@@ -229,7 +231,7 @@ impl SharePartitionHost {
     }
 
     fn account_memory(&self) {
-        let bytes = HOST_BYTES + self.state.borrow().held_bytes() + self.cache.borrow().bytes();
+        let bytes = self.state.borrow().held_bytes() + self.cache.borrow().bytes();
         self.charge.borrow_mut().resize(bytes);
     }
 

@@ -88,13 +88,11 @@ impl GroupUpdate<'_> {
             .filter_map(|member| self.group.classic_assignment(member))
             .map(Bytes::len)
             .sum();
-        if largest > limits::MEMBER_BYTES
-            || total > limits::WRITE_BYTES
-            || !self.has_room(total.saturating_sub(held))
-        {
-            self.rebalance();
-            return Err(ErrorCode::MESSAGE_TOO_LARGE.into());
-        }
+        let outcome = match largest > limits::MEMBER_BYTES || total > limits::WRITE_BYTES {
+            true => Err(ErrorCode::MESSAGE_TOO_LARGE.into()),
+            false => self.check_room(total.saturating_sub(held)),
+        };
+        outcome.inspect_err(|_| self.rebalance())?;
         for member in members {
             let assignment = given.get(&*member).copied().unwrap_or_default();
             if self

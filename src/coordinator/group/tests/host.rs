@@ -30,6 +30,7 @@ pub struct World {
     started: Instant,
     pub elapsed_ms: u64,
     pub clock: ClockCheck,
+    pub is_short: std::cell::Cell<bool>,
 }
 
 impl World {
@@ -41,6 +42,7 @@ impl World {
             settings: &self.settings,
             metadata: self,
             spare_bytes: self.memory_bytes.saturating_sub(held_bytes),
+            is_short: &self.is_short,
         }
     }
 
@@ -104,6 +106,7 @@ impl Host {
         let mut world = World {
             topics: BTreeMap::new(),
             names: BTreeMap::new(),
+            is_short: Default::default(),
             settings: layers.broker(),
             group_settings: layers.group(&Overrides::new()),
             memory_bytes: usize::MAX,

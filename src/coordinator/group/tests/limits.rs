@@ -96,8 +96,9 @@ fn a_flood_of_new_groups_is_refused_while_running_ones_carry_on_and_grow() {
         .collect();
     assert_eq!(
         (error_codes[0], error_codes[999]),
-        (ErrorCode::NONE, ErrorCode::INVALID_COMMIT_OFFSET_SIZE)
+        (ErrorCode::NONE, ErrorCode::COORDINATOR_NOT_AVAILABLE)
     );
+    assert!(host.world.is_short.get());
     let response = host.ask(ConsumerGroupHeartbeatRequest {
         group_id: "new".into(),
         ..enter("a", &["t"])
@@ -120,11 +121,11 @@ fn with_no_memory_to_spare_a_group_still_commits_and_rebalances() {
     assert_eq!(host.try_commit("a", 2, 0), ErrorCode::NONE);
     assert_eq!(
         host.try_commit("a", 2, 1),
-        ErrorCode::INVALID_COMMIT_OFFSET_SIZE
+        ErrorCode::COORDINATOR_NOT_AVAILABLE
     );
     assert_eq!(
         host.ask(enter("c", &["t"])).error_code,
-        ErrorCode::GROUP_MAX_SIZE_REACHED
+        ErrorCode::COORDINATOR_NOT_AVAILABLE
     );
     host.step(beat("a", -1));
     assert_eq!(host.step(beat("b", 3)), (4, Some(named("t", 0..4))));
@@ -152,7 +153,7 @@ fn a_group_stays_classic_if_its_partitions_would_not_fit_in_memory() {
     host.ask(sync(&a, 1, &[(&a, named("t", 0..2000))]));
     assert_eq!(
         host.ask(enter("b", &["t"])).error_code,
-        ErrorCode::GROUP_MAX_SIZE_REACHED
+        ErrorCode::COORDINATOR_NOT_AVAILABLE
     );
     assert_eq!(host.state(), "classic Stable");
 }

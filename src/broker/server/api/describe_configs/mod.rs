@@ -76,7 +76,7 @@ impl Handler for DescribeConfigsRequest {
                     "The response has outgrown the broker's memory for requests: ask for fewer resources at once.",
                 )
             };
-            let is_affordable = results.is_empty() || pool.used() < 2 * pool.capacity();
+            let is_affordable = results.is_empty() || pool.borrowed_by_node() < pool.capacity();
             let mut settings = if is_affordable {
                 settings_of(&context.connection.server, &image, &resource)
             } else {

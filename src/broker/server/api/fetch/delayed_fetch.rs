@@ -120,7 +120,8 @@ impl<'a> DelayedFetch<'a> {
         self.has_waited = false;
         // The shard that was not waited for does not subscribe if it has too little, so it is read again at once.
         let mut pause = subscribing.map_or(REREAD_DELAY, |_| Duration::ZERO);
-        while !self.can_complete() && now() < deadline && !self.holds_wanted_memory() {
+        let yields_from = now() + CHECK_INTERVAL;
+        while !self.can_complete() && now() < deadline && !self.should_yield(yields_from) {
             self.has_waited = true;
             let woken = timeout_at(deadline.min(now() + CHECK_INTERVAL), self.next_wakeup()).await;
             if woken.is_some() && !self.can_complete() {
@@ -260,8 +261,11 @@ impl<'a> DelayedFetch<'a> {
         bytes >= self.limits.min_bytes || self.reads.iter().any(|read| read.result.is_full)
     }
 
-    fn holds_wanted_memory(&self) -> bool {
+    /// Whether to complete early, for others' sake. A fetch without records first waits until `from`, because its
+    /// consumer would come straight back.
+    fn should_yield(&self, from: Instant) -> bool {
         let mut charges = self.reads.iter().flat_map(|read| &read.result.charge);
-        self.context.holds_wanted_memory() || charges.any(|charge| charge.has_waiters())
+        charges.any(|charge| charge.has_waiters())
+            || (self.context.holds_wanted_memory() && now() >= from)
     }
 }

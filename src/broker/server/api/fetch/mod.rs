@@ -100,6 +100,9 @@ impl Handler for FetchRequest {
                 Ok(resumed) => resumed,
                 Err(code) => return self.error_response(version, &code.into()),
             };
+        // A session that cannot be kept still takes its memory until this fetch ends.
+        let _unkept = (session.memory.is_none())
+            .then(|| (context.shard().pools.polls).overdraw(session_cache::held_bytes(&session)));
         let max_bytes =
             self.max_bytes
                 .clamp(0, context.shard().image().settings.fetch_max_bytes) as usize;

@@ -104,11 +104,15 @@ impl FetchSessionCache {
     /// Unlike [`Budget::try_reserve`], it never exceeds the pool's capacity. It evicts the sessions
     /// of closed connections to make room.
     fn try_reserve(&self, pool: &Budget, amount: usize) -> Option<Charge> {
-        if amount > pool.available() {
+        if !pool.has_room(amount) {
             self.evict_disconnected(Duration::ZERO);
         }
-        (amount <= pool.available()).then(|| pool.overdraw(amount))
+        pool.has_room(amount).then(|| pool.overdraw(amount))
     }
+}
+
+pub(super) fn held_bytes(session: &FetchSession) -> usize {
+    (1 + session.partitions.len()) * PARTITION_BYTES
 }
 
 /// Takes a session from whichever shard has it. One with a fetch in progress is not found.
@@ -164,9 +168,14 @@ pub(super) async fn resume(
         session.authorize(connection);
     }
 
-    session.memory = None;
-    let bytes = (1 + session.partitions.len()) * PARTITION_BYTES;
-    session.memory = cache.try_reserve(&server.shard.pools.sessions, bytes);
+    let (pool, bytes) = (&server.shard.pools.sessions, held_bytes(&session));
+    session.memory.take_if(|it| it.bytes() != bytes);
+    if session.memory.is_none() {
+        session.memory = cache.try_reserve(pool, bytes);
+    }
+    if session.memory.is_none() {
+        pool.note_shortage();
+    }
     if let Some(code) = error {
         store(connection, session);
         return Err(code);

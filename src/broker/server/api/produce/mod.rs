@@ -102,10 +102,15 @@ impl Handler<DelayedProduce> for ProduceRequest {
                 let records = partition.records.take().unwrap_or_default();
                 let (position, name) =
                     (appends.len(), (&*data.name, data.topic_id, partition.index));
+                let inflation = match validator.inflation_bytes(&records) {
+                    0 => None,
+                    bytes => Some(shard.pools.inflation.reserve(bytes).await),
+                };
                 appends.push(
                     acks.clone()
                         .and_then(|_| validator.prepare_append(position, name, topic, &records)),
                 );
+                drop(inflation);
                 if validator.is_clock_check_due() {
                     yield_if_due().await;
                 }

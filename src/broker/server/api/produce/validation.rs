@@ -24,6 +24,12 @@ const INFLATION: usize = 64;
 const CLOCK_CHECK_WEIGHT: usize = 64 << 10;
 const BATCH_WEIGHT: usize = 1 << 10;
 
+/// Reads only the codec of a batch that is not compressed.
+fn inflation_bytes(records: &[u8]) -> usize {
+    let codec = BatchHeader::peek_compression(records);
+    codec.map_or(0, |codec| codec.inflation_bytes(&records[HEADER_BYTES..]))
+}
+
 pub(super) struct Validator<'a> {
     context: &'a RequestContext,
     now_ms: Timestamp,
@@ -46,6 +52,12 @@ impl<'a> Validator<'a> {
 
     pub fn is_clock_check_due(&mut self) -> bool {
         self.weight >= CLOCK_CHECK_WEIGHT && std::mem::take(&mut self.weight) > 0
+    }
+
+    /// What to reserve for validating the batch. It is nothing for one that is refused as too large to inflate.
+    pub fn inflation_bytes(&self, records: &[u8]) -> usize {
+        let bytes = inflation_bytes(records);
+        bytes * usize::from(bytes <= self.context.shard().node.memory.largest_inflation())
     }
 
     pub fn into_record_errors(self) -> RequestRecordErrors {
@@ -91,6 +103,16 @@ impl<'a> Validator<'a> {
             .filter(|_| records.len() <= HEADER_BYTES)
         {
             return Err(ApiError::new(ErrorCode::MESSAGE_TOO_LARGE, oversize));
+        }
+        let (bytes, limit) = (
+            inflation_bytes(records),
+            shard.node.memory.largest_inflation(),
+        );
+        if bytes > limit {
+            let problem = format!(
+                "a block of the batch inflates to {bytes} bytes, but the broker's --memory allows {limit}"
+            );
+            return Err(ApiError::new(ErrorCode::MESSAGE_TOO_LARGE, problem));
         }
         let batch = self.validate(topic, records).map_err(|error| {
             if let BatchError::Records(errors) = &error {

@@ -70,9 +70,9 @@ pub async fn send(context: &RequestContext, call: Call) -> Reply {
     );
     let _permit = match may_get_large_reply(&call.request) {
         true => {
-            let permit = shard.pools.large_replies.reserve(1).await;
+            let permit = shard.large_replies.reserve(1).await;
             // Wait while earlier large replies have overdrawn the pool.
-            drop(shard.pools.inquiries.reserve(0).await);
+            drop(shard.pools.inquiries.reserve(1).await);
             Some(permit)
         }
         false => None,

@@ -124,12 +124,14 @@ impl DelayedShareFetch<'_> {
             let message = ShareMessage::DelayFetch(self.params.clone(), keys, waiting.0.clone());
             shard.send(owner, Message::Share(message));
         }
-        while now() < deadline && !self.context.holds_wanted_memory() {
+        while now() < deadline {
             if let Some(found) =
                 timeout_at(deadline.min(now() + CHECK_INTERVAL), &mut awaited).await
             {
                 self.results = found.unwrap_or_default();
                 return;
+            } else if self.context.holds_wanted_memory() {
+                break;
             }
         }
         // A share partition may have taken the claim just before the timeout. Its records are then
