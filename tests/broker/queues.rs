@@ -245,7 +245,7 @@ fn a_stuck_key_hides_what_lies_past_the_look_ahead_until_it_moves() {
 
 #[test]
 fn key_order_holds_when_the_records_do_not_fit_in_memory() {
-    let broker = queue(&["--memory=32MiB"], 1, &[("share.ordering", "key")]);
+    let broker = queue(&["--memory=16MiB"], 1, &[("share.ordering", "key")]);
     let (mut random, mut expected) = (fastrand::Rng::with_seed(1), BTreeMap::<_, Vec<i64>>::new());
     for first in (0..2000).step_by(50) {
         let keys: Vec<u32> = (0..50).map(|_| random.u32(..40)).collect();

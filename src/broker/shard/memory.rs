@@ -9,7 +9,7 @@ pub const MIN_SHARD_BYTES: usize = 8 << 20;
 /// From this much `--memory` on, resident memory is held to it.
 const LEAST_PROMISED_BYTES: usize = 64 << 20;
 /// What no pool accounts for: the program, and each shard's ring, stack and buffers.
-const PROGRAM_BYTES: usize = 20 << 20;
+const PROGRAM_BYTES: usize = 24 << 20;
 const THREAD_BYTES: usize = 1 << 20;
 /// A replica that is written to takes about a sixth of this, and needs room in the cache besides.
 pub const MEMORY_PER_REPLICA: usize = 48 << 10;

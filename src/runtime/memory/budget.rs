@@ -159,7 +159,9 @@ impl Budget {
 
     /// For a cache: the most that it should hold now. If it `wants_more`, that may be one step more than it has.
     pub fn cache_allowance(&self, wants_more: bool) -> usize {
-        self.0.reserve + self.ledger().cache_loan(self, wants_more)
+        let resident = self.ledger().limits.resident;
+        let may_grow = wants_more && resident.is_none_or(resident::has_room_for_cache);
+        self.0.reserve + self.ledger().cache_loan(self, may_grow)
     }
 
     /// For a cache: gets a message when [`Self::cache_allowance`] may have fallen.

@@ -1,13 +1,14 @@
 //! Lends the node's memory to pools, and decides who gets it while it is short.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use super::account::Balance;
 use super::budget::Pool;
+use super::resident::Pressure;
 use super::waiters::{Head, Turn, Waiters};
 use super::{Account, Budget, Charge, Class, MemoryLimits, Terms};
 use crate::{Inbox, ReplyTo, Sender, inbox, now};
@@ -27,6 +28,7 @@ pub(super) struct Ledger {
     /// By [`Class`].
     borrowed: [AtomicUsize; 4],
     state_above_floors: AtomicUsize,
+    is_critical: AtomicBool,
     books: Mutex<Books>,
 }
 
@@ -63,6 +65,7 @@ impl Ledger {
             reserves: AtomicUsize::new(0),
             borrowed: Default::default(),
             state_above_floors: AtomicUsize::new(0),
+            is_critical: AtomicBool::new(false),
             books: Mutex::default(),
         }
     }
@@ -133,8 +136,9 @@ impl Ledger {
                 .saturating_sub(self.borrowed_by(Class::Transit))
                 .min(self.free().max(0) as usize),
             Class::State => {
+                let shared = self.limits.state * usize::from(!self.is_critical.load(SeqCst));
                 account.terms.floor.saturating_sub(account.borrowed())
-                    + (self.limits.state).saturating_sub(self.state_above_floors.load(SeqCst))
+                    + shared.saturating_sub(self.state_above_floors.load(SeqCst))
             }
             Class::Cache | Class::Fixed => 0,
         }
@@ -380,9 +384,10 @@ impl Ledger {
         loan.min(share)
     }
 
-    pub fn review(&self, untracked: usize) {
+    pub fn review(&self, pressure: Pressure) {
         self.transact(|books| {
-            books.untracked = untracked;
+            books.untracked = pressure.untracked;
+            self.is_critical.store(pressure.is_critical, SeqCst);
             self.take_back_all_unused(books);
         });
     }

@@ -7,7 +7,7 @@ use super::MemoryLimits;
 use crate::host::resident_bytes;
 
 const INTERVAL: Duration = Duration::from_millis(500);
-/// The interval while resident memory is above three quarters of its limit.
+/// The interval while resident memory is above three quarters of its limit, or rises fast.
 const SHORT_INTERVAL: Duration = Duration::from_millis(25);
 /// At each check with room to spare, one part in this many of the limit goes back to the caches.
 const RECOVERY_DIVISOR: usize = 256;
@@ -22,8 +22,23 @@ pub(super) fn make_room(limit: usize, bytes: usize) -> usize {
     resident_bytes()
 }
 
+/// Whether a cache may grow. Its chunks take more than they are charged, by as much as the allocator is fragmented.
+pub(super) fn has_room_for_cache(limit: usize) -> bool {
+    resident_bytes() < limit - limit / 8
+}
+
+/// What the watch asks of the pools.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Pressure {
+    /// What the caches are to do without.
+    pub untracked: usize,
+    /// Resident memory is well past its limit, so state must stop growing.
+    pub is_critical: bool,
+}
+
 pub(super) struct Watch {
     limits: MemoryLimits,
+    resident: usize,
     is_near_limit: bool,
     untracked: usize,
 }
@@ -32,6 +47,7 @@ impl Watch {
     pub fn new(limits: MemoryLimits) -> Self {
         Self {
             limits,
+            resident: 0,
             is_near_limit: false,
             untracked: 0,
         }
@@ -44,18 +60,21 @@ impl Watch {
         }
     }
 
-    /// Returns how much the caches are to do without.
-    pub fn check(&mut self) -> usize {
+    pub fn check(&mut self) -> Pressure {
         let Some(limit) = self.limits.resident else {
-            return 0;
+            return Pressure::default();
         };
         let resident = make_room(limit, 0);
-        self.is_near_limit = resident > limit / 4 * 3;
+        let before = std::mem::replace(&mut self.resident, resident);
+        self.is_near_limit = resident > limit / 4 * 3 || resident > before + limit / 64;
         if resident > limit {
             self.untracked = (self.untracked + resident - limit).min(self.limits.total);
         } else if resident < limit - limit / 16 {
             self.untracked = self.untracked.saturating_sub(limit / RECOVERY_DIVISOR);
         }
-        self.untracked
+        Pressure {
+            untracked: self.untracked,
+            is_critical: resident > limit + limit / 8,
+        }
     }
 }
