@@ -128,3 +128,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The cluster port still admits nodes without TLS or the current secret. Do the change's last step; see docs/security.md.
+      - alert: RinglaneMemoryShort
+        expr: sum by (instance, pool) (rate(ringlane_memory_shortages_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Work is refused or waits because this pool has no more room. Raise --memory; see docs/operations.md.
