@@ -5,6 +5,7 @@ mod error;
 mod header;
 mod marker;
 mod owned_record;
+mod record_stream;
 mod records;
 mod validate;
 
@@ -14,6 +15,7 @@ pub use error::{BatchError, RecordError, RecordErrors};
 pub use header::{BatchHeader, HEADER_BYTES, checksum_matches, sequence_after};
 pub use marker::{Marker, Serial};
 pub use owned_record::{OwnedRecord, build_batches};
+pub use record_stream::{RecordOutline, RecordStream};
 pub use records::{Header, Headers, Record, RecordReader};
 pub use validate::{Rules, validate};
 
@@ -57,6 +59,11 @@ impl Batch {
 
     pub fn records(&self) -> Result<RecordReader<'_>, BatchError> {
         RecordReader::new(self)
+    }
+
+    /// As [`Self::records`], but never holds a whole record.
+    pub fn record_stream(&self) -> Result<RecordStream, BatchError> {
+        RecordStream::new(self)
     }
 
     /// Copies the header and the body together.
