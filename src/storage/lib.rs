@@ -9,7 +9,8 @@
 //! | `store` | Wires the parts together. The table of logs, the cache, open files and disk space. |
 //! | `log` | One log in memory: segments, indexes, the leader epoch cache and append times. |
 //! | `write` | Appends, truncation, retention, the committer, write-behind, file removal and checkpoints. |
-//! | `read` | Fetches, lookups by timestamp, and the aborted transaction index. |
+//! | `read` | Fetches and lookups by timestamp. |
+//! | `txn_index` | Each segment's index of aborted transactions. |
 //! | `journal` | The write-ahead journal and its entries. |
 //! | `producer_state` | Idempotent producers and transactions. |
 //! | `compaction` | The log cleaner. |
@@ -34,10 +35,12 @@ mod store;
 #[cfg(test)]
 mod tests;
 mod throttle;
+mod txn_index;
 mod verify;
 mod write;
 
 pub use compaction::checkpoint::CleanerResult;
+pub use compaction::scratch::ScratchError;
 pub use compaction::{CleanerConfig, CompactError};
 pub use data_dir::{DataDir, Manifest, ORIGIN_FILE, StoreLocation, make_directory};
 pub use error::{OpenError, ReadError, halt, is_transient, retry_transient, wait_or_halt};
@@ -47,7 +50,7 @@ pub use log::Log;
 pub use log::cleaner_pause::CleanerPause;
 pub use log::contents::Generation;
 pub use log::filler::filler;
-pub use log::producer_tracker::ProducerTracker;
+pub use log::producer_tracker::{ProducerTracker, SettledTxns};
 pub use log::segment_info::SegmentInfo;
 pub use position::FilePosition;
 pub use producer_state::{AppendCheck, ProducerState, ProducerSummary, Verification};

@@ -1,5 +1,7 @@
 //! What a log remembers of past cleaner passes: Kafka's cleaner offset checkpoint, and when tombstones may expire.
 
+use std::ops::Range;
+
 use ringlane_protocol::{Offset, Timestamp};
 use ringlane_schema::storage as stored;
 
@@ -18,6 +20,10 @@ pub(crate) struct TombstoneRange {
 }
 
 impl TombstoneRange {
+    /// In place of a time: some older record may be left, and would bring its key back if its tombstone expired. No
+    /// later tombstone expires either, so only a log's last range can be pinned.
+    pub const PINNED: Timestamp = Timestamp::MAX;
+
     pub fn from_stored(stored: &stored::TombstonesT) -> Self {
         Self {
             from: Offset(stored.from),
@@ -69,7 +75,7 @@ impl CleanerResult {
 
 #[derive(Default)]
 pub(crate) struct CleanerCheckpoint {
-    /// No two records before this offset have the same key.
+    /// No two records before this offset have the same key, unless a batch could not be rewritten.
     first_dirty_offset: Offset,
     /// The ranges of the tombstones before the first dirty offset, oldest first.
     tombstones: Vec<TombstoneRange>,
@@ -91,12 +97,21 @@ impl CleanerCheckpoint {
         &self.tombstones
     }
 
+    pub fn pinned_tombstones(&self) -> Option<Range<Offset>> {
+        let last = self.tombstones.last()?;
+        (last.since == TombstoneRange::PINNED).then_some(last.from..last.to)
+    }
+
     pub fn note(&mut self, pass: &CleanerResult) {
         self.first_dirty_offset = pass.first_dirty_offset;
         self.forget_before(pass.expired_before);
         let new = &pass.tombstones;
         match self.tombstones.last_mut() {
             _ if new.from == new.to => {}
+            // The pass has mapped the pinned tombstones again.
+            Some(last) if last.since == TombstoneRange::PINNED && new.from < last.to => {
+                *last = new.clone()
+            }
             Some(last) if last.since >= pass.joins_since => {
                 (last.to, last.since) = (new.to, new.since.max(last.since))
             }

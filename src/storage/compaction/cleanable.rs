@@ -90,7 +90,8 @@ impl<S: ProducerTracker> Log<S> {
         // counts from that pass too. Test:
         // `a_tombstone_stays_for_its_retention_after_the_pass_that_met_it_even_over_restarts`.
         let has_expired = |range: &&TombstoneRange| {
-            now.saturating_since(range.since) >= config.delete_retention_ms
+            range.since != TombstoneRange::PINNED
+                && now.saturating_since(range.since) >= config.delete_retention_ms
                 && range.to <= expires_below
         };
         let last = tombstones.iter().take_while(has_expired).last();

@@ -60,8 +60,11 @@ impl<'a, S: ProducerTracker> CleanedSegment<'a, S> {
             .seal(&self.group.first, &self.group.last)
             .await?;
         self.pass.check_log()?;
+        let (offsets, generation) = (self.segment.offsets(), self.pass.generation);
         self.segment.commit()?;
-        self.pass.store.until_durable().await;
+        let CleanerPass { store, log, .. } = self.pass;
+        store.until_durable().await;
+        store.index_cleaned(log, generation, offsets).await;
         Ok(())
     }
 

@@ -1,126 +1,118 @@
 //! Decides which records of a batch the log cleaner keeps, and builds the batch that holds only those.
 
-use ringlane_protocol::batch::{Batch, BatchError, BatchHeader, Record};
-use ringlane_protocol::compression::Deflater;
+use ringlane_protocol::batch::{Batch, BatchError, BatchHeader};
 use ringlane_protocol::{Offset, Timestamp};
-use ringlane_runtime::yield_if_due;
 
-use crate::compaction::offset_map::OffsetMap;
+use crate::compaction::CompactError;
+use crate::compaction::keys::KeyHasher;
+use crate::compaction::recompress::{KeptRecords, recompress};
+use crate::compaction::superseded::Superseded;
 use crate::compaction::transactions::BatchRetention;
+use crate::log::producer_tracker::ProducerTracker;
 
-/// This many bytes are compressed between two chances for other tasks to run.
-const PIECE_BYTES: usize = 32 << 10;
-
-pub(super) struct RecordFilter {
-    pub keys: OffsetMap,
+/// Takes batches in ascending order. A clone goes on from the same place by itself.
+pub(super) struct RecordFilter<'a, S> {
+    pub hasher: KeyHasher,
+    pub superseded: Superseded<'a, S>,
     pub start_offset: Offset,
     /// Tombstones before this offset are removed.
     pub expired_before: Offset,
 }
 
+impl<S> Clone for RecordFilter<'_, S> {
+    fn clone(&self) -> Self {
+        Self {
+            superseded: self.superseded.clone(),
+            ..*self
+        }
+    }
+}
+
+#[derive(Default)]
 pub(super) struct FilteredBatch {
-    /// Whether each record of the batch is kept.
-    stays: Vec<bool>,
-    kept: usize,
-    kept_bytes: usize,
+    kept: KeptRecords,
+    kept_count: i32,
+    dropped_count: i32,
     dropped_bytes: usize,
     max_timestamp: Option<Timestamp>,
 }
 
-impl RecordFilter {
+impl<S: ProducerTracker> RecordFilter<'_, S> {
     pub async fn filter_batch(
-        &self,
+        &mut self,
         batch: &Batch,
         retention: BatchRetention,
-    ) -> Result<FilteredBatch, BatchError> {
-        let mut filtered = FilteredBatch {
-            stays: Vec::new(),
-            kept: 0,
-            kept_bytes: 0,
-            dropped_bytes: 0,
-            max_timestamp: None,
-        };
-        let mut records = batch.records()?;
-        while let Some(record) = records.next_record()? {
-            let stays = match retention {
-                BatchRetention::Keep => true,
-                BatchRetention::Discard => false,
-                BatchRetention::ByKey => self.keeps(&record),
-            };
-            filtered.stays.push(stays);
-            if stays {
-                filtered.kept += 1;
-                filtered.kept_bytes += record.raw.len();
-                filtered.max_timestamp = filtered.max_timestamp.max(record.timestamp());
-            } else {
-                filtered.dropped_bytes += record.raw.len();
+    ) -> Result<FilteredBatch, CompactError> {
+        let mut filtered = FilteredBatch::default();
+        match retention {
+            BatchRetention::Keep => filtered.kept_count = batch.header.record_count,
+            BatchRetention::Discard => {
+                filtered.dropped_count = batch.header.record_count;
+                filtered.dropped_bytes = batch.body.len();
             }
-            yield_if_due().await;
+            BatchRetention::ByKey => self.filter_records(batch, &mut filtered).await?,
         }
         Ok(filtered)
     }
 
-    /// A record without a key, from before the topic was compacted, goes as it does in Kafka.
-    fn keeps(&self, record: &Record) -> bool {
-        let has_expired = record.value.is_none() && record.offset() < self.expired_before;
-        let is_latest = |key| !self.keys.has_later(key, record.offset());
-        record.offset() >= self.start_offset && !has_expired && record.key.is_some_and(is_latest)
+    async fn filter_records(
+        &mut self,
+        batch: &Batch,
+        filtered: &mut FilteredBatch,
+    ) -> Result<(), CompactError> {
+        let mut records = batch.record_stream()?;
+        while !records.is_finished() {
+            let (record, key) = self.hasher.read(&mut records).await?;
+            let has_expired = !record.has_value && record.offset < self.expired_before;
+            // A record without a key, from before the topic was compacted, goes as it does in Kafka.
+            let stays = record.has_key
+                && record.offset >= self.start_offset
+                && !has_expired
+                && !self.superseded.contains(key, record.offset).await?;
+            if stays {
+                let index = filtered.kept_count + filtered.dropped_count;
+                filtered.kept.insert(index as usize, record.bytes);
+                filtered.kept_count += 1;
+                filtered.max_timestamp = filtered.max_timestamp.max(record.timestamp);
+            } else {
+                filtered.dropped_count += 1;
+                filtered.dropped_bytes += record.bytes;
+            }
+        }
+        Ok(())
     }
 }
 
 impl FilteredBatch {
     pub fn is_empty(&self) -> bool {
-        self.kept == 0
+        self.kept_count == 0
     }
 
     pub fn is_unchanged(&self) -> bool {
-        self.kept == self.stays.len()
+        self.dropped_count == 0
     }
 
     pub fn dropped_share(&self) -> f64 {
-        self.dropped_bytes as f64 / (self.kept_bytes + self.dropped_bytes).max(1) as f64
+        self.dropped_bytes as f64 / (self.kept.bytes() + self.dropped_bytes).max(1) as f64
     }
 
-    /// The batch keeps its offsets, its producer and, unless it is emptied, its codec.
-    pub async fn apply(self, mut batch: Batch) -> Result<Batch, BatchError> {
+    /// The batch keeps its offsets, its producer and, unless it is emptied, its codec. `None` if it would grow too
+    /// much.
+    pub async fn apply(self, original: &Batch) -> Result<Option<Batch>, BatchError> {
+        let mut batch = original.clone();
         if self.is_unchanged() {
-            return Ok(batch);
-        }
-        if self.is_empty() {
+            return Ok(Some(batch));
+        } else if self.is_empty() {
             batch.header.attributes &= !BatchHeader::COMPRESSION_MASK;
+            batch.body = Default::default();
+        } else if let Some(body) = recompress(original, &self.kept).await? {
+            batch.body = body.into();
+        } else {
+            return Ok(None);
         }
-        batch.body = match self.is_empty() {
-            true => Default::default(),
-            false => self.kept_records(&batch).await?.into(),
-        };
-        batch.header.record_count = self.kept as i32;
+        batch.header.record_count = self.kept_count;
         batch.header.max_timestamp = Timestamp::to_raw(self.max_timestamp);
         batch.seal();
-        Ok(batch)
-    }
-
-    async fn kept_records(&self, batch: &Batch) -> Result<Vec<u8>, BatchError> {
-        let (mut body, mut piece) = (Vec::new(), Vec::new());
-        let mut deflater = Deflater::new(batch.header.compression()?, self.kept_bytes, &mut body);
-        let (mut records, mut stays) = (batch.records()?, self.stays.iter());
-        while let Some(record) = records.next_record()? {
-            let kept = if stays.next() == Some(&true) {
-                record.raw
-            } else {
-                &[]
-            };
-            for part in kept.chunks(PIECE_BYTES) {
-                if piece.len() + part.len() > PIECE_BYTES {
-                    deflater.push(&piece);
-                    piece.clear();
-                    yield_if_due().await;
-                }
-                piece.extend_from_slice(part);
-            }
-            yield_if_due().await;
-        }
-        deflater.push(&piece);
-        deflater.finish();
-        Ok(body)
+        Ok(Some(batch))
     }
 }

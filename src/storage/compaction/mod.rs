@@ -1,33 +1,41 @@
 //! The log cleaner: it removes the records that a later record of the same key has replaced.
 //!
-//! A pass builds an offset map from the first dirty offset on, as far as memory allows. It then rewrites the
-//! segments up to there, and each new segment replaces old ones in one journal entry. Only after all of them does
-//! the first dirty offset move, and only a tombstone before it can expire. So a crash at any step loses work, but no
-//! record, and brings no deleted key back. Test:
+//! A pass finds the records that those from the first dirty offset on supersede. It then rewrites the segments, and
+//! each new segment replaces old ones in one journal entry. Only after all of them does the first dirty offset move,
+//! and only a tombstone before it can expire. So a crash at any step loses work, but no record, and brings no deleted
+//! key back. Test:
 //! `power_cuts_during_compaction_lose_no_latest_value_and_bring_no_key_back`.
 
 pub(crate) mod checkpoint;
 mod cleanable;
 mod cleaned_segment;
 mod filter;
+mod keys;
 mod offset_map;
 mod reader;
+mod recompress;
+pub(crate) mod scratch;
+mod sort;
+mod spill;
+mod superseded;
 mod transactions;
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::rc::Rc;
 
 use ringlane_protocol::Offset;
 use ringlane_protocol::batch::{BatchError, HEADER_BYTES};
-use ringlane_runtime::{BLOCK, Gate, yield_if_due};
+use ringlane_runtime::{BLOCK, Gate};
 
 use crate::clock::wall_time;
 use crate::compaction::checkpoint::{CleanerResult, TombstoneRange, start_of_step};
 use crate::compaction::cleaned_segment::CleanedSegment;
 use crate::compaction::filter::RecordFilter;
-use crate::compaction::offset_map::OffsetMap;
+use crate::compaction::keys::KeyHasher;
 use crate::compaction::reader::Batches;
-use crate::compaction::transactions::{BatchRetention, CleanedTransactions};
+use crate::compaction::scratch::ScratchError;
+use crate::compaction::transactions::CleanedTransactions;
 use crate::error::ReadError;
 use crate::journal::entry::Change;
 use crate::log::Log;
@@ -71,6 +79,8 @@ pub enum CompactError {
     Batch(#[from] BatchError),
     #[error(transparent)]
     Rewrite(#[from] RewriteError),
+    #[error(transparent)]
+    Scratch(#[from] ScratchError),
 }
 
 impl CompactError {
@@ -93,17 +103,23 @@ struct CleanerPass<'a, S> {
     log: &'a Rc<Log<S>>,
     config: CleanerConfig,
     io_bytes: usize,
+    /// The memory for the offset map, or for sorting.
+    table_bytes: usize,
+    hasher: KeyHasher,
     generation: Generation,
     /// No tombstone or marker from this offset on expires.
     expires_below: Offset,
+    /// A batch has kept records that should go, because it would have grown too much without them.
+    has_left_records: Cell<bool>,
 }
 
 impl<S: ProducerTracker> Store<S> {
     /// Runs one cleaner pass, if [`Log::compaction_priority`] calls for one, and returns its result. A store runs one
     /// pass at a time.
     ///
-    /// No record at or after `last_stable_offset` is removed, or causes another to be. Besides `memory_bytes` the
-    /// pass holds one batch, as read and as rewritten, and one decompressed record.
+    /// No record at or after `last_stable_offset` is removed, or causes another to be. Besides `memory_bytes`, or
+    /// 160 KiB if that is more, the pass holds one batch as read and as rewritten, and its codec's working memory. A
+    /// rewritten batch takes at most about twice the size of the original and 1 MiB.
     pub async fn compact(
         &self,
         log: &Rc<Log<S>>,
@@ -117,16 +133,19 @@ impl<S: ProducerTracker> Store<S> {
         } else if config.trusts_clock {
             self.roll_at_age(log, config.max_lag_ms, wall_time());
         }
+        let io_bytes = (memory_bytes / 16).clamp(BLOCK, MAX_IO_BYTES);
         let pass = CleanerPass {
             store: self,
             log,
             config,
-            io_bytes: (memory_bytes / 16).clamp(BLOCK, MAX_IO_BYTES),
+            io_bytes,
+            table_bytes: memory_bytes.saturating_sub(4 * io_bytes),
+            hasher: KeyHasher::random(),
             generation: log.generation(),
             expires_below: log.expires_below(config, wall_time()),
+            has_left_records: Cell::new(false),
         };
-        let table_bytes = memory_bytes.saturating_sub(4 * pass.io_bytes);
-        match pass.run(last_stable_offset, table_bytes).await {
+        match pass.run(last_stable_offset).await {
             // The log was deleted or truncated during the pass. The next pass starts from what is left.
             Err(error) if error.is_log_changed() => Ok(None),
             outcome => outcome,
@@ -144,23 +163,28 @@ impl<S: ProducerTracker> CleanerPass<'_, S> {
         is_same.then_some(()).ok_or(ReadError::Gone)
     }
 
-    async fn run(
-        &self,
-        last_stable_offset: Offset,
-        table_bytes: usize,
-    ) -> Result<Option<CleanerResult>, CompactError> {
+    async fn run(&self, last_stable_offset: Offset) -> Result<Option<CleanerResult>, CompactError> {
         let cleanable = self
             .log
             .cleanable(self.config, last_stable_offset, wall_time());
         if cleanable.dirty.is_empty() && cleanable.expired.is_empty() {
             return Ok(None);
         }
-        let mut keys = OffsetMap::new(cleanable.dirty.clone(), table_bytes);
-        let (first_dirty_offset, tombstones) = self
-            .build_offset_map(&mut keys, cleanable.dirty.clone())
-            .await?;
+        let dirty = cleanable.dirty.clone();
+        // Pinned tombstones are mapped again, to find out whether the records that they supersede can go by now.
+        let pinned = self.log.contents().compaction.pinned_tombstones();
+        let pinned = pinned
+            .map(|it| it.start.max(self.log.log_start_offset())..it.end)
+            .filter(|it| !it.is_empty() && !dirty.is_empty());
+        let from = pinned.as_ref().map_or(dirty.start, |it| it.start);
+        let mapped = self.map_keys(from, dirty).await?;
+        let (first_dirty_offset, mut tombstones) = (mapped.offsets.end, mapped.tombstones.0);
+        if let Some(pinned) = pinned.filter(|it| it.start == mapped.offsets.start) {
+            tombstones = pinned.start..pinned.end.max(tombstones.end);
+        }
         let filter = RecordFilter {
-            keys,
+            hasher: self.hasher,
+            superseded: mapped.superseded,
             start_offset: self.log.log_start_offset(),
             expired_before: cleanable.expired.end,
         };
@@ -168,7 +192,7 @@ impl<S: ProducerTracker> CleanerPass<'_, S> {
             true => cleanable.expired.clone(),
             false => Offset::ZERO..first_dirty_offset,
         };
-        self.rewrite_all(&filter, range).await?;
+        self.rewrite_all(filter, range).await?;
 
         self.check_log()?;
         let now = wall_time().saturating_add(self.config.clock_error_ms);
@@ -178,7 +202,10 @@ impl<S: ProducerTracker> CleanerPass<'_, S> {
             tombstones: TombstoneRange {
                 from: tombstones.start,
                 to: tombstones.end,
-                since: now,
+                since: match self.has_left_records.get() {
+                    true => TombstoneRange::PINNED,
+                    false => now,
+                },
             },
             joins_since: start_of_step(now, self.config),
         };
@@ -192,43 +219,11 @@ impl<S: ProducerTracker> CleanerPass<'_, S> {
         Ok(Some(pass))
     }
 
-    /// Fills the offset map. Returns the offset at which the map ends, and a range that holds the tombstones in it.
-    async fn build_offset_map(
-        &self,
-        keys: &mut OffsetMap,
-        dirty: Range<Offset>,
-    ) -> Result<(Offset, Range<Offset>), CompactError> {
-        let (mut tombstones, mut transactions) =
-            (Offset::ZERO..Offset::ZERO, CleanedTransactions::default());
-        let mut batches = Batches::new(self, dirty.clone());
-        while let Some(batch) = batches.next().await? {
-            let retention = transactions.retention(self, &batch.header).await?;
-            let mut records = batch.records()?;
-            while retention == BatchRetention::ByKey
-                && let Some(record) = records.next_record()?
-            {
-                if let Some(key) = record.key.filter(|_| record.offset() >= dirty.start) {
-                    if !keys.try_insert(key, record.offset()) {
-                        return Ok((record.offset(), tombstones));
-                    }
-                    if record.value.is_none() {
-                        if tombstones.is_empty() {
-                            tombstones.start = record.offset();
-                        }
-                        tombstones.end = record.offset() + 1;
-                    }
-                }
-                yield_if_due().await;
-            }
-        }
-        Ok((dirty.end, tombstones))
-    }
-
     /// Cleans the segments in `range`. It goes on past those for which the disk has no room, since later ones may
     /// free some.
     async fn rewrite_all(
         &self,
-        filter: &RecordFilter,
+        mut filter: RecordFilter<'_, S>,
         mut range: Range<Offset>,
     ) -> Result<(), CompactError> {
         let mut outcome = Ok(());
@@ -238,10 +233,11 @@ impl<S: ProducerTracker> CleanerPass<'_, S> {
         };
         while let Some(group) = self.next_group(range.clone()) {
             self.check_log()?;
+            filter.superseded.skip_to(group.offsets().start).await?;
             // A failed group keeps batches that were not tracked, so the tracking is reset and later markers are
             // kept.
             match self
-                .rewrite(filter, &group, std::mem::take(&mut transactions))
+                .rewrite(filter.clone(), &group, std::mem::take(&mut transactions))
                 .await
             {
                 Ok(after) => transactions = after,
@@ -283,13 +279,13 @@ impl<S: ProducerTracker> CleanerPass<'_, S> {
 
     async fn rewrite(
         &self,
-        filter: &RecordFilter,
+        mut filter: RecordFilter<'_, S>,
         group: &SegmentGroup,
         mut transactions: CleanedTransactions,
     ) -> Result<CleanedTransactions, CompactError> {
         let mut unchanged = transactions.clone();
         if !self
-            .is_worth_rewriting(filter, group, &mut unchanged)
+            .is_worth_rewriting(filter.clone(), group, &mut unchanged)
             .await?
         {
             return Ok(unchanged);
@@ -303,7 +299,9 @@ impl<S: ProducerTracker> CleanerPass<'_, S> {
                 cleaned.skip(&batch.header).await?;
             } else {
                 transactions.note_kept(&batch.header);
-                cleaned.push(&filtered.apply(batch).await?).await?;
+                let rewritten = filtered.apply(&batch).await?;
+                self.has_left_records.update(|it| it || rewritten.is_none());
+                cleaned.push(&rewritten.unwrap_or(batch)).await?;
             }
         }
         cleaned.finish().await.map(|()| transactions)
@@ -313,7 +311,7 @@ impl<S: ProducerTracker> CleanerPass<'_, S> {
     /// running out of space while writing would take the last of the disk from producers.
     async fn is_worth_rewriting(
         &self,
-        filter: &RecordFilter,
+        mut filter: RecordFilter<'_, S>,
         group: &SegmentGroup,
         transactions: &mut CleanedTransactions,
     ) -> Result<bool, CompactError> {

@@ -1,7 +1,7 @@
 //! The mutable state of one log. Live changes and journal replay go through the same methods here, so both arrive at
 //! the same state.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use ringlane_protocol::batch::{BatchHeader, Marker};
 use ringlane_protocol::{Offset, Timestamp};
@@ -14,6 +14,7 @@ use crate::log::leader_epoch_cache::LeaderEpochCache;
 use crate::log::producer_tracker::ProducerTracker;
 use crate::log::segment::{Segment, SharedSegment};
 use crate::log::segment_info::SegmentInfo;
+use crate::txn_index::indexer::IndexerProgress;
 
 /// The time of an append.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +42,8 @@ impl Generation {
 pub(crate) struct Contents<S> {
     /// Never empty, and without a gap in offsets. The last is the active segment.
     segments: VecDeque<SharedSegment>,
+    /// The size of all segments but the active one.
+    sealed_bytes: u64,
     start_offset: Offset,
     end_offset: Offset,
     flushed_offset: Offset,
@@ -54,13 +57,20 @@ pub(crate) struct Contents<S> {
     last_truncation: u64,
     /// How many repairs have brought in batches that another replica compacted differently.
     recopies: u64,
+    /// How many times compaction or a repair has replaced segments.
+    replacements: u64,
     /// The index in the commit queue of an append that the next one may be merged into.
     pub open_append: Option<u64>,
     pub compaction: CleanerCheckpoint,
-    /// The segments that compaction or a repair is writing. Whoever removes one from this list owns its files.
-    pub drafts: Vec<SharedSegment>,
+    /// The segments that compaction or a repair is writing, by id. Whoever removes one from here owns its files.
+    pub drafts: BTreeMap<u64, SharedSegment>,
     pub damage: Damage,
     pub cursors: ReadCursors,
+    pub indexer: IndexerProgress,
+}
+
+fn bytes_of<'a>(segments: impl IntoIterator<Item = &'a SharedSegment>) -> u64 {
+    segments.into_iter().map(|it| it.borrow().info.bytes).sum()
 }
 
 impl<S: ProducerTracker> Contents<S> {
@@ -86,6 +96,7 @@ impl<S: ProducerTracker> Contents<S> {
             .back()
             .map_or(Offset::ZERO, |segment| segment.borrow().info.next_offset);
         Self {
+            sealed_bytes: bytes_of(segments.iter().rev().skip(1)),
             segments,
             start_offset,
             end_offset,
@@ -96,16 +107,22 @@ impl<S: ProducerTracker> Contents<S> {
             change,
             last_truncation: 0,
             recopies: 0,
+            replacements: 0,
             open_append: None,
             compaction: CleanerCheckpoint::default(),
-            drafts: Vec::new(),
+            drafts: BTreeMap::new(),
             damage: Damage::default(),
             cursors: ReadCursors::default(),
+            indexer: IndexerProgress::default(),
         }
     }
 
     pub fn segments(&self) -> &VecDeque<SharedSegment> {
         &self.segments
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.sealed_bytes + self.active().borrow().info.bytes
     }
 
     pub fn log_start_offset(&self) -> Offset {
@@ -133,6 +150,10 @@ impl<S: ProducerTracker> Contents<S> {
             last_truncation: self.last_truncation,
             recopies: self.recopies,
         }
+    }
+
+    pub fn replacements(&self) -> u64 {
+        self.replacements
     }
 
     pub fn active(&self) -> &SharedSegment {
@@ -216,6 +237,7 @@ impl<S: ProducerTracker> Contents<S> {
     pub fn roll(&mut self, id: u64) -> SharedSegment {
         let sealed = self.active().clone();
         sealed.borrow_mut().sealed = true;
+        self.sealed_bytes += sealed.borrow().info.bytes;
         self.segments
             .push_back(Segment::empty(id, self.end_offset).shared());
         sealed
@@ -235,7 +257,8 @@ impl<S: ProducerTracker> Contents<S> {
             .collect();
         let first_offset = self.segments[0].borrow().info.base_offset;
         self.epochs.truncate_from_start(first_offset);
-        self.damage.retain_segments(&self.segments);
+        self.sealed_bytes -= bytes_of(&removed);
+        self.damage.forget(&removed);
         removed
     }
 
@@ -250,23 +273,34 @@ impl<S: ProducerTracker> Contents<S> {
         let stays = |segment: &SharedSegment| {
             self.start_offset < end_offset && segment.borrow().info.next_offset <= end_offset
         };
-        let removed = self
-            .segments
-            .split_off(self.segments.partition_point(stays));
-        let added = kept.map(Segment::stored).into_iter();
-        let added = added.chain([Segment::empty(id, end_offset)]);
-        self.segments.extend(added.map(Segment::shared));
+        let staying = self.segments.partition_point(stays);
+        let old_bytes = self.size_bytes();
+        let removed: Vec<_> = self.segments.drain(staying..).collect();
+        self.sealed_bytes = old_bytes - bytes_of(&removed);
+        let mut gone = &removed[..];
+        if let Some(mut kept) = kept.map(Segment::stored) {
+            if let [whole, rest @ ..] = gone
+                && whole.borrow().info.id == kept.info.id
+            {
+                (kept.txn_index, gone) = (whole.borrow().txn_index.unchecked(), rest);
+            }
+            self.sealed_bytes += kept.info.bytes;
+            self.segments.push_back(kept.shared());
+        }
+        self.segments
+            .push_back(Segment::empty(id, end_offset).shared());
+        self.damage.forget(gone);
         self.start_offset = self.start_offset.min(end_offset);
         self.end_offset = end_offset;
         self.flushed_offset = self.flushed_offset.min(end_offset);
         self.epochs.truncate_from_end(end_offset);
         self.append_times.truncate(end_offset);
-        self.damage.retain_segments(&self.segments);
+        self.indexer.truncate(end_offset);
         self.producer_state.truncate(end_offset);
         self.compaction.truncate(end_offset);
         self.cursors.clear();
         self.last_truncation = id;
-        removed.into()
+        removed
     }
 
     /// Empties the log, starts an active segment at `start_offset`, and returns the old segments.
@@ -301,9 +335,16 @@ impl<S: ProducerTracker> Contents<S> {
                 .ok()
         };
         let (from, to) = (starting_at(base_offset)?, starting_at(next_offset)?);
-        let removed = self.segments.drain(from..to).collect();
-        self.segments.insert(from, segment);
-        self.damage.retain_segments(&self.segments);
+        if from >= to {
+            return None;
+        }
+        self.sealed_bytes += segment.borrow().info.bytes;
+        self.replacements += 1;
+        // Swapped in place, so that the other segments move only if several are merged.
+        let mut removed = vec![std::mem::replace(&mut self.segments[from], segment)];
+        removed.extend(self.segments.drain(from + 1..to));
+        self.sealed_bytes -= bytes_of(&removed);
+        self.damage.forget(&removed);
         Some(removed)
     }
 }

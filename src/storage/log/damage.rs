@@ -3,7 +3,7 @@
 //! A log that has other replicas goes on serving its other segments while [`Repair`](crate::Repair) replaces these.
 //! A log without other replicas goes offline when a reader or a writer meets the damage.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use ringlane_protocol::{Offset, TopicIdPartition};
@@ -11,11 +11,13 @@ use ringlane_protocol::{Offset, TopicIdPartition};
 use crate::log::Log;
 use crate::log::producer_tracker::ProducerTracker;
 use crate::log::segment::SharedSegment;
+use crate::log::segment_info::SegmentInfo;
 
 #[derive(Default)]
 pub(crate) struct Damage {
     /// By segment id.
     segments: BTreeMap<u64, SegmentDamage>,
+    last_problem: String,
 }
 
 struct SegmentDamage {
@@ -47,9 +49,10 @@ impl Damage {
     }
 
     /// Forgets the damage of segments that have left the log.
-    pub fn retain_segments(&mut self, segments: &VecDeque<SharedSegment>) {
-        self.segments
-            .retain(|&id, _| segments.iter().any(|it| it.borrow().info.id == id));
+    pub fn forget(&mut self, removed: &[SharedSegment]) {
+        for segment in removed {
+            self.remove(segment.borrow().info.id);
+        }
     }
 }
 
@@ -77,31 +80,31 @@ impl<S: ProducerTracker> Log<S> {
     /// Marks every segment as damaged, for a problem that may affect any of them.
     pub fn report_damage(&self, problem: &str) {
         let stored = self.segments().into_iter();
-        stored.for_each(|segment| self.report_segment_damage(segment.id, problem));
+        stored.for_each(|segment| self.report_segment_damage(&segment, problem));
     }
 
-    pub(crate) fn report_segment_damage(&self, id: u64, problem: &str) {
-        self.note_damage(id, problem, true);
+    pub(crate) fn report_segment_damage(&self, segment: &SegmentInfo, problem: &str) {
+        self.note_damage(segment, problem, true);
     }
 
     /// Records damage that the scrubber has found, which never takes a log offline. Test:
     /// `it_finds_any_flipped_bit_within_an_interval_and_takes_nothing_offline`.
-    pub(crate) fn report_latent_damage(&self, id: u64, problem: &str) {
-        self.note_damage(id, problem, false);
+    pub(crate) fn report_latent_damage(&self, segment: &SegmentInfo, problem: &str) {
+        self.note_damage(segment, problem, false);
     }
 
-    fn note_damage(&self, id: u64, problem: &str, was_met: bool) {
-        let contents = &mut *self.contents_mut();
+    fn note_damage(&self, segment: &SegmentInfo, problem: &str, was_met: bool) {
+        let (id, contents) = (segment.id, &mut *self.contents_mut());
         let segments = &contents.damage.segments;
         let is_new = segments.get(&id).is_none_or(|it| was_met && !it.was_met)
-            && contents
-                .segments()
-                .iter()
-                .any(|it| it.borrow().info.id == id);
+            && (contents.segment_at(segment.base_offset))
+                .is_some_and(|it| it.borrow().info.id == id);
         if !is_new {
             return;
         }
-        if segments.values().all(|it| it.problem != problem) {
+        // A problem of the whole log is reported for each segment in turn, and logged once.
+        if contents.damage.last_problem != problem || segments.is_empty() {
+            problem.clone_into(&mut contents.damage.last_problem);
             let TopicIdPartition {
                 topic_id,
                 partition,

@@ -74,10 +74,11 @@ impl LeaderEpochCache {
 
     /// The start of the first epoch that begins after `offset`.
     pub fn next_start_after(&self, offset: Offset) -> Option<Offset> {
-        self.entries
-            .iter()
-            .map(|entry| entry.start_offset)
-            .find(|&start| start > offset)
+        Some(
+            self.entries
+                .get(self.count_started_by(offset))?
+                .start_offset,
+        )
     }
 
     /// See [`Log::end_offset_for_epoch`](crate::Log::end_offset_for_epoch). `log_offsets` runs from the log start offset to

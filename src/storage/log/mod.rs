@@ -189,10 +189,6 @@ impl<S: ProducerTracker> Log<S> {
     }
 
     pub fn size_bytes(&self) -> u64 {
-        self.contents()
-            .segments()
-            .iter()
-            .map(|segment| segment.borrow().info.bytes)
-            .sum()
+        self.contents().size_bytes()
     }
 }

@@ -6,6 +6,18 @@ use ringlane_schema::ClusterVersion;
 
 use crate::read::aborted_txns::AbortedTxnIndex;
 
+/// How far the outcomes of a log's transactions are final.
+#[derive(Clone, Copy, Debug)]
+pub struct SettledTxns {
+    /// Every transaction that begins before this offset has its marker below the high watermark.
+    pub until: Offset,
+    /// Those markers are all before this offset.
+    pub markers_end: Offset,
+    /// Memory holds the aborted transactions from this offset on.
+    pub aborts_known_from: Offset,
+    pub aborts_in_memory: usize,
+}
+
 /// The producer state of a log, which follows from its batches alone. It is checkpointed and recovered with the log.
 /// The broker uses [`ProducerState`](crate::ProducerState); tests use a digest of the batches.
 pub trait ProducerTracker: Default + 'static {
@@ -33,9 +45,14 @@ pub trait ProducerTracker: Default + 'static {
         false
     }
 
-    /// The aborted transactions from `offset` on. `None` if they are no longer in memory, and have to be found in
-    /// the log.
+    /// The aborted transactions from `offset` on. `None` if they are no longer in memory, and have to be found on
+    /// disk.
     fn aborted_txns_from(&self, _offset: Offset) -> Option<AbortedTxnIndex> {
+        None
+    }
+
+    /// `None` if transactions are not tracked. The log then gets no index of aborted transactions.
+    fn settled_txns(&self) -> Option<SettledTxns> {
         None
     }
 }

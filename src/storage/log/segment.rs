@@ -13,6 +13,7 @@ use crate::log::index::{INTERVAL_BYTES, IndexEntry, PAGE_ENTRIES};
 use crate::log::resident::{BatchStart, Resident};
 use crate::log::segment_info::SegmentInfo;
 use crate::position::FilePosition;
+use crate::txn_index::file::TxnIndexExtent;
 
 pub(crate) type SharedSegment = Rc<RefCell<Segment>>;
 
@@ -32,6 +33,7 @@ pub(crate) struct Segment {
     pub index_pages_written: usize,
     /// The index entries after the written pages.
     pub index_tail: Vec<IndexEntry>,
+    pub txn_index: TxnIndexExtent,
 }
 
 impl Segment {
@@ -60,6 +62,7 @@ impl Segment {
             resident,
             index_pages_written: info.index_entries as usize / PAGE_ENTRIES,
             index_tail,
+            txn_index: TxnIndexExtent::default(),
             info,
         }
     }

@@ -14,7 +14,7 @@ use ringlane_protocol::{ErrorCode, Offset, ProducerEpoch, ProducerId, Timestamp}
 use ringlane_schema::partition::{PartitionState, PartitionStateArgs};
 use ringlane_schema::{ClusterVersion, partition as stored, verified};
 
-use crate::log::producer_tracker::ProducerTracker;
+use crate::log::producer_tracker::{ProducerTracker, SettledTxns};
 use crate::producer_state::table::{
     ANY_SEQUENCE, Producer, ProducerTable, REMEMBERED_BATCHES, RecentBatch,
 };
@@ -341,6 +341,10 @@ impl ProducerTracker for ProducerState {
 
     fn aborted_txns_from(&self, offset: Offset) -> Option<AbortedTxnIndex> {
         self.transactions.aborted_txns_from(offset)
+    }
+
+    fn settled_txns(&self) -> Option<SettledTxns> {
+        Some(self.transactions.settled())
     }
 
     fn truncate(&mut self, end_offset: Offset) {

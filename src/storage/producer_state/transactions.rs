@@ -7,6 +7,7 @@ use ringlane_protocol::{Offset, ProducerEpoch, ProducerId};
 use ringlane_schema::partition::{AbortedTransactionT, TransactionsT, UnstableT};
 use rustc_hash::FxHashMap;
 
+use crate::log::producer_tracker::SettledTxns;
 use crate::read::aborted_txns::{AbortedTxn, AbortedTxnIndex};
 
 /// A reader gets an index of about this many aborted transactions, so that a fetch costs the same however many
@@ -81,6 +82,15 @@ impl Transactions {
     /// log that is truncated before it, which takes an unclean election, must be copied anew.
     pub fn committed_markers_end(&self) -> Offset {
         self.committed_markers_end
+    }
+
+    pub(super) fn settled(&self) -> SettledTxns {
+        SettledTxns {
+            until: self.first_unstable_offset().unwrap_or(Offset::MAX),
+            markers_end: self.committed_markers_end,
+            aborts_known_from: self.aborts_known_from,
+            aborts_in_memory: self.aborted.len(),
+        }
     }
 
     /// Whether a truncation could still remove the marker at this offset.
@@ -187,7 +197,7 @@ impl Transactions {
         );
     }
 
-    /// Frees the memory of the older half of the aborted transactions. Readers then find them in the log.
+    /// Frees the memory of the older half of the aborted transactions. Readers then find them on disk.
     pub(super) fn forget_older_aborts(&mut self) {
         self.drop_aborts(self.aborted.len().div_ceil(2));
     }

@@ -1,28 +1,15 @@
-//! The aborted transaction index (KIP-98): which batches a `read_committed` consumer must skip.
-//!
-//! The producer state holds the recent aborted transactions. Older ones, for which memory had no room, are found
-//! again by reading on from a batch to its producer's next marker.
+//! Which batches a `read_committed` consumer must skip (KIP-98).
 
-use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::rc::Rc;
 
-use ringlane_protocol::batch::{Batch, BatchHeader, HEADER_BYTES, Marker};
+use ringlane_protocol::batch::{BatchHeader, HEADER_BYTES};
 use ringlane_protocol::{Offset, ProducerId};
-use ringlane_runtime::Gate;
-use rustc_hash::FxHashMap;
 
 use crate::error::ReadError;
 use crate::log::Log;
-use crate::log::contents::Generation;
 use crate::log::producer_tracker::ProducerTracker;
 use crate::read::{ReadRequest, Slice};
 use crate::store::Store;
-
-/// A search goes on for this many bytes, so that the reads that follow can use its result too.
-const SEARCH_BYTES: usize = 4 << 20;
-/// This many readers can each go through old transactions with one search for each range.
-const KEPT_SEARCHES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct AbortedTxn {
@@ -48,6 +35,10 @@ impl AbortedTxnIndex {
         }
     }
 
+    pub(crate) fn txns(&self) -> &[AbortedTxn] {
+        &self.sorted
+    }
+
     /// The aborted transaction of which this is a batch or the marker.
     pub fn of(&self, header: &BatchHeader) -> Option<AbortedTxn> {
         let key = (header.producer_id(), header.last_record_offset());
@@ -66,122 +57,65 @@ impl AbortedTxnIndex {
         if self.sorted.is_empty() {
             return Vec::new();
         }
-        let mut found: Vec<_> = slice.headers().filter_map(|it| self.of(&it)).collect();
-        found.sort_unstable_by_key(|aborted| aborted.first_offset);
-        found.dedup();
-        found
+        in_order(slice.headers().filter_map(|it| self.of(&it)).collect())
     }
 }
 
-struct Search {
-    /// The log's incarnation and generation.
-    log: (u64, Generation),
-    from: Offset,
-    aborts: AbortedTxnIndex,
-}
-
-/// A store's latest searches for aborted transactions. Only one runs at a time, which bounds their memory.
-#[derive(Default)]
-pub(crate) struct AbortSearches {
-    searches: RefCell<VecDeque<Search>>,
-    searching: Gate,
+fn in_order(mut txns: Vec<AbortedTxn>) -> Vec<AbortedTxn> {
+    txns.sort_unstable_by_key(|aborted| aborted.first_offset);
+    txns.dedup();
+    txns
 }
 
 impl<S: ProducerTracker> Store<S> {
-    /// The aborted transactions from `offset` on. The index reaches past `offset` if the transactions that span it
-    /// have ended. Read the batches after this call, because transactions that compaction had removed by then are
-    /// not listed.
-    pub async fn aborted_txns_from(
-        &self,
-        log: &Log<S>,
-        offset: Offset,
-    ) -> Result<AbortedTxnIndex, ReadError> {
-        if let Some(aborts) = log.producer_state().aborted_txns_from(offset) {
-            return Ok(aborts);
-        }
-        let (name, searches) = (
-            (log.name().incarnation, log.generation()),
-            &self.abort_searches().searches,
-        );
-        let cached = || {
-            let covers =
-                |it: &&Search| it.log == name && (it.from..it.aborts.until).contains(&offset);
-            searches
-                .borrow()
-                .iter()
-                .find(covers)
-                .map(|it| it.aborts.clone())
-        };
-        if let Some(aborts) = cached() {
-            return Ok(aborts);
-        }
-        let _only_search = self.abort_searches().searching.enter().await;
-        if let Some(aborts) = cached() {
-            return Ok(aborts);
-        }
-        let aborts = self.search_aborts(log, offset).await?;
-        if log.generation() != name.1 {
-            return Err(ReadError::Gone);
-        }
-        searches.borrow_mut().truncate(KEPT_SEARCHES - 1);
-        searches.borrow_mut().push_front(Search {
-            log: name,
-            from: offset,
-            aborts: aborts.clone(),
-        });
-        Ok(aborts)
-    }
-
-    async fn search_aborts(
-        &self,
-        log: &Log<S>,
-        offset: Offset,
-    ) -> Result<AbortedTxnIndex, ReadError> {
-        let (mut open, mut aborted) = (FxHashMap::<ProducerId, Offset>::default(), Vec::new());
-        // While a long transaction is open, the searched range grows with it, up to this many aborted transactions.
-        const MOST_ABORTS: usize = 16_384;
-        let (mut bytes, mut until) = (0, None);
-        // How many of the open transactions began within the first bytes.
-        let mut awaited = (0, Offset::MAX);
-        let visit = |batch: &Batch, _| {
-            let header = &batch.header;
-            if bytes >= SEARCH_BYTES && awaited.1 == Offset::MAX {
-                awaited = (open.len(), header.base_offset());
-            }
-            if awaited.0 == 0 && awaited.1 != Offset::MAX {
-                return Some(header.base_offset());
-            }
-            bytes += header.size;
-            if aborted.len() >= MOST_ABORTS {
-                until.get_or_insert(header.base_offset());
-            }
-            if let Some(marker) = Marker::read(header, &batch.body) {
-                let first_offset = open.remove(&marker.producer_id())?;
-                awaited.0 -= usize::from(awaited.1 != Offset::MAX && first_offset < awaited.1);
-                if !marker.commits {
-                    aborted.push(AbortedTxn {
-                        producer_id: marker.producer_id(),
-                        first_offset,
-                        marker_offset: header.base_offset(),
-                    });
-                }
-            } else if header.is_transactional() && until.is_none() {
-                open.entry(header.producer_id())
-                    .or_insert(header.base_offset());
-            }
-            None
-        };
-        let end_offset = log.flushed_offset();
-        let stopped_at = self.scan(log, offset, end_offset, visit).await?;
-        let known_until = open.into_values().chain(until).chain(stopped_at).min();
-        Ok(AbortedTxnIndex::new(
-            aborted,
-            known_until.unwrap_or(end_offset),
-        ))
-    }
-
     /// Reads batches before the last stable offset, and names the aborted transactions among them.
     pub async fn read_committed(
+        &self,
+        log: &Log<S>,
+        request: ReadRequest,
+    ) -> Result<(Slice, Vec<AbortedTxn>), ReadError> {
+        // The batches are read first, so that a fetch is full however many aborts it spans. A lookup afterwards
+        // misses the transactions that have left the log meanwhile. Test:
+        // `a_read_that_compaction_or_retention_overtakes_shows_no_aborted_record`.
+        let version = || (log.generation(), log.contents().replacements());
+        let before = version();
+        let slice = self.read(log, request).await?;
+        if let Some(aborted) = self.aborted_among(log, &slice, request.offset).await
+            && version() == before
+            && log.log_start_offset() <= request.offset
+        {
+            return Ok((slice, aborted));
+        }
+        drop(slice);
+        if log.generation().is_recopied_since(before.0) {
+            return Err(ReadError::recopied());
+        } else if log.generation() != before.0 {
+            return Err(ReadError::Gone);
+        }
+        self.read_as_far_as_known(log, request).await
+    }
+
+    /// As [`AbortedTxnIndex::among`], for a slice that was read from `offset`. `None` unless every outcome is found.
+    async fn aborted_among(
+        &self,
+        log: &Log<S>,
+        slice: &Slice,
+        offset: Offset,
+    ) -> Option<Vec<AbortedTxn>> {
+        let (mut aborts, mut found) = (AbortedTxnIndex::new(Vec::new(), offset), Vec::new());
+        for header in slice.headers().filter(BatchHeader::is_transactional) {
+            let offset = offset.max(header.base_offset());
+            if offset >= aborts.until {
+                let next = self.aborted_txns_from(log, offset).await.ok();
+                aborts = next.filter(|it| offset < it.until)?;
+            }
+            found.extend(aborts.of(&header));
+        }
+        Some(in_order(found))
+    }
+
+    /// Looks the aborted transactions up first, and reads only the batches that the answer covers.
+    async fn read_as_far_as_known(
         &self,
         log: &Log<S>,
         mut request: ReadRequest,

@@ -277,17 +277,12 @@ impl<S: ProducerTracker> Store<S> {
                 // The deleted segment's unwritten end was dropped, and its file may hold stale bytes there.
                 _ if segment.borrow().deleted => {}
                 Err(ReadError::Damaged(problem)) => {
-                    let path = self.files().path(
-                        log.name(),
-                        FileName::new(&segment.borrow().info, Part::Records),
-                    );
-                    let (id, problem) = (
-                        segment.borrow().info.id,
-                        format!("{}: {problem}", path.display()),
-                    );
-                    log.report_segment_damage(id, &problem);
+                    let info = segment.borrow().info.clone();
+                    let path = (self.files()).path(log.name(), FileName::new(&info, Part::Records));
+                    let problem = format!("{}: {problem}", path.display());
+                    log.report_segment_damage(&info, &problem);
                     // A segment that has just been replaced is not yet marked as deleted.
-                    if log.contents().damage.contains(id) {
+                    if log.contents().damage.contains(info.id) {
                         return Err(ReadError::Damaged(problem));
                     }
                 }

@@ -4,8 +4,8 @@ use std::io;
 use std::ops::Range;
 
 use bytes::Bytes;
-use ringlane_protocol::batch;
 use ringlane_protocol::batch::{BatchHeader, HEADER_BYTES};
+use ringlane_protocol::{Offset, batch};
 use ringlane_runtime::AlignedBuf;
 
 use crate::error::{ReadError, is_transient};
@@ -38,6 +38,9 @@ impl<S: ProducerTracker> Store<S> {
             ),
         };
         let span = lead.saturating_add(request.max_bytes.max(HEADER_BYTES) as u64);
+        let span = self
+            .narrow_span(log, segment, &at, span, request.end_offset)
+            .await?;
         let mut window = self
             .bytes_at(log, segment, at.position..at.position.saturating_add(span))
             .await?;
@@ -101,6 +104,27 @@ impl<S: ProducerTracker> Store<S> {
             first_batch_bytes: first.size,
             next_offset: at.offset,
         })
+    }
+
+    /// Shortens a read of `span` bytes from `at` that seems to reach far past `end_offset`.
+    async fn narrow_span(
+        &self,
+        log: &Log<S>,
+        segment: &SharedSegment,
+        at: &IndexEntry,
+        span: u64,
+        end_offset: Offset,
+    ) -> Result<u64, ReadError> {
+        let info = segment.borrow().info.clone();
+        let share = (end_offset - at.offset) as f64 / (info.next_offset - at.offset).max(1) as f64;
+        let rest = info.end_position().saturating_since(at.position);
+        // A batch that starts further than the interval after an index entry has an entry of its own.
+        let slack = INTERVAL_BYTES + u64::from(info.largest_batch);
+        if share * rest as f64 + slack as f64 >= span.min(rest) as f64 / 2.0 {
+            return Ok(span);
+        }
+        let (_, last) = (self.search_index(log, segment, |it| it.offset < end_offset)).await?;
+        Ok(span.min(last.position.saturating_since(at.position) + slack))
     }
 
     /// Unverified bytes of a segment, from its file and from memory. The range is clamped to the segment's end.

@@ -51,6 +51,7 @@ impl<S: ProducerTracker> Store<S> {
         spawn(store.clone().write_behind_forever());
         spawn(store.clone().remove_forever());
         spawn(store.clone().checkpoint_forever());
+        spawn(store.clone().index_txns_forever());
         // Readers will see what was replayed, so a later recovery must not take the last commit for a torn write.
         store.commit_queue().until_sealed().await;
         Ok(store)

@@ -10,6 +10,7 @@ use crate::data_dir::StoreLocation;
 use crate::log::producer_tracker::ProducerTracker;
 use crate::log::{Log, LogName};
 use crate::store::files::{FileName, Files, Part};
+use crate::txn_index::file::TxnIndexExtent;
 use crate::verify::orphans::{Orphan, OrphanTable};
 
 impl Files {
@@ -68,14 +69,18 @@ impl Files {
     /// Checks the sizes of the log's segment files, and removes all its files from `sizes`.
     fn check_files<S: ProducerTracker>(&self, log: &Log<S>, sizes: &mut FxHashMap<String, u64>) {
         let segments = log.contents().segments().clone();
-        for segment in segments.iter().map(|segment| segment.borrow()) {
+        for segment in &segments {
+            let name = FileName::new(&segment.borrow().info, Part::TxnIndex);
+            let bytes = sizes.remove(&name.to_string()).unwrap_or(0);
+            segment.borrow_mut().txn_index = TxnIndexExtent::of_file(bytes);
+            let segment = segment.borrow();
             sizes.remove(&FileName::new(&segment.info, Part::Index).to_string());
             let name = FileName::new(&segment.info, Part::Records);
             let bytes = sizes.remove(&name.to_string()).unwrap_or(0);
             if bytes < segment.written.0 {
                 let path = self.path(log.name(), name);
                 log.report_segment_damage(
-                    segment.info.id,
+                    &segment.info,
                     &format!(
                         "{} has {bytes} of its {} bytes",
                         path.display(),

@@ -246,7 +246,7 @@ impl LogSources {
     /// The offsets that are valid in one file. Truncated batches stay in the file, and are excluded here.
     fn offsets_of(&self, index: usize) -> Range<Offset> {
         let name = self.files[index].0;
-        let later_files = self.files[index..].iter().filter(|(other, _, bytes)| {
+        let next_file = self.files[index..].iter().find(|(other, _, bytes)| {
             // The checkpoint's last segment may since have been compacted into this one.
             other.base_offset > name.base_offset
                 && (*bytes > 0 || other.segment_id > name.segment_id)
@@ -255,7 +255,8 @@ impl LogSources {
             .truncations
             .iter()
             .filter(|(number, _)| *number > name.segment_id);
-        let ends = later_files
+        let ends = next_file
+            .into_iter()
             .map(|(it, ..)| it.base_offset)
             .chain(truncations.map(|(_, end)| *end));
         name.base_offset..ends.fold(name.base_offset.saturating_add(MOST_OFFSETS), Offset::min)

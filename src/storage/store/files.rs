@@ -20,9 +20,10 @@ const CLOSE_AFTER: Duration = Duration::from_secs(60);
 pub(crate) enum Part {
     Records,
     Index,
+    TxnIndex,
 }
 
-/// One of a segment's two files, within its log.
+/// One of a segment's files, within its log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct FileName {
     pub base_offset: Offset,
@@ -31,6 +32,14 @@ pub(crate) struct FileName {
 }
 
 impl FileName {
+    /// The name that a temporary file has for a moment. It is that of an index of no segment, so if a crash leaves
+    /// it, any release removes it at start-up.
+    pub const SCRATCH: Self = Self {
+        base_offset: Offset::ZERO,
+        segment_id: u64::MAX,
+        part: Part::Index,
+    };
+
     pub fn new(segment: &SegmentInfo, part: Part) -> Self {
         Self {
             base_offset: segment.base_offset,
@@ -44,6 +53,7 @@ impl FileName {
         let (stem, part) = match name.rsplit_once('.')? {
             (stem, "log") => (stem, Part::Records),
             (stem, "index") => (stem, Part::Index),
+            (stem, "txnindex") => (stem, Part::TxnIndex),
             _ => return None,
         };
         let (base_offset, id) = stem.split_once('-')?;
@@ -57,10 +67,10 @@ impl FileName {
 
 impl std::fmt::Display for FileName {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let extension = if self.part == Part::Records {
-            "log"
-        } else {
-            "index"
+        let extension = match self.part {
+            Part::Records => "log",
+            Part::Index => "index",
+            Part::TxnIndex => "txnindex",
         };
         write!(
             formatter,

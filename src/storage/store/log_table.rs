@@ -94,7 +94,7 @@ impl<S: ProducerTracker> Store<S> {
     pub fn delete(&self, log: &Rc<Log<S>>) {
         self.log_table().remove(log.name().incarnation);
         let mut segments = Vec::from(log.contents().segments().clone());
-        segments.append(&mut log.contents_mut().drafts);
+        segments.extend(std::mem::take(&mut log.contents_mut().drafts).into_values());
         self.enqueue(log, self.take_change_number(), Change::Delete, segments);
     }
 

@@ -17,12 +17,12 @@ use ringlane_runtime::Disk;
 use crate::compaction::LogCleaner;
 use crate::journal::{Journal, JournalSize};
 use crate::log::producer_tracker::ProducerTracker;
-use crate::read::aborted_txns::AbortSearches;
 use crate::store::cache::Cache;
 use crate::store::files::Files;
 use crate::store::log_table::LogTable;
 use crate::store::space::{Space, SpaceClaims};
 use crate::store::stats::{Counters, StoreStats};
+use crate::txn_index::TxnIndexes;
 use crate::verify::orphans::OrphanTable;
 use crate::write::checkpoint::Checkpointer;
 use crate::write::commit_queue::CommitQueue;
@@ -73,7 +73,7 @@ pub struct Store<S> {
     files: Files,
     space: Space,
     orphan_table: OrphanTable,
-    abort_searches: AbortSearches,
+    txn_indexes: TxnIndexes,
     counters: Counters,
 }
 
@@ -107,7 +107,7 @@ impl<S: ProducerTracker> Store<S> {
             files: recovered.files,
             space: Space::new(claims),
             orphan_table: recovered.orphan_table,
-            abort_searches: AbortSearches::default(),
+            txn_indexes: TxnIndexes::default(),
             counters: Counters::default(),
         }
     }
@@ -190,8 +190,8 @@ impl<S> Store<S> {
         &self.orphan_table
     }
 
-    pub(crate) fn abort_searches(&self) -> &AbortSearches {
-        &self.abort_searches
+    pub(crate) fn txn_indexes(&self) -> &TxnIndexes {
+        &self.txn_indexes
     }
 
     pub(crate) fn counters(&self) -> &Counters {

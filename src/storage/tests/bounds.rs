@@ -6,8 +6,8 @@ use ringlane_runtime::sim::{self, SimDisk};
 use ringlane_runtime::{BLOCK, sleep};
 
 use super::fixture::*;
-use crate::Limits;
 use crate::write::write_behind::WRITE_DEPTH;
+use crate::{Limits, RetentionConfig};
 
 /// Counted from the segments themselves, not from the cache's books.
 fn resident_bytes(logs: &[TestLog]) -> usize {
@@ -99,5 +99,51 @@ fn a_busy_store_closes_the_files_that_it_has_stopped_using() {
             sleep(Duration::from_secs(2)).await;
         }
         assert_eq!(store.stats().open_files, 1);
+    });
+}
+
+#[test]
+fn ten_times_the_segments_cost_at_most_twice_as_much_each() {
+    sim::run(0, async {
+        let mut costs = Vec::new();
+        for count in [100, 1_000] {
+            let (disk, limits) = (SimDisk::new(SimDisk::ENDLESS), Limits::new(8 << 20, 64));
+            one_life(&disk, limits, async move |store| {
+                let log = store.create(key(0), 0);
+                for _ in 0..count {
+                    append_bytes(&store, &log, 100, roll_at(1));
+                    store.until_durable().await;
+                }
+            })
+            .await;
+            let life = one_life(&disk, limits, async move |store| {
+                let (log, mut allocated) = (&store.logs()[0], 0);
+                let before = store.stats();
+                compact_fully(&store, log, EAGER, 1 << 20).await;
+                // Retention takes one segment at each check.
+                while log.size_bytes() > 0 {
+                    let config = RetentionConfig {
+                        retention_ms: None,
+                        retention_bytes: Some(0),
+                        segment_ms: i64::MAX,
+                    };
+                    let limit = log.log_start_offset() + 1;
+                    let check =
+                        || assert_eq!(store.apply_retention(log, config, limit, None).len(), 1);
+                    allocated += allocation_counter::measure(check).bytes_total;
+                }
+                let after = store.stats();
+                [
+                    allocated,
+                    after.read_bytes - before.read_bytes,
+                    after.journal_bytes - before.journal_bytes,
+                ]
+            });
+            costs.push(life.await.map(|total| total / count));
+        }
+        assert!(
+            (0..3).all(|it| costs[1][it] <= 2 * costs[0][it].max(4096)),
+            "{costs:?}"
+        );
     });
 }

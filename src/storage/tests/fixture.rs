@@ -1,6 +1,7 @@
 //! Small stores, and batches to put in them.
 
 use std::ops::Range;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -175,6 +176,30 @@ pub fn seeds_until(usual: Range<u64>, is_enough: impl Fn() -> bool) -> impl Iter
     chosen
         .into_iter()
         .chain(more.take_while(move |_| !is_enough()))
+}
+
+pub fn files_of(disk: &SimDisk, extension: &str) -> Vec<PathBuf> {
+    let mut files = disk.files();
+    files.retain(|path| path.extension() == Some(extension.as_ref()));
+    files
+}
+
+/// Flips a bit, cuts the file short, or puts one of its blocks in the place of another.
+pub fn spoil(bytes: &mut Vec<u8>) {
+    let some_block = |bytes: &[u8]| fastrand::usize(..bytes.len() / BLOCK) * BLOCK;
+    match fastrand::u8(..4) {
+        _ if bytes.len() < BLOCK => {}
+        0 => bytes.truncate(fastrand::usize(..bytes.len())),
+        1 => {
+            let (from, to) = (some_block(bytes), some_block(bytes));
+            bytes.copy_within(from..from + BLOCK, to);
+        }
+        // The start of a block is never padding.
+        _ => {
+            let at = some_block(bytes) + fastrand::usize(..60);
+            bytes[at] ^= 1 << fastrand::u8(..8);
+        }
+    }
 }
 
 pub fn sorted_logs(store: &TestStore) -> Vec<TestLog> {

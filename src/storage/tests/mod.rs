@@ -3,6 +3,7 @@
 mod basics;
 mod bounds;
 mod compaction;
+mod compaction_cost;
 mod copies;
 mod crashes;
 mod damage;
@@ -15,4 +16,5 @@ mod retention;
 mod scrub;
 mod transactions;
 mod truncation;
+mod txn_index;
 mod workload;

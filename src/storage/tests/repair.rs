@@ -277,11 +277,11 @@ fn batches_to_compact() -> Vec<Batch> {
 
 /// Each key's offset, as a `read_committed` consumer ends up with.
 async fn table_of(Replica { store, log }: &Replica) -> BTreeMap<u8, i64> {
-    let (mut table, aborts) = (
-        BTreeMap::new(),
-        store.aborted_txns_from(log, Offset::ZERO).await.unwrap(),
-    );
+    let mut table = BTreeMap::new();
     for batch in read_all(store, log).await.unwrap() {
+        let offset = batch.header.base_offset();
+        let aborts = store.aborted_txns_from(log, offset).await.unwrap();
+        assert!(offset < aborts.until);
         let mut records = batch.records().unwrap();
         while let Some(record) = records.next_record().unwrap()
             && !batch.header.is_control()

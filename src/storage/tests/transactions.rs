@@ -4,11 +4,12 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
+use std::time::Duration;
 
 use ringlane_protocol::batch::{Batch, BatchBuilder, Compression, Marker, Producer, Serial};
 use ringlane_protocol::{Offset, Timestamp};
 use ringlane_runtime::sim::{self, SimDisk};
-use ringlane_runtime::wall_ms;
+use ringlane_runtime::{sleep, wall_ms};
 
 use super::fixture::*;
 use crate::{Log, ProducerState, ReadRequest, Store};
@@ -161,10 +162,16 @@ async fn live(store: Rc<Store<ProducerState>>, model: &mut Model, compacts: bool
             }
             1 => store.advance_log_start_offset(&log, Offset(fastrand::i64(0..=stable / 2))),
             2 | 3 => log.producer_state_mut().forget_older_aborts(),
+            6 => sleep(Duration::from_millis(fastrand::u64(..300))).await,
             4 | 5 if compacts => {
                 store.roll(&log);
                 store
-                    .compact(&log, EAGER, Offset(stable), 1 << 20)
+                    .compact(
+                        &log,
+                        EAGER,
+                        Offset(stable),
+                        [0, 1 << 20][fastrand::usize(..2)],
+                    )
                     .await
                     .unwrap();
             }
@@ -220,6 +227,11 @@ fn a_reader_gets_every_committed_record_and_no_other() {
                 })
                 .await;
                 disk.power_cut();
+                for path in files_of(&disk, "txnindex") {
+                    if fastrand::u8(..4) == 0 {
+                        disk.damage(&path, spoil);
+                    }
+                }
             }
         });
     }

@@ -83,6 +83,8 @@ impl History {
         for Live { store, log, model } in live {
             let batches = read_all(&store, &log).await.unwrap();
             model.borrow().check_whole(&log, &batches);
+            let sizes = log.segments().into_iter().map(|it| it.bytes);
+            assert_eq!(log.size_bytes(), sizes.sum::<u64>());
         }
     }
 

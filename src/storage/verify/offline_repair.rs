@@ -95,6 +95,10 @@ impl<S: ProducerTracker> Store<S> {
         new.borrow_mut().sealed = true;
         self.write_and_free(log, &new).await?;
 
+        let offsets = was.base_offset..was.next_offset;
+        if (patch.markers.iter()).any(|it| offsets.contains(&it.header.base_offset())) {
+            self.remove_txn_indexes_before(log, offsets.start).await?;
+        }
         let mut info = new.borrow().info.clone();
         info.last_append_time = was.last_append_time;
         let replaced = log

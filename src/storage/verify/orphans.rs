@@ -3,7 +3,7 @@
 //! Test: `the_segments_of_a_store_that_was_reset_serve_repairs_until_they_are_removed`.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -38,7 +38,7 @@ pub struct Orphan {
 
 /// The orphans of each partition, sorted by offset.
 #[derive(Default)]
-pub(crate) struct OrphanTable(RefCell<BTreeMap<TopicIdPartition, Vec<Rc<Orphan>>>>);
+pub(crate) struct OrphanTable(RefCell<BTreeMap<TopicIdPartition, VecDeque<Rc<Orphan>>>>);
 
 impl OrphanTable {
     /// Adds the orphans of one log's directory.
@@ -54,7 +54,7 @@ impl OrphanTable {
                 .borrow_mut()
                 .entry(key)
                 .or_default()
-                .push(Rc::new(orphan));
+                .push_back(Rc::new(orphan));
         }
     }
 }
@@ -150,21 +150,19 @@ impl<S: ProducerTracker> Store<S> {
         repair_request: &RepairRequest,
         max_bytes: usize,
     ) -> Vec<Bytes> {
-        let orphans = self
-            .orphan_table()
-            .0
-            .borrow()
-            .get(&key)
-            .cloned()
-            .unwrap_or_default();
-        for orphan in orphans.iter().rev() {
-            if (orphan.base_offset..orphan.next_offset.unwrap_or(Offset::MAX))
+        let holds_start = |it: &&Rc<Orphan>| {
+            (it.base_offset..it.next_offset.unwrap_or(Offset::MAX))
                 .contains(&repair_request.offsets.start)
-            {
-                let parts = orphan.read(self.disk(), repair_request, max_bytes).await;
-                if !parts.is_empty() {
-                    return parts;
-                }
+        };
+        let candidates: Vec<_> = {
+            let orphans = self.orphan_table().0.borrow();
+            let of_partition = orphans.get(&key).into_iter().flatten();
+            of_partition.filter(holds_start).cloned().collect()
+        };
+        for orphan in candidates.iter().rev() {
+            let parts = orphan.read(self.disk(), repair_request, max_bytes).await;
+            if !parts.is_empty() {
+                return parts;
             }
         }
         Vec::new()
@@ -196,7 +194,10 @@ impl<S: ProducerTracker> Store<S> {
         let is_last = {
             let mut orphans = self.orphan_table().0.borrow_mut();
             let others = orphans.entry(key).or_default();
-            others.retain(|other| !Rc::ptr_eq(other, orphan));
+            // Orphans go oldest first, so this finds and moves few.
+            if let Some(index) = others.iter().position(|it| Rc::ptr_eq(it, orphan)) {
+                others.remove(index);
+            }
             let is_last = others.iter().all(|other| other.path.parent() != directory);
             if others.is_empty() {
                 orphans.remove(&key);

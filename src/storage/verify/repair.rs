@@ -16,7 +16,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use ringlane_protocol::batch::Batch;
+use ringlane_protocol::batch::{Batch, Marker};
 use ringlane_protocol::{LeaderEpoch, Offset, batch};
 use ringlane_runtime::yield_if_due;
 
@@ -90,6 +90,8 @@ pub struct Repair<'a, S, R> {
     pub unexpired_from: Offset,
     /// A hole was filled with more or fewer bytes than it had.
     differs: bool,
+    /// An abort marker has been fetched since the last segment was replaced.
+    has_new_abort: bool,
     pub fetched_bytes: u64,
     /// The bytes written to new segments, including those that were abandoned.
     pub written_bytes: u64,
@@ -107,6 +109,7 @@ impl<'a, S: ProducerTracker, R: OtherReplicas> Repair<'a, S, R> {
             end_offset: Offset::MAX,
             unexpired_from: Offset::MAX,
             differs: false,
+            has_new_abort: false,
             fetched_bytes: 0,
             written_bytes: 0,
         }
@@ -314,6 +317,8 @@ impl<'a, S: ProducerTracker, R: OtherReplicas> Repair<'a, S, R> {
                 if is_filler(&batch.header) {
                     self.pad(new, batch.header.end_offset().min(until)).await?;
                 } else {
+                    self.has_new_abort |=
+                        Marker::read(&batch.header, &batch.body).is_some_and(|it| !it.commits);
                     // The padding covers only records before the log start offset.
                     self.pad(new, batch.header.base_offset()).await?;
                     self.push(new, &batch).await?;
@@ -417,6 +422,11 @@ impl<'a, S: ProducerTracker, R: OtherReplicas> Repair<'a, S, R> {
         mut segments: Vec<(SharedSegment, NewSegment<'a, S>)>,
     ) -> Result<(), RepairError> {
         let (store, log) = (self.store, self.log);
+        if let Some((_, first)) = segments.first()
+            && std::mem::take(&mut self.has_new_abort)
+        {
+            (store.remove_txn_indexes_before(log, first.offsets().start)).await?;
+        }
         // Retention may have deleted the first segments meanwhile.
         segments.retain(|(old, _)| old.borrow().info.next_offset > log.log_start_offset());
         segments

@@ -108,8 +108,7 @@ impl<S: ProducerTracker> Scrubber<S> {
             hole.offsets.start,
             hole.positions.start
         );
-        let id = segment.borrow().info.id;
-        log.report_latent_damage(id, &problem);
+        log.report_latent_damage(&segment.borrow().info, &problem);
         self.state.findings.push(ScrubFinding {
             incarnation: log.name().incarnation,
             offset: hole.offsets.start,

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use ringlane_protocol::Timestamp;
-use ringlane_protocol::batch::Batch;
+use ringlane_protocol::batch::{Batch, Marker};
 use ringlane_runtime::BLOCK;
 
 use crate::clock::wall_time;
@@ -51,7 +51,14 @@ impl<S: ProducerTracker> Store<S> {
         if is_full {
             self.roll(log);
         }
+        self.add_to_active(log, batch, time);
+        if Marker::read(header, &batch.body).is_some_and(|marker| !marker.commits) {
+            self.note_abort(log);
+        }
+    }
 
+    fn add_to_active(&self, log: &Rc<Log<S>>, batch: &Batch, time: BatchTime) {
+        let header = &batch.header;
         let contents = &mut *log.contents_mut();
         let segment = contents.active().clone();
         let start = segment.borrow().info.end_position();
@@ -106,6 +113,7 @@ impl<S: ProducerTracker> Store<S> {
             self.cache().add(log, &sealed, FilePosition::MAX, BLOCK);
             self.space().take(BLOCK as u64);
             self.enqueue(log, number, Change::Roll, vec![sealed]);
+            self.index_soon(log);
         }
     }
 }

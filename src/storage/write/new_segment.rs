@@ -46,8 +46,9 @@ impl<'a, S: ProducerTracker> NewSegment<'a, S> {
         base_offset: Offset,
         write_bytes: usize,
     ) -> Self {
-        let segment = Segment::empty(store.take_change_number(), base_offset).shared();
-        log.contents_mut().drafts.push(segment.clone());
+        let id = store.take_change_number();
+        let segment = Segment::empty(id, base_offset).shared();
+        log.contents_mut().drafts.insert(id, segment.clone());
         Self {
             store,
             log,
@@ -134,9 +135,8 @@ impl<'a, S: ProducerTracker> NewSegment<'a, S> {
     }
 
     fn take(&self) -> Option<SharedSegment> {
-        let drafts = &mut self.log.contents_mut().drafts;
-        let index = drafts.iter().position(|it| Rc::ptr_eq(it, &self.segment))?;
-        Some(drafts.swap_remove(index))
+        let id = self.segment.borrow().info.id;
+        self.log.contents_mut().drafts.remove(&id)
     }
 
     async fn write(&self) -> Result<(), RewriteError> {

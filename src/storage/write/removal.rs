@@ -4,9 +4,10 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
+use std::ops::Range;
 use std::rc::Rc;
 
-use ringlane_runtime::Signal;
+use ringlane_runtime::{File, Signal};
 
 use crate::log::Log;
 use crate::log::producer_tracker::ProducerTracker;
@@ -72,6 +73,21 @@ impl<S: ProducerTracker> Store<S> {
         self.removals().push(removal);
     }
 
+    /// Frees part of a file that has no name any more, for as long as `goes_on`.
+    pub(crate) async fn free_gradually(
+        &self,
+        file: &dyn File,
+        positions: Range<u64>,
+        goes_on: impl Fn() -> bool,
+    ) {
+        for position in positions.clone().step_by(FREE_BYTES as usize) {
+            let step = position..positions.end.min(position + FREE_BYTES);
+            if !goes_on() || throttled(file.free(step)).await.is_err() {
+                break;
+            }
+        }
+    }
+
     async fn remove_records(&self, log: &Log<S>, info: &SegmentInfo) -> io::Result<()> {
         let name = FileName::new(info, Part::Records);
         let file = match info.bytes > FREE_BYTES {
@@ -79,16 +95,12 @@ impl<S: ProducerTracker> Store<S> {
             false => None,
         };
         self.files().remove(log.name(), name).await?;
-        let Some(file) = file else { return Ok(()) };
-        for position in (0..info.bytes).step_by(FREE_BYTES as usize) {
-            // Whatever is left goes when the file is closed.
-            if self.spare_bytes() < HURRY_BELOW_BYTES
-                || throttled(file.free(position..position + FREE_BYTES))
-                    .await
-                    .is_err()
-            {
-                break;
-            }
+        // Whatever is left goes when the file is closed.
+        if let Some(file) = file {
+            (self.free_gradually(&*file, 0..info.bytes, || {
+                self.spare_bytes() >= HURRY_BELOW_BYTES
+            }))
+            .await;
         }
         Ok(())
     }
@@ -110,9 +122,10 @@ impl<S: ProducerTracker> Store<S> {
                 for segment in segments {
                     let info = segment.borrow().info.clone();
                     self.remove_records(&log, &info).await?;
-                    self.files()
-                        .remove(log.name(), FileName::new(&info, Part::Index))
-                        .await?;
+                    for part in [Part::Index, Part::TxnIndex] {
+                        let name = FileName::new(&info, part);
+                        self.files().remove(log.name(), name).await?;
+                    }
                 }
                 if deletes_log {
                     self.disk()

@@ -97,7 +97,8 @@ impl<S: ProducerTracker> Store<S> {
         }
         let limit = high_watermark.min(log.flushed_offset());
         let (mut due, mut remaining_bytes) = (Vec::new(), log.size_bytes());
-        for segment in log.segments() {
+        for segment in log.contents().segments() {
+            let segment = segment.borrow().info.clone();
             remaining_bytes -= segment.bytes;
             let times = &log.contents().append_times;
             let age_ms = now.map(|now| times.newest_age_ms(&segment, now));

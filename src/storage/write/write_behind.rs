@@ -96,10 +96,7 @@ impl<S: ProducerTracker> Store<S> {
                     // on, so that checkpoints and other logs are not blocked. Test:
                     // `a_segment_removed_under_a_running_store_takes_only_its_log_offline`.
                     Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                        log.report_segment_damage(
-                            info.id,
-                            &format!("a segment is missing: {error}"),
-                        );
+                        log.report_segment_damage(&info, &format!("a segment is missing: {error}"));
                         self.files().create(log, name, Open::OrCreate).await?
                     }
                     file => file?,
