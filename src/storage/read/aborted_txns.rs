@@ -123,6 +123,10 @@ impl<S: ProducerTracker> Store<S> {
         let (end_offset, generation) = (request.end_offset, log.generation());
         loop {
             let aborts = self.aborted_txns_from(log, request.offset).await?;
+            // The segment may still hold deleted batches, whose transactions are not listed.
+            if request.offset < log.log_start_offset() {
+                return Err(ReadError::Gone);
+            }
             request.end_offset = end_offset.min(aborts.until);
             let slice = self.read(log, request).await?;
             if log.generation().is_recopied_since(generation) {

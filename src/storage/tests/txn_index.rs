@@ -2,6 +2,7 @@
 //! histories are in `transactions`.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use bytes::Bytes;
 use ringlane_protocol::batch::{Batch, BatchBuilder, Marker, Producer, Serial};
 use ringlane_protocol::{Offset, Timestamp};
 use ringlane_runtime::sim::{self, SimDisk};
-use ringlane_runtime::{Disk, sleep, wall_ms};
+use ringlane_runtime::{Disk, sleep, timeout, wall_ms};
 
 use super::fixture::*;
 use crate::*;
@@ -300,11 +301,9 @@ fn a_damaged_or_torn_index_gives_no_wrong_answer_and_is_built_again() {
                 for path in subject.indexes() {
                     subject.disk.damage(&path, spoil);
                 }
-                let deadline =
-                    ringlane_runtime::now() + Duration::from_micros(fastrand::u64(..30_000));
                 // The read is abandoned only together with its process.
                 let mut read = Box::pin(subject.read_cost());
-                ringlane_runtime::timeout_at(deadline, &mut read).await;
+                timeout(Duration::from_micros(fastrand::u64(..30_000)), &mut read).await;
                 std::mem::forget(read);
                 subject = subject.crash().await.restart().await;
                 subject.read_cost().await;
@@ -368,30 +367,31 @@ fn compaction_gives_its_segments_an_index() {
 
 #[test]
 fn a_read_that_compaction_or_retention_overtakes_shows_no_aborted_record() {
-    for seed in seeds(0..40) {
+    for (compacts, seed) in [false, true]
+        .into_iter()
+        .flat_map(|it| seeds(0..30).map(move |seed| (it, seed)))
+    {
         with_log(seed, 1 << 30, async move |mut subject| {
             subject.fill(20, 0, 1).await;
             subject.store.roll(&subject.log);
-            subject.fill(20, 0, 1).await;
-            let subject = subject.restart().await;
-            let Subject { store, log, .. } = &subject;
-            let read = async {
-                sleep(Duration::from_micros(fastrand::u64(
-                    ..[1_000, 12_000][seed as usize % 2],
-                )))
-                .await;
-                let outcome = subject.fetch(&mut { Offset::ZERO }, FETCH_BYTES).await;
-                assert!(matches!(outcome, Ok(_) | Err(ReadError::Gone)));
-            };
-            futures::join!(read, async {
-                match seed % 2 {
-                    0 => {
-                        sleep(Duration::from_micros(700)).await;
-                        store.advance_log_start_offset(log, Offset(45));
-                    }
-                    _ => drop(compact_fully(store, log, EAGER, 1 << 20).await),
+            subject = subject.restart().await;
+            if !compacts {
+                // An index would still list the deleted transactions.
+                subject.remove_indexes().await;
+                subject = subject.restart().await;
+            }
+            let (Subject { store, log, .. }, mut offset) = (&subject, Offset::ZERO);
+            // The read stands still at some step while the log changes.
+            let mut read = pin!(subject.fetch(&mut offset, FETCH_BYTES));
+            let head_start = Duration::from_micros(fastrand::u64(..3_000));
+            if timeout(head_start, &mut read).await.is_none() {
+                match compacts {
+                    true => drop(compact_fully(store, log, EAGER, 1 << 20).await),
+                    false => store.advance_log_start_offset(log, Offset(30)),
                 }
-            });
+                sleep(Duration::from_secs(1)).await;
+                assert!(matches!(read.await, Ok(_) | Err(ReadError::Gone)));
+            }
         });
     }
 }

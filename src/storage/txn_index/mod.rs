@@ -47,7 +47,7 @@ pub(crate) struct TxnIndexes {
 impl<S: ProducerTracker> Store<S> {
     /// The aborted transactions from `offset` on. The index reaches past `offset` if the transactions that span it
     /// have ended. Read the batches after this call, because transactions that compaction had removed by then are
-    /// not listed.
+    /// not listed, and neither are those before the log start offset.
     pub async fn aborted_txns_from(
         &self,
         log: &Log<S>,
