@@ -386,7 +386,11 @@ fn a_read_that_compaction_or_retention_overtakes_shows_no_aborted_record() {
             let head_start = Duration::from_micros(fastrand::u64(..3_000));
             if timeout(head_start, &mut read).await.is_none() {
                 match compacts {
-                    true => drop(compact_fully(store, log, EAGER, 1 << 20).await),
+                    true => {
+                        compact_fully(store, log, EAGER, 1 << 20).await;
+                        // This only empties the cache of lookups, as other readers would.
+                        (store.remove_txn_indexes_before(log, Offset::ZERO).await).unwrap();
+                    }
                     false => store.advance_log_start_offset(log, Offset(30)),
                 }
                 sleep(Duration::from_secs(1)).await;
