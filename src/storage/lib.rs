@@ -59,7 +59,7 @@ pub use read::timestamps::TimestampAndOffset;
 pub use read::{ReadPlan, ReadRequest, Slice};
 pub use record_file::{RecordWriter, read_records};
 pub use recovery::salvage::{SalvageSources, Salvaged};
-pub use store::memory::StorePools;
+pub use store::memory::{ReaderPools, StorePools};
 pub use store::space::SpaceClaims;
 pub use store::stats::StoreStats;
 pub use store::{Limits, Store};

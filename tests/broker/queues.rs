@@ -244,6 +244,21 @@ fn a_stuck_key_hides_what_lies_past_the_look_ahead_until_it_moves() {
 }
 
 #[test]
+fn records_that_inflate_hugely_are_ordered_by_key_within_memory() {
+    let broker = queue(&["--memory=64MiB"], 1, &[("share.ordering", "key")]);
+    let mut client = broker.client();
+    client.produce("jobs", 0, keyed([1], 60 << 20)).unwrap();
+    client.produce("jobs", 0, keyed([1, 2], 10)).unwrap();
+    let (mut worker, mut offsets) = (worker(&broker), Vec::new());
+    wait_until("a record of each key", || {
+        offsets.extend(worker.fetch().iter().map(|job| job.offset));
+        offsets.len() >= 2
+    });
+    assert_eq!(offsets, [0, 2]);
+    crate::memory::assert_within(&broker, 64);
+}
+
+#[test]
 fn key_order_holds_when_the_records_do_not_fit_in_memory() {
     let broker = queue(&["--memory=16MiB"], 1, &[("share.ordering", "key")]);
     let (mut random, mut expected) = (fastrand::Rng::with_seed(1), BTreeMap::<_, Vec<i64>>::new());

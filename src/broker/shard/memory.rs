@@ -211,6 +211,8 @@ pools! {
     from_leaders = transit("replication", 5, 44);
     /// The log cleaner's map of keys, and its buffers.
     compaction = transit("compaction", 0, 10);
+    cleaned_batches = transit("compaction", 0, 42);
+    cleaner_inflation = transit("decompression", 0, 25);
     /// Large batches that the broker itself reads.
     scans = transit("scans", 0, 42);
     inflation = transit("decompression", 0, 25);

@@ -35,7 +35,7 @@ use ringlane_protocol::compression;
 use ringlane_runtime::{Awaited, Inbox, ReplyTo, reply_channel, spawn};
 use ringlane_schema::peer::ConnectionKind;
 use ringlane_storage as storage;
-use ringlane_storage::{ProducerState, StorePools};
+use ringlane_storage::{ProducerState, ReaderPools, StorePools};
 pub use traffic::TrafficReport;
 
 use crate::coordinator::Coordinators;
@@ -83,8 +83,14 @@ impl Shard {
         if let Some(store) = shard.replicas.store() {
             store.borrow_memory(StorePools {
                 cache: shard.pools.cache.clone(),
-                scans: shard.pools.scans.clone(),
-                inflation: shard.pools.inflation.clone(),
+                scans: ReaderPools {
+                    batches: shard.pools.scans.clone(),
+                    inflation: shard.pools.inflation.clone(),
+                },
+                cleaner: ReaderPools {
+                    batches: shard.pools.cleaned_batches.clone(),
+                    inflation: shard.pools.cleaner_inflation.clone(),
+                },
             });
             shard.load_replicas(store);
             shard.replicas.start(store);

@@ -16,7 +16,7 @@ pub use header::{BatchHeader, HEADER_BYTES, checksum_matches, sequence_after};
 pub use marker::{Marker, Serial};
 pub use owned_record::{OwnedRecord, build_batches};
 pub use record_stream::{RecordOutline, RecordStream};
-pub use records::{Header, Headers, Record, RecordReader};
+pub use records::{Excerpt, Header, Headers, Record, RecordReader};
 pub use validate::{Rules, validate};
 
 pub use super::compression::{Compression, MAX_INFLATED_BYTES};

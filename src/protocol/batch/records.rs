@@ -96,6 +96,30 @@ impl Record<'_> {
     }
 }
 
+/// A record, or else only the start of its key and of its value, without its headers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Excerpt<'a> {
+    pub record: Record<'a>,
+    /// The sizes of the whole key and value.
+    pub key_bytes: usize,
+    pub value_bytes: usize,
+}
+
+impl<'a> Excerpt<'a> {
+    #[inline]
+    fn whole(record: Record<'a>) -> Self {
+        Self {
+            record,
+            key_bytes: record.key.map_or(0, <[u8]>::len),
+            value_bytes: record.value.map_or(0, <[u8]>::len),
+        }
+    }
+
+    pub fn is_whole(&self) -> bool {
+        !self.record.raw.is_empty()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header<'a> {
     pub key: &'a [u8],
@@ -146,21 +170,27 @@ impl<'a> RecordReader<'a> {
 
     #[inline]
     pub fn next_record(&mut self) -> Result<Option<Record<'_>>, BatchError> {
-        let index = self.index;
-        if index >= self.header.record_count {
+        Ok(self.next_excerpt(usize::MAX)?.map(|it| it.record))
+    }
+
+    /// As [`Self::next_record`], but a record that inflates to more than `limit` is not held whole.
+    #[inline]
+    pub fn next_excerpt(&mut self, limit: usize) -> Result<Option<Excerpt<'_>>, BatchError> {
+        let (index, header) = (self.index, self.header);
+        if index >= header.record_count {
             return Ok(None);
         }
         self.index += 1;
-        let record = match &mut self.source {
-            Source::Plain(rest) => read_record(rest, self.header),
+        let excerpt = match &mut self.source {
+            Source::Plain(rest) => read_record(rest, header).map(Excerpt::whole),
             Source::Compressed { inflater, record } => {
                 record.clear();
-                inflate_record(inflater, record);
+                let excerpt = inflate_excerpt(inflater, record, header, limit);
                 inflater.check()?;
-                read_record(&mut record.as_slice(), self.header)
+                excerpt
             }
         };
-        record
+        excerpt
             .map(Some)
             .ok_or(BatchError::MalformedRecord { index })
     }
@@ -173,13 +203,7 @@ impl<'a> RecordReader<'a> {
             Source::Compressed { inflater, .. } => skim_record(&mut **inflater),
         }?;
         self.index += 1;
-        let timestamp = match self.header.has_log_append_time() {
-            true => self.header.max_timestamp,
-            false => self
-                .header
-                .base_timestamp
-                .wrapping_add(summary.timestamp_delta),
-        };
+        let timestamp = timestamp_of(self.header, summary.timestamp_delta);
         Some((
             self.header
                 .base_offset
@@ -189,10 +213,51 @@ impl<'a> RecordReader<'a> {
     }
 }
 
-fn inflate_record(inflater: &mut Inflater, record: &mut Vec<u8>) -> Option<()> {
+fn inflate_excerpt<'a>(
+    inflater: &mut Inflater,
+    buffer: &'a mut Vec<u8>,
+    batch: &BatchHeader,
+    limit: usize,
+) -> Option<Excerpt<'a>> {
     let length = inflater.length()?;
-    varint::write(record, varint::zigzag(length as i64));
-    inflater.read(length, |bytes| record.extend_from_slice(bytes))
+    if length <= limit {
+        varint::write(buffer, varint::zigzag(length as i64));
+        inflater.read(length, |bytes| buffer.extend_from_slice(bytes))?;
+        return read_record(&mut buffer.as_slice(), batch).map(Excerpt::whole);
+    }
+    let end = inflater.position() + length;
+    let _attributes = inflater.byte()?;
+    let (timestamp_delta, offset_delta) = (inflater.varlong()?, inflater.varint()?);
+    let mut read_start = || {
+        let bytes = inflater.nullable_length()?;
+        let kept = bytes.unwrap_or(0).min(limit);
+        inflater.read(kept, |piece| buffer.extend_from_slice(piece))?;
+        inflater.skip(bytes.unwrap_or(0) - kept).map(|()| bytes)
+    };
+    let (key_bytes, value_bytes) = (read_start()?, read_start()?);
+    inflater.skip(end.checked_sub(inflater.position())?)?;
+    let (key, value) = buffer.split_at(key_bytes.unwrap_or(0).min(limit));
+    let record = Record {
+        offset: batch.base_offset.wrapping_add(offset_delta.into()),
+        timestamp: timestamp_of(batch, timestamp_delta),
+        key: key_bytes.map(|_| key),
+        value: value_bytes.map(|_| value),
+        headers: Headers(&[]),
+        raw: &[],
+    };
+    Some(Excerpt {
+        record,
+        key_bytes: key_bytes.unwrap_or(0),
+        value_bytes: value_bytes.unwrap_or(0),
+    })
+}
+
+#[inline]
+fn timestamp_of(batch: &BatchHeader, delta: i64) -> i64 {
+    match batch.has_log_append_time() {
+        true => batch.max_timestamp,
+        false => batch.base_timestamp.wrapping_add(delta),
+    }
 }
 
 #[inline]
@@ -201,7 +266,7 @@ fn read_record<'a>(input: &mut &'a [u8], batch: &BatchHeader) -> Option<Record<'
     let length = input.length()?;
     let mut fields = input.split_off(..length)?;
     let _attributes = fields.byte()?;
-    let own_timestamp = batch.base_timestamp.wrapping_add(fields.varlong()?);
+    let timestamp = timestamp_of(batch, fields.varlong()?);
     let offset = batch.base_offset.wrapping_add(fields.varint()?.into());
     let key = read_nullable(&mut fields)?;
     let value = read_nullable(&mut fields)?;
@@ -212,11 +277,7 @@ fn read_record<'a>(input: &mut &'a [u8], batch: &BatchHeader) -> Option<Record<'
     }
     fields.is_empty().then(|| Record {
         offset,
-        timestamp: if batch.has_log_append_time() {
-            batch.max_timestamp
-        } else {
-            own_timestamp
-        },
+        timestamp,
         key,
         value,
         headers,
@@ -236,5 +297,45 @@ fn read_nullable<'a>(input: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
     match input.nullable_length()? {
         Some(length) => input.split_off(..length).map(Some),
         None => Some(None),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::batch::{BatchBuilder, Producer};
+
+    #[test]
+    fn an_excerpt_holds_the_start_of_a_large_record_and_all_of_the_next() {
+        let large: Vec<u8> = (0..200_000u32).map(|it| it as u8).collect();
+        for codec in &Compression::ALL[1..] {
+            let mut builder = BatchBuilder::new(*codec);
+            let header = Header {
+                key: b"h",
+                value: None,
+            };
+            builder.push(5, Some(b"k"), Some(&large), &[header]);
+            builder.push(6, Some(&large), None, &[]);
+            builder.push(7, None, Some(b"v"), &[header]);
+            let batch = Batch::parse(&builder.finish(Producer::NONE)).unwrap();
+            let (mut whole, mut cut) = (batch.records().unwrap(), batch.records().unwrap());
+            while let Some(record) = whole.next_record().unwrap() {
+                let excerpt = cut.next_excerpt(100).unwrap().unwrap();
+                let start = |it: Option<&[u8]>| it.map(|it| it[..it.len().min(100)].to_vec());
+                let Record {
+                    offset,
+                    timestamp,
+                    key,
+                    value,
+                    ..
+                } = excerpt.record;
+                assert_eq!((offset, timestamp), (record.offset, record.timestamp));
+                assert_eq!(key.map(<[u8]>::to_vec), start(record.key));
+                assert_eq!(value.map(<[u8]>::to_vec), start(record.value));
+                assert_eq!(excerpt.value_bytes, record.value.map_or(0, <[u8]>::len));
+                assert_eq!(excerpt.is_whole(), excerpt.record == record);
+                assert_eq!(excerpt.is_whole(), offset == 2);
+            }
+        }
     }
 }

@@ -22,6 +22,7 @@ use crate::log::segment::{Segment, SharedSegment};
 use crate::position::FilePosition;
 use crate::store::Store;
 use crate::store::files::{FileName, Part};
+use crate::store::memory::{read_reserved, reserve_to_inflate};
 
 /// The size of one read of a scan.
 const SCAN_BYTES: usize = 128 << 10;
@@ -52,11 +53,16 @@ pub struct Slice {
 
 impl Slice {
     pub fn batches(&self) -> impl Iterator<Item = Batch> + use<> {
-        let bytes = match &self.parts[..] {
+        batch::batches(&self.contiguous())
+            .map(|batch| batch.expect("a slice holds checked batches"))
+    }
+
+    /// A copy, unless there is only one part.
+    pub fn contiguous(&self) -> Bytes {
+        match &self.parts[..] {
             [only] => only.clone(),
             parts => parts.concat().into(),
-        };
-        batch::batches(&bytes).map(|batch| batch.expect("a slice holds checked batches"))
+        }
     }
 
     /// A reader that got nothing stays where it was.
@@ -209,25 +215,22 @@ impl<S: ProducerTracker> Store<S> {
             if offset >= end_offset {
                 return Ok(None);
             }
-            let _batches = self.reserve_to_scan(log, offset).await;
-            let slice = match self
-                .read(
-                    log,
-                    ReadRequest {
-                        offset,
-                        end_offset,
-                        max_bytes: SCAN_BYTES,
-                        min_one_batch: true,
-                        include_empty_batches: false,
-                    },
-                )
-                .await
-            {
-                Err(ReadError::Gone) if offset < log.log_start_offset() => continue,
-                slice => slice?,
+            let request = ReadRequest {
+                offset,
+                end_offset,
+                max_bytes: SCAN_BYTES,
+                min_one_batch: true,
+                include_empty_batches: false,
             };
+            let read = async |request| self.read(log, request).await;
+            // A batch that is in several chunks of the cache is copied.
+            let (slice, _memory) =
+                match read_reserved(self.scan_pools(), log, request, 2, read).await {
+                    Err(ReadError::Gone) if offset < log.log_start_offset() => continue,
+                    slice => slice?,
+                };
             for batch in slice.batches() {
-                let _inflation = self.reserve_to_inflate(&batch).await;
+                let _inflation = reserve_to_inflate(self.scan_pools(), &batch).await;
                 if let Some(found) = visit(&batch, log.log_start_offset()) {
                     return Ok(Some(found));
                 }

@@ -3,20 +3,29 @@
 use std::cell::OnceCell;
 use std::rc::Rc;
 
-use ringlane_protocol::Offset;
 use ringlane_protocol::batch::Batch;
 use ringlane_runtime::{Budget, Charge, spawn};
 
+use crate::error::ReadError;
 use crate::log::Log;
 use crate::log::producer_tracker::ProducerTracker;
+use crate::read::{ReadRequest, Slice};
 use crate::store::Store;
 
 /// A scan's caller allows for batches of up to this size.
 const USUAL_BATCH_BYTES: usize = 256 << 10;
+/// Room for a batch above this size is reserved only once a read has met one.
+const RARE_BATCH_BYTES: usize = 2 << 20;
 
 pub struct StorePools {
     pub cache: Budget,
-    pub scans: Budget,
+    pub scans: ReaderPools,
+    /// The log cleaner may start a scan while it holds a batch, so it has pools of its own.
+    pub cleaner: ReaderPools,
+}
+
+pub struct ReaderPools {
+    pub batches: Budget,
     pub inflation: Budget,
 }
 
@@ -42,22 +51,49 @@ impl<S: ProducerTracker> Store<S> {
         });
     }
 
-    /// Reserves room to read a batch at or after `offset` in its segment, and to copy it, if that may be large.
-    pub(crate) async fn reserve_to_scan(&self, log: &Log<S>, offset: Offset) -> Option<Charge> {
-        let largest = log
-            .contents()
-            .segment_at(offset)?
-            .borrow()
-            .info
-            .largest_batch as usize;
-        let pools = (self.working_memory.0.get()).filter(|_| largest > USUAL_BATCH_BYTES)?;
-        Some(pools.scans.reserve(2 * largest).await)
+    pub(crate) fn scan_pools(&self) -> Option<&ReaderPools> {
+        self.working_memory.0.get().map(|it| &it.scans)
     }
 
-    /// Reserves what the batch's codec holds while its records are read.
-    pub async fn reserve_to_inflate(&self, batch: &Batch) -> Option<Charge> {
-        let bytes = batch.inflation_bytes();
-        let pools = (self.working_memory.0.get()).filter(|_| bytes > 0)?;
-        Some(pools.inflation.reserve(bytes).await)
+    pub(crate) fn cleaner_pools(&self) -> Option<&ReaderPools> {
+        self.working_memory.0.get().map(|it| &it.cleaner)
     }
+}
+
+/// Runs `read` for at least one batch. If that may be large, it first reserves room for `copies` of it.
+pub(crate) async fn read_reserved<S: ProducerTracker>(
+    pools: Option<&ReaderPools>,
+    log: &Log<S>,
+    request: ReadRequest,
+    copies: usize,
+    read: impl AsyncFn(ReadRequest) -> Result<Slice, ReadError>,
+) -> Result<(Slice, Option<Charge>), ReadError> {
+    let largest = (log.contents().segment_at(request.offset))
+        .map_or(0, |it| it.borrow().info.largest_batch as usize);
+    let Some(pools) = pools.filter(|_| largest > USUAL_BATCH_BYTES) else {
+        return Ok((read(request).await?, None));
+    };
+    if largest > RARE_BATCH_BYTES {
+        let min_one_batch = false;
+        let usual = read(ReadRequest {
+            min_one_batch,
+            ..request
+        })
+        .await?;
+        if usual.bytes > 0 {
+            return Ok((usual, None));
+        }
+    }
+    let bytes = (copies * largest).min(pools.batches.capacity());
+    let charge = pools.batches.reserve(bytes).await;
+    Ok((read(request).await?, Some(charge)))
+}
+
+/// Reserves what the batch's codec holds while its records are read.
+pub(crate) async fn reserve_to_inflate(
+    pools: Option<&ReaderPools>,
+    batch: &Batch,
+) -> Option<Charge> {
+    let (pools, bytes) = (pools?, Some(batch.inflation_bytes()).filter(|&it| it > 0)?);
+    Some(pools.inflation.reserve(bytes).await)
 }

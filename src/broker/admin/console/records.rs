@@ -1,10 +1,12 @@
 //! A page of one partition's records.
 
+use std::str::Utf8Error;
+
 use hyper::StatusCode;
 use ringlane_common::security::acl::Operation;
 use ringlane_metadata::{Partition, Topic};
 use ringlane_protocol::Offset;
-use ringlane_protocol::batch::{self, BatchError, Record};
+use ringlane_protocol::batch::{self, BatchError, Excerpt};
 use ringlane_protocol::messages::*;
 use ringlane_runtime::yield_if_due;
 use serde_json::{Value, json};
@@ -17,30 +19,40 @@ const FETCH_BYTES: i32 = 512 << 10;
 /// The most fetches for one page. It takes several where batches are large, or segments small.
 const FETCHES: usize = 8;
 const SHOWN_BYTES: usize = 4096;
+/// A record that inflates to more is shown without its headers.
+const READ_BYTES: usize = 1 << 20;
 const SHOWN_HEADERS: usize = 32;
 
 /// As text if it is UTF-8, and otherwise with escapes.
-fn shown(bytes: Option<&[u8]>) -> Value {
+fn shown(bytes: Option<&[u8]>, whole_bytes: usize) -> Value {
     let Some(bytes) = bytes else {
         return Value::Null;
     };
-    let text = match str::from_utf8(bytes) {
+    // An excerpt may end within a character.
+    let is_cut_text = |it: &Utf8Error| bytes.len() < whole_bytes && it.error_len().is_none();
+    let cut_at = str::from_utf8(bytes)
+        .err()
+        .filter(is_cut_text)
+        .map(|it| it.valid_up_to());
+    let text = match str::from_utf8(&bytes[..cut_at.unwrap_or(bytes.len())]) {
         Ok(text) => text[..text.floor_char_boundary(SHOWN_BYTES)].to_owned(),
         Err(_) => bytes[..bytes.len().min(SHOWN_BYTES)]
             .escape_ascii()
             .to_string(),
     };
-    json!({"text": text, "bytes": bytes.len(), "is_cut": bytes.len() > SHOWN_BYTES})
+    json!({"text": text, "bytes": whole_bytes, "is_cut": whole_bytes > SHOWN_BYTES})
 }
 
-fn row(record: &Record) -> Value {
+fn row(excerpt: &Excerpt) -> Value {
+    let record = &excerpt.record;
+    let whole = |bytes: Option<&[u8]>| shown(bytes, bytes.map_or(0, <[u8]>::len));
     let headers = record.headers.iter().take(SHOWN_HEADERS);
     json!({
         "offset": exact(Some(Offset(record.offset))),
         "timestamp": record.timestamp,
-        "key": shown(record.key),
-        "value": shown(record.value),
-        "headers": headers.map(|it| json!([shown(Some(it.key)), shown(it.value)])).collect::<Value>(),
+        "key": shown(record.key, excerpt.key_bytes),
+        "value": shown(record.value, excerpt.value_bytes),
+        "headers": headers.map(|it| json!([whole(Some(it.key)), whole(it.value)])).collect::<Value>(),
     })
 }
 
@@ -54,14 +66,14 @@ async fn take(
         let batch = batch?;
         let mut records = batch.records()?;
         while !batch.header.is_control()
-            && let Some(record) = records.next_record()?
+            && let Some(excerpt) = records.next_excerpt(READ_BYTES)?
         {
-            if record.offset >= *next {
-                *next = record.offset;
+            if excerpt.record.offset >= *next {
+                *next = excerpt.record.offset;
                 if rows.len() == RECORDS {
                     return Ok(());
                 }
-                rows.push(row(&record));
+                rows.push(row(&excerpt));
             }
         }
         *next = batch.header.next_offset().max(*next);

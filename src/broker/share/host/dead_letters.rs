@@ -9,7 +9,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use ringlane_coordinator::ArchiveReason;
 use ringlane_metadata::Topic;
-use ringlane_protocol::batch::{BatchBuilder, Compression, Header, Producer, Record};
+use ringlane_protocol::batch::{
+    Batch, BatchBuilder, BatchError, Compression, Header, Producer, Record,
+};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode, Offset, Timestamp, dead_letter};
 use ringlane_runtime::yield_if_due;
@@ -209,11 +211,25 @@ impl SharePartitionHost {
                     continue;
                 }
                 let batch = cached.batch();
+                let (pools, limit) = (
+                    &self.context.pools,
+                    self.context.node.memory.largest_request(),
+                );
+                let largest = {
+                    let _inflation = pools.inflation.reserve(batch.inflation_bytes()).await;
+                    largest_record(&batch, limit).map_err(unreadable)?
+                };
+                let _copies = pools.scans.reserve(2 * largest).await;
+                let _inflation = pools.inflation.reserve(batch.inflation_bytes()).await;
                 let mut records = batch.records().map_err(unreadable)?;
-                while let Some(record) = records.next_record().map_err(unreadable)? {
-                    dead_letters.add_without_copies(record.offset());
-                    if dead_letters.next() == Some(record.offset()) {
-                        dead_letters.add(Some(&record));
+                while let Some(excerpt) = records.next_excerpt(largest).map_err(unreadable)? {
+                    let offset = excerpt.record.offset();
+                    dead_letters.add_without_copies(offset);
+                    if dead_letters.next() == Some(offset) {
+                        if !excerpt.is_whole() {
+                            tracing::warn!(group = ?self.group, %offset, limit, "a record inflates to more than --memory allows, so its dead letter holds no copy");
+                        }
+                        dead_letters.add(excerpt.is_whole().then_some(&excerpt.record));
                     }
                 }
             }
@@ -224,6 +240,17 @@ impl SharePartitionHost {
             archiving.len() - dead_letters.left.len(),
         ))
     }
+}
+
+/// The size of the largest record that is within `limit`.
+fn largest_record(batch: &Batch, limit: usize) -> Result<usize, BatchError> {
+    let (mut records, mut largest) = (batch.record_stream()?, 0);
+    while !records.is_finished() {
+        if let Some(outline) = records.read_piece(|_| {})?.filter(|it| it.bytes <= limit) {
+            largest = largest.max(outline.bytes);
+        }
+    }
+    Ok(largest)
 }
 
 fn check_response(code: ErrorCode, message: Option<String>) -> Result<(), DeadLetterError> {

@@ -4,7 +4,7 @@ use bytes::{Buf, Bytes};
 use ringlane_protocol::batch::{BatchError, BatchHeader, OwnedRecord};
 use ringlane_protocol::{ApiError, ErrorCode, Offset};
 use ringlane_runtime::{now, yield_if_due};
-use ringlane_storage::{ReadError, ReadPlan, ReadRequest};
+use ringlane_storage::{ReadError, ReadPlan, ReadRequest, Slice};
 use twox_hash::XxHash32;
 
 use super::record_cache::CachedBatch;
@@ -17,8 +17,12 @@ const BATCH_BYTES: usize = 2 * LARGEST_READ_BYTES;
 /// A share partition may track this many records even when the share partitions' memory is used up.
 const MIN_TRACKED_RECORDS: usize = 100;
 
+/// A record that inflates to more is delivered in its batch, and ordered by this much of its key.
+const LARGEST_KEPT_BYTES: usize = 256 << 10;
+
 /// Keys that collide are ordered together, so the hash is wide.
 fn hash(key: &[u8]) -> u64 {
+    let key = &key[..key.len().min(LARGEST_KEPT_BYTES)];
     u64::from(XxHash32::oneshot(0, key)) << 32 | u64::from(XxHash32::oneshot(1, key))
 }
 
@@ -75,7 +79,17 @@ impl SharePartitionHost {
                 || self.state.borrow().is_restoring()
                 || (self.has_spare_memory() && self.cache.borrow().batch_bytes() < BATCH_BYTES);
             match first {
-                _ if is_short && is_read && self.can_track_more() => self.track_next_batch()?,
+                _ if is_short && is_read && self.can_track_more() => {
+                    let next = self.cache.borrow_mut().next_ahead(cursor);
+                    let bytes = next.map_or(0, |it| it.batch().inflation_bytes());
+                    let _inflation = self.context.pools.inflation.reserve(bytes).await;
+                    // The look-ahead may have been forgotten during a wait.
+                    if !self.is_ended()
+                        && self.state.borrow().cursor() < self.cache.borrow().ahead_end
+                    {
+                        self.track_next_batch()?;
+                    }
+                }
                 _ if is_short && may_read && self.can_track_more() => {
                     self.make_room();
                     let (batches, end) = self.read(cursor).await?;
@@ -117,10 +131,11 @@ impl SharePartitionHost {
                 let (mut records, mut spare) =
                     (batch.records()?, self.context.pools.queues.available() / 2);
                 while left > 0 {
-                    let Some(record) = records.next_record()? else {
+                    let Some(excerpt) = records.next_excerpt(LARGEST_KEPT_BYTES)? else {
                         state.skip_to(offsets.end);
                         break;
                     };
+                    let record = excerpt.record;
                     let key = record.key.filter(|_| self.is_ordered).map(hash);
                     if record.offset() >= state.cursor()
                         && state.add_record(record.offset(), key, now_ms, settings)
@@ -128,7 +143,7 @@ impl SharePartitionHost {
                         left -= 1;
                         // A small batch can inflate to any size.
                         spare = spare.saturating_sub(record.raw.len());
-                        if self.is_ordered && keeps_records && spare > 0 {
+                        if self.is_ordered && keeps_records && spare > 0 && excerpt.is_whole() {
                             cache.keep_record(record.offset(), OwnedRecord::new(&record, &header));
                         }
                     }
@@ -188,10 +203,11 @@ impl SharePartitionHost {
             if offset < log.log_start_offset() || !self.is_current() {
                 return Err(ReadError::Gone);
             }
+            // The batches are copied, and charged to the share partition once it has them.
             let slice = match log.plan_read(request) {
-                ReadPlan::Cached(slice) => slice,
-                ReadPlan::OnDisk { memory, .. } => {
-                    let _memory = pools.fetches.reserve(memory).await;
+                ReadPlan::Cached(slice) if slice.bytes <= LARGEST_READ_BYTES => slice,
+                ReadPlan::Cached(Slice { bytes: memory, .. }) | ReadPlan::OnDisk { memory, .. } => {
+                    let _memory = pools.scans.reserve(2 * memory).await;
                     self.store.read(log, request).await?
                 }
             };
@@ -212,15 +228,18 @@ impl SharePartitionHost {
             Err(ReadError::Gone) => return Err(not_leader()),
             Err(error) => return Err(ApiError::new(ErrorCode::KAFKA_STORAGE_ERROR, error)),
         };
-        let mut bytes = Bytes::from(slice.parts.concat());
+        let mut bytes = slice.contiguous();
         let mut batches = Vec::new();
         while let Ok(header) = BatchHeader::parse(&bytes) {
             let is_aborted = aborts.as_ref().is_some_and(|it| it.of(&header).is_some());
             if header.record_count > 0 && !header.is_control() && !is_aborted {
                 batches.push(CachedBatch {
                     header,
-                    // A slice would keep its neighbours alive, uncharged.
-                    bytes: Bytes::copy_from_slice(&bytes[..header.size]),
+                    // A slice would keep its neighbours alive, uncharged. A large batch has none.
+                    bytes: match header.size > LARGEST_READ_BYTES {
+                        true => bytes.slice(..header.size),
+                        false => Bytes::copy_from_slice(&bytes[..header.size]),
+                    },
                 });
             }
             bytes.advance(header.size);
