@@ -1,5 +1,7 @@
 //! Decides which records of a batch the log cleaner keeps, and builds the batch that holds only those.
 
+use std::ops::Range;
+
 use ringlane_protocol::batch::{Batch, BatchError, BatchHeader};
 use ringlane_protocol::{Offset, Timestamp};
 
@@ -38,6 +40,13 @@ pub(super) struct FilteredBatch {
 }
 
 impl<S: ProducerTracker> RecordFilter<'_, S> {
+    /// Whether the next batches, up to the end of `offsets`, need not be read: they stay as they are, and none is
+    /// transactional.
+    pub fn is_known_to_keep(&self, offsets: Range<Offset>) -> bool {
+        offsets.start >= self.start_offset.max(self.expired_before)
+            && matches!(&self.superseded, Superseded::OnDisk(it) if it.changes_nothing_before(offsets.end))
+    }
+
     pub async fn filter_batch(
         &mut self,
         batch: &Batch,

@@ -45,20 +45,24 @@ impl KeyHasher {
 /// The records in a range that have a key, and are neither aborted nor markers.
 pub(super) struct KeyedRecords<'a, S> {
     pass: &'a CleanerPass<'a, S>,
-    from: Offset,
+    /// Either end may lie within a batch.
+    offsets: Range<Offset>,
     batches: Batches<'a, S>,
     transactions: CleanedTransactions,
     records: Option<RecordStream>,
+    /// Something has been passed over that a pass may remove for another reason than its key.
+    pub has_others: bool,
 }
 
 impl<'a, S: ProducerTracker> KeyedRecords<'a, S> {
     pub fn new(pass: &'a CleanerPass<'a, S>, offsets: Range<Offset>) -> Self {
         Self {
             pass,
-            from: offsets.start,
+            offsets: offsets.clone(),
             batches: Batches::new(pass, offsets),
             transactions: CleanedTransactions::default(),
             records: None,
+            has_others: false,
         }
     }
 
@@ -66,15 +70,20 @@ impl<'a, S: ProducerTracker> KeyedRecords<'a, S> {
         loop {
             while let Some(records) = self.records.as_mut().filter(|it| !it.is_finished()) {
                 let (record, digest) = self.pass.hasher.read(records).await?;
-                if record.has_key && record.offset >= self.from {
+                if record.has_key && self.offsets.contains(&record.offset) {
                     return Ok(Some((record, digest)));
                 }
+                self.has_others |= !record.has_key;
             }
             self.records = None;
             let Some(batch) = self.batches.next().await? else {
                 return Ok(None);
             };
-            let retention = self.transactions.retention(self.pass, &batch.header);
+            let header = &batch.header;
+            self.has_others |= header.is_transactional()
+                || header.is_control()
+                || (header.has_producer_id() && header.record_count == 0);
+            let retention = self.transactions.retention(self.pass, header);
             if retention.await? == BatchRetention::ByKey {
                 self.records = Some(batch.record_stream()?);
             }

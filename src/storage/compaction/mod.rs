@@ -10,6 +10,7 @@ pub(crate) mod checkpoint;
 mod cleanable;
 mod cleaned_segment;
 mod filter;
+mod key_filter;
 mod keys;
 mod offset_map;
 mod reader;
@@ -283,6 +284,9 @@ impl<S: ProducerTracker> CleanerPass<'_, S> {
         group: &SegmentGroup,
         mut transactions: CleanedTransactions,
     ) -> Result<CleanedTransactions, CompactError> {
+        if group.first.id == group.last.id && filter.is_known_to_keep(group.offsets()) {
+            return Ok(transactions);
+        }
         let mut unchanged = transactions.clone();
         if !self
             .is_worth_rewriting(filter.clone(), group, &mut unchanged)

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use bytes::{Buf, Bytes};
 use ringlane_protocol::Offset;
-use ringlane_protocol::batch::Batch;
-use ringlane_runtime::yield_if_due;
+use ringlane_protocol::batch::{Batch, HEADER_BYTES};
+use ringlane_runtime::{BLOCK, yield_if_due};
 
 use crate::compaction::{CleanerPass, CompactError};
 use crate::log::producer_tracker::ProducerTracker;
@@ -17,6 +17,7 @@ pub(super) struct Batches<'a, S> {
     pass: &'a CleanerPass<'a, S>,
     unread: Range<Offset>,
     window: Bytes,
+    last_batch_bytes: usize,
 }
 
 impl<'a, S: ProducerTracker> Batches<'a, S> {
@@ -25,6 +26,7 @@ impl<'a, S: ProducerTracker> Batches<'a, S> {
             pass,
             unread: offsets,
             window: Bytes::new(),
+            last_batch_bytes: 0,
         }
     }
 
@@ -40,7 +42,11 @@ impl<'a, S: ProducerTracker> Batches<'a, S> {
             let request = ReadRequest {
                 offset: self.unread.start,
                 end_offset: self.unread.end,
-                max_bytes: self.pass.io_bytes,
+                // A batch that a read cuts off is read again, so large ones are read singly, after their headers.
+                max_bytes: match self.last_batch_bytes > self.pass.io_bytes / 4 + 2 * BLOCK {
+                    true => HEADER_BYTES,
+                    false => self.pass.io_bytes,
+                },
                 min_one_batch: true,
                 include_empty_batches: true,
             };
@@ -53,6 +59,7 @@ impl<'a, S: ProducerTracker> Batches<'a, S> {
         }
         let batch = Batch::parse(&self.window)?;
         self.window.advance(batch.header.size);
+        self.last_batch_bytes = batch.header.size;
         Ok(Some(batch))
     }
 }

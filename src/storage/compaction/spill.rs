@@ -1,14 +1,16 @@
 //! Finds the superseded records of a log that has more keys than the offset map holds.
 //!
-//! Every record's digest and offset are sorted on disk, which brings each key's records together. The offsets of all
+//! The records' digests and offsets are sorted on disk, which brings each key's records together. The offsets of all
 //! but a key's last record are then sorted again, into the order in which the pass meets them. The result lists what
 //! to remove, not what to keep, so a record that is missing from it stays.
 
 use std::ops::Range;
 
 use bytes::{Buf, BufMut};
+use ringlane_protocol::batch::RecordOutline;
 use ringlane_protocol::{Offset, varint};
 
+use crate::compaction::key_filter::KeyFilter;
 use crate::compaction::keys::{Digest, KeyedRecords};
 use crate::compaction::scratch::{Item, RunReader, RunWriter, ScratchError, ScratchFile};
 use crate::compaction::sort::{Runs, buffer_len, sort};
@@ -67,13 +69,15 @@ impl KeyAt {
 pub(super) struct SupersededOffsets<'a, S> {
     reader: RunReader<'a, S, Offset>,
     next: Option<Offset>,
+    /// As [`KeyedRecords::has_others`], of the whole log.
+    has_others: bool,
 }
 
 impl<S> Clone for SupersededOffsets<'_, S> {
     fn clone(&self) -> Self {
         Self {
             reader: self.reader.clone(),
-            next: self.next,
+            ..*self
         }
     }
 }
@@ -86,7 +90,29 @@ impl<'a, S: ProducerTracker> SupersededOffsets<'a, S> {
     ) -> Result<(Self, Tombstones), CompactError> {
         let mut keys = Runs::new(ScratchFile::create(pass).await?, pass.io_bytes);
         let mut superseded = Runs::new(ScratchFile::create(pass).await?, pass.io_bytes);
-        let tombstones = spill_keys(pass, dirty, &mut keys, &mut superseded).await?;
+        let clean = pass.log.log_start_offset()..dirty.start;
+        // Only a dirty key can supersede a clean record, so most clean records need not be sorted.
+        let filter_bytes = if clean.is_empty() {
+            0
+        } else {
+            pass.table_bytes / 4
+        };
+        let (mut dirty_keys, mut tombstones) =
+            (KeyFilter::new(filter_bytes), Tombstones::default());
+        let mut spill = Spill {
+            pass,
+            buffer: Vec::with_capacity(buffer_len::<KeyAt>(pass.table_bytes - filter_bytes)),
+            keys: &mut keys,
+            superseded: &mut superseded,
+        };
+        let note_dirty = |record: &RecordOutline, key| {
+            tombstones.note(record);
+            dirty_keys.insert(key);
+            true
+        };
+        let mut has_others = spill.add(dirty, note_dirty).await?;
+        has_others |= (spill.add(clean, |_, key| dirty_keys.may_contain(key))).await?;
+        drop((spill, dirty_keys));
 
         // An offset takes a third of the memory of a key, and far less of the disk.
         let buffer_bytes = pass.table_bytes / 4;
@@ -111,7 +137,20 @@ impl<'a, S: ProducerTracker> SupersededOffsets<'a, S> {
 
         let mut reader = superseded.merge_into_one(pass.table_bytes).await?;
         let next = reader.next().await?;
-        Ok((Self { reader, next }, tombstones))
+        Ok((
+            Self {
+                reader,
+                next,
+                has_others,
+            },
+            tombstones,
+        ))
+    }
+
+    /// Whether there is nothing to remove by key, by transaction or for being empty, from the last offset that was
+    /// asked for up to `end_offset`.
+    pub fn changes_nothing_before(&self, end_offset: Offset) -> bool {
+        !self.has_others && self.next.is_none_or(|next| next >= end_offset)
     }
 
     /// No earlier offset can be asked for afterwards.
@@ -123,28 +162,38 @@ impl<'a, S: ProducerTracker> SupersededOffsets<'a, S> {
     }
 }
 
-/// Writes each record with a key either to `keys`, or to `superseded` if its key recurs while it is in memory.
-async fn spill_keys<'a, S: ProducerTracker>(
+/// Writes records either to `keys`, or to `superseded` if their key recurs while they are in the buffer.
+struct Spill<'a, 'b, S> {
     pass: &'a CleanerPass<'a, S>,
-    dirty: Range<Offset>,
-    keys: &mut Runs<'a, S>,
-    superseded: &mut Runs<'a, S>,
-) -> Result<Tombstones, CompactError> {
-    let mut records = KeyedRecords::new(pass, pass.log.log_start_offset()..dirty.end);
-    let mut buffer = Vec::with_capacity(buffer_len::<KeyAt>(pass.table_bytes));
-    let (mut tombstones, mut repeated) = (Tombstones::default(), superseded.start_run());
-    while let Some((record, digest)) = records.next().await? {
-        if record.offset >= dirty.start {
-            tombstones.note(&record);
+    buffer: Vec<KeyAt>,
+    keys: &'b mut Runs<'a, S>,
+    superseded: &'b mut Runs<'a, S>,
+}
+
+impl<S: ProducerTracker> Spill<'_, '_, S> {
+    /// Returns [`KeyedRecords::has_others`].
+    async fn add(
+        &mut self,
+        offsets: Range<Offset>,
+        mut is_wanted: impl FnMut(&RecordOutline, Digest) -> bool,
+    ) -> Result<bool, CompactError> {
+        let mut records = KeyedRecords::new(
+            self.pass,
+            offsets.start.max(self.pass.log.log_start_offset())..offsets.end,
+        );
+        let mut repeated = self.superseded.start_run();
+        while let Some((record, digest)) = records.next().await? {
+            if is_wanted(&record, digest) {
+                self.buffer.push(KeyAt::new(digest, record.offset));
+            }
+            if self.buffer.len() == self.buffer.capacity() {
+                spill_buffer(&mut self.buffer, self.keys, &mut repeated).await?;
+            }
         }
-        buffer.push(KeyAt::new(digest, record.offset));
-        if buffer.len() == buffer.capacity() {
-            spill_buffer(&mut buffer, keys, &mut repeated).await?;
-        }
+        spill_buffer(&mut self.buffer, self.keys, &mut repeated).await?;
+        self.superseded.finish_run(repeated).await?;
+        Ok(records.has_others)
     }
-    spill_buffer(&mut buffer, keys, &mut repeated).await?;
-    superseded.finish_run(repeated).await?;
-    Ok(tombstones)
 }
 
 async fn spill_buffer<'a, S: ProducerTracker>(

@@ -95,6 +95,61 @@ fn reads_and_writes_for_each_key_at_most_double_at_a_hundred_times_the_keys() {
 }
 
 #[test]
+fn a_pass_over_a_large_clean_part_reads_it_once_and_sorts_little_of_it() {
+    sim::run(0, async {
+        let disk = SimDisk::new(SimDisk::ENDLESS);
+        let store = open_one(&disk, TINY).await.unwrap();
+        let (log, mut latest) = (store.create(key(0), 0), Table::new());
+        // Batches of 40 kB, and reads of 32 KiB.
+        put(&store, &log, &Vec::from_iter(0..30_000), 190, &mut latest).await;
+        compact_fully(&store, &log, EAGER, 512 << 10).await;
+        put(
+            &store,
+            &log,
+            &Vec::from_iter(29_000..45_000),
+            1,
+            &mut latest,
+        )
+        .await;
+        sleep(Duration::from_secs(300)).await;
+        let before = (log.size_bytes(), disk.bytes_read(), disk.bytes_written());
+        assert_eq!(compact_fully(&store, &log, EAGER, 512 << 10).await, 1);
+        let (read, written) = (
+            disk.bytes_read() - before.1,
+            disk.bytes_written() - before.2,
+        );
+        assert!(
+            read < before.0 * 7 / 4 && written < 700_000,
+            "{read} {written} {before:?}"
+        );
+        assert!(table_of(&store, &log).await == latest);
+    });
+}
+
+#[test]
+fn sorting_on_disk_also_removes_what_goes_for_other_reasons_than_its_key() {
+    for has_key in [false, true] {
+        sim::run(0, async move {
+            let store = open_one(&SimDisk::new(SimDisk::ENDLESS), TINY)
+                .await
+                .unwrap();
+            let (log, mut latest) = (store.create(key(0), 0), Table::new());
+            // A record without a key, or a tombstone that expires in the pass that sorts.
+            let mut builder = BatchBuilder::default();
+            builder.push(0, has_key.then_some(b"gone"), None, &[]);
+            append_built(&store, &log, &mut builder, Producer::NONE, NEVER_ROLL);
+            put(&store, &log, &[], 0, &mut latest).await;
+            if has_key {
+                store.compact(&log, EAGER, Offset::MAX, 0).await.unwrap();
+            }
+            put(&store, &log, &Vec::from_iter(0..100), 1, &mut latest).await;
+            assert_eq!(compact_fully(&store, &log, EAGER, 0).await, 1);
+            assert!(table_of(&store, &log).await == latest);
+        });
+    }
+}
+
+#[test]
 fn power_cuts_while_keys_are_sorted_on_disk_lose_nothing_and_leave_no_file() {
     let leftovers = Rc::new(Cell::new(0));
     for seed in seeds_until(0..10, || leftovers.get() > 0) {
