@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use bytes::{Buf, Bytes};
 use ringlane_protocol::Offset;
-use ringlane_protocol::batch::Batch;
-use ringlane_runtime::{Charge, yield_if_due};
+use ringlane_protocol::batch::{Batch, HEADER_BYTES};
+use ringlane_runtime::{BLOCK, Charge, yield_if_due};
 
 use crate::compaction::{CleanerPass, CompactError};
 use crate::log::producer_tracker::ProducerTracker;
@@ -24,6 +24,7 @@ pub(super) struct Batches<'a, S> {
     /// For a large batch in the window, and for inflating the batch that was returned last.
     window_memory: Option<Charge>,
     inflation_memory: Option<Charge>,
+    last_batch_bytes: usize,
 }
 
 impl<'a, S: ProducerTracker> Batches<'a, S> {
@@ -34,6 +35,7 @@ impl<'a, S: ProducerTracker> Batches<'a, S> {
             window: Bytes::new(),
             window_memory: None,
             inflation_memory: None,
+            last_batch_bytes: 0,
         }
     }
 
@@ -52,7 +54,11 @@ impl<'a, S: ProducerTracker> Batches<'a, S> {
             let request = ReadRequest {
                 offset: self.unread.start,
                 end_offset: self.unread.end,
-                max_bytes: self.pass.io_bytes,
+                // A batch that a read cuts off is read again, so large ones are read singly, after their headers.
+                max_bytes: match self.last_batch_bytes > self.pass.io_bytes / 4 + 2 * BLOCK {
+                    true => HEADER_BYTES,
+                    false => self.pass.io_bytes,
+                },
                 min_one_batch: true,
                 include_empty_batches: true,
             };
@@ -70,6 +76,7 @@ impl<'a, S: ProducerTracker> Batches<'a, S> {
         let batch = Batch::parse(&self.window)?;
         self.window.advance(batch.header.size);
         self.inflation_memory = reserve_to_inflate(pools, &batch).await;
+        self.last_batch_bytes = batch.header.size;
         Ok(Some(batch))
     }
 }

@@ -73,7 +73,7 @@ pub(crate) async fn read_reserved<S: ProducerTracker>(
     let Some(pools) = pools.filter(|_| largest > USUAL_BATCH_BYTES) else {
         return Ok((read(request).await?, None));
     };
-    if largest > RARE_BATCH_BYTES {
+    if largest > RARE_BATCH_BYTES && request.max_bytes <= RARE_BATCH_BYTES {
         let min_one_batch = false;
         let usual = read(ReadRequest {
             min_one_batch,

@@ -7,13 +7,12 @@ use ringlane_protocol::Offset;
 
 use crate::log::Log;
 use crate::log::producer_tracker::ProducerTracker;
-use crate::read::aborted_txns::AbortedTxnIndex;
+use crate::read::aborted_txns::{AbortedTxn, AbortedTxnIndex};
 use crate::txn_index::Window;
 
 /// A reader beyond these pays a few blocks for each fetch.
 const MOST_WINDOWS: usize = 64;
-/// 1.5 MiB. The latest window stays even if it has more.
-const MOST_ABORTS: usize = 64 << 10;
+const MOST_BYTES: usize = 3 << 19;
 
 /// Each window with its log's incarnation, most recently used first.
 #[derive(Default)]
@@ -32,13 +31,14 @@ impl WindowCache {
         Some(windows[0].1.aborts.clone())
     }
 
-    pub fn put<S: ProducerTracker>(&self, log: &Log<S>, window: Window) {
+    /// The latest window stays even if it takes more than `most_bytes`.
+    pub fn put<S: ProducerTracker>(&self, log: &Log<S>, window: Window, most_bytes: usize) {
         let windows = &mut *self.0.borrow_mut();
         let mut count = window.aborts.txns().len();
         windows.truncate(MOST_WINDOWS - 1);
         windows.retain(|(_, older)| {
             count += older.aborts.txns().len();
-            count <= MOST_ABORTS
+            count * size_of::<AbortedTxn>() <= most_bytes.min(MOST_BYTES)
         });
         windows.push_front((log.name().incarnation, window));
     }

@@ -72,7 +72,9 @@ impl<S: ProducerTracker> Store<S> {
             return Err(ReadError::Gone);
         }
         let aborts = window.aborts.clone();
-        indexes.cache.put(log, window);
+        indexes
+            .cache
+            .put(log, window, self.limits().cache_bytes / 8);
         Ok(aborts)
     }
 
