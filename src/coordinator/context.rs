@@ -28,6 +28,8 @@ pub struct Context<'a> {
     pub metadata: &'a dyn MetadataView,
     /// How much more memory the coordinator may use. A call that needs more is refused.
     pub spare_bytes: usize,
+    /// Once a reply about many groups is this large, the client must ask again for the rest.
+    pub reply_bytes: usize,
     /// Set when something is refused for lack of memory, for the host to log and count.
     pub is_short: &'a Cell<bool>,
 }

@@ -74,6 +74,24 @@ fn groups_that_fill_their_memory_get_a_retriable_error_and_the_pool_is_named() {
     assert_eq!(broker.metrics().sum_with(shortages, "groups"), 1.0);
     assert_eq!(commit(&mut client, "0", 100, 4000), ErrorCode::NONE);
     client.produce("t", 0, batch([vec![0; 900_000]])).unwrap();
+
+    // All their offsets in one response would double what the groups take.
+    let of = |group: i32| OffsetFetchRequestGroup {
+        group_id: group.to_string(),
+        topics: None,
+        ..Default::default()
+    };
+    let mut request = OffsetFetchRequest {
+        groups: (0..count).map(of).collect(),
+        ..Default::default()
+    };
+    while !request.groups.is_empty() {
+        let answers = client.call(&request).groups.into_iter();
+        let (told, rest): (Vec<_>, Vec<_>) = answers.partition(|it| it.error_code.is_ok());
+        assert!(!told.is_empty() && rest.iter().all(|it| it.error_code.is_retriable()));
+        assert!(told.iter().all(|it| it.topics[0].partitions.len() == 100));
+        (request.groups).retain(|it| rest.iter().any(|other| other.group_id == it.group_id));
+    }
     assert_within(&broker, 128);
 }
 

@@ -265,6 +265,8 @@ impl<M: CoordinatorKind> CoordinatorRuntime<M> {
             settings: &image.settings,
             metadata: &*image,
             spare_bytes: self.spare_bytes(),
+            reply_bytes: self.context.node.memory.group_replies()
+                / image.topic(GROUPS_TOPIC).map_or(1, |it| it.partitions.len()),
             is_short: &is_short,
         });
         if is_short.get() {

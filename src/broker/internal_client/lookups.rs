@@ -17,6 +17,9 @@ const TIMEOUT: Duration = Duration::from_millis(1500);
 /// By topic and partition.
 pub type Offsets = BTreeMap<(String, i32), Offset>;
 
+/// Each group's topics, partitions and offsets.
+type Committed = BTreeMap<String, Vec<(String, i32, Offset)>>;
+
 #[derive(Clone, Copy)]
 pub struct Lookups<'a> {
     pub client: InternalClient<'a>,
@@ -96,7 +99,7 @@ impl Lookups<'_> {
     pub async fn committed_offsets(
         self,
         groups: impl Iterator<Item = &str>,
-    ) -> BTreeMap<String, Vec<(String, i32, Offset)>> {
+    ) -> Committed {
         let mut by_node = BTreeMap::<NodeId, Vec<_>>::new();
         for (group, leader) in
             groups.filter_map(|group| Some((group, self.coordinator_partition(group)?.leader?)))
@@ -108,39 +111,39 @@ impl Lookups<'_> {
             };
             by_node.entry(leader).or_default().push(asked);
         }
-        let ask = |(node, groups)| {
-            self.call(
-                node,
-                OffsetFetchRequest {
-                    groups,
-                    ..Default::default()
-                },
-            )
-        };
-        let answers = join_all(by_node.into_iter().map(ask))
-            .await
-            .into_iter()
-            .flatten();
-        let mut all = BTreeMap::<_, Vec<_>>::new();
-        for group in answers
-            .flat_map(|it| it.groups)
-            .filter(|it| it.error_code.is_ok())
-        {
-            let rows = all.entry(group.group_id).or_default();
-            for topic in group.topics {
-                rows.extend(
-                    topic
-                        .partitions
-                        .iter()
-                        .filter(|it| it.committed_offset >= 0)
-                        .map(|it| {
-                            (
-                                topic.name.clone(),
-                                it.partition_index,
-                                Offset(it.committed_offset),
-                            )
-                        }),
-                );
+        let ask = |(node, groups)| self.committed_offsets_on(node, groups);
+        let answers = join_all(by_node.into_iter().map(ask)).await;
+        answers.into_iter().flatten().collect()
+    }
+
+    /// A coordinator answers for as many groups as fit in a response, so this asks again for the rest.
+    async fn committed_offsets_on(
+        self,
+        node: NodeId,
+        mut groups: Vec<OffsetFetchRequestGroup>,
+    ) -> Committed {
+        let mut all = Committed::new();
+        while !groups.is_empty() {
+            let request = OffsetFetchRequest {
+                groups: groups.clone(),
+                ..Default::default()
+            };
+            let answers = self.call(node, request).await.into_iter();
+            let answers = answers.flat_map(|it| it.groups);
+            for group in answers.filter(|it| it.error_code.is_ok()) {
+                let rows = group.topics.iter().flat_map(|topic| {
+                    let committed = topic.partitions.iter().filter(|it| it.committed_offset >= 0);
+                    committed.map(|it| {
+                        let offset = Offset(it.committed_offset);
+                        (topic.name.clone(), it.partition_index, offset)
+                    })
+                });
+                all.insert(group.group_id, rows.collect());
+            }
+            let asked = groups.len();
+            groups.retain(|it| !all.contains_key(&it.group_id));
+            if groups.len() == asked {
+                break;
             }
         }
         all

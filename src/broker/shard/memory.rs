@@ -80,6 +80,11 @@ impl MemoryPlan {
         self.of_shard(9)
     }
 
+    /// For the committed offsets in one response about many groups.
+    pub fn group_replies(self) -> usize {
+        self.of_node(2)
+    }
+
     /// Older aborted transactions are read from the disk.
     pub fn aborts(self) -> usize {
         self.of_shard(2)

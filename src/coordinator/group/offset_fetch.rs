@@ -33,7 +33,12 @@ impl GroupCoordinator {
             budget: self.held_bytes() + REPEAT_BYTES,
         };
         let absent = Group::default();
+        let whole_budget = reader.budget;
         response(version, request, |requested| {
+            // Every attempt answers for at least one group, so a client that retries gets them all.
+            if requested.topics.is_none() && whole_budget - reader.budget > context.reply_bytes {
+                return Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS);
+            }
             let group = self
                 .groups
                 .get(requested.group_id.as_str())

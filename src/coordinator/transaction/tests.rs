@@ -81,6 +81,7 @@ impl Host {
             spare_bytes: self
                 .memory_bytes
                 .saturating_sub(self.coordinator.held_bytes()),
+            reply_bytes: usize::MAX,
             is_short: &Default::default(),
         };
         let effects = step(&mut self.coordinator, &context);

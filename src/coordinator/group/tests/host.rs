@@ -42,6 +42,7 @@ impl World {
             settings: &self.settings,
             metadata: self,
             spare_bytes: self.memory_bytes.saturating_sub(held_bytes),
+            reply_bytes: self.memory_bytes / 4,
             is_short: &self.is_short,
         }
     }
