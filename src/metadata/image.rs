@@ -38,6 +38,34 @@ impl Topic {
     pub fn partition(&self, index: i32) -> Option<&Arc<Partition>> {
         self.partitions.get(usize::try_from(index).ok()?)
     }
+
+    /// The partitions that are new, or have had a record, since `before`. It skips the chunks that the two
+    /// share, so a few changes to a large topic cost little.
+    pub fn partitions_changed_since(&self, before: &Self) -> Vec<Arc<Partition>> {
+        let (mut earlier, mut start, mut changed) = (before.partitions.focus(), 0, Vec::new());
+        for chunk in self.partitions.leaves() {
+            if start >= earlier.len() || !std::ptr::eq(chunk, earlier.chunk_at(start).1) {
+                for (index, partition) in (start..).zip(chunk) {
+                    if (earlier.get(index)).is_none_or(|it| !Arc::ptr_eq(it, partition)) {
+                        changed.push(partition.clone());
+                    }
+                }
+            }
+            start += chunk.len();
+        }
+        changed
+    }
+
+    fn records(&self) -> impl Iterator<Item = MetadataRecordT> {
+        let topic = MetadataRecordT::Topic(Box::new(TopicT {
+            id: self.id.into(),
+            name: self.name.to_string(),
+        }));
+        let settings = (!self.overrides.is_empty())
+            .then(|| settings_record(ConfigResource::Topic, &self.name, &self.overrides));
+        let partitions = self.partitions.iter().map(|it| (&**it).into());
+        [topic].into_iter().chain(settings).chain(partitions)
+    }
 }
 
 /// What has been placed on a node.
@@ -461,7 +489,7 @@ impl Image {
     }
 
     /// The records that lead from an empty image to this one.
-    pub fn records(&self) -> Vec<MetadataRecordT> {
+    pub fn records(&self) -> impl Iterator<Item = MetadataRecordT> {
         let mut records = vec![
             MetadataRecordT::Cluster(Box::new(ClusterT {
                 id: self.cluster_id.to_string(),
@@ -486,50 +514,45 @@ impl Image {
         );
         let exclusions = self.exclusions.values().cloned();
         records.extend(exclusions.map(Box::new).map(MetadataRecordT::Exclusion));
-        let (users, acls, quotas) = (
-            self.users.iter(),
-            self.acls.iter(),
-            self.quotas.by_entity.iter(),
-        );
-        records.extend(users.map(|user| MetadataRecordT::User(Box::new(user.clone()))));
-        records.extend(acls.map(|acl| MetadataRecordT::Acl(Box::new(acl.record(false)))));
-        records.extend(
-            quotas.map(|(entity, rates)| MetadataRecordT::Quota(Box::new(entity.record(rates)))),
-        );
-        records.extend(
-            self.brokers
-                .values()
-                .map(|broker| Broker::clone(broker).into()),
-        );
-        records.extend(
-            self.node_overrides
-                .iter()
-                .map(|(node, own)| settings_record(ConfigResource::Node, &node.to_string(), own)),
-        );
-        records.extend(
-            self.group_overrides
-                .iter()
-                .map(|(group, own)| settings_record(ConfigResource::Group, group, own)),
-        );
-        for topic in self.topics() {
-            records.push(MetadataRecordT::Topic(Box::new(TopicT {
-                id: topic.id.into(),
-                name: topic.name.to_string(),
-            })));
-            if !topic.overrides.is_empty() {
-                records.push(settings_record(
-                    ConfigResource::Topic,
-                    &topic.name,
-                    &topic.overrides,
-                ));
+        let users = (self.users.iter()).map(|user| MetadataRecordT::User(Box::new(user.clone())));
+        let acls = (self.acls.iter()).map(|acl| MetadataRecordT::Acl(Box::new(acl.record(false))));
+        let quotas = (self.quotas.by_entity.iter())
+            .map(|(entity, rates)| MetadataRecordT::Quota(Box::new(entity.record(rates))));
+        let brokers = (self.brokers.values()).map(|broker| Broker::clone(broker).into());
+        let of_nodes = (self.node_overrides.iter())
+            .map(|(node, own)| settings_record(ConfigResource::Node, &node.to_string(), own));
+        let of_groups = (self.group_overrides.iter())
+            .map(|(group, own)| settings_record(ConfigResource::Group, group, own));
+        (records.into_iter().chain(users).chain(acls).chain(quotas))
+            .chain(brokers.chain(of_nodes).chain(of_groups))
+            .chain(self.topics().flat_map(|topic| topic.records()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_partitions_that_had_a_record_count_as_changed() {
+        let mut image = Image::empty(NodeId(1), Overrides::new());
+        let topic = MetadataRecordT::Topic(Box::default());
+        image.apply(topic, &mut Vec::new()).unwrap();
+        let mut random = fastrand::Rng::with_seed(0);
+        for _ in 0..200 {
+            let before = image.topic("").unwrap().clone();
+            let count = before.partitions.len() as i32;
+            let mut written = Vec::from_iter((0..count).filter(|_| random.u16(..500) == 0));
+            written.extend(count..count + random.i32(0..50));
+            for &index in &written {
+                let partition = Partition {
+                    index,
+                    ..Partition::default()
+                };
+                image.apply((&partition).into(), &mut Vec::new()).unwrap();
             }
-            records.extend(
-                topic
-                    .partitions
-                    .iter()
-                    .map(|partition| MetadataRecordT::from(&**partition)),
-            );
+            let changed = image.topic("").unwrap().partitions_changed_since(&before);
+            assert_eq!(Vec::from_iter(changed.iter().map(|it| it.index)), written);
         }
-        records
     }
 }

@@ -16,7 +16,7 @@ mod tolerance;
 
 pub use broker::{Broker, BrokerSession, Impairment};
 pub use clock::{ClockCheck, MAX_SKEW_MS, MajorityClock, Time, majority_ms};
-pub use encoding::{decode_records, encode_records};
+pub use encoding::{BatchEncoder, decode_records, encode_records};
 pub use exclusions::{lost_directory, retired_directory};
 pub use image::{
     GROUPS_TOPIC, Image, TRANSACTIONS_TOPIC, Topic, Usage, is_internal, settings_record,

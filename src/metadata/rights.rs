@@ -79,7 +79,7 @@ mod tests {
         for change in changes.clone() {
             image.apply(change, &mut Vec::new()).unwrap();
         }
-        let snapshot = image.records();
+        let snapshot = Vec::from_iter(image.records());
         assert!(changes.iter().all(|change| snapshot.contains(change)));
     }
 }

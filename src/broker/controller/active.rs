@@ -1,7 +1,9 @@
 //! The active controller. It decides the waiting requests in rounds, and each round becomes one entry of the
 //! metadata log. A round's responses are held back until its entry is committed.
+//!
+//! Raft's heartbeats wait while a round is decided, so a round is small, and a large change takes many.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -17,15 +19,25 @@ use super::impairments::{Impairments, log_impairment};
 use super::mesh::ChannelId;
 use super::securing::{due_secret, nodes_without_secret};
 use super::sessions::Sessions;
-use crate::controller::decide::{ControllerContext, Draft};
+use crate::controller::decide::{Backlog, ControllerContext, Draft, ROUND_RECORDS, done};
 
-/// A round takes no further request once it has this many records, which bounds an entry's size.
-const MAX_ROUND_RECORDS: usize = 10_000;
 /// Further requests are dropped, and their senders repeat them.
 const MAX_WAITING: usize = 10_000;
 
 /// Where a response goes: to a connection, or else to this node.
 pub type Origin = Option<ChannelId>;
+
+/// A request's origin, and its number there.
+type RequestId = (Origin, u64);
+
+fn round_records() -> usize {
+    // A simulated cluster has few partitions, and should still meet changes that are half made.
+    #[cfg(test)]
+    if ringlane_runtime::sim::is_running() {
+        return ROUND_RECORDS >> fastrand::u8(6..=12);
+    }
+    ROUND_RECORDS
+}
 
 #[derive(Default)]
 struct Round {
@@ -38,11 +50,16 @@ pub struct ActiveController {
     pub sessions: Sessions,
     pub balancer: Balancer,
     impairments: Impairments,
-    waiting: VecDeque<(Origin, RequestEnvelopeT)>,
+    /// `None` tags the controller's own elections of preferred leaders.
+    backlog: Backlog<Option<RequestId>>,
+    unanswered: BTreeSet<RequestId>,
+    /// The internal topics may be able to gain replicas.
+    is_growth_due: bool,
     round: Round,
     /// The nodes that were heard from lately, as of the last round.
     present: BTreeSet<NodeId>,
-    balanced_at: Instant,
+    /// `None` while preferred leaders are being elected.
+    balanced_at: Option<Instant>,
     /// The nodes that hold the cluster version back, as last logged.
     outdated: Vec<NodeId>,
     /// The nodes that keep the cluster ports open, as last logged.
@@ -55,27 +72,21 @@ impl ActiveController {
             sessions,
             balancer: Balancer::new(now),
             impairments: Impairments::default(),
-            waiting: VecDeque::new(),
+            backlog: Backlog::new(),
+            unanswered: BTreeSet::new(),
+            is_growth_due: false,
             round: Round::default(),
             present: BTreeSet::new(),
-            balanced_at: now,
+            balanced_at: Some(now),
             outdated: Vec::new(),
             without_secret: Vec::new(),
         }
     }
 
     pub fn hear(&mut self, origin: Origin, envelope: RequestEnvelopeT) {
-        let is_repeated = self
-            .waiting
-            .iter()
-            .any(|(from, other)| (*from, other.number) == (origin, envelope.number))
-            || self
-                .round
-                .responses
-                .iter()
-                .any(|(to, answer)| (*to, answer.number) == (origin, envelope.number));
-        if !is_repeated && self.waiting.len() < MAX_WAITING {
-            self.waiting.push_back((origin, envelope));
+        let RequestEnvelopeT { number, request } = envelope;
+        if self.unanswered.len() < MAX_WAITING && self.unanswered.insert((origin, number)) {
+            (self.backlog).push(Some((origin, number)), |draft| draft.begin(request));
         }
     }
 
@@ -92,6 +103,9 @@ impl ActiveController {
         warnings
             .iter()
             .for_each(|warning| tracing::error!("{warning}"));
+        for (origin, response) in &responses {
+            self.unanswered.remove(&(*origin, response.number));
+        }
         responses
     }
 
@@ -110,19 +124,24 @@ impl ActiveController {
         self.present = present.clone();
         let interval =
             Duration::from_secs(image.settings.leader_imbalance_check_interval_seconds as u64);
-        let is_balancing =
-            image.settings.auto_leader_rebalance_enable && now - self.balanced_at >= interval;
+        let is_due =
+            |at: &mut Instant| image.settings.auto_leader_rebalance_enable && now - *at >= interval;
+        if self.balanced_at.take_if(is_due).is_some() {
+            self.backlog.push(None, |draft| {
+                draft.restore_preferred_leaders().map(|()| done())
+            });
+            self.is_growth_due = true;
+        }
         let is_rebalancing = self.balancer.is_due(&image, now);
         let versions = self.sessions.unrecorded_versions(&image);
         let quorum = || consensus.quorum(|_| None);
         let is_upgrading = !versions.is_empty()
             || (image.version() < ClusterVersion::LATEST && quorum().due_version(&image).is_some())
             || due_secret(&image, &self.sessions, quorum).is_some();
-        if self.waiting.is_empty()
+        if self.backlog.is_empty()
             && states.is_empty()
             && impairments.is_empty()
             && !has_new_present_node
-            && !is_balancing
             && !is_rebalancing
             && !is_upgrading
         {
@@ -145,6 +164,7 @@ impl ActiveController {
                 quorum: consensus.quorum(heard_at),
             }),
         );
+        draft.capacity = round_records();
         for &(node, state) in &states {
             if state == BrokerState::Fenced {
                 tracing::warn!(%node, "fencing a node that has fallen silent");
@@ -158,28 +178,30 @@ impl ActiveController {
         for (node, versions) in versions {
             draft.set_versions(node, versions);
         }
-        draft.reconcile_all(has_new_present_node);
-        if has_new_present_node || is_balancing {
-            draft.grow_internal_topics();
-        }
-        if is_balancing {
-            self.balanced_at = now;
-            draft.restore_preferred_leaders();
+        if has_new_present_node {
+            draft.note_present_node();
+            self.is_growth_due = true;
         }
         let mut decided = Vec::new();
-        while let Some((origin, envelope)) = self
-            .waiting
-            .pop_front_if(|_| draft.records.len() < MAX_ROUND_RECORDS)
-        {
-            decided.push((origin, envelope.number, draft.decide(envelope.request)));
+        for (request, response) in self.backlog.advance(&mut draft) {
+            match request {
+                Some((origin, number)) => decided.push((origin, number, response)),
+                None => self.balanced_at = Some(now),
+            }
         }
-        draft.reconcile_all(false);
-        if is_rebalancing {
-            self.balancer.run(&mut draft, now);
-        }
-        draft.raise_version();
-        if let Some(secret) = due_secret(&draft.image, &self.sessions, quorum) {
-            draft.write(MetadataRecordT::ClusterSecret(Box::new(secret)));
+        // These rules must not meet a change that is half made. A registration, for one, is checked against
+        // the cluster version in its first round.
+        if self.backlog.is_settled() {
+            if std::mem::take(&mut self.is_growth_due) {
+                draft.grow_internal_topics();
+            }
+            if is_rebalancing {
+                self.balancer.run(&mut draft, now);
+            }
+            draft.raise_version();
+            if let Some(secret) = due_secret(&draft.image, &self.sessions, quorum) {
+                draft.write(MetadataRecordT::ClusterSecret(Box::new(secret)));
+            }
         }
         self.log_blocking_nodes(&draft.image);
 

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use raft::prelude::{ConfChange, ConfChangeType, Entry, EntryType, Message};
 use raft::{RawNode, SnapshotStatus, StateRole};
-use ringlane_metadata::{Image, decode_records, encode_records};
+use ringlane_metadata::{ClusterVersion, Image, decode_records, encode_records};
 use ringlane_protocol::Timestamp;
+use ringlane_runtime::yield_if_due;
 use ringlane_schema::cluster::{
     AcknowledgementT, MetadataRecordT, RaftSnapshotT, Role, RoleChange, RoleChangeT,
 };
@@ -15,7 +17,7 @@ use ringlane_schema::{to_bytes, verified};
 use ringlane_storage::{ORIGIN_FILE, halt};
 use uuid::Uuid;
 
-use super::encoding::{pack_snapshot, unpack};
+use super::encoding::{unpack, unpack_snapshot};
 use super::raft_log::RaftLog;
 use super::restores::{RestoreCheck, with_acknowledgements};
 use crate::controller::decide::{Member, Quorum, founding_of};
@@ -104,7 +106,7 @@ impl Consensus {
             data: encode_records(changes),
         };
         self.log
-            .install(snapshot, None, Vec::new())
+            .install(unpack_snapshot(snapshot), None, Vec::new())
             .await
             .expect("the founding changes apply");
         *self = Self::new(self.log.clone()).expect("the founders are valid voters");
@@ -174,6 +176,7 @@ impl Consensus {
             self.node.tick();
         }
         self.ticks += 1;
+        self.log.forget_unused_snapshot();
         if self.leads() && self.image().brokers.len() > 1 {
             self.record_progress();
         }
@@ -316,26 +319,32 @@ impl Consensus {
             .is_some()
     }
 
-    /// Writes, applies and sends whatever is due.
-    pub async fn settle(&mut self, mut send: impl FnMut(RaftMessageT)) {
+    /// Writes, applies and sends whatever is due. `send` also gets a snapshot's data, if the message lacks it.
+    pub async fn settle(&mut self, mut send: impl FnMut(RaftMessageT, Bytes)) {
         let mut snapshots_sent = Vec::new();
         let log = self.log();
         let mut send_all = |messages: Vec<Message>| {
-            for message in messages {
+            for mut message in messages {
                 snapshots_sent.extend(message.has_snapshot().then_some(message.to));
-                send(with_acknowledgements(&message, &log));
+                let data = (message.snapshot.as_mut())
+                    .filter(|_| log.image().version() >= ClusterVersion::V2)
+                    .map(|snapshot| std::mem::take(&mut snapshot.data));
+                send(
+                    with_acknowledgements(&message, &log),
+                    data.unwrap_or_default(),
+                );
             }
         };
         while self.node.has_ready() {
             let mut ready = self.node.ready();
             send_all(ready.take_messages());
-            self.apply(ready.take_committed_entries());
+            self.apply(ready.take_committed_entries()).await;
             let entries = ready.take_entries();
             if !ready.snapshot().is_empty() {
                 let before = self.image();
                 let installed = self
                     .log
-                    .install(pack_snapshot(ready.snapshot()), ready.hs(), entries)
+                    .install(ready.snapshot().clone(), ready.hs(), entries)
                     .await;
                 installed.unwrap_or_else(|problem| {
                     halt(&format!("a snapshot of the metadata log: {problem}"))
@@ -352,7 +361,7 @@ impl Consensus {
             send_all(ready.take_persisted_messages());
             let mut progress = self.node.advance(ready);
             send_all(progress.take_messages());
-            self.apply(progress.take_committed_entries());
+            self.apply(progress.take_committed_entries()).await;
             self.node.advance_apply();
         }
         if std::mem::take(&mut self.is_save_due) {
@@ -365,12 +374,13 @@ impl Consensus {
             .for_each(|member| self.node.report_snapshot(member, SnapshotStatus::Finish));
     }
 
-    fn apply(&mut self, entries: Vec<Entry>) {
-        if entries.is_empty() {
-            return;
-        }
-        let mut image = (*self.image()).clone();
-        for entry in entries {
+    async fn apply(&mut self, entries: Vec<Entry>) {
+        for (place, entry) in entries.into_iter().enumerate() {
+            // A node that is catching up must go on passing its heartbeats on.
+            if place > 0 {
+                yield_if_due().await;
+            }
+            let mut image = (*self.image()).clone();
             let applied = self.apply_entry(&entry, &mut image);
             applied.unwrap_or_else(|problem| {
                 halt(&format!(
@@ -379,14 +389,13 @@ impl Consensus {
                 ))
             });
             image.index = entry.index;
+            self.log.set_image(Arc::new(image));
         }
-        self.log.set_image(Arc::new(image));
     }
 
     fn apply_entry(&mut self, entry: &Entry, image: &mut Image) -> Result<(), String> {
         if entry.entry_type == EntryType::EntryNormal {
             return decode_records(&entry.data)?
-                .into_iter()
                 .try_for_each(|change| image.apply(change, &mut self.touched));
         }
         let change = conf_change(&verified::<RoleChange>(&entry.context)?.unpack());

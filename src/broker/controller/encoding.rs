@@ -1,9 +1,10 @@
 //! The log's entries and Raft's messages as FlatBuffers. The `raft` crate's protobuf types are only
 //! ever filled in field by field, so that its parser never sees bytes from a disk or a network.
 
+use bytes::Bytes;
 use raft::prelude::{ConfState, Entry, EntryType, Message, MessageType, Snapshot};
 use ringlane_schema::cluster::{RaftEntryT, RaftSnapshotT};
-use ringlane_schema::peer::RaftMessageT;
+use ringlane_schema::peer::{HeadT, RaftMessageT};
 
 /// The types of message that nodes send each other. Proposals are not among them: only the leader makes any.
 const SENT_TYPES: [MessageType; 10] = [
@@ -92,6 +93,30 @@ pub fn unpack_snapshot(
     (metadata.term, metadata.index) = (term, index);
     metadata.set_conf_state(ConfState::from((voters, learners)));
     snapshot
+}
+
+/// The data of the snapshot in a packet, if it has one.
+fn snapshot_data(head: &mut HeadT) -> Option<&mut Vec<u8>> {
+    Some(&mut head.as_raft_message_mut()?.snapshot.as_mut()?.data)
+}
+
+/// For a snapshot whose data travels as the packet's payload, so that all members share one buffer. Its
+/// checksum stands in its place. The first release then stops, where it would take no data for an empty image.
+pub fn refer_to_payload(head: &mut HeadT, payload: &Bytes) {
+    if let Some(data) = snapshot_data(head).filter(|_| !payload.is_empty()) {
+        *data = crc32fast::hash(payload).to_le_bytes().into();
+    }
+}
+
+/// Undoes [`refer_to_payload`].
+pub fn take_in_payload(head: &mut HeadT, payload: Bytes) -> Result<(), &'static str> {
+    if let Some(data) = snapshot_data(head).filter(|_| !payload.is_empty()) {
+        if *data != crc32fast::hash(&payload).to_le_bytes() {
+            return Err("a snapshot fails its checksum");
+        }
+        *data = payload.into();
+    }
+    Ok(())
 }
 
 pub fn pack(message: &Message) -> RaftMessageT {

@@ -7,12 +7,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use ringlane_protocol::NodeId;
 use ringlane_runtime::{Budget, Sender, Signal, now, race, sleep, spawn, timeout, yield_if_due};
 use ringlane_schema::peer::HeadT;
 
 use super::Event;
-use crate::peer::{Caller, DialError, Link, Peers};
+use super::encoding::{refer_to_payload, take_in_payload};
+use crate::peer::{Caller, DialError, Link, Peers, protocol_error};
 
 /// The messages that may wait for one connection. The queue fills in some seconds if the other node is
 /// frozen.
@@ -33,7 +35,7 @@ pub struct ChannelId(u64);
 
 #[derive(Default)]
 struct Channel {
-    queue: RefCell<VecDeque<HeadT>>,
+    queue: RefCell<VecDeque<(HeadT, Bytes)>>,
     filled: Signal,
     heard_at: Cell<Option<Instant>>,
     /// Empty unless this node dialled the connection.
@@ -64,13 +66,18 @@ impl Mesh {
     }
 
     pub fn send(&self, to: ChannelId, head: HeadT) {
+        self.send_with(to, head, Bytes::new());
+    }
+
+    /// `snapshot_data` is empty, or else belongs to the snapshot in `head`.
+    pub fn send_with(&self, to: ChannelId, head: HeadT, snapshot_data: Bytes) {
         if let Some(channel) = self
             .channels
             .borrow()
             .get(&to)
             .filter(|channel| channel.queue.borrow().len() < MAX_QUEUED)
         {
-            channel.queue.borrow_mut().push_back(head);
+            channel.queue.borrow_mut().push_back((head, snapshot_data));
             channel.filled.notify();
         }
     }
@@ -175,16 +182,19 @@ impl Mesh {
     async fn carry(&self, id: ChannelId, channel: &Channel, link: Link) {
         let write = async {
             loop {
-                let head = channel
+                let (mut head, payload) = channel
                     .filled
                     .until_some(|| channel.queue.borrow_mut().pop_front())
                     .await;
-                link.send(head, Vec::new()).await?;
+                refer_to_payload(&mut head, &payload);
+                let payload = Some(payload).filter(|it| !it.is_empty());
+                link.send(head, Vec::from_iter(payload)).await?;
             }
         };
         let read = async {
             loop {
-                let (head, _) = link.receive().await?;
+                let (mut head, payload) = link.receive().await?;
+                take_in_payload(&mut head, payload).map_err(protocol_error)?;
                 channel.heard_at.set(Some(now()));
                 self.events
                     .send(Event::Heard(id, head, self.unread.reserve(1).await));

@@ -21,6 +21,7 @@ mod requests;
 mod restores;
 mod securing;
 mod sessions;
+mod snapshots;
 mod standby;
 mod status;
 
@@ -30,8 +31,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use active::ActiveController;
+use bytes::Bytes;
 use consensus::{Consensus, LeaderAndTerm, TICK};
-pub use decide::{HeldLog, Refounding, ResourceType, check_topic_name, names_this_node};
+pub use decide::{
+    HeldLog, ROUND_RECORDS, Refounding, ResourceType, check_topic_name, names_this_node,
+};
 use founding::Founding;
 use link::Condition;
 pub use link::{ControllerLink, ControllerReply, Event, NodeReport, StopReason, Update};
@@ -48,6 +52,7 @@ pub use ringlane_schema::cluster::{
 use ringlane_schema::peer::{HeadT, HeartbeatT, RaftMessageT};
 use ringlane_storage::{DataDir, OpenError};
 use sessions::Sessions;
+pub use snapshots::{decode_image, encode_image};
 use standby::{Before, Standby};
 pub use status::{Health, Status};
 
@@ -247,7 +252,7 @@ impl Controller {
 
     async fn settle(&mut self, publish: &impl AsyncFn(Update)) {
         let (mesh, log) = (&self.mesh, self.consensus.log());
-        let send = |message: RaftMessageT| {
+        let send = |message: RaftMessageT, snapshot_data: Bytes| {
             if let Some(channel) = channel_to(mesh, &log.image(), message.to) {
                 // The silent connection may be one that the member opened, while one that this node dials
                 // still works.
@@ -259,7 +264,8 @@ impl Controller {
                 {
                     mesh.send(own, HeadT::RaftMessage(Box::new(message.clone())));
                 }
-                mesh.send(channel, HeadT::RaftMessage(Box::new(message)));
+                let head = HeadT::RaftMessage(Box::new(message));
+                mesh.send_with(channel, head, snapshot_data);
             }
         };
         self.consensus.settle(send).await;

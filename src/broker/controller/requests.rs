@@ -15,6 +15,8 @@ use crate::controller::ControllerRequest;
 const REPEAT_AFTER: Duration = Duration::from_secs(3);
 /// A registration may be repeated freely, and it is how nodes find each other.
 const REPEAT_REGISTRATION_AFTER: Duration = Duration::from_millis(100);
+/// But it may list the end of every log, which takes each node that gets it a fraction of this to read.
+const REPEAT_LATER_PER_LOG: Duration = Duration::from_micros(10);
 
 struct Pending {
     request: ControllerRequest,
@@ -71,10 +73,12 @@ impl PendingRequests {
         let mut due = Vec::new();
         for (&number, pending) in &mut self.pending {
             let is_registration = matches!(pending.request, ControllerRequest::Registration(_));
-            let pause = if is_registration {
-                REPEAT_REGISTRATION_AFTER
-            } else {
-                REPEAT_AFTER
+            let pause = match &pending.request {
+                ControllerRequest::Registration(registration) => {
+                    let logs = registration.doubted_logs.as_ref().map_or(0, Vec::len);
+                    REPEAT_REGISTRATION_AFTER + REPEAT_LATER_PER_LOG * logs as u32
+                }
+                _ => REPEAT_AFTER,
             };
             if (leader_and_term.is_some() || is_registration)
                 && pending

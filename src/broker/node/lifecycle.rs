@@ -274,7 +274,7 @@ impl Lifecycle {
             protection::add_first_user(controller, user).await;
         }
         on_ready(
-            &*controller.until(|image| image.is_live(image.node_id)).await,
+            &*membership::until_live(controller, session).await,
             connection_senders,
         );
         Ok(node)

@@ -7,10 +7,14 @@ use futures::future::join_all;
 use ringlane_metadata::{Broker, BrokerSession, Image};
 use ringlane_protocol::{BrokerEpoch, ErrorCode};
 use ringlane_runtime::{now, sleep, timeout};
-use ringlane_schema::cluster::{ControlledShutdownT, PortSecurityT, RecoveredLogT, RegistrationT};
+use ringlane_schema::cluster::{
+    AlterPartitionT, ControlledShutdownT, PortSecurityT, RecoveredLogT, RegistrationT,
+};
 
 use super::Failure;
-use crate::controller::{ControllerLink, ControllerReply, ControllerRequest, ControllerResponse};
+use crate::controller::{
+    ControllerLink, ControllerReply, ControllerRequest, ControllerResponse, ROUND_RECORDS,
+};
 use crate::shard::{Message, NodeShared};
 
 const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(5);
@@ -101,6 +105,24 @@ pub async fn register(
             reported = obstacle;
         }
         sleep(RETRY_AFTER).await;
+    }
+}
+
+/// Returns an image in which the node is live, and leads the partitions that were waiting for it.
+pub async fn until_live(controller: &ControllerLink, session: BrokerSession) -> Arc<Image> {
+    let image = controller.until(|image| image.is_live(image.node_id)).await;
+    let partitions: u32 = image.usage.values().map(|it| it.preferred_leaders).sum();
+    if (partitions as usize) < ROUND_RECORDS / 2 {
+        return image;
+    }
+    // The elections take several rounds, and the controller answers no request before their end.
+    let request = ControllerRequest::AlterPartition(Box::new(AlterPartitionT {
+        leader: session.into(),
+        proposals: Vec::new(),
+    }));
+    match controller.ask(request, REGISTRATION_TIMEOUT).await {
+        Some(ControllerReply { index, .. }) => controller.until(move |it| it.index >= index).await,
+        None => image,
     }
 }
 

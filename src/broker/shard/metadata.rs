@@ -46,8 +46,14 @@ impl Shard {
         let (mut woken, mut any_deleted) = (Vec::new(), false);
         for &topic_id in topics.iter() {
             match (before.topic_by_id(topic_id), image.topic_by_id(topic_id)) {
-                (_, Some(topic)) => {
-                    for partition in &topic.partitions {
+                (earlier, Some(topic)) => {
+                    let changed = match earlier {
+                        Some(earlier) if Arc::ptr_eq(&earlier.settings, &topic.settings) => {
+                            topic.partitions_changed_since(earlier)
+                        }
+                        _ => topic.partitions.iter().cloned().collect(),
+                    };
+                    for partition in &changed {
                         self.apply_partition(
                             store,
                             topic,

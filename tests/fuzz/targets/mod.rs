@@ -102,7 +102,7 @@ pub fn peer(input: &[u8]) {
         drop(unpack(*message));
     }
     let mut image = Image::empty(NodeId(1), Default::default());
-    let mut changes = decode_records(input).unwrap_or_default().into_iter();
+    let mut changes = decode_records(input).into_iter().flatten();
     let _ = changes.try_for_each(|change| image.apply(change, &mut Vec::new()));
 }
 

@@ -8,20 +8,26 @@ use ringlane_schema::cluster::{
 };
 use rustc_hash::FxHashMap;
 
+use super::reconcile::edit_topics;
 use super::refounding::lacks_log_ends_of;
-use super::{ApiError, Draft, done, malformed};
+use super::{ApiError, Begun, Draft, Steps, done, malformed};
 use crate::controller::ControllerResponse;
 
 const MAX_BROKERS: usize = 1000;
+
+fn registered(epoch: BrokerEpoch) -> ControllerResponse {
+    ControllerResponse::Registered(Box::new(RegisteredT { epoch: epoch.0 }))
+}
 
 impl Draft {
     /// A node starts out fenced, which ends its leaderships. It has lost the records that it had not flushed,
     /// so if it led again in the same leader epoch, it would write others at offsets that followers already
     /// hold. Test: `a_leader_that_restarts_before_it_is_missed_loses_nothing`.
-    pub(super) fn register(
-        &mut self,
-        registration: RegistrationT,
-    ) -> Result<ControllerResponse, ApiError> {
+    ///
+    /// So the old session ends first, then every partition is edited, and the new session's record comes last.
+    /// If the controller changes halfway, the node has no session, and asks again. The model in
+    /// `tests/elections.rs` covers this.
+    pub(super) fn register(&mut self, registration: RegistrationT) -> Begun {
         let mut broker = Broker::from(*registration.broker);
         let (node, previous) = (broker.id, self.image.brokers.get(&broker.id).cloned());
         self.check_return(&broker, registration.founders.is_none())?;
@@ -32,9 +38,7 @@ impl Draft {
         if let Some(previous) = previous {
             let epoch = previous.epoch;
             if previous.incarnation == broker.incarnation && epoch > BrokerEpoch::ZERO {
-                return Ok(ControllerResponse::Registered(Box::new(RegisteredT {
-                    epoch: epoch.0,
-                })));
+                return Ok(Steps::done(registered(epoch)));
             }
             // Two processes cannot listen on one address, so a registration from the same directory and
             // address means that the earlier process has ended.
@@ -55,19 +59,24 @@ impl Draft {
                 && registration.doubted_logs.is_none()
                 && lacks_log_ends_of(&self.image, node);
             if BrokerEpoch(registration.previous_epoch) != epoch || wants_logs {
-                return Ok(ControllerResponse::StaleBrokerEpoch(Box::new(
+                return Ok(Steps::done(ControllerResponse::StaleBrokerEpoch(Box::new(
                     StaleBrokerEpochT {
                         epoch: epoch.0,
                         wants_logs,
                     },
-                )));
+                ))));
             }
             broker.is_voter |= previous.is_voter;
             broker.has_share = previous.has_share;
+            // No process has this epoch or incarnation, so no heartbeat unfences the node halfway. The directory
+            // stays the old one, so that a second attempt still sees a wipe.
+            self.write_without_sweep(Broker {
+                epoch: self.next_broker_epoch(),
+                incarnation: 0,
+                state: BrokerState::Fenced,
+                ..Broker::clone(&previous)
+            });
         }
-        let epoch = BrokerEpoch(self.image.index as i64 + 1);
-        (broker.epoch, broker.state) = (epoch, BrokerState::Fenced);
-        self.write(broker.into());
 
         let ends = |logs: Vec<RecoveredLogT>| {
             logs.into_iter()
@@ -80,7 +89,7 @@ impl Draft {
                 .collect()
         };
         let ends: Option<FxHashMap<TopicIdPartition, LogEnd>> = registration.doubted_logs.map(ends);
-        self.edit_all(|_, partition| match &ends {
+        let edits = edit_topics(self.image.topics(), move |_, partition| match &ends {
             _ if !partition.is_candidate(node) => {}
             _ if !has_its_logs => partition.disqualify(node),
             Some(ends) if partition.has_candidate_besides(node) => {
@@ -93,10 +102,17 @@ impl Draft {
             }
             _ => {}
         });
-        self.needs_reconciling = false;
-        Ok(ControllerResponse::Registered(Box::new(RegisteredT {
-            epoch: epoch.0,
-        })))
+        Ok(edits.then(move |draft, ()| {
+            let epoch = draft.next_broker_epoch();
+            (broker.epoch, broker.state) = (epoch, BrokerState::Fenced);
+            draft.write_without_sweep(broker);
+            registered(epoch)
+        }))
+    }
+
+    /// The index of this round's entry.
+    fn next_broker_epoch(&self) -> BrokerEpoch {
+        BrokerEpoch(self.image.index as i64 + 1)
     }
 
     fn check_new_broker(&self, broker: &Broker) -> Result<(), ApiError> {

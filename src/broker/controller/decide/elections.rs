@@ -5,17 +5,23 @@ use ringlane_metadata::Partition;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, TopicIdPartition};
 
-use super::{ApiError, Draft, malformed};
+use super::reconcile::edit_topics;
+use super::{ApiError, Draft, Steps, malformed};
 
 const PREFERRED: i8 = 0;
 const UNCLEAN: i8 = 1;
 
 impl Draft {
-    pub fn restore_preferred_leaders(&mut self) {
-        self.edit_all(|draft, partition| drop(draft.elect_preferred(partition)));
+    pub fn restore_preferred_leaders(&mut self) -> Steps<()> {
+        edit_topics(self.image.topics(), |draft, partition| {
+            drop(draft.elect_preferred(partition))
+        })
     }
 
-    pub(super) fn elect_leaders(&mut self, request: ElectLeadersRequest) -> ElectLeadersResponse {
+    pub(super) fn elect_leaders(
+        &mut self,
+        request: ElectLeadersRequest,
+    ) -> Steps<ElectLeadersResponse> {
         let is_for_all = request.topic_partitions.is_none();
         let all = || {
             self.image
@@ -26,42 +32,42 @@ impl Draft {
                 })
                 .collect()
         };
-        let mut results = Vec::new();
+        let (mut results, mut wanted) = (Vec::new(), Vec::new());
         for ElectLeadersTopic { topic, partitions } in request.topic_partitions.unwrap_or_else(all)
         {
-            let elect = |partition_id| {
-                let outcome =
-                    self.edit_named(&topic, partition_id, |draft, partition| {
-                        match request.election_type {
-                            PREFERRED => draft.elect_preferred(partition),
-                            UNCLEAN => draft.elect_unclean(partition),
-                            other => Err(malformed(format!("Election type {other} is unknown."))),
-                        }
-                    });
-                let (error_code, error_message) = ApiError::fields(outcome);
-                PartitionResult {
-                    partition_id,
-                    error_code,
-                    error_message,
-                }
-            };
-            let is_worth_telling = |result: &PartitionResult| {
-                !is_for_all || result.error_code != ErrorCode::ELECTION_NOT_NEEDED
-            };
-            let partition_result = partitions
-                .into_iter()
-                .map(elect)
-                .filter(is_worth_telling)
-                .collect();
+            wanted.extend(partitions.into_iter().map(|it| (results.len(), it)));
             results.push(ReplicaElectionResult {
                 topic,
-                partition_result,
+                partition_result: Vec::new(),
             });
         }
-        ElectLeadersResponse {
-            replica_election_results: results,
+        let election_type = request.election_type;
+        let elections = Steps::fold(
+            wanted,
+            results,
+            move |draft, results, (place, partition_id)| {
+                let result = &mut results[place];
+                let outcome = draft.edit_named(&result.topic, partition_id, |draft, partition| {
+                    match election_type {
+                        PREFERRED => draft.elect_preferred(partition),
+                        UNCLEAN => draft.elect_unclean(partition),
+                        other => Err(malformed(format!("Election type {other} is unknown."))),
+                    }
+                });
+                let (error_code, error_message) = ApiError::fields(outcome);
+                if !is_for_all || error_code != ErrorCode::ELECTION_NOT_NEEDED {
+                    result.partition_result.push(PartitionResult {
+                        partition_id,
+                        error_code,
+                        error_message,
+                    });
+                }
+            },
+        );
+        elections.map(|replica_election_results| ElectLeadersResponse {
+            replica_election_results,
             ..Default::default()
-        }
+        })
     }
 
     pub(super) fn edit_named(

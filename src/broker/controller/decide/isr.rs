@@ -4,19 +4,18 @@ use ringlane_metadata::{BrokerSession, Partition};
 use ringlane_protocol::{NodeId, PartitionEpoch};
 use ringlane_schema::cluster::{AlterPartitionT, IsrChangeT, LostReplicasT};
 
-use super::{ApiError, Draft, done};
-use crate::controller::ControllerResponse;
+use super::{Begun, Draft, Steps, done};
 
 impl Draft {
     /// The response says nothing of each change: the leader learns the outcome from the partition's record.
     pub(super) fn alter_partition(
         &mut self,
         AlterPartitionT { leader, proposals }: AlterPartitionT,
-    ) -> Result<ControllerResponse, ApiError> {
+    ) -> Begun {
         let leader = BrokerSession::from(&leader);
         self.check_session(leader)?;
-        for proposal in proposals {
-            self.edit((&proposal.partition).into(), |draft, partition| {
+        let edits = Steps::fold(proposals, (), move |draft, (), proposal| {
+            draft.edit((&proposal.partition).into(), |draft, partition| {
                 if partition.is_led_by(leader.node)
                     && partition.partition_epoch == PartitionEpoch(proposal.epoch)
                 {
@@ -25,8 +24,8 @@ impl Draft {
                     draft.apply_isr_change(partition, &proposal);
                 }
             });
-        }
-        Ok(done())
+        });
+        Ok(edits.map(|()| done()))
     }
 
     fn apply_isr_change(&self, partition: &mut Partition, proposal: &IsrChangeT) {
@@ -64,11 +63,11 @@ impl Draft {
             session,
             partitions,
         }: LostReplicasT,
-    ) -> Result<ControllerResponse, ApiError> {
+    ) -> Begun {
         let session = BrokerSession::from(&session);
         self.check_session(session)?;
-        for id in &partitions {
-            self.edit(id.into(), |_, partition| {
+        let edits = Steps::fold(partitions, (), move |draft, (), id| {
+            draft.edit((&id).into(), |_, partition| {
                 if partition.slot_on(session.node).is_some()
                     && partition.has_candidate_besides(session.node)
                 {
@@ -77,7 +76,7 @@ impl Draft {
                     partition.leader_epoch = partition.leader_epoch.next();
                 }
             });
-        }
-        Ok(done())
+        });
+        Ok(edits.map(|()| done()))
     }
 }

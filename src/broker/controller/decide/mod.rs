@@ -1,6 +1,7 @@
 //! The controller's rules, with no I/O: the metadata records that each request leads to, and its response.
 
 mod acls;
+mod backlog;
 mod balance;
 mod brokers;
 mod elections;
@@ -13,6 +14,7 @@ mod reconcile;
 mod refounding;
 mod retirement;
 mod settings;
+mod steps;
 #[cfg(test)]
 mod tests;
 mod topics;
@@ -22,9 +24,11 @@ mod version;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
+pub(super) use backlog::Backlog;
 pub(super) use balance::Observations;
 use bytes::Bytes;
 pub(super) use quorum::{Member, Quorum};
+use reconcile::Unreconciled;
 pub use refounding::{HeldLog, Refounding, founding_of, refounded_term};
 use ringlane_metadata::{Image, Partition};
 use ringlane_protocol::{
@@ -32,10 +36,17 @@ use ringlane_protocol::{
 };
 use ringlane_schema::cluster::{KafkaFrameT, MetadataRecordT, ProducerIdBlockT, ProducerIdsT};
 pub use settings::{ResourceType, names_this_node};
+pub(super) use steps::Steps;
 pub use topics::check_topic_name;
 
 use super::{ControllerRequest, ControllerResponse};
 
+/// A round takes no further step once it has this many records. Partitions' records then fill one file of the
+/// log's journal, and take a twentieth of an election timeout to decide. The largest step makes a topic, which
+/// has at most 10,000 partitions at first.
+pub const ROUND_RECORDS: usize = 8_000;
+/// Looking at this many partitions takes as long as writing one record.
+const VISITS_PER_RECORD: usize = 4;
 const PRODUCER_ID_BLOCK: i64 = 1000;
 /// The memory that one forwarded admin request may decode to. The shard that forwarded it has a limit of its
 /// own.
@@ -60,8 +71,11 @@ pub(super) struct Draft {
     /// To be logged once the records have committed.
     pub warnings: Vec<String>,
     context: Rc<ControllerContext>,
-    /// A broker or a setting has changed, so partitions may need new leaders or ISRs.
-    needs_reconciling: bool,
+    /// How many records fill it.
+    pub capacity: usize,
+    /// The work done besides writing records, in partitions looked at.
+    visits: usize,
+    unreconciled: Unreconciled,
 }
 
 impl Draft {
@@ -71,8 +85,14 @@ impl Draft {
             records: Vec::new(),
             warnings: Vec::new(),
             context,
-            needs_reconciling: false,
+            capacity: ROUND_RECORDS,
+            visits: 0,
+            unreconciled: Unreconciled::default(),
         }
+    }
+
+    fn is_full(&self) -> bool {
+        self.records.len() + self.visits / VISITS_PER_RECORD >= self.capacity
     }
 
     pub fn write(&mut self, change: MetadataRecordT) {
@@ -82,12 +102,7 @@ impl Draft {
             let before = topic.and_then(|topic| topic.partition(partition.index));
             partition.assert_may_follow(before.map(|before| &**before));
         }
-        self.needs_reconciling |= matches!(
-            change,
-            MetadataRecordT::Broker(_)
-                | MetadataRecordT::BrokerRemoval(_)
-                | MetadataRecordT::Settings(_)
-        );
+        self.unreconciled.note(&change, &self.image);
         self.image
             .apply(change.clone(), &mut Vec::new())
             .expect("the controller writes only changes that apply");
@@ -107,44 +122,50 @@ impl Draft {
         }
     }
 
-    pub fn decide(&mut self, request: ControllerRequest) -> ControllerResponse {
-        let response = match request {
+    pub fn begin(&mut self, request: ControllerRequest) -> Steps<ControllerResponse> {
+        let steps = match request {
             ControllerRequest::KafkaFrame(frame) => self.handle_kafka_request(frame.bytes.into()),
             ControllerRequest::Registration(registration) => self.register(*registration),
-            ControllerRequest::ControlledShutdown(departure) => {
-                self.controlled_shutdown((&departure.session).into())
-            }
+            ControllerRequest::ControlledShutdown(departure) => self
+                .controlled_shutdown((&departure.session).into())
+                .map(Steps::done),
             ControllerRequest::AlterPartition(proposals) => self.alter_partition(*proposals),
             ControllerRequest::LostReplicas(losses) => self.record_lost_replicas(*losses),
-            ControllerRequest::User(user) => self.add_first_user(*user),
+            ControllerRequest::User(user) => self.add_first_user(*user).map(Steps::done),
             ControllerRequest::AllocateProducerIds(_) => {
-                let (start, end) = (
-                    self.image.producer_ids_end,
-                    self.image.producer_ids_end + PRODUCER_ID_BLOCK,
-                );
-                self.write(MetadataRecordT::ProducerIds(Box::new(ProducerIdsT { end })));
-                Ok(ControllerResponse::ProducerIdBlock(Box::new(
-                    ProducerIdBlockT { start, end },
-                )))
+                Ok(Steps::done(self.allocate_producer_ids()))
             }
             ControllerRequest::NONE => Err(malformed("the controller does not know this request")),
         };
-        response.unwrap_or_else(ControllerResponse::from)
+        steps.unwrap_or_else(|error| Steps::done(error.into()))
     }
 
-    fn handle_kafka_request(&mut self, frame: Bytes) -> Result<ControllerResponse, ApiError> {
+    fn allocate_producer_ids(&mut self) -> ControllerResponse {
+        let start = self.image.producer_ids_end;
+        let end = start + PRODUCER_ID_BLOCK;
+        self.write(MetadataRecordT::ProducerIds(Box::new(ProducerIdsT { end })));
+        ControllerResponse::ProducerIdBlock(Box::new(ProducerIdBlockT { start, end }))
+    }
+
+    fn handle_kafka_request(&mut self, frame: Bytes) -> Begun {
         let (header, body) = RequestHeader::decode(&frame).map_err(malformed)?;
         match header.api_key {
-            ApiKey::CreateTopics => self.answer(&header, &body, Self::create_topics),
-            ApiKey::CreatePartitions => self.answer(&header, &body, Self::create_partitions),
-            ApiKey::DeleteTopics => self.answer(&header, &body, |draft, request| {
+            ApiKey::CreateTopics => self.answer_in_steps(&header, &body, Self::create_topics),
+            ApiKey::CreatePartitions => {
+                self.answer_in_steps(&header, &body, Self::create_partitions)
+            }
+            ApiKey::DeleteTopics => self.answer_in_steps(&header, &body, |draft, request| {
                 draft.delete_topics(request, header.api_version)
             }),
-            ApiKey::AlterConfigs => self.answer(&header, &body, Self::replace_settings),
-            ApiKey::IncrementalAlterConfigs => self.answer(&header, &body, Self::alter_settings),
-            ApiKey::ElectLeaders => self.answer(&header, &body, Self::elect_leaders),
-            ApiKey::AlterPartitionReassignments => self.answer(&header, &body, Self::reassign),
-            ApiKey::UnregisterBroker => self.answer(&header, &body, Self::unregister),
+            ApiKey::AlterConfigs => self.answer_in_steps(&header, &body, Self::replace_settings),
+            ApiKey::IncrementalAlterConfigs => {
+                self.answer_in_steps(&header, &body, Self::alter_settings)
+            }
+            ApiKey::ElectLeaders => self.answer_in_steps(&header, &body, Self::elect_leaders),
+            ApiKey::AlterPartitionReassignments => {
+                self.answer_in_steps(&header, &body, Self::reassign)
+            }
+            ApiKey::UnregisterBroker => self.answer_in_steps(&header, &body, Self::unregister),
             ApiKey::DescribeQuorum => self.answer(&header, &body, Self::describe_quorum),
             ApiKey::CreateAcls => self.answer(&header, &body, Self::create_acls),
             ApiKey::DeleteAcls => self.answer(&header, &body, Self::delete_acls),
@@ -154,26 +175,38 @@ impl Draft {
         }
     }
 
-    fn answer<R: Request>(
+    fn answer<R: Request<Response: 'static> + 'static>(
         &mut self,
         header: &RequestHeader,
         body: &Bytes,
         decide: impl FnOnce(&mut Self, R) -> R::Response,
-    ) -> Result<ControllerResponse, ApiError> {
-        let request =
-            decode_request(body, header.api_version, &mut { DECODED_BYTES }).map_err(malformed)?;
-        let frame = encode_response::<R>(
-            header.correlation_id,
-            header.api_version,
-            &decide(self, request),
-        );
-        Ok(ControllerResponse::KafkaFrame(Box::new(KafkaFrameT {
-            bytes: frame.to_vec().split_off(size_of::<i32>()),
-        })))
+    ) -> Begun {
+        self.answer_in_steps(header, body, |draft, request| {
+            Steps::done(decide(draft, request))
+        })
+    }
+
+    fn answer_in_steps<R: Request<Response: 'static> + 'static>(
+        &mut self,
+        header: &RequestHeader,
+        body: &Bytes,
+        begin: impl FnOnce(&mut Self, R) -> Steps<R::Response>,
+    ) -> Begun {
+        let (correlation_id, version) = (header.correlation_id, header.api_version);
+        let request = decode_request(body, version, &mut { DECODED_BYTES }).map_err(malformed)?;
+        Ok(begin(self, request).map(move |response| {
+            let frame = encode_response::<R>(correlation_id, version, &response);
+            ControllerResponse::KafkaFrame(Box::new(KafkaFrameT {
+                bytes: frame.to_vec().split_off(size_of::<i32>()),
+            }))
+        }))
     }
 }
 
-fn done() -> ControllerResponse {
+/// The steps of a request, unless it is refused outright.
+type Begun = Result<Steps<ControllerResponse>, ApiError>;
+
+pub(super) fn done() -> ControllerResponse {
     ControllerResponse::Done(Box::default())
 }
 
@@ -192,6 +225,17 @@ fn distinct<T, K: Eq + std::hash::Hash>(items: &[T], key: impl Fn(&T) -> K) -> V
         }
     }
     found
+}
+
+/// As [`distinct`], for steps, which own their items.
+fn into_distinct<T: Clone, K: Eq + std::hash::Hash>(
+    items: Vec<T>,
+    key: impl Fn(&T) -> K,
+) -> Vec<(T, bool)> {
+    let found = distinct(&items, key).into_iter();
+    found
+        .map(|(item, is_repeated)| (item.clone(), is_repeated))
+        .collect()
 }
 
 fn refuse_repeated(is_repeated: bool, what: &str) -> Result<(), ApiError> {

@@ -1,52 +1,55 @@
 //! AlterPartitionReassignments (KIP-455): starting and cancelling reassignments. [`super::reconcile`]
 //! completes them.
 
-use ringlane_metadata::Partition;
 use ringlane_metadata::planner::PlacementMode;
+use ringlane_metadata::{GROUPS_TOPIC, Partition, TRANSACTIONS_TOPIC};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, NodeId};
 
-use super::{ApiError, Draft};
+use super::{ApiError, Draft, Steps};
 
 impl Draft {
     pub(super) fn reassign(
         &mut self,
         request: AlterPartitionReassignmentsRequest,
-    ) -> AlterPartitionReassignmentsResponse {
+    ) -> Steps<AlterPartitionReassignmentsResponse> {
         let may_resize = request.allow_replication_factor_change;
-        let mut responses = Vec::new();
+        let (mut responses, mut wanted) = (Vec::new(), Vec::new());
         for ReassignableTopic { name, partitions } in request.topics {
-            let reassign = |ReassignablePartition {
-                                partition_index,
-                                replicas,
-                            }| {
-                let (error_code, error_message) = ApiError::fields(self.edit_named(
-                    &name,
-                    partition_index,
-                    |draft, partition| match replicas {
-                        Some(target) => draft.start_reassignment(
-                            partition,
-                            NodeId::from_raw_list(&target),
-                            may_resize,
-                        ),
-                        None => draft.cancel_reassignment(partition),
-                    },
-                ));
-                ReassignablePartitionResponse {
+            wanted.extend(partitions.into_iter().map(|it| (responses.len(), it)));
+            responses.push(ReassignableTopicResponse {
+                name,
+                partitions: Vec::new(),
+            });
+        }
+        let edits = Steps::fold(
+            wanted,
+            responses,
+            move |draft, responses, (place, wanted)| {
+                let (response, partition_index) = (&mut responses[place], wanted.partition_index);
+                let edit = |draft: &Self, partition: &mut Partition| match wanted.replicas {
+                    Some(target) => draft.start_reassignment(
+                        partition,
+                        NodeId::from_raw_list(&target),
+                        may_resize,
+                    ),
+                    None => draft.cancel_reassignment(partition),
+                };
+                let (error_code, error_message) =
+                    ApiError::fields(draft.edit_named(&response.name, partition_index, edit));
+                response.partitions.push(ReassignablePartitionResponse {
                     partition_index,
                     error_code,
                     error_message,
-                }
-            };
-            let partitions = partitions.into_iter().map(reassign).collect();
-            responses.push(ReassignableTopicResponse { name, partitions });
-        }
-        AlterPartitionReassignmentsResponse {
+                });
+            },
+        );
+        edits.map(move |responses| AlterPartitionReassignmentsResponse {
             allow_replication_factor_change: may_resize,
             error_message: None,
             responses,
             ..Default::default()
-        }
+        })
     }
 
     pub(super) fn start_reassignment(
@@ -112,7 +115,10 @@ impl Draft {
     /// Gives internal topics the replicas that a grown cluster can hold.
     pub fn grow_internal_topics(&mut self) {
         let image = self.image.clone();
-        for topic in image.topics() {
+        for topic in [GROUPS_TOPIC, TRANSACTIONS_TOPIC]
+            .into_iter()
+            .filter_map(|name| image.topic(name))
+        {
             let Some(internal) = self.internal_shape(&topic.name) else {
                 continue;
             };

@@ -5,11 +5,79 @@
 //! committed record. The exception is a replica in doubt, which may lack its last write. The model in
 //! `tests/elections.rs` checks that under random faults.
 
-use ringlane_metadata::{Broker, Impairment, Partition, Topic};
-use ringlane_protocol::{NodeId, TopicIdPartition};
-use ringlane_schema::cluster::MetadataRecordT;
+use std::sync::Arc;
 
-use super::Draft;
+use ringlane_metadata::{Broker, Image, Impairment, Partition, Topic};
+use ringlane_protocol::{NodeId, TopicIdPartition};
+use ringlane_schema::cluster::{ConfigResource, MetadataRecordT};
+use uuid::Uuid;
+
+use super::{Draft, Steps};
+
+/// The partitions that may need new leaders or ISRs, since a broker or a setting has changed.
+///
+/// Until a sweep reaches one, it is as if the controller had yet to notice the change. A fenced node may still
+/// lead it, but only as the process that was elected: see [`Draft::register`].
+#[derive(Clone, Default)]
+pub(super) struct Unreconciled {
+    is_all: bool,
+    topics: Vec<Uuid>,
+}
+
+impl Unreconciled {
+    pub const ALL: Self = Self {
+        is_all: true,
+        topics: Vec::new(),
+    };
+
+    pub fn is_empty(&self) -> bool {
+        !self.is_all && self.topics.is_empty()
+    }
+
+    pub fn note(&mut self, change: &MetadataRecordT, image: &Image) {
+        match change {
+            MetadataRecordT::Broker(_) | MetadataRecordT::BrokerRemoval(_) => self.is_all = true,
+            MetadataRecordT::Settings(settings) => match settings.subject {
+                ConfigResource::Topic => {
+                    (self.topics).extend(image.topic(&settings.name).map(|it| it.id))
+                }
+                ConfigResource::Group => {}
+                _ => self.is_all = true,
+            },
+            _ => {}
+        }
+    }
+
+    pub fn take_from(&mut self, other: &mut Self) {
+        self.is_all |= std::mem::take(&mut other.is_all);
+        self.topics.append(&mut other.topics);
+    }
+
+    pub fn sweep(self, image: &Image) -> Steps<()> {
+        let named = self.topics.iter().filter_map(|&id| image.topic_by_id(id));
+        match self.is_all {
+            true => edit_topics(image.topics(), |_, _| ()),
+            false => edit_topics(named, |_, _| ()),
+        }
+    }
+}
+
+/// Edits and reconciles each partition that the topics have now, as it is when its turn comes.
+pub(super) fn edit_topics<'a>(
+    topics: impl Iterator<Item = &'a Arc<Topic>>,
+    mut edit: impl FnMut(&Draft, &mut Partition) + 'static,
+) -> Steps<()> {
+    let sizes = Vec::from_iter(topics.map(|topic| (topic.id, topic.partitions.len() as i32)));
+    let keys = sizes.into_iter().flat_map(|(topic_id, count)| {
+        (0..count).map(move |partition| TopicIdPartition {
+            topic_id,
+            partition,
+        })
+    });
+    Steps::fold(keys, (), move |draft, (), key| {
+        draft.edit(key, &mut edit);
+    })
+}
 
 /// A topic's settings, as far as they bear on its partitions' records.
 #[derive(Clone, Copy)]
@@ -64,22 +132,16 @@ impl Draft {
             .find(|&node| self.can_lead(partition, node) && !self.image.is_impaired(node))
     }
 
-    /// Reconciles every partition, if `always` or if a record of this draft calls for it.
-    pub fn reconcile_all(&mut self, always: bool) {
-        if std::mem::take(&mut self.needs_reconciling) || always {
-            self.edit_all(|_, _| ());
-        }
+    /// Calls for every partition to be reconciled, as a record of a broker does.
+    pub fn note_present_node(&mut self) {
+        self.unreconciled.is_all = true;
     }
 
-    pub(super) fn edit_all(&mut self, mut edit: impl FnMut(&Self, &mut Partition)) {
-        for topic in self.image.clone().topics() {
-            let policy = self.policy(topic);
-            for before in &topic.partitions {
-                let mut after = (**before).clone();
-                edit(self, &mut after);
-                self.put(before, after, policy);
-            }
-        }
+    /// Writes a broker's record, for a request that edits, and so reconciles, every partition itself.
+    pub(super) fn write_without_sweep(&mut self, broker: Broker) {
+        let due = std::mem::take(&mut self.unreconciled);
+        self.write(broker.into());
+        self.unreconciled = due;
     }
 
     /// `None` if there is no such partition. `edit` must change nothing if it fails.

@@ -6,9 +6,10 @@ use ringlane_metadata::{
 };
 use ringlane_protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
 use ringlane_protocol::{ErrorCode, NodeId};
-use ringlane_schema::cluster::{BrokerRemovalT, ExclusionT, MetadataRecordT};
+use ringlane_schema::cluster::{BrokerRemovalT, BrokerState, ExclusionT, MetadataRecordT};
 
-use super::{ApiError, Draft, malformed};
+use super::reconcile::edit_topics;
+use super::{ApiError, Draft, Steps, malformed};
 
 impl Draft {
     /// Refuses the directory of a retired node. Cluster version 1 keeps no record of those, so a directory
@@ -29,17 +30,22 @@ impl Draft {
     pub(super) fn unregister(
         &mut self,
         request: UnregisterBrokerRequest,
-    ) -> UnregisterBrokerResponse {
-        let (error_code, error_message) =
-            ApiError::fields(self.retire(NodeId(request.broker_id), request.is_forced));
-        UnregisterBrokerResponse {
-            error_code,
-            error_message,
-            ..Default::default()
-        }
+    ) -> Steps<UnregisterBrokerResponse> {
+        let steps = match self.retire(NodeId(request.broker_id), request.is_forced) {
+            Ok(steps) => steps.map(Ok),
+            Err(error) => Steps::done(Err(error)),
+        };
+        steps.map(|outcome| {
+            let (error_code, error_message) = ApiError::fields(outcome);
+            UnregisterBrokerResponse {
+                error_code,
+                error_message,
+                ..Default::default()
+            }
+        })
     }
 
-    fn retire(&mut self, id: NodeId, is_forced: bool) -> Result<(), ApiError> {
+    fn retire(&mut self, id: NodeId, is_forced: bool) -> Result<Steps<()>, ApiError> {
         let broker = self.image.brokers.get(&id).cloned().ok_or_else(|| {
             ApiError::new(
                 ErrorCode::BROKER_ID_NOT_REGISTERED,
@@ -48,29 +54,44 @@ impl Draft {
         })?;
         self.check_retirement(&broker)?;
         // At cluster version 1 the request may have been forwarded by a node that drops `is_forced`.
-        if self.image.version() >= ClusterVersion::V2 {
-            if !is_forced {
-                self.check_tolerance(&broker).map_err(|problem| {
-                    malformed(format!(
-                        "Without broker {id}, {problem}. To accept that, use `ringlane cluster retire {id} --force`."
-                    ))
-                })?;
-            }
-            self.write(MetadataRecordT::Exclusion(Box::new(ExclusionT {
-                directory: broker.directory.into(),
-                is_lost: false,
-            })));
+        let keeps_exclusions = self.image.version() >= ClusterVersion::V2;
+        if keeps_exclusions && !is_forced {
+            self.check_tolerance(&broker).map_err(|problem| {
+                malformed(format!(
+                    "Without broker {id}, {problem}. To accept that, use `ringlane cluster retire {id} --force`."
+                ))
+            })?;
         }
-        // The node stops being a candidate, or replicas in doubt would wait for ever to compare logs with it.
-        self.edit_all(|_, partition| {
+        let edits = match self.image.usage.get(&id).is_some_and(|it| it.replicas > 0) {
+            true => self.disqualify_everywhere(&broker),
+            false => Steps::done(()),
+        };
+        Ok(edits.then(move |draft, ()| {
+            if keeps_exclusions {
+                draft.write(MetadataRecordT::Exclusion(Box::new(ExclusionT {
+                    directory: broker.directory.into(),
+                    is_lost: false,
+                })));
+            }
+            draft.write(MetadataRecordT::BrokerRemoval(Box::new(BrokerRemovalT {
+                id: id.0,
+            })));
+        }))
+    }
+
+    /// The node stops being a candidate, or replicas in doubt would wait for ever to compare logs with it.
+    fn disqualify_everywhere(&mut self, broker: &Broker) -> Steps<()> {
+        // So that no heartbeat unfences it halfway.
+        self.write_without_sweep(Broker {
+            state: BrokerState::Left,
+            ..broker.clone()
+        });
+        let id = broker.id;
+        edit_topics(self.image.topics(), move |_, partition| {
             if partition.is_candidate(id) && partition.has_candidate_besides(id) {
                 partition.disqualify(id);
             }
-        });
-        self.write(MetadataRecordT::BrokerRemoval(Box::new(BrokerRemovalT {
-            id: id.0,
-        })));
-        Ok(())
+        })
     }
 
     fn voters_besides(&self, node: NodeId) -> impl Iterator<Item = &Broker> {

@@ -6,7 +6,7 @@ use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, NodeId};
 use ringlane_schema::cluster::ConfigResource;
 
-use super::{ApiError, Draft, check_topic_name, distinct, malformed, refuse_repeated};
+use super::{ApiError, Draft, Steps, check_topic_name, into_distinct, malformed, refuse_repeated};
 
 /// A group can have settings before it exists, so the number of such groups has a limit of its own.
 const MAX_GROUPS_WITH_SETTINGS: usize = 10_000;
@@ -84,7 +84,7 @@ impl Draft {
     pub(super) fn replace_settings(
         &mut self,
         request: AlterConfigsRequest,
-    ) -> AlterConfigsResponse {
+    ) -> Steps<AlterConfigsResponse> {
         let change = |resource: &AlterConfigsResource, _: &Layers, _, _: &Overrides| {
             Ok(Overrides::from_request(resource.configs.iter().map(
                 |config| (config.name.as_str(), config.value.as_deref()),
@@ -93,17 +93,17 @@ impl Draft {
         let name = |resource: &AlterConfigsResource| {
             (resource.resource_type, resource.resource_name.clone())
         };
-        let responses = self.change_each(&request.resources, request.validate_only, name, change);
-        AlterConfigsResponse {
+        let changes = self.change_each(request.resources, request.validate_only, name, change);
+        changes.map(|responses| AlterConfigsResponse {
             responses,
             ..Default::default()
-        }
+        })
     }
 
     pub(super) fn alter_settings(
         &mut self,
         request: IncrementalAlterConfigsRequest,
-    ) -> IncrementalAlterConfigsResponse {
+    ) -> Steps<IncrementalAlterConfigsResponse> {
         let change = |resource: &IncrementalAlterConfigsResource,
                       layers: &Layers,
                       scope,
@@ -127,27 +127,30 @@ impl Draft {
         let name = |resource: &IncrementalAlterConfigsResource| {
             (resource.resource_type, resource.resource_name.clone())
         };
-        let responses = self.change_each(&request.resources, request.validate_only, name, change);
-        IncrementalAlterConfigsResponse {
+        let changes = self.change_each(request.resources, request.validate_only, name, change);
+        changes.map(|responses| IncrementalAlterConfigsResponse {
             responses,
             ..Default::default()
-        }
+        })
     }
 
-    fn change_each<T>(
+    fn change_each<T: Clone + 'static>(
         &mut self,
-        resources: &[T],
+        resources: Vec<T>,
         validate_only: bool,
-        name: impl Fn(&T) -> (i8, String),
-        change: impl Fn(&T, &Layers, Scope, &Overrides) -> Result<Overrides, ApiError>,
-    ) -> Vec<AlterConfigsResourceResponse> {
-        self.unless_only_validating(validate_only, |draft| {
-            let answer = |(resource, is_repeated)| {
-                let (resource_type, resource_name) = name(resource);
+        name: impl Fn(&T) -> (i8, String) + 'static,
+        change: impl Fn(&T, &Layers, Scope, &Overrides) -> Result<Overrides, ApiError> + 'static,
+    ) -> Steps<Vec<AlterConfigsResourceResponse>> {
+        let resources = into_distinct(resources, &name);
+        self.decide_each(
+            resources,
+            validate_only,
+            move |draft, (resource, is_repeated)| {
+                let (resource_type, resource_name) = name(&resource);
                 let changed = refuse_repeated(is_repeated, "resource").and_then(|()| {
                     let kind = ResourceType::from_code(resource_type)?;
                     draft.change(kind, &resource_name, |layers, scope, present| {
-                        change(resource, layers, scope, present)
+                        change(&resource, layers, scope, present)
                     })
                 });
                 let (error_code, error_message) = ApiError::fields(changed);
@@ -157,9 +160,8 @@ impl Draft {
                     resource_type,
                     resource_name,
                 }
-            };
-            distinct(resources, &name).into_iter().map(answer).collect()
-        })
+            },
+        )
     }
 
     fn change(

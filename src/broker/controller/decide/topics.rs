@@ -11,7 +11,7 @@ use ringlane_schema::cluster::{ConfigResource, MetadataRecordT, TopicRemovalT, T
 use uuid::Uuid;
 
 use super::placement::Assignment;
-use super::{ApiError, Draft, distinct, malformed, refuse_repeated};
+use super::{ApiError, Draft, Steps, into_distinct, malformed, refuse_repeated};
 
 const MAX_NAME_BYTES: usize = 249;
 /// Kafka's limit on the partitions that one request adds.
@@ -63,30 +63,31 @@ pub(super) struct InternalShape {
 }
 
 impl Draft {
-    pub(super) fn create_topics(&mut self, request: CreateTopicsRequest) -> CreateTopicsResponse {
+    pub(super) fn create_topics(
+        &mut self,
+        request: CreateTopicsRequest,
+    ) -> Steps<CreateTopicsResponse> {
         let mut allowance = PARTITIONS_PER_REQUEST;
-        let topics = self.unless_only_validating(request.validate_only, |draft| {
-            let create = |(topic, is_repeated): (&CreatableTopic, bool)| {
-                let created = refuse_repeated(is_repeated, "topic")
-                    .and_then(|()| draft.create_topic(topic, &mut allowance));
-                created.unwrap_or_else(|ApiError { code, message }| CreatableTopicResult {
-                    name: topic.name.clone(),
-                    error_code: code,
-                    error_message: message,
-                    ..Default::default()
-                })
-            };
-            distinct(&request.topics, |topic| topic.name.clone())
-                .into_iter()
-                .map(create)
-                .collect()
-        });
-        CreateTopicsResponse {
-            topics,
-            ..Default::default()
-        }
+        let create = move |draft: &mut Self, (topic, is_repeated): (CreatableTopic, bool)| {
+            let created = refuse_repeated(is_repeated, "topic")
+                .and_then(|()| draft.create_topic(&topic, &mut allowance));
+            created.unwrap_or_else(|ApiError { code, message }| CreatableTopicResult {
+                name: topic.name,
+                error_code: code,
+                error_message: message,
+                ..Default::default()
+            })
+        };
+        let wanted = into_distinct(request.topics, |topic| topic.name.clone());
+        (self.decide_each(wanted, request.validate_only, create)).map(|topics| {
+            CreateTopicsResponse {
+                topics,
+                ..Default::default()
+            }
+        })
     }
 
+    /// One step, so that no topic is left with only some of its partitions.
     fn create_topic(
         &mut self,
         wanted: &CreatableTopic,
@@ -271,29 +272,26 @@ impl Draft {
     pub(super) fn create_partitions(
         &mut self,
         request: CreatePartitionsRequest,
-    ) -> CreatePartitionsResponse {
+    ) -> Steps<CreatePartitionsResponse> {
         let mut allowance = PARTITIONS_PER_REQUEST;
-        let results = self.unless_only_validating(request.validate_only, |draft| {
-            let grow = |(topic, is_repeated): (&CreatePartitionsTopic, bool)| {
-                let (error_code, error_message) = ApiError::fields(
-                    refuse_repeated(is_repeated, "topic")
-                        .and_then(|()| draft.grow(topic, &mut allowance)),
-                );
-                CreatePartitionsTopicResult {
-                    name: topic.name.clone(),
-                    error_code,
-                    error_message,
-                }
-            };
-            distinct(&request.topics, |topic| topic.name.clone())
-                .into_iter()
-                .map(grow)
-                .collect()
-        });
-        CreatePartitionsResponse {
-            results,
-            ..Default::default()
-        }
+        let grow = move |draft: &mut Self, (topic, is_repeated): (CreatePartitionsTopic, bool)| {
+            let (error_code, error_message) = ApiError::fields(
+                refuse_repeated(is_repeated, "topic")
+                    .and_then(|()| draft.grow(&topic, &mut allowance)),
+            );
+            CreatePartitionsTopicResult {
+                name: topic.name,
+                error_code,
+                error_message,
+            }
+        };
+        let wanted = into_distinct(request.topics, |topic| topic.name.clone());
+        (self.decide_each(wanted, request.validate_only, grow)).map(|results| {
+            CreatePartitionsResponse {
+                results,
+                ..Default::default()
+            }
+        })
     }
 
     fn grow(
@@ -351,7 +349,7 @@ impl Draft {
         &mut self,
         request: DeleteTopicsRequest,
         version: i16,
-    ) -> DeleteTopicsResponse {
+    ) -> Steps<DeleteTopicsResponse> {
         let named = request
             .topic_names
             .into_iter()
@@ -362,7 +360,7 @@ impl Draft {
         let wanted: Vec<_> = request.topics.into_iter().chain(named).collect();
         let ids: HashSet<Uuid> = wanted.iter().map(|topic| topic.topic_id).collect();
         let before = self.image.clone();
-        let delete = |(wanted, is_repeated): (&DeleteTopicState, bool)| {
+        let delete = move |draft: &mut Self, (wanted, is_repeated): (DeleteTopicState, bool)| {
             let found = match (&wanted.name, wanted.topic_id.is_nil()) {
                 _ if !before.settings.delete_topic_enable => {
                     let code = if version < 3 {
@@ -387,7 +385,8 @@ impl Draft {
                 .and(found)
                 .and_then(|topic| {
                     refuse_repeated(wanted.name.is_some() && ids.contains(&topic.id), "topic")?;
-                    self.write(MetadataRecordT::TopicRemoval(Box::new(TopicRemovalT {
+                    draft.visits += topic.partitions.len();
+                    draft.write(MetadataRecordT::TopicRemoval(Box::new(TopicRemovalT {
                         id: topic.id.into(),
                     })));
                     Ok(())
@@ -400,13 +399,10 @@ impl Draft {
                 error_message,
             }
         };
-        let responses = distinct(&wanted, |topic| (topic.name.clone(), topic.topic_id))
-            .into_iter()
-            .map(delete)
-            .collect();
-        DeleteTopicsResponse {
+        let wanted = into_distinct(wanted, |topic| (topic.name.clone(), topic.topic_id));
+        (self.decide_each(wanted, false, delete)).map(|responses| DeleteTopicsResponse {
             responses,
             ..Default::default()
-        }
+        })
     }
 }

@@ -14,7 +14,7 @@ use ringlane_runtime::{now, sleep, spawn, timeout, yield_if_due};
 use ringlane_schema::peer::{ConnectionKind, HeadT, HelloT, ProbeAnswerT, ProbeT};
 
 use super::connectivity::PeerState;
-use crate::controller::ControllerLink;
+use crate::controller::{ControllerLink, decode_image, encode_image};
 use crate::peer::{Caller, DialError, Link, protocol_error};
 use crate::shard::NodeShared;
 
@@ -213,8 +213,8 @@ impl Probes {
     async fn fetch_image(&self, link: &Link) -> io::Result<()> {
         let (answer, records) = ask(link, true, IMAGE_TIMEOUT).await?;
         let own = self.image();
-        let image = own
-            .restored(&records, answer.index)
+        let image = decode_image(&own, &records, answer.index)
+            .await
             .map_err(protocol_error)?;
         // An image of a new cluster version is not used, because the manifest must be raised first. Nor is
         // one in which this node's session is over, because the shards would delete its replicas.
@@ -259,11 +259,11 @@ pub async fn answer_probes(caller: Caller, controller: ControllerLink) {
             has_controller: controller.health().has_controller,
             index: image.index,
         };
-        let records = probe.wants_image.then(|| image.encoded().into());
-        let sent = link.send(
-            HeadT::ProbeAnswer(Box::new(answer)),
-            Vec::from_iter(records),
-        );
+        let records = match probe.wants_image {
+            true => vec![encode_image(&image).await],
+            false => Vec::new(),
+        };
+        let sent = link.send(HeadT::ProbeAnswer(Box::new(answer)), records);
         if sent.await.is_err() {
             return;
         }

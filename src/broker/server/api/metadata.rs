@@ -180,9 +180,9 @@ fn describe_topic(image: &Image, topic: &Topic) -> MetadataResponseTopic {
         .iter()
         .map(|partition| MetadataResponsePartition {
             partition_index: partition.index,
-            leader_id: NodeId::to_raw(partition.leader),
+            leader_id: NodeId::to_raw(live_leader(image, partition)),
             leader_epoch: partition.leader_epoch.0,
-            error_code: leader_error(partition),
+            error_code: leader_error(image, partition),
             replica_nodes: partition.nodes().map(|node| node.0).collect(),
             isr_nodes: NodeId::to_raw_list(&partition.isr),
             offline_replicas: offline_replicas(image, partition),
@@ -196,8 +196,13 @@ fn describe_topic(image: &Image, topic: &Topic) -> MetadataResponseTopic {
     }
 }
 
-fn leader_error(partition: &Partition) -> ErrorCode {
-    if partition.leader.is_none() {
+/// A fenced node is not among the response's brokers, but it leads until the controller has reached the partition.
+fn live_leader(image: &Image, partition: &Partition) -> Option<NodeId> {
+    partition.leader.filter(|&node| image.is_live(node))
+}
+
+fn leader_error(image: &Image, partition: &Partition) -> ErrorCode {
+    if live_leader(image, partition).is_none() {
         ErrorCode::LEADER_NOT_AVAILABLE
     } else {
         ErrorCode::NONE

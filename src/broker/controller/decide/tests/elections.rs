@@ -2,6 +2,9 @@
 //!
 //! No fault takes the last candidate that has every committed record. The controller must then never drop
 //! that candidate, nor let a replica lead that lacks one, unless it reports an unclean election.
+//!
+//! With tiny rounds, the partition lies between others. So a change reaches it some rounds after it begins and
+//! before it ends, and faults and new controllers come in between.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -16,6 +19,7 @@ use ringlane_schema::cluster::{
 };
 
 use super::*;
+use crate::controller::decide::ROUND_RECORDS;
 use crate::partition::{LeaderState, ReplicaOffsets};
 
 const SEEDS: u64 = 300;
@@ -32,13 +36,31 @@ struct Node {
     log: Log,
     /// While it runs.
     session: Option<BrokerSession>,
+    /// While it waits to be registered.
+    start: Option<Start>,
+    /// The last leader epoch in which an earlier process of this node led.
+    old_epoch: Option<LeaderEpoch>,
     /// The controller gets its heartbeats.
     is_heard: bool,
     /// Its log's length before its last write, until its journal is sealed.
     unsealed_from: Option<usize>,
 }
 
+/// One start of a node.
+#[derive(Clone, Copy, PartialEq)]
+struct Start(NodeId, u64);
+
+enum Caller {
+    Starting(Start),
+    /// [`Model::request`].
+    Waiting,
+    Nobody,
+}
+
 struct Model {
+    round_records: usize,
+    backlog: Backlog<Caller>,
+    is_answered: bool,
     random: Rng,
     image: Image,
     nodes: BTreeMap<NodeId, Node>,
@@ -61,8 +83,11 @@ impl Drop for Model {
 }
 
 impl Model {
-    fn new(seed: u64) -> Self {
+    fn new(seed: u64, round_records: usize) -> Self {
         let mut model = Self {
+            round_records,
+            backlog: Backlog::new(),
+            is_answered: false,
             random: Rng::with_seed(seed),
             image: Image::empty(NodeId(1), Overrides::new()),
             nodes: (1..=NODES)
@@ -76,18 +101,25 @@ impl Model {
             trace: vec![format!("SEED_OFFSET={seed}")],
         };
         (1..=NODES).for_each(|node| model.start(NodeId(node)));
-        let topic = CreatableTopic {
-            name: TOPIC.into(),
-            num_partitions: 1,
-            replication_factor: model.random.i16(2..=4),
-            ..Default::default()
-        };
-        model.round(|draft| {
-            draft.create_topics(CreateTopicsRequest {
-                topics: vec![topic],
+        model.settle();
+        let replication_factor = model.random.i16(2..=4);
+        let others = [("a", 3), ("z", 3)]
+            .into_iter()
+            .filter(|_| round_records < ROUND_RECORDS);
+        for (name, num_partitions) in others.chain([(TOPIC, 1)]) {
+            let topic = CreatableTopic {
+                name: name.into(),
+                num_partitions,
+                replication_factor,
                 ..Default::default()
-            })
-        });
+            };
+            model.request(move |draft| {
+                draft.create_topics(CreateTopicsRequest {
+                    topics: vec![topic],
+                    ..Default::default()
+                })
+            });
+        }
         model
     }
 
@@ -138,18 +170,75 @@ impl Model {
     }
 
     /// One round of the controller, after which every property is checked.
-    fn round<T>(&mut self, decide: impl FnOnce(&mut Draft) -> T) -> T {
+    fn round(&mut self, decide: impl FnOnce(&mut Draft)) {
         let heard = self.nodes.iter().filter(|(_, node)| node.is_heard);
         let mut draft = draft(&self.image, heard.map(|(&id, _)| id).collect());
-        let outcome = decide(&mut draft);
-        draft.reconcile_all(false);
+        draft.capacity = self.round_records;
+        decide(&mut draft);
+        let responses = self.backlog.advance(&mut draft);
         draft.image.index += 1;
         let before = self.image.topic(TOPIC).map(|_| self.partition());
         self.image = draft.image;
+        let mut started = Vec::new();
+        for (caller, response) in responses {
+            match caller {
+                Caller::Starting(start @ Start(id, _)) if self.nodes[&id].start == Some(start) => {
+                    let node = self.node(id);
+                    node.session = Some(session_in(id, response).unwrap());
+                    (node.start, node.unsealed_from) = (None, None);
+                    started.push(id);
+                }
+                Caller::Waiting => self.is_answered = true,
+                _ => {}
+            }
+        }
         if let Some(before) = before {
+            draft
+                .warnings
+                .retain(|it| it.contains(&format!(" of {TOPIC}:")));
             self.follow(&before, &draft.warnings);
         }
-        outcome
+        started.into_iter().for_each(|id| self.hear(id));
+    }
+
+    fn settle(&mut self) {
+        while !self.backlog.is_empty() {
+            self.round(|_| ());
+        }
+    }
+
+    /// Runs rounds until the request is answered. It is sent again to each new controller.
+    fn request<T: 'static>(
+        &mut self,
+        begin: impl FnOnce(&mut Draft) -> Steps<T> + Clone + 'static,
+    ) {
+        let begin = |draft: &mut Draft| begin(draft).map(|_| done());
+        self.is_answered = false;
+        self.backlog.push(Caller::Waiting, begin.clone());
+        while !self.is_answered {
+            if self.random.u8(..16) == 0 {
+                self.change_controller();
+                self.backlog.push(Caller::Waiting, begin.clone());
+            }
+            self.round(|_| ());
+        }
+    }
+
+    /// The new one knows only the image.
+    fn change_controller(&mut self) {
+        self.trace.push("    a new controller".into());
+        self.backlog = Backlog::new();
+        for start @ Start(id, _) in Vec::from_iter(self.nodes.values().filter_map(|it| it.start)) {
+            let is_halfway = self
+                .image
+                .brokers
+                .get(&id)
+                .is_some_and(|it| it.incarnation == 0);
+            if is_halfway {
+                self.meet("a registration is cut short", true);
+            }
+            self.send_registration(start);
+        }
     }
 
     fn follow(&mut self, before: &Partition, warnings: &[String]) {
@@ -187,7 +276,8 @@ impl Model {
             [NodeId::ZERO; 0],
             "no candidate has all that is committed"
         );
-        if after.leader.is_none() {
+        let is_settled = self.backlog.is_settled();
+        if after.leader.is_none() && is_settled {
             let could_lead = |node| {
                 after.is_candidate(node) && self.is_present(node) && !after.is_in_doubt(node)
             };
@@ -197,7 +287,10 @@ impl Model {
             );
         }
         if let Some(leader) = after.leader {
-            assert!(self.image.is_live(leader), "a fenced node leads");
+            if !self.image.is_live(leader) {
+                assert!(!is_settled, "a fenced node leads");
+                self.meet("a fenced node has yet to be replaced", true);
+            }
             let knew_doubts = after.doubted_in_isr().all(|node| before.is_in_doubt(node));
             assert!(
                 knew_doubts || after.leader_epoch > before.leader_epoch,
@@ -207,6 +300,10 @@ impl Model {
             assert!(
                 !is_running || self.is_complete(leader),
                 "the leader lacks committed records"
+            );
+            assert!(
+                !is_running || self.nodes[&leader].old_epoch < Some(after.leader_epoch),
+                "a restarted node leads in its old epoch"
             );
         }
         if after.leader != before.leader
@@ -226,15 +323,22 @@ impl Model {
     }
 
     fn start(&mut self, id: NodeId) {
-        if self.session(id).is_some() {
+        if self.session(id).is_some() || self.nodes[&id].start.is_some() {
             return;
         }
         // A node with a new directory is refused until its old session has run out.
-        let broker = broker(id, self.nodes[&id].directory);
         if self.is_wiped(id) {
             self.fence(id);
         }
-        let doubted_logs = self.node(id).unsealed_from.take().map(|_| {
+        let start = Start(id, self.random.u64(..));
+        self.node(id).start = Some(start);
+        self.send_registration(start);
+        self.round(|_| ());
+    }
+
+    fn send_registration(&mut self, start @ Start(id, _): Start) {
+        let broker = broker(id, self.nodes[&id].directory);
+        let doubted_logs = self.nodes[&id].unsealed_from.map(|_| {
             let log = &self.nodes[&id].log;
             vec![RecoveredLogT {
                 partition: self.partition().key().into(),
@@ -244,9 +348,9 @@ impl Model {
                 },
             }]
         });
-        let session = self.round(|draft| register(draft, broker, doubted_logs).unwrap());
-        self.node(id).session = Some(session);
-        self.hear(id);
+        self.backlog.push(Caller::Starting(start), |draft| {
+            draft.begin(registration(draft, broker, doubted_logs))
+        });
     }
 
     fn hear(&mut self, id: NodeId) {
@@ -254,7 +358,7 @@ impl Model {
         if self.nodes[&id].is_heard {
             self.round(|draft| {
                 draft.set_broker_state(id, BrokerState::Live);
-                draft.reconcile_all(true);
+                draft.note_present_node();
             });
         }
     }
@@ -273,9 +377,11 @@ impl Model {
             is_unreachable: is_ill(),
             cannot_dial: is_ill(),
         };
+        self.settle();
         if self.is_present(id) {
             let before = self.partition();
             self.round(|draft| draft.set_impairment(id, impairment));
+            self.settle();
             let after = self.partition();
             let is_spared = !after.isr.contains(&id) && before.isr.contains(&id);
             assert!(
@@ -290,13 +396,21 @@ impl Model {
     }
 
     fn kill(&mut self, id: NodeId) {
+        let partition = self.partition();
         let node = self.node(id);
-        (node.session, node.is_heard) = (None, false);
+        (node.session, node.start, node.is_heard) = (None, None, false);
+        if partition.is_led_by(id) {
+            node.old_epoch = Some(partition.leader_epoch);
+        }
     }
 
     fn stop(&mut self, id: NodeId) {
         if let Some(session) = self.session(id) {
-            self.round(|draft| draft.controlled_shutdown(session).unwrap());
+            self.request(move |draft| Steps::done(draft.controlled_shutdown(session).unwrap()));
+            assert!(
+                !self.partition().is_led_by(id),
+                "a node stops while it leads"
+            );
             self.kill(id);
             self.node(id).unsealed_from = None;
         }
@@ -304,9 +418,10 @@ impl Model {
 
     fn wipe(&mut self, id: NodeId) {
         if self.can_spare(id) {
-            let directory = self.nodes[&id].directory + 1;
+            self.kill(id);
             *self.node(id) = Node {
-                directory,
+                directory: self.nodes[&id].directory + 1,
+                old_epoch: self.nodes[&id].old_epoch,
                 ..Node::default()
             };
         }
@@ -333,9 +448,10 @@ impl Model {
     }
 
     fn report_damage(&mut self, id: NodeId) {
+        self.settle();
         if let Some(session) = self.session(id).filter(|_| self.can_spare(id)) {
             let partitions = vec![self.partition().key().into()];
-            self.round(|draft| {
+            self.request(move |draft| {
                 draft
                     .record_lost_replicas(LostReplicasT {
                         session: session.into(),
@@ -353,8 +469,9 @@ impl Model {
     }
 
     fn retire(&mut self, id: NodeId) {
+        self.settle();
         if self.session(id).is_none() && self.can_spare(id) {
-            self.round(|draft| {
+            self.request(move |draft| {
                 draft.unregister(UnregisterBrokerRequest {
                     broker_id: id.0,
                     is_forced: true,
@@ -448,9 +565,12 @@ impl Model {
 
     fn deliver(&mut self, age: usize) {
         if let Some(proposals) = self.proposals.iter().rev().nth(age).cloned() {
+            self.settle();
             let before = self.partition();
             let is_stale = proposals.proposals[0].epoch != before.partition_epoch.0;
-            let _ = self.round(|draft| draft.alter_partition(proposals));
+            self.request(|draft| {
+                draft.begin(ControllerRequest::AlterPartition(Box::new(proposals)))
+            });
             let after = self.partition();
             let has_changed = !after.isr.iter().all(|it| before.isr.contains(it));
             assert!(!(is_stale && has_changed), "a stale proposal took effect");
@@ -477,7 +597,7 @@ impl Model {
                 replicas: (!cancels).then_some(nodes),
             }],
         };
-        self.round(|draft| {
+        self.request(|draft| {
             draft.reassign(AlterPartitionReassignmentsRequest {
                 allow_replication_factor_change: true,
                 topics: vec![topic],
@@ -488,7 +608,7 @@ impl Model {
 
     fn force_election(&mut self) {
         if self.is_unclean_allowed {
-            self.round(|draft| {
+            self.request(|draft| {
                 draft.elect_leaders(ElectLeadersRequest {
                     election_type: 1,
                     topic_partitions: None,
@@ -510,7 +630,7 @@ impl Model {
 
     fn step(&mut self) {
         type Step = (&'static str, usize, fn(&mut Model, NodeId));
-        const WEIGHTED: [Step; 21] = [
+        const WEIGHTED: [Step; 23] = [
             ("write", 6, |model, _| model.write()),
             ("replicate", 6, |model, _| {
                 (1..=NODES).for_each(|node| model.copy(NodeId(node)))
@@ -536,7 +656,13 @@ impl Model {
             ("force", 1, |model, _| model.force_election()),
             ("configure", 1, |model, _| model.configure()),
             ("prefer", 1, |model, _| {
-                model.round(Draft::restore_preferred_leaders)
+                let elect = |draft: &mut Draft| draft.restore_preferred_leaders().map(|()| done());
+                model.backlog.push(Caller::Nobody, elect);
+                model.round(|_| ())
+            }),
+            ("round", 8, |model, _| model.round(|_| ())),
+            ("change the controller", 2, |model, _| {
+                model.change_controller()
             }),
         ];
         let mut deck = WEIGHTED
@@ -553,9 +679,11 @@ impl Model {
         self.image = restored(&self.image);
         for node in 1..=NODES {
             self.start(NodeId(node));
+            self.settle();
             self.hear(NodeId(node));
             self.round(|draft| draft.set_impairment(NodeId(node), Impairment::default()));
         }
+        self.settle();
         // A change of leader or of replicas can make a follower copy again.
         for _ in 0..3 {
             (1..=NODES).for_each(|node| self.catch_up(NodeId(node)));
@@ -568,12 +696,11 @@ impl Model {
 }
 
 /// `SEED_OFFSET` chooses the first seed.
-#[test]
-fn no_election_loses_a_committed_record_and_a_healed_partition_becomes_whole() {
+fn try_seeds(round_records: fn(u64) -> usize, situations: usize) {
     let first = std::env::var("SEED_OFFSET").map_or(0u64, |text| text.parse().unwrap());
     let mut met = BTreeMap::<_, usize>::new();
     for seed in (0..SEEDS).map(|it| first.wrapping_add(it)) {
-        let mut model = Model::new(seed);
+        let mut model = Model::new(seed, round_records(seed));
         (0..STEPS).for_each(|_| model.step());
         model.heal();
         for (situation, count) in &model.met {
@@ -581,7 +708,17 @@ fn no_election_loses_a_committed_record_and_a_healed_partition_becomes_whole() {
         }
     }
     assert!(
-        met.len() == 7 && met.values().all(|&count| count >= 20),
+        met.len() == situations && met.values().all(|&count| count >= 20),
         "{met:?}"
     );
+}
+
+#[test]
+fn no_election_loses_a_committed_record_and_a_healed_partition_becomes_whole() {
+    try_seeds(|_| ROUND_RECORDS, 7);
+}
+
+#[test]
+fn nor_does_one_whose_changes_take_many_rounds_and_controllers() {
+    try_seeds(|seed| 1 + seed as usize % 3, 9);
 }

@@ -2,6 +2,7 @@
 
 mod elections;
 mod quorum;
+mod rounds;
 mod version;
 
 use std::collections::BTreeSet;
@@ -11,8 +12,23 @@ use ringlane_metadata::{Broker, BrokerSession, Endpoint, Image};
 use ringlane_protocol::{BrokerEpoch, NodeId};
 use ringlane_schema::cluster::{RecoveredLogT, RegistrationT};
 
-use super::{ControllerContext, Draft};
+use super::{Backlog, ControllerContext, Draft, Steps, done};
 use crate::controller::{ControllerRequest, ControllerResponse};
+
+/// For rules whose tests fit in one round.
+impl Draft {
+    fn finish<T: 'static>(&mut self, begin: impl FnOnce(&mut Self) -> Steps<T>) -> T {
+        begin(self).advance(self).expect("the round has room")
+    }
+
+    fn decide(&mut self, request: ControllerRequest) -> ControllerResponse {
+        self.finish(|draft| draft.begin(request))
+    }
+
+    fn reconcile_all(&mut self) {
+        Backlog::<()>::new().advance(self);
+    }
+}
 
 fn broker(id: NodeId, directory: u64) -> Broker {
     Broker {
@@ -35,12 +51,12 @@ fn draft(image: &Image, present: BTreeSet<NodeId>) -> Draft {
 }
 
 /// As a new start of the node.
-fn register(
-    draft: &mut Draft,
+fn registration(
+    draft: &Draft,
     broker: Broker,
     doubted_logs: Option<Vec<RecoveredLogT>>,
-) -> Result<BrokerSession, ControllerResponse> {
-    let (node, previous) = (broker.id, draft.image.brokers.get(&broker.id));
+) -> ControllerRequest {
+    let previous = draft.image.brokers.get(&broker.id);
     let registration = RegistrationT {
         previous_epoch: previous.map_or(0, |it| it.epoch.0),
         broker: Box::new(
@@ -54,7 +70,25 @@ fn register(
         founders: previous.is_none().then(String::new),
         ..RegistrationT::default()
     };
-    match draft.decide(ControllerRequest::Registration(Box::new(registration))) {
+    ControllerRequest::Registration(Box::new(registration))
+}
+
+fn register(
+    draft: &mut Draft,
+    broker: Broker,
+    doubted_logs: Option<Vec<RecoveredLogT>>,
+) -> Result<BrokerSession, ControllerResponse> {
+    session_in(
+        broker.id,
+        draft.decide(registration(draft, broker, doubted_logs)),
+    )
+}
+
+fn session_in(
+    node: NodeId,
+    response: ControllerResponse,
+) -> Result<BrokerSession, ControllerResponse> {
+    match response {
         ControllerResponse::Registered(registered) => Ok(BrokerSession {
             node,
             epoch: BrokerEpoch(registered.epoch),

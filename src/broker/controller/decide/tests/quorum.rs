@@ -41,9 +41,11 @@ fn cluster(nodes: i32, voters: i32, replicas: &[&[i32]]) -> Image {
         ..Default::default()
     };
     if !replicas.is_empty() {
-        draft.create_topics(CreateTopicsRequest {
-            topics: vec![topic],
-            ..Default::default()
+        draft.finish(|it| {
+            it.create_topics(CreateTopicsRequest {
+                topics: vec![topic],
+                ..Default::default()
+            })
         });
     }
     draft.image.index = 10;
@@ -71,7 +73,7 @@ fn round(image: &Image, down: &[i32], learners: &[i32]) -> Draft {
     for &node in down {
         draft.set_broker_state(NodeId(node), BrokerState::Fenced);
     }
-    draft.reconcile_all(true);
+    draft.reconcile_all();
     draft
 }
 
@@ -82,9 +84,11 @@ fn upgraded(image: &Image) -> Image {
 }
 
 fn retire(draft: &mut Draft, broker_id: i32, is_forced: bool) -> Result<(), String> {
-    let response = draft.unregister(UnregisterBrokerRequest {
-        broker_id,
-        is_forced,
+    let response = draft.finish(|it| {
+        it.unregister(UnregisterBrokerRequest {
+            broker_id,
+            is_forced,
+        })
     });
     response.error_message.map_or(Ok(()), Err)
 }
@@ -220,7 +224,7 @@ fn come_back(image: &Image, broker: Broker, offset: i64) -> Image {
         register(&mut draft, broker, Some(vec![log])).unwrap();
     }
     draft.set_broker_state(id, BrokerState::Live);
-    draft.reconcile_all(true);
+    draft.reconcile_all();
     draft.image
 }
 

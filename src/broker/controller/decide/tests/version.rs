@@ -44,7 +44,12 @@ fn it_rises_only_when_the_last_start_of_every_node_knows_it() {
                 | MetadataRecordT::Exclusion(_)
         )
     };
-    assert!(!draft.image.records().iter().any(is_unknown_to_the_release));
+    assert!(
+        !draft
+            .image
+            .records()
+            .any(|it| is_unknown_to_the_release(&it))
+    );
 
     assert_eq!(start(&mut draft, 1, true), Ok(ClusterVersion::LATEST));
     assert_eq!(restored(&draft.image).version(), ClusterVersion::LATEST);
@@ -73,7 +78,10 @@ fn a_setting_that_the_release_does_not_know_is_stored_only_once_it_has_risen() {
             resources,
             ..Default::default()
         };
-        draft.alter_settings(request).responses.remove(0)
+        draft
+            .finish(|it| it.alter_settings(request))
+            .responses
+            .remove(0)
     };
     let mut draft = old_cluster();
     for node in [1, 2] {
@@ -90,9 +98,11 @@ fn a_retired_old_node_holds_it_back_until_it_has_left_raft() {
     for node in [1, 2] {
         assert_eq!(start(&mut draft, node, true), Ok(ClusterVersion::V1));
     }
-    draft.unregister(UnregisterBrokerRequest {
-        broker_id: 3,
-        is_forced: false,
+    draft.finish(|it| {
+        it.unregister(UnregisterBrokerRequest {
+            broker_id: 3,
+            is_forced: false,
+        })
     });
     let quorum = |last| Quorum {
         term: 1,

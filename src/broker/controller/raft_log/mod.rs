@@ -5,6 +5,9 @@
 //! shows that the primary has lost writes. Test:
 //! `after_any_crash_the_log_opens_and_its_copy_has_every_write_that_returned`.
 
+#[cfg(test)]
+mod tests;
+
 use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -17,21 +20,27 @@ use raft::prelude::{ConfState, Entry, EntryType, HardState, Snapshot};
 use raft::{GetEntriesContext, RaftState, StorageError};
 use ringlane_metadata::{ClusterVersion, Image, decode_records};
 use ringlane_protocol::Timestamp;
-use ringlane_runtime::{Disk, Gate, ReadOnlyDisk, sleep, spawn, wall_ms};
+use ringlane_runtime::{Disk, Gate, GateGuard, ReadOnlyDisk, sleep, spawn, wall_ms};
 use ringlane_schema::cluster::{
     AcknowledgementT, RaftEntryT, RaftSnapshotT, RaftWrite, RaftWriteT,
 };
 use ringlane_schema::{to_bytes, verified};
 use ringlane_storage::{DataDir, OpenError, halt, is_transient, wait_or_halt};
 
-use super::encoding::{pack_entry, unpack_entry, unpack_snapshot};
+use super::encoding::{pack_entry, pack_snapshot, unpack_entry, unpack_snapshot};
 use super::log_files::LogFiles;
+use super::snapshots::{SnapshotCache, decode_image, encode_image};
 use crate::controller::decide::refounded_term;
 
 /// A copy that could not be made on a full disk is made once this much is free: half of what produces leave
 /// free.
 const ROOM_FOR_COPY: u64 = 4 << 20;
 const ROOM_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+/// About what an entry takes, in memory or in a message.
+fn entry_bytes(entry: &Entry) -> usize {
+    entry.data.len() + 64
+}
 
 struct Contents {
     member: u64,
@@ -55,6 +64,7 @@ pub struct RaftLog {
     copy: Rc<OnceCell<Rc<LogFiles>>>,
     /// Held while `contents` has a write that the primary lacks.
     saving: Rc<Gate>,
+    snapshots: Rc<SnapshotCache>,
 }
 
 /// A stopped node's metadata log.
@@ -122,7 +132,7 @@ impl Contents {
         let is_change =
             |it: &&Entry| it.index > self.image.index && it.entry_type == EntryType::EntryNormal;
         for entry in self.entries.iter().filter(is_change) {
-            let mut changes = decode_records(&entry.data)?.into_iter();
+            let mut changes = decode_records(&entry.data)?;
             changes.try_for_each(|change| image.apply(change, &mut Vec::new()))?;
         }
         Ok(image)
@@ -137,21 +147,58 @@ impl Contents {
         }
     }
 
-    /// The whole log, as one write.
-    fn state(&self) -> RaftWriteT {
-        let later = self.entries.iter().filter(|it| it.index > self.image.index);
-        self.write(Some(self.snapshot()), later.map(pack_entry).collect())
+    /// The entries after `index`. `None` if some have been dropped.
+    fn entries_after(&self, index: u64) -> Option<impl Iterator<Item = &Entry>> {
+        Some(
+            self.entries
+                .range(index.checked_sub(self.base.0)? as usize..),
+        )
     }
 
-    /// As [`Self::state`], after dropping the entries that the image includes.
-    fn compact(&mut self) -> RaftWriteT {
-        let index = self.image.index;
-        self.base = (
-            index,
-            self.term(index).expect("the image is within the log"),
-        );
-        self.entries.retain(|entry| entry.index > index);
-        self.state()
+    /// Whether a checkpoint with this snapshot is about as small as one with a new snapshot.
+    fn is_recent(&self, snapshot: &Snapshot) -> bool {
+        self.entries_after(snapshot.get_metadata().index)
+            .is_some_and(|later| {
+                let applied = later.take_while(|entry| entry.index <= self.image.index);
+                applied.map(entry_bytes).sum::<usize>() <= snapshot.data.len() / 4
+            })
+    }
+
+    /// Whether the member would take this snapshot, and could go on from it. `raft` ignores a snapshot in which
+    /// its receiver has no role.
+    fn can_send(&self, snapshot: &Snapshot, member: u64) -> bool {
+        let metadata = snapshot.get_metadata();
+        let ConfState {
+            voters, learners, ..
+        } = metadata.get_conf_state();
+        metadata.index >= self.base.0 && (voters.contains(&member) || learners.contains(&member))
+    }
+
+    /// The whole log, as one write. `None` if the log has left the snapshot behind.
+    fn state(&self, snapshot: &Snapshot) -> Option<RaftWriteT> {
+        let later = self.entries_after(snapshot.get_metadata().index)?;
+        Some(self.write(
+            Some(pack_snapshot(snapshot)),
+            later.map(pack_entry).collect(),
+        ))
+    }
+
+    /// Drops the entries that the snapshot includes, except for a tail that is cheaper to send than it is.
+    fn compact(&mut self, snapshot: &Snapshot) {
+        let included = |entry: &&Entry| entry.index <= snapshot.get_metadata().index;
+        let mut tail_bytes: usize = self
+            .entries
+            .iter()
+            .take_while(included)
+            .map(entry_bytes)
+            .sum();
+        while let Some(entry) = self
+            .entries
+            .pop_front_if(|_| tail_bytes > snapshot.data.len())
+        {
+            tail_bytes -= entry_bytes(&entry);
+            self.base = (entry.index, entry.term);
+        }
     }
 
     fn last_index(&self) -> u64 {
@@ -201,16 +248,18 @@ impl Contents {
         }
     }
 
-    fn snapshot(&self) -> RaftSnapshotT {
+    /// The image, and its snapshot without the data.
+    fn to_encode(&self) -> (Arc<Image>, Snapshot) {
         let index = self.image.index;
         let term = self.term(index).expect("the image is within the log");
-        RaftSnapshotT {
+        let snapshot = RaftSnapshotT {
             term,
             index,
             voters: self.roles.voters.clone(),
             learners: self.roles.learners.clone(),
-            data: self.image.encoded(),
-        }
+            data: Vec::new(),
+        };
+        (self.image.clone(), unpack_snapshot(snapshot))
     }
 
     fn replay(&mut self, bytes: &[u8]) -> Result<(), String> {
@@ -226,7 +275,10 @@ impl Contents {
         self.member = member;
         let acknowledgements = acknowledgements.into_iter().flatten();
         self.acknowledged = acknowledgements.map(|it| (it.member, it.index)).collect();
-        snapshot.map_or(Ok(()), |snapshot| self.restore(*snapshot))?;
+        if let Some(snapshot) = snapshot {
+            let image = self.image.restored(&snapshot.data, snapshot.index)?;
+            self.restore(&unpack_snapshot(*snapshot), image);
+        }
         self.hard_state = HardState {
             term,
             vote,
@@ -238,14 +290,14 @@ impl Contents {
             .try_for_each(|entry| self.append(unpack_entry(entry)))
     }
 
-    fn restore(&mut self, snapshot: RaftSnapshotT) -> Result<(), String> {
-        self.image = Arc::new(self.image.restored(&snapshot.data, snapshot.index)?);
-        self.base = (snapshot.index, snapshot.term);
-        self.roles = ConfState::from((snapshot.voters, snapshot.learners));
-        self.hard_state.term = self.hard_state.term.max(snapshot.term);
-        self.hard_state.commit = snapshot.index;
+    fn restore(&mut self, snapshot: &Snapshot, image: Image) {
+        let metadata = snapshot.get_metadata();
+        self.image = Arc::new(image);
+        self.base = (metadata.index, metadata.term);
+        self.roles = metadata.get_conf_state().clone();
+        self.hard_state.term = self.hard_state.term.max(metadata.term);
+        self.hard_state.commit = metadata.index;
         self.entries.clear();
-        Ok(())
     }
 
     fn take_on(&mut self, hard_state: Option<&HardState>, entries: Vec<Entry>) {
@@ -284,7 +336,7 @@ impl RaftLog {
             member: (high ^ low).max(1),
             ..RaftWriteT::default()
         };
-        LogFiles::create(disk, &directory.controller(), &state).await?;
+        LogFiles::create(disk, &directory.controller(), state).await?;
         Ok(())
     }
 
@@ -329,13 +381,14 @@ impl RaftLog {
             primary: Rc::new(primary),
             copy: Rc::default(),
             saving: Rc::default(),
+            snapshots: Rc::default(),
         };
-        let contents = log.contents.clone();
+        let own = log.clone();
         log.primary
             .start(log.image().settings.scrub_interval(), async move || {
-                contents.borrow_mut().compact()
+                own.compacted_state().await
             });
-        log.primary.journal.seal().await;
+        log.primary.seal().await;
         match copy {
             Some(files) => log.adopt_copy(files),
             None => match log.make_copy(&disk, &copy_path).await {
@@ -395,21 +448,22 @@ impl RaftLog {
             index: image.index,
             voters: vec![log.member()],
             learners: Vec::new(),
-            data: image.encoded(),
+            data: encode_image(image).await.into(),
         };
         let hard_state = HardState {
             term: snapshot.term,
             commit: snapshot.index,
             ..HardState::default()
         };
-        let installed = log.install(snapshot, Some(&hard_state), Vec::new()).await;
+        let installed = log
+            .install(unpack_snapshot(snapshot), Some(&hard_state), Vec::new())
+            .await;
         installed.map_err(OpenError::Refused)
     }
 
     async fn make_copy(&self, disk: &Rc<dyn Disk>, path: &Path) -> Result<(), OpenError> {
-        let _no_writes = self.saving.enter().await;
-        let state = self.contents.borrow().state();
-        self.adopt_copy(LogFiles::create(disk.clone(), path, &state).await?);
+        let (state, _no_writes) = self.saved_state().await;
+        self.adopt_copy(LogFiles::create(disk.clone(), path, state).await?);
         Ok(())
     }
 
@@ -429,32 +483,62 @@ impl RaftLog {
     fn adopt_copy(&self, files: LogFiles) {
         let (files, log) = (Rc::new(files), self.clone());
         files.start(self.image().settings.scrub_interval(), async move || {
-            log.saved_state().await
+            log.saved_state().await.0
         });
         assert!(self.copy.set(files).is_ok(), "the log has one copy");
     }
 
-    /// The whole log, with nothing that the primary lacks.
-    async fn saved_state(&self) -> RaftWriteT {
-        let _no_writes = self.saving.enter().await;
-        self.contents.borrow().state()
+    async fn recent_snapshot(&self) -> Snapshot {
+        let is_recent = |snapshot: &Snapshot| self.contents.borrow().is_recent(snapshot);
+        let current = || self.contents.borrow().to_encode();
+        self.snapshots.get_or_encode(is_recent, current).await
+    }
+
+    /// The whole log, of which the oldest entries are then dropped.
+    async fn compacted_state(&self) -> RaftWriteT {
+        loop {
+            let snapshot = self.recent_snapshot().await;
+            let contents = &mut *self.contents.borrow_mut();
+            if let Some(state) = contents.state(&snapshot) {
+                contents.compact(&snapshot);
+                return state;
+            }
+        }
+    }
+
+    /// The whole log, with nothing that the primary lacks. Writes wait for the guard, but not for the encoding.
+    async fn saved_state(&self) -> (RaftWriteT, GateGuard<'_>) {
+        loop {
+            let snapshot = self.recent_snapshot().await;
+            let no_writes = self.saving.enter().await;
+            if let Some(state) = self.contents.borrow().state(&snapshot) {
+                return (state, no_writes);
+            }
+        }
+    }
+
+    pub fn forget_unused_snapshot(&self) {
+        self.snapshots.forget_unused();
     }
 
     /// As [`Self::save`], after replacing the whole log.
     pub async fn install(
         &self,
-        snapshot: RaftSnapshotT,
+        snapshot: Snapshot,
         hard_state: Option<&HardState>,
         entries: Vec<Entry>,
     ) -> Result<(), String> {
+        let image =
+            decode_image(&self.image(), &snapshot.data, snapshot.get_metadata().index).await?;
         let saving = self.saving.enter().await;
-        self.contents.borrow_mut().restore(snapshot)?;
+        self.contents.borrow_mut().restore(&snapshot, image);
+        self.snapshots.put(snapshot);
         self.contents.borrow_mut().take_on(hard_state, entries);
-        let compact = async || self.contents.borrow_mut().compact();
+        let compact = async || self.compacted_state().await;
         self.primary.checkpoint(compact).await;
         drop(saving);
         if let Some(copy) = self.copy.get() {
-            copy.checkpoint(async || self.saved_state().await).await;
+            copy.checkpoint(async || self.saved_state().await.0).await;
         }
         Ok(())
     }
@@ -473,10 +557,10 @@ impl RaftLog {
         let copy = async {
             if let Some(copy) = self.copy.get() {
                 copy.commit(&bytes).await;
-                copy.journal.seal().await;
+                copy.seal().await;
             }
         };
-        futures::join!(self.primary.journal.seal(), copy);
+        futures::join!(self.primary.seal(), copy);
     }
 
     pub fn image(&self) -> Arc<Image> {
@@ -546,13 +630,14 @@ impl raft::Storage for RaftLog {
         let start = low
             .checked_sub(contents.base.0 + 1)
             .ok_or(StorageError::Compacted)? as usize;
-        let mut entries = contents
-            .entries
-            .range(start..start + (high - low) as usize)
-            .cloned()
-            .collect();
-        raft::util::limit_size(&mut entries, max_bytes.into());
-        Ok(entries)
+        let (max_bytes, mut bytes) = (max_bytes.into().unwrap_or(u64::MAX), 0);
+        // `raft` wants the first entry however large it is.
+        let fits = |entry: &&Entry| {
+            bytes += entry_bytes(entry) as u64;
+            entry.index == low || bytes <= max_bytes
+        };
+        let wanted = contents.entries.range(start..start + (high - low) as usize);
+        Ok(wanted.take_while(fits).cloned().collect())
     }
 
     fn term(&self, index: u64) -> raft::Result<u64> {
@@ -567,137 +652,21 @@ impl raft::Storage for RaftLog {
         Ok(self.contents.borrow().last_index())
     }
 
-    fn snapshot(&self, _request_index: u64, _to: u64) -> raft::Result<Snapshot> {
-        Ok(unpack_snapshot(self.contents.borrow().snapshot()))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::cell::Cell;
-
-    use ringlane_metadata::encode_records;
-    use ringlane_runtime::sim::{self, SimDisk};
-    use ringlane_schema::cluster::{MetadataRecordT, ProducerIdsT};
-
-    use super::*;
-    use crate::controller::decide::founding_of;
-
-    fn directory() -> DataDir {
-        DataDir("/".into())
-    }
-
-    fn empty() -> Image {
-        Image::empty(ringlane_protocol::NodeId(1), Default::default())
-    }
-
-    /// Writes for ever, and sets `saved` to each index that a write has returned for.
-    async fn write(disk: Rc<dyn Disk>, saved: Rc<Cell<Option<u64>>>, least: u64) {
-        let log = RaftLog::open(disk, &directory(), empty()).await.unwrap();
-        let [_, term, _, _, last_index] = log.contents.borrow().position();
-        assert!(last_index >= least);
-        saved.set(Some(last_index));
-        let hard_state = HardState {
-            term: term + 1,
-            ..HardState::default()
-        };
-        for index in last_index + 1.. {
-            let (term, end) = (hard_state.term, index as i64);
-            let data = encode_records(vec![MetadataRecordT::ProducerIds(Box::new(ProducerIdsT {
-                end,
-            }))]);
-            if fastrand::u16(..400) == 0 {
-                let snapshot = RaftSnapshotT {
-                    term,
-                    index,
-                    data,
-                    ..RaftSnapshotT::default()
-                };
-                log.install(snapshot, None, Vec::new()).await.unwrap();
-            } else {
-                let entry = RaftEntryT {
-                    term,
-                    index,
-                    data,
-                    changes_role: false,
-                };
-                log.save(Some(&hard_state), vec![unpack_entry(entry)]).await;
-                let mut image = log.contents.borrow().latest_image().unwrap();
-                image.index = index;
-                log.set_image(Arc::new(image));
-            }
-            saved.set(Some(index));
+    /// Never encodes on the spot. `raft` asks again when the member next answers a heartbeat.
+    fn snapshot(&self, _request_index: u64, to: u64) -> raft::Result<Snapshot> {
+        let contents = self.contents.clone();
+        let can_send = move |snapshot: &Snapshot| contents.borrow().can_send(snapshot, to);
+        if let Some(snapshot) = self.snapshots.get(&can_send) {
+            return Ok(snapshot);
         }
-    }
-
-    #[test]
-    fn after_any_crash_the_log_opens_and_its_copy_has_every_write_that_returned() {
-        for seed in 0..4 {
-            sim::run(seed, async {
-                let (disk, mut least) = (SimDisk::new(SimDisk::ENDLESS), 0);
-                let shared: Rc<dyn Disk> = Rc::new(disk.clone());
-                RaftLog::format(shared.clone(), &directory()).await.unwrap();
-                for _ in 0..60 {
-                    let saved = Rc::new(Cell::new(None));
-                    let process = sim::start_process(write(shared.clone(), saved.clone(), least));
-                    sleep(Duration::from_micros(fastrand::u64(..300_000))).await;
-                    sim::kill(process);
-                    disk.process_killed();
-                    if fastrand::bool() {
-                        disk.power_cut();
-                    }
-                    // A start that is cut short may have been making the copy anew.
-                    let Some(saved) = saved.get() else { continue };
-                    let path = directory().metadata_copy();
-                    let (copy, _) = recover(shared.clone(), &path, empty()).await.unwrap();
-                    assert!(copy.latest_image().unwrap().producer_ids_end >= saved as i64);
-                    least = saved;
-                }
-                assert!(least > 1000, "the journals have not been used again");
+        if !self.snapshots.is_requested.replace(true) {
+            let log = self.clone();
+            spawn(async move {
+                let current = || log.contents.borrow().to_encode();
+                log.snapshots.get_or_encode(can_send, current).await;
+                log.snapshots.is_requested.set(false);
             });
         }
-    }
-
-    #[test]
-    fn a_refounding_that_is_cut_short_leaves_the_old_log_or_the_new() {
-        const INDEX: u64 = 1 << 40;
-        let outcomes = Rc::new(RefCell::new([0; 2]));
-        for seed in 0..200 {
-            let outcomes = outcomes.clone();
-            sim::run(seed, async move {
-                let disk = SimDisk::new(SimDisk::ENDLESS);
-                let shared: Rc<dyn Disk> = Rc::new(disk.clone());
-                RaftLog::format(shared.clone(), &directory()).await.unwrap();
-                let cut_short = async |process, micros| {
-                    sleep(Duration::from_micros(micros)).await;
-                    sim::kill(process);
-                    disk.process_killed();
-                    disk.power_cut();
-                };
-                let saved = Rc::new(Cell::new(None));
-                let writing = write(shared.clone(), saved.clone(), 0);
-                cut_short(sim::start_process(writing), 300_000).await;
-
-                let (own, mut image) = (shared.clone(), empty());
-                image.index = INDEX;
-                let refounding = async move {
-                    RaftLog::refound(own, &directory(), &image).await.unwrap();
-                };
-                let micros = fastrand::u64(..300_000) >> fastrand::u8(..6);
-                cut_short(sim::start_process(refounding), micros).await;
-
-                let log = RaftLog::open(shared, &directory(), empty()).await.unwrap();
-                let [member, term, _, last_term, last_index] = log.contents.borrow().position();
-                let is_new = last_index == INDEX;
-                assert!(last_index >= saved.get().unwrap_or(0));
-                assert_eq!(log.roles().voters == [member], is_new);
-                assert_eq!([term, last_term].map(|it| founding_of(it) > 0), [is_new; 2]);
-                outcomes.borrow_mut()[usize::from(is_new)] += 1;
-            });
-        }
-        assert!(
-            outcomes.borrow().iter().all(|&count| count > 10),
-            "{outcomes:?}"
-        );
+        Err(StorageError::SnapshotTemporarilyUnavailable.into())
     }
 }
