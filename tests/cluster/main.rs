@@ -24,6 +24,7 @@ mod restores;
 mod retention;
 mod rotation;
 mod security;
+mod sharing;
 mod sickness;
 #[path = "../broker/support/mod.rs"]
 mod support;

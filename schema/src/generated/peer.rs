@@ -13,13 +13,13 @@ pub const ENUM_MIN_CONNECTION_KIND: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_CONNECTION_KIND: u8 = 6;
+pub const ENUM_MAX_CONNECTION_KIND: u8 = 7;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CONNECTION_KIND: [ConnectionKind; 7] = [
+pub const ENUM_VALUES_CONNECTION_KIND: [ConnectionKind; 8] = [
     ConnectionKind::Controller,
     ConnectionKind::Live,
     ConnectionKind::Refill,
@@ -27,6 +27,7 @@ pub const ENUM_VALUES_CONNECTION_KIND: [ConnectionKind; 7] = [
     ConnectionKind::Calls,
     ConnectionKind::Repair,
     ConnectionKind::Probes,
+    ConnectionKind::Shared,
 ];
 
 /// What a connection carries.
@@ -47,9 +48,11 @@ impl ConnectionKind {
     pub const Repair: Self = Self(5);
     /// From cluster version 2 on.
     pub const Probes: Self = Self(6);
+    /// Streams, each of which stands for a connection of another kind. From cluster version 2 on.
+    pub const Shared: Self = Self(7);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 6;
+    pub const ENUM_MAX: u8 = 7;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::Controller,
         Self::Live,
@@ -58,6 +61,7 @@ impl ConnectionKind {
         Self::Calls,
         Self::Repair,
         Self::Probes,
+        Self::Shared,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -69,6 +73,7 @@ impl ConnectionKind {
             Self::Calls => Some("Calls"),
             Self::Repair => Some("Repair"),
             Self::Probes => Some("Probes"),
+            Self::Shared => Some("Shared"),
             _ => None,
         }
     }
@@ -226,18 +231,132 @@ impl ::flatbuffers::SimpleToVerifyInSlice for PartitionDataKind {}
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MIN_HEAD: u8 = 0;
+pub const ENUM_MIN_STREAM_OPERATION: u8 = 0;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_HEAD: u8 = 17;
+pub const ENUM_MAX_STREAM_OPERATION: u8 = 5;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_HEAD: [Head; 18] = [
+pub const ENUM_VALUES_STREAM_OPERATION: [StreamOperation; 6] = [
+    StreamOperation::Open,
+    StreamOperation::Frame,
+    StreamOperation::Offer,
+    StreamOperation::Accept,
+    StreamOperation::Chunk,
+    StreamOperation::Close,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct StreamOperation(pub u8);
+#[allow(non_upper_case_globals)]
+impl StreamOperation {
+    /// Only the end that dialled the connection opens streams.
+    pub const Open: Self = Self(0);
+    /// A whole frame, which takes credit.
+    pub const Frame: Self = Self(1);
+    /// A frame of this length waits for `Accept`.
+    pub const Offer: Self = Self(2);
+    pub const Accept: Self = Self(3);
+    /// The next bytes of the accepted frame.
+    pub const Chunk: Self = Self(4);
+    pub const Close: Self = Self(5);
+
+    pub const ENUM_MIN: u8 = 0;
+    pub const ENUM_MAX: u8 = 5;
+    pub const ENUM_VALUES: &'static [Self] = &[
+        Self::Open,
+        Self::Frame,
+        Self::Offer,
+        Self::Accept,
+        Self::Chunk,
+        Self::Close,
+    ];
+    /// Returns the variant's name or "" if unknown.
+    pub fn variant_name(self) -> Option<&'static str> {
+        match self {
+            Self::Open => Some("Open"),
+            Self::Frame => Some("Frame"),
+            Self::Offer => Some("Offer"),
+            Self::Accept => Some("Accept"),
+            Self::Chunk => Some("Chunk"),
+            Self::Close => Some("Close"),
+            _ => None,
+        }
+    }
+}
+impl ::core::fmt::Debug for StreamOperation {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        if let Some(name) = self.variant_name() {
+            f.write_str(name)
+        } else {
+            f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+        }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for StreamOperation {
+    type Inner = Self;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+        Self(b)
+    }
+}
+
+impl ::flatbuffers::Push for StreamOperation {
+    type Output = StreamOperation;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for StreamOperation {
+    type Scalar = u8;
+    #[inline]
+    fn to_little_endian(self) -> u8 {
+        self.0.to_le()
+    }
+    #[inline]
+    #[allow(clippy::wrong_self_convention)]
+    fn from_little_endian(v: u8) -> Self {
+        let b = u8::from_le(v);
+        Self(b)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for StreamOperation {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        u8::run_verifier(v, pos)
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for StreamOperation {}
+#[deprecated(
+    since = "2.0.0",
+    note = "Use associated constants instead. This will no longer be generated in 2021."
+)]
+pub const ENUM_MIN_HEAD: u8 = 0;
+#[deprecated(
+    since = "2.0.0",
+    note = "Use associated constants instead. This will no longer be generated in 2021."
+)]
+pub const ENUM_MAX_HEAD: u8 = 18;
+#[deprecated(
+    since = "2.0.0",
+    note = "Use associated constants instead. This will no longer be generated in 2021."
+)]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_HEAD: [Head; 19] = [
     Head::NONE,
     Head::Hello,
     Head::Welcome,
@@ -256,6 +375,7 @@ pub const ENUM_VALUES_HEAD: [Head; 18] = [
     Head::Probe,
     Head::ProbeAnswer,
     Head::DiskUsage,
+    Head::StreamBatch,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -281,9 +401,10 @@ impl Head {
     pub const Probe: Self = Self(15);
     pub const ProbeAnswer: Self = Self(16);
     pub const DiskUsage: Self = Self(17);
+    pub const StreamBatch: Self = Self(18);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 17;
+    pub const ENUM_MAX: u8 = 18;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::NONE,
         Self::Hello,
@@ -303,6 +424,7 @@ impl Head {
         Self::Probe,
         Self::ProbeAnswer,
         Self::DiskUsage,
+        Self::StreamBatch,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -325,6 +447,7 @@ impl Head {
             Self::Probe => Some("Probe"),
             Self::ProbeAnswer => Some("ProbeAnswer"),
             Self::DiskUsage => Some("DiskUsage"),
+            Self::StreamBatch => Some("StreamBatch"),
             _ => None,
         }
     }
@@ -403,6 +526,7 @@ pub enum HeadT {
     Probe(alloc::boxed::Box<ProbeT>),
     ProbeAnswer(alloc::boxed::Box<ProbeAnswerT>),
     DiskUsage(alloc::boxed::Box<DiskUsageT>),
+    StreamBatch(alloc::boxed::Box<StreamBatchT>),
 }
 impl Default for HeadT {
     fn default() -> Self {
@@ -430,6 +554,7 @@ impl HeadT {
             Self::Probe(_) => Head::Probe,
             Self::ProbeAnswer(_) => Head::ProbeAnswer,
             Self::DiskUsage(_) => Head::DiskUsage,
+            Self::StreamBatch(_) => Head::StreamBatch,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -455,6 +580,7 @@ impl HeadT {
             Self::Probe(v) => Some(v.pack(fbb).as_union_value()),
             Self::ProbeAnswer(v) => Some(v.pack(fbb).as_union_value()),
             Self::DiskUsage(v) => Some(v.pack(fbb).as_union_value()),
+            Self::StreamBatch(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
     /// If the union variant matches, return the owned HelloT, setting the union to NONE.
@@ -949,6 +1075,35 @@ impl HeadT {
     /// If the union variant matches, return a mutable reference to the DiskUsageT.
     pub fn as_disk_usage_mut(&mut self) -> Option<&mut DiskUsageT> {
         if let Self::DiskUsage(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned StreamBatchT, setting the union to NONE.
+    pub fn take_stream_batch(&mut self) -> Option<alloc::boxed::Box<StreamBatchT>> {
+        if let Self::StreamBatch(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::StreamBatch(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the StreamBatchT.
+    pub fn as_stream_batch(&self) -> Option<&StreamBatchT> {
+        if let Self::StreamBatch(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the StreamBatchT.
+    pub fn as_stream_batch_mut(&mut self) -> Option<&mut StreamBatchT> {
+        if let Self::StreamBatch(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -2042,6 +2197,190 @@ impl ReplicaSizeT {
     }
 }
 
+// struct StreamEvent, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct StreamEvent(pub [u8; 16]);
+impl Default for StreamEvent {
+    fn default() -> Self {
+        Self([0; 16])
+    }
+}
+impl ::core::fmt::Debug for StreamEvent {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("StreamEvent")
+            .field("stream", &self.stream())
+            .field("length", &self.length())
+            .field("operation", &self.operation())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for StreamEvent {}
+impl<'a> ::flatbuffers::Follow<'a> for StreamEvent {
+    type Inner = &'a StreamEvent;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a StreamEvent>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a StreamEvent {
+    type Inner = &'a StreamEvent;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<StreamEvent>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for StreamEvent {
+    type Output = StreamEvent;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const StreamEvent as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for StreamEvent {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> StreamEvent {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(stream: u64, length: u32, operation: StreamOperation) -> Self {
+        let mut s = Self([0; 16]);
+        s.set_stream(stream);
+        s.set_length(length);
+        s.set_operation(operation);
+        s
+    }
+
+    pub fn stream(&self) -> u64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[0..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_stream(&mut self, x: u64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[0..].as_mut_ptr(),
+                ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn length(&self) -> u32 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[8..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_length(&mut self, x: u32) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[8..].as_mut_ptr(),
+                ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn operation(&self) -> StreamOperation {
+        let mut mem = ::core::mem::MaybeUninit::<
+            <StreamOperation as ::flatbuffers::EndianScalar>::Scalar,
+        >::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[12..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<StreamOperation as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_operation(&mut self, x: StreamOperation) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[12..].as_mut_ptr(),
+                ::core::mem::size_of::<<StreamOperation as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn unpack(&self) -> StreamEventT {
+        StreamEventT {
+            stream: self.stream(),
+            length: self.length(),
+            operation: self.operation(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct StreamEventT {
+    pub stream: u64,
+    pub length: u32,
+    pub operation: StreamOperation,
+}
+impl StreamEventT {
+    pub fn pack(&self) -> StreamEvent {
+        StreamEvent::new(self.stream, self.length, self.operation)
+    }
+}
+
 pub enum HelloOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -2699,6 +3038,7 @@ impl<'a> RaftMessage<'a> {
                 .unwrap()
         }
     }
+    /// From cluster version 2 on, its data may be the packet's payload. It then holds the payload's CRC-32.
     #[inline]
     pub fn snapshot(&self) -> Option<RaftSnapshot<'a>> {
         // Safety:
@@ -6434,6 +6774,189 @@ impl DiskUsageT {
         )
     }
 }
+pub enum StreamBatchOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Every packet of a shared connection. The payload has the bytes of each `Frame` and `Chunk`, in order.
+pub struct StreamBatch<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for StreamBatch<'a> {
+    type Inner = StreamBatch<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> StreamBatch<'a> {
+    pub const VT_EVENTS: ::flatbuffers::VOffsetT = 4;
+    pub const VT_CREDIT: ::flatbuffers::VOffsetT = 6;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        StreamBatch { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args StreamBatchArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<StreamBatch<'bldr>> {
+        let mut builder = StreamBatchBuilder::new(_fbb);
+        builder.add_credit(args.credit);
+        if let Some(x) = args.events {
+            builder.add_events(x);
+        }
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> StreamBatchT {
+        let events = {
+            let x = self.events();
+            x.iter().map(|t| t.unpack()).collect()
+        };
+        let credit = self.credit();
+        StreamBatchT { events, credit }
+    }
+
+    #[inline]
+    pub fn events(&self) -> ::flatbuffers::Vector<'a, StreamEvent> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, StreamEvent>>>(
+                    StreamBatch::VT_EVENTS,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+    /// The receiver may send this many more bytes without offering them first.
+    #[inline]
+    pub fn credit(&self) -> u32 {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<u32>(StreamBatch::VT_CREDIT, Some(0))
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for StreamBatch<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, StreamEvent>>>(
+                "events",
+                Self::VT_EVENTS,
+                true,
+            )?
+            .visit_field::<u32>("credit", Self::VT_CREDIT, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct StreamBatchArgs<'a> {
+    pub events: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, StreamEvent>>>,
+    pub credit: u32,
+}
+impl<'a> Default for StreamBatchArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        StreamBatchArgs {
+            events: None, // required field
+            credit: 0,
+        }
+    }
+}
+
+pub struct StreamBatchBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StreamBatchBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_events(
+        &mut self,
+        events: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, StreamEvent>>,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(StreamBatch::VT_EVENTS, events);
+    }
+    #[inline]
+    pub fn add_credit(&mut self, credit: u32) {
+        self.fbb_
+            .push_slot::<u32>(StreamBatch::VT_CREDIT, credit, 0);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> StreamBatchBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        StreamBatchBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<StreamBatch<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, StreamBatch::VT_EVENTS, "events");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for StreamBatch<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("StreamBatch");
+        ds.field("events", &self.events());
+        ds.field("credit", &self.credit());
+        ds.finish()
+    }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct StreamBatchT {
+    pub events: alloc::vec::Vec<StreamEventT>,
+    pub credit: u32,
+}
+impl Default for StreamBatchT {
+    fn default() -> Self {
+        Self {
+            events: Default::default(),
+            credit: 0,
+        }
+    }
+}
+impl StreamBatchT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<StreamBatch<'b>> {
+        let events = Some({
+            let x = &self.events;
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
+            _fbb.create_vector(&w)
+        });
+        let credit = self.credit;
+        StreamBatch::create(_fbb, &StreamBatchArgs { events, credit })
+    }
+}
 pub enum PacketOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -6563,6 +7086,11 @@ impl<'a> Packet<'a> {
             Head::DiskUsage => HeadT::DiskUsage(alloc::boxed::Box::new(
                 self.head_as_disk_usage()
                     .expect("Invalid union table, expected `Head::DiskUsage`.")
+                    .unpack(),
+            )),
+            Head::StreamBatch => HeadT::StreamBatch(alloc::boxed::Box::new(
+                self.head_as_stream_batch()
+                    .expect("Invalid union table, expected `Head::StreamBatch`.")
                     .unpack(),
             )),
             _ => HeadT::NONE,
@@ -6848,6 +7376,21 @@ impl<'a> Packet<'a> {
             None
         }
     }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn head_as_stream_batch(&self) -> Option<StreamBatch<'a>> {
+        if self.head_type() == Head::StreamBatch {
+            self.head().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { StreamBatch::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Packet<'_> {
@@ -6876,6 +7419,7 @@ impl ::flatbuffers::Verifiable for Packet<'_> {
           Head::Probe => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Probe>>("Head::Probe", pos),
           Head::ProbeAnswer => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ProbeAnswer>>("Head::ProbeAnswer", pos),
           Head::DiskUsage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<DiskUsage>>("Head::DiskUsage", pos),
+          Head::StreamBatch => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StreamBatch>>("Head::StreamBatch", pos),
           _ => Ok(()),
         }
      })?
@@ -7094,6 +7638,16 @@ impl ::core::fmt::Debug for Packet<'_> {
             }
             Head::DiskUsage => {
                 if let Some(x) = self.head_as_disk_usage() {
+                    ds.field("head", &x)
+                } else {
+                    ds.field(
+                        "head",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            Head::StreamBatch => {
+                if let Some(x) = self.head_as_stream_batch() {
                     ds.field("head", &x)
                 } else {
                     ds.field(

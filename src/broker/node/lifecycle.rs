@@ -180,12 +180,7 @@ impl Lifecycle {
             )
             .into());
         }
-        spawn(peer_port::admit_forever(
-            callers,
-            peers.clone(),
-            controller.clone(),
-            shards.clone(),
-        ));
+        peer_port::start(callers, &peers, &context);
         let manifest = {
             let mut stored = stored.lock().await;
             *stored = config

@@ -2,6 +2,7 @@
 //!
 //! The controller and each shard have a thread. One more accepts connections, and another answers HTTP.
 
+mod carriers;
 mod claims;
 mod cluster_address;
 mod cluster_port;

@@ -6,12 +6,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ringlane_runtime::{Budget, Inbox, Sender, now, race, sleep, spawn};
+use ringlane_runtime::{Budget, Inbox, Sender, inbox, now, race, sleep, spawn};
 use ringlane_schema::peer::ConnectionKind;
 
+use super::carriers;
 use super::health::answer_probes;
+use super::lifecycle::NodeContext;
 use crate::controller::ControllerLink;
-use crate::peer::{Peers, Socket};
+use crate::peer::{Caller, CarrierJob, Peers, Socket};
 use crate::shard::Message;
 
 /// The limit on connections that have yet to say who they are. The oldest give way, so that silent ones shut
@@ -21,6 +23,8 @@ const GRACE: Duration = Duration::from_millis(50);
 /// A refused node keeps calling, so its refusal is logged only this often.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_REASONS_LOGGED: usize = 16;
+/// The node's memory over this is the credit of all its shared connections. It fills only while shards stall.
+const MEMORY_PER_CREDIT: usize = 64;
 
 #[derive(Default)]
 struct Refusals(RefCell<Vec<(String, Instant)>>);
@@ -36,25 +40,59 @@ impl Refusals {
     }
 }
 
-pub async fn admit_forever(
-    sockets: Inbox<Box<dyn Socket>>,
-    peers: Arc<Peers>,
+#[derive(Clone)]
+pub(super) struct PeerPort {
+    pub peers: Arc<Peers>,
     controller: ControllerLink,
-    shards: Vec<Sender<Message>>,
+    shards: Arc<[Sender<Message>]>,
+    carriers: Sender<CarrierJob>,
+}
+
+impl PeerPort {
+    fn hand_over(&self, caller: Caller) {
+        match caller.hello.connection_kind {
+            ConnectionKind::Controller => self.controller.take_caller(caller),
+            ConnectionKind::Probes => spawn(answer_probes(caller, self.controller.clone())),
+            ConnectionKind::Shared => self.carriers.send(CarrierJob::serve(caller)),
+            _ => self.hand_to_shard(caller),
+        }
+    }
+
+    pub fn hand_to_shard(&self, caller: Caller) {
+        // The caller may know this node from a start with more shards.
+        if let Some(shard) = self.shards.get(caller.hello.shard as usize) {
+            shard.send(Message::Caller(caller));
+        }
+    }
+}
+
+pub(super) fn start(
+    sockets: Inbox<Box<dyn Socket>>,
+    peers: &Arc<Peers>,
+    context: &Arc<NodeContext>,
 ) {
-    let (shards, refusals, places) = (
-        Rc::new(shards),
-        Rc::new(Refusals::default()),
-        Budget::new(MAX_UNGREETED),
-    );
+    let (carriers, jobs) = inbox();
+    let credit = context.config.resources.memory.total / MEMORY_PER_CREDIT;
+    peers.start_sharing(carriers.clone(), Budget::new(credit));
+    let port = PeerPort {
+        peers: peers.clone(),
+        controller: context.controller.clone(),
+        shards: context.shards.clone().into(),
+        carriers,
+    };
+    spawn(carriers::assign_forever(
+        jobs,
+        context.clone(),
+        port.clone(),
+    ));
+    spawn(admit_forever(sockets, port));
+}
+
+async fn admit_forever(sockets: Inbox<Box<dyn Socket>>, port: PeerPort) {
+    let (refusals, places) = (Rc::new(Refusals::default()), Budget::new(MAX_UNGREETED));
     while let Some(socket) = sockets.next().await {
         let place = places.reserve(1).await;
-        let (peers, controller, shards, refusals) = (
-            peers.clone(),
-            controller.clone(),
-            shards.clone(),
-            refusals.clone(),
-        );
+        let (port, refusals) = (port.clone(), refusals.clone());
         spawn(async move {
             let from = socket.origin();
             let crowded_out = async {
@@ -67,19 +105,8 @@ pub async fn admit_forever(
                     }
                 }
             };
-            match race(peers.admit(socket), crowded_out).await {
-                Ok(caller) if caller.hello.connection_kind == ConnectionKind::Controller => {
-                    controller.take_caller(caller)
-                }
-                Ok(caller) if caller.hello.connection_kind == ConnectionKind::Probes => {
-                    spawn(answer_probes(caller, controller))
-                }
-                Ok(caller) => {
-                    // The caller may know this node from a start with more shards.
-                    if let Some(shard) = shards.get(caller.hello.shard as usize) {
-                        shard.send(Message::Caller(caller));
-                    }
-                }
+            match race(port.peers.admit(socket), crowded_out).await {
+                Ok(caller) => port.hand_over(caller),
                 Err(error)
                     if matches!(
                         error.kind(),

@@ -7,6 +7,7 @@ use ringlane_storage::Limits;
 
 use super::Failure;
 use crate::admin;
+use crate::peer::{LinkLimits, carrier_threads};
 use crate::shard::{MIN_SHARD_BYTES, MemoryPlan};
 
 const DEFAULT_SHARD_BYTES: u64 = 512 << 20;
@@ -16,10 +17,6 @@ const HUGE_PAGES_FROM: u64 = 256 << 20;
 const DESCRIPTORS_PER_THREAD: usize = 24;
 /// A connection between nodes has one descriptor for its thread, and one through which any thread can end it.
 const DESCRIPTORS_PER_PEER_CONNECTION: usize = 2;
-/// Live, refill and throttled, in each direction.
-const CONNECTIONS_PER_SHARD_PAIR: usize = 6;
-/// For calls and repairs, in each direction. One more shard's worth covers the controller and health.
-const CONNECTIONS_PER_SHARD: usize = 4;
 const MIN_CONNECTIONS: usize = 16;
 
 #[derive(Clone)]
@@ -70,15 +67,16 @@ impl Resources {
 }
 
 /// What clients may not take of the `left` descriptors: a quarter of the limit, so that nodes can join
-/// later, or more if the listed voters would need it with as many shards as this node.
+/// later, or more if the listed voters would need it.
 fn descriptors_for_peers(startup: &Startup, shards: usize, limit: usize, left: usize) -> usize {
     if startup.cluster_listen.is_none() {
         return 0;
     }
     let others = (startup.voters.keys()).filter(|&&node| Some(node) != startup.node_id);
-    let for_each =
-        CONNECTIONS_PER_SHARD_PAIR * shards * shards + CONNECTIONS_PER_SHARD * (shards + 1);
-    let needed = DESCRIPTORS_PER_PEER_CONNECTION * for_each * others.count();
+    let others = others.count();
+    let connections = others * LinkLimits::DEFAULT.connections_with_one(others);
+    let carriers = carrier_threads(shards).min(connections);
+    let needed = DESCRIPTORS_PER_PEER_CONNECTION * connections + DESCRIPTORS_PER_THREAD * carriers;
     let reserved = needed
         .max(limit / 4)
         .min(left - MIN_CONNECTIONS.max(left / 4));
@@ -87,7 +85,7 @@ fn descriptors_for_peers(startup: &Startup, shards: usize, limit: usize, left: u
             limit,
             reserved,
             needed,
-            "the limit on open files leaves less for connections to other nodes than they may need: raise it, or lower --shards"
+            "the limit on open files leaves less for connections to other nodes than they may need: raise it"
         );
     }
     reserved

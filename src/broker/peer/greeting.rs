@@ -7,12 +7,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ringlane_protocol::{BrokerEpoch, ErrorCode, NodeId};
-use ringlane_runtime::timeout;
+use ringlane_runtime::{Budget, Sender, timeout};
 use ringlane_schema::ClusterVersion;
 use ringlane_schema::cluster::{BrokerSessionT, ErrorResponseT, VersionRangeT};
 use ringlane_schema::peer::{ConnectionKind, HeadT, HelloT};
 
 use super::backoff::Backoff;
+use super::shared::{CarrierJob, Route, Sharing};
 use super::{Link, Network, Socket, protocol_error};
 
 const GREETING_BYTES: usize = 1024;
@@ -33,6 +34,7 @@ pub struct Peers {
     pub listed: BTreeMap<NodeId, String>,
     pub network: Arc<dyn Network>,
     backoff: Backoff,
+    pub(super) sharing: Sharing,
 }
 
 /// A connection that has been welcomed.
@@ -96,6 +98,35 @@ async fn greeting(link: &Link) -> io::Result<HeadT> {
     Ok(received.ok_or(io::ErrorKind::TimedOut)??.0)
 }
 
+async fn greet(
+    socket: impl Future<Output = io::Result<Box<dyn Socket>>>,
+    address: &str,
+    hello: &HelloT,
+) -> Result<Link, DialError> {
+    let exchange = async {
+        let link = secured(&*socket.await?).await?;
+        link.send(HeadT::Hello(Box::new(hello.clone())), Vec::new())
+            .await?;
+        match greeting(&link).await? {
+            HeadT::Welcome(_) => Ok(Ok(link)),
+            HeadT::ErrorResponse(refusal) => Ok(Err(refusal)),
+            _ => Err(protocol_error(
+                "it answers with neither a welcome nor a refusal",
+            )),
+        }
+    };
+    let (outcome, address) = (exchange.await, address.to_owned());
+    match outcome {
+        Ok(Ok(link)) => Ok(link),
+        Ok(Err(refusal)) => Err(DialError::Refused {
+            address,
+            code: ErrorCode(refusal.code),
+            reason: refusal.message,
+        }),
+        Err(cause) => Err(DialError::Unreachable { address, cause }),
+    }
+}
+
 impl Peers {
     pub fn new(
         own: Credentials,
@@ -105,13 +136,21 @@ impl Peers {
         Self {
             own,
             listed,
+            sharing: Sharing::new(network.link_limits()),
             network,
             backoff: Backoff::default(),
         }
     }
 
+    /// From now on links may share connections, which `jobs` must run. Frames that have arrived on those and
+    /// that no shard has asked for take at most `windows`.
+    pub fn start_sharing(&self, jobs: Sender<CarrierJob>, windows: Budget) {
+        self.sharing.start(jobs, windows);
+    }
+
     /// The live nodes, with their sessions' epochs. One that is back is dialled without a pause.
     pub fn set_live(&self, live: BTreeMap<NodeId, BrokerEpoch>) {
+        self.sharing.set_live(self.own.node_id, &live);
         self.backoff.set_live(live);
     }
 
@@ -131,9 +170,32 @@ impl Peers {
         }
     }
 
+    /// Opens a link, on a connection of its own or on a shared one.
+    pub async fn dial(&self, hello: HelloT, registered: &str) -> Result<Link, DialError> {
+        // A node has one link of each of these kinds to another, and a probe is there to test dialling.
+        if matches!(
+            hello.connection_kind,
+            ConnectionKind::Controller | ConnectionKind::Probes
+        ) {
+            return self.dial_direct(hello, registered).await;
+        }
+        let may_share = self.own.version() >= ClusterVersion::V2;
+        match self.sharing.route(&hello, registered, may_share) {
+            Route::Direct(permit) => Ok(self.dial_direct(hello, registered).await?.holding(permit)),
+            Route::Shared(outbound) => {
+                let stream = outbound.open_stream(registered).await?;
+                greet(async { Ok(stream) }, registered, &hello).await
+            }
+        }
+    }
+
     /// While the node is down, this waits up to half a second for the next attempt, which all threads
     /// share. The controller's dial never waits: it has one connection, and elections depend on it.
-    pub async fn dial(&self, hello: HelloT, registered: &str) -> Result<Link, DialError> {
+    pub(super) async fn dial_direct(
+        &self,
+        hello: HelloT,
+        registered: &str,
+    ) -> Result<Link, DialError> {
         let (node, connection_kind) = (NodeId(hello.to), hello.connection_kind);
         let dial = self.dial_now(hello, registered);
         match connection_kind {
@@ -158,28 +220,7 @@ impl Peers {
     }
 
     async fn dial_at(&self, address: &str, hello: &HelloT) -> Result<Link, DialError> {
-        let exchange = async {
-            let link = secured(&*self.network.connect(address).await?).await?;
-            link.send(HeadT::Hello(Box::new(hello.clone())), Vec::new())
-                .await?;
-            match greeting(&link).await? {
-                HeadT::Welcome(_) => Ok(Ok(link)),
-                HeadT::ErrorResponse(refusal) => Ok(Err(refusal)),
-                _ => Err(protocol_error(
-                    "it answers with neither a welcome nor a refusal",
-                )),
-            }
-        };
-        let (outcome, address) = (exchange.await, address.to_owned());
-        match outcome {
-            Ok(Ok(link)) => Ok(link),
-            Ok(Err(refusal)) => Err(DialError::Refused {
-                address,
-                code: ErrorCode(refusal.code),
-                reason: refusal.message,
-            }),
-            Err(cause) => Err(DialError::Unreachable { address, cause }),
-        }
+        greet(self.network.connect(address), address, hello).await
     }
 
     /// Reads a new connection's greeting, and answers it.

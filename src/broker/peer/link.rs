@@ -7,16 +7,22 @@ use bytes::{Buf, Bytes};
 use ringlane_schema::peer::{HeadT, Packet, PacketT};
 use ringlane_schema::{to_bytes, verified};
 
+use super::shared::DirectPermit;
 use super::{Socket, Wire, protocol_error};
 
 /// Above the largest batch that a client can send by default, and the largest snapshot.
 const MAX_PACKET_BYTES: usize = 1 << 30;
 
-pub struct Link(Box<dyn Wire>);
+pub struct Link(Box<dyn Wire>, Option<DirectPermit>);
 
 impl Link {
     pub fn open(socket: &dyn Socket) -> io::Result<Self> {
-        socket.open().map(Self)
+        Ok(Self(socket.open()?, None))
+    }
+
+    pub(super) fn holding(mut self, permit: DirectPermit) -> Self {
+        self.1 = Some(permit);
+        self
     }
 
     pub async fn send(&self, head: HeadT, payload: Vec<Bytes>) -> io::Result<()> {

@@ -6,6 +6,7 @@ mod backoff;
 mod greeting;
 mod guard;
 mod link;
+mod shared;
 mod tcp;
 
 use std::io;
@@ -15,10 +16,15 @@ pub use greeting::{Caller, Credentials, DialError, Peers};
 pub use guard::{ClusterSecret, GENERATED_SECRET_FILE, Guard};
 pub use link::Link;
 use ringlane_runtime::Io;
+pub use shared::{CarrierJob, LinkLimits, carrier_threads};
 pub use tcp::{Tcp, accept_forever};
 
 pub trait Network: Send + Sync {
     fn connect<'a>(&'a self, address: &'a str) -> Io<'a, Box<dyn Socket>>;
+    /// A simulation has tiny ones, so that its few shards share connections.
+    fn link_limits(&self) -> LinkLimits {
+        LinkLimits::DEFAULT
+    }
 }
 
 /// A connection that can move between threads.
@@ -37,6 +43,9 @@ pub trait Socket: Send {
 /// that is dropped leaves the wire unusable.
 pub trait Wire {
     fn send(&self, parts: Vec<Bytes>) -> Io<'_, ()>;
+    /// The length of the next frame, without reading its body. It counts as a receive.
+    #[allow(dead_code)]
+    fn next_length(&self) -> Io<'_, usize>;
     fn receive(&self, max_bytes: usize) -> Io<'_, Bytes>;
 }
 

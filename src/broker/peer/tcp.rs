@@ -196,13 +196,15 @@ impl TcpWire {
         Ok(())
     }
 
+    async fn fill_length(&self, buffer: &mut Vec<u8>) -> io::Result<usize> {
+        self.fill(buffer, LENGTH_BYTES, LOOKAHEAD_BYTES).await?;
+        Ok(u32::from_le_bytes(*buffer.first_chunk().expect("it was just filled")) as usize)
+    }
+
     /// All that has been read, once it holds a whole frame, and where that frame ends.
     async fn fill_frame(&self, max_bytes: usize) -> io::Result<(Vec<u8>, usize)> {
         let mut buffer = self.ahead.take();
-        self.fill(&mut buffer, LENGTH_BYTES, LOOKAHEAD_BYTES)
-            .await?;
-        let length =
-            u32::from_le_bytes(*buffer.first_chunk().expect("it was just filled")) as usize;
+        let length = self.fill_length(&mut buffer).await?;
         if length > max_bytes && buffer.starts_with(TLS_HANDSHAKE) {
             return Err(protocol_error(
                 "it speaks TLS; give --cluster-tls-ca to every node, with --cluster-optional tls until all have it",
@@ -246,6 +248,15 @@ impl Wire for TcpWire {
                 self.stream.send(&mut parts).await?;
             }
             Ok(())
+        })
+    }
+
+    fn next_length(&self) -> Io<'_, usize> {
+        Box::pin(async move {
+            let mut buffer = self.ahead.take();
+            let length = self.fill_length(&mut buffer).await?;
+            self.ahead.set(buffer);
+            Ok(length)
         })
     }
 

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use ringlane_runtime::{Io, Sender, now, sleep, sleep_until, timeout};
-use ringlane_schema::peer::{ConnectionKind, Packet};
+use ringlane_schema::peer::{ConnectionKind, HeadT, Packet, StreamOperation};
 use ringlane_schema::verified;
 
-use crate::peer::{Network, Socket, Wire};
+use crate::peer::{Link, LinkLimits, Network, Socket, Wire};
 
 /// How long a connection may be cut before it times out, as TCP would.
 const CUT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -86,6 +86,13 @@ impl Net {
 struct Host(Net, i32);
 
 impl Network for Host {
+    fn link_limits(&self) -> LinkLimits {
+        LinkLimits {
+            direct_links: fastrand::choice([0, 2, LinkLimits::DEFAULT.direct_links]).unwrap(),
+            window_bytes: fastrand::choice([0, 2000, LinkLimits::DEFAULT.window_bytes]).unwrap(),
+        }
+    }
+
     fn connect<'a>(&'a self, address: &'a str) -> Io<'a, Box<dyn Socket>> {
         Box::pin(async move {
             // Nodes dial a client port (`HOST:1`) only to see whether the host is up, so the cluster port
@@ -117,6 +124,7 @@ impl Network for Host {
                     frames,
                     connection_kind: Arc::clone(&connection_kind),
                     sent: Mutex::default(),
+                    ahead: Mutex::default(),
                 });
                 net.state().ends.retain(|end| end.strong_count() > 0);
                 net.state().ends.push(Arc::downgrade(&end));
@@ -136,11 +144,23 @@ fn packet(frame: &[u8]) -> Packet<'_> {
     verified::<Packet>(&frame[8..]).unwrap()
 }
 
-fn has_records(frame: &[u8]) -> bool {
-    (packet(frame).head_as_replica_fetch_response()).is_some_and(|it| {
-        it.partitions().iter().any(|it| it.bytes() > 0)
-            || it.producers().is_some_and(|it| !it.is_empty())
-    })
+fn has_records(frame: &Bytes) -> bool {
+    match Link::parse(frame.clone()) {
+        Ok((HeadT::ReplicaFetchResponse(response), _)) => {
+            response.partitions.iter().any(|it| it.bytes > 0)
+                || response.producers.is_some_and(|it| !it.is_empty())
+        }
+        // Only the first chunk of a frame parses.
+        Ok((HeadT::StreamBatch(batch), mut payload)) => (batch.events.iter())
+            .filter(|it| {
+                matches!(
+                    it.operation,
+                    StreamOperation::Frame | StreamOperation::Chunk
+                )
+            })
+            .any(|it| has_records(&payload.split_to(it.length as usize))),
+        _ => false,
+    }
 }
 
 /// One end of a connection.
@@ -156,6 +176,8 @@ struct ConnectionEnd {
     connection_kind: Arc<Mutex<Option<ConnectionKind>>>,
     /// How many frames have been sent, and one that is kept to be sent again later.
     sent: Mutex<(usize, Option<Bytes>)>,
+    /// A frame whose length has been asked for.
+    ahead: Mutex<Option<Bytes>>,
 }
 
 impl ConnectionEnd {
@@ -164,7 +186,8 @@ impl ConnectionEnd {
     }
 
     /// The frames that arrive in place of `frame`. TCP loses a frame only by breaking, but the controller's
-    /// own queues drop messages, so on its connections any frame may be lost or overtaken.
+    /// own queues drop messages, so on its connections any frame may be lost or overtaken. A shared
+    /// connection counts bytes, and so relies on TCP to repeat none.
     fn with_faults(&self, frame: Bytes) -> Vec<Bytes> {
         let (count, duplicate) = &mut *self.sent.lock().unwrap();
         let connection_kind = *self
@@ -174,7 +197,7 @@ impl ConnectionEnd {
             .get_or_insert_with(|| packet(&frame).head_as_hello().unwrap().connection_kind());
         *count += 1;
         let mut frames = vec![frame.clone()];
-        if *count > 1 {
+        if *count > 1 && connection_kind != ConnectionKind::Shared {
             frames.extend(duplicate.take_if(|_| fastrand::u8(..8) == 0));
             if self.net.draws_fault() {
                 self.net.state().repeated_calls +=
@@ -222,8 +245,19 @@ impl Wire for Arc<ConnectionEnd> {
         })
     }
 
+    fn next_length(&self) -> Io<'_, usize> {
+        Box::pin(async move {
+            let frame = self.receive(usize::MAX).await?;
+            Ok(self.ahead.lock().unwrap().insert(frame).len())
+        })
+    }
+
     fn receive(&self, max_bytes: usize) -> Io<'_, Bytes> {
         Box::pin(async move {
+            if let Some(frame) = self.ahead.lock().unwrap().take() {
+                assert!(frame.len() <= max_bytes);
+                return Ok(frame);
+            }
             let next = self.frames.recv_async().await;
             let passable = async {
                 while self.is_dropped.load(Relaxed) || self.net.is_cut(self.other, self.host) {
