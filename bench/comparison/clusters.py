@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
-from .brokers import Ringlane, Server, kafka_node
+from .brokers import MEMORY_MIB, Ringlane, Server, kafka_node
 from .machine import free_ports
 
 _NODES = (1, 2, 3)
@@ -26,11 +26,15 @@ def _together(nodes: Sequence[AbstractContextManager[Server]]) -> Iterator[list[
 
 
 @contextmanager
-def ringlane_cluster(ringlane: Ringlane) -> Iterator[list[Server]]:
+def ringlane_cluster(
+    ringlane: Ringlane, flags: tuple[str, ...] = (), memory_mib: int = MEMORY_MIB
+) -> Iterator[list[Server]]:
     voters = _voters(free_ports(len(_NODES)))
     with ringlane.directory() as directory:
         nodes = [
-            ringlane.serving(directory / str(node), flags=(f"--node-id={node}", f"--voters={voters}"))
+            ringlane.serving(
+                directory / str(node), flags=(f"--node-id={node}", f"--voters={voters}", *flags), memory_mib=memory_mib
+            )
             for node in _NODES
         ]
         with _together(nodes) as servers:

@@ -1,4 +1,4 @@
-"""What bench/compare and bench/operations both do before and after measuring."""
+"""What bench/compare, bench/operations and bench/growth all do before and after measuring."""
 
 import argparse
 import os
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--binary", type=Path, help="measure this ringlane binary, and do not build one")
 
 
-def prepare(arguments: argparse.Namespace, most_bytes: int) -> tuple[Path, Path, Cores]:
+def prepare(arguments: argparse.Namespace, most_bytes: int, *, needs_kafka: bool = True) -> tuple[Path, Path, Cores]:
     """Checks for room and builds. Gives the directory for data, the ringlane binary and the cores."""
     parent = arguments.dir.resolve()
     parent.mkdir(exist_ok=True)
@@ -32,7 +32,8 @@ def prepare(arguments: argparse.Namespace, most_bytes: int) -> tuple[Path, Path,
     if arguments.binary is None:
         subprocess.run(["cargo", "build", "--release"], cwd=ROOT, check=True)
     binary = (arguments.binary or TARGET / "release/ringlane").resolve(strict=True)
-    subprocess.run([ROOT / "tests/kafka/fetch"], check=True, stdout=subprocess.DEVNULL)
+    if needs_kafka:
+        subprocess.run([ROOT / "tests/kafka/fetch"], check=True, stdout=subprocess.DEVNULL)
 
     return parent, binary, Cores.divide()
 
