@@ -27,6 +27,7 @@ use leader::ReplicaFetchServer;
 use packet_budget::PacketBudget;
 use repair::RepairManager;
 pub use repair::give_up_store;
+use ringlane_metadata::Image;
 use ringlane_protocol::{LeaderEpoch, Offset};
 use ringlane_runtime::{now, sleep, spawn, spawn_background, yield_if_due};
 use ringlane_schema::peer::ConnectionKind;
@@ -148,14 +149,15 @@ impl Replication {
     /// Checks ISRs, times out delayed produces, and restarts failed fetches. It sleeps while nothing is
     /// replicated.
     async fn check_replicas_forever(self: Rc<Self>) {
-        let is_replicated = |replica: &Rc<Replica>| replica.partition().replicas.len() > 1;
+        // A node that was removed by force may still be named as a replica.
+        let has_other_nodes = |image: &Image| {
+            let mut holders = image.usage.iter().filter(|(_, it)| it.replicas > 0);
+            image.brokers.len() > 1 || holders.any(|(&node, _)| node != image.node_id)
+        };
         loop {
             self.context
                 .image_changed()
-                .until(|| {
-                    self.context.image_ref().brokers.len() > 1
-                        || self.replicas.table().values().any(is_replicated)
-                })
+                .until(|| has_other_nodes(&self.context.image_ref()))
                 .await;
             sleep(
                 (max_lag(&self.context.image()) / 4)

@@ -65,6 +65,7 @@ impl Shard {
                 }
                 (Some(deleted), None) => {
                     any_deleted = true;
+                    self.traffic.borrow_mut().forget_topic(topic_id, &image);
                     deleted.partitions.iter().for_each(|partition| {
                         self.replicas
                             .remove_replica(store, partition.key(), &mut woken)
@@ -72,9 +73,6 @@ impl Shard {
                 }
                 (None, None) => {}
             }
-        }
-        if any_deleted {
-            self.traffic.borrow_mut().forget_deleted_topics(&image);
         }
         if !topics.is_empty() {
             self.replication.retry_parked(&mut woken);

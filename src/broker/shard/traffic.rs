@@ -65,8 +65,12 @@ impl Traffic {
         }
     }
 
-    pub(super) fn forget_deleted_topics(&mut self, image: &Image) {
-        self.topics.retain(|&id, _| image.topic_by_id(id).is_some());
+    pub(super) fn forget_topic(&mut self, id: Uuid, image: &Image) {
+        self.topics.remove(&id);
+        // A fetch that ends after its topic was deleted brings the entry back.
+        if self.topics.len() > 2 * image.topics().len() {
+            self.topics.retain(|&id, _| image.topic_by_id(id).is_some());
+        }
     }
 }
 

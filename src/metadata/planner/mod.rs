@@ -77,6 +77,16 @@ enum Role {
     Leader,
 }
 
+impl Role {
+    /// Of the node in that position among a partition's.
+    fn at(position: usize) -> &'static [Self] {
+        match position {
+            0 => &[Self::Replica, Self::Leader],
+            _ => &[Self::Replica],
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 struct Load {
     count: u32,
@@ -116,6 +126,8 @@ pub struct Layout {
     entries: Vec<Entry>,
     topics: Vec<Range<usize>>,
     topic_loads: FxHashMap<(Role, usize, NodeId), Load>,
+    /// The partitions before the first entry that are only counted.
+    counted: usize,
     base_bytes: u64,
     limits: Limits,
     /// By role, how many more changes may be planned.
@@ -143,6 +155,7 @@ impl Layout {
             entries: Vec::new(),
             topics: Vec::new(),
             topic_loads: FxHashMap::default(),
+            counted: 0,
             base_bytes: MIN_BASE_BYTES,
             limits,
             budgets: [usize::MAX; 2],
@@ -162,6 +175,24 @@ impl Layout {
         // empty ones.
         let bytes: u64 = layout.entries.iter().map(|it| it.bytes).sum();
         layout.base_bytes += bytes / layout.entries.len().max(1) as u64 / 8;
+        layout
+    }
+
+    /// For adding partitions to one topic. Those that it has are only counted, which is far quicker in a large
+    /// topic, and are not part of the layout.
+    pub fn after(
+        nodes: BTreeMap<NodeId, NodeInfo>,
+        partitions: impl Iterator<Item = impl Iterator<Item = NodeId>>,
+    ) -> Self {
+        let mut layout = Self::new(nodes, vec![Vec::new()]);
+        for nodes in partitions {
+            layout.counted += 1;
+            for (position, id) in nodes.enumerate() {
+                for &role in Role::at(position) {
+                    layout.topic_loads.entry((role, 0, id)).or_default().count += 1;
+                }
+            }
+        }
         layout
     }
 
@@ -266,7 +297,7 @@ impl Layout {
                 &mut capacity.new_replicas,
                 (!entry.original.contains(&id)).into(),
             );
-            for &role in &[Role::Replica, Role::Leader][..if position == 0 { 2 } else { 1 }] {
+            for &role in Role::at(position) {
                 let of_topic = self.topic_loads.entry((role, entry.topic, id)).or_default();
                 for load in [&mut node.loads[role as usize], of_topic] {
                     load.count = if adds { load.count + 1 } else { load.count - 1 };
@@ -332,7 +363,7 @@ impl Layout {
         } else {
             Role::Replica
         };
-        let round = (partition - self.topics[topic].start) / self.nodes.len().max(1);
+        let round = (self.counted + partition - self.topics[topic].start) / self.nodes.len().max(1);
         let free = (self.nodes.iter().enumerate())
             .filter(|(_, (id, _))| !held.contains(id) && is_allowed(**id));
         let best = free.min_by_key(|&(position, (&id, node))| {

@@ -466,3 +466,28 @@ fn a_round_takes_time_in_proportion_to_the_partitions() {
     let (small, large) = (time_for(1000), time_for(16_000));
     assert!(large < 64 * small, "{small:?} and {large:?}");
 }
+
+#[test]
+fn partitions_that_are_only_counted_bear_on_new_ones_as_listed_ones_do() {
+    for seed in 0..SEEDS {
+        let mut random = Rng::with_seed(seed);
+        let mut ids = Vec::from_iter((1..=5).map(NodeId));
+        let mut nodes = BTreeMap::from_iter(ids.iter().map(|&id| (id, NodeInfo::default())));
+        let mut present = Vec::new();
+        for _ in 0..random.usize(..20) {
+            random.shuffle(&mut ids);
+            nodes.get_mut(&ids[0]).unwrap().leaders += 1;
+            (ids[..3].iter()).for_each(|id| nodes.get_mut(id).unwrap().replicas += 1);
+            present.push(ids[..3].to_vec());
+        }
+        let placement = |nodes: &Vec<NodeId>| Placement {
+            nodes: nodes.clone(),
+            ..Placement::default()
+        };
+        let mut listed = Layout::new(nodes.clone(), vec![present.iter().map(placement).collect()]);
+        let mut counted = Layout::after(nodes, present.iter().map(|it| it.iter().copied()));
+        listed.add_partitions(20, 3);
+        counted.add_partitions(20, 3);
+        assert_eq!(counted.into_nodes(), listed.into_nodes()[present.len()..]);
+    }
+}

@@ -39,15 +39,13 @@ impl Draft {
         (self.image.brokers.iter().map(|(&id, it)| (id, info(it)))).collect()
     }
 
-    /// The planner's layout of one topic, or of a new one. Other topics count only by their numbers of
-    /// replicas.
+    /// The planner's layout of one topic. Other topics count only by their numbers of replicas.
     pub(super) fn layout_of(
         &self,
-        topic: Option<&Topic>,
+        topic: &Topic,
         may_change: impl Fn(&Partition) -> bool,
     ) -> Layout {
-        let partitions = topic.iter().flat_map(|it| &it.partitions);
-        let placements = partitions.map(|partition| Placement {
+        let placements = topic.partitions.iter().map(|partition| Placement {
             nodes: partition.target_nodes(),
             stored: Vec::new(),
             is_pinned: !may_change(partition),
@@ -72,9 +70,13 @@ impl Draft {
                 problem,
             ));
         }
-        let mut layout = self.layout_of(topic, |_| false);
+        let present = topic.iter().flat_map(|it| &it.partitions);
+        let mut layout = Layout::after(
+            self.node_infos(),
+            present.map(|it| it.target_nodes().into_iter()),
+        );
         layout.add_partitions(partitions, replicas);
-        Ok((layout.into_nodes()).split_off(topic.map_or(0, |it| it.partitions.len())))
+        Ok(layout.into_nodes())
     }
 
     /// Checks nodes that a client chose.

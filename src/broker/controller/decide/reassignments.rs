@@ -130,7 +130,7 @@ impl Draft {
             }
             // A node that is impaired or has no room gets no replica now, and is tried again when the cluster
             // next changes.
-            let mut layout = self.layout_of(Some(topic), is_short);
+            let mut layout = self.layout_of(topic, is_short);
             layout.grow_to(wanted, PlacementMode::Automatic);
             // Leaders are spread too, so that the new nodes coordinate their share of the groups.
             layout.spread_leaders();
