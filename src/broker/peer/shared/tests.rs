@@ -104,6 +104,7 @@ fn frames_that_have_arrived_outlast_their_stream_and_their_connection() {
     let (mut pair, ids) = Pair::with_streams(2);
     ids.iter().for_each(|&id| pair.send(id, 5));
     pair.0[0].close(ids[0]);
+    pair.settle();
     assert_eq!(pair.receive(ids[0]), Ok(5));
     assert_eq!(pair.receive(ids[0]), Err(ErrorKind::UnexpectedEof));
     pair.0[1].fail(ErrorKind::TimedOut);
