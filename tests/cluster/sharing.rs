@@ -26,7 +26,7 @@ fn accepted(cluster: &Cluster, node: i32) -> usize {
 fn check_replication(cluster: &Cluster) {
     cluster.settle(WIDE);
     for partition in (0..PARTITIONS).step_by(41) {
-        cluster.produce(WIDE, partition, &["small"]);
+        cluster.produce(WIDE, partition, ["small"]);
         cluster.produce(WIDE, partition, &[vec![partition as u8; 300_000]]);
         cluster.agreed_log(WIDE, partition);
     }

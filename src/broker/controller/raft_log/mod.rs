@@ -443,12 +443,13 @@ impl RaftLog {
     ) -> Result<(), OpenError> {
         let empty = Image::empty(image.node_id, Default::default());
         let log = Self::open(disk, directory, empty).await?;
+        let data = encode_image(image).await.into();
         let snapshot = RaftSnapshotT {
             term: refounded_term(log.contents.borrow().hard_state.term, Timestamp(wall_ms())),
             index: image.index,
             voters: vec![log.member()],
             learners: Vec::new(),
-            data: encode_image(image).await.into(),
+            data,
         };
         let hard_state = HardState {
             term: snapshot.term,
