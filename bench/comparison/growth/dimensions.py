@@ -11,7 +11,7 @@ from ..clusters import ringlane_cluster
 from ..machine import ComparisonError, output_of, record_files, wait_for
 from ..operations.groups import LOAD
 from . import wire
-from .meter import Cost
+from .meter import Cost, warm_memory
 
 TOPIC = "growth"
 _PARTITIONS_PER_REQUEST = 10_000
@@ -40,7 +40,8 @@ class Rig:
 
     def cost_of(self, load: Callable[[Server], None]) -> Cost:
         with self.ample() as server:
-            idle = Cost.of([server])
+            warm_memory()
+            idle = Cost.idle([server])
             load(server)
             return Cost.of([server]) - idle
 
@@ -49,7 +50,7 @@ class Rig:
         setting, flags = "log.cleaner.backoff.ms=100", ("--shards=1",)
         with self.ringlane.directory() as directory:
             with self.ringlane.serving(directory, setting, flags=flags, memory_mib=_LITTLE_MIB) as server:
-                idle = Cost.of([server])
+                idle = Cost.idle([server])
                 fill(server)
             with self.ringlane.serving(directory, setting, flags=flags, memory_mib=_LITTLE_MIB) as server:
                 load(server)
@@ -142,7 +143,7 @@ def aborts(rig: Rig, count: int) -> Cost:
 
     def fill(server: Server) -> None:
         with wire.connections(server, clients) as pool:
-            pool[0].call(wire.create_topics([TOPIC], 1, {"segment.bytes": 1 << 20}))
+            pool[0].call(wire.create_topics([TOPIC], 1, {}))
             writers = [wire.init_producer(pool[0], f"{TOPIC}-{number}") for number in range(clients)]
             for sequence in range(count // clients):
                 wire.call_all(pool, [wire.add_partition(it, TOPIC) for it in writers])
@@ -194,7 +195,7 @@ def connections(rig: Rig, count: int) -> Cost:
 def shards(rig: Rig, count: int) -> Cost:
     """On each of three nodes. Each shard brings 64 MiB, 24 replicated partitions, a producer and its records."""
     with ringlane_cluster(rig.ringlane, ("--shards=1",), _LITTLE_MIB) as nodes:
-        idle = Cost.of(nodes)
+        idle = Cost.idle(nodes)
     with ringlane_cluster(rig.ringlane, (f"--shards={count}",), _LITTLE_MIB * count) as nodes:
         load = f"--partitions={24 * count} --producers={count} --records={100_000 * count} --record-size=100"
         rig.run(nodes[0], f"bench {load} --timeout=2m")
@@ -204,11 +205,11 @@ def shards(rig: Rig, count: int) -> Cost:
 # Each with its smaller size.
 DIMENSIONS: dict[str, tuple[Callable[[Rig, int], Cost], int]] = {
     "partitions": (partitions, 20_000),
-    "topics": (topics, 3_000),
-    "groups": (groups, 10_000),
+    "topics": (topics, 10_000),
+    "groups": (groups, 20_000),
     "producers": (producers, 10_000),
     "keys": (keys, 300_000),
-    "aborts": (aborts, 5_000),
+    "aborts": (aborts, 15_000),
     "segments": (segments, 2_000),
     "connections": (connections, 1_000),
     "shards": (shards, 3),
