@@ -11,6 +11,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use ringlane_coordinator::{Context, Effects};
+use ringlane_metadata::GROUPS_TOPIC;
 use ringlane_protocol::{ErrorCode, TopicIdPartition};
 use ringlane_runtime::{Charge, ReplyTo, now, spawn, timeout, timeout_at, yield_if_due};
 
@@ -266,7 +267,9 @@ impl<M: CoordinatorKind> CoordinatorRuntime<M> {
             metadata: &*image,
             spare_bytes: self.spare_bytes(),
             reply_bytes: self.context.node.memory.group_replies()
-                / image.topic(GROUPS_TOPIC).map_or(1, |it| it.partitions.len()),
+                / image
+                    .topic(GROUPS_TOPIC)
+                    .map_or(1, |it| it.partitions.len()),
             is_short: &is_short,
         });
         if is_short.get() {

@@ -96,10 +96,7 @@ impl Lookups<'_> {
     }
 
     /// Each group's topics, partitions and committed offsets.
-    pub async fn committed_offsets(
-        self,
-        groups: impl Iterator<Item = &str>,
-    ) -> Committed {
+    pub async fn committed_offsets(self, groups: impl Iterator<Item = &str>) -> Committed {
         let mut by_node = BTreeMap::<NodeId, Vec<_>>::new();
         for (group, leader) in
             groups.filter_map(|group| Some((group, self.coordinator_partition(group)?.leader?)))
@@ -132,7 +129,10 @@ impl Lookups<'_> {
             let answers = answers.flat_map(|it| it.groups);
             for group in answers.filter(|it| it.error_code.is_ok()) {
                 let rows = group.topics.iter().flat_map(|topic| {
-                    let committed = topic.partitions.iter().filter(|it| it.committed_offset >= 0);
+                    let committed = topic
+                        .partitions
+                        .iter()
+                        .filter(|it| it.committed_offset >= 0);
                     committed.map(|it| {
                         let offset = Offset(it.committed_offset);
                         (topic.name.clone(), it.partition_index, offset)

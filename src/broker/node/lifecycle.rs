@@ -180,12 +180,7 @@ impl Lifecycle {
             )
             .into());
         }
-        spawn(peer_port::admit_forever(
-            callers,
-            peers.clone(),
-            controller.clone(),
-            shards.clone(),
-        ));
+        peer_port::start(callers, &peers, &context);
         let manifest = {
             let mut stored = stored.lock().await;
             *stored = config
@@ -280,7 +275,7 @@ impl Lifecycle {
             protection::add_first_user(controller, user).await;
         }
         on_ready(
-            &*controller.until(|image| image.is_live(image.node_id)).await,
+            &*membership::until_live(controller, session).await,
             connection_senders,
         );
         Ok(node)

@@ -38,7 +38,8 @@ impl MemoryPlan {
 
     /// What is left for the pools. With very little memory the program exceeds it, so that the node still works.
     fn lendable(self) -> usize {
-        let fixed = PROGRAM_BYTES + self.shards * (THREAD_BYTES + 2 * self.kept_for_inflation());
+        let shard = THREAD_BYTES + 2 * self.kept_for_inflation();
+        let fixed = PROGRAM_BYTES + self.stream_credit() + self.shards * shard;
         self.total.saturating_sub(fixed).max(self.of_node(60))
     }
 
@@ -69,6 +70,11 @@ impl MemoryPlan {
     /// For the packets of all of a shard's followers together.
     pub fn packets(self) -> usize {
         self.of_shard(4)
+    }
+
+    /// What other nodes may send ahead on shared connections. It fills only while shards stall.
+    pub fn stream_credit(self) -> usize {
+        self.total / 64
     }
 
     pub fn cleaner(self) -> usize {

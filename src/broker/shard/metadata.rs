@@ -46,8 +46,14 @@ impl Shard {
         let (mut woken, mut any_deleted) = (Vec::new(), false);
         for &topic_id in topics.iter() {
             match (before.topic_by_id(topic_id), image.topic_by_id(topic_id)) {
-                (_, Some(topic)) => {
-                    for partition in &topic.partitions {
+                (earlier, Some(topic)) => {
+                    let changed = match earlier {
+                        Some(earlier) if Arc::ptr_eq(&earlier.settings, &topic.settings) => {
+                            topic.partitions_changed_since(earlier)
+                        }
+                        _ => topic.partitions.iter().cloned().collect(),
+                    };
+                    for partition in &changed {
                         self.apply_partition(
                             store,
                             topic,
@@ -59,6 +65,7 @@ impl Shard {
                 }
                 (Some(deleted), None) => {
                     any_deleted = true;
+                    self.traffic.borrow_mut().forget_topic(topic_id, &image);
                     deleted.partitions.iter().for_each(|partition| {
                         self.replicas
                             .remove_replica(store, partition.key(), &mut woken)
@@ -66,9 +73,6 @@ impl Shard {
                 }
                 (None, None) => {}
             }
-        }
-        if any_deleted {
-            self.traffic.borrow_mut().forget_deleted_topics(&image);
         }
         if !topics.is_empty() {
             self.replication.retry_parked(&mut woken);
