@@ -165,6 +165,47 @@ fn slow_uploads_hold_up_nobody() {
     assert_within(&broker, 128);
 }
 
+/// Slow uploads fill their own pool, and others stop when nearly half sent, which would fill the pool for fast ones.
+#[test]
+fn uploads_that_stop_while_they_wait_among_the_slow_are_disconnected() {
+    let broker = Broker::started(&["--shards=1", "--memory=64MiB"]);
+    let mut client = broker.client();
+    client.create_topic("t", 1, &[]);
+    let upload = produce_request("t", -1, [(0, batch([vec![0; 1_000_000]]))]);
+    let upload = encode_request(1, "slow", usual_version::<ProduceRequest>(), &upload).to_vec();
+    let start = |count, bytes| -> Vec<_> {
+        let start_one = |_| {
+            let mut stream = broker.client().stream;
+            stream.set_nonblocking(true).unwrap();
+            let sent = stream.write(&upload[..bytes]).unwrap();
+            (stream, sent)
+        };
+        (0..count).map(start_one).collect()
+    };
+    let held = |pool| broker.metrics().sum_with("ringlane_memory_bytes", pool);
+    let (mut slow, is_done) = (start(16, 20_000), AtomicBool::new(false));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let began = Instant::now();
+            while !is_done.load(Ordering::Relaxed) && began.elapsed() < TIMEOUT {
+                for (stream, sent) in &mut slow {
+                    let due = (*sent + 1200).min(upload.len() - 1);
+                    *sent += stream.write(&upload[*sent..due]).unwrap_or(0);
+                }
+                thread::sleep(Duration::from_millis(50));
+            }
+        });
+        wait_until("the slow uploads to move", || held("slow_frames") > 15e6);
+        let _stopped = start(50, 450_000);
+        wait_until("a disconnection", || {
+            broker.log().contains("it stopped after 449")
+        });
+        let produced = client.produce("t", 0, batch([vec![0; 1_000_000]]));
+        is_done.store(true, Ordering::Relaxed);
+        assert_eq!(produced, Ok(0));
+    });
+}
+
 #[test]
 fn small_batches_that_inflate_hugely_are_compacted_and_searched_within_memory() {
     let flags = [

@@ -76,6 +76,8 @@ pub struct AdminOptions {
     /// The node's certificates, whose expiry is a metric whether or not this port uses them.
     pub tls: Option<Tls>,
     pub cluster_port: Guard,
+    /// For decompressing the records that the console shows.
+    pub inflation: Budget,
 }
 
 struct Admin {
@@ -197,6 +199,7 @@ impl Admin {
             },
             principal,
             refusals: &self.refusals,
+            inflation: &self.options.inflation,
         };
         console.answer(request).await
     }

@@ -102,7 +102,7 @@ impl Rig {
             follower_throttle: Default::default(),
             data_dir: directory.0,
             memory,
-            accounts: crate::shard::Accounts::new(memory, limits.cache_bytes, false),
+            accounts: crate::shard::Accounts::new(memory, limits.cache_bytes, false).into(),
             shards: vec![sender],
             controller: ControllerLink::new().0,
         });

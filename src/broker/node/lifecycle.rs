@@ -59,6 +59,7 @@ pub(super) struct NodeContext {
     pub shards: Vec<Sender<Message>>,
     pub controller: ControllerLink,
     pub disks: Arc<health::Disks>,
+    pub accounts: Arc<Accounts>,
 }
 
 pub struct Lifecycle {
@@ -77,6 +78,11 @@ impl Lifecycle {
             Self {
                 context: Arc::new(NodeContext {
                     disks: Arc::new(health::Disks::new(config.resources.cpus.len())),
+                    accounts: Arc::new(Accounts::new(
+                        config.resources.memory,
+                        config.resources.store.cache_bytes,
+                        config.resources.watches_resident_memory,
+                    )),
                     config,
                     platform,
                     shards,
@@ -92,6 +98,10 @@ impl Lifecycle {
 
     pub fn shards(&self) -> Vec<Sender<Message>> {
         self.context.shards.clone()
+    }
+
+    pub fn accounts(&self) -> &Accounts {
+        &self.context.accounts
     }
 
     pub fn controller(&self) -> ControllerLink {
@@ -161,6 +171,7 @@ impl Lifecycle {
             shards,
             controller,
             disks,
+            accounts,
         } = &*context;
         let (disk, memory) = (platform.disk()?, config.resources.memory);
         let manifest = identity::establish(&disk, &config.directory, config.node_id).await?;
@@ -237,11 +248,7 @@ impl Lifecycle {
             session,
             data_dir: config.directory.0.clone(),
             memory,
-            accounts: Accounts::new(
-                memory,
-                config.resources.store.cache_bytes,
-                config.resources.watches_resident_memory,
-            ),
+            accounts: accounts.clone(),
             shards: shards.clone(),
             controller: controller.clone(),
             peers,

@@ -134,6 +134,7 @@ async fn serve(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         kafka_listeners,
         tls: protection.tls,
         cluster_port: protection.peers.clone(),
+        inflation: lifecycle.accounts().inflation_pool(),
     };
     let phase = admin::start(
         admin_listener,

@@ -36,7 +36,7 @@ impl ListenerSecurity {
         &self,
         socket: Accepted,
         may_request_certificate: bool,
-        memory: &Budget,
+        buffers: &Budget,
     ) -> io::Result<Channel> {
         let mut session = self
             .tls
@@ -44,7 +44,7 @@ impl ListenerSecurity {
             .map(|tls| tls.accept(may_request_certificate))
             .transpose()?;
         if let Some(session) = &mut session {
-            session.charge_to(memory.overdraw(TLS_SESSION_BYTES));
+            session.charge_buffers_to(buffers);
         }
         Ok(Channel::new(Stream::new(socket)?, session))
     }

@@ -32,7 +32,7 @@ use super::handover::MovingConnection;
 use super::isolation::until_unserviceable;
 use super::outgoing::Outgoing;
 use super::{Server, authenticator, throttle};
-use crate::shard::{CONNECTION_BYTES, Shard};
+use crate::shard::Shard;
 
 /// Past this many unanswered requests, the socket is no longer read.
 const MAX_IN_FLIGHT: usize = 1024;
@@ -153,9 +153,10 @@ async fn admit_and_serve(
         let detail = "--memory has no room for another connection";
         return Err(CloseReason::TooManyConnections(detail.into()));
     }
-    permit.memory = Some(pool.overdraw(CONNECTION_BYTES));
+    permit.memory = Some(pool.overdraw(security.connection_bytes()));
     let setup_deadline = now() + Duration::from_millis(settings.connection_setup_timeout_ms as u64);
-    let stream = security.open(socket, security.hasher.is_none(), pool)?;
+    let buffers = &server.shard.pools.tls;
+    let stream = security.open(socket, security.hasher.is_none(), buffers)?;
     timeout_at(setup_deadline, stream.handshake())
         .await
         .ok_or(CloseReason::SetupTimedOut)??;

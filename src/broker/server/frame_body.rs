@@ -4,11 +4,12 @@
 //! clients on slow links hold up only each other. Test: `slow_uploads_hold_up_nobody`.
 
 use std::cell::Cell;
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use ringlane_common::security::Channel;
-use ringlane_runtime::{Budget, Charge, now, timeout_at};
+use ringlane_runtime::{Budget, Charge, now, timeout, timeout_at};
 
 use super::close_reason::CloseReason;
 use super::stall::{CHECK_INTERVAL, StallDetector};
@@ -46,7 +47,10 @@ impl<'a> FrameBody<'a> {
             true => &pools.frames,
             false => &pools.large_frames,
         };
-        body.reserve(pool).await;
+        if !body.try_reserve(pool) {
+            let charge = pool.reserve(body.needed_bytes()).await;
+            body.take_after_wait(charge);
+        }
         body.frame.extend_from_slice(&head);
         body.fast_since = Some(now());
         body
@@ -56,21 +60,57 @@ impl<'a> FrameBody<'a> {
         self.size * (1 + usize::from(self.size > SMALL_FRAME_BYTES))
     }
 
-    async fn reserve(&mut self, pool: &Budget) {
-        self.charge = match pool.try_reserve(self.needed_bytes()) {
-            Some(charge) => charge,
-            None => {
-                self.frame.shrink_to_fit();
-                self.charge.resize(self.frame.len());
-                // A healthy client fills the socket during this wait, so the wait counts towards a
-                // stall, and the first check can come at once.
-                self.stall = StallDetector::since(now());
-                let charge = pool.reserve(self.needed_bytes()).await;
-                self.first_check = Some(now() + FIRST_CHECK);
-                charge
-            }
+    /// Returns whether `pool` had room at once. If not, only what has been read stays charged.
+    fn try_reserve(&mut self, pool: &Budget) -> bool {
+        let Some(charge) = pool.try_reserve(self.needed_bytes()) else {
+            self.frame.shrink_to_fit();
+            self.charge.resize(self.frame.len());
+            // A healthy client fills the socket during the wait, so the wait counts towards a stall, and the
+            // first check can come at once.
+            self.stall = StallDetector::since(now());
+            return false;
         };
+        self.take(charge);
+        true
+    }
+
+    fn take(&mut self, charge: Charge) {
+        self.charge = charge;
         self.frame.reserve_exact(self.size - self.frame.len());
+    }
+
+    fn take_after_wait(&mut self, charge: Charge) {
+        self.first_check = Some(now() + FIRST_CHECK);
+        self.take(charge);
+    }
+
+    /// What has been read stays in its first pool during the wait, so it must not keep others waiting there.
+    async fn move_to_slow_frames(&mut self) -> Result<(), CloseReason> {
+        let pool = &self.pools.slow_frames;
+        if self.try_reserve(pool) {
+            return Ok(());
+        }
+        let (mut reserved, mut wanted) = (pin!(pool.reserve(self.needed_bytes())), None);
+        loop {
+            if let Some(charge) = timeout(CHECK_INTERVAL, &mut reserved).await {
+                self.take_after_wait(charge);
+                return Ok(());
+            }
+            if !self.charge.has_waiters() {
+                wanted = None;
+            } else if (wanted.get_or_insert_with(StallDetector::default)).should_close(now(), true)
+            {
+                return Err(self.stalled());
+            }
+        }
+    }
+
+    fn stalled(&self) -> CloseReason {
+        CloseReason::Stalled(format!(
+            "it stopped after {} of {} bytes of a request, while others waited for memory",
+            self.frame.len(),
+            self.size
+        ))
     }
 
     /// A frame that is half read stays where it is, since it would give back little.
@@ -108,15 +148,12 @@ impl<'a> FrameBody<'a> {
             self.first_check.take_if(|at| now >= *at);
             if self.first_check.is_none() && self.stall.should_close(now, self.charge.has_waiters())
             {
-                return Err(CloseReason::Stalled(format!(
-                    "it stopped after {} of {} bytes of a request, while others waited for memory",
-                    self.frame.len(),
-                    self.size
-                )));
+                return Err(self.stalled());
             }
             if self.has_become_slow(now) {
                 self.fast_since = None;
-                self.reserve(&self.pools.slow_frames).await;
+                // Boxed, because every connection's future would otherwise have room for the wait.
+                Box::pin(self.move_to_slow_frames()).await?;
             }
         }
     }

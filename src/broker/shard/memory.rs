@@ -117,6 +117,13 @@ impl MemoryPlan {
     }
 }
 
+impl Accounts {
+    /// For a thread that is no shard.
+    pub fn inflation_pool(&self) -> Budget {
+        self.inflation.0.pool(0)
+    }
+}
+
 /// The terms of one account, and the reserve of each shard's pool.
 type Share = (Terms, usize);
 
@@ -227,6 +234,8 @@ pools! {
     /// Large batches that the broker itself reads.
     scans = transit("scans", 0, 42);
     inflation = transit("decompression", 0, 25);
+    /// TLS records that are partly received or sent. Nothing waits for it.
+    tls = transit("tls", 2, 15);
     cache = cache("cache");
     connections = connections("connections");
     sessions = state("sessions", 25);

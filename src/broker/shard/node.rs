@@ -15,7 +15,7 @@ pub struct NodeShared {
     pub session: BrokerSession,
     pub data_dir: PathBuf,
     pub memory: MemoryPlan,
-    pub accounts: Accounts,
+    pub accounts: Arc<Accounts>,
     pub shards: Vec<Sender<Message>>,
     pub controller: ControllerLink,
     pub peers: Arc<Peers>,

@@ -8,7 +8,7 @@ use std::io::{self, BufRead, IoSlice, Write};
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::{Buf, Bytes};
-use ringlane_runtime::{Accepted, Charge, Stream, advance_parts};
+use ringlane_runtime::{Accepted, Budget, Charge, Stream, advance_parts};
 use rustls::Connection;
 
 use super::tls::{explain, subject};
@@ -16,6 +16,8 @@ use super::tls::{explain, subject};
 /// The least that is read from the socket, so that a small TLS record arrives in one read.
 const MIN_READ_BYTES: usize = 4 << 10;
 const MAX_READ_BYTES: usize = 256 << 10;
+const MIN_WRITE_BYTES: usize = 2 << 10;
+const MAX_WRITE_BYTES: usize = 64 << 10;
 /// The most parts that one write offers to rustls.
 const MAX_TLS_PARTS: usize = 1024;
 /// What an idle session takes: its keys, and rustls's smallest buffer.
@@ -42,7 +44,7 @@ pub struct TlsSession {
     is_ended: bool,
     /// About how much rustls holds of a record, or a handshake, that has not arrived whole.
     undecrypted: usize,
-    /// A client's session is charged for its buffers.
+    /// A client's session is charged for what it buffers beyond [`TLS_SESSION_BYTES`].
     memory: Option<Charge>,
 }
 
@@ -58,23 +60,35 @@ impl TlsSession {
         })
     }
 
-    /// `memory` covers [`TLS_SESSION_BYTES`], and grows with what the session buffers.
-    pub fn charge_to(&mut self, memory: Charge) {
-        self.memory = Some(memory);
+    pub fn charge_buffers_to(&mut self, pool: &Budget) {
+        self.memory = Some(pool.overdraw(0));
     }
 
-    /// Call when the socket has no more to give, or takes no more. It fails if there is no memory for what the
-    /// session must then hold.
+    /// Call when the socket has no more to give, or takes no more. The bytes are held already, so they overdraw a
+    /// busy node, whose other work then waits. It fails only if sessions' buffers fill their own pool.
     fn account(&mut self) -> io::Result<()> {
         // Up to a small read fits in the buffer that an idle session has.
         let unread = self.undecrypted.saturating_sub(MIN_READ_BYTES) + self.surplus.len();
-        let bytes = TLS_SESSION_BYTES + unread + self.encrypted_unreported;
-        match self.memory.as_mut().is_none_or(|it| it.try_resize(bytes)) {
-            true => Ok(()),
-            false => Err(io::Error::new(
-                io::ErrorKind::OutOfMemory,
-                "--memory has no room for its TLS buffers",
-            )),
+        let bytes = unread + self.encrypted_unreported;
+        let Some(memory) = &mut self.memory else {
+            return Ok(());
+        };
+        let pool = memory.budget();
+        if bytes > memory.bytes() && pool.borrowed_by_node() > pool.capacity() {
+            pool.note_shortage();
+            let problem = "--memory has no room for its TLS buffers";
+            return Err(io::Error::new(io::ErrorKind::OutOfMemory, problem));
+        }
+        memory.resize(bytes);
+        Ok(())
+    }
+
+    /// What is encrypted stays in memory while the socket is full, so it is less once the pool is half used.
+    fn encryption_limit(&self) -> usize {
+        let is_tight = |pool: &Budget| pool.borrowed_by_node() > pool.capacity() / 2;
+        match self.memory.as_ref().is_some_and(|it| is_tight(it.budget())) {
+            true => MIN_WRITE_BYTES,
+            false => MAX_WRITE_BYTES,
         }
     }
 
@@ -191,7 +205,8 @@ impl TlsSession {
     ) -> Poll<io::Result<usize>> {
         if self.encrypted_unreported == 0 {
             ready!(self.poll_flush(stream, context))?;
-            // rustls takes up to 64 KiB at a time.
+            let limit = self.encryption_limit();
+            self.connection.set_buffer_limit(Some(limit));
             self.encrypted_unreported = self.connection.writer().write_vectored(buffers)?;
         }
         if self.poll_flush(stream, context)?.is_pending() {

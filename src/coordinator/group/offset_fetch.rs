@@ -35,7 +35,7 @@ impl GroupCoordinator {
         let absent = Group::default();
         let whole_budget = reader.budget;
         response(version, request, |requested| {
-            // Every attempt answers for at least one group, so a client that retries gets them all.
+            // Every attempt answers for at least one group, so a client that asks again for the rest gets them all.
             if requested.topics.is_none() && whole_budget - reader.budget > context.reply_bytes {
                 return Err(ErrorCode::COORDINATOR_LOAD_IN_PROGRESS);
             }

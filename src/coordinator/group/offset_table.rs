@@ -11,7 +11,7 @@ use super::record::{Name, OffsetAndMetadata};
 /// The most partitions in a block, which bounds what an insertion moves.
 const BLOCK_PARTITIONS: i32 = 128;
 /// A block, with its share of a tree node that is half full.
-const BLOCK_BYTES: usize = 192;
+const BLOCK_BYTES: usize = 256;
 /// The first node of the tree of blocks.
 const TREE_BYTES: usize = 1024;
 const DETAILS_BYTES: usize = size_of::<(i32, Details)>();

@@ -17,7 +17,7 @@ use crate::timers::Timers;
 /// The struct itself, in a tree node that is half full.
 pub const GROUP_BYTES: usize = 2 * size_of::<Group>();
 /// The first nodes of the maps of members, which stay allocated after the last has left.
-const MEMBER_MAPS_BYTES: usize = 4096;
+const MEMBER_MAPS_BYTES: usize = 5120;
 const TIMER_BYTES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

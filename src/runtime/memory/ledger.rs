@@ -156,9 +156,14 @@ impl Ledger {
             Class::Transit => account.is_nearly_idle(bytes),
             _ => false,
         };
+        // Those who fill the class may be slow, and everyone else would wait behind an idle account's request.
+        let room = match may_exceed {
+            true => self.free().max(0) as usize,
+            false => self.room_for(account),
+        };
         if need > account.room() && !may_exceed {
             Err(Refusal::AccountIsFull)
-        } else if need > self.room_for(account) {
+        } else if need > room {
             Err(Refusal::NodeIsFull)
         } else {
             Ok(need)

@@ -111,6 +111,16 @@ fn work_goes_on_when_state_has_taken_everything() {
 }
 
 #[test]
+fn a_large_request_does_not_wait_for_slow_work_of_another_kind() {
+    sim::run(1, async {
+        let node = node();
+        let [slow, large] = [25, 42].map(|it| account(&node, Class::Transit, it).pool(0));
+        let _slow = slow.reserve(25 * MIB).await;
+        assert!(large.try_reserve(40 * MIB).is_some());
+    });
+}
+
+#[test]
 fn under_any_load_everyone_is_served_within_the_total_and_all_is_returned() {
     for seed in 0..40 {
         sim::run(seed, async {

@@ -8,8 +8,9 @@ use crate::error::ReadError;
 use crate::log::Log;
 use crate::log::producer_tracker::ProducerTracker;
 use crate::log::segment::SharedSegment;
-use crate::read::ReadRequest;
+use crate::read::{ReadRequest, Slice};
 use crate::store::Store;
+use crate::store::memory::read_reserved;
 use crate::verify::repair::RepairRequest;
 use crate::verify::segment_scan::ScanItem;
 
@@ -65,8 +66,15 @@ impl<S: ProducerTracker> Store<S> {
             return Vec::new();
         }
         loop {
-            let segment = match self.read(log, request).await {
-                Ok(slice) => return slice.parts,
+            let read = async |request| self.read(log, request).await;
+            let segment = match read_reserved(self.scan_pools(), log, request, 1, read).await {
+                Ok((Slice { mut parts, .. }, memory)) => {
+                    // The last part is the last to be sent.
+                    if let Some((memory, last)) = memory.zip(parts.last_mut()) {
+                        *last = memory.hold(last.clone());
+                    }
+                    return parts;
+                }
                 Err(ReadError::Damaged(_)) => log.contents().segment_at(request.offset).cloned(),
                 Err(ReadError::Gone | ReadError::Unavailable(_)) => None,
             };

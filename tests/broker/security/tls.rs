@@ -296,6 +296,23 @@ fn idle_tls_connections_stay_within_memory() {
         receive::<ProduceRequest>(&mut stream);
         stream
     };
-    let _idle: Vec<_> = (0..4000).map(open).collect();
+    let mut idle: Vec<_> = (0..4000).map(open).collect();
+
+    // There is room for few more connections, but those that exist can hold part of a record.
+    let mut last_bytes = Vec::new();
+    for stream in &mut idle[..600] {
+        let mut sent = Vec::new();
+        stream.conn.writer().write_all(&request).unwrap();
+        while stream.conn.write_tls(&mut sent).unwrap() > 0 {}
+        last_bytes.push(sent.split_off(16_000));
+        stream.sock.write_all(&sent).unwrap();
+    }
+    wait_until("the records to be held", || {
+        broker.metrics().sum_with("ringlane_memory_bytes", "tls") > 600.0 * 11_000.0
+    });
+    for (stream, last) in idle.iter_mut().zip(last_bytes) {
+        stream.sock.write_all(&last).unwrap();
+        receive::<ProduceRequest>(stream);
+    }
     crate::memory::assert_within(&broker, 128);
 }

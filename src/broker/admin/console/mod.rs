@@ -13,6 +13,7 @@ use ringlane_common::security::acl::{CLUSTER, Operation, Resource};
 use ringlane_metadata::Broker;
 use ringlane_protocol::Offset;
 use ringlane_protocol::messages::{DescribeLoadRequest, ShardLoad};
+use ringlane_runtime::Budget;
 use serde_json::{Value, json};
 
 use super::http::{Request, Response};
@@ -28,6 +29,7 @@ pub(super) struct Console<'a> {
     pub lookups: Lookups<'a>,
     pub principal: Principal,
     pub refusals: &'a LogLimit,
+    pub inflation: &'a Budget,
 }
 
 /// The rows of the page that was asked for, and where they lie among all.

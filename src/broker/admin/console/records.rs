@@ -8,7 +8,7 @@ use ringlane_metadata::{Partition, Topic};
 use ringlane_protocol::Offset;
 use ringlane_protocol::batch::{self, BatchError, Excerpt};
 use ringlane_protocol::messages::*;
-use ringlane_runtime::yield_if_due;
+use ringlane_runtime::{Budget, yield_if_due};
 use serde_json::{Value, json};
 
 use super::{Answer, Console, exact};
@@ -61,9 +61,11 @@ async fn take(
     data: &PartitionData,
     next: &mut i64,
     rows: &mut Vec<Value>,
+    inflation: &Budget,
 ) -> Result<(), BatchError> {
     for batch in data.records.0.iter().flat_map(batch::batches) {
         let batch = batch?;
+        let _memory = inflation.reserve(batch.inflation_bytes()).await;
         let mut records = batch.records()?;
         while !batch.header.is_control()
             && let Some(excerpt) = records.next_excerpt(READ_BYTES)?
@@ -121,7 +123,7 @@ impl Console<'_> {
         for _ in 0..FETCHES {
             if next < end && rows.len() < RECORDS {
                 let data = self.fetch(topic, partition, next).await?;
-                take(&data, &mut next.0, &mut rows)
+                take(&data, &mut next.0, &mut rows, self.inflation)
                     .await
                     .map_err(unreadable)?;
             }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use ringlane_metadata::{ClusterVersion, Partition};
 use ringlane_protocol::{LeaderEpoch, NodeId, Offset, TopicIdPartition};
-use ringlane_runtime::timeout;
+use ringlane_runtime::{Budget, timeout};
 use ringlane_schema::peer::{CallT, ConnectionKind, HeadT, HelloT, RangeRequestT};
 use ringlane_storage::{CleanerPause, OtherReplicas, RepairRequest};
 
@@ -75,13 +75,16 @@ impl<'a> RangeClient<'a> {
     }
 }
 
-async fn exchange(link: &Link, request: RangeRequestT) -> io::Result<Bytes> {
+async fn exchange(link: &Link, request: RangeRequestT, pool: &Budget) -> io::Result<Bytes> {
     let number = request.number;
     link.send(HeadT::RangeRequest(Box::new(request)), Vec::new())
         .await?;
     loop {
+        let memory = pool.reserve(link.next_length().await?).await;
         match link.receive().await? {
-            (HeadT::Call(answer), batches) if answer.number == number => return Ok(batches),
+            (HeadT::Call(answer), batches) if answer.number == number => {
+                return Ok(memory.hold(batches));
+            }
             (HeadT::Call(_), _) => {}
             _ => {
                 return Err(protocol_error(
@@ -110,7 +113,8 @@ impl OtherReplicas for RangeClient<'_> {
         let (node, connection) = self.replicas.get_mut(replica)?;
         let (node, connection) = (*node, std::mem::replace(connection, Connection::Failed));
         let ask = async |link: Link| {
-            let answer = timeout(ANSWER_TIMEOUT, exchange(&link, request.clone())).await;
+            let pool = &self.context.pools.from_leaders;
+            let answer = timeout(ANSWER_TIMEOUT, exchange(&link, request.clone(), pool)).await;
             Some((link, answer?.ok()?))
         };
         let dial_and_ask = async || ask(self.dial(node).await?).await;

@@ -8,7 +8,7 @@ use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode, NodeId};
 
 use super::handler::{Admission, Handler, Rejection, allow, take_denied};
-use super::metadata::{missing_topic_error, offline_replicas};
+use super::metadata::{live_leader, missing_topic_error, offline_replicas};
 use crate::server::authorizer::{Authorizer, TOPIC_OPERATIONS};
 use crate::server::request_context::RequestContext;
 
@@ -157,7 +157,7 @@ fn page_of(
         .take(count)
         .map(|partition| DescribeTopicPartitionsResponsePartition {
             partition_index: partition.index,
-            leader_id: NodeId::to_raw(partition.leader),
+            leader_id: NodeId::to_raw(live_leader(image, partition)),
             leader_epoch: partition.leader_epoch.0,
             replica_nodes: partition.nodes().map(|node| node.0).collect(),
             offline_replicas: offline_replicas(image, partition),

@@ -197,7 +197,7 @@ fn describe_topic(image: &Image, topic: &Topic) -> MetadataResponseTopic {
 }
 
 /// A fenced node is not among the response's brokers, but it leads until the controller has reached the partition.
-fn live_leader(image: &Image, partition: &Partition) -> Option<NodeId> {
+pub(super) fn live_leader(image: &Image, partition: &Partition) -> Option<NodeId> {
     partition.leader.filter(|&node| image.is_live(node))
 }
 

@@ -1,12 +1,15 @@
 //! Passes a group's requests to the shard that hosts its coordinator. A request for several groups
 //! is split by their partitions of `__consumer_offsets`, and the replies are merged.
 
+use std::time::Duration;
+
 use futures::future::Either;
 use ringlane_common::security::Principal;
 use ringlane_coordinator as coordinator;
 use ringlane_coordinator::{Call, Reply, partition_for};
 use ringlane_metadata::{GROUPS_TOPIC, Image};
 use ringlane_protocol::{ApiError, ErrorCode, Request};
+use ringlane_runtime::{Budget, timeout};
 
 use crate::server::request_context::RequestContext;
 use crate::shard::Message;
@@ -71,8 +74,7 @@ pub async fn send(context: &RequestContext, call: Call) -> Reply {
     let _permit = match may_get_large_reply(&call.request) {
         true => {
             let permit = shard.large_replies.reserve(1).await;
-            // Wait while earlier large replies have overdrawn the pool.
-            drop(shard.pools.inquiries.reserve(1).await);
+            until_replies_drain(&shard.pools.inquiries).await;
             Some(permit)
         }
         false => None,
@@ -93,6 +95,17 @@ pub async fn send(context: &RequestContext, call: Call) -> Reply {
         replies.push(reply.await.expect("a coordinator answers every call"));
     }
     split.merge(replies)
+}
+
+/// Waits while earlier large replies have overdrawn the pool. The wait is bounded, since the caller holds some of that
+/// pool too, but it is long enough for clients that do not read their replies to be disconnected.
+async fn until_replies_drain(pool: &Budget) {
+    for _ in 0..30 {
+        let step = Duration::from_millis(100);
+        if pool.has_room(1) || timeout(step, pool.reserve(1)).await.is_some() {
+            return;
+        }
+    }
 }
 
 /// Whether a request of a few bytes may get a reply as large as a whole group.
