@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use ringlane_common::security::acl::{Operation, Permission, Resource};
 use ringlane_protocol::batch::{BatchBuilder, Compression, Producer};
 use ringlane_protocol::messages::*;
-use ringlane_protocol::{ErrorCode, encode_request};
+use ringlane_protocol::{ErrorCode, Request, encode_request};
 
 use crate::support::*;
 
@@ -239,6 +239,59 @@ fn small_batches_that_inflate_hugely_are_compacted_and_searched_within_memory() 
                 wait_until("compaction", || client.offset("t", partition, 2) == Ok(3));
             });
         }
+    });
+    assert_within(&broker, 128);
+}
+
+fn ask_at_once<R: Request + Sync>(
+    broker: &Broker,
+    count: usize,
+    request: &R,
+    check: impl Fn(R::Response) + Sync,
+) {
+    let clients: Vec<_> = (0..count).map(|_| broker.client()).collect();
+    thread::scope(|scope| {
+        for mut client in clients {
+            let check = &check;
+            scope.spawn(move || check(client.call(request)));
+        }
+    });
+}
+
+#[test]
+fn many_callers_list_all_transactions_and_settings_within_memory() {
+    let broker = Broker::started(&["--shards=2", "--memory=128MiB"]);
+    broker.client().create_topic("t", 2, &[]);
+    crate::transactions::open(&mut broker.client(), "first", "v");
+    thread::scope(|scope| {
+        for thread in 0..20 {
+            let mut client = broker.client();
+            scope.spawn(move || {
+                for number in 0..100 {
+                    let request = InitProducerIdRequest {
+                        transactional_id: Some(format!("{thread}-{number:01000}")),
+                        transaction_timeout_ms: 1000,
+                        ..Default::default()
+                    };
+                    wait_until("an id", || client.call(&request).error_code.is_ok());
+                }
+            });
+        }
+    });
+    ask_at_once(&broker, 100, &ListTransactionsRequest::default(), |it| {
+        assert_eq!(it.transaction_states.len(), 2001)
+    });
+    let topic = DescribeConfigsResource {
+        resource_type: 2,
+        resource_name: "t".into(),
+        configuration_keys: None,
+    };
+    let request = DescribeConfigsRequest {
+        resources: vec![topic; 2000],
+        ..Default::default()
+    };
+    ask_at_once(&broker, 4, &request, |it| {
+        assert!(it.results.iter().all(|it| it.error_code.is_ok()))
     });
     assert_within(&broker, 128);
 }

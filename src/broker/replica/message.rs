@@ -195,7 +195,8 @@ pub enum QueryKind {
     /// Delete the records before this offset, or before the high watermark.
     DeleteRecords(Option<Offset>),
     Size,
-    ProducerState,
+    /// At most this many producers, besides those with a transaction open.
+    ProducerState(usize),
     /// Whether this producer id and epoch have a transaction open.
     InTransaction(ProducerId, ProducerEpoch),
 }

@@ -16,9 +16,6 @@ use crate::shard::ShardContext;
 
 /// A search by time holds a window of its log. The store reserves for large batches, and for inflating.
 const SEARCH_BYTES: usize = 1 << 20;
-/// A producer's description takes this much, several times its stored form, so a huge table is described only
-/// in part.
-const DESCRIBED_PRODUCER_BYTES: usize = 256;
 const DELETE_RECORDS_TIMEOUT: Duration = Duration::from_secs(20);
 
 fn offset(offset: Offset, leader_epoch: LeaderEpoch) -> TimestampAndOffset {
@@ -105,7 +102,7 @@ impl QueryHandler {
         let (replica, store) = self.replicas.online_replica(query.key)?;
         replica.check_epoch(query.leader_epoch)?;
         match query.query_kind {
-            QueryKind::Size | QueryKind::ProducerState => {}
+            QueryKind::Size | QueryKind::ProducerState(_) => {}
             _ if !replica.is_leader() => return Err(ErrorCode::NOT_LEADER_OR_FOLLOWER),
             QueryKind::Earliest
             | QueryKind::Tiered
@@ -124,9 +121,7 @@ impl QueryHandler {
                     lag: replica.lag(),
                 });
             }
-            QueryKind::ProducerState => {
-                let most =
-                    self.context.node.memory.described_producers() / DESCRIBED_PRODUCER_BYTES;
+            QueryKind::ProducerState(most) => {
                 return Ok(QueryResult::ProducerState(
                     log.producer_state().summaries(most).collect(),
                 ));

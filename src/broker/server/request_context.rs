@@ -139,6 +139,15 @@ impl RequestContext {
         self.charges.borrow_mut().push(charge);
     }
 
+    /// Reserves for a response that is far larger than its request, and is gathered over several turns. Returns how
+    /// much of `bytes` one response may take.
+    pub async fn reserve_for_listing(&self, bytes: usize) -> usize {
+        let pool = &self.shard().pools.listings;
+        let bytes = bytes.min(pool.capacity());
+        self.hold(pool.reserve(bytes).await);
+        bytes
+    }
+
     /// Releases the decoded request's charge before a long wait. The caller has dropped the
     /// request, or handed it to an owner that charges for it.
     pub fn release_request(&self) {

@@ -9,7 +9,9 @@ pub const MIN_SHARD_BYTES: usize = 8 << 20;
 /// From this much `--memory` on, resident memory is held to it.
 const LEAST_PROMISED_BYTES: usize = 64 << 20;
 /// What no pool accounts for: the program, and each shard's ring, stack and buffers.
-const PROGRAM_BYTES: usize = 24 << 20;
+const PROGRAM_BYTES: usize = 28 << 20;
+/// What the pools get even if the program leaves less, so that a node with very little memory still works.
+const LEAST_LENDABLE_BYTES: usize = 30 << 20;
 const THREAD_BYTES: usize = 1 << 20;
 /// A replica that is written to takes about a sixth of this, and needs room in the cache besides.
 pub const MEMORY_PER_REPLICA: usize = 48 << 10;
@@ -36,11 +38,12 @@ impl MemoryPlan {
         self.of_node(percent) / self.shards
     }
 
-    /// What is left for the pools. With very little memory the program exceeds it, so that the node still works.
+    /// What is left for the pools.
     fn lendable(self) -> usize {
         let shard = THREAD_BYTES + 2 * self.kept_for_inflation();
         let fixed = PROGRAM_BYTES + self.stream_credit() + self.shards * shard;
-        self.total.saturating_sub(fixed).max(self.of_node(60))
+        let least = LEAST_LENDABLE_BYTES.min(self.of_node(60));
+        self.total.saturating_sub(fixed).max(least)
     }
 
     /// Sizes a shard's journal, which recovery replays into the cache.
@@ -221,6 +224,8 @@ pools! {
     polls = transit("requests", 5, 25);
     /// The same, for requests whose response can be far larger than they are.
     inquiries = transit("requests", 5, 10);
+    /// Responses that list much of the node's state, while they are gathered and sent.
+    listings = transit("listings", 2, 40);
     /// Other nodes' requests, on which clients' requests may be waiting.
     relayed = transit("relayed", 5, 10);
     /// Records on their way to consumers.

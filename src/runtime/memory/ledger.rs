@@ -17,6 +17,8 @@ use crate::{Inbox, ReplyTo, Sender, inbox, now};
 const HEADROOM_DIVISOR: usize = 8;
 /// One part in this many of the total is little enough to overdraw by, or to leave with the caches.
 const LITTLE_DIVISOR: usize = 16;
+/// Work may hold one part in this many of the total, however much state there is.
+const LEAST_TRANSIT_DIVISOR: usize = 8;
 /// A large request overdraws a node that is overdrawn already only after this long.
 const LAST_RESORT: Duration = Duration::from_secs(10);
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
@@ -129,9 +131,23 @@ impl Ledger {
             - (self.reserves.load(SeqCst) + lent.iter().sum::<usize>()) as isize
     }
 
+    /// Whether state leaves less than `bytes`, and the caches have given what they can, so that waiting is no use.
+    fn is_state_in_the_way(&self, bytes: usize) -> bool {
+        let taken = self.reserves.load(SeqCst) + self.borrowed_by(Class::State);
+        taken + bytes > self.limits.total
+            && self.borrowed_by(Class::Cache) <= self.limits.total / LITTLE_DIVISOR
+    }
+
+    fn least_transit(&self) -> usize {
+        self.limits.total / LEAST_TRANSIT_DIVISOR
+    }
+
     /// What the node could lend the account now, if that had no limit of its own.
     fn room_for(&self, account: &Balance) -> usize {
         match account.terms.class {
+            Class::Transit if self.is_state_in_the_way(self.least_transit()) => {
+                (self.least_transit()).saturating_sub(self.borrowed_by(Class::Transit))
+            }
             Class::Transit => (self.limits.transit)
                 .saturating_sub(self.borrowed_by(Class::Transit))
                 .min(self.free().max(0) as usize),
@@ -157,8 +173,10 @@ impl Ledger {
             _ => false,
         };
         // Those who fill the class may be slow, and everyone else would wait behind an idle account's request.
+        let is_alone = || self.borrowed_by(Class::Transit) <= self.least_transit();
         let room = match may_exceed {
-            true => self.free().max(0) as usize,
+            true if is_alone() && self.is_state_in_the_way(need + self.least_transit()) => need,
+            true => self.room_for(account).max(self.free().max(0) as usize),
             false => self.room_for(account),
         };
         if need > account.room() && !may_exceed {
@@ -395,26 +413,43 @@ impl Ledger {
             self.is_critical.store(pressure.is_critical, SeqCst);
             self.take_back_all_unused(books);
         });
+        if let Some(resident_bytes) = pressure.excessive_bytes
+            && let Some((largest_pool, largest_bytes)) = self.largest_if_due("resident")
+        {
+            tracing::warn!(
+                resident_bytes,
+                largest_pool,
+                largest_bytes,
+                "what this node must keep does not fit in --memory; raise it"
+            );
+        }
     }
 
     pub fn log_shortage(&self, account: &Balance) {
-        let (pool, now) = (account.terms.name, now());
-        let logged_at = &mut self.lock().logged_at;
-        if logged_at
-            .get(pool)
-            .is_none_or(|&at| now - at >= LOG_INTERVAL)
-        {
-            logged_at.insert(pool, now);
+        let (pool, borrowed_bytes) = (account.terms.name, account.borrowed());
+        if let Some((largest_pool, largest_bytes)) = self.largest_if_due(pool) {
             let effect = match account.terms.class {
                 Class::State => "what would add to it is refused",
                 _ => "its work waits",
             };
-            let borrowed_bytes = account.borrowed();
             tracing::warn!(
                 pool,
                 borrowed_bytes,
-                "--memory has no more room for a pool, so {effect}"
+                largest_pool,
+                largest_bytes,
+                "--memory has no more room for a pool, so {effect}; if this lasts, raise --memory"
             );
         }
+    }
+
+    /// The account that holds the most, unless a warning about `subject` was logged lately.
+    fn largest_if_due(&self, subject: &'static str) -> Option<(&'static str, usize)> {
+        let books = &mut *self.lock();
+        if (books.logged_at.get(subject)).is_some_and(|&at| now() - at < LOG_INTERVAL) {
+            return None;
+        }
+        books.logged_at.insert(subject, now());
+        let accounts = books.accounts.iter().filter_map(Weak::upgrade);
+        (accounts.map(|it| (it.terms.name, it.borrowed()))).max_by_key(|it| it.1)
     }
 }

@@ -1,7 +1,10 @@
 //! Keeps the process's resident memory near what the pools account for. The allocator holds on to freed memory for
 //! some seconds, and not everything that is allocated has a pool.
 
+use std::ffi::c_long;
 use std::time::Duration;
+
+use mimalloc::sys::mi_option_purge_delay;
 
 use super::MemoryLimits;
 use crate::host::resident_bytes;
@@ -11,6 +14,8 @@ const INTERVAL: Duration = Duration::from_millis(500);
 const SHORT_INTERVAL: Duration = Duration::from_millis(25);
 /// At each check with room to spare, one part in this many of the limit goes back to the caches.
 const RECOVERY_DIVISOR: usize = 256;
+/// Below this limit, what the allocator keeps between two checks could exceed the promised quarter.
+const LEAST_TO_KEEP_FREED: usize = 192 << 20;
 
 /// Returns the resident bytes afterwards.
 pub(super) fn make_room(limit: usize, bytes: usize) -> usize {
@@ -34,6 +39,8 @@ pub(super) struct Pressure {
     pub untracked: usize,
     /// Resident memory is well past its limit, so state must stop growing.
     pub is_critical: bool,
+    /// Resident memory, if it is past what is promised.
+    pub excessive_bytes: Option<usize>,
 }
 
 pub(super) struct Watch {
@@ -41,15 +48,31 @@ pub(super) struct Watch {
     resident: usize,
     is_near_limit: bool,
     untracked: usize,
+    /// The allocator's own setting for how long it keeps freed memory.
+    purge_delay_ms: c_long,
 }
 
 impl Watch {
     pub fn new(limits: MemoryLimits) -> Self {
-        Self {
+        let watch = Self {
             limits,
             resident: 0,
             is_near_limit: false,
             untracked: 0,
+            purge_delay_ms: mimalloc::option_get(mi_option_purge_delay),
+        };
+        limits
+            .resident
+            .inspect(|&limit| watch.set_purge_delay(limit));
+        watch
+    }
+
+    /// Returning freed memory at once costs a page fault for each page that is used again.
+    fn set_purge_delay(&self, limit: usize) {
+        let may_keep = limit >= LEAST_TO_KEEP_FREED && self.untracked == 0;
+        let delay_ms = self.purge_delay_ms * c_long::from(may_keep);
+        if mimalloc::option_get(mi_option_purge_delay) != delay_ms {
+            mimalloc::option_set(mi_option_purge_delay, delay_ms);
         }
     }
 
@@ -72,9 +95,11 @@ impl Watch {
         } else if resident < limit - limit / 16 {
             self.untracked = self.untracked.saturating_sub(limit / RECOVERY_DIVISOR);
         }
+        self.set_purge_delay(limit);
         Pressure {
             untracked: self.untracked,
             is_critical: resident > limit + limit / 8,
+            excessive_bytes: (resident > limit + limit / 4).then_some(resident),
         }
     }
 }

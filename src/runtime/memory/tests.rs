@@ -106,7 +106,10 @@ fn work_goes_on_when_state_has_taken_everything() {
         };
         let all = futures::future::join_all((0..5).map(|_| work()));
         assert!(timeout(Duration::from_secs(100), all).await.is_some());
-        assert!(early.shortages() > 0);
+        // With no other work under way, there is nothing to wait for.
+        assert!(timeout(Duration::from_millis(1), work()).await.is_some());
+        let _several: Vec<_> = (0..12).map(|_| early.try_reserve(MIB).unwrap()).collect();
+        assert!(early.try_reserve(MIB).is_none());
     });
 }
 

@@ -13,6 +13,13 @@ use crate::replica::{QueryKind, QueryResult};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 
+/// A producer's description is several times its stored form, so huge tables are described only in part.
+const PRODUCER_BYTES: usize = 256;
+/// [`PRODUCER_BYTES`] over the least that a stored producer takes.
+const EXPANSION: usize = 16;
+/// Covers producers that are too new to have been charged.
+const LEAST_BYTES: usize = 1 << 20;
+
 impl Handler for DescribeProducersRequest {
     fn authorize(&mut self, authorizer: &Authorizer, version: i16) -> Admission<Self::Response> {
         authorize_each(
@@ -34,17 +41,23 @@ impl Handler for DescribeProducersRequest {
         {
             indexes.retain(|&index| seen.insert((topic, index)));
         }
-        let query_kinds = self.topics.iter().flat_map(|topic| {
-            topic.partition_indexes.iter().map(|&index| {
-                (
-                    topic.name.as_str(),
-                    index,
-                    None,
-                    Ok(QueryKind::ProducerState),
-                )
-            })
-        });
-        let mut answers = query(context.shard(), query_kinds).await;
+        let (shard, count) = (context.shard(), seen.len());
+        let for_one = shard.node.memory.described_producers();
+        let for_all = shard.pools.producers.borrowed_by_node() * EXPANSION;
+        let wanted = count.saturating_mul(for_one).min(for_all).max(LEAST_BYTES);
+        let mut room = context.reserve_for_listing(wanted).await / PRODUCER_BYTES;
+        let mut answers = Vec::new();
+        for topic in &self.topics {
+            for &index in &topic.partition_indexes {
+                let kind = Ok(QueryKind::ProducerState(room.min(for_one / PRODUCER_BYTES)));
+                let asked = [(topic.name.as_str(), index, None, kind)];
+                answers.extend(query(shard, asked.into_iter()).await);
+                if let Some(Ok(QueryResult::ProducerState(producers))) = answers.last() {
+                    room = room.saturating_sub(producers.len());
+                }
+            }
+        }
+        let mut answers = answers.into_iter();
         let state = |producer: &ProducerSummary| ProducerState {
             producer_id: producer.id.0,
             producer_epoch: producer.epoch.0.into(),

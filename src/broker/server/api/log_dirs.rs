@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ringlane_common::security::acl::Operation;
+use ringlane_metadata::Image;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
 
@@ -12,6 +13,9 @@ use crate::replica::{QueryKind, QueryResult};
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 
+/// A partition's query, its answer, and its part of the response.
+const PARTITION_BYTES: usize = 400;
+
 impl Handler for DescribeLogDirsRequest {
     fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {
         authorizer.require_on_cluster(Operation::Describe)?;
@@ -19,6 +23,11 @@ impl Handler for DescribeLogDirsRequest {
     }
 
     async fn handle(self, context: &RequestContext) -> Self::Response {
+        if self.topics.is_none() {
+            let sizes = |image: &Image| image.topics().map(|it| it.partitions.len()).sum();
+            let count: usize = sizes(&context.shard().image());
+            context.reserve_for_listing(count * PARTITION_BYTES).await;
+        }
         let (shard, image) = (context.shard(), context.shard().image());
         let requested: BTreeSet<(&str, i32)> = match &self.topics {
             Some(topics) => topics

@@ -78,6 +78,9 @@ impl Handler for ListTransactionsRequest {
 
     async fn handle(self, context: &RequestContext) -> Self::Response {
         let shard = context.shard();
+        // An id's entry, with its encoded copy, is smaller than its state.
+        let state_bytes = shard.pools.transactions.borrowed_by_node();
+        context.reserve_for_listing(state_bytes / 2).await;
         let unknown = self
             .state_filters
             .iter()

@@ -8,6 +8,8 @@ use crate::share::{Acquisition, CompletionClaim, ShareFetchParams};
 
 /// What one partition's response may hold while memory is short.
 const LOW_MEMORY_BYTES: usize = 128 << 10;
+/// A batch of the usual largest size, and its copy in the response.
+const BATCH_AND_COPY_BYTES: usize = 2 << 20;
 
 impl SharePartitionHost {
     pub fn add_delayed_fetch(&self, params: &ShareFetchParams, claim: &CompletionClaim) {
@@ -47,6 +49,7 @@ impl SharePartitionHost {
             if let Err(error) = self.complete_first().await {
                 self.end(error);
             }
+            self.forget_batches_if_short();
             yield_if_due().await;
         }
     }
@@ -55,8 +58,13 @@ impl SharePartitionHost {
         let Some((params, claim)) = self.first_delayed_fetch() else {
             return self.read_ahead(0).await;
         };
-        let members = self.delayed_fetches.borrow().len();
-        let charge = self.prepare(&params, members).await?;
+        let fetches = &self.context.pools.fetches;
+        let charge = fetches.reserve(self.bytes_to_reserve()).await;
+        if !claim.is_open() {
+            return Ok(());
+        }
+        let members = self.delayed_fetches.borrow().len().max(1);
+        self.read_for(&params, members).await?;
         if self.can_acquire()
             && let Some(reply) = claim.take()
         {
@@ -77,9 +85,15 @@ impl SharePartitionHost {
         params: &ShareFetchParams,
         is_first: bool,
     ) -> Result<Option<Acquisition>, ApiError> {
-        if !is_first && !self.has_memory_to_send() {
+        let (fetches, bytes) = (&self.context.pools.fetches, self.bytes_to_reserve());
+        let charge = match is_first {
+            true => Some(fetches.reserve(bytes).await),
+            false if self.has_memory_to_send() => fetches.try_reserve(bytes),
+            false => None,
+        };
+        let Some(charge) = charge else {
             return Ok(None);
-        }
+        };
         let members = self
             .delayed_fetches
             .borrow()
@@ -87,23 +101,38 @@ impl SharePartitionHost {
             .filter(|it| it.1.is_open())
             .count()
             + 1;
-        let charge = self.prepare(params, members).await;
-        let charge = charge.inspect_err(|error| self.end(error.clone()))?;
-        Ok(self
-            .can_acquire()
-            .then(|| self.acquisition(params, members, charge)))
+        let read = self.read_for(params, members).await;
+        read.inspect_err(|error| self.end(error.clone()))?;
+        let acquisition = (self.can_acquire()).then(|| self.acquisition(params, members, charge));
+        self.forget_batches_if_short();
+        Ok(acquisition)
+    }
+
+    /// Without spare memory, a batch is read only for a response, and the response's charge covers it. So few
+    /// share partitions hold one at a time.
+    fn bytes_to_reserve(&self) -> usize {
+        match self.has_spare_memory() {
+            true => LOW_MEMORY_BYTES,
+            false => BATCH_AND_COPY_BYTES,
+        }
+    }
+
+    fn forget_batches_if_short(&self) {
+        if !self.context.pools.queues.has_room(1) {
+            self.cache.borrow_mut().forget_batches();
+            self.account_memory();
+        }
     }
 
     fn has_memory_to_send(&self) -> bool {
         (self.context.pools.fetches).has_room(2 * self.context.node.memory.largest_read())
     }
 
-    async fn prepare(&self, params: &ShareFetchParams, members: usize) -> Result<Charge, ApiError> {
+    async fn read_for(&self, params: &ShareFetchParams, members: usize) -> Result<(), ApiError> {
         let sharers = if self.is_ordered { members } else { 1 };
         let free = self.state.borrow().free_locks(&self.settings());
         self.read_ahead(free.min(params.max_records.saturating_mul(sharers)))
-            .await?;
-        Ok(self.context.pools.fetches.reserve(LOW_MEMORY_BYTES).await)
+            .await
     }
 
     fn can_acquire(&self) -> bool {
@@ -139,9 +168,6 @@ impl SharePartitionHost {
                 if state.available().range(offsets.clone()).next().is_none() {
                     cache.forget_batch(offsets.start);
                 }
-            }
-            if !self.context.pools.queues.has_room(1) {
-                cache.forget_batches();
             }
             charge.resize(picked.records.len());
             Acquisition {

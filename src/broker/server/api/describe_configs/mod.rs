@@ -20,6 +20,8 @@ use crate::server::request_context::RequestContext;
 
 /// The size of one setting in a response, in memory and encoded, without its documentation.
 const SETTING_BYTES: usize = 300;
+/// More than a topic or a group has. A broker has more, but there are few brokers.
+const USUAL_SETTINGS: usize = 48;
 
 impl Handler for DescribeConfigsRequest {
     fn authorize(&mut self, authorizer: &Authorizer, version: i16) -> Admission<Self::Response> {
@@ -42,7 +44,19 @@ impl Handler for DescribeConfigsRequest {
     }
 
     async fn handle(self, context: &RequestContext) -> Self::Response {
-        let (image, pool) = (context.shard().image(), &context.shard().pools.inquiries);
+        let copies =
+            1 + usize::from(self.include_synonyms) + usize::from(self.include_documentation);
+        let count_of = |resource: &DescribeConfigsResource| {
+            let keys = resource.configuration_keys.as_ref().map_or(0, Vec::len);
+            if keys > 0 {
+                keys.min(USUAL_SETTINGS)
+            } else {
+                USUAL_SETTINGS
+            }
+        };
+        let count: usize = self.resources.iter().map(count_of).sum();
+        let reserved = (context.reserve_for_listing(count * copies * SETTING_BYTES)).await;
+        let (image, pool) = (context.shard().image(), &context.shard().pools.listings);
         let synonym = |Synonym {
                            name,
                            value,
@@ -67,16 +81,17 @@ impl Handler for DescribeConfigsRequest {
             config_type: setting.kind as i8,
             documentation: self.include_documentation.then_some(setting.documentation),
         };
-        let (mut results, mut charge) = (Vec::new(), pool.overdraw(0));
+        let (mut results, mut bytes, mut beyond_reserved) = (Vec::new(), 0, pool.overdraw(0));
         for resource in self.resources {
             // Each resource costs a few bytes to ask for, and thousands to describe.
             let too_many = || {
+                pool.note_shortage();
                 ApiError::new(
                     ErrorCode::POLICY_VIOLATION,
                     "The response has outgrown the broker's memory for requests: ask for fewer resources at once.",
                 )
             };
-            let is_affordable = results.is_empty() || pool.borrowed_by_node() < pool.capacity();
+            let is_affordable = bytes < reserved || pool.borrowed_by_node() < pool.capacity();
             let mut settings = if is_affordable {
                 settings_of(&context.connection.server, &image, &resource)
             } else {
@@ -95,9 +110,8 @@ impl Handler for DescribeConfigsRequest {
                 .filter(is_wanted)
                 .map(result)
                 .collect();
-            let copies =
-                1 + usize::from(self.include_synonyms) + usize::from(self.include_documentation);
-            charge.resize(charge.bytes() + configs.len() * copies * SETTING_BYTES);
+            bytes += configs.len() * copies * SETTING_BYTES;
+            beyond_reserved.resize(bytes.saturating_sub(reserved));
             let (error_code, error_message) = ApiError::fields(settings);
             results.push(DescribeConfigsResult {
                 error_code,

@@ -113,6 +113,7 @@ fn may_get_large_reply(request: &coordinator::Request) -> bool {
     use coordinator::Request::*;
     match request {
         OffsetFetch(it) => it.topics.is_none() || it.groups.iter().any(|it| it.topics.is_none()),
+        DescribeShareGroupOffsets(it) => it.groups.iter().any(|it| it.topics.is_none()),
         ListGroups(_) | DescribeGroups(_) | ConsumerGroupDescribe(_) | ShareGroupDescribe(_) => {
             true
         }
