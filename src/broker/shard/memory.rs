@@ -249,7 +249,7 @@ pools! {
     /// Idempotent producers, and recent aborted transactions.
     producers = state("producers", 30);
     /// What a share partition takes whatever it tracks.
-    share_partitions = state("queues", 10);
+    share_partitions = state("queues", 30);
     /// The records that share partitions track, and those that they have read ahead.
     queues = state("queues", 10);
     /// The controller admits replicas, and users, ACLs and quotas, by each node's `--memory`.

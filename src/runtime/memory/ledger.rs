@@ -131,11 +131,21 @@ impl Ledger {
             - (self.reserves.load(SeqCst) + lent.iter().sum::<usize>()) as isize
     }
 
+    fn left_by_state(&self) -> usize {
+        let taken = self.reserves.load(SeqCst) + self.borrowed_by(Class::State);
+        self.limits.total.saturating_sub(taken)
+    }
+
     /// Whether state leaves less than `bytes`, and the caches have given what they can, so that waiting is no use.
     fn is_state_in_the_way(&self, bytes: usize) -> bool {
-        let taken = self.reserves.load(SeqCst) + self.borrowed_by(Class::State);
-        taken + bytes > self.limits.total
+        self.left_by_state() < bytes
             && self.borrowed_by(Class::Cache) <= self.limits.total / LITTLE_DIVISOR
+    }
+
+    /// Busy accounts leave some memory to idle ones, which their work may need next.
+    fn most_transit(&self) -> usize {
+        let least = self.least_transit();
+        (self.left_by_state().saturating_sub(least).max(least)).min(self.limits.transit)
     }
 
     fn least_transit(&self) -> usize {
@@ -148,7 +158,7 @@ impl Ledger {
             Class::Transit if self.is_state_in_the_way(self.least_transit()) => {
                 (self.least_transit()).saturating_sub(self.borrowed_by(Class::Transit))
             }
-            Class::Transit => (self.limits.transit)
+            Class::Transit => (self.most_transit())
                 .saturating_sub(self.borrowed_by(Class::Transit))
                 .min(self.free().max(0) as usize),
             Class::State => {

@@ -114,6 +114,17 @@ fn work_goes_on_when_state_has_taken_everything() {
 }
 
 #[test]
+fn an_early_stage_of_work_leaves_room_for_the_next() {
+    sim::run(1, async {
+        let node = node();
+        let _state = account(&node, Class::State, 48).pool(0).overdraw(60 * MIB);
+        let [early, late] = [0; 2].map(|_| account(&node, Class::Transit, 50).pool(0));
+        let held: Vec<_> = std::iter::from_fn(|| early.try_reserve(MIB)).collect();
+        assert!(held.len() > 20 && late.try_reserve(4 * MIB).is_some());
+    });
+}
+
+#[test]
 fn a_large_request_does_not_wait_for_slow_work_of_another_kind() {
     sim::run(1, async {
         let node = node();
