@@ -258,6 +258,35 @@ fn records_that_inflate_hugely_are_ordered_by_key_within_memory() {
     crate::memory::assert_within(&broker, 64);
 }
 
+/// Each fetch gathers large records from both shards, and together they need far more memory than there is.
+#[test]
+fn many_groups_read_large_records_with_little_memory() {
+    let broker = queue(&["--memory=64MiB"], 20, &[]);
+    let mut client = broker.client();
+    for partition in 0..20 {
+        client
+            .produce("jobs", partition, batch([vec![0; 800_000]]))
+            .unwrap();
+    }
+    let join = |group: i32| {
+        let (group, from_start) = (group.to_string(), [("share.auto.offset.reset", "earliest")]);
+        client.set_group(&group, &from_start).unwrap();
+        Worker::join(broker.client(), &group, "jobs")
+    };
+    let workers: Vec<_> = (0..40).map(join).collect();
+    std::thread::scope(|scope| {
+        for mut worker in workers {
+            scope.spawn(move || {
+                let mut count = 0;
+                wait_until("every record", || {
+                    count += worker.fetch().len();
+                    count >= 20
+                });
+            });
+        }
+    });
+}
+
 #[test]
 fn key_order_holds_when_the_records_do_not_fit_in_memory() {
     let broker = queue(&["--memory=16MiB"], 1, &[("share.ordering", "key")]);

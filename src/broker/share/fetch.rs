@@ -15,9 +15,7 @@ impl SharePartitionManager {
         let mut fetch_result = ShareFetchResult::new();
         for key in keys {
             let found = match self.get_or_load(&params.member.group, key) {
-                Ok(host) if host.may_have_records() => {
-                    host.acquire(&params, fetch_result.is_empty()).await
-                }
+                Ok(host) if host.may_have_records() => host.acquire(&params).await,
                 Ok(_) => continue,
                 Err(error) => Err(error),
             };

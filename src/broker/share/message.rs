@@ -52,12 +52,15 @@ pub struct ShareFetchParams {
     pub max_bytes: usize,
     /// Otherwise the last batch is finished, even past `max_records`.
     pub is_exact: bool,
+    /// Whether the response holds memory already, on any shard. It then waits for no more, or it could deadlock.
+    pub holds_memory: bool,
 }
 
 impl ShareFetchParams {
     /// Lowers the limits by what has been acquired, and says whether there is room for more.
     pub fn deduct(&mut self, found: &Result<Acquisition, ApiError>) -> bool {
         if let Ok(acquisition) = found {
+            self.holds_memory = true;
             self.max_records = self.max_records.saturating_sub(acquisition.count);
             self.max_bytes = self.max_bytes.saturating_sub(acquisition.records.len());
             return self.max_records > 0 && self.max_bytes > 0;

@@ -78,18 +78,15 @@ impl SharePartitionHost {
         Ok(())
     }
 
-    /// Only a response's first partition waits for memory. A later one would wait while holding some, and could
-    /// deadlock.
     pub async fn acquire(
         &self,
         params: &ShareFetchParams,
-        is_first: bool,
     ) -> Result<Option<Acquisition>, ApiError> {
         let (fetches, bytes) = (&self.context.pools.fetches, self.bytes_to_reserve());
-        let charge = match is_first {
-            true => Some(fetches.reserve(bytes).await),
-            false if self.has_memory_to_send() => fetches.try_reserve(bytes),
-            false => None,
+        let charge = match params.holds_memory {
+            false => Some(fetches.reserve(bytes).await),
+            true if self.has_memory_to_send() => fetches.try_reserve(bytes),
+            true => None,
         };
         let Some(charge) = charge else {
             return Ok(None);

@@ -208,6 +208,7 @@ async fn fetch(
                 max_records: request.max_records as usize,
                 max_bytes: request.max_bytes.min(max_bytes) as usize,
                 is_exact: request.share_acquire_mode == RECORD_LIMIT_MODE,
+                holds_memory: false,
             },
             results,
         };
