@@ -1,6 +1,6 @@
 //! Owns the memory of segments' resident chunks, which takes the place of the page cache. Chunks are evicted oldest
-//! first, once they have been written. The cache grows into memory that the node has free, and shrinks when that is
-//! wanted.
+//! first, once they have been written. While consumers miss it, the cache grows into memory that the node has free. It
+//! shrinks when that is wanted.
 //!
 //! The one block that holds the end of each log is not counted, because it is never evicted.
 
@@ -25,6 +25,7 @@ const ASK_INTERVAL: Duration = Duration::from_millis(100);
 struct Loan {
     charge: Charge,
     next_ask: Instant,
+    last_miss: Option<Instant>,
 }
 
 /// Memory that is freed by evicting `segment` up to `end`.
@@ -62,6 +63,7 @@ impl<S> Cache<S> {
         self.loan.replace(Some(Loan {
             charge: pool.overdraw(0),
             next_ask: now(),
+            last_miss: None,
         }));
         self.shrink();
     }
@@ -76,11 +78,23 @@ impl<S> Cache<S> {
         self.account();
     }
 
+    pub fn note_miss(&self) {
+        if let Some(loan) = &mut *self.loan.borrow_mut() {
+            loan.last_miss = Some(now());
+        }
+    }
+
     fn grow(&self) {
         if let Some(loan) = &mut *self.loan.borrow_mut()
             && now() >= loan.next_ask
         {
-            let allowed = loan.charge.budget().cache_allowance(true);
+            // Memory that is new to the process costs page faults, and helps only consumers that lag.
+            let most = match loan.last_miss.is_some_and(|at| now() - at < MAX_AGE) {
+                true => usize::MAX,
+                false => self.usual_capacity.max(self.capacity.get()),
+            };
+            let wants_more = self.capacity.get() < most;
+            let allowed = loan.charge.budget().cache_allowance(wants_more).min(most);
             if allowed <= self.capacity.replace(allowed) {
                 loan.next_ask = now() + ASK_INTERVAL;
             }

@@ -55,6 +55,11 @@ impl<S: ProducerTracker> Store<S> {
         self.working_memory.0.get().map(|it| &it.scans)
     }
 
+    /// Call when a consumer has to read from the disk, which a larger cache might have spared it.
+    pub fn note_cache_miss(&self) {
+        self.cache().note_miss();
+    }
+
     pub(crate) fn cleaner_pools(&self) -> Option<&ReaderPools> {
         self.working_memory.0.get().map(|it| &it.cleaner)
     }

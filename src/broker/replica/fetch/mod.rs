@@ -211,6 +211,9 @@ impl FetchManager {
             return;
         };
         self.context.metrics.borrow_mut().cache_misses += fetch_plan.on_disk.len() as u64;
+        if !fetch_plan.on_disk.is_empty() {
+            store.note_cache_miss();
+        }
         let read = async |(index, replica, request): (usize, Rc<Replica>, ReadRequest)| {
             let read = match delayed.isolation.get() {
                 Isolation::ReadCommitted => store.read_committed(&replica.log, request).await,
