@@ -261,7 +261,8 @@ fn records_that_inflate_hugely_are_ordered_by_key_within_memory() {
 /// Each fetch gathers large records from both shards, and together they need far more memory than there is.
 #[test]
 fn many_groups_read_large_records_with_little_memory() {
-    let broker = queue(&["--memory=64MiB"], 20, &[]);
+    // From 64 MiB up, state stops growing at a resident size that a debug build's own code nearly reaches.
+    let broker = queue(&["--memory=63MiB"], 20, &[]);
     let mut client = broker.client();
     for partition in 0..20 {
         client
