@@ -1,6 +1,7 @@
 //! The broker: its shards, its controller, its listeners, and the work on a stopped node's data.
 
 mod admin;
+mod audit;
 mod backup;
 mod controller;
 mod coordinator;

@@ -30,7 +30,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Selection {
-    /// User:NAME, or just NAME; * for everyone. May be repeated
+    /// User:NAME or just NAME, Group:NAME, or * for everyone. May be repeated
     #[arg(long, value_parser = principal)]
     principal: Vec<String>,
     /// Separated by commas

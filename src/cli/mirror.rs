@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use clap::{Args, Subcommand};
 use ringlane_client::Client;
 use ringlane_common::config::ClientProperties;
+use ringlane_common::security::Login;
 use ringlane_protocol::messages::*;
 use serde_json::{Value, json};
 
@@ -99,17 +100,34 @@ impl Definition {
                 .identity
                 .map(|(chain, key)| (chain.text, key.text))
                 .unzip();
-            let mechanism = login.as_ref().map(|it| it.mechanism.name().into());
-            let (user, password) = login.map(|it| (it.user, it.password)).unzip();
-            Ok(MirrorSecurity {
+            let security = MirrorSecurity {
                 has_tls,
                 checks_name: tls.checks_name,
                 authorities: tls.authorities.map(|it| it.text),
                 certificate,
                 key,
-                mechanism,
-                user,
-                password,
+                mechanism: login.as_ref().map(|it| it.mechanism().name().into()),
+                ..Default::default()
+            };
+            Ok(match login {
+                None => security,
+                Some(Login::Password { user, password, .. }) => MirrorSecurity {
+                    user: Some(user),
+                    password: Some(password),
+                    ..security
+                },
+                Some(Login::Token(source)) => {
+                    let options = source.options().clone();
+                    MirrorSecurity {
+                        user: options.client_id,
+                        password: options.client_secret,
+                        token_url: Some(options.url),
+                        token_scope: options.scope,
+                        token_authorities: options.authorities.map(|it| it.text),
+                        extensions: options.extensions,
+                        ..security
+                    }
+                }
             })
         };
         Ok(AlterMirrorRequest {

@@ -17,11 +17,11 @@ use super::{Outcome, values};
 pub enum Command {
     /// Create a user, whose password is read from standard input
     Create(Password),
-    /// Change a user's password to the one on standard input
+    /// Change a user's password to the one on standard input, and end its connections
     Alter(Password),
     /// List the users and their mechanisms
     List,
-    /// Delete a user. Its ACLs and quotas stay
+    /// Delete a user, and end its connections. Its ACLs and quotas stay
     Delete {
         #[arg(value_parser = values::name)]
         name: String,
@@ -83,12 +83,7 @@ async fn set_password(Password { name, iterations }: Password, client: &Client) 
         );
     }
     let password = read_secret_from(stdin(), "the password on standard input")?;
-    // Kafka takes only one of a user's credentials in a request.
-    for hash in Hash::ALL {
-        client
-            .set_password(&name, &password, hash, iterations)
-            .await?;
-    }
+    client.set_password(&name, &password, iterations).await?;
     Ok(name)
 }
 

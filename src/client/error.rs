@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use ringlane_common::security::LoginError;
 use ringlane_protocol::batch::BatchError;
 use ringlane_protocol::{ApiKey, ErrorCode};
 
@@ -22,8 +23,8 @@ pub enum Error {
     Protocol { address: String, cause: String },
     #[error("TLS with {address} failed: {cause}")]
     Tls { address: String, cause: String },
-    #[error("{0} did not prove that it knows this user's password")]
-    BadServerSignature(String),
+    #[error("{subject}: {cause}")]
+    Login { subject: String, cause: LoginError },
     #[error("{address} supports no version of {api} that this program can use")]
     Unsupported { address: String, api: ApiKey },
     #[error("broker {0} is not in the cluster")]

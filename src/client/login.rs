@@ -1,10 +1,10 @@
-//! The client's side of TLS and of SASL authentication, with PLAIN (KIP-43) or SCRAM (KIP-84).
+//! The client's side of TLS and of SASL authentication.
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use ringlane_common::config::Login;
+pub use ringlane_common::security::Login;
 
 use ringlane_common::security::tls;
 use ringlane_protocol::ErrorCode;
@@ -70,8 +70,8 @@ impl Security {
         connection: &mut Connection,
         address: &str,
     ) -> Result<Option<Duration>> {
-        let subject = || format!("logging in to {address} as {:?}", login.user);
-        let mechanism = login.mechanism.name().into();
+        let subject = || format!("logging in to {address} {login}");
+        let mechanism = login.mechanism().name().into();
         let offer = connection.call(&SaslHandshakeRequest { mechanism }).await?;
         let problem = match offer.error_code {
             ErrorCode::ILLEGAL_SASL_STATE => "this listener has no SASL".into(),
@@ -94,9 +94,10 @@ impl Security {
             )
             .map(|()| response.auth_bytes)
         };
-        match login.exchange(send).await? {
-            true => Ok((lifetime_ms > 0).then(|| Duration::from_millis(lifetime_ms as u64))),
-            false => Err(Error::BadServerSignature(address.into())),
-        }
+        (login.exchange(send).await?).map_err(|cause| Error::Login {
+            subject: subject(),
+            cause,
+        })?;
+        Ok((lifetime_ms > 0).then(|| Duration::from_millis(lifetime_ms as u64)))
     }
 }

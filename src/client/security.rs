@@ -3,6 +3,7 @@
 use ringlane_common::security::acl::Acl;
 use ringlane_common::security::random_text;
 use ringlane_common::security::scram::Hash;
+use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
 
 use super::error::{check, only};
@@ -40,32 +41,37 @@ impl Client {
         .await
     }
 
-    /// Sends the salted password (KIP-554), and never the password itself.
-    pub async fn set_password(
-        &self,
-        name: &str,
-        password: &str,
-        hash: Hash,
-        iterations: u32,
-    ) -> Result<()> {
-        let salt = random_text().into_bytes();
-        let upsertions = vec![ScramCredentialUpsertion {
-            name: name.into(),
-            mechanism: hash as i8,
-            iterations: iterations as i32,
-            salted_password: hash
-                .salt_password(password.as_bytes(), &salt, iterations)
-                .into(),
-            salt: salt.into(),
-        }];
-        self.alter_user(
-            name,
-            AlterUserScramCredentialsRequest {
-                upsertions,
-                deletions: Vec::new(),
-            },
-        )
-        .await
+    /// Sets the password of every mechanism. It sends the salted password (KIP-554), and never the password itself.
+    pub async fn set_password(&self, name: &str, password: &str, iterations: u32) -> Result<()> {
+        let upsertions = Hash::ALL.map(|hash| {
+            let salt = random_text().into_bytes();
+            ScramCredentialUpsertion {
+                name: name.into(),
+                mechanism: hash as i8,
+                iterations: iterations as i32,
+                salted_password: hash
+                    .salt_password(password.as_bytes(), &salt, iterations)
+                    .into(),
+                salt: salt.into(),
+            }
+        });
+        let set = |upsertions: &[ScramCredentialUpsertion]| {
+            self.alter_user(
+                name,
+                AlterUserScramCredentialsRequest {
+                    upsertions: upsertions.into(),
+                    deletions: Vec::new(),
+                },
+            )
+        };
+        match set(&upsertions).await {
+            // Kafka takes only one of a user's credentials in a request.
+            Err(error) if error.code() == Some(ErrorCode::DUPLICATE_RESOURCE) => {
+                set(&upsertions[..1]).await?;
+                set(&upsertions[1..]).await
+            }
+            outcome => outcome,
+        }
     }
 
     pub async fn delete_credentials(

@@ -15,14 +15,17 @@ use ringlane_schema::cluster::{
 use uuid::Uuid;
 
 use super::memory::settings_bytes;
-use super::{Broker, BrokerSession, ClusterVersion, MirrorImage, Partition, RemoteImage};
+use super::{
+    AUDIT_TOPIC, AuditOutbox, Broker, BrokerSession, ClusterVersion, MirrorImage, Partition,
+    RemoteImage,
+};
 
 pub const GROUPS_TOPIC: &str = "__consumer_offsets";
 pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 
 /// Whether only the broker may write to the topic.
 pub fn is_internal(name: &str) -> bool {
-    matches!(name, GROUPS_TOPIC | TRANSACTIONS_TOPIC)
+    matches!(name, GROUPS_TOPIC | TRANSACTIONS_TOPIC | AUDIT_TOPIC)
 }
 
 #[derive(Clone, Debug)]
@@ -102,6 +105,7 @@ pub struct Image {
     pub producer_ids_end: i64,
     pub remote: RemoteImage,
     pub mirrors: MirrorImage,
+    pub audit: AuditOutbox,
     /// The memory of the settings of topics and groups.
     pub(crate) settings_bytes: usize,
     version: ClusterVersion,
@@ -165,6 +169,7 @@ impl Image {
             producer_ids_end: 0,
             remote: RemoteImage::default(),
             mirrors: MirrorImage::default(),
+            audit: AuditOutbox::default(),
             settings_bytes: 0,
             version: ClusterVersion::V1,
             by_name: OrdMap::new(),
@@ -359,6 +364,10 @@ impl Image {
             }
             MetadataRecordT::MirroredTopic(it) => {
                 drop(self.mirrors.topics.insert((&it.id).into(), it.into()))
+            }
+            MetadataRecordT::AuditEntry(entry) => self.audit.add(*entry),
+            MetadataRecordT::AuditRemoval(it) => {
+                it.ids.iter().for_each(|id| self.audit.remove(id.into()))
             }
             MetadataRecordT::Version(version) => {
                 self.version = ClusterVersion::known(version.number)
@@ -570,6 +579,7 @@ impl Image {
             .chain(self.topics().flat_map(|topic| topic.records()))
             .chain(self.remote.records())
             .chain(self.mirrors.records())
+            .chain(self.audit.records())
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O. The broker's controller changes an [`Image`] by applying records to it.
 
+mod audit;
 mod broker;
 mod clock;
 mod encoding;
@@ -18,6 +19,7 @@ mod remote_log;
 mod rights;
 mod tolerance;
 
+pub use audit::{AUDIT_TOPIC, AuditOutbox};
 pub use broker::{Broker, BrokerSession, Impairment};
 pub use clock::{ClockCheck, MAX_SKEW_MS, MajorityClock, Time, majority_ms};
 pub use encoding::{BatchEncoder, decode_records, encode_records};

@@ -30,6 +30,7 @@ impl Image {
         2 * (self.administered_bytes()
             + replicas * REPLICA_BYTES
             + self.remote.held_bytes()
+            + self.audit.held_bytes()
             + self.topics().len() * TOPIC_BYTES)
     }
 }

@@ -8,7 +8,7 @@ use super::Image;
 impl Image {
     /// Whether no ACL binds the principal.
     pub fn is_super(&self, who: &Principal) -> bool {
-        self.settings.super_users.0.contains(&who.name)
+        self.settings.super_users.0.iter().any(|it| who.is(it))
             || self.users.get(who.user()).is_some_and(|user| user.is_super)
     }
 
@@ -69,6 +69,7 @@ mod tests {
             MetadataRecordT::Quota(Box::new(QuotaT {
                 user: Some(String::new()),
                 client_id: None,
+                ip: None,
                 rates: vec![RateT {
                     key: "producer_byte_rate".into(),
                     value: 1.0,

@@ -44,6 +44,8 @@ macro_rules! structs {
             impl Struct for $name {}
 
             impl Wire for $name {
+                $(field!(accessor $field);)*
+
                 fn encode(&self, writer: &mut Writer) {
                     $(field!(
                         encode writer, self.$field
@@ -88,6 +90,13 @@ macro_rules! structs {
 macro_rules! field {
     (default $type:ty) => { <$type>::default() };
     (default $type:ty, $default:expr) => { $default };
+
+    (accessor throttle_time_ms) => {
+        fn throttle_time_ms(&mut self) -> Option<&mut i32> {
+            Some(&mut self.throttle_time_ms)
+        }
+    };
+    (accessor $other:ident) => {};
 
     (within $codec:ident, $versions:expr) => {
         std::ops::RangeBounds::<i16>::contains(&$versions, &$codec.version)

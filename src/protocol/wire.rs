@@ -37,6 +37,11 @@ pub enum DecodeErrorKind {
 pub trait Wire: Sized {
     fn encode(&self, writer: &mut Writer);
     fn decode(reader: &mut Reader) -> Result<Self, DecodeError>;
+
+    /// The field of that name, which most responses have.
+    fn throttle_time_ms(&mut self) -> Option<&mut i32> {
+        None
+    }
 }
 
 /// A type with a wire form for null, which lets `Option` wrap it.

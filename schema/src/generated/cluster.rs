@@ -298,13 +298,13 @@ pub const ENUM_MIN_METADATA_RECORD: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_METADATA_RECORD: u8 = 23;
+pub const ENUM_MAX_METADATA_RECORD: u8 = 25;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_METADATA_RECORD: [MetadataRecord; 24] = [
+pub const ENUM_VALUES_METADATA_RECORD: [MetadataRecord; 26] = [
     MetadataRecord::NONE,
     MetadataRecord::Broker,
     MetadataRecord::Topic,
@@ -329,6 +329,8 @@ pub const ENUM_VALUES_METADATA_RECORD: [MetadataRecord; 24] = [
     MetadataRecord::MirrorRemoval,
     MetadataRecord::MirrorAcls,
     MetadataRecord::MirroredTopic,
+    MetadataRecord::AuditEntry,
+    MetadataRecord::AuditRemoval,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -360,9 +362,11 @@ impl MetadataRecord {
     pub const MirrorRemoval: Self = Self(21);
     pub const MirrorAcls: Self = Self(22);
     pub const MirroredTopic: Self = Self(23);
+    pub const AuditEntry: Self = Self(24);
+    pub const AuditRemoval: Self = Self(25);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 23;
+    pub const ENUM_MAX: u8 = 25;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::NONE,
         Self::Broker,
@@ -388,6 +392,8 @@ impl MetadataRecord {
         Self::MirrorRemoval,
         Self::MirrorAcls,
         Self::MirroredTopic,
+        Self::AuditEntry,
+        Self::AuditRemoval,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -416,6 +422,8 @@ impl MetadataRecord {
             Self::MirrorRemoval => Some("MirrorRemoval"),
             Self::MirrorAcls => Some("MirrorAcls"),
             Self::MirroredTopic => Some("MirroredTopic"),
+            Self::AuditEntry => Some("AuditEntry"),
+            Self::AuditRemoval => Some("AuditRemoval"),
             _ => None,
         }
     }
@@ -500,6 +508,8 @@ pub enum MetadataRecordT {
     MirrorRemoval(alloc::boxed::Box<MirrorRemovalT>),
     MirrorAcls(alloc::boxed::Box<MirrorAclsT>),
     MirroredTopic(alloc::boxed::Box<MirroredTopicT>),
+    AuditEntry(alloc::boxed::Box<AuditEntryT>),
+    AuditRemoval(alloc::boxed::Box<AuditRemovalT>),
 }
 impl Default for MetadataRecordT {
     fn default() -> Self {
@@ -533,6 +543,8 @@ impl MetadataRecordT {
             Self::MirrorRemoval(_) => MetadataRecord::MirrorRemoval,
             Self::MirrorAcls(_) => MetadataRecord::MirrorAcls,
             Self::MirroredTopic(_) => MetadataRecord::MirroredTopic,
+            Self::AuditEntry(_) => MetadataRecord::AuditEntry,
+            Self::AuditRemoval(_) => MetadataRecord::AuditRemoval,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -564,6 +576,8 @@ impl MetadataRecordT {
             Self::MirrorRemoval(v) => Some(v.pack(fbb).as_union_value()),
             Self::MirrorAcls(v) => Some(v.pack(fbb).as_union_value()),
             Self::MirroredTopic(v) => Some(v.pack(fbb).as_union_value()),
+            Self::AuditEntry(v) => Some(v.pack(fbb).as_union_value()),
+            Self::AuditRemoval(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
     /// If the union variant matches, return the owned BrokerT, setting the union to NONE.
@@ -1233,6 +1247,64 @@ impl MetadataRecordT {
             None
         }
     }
+    /// If the union variant matches, return the owned AuditEntryT, setting the union to NONE.
+    pub fn take_audit_entry(&mut self) -> Option<alloc::boxed::Box<AuditEntryT>> {
+        if let Self::AuditEntry(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::AuditEntry(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the AuditEntryT.
+    pub fn as_audit_entry(&self) -> Option<&AuditEntryT> {
+        if let Self::AuditEntry(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the AuditEntryT.
+    pub fn as_audit_entry_mut(&mut self) -> Option<&mut AuditEntryT> {
+        if let Self::AuditEntry(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned AuditRemovalT, setting the union to NONE.
+    pub fn take_audit_removal(&mut self) -> Option<alloc::boxed::Box<AuditRemovalT>> {
+        if let Self::AuditRemoval(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::AuditRemoval(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the AuditRemovalT.
+    pub fn as_audit_removal(&self) -> Option<&AuditRemovalT> {
+        if let Self::AuditRemoval(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the AuditRemovalT.
+    pub fn as_audit_removal_mut(&mut self) -> Option<&mut AuditRemovalT> {
+        if let Self::AuditRemoval(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
 }
 #[deprecated(
     since = "2.0.0",
@@ -1333,13 +1405,13 @@ pub const ENUM_MIN_CONTROLLER_REQUEST: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_CONTROLLER_REQUEST: u8 = 16;
+pub const ENUM_MAX_CONTROLLER_REQUEST: u8 = 17;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CONTROLLER_REQUEST: [ControllerRequest; 17] = [
+pub const ENUM_VALUES_CONTROLLER_REQUEST: [ControllerRequest; 18] = [
     ControllerRequest::NONE,
     ControllerRequest::KafkaFrame,
     ControllerRequest::AllocateProducerIds,
@@ -1357,6 +1429,7 @@ pub const ENUM_VALUES_CONTROLLER_REQUEST: [ControllerRequest; 17] = [
     ControllerRequest::MirrorAcls,
     ControllerRequest::FollowTopic,
     ControllerRequest::AdvanceMirror,
+    ControllerRequest::AlterAuditOutbox,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1381,9 +1454,10 @@ impl ControllerRequest {
     pub const MirrorAcls: Self = Self(14);
     pub const FollowTopic: Self = Self(15);
     pub const AdvanceMirror: Self = Self(16);
+    pub const AlterAuditOutbox: Self = Self(17);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 16;
+    pub const ENUM_MAX: u8 = 17;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::NONE,
         Self::KafkaFrame,
@@ -1402,6 +1476,7 @@ impl ControllerRequest {
         Self::MirrorAcls,
         Self::FollowTopic,
         Self::AdvanceMirror,
+        Self::AlterAuditOutbox,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -1423,6 +1498,7 @@ impl ControllerRequest {
             Self::MirrorAcls => Some("MirrorAcls"),
             Self::FollowTopic => Some("FollowTopic"),
             Self::AdvanceMirror => Some("AdvanceMirror"),
+            Self::AlterAuditOutbox => Some("AlterAuditOutbox"),
             _ => None,
         }
     }
@@ -1500,6 +1576,7 @@ pub enum ControllerRequestT {
     MirrorAcls(alloc::boxed::Box<MirrorAclsT>),
     FollowTopic(alloc::boxed::Box<FollowTopicT>),
     AdvanceMirror(alloc::boxed::Box<AdvanceMirrorT>),
+    AlterAuditOutbox(alloc::boxed::Box<AlterAuditOutboxT>),
 }
 impl Default for ControllerRequestT {
     fn default() -> Self {
@@ -1526,6 +1603,7 @@ impl ControllerRequestT {
             Self::MirrorAcls(_) => ControllerRequest::MirrorAcls,
             Self::FollowTopic(_) => ControllerRequest::FollowTopic,
             Self::AdvanceMirror(_) => ControllerRequest::AdvanceMirror,
+            Self::AlterAuditOutbox(_) => ControllerRequest::AlterAuditOutbox,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -1550,6 +1628,7 @@ impl ControllerRequestT {
             Self::MirrorAcls(v) => Some(v.pack(fbb).as_union_value()),
             Self::FollowTopic(v) => Some(v.pack(fbb).as_union_value()),
             Self::AdvanceMirror(v) => Some(v.pack(fbb).as_union_value()),
+            Self::AlterAuditOutbox(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
     /// If the union variant matches, return the owned KafkaFrameT, setting the union to NONE.
@@ -2013,6 +2092,35 @@ impl ControllerRequestT {
     /// If the union variant matches, return a mutable reference to the AdvanceMirrorT.
     pub fn as_advance_mirror_mut(&mut self) -> Option<&mut AdvanceMirrorT> {
         if let Self::AdvanceMirror(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned AlterAuditOutboxT, setting the union to NONE.
+    pub fn take_alter_audit_outbox(&mut self) -> Option<alloc::boxed::Box<AlterAuditOutboxT>> {
+        if let Self::AlterAuditOutbox(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::AlterAuditOutbox(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the AlterAuditOutboxT.
+    pub fn as_alter_audit_outbox(&self) -> Option<&AlterAuditOutboxT> {
+        if let Self::AlterAuditOutbox(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the AlterAuditOutboxT.
+    pub fn as_alter_audit_outbox_mut(&mut self) -> Option<&mut AlterAuditOutboxT> {
+        if let Self::AlterAuditOutbox(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -2648,6 +2756,156 @@ pub struct VersionRangeT {
 impl VersionRangeT {
     pub fn pack(&self) -> VersionRange {
         VersionRange::new(self.oldest, self.newest)
+    }
+}
+
+/// One start of a node.
+// struct BrokerSession, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct BrokerSession(pub [u8; 16]);
+impl Default for BrokerSession {
+    fn default() -> Self {
+        Self([0; 16])
+    }
+}
+impl ::core::fmt::Debug for BrokerSession {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+        f.debug_struct("BrokerSession")
+            .field("node", &self.node())
+            .field("epoch", &self.epoch())
+            .finish()
+    }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for BrokerSession {}
+impl<'a> ::flatbuffers::Follow<'a> for BrokerSession {
+    type Inner = &'a BrokerSession;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { <&'a BrokerSession>::follow(buf, loc) }
+    }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a BrokerSession {
+    type Inner = &'a BrokerSession;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        unsafe { ::flatbuffers::follow_cast_ref::<BrokerSession>(buf, loc) }
+    }
+}
+impl<'b> ::flatbuffers::Push for BrokerSession {
+    type Output = BrokerSession;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe {
+            ::core::slice::from_raw_parts(
+                self as *const BrokerSession as *const u8,
+                <Self as ::flatbuffers::Push>::size(),
+            )
+        };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for BrokerSession {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.in_buffer::<Self>(pos)
+    }
+}
+
+impl<'a> BrokerSession {
+    #[allow(clippy::too_many_arguments)]
+    pub fn new(node: i32, epoch: i64) -> Self {
+        let mut s = Self([0; 16]);
+        s.set_node(node);
+        s.set_epoch(epoch);
+        s
+    }
+
+    pub fn node(&self) -> i32 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[0..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_node(&mut self, x: i32) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[0..].as_mut_ptr(),
+                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn epoch(&self) -> i64 {
+        let mut mem =
+            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                self.0[8..].as_ptr(),
+                mem.as_mut_ptr() as *mut u8,
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+            mem.assume_init()
+        })
+    }
+
+    pub fn set_epoch(&mut self, x: i64) {
+        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+        // Safety:
+        // Created from a valid Table for this object
+        // Which contains a valid value in this slot
+        unsafe {
+            ::core::ptr::copy_nonoverlapping(
+                &x_le as *const _ as *const u8,
+                self.0[8..].as_mut_ptr(),
+                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
+            );
+        }
+    }
+
+    pub fn unpack(&self) -> BrokerSessionT {
+        BrokerSessionT {
+            node: self.node(),
+            epoch: self.epoch(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Default)]
+pub struct BrokerSessionT {
+    pub node: i32,
+    pub epoch: i64,
+}
+impl BrokerSessionT {
+    pub fn pack(&self) -> BrokerSession {
+        BrokerSession::new(self.node, self.epoch)
     }
 }
 
@@ -3474,156 +3732,6 @@ pub struct RecoveredLogT {
 impl RecoveredLogT {
     pub fn pack(&self) -> RecoveredLog {
         RecoveredLog::new(&self.partition.pack(), &self.end.pack())
-    }
-}
-
-/// One start of a node.
-// struct BrokerSession, aligned to 8
-#[repr(transparent)]
-#[derive(Clone, Copy, PartialEq)]
-pub struct BrokerSession(pub [u8; 16]);
-impl Default for BrokerSession {
-    fn default() -> Self {
-        Self([0; 16])
-    }
-}
-impl ::core::fmt::Debug for BrokerSession {
-    fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
-        f.debug_struct("BrokerSession")
-            .field("node", &self.node())
-            .field("epoch", &self.epoch())
-            .finish()
-    }
-}
-
-impl ::flatbuffers::SimpleToVerifyInSlice for BrokerSession {}
-impl<'a> ::flatbuffers::Follow<'a> for BrokerSession {
-    type Inner = &'a BrokerSession;
-    #[inline]
-    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { <&'a BrokerSession>::follow(buf, loc) }
-    }
-}
-impl<'a> ::flatbuffers::Follow<'a> for &'a BrokerSession {
-    type Inner = &'a BrokerSession;
-    #[inline]
-    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-        unsafe { ::flatbuffers::follow_cast_ref::<BrokerSession>(buf, loc) }
-    }
-}
-impl<'b> ::flatbuffers::Push for BrokerSession {
-    type Output = BrokerSession;
-    #[inline]
-    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
-        let src = unsafe {
-            ::core::slice::from_raw_parts(
-                self as *const BrokerSession as *const u8,
-                <Self as ::flatbuffers::Push>::size(),
-            )
-        };
-        dst.copy_from_slice(src);
-    }
-    #[inline]
-    fn alignment() -> ::flatbuffers::PushAlignment {
-        ::flatbuffers::PushAlignment::new(8)
-    }
-}
-
-impl<'a> ::flatbuffers::Verifiable for BrokerSession {
-    #[inline]
-    fn run_verifier(
-        v: &mut ::flatbuffers::Verifier,
-        pos: usize,
-    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
-        v.in_buffer::<Self>(pos)
-    }
-}
-
-impl<'a> BrokerSession {
-    #[allow(clippy::too_many_arguments)]
-    pub fn new(node: i32, epoch: i64) -> Self {
-        let mut s = Self([0; 16]);
-        s.set_node(node);
-        s.set_epoch(epoch);
-        s
-    }
-
-    pub fn node(&self) -> i32 {
-        let mut mem =
-            ::core::mem::MaybeUninit::<<i32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
-        // Safety:
-        // Created from a valid Table for this object
-        // Which contains a valid value in this slot
-        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
-            ::core::ptr::copy_nonoverlapping(
-                self.0[0..].as_ptr(),
-                mem.as_mut_ptr() as *mut u8,
-                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
-            );
-            mem.assume_init()
-        })
-    }
-
-    pub fn set_node(&mut self, x: i32) {
-        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
-        // Safety:
-        // Created from a valid Table for this object
-        // Which contains a valid value in this slot
-        unsafe {
-            ::core::ptr::copy_nonoverlapping(
-                &x_le as *const _ as *const u8,
-                self.0[0..].as_mut_ptr(),
-                ::core::mem::size_of::<<i32 as ::flatbuffers::EndianScalar>::Scalar>(),
-            );
-        }
-    }
-
-    pub fn epoch(&self) -> i64 {
-        let mut mem =
-            ::core::mem::MaybeUninit::<<i64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
-        // Safety:
-        // Created from a valid Table for this object
-        // Which contains a valid value in this slot
-        ::flatbuffers::EndianScalar::from_little_endian(unsafe {
-            ::core::ptr::copy_nonoverlapping(
-                self.0[8..].as_ptr(),
-                mem.as_mut_ptr() as *mut u8,
-                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
-            );
-            mem.assume_init()
-        })
-    }
-
-    pub fn set_epoch(&mut self, x: i64) {
-        let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
-        // Safety:
-        // Created from a valid Table for this object
-        // Which contains a valid value in this slot
-        unsafe {
-            ::core::ptr::copy_nonoverlapping(
-                &x_le as *const _ as *const u8,
-                self.0[8..].as_mut_ptr(),
-                ::core::mem::size_of::<<i64 as ::flatbuffers::EndianScalar>::Scalar>(),
-            );
-        }
-    }
-
-    pub fn unpack(&self) -> BrokerSessionT {
-        BrokerSessionT {
-            node: self.node(),
-            epoch: self.epoch(),
-        }
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Default)]
-pub struct BrokerSessionT {
-    pub node: i32,
-    pub epoch: i64,
-}
-impl BrokerSessionT {
-    pub fn pack(&self) -> BrokerSession {
-        BrokerSession::new(self.node, self.epoch)
     }
 }
 
@@ -7762,6 +7870,7 @@ impl<'a> Quota<'a> {
     pub const VT_USER: ::flatbuffers::VOffsetT = 4;
     pub const VT_CLIENT_ID: ::flatbuffers::VOffsetT = 6;
     pub const VT_RATES: ::flatbuffers::VOffsetT = 8;
+    pub const VT_IP: ::flatbuffers::VOffsetT = 10;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7778,6 +7887,9 @@ impl<'a> Quota<'a> {
         args: &'args QuotaArgs<'args>,
     ) -> ::flatbuffers::WIPOffset<Quota<'bldr>> {
         let mut builder = QuotaBuilder::new(_fbb);
+        if let Some(x) = args.ip {
+            builder.add_ip(x);
+        }
         if let Some(x) = args.rates {
             builder.add_rates(x);
         }
@@ -7799,10 +7911,12 @@ impl<'a> Quota<'a> {
             let x = self.rates();
             x.iter().map(|t| t.unpack()).collect()
         };
+        let ip = self.ip().map(|x| alloc::string::ToString::to_string(x));
         QuotaT {
             user,
             client_id,
             rates,
+            ip,
         }
     }
 
@@ -7839,6 +7953,17 @@ impl<'a> Quota<'a> {
                 .unwrap()
         }
     }
+    /// A client address, which goes with neither name. From cluster version 2.
+    #[inline]
+    pub fn ip(&self) -> Option<&'a str> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(Quota::VT_IP, None)
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Quota<'_> {
@@ -7857,6 +7982,7 @@ impl ::flatbuffers::Verifiable for Quota<'_> {
             .visit_field::<::flatbuffers::ForwardsUOffset<
                 ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Rate>>,
             >>("rates", Self::VT_RATES, true)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("ip", Self::VT_IP, false)?
             .finish();
         Ok(())
     }
@@ -7869,6 +7995,7 @@ pub struct QuotaArgs<'a> {
             ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Rate<'a>>>,
         >,
     >,
+    pub ip: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for QuotaArgs<'a> {
     #[inline]
@@ -7877,6 +8004,7 @@ impl<'a> Default for QuotaArgs<'a> {
             user: None,
             client_id: None,
             rates: None, // required field
+            ip: None,
         }
     }
 }
@@ -7907,6 +8035,11 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> QuotaBuilder<'a, 'b, A> {
             .push_slot_always::<::flatbuffers::WIPOffset<_>>(Quota::VT_RATES, rates);
     }
     #[inline]
+    pub fn add_ip(&mut self, ip: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(Quota::VT_IP, ip);
+    }
+    #[inline]
     pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> QuotaBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
         QuotaBuilder {
@@ -7928,6 +8061,7 @@ impl ::core::fmt::Debug for Quota<'_> {
         ds.field("user", &self.user());
         ds.field("client_id", &self.client_id());
         ds.field("rates", &self.rates());
+        ds.field("ip", &self.ip());
         ds.finish()
     }
 }
@@ -7936,6 +8070,7 @@ pub struct QuotaT {
     pub user: Option<alloc::string::String>,
     pub client_id: Option<alloc::string::String>,
     pub rates: alloc::vec::Vec<RateT>,
+    pub ip: Option<alloc::string::String>,
 }
 impl Default for QuotaT {
     fn default() -> Self {
@@ -7943,6 +8078,7 @@ impl Default for QuotaT {
             user: None,
             client_id: None,
             rates: Default::default(),
+            ip: None,
         }
     }
 }
@@ -7958,12 +8094,14 @@ impl QuotaT {
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();
             _fbb.create_vector(&w)
         });
+        let ip = self.ip.as_ref().map(|x| _fbb.create_string(x));
         Quota::create(
             _fbb,
             &QuotaArgs {
                 user,
                 client_id,
                 rates,
+                ip,
             },
         )
     }
@@ -9343,6 +9481,10 @@ impl<'a> MirrorSource<'a> {
     pub const VT_MECHANISM: ::flatbuffers::VOffsetT = 16;
     pub const VT_USER: ::flatbuffers::VOffsetT = 18;
     pub const VT_PASSWORD: ::flatbuffers::VOffsetT = 20;
+    pub const VT_TOKEN_URL: ::flatbuffers::VOffsetT = 22;
+    pub const VT_TOKEN_SCOPE: ::flatbuffers::VOffsetT = 24;
+    pub const VT_TOKEN_AUTHORITIES: ::flatbuffers::VOffsetT = 26;
+    pub const VT_EXTENSIONS: ::flatbuffers::VOffsetT = 28;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -9359,6 +9501,18 @@ impl<'a> MirrorSource<'a> {
         args: &'args MirrorSourceArgs<'args>,
     ) -> ::flatbuffers::WIPOffset<MirrorSource<'bldr>> {
         let mut builder = MirrorSourceBuilder::new(_fbb);
+        if let Some(x) = args.extensions {
+            builder.add_extensions(x);
+        }
+        if let Some(x) = args.token_authorities {
+            builder.add_token_authorities(x);
+        }
+        if let Some(x) = args.token_scope {
+            builder.add_token_scope(x);
+        }
+        if let Some(x) = args.token_url {
+            builder.add_token_url(x);
+        }
         if let Some(x) = args.password {
             builder.add_password(x);
         }
@@ -9408,6 +9562,20 @@ impl<'a> MirrorSource<'a> {
         let password = self
             .password()
             .map(|x| alloc::string::ToString::to_string(x));
+        let token_url = self
+            .token_url()
+            .map(|x| alloc::string::ToString::to_string(x));
+        let token_scope = self
+            .token_scope()
+            .map(|x| alloc::string::ToString::to_string(x));
+        let token_authorities = self
+            .token_authorities()
+            .map(|x| alloc::string::ToString::to_string(x));
+        let extensions = self.extensions().map(|x| {
+            x.iter()
+                .map(|s| alloc::string::ToString::to_string(s))
+                .collect()
+        });
         MirrorSourceT {
             bootstrap,
             has_tls,
@@ -9418,6 +9586,10 @@ impl<'a> MirrorSource<'a> {
             mechanism,
             user,
             password,
+            token_url,
+            token_scope,
+            token_authorities,
+            extensions,
         }
     }
 
@@ -9498,6 +9670,7 @@ impl<'a> MirrorSource<'a> {
                 .get::<::flatbuffers::ForwardsUOffset<&str>>(MirrorSource::VT_MECHANISM, None)
         }
     }
+    /// With OAUTHBEARER, these two are the client id and its secret.
     #[inline]
     pub fn user(&self) -> Option<&'a str> {
         // Safety:
@@ -9516,6 +9689,53 @@ impl<'a> MirrorSource<'a> {
         unsafe {
             self._tab
                 .get::<::flatbuffers::ForwardsUOffset<&str>>(MirrorSource::VT_PASSWORD, None)
+        }
+    }
+    /// The rest is for OAUTHBEARER. A `file:` URL, or that of a token endpoint.
+    #[inline]
+    pub fn token_url(&self) -> Option<&'a str> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(MirrorSource::VT_TOKEN_URL, None)
+        }
+    }
+    #[inline]
+    pub fn token_scope(&self) -> Option<&'a str> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(MirrorSource::VT_TOKEN_SCOPE, None)
+        }
+    }
+    #[inline]
+    pub fn token_authorities(&self) -> Option<&'a str> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(
+                MirrorSource::VT_TOKEN_AUTHORITIES,
+                None,
+            )
+        }
+    }
+    /// Each as KEY=VALUE.
+    #[inline]
+    pub fn extensions(
+        &self,
+    ) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab.get::<::flatbuffers::ForwardsUOffset<
+                ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>,
+            >>(MirrorSource::VT_EXTENSIONS, None)
         }
     }
 }
@@ -9554,6 +9774,24 @@ impl ::flatbuffers::Verifiable for MirrorSource<'_> {
                 Self::VT_PASSWORD,
                 false,
             )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>(
+                "token_url",
+                Self::VT_TOKEN_URL,
+                false,
+            )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>(
+                "token_scope",
+                Self::VT_TOKEN_SCOPE,
+                false,
+            )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>(
+                "token_authorities",
+                Self::VT_TOKEN_AUTHORITIES,
+                false,
+            )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<
+                ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>,
+            >>("extensions", Self::VT_EXTENSIONS, false)?
             .finish();
         Ok(())
     }
@@ -9572,6 +9810,14 @@ pub struct MirrorSourceArgs<'a> {
     pub mechanism: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub password: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub token_url: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub token_scope: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub token_authorities: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub extensions: Option<
+        ::flatbuffers::WIPOffset<
+            ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>,
+        >,
+    >,
 }
 impl<'a> Default for MirrorSourceArgs<'a> {
     #[inline]
@@ -9586,6 +9832,10 @@ impl<'a> Default for MirrorSourceArgs<'a> {
             mechanism: None,
             user: None,
             password: None,
+            token_url: None,
+            token_scope: None,
+            token_authorities: None,
+            extensions: None,
         }
     }
 }
@@ -9650,6 +9900,37 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MirrorSourceBuilder<'a, 'b, A
             .push_slot_always::<::flatbuffers::WIPOffset<_>>(MirrorSource::VT_PASSWORD, password);
     }
     #[inline]
+    pub fn add_token_url(&mut self, token_url: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(MirrorSource::VT_TOKEN_URL, token_url);
+    }
+    #[inline]
+    pub fn add_token_scope(&mut self, token_scope: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            MirrorSource::VT_TOKEN_SCOPE,
+            token_scope,
+        );
+    }
+    #[inline]
+    pub fn add_token_authorities(&mut self, token_authorities: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            MirrorSource::VT_TOKEN_AUTHORITIES,
+            token_authorities,
+        );
+    }
+    #[inline]
+    pub fn add_extensions(
+        &mut self,
+        extensions: ::flatbuffers::WIPOffset<
+            ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<&'b str>>,
+        >,
+    ) {
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            MirrorSource::VT_EXTENSIONS,
+            extensions,
+        );
+    }
+    #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     ) -> MirrorSourceBuilder<'a, 'b, A> {
@@ -9680,6 +9961,10 @@ impl ::core::fmt::Debug for MirrorSource<'_> {
         ds.field("mechanism", &self.mechanism());
         ds.field("user", &self.user());
         ds.field("password", &self.password());
+        ds.field("token_url", &self.token_url());
+        ds.field("token_scope", &self.token_scope());
+        ds.field("token_authorities", &self.token_authorities());
+        ds.field("extensions", &self.extensions());
         ds.finish()
     }
 }
@@ -9694,6 +9979,10 @@ pub struct MirrorSourceT {
     pub mechanism: Option<alloc::string::String>,
     pub user: Option<alloc::string::String>,
     pub password: Option<alloc::string::String>,
+    pub token_url: Option<alloc::string::String>,
+    pub token_scope: Option<alloc::string::String>,
+    pub token_authorities: Option<alloc::string::String>,
+    pub extensions: Option<alloc::vec::Vec<alloc::string::String>>,
 }
 impl Default for MirrorSourceT {
     fn default() -> Self {
@@ -9707,6 +9996,10 @@ impl Default for MirrorSourceT {
             mechanism: None,
             user: None,
             password: None,
+            token_url: None,
+            token_scope: None,
+            token_authorities: None,
+            extensions: None,
         }
     }
 }
@@ -9728,6 +10021,16 @@ impl MirrorSourceT {
         let mechanism = self.mechanism.as_ref().map(|x| _fbb.create_string(x));
         let user = self.user.as_ref().map(|x| _fbb.create_string(x));
         let password = self.password.as_ref().map(|x| _fbb.create_string(x));
+        let token_url = self.token_url.as_ref().map(|x| _fbb.create_string(x));
+        let token_scope = self.token_scope.as_ref().map(|x| _fbb.create_string(x));
+        let token_authorities = self
+            .token_authorities
+            .as_ref()
+            .map(|x| _fbb.create_string(x));
+        let extensions = self.extensions.as_ref().map(|x| {
+            let w: alloc::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();
+            _fbb.create_vector(&w)
+        });
         MirrorSource::create(
             _fbb,
             &MirrorSourceArgs {
@@ -9740,6 +10043,10 @@ impl MirrorSourceT {
                 mechanism,
                 user,
                 password,
+                token_url,
+                token_scope,
+                token_authorities,
+                extensions,
             },
         )
     }
@@ -10703,6 +11010,389 @@ impl MirroredTopicT {
         )
     }
 }
+pub enum AuditEntryOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Audit records that have yet to be copied to the audit topic. From cluster version 2, as is the next.
+pub struct AuditEntry<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AuditEntry<'a> {
+    type Inner = AuditEntry<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> AuditEntry<'a> {
+    pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+    pub const VT_RECORDS: ::flatbuffers::VOffsetT = 6;
+    pub const VT_UNDER_WAY_ON: ::flatbuffers::VOffsetT = 8;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        AuditEntry { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args AuditEntryArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<AuditEntry<'bldr>> {
+        let mut builder = AuditEntryBuilder::new(_fbb);
+        if let Some(x) = args.under_way_on {
+            builder.add_under_way_on(x);
+        }
+        if let Some(x) = args.records {
+            builder.add_records(x);
+        }
+        if let Some(x) = args.id {
+            builder.add_id(x);
+        }
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> AuditEntryT {
+        let id = {
+            let x = self.id();
+            x.unpack()
+        };
+        let records = {
+            let x = self.records();
+            x.iter()
+                .map(|s| alloc::string::ToString::to_string(s))
+                .collect()
+        };
+        let under_way_on = self.under_way_on().map(|x| x.unpack());
+        AuditEntryT {
+            id,
+            records,
+            under_way_on,
+        }
+    }
+
+    /// It begins with the time, so that entries are copied in about the order in which they were made.
+    #[inline]
+    pub fn id(&self) -> &'a Id {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe { self._tab.get::<Id>(AuditEntry::VT_ID, None).unwrap() }
+    }
+    /// In JSON.
+    #[inline]
+    pub fn records(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<
+                    ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>,
+                >>(AuditEntry::VT_RECORDS, None)
+                .unwrap()
+        }
+    }
+    /// Present while this node is making the change. The entry is copied only if the node never reports the outcome.
+    #[inline]
+    pub fn under_way_on(&self) -> Option<&'a BrokerSession> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<BrokerSession>(AuditEntry::VT_UNDER_WAY_ON, None)
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for AuditEntry<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<Id>("id", Self::VT_ID, true)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<
+                ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>,
+            >>("records", Self::VT_RECORDS, true)?
+            .visit_field::<BrokerSession>("under_way_on", Self::VT_UNDER_WAY_ON, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct AuditEntryArgs<'a> {
+    pub id: Option<&'a Id>,
+    pub records: Option<
+        ::flatbuffers::WIPOffset<
+            ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>,
+        >,
+    >,
+    pub under_way_on: Option<&'a BrokerSession>,
+}
+impl<'a> Default for AuditEntryArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        AuditEntryArgs {
+            id: None,      // required field
+            records: None, // required field
+            under_way_on: None,
+        }
+    }
+}
+
+pub struct AuditEntryBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AuditEntryBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_id(&mut self, id: &Id) {
+        self.fbb_.push_slot_always::<&Id>(AuditEntry::VT_ID, id);
+    }
+    #[inline]
+    pub fn add_records(
+        &mut self,
+        records: ::flatbuffers::WIPOffset<
+            ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<&'b str>>,
+        >,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(AuditEntry::VT_RECORDS, records);
+    }
+    #[inline]
+    pub fn add_under_way_on(&mut self, under_way_on: &BrokerSession) {
+        self.fbb_
+            .push_slot_always::<&BrokerSession>(AuditEntry::VT_UNDER_WAY_ON, under_way_on);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> AuditEntryBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        AuditEntryBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<AuditEntry<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, AuditEntry::VT_ID, "id");
+        self.fbb_.required(o, AuditEntry::VT_RECORDS, "records");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for AuditEntry<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("AuditEntry");
+        ds.field("id", &self.id());
+        ds.field("records", &self.records());
+        ds.field("under_way_on", &self.under_way_on());
+        ds.finish()
+    }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct AuditEntryT {
+    pub id: IdT,
+    pub records: alloc::vec::Vec<alloc::string::String>,
+    pub under_way_on: Option<BrokerSessionT>,
+}
+impl Default for AuditEntryT {
+    fn default() -> Self {
+        Self {
+            id: Default::default(),
+            records: Default::default(),
+            under_way_on: None,
+        }
+    }
+}
+impl AuditEntryT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<AuditEntry<'b>> {
+        let id_tmp = Some(self.id.pack());
+        let id = id_tmp.as_ref();
+        let records = Some({
+            let x = &self.records;
+            let w: alloc::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();
+            _fbb.create_vector(&w)
+        });
+        let under_way_on_tmp = self.under_way_on.as_ref().map(|x| x.pack());
+        let under_way_on = under_way_on_tmp.as_ref();
+        AuditEntry::create(
+            _fbb,
+            &AuditEntryArgs {
+                id,
+                records,
+                under_way_on,
+            },
+        )
+    }
+}
+pub enum AuditRemovalOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct AuditRemoval<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AuditRemoval<'a> {
+    type Inner = AuditRemoval<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> AuditRemoval<'a> {
+    pub const VT_IDS: ::flatbuffers::VOffsetT = 4;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        AuditRemoval { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args AuditRemovalArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<AuditRemoval<'bldr>> {
+        let mut builder = AuditRemovalBuilder::new(_fbb);
+        if let Some(x) = args.ids {
+            builder.add_ids(x);
+        }
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> AuditRemovalT {
+        let ids = {
+            let x = self.ids();
+            x.iter().map(|t| t.unpack()).collect()
+        };
+        AuditRemovalT { ids }
+    }
+
+    #[inline]
+    pub fn ids(&self) -> ::flatbuffers::Vector<'a, Id> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Id>>>(
+                    AuditRemoval::VT_IDS,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for AuditRemoval<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Id>>>(
+                "ids",
+                Self::VT_IDS,
+                true,
+            )?
+            .finish();
+        Ok(())
+    }
+}
+pub struct AuditRemovalArgs<'a> {
+    pub ids: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Id>>>,
+}
+impl<'a> Default for AuditRemovalArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        AuditRemovalArgs {
+            ids: None, // required field
+        }
+    }
+}
+
+pub struct AuditRemovalBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AuditRemovalBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_ids(&mut self, ids: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Id>>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(AuditRemoval::VT_IDS, ids);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> AuditRemovalBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        AuditRemovalBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<AuditRemoval<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, AuditRemoval::VT_IDS, "ids");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for AuditRemoval<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("AuditRemoval");
+        ds.field("ids", &self.ids());
+        ds.finish()
+    }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct AuditRemovalT {
+    pub ids: alloc::vec::Vec<IdT>,
+}
+impl Default for AuditRemovalT {
+    fn default() -> Self {
+        Self {
+            ids: Default::default(),
+        }
+    }
+}
+impl AuditRemovalT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<AuditRemoval<'b>> {
+        let ids = Some({
+            let x = &self.ids;
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
+            _fbb.create_vector(&w)
+        });
+        AuditRemoval::create(_fbb, &AuditRemovalArgs { ids })
+    }
+}
 pub enum RecordEntryOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -10876,6 +11566,16 @@ impl<'a> RecordEntry<'a> {
                         .unpack(),
                 ))
             }
+            MetadataRecord::AuditEntry => MetadataRecordT::AuditEntry(alloc::boxed::Box::new(
+                self.change_as_audit_entry()
+                    .expect("Invalid union table, expected `MetadataRecord::AuditEntry`.")
+                    .unpack(),
+            )),
+            MetadataRecord::AuditRemoval => MetadataRecordT::AuditRemoval(alloc::boxed::Box::new(
+                self.change_as_audit_removal()
+                    .expect("Invalid union table, expected `MetadataRecord::AuditRemoval`.")
+                    .unpack(),
+            )),
             _ => MetadataRecordT::NONE,
         };
         RecordEntryT { change }
@@ -11249,6 +11949,36 @@ impl<'a> RecordEntry<'a> {
             None
         }
     }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn change_as_audit_entry(&self) -> Option<AuditEntry<'a>> {
+        if self.change_type() == MetadataRecord::AuditEntry {
+            self.change().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { AuditEntry::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn change_as_audit_removal(&self) -> Option<AuditRemoval<'a>> {
+        if self.change_type() == MetadataRecord::AuditRemoval {
+            self.change().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { AuditRemoval::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for RecordEntry<'_> {
@@ -11378,6 +12108,16 @@ impl ::flatbuffers::Verifiable for RecordEntry<'_> {
                     MetadataRecord::MirroredTopic => v
                         .verify_union_variant::<::flatbuffers::ForwardsUOffset<MirroredTopic>>(
                             "MetadataRecord::MirroredTopic",
+                            pos,
+                        ),
+                    MetadataRecord::AuditEntry => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<AuditEntry>>(
+                            "MetadataRecord::AuditEntry",
+                            pos,
+                        ),
+                    MetadataRecord::AuditRemoval => v
+                        .verify_union_variant::<::flatbuffers::ForwardsUOffset<AuditRemoval>>(
+                            "MetadataRecord::AuditRemoval",
                             pos,
                         ),
                     _ => Ok(()),
@@ -11663,6 +12403,26 @@ impl ::core::fmt::Debug for RecordEntry<'_> {
             }
             MetadataRecord::MirroredTopic => {
                 if let Some(x) = self.change_as_mirrored_topic() {
+                    ds.field("change", &x)
+                } else {
+                    ds.field(
+                        "change",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            MetadataRecord::AuditEntry => {
+                if let Some(x) = self.change_as_audit_entry() {
+                    ds.field("change", &x)
+                } else {
+                    ds.field(
+                        "change",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            MetadataRecord::AuditRemoval => {
+                if let Some(x) = self.change_as_audit_removal() {
                     ds.field("change", &x)
                 } else {
                     ds.field(
@@ -17984,5 +18744,196 @@ impl AdvanceMirrorT {
                 is_whole,
             },
         )
+    }
+}
+pub enum AlterAuditOutboxOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Changes the audit outbox, and creates the audit topic if there is none.
+pub struct AlterAuditOutbox<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AlterAuditOutbox<'a> {
+    type Inner = AlterAuditOutbox<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> AlterAuditOutbox<'a> {
+    pub const VT_ADDED: ::flatbuffers::VOffsetT = 4;
+    pub const VT_REMOVED: ::flatbuffers::VOffsetT = 6;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        AlterAuditOutbox { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args AlterAuditOutboxArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<AlterAuditOutbox<'bldr>> {
+        let mut builder = AlterAuditOutboxBuilder::new(_fbb);
+        if let Some(x) = args.removed {
+            builder.add_removed(x);
+        }
+        if let Some(x) = args.added {
+            builder.add_added(x);
+        }
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> AlterAuditOutboxT {
+        let added = self.added().map(|x| alloc::boxed::Box::new(x.unpack()));
+        let removed = {
+            let x = self.removed();
+            x.iter().map(|t| t.unpack()).collect()
+        };
+        AlterAuditOutboxT { added, removed }
+    }
+
+    #[inline]
+    pub fn added(&self) -> Option<AuditEntry<'a>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<AuditEntry>>(AlterAuditOutbox::VT_ADDED, None)
+        }
+    }
+    #[inline]
+    pub fn removed(&self) -> ::flatbuffers::Vector<'a, Id> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Id>>>(
+                    AlterAuditOutbox::VT_REMOVED,
+                    None,
+                )
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for AlterAuditOutbox<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<AuditEntry>>(
+                "added",
+                Self::VT_ADDED,
+                false,
+            )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Id>>>(
+                "removed",
+                Self::VT_REMOVED,
+                true,
+            )?
+            .finish();
+        Ok(())
+    }
+}
+pub struct AlterAuditOutboxArgs<'a> {
+    pub added: Option<::flatbuffers::WIPOffset<AuditEntry<'a>>>,
+    pub removed: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Id>>>,
+}
+impl<'a> Default for AlterAuditOutboxArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        AlterAuditOutboxArgs {
+            added: None,
+            removed: None, // required field
+        }
+    }
+}
+
+pub struct AlterAuditOutboxBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AlterAuditOutboxBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_added(&mut self, added: ::flatbuffers::WIPOffset<AuditEntry<'b>>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<AuditEntry>>(
+                AlterAuditOutbox::VT_ADDED,
+                added,
+            );
+    }
+    #[inline]
+    pub fn add_removed(
+        &mut self,
+        removed: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b, Id>>,
+    ) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(AlterAuditOutbox::VT_REMOVED, removed);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> AlterAuditOutboxBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        AlterAuditOutboxBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<AlterAuditOutbox<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_
+            .required(o, AlterAuditOutbox::VT_REMOVED, "removed");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for AlterAuditOutbox<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("AlterAuditOutbox");
+        ds.field("added", &self.added());
+        ds.field("removed", &self.removed());
+        ds.finish()
+    }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct AlterAuditOutboxT {
+    pub added: Option<alloc::boxed::Box<AuditEntryT>>,
+    pub removed: alloc::vec::Vec<IdT>,
+}
+impl Default for AlterAuditOutboxT {
+    fn default() -> Self {
+        Self {
+            added: None,
+            removed: Default::default(),
+        }
+    }
+}
+impl AlterAuditOutboxT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<AlterAuditOutbox<'b>> {
+        let added = self.added.as_ref().map(|x| x.pack(_fbb));
+        let removed = Some({
+            let x = &self.removed;
+            let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
+            _fbb.create_vector(&w)
+        });
+        AlterAuditOutbox::create(_fbb, &AlterAuditOutboxArgs { added, removed })
     }
 }

@@ -1529,6 +1529,7 @@ impl<'a> MemberMetadata<'a> {
     pub const VT_CLASSIC: ::flatbuffers::VOffsetT = 18;
     pub const VT_PRINCIPAL: ::flatbuffers::VOffsetT = 20;
     pub const VT_PRINCIPAL_ADDRESS: ::flatbuffers::VOffsetT = 22;
+    pub const VT_PRINCIPAL_GROUPS: ::flatbuffers::VOffsetT = 24;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1545,6 +1546,9 @@ impl<'a> MemberMetadata<'a> {
         args: &'args MemberMetadataArgs<'args>,
     ) -> ::flatbuffers::WIPOffset<MemberMetadata<'bldr>> {
         let mut builder = MemberMetadataBuilder::new(_fbb);
+        if let Some(x) = args.principal_groups {
+            builder.add_principal_groups(x);
+        }
         if let Some(x) = args.principal_address {
             builder.add_principal_address(x);
         }
@@ -1605,6 +1609,11 @@ impl<'a> MemberMetadata<'a> {
         let principal_address = self
             .principal_address()
             .map(|x| alloc::string::ToString::to_string(x));
+        let principal_groups = self.principal_groups().map(|x| {
+            x.iter()
+                .map(|s| alloc::string::ToString::to_string(s))
+                .collect()
+        });
         MemberMetadataT {
             instance_id,
             rack_id,
@@ -1616,6 +1625,7 @@ impl<'a> MemberMetadata<'a> {
             classic,
             principal,
             principal_address,
+            principal_groups,
         }
     }
 
@@ -1733,6 +1743,19 @@ impl<'a> MemberMetadata<'a> {
             )
         }
     }
+    #[inline]
+    pub fn principal_groups(
+        &self,
+    ) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab.get::<::flatbuffers::ForwardsUOffset<
+                ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>,
+            >>(MemberMetadata::VT_PRINCIPAL_GROUPS, None)
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for MemberMetadata<'_> {
@@ -1788,6 +1811,9 @@ impl ::flatbuffers::Verifiable for MemberMetadata<'_> {
                 Self::VT_PRINCIPAL_ADDRESS,
                 false,
             )?
+            .visit_field::<::flatbuffers::ForwardsUOffset<
+                ::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>,
+            >>("principal_groups", Self::VT_PRINCIPAL_GROUPS, false)?
             .finish();
         Ok(())
     }
@@ -1803,6 +1829,11 @@ pub struct MemberMetadataArgs<'a> {
     pub classic: Option<::flatbuffers::WIPOffset<ClassicMemberMetadata<'a>>>,
     pub principal: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub principal_address: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub principal_groups: Option<
+        ::flatbuffers::WIPOffset<
+            ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>,
+        >,
+    >,
 }
 impl<'a> Default for MemberMetadataArgs<'a> {
     #[inline]
@@ -1818,6 +1849,7 @@ impl<'a> Default for MemberMetadataArgs<'a> {
             classic: None,
             principal: None,
             principal_address: None,
+            principal_groups: None,
         }
     }
 }
@@ -1897,6 +1929,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MemberMetadataBuilder<'a, 'b,
         );
     }
     #[inline]
+    pub fn add_principal_groups(
+        &mut self,
+        principal_groups: ::flatbuffers::WIPOffset<
+            ::flatbuffers::Vector<'b, ::flatbuffers::ForwardsUOffset<&'b str>>,
+        >,
+    ) {
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            MemberMetadata::VT_PRINCIPAL_GROUPS,
+            principal_groups,
+        );
+    }
+    #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     ) -> MemberMetadataBuilder<'a, 'b, A> {
@@ -1930,6 +1974,7 @@ impl ::core::fmt::Debug for MemberMetadata<'_> {
         ds.field("classic", &self.classic());
         ds.field("principal", &self.principal());
         ds.field("principal_address", &self.principal_address());
+        ds.field("principal_groups", &self.principal_groups());
         ds.finish()
     }
 }
@@ -1945,6 +1990,7 @@ pub struct MemberMetadataT {
     pub classic: Option<alloc::boxed::Box<ClassicMemberMetadataT>>,
     pub principal: Option<alloc::string::String>,
     pub principal_address: Option<alloc::string::String>,
+    pub principal_groups: Option<alloc::vec::Vec<alloc::string::String>>,
 }
 impl Default for MemberMetadataT {
     fn default() -> Self {
@@ -1959,6 +2005,7 @@ impl Default for MemberMetadataT {
             classic: None,
             principal: None,
             principal_address: None,
+            principal_groups: None,
         }
     }
 }
@@ -1986,6 +2033,10 @@ impl MemberMetadataT {
             .principal_address
             .as_ref()
             .map(|x| _fbb.create_string(x));
+        let principal_groups = self.principal_groups.as_ref().map(|x| {
+            let w: alloc::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();
+            _fbb.create_vector(&w)
+        });
         MemberMetadata::create(
             _fbb,
             &MemberMetadataArgs {
@@ -1999,6 +2050,7 @@ impl MemberMetadataT {
                 classic,
                 principal,
                 principal_address,
+                principal_groups,
             },
         )
     }

@@ -3477,6 +3477,11 @@ impl<'a> RequestEnvelope<'a> {
             .expect("Invalid union table, expected `ControllerRequest::AdvanceMirror`.")
             .unpack()
       )),
+      ControllerRequest::AlterAuditOutbox => ControllerRequestT::AlterAuditOutbox(alloc::boxed::Box::new(
+        self.request_as_alter_audit_outbox()
+            .expect("Invalid union table, expected `ControllerRequest::AlterAuditOutbox`.")
+            .unpack()
+      )),
       _ => ControllerRequestT::NONE,
     };
         RequestEnvelopeT { number, request }
@@ -3759,6 +3764,21 @@ impl<'a> RequestEnvelope<'a> {
             None
         }
     }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn request_as_alter_audit_outbox(&self) -> Option<AlterAuditOutbox<'a>> {
+        if self.request_type() == ControllerRequest::AlterAuditOutbox {
+            self.request().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { AlterAuditOutbox::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for RequestEnvelope<'_> {
@@ -3787,6 +3807,7 @@ impl ::flatbuffers::Verifiable for RequestEnvelope<'_> {
           ControllerRequest::MirrorAcls => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MirrorAcls>>("ControllerRequest::MirrorAcls", pos),
           ControllerRequest::FollowTopic => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FollowTopic>>("ControllerRequest::FollowTopic", pos),
           ControllerRequest::AdvanceMirror => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AdvanceMirror>>("ControllerRequest::AdvanceMirror", pos),
+          ControllerRequest::AlterAuditOutbox => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AlterAuditOutbox>>("ControllerRequest::AlterAuditOutbox", pos),
           _ => Ok(()),
         }
      })?
@@ -4011,6 +4032,16 @@ impl ::core::fmt::Debug for RequestEnvelope<'_> {
             }
             ControllerRequest::AdvanceMirror => {
                 if let Some(x) = self.request_as_advance_mirror() {
+                    ds.field("request", &x)
+                } else {
+                    ds.field(
+                        "request",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            ControllerRequest::AlterAuditOutbox => {
+                if let Some(x) = self.request_as_alter_audit_outbox() {
                     ds.field("request", &x)
                 } else {
                     ds.field(

@@ -15,6 +15,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, StatusCode};
 use hyper_util::rt::TokioIo;
+use ringlane_common::security::oauth::MAX_TOKEN_BYTES;
 use ringlane_runtime::{Budget, sleep, spawn, timeout};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
@@ -24,12 +25,13 @@ use super::Admin;
 use super::login::Caller;
 
 pub const MAX_CONNECTIONS: usize = 64;
-const MAX_REQUEST_BYTES: usize = 16 << 10;
+const MAX_REQUEST_BYTES: usize = MAX_TOKEN_BYTES + (16 << 10);
 /// For a whole connection, so that silent clients give their places back.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_millis(20);
 pub(super) const TEXT: &str = "text/plain; charset=utf-8";
-const CHALLENGE: &str = "Basic realm=\"Ringlane\", charset=\"UTF-8\"";
+const PASSWORD_CHALLENGE: &str = "Basic realm=\"Ringlane\", charset=\"UTF-8\"";
+const TOKEN_CHALLENGE: &str = "Bearer realm=\"Ringlane\"";
 const COMMON_HEADERS: [(HeaderName, &str); 4] = [
     // Should users' text ever be taken for markup, it could still load and run nothing.
     (
@@ -71,7 +73,7 @@ impl Request {
 
 pub(super) struct Response {
     status: StatusCode,
-    content_type: &'static str,
+    headers: Vec<(HeaderName, &'static str)>,
     body: String,
 }
 
@@ -79,7 +81,7 @@ impl Response {
     pub fn ok(content_type: &'static str, body: impl Into<String>) -> Self {
         Self {
             status: StatusCode::OK,
-            content_type,
+            headers: vec![(header::CONTENT_TYPE, content_type)],
             body: body.into(),
         }
     }
@@ -87,9 +89,27 @@ impl Response {
     pub fn error(status: StatusCode, reason: impl std::fmt::Display) -> Self {
         Self {
             status,
-            content_type: TEXT,
-            body: format!("{reason}\n"),
+            ..Self::ok(TEXT, format!("{reason}\n"))
         }
+    }
+
+    /// Asks for a login.
+    pub fn challenge(takes_passwords: bool, takes_tokens: bool) -> Self {
+        let offers = [
+            (
+                takes_passwords,
+                PASSWORD_CHALLENGE,
+                "a user's name and password",
+            ),
+            (takes_tokens, TOKEN_CHALLENGE, "a bearer token"),
+        ];
+        let offers = offers.iter().filter(|it| it.0);
+        let needs = Vec::from_iter(offers.clone().map(|it| it.2)).join(", or ");
+        let mut response = Self::error(StatusCode::UNAUTHORIZED, format!("this needs {needs}"));
+        response
+            .headers
+            .extend(offers.map(|it| (header::WWW_AUTHENTICATE, it.1)));
+        response
     }
 }
 
@@ -97,18 +117,13 @@ impl From<Response> for hyper::Response<String> {
     fn from(
         Response {
             status,
-            content_type,
+            headers,
             body,
         }: Response,
     ) -> Self {
         let mut response = Self::new(body);
         *response.status_mut() = status;
-        let challenge =
-            (status == StatusCode::UNAUTHORIZED).then_some((header::WWW_AUTHENTICATE, CHALLENGE));
-        let headers = COMMON_HEADERS
-            .into_iter()
-            .chain([(header::CONTENT_TYPE, content_type)])
-            .chain(challenge);
+        let headers = COMMON_HEADERS.into_iter().chain(headers);
         (response.headers_mut())
             .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
         response

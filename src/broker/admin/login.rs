@@ -1,4 +1,4 @@
-//! Who is asking: a user who logs in by HTTP Basic, with the same password as for SASL, or nobody.
+//! Who is asking: a user with the password or the token that SASL would take, or nobody.
 //!
 //! Unless `admin.login.enable` says otherwise, a caller is let in only as a Kafka listener would let it in.
 
@@ -15,6 +15,10 @@ use ringlane_runtime::{host, sleep};
 use super::Admin;
 use super::http::{Request, Response};
 use super::reach::{self, Authentication};
+use crate::audit::{Actor, Event};
+use crate::server::{Verifiers, shown};
+use ringlane_common::config::Mechanism;
+use ringlane_common::security::acl::{Operation, Resource};
 
 #[derive(Clone, Copy)]
 pub(super) struct Caller {
@@ -23,13 +27,60 @@ pub(super) struct Caller {
     pub called: IpAddr,
 }
 
-fn user_and_password(authorization: &str) -> Option<(String, String)> {
-    let (scheme, encoded) = authorization.split_once(' ')?;
-    let pair = String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()?;
-    let (user, password) = pair
-        .split_once(':')
-        .filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+/// A caller who has been let in.
+pub(super) struct Visitor<'a> {
+    principal: Principal,
+    address: SocketAddr,
+    admin: &'a Admin,
+    image: &'a Image,
+}
+
+/// The name that was claimed, and why it was refused.
+type Refusal = (String, String);
+
+fn user_and_password(encoded: &str) -> Option<(String, String)> {
+    let pair = String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok()?;
+    let (user, password) = pair.split_once(':')?;
     Some((user.into(), password.into()))
+}
+
+fn actor(user: &str, address: SocketAddr) -> Actor {
+    Actor::client(user, address, "admin")
+}
+
+impl Visitor<'_> {
+    pub fn may(&self, operation: Operation, resource: Resource, name: &str) -> bool {
+        self.image
+            .allows(&self.principal, operation, resource, name)
+    }
+
+    pub fn require(
+        &self,
+        operation: Operation,
+        resource: Resource,
+        name: &str,
+    ) -> Result<(), Response> {
+        let (who, what, kind) = (&self.principal.name, operation.name(), resource.name());
+        if self.may(operation, resource, name) {
+            return Ok(());
+        }
+        let denial = || {
+            Event::denial(
+                actor(self.principal.user(), self.address),
+                operation,
+                resource,
+                name,
+            )
+        };
+        self.admin.options.audit.record(self.image, denial);
+        if let Some(left_out) = self.admin.refusals.admit() {
+            tracing::warn!(principal = ?shown(who), operation = %what, resource = %kind, name = ?shown(name), left_out, "denied on the admin port");
+        }
+        Err(Response::error(
+            StatusCode::FORBIDDEN,
+            format!("{who} lacks the right to {what} this {kind}."),
+        ))
+    }
 }
 
 fn without_port(host: &str) -> &str {
@@ -41,24 +92,26 @@ fn without_port(host: &str) -> &str {
 }
 
 impl Admin {
-    pub(super) async fn identify(
-        &self,
+    pub(super) async fn identify<'a>(
+        &'a self,
         request: &Request,
         caller: Caller,
-        image: &Image,
-    ) -> Result<Principal, Response> {
-        let (client, settings) = (caller.address, &image.settings);
+        image: &'a Image,
+    ) -> Result<Visitor<'a>, Response> {
+        let (address, settings) = (caller.address, &image.settings);
         let needed = match settings.admin_login_enable {
             true => Some(Authentication::Password),
-            false => reach::weakest(&self.options.kafka_listeners, client.ip(), caller.called)
-                .filter(|_| settings.max_connections_from(client.ip()) > 0),
+            false => reach::weakest(&self.options.kafka_listeners, address.ip(), caller.called)
+                .filter(|_| settings.max_connections_from(address.ip()) > 0),
         };
-        let hasher = match (needed, &self.options.security.hasher) {
+        let principal = match (needed, &self.options.security.verifiers) {
             (Some(Authentication::Anonymous), _) => {
                 self.check_host(request, image)?;
-                return Ok(Principal::anonymous(client.ip()));
+                Principal::anonymous(address.ip())
             }
-            (Some(Authentication::Password), Some(hasher)) => hasher,
+            (Some(Authentication::Password), Some(verifiers)) => {
+                self.log_in(request, address, verifiers, image).await?
+            }
             _ => {
                 return Err(Response::error(
                     StatusCode::UNAUTHORIZED,
@@ -66,27 +119,73 @@ impl Admin {
                 ));
             }
         };
-        let unknown = || {
-            Response::error(
-                StatusCode::UNAUTHORIZED,
-                "this needs a user's name and password",
-            )
+        Ok(Visitor {
+            principal,
+            address,
+            admin: self,
+            image,
+        })
+    }
+
+    async fn log_in(
+        &self,
+        request: &Request,
+        client: SocketAddr,
+        verifiers: &Verifiers,
+        image: &Image,
+    ) -> Result<Principal, Response> {
+        let settings = &image.settings;
+        let takes_passwords = settings
+            .sasl_enabled_mechanisms
+            .iter()
+            .any(|it| *it != Mechanism::OAuthBearer);
+        let unknown = || Response::challenge(takes_passwords, verifiers.tokens.is_some());
+        let authorization = request.header(AUTHORIZATION).ok_or_else(unknown)?;
+        let (scheme, credentials) = authorization.split_once(' ').ok_or_else(unknown)?;
+        let (mechanism, outcome): (_, Result<Principal, Refusal>) = match &verifiers.tokens {
+            Some(tokens) if scheme.eq_ignore_ascii_case("bearer") => {
+                let now_ms = self.controller.clock().time(image.brokers.len()).ms.0;
+                let reserved =
+                    (!settings.sasl_oauthbearer_allow_scram_user_names).then_some(&image.users);
+                let verified = tokens
+                    .verify(credentials.trim(), now_ms, reserved, None)
+                    .await;
+                let principal =
+                    verified.map(|it| Principal::new(&it.user, client.ip()).in_groups(it.groups));
+                (
+                    "Bearer",
+                    principal.map_err(|(error, user)| (user, error.to_string())),
+                )
+            }
+            _ if takes_passwords && scheme.eq_ignore_ascii_case("basic") => {
+                let (user, password) = user_and_password(credentials.trim()).ok_or_else(unknown)?;
+                let principal = (verifiers
+                    .hasher
+                    .check(&image.users, &user, password.as_bytes())
+                    .await)
+                    .map(|_| Principal::new(&user, client.ip()));
+                (
+                    "Basic",
+                    principal.ok_or((user, "the user or the password is wrong".into())),
+                )
+            }
+            _ => return Err(unknown()),
         };
-        let login = request
-            .header(AUTHORIZATION)
-            .and_then(|it| user_and_password(&it));
-        let (user, password) = login.ok_or_else(unknown)?;
-        if hasher
-            .is_password(&image.users, &user, password.as_bytes())
-            .await
-        {
-            return Ok(Principal::new(&user, client.ip()));
-        }
+        self.options.audit.record(image, || match &outcome {
+            Ok(principal) => {
+                Event::login(actor(principal.user(), client), mechanism, Ok(principal))
+            }
+            Err((user, cause)) => Event::login(actor(user, client), mechanism, Err(cause.clone())),
+        });
+        let (user, cause) = match outcome {
+            Ok(principal) => return Ok(principal),
+            Err(refusal) => refusal,
+        };
         if let Some(left_out) = self.refusals.admit() {
-            tracing::warn!(%client, user = ?crate::server::shown(&user), left_out, "the admin port refused a login");
+            tracing::warn!(%client, user = ?shown(&user), cause, left_out, "the admin port refused a login");
         }
         sleep(Duration::from_millis(
-            image.settings.connection_failed_authentication_delay_ms as u64,
+            settings.connection_failed_authentication_delay_ms as u64,
         ))
         .await;
         Err(unknown())

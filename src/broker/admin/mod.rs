@@ -28,6 +28,7 @@ use ringlane_protocol::NodeId;
 use ringlane_remote::StoreStats;
 use ringlane_runtime::{Budget, Sender, prepare_listener, reply_channel, start_service_thread};
 
+use crate::audit::AuditQueue;
 use crate::controller::ControllerLink;
 use crate::internal_client::{InternalClient, Lookups};
 use crate::peer::Guard;
@@ -80,6 +81,7 @@ pub struct AdminOptions {
     /// For decompressing the records that the console shows.
     pub inflation: Budget,
     pub object_store: Arc<StoreStats>,
+    pub audit: Arc<AuditQueue>,
 }
 
 struct Admin {
@@ -178,29 +180,22 @@ impl Admin {
         }
         let image = image
             .ok_or_else(|| Response::error(StatusCode::SERVICE_UNAVAILABLE, "it is starting"))?;
-        let principal = self.identify(request, caller, &image).await?;
-        match image.allows(&principal, Operation::Describe, Resource::Cluster, CLUSTER) {
-            true => Ok(()),
-            false => Err(Response::error(
-                StatusCode::FORBIDDEN,
-                "this needs the right to describe the cluster",
-            )),
-        }
+        let visitor = self.identify(request, caller, &image).await?;
+        visitor.require(Operation::Describe, Resource::Cluster, CLUSTER)
     }
 
     async fn console(&self, request: &Request, caller: Caller) -> Result<Response, Response> {
         let image = (self.controller.image()).filter(|_| self.phase.get() == Phase::Serving);
         let image =
             image.ok_or_else(|| Response::error(StatusCode::SERVICE_UNAVAILABLE, "not serving"))?;
-        let principal = self.identify(request, caller, &image).await?;
+        let visitor = self.identify(request, caller, &image).await?;
         let _place = self.page_permits.reserve(1).await;
         let console = Console {
             lookups: Lookups {
                 client: InternalClient::Through(&self.shards[0]),
                 image: &image,
             },
-            principal,
-            refusals: &self.refusals,
+            visitor,
             inflation: &self.options.inflation,
         };
         console.answer(request).await

@@ -188,8 +188,22 @@ impl Admin {
         let exceptions = self.options.cluster_port.exceptions();
         node.cluster_port_exception =
             Vec::from(exceptions.map(|(admits, is_made)| (vec![admits.into()], is_made.into())));
+        if let Some(tokens) = self
+            .options
+            .security
+            .verifiers
+            .as_ref()
+            .and_then(|it| it.tokens.as_ref())
+        {
+            node.oauth_keys = only(tokens.status().keys as u32);
+            node.oauth_refresh_failing = only(tokens.status().is_failing);
+        }
         if let Some(image) = image {
             add_cluster(node, &image);
+            if image.settings.audit_log_enable {
+                node.audit_backlog_bytes =
+                    only((image.audit.held_bytes() + self.options.audit.held_bytes()) as f64);
+            }
         }
     }
 }

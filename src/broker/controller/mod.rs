@@ -34,7 +34,8 @@ use active::ActiveController;
 use bytes::Bytes;
 use consensus::{Consensus, LeaderAndTerm, TICK};
 pub use decide::{
-    HeldLog, ROUND_RECORDS, Refounding, ResourceType, check_topic_name, names_this_node,
+    HeldLog, PARTITIONS_PER_REQUEST, ROUND_RECORDS, Refounding, ResourceType, check_topic_name,
+    names_this_node,
 };
 use founding::Founding;
 use link::Condition;

@@ -121,6 +121,7 @@ impl Rig {
             accounts: crate::shard::Accounts::new(memory, limits.cache_bytes, false).into(),
             shards: vec![sender],
             controller: ControllerLink::new().0,
+            audit: crate::audit::AuditQueue::new(ControllerLink::new().0).into(),
         });
         let shard = Shard::start(0, node, messages, Some(store.unwrap()), image);
         sleep(MOMENT).await;

@@ -466,9 +466,9 @@ fn changed(before: Option<&MirrorT>, mut request: AlterMirrorRequest) -> Result<
         .bootstrap
         .iter()
         .any(|it| !mirror.source.bootstrap.contains(it));
-    if has_new_address && request.security.is_empty() && mirror.source.password.is_some() {
+    if has_new_address && request.security.is_empty() && mirror.source.mechanism.is_some() {
         return Err(refusal(
-            "The stored password is not sent to a new address: give --source-config again.",
+            "The stored password or token is not sent to a new address: give --source-config again.",
         ));
     }
     if let Some(MirrorSecurity {
@@ -480,6 +480,10 @@ fn changed(before: Option<&MirrorT>, mut request: AlterMirrorRequest) -> Result<
         mechanism,
         user,
         password,
+        token_url,
+        token_scope,
+        token_authorities,
+        extensions,
     }) = request.security.pop()
     {
         let bootstrap = std::mem::take(&mut mirror.source.bootstrap);
@@ -493,6 +497,10 @@ fn changed(before: Option<&MirrorT>, mut request: AlterMirrorRequest) -> Result<
             mechanism,
             user,
             password,
+            token_url,
+            token_scope,
+            token_authorities,
+            extensions: Some(extensions),
         };
     }
     if !request.bootstrap.is_empty() {
@@ -514,6 +522,9 @@ fn changed(before: Option<&MirrorT>, mut request: AlterMirrorRequest) -> Result<
         &source.mechanism,
         &source.user,
         &source.password,
+        &source.token_url,
+        &source.token_scope,
+        &source.extensions.as_ref().map(|it| it.join(",")),
     ]
     .into_iter()
     .flatten()
@@ -529,10 +540,15 @@ fn changed(before: Option<&MirrorT>, mut request: AlterMirrorRequest) -> Result<
         return Err(refusal(format!(
             "An expression, an address, a user and a password may each have {MAX_TEXT_BYTES} bytes."
         )));
-    } else if [&source.authorities, &source.certificate, &source.key]
-        .into_iter()
-        .flatten()
-        .any(|it| it.len() > MAX_PEM_BYTES)
+    } else if [
+        &source.authorities,
+        &source.certificate,
+        &source.key,
+        &source.token_authorities,
+    ]
+    .into_iter()
+    .flatten()
+    .any(|it| it.len() > MAX_PEM_BYTES)
     {
         return Err(refusal(format!(
             "Certificates and keys may have {MAX_PEM_BYTES} bytes."

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use ringlane_common::config::{Login, Mechanism};
+use ringlane_common::config::{BrokerSettings, Mechanism};
+use ringlane_common::security::Login;
+use ringlane_common::security::oauth::{TokenOptions, TokenSource};
 use ringlane_common::security::tls::{ClientTls, Pem};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiKey, ErrorCode, Request, decode_response, encode_request};
@@ -136,11 +138,10 @@ impl Connection {
 
     async fn log_in(&mut self, login: &Login) -> Result<(), String> {
         let (began, address, mut lifetime_ms) = (now(), self.address.clone(), 0);
-        let refused =
-            |reason: &str| format!("{address} refused the login of {:?}: {reason}", login.user);
+        let refused = |reason: &str| format!("{address} refused the login {login}: {reason}");
         let offer = self
             .call(&SaslHandshakeRequest {
-                mechanism: login.mechanism.name().into(),
+                mechanism: login.mechanism().name().into(),
             })
             .await?;
         match offer.error_code {
@@ -165,12 +166,8 @@ impl Connection {
                 code => Err(refused(&response.error_message.unwrap_or(code.to_string()))),
             }
         };
-        if !login.exchange(send).await? {
-            return Err(format!(
-                "{address} did not prove that it knows the password of {:?}",
-                login.user
-            ));
-        }
+        (login.exchange(send).await?)
+            .map_err(|cause| format!("cannot log in to {address} {login}: {cause}"))?;
         self.expires = began
             .checked_add(Duration::from_millis(lifetime_ms / 10 * 7))
             .filter(|_| lifetime_ms > 0);
@@ -190,6 +187,7 @@ pub(super) struct Source {
 
 fn security_of(
     source: &MirrorSourceT,
+    settings: &BrokerSettings,
 ) -> Result<(Option<Arc<ClientConfig>>, Option<Login>), String> {
     let pem = |origin: &str, text: &Option<String>| {
         Some(Pem {
@@ -205,16 +203,36 @@ fn security_of(
     };
     let login = |name: &String| {
         let mechanism = Mechanism::from_name(name).ok_or("the SASL mechanism is not supported")?;
-        let (user, password) = source
-            .user
-            .clone()
-            .zip(source.password.clone())
-            .ok_or("SASL needs a user and a password")?;
-        Ok::<_, &str>(Login {
-            mechanism,
-            user,
-            password,
-        })
+        if mechanism != Mechanism::OAuthBearer {
+            let (user, password) = source
+                .user
+                .clone()
+                .zip(source.password.clone())
+                .ok_or("SASL needs a user and a password")?;
+            return Ok(Login::Password {
+                mechanism,
+                user,
+                password,
+            });
+        }
+        let tokens = TokenSource::new(TokenOptions {
+            url: source.token_url.clone().unwrap_or_default(),
+            client_id: source.user.clone(),
+            client_secret: source.password.clone(),
+            scope: source.token_scope.clone(),
+            authorities: pem(
+                "the token endpoint's authorities",
+                &source.token_authorities,
+            ),
+            extensions: source.extensions.clone().unwrap_or_default(),
+        })?;
+        // Whoever may create a mirror could otherwise have any of this node's files sent to a source of their own.
+        match tokens.file() {
+            Some(file) if !settings.mirror_token_files.iter().any(|it| file == it) => Err(format!(
+                "the token file {file:?} is not in this node's mirror.token.files"
+            )),
+            _ => Ok(Login::Token(tokens)),
+        }
     };
     Ok((
         source.has_tls.then(|| tls.config()).transpose()?,
@@ -226,7 +244,7 @@ impl Source {
     pub fn new(context: &Rc<ShardContext>, mirror: Arc<MirrorT>) -> Rc<Self> {
         Rc::new(Self {
             context: context.clone(),
-            security: security_of(&mirror.source),
+            security: security_of(&mirror.source, &context.image_ref().settings),
             mirror,
             brokers: RefCell::default(),
             idle: RefCell::default(),

@@ -19,6 +19,12 @@ pub fn check(startup: &Startup) -> Vec<String> {
     problems.extend(Resources::plan(startup).err().map(|it| it.to_string()));
     problems.extend(check_directory(&startup.data_dir).err());
     problems.extend(security.tls.iter().flat_map(Tls::problems));
+    problems.extend(
+        security
+            .oauth
+            .as_ref()
+            .and_then(|it| it.check_files().err()),
+    );
     let secrets = [&security.cluster_secret, &security.cluster_previous_secret];
     problems.extend(
         secrets

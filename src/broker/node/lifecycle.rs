@@ -8,7 +8,7 @@ use futures::future::join_all;
 use futures::lock::Mutex;
 use ringlane_common::config::{Overrides, RestoreSource};
 use ringlane_common::security::User;
-use ringlane_metadata::{Broker, Endpoint, Image};
+use ringlane_metadata::{Broker, ClusterVersion, Endpoint, Image};
 use ringlane_protocol::NodeId;
 use ringlane_runtime::{Inbox, ReplyTo, Sender, inbox, race, sleep, spawn, timeout};
 use ringlane_schema::cluster::VersionRangeT;
@@ -21,6 +21,7 @@ use super::platform::{Platform, launch};
 use super::resources::Resources;
 use super::restore::Restore;
 use super::{Failure, disk_usage, health, identity, membership, peer_port, protection, threads};
+use crate::audit::{self, AuditQueue};
 use crate::backup;
 use crate::controller::{ControllerLink, Event, StopReason};
 use crate::peer::{Credentials, Peers, Socket};
@@ -66,6 +67,7 @@ pub(super) struct NodeContext {
     pub controller: ControllerLink,
     pub disks: Arc<health::Disks>,
     pub accounts: Arc<Accounts>,
+    pub audit: Arc<AuditQueue>,
 }
 
 pub struct Lifecycle {
@@ -89,6 +91,7 @@ impl Lifecycle {
                         config.resources.store.cache_bytes,
                         config.resources.watches_resident_memory,
                     )),
+                    audit: Arc::new(AuditQueue::new(controller.clone())),
                     config,
                     platform,
                     shards,
@@ -108,6 +111,10 @@ impl Lifecycle {
 
     pub fn accounts(&self) -> &Accounts {
         &self.context.accounts
+    }
+
+    pub fn audit(&self) -> Arc<AuditQueue> {
+        self.context.audit.clone()
     }
 
     pub fn controller(&self) -> ControllerLink {
@@ -138,6 +145,7 @@ impl Lifecycle {
             Ok(node) => {
                 let (node, reason) = (node?, interrupted().await);
                 if reason.is_none() {
+                    audit::Writer::flush(&node).await;
                     membership::controlled_shutdown(&node).await;
                 }
                 timeout(
@@ -178,6 +186,7 @@ impl Lifecycle {
             controller,
             disks,
             accounts,
+            audit,
         } = &*context;
         let (disk, memory) = (platform.disk()?, config.resources.memory);
         let manifest = identity::establish(&disk, &config.directory, config.node_id).await?;
@@ -267,6 +276,7 @@ impl Lifecycle {
             accounts: accounts.clone(),
             shards: shards.clone(),
             controller: controller.clone(),
+            audit: audit.clone(),
             peers,
             object_stores: object_stores.clone(),
             leader_throttle: Default::default(),
@@ -308,7 +318,16 @@ impl Lifecycle {
             launch(&**platform, "backup".into(), None, main).await?;
         }
 
+        audit::Writer::start(&node, &image);
         if let Some(user) = &config.first_user {
+            if image.settings.audit_log_enable {
+                // A new cluster's version rises within a heartbeat, and only then can the user be audited.
+                timeout(
+                    image.session_timeout(),
+                    controller.until(|it| it.version() >= ClusterVersion::V2),
+                )
+                .await;
+            }
             protection::add_first_user(controller, user).await;
         }
         on_ready(

@@ -75,9 +75,10 @@ fn open_object_stores(startup: &Startup, resources: &Resources) -> Result<Object
 async fn serve(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
     let resources = Resources::plan(&startup)?;
     let settings = startup.settings();
-    let protection = Protection::load(&startup, &settings)?;
+
     let object_stores = Arc::new(open_object_stores(&startup, &resources)?);
     let (directory, lock) = claims::lock_directory(&startup.data_dir).await?;
+    let protection = Protection::load(&startup, &settings, &directory)?;
     if directory.unfenced().try_exists()? {
         return Err(
             "`ringlane repair` was cut short while it ended transactions: run it again".into(),
@@ -163,6 +164,7 @@ async fn serve(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         cluster_port: protection.peers.clone(),
         inflation: lifecycle.accounts().inflation_pool(),
         object_store: object_stores.stats.clone(),
+        audit: lifecycle.audit(),
     };
     let phase = admin::start(
         admin_listener,

@@ -11,8 +11,11 @@ use super::Failure;
 use crate::admin::{Authentication, KafkaListener};
 use crate::controller::{ControllerLink, ControllerReply, ControllerRequest, ControllerResponse};
 use crate::peer::{ClusterSecret, Guard};
-use crate::server::ListenerSecurity;
+use crate::server::{ListenerSecurity, Verifiers};
+use ringlane_common::security::oauth::{OAuthOptions, TokenVerifier};
+use ringlane_storage::DataDir;
 
+const SAVED_KEYS_FILE: &str = "oauth-keys.json";
 const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);
 
 pub struct Protection {
@@ -31,15 +34,30 @@ pub fn is_exposed(listener: &TcpListener) -> bool {
 }
 
 impl Protection {
-    pub fn load(startup: &Startup, settings: &BrokerSettings) -> Result<Self, Failure> {
+    pub fn load(
+        startup: &Startup,
+        settings: &BrokerSettings,
+        directory: &DataDir,
+    ) -> Result<Self, Failure> {
         let options = &startup.security;
         let tls = options.tls.clone().map(Tls::start).transpose()?;
         let has_logins = settings.admin_login_enable
             || startup.listeners.iter().any(|spec| spec.scheme.has_sasl());
-        let hasher = has_logins.then(Hasher::start).transpose()?;
+        let start_tokens =
+            |it: OAuthOptions| TokenVerifier::start(it, directory.0.join(SAVED_KEYS_FILE));
+        let tokens = options
+            .oauth
+            .clone()
+            .filter(|_| has_logins)
+            .map(start_tokens)
+            .transpose()?;
+        let verifiers = has_logins
+            .then(Hasher::start)
+            .transpose()?
+            .map(|hasher| Verifiers { hasher, tokens });
         let listener_security = |has_tls: bool, has_login: bool| ListenerSecurity {
             tls: tls.clone().filter(|_| has_tls),
-            hasher: hasher.clone().filter(|_| has_login),
+            verifiers: verifiers.clone().filter(|_| has_login),
         };
         let first_user = |(name, password): &(String, String)| {
             check_user_name(name)
@@ -126,12 +144,19 @@ pub fn warn_of_open_ports(
                 listen,
                 "listening beyond loopback without authentication: anyone who can reach this port is let in. See docs/security.md"
             );
-        } else if !scheme.has_tls() && settings.sasl_enabled_mechanisms.contains(&Mechanism::Plain)
-        {
-            tracing::warn!(
-                listen,
-                "clients that choose PLAIN send their passwords unencrypted: use sasl_ssl, or take PLAIN out of sasl.enabled.mechanisms"
-            );
+        } else if !scheme.has_tls() {
+            for (mechanism, secrets) in [
+                (Mechanism::Plain, "passwords"),
+                (Mechanism::OAuthBearer, "tokens"),
+            ] {
+                if settings.sasl_enabled_mechanisms.contains(&mechanism) {
+                    let name = mechanism.name();
+                    tracing::warn!(
+                        listen,
+                        "clients that choose {name} send their {secrets} unencrypted: use sasl_ssl, or take {name} out of sasl.enabled.mechanisms"
+                    );
+                }
+            }
         }
     }
     let weakest = match settings.admin_login_enable {

@@ -10,9 +10,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringlane_common::security::tls::Tls;
-use ringlane_common::security::{Channel, Hasher, TLS_SESSION_BYTES};
+use ringlane_common::security::{Channel, TLS_SESSION_BYTES};
 use ringlane_runtime::{Accepted, Budget, Charge, Listener, Sender, Stream, sleep, yield_if_due};
 
+use super::Verifiers;
 use crate::shard::CONNECTION_BYTES;
 
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
@@ -22,7 +23,7 @@ const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 pub struct ListenerSecurity {
     pub tls: Option<Tls>,
     /// Present if clients must authenticate with SASL.
-    pub hasher: Option<Hasher>,
+    pub verifiers: Option<Verifiers>,
 }
 
 impl ListenerSecurity {

@@ -4,28 +4,34 @@
 //! Every failure looks the same to the client, and closes the connection once it has been answered.
 
 use std::cell::{Cell, RefCell};
-use std::net::IpAddr;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use ringlane_common::config::Mechanism;
-use ringlane_common::security::{Hasher, Principal};
+use ringlane_common::security::Principal;
+use ringlane_common::security::oauth::{self, INVALID_TOKEN, TokenError};
+use ringlane_metadata::Image;
 use ringlane_protocol::{ApiKey, ErrorCode};
 use ringlane_runtime::{now, sleep};
 
+use super::Server;
 use super::close_reason::CloseReason;
 use super::connection_context::ConnectionContext;
 use super::log_limit::shown;
 use super::outgoing::Outgoing;
-use super::sasl::{Credentials, Failure, FailureCause, SaslServer, Step};
+use super::sasl::{Credentials, Failure, FailureCause, SaslServer, Step, Verifiers};
+use super::session::{MAX_TOKEN_SESSION, Proof, Session};
 
 /// Room for any name and password, and little enough to keep between two messages.
-pub(super) const MAX_TOKEN_BYTES: usize = 8 << 10;
+const MAX_MESSAGE_BYTES: usize = 8 << 10;
+const WRONG_PASSWORD: &str = "Authentication failed: invalid user name or password.";
 
 enum State {
     AwaitingHandshake,
     Authenticating(Mechanism, SaslServer),
+    /// An OAUTHBEARER client has been sent an error, which it must acknowledge before it is failed (RFC 7628).
+    Refusing,
     /// Requests are served: the client has authenticated, or its listener has no SASL.
     Ready,
     Failed,
@@ -35,10 +41,9 @@ pub(super) struct Authenticator {
     state: RefCell<State>,
     principal: RefCell<Rc<Principal>>,
     /// Present on a listener with SASL.
-    hasher: Option<Hasher>,
-    /// The mechanism that the client has authenticated with.
-    mechanism: Cell<Option<Mechanism>>,
-    session_expiry: Cell<Option<Instant>>,
+    verifiers: Option<Verifiers>,
+    /// Present once the client has authenticated with SASL.
+    session: RefCell<Option<Box<Session>>>,
     /// After SaslHandshake v0, tokens are sent without Kafka's request and response headers.
     uses_raw_tokens: Cell<bool>,
 }
@@ -46,9 +51,8 @@ pub(super) struct Authenticator {
 /// The state of an authenticator that is ready, on its way to another shard.
 pub(super) struct Login {
     principal: Principal,
-    hasher: Option<Hasher>,
-    mechanism: Option<Mechanism>,
-    session_expiry: Option<Instant>,
+    verifiers: Option<Verifiers>,
+    session: Option<Box<Session>>,
     uses_raw_tokens: bool,
 }
 
@@ -57,40 +61,38 @@ impl From<Login> for Authenticator {
         Self {
             state: RefCell::new(State::Ready),
             principal: RefCell::new(login.principal.into()),
-            hasher: login.hasher,
-            mechanism: Cell::new(login.mechanism),
-            session_expiry: Cell::new(login.session_expiry),
+            verifiers: login.verifiers,
+            session: RefCell::new(login.session),
             uses_raw_tokens: Cell::new(login.uses_raw_tokens),
         }
     }
 }
 
 impl Authenticator {
-    /// With a hasher, the client must authenticate before anything else is served.
-    pub fn new(principal: Principal, hasher: Option<Hasher>) -> Self {
+    /// With verifiers, the client must authenticate before anything else is served.
+    pub fn new(principal: Principal, verifiers: Option<Verifiers>) -> Self {
         Self {
-            state: RefCell::new(match hasher {
+            state: RefCell::new(match verifiers {
                 Some(_) => State::AwaitingHandshake,
                 None => State::Ready,
             }),
             principal: RefCell::new(principal.into()),
-            hasher,
-            mechanism: Cell::new(None),
-            session_expiry: Cell::new(None),
+            verifiers,
+            session: RefCell::default(),
             uses_raw_tokens: Cell::new(false),
         }
     }
 
-    pub fn login(&self) -> Login {
+    /// It serves nothing more afterwards.
+    pub fn take_login(&self) -> Login {
         assert!(
-            self.is_ready(),
+            matches!(self.state.replace(State::Failed), State::Ready),
             "a login that is unfinished must not become ready"
         );
         Login {
             principal: Principal::clone(&self.principal()),
-            hasher: self.hasher.clone(),
-            mechanism: self.mechanism.get(),
-            session_expiry: self.session_expiry.get(),
+            verifiers: self.verifiers.clone(),
+            session: self.session.take(),
             uses_raw_tokens: self.uses_raw_tokens.get(),
         }
     }
@@ -107,54 +109,121 @@ impl Authenticator {
         matches!(*self.state.borrow(), State::Failed)
     }
 
+    pub fn has_session(&self) -> bool {
+        self.session.borrow().is_some()
+    }
+
     pub fn awaits_first_authentication(&self) -> bool {
-        self.hasher.is_some() && self.mechanism.get().is_none()
+        self.verifiers.is_some() && !self.has_session()
     }
 
     pub fn expects_raw_token(&self) -> bool {
         self.uses_raw_tokens.get() && !self.is_ready()
     }
 
+    /// The longest message that the mechanism under way takes.
+    pub fn max_message_bytes(&self) -> usize {
+        match *self.state.borrow() {
+            State::Authenticating(Mechanism::OAuthBearer, _) => {
+                oauth::MAX_TOKEN_BYTES + MAX_MESSAGE_BYTES
+            }
+            _ => MAX_MESSAGE_BYTES,
+        }
+    }
+
+    /// Zero if the session has no end.
+    pub fn session_lifetime(&self) -> Duration {
+        self.session
+            .borrow()
+            .as_ref()
+            .map_or(Duration::ZERO, |it| it.lifetime)
+    }
+
+    /// `None` if the session has no end.
+    fn time_left(&self) -> Option<Duration> {
+        Some(
+            self.session
+                .borrow()
+                .as_ref()?
+                .expiry?
+                .saturating_duration_since(now()),
+        )
+    }
+
+    /// Shortens a fetch's wait, so that it brings no record from after the session's end.
+    pub fn limit_wait(&self, wait_ms: i32) -> i32 {
+        self.time_left().map_or(wait_ms, |left| {
+            wait_ms.min(left.as_millis().try_into().unwrap_or(i32::MAX))
+        })
+    }
+
+    pub fn is_revoked(&self, image: &Image) -> bool {
+        (self.session.borrow_mut().as_mut())
+            .is_some_and(|it| !it.holds(self.principal.borrow().user(), image))
+    }
+
     /// Fails if a request of this API is not allowed in the current state.
-    pub fn check_request(&self, api: ApiKey) -> Result<(), CloseReason> {
+    pub fn check_request(&self, api: ApiKey, image: &Image) -> Result<(), CloseReason> {
         use ApiKey::{ApiVersions, SaslAuthenticate, SaslHandshake};
-        let has_expired = || self.session_expiry.get().is_some_and(|at| at <= now());
         match (&*self.state.borrow(), api) {
-            (State::Ready, _) if api != SaslHandshake && has_expired() => {
+            _ if self.is_revoked(image) => Err(CloseReason::LoginRevoked),
+            (State::Ready, _)
+                if api != SaslHandshake && self.time_left() == Some(Duration::ZERO) =>
+            {
                 Err(CloseReason::SessionExpired)
             }
             (State::Ready, _)
             | (State::AwaitingHandshake, ApiVersions | SaslHandshake)
-            | (State::Authenticating(..), SaslAuthenticate) => Ok(()),
+            | (State::Authenticating(..) | State::Refusing, SaslAuthenticate) => Ok(()),
             _ => Err(CloseReason::NotAuthenticated(api)),
         }
     }
 
     /// Whether a SaslHandshake of this version may start an authentication or a re-authentication.
     pub fn accepts_handshake(&self, version: i16) -> bool {
-        let is_reauthentication = self.session_expiry.get().is_some() && version > 0;
+        let is_reauthentication = self.time_left().is_some() && version > 0;
         self.awaits_first_authentication() || is_reauthentication
     }
 
     fn complete(
         &self,
         mechanism: Mechanism,
-        user: &str,
-        address: IpAddr,
-        session_lifetime: Duration,
+        principal: Principal,
+        proof: Proof,
+        lifetime: Option<Duration>,
     ) -> Result<(), Failure> {
-        if (self.mechanism.get())
-            .is_some_and(|before| before != mechanism || self.principal().user() != user)
+        let before = self.session.borrow().as_ref().map(|it| it.mechanism);
+        if before
+            .is_some_and(|before| before != mechanism || self.principal().name != principal.name)
         {
-            return Err(Failure::of_user(user, FailureCause::IdentityChanged));
+            return Err(Failure::of_user(
+                principal.user(),
+                FailureCause::IdentityChanged,
+            ));
         }
-        self.principal.replace(Principal::new(user, address).into());
-        self.mechanism.set(Some(mechanism));
-        let expiry = now().checked_add(session_lifetime);
-        self.session_expiry
-            .set(expiry.filter(|_| !session_lifetime.is_zero()));
+        self.principal.replace(principal.into());
+        self.session.replace(Some(Box::new(Session {
+            mechanism,
+            proof,
+            lifetime: lifetime.unwrap_or_default(),
+            expiry: lifetime.and_then(|it| now().checked_add(it)),
+            checked: None,
+        })));
         self.state.replace(State::Ready);
         Ok(())
+    }
+}
+
+/// Tells the shard's connections each time that a user has changed.
+pub(super) async fn watch_users(server: Rc<Server>) {
+    let shard = &server.shard;
+    loop {
+        let known = shard.image_ref().users.clone();
+        shard
+            .image_changed()
+            .until(|| !shard.image_ref().users.is_copy_of(&known))
+            .await;
+        server.users_changed.notify();
     }
 }
 
@@ -178,45 +247,84 @@ pub(super) fn select_mechanism(
     Ok(())
 }
 
-/// Gives the client's token to the mechanism, and returns the reply. `None` if authentication has
-/// failed, after `connection.failed.authentication.delay.ms`.
+/// Gives the client's token to the mechanism, and returns the reply. If authentication fails, it returns what to tell the
+/// client, after `connection.failed.authentication.delay.ms`.
 pub(super) async fn evaluate_token(
     connection: &ConnectionContext,
     token: &[u8],
-) -> Option<Vec<u8>> {
-    let (authenticator, image) = (&connection.authenticator, connection.server.shard.image());
+) -> Result<Vec<u8>, &'static str> {
+    let (authenticator, shard) = (&connection.authenticator, &connection.server.shard);
+    let is_too_large = token.len() > authenticator.max_message_bytes();
     // The state stays `Failed` unless the step succeeds.
-    let State::Authenticating(mechanism, mut server) = authenticator.state.replace(State::Failed)
-    else {
-        return None;
+    let (State::Authenticating(mechanism, mut server), Some(verifiers)) = (
+        authenticator.state.replace(State::Failed),
+        &authenticator.verifiers,
+    ) else {
+        return Err(INVALID_TOKEN);
     };
-    let credentials = Credentials {
-        users: &image.users,
-        hasher: authenticator.hasher.as_ref()?,
+    let is_oauth = mechanism == Mechanism::OAuthBearer;
+    let step = match is_too_large {
+        false => server.step(token, Credentials { shard, verifiers }).await,
+        true if is_oauth => Err(FailureCause::Token(TokenError::TooLarge).into()),
+        true => Err(FailureCause::Malformed.into()),
     };
-    let step = match token.len() <= MAX_TOKEN_BYTES {
-        true => server.step(token, credentials).await,
-        false => Err(FailureCause::Malformed.into()),
-    };
-    let reply = step.and_then(|step| match step {
-        Step::Challenge(challenge) => {
-            authenticator
-                .state
-                .replace(State::Authenticating(mechanism, server));
-            Ok(challenge)
-        }
-        Step::Authenticated { user, reply } => {
-            let lifetime = Duration::from_millis(image.settings.connections_max_reauth_ms as u64);
-            authenticator.complete(mechanism, &user, connection.address.ip(), lifetime)?;
-            Ok(reply)
-        }
+    let settings = shard.image().settings.clone();
+    let (address, max_lifetime) = (
+        connection.address.ip(),
+        Duration::from_millis(settings.connections_max_reauth_ms as u64),
+    );
+    let max_lifetime = Some(max_lifetime).filter(|it| !it.is_zero());
+    let reply = step.and_then(|step| {
+        let (principal, proof, lifetime, reply) = match step {
+            Step::Challenge(challenge) => {
+                authenticator
+                    .state
+                    .replace(State::Authenticating(mechanism, server));
+                return Ok(challenge);
+            }
+            Step::Password {
+                user,
+                stored_key,
+                reply,
+            } => (
+                Principal::new(&user, address),
+                Proof::Password(stored_key),
+                max_lifetime,
+                reply,
+            ),
+            Step::Token(identity) => {
+                let principal = Principal::new(&identity.user, address).in_groups(identity.groups);
+                let proof = Proof::Token {
+                    _memory: shard.pools.connections.overdraw(principal.held_bytes()),
+                };
+                let lifetime = Duration::from_millis(identity.lifetime_ms)
+                    .min(max_lifetime.unwrap_or(MAX_TOKEN_SESSION));
+                (principal, proof, Some(lifetime), Vec::new())
+            }
+        };
+        authenticator.complete(mechanism, principal, proof, lifetime)?;
+        let principal = authenticator.principal();
+        (connection.server).audit_login(
+            || connection.actor_named(principal.user()),
+            mechanism.name(),
+            Ok(&principal),
+        );
+        Ok(reply)
     });
-    if let Err(failure) = &reply {
-        log_failure(connection, mechanism.name(), failure);
-        let delay_ms = image.settings.connection_failed_authentication_delay_ms;
-        sleep(Duration::from_millis(delay_ms as u64)).await;
+    let failure = match reply {
+        Ok(reply) => return Ok(reply),
+        Err(failure) => failure,
+    };
+    log_failure(connection, mechanism.name(), &failure);
+    sleep(Duration::from_millis(
+        settings.connection_failed_authentication_delay_ms as u64,
+    ))
+    .await;
+    if !is_oauth {
+        return Err(WRONG_PASSWORD);
     }
-    reply.ok()
+    authenticator.state.replace(State::Refusing);
+    Ok(INVALID_TOKEN.into())
 }
 
 /// Answers a token that came without a request header. Such a reply has no error code, so a failure
@@ -227,7 +335,7 @@ pub(super) async fn handle_raw_token(
 ) -> Result<Outgoing, CloseReason> {
     let reply = evaluate_token(&connection, &token)
         .await
-        .ok_or(CloseReason::AuthenticationFailed)?;
+        .map_err(|_| CloseReason::AuthenticationFailed)?;
     let frame = [&(reply.len() as u32).to_be_bytes(), &reply[..]].concat();
     Ok(Outgoing {
         parts: [frame.into()].into(),
@@ -236,6 +344,11 @@ pub(super) async fn handle_raw_token(
 }
 
 fn log_failure(connection: &ConnectionContext, mechanism: &str, failure: &Failure) {
+    (connection.server).audit_login(
+        || connection.actor_named(&failure.user),
+        mechanism,
+        Err(failure.cause.to_string()),
+    );
     if let Some(left_out) = connection.server.authentication_failure_log.admit() {
         tracing::warn!(
             client = %connection.address,

@@ -1,6 +1,6 @@
 //! Kafka's `Authorizer`, for one client and the ACLs of one metadata image.
 //!
-//! The `require` methods count and log a denial. The `allows` methods do neither, and are for
+//! The `require` methods count, log and audit a denial. The `allows` methods do not, and are for
 //! filtering a listing or for a right that has an alternative.
 
 use std::rc::Rc;
@@ -13,6 +13,7 @@ use uuid::Uuid;
 
 use super::connection_context::ConnectionContext;
 use super::log_limit::shown;
+use crate::audit::Event;
 
 /// Every operation that applies to a topic, as the bit field of KIP-430.
 pub(super) const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
@@ -81,6 +82,10 @@ impl<'a> Authorizer<'a> {
             .denials
             .entry(resource.name())
             .or_default() += 1;
+        let actor = || self.connection.actor_named(self.principal.user());
+        (server.shard.node.audit).record(self.image, || {
+            Event::denial(actor(), operation, resource, name)
+        });
         if let Some(left_out) = server.denial_log.admit() {
             tracing::warn!(
                 principal = ?shown(&self.principal.name),

@@ -3,7 +3,7 @@
 
 use std::io;
 
-use ringlane_protocol::{ApiKey, ErrorCode};
+use ringlane_protocol::{ApiError, ApiKey, ErrorCode};
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum CloseReason {
@@ -31,8 +31,14 @@ pub(super) enum CloseReason {
     NotAuthenticated(ApiKey),
     #[error("its login failed")]
     AuthenticationFailed,
-    #[error("it did not log in again within connections.max.reauth.ms")]
+    #[error("it did not log in again before its token expired or connections.max.reauth.ms passed")]
     SessionExpired,
+    #[error("its user has been deleted, or has another password")]
+    LoginRevoked,
+    #[error("no rule of ssl.principal.mapping.rules gives a name for {0:?}")]
+    UnmappedSubject(String),
+    #[error("the outcome of its change could not be audited: {0}")]
+    Unaudited(ApiError),
     #[error("this node is fenced, and its request is stuck")]
     NodeFenced,
     #[error("this node is cut off from the others")]
@@ -53,7 +59,12 @@ impl CloseReason {
             Self::Stalled(_) => "stalled",
             Self::Idle => "idle",
             Self::Tls(_) => "tls",
-            Self::SetupTimedOut | Self::NotAuthenticated(_) | Self::AuthenticationFailed => "login",
+            Self::SetupTimedOut
+            | Self::NotAuthenticated(_)
+            | Self::AuthenticationFailed
+            | Self::UnmappedSubject(_) => "login",
+            Self::LoginRevoked => "revoked",
+            Self::Unaudited(_) => "unaudited",
             Self::SessionExpired => "expired",
             Self::NodeFenced => "fenced",
             Self::NodeCutOff => "cut_off",

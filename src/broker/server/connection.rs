@@ -31,13 +31,16 @@ use super::frames::FrameReader;
 use super::handover::MovingConnection;
 use super::isolation::until_unserviceable;
 use super::outgoing::Outgoing;
-use super::{Server, authenticator, throttle};
+use super::{Server, authenticator, connection_rate, shown, throttle};
+use crate::audit::Actor;
 use crate::shard::Shard;
 
 /// Past this many unanswered requests, the socket is no longer read.
 const MAX_IN_FLIGHT: usize = 1024;
 /// After reading has ended, the requests in flight get this long to be answered.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a connection whose login has been revoked waits for the response to the request that did so.
+const OWN_CHANGE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A little more than the send buffer that Kafka gives a connection.
 const MAX_UNSENT_BYTES: usize = 128 << 10;
 /// After reading this much, a connection lets the shard's other work go first.
@@ -154,19 +157,62 @@ async fn admit_and_serve(
         return Err(CloseReason::TooManyConnections(detail.into()));
     }
     permit.memory = Some(pool.overdraw(security.connection_bytes()));
+    connection_rate::admit(&server, address.ip()).await?;
     let setup_deadline = now() + Duration::from_millis(settings.connection_setup_timeout_ms as u64);
-    let buffers = &server.shard.pools.tls;
-    let stream = security.open(socket, security.hasher.is_none(), buffers)?;
-    timeout_at(setup_deadline, stream.handshake())
-        .await
-        .ok_or(CloseReason::SetupTimedOut)??;
-    let principal = match stream.subject().transpose()? {
-        Some(subject) => Principal::new(&subject, address.ip()),
-        None => Principal::anonymous(address.ip()),
+    let stream = security.open(
+        socket,
+        security.verifiers.is_none(),
+        &server.shard.pools.tls,
+    )?;
+    let certified = timeout_at(
+        setup_deadline,
+        certified_principal(&stream, address.ip(), &settings),
+    )
+    .await;
+    let certified = certified.ok_or(CloseReason::SetupTimedOut)?;
+    let (user, outcome) = match &certified {
+        Ok(principal) => (
+            principal.as_ref().map(Principal::user),
+            principal.as_ref().map(Ok),
+        ),
+        Err(reason @ (CloseReason::Tls(_) | CloseReason::UnmappedSubject(_))) => {
+            (None, Some(Err(reason.to_string())))
+        }
+        Err(_) => (None, None),
     };
-    let authenticator = Authenticator::new(principal, security.hasher);
+    if let Some(outcome) = outcome {
+        server.audit_login(
+            || {
+                Actor::client(
+                    user.unwrap_or_default(),
+                    address,
+                    server.listener_name(listener),
+                )
+            },
+            "SSL",
+            outcome,
+        );
+    }
+    let principal = certified?.unwrap_or_else(|| Principal::anonymous(address.ip()));
+    let authenticator = Authenticator::new(principal, security.verifiers);
     let context = ConnectionContext::new(server, address, listener, authenticator);
     (Connection::new(context, stream).serve(setup_deadline, Bytes::new(), permit)).await
+}
+
+/// Runs the TLS handshake, if the listener has TLS. `None` if the client has shown no certificate.
+async fn certified_principal(
+    stream: &Channel,
+    address: IpAddr,
+    settings: &BrokerSettings,
+) -> Result<Option<Principal>, CloseReason> {
+    stream.handshake().await?;
+    let Some(subject) = stream.subject().transpose()? else {
+        return Ok(None);
+    };
+    match settings.ssl_principal_mapping_rules.user_of(&subject) {
+        Some(user) => Ok(Some(Principal::new(&user, address))),
+        None => Err(CloseReason::UnmappedSubject(shown(&subject).into())),
+    }
 }
 
 impl Connection {
@@ -206,7 +252,7 @@ impl Connection {
         let moving = MovingConnection {
             channel,
             unread,
-            login: context.authenticator.login(),
+            login: context.authenticator.take_login(),
             address: context.address,
             listener: context.listener,
             home: context.affinity.home,
@@ -233,7 +279,9 @@ impl Connection {
         // `writing` registers no waker for new requests: it finds them because it is always polled
         // after `reading`.
         let (reading, writing) = (pin!(reading), pin!(writing));
-        let traffic = async { select(reading, writing).await.factor_first().0 };
+        let mut both = select(reading, writing);
+        let traffic = poll_fn(|context| self.context.throttle.timed(|| both.poll_unpin(context)))
+            .map(|it| it.factor_first().0);
         let timeouts = async {
             let authenticator = &self.context.authenticator;
             if timeout_at(
@@ -246,8 +294,11 @@ impl Connection {
             {
                 return CloseReason::SetupTimedOut;
             }
-            self.until_idle().await;
-            CloseReason::Idle
+            race(
+                self.until_idle().map(|()| CloseReason::Idle),
+                self.until_revoked(),
+            )
+            .await
         };
         let unserviceable = until_unserviceable(&self.context.server.shard, &self.context.activity);
         race(traffic, race(timeouts, unserviceable).map(End::Closed)).await
@@ -379,6 +430,26 @@ impl Connection {
             (self.context.activity.responses).update(|before| before + count as u64);
             self.written.notify();
         }
+    }
+
+    async fn until_revoked(&self) -> CloseReason {
+        let ConnectionContext {
+            server,
+            authenticator,
+            is_altering_users,
+            ..
+        } = &*self.context;
+        if !authenticator.has_session() {
+            return pending().await;
+        }
+        (server.users_changed)
+            .until(|| authenticator.is_revoked(&server.shard.image_ref()))
+            .await;
+        // A user that changes its own password is still told the outcome.
+        if is_altering_users.get() {
+            timeout(OWN_CHANGE_TIMEOUT, self.until_in_flight(0)).await;
+        }
+        CloseReason::LoginRevoked
     }
 
     async fn until_idle(&self) {

@@ -1,6 +1,6 @@
 //! The state of one connection that outlives its requests, and that handlers can reach.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
 use std::rc::Rc;
 
@@ -23,6 +23,8 @@ pub(super) struct ConnectionContext {
     pub fetch_sessions: RefCell<ConnectionFetchSessions>,
     pub share_sessions: ConnectionShareSessions,
     pub authenticator: Authenticator,
+    /// Its last request was AlterUserScramCredentials.
+    pub is_altering_users: Cell<bool>,
     pub throttle: Throttle,
     pub activity: Activity,
     pub affinity: Affinity,
@@ -44,6 +46,7 @@ impl ConnectionContext {
             fetch_sessions: RefCell::default(),
             share_sessions: ConnectionShareSessions::default(),
             authenticator,
+            is_altering_users: Cell::new(false),
             throttle: Throttle::default(),
             activity: Activity::default(),
         }

@@ -33,6 +33,11 @@ impl LogLimit {
         self.logged.update(|count| count + 1);
         Some(self.suppressed.take())
     }
+
+    /// Admits only the first line of each window.
+    pub fn admit_first(&self) -> bool {
+        self.admit().is_some() && self.logged.get() == 1
+    }
 }
 
 /// Truncates text from a client for the log.

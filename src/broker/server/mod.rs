@@ -6,11 +6,13 @@
 mod acceptor;
 mod affinity;
 mod api;
+mod audit;
 mod authenticator;
 mod authorizer;
 mod close_reason;
 mod connection;
 mod connection_context;
+mod connection_rate;
 mod frame_body;
 mod frames;
 mod handover;
@@ -21,6 +23,7 @@ mod outgoing;
 mod oversize;
 mod request_context;
 mod sasl;
+mod session;
 mod stall;
 mod throttle;
 
@@ -31,7 +34,8 @@ pub use acceptor::{Acceptor, ListenerSecurity, NewConnection};
 pub use log_limit::{LogLimit, shown};
 use ringlane_common::config::ListenerSpec;
 use ringlane_common::security::Meters;
-use ringlane_runtime::{Budget, Inbox, spawn};
+use ringlane_runtime::{Budget, Inbox, Signal, spawn};
+pub use sasl::Verifiers;
 
 use super::shard::Shard;
 use crate::shard::MemoryPlan;
@@ -69,6 +73,8 @@ struct Server {
     is_authorizer_enabled: bool,
     denial_log: LogLimit,
     authentication_failure_log: LogLimit,
+    /// Wakes the connections, to check that their logins still hold. Other changes of the image do not.
+    users_changed: Signal,
 }
 
 /// Serves the connections that the [`Acceptor`] hands to this shard, and requests from other nodes.
@@ -81,10 +87,12 @@ pub async fn serve(shard: Rc<Shard>, shared: SharedState, new_connections: Inbox
         producer_ids: api::ProducerIdManager::default(),
         denial_log: LogLimit::default(),
         authentication_failure_log: LogLimit::default(),
+        users_changed: Signal::default(),
     });
     api::FetchSessionCache::start(&server);
     handover::Handovers::start(&server);
     spawn(internal_requests::serve(server.clone()));
+    spawn(authenticator::watch_users(server.clone()));
     while let Some(new_connection) = new_connections.next().await {
         spawn(connection::run(server.clone(), new_connection));
     }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use ringlane_common::metrics::Flow;
 use ringlane_metadata::{Broker, Endpoint, Image};
 use ringlane_protocol::{
-    ApiKey, DecodeErrorKind, Request, RequestHeader, TopicIdPartition, decode_request,
+    ApiKey, DecodeErrorKind, Request, RequestHeader, TopicIdPartition, Wire, decode_request,
     encode_response,
 };
 use ringlane_runtime::{Budget, Charge, now};
@@ -19,6 +19,7 @@ use super::close_reason::CloseReason;
 use super::connection_context::ConnectionContext;
 use super::outgoing::Outgoing;
 use super::oversize::Oversize;
+use super::throttle;
 use crate::shard::Shard;
 
 /// Nearly every request decodes within this many bytes. A larger one is decoded again with a larger
@@ -63,6 +64,8 @@ pub(super) struct RequestContext {
     /// Set for a produce request from which batches were dropped because they did not fit in
     /// memory.
     pub oversize: Option<Oversize>,
+    /// The least that the response is to have.
+    pub throttle_time_ms: Cell<i32>,
     started_at: Instant,
     /// The records that the request has produced or fetched.
     flow: Cell<Flow>,
@@ -87,18 +90,18 @@ impl RequestContext {
                     charge.resize(
                         BASE_BYTES + header.client_id.len() + (allowance - left) * EXPANSION,
                     );
-                    return Ok((
-                        Self {
-                            connection,
-                            header,
-                            body_bytes: body.len(),
-                            oversize: None,
-                            started_at: now(),
-                            flow: Cell::default(),
-                            charges: RefCell::new(vec![charge]),
-                        },
-                        request,
-                    ));
+                    let context = Self {
+                        connection,
+                        header,
+                        body_bytes: body.len(),
+                        oversize: None,
+                        throttle_time_ms: Cell::new(0),
+                        started_at: now(),
+                        flow: Cell::default(),
+                        charges: RefCell::new(vec![charge]),
+                    };
+                    throttle::update_timing(&context);
+                    return Ok((context, request));
                 }
                 Err(error) if error.problem == DecodeErrorKind::OverBudget && allowance < limit => {
                     allowance = limit.min(allowance * 16)
@@ -190,11 +193,16 @@ impl RequestContext {
         }
     }
 
-    pub fn respond<R: Request>(self, response: &R::Response) -> Outgoing {
+    pub fn respond<R: Request>(self, mut response: R::Response) -> Outgoing {
+        let throttle_time_ms =
+            throttle::record_request_time(&self).max(self.throttle_time_ms.get());
+        if let Some(field) = response.throttle_time_ms() {
+            *field = throttle_time_ms.max(*field);
+        }
         let frame = encode_response::<R>(
             self.header.correlation_id,
             self.header.api_version,
-            response,
+            &response,
         );
         if !self.connection.is_node {
             let (metrics, api) = (&mut *self.shard().metrics.borrow_mut(), R::KEY.name());

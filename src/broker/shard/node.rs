@@ -8,6 +8,7 @@ use ringlane_metadata::{BrokerSession, Image, Partition};
 use ringlane_runtime::Sender;
 
 use super::{Accounts, MemoryPlan, Message};
+use crate::audit::AuditQueue;
 use crate::controller::ControllerLink;
 use crate::peer::Peers;
 use crate::remote::ObjectStores;
@@ -21,6 +22,7 @@ pub struct NodeShared {
     pub shards: Vec<Sender<Message>>,
     pub controller: ControllerLink,
     pub peers: Arc<Peers>,
+    pub audit: Arc<AuditQueue>,
     pub object_stores: Arc<ObjectStores>,
     pub leader_throttle: Throttle,
     pub follower_throttle: Throttle,

@@ -2,17 +2,11 @@
 //! of both the Java client and librdkafka.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::Path;
-use std::sync::LazyLock;
-
-use bytes::Bytes;
-use regex::Regex;
 
 use super::properties;
-use super::value::{Mechanism, Scheme, items};
-use crate::security::random_text;
-use crate::security::scram::{Hash, ScramClient};
+use super::value::{Scheme, items};
+use crate::security::Login;
 use crate::security::tls::{ClientTls, Pem};
 
 /// Names that are common in such files, and that change nothing that a command shows or writes.
@@ -30,42 +24,6 @@ const HARMLESS: [&str; 11] = [
     "ssl.truststore.type",
 ];
 
-#[derive(Clone, PartialEq, Eq)]
-pub struct Login {
-    pub mechanism: Mechanism,
-    pub user: String,
-    pub password: String,
-}
-
-impl Login {
-    /// The client's side of SASL, with PLAIN (KIP-43) or SCRAM (KIP-84). Returns false if the broker did not prove that it
-    /// knows the password.
-    pub async fn exchange<E>(
-        &self,
-        mut send: impl AsyncFnMut(String) -> Result<Bytes, E>,
-    ) -> Result<bool, E> {
-        let Some(hash) = Hash::of(self.mechanism) else {
-            return send(format!("\0{}\0{}", self.user, self.password))
-                .await
-                .map(|_| true);
-        };
-        let (claim, first) = ScramClient::new(hash, &self.user, random_text());
-        match claim.prove(
-            &String::from_utf8_lossy(&send(first).await?),
-            &self.password,
-        ) {
-            Some((proof, expected)) => Ok(send(proof).await? == expected),
-            None => Ok(false),
-        }
-    }
-}
-
-impl fmt::Debug for Login {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.user.fmt(f)
-    }
-}
-
 #[derive(Default)]
 pub struct ClientProperties {
     pub bootstrap: Vec<String>,
@@ -76,7 +34,7 @@ pub struct ClientProperties {
 }
 
 /// What has yet to be read. No error repeats a secret.
-struct Unread(BTreeMap<String, String>);
+pub(super) struct Unread(pub BTreeMap<String, String>);
 
 impl ClientProperties {
     pub fn read(path: &Path) -> Result<Self, String> {
@@ -92,7 +50,7 @@ impl ClientProperties {
 }
 
 impl Unread {
-    fn take(&mut self, name: &str) -> Option<String> {
+    pub fn take(&mut self, name: &str) -> Option<String> {
         self.0.remove(name).filter(|it| !it.is_empty())
     }
 
@@ -184,54 +142,4 @@ impl Unread {
             checks_name: algorithm.is_none_or(|it| !it.is_empty() && it != "none"),
         })
     }
-
-    fn login(&mut self) -> Result<Login, String> {
-        let name = self
-            .take("sasl.mechanism")
-            .or_else(|| self.take("sasl.mechanisms"));
-        let name =
-            name.ok_or("it has no sasl.mechanism, and Kafka's default, GSSAPI, is not supported")?;
-        let mechanism = Mechanism::from_name(&name).ok_or_else(|| {
-            format!("sasl.mechanism is {name:?}, and must be SCRAM-SHA-256, SCRAM-SHA-512 or PLAIN")
-        })?;
-        let (user, password) = match self.take("sasl.jaas.config") {
-            Some(entry) => {
-                let mut options = jaas_options(&entry).ok_or("sasl.jaas.config must be like: LoginModule required username=\"NAME\" password=\"PASSWORD\";")?;
-                if options.get("tokenauth").is_some_and(|it| it == "true") {
-                    return Err("delegation tokens are not supported".into());
-                }
-                options.remove("username").zip(options.remove("password"))
-            }
-            None => self.take("sasl.username").zip(self.take("sasl.password")),
-        }.ok_or("SASL needs a user name and a password, in sasl.jaas.config or as sasl.username and sasl.password")?;
-        Ok(Login {
-            mechanism,
-            user,
-            password,
-        })
-    }
-}
-
-/// The options of one JAAS login module, which Kafka reads with Java's `StreamTokenizer`.
-fn jaas_options(entry: &str) -> Option<BTreeMap<String, String>> {
-    const OPTION: &str =
-        r#"([\w.-]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^\s;"']+))"#;
-    static PATTERNS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
-        [
-            &format!(r"^\S+\s+\w+(?:\s+{OPTION})*\s*;?$"),
-            OPTION,
-            r"\\(.)",
-        ]
-        .map(|it| Regex::new(it).expect("it is valid"))
-    });
-    let [whole, option, escape] = &*PATTERNS;
-    let pair = |found: regex::Captures| {
-        let value = (2..=4)
-            .find_map(|it| found.get(it))
-            .map_or("", |it| it.as_str());
-        (found[1].to_owned(), escape.replace_all(value, "$1").into())
-    };
-    whole
-        .is_match(entry)
-        .then(|| option.captures_iter(entry).map(pair).collect())
 }

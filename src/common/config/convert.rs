@@ -13,7 +13,8 @@ use super::kafka_only::{self, Fate};
 use super::properties::{self, Property};
 use super::schema::Scope;
 use super::serve::{HostPort, host_port, voter_list};
-use super::value::{Mechanism, Scheme, items};
+use super::value::{Mechanism, Scheme, TlsVersion, Value, items};
+use crate::security::tls::CipherSuite;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -185,7 +186,9 @@ impl File<'_> {
             "process.roles" if !items(value).any(|it| it == "broker") => Err("Every node stores records: convert a broker's file, and list three brokers in `voters`.".into()),
             "listener.security.protocol.map" | "controller.listener.names" => Ok(translated("It is part of `listen`.")),
             "authorizer.class.name" => Ok(authorizer(value)),
-            "sasl.enabled.mechanisms" => Ok(mechanisms(value)),
+            "sasl.enabled.mechanisms" => Ok(supported_items::<Mechanism>(name, value, "Clients cannot log in with")),
+            "ssl.enabled.protocols" => Ok(supported_items::<TlsVersion>(name, value, "Clients cannot use")),
+            "ssl.cipher.suites" => Ok(supported_items::<CipherSuite>(name, value, "Clients cannot use")),
             "ssl.keystore.location" if self.is_pem("ssl.keystore.type") => Ok(translated("The key must not be encrypted.").with("tls.cert", value).with("tls.key", value)),
             "ssl.keystore.location" => Err("The broker reads PEM. Export the store with `keytool -importkeystore -deststoretype PKCS12` and `openssl pkcs12 -nodes`, and give the file as tls.cert and tls.key.".into()),
             "ssl.truststore.location" | "ssl.truststore.certificates" if self.client_auth().is_none() => Ok(no_meaning("No client is asked for a certificate. For TLS between nodes, give cluster.tls.ca.")),
@@ -361,19 +364,16 @@ fn authorizer(class: &str) -> Outcome {
     outcome.with("authorizer.enable", true)
 }
 
-fn mechanisms(list: &str) -> Outcome {
-    let (known, others): (Vec<_>, Vec<_>) =
-        items(list).partition(|it| Mechanism::from_name(it).is_some());
+/// Keeps the items of a list that are supported.
+fn supported_items<T: Value>(name: &str, list: &str, refusal: &str) -> Outcome {
+    let (known, others): (Vec<_>, Vec<_>) = items(list).partition(|it| T::parse(it).is_some());
     let outcome = match others.is_empty() {
         true => Outcome::new(Verdict::Kept, ""),
-        false => unsupported(format!(
-            "Clients cannot log in with {}.",
-            others.join(" or ")
-        )),
+        false => unsupported(format!("{refusal} {}.", others.join(" or "))),
     };
     match known.is_empty() {
         true => outcome,
-        false => outcome.with("sasl.enabled.mechanisms", known.join(",")),
+        false => outcome.with(name, known.join(",")),
     }
 }
 

@@ -31,6 +31,12 @@ const FATES: &[(&str, Fate)] = &[
     ),
     ("authorizer.class.name", Replaced("authorizer.enable")),
     (
+        "listener.name.*.oauthbearer.sasl.jaas.config listener.name.*.oauthbearer.sasl.server.callback.handler.class",
+        Unsupported(
+            "Tokens are JWTs, which the sasl.oauthbearer settings describe: give their keys, issuer and audience there.",
+        ),
+    ),
+    (
         "sasl.jaas.config listener.name.*.sasl.jaas.config",
         Unsupported(
             "Users are stored in the cluster: give the first as bootstrap.user, and make the others with `ringlane user create`.",
@@ -97,18 +103,18 @@ const FATES: &[(&str, Fate)] = &[
         NoMeaning("It chooses a part of Java's TLS."),
     ),
     (
-        "ssl.enabled.protocols ssl.protocol ssl.cipher.suites",
-        Unsupported(
-            "TLS 1.2 and 1.3 are both on, with the AEAD cipher suites that have forward secrecy.",
+        "ssl.protocol",
+        NoMeaning("ssl.enabled.protocols chooses the versions of TLS."),
+    ),
+    (
+        "sasl.oauthbearer.token.endpoint.url sasl.oauthbearer.client.* sasl.oauthbearer.scope sasl.oauthbearer.header.urlencode sasl.oauthbearer.assertion.*",
+        NoMeaning(
+            "Nodes need no token: they talk on the cluster port, which `cluster.secret` and `cluster.tls.ca` protect.",
         ),
     ),
     (
-        "ssl.principal.mapping.rules",
-        Unsupported("A certificate's principal is its whole subject, so ACLs must name that."),
-    ),
-    (
-        "sasl.oauthbearer.* sasl.kerberos.* delegation.token.*",
-        Unsupported("Clients log in with SCRAM, PLAIN or a certificate."),
+        "sasl.kerberos.* delegation.token.*",
+        Unsupported("Clients log in with SCRAM, PLAIN, OAuth or a certificate."),
     ),
     (
         "metric.reporters metrics.* kafka.metrics.* telemetry.* auto.include.jmx.reporter",
@@ -125,10 +131,6 @@ const FATES: &[(&str, Fate)] = &[
     (
         "transaction.two.phase.commit.enable",
         Unsupported("Transactions cannot take part in a two-phase commit."),
-    ),
-    (
-        "max.connection.creation.rate",
-        Unsupported("max.connections and max.connections.per.ip limit connections."),
     ),
     (
         "log.message.timestamp.difference.max.ms",

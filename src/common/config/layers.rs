@@ -235,6 +235,15 @@ impl Layers {
     }
 }
 
+impl Scope {
+    /// Whether a client may change the setting. No such setting is a secret.
+    pub fn is_changeable(self, name: &str) -> bool {
+        self.rows()
+            .get(name)
+            .is_some_and(|it| self != Self::Broker || it.dynamic)
+    }
+}
+
 fn changeable(scope: Scope, name: &str) -> Result<&'static Setting, ConfigError> {
     let setting = scope.find(name)?;
     if scope == Scope::Broker && !setting.dynamic {

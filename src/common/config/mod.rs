@@ -5,6 +5,7 @@
 //! ([`Overrides`]), and [`Layers`] turns that text into the structs.
 
 mod client;
+mod client_login;
 pub mod convert;
 mod describe;
 mod error;
@@ -27,7 +28,7 @@ mod tiering;
 mod units;
 mod value;
 
-pub use client::{ClientProperties, Login};
+pub use client::ClientProperties;
 pub use describe::{Description, Synonym};
 pub use error::ConfigError;
 pub use layers::{Layers, Source};
@@ -41,7 +42,8 @@ pub use sources::StartupError;
 pub use table::{BrokerSettings, GroupSettings, TopicSettings};
 pub use tiering::AgeAndSize;
 pub use units::in_plain_units;
+pub(crate) use value::Value;
 pub use value::{
     AssignorKind, CleanupPolicy, ClientAuth, Kind, Mechanism, MigrationPolicy, Scheme,
-    TimestampType,
+    TimestampType, TlsVersion,
 };

@@ -7,7 +7,9 @@ use std::path::PathBuf;
 use super::serve::ListenerSpec;
 use super::sources::Sources;
 use super::table::BrokerSettings;
-use super::value::{ClientAuth, items};
+use super::value::{ClientAuth, Mechanism, items};
+use crate::security::oauth::OAuthOptions;
+use crate::security::tls::Policy;
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Security")]
@@ -56,6 +58,7 @@ pub struct TlsFiles {
     pub client_ca: Option<PathBuf>,
     pub client_auth: ClientAuth,
     pub cluster_ca: Option<PathBuf>,
+    pub policy: Policy,
 }
 
 /// A name and a password, which is never shown.
@@ -98,6 +101,8 @@ pub struct SecurityOptions {
     pub cluster_previous_secret: Option<PathBuf>,
     pub cluster_optional: OptionalProtection,
     pub first_user: Option<FirstUser>,
+    /// Present if OAUTHBEARER is enabled.
+    pub oauth: Option<OAuthOptions>,
 }
 
 impl SecurityOptions {
@@ -116,6 +121,7 @@ impl SecurityOptions {
                     .map_or(ClientAuth::None, |_| ClientAuth::Required),
                 client_ca,
                 cluster_ca,
+                policy: Policy::default(),
             }),
             (None, None) if client_ca.is_none() && cluster_ca.is_none() => None,
             _ => {
@@ -161,10 +167,11 @@ impl SecurityOptions {
             cluster_previous_secret,
             cluster_optional,
             first_user,
+            oauth: None,
         }
     }
 
-    /// Applies `ssl.client.auth`, and refuses what would leave a port less protected than was asked.
+    /// Applies the settings of TLS and OAuth, and refuses what would leave a port less protected than was asked.
     pub(super) fn reconcile(
         &mut self,
         listeners: &[ListenerSpec],
@@ -192,6 +199,22 @@ impl SecurityOptions {
         }
         if settings.sasl_enabled_mechanisms.is_empty() {
             sources.refuse("sasl.enabled.mechanisms", "it names no mechanism");
+        }
+        if settings
+            .sasl_enabled_mechanisms
+            .contains(&Mechanism::OAuthBearer)
+        {
+            match OAuthOptions::from_settings(settings) {
+                Ok(options) => self.oauth = Some(options),
+                Err(problems) => problems
+                    .into_iter()
+                    .for_each(|it| sources.refuse("OAUTHBEARER", it)),
+            }
+        }
+        match (Policy::from_settings(settings), &mut self.tls) {
+            (Ok(policy), Some(files)) => files.policy = policy,
+            (Ok(_), None) => {}
+            (Err(problem), _) => sources.refuse("TLS", problem),
         }
         match (settings.ssl_client_auth, &mut self.tls) {
             (Some(chosen), Some(files)) if files.client_ca.is_some() => files.client_auth = chosen,

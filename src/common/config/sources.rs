@@ -44,7 +44,19 @@ pub(super) const OPTIONS: [&str; 23] = [
 ];
 
 /// Variables of the other commands, which a shell may have set for them.
-const CLIENT_VARIABLES: [&str; 5] = ["bootstrap", "command_config", "password", "tls_ca", "user"];
+const CLIENT_VARIABLES: [&str; 11] = [
+    "bootstrap",
+    "command_config",
+    "oauth_ca",
+    "oauth_client_id",
+    "oauth_client_secret",
+    "oauth_scope",
+    "oauth_token_endpoint",
+    "oauth_token_file",
+    "password",
+    "tls_ca",
+    "user",
+];
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{origin}: {cause}")]

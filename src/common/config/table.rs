@@ -11,8 +11,9 @@ use super::schema::{Scope, Setting, settings};
 use super::share::{BackoffMode, IsolationLevel, OffsetReset, Ordering};
 use super::value::{
     AddressLimits, AssignorKind, CleanupPolicy, ClientAuth, Compression, Mechanism,
-    MigrationPolicy, Principals, ReplicaList, TimestampType,
+    MigrationPolicy, Principals, ReplicaList, TimestampType, TlsVersion,
 };
+use crate::security::tls::{CipherSuite, PrincipalRules};
 
 const MINUTE_MS: i64 = 60_000;
 const HOUR_MS: i64 = 60 * MINUTE_MS;
@@ -46,6 +47,7 @@ settings! {
         max_connections: i32 = "2147483647", "Most client connections at once.", min(0), dynamic();
         max_connections_per_ip: i32 = "2147483647", "Most client connections from one address.", min(0), dynamic();
         max_connections_per_ip_overrides: AddressLimits = "", "Addresses with a limit of their own.", dynamic();
+        max_connection_creation_rate: i32 = "2147483647", "Most new client connections a second. Further ones wait.", min(1), dynamic();
         fetch_max_bytes: i32 = "57671680", "Most record bytes in a fetch response, unless its first batch is larger.", min(1024), dynamic();
         max_incremental_fetch_session_cache_slots: i32 = "1000", "Most fetch sessions. Further consumers send full requests.", min(0);
         max_request_partition_size_limit: i32 = "2000", "Most partitions in one page of DescribeTopicPartitions.", min(1);
@@ -53,7 +55,21 @@ settings! {
         producer_id_expiration_check_interval_ms: i32 = "600000", "How often to look for expired producers.", min(1);
 
         ssl_client_auth: Option<ClientAuth>, "Whether clients of `ssl` listeners must show a certificate. The default is `required` with `--tls-client-ca`, and otherwise `none`.";
+        ssl_enabled_protocols: Vec<TlsVersion> = "TLSv1.2,TLSv1.3", "The versions of TLS that this node's ports accept.";
+        ssl_cipher_suites: Vec<CipherSuite> = "", "The [cipher suites](security.md#tls) that this node's ports accept. Empty: all.";
+        ssl_principal_mapping_rules: PrincipalRules = "DEFAULT", "[Rules](security.md#tls) that turn the subject of a client's certificate into a user name.";
         sasl_enabled_mechanisms: Vec<Mechanism> = "SCRAM-SHA-256,SCRAM-SHA-512,PLAIN", "How clients of SASL listeners may log in.";
+        sasl_oauthbearer_jwks_endpoint_url: Option<String>, "Where the keys that sign [tokens](security.md#oauth) are: a JWKS at `https://` or `file://`, or an OIDC discovery document. `http://` only on loopback.";
+        sasl_oauthbearer_jwks_endpoint_ca_location: Option<String>, "A PEM file with the authorities to trust for that URL. The default is the system's. Not in Kafka.";
+        sasl_oauthbearer_jwks_endpoint_refresh_ms: i64 = "3600000", "How often the keys are fetched. A token with an unknown key has them fetched sooner.", range(100, 31536000000);
+        sasl_oauthbearer_jwks_endpoint_retry_backoff_ms: i64 = "100", "The first pause after a failed fetch of the keys. It doubles with each further one.", range(1, 86400000);
+        sasl_oauthbearer_jwks_endpoint_retry_backoff_max_ms: i64 = "10000", "The longest such pause.", range(1, 86400000);
+        sasl_oauthbearer_expected_issuer: Option<String>, "The `iss` that a token must have. OAUTHBEARER needs it.";
+        sasl_oauthbearer_expected_audience: Vec<String> = "", "A token's `aud` must have one of these. OAUTHBEARER needs it.";
+        sasl_oauthbearer_sub_claim_name: String = "sub", "The claim that holds the user's name.";
+        sasl_oauthbearer_groups_claim_name: Option<String>, "The claim whose values become `Group:` principals. Dots lead into nested claims. Not in Kafka.";
+        sasl_oauthbearer_clock_skew_seconds: i32 = "30", "How far the provider's clock may differ from this node's.", range(0, 86400);
+        sasl_oauthbearer_allow_scram_user_names: bool = "false", "Admit a token whose subject is the name of a SCRAM user. It gets that user's rights. Not in Kafka.";
         sasl_server_max_receive_size: i32 = "524288", "Largest request before a login.", min(1024);
         connection_setup_timeout_ms: i32 = "30000", "Close a connection that has not finished TLS and SASL after this long.", min(1);
         connection_failed_authentication_delay_ms: i32 = "100", "Pause before a client is told that its login failed.", min(0);
@@ -61,10 +77,12 @@ settings! {
         authorizer_enable: bool = "false", "Refuse whatever no ACL allows. Give every node the same value.";
         super_users: Principals = "", "Principals that no ACL binds, besides the first user.";
         allow_everyone_if_no_acl_found: bool = "false", "Let everyone use a resource to which no ACL applies.";
+        audit_log_enable: bool = "false", "Keep an [audit log](security.md#audit-log) of this node's logins, denials and changes. Give every node the same value.";
+        audit_log_retention_ms: i64 = "31536000000", "How long the audit log keeps a record. -1: for ever. Give every node the same value.", min(-1);
         admin_tls_enable: bool = "false", "Serve the admin port over TLS only.";
-        admin_login_enable: bool = "false", "Ask for a user's password on the admin port whatever the listeners ask for, except for the probes and `/metrics`.";
+        admin_login_enable: bool = "false", "Ask for a login on the admin port whatever the listeners ask for, except for the probes and `/metrics`.";
         admin_allowed_hosts: String = "", "Names, separated by commas, under which the console may be opened without a login. Addresses, `localhost`, and this node's own and advertised names always may.";
-        admin_metrics_login_enable: bool = "false", "Ask for a password for `/metrics` too.";
+        admin_metrics_login_enable: bool = "false", "Ask for a login for `/metrics` too.";
 
         object_store_endpoint: Option<String>, "The URL of an S3 server other than Amazon's, for `--object-store` and `--restore-from`. The default is `AWS_ENDPOINT_URL`.";
         object_store_region: Option<String>, "The bucket's region. The default is `AWS_REGION`, or else us-east-1.";
@@ -79,6 +97,7 @@ settings! {
         remote_list_offsets_request_timeout_ms: i64 = "30000", "How long ListOffsets may wait for the object store.", min(1), dynamic();
 
         mirror_refresh_interval_ms: i64 = "5000", "How often a [mirror](mirrors.md) asks its source for new topics, settings, groups' offsets and ACLs.", range(100, 3600000), dynamic();
+        mirror_token_files: Vec<String> = "", "The files on this node from which a [mirror](mirrors.md#security) may read its OAuth token.";
 
         log_retention_check_interval_ms: i64 = "300000", "How often to look for segments to delete.", min(1), dynamic();
         log_cleaner_enable: bool = "true", "Run compaction. Without it, compacted and internal topics grow for ever.";
@@ -202,6 +221,9 @@ settings! {
             remote_log_manager_copy_quota_window_size_seconds: i32 = "1", min(1);
             remote_log_manager_fetch_quota_window_num: i32 = "11", min(1);
             remote_log_manager_fetch_quota_window_size_seconds: i32 = "1", min(1);
+        }
+        "A token's scope grants nothing: ACLs do. To name scopes in ACLs, set `sasl.oauthbearer.groups.claim.name=scope`." {
+            sasl_oauthbearer_scope_claim_name: String = "scope";
         }
         "A node has one data directory." {
             replica_alter_log_dirs_io_max_bytes_per_second: i64 = "9223372036854775807", min(0), dynamic();

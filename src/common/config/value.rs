@@ -16,7 +16,7 @@ pub enum Kind {
     List = 7,
 }
 
-pub(super) trait Value: Sized {
+pub(crate) trait Value: Sized {
     const KIND: Kind;
 
     /// Reads trimmed text.
@@ -166,8 +166,9 @@ choice!(Compression compared by str::eq {
 choice!(Cleanup compared by str::eq { Delete = "delete", Compact = "compact" });
 
 choice!(Mechanism compared by str::eq_ignore_ascii_case {
-    ScramSha256 = "SCRAM-SHA-256", ScramSha512 = "SCRAM-SHA-512", Plain = "PLAIN"
+    ScramSha256 = "SCRAM-SHA-256", ScramSha512 = "SCRAM-SHA-512", Plain = "PLAIN", OAuthBearer = "OAUTHBEARER"
 });
+choice!(TlsVersion compared by str::eq_ignore_ascii_case { V1_2 = "TLSv1.2", V1_3 = "TLSv1.3" });
 choice!(ClientAuth compared by str::eq_ignore_ascii_case { None = "none", Requested = "requested", Required = "required" });
 choice!(Scheme compared by str::eq_ignore_ascii_case {
     Plaintext = "plaintext", Ssl = "ssl", SaslPlaintext = "sasl_plaintext", SaslSsl = "sasl_ssl"
@@ -195,16 +196,19 @@ impl Value for Principals {
             .split(';')
             .map(str::trim)
             .filter(|item| !item.is_empty());
-        let is_one_user =
-            |item: &str| item.starts_with("User:") && item.matches("User:").count() == 1;
+        let is_one = |item: &str| {
+            let kinds = ["User:", "Group:"];
+            kinds.iter().any(|it| item.starts_with(it))
+                && kinds.iter().flat_map(|it| item.matches(it)).count() == 1
+        };
         listed
-            .map(|item| is_one_user(item).then(|| item.into()))
+            .map(|item| is_one(item).then(|| item.into()))
             .collect::<Option<_>>()
             .map(Self)
     }
 
     fn expected() -> String {
-        "a semicolon-separated list of User:NAME".into()
+        "a semicolon-separated list of User:NAME or Group:NAME".into()
     }
 }
 

@@ -46,6 +46,9 @@ node_metrics! {
     Gauge leaderless_partitions [], "Partitions of the cluster that have no leader, as far as this node knows.";
     Gauge certificate_expiry_timestamp_seconds [file], "When the first of the certificates that were loaded from a file expires.";
     Gauge cluster_port_exception [admits], "1 while the cluster port admits nodes without the secret, with the previous one, or without TLS.";
+    Gauge oauth_keys [], "The keys with which the node can check tokens. Only with OAUTHBEARER.";
+    Gauge oauth_refresh_failing [], "1 while the node cannot refresh those keys.";
+    Gauge audit_backlog_bytes [], "Audit records, of this node and of the cluster's changes, that are not yet in the audit topic. Only with the audit log.";
     Counter object_store_requests [operation], "Requests to the object store.";
     Counter object_store_failures [operation], "Those that failed, or had no answer in time.";
     Counter object_store_bytes [direction], "Bytes that were uploaded and downloaded.";

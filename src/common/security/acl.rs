@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ringlane_protocol::messages::{AclCreation, DeleteAclsFilter};
 use ringlane_schema::cluster::AclT;
 
-use super::USER_PREFIX;
+use super::{GROUP_PREFIX, USER_PREFIX};
 
 /// The name of the one cluster resource.
 pub const CLUSTER: &str = "kafka-cluster";
@@ -130,7 +130,11 @@ impl Acl {
     /// Rejects an ACL that could never match: a deny of that kind would seem to protect a resource,
     /// and not do so.
     pub fn check(&self) -> Result<(), String> {
-        let user = self.principal.strip_prefix(USER_PREFIX);
+        let group = self
+            .principal
+            .strip_prefix(GROUP_PREFIX)
+            .filter(|it| *it != WILDCARD);
+        let holder = self.principal.strip_prefix(USER_PREFIX).or(group);
         let problem = if self
             .name
             .len()
@@ -145,9 +149,9 @@ impl Acl {
             "The resource name is empty.".into()
         } else if self.resource == Resource::Cluster && self.name != CLUSTER {
             format!("The resource name of the cluster is {CLUSTER}.")
-        } else if user.is_none_or(str::is_empty) {
+        } else if holder.is_none_or(str::is_empty) {
             format!(
-                "The principal {:?} is neither User:NAME nor User:*.",
+                "The principal {:?} is not User:NAME, User:* or Group:NAME.",
                 self.principal
             )
         } else if self.network.is_none() {

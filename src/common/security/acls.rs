@@ -8,8 +8,8 @@ use imbl::shared_ptr::DefaultSharedPtr;
 use ringlane_schema::cluster::AclT;
 use rustc_hash::FxBuildHasher;
 
-use super::Principal;
 use super::acl::{Acl, Filter, Operation, Pattern, Permission, Resource, WILDCARD};
+use super::{Principal, USER_PREFIX};
 
 const EVERY_USER: &str = "User:*";
 /// An ACL and its place in the index, without its texts.
@@ -54,7 +54,18 @@ fn covering<'a>(
             .iter()
             .take_while(move |acl| acl.principal == name)
     };
+    // A token may have hundreds of groups, and a resource thousands of ACLs, so the shorter list is walked.
+    let of_groups = match principal.groups.is_empty() {
+        true => &[],
+        false => &acls[..acls.partition_point(|acl| acl.principal.as_str() < USER_PREFIX)],
+    };
+    let (scanned, searched) = match of_groups.len() <= principal.groups.len() {
+        true => (of_groups, &[][..]),
+        false => (&[][..], &*principal.groups),
+    };
     (of(&principal.name).chain(of(EVERY_USER)))
+        .chain(scanned.iter().filter(|acl| principal.is(&acl.principal)))
+        .chain(searched.iter().flat_map(move |group| of(group)))
         .filter(move |acl| acl.covers(operation, principal.address))
 }
 
@@ -230,7 +241,11 @@ mod tests {
             resource_type: Resource::Topic as i8,
             resource_name: name.into(),
             resource_pattern_type: pattern as i8,
-            principal: format!("User:{user}"),
+            principal: if user.contains(':') {
+                user.into()
+            } else {
+                format!("User:{user}")
+            },
             host: host.into(),
             operation: operation as i8,
             permission_type: permission as i8,
@@ -312,7 +327,7 @@ mod tests {
         fn pick<T: Copy>(random: &mut fastrand::Rng, choices: &[T]) -> T {
             choices[random.usize(..choices.len())]
         }
-        let (random, principal) = (&mut fastrand::Rng::with_seed(7), ann_at("10.0.0.1"));
+        let random = &mut fastrand::Rng::with_seed(7);
         let (mut acls, mut model) = (Acls::default(), BTreeSet::new());
         let names = ["a", "ab", "abc", "b", "*"];
         for _ in 0..5000 {
@@ -321,7 +336,10 @@ mod tests {
                 Some(present) if is_removal => Acl::clone(present),
                 _ => acl(
                     pick(random, &[Allow, Allow, Deny]),
-                    pick(random, &["an", "ann", "anne", "*"]),
+                    pick(
+                        random,
+                        &["an", "ann", "anne", "*", "Group:a", "Group:ann", "Group:b"],
+                    ),
                     pick(random, &["*", "10.0.0.1", "10.0.0.2"]),
                     pick(random, &[All, Read, Write, Describe]),
                     pick(random, &[Literal, Prefixed]),
@@ -340,10 +358,18 @@ mod tests {
             );
 
             let (operation, name) = (pick(random, &[Read, Describe]), pick(random, &names));
+            let groups = Vec::from_iter(["b", "a", "c"].into_iter().filter(|_| random.bool()));
+            let principal = ann_at("10.0.0.1").in_groups(groups.iter().map(|it| it.to_string()));
+            let is_hers = |name: &str| {
+                name.strip_prefix("Group:")
+                    .map_or(["User:ann", EVERY_USER].contains(&name), |it| {
+                        groups.contains(&it)
+                    })
+            };
             let applying = || model.iter().filter(|acl| acl.applies_to(name));
             let says = |permission| {
                 applying().any(|acl| {
-                    ["User:ann", EVERY_USER].contains(&acl.principal.as_str())
+                    is_hers(&acl.principal)
                         && acl.permission == permission
                         && acl.covers(operation, principal.address)
                 })

@@ -35,6 +35,7 @@ impl Hasher {
             std::thread::Builder::new()
                 .name("passwords".into())
                 .spawn(move || {
+                    yield_to_shards();
                     for check in queue {
                         check
                             .reply
@@ -48,16 +49,25 @@ impl Hasher {
         })
     }
 
-    /// Takes as long for an unknown user as for a real one.
-    pub async fn is_password(&self, users: &Users, user: &str, password: &[u8]) -> bool {
+    /// The stored key of the credential that the password matches. It takes as long for an unknown user as for a real
+    /// one.
+    pub async fn check(&self, users: &Users, user: &str, password: &[u8]) -> Option<Vec<u8>> {
         let permit = self.permits.reserve(1).await;
         let (reply, is_match) = reply_channel();
+        let credential = users.credential(user, &Hash::ALL);
+        let stored_key = credential.stored_key.clone();
         let _ = self.checks.send(Check {
-            credential: users.credential(user, &Hash::ALL),
+            credential,
             password: password.into(),
             reply,
             _permit: permit,
         });
-        is_match.await == Some(true)
+        is_match.await?.then_some(stored_key)
     }
+}
+
+/// Lowers the calling thread's priority, so that a storm of logins takes little from the shards that share its core.
+pub(super) fn yield_to_shards() {
+    // On Linux a priority belongs to a thread. Anyone may lower it.
+    let _ = rustix::process::nice(10);
 }

@@ -1,4 +1,4 @@
-//! Measures clients' byte rates against their quotas (KIP-13). All shards add to one atomic for
+//! Measures clients' use of bytes, time, partitions or connections against their quotas (KIP-13). All shards add to one atomic for
 //! each quota, so it holds for the node however its connections are spread. Only finding a meter
 //! takes a lock.
 
@@ -9,32 +9,54 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-/// An idle client may use this much time's worth of its quota at once.
-const BURST: Duration = Duration::from_secs(1);
 /// Past this many meters that no connection holds, the rest are dropped, even if their clients are
 /// still throttled.
 const MAX_UNHELD: usize = 20_000;
 
 pub struct Meter {
-    bytes_per_second: f64,
+    units_per_second: f64,
+    /// An idle client may use this much time's worth of its quota at once.
+    burst: Duration,
     start: Instant,
-    /// The time since `start` at which all bytes so far would have been transferred at the quota's
-    /// rate.
+    /// The time since `start` at which all units so far would have been used at the quota's rate.
     caught_up_at_ns: AtomicU64,
 }
 
 impl Meter {
-    pub fn burst_bytes(&self) -> i32 {
-        (self.bytes_per_second * BURST.as_secs_f64()) as i32
+    pub fn new(units_per_second: f64, burst: Duration, now: Instant) -> Self {
+        Self {
+            units_per_second,
+            burst,
+            start: now,
+            caught_up_at_ns: AtomicU64::new(0),
+        }
     }
 
-    /// Counts bytes, and returns the throttle time.
-    pub fn add(&self, bytes: usize, now: Instant) -> Duration {
+    pub fn burst_units(&self) -> i32 {
+        (self.units_per_second * self.burst.as_secs_f64()) as i32
+    }
+
+    fn cost_ns(&self, units: usize) -> u64 {
+        (units as f64 * 1e9 / self.units_per_second) as u64
+    }
+
+    /// Counts units, and returns the throttle time.
+    pub fn add(&self, units: usize, now: Instant) -> Duration {
         let now_ns = (now - self.start).as_nanos() as u64;
-        let cost_ns = (bytes as f64 * 1e9 / self.bytes_per_second) as u64;
-        let later = |caught_up_at_ns: u64| caught_up_at_ns.max(now_ns).saturating_add(cost_ns);
+        let later = |caught_up_at_ns: u64| {
+            caught_up_at_ns
+                .max(now_ns)
+                .saturating_add(self.cost_ns(units))
+        };
         let before = self.caught_up_at_ns.update(Relaxed, Relaxed, later);
-        Duration::from_nanos(later(before) - now_ns).saturating_sub(BURST)
+        Duration::from_nanos(later(before) - now_ns).saturating_sub(self.burst)
+    }
+
+    /// Takes back units that were counted and then not used.
+    pub fn refund(&self, units: usize) {
+        self.caught_up_at_ns.update(Relaxed, Relaxed, |it| {
+            it.saturating_sub(self.cost_ns(units))
+        });
     }
 
     fn is_caught_up(&self, now: Instant) -> bool {
@@ -57,8 +79,14 @@ pub struct Meters {
 
 impl Meters {
     /// The meter that the entity's clients share. A changed rate gets a new meter.
-    pub fn find(&self, entity: impl Hash, bytes_per_second: f64, now: Instant) -> Arc<Meter> {
-        let key = self.hasher.hash_one((entity, bytes_per_second.to_bits()));
+    pub fn find(
+        &self,
+        entity: impl Hash,
+        units_per_second: f64,
+        burst: Duration,
+        now: Instant,
+    ) -> Arc<Meter> {
+        let key = self.hasher.hash_one((entity, units_per_second.to_bits()));
         let table = &mut *self.table.lock().expect("no panic happens under this lock");
         if table.meters.len() >= table.sweep_at {
             let mut unheld = 0;
@@ -71,13 +99,7 @@ impl Meters {
             });
             table.sweep_at = 2 * table.meters.len() + 64;
         }
-        let new = || {
-            Arc::new(Meter {
-                bytes_per_second,
-                start: now,
-                caught_up_at_ns: AtomicU64::new(0),
-            })
-        };
+        let new = || Arc::new(Meter::new(units_per_second, burst, now));
         table.meters.entry(key).or_insert_with(new).clone()
     }
 }
@@ -86,12 +108,17 @@ impl Meters {
 mod tests {
     use super::*;
 
+    const BURST: Duration = Duration::from_secs(1);
+
     #[test]
     fn clients_that_share_a_quota_pause_for_what_they_used_together() {
         let (meters, start) = (Meters::default(), Instant::now());
         let add = |who, bytes, at_s| {
             let now = start + Duration::from_secs(at_s);
-            meters.find(who, 1000.0, now).add(bytes, now).as_millis()
+            meters
+                .find(who, 1000.0, BURST, now)
+                .add(bytes, now)
+                .as_millis()
         };
         assert_eq!(add("ann", 1000, 0), 0);
         assert_eq!(add("ann", 2000, 0), 2000);
@@ -104,10 +131,10 @@ mod tests {
     #[test]
     fn endless_client_ids_take_bounded_memory_and_free_no_connected_client() {
         let (meters, now) = (Meters::default(), Instant::now());
-        let held = meters.find(0, 1.0, now);
+        let held = meters.find(0, 1.0, BURST, now);
         held.add(100, now);
-        (1..5 * MAX_UNHELD).for_each(|id| _ = meters.find(id, 1.0, now).add(100, now));
+        (1..5 * MAX_UNHELD).for_each(|id| _ = meters.find(id, 1.0, BURST, now).add(100, now));
         assert!(meters.table.lock().unwrap().meters.len() < 3 * MAX_UNHELD);
-        assert_eq!(meters.find(0, 1.0, now).add(0, now).as_secs(), 99);
+        assert_eq!(meters.find(0, 1.0, BURST, now).add(0, now).as_secs(), 99);
     }
 }

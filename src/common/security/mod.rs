@@ -7,7 +7,9 @@ pub mod acl;
 mod acls;
 mod channel;
 mod hasher;
+mod login;
 mod meters;
+pub mod oauth;
 pub mod quotas;
 pub mod scram;
 mod secret;
@@ -15,10 +17,12 @@ pub mod tls;
 mod users;
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 pub use acls::Acls;
 pub use channel::{Channel, DetachedChannel, TLS_SESSION_BYTES, TlsSession};
 pub use hasher::Hasher;
+pub use login::{Login, LoginError};
 pub use meters::{Meter, Meters};
 pub use quotas::Quotas;
 pub(crate) use secret::read_text;
@@ -26,6 +30,7 @@ pub use secret::{random_text, read_secret, read_secret_from};
 pub use users::{User, Users, check_user_name};
 
 const USER_PREFIX: &str = "User:";
+const GROUP_PREFIX: &str = "Group:";
 const ANONYMOUS: &str = "ANONYMOUS";
 
 /// Whom ACLs and quotas apply to.
@@ -34,6 +39,8 @@ pub struct Principal {
     /// As ACLs spell it: `User:NAME`.
     pub name: String,
     pub address: IpAddr,
+    /// Each as `Group:NAME`, sorted. Only a token gives any.
+    pub groups: Arc<[String]>,
 }
 
 impl Principal {
@@ -41,7 +48,32 @@ impl Principal {
         Self {
             name: format!("{USER_PREFIX}{user}"),
             address: address.to_canonical(),
+            groups: Arc::default(),
         }
+    }
+
+    pub fn in_groups(self, names: impl IntoIterator<Item = String>) -> Self {
+        let groups = std::collections::BTreeSet::from_iter(
+            names.into_iter().map(|it| format!("{GROUP_PREFIX}{it}")),
+        );
+        Self {
+            groups: groups.into_iter().collect(),
+            ..self
+        }
+    }
+
+    /// Whether it is this `User:` or in this `Group:`.
+    pub fn is(&self, principal: &str) -> bool {
+        self.name == principal
+            || self
+                .groups
+                .binary_search_by(|it| it.as_str().cmp(principal))
+                .is_ok()
+    }
+
+    /// The memory of its groups.
+    pub fn held_bytes(&self) -> usize {
+        self.groups.iter().map(|it| 40 + it.len()).sum()
     }
 
     pub fn anonymous(address: IpAddr) -> Self {

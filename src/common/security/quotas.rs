@@ -1,6 +1,7 @@
 //! The quotas that are set, and which of them applies to a client.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use imbl::OrdMap;
 use ringlane_protocol::messages::EntityData;
@@ -8,19 +9,25 @@ use ringlane_schema::cluster::{QuotaT, RateT};
 
 pub const USER: &str = "user";
 pub const CLIENT_ID: &str = "client-id";
+pub const IP: &str = "ip";
 pub const PRODUCED: &str = "producer_byte_rate";
 pub const FETCHED: &str = "consumer_byte_rate";
-/// Accepted and stored for the tools that always set them, but not enforced.
-pub const WITHOUT_EFFECT: [&str; 2] = ["request_percentage", "controller_mutation_rate"];
-/// As a name, it stands for each user or client id that has no quota of its own.
+/// Hundredths of one thread's time (KIP-124).
+pub const REQUEST_TIME: &str = "request_percentage";
+/// Partitions created or deleted a second (KIP-599).
+pub const MUTATIONS: &str = "controller_mutation_rate";
+/// New connections a second (KIP-612). It is the only quota of an address, and nothing else has it.
+pub const CONNECTIONS: &str = "connection_creation_rate";
+/// As a name, it stands for each user, client id or address that has no quota of its own.
 const DEFAULT: &str = "";
 const MAX_NAME_BYTES: usize = 1024;
 
-/// The user, client id or pair of them that a quota is set for.
+/// The user, client id, pair of them or address that a quota is set for.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Entity {
     pub user: Option<String>,
     pub client_id: Option<String>,
+    pub ip: Option<String>,
 }
 
 impl Entity {
@@ -34,9 +41,10 @@ impl Entity {
             let field = match entity_type.as_str() {
                 USER => &mut entity.user,
                 CLIENT_ID => &mut entity.client_id,
+                IP => &mut entity.ip,
                 other => {
                     return Err(format!(
-                        "Quotas are for a {USER} or a {CLIENT_ID}, not for the entity type {:?}.",
+                        "Quotas are for a {USER}, a {CLIENT_ID} or an {IP}, not for the entity type {:?}.",
                         &other[..other.floor_char_boundary(100)]
                     ));
                 }
@@ -56,10 +64,17 @@ impl Entity {
                 return Err(format!("The entity names a {entity_type} twice."));
             }
         }
-        if parts.is_empty() {
-            Err("The entity is empty.".into())
-        } else {
-            Ok(entity)
+        if let Some(name) = entity.ip.as_mut().filter(|it| *it != DEFAULT) {
+            let address = name.trim_matches(['[', ']']).parse::<IpAddr>();
+            *name = address
+                .map_err(|_| format!("{name:?} is not an IP address."))?
+                .to_canonical()
+                .to_string();
+        }
+        match parts.len() {
+            0 => Err("The entity is empty.".into()),
+            2.. if entity.ip.is_some() => Err(format!("The entity type {IP} goes with no other.")),
+            _ => Ok(entity),
         }
     }
 
@@ -70,10 +85,14 @@ impl Entity {
                 entity_name: Some(name.clone()?).filter(|name| name != DEFAULT),
             })
         };
-        [(USER, &self.user), (CLIENT_ID, &self.client_id)]
-            .into_iter()
-            .filter_map(part)
-            .collect()
+        [
+            (USER, &self.user),
+            (CLIENT_ID, &self.client_id),
+            (IP, &self.ip),
+        ]
+        .into_iter()
+        .filter_map(part)
+        .collect()
     }
 
     pub fn record(&self, rates: &Rates) -> QuotaT {
@@ -84,6 +103,7 @@ impl Entity {
         QuotaT {
             user: self.user.clone(),
             client_id: self.client_id.clone(),
+            ip: self.ip.clone(),
             rates: rates.iter().map(rate).collect(),
         }
     }
@@ -106,10 +126,15 @@ impl Quotas {
         QuotaT {
             user,
             client_id,
+            ip,
             rates,
         }: QuotaT,
     ) {
-        let entity = Entity { user, client_id };
+        let entity = Entity {
+            user,
+            client_id,
+            ip,
+        };
         let rates: Rates = rates
             .into_iter()
             .map(|rate| (rate.key, rate.value))
@@ -133,6 +158,19 @@ impl Quotas {
         self.by_entity.ptr_eq(&other.by_entity)
     }
 
+    /// The address's own `connection_creation_rate`, or else the default.
+    pub fn connection_rate(&self, address: IpAddr) -> Option<f64> {
+        [address.to_canonical().to_string(), DEFAULT.into()]
+            .into_iter()
+            .find_map(|name| {
+                let entity = Entity {
+                    ip: Some(name),
+                    ..Entity::default()
+                };
+                self.by_entity.get(&entity)?.get(CONNECTIONS).copied()
+            })
+    }
+
     /// The most specific quota for the client, in Kafka's order of precedence, and the entity whose
     /// clients share it.
     pub fn rate(&self, key: &str, user: &str, client_id: &str) -> Option<(f64, Entity)> {
@@ -145,6 +183,7 @@ impl Quotas {
                 let entity = |user: &str, client_id: &str| Entity {
                     user: set_user.map(|_| user.into()),
                     client_id: set_client.map(|_| client_id.into()),
+                    ip: None,
                 };
                 let set_for = entity(set_user.unwrap_or_default(), set_client.unwrap_or_default());
                 Some((
@@ -175,6 +214,7 @@ mod tests {
         let entity = |user: Option<&str>, client_id: Option<&str>| Entity {
             user: user.map(Into::into),
             client_id: client_id.map(Into::into),
+            ip: None,
         };
         let mut quotas = Quotas::default();
         for (rate, (user, client_id)) in (1..).map(f64::from).zip(weakest_first) {

@@ -158,6 +158,11 @@ impl Challenge {
         ))
     }
 
+    /// Of the credential that the client is asked to prove.
+    pub fn stored_key(&self) -> &[u8] {
+        &self.credential.stored_key
+    }
+
     /// Returns the server-final message, if the client-final message proves the password.
     pub fn verify(&self, last: &str) -> Option<String> {
         let (unproved, proof) = last.rsplit_once(",p=")?;

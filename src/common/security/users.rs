@@ -60,6 +60,20 @@ impl Users {
         self.held_bytes
     }
 
+    /// Whether it is a copy of `other` that has not changed since.
+    pub fn is_copy_of(&self, other: &Self) -> bool {
+        self.by_name.ptr_eq(&other.by_name)
+    }
+
+    /// Whether the user still has the credential with this stored key.
+    pub fn has_credential(&self, name: &str, stored_key: &[u8]) -> bool {
+        self.get(name).is_some_and(|user| {
+            user.credentials
+                .iter()
+                .any(|it| it.stored_key == stored_key)
+        })
+    }
+
     pub fn get(&self, name: &str) -> Option<&User> {
         self.by_name.get(name).map(|user| &**user)
     }

@@ -304,6 +304,9 @@ fn pack_member_metadata(member_metadata: &MemberMetadata) -> stored::MemberMetad
             .principal
             .as_ref()
             .map(|it| it.address.to_string()),
+        principal_groups: (member_metadata.principal.as_ref())
+            .map(|it| it.groups.to_vec())
+            .filter(|it| !it.is_empty()),
         classic: member_metadata.classic.as_ref().map(|it| {
             Box::new(stored::ClassicMemberMetadataT {
                 session_timeout_ms: it.session_timeout_ms,
@@ -334,7 +337,14 @@ fn unpack_member_metadata(member_metadata: stored::MemberMetadata) -> MemberMeta
                     .principal_address
                     .and_then(|it| it.parse().ok()),
             )
-            .map(|(name, address)| Principal { name, address }.into()),
+            .map(|(name, address)| {
+                Principal {
+                    name,
+                    address,
+                    groups: member_metadata.principal_groups.unwrap_or_default().into(),
+                }
+                .into()
+            }),
         classic: member_metadata.classic.map(|it| ClassicMemberMetadata {
             session_timeout_ms: it.session_timeout_ms,
             protocols: it

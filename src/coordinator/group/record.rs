@@ -198,6 +198,7 @@ impl HeapSize for MemberMetadata {
             .iter()
             .chain(self.protocols().iter().map(|(name, _)| name));
         1024 + texts.map(String::len).sum::<usize>()
+            + self.principal.as_ref().map_or(0, |it| it.held_bytes())
             + indexed
                 .map(|text| 2 * (ENTRY_BYTES + text.len()))
                 .sum::<usize>()

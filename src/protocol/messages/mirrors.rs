@@ -36,6 +36,10 @@ structs! {
         mechanism: Option<String>,
         user: Option<String>,
         password: Option<String>,
+        token_url: Option<String>,
+        token_scope: Option<String>,
+        token_authorities: Option<String>,
+        extensions: Vec<String>,
     }
 
     AlterMirrorResponse {

@@ -48,14 +48,15 @@ impl Console<'_> {
             let name = &group.group_id;
             is_share_group(group) == queues
                 && is_wanted(name)
-                && self.may(Operation::Describe, Resource::Group, name)
+                && self.visitor.may(Operation::Describe, Resource::Group, name)
         });
         page_of(request, groups)
     }
 
     fn named_group(&self, request: &Request) -> Result<String, Response> {
         let name = request.parameter("name");
-        self.require(Operation::Describe, Resource::Group, &name)?;
+        self.visitor
+            .require(Operation::Describe, Resource::Group, &name)?;
         (name.len() <= MAX_ID_BYTES)
             .then_some(name)
             .ok_or_else(unanswered)

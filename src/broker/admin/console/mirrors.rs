@@ -10,7 +10,8 @@ use crate::admin::http::{Request, Response};
 
 impl Console<'_> {
     pub(super) async fn mirrors(&self, request: &Request) -> Answer {
-        self.require(Operation::DescribeConfigs, Resource::Cluster, CLUSTER)?;
+        self.visitor
+            .require(Operation::DescribeConfigs, Resource::Cluster, CLUSTER)?;
         let image = self.lookups.image;
         let mirrors = match image.mirrors.by_name.is_empty() {
             true => Some(Vec::new()),

@@ -9,7 +9,7 @@ mod topics;
 use futures::future::join_all;
 use hyper::StatusCode;
 use ringlane_common::metrics::LATENCY_BOUNDS_US;
-use ringlane_common::security::Principal;
+
 use ringlane_common::security::acl::{CLUSTER, Operation, Resource};
 use ringlane_metadata::Broker;
 use ringlane_protocol::Offset;
@@ -18,8 +18,8 @@ use ringlane_runtime::Budget;
 use serde_json::{Value, json};
 
 use super::http::{Request, Response};
+use super::login::Visitor;
 use crate::internal_client::Lookups;
-use crate::server::{LogLimit, shown};
 
 const ROWS_PER_PAGE: usize = 100;
 const SCRIPT: &str = "text/javascript; charset=utf-8";
@@ -28,8 +28,7 @@ type Answer = Result<Value, Response>;
 
 pub(super) struct Console<'a> {
     pub lookups: Lookups<'a>,
-    pub principal: Principal,
-    pub refusals: &'a LogLimit,
+    pub visitor: Visitor<'a>,
     pub inflation: &'a Budget,
 }
 
@@ -101,33 +100,9 @@ impl Console<'_> {
         Ok(Response::ok("application/json", data?.to_string()))
     }
 
-    fn may(&self, operation: Operation, resource: Resource, name: &str) -> bool {
-        self.lookups
-            .image
-            .allows(&self.principal, operation, resource, name)
-    }
-
-    fn require(
-        &self,
-        operation: Operation,
-        resource: Resource,
-        name: &str,
-    ) -> Result<(), Response> {
-        let (who, what, kind) = (&self.principal.name, operation.name(), resource.name());
-        if self.may(operation, resource, name) {
-            return Ok(());
-        }
-        if let Some(left_out) = self.refusals.admit() {
-            tracing::warn!(principal = ?shown(who), operation = %what, resource = %kind, name = ?shown(name), left_out, "denied on the admin port");
-        }
-        Err(Response::error(
-            StatusCode::FORBIDDEN,
-            format!("{who} lacks the right to {what} this {kind}."),
-        ))
-    }
-
     async fn overview(&self) -> Answer {
-        self.require(Operation::Describe, Resource::Cluster, CLUSTER)?;
+        self.visitor
+            .require(Operation::Describe, Resource::Cluster, CLUSTER)?;
         let image = self.lookups.image;
         let partitions = || image.topics().flat_map(|topic| &topic.partitions);
         Ok(json!({

@@ -23,7 +23,8 @@ pub(super) fn health<'a>(partitions: impl Iterator<Item = &'a Arc<Partition>>) -
 
 impl Console<'_> {
     pub(super) fn may_describe(&self, topic: &str) -> bool {
-        self.may(Operation::Describe, Resource::Topic, topic)
+        self.visitor
+            .may(Operation::Describe, Resource::Topic, topic)
     }
 
     /// Rights come before existence, so that a refusal does not tell whether there is such a topic.
@@ -33,7 +34,7 @@ impl Console<'_> {
         operation: Operation,
     ) -> Result<&Topic, Response> {
         let name = request.parameter("name");
-        self.require(operation, Resource::Topic, &name)?;
+        self.visitor.require(operation, Resource::Topic, &name)?;
         let topic = self.lookups.image.topic(&name);
         Ok(topic
             .ok_or_else(|| Response::error(StatusCode::NOT_FOUND, "There is no such topic."))?)
@@ -80,7 +81,9 @@ impl Console<'_> {
                 "end": exact(ends.get(&key).copied()),
             })
         };
-        let may_see_settings = self.may(Operation::DescribeConfigs, Resource::Topic, &topic.name);
+        let may_see_settings =
+            self.visitor
+                .may(Operation::DescribeConfigs, Resource::Topic, &topic.name);
         let settings: Vec<_> = topic
             .overrides
             .iter()

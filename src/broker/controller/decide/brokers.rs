@@ -13,6 +13,9 @@ use super::refounding::lacks_log_ends_of;
 use super::{ApiError, Begun, Draft, Steps, done, malformed};
 use crate::controller::ControllerResponse;
 
+use crate::audit::Change;
+use serde_json::json;
+
 const MAX_BROKERS: usize = 1000;
 
 fn registered(epoch: BrokerEpoch) -> ControllerResponse {
@@ -105,6 +108,11 @@ impl Draft {
         Ok(edits.then(move |draft, ()| {
             let epoch = draft.next_broker_epoch();
             (broker.epoch, broker.state) = (epoch, BrokerState::Fenced);
+            if !has_its_logs {
+                let joined = Change::new("Node", &node.to_string())
+                    .with(json!({"address": broker.peer_address, "voter": broker.is_voter}));
+                draft.audit(format!("Node:{node}"), [("RegisterBroker", joined)]);
+            }
             draft.write_without_sweep(broker);
             registered(epoch)
         }))

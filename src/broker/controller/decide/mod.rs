@@ -1,6 +1,7 @@
 //! The controller's rules, with no I/O: the metadata records that each request leads to, and its response.
 
 mod acls;
+mod audit;
 mod backlog;
 mod balance;
 mod brokers;
@@ -42,7 +43,7 @@ use ringlane_protocol::{
 use ringlane_schema::cluster::{KafkaFrameT, MetadataRecordT, ProducerIdBlockT, ProducerIdsT};
 pub use settings::{ResourceType, names_this_node};
 pub(super) use steps::Steps;
-pub use topics::check_topic_name;
+pub use topics::{PARTITIONS_PER_REQUEST, check_topic_name};
 
 use super::{ControllerRequest, ControllerResponse};
 
@@ -136,7 +137,9 @@ impl Draft {
                 .map(Steps::done),
             ControllerRequest::AlterPartition(proposals) => self.alter_partition(*proposals),
             ControllerRequest::LostReplicas(losses) => self.record_lost_replicas(*losses),
-            ControllerRequest::User(user) => self.add_first_user(*user).map(Steps::done),
+            ControllerRequest::User(user) => self
+                .audited("Node:bootstrap".into(), |draft| draft.add_first_user(*user))
+                .map(Steps::done),
             ControllerRequest::AttachObjectStore(it) => {
                 self.attach_object_store(*it).map(Steps::done)
             }
@@ -147,9 +150,20 @@ impl Draft {
             ControllerRequest::Restore(it) => self.restore(*it),
             ControllerRequest::PutMirror(it) => self.put_mirror(*it).map(Steps::done),
             ControllerRequest::MirrorRemoval(it) => self.remove_mirror(it).map(Steps::done),
-            ControllerRequest::MirrorAcls(it) => self.follow_acls(*it).map(Steps::done),
-            ControllerRequest::FollowTopic(it) => self.follow_topic(*it).map(Steps::done),
+            ControllerRequest::MirrorAcls(it) => self
+                .audited(format!("Mirror:{}", it.mirror), |draft| {
+                    draft.follow_acls(*it)
+                })
+                .map(Steps::done),
+            ControllerRequest::FollowTopic(it) => self
+                .audited(format!("Mirror:{}", it.mirror), |draft| {
+                    draft.follow_topic(*it)
+                })
+                .map(Steps::done),
             ControllerRequest::AdvanceMirror(it) => self.advance_mirror(*it),
+            ControllerRequest::AlterAuditOutbox(it) => {
+                self.alter_audit_outbox(*it).map(Steps::done)
+            }
             ControllerRequest::AllocateProducerIds(_) => {
                 Ok(Steps::done(self.allocate_producer_ids()))
             }

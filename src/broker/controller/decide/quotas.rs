@@ -1,6 +1,8 @@
 //! AlterClientQuotas (KIP-546).
 
-use ringlane_common::security::quotas::{Entity, FETCHED, PRODUCED, WITHOUT_EFFECT};
+use ringlane_common::security::quotas::{
+    CONNECTIONS, Entity, FETCHED, MUTATIONS, PRODUCED, REQUEST_TIME,
+};
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::*;
 use ringlane_schema::cluster::MetadataRecordT;
@@ -9,18 +11,23 @@ use super::{ApiError, Draft, distinct, malformed, refuse_repeated};
 
 const MAX_ENTITIES: usize = 20_000;
 
-fn check(OpData { key, value, remove }: &OpData) -> Result<(), ApiError> {
-    let is_bytes = [PRODUCED, FETCHED].contains(&key.as_str());
-    if !is_bytes && !WITHOUT_EFFECT.contains(&key.as_str()) {
+fn check(entity: &Entity, OpData { key, value, remove }: &OpData) -> Result<(), ApiError> {
+    let known: &[&str] = match entity.ip {
+        Some(_) => &[CONNECTIONS],
+        None => &[PRODUCED, FETCHED, REQUEST_TIME, MUTATIONS],
+    };
+    let is_whole = [PRODUCED, FETCHED, CONNECTIONS].contains(&key.as_str());
+    if !known.contains(&key.as_str()) {
         let key = &key[..key.floor_char_boundary(100)];
         Err(malformed(format!(
-            "The quota {key:?} is unknown: use {PRODUCED} or {FETCHED}."
+            "The quota {key:?} is unknown for this entity: use {}.",
+            known.join(" or ")
         )))
     } else if *remove {
         Ok(())
     } else if !value.is_finite() || *value <= 0.0 {
         Err(malformed(format!("The quota {key} must be more than 0.")))
-    } else if is_bytes && (value.fract() != 0.0 || *value > i64::MAX as f64) {
+    } else if is_whole && (value.fract() != 0.0 || *value > i64::MAX as f64) {
         Err(malformed(format!(
             "The quota {key} must be a whole number of at most 64 bits."
         )))
@@ -65,10 +72,13 @@ impl Draft {
 
     fn alter_quota(&mut self, entry: &AlterQuotaEntry) -> Result<(), ApiError> {
         let entity = Entity::from_parts(&entry.entity).map_err(malformed)?;
+        if entity.ip.is_some() {
+            self.require_version_2("A quota for an address")?;
+        }
         let all = &self.image.quotas.by_entity;
         let mut rates = all.get(&entity).cloned().unwrap_or_default();
         for (step, is_repeated) in distinct(&entry.ops, |step| step.key.clone()) {
-            refuse_repeated(is_repeated, "quota").and_then(|()| check(step))?;
+            refuse_repeated(is_repeated, "quota").and_then(|()| check(&entity, step))?;
             match step.remove {
                 true => rates.remove(&step.key),
                 false => rates.insert(step.key.clone(), step.value),

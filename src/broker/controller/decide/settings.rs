@@ -6,6 +6,7 @@ use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, NodeId};
 use ringlane_schema::cluster::ConfigResource;
 
+use super::audit::refuse_audit_topic;
 use super::{ApiError, Draft, Steps, check_topic_name, into_distinct, malformed, refuse_repeated};
 
 /// A group can have settings before it exists, so the number of such groups has a limit of its own.
@@ -275,7 +276,13 @@ impl Draft {
         }
         // The first release refuses every later change to settings among which it finds one of these.
         let is_new = |name: &&str| {
-            let prefixes = ["auto.rebalance.", "mirror.", "object.store.", "remote."];
+            let prefixes = [
+                "auto.rebalance.",
+                "max.connection.creation.",
+                "mirror.",
+                "object.store.",
+                "remote.",
+            ];
             scope == Scope::Broker && prefixes.iter().any(|it| name.starts_with(it))
         };
         if let Some(name) = overrides.iter().map(|(name, _)| name).find(is_new) {
@@ -289,6 +296,7 @@ impl Draft {
         name: &str,
         overrides: &Overrides,
     ) -> Result<(), ApiError> {
+        refuse_audit_topic(name)?;
         self.check_settings(Scope::Topic, overrides)?;
         (self.check_tiering(name, overrides))
             .map_err(|it| ApiError::new(ErrorCode::INVALID_CONFIG, it))?;

@@ -107,6 +107,7 @@ impl Draft {
                 ..User::default()
             })?,
         };
+        let before = user.credentials.clone();
         for (place, (code, given)) in steps.iter().enumerate() {
             let unknown = || {
                 ApiError::new(
@@ -134,6 +135,17 @@ impl Draft {
                 }
                 None => {}
             }
+        }
+        // The old password must not go on working with another mechanism, whose keys cannot be derived from these.
+        // Adding a mechanism is no change of password: that is how Kafka's tools set the second one.
+        let is_replaced = |old: &Credential| {
+            user.credentials
+                .iter()
+                .any(|new| new.mechanism == old.mechanism && new != old)
+        };
+        if before.iter().any(is_replaced) {
+            user.credentials
+                .retain(|it| steps.iter().any(|(code, _)| *code == it.mechanism));
         }
         self.write_user(user);
         Ok(())

@@ -2,7 +2,7 @@
 //! image, and the second is forwarded to the controller.
 
 use ringlane_common::security::acl::Operation;
-use ringlane_common::security::quotas::{CLIENT_ID, Entity, Rates, USER};
+use ringlane_common::security::quotas::{CLIENT_ID, Entity, IP, Rates, USER};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
 
@@ -14,8 +14,6 @@ use crate::server::request_context::RequestContext;
 const MATCH_EXACT: i8 = 0;
 const MATCH_DEFAULT: i8 = 1;
 const MATCH_ANY: i8 = 2;
-/// Kafka's tools ask for this entity type. No quota here has it.
-const IP: &str = "ip";
 
 impl Handler for DescribeClientQuotasRequest {
     fn authorize(&mut self, authorizer: &Authorizer, _: i16) -> Admission<Self::Response> {

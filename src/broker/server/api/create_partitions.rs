@@ -4,10 +4,12 @@ use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_protocol::ApiError;
 use ringlane_protocol::messages::*;
 
-use super::handler::{Admission, Handler, authorize_each, with_message};
+use super::handler::{Admission, Handler, allow, authorize_each, with_message};
+use super::mutation_quota::MutationQuota;
 use super::routing::controller;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
+use ringlane_metadata::Image;
 
 impl Handler for CreatePartitionsRequest {
     fn authorize(&mut self, authorizer: &Authorizer, version: i16) -> Admission<Self::Response> {
@@ -22,6 +24,33 @@ impl Handler for CreatePartitionsRequest {
                     .map_err(with_message)
             },
         )
+    }
+
+    fn throttle(&mut self, context: &RequestContext, image: &Image) -> Admission<Self::Response> {
+        let Some(quota) = MutationQuota::find(context, image, context.version() >= 3)
+            .filter(|_| !self.validate_only)
+        else {
+            return Ok(allow());
+        };
+        let admit = |wanted: &CreatePartitionsTopic| {
+            let added = image
+                .topic(&wanted.name)
+                .map(|it| (wanted.count.max(0) as usize).saturating_sub(it.partitions.len()));
+            quota.admit(context, &wanted.name, added.unwrap_or(0))
+        };
+        let edits = authorize_each(
+            self,
+            context.version(),
+            |it| &mut it.topics,
+            |it| &mut it.results,
+            admit,
+        )?;
+        Ok(edits.edit(move |response, context| {
+            quota.settle(
+                context,
+                response.results.iter().map(|it| (&*it.name, it.error_code)),
+            )
+        }))
     }
 
     async fn handle(self, context: &RequestContext) -> Self::Response {

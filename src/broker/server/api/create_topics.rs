@@ -4,10 +4,12 @@ use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
 
-use super::handler::{Admission, Handler, authorize_each, with_message};
+use super::handler::{Admission, Handler, allow, authorize_each, with_message};
+use super::mutation_quota::MutationQuota;
 use super::routing::controller;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
+use ringlane_metadata::Image;
 
 impl Handler for CreateTopicsRequest {
     /// A new topic's configs are returned only to a client that may describe them (KIP-525).
@@ -39,6 +41,35 @@ impl Handler for CreateTopicsRequest {
                     };
                 }
             }
+        }))
+    }
+
+    fn throttle(&mut self, context: &RequestContext, image: &Image) -> Admission<Self::Response> {
+        let Some(quota) = MutationQuota::find(context, image, context.version() >= 6)
+            .filter(|_| !self.validate_only)
+        else {
+            return Ok(allow());
+        };
+        let partitions =
+            |topic: &CreatableTopic| match (topic.assignments.len(), topic.num_partitions) {
+                _ if image.topic(&topic.name).is_some() => 0,
+                (0, ..=0) => image.settings.num_partitions as usize,
+                (0, count) => count as usize,
+                (assigned, _) => assigned,
+            };
+        let admit = |topic: &CreatableTopic| quota.admit(context, &topic.name, partitions(topic));
+        let edits = authorize_each(
+            self,
+            context.version(),
+            |it| &mut it.topics,
+            |it| &mut it.topics,
+            admit,
+        )?;
+        Ok(edits.edit(move |response, context| {
+            quota.settle(
+                context,
+                response.topics.iter().map(|it| (&*it.name, it.error_code)),
+            )
         }))
     }
 

@@ -6,9 +6,11 @@ use ringlane_protocol::{ApiError, ErrorCode};
 use uuid::Uuid;
 
 use super::handler::{Admission, Handler, allow, authorize_each, take_denied};
+use super::mutation_quota::MutationQuota;
 use super::routing::controller;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
+use ringlane_metadata::Image;
 
 impl Handler for DeleteTopicsRequest {
     /// A client that may describe a topic, but not delete it, is told if it does not exist, and is
@@ -53,6 +55,44 @@ impl Handler for DeleteTopicsRequest {
         );
         allow::<Self::Response>()
             .append_or_reject(&self.topics, denied, |response| &mut response.responses)
+    }
+
+    fn throttle(&mut self, context: &RequestContext, image: &Image) -> Admission<Self::Response> {
+        let version = context.version();
+        let Some(quota) = MutationQuota::find(context, image, version >= 5) else {
+            return Ok(allow());
+        };
+        let admit = |name: Option<&str>, id| match name
+            .map_or(image.topic_by_id(id), |it| image.topic(it))
+        {
+            Some(topic) => quota.admit(context, &topic.name, topic.partitions.len()),
+            None => Ok(()),
+        };
+        let edits = match self.topics.is_empty() {
+            true => authorize_each(
+                self,
+                version,
+                |it| &mut it.topic_names,
+                |it| &mut it.responses,
+                |it| admit(Some(it), Uuid::nil()),
+            ),
+            false => authorize_each(
+                self,
+                version,
+                |it| &mut it.topics,
+                |it| &mut it.responses,
+                |it| admit(it.name.as_deref(), it.topic_id),
+            ),
+        }?;
+        Ok(edits.edit(move |response, context| {
+            quota.settle(
+                context,
+                response
+                    .responses
+                    .iter()
+                    .filter_map(|it| Some((it.name.as_deref()?, it.error_code))),
+            )
+        }))
     }
 
     async fn handle(self, context: &RequestContext) -> Self::Response {

@@ -4,12 +4,12 @@
 use std::collections::{HashMap, HashSet};
 
 use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_metadata::{Broker, Endpoint, Image, Partition, Topic, is_internal};
+use ringlane_metadata::{AUDIT_TOPIC, Broker, Endpoint, Image, Partition, Topic, is_internal};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode, NodeId};
 
+use super::auto_creation;
 use super::handler::{Admission, Handler, allow, take_denied};
-use super::routing::controller::auto_create_topics;
 use crate::controller::check_topic_name;
 use crate::server::authorizer::{
     Authorizer, CLUSTER_OPERATIONS, TOPIC_OPERATIONS, authorized_operations,
@@ -81,16 +81,15 @@ impl Handler for MetadataRequest {
                 .filter(|topic| topic.topic_id.is_nil())
                 .filter_map(|topic| topic.name.as_ref());
             let absent: Vec<String> = named
-                .filter(|name| image.topic(name).is_none() && check_topic_name(name).is_ok())
+                .filter(|name| {
+                    image.topic(name).is_none()
+                        && check_topic_name(name).is_ok()
+                        && *name != AUDIT_TOPIC
+                })
                 .cloned()
                 .collect();
             if !absent.is_empty() {
-                creation_errors.extend(
-                    auto_create_topics(shard, absent)
-                        .await
-                        .into_iter()
-                        .map(|failure| (failure.name, failure.error_code)),
-                );
+                creation_errors = auto_creation::create(context, absent).await;
             }
         }
 

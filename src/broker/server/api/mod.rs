@@ -7,6 +7,7 @@ mod add_offsets_to_txn;
 mod add_partitions_to_txn;
 mod alter_configs;
 mod api_versions;
+mod auto_creation;
 mod backup;
 mod classic_group;
 mod client_quotas;
@@ -35,6 +36,7 @@ mod manual;
 mod metadata;
 mod mirrors;
 mod monitoring;
+mod mutation_quota;
 mod offset_commit;
 mod offset_delete;
 mod offset_fetch;
@@ -55,6 +57,7 @@ mod unregister_broker;
 mod user_scram_credentials;
 mod write_txn_markers;
 
+use std::marker::PhantomData;
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -65,14 +68,20 @@ use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiKey, HeaderError, Request, RequestHeader};
 pub(super) use share_fetch::ConnectionShareSessions;
 
+use super::audit::uncancelled;
 use super::close_reason::CloseReason;
 use super::connection::PendingResponse;
 use super::connection_context::ConnectionContext;
+use super::outgoing::Outgoing;
 use super::oversize::Oversize;
 use super::request_context::RequestContext;
+use crate::audit::changes::Changes;
+use crate::audit::{Change, Intent};
 
 macro_rules! served {
-    ($($request:ty,)*) => {
+    (@with) => { serve };
+    (@with $serve:ident) => { $serve };
+    ($($request:ty $(=> $serve:ident)?,)*) => {
         /// Each is served in every version that the codec knows.
         const SERVED: &[ApiKey] = &[ApiKey::Produce, $(<$request>::KEY,)*];
 
@@ -84,14 +93,15 @@ macro_rules! served {
         ) -> Option<PendingResponse> {
             match header.api_key {
                 api if api.is_between_nodes() && !connection.is_node => None,
-                $(<$request>::KEY => Some(serve::<$request>(connection, header, body)),)*
+                $(<$request>::KEY => Some(served!(@with $($serve)?)(PhantomData::<$request>, connection, header, body)),)*
                 _ => None,
             }
         }
     };
 }
 
-// In the order of their keys. Produce is pipelined, so `start` dispatches it itself.
+// In the order of their keys. Produce is pipelined, so `start` dispatches it itself. A request that belongs
+// in the audit log is marked.
 served! {
     FetchRequest,
     ListOffsetsRequest,
@@ -107,39 +117,39 @@ served! {
     ListGroupsRequest,
     SaslHandshakeRequest,
     ApiVersionsRequest,
-    CreateTopicsRequest,
-    DeleteTopicsRequest,
-    DeleteRecordsRequest,
+    CreateTopicsRequest => serve_change,
+    DeleteTopicsRequest => serve_change,
+    DeleteRecordsRequest => serve_change,
     InitProducerIdRequest,
     OffsetForLeaderEpochRequest,
     AddPartitionsToTxnRequest,
     AddOffsetsToTxnRequest,
     EndTxnRequest,
-    WriteTxnMarkersRequest,
+    WriteTxnMarkersRequest => serve_change,
     TxnOffsetCommitRequest,
     DescribeAclsRequest,
-    CreateAclsRequest,
-    DeleteAclsRequest,
+    CreateAclsRequest => serve_change,
+    DeleteAclsRequest => serve_change,
     DescribeConfigsRequest,
-    AlterConfigsRequest,
+    AlterConfigsRequest => serve_change,
     AlterReplicaLogDirsRequest,
     DescribeLogDirsRequest,
     SaslAuthenticateRequest,
-    CreatePartitionsRequest,
-    DeleteGroupsRequest,
-    ElectLeadersRequest,
-    IncrementalAlterConfigsRequest,
-    AlterPartitionReassignmentsRequest,
+    CreatePartitionsRequest => serve_change,
+    DeleteGroupsRequest => serve_change,
+    ElectLeadersRequest => serve_change,
+    IncrementalAlterConfigsRequest => serve_change,
+    AlterPartitionReassignmentsRequest => serve_change,
     ListPartitionReassignmentsRequest,
-    OffsetDeleteRequest,
+    OffsetDeleteRequest => serve_change,
     DescribeClientQuotasRequest,
-    AlterClientQuotasRequest,
+    AlterClientQuotasRequest => serve_change,
     DescribeUserScramCredentialsRequest,
-    AlterUserScramCredentialsRequest,
+    AlterUserScramCredentialsRequest => serve_change,
     DescribeQuorumRequest,
     DescribeClusterRequest,
     DescribeProducersRequest,
-    UnregisterBrokerRequest,
+    UnregisterBrokerRequest => serve_change,
     DescribeTransactionsRequest,
     ListTransactionsRequest,
     ConsumerGroupHeartbeatRequest,
@@ -151,8 +161,8 @@ served! {
     ShareFetchRequest,
     ShareAcknowledgeRequest,
     DescribeShareGroupOffsetsRequest,
-    AlterShareGroupOffsetsRequest,
-    DeleteShareGroupOffsetsRequest,
+    AlterShareGroupOffsetsRequest => serve_change,
+    DeleteShareGroupOffsetsRequest => serve_change,
     ReadShareStateRequest,
     WriteShareStateRequest,
     InspectQueuesRequest,
@@ -163,7 +173,7 @@ served! {
     DescribeTrafficRequest,
     DescribeBackupRequest,
     DescribeMirrorsRequest,
-    AlterMirrorRequest,
+    AlterMirrorRequest => serve_change,
 }
 
 pub(super) struct StartedRequest {
@@ -202,7 +212,17 @@ pub(super) async fn start(
     };
     drop(frame);
     let api = header.api_key;
-    connection.authenticator.check_request(api)?;
+    let shard = &connection.server.shard;
+    if connection.authenticator.has_session() {
+        // A deletion or a change of password that any client has been told of must end this connection first.
+        shard.catch_up();
+    }
+    connection
+        .authenticator
+        .check_request(api, &shard.image_ref())?;
+    connection
+        .is_altering_users
+        .set(api == ApiKey::AlterUserScramCredentials);
     if !connection.is_node {
         let metrics = &mut *connection.server.shard.metrics.borrow_mut();
         *metrics.requests.entry(api.name()).or_default() += 1;
@@ -219,20 +239,82 @@ pub(super) async fn start(
 }
 
 fn serve<R: Handler>(
+    _: PhantomData<R>,
     connection: Rc<ConnectionContext>,
     header: RequestHeader,
     body: Bytes,
 ) -> PendingResponse {
-    Box::pin(async move {
-        let (context, mut request) = RequestContext::decode::<R>(connection, header, body).await?;
-        // Authorize against an image that has every change that any client has been told of.
-        context.shard().catch_up();
-        let admission = admit(&context, &context.shard().image(), &mut request);
-        let response = match admission {
-            Ok(edits) => edits.apply(&context, request.handle(&context).await),
-            Err(Rejection::Error(error)) => request.error_response(context.version(), &error),
-            Err(Rejection::Response(response)) => *response,
-        };
-        Ok(context.respond::<R>(&response))
-    })
+    Box::pin(answer(
+        connection,
+        header,
+        body,
+        async |request: R, context| Ok(request.handle(context).await),
+    ))
+}
+
+fn serve_change<R: Handler + Changes>(
+    api: PhantomData<R>,
+    connection: Rc<ConnectionContext>,
+    header: RequestHeader,
+    body: Bytes,
+) -> PendingResponse {
+    let is_exempt = connection.is_node && !R::IS_AUDITED_FROM_NODES;
+    if is_exempt
+        || !connection
+            .server
+            .shard
+            .image_ref()
+            .settings
+            .audit_log_enable
+    {
+        return serve(api, connection, header, body);
+    }
+    Box::pin(uncancelled(answer(
+        connection,
+        header,
+        body,
+        handle_audited::<R>,
+    )))
+}
+
+async fn handle_audited<R: Handler + Changes>(
+    request: R,
+    context: &RequestContext,
+) -> Result<R::Response, CloseReason> {
+    let (shard, planned) = (context.shard(), request.planned(&context.shard().image()));
+    if planned.is_empty() {
+        return Ok(request.handle(context).await);
+    }
+    let _memory = shard
+        .pools
+        .inquiries
+        .overdraw(planned.iter().map(Change::held_bytes).sum());
+    let intent = match Intent::record(shard, context.actor(), R::KEY.name(), &planned).await {
+        Ok(intent) => intent,
+        Err(error) => return Ok(request.error_response(context.version(), &error)),
+    };
+    let response = request.handle(context).await;
+    intent
+        .complete(&R::made(planned, &response))
+        .await
+        .map_err(CloseReason::Unaudited)?;
+    Ok(response)
+}
+
+async fn answer<R: Handler>(
+    connection: Rc<ConnectionContext>,
+    header: RequestHeader,
+    body: Bytes,
+    handle: impl AsyncFnOnce(R, &RequestContext) -> Result<R::Response, CloseReason>,
+) -> Result<Outgoing, CloseReason> {
+    let (context, mut request) = RequestContext::decode::<R>(connection, header, body).await?;
+    // Authorize against an image that has every change that any client has been told of.
+    context.shard().catch_up();
+    let admission = admit(&context, &context.shard().image(), &mut request);
+    let response = match admission {
+        Ok(edits) => edits.apply(&context, handle(request, &context).await?),
+        Err(Rejection::Error(error)) => request.error_response(context.version(), &error),
+        Err(Rejection::Response(response)) => *response,
+    };
+    Ok(context.respond::<R>(response))
 }

@@ -6,7 +6,7 @@ use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
 
 use super::handler::{Admission, Handler, allow};
-use crate::server::authenticator::{self, MAX_TOKEN_BYTES};
+use crate::server::authenticator;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
 
@@ -55,23 +55,30 @@ impl Handler for SaslAuthenticateRequest {
             );
             return self.error_response(version, &error);
         }
-        // An unauthenticated client must not hold request memory while it waits for the hasher, so
+        // An unauthenticated client must not hold request memory while it waits for a verifier, so
         // the token is copied out of its frame. One byte past the limit is enough to reject it.
-        let token = self.auth_bytes[..self.auth_bytes.len().min(MAX_TOKEN_BYTES + 1)].to_vec();
+        let kept = self
+            .auth_bytes
+            .len()
+            .min(connection.authenticator.max_message_bytes() + 1);
+        let token = self.auth_bytes[..kept].to_vec();
         self.auth_bytes = Bytes::new();
         context.release_request();
-        let Some(reply) = authenticator::evaluate_token(connection, &token).await else {
-            let message = "Authentication failed: invalid user name or password.";
-            return self.error_response(
-                version,
-                &ApiError::new(ErrorCode::SASL_AUTHENTICATION_FAILED, message),
-            );
+        let _memory = context.shard().pools.connections.overdraw(kept);
+        let reply = match authenticator::evaluate_token(connection, &token).await {
+            Ok(reply) => reply,
+            Err(message) => {
+                return self.error_response(
+                    version,
+                    &ApiError::new(ErrorCode::SASL_AUTHENTICATION_FAILED, message),
+                );
+            }
         };
         SaslAuthenticateResponse {
             error_message: None,
             auth_bytes: reply.into(),
             session_lifetime_ms: match connection.authenticator.is_ready() {
-                true => context.shard().image().settings.connections_max_reauth_ms,
+                true => connection.authenticator.session_lifetime().as_millis() as i64,
                 false => 0,
             },
             ..Default::default()

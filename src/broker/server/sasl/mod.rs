@@ -5,24 +5,30 @@
 //!
 //! To add a mechanism, add it to [`Mechanism`], and give it a module and a [`SaslServer`] variant.
 
+mod oauthbearer;
 mod plain;
 mod scram;
 
 use ringlane_common::config::Mechanism;
+use ringlane_common::security::Hasher;
+use ringlane_common::security::oauth::{Identity, TokenError, TokenVerifier};
 use ringlane_common::security::scram::Hash;
-use ringlane_common::security::{Hasher, Users};
 use scram::ScramServer;
+
+use crate::shard::ShardContext;
 
 /// One authentication in progress.
 pub(super) enum SaslServer {
     Plain,
     Scram(ScramServer),
+    OAuthBearer,
 }
 
 impl SaslServer {
     pub fn new(mechanism: Mechanism) -> Self {
         match mechanism {
             Mechanism::Plain => Self::Plain,
+            Mechanism::OAuthBearer => Self::OAuthBearer,
             Mechanism::ScramSha256 => Self::Scram(ScramServer::new(Hash::Sha256)),
             Mechanism::ScramSha512 => Self::Scram(ScramServer::new(Hash::Sha512)),
         }
@@ -36,22 +42,36 @@ impl SaslServer {
     ) -> Result<Step, Failure> {
         match self {
             Self::Plain => plain::step(token, credentials).await,
+            Self::OAuthBearer => oauthbearer::step(token, credentials).await,
             Self::Scram(server) => server.step(token, credentials),
         }
     }
 }
 
+/// The threads that check passwords and tokens.
+#[derive(Clone)]
+pub struct Verifiers {
+    pub hasher: Hasher,
+    /// Present if OAUTHBEARER is enabled.
+    pub tokens: Option<TokenVerifier>,
+}
+
 /// What mechanisms check a client against.
 pub(super) struct Credentials<'a> {
-    pub users: &'a Users,
-    pub hasher: &'a Hasher,
+    pub shard: &'a ShardContext,
+    pub verifiers: &'a Verifiers,
 }
 
 pub(super) enum Step {
     /// The client must answer this with another token.
     Challenge(Vec<u8>),
-    /// The client's principal is `User:<user>`. `reply` is the broker's last message.
-    Authenticated { user: String, reply: Vec<u8> },
+    /// `reply` is the broker's last message.
+    Password {
+        user: String,
+        stored_key: Vec<u8>,
+        reply: Vec<u8>,
+    },
+    Token(Identity),
 }
 
 /// For the log only: a client is never told why its authentication failed.
@@ -74,6 +94,8 @@ pub(super) enum FailureCause {
     /// A re-authentication named another user or mechanism than the first authentication.
     #[error("a connection keeps its user and its mechanism")]
     IdentityChanged,
+    #[error(transparent)]
+    Token(TokenError),
 }
 
 impl Failure {

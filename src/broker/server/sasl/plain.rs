@@ -5,13 +5,19 @@ use super::{Credentials, Failure, FailureCause, Step};
 
 pub(super) async fn step(token: &[u8], credentials: Credentials<'_>) -> Result<Step, Failure> {
     let (user, password) = parse(token).ok_or(FailureCause::Malformed)?;
-    let Credentials { users, hasher } = credentials;
-    match hasher.is_password(users, user, password.as_bytes()).await {
-        true => Ok(Step::Authenticated {
+    let users = credentials.shard.image().users.clone();
+    match credentials
+        .verifiers
+        .hasher
+        .check(&users, user, password.as_bytes())
+        .await
+    {
+        Some(stored_key) => Ok(Step::Password {
             user: user.into(),
+            stored_key,
             reply: Vec::new(),
         }),
-        false => Err(Failure::of_user(user, FailureCause::InvalidCredentials)),
+        None => Err(Failure::of_user(user, FailureCause::InvalidCredentials)),
     }
 }
 

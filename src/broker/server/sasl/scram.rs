@@ -36,7 +36,13 @@ impl ScramServer {
         if uses_delegation_token(message) {
             return Err(FailureCause::DelegationToken.into());
         }
-        let look_up = |user: &str| credentials.users.credential(user, &[self.hash]);
+        let look_up = |user: &str| {
+            credentials
+                .shard
+                .image()
+                .users
+                .credential(user, &[self.hash])
+        };
         let (challenge, server_first) = Challenge::new(self.hash, message, &random_text(), look_up)
             .ok_or(FailureCause::Malformed)?;
         self.challenge = Some(challenge.into());
@@ -46,7 +52,8 @@ impl ScramServer {
 
 fn on_client_final(message: &str, challenge: Challenge) -> Result<Step, Failure> {
     match challenge.verify(message) {
-        Some(server_final) => Ok(Step::Authenticated {
+        Some(server_final) => Ok(Step::Password {
+            stored_key: challenge.stored_key().into(),
             user: challenge.user,
             reply: server_final.into(),
         }),

@@ -1,6 +1,8 @@
 //! TLS 1.2 and 1.3, set up from PEM files. Every error names the file that caused it.
 
 mod pem;
+mod policy;
+mod principal_rules;
 mod serving;
 mod stores;
 mod subject;
@@ -9,6 +11,8 @@ mod trust;
 use std::sync::{Arc, LazyLock};
 
 pub use pem::Pem;
+pub use policy::{CipherSuite, Policy};
+pub use principal_rules::PrincipalRules;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::ServerName;
 use rustls::sign::SingleCertAndKey;

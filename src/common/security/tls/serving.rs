@@ -8,11 +8,11 @@ use std::time::Duration;
 use rustls::pki_types::UnixTime;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
-use rustls::sign::SingleCertAndKey;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, ClientConnection, ServerConfig, ServerConnection};
 
 use super::pem::{Pem, identity};
-use super::{HAS_VERSIONS, PROVIDER, Trust, server_name};
+use super::{PROVIDER, Trust, server_name};
 use crate::config::{ClientAuth, TlsFiles};
 use crate::security::TlsSession;
 
@@ -54,12 +54,16 @@ impl Contents {
         files.into_iter().filter_map(expiry).collect()
     }
 
-    fn configs(&self, client_auth: ClientAuth) -> Result<Configs, String> {
-        let identity = Arc::new(SingleCertAndKey::from(identity(&self.chain, &self.key)?));
+    fn configs(&self, files: &TlsFiles) -> Result<Configs, String> {
+        let (identity, client_auth) = (identity(&self.chain, &self.key)?, files.client_auth);
+        let builder = files
+            .policy
+            .server(identity.key.algorithm())
+            .map_err(|it| self.key.error(it))?;
+        let identity = Arc::new(SingleCertAndKey::from(identity));
         let serving = |verifier: Arc<dyn ClientCertVerifier>| {
-            let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
-                .with_safe_default_protocol_versions()
-                .expect(HAS_VERSIONS)
+            let mut config = builder
+                .clone()
                 .with_client_cert_verifier(verifier)
                 .with_cert_resolver(identity.clone());
             // Connections last long, and a resumed one would skip the check of its certificate.
@@ -102,7 +106,15 @@ impl Tls {
     /// What is wrong with each of the files.
     pub fn problems(files: &TlsFiles) -> Vec<String> {
         let own = match [&files.certificate, &files.key].map(|it| Pem::read(it)) {
-            [Ok(chain), Ok(key)] => Vec::from_iter(identity(&chain, &key).err()),
+            [Ok(chain), Ok(key)] => {
+                let fits = |it: CertifiedKey| {
+                    files
+                        .policy
+                        .server(it.key.algorithm())
+                        .map_err(|it| key.error(it))
+                };
+                Vec::from_iter(identity(&chain, &key).and_then(fits).err())
+            }
             unread => unread.into_iter().filter_map(Result::err).collect(),
         };
         let authorities = files.client_ca.iter().chain(&files.cluster_ca);
@@ -114,9 +126,7 @@ impl Tls {
     /// Starts a thread that watches the files.
     pub fn start(files: TlsFiles) -> Result<Self, String> {
         let contents = Contents::read(&files)?;
-        let tls = Self(Arc::new(RwLock::new(Arc::new(
-            contents.configs(files.client_auth)?,
-        ))));
+        let tls = Self(Arc::new(RwLock::new(Arc::new(contents.configs(&files)?))));
         let watcher = tls.clone();
         (std::thread::Builder::new().name("certificates".into()))
             .spawn(move || watcher.watch(&files, contents))
@@ -132,7 +142,7 @@ impl Tls {
                 if found == current {
                     return found.chain.check_dates();
                 }
-                let configs = Arc::new(found.configs(files.client_auth)?);
+                let configs = Arc::new(found.configs(files)?);
                 *self.0.write().expect("no panic happens under this lock") = configs;
                 current = found;
                 tracing::info!(certificate = ?files.certificate, "reloaded the TLS files");

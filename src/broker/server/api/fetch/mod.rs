@@ -63,6 +63,10 @@ impl Handler for FetchRequest {
     }
 
     fn throttle(&mut self, context: &RequestContext, image: &Image) -> Admission<Self::Response> {
+        self.max_wait_ms = context
+            .connection
+            .authenticator
+            .limit_wait(self.max_wait_ms);
         let Some(meter) = throttle::meter(context, image, QuotaType::Fetch) else {
             return Ok(allow());
         };
@@ -80,7 +84,7 @@ impl Handler for FetchRequest {
                 ..Default::default()
             }));
         }
-        self.max_bytes = self.max_bytes.min(meter.burst_bytes());
+        self.max_bytes = self.max_bytes.min(meter.burst_units());
         Ok(allow::<Self::Response>().edit(move |response, context| {
             let partitions = response
                 .responses

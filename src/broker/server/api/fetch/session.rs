@@ -90,7 +90,7 @@ pub(super) struct FetchSession {
     /// The image at the last reset.
     image: Weak<Image>,
     /// The ACLs that every partition has been checked against.
-    checked_acls: Option<Acls>,
+    checked_acls: Option<(Acls, Arc<[String]>)>,
     /// The partitions that the client may not read, in the current fetch.
     denied: HashMap<Token, ErrorCode>,
     tokens: HashMap<(TopicKey, i32), Token>,
@@ -270,8 +270,8 @@ impl FetchSession {
             })
     }
 
-    /// Checks Read on the topics of the changed partitions, or of all partitions if the ACLs have
-    /// changed.
+    /// Checks Read on the topics of the changed partitions, or of all partitions if the ACLs or the
+    /// client's groups have changed.
     pub fn authorize(&mut self, connection: &ConnectionContext) {
         self.denied.clear();
         if !connection.server.is_authorizer_enabled {
@@ -281,12 +281,10 @@ impl FetchSession {
         let Some(authorizer) = Authorizer::for_connection(connection, &image) else {
             return;
         };
-        if !self
-            .checked_acls
-            .as_ref()
-            .is_some_and(|acls| acls.is_copy_of(&image.acls))
-        {
-            self.checked_acls = Some(image.acls.clone());
+        if !self.checked_acls.as_ref().is_some_and(|(acls, groups)| {
+            acls.is_copy_of(&image.acls) && Arc::ptr_eq(groups, &authorizer.principal.groups)
+        }) {
+            self.checked_acls = Some((image.acls.clone(), authorizer.principal.groups.clone()));
             let tokens: Vec<_> = self.partitions.iter().map(|(token, _)| token).collect();
             tokens
                 .into_iter()

@@ -15,6 +15,7 @@ use crate::server::api::routing::partitions::PerShardResponses;
 use crate::server::close_reason::CloseReason;
 use crate::server::outgoing::Outgoing;
 use crate::server::request_context::RequestContext;
+use crate::server::throttle;
 use crate::shard::Shard;
 
 pub(super) struct DelayedProduce {
@@ -55,9 +56,10 @@ impl DelayedProduce {
             let response = self.edits.apply(&context, response);
             let last_error = record_metrics(context.shard(), &response, arrived);
             if self.acks != Acks::None {
-                return Ok(context.respond::<ProduceRequest>(&response));
+                return Ok(context.respond::<ProduceRequest>(response));
             }
             context.record_client_traffic();
+            throttle::record_request_time(&context);
             match last_error {
                 None => Ok(Outgoing::default()),
                 // With no response, closing the connection is the only way to tell the producer.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use ringlane_common::config::TimestampType;
 use ringlane_common::metrics::Flow;
-use ringlane_metadata::{Topic, is_internal};
+use ringlane_metadata::{AUDIT_TOPIC, Topic, is_internal};
 use ringlane_protocol::batch::{
     self, Batch, BatchError, BatchHeader, Compression, HEADER_BYTES, MAX_INFLATED_BYTES, Rules,
 };
@@ -95,7 +95,9 @@ impl<'a> Validator<'a> {
             earlier_batch_error
         });
         let (topic, route) = routed?;
-        if is_internal(&topic.name) {
+        if is_internal(&topic.name)
+            && !(self.context.connection.is_node && *topic.name == *AUDIT_TOPIC)
+        {
             return Err(ApiError::new(
                 ErrorCode::INVALID_TOPIC_EXCEPTION,
                 "Only the broker writes to an internal topic.",
@@ -160,7 +162,7 @@ impl<'a> Validator<'a> {
         ))
     }
 
-    /// A node produces only dead letters, which must not be refused for the headers that were added to them.
+    /// A node produces only audit records and dead letters, which must not be refused for their size.
     fn max_batch_bytes(&self, topic: &Topic) -> usize {
         match self.context.connection.is_node {
             true => usize::MAX,

@@ -1,6 +1,7 @@
 //! Forwards requests that change the cluster's metadata to the active controller, like KIP-590.
 //! They are authorized here first: the controller checks no ACL.
 
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -55,12 +56,19 @@ async fn send<R: Handler>(
     )
 }
 
-/// Creates topics with the broker's defaults, and returns the results of those that still do not
-/// exist.
+/// Creates topics with the broker's defaults, and returns the errors.
 pub async fn auto_create_topics(
     shard: &Rc<Shard>,
     names: Vec<String>,
-) -> Vec<CreatableTopicResult> {
+) -> HashMap<String, ErrorCode> {
+    let results = create_with_defaults(shard, names).await.into_iter();
+    results
+        .filter(|it| it.error_code.is_error())
+        .map(|it| (it.name, it.error_code))
+        .collect()
+}
+
+async fn create_with_defaults(shard: &Rc<Shard>, names: Vec<String>) -> Vec<CreatableTopicResult> {
     // The last version whose response does not list every setting of every topic.
     const VERSION: i16 = 4;
     let topic = |name| CreatableTopic {
@@ -73,21 +81,7 @@ pub async fn auto_create_topics(
         topics: names.into_iter().map(topic).collect(),
         ..Default::default()
     };
-    let mut failures = send(shard, VERSION, request, SHORT_TIMEOUT).await.topics;
-    failures.retain(|result| {
-        !matches!(
-            result.error_code,
-            ErrorCode::NONE | ErrorCode::TOPIC_ALREADY_EXISTS
-        )
-    });
-    // Clients retry after LEADER_NOT_AVAILABLE.
-    for failure in failures
-        .iter_mut()
-        .filter(|failure| failure.error_code == ErrorCode::REQUEST_TIMED_OUT)
-    {
-        failure.error_code = ErrorCode::LEADER_NOT_AVAILABLE;
-    }
-    failures
+    send(shard, VERSION, request, SHORT_TIMEOUT).await.topics
 }
 
 /// Creates an internal topic, unless it exists.
@@ -95,7 +89,13 @@ pub async fn ensure_internal_topic(shard: &Rc<Shard>, topic: &str) -> Result<(),
     if shard.image().topic(topic).is_some() {
         return Ok(());
     }
-    let Some(failure) = auto_create_topics(shard, vec![topic.into()]).await.pop() else {
+    let result = create_with_defaults(shard, vec![topic.into()]).await.pop();
+    let Some(failure) = result.filter(|it| {
+        !matches!(
+            it.error_code,
+            ErrorCode::NONE | ErrorCode::TOPIC_ALREADY_EXISTS
+        )
+    }) else {
         return Ok(());
     };
     let problem = format!(

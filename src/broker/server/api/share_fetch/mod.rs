@@ -65,13 +65,17 @@ impl Handler for ShareFetchRequest {
     }
 
     fn throttle(&mut self, context: &RequestContext, image: &Image) -> Admission<Self::Response> {
+        self.max_wait_ms = context
+            .connection
+            .authenticator
+            .limit_wait(self.max_wait_ms);
         let Some(meter) = throttle::meter(context, image, QuotaType::Fetch) else {
             return Ok(allow());
         };
         if throttle::throttle_first_fetch(&context.connection, &meter) > 0 {
             self.max_records = 0;
         }
-        self.max_bytes = self.max_bytes.min(meter.burst_bytes());
+        self.max_bytes = self.max_bytes.min(meter.burst_units());
         Ok(allow::<Self::Response>().edit(move |response, context| {
             let partitions = response
                 .responses
