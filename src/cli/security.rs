@@ -145,7 +145,9 @@ impl SecurityOptions {
         let mechanism = self.mechanism.or(in_file).unwrap_or(Mechanism::ScramSha256);
         let login = match (&self.user, self.token_options()?, from_file) {
             (Some(_), Some(_), _) => {
-                return Err("give either --user (RINGLANE_USER) or an OAuth token, not both".into());
+                return Err(
+                    "give either --user (RINGLANE_USER) or an OAuth token, not both".into(),
+                );
             }
             (None, ..) if self.password_file.is_some() => {
                 return Err("--password-file needs --user".into());

@@ -167,7 +167,7 @@ fn a_source_that_cannot_be_used_fails_the_creation_and_its_secret_never_shows() 
     session.assert_fails(&create(&Port::reserve(), &password), "cannot connect to");
     session.assert_fails(
         &create(&their_port, "wrong"),
-        "refused the login of \"admin\"",
+        "refused the login as \"admin\"",
     );
     session.assert_fails(&format!("mirror create m --source {their_port}"), "SASL");
     session.assert_fails(&create(&port, &password), "this cluster");

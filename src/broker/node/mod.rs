@@ -76,9 +76,12 @@ async fn serve(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
     let resources = Resources::plan(&startup)?;
     let settings = startup.settings();
 
+    let mut protection = Protection::load(&startup, &settings)?;
     let object_stores = Arc::new(open_object_stores(&startup, &resources)?);
     let (directory, lock) = claims::lock_directory(&startup.data_dir).await?;
-    let protection = Protection::load(&startup, &settings, &directory)?;
+    if let Some(keeper) = protection.key_keeper.take() {
+        keeper.start(&directory.0)?;
+    }
     if directory.unfenced().try_exists()? {
         return Err(
             "`ringlane repair` was cut short while it ended transactions: run it again".into(),

@@ -12,10 +12,8 @@ use crate::admin::{Authentication, KafkaListener};
 use crate::controller::{ControllerLink, ControllerReply, ControllerRequest, ControllerResponse};
 use crate::peer::{ClusterSecret, Guard};
 use crate::server::{ListenerSecurity, Verifiers};
-use ringlane_common::security::oauth::{OAuthOptions, TokenVerifier};
-use ringlane_storage::DataDir;
+use ringlane_common::security::oauth::{KeyKeeper, TokenVerifier};
 
-const SAVED_KEYS_FILE: &str = "oauth-keys.json";
 const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);
 
 pub struct Protection {
@@ -25,6 +23,8 @@ pub struct Protection {
     pub peers: Guard,
     pub tls: Option<Tls>,
     pub first_user: Option<User>,
+    /// To be started once the data directory is locked.
+    pub key_keeper: Option<KeyKeeper>,
 }
 
 pub fn is_exposed(listener: &TcpListener) -> bool {
@@ -34,23 +34,13 @@ pub fn is_exposed(listener: &TcpListener) -> bool {
 }
 
 impl Protection {
-    pub fn load(
-        startup: &Startup,
-        settings: &BrokerSettings,
-        directory: &DataDir,
-    ) -> Result<Self, Failure> {
+    pub fn load(startup: &Startup, settings: &BrokerSettings) -> Result<Self, Failure> {
         let options = &startup.security;
         let tls = options.tls.clone().map(Tls::start).transpose()?;
         let has_logins = settings.admin_login_enable
             || startup.listeners.iter().any(|spec| spec.scheme.has_sasl());
-        let start_tokens =
-            |it: OAuthOptions| TokenVerifier::start(it, directory.0.join(SAVED_KEYS_FILE));
-        let tokens = options
-            .oauth
-            .clone()
-            .filter(|_| has_logins)
-            .map(start_tokens)
-            .transpose()?;
+        let oauth = options.oauth.clone().filter(|_| has_logins);
+        let (tokens, key_keeper) = oauth.map(TokenVerifier::new).transpose()?.unzip();
         let verifiers = has_logins
             .then(Hasher::start)
             .transpose()?
@@ -91,6 +81,7 @@ impl Protection {
                 .collect(),
             admin: listener_security(settings.admin_tls_enable, has_logins),
             peers,
+            key_keeper,
             first_user: options
                 .first_user
                 .as_ref()

@@ -10,6 +10,7 @@ use std::future::{pending, poll_fn};
 use std::net::{IpAddr, SocketAddr};
 use std::pin::{Pin, pin};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -19,7 +20,7 @@ use futures::{FutureExt, poll};
 use ringlane_common::config::BrokerSettings;
 use ringlane_common::security::{Channel, Principal};
 use ringlane_runtime::{
-    Signal, now, race, sleep, timeout, timeout_at, wait_for_turn, yield_if_due,
+    Accepted, Signal, now, race, sleep, timeout, timeout_at, wait_for_turn, yield_if_due,
 };
 
 use super::acceptor::{ConnectionPermit, NewConnection};
@@ -31,7 +32,7 @@ use super::frames::FrameReader;
 use super::handover::MovingConnection;
 use super::isolation::until_unserviceable;
 use super::outgoing::Outgoing;
-use super::{Server, authenticator, connection_rate, shown, throttle};
+use super::{ListenerSecurity, Server, authenticator, connection_rate, shown, throttle};
 use crate::audit::Actor;
 use crate::shard::Shard;
 
@@ -157,46 +158,52 @@ async fn admit_and_serve(
         return Err(CloseReason::TooManyConnections(detail.into()));
     }
     permit.memory = Some(pool.overdraw(security.connection_bytes()));
+    // Boxed, so that an open connection's task does not keep the room for this.
+    let (connection, setup_deadline) =
+        Box::pin(set_up(server, socket, listener, security, settings)).await?;
+    connection.serve(setup_deadline, Bytes::new(), permit).await
+}
+
+/// Also returns the time by which the client must have logged in.
+async fn set_up(
+    server: Rc<Server>,
+    socket: Accepted,
+    listener: usize,
+    security: ListenerSecurity,
+    settings: Arc<BrokerSettings>,
+) -> Result<(Connection, Instant), CloseReason> {
+    let address = socket.peer;
     connection_rate::admit(&server, address.ip()).await?;
-    let setup_deadline = now() + Duration::from_millis(settings.connection_setup_timeout_ms as u64);
+    let deadline = now() + Duration::from_millis(settings.connection_setup_timeout_ms as u64);
     let stream = security.open(
         socket,
         security.verifiers.is_none(),
         &server.shard.pools.tls,
     )?;
     let certified = timeout_at(
-        setup_deadline,
+        deadline,
         certified_principal(&stream, address.ip(), &settings),
     )
     .await;
     let certified = certified.ok_or(CloseReason::SetupTimedOut)?;
-    let (user, outcome) = match &certified {
-        Ok(principal) => (
-            principal.as_ref().map(Principal::user),
-            principal.as_ref().map(Ok),
-        ),
-        Err(reason @ (CloseReason::Tls(_) | CloseReason::UnmappedSubject(_))) => {
-            (None, Some(Err(reason.to_string())))
-        }
-        Err(_) => (None, None),
-    };
-    if let Some(outcome) = outcome {
+    let audit = |user, outcome| {
         server.audit_login(
-            || {
-                Actor::client(
-                    user.unwrap_or_default(),
-                    address,
-                    server.listener_name(listener),
-                )
-            },
+            || Actor::client(user, address, server.listener_name(listener)),
             "SSL",
             outcome,
-        );
+        )
+    };
+    match &certified {
+        Ok(Some(principal)) => audit(principal.user(), Ok(principal)),
+        Err(reason @ (CloseReason::Tls(_) | CloseReason::UnmappedSubject(_))) => {
+            audit("", Err(reason.to_string()))
+        }
+        _ => {}
     }
     let principal = certified?.unwrap_or_else(|| Principal::anonymous(address.ip()));
     let authenticator = Authenticator::new(principal, security.verifiers);
     let context = ConnectionContext::new(server, address, listener, authenticator);
-    (Connection::new(context, stream).serve(setup_deadline, Bytes::new(), permit)).await
+    Ok((Connection::new(context, stream), deadline))
 }
 
 /// Runs the TLS handshake, if the listener has TLS. `None` if the client has shown no certificate.
@@ -284,23 +291,26 @@ impl Connection {
             .map(|it| it.factor_first().0);
         let timeouts = async {
             let authenticator = &self.context.authenticator;
-            if timeout_at(
-                setup_deadline,
-                self.written
-                    .until(|| !authenticator.awaits_first_authentication()),
-            )
-            .await
-            .is_none()
-            {
+            let logged_in = self
+                .written
+                .until(|| !authenticator.awaits_first_authentication());
+            if timeout_at(setup_deadline, logged_in).await.is_none() {
                 return CloseReason::SetupTimedOut;
             }
             race(
-                self.until_idle().map(|()| CloseReason::Idle),
-                self.until_revoked(),
+                pin!(self.until_idle().map(|()| CloseReason::Idle)),
+                pin!(self.until_revoked()),
             )
             .await
         };
-        let unserviceable = until_unserviceable(&self.context.server.shard, &self.context.activity);
+        // They are pinned here, because `race` would store a future that it owns twice.
+        let (timeouts, unserviceable) = (
+            pin!(timeouts),
+            pin!(until_unserviceable(
+                &self.context.server.shard,
+                &self.context.activity
+            )),
+        );
         race(traffic, race(timeouts, unserviceable).map(End::Closed)).await
     }
 
@@ -447,7 +457,7 @@ impl Connection {
             .await;
         // A user that changes its own password is still told the outcome.
         if is_altering_users.get() {
-            timeout(OWN_CHANGE_TIMEOUT, self.until_in_flight(0)).await;
+            Box::pin(timeout(OWN_CHANGE_TIMEOUT, self.until_in_flight(0))).await;
         }
         CloseReason::LoginRevoked
     }

@@ -26,6 +26,29 @@ const NEVER_REFUSED: [ApiKey; 6] = {
     ]
 };
 
+/// They change records, offsets, or a group's or transaction's state, as clients do all day. The audit log leaves them out.
+const EVERYDAY_WRITES: [ApiKey; 16] = {
+    use ApiKey::*;
+    [
+        Produce,
+        OffsetCommit,
+        FindCoordinator,
+        JoinGroup,
+        Heartbeat,
+        LeaveGroup,
+        SyncGroup,
+        InitProducerId,
+        AddPartitionsToTxn,
+        AddOffsetsToTxn,
+        EndTxn,
+        TxnOffsetCommit,
+        ConsumerGroupHeartbeat,
+        ShareGroupHeartbeat,
+        ShareFetch,
+        ShareAcknowledge,
+    ]
+};
+
 /// The response as text. `None` if the connection was closed instead.
 fn ask<R: Request<Response: Debug> + Odd + 'static>(
     client: &mut Client,
@@ -219,4 +242,133 @@ fn a_user_that_may_only_describe_reads_no_record_and_changes_nothing() {
             .all(|(_, response)| !response.contains("Records([b"))
     );
     assert_eq!(state(admin), before);
+}
+
+/// An API that is new to the broker fails here until it is audited, or is shown to change nothing.
+#[test]
+fn each_change_is_audited() {
+    let users = (0..200)
+        .filter_map(ApiKey::from_code)
+        .map(|it| format!("User:{};", it.name()));
+    let super_users = format!(
+        "super.users={}",
+        String::from_iter(users).trim_end_matches(';')
+    );
+    let secured = Secured::started(&[
+        super::audit::AUDITED,
+        &super_users,
+        "auto.create.topics.enable=false",
+    ]);
+    let admin = &mut secured.client("admin");
+    let is_read = |api: ApiKey| {
+        let verbs = [
+            "Describe",
+            "List",
+            "Fetch",
+            "Metadata",
+            "OffsetForLeaderEpoch",
+            "Sasl",
+            "ApiVersions",
+        ];
+        verbs.iter().any(|it| api.name().contains(it)) && !EVERYDAY_WRITES.contains(&api)
+    };
+    let topic_id = populate(admin);
+    let source = &mut Source {
+        random: fastrand::Rng::with_seed(1),
+        topic_id,
+    };
+    let (reads, writes): (Vec<_>, Vec<_>) =
+        advertised(admin).into_iter().partition(|it| is_read(*it));
+    let changes = |admin: &mut Client| {
+        Vec::from_iter(
+            admin
+                .audit_log()
+                .into_iter()
+                .filter(|it| it["type"] == "change"),
+        )
+    };
+
+    // The audit log's own upkeep changes the metadata, so the epoch is no measure here.
+    let before = (contents(admin), changes(admin));
+    for api in reads
+        .into_iter()
+        .filter(|it| !it.name().starts_with("Sasl"))
+    {
+        (0..ROUNDS).for_each(|_| _ = ask_api(api, admin, source).unwrap());
+    }
+    assert_eq!((contents(admin), changes(admin)), before);
+
+    for api in writes
+        .into_iter()
+        .filter(|it| !EVERYDAY_WRITES.contains(it))
+    {
+        // Past its first few failures a user's are only counted, so each API has a user of its own.
+        let user = &mut secured.new_user(api.name());
+        let mut is_audited = false;
+        for _ in 0..ROUNDS {
+            let (contents_before, known) = (contents(admin), changes(admin).len());
+            let response = ask_api(api, user, source).unwrap();
+            let has_changed = contents(admin) != contents_before;
+            wait_until(&format!("a record of {response}"), || {
+                let mut new = changes(admin).split_off(known);
+                new.retain(|it| {
+                    it["operation"] == api.name()
+                        && it["principal"] == format!("User:{}", api.name())
+                });
+                is_audited |= !new.is_empty();
+                !has_changed || new.iter().any(|it| it["outcome"] == "success")
+            });
+        }
+        assert!(is_audited, "{api} is not audited");
+    }
+}
+
+/// The topics, settings, users, ACLs, quotas, groups and offsets.
+fn contents(admin: &mut Client) -> String {
+    let topics = admin
+        .call(&MetadataRequest {
+            topics: None,
+            ..Default::default()
+        })
+        .topics;
+    let resource = |resource_type, name: &str| DescribeConfigsResource {
+        resource_type,
+        resource_name: name.into(),
+        configuration_keys: None,
+    };
+    let resources = vec![
+        resource(2, "t"),
+        resource(2, "u"),
+        resource(32, "t"),
+        resource(4, ""),
+        resource(4, "1"),
+    ];
+    let any = DescribeAclsRequest {
+        resource_type_filter: 1,
+        pattern_type_filter: 1,
+        operation: 1,
+        permission_type: 1,
+        resource_name_filter: None,
+        principal_filter: None,
+        host_filter: None,
+    };
+    let parts = (
+        Vec::from_iter(topics.iter().filter(|it| !it.is_internal)),
+        admin.call(&DescribeConfigsRequest {
+            resources,
+            ..Default::default()
+        }),
+        admin.call(&DescribeUserScramCredentialsRequest { users: None }),
+        admin.call(&any),
+        admin.call(&DescribeClientQuotasRequest::default()),
+        admin.call(&ListGroupsRequest::default()),
+        [0, 1].map(|it| {
+            (
+                admin.offset("t", it, EARLIEST),
+                admin.offset("t", it, LATEST),
+                admin.call(&committed_request("t", "t", it)),
+            )
+        }),
+    );
+    format!("{parts:?}")
 }

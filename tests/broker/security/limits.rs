@@ -133,3 +133,101 @@ fn an_address_has_only_so_many_connections_at_once() {
         eventually("room for another", connect);
     }
 }
+
+#[test]
+fn a_client_past_its_share_of_request_time_is_throttled_and_no_other() {
+    let (secured, mut admin) = open_broker();
+    let mut ann = secured.new_user("ann");
+    let pause = |client: &mut Client| client.call(&metadata_request("t")).throttle_time_ms;
+    admin
+        .set_quota(Some("ann"), "request_percentage", Some(0.001))
+        .unwrap();
+    let first = eventually("a pause", || Some(pause(&mut ann)).filter(|it| *it > 100));
+    let began = Instant::now();
+    assert!(first <= 1000 && pause(&mut ann) <= 1000);
+    assert!(began.elapsed() > Duration::from_millis(first as u64 / 2));
+    assert_eq!(pause(&mut admin), 0);
+    admin
+        .set_quota(Some("ann"), "request_percentage", None)
+        .unwrap();
+    assert_eq!(pause(&mut ann), 0);
+}
+
+#[test]
+fn creating_and_deleting_partitions_counts_against_the_mutation_rate() {
+    let (secured, mut admin) = open_broker();
+    admin.create_user("ann");
+    admin
+        .set_quota(Some("ann"), "controller_mutation_rate", Some(0.01))
+        .unwrap();
+    let create = |version, name: &str, validate_only| {
+        let request = CreateTopicsRequest {
+            validate_only,
+            ..create_topic_request(name, 10, 1, &[])
+        };
+        let response = secured.client("ann").call_version(version, &request);
+        (
+            response.topics[0].error_code,
+            response.throttle_time_ms > 100_000,
+        )
+    };
+    // Neither a trial nor a refusal counts.
+    assert_eq!(create(7, "a", true), (ErrorCode::NONE, false));
+    assert_eq!(
+        create(7, "t", false),
+        (ErrorCode::TOPIC_ALREADY_EXISTS, false)
+    );
+    assert_eq!(create(7, "a", false).0, ErrorCode::NONE);
+    assert_eq!(
+        create(7, "b", false),
+        (ErrorCode::THROTTLING_QUOTA_EXCEEDED, true)
+    );
+    let deleted = secured.client("ann").call(&delete_topic_request("a"));
+    assert_eq!(
+        deleted.responses[0].error_code,
+        ErrorCode::THROTTLING_QUOTA_EXCEEDED
+    );
+    // A client too old to know that error is only throttled.
+    assert_eq!(create(5, "b", false), (ErrorCode::NONE, true));
+    admin.create_topic("c", 10, &[]);
+}
+
+#[test]
+fn an_address_opens_connections_only_so_fast() {
+    let (secured, mut admin) = open_broker();
+    let mut limit = |address: Option<&str>, value: f64| {
+        let entry = AlterQuotaEntry {
+            entity: vec![EntityData {
+                entity_type: "ip".into(),
+                entity_name: address.map(Into::into),
+            }],
+            ops: vec![OpData {
+                key: "connection_creation_rate".into(),
+                value,
+                remove: false,
+            }],
+        };
+        admin
+            .call(&AlterClientQuotasRequest {
+                entries: vec![entry],
+                validate_only: false,
+            })
+            .entries[0]
+            .error_code
+    };
+    let admitted = || {
+        let began = Instant::now();
+        let clients = [(); 40].map(|()| secured.broker.client());
+        let answers = clients.map(|mut it| it.try_call(&ApiVersionsRequest::default()));
+        (answers.iter().flatten().count(), began.elapsed())
+    };
+    assert_eq!(limit(Some("a name"), 1.0), ErrorCode::INVALID_REQUEST);
+    assert_eq!(limit(None, 2.0), ErrorCode::NONE);
+    let (count, taken) = admitted();
+    assert!(
+        (2..=5 + 2 * taken.as_secs() as usize).contains(&count),
+        "{count} in {taken:?}"
+    );
+    assert_eq!(limit(Some("127.0.0.1"), 1000.0), ErrorCode::NONE);
+    assert_eq!(admitted().0, 40);
+}

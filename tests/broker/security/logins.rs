@@ -226,3 +226,50 @@ fn a_password_is_not_taken_for_a_delegation_token() {
         assert_eq!(answer.error_code, code, "{extension}");
     }
 }
+
+#[test]
+fn a_new_password_or_a_deletion_ends_the_users_connections_and_no_others() {
+    use ringlane_common::security::scram::Hash;
+    let secured = Secured::started(&["allow.everyone.if.no.acl.found=true"]);
+    let (admin, bob) = (&mut secured.client("admin"), &mut secured.new_user("bob"));
+    admin.create_topic("t", 1, &[]);
+    admin.create_user("ann");
+    let connect = |password: &str| {
+        [ScramSha256, Mechanism::ScramSha512, Plain].map(|mechanism| {
+            let mut client = secured.stranger();
+            client
+                .try_log_in(mechanism, "ann", password)
+                .error_code
+                .is_ok()
+                .then_some(client)
+        })
+    };
+    let mut open = connect(&password_of("ann")).map(Option::unwrap);
+    open[0]
+        .send(&FetchRequest {
+            max_wait_ms: 600_000,
+            min_bytes: 1,
+            ..fetch_request("t", [(0, 0)])
+        })
+        .unwrap();
+    // As kafka-configs.sh does it, for one mechanism.
+    admin.set_password("ann", "new", &[Hash::Sha512]);
+    open.iter_mut().for_each(Client::assert_closed);
+    assert!(connect(&password_of("ann")).iter().all(Option::is_none));
+
+    let [_, Some(mut scram), Some(mut plain)] = connect("new") else {
+        panic!("the new password is refused")
+    };
+    admin.set_password("ann", "new", &[Hash::Sha256]);
+    scram.topic("t");
+    Session::at(&secured.sasl)
+        .as_user("admin")
+        .run("user delete ann");
+    scram.assert_closed();
+    plain.assert_closed();
+    bob.topic("t");
+
+    // A user that changes its own password is told that it worked.
+    admin.set_password("admin", "new", &Hash::ALL);
+    admin.assert_closed();
+}

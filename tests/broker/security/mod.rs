@@ -1,6 +1,7 @@
 //! TLS, SASL, ACLs and quotas, on one broker.
 
 mod admin_port;
+mod audit;
 mod commands;
 mod console;
 mod every_api;
@@ -8,6 +9,7 @@ mod limits;
 mod logins;
 mod monitoring;
 mod moves;
+mod oauth;
 mod rights;
 mod tls;
 
@@ -33,6 +35,21 @@ impl Secured {
         broker.bootstrap_admin();
         broker.start();
         Self { broker, sasl }
+    }
+
+    fn trusting(provider: &Provider, settings: &[&str]) -> Self {
+        let own = provider.settings();
+        let is_kept = |own: &&str| {
+            !settings
+                .iter()
+                .any(|it| it.split('=').next() == own.split('=').next())
+        };
+        Self::started(&Vec::from_iter(
+            own.iter()
+                .map(String::as_str)
+                .filter(is_kept)
+                .chain(settings.iter().copied()),
+        ))
     }
 
     fn stranger(&self) -> Client {

@@ -316,3 +316,48 @@ fn idle_tls_connections_stay_within_memory() {
     }
     crate::memory::assert_within(&broker, 128);
 }
+
+#[test]
+fn only_the_listed_versions_and_suites_are_offered() {
+    let authority = Authority::new("ca");
+    let agreed = |port: &Port, version| {
+        let mut stream = connect(&authority, port, version);
+        stream.conn.complete_io(&mut stream.sock).ok()?;
+        Some(format!(
+            "{:?}",
+            stream.conn.negotiated_cipher_suite()?.suite()
+        ))
+    };
+    let (_broker, port) = serving(&authority, &["--set=ssl.enabled.protocols=TLSv1.3"]);
+    assert!(agreed(&port, &TLS12).is_none() && agreed(&port, &TLS13).is_some());
+
+    let suite = "TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256";
+    let (_broker, port) = serving(&authority, &[&format!("--set=ssl.cipher.suites={suite}")]);
+    assert_eq!(
+        [&TLS12, &TLS13].map(|it| agreed(&port, it)),
+        [Some(suite.into()), None]
+    );
+}
+
+#[test]
+fn rules_turn_a_certificates_subject_into_a_user_name() {
+    let authority = Authority::new("ca");
+    ["Shop", "other"]
+        .into_iter()
+        .for_each(|it| authority.issue(it, certificate_for(it)));
+    let flags = [
+        &format!("--tls-client-ca={}", authority.path("ca.pem")),
+        "--set=authorizer.enable=true",
+        "--set=super.users=User:shop",
+        "--set=ssl.principal.mapping.rules=RULE:^CN=(S.*),O=Tests$/$1/L",
+    ];
+    let (broker, port) = serving(&authority, &flags);
+    let holder = |stem| {
+        Session::at(&port)
+            .with([authority.trust()])
+            .with(authority.identity(stem))
+    };
+    holder("Shop").run("topic create t");
+    assert!(holder("other").pipe("topic list --timeout 1s", "").is_err());
+    wait_for_log(&broker, "ssl.principal.mapping.rules");
+}

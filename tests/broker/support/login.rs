@@ -8,6 +8,8 @@ use ringlane_protocol::messages::*;
 
 use super::{Client, unless_error};
 
+pub const AUDIT_TOPIC: &str = "__ringlane_audit";
+
 /// Every user's password is this.
 pub fn password_of(user: &str) -> String {
     format!("{user}'s pass:word")
@@ -108,6 +110,19 @@ impl Client {
         {
             assert_eq!(result.error_code, ErrorCode::NONE, "{result:?}");
         }
+    }
+
+    /// The audit log's records so far.
+    #[track_caller]
+    pub fn audit_log(&mut self) -> Vec<serde_json::Value> {
+        super::wait_until("the audit topic", || {
+            self.fetch(AUDIT_TOPIC, 0, 0).error_code.is_ok()
+        });
+        let records = self.values(AUDIT_TOPIC, 0);
+        records
+            .iter()
+            .map(|it| serde_json::from_slice(it).unwrap())
+            .collect()
     }
 
     /// For a user, or with `None` for each user. Without a rate, it is removed.

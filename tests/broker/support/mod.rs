@@ -12,6 +12,7 @@ mod client;
 mod http;
 mod login;
 mod port;
+mod provider;
 mod requests;
 mod session;
 
@@ -22,8 +23,9 @@ pub use broker::Broker;
 pub use certificates::{Authority, certificate_for};
 pub use client::{Client, usual_version};
 pub use http::Metrics;
-pub use login::{acl, password_of};
+pub use login::{AUDIT_TOPIC, acl, password_of};
 pub use port::Port;
+pub use provider::{Provider, SigningKey, base64url, now_s};
 pub use requests::*;
 pub use ringlane_protocol::messages::{EARLIEST, LATEST};
 pub use session::{Session, keys_of};

@@ -73,6 +73,8 @@ class Broker:
     def __init__(self, settings=None, node_id=1):
         self.settings = SETTINGS | (settings or {})
         self.flags = []
+        # For Kafka. The optimising compiler would take a core from the clients and never repay it.
+        self.java_options = ["-XX:TieredStopAtLevel=1"]
         # Its whole environment, if that is not the harness's.
         self.variables = None
         self.id = node_id
@@ -168,8 +170,7 @@ class Kafka(Broker):
     def command(self):
         in_cluster = {"node.id": self.id, "controller.quorum.voters": self.voters} | KAFKA_REPLICATION
         return [
-            # The optimising compiler would take a core from the clients and never repay it.
-            *("env", "KAFKA_OPTS=-XX:TieredStopAtLevel=1"),
+            *("env", "KAFKA_OPTS=" + " ".join(self.java_options)),
             *(KAFKA / "run", "--dir", self.directory),
             *("--port", str(self.port), "--controller-port", str(self.peer_port)),
             # A killed node may register again only when its old session has run out.

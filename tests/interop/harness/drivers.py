@@ -13,12 +13,12 @@ from .paths import BUILT, CLIENTS, KAFKA, LOGS
 from .waiting import PATIENCE_S
 
 
-def _command(name):
+def _command(name, java_options):
     match name:
         case "java":
             jars = subprocess.check_output([KAFKA / "fetch"], text=True).strip()
             return [
-                *("java", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"),
+                *("java", "-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", *java_options),
                 *("-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp", f"{BUILT}/java:{jars}/*", "Driver"),
             ]
         case "franz-go" | "kafka-go" | "sarama":
@@ -30,14 +30,14 @@ def _command(name):
 
 
 class Driver:
-    def __init__(self, name):
+    def __init__(self, name, *java_options):
         self.name = name
         # For each running consumer, the function that takes its events.
         self.listeners = {}
         self._replies = queue.SimpleQueue()
         with (LOGS / f"{name}.log").open("ab") as log:
             self._process = subprocess.Popen(
-                _command(name), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, process_group=0
+                _command(name, java_options), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, process_group=0
             )
         threading.Thread(target=self._read, daemon=True).start()
 

@@ -148,7 +148,7 @@ impl Cluster {
         Self::bootstrap_as(size, 64 << 20, &[], Some((source.clone(), point))).await
     }
 
-    async fn bootstrap_as(
+    pub async fn bootstrap_as(
         size: i32,
         shard_bytes: usize,
         settings: Settings,

@@ -5,6 +5,7 @@
 //!
 //! The clients and their models use Kafka's messages, and so keep offsets and ids as plain integers.
 
+mod audit_faults;
 mod backup;
 mod backup_faults;
 mod client;

@@ -16,7 +16,7 @@ pub use claims::{Identity, TokenError};
 pub use message::{ACKNOWLEDGEMENT, FirstMessage, INVALID_TOKEN};
 pub use options::OAuthOptions;
 pub use source::{TokenOptions, TokenSource};
-pub use verifier::{KeyStatus, TokenVerifier};
+pub use verifier::{KeyKeeper, KeyStatus, TokenVerifier};
 
 /// Several times the size of a token with hundreds of groups.
 pub const MAX_TOKEN_BYTES: usize = 64 << 10;

@@ -3,14 +3,15 @@
 //! Keys stay in force until a fetch replaces them, and a token whose key is known never waits for a fetch.
 
 use std::cell::{Cell, RefCell};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use jsonwebtoken::dangerous::insecure_decode_claims;
 use ringlane_runtime::{
-    Charge, ReplyTo, Sender, Signal, inbox, now, sleep_until, spawn, start_service_thread, timeout,
+    Charge, Inbox, ReplyTo, Sender, Signal, inbox, now, sleep_until, spawn, start_service_thread,
+    timeout,
 };
 
 use super::OAuthOptions;
@@ -20,6 +21,7 @@ use super::keys::{KeySet, signed_claims};
 use crate::security::hasher::yield_to_shards;
 use crate::security::{Meter, Users};
 
+const SAVED_KEYS_FILE: &str = "oauth-keys.json";
 const FILE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Tokens with unknown keys cause a fetch at most this often, after a burst of [`EARLY_FETCH_BURST`].
 const EARLY_FETCH_INTERVAL: Duration = Duration::from_secs(5);
@@ -48,7 +50,7 @@ pub struct TokenVerifier {
     status: Arc<Mutex<KeyStatus>>,
 }
 
-struct Keeper {
+struct Keys {
     options: OAuthOptions,
     /// With the JWKS that they are from.
     keys: RefCell<Option<(KeySet, String)>>,
@@ -62,40 +64,71 @@ struct Keeper {
     changed: Signal,
 }
 
-impl TokenVerifier {
-    /// Fetched keys are kept in `saved_keys`, so that a start does not need the provider. Must be called on a thread
+/// The other end of a [`TokenVerifier`], whose checks wait until this is started.
+pub struct KeyKeeper {
+    options: OAuthOptions,
+    queue: Inbox<Check>,
+    status: Arc<Mutex<KeyStatus>>,
+}
+
+impl KeyKeeper {
+    /// Fetched keys are kept in `directory`, so that a start does not need the provider. Must be called on a thread
     /// that is not pinned to a core.
-    pub fn start(options: OAuthOptions, saved_keys: PathBuf) -> Result<Self, String> {
-        options.check_files()?;
-        let ((checks, queue), status) = (inbox::<Check>(), Arc::<Mutex<KeyStatus>>::default());
-        let saved = options.read_saved(&saved_keys);
-        let saves = start_saver(options.clone(), saved_keys)?;
-        let shared_status = status.clone();
+    pub fn start(self, directory: &Path) -> Result<(), String> {
+        let (
+            Self {
+                options,
+                queue,
+                status,
+            },
+            path,
+        ) = (self, directory.join(SAVED_KEYS_FILE));
+        let saved = options.read_saved(&path);
+        let saves = start_saver(options.clone(), path)?;
         let serve = async move || {
             yield_to_shards();
-            let keeper = Rc::new(Keeper {
+            let keys = Rc::new(Keys {
                 options,
                 keys: RefCell::new(saved.and_then(|it| Some((KeySet::parse(&it).ok()?, it)))),
-                status: shared_status,
+                status,
                 begun: Cell::new(0),
                 ended: Cell::new(0),
                 wanted: Cell::new(0),
                 is_held_back: Cell::new(false),
                 changed: Signal::default(),
             });
-            keeper.report(false);
-            spawn(keeper.clone().refresh_forever(saves));
+            keys.report(false);
+            spawn(keys.clone().refresh_forever(saves));
             while let Some(check) = queue.next().await {
-                let keeper = keeper.clone();
+                let keys = keys.clone();
                 spawn(async move {
                     check
                         .reply
-                        .send(keeper.verify(&check.token, check.now_ms).await)
+                        .send(keys.verify(&check.token, check.now_ms).await)
                 });
             }
         };
-        start_service_thread("oauth", serve).map_err(|it| it.to_string())?;
-        Ok(Self { checks, status })
+        start_service_thread("oauth", serve)
+            .map(drop)
+            .map_err(|it| it.to_string())
+    }
+}
+
+impl TokenVerifier {
+    pub fn new(options: OAuthOptions) -> Result<(Self, KeyKeeper), String> {
+        options.check_files()?;
+        let ((checks, queue), status) = (inbox(), Arc::<Mutex<KeyStatus>>::default());
+        Ok((
+            Self {
+                checks,
+                status: status.clone(),
+            },
+            KeyKeeper {
+                options,
+                queue,
+                status,
+            },
+        ))
     }
 
     /// `reserved` are the users whose names a token may not have. `memory` is held until the check has ended, even if the
@@ -149,7 +182,7 @@ fn start_saver(options: OAuthOptions, path: PathBuf) -> Result<flume::Sender<Str
     Ok(saves)
 }
 
-impl Keeper {
+impl Keys {
     async fn verify(&self, token: &str, now_ms: i64) -> Result<Identity, Refusal> {
         let (expectations, began, last_begun) =
             (&self.options.expectations, now(), self.begun.get());

@@ -1,14 +1,17 @@
 package main
 
 import (
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"os"
 	"strings"
 
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/sasl/oauth"
 	"github.com/twmb/franz-go/pkg/sasl/plain"
 	"github.com/twmb/franz-go/pkg/sasl/scram"
+	"golang.org/x/oauth2/clientcredentials"
 )
 
 func isSecuritySetting(name string) bool {
@@ -26,6 +29,19 @@ func franzSecurity(settings map[string]any) ([]kgo.Opt, error) {
 	switch text("sasl.mechanism") {
 	case "PLAIN":
 		options = append(options, kgo.SASL(plain.Auth{User: user, Pass: password}.AsMechanism()))
+	case "OAUTHBEARER":
+		credentials := clientcredentials.Config{
+			ClientID:     text("sasl.oauthbearer.client.id"),
+			ClientSecret: text("sasl.oauthbearer.client.secret"),
+			TokenURL:     text("sasl.oauthbearer.token.endpoint.url"),
+		}
+		options = append(options, kgo.SASL(oauth.Oauth(func(ctx context.Context) (oauth.Auth, error) {
+			token, err := credentials.Token(ctx)
+			if err != nil {
+				return oauth.Auth{}, err
+			}
+			return oauth.Auth{Token: token.AccessToken}, nil
+		})))
 	case "SCRAM-SHA-256":
 		options = append(options, kgo.SASL(scram.Auth{User: user, Pass: password}.AsSha256Mechanism()))
 	case "SCRAM-SHA-512":
