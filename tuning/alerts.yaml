@@ -163,3 +163,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A mirror's source does not answer, so its lag is not known. `ringlane mirror describe` says why.
+      - alert: RinglaneOAuthKeysStale
+        expr: ringlane_oauth_refresh_failing > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The node cannot fetch the OAuth provider's keys, so it will refuse tokens with a new key. The log says why.
+      - alert: RinglaneAuditBacklog
+        expr: ringlane_audit_backlog_bytes > 1000000
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Audit records are not reaching their topic, and changes will soon be refused. Check the replicas of __ringlane_audit.

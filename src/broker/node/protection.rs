@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use ringlane_common::config::{BrokerSettings, ListenerSpec, Mechanism, Startup};
 use ringlane_common::security::scram::Hash;
 use ringlane_common::security::tls::Tls;
-use ringlane_common::security::{Hasher, User, check_user_name};
+use ringlane_common::security::{Hasher, User, Workers, check_user_name};
 
 use super::Failure;
 use crate::admin::{Authentication, KafkaListener};
@@ -14,6 +14,7 @@ use crate::peer::{ClusterSecret, Guard};
 use crate::server::{ListenerSecurity, Verifiers};
 use ringlane_common::security::oauth::{KeyKeeper, TokenVerifier};
 
+const CPUS_PER_HANDSHAKE_THREAD: usize = 2;
 const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);
 
 pub struct Protection {
@@ -45,8 +46,16 @@ impl Protection {
             .then(Hasher::start)
             .transpose()?
             .map(|hasher| Verifiers { hasher, tokens });
+        let threads = std::thread::available_parallelism()?
+            .get()
+            .div_ceil(CPUS_PER_HANDSHAKE_THREAD);
+        let has_handshakes = startup.listeners.iter().any(|spec| spec.scheme.has_tls());
+        let handshakes = has_handshakes
+            .then(|| Workers::start("handshakes", threads))
+            .transpose()?;
         let listener_security = |has_tls: bool, has_login: bool| ListenerSecurity {
             tls: tls.clone().filter(|_| has_tls),
+            handshakes: handshakes.clone().filter(|_| has_tls),
             verifiers: verifiers.clone().filter(|_| has_login),
         };
         let first_user = |(name, password): &(String, String)| {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringlane_common::security::tls::Tls;
-use ringlane_common::security::{Channel, TLS_SESSION_BYTES};
+use ringlane_common::security::{Channel, TLS_SESSION_BYTES, Workers};
 use ringlane_runtime::{Accepted, Budget, Charge, Listener, Sender, Stream, sleep, yield_if_due};
 
 use super::Verifiers;
@@ -22,6 +22,8 @@ const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 #[derive(Clone)]
 pub struct ListenerSecurity {
     pub tls: Option<Tls>,
+    /// Present with TLS on a Kafka listener.
+    pub handshakes: Option<Workers>,
     /// Present if clients must authenticate with SASL.
     pub verifiers: Option<Verifiers>,
 }

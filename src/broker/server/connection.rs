@@ -175,14 +175,14 @@ async fn set_up(
     let address = socket.peer;
     connection_rate::admit(&server, address.ip()).await?;
     let deadline = now() + Duration::from_millis(settings.connection_setup_timeout_ms as u64);
-    let stream = security.open(
+    let mut stream = security.open(
         socket,
         security.verifiers.is_none(),
         &server.shard.pools.tls,
     )?;
     let certified = timeout_at(
         deadline,
-        certified_principal(&stream, address.ip(), &settings),
+        certified_principal(&mut stream, &security, address.ip(), &settings),
     )
     .await;
     let certified = certified.ok_or(CloseReason::SetupTimedOut)?;
@@ -208,10 +208,14 @@ async fn set_up(
 
 /// Runs the TLS handshake, if the listener has TLS. `None` if the client has shown no certificate.
 async fn certified_principal(
-    stream: &Channel,
+    stream: &mut Channel,
+    security: &ListenerSecurity,
     address: IpAddr,
     settings: &BrokerSettings,
 ) -> Result<Option<Principal>, CloseReason> {
+    if let Some(workers) = &security.handshakes {
+        stream.answer_hello(workers).await?;
+    }
     stream.handshake().await?;
     let Some(subject) = stream.subject().transpose()? else {
         return Ok(None);

@@ -11,6 +11,7 @@ use bytes::{Buf, Bytes};
 use ringlane_runtime::{Accepted, Budget, Charge, Stream, advance_parts};
 use rustls::Connection;
 
+use super::Workers;
 use super::tls::{explain, subject};
 
 /// The least that is read from the socket, so that a small TLS record arrives in one read.
@@ -293,6 +294,38 @@ impl Channel {
     pub async fn handshake(&self) -> io::Result<()> {
         let Some(tls) = &self.tls else { return Ok(()) };
         poll_fn(|context| tls.borrow_mut().poll_handshake(&self.stream, context)).await
+    }
+
+    /// A server may call this before [`Self::handshake`], to have the client's first message answered by `workers`. That
+    /// takes the key exchange and the signature, which are most of a handshake's work. If the future is dropped, the channel
+    /// must not be used again.
+    pub async fn answer_hello(&mut self, workers: &Workers) -> io::Result<()> {
+        let Some(mut session) = self.take_session() else {
+            return Ok(());
+        };
+        let mut hello = Vec::new();
+        poll_fn(|context| {
+            CIPHERTEXT.with_borrow_mut(|buffer| {
+                let count = ready!(
+                    self.stream
+                        .poll_read(context, &mut buffer[..MIN_READ_BYTES])
+                )?;
+                hello.extend_from_slice(&buffer[..count]);
+                Poll::Ready(io::Result::Ok(()))
+            })
+        })
+        .await?;
+        session.is_ended = hello.is_empty();
+        let answered = workers
+            .run(move || (session.take_in(&hello), session))
+            .await;
+        let (outcome, mut session) = answered.ok_or(io::ErrorKind::Interrupted)?;
+        if outcome.is_err() {
+            // The alert tells the other end why.
+            let _ = session.poll_flush(&self.stream, &mut Context::from_waker(Waker::noop()));
+        }
+        self.tls = Some(RefCell::new(session));
+        outcome
     }
 
     /// The subject of the other end's certificate, which the handshake has verified.

@@ -15,6 +15,7 @@ pub mod scram;
 mod secret;
 pub mod tls;
 mod users;
+mod workers;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -28,6 +29,7 @@ pub use quotas::Quotas;
 pub(crate) use secret::read_text;
 pub use secret::{random_text, read_secret, read_secret_from};
 pub use users::{User, Users, check_user_name};
+pub use workers::Workers;
 
 const USER_PREFIX: &str = "User:";
 const GROUP_PREFIX: &str = "Group:";

@@ -5,12 +5,13 @@ import random
 import re
 import signal
 import subprocess
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from harness.oauth import Provider
 from harness.paths import ROOT
 
 pytestmark = pytest.mark.beyond_kafka
@@ -52,12 +53,27 @@ def test_the_readmes_commands_work(broker: Any, tmp_path: Path):
     assert re.search(r"^Lost +0$", printed, re.MULTILINE)
 
 
-def test_the_steps_to_a_secure_cluster_work(broker: Any, tmp_path: Path):
+def follow_security_steps(settings_file: str, broker: Any, directory: Path, issuer: str = "") -> str:
+    """Makes the certificate, and follows the steps that write that file."""
     # The steps name fixed ports, which are free on an address that nothing else has.
     host = "127." + ".".join(str(random.randint(1, 254)) for _ in range(3))
-    steps = shell_blocks(ROOT / "docs/security.md")[0].replace("127.0.0.1", host)
-    printed = run(PRELUDE + steps, tmp_path, BINARY=broker.binary, ADDRESS=f"{host}:9092", no_proxy=host)
-    assert printed.endswith("paid\n")
+    certificate, *others = shell_blocks(ROOT / "docs/security.md")
+    (steps,) = (block for block in others if settings_file in block)
+    script = PRELUDE + (certificate + steps).replace("127.0.0.1", host).replace("https://login.example.com", issuer)
+    return run(script, directory, BINARY=broker.binary, ADDRESS=f"{host}:9092", no_proxy=f"{host},127.0.0.1")
+
+
+def test_the_steps_to_a_secure_cluster_work(broker: Any, tmp_path: Path):
+    assert follow_security_steps("secure.toml", broker, tmp_path).endswith("paid\n")
+
+
+def test_the_steps_to_company_logins_work(broker: Any, tmp_path: Path):
+    for client in ("shop", "operator"):
+        (tmp_path / f"{client}.secret").write_text(f"{client}-secret\n")
+    with closing(Provider(lifetime_s=600)) as provider:
+        printed = follow_security_steps("oauth.toml", broker, tmp_path, provider.issuer)
+    assert '["User:operator","CreateTopics","orders","success"]\n' in printed
+    assert printed.endswith('["User:operator","CreateAcls","orders","success"]\n')
 
 
 def test_every_documented_command_line_is_understood(broker: Any, tmp_path: Path):

@@ -17,9 +17,9 @@ var (
 	topic      = flag.String("topic", "", "a topic that exists")
 	group      = flag.String("group", "", "an unused group id, or the start of several")
 	protocol   = flag.String("protocol", "classic", "for settle: classic or consumer")
-	clients    = flag.Int("clients", 1, "members for settle, groups for commit, requests at once for download")
+	clients    = flag.Int("clients", 1, "members for settle, logins, groups for commit, requests at once for download")
 	partitions = flag.Int("partitions", 1, "the topic's for settle, those in each request for commit")
-	duration   = flag.Duration("duration", time.Second, "for commit, and what delay adds")
+	duration   = flag.Duration("duration", time.Second, "for commit, what delay adds, and the wait before logins")
 )
 
 func cpuSeconds() float64 {
@@ -38,10 +38,10 @@ func main() {
 	flag.Parse()
 	measure := map[string]func(context.Context) float64{
 		"settle": settle, "commit": commit, "failover": failover, "producers": producers,
-		"download": download, "delay": delay,
+		"download": download, "delay": delay, "logins": logins,
 	}[flag.Arg(0)]
 	if measure == nil || (*bootstrap == "" && flag.Arg(0) != "download") {
-		log.Fatal("usage: groupload -bootstrap HOST:PORT [FLAG...] settle|commit|failover|producers|delay\n" +
+		log.Fatal("usage: groupload -bootstrap HOST:PORT [FLAG...] settle|commit|failover|producers|delay|logins\n" +
 			"       groupload [-clients N] download FILE|URL...")
 	}
 	// The clients may share the broker's cores, so they spend memory to save time.

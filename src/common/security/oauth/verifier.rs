@@ -18,7 +18,7 @@ use super::OAuthOptions;
 use super::claims::{Identity, TokenError};
 use super::endpoint::Location;
 use super::keys::{KeySet, signed_claims};
-use crate::security::hasher::yield_to_shards;
+use crate::security::workers::yield_to_shards;
 use crate::security::{Meter, Users};
 
 const SAVED_KEYS_FILE: &str = "oauth-keys.json";
