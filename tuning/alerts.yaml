@@ -174,4 +174,4 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Audit records are not reaching their topic, and changes will soon be refused. Check the replicas of __ringlane_audit.
+          summary: Audit records are not reaching their topic, and changes will soon be refused. Check its replicas; see docs/security.md.

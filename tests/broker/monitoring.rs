@@ -29,7 +29,7 @@ fn other_requests_get_their_http_status() {
     assert_eq!(answer("GET /absent HTTP/1.1\r\n\r\n").status, 404);
     assert_eq!(answer("POST /ready HTTP/1.1\r\n\r\n").status, 405);
     assert_eq!(answer("\0\0\0\x10 a Kafka client").status, 400);
-    let endless = format!("GET /{}", "a".repeat((16 << 10) - 5));
+    let endless = format!("GET /{}", "a".repeat((80 << 10) - 5));
     assert_eq!(answer(&endless).status, 431);
     let head = answer("HEAD /metrics HTTP/1.1\r\n\r\n");
     assert_eq!((head.status, &*head.body), (200, ""));

@@ -18767,6 +18767,7 @@ impl<'a> ::flatbuffers::Follow<'a> for AlterAuditOutbox<'a> {
 impl<'a> AlterAuditOutbox<'a> {
     pub const VT_ADDED: ::flatbuffers::VOffsetT = 4;
     pub const VT_REMOVED: ::flatbuffers::VOffsetT = 6;
+    pub const VT_IS_REPAIR: ::flatbuffers::VOffsetT = 8;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -18789,6 +18790,7 @@ impl<'a> AlterAuditOutbox<'a> {
         if let Some(x) = args.added {
             builder.add_added(x);
         }
+        builder.add_is_repair(args.is_repair);
         builder.finish()
     }
 
@@ -18798,7 +18800,12 @@ impl<'a> AlterAuditOutbox<'a> {
             let x = self.removed();
             x.iter().map(|t| t.unpack()).collect()
         };
-        AlterAuditOutboxT { added, removed }
+        let is_repair = self.is_repair();
+        AlterAuditOutboxT {
+            added,
+            removed,
+            is_repair,
+        }
     }
 
     #[inline]
@@ -18825,6 +18832,18 @@ impl<'a> AlterAuditOutbox<'a> {
                 .unwrap()
         }
     }
+    /// It is of a change that can bring the audit topic back, for which the outbox keeps room.
+    #[inline]
+    pub fn is_repair(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(AlterAuditOutbox::VT_IS_REPAIR, Some(false))
+                .unwrap()
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for AlterAuditOutbox<'_> {
@@ -18844,6 +18863,7 @@ impl ::flatbuffers::Verifiable for AlterAuditOutbox<'_> {
                 Self::VT_REMOVED,
                 true,
             )?
+            .visit_field::<bool>("is_repair", Self::VT_IS_REPAIR, false)?
             .finish();
         Ok(())
     }
@@ -18851,6 +18871,7 @@ impl ::flatbuffers::Verifiable for AlterAuditOutbox<'_> {
 pub struct AlterAuditOutboxArgs<'a> {
     pub added: Option<::flatbuffers::WIPOffset<AuditEntry<'a>>>,
     pub removed: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Id>>>,
+    pub is_repair: bool,
 }
 impl<'a> Default for AlterAuditOutboxArgs<'a> {
     #[inline]
@@ -18858,6 +18879,7 @@ impl<'a> Default for AlterAuditOutboxArgs<'a> {
         AlterAuditOutboxArgs {
             added: None,
             removed: None, // required field
+            is_repair: false,
         }
     }
 }
@@ -18884,6 +18906,11 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AlterAuditOutboxBuilder<'a, '
             .push_slot_always::<::flatbuffers::WIPOffset<_>>(AlterAuditOutbox::VT_REMOVED, removed);
     }
     #[inline]
+    pub fn add_is_repair(&mut self, is_repair: bool) {
+        self.fbb_
+            .push_slot::<bool>(AlterAuditOutbox::VT_IS_REPAIR, is_repair, false);
+    }
+    #[inline]
     pub fn new(
         _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
     ) -> AlterAuditOutboxBuilder<'a, 'b, A> {
@@ -18907,6 +18934,7 @@ impl ::core::fmt::Debug for AlterAuditOutbox<'_> {
         let mut ds = f.debug_struct("AlterAuditOutbox");
         ds.field("added", &self.added());
         ds.field("removed", &self.removed());
+        ds.field("is_repair", &self.is_repair());
         ds.finish()
     }
 }
@@ -18914,12 +18942,14 @@ impl ::core::fmt::Debug for AlterAuditOutbox<'_> {
 pub struct AlterAuditOutboxT {
     pub added: Option<alloc::boxed::Box<AuditEntryT>>,
     pub removed: alloc::vec::Vec<IdT>,
+    pub is_repair: bool,
 }
 impl Default for AlterAuditOutboxT {
     fn default() -> Self {
         Self {
             added: None,
             removed: Default::default(),
+            is_repair: false,
         }
     }
 }
@@ -18934,6 +18964,14 @@ impl AlterAuditOutboxT {
             let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();
             _fbb.create_vector(&w)
         });
-        AlterAuditOutbox::create(_fbb, &AlterAuditOutboxArgs { added, removed })
+        let is_repair = self.is_repair;
+        AlterAuditOutbox::create(
+            _fbb,
+            &AlterAuditOutboxArgs {
+                added,
+                removed,
+                is_repair,
+            },
+        )
     }
 }

@@ -8,7 +8,9 @@ use std::time::Duration;
 use base64::prelude::*;
 use hyper::StatusCode;
 use hyper::header::{AUTHORIZATION, HOST};
+use ringlane_common::config::Mechanism;
 use ringlane_common::security::Principal;
+use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_metadata::Image;
 use ringlane_runtime::{host, sleep};
 
@@ -17,8 +19,6 @@ use super::http::{Request, Response};
 use super::reach::{self, Authentication};
 use crate::audit::{Actor, Event};
 use crate::server::{Verifiers, shown};
-use ringlane_common::config::Mechanism;
-use ringlane_common::security::acl::{Operation, Resource};
 
 #[derive(Clone, Copy)]
 pub(super) struct Caller {

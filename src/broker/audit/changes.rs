@@ -43,12 +43,19 @@ pub fn by_resource(
     otherwise: ErrorCode,
 ) -> Vec<Change> {
     let key = |it: &Change| (it.resource_type, it.resource_name.clone(), it.partition);
-    let results: HashMap<_, _> = results.map(|it| (key(&it), it.result)).collect();
+    let mut found = HashMap::new();
+    for it in results {
+        // Two resources can be shown by one name, and then it is not known which result is whose.
+        found
+            .entry(key(&it))
+            .or_insert(it.result)
+            .take_if(|other| Some(*other) != it.result);
+    }
     for change in &mut planned {
         change.result = otherwise
             .is_error()
             .then_some(otherwise)
-            .or(results.get(&key(change)).copied().flatten());
+            .or(found.get(&key(change)).copied().flatten());
     }
     planned
 }
@@ -602,16 +609,23 @@ impl Changes for AlterShareGroupOffsetsRequest {
         vec![group(&self.group_id).with(json!({"topics": Value::from_iter(self.topics.iter().map(|it| (&*it.topic_name, offsets(it))))}))]
     }
 
+    /// The group is created even if every partition is refused. Those that are follow it.
     fn made(planned: Vec<Change>, response: &Self::Response) -> Vec<Change> {
-        as_one(
-            planned,
-            response.error_code,
-            response
-                .responses
-                .iter()
-                .flat_map(|it| &it.partitions)
-                .map(|it| it.error_code),
-        )
+        let refused = response.responses.iter().flat_map(|altered| {
+            let (topic, refused) = (
+                topic(&altered.topic_name),
+                altered
+                    .partitions
+                    .iter()
+                    .filter(|it| it.error_code.is_error()),
+            );
+            refused.map(move |it| topic.in_partition(it.partition_index).ended(it.error_code))
+        });
+        planned
+            .into_iter()
+            .map(|it| it.ended(response.error_code))
+            .chain(refused)
+            .collect()
     }
 }
 

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use ringlane_metadata::ClusterVersion;
-use ringlane_protocol::{ApiError, ErrorCode, Timestamp};
+use ringlane_protocol::{ApiError, ApiKey, ErrorCode, Timestamp};
 use ringlane_runtime::{now, random_id, sleep, timeout};
 use ringlane_schema::cluster::{AlterAuditOutboxT, AuditEntryT};
 use uuid::Uuid;
@@ -52,7 +52,7 @@ pub fn entries_of(
 pub struct Intent<'a> {
     shard: &'a ShardContext,
     actor: Actor,
-    operation: &'static str,
+    api: ApiKey,
     id: Uuid,
 }
 
@@ -61,9 +61,10 @@ impl<'a> Intent<'a> {
     pub async fn record(
         shard: &'a ShardContext,
         actor: Actor,
-        operation: &'static str,
+        api: ApiKey,
         changes: &[Change],
     ) -> Result<Self, ApiError> {
+        let operation = api.name();
         if timeout(
             VERSION_TIMEOUT,
             shard
@@ -75,7 +76,7 @@ impl<'a> Intent<'a> {
         {
             let (version, nodes) = (ClusterVersion::V2, shard.image().outdated_nodes());
             let problem = format!(
-                "The audit log needs cluster version {version}: upgrade node(s) {nodes:?} first."
+                "The audit log needs cluster version {version}: upgrade node(s) {nodes:?}, or turn it off until then."
             );
             return Err(ApiError::new(ErrorCode::POLICY_VIOLATION, problem));
         }
@@ -98,11 +99,11 @@ impl<'a> Intent<'a> {
         }
         entry.under_way_on = Some(shard.node.session.into());
         let id = Uuid::from(&entry.id);
-        alter(shard, Some(entry), None).await?;
+        alter(shard, api, Some(entry), None).await?;
         Ok(Self {
             shard,
             actor,
-            operation,
+            api,
             id,
         })
     }
@@ -112,13 +113,13 @@ impl<'a> Intent<'a> {
         let Self {
             shard,
             actor,
-            operation,
+            api,
             id,
         } = self;
         let (node, time) = (shard.node.session.node, shard.time().ms);
         let events = changes
             .iter()
-            .map(|it| Event::change(actor.clone(), operation, it));
+            .map(|it| Event::change(actor.clone(), api.name(), it));
         let listed =
             events.filter(|it| it.outcome != Outcome::Failure || shard.node.audit.admit(it));
         let mut entries = entries_of(listed.map(|it| it.to_json(node, time)), time).peekable();
@@ -128,7 +129,7 @@ impl<'a> Intent<'a> {
             added.extend(entry.as_ref().map(|it| Uuid::from(&it.id)));
             let deadline = now() + TIMEOUT;
             // The outbox is full for a moment if a large change is recorded faster than it is copied.
-            while let Err(error) = alter(shard, entry.clone(), is_last.then_some(id)).await {
+            while let Err(error) = alter(shard, api, entry.clone(), is_last.then_some(id)).await {
                 if now() >= deadline {
                     return Err(error);
                 }
@@ -152,11 +153,16 @@ impl<'a> Intent<'a> {
 
 async fn alter(
     shard: &ShardContext,
+    api: ApiKey,
     added: Option<AuditEntryT>,
     removed: Option<Uuid>,
 ) -> Result<(), ApiError> {
     let request = AlterAuditOutboxT {
         added: added.map(Box::new),
+        is_repair: matches!(
+            api,
+            ApiKey::ElectLeaders | ApiKey::AlterPartitionReassignments | ApiKey::UnregisterBroker
+        ),
         removed: removed.into_iter().map(Into::into).collect(),
     };
     (shard

@@ -136,6 +136,7 @@ impl Writer {
     async fn remove(&self, ids: Vec<Uuid>) -> Result<(), String> {
         let request = AlterAuditOutboxT {
             added: None,
+            is_repair: false,
             removed: ids.into_iter().map(Into::into).collect(),
         };
         let request = ControllerRequest::AlterAuditOutbox(Box::new(request));

@@ -3,6 +3,7 @@
 use std::net::TcpListener;
 
 use ringlane_common::config::{BrokerSettings, ListenerSpec, Mechanism, Startup};
+use ringlane_common::security::oauth::{KeyKeeper, TokenVerifier};
 use ringlane_common::security::scram::Hash;
 use ringlane_common::security::tls::Tls;
 use ringlane_common::security::{Hasher, User, Workers, check_user_name};
@@ -12,7 +13,6 @@ use crate::admin::{Authentication, KafkaListener};
 use crate::controller::{ControllerLink, ControllerReply, ControllerRequest, ControllerResponse};
 use crate::peer::{ClusterSecret, Guard};
 use crate::server::{ListenerSecurity, Verifiers};
-use ringlane_common::security::oauth::{KeyKeeper, TokenVerifier};
 
 const CPUS_PER_HANDSHAKE_THREAD: usize = 2;
 const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);

@@ -15,7 +15,6 @@ use ringlane_metadata::Image;
 use ringlane_protocol::{ApiKey, ErrorCode};
 use ringlane_runtime::{now, sleep};
 
-use super::Server;
 use super::close_reason::CloseReason;
 use super::connection_context::ConnectionContext;
 use super::log_limit::shown;
@@ -214,19 +213,6 @@ impl Authenticator {
     }
 }
 
-/// Tells the shard's connections each time that a user has changed.
-pub(super) async fn watch_users(server: Rc<Server>) {
-    let shard = &server.shard;
-    loop {
-        let known = shard.image_ref().users.clone();
-        shard
-            .image_changed()
-            .until(|| !shard.image_ref().users.is_copy_of(&known))
-            .await;
-        server.users_changed.notify();
-    }
-}
-
 /// Starts an authentication with the named mechanism, or fails it if that is not in `enabled`.
 pub(super) fn select_mechanism(
     connection: &ConnectionContext,
@@ -298,7 +284,8 @@ pub(super) async fn evaluate_token(
                     _memory: shard.pools.connections.overdraw(principal.held_bytes()),
                 };
                 let lifetime = Duration::from_millis(identity.lifetime_ms)
-                    .min(max_lifetime.unwrap_or(MAX_TOKEN_SESSION));
+                    .min(max_lifetime.unwrap_or(Duration::MAX))
+                    .min(MAX_TOKEN_SESSION);
                 (principal, proof, Some(lifetime), Vec::new())
             }
         };

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use ringlane_common::security::Meter;
 use ringlane_common::security::quotas::CONNECTIONS;
 use ringlane_runtime::{now, sleep};
 
@@ -11,7 +12,9 @@ use super::close_reason::CloseReason;
 use super::throttle::BURST;
 
 /// A connection that its address's quota would hold up for longer is closed after this long.
-const MAX_DELAY: Duration = Duration::from_secs(1);
+const MAX_OWN_DELAY: Duration = Duration::from_secs(1);
+/// The same for the node's limit. Without it, clients that give up and dial again would make the wait grow for ever.
+const MAX_NODE_DELAY: Duration = Duration::from_secs(10);
 
 /// Waits until the connection may begin its handshakes.
 pub(super) async fn admit(server: &Server, address: IpAddr) -> Result<(), CloseReason> {
@@ -23,27 +26,43 @@ pub(super) async fn admit(server: &Server, address: IpAddr) -> Result<(), CloseR
     drop(image);
     if let Some(rate) = own_rate {
         let meter = meters.find((CONNECTIONS, address.to_canonical()), rate, BURST, now());
-        let delay = meter.add(1, now());
-        if delay > MAX_DELAY {
-            meter.refund(1);
-            // Closing at once would only have the client dial again sooner.
-            pause(server, MAX_DELAY).await;
+        if !pass(server, &meter, MAX_OWN_DELAY).await {
             return Err(CloseReason::TooManyConnections(format!(
                 "{CONNECTIONS} is {rate} for its address"
             )));
         }
-        pause(server, delay).await;
     }
-    if node_rate < i32::MAX {
-        pause(
+    if node_rate < i32::MAX
+        && !pass(
             server,
-            meters
-                .find(CONNECTIONS, node_rate.into(), BURST, now())
-                .add(1, now()),
+            &meters.find(CONNECTIONS, node_rate.into(), BURST, now()),
+            MAX_NODE_DELAY,
         )
-        .await;
+        .await
+    {
+        return Err(CloseReason::TooManyConnections(format!(
+            "max.connection.creation.rate is {node_rate}"
+        )));
     }
     Ok(())
+}
+
+async fn pass(server: &Server, meter: &Meter, max_delay: Duration) -> bool {
+    let delay = meter.add(1, now());
+    if delay > max_delay {
+        meter.refund(1);
+    }
+    // Closing at once would only have the client dial again sooner.
+    pause(
+        server,
+        if delay > max_delay {
+            MAX_OWN_DELAY
+        } else {
+            delay
+        },
+    )
+    .await;
+    delay <= max_delay
 }
 
 async fn pause(server: &Server, delay: Duration) {

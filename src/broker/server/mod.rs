@@ -92,7 +92,7 @@ pub async fn serve(shard: Rc<Shard>, shared: SharedState, new_connections: Inbox
     api::FetchSessionCache::start(&server);
     handover::Handovers::start(&server);
     spawn(internal_requests::serve(server.clone()));
-    spawn(authenticator::watch_users(server.clone()));
+    spawn(session::watch_users(server.clone()));
     while let Some(new_connection) = new_connections.next().await {
         spawn(connection::run(server.clone(), new_connection));
     }

@@ -64,7 +64,7 @@ pub(super) struct RequestContext {
     /// Set for a produce request from which batches were dropped because they did not fit in
     /// memory.
     pub oversize: Option<Oversize>,
-    /// The least that the response is to have.
+    /// Set by a quota that the handler enforces. The response gets at least this throttle time.
     pub throttle_time_ms: Cell<i32>,
     started_at: Instant,
     /// The records that the request has produced or fetched.

@@ -1,5 +1,6 @@
 //! What a SASL login has proved, and for how long that holds.
 
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use ringlane_common::config::Mechanism;
@@ -7,13 +8,15 @@ use ringlane_common::security::Users;
 use ringlane_metadata::Image;
 use ringlane_runtime::Charge;
 
+use super::Server;
+
 /// Clients keep the lifetime in timers of their own, which a token that never expires could overflow.
 pub(super) const MAX_TOKEN_SESSION: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub(super) enum Proof {
     /// The stored key of the credential.
     Password(Vec<u8>),
-    /// With the memory of its groups.
+    /// It holds the charge for the token's groups.
     Token { _memory: Charge },
 }
 
@@ -46,5 +49,18 @@ impl Session {
         };
         self.checked = holds.then(|| image.users.clone());
         holds
+    }
+}
+
+/// Tells the shard's connections each time that a user has changed.
+pub(super) async fn watch_users(server: Rc<Server>) {
+    let shard = &server.shard;
+    loop {
+        let known = shard.image_ref().users.clone();
+        shard
+            .image_changed()
+            .until(|| !shard.image_ref().users.is_copy_of(&known))
+            .await;
+        server.users_changed.notify();
     }
 }

@@ -52,6 +52,8 @@ pub(super) struct Throttle {
     running_since: Cell<Option<Instant>>,
     /// The time for which the task has run, and that has yet to be counted.
     uncounted: Cell<Duration>,
+    /// The connection's own task is running. An audited change is answered in another.
+    is_polled: Cell<bool>,
 }
 
 fn look_up(
@@ -172,7 +174,7 @@ pub(super) fn record_request_time(context: &RequestContext) -> i32 {
         ),
     );
     throttle.running_since.set(Some(now));
-    let spent = throttle.uncounted.take() + (now - since);
+    let spent = throttle.uncounted.take() + (now - since) * u32::from(throttle.is_polled.get());
     let throttle_time = meter.map_or(Duration::ZERO, |it| it.add(spent.as_nanos() as usize, now));
     impose(
         connection,
@@ -185,7 +187,9 @@ impl Throttle {
     /// Runs one poll of the connection's task.
     pub fn timed<T>(&self, poll: impl FnOnce() -> T) -> T {
         self.running_since.update(|since| since.map(|_| now()));
+        self.is_polled.set(true);
         let outcome = poll();
+        self.is_polled.set(false);
         if let Some(since) = self.running_since.get() {
             self.uncounted.update(|before| before + (now() - since));
         }

@@ -267,6 +267,8 @@ fn each_change_is_audited() {
             "Fetch",
             "Metadata",
             "OffsetForLeaderEpoch",
+            // A node has one directory.
+            "AlterReplicaLogDirs",
             "Sasl",
             "ApiVersions",
         ];
@@ -279,24 +281,22 @@ fn each_change_is_audited() {
     };
     let (reads, writes): (Vec<_>, Vec<_>) =
         advertised(admin).into_iter().partition(|it| is_read(*it));
-    let changes = |admin: &mut Client| {
-        Vec::from_iter(
-            admin
-                .audit_log()
-                .into_iter()
-                .filter(|it| it["type"] == "change"),
-        )
+    let changes_from = |admin: &mut Client, offset| {
+        let records = admin.read_from(AUDIT_TOPIC, 0, offset).into_iter();
+        let records =
+            records.map(|(_, it)| serde_json::from_slice::<serde_json::Value>(&it).unwrap());
+        Vec::from_iter(records.filter(|it| it["type"] == "change"))
     };
 
     // The audit log's own upkeep changes the metadata, so the epoch is no measure here.
-    let before = (contents(admin), changes(admin));
+    let before = (contents(admin), changes_from(admin, 0));
     for api in reads
         .into_iter()
         .filter(|it| !it.name().starts_with("Sasl"))
     {
         (0..ROUNDS).for_each(|_| _ = ask_api(api, admin, source).unwrap());
     }
-    assert_eq!((contents(admin), changes(admin)), before);
+    assert_eq!((contents(admin), changes_from(admin, 0)), before);
 
     for api in writes
         .into_iter()
@@ -305,12 +305,18 @@ fn each_change_is_audited() {
         // Past its first few failures a user's are only counted, so each API has a user of its own.
         let user = &mut secured.new_user(api.name());
         let mut is_audited = false;
+        // An earlier API may have deleted it.
+        admin.call(&create_topic_request("t", 2, 1, &[]));
+        source.topic_id = admin.topic("t").topic_id;
         for _ in 0..ROUNDS {
-            let (contents_before, known) = (contents(admin), changes(admin).len());
+            let (contents_before, known) = (
+                contents(admin),
+                admin.offset(AUDIT_TOPIC, 0, LATEST).unwrap(),
+            );
             let response = ask_api(api, user, source).unwrap();
             let has_changed = contents(admin) != contents_before;
             wait_until(&format!("a record of {response}"), || {
-                let mut new = changes(admin).split_off(known);
+                let mut new = changes_from(admin, known);
                 new.retain(|it| {
                     it["operation"] == api.name()
                         && it["principal"] == format!("User:{}", api.name())

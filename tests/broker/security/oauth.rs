@@ -198,18 +198,28 @@ fn a_node_that_starts_without_its_provider_takes_tokens_once_that_is_back() {
 }
 
 #[test]
-fn unknown_keys_neither_flood_the_provider_nor_hold_up_known_ones() {
+fn unknown_keys_neither_flood_the_provider_nor_keep_a_new_one_out() {
     let provider = Provider::started();
     let began = Instant::now();
     let secured = Secured::trusting(&provider, &["connection.failed.authentication.delay.ms=0"]);
     let (claims, good) = (provider.claims("ann", json!({})), provider.token("ann"));
-    for number in 0..200 {
-        assert!(!is_taken(
-            &secured,
-            &SigningKey::new(&number.to_string()).sign(&claims)
-        ));
-        assert!(is_taken(&secured, &good));
-    }
+    thread::scope(|scope| {
+        let forge = || {
+            (0..3).for_each(|it| {
+                assert!(!is_taken(
+                    &secured,
+                    &SigningKey::new(&it.to_string()).sign(&claims)
+                ))
+            })
+        };
+        (0..50).for_each(|_| _ = scope.spawn(forge));
+        wait_until("the burst of fetches", || {
+            is_taken(&secured, &good) && provider.count("/jwks") >= 4
+        });
+        // A new key waits for the next fetch, and is not refused.
+        provider.state().keys.push(SigningKey::new("second"));
+        assert!(is_taken(&secured, &provider.token("ann")));
+    });
     assert!(provider.count("/jwks") <= 5 + began.elapsed().as_secs() as usize / 5);
 }
 

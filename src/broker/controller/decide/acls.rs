@@ -49,6 +49,9 @@ impl Draft {
     pub(super) fn create_acl(&mut self, given: AclCreation) -> Result<(), ApiError> {
         let acl = Acl::from_codes(given).map_err(malformed)?;
         acl.check().map_err(malformed)?;
+        if acl.principal.starts_with("Group:") {
+            self.require_version_2("An ACL for a group")?;
+        }
         if !self.image.acls.contains(&acl) {
             if self.image.acls.count() >= MAX_ACLS {
                 return Err(too_many(format!("A cluster has at most {MAX_ACLS} ACLs.")));

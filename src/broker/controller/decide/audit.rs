@@ -1,10 +1,8 @@
-//! The audit outbox and the audit topic, and the records of what the cluster changes by itself.
+//! The audit outbox, and the audit topic that it is copied to.
 
-use ringlane_common::config::{Overrides, Scope};
-use ringlane_common::security::acl::Acl;
-use ringlane_metadata::{AUDIT_TOPIC, ClusterVersion, settings_record};
-use ringlane_protocol::{ApiError, ErrorCode, LeaderEpoch, Timestamp};
-use ringlane_runtime::wall_ms;
+use ringlane_common::config::Overrides;
+use ringlane_metadata::{AUDIT_TOPIC, settings_record};
+use ringlane_protocol::{ApiError, ErrorCode, LeaderEpoch};
 use ringlane_schema::cluster::{
     AlterAuditOutboxT, AuditRemovalT, ConfigResource, MetadataRecordT, TopicT,
 };
@@ -12,26 +10,30 @@ use serde_json::json;
 
 use super::topics::new_topic_id;
 use super::{ControllerResponse, Draft, done};
-use crate::audit::{Actor, Change, Event, changes, entries_of};
+use crate::audit::changes;
 
-/// About 10,000 changes. While the outbox holds this much, no further change may begin. Outcomes may fill twice as much.
-const MAX_OUTBOX_BYTES: usize = 4 << 20;
+/// About 10,000 changes. While the outbox holds this much, no further change may begin.
+pub(super) const MAX_OUTBOX_BYTES: usize = 4 << 20;
+/// Further room, for the outcomes of changes that have begun, and then for elections, reassignments and retirements.
+const OUTCOME_BYTES: usize = 2 << 20;
+const REPAIR_BYTES: usize = 2 << 20;
 const RETENTION: &str = "audit.log.retention.ms";
 /// Each of these would otherwise follow a default that clients can change, to lose or refuse records.
-const FIXED_SETTINGS: [(&str, &str); 8] = [
+const FIXED_SETTINGS: [(&str, &str); 9] = [
     ("cleanup.policy", "delete"),
     ("compression.type", "producer"),
     ("message.timestamp.after.max.ms", "9223372036854775807"),
     ("message.timestamp.before.max.ms", "9223372036854775807"),
+    ("min.insync.replicas", "2"),
     ("retention.bytes", "-1"),
     ("segment.bytes", "104857600"),
     ("segment.ms", "86400000"),
     ("unclean.leader.election.enable", "false"),
 ];
 
-/// Clients may not create, change or delete the audit topic, nor take a name that collides with its name.
+/// Clients may not create, change or delete the audit topic.
 pub(super) fn refuse_audit_topic(name: &str) -> Result<(), ApiError> {
-    match name.replace('.', "_") == AUDIT_TOPIC {
+    match name == AUDIT_TOPIC {
         true => Err(ApiError::new(
             ErrorCode::POLICY_VIOLATION,
             format!(
@@ -45,15 +47,19 @@ pub(super) fn refuse_audit_topic(name: &str) -> Result<(), ApiError> {
 impl Draft {
     pub(super) fn alter_audit_outbox(
         &mut self,
-        AlterAuditOutboxT { added, mut removed }: AlterAuditOutboxT,
+        AlterAuditOutboxT {
+            added,
+            mut removed,
+            is_repair,
+        }: AlterAuditOutboxT,
     ) -> Result<ControllerResponse, ApiError> {
         self.require_version_2("The audit log")?;
         self.ensure_audit_topic()?;
         if let Some(entry) = added {
-            self.check_outbox(if entry.under_way_on.is_some() {
-                MAX_OUTBOX_BYTES
-            } else {
-                2 * MAX_OUTBOX_BYTES
+            self.check_outbox(match (is_repair, &entry.under_way_on) {
+                (false, Some(_)) => MAX_OUTBOX_BYTES,
+                (false, None) => MAX_OUTBOX_BYTES + OUTCOME_BYTES,
+                (true, _) => MAX_OUTBOX_BYTES + OUTCOME_BYTES + REPAIR_BYTES,
             })?;
             self.write(MetadataRecordT::AuditEntry(entry));
         }
@@ -71,7 +77,7 @@ impl Draft {
         Ok(done())
     }
 
-    fn check_outbox(&self, max_bytes: usize) -> Result<(), ApiError> {
+    pub(super) fn check_outbox(&self, max_bytes: usize) -> Result<(), ApiError> {
         match self.image.audit.held_bytes() < max_bytes {
             true => Ok(()),
             false => Err(ApiError::new(
@@ -95,11 +101,14 @@ impl Draft {
             // A controller that was given no retention must not cut a longer one down to the default.
             if *topic.overrides != overrides && self.image.layers.startup.get(RETENTION).is_some() {
                 self.write(settings);
+                let change = changes::topic(AUDIT_TOPIC)
+                    .with(json!({"settings": {"retention.ms": retention_ms}}));
+                self.audit_as_node([("AlterConfigs", change)]);
             }
             return Ok(());
         }
         self.check_not_restoring()?;
-        self.check_name_is_free(AUDIT_TOPIC)?;
+
         let (id, assignment) = (new_topic_id(), self.place(None, 1, self.audit_replicas())?);
         self.write(MetadataRecordT::Topic(Box::new(TopicT {
             id: id.into(),
@@ -112,94 +121,5 @@ impl Draft {
 
     pub(super) fn audit_replicas(&self) -> usize {
         self.image.brokers.len().min(3)
-    }
-
-    fn is_auditing(&self) -> bool {
-        self.image.settings.audit_log_enable && self.image.version() >= ClusterVersion::V2
-    }
-
-    /// Records changes that this round makes, in the same entry of the metadata log.
-    pub(super) fn audit(
-        &mut self,
-        principal: String,
-        changes: impl IntoIterator<Item = (&'static str, Change)>,
-    ) {
-        if self.is_auditing() {
-            let (actor, node, time) = (
-                Actor::internal(principal),
-                self.image.node_id,
-                Timestamp(wall_ms()),
-            );
-            let record = |(operation, change): (_, Change)| {
-                Event::change(actor.clone(), operation, &change.ended(ErrorCode::NONE))
-                    .to_json(node, time)
-            };
-            for entry in entries_of(changes.into_iter().map(record), time) {
-                self.write(MetadataRecordT::AuditEntry(Box::new(entry)));
-            }
-        }
-    }
-
-    /// Runs `decide`, and records the topics, settings, users and ACLs that it writes.
-    pub(super) fn audited<T>(
-        &mut self,
-        principal: String,
-        decide: impl FnOnce(&mut Self) -> Result<T, ApiError>,
-    ) -> Result<T, ApiError> {
-        if !self.is_auditing() {
-            return decide(self);
-        }
-        self.check_outbox(MAX_OUTBOX_BYTES)?;
-        let (before, first) = (self.image.clone(), self.records.len());
-        let outcome = decide(self);
-        let describe = |record: &MetadataRecordT| match record {
-            MetadataRecordT::Partition(partition) => {
-                let topic = self.image.topic_by_id((&partition.topic).into())?;
-                let (had, has) = (
-                    before
-                        .topic_by_id(topic.id)
-                        .map_or(0, |it| it.partitions.len()),
-                    topic.partitions.len(),
-                );
-                let operation = if had == 0 {
-                    "CreateTopics"
-                } else {
-                    "CreatePartitions"
-                };
-                (partition.index as usize == had).then(|| {
-                    (
-                        operation,
-                        changes::topic(&topic.name).with(json!({"partitions": has})),
-                    )
-                })
-            }
-            MetadataRecordT::Settings(it) => {
-                let given = it.settings.iter().map(|it| (&*it.name, Some(&*it.value)));
-                Some((
-                    "AlterConfigs",
-                    changes::topic(&it.name)
-                        .with(json!({"settings": changes::settings(Some(Scope::Topic), given)})),
-                ))
-            }
-            MetadataRecordT::Acl(it) => {
-                let acl = Acl::from_record((**it).clone()).ok()?.codes();
-                Some((
-                    if it.is_removal {
-                        "DeleteAcls"
-                    } else {
-                        "CreateAcls"
-                    },
-                    changes::acl(&acl),
-                ))
-            }
-            MetadataRecordT::User(it) => Some((
-                "AlterUserScramCredentials",
-                Change::new("User", &it.name).with(json!({"action": "set", "super": it.is_super})),
-            )),
-            _ => None,
-        };
-        let changes = Vec::from_iter(self.records[first..].iter().filter_map(describe));
-        self.audit(principal, changes);
-        outcome
     }
 }

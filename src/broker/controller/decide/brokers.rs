@@ -7,14 +7,13 @@ use ringlane_schema::cluster::{
     VersionRangeT,
 };
 use rustc_hash::FxHashMap;
+use serde_json::json;
 
 use super::reconcile::edit_topics;
 use super::refounding::lacks_log_ends_of;
 use super::{ApiError, Begun, Draft, Steps, done, malformed};
-use crate::controller::ControllerResponse;
-
 use crate::audit::Change;
-use serde_json::json;
+use crate::controller::ControllerResponse;
 
 const MAX_BROKERS: usize = 1000;
 

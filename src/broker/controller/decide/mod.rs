@@ -10,6 +10,7 @@ mod isr;
 mod memory;
 mod mirrors;
 mod object_store;
+mod own_changes;
 mod placement;
 mod quorum;
 mod quotas;

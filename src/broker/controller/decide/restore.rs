@@ -4,6 +4,7 @@
 //! Every step can be repeated, so a restore goes on after any crash.
 
 use ringlane_common::config::Overrides;
+use ringlane_common::security::acl::CLUSTER;
 use ringlane_metadata::{RemoteLog, decode_records, remote_log_record, settings_record};
 use ringlane_protocol::{ApiError, ErrorCode, LeaderEpoch, Offset, TopicIdPartition};
 use ringlane_schema::cluster::{
@@ -14,6 +15,7 @@ use ringlane_schema::remote::PendingRestoreT;
 use uuid::Uuid;
 
 use super::{Begun, ControllerResponse, Draft, Steps, done, malformed};
+use crate::audit::Change;
 
 /// The old cluster may have gone on after the point, and clients ignore a leader epoch below one that they have
 /// seen (KIP-320).
@@ -89,6 +91,7 @@ impl Draft {
                     ..restoration
                 };
                 draft.write(MetadataRecordT::Restoration(Box::new(complete)));
+                draft.audit_as_node([("Restore", Change::new("Cluster", CLUSTER))]);
             }
             outcome.map_or_else(Into::into, |()| done())
         }))

@@ -95,7 +95,7 @@ impl Draft {
         allowance: &mut usize,
     ) -> Result<CreatableTopicResult, ApiError> {
         let name = &wanted.name;
-        refuse_audit_topic(name)?;
+        refuse_audit_topic(&name.replace('.', "_"))?;
         self.check_name_is_free(name)?;
         self.check_not_restoring()?;
         let overrides = self.initial_settings(wanted)?;

@@ -413,7 +413,8 @@ fn a_points_requests_do_not_grow_with_its_partitions() {
                 .await
                 .is_ok()
         );
-        sleep(Duration::from_secs(1)).await;
+        // A point that is under way would take the records before the count begins.
+        sleep(Duration::from_secs(30)).await;
         for partition in 0..90 {
             let record = super::workload::timestamped_batch("x", 0, Producer::NONE);
             client.produce("wide", partition, -1, record).await.unwrap();

@@ -1,6 +1,7 @@
 //! CreatePartitions (KIP-195), forwarded to the controller.
 
 use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_metadata::Image;
 use ringlane_protocol::ApiError;
 use ringlane_protocol::messages::*;
 
@@ -9,7 +10,6 @@ use super::mutation_quota::MutationQuota;
 use super::routing::controller;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_metadata::Image;
 
 impl Handler for CreatePartitionsRequest {
     fn authorize(&mut self, authorizer: &Authorizer, version: i16) -> Admission<Self::Response> {

@@ -1,6 +1,7 @@
 //! CreateTopics, forwarded to the controller.
 
 use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_metadata::Image;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
 
@@ -9,7 +10,6 @@ use super::mutation_quota::MutationQuota;
 use super::routing::controller;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_metadata::Image;
 
 impl Handler for CreateTopicsRequest {
     /// A new topic's configs are returned only to a client that may describe them (KIP-525).

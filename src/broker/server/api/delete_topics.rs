@@ -1,6 +1,7 @@
 //! DeleteTopics, by name or by id, forwarded to the controller.
 
 use ringlane_common::security::acl::{Operation, Resource};
+use ringlane_metadata::Image;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode};
 use uuid::Uuid;
@@ -10,7 +11,6 @@ use super::mutation_quota::MutationQuota;
 use super::routing::controller;
 use crate::server::authorizer::Authorizer;
 use crate::server::request_context::RequestContext;
-use ringlane_metadata::Image;
 
 impl Handler for DeleteTopicsRequest {
     /// A client that may describe a topic, but not delete it, is told if it does not exist, and is

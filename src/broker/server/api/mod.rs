@@ -289,7 +289,7 @@ async fn handle_audited<R: Handler + Changes>(
         .pools
         .inquiries
         .overdraw(planned.iter().map(Change::held_bytes).sum());
-    let intent = match Intent::record(shard, context.actor(), R::KEY.name(), &planned).await {
+    let intent = match Intent::record(shard, context.actor(), R::KEY, &planned).await {
         Ok(intent) => intent,
         Err(error) => return Ok(request.error_response(context.version(), &error)),
     };

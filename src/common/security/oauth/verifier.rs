@@ -59,8 +59,7 @@ struct Keys {
     begun: Cell<u64>,
     ended: Cell<u64>,
     wanted: Cell<u64>,
-    /// The wanted fetch has to wait, because of the limit on early fetches.
-    is_held_back: Cell<bool>,
+
     changed: Signal,
 }
 
@@ -94,7 +93,7 @@ impl KeyKeeper {
                 begun: Cell::new(0),
                 ended: Cell::new(0),
                 wanted: Cell::new(0),
-                is_held_back: Cell::new(false),
+
                 changed: Signal::default(),
             });
             keys.report(false);
@@ -202,9 +201,7 @@ impl Keys {
             for fetch in self.ended.get() + 1..=last_begun + 1 {
                 self.wanted.set(self.wanted.get().max(fetch));
                 self.changed.notify();
-                self.changed
-                    .until(|| self.ended.get() >= fetch || self.is_held_back.get())
-                    .await;
+                self.changed.until(|| self.ended.get() >= fetch).await;
                 outcome = signed();
                 if !may_have_new_key(&outcome) {
                     break;
@@ -273,13 +270,10 @@ impl Keys {
                 && let wait = early_fetches.add(1, now())
                 && !wait.is_zero()
             {
-                self.is_held_back.set(true);
-                self.changed.notify();
                 if due < now() + wait {
                     early_fetches.refund(1);
                 }
                 sleep_until(due.min(now() + wait)).await;
-                self.is_held_back.set(false);
             }
         }
     }
