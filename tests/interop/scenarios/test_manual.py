@@ -78,7 +78,7 @@ def test_the_steps_to_company_logins_work(broker: Any, tmp_path: Path):
 
 def test_every_documented_command_line_is_understood(broker: Any, tmp_path: Path):
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("tuning/*.md")]
-    blocks = "".join(block for page in pages for block in shell_blocks(page)).replace("\\\n", "")
+    blocks = "".join(block for page in pages for block in shell_blocks(page)).replace("\\\n", "").replace(" 2>", " >")
     lines = re.findall(r"(?:^|\| )ringlane ([^|<>#&$\n]+)(?![^\n]*\$)", blocks, re.MULTILINE)
     assert len(lines) > 50
     # With --help last, everything before it is parsed and nothing is done.
