@@ -199,7 +199,7 @@ impl ClientOptions {
                     format!("{error}; start a broker there, or name one with --bootstrap")
                 }
                 ringlane_client::Error::Disconnected { .. } if is_anonymous => {
-                    format!("{error}; if its listener has SASL, log in with --user")
+                    format!("{error}; if its listener has SASL, log in with --user or a token. The broker's log says why it closed")
                 }
                 _ => error.to_string(),
             })?;

@@ -5,6 +5,7 @@ use std::io::IsTerminal;
 use clap::{Args, ValueEnum};
 use ringlane_client as client;
 use ringlane_client::{Acks, Client, NewRecord, Producer, ProducerOptions};
+use ringlane_common::security::acl::Operation;
 use ringlane_protocol::batch::{Compression, Header};
 use serde_json::json;
 
@@ -94,6 +95,10 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
 /// The topic's `max.message.bytes`, so that records that each fit are not rejected as a batch. `None` if the
 /// user may not read the topic's settings, which does not prevent writing.
 async fn batch_limit(client: &Client, topic: &str) -> Option<usize> {
+    client
+        .may_on_topic(Operation::DescribeConfigs, topic)
+        .await
+        .then_some(())?;
     let settings = client.topic_settings(topic).await.ok()?;
     settings
         .into_iter()

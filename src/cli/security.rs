@@ -195,6 +195,8 @@ impl SecurityOptions {
                 Err("an OAuth client needs --oauth-token-endpoint".into())
             }
             (None, None) => Ok(None),
+            // The endpoint is often exported for a whole shell.
+            (None, Some(_)) if self.user.is_some() && self.oauth_client_id.is_none() => Ok(None),
             (None, Some(url)) => {
                 let secret = secret(
                     self.oauth_client_secret_file.as_deref(),

@@ -6,6 +6,7 @@ use base64::prelude::*;
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args, Subcommand, value_parser};
 use ringlane_client::{Client, Error, NewTopic, Position, Topic, TopicPartition};
+use ringlane_common::security::acl::Operation;
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::messages::DescribeHealthResponse;
 use serde::Serialize;
@@ -186,8 +187,7 @@ fn total_size(topic: &Topic, sizes: &BTreeMap<TopicPartition, u64>) -> Option<u6
 async fn list_topics(internal: bool, client: &Client, output: Output) -> Outcome {
     let mut topics = client.topics().await?;
     topics.retain(|topic| internal || !topic.internal);
-    let (sizes, reports) = tokio::join!(client.leader_sizes(&topics), health_reports(client));
-    reports?;
+    let (sizes, _) = sizes_and_health(&topics, client).await?;
     let topics: Vec<_> = (topics.into_iter())
         .map(|topic| Listed {
             size_bytes: total_size(&topic, &sizes),
@@ -303,21 +303,32 @@ async fn health_reports(client: &Client) -> Outcome<Vec<DescribeHealthResponse>>
 }
 
 /// By partition, the nodes that report damage to their replica.
-async fn damaged_replicas(topic: &Topic, client: &Client) -> Outcome<BTreeMap<i32, Vec<i32>>> {
+fn damaged_replicas(topic: &Topic, reports: &[DescribeHealthResponse]) -> BTreeMap<i32, Vec<i32>> {
     let mut damaged = BTreeMap::<_, Vec<_>>::new();
-    for report in health_reports(client).await? {
+    for report in reports {
         for replica in report.damaged.iter().filter(|it| it.topic == topic.name) {
             (damaged.entry(replica.partition).or_default()).push(report.node_id);
         }
     }
-    Ok(damaged)
+    damaged
+}
+
+/// Both are empty for a user who may not describe the cluster.
+async fn sizes_and_health(
+    topics: &[Topic],
+    client: &Client,
+) -> Outcome<(BTreeMap<TopicPartition, u64>, Vec<DescribeHealthResponse>)> {
+    if !client.may_on_cluster(Operation::Describe).await {
+        return Ok(Default::default());
+    }
+    let (sizes, reports) = tokio::join!(client.leader_sizes(topics), health_reports(client));
+    Ok((sizes, reports?))
 }
 
 async fn describe(name: &str, all_settings: bool, client: &Client, output: Output) -> Outcome {
     let topic = client.topic(name).await?;
-    let sizes = client.leader_sizes(std::slice::from_ref(&topic));
-    let (sizes, damaged) = tokio::join!(sizes, damaged_replicas(&topic, client));
-    let (damaged, mut led) = (damaged?, topic.led_partitions());
+    let (sizes, reports) = sizes_and_health(std::slice::from_ref(&topic), client).await?;
+    let (damaged, mut led) = (damaged_replicas(&topic, &reports), topic.led_partitions());
     // A leader that reports no size for a damaged replica has taken it offline, and would not answer
     // ListOffsets.
     led.retain(|key| sizes.contains_key(key) || !damaged.contains_key(&key.partition));

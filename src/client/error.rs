@@ -27,6 +27,8 @@ pub enum Error {
     Login { subject: String, cause: LoginError },
     #[error("{address} supports no version of {api} that this program can use")]
     Unsupported { address: String, api: ApiKey },
+    #[error("controller_mutation_rate is used up for {} s, which is longer than the timeout", .0.as_secs())]
+    Throttled(Duration),
     #[error("broker {0} is not in the cluster")]
     UnknownBroker(i32),
     #[error("{subject}: {} ({code})", .message.as_deref().unwrap_or(explain(*.code)))]

@@ -14,6 +14,7 @@ mod mirrors;
 mod monitoring;
 mod offsets;
 mod producer;
+mod rights;
 mod security;
 mod share_consumer;
 mod share_groups;

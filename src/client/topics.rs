@@ -170,9 +170,10 @@ impl Client {
         };
         let created = self
             .retry(async || {
-                let result = only(self.call_any(&request).await?.topics, || {
-                    subject(topic.name)
-                })?;
+                let response = self.call_any(&request).await?;
+                let result = only(response.topics, || subject(topic.name))?;
+                self.wait_for_quota(result.error_code, response.throttle_time_ms)
+                    .await?;
                 check_topic(
                     result.error_code,
                     result.error_message.as_deref(),
@@ -187,6 +188,19 @@ impl Client {
         Ok(created)
     }
 
+    /// The broker would not read a retry any sooner, and another broker's quota is not this client's to use.
+    async fn wait_for_quota(&self, code: ErrorCode, throttle_time_ms: i32) -> Result<()> {
+        let wait = Duration::from_millis(throttle_time_ms.max(0) as u64);
+        match code {
+            ErrorCode::THROTTLING_QUOTA_EXCEEDED if wait > self.timeout() => {
+                return Err(Error::Throttled(wait));
+            }
+            ErrorCode::THROTTLING_QUOTA_EXCEEDED => tokio::time::sleep(wait).await,
+            _ => {}
+        }
+        Ok(())
+    }
+
     pub async fn create_partitions(&self, name: &str, count: i32, dry_run: bool) -> Result<()> {
         let request = CreatePartitionsRequest {
             topics: vec![CreatePartitionsTopic {
@@ -198,7 +212,10 @@ impl Client {
             validate_only: dry_run,
         };
         self.retry(async || {
-            let result = only(self.call_any(&request).await?.results, || subject(name))?;
+            let response = self.call_any(&request).await?;
+            let result = only(response.results, || subject(name))?;
+            self.wait_for_quota(result.error_code, response.throttle_time_ms)
+                .await?;
             check_topic(result.error_code, result.error_message.as_deref(), name)
         })
         .await
@@ -214,7 +231,10 @@ impl Client {
             timeout_ms: self.broker_timeout_ms(),
         };
         self.retry(async || {
-            let result = only(self.call_any(&request).await?.responses, || subject(name))?;
+            let response = self.call_any(&request).await?;
+            let result = only(response.responses, || subject(name))?;
+            self.wait_for_quota(result.error_code, response.throttle_time_ms)
+                .await?;
             check_topic(result.error_code, result.error_message.as_deref(), name)
         })
         .await

@@ -166,3 +166,28 @@ fn a_command_takes_its_brokers_and_its_login_from_a_clients_file() {
         );
     }
 }
+
+#[test]
+fn one_listeners_oauth_settings_become_those_of_all() {
+    let home = TempDir::new().unwrap();
+    let file = "node.id=1
+sasl.enabled.mechanisms=SCRAM-SHA-512
+listener.name.client.sasl.enabled.mechanisms=OAUTHBEARER
+listener.name.client.oauthbearer.sasl.oauthbearer.expected.audience=kafka
+listener.name.other.sasl.oauthbearer.expected.audience=other
+";
+    fs::write(home.path().join("server.properties"), file).unwrap();
+    let (_, converted, warnings) = run(home.path(), "config convert server.properties", &[]);
+    let settings = Vec::from_iter(converted.lines().filter(|it| it.starts_with("\"sasl")));
+    assert_eq!(
+        settings,
+        [
+            r#""sasl.enabled.mechanisms" = "SCRAM-SHA-512,OAUTHBEARER""#,
+            r#""sasl.oauthbearer.expected.audience" = "kafka""#
+        ]
+    );
+    assert!(
+        warnings.contains("line 4 gives another value"),
+        "{warnings}"
+    );
+}

@@ -19,6 +19,7 @@ from .plan import Result, Rig
 _LOGINS = 1000
 _GROUPS = [f"team-{index}" for index in range(50)]
 _TOPIC = "guarded"
+_ELSEWHERE = " at another broker"
 _STEADY = f"bench --topic={_TOPIC} --partitions=16 --consumers=0 --record-size=1024 --rate=5000 --warmup=1s"
 _SMALL = f"bench --topic={_TOPIC} --partitions=16 --producers=64 --consumers=0 --record-size=200 --batch-size=200"
 
@@ -71,17 +72,17 @@ def measure(rig: Rig) -> Iterator[Result]:
 
 
 def _storms(rig: Rig) -> Iterator[Result]:
-    with _secured(rig) as broker, ThreadPoolExecutor() as pool:
-        storms = {
-            "quiet": [],
-            "without TLS": [f"-bootstrap={broker.plaintext.address}"],
-            "over TLS": [f"-bootstrap={broker.tls_address}", f"-ca={broker.identity}"],
-        }
+    """The storm's clients take CPU time too. To show how much that matters, they also storm a second, idle broker."""
+    with _secured(rig) as broker, _secured(rig) as other, ThreadPoolExecutor() as pool:
+        subprocess.run(["chrt", "--all-tasks", "--idle", "--pid", "0", str(other.plaintext.pid)], check=True)
+        storms: dict[str, list[str]] = {"quiet": []}
+        for place, it in (("", broker), (_ELSEWHERE, other)):
+            storms["without TLS" + place] = [f"-token={it.token}", f"-bootstrap={it.plaintext.address}"]
+            storms["over TLS" + place] = [f"-token={it.token}", f"-bootstrap={it.tls_address}", f"-ca={it.identity}"]
         p99s: dict[str, list[float]] = {name: [] for name in storms}
         lengths: dict[str, list[float]] = {name: [] for name in storms}
         steady = f"{_STEADY} --duration={rig.scale.run_s}s --oauth-token-file={broker.token}"
-        # The storm's clients share the generator's cores, and must not be what delays its records.
-        logins = ["chrt", "--idle", "0", str(LOAD), f"-clients={_LOGINS}", f"-token={broker.token}", "-duration=1s"]
+        logins = ["chrt", "--idle", "0", str(LOAD), f"-clients={_LOGINS}", "-duration=1s"]
         for name in [*storms] * (rig.scale.rounds * 2 + 1):
             report = pool.submit(rig.run, broker.plaintext, steady)
             if storms[name]:
@@ -89,9 +90,10 @@ def _storms(rig: Rig) -> Iterator[Result]:
                 lengths[name].append(json.loads(storm)["figure"])
             p99s[name].append(json.loads(report.result())["produce_latency_us"]["p99"] / 1000)
             progress(f"logins, {name}: p99 {p99s[name][-1]:.2f} ms")
-    for name in [*storms][1:]:
-        note = f"the logins took {median(lengths[name]):.2f} s"
-        yield Result(f"produce p99 beside {_LOGINS:,} logins {name}", "ms", p99s[name], "quiet", p99s["quiet"], note)
+    for name in ("without TLS", "over TLS"):
+        title, note = f"produce p99 beside {_LOGINS:,} logins {name}", f"they took {median(lengths[name]):.2f} s"
+        yield Result(title, "ms", p99s[name], "quiet", p99s["quiet"], note)
+        yield Result(title, "ms", p99s[name], "the same" + _ELSEWHERE, p99s[name + _ELSEWHERE])
 
 
 def _small(rig: Rig) -> Result:

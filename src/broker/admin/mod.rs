@@ -162,7 +162,18 @@ impl Admin {
 
     async fn health_problems(&self) -> Vec<String> {
         if self.phase.get() == Phase::Serving {
-            let diagnosis = diagnose(&self.controller, &self.shards).await;
+            let mut diagnosis = diagnose(&self.controller, &self.shards).await;
+            let tokens = self
+                .options
+                .security
+                .verifiers
+                .iter()
+                .flat_map(|it| &it.tokens);
+            diagnosis.problems.extend(
+                tokens
+                    .filter(|it| it.status().keys == 0)
+                    .map(|_| "it has no OAuth keys, so it refuses every token".into()),
+            );
             if self.phase.get() == Phase::Serving {
                 return diagnosis.problems;
             }

@@ -174,6 +174,8 @@ async fn set_up(
 ) -> Result<(Connection, Instant), CloseReason> {
     let address = socket.peer;
     connection_rate::admit(&server, address.ip()).await?;
+    // In a storm of new connections, the work of established ones goes on between any two.
+    wait_for_turn().await;
     let deadline = now() + Duration::from_millis(settings.connection_setup_timeout_ms as u64);
     let mut stream = security.open(
         socket,
@@ -370,13 +372,17 @@ impl Connection {
             if !is_produce {
                 self.until_socket_drained().await?;
             }
-            if bytes_in_turn >= TURN_BYTES {
+            if bytes_in_turn >= TURN_BYTES || authenticator.awaits_first_authentication() {
                 bytes_in_turn = 0;
                 wait_for_turn().await;
             }
             bytes_in_turn += size;
             if self.context.throttle.is_throttled() {
                 throttle::wait_out_throttle(&self.context).await;
+                // A change must not be made long after its client gave up on it. With `acks=0` a producer awaits no answer.
+                if !is_produce && self.stream.is_closed_by_peer() {
+                    return Err(CloseReason::ClosedByClient);
+                }
             }
             if !authenticator.is_ready() {
                 let limit = self

@@ -23,7 +23,8 @@ impl Unread {
             format!("sasl.mechanism is {name:?}, and must be SCRAM-SHA-256, SCRAM-SHA-512, PLAIN or OAUTHBEARER")
         })?;
         let parse = |entry: String| {
-            jaas_options(&entry).ok_or("sasl.jaas.config must be like: LoginModule required username=\"NAME\" password=\"PASSWORD\";")
+            jaas_options(&entry)
+                .ok_or("sasl.jaas.config must be like: LoginModule required OPTION=\"VALUE\" ...;")
         };
         let jaas = self.take("sasl.jaas.config").map(parse).transpose()?;
         if mechanism == Mechanism::OAuthBearer {

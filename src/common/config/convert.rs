@@ -3,7 +3,7 @@
 //! A line that cannot be carried over never leaves a port more open than it was: its listener is left out, or the
 //! file is refused until someone has decided.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::Serialize;
@@ -186,7 +186,7 @@ impl File<'_> {
             "process.roles" if !items(value).any(|it| it == "broker") => Err("Every node stores records: convert a broker's file, and list three brokers in `voters`.".into()),
             "listener.security.protocol.map" | "controller.listener.names" => Ok(translated("It is part of `listen`.")),
             "authorizer.class.name" => Ok(authorizer(value)),
-            "sasl.enabled.mechanisms" => Ok(supported_items::<Mechanism>(name, value, "Clients cannot log in with")),
+            _ if let Some(outcome) = self.login_setting(name) => outcome,
             "ssl.enabled.protocols" => Ok(supported_items::<TlsVersion>(name, value, "Clients cannot use")),
             "ssl.cipher.suites" => Ok(supported_items::<CipherSuite>(name, value, "Clients cannot use")),
             "ssl.keystore.location" if self.is_pem("ssl.keystore.type") => Ok(translated("The key must not be encrypted.").with("tls.cert", value).with("tls.key", value)),
@@ -202,6 +202,64 @@ impl File<'_> {
             _ => plain(name, value),
         };
         outcome.unwrap_or_else(unsupported)
+    }
+
+    /// The setting about logins that a line gives, for all listeners or for one that clients use.
+    fn login_setting_of<'a>(&self, name: &'a str) -> Option<&'a str> {
+        let name = match name
+            .strip_prefix("listener.name.")
+            .and_then(|it| it.split_once('.'))
+        {
+            Some((listener, _)) if self.is_controllers(listener) => return None,
+            Some((_, rest)) => rest.strip_prefix("oauthbearer.").unwrap_or(rest),
+            None => name,
+        };
+        let is_general = matches!(
+            name,
+            "sasl.enabled.mechanisms" | "connections.max.reauth.ms" | "ssl.principal.mapping.rules"
+        );
+        (is_general || name.starts_with("sasl.oauthbearer.")).then_some(name)
+    }
+
+    /// Here such a setting is for all listeners, so its first line speaks for the others.
+    fn login_setting(&self, name: &str) -> Option<Result<Outcome, String>> {
+        let setting = self.login_setting_of(name)?;
+        let mut lines = Vec::from_iter(
+            self.0
+                .values()
+                .filter(|it| self.login_setting_of(&it.name) == Some(setting)),
+        );
+        lines.sort_by_key(|it| it.line);
+        let (first, value) = (lines[0], &*self.0[name].value);
+        let is_list = setting == "sasl.enabled.mechanisms";
+        let outcome = if first.name != name {
+            match is_list || first.value == value {
+                true => Ok(translated(format!("It is part of line {}.", first.line))),
+                false => Err(format!(
+                    "All listeners have the same settings, and line {} gives another value.",
+                    first.line
+                )),
+            }
+        } else if is_list {
+            let mut all = Vec::from_iter(lines.iter().flat_map(|it| items(&it.value)));
+            let mut seen = BTreeSet::new();
+            all.retain(|it| seen.insert(*it));
+            Ok(supported_items::<Mechanism>(
+                setting,
+                &all.join(","),
+                "Clients cannot log in with",
+            ))
+        } else {
+            plain(setting, value)
+        };
+        let is_widened = name != setting || (is_list && lines.len() > 1);
+        Some(outcome.map(|it| match it.verdict {
+            Verdict::Kept if is_widened => Outcome {
+                settings: it.settings,
+                ..translated("It applies to every listener.")
+            },
+            _ => it,
+        }))
     }
 
     fn is_pem(&self, name: &str) -> bool {

@@ -420,6 +420,10 @@ impl Channel {
         self.stream.holds_bytes()
     }
 
+    pub fn is_closed_by_peer(&self) -> bool {
+        self.stream.is_closed_by_peer()
+    }
+
     pub fn unsent_bytes(&self) -> io::Result<usize> {
         self.stream.unsent_bytes()
     }

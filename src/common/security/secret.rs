@@ -60,7 +60,7 @@ pub fn read_secret(path: &Path) -> Result<String, String> {
 pub fn read_secret_from(source: impl Read, name: &str) -> Result<String, String> {
     match decode(source, name)?.trim_end_matches(['\r', '\n']) {
         "" => Err(format!("{name} is empty")),
-        text if text.contains('\n') => Err(format!("{name} has more than one line")),
-        text => Ok(text.into()),
+        text if text.trim_end().contains('\n') => Err(format!("{name} has more than one line")),
+        text => Ok(text.lines().next().unwrap_or_default().into()),
     }
 }

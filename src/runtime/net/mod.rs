@@ -210,6 +210,13 @@ impl Stream {
         Ok(count)
     }
 
+    /// Whether the peer has closed its side, even if bytes that it sent before are still unread.
+    pub fn is_closed_by_peer(&self) -> bool {
+        use rustix::event::{PollFd, PollFlags, Timespec, poll};
+        let mut watched = [PollFd::new(&self.socket.stream, PollFlags::RDHUP)];
+        poll(&mut watched, Some(&Timespec::default())) == Ok(1)
+    }
+
     /// How much of what was written still waits for the peer to make room. It fails once the peer is gone.
     pub fn unsent_bytes(&self) -> io::Result<usize> {
         let (descriptor, mut bytes) = (self.socket.as_raw_fd(), 0 as libc::c_int);

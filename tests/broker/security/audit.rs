@@ -291,3 +291,23 @@ fn a_flood_of_failures_is_counted_and_a_stop_loses_none_of_the_count() {
         assert!(counts.len() < 150, "{} records of {kind}", counts.len());
     }
 }
+
+#[test]
+fn a_command_that_has_the_rights_it_needs_causes_no_denial() {
+    let secured = Secured::started(&[AUDITED]);
+    secured.new_user("ann");
+    let [admin, ann] = ["admin", "ann"].map(|it| Session::at(&secured.sasl).as_user(it));
+    admin.run("topic create t");
+    admin.run("acl allow --principal ann --operation read,write --topic t");
+    ann.pipe("produce t", "a\n").unwrap();
+    ann.run("consume t --until-end");
+    ann.run("topic list");
+    assert_eq!(
+        secured
+            .broker
+            .metrics()
+            .try_sum_with("ringlane_denials_total", "")
+            .unwrap_or(0.0),
+        0.0
+    );
+}

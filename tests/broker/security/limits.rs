@@ -231,3 +231,27 @@ fn an_address_opens_connections_only_so_fast() {
     assert_eq!(limit(Some("127.0.0.1"), 1000.0), ErrorCode::NONE);
     assert_eq!(admitted().0, 40);
 }
+
+#[test]
+fn a_request_whose_client_has_left_during_its_throttle_is_not_carried_out() {
+    let (secured, mut admin) = open_broker();
+    let mut ann = secured.new_user("ann");
+    admin
+        .set_quota(Some("ann"), "controller_mutation_rate", Some(0.01))
+        .unwrap();
+    assert!(
+        ann.call_version(5, &create_topic_request("a", 10, 1, &[]))
+            .throttle_time_ms
+            > 0
+    );
+    Session::at(&secured.sasl)
+        .as_user("ann")
+        .assert_fails("topic delete a", "controller_mutation_rate is used up");
+    ann.send(&delete_topic_request("a")).unwrap();
+    ann.stream.shutdown(std::net::Shutdown::Write).unwrap();
+    admin
+        .set_quota(Some("ann"), "controller_mutation_rate", None)
+        .unwrap();
+    ann.assert_closed();
+    assert_eq!(admin.topic("a").error_code, ErrorCode::NONE);
+}

@@ -191,6 +191,14 @@ fn a_node_that_starts_without_its_provider_takes_tokens_once_that_is_back() {
     );
     let token = provider.token("ann");
     assert!(!is_taken(&secured, &token));
+    assert!(
+        secured
+            .broker
+            .get("/healthy")
+            .unwrap()
+            .body
+            .contains("no OAuth keys")
+    );
     provider.state().is_down = false;
     wait_until("the keys", || is_taken(&secured, &token));
     provider.state().keys.clear();

@@ -52,8 +52,13 @@ impl KeySet {
         }
         signatures::install();
         // The parser's message could quote the file, which may be a secret that was named by mistake.
-        let Document { keys } = serde_json::from_str(json)
-            .map_err(|_| "it is not a JWKS, which is JSON like {\"keys\": [...]}")?;
+        let Document { keys } = serde_json::from_str(json).map_err(|it| {
+            format!(
+                "it is not a JWKS, which is JSON like {{\"keys\": [...]}}: see line {}, column {}",
+                it.line(),
+                it.column()
+            )
+        })?;
         match keys.len() {
             ..=MAX_KEYS => Ok(Self(keys.into_iter().filter_map(Key::parse).collect())),
             _ => Err(format!("it has more than {MAX_KEYS} keys")),

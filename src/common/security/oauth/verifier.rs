@@ -250,6 +250,10 @@ impl Keys {
             };
             match &problem {
                 _ if problem == logged => {}
+                Some(problem) if self.keys.borrow().is_none() => tracing::error!(
+                    problem,
+                    "there are no OAuth keys, so every token is refused"
+                ),
                 Some(problem) => tracing::warn!(
                     problem,
                     "cannot refresh the OAuth keys; those that are known stay in force"

@@ -83,6 +83,7 @@ pub fn explain(error: &Error) -> String {
         Error::InvalidCertificate(CertificateError::Other(cause)) if is_old(cause) => {
             "the certificate is X.509 version 1; sign it with an extension, such as subjectAltName, to get version 3".into()
         }
-        other => other.to_string(),
+        Error::PeerIncompatible(cause) => format!("the two ends share no TLS version or cipher suite ({cause:?}): see ssl.enabled.protocols and ssl.cipher.suites"),
+other => other.to_string(),
     }
 }
