@@ -336,5 +336,9 @@ fn with_little_memory_the_default_is_fewer_shards() {
     let mut broker = Broker::new(&["--memory=48MiB"]);
     broker.flags.retain(|flag| !flag.starts_with("--shards"));
     broker.start();
+    // The line is written after the admin port says that the node is ready.
+    wait_until("the number of shards in the log", || {
+        broker.log().contains("shards=")
+    });
     assert!(broker.log().contains("shards=1 "), "{}", broker.log());
 }

@@ -88,15 +88,15 @@ impl<'a> Authorizer<'a> {
         });
         if let Some(left_out) = server.denial_log.admit() {
             tracing::warn!(
-                            principal = ?shown(&self.principal.name),
-                            groups = self.principal.groups.len(),
-            client = %self.connection.address,
-                            operation = %operation.name(),
-                            resource = %resource.name(),
-                            name = ?shown(name),
-                            left_out,
-                            "denied"
-                        );
+                principal = ?shown(&self.principal.name),
+                groups = self.principal.groups.len(),
+                client = %self.connection.address,
+                operation = %operation.name(),
+                resource = %resource.name(),
+                name = ?shown(name),
+                left_out,
+                "denied"
+            );
         }
         Err(authorization_error(resource))
     }
