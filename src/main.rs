@@ -37,6 +37,14 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // A panic is a broken invariant. A broker with a dead shard must not look alive, and recovery starts from the disk.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if !ringlane_registry::is_panic_contained() {
+            report(panic);
+            std::process::abort();
+        }
+    }));
     let outcome = match Arguments::parse().command {
         Command::Serve(flags) => serve::run(flags),
         Command::Inspect(inspect) => inspect.run(),

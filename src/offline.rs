@@ -196,7 +196,7 @@ impl Inspect {
         if self.records && !header.is_control() {
             let (place, mut records) = (TopicPartition::new(topic, partition), batch.records()?);
             while let Some(record) = records.next_record()? {
-                Format::Json.print(&place, &record, &mut text)?;
+                Format::Json.print(&place, &record, [None, None], &mut text)?;
             }
         }
         if text.is_empty() {

@@ -73,12 +73,5 @@ fn start_logging() -> Outcome {
         .with(lines)
         .with(levels)
         .init();
-
-    // A broker with a dead shard must not look alive, in any build profile.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        std::process::abort();
-    }));
     Ok(())
 }

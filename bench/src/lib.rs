@@ -26,7 +26,7 @@ pub use export::histogram_log;
 use hdrhistogram::Histogram;
 pub use html::html_page;
 use indicatif::ProgressBar;
-pub use payload::STAMP_BYTES;
+pub use payload::{SCHEMA_PREFIX_BYTES, STAMP_BYTES};
 use ringlane_client as client;
 use ringlane_client::{Acks, Client, NewTopic, Position, Topic, TopicPartition};
 use ringlane_protocol::ErrorCode;
@@ -60,6 +60,7 @@ pub struct Workload {
     /// Consumers start at the topic's start, and the run ends when they have read what it held.
     pub drains: bool,
     pub record_bytes: usize,
+    pub schema_id: Option<u32>,
     pub batch_bytes: usize,
     pub keys: Option<u64>,
     pub acks: Acks,

@@ -1,6 +1,8 @@
 //! The value of a bench record: a stamp that identifies it, then filler that never changes.
 
 pub const STAMP_BYTES: usize = 16;
+/// Of the prefix with which serializers name a schema.
+pub const SCHEMA_PREFIX_BYTES: usize = 5;
 const FIELD_BITS: u32 = 48;
 const FIELD_MASK: u64 = (1 << FIELD_BITS) - 1;
 /// Every run has the same filler, so that one can check what another wrote.
@@ -30,15 +32,20 @@ pub enum DecodedValue {
 pub struct Payload {
     run_id: u32,
     value: Vec<u8>,
+    /// The length of what precedes the stamp.
+    prefix: usize,
 }
 
 impl Payload {
-    pub fn new(size: usize) -> Self {
+    pub fn new(size: usize, schema_id: Option<u32>) -> Self {
         let mut value = vec![0; size];
         fastrand::Rng::with_seed(FILLER_SEED).fill(&mut value);
+        let prefix = schema_id.map_or(Vec::new(), |id| [&[0][..], &id.to_be_bytes()].concat());
+        value[..prefix.len()].copy_from_slice(&prefix);
         Self {
             run_id: fastrand::u32(..),
             value,
+            prefix: prefix.len(),
         }
     }
 
@@ -46,12 +53,13 @@ impl Payload {
         let bits = u128::from(self.run_id) << (2 * FIELD_BITS)
             | u128::from(stamp.number.unwrap_or(UNCOUNTED)) << FIELD_BITS
             | u128::from(stamp.due_us & FIELD_MASK);
-        self.value[..STAMP_BYTES].copy_from_slice(&bits.to_be_bytes());
+        self.value[self.prefix..][..STAMP_BYTES].copy_from_slice(&bits.to_be_bytes());
         &self.value
     }
 
     pub fn read(&self, value: &[u8]) -> DecodedValue {
-        let Some((stamp, filler)) = value.split_first_chunk() else {
+        let Some((stamp, filler)) = value.get(self.prefix..).and_then(<[u8]>::split_first_chunk)
+        else {
             return DecodedValue::Foreign;
         };
         let bits = u128::from_be_bytes(*stamp);
@@ -61,7 +69,10 @@ impl Payload {
             number: (number != UNCOUNTED).then_some(number),
             due_us: bits as u64 & FIELD_MASK,
         };
-        match (run_id == self.run_id, filler == &self.value[STAMP_BYTES..]) {
+        match (
+            run_id == self.run_id,
+            filler == &self.value[self.prefix + STAMP_BYTES..],
+        ) {
             (true, true) => DecodedValue::Ours(stamp),
             (true, false) => DecodedValue::Altered,
             (false, true) => DecodedValue::Earlier(run_id, stamp),
@@ -76,7 +87,7 @@ mod tests {
 
     #[test]
     fn own_foreign_and_altered_values_are_told_apart() {
-        let mut payload = Payload::new(100);
+        let mut payload = Payload::new(100, None);
         for number in [None, Some(0), Some(UNCOUNTED - 1)] {
             let stamp = Stamp {
                 number,
@@ -85,7 +96,7 @@ mod tests {
             let mut value = payload.stamped(stamp).to_vec();
             assert_eq!(payload.read(&value), DecodedValue::Ours(stamp));
             assert_eq!(
-                Payload::new(100).read(&value),
+                Payload::new(100, None).read(&value),
                 DecodedValue::Earlier(payload.run_id, stamp)
             );
             assert_eq!(payload.read(&value[..99]), DecodedValue::Altered);

@@ -45,7 +45,7 @@ impl Run {
             workload: workload.clone(),
             topic: topic.clone(),
             starts,
-            payload: Payload::new(workload.record_bytes),
+            payload: Payload::new(workload.record_bytes, workload.schema_id),
             start: OnceLock::new(),
             numbered: AtomicU64::new(0),
             is_writing_stopped: AtomicBool::new(false),

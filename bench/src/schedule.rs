@@ -124,6 +124,7 @@ mod tests {
             drains: false,
             transaction_size: None,
             record_bytes: 100,
+            schema_id: None,
             batch_bytes: 1000,
             keys: None,
             acks: Acks::All,

@@ -8,12 +8,14 @@ mod coordinator;
 #[cfg(any(test, feature = "fuzz"))]
 #[path = "../../tests/fuzz/targets/mod.rs"]
 pub mod fuzz;
+mod http;
 mod internal_client;
 mod mirror;
 pub mod node;
 pub mod offline;
 mod partition;
 mod peer;
+mod registry;
 mod remote;
 mod replica;
 mod replication;

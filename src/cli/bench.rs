@@ -45,6 +45,9 @@ pub struct Arguments {
     /// The size of each record's value, at least 16
     #[arg(long, value_name = "BYTES", default_value = "1024", value_parser = |text: &str| size(text, STAMP_BYTES as u64))]
     record_size: usize,
+    /// Begin each value with this schema's id, for a topic that validates ids
+    #[arg(long, value_name = "N")]
+    schema_id: Option<u32>,
     /// The largest batch; at or under the record size, each record is a batch
     #[arg(long, value_name = "BYTES", default_value = "131072", value_parser = |text: &str| size(text, 0))]
     batch_size: usize,
@@ -109,7 +112,13 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
         consumers: arguments.consumers.into(),
         groups: arguments.groups.into(),
         drains: arguments.drain,
-        record_bytes: arguments.record_size,
+        record_bytes: arguments.record_size.max(
+            STAMP_BYTES
+                + arguments
+                    .schema_id
+                    .map_or(0, |_| ringlane_bench::SCHEMA_PREFIX_BYTES),
+        ),
+        schema_id: arguments.schema_id,
         batch_bytes: arguments.batch_size,
         keys: Some(arguments.keys).filter(|keys| *keys > 0),
         acks: arguments.acks,

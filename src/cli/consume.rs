@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use super::output::Output;
 use super::printer::{Printer, StopReason};
 use super::record_format::Format;
+use super::registry::Decoder;
 use super::share_consume::{Acknowledge, Worker};
 use super::{Interrupts, Outcome, values, warn};
 
@@ -59,6 +60,9 @@ pub struct Arguments {
     /// Start each line with the headers, as NAME=VALUE,NAME=VALUE and a tab
     #[arg(long, conflicts_with = "json")]
     headers: bool,
+    /// Print the bytes of keys and values that have a schema, and not their JSON
+    #[arg(long)]
+    raw: bool,
 }
 
 pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outcome {
@@ -83,18 +87,20 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
             escaped,
         }
     };
+    let decoder = Decoder::new(client, !arguments.raw).await?;
     if let Some(group) = arguments.share_group {
         let worker = Worker {
             client,
             group,
             format,
+            decoder,
             acknowledge: arguments.acknowledge.unwrap_or(Acknowledge::Accept),
             ends,
             records_left: arguments.max_records.unwrap_or(u64::MAX),
         };
         return worker.run(topics, starts).await;
     }
-    let printer = Printer::new(client, format, ends, arguments.max_records);
+    let printer = Printer::new(client, format, decoder, ends, arguments.max_records);
     let Some(group) = arguments.group else {
         return printer.print(starts).await.map(drop);
     };

@@ -15,6 +15,8 @@ mod printer;
 mod produce;
 pub mod record_format;
 mod redrive;
+mod registry;
+mod schema;
 mod security;
 mod share_consume;
 mod share_group;
@@ -59,6 +61,9 @@ pub enum Command {
     /// Copy another cluster's topics at the same offsets, and take over from it
     #[command(after_help = examples(&["mirror create old --source kafka-1:9092,kafka-2:9092", "mirror describe old", "mirror promote old"]))]
     Mirror(Nested<mirror::Command>),
+    /// Register, read, check and delete schemas
+    #[command(after_help = examples(&["schema register orders-value order.avsc", "schema check orders-value order.avsc", "schema get orders-value", "schema list"]))]
+    Schema(Nested<schema::Command>),
     /// Create, change and delete the users that log in with SASL
     #[command(after_help = examples(&["user create shop < shop.password", "user list"]))]
     User(Nested<user::Command>),
@@ -115,6 +120,7 @@ impl Command {
                 let timeout = client.timeout.or(Some(mirror::DEFAULT_TIMEOUT));
                 ClientOptions { timeout, ..client }.run(command, mirror::run)
             }
+            Command::Schema(Nested { command, client }) => client.run(command, schema::run),
             Command::User(Nested { command, client }) => client.run(command, user::run),
             Command::Acl(Nested { command, client }) => client.run(command, acl::run),
             Command::Produce(Plain { arguments, client }) => client.run(arguments, produce::run),

@@ -56,6 +56,9 @@ pub struct Definition {
     /// A Kafka client's properties file, for TLS and the login at the source
     #[arg(long, value_name = "FILE")]
     source_config: Option<PathBuf>,
+    /// Also copy this schema registry, with its ids; or none
+    #[arg(long, value_name = "URL")]
+    registry: Option<String>,
     /// The topics whose whole names match [default: all that do not start with __]
     #[arg(long, value_name = "REGEX")]
     topics: Option<String>,
@@ -93,6 +96,11 @@ impl Definition {
         if bootstrap.is_empty() && action == CREATE_MIRROR {
             return Err("name the source's brokers with --source".into());
         }
+        let registry = self.registry.map(|url| MirrorRegistry {
+            url: if url == "none" { String::new() } else { url },
+            user_info: file.as_ref().and_then(|it| it.registry_user_info.clone()),
+            shares_login: file.as_ref().is_some_and(|it| it.registry_shares_login),
+        });
         let security = |ClientProperties { tls, login, .. }| -> Outcome<_> {
             tls.iter().try_for_each(|it| it.config().map(drop))?;
             let (has_tls, tls) = (tls.is_some(), tls.unwrap_or_default());
@@ -135,6 +143,7 @@ impl Definition {
             name: self.name,
             bootstrap,
             security: file.into_iter().map(security).collect::<Result<_, _>>()?,
+            registry: Vec::from_iter(registry),
             topic_pattern: self.topics,
             group_pattern: self.groups,
             throttle: self.throttle.unwrap_or(-1),

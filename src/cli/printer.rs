@@ -7,6 +7,7 @@ use ringlane_client::{Client, Error, Fetched, Fetcher, Offsets, TopicPartition};
 use tokio::sync::watch;
 
 use super::record_format::Format;
+use super::registry::Decoder;
 use super::{Outcome, output};
 
 /// Output is written in chunks of about this size, however far a batch inflates.
@@ -22,6 +23,7 @@ pub enum StopReason {
 pub struct Printer {
     client: Client,
     format: Format,
+    decoder: Decoder,
     ends: Option<Offsets>,
     records_left: Cell<u64>,
     printed: RefCell<Offsets>,
@@ -36,10 +38,17 @@ struct Chunk {
 }
 
 impl Printer {
-    pub fn new(client: &Client, format: Format, ends: Option<Offsets>, limit: Option<u64>) -> Self {
+    pub fn new(
+        client: &Client,
+        format: Format,
+        decoder: Decoder,
+        ends: Option<Offsets>,
+        limit: Option<u64>,
+    ) -> Self {
         Self {
             client: client.clone(),
             format,
+            decoder,
             ends,
             records_left: Cell::new(limit.unwrap_or(u64::MAX)),
             printed: RefCell::default(),
@@ -121,7 +130,15 @@ impl Printer {
                     until = until.min(record.offset);
                     break 'batches;
                 }
-                self.format.print(partition, &record, &mut chunk.text)?;
+                for id in self.decoder.missing(&record) {
+                    self.decoder.load(id).await?;
+                }
+                self.format.print(
+                    partition,
+                    &record,
+                    self.decoder.decode(&record),
+                    &mut chunk.text,
+                )?;
                 self.records_left.update(|left| left - 1);
                 if chunk.text.len() >= CHUNK_BYTES {
                     chunk

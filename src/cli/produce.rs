@@ -7,10 +7,12 @@ use ringlane_client as client;
 use ringlane_client::{Acks, Client, NewRecord, Producer, ProducerOptions};
 use ringlane_common::security::acl::Operation;
 use ringlane_protocol::batch::{Compression, Header};
+use ringlane_registry::wire::Part;
 use serde_json::json;
 
 use super::output::{Output, count};
 use super::record_format::{Format, InputRecord};
+use super::registry::{Decoder, Encoder};
 use super::{Outcome, input, values, warn};
 
 const BATCH_BYTES: usize = 256 << 10;
@@ -36,6 +38,15 @@ pub struct Arguments {
     /// What a line holds
     #[arg(long, value_name = "FORMAT", default_value = "text")]
     input: Input,
+    /// Take each value as JSON, and encode it with the latest schema of this subject [default: TOPIC-value]
+    #[arg(long, value_name = "SUBJECT", num_args = 0..=1, require_equals = true)]
+    value_schema: Option<Option<String>>,
+    /// The same for each key [default: TOPIC-key]
+    #[arg(long, value_name = "SUBJECT", num_args = 0..=1, require_equals = true)]
+    key_schema: Option<Option<String>>,
+    /// Which message of a Protobuf schema the values are [default: the first]
+    #[arg(long, value_name = "NAME", requires = "value_schema")]
+    message: Option<String>,
     /// Who must have a record before it counts as written: 0, 1 or all
     #[arg(long, default_value = "all", allow_hyphen_values = true, value_parser = values::acks)]
     acks: Acks,
@@ -64,6 +75,22 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
             return Err("--key-separator has no meaning with --input json".into());
         }
     };
+    let mut encoders = [None, None];
+    for (part, subject, message) in [
+        (Part::Key, &arguments.key_schema, None),
+        (
+            Part::Value,
+            &arguments.value_schema,
+            arguments.message.clone(),
+        ),
+    ] {
+        if let Some(subject) = subject {
+            let subject = subject
+                .clone()
+                .unwrap_or_else(|| format!("{}-{}", arguments.topic, part.name()));
+            encoders[part as usize] = Some(Encoder::new(client, &subject, message).await?);
+        }
+    }
     let topic = client.await_topic(&arguments.topic, true).await?;
     if let Some(index) = arguments.partition {
         topic.partition(index)?;
@@ -82,8 +109,20 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
         warn("type one record to a line, and Ctrl-D to finish");
     }
 
-    let mut written = 0;
-    match copy(format, &arguments, &mut producer, &mut written).await {
+    let (decoder, mut written) = (
+        Decoder::new(client, matches!(format, Format::Json)).await?,
+        0,
+    );
+    match copy(
+        format,
+        encoders,
+        &decoder,
+        &arguments,
+        &mut producer,
+        &mut written,
+    )
+    .await
+    {
         Ok(()) => output.show(
             &json!({ "topic": arguments.topic, "records": written }),
             String::new,
@@ -111,11 +150,24 @@ async fn batch_limit(client: &Client, topic: &str) -> Option<usize> {
 /// Writes standard input to the end, or up to its first bad line.
 async fn copy(
     format: Format,
+    encoders: [Option<Encoder>; 2],
+    decoder: &Decoder,
     arguments: &Arguments,
     producer: &mut Producer,
     written: &mut usize,
 ) -> Outcome {
-    let mut input = input::read_records(move |line| format.parse(line));
+    let common_key = arguments.key.clone();
+    let mut input = input::read_records(move |line| {
+        let is_skipped = encoders[Part::Value as usize].is_some() && line.trim_ascii().is_empty();
+        let record = if is_skipped {
+            None
+        } else {
+            format.parse(line)?
+        };
+        record
+            .map(|it| finished(it, common_key.as_deref(), &encoders))
+            .transpose()
+    });
     let mut end_of_input = None;
     let mut acknowledged = Vec::new();
     while end_of_input.is_none() || producer.unacknowledged_records() > 0 {
@@ -123,7 +175,10 @@ async fn copy(
         tokio::select! {
             records = input.recv(), if end_of_input.is_none() && producer.unsent_bytes() < UNSENT_BYTES => {
                 match records {
-                    Some(Ok(records)) => push(&records, arguments, producer),
+                    Some(Ok(mut records)) => {
+                        end_of_input = cut_at_edit(&mut records, decoder).await.err().map(Err);
+                        push(&records, arguments, producer);
+                    }
                     Some(Err(cause)) => end_of_input = Some(Err(cause)),
                     None => end_of_input = Some(Ok(())),
                 }
@@ -137,6 +192,58 @@ async fn copy(
         progress?;
     }
     end_of_input.unwrap_or(Ok(()))
+}
+
+/// Leaves the records before the first whose JSON has been edited in vain.
+async fn cut_at_edit(records: &mut Vec<InputRecord>, decoder: &Decoder) -> Outcome {
+    for place in 0..records.len() {
+        decoder
+            .check_unedited(&records[place])
+            .await
+            .inspect_err(|_| records.truncate(place))?;
+    }
+    Ok(())
+}
+
+/// Gives the record its `--key`, and encodes its parts that have a schema.
+fn finished(
+    mut record: InputRecord,
+    common_key: Option<&str>,
+    encoders: &[Option<Encoder>; 2],
+) -> Outcome<InputRecord> {
+    if let Some(key) = common_key {
+        (record.key, record.json[Part::Key as usize]) = (Some(key.into()), None);
+    }
+    for (part, bytes) in [
+        (Part::Key, &mut record.key),
+        (Part::Value, &mut record.value),
+    ] {
+        let (name, json) = (
+            part.name(),
+            record.json[part as usize]
+                .as_ref()
+                .map(|it| it.get().as_bytes()),
+        );
+        match (&encoders[part as usize], json.or(bytes.as_deref())) {
+            (Some(encoder), Some(json)) => {
+                *bytes = Some(
+                    encoder
+                        .encode(json)
+                        .map_err(|it| format!("its {name} {it}"))?,
+                );
+                // A header would name the schema in place of the new prefix.
+                record
+                    .headers
+                    .retain(|it| it.0 != format!("__{name}_schema_id"));
+                record.json[part as usize] = None;
+            }
+            (None, Some(_)) if bytes.is_none() => {
+                return Err(format!("its {name}_json needs --{name}-schema").into());
+            }
+            _ => {}
+        }
+    }
+    Ok(record)
 }
 
 fn push(records: &[InputRecord], arguments: &Arguments, producer: &mut Producer) {
@@ -158,11 +265,7 @@ fn push(records: &[InputRecord], arguments: &Arguments, producer: &mut Producer)
         }));
         let record = NewRecord {
             timestamp: record.timestamp.unwrap_or(now),
-            key: arguments
-                .key
-                .as_ref()
-                .map(String::as_bytes)
-                .or(record.key.as_deref()),
+            key: record.key.as_deref(),
             value: record.value.as_deref(),
             headers: &headers,
         };

@@ -6,9 +6,11 @@ use base64::prelude::*;
 use ringlane_client::TopicPartition;
 use ringlane_protocol::batch::Record;
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use super::Outcome;
 use super::output::printable;
+use super::registry::Decoded;
 
 const JSON_EXAMPLE: &str = r#"{"key": "k", "value": "v", "timestamp": WHOLE_MILLISECONDS}"#;
 
@@ -18,9 +20,12 @@ pub struct InputRecord {
     pub key: Option<Vec<u8>>,
     pub value: Option<Vec<u8>>,
     pub headers: Vec<(String, Option<Vec<u8>>)>,
+    /// The key and the value as JSON, for a schema to encode.
+    pub json: [Option<Box<RawValue>>; 2],
 }
 
-/// Bytes that are not UTF-8 go in a `_base64` field, beside a null in the plain one.
+/// Bytes that are not UTF-8 go in a `_base64` field, beside a null in the plain one. What has a schema is also in a `_json`
+/// field, decoded.
 #[derive(Serialize, Deserialize)]
 #[serde(
     deny_unknown_fields,
@@ -34,9 +39,13 @@ struct JsonRecord<'a> {
     key: Option<Cow<'a, str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     key_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key_json: Option<Box<RawValue>>,
     value: Option<Cow<'a, str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     value_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    value_json: Option<Box<RawValue>>,
     #[serde(default)]
     headers: Vec<JsonHeader<'a>>,
 }
@@ -114,9 +123,15 @@ impl Format {
         }))
     }
 
-    pub fn print(&self, partition: &TopicPartition, record: &Record, out: &mut Vec<u8>) -> Outcome {
+    pub fn print(
+        &self,
+        partition: &TopicPartition,
+        record: &Record,
+        decoded: Decoded,
+        out: &mut Vec<u8>,
+    ) -> Outcome {
         match self {
-            Self::Json => serde_json::to_writer(&mut *out, &to_json(partition, record))?,
+            Self::Json => serde_json::to_writer(&mut *out, &to_json(partition, record, decoded))?,
             Self::Text {
                 key_separator,
                 headers,
@@ -136,10 +151,13 @@ impl Format {
                     out.push(b'\t');
                 }
                 if let Some(separator) = key_separator {
-                    put(out, record.key);
+                    put(out, decoded[0].as_deref().map(str::as_bytes).or(record.key));
                     out.extend_from_slice(separator.as_bytes());
                 }
-                put(out, record.value);
+                put(
+                    out,
+                    decoded[1].as_deref().map(str::as_bytes).or(record.value),
+                );
             }
         }
         out.push(b'\n');
@@ -166,6 +184,7 @@ fn parse_json(line: &[u8]) -> Outcome<InputRecord> {
         ))
     };
     Ok(InputRecord {
+        json: [record.key_json, record.value_json],
         timestamp: record.timestamp,
         key: bytes_of("key", record.key, record.key_base64)?,
         value: bytes_of("value", record.value, record.value_base64)?,
@@ -177,7 +196,12 @@ fn parse_json(line: &[u8]) -> Outcome<InputRecord> {
     })
 }
 
-fn to_json<'a>(partition: &'a TopicPartition, record: &Record<'a>) -> JsonRecord<'a> {
+fn to_json<'a>(
+    partition: &'a TopicPartition,
+    record: &Record<'a>,
+    decoded: Decoded,
+) -> JsonRecord<'a> {
+    let [key_json, value_json] = decoded.map(|it| RawValue::from_string(it?).ok());
     let (key, key_base64) = text_or_base64(record.key);
     let (value, value_base64) = text_or_base64(record.value);
     let headers = record.headers.iter().map(|header| {
@@ -195,8 +219,10 @@ fn to_json<'a>(partition: &'a TopicPartition, record: &Record<'a>) -> JsonRecord
         timestamp: Some(record.timestamp),
         key,
         key_base64,
+        key_json,
         value,
         value_base64,
+        value_json,
         headers: headers.collect(),
     }
 }

@@ -8,6 +8,7 @@ use ringlane_client::{AcknowledgeType, Client, Offsets, ShareConsumer, Topic};
 use ringlane_protocol::ErrorCode;
 
 use super::record_format::Format;
+use super::registry::Decoder;
 use super::{Interrupts, Outcome, output, warn};
 
 const RECORDS_PER_POLL: u64 = 500;
@@ -26,6 +27,7 @@ pub struct Worker<'a> {
     pub client: &'a Client,
     pub group: String,
     pub format: Format,
+    pub decoder: Decoder,
     pub acknowledge: Acknowledge,
     /// Stop when every record before these is acknowledged or archived.
     pub ends: Option<Offsets>,
@@ -93,6 +95,14 @@ impl Worker<'_> {
                 break;
             }
             for acquired in polled {
+                let mut missing = Vec::new();
+                acquired.for_each(|record| -> Outcome {
+                    missing.extend(self.decoder.missing(record));
+                    Ok(())
+                })?;
+                for id in missing {
+                    self.decoder.load(id).await?;
+                }
                 let (mut text, mut unprinted) = (Vec::new(), i64::MAX);
                 acquired.for_each(|record| {
                     if self.records_left == 0 {
@@ -100,7 +110,12 @@ impl Worker<'_> {
                         return Ok(());
                     }
                     self.records_left -= 1;
-                    self.format.print(&acquired.partition, record, &mut text)
+                    self.format.print(
+                        &acquired.partition,
+                        record,
+                        self.decoder.decode(record),
+                        &mut text,
+                    )
                 })?;
                 tokio::task::spawn_blocking(move || output::write(&text)).await??;
                 let acknowledge_type = |offset| {

@@ -1,18 +1,16 @@
 //! Parsers for the values of flags.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use ringlane_client::{Acks, Position};
 use ringlane_common::config::in_plain_units;
+pub use ringlane_common::position::POSITION_HELP;
 use ringlane_protocol::batch::Compression;
 
 /// Longer than any run or wait, and short enough for every clock to add.
 const LONGEST_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 /// The protocol's limit on any string.
 const MAX_NAME_BYTES: usize = i16::MAX as usize;
-
-pub const POSITION_HELP: &str = "start, end, local-start, an offset, -N for N before the end, \
-    a time such as 2026-01-31T12:00:00Z, or an age such as 15m";
 
 pub fn address(text: &str) -> Result<String, String> {
     let text = text.trim();
@@ -92,26 +90,5 @@ pub fn compression(text: &str) -> Result<Compression, String> {
 }
 
 pub fn position(text: &str) -> Result<Position, String> {
-    let at = |time: Option<SystemTime>| {
-        let since_1970 = time.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-        Position::Time(since_1970.unwrap_or_default().as_millis() as i64)
-    };
-    let number = |digits: &str| digits.parse::<i64>().ok().filter(|number| *number >= 0);
-    if matches!(text, "start" | "earliest" | "beginning") {
-        Ok(Position::Start)
-    } else if matches!(text, "local-start" | "earliest-local") {
-        Ok(Position::LocalStart)
-    } else if matches!(text, "end" | "latest") {
-        Ok(Position::End)
-    } else if let Some(count) = text.strip_prefix('-').and_then(number) {
-        Ok(Position::BeforeEnd(count))
-    } else if let Some(offset) = number(text) {
-        Ok(Position::Offset(offset))
-    } else if let Ok(time) = humantime::parse_rfc3339(text) {
-        Ok(at(Some(time)))
-    } else if let Ok(age) = humantime::parse_duration(text) {
-        Ok(at(SystemTime::now().checked_sub(age)))
-    } else {
-        Err(format!("expected {POSITION_HELP}"))
-    }
+    text.parse()
 }

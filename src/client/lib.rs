@@ -14,6 +14,7 @@ mod mirrors;
 mod monitoring;
 mod offsets;
 mod producer;
+mod registry;
 mod rights;
 mod security;
 mod share_consumer;
@@ -35,10 +36,11 @@ pub use groups::{Group, GroupMember, GroupProtocol};
 pub use login::{Login, Security};
 pub use member::Member;
 pub use monitoring::NodeAnswer;
-pub use offsets::{Offsets, Position, TopicPartition};
+pub use offsets::{Offsets, TopicPartition};
 pub use producer::{
     Acknowledged, Acks, NewRecord, Producer, ProducerOptions, REQUEST_BYTES, partition_of_key,
 };
+pub use ringlane_common::position::Position;
 use ringlane_protocol::Request;
 use ringlane_protocol::messages::{MetadataRequest, MetadataRequestTopic, MetadataResponse};
 pub use share_consumer::{AcknowledgeType, ShareConsumer};

@@ -9,11 +9,7 @@ use super::{Client, Error, Result};
 impl Client {
     /// A node may take long to answer, since it asks the mirror's source.
     async fn call_about_mirrors<R: Request>(&self, request: &R) -> Result<R::Response> {
-        let features = self
-            .call_any(&super::cluster::features_request())
-            .await?
-            .finalized_features;
-        match features.iter().any(|it| it.name == CLUSTER_VERSION_FEATURE) {
+        match self.has_own_apis().await? {
             true => self.call_any(request).await,
             false => Err(Error::MissingResult("mirrors: it is Kafka, or an older release of Ringlane. --bootstrap must name the cluster that holds the copies".into())),
         }

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use ringlane_common::position::Position;
 use ringlane_protocol::messages::*;
 
 use super::error::check;
@@ -38,19 +39,6 @@ impl fmt::Display for TopicPartition {
 const EARLIEST_LOCAL: i64 = -4;
 
 pub type Offsets = BTreeMap<TopicPartition, i64>;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Position {
-    Start,
-    /// The first offset on the leader's own disk (KIP-405).
-    LocalStart,
-    End,
-    Offset(i64),
-    /// This many offsets before the end, or the start if that is nearer.
-    BeforeEnd(i64),
-    /// The first record at or after these milliseconds since 1970, or the end if there is none.
-    Time(i64),
-}
 
 fn require_all<'a>(
     asked: impl IntoIterator<Item = &'a TopicPartition>,

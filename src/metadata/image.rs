@@ -20,12 +20,18 @@ use super::{
     RemoteImage,
 };
 
+pub const REGISTRY_TOPIC: &str = "__ringlane_schemas";
 pub const GROUPS_TOPIC: &str = "__consumer_offsets";
 pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 
 /// Whether only the broker may write to the topic.
 pub fn is_internal(name: &str) -> bool {
-    matches!(name, GROUPS_TOPIC | TRANSACTIONS_TOPIC | AUDIT_TOPIC)
+    matches!(name, GROUPS_TOPIC | TRANSACTIONS_TOPIC) || is_reserved(name)
+}
+
+/// An internal topic that only nodes create, configure and write, each with one partition.
+pub fn is_reserved(name: &str) -> bool {
+    matches!(name, AUDIT_TOPIC | REGISTRY_TOPIC)
 }
 
 #[derive(Clone, Debug)]

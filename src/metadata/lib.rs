@@ -25,7 +25,8 @@ pub use clock::{ClockCheck, MAX_SKEW_MS, MajorityClock, Time, majority_ms};
 pub use encoding::{BatchEncoder, decode_records, encode_records};
 pub use exclusions::{lost_directory, retired_directory};
 pub use image::{
-    GROUPS_TOPIC, Image, TRANSACTIONS_TOPIC, Topic, Usage, is_internal, settings_record,
+    GROUPS_TOPIC, Image, REGISTRY_TOPIC, TRANSACTIONS_TOPIC, Topic, Usage, is_internal,
+    is_reserved, settings_record,
 };
 pub use mirrors::MirrorImage;
 pub use partition::{Doubt, LogEnd, Partition, Replica};

@@ -146,6 +146,7 @@ macro_rules! define_with_own_apis {
             11002 DescribeBackup, 0..=0, Some(0), DescribeBackupRequest => DescribeBackupResponse;
             11003 DescribeMirrors, 0..=0, Some(0), DescribeMirrorsRequest => DescribeMirrorsResponse;
             11004 AlterMirror, 0..=0, Some(0), AlterMirrorRequest => AlterMirrorResponse;
+            11005 CallRegistry, 0..=0, Some(0), CallRegistryRequest => CallRegistryResponse;
         }
     };
 }

@@ -74,11 +74,26 @@ pub fn set_huge_pages(are_allowed: bool) {
     };
 }
 
+/// An unoptimised program counts for no more than this, so that it behaves under a small `--memory` as a release does.
+const RELEASE_PROGRAM_BYTES: usize = 20 << 20;
+
 /// This process's resident memory, or zero without `/proc`.
 pub fn resident_bytes() -> usize {
     let fields = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
-    let pages = fields.split(' ').nth(1).and_then(|it| it.parse().ok());
-    pages.unwrap_or(0) * rustix::param::page_size()
+    let bytes = |place| {
+        fields
+            .split(' ')
+            .nth(place)
+            .and_then(|it| it.parse().ok())
+            .unwrap_or(0)
+            * rustix::param::page_size()
+    };
+    let (all, of_files) = (bytes(1), bytes(2));
+    all - if cfg!(debug_assertions) {
+        of_files.saturating_sub(RELEASE_PROGRAM_BYTES)
+    } else {
+        0
+    }
 }
 
 /// The io_uring operations that the broker uses and this kernel lacks. It fails if io_uring is refused.

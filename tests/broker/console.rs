@@ -76,7 +76,19 @@ fn records_come_in_pages_that_join_up() {
         data(&broker, "records?name=t&partition=0")["rows"][24]["offset"],
         "59"
     );
-    for offset in ["-9223372036854775808", "9223372036854775807", "x"] {
+    for offset in ["x", "12:", "2026-13-01"] {
+        let page = broker
+            .get(&format!(
+                "/console/records?name=t&partition=0&offset={offset}"
+            ))
+            .unwrap();
+        assert!(
+            page.status == 400 && page.body.contains(offset),
+            "{}",
+            page.body
+        );
+    }
+    for offset in ["-9223372036854775807", "9223372036854775807", "1h", "start"] {
         assert_eq!(
             data(
                 &broker,

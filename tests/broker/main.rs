@@ -26,6 +26,7 @@ mod redrive;
 mod refusals;
 mod repair;
 mod requests;
+mod schemas;
 mod security;
 mod settings;
 mod subscriptions;

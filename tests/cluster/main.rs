@@ -24,6 +24,7 @@ mod replication;
 mod restores;
 mod retention;
 mod rotation;
+mod schemas;
 mod security;
 mod sharing;
 mod sickness;

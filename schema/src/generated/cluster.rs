@@ -1405,13 +1405,13 @@ pub const ENUM_MIN_CONTROLLER_REQUEST: u8 = 0;
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
-pub const ENUM_MAX_CONTROLLER_REQUEST: u8 = 17;
+pub const ENUM_MAX_CONTROLLER_REQUEST: u8 = 18;
 #[deprecated(
     since = "2.0.0",
     note = "Use associated constants instead. This will no longer be generated in 2021."
 )]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CONTROLLER_REQUEST: [ControllerRequest; 18] = [
+pub const ENUM_VALUES_CONTROLLER_REQUEST: [ControllerRequest; 19] = [
     ControllerRequest::NONE,
     ControllerRequest::KafkaFrame,
     ControllerRequest::AllocateProducerIds,
@@ -1430,6 +1430,7 @@ pub const ENUM_VALUES_CONTROLLER_REQUEST: [ControllerRequest; 18] = [
     ControllerRequest::FollowTopic,
     ControllerRequest::AdvanceMirror,
     ControllerRequest::AlterAuditOutbox,
+    ControllerRequest::CreateRegistryTopic,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1455,9 +1456,10 @@ impl ControllerRequest {
     pub const FollowTopic: Self = Self(15);
     pub const AdvanceMirror: Self = Self(16);
     pub const AlterAuditOutbox: Self = Self(17);
+    pub const CreateRegistryTopic: Self = Self(18);
 
     pub const ENUM_MIN: u8 = 0;
-    pub const ENUM_MAX: u8 = 17;
+    pub const ENUM_MAX: u8 = 18;
     pub const ENUM_VALUES: &'static [Self] = &[
         Self::NONE,
         Self::KafkaFrame,
@@ -1477,6 +1479,7 @@ impl ControllerRequest {
         Self::FollowTopic,
         Self::AdvanceMirror,
         Self::AlterAuditOutbox,
+        Self::CreateRegistryTopic,
     ];
     /// Returns the variant's name or "" if unknown.
     pub fn variant_name(self) -> Option<&'static str> {
@@ -1499,6 +1502,7 @@ impl ControllerRequest {
             Self::FollowTopic => Some("FollowTopic"),
             Self::AdvanceMirror => Some("AdvanceMirror"),
             Self::AlterAuditOutbox => Some("AlterAuditOutbox"),
+            Self::CreateRegistryTopic => Some("CreateRegistryTopic"),
             _ => None,
         }
     }
@@ -1577,6 +1581,7 @@ pub enum ControllerRequestT {
     FollowTopic(alloc::boxed::Box<FollowTopicT>),
     AdvanceMirror(alloc::boxed::Box<AdvanceMirrorT>),
     AlterAuditOutbox(alloc::boxed::Box<AlterAuditOutboxT>),
+    CreateRegistryTopic(alloc::boxed::Box<CreateRegistryTopicT>),
 }
 impl Default for ControllerRequestT {
     fn default() -> Self {
@@ -1604,6 +1609,7 @@ impl ControllerRequestT {
             Self::FollowTopic(_) => ControllerRequest::FollowTopic,
             Self::AdvanceMirror(_) => ControllerRequest::AdvanceMirror,
             Self::AlterAuditOutbox(_) => ControllerRequest::AlterAuditOutbox,
+            Self::CreateRegistryTopic(_) => ControllerRequest::CreateRegistryTopic,
         }
     }
     pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
@@ -1629,6 +1635,7 @@ impl ControllerRequestT {
             Self::FollowTopic(v) => Some(v.pack(fbb).as_union_value()),
             Self::AdvanceMirror(v) => Some(v.pack(fbb).as_union_value()),
             Self::AlterAuditOutbox(v) => Some(v.pack(fbb).as_union_value()),
+            Self::CreateRegistryTopic(v) => Some(v.pack(fbb).as_union_value()),
         }
     }
     /// If the union variant matches, return the owned KafkaFrameT, setting the union to NONE.
@@ -2121,6 +2128,37 @@ impl ControllerRequestT {
     /// If the union variant matches, return a mutable reference to the AlterAuditOutboxT.
     pub fn as_alter_audit_outbox_mut(&mut self) -> Option<&mut AlterAuditOutboxT> {
         if let Self::AlterAuditOutbox(v) = self {
+            Some(v.as_mut())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return the owned CreateRegistryTopicT, setting the union to NONE.
+    pub fn take_create_registry_topic(
+        &mut self,
+    ) -> Option<alloc::boxed::Box<CreateRegistryTopicT>> {
+        if let Self::CreateRegistryTopic(_) = self {
+            let v = ::core::mem::replace(self, Self::NONE);
+            if let Self::CreateRegistryTopic(w) = v {
+                Some(w)
+            } else {
+                unreachable!()
+            }
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a reference to the CreateRegistryTopicT.
+    pub fn as_create_registry_topic(&self) -> Option<&CreateRegistryTopicT> {
+        if let Self::CreateRegistryTopic(v) = self {
+            Some(v.as_ref())
+        } else {
+            None
+        }
+    }
+    /// If the union variant matches, return a mutable reference to the CreateRegistryTopicT.
+    pub fn as_create_registry_topic_mut(&mut self) -> Option<&mut CreateRegistryTopicT> {
+        if let Self::CreateRegistryTopic(v) = self {
             Some(v.as_mut())
         } else {
             None
@@ -10051,6 +10089,225 @@ impl MirrorSourceT {
         )
     }
 }
+pub enum MirrorRegistryOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The schema registry that a mirror copies.
+pub struct MirrorRegistry<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for MirrorRegistry<'a> {
+    type Inner = MirrorRegistry<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> MirrorRegistry<'a> {
+    pub const VT_URL: ::flatbuffers::VOffsetT = 4;
+    pub const VT_USER_INFO: ::flatbuffers::VOffsetT = 6;
+    pub const VT_SHARES_LOGIN: ::flatbuffers::VOffsetT = 8;
+
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        MirrorRegistry { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        args: &'args MirrorRegistryArgs<'args>,
+    ) -> ::flatbuffers::WIPOffset<MirrorRegistry<'bldr>> {
+        let mut builder = MirrorRegistryBuilder::new(_fbb);
+        if let Some(x) = args.user_info {
+            builder.add_user_info(x);
+        }
+        if let Some(x) = args.url {
+            builder.add_url(x);
+        }
+        builder.add_shares_login(args.shares_login);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> MirrorRegistryT {
+        let url = {
+            let x = self.url();
+            alloc::string::ToString::to_string(x)
+        };
+        let user_info = self
+            .user_info()
+            .map(|x| alloc::string::ToString::to_string(x));
+        let shares_login = self.shares_login();
+        MirrorRegistryT {
+            url,
+            user_info,
+            shares_login,
+        }
+    }
+
+    #[inline]
+    pub fn url(&self) -> &'a str {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(MirrorRegistry::VT_URL, None)
+                .unwrap()
+        }
+    }
+    /// USER:PASSWORD, until the mirror is promoted.
+    #[inline]
+    pub fn user_info(&self) -> Option<&'a str> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<&str>>(MirrorRegistry::VT_USER_INFO, None)
+        }
+    }
+    /// It takes the login of the source's brokers.
+    #[inline]
+    pub fn shares_login(&self) -> bool {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<bool>(MirrorRegistry::VT_SHARES_LOGIN, Some(false))
+                .unwrap()
+        }
+    }
+}
+
+impl ::flatbuffers::Verifiable for MirrorRegistry<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("url", Self::VT_URL, true)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<&str>>(
+                "user_info",
+                Self::VT_USER_INFO,
+                false,
+            )?
+            .visit_field::<bool>("shares_login", Self::VT_SHARES_LOGIN, false)?
+            .finish();
+        Ok(())
+    }
+}
+pub struct MirrorRegistryArgs<'a> {
+    pub url: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub user_info: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub shares_login: bool,
+}
+impl<'a> Default for MirrorRegistryArgs<'a> {
+    #[inline]
+    fn default() -> Self {
+        MirrorRegistryArgs {
+            url: None, // required field
+            user_info: None,
+            shares_login: false,
+        }
+    }
+}
+
+pub struct MirrorRegistryBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MirrorRegistryBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn add_url(&mut self, url: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<_>>(MirrorRegistry::VT_URL, url);
+    }
+    #[inline]
+    pub fn add_user_info(&mut self, user_info: ::flatbuffers::WIPOffset<&'b str>) {
+        self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(
+            MirrorRegistry::VT_USER_INFO,
+            user_info,
+        );
+    }
+    #[inline]
+    pub fn add_shares_login(&mut self, shares_login: bool) {
+        self.fbb_
+            .push_slot::<bool>(MirrorRegistry::VT_SHARES_LOGIN, shares_login, false);
+    }
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> MirrorRegistryBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        MirrorRegistryBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<MirrorRegistry<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        self.fbb_.required(o, MirrorRegistry::VT_URL, "url");
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for MirrorRegistry<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("MirrorRegistry");
+        ds.field("url", &self.url());
+        ds.field("user_info", &self.user_info());
+        ds.field("shares_login", &self.shares_login());
+        ds.finish()
+    }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MirrorRegistryT {
+    pub url: alloc::string::String,
+    pub user_info: Option<alloc::string::String>,
+    pub shares_login: bool,
+}
+impl Default for MirrorRegistryT {
+    fn default() -> Self {
+        Self {
+            url: alloc::string::ToString::to_string(""),
+            user_info: None,
+            shares_login: false,
+        }
+    }
+}
+impl MirrorRegistryT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<MirrorRegistry<'b>> {
+        let url = Some({
+            let x = &self.url;
+            _fbb.create_string(x)
+        });
+        let user_info = self.user_info.as_ref().map(|x| _fbb.create_string(x));
+        let shares_login = self.shares_login;
+        MirrorRegistry::create(
+            _fbb,
+            &MirrorRegistryArgs {
+                url,
+                user_info,
+                shares_login,
+            },
+        )
+    }
+}
 pub enum MirrorOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -10076,6 +10333,7 @@ impl<'a> Mirror<'a> {
     pub const VT_GROUPS: ::flatbuffers::VOffsetT = 12;
     pub const VT_THROTTLE: ::flatbuffers::VOffsetT = 14;
     pub const VT_IS_PROMOTED: ::flatbuffers::VOffsetT = 16;
+    pub const VT_REGISTRY: ::flatbuffers::VOffsetT = 18;
 
     #[inline]
     pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10093,6 +10351,9 @@ impl<'a> Mirror<'a> {
     ) -> ::flatbuffers::WIPOffset<Mirror<'bldr>> {
         let mut builder = MirrorBuilder::new(_fbb);
         builder.add_throttle(args.throttle);
+        if let Some(x) = args.registry {
+            builder.add_registry(x);
+        }
         if let Some(x) = args.groups {
             builder.add_groups(x);
         }
@@ -10129,6 +10390,7 @@ impl<'a> Mirror<'a> {
         let groups = self.groups().map(|x| alloc::string::ToString::to_string(x));
         let throttle = self.throttle();
         let is_promoted = self.is_promoted();
+        let registry = self.registry().map(|x| alloc::boxed::Box::new(x.unpack()));
         MirrorT {
             name,
             source,
@@ -10137,6 +10399,7 @@ impl<'a> Mirror<'a> {
             groups,
             throttle,
             is_promoted,
+            registry,
         }
     }
 
@@ -10215,6 +10478,16 @@ impl<'a> Mirror<'a> {
                 .unwrap()
         }
     }
+    #[inline]
+    pub fn registry(&self) -> Option<MirrorRegistry<'a>> {
+        // Safety:
+        // Created from valid Table for this object
+        // which contains a valid value in this slot
+        unsafe {
+            self._tab
+                .get::<::flatbuffers::ForwardsUOffset<MirrorRegistry>>(Mirror::VT_REGISTRY, None)
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for Mirror<'_> {
@@ -10239,6 +10512,11 @@ impl ::flatbuffers::Verifiable for Mirror<'_> {
             .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("groups", Self::VT_GROUPS, false)?
             .visit_field::<i64>("throttle", Self::VT_THROTTLE, false)?
             .visit_field::<bool>("is_promoted", Self::VT_IS_PROMOTED, false)?
+            .visit_field::<::flatbuffers::ForwardsUOffset<MirrorRegistry>>(
+                "registry",
+                Self::VT_REGISTRY,
+                false,
+            )?
             .finish();
         Ok(())
     }
@@ -10251,6 +10529,7 @@ pub struct MirrorArgs<'a> {
     pub groups: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub throttle: i64,
     pub is_promoted: bool,
+    pub registry: Option<::flatbuffers::WIPOffset<MirrorRegistry<'a>>>,
 }
 impl<'a> Default for MirrorArgs<'a> {
     #[inline]
@@ -10263,6 +10542,7 @@ impl<'a> Default for MirrorArgs<'a> {
             groups: None,
             throttle: 0,
             is_promoted: false,
+            registry: None,
         }
     }
 }
@@ -10309,6 +10589,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MirrorBuilder<'a, 'b, A> {
             .push_slot::<bool>(Mirror::VT_IS_PROMOTED, is_promoted, false);
     }
     #[inline]
+    pub fn add_registry(&mut self, registry: ::flatbuffers::WIPOffset<MirrorRegistry<'b>>) {
+        self.fbb_
+            .push_slot_always::<::flatbuffers::WIPOffset<MirrorRegistry>>(
+                Mirror::VT_REGISTRY,
+                registry,
+            );
+    }
+    #[inline]
     pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MirrorBuilder<'a, 'b, A> {
         let start = _fbb.start_table();
         MirrorBuilder {
@@ -10337,6 +10625,7 @@ impl ::core::fmt::Debug for Mirror<'_> {
         ds.field("groups", &self.groups());
         ds.field("throttle", &self.throttle());
         ds.field("is_promoted", &self.is_promoted());
+        ds.field("registry", &self.registry());
         ds.finish()
     }
 }
@@ -10349,6 +10638,7 @@ pub struct MirrorT {
     pub groups: Option<alloc::string::String>,
     pub throttle: i64,
     pub is_promoted: bool,
+    pub registry: Option<alloc::boxed::Box<MirrorRegistryT>>,
 }
 impl Default for MirrorT {
     fn default() -> Self {
@@ -10360,6 +10650,7 @@ impl Default for MirrorT {
             groups: None,
             throttle: 0,
             is_promoted: false,
+            registry: None,
         }
     }
 }
@@ -10384,6 +10675,7 @@ impl MirrorT {
         let groups = self.groups.as_ref().map(|x| _fbb.create_string(x));
         let throttle = self.throttle;
         let is_promoted = self.is_promoted;
+        let registry = self.registry.as_ref().map(|x| x.pack(_fbb));
         Mirror::create(
             _fbb,
             &MirrorArgs {
@@ -10394,6 +10686,7 @@ impl MirrorT {
                 groups,
                 throttle,
                 is_promoted,
+                registry,
             },
         )
     }
@@ -18973,5 +19266,108 @@ impl AlterAuditOutboxT {
                 is_repair,
             },
         )
+    }
+}
+pub enum CreateRegistryTopicOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Creates the schema registry's topic, unless it exists.
+pub struct CreateRegistryTopic<'a> {
+    pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for CreateRegistryTopic<'a> {
+    type Inner = CreateRegistryTopic<'a>;
+    #[inline]
+    unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+        Self {
+            _tab: unsafe { ::flatbuffers::Table::new(buf, loc) },
+        }
+    }
+}
+
+impl<'a> CreateRegistryTopic<'a> {
+    #[inline]
+    pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+        CreateRegistryTopic { _tab: table }
+    }
+    #[allow(unused_mut)]
+    pub fn create<
+        'bldr: 'args,
+        'args: 'mut_bldr,
+        'mut_bldr,
+        A: ::flatbuffers::Allocator + 'bldr,
+    >(
+        _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+        _args: &'args CreateRegistryTopicArgs,
+    ) -> ::flatbuffers::WIPOffset<CreateRegistryTopic<'bldr>> {
+        let mut builder = CreateRegistryTopicBuilder::new(_fbb);
+        builder.finish()
+    }
+
+    pub fn unpack(&self) -> CreateRegistryTopicT {
+        CreateRegistryTopicT {}
+    }
+}
+
+impl ::flatbuffers::Verifiable for CreateRegistryTopic<'_> {
+    #[inline]
+    fn run_verifier(
+        v: &mut ::flatbuffers::Verifier,
+        pos: usize,
+    ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+        v.visit_table(pos)?.finish();
+        Ok(())
+    }
+}
+pub struct CreateRegistryTopicArgs {}
+impl<'a> Default for CreateRegistryTopicArgs {
+    #[inline]
+    fn default() -> Self {
+        CreateRegistryTopicArgs {}
+    }
+}
+
+pub struct CreateRegistryTopicBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+    fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreateRegistryTopicBuilder<'a, 'b, A> {
+    #[inline]
+    pub fn new(
+        _fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+    ) -> CreateRegistryTopicBuilder<'a, 'b, A> {
+        let start = _fbb.start_table();
+        CreateRegistryTopicBuilder {
+            fbb_: _fbb,
+            start_: start,
+        }
+    }
+    #[inline]
+    pub fn finish(self) -> ::flatbuffers::WIPOffset<CreateRegistryTopic<'a>> {
+        let o = self.fbb_.end_table(self.start_);
+        ::flatbuffers::WIPOffset::new(o.value())
+    }
+}
+
+impl ::core::fmt::Debug for CreateRegistryTopic<'_> {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        let mut ds = f.debug_struct("CreateRegistryTopic");
+        ds.finish()
+    }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct CreateRegistryTopicT {}
+impl Default for CreateRegistryTopicT {
+    fn default() -> Self {
+        Self {}
+    }
+}
+impl CreateRegistryTopicT {
+    pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+        &self,
+        _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>,
+    ) -> ::flatbuffers::WIPOffset<CreateRegistryTopic<'b>> {
+        CreateRegistryTopic::create(_fbb, &CreateRegistryTopicArgs {})
     }
 }

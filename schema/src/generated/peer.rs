@@ -3482,6 +3482,11 @@ impl<'a> RequestEnvelope<'a> {
             .expect("Invalid union table, expected `ControllerRequest::AlterAuditOutbox`.")
             .unpack()
       )),
+      ControllerRequest::CreateRegistryTopic => ControllerRequestT::CreateRegistryTopic(alloc::boxed::Box::new(
+        self.request_as_create_registry_topic()
+            .expect("Invalid union table, expected `ControllerRequest::CreateRegistryTopic`.")
+            .unpack()
+      )),
       _ => ControllerRequestT::NONE,
     };
         RequestEnvelopeT { number, request }
@@ -3779,6 +3784,21 @@ impl<'a> RequestEnvelope<'a> {
             None
         }
     }
+
+    #[inline]
+    #[allow(non_snake_case)]
+    pub fn request_as_create_registry_topic(&self) -> Option<CreateRegistryTopic<'a>> {
+        if self.request_type() == ControllerRequest::CreateRegistryTopic {
+            self.request().map(|t| {
+                // Safety:
+                // Created from a valid Table for this object
+                // Which contains a valid union in this slot
+                unsafe { CreateRegistryTopic::init_from_table(t) }
+            })
+        } else {
+            None
+        }
+    }
 }
 
 impl ::flatbuffers::Verifiable for RequestEnvelope<'_> {
@@ -3808,6 +3828,7 @@ impl ::flatbuffers::Verifiable for RequestEnvelope<'_> {
           ControllerRequest::FollowTopic => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FollowTopic>>("ControllerRequest::FollowTopic", pos),
           ControllerRequest::AdvanceMirror => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AdvanceMirror>>("ControllerRequest::AdvanceMirror", pos),
           ControllerRequest::AlterAuditOutbox => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AlterAuditOutbox>>("ControllerRequest::AlterAuditOutbox", pos),
+          ControllerRequest::CreateRegistryTopic => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CreateRegistryTopic>>("ControllerRequest::CreateRegistryTopic", pos),
           _ => Ok(()),
         }
      })?
@@ -4042,6 +4063,16 @@ impl ::core::fmt::Debug for RequestEnvelope<'_> {
             }
             ControllerRequest::AlterAuditOutbox => {
                 if let Some(x) = self.request_as_alter_audit_outbox() {
+                    ds.field("request", &x)
+                } else {
+                    ds.field(
+                        "request",
+                        &"InvalidFlatbuffer: Union discriminant does not match value.",
+                    )
+                }
+            }
+            ControllerRequest::CreateRegistryTopic => {
+                if let Some(x) = self.request_as_create_registry_topic() {
                     ds.field("request", &x)
                 } else {
                     ds.field(

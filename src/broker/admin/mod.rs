@@ -4,37 +4,34 @@
 
 mod console;
 mod group_lag;
-mod http;
-mod login;
 mod progress;
-mod reach;
 mod scrape;
 
 use std::error::Error;
 use std::net::TcpListener;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use console::Console;
 use group_lag::GroupLag;
-pub use http::MAX_CONNECTIONS;
-use http::{Request, Response, TEXT};
-use hyper::StatusCode;
-use login::Caller;
-pub use reach::{Authentication, KafkaListener};
+use hyper::body::Incoming;
+use hyper::{Method, StatusCode, header};
 use ringlane_common::security::acl::{CLUSTER, Operation, Resource};
 use ringlane_common::security::tls::Tls;
 use ringlane_protocol::NodeId;
 use ringlane_remote::StoreStats;
 use ringlane_runtime::{Budget, Sender, prepare_listener, reply_channel, start_service_thread};
 
-use crate::audit::AuditQueue;
 use crate::controller::ControllerLink;
+use crate::http::{self, Access, Caller, Request, Response, Site, TEXT};
 use crate::internal_client::{InternalClient, Lookups};
 use crate::peer::Guard;
-use crate::server::{ListenerSecurity, LogLimit};
+use crate::registry::RegistryLink;
+
 use crate::shard::{Message, diagnose, readiness_problems};
 
+pub const MAX_CONNECTIONS: usize = 64;
 /// Pages and scrapes that are being made at once, which bounds their memory.
 const MAX_CONCURRENT_PAGES: usize = 4;
 const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -68,20 +65,16 @@ impl SharedPhase {
 
 /// What is known before the data directory has been read.
 pub struct AdminOptions {
-    /// `--admin-listen`, as it was given.
-    pub address: String,
+    pub access: Access,
     pub node_id: NodeId,
     pub metrics_need_login: bool,
-    /// The TLS and the login of the admin port itself.
-    pub security: ListenerSecurity,
-    pub kafka_listeners: Vec<KafkaListener>,
     /// The node's certificates, whose expiry is a metric whether or not this port uses them.
     pub tls: Option<Tls>,
     pub cluster_port: Guard,
     /// For decompressing the records that the console shows.
     pub inflation: Budget,
     pub object_store: Arc<StoreStats>,
-    pub audit: Arc<AuditQueue>,
+    pub registry: RegistryLink,
 }
 
 struct Admin {
@@ -89,7 +82,7 @@ struct Admin {
     page_permits: Budget,
     shards: Vec<Sender<Message>>,
     controller: ControllerLink,
-    refusals: LogLimit,
+    search_permit: Budget,
     group_lag: Rc<GroupLag>,
     phase: SharedPhase,
 }
@@ -115,7 +108,7 @@ pub async fn start(
             page_permits: Budget::new(MAX_CONCURRENT_PAGES),
             shards,
             controller,
-            refusals: LogLimit::default(),
+            search_permit: Budget::new(1),
             group_lag: Rc::default(),
             phase,
         };
@@ -126,8 +119,31 @@ pub async fn start(
         .ok_or("the admin thread ended while it was starting")??)
 }
 
+impl Site for Admin {
+    const MAX_CONNECTIONS: usize = MAX_CONNECTIONS;
+    const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
+    /// Silent connections must keep no probe out.
+    const GRACE: Duration = Duration::ZERO;
+
+    fn access(&self) -> &Access {
+        &self.options.access
+    }
+
+    async fn answer(&self, request: Request, _: Incoming, caller: &Caller) -> Response {
+        let (Ok(mut response) | Err(mut response)) = match request.0.method {
+            Method::GET | Method::HEAD => self.route(&request, caller).await,
+            _ => Err(Response::error(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "only GET and HEAD are allowed",
+            )),
+        };
+        response.headers.push((header::ALLOW, "GET, HEAD"));
+        response
+    }
+}
+
 impl Admin {
-    async fn answer(&self, request: &Request, caller: Caller) -> Result<Response, Response> {
+    async fn route(&self, request: &Request, caller: &Caller) -> Result<Response, Response> {
         match request.path() {
             "/live" => Ok(Response::ok(TEXT, "live\n")),
             "/ready" => probe("ready", self.readiness_problems()),
@@ -165,6 +181,7 @@ impl Admin {
             let mut diagnosis = diagnose(&self.controller, &self.shards).await;
             let tokens = self
                 .options
+                .access
                 .security
                 .verifiers
                 .iter()
@@ -181,7 +198,7 @@ impl Admin {
         self.readiness_problems()
     }
 
-    async fn authorize_scrape(&self, request: &Request, caller: Caller) -> Result<(), Response> {
+    async fn authorize_scrape(&self, request: &Request, caller: &Caller) -> Result<(), Response> {
         let image = self.controller.image();
         let needs_login = (image.as_ref()).map_or(self.options.metrics_need_login, |image| {
             image.settings.admin_metrics_login_enable
@@ -191,16 +208,22 @@ impl Admin {
         }
         let image = image
             .ok_or_else(|| Response::error(StatusCode::SERVICE_UNAVAILABLE, "it is starting"))?;
-        let visitor = self.identify(request, caller, &image).await?;
+        let visitor = self.access().identify(request, caller, &image).await?;
         visitor.require(Operation::Describe, Resource::Cluster, CLUSTER)
     }
 
-    async fn console(&self, request: &Request, caller: Caller) -> Result<Response, Response> {
+    async fn console(&self, request: &Request, caller: &Caller) -> Result<Response, Response> {
         let image = (self.controller.image()).filter(|_| self.phase.get() == Phase::Serving);
         let image =
             image.ok_or_else(|| Response::error(StatusCode::SERVICE_UNAVAILABLE, "not serving"))?;
-        let visitor = self.identify(request, caller, &image).await?;
-        let _place = self.page_permits.reserve(1).await;
+        let visitor = self.access().identify(request, caller, &image).await?;
+        // Searches take turns, so that many cost clients no more than one does, and hold up no other page.
+        let permits = if request.path() == "/console/search" {
+            &self.search_permit
+        } else {
+            &self.page_permits
+        };
+        let _place = permits.reserve(1).await;
         let console = Console {
             lookups: Lookups {
                 client: InternalClient::Through(&self.shards[0]),
@@ -208,6 +231,7 @@ impl Admin {
             },
             visitor,
             inflation: &self.options.inflation,
+            registry: &self.options.registry,
         };
         console.answer(request).await
     }

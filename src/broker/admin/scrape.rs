@@ -190,6 +190,7 @@ impl Admin {
             Vec::from(exceptions.map(|(admits, is_made)| (vec![admits.into()], is_made.into())));
         if let Some(tokens) = self
             .options
+            .access
             .security
             .verifiers
             .as_ref()
@@ -200,9 +201,12 @@ impl Admin {
         }
         if let Some(image) = image {
             add_cluster(node, &image);
+            let (schemas, bytes) = self.options.registry.size();
+            (node.schemas, node.schema_bytes) = (only(schemas as f64), only(bytes as f64));
             if image.settings.audit_log_enable {
-                node.audit_backlog_bytes =
-                    only((image.audit.held_bytes() + self.options.audit.held_bytes()) as f64);
+                node.audit_backlog_bytes = only(
+                    (image.audit.held_bytes() + self.options.access.audit.held_bytes()) as f64,
+                );
             }
         }
     }

@@ -510,6 +510,7 @@ impl Changes for AlterMirrorRequest {
             "action": (["create", "alter", "promote", "delete"].get(self.action as usize)),
             "source": self.bootstrap,
             "security": security,
+        "registry": self.registry.last().map(|it| it.url.split('@').next_back()),
             "topic_pattern": self.topic_pattern,
             "group_pattern": self.group_pattern,
             "throttle": (self.throttle >= 0).then_some(self.throttle),

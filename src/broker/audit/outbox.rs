@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use ringlane_metadata::ClusterVersion;
+use ringlane_metadata::{ClusterVersion, Image};
 use ringlane_protocol::{ApiError, ApiKey, ErrorCode, Timestamp};
 use ringlane_runtime::{now, random_id, sleep, timeout};
 use ringlane_schema::cluster::{AlterAuditOutboxT, AuditEntryT};
@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::{Actor, Change, Event, Kind, Outcome};
 use crate::controller::ControllerRequest;
-use crate::shard::ShardContext;
+use crate::shard::NodeShared;
 
 /// An entry ends with the record that brings it to this size.
 pub(super) const ENTRY_BYTES: usize = 256 << 10;
@@ -22,6 +22,13 @@ const RETRY_AFTER: Duration = Duration::from_millis(50);
 const VERSION_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long an acknowledgement waits for its record to be readable in the topic. The record is durable without that.
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// They can bring the audit topic back.
+const REPAIRS: [ApiKey; 3] = [
+    ApiKey::ElectLeaders,
+    ApiKey::AlterPartitionReassignments,
+    ApiKey::UnregisterBroker,
+];
 
 /// Gathers records into entries.
 pub fn entries_of(
@@ -50,40 +57,38 @@ pub fn entries_of(
 /// A change that is about to be made.
 #[must_use]
 pub struct Intent<'a> {
-    shard: &'a ShardContext,
+    node: &'a NodeShared,
     actor: Actor,
-    api: ApiKey,
+    operation: &'static str,
     id: Uuid,
+    /// The node's count of repeated controller requests before the change.
+    repeats: u64,
 }
 
 impl<'a> Intent<'a> {
     /// If it fails, the change must not be made. There must be at least one change.
     pub async fn record(
-        shard: &'a ShardContext,
+        node: &'a NodeShared,
         actor: Actor,
-        api: ApiKey,
+        operation: &'static str,
         changes: &[Change],
     ) -> Result<Self, ApiError> {
-        let operation = api.name();
-        if timeout(
-            VERSION_TIMEOUT,
-            shard
-                .image_changed()
-                .until(|| shard.has_cluster_version_2()),
-        )
-        .await
-        .is_none()
+        let has_version = |image: &Image| image.version() >= ClusterVersion::V2;
+        if !has_version(&node.image())
+            && timeout(VERSION_TIMEOUT, node.controller.until(has_version))
+                .await
+                .is_none()
         {
-            let (version, nodes) = (ClusterVersion::V2, shard.image().outdated_nodes());
+            let (version, nodes) = (ClusterVersion::V2, node.image().outdated_nodes());
             let problem = format!(
                 "The audit log needs cluster version {version}: upgrade node(s) {nodes:?}, or turn it off until then."
             );
             return Err(ApiError::new(ErrorCode::POLICY_VIOLATION, problem));
         }
-        let (node, time) = (shard.node.session.node, shard.time().ms);
+        let (node_id, time) = (node.session.node, node.time());
         let records = changes
             .iter()
-            .map(|it| Event::change(actor.clone(), operation, it).to_json(node, time));
+            .map(|it| Event::change(actor.clone(), operation, it).to_json(node_id, time));
         let mut entry = entries_of(records, time).next().expect("there is a change");
         // An intent stays in the outbox until the change is made, so a very large one is cut short.
         if let omitted @ 1.. = (changes.len() - entry.records.len()) as u64 {
@@ -94,42 +99,54 @@ impl<'a> Intent<'a> {
                     count: Some(omitted),
                     ..rest
                 }
-                .to_json(node, time),
+                .to_json(node_id, time),
             );
         }
-        entry.under_way_on = Some(shard.node.session.into());
+        entry.under_way_on = Some(node.session.into());
         let id = Uuid::from(&entry.id);
-        alter(shard, api, Some(entry), None).await?;
+        alter(node, operation, Some(entry), None).await?;
         Ok(Self {
-            shard,
+            node,
             actor,
-            api,
+            operation,
             id,
+            repeats: node.controller.status().repeats(),
         })
     }
 
     /// If it fails, the change must not be acknowledged.
     pub async fn complete(self, changes: &[Change]) -> Result<(), ApiError> {
         let Self {
-            shard,
+            node,
             actor,
-            api,
+            operation,
             id,
+            repeats,
         } = self;
-        let (node, time) = (shard.node.session.node, shard.time().ms);
+        let (node_id, time) = (node.session.node, node.time());
+        // A repeated request is refused if the first one has made the change.
+        let is_doubtful = node.controller.status().repeats() != repeats;
         let events = changes
             .iter()
-            .map(|it| Event::change(actor.clone(), api.name(), it));
-        let listed =
-            events.filter(|it| it.outcome != Outcome::Failure || shard.node.audit.admit(it));
-        let mut entries = entries_of(listed.map(|it| it.to_json(node, time)), time).peekable();
+            .map(|it| Event::change(actor.clone(), operation, it))
+            .map(|it| match it.outcome {
+                Outcome::Failure if is_doubtful => Event {
+                    outcome: Outcome::Unknown,
+                    ..it
+                },
+                _ => it,
+            });
+        let listed = events.filter(|it| it.outcome != Outcome::Failure || node.audit.admit(it));
+        let mut entries = entries_of(listed.map(|it| it.to_json(node_id, time)), time).peekable();
         let mut added = Vec::new();
         loop {
             let (entry, is_last) = (entries.next(), entries.peek().is_none());
             added.extend(entry.as_ref().map(|it| Uuid::from(&it.id)));
             let deadline = now() + TIMEOUT;
             // The outbox is full for a moment if a large change is recorded faster than it is copied.
-            while let Err(error) = alter(shard, api, entry.clone(), is_last.then_some(id)).await {
+            while let Err(error) =
+                alter(node, operation, entry.clone(), is_last.then_some(id)).await
+            {
                 if now() >= deadline {
                     return Err(error);
                 }
@@ -139,33 +156,30 @@ impl<'a> Intent<'a> {
                 break;
             }
         }
-        let is_over = || {
-            let image = shard.image_ref();
+        let is_over = move |image: &Image| {
             image.audit_leader().is_none()
                 || !added
                     .iter()
                     .any(|it| image.audit.entries().contains_key(it))
         };
-        timeout(DELIVERY_TIMEOUT, shard.image_changed().until(is_over)).await;
+        timeout(DELIVERY_TIMEOUT, node.controller.until(is_over)).await;
         Ok(())
     }
 }
 
 async fn alter(
-    shard: &ShardContext,
-    api: ApiKey,
+    node: &NodeShared,
+    operation: &'static str,
     added: Option<AuditEntryT>,
     removed: Option<Uuid>,
 ) -> Result<(), ApiError> {
     let request = AlterAuditOutboxT {
         added: added.map(Box::new),
-        is_repair: matches!(
-            api,
-            ApiKey::ElectLeaders | ApiKey::AlterPartitionReassignments | ApiKey::UnregisterBroker
-        ),
+        is_repair: REPAIRS.iter().any(|it| it.name() == operation),
         removed: removed.into_iter().map(Into::into).collect(),
     };
-    (shard
+    (node
+        .controller
         .request(
             ControllerRequest::AlterAuditOutbox(Box::new(request)),
             TIMEOUT,

@@ -41,8 +41,8 @@ impl Tally {
     pub fn admit(&mut self, event: &Event, has_room: bool) -> bool {
         let is_success = event.outcome == Outcome::Success;
         let (sources, per_source, in_all, max_sources) = match is_success {
-            // Each request to the admin port is a login.
-            true if event.actor.listener == Some("admin") => {
+            // Each request to an HTTP port is a login.
+            true if matches!(event.actor.listener, Some("admin" | "registry")) => {
                 (&mut self.successes, 1, LISTED_LOGINS, LOGIN_SOURCES)
             }
             true => (

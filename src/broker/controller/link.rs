@@ -25,6 +25,8 @@ pub struct ControllerReply {
     pub response: ControllerResponse,
     /// Images from this index on show the request's effect.
     pub index: u64,
+    /// It was sent more than once, so it may be refused only because it had already taken effect.
+    pub was_repeated: bool,
 }
 
 /// Why a node cannot go on in its cluster.
@@ -103,9 +105,14 @@ impl ControllerLink {
         request: ControllerRequest,
         limit: Duration,
     ) -> Option<ControllerReply> {
-        self.0
+        let reply = self
+            .0
             .ask(|reply| Event::Request(request, now() + limit, reply))
-            .await
+            .await?;
+        if reply.was_repeated {
+            self.2.count_repeat();
+        }
+        Some(reply)
     }
 
     /// As [`Self::ask`], for a request whose response says nothing. Returns an image that shows its effect.
@@ -114,7 +121,9 @@ impl ControllerLink {
         request: ControllerRequest,
         limit: Duration,
     ) -> Result<Arc<Image>, ApiError> {
-        let ControllerReply { response, index } = self
+        let ControllerReply {
+            response, index, ..
+        } = self
             .ask(request, limit)
             .await
             .ok_or_else(ApiError::controller_timed_out)?;

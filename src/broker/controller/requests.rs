@@ -23,6 +23,7 @@ struct Pending {
     deadline: Instant,
     reply: ReplyTo<ControllerReply>,
     sent: Option<(Option<LeaderAndTerm>, Instant)>,
+    was_repeated: bool,
 }
 
 #[derive(Default)]
@@ -46,6 +47,7 @@ impl PendingRequests {
                 deadline,
                 reply,
                 sent: None,
+                was_repeated: false,
             },
         );
     }
@@ -59,7 +61,11 @@ impl PendingRequests {
         }: ResponseEnvelopeT,
     ) {
         if let Some(pending) = self.pending.remove(&number) {
-            pending.reply.send(ControllerReply { response, index });
+            pending.reply.send(ControllerReply {
+                response,
+                index,
+                was_repeated: pending.was_repeated,
+            });
         }
     }
 
@@ -85,7 +91,7 @@ impl PendingRequests {
                     .sent
                     .is_none_or(|(to, at)| to != leader_and_term || now - at >= pause)
             {
-                pending.sent = Some((leader_and_term, now));
+                pending.was_repeated = pending.sent.replace((leader_and_term, now)).is_some();
                 due.push(RequestEnvelopeT {
                     number,
                     request: pending.request.clone(),

@@ -37,6 +37,7 @@ struct State {
     committed_index: u64,
     is_voting: bool,
     log_busy_since: Option<Instant>,
+    repeats: u64,
     is_disk_stalled: bool,
     is_disk_full: bool,
 }
@@ -51,6 +52,15 @@ impl Status {
 
     pub fn image(&self) -> Option<Arc<Image>> {
         self.state().image.clone()
+    }
+
+    /// How many of this node's requests were answered only after they had been sent again.
+    pub fn repeats(&self) -> u64 {
+        self.state().repeats
+    }
+
+    pub(super) fn count_repeat(&self) {
+        self.state().repeats += 1;
     }
 
     pub fn health(&self) -> Health {

@@ -113,6 +113,7 @@ impl Rig {
                     .unwrap(),
                 )
             },
+            registry: Default::default(),
             leader_throttle: Default::default(),
             follower_throttle: Default::default(),
             mirror_throttles: Default::default(),

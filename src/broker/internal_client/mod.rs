@@ -42,6 +42,13 @@ internal_requests! {
     MirrorStepRequest = 0,
     // The first that takes -1 for the default counts.
     CreateTopicsRequest = 4,
+    ConsumerGroupDescribeRequest = 0,
+    DescribeGroupsRequest = 5,
+    DescribeLogDirsRequest = 2,
+    // A node of the first release does not answer these three, which only the console sends.
+    DescribeBackupRequest = 0,
+    DescribeHealthRequest = 0,
+    DescribeTrafficRequest = 0,
     DescribeLoadRequest = 0,
     // The first with lag.
     DescribeShareGroupOffsetsRequest = 1,

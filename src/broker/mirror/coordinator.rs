@@ -15,6 +15,7 @@ use ringlane_protocol::{ApiError, ErrorCode, TopicIdPartition};
 use ringlane_runtime::{Gate, now, sleep, spawn, timeout};
 use ringlane_schema::cluster::{MirrorRemovalT, MirrorSourceT, MirrorState, MirrorT, PutMirrorT};
 
+use super::schemas::checked_registry;
 use super::source::Source;
 use super::steps::Step;
 use crate::controller::{ControllerRequest, check_topic_name};
@@ -56,8 +57,10 @@ pub(super) struct Findings {
 
 /// One mirror, as the coordinating node works on it.
 pub(super) struct Tended {
-    source: RefCell<Rc<Source>>,
+    pub source: RefCell<Rc<Source>>,
     pub findings: RefCell<Findings>,
+    /// Why the last copy of the source's schema registry was not complete.
+    pub registry_problem: RefCell<Option<String>>,
     /// Held during a refresh, so that none writes older offsets over those of a promotion.
     pub gate: Gate,
 }
@@ -96,6 +99,7 @@ impl Coordinator {
             Rc::new(Tended {
                 source: RefCell::new(Source::new(&self.context, mirror.clone())),
                 findings: RefCell::default(),
+                registry_problem: RefCell::default(),
                 gate: Gate::default(),
             })
         };
@@ -107,6 +111,10 @@ impl Coordinator {
             .clone();
         if is_new {
             spawn(self.clone().refresh_while_coordinating(mirror.name.clone()));
+            spawn(
+                self.clone()
+                    .follow_registry(mirror.name.clone(), Rc::downgrade(&tended)),
+            );
         } else if tended.source.borrow().mirror != *mirror {
             tended
                 .source
@@ -378,7 +386,11 @@ impl Coordinator {
             .cloned();
         let (mut found, own) = (
             tended
-                .map(|it| it.findings.borrow().clone())
+                .map(|it| {
+                    let mut found = it.findings.borrow().clone();
+                    found.problems.extend(it.registry_problem.borrow().clone());
+                    found
+                })
                 .unwrap_or_default(),
             image.topics_of_mirror(&mirror.name),
         );
@@ -470,6 +482,9 @@ fn changed(before: Option<&MirrorT>, mut request: AlterMirrorRequest) -> Result<
         return Err(refusal(
             "The stored password or token is not sent to a new address: give --source-config again.",
         ));
+    }
+    if let Some(registry) = request.registry.pop() {
+        mirror.registry = checked_registry(registry, !request.security.is_empty())?;
     }
     if let Some(MirrorSecurity {
         has_tls,

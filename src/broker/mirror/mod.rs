@@ -20,6 +20,7 @@ mod follower;
 mod offsets;
 mod partition;
 mod promote;
+mod schemas;
 mod session;
 mod source;
 mod steps;

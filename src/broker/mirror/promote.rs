@@ -175,6 +175,11 @@ impl Coordinator {
                     found.problems.join("; ")
                 )));
             }
+            self.copy_registry(&source).await.map_err(|it| {
+                refuse(format!(
+                    "{it}. To go on without them, use `mirror alter --registry none`."
+                ))
+            })?;
             warnings.extend(found.problems);
             seal().await?;
         }

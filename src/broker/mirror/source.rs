@@ -179,7 +179,7 @@ pub(super) struct Source {
     context: Rc<ShardContext>,
     pub mirror: Arc<MirrorT>,
     /// An error fails every call.
-    security: Result<(Option<Arc<ClientConfig>>, Option<Login>), String>,
+    pub security: Result<(Option<Arc<ClientConfig>>, Option<Login>), String>,
     brokers: RefCell<BTreeMap<i32, String>>,
     /// By address. A call takes its connection out, so one that fails closes it.
     idle: RefCell<BTreeMap<String, Connection>>,

@@ -52,7 +52,15 @@ pub fn check(startup: &Startup) -> Vec<String> {
         .iter()
         .map(|it| ("--listen", it.bind.as_str()));
     let mut taken = Vec::new();
-    for (flag, address) in listeners.chain([("--admin-listen", startup.admin_listen.as_str())]) {
+    for (flag, address) in listeners
+        .chain([("--admin-listen", startup.admin_listen.as_str())])
+        .chain(
+            startup
+                .registry_listen
+                .as_deref()
+                .map(|it| ("--registry-listen", it)),
+        )
+    {
         problems.extend(
             check_address(address, &mut taken)
                 .err()

@@ -16,7 +16,7 @@ use ringlane_storage::DataDir;
 
 use super::Failure;
 use super::protection::{authentication, is_exposed};
-use crate::admin::Authentication;
+use crate::http::Authentication;
 use crate::peer::{ClusterSecret, GENERATED_SECRET_FILE, Guard};
 
 const PENDING_FILE: &str = "cluster.secret.pending";

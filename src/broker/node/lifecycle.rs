@@ -25,6 +25,7 @@ use crate::audit::{self, AuditQueue};
 use crate::backup;
 use crate::controller::{ControllerLink, Event, StopReason};
 use crate::peer::{Credentials, Peers, Socket};
+use crate::registry::RegistryLink;
 use crate::remote::ObjectStores;
 use crate::server::{NewConnection, SharedState};
 use crate::shard::{Accounts, Message, NodeShared};
@@ -68,6 +69,7 @@ pub(super) struct NodeContext {
     pub disks: Arc<health::Disks>,
     pub accounts: Arc<Accounts>,
     pub audit: Arc<AuditQueue>,
+    pub registry: RegistryLink,
 }
 
 pub struct Lifecycle {
@@ -92,6 +94,7 @@ impl Lifecycle {
                         config.resources.watches_resident_memory,
                     )),
                     audit: Arc::new(AuditQueue::new(controller.clone())),
+                    registry: RegistryLink::default(),
                     config,
                     platform,
                     shards,
@@ -117,6 +120,10 @@ impl Lifecycle {
         self.context.audit.clone()
     }
 
+    pub fn registry(&self) -> RegistryLink {
+        self.context.registry.clone()
+    }
+
     pub fn controller(&self) -> ControllerLink {
         self.context.controller.clone()
     }
@@ -125,7 +132,7 @@ impl Lifecycle {
     pub async fn run(
         self,
         stop: Inbox<()>,
-        on_ready: impl FnOnce(&Image, Vec<Sender<NewConnection>>),
+        on_ready: impl FnOnce(&Arc<NodeShared>, &Image, Vec<Sender<NewConnection>>),
     ) -> Result<(), Failure> {
         let (end, stop_reasons) = inbox();
         let interrupted = async || {
@@ -171,7 +178,7 @@ impl Lifecycle {
     async fn start(
         self,
         end: Sender<StopReason>,
-        on_ready: impl FnOnce(&Image, Vec<Sender<NewConnection>>),
+        on_ready: impl FnOnce(&Arc<NodeShared>, &Image, Vec<Sender<NewConnection>>),
     ) -> Result<Arc<NodeShared>, Failure> {
         let Self {
             context,
@@ -187,6 +194,7 @@ impl Lifecycle {
             disks,
             accounts,
             audit,
+            registry,
         } = &*context;
         let (disk, memory) = (platform.disk()?, config.resources.memory);
         let manifest = identity::establish(&disk, &config.directory, config.node_id).await?;
@@ -277,6 +285,7 @@ impl Lifecycle {
             shards: shards.clone(),
             controller: controller.clone(),
             audit: audit.clone(),
+            registry: registry.clone(),
             peers,
             object_stores: object_stores.clone(),
             leader_throttle: Default::default(),
@@ -331,6 +340,7 @@ impl Lifecycle {
             protection::add_first_user(controller, user).await;
         }
         on_ready(
+            &node,
             &*membership::until_live(controller, session).await,
             connection_senders,
         );

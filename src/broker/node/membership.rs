@@ -60,6 +60,7 @@ pub async fn register(
             Some(ControllerReply {
                 response: ControllerResponse::Registered(registered),
                 index,
+                ..
             }) => {
                 let image = controller.until(move |image| image.index >= index).await;
                 return Ok((

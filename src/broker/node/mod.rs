@@ -42,9 +42,10 @@ use ringlane_remote::S3Options;
 use ringlane_runtime::{Inbox, Listener, inbox, race, spawn};
 
 use crate::admin::{self, AdminOptions, Phase};
-use crate::peer;
+use crate::http::{Access, Port};
 use crate::remote::{ObjectStores, RemoteLimits};
-use crate::server::Acceptor;
+use crate::server::{Acceptor, LogLimit};
+use crate::{peer, registry};
 
 /// One thread can sign and send about as much as this many shards take in.
 const SHARDS_PER_STORE_THREAD: usize = 2;
@@ -92,6 +93,10 @@ async fn serve(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         listeners.push(claims::bind(&spec.bind, "--listen").await?);
     }
     let admin_listener = claims::bind(&startup.admin_listen, "--admin-listen").await?;
+    let registry_listener = match &startup.registry_listen {
+        Some(address) => Some(claims::bind(address, "--registry-listen").await?),
+        None => None,
+    };
     let bound = async { Some(cluster_address::bind(&startup, &listeners).await) };
     let Some(peer_listener) = race(bound, async { stop.next().await.and(None) })
         .await
@@ -154,20 +159,38 @@ async fn serve(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
     );
 
     let admin_address = admin_listener.local_addr()?;
+    let access = |port, address, security| Access {
+        port,
+        address,
+        security,
+        kafka_listeners: kafka_listeners.clone(),
+        audit: lifecycle.audit(),
+        controller: lifecycle.controller(),
+        refusals: LogLimit::default(),
+    };
+    let registry_port =
+        (registry_listener.zip(startup.registry_listen)).map(|(listener, address)| {
+            (
+                access(Port::Registry, address, protection.registry),
+                listener,
+            )
+        });
+    registry_port
+        .iter()
+        .for_each(|(access, listener)| protection::warn_of_open_registry(access, listener));
+    let started_node = registry::start(registry_port).await?;
     let admin_options = AdminOptions {
-        address: startup.admin_listen,
+        access: access(Port::Admin, startup.admin_listen, protection.admin),
         node_id: startup
             .node_id
             .map(NodeId)
             .unwrap_or(identity::LONE_NODE_ID),
         metrics_need_login: settings.admin_metrics_login_enable,
-        security: protection.admin,
-        kafka_listeners,
         tls: protection.tls,
         cluster_port: protection.peers.clone(),
         inflation: lifecycle.accounts().inflation_pool(),
         object_store: object_stores.stats.clone(),
-        audit: lifecycle.audit(),
+        registry: lifecycle.registry(),
     };
     let phase = admin::start(
         admin_listener,
@@ -200,7 +223,8 @@ async fn serve(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         stopping.send(());
     });
     lifecycle
-        .run(stopped, |image, connection_senders| {
+        .run(stopped, |node, image, connection_senders| {
+            started_node.send(node.clone());
             let acceptor = Acceptor::new(connection_senders, resources.connections);
             for (place, (listener, listener_security)) in
                 listeners.into_iter().zip(protection.listeners).enumerate()

@@ -9,8 +9,8 @@ use ringlane_common::security::tls::Tls;
 use ringlane_common::security::{Hasher, User, Workers, check_user_name};
 
 use super::Failure;
-use crate::admin::{Authentication, KafkaListener};
 use crate::controller::{ControllerLink, ControllerReply, ControllerRequest, ControllerResponse};
+use crate::http::{Access, Authentication, KafkaListener};
 use crate::peer::{ClusterSecret, Guard};
 use crate::server::{ListenerSecurity, Verifiers};
 
@@ -21,6 +21,7 @@ pub struct Protection {
     /// One for each listener.
     pub listeners: Vec<ListenerSecurity>,
     pub admin: ListenerSecurity,
+    pub registry: ListenerSecurity,
     pub peers: Guard,
     pub tls: Option<Tls>,
     pub first_user: Option<User>,
@@ -89,6 +90,10 @@ impl Protection {
                 .map(|spec| listener_security(spec.scheme.has_tls(), spec.scheme.has_sasl()))
                 .collect(),
             admin: listener_security(settings.admin_tls_enable, has_logins),
+            registry: listener_security(
+                settings.registry_tls_enable.unwrap_or(has_handshakes),
+                startup.listeners.iter().any(|spec| spec.scheme.has_sasl()),
+            ),
             peers,
             key_keeper,
             first_user: options
@@ -119,6 +124,7 @@ pub fn kafka_listeners(
         Ok(KafkaListener {
             bound_to: bound.local_addr()?.ip(),
             authentication: authentication(startup, spec),
+            takes_certificates: spec.scheme.has_tls() && !spec.scheme.has_sasl(),
         })
     };
     startup.listeners.iter().zip(bound).map(describe).collect()
@@ -199,5 +205,25 @@ pub async fn add_first_user(controller: &ControllerLink, user: &User) {
             }
             None => {}
         }
+    }
+}
+
+pub fn warn_of_open_registry(access: &Access, listener: &TcpListener) {
+    let reachable = access
+        .kafka_listeners
+        .iter()
+        .filter(|it| !it.bound_to.to_canonical().is_loopback());
+    match reachable
+        .map(|it| it.authentication)
+        .min()
+        .filter(|_| is_exposed(listener))
+    {
+        Some(Authentication::Anonymous) => tracing::warn!(
+            "the schema registry listens beyond loopback without authentication, as a Kafka listener does"
+        ),
+        Some(Authentication::Password) if access.security.tls.is_none() => tracing::warn!(
+            "the schema registry takes passwords unencrypted: set registry.tls.enable"
+        ),
+        _ => {}
     }
 }

@@ -6,9 +6,9 @@ use ringlane_runtime::host;
 use ringlane_storage::Limits;
 
 use super::Failure;
-use crate::admin;
 use crate::peer::{LinkLimits, carrier_threads};
 use crate::shard::{MIN_SHARD_BYTES, MemoryPlan};
+use crate::{admin, registry};
 
 const DEFAULT_SHARD_BYTES: u64 = 512 << 20;
 /// With less memory for each CPU, the default is fewer shards.
@@ -62,6 +62,10 @@ impl Resources {
             * (2 * DESCRIPTORS_PER_THREAD + STORE_REQUESTS_PER_SHARD * shards);
         let taken = DESCRIPTORS_PER_THREAD * (shards + 2)
             + admin::MAX_CONNECTIONS
+            + startup
+                .registry_listen
+                .as_ref()
+                .map_or(0, |_| registry::MAX_CONNECTIONS)
             + open_files * shards
             + for_store;
         if descriptors < taken + MIN_CONNECTIONS {

@@ -75,6 +75,7 @@ struct Server {
     authentication_failure_log: LogLimit,
     /// Wakes the connections, to check that their logins still hold. Other changes of the image do not.
     users_changed: Signal,
+    admitted_schemas: api::AdmittedSchemas,
 }
 
 /// Serves the connections that the [`Acceptor`] hands to this shard, and requests from other nodes.
@@ -88,6 +89,7 @@ pub async fn serve(shard: Rc<Shard>, shared: SharedState, new_connections: Inbox
         denial_log: LogLimit::default(),
         authentication_failure_log: LogLimit::default(),
         users_changed: Signal::default(),
+        admitted_schemas: Default::default(),
     });
     api::FetchSessionCache::start(&server);
     handover::Handovers::start(&server);

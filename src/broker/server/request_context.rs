@@ -169,7 +169,7 @@ impl RequestContext {
     }
 
     pub fn count_fetched(&self, key: TopicIdPartition, bytes: usize) {
-        if bytes > 0 {
+        if bytes > 0 && !self.connection.is_node {
             let flow = Flow::fetched(bytes);
             self.shard().traffic.borrow_mut().count_partition(key, flow);
             self.count(flow);

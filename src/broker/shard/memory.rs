@@ -109,6 +109,21 @@ impl MemoryPlan {
         self.of_shard(2)
     }
 
+    /// For the schema registry's state.
+    pub fn schemas(self) -> usize {
+        self.of_node(20)
+    }
+
+    /// For the schemas that are kept parsed.
+    pub fn parsed_schemas(self) -> usize {
+        self.of_node(3)
+    }
+
+    /// The largest record that is decoded by its schema. JSON and Protobuf take up to thirty times their size for that.
+    pub fn largest_decoded(self) -> usize {
+        self.largest_inflation() / 30
+    }
+
     pub fn replicas(self) -> usize {
         self.total / MEMORY_PER_REPLICA
     }
@@ -134,6 +149,11 @@ impl Accounts {
     /// For a thread that is no shard.
     pub fn inflation_pool(&self) -> Budget {
         self.inflation.0.pool(0)
+    }
+
+    /// For the schema registry, which admits no more than [`MemoryPlan::schemas`].
+    pub fn metadata_pool(&self) -> Budget {
+        self.metadata.0.pool(0)
     }
 }
 

@@ -5,12 +5,14 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use ringlane_metadata::{BrokerSession, Image, Partition};
+use ringlane_protocol::Timestamp;
 use ringlane_runtime::Sender;
 
 use super::{Accounts, MemoryPlan, Message};
 use crate::audit::AuditQueue;
 use crate::controller::ControllerLink;
 use crate::peer::Peers;
+use crate::registry::RegistryLink;
 use crate::remote::ObjectStores;
 use crate::replication::Throttle;
 
@@ -23,6 +25,7 @@ pub struct NodeShared {
     pub controller: ControllerLink,
     pub peers: Arc<Peers>,
     pub audit: Arc<AuditQueue>,
+    pub registry: RegistryLink,
     pub object_stores: Arc<ObjectStores>,
     pub leader_throttle: Throttle,
     pub follower_throttle: Throttle,
@@ -31,6 +34,15 @@ pub struct NodeShared {
 }
 
 impl NodeShared {
+    /// For a thread that is no shard.
+    pub fn image(&self) -> Arc<Image> {
+        self.controller.image().expect("the node has started")
+    }
+
+    pub fn time(&self) -> Timestamp {
+        self.controller.clock().time(self.image().brokers.len()).ms
+    }
+
     /// The shard that holds this node's replica, if it has one.
     pub fn shard_of(&self, partition: &Partition) -> Option<usize> {
         Some(partition.slot_on(self.session.node)? as usize % self.shards.len())

@@ -29,6 +29,9 @@ pub struct ClientProperties {
     pub bootstrap: Vec<String>,
     pub tls: Option<ClientTls>,
     pub login: Option<Login>,
+    /// For a schema registry: USER:PASSWORD, and whether it takes the brokers' login instead.
+    pub registry_user_info: Option<String>,
+    pub registry_shares_login: bool,
     /// The names that have no effect.
     pub ignored: Vec<String>,
 }
@@ -54,6 +57,11 @@ impl Unread {
         self.0.remove(name).filter(|it| !it.is_empty())
     }
 
+    fn of_registry(&mut self, name: &str) -> Option<String> {
+        self.take(&format!("schema.registry.{name}"))
+            .or(self.take(name))
+    }
+
     fn client(&mut self) -> Result<ClientProperties, String> {
         let has = |prefix| self.0.keys().any(|it| it.starts_with(prefix));
         let is_secured = has("sasl.") || has("ssl.");
@@ -75,6 +83,12 @@ impl Unread {
                 .collect(),
             tls: scheme.has_tls().then(|| self.tls()).transpose()?,
             login: scheme.has_sasl().then(|| self.login()).transpose()?,
+            registry_user_info: self.of_registry("basic.auth.user.info"),
+            registry_shares_login: ["basic", "bearer"]
+                .map(|it| self.of_registry(&format!("{it}.auth.credentials.source")))
+                .iter()
+                .flatten()
+                .any(|it| it.ends_with("_INHERIT")),
             ignored: self
                 .0
                 .keys()

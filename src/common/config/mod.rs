@@ -45,5 +45,5 @@ pub use units::in_plain_units;
 pub(crate) use value::Value;
 pub use value::{
     AssignorKind, CleanupPolicy, ClientAuth, Kind, Mechanism, MigrationPolicy, Scheme,
-    TimestampType, TlsVersion,
+    SubjectStrategy, TimestampType, TlsVersion, ValidationLevel,
 };

@@ -188,6 +188,9 @@ impl SecurityOptions {
                 NEEDS_FILES,
             );
         }
+        if settings.registry_tls_enable == Some(true) && self.tls.is_none() {
+            sources.refuse_unless(OF_TLS, "registry.tls.enable", NEEDS_FILES);
+        }
         if settings.admin_tls_enable && self.tls.is_none() {
             sources.refuse_unless(OF_TLS, "admin.tls.enable", NEEDS_FILES);
         }

@@ -38,6 +38,9 @@ pub struct ServeFlags {
     /// Address for the console, the probes and /metrics [default: 127.0.0.1:9644]
     #[arg(long, value_name = "HOST:PORT")]
     admin_listen: Option<String>,
+    /// Address for the schema registry's REST API, usually on port 8081 [default: none]
+    #[arg(long, value_name = "HOST:PORT")]
+    registry_listen: Option<String>,
     /// Number of shards, each a thread [default: one for each CPU]
     #[arg(long, value_name = "N")]
     shards: Option<String>,
@@ -90,6 +93,7 @@ pub struct Startup {
     /// Never empty.
     pub listeners: Vec<ListenerSpec>,
     pub admin_listen: String,
+    pub registry_listen: Option<String>,
     pub shards: Option<usize>,
     /// Ascending, without repeats, never empty.
     pub cpus: Option<Vec<usize>>,
@@ -219,6 +223,9 @@ impl ServeFlags {
             admin_listen: sources
                 .take("admin.listen", host_port)
                 .map_or(DEFAULT_ADMIN_LISTEN.into(), |address| address.to_string()),
+            registry_listen: sources
+                .take("registry.listen", host_port)
+                .map(|address| address.to_string()),
             shards: sources.take("shards", |text| number(text, 1, MAX_CPUS)),
             cpus: sources.take("cpus", cpu_list),
             memory: sources.take("memory", size),
@@ -268,6 +275,7 @@ impl ServeFlags {
             ("listen", &joined(&self.listen)),
             ("advertise", &joined(&self.advertise)),
             ("admin-listen", &self.admin_listen),
+            ("registry-listen", &self.registry_listen),
             ("shards", &self.shards),
             ("cpus", &self.cpus),
             ("memory", &self.memory),

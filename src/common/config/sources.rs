@@ -17,11 +17,12 @@ pub(super) const VARIABLE_PREFIX: &str = "RINGLANE_";
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Options of `serve` that the file and the variables can give too.
-pub(super) const OPTIONS: [&str; 23] = [
+pub(super) const OPTIONS: [&str; 24] = [
     "data.dir",
     "listen",
     "advertise",
     "admin.listen",
+    "registry.listen",
     "shards",
     "cpus",
     "memory",

@@ -11,7 +11,8 @@ use super::schema::{Scope, Setting, settings};
 use super::share::{BackoffMode, IsolationLevel, OffsetReset, Ordering};
 use super::value::{
     AddressLimits, AssignorKind, CleanupPolicy, ClientAuth, Compression, Mechanism,
-    MigrationPolicy, Principals, ReplicaList, TimestampType, TlsVersion,
+    MigrationPolicy, Principals, ReplicaList, SubjectStrategy, TimestampType, TlsVersion,
+    ValidationLevel,
 };
 use crate::security::tls::{CipherSuite, PrincipalRules};
 
@@ -83,6 +84,7 @@ settings! {
         admin_login_enable: bool = "false", "Ask for a login on the admin port whatever the listeners ask for, except for the probes and `/metrics`.";
         admin_allowed_hosts: String = "", "Names, separated by commas, under which the console may be opened without a login. Addresses, `localhost`, and this node's own and advertised names always may.";
         admin_metrics_login_enable: bool = "false", "Ask for a login for `/metrics` too.";
+        registry_tls_enable: Option<bool>, "Serve `--registry-listen` over TLS only. The default is true if any Kafka listener has TLS.";
 
         object_store_endpoint: Option<String>, "The URL of an S3 server other than Amazon's, for `--object-store` and `--restore-from`. The default is `AWS_ENDPOINT_URL`.";
         object_store_region: Option<String>, "The bucket's region. The default is `AWS_REGION`, or else us-east-1.";
@@ -301,6 +303,11 @@ settings! {
         remote_copy_lag_bytes: i64 = "-1", "Upload a closed segment once this much follows it, or `remote.copy.lag.ms` is reached. -1: `local.retention.bytes`.", min(-1), broker("log.remote.copy.lag.bytes"), dynamic();
         remote_log_copy_disable: bool = "false", "Upload no more, and keep the rest on the local disk. What is uploaded stays readable.";
         remote_log_delete_on_disable: bool = "false", "Allow `remote.storage.enable` to be turned off, which deletes the uploaded records.";
+        confluent_key_schema_validation: bool = "false", "Refuse a record whose key names no [schema that is registered for the topic](schemas.md#validation). Not in Kafka.";
+        confluent_value_schema_validation: bool = "false", "The same for its value.";
+        confluent_key_subject_name_strategy: SubjectStrategy = "io.confluent.kafka.serializers.subject.TopicNameStrategy", "Which subjects count as the topic's, for keys. The class's package may be left out.";
+        confluent_value_subject_name_strategy: SubjectStrategy = "io.confluent.kafka.serializers.subject.TopicNameStrategy", "The same for values.";
+        schema_validation_level: ValidationLevel = "id", "With `payload`, what `confluent.key.schema.validation` or `confluent.value.schema.validation` checks must also decode by its schema. Not in Kafka.";
         errors_deadletterqueue_group_enable: bool = "false", "Let share groups write their dead letters to this topic.";
         leader_replication_throttled_replicas: ReplicaList = "", "Throttle the followers of these leaders while they are out of sync.";
         follower_replication_throttled_replicas: ReplicaList = "", "Throttle these followers while they are out of sync.";

@@ -153,6 +153,17 @@ macro_rules! choice {
 pub(super) use choice;
 
 choice!(TimestampType compared by str::eq { CreateTime = "CreateTime", LogAppendTime = "LogAppendTime" });
+choice!(ValidationLevel compared by str::eq_ignore_ascii_case { Id = "id", Payload = "payload" });
+choice!(SubjectStrategy compared by is_class {
+    Topic = "io.confluent.kafka.serializers.subject.TopicNameStrategy",
+    Record = "io.confluent.kafka.serializers.subject.RecordNameStrategy",
+    TopicRecord = "io.confluent.kafka.serializers.subject.TopicRecordNameStrategy"
+});
+
+fn is_class(class: &str, text: &str) -> bool {
+    class == text || class.rsplit('.').next() == Some(text)
+}
+
 choice!(AssignorKind compared by str::eq { Uniform = "uniform", Range = "range" });
 choice!(
     /// In which directions a running group may change between the classic and consumer protocols.

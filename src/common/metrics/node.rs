@@ -49,6 +49,8 @@ node_metrics! {
     Gauge oauth_keys [], "The keys with which the node can check tokens. Only with OAUTHBEARER.";
     Gauge oauth_refresh_failing [], "1 while the node cannot refresh those keys.";
     Gauge audit_backlog_bytes [], "Audit records, of this node and of the cluster's changes, that are not yet in the audit topic. Only with the audit log.";
+    Gauge schemas [], "Schemas that this node has of the registry.";
+    Gauge schema_bytes [], "The memory that they take.";
     Counter object_store_requests [operation], "Requests to the object store.";
     Counter object_store_failures [operation], "Those that failed, or had no answer in time.";
     Counter object_store_bytes [direction], "Bytes that were uploaded and downloaded.";

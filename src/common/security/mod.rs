@@ -6,6 +6,7 @@
 pub mod acl;
 mod acls;
 mod channel;
+pub mod endpoint;
 mod hasher;
 mod login;
 mod meters;
@@ -26,7 +27,7 @@ pub use hasher::Hasher;
 pub use login::{Login, LoginError};
 pub use meters::{Meter, Meters};
 pub use quotas::Quotas;
-pub(crate) use secret::read_text;
+pub use secret::read_text;
 pub use secret::{random_text, read_secret, read_secret_from};
 pub use users::{User, Users, check_user_name};
 pub use workers::Workers;

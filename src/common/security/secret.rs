@@ -48,7 +48,7 @@ pub(super) fn decode(source: impl Read, name: &str) -> Result<String, String> {
     }
 }
 
-pub(crate) fn read_text(path: &Path) -> Result<String, String> {
+pub fn read_text(path: &Path) -> Result<String, String> {
     decode(open(path)?, &format!("{path:?}"))
 }
 

@@ -79,7 +79,7 @@ impl BatchError {
 }
 
 /// Why a well-formed record is refused. Its text follows "record N of the batch".
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RecordError {
     #[error("has offset delta {0}")]
     BadOffsetDelta(i32),
@@ -95,6 +95,9 @@ pub enum RecordError {
     },
     #[error("is marked with LogAppendTime, which only the broker may set")]
     ClientSetLogAppendTime,
+    /// The broker checks schemas, since it has the registry.
+    #[error("{0}")]
+    Schema(Box<str>),
 }
 
 impl RecordError {
@@ -117,7 +120,7 @@ impl RecordErrors {
     pub const MAX_LISTED: usize = 1 << 16;
 
     #[cold]
-    pub(super) fn push(&mut self, index: i32, error: RecordError) {
+    pub fn push(&mut self, index: i32, error: RecordError) {
         self.count += 1;
         self.any_timestamp |= matches!(
             error,

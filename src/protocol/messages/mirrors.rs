@@ -17,6 +17,8 @@ structs! {
         bootstrap: Vec<String>,
         /// One, or none to keep what the mirror has.
         security: Vec<MirrorSecurity>,
+        /// One, or none to keep what the mirror has.
+        registry: Vec<MirrorRegistry>,
         topic_pattern: Option<String>,
         group_pattern: Option<String>,
         /// Bytes a second for each node, or -1 to keep the limit.
@@ -40,6 +42,13 @@ structs! {
         token_scope: Option<String>,
         token_authorities: Option<String>,
         extensions: Vec<String>,
+    }
+
+    /// As in schema/cluster.fbs. Without a URL, the mirror copies no registry.
+    MirrorRegistry {
+        url: String,
+        user_info: Option<String>,
+        shares_login: bool,
     }
 
     AlterMirrorResponse {

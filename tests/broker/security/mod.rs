@@ -11,6 +11,7 @@ mod monitoring;
 mod moves;
 mod oauth;
 mod rights;
+mod schemas;
 mod tls;
 
 use crate::support::*;

@@ -13,6 +13,7 @@ mod http;
 mod login;
 mod port;
 mod provider;
+mod registry;
 mod requests;
 mod session;
 
@@ -26,6 +27,7 @@ pub use http::Metrics;
 pub use login::{AUDIT_TOPIC, acl, password_of};
 pub use port::Port;
 pub use provider::{Provider, SigningKey, base64url, now_s};
+pub use registry::{Registry, avro_with, framed};
 pub use requests::*;
 pub use ringlane_protocol::messages::{EARLIEST, LATEST};
 pub use session::{Session, keys_of};

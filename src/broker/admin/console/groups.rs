@@ -1,16 +1,23 @@
 //! Consumer groups with their lag, and share groups with their queues.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use futures::future::join_all;
 use hyper::StatusCode;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_coordinator::MAX_ID_BYTES;
 use ringlane_protocol::Offset;
-use ringlane_protocol::messages::{ListedGroup, SharePartitionCounts};
+use ringlane_protocol::messages::{
+    EARLIEST, LATEST, ListGroupsRequest, ListedGroup, SharePartitionCounts,
+};
 use serde_json::{Value, json};
 
+use super::members::{Member, members_of};
 use super::{Answer, Console, exact, page_of, search};
-use crate::admin::http::{Request, Response};
 use crate::admin::progress::{KnownBounds, Progress, is_share_group, progress_of};
+use crate::http::{Request, Response};
+
+const LISTED_MEMBERS: usize = 1000;
 
 fn unanswered() -> Response {
     Response::error(
@@ -39,18 +46,33 @@ fn totals<'a>(counts: impl Iterator<Item = &'a SharePartitionCounts> + Clone) ->
 
 impl Console<'_> {
     async fn listed(&self, request: &Request, queues: bool) -> (Vec<ListedGroup>, Value) {
-        let (nodes, is_wanted) = (
-            self.lookups.image.live_brokers().map(|it| it.id),
-            search(request),
+        let (lookups, is_wanted) = (self.lookups, search(request));
+        let nodes = Vec::from_iter(lookups.image.live_brokers().map(|it| it.id));
+        let lists = join_all(
+            nodes
+                .iter()
+                .map(|&node| lookups.call(node, ListGroupsRequest::default())),
+        )
+        .await;
+        // The groups that these coordinate are missing from the list.
+        let silent = Vec::from_iter(
+            nodes
+                .iter()
+                .zip(&lists)
+                .filter(|it| it.1.as_ref().is_none_or(|it| it.error_code.is_error()))
+                .map(|it| it.0.0),
         );
-        let mut groups = self.lookups.groups(nodes).await;
+        let mut groups = Vec::from_iter(lists.into_iter().flatten().flat_map(|it| it.groups));
+        groups.sort_unstable_by(|one, other| one.group_id.cmp(&other.group_id));
         groups.retain(|group| {
             let name = &group.group_id;
             is_share_group(group) == queues
                 && is_wanted(name)
                 && self.visitor.may(Operation::Describe, Resource::Group, name)
         });
-        page_of(request, groups)
+        let (groups, mut place) = page_of(request, groups);
+        place["silent_nodes"] = silent.into();
+        (groups, place)
     }
 
     fn named_group(&self, request: &Request) -> Result<String, Response> {
@@ -71,36 +93,87 @@ impl Console<'_> {
         )
         .await;
         let row = |group: ListedGroup| {
-            let lag = progress.remove(&group.group_id).and_then(|rows| {
-                let visible = rows.iter().filter(|it| self.may_describe(&it.topic));
-                visible.map(Progress::lag).sum::<Option<i64>>()
+            let mut rows = progress.remove(&group.group_id);
+            rows.iter_mut()
+                .for_each(|all| all.retain(|it| self.may_describe(&it.topic)));
+            let uncommitted = rows.as_ref().map(|all| {
+                let topics = BTreeSet::from_iter(all.iter().map(|it| &it.topic));
+                topics
+                    .into_iter()
+                    .filter_map(|it| self.lookups.image.topic(it))
+                    .map(|it| it.partitions.len())
+                    .sum::<usize>()
+                    .saturating_sub(all.len())
             });
-            json!({"name": group.group_id, "type": group.group_type, "state": group.group_state, "lag": lag})
+            let lag = rows.and_then(|all| all.iter().map(Progress::lag).sum::<Option<i64>>());
+            json!({"name": group.group_id, "type": group.group_type, "state": group.group_state, "lag": lag, "uncommitted": uncommitted})
         };
         Ok(json!({"place": place, "rows": groups.into_iter().map(row).collect::<Value>()}))
     }
 
+    /// It lists every partition of the topics that the group reads or has read, with or without a commit.
     pub(super) async fn group(&self, request: &Request) -> Answer {
         let name = self.named_group(request)?;
-        let mut progress = progress_of(
-            self.lookups,
-            [name.as_str()].into_iter(),
-            &mut KnownBounds::new(),
-        )
-        .await;
-        let mut rows = progress.remove(&name).ok_or_else(unanswered)?;
-        rows.retain(|it| self.may_describe(&it.topic));
-        let (rows, place) = page_of(request, rows);
-        let row = |it: &Progress| {
+        let (mut committed, members) = futures::join!(
+            self.lookups.committed_offsets([name.as_str()].into_iter()),
+            members_of(self.lookups, &name)
+        );
+        let (committed, (state, members)) = committed
+            .remove(&name)
+            .zip(members)
+            .ok_or_else(unanswered)?;
+        let committed = BTreeMap::from_iter(
+            committed
+                .iter()
+                .map(|(topic, partition, offset)| ((&**topic, *partition), *offset)),
+        );
+        let owners = BTreeMap::from_iter(members.iter().flat_map(|member| {
+            member
+                .partitions
+                .iter()
+                .map(move |it| ((&*it.0, it.1), member))
+        }));
+        let names = (committed.keys().chain(owners.keys()).map(|it| it.0))
+            .chain(members.iter().flat_map(|it| &it.topics).map(String::as_str));
+        let topics = BTreeSet::from_iter(names)
+            .into_iter()
+            .filter(|it| self.may_describe(it))
+            .filter_map(|it| self.lookups.image.topic(it));
+        let (rows, place) = page_of(
+            request,
+            topics
+                .flat_map(|topic| topic.partitions.iter().map(|it| (&*topic.name, it.index)))
+                .collect(),
+        );
+        let bounds = |timestamp| {
+            self.lookups
+                .offsets(rows.iter().copied().collect(), timestamp)
+        };
+        let (starts, ends) = futures::join!(bounds(EARLIEST), bounds(LATEST));
+        let row = |key @ &(topic, partition): &(&str, i32)| {
+            let [start, end] =
+                [&starts, &ends].map(|it| it.get(&(topic.into(), partition)).copied());
+            let progress = committed.get(key).map(|&committed| Progress {
+                topic: topic.into(),
+                partition,
+                committed,
+                start,
+                end,
+            });
             json!({
-                "topic": it.topic,
-                "partition": it.partition,
-                "committed": exact(Some(it.committed)),
-                "end": exact(it.end),
-                "lag": it.lag(),
+                "topic": topic,
+                "partition": partition,
+                "owner": owners.get(key).map(|it| [&it.client_id, &it.id]),
+                "committed": exact(committed.get(key).copied()),
+                "records": start.zip(end).map(|(start, end)| end.0 - start.0),
+                "end": exact(end),
+                "lag": progress.and_then(|it| it.lag()),
             })
         };
-        Ok(json!({"place": place, "rows": rows.iter().map(row).collect::<Value>()}))
+        let member = |it: &Member| json!({"id": it.id, "instance_id": it.instance_id, "client_id": it.client_id, "host": it.host, "partitions": it.partitions.iter().filter(|it| self.may_describe(&it.0)).count()});
+        Ok(
+            json!({"place": place, "state": state, "member_count": members.len(), "members": Value::from_iter(members.iter().take(LISTED_MEMBERS).map(member)), "rows": rows.iter().map(row).collect::<Value>()}),
+        )
     }
 
     fn dead_letter_topic(&self, group: &str) -> Option<String> {

@@ -6,7 +6,7 @@ use ringlane_protocol::messages::*;
 use serde_json::{Value, json};
 
 use super::{Answer, Console, page_of, search};
-use crate::admin::http::{Request, Response};
+use crate::http::{Request, Response};
 
 impl Console<'_> {
     pub(super) async fn mirrors(&self, request: &Request) -> Answer {

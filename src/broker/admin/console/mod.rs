@@ -1,28 +1,38 @@
 //! The console: one page, and the JSON that it reads. It changes nothing, and shows a user only what
 //! the ACLs would let a client of that user see.
 
+mod fields;
 mod groups;
+mod health;
+mod members;
 mod mirrors;
+mod overview;
 mod records;
+mod scan;
+mod schemas;
+mod search;
+mod storage;
 mod topics;
 
-use futures::future::join_all;
 use hyper::StatusCode;
-use ringlane_common::metrics::LATENCY_BOUNDS_US;
-
-use ringlane_common::security::acl::{CLUSTER, Operation, Resource};
-use ringlane_metadata::Broker;
 use ringlane_protocol::Offset;
-use ringlane_protocol::messages::{DescribeLoadRequest, ShardLoad};
 use ringlane_runtime::Budget;
 use serde_json::{Value, json};
 
-use super::http::{Request, Response};
-use super::login::Visitor;
+use crate::http::{Request, Response, Visitor};
 use crate::internal_client::Lookups;
+use crate::registry::RegistryLink;
 
 const ROWS_PER_PAGE: usize = 100;
-const SCRIPT: &str = "text/javascript; charset=utf-8";
+const SCRIPTS: [(&str, &str); 7] = [
+    ("main.js", include_str!("page/main.js")),
+    ("elements.js", include_str!("page/elements.js")),
+    ("patch.js", include_str!("page/patch.js")),
+    ("overview.js", include_str!("page/overview.js")),
+    ("views.js", include_str!("page/views.js")),
+    ("records.js", include_str!("page/records.js")),
+    ("search.js", include_str!("page/search.js")),
+];
 
 type Answer = Result<Value, Response>;
 
@@ -30,6 +40,7 @@ pub(super) struct Console<'a> {
     pub lookups: Lookups<'a>,
     pub visitor: Visitor<'a>,
     pub inflation: &'a Budget,
+    pub registry: &'a RegistryLink,
 }
 
 /// The rows of the page that was asked for, and where they lie among all.
@@ -45,6 +56,10 @@ fn page_of<T>(request: &Request, mut rows: Vec<T>) -> (Vec<T>, Value) {
         .take(ROWS_PER_PAGE)
         .collect();
     (shown, json!({"page": page, "pages": pages, "total": total}))
+}
+
+fn not_understood(problem: impl std::fmt::Display) -> Response {
+    Response::error(StatusCode::BAD_REQUEST, problem)
 }
 
 fn search(request: &Request) -> impl Fn(&str) -> bool + use<> {
@@ -75,16 +90,17 @@ impl Console<'_> {
                     include_str!("page/style.css"),
                 ));
             }
-            Some("main.js") => return Ok(Response::ok(SCRIPT, include_str!("page/main.js"))),
-            Some("elements.js") => {
-                return Ok(Response::ok(SCRIPT, include_str!("page/elements.js")));
+            Some(name) if let Some((_, script)) = SCRIPTS.iter().find(|it| it.0 == name) => {
+                return Ok(Response::ok("text/javascript; charset=utf-8", *script));
             }
-            Some("overview.js") => {
-                return Ok(Response::ok(SCRIPT, include_str!("page/overview.js")));
-            }
-            Some("views.js") => return Ok(Response::ok(SCRIPT, include_str!("page/views.js"))),
+            Some("download") => return self.download(request).await,
             Some("overview") => self.overview().await,
-            Some("topics") => self.topics(request),
+            Some("topics") => self.topics(request).await,
+            Some("record") => self.record(request).await,
+            Some("search") => self.search(request).await,
+            Some("schemas") => self.schemas(request).await,
+            Some("subject") => self.subject(request).await,
+            Some("storage") => self.storage(request).await,
             Some("topic") => self.topic(request).await,
             Some("records") => self.records(request).await,
             Some("groups") => self.groups(request).await,
@@ -98,45 +114,5 @@ impl Console<'_> {
             )),
         };
         Ok(Response::ok("application/json", data?.to_string()))
-    }
-
-    async fn overview(&self) -> Answer {
-        self.visitor
-            .require(Operation::Describe, Resource::Cluster, CLUSTER)?;
-        let image = self.lookups.image;
-        let partitions = || image.topics().flat_map(|topic| &topic.partitions);
-        Ok(json!({
-            "cluster": *image.cluster_id,
-            "topics": image.topics().len(),
-            "health": topics::health(partitions()),
-            "latency_bounds_us": LATENCY_BOUNDS_US,
-            "nodes": join_all(image.brokers.values().map(|broker| self.node(broker))).await,
-        }))
-    }
-
-    async fn node(&self, broker: &Broker) -> Value {
-        let load = self.lookups.call(broker.id, DescribeLoadRequest {}).await;
-        let shard = |it: ShardLoad| {
-            json!({
-                "busy_us": it.busy_us,
-                "produced_bytes": it.produced_bytes,
-                "fetched_bytes": it.fetched_bytes,
-                "produce_counts": it.produce_counts,
-                "connections": it.connections,
-                "replicas": it.replicas,
-                "leaders": it.leaders,
-                "stored_bytes": it.stored_bytes,
-                "memory_bytes": it.memory_bytes,
-            })
-        };
-        json!({
-            "id": broker.id,
-            "epoch": broker.epoch,
-            "address": broker.endpoints.first().map(|it| format!("{}:{}", it.host, it.port)),
-            "rack": broker.rack,
-            "is_voter": broker.is_voter,
-            "is_live": self.lookups.image.is_live(broker.id),
-            "shards": load.unwrap_or_default().shards.into_iter().map(shard).collect::<Value>(),
-        })
     }
 }

@@ -1,14 +1,11 @@
 //! The audit outbox, and the audit topic that it is copied to.
 
-use ringlane_common::config::Overrides;
 use ringlane_metadata::{AUDIT_TOPIC, settings_record};
-use ringlane_protocol::{ApiError, ErrorCode, LeaderEpoch};
-use ringlane_schema::cluster::{
-    AlterAuditOutboxT, AuditRemovalT, ConfigResource, MetadataRecordT, TopicT,
-};
+use ringlane_protocol::{ApiError, ErrorCode};
+use ringlane_schema::cluster::{AlterAuditOutboxT, AuditRemovalT, ConfigResource, MetadataRecordT};
 use serde_json::json;
 
-use super::topics::new_topic_id;
+use super::reserved_topics::reserved_settings;
 use super::{ControllerResponse, Draft, done};
 use crate::audit::changes;
 
@@ -18,31 +15,6 @@ pub(super) const MAX_OUTBOX_BYTES: usize = 4 << 20;
 const OUTCOME_BYTES: usize = 2 << 20;
 const REPAIR_BYTES: usize = 2 << 20;
 const RETENTION: &str = "audit.log.retention.ms";
-/// Each of these would otherwise follow a default that clients can change, to lose or refuse records.
-const FIXED_SETTINGS: [(&str, &str); 9] = [
-    ("cleanup.policy", "delete"),
-    ("compression.type", "producer"),
-    ("message.timestamp.after.max.ms", "9223372036854775807"),
-    ("message.timestamp.before.max.ms", "9223372036854775807"),
-    ("min.insync.replicas", "2"),
-    ("retention.bytes", "-1"),
-    ("segment.bytes", "104857600"),
-    ("segment.ms", "86400000"),
-    ("unclean.leader.election.enable", "false"),
-];
-
-/// Clients may not create, change or delete the audit topic.
-pub(super) fn refuse_audit_topic(name: &str) -> Result<(), ApiError> {
-    match name == AUDIT_TOPIC {
-        true => Err(ApiError::new(
-            ErrorCode::POLICY_VIOLATION,
-            format!(
-                "{AUDIT_TOPIC} is the audit log, which only the nodes' audit.log settings change."
-            ),
-        )),
-        false => Ok(()),
-    }
-}
 
 impl Draft {
     pub(super) fn alter_audit_outbox(
@@ -90,36 +62,26 @@ impl Draft {
     }
 
     fn ensure_audit_topic(&mut self) -> Result<(), ApiError> {
-        let topic = self.image.topic(AUDIT_TOPIC).cloned();
         let retention_ms = self.image.settings.audit_log_retention_ms.to_string();
-        let overrides: Overrides = FIXED_SETTINGS
-            .into_iter()
-            .chain([("retention.ms", &*retention_ms)])
-            .collect();
-        let settings = settings_record(ConfigResource::Topic, AUDIT_TOPIC, &overrides);
-        if let Some(topic) = topic {
+        let overrides = reserved_settings(&retention_ms);
+        match self.image.topic(AUDIT_TOPIC) {
+            None => self.create_reserved_topic(AUDIT_TOPIC, &overrides)?,
             // A controller that was given no retention must not cut a longer one down to the default.
-            if *topic.overrides != overrides && self.image.layers.startup.get(RETENTION).is_some() {
-                self.write(settings);
+            Some(topic)
+                if *topic.overrides != overrides
+                    && self.image.layers.startup.get(RETENTION).is_some() =>
+            {
+                self.write(settings_record(
+                    ConfigResource::Topic,
+                    AUDIT_TOPIC,
+                    &overrides,
+                ));
                 let change = changes::topic(AUDIT_TOPIC)
                     .with(json!({"settings": {"retention.ms": retention_ms}}));
                 self.audit_as_node([("AlterConfigs", change)]);
             }
-            return Ok(());
+            Some(_) => {}
         }
-        self.check_not_restoring()?;
-
-        let (id, assignment) = (new_topic_id(), self.place(None, 1, self.audit_replicas())?);
-        self.write(MetadataRecordT::Topic(Box::new(TopicT {
-            id: id.into(),
-            name: AUDIT_TOPIC.into(),
-        })));
-        self.write(settings);
-        self.add_partitions(id, 0, assignment, LeaderEpoch::ZERO);
         Ok(())
-    }
-
-    pub(super) fn audit_replicas(&self) -> usize {
-        self.image.brokers.len().min(3)
     }
 }

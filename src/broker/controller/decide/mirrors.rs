@@ -7,8 +7,9 @@ use ringlane_common::security::acl::Acl;
 use ringlane_metadata::{is_internal, settings_record};
 use ringlane_protocol::{ApiError, ErrorCode, LeaderEpoch};
 use ringlane_schema::cluster::{
-    AdvanceMirrorT, ConfigResource, FollowTopicT, MetadataRecordT, MirrorAclsT, MirrorRemovalT,
-    MirrorSourceT, MirrorState, MirrorT, MirroredTopicT, PutMirrorT, SealedTopicT, TopicT,
+    AdvanceMirrorT, ConfigResource, FollowTopicT, MetadataRecordT, MirrorAclsT, MirrorRegistryT,
+    MirrorRemovalT, MirrorSourceT, MirrorState, MirrorT, MirroredTopicT, PutMirrorT, SealedTopicT,
+    TopicT,
 };
 use uuid::Uuid;
 
@@ -205,6 +206,12 @@ impl Draft {
             let promoted = MirrorT {
                 source,
                 is_promoted: true,
+                registry: before.registry.as_ref().map(|it| {
+                    Box::new(MirrorRegistryT {
+                        user_info: None,
+                        ..(**it).clone()
+                    })
+                }),
                 ..before.clone()
             };
             self.write(MetadataRecordT::Mirror(Box::new(promoted)));

@@ -17,6 +17,7 @@ mod quotas;
 mod reassignments;
 mod reconcile;
 mod refounding;
+mod reserved_topics;
 mod restore;
 mod retirement;
 mod settings;
@@ -162,6 +163,9 @@ impl Draft {
                 })
                 .map(Steps::done),
             ControllerRequest::AdvanceMirror(it) => self.advance_mirror(*it),
+            ControllerRequest::CreateRegistryTopic(_) => {
+                self.create_registry_topic().map(Steps::done)
+            }
             ControllerRequest::AlterAuditOutbox(it) => {
                 self.alter_audit_outbox(*it).map(Steps::done)
             }

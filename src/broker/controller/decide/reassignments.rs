@@ -2,7 +2,7 @@
 //! completes them.
 
 use ringlane_metadata::planner::PlacementMode;
-use ringlane_metadata::{AUDIT_TOPIC, GROUPS_TOPIC, Partition, TRANSACTIONS_TOPIC};
+use ringlane_metadata::{AUDIT_TOPIC, GROUPS_TOPIC, Partition, REGISTRY_TOPIC, TRANSACTIONS_TOPIC};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, NodeId};
 
@@ -115,13 +115,18 @@ impl Draft {
     /// Gives internal topics the replicas that a grown cluster can hold.
     pub fn grow_internal_topics(&mut self) {
         let image = self.image.clone();
-        for topic in [GROUPS_TOPIC, TRANSACTIONS_TOPIC, AUDIT_TOPIC]
-            .into_iter()
-            .filter_map(|name| image.topic(name))
+        for topic in [
+            GROUPS_TOPIC,
+            TRANSACTIONS_TOPIC,
+            AUDIT_TOPIC,
+            REGISTRY_TOPIC,
+        ]
+        .into_iter()
+        .filter_map(|name| image.topic(name))
         {
             let replicas = self
                 .internal_shape(&topic.name)
-                .map_or(self.audit_replicas(), |it| it.replicas as usize);
+                .map_or(self.reserved_replicas(), |it| it.replicas as usize);
             let wanted = replicas.min(image.live_brokers().count());
             let is_short =
                 |it: &Partition| it.target_replicas.is_empty() && it.replicas.len() < wanted;

@@ -6,7 +6,7 @@ use ringlane_protocol::messages::*;
 use ringlane_protocol::{ErrorCode, NodeId};
 use ringlane_schema::cluster::ConfigResource;
 
-use super::audit::refuse_audit_topic;
+use super::reserved_topics::refuse_reserved;
 use super::{ApiError, Draft, Steps, check_topic_name, into_distinct, malformed, refuse_repeated};
 
 /// A group can have settings before it exists, so the number of such groups has a limit of its own.
@@ -296,8 +296,14 @@ impl Draft {
         name: &str,
         overrides: &Overrides,
     ) -> Result<(), ApiError> {
-        refuse_audit_topic(name)?;
+        refuse_reserved(name)?;
         self.check_settings(Scope::Topic, overrides)?;
+        if overrides
+            .iter()
+            .any(|(name, _)| name.starts_with("confluent.") || name.starts_with("schema."))
+        {
+            self.require_version_2("Schema validation")?;
+        }
         (self.check_tiering(name, overrides))
             .map_err(|it| ApiError::new(ErrorCode::INVALID_CONFIG, it))?;
         // The brokers' default could change later.

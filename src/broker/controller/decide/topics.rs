@@ -10,8 +10,8 @@ use ringlane_runtime::random_id;
 use ringlane_schema::cluster::{ConfigResource, MetadataRecordT, TopicRemovalT, TopicT};
 use uuid::Uuid;
 
-use super::audit::refuse_audit_topic;
 use super::placement::Assignment;
+use super::reserved_topics::refuse_reserved;
 use super::{ApiError, Draft, Steps, into_distinct, malformed, refuse_repeated};
 
 const MAX_NAME_BYTES: usize = 249;
@@ -95,7 +95,7 @@ impl Draft {
         allowance: &mut usize,
     ) -> Result<CreatableTopicResult, ApiError> {
         let name = &wanted.name;
-        refuse_audit_topic(&name.replace('.', "_"))?;
+        refuse_reserved(&name.replace('.', "_"))?;
         self.check_name_is_free(name)?;
         self.check_not_restoring()?;
         let overrides = self.initial_settings(wanted)?;
@@ -394,7 +394,7 @@ impl Draft {
                 .and(found)
                 .and_then(|topic| {
                     refuse_repeated(wanted.name.is_some() && ids.contains(&topic.id), "topic")?;
-                    refuse_audit_topic(&topic.name)?;
+                    refuse_reserved(&topic.name)?;
                     draft.visits += topic.partitions.len();
                     draft.write(MetadataRecordT::TopicRemoval(Box::new(TopicRemovalT {
                         id: topic.id.into(),

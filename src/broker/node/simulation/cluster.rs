@@ -281,7 +281,7 @@ impl Cluster {
         node.inboxes.replace(lifecycle.shards());
         let ((stop, stops), cluster, own) = (inbox(), self.clone(), node.clone());
         let process = sim::start_process(async move {
-            let ended = lifecycle.run(stops, |image, _| {
+            let ended = lifecycle.run(stops, |_, image, _| {
                 assert_eq!(
                     *image.cluster_id,
                     **cluster.id.get_or_init(|| image.cluster_id.to_string())
@@ -304,6 +304,13 @@ impl Cluster {
         });
         sim::set_clock_skew(process, node.skew_ms.get());
         node.running.replace(Some((process, stop)));
+        // The simulation has no thread for the registry, so the first shard stands in.
+        let serve_registry = |shard: &Rc<Shard>| {
+            ringlane_runtime::spawn(
+                crate::registry::Service::start(shard.node.clone()).answer_forever(),
+            );
+        };
+        node.inboxes.borrow()[0].send(Message::Run(Box::new(serve_registry)));
     }
 
     pub fn kill(&self, node: &Node) {

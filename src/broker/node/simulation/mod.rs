@@ -22,6 +22,7 @@ mod network;
 mod object_store;
 mod rebalancing;
 mod records;
+mod registry_faults;
 mod retention;
 mod retries;
 mod share_groups;

@@ -71,7 +71,7 @@ async fn create_audited(
             .iter()
             .map(|it| changes::topic(it).with(json!({"automatic": true}))),
     );
-    let intent = Intent::record(&shard, actor, ApiKey::CreateTopics, &changes).await?;
+    let intent = Intent::record(&shard.node, actor, ApiKey::CreateTopics.name(), &changes).await?;
     let errors = auto_create_topics(&shard, names.clone()).await;
     for (change, name) in changes.iter_mut().zip(&names) {
         change.result = Some(errors.get(name).copied().unwrap_or_default());

@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet};
 
 use ringlane_common::security::acl::{Operation, Resource};
-use ringlane_metadata::{AUDIT_TOPIC, Broker, Endpoint, Image, Partition, Topic, is_internal};
+use ringlane_metadata::{Broker, Endpoint, Image, Partition, Topic, is_internal, is_reserved};
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode, NodeId};
 
@@ -84,7 +84,7 @@ impl Handler for MetadataRequest {
                 .filter(|name| {
                     image.topic(name).is_none()
                         && check_topic_name(name).is_ok()
-                        && *name != AUDIT_TOPIC
+                        && !is_reserved(name)
                 })
                 .cloned()
                 .collect();

@@ -44,6 +44,7 @@ mod offset_for_leader_epoch;
 mod partition_reassignments;
 mod produce;
 mod producer_ids;
+mod registry;
 mod routing;
 mod sasl;
 mod share_fetch;
@@ -56,6 +57,8 @@ mod txn_offset_commit;
 mod unregister_broker;
 mod user_scram_credentials;
 mod write_txn_markers;
+
+pub(super) use produce::AdmittedSchemas;
 
 use std::marker::PhantomData;
 use std::rc::Rc;
@@ -174,6 +177,8 @@ served! {
     DescribeBackupRequest,
     DescribeMirrorsRequest,
     AlterMirrorRequest => serve_change,
+    // The registry audits its own changes.
+    CallRegistryRequest,
 }
 
 pub(super) struct StartedRequest {
@@ -289,7 +294,7 @@ async fn handle_audited<R: Handler + Changes>(
         .pools
         .inquiries
         .overdraw(planned.iter().map(Change::held_bytes).sum());
-    let intent = match Intent::record(shard, context.actor(), R::KEY, &planned).await {
+    let intent = match Intent::record(&shard.node, context.actor(), R::KEY.name(), &planned).await {
         Ok(intent) => intent,
         Err(error) => return Ok(request.error_response(context.version(), &error)),
     };

@@ -3,7 +3,7 @@
 //! Only settings choose an address to fetch from, never a token. No error holds a token or a secret.
 
 mod claims;
-mod endpoint;
+
 mod keys;
 mod message;
 mod options;

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::claims::Expectations;
-use super::endpoint::Location;
 use crate::config::BrokerSettings;
+use crate::security::endpoint::Location;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct OAuthOptions {

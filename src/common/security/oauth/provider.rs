@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::OAuthOptions;
-use super::endpoint::{self, Location, is_loopback};
 use super::keys::KeySet;
+use crate::security::endpoint::{self, Location, is_loopback};
 use crate::security::read_text;
 use crate::security::secret::decode;
 use crate::security::tls::Pem;
@@ -62,7 +62,7 @@ impl OAuthOptions {
 
     async fn get(&self, url: &Url) -> Result<String, String> {
         let client = endpoint::client_for(url, self.read_authorities()?.as_ref())?;
-        match endpoint::send(client.get(url.clone())).await {
+        match endpoint::send(client.get(url.clone()), endpoint::MAX_BODY_BYTES).await {
             Ok((status, body)) if status.is_success() => decode(&*body, url.as_str()),
             Ok((status, _)) => Err(format!("{url} answered {status}")),
             Err(cause) => Err(format!("cannot fetch {url}: {cause}")),

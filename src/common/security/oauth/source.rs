@@ -11,8 +11,8 @@ use ringlane_runtime::{start_service_thread, wall_ms};
 use serde_json::Value;
 use url::Url;
 
-use super::endpoint::{self, Location};
 use super::message::first_message;
+use crate::security::endpoint::{self, Location};
 use crate::security::read_secret;
 use crate::security::tls::Pem;
 
@@ -82,7 +82,7 @@ impl TokenOptions {
             .basic_auth(encoded(&self.client_id), Some(encoded(&self.client_secret)))
             .header("content-type", "application/x-www-form-urlencoded")
             .body(body);
-        let (status, body) = endpoint::send(request)
+        let (status, body) = endpoint::send(request, endpoint::MAX_BODY_BYTES)
             .await
             .map_err(|it| format!("cannot reach {url}: {it}"))?;
         let answer: Value = serde_json::from_slice(&body).unwrap_or_default();

@@ -16,8 +16,8 @@ use ringlane_runtime::{
 
 use super::OAuthOptions;
 use super::claims::{Identity, TokenError};
-use super::endpoint::Location;
 use super::keys::{KeySet, signed_claims};
+use crate::security::endpoint::Location;
 use crate::security::workers::yield_to_shards;
 use crate::security::{Meter, Users};
 

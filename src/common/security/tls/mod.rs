@@ -18,7 +18,7 @@ use rustls::pki_types::ServerName;
 use rustls::sign::SingleCertAndKey;
 use rustls::{CertificateError, ClientConfig, Error, InvalidMessage};
 pub use serving::Tls;
-pub(super) use subject::subject;
+pub use subject::subject;
 use trust::Trust;
 
 #[expect(

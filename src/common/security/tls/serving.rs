@@ -30,6 +30,8 @@ struct Configs {
     without_client_auth: Arc<ServerConfig>,
     /// Requests or requires the client's certificate, as `ssl.client.auth` says.
     with_client_auth: Arc<ServerConfig>,
+    /// For HTTP, where a client may give a password instead.
+    with_optional_client_auth: Arc<ServerConfig>,
     to_nodes: Option<Arc<ClientConfig>>,
     expiries: Vec<(&'static str, UnixTime)>,
 }
@@ -72,19 +74,28 @@ impl Contents {
             Arc::new(config)
         };
         let without_client_auth = serving(WebPkiClientVerifier::no_client_auth());
-        let with_client_auth = match &self.client_authorities {
+        let verifying = |is_optional: bool| match &self.client_authorities {
             Some(authorities) if client_auth != ClientAuth::None => {
-                let mut verifier = WebPkiClientVerifier::builder_with_provider(
+                let verifier = WebPkiClientVerifier::builder_with_provider(
                     authorities.roots()?.into(),
                     PROVIDER.clone(),
                 );
-                if client_auth == ClientAuth::Requested {
-                    verifier = verifier.allow_unauthenticated();
-                }
-                serving(verifier.build().map_err(|error| authorities.error(error))?)
+                let verifier = if is_optional {
+                    verifier.allow_unauthenticated()
+                } else {
+                    verifier
+                };
+                verifier
+                    .build()
+                    .map(serving)
+                    .map_err(|error| authorities.error(error))
             }
-            _ => without_client_auth.clone(),
+            _ => Ok(without_client_auth.clone()),
         };
+        let (with_client_auth, with_optional_client_auth) = (
+            verifying(client_auth == ClientAuth::Requested)?,
+            verifying(true)?,
+        );
         let trust = self
             .cluster_authorities
             .as_ref()
@@ -93,6 +104,7 @@ impl Contents {
         Ok(Configs {
             without_client_auth,
             with_client_auth,
+            with_optional_client_auth,
             expiries: self.expiries(),
             to_nodes: trust.map(|trust| Arc::new(trust.client_config())),
         })
@@ -169,8 +181,14 @@ impl Tls {
     }
 
     /// For a listener that asks clients for no certificate.
-    pub fn server_config(&self) -> Arc<ServerConfig> {
-        self.configs().without_client_auth.clone()
+    pub fn server_config(&self, may_request_certificate: bool) -> Arc<ServerConfig> {
+        let configs = self.configs();
+        if may_request_certificate {
+            &configs.with_optional_client_auth
+        } else {
+            &configs.without_client_auth
+        }
+        .clone()
     }
 
     /// Starts the server's side of a connection. `ssl.client.auth` applies only if

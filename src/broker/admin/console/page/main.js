@@ -1,39 +1,55 @@
 // Shows the view that the address names, and keeps it fresh while the tab is visible.
 
-import { element } from "./elements.js";
-import { overview } from "./overview.js";
+import { ask, element } from "./elements.js";
+import { overview, overviewWithoutAnswer } from "./overview.js";
+import { patch } from "./patch.js";
+import { record, records } from "./records.js";
+import { search } from "./search.js";
 import * as views from "./views.js";
 
 const REFRESH_MS = 2000;
 
 /**
+ * @typedef {Record<string, string>} Parameters
+ * @typedef {import("./elements.js").Content} Content
  * @typedef {object} Route
  * @property {string} tab
- * @property {(parameters: Record<string, string>) => string} title
- * @property {(data: any, parameters: Record<string, string>) => import("./elements.js").Content[]} render
+ * @property {(parameters: Parameters) => string} title
+ * @property {(data: any, parameters: Parameters) => Content[]} [render] Without it, the view fetches for itself.
+ * @property {() => Content[]} [withoutAnswer] What takes the place of figures that would be out of date.
+ * @property {(data: any) => Parameters} [pin] What refreshes ask for besides, so that the same rows stay.
+ * @property {boolean} [isFixed] Once it is shown, it is not fetched again.
  * @property {[string, string]} [field] A parameter that can be typed, and its label.
  */
 
+/** @type {[string, string]} */
+const SEARCH = ["search", "Search"];
 /** @type {[string, Route][]} */
 const NAMED_ROUTES = [
-  ["overview", { tab: "overview", title: () => "Overview", render: overview }],
-  ["topics", { tab: "topics", title: () => "Topics", render: views.topics, field: ["search", "Search"] }],
+  ["overview", { tab: "overview", title: () => "Overview", render: overview, withoutAnswer: overviewWithoutAnswer }],
+  ["topics", { tab: "topics", title: () => "Topics", render: views.topics, field: SEARCH }],
   ["topic", { tab: "topics", title: (it) => `Topic ${it.name}`, render: views.topic }],
-  ["records", { tab: "topics", title: (it) => `${it.name}, partition ${it.partition}`, render: views.records, field: ["offset", "From offset"] }],
-  ["groups", { tab: "groups", title: () => "Consumer groups", render: views.groups, field: ["search", "Search"] }],
+  ["records", { tab: "topics", title: (it) => `${it.name}, partition ${it.partition}`, render: records, field: ["offset", "From offset, time or age"], pin: (it) => ({ offset: it.from }) }],
+  ["record", { tab: "topics", title: (it) => `${it.name}, partition ${it.partition}, offset ${it.offset}`, render: record, isFixed: true }],
+  ["search", { tab: "topics", title: (it) => `Find records in ${it.name}` }],
+  ["groups", { tab: "groups", title: () => "Consumer groups", render: views.groups, field: SEARCH }],
   ["group", { tab: "groups", title: (it) => `Group ${it.name}`, render: views.group }],
-  ["queues", { tab: "queues", title: () => "Queues", render: views.queues, field: ["search", "Search"] }],
+  ["queues", { tab: "queues", title: () => "Queues", render: views.queues, field: SEARCH }],
   ["queue", { tab: "queues", title: (it) => `Share group ${it.name}`, render: views.queue }],
-  ["mirrors", { tab: "mirrors", title: () => "Mirrors", render: views.mirrors, field: ["search", "Search"] }],
+  ["schemas", { tab: "schemas", title: () => "Schemas", render: views.schemas, field: SEARCH }],
+  ["subject", { tab: "schemas", title: (it) => (it.id ? `Schema ${it.id}` : `Subject ${it.name}`), render: views.subject }],
+  ["storage", { tab: "storage", title: () => "Backup and tiers", render: views.storage, field: SEARCH }],
+  ["mirrors", { tab: "mirrors", title: () => "Mirrors", render: views.mirrors, field: SEARCH }],
 ];
 const ROUTES = new Map(NAMED_ROUTES);
 
-const [heading, problem, content] = ["heading", "problem", "content"].map(
+const [heading, controls, problem, content] = ["heading", "controls", "problem", "content"].map(
   (id) => /** @type {HTMLElement} */ (document.getElementById(id)),
 );
-let latest = 0;
+let current = new AbortController();
 let timer = 0;
-let shownText = "";
+/** @type {Parameters} */
+let pinned = {};
 
 function locate() {
   const [asked, query] = location.hash.slice(1).split(/\?(.*)/s);
@@ -41,23 +57,29 @@ function locate() {
   return { view, route: /** @type {Route} */ (ROUTES.get(view)), parameters: Object.fromEntries(new URLSearchParams(query)) };
 }
 
-async function refresh() {
+/** Ends what is under way, and gives the signal that will end what follows. */
+function takeOver() {
   clearTimeout(timer);
-  const [turn, { view, route, parameters }] = [++latest, locate()];
+  current.abort();
+  current = new AbortController();
+  return current.signal;
+}
+
+async function refresh() {
+  const { view, route, parameters } = locate();
+  if (!route.render) return;
+  const signal = takeOver();
   try {
-    // The page's own address may hold a password, which fetch refuses.
-    const response = await fetch(new URL(`console/${view}?${new URLSearchParams(parameters)}`, location.origin + location.pathname));
-    const text = await response.text();
-    if (turn !== latest) return;
-    if (!response.ok) throw new Error(text);
-    // Drawing the same again would only take away a selection or the focus.
-    if (text !== shownText || view === "overview") content.replaceChildren(...route.render(JSON.parse(text), parameters));
-    shownText = text;
+    const data = await ask(view, { ...parameters, ...pinned }, signal);
+    patch(content, route.render(data, parameters));
+    pinned = route.pin?.(data) ?? {};
     problem.hidden = true;
+    if (route.isFixed) return;
   } catch (error) {
-    if (turn !== latest) return;
-    problem.textContent = error instanceof TypeError ? "The broker does not answer." : /** @type {Error} */ (error).message;
+    if (signal.aborted) return;
+    patch(problem, [/** @type {Error} */ (error).message]);
     problem.hidden = false;
+    if (route.withoutAnswer) patch(content, route.withoutAnswer());
   }
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
 }
@@ -75,15 +97,18 @@ function open() {
       element("input", { type: "search", placeholder: label, "aria-label": label, value: parameters[name] ?? "" })
     );
     input.oninput = () => {
-      history.replaceState(null, "", `#${view}?${new URLSearchParams({ ...parameters, page: "0", [name]: input.value })}`);
+      history.replaceState(null, "", `#${view}?${new URLSearchParams({ ...parameters, page: "0", before: "", [name]: input.value })}`);
+      pinned = {};
       refresh();
     };
     heading.append(input);
   }
-  shownText = "";
+  pinned = {};
   problem.hidden = true;
+  controls.replaceChildren();
   content.replaceChildren();
-  refresh();
+  if (route.render) refresh();
+  else search(parameters, controls, content, takeOver());
 }
 
 addEventListener("hashchange", open);

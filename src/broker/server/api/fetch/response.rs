@@ -145,7 +145,10 @@ impl ResponseBuilder {
     }
 
     pub fn finish(self, context: &RequestContext, session_id: i32) -> FetchResponse {
-        context.shard().metrics.borrow_mut().fetched_bytes += self.bytes as u64;
+        // The console's and the registry's reads are no consumer's traffic.
+        if !context.connection.is_node {
+            context.shard().metrics.borrow_mut().fetched_bytes += self.bytes as u64;
+        }
         if self.bytes > 0 {
             context.connection.activity.record_useful_response();
         }

@@ -7,6 +7,7 @@
 mod delayed_produce;
 mod recompression;
 mod record_errors;
+mod schemas;
 mod validation;
 
 use std::rc::Rc;
@@ -20,6 +21,7 @@ use ringlane_protocol::batch::BatchHeader;
 use ringlane_protocol::messages::*;
 use ringlane_protocol::{ApiError, ErrorCode, RequestHeader, Timestamp};
 use ringlane_runtime::{now, yield_if_due};
+pub(in crate::server) use schemas::AdmittedSchemas;
 use validation::Validator;
 
 use super::handler::{Admission, Handler, admit, allow, take_denied};
@@ -116,6 +118,9 @@ impl Handler<DelayedProduce> for ProduceRequest {
                     yield_if_due().await;
                 }
             }
+        }
+        if validator.has_unchecked_schemas() {
+            Box::pin(validator.check_schemas(&mut appends)).await;
         }
         if !validator.recompressions.is_empty() {
             Box::pin(recompression::apply(

@@ -37,7 +37,9 @@ impl RequestRecordErrors {
                 batch_index_error_message: message,
             });
         }
-        self.by_batch.push_back((position, entries));
+        // Schemas are checked after all else, so positions need not come in order.
+        let place = self.by_batch.partition_point(|it| it.0 < position);
+        self.by_batch.insert(place, (position, entries));
     }
 
     /// Must be called for each position in ascending order.

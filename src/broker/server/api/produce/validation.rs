@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use ringlane_common::config::TimestampType;
 use ringlane_common::metrics::Flow;
-use ringlane_metadata::{AUDIT_TOPIC, Topic, is_internal};
+use ringlane_metadata::{Topic, is_internal, is_reserved};
 use ringlane_protocol::batch::{
     self, Batch, BatchError, BatchHeader, Compression, HEADER_BYTES, MAX_INFLATED_BYTES, Rules,
 };
@@ -14,6 +14,7 @@ use uuid::Uuid;
 
 use super::recompression::Recompression;
 use super::record_errors::RequestRecordErrors;
+use super::schemas::{self, Refusal};
 use crate::replica::PartitionAppend;
 use crate::server::request_context::RequestContext;
 
@@ -31,6 +32,9 @@ fn inflation_bytes(records: &[u8]) -> usize {
     codec.map_or(0, |codec| codec.inflation_bytes(&records[HEADER_BYTES..]))
 }
 
+/// A topic's name and id, and a partition's index, as a request gives them.
+type PartitionNames = (String, Uuid, i32);
+
 pub(super) struct Validator<'a> {
     context: &'a RequestContext,
     now_ms: Timestamp,
@@ -38,6 +42,8 @@ pub(super) struct Validator<'a> {
     /// Since the clock was last checked.
     weight: usize,
     record_errors: RequestRecordErrors,
+    /// The batches whose schemas have yet to be checked, each with its position and its names as in `prepare_append`.
+    unchecked: Vec<(usize, Arc<Topic>, PartitionNames)>,
     /// The batches that are not in their topics' codecs.
     pub recompressions: Vec<Recompression>,
 }
@@ -51,6 +57,7 @@ impl<'a> Validator<'a> {
             weight: 0,
             record_errors: RequestRecordErrors::default(),
             recompressions: Vec::new(),
+            unchecked: Vec::new(),
         }
     }
 
@@ -96,7 +103,7 @@ impl<'a> Validator<'a> {
         });
         let (topic, route) = routed?;
         if is_internal(&topic.name)
-            && !(self.context.connection.is_node && *topic.name == *AUDIT_TOPIC)
+            && !(self.context.connection.is_node && is_reserved(&topic.name))
         {
             return Err(ApiError::new(
                 ErrorCode::INVALID_TOPIC_EXCEPTION,
@@ -134,6 +141,14 @@ impl<'a> Validator<'a> {
             }
             ApiError::new(error.code(), error)
         })?;
+        // A dead letter is a copy of whatever was refused.
+        if schemas::validated_parts(topic).next().is_some()
+            && !self.context.connection.is_node
+            && !schemas::passes_at_once(self.context, topic, &batch)
+        {
+            self.unchecked
+                .push((position, topic.clone(), (name.0.into(), name.1, name.2)));
+        }
         if let Some(encoding) = topic.settings.encoding()
             && let codec = batch.header.compression()
             && codec != Ok(encoding.codec)
@@ -162,7 +177,52 @@ impl<'a> Validator<'a> {
         ))
     }
 
-    /// A node produces only audit records and dead letters, which must not be refused for their size.
+    pub fn has_unchecked_schemas(&self) -> bool {
+        !self.unchecked.is_empty()
+    }
+
+    pub async fn check_schemas(
+        &mut self,
+        appends: &mut [Result<(usize, PartitionAppend), ApiError>],
+    ) {
+        let mut outage = None;
+        for (position, topic, (name, id, partition)) in std::mem::take(&mut self.unchecked) {
+            let batch = &appends[position].as_ref().expect("it was valid").1.batch;
+            // One wait for the registry is enough for a request.
+            let outcome = match outage.clone() {
+                Some(problem) => Err(Refusal::Unavailable(problem)),
+                None => schemas::check(self.context, &topic, batch).await,
+            };
+            appends[position] = Err(match outcome {
+                Ok(()) => continue,
+                Err(Refusal::Batch(error)) => {
+                    if let BatchError::Records(errors) = &error {
+                        self.record_errors.add(position, errors);
+                    }
+                    ApiError::new(error.code(), error)
+                }
+                Err(Refusal::Unavailable(problem)) => {
+                    let code = ErrorCode::NOT_ENOUGH_REPLICAS;
+                    self.context.shard().rejected_batches.borrow_mut().note(
+                        (&name, id, partition),
+                        &batch.header,
+                        code,
+                    );
+                    ApiError::new(
+                        code,
+                        format!(
+                            "Schemas cannot be validated for now: {}.",
+                            outage.insert(problem)
+                        ),
+                    )
+                }
+            });
+        }
+        self.recompressions
+            .retain(|it| appends[it.position].is_ok());
+    }
+
+    /// A node produces only the records of reserved topics and dead letters, which must not be refused for their size.
     fn max_batch_bytes(&self, topic: &Topic) -> usize {
         match self.context.connection.is_node {
             true => usize::MAX,

@@ -1,4 +1,4 @@
-//! The weakest authentication that the Kafka listeners would ask of a caller of the admin port.
+//! The weakest authentication that the Kafka listeners would ask of a caller of an HTTP port.
 
 use std::net::IpAddr;
 
@@ -7,7 +7,7 @@ use std::net::IpAddr;
 pub enum Authentication {
     Anonymous,
     Password,
-    /// A client's certificate, which the admin port does not take.
+    /// A client's certificate, which the registry takes and the admin port does not.
     Certificate,
 }
 
@@ -15,6 +15,7 @@ pub enum Authentication {
 pub struct KafkaListener {
     pub bound_to: IpAddr,
     pub authentication: Authentication,
+    pub takes_certificates: bool,
 }
 
 impl KafkaListener {
@@ -35,6 +36,17 @@ pub(super) fn weakest(
 ) -> Option<Authentication> {
     let reached = listeners.iter().filter(|it| it.is_reached(caller, called));
     reached.map(|it| it.authentication).min()
+}
+
+/// Whether the caller reaches a listener that would know it by its certificate.
+pub(super) fn takes_certificates(
+    listeners: &[KafkaListener],
+    caller: IpAddr,
+    called: IpAddr,
+) -> bool {
+    listeners
+        .iter()
+        .any(|it| it.takes_certificates && it.is_reached(caller, called))
 }
 
 #[cfg(test)]
@@ -66,6 +78,7 @@ mod tests {
             let listeners = [(bound_to, Anonymous), ("::", Password), ("::", Certificate)].map(
                 |(address, authentication)| KafkaListener {
                     bound_to: ip(address),
+                    takes_certificates: false,
                     authentication,
                 },
             );

@@ -3,6 +3,7 @@
 //! Unless `admin.login.enable` says otherwise, a caller is let in only as a Kafka listener would let it in.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::*;
@@ -14,24 +15,42 @@ use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_metadata::Image;
 use ringlane_runtime::{host, sleep};
 
-use super::Admin;
-use super::http::{Request, Response};
-use super::reach::{self, Authentication};
-use crate::audit::{Actor, Event};
-use crate::server::{Verifiers, shown};
+use super::reach::{self, Authentication, KafkaListener};
+use super::{Request, Response};
+use crate::audit::{Actor, AuditQueue, Event};
+use crate::controller::ControllerLink;
+use crate::server::{ListenerSecurity, LogLimit, Verifiers, shown};
 
-#[derive(Clone, Copy)]
-pub(super) struct Caller {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Port {
+    Admin,
+    Registry,
+}
+
+pub struct Access {
+    pub port: Port,
+    /// The port's address, as it was given.
+    pub address: String,
+    pub security: ListenerSecurity,
+    pub kafka_listeners: Vec<KafkaListener>,
+    pub audit: Arc<AuditQueue>,
+    pub controller: ControllerLink,
+    pub refusals: LogLimit,
+}
+
+pub struct Caller {
     pub address: SocketAddr,
     /// The address of this host that it connected to.
     pub called: IpAddr,
+    /// Of its certificate.
+    pub subject: Option<String>,
 }
 
 /// A caller who has been let in.
-pub(super) struct Visitor<'a> {
-    principal: Principal,
-    address: SocketAddr,
-    admin: &'a Admin,
+pub struct Visitor<'a> {
+    pub principal: Principal,
+    pub actor: Actor,
+    access: &'a Access,
     image: &'a Image,
 }
 
@@ -42,10 +61,6 @@ fn user_and_password(encoded: &str) -> Option<(String, String)> {
     let pair = String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok()?;
     let (user, password) = pair.split_once(':')?;
     Some((user.into(), password.into()))
-}
-
-fn actor(user: &str, address: SocketAddr) -> Actor {
-    Actor::client(user, address, "admin")
 }
 
 impl Visitor<'_> {
@@ -64,16 +79,10 @@ impl Visitor<'_> {
         if self.may(operation, resource, name) {
             return Ok(());
         }
-        let denial = || {
-            Event::denial(
-                actor(self.principal.user(), self.address),
-                operation,
-                resource,
-                name,
-            )
-        };
-        self.admin.options.audit.record(self.image, denial);
-        if let Some(left_out) = self.admin.refusals.admit() {
+        self.access.audit.record(self.image, || {
+            Event::denial(self.actor.clone(), operation, resource, name)
+        });
+        if let Some(left_out) = self.access.refusals.admit() {
             tracing::warn!(principal = ?shown(who), operation = %what, resource = %kind, name = ?shown(name), left_out, "denied on the admin port");
         }
         Err(Response::error(
@@ -91,38 +100,78 @@ fn without_port(host: &str) -> &str {
     .trim_matches(['[', ']'])
 }
 
-impl Admin {
-    pub(super) async fn identify<'a>(
+impl Access {
+    fn actor(&self, user: &str, address: SocketAddr) -> Actor {
+        Actor::client(
+            user,
+            address,
+            if self.port == Port::Admin {
+                "admin"
+            } else {
+                "registry"
+            },
+        )
+    }
+
+    pub async fn identify<'a>(
         &'a self,
         request: &Request,
-        caller: Caller,
+        caller: &Caller,
         image: &'a Image,
     ) -> Result<Visitor<'a>, Response> {
-        let (address, settings) = (caller.address, &image.settings);
-        let needed = match settings.admin_login_enable {
+        let (address, settings, is_admin) =
+            (caller.address, &image.settings, self.port == Port::Admin);
+        let needed = match is_admin && settings.admin_login_enable {
             true => Some(Authentication::Password),
-            false => reach::weakest(&self.options.kafka_listeners, address.ip(), caller.called)
+            false => reach::weakest(&self.kafka_listeners, address.ip(), caller.called)
                 .filter(|_| settings.max_connections_from(address.ip()) > 0),
         };
-        let principal = match (needed, &self.options.security.verifiers) {
-            (Some(Authentication::Anonymous), _) => {
-                self.check_host(request, image)?;
-                Principal::anonymous(address.ip())
-            }
-            (Some(Authentication::Password), Some(verifiers)) => {
+        // A serializer that could be anonymous still has the rights of the login that it gives.
+        let offers_login = !is_admin && request.header(AUTHORIZATION).is_some();
+        let refusal = |reason: &str| Err(Response::error(StatusCode::UNAUTHORIZED, reason));
+        let principal = match (needed, &self.security.verifiers, &caller.subject) {
+            (Some(Authentication::Password | Authentication::Anonymous), Some(verifiers), _)
+                if offers_login =>
+            {
                 self.log_in(request, address, verifiers, image).await?
             }
-            _ => {
-                return Err(Response::error(
-                    StatusCode::UNAUTHORIZED,
+            (Some(_), _, Some(subject)) => {
+                let Some(user) = settings.ssl_principal_mapping_rules.user_of(subject) else {
+                    return refusal(
+                        "no rule of ssl.principal.mapping.rules matches the certificate",
+                    );
+                };
+                let principal = Principal::new(&user, address.ip());
+                self.audit.record(image, || {
+                    Event::login(self.actor(&user, address), "SSL", Ok(&principal))
+                });
+                principal
+            }
+            (Some(Authentication::Anonymous), ..) => {
+                // Programs reach the registry under any name. Only on loopback is it hidden from all but a local browser.
+                if is_admin || caller.called.to_canonical().is_loopback() {
+                    self.check_host(request, image)?;
+                }
+                Principal::anonymous(address.ip())
+            }
+            (Some(Authentication::Password), Some(verifiers), _) => {
+                self.log_in(request, address, verifiers, image).await?
+            }
+            _ if is_admin => {
+                return refusal(
                     "no Kafka listener lets this address in anonymously or by password: set admin.login.enable, and log in as a user",
-                ));
+                );
+            }
+            _ => {
+                return refusal(
+                    "no Kafka listener lets this address in, or only with a client certificate",
+                );
             }
         };
         Ok(Visitor {
+            actor: self.actor(principal.user(), address),
             principal,
-            address,
-            admin: self,
+            access: self,
             image,
         })
     }
@@ -171,18 +220,22 @@ impl Admin {
             }
             _ => return Err(unknown()),
         };
-        self.options.audit.record(image, || match &outcome {
-            Ok(principal) => {
-                Event::login(actor(principal.user(), client), mechanism, Ok(principal))
+        self.audit.record(image, || match &outcome {
+            Ok(principal) => Event::login(
+                self.actor(principal.user(), client),
+                mechanism,
+                Ok(principal),
+            ),
+            Err((user, cause)) => {
+                Event::login(self.actor(user, client), mechanism, Err(cause.clone()))
             }
-            Err((user, cause)) => Event::login(actor(user, client), mechanism, Err(cause.clone())),
         });
         let (user, cause) = match outcome {
             Ok(principal) => return Ok(principal),
             Err(refusal) => refusal,
         };
         if let Some(left_out) = self.refusals.admit() {
-            tracing::warn!(%client, user = ?shown(&user), cause, left_out, "the admin port refused a login");
+            tracing::warn!(%client, user = ?shown(&user), cause, left_out, "an HTTP port refused a login");
         }
         sleep(Duration::from_millis(
             settings.connection_failed_authentication_delay_ms as u64,
@@ -204,7 +257,7 @@ impl Admin {
             .flat_map(|it| &it.endpoints)
             .map(|it| it.host.as_str());
         let listed = image.settings.admin_allowed_hosts.split(',').map(str::trim);
-        let mut names = ["localhost", &own, without_port(&self.options.address)]
+        let mut names = ["localhost", &own, without_port(&self.address)]
             .into_iter()
             .chain(advertised)
             .chain(listed);

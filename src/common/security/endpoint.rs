@@ -1,7 +1,8 @@
-//! The provider's URLs, and HTTP to them.
+//! HTTP to the URLs that settings name: an OAuth provider's, and that of a registry that is mirrored.
 
 use std::error::Error;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -13,7 +14,8 @@ use crate::security::tls::{ClientTls, PROVIDER, Pem};
 
 /// A login may wait for discovery and then for the keys, and clients give it 10 s or more.
 const TIMEOUT: Duration = Duration::from_secs(4);
-const MAX_BODY_BYTES: usize = 1 << 20;
+/// Of a provider's answer.
+pub(super) const MAX_BODY_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Location {
@@ -52,14 +54,22 @@ impl Location {
 
 /// It follows no redirect. It uses the proxy of `HTTPS_PROXY`, except for loopback.
 pub(super) fn client_for(url: &Url, authorities: Option<&Pem>) -> Result<Client, String> {
+    client_with(url, || {
+        ClientTls {
+            authorities: authorities.cloned(),
+            ..ClientTls::default()
+        }
+        .config()
+    })
+}
+
+/// As [`client_for`]. `tls` is called only for HTTPS.
+pub fn client_with(
+    url: &Url,
+    tls: impl FnOnce() -> Result<Arc<ClientConfig>, String>,
+) -> Result<Client, String> {
     let tls = match url.scheme() {
-        "https" => ClientConfig::clone(
-            &*ClientTls {
-                authorities: authorities.cloned(),
-                ..ClientTls::default()
-            }
-            .config()?,
-        ),
+        "https" => ClientConfig::clone(&*tls()?),
         // Plain HTTP must work on a host without certificates.
         _ => (ClientConfig::builder_with_provider(PROVIDER.clone())
             .with_safe_default_protocol_versions())
@@ -80,12 +90,15 @@ pub(super) fn client_for(url: &Url, authorities: Option<&Pem>) -> Result<Client,
     builder.build().map_err(root_cause)
 }
 
-pub(super) async fn send(request: RequestBuilder) -> Result<(StatusCode, Bytes), String> {
+pub async fn send(
+    request: RequestBuilder,
+    max_bytes: usize,
+) -> Result<(StatusCode, Bytes), String> {
     let request = request.header("accept", "application/json");
     let (mut response, mut body) = (request.send().await.map_err(root_cause)?, Vec::new());
     while let Some(chunk) = response.chunk().await.map_err(root_cause)? {
-        if body.len() + chunk.len() > MAX_BODY_BYTES {
-            return Err(format!("the answer is larger than {MAX_BODY_BYTES} bytes"));
+        if body.len() + chunk.len() > max_bytes {
+            return Err(format!("the answer is larger than {max_bytes} bytes"));
         }
         body.extend_from_slice(&chunk);
     }

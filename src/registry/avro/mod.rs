@@ -1,0 +1,256 @@
+//! Avro. `apache-avro` parses a schema, which is then kept as a graph, since its types may be recursive.
+//!
+//! That crate's own comparison does not follow a type's name to its definition, and knows no aliases of types. Its
+//! decoder has no bound on its work. So those two parts are here.
+
+mod compatibility;
+mod decode;
+mod encode;
+mod normalize;
+
+use std::collections::HashMap;
+
+use apache_avro::schema::{DecimalSchema, InnerDecimalSchema, Name, Schema};
+use normalize::{ALIASES, DEFAULT, normalized, outline};
+use serde_json::{Value, json};
+
+use crate::format::{Source, Texts, compact, parse_json};
+
+/// The parser keeps a copy of each record for each record around it. This bounds the sum of all fields' depths.
+const MAX_NESTED_FIELDS: usize = 100_000;
+
+/// An index into [`Avro::types`].
+type TypeId = usize;
+
+struct Named {
+    full_name: String,
+    /// Each with its namespace.
+    aliases: Vec<String>,
+}
+
+struct Field {
+    name: String,
+    aliases: Vec<String>,
+    default: Option<Value>,
+    of: TypeId,
+}
+
+#[derive(Clone, Copy)]
+struct Decimal {
+    precision: usize,
+    scale: usize,
+}
+
+enum Type {
+    Null,
+    Boolean,
+    Int,
+    Long,
+    Float,
+    Double,
+    Bytes(Option<Decimal>),
+    String,
+    Array(TypeId),
+    Map(TypeId),
+    Union(Vec<TypeId>),
+    Record(Named, Vec<Field>),
+    Enum {
+        named: Named,
+        symbols: Vec<String>,
+        has_default: bool,
+    },
+    Fixed {
+        named: Named,
+        size: usize,
+        decimal: Option<Decimal>,
+    },
+}
+
+pub struct Avro {
+    types: Vec<Type>,
+    root: TypeId,
+}
+
+impl Named {
+    fn short_name(&self) -> &str {
+        self.full_name.rsplit('.').next().unwrap_or_default()
+    }
+}
+
+impl Type {
+    /// As a union's branch is called in Avro's JSON encoding.
+    fn name(&self) -> &str {
+        match self {
+            Self::Null => "null",
+            Self::Boolean => "boolean",
+            Self::Int => "int",
+            Self::Long => "long",
+            Self::Float => "float",
+            Self::Double => "double",
+            Self::Bytes(_) => "bytes",
+            Self::String => "string",
+            Self::Array(_) => "array",
+            Self::Map(_) => "map",
+            Self::Union(_) => "union",
+            Self::Record(named, _) | Self::Enum { named, .. } | Self::Fixed { named, .. } => {
+                &named.full_name
+            }
+        }
+    }
+}
+
+/// The parser's words for the two usual mistakes say little.
+fn describe(error: apache_avro::Error) -> String {
+    let text = error.to_string();
+    match (
+        text.strip_prefix("Unknown primitive type: "),
+        text.split_once(" It must match the regex"),
+    ) {
+        (Some(name), _) => format!(
+            "the type {name} is defined neither earlier in the schema nor in its references"
+        ),
+        (_, Some((start, _))) => {
+            format!("{start} A name has letters, digits and _, and starts with no digit")
+        }
+        _ => text,
+    }
+}
+
+fn texts_in(list: Option<&Value>) -> Vec<String> {
+    let items = list.and_then(Value::as_array).into_iter().flatten();
+    items.filter_map(Value::as_str).map(Into::into).collect()
+}
+
+#[derive(Default)]
+struct Graph {
+    types: Vec<Type>,
+    by_name: HashMap<String, TypeId>,
+}
+
+impl Graph {
+    fn add(&mut self, schema: &Schema) -> Result<TypeId, String> {
+        if let Schema::Ref { name } = schema {
+            let name = name.fullname(None);
+            return self
+                .by_name
+                .get(&name)
+                .copied()
+                .ok_or_else(|| format!("the type {name} is not defined"));
+        }
+        let id = self.types.len();
+        self.types.push(Type::Null);
+        self.by_name
+            .extend(schema.name().map(|it| (it.fullname(None), id)));
+        let named = |name: &Name| Named {
+            full_name: name.fullname(None),
+            aliases: texts_in(schema.custom_attributes().and_then(|it| it.get(ALIASES))),
+        };
+        self.types[id] = match schema {
+            Schema::Null => Type::Null,
+            Schema::Boolean => Type::Boolean,
+            Schema::Int => Type::Int,
+            Schema::Long => Type::Long,
+            Schema::Float => Type::Float,
+            Schema::Double => Type::Double,
+            Schema::Bytes => Type::Bytes(None),
+            Schema::String => Type::String,
+            Schema::Array(it) => Type::Array(self.add(&it.items)?),
+            Schema::Map(it) => Type::Map(self.add(&it.types)?),
+            Schema::Union(it) => Type::Union(
+                it.variants()
+                    .iter()
+                    .map(|it| self.add(it))
+                    .collect::<Result<_, _>>()?,
+            ),
+            Schema::Record(record) => {
+                let mut fields = Vec::new();
+                for it in &record.fields {
+                    let (default, aliases) = (
+                        it.custom_attributes.get(DEFAULT).cloned(),
+                        texts_in(it.custom_attributes.get(ALIASES)),
+                    );
+                    fields.push(Field {
+                        name: it.name.clone(),
+                        aliases,
+                        default,
+                        of: self.add(&it.schema)?,
+                    });
+                }
+                Type::Record(named(&record.name), fields)
+            }
+            Schema::Enum(it) => Type::Enum {
+                named: named(&it.name),
+                symbols: it.symbols.clone(),
+                has_default: it.default.is_some(),
+            },
+            Schema::Fixed(it) => Type::Fixed {
+                named: named(&it.name),
+                size: it.size,
+                decimal: None,
+            },
+            Schema::Decimal(DecimalSchema {
+                precision,
+                scale,
+                inner,
+            }) => match inner {
+                InnerDecimalSchema::Bytes => Type::Bytes(Some(Decimal {
+                    precision: precision.get(),
+                    scale: *scale,
+                })),
+                InnerDecimalSchema::Fixed(it) => Type::Fixed {
+                    named: named(&it.name),
+                    size: it.size,
+                    decimal: Some(Decimal {
+                        precision: precision.get(),
+                        scale: *scale,
+                    }),
+                },
+            },
+            other => return Err(format!("the type {other} is not known")),
+        };
+        Ok(id)
+    }
+}
+
+impl Avro {
+    pub fn parse(text: &str, sources: &[Source]) -> Result<(Self, Texts), String> {
+        let (mut fields, mut nested_fields, mut own) = (Vec::new(), 0, Value::Null);
+        for (place, text) in sources.iter().map(|it| it.text).chain([text]).enumerate() {
+            own = normalized(parse_json(text)?)?;
+            fields.push(
+                json!({"name": format!("f{place}"), "type": outline(&own, 0, &mut nested_fields)}),
+            );
+        }
+        if nested_fields > MAX_NESTED_FIELDS {
+            return Err(format!(
+                "its fields, each counted once for each record around it, are {nested_fields}; the limit is {MAX_NESTED_FIELDS}"
+            ));
+        }
+        // As the fields of one record, each schema can name the types of those before it.
+        let all =
+            Schema::parse(json!({"type": "record", "name": "RinglaneSchemas__", "fields": fields}));
+        let (Schema::Record(all), mut graph, mut root) =
+            (all.map_err(describe)?, Graph::default(), 0)
+        else {
+            unreachable!("a record is parsed as a record");
+        };
+        for field in &all.fields {
+            root = graph.add(&field.schema)?;
+        }
+        Ok((
+            Self {
+                types: graph.types,
+                root,
+            },
+            Texts {
+                given: compact(text),
+                normalized: own.to_string(),
+                was_serialized: false,
+            },
+        ))
+    }
+
+    pub fn name(&self) -> Option<String> {
+        Some(self.types[self.root].name().into())
+    }
+}

@@ -1,0 +1,42 @@
+//! The limits that docs/schemas.md states. Parsers recurse, and a stack overflow would end the broker.
+
+pub const MAX_SCHEMA_BYTES: usize = 1 << 20;
+/// A schema grows when it is quoted in JSON, or encoded as base64.
+pub const MAX_REQUEST_BYTES: usize = 2 * MAX_SCHEMA_BYTES;
+/// Of a schema's metadata and rules together.
+pub const MAX_ATTACHMENT_BYTES: usize = 64 << 10;
+pub const MAX_SUBJECT_BYTES: usize = 1024;
+/// These three count the references of references too.
+pub const MAX_REFERENCES: usize = 500;
+pub const MAX_REFERENCE_DEPTH: usize = 32;
+pub const MAX_REFERENCED_BYTES: usize = 4 << 20;
+/// New ids go on from the highest, so some must be left.
+pub const MAX_IMPORTED_ID: i32 = 2_000_000_000;
+/// Of a record's value, and of the types that a comparison follows. JSON's parser has the same limit.
+pub const MAX_DEPTH: usize = 128;
+/// The work of one comparison of two schemas.
+pub const MAX_COMPARISON_STEPS: usize = 2_000_000;
+/// Of the versions that one schema is compared with, by [`crate::Parsed::held_bytes`]: about 20 MiB of text.
+pub const MAX_COMPARED_BYTES: usize = 512 << 20;
+/// Of a record, once it is written as JSON.
+pub const MAX_DECODED_BYTES: usize = 16 << 20;
+
+/// Bounds work that a small input could make huge, as an array of a billion nulls does.
+pub struct Steps(usize);
+
+impl Steps {
+    pub fn new(count: usize) -> Self {
+        Self(count)
+    }
+
+    /// Enough for any honest record of this size.
+    pub fn for_record(bytes: usize) -> Self {
+        Self(100_000 + 64 * bytes)
+    }
+
+    /// False once all are used.
+    pub fn take(&mut self, count: usize) -> bool {
+        self.0 = self.0.saturating_sub(count);
+        self.0 > 0
+    }
+}

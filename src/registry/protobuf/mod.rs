@@ -1,0 +1,239 @@
+//! Protobuf, compiled by `protox` from text or from a descriptor in base64.
+
+mod bounded_json;
+mod built_in;
+mod compatibility;
+mod nesting;
+mod print;
+
+use std::collections::HashMap;
+
+use base64::prelude::*;
+use prost_reflect::prost::Message;
+use prost_reflect::prost_types::FileDescriptorProto;
+use prost_reflect::{DynamicMessage, FileDescriptor, MessageDescriptor};
+use protox::Compiler;
+use protox::file::{File, FileResolver};
+
+use crate::format::{Source, Texts};
+use crate::wire::{read_long, write_long};
+
+/// What Confluent's registry calls a schema's own file. Clients rename it.
+const OWN_NAME: &str = "default";
+
+pub struct Protobuf(FileDescriptor);
+
+/// It never reads a disk.
+struct Files {
+    own: File,
+    sources: HashMap<String, String>,
+}
+
+impl FileResolver for Files {
+    fn open_file(&self, name: &str) -> Result<File, protox::Error> {
+        match self.sources.get(name) {
+            _ if name == OWN_NAME => Ok(self.own.clone()),
+            Some(text) => File::from_source(name, text),
+            None => built_in::open(name),
+        }
+    }
+}
+
+fn compile(own: File, sources: &[Source]) -> Result<FileDescriptor, String> {
+    let sources = sources
+        .iter()
+        .map(|it| (it.name.into(), it.text.into()))
+        .collect();
+    let mut compiler = Compiler::with_file_resolver(Files { own, sources });
+    compiler.open_file(OWN_NAME).map_err(describe)?;
+    Ok(compiler
+        .descriptor_pool()
+        .get_file_by_name(OWN_NAME)
+        .expect("it has been compiled"))
+}
+
+/// An error's `Debug` has its line and column.
+fn describe(error: protox::Error) -> String {
+    match format!("{error:?}").replacen(&format!("{OWN_NAME}:"), "at ", 1) {
+        text if text.ends_with("but found 'edition'") => {
+            "editions are not supported, only proto2 and proto3".into()
+        }
+        text => text,
+    }
+}
+
+fn compile_text(text: &str, sources: &[Source]) -> Result<FileDescriptor, String> {
+    nesting::check_text(text)?;
+    compile(
+        File::from_source(OWN_NAME, text).map_err(describe)?,
+        sources,
+    )
+}
+
+fn descriptor_to_text(mut bytes: Vec<u8>, sources: &[Source]) -> Result<String, String> {
+    // A field that is given again replaces the first.
+    bytes.extend(
+        FileDescriptorProto {
+            name: Some(OWN_NAME.into()),
+            ..Default::default()
+        }
+        .encode_to_vec(),
+    );
+    nesting::check_descriptor(&bytes)?;
+    let own = File::decode_file_descriptor_proto(&bytes[..]).map_err(|it| it.to_string())?;
+    match own.file_descriptor_proto().syntax.as_deref() {
+        None | Some("proto2" | "proto3") => Ok(print::print(&compile(own, sources)?, false)),
+        Some(other) => Err(format!(
+            "its syntax is {other:?}, and only proto2 and proto3 are supported"
+        )),
+    }
+}
+
+fn with_nested(messages: impl Iterator<Item = MessageDescriptor>) -> Vec<MessageDescriptor> {
+    let own = messages.filter(|it| !it.is_map_entry());
+    own.flat_map(|it| [vec![it.clone()], with_nested(it.child_messages())].concat())
+        .collect()
+}
+
+impl Protobuf {
+    pub fn parse(text: &str, sources: &[Source]) -> Result<(Self, Texts), String> {
+        let descriptor = BASE64_STANDARD.decode(text.trim());
+        let was_serialized = descriptor.is_ok();
+        let given = match descriptor {
+            Ok(bytes) => descriptor_to_text(bytes, sources)?,
+            Err(_) => text.into(),
+        };
+        let file = compile_text(&given, sources)?;
+        let normalized = print::print(&file, true);
+        Ok((
+            Self(file),
+            Texts {
+                given,
+                normalized,
+                was_serialized,
+            },
+        ))
+    }
+
+    /// For the files that are built in, which are in no source's size.
+    pub fn imported_bytes(&self) -> usize {
+        let bytes = |it: FileDescriptor| {
+            if it.name() == "google/protobuf/descriptor.proto" {
+                256 << 10
+            } else {
+                8 << 10
+            }
+        };
+        self.0.parent_pool().files().map(bytes).sum()
+    }
+
+    pub fn serialized(&self) -> String {
+        use prost_reflect::ReflectMessage;
+        let descriptor = FileDescriptorProto::default().descriptor();
+        // As a dynamic message it keeps its custom options.
+        let mut file = DynamicMessage::decode(descriptor, &self.0.encode_to_vec()[..])
+            .expect("it has just been encoded");
+        file.clear_field_by_name("source_code_info");
+        BASE64_STANDARD.encode(file.encode_to_vec())
+    }
+
+    pub fn message_names(&self) -> Vec<String> {
+        with_nested(self.0.messages())
+            .iter()
+            .map(|it| it.full_name().into())
+            .collect()
+    }
+
+    /// Reads the indexes that lead to a message. No index at all stands for the first message.
+    fn read_message(&self, indexes: &mut &[u8]) -> Option<MessageDescriptor> {
+        let count = read_long(indexes).filter(|it| *it >= 0)?;
+        let mut index = || usize::try_from(read_long(indexes)?).ok();
+        let first = self
+            .0
+            .messages()
+            .nth(if count == 0 { 0 } else { index()? })?;
+        (1..count).try_fold(first, |outer, _| outer.child_messages().nth(index()?))
+    }
+
+    pub fn decode(
+        &self,
+        after_id: Option<&[u8]>,
+        mut payload: &[u8],
+    ) -> Result<DynamicMessage, String> {
+        let message = match after_id {
+            Some([]) => self.0.messages().next(),
+            Some(mut indexes) => self.read_message(&mut indexes),
+            None => self.read_message(&mut payload),
+        };
+        let message = DynamicMessage::decode(
+            message.ok_or("its message indexes name no message of the schema")?,
+            payload,
+        )
+        .map_err(|it| it.to_string())?;
+        check_required(&message).map(|()| message)
+    }
+
+    pub fn to_json(&self, after_id: Option<&[u8]>, payload: &[u8]) -> Result<String, String> {
+        bounded_json::to_json(&self.decode(after_id, payload)?, payload.len())
+    }
+
+    pub fn encode(&self, json: &str, name: Option<&str>, out: &mut Vec<u8>) -> Result<(), String> {
+        let is_named = |it: &MessageDescriptor| {
+            name.is_none_or(|name| name == it.full_name() || name == it.name())
+        };
+        let descriptor = with_nested(self.0.messages()).into_iter().find(is_named);
+        let descriptor = descriptor.ok_or_else(|| {
+            format!(
+                "the schema has no such message, but {:?}",
+                self.message_names()
+            )
+        })?;
+        // A path has a field's number before each index.
+        match &Vec::from_iter(
+            descriptor
+                .path()
+                .iter()
+                .skip(1)
+                .step_by(2)
+                .map(|&it| i64::from(it)),
+        )[..]
+        {
+            [0] => out.push(0),
+            indexes => [indexes.len() as i64]
+                .iter()
+                .chain(indexes)
+                .for_each(|&it| write_long(it, out)),
+        }
+        let input = &mut serde_json::Deserializer::from_str(json);
+        let message = DynamicMessage::deserialize(descriptor, &mut *input)
+            .and_then(|it| input.end().map(|()| it))
+            .map_err(|it| it.to_string())?;
+        check_required(&message).map(|()| out.extend(message.encode_to_vec()))
+    }
+}
+
+/// The decoder lets a message lack one of proto2's required fields, which most others refuse.
+fn check_required(message: &DynamicMessage) -> Result<(), String> {
+    use prost_reflect::{ReflectMessage, Syntax, Value};
+    fn check(value: &Value) -> Result<(), String> {
+        match value {
+            Value::Message(inner) => check_required(inner),
+            Value::List(all) => all.iter().try_for_each(check),
+            Value::Map(all) => all.values().try_for_each(check),
+            _ => Ok(()),
+        }
+    }
+    let descriptor = message.descriptor();
+    if descriptor.parent_file().syntax() == Syntax::Proto3 {
+        return Ok(());
+    } else if let Some(field) = descriptor
+        .fields()
+        .find(|it| it.is_required() && !message.has_field(it))
+    {
+        return Err(format!(
+            "the required field {} is missing",
+            field.full_name()
+        ));
+    }
+    message.fields().try_for_each(|(_, value)| check(value))
+}
