@@ -1,89 +1,32 @@
-"""The console's page, against three real nodes."""
+"""The cluster, its topics, groups and queues, and its failures."""
 
 import json
-import os
 import re
-import shutil
-import socket
-import subprocess
-import tempfile
+import signal
 import time
-from contextlib import ExitStack
-from pathlib import Path
+from contextlib import closing
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from confluent_kafka import Consumer
+from playwright.sync_api import expect
 
-BINARY = os.environ["RINGLANE"]
-SHOTS = Path(__file__).parents[2] / "target/console"
-MARKUP = "<img src=x onerror=alert(1)>&amp;?#'\"</td>"
-expect.set_options(timeout=30_000)
+from harness import MARKUP, follow, shoot, visit
+
+FLAGS = ["--object-store=file://{}/objects", "--set=object.store.backup.enable=true"]
 
 
-class Cluster:
-    def __init__(self, directory, cleanup):
-        with ExitStack() as held:
-            ports = [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(9)]
-        addresses = [f"127.0.0.1:{port}" for port in ports]
-        self.bootstrap, self.console = addresses[0], f"http://{addresses[3]}/"
-        voters = ",".join(f"{node + 1}@{addresses[6 + node]}" for node in range(3))
-        self.nodes, self._cleanup = [], cleanup
-        for node in range(3):
-            flags = f"--node-id={node + 1} --voters={voters} --listen={addresses[node]}"
-            flags += f" --admin-listen={addresses[3 + node]}"
-            self.nodes.append(self.spawn("serve", f"--data-dir={directory}/{node}", "--shards=2", *flags.split()))
-        deadline = time.monotonic() + 60
-        while len(json.loads(self.run("cluster describe --json", check=False) or "{}").get("brokers", [])) < 3:
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
-
-    def spawn(self, *words):
-        process = self._cleanup.enter_context(subprocess.Popen([BINARY, *words], stdout=subprocess.DEVNULL))
-        self._cleanup.callback(process.kill)
-        return process
-
-    def run(self, line, *more, lines="", check=True):
-        command = [BINARY, *line.split(), *more, f"--bootstrap={self.bootstrap}"]
-        return subprocess.run(command, input=lines, stdout=subprocess.PIPE, text=True, check=check, timeout=120).stdout
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    SHOTS.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=SHOTS) as directory, ExitStack() as cleanup:
-        yield Cluster(directory, cleanup)
-
-
-@pytest.fixture
-def page(cluster):
-    """It fails on a script's error, a dialog, or a request to anywhere else."""
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, trouble = browser.new_page(viewport={"width": 1200, "height": 800}), []
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on("dialog", lambda dialog: trouble.append(dialog))
-        page.on("request", lambda request: request.url.startswith(cluster.console) or trouble.append(request))
-        page.goto(cluster.console)
-        yield page
-        browser.close()
-    assert trouble == []
-
-
-def follow(page, *links):
-    for name in links:
-        page.get_by_role("link", name=name, exact=True).first.click()
-
-
-def shoot(page, name):
-    page.screenshot(path=SHOTS / f"{name}.png", full_page=True)
+def tile(page, label):
+    return page.locator(".tiles .card").filter(has=page.get_by_text(label, exact=True)).locator("strong")
 
 
 def test_the_overview_plots_the_load_of_every_node(cluster, page):
     load = cluster.spawn("bench", f"--bootstrap={cluster.bootstrap}", "--topic=clicks", "--rate=3000", "--duration=5m")
     expect(page.locator("meter")).to_have_count(6)
-    expect(page.locator("polyline").first).to_have_attribute("points", re.compile(r"(\S+ ){8}"))
+    expect(page.locator("path").first).to_have_attribute("d", re.compile(r"(L[^LM]+){7}"))
     expect(page.locator(".legend").first).to_contain_text(re.compile(r"Produced [\d.]+ MB/s"))
     shoot(page, "overview")
+    follow(page, "Topics", "clicks")
+    expect(tile(page, "Produced")).to_have_text(re.compile(r"[\d.]+ MB/s"))
+    expect(tile(page, "Size on the leaders' disks")).to_contain_text("MB")
     load.kill()
 
 
@@ -97,12 +40,12 @@ def test_names_and_records_stay_text(cluster, page):
     cluster.run("produce orders --input json", lines="\n".join(map(json.dumps, records)))
     cluster.run("consume orders --max-records 1 --group", MARKUP)
     follow(page, "Groups")
-    expect(page.locator("tbody td")).to_have_text([MARKUP, re.compile("."), "Empty", "2"])
+    expect(page.locator("tbody td")).to_have_text([MARKUP, re.compile("."), "Empty", "2", "0"])
     shoot(page, "groups")
     follow(page, MARKUP)
     expect(page.locator("h1")).to_have_text(f"Group {MARKUP}")
     follow(page, "orders", "Latest records")
-    expect(page.locator("code")).to_have_text([MARKUP, record["value"], MARKUP, r"\xff\x00\x01", "x" * 4096])
+    expect(page.locator("code")).to_have_text([MARKUP, record["value"], MARKUP, "ff 00 01", "x" * 512])
     expect(page.locator("main img, main script")).to_have_count(0)
     shoot(page, "records")
 
@@ -118,6 +61,43 @@ def test_a_queue_leads_to_its_dead_letters(cluster, page):
     shoot(page, "queues")
     follow(page, "dlq.jobs", "Latest records")
     expect(page.get_by_text("poison")).to_be_visible()
+    follow(page, "Original record")
+    expect(page.locator("h1")).to_have_text("jobs, partition 0, offset 0")
+    expect(page.get_by_text("poison")).to_be_visible()
+
+
+def test_a_group_shows_its_members_and_partitions_with_no_commit(cluster, page):
+    cluster.run("topic create events --partitions 2")
+    cluster.run("produce events --partition 1", lines="unread\n")
+    settings = {"bootstrap.servers": cluster.bootstrap, "client.id": "reader-1", "enable.auto.commit": False}
+    for protocol in ("classic", "consumer"):
+        with closing(Consumer(settings | {"group.id": protocol, "group.protocol": protocol})) as consumer:
+            consumer.subscribe(["events"])
+            deadline = time.monotonic() + 60
+            while not consumer.assignment():
+                assert time.monotonic() < deadline
+                consumer.poll(0.1)
+            visit(page, f"group?name={protocol}")
+            expect(tile(page, "Members")).to_have_text("1")
+            expect(page.locator("td[data-label=Owner]")).to_contain_text(["reader-1"] * 2)
+            expect(page.locator("td[data-label=Committed]")).to_have_text(["no commit"] * 2)
+            shoot(page, "group")
+
+
+def test_a_topic_shows_its_whole_policy_and_its_settings(cluster, page):
+    cluster.run("topic create both --set cleanup.policy=compact,delete --set retention.ms=1h")
+    follow(page, "Topics", "both")
+    expect(page.get_by_text("Cleanup: compact, delete after 1 h")).to_be_visible()
+    expect(page.get_by_role("row", name=re.compile("^retention.ms"))).to_contain_text("3600000")
+    shoot(page, "settings")
+
+
+def test_the_backup_and_the_tier_show(cluster, page):
+    cluster.run("topic create cold --set remote.storage.enable=true")
+    follow(page, "Storage")
+    expect(tile(page, "Latest restore point")).to_contain_text("ago", timeout=90_000)
+    expect(page.get_by_role("link", name="cold")).to_be_visible()
+    shoot(page, "storage")
 
 
 def test_the_mirrors_page_says_when_there_is_none(cluster, page):
@@ -131,9 +111,24 @@ def test_a_wide_topic_is_found_and_paged(cluster, page):
     page.get_by_label("Search").fill("WID")
     expect(page.locator("tbody tr")).to_have_count(1)
     follow(page, "wide", "Last")
-    expect(page.locator("tbody tr").last).to_contain_text("4999")
-    expect(page.locator("tbody tr")).to_have_count(100)
-    page.screenshot(path=SHOTS / "topic.png")
+    rows = page.locator("tbody").first.locator("tr")
+    expect(rows.last).to_contain_text("4999")
+    expect(rows).to_have_count(100)
+
+
+def test_a_frozen_node_shows_with_its_offline_partitions_and_leaves_a_gap(cluster, page):
+    line = page.locator("path").first
+    expect(line).to_have_attribute("d", re.compile("L"))
+    cluster.nodes[1].send_signal(signal.SIGSTOP)
+    try:
+        expect(page.get_by_text("2 of 3")).to_be_visible()
+        expect(tile(page, "Offline")).to_have_text(re.compile("^[1-9]"))
+        expect(page.get_by_role("link", name="wide").first).to_be_visible()
+        shoot(page, "frozen")
+    finally:
+        cluster.nodes[1].send_signal(signal.SIGCONT)
+    expect(page.get_by_text("3 of 3")).to_be_visible()
+    expect(line).to_have_attribute("d", re.compile("M.*M"))
 
 
 def test_a_dead_node_shows_and_so_does_a_dead_console(cluster, page):
@@ -143,3 +138,4 @@ def test_a_dead_node_shows_and_so_does_a_dead_console(cluster, page):
     shoot(page, "degraded")
     cluster.nodes[0].kill()
     expect(page.get_by_role("alert")).to_have_text("The broker does not answer.")
+    expect(tile(page, "Nodes live")).to_have_text("? of 3")

@@ -53,6 +53,11 @@ def test_the_readmes_commands_work(broker: Any, tmp_path: Path):
     assert re.search(r"^Lost +0$", printed, re.MULTILINE)
 
 
+def test_the_steps_to_a_validated_topic_work(broker: Any, tmp_path: Path):
+    (commands,) = (block for block in shell_blocks(ROOT / "docs/schemas.md") if "order.avsc" in block)
+    assert run(PRELUDE + commands, tmp_path, BINARY=broker.binary, ADDRESS=broker.address).endswith('{"id":42}\n')
+
+
 def follow_security_steps(settings_file: str, broker: Any, directory: Path, issuer: str = "") -> str:
     """Makes the certificate, and follows the steps that write that file."""
     # The steps name fixed ports, which are free on an address that nothing else has.
