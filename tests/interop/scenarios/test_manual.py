@@ -53,6 +53,7 @@ def test_the_readmes_commands_work(broker: Any, tmp_path: Path):
     assert re.search(r"^Lost +0$", printed, re.MULTILINE)
 
 
+@pytest.mark.broker_settings({})
 def test_the_steps_to_a_validated_topic_work(broker: Any, tmp_path: Path):
     (commands,) = (block for block in shell_blocks(ROOT / "docs/schemas.md") if "order.avsc" in block)
     assert run(PRELUDE + commands, tmp_path, BINARY=broker.binary, ADDRESS=broker.address).endswith('{"id":42}\n')
