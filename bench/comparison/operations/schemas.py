@@ -15,7 +15,7 @@ from ..brokers import Server
 from ..machine import LOOPBACK, ComparisonError, free_ports, peak_memory_bytes, progress
 from .plan import QUICK, Result, Rig
 
-_MEMORY_MIB = 512
+_MEMORY_MIB = 1024
 _LOOKUPS = 5000
 _SMALL = "bench --topic=t --producers=64 --consumers=0 --record-size=200 --batch-size=200 --warmup=1s"
 # Any 195 bytes decode by these, so the load generator's values do.
