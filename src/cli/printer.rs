@@ -136,7 +136,7 @@ impl Printer {
                 self.format.print(
                     partition,
                     &record,
-                    self.decoder.decode(&record),
+                    self.decoder.decode(&partition.topic, &record),
                     &mut chunk.text,
                 )?;
                 self.records_left.update(|left| left - 1);

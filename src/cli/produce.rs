@@ -87,7 +87,7 @@ pub async fn run(arguments: Arguments, client: &Client, output: Output) -> Outco
         if let Some(subject) = subject {
             let subject = subject
                 .clone()
-                .unwrap_or_else(|| format!("{}-{}", arguments.topic, part.name()));
+                .unwrap_or_else(|| part.subject(&arguments.topic));
             encoders[part as usize] = Some(Encoder::new(client, &subject, message).await?);
         }
     }
@@ -226,9 +226,16 @@ fn finished(
         );
         match (&encoders[part as usize], json.or(bytes.as_deref())) {
             (Some(encoder), Some(json)) => {
+                let headers = record
+                    .headers
+                    .iter()
+                    .map(|it| (it.0.as_bytes(), it.1.as_deref()));
+                let original = bytes
+                    .as_deref()
+                    .and_then(|it| part.framed_among(it, headers));
                 *bytes = Some(
                     encoder
-                        .encode(json)
+                        .encode(json, original)
                         .map_err(|it| format!("its {name} {it}"))?,
                 );
                 // A header would name the schema in place of the new prefix.

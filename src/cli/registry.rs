@@ -1,15 +1,16 @@
 //! The commands' use of the schema registry: its calls, and records that are decoded and encoded by its schemas.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeSet, HashMap};
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ringlane_client::Client;
 use ringlane_protocol::batch::Record;
 use ringlane_registry::api::subject_path;
-use ringlane_registry::wire::{Part, SchemaId};
-use ringlane_registry::{Format, Parsed, Reference, Source};
+use ringlane_registry::wire::{Framed, Part, SchemaId};
+use ringlane_registry::{Format, Parsed, Reference, sources};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -59,36 +60,29 @@ pub async fn call(
     }
 }
 
-/// Adds each reference after those that it leads to.
-async fn gather(
-    client: &Client,
-    references: Vec<Reference>,
-    seen: &mut BTreeSet<Reference>,
-    texts: &mut Vec<(String, String)>,
-) -> Outcome {
-    for reference in references {
-        if seen.insert(reference.clone()) {
+async fn fetch(client: &Client, target: &str) -> Outcome<(i32, Parsed)> {
+    let describe = async |target: &str| -> Outcome<Described> {
+        Ok(serde_json::from_value(
+            call(client, "GET", target, None).await?,
+        )?)
+    };
+    let (found, mut referred) = (describe(target).await?, BTreeMap::new());
+    let mut left = found.references.clone();
+    while let Some(reference) = left.pop() {
+        if let Entry::Vacant(entry) = referred.entry(reference) {
+            let Reference {
+                subject, version, ..
+            } = entry.key();
             let target = format!(
-                "{}/versions/{}?deleted=true",
-                subject_path("subjects", &reference.subject),
-                reference.version
+                "{}/versions/{version}?deleted=true",
+                subject_path("subjects", subject)
             );
-            let found: Described =
-                serde_json::from_value(call(client, "GET", &target, None).await?)?;
-            Box::pin(gather(client, found.references, seen, texts)).await?;
-            texts.push((reference.name, found.schema));
+            left.extend_from_slice(&entry.insert(describe(&target).await?).references);
         }
     }
-    Ok(())
-}
-
-async fn fetch(client: &Client, target: &str) -> Outcome<(i32, Parsed)> {
-    let (found, mut texts): (Described, _) = (
-        serde_json::from_value(call(client, "GET", target, None).await?)?,
-        Vec::new(),
-    );
-    gather(client, found.references, &mut BTreeSet::new(), &mut texts).await?;
-    let sources = Vec::from_iter(texts.iter().map(|(name, text)| Source { name, text }));
+    let sources = sources(&found.references, |it| {
+        referred.get(it).map(|it| (&*it.schema, &*it.references))
+    })?;
     Ok((
         found.id,
         Parsed::new(found.schema_type, &found.schema, &sources)?,
@@ -117,11 +111,35 @@ impl Encoder {
         })
     }
 
-    pub fn encode(&self, json: &[u8]) -> Result<Vec<u8>, String> {
+    /// An edited record stays the Protobuf message that its `original` bytes were.
+    fn message_for(&self, original: Option<Framed>) -> Result<Option<String>, String> {
+        match original
+            .filter(|_| self.message.is_none() && self.schema.format() == Format::Protobuf)
+        {
+            Some(it) if it.id == SchemaId::Number(self.id) => {
+                Ok(self.schema.message_name(it.after_id, it.payload))
+            }
+            Some(it)
+                if it
+                    .after_id
+                    .unwrap_or(it.payload)
+                    .first()
+                    .is_some_and(|it| *it != 0) =>
+            {
+                Err(format!(
+                    "was not the first message of schema {}: give --message",
+                    it.id
+                ))
+            }
+            _ => Ok(self.message.clone()),
+        }
+    }
+
+    pub fn encode(&self, json: &[u8], original: Option<Framed>) -> Result<Vec<u8>, String> {
         let mut bytes = SchemaId::prefix(self.id);
         (self
             .schema
-            .encode(json, self.message.as_deref(), &mut bytes))
+            .encode(json, self.message_for(original)?.as_deref(), &mut bytes))
         .map(|()| bytes)
         .map_err(|it| format!("does not fit schema {}: {it}", self.id))
     }
@@ -130,10 +148,16 @@ impl Encoder {
 /// A record's key and value as JSON, where they name a schema and decode by it.
 pub type Decoded = [Option<String>; 2];
 
+struct Known {
+    schema: Parsed,
+    subjects: BTreeSet<String>,
+}
+
 pub struct Decoder {
     /// `None` if nothing is to be decoded.
     client: Option<Client>,
-    schemas: RefCell<HashMap<SchemaId, Option<Parsed>>>,
+    /// Or what is the matter with it.
+    schemas: RefCell<HashMap<SchemaId, Result<Known, &'static str>>>,
     misses: Cell<(usize, Instant)>,
     has_warned: Cell<bool>,
 }
@@ -176,44 +200,74 @@ impl Decoder {
         else {
             return Ok(());
         };
-        let schema =
-            match fetch(client, &id.path()).await {
-                Ok((_, schema)) => Some(schema),
-                Err(error)
-                    if matches!(
-                        error.downcast_ref(),
-                        Some(Refused {
-                            error_code: 40403 | 40301,
-                            ..
-                        })
-                    ) =>
-                {
-                    self.misses.set((misses + 1, Instant::now()));
-                    None
-                }
-                Err(error) => return Err(format!(
+        let known = async {
+            let (_, schema) = fetch(client, &id.path()).await?;
+            let subjects =
+                call(client, "GET", &(id.path() + "/subjects?deleted=true"), None).await?;
+            Outcome::Ok(Known {
+                schema,
+                subjects: serde_json::from_value(subjects)?,
+            })
+        };
+        let known = match known.await {
+            Ok(known) => Ok(known),
+            Err(error) => match error.downcast_ref::<Refused>().map(|it| it.error_code) {
+                Some(40403) => Err("is not registered"),
+                Some(40301) => Err("this user may not read"),
+                _ => return Err(format!(
                     "cannot get schema {id}: {error}; --raw prints records without their schemas"
                 )
                 .into()),
-            };
-        if schema.is_some() || misses < MAX_MISSES {
-            self.schemas.borrow_mut().insert(id, schema);
+            },
+        };
+        if known.is_err() {
+            self.misses.set((misses + 1, Instant::now()));
+        }
+        if known.is_ok() || misses < MAX_MISSES {
+            self.schemas.borrow_mut().insert(id, known);
         }
         Ok(())
     }
 
-    pub fn decode(&self, record: &Record) -> Decoded {
+    /// `None` if the part names no schema.
+    fn decode_part(
+        &self,
+        topic: &str,
+        part: Part,
+        record: &Record,
+    ) -> Option<Result<String, String>> {
+        let (framed, schemas) = (
+            self.client.as_ref().and_then(|_| part.framed(record))?,
+            self.schemas.borrow(),
+        );
+        let (id, known) = (framed.id, schemas.get(&framed.id)?.as_ref());
+        if framed.may_be_a_long()
+            && !known.is_ok_and(|it| it.subjects.contains(&part.subject(topic)))
+        {
+            return None;
+        }
+        Some(match known {
+            Ok(it) => it
+                .schema
+                .decode(framed.after_id, framed.payload)
+                .map_err(|it| format!("does not fit schema {id}: {it}")),
+            Err(cause) => Err(format!("seems to name schema {id}, which {cause}")),
+        })
+    }
+
+    pub fn decode(&self, topic: &str, record: &Record) -> Decoded {
         [Part::Key, Part::Value].map(|part| {
-            let (framed, schemas) = (
-                self.client.as_ref().and_then(|_| part.framed(record))?,
-                self.schemas.borrow(),
-            );
-            let decoded = schemas.get(&framed.id)?.as_ref()?.decode(framed.after_id, framed.payload);
-if let Err(cause) = &decoded && !self.has_warned.replace(true) {
-let (name, offset, id) = (part.name(), record.offset, framed.id);
-warn(format!("the {name} at offset {offset} does not fit schema {id}: {cause}; such records are printed as they are"));
-}
-decoded.ok() })
+            let decoded = self.decode_part(topic, part, record)?;
+            if let Err(cause) = &decoded
+                && !self.has_warned.replace(true)
+            {
+                let (name, offset) = (part.name(), record.offset);
+                warn(format!(
+                    "the {name} at offset {offset} {cause}; such records are printed as they are"
+                ));
+            }
+            decoded.ok()
+        })
     }
 
     /// Refuses a record whose decoded JSON has been edited, since it is its bytes that would be written.
@@ -230,11 +284,13 @@ decoded.ok() })
                 continue;
             };
             self.load(framed.id).await?;
-            let decoded = self
-                .schemas
-                .borrow()
-                .get(&framed.id)
-                .and_then(|it| it.as_ref()?.decode(framed.after_id, framed.payload).ok());
+            let decoded = self.schemas.borrow().get(&framed.id).and_then(|it| {
+                it.as_ref()
+                    .ok()?
+                    .schema
+                    .decode(framed.after_id, framed.payload)
+                    .ok()
+            });
             let parsed = |text: &str| serde_json::from_str::<Value>(text).ok();
             if decoded.is_some_and(|it| !is_same(&parsed(&it).into(), &parsed(json.get()).into())) {
                 let name = part.name();

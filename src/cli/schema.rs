@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand, ValueEnum};
 use ringlane_client::Client;
-use ringlane_common::security::read_text;
-use ringlane_registry::Reference;
+use ringlane_common::security::{read_text, read_text_from};
 use ringlane_registry::api::subject_path;
+use ringlane_registry::{Format, Reference};
 use serde_json::{Value, json};
 
 use super::output::{Output, printable, table};
@@ -63,6 +63,7 @@ pub struct Definition {
     /// Usually TOPIC-value or TOPIC-key
     #[arg(value_parser = values::name)]
     subject: String,
+    /// Or - for standard input
     file: PathBuf,
     /// [default: by the file's name, which ends in .avsc, .proto or .schema.json]
     #[arg(long = "type", value_name = "TYPE", ignore_case = true)]
@@ -111,18 +112,20 @@ impl Definition {
                 .find(|it| name.ends_with(it.0))
                 .map(|it| it.1))
             {
-                Some(Kind::Avro) => "AVRO",
-                Some(Kind::Protobuf) => "PROTOBUF",
-                Some(Kind::Json) => "JSON",
+                Some(Kind::Avro) => Format::Avro,
+                Some(Kind::Protobuf) => Format::Protobuf,
+                Some(Kind::Json) => Format::Json,
                 None => return Err(format!(
                     "the name of {:?} does not tell its type: give --type avro, protobuf or json",
                     self.file
                 )
                 .into()),
             };
-        Ok(
-            json!({"schemaType": kind, "schema": read_text(&self.file)?, "references": self.reference}),
-        )
+        let text = match &*name {
+            "-" => read_text_from(std::io::stdin(), "standard input")?,
+            _ => read_text(&self.file)?,
+        };
+        Ok(json!({"schemaType": kind, "schema": text, "references": self.reference}))
     }
 }
 
@@ -229,13 +232,15 @@ pub async fn run(command: Command, client: &Client, output: Output) -> Outcome {
             )
         }
         Command::Check(given) => {
-            let verdict = call(
-                client,
-                "POST",
-                &format!("/compatibility{}", at(&given.subject, "/versions")),
-                Some(&given.body()?),
-            )
-            .await?;
+            let (body, test) = (
+                given.body()?,
+                format!("/compatibility{}", at(&given.subject, "/versions")),
+            );
+            // Registering a version again does nothing, however the later ones differ.
+            let verdict = match call(client, "POST", &at(&given.subject, ""), Some(&body)).await {
+                Ok(_) => json!({"is_compatible": true, "messages": []}),
+                Err(_) => call(client, "POST", &test, Some(&body)).await?,
+            };
             let reasons = Vec::from_iter(
                 verdict["messages"]
                     .as_array()

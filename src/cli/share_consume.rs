@@ -113,7 +113,7 @@ impl Worker<'_> {
                     self.format.print(
                         &acquired.partition,
                         record,
-                        self.decoder.decode(record),
+                        self.decoder.decode(&acquired.partition.topic, record),
                         &mut text,
                     )
                 })?;

@@ -35,9 +35,6 @@ impl fmt::Display for TopicPartition {
     }
 }
 
-/// As a timestamp in ListOffsets.
-const EARLIEST_LOCAL: i64 = -4;
-
 pub type Offsets = BTreeMap<TopicPartition, i64>;
 
 fn require_all<'a>(

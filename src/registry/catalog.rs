@@ -1,12 +1,12 @@
 //! The state, with the schemas that were last needed kept parsed.
 
 use std::cell::RefCell;
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use crate::format::{Parsed, Source};
-use crate::limits::{MAX_REFERENCE_DEPTH, MAX_REFERENCED_BYTES, MAX_REFERENCES};
 use crate::log::{Change, Entry, Reference, Schema};
+use crate::references::sources;
 use crate::state::State;
 
 #[derive(Default)]
@@ -20,21 +20,17 @@ pub struct Catalog {
     state: State,
     cache: RefCell<Cache>,
     max_cached_bytes: usize,
-}
-
-#[derive(Default)]
-struct Gathered<'a> {
-    sources: Vec<Source<'a>>,
-    seen: BTreeSet<&'a Reference>,
-    bytes: usize,
+    record_bytes: usize,
 }
 
 impl Catalog {
-    pub fn new(max_cached_bytes: usize) -> Self {
+    /// `record_bytes` is the memory that one record may take while one of these schemas checks or decodes it.
+    pub fn new(max_cached_bytes: usize, record_bytes: usize) -> Self {
         Self {
             state: State::default(),
             cache: RefCell::default(),
             max_cached_bytes,
+            record_bytes,
         }
     }
 
@@ -68,11 +64,13 @@ impl Catalog {
         if let Some(known) = cache.by_id.get(&schema.id) {
             return Ok(known.clone());
         }
-        let parsed = Arc::new(Parsed::new(
+        let mut parsed = Parsed::new(
             schema.format,
             &schema.text,
             &self.sources(&schema.references)?,
-        )?);
+        )?;
+        parsed.limit_records(self.record_bytes);
+        let parsed = Arc::new(parsed);
         cache.bytes += parsed.held_bytes();
         while cache.bytes > self.max_cached_bytes
             && let Some(oldest) = cache.by_age.pop_front()
@@ -89,45 +87,11 @@ impl Catalog {
         &'a self,
         references: &'a [Reference],
     ) -> Result<Vec<Source<'a>>, String> {
-        let mut gathered = Gathered::default();
-        self.gather(references, 1, &mut gathered)
-            .map(|()| gathered.sources)
-    }
-
-    fn gather<'a>(
-        &'a self,
-        references: &'a [Reference],
-        depth: usize,
-        gathered: &mut Gathered<'a>,
-    ) -> Result<(), String> {
-        for reference @ Reference {
-            name,
-            subject,
-            version,
-        } in references
-        {
-            if !gathered.seen.insert(reference) {
-                continue;
-            }
-            let found = self.state.version(subject, *version).ok_or_else(|| {
-                format!("it refers to version {version} of {subject:?}, which does not exist")
-            })?;
-            let schema = self.state.schema_of(found);
-            gathered.bytes += schema.text.len();
-            if depth > MAX_REFERENCE_DEPTH
-                || gathered.seen.len() > MAX_REFERENCES
-                || gathered.bytes > MAX_REFERENCED_BYTES
-            {
-                return Err(format!(
-                    "its references, with theirs, may be {MAX_REFERENCES} schemas of {MAX_REFERENCED_BYTES} bytes in all, {MAX_REFERENCE_DEPTH} deep"
-                ));
-            }
-            self.gather(&schema.references, depth + 1, gathered)?;
-            gathered.sources.push(Source {
-                name,
-                text: &schema.text,
-            });
-        }
-        Ok(())
+        sources(references, |it| {
+            let schema = self
+                .state
+                .schema_of(self.state.version(&it.subject, it.version)?);
+            Some((&schema.text, &schema.references))
+        })
     }
 }

@@ -6,7 +6,7 @@ use crate::avro::Avro;
 use crate::containment::contained;
 use crate::incompatibility::{Verdict, broken};
 use crate::json::JsonSchema;
-use crate::limits::MAX_SCHEMA_BYTES;
+use crate::limits::{MAX_SCHEMA_BYTES, parsed_json_bytes, require_memory};
 use crate::protobuf::Protobuf;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,6 +35,8 @@ enum Inner {
 pub struct Parsed {
     inner: Inner,
     held_bytes: usize,
+    /// What the values of one record may take while it is checked or decoded.
+    record_bytes: usize,
 }
 
 /// Two spellings of a schema that has just been parsed.
@@ -75,7 +77,7 @@ pub(crate) fn parse_json(text: &str) -> Result<serde_json::Value, String> {
 impl Parsed {
     /// Each of `sources` comes after those that it refers to. Nothing else is ever read.
     pub fn new(format: Format, text: &str, sources: &[Source]) -> Result<Self, String> {
-        Self::with_texts(format, text, sources).map(|it| it.0)
+        Self::parse(format, text, sources).map(|it| it.0)
     }
 
     pub(crate) fn with_texts(
@@ -83,6 +85,23 @@ impl Parsed {
         text: &str,
         sources: &[Source],
     ) -> Result<(Self, Texts), String> {
+        let (parsed, mut texts) = Self::parse(format, text, sources)?;
+        // It compiles again, which a stored schema has no need of.
+        if let Inner::Protobuf(it) = &parsed.inner
+            && let Some(text) = contained(|| Ok(it.normalized(sources)))?
+        {
+            texts.normalized = text;
+        }
+        // Either may be stored, and must then parse again.
+        if texts.given.len().max(texts.normalized.len()) > MAX_SCHEMA_BYTES {
+            return Err(format!(
+                "with its names written in full it has over {MAX_SCHEMA_BYTES} bytes, which is the limit"
+            ));
+        }
+        Ok((parsed, texts))
+    }
+
+    fn parse(format: Format, text: &str, sources: &[Source]) -> Result<(Self, Texts), String> {
         /// An estimate of the bytes of a parsed schema for each byte of its text.
         const GROWTH: usize = 24;
         if text.len() > MAX_SCHEMA_BYTES {
@@ -104,20 +123,19 @@ impl Parsed {
                 .map(|(bytes, it, texts)| (Inner::Json(it), texts, bytes)),
         })
         .map_err(|it| format!("{it:.1000}"))?;
-        // Either may be stored, and must then parse again.
-        if texts.given.len().max(texts.normalized.len()) > MAX_SCHEMA_BYTES {
-            return Err(format!(
-                "with its names written in full it has over {MAX_SCHEMA_BYTES} bytes, which is the limit"
-            ));
-        }
         let text_bytes = text.len() + sources.iter().map(|it| it.text.len()).sum::<usize>();
         Ok((
             Self {
                 inner,
                 held_bytes: 4096 + GROWTH * text_bytes + extra_bytes,
+                record_bytes: 2 << 30,
             },
             texts,
         ))
+    }
+
+    pub(crate) fn limit_records(&mut self, memory_bytes: usize) {
+        self.record_bytes = memory_bytes;
     }
 
     pub fn format(&self) -> Format {
@@ -136,7 +154,7 @@ impl Parsed {
     /// What is wrong with it that registries have let pass before, and that stored schemas may therefore have.
     pub(crate) fn check_new(&self) -> Result<(), String> {
         match &self.inner {
-            Inner::Avro(it) => it.check_defaults(),
+            Inner::Avro(it) => it.check_names().and_then(|()| it.check_defaults()),
             _ => Ok(()),
         }
     }
@@ -183,9 +201,23 @@ impl Parsed {
     pub fn check(&self, after_id: Option<&[u8]>, payload: &[u8]) -> Result<(), String> {
         contained(|| match &self.inner {
             Inner::Avro(it) => it.decode(payload, None),
-            Inner::Protobuf(it) => it.decode(after_id, payload).map(drop),
-            Inner::Json(it) => it.check(payload),
+            Inner::Protobuf(it) => it.check(after_id, payload),
+            Inner::Json(it) => require_memory(parsed_json_bytes(payload), self.record_bytes)
+                .and_then(|()| it.check(payload)),
         })
+    }
+
+    /// For Protobuf: the full name of the message that a record's indexes lead to.
+    pub fn message_name(&self, after_id: Option<&[u8]>, mut payload: &[u8]) -> Option<String> {
+        match &self.inner {
+            Inner::Protobuf(it) => Some(
+                it.message_of(after_id, &mut payload)
+                    .ok()?
+                    .full_name()
+                    .into(),
+            ),
+            _ => None,
+        }
     }
 
     /// The payload as one line of JSON.
@@ -195,7 +227,7 @@ impl Parsed {
                 let mut json = String::new();
                 it.decode(payload, Some(&mut json)).map(|()| json)
             }
-            Inner::Protobuf(it) => it.to_json(after_id, payload),
+            Inner::Protobuf(it) => it.to_json(after_id, payload, self.record_bytes),
             Inner::Json(_) => {
                 let text = str::from_utf8(payload).map_err(|it| it.to_string())?;
                 serde_json::from_str::<serde::de::IgnoredAny>(text)

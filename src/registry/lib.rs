@@ -10,6 +10,7 @@ mod json;
 mod limits;
 mod log;
 mod protobuf;
+mod references;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ pub use catalog::Catalog;
 pub use containment::is_panic_contained;
 pub use format::{Format, Parsed, Source};
 pub use incompatibility::Incompatibility;
-pub use limits::MAX_REQUEST_BYTES;
+pub use limits::{MAX_REQUEST_BYTES, parsed_json_bytes};
 pub use log::{Change, Config, Entry, Level, Mode, Reference, Schema};
+pub use references::sources;
 pub use state::{State, Version};

@@ -40,3 +40,30 @@ impl Steps {
         self.0 > 0
     }
 }
+
+/// For a record that would take about `needed` bytes once it is parsed.
+pub fn require_memory(needed: usize, allowed: usize) -> Result<(), String> {
+    match needed <= allowed {
+        true => Ok(()),
+        false => Err(format!(
+            "parsing it would take about {needed} bytes of memory, and {allowed} are allowed"
+        )),
+    }
+}
+
+/// An upper estimate for a `serde_json::Value`, in which even the smallest object takes a node of a tree.
+pub fn parsed_json_bytes(text: &[u8]) -> usize {
+    let mut is_quoted = false;
+    let mut rest = text.iter();
+    let mut bytes = 2 * text.len();
+    while let Some(byte) = rest.next() {
+        match byte {
+            b'"' => is_quoted = !is_quoted,
+            b'\\' => _ = rest.next(),
+            b'{' if !is_quoted => bytes += 700,
+            b'[' | b',' if !is_quoted => bytes += 130,
+            _ => {}
+        }
+    }
+    bytes
+}

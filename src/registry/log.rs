@@ -28,6 +28,9 @@ pub enum Change {
         subject: String,
         version: i32,
         id: i32,
+        /// The mirror that has copied it, and may therefore delete it softly.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        mirror: Option<String>,
     },
     Deletion {
         subject: String,

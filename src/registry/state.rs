@@ -16,6 +16,8 @@ pub struct Version {
     pub id: i32,
     /// Softly.
     pub is_deleted: bool,
+    /// An index into [`State::mirrors`].
+    mirror: Option<u32>,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -35,6 +37,8 @@ pub struct State {
     /// These two have the whole registry's under the empty name.
     configs: BTreeMap<String, Config>,
     modes: BTreeMap<String, Mode>,
+    /// Those that have ever copied a version.
+    mirrors: Vec<String>,
     held_bytes: usize,
 }
 
@@ -69,7 +73,8 @@ impl State {
                     subject,
                     version,
                     id,
-                } => self.add_version(&subject, version, id),
+                    mirror,
+                } => self.add_version(&subject, version, id, mirror),
                 Change::Deletion {
                     subject,
                     versions,
@@ -131,7 +136,16 @@ impl State {
         }
     }
 
-    fn add_version(&mut self, subject: &str, version: i32, id: i32) {
+    fn add_version(&mut self, subject: &str, version: i32, id: i32, mirror: Option<String>) {
+        let mirror = mirror.map(|name| {
+            self.mirrors
+                .iter()
+                .position(|it| *it == name)
+                .unwrap_or_else(|| {
+                    self.mirrors.push(name);
+                    self.mirrors.len() - 1
+                }) as u32
+        });
         self.remove_version(subject, version);
         if self.schemas.contains_key(&id) {
             let name = self
@@ -145,6 +159,7 @@ impl State {
                 Version {
                     id,
                     is_deleted: false,
+                    mirror,
                 },
             );
         }
@@ -198,7 +213,7 @@ impl State {
     }
 
     /// In order, deleted ones too.
-    pub fn subjects_from(&self, prefix: &str) -> impl Iterator<Item = &str> {
+    pub fn subjects_from<'a>(&'a self, prefix: &str) -> impl Iterator<Item = &'a str> {
         let from = self.subjects.range::<str, _>((
             std::ops::Bound::Included(prefix),
             std::ops::Bound::Unbounded,
@@ -220,6 +235,12 @@ impl State {
 
     pub fn version(&self, subject: &str, number: i32) -> Option<Version> {
         self.subjects.get(subject)?.get(&number).copied()
+    }
+
+    pub fn is_copied_by(&self, version: Version, mirror: &str) -> bool {
+        version
+            .mirror
+            .is_some_and(|it| self.mirrors[it as usize] == mirror)
     }
 
     /// The subjects and versions that have the id, deleted ones too.

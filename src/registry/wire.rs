@@ -34,6 +34,11 @@ impl Part {
         }
     }
 
+    /// What serializers call its subject by default.
+    pub fn subject(self, topic: &str) -> String {
+        format!("{topic}-{}", self.name())
+    }
+
     #[inline]
     pub fn of<'a>(self, record: &Record<'a>) -> Option<&'a [u8]> {
         match self {
@@ -77,6 +82,17 @@ impl Part {
             after_id: Some(rest),
             payload: bytes,
         })
+    }
+}
+
+impl Framed<'_> {
+    /// Kafka's serializers write a Long as eight bytes, of which the first is usually 0. Such bytes are decoded only if
+    /// the schema that they seem to name is in the topic's own subject.
+    pub fn may_be_a_long(&self) -> bool {
+        matches!(
+            (self.id, self.after_id, self.payload),
+            (SchemaId::Number(_), None, [_, _, _])
+        )
     }
 }
 

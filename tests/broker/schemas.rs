@@ -1,6 +1,8 @@
 //! The schema registry on one broker: its port, its commands, validation and mirrors.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::{Compression, Producer};
@@ -255,13 +257,19 @@ fn a_mirror_copies_schemas_with_their_ids_until_it_is_promoted() {
     old.ask("DELETE /subjects/gone");
     old.ask("DELETE /subjects/gone?permanent=true");
     let first = old.register("t-value", &avro_with(&["a"]));
+    let withdrawn = old.register("withdrawn", &avro_with(&["w"]));
     let session = Session::at(&copy.port);
     session.run(&format!(
         "mirror create m --source {} --registry http://{}",
         source.port, old.port
     ));
     let has = |id: i64| new.call(&format!("GET /schemas/ids/{id}"), &Value::Null).0 == 200;
-    wait_until("the first schema", || has(first));
+    wait_until("the first schema", || has(first) && has(withdrawn));
+    session.run("mirror alter m --registry none");
+    old.ask("DELETE /subjects/withdrawn");
+    old.ask("DELETE /subjects/withdrawn?permanent=true");
+    session.run(&format!("mirror alter m --registry http://{}", old.port));
+
     assert_eq!(
         new.call("POST /subjects/own/versions", &avro_with(&["o"]))
             .0,
@@ -271,7 +279,9 @@ fn a_mirror_copies_schemas_with_their_ids_until_it_is_promoted() {
     let last = old.register("t-value", &avro_with(&["a", "b"]));
     old.ask("DELETE /subjects/t-value/versions/1");
     session.run("mirror promote m");
+    assert!(has(withdrawn), "copied records may name it");
     for line in [
+        "GET /subjects",
         "GET /subjects/t-value/versions",
         "GET /subjects/t-value/versions/latest",
         &format!("GET /schemas/ids/{first}"),
@@ -311,4 +321,203 @@ fn a_schema_at_which_the_protobuf_library_panics_is_only_refused() {
     let body = json!({"schemaType": "PROTOBUF", "schema": schema});
     assert_eq!(registry.call("POST /subjects/s/versions", &body).0, 422);
     assert_eq!(registry.register("s", &avro_with(&["a"])), 1);
+}
+
+#[test]
+fn the_payload_level_is_refused_where_it_would_check_nothing() {
+    let broker = Broker::started(&["--shards=1"]);
+    let (session, on) = (
+        Session::at(&broker.port),
+        "confluent.value.schema.validation",
+    );
+    let create = "topic create t --set schema.validation.level=payload";
+    session.assert_fails(create, on);
+    session.run(&format!("{create} --set {on}=true"));
+    session.assert_fails(&format!("topic alter t --set {on}=false"), on);
+}
+
+#[test]
+fn a_field_is_found_by_its_name_in_generated_code_and_an_unknown_id_is_named() {
+    let broker = Broker::started(&["--shards=1"]);
+    let session = Session::at(&broker.port);
+    let schema =
+        r#"syntax = "proto3"; message A { B the_buyer = 1; } message B { string first_name = 1; }"#;
+    session
+        .pipe("schema register t-value - --type protobuf", schema)
+        .unwrap();
+    session
+        .pipe(
+            "produce t --value-schema",
+            r#"{"theBuyer": {"firstName": "Ann"}}"#,
+        )
+        .unwrap();
+    for (path, count) in [
+        ("theBuyer.firstName", 1),
+        ("the_buyer.first_name", 1),
+        ("theBuyer.name", 0),
+    ] {
+        let found = search(&broker, &format!("name=t&field={path}%3DAnn"));
+        assert_eq!(found["rows"].as_array().unwrap().len(), count, "{path}");
+    }
+
+    broker
+        .client()
+        .produce("t", 0, batch([framed(99, b"x"), framed(98, b"x")]))
+        .unwrap();
+    let output = clean_command(BINARY)
+        .args("consume t --from start --until-end".split(' '))
+        .args(&session.flags)
+        .output()
+        .unwrap();
+    let warnings = String::from_utf8(output.stderr).unwrap();
+    assert!(
+        output.status.success() && warnings.contains("schema 99, which is not registered"),
+        "{warnings}"
+    );
+    assert!(!warnings.contains("schema 98"), "{warnings}");
+}
+
+#[test]
+fn a_body_that_never_comes_frees_its_room() {
+    let (_broker, registry) = started();
+    let head = "POST /subjects/s/versions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: 2097152\r\n\r\n{";
+    let stalled = [(); 4].map(|()| {
+        let mut socket = TcpStream::connect(registry.port.address).unwrap();
+        socket.write_all(head.as_bytes()).unwrap();
+        socket
+    });
+    for mut socket in stalled {
+        let mut page = String::new();
+        socket.read_to_string(&mut page).unwrap();
+        assert!(page.starts_with("HTTP/1.1 408"), "{page}");
+    }
+    assert_eq!(
+        registry.register("s", &avro_with(&[&"a".repeat(100_000)])),
+        1
+    );
+}
+
+fn search(broker: &Broker, query: &str) -> Value {
+    serde_json::from_str(
+        &broker
+            .get(&format!("/console/search?{query}"))
+            .unwrap()
+            .body,
+    )
+    .unwrap()
+}
+
+#[test]
+fn a_long_is_not_taken_for_a_record_with_another_topics_schema() {
+    let (broker, registry) = started();
+    let (mut client, session) = (broker.client(), Session::at(&broker.port));
+    let bytes = framed(
+        registry.register("own-value", &avro_with(&["a"])),
+        &[0x81, 0x81, 1],
+    );
+    for (topic, is_decoded) in [("own", true), ("longs", false)] {
+        client.create_topic(topic, 1, &[]);
+        client.produce(topic, 0, batch([&bytes])).unwrap();
+        let printed = session.run(&format!("consume {topic} --from start --until-end --json"));
+        assert_eq!(printed.contains("value_json"), is_decoded, "{printed}");
+        let form = search(&broker, &format!("name={topic}"))["rows"][0]["value"]["form"].take();
+        assert_eq!(form, if is_decoded { "json" } else { "hex" });
+    }
+}
+
+#[test]
+fn a_search_finds_other_spellings_and_counts_what_it_could_not_read() {
+    let broker = Broker::started(&["--shards=2", "--memory=64MiB"]);
+    let lines = format!(
+        "k6.a|{}\nb|{{\"id\": 1, \"all\": [{}0]}}",
+        r#"{"id": 1, "big": 9007199254740993, "name": "Caf\u00e9 \u003c\"a\/b\""}"#,
+        r#"{"":0},"#.repeat(100_000)
+    );
+    Session::at(&broker.port)
+        .pipe("produce t -K |", &lines)
+        .unwrap();
+    let key = i32::from_be_bytes(*b"k6.a");
+    for (query, found, cut) in [
+        (&*format!("key={key}"), 1, 0),
+        ("text=CAF%C3%89+%3C%22a/b", 1, 0),
+        ("field=id%3D1.0", 1, 1),
+        ("field=big%3D9007199254740992", 0, 1),
+    ] {
+        let step = search(&broker, &format!("name=t&{query}"));
+        assert_eq!(
+            (step["rows"].as_array().unwrap().len(), &step["cut"]),
+            (found, &json!(cut)),
+            "{query}"
+        );
+    }
+}
+
+#[test]
+fn a_record_of_many_small_values_is_checked_and_listed_within_the_memory() {
+    let mut broker = Broker::new(&["--shards=2", "--memory=64MiB"]);
+    let registry = broker.serve_registry();
+    broker.start();
+    let mut client = broker.client();
+    let settings = [
+        ("confluent.value.schema.validation", "true"),
+        ("schema.validation.level", "payload"),
+    ];
+    let proto = r#"syntax = "proto3"; message L { repeated P p = 1; } message P { int32 x = 1; }"#;
+    for (topic, schema, payload, outcome) in [
+        (
+            "PROTOBUF",
+            proto,
+            [vec![0], [0x0a, 2, 8, 1].repeat(250_000)].concat(),
+            Ok(0),
+        ),
+        (
+            "JSON",
+            "{}",
+            format!("[{}0]", r#"{"":0},"#.repeat(140_000)).into(),
+            Err(ErrorCode::INVALID_RECORD),
+        ),
+    ] {
+        client.create_topic(topic, 1, &settings);
+        let id = registry.register(
+            &format!("{topic}-value"),
+            &json!({"schemaType": topic, "schema": schema}),
+        );
+        assert_eq!(
+            client.produce(topic, 0, batch([framed(id, &payload)])),
+            outcome
+        );
+    }
+    let problem = search(&broker, "name=PROTOBUF")["rows"][0]["value"]["problem"].to_string();
+    assert!(problem.contains("bytes of memory"), "{problem}");
+    assert!(broker.peak_rss_bytes() < 80 << 20);
+}
+
+#[test]
+fn an_edited_record_stays_its_message_and_an_old_version_passes_the_check() {
+    let broker = Broker::started(&["--shards=1"]);
+    let session = Session::at(&broker.port);
+    let first = r#"syntax = "proto3"; message A { int32 id = 1; } message B { int32 id = 7; }"#;
+    let send = |verb: &str, text: &str| {
+        session.pipe(&format!("schema {verb} t-value - --type protobuf"), text)
+    };
+    send("register", first).unwrap();
+    session
+        .pipe("produce t --value-schema --message B", r#"{"id": 1}"#)
+        .unwrap();
+    let (line, replay) = (
+        session.run("consume t --from start --until-end --json"),
+        "produce t --input json --value-schema",
+    );
+    session.pipe(replay, &line).unwrap();
+    let values = broker.client().values("t", 0);
+    assert_eq!(values[0], values[1]);
+
+    send("register", &format!("{first} message C {{}}")).unwrap();
+    assert!(
+        session
+            .pipe(replay, &line)
+            .unwrap_err()
+            .contains("--message")
+    );
+    send("check", first).unwrap();
 }

@@ -58,3 +58,38 @@ fn racing_nodes_agree_on_every_id_and_keep_them_when_the_leader_dies() {
         );
     }
 }
+
+#[test]
+fn without_a_leader_a_node_answers_what_it_knows_and_gives_no_verdict() {
+    let mut cluster = Cluster::new(&[]);
+    let registries = ALL.map(|node| cluster.node(node).serve_registry());
+    cluster.start(&ALL);
+    let schema = avro_with(&["a"]);
+    eventually("a registration", || {
+        registries[0].call("POST /subjects/s/versions", &schema).1["id"].as_i64()
+    });
+    let [survivor, other] = others(cluster.settle("__ringlane_schemas")[0].leader_id);
+    let registry = &registries[survivor as usize - 1];
+    assert_eq!(registry.ask("GET /subjects"), json!(["s"]));
+
+    cluster.kill(&others(survivor));
+    assert_eq!(registry.ask("GET /subjects"), json!(["s"]));
+    assert_eq!(
+        registry.call("POST /subjects/s/versions", &schema).1["id"],
+        1
+    );
+    thread::scope(|scope| {
+        for line in [
+            "POST /compatibility/subjects/s/versions",
+            "POST /subjects/new/versions",
+            "GET /schemas/ids/2",
+        ] {
+            let schema = &schema;
+            scope.spawn(move || assert_eq!(registry.call(line, schema).0, 503, "{line}"));
+        }
+    });
+    cluster.start(&[other]);
+    eventually("a registration", || {
+        registry.call("POST /subjects/new/versions", &schema).1["id"].as_i64()
+    });
+}

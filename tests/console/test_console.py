@@ -4,12 +4,12 @@ import json
 import re
 import signal
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from confluent_kafka import Consumer
 from playwright.sync_api import expect
 
-from harness import MARKUP, follow, shoot, visit
+from harness import MARKUP, Cluster, follow, shoot, visit
 
 FLAGS = ["--object-store=file://{}/objects", "--set=object.store.backup.enable=true"]
 
@@ -82,6 +82,10 @@ def test_a_group_shows_its_members_and_partitions_with_no_commit(cluster, page):
             expect(page.locator("td[data-label=Owner]")).to_contain_text(["reader-1"] * 2)
             expect(page.locator("td[data-label=Committed]")).to_have_text(["no commit"] * 2)
             shoot(page, "group")
+            follow(page, "Groups")
+            row = page.get_by_role("row").filter(has=page.get_by_role("link", name=protocol, exact=True))
+            expect(row.locator("td[data-label='Partitions with no commit']")).to_have_text("2")
+            expect(row.locator("td[data-label=Lag]")).to_have_text("–")
 
 
 def test_a_topic_shows_its_whole_policy_and_its_settings(cluster, page):
@@ -100,9 +104,20 @@ def test_the_backup_and_the_tier_show(cluster, page):
     shoot(page, "storage")
 
 
-def test_the_mirrors_page_says_when_there_is_none(cluster, page):
+def test_a_mirror_shows_with_its_topics_and_when_its_source_is_gone(cluster, page, tmp_path):
     follow(page, "Mirrors")
     expect(page.get_by_text("No mirrors to show.")).to_be_visible()
+    with ExitStack() as cleanup:
+        source = Cluster(tmp_path, cleanup)
+        source.run("produce copied", lines="a\nb\n")
+        cluster.run(f"mirror create old --source {source.bootstrap}")
+        mirror = page.get_by_role("row").filter(has_text=source.bootstrap)
+        expect(page.get_by_role("link", name="copied", exact=True)).to_be_visible()
+        expect(mirror.get_by_role("cell", name="0", exact=True)).to_be_visible()
+        expect(mirror).not_to_contain_text("degraded")
+    expect(mirror).to_contain_text("degraded", timeout=90_000)
+    shoot(page, "mirrors")
+    cluster.run("mirror promote old --force")
 
 
 def test_a_wide_topic_is_found_and_paged(cluster, page):

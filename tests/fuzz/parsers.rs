@@ -6,7 +6,15 @@ use std::sync::LazyLock;
 use ringlane_broker::fuzz::{TARGETS, Target};
 
 static TARGET: LazyLock<(&str, Target, u64)> = LazyLock::new(|| {
-    let wanted = std::env::var("FUZZ_TARGET").expect("FUZZ_TARGET is set");
+    // The registry refuses a schema at which a library panics. A panic in its own code is still a finding.
+let abort = std::panic::take_hook();
+std::panic::set_hook(Box::new(move |panic| {
+let is_own = panic.location().is_some_and(|it| it.file().contains("src/registry/"));
+if is_own || !ringlane_registry::is_panic_contained() {
+abort(panic);
+}
+}));
+let wanted = std::env::var("FUZZ_TARGET").expect("FUZZ_TARGET is set");
     let found = TARGETS.iter().find(|(name, ..)| *name == wanted);
     *found.expect("FUZZ_TARGET names a target")
 });

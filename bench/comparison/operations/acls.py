@@ -4,12 +4,10 @@ import json
 from pathlib import Path
 
 from ..machine import progress
-from .plan import Result, Rig
+from .plan import SMALL, Result, Rig
 
 _ACLS = 10_000
 _TOPIC = "team-0-guarded-topic"
-# A record to a request, which gives each decision the largest share of the work.
-_BENCH = f"bench --topic={_TOPIC} --partitions=16 --producers=64 --consumers=0 --record-size=200 --batch-size=200"
 _SETTINGS = ("authorizer.enable=true", "allow.everyone.if.no.acl.found=true")
 
 
@@ -37,5 +35,5 @@ def _records_per_s(rig: Rig, directory: Path, has_acls: bool) -> float:
                 "deny --principal=auditor --topic=*",
             ):
                 rig.run(server, f"acl {line} --operation=all")
-        report = rig.run(server, f"{_BENCH} --warmup=1s --duration={rig.scale.commit_s}s")
+        report = rig.run(server, f"{SMALL} --topic={_TOPIC} --warmup=1s --duration={rig.scale.commit_s}s")
     return float(json.loads(report)["records_per_s"])

@@ -14,14 +14,12 @@ from statistics import median
 from ..brokers import Server, self_signed
 from ..machine import LOOPBACK, free_ports, output_of, progress
 from .groups import LOAD
-from .plan import Result, Rig
+from .plan import SMALL, STEADY, Result, Rig
 
 _LOGINS = 1000
 _GROUPS = [f"team-{index}" for index in range(50)]
 _TOPIC = "guarded"
 _ELSEWHERE = " at another broker"
-_STEADY = f"bench --topic={_TOPIC} --partitions=16 --consumers=0 --record-size=1024 --rate=5000 --warmup=1s"
-_SMALL = f"bench --topic={_TOPIC} --partitions=16 --producers=64 --consumers=0 --record-size=200 --batch-size=200"
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ def _storms(rig: Rig) -> Iterator[Result]:
             storms["over TLS" + place] = [f"-token={it.token}", f"-bootstrap={it.tls_address}", f"-ca={it.identity}"]
         p99s: dict[str, list[float]] = {name: [] for name in storms}
         lengths: dict[str, list[float]] = {name: [] for name in storms}
-        steady = f"{_STEADY} --duration={rig.scale.run_s}s --oauth-token-file={broker.token}"
+        steady = f"{STEADY} --topic={_TOPIC} --duration={rig.scale.run_s}s --oauth-token-file={broker.token}"
         logins = ["chrt", "--idle", "0", str(LOAD), f"-clients={_LOGINS}", "-duration=1s"]
         for name in [*storms] * (rig.scale.rounds * 2 + 1):
             report = pool.submit(rig.run, broker.plaintext, steady)
@@ -97,7 +95,7 @@ def _storms(rig: Rig) -> Iterator[Result]:
 
 
 def _small(rig: Rig) -> Result:
-    line = f"{_SMALL} --warmup=1s --duration={rig.scale.commit_s}s"
+    line = f"{SMALL} --topic={_TOPIC} --warmup=1s --duration={rig.scale.commit_s}s"
     plain, secured = [], []
     for _ in range(rig.scale.rounds * 2 + 1):
         with rig.ringlane.emptied() as server:

@@ -9,6 +9,10 @@ from ..brokers import Ringlane, Server, kafka_node
 from ..machine import Cores, output_of
 from ..workloads import GB
 
+# A record to a request, which gives each request's fixed costs their largest share.
+SMALL = "bench --partitions=16 --producers=64 --consumers=0 --record-size=200 --batch-size=200"
+STEADY = "bench --partitions=16 --consumers=0 --record-size=1024 --rate=5000 --warmup=1s"
+
 
 @dataclass(frozen=True)
 class Scale:

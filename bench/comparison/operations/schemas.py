@@ -13,11 +13,10 @@ from typing import Any
 
 from ..brokers import Server
 from ..machine import LOOPBACK, ComparisonError, free_ports, peak_memory_bytes, progress
-from .plan import QUICK, Result, Rig
+from .plan import QUICK, SMALL, Result, Rig
 
 _MEMORY_MIB = 1024
 _LOOKUPS = 5000
-_SMALL = "bench --topic=t --producers=64 --consumers=0 --record-size=200 --batch-size=200 --warmup=1s"
 # Any 195 bytes decode by these, so the load generator's values do.
 _FIELDS = [{"name": f"f{index}", "type": "double"} for index in range(24)]
 _FIELDS_OF_SMALL = [*_FIELDS, {"name": "rest", "type": {"type": "fixed", "name": "Rest", "size": 3}}]
@@ -83,12 +82,13 @@ def _lookup_us(port: int, ids: list[int]) -> float:
 
 def _small(rig: Rig) -> Iterator[Result]:
     rates: dict[str, list[float]] = {"off": [], "id": [], "payload": []}
+    line = f"{SMALL} --topic=t --warmup=1s --duration={rig.scale.commit_s}s"
     for level in [*rates] * (rig.scale.rounds * 2 + 1):
         with rig.ringlane.directory() as directory, _serving(rig, directory) as (server, port):
             schema_id = _register(port, "t-value", "Small", _FIELDS_OF_SMALL)
             settings = f" --set=confluent.value.schema.validation=true --set=schema.validation.level={level}"
             rig.run(server, "topic create t --partitions=16" + ("" if level == "off" else settings))
-            report = rig.run(server, f"{_SMALL} --schema-id={schema_id} --duration={rig.scale.commit_s}s")
+            report = rig.run(server, f"{line} --schema-id={schema_id}")
         rates[level].append(json.loads(report)["records_per_s"])
         progress(f"small, validation {level}: {rates[level][-1]:,.0f} records/s")
     for level in ("id", "payload"):

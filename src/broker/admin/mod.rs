@@ -75,6 +75,7 @@ pub struct AdminOptions {
     pub inflation: Budget,
     pub object_store: Arc<StoreStats>,
     pub registry: RegistryLink,
+    pub parsed_record_bytes: usize,
 }
 
 struct Admin {
@@ -232,6 +233,7 @@ impl Admin {
             visitor,
             inflation: &self.options.inflation,
             registry: &self.options.registry,
+            parsed_record_bytes: self.options.parsed_record_bytes,
         };
         console.answer(request).await
     }

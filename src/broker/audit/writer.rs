@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use ringlane_metadata::{AUDIT_TOPIC, ClusterVersion, Image};
 use ringlane_protocol::batch::{BatchBuilder, Compression, Producer};
-use ringlane_protocol::messages::{PartitionProduceData, ProduceRequest, TopicProduceData};
+
 use ringlane_runtime::{now, sleep, spawn, timeout};
 use ringlane_schema::cluster::{AlterAuditOutboxT, AuditEntryT};
 use uuid::Uuid;
@@ -148,26 +148,17 @@ impl Writer {
     async fn append(&self, records: impl Iterator<Item = &String>) -> Result<(), String> {
         let image = self.image().await;
         let leader = image.audit_leader().ok_or("it has no leader")?;
-        let time = self.node.controller.clock().time(image.brokers.len()).ms;
+        let time = self.node.time();
         let mut batch = BatchBuilder::new(Compression::None);
         records.for_each(|record| batch.push(time.0, None, Some(record.as_bytes()), &[]));
-        let request = ProduceRequest {
-            acks: -1,
-            timeout_ms: TIMEOUT.as_millis() as i32,
-            topic_data: vec![TopicProduceData {
-                name: AUDIT_TOPIC.into(),
-                partition_data: vec![PartitionProduceData {
-                    index: 0,
-                    records: Some(batch.finish(Producer::NONE)),
-                }],
-                ..Default::default()
-            }],
-            ..Default::default()
-        };
-        let response = InternalClient::Through(&self.node.shards[0])
-            .call(leader, &request, 2 * TIMEOUT)
+        let outcome = InternalClient::Through(&self.node.shards[0])
+            .produce(
+                leader,
+                (AUDIT_TOPIC, 0),
+                batch.finish(Producer::NONE),
+                TIMEOUT,
+            )
             .await;
-        let outcome = response.and_then(|mut it| it.responses.pop()?.partition_responses.pop());
         match outcome.ok_or("its leader does not answer")?.error_code {
             code if code.is_ok() => Ok(()),
             code => Err(code.to_string()),

@@ -267,7 +267,14 @@ impl Access {
             true => Ok(()),
             false => Err(Response::error(
                 StatusCode::FORBIDDEN,
-                "the Host header is not a name of this node: add it to admin.allowed.hosts, or set admin.login.enable",
+                match self.port {
+                    Port::Admin => {
+                        "the Host header is not a name of this node: add it to admin.allowed.hosts, or set admin.login.enable"
+                    }
+                    Port::Registry => {
+                        "the Host header is not a name of this node: add it to admin.allowed.hosts"
+                    }
+                },
             )),
         }
     }

@@ -55,6 +55,29 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_certificate_counts_only_for_callers_that_reach_a_listener_that_takes_it() {
+        let ip = |text: &str| text.parse().unwrap();
+        let listeners =
+            [("192.0.2.1", Certificate), ("::", Password)].map(|(address, authentication)| {
+                KafkaListener {
+                    bound_to: ip(address),
+                    takes_certificates: authentication == Certificate,
+                    authentication,
+                }
+            });
+        assert!(takes_certificates(
+            &listeners,
+            ip("192.0.2.9"),
+            ip("192.0.2.1")
+        ));
+        assert!(!takes_certificates(
+            &listeners,
+            ip("198.51.100.9"),
+            ip("198.51.100.1")
+        ));
+    }
+
+    #[test]
     fn an_anonymous_listener_counts_only_for_callers_that_reach_it() {
         for (bound_to, caller, called, expected) in [
             ("127.0.0.1", "127.0.0.1", "127.0.0.1", Anonymous),

@@ -98,6 +98,31 @@ impl InternalClient<'_> {
             decode_response::<R>(&response, R::VERSION, &mut { usize::MAX }).ok()?;
         Some(response)
     }
+
+    /// Appends a batch with `acks=all`. `limit` is for the leader, and its answer may take as long again.
+    pub async fn produce(
+        self,
+        leader: NodeId,
+        (topic, index): (&str, i32),
+        batch: Bytes,
+        limit: Duration,
+    ) -> Option<PartitionProduceResponse> {
+        let request = ProduceRequest {
+            acks: -1,
+            timeout_ms: limit.as_millis() as i32,
+            topic_data: vec![TopicProduceData {
+                name: topic.into(),
+                partition_data: vec![PartitionProduceData {
+                    index,
+                    records: Some(batch),
+                }],
+                ..Default::default()
+            }],
+            ..Default::default()
+        };
+        let mut response = self.call(leader, &request, 2 * limit).await?;
+        response.responses.pop()?.partition_responses.pop()
+    }
 }
 
 fn without_size(parts: Vec<Bytes>) -> Option<Bytes> {

@@ -191,6 +191,7 @@ async fn serve(startup: Startup, stop: Inbox<()>) -> Result<(), Failure> {
         inflation: lifecycle.accounts().inflation_pool(),
         object_store: object_stores.stats.clone(),
         registry: lifecycle.registry(),
+        parsed_record_bytes: resources.memory.parsed_record(),
     };
     let phase = admin::start(
         admin_listener,

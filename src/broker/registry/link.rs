@@ -31,8 +31,11 @@ pub enum Purpose {
         strategy: SubjectStrategy,
         is_decoded: bool,
     },
-    /// The user must be allowed to read it.
-    Display(Principal),
+    /// The user must be allowed to read it, and it must be in the subject if one is given.
+    Display {
+        principal: Principal,
+        subject: Option<String>,
+    },
 }
 
 pub struct Found {

@@ -9,7 +9,7 @@ use reqwest::{Client, StatusCode, Url};
 use ringlane_common::security::tls::ClientTls;
 use ringlane_common::security::{Login, endpoint};
 use ringlane_registry::api::{Answer, Refusal, Unrestricted, subject_path};
-use ringlane_registry::{Change, Config};
+use ringlane_registry::{Change, Config, Version};
 use ringlane_runtime::now;
 use rustls::ClientConfig;
 use serde::de::DeserializeOwned;
@@ -130,9 +130,12 @@ impl Copy<'_> {
     }
 
     async fn all(&self) -> Result<(), Failure> {
-        let listed = self.get::<Vec<String>>("/subjects?deleted=true").await?;
+        let listed = self
+            .get::<BTreeSet<String>>("/subjects?deleted=true")
+            .await?;
         let mut left = listed
             .ok_or_else(|| Failure::Source(format!("{} has no /subjects", self.source.url)))?;
+        left.extend(self.copied_subjects());
         self.config(None).await?;
         // A subject fails until those that it refers to have been copied.
         loop {
@@ -161,7 +164,26 @@ impl Copy<'_> {
         }
     }
 
+    /// The source no longer lists one that it has deleted permanently.
+    fn copied_subjects(&self) -> Vec<String> {
+        let catalog = self.service.replica.catalog();
+        let state = catalog.state();
+        let is_copied = |subject: &&str| {
+            state
+                .versions(subject, false)
+                .any(|it| state.is_copied_by(it.1, &self.source.mirror))
+        };
+        state
+            .subjects_from("")
+            .filter(is_copied)
+            .map(Into::into)
+            .collect()
+    }
+
     async fn subject(&self, subject: &str) -> Result<(), Failure> {
+        if matches!(subject, "." | "..") {
+            return Err(Failure::Subject("no URL can name it".into()));
+        }
         let path = subject_path("subjects", subject);
         let all: BTreeSet<i32> = self
             .get(&format!("{path}/versions?deleted=true"))
@@ -195,16 +217,21 @@ impl Copy<'_> {
             if own(number).is_none_or(|it| it.is_deleted && live.contains(&number))
                 && let Some(version) = described(number).await?
             {
-                self.commit(|it| it.copy(subject, version.clone())).await?;
+                self.commit(|it| it.copy(&self.source.mirror, subject, version.clone()))
+                    .await?;
             }
         }
         self.commit(|it| {
+            let state = it.catalog.state();
+            let is_sources = |it: &(i32, Version)| {
+                all.contains(&it.0) || state.is_copied_by(it.1, &self.source.mirror)
+            };
             let versions = Vec::from_iter(
-                it.catalog
-                    .state()
+                state
                     .versions(subject, false)
+                    .filter(is_sources)
                     .map(|it| it.0)
-                    .filter(|it| all.contains(it) && !live.contains(it)),
+                    .filter(|it| !live.contains(it)),
             );
             Ok(Vec::from_iter((!versions.is_empty()).then(|| {
                 Change::Deletion {

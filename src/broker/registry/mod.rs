@@ -1,6 +1,7 @@
 //! The schema registry of a node: a thread that follows the registry's topic, and answers the REST API, the shards and the
 //! console from its copy. Schemas are parsed only here. `ringlane-registry` has the rules.
 
+mod end_lookup;
 mod link;
 mod mirror;
 mod port;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use ringlane_metadata::{Image, Partition, REGISTRY_TOPIC};
 use ringlane_protocol::batch::{self, Batch, BatchBuilder, Compression, Producer};
 use ringlane_protocol::messages::*;
@@ -13,6 +14,7 @@ use ringlane_registry::{Catalog, Change, Entry};
 use ringlane_runtime::{Charge, Signal, now, random_id, sleep, timeout, timeout_at, yield_if_due};
 use uuid::Uuid;
 
+use super::end_lookup::EndLookup;
 use crate::controller::ControllerRequest;
 use crate::internal_client::{InternalClient, Lookups};
 use crate::server::LogLimit;
@@ -42,6 +44,7 @@ pub(super) struct Replica {
     /// The entry that this node is appending, and whether it has taken effect.
     own: Cell<(Uuid, bool)>,
     advanced: Signal,
+    end: EndLookup,
     memory: RefCell<Charge>,
     failures: LogLimit,
 }
@@ -50,11 +53,15 @@ fn partition_in(image: &Image) -> Option<&Arc<Partition>> {
     image.topic(REGISTRY_TOPIC)?.partition(0)
 }
 
+fn new_catalog(node: &NodeShared) -> Catalog {
+    Catalog::new(node.memory.parsed_schemas(), node.memory.parsed_record())
+}
+
 impl Replica {
     pub fn new(node: Arc<NodeShared>) -> Self {
-        let (mark, has_caught_up, own, advanced, failures) = Default::default();
+        let (mark, has_caught_up, own, advanced, end, failures) = Default::default();
         let (catalog, memory) = (
-            Catalog::new(node.memory.parsed_schemas()).into(),
+            new_catalog(&node).into(),
             node.accounts.metadata_pool().overdraw(0).into(),
         );
         Self {
@@ -64,6 +71,7 @@ impl Replica {
             has_caught_up,
             own,
             advanced,
+            end,
             memory,
             failures,
         }
@@ -164,8 +172,7 @@ impl Replica {
                 topic = REGISTRY_TOPIC,
                 "the schema registry's topic has lost records, so it is read anew"
             );
-            self.catalog
-                .replace(Catalog::new(self.node.memory.parsed_schemas()));
+            self.catalog.replace(new_catalog(&self.node));
             self.node.registry.0.generation.fetch_add(1, Relaxed);
         } else if is_lost {
             return Err("it does not start at offset 0".into());
@@ -188,12 +195,10 @@ impl Replica {
             let entry: Entry = serde_json::from_slice(record.value.unwrap_or_default())
                 .map_err(|it| format!("offset {} cannot be read: {it}", record.offset))?;
             let (id, catalog) = (entry.id, &mut *self.catalog.borrow_mut());
-            let withdraws = entry.changes.iter().any(|it| match it {
-                Change::Version {
-                    subject, version, ..
-                } => catalog.state().version(subject, *version).is_some(),
-                other => matches!(other, Change::Deletion { .. }),
-            });
+            let withdraws = entry
+                .changes
+                .iter()
+                .any(|it| matches!(it, Change::Deletion { .. }));
             if catalog.apply(entry) {
                 self.node
                     .registry
@@ -249,7 +254,7 @@ impl Replica {
     /// Waits until the copy has every change that had been acknowledged when this was called.
     pub async fn catch_up(&self, deadline: Instant) -> Result<(), String> {
         let end = loop {
-            match self.end_offset().await {
+            match self.end.get(deadline, self.end_offset()).await {
                 Err(_) if now() + RETRY_AFTER < deadline => sleep(RETRY_AFTER).await,
                 outcome => break outcome?,
             }
@@ -275,24 +280,10 @@ impl Replica {
             Some(&serde_json::to_vec(&entry).expect("an entry is JSON")),
             &[],
         );
-        let partition_data = vec![PartitionProduceData {
-            index: 0,
-            records: Some(batch.finish(Producer::NONE)),
-        }];
-        let topic_data = vec![TopicProduceData {
-            name: REGISTRY_TOPIC.into(),
-            partition_data,
-            ..Default::default()
-        }];
-        let request = ProduceRequest {
-            acks: -1,
-            timeout_ms: CALL_TIMEOUT.as_millis() as i32,
-            topic_data,
-            ..Default::default()
-        };
+        let batch = batch.finish(Producer::NONE);
         let is_decided = || self.catalog().state().sequence() >= entry.sequence;
         loop {
-            let outcome = self.produce(&request).await;
+            let outcome = self.produce(batch.clone()).await;
             if timeout(
                 if outcome.is_ok() {
                     CALL_TIMEOUT
@@ -313,7 +304,7 @@ impl Replica {
         }
     }
 
-    async fn produce(&self, request: &ProduceRequest) -> Result<(), String> {
+    async fn produce(&self, batch: Bytes) -> Result<(), String> {
         let mut image = self.node.image();
         if partition_in(&image).is_none() {
             let creation = ControllerRequest::CreateRegistryTopic(Box::default());
@@ -336,11 +327,11 @@ impl Replica {
         let leader = partition_in(&image)
             .and_then(|it| it.leader)
             .ok_or(format!("{REGISTRY_TOPIC} has no leader"))?;
-        let response = self
+        match self
             .client()
-            .call(leader, request, CALL_TIMEOUT + RETRY_AFTER)
-            .await;
-        match response.and_then(|mut it| it.responses.pop()?.partition_responses.pop()) {
+            .produce(leader, (REGISTRY_TOPIC, 0), batch, CALL_TIMEOUT / 2)
+            .await
+        {
             Some(it) if it.error_code.is_ok() => Ok(()),
             Some(it) => Err(format!("{REGISTRY_TOPIC} answers {}", it.error_code)),
             None => Err(format!("the leader of {REGISTRY_TOPIC} does not answer")),

@@ -53,6 +53,7 @@ fn audited(changes: &[Change]) -> Option<(&'static str, audit::Change)> {
                 subject,
                 version,
                 id,
+                ..
             } => (
                 "RegisterSchema",
                 of(Some(subject)).with(json!({"version": version, "id": id})),
@@ -145,17 +146,14 @@ impl Service {
             context(&self.replica.catalog(), &rights, &image).answer(request)
         };
         if request.is_by_id()
+            && self.replica.has_caught_up.get()
             && let Ok(answer) = decide(false)
         {
             return Ok(answer.body);
         }
         if self.replica.catch_up(began + READ_TIMEOUT).await.is_err() {
             // A verdict on old versions would let a bad schema into a release.
-            let may_be_stale = self.replica.has_caught_up.get()
-                && !request
-                    .target
-                    .trim_start_matches('/')
-                    .starts_with("compatibility");
+            let may_be_stale = self.replica.has_caught_up.get() && !request.is_check();
             match decide(false) {
                 Ok(answer) if may_be_stale && answer.changes.is_empty() => return Ok(answer.body),
                 Err(refusal) if refusal.code < 1000 && refusal.code != 409 => return Err(refusal),
@@ -263,14 +261,17 @@ impl Service {
             return Ok(None);
         };
         let (is_allowed, is_decoded) = match purpose {
-            Purpose::Display(principal) => {
+            Purpose::Display { principal, subject } => {
                 let rights = AclRights {
                     image: &image,
                     principal,
                     audit: None,
                 };
                 (
-                    context(&catalog, &rights, &image).may_read_any([schema.id].into_iter()),
+                    context(&catalog, &rights, &image).may_read_any([schema.id].into_iter())
+                        && subject.as_ref().is_none_or(|name| {
+                            catalog.state().uses(schema.id).any(|it| it.0 == name)
+                        }),
                     true,
                 )
             }
@@ -281,7 +282,7 @@ impl Service {
                 is_decoded,
             } => {
                 let subjects = match strategy {
-                    SubjectStrategy::Topic => vec![format!("{topic}-{}", part.name())],
+                    SubjectStrategy::Topic => vec![part.subject(topic)],
                     SubjectStrategy::Record => catalog.parsed(schema)?.record_names(),
                     SubjectStrategy::TopicRecord => catalog
                         .parsed(schema)?

@@ -4,9 +4,11 @@ use std::net::Ipv4Addr;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
+use bytes::Bytes;
 use ringlane_coordinator as coordinator;
 use ringlane_coordinator::{Call, Reply, partition_for};
 use ringlane_metadata::GROUPS_TOPIC;
+use ringlane_protocol::messages::PartitionProduceResponse;
 use ringlane_protocol::{NodeId, Request};
 use ringlane_runtime::{Awaited, ReplyTo, reply_channel};
 
@@ -49,6 +51,21 @@ impl ShardClient {
             .upgrade()?
             .internal_client()
             .call(node, request, limit)
+            .await
+    }
+
+    /// See [`InternalClient::produce`](crate::internal_client::InternalClient::produce).
+    pub async fn produce(
+        &self,
+        leader: NodeId,
+        partition: (&str, i32),
+        batch: Bytes,
+        limit: Duration,
+    ) -> Option<PartitionProduceResponse> {
+        self.0
+            .upgrade()?
+            .internal_client()
+            .produce(leader, partition, batch, limit)
             .await
     }
 

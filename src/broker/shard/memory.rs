@@ -119,9 +119,14 @@ impl MemoryPlan {
         self.of_node(3)
     }
 
-    /// The largest record that is decoded by its schema. JSON and Protobuf take up to thirty times their size for that.
-    pub fn largest_decoded(self) -> usize {
-        self.largest_inflation() / 30
+    /// What the values of one record may take while its schema checks or decodes it. Every shard may do that at once.
+    pub fn parsed_record(self) -> usize {
+        self.of_shard(20)
+    }
+
+    /// The most of a compressed record that is inflated to validate it.
+    pub fn largest_validated(self) -> usize {
+        (self.largest_inflation() / 8).max(2 << 20)
     }
 
     pub fn replicas(self) -> usize {

@@ -82,7 +82,7 @@ settings! {
         audit_log_retention_ms: i64 = "31536000000", "How long the audit log keeps a record. -1: for ever. Give every node the same value.", min(-1);
         admin_tls_enable: bool = "false", "Serve the admin port over TLS only.";
         admin_login_enable: bool = "false", "Ask for a login on the admin port whatever the listeners ask for, except for the probes and `/metrics`.";
-        admin_allowed_hosts: String = "", "Names, separated by commas, under which the console may be opened without a login. Addresses, `localhost`, and this node's own and advertised names always may.";
+        admin_allowed_hosts: String = "", "Names, separated by commas, under which the console, or the schema registry on loopback, may be reached without a login. Addresses, `localhost`, and this node's own and advertised names always may.";
         admin_metrics_login_enable: bool = "false", "Ask for a login for `/metrics` too.";
         registry_tls_enable: Option<bool>, "Serve `--registry-listen` over TLS only. The default is true if any Kafka listener has TLS.";
 

@@ -27,7 +27,7 @@ pub use hasher::Hasher;
 pub use login::{Login, LoginError};
 pub use meters::{Meter, Meters};
 pub use quotas::Quotas;
-pub use secret::read_text;
+pub use secret::{decode as read_text_from, read_text};
 pub use secret::{random_text, read_secret, read_secret_from};
 pub use users::{User, Users, check_user_name};
 pub use workers::Workers;

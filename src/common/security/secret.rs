@@ -40,7 +40,7 @@ pub(super) fn read_bytes(path: &Path) -> Result<Vec<u8>, String> {
 }
 
 /// Reads text, without its byte order mark. Errors call the source `name`.
-pub(super) fn decode(source: impl Read, name: &str) -> Result<String, String> {
+pub fn decode(source: impl Read, name: &str) -> Result<String, String> {
     let bytes = read_all(source, name)?;
     match encoding_rs::UTF_8.decode(&bytes) {
         (text, _, false) => Ok(text.into()),

@@ -57,6 +57,7 @@ pub const FIRST_WITH_MANY_KEYS: i16 = 4;
 /// What ListOffsets takes in place of a timestamp.
 pub const LATEST: i64 = -1;
 pub const EARLIEST: i64 = -2;
+pub const EARLIEST_LOCAL: i64 = -4;
 /// ShareFetch's mode in which `max_records` is a hard limit.
 pub const RECORD_LIMIT_MODE: i8 = 1;
 /// Kafka's name for the metadata log.

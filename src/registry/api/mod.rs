@@ -104,6 +104,12 @@ impl Request {
         }
     }
 
+    /// Whether it asks for a verdict on compatibility.
+    pub fn is_check(&self) -> bool {
+        let first = self.target.split(['/', '?']).find(|it| !it.is_empty());
+        first.is_some_and(|it| percent_decode_str(it).eq(*b"compatibility"))
+    }
+
     /// Whether a success would be the same however far the state lags behind the log.
     pub fn is_by_id(&self) -> bool {
         let path = self.target.split('?').next().unwrap_or_default();
@@ -124,13 +130,13 @@ fn subject_name(name: &str) -> Outcome<&str> {
     }
     match (1..=MAX_SUBJECT_BYTES).contains(&name.len())
         && !name.contains(char::is_control)
-        && name != "*"
+        && !matches!(name, "*" | "." | "..")
     {
         true => Ok(name),
         false => Err(Refusal::new(
             42208,
             format!(
-                "A subject has 1 to {MAX_SUBJECT_BYTES} bytes and no control character, and is not *."
+                "A subject has 1 to {MAX_SUBJECT_BYTES} bytes and no control character, and is none of *, . and .."
             ),
         )),
     }

@@ -221,10 +221,7 @@ impl Context<'_> {
             .iter()
             .find_map(|it| prefix.strip_prefix(it))
             .unwrap_or(&prefix);
-        let all = self
-            .state()
-            .subjects_from("")
-            .filter(|it| it.starts_with(prefix));
+        let all = self.state().subjects_from(prefix);
         all.filter(|it| self.may_read(it)).collect()
     }
 

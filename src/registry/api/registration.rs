@@ -138,13 +138,13 @@ impl Context<'_> {
             .as_object_mut()
             .and_then(|it| it.remove("deleted"));
         Ok(Answer::after(
-            self.additions(subject, number, schema),
+            self.additions(subject, number, schema, None),
             described,
         ))
     }
 
     /// For a mirror: adds a version as another registry has described it, whatever the mode.
-    pub fn copy(&self, subject: &str, described: Value) -> Outcome<Vec<Change>> {
+    pub fn copy(&self, mirror: &str, subject: &str, described: Value) -> Outcome<Vec<Change>> {
         let given: Given = serde_json::from_value(described)
             .map_err(|it| Refusal::invalid_schema(it.to_string()))?;
         let (Some(id @ 1..), Some(number @ 1..), guid) = (given.id, given.version, given.guid)
@@ -156,6 +156,7 @@ impl Context<'_> {
             subject_name(subject)?,
             number,
             self.imported(self.candidate(given)?, id, guid, false)?,
+            Some(mirror.into()),
         );
         self.check_room(&changes).map(|()| changes)
     }
@@ -174,11 +175,18 @@ impl Context<'_> {
         }
     }
 
-    fn additions(&self, subject: &str, version: i32, schema: Arc<Schema>) -> Vec<Change> {
+    fn additions(
+        &self,
+        subject: &str,
+        version: i32,
+        schema: Arc<Schema>,
+        mirror: Option<String>,
+    ) -> Vec<Change> {
         let added = Change::Version {
             subject: subject.into(),
             version,
             id: schema.id,
+            mirror,
         };
         let is_new = self.state().schema(SchemaId::Number(schema.id)).is_none();
         is_new

@@ -15,8 +15,32 @@ fn choice<T: DeserializeOwned>(given: &Value) -> Option<T> {
 
 impl Context<'_> {
     /// The whole registry's settings are open to every user, whose serializers ask for them.
-    fn require_reading(&self, subject: Option<&str>) -> Outcome<()> {
-        subject.map_or(Ok(()), |_| self.require(Right::Read, subject))
+    fn shown(
+        &self,
+        subject: Option<&str>,
+        is_set: bool,
+        query: &Query,
+        (code, setting): (u16, &str),
+        described: Value,
+    ) -> Outcome {
+        if let Some(name) = subject {
+            self.require(Right::Read, subject)?;
+            if !is_set && !query.has("defaultToGlobal") {
+                return Err(Refusal::new(
+                    code,
+                    format!("Subject '{name}' does not have subject-level {setting} configured"),
+                ));
+            }
+        }
+        Ok(described.into())
+    }
+
+    fn removed(&self, subject: Option<&str>, is_set: bool, answer: Answer) -> Outcome {
+        self.require(Right::Configure, subject)?;
+        match subject.filter(|_| !is_set) {
+            Some(name) => Err(Refusal::new(40401, format!("Subject '{name}' not found."))),
+            None => Ok(answer),
+        }
     }
 
     pub(super) fn config(
@@ -36,27 +60,20 @@ impl Context<'_> {
                 config,
             }]
         };
-        match (&*request.method, subject.filter(|_| own.is_none())) {
-            ("GET", Some(name)) if !query.has("defaultToGlobal") => {
-                self.require_reading(subject).and(Err(Refusal::new(
-                    40408,
-                    format!(
-                        "Subject '{name}' does not have subject-level compatibility configured"
-                    ),
-                )))
-            }
-            ("GET", _) => self.require_reading(subject).map(|()| described.into()),
-            ("DELETE", Some(name)) => {
-                self.require(Right::Configure, subject)
-                    .and(Err(Refusal::new(
-                        40401,
-                        format!("Subject '{name}' not found."),
-                    )))
-            }
-            ("DELETE", None) => self
-                .require(Right::Configure, subject)
-                .map(|()| Answer::after(change(None), described)),
-            ("PUT", _) => {
+        match &*request.method {
+            "GET" => self.shown(
+                subject,
+                own.is_some(),
+                query,
+                (40408, "compatibility"),
+                described,
+            ),
+            "DELETE" => self.removed(
+                subject,
+                own.is_some(),
+                Answer::after(change(None), described),
+            ),
+            "PUT" => {
                 self.require(Right::Configure, subject)?;
                 let (mut given, mut config): (Map<String, Value>, Config) =
                     (body_of(request)?, own.unwrap_or_default());
@@ -107,25 +124,14 @@ impl Context<'_> {
                 mode,
             }]
         };
-        match (&*request.method, subject.filter(|_| own.is_none())) {
-            ("GET", Some(name)) if !query.has("defaultToGlobal") => {
-                self.require_reading(subject).and(Err(Refusal::new(
-                    40409,
-                    format!("Subject '{name}' does not have subject-level mode configured"),
-                )))
-            }
-            ("GET", _) => self.require_reading(subject).map(|()| described.into()),
-            ("DELETE", Some(name)) => {
-                self.require(Right::Configure, subject)
-                    .and(Err(Refusal::new(
-                        40401,
-                        format!("Subject '{name}' not found."),
-                    )))
-            }
-            ("DELETE", None) => self
-                .require(Right::Configure, subject)
-                .map(|()| Answer::after(change(None), described)),
-            ("PUT", _) => {
+        match &*request.method {
+            "GET" => self.shown(subject, own.is_some(), query, (40409, "mode"), described),
+            "DELETE" => self.removed(
+                subject,
+                own.is_some(),
+                Answer::after(change(None), described),
+            ),
+            "PUT" => {
                 self.require(Right::Configure, subject)?;
                 let mode = choice(&body_of::<Value>(request)?["mode"]).ok_or_else(|| {
                     Refusal::new(

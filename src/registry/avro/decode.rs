@@ -163,11 +163,9 @@ impl<'a> Decoder<'a> {
             Type::Record(_, fields) => {
                 self.put('{');
                 for (place, field) in fields.iter().enumerate() {
-                    self.put(format_args!(
-                        "{}\"{}\":",
-                        if place > 0 { "," } else { "" },
-                        field.name
-                    ));
+                    self.put(if place > 0 { "," } else { "" });
+                    self.put_text(&field.name);
+                    self.put(':');
                     self.value(field.of, depth + 1).map_err(|it| {
                         if depth < 8 {
                             format!("{}: {it}", field.name)

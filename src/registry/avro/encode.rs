@@ -87,7 +87,7 @@ impl Avro {
             steps: Steps::new(2_000_000),
             is_default: true,
         };
-        for of in &self.types {
+        for of in &self.types[self.first_own..] {
             let Type::Record(_, fields) = of else {
                 continue;
             };

@@ -6,6 +6,7 @@
 mod compatibility;
 mod decode;
 mod encode;
+mod names;
 mod normalize;
 
 use std::collections::HashMap;
@@ -69,6 +70,8 @@ enum Type {
 pub struct Avro {
     types: Vec<Type>,
     root: TypeId,
+    /// The types before it come from references.
+    first_own: TypeId,
 }
 
 impl Named {
@@ -99,21 +102,27 @@ impl Type {
     }
 }
 
-/// The parser's words for the two usual mistakes say little.
+/// The parser's words for the usual mistake say little.
 fn describe(error: apache_avro::Error) -> String {
     let text = error.to_string();
-    match (
-        text.strip_prefix("Unknown primitive type: "),
-        text.split_once(" It must match the regex"),
-    ) {
-        (Some(name), _) => format!(
+    match text.strip_prefix("Unknown primitive type: ") {
+        Some(name) => format!(
             "the type {name} is defined neither earlier in the schema nor in its references"
         ),
-        (_, Some((start, _))) => {
-            format!("{start} A name has letters, digits and _, and starts with no digit")
-        }
-        _ => text,
+        None => text,
     }
+}
+
+/// Avro's Java library allows comments, and many files start with a licence. Lines keep their numbers, for errors.
+fn without_comments(text: &str) -> Result<String, String> {
+    let mut stripped = text.as_bytes().to_vec();
+    json_strip_comments::strip_slice(&mut stripped)
+        .map_err(|_| "it is not JSON: a / starts no comment")?;
+    let kept = text
+        .bytes()
+        .zip(stripped)
+        .map(|(old, new)| if old == b'\n' { old } else { new });
+    String::from_utf8(kept.collect()).map_err(|it| it.to_string())
 }
 
 fn texts_in(list: Option<&Value>) -> Vec<String> {
@@ -214,6 +223,8 @@ impl Graph {
 
 impl Avro {
     pub fn parse(text: &str, sources: &[Source]) -> Result<(Self, Texts), String> {
+        names::let_the_parser_take_any();
+        let text = &*without_comments(text)?;
         let (mut fields, mut nested_fields, mut own) = (Vec::new(), 0, Value::Null);
         for (place, text) in sources.iter().map(|it| it.text).chain([text]).enumerate() {
             own = normalized(parse_json(text)?)?;
@@ -234,13 +245,16 @@ impl Avro {
         else {
             unreachable!("a record is parsed as a record");
         };
+        let mut first_own = 0;
         for field in &all.fields {
+            first_own = graph.types.len();
             root = graph.add(&field.schema)?;
         }
         Ok((
             Self {
                 types: graph.types,
                 root,
+                first_own,
             },
             Texts {
                 given: compact(text),

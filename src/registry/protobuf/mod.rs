@@ -3,12 +3,15 @@
 mod bounded_json;
 mod built_in;
 mod compatibility;
+mod layout;
 mod nesting;
 mod print;
+mod walk;
 
 use std::collections::HashMap;
 
 use base64::prelude::*;
+use layout::layout;
 use prost_reflect::prost::Message;
 use prost_reflect::prost_types::FileDescriptorProto;
 use prost_reflect::{DynamicMessage, FileDescriptor, MessageDescriptor};
@@ -16,6 +19,7 @@ use protox::Compiler;
 use protox::file::{File, FileResolver};
 
 use crate::format::{Source, Texts};
+use crate::limits::require_memory;
 use crate::wire::{read_long, write_long};
 
 /// What Confluent's registry calls a schema's own file. Clients rename it.
@@ -70,6 +74,12 @@ fn compile_text(text: &str, sources: &[Source]) -> Result<FileDescriptor, String
     )
 }
 
+/// `None` if the text would not compile to the same records.
+fn printed(file: &FileDescriptor, is_sorted: bool, sources: &[Source]) -> Option<String> {
+    let text = print::print(file, is_sorted);
+    (layout(&compile_text(&text, sources).ok()?) == layout(file)).then_some(text)
+}
+
 fn descriptor_to_text(mut bytes: Vec<u8>, sources: &[Source]) -> Result<String, String> {
     // A field that is given again replaces the first.
     bytes.extend(
@@ -82,7 +92,11 @@ fn descriptor_to_text(mut bytes: Vec<u8>, sources: &[Source]) -> Result<String, 
     nesting::check_descriptor(&bytes)?;
     let own = File::decode_file_descriptor_proto(&bytes[..]).map_err(|it| it.to_string())?;
     match own.file_descriptor_proto().syntax.as_deref() {
-        None | Some("proto2" | "proto3") => Ok(print::print(&compile(own, sources)?, false)),
+        None | Some("proto2" | "proto3") => printed(&compile(own, sources)?, false, sources)
+            .ok_or_else(|| {
+                "its descriptor cannot be written as a .proto file: register that file instead"
+                    .into()
+            }),
         Some(other) => Err(format!(
             "its syntax is {other:?}, and only proto2 and proto3 are supported"
         )),
@@ -103,16 +117,19 @@ impl Protobuf {
             Ok(bytes) => descriptor_to_text(bytes, sources)?,
             Err(_) => text.into(),
         };
-        let file = compile_text(&given, sources)?;
-        let normalized = print::print(&file, true);
         Ok((
-            Self(file),
+            Self(compile_text(&given, sources)?),
             Texts {
+                normalized: given.clone(),
                 given,
-                normalized,
                 was_serialized,
             },
         ))
+    }
+
+    /// `None` if only its own text stands for it.
+    pub fn normalized(&self, sources: &[Source]) -> Option<String> {
+        printed(&self.0, true, sources).or_else(|| printed(&self.0, false, sources))
     }
 
     /// For the files that are built in, which are in no source's size.
@@ -155,26 +172,34 @@ impl Protobuf {
         (1..count).try_fold(first, |outer, _| outer.child_messages().nth(index()?))
     }
 
-    pub fn decode(
+    /// Takes the indexes off the payload, unless they are in a header.
+    pub fn message_of(
         &self,
         after_id: Option<&[u8]>,
-        mut payload: &[u8],
-    ) -> Result<DynamicMessage, String> {
+        payload: &mut &[u8],
+    ) -> Result<MessageDescriptor, String> {
         let message = match after_id {
             Some([]) => self.0.messages().next(),
             Some(mut indexes) => self.read_message(&mut indexes),
-            None => self.read_message(&mut payload),
+            None => self.read_message(payload),
         };
-        let message = DynamicMessage::decode(
-            message.ok_or("its message indexes name no message of the schema")?,
-            payload,
-        )
-        .map_err(|it| it.to_string())?;
-        check_required(&message).map(|()| message)
+        message.ok_or_else(|| "its message indexes name no message of the schema".into())
     }
 
-    pub fn to_json(&self, after_id: Option<&[u8]>, payload: &[u8]) -> Result<String, String> {
-        bounded_json::to_json(&self.decode(after_id, payload)?, payload.len())
+    pub fn check(&self, after_id: Option<&[u8]>, mut payload: &[u8]) -> Result<(), String> {
+        walk::check(&self.message_of(after_id, &mut payload)?, payload).map(drop)
+    }
+
+    pub fn to_json(
+        &self,
+        after_id: Option<&[u8]>,
+        mut payload: &[u8],
+        memory_bytes: usize,
+    ) -> Result<String, String> {
+        let message = self.message_of(after_id, &mut payload)?;
+        require_memory(walk::check(&message, payload)?, memory_bytes)?;
+        let message = DynamicMessage::decode(message, payload).map_err(|it| it.to_string())?;
+        bounded_json::to_json(&message, payload.len())
     }
 
     pub fn encode(&self, json: &str, name: Option<&str>, out: &mut Vec<u8>) -> Result<(), String> {
@@ -205,35 +230,10 @@ impl Protobuf {
                 .for_each(|&it| write_long(it, out)),
         }
         let input = &mut serde_json::Deserializer::from_str(json);
-        let message = DynamicMessage::deserialize(descriptor, &mut *input)
+        let message = DynamicMessage::deserialize(descriptor.clone(), &mut *input)
             .and_then(|it| input.end().map(|()| it))
             .map_err(|it| it.to_string())?;
-        check_required(&message).map(|()| out.extend(message.encode_to_vec()))
+        let bytes = message.encode_to_vec();
+        walk::check(&descriptor, &bytes).map(|_| out.extend(bytes))
     }
-}
-
-/// The decoder lets a message lack one of proto2's required fields, which most others refuse.
-fn check_required(message: &DynamicMessage) -> Result<(), String> {
-    use prost_reflect::{ReflectMessage, Syntax, Value};
-    fn check(value: &Value) -> Result<(), String> {
-        match value {
-            Value::Message(inner) => check_required(inner),
-            Value::List(all) => all.iter().try_for_each(check),
-            Value::Map(all) => all.values().try_for_each(check),
-            _ => Ok(()),
-        }
-    }
-    let descriptor = message.descriptor();
-    if descriptor.parent_file().syntax() == Syntax::Proto3 {
-        return Ok(());
-    } else if let Some(field) = descriptor
-        .fields()
-        .find(|it| it.is_required() && !message.has_field(it))
-    {
-        return Err(format!(
-            "the required field {} is missing",
-            field.full_name()
-        ));
-    }
-    message.fields().try_for_each(|(_, value)| check(value))
 }

@@ -22,8 +22,8 @@ pub(super) fn check_text(text: &str) -> Result<(), String> {
             (b'"' | b'\'', _) => rest = skip_past(rest, &[byte], true),
             (b'#', _) | (b'/', [b'/', ..]) => rest = skip_past(rest, b"\n", false),
             (b'/', [b'*', comment @ ..]) => rest = skip_past(comment, b"*/", false),
-            (b'{' | b'<', _) => depth += 1,
-            (b'}' | b'>', _) => depth = depth.saturating_sub(1),
+            (b'{' | b'<', _) => (depth, dots) = (depth + 1, 0),
+            (b'}' | b'>', _) => (depth, dots) = (depth.saturating_sub(1), 0),
             (b'.', _) => dots += 1,
             (b';' | b'=' | b',' | b':', _) => dots = 0,
             _ => {}

@@ -86,6 +86,8 @@ fn constant(value: &Value, kind: &Kind) -> String {
                     .map(|(name, it)| format!("{name}: {it} "))
             )
         ),
+        Value::F32(it) if it.is_nan() => "nan".into(),
+        Value::F64(it) if it.is_nan() => "nan".into(),
         other => other.to_string(),
     }
 }
@@ -303,10 +305,14 @@ impl Printer {
     }
 
     fn extension(&mut self, field: &ExtensionDescriptor) {
-        let (label, all) = (
-            self.label(field.field_descriptor_proto()),
-            bracketed(options(&field.options())),
-        );
+        let (proto, mut all) = (field.field_descriptor_proto(), options(&field.options()));
+        if proto.default_value.is_some() {
+            all.push(format!(
+                "default = {}",
+                constant(&field.default_value(), &field.kind())
+            ));
+        }
+        let (label, all) = (self.label(proto), bracketed(all));
         let line = format!(
             "{label}{} {} = {}{all};",
             type_name(&field.kind()),

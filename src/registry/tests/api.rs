@@ -4,20 +4,23 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::api::{Context, Request, Right, Rights, Unrestricted};
+use crate::wire::SchemaId;
 use crate::{Catalog, Entry};
 
 struct Registry {
     catalog: Catalog,
     log: Vec<String>,
     rights: Box<dyn Rights>,
+    max_bytes: usize,
 }
 
 impl Registry {
     fn new() -> Self {
         Self {
-            catalog: Catalog::new(1 << 20),
+            catalog: Catalog::new(1 << 20, 1 << 20),
             log: Vec::new(),
             rights: Box::new(Unrestricted),
+            max_bytes: 1 << 20,
         }
     }
 
@@ -27,7 +30,7 @@ impl Registry {
         let context = Context {
             catalog: &self.catalog,
             rights: &*self.rights,
-            max_bytes: 1 << 20,
+            max_bytes: self.max_bytes,
             mirror: None,
         };
         let answer = context
@@ -309,7 +312,7 @@ fn any_history_replays_to_the_same_state_with_repeats_and_frees_all_its_memory()
                     .map(drop),
             };
         }
-        let mut replayed = Catalog::new(0);
+        let mut replayed = Catalog::new(0, 0);
         for (place, entry) in registry.log.iter().enumerate() {
             assert!(replayed.apply(serde_json::from_str(entry).unwrap()));
             assert!(
@@ -327,5 +330,123 @@ fn any_history_replays_to_the_same_state_with_repeats_and_frees_all_its_memory()
                 .map(|it| registry.ask(&format!("DELETE /subjects/{subject}?permanent={it}")));
         }
         assert_eq!(registry.catalog.state().held_bytes(), 0);
+    }
+}
+
+#[test]
+fn an_import_takes_names_that_a_new_schema_may_not_have() {
+    let avro = |namespace: &str, field: &str| {
+        let fields = json!([{"name": field, "type": "int"}]);
+        json!({"schema": json!({"type": "record", "name": "R", "namespace": namespace, "fields": fields}).to_string()})
+    };
+    let registry = &mut Registry::new();
+    assert_eq!(
+        registry.register("debezium", avro("my-db.shop", "größe")),
+        Ok(1)
+    );
+    for name in ["a-b", "1a", "", "a\"b"] {
+        assert_eq!(registry.register("old", avro("", name)), Err(42201));
+    }
+    registry
+        .call("PUT /mode/old", json!({"mode": "IMPORT"}))
+        .unwrap();
+    let imported = |id: i32| with(avro("", "a\"b"), json!({"id": id}));
+    assert_eq!(
+        registry.register("old", imported(2_000_000_001)),
+        Err(42205)
+    );
+    assert_eq!(registry.register("old", imported(7)), Ok(7));
+    assert_eq!(registry.register("new", referring("old")), Ok(8));
+    let schema = registry
+        .catalog
+        .state()
+        .schema(SchemaId::Number(7))
+        .unwrap();
+    let decoded = registry.catalog.parsed(schema).unwrap().decode(None, &[2]);
+    assert_eq!(decoded.unwrap(), r#"{"a\"b":1}"#);
+}
+
+#[test]
+fn a_check_of_too_many_large_versions_is_refused() {
+    let registry = &mut Registry::new();
+    registry.max_bytes = usize::MAX;
+    let large = |number: usize| json!({"schema": format!(r#"{{"type": "fixed", "name": "F", "size": 1, "doc": "{number}{}"}}"#, "x".repeat(1_000_000))});
+    registry
+        .call("PUT /config", json!({"compatibility": "NONE"}))
+        .unwrap();
+    (0..23).for_each(|it| _ = registry.register("s", large(it)).unwrap());
+    registry
+        .call("PUT /config", json!({"compatibility": "FULL_TRANSITIVE"}))
+        .unwrap();
+    assert_eq!(registry.register("s", large(23)), Err(42201));
+    registry.ask("DELETE /subjects/s/versions/1").unwrap();
+    assert_eq!(registry.register("s", large(23)), Ok(24));
+}
+
+/// `stored.jsonl` is the topic as a release wrote it, and never changes. A schema's fingerprint depends on how libraries
+/// print it, and with another fingerprint a producer's unchanged schema would no longer be found.
+#[test]
+fn a_stored_log_opens_and_each_of_its_schemas_is_known_again() {
+    let registry = &mut Registry::new();
+    for line in include_str!("stored.jsonl").lines() {
+        assert!(registry.catalog.apply(serde_json::from_str(line).unwrap()));
+    }
+    assert_eq!(
+        registry.ask("GET /config/avro"),
+        Ok(json!({"compatibilityLevel": "NONE", "normalize": true}))
+    );
+    assert_eq!(
+        registry.ask("GET /mode/imported"),
+        Ok(json!({"mode": "IMPORT"}))
+    );
+    assert_eq!(
+        registry.ask("GET /subjects?deletedOnly=true"),
+        Ok(json!(["soft"]))
+    );
+    let all = registry.ask("GET /schemas").unwrap();
+    assert_eq!(all.as_array().unwrap().len(), 8);
+    for stored in all.as_array().unwrap() {
+        let line = format!("POST /subjects/{}", stored["subject"].as_str().unwrap());
+        assert_eq!(registry.call(&line, stored.clone()).as_ref(), Ok(stored));
+    }
+}
+
+#[test]
+fn a_name_stands_for_the_version_that_a_schema_itself_refers_to() {
+    let proto = |text: &str, references: &[(&str, i32)]| {
+        let references = references
+            .iter()
+            .map(|(name, version)| json!({"name": name, "subject": name, "version": version}));
+        json!({"schemaType": "PROTOBUF", "schema": format!("syntax = 'proto3'; {text}"), "references": Value::from_iter(references)})
+    };
+    for references in [[("common", 2), ("mid", 1)], [("mid", 1), ("common", 2)]] {
+        let registry = &mut Registry::new();
+        for (subject, text, references) in [
+            ("common", "message C { int32 a = 1; }", &[][..]),
+            ("common", "message C { int32 a = 1; int32 added = 2; }", &[]),
+            (
+                "mid",
+                "import 'common'; message M { C c = 1; }",
+                &[("common", 1)],
+            ),
+            (
+                "top",
+                "import 'common'; import 'mid'; message T { C c = 1; M m = 2; }",
+                &references,
+            ),
+        ] {
+            registry.register(subject, proto(text, references)).unwrap();
+        }
+        let top = registry
+            .catalog
+            .state()
+            .schema(SchemaId::Number(4))
+            .unwrap();
+        let decoded = registry
+            .catalog
+            .parsed(top)
+            .unwrap()
+            .decode(None, &[0, 0x0a, 2, 0x10, 5]);
+        assert_eq!(decoded.unwrap(), r#"{"c":{"a":0,"added":5}}"#);
     }
 }

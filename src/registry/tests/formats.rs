@@ -538,3 +538,15 @@ fn a_number_that_does_not_fit_its_type_is_refused() {
         );
     }
 }
+
+#[test]
+fn an_avro_file_may_have_comments_which_are_not_stored() {
+    let commented = format!(
+        "/* Licence é\n * text */\n{} // end",
+        AVRO.replace("\n", " // a \" b\n")
+    );
+    let [one, other] = [AVRO, &commented].map(|it| Parsed::with_texts(Avro, it, &[]).unwrap().1);
+    assert_eq!((one.given, one.normalized), (other.given, other.normalized));
+    let problem = Parsed::new(Avro, "/*\n*/\n{]", &[]).err().unwrap();
+    assert!(problem.contains("line 3"), "{problem}");
+}

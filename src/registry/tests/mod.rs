@@ -1,3 +1,4 @@
 mod api;
 mod formats;
 mod mutation;
+mod protobuf;

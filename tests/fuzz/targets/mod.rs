@@ -1,5 +1,7 @@
 //! What the fuzzers call. It is built into the crate, to reach parsers that are private.
 
+mod schemas;
+
 use bytes::Bytes;
 use ringlane_metadata::{Image, decode_records};
 use ringlane_protocol::batch::{self, Batch, BatchBuilder, Compression, Marker, Producer, Rules};
@@ -14,7 +16,7 @@ use crate::peer::Link;
 pub type Target = fn(&[u8]);
 
 /// Each with the heap that it may use, on an input of at most 4 KiB.
-pub const TARGETS: [(&str, Target, u64); 7] = [
+pub const TARGETS: [(&str, Target, u64); 10] = [
     ("request", request, 4 << 20),
     // Room for the largest window that a zstd stream may ask for.
     ("batch", batch, 160 << 20),
@@ -23,6 +25,10 @@ pub const TARGETS: [(&str, Target, u64); 7] = [
     ("segment", segment, 8 << 20),
     ("checkpoint", checkpoint, 8 << 20),
     ("framing", framing, 8 << 20),
+    // Room for a record that is written as 16 MiB of JSON, or encoded from defaults.
+    ("avro", schemas::avro, 256 << 20),
+    ("protobuf", schemas::protobuf, 256 << 20),
+    ("json-schema", schemas::json_schema, 256 << 20),
 ];
 const BUDGET_BYTES: usize = 1 << 20;
 

@@ -16,8 +16,8 @@ use crate::registry::{Found, Purpose};
 
 /// Binary records can look as if each named another schema.
 const MAX_SCHEMAS: usize = 1000;
-/// Decoding can take thirty times this much memory.
-const MAX_DECODED_BYTES: usize = 1 << 20;
+/// Of the parsed schemas that one request keeps, besides the one in use.
+const MAX_HELD_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy)]
 pub(super) struct Limits {
@@ -33,10 +33,15 @@ pub(super) const IN_A_LIST: Limits = Limits {
 /// A part's schema, and its JSON or why it has none.
 pub(super) type Decoded = Option<(i32, Result<String, String>)>;
 
+/// A schema, and the part whose subject it must be in.
+type Wanted = (SchemaId, Option<Part>);
+
 /// The schemas that one request has met.
 pub(super) struct Decoder<'a> {
     console: &'a Console<'a>,
-    schemas: HashMap<SchemaId, Option<(i32, Arc<Parsed>)>>,
+    topic: &'a str,
+    schemas: HashMap<Wanted, Option<(i32, Arc<Parsed>)>>,
+    held_bytes: usize,
 }
 
 /// `None` for binary, which may well be valid UTF-8: the integer 42 in eight bytes is.
@@ -140,10 +145,12 @@ pub(super) fn row(
 }
 
 impl<'a> Decoder<'a> {
-    pub fn new(console: &'a Console<'a>) -> Self {
+    pub fn new(console: &'a Console<'a>, topic: &'a str) -> Self {
         Self {
             console,
+            topic,
             schemas: HashMap::new(),
+            held_bytes: 0,
         }
     }
 
@@ -156,30 +163,36 @@ impl<'a> Decoder<'a> {
 
     async fn part(&mut self, excerpt: &Excerpt<'_>, part: Part) -> Decoded {
         let (framed, registry) = (part.framed(&excerpt.record)?, self.console.registry);
-        if !self.schemas.contains_key(&framed.id)
+        let wanted = (framed.id, framed.may_be_a_long().then_some(part));
+        if !self.schemas.contains_key(&wanted)
             && self.schemas.len() < MAX_SCHEMAS
             && registry.size().0 > 0
         {
             let found = registry
                 .find(
                     framed.id,
-                    Purpose::Display(self.console.visitor.principal.clone()),
+                    Purpose::Display {
+                        principal: self.console.visitor.principal.clone(),
+                        subject: wanted.1.map(|it| it.subject(self.topic)),
+                    },
                 )
                 .await;
-            self.schemas.insert(
-                framed.id,
-                found
-                    .ok()
-                    .flatten()
-                    .and_then(|Found { id, parsed }| Some((id, parsed?))),
-            );
+            let found = found
+                .ok()
+                .flatten()
+                .and_then(|Found { id, parsed }| Some((id, parsed?)));
+            let bytes = found.as_ref().map_or(0, |it| it.1.held_bytes());
+            if bytes > 0 && self.held_bytes > MAX_HELD_BYTES {
+                self.schemas.retain(|_, it| it.is_none());
+                self.held_bytes = 0;
+            }
+            self.held_bytes += bytes;
+            self.schemas.insert(wanted, found);
         }
-        let (id, schema) = self.schemas.get(&framed.id)?.as_ref()?;
-        Some(
-            match excerpt.is_whole() && framed.payload.len() <= MAX_DECODED_BYTES {
-                true => (*id, schema.decode(framed.after_id, framed.payload)),
-                false => (*id, Err("it is too large to decode here".into())),
-            },
-        )
+        let (id, schema) = self.schemas.get(&wanted)?.as_ref()?;
+        Some(match excerpt.is_whole() {
+            true => (*id, schema.decode(framed.after_id, framed.payload)),
+            false => (*id, Err("it is too large to decode here".into())),
+        })
     }
 }

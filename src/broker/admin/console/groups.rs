@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join_all;
+use futures::{StreamExt, stream};
 use hyper::StatusCode;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_coordinator::MAX_ID_BYTES;
@@ -18,6 +19,7 @@ use crate::admin::progress::{KnownBounds, Progress, is_share_group, progress_of}
 use crate::http::{Request, Response};
 
 const LISTED_MEMBERS: usize = 1000;
+const DESCRIBED_AT_ONCE: usize = 8;
 
 fn unanswered() -> Response {
     Response::error(
@@ -92,23 +94,46 @@ impl Console<'_> {
             &mut KnownBounds::new(),
         )
         .await;
-        let row = |group: ListedGroup| {
+        let read_topics = async |group: &ListedGroup| match &*group.group_state {
+            "Empty" => Some(BTreeSet::new()),
+            _ => {
+                let (_, members) = members_of(self.lookups, &group.group_id).await?;
+                Some(
+                    members
+                        .iter()
+                        .flat_map(Member::read_topics)
+                        .map(String::from)
+                        .collect(),
+                )
+            }
+        };
+        let read: Vec<_> = stream::iter(&groups)
+            .map(read_topics)
+            .buffered(DESCRIBED_AT_ONCE)
+            .collect()
+            .await;
+        let row = |(group, read): (ListedGroup, Option<BTreeSet<String>>)| {
             let mut rows = progress.remove(&group.group_id);
             rows.iter_mut()
                 .for_each(|all| all.retain(|it| self.may_describe(&it.topic)));
-            let uncommitted = rows.as_ref().map(|all| {
-                let topics = BTreeSet::from_iter(all.iter().map(|it| &it.topic));
+            let uncommitted = rows.as_ref().zip(read).map(|(all, mut topics)| {
+                topics.extend(all.iter().map(|it| it.topic.clone()));
                 topics
-                    .into_iter()
+                    .iter()
+                    .filter(|it| self.may_describe(it))
                     .filter_map(|it| self.lookups.image.topic(it))
                     .map(|it| it.partitions.len())
                     .sum::<usize>()
                     .saturating_sub(all.len())
             });
-            let lag = rows.and_then(|all| all.iter().map(Progress::lag).sum::<Option<i64>>());
+            let lag = rows
+                .filter(|all| !all.is_empty())
+                .and_then(|all| all.iter().map(Progress::lag).sum::<Option<i64>>());
             json!({"name": group.group_id, "type": group.group_type, "state": group.group_state, "lag": lag, "uncommitted": uncommitted})
         };
-        Ok(json!({"place": place, "rows": groups.into_iter().map(row).collect::<Value>()}))
+        Ok(
+            json!({"place": place, "rows": groups.into_iter().zip(read).map(row).collect::<Value>()}),
+        )
     }
 
     /// It lists every partition of the topics that the group reads or has read, with or without a commit.
@@ -133,8 +158,10 @@ impl Console<'_> {
                 .iter()
                 .map(move |it| ((&*it.0, it.1), member))
         }));
-        let names = (committed.keys().chain(owners.keys()).map(|it| it.0))
-            .chain(members.iter().flat_map(|it| &it.topics).map(String::as_str));
+        let names = committed
+            .keys()
+            .map(|it| it.0)
+            .chain(members.iter().flat_map(Member::read_topics));
         let topics = BTreeSet::from_iter(names)
             .into_iter()
             .filter(|it| self.may_describe(it))

@@ -19,6 +19,16 @@ pub(super) struct Member {
     pub partitions: BTreeSet<(String, i32)>,
 }
 
+impl Member {
+    /// With repeats. A pattern's topics show only in the assignment.
+    pub fn read_topics(&self) -> impl Iterator<Item = &str> {
+        self.topics
+            .iter()
+            .chain(self.partitions.iter().map(|it| &it.0))
+            .map(String::as_str)
+    }
+}
+
 fn flattened(topics: impl Iterator<Item = (String, Vec<i32>)>) -> BTreeSet<(String, i32)> {
     topics
         .flat_map(|(topic, all)| all.into_iter().map(move |it| (topic.clone(), it)))

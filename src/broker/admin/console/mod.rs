@@ -2,6 +2,7 @@
 //! the ACLs would let a client of that user see.
 
 mod fields;
+mod filter;
 mod groups;
 mod health;
 mod members;
@@ -41,6 +42,7 @@ pub(super) struct Console<'a> {
     pub visitor: Visitor<'a>,
     pub inflation: &'a Budget,
     pub registry: &'a RegistryLink,
+    pub parsed_record_bytes: usize,
 }
 
 /// The rows of the page that was asked for, and where they lie among all.

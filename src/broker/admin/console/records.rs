@@ -11,7 +11,7 @@ use ringlane_registry::wire::Part;
 use serde_json::{Value, json};
 
 use super::fields::{Decoder, IN_A_LIST, Limits, row};
-use super::scan::{Allowance, Fate, Log, READ_BYTES, position_in};
+use super::scan::{Allowance, Fate, Log, position_in};
 use super::{Answer, Console, exact, not_understood};
 use crate::http::{Request, Response};
 
@@ -69,7 +69,7 @@ impl Console<'_> {
             Some(position) => log.resolve(position, bounds).await?,
             None => page_before(log, start, until).await?,
         };
-        let (mut rows, mut decoder) = (Vec::new(), Decoder::new(self));
+        let (mut rows, mut decoder) = (Vec::new(), Decoder::new(self, &log.topic.name));
         let add = async |excerpt: &Excerpt<'_>, fate| {
             rows.push(row(
                 log.partition.index,
@@ -99,7 +99,8 @@ impl Console<'_> {
         request: &Request,
         mut read: impl AsyncFnMut(i32, &Excerpt<'_>, Fate) -> T,
     ) -> Result<T, Response> {
-        let log = self.named_log(request)?;
+        let mut log = self.named_log(request)?;
+        log.record_bytes = IN_FULL.bytes;
         let offset: i64 = request
             .parameter("offset")
             .parse()
@@ -129,7 +130,9 @@ impl Console<'_> {
                 partition,
                 excerpt,
                 fate,
-                Decoder::new(self).decode(excerpt).await,
+                Decoder::new(self, &request.parameter("name"))
+                    .decode(excerpt)
+                    .await,
                 IN_FULL,
             )
         })
@@ -154,7 +157,8 @@ impl Console<'_> {
             Response::error(
                 StatusCode::PAYLOAD_TOO_LARGE,
                 format!(
-                    "The record inflates to over {READ_BYTES} bytes: read it with `ringlane consume`."
+                    "The record inflates to over {} bytes: read it with `ringlane consume`.",
+                    IN_FULL.bytes
                 ),
             )
         };

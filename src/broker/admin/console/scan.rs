@@ -15,13 +15,11 @@ use super::{Console, not_understood};
 use crate::http::{Request, Response};
 
 const FETCH_BYTES: i32 = 512 << 10;
-/// A record that inflates to more is read without its headers.
-pub(super) const READ_BYTES: usize = 2 << 20;
+const RECORD_BYTES: usize = 2 << 20;
 /// What one request may read, and the pace of that, which leaves the disk to clients.
 const MAX_BYTES: usize = 16 << 20;
 const BYTES_PER_SECOND: f64 = 32e6;
 const MAX_TIME: Duration = Duration::from_millis(700);
-const EARLIEST_LOCAL: i64 = -4;
 
 #[derive(Clone, Copy, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -58,6 +56,8 @@ pub(super) struct Log<'a> {
     console: &'a Console<'a>,
     pub topic: &'a Topic,
     pub partition: &'a Partition,
+    /// A record that inflates to more is cut, and read without its headers.
+    pub record_bytes: usize,
 }
 
 /// `None` if the parameter is empty.
@@ -100,6 +100,7 @@ impl<'a> Log<'a> {
             console,
             topic,
             partition: partition.ok_or_else(missing)?,
+            record_bytes: RECORD_BYTES,
         })
     }
 
@@ -236,7 +237,7 @@ impl<'a> Log<'a> {
                 let mut records = batch.records().map_err(|it| self.unreadable(it))?;
                 while !header.is_control()
                     && let Some(excerpt) = records
-                        .next_excerpt(READ_BYTES)
+                        .next_excerpt(self.record_bytes)
                         .map_err(|it| self.unreadable(it))?
                 {
                     let offset = excerpt.record.offset;

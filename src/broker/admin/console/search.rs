@@ -1,143 +1,26 @@
 //! One step of a search through a topic. The page asks for the next step with the cursor that this one returns, so the
 //! broker keeps nothing, and a search stops when the page does.
 
-use regex::bytes::{Regex, RegexBuilder};
 use ringlane_common::position::Position;
 use ringlane_common::security::acl::Operation;
 use ringlane_protocol::batch::Excerpt;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::fields::{Decoded, Decoder, IN_A_LIST, as_integer, as_text, row};
+use super::fields::{Decoder, IN_A_LIST, row};
+use super::filter::Filter;
 use super::scan::{Allowance, Log, position_in};
-use super::{Answer, Console, not_understood};
+use super::{Answer, Console};
 use crate::http::{Request, Response};
 
 const MATCHES_PER_STEP: usize = 50;
 /// With nothing to match, the partitions share about this many rows.
 const UNFILTERED_ROWS: usize = 100;
-const MAX_WANTED_BYTES: usize = 1024;
-
-/// A record must meet all that is given.
-struct Filter {
-    key: Option<String>,
-    text: Option<Regex>,
-    /// A path into the value, and what is there.
-    field: Option<(String, String)>,
-}
-
-fn is_value(found: &Value, wanted: &str) -> bool {
-    match found {
-        Value::String(text) => {
-            text == wanted
-                || wanted.strip_prefix('"').and_then(|it| it.strip_suffix('"')) == Some(text)
-        }
-        Value::Number(number) if number.is_f64() => wanted.parse().ok() == number.as_f64(),
-        Value::Array(items) => items.iter().any(|it| is_value(it, wanted)),
-        other => serde_json::from_str::<Value>(wanted).is_ok_and(|it| it == *other),
-    }
-}
-
-/// A name may hold dots itself, and a path leads through every item of an array.
-fn has_field(found: &Value, path: &str, wanted: &str) -> bool {
-    match found {
-        Value::Array(items) => items.iter().any(|it| has_field(it, path, wanted)),
-        Value::Object(fields) => {
-            let is_within = |(at, _)| {
-                fields
-                    .get(&path[..at])
-                    .is_some_and(|it| has_field(it, &path[at + 1..], wanted))
-            };
-            fields.get(path).is_some_and(|it| is_value(it, wanted))
-                || path.match_indices('.').any(is_within)
-        }
-        _ => false,
-    }
-}
-
-fn json_or<'a>(decoded: &'a Decoded, bytes: Option<&'a [u8]>) -> Option<&'a [u8]> {
-    decoded
-        .as_ref()
-        .and_then(|it| it.1.as_ref().ok())
-        .map(String::as_bytes)
-        .or(bytes)
-}
-
-impl Filter {
-    fn new(request: &Request) -> Result<Self, Response> {
-        let [key, text, field] = ["key", "text", "field"]
-            .map(|it| Some(request.parameter(it)).filter(|it| !it.is_empty()));
-        if [&key, &text, &field]
-            .into_iter()
-            .flatten()
-            .any(|it| it.len() > MAX_WANTED_BYTES)
-        {
-            return Err(not_understood(format!(
-                "A key, a text and a field may each have {MAX_WANTED_BYTES} bytes."
-            )));
-        }
-        let split = |it: String| {
-            it.split_once('=')
-                .map(|(path, wanted)| (path.trim().to_owned(), wanted.trim().to_owned()))
-                .filter(|it| !it.0.is_empty())
-        };
-        Ok(Self {
-            key,
-            text: text.map(|it| RegexBuilder::new(&regex::escape(&it)).case_insensitive(true).build().map_err(not_understood)).transpose()?,
-            field: field.map(|it| split(it).ok_or_else(|| not_understood("The field is not understood: expected PATH=VALUE, such as customer.id=42."))).transpose()?,
-        })
-    }
-
-    fn is_empty(&self) -> bool {
-        self.key.is_none() && self.text.is_none() && self.field.is_none()
-    }
-
-    fn admits(&self, excerpt: &Excerpt, decoded: &[Decoded; 2]) -> bool {
-        let record = &excerpt.record;
-        let (key, value) = (
-            json_or(&decoded[0], record.key),
-            json_or(&decoded[1], record.value),
-        );
-        let is_key = |wanted: &String| {
-            key.is_some_and(|key| match as_text(key, false) {
-                Some(text) => {
-                    text == wanted
-                        || (decoded[0].is_some()
-                            && serde_json::from_str(text).is_ok_and(|it| is_value(&it, wanted)))
-                }
-                None => {
-                    key == wanted.as_bytes()
-                        || as_integer(key).is_some_and(|it| wanted.trim().parse() == Ok(it))
-                }
-            })
-        };
-        let mut parts = [key, value]
-            .into_iter()
-            .chain(
-                record
-                    .headers
-                    .iter()
-                    .flat_map(|it| [Some(it.key), it.value]),
-            )
-            .flatten();
-        self.key.as_ref().is_none_or(is_key)
-            && self
-                .text
-                .as_ref()
-                .is_none_or(|text| parts.any(|it| text.is_match(it)))
-            && self.field.as_ref().is_none_or(|(path, wanted)| {
-                value
-                    .filter(|it| it.len() <= 1 << 20)
-                    .and_then(|it| serde_json::from_slice(it).ok())
-                    .is_some_and(|it| has_field(&it, path, wanted))
-            })
-    }
-}
 
 impl Console<'_> {
     pub(super) async fn search(&self, request: &Request) -> Answer {
         let (topic, filter) = (
             self.named_topic(request, Operation::Read)?,
-            Filter::new(request)?,
+            Filter::new(request, self.parsed_record_bytes)?,
         );
         let (from, to) = (
             position_in(request, "from")?.unwrap_or(Position::Start),
@@ -173,7 +56,7 @@ impl Console<'_> {
             Vec::new(),
             0,
             0,
-            Decoder::new(self),
+            Decoder::new(self, &topic.name),
             &mut Allowance::default(),
         );
         while index < partitions.end && rows.len() < MATCHES_PER_STEP && allowance.is_left() {
@@ -187,8 +70,9 @@ impl Console<'_> {
                 };
                 let visit = async |excerpt: &Excerpt<'_>, fate| {
                     let decoded = decoder.decode(excerpt).await;
-                    (read, cut) = (read + 1, cut + usize::from(!excerpt.is_whole()));
-                    if filter.admits(excerpt, &decoded) {
+                    let verdict = filter.admits(excerpt, &decoded);
+                    (read, cut) = (read + 1, cut + usize::from(verdict.is_none()));
+                    if verdict == Some(true) {
                         rows.push(row(log.partition.index, excerpt, fate, decoded, IN_A_LIST));
                     }
                     if filter.is_empty() {

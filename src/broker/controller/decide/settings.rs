@@ -304,6 +304,21 @@ impl Draft {
         {
             self.require_version_2("Schema validation")?;
         }
+        let is = |name, value| {
+            overrides
+                .get(name)
+                .is_some_and(|it| it.eq_ignore_ascii_case(value))
+        };
+        // It would check nothing, and look as if it checked the most.
+        if is("schema.validation.level", "payload")
+            && !is("confluent.key.schema.validation", "true")
+            && !is("confluent.value.schema.validation", "true")
+        {
+            return Err(ApiError::new(
+                ErrorCode::INVALID_CONFIG,
+                "schema.validation.level=payload needs confluent.value.schema.validation or confluent.key.schema.validation to be true.",
+            ));
+        }
         (self.check_tiering(name, overrides))
             .map_err(|it| ApiError::new(ErrorCode::INVALID_CONFIG, it))?;
         // The brokers' default could change later.

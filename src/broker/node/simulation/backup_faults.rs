@@ -317,7 +317,7 @@ fn a_drill_serves_tiered_topics_at_once_and_outlives_the_live_clusters_objects()
         let own = &mut Client::new(&drill);
         model.read_all(own, 0).await;
         assert!(
-            own.list_offset(tiering::TOPIC, 0, tiering::EARLIEST_LOCAL)
+            own.list_offset(tiering::TOPIC, 0, EARLIEST_LOCAL)
                 .await
                 .unwrap()
                 .0

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use ringlane_protocol::ErrorCode;
 use ringlane_protocol::batch::Producer;
-use ringlane_protocol::messages::{EARLIEST, LATEST};
+use ringlane_protocol::messages::{EARLIEST, EARLIEST_LOCAL, LATEST};
 
 use super::client::{Client, batches, values};
 use super::cluster::{Cluster, eventually};
@@ -21,7 +21,6 @@ const VALUE_BYTES: usize = 930;
 
 /// ListOffsets' special timestamps.
 pub const MAX_TIMESTAMP: i64 = -3;
-pub const EARLIEST_LOCAL: i64 = -4;
 pub const LATEST_TIERED: i64 = -5;
 pub const EARLIEST_PENDING_UPLOAD: i64 = -6;
 

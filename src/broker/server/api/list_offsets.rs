@@ -14,9 +14,8 @@ use crate::server::request_context::RequestContext;
 
 const FIRST_WITH_OFFSET_NOT_AVAILABLE: i16 = 5;
 
-/// The special timestamps, besides [`LATEST`] and [`EARLIEST`].
+/// The special timestamps, besides [`LATEST`], [`EARLIEST`] and [`EARLIEST_LOCAL`].
 const MAX_TIMESTAMP: i64 = -3;
-const EARLIEST_LOCAL: i64 = -4;
 const LATEST_TIERED: i64 = -5;
 const EARLIEST_PENDING_UPLOAD: i64 = -6;
 

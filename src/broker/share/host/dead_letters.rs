@@ -104,25 +104,11 @@ impl SharePartitionHost {
         let leader = leader.ok_or(DeadLetterError::NoLeader)?;
         // Encoding the request copies the records, so they are charged twice.
         let _charge = self.context.pools.queues.overdraw(2 * records.len());
-        let request = ProduceRequest {
-            acks: -1,
-            timeout_ms: TIMEOUT.as_millis() as i32,
-            topic_data: vec![TopicProduceData {
-                name: name.clone(),
-                partition_data: vec![PartitionProduceData {
-                    index,
-                    records: Some(records),
-                }],
-                ..Default::default()
-            }],
-            ..Default::default()
-        };
-        let response = self
+        let outcome = self
             .manager
             .client
-            .call(leader, &request, 2 * TIMEOUT)
+            .produce(leader, (name, index), records, TIMEOUT)
             .await;
-        let outcome = response.and_then(|mut it| it.responses.pop()?.partition_responses.pop());
         let outcome = outcome.ok_or(DeadLetterError::NoLeader)?;
         check_response(outcome.error_code, outcome.error_message).map(|()| count)
     }

@@ -10,8 +10,8 @@ use ringlane_metadata::Topic;
 use ringlane_protocol::batch::{
     Batch, BatchError, Compression, Excerpt, RecordError, RecordErrors,
 };
+use ringlane_registry::Parsed;
 use ringlane_registry::wire::{Part, SchemaId};
-use ringlane_registry::{Format, Parsed};
 use ringlane_runtime::yield_if_due;
 use rustc_hash::FxHashMap;
 use uuid::Uuid;
@@ -22,8 +22,6 @@ use crate::server::request_context::RequestContext;
 const MAX_REMEMBERED: usize = 4096;
 /// A batch is checked no further once it has named this many unregistered schemas, since each costs a request.
 const MAX_UNREGISTERED: usize = 20;
-/// The least that a compressed record may inflate to, and still have its headers read.
-const MIN_READ_BYTES: usize = 2 << 20;
 
 type Key = (Uuid, Part, u8, SchemaId);
 
@@ -116,12 +114,7 @@ pub(super) async fn check(
         },
         RecordErrors::default(),
     );
-    let read_bytes = context
-        .shard()
-        .node
-        .memory
-        .largest_decoded()
-        .max(MIN_READ_BYTES);
+    let read_bytes = context.shard().node.memory.largest_validated();
     let _memory = match batch.inflation_bytes() {
         0 => None,
         bytes => Some(
@@ -172,15 +165,14 @@ impl Check<'_> {
         part: Part,
         strategy: SubjectStrategy,
     ) -> Result<Option<String>, String> {
-        let limit = self.context.shard().node.memory.largest_decoded();
-        let too_large = || {
-            Ok(Some(format!(
-                "is too large to validate: the broker's --memory allows {limit} bytes"
-            )))
-        };
         let framed = match part.framed(&excerpt.record) {
             _ if part.of(&excerpt.record).is_none() => return Ok(None),
-            _ if !excerpt.is_whole() => return too_large(),
+            _ if !excerpt.is_whole() => {
+                let limit = self.context.shard().node.memory.largest_validated();
+                return Ok(Some(format!(
+                    "is too large to validate: the broker's --memory allows {limit} bytes"
+                )));
+            }
             None => return Ok(Some("names no schema, by a prefix or by a header".into())),
             Some(framed) => framed,
         };
@@ -193,9 +185,8 @@ impl Check<'_> {
                 Some(parsed) => self.last[part as usize] = Some((id, parsed)),
                 None if strategy == SubjectStrategy::Topic => {
                     return Ok(Some(format!(
-                        "names schema {id}, which is not registered under the subject {}-{}",
-                        self.topic.name,
-                        part.name()
+                        "names schema {id}, which is not registered under the subject {}",
+                        part.subject(&self.topic.name)
                     )));
                 }
                 None => {
@@ -206,11 +197,6 @@ impl Check<'_> {
             }
         }
         match &self.last[part as usize] {
-            Some((_, Some(schema)))
-                if framed.payload.len() > limit && schema.format() != Format::Avro =>
-            {
-                too_large()
-            }
             Some((_, Some(schema))) => Ok(schema
                 .check(framed.after_id, framed.payload)
                 .err()

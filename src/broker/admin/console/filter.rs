@@ -1,0 +1,176 @@
+//! What a search looks for in a record.
+
+use heck::ToSnakeCase;
+use regex::bytes::{Regex, RegexBuilder};
+use ringlane_protocol::batch::Excerpt;
+use ringlane_registry::parsed_json_bytes;
+use serde_json::Value;
+
+use super::fields::{Decoded, as_integer};
+use super::not_understood;
+use crate::http::{Request, Response};
+
+const MAX_WANTED_BYTES: usize = 1024;
+
+/// A record must meet all that is given.
+pub(super) struct Filter {
+    key: Option<String>,
+    text: Option<Regex>,
+    field: Option<Field>,
+    parsed_record_bytes: usize,
+}
+
+struct Field {
+    path: String,
+    /// Protobuf's generated code has in camel case what its schema has in snake case.
+    in_snake_case: String,
+    wanted: String,
+}
+
+fn is_value(found: &Value, wanted: &str) -> bool {
+    match found {
+        Value::String(text) => {
+            text == wanted
+                || wanted.strip_prefix('"').and_then(|it| it.strip_suffix('"')) == Some(text)
+        }
+        // Large integers that differ may be the same as floats.
+        Value::Number(number) => match number.as_i128().zip(wanted.parse::<i128>().ok()) {
+            Some((found, wanted)) => found == wanted,
+            None => wanted.parse().ok() == number.as_f64(),
+        },
+        Value::Array(items) => items.iter().any(|it| is_value(it, wanted)),
+        other => serde_json::from_str::<Value>(wanted).is_ok_and(|it| it == *other),
+    }
+}
+
+/// A name may hold dots itself, and a path leads through every item of an array.
+fn has_field(found: &Value, path: &str, wanted: &str) -> bool {
+    match found {
+        Value::Array(items) => items.iter().any(|it| has_field(it, path, wanted)),
+        Value::Object(fields) => {
+            let is_within = |(at, _)| {
+                fields
+                    .get(&path[..at])
+                    .is_some_and(|it| has_field(it, &path[at + 1..], wanted))
+            };
+            fields.get(path).is_some_and(|it| is_value(it, wanted))
+                || path.match_indices('.').any(is_within)
+        }
+        _ => false,
+    }
+}
+
+fn json_of(decoded: &Decoded) -> Option<&[u8]> {
+    Some(decoded.as_ref()?.1.as_ref().ok()?.as_bytes())
+}
+
+/// It also matches the escapes that JSON's writers use: Python's for all but ASCII, and Go's for `<`, `>` and `&`.
+fn pattern_for(text: &str) -> Result<Regex, Response> {
+    let escaped =
+        |text: String| String::from_iter(text.encode_utf16().map(|it| format!(r"\\u{it:04x}")));
+    let spellings = |it: char| match regex::escape(it.encode_utf8(&mut [0; 4])) {
+        plain if it.is_ascii_alphanumeric() || it == ' ' => plain,
+        plain => format!(
+            r"(?:\\?{plain}|{}|{})",
+            escaped(it.to_lowercase().collect()),
+            escaped(it.to_uppercase().collect())
+        ),
+    };
+    let pattern = String::from_iter(text.chars().map(spellings));
+    RegexBuilder::new(&pattern)
+        .case_insensitive(true)
+        .build()
+        .map_err(not_understood)
+}
+
+impl Field {
+    fn parse(text: &str) -> Result<Self, Response> {
+        match text
+            .split_once('=')
+            .map(|(path, wanted)| (path.trim(), wanted.trim()))
+        {
+            None | Some(("", _)) => Err(not_understood(
+                "The field is not understood: expected PATH=VALUE, such as customer.id=42.",
+            )),
+            Some((path, wanted)) => Ok(Self {
+                path: path.into(),
+                in_snake_case: Vec::from_iter(path.split('.').map(str::to_snake_case)).join("."),
+                wanted: wanted.into(),
+            }),
+        }
+    }
+}
+
+impl Filter {
+    pub fn new(request: &Request, parsed_record_bytes: usize) -> Result<Self, Response> {
+        let [key, text, field] = ["key", "text", "field"]
+            .map(|it| Some(request.parameter(it)).filter(|it| !it.is_empty()));
+        if [&key, &text, &field]
+            .into_iter()
+            .flatten()
+            .any(|it| it.len() > MAX_WANTED_BYTES)
+        {
+            return Err(not_understood(format!(
+                "A key, a text and a field may each have {MAX_WANTED_BYTES} bytes."
+            )));
+        }
+        Ok(Self {
+            key,
+            text: text.as_deref().map(pattern_for).transpose()?,
+            field: field.as_deref().map(Field::parse).transpose()?,
+            parsed_record_bytes,
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.key.is_none() && self.text.is_none() && self.field.is_none()
+    }
+
+    /// `None` if what could be read of the record does not match, but the rest might.
+    pub fn admits(&self, excerpt: &Excerpt, decoded: &[Decoded; 2]) -> Option<bool> {
+        let (record, [key, value]) = (&excerpt.record, decoded.each_ref().map(json_of));
+        let mut is_whole = excerpt.is_whole() && decoded.iter().flatten().all(|it| it.1.is_ok());
+        let mut parsed = |json: &[u8]| {
+            let fits = parsed_json_bytes(json) <= self.parsed_record_bytes;
+            is_whole &= fits;
+            serde_json::from_slice::<Value>(fits.then_some(json)?).ok()
+        };
+        let headers = record
+            .headers
+            .iter()
+            .flat_map(|it| [Some(it.key), it.value]);
+        let mut parts = [key.or(record.key), value.or(record.value)]
+            .into_iter()
+            .chain(headers)
+            .flatten();
+        let is_match = self.key.as_ref().is_none_or(|wanted| {
+            [key, record.key].contains(&Some(wanted.as_bytes()))
+                || record
+                    .key
+                    .and_then(as_integer)
+                    .is_some_and(|it| wanted.trim().parse() == Ok(it))
+                || key
+                    .and_then(&mut parsed)
+                    .is_some_and(|it| is_value(&it, wanted))
+        }) && self
+            .text
+            .as_ref()
+            .is_none_or(|text| parts.any(|it| text.is_match(it)))
+            && self.field.as_ref().is_none_or(
+                |Field {
+                     path,
+                     in_snake_case,
+                     wanted,
+                 }| {
+                    value
+                        .or(record.value)
+                        .and_then(&mut parsed)
+                        .is_some_and(|it| {
+                            has_field(&it, path, wanted)
+                                || (value.is_some() && has_field(&it, in_snake_case, wanted))
+                        })
+                },
+            );
+        (is_match || is_whole).then_some(is_match)
+    }
+}
