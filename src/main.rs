@@ -7,6 +7,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use ringlane_cli::{examples, output, warn};
+use ringlane_runtime::host;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -37,6 +38,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // Before the first allocation: a broker's `--memory` is not known yet, and a small one has no room for huge pages.
+    host::set_huge_pages(false);
     // A panic is a broken invariant. A broker with a dead shard must not look alive, and recovery starts from the disk.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -45,7 +48,9 @@ fn main() -> ExitCode {
             std::process::abort();
         }
     }));
-    let outcome = match Arguments::parse().command {
+    let command = Arguments::parse().command;
+    host::set_huge_pages(!matches!(command, Command::Serve(_)));
+    let outcome = match command {
         Command::Serve(flags) => serve::run(flags),
         Command::Inspect(inspect) => inspect.run(),
         Command::Repair(repair) => repair.run(),

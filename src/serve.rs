@@ -6,14 +6,12 @@ use std::sync::mpsc;
 use ringlane_broker::node;
 use ringlane_cli::{Outcome, output, warn};
 use ringlane_common::config::ServeFlags;
-use ringlane_runtime::{host, inbox, ring_features, start_thread_with};
+use ringlane_runtime::{inbox, ring_features, start_thread_with};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::level_filters::LevelFilter;
 
 pub fn run(flags: ServeFlags) -> Outcome {
-    // The threads start before `--memory` is known, and a small one has no room for their huge pages.
-    host::set_huge_pages(false);
     let mut signals = Signals::new([SIGTERM, SIGINT])?;
     let (is_check, (startup, problems)) = (flags.check, flags.resolve());
     let mut problems: Vec<String> = problems.iter().map(ToString::to_string).collect();

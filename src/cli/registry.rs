@@ -10,7 +10,7 @@ use ringlane_client::Client;
 use ringlane_protocol::batch::Record;
 use ringlane_registry::api::subject_path;
 use ringlane_registry::wire::{Framed, Part, SchemaId};
-use ringlane_registry::{Format, Parsed, Reference, sources};
+use ringlane_registry::{Format, Parsed, Reference, Referred};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -80,12 +80,12 @@ async fn fetch(client: &Client, target: &str) -> Outcome<(i32, Parsed)> {
             left.extend_from_slice(&entry.insert(describe(&target).await?).references);
         }
     }
-    let sources = sources(&found.references, |it| {
+    let sources = Referred::follow(&found.references, |it| {
         referred.get(it).map(|it| (&*it.schema, &*it.references))
     })?;
     Ok((
         found.id,
-        Parsed::new(found.schema_type, &found.schema, &sources)?,
+        Parsed::new(found.schema_type, &found.schema, &sources.sources())?,
     ))
 }
 
@@ -95,6 +95,7 @@ pub struct Encoder {
     id: i32,
     schema: Arc<Parsed>,
     message: Option<String>,
+    has_several_messages: bool,
 }
 
 impl Encoder {
@@ -106,6 +107,7 @@ impl Encoder {
         .await?;
         Ok(Self {
             id,
+            has_several_messages: schema.record_names().len() > 1,
             schema: schema.into(),
             message,
         })
@@ -113,9 +115,7 @@ impl Encoder {
 
     /// An edited record stays the Protobuf message that its `original` bytes were.
     fn message_for(&self, original: Option<Framed>) -> Result<Option<String>, String> {
-        match original
-            .filter(|_| self.message.is_none() && self.schema.format() == Format::Protobuf)
-        {
+        match original.filter(|_| self.message.is_none() && self.has_several_messages) {
             Some(it) if it.id == SchemaId::Number(self.id) => {
                 Ok(self.schema.message_name(it.after_id, it.payload))
             }
@@ -127,8 +127,8 @@ impl Encoder {
                     .is_some_and(|it| *it != 0) =>
             {
                 Err(format!(
-                    "was not the first message of schema {}: give --message",
-                    it.id
+                    "was written with schema {}, and may be any message of schema {}: give --message",
+                    it.id, self.id
                 ))
             }
             _ => Ok(self.message.clone()),

@@ -4,9 +4,9 @@ use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use crate::format::{Parsed, Source};
+use crate::format::Parsed;
 use crate::log::{Change, Entry, Reference, Schema};
-use crate::references::sources;
+use crate::references::Referred;
 use crate::state::State;
 
 #[derive(Default)]
@@ -67,7 +67,7 @@ impl Catalog {
         let mut parsed = Parsed::new(
             schema.format,
             &schema.text,
-            &self.sources(&schema.references)?,
+            &self.referred(&schema.references)?.sources(),
         )?;
         parsed.limit_records(self.record_bytes);
         let parsed = Arc::new(parsed);
@@ -82,12 +82,11 @@ impl Catalog {
         Ok(parsed)
     }
 
-    /// All that the references lead to, each after what it refers to.
-    pub(crate) fn sources<'a>(
+    pub(crate) fn referred<'a>(
         &'a self,
         references: &'a [Reference],
-    ) -> Result<Vec<Source<'a>>, String> {
-        sources(references, |it| {
+    ) -> Result<Referred<'a>, String> {
+        Referred::follow(references, |it| {
             let schema = self
                 .state
                 .schema_of(self.state.version(&it.subject, it.version)?);

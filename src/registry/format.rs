@@ -6,7 +6,7 @@ use crate::avro::Avro;
 use crate::containment::contained;
 use crate::incompatibility::{Verdict, broken};
 use crate::json::JsonSchema;
-use crate::limits::{MAX_SCHEMA_BYTES, parsed_json_bytes, require_memory};
+use crate::limits::{MAX_SCHEMA_BYTES, parsed_json_bytes, require_memory, require_size};
 use crate::protobuf::Protobuf;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -92,12 +92,8 @@ impl Parsed {
         {
             texts.normalized = text;
         }
-        // Either may be stored, and must then parse again.
-        if texts.given.len().max(texts.normalized.len()) > MAX_SCHEMA_BYTES {
-            return Err(format!(
-                "with its names written in full it has over {MAX_SCHEMA_BYTES} bytes, which is the limit"
-            ));
-        }
+        // It may be stored, and must then parse again.
+        require_size(&texts.normalized)?;
         Ok((parsed, texts))
     }
 

@@ -22,5 +22,5 @@ pub use format::{Format, Parsed, Source};
 pub use incompatibility::Incompatibility;
 pub use limits::{MAX_REQUEST_BYTES, parsed_json_bytes};
 pub use log::{Change, Config, Entry, Level, Mode, Reference, Schema};
-pub use references::sources;
+pub use references::Referred;
 pub use state::{State, Version};

@@ -67,3 +67,13 @@ pub fn parsed_json_bytes(text: &[u8]) -> usize {
     }
     bytes
 }
+
+/// For a text that has been written from a schema.
+pub fn require_size(text: &str) -> Result<(), String> {
+    match text.len() <= MAX_SCHEMA_BYTES {
+        true => Ok(()),
+        false => Err(format!(
+            "with its names written in full it has over {MAX_SCHEMA_BYTES} bytes, which is the limit"
+        )),
+    }
+}

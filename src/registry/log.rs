@@ -28,9 +28,9 @@ pub enum Change {
         subject: String,
         version: i32,
         id: i32,
-        /// The mirror that has copied it, and may therefore delete it softly.
+        /// The URL of the registry that a mirror has copied it from, whose deletions it follows.
         #[serde(default, skip_serializing_if = "Option::is_none")]
-        mirror: Option<String>,
+        source: Option<String>,
     },
     Deletion {
         subject: String,

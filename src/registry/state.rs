@@ -16,8 +16,8 @@ pub struct Version {
     pub id: i32,
     /// Softly.
     pub is_deleted: bool,
-    /// An index into [`State::mirrors`].
-    mirror: Option<u32>,
+    /// An index into [`State::sources`].
+    source: Option<u32>,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -37,8 +37,8 @@ pub struct State {
     /// These two have the whole registry's under the empty name.
     configs: BTreeMap<String, Config>,
     modes: BTreeMap<String, Mode>,
-    /// Those that have ever copied a version.
-    mirrors: Vec<String>,
+    /// The registries that versions have ever been copied from.
+    sources: Vec<String>,
     held_bytes: usize,
 }
 
@@ -73,8 +73,8 @@ impl State {
                     subject,
                     version,
                     id,
-                    mirror,
-                } => self.add_version(&subject, version, id, mirror),
+                    source,
+                } => self.add_version(&subject, version, id, source),
                 Change::Deletion {
                     subject,
                     versions,
@@ -136,14 +136,14 @@ impl State {
         }
     }
 
-    fn add_version(&mut self, subject: &str, version: i32, id: i32, mirror: Option<String>) {
-        let mirror = mirror.map(|name| {
-            self.mirrors
+    fn add_version(&mut self, subject: &str, version: i32, id: i32, source: Option<String>) {
+        let source = source.map(|name| {
+            self.sources
                 .iter()
                 .position(|it| *it == name)
                 .unwrap_or_else(|| {
-                    self.mirrors.push(name);
-                    self.mirrors.len() - 1
+                    self.sources.push(name);
+                    self.sources.len() - 1
                 }) as u32
         });
         self.remove_version(subject, version);
@@ -159,7 +159,7 @@ impl State {
                 Version {
                     id,
                     is_deleted: false,
-                    mirror,
+                    source,
                 },
             );
         }
@@ -237,10 +237,10 @@ impl State {
         self.subjects.get(subject)?.get(&number).copied()
     }
 
-    pub fn is_copied_by(&self, version: Version, mirror: &str) -> bool {
+    pub fn is_copied_from(&self, version: Version, source: &str) -> bool {
         version
-            .mirror
-            .is_some_and(|it| self.mirrors[it as usize] == mirror)
+            .source
+            .is_some_and(|it| self.sources[it as usize] == source)
     }
 
     /// The subjects and versions that have the id, deleted ones too.

@@ -75,7 +75,7 @@ pub fn set_huge_pages(are_allowed: bool) {
 }
 
 /// An unoptimised program counts for no more than this, so that it behaves under a small `--memory` as a release does.
-const RELEASE_PROGRAM_BYTES: usize = 20 << 20;
+pub const RELEASE_PROGRAM_BYTES: usize = 26 << 20;
 
 /// This process's resident memory, or zero without `/proc`.
 pub fn resident_bytes() -> usize {

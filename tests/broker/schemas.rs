@@ -289,6 +289,16 @@ fn a_mirror_copies_schemas_with_their_ids_until_it_is_promoted() {
         assert_eq!(new.ask(line), old.ask(line));
     }
     assert!(new.register("own", &avro_with(&["o"])) > last);
+
+    // Another mirror with the same name has no say in what the first has copied.
+    let ((other, empty), subjects) = (started(), new.ask("GET /subjects"));
+    session.run("mirror delete m");
+    session.run(&format!(
+        "mirror create m --source {} --registry http://{}",
+        other.port, empty.port
+    ));
+    session.run("mirror promote m");
+    assert_eq!(new.ask("GET /subjects"), subjects);
 }
 
 #[test]
@@ -355,6 +365,7 @@ fn a_field_is_found_by_its_name_in_generated_code_and_an_unknown_id_is_named() {
         ("theBuyer.firstName", 1),
         ("the_buyer.first_name", 1),
         ("theBuyer.name", 0),
+        ("_the_buyer.first_name", 0),
     ] {
         let found = search(&broker, &format!("name=t&field={path}%3DAnn"));
         assert_eq!(found["rows"].as_array().unwrap().len(), count, "{path}");

@@ -85,7 +85,7 @@ def test_a_group_shows_its_members_and_partitions_with_no_commit(cluster, page):
             follow(page, "Groups")
             row = page.get_by_role("row").filter(has=page.get_by_role("link", name=protocol, exact=True))
             expect(row.locator("td[data-label='Partitions with no commit']")).to_have_text("2")
-            expect(row.locator("td[data-label=Lag]")).to_have_text("–")
+            expect(row.locator("td[data-label=Lag]")).to_have_text("\N{EN DASH}")
 
 
 def test_a_topic_shows_its_whole_policy_and_its_settings(cluster, page):

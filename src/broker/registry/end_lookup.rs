@@ -1,10 +1,8 @@
 //! Lets requests that arrive together share one look-up of the topic's end.
 
 use std::cell::{Cell, RefCell};
-use std::time::Instant;
 
-use ringlane_metadata::REGISTRY_TOPIC;
-use ringlane_runtime::{Gate, timeout_at};
+use ringlane_runtime::Gate;
 
 type End = Result<i64, String>;
 
@@ -18,20 +16,18 @@ pub(super) struct EndLookup {
 
 impl EndLookup {
     /// The answer of a look-up that began after this call did. An earlier one could miss an acknowledged change.
-    pub async fn get(&self, deadline: Instant, look_up: impl Future<Output = End>) -> End {
+    ///
+    /// It takes as long as two look-ups at most. No caller's deadline cuts one short, since others wait for it.
+    pub async fn get(&self, look_up: impl Future<Output = End>) -> End {
         let before = self.begun.get();
-        let shared = async {
-            let _turn = self.turn.enter().await;
-            if let Some((_, end)) = self.last.borrow().as_ref().filter(|it| it.0 > before) {
-                return end.clone();
-            }
-            self.begun.update(|it| it + 1);
-            let end = look_up.await;
-            self.last.replace(Some((self.begun.get(), end.clone())));
-            end
-        };
-        let late = || Err(format!("{REGISTRY_TOPIC} has no working leader"));
-        timeout_at(deadline, shared).await.unwrap_or_else(late)
+        let _turn = self.turn.enter().await;
+        if let Some((_, end)) = self.last.borrow().as_ref().filter(|it| it.0 > before) {
+            return end.clone();
+        }
+        self.begun.update(|it| it + 1);
+        let end = look_up.await;
+        self.last.replace(Some((self.begun.get(), end.clone())));
+        end
     }
 }
 
@@ -57,8 +53,9 @@ mod tests {
                     sleep(Duration::from_millis(10)).await;
                     Ok(end)
                 };
-                let end = lookup.get(start + Duration::from_secs(1), look_up).await;
+                let end = lookup.get(look_up).await;
                 assert!(end.unwrap() >= at_ms as i64);
+                assert!(now() - start <= Duration::from_millis(at_ms + 21));
             };
             join_all((0..100).map(ask)).await;
             assert!(count.get() <= 12, "{count:?}");

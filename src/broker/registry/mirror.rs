@@ -41,6 +41,8 @@ struct Copy<'a> {
     service: &'a Service,
     source: &'a SourceRegistry,
     client: Client,
+    /// The URL, without any login. A mirror's name would not do, since another mirror may get it.
+    origin: String,
 }
 
 impl Service {
@@ -56,6 +58,8 @@ impl Service {
             service: self,
             source,
             client,
+            origin: source.url.origin().ascii_serialization()
+                + source.url.path().trim_end_matches('/'),
         })
         .all()
         .await
@@ -89,6 +93,10 @@ impl Copy<'_> {
             (StatusCode::OK, body) => serde_json::from_slice(&body).map(Some).map_err(|_| {
                 Failure::Source(format!("{url} does not answer as a schema registry does"))
             }),
+            (StatusCode::FORBIDDEN, _) => Err(Failure::Subject(format!(
+                "{url} answered {}",
+                StatusCode::FORBIDDEN
+            ))),
             (status, _) => Err(Failure::Source(format!("{url} answered {status}"))),
         }
     }
@@ -171,7 +179,7 @@ impl Copy<'_> {
         let is_copied = |subject: &&str| {
             state
                 .versions(subject, false)
-                .any(|it| state.is_copied_by(it.1, &self.source.mirror))
+                .any(|it| state.is_copied_from(it.1, &self.origin))
         };
         state
             .subjects_from("")
@@ -217,14 +225,14 @@ impl Copy<'_> {
             if own(number).is_none_or(|it| it.is_deleted && live.contains(&number))
                 && let Some(version) = described(number).await?
             {
-                self.commit(|it| it.copy(&self.source.mirror, subject, version.clone()))
+                self.commit(|it| it.copy(&self.origin, subject, version.clone()))
                     .await?;
             }
         }
         self.commit(|it| {
             let state = it.catalog.state();
             let is_sources = |it: &(i32, Version)| {
-                all.contains(&it.0) || state.is_copied_by(it.1, &self.source.mirror)
+                all.contains(&it.0) || state.is_copied_from(it.1, &self.origin)
             };
             let versions = Vec::from_iter(
                 state

@@ -254,7 +254,7 @@ impl Replica {
     /// Waits until the copy has every change that had been acknowledged when this was called.
     pub async fn catch_up(&self, deadline: Instant) -> Result<(), String> {
         let end = loop {
-            match self.end.get(deadline, self.end_offset()).await {
+            match self.end.get(self.end_offset()).await {
                 Err(_) if now() + RETRY_AFTER < deadline => sleep(RETRY_AFTER).await,
                 outcome => break outcome?,
             }

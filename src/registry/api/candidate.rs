@@ -144,7 +144,11 @@ impl Context<'_> {
                 "its metadata and ruleSet must be objects, of {MAX_ATTACHMENT_BYTES} bytes together at most"
             )));
         }
-        let sources = self.catalog.sources(&references).map_err(invalid)?;
+        let sources = self
+            .catalog
+            .referred(&references)
+            .map_err(invalid)?
+            .sources();
         let (parsed, texts) = Parsed::with_texts(format, &text, &sources).map_err(invalid)?;
         Ok(Candidate {
             parsed,
@@ -152,6 +156,20 @@ impl Context<'_> {
             references,
             attachments,
         })
+    }
+
+    /// For what an import lets pass.
+    pub(super) fn check_new(&self, candidate: &Candidate) -> Outcome<()> {
+        let names = match candidate.parsed.format() {
+            Format::Avro => Ok(()),
+            _ => self
+                .catalog
+                .referred(&candidate.references)
+                .and_then(|it| it.check_names()),
+        };
+        names
+            .and_then(|()| candidate.parsed.check_new())
+            .map_err(Refusal::invalid_schema)
     }
 
     /// The subject's latest version that is this schema.

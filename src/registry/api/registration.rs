@@ -58,10 +58,7 @@ impl Context<'_> {
             None => None,
         };
         let candidate = self.candidate(given)?;
-        candidate
-            .parsed
-            .check_new()
-            .map_err(Refusal::invalid_schema)?;
+        self.check_new(&candidate)?;
         let reasons = self.incompatibilities(subject, &candidate, only)?;
         Ok(json!({"is_compatible": reasons.is_empty(), "messages": reasons}).into())
     }
@@ -144,7 +141,7 @@ impl Context<'_> {
     }
 
     /// For a mirror: adds a version as another registry has described it, whatever the mode.
-    pub fn copy(&self, mirror: &str, subject: &str, described: Value) -> Outcome<Vec<Change>> {
+    pub fn copy(&self, source: &str, subject: &str, described: Value) -> Outcome<Vec<Change>> {
         let given: Given = serde_json::from_value(described)
             .map_err(|it| Refusal::invalid_schema(it.to_string()))?;
         let (Some(id @ 1..), Some(number @ 1..), guid) = (given.id, given.version, given.guid)
@@ -156,7 +153,7 @@ impl Context<'_> {
             subject_name(subject)?,
             number,
             self.imported(self.candidate(given)?, id, guid, false)?,
-            Some(mirror.into()),
+            Some(source.into()),
         );
         self.check_room(&changes).map(|()| changes)
     }
@@ -180,13 +177,13 @@ impl Context<'_> {
         subject: &str,
         version: i32,
         schema: Arc<Schema>,
-        mirror: Option<String>,
+        source: Option<String>,
     ) -> Vec<Change> {
         let added = Change::Version {
             subject: subject.into(),
             version,
             id: schema.id,
-            mirror,
+            source,
         };
         let is_new = self.state().schema(SchemaId::Number(schema.id)).is_none();
         is_new
@@ -202,10 +199,7 @@ impl Context<'_> {
         candidate: Candidate,
         normalizes: bool,
     ) -> Outcome<Arc<Schema>> {
-        candidate
-            .parsed
-            .check_new()
-            .map_err(Refusal::invalid_schema)?;
+        self.check_new(&candidate)?;
         if let reasons @ [_, ..] = &self.incompatibilities(subject, &candidate, None)?[..] {
             let (level, reasons) = (json!(self.state().level(Some(subject))), reasons.join("; "));
             return Err(Refusal::new(

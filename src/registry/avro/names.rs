@@ -6,6 +6,7 @@ use std::sync::Once;
 use apache_avro::AvroResult;
 use apache_avro::validator::*;
 
+use super::normalize::PRIMITIVES;
 use super::{Avro, Type};
 
 struct Lenient;
@@ -65,6 +66,12 @@ impl Avro {
                 Type::Fixed { named, .. } => (named, Vec::new()),
                 _ => continue,
             };
+            if PRIMITIVES.contains(&&*named.full_name) {
+                return Err(format!(
+                    "{} is the name of a primitive type",
+                    named.full_name
+                ));
+            }
             if let Some(name) = [named.short_name()]
                 .into_iter()
                 .chain(members)

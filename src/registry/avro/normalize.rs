@@ -9,7 +9,7 @@ use crate::limits::MAX_SCHEMA_BYTES;
 /// Where an [`outline`] keeps these, as attributes that the parser passes over.
 pub(super) const DEFAULT: &str = "ringlane.default";
 pub(super) const ALIASES: &str = "ringlane.aliases";
-const PRIMITIVES: [&str; 8] = [
+pub(super) const PRIMITIVES: [&str; 8] = [
     "null", "boolean", "int", "long", "float", "double", "bytes", "string",
 ];
 

@@ -10,21 +10,21 @@ use super::guard::guarded;
 
 pub(super) struct Documents {
     pub own: Value,
-    /// By the names of the references.
+    /// By the names of the references. Of several with one name, the last counts.
     pub others: Vec<(String, Value)>,
 }
 
 pub(super) struct Retriever(pub Arc<Documents>);
 
 impl Documents {
-    pub fn all(&self) -> impl Iterator<Item = &Value> {
+    pub fn all(&self) -> impl DoubleEndedIterator<Item = &Value> {
         self.others.iter().map(|it| &it.1).chain([&self.own])
     }
 
     /// `address` may have been resolved against a base, so a name need only be its end. The longest such name wins.
     fn find(&self, address: &str) -> Option<&Value> {
         let address = percent_decode_str(address).decode_utf8_lossy();
-        let by_id = self.all().find(|it| {
+        let by_id = self.all().rfind(|it| {
             it["$id"]
                 .as_str()
                 .is_some_and(|id| id.trim_end_matches('#') == address)

@@ -4,6 +4,7 @@ mod bounded_json;
 mod built_in;
 mod compatibility;
 mod layout;
+mod names;
 mod nesting;
 mod print;
 mod walk;
@@ -19,7 +20,7 @@ use protox::Compiler;
 use protox::file::{File, FileResolver};
 
 use crate::format::{Source, Texts};
-use crate::limits::require_memory;
+use crate::limits::{MAX_SCHEMA_BYTES, require_memory, require_size};
 use crate::wire::{read_long, write_long};
 
 /// What Confluent's registry calls a schema's own file. Clients rename it.
@@ -44,6 +45,7 @@ impl FileResolver for Files {
 }
 
 fn compile(own: File, sources: &[Source]) -> Result<FileDescriptor, String> {
+    names::check(own.file_descriptor_proto())?;
     let sources = sources
         .iter()
         .map(|it| (it.name.into(), it.text.into()))
@@ -77,7 +79,9 @@ fn compile_text(text: &str, sources: &[Source]) -> Result<FileDescriptor, String
 /// `None` if the text would not compile to the same records.
 fn printed(file: &FileDescriptor, is_sorted: bool, sources: &[Source]) -> Option<String> {
     let text = print::print(file, is_sorted);
-    (layout(&compile_text(&text, sources).ok()?) == layout(file)).then_some(text)
+    // A longer text is refused for that.
+    (text.len() > MAX_SCHEMA_BYTES || layout(&compile_text(&text, sources).ok()?) == layout(file))
+        .then_some(text)
 }
 
 fn descriptor_to_text(mut bytes: Vec<u8>, sources: &[Source]) -> Result<String, String> {
@@ -117,6 +121,7 @@ impl Protobuf {
             Ok(bytes) => descriptor_to_text(bytes, sources)?,
             Err(_) => text.into(),
         };
+        require_size(&given)?;
         Ok((
             Self(compile_text(&given, sources)?),
             Texts {
@@ -132,13 +137,13 @@ impl Protobuf {
         printed(&self.0, true, sources).or_else(|| printed(&self.0, false, sources))
     }
 
-    /// For the files that are built in, which are in no source's size.
+    /// For the files that are built in, and for names written in full, which are in no source's size.
     pub fn imported_bytes(&self) -> usize {
         let bytes = |it: FileDescriptor| {
             if it.name() == "google/protobuf/descriptor.proto" {
                 256 << 10
             } else {
-                8 << 10
+                (8 << 10) + 3 * names::total_bytes(it.file_descriptor_proto())
             }
         };
         self.0.parent_pool().files().map(bytes).sum()

@@ -41,7 +41,7 @@ fn type_name(kind: &Kind) -> String {
 }
 
 /// Each field that is set, once for each of its values. `brackets` go around an extension's name.
-fn entries(message: &DynamicMessage, [open, close]: [char; 2]) -> Vec<(String, String)> {
+fn entries(message: &DynamicMessage, [open, close]: [&str; 2]) -> Vec<(String, String)> {
     let own = message
         .fields()
         .map(|(it, value)| (it.name().to_owned(), it.kind(), value));
@@ -81,7 +81,7 @@ fn constant(value: &Value, kind: &Kind) -> String {
         Value::Message(it) => format!(
             "{{ {}}}",
             String::from_iter(
-                entries(it, ['[', ']'])
+                entries(it, ["[", "]"])
                     .iter()
                     .map(|(name, it)| format!("{name}: {it} "))
             )
@@ -93,7 +93,8 @@ fn constant(value: &Value, kind: &Kind) -> String {
 }
 
 fn options(all: &DynamicMessage) -> Vec<String> {
-    entries(all, ['(', ')'])
+    // Without the dot, a name is looked for in the file's own package first.
+    entries(all, ["(.", ")"])
         .iter()
         .map(|(name, value)| format!("{name} = {value}"))
         .collect()

@@ -1,24 +1,33 @@
 //! Checks a message's bytes without building it. Built, a message can take hundreds of times its size.
 
 use std::collections::{BTreeSet, HashMap};
+use std::rc::Rc;
 
 use prost_reflect::prost::encoding::{
     DecodeContext, WireType, decode_key, decode_varint, skip_field,
 };
-use prost_reflect::{FieldDescriptor, Kind, MessageDescriptor, Syntax};
+use prost_reflect::{ExtensionDescriptor, FieldDescriptor, Kind, MessageDescriptor, Syntax};
 
 /// As in Protobuf's own decoders.
 const MAX_DEPTH: usize = 100;
 /// What a `DynamicMessage` takes for a message's map of fields, and for each value, with room for its list to grow.
 const MESSAGE_BYTES: usize = 1024;
 const VALUE_BYTES: usize = 192;
+/// For each byte that is not walked, since every two may be a message.
+const MOST_PER_BYTE: usize = MESSAGE_BYTES / 2;
 const CUT_SHORT: &str = "it ends too early";
 
 #[derive(Default)]
 struct Walk {
     built_bytes: usize,
-    /// By a proto2 message's name. It may have thousands of other fields, and occur thousands of times.
-    required: HashMap<String, BTreeSet<u32>>,
+    /// By a proto2 message's name. It may have thousands of fields and extensions, and occur thousands of times.
+    known: HashMap<String, Rc<Proto2>>,
+}
+
+#[derive(Default)]
+struct Proto2 {
+    required: BTreeSet<u32>,
+    extensions: HashMap<u32, ExtensionDescriptor>,
 }
 
 /// Returns an estimate of the memory that building the message and printing it would take.
@@ -52,10 +61,15 @@ impl Walk {
         if depth > MAX_DEPTH {
             return Err("its messages nest too deeply".into());
         }
-        // The content of an `Any` is built when it is printed, and may have a message in every two bytes.
-        let is_any = message.full_name() == "google.protobuf.Any";
-        self.built_bytes += MESSAGE_BYTES * if is_any { 1 + input.len() / 2 } else { 1 };
-        let mut missing = self.required_of(message);
+        self.built_bytes += MESSAGE_BYTES;
+        if message.full_name() == "google.protobuf.Any" {
+            self.content_of_any(message, input, depth);
+        }
+        let proto2 = self.proto2(message);
+        let mut missing = proto2
+            .as_ref()
+            .map(|it| it.required.clone())
+            .unwrap_or_default();
         while group.is_some() || !input.is_empty() {
             let (number, wire_type) = decode_key(input).map_err(|it| it.to_string())?;
             self.built_bytes += VALUE_BYTES;
@@ -64,8 +78,10 @@ impl Walk {
             }
             missing.remove(&number);
             let extension = || {
-                message
-                    .get_extension(number)
+                proto2
+                    .as_ref()?
+                    .extensions
+                    .get(&number)
                     .map(|it| (it.kind(), it.is_group(), it.is_list()))
             };
             let known = message.get_field(number);
@@ -75,7 +91,7 @@ impl Walk {
                 .or_else(extension)
             {
                 Some(field) => self.field(field, (number, wire_type), input, depth),
-                None => skip(wire_type, number, input),
+                None => self.unknown(wire_type, number, input),
             }
             .map_err(|it| match known.filter(|_| depth < 8) {
                 Some(field) => format!("{}: {it}", field.name()),
@@ -91,21 +107,57 @@ impl Walk {
         }
     }
 
-    fn required_of(&mut self, message: &MessageDescriptor) -> BTreeSet<u32> {
+    fn proto2(&mut self, message: &MessageDescriptor) -> Option<Rc<Proto2>> {
         if message.parent_file().syntax() == Syntax::Proto3 {
-            return BTreeSet::new();
-        } else if let Some(known) = self.required.get(message.full_name()) {
-            return known.clone();
+            return None;
+        } else if let Some(known) = self.known.get(message.full_name()) {
+            return Some(known.clone());
         }
-        let all = BTreeSet::from_iter(
-            message
+        let found = Rc::new(Proto2 {
+            required: message
                 .fields()
                 .filter(FieldDescriptor::is_required)
-                .map(|it| it.number()),
-        );
-        self.required
-            .insert(message.full_name().into(), all.clone());
-        all
+                .map(|it| it.number())
+                .collect(),
+            extensions: message.extensions().map(|it| (it.number(), it)).collect(),
+        });
+        self.known.insert(message.full_name().into(), found.clone());
+        Some(found)
+    }
+
+    fn unknown(
+        &mut self,
+        wire_type: WireType,
+        number: u32,
+        input: &mut &[u8],
+    ) -> Result<(), String> {
+        let before = input.len();
+        skip(wire_type, number, input)?;
+        if wire_type == WireType::StartGroup {
+            self.built_bytes += MOST_PER_BYTE * (before - input.len());
+        }
+        Ok(())
+    }
+
+    /// It is built when it is printed, so it is counted. To other decoders it is only bytes, so it may be wrong.
+    fn content_of_any(&mut self, any: &MessageDescriptor, mut input: &[u8], depth: usize) {
+        let (bytes, mut fields) = (input.len(), [&[][..]; 2]);
+        let mut walk = || -> Option<()> {
+            while !input.is_empty() {
+                let (number @ (1 | 2), WireType::LengthDelimited) = decode_key(&mut input).ok()?
+                else {
+                    return None;
+                };
+                fields[number as usize - 1] = delimited(&mut input).ok()?;
+            }
+            let name = str::from_utf8(fields[0]).ok()?.rsplit('/').next()?;
+            match any.parent_pool().get_message_by_name(name) {
+                Some(inner) => self.message(&inner, &mut fields[1], None, depth + 1).ok(),
+                None => Some(()),
+            }
+        };
+        let per_byte = walk().map_or(MOST_PER_BYTE, |()| 1);
+        self.built_bytes += per_byte * bytes;
     }
 
     fn field(

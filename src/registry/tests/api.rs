@@ -450,3 +450,64 @@ fn a_name_stands_for_the_version_that_a_schema_itself_refers_to() {
         assert_eq!(decoded.unwrap(), r#"{"c":{"a":0,"added":5}}"#);
     }
 }
+
+#[test]
+fn the_order_of_references_has_no_effect_and_one_name_is_not_two_files() {
+    let schema = |kind: &str, text: Value, references: &[(&str, &str, i32)]| {
+        let references = references.iter().map(|(name, subject, version)| json!({"name": name, "subject": subject, "version": version}));
+        json!({"schemaType": kind, "schema": text.to_string(), "references": Value::from_iter(references)})
+    };
+    let record = |name: &str, types: &[&str]| {
+        let fields = types
+            .iter()
+            .enumerate()
+            .map(|(place, it)| json!({"name": format!("f{place}"), "type": it}));
+        json!({"type": "record", "name": name, "fields": Value::from_iter(fields)})
+    };
+    for label in ["M", "m.avsc"] {
+        for own in [
+            [("M", "m", 2), ("Z", "z", 1)],
+            [("Z", "z", 1), ("M", "m", 2)],
+        ] {
+            let registry = &mut Registry::new();
+            registry
+                .call("PUT /config", json!({"compatibility": "NONE"}))
+                .unwrap();
+            // `Z` has `Base` only by way of the older `M`.
+            for (subject, text, references) in [
+                ("base", record("Base", &[]), &[][..]),
+                ("m", record("M", &["Base"]), &[("Base", "base", 1)]),
+                ("m", record("M", &["int"]), &[]),
+                ("z", record("Z", &["Base"]), &[(label, "m", 1)]),
+                ("top", record("T", &["M", "Z"]), &own),
+            ] {
+                registry
+                    .register(subject, schema("AVRO", text, references))
+                    .unwrap();
+            }
+            let top = registry
+                .catalog
+                .state()
+                .schema(SchemaId::Number(5))
+                .unwrap();
+            let decoded = registry.catalog.parsed(top).unwrap().decode(None, &[2]);
+            assert_eq!(decoded.unwrap(), r#"{"f0":{"f0":1},"f1":{"f0":{}}}"#);
+        }
+    }
+
+    let registry = &mut Registry::new();
+    for (subject, kind) in [("a", "string"), ("b", "integer"), ("same", "string")] {
+        registry
+            .register(subject, schema("JSON", json!({"type": kind}), &[]))
+            .unwrap();
+    }
+    let both = |other| {
+        schema(
+            "JSON",
+            json!({"$ref": "c.json"}),
+            &[("c.json", "a", 1), ("c.json", other, 1)],
+        )
+    };
+    assert_eq!(registry.register("top", both("b")), Err(42201));
+    assert_eq!(registry.register("top", both("same")), Ok(3));
+}

@@ -16,6 +16,7 @@ fn what_is_stored_parses_again_as_text_and_as_a_descriptor() {
     let methods = String::from_iter((0..100).map(|it| format!("rpc M{it}(R) returns (R) {{}}")));
     for text in [
         &format!("package com.acme.orders.v1; message R {{}} service S {{ {methods} }}"),
+        "package io.confluent.demo; import 'confluent/meta.proto'; message M { optional int32 i = 1 [(.confluent.field_meta).doc = 'x']; }",
         "message M { optional double d = 1 [default = nan]; optional float f = 2 [default = nan]; }",
         "message M { extensions 100 to max; } extend M { optional int32 x = 100 [default = 1]; }",
     ] {
@@ -117,5 +118,51 @@ fn the_check_agrees_with_the_decoder_on_changed_records() {
             }
         }
         assert!((500..4500).contains(&passed), "{passed}");
+    }
+}
+
+#[test]
+fn a_records_memory_is_estimated_by_what_would_be_built() {
+    let text = "syntax = 'proto3'; import 'google/protobuf/any.proto'; message M { google.protobuf.Any a = 1; string s = 3; repeated M m = 4; }";
+    let mut schema = with_identity(text).unwrap().0;
+    schema.limit_records(1 << 20);
+    let within_any = |content: &str| {
+        encoded(
+            &schema,
+            &format!(r#"{{"a": {{"@type": "/M", {content}}}}}"#),
+            None,
+        )
+        .unwrap()
+    };
+    schema
+        .decode(
+            None,
+            &within_any(&format!(r#""s": "{}""#, "x".repeat(100_000))),
+        )
+        .unwrap();
+    let unknown_group = [vec![0, 0x13], [0x13, 0x14].repeat(10_000), vec![0x14]].concat();
+    for record in [
+        within_any(&format!(r#""m": [{}{{}}]"#, "{},".repeat(10_000))),
+        unknown_group,
+    ] {
+        schema.check(None, &record).unwrap();
+        assert!(
+            schema
+                .decode(None, &record)
+                .unwrap_err()
+                .contains("bytes of memory")
+        );
+    }
+}
+
+#[test]
+fn long_names_are_refused_before_they_are_written_in_full() {
+    for (letters, fields) in [(20_000, 1), (1000, 5000)] {
+        let fields = String::from_iter((1..=fields).map(|it| format!("M f{it} = {it};")));
+        let text = format!(
+            "syntax = 'proto3'; package {}; message M {{ {fields} }}",
+            "p".repeat(letters)
+        );
+        assert!(with_identity(&text).is_err_and(|it| it.contains("a name may have")));
     }
 }

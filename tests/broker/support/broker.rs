@@ -164,7 +164,6 @@ impl Broker {
     /// The most that this start has had resident. Unoptimised code alone takes more than twice the
     /// margin of the smallest `--memory`, so the program counts for no more than a release build's.
     pub fn peak_rss_bytes(&self) -> u64 {
-        const RELEASE_PROGRAM_BYTES: u64 = 20 << 20;
         let bytes = |field| {
             self.status(field)
                 .trim_end_matches(" kB")
@@ -172,7 +171,8 @@ impl Broker {
                 .unwrap()
                 << 10
         };
-        let unoptimised = bytes("RssFile").saturating_sub(RELEASE_PROGRAM_BYTES);
+        let unoptimised =
+            bytes("RssFile").saturating_sub(ringlane_runtime::host::RELEASE_PROGRAM_BYTES as u64);
         bytes("VmHWM") - unoptimised
     }
 

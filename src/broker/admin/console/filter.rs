@@ -1,6 +1,5 @@
 //! What a search looks for in a record.
 
-use heck::ToSnakeCase;
 use regex::bytes::{Regex, RegexBuilder};
 use ringlane_protocol::batch::Excerpt;
 use ringlane_registry::parsed_json_bytes;
@@ -44,17 +43,16 @@ fn is_value(found: &Value, wanted: &str) -> bool {
 }
 
 /// A name may hold dots itself, and a path leads through every item of an array.
-fn has_field(found: &Value, path: &str, wanted: &str) -> bool {
+fn has_field(found: &Value, path: &str, is_wanted: &dyn Fn(&Value) -> bool) -> bool {
     match found {
-        Value::Array(items) => items.iter().any(|it| has_field(it, path, wanted)),
+        Value::Array(items) => items.iter().any(|it| has_field(it, path, is_wanted)),
         Value::Object(fields) => {
             let is_within = |(at, _)| {
                 fields
                     .get(&path[..at])
-                    .is_some_and(|it| has_field(it, &path[at + 1..], wanted))
+                    .is_some_and(|it| has_field(it, &path[at + 1..], is_wanted))
             };
-            fields.get(path).is_some_and(|it| is_value(it, wanted))
-                || path.match_indices('.').any(is_within)
+            fields.get(path).is_some_and(is_wanted) || path.match_indices('.').any(is_within)
         }
         _ => false,
     }
@@ -94,7 +92,15 @@ impl Field {
             )),
             Some((path, wanted)) => Ok(Self {
                 path: path.into(),
-                in_snake_case: Vec::from_iter(path.split('.').map(str::to_snake_case)).join("."),
+                in_snake_case: path
+                    .chars()
+                    .flat_map(|it| {
+                        it.is_ascii_uppercase()
+                            .then_some('_')
+                            .into_iter()
+                            .chain([it.to_ascii_lowercase()])
+                    })
+                    .collect(),
                 wanted: wanted.into(),
             }),
         }
@@ -166,8 +172,10 @@ impl Filter {
                         .or(record.value)
                         .and_then(&mut parsed)
                         .is_some_and(|it| {
-                            has_field(&it, path, wanted)
-                                || (value.is_some() && has_field(&it, in_snake_case, wanted))
+                            let is_as_typed = value.is_none() || has_field(&it, path, &|_| true);
+                            has_field(&it, if is_as_typed { path } else { in_snake_case }, &|it| {
+                                is_value(it, wanted)
+                            })
                         })
                 },
             );

@@ -316,7 +316,7 @@ impl Draft {
         {
             return Err(ApiError::new(
                 ErrorCode::INVALID_CONFIG,
-                "schema.validation.level=payload needs confluent.value.schema.validation or confluent.key.schema.validation to be true.",
+                "schema.validation.level=payload needs confluent.value.schema.validation or confluent.key.schema.validation to be true. To validate nothing, also set schema.validation.level=id.",
             ));
         }
         (self.check_tiering(name, overrides))
