@@ -105,9 +105,21 @@ impl Encoder {
             &format!("{}/versions/latest", subject_path("subjects", subject)),
         )
         .await?;
+        let names = schema.record_names();
+        if let Some(name) = &message
+            && !names
+                .iter()
+                .any(|it| it == name || it.ends_with(&format!(".{name}")))
+        {
+            return Err(format!(
+                "--message {name:?} is none of those in {subject:?}: {}",
+                names.join(", ")
+            )
+            .into());
+        }
         Ok(Self {
             id,
-            has_several_messages: schema.record_names().len() > 1,
+            has_several_messages: names.len() > 1,
             schema: schema.into(),
             message,
         })

@@ -290,6 +290,11 @@ pub async fn run(command: Command, client: &Client, output: Output) -> Outcome {
             )
         }
         Command::Compatibility { subject, set } => {
+            if let Some(name) = &subject
+                && let Err(cause) = call(client, "GET", &at(name, "/versions"), None).await
+            {
+                warn(format!("the level applies to no schema yet: {cause}"));
+            }
             let target = subject.map_or("/config".into(), |it| subject_path("config", &it));
             if let Some(level) = set {
                 call(

@@ -242,7 +242,7 @@ impl Parsed {
     ) -> Result<(), String> {
         let text = str::from_utf8(json).map_err(|it| it.to_string())?;
         contained(|| match &self.inner {
-            Inner::Avro(it) => it.encode(&parse_json(text)?, text.len(), out),
+            Inner::Avro(it) => it.encode(text, out),
             Inner::Protobuf(it) => it.encode(text, message, out),
             Inner::Json(it) => it.check(json).map(|()| out.extend(compact(text).bytes())),
         })

@@ -45,6 +45,13 @@ pub enum Change {
         subject: Option<String>,
         mode: Option<Mode>,
     },
+    /// No id up to this one is given out, since another cluster may have done so.
+    Reservation {
+        highest_id: i32,
+        /// This cluster's id, if the other is the one whose backup it was restored from.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        restored_as: Option<String>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

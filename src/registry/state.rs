@@ -10,6 +10,9 @@ use crate::wire::SchemaId;
 
 /// A version's entries in the indexes, and its share of a subject's.
 const VERSION_BYTES: usize = 400;
+/// A mirror's source, or a backup's cluster, may have given out ids that are not known here, and records and clients'
+/// caches have those. New ids start this far above the known ones.
+const ID_MARGIN: i32 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Version {
@@ -25,6 +28,9 @@ pub struct State {
     sequence: u64,
     /// An id is never used again, since records may still name it.
     highest_id: i32,
+    /// These two are from [`Change::Reservation`].
+    reserved_id: i32,
+    restored_as: Option<String>,
     schemas: BTreeMap<i32, Arc<Schema>>,
     by_guid: BTreeMap<Uuid, i32>,
     /// An import can give one schema several ids.
@@ -99,6 +105,13 @@ impl State {
                 }
                 Change::Config { subject, config } => {
                     set(&mut self.configs, subject, config, &mut self.held_bytes)
+                }
+                Change::Reservation {
+                    highest_id,
+                    restored_as,
+                } => {
+                    self.reserved_id = self.reserved_id.max(highest_id);
+                    self.restored_as = restored_as.or(self.restored_as.take());
                 }
                 Change::Mode { subject, mode } => {
                     set(&mut self.modes, subject, mode, &mut self.held_bytes)
@@ -190,8 +203,30 @@ impl State {
         self.schemas.len()
     }
 
-    pub(crate) fn next_id(&self) -> Option<i32> {
-        self.highest_id.checked_add(1)
+    /// The id for a new schema. The first in a cluster that has been restored comes with a reservation.
+    pub(crate) fn next_id(&self, restored_as: Option<&str>) -> Option<(i32, Option<Change>)> {
+        let taken = self.highest_id.max(self.reserved_id);
+        if restored_as.is_none() || restored_as == self.restored_as.as_deref() {
+            return Some((taken.checked_add(1)?, None));
+        }
+        let (highest_id, restored_as) =
+            (taken.checked_add(ID_MARGIN)?, restored_as.map(Into::into));
+        Some((
+            highest_id.checked_add(1)?,
+            Some(Change::Reservation {
+                highest_id,
+                restored_as,
+            }),
+        ))
+    }
+
+    /// For a mirror that has seen `id` at its source, unless that much is reserved.
+    pub fn reservation_above(&self, id: i32) -> Option<Change> {
+        let highest_id = id.saturating_add(ID_MARGIN);
+        (highest_id > self.reserved_id).then_some(Change::Reservation {
+            highest_id,
+            restored_as: None,
+        })
     }
 
     pub fn schema(&self, id: SchemaId) -> Option<&Arc<Schema>> {

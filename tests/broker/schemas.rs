@@ -288,7 +288,9 @@ fn a_mirror_copies_schemas_with_their_ids_until_it_is_promoted() {
     ] {
         assert_eq!(new.ask(line), old.ask(line));
     }
-    assert!(new.register("own", &avro_with(&["o"])) > last);
+    // Neither a deleted id of the source, nor one that it gives out later, goes to another schema.
+    let own = new.register("own", &avro_with(&["o"]));
+    assert!(own > old.register("late", &avro_with(&["l"])).max(last));
 
     // Another mirror with the same name has no say in what the first has copied.
     let ((other, empty), subjects) = (started(), new.ask("GET /subjects"));
@@ -447,6 +449,15 @@ fn a_search_finds_other_spellings_and_counts_what_it_could_not_read() {
     Session::at(&broker.port)
         .pipe("produce t -K |", &lines)
         .unwrap();
+    for field in ["a[0].b%3D1", "$.id%3D1", "id%3D%3D1", "id!%3D2"] {
+        assert_eq!(
+            broker
+                .get(&format!("/console/search?name=t&field={field}"))
+                .unwrap()
+                .status,
+            400
+        );
+    }
     let key = i32::from_be_bytes(*b"k6.a");
     for (query, found, cut) in [
         (&*format!("key={key}"), 1, 0),

@@ -25,10 +25,24 @@ const FLAGS: [&str; 10] = [
     "--set=transaction.state.log.num.partitions=2",
     "--set=group.initial.rebalance.delay.ms=0",
 ];
+const ACLS: [&str; 2] = [
+    "--set=authorizer.enable=true",
+    "--set=super.users=User:ANONYMOUS",
+];
 const BATCHES: usize = 60;
 
 fn value(number: usize) -> Vec<u8> {
     vec![number as u8; 30_000]
+}
+
+fn tiered_lines() -> String {
+    (0..5)
+        .map(|it| format!("\"{}\"\n", it.to_string().repeat(700)))
+        .collect()
+}
+
+fn store_of(broker: &Broker) -> String {
+    format!("file://{}/objects", broker.home.path().display())
 }
 
 fn stored_format(broker: &Broker) -> Value {
@@ -51,7 +65,11 @@ fn tar(verb: &str, archive: &Path, broker: &Broker) {
     command
         .arg("--directory")
         .arg(broker.home.path())
-        .arg("data");
+        .args(if verb == "--create" {
+            &["data", "objects"][..]
+        } else {
+            &[]
+        });
     assert!(command.status().unwrap().success());
 }
 
@@ -59,7 +77,18 @@ fn tar(verb: &str, archive: &Path, broker: &Broker) {
 #[test]
 #[ignore = "it writes into the source tree"]
 fn make_a_directory_of_this_format() {
-    let mut broker = Broker::started(&FLAGS);
+    let mut broker = Broker::new(&FLAGS);
+    std::fs::create_dir(broker.home.path().join("objects")).unwrap();
+    // The URL is stored, so it names no place on this machine.
+    broker.set_flag("--object-store", "file:///proc/self/cwd/objects");
+    broker.flags.extend(
+        [
+            "object.store.backup.enable=true",
+            "object.store.backup.interval.ms=1000",
+        ]
+        .map(|it| format!("--set={it}")),
+    );
+    broker.start();
     let (client, session) = (&mut broker.client(), Session::at(&broker.port));
     client.create_topic("long", 1, &[("segment.bytes", "500000")]);
     client.create_topic(
@@ -125,15 +154,28 @@ fn make_a_directory_of_this_format() {
         (3, ACCEPT),
         (4, ACCEPT),
     ]);
+    session
+        .pipe("schema register tiered-value - --type avro", r#""string""#)
+        .unwrap();
+    let settings = [
+        ("remote.storage.enable", "true"),
+        ("segment.bytes", "1024"),
+        ("local.retention.ms", "1"),
+        ("confluent.value.schema.validation", "true"),
+    ];
+    client.create_topic("tiered", 1, &settings);
+    for line in tiered_lines().lines() {
+        session.pipe("produce tiered --value-schema", line).unwrap();
+    }
+    wait_until("the tier", || {
+        broker.metrics().sum("ringlane_tiered_bytes") > 0.0
+    });
     client.create_user("ann");
     client
         .set_quota(Some("ann"), "producer_byte_rate", Some(1e6))
         .unwrap();
     broker.stop();
-    broker.flags.extend([
-        "--set=authorizer.enable=true".into(),
-        "--set=super.users=User:ANONYMOUS".into(),
-    ]);
+    broker.flags.extend(ACLS.map(Into::into));
     broker.start();
     broker.client().create_acls([acl(
         Permission::Allow,
@@ -142,6 +184,11 @@ fn make_a_directory_of_this_format() {
         Resource::Topic,
         "codecs",
     )]);
+    let point = || {
+        serde_json::from_str::<Value>(&session.run("backup describe --json")).unwrap()["latest_point"]["number"].as_i64()
+    };
+    let before = point().unwrap_or(0);
+    wait_until("a restore point", || point() > Some(before + 1));
     broker.kill();
     let archive = format!(
         "{}/tests/released/format-{}.tar.gz",
@@ -151,14 +198,46 @@ fn make_a_directory_of_this_format() {
     tar("--create", Path::new(&archive), &broker);
 }
 
+fn extracted(format: u32) -> Broker {
+    let broker = Broker::new(&FLAGS);
+    let archive = format!(
+        "{}/tests/released/format-{format}.tar.gz",
+        env!("CARGO_MANIFEST_DIR")
+    );
+    tar("--extract", Path::new(&archive), &broker);
+    broker
+}
+
 #[test]
 fn format_1_opens_whole() {
-    let mut broker = Broker::new(&FLAGS);
-    tar(
-        "--extract",
-        &Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/released/format-1.tar.gz"),
-        &broker,
+    assert_opens_whole(&mut extracted(1));
+}
+
+#[test]
+fn format_2_opens_whole_with_its_tier_and_its_backup_restores() {
+    let (mut opened, backed_up) = (extracted(2), extracted(2));
+    opened.set_flag("--object-store", store_of(&opened));
+    assert_opens_whole(&mut opened);
+    let restored = Broker::started(
+        &[
+            &FLAGS[..],
+            &ACLS,
+            &["--restore-from", &store_of(&backed_up)],
+        ]
+        .concat(),
     );
+    for broker in [opened, restored] {
+        let session = Session::at(&broker.port);
+        assert_eq!(
+            session.run("consume tiered --from start --until-end"),
+            tiered_lines()
+        );
+        assert_eq!(broker.client().committed("classic", "codecs", 0), 2);
+        assert!(session.run("user list").contains("ann"));
+    }
+}
+
+fn assert_opens_whole(broker: &mut Broker) {
     assert!(
         clean_command(BINARY)
             .arg("inspect")
@@ -169,10 +248,7 @@ fn format_1_opens_whole() {
             .status
             .success()
     );
-    broker.flags.extend([
-        "--set=authorizer.enable=true".into(),
-        "--set=super.users=User:ANONYMOUS".into(),
-    ]);
+    broker.flags.extend(ACLS.map(Into::into));
     let sasl = broker.listen("sasl_plaintext");
     broker.start();
     let (client, session) = (&mut broker.client(), Session::at(&broker.port));
@@ -205,7 +281,7 @@ fn format_1_opens_whole() {
 
     // The open transaction may have timed out by now, but cannot have committed.
     let (stable_offset, aborted) = eventually("the markers", || {
-        Some(stable(&broker, 0)).filter(|it| it.0 >= 2)
+        Some(stable(broker, 0)).filter(|it| it.0 >= 2)
     });
     assert!([(2, 1), (6, 2)].contains(&(stable_offset, aborted.len())));
     assert!(client.producer_id() > *aborted.iter().max().unwrap());

@@ -247,6 +247,15 @@ fn a_backup_restores_to_three_nodes_and_from_there_to_one() {
     );
     session.run("group alter senders --set share.auto.offset.reset=earliest");
     session.pipe("user create shop", "a password\n").unwrap();
+    let register = |session: &Session, kind: &str| {
+        let line = format!("schema register {kind} - --type avro --json");
+        serde_json::from_str::<serde_json::Value>(
+            &session.pipe(&line, &format!("{kind:?}")).unwrap(),
+        )
+        .unwrap()["id"]
+            .as_i64()
+    };
+    assert_eq!(register(&session, "int"), Some(1));
     let (users, settings) = (
         session.run("user list"),
         session.run("topic describe plain --json"),
@@ -276,6 +285,11 @@ fn a_backup_restores_to_three_nodes_and_from_there_to_one() {
         [lines(0..100), lines(0..100)]
     );
     assert_eq!(session.run("user list"), users);
+    // The old cluster may have gone on to give out 2.
+    assert_eq!(
+        ["int", "long"].map(|it| register(&session, it)),
+        [Some(1), Some(1_000_002)]
+    );
     assert!(
         settings.contains("123456789")
             && session
@@ -304,6 +318,10 @@ fn a_backup_restores_to_three_nodes_and_from_there_to_one() {
     assert_eq!(
         ["tiered", "plain"].map(|topic| consume(&session, topic)),
         [lines(0..150), lines(0..100)]
+    );
+    assert_eq!(
+        ["long", "float"].map(|it| register(&session, it)),
+        [Some(1_000_002), Some(2_000_003)]
     );
     last.stop();
     last.set_flag("--restore-from", stores[0].url());

@@ -234,6 +234,7 @@ impl Admin {
             inflation: &self.options.inflation,
             registry: &self.options.registry,
             parsed_record_bytes: self.options.parsed_record_bytes,
+            has_controller: self.access().controller.health().has_controller,
         };
         console.answer(request).await
     }

@@ -147,6 +147,9 @@ impl Coordinator {
             .await
         };
         if force || mirror.is_promoted {
+            if mirror.registry.is_some() && !mirror.is_promoted {
+                warnings.push("The source's latest schemas may not have been copied. Records that name them cannot be decoded until you import them.".into());
+            }
             seal().await?;
         } else {
             let (tended, source) = self.tend(mirror);

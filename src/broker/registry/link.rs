@@ -31,7 +31,7 @@ pub enum Purpose {
         strategy: SubjectStrategy,
         is_decoded: bool,
     },
-    /// The user must be allowed to read it, and it must be in the subject if one is given.
+    /// It must be in the subject, if one is given.
     Display {
         principal: Principal,
         subject: Option<String>,
@@ -40,7 +40,7 @@ pub enum Purpose {
 
 pub struct Found {
     pub id: i32,
-    /// Absent for a produce that is not decoded.
+    /// Absent for a produce that is not decoded, and for a user who may not read it.
     pub parsed: Option<Arc<Parsed>>,
 }
 

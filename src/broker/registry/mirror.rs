@@ -144,6 +144,8 @@ impl Copy<'_> {
         let mut left = listed
             .ok_or_else(|| Failure::Source(format!("{} has no /subjects", self.source.url)))?;
         left.extend(self.copied_subjects());
+        self.commit(|it| Ok(Vec::from_iter(it.catalog.state().reservation_above(0))))
+            .await?;
         self.config(None).await?;
         // A subject fails until those that it refers to have been copied.
         loop {

@@ -70,6 +70,10 @@ fn audited(changes: &[Change]) -> Option<(&'static str, audit::Change)> {
                 "AlterSchemaConfig",
                 of(subject.as_ref()).with(json!({"config": config})),
             ),
+            Change::Reservation { highest_id, .. } => (
+                "ReserveSchemaIds",
+                of(None).with(json!({"highest_id": highest_id})),
+            ),
             Change::Mode { subject, mode } => (
                 "AlterSchemaMode",
                 of(subject.as_ref()).with(json!({"mode": mode})),
@@ -103,6 +107,11 @@ pub(super) fn context<'a>(
         }
         .schemas(),
         mirror: mirror.map(|it| &*it.name),
+        restored_as: image
+            .remote
+            .restoration
+            .as_ref()
+            .map(|_| &*image.cluster_id),
     }
 }
 
@@ -267,12 +276,10 @@ impl Service {
                     principal,
                     audit: None,
                 };
+                let is_in = |name: &String| catalog.state().uses(schema.id).any(|it| it.0 == name);
                 (
-                    context(&catalog, &rights, &image).may_read_any([schema.id].into_iter())
-                        && subject.as_ref().is_none_or(|name| {
-                            catalog.state().uses(schema.id).any(|it| it.0 == name)
-                        }),
-                    true,
+                    subject.as_ref().is_none_or(is_in),
+                    context(&catalog, &rights, &image).may_read_any([schema.id].into_iter()),
                 )
             }
             Purpose::Produce {

@@ -43,6 +43,8 @@ pub struct Context<'a> {
     pub max_bytes: usize,
     /// A mirror that copies another registry into this one, whose ids must therefore stay free.
     pub mirror: Option<&'a str>,
+    /// The cluster's id, if it has been restored from another's backup.
+    pub restored_as: Option<&'a str>,
 }
 
 type Outcome<T = Answer> = Result<T, Refusal>;

@@ -103,6 +103,7 @@ impl Context<'_> {
             .was_serialized()
             .then(|| candidate.parsed.serialized())
             .flatten();
+        let mut reservation = None;
         let schema = match (self.state().mode(Some(subject)), id) {
             (Mode::Import, Some(id)) => {
                 self.require(Right::Import, None)?;
@@ -124,7 +125,16 @@ impl Context<'_> {
                     .versions(subject, false)
                     .next_back()
                     .inspect(|it| candidate.inherit_from(self.state().schema_of(it.1)));
-                self.admitted(subject, candidate, normalizes)?
+                self.admit(subject, &candidate)?;
+                let known = self
+                    .state()
+                    .id_with(candidate.fingerprint())
+                    .map(|it| (it, None));
+                let id;
+                (id, reservation) = known
+                    .or_else(|| self.state().next_id(self.restored_as))
+                    .ok_or_else(|| not_permitted("The registry has no id left.".into()))?;
+                self.imported(candidate, id, None, normalizes)?
             }
         };
         let mut described = self.describe(&schema, Some((subject, number)), &Query(""))?;
@@ -134,10 +144,9 @@ impl Context<'_> {
         described
             .as_object_mut()
             .and_then(|it| it.remove("deleted"));
-        Ok(Answer::after(
-            self.additions(subject, number, schema, None),
-            described,
-        ))
+        let mut changes = self.additions(subject, number, schema, None);
+        changes.extend(reservation);
+        Ok(Answer::after(changes, described))
     }
 
     /// For a mirror: adds a version as another registry has described it, whatever the mode.
@@ -149,12 +158,13 @@ impl Context<'_> {
             return Err(Refusal::invalid_schema("it has no id or no version".into()));
         };
         self.require_free(subject, number, id)?;
-        let changes = self.additions(
+        let mut changes = self.additions(
             subject_name(subject)?,
             number,
             self.imported(self.candidate(given)?, id, guid, false)?,
             Some(source.into()),
         );
+        changes.extend(self.state().reservation_above(id));
         self.check_room(&changes).map(|()| changes)
     }
 
@@ -193,14 +203,9 @@ impl Context<'_> {
             .collect()
     }
 
-    fn admitted(
-        &self,
-        subject: &str,
-        candidate: Candidate,
-        normalizes: bool,
-    ) -> Outcome<Arc<Schema>> {
-        self.check_new(&candidate)?;
-        if let reasons @ [_, ..] = &self.incompatibilities(subject, &candidate, None)?[..] {
+    fn admit(&self, subject: &str, candidate: &Candidate) -> Outcome<()> {
+        self.check_new(candidate)?;
+        if let reasons @ [_, ..] = &self.incompatibilities(subject, candidate, None)?[..] {
             let (level, reasons) = (json!(self.state().level(Some(subject))), reasons.join("; "));
             return Err(Refusal::new(
                 409,
@@ -209,16 +214,7 @@ impl Context<'_> {
                 ),
             ));
         }
-        let id = self
-            .state()
-            .id_with(candidate.fingerprint())
-            .or(self.state().next_id());
-        self.imported(
-            candidate,
-            id.ok_or_else(|| not_permitted("The registry has no id left.".into()))?,
-            None,
-            normalizes,
-        )
+        Ok(())
     }
 
     /// The schema with that id, which is the candidate if the id is free.

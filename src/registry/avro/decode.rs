@@ -1,4 +1,5 @@
-//! Avro's binary encoding to plain JSON, in which a union is the value of its branch and a decimal is a number.
+//! Avro's binary encoding to plain JSON, in which a decimal is a number, and a union is the value of its branch unless
+//! another branch would look the same.
 
 use std::fmt::{Display, Write};
 
@@ -50,6 +51,10 @@ impl Avro {
             json,
             steps: Steps::for_record(payload.len()),
         };
+        if let (true, &Type::Bytes(decimal)) = (self.is_raw(), &self.types[self.root]) {
+            decoder.put_bytes(payload, decimal);
+            return Ok(());
+        }
         decoder.value(self.root, 0)?;
         match decoder.input.len() {
             0 => Ok(()),
@@ -155,9 +160,7 @@ impl<'a> Decoder<'a> {
             }
             Type::String => self.string()?,
             Type::Enum { symbols, .. } => self.choice(symbols).map(|it| self.put_text(it))?,
-            Type::Union(branches) => self
-                .choice(branches)
-                .and_then(|&it| self.value(it, depth + 1))?,
+            Type::Union(branches) => self.union(branches, depth)?,
             Type::Array(items) => self.blocks(*items, false, depth)?,
             Type::Map(values) => self.blocks(*values, true, depth)?,
             Type::Record(_, fields) => {
@@ -177,6 +180,21 @@ impl<'a> Decoder<'a> {
                 self.put('}');
             }
         }
+        Ok(())
+    }
+
+    fn union(&mut self, branches: &'a [TypeId], depth: usize) -> Result<(), String> {
+        let (types, &of) = (self.types, self.choice(branches)?);
+        let is_alike =
+            |&other: &TypeId| other != of && types[other].json_kind() == types[of].json_kind();
+        let is_named = self.json.is_some() && branches.iter().any(is_alike);
+        if is_named {
+            self.put('{');
+            self.put_text(types[of].name());
+            self.put(':');
+        }
+        self.value(of, depth + 1)?;
+        self.put(if is_named { "}" } else { "" });
         Ok(())
     }
 

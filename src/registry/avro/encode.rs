@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::decode::MAX_SCALE;
+use super::numbers::{literal, parse_exactly, unscaled};
 use super::{Avro, Decimal, Field, Type, TypeId};
 use crate::limits::{MAX_DECODED_BYTES, MAX_DEPTH, MAX_SCHEMA_BYTES, Steps};
-use crate::wire::write_long;
+use crate::wire::{read_long, write_long};
 
 struct Encoder<'a> {
     types: &'a [Type],
@@ -17,33 +17,8 @@ struct Encoder<'a> {
     is_default: bool,
 }
 
-/// The unscaled number, as 16 bytes.
-fn unscaled(text: &str, Decimal { precision, scale }: Decimal) -> Option<[u8; 16]> {
-    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
-    let fraction = fraction.trim_end_matches('0');
-    (fraction.len() <= scale
-        && scale <= MAX_SCALE
-        && whole.ends_with(|it: char| it.is_ascii_digit()))
-    .then_some(())?;
-    format!("{whole}{fraction:0<scale$}")
-        .parse()
-        .ok()
-        .filter(|it: &i128| it.unsigned_abs().to_string().len() <= precision)
-        .map(i128::to_be_bytes)
-}
-
 /// `size` is that of a fixed type.
 fn bytes_of(value: &Value, decimal: Option<Decimal>, size: Option<usize>) -> Option<Vec<u8>> {
-    /// A JSON number with more digits has been rounded by the parser, so it must be given as a string.
-    const EXACT_DIGITS: usize = 15;
-    let text = match value {
-        Value::String(text) => text.clone(),
-        Value::Number(number) if number.is_f64() => number
-            .as_f64()
-            .map(|it| it.to_string())
-            .filter(|it| it.trim_start_matches(['-', '0', '.']).len() <= EXACT_DIGITS + 1)?,
-        other => other.as_number()?.to_string(),
-    };
     let Some(decimal) = decimal else {
         let bytes: Vec<u8> = value
             .as_str()?
@@ -52,7 +27,11 @@ fn bytes_of(value: &Value, decimal: Option<Decimal>, size: Option<usize>) -> Opt
             .collect::<Option<_>>()?;
         return size.is_none_or(|it| it == bytes.len()).then_some(bytes);
     };
-    let number = unscaled(&text, decimal)?;
+    let integer = value.as_i64().map(|it| it.to_string());
+    let number = unscaled(
+        literal(value).or(value.as_str()).or(integer.as_deref())?,
+        decimal,
+    )?;
     let sign = if number[0] >= 0x80 { 0xff } else { 0 };
     let needless = number
         .windows(2)
@@ -65,19 +44,22 @@ fn bytes_of(value: &Value, decimal: Option<Decimal>, size: Option<usize>) -> Opt
 }
 
 impl Avro {
-    pub fn encode(
-        &self,
-        value: &Value,
-        text_bytes: usize,
-        out: &mut Vec<u8>,
-    ) -> Result<(), String> {
-        Encoder {
+    pub fn encode(&self, json: &str, out: &mut Vec<u8>) -> Result<(), String> {
+        let start = out.len();
+        let mut encoder = Encoder {
             types: &self.types,
             out,
-            steps: Steps::for_record(text_bytes),
+            steps: Steps::for_record(json.len()),
             is_default: false,
+        };
+        encoder.value(self.root, &parse_exactly(json)?, 0)?;
+        if self.is_raw() {
+            let mut bytes = &out[start..];
+            read_long(&mut bytes);
+            let end = out.len() - bytes.len();
+            out.drain(start..end);
         }
-        .value(self.root, value, 0)
+        Ok(())
     }
 
     pub fn check_defaults(&self) -> Result<(), String> {
@@ -121,7 +103,10 @@ impl Encoder<'_> {
             return Err("it is nested too deeply, or has too many values".into());
         }
         let (of, float) = (&self.types[of], || {
-            value.as_f64().or_else(|| {
+            let typed = literal(value)
+                .and_then(|it| it.parse().ok())
+                .filter(|it: &f64| it.is_finite());
+            typed.or(value.as_f64()).or_else(|| {
                 value
                     .as_str()?
                     .parse()
@@ -165,15 +150,22 @@ impl Encoder<'_> {
                 },
                 _,
             ) if !self.is_default => {
-                let (value, Decimal { precision, scale }) = (value.to_string(), it);
+                let (value, Decimal { precision, scale }) = (
+                    literal(value).map_or_else(|| value.to_string(), Into::into),
+                    it,
+                );
                 return Err(format!(
-                    "{value:.60} is not a decimal of precision {precision} and scale {scale}; quote one of over 15 digits"
+                    "{value:.60} is not a decimal of precision {precision} and scale {scale}"
                 ));
             }
             (Type::Enum { symbols, .. }, _)
                 if let Some(it) = symbols.iter().position(|it| value == it) =>
             {
                 write_long(it as i64, self.out)
+            }
+            (Type::Union(branches), _) => self.union(branches, value, depth)?,
+            _ if let Some(number) = literal(value) => {
+                return Err(format!("{number:.60} is not of the type {}", of.name()));
             }
             (&Type::Array(of), Value::Array(items)) => {
                 self.block(of, items.iter().map(|it| (None, it)), depth)?
@@ -182,7 +174,7 @@ impl Encoder<'_> {
                 self.block(of, entries.iter().map(|(key, it)| (Some(key), it)), depth)?
             }
             (Type::Record(_, fields), Value::Object(_)) => self.record(fields, value, depth)?,
-            (Type::Union(branches), _) => self.union(branches, value, depth)?,
+
             (_, Value::Array(_) | Value::Object(_)) => {
                 return Err(format!(
                     "an array or an object is not of the type {}",
@@ -252,13 +244,23 @@ impl Encoder<'_> {
         Ok(())
     }
 
-    /// The branch that is named, or else the first that fits.
+    fn branch(
+        &mut self,
+        index: usize,
+        of: TypeId,
+        value: &Value,
+        depth: usize,
+    ) -> Result<(), String> {
+        let start = self.out.len();
+        write_long(index as i64, self.out);
+        self.value(of, value, depth + 1)
+            .inspect_err(|_| self.out.truncate(start))
+    }
+
+    /// The branch that is named, or else the first that fits. An object must fit only one, since records that have the same
+    /// fields may well mean different things.
     fn union(&mut self, branches: &[TypeId], value: &Value, depth: usize) -> Result<(), String> {
-        let (types, start, mut problem) = (
-            self.types,
-            self.out.len(),
-            "a union has no branch".to_owned(),
-        );
+        let (types, mut problem) = (self.types, "a union has no branch".to_owned());
         let only = value
             .as_object()
             .filter(|it| it.len() == 1)
@@ -269,18 +271,30 @@ impl Encoder<'_> {
                 inner,
             ))
         });
-        for (index, value) in named
-            .into_iter()
-            .chain((0..branches.len()).map(|it| (it, value)))
+        if let Some((index, inner)) = named
+            && self.branch(index, branches[index], inner, depth).is_ok()
         {
-            self.out.truncate(start);
-            write_long(index as i64, self.out);
-            match self.value(branches[index], value, depth + 1) {
-                Ok(()) => return Ok(()),
-                Err(_) if index > 0 && matches!(types[branches[index]], Type::Null) => {}
-                Err(cause) => problem = cause,
+            return Ok(());
+        }
+        let mut fitting = None;
+        for (index, &of) in branches.iter().enumerate() {
+            match (self.branch(index, of, value, depth), fitting) {
+                (Ok(()), _)
+                    if self.is_default || !value.is_object() || literal(value).is_some() =>
+                {
+                    return Ok(());
+                }
+                (Ok(()), None) => fitting = Some(types[of].name()),
+                (Ok(()), Some(first)) => {
+                    return Err(format!(
+                        "it fits both {first} and {}: name one, as in {{{first:?}: ...}}",
+                        types[of].name()
+                    ));
+                }
+                (Err(_), _) if index > 0 && matches!(types[of], Type::Null) => {}
+                (Err(cause), _) => problem = cause,
             }
         }
-        Err(problem)
+        fitting.map(drop).ok_or(problem)
     }
 }

@@ -8,6 +8,7 @@ mod decode;
 mod encode;
 mod names;
 mod normalize;
+mod numbers;
 
 use std::collections::HashMap;
 
@@ -81,6 +82,24 @@ impl Named {
 }
 
 impl Type {
+    fn json_kind(&self) -> &'static str {
+        match self {
+            Self::Null => "null",
+            Self::Boolean => "boolean",
+            Self::Int
+            | Self::Long
+            | Self::Float
+            | Self::Double
+            | Self::Bytes(Some(_))
+            | Self::Fixed {
+                decimal: Some(_), ..
+            } => "number",
+            Self::Bytes(None) | Self::Fixed { .. } | Self::String | Self::Enum { .. } => "string",
+            Self::Array(_) | Self::Union(_) => "array",
+            Self::Map(_) | Self::Record(..) => "object",
+        }
+    }
+
     /// As a union's branch is called in Avro's JSON encoding.
     fn name(&self) -> &str {
         match self {
@@ -262,6 +281,11 @@ impl Avro {
                 was_serialized: false,
             },
         ))
+    }
+
+    /// Confluent's serializers write a value of the schema `bytes` with no length before it.
+    fn is_raw(&self) -> bool {
+        matches!(self.types[self.root], Type::Bytes(_))
     }
 
     pub fn name(&self) -> Option<String> {

@@ -24,14 +24,14 @@ fn family(kind: &Kind) -> &'static str {
 
 impl Protobuf {
     pub fn can_read(&self, writer: &Self) -> Verdict {
-        let (own, other) = (self.0.package_name(), writer.0.package_name());
+        let (own, other) = (self.file.package_name(), writer.file.package_name());
         require(own == other, "PACKAGE_CHANGED", || {
             format!("the reader's package is {own:?}, and the writer's {other:?}")
         })?;
         let mut pairs = Vec::new();
-        for written in with_nested(writer.0.messages()).into_iter().rev() {
+        for written in with_nested(writer.file.messages()).into_iter().rev() {
             match self
-                .0
+                .file
                 .parent_pool()
                 .get_message_by_name(written.full_name())
             {

@@ -6,16 +6,18 @@ mod compatibility;
 mod layout;
 mod names;
 mod nesting;
+mod opaque_any;
 mod print;
 mod walk;
 
 use std::collections::HashMap;
+use std::sync::OnceLock;
 
 use base64::prelude::*;
 use layout::layout;
 use prost_reflect::prost::Message;
 use prost_reflect::prost_types::FileDescriptorProto;
-use prost_reflect::{DynamicMessage, FileDescriptor, MessageDescriptor};
+use prost_reflect::{DescriptorPool, DynamicMessage, FileDescriptor, MessageDescriptor};
 use protox::Compiler;
 use protox::file::{File, FileResolver};
 
@@ -26,7 +28,11 @@ use crate::wire::{read_long, write_long};
 /// What Confluent's registry calls a schema's own file. Clients rename it.
 const OWN_NAME: &str = "default";
 
-pub struct Protobuf(FileDescriptor);
+pub struct Protobuf {
+    file: FileDescriptor,
+    /// Made for the first record that needs it.
+    with_opaque_any: OnceLock<Option<DescriptorPool>>,
+}
 
 /// It never reads a disk.
 struct Files {
@@ -63,6 +69,9 @@ fn describe(error: protox::Error) -> String {
     match format!("{error:?}").replacen(&format!("{OWN_NAME}:"), "at ", 1) {
         text if text.ends_with("but found 'edition'") => {
             "editions are not supported, only proto2 and proto3".into()
+        }
+        text if text.contains("import '") && text.ends_with("' not found") => {
+            text + " among the schema's references"
         }
         text => text,
     }
@@ -123,7 +132,10 @@ impl Protobuf {
         };
         require_size(&given)?;
         Ok((
-            Self(compile_text(&given, sources)?),
+            Self {
+                file: compile_text(&given, sources)?,
+                with_opaque_any: OnceLock::new(),
+            },
             Texts {
                 normalized: given.clone(),
                 given,
@@ -134,7 +146,7 @@ impl Protobuf {
 
     /// `None` if only its own text stands for it.
     pub fn normalized(&self, sources: &[Source]) -> Option<String> {
-        printed(&self.0, true, sources).or_else(|| printed(&self.0, false, sources))
+        printed(&self.file, true, sources).or_else(|| printed(&self.file, false, sources))
     }
 
     /// For the files that are built in, and for names written in full, which are in no source's size.
@@ -146,21 +158,21 @@ impl Protobuf {
                 (8 << 10) + 3 * names::total_bytes(it.file_descriptor_proto())
             }
         };
-        self.0.parent_pool().files().map(bytes).sum()
+        self.file.parent_pool().files().map(bytes).sum()
     }
 
     pub fn serialized(&self) -> String {
         use prost_reflect::ReflectMessage;
         let descriptor = FileDescriptorProto::default().descriptor();
         // As a dynamic message it keeps its custom options.
-        let mut file = DynamicMessage::decode(descriptor, &self.0.encode_to_vec()[..])
+        let mut file = DynamicMessage::decode(descriptor, &self.file.encode_to_vec()[..])
             .expect("it has just been encoded");
         file.clear_field_by_name("source_code_info");
         BASE64_STANDARD.encode(file.encode_to_vec())
     }
 
     pub fn message_names(&self) -> Vec<String> {
-        with_nested(self.0.messages())
+        with_nested(self.file.messages())
             .iter()
             .map(|it| it.full_name().into())
             .collect()
@@ -171,7 +183,7 @@ impl Protobuf {
         let count = read_long(indexes).filter(|it| *it >= 0)?;
         let mut index = || usize::try_from(read_long(indexes)?).ok();
         let first = self
-            .0
+            .file
             .messages()
             .nth(if count == 0 { 0 } else { index()? })?;
         (1..count).try_fold(first, |outer, _| outer.child_messages().nth(index()?))
@@ -184,7 +196,7 @@ impl Protobuf {
         payload: &mut &[u8],
     ) -> Result<MessageDescriptor, String> {
         let message = match after_id {
-            Some([]) => self.0.messages().next(),
+            Some([]) => self.file.messages().next(),
             Some(mut indexes) => self.read_message(&mut indexes),
             None => self.read_message(payload),
         };
@@ -203,15 +215,34 @@ impl Protobuf {
     ) -> Result<String, String> {
         let message = self.message_of(after_id, &mut payload)?;
         require_memory(walk::check(&message, payload)?, memory_bytes)?;
-        let message = DynamicMessage::decode(message, payload).map_err(|it| it.to_string())?;
-        bounded_json::to_json(&message, payload.len())
+        let print = |of| {
+            let message = DynamicMessage::decode(of, payload).map_err(|it| it.to_string())?;
+            bounded_json::to_json(&message, payload.len())
+        };
+        match print(message.clone()) {
+            Err(problem) if problem.ends_with("' not found") => {
+                let pool = self
+                    .with_opaque_any
+                    .get_or_init(|| opaque_any::with_opaque_any(self.file.parent_pool()));
+                print(
+                    pool.as_ref()
+                        .and_then(|it| it.get_message_by_name(message.full_name()))
+                        .ok_or(problem)?,
+                )
+            }
+            outcome => outcome,
+        }
     }
 
     pub fn encode(&self, json: &str, name: Option<&str>, out: &mut Vec<u8>) -> Result<(), String> {
         let is_named = |it: &MessageDescriptor| {
-            name.is_none_or(|name| name == it.full_name() || name == it.name())
+            name.is_none_or(|name| {
+                it.full_name()
+                    .strip_suffix(name)
+                    .is_some_and(|it| it.is_empty() || it.ends_with('.'))
+            })
         };
-        let descriptor = with_nested(self.0.messages()).into_iter().find(is_named);
+        let descriptor = with_nested(self.file.messages()).into_iter().find(is_named);
         let descriptor = descriptor.ok_or_else(|| {
             format!(
                 "the schema has no such message, but {:?}",

@@ -12,6 +12,7 @@ struct Registry {
     log: Vec<String>,
     rights: Box<dyn Rights>,
     max_bytes: usize,
+    restored_as: Option<&'static str>,
 }
 
 impl Registry {
@@ -21,6 +22,7 @@ impl Registry {
             log: Vec::new(),
             rights: Box::new(Unrestricted),
             max_bytes: 1 << 20,
+            restored_as: None,
         }
     }
 
@@ -32,6 +34,7 @@ impl Registry {
             rights: &*self.rights,
             max_bytes: self.max_bytes,
             mirror: None,
+            restored_as: self.restored_as,
         };
         let answer = context
             .answer(&Request::new(method, target.into(), Some(&body)))
@@ -404,6 +407,7 @@ fn a_stored_log_opens_and_each_of_its_schemas_is_known_again() {
         Ok(json!(["soft"]))
     );
     let all = registry.ask("GET /schemas").unwrap();
+    assert_eq!(registry.register("new", record("n")), Ok(1_000_010));
     assert_eq!(all.as_array().unwrap().len(), 8);
     for stored in all.as_array().unwrap() {
         let line = format!("POST /subjects/{}", stored["subject"].as_str().unwrap());
@@ -510,4 +514,22 @@ fn the_order_of_references_has_no_effect_and_one_name_is_not_two_files() {
     };
     assert_eq!(registry.register("top", both("b")), Err(42201));
     assert_eq!(registry.register("top", both("same")), Ok(3));
+}
+
+#[test]
+fn each_restore_skips_the_ids_that_the_old_cluster_may_have_given_out() {
+    let registry = &mut Registry::new();
+    for (restored_as, fields, id) in [
+        (None, "a", 1),
+        (Some("x"), "a", 1),
+        (Some("x"), "b", 1_000_002),
+        (Some("x"), "c", 1_000_003),
+        (Some("y"), "d", 2_000_004),
+    ] {
+        registry.restored_as = restored_as;
+        assert_eq!(
+            registry.register(&format!("{fields}{restored_as:?}"), record(fields)),
+            Ok(id)
+        );
+    }
 }

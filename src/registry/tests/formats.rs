@@ -550,3 +550,71 @@ fn an_avro_file_may_have_comments_which_are_not_stored() {
     let problem = Parsed::new(Avro, "/*\n*/\n{]", &[]).err().unwrap();
     assert!(problem.contains("line 3"), "{problem}");
 }
+
+#[test]
+fn what_avro_prints_is_encoded_to_the_same_bytes() {
+    let decimal =
+        r#"["null", {"type": "bytes", "logicalType": "decimal", "precision": 38, "scale": 18}]"#;
+    let event = |name: &str| json!({"type": "record", "name": name, "fields": [{"name": "id", "type": "int"}]});
+    let events = &json!([
+        event("Created"),
+        event("Deleted"),
+        "long",
+        "double",
+        "string"
+    ])
+    .to_string();
+    for (schema, typed, printed) in [
+        (decimal, "1.000000000000000001", "1.000000000000000001"),
+        (
+            decimal,
+            "-12345678901234567890.123456789",
+            "-12345678901234567890.123456789000000000",
+        ),
+        (decimal, "1500e-5", "0.015000000000000000"),
+        (decimal, "-0.0", "0.000000000000000000"),
+        (decimal, "\"100\"", "100.000000000000000000"),
+        (
+            events,
+            r#"{"Deleted": {"id": 1}}"#,
+            r#"{"Deleted":{"id":1}}"#,
+        ),
+        (events, "1.0", r#"{"double":1}"#),
+        (events, r#""1.5 \" 2.5""#, r#""1.5 \" 2.5""#),
+    ] {
+        let schema = parse(Avro, schema);
+        let bytes = encoded(&schema, typed, None).unwrap();
+        assert_eq!(schema.decode(None, &bytes).unwrap(), printed);
+        assert_eq!(encoded(&schema, printed, None), Ok(bytes));
+    }
+    for (schema, typed, cause) in [
+        (
+            decimal,
+            "1.0000000000000000001",
+            "1.0000000000000000001 is not a decimal",
+        ),
+        (decimal, "1e20", "is not a decimal"),
+        (events, r#"{"id": 1}"#, "both Created and Deleted"),
+        (
+            r#"{"type": "map", "values": "string"}"#,
+            "1.5",
+            "1.5 is not of the type map",
+        ),
+    ] {
+        let problem = encoded(&parse(Avro, schema), typed, None).unwrap_err();
+        assert!(problem.contains(cause), "{problem}");
+    }
+}
+
+#[test]
+fn the_schema_bytes_has_no_length_as_in_confluents_serializers() {
+    let schema = parse(Avro, r#""bytes""#);
+    assert_eq!(encoded(&schema, r#""hello""#, None).unwrap(), b"hello");
+    assert_eq!(
+        schema
+            .check(None, b"hello")
+            .and_then(|()| schema.decode(None, b"hello"))
+            .unwrap(),
+        r#""hello""#
+    );
+}

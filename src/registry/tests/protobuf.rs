@@ -166,3 +166,16 @@ fn long_names_are_refused_before_they_are_written_in_full() {
         assert!(with_identity(&text).is_err_and(|it| it.contains("a name may have")));
     }
 }
+
+#[test]
+fn an_any_of_a_type_that_the_schema_lacks_is_printed_as_bytes() {
+    let text = "syntax = 'proto3'; import 'google/protobuf/any.proto'; message M { repeated google.protobuf.Any a = 1; string s = 2; }";
+    let decoded = with_identity(text)
+        .unwrap()
+        .0
+        .decode(None, b"\0\x0a\x08\x0a\x02/X\x12\x02hi\x12\x01s");
+    assert_eq!(
+        decoded.unwrap(),
+        r#"{"a":[{"type_url":"/X","value":"aGk="}],"s":"s"}"#
+    );
+}

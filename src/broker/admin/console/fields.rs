@@ -2,11 +2,10 @@
 
 use std::collections::HashMap;
 use std::fmt::Write;
-use std::sync::Arc;
 
 use ringlane_protocol::batch::{Excerpt, Record};
 use ringlane_protocol::{Offset, dead_letter};
-use ringlane_registry::Parsed;
+
 use ringlane_registry::wire::{Part, SchemaId};
 use serde_json::{Value, json};
 
@@ -40,7 +39,7 @@ type Wanted = (SchemaId, Option<Part>);
 pub(super) struct Decoder<'a> {
     console: &'a Console<'a>,
     topic: &'a str,
-    schemas: HashMap<Wanted, Option<(i32, Arc<Parsed>)>>,
+    schemas: HashMap<Wanted, Option<Found>>,
     held_bytes: usize,
 }
 
@@ -177,11 +176,11 @@ impl<'a> Decoder<'a> {
                     },
                 )
                 .await;
-            let found = found
-                .ok()
-                .flatten()
-                .and_then(|Found { id, parsed }| Some((id, parsed?)));
-            let bytes = found.as_ref().map_or(0, |it| it.1.held_bytes());
+            let found = found.ok().flatten();
+            let bytes = found
+                .as_ref()
+                .and_then(|it| Some(it.parsed.as_ref()?.held_bytes()))
+                .unwrap_or(0);
             if bytes > 0 && self.held_bytes > MAX_HELD_BYTES {
                 self.schemas.retain(|_, it| it.is_none());
                 self.held_bytes = 0;
@@ -189,10 +188,12 @@ impl<'a> Decoder<'a> {
             self.held_bytes += bytes;
             self.schemas.insert(wanted, found);
         }
-        let (id, schema) = self.schemas.get(&wanted)?.as_ref()?;
-        Some(match excerpt.is_whole() {
-            true => (*id, schema.decode(framed.after_id, framed.payload)),
-            false => (*id, Err("it is too large to decode here".into())),
-        })
+        let Found { id, parsed } = self.schemas.get(&wanted)?.as_ref()?;
+        let json = match parsed {
+            None => Err("you may describe no subject that has its schema".into()),
+            Some(_) if !excerpt.is_whole() => Err("it is too large to decode here".into()),
+            Some(schema) => schema.decode(framed.after_id, framed.payload),
+        };
+        Some((*id, json))
     }
 }

@@ -42,10 +42,20 @@ fn is_value(found: &Value, wanted: &str) -> bool {
     }
 }
 
-/// A name may hold dots itself, and a path leads through every item of an array.
+/// A name may hold dots itself, and a path leads through every item of an array, or that with an index.
 fn has_field(found: &Value, path: &str, is_wanted: &dyn Fn(&Value) -> bool) -> bool {
     match found {
-        Value::Array(items) => items.iter().any(|it| has_field(it, path, is_wanted)),
+        Value::Array(items) => {
+            let (first, rest) = path.split_once('.').unwrap_or((path, ""));
+            let by_index = first.parse().ok().and_then(|it: usize| items.get(it));
+            by_index.is_some_and(|it| {
+                if rest.is_empty() {
+                    is_wanted(it)
+                } else {
+                    has_field(it, rest, is_wanted)
+                }
+            }) || items.iter().any(|it| has_field(it, path, is_wanted))
+        }
         Value::Object(fields) => {
             let is_within = |(at, _)| {
                 fields
@@ -83,27 +93,28 @@ fn pattern_for(text: &str) -> Result<Regex, Response> {
 
 impl Field {
     fn parse(text: &str) -> Result<Self, Response> {
-        match text
+        let is_plain = |(path, wanted): &(&str, &str)| {
+            !path.is_empty()
+                && !path.starts_with("$.")
+                && !path.ends_with(['!', '<', '>', '~'])
+                && !path.contains('[')
+                && !wanted.starts_with('=')
+        };
+        let parts = text
             .split_once('=')
-            .map(|(path, wanted)| (path.trim(), wanted.trim()))
-        {
-            None | Some(("", _)) => Err(not_understood(
-                "The field is not understood: expected PATH=VALUE, such as customer.id=42.",
-            )),
-            Some((path, wanted)) => Ok(Self {
-                path: path.into(),
-                in_snake_case: path
-                    .chars()
-                    .flat_map(|it| {
-                        it.is_ascii_uppercase()
-                            .then_some('_')
-                            .into_iter()
-                            .chain([it.to_ascii_lowercase()])
-                    })
-                    .collect(),
-                wanted: wanted.into(),
-            }),
-        }
+            .map(|(path, wanted)| (path.trim(), wanted.trim()));
+        let (path, wanted) = parts.filter(is_plain).ok_or_else(|| not_understood("The field is not understood: expected PATH=VALUE, such as customer.id=42. For any item of a list, write items.id=7."))?;
+        let in_snake_case = |it: char| {
+            it.is_ascii_uppercase()
+                .then_some('_')
+                .into_iter()
+                .chain([it.to_ascii_lowercase()])
+        };
+        Ok(Self {
+            path: path.into(),
+            in_snake_case: path.chars().flat_map(in_snake_case).collect(),
+            wanted: wanted.into(),
+        })
     }
 }
 

@@ -77,7 +77,12 @@ impl Health {
                     .nodes()
                     .any(|it| self.is_damaged(topic, partition, it)),
             );
-            under_replicated += usize::from(partition.isr.len() < partition.replication_factor());
+            // With no controller, the ISR keeps nodes that are dead.
+            let in_sync = partition
+                .isr
+                .iter()
+                .filter(|it| self.reports.contains_key(it));
+            under_replicated += usize::from(in_sync.count() < partition.replication_factor());
         }
         json!({"partitions": count, "offline": offline, "damaged": damaged, "under_replicated": under_replicated})
     }

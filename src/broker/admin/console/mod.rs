@@ -43,6 +43,7 @@ pub(super) struct Console<'a> {
     pub inflation: &'a Budget,
     pub registry: &'a RegistryLink,
     pub parsed_record_bytes: usize,
+    pub has_controller: bool,
 }
 
 /// The rows of the page that was asked for, and where they lie among all.
@@ -115,6 +116,8 @@ impl Console<'_> {
                 "the console has no such part",
             )),
         };
-        Ok(Response::ok("application/json", data?.to_string()))
+        let mut data = data?;
+        data["has_controller"] = self.has_controller.into();
+        Ok(Response::ok("application/json", data.to_string()))
     }
 }

@@ -34,7 +34,6 @@ impl Console<'_> {
             .filter(|it| self.may_describe(it.0));
         Ok(json!({
             "cluster": *image.cluster_id,
-            "has_controller": health.reports.get(&image.node_id).is_some_and(|it| it.has_controller),
             "topics": image.topics().len(),
             "health": health.totals(partitions()),
             "outages": Vec::from_iter(outages.take(LISTED_OUTAGES)),

@@ -73,7 +73,8 @@ async function refresh() {
     const data = await ask(view, { ...parameters, ...pinned }, signal);
     patch(content, route.render(data, parameters));
     pinned = route.pin?.(data) ?? {};
-    problem.hidden = true;
+    patch(problem, ["This node hears no controller, so what it shows may be out of date."]);
+    problem.hidden = data.has_controller;
     if (route.isFixed) return;
   } catch (error) {
     if (signal.aborted) return;

@@ -1,6 +1,6 @@
 // The cluster's nodes and shards. Rates are differences between one answer and the next.
 
-import { bytes, count, element, fill, flagged, perSecond, table, tiles, topicLink, warning } from "./elements.js";
+import { bytes, count, element, fill, flagged, perSecond, table, tiles, topicLink } from "./elements.js";
 
 /**
  * @typedef {{busy_us: number, produced_bytes: number, fetched_bytes: number, produce_counts: number[],
@@ -8,7 +8,7 @@ import { bytes, count, element, fill, flagged, perSecond, table, tiles, topicLin
  * @typedef {{id: number, epoch: number, address: string | null, rack: string | null, is_voter: boolean,
  *   is_live: boolean, shards: Shard[], problems: string[] | null}} ClusterNode
  * @typedef {{cluster: string, topics: number, health: import("./elements.js").Health, latency_bounds_us: number[],
- *   nodes: ClusterNode[], has_controller: boolean, outages: [string, number, string][]}} Overview
+ *   nodes: ClusterNode[], outages: [string, number, string][]}} Overview
  * @typedef {Record<"produced" | "fetched" | "p50" | "p99", number | null>} Figures Null is for what is not known.
  * @typedef {{at: number} & Figures} Sample
  */
@@ -93,7 +93,7 @@ function stateOf({ is_live, shards, problems }) {
 }
 
 /** @type {(data: Overview, isFresh: boolean) => import("./elements.js").Content[]} */
-function draw({ cluster, topics, health, latency_bounds_us: bounds, nodes, has_controller, outages }, isFresh) {
+function draw({ cluster, topics, health, latency_bounds_us: bounds, nodes, outages }, isFresh) {
   const now = performance.now();
   const seconds = (now - earlierAt) / 1000;
   const shards = nodes.flatMap((node) =>
@@ -128,7 +128,6 @@ function draw({ cluster, topics, health, latency_bounds_us: bounds, nodes, has_c
   /** @type {(label: string, value: number) => [string, string, boolean]} */
   const trouble = (label, value) => [label, isFresh ? count(value) : "?", value > 0 || !isFresh];
   return [
-    element("div", {}, has_controller ? "" : warning("This node hears no controller, so what it shows of the others may be out of date.")),
     tiles(
       ["Nodes live", `${isFresh ? live : "?"} of ${nodes.length}`, live < nodes.length],
       ["Topics", count(topics)],

@@ -43,8 +43,8 @@ export function search(parameters, controls, content, left) {
     const sorted = rows.toSorted((one, other) => one.timestamp - other.timestamp);
     const extent = per_partition === null ? "" : ` With nothing to match, it shows up to ${count(per_partition)} from each partition.`;
     patch(content, [
-      element("p", { class: "pager", role: "status" }, element("progress", { value: progress }), `${state}: ${count(rows.length)} found in ${count(read)} records.${extent}`),
-      element("div", {}, ...problems.slice(0, 10).map(warning), cut === 0 ? "" : warning(`${count(cut)} records are too large or do not decode, and were searched only in part.`)),
+      element("p", { class: "pager", role: "status" }, element("progress", { value: progress }), `${state}: ${count(rows.length)} found in ${count(read)} record${read === 1 ? "" : "s"}.${extent}`),
+      element("div", {}, ...problems.slice(0, 10).map(warning), cut === 0 ? "" : warning(`Records that are too large or do not decode were searched only in part: ${count(cut)}.`)),
       recordTable(parameters.name, sorted, cursor === null && problems.length === 0 ? "No record matches." : "None so far.", true),
     ]);
   }
