@@ -94,6 +94,7 @@ fn printed(file: &FileDescriptor, is_sorted: bool, sources: &[Source]) -> Option
 }
 
 fn descriptor_to_text(mut bytes: Vec<u8>, sources: &[Source]) -> Result<String, String> {
+    nesting::check_descriptor(&bytes)?;
     // A field that is given again replaces the first.
     bytes.extend(
         FileDescriptorProto {
@@ -102,7 +103,7 @@ fn descriptor_to_text(mut bytes: Vec<u8>, sources: &[Source]) -> Result<String, 
         }
         .encode_to_vec(),
     );
-    nesting::check_descriptor(&bytes)?;
+
     let own = File::decode_file_descriptor_proto(&bytes[..]).map_err(|it| it.to_string())?;
     match own.file_descriptor_proto().syntax.as_deref() {
         None | Some("proto2" | "proto3") => printed(&compile(own, sources)?, false, sources)
