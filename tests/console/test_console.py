@@ -111,7 +111,7 @@ def test_a_mirror_shows_with_its_topics_and_when_its_source_is_gone(cluster, pag
         source = Cluster(tmp_path, cleanup)
         source.run("produce copied", lines="a\nb\n")
         cluster.run(f"mirror create old --source {source.bootstrap}")
-        mirror = page.get_by_role("row").filter(has_text=source.bootstrap)
+        mirror = page.get_by_role("row").filter(has_text=source.bootstrap).first
         expect(page.get_by_role("link", name="copied", exact=True)).to_be_visible()
         expect(mirror.get_by_role("cell", name="0", exact=True)).to_be_visible()
         expect(mirror).not_to_contain_text("degraded")
