@@ -203,6 +203,11 @@ impl Parsed {
         })
     }
 
+    /// Whether a decoded record may have an object with only this key, around the value of an Avro union.
+    pub fn is_branch_name(&self, key: &str) -> bool {
+        matches!(&self.inner, Inner::Avro(it) if it.branch_names.contains(key))
+    }
+
     /// For Protobuf: the full name of the message that a record's indexes lead to.
     pub fn message_name(&self, after_id: Option<&[u8]>, mut payload: &[u8]) -> Option<String> {
         match &self.inner {

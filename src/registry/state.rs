@@ -10,9 +10,6 @@ use crate::wire::SchemaId;
 
 /// A version's entries in the indexes, and its share of a subject's.
 const VERSION_BYTES: usize = 400;
-/// A mirror's source, or a backup's cluster, may have given out ids that are not known here, and records and clients'
-/// caches have those. New ids start this far above the known ones.
-const ID_MARGIN: i32 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Version {
@@ -203,30 +200,17 @@ impl State {
         self.schemas.len()
     }
 
-    /// The id for a new schema. The first in a cluster that has been restored comes with a reservation.
-    pub(crate) fn next_id(&self, restored_as: Option<&str>) -> Option<(i32, Option<Change>)> {
-        let taken = self.highest_id.max(self.reserved_id);
-        if restored_as.is_none() || restored_as == self.restored_as.as_deref() {
-            return Some((taken.checked_add(1)?, None));
-        }
-        let (highest_id, restored_as) =
-            (taken.checked_add(ID_MARGIN)?, restored_as.map(Into::into));
-        Some((
-            highest_id.checked_add(1)?,
-            Some(Change::Reservation {
-                highest_id,
-                restored_as,
-            }),
-        ))
+    /// The highest id that is in use, has been, or is reserved.
+    pub(crate) fn last_taken_id(&self) -> i32 {
+        self.highest_id.max(self.reserved_id)
     }
 
-    /// For a mirror that has seen `id` at its source, unless that much is reserved.
-    pub fn reservation_above(&self, id: i32) -> Option<Change> {
-        let highest_id = id.saturating_add(ID_MARGIN);
-        (highest_id > self.reserved_id).then_some(Change::Reservation {
-            highest_id,
-            restored_as: None,
-        })
+    pub(crate) fn reserved_id(&self) -> i32 {
+        self.reserved_id
+    }
+
+    pub(crate) fn restored_as(&self) -> Option<&str> {
+        self.restored_as.as_deref()
     }
 
     pub fn schema(&self, id: SchemaId) -> Option<&Arc<Schema>> {

@@ -543,3 +543,56 @@ fn an_edited_record_stays_its_message_and_an_old_version_passes_the_check() {
     );
     send("check", first).unwrap();
 }
+
+#[test]
+fn a_path_leads_through_unions_and_lists() {
+    let broker = Broker::started(&["--shards=1"]);
+    let session = Session::at(&broker.port);
+    let record = |name: &str, field: &str, of: Value| json!({"type": "record", "name": name, "fields": [{"name": field, "type": of}]});
+    let events = ["a.Created", "a.Deleted"].map(|it| record(it, "id", json!(["int", "long"])));
+    let schema = record("R", "all", json!({"type": "array", "items": events}));
+    session
+        .pipe("schema register t-value - --type avro", &schema.to_string())
+        .unwrap();
+    session
+        .pipe(
+            "produce t --value-schema",
+            r#"{"all": [{"a.Created": {"id": 1}}, {"a.Deleted": {"id": 2}}]}"#,
+        )
+        .unwrap();
+    session
+        .pipe(
+            "produce t",
+            &format!("{}1{}", "[".repeat(60), "]".repeat(60)),
+        )
+        .unwrap();
+    for (field, count) in [
+        ("all.id%3D2", 1),
+        ("all.a.Deleted.id%3D2", 1),
+        ("all.a.Created.id%3D2", 0),
+        ("all.1.id%3D2", 1),
+        ("all.0.id%3D2", 0),
+        ("id%3D2", 0),
+        (&format!("{}0%3D2", "0.".repeat(30)), 0),
+    ] {
+        let found = search(&broker, &format!("name=t&field={field}"));
+        assert_eq!(found["rows"].as_array().unwrap().len(), count, "{field}");
+    }
+}
+
+#[test]
+fn a_mirror_that_never_reached_its_sources_registry_leaves_its_ids_free() {
+    let ((source, old), (copy, new)) = (started(), started());
+    let session = Session::at(&copy.port);
+    session.run(&format!(
+        "mirror create m --source {} --registry http://{}/wrong",
+        source.port, old.port
+    ));
+    wait_until("the problem", || {
+        session
+            .run("mirror describe m")
+            .contains("has no /subjects")
+    });
+    session.run("mirror promote m --force");
+    assert!(new.register("own", &avro_with(&["o"])) > 1_000_000);
+}

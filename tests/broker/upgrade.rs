@@ -253,7 +253,7 @@ fn assert_opens_whole(broker: &mut Broker) {
     broker.start();
     let (client, session) = (&mut broker.client(), Session::at(&broker.port));
 
-    assert_eq!(stored_format(&broker), 2);
+    assert_eq!(stored_format(broker), 2);
     assert_eq!(
         broker.metrics().sum("ringlane_cluster_version"),
         2.0 * 2.0,

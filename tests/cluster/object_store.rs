@@ -286,10 +286,8 @@ fn a_backup_restores_to_three_nodes_and_from_there_to_one() {
     );
     assert_eq!(session.run("user list"), users);
     // The old cluster may have gone on to give out 2.
-    assert_eq!(
-        ["int", "long"].map(|it| register(&session, it)),
-        [Some(1), Some(1_000_002)]
-    );
+    let [int, long] = ["int", "long"].map(|it| register(&session, it).unwrap());
+    assert!(int == 1 && long > 1_000_000);
     assert!(
         settings.contains("123456789")
             && session
@@ -319,10 +317,8 @@ fn a_backup_restores_to_three_nodes_and_from_there_to_one() {
         ["tiered", "plain"].map(|topic| consume(&session, topic)),
         [lines(0..150), lines(0..100)]
     );
-    assert_eq!(
-        ["long", "float"].map(|it| register(&session, it)),
-        [Some(1_000_002), Some(2_000_003)]
-    );
+    assert_eq!(register(&session, "long"), Some(long));
+    assert!(register(&session, "float") > Some(long + 1_000_000));
     last.stop();
     last.set_flag("--restore-from", stores[0].url());
     assert_refuses(&mut last, "was restored from point");

@@ -38,6 +38,7 @@ pub enum Purpose {
     },
 }
 
+#[derive(Clone)]
 pub struct Found {
     pub id: i32,
     /// Absent for a produce that is not decoded, and for a user who may not read it.

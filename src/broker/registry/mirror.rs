@@ -138,14 +138,16 @@ impl Copy<'_> {
     }
 
     async fn all(&self) -> Result<(), Failure> {
+        // Records are copied even if the source's registry never answers.
+        self.commit(|it| Ok(Vec::from_iter(it.reservation_above(0))))
+            .await?;
         let listed = self
             .get::<BTreeSet<String>>("/subjects?deleted=true")
             .await?;
         let mut left = listed
             .ok_or_else(|| Failure::Source(format!("{} has no /subjects", self.source.url)))?;
         left.extend(self.copied_subjects());
-        self.commit(|it| Ok(Vec::from_iter(it.catalog.state().reservation_above(0))))
-            .await?;
+
         self.config(None).await?;
         // A subject fails until those that it refers to have been copied.
         loop {

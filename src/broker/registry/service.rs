@@ -107,11 +107,8 @@ pub(super) fn context<'a>(
         }
         .schemas(),
         mirror: mirror.map(|it| &*it.name),
-        restored_as: image
-            .remote
-            .restoration
-            .as_ref()
-            .map(|_| &*image.cluster_id),
+        cluster_id: &image.cluster_id,
+        is_restored: image.remote.restoration.is_some(),
     }
 }
 

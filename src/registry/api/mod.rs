@@ -4,6 +4,7 @@
 mod access;
 mod candidate;
 mod deletion;
+mod ids;
 mod reads;
 mod refusal;
 mod registration;
@@ -43,8 +44,9 @@ pub struct Context<'a> {
     pub max_bytes: usize,
     /// A mirror that copies another registry into this one, whose ids must therefore stay free.
     pub mirror: Option<&'a str>,
-    /// The cluster's id, if it has been restored from another's backup.
-    pub restored_as: Option<&'a str>,
+    pub cluster_id: &'a str,
+    /// The cluster has started from another's backup.
+    pub is_restored: bool,
 }
 
 type Outcome<T = Answer> = Result<T, Refusal>;

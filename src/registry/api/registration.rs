@@ -132,7 +132,7 @@ impl Context<'_> {
                     .map(|it| (it, None));
                 let id;
                 (id, reservation) = known
-                    .or_else(|| self.state().next_id(self.restored_as))
+                    .or_else(|| self.next_id())
                     .ok_or_else(|| not_permitted("The registry has no id left.".into()))?;
                 self.imported(candidate, id, None, normalizes)?
             }
@@ -164,7 +164,7 @@ impl Context<'_> {
             self.imported(self.candidate(given)?, id, guid, false)?,
             Some(source.into()),
         );
-        changes.extend(self.state().reservation_above(id));
+        changes.extend(self.reservation_above(id));
         self.check_room(&changes).map(|()| changes)
     }
 

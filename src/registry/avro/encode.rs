@@ -276,8 +276,10 @@ impl Encoder<'_> {
         {
             return Ok(());
         }
-        let mut fitting = None;
-        for (index, &of) in branches.iter().enumerate() {
+        let (mut fitting, mut order) = (None, Vec::from_iter(branches.iter().copied().enumerate()));
+        // A number may be given as a string, but not where the union has a string too.
+        order.sort_by_key(|it| value.is_string() && types[it.1].json_kind() == "number");
+        for (index, of) in order {
             match (self.branch(index, of, value, depth), fitting) {
                 (Ok(()), _)
                     if self.is_default || !value.is_object() || literal(value).is_some() =>

@@ -10,7 +10,7 @@ mod names;
 mod normalize;
 mod numbers;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use apache_avro::schema::{DecimalSchema, InnerDecimalSchema, Name, Schema};
 use normalize::{ALIASES, DEFAULT, normalized, outline};
@@ -73,6 +73,7 @@ pub struct Avro {
     root: TypeId,
     /// The types before it come from references.
     first_own: TypeId,
+    pub branch_names: HashSet<String>,
 }
 
 impl Named {
@@ -238,6 +239,34 @@ impl Graph {
         };
         Ok(id)
     }
+
+    /// References may bring several versions of a type. As in serializers, a name then means one of them everywhere.
+    fn bind_to_last_definitions(&mut self) {
+        let last_of = |(id, it): (TypeId, &Type)| match it {
+            Type::Record(..) | Type::Enum { .. } | Type::Fixed { .. } => self.by_name[it.name()],
+            _ => id,
+        };
+        let last = Vec::from_iter(self.types.iter().enumerate().map(last_of));
+        for of in &mut self.types {
+            match of {
+                Type::Array(it) | Type::Map(it) => *it = last[*it],
+                Type::Union(branches) => branches.iter_mut().for_each(|it| *it = last[*it]),
+                Type::Record(_, fields) => fields.iter_mut().for_each(|it| it.of = last[it.of]),
+                _ => {}
+            }
+        }
+    }
+
+    fn branch_names(&self) -> HashSet<String> {
+        let branches = self.types.iter().flat_map(|it| match it {
+            Type::Union(branches) => &branches[..],
+            _ => &[],
+        });
+        HashSet::<_>::from_iter(branches.map(|&it| self.types[it].name()))
+            .into_iter()
+            .map(Into::into)
+            .collect()
+    }
 }
 
 impl Avro {
@@ -269,8 +298,10 @@ impl Avro {
             first_own = graph.types.len();
             root = graph.add(&field.schema)?;
         }
+        graph.bind_to_last_definitions();
         Ok((
             Self {
+                branch_names: graph.branch_names(),
                 types: graph.types,
                 root,
                 first_own,

@@ -20,6 +20,9 @@ const CUT_SHORT: &str = "it ends too early";
 #[derive(Default)]
 struct Walk {
     built_bytes: usize,
+    any_bytes: usize,
+    /// A decoder merges the occurrences of a field, so an `Any` may get its type from one and its content from another.
+    has_partial_any: bool,
     /// By a proto2 message's name. It may have thousands of fields and extensions, and occur thousands of times.
     known: HashMap<String, Rc<Proto2>>,
 }
@@ -36,8 +39,8 @@ pub(super) fn check(message: &MessageDescriptor, mut input: &[u8]) -> Result<usi
         built_bytes: input.len(),
         ..Walk::default()
     };
-    walk.message(message, &mut input, None, 0)
-        .map(|()| walk.built_bytes)
+    walk.message(message, &mut input, None, 0)?;
+    Ok(walk.built_bytes + MOST_PER_BYTE * walk.any_bytes * usize::from(walk.has_partial_any))
 }
 
 fn delimited<'a>(input: &mut &'a [u8]) -> Result<&'a [u8], String> {
@@ -150,14 +153,16 @@ impl Walk {
                 };
                 fields[number as usize - 1] = delimited(&mut input).ok()?;
             }
+            self.has_partial_any |= fields[0].is_empty() != fields[1].is_empty();
             let name = str::from_utf8(fields[0]).ok()?.rsplit('/').next()?;
             match any.parent_pool().get_message_by_name(name) {
                 Some(inner) => self.message(&inner, &mut fields[1], None, depth + 1).ok(),
                 None => Some(()),
             }
         };
-        let per_byte = walk().map_or(MOST_PER_BYTE, |()| 1);
-        self.built_bytes += per_byte * bytes;
+        let is_walked = walk().is_some();
+        self.has_partial_any |= !is_walked;
+        (self.built_bytes, self.any_bytes) = (self.built_bytes + bytes, self.any_bytes + bytes);
     }
 
     fn field(

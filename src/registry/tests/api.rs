@@ -34,7 +34,8 @@ impl Registry {
             rights: &*self.rights,
             max_bytes: self.max_bytes,
             mirror: None,
-            restored_as: self.restored_as,
+            cluster_id: self.restored_as.unwrap_or("first"),
+            is_restored: self.restored_as.is_some(),
         };
         let answer = context
             .answer(&Request::new(method, target.into(), Some(&body)))
@@ -482,7 +483,7 @@ fn the_order_of_references_has_no_effect_and_one_name_is_not_two_files() {
                 ("base", record("Base", &[]), &[][..]),
                 ("m", record("M", &["Base"]), &[("Base", "base", 1)]),
                 ("m", record("M", &["int"]), &[]),
-                ("z", record("Z", &["Base"]), &[(label, "m", 1)]),
+                ("z", record("Z", &["Base", "M"]), &[(label, "m", 1)]),
                 ("top", record("T", &["M", "Z"]), &own),
             ] {
                 registry
@@ -494,8 +495,11 @@ fn the_order_of_references_has_no_effect_and_one_name_is_not_two_files() {
                 .state()
                 .schema(SchemaId::Number(5))
                 .unwrap();
-            let decoded = registry.catalog.parsed(top).unwrap().decode(None, &[2]);
-            assert_eq!(decoded.unwrap(), r#"{"f0":{"f0":1},"f1":{"f0":{}}}"#);
+            let decoded = registry.catalog.parsed(top).unwrap().decode(None, &[2, 4]);
+            assert_eq!(
+                decoded.unwrap(),
+                r#"{"f0":{"f0":1},"f1":{"f0":{},"f1":{"f0":2}}}"#
+            );
         }
     }
 
@@ -517,19 +521,17 @@ fn the_order_of_references_has_no_effect_and_one_name_is_not_two_files() {
 }
 
 #[test]
-fn each_restore_skips_the_ids_that_the_old_cluster_may_have_given_out() {
-    let registry = &mut Registry::new();
-    for (restored_as, fields, id) in [
-        (None, "a", 1),
-        (Some("x"), "a", 1),
-        (Some("x"), "b", 1_000_002),
-        (Some("x"), "c", 1_000_003),
-        (Some("y"), "d", 2_000_004),
-    ] {
-        registry.restored_as = restored_as;
-        assert_eq!(
-            registry.register(&format!("{fields}{restored_as:?}"), record(fields)),
-            Ok(id)
-        );
-    }
+fn each_restore_skips_the_ids_that_other_clusters_may_have_given_out() {
+    let firsts = ["x", "y"].map(|cluster| {
+        let registry = &mut Registry::new();
+        registry.register("a", record("a")).unwrap();
+        registry.restored_as = Some(cluster);
+        let [known, first, second] =
+            ["a", "b", "c"].map(|it| registry.register(&format!("{it}2"), record(it)).unwrap());
+        assert!(known == 1 && first > 1_000_000 && second == first + 1);
+        registry.restored_as = Some("later");
+        assert!(registry.register("d", record("d")).unwrap() > second + 1_000_000);
+        first
+    });
+    assert!(firsts[0].abs_diff(firsts[1]) > 1000);
 }

@@ -422,7 +422,7 @@ fn small_input_takes_neither_the_stack_nor_long() {
 #[test]
 fn small_input_does_not_grow_past_the_limits() {
     use prost_reflect::prost::Message;
-    let any = parse(
+    let mut any = parse(
         Protobuf,
         "syntax = \"proto3\"; import \"google/protobuf/any.proto\"; message M { google.protobuf.Any a = 1; }",
     );
@@ -435,6 +435,8 @@ fn small_input_does_not_grow_past_the_limits() {
     };
     let nested = (0..3000).fold(Vec::new(), |inner, _| wrapped(inner));
     let record = [vec![0, 0x0a], nested.encode_to_vec()[1..].into()].concat();
+    assert!(any.decode(None, &record).unwrap_err().contains("memory"));
+    any.limit_records(usize::MAX);
     assert!(
         any.decode(None, &record)
             .unwrap_err()
@@ -572,6 +574,11 @@ fn what_avro_prints_is_encoded_to_the_same_bytes() {
             "-12345678901234567890.123456789000000000",
         ),
         (decimal, "1500e-5", "0.015000000000000000"),
+        (
+            r#"{"type": "record", "name": "R", "fields": [{"name": "b", "type": {"type": "fixed", "name": "D", "size": 4, "logicalType": "decimal", "precision": 5, "scale": 1}}, {"name": "a", "type": "D"}]}"#,
+            r#"{"a": 1, "b": -2.5}"#,
+            r#"{"b":-2.5,"a":1.0}"#,
+        ),
         (decimal, "-0.0", "0.000000000000000000"),
         (decimal, "\"100\"", "100.000000000000000000"),
         (
@@ -579,6 +586,7 @@ fn what_avro_prints_is_encoded_to_the_same_bytes() {
             r#"{"Deleted": {"id": 1}}"#,
             r#"{"Deleted":{"id":1}}"#,
         ),
+        (events, r#""Infinity""#, r#""Infinity""#),
         (events, "1.0", r#"{"double":1}"#),
         (events, r#""1.5 \" 2.5""#, r#""1.5 \" 2.5""#),
     ] {

@@ -140,10 +140,19 @@ fn a_records_memory_is_estimated_by_what_would_be_built() {
             &within_any(&format!(r#""s": "{}""#, "x".repeat(100_000))),
         )
         .unwrap();
+    let content = [0x22, 0].repeat(5000);
+    // Its content first, and then its type. The two lengths are 10,003 and 10,000.
+    let split_any = [
+        b"\0\x0a\x93\x4e\x12\x90\x4e",
+        &content[..],
+        b"\x0a\x04\x0a\x02/M",
+    ]
+    .concat();
     let unknown_group = [vec![0, 0x13], [0x13, 0x14].repeat(10_000), vec![0x14]].concat();
     for record in [
         within_any(&format!(r#""m": [{}{{}}]"#, "{},".repeat(10_000))),
         unknown_group,
+        split_any,
     ] {
         schema.check(None, &record).unwrap();
         assert!(

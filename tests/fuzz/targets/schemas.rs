@@ -23,7 +23,8 @@ fn stored(format: Format, text: &str) -> Option<std::sync::Arc<ringlane_registry
         rights: &Unrestricted,
         max_bytes: usize::MAX,
         mirror: None,
-        restored_as: None,
+        cluster_id: "",
+        is_restored: false,
     };
     let body = json!({"schemaType": format, "schema": text});
     let request = Request::new(

@@ -30,7 +30,7 @@ pub(super) const IN_A_LIST: Limits = Limits {
 };
 
 /// A part's schema, and its JSON or why it has none.
-pub(super) type Decoded = Option<(i32, Result<String, String>)>;
+pub(super) type Decoded = Option<(Found, Result<String, String>)>;
 
 /// A schema, and the part whose subject it must be in.
 type Wanted = (SchemaId, Option<Part>);
@@ -68,7 +68,7 @@ fn field(bytes: Option<&[u8]>, whole_bytes: usize, decoded: Decoded, limit: usiz
         return Value::Null;
     };
     let (schema, problem) = (
-        decoded.as_ref().map(|it| it.0),
+        decoded.as_ref().map(|it| it.0.id),
         decoded.as_ref().and_then(|it| it.1.clone().err()),
     );
     let hex = |bytes: &[u8]| {
@@ -188,12 +188,12 @@ impl<'a> Decoder<'a> {
             self.held_bytes += bytes;
             self.schemas.insert(wanted, found);
         }
-        let Found { id, parsed } = self.schemas.get(&wanted)?.as_ref()?;
-        let json = match parsed {
+        let found = self.schemas.get(&wanted)?.as_ref()?;
+        let json = match &found.parsed {
             None => Err("you may describe no subject that has its schema".into()),
             Some(_) if !excerpt.is_whole() => Err("it is too large to decode here".into()),
             Some(schema) => schema.decode(framed.after_id, framed.payload),
         };
-        Some((*id, json))
+        Some((found.clone(), json))
     }
 }

@@ -2,7 +2,7 @@
 
 use regex::bytes::{Regex, RegexBuilder};
 use ringlane_protocol::batch::Excerpt;
-use ringlane_registry::parsed_json_bytes;
+use ringlane_registry::{Parsed, parsed_json_bytes};
 use serde_json::Value;
 
 use super::fields::{Decoded, as_integer};
@@ -42,27 +42,48 @@ fn is_value(found: &Value, wanted: &str) -> bool {
     }
 }
 
-/// A name may hold dots itself, and a path leads through every item of an array, or that with an index.
-fn has_field(found: &Value, path: &str, is_wanted: &dyn Fn(&Value) -> bool) -> bool {
+/// The value of an Avro union, without the name of its branch.
+fn within_branch<'a>(found: &'a Value, schema: Option<&Parsed>) -> Option<&'a Value> {
+    let (key, inner) = found
+        .as_object()
+        .filter(|it| it.len() == 1)?
+        .iter()
+        .next()?;
+    schema?.is_branch_name(key).then_some(inner)
+}
+
+/// A name may hold dots itself. A path leads through every item of an array, or that with an index, and may leave out
+/// the name of a union's branch. No value is visited twice.
+fn has_field(
+    found: &Value,
+    path: &str,
+    schema: Option<&Parsed>,
+    is_wanted: &dyn Fn(&Value) -> bool,
+) -> bool {
+    let follow = |found: &Value, rest: Option<&str>| match rest {
+        Some(rest) => has_field(found, rest, schema, is_wanted),
+        None => is_wanted(found) || within_branch(found, schema).is_some_and(is_wanted),
+    };
+    let mut splits = path
+        .match_indices('.')
+        .map(|(at, _)| (&path[..at], Some(&path[at + 1..])))
+        .chain([(path, None)]);
     match found {
-        Value::Array(items) => {
-            let (first, rest) = path.split_once('.').unwrap_or((path, ""));
-            let by_index = first.parse().ok().and_then(|it: usize| items.get(it));
-            by_index.is_some_and(|it| {
-                if rest.is_empty() {
-                    is_wanted(it)
-                } else {
-                    has_field(it, rest, is_wanted)
-                }
-            }) || items.iter().any(|it| has_field(it, path, is_wanted))
-        }
+        Value::Array(items) => match splits
+            .next()
+            .and_then(|(first, rest)| Some((first.parse::<usize>().ok()?, rest)))
+        {
+            Some((index, rest)) => items.get(index).is_some_and(|it| follow(it, rest)),
+            None => items.iter().any(|it| follow(it, Some(path))),
+        },
         Value::Object(fields) => {
-            let is_within = |(at, _)| {
-                fields
-                    .get(&path[..at])
-                    .is_some_and(|it| has_field(it, &path[at + 1..], is_wanted))
-            };
-            fields.get(path).is_some_and(is_wanted) || path.match_indices('.').any(is_within)
+            let mut named = splits
+                .filter_map(|(name, rest)| Some((fields.get(name)?, rest)))
+                .peekable();
+            match named.peek() {
+                Some(_) => named.any(|(it, rest)| follow(it, rest)),
+                None => within_branch(found, schema).is_some_and(|it| follow(it, Some(path))),
+            }
         }
         _ => false,
     }
@@ -152,6 +173,7 @@ impl Filter {
             is_whole &= fits;
             serde_json::from_slice::<Value>(fits.then_some(json)?).ok()
         };
+        let schema = decoded[1].as_ref().and_then(|it| it.0.parsed.as_deref());
         let headers = record
             .headers
             .iter()
@@ -183,10 +205,14 @@ impl Filter {
                         .or(record.value)
                         .and_then(&mut parsed)
                         .is_some_and(|it| {
-                            let is_as_typed = value.is_none() || has_field(&it, path, &|_| true);
-                            has_field(&it, if is_as_typed { path } else { in_snake_case }, &|it| {
-                                is_value(it, wanted)
-                            })
+                            let is_as_typed =
+                                value.is_none() || has_field(&it, path, schema, &|_| true);
+                            has_field(
+                                &it,
+                                if is_as_typed { path } else { in_snake_case },
+                                schema,
+                                &|it| is_value(it, wanted),
+                            )
                         })
                 },
             );
