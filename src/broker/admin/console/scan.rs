@@ -20,6 +20,8 @@ const RECORD_BYTES: usize = 2 << 20;
 const MAX_BYTES: usize = 16 << 20;
 const BYTES_PER_SECOND: f64 = 32e6;
 const MAX_TIME: Duration = Duration::from_millis(700);
+/// This thread shares its cores with the shards, and the kernel would let it run for milliseconds while one waits.
+const YIELD_AFTER: Duration = Duration::from_micros(100);
 
 #[derive(Clone, Copy, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -201,7 +203,7 @@ impl<'a> Log<'a> {
         allowance: &mut Allowance,
         mut visit: impl AsyncFnMut(&Excerpt<'_>, Fate) -> bool,
     ) -> Result<i64, Response> {
-        let first = next;
+        let (first, mut yielded) = (next, now());
         while next < end && (next == first || allowance.is_left()) {
             let (began, asked) = (now(), next);
             // Only a `read_committed` fetch lists aborted transactions, and it stops at the first open one.
@@ -248,6 +250,10 @@ impl<'a> Log<'a> {
                         if !visit(&excerpt, fate).await {
                             return Ok(next);
                         }
+                    }
+                    if now() - yielded >= YIELD_AFTER {
+                        std::thread::yield_now();
+                        yielded = now();
                     }
                     yield_if_due().await;
                 }
