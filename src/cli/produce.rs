@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::output::{Output, count};
 use super::record_format::{Format, InputRecord};
-use super::registry::{Decoder, Encoder};
+use super::registry::{Decoder, Encoder, framed};
 use super::{Outcome, input, values, warn};
 
 const BATCH_BYTES: usize = 256 << 10;
@@ -226,13 +226,9 @@ fn finished(
         );
         match (&encoders[part as usize], json.or(bytes.as_deref())) {
             (Some(encoder), Some(json)) => {
-                let headers = record
-                    .headers
-                    .iter()
-                    .map(|it| (it.0.as_bytes(), it.1.as_deref()));
                 let original = bytes
                     .as_deref()
-                    .and_then(|it| part.framed_among(it, headers));
+                    .and_then(|it| framed(part, it, &record.headers));
                 *bytes = Some(
                     encoder
                         .encode(json, original)

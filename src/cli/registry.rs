@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::Arc;
+
 use std::time::{Duration, Instant};
 
 use ringlane_client::Client;
@@ -89,11 +89,22 @@ async fn fetch(client: &Client, target: &str) -> Outcome<(i32, Parsed)> {
     ))
 }
 
+/// For a part of an [`InputRecord`].
+pub fn framed<'a>(
+    part: Part,
+    bytes: &'a [u8],
+    headers: &'a [(String, Option<Vec<u8>>)],
+) -> Option<Framed<'a>> {
+    part.framed_among(
+        bytes,
+        headers.iter().map(|it| (it.0.as_bytes(), it.1.as_deref())),
+    )
+}
+
 /// Writes JSON with the latest schema of a subject.
-#[derive(Clone)]
 pub struct Encoder {
     id: i32,
-    schema: Arc<Parsed>,
+    schema: Parsed,
     message: Option<String>,
     has_several_messages: bool,
 }
@@ -120,7 +131,7 @@ impl Encoder {
         Ok(Self {
             id,
             has_several_messages: names.len() > 1,
-            schema: schema.into(),
+            schema,
             message,
         })
     }
@@ -288,11 +299,7 @@ impl Decoder {
             let (Some(json), Some(bytes)) = (&record.json[part as usize], bytes) else {
                 continue;
             };
-            let headers = record
-                .headers
-                .iter()
-                .map(|it| (it.0.as_bytes(), it.1.as_deref()));
-            let Some(framed) = part.framed_among(bytes, headers) else {
+            let Some(framed) = framed(part, bytes, &record.headers) else {
                 continue;
             };
             self.load(framed.id).await?;

@@ -57,7 +57,7 @@ impl GroupLag {
 
 async fn largest(lookups: Lookups<'_>, shards: usize) -> Lags {
     let own = lookups.image.node_id;
-    let mut groups = lookups.groups([own].into_iter()).await;
+    let (mut groups, _) = lookups.groups([own].into_iter()).await;
     groups.retain(|group| !is_share_group(group));
     let (mut bounds, mut largest) = (KnownBounds::new(), BTreeMap::new());
     for some in groups.chunks(GROUPS_AT_ONCE) {

@@ -37,16 +37,21 @@ impl Lookups<'_> {
         Some(topic.partition(partition_for(group, topic.partitions.len() as i32))?)
     }
 
-    /// The groups that these nodes coordinate, in order of name.
-    pub async fn groups(self, nodes: impl Iterator<Item = NodeId>) -> Vec<ListedGroup> {
-        let lists = join_all(nodes.map(|node| self.call(node, ListGroupsRequest::default()))).await;
-        let mut groups: Vec<_> = lists
-            .into_iter()
-            .flatten()
-            .flat_map(|it| it.groups)
-            .collect();
+    /// The groups that these nodes coordinate, in order of name, and the nodes whose groups may be missing.
+    pub async fn groups(
+        self,
+        nodes: impl Iterator<Item = NodeId>,
+    ) -> (Vec<ListedGroup>, Vec<NodeId>) {
+        let ask = async |node| (node, self.call(node, ListGroupsRequest::default()).await);
+        let (mut groups, mut silent) = (Vec::new(), Vec::new());
+        for (node, list) in join_all(nodes.map(ask)).await {
+            if list.as_ref().is_none_or(|it| it.error_code.is_error()) {
+                silent.push(node);
+            }
+            groups.extend(list.into_iter().flat_map(|it| it.groups));
+        }
         groups.sort_unstable_by(|one, other| one.group_id.cmp(&other.group_id));
-        groups
+        (groups, silent)
     }
 
     pub async fn offsets(self, partitions: BTreeSet<(&str, i32)>, timestamp: i64) -> Offsets {

@@ -8,9 +8,7 @@ use hyper::StatusCode;
 use ringlane_common::security::acl::{Operation, Resource};
 use ringlane_coordinator::MAX_ID_BYTES;
 use ringlane_protocol::Offset;
-use ringlane_protocol::messages::{
-    EARLIEST, LATEST, ListGroupsRequest, ListedGroup, SharePartitionCounts,
-};
+use ringlane_protocol::messages::{EARLIEST, LATEST, ListedGroup, SharePartitionCounts};
 use serde_json::{Value, json};
 
 use super::members::{Member, members_of};
@@ -49,23 +47,9 @@ fn totals<'a>(counts: impl Iterator<Item = &'a SharePartitionCounts> + Clone) ->
 impl Console<'_> {
     async fn listed(&self, request: &Request, queues: bool) -> (Vec<ListedGroup>, Value) {
         let (lookups, is_wanted) = (self.lookups, search(request));
-        let nodes = Vec::from_iter(lookups.image.live_brokers().map(|it| it.id));
-        let lists = join_all(
-            nodes
-                .iter()
-                .map(|&node| lookups.call(node, ListGroupsRequest::default())),
-        )
-        .await;
-        // The groups that these coordinate are missing from the list.
-        let silent = Vec::from_iter(
-            nodes
-                .iter()
-                .zip(&lists)
-                .filter(|it| it.1.as_ref().is_none_or(|it| it.error_code.is_error()))
-                .map(|it| it.0.0),
-        );
-        let mut groups = Vec::from_iter(lists.into_iter().flatten().flat_map(|it| it.groups));
-        groups.sort_unstable_by(|one, other| one.group_id.cmp(&other.group_id));
+        let (mut groups, silent) = lookups
+            .groups(lookups.image.live_brokers().map(|it| it.id))
+            .await;
         groups.retain(|group| {
             let name = &group.group_id;
             is_share_group(group) == queues
@@ -73,7 +57,7 @@ impl Console<'_> {
                 && self.visitor.may(Operation::Describe, Resource::Group, name)
         });
         let (groups, mut place) = page_of(request, groups);
-        place["silent_nodes"] = silent.into();
+        place["silent_nodes"] = json!(silent);
         (groups, place)
     }
 

@@ -29,13 +29,7 @@ impl Console<'_> {
         });
         let (topics, place) = page_of(request, tiered.map(|it| &**it).collect());
         let row = |topic: &Topic| {
-            let logs = || {
-                topic
-                    .partitions
-                    .iter()
-                    .filter_map(|it| image.remote.log(it.key()))
-                    .filter(|it| it.is_tier)
-            };
+            let logs = || self.tiers_of(topic);
             json!({
                 "name": *topic.name,
                 "bytes": logs().map(|it| it.bytes()).sum::<u64>(),

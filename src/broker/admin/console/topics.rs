@@ -7,7 +7,7 @@ use futures::future::join_all;
 use hyper::StatusCode;
 use ringlane_common::config::{Scope, Source};
 use ringlane_common::security::acl::{CLUSTER, Operation, Resource};
-use ringlane_metadata::{Partition, Topic, is_internal};
+use ringlane_metadata::{Partition, RemoteLog, Topic, is_internal};
 use ringlane_protocol::messages::*;
 use serde_json::{Value, json};
 
@@ -41,6 +41,14 @@ impl Console<'_> {
         let topic = self.lookups.image.topic(&name);
         Ok(topic
             .ok_or_else(|| Response::error(StatusCode::NOT_FOUND, "There is no such topic."))?)
+    }
+
+    pub(super) fn tiers_of(&self, topic: &Topic) -> impl Iterator<Item = &RemoteLog> {
+        let logs = topic
+            .partitions
+            .iter()
+            .filter_map(|it| self.lookups.image.remote.log(it.key()));
+        logs.filter(|it| it.is_tier).map(|it| &**it)
     }
 
     /// As for a Kafka client, sizes and rates need Describe on the cluster.
@@ -121,11 +129,7 @@ impl Console<'_> {
         let (health, sizes, rates) =
             futures::join!(Health::ask(self.lookups), self.sizes(topics), self.rates());
         let summary = |topic: &&Topic| {
-            let tiers = topic
-                .partitions
-                .iter()
-                .filter_map(|it| self.lookups.image.remote.log(it.key()))
-                .filter(|it| it.is_tier);
+            let tiers = self.tiers_of(topic);
             json!({
                 "name": *topic.name,
                 "replicas": topic.partition(0).map(|it| it.replication_factor()),
